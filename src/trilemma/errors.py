@@ -1,0 +1,32 @@
+"""The errors that a user can mend. Each message names the cause and the fix."""
+
+from collections.abc import Iterable
+
+
+class TrilemmaError(Exception):
+    exit_code = 2
+
+
+class InputError(TrilemmaError):
+    """A flag, config key, target or file is wrong."""
+
+
+class UnreachableError(TrilemmaError):
+    """The server cannot be used at all, so no request could succeed."""
+
+    exit_code = 4
+
+
+class GeneratorError(TrilemmaError):
+    """This machine cannot produce the load."""
+
+    exit_code = 3
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest choice, or else all of them."""
+    from difflib import get_close_matches
+
+    names = list(choices)
+    nearest = get_close_matches(word, names, n=1, cutoff=0.7)
+    return f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(names)}"

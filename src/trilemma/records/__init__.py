@@ -1,0 +1,1 @@
+"""The request record and the run folder, where every part of the product meets."""

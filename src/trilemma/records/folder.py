@@ -1,0 +1,156 @@
+"""A run on disk: run.json, and requests.jsonl with one record a line.
+
+Lines are appended as requests finish and never rewritten, so a killed run lacks only its last moments.
+"""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from trilemma.errors import InputError
+from trilemma.records.manifest import FORMAT, FORMAT_VERSION, Manifest
+from trilemma.records.record import Record
+
+MANIFEST = "run.json"
+RECORDS = "requests.jsonl"
+LARGEST_MANIFEST = 16 * 10**6
+LONGEST_LINE = 256 * 10**6
+_SPARE_BYTES = 8192
+
+
+def check_unused(path: Path) -> None:
+    try:
+        used = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    if used:
+        raise InputError(f"{path} already exists, and a run is never overwritten; name a new folder with --out")
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"cannot write the run to {path}: {error.strerror}; name another folder with --out")
+
+
+def _new_dated_folder() -> Path:
+    stem = time.strftime("%Y-%m-%d_%H-%M-%S")
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}_{number}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+class RunWriter:
+    def __init__(self, path: Path | None, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.records = 0
+        self._size = 0
+        try:
+            self.path = path or _new_dated_folder()
+            check_unused(self.path)
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._spare = self.path / f".{MANIFEST}.next"
+            self._file = (self.path / RECORDS).open("xb", buffering=0)
+            self._spare.touch()
+            self.save_manifest()
+        except OSError as error:
+            raise _unwritable(path or Path("runs"), error) from None
+
+    def append(self, lines: bytes) -> None:
+        """On a failure the file keeps every line that fitted, and still ends on a whole one."""
+        written = 0
+        try:
+            while written < len(lines):
+                written += self._file.write(lines[written:])
+        except OSError:
+            written = lines.rfind(b"\n", 0, written) + 1
+            with contextlib.suppress(OSError):
+                self._file.truncate(self._size + written)
+                self._file.seek(self._size + written)
+            raise
+        finally:
+            self._size += written
+            self.records += lines.count(b"\n", 0, written)
+
+    def save_manifest(self) -> None:
+        size = self._replace_manifest()
+        # Claims room for the next version now, so that a full disk can still be recorded as the cause.
+        self._spare.write_bytes(b" " * (size + _SPARE_BYTES))
+
+    def close(self) -> None:
+        self.manifest.records = self.records
+        with contextlib.suppress(OSError):
+            os.fsync(self._file.fileno())
+        self._file.close()
+        self._replace_manifest()
+
+    def _replace_manifest(self) -> int:
+        text = msgspec.json.format(msgspec.json.encode(self.manifest)) + b"\n"
+        with self._spare.open("r+b") as spare:
+            spare.write(text)
+            spare.truncate()
+        self._spare.replace(self.path / MANIFEST)
+        return len(text)
+
+
+class _Label(msgspec.Struct):
+    format: str
+    format_version: int
+
+
+class RunReader:
+    def __init__(self, path: Path) -> None:
+        self.path = path.parent if path.name in (MANIFEST, RECORDS) and path.is_file() else path
+        self.manifest = self._read_manifest()
+
+    def _read_manifest(self) -> Manifest:
+        file = self.path / MANIFEST
+        try:
+            with file.open("rb") as source:
+                text = source.read(LARGEST_MANIFEST + 1)
+            if len(text) > LARGEST_MANIFEST:
+                raise InputError(f"{file} is larger than the limit of {LARGEST_MANIFEST // 10**6} MB")
+            text = text.removeprefix(b"\xef\xbb\xbf")
+            label = msgspec.json.decode(text, type=_Label)
+            if label.format != FORMAT:
+                raise InputError(f"{file} is not a Trilemma run: its format is not {FORMAT!r}")
+            if label.format_version > FORMAT_VERSION:
+                raise InputError(
+                    f"{file} has format version {label.format_version}, and this Trilemma reads up to "
+                    f"{FORMAT_VERSION}; upgrade Trilemma"
+                )
+            return msgspec.json.decode(text, type=Manifest)
+        except (FileNotFoundError, NotADirectoryError):
+            what = f"it has no {MANIFEST}" if self.path.exists() else "it does not exist"
+            raise InputError(f"{self.path} is not a run: {what}; name a folder that `trilemma bench` wrote") from None
+        except OSError as error:
+            raise InputError(f"cannot read {file}: {error.strerror}") from None
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise InputError(f"{file} is damaged, or is not a Trilemma run in UTF-8: {error}") from None
+
+    def __iter__(self) -> Iterator[Record]:
+        file, decode = self.path / RECORDS, msgspec.json.Decoder(Record).decode
+        try:
+            with file.open("rb", buffering=2**20) as source:
+                if source.read(3) != b"\xef\xbb\xbf":
+                    source.seek(0)
+                for number, line in enumerate(iter(lambda: source.readline(LONGEST_LINE), b""), 1):
+                    try:
+                        yield decode(line)
+                    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+                        # A kill can tear the last line. The summary notices records that are missing.
+                        torn = not line.endswith(b"\n") and len(line) < LONGEST_LINE and line.startswith((b"{", b"\0"))
+                        if line.strip() and not torn:
+                            raise InputError(
+                                f"{file}, line {number}, is not a request record in UTF-8 JSON: {error}; "
+                                "mend or remove that line"
+                            ) from None
+        except OSError as error:
+            raise InputError(f"cannot read {file}: {error.strerror}") from None

@@ -1,0 +1,56 @@
+"""What a run folder says about itself, in run.json."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT = "trilemma-run"
+FORMAT_VERSION = 1
+
+
+class Ending(StrEnum):
+    COMPLETE = "complete"
+    MAX_SPEND = "max_spend"
+    HOPELESS = "hopeless"
+    INTERRUPTED = "interrupted"
+    WORKER_DIED = "worker_died"
+    WRITE_FAILED = "write_failed"
+    UNFINISHED = "unfinished"  # stands until the run ends, so it is also what a kill leaves
+
+
+class Window(msgspec.Struct, frozen=True):
+    """The measured part of a run as planned. It is set by a length of time or by a number of requests."""
+
+    warmup_s: float = 0.0
+    duration_s: float | None = None
+    requests: int | None = None
+
+
+class Generator(msgspec.Struct, kw_only=True):
+    """How the load generator fared."""
+
+    timestamps: Literal["kernel", "clock"] | None = None
+    workers: int = 0
+    cores: int | None = None
+    peak_cpu: float | None = None
+    clock_steps: int = 0
+    lost_requests: int = 0
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    trilemma_version: str
+    source: Literal["measured", "simulated", "imported"] = "measured"
+    started_unix: float
+    window: Window
+    settings: dict[str, Any] = {}
+    seeds: dict[str, int | str] = {}
+    prices: dict[str, Any] | None = None
+    targets: list[str] = []
+    generator: Generator = msgspec.field(default_factory=Generator)
+    ending: Ending = Ending.UNFINISHED
+    ending_detail: str | None = None
+    stopped_s: float | None = None
+    records: int | None = None

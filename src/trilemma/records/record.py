@@ -1,0 +1,69 @@
+"""One request, as every part of the product writes and reads it. docs/runs.md describes each field.
+
+Times named `_s` count from the start of the run. Times named `_ms` count from the request's own start.
+What is unknown is None, never 0.
+"""
+
+from enum import StrEnum
+
+import msgspec
+
+
+class Phase(StrEnum):
+    WARMUP = "warmup"
+    MEASURE = "measure"
+    COOLDOWN = "cooldown"  # keeps the load up while the last measured requests finish
+
+
+class Failure(StrEnum):
+    CONNECT = "connect"
+    TLS = "tls"
+    PROXY = "proxy"
+    AUTH = "auth"
+    NOT_FOUND = "not_found"
+    REJECTED = "rejected"
+    QUOTA = "quota"
+    SERVER_ERROR = "server_error"
+    STREAM_ERROR = "stream_error"
+    CUT = "cut"
+    EMPTY = "empty"
+    MALFORMED = "malformed"
+    TOO_LARGE = "too_large"
+    TIMEOUT = "timeout"
+    GENERATOR = "generator"  # this machine ran out of files or ports
+    CANCELLED = "cancelled"  # the run ended first: neither a success nor the server's failure
+
+
+class Record(msgspec.Struct, kw_only=True, gc=False):
+    index: int
+    phase: Phase = Phase.MEASURE
+    start_s: float
+    send_lag_ms: float = 0.0
+    held_ms: float = 0.0
+    connect_ms: float | None = None
+    tls_ms: float | None = None
+    ttft_ms: float | None = None
+    first_answer_ms: float | None = None
+    e2e_ms: float
+    status: int | None = None
+    error: Failure | None = None
+    error_message: str | None = None
+    finish_reason: str | None = None
+    asked_input_tokens: int | None = None
+    asked_output_tokens: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    hidden_tokens: int = 0
+    tokens_estimated: bool = False
+    retries: int = 0
+    throttled: int = 0
+    limit_headers: str | None = None
+    reconnected: bool = False
+    worker: int = 0
+    blurred_events: int = 0
+    blur_ms: float = 0.0
+    ttft_blur_ms: float = 0.0
+    gaps_us: list[int] = []
