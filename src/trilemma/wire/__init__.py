@@ -1,0 +1,1 @@
+"""What the APIs send and how their replies read. No I/O."""

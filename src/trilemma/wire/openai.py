@@ -1,0 +1,197 @@
+"""OpenAI's chat and completions APIs, with the quirks of the servers that copy them."""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+from trilemma.records.record import Failure
+from trilemma.wire.reply import Reply, ReplyError, Usage, decode_leniently, error_text
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**40)] | None
+_FAILED_FINISHES = frozenset({"error", "abort", "aborted", "insufficient_system_resource"})
+_THINK, _END_THINK = "<think>", "</think>"
+
+
+def chat_prompt(prompt: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": prompt}]}
+
+
+def completion_prompt(prompt: str) -> dict[str, Any]:
+    return {"prompt": prompt}
+
+
+def stream_fields(stream: bool) -> dict[str, Any]:
+    return {"stream": True, "stream_options": {"include_usage": True}} if stream else {"stream": False}
+
+
+class _Function(msgspec.Struct, gc=False):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _ToolCall(msgspec.Struct, gc=False):
+    function: _Function | None = None
+    custom: Any = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: str | list[dict[str, Any]] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    function_call: _Function | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Message | None = None
+    message: _Message | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: _Count = None
+    cache_write_tokens: _Count = None
+    reasoning_tokens: _Count = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: _Count = None
+    completion_tokens: _Count = None
+    total_tokens: _Count = None
+    prompt_cache_hit_tokens: _Count = None
+    reasoning_tokens: _Count = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+
+
+class _Groq(msgspec.Struct, gc=False):
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    message: Any = None
+    x_groq: _Groq | None = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class OpenAIReply(Reply):
+    __slots__ = ("_opening", "_thinking")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._opening = ""
+        self._thinking = False
+
+    def read_event(self, data: bytes, at: int) -> None:
+        try:
+            chunk = _decode(data)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            mark = data.strip()
+            self.end_marked |= mark == b"[DONE]"
+            if mark in (b"[DONE]", b""):
+                return
+            chunk = decode_leniently(data, _Chunk)
+        before = self.characters
+        for choice in chunk.choices or ():
+            delta = choice.delta
+            text = choice.text if delta is None else delta.content
+            if self.first_answer_at is not None and text and type(text) is str:
+                self.characters += len(text)
+            else:
+                self._read_output(choice, at)
+            if choice.finish_reason or choice.error:
+                self._read_finish(choice, data)
+        if self.characters != before:
+            self.output_times.append(at)
+        if chunk.usage or chunk.error or chunk.x_groq or not chunk.choices:
+            self._read_envelope(chunk, data)
+
+    def read_whole(self, data: bytes) -> None:
+        chunk = decode_leniently(data, _Chunk)
+        self._read_envelope(chunk, data)
+        if chunk.choices is None:
+            raise ReplyError(Failure.MALFORMED, f"the reply has no choices: {error_text(data)}")
+        for choice in chunk.choices:
+            self._read_output(choice, 0)
+            self._read_finish(choice, data)
+        self.first_answer_at = None
+
+    def _read_output(self, choice: _Choice, at: int) -> None:
+        message = choice.delta or choice.message or _Message()
+        text = message.content or choice.text or ""
+        reasoning = len(message.reasoning or message.reasoning_content or "")
+        if isinstance(text, list):
+            reasoning += sum(len(str(part["thinking"])) for part in text if part.get("thinking"))
+            text = "".join(str(part.get("text") or "") for part in text)
+        other = len(message.refusal or "")
+        for call in message.tool_calls or ():
+            other += _size_of(call.function) + len(str(call.custom or ""))
+        other += _size_of(message.function_call)
+        self.characters += len(text) + reasoning + other
+        self.saw_reasoning |= reasoning > 0
+        if self.first_answer_at is None and (other or (text and self._is_answer(text))):
+            self.first_answer_at = at
+
+    def _is_answer(self, text: str) -> bool:
+        """False while the text is reasoning between inline think tags, which events may split anywhere."""
+        seen = self._opening + text
+        if not self._thinking:
+            opening = seen.lstrip()
+            if not opening.startswith(_THINK):
+                undecided = _THINK.startswith(opening) and (bool(opening) or self.saw_reasoning)
+                self._opening = opening if undecided else ""
+                return not undecided
+            self._thinking = self.saw_reasoning = True
+        _, closed, answer = seen.partition(_END_THINK)
+        self._thinking = not closed
+        self._opening = "" if closed else seen[-len(_END_THINK) :]
+        return bool(answer.strip())
+
+    def _read_finish(self, choice: _Choice, data: bytes) -> None:
+        self.finish_reason = choice.finish_reason or self.finish_reason
+        if choice.error:
+            raise ReplyError(Failure.STREAM_ERROR, error_text(msgspec.json.encode(choice.error)))
+        if choice.finish_reason in _FAILED_FINISHES:
+            detail = f": {error_text(data)}" if b'"error":' in data else ""
+            raise ReplyError(Failure.STREAM_ERROR, f"finish reason {choice.finish_reason}{detail}")
+
+    def _read_envelope(self, chunk: _Chunk, data: bytes) -> None:
+        groq = chunk.x_groq or _Groq()
+        if usage := chunk.usage or groq.usage:
+            _update(self.usage, usage)
+        if chunk.error or (chunk.message and re.search(rb'"(object|type)"\s*:\s*"error"', data)):
+            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+        if groq.error:
+            raise ReplyError(Failure.STREAM_ERROR, str(groq.error))
+
+
+def _size_of(function: _Function | None) -> int:
+    return len(function.name or "") + len(str(function.arguments or "")) if function else 0
+
+
+def _update(ours: Usage, theirs: _Usage) -> None:
+    """Streamed counts are running totals, so the latest of each field stands."""
+    prompt, completion = theirs.prompt_tokens_details or _Details(), theirs.completion_tokens_details or _Details()
+    output, reasoning = theirs.completion_tokens, _first(completion.reasoning_tokens, theirs.reasoning_tokens)
+    if reasoning and output is not None and theirs.total_tokens == (theirs.prompt_tokens or 0) + output + reasoning:
+        output += reasoning  # xAI counts reasoning beside the completion, as its total shows
+    # No request has 0 tokens in, and no output has 0 out: some servers send zeros for "not counted".
+    ours.input = theirs.prompt_tokens or ours.input
+    ours.output = output or ours.output
+    ours.cached = _first(prompt.cached_tokens, theirs.prompt_cache_hit_tokens, ours.cached)
+    ours.cache_write = _first(prompt.cache_write_tokens, ours.cache_write)
+    ours.reasoning = _first(reasoning, ours.reasoning)
+
+
+def _first(*counts: int | None) -> int | None:
+    return next((count for count in counts if count is not None), None)
