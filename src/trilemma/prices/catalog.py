@@ -1,0 +1,76 @@
+"""Providers' list prices, from the copy that ships inside genai-prices. Nothing is downloaded."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import genai_prices
+from genai_prices.data_snapshot import get_snapshot
+from genai_prices.types import ModelPrice, TieredPrices
+
+from trilemma.errors import InputError, suggestion
+from trilemma.prices.rates import Prices, Rates
+
+# Prices change at midnight and, for off-peak rates, on the quarter hour. A longer run keeps the last rates.
+_STEP_S = 15 * 60
+_HORIZON_S = 7 * 24 * 3600
+
+
+def list_prices(
+    model: str, *, url: str, provider: str | None = None, at_unix: float, service_tier: str | None = None
+) -> Prices | None:
+    """None if the provider or the model is unknown. A model's name alone never decides the provider."""
+    snapshot = get_snapshot()
+    try:
+        seller, entry = snapshot.find_provider_model(model, None, provider, None if provider else url)
+    except LookupError:
+        if provider is None:
+            return None
+        names = [known.id for known in snapshot.providers]
+        if provider not in names:
+            raise InputError(f"--price-provider: {provider!r} is unknown; {suggestion(provider, names)}") from None
+        raise InputError(
+            f"--price-provider: {provider} lists no model {model!r}; give --price-input and --price-output instead"
+        ) from None
+
+    context = {"service_tier": service_tier} if service_tier else None
+    rates: list[Rates] = []
+    previous = None
+    first = int(at_unix) // _STEP_S * _STEP_S
+    for moment in range(first, first + _HORIZON_S, _STEP_S):
+        price = entry.get_prices(datetime.fromtimestamp(moment, UTC), context)
+        if price != previous:
+            if price.input_mtok is None and price.output_mtok is None:
+                return None  # the catalogue cannot tell free from unlisted
+            rates += _tiers_of(price, moment if rates else 0)
+        previous = price
+    name = f"genai-prices {genai_prices.__version__}: {seller.id}/{entry.id}"
+    if service_tier:
+        listed = any(variant.when == context for variant in entry.price_variants or ())
+        name += f", {service_tier} tier" if listed else f", standard rates (none listed for the {service_tier} tier)"
+    return Prices(name, rates)
+
+
+def _tiers_of(price: ModelPrice, from_unix: float) -> list[Rates]:
+    tiered = [value for value in vars(price).values() if isinstance(value, TieredPrices)]
+    rates = []
+    for above in sorted({-1} | {tier.start for value in tiered for tier in value.tiers}):
+        input, output = _rate(price.input_mtok, above, 0), _rate(price.output_mtok, above, 0)
+        rates.append(
+            Rates(
+                from_unix=from_unix,
+                above_input=above,
+                input=input,
+                output=output,
+                cached=_rate(price.cache_read_mtok, above, input),
+                cache_write=_rate(price.cache_write_mtok, above, input),
+                reasoning=_rate(price.output_reasoning_mtok, above, output),
+                per_request=_rate(price.requests_kcount, above, 0) / 1000,
+            )
+        )
+    return rates
+
+
+def _rate(value: Any, above: int, otherwise: float) -> float:
+    if isinstance(value, TieredPrices):
+        value = next((tier.price for tier in reversed(value.tiers) if tier.start <= above), value.base)
+    return otherwise if value is None else float(value)

@@ -1,0 +1,1 @@
+"""What is sent and when: arrivals, lengths and prompts. Seeded, with no clock inside."""
