@@ -1,0 +1,287 @@
+"""A non-blocking HTTP/1.1 client connection that knows when each read arrived.
+
+It connects, opens a proxy tunnel and shakes hands as needed, then carries one request at a time.
+`read` runs once for every token, so it is kept flat.
+"""
+
+import errno
+import os
+import socket
+from time import perf_counter_ns as now
+from typing import TYPE_CHECKING, Protocol
+
+import httptools
+
+from trilemma.net.poller import MS, Poller
+from trilemma.net.response import Response
+from trilemma.net.route import NetError, Route
+from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC, segments_received
+from trilemma.records.record import Failure
+
+if TYPE_CHECKING:
+    from trilemma.net.tls import TlsSession
+
+LATE_NS = 3 * MS // 2  # a reader that keeps up looks at every socket more often than this
+_READ_BYTES = 65536
+_OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+_UNDER_WAY = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
+_unpack_stamp = TIMESPEC.unpack
+
+
+class Listener(Protocol):
+    def on_response(self, response: Response, at: int) -> None:
+        """More of the response has come, with its head whole."""
+
+    def on_closed(self, error: NetError | None, at: int) -> None:
+        """The connection ended before the response did. No error means an orderly close by the server."""
+
+
+class Pool:
+    """Reuses the connection that was freed last, and opens as many as are needed."""
+
+    def __init__(self, route: Route, poller: Poller) -> None:
+        self.route, self.poller = route, poller
+        self.idle: dict[Connection, None] = {}
+        if route.url.secure:
+            from trilemma.net.tls import client_context
+
+            self._context = client_context(route.ca)
+
+    def take(self, *, fresh: bool = False) -> "Connection":
+        if self.idle and not fresh:
+            return self.idle.popitem()[0]
+        try:
+            return Connection(self)
+        except OSError as error:
+            raise _connect_error(self.route, error.errno or 0) from None
+
+    def new_session(self) -> "TlsSession":
+        from trilemma.net.tls import TlsSession
+
+        return TlsSession(self._context, self.route.url.host)
+
+    def close(self) -> None:
+        for connection in list(self.idle):
+            connection.close()
+
+
+class Connection:
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._poller, self._wall = pool, pool.poller, pool.poller.wall
+        self._socket = socket.socket(pool.route.family)
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._stamping = pool.poller.stamping
+        if self._stamping:
+            self._socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        self._fd = self._socket.fileno()
+        self._response = Response()
+        self._parse = self._response.parser.feed_data
+        self._tls = pool.new_session() if pool.route.url.secure else None
+        self._tunnel_reply = b"" if pool.route.tunnels else None
+        self._listener: Listener | None = None
+        self._request = b""
+        self._unsent = memoryview(b"")
+        self._writing: bool | None = None  # None until the poller knows the socket
+        self._opened_at = self._last_at = self._reads = self._unread_segments = 0
+        self.connected_at: int | None = None
+        self.ready_at: int | None = None
+        self.reused = self.answered = self.stamped = self.closed = self.urgent = False
+        self.delay_ns = 0  # the most that our own lateness can have added before the request was out
+
+    @property
+    def round_trip_ns(self) -> int:
+        return (self.connected_at or self._opened_at) - self._opened_at
+
+    def send(self, request: bytes, listener: Listener) -> None:
+        """The listener may be called before this returns."""
+        self._listener, self._last_at = listener, self._poller.quiet_at
+        try:
+            if self.ready_at is not None:
+                self._put(self._tls.encrypt(request) if self._tls else request)
+                return
+            self._request, self._opened_at = request, now()
+            if (code := self._socket.connect_ex(self._pool.route.address)) not in _UNDER_WAY:
+                raise _connect_error(self._pool.route, code)
+            self._finish_connecting()  # on loopback it is already done
+        except (OSError, NetError) as error:
+            self._fail(error)
+
+    def release(self) -> None:
+        """The listener has all it wants. The connection is kept if it can carry another request."""
+        response = self._response
+        if self.closed or not (response.ended and response.keep_alive) or self._unsent:
+            self.close()
+            return
+        response.reset()
+        self._listener, self.reused, self.answered, self.delay_ns = None, True, False, 0
+        self.read_was_merged()
+        self._pool.idle[self] = None
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed, self._listener = True, None
+            self._pool.idle.pop(self, None)
+            self._poller.forget(self._fd)
+            self._socket.close()
+            self._response.release()
+
+    def read_was_merged(self) -> bool:
+        """Whether segments outnumber reads since the last call. Merged segments keep only the last one's stamp."""
+        segments = segments_received(self._socket)
+        if segments is None:
+            return True
+        before, self._unread_segments = self._unread_segments, segments - self._reads
+        return self._unread_segments > before
+
+    def read(self) -> None:
+        response, tls, poller = self._response, self._tls, self._poller
+        try:
+            if self._stamping:
+                data, control, _, _ = self._socket.recvmsg(_READ_BYTES, CONTROL_BYTES)
+            else:
+                data, control = self._socket.recv(_READ_BYTES), []
+            stamped = False
+            if control and not self._wall.doubts:
+                seconds, nanoseconds = _unpack_stamp(control[0][2])
+                at = seconds * 1_000_000_000 + nanoseconds - self._wall.offset
+                # A stamp that is too old belongs to bytes that waited for a lost segment before them.
+                stamped = self._last_at <= at >= poller.quiet_at - LATE_NS and (at <= poller.now or at <= now())
+            if not stamped:
+                at = now()
+            self._last_at, self.stamped = at, stamped
+            self._reads += 1
+            if not data:
+                raise EOFError
+            if tls is not None and not (data := self._read_secured(tls, data)):
+                return
+            if response.status:
+                self._parse(data)
+            elif not self._read_head(data):
+                return
+        except BlockingIOError:
+            return
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            response.keep_alive = False
+            if not response.ended:  # bytes after a whole reply spoil only the connection
+                hint = "; if the server speaks TLS, use https://" * (tls is None and not response.status)
+                self._fail(NetError(Failure.MALFORMED, f"the reply is not valid HTTP/1.1 ({error}){hint}"))
+                return
+        except (OSError, EOFError, NetError) as error:
+            self._fail(error)
+            return
+        if self._listener is not None:
+            self._listener.on_response(response, at)
+        if tls is not None and tls.ended and not self.closed:
+            self._fail(EOFError())
+
+    def write(self) -> None:
+        try:
+            if self.connected_at is None:
+                self._note_delay(self._poller.quiet_at)
+                self._finish_connecting()
+            elif self._unsent:
+                self._note_delay(self._poller.quiet_at)
+                self._put(b"")
+        except (OSError, NetError) as error:
+            self._fail(error)
+
+    def _read_head(self, data: bytes) -> bool:
+        if self._listener is None:
+            raise EOFError  # an idle connection has nothing to say but goodbye
+        self.answered = True
+        self._parse(data)
+        if not self._response.status:
+            self._response.count_head(len(data))
+        return self._response.status > 0
+
+    def _read_secured(self, tls: "TlsSession", data: bytes) -> bytes:
+        if tls.established:
+            plain = tls.decrypt(data)
+            if tls.ended and not plain:
+                raise EOFError
+            return plain
+        self._note_delay(self._last_at if self.stamped else self._poller.quiet_at)
+        if self._tunnel_reply is not None:
+            if not self._tunnel_is_open(self._tunnel_reply + data):
+                return b""
+            data = b""
+        self._put(tls.shake_hands(data))
+        if tls.established:
+            self._send_request()
+        return b""
+
+    def _tunnel_is_open(self, reply: bytes) -> bool:
+        self._tunnel_reply = reply
+        if b"\r\n\r\n" not in reply and len(reply) < _READ_BYTES:
+            return False
+        status = reply.partition(b"\r\n")[0].decode("latin-1")
+        if not status.partition(" ")[2].startswith("2"):
+            raise NetError(Failure.PROXY, f"the proxy refused the tunnel: {status}")
+        self._tunnel_reply, self.connected_at = None, self._last_at
+        return True
+
+    def _finish_connecting(self) -> None:
+        try:
+            self._socket.getpeername()
+        except OSError:
+            if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise _connect_error(self._pool.route, code) from None
+            self._watch(writing=True)
+            return
+        self.connected_at = now()
+        if self._tls is None:
+            self._send_request()
+        else:
+            route = self._pool.route
+            self._put(route.tunnel_request() if route.tunnels else self._tls.shake_hands(b""))
+
+    def _send_request(self) -> None:
+        request, self._request, self.ready_at = self._request, b"", now()
+        self._put(self._tls.encrypt(request) if self._tls else request)
+
+    def _put(self, data: bytes) -> None:
+        unsent = memoryview(bytes(self._unsent) + data) if data else self._unsent
+        try:
+            self._unsent = unsent[self._socket.send(unsent) :]
+        except BlockingIOError:
+            self._unsent = unsent
+        except ConnectionError:
+            self._unsent = unsent[:0]  # the server may have refused early, and its answer is still there to read
+        self._watch(writing=bool(self._unsent))
+
+    def _watch(self, *, writing: bool) -> None:
+        if writing is not self._writing:
+            self._writing = writing
+            self._poller.watch(self._fd, self, writing=writing)
+
+    def _note_delay(self, since: int) -> None:
+        if (delay := now() - since) > LATE_NS:
+            self.delay_ns += delay
+
+    def _fail(self, cause: Exception) -> None:
+        listener, error = self._listener, self._explain(cause)
+        self.close()
+        if listener is not None:
+            listener.on_closed(error, now())
+
+    def _explain(self, cause: Exception) -> NetError | None:
+        if isinstance(cause, NetError):
+            return NetError(cause.kind, cause.message)  # without the traceback, which refers back to this object
+        code = cause.errno if isinstance(cause, OSError) else None
+        if self.connected_at is None or code in _OUR_FAULTS:
+            return _connect_error(self._pool.route, code or errno.ECONNRESET)
+        if self._tunnel_reply is not None:
+            return NetError(Failure.PROXY, "the proxy closed the connection before the tunnel was open")
+        if self.ready_at is None:
+            return NetError(Failure.TLS, "the server closed during the TLS handshake; for plain HTTP, use http://")
+        return NetError(Failure.CUT, f"the connection broke: {os.strerror(code).lower()}") if code else None
+
+
+def _connect_error(route: Route, code: int) -> NetError:
+    cause = os.strerror(code).lower()
+    if code in _OUR_FAULTS:
+        return NetError(Failure.GENERATOR, f"this machine could not open another connection: {cause}")
+    if route.proxy:
+        return NetError(Failure.PROXY, f"cannot connect to the proxy {route.proxy.host_and_port}: {cause}")
+    return NetError(Failure.CONNECT, f"cannot connect to {route.url.host_and_port}: {cause}")

@@ -1,0 +1,59 @@
+"""The kernel's receive times, moved from the wall clock to the monotonic one.
+
+A stamp says when bytes arrived, however late they are read, so the reader's own delay stays out of a latency.
+"""
+
+import socket
+import struct
+import sys
+from collections.abc import Callable
+from time import perf_counter_ns, time_ns
+
+SO_TIMESTAMPNS = 35  # Linux; the socket module does not export it
+TIMESPEC = struct.Struct("@ll")
+CONTROL_BYTES = 32
+STEP_NS = 100_000
+_SEGMENTS_IN = struct.Struct("@152xI")  # tcp_info.tcpi_data_segs_in
+
+
+class WallClock:
+    """The two clocks slew together, so their offset changes only when the wall clock is set."""
+
+    def __init__(self, wall: Callable[[], int] = time_ns, monotonic: Callable[[], int] = perf_counter_ns) -> None:
+        self._wall, self._monotonic = wall, monotonic
+        self.offset = self._measure()
+        self.steps = 0
+        self.doubts = 0  # while above 0, a stamp may be from either side of a step
+
+    def check(self, now: int) -> None:
+        if self.doubts:
+            self.doubts -= 1
+        if abs(self._wall() - now - self.offset) > STEP_NS and abs((offset := self._measure()) - self.offset) > STEP_NS:
+            self.offset, self.steps, self.doubts = offset, self.steps + 1, 2
+
+    def _measure(self) -> int:
+        tries = [(self._monotonic(), self._wall(), self._monotonic()) for _ in range(5)]
+        before, wall, after = min(tries, key=lambda read: read[2] - read[0])
+        return wall - (before + after) // 2
+
+
+def switch_on() -> socket.socket | None:
+    """Keep the result open: the kernel stamps only while some socket asks, and takes a moment to begin."""
+    if sys.platform != "linux":
+        return None
+    holder = socket.socket()
+    try:
+        holder.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+    except OSError:
+        holder.close()
+        return None
+    return holder
+
+
+def segments_received(sock: socket.socket) -> int | None:
+    if sys.platform != "linux":
+        return None
+    try:
+        return int(_SEGMENTS_IN.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SEGMENTS_IN.size))[0])
+    except (OSError, struct.error):
+        return None
