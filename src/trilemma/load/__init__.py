@@ -1,0 +1,1 @@
+"""The load generator: one conductor that deals out requests, and worker processes that time them."""

@@ -1,0 +1,203 @@
+"""Runs a load: deals requests to workers, writes their records as they come, and records how the run ended.
+
+However it ends, everything that a living worker has measured reaches the run folder.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter_ns as now
+
+import msgspec
+
+from trilemma.errors import GeneratorError
+from trilemma.load import crew
+from trilemma.load.budget import Budget
+from trilemma.load.crew import Member
+from trilemma.load.dealer import AHEAD_S, Dealer, Seat
+from trilemma.load.messages import Calls, Report, Setup, Start, Stop
+from trilemma.load.outlook import Outlook
+from trilemma.net.poller import MS, Poller
+from trilemma.records.folder import RunWriter
+from trilemma.records.manifest import Ending
+from trilemma.records.record import Record
+from trilemma.workload.traffic import Traffic
+
+COOLDOWN_GRACE_S = 5.0
+_TURN_NS = 50 * MS
+_LEAD_NS = 10 * MS
+_decode_lines = msgspec.json.Decoder(Record).decode_lines
+
+
+@dataclass
+class Pulse:
+    """The run at one moment, with the records that came since the last pulse."""
+
+    now_s: float
+    in_flight: int
+    workers: int
+    spent_usd: float
+    records: list[Record] = field(default_factory=list)
+
+
+class Conductor:
+    def __init__(
+        self, calls: Calls, traffic: Traffic, salt: str, budget: Budget, writer: RunWriter, workers: int | None = None
+    ) -> None:
+        self._setup = Setup(0, calls, traffic.window, traffic.seeds()["prompts"], salt)
+        self._budget, self._writer, self._manifest = budget, writer, writer.manifest
+        self._dealer, self._outlook = Dealer(traffic, budget), Outlook()
+        slots = traffic.concurrency or traffic.max_in_flight
+        asked = workers and min(workers, slots or workers)
+        self._first, self._most = asked or crew.first_workers(traffic), asked or crew.most_workers(traffic)
+        self._members: list[Member] = []
+        self._fresh: list[Record] = []
+        self._origin = 0
+        self._hired_at_s = 0.0
+        self._interrupted = self._stopping = self._unwritable = False
+
+    def interrupt(self) -> None:
+        """Safe to call from a signal handler or another thread."""
+        self._interrupted = True
+
+    def run(self, on_pulse: Callable[[Pulse], None] = lambda _: None) -> None:
+        self._poller = Poller(portable=True)
+        try:
+            self._begin()
+            while not all(member.done for member in self._members):
+                self._turn()
+                if not self._stopping:
+                    self._steer()
+                in_flight = sum(seat.report.in_flight for seat in self._dealer.seats)
+                on_pulse(Pulse(self._now_s, in_flight, len(self._dealer.seats), self._budget.spent_usd, self._fresh))
+                self._fresh = []
+        finally:
+            for member in self._members:
+                member.end()
+            self._poller.close()
+            self._describe_generator()
+            with contextlib.suppress(OSError):  # the last saved manifest stands, and says the run is unfinished
+                self._writer.close()
+
+    @property
+    def _now_s(self) -> float:
+        return (now() - self._origin) / 1e9 if self._origin else 0.0
+
+    def _begin(self) -> None:
+        """The clock starts only when every worker holds its first requests, ready to send."""
+        for _ in range(self._first):
+            self._hire()
+        self._dealer.seats = [Seat() for _ in self._members]
+        for member, seat in zip(self._members, self._dealer.seats, strict=True):
+            member.seat = seat
+        self._deal()
+        while not self._stopping and not all(seat.report.deals for seat in self._dealer.seats):
+            self._turn()
+        if self._manifest.ending is Ending.WORKER_DIED:
+            raise GeneratorError(f"the load could not start: {self._manifest.ending_detail}")
+        self._origin, self._manifest.started_unix = now() + _LEAD_NS, time.time() + _LEAD_NS / 1e9
+        for member in self._members:
+            member.channel.send(Start(self._origin))
+        self._save_manifest()
+
+    def _hire(self) -> None:
+        setup = msgspec.structs.replace(self._setup, worker=len(self._members))
+        self._members.append(Member(self._poller, setup, self._on_report))
+        self._hired_at_s = self._now_s
+
+    def _turn(self) -> None:
+        before = self._poller.now
+        self._poller.turn(_TURN_NS)
+        for member in self._members:
+            if self._poller.now - before > 20 * _TURN_NS:  # it was this process that stood still
+                member.excuse_silence()
+            if cause := member.cause_of_death():
+                self._manifest.generator.lost_requests += member.seat.report.in_flight if member.seat else 0
+                self._stop(Ending.WORKER_DIED, f"worker {member.number} {cause}")
+        if self._interrupted:
+            self._stop(Ending.INTERRUPTED)
+
+    def _steer(self) -> None:
+        dealer, now_s = self._dealer, self._now_s
+        starts = [seat.report.oldest_start_s for seat in dealer.seats if seat.report.oldest_start_s is not None]
+        if dealer.complete:
+            self._stop(Ending.COMPLETE, grace_s=COOLDOWN_GRACE_S)
+        elif self._budget.overcommitted or (dealer.out_of_money and not dealer.outstanding):
+            self._stop(Ending.MAX_SPEND)
+        elif self._outlook.hopeless(now_s, min(starts, default=None)):
+            self._stop(Ending.HOPELESS)
+        else:
+            self._staff(now_s)
+            self._deal()
+
+    def _staff(self, now_s: float) -> None:
+        newest = self._members[-1]
+        if newest.seat is None and newest.ready:
+            newest.seat = Seat()
+            self._dealer.seats.append(newest.seat)
+            newest.channel.send(Start(self._origin))
+        busy = any(member.cpu and member.cpu > crew.BUSY_CPU for member in self._members)
+        # A new worker takes load off the others only once what they were dealt has run out.
+        settled = len(self._members) == self._first or now_s > self._hired_at_s + 2 * AHEAD_S
+        if busy and settled and newest.seat and len(self._members) < self._most:
+            try:
+                self._hire()
+            except GeneratorError:
+                self._most = len(self._members)
+
+    def _deal(self) -> None:
+        for member, deal in zip(self._members, self._dealer.deal(self._now_s), strict=False):
+            if deal is not None:
+                member.channel.send(deal)
+
+    def _on_report(self, member: Member, report: Report) -> None:
+        if member.seat is None:
+            return
+        records, generator = _decode_lines(report.records), self._manifest.generator
+        self._dealer.settle(member.seat, report, records)
+        self._fresh += records
+        for record in records:
+            self._outlook.add(record)
+        if member.cpu is not None:
+            generator.peak_cpu = max(generator.peak_cpu or 0.0, round(member.cpu, 3))
+        if (report.simulated and self._manifest.source != "simulated") or (records and not generator.timestamps):
+            self._manifest.source = "simulated" if report.simulated else self._manifest.source
+            if self._describe_generator():
+                self._save_manifest()
+        self._write(report.records, len(records))
+
+    def _write(self, lines: bytes, count: int) -> None:
+        kept = self._writer.records
+        try:
+            if lines and not self._unwritable:
+                self._writer.append(lines)
+        except OSError as error:
+            self._unwritable = True
+            self._stop(Ending.WRITE_FAILED, f"cannot write to {self._writer.path}: {error.strerror}")
+        self._manifest.generator.lost_requests += count - (self._writer.records - kept)
+
+    def _save_manifest(self) -> None:
+        with contextlib.suppress(OSError):  # the next append fails too, and ends the run
+            self._writer.save_manifest()
+
+    def _describe_generator(self) -> bool:
+        """Gives whether any reply has been seen."""
+        generator, reports = self._manifest.generator, [seat.report for seat in self._dealer.seats]
+        generator.workers, generator.cores = len(reports), crew.usable_cores()
+        generator.clock_steps = max((report.clock_steps for report in reports), default=0)
+        stamped, unstamped = sum(r.stamped_replies for r in reports), sum(r.unstamped_replies for r in reports)
+        if stamped or unstamped:
+            generator.timestamps = "kernel" if stamped >= unstamped else "clock"
+        return generator.timestamps is not None
+
+    def _stop(self, ending: Ending, detail: str | None = None, *, grace_s: float = 0.0) -> None:
+        """The first cause stands, except that lost records outrank it."""
+        manifest = self._manifest
+        if not self._stopping:
+            manifest.stopped_s = round(max(0.0, self._now_s), 6)
+        if not self._stopping or (detail and not manifest.ending_detail):
+            manifest.ending, manifest.ending_detail = ending, detail
+        self._stopping = True
+        for member in self._members:
+            member.channel.send(Stop(grace_s))

@@ -1,0 +1,139 @@
+"""Shares one stream of requests among workers, a little ahead of time, and knows when the run is over.
+
+The stream is the same however many workers there are. There is no clock or I/O here.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from trilemma.load.budget import Budget
+from trilemma.load.messages import Deal, Report
+from trilemma.records.record import Phase, Record
+from trilemma.workload.traffic import Request, Traffic, phase_at
+
+AHEAD_S = 1.0
+_LAST_CALL_S = 0.1
+_SPARE_REQUESTS, _SPARE_TOKENS = 256, 2_000_000
+_LARGEST_DEAL = 2000
+_LARGEST_BACKLOG = 50_000  # a worker this far behind is saturated, and more would only fill its memory
+
+
+@dataclass
+class Seat:
+    """What the dealer knows of one worker."""
+
+    report: Report = field(default_factory=Report)
+    outstanding: int = 0
+    slots: int = 0
+    quota: int = 0
+    per_second: float = 0.0
+    terms: tuple[int | None, int | None, bool] | None = None
+
+
+class Dealer:
+    def __init__(self, traffic: Traffic, budget: Budget) -> None:
+        self._traffic, self._window, self._budget = traffic, traffic.window, budget
+        self._stream = traffic.requests()
+        self._next = next(self._stream)
+        self._slots = traffic.concurrency or traffic.max_in_flight
+        self._spare = max(2, min(_SPARE_REQUESTS, int(_SPARE_TOKENS / traffic.input_tokens.mean)))
+        self._measured_dealt = self._measured_done = 0
+        self.seats: list[Seat] = []
+        self.out_of_money = False
+
+    def deal(self, now_s: float) -> list[Deal | None]:
+        """One for each seat, or None where nothing has changed."""
+        self._share_slots()
+        hands = self._deal_closed() if self._traffic.concurrency else self._deal_open(now_s)
+        counted = self._traffic.concurrency and self._window.requests
+        deals: list[Deal | None] = []
+        for seat, hand in zip(self.seats, hands, strict=True):
+            terms = (seat.slots if self._slots else None, seat.quota if counted else None, len(self.seats) == 1)
+            deals.append(Deal(hand, *terms) if hand or terms != seat.terms else None)
+            seat.terms = terms
+            seat.outstanding += len(hand)
+        return deals
+
+    def settle(self, seat: Seat, report: Report, records: list[Record]) -> None:
+        if (elapsed := report.now_s - seat.report.now_s) > 0:
+            seat.per_second += (len(records) / elapsed - seat.per_second) * min(1.0, elapsed / 0.2)
+        seat.report = report
+        seat.outstanding -= len(records)
+        self._measured_done += sum(record.phase is Phase.MEASURE for record in records)
+        self._budget.settle(records)
+
+    @property
+    def complete(self) -> bool:
+        """Every measured request has its record, and the window has passed."""
+        if self._window.requests is not None:
+            return self._measured_done >= self._window.requests
+        reports = [seat.report for seat in self.seats]
+        if any(phase_at(self._window, report.now_s) is not Phase.COOLDOWN for report in reports):
+            return False
+        if self._traffic.concurrency:
+            return not any(report.measured_open for report in reports)
+        return self._phase_of(self._next) is Phase.COOLDOWN and self._measured_done == self._measured_dealt
+
+    @property
+    def outstanding(self) -> int:
+        return sum(seat.outstanding for seat in self.seats)
+
+    def _phase_of(self, request: Request) -> Phase:
+        return phase_at(self._window, request.due_s or 0.0)
+
+    def _draw(self) -> Request | None:
+        if self.out_of_money or not self._budget.reserve(self._next):
+            return None
+        request, self._next = self._next, next(self._stream)
+        return request
+
+    def _deal_open(self, now_s: float) -> list[list[Request]]:
+        hands: list[list[Request]] = [[] for _ in self.seats]
+        for _ in range(min(_LARGEST_DEAL, _LARGEST_BACKLOG * len(hands) - self.outstanding)):
+            due_s = self._next.due_s or 0.0
+            if due_s > now_s + AHEAD_S or self._measured_dealt == self._window.requests:
+                break
+            if (request := self._draw()) is None:
+                # Requests in flight may yet cost less than was set aside for them.
+                self.out_of_money |= due_s < now_s + _LAST_CALL_S
+                break
+            self._measured_dealt += self._phase_of(request) is Phase.MEASURE
+            takers = [hand for seat, hand in zip(self.seats, hands, strict=True) if seat.slots or not self._slots]
+            takers[request.index % len(takers)].append(request)
+        return hands
+
+    def _deal_closed(self) -> list[list[Request]]:
+        self._share_quota()
+        hands: list[list[Request]] = [[] for _ in self.seats]
+        wanted = [
+            2 * seat.slots + self._spare + int(seat.per_second * AHEAD_S / 2) - seat.outstanding for seat in self.seats
+        ]
+        for turn in range(max(wanted)):
+            for hand, want in zip(hands, wanted, strict=True):
+                if turn >= want:
+                    continue
+                if (request := self._draw()) is None:
+                    pairs = zip(self.seats, hands, strict=True)
+                    self.out_of_money |= any(seat.outstanding + len(held) < seat.slots for seat, held in pairs)
+                    return hands
+                hand.append(request)
+        return hands
+
+    def _share_slots(self) -> None:
+        """A new worker gets a slot only once another has let go of it, so the total is never passed."""
+        if self._slots is None:
+            return
+        each, extra = divmod(self._slots, len(self.seats))
+        for number, seat in enumerate(self.seats):
+            taken = sum(max(other.slots, other.report.slots_used) for other in self.seats if other is not seat)
+            seat.slots = min(each + (number < extra), max(seat.slots, self._slots - taken))
+
+    def _share_quota(self) -> None:
+        """Each takes its share of half of what is left, so that all run out together."""
+        if self._window.requests is None or self._slots is None:
+            return
+        unstarted = self._window.requests - sum(seat.report.measured_started for seat in self.seats)
+        for seat in self.seats:
+            want = max(seat.slots + seat.per_second / 4, unstarted * seat.slots / self._slots / 2)
+            free = self._window.requests - sum(other.quota for other in self.seats)
+            seat.quota += max(0, min(free, seat.report.measured_started + math.ceil(want) - seat.quota))

@@ -1,0 +1,273 @@
+"""One request from its first byte to its record, retries included. Times are `perf_counter_ns` readings."""
+
+import operator
+import random
+import time
+from time import perf_counter_ns as now
+from typing import Protocol
+
+from trilemma.load.messages import Calls
+from trilemma.load.pacer import Departure
+from trilemma.net.connection import LATE_NS, Connection, Pool
+from trilemma.net.poller import MS
+from trilemma.net.response import Inflater, Response
+from trilemma.net.route import NetError
+from trilemma.records.record import Failure, Record
+from trilemma.text import quote
+from trilemma.wire import refusals
+from trilemma.wire.apis import APIS
+from trilemma.wire.reply import Reply, ReplyError
+
+CONNECT_TIMEOUT_S = 15
+_LARGEST_REFUSAL = 64 * 1024
+_LINGER_NS = 1000 * MS  # how long a body may stay open after the API's own end mark
+_STALE_NS = 100 * MS
+_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 8.0
+_TRANSIENT = (Failure.CONNECT, Failure.CUT, Failure.STREAM_ERROR)
+
+
+class Owner(Protocol):
+    calls: Calls
+    pool: Pool
+    origin: int
+
+    def note_reply(self, *, stamped: bool, simulated: bool) -> None: ...
+
+    def retry_at(self, exchange: "Exchange", at: int) -> None: ...
+
+    def finished(self, exchange: "Exchange", at: int) -> None: ...
+
+
+class Exchange:
+    def __init__(self, owner: Owner, departure: Departure) -> None:
+        self._owner, self._departure, self._poller = owner, departure, owner.pool.poller
+        self._limit = owner.calls.largest_reply
+        request = departure.request
+        self.record = Record(
+            index=request.index,
+            phase=departure.phase,
+            start_s=0.0,
+            held_ms=_ms(departure.held_ns),
+            e2e_ms=0.0,
+            asked_input_tokens=request.input_tokens,
+            asked_output_tokens=request.output_tokens,
+        )
+        self.started_at = self._attempt_at = self._end_marked_at = self._size = 0
+        self.over = False
+        self._connection: Connection | None = None
+        self._reply: Reply | None = None
+        self._inflater: Inflater | None = None
+        self._headers: dict[str, str] = {}
+        self._refusal = b""
+        self._ends_by_closing = False
+
+    def attempt(self, *, fresh: bool = False) -> None:
+        self._reply, self._inflater, self._refusal, self._size, self.record.status = None, None, b"", 0, None
+        self._end_marked_at = 0
+        try:
+            self._connection = connection = self._owner.pool.take(fresh=fresh)
+        except NetError as error:
+            self.started_at = self.started_at or now() - self._departure.held_ns
+            self._end(now(), error.kind, error.message)
+            return
+        connection.urgent = True
+        self._attempt_at = now()
+        self.started_at = self.started_at or self._attempt_at - self._departure.held_ns
+        connection.send(self._departure.payload, self)
+
+    def on_response(self, response: Response, at: int) -> None:
+        parts = response.parts
+        try:
+            if self.record.status is None:
+                self._read_head(response)
+            if self._inflater is not None:
+                parts[:] = [self._inflater.inflate(b"".join(parts), self._limit - self._size)]
+            reply = self._reply
+            if reply is None:
+                self._read_refusal(response, at)
+                return
+            for part in parts:
+                self._size += len(part)
+                reply.feed(part, at)
+            parts.clear()
+            if self._size > self._limit:
+                raise ReplyError(
+                    Failure.TOO_LARGE, f"the reply passed the limit of {self._limit:,} bytes (--max-reply)"
+                )
+        except (ReplyError, NetError) as error:
+            self._end(at, error.kind, error.message)
+            return
+        if reply.end_marked:
+            self._end_marked_at = self._end_marked_at or at
+        if at - self._poller.quiet_at > LATE_NS:
+            self._note_blur(reply, at, response.ended)
+        if response.ended:
+            self._close_reply(reply, at, None, clean=True)
+        elif len(reply.output_times) == 1 and self._connection is not None:
+            self._connection.urgent = False
+
+    def on_closed(self, error: NetError | None, at: int) -> None:
+        connection, reply = self._connection, self._reply
+        if connection and connection.reused and not connection.answered and self._closed_at_once(connection, at):
+            self.record.reconnected = True  # the server closed an idle connection just as we wrote to it
+            self.attempt(fresh=True)
+        elif reply is not None:
+            clean = error is None and self._ends_by_closing
+            self._close_reply(reply, self._end_marked_at if reply.complete else at, error, clean=clean)
+        elif self.record.status is not None:
+            self._refused(at)
+        else:
+            error = error or NetError(Failure.CUT, "the server closed the connection without a reply")
+            self._end(at, error.kind, error.message)
+
+    def check_deadlines(self, at: int) -> None:
+        connection, reply = self._connection, self._reply
+        overdue = at - self.started_at > self._owner.calls.timeout_s * 1e9
+        if reply is not None and reply.complete and (overdue or at - self._end_marked_at > _LINGER_NS):
+            self._close_reply(reply, self._end_marked_at, None, clean=False)
+        elif (
+            connection and connection.ready_at is None and (overdue or at - self._attempt_at > CONNECT_TIMEOUT_S * 1e9)
+        ):
+            route = self._owner.calls.route
+            kind = Failure.PROXY if route.proxy else Failure.TLS if connection.connected_at else Failure.CONNECT
+            self._end(at, kind, f"cannot connect to {route.url.host_and_port}: it did not answer in time")
+        elif overdue and self.record.status is not None and reply is None:
+            self._refused(at)
+        elif overdue:
+            self._end(at, Failure.TIMEOUT, self._timeout_message())
+
+    def cancel(self, at: int) -> None:
+        self._end(at, Failure.CANCELLED, None)
+
+    def _read_head(self, response: Response) -> None:
+        self.record.status, self._headers = response.status, response.headers
+        self._ends_by_closing = response.ends_by_closing
+        stamped = self._connection is not None and self._connection.stamped
+        self._owner.note_reply(stamped=stamped, simulated=refusals.SIMULATED_HEADER in response.headers)
+        if response.status < 300:
+            self._reply = APIS[self._owner.calls.template.api].reply()
+            self._inflater = Inflater.for_response(response)
+        elif response.headers.get("content-encoding") in ("gzip", "deflate"):
+            self._inflater = Inflater()
+
+    def _read_refusal(self, response: Response, at: int) -> None:
+        self._refusal += b"".join(response.parts)[:_LARGEST_REFUSAL]
+        response.parts.clear()
+        if response.ended or len(self._refusal) >= _LARGEST_REFUSAL:
+            self._refused(at)
+
+    def _refused(self, at: int) -> None:
+        record, status = self.record, self.record.status or 0
+        kind = refusals.failure_of(status)
+        if kind is Failure.QUOTA:
+            record.throttled += 1
+            lines = refusals.limit_headers(self._headers)
+            record.limit_headers = "\n".join(quote(line, self._owner.calls.secrets) for line in lines) or None
+        self._end(at, kind, refusals.describe(status, self._headers, self._refusal))
+
+    def _close_reply(self, reply: Reply, at: int, cause: NetError | None, *, clean: bool) -> None:
+        try:
+            reply.close(clean=clean and (self._inflater is None or self._inflater.finished))
+        except ReplyError as error:
+            failure = cause if cause and error.kind is Failure.CUT else error
+            self._end(at, failure.kind, failure.message)
+        else:
+            self._end(at, None, None)
+
+    def _note_blur(self, reply: Reply, at: int, ended: bool) -> None:
+        """We were late to this read. Counts the output events in it whose time may therefore be too late."""
+        times, connection, record = reply.output_times, self._connection, self.record
+        if connection is None:
+            return
+        fresh = 0
+        while fresh < len(times) and times[-1 - fresh] == at:
+            fresh += 1
+        blurred, blur_ms = fresh, _ms(at - self._poller.quiet_at)
+        if connection.stamped:  # the stamp is exact for the last segment of a read
+            blurred -= not (ended or reply.finish_reason)
+            if blurred <= 0 or not connection.read_was_merged():
+                return
+        if fresh == len(times) and (fresh or ended):
+            record.ttft_blur_ms = blur_ms
+        if blurred:
+            record.blurred_events += blurred
+            record.blur_ms = max(record.blur_ms, blur_ms)
+
+    def _closed_at_once(self, connection: Connection, at: int) -> bool:
+        return min(at, self._poller.quiet_at) - self._attempt_at < _STALE_NS + 2 * connection.round_trip_ns
+
+    def _end(self, at: int, kind: Failure | None, message: str | None) -> None:
+        connection, self._connection = self._connection, None
+        record, calls = self.record, self._owner.calls
+        sent = connection is not None and connection.ready_at is not None
+        if connection is not None:
+            self._note_connection(connection)
+            connection.release()
+        deadline = self.started_at + int(calls.timeout_s * 1e9)
+        if at > deadline and kind in (None, Failure.TIMEOUT):
+            at, kind, message = deadline, Failure.TIMEOUT, self._timeout_message()
+        wait_s = self._retry_wait_s(kind) if kind and record.retries < calls.retries else None
+        if wait_s is not None and at + wait_s * 1e9 < deadline:
+            record.retries += 1
+            self._reply, record.status = None, None
+            self._owner.retry_at(self, at + int(wait_s * 1e9))
+            return
+        record.error, record.error_message = kind, message and quote(message, calls.secrets)
+        record.start_s = round((self.started_at - self._owner.origin) / 1e9, 6)
+        lag = self.started_at + self._departure.held_ns - self._owner.origin - self._departure.ready_at
+        record.send_lag_ms, record.e2e_ms = _ms(lag), _ms(at - self.started_at)
+        if self._reply is not None:
+            self._note_output(self._reply, succeeded=kind is None)
+        elif sent and record.status is None and kind in (Failure.TIMEOUT, Failure.CANCELLED, Failure.CUT):
+            record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
+        self.over = True
+        self._owner.finished(self, at)
+
+    def _retry_wait_s(self, kind: Failure) -> float | None:
+        """Nothing is retried once output has come: a user would have seen it."""
+        status = self.record.status or 0
+        if status >= 300:
+            if not refusals.may_retry(status, self._headers, self._refusal):
+                return None
+            if (asked := refusals.retry_after_s(self._headers, time.time())) is not None:
+                return asked
+        elif kind not in _TRANSIENT or (self._reply is not None and self._reply.characters):
+            return None
+        backoff = min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2.0 ** min(self.record.retries, 10))
+        return backoff * random.Random(f"{self.record.index}:{self.record.retries}").uniform(0.75, 1)
+
+    def _timeout_message(self) -> str:
+        return f"no complete reply within {self._owner.calls.timeout_s:g} s (--timeout)"
+
+    def _note_connection(self, connection: Connection) -> None:
+        record = self.record
+        if connection.delay_ns:
+            record.ttft_blur_ms = round(record.ttft_blur_ms + connection.delay_ns / MS, 3)
+        if not connection.reused and connection.connected_at:
+            record.connect_ms = _ms(connection.connected_at - self._attempt_at)
+            if connection.ready_at and self._owner.calls.route.url.secure:
+                record.tls_ms = _ms(connection.ready_at - connection.connected_at)
+
+    def _note_output(self, reply: Reply, *, succeeded: bool) -> None:
+        record, usage = self.record, reply.usage
+        # Rounding the times and not the gaps keeps each event's time exact to a microsecond.
+        times_us = [(at - self.started_at) // 1000 for at in reply.output_times]
+        if times_us:
+            record.ttft_ms = times_us[0] / 1000
+            record.gaps_us = list(map(operator.sub, times_us[1:], times_us))
+        if reply.first_answer_at is not None:
+            record.first_answer_ms = _ms(reply.first_answer_at - self.started_at)
+        record.finish_reason = reply.finish_reason and quote(reply.finish_reason, self._owner.calls.secrets)
+        if record.error is Failure.MALFORMED and not reply.characters:
+            return  # no model answered, so there is nothing to charge
+        record.input_tokens, record.output_tokens = usage.input or record.asked_input_tokens, usage.output
+        record.cached_tokens, record.cache_write_tokens = usage.cached, usage.cache_write
+        record.reasoning_tokens = usage.reasoning
+        record.hidden_tokens = 0 if reply.saw_reasoning else usage.reasoning or 0
+        if usage.output is None:
+            record.output_tokens = reply.estimated_output_tokens()
+        record.tokens_estimated = None in (usage.input, usage.output) or not (succeeded or reply.finish_reason)
+
+
+def _ms(nanoseconds: int) -> float:
+    return max(0, nanoseconds) // 1000 / 1000

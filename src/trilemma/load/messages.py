@@ -1,0 +1,66 @@
+"""What the conductor and its workers tell each other."""
+
+import msgspec
+
+from trilemma.net.route import Route
+from trilemma.records.manifest import Window
+from trilemma.wire.apis import BodyTemplate
+from trilemma.workload.traffic import Request
+
+
+class Calls(msgspec.Struct, frozen=True, kw_only=True):
+    """How every request of a run is made. It holds secrets, so it travels only over the workers' channels."""
+
+    route: Route
+    headers: dict[str, str] = {}
+    template: BodyTemplate
+    secrets: list[str] = []
+    timeout_s: float = 600.0
+    retries: int = 0
+    largest_reply: int = 64 * 10**6
+    portable: bool = False
+
+
+class Setup(msgspec.Struct, tag=True):
+    worker: int
+    calls: Calls
+    window: Window
+    prompt_seed: int
+    salt: str
+
+
+class Deal(msgspec.Struct, tag=True):
+    requests: list[Request]
+    slots: int | None = None  # how many it may have in flight
+    quota: int | None = None  # how many measured requests it may start in all
+    alone: bool = False
+
+
+class Start(msgspec.Struct, tag=True):
+    origin_ns: int
+
+
+class Stop(msgspec.Struct, tag=True):
+    grace_s: float
+
+
+Order = Setup | Deal | Start | Stop
+
+
+class Report(msgspec.Struct, kw_only=True):
+    """A worker's heartbeat. `records` are JSON lines, ready for the run folder; counts are totals so far."""
+
+    now_s: float = 0.0
+    cpu_s: float = 0.0
+    records: bytes = b""
+    deals: int = 0
+    in_flight: int = 0
+    slots_used: int = 0
+    oldest_start_s: float | None = None
+    measured_started: int = 0
+    measured_open: int = 0
+    stamped_replies: int = 0
+    unstamped_replies: int = 0
+    clock_steps: int = 0
+    simulated: bool = False
+    last: bool = False
