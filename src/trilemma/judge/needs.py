@@ -1,0 +1,38 @@
+"""What a target needs before it can be decided. It loads no statistics library, so it can be asked at start-up."""
+
+import math
+
+from trilemma.judge.targets import LATENCIES, Statistic, Target
+
+FEWEST = 10  # below this, correlation cannot be seen, so there is no upper bound
+TAIL = 0.025
+
+
+def fewest_for_percentile(share: float) -> int:
+    """With fewer values, even the largest is not 97.5% sure to lie above the true percentile."""
+    return max(FEWEST, math.ceil(math.log(TAIL) / math.log(share)))
+
+
+def fewest_requests(target: Target, output_tokens: float) -> int:
+    """That could pass the target, if all were well inside it."""
+    if target.statistic is Statistic.PERCENTILE:
+        each = max(1.0, output_tokens - 1) if target.metric == "itl" else 1.0
+        return max(FEWEST, math.ceil(fewest_for_percentile(target.share) / each))
+    if target.name == "errors" and 0 < target.limit < 1:
+        return fewest_for_percentile(1 - target.limit)
+    return 1 if as_observed(target) else FEWEST
+
+
+def as_observed(target: Target) -> bool:
+    """A maximum, a total, or a count of no errors at all: facts about this run, with no interval."""
+    no_errors = target.name == "errors" and not target.limit
+    return no_errors or target.statistic is Statistic.MAX or target.name == "cost.total"
+
+
+def unmeasured(target: Target, *, streamed: bool, priced: bool) -> str | None:
+    """Why a run has no figure for this target."""
+    if target.metric == "cost":
+        return None if priced else "the price is unknown; give --price-input and --price-output"
+    if target.metric in LATENCIES:
+        return None if streamed or target.metric == "e2e" else "only streamed replies have it"
+    return None if target.metric in ("errors", "throughput") else f"this run does not measure {target.name}"

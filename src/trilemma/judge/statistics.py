@@ -1,0 +1,50 @@
+"""Percentiles and trimmed means, by one rule.
+
+The q-th percentile of n values is the one at rank ceil(q n): always a value that was seen, never an interpolation.
+The trimmed mean at q is the mean of the values up to that rank.
+"""
+
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Series = NDArray[np.floating[Any]]
+PERCENTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p999": 0.999}
+TRIMMED = {"tm50": 0.5, "tm90": 0.9, "tm99": 0.99}
+
+
+class Spread(msgspec.Struct):
+    count: int = 0
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    p999: float | None = None
+    max: float | None = None
+    tm50: float | None = None
+    tm90: float | None = None
+    tm99: float | None = None
+
+
+def rank(count: int, share: float) -> int:
+    return max(1, math.ceil(round(count * share, 6)))  # 0.07 * 100 is a hair above 7
+
+
+def percentile(ordered: Series, share: float) -> float:
+    return float(ordered[rank(len(ordered), share) - 1])
+
+
+def trimmed_mean(ordered: Series, share: float) -> float:
+    return float(ordered[: rank(len(ordered), share)].mean(dtype=np.float64))
+
+
+def spread_of(ordered: Series, scale: float = 1.0) -> Spread:
+    if not len(ordered):
+        return Spread()
+    figures = {name: percentile(ordered, share) for name, share in (*PERCENTILES.items(), ("max", 1.0))}
+    figures |= {name: trimmed_mean(ordered, share) for name, share in (*TRIMMED.items(), ("mean", 1.0))}
+    return Spread(len(ordered), **{name: round(value * scale, 6) for name, value in figures.items()})

@@ -1,0 +1,82 @@
+"""What was delivered inside the window, whenever its request began.
+
+A request is credited when it ends, its input when its output begins, and each output token at its own event.
+Failed requests deliver nothing.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trilemma.judge.sample import Sample
+from trilemma.judge.targets import LATENCIES, Target
+from trilemma.records.table import Floats, Mask
+
+SLICES = 10
+
+
+class Deliveries:
+    """Each method gives a rate per second in each of ten equal slices of the window."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._sample, self._table = sample, sample.table
+        start, end = sample.window_s
+        self._edges = np.linspace(start, end + 1e-9, SLICES + 1)
+        self._slice_s = (end - start) / SLICES
+        self._delivering = sample.succeeded | (sample.cancelled & ~np.isnan(self._table["ttft_ms"]))
+        self._first_s = self._table["start_s"] + np.fmin(self._table["ttft_ms"], self._table["e2e_ms"]) / 1000
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Deliveries | None":
+        start, end = sample.window_s
+        return cls(sample) if end > start and sample.sent.any() else None
+
+    def requests(self, rows: Mask | None = None) -> Floats:
+        return self._rates(self._sample.end_s, self._sample.succeeded if rows is None else rows)
+
+    def good_requests(self, targets: Sequence[Target]) -> Floats | None:
+        good = self._sample.succeeded.copy()
+        for target in targets:
+            if target.metric in LATENCIES:
+                values = self._sample.per_request(target.metric)
+                if self._sample.succeeded.any() and np.isnan(values[self._sample.succeeded]).all():
+                    return None
+                good &= ~(values > target.limit if "=" in target.sign else values >= target.limit)
+        return self.requests(good)
+
+    def input_tokens(self) -> Floats:
+        return self._rates(self._first_s, self._delivering, self._table["input_tokens"])
+
+    def output_tokens(self) -> Floats:
+        table = self._table
+        tokens = np.where(self._delivering, np.nan_to_num(table["output_tokens"]), 0.0)
+        last_s = self._first_s + table["gap_sum_ms"] / 1000
+        before = []
+        for edge in self._edges:
+            across = (self._first_s < edge) & (last_s >= edge)
+            before.append(tokens[last_s < edge].sum() + tokens[across] @ self._share_before(across, edge))
+        return np.diff(before) / self._slice_s
+
+    def usd(self, cost: Floats) -> Floats:
+        """Money is spent when a request is sent, so this covers the time in which requests were being sent."""
+        starts, rows = self._table["start_s"], self._sample.in_window
+        if self._sample.manifest.window.duration_s is not None:
+            return self._rates(starts, rows, cost)
+        first, last = starts[rows].min(), starts[rows].max()
+        span = (last - first) * rows.sum() / (rows.sum() - 1) if last > first else self._slice_s * SLICES
+        totals: Floats = np.histogram(starts[rows], SLICES, (first, first + span), weights=cost[rows])[0]
+        return totals / (span / SLICES)
+
+    def _rates(self, moments: Floats, rows: Mask, weights: Floats | None = None) -> Floats:
+        amounts = None if weights is None else np.nan_to_num(weights[rows])
+        rates: Floats = np.histogram(moments[rows], self._edges, weights=amounts)[0] / self._slice_s
+        return rates
+
+    def _share_before(self, rows: Mask, edge: float) -> Floats:
+        """Of each request's output events. Its tokens are taken as spread evenly over them."""
+        counts = self._table["gap_count"][rows].astype(np.int64)
+        clock = np.concatenate([[0.0], np.cumsum(self._table.gaps_of(rows), dtype=np.float64)])
+        starts = np.cumsum(counts) - counts
+        passed = np.searchsorted(clock, clock[starts] + (edge - self._first_s[rows]) * 1e6) - starts
+        shares: Floats = np.clip(passed, 1, counts) / (counts + 1)
+        return shares

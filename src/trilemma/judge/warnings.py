@@ -1,0 +1,130 @@
+"""The closed set of warnings. Each gives what was seen and the next step."""
+
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from trilemma.judge.sample import Sample
+from trilemma.records.manifest import Ending
+from trilemma.records.record import Failure
+from trilemma.text import quote
+from trilemma.units import counted, format_number, format_share
+
+SATURATED = "generator_saturated"
+
+_FIXES = {
+    Failure.CONNECT: "Check the URL, and that the server is running.",
+    Failure.PROXY: "Check HTTPS_PROXY, or add the host to NO_PROXY.",
+    Failure.AUTH: "Put a valid key in TRILEMMA_API_KEY, or name its variable with --api-key-env.",
+    Failure.NOT_FOUND: "Check the URL's path, --api and --model.",
+    Failure.REJECTED: "Check --model and the lengths; --body sets a field, and --body FIELD=null takes one out.",
+    Failure.MALFORMED: "Check that the URL is the API's own, and not a login page or another service.",
+    Failure.TIMEOUT: "Lower the load, or raise --timeout.",
+    Failure.EMPTY: "A model that reasons may need more --output-tokens.",
+}
+_ENDINGS = {
+    Ending.MAX_SPEND: "The run stopped at --max-spend, before its planned end.",
+    Ending.HOPELESS: "The run stopped early, because every request was failing.",
+    Ending.INTERRUPTED: "The run was interrupted. What had been measured is kept.",
+    Ending.WORKER_DIED: "The run stopped early: {detail}. What had been measured is kept.",
+    Ending.WRITE_FAILED: "The run stopped early: {detail}. What had been written is kept; free some space.",
+    Ending.UNFINISHED: "The run was killed, or is still going. These are the requests that it had finished.",
+}
+
+
+class Notice(msgspec.Struct):
+    """The code of a warning about failed requests is their kind."""
+
+    code: str
+    message: str
+
+    def advise(self, advice: str) -> None:
+        """Puts better advice in place of the general one."""
+        self.message = self.message.removesuffix(_FIXES[Failure(self.code)]) + advice
+
+
+def warnings_for(sample: Sample, saturation: list[str]) -> list[Notice]:
+    return [*_of_generator(sample, saturation), *_of_ending(sample), *_of_failures(sample), *_of_counts(sample)]
+
+
+def _of_generator(sample: Sample, saturation: list[str]) -> Iterator[Notice]:
+    generator = sample.manifest.generator
+    if saturation:
+        spare_cores = generator.cores is not None and generator.workers < generator.cores
+        fix = f"Try --workers {generator.cores}" if spare_cores else "Use a machine with more free cores"
+        yield Notice(
+            SATURATED,
+            f"The load generator could not keep up: {'; '.join(saturation)}. These figures include its own delay, "
+            f"so there is no verdict. {fix}, or lower the load.",
+        )
+    if generator.clock_steps:
+        steps = counted(generator.clock_steps, "time")
+        yield Notice(
+            "clock_stepped", f"The system clock was set {steps}; reads at those moments were timed without it."
+        )
+
+
+def _of_ending(sample: Sample) -> Iterator[Notice]:
+    manifest = sample.manifest
+    if manifest.ending is not Ending.COMPLETE:
+        message = _ENDINGS[manifest.ending].format(detail=quote(manifest.ending_detail or "no cause was recorded"))
+        if lost := manifest.generator.lost_requests:
+            message += f" At least {counted(lost, 'request')} had been sent and left no record."
+        yield Notice("max_spend" if manifest.ending is Ending.MAX_SPEND else "run_incomplete", message)
+    if sample.missing:
+        yield Notice("records_missing", f"requests.jsonl lacks {counted(sample.missing, 'record')} that the run wrote.")
+    if manifest.ending is Ending.COMPLETE and not sample.in_window.any():
+        yield Notice("nothing_measured", "No request started inside the window. Lengthen --duration.")
+
+
+def _of_failures(sample: Sample) -> Iterator[Notice]:
+    table = sample.table
+    measured = sample.sent.any()
+    rows = sample.sent if measured else ~sample.cancelled
+    total = counted(int(rows.sum()), "request" if measured else "warm-up request")
+    counts = {kind: int((table.ended_with(kind) & rows).sum()) for kind in Failure}
+    for kind in sorted(counts, key=lambda kind: -counts[kind]):
+        if counts[kind] and kind is not Failure.QUOTA:
+            message = f"{counts[kind]:,} of {total} failed ({kind}){_said(sample, kind)}. {_FIXES.get(kind, '')}"
+            yield Notice(kind.value, message.strip())
+    if throttled := max(counts[Failure.QUOTA], int(np.count_nonzero(table["throttled"][rows]))):
+        limits = "; ".join(map(quote, (table.limit_headers or "").splitlines())) or "none were sent"
+        yield Notice(
+            "quota",
+            f"{throttled:,} of {total} met a quota or rate limit{_said(sample, Failure.QUOTA)}. That is the "
+            f"account's limit, not the server's speed: lower the load, or raise the limit. Limit headers: {limits}.",
+        )
+    if retried := int(np.count_nonzero(table["retries"][rows])):
+        yield Notice("retried", f"{retried:,} of {total} were retried. Their latency includes every try and wait.")
+    if resent := int(table["reconnected"][rows].sum()):
+        yield Notice(
+            "reconnected",
+            f"The server closed an idle connection as {resent:,} of {total} were written to it. "
+            "Each went out again on a new one, with its clock still running.",
+        )
+
+
+def _said(sample: Sample, kind: Failure) -> str:
+    messages = sample.table.messages.get(kind)
+    return f": {quote(messages.most_common(1)[0][0]).rstrip('.')}" if messages else ""
+
+
+def _of_counts(sample: Sample) -> Iterator[Notice]:
+    table, ok = sample.table, int(sample.ok.sum())
+    if estimated := int((sample.estimated & sample.in_window).sum()):
+        uncounted = (sample.estimated & sample.ok).any()
+        cause = "the server sent no counts" if uncounted else "they were cut short before the server's counts"
+        yield Notice("tokens_estimated", f"Tokens and cost of {counted(estimated, 'request')} are estimates: {cause}.")
+    if hidden := int(np.count_nonzero(table["hidden_tokens"][sample.ok])):
+        yield Notice(
+            "hidden_reasoning",
+            f"{format_share(hidden / ok)} of the replies used reasoning tokens that were not streamed. "
+            "Their time is in TTFT; they count in cost and throughput, and not in TPOT.",
+        )
+    counted_rows = sample.ok & ~sample.estimated
+    asked, got = (np.nansum(table[name][counted_rows]) for name in ("asked_output_tokens", "output_tokens"))
+    if asked and not 0.8 < got / asked < 1.2:
+        fix = "If the server takes it, add --ignore-eos" if got < asked else "Try another --length-field"
+        mean_got, mean_asked = (format_number(total / counted_rows.sum()) for total in (got, asked))
+        yield Notice("output_length", f"Replies averaged {mean_got} tokens where {mean_asked} were asked for. {fix}.")
