@@ -1,0 +1,1 @@
+"""The engine model, served over HTTP."""
