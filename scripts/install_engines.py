@@ -1,0 +1,38 @@
+"""Installs Ollama, llama.cpp and a 135M model into a folder, for the tests against real servers.
+
+usage: install_engines.py FOLDER        needs micromamba on the PATH; finished steps are skipped
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+PACKAGES = {"ollama": ("ollama=*=cpu*", "ollama"), "llama": ("llama.cpp=*=cpu*", "llama-server")}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+
+
+def install(folder: Path) -> None:
+    for name, (package, program) in PACKAGES.items():
+        if (folder / name / "bin" / program).exists():
+            continue
+        if not shutil.which("micromamba"):
+            sys.exit("micromamba is needed to install the model servers, and is not on the PATH")
+        channel = ["--override-channels", "-c", "conda-forge"]
+        subprocess.run(["micromamba", "create", "-qy", "-p", folder / name, *channel, package], check=True)
+
+    if not (folder / "ready").exists():
+        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+        from huggingface_hub import hf_hub_download
+
+        for file in MODEL_FILES:
+            hf_hub_download(MODEL, file, local_dir=folder / "model")
+        (folder / "ready").touch()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    install(Path(sys.argv[1]).expanduser().resolve())

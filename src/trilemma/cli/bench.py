@@ -1,0 +1,71 @@
+"""Measure an endpoint at one load, and judge it against targets."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from trilemma.cli.output import print_json, print_summary, say
+from trilemma.cli.parser import add_json, add_options, given_flags, typed
+from trilemma.cli.signals import on_stop_signal
+from trilemma.jobs.options import OPTIONS, parse_path
+
+if TYPE_CHECKING:
+    from trilemma.jobs.bench import Bench
+    from trilemma.jobs.settings import Settings
+
+_EXAMPLE = """\
+example:
+  trilemma bench http://localhost:8000 --rate 20 --duration 60s \\
+      --price-input 3 --price-output 15 \\
+      --target 'ttft.p95<1.5s' --target 'cost.mean<0.02usd'
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage, parser.epilog = "trilemma bench [URL] [flags]", _EXAMPLE
+    path = typed(parse_path)
+    parser.add_argument("--out", type=path, metavar="RUN", help="a new folder for the run (default: runs/DATE_TIME)")
+    parser.add_argument("--config", type=path, metavar="FILE", help="settings (default: trilemma.toml, if it is here)")
+    parser.add_argument("--dry-run", action="store_true", help="show the requests and their price; send nothing")
+    add_json(parser)
+    add_options(parser, OPTIONS)
+
+
+def run(options: argparse.Namespace) -> int:
+    from trilemma.jobs.bench import Bench
+    from trilemma.jobs.config import DEFAULT_PATH
+    from trilemma.jobs.settings import Settings
+
+    config = options.config or (DEFAULT_PATH if DEFAULT_PATH.exists() else None)
+    settings = Settings(given_flags(options), config, say)
+    if config and not options.config:
+        say(f"Using {config}.")
+    if options.dry_run:
+        return _dry_run(settings, as_json=options.json)
+    return measure(Bench(settings, options.out, say), as_json=options.json)
+
+
+def measure(bench: "Bench", *, as_json: bool) -> int:
+    from trilemma.report.progress import Progress
+
+    with on_stop_signal(bench.interrupt):
+        with Progress(bench.traffic.window) as progress:
+            bench.run(progress)
+        return print_summary(bench.summary(), as_json=as_json)
+
+
+def _dry_run(settings: "Settings", *, as_json: bool) -> int:
+    from trilemma.jobs.endpoint import Endpoint
+    from trilemma.jobs.pricing import prices_for
+    from trilemma.report.columns import show
+    from trilemma.report.dry_run import dry_run
+    from trilemma.report.forecast import forecast, shortfalls
+
+    prices = prices_for(settings, Endpoint(settings), settings["model"])
+    plan = forecast(settings.traffic(), settings["targets"], prices, settings["max_spend"], streamed=settings["stream"])
+    if as_json:
+        print_json(plan)
+    else:
+        show(dry_run(plan))
+    for shortfall in shortfalls(plan):
+        say(f"warning: {shortfall}")
+    return 0

@@ -1,0 +1,52 @@
+"""Results go to stdout; progress, warnings and errors go to stderr."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from trilemma.errors import TrilemmaError
+from trilemma.text import printable
+
+if TYPE_CHECKING:
+    from trilemma.judge.summary import Summary
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(document: Any) -> None:
+    text = msgspec.json.format(msgspec.json.encode(document)).decode()
+    if not text.isascii():  # a terminal acts on some characters that JSON lets through
+        import json
+
+        text = json.dumps(json.loads(text), indent=2)
+    with contextlib.suppress(BrokenPipeError):
+        print(text.replace("\x7f", "\\u007f"), flush=True)
+
+
+def print_error(error: TrilemmaError, *, as_json: bool) -> None:
+    say(f"error: {error}")
+    if as_json:
+        nothing = {"verdict": None, "exit_code": error.exit_code, "requests": {"sent": 0, "ok": 0, "failed": 0}}
+        print_json({"error": printable(str(error)), **nothing, "warnings": []})
+
+
+def print_summary(summary: "Summary", *, as_json: bool) -> int:
+    """Gives the exit code."""
+    if as_json:
+        print_json(summary)
+    else:
+        from trilemma.report.columns import show
+        from trilemma.report.scoreboard import scoreboard
+
+        with contextlib.suppress(BrokenPipeError):
+            show(scoreboard(summary))
+    if summary.warnings and not as_json:
+        say("")
+    for warning in summary.warnings:
+        say(f"warning: {warning.message}")
+    return summary.exit_code

@@ -1,0 +1,68 @@
+"""argparse, with one-line errors, and flags made from the table of options."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from trilemma.errors import InputError, suggestion
+from trilemma.jobs.options import OPTIONS, Option, Shape
+
+_GROUPS = {"": "targets", "endpoint": "server", "traffic": "load", "prices": "prices", "run": "run"}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message.removeprefix('argument ')}; see `{self.prog} --help`")
+
+    def parse_known(self, arguments: list[str]) -> argparse.Namespace:
+        """An error names an unknown flag, but never a value: that may be a key."""
+        options, unknown = self.parse_known_args(arguments)
+        flags = [argument.partition("=")[0] for argument in unknown if argument.startswith("--")]
+        if flags:
+            hint = suggestion(flags[0], self._option_string_actions)
+            hint = hint if hint.startswith("did") else f"see `{self.prog} --help`"
+            raise InputError(f"{flags[0][:60]} is not a flag of `{self.prog}`; {hint}")
+        if unknown:
+            self.error("there is a word too many; flags start with --, and a value with spaces needs quotes")
+        return options
+
+
+def typed(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document on stdout")
+
+
+def add_options(parser: argparse.ArgumentParser, options: Iterable[Option]) -> None:
+    groups: dict[str, Any] = {}
+    for option in options:
+        about = option.help.replace("%", "%%") + (f" (default: {option.default})" if option.default else "")
+        if option.key == "url":
+            parser.add_argument("url", nargs="?", metavar="URL", help=about)
+            continue
+        group = groups.get(option.section) or parser.add_argument_group(_GROUPS[option.section])
+        groups[option.section] = group
+        if option.shape is Shape.SWITCH:
+            group.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=about)
+        else:
+            group.add_argument(option.flag, dest=option.key, action="append", metavar=option.metavar, help=about)
+
+
+def given_flags(options: argparse.Namespace) -> dict[str, list[str]]:
+    values = {option.key: getattr(options, option.key, None) for option in OPTIONS}
+    return {
+        key: value if isinstance(value, list) else [str(value).lower() if isinstance(value, bool) else value]
+        for key, value in values.items()
+        if value is not None
+    }

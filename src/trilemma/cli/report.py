@@ -1,0 +1,23 @@
+"""Recompute a stored run, against its own targets or new ones."""
+
+import argparse
+
+from trilemma.cli.output import print_summary
+from trilemma.cli.parser import add_json, add_options, given_flags, typed
+from trilemma.jobs.options import BY_KEY, parse_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=typed(parse_path), metavar="RUN", help="a folder that `trilemma bench` wrote")
+    add_json(parser)
+    prices = BY_KEY["price_input"]._replace(help="per million input tokens (default: the run's own prices)")
+    add_options(parser, [BY_KEY["targets"], prices, BY_KEY["price_output"], BY_KEY["price_cached"]])
+
+
+def run(options: argparse.Namespace) -> int:
+    from trilemma.jobs.pricing import own_prices
+    from trilemma.jobs.report import summarise_run
+    from trilemma.jobs.settings import Settings
+
+    settings = Settings(given_flags(options))
+    return print_summary(summarise_run(options.run, settings["targets"], own_prices(settings)), as_json=options.json)

@@ -1,0 +1,1 @@
+"""What the commands do, and the settings that they take."""

@@ -1,0 +1,28 @@
+"""Aligned text that is never cut or wrapped, so that every figure survives a pipe or a narrow window."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+
+def columns(rows: Sequence[Sequence[Text | str]], *, right_from: int | None = None, gap: int = 2) -> list[Text]:
+    cells = [[Text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        line = Text()
+        for number, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            padding = " " * (width - cell.cell_len)
+            right = right_from is not None and number >= right_from
+            line += Text.assemble(padding, cell, " " * gap) if right else Text.assemble(cell, padding, " " * gap)
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def show(lines: Iterable[Text]) -> None:
+    console = Console(soft_wrap=True)
+    with console.capture() as capture:
+        console.print(Text("\n").join(lines))
+    print(capture.get(), end="", flush=True)

@@ -1,0 +1,34 @@
+"""What a run would send and cost, for the terminal."""
+
+from rich.text import Text
+
+from trilemma.report.columns import columns
+from trilemma.report.forecast import Forecast, Outlay
+from trilemma.text import printable
+from trilemma.units import format_usd
+
+
+def dry_run(plan: Forecast) -> list[Text]:
+    rows: list[list[Text | str]] = [[Text(name, "bold") for name in ("", "Requests", "Price")]]
+    rows += [["Warm-up", *_cells(plan.warmup)], ["Measured", *_cells(plan.measured)]]
+    if plan.for_verdict:
+        rows.append(["Fewest for a verdict", *_cells(plan.for_verdict)])
+        rows += [[f"  {printable(need.target)}", *_cells(need)] for need in plan.targets]
+    notes = ["No price is known: give --price-input and --price-output, or --model for a provider's list price."]
+    if plan.per_request_usd is not None:
+        notes = [
+            f"A request costs about {format_usd(plan.per_request_usd)} at {plan.prices}.",
+            "That is an estimate: the asked lengths, every reply at its limit, nothing cached.",
+        ]
+    if None in (plan.warmup.requests, plan.measured.requests):
+        notes.append("In a closed loop the server's speed sets how many requests fit in a time; --max-spend bounds it.")
+    if plan.for_verdict:
+        notes.append("A result near its limit, or a busy server, needs more than the fewest.")
+    return [Text("DRY RUN: nothing was sent", "bold"), Text(), *columns(rows, right_from=1), Text(), *map(Text, notes)]
+
+
+def _cells(outlay: Outlay) -> tuple[str, str]:
+    return (
+        "unknown" if outlay.requests is None else f"{outlay.requests:,}",
+        "unknown" if outlay.usd is None else format_usd(outlay.usd),
+    )
