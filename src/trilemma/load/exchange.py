@@ -8,8 +8,9 @@ from typing import Protocol
 
 from trilemma.load.messages import Calls
 from trilemma.load.pacer import Departure
-from trilemma.net.connection import LATE_NS, Connection, Pool
+from trilemma.net.connection import Connection, Pool
 from trilemma.net.poller import MS
+from trilemma.net.reader import LATE_NS, Reader
 from trilemma.net.response import Inflater, Response
 from trilemma.net.route import NetError
 from trilemma.records.record import Failure, Record
@@ -22,6 +23,7 @@ CONNECT_TIMEOUT_S = 15
 _LARGEST_REFUSAL = 64 * 1024
 _LINGER_NS = 1000 * MS  # how long a body may stay open after the API's own end mark
 _STALE_NS = 100 * MS
+_SILENT_NS = 50 * MS
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 8.0
 _TRANSIENT = (Failure.CONNECT, Failure.CUT, Failure.STREAM_ERROR)
 
@@ -70,7 +72,6 @@ class Exchange:
             self.started_at = self.started_at or now() - self._departure.held_ns
             self._end(now(), error.kind, error.message)
             return
-        connection.urgent = True
         self._attempt_at = now()
         self.started_at = self.started_at or self._attempt_at - self._departure.held_ns
         connection.send(self._departure.payload, self)
@@ -86,6 +87,7 @@ class Exchange:
             if reply is None:
                 self._read_refusal(response, at)
                 return
+            events = reply.events
             for part in parts:
                 self._size += len(part)
                 reply.feed(part, at)
@@ -99,12 +101,28 @@ class Exchange:
             return
         if reply.end_marked:
             self._end_marked_at = self._end_marked_at or at
-        if at - self._poller.quiet_at > LATE_NS:
-            self._note_blur(reply, at, response.ended)
+        connection = self._connection
+        assert connection is not None
+        # A stamp is exact for the last segment of a read, so a read of one event needs no second look.
+        reader = connection.reader
+        if at - reader.quiet_at > LATE_NS and (reply.events - events > 1 or not reader.stamped):
+            self._note_blur(reader, reply, at, response.ended)
         if response.ended:
             self._close_reply(reply, at, None, clean=True)
-        elif len(reply.output_times) == 1 and self._connection is not None:
-            self._connection.urgent = False
+        elif reader.urgent and reply.output_times:
+            connection.relax()
+
+    def on_chunks(self, response: Response, times: list[int]) -> None:
+        reply, parts = self._reply, response.parts
+        if reply is not None and self._inflater is None and len(parts) == len(times):
+            self._size += sum(map(len, parts))
+            try:
+                reply.feed_each(parts, times)
+            except ReplyError as error:
+                self._end(error.at or times[-1], error.kind, error.message)
+                return
+            parts.clear()
+        self.on_response(response, times[-1])
 
     def on_closed(self, error: NetError | None, at: int) -> None:
         connection, reply = self._connection, self._reply
@@ -121,8 +139,12 @@ class Exchange:
             self._end(at, error.kind, error.message)
 
     def check_deadlines(self, at: int) -> None:
-        connection, reply = self._connection, self._reply
         overdue = at - self.started_at > self._owner.calls.timeout_s * 1e9
+        if self._connection is not None:
+            self._connection.reader.catch_up(unless_read_after=None if overdue else at - _SILENT_NS)
+        connection, reply = self._connection, self._reply
+        if self.over:
+            return
         if reply is not None and reply.complete and (overdue or at - self._end_marked_at > _LINGER_NS):
             self._close_reply(reply, self._end_marked_at, None, clean=False)
         elif (
@@ -137,12 +159,15 @@ class Exchange:
             self._end(at, Failure.TIMEOUT, self._timeout_message())
 
     def cancel(self, at: int) -> None:
-        self._end(at, Failure.CANCELLED, None)
+        if self._connection is not None:
+            self._connection.reader.catch_up()
+        if not self.over:
+            self._end(at, Failure.CANCELLED, None)
 
     def _read_head(self, response: Response) -> None:
         self.record.status, self._headers = response.status, response.headers
         self._ends_by_closing = response.ends_by_closing
-        stamped = self._connection is not None and self._connection.stamped
+        stamped = self._connection is not None and self._connection.reader.stamped
         self._owner.note_reply(stamped=stamped, simulated=refusals.SIMULATED_HEADER in response.headers)
         if response.status < 300:
             self._reply = APIS[self._owner.calls.template.api].reply()
@@ -174,18 +199,16 @@ class Exchange:
         else:
             self._end(at, None, None)
 
-    def _note_blur(self, reply: Reply, at: int, ended: bool) -> None:
+    def _note_blur(self, reader: Reader, reply: Reply, at: int, ended: bool) -> None:
         """We were late to this read. Counts the output events in it whose time may therefore be too late."""
-        times, connection, record = reply.output_times, self._connection, self.record
-        if connection is None:
-            return
+        times, record = reply.output_times, self.record
         fresh = 0
         while fresh < len(times) and times[-1 - fresh] == at:
             fresh += 1
-        blurred, blur_ms = fresh, _ms(at - self._poller.quiet_at)
-        if connection.stamped:  # the stamp is exact for the last segment of a read
+        blurred, blur_ms = fresh, _ms(at - reader.quiet_at)
+        if reader.stamped:
             blurred -= not (ended or reply.finish_reason)
-            if blurred <= 0 or not connection.read_was_merged():
+            if blurred <= 0 or not reader.was_merged():
                 return
         if fresh == len(times) and (fresh or ended):
             record.ttft_blur_ms = blur_ms

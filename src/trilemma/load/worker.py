@@ -24,6 +24,7 @@ from trilemma.records.record import Failure, Record
 from trilemma.workload.prompts import Prompts
 
 HEARTBEAT_NS = 50 * MS
+_MANY_STREAMS, _NAP_NS = 64, MS // 3
 _REPORT_BYTES = 2**17
 _RECONNECT_PAUSE_NS = 50 * MS  # keeps a closed loop from spinning on a server that is down
 _encode_into = msgspec.json.Encoder().encode_into
@@ -46,7 +47,7 @@ class Worker:
         while not (self.origin or self._stop_at or channel.closed):
             poller.turn(HEARTBEAT_NS)
         while not channel.closed and (self._stop_at is None or (self._open and poller.now < self._stop_at)):
-            poller.turn(self._send_due())
+            poller.turn(self._nap(self._send_due()))
             if poller.now >= self._report_at:
                 self._check_deadlines()
                 self._send_report()
@@ -98,6 +99,16 @@ class Worker:
             exchange.attempt()
             moment = now()
         return MS
+
+    def _nap(self, wait_ns: int) -> int:
+        """Gives what is left of the wait. With many streams, waking for each token costs more than reading it."""
+        if len(self._open) < _MANY_STREAMS or self.pool.sending or not self._report.stamped_replies:
+            return wait_ns
+        began = now()
+        if (nap_ns := min(wait_ns, self._poller.now + _NAP_NS - began)) <= 0:
+            return wait_ns
+        time.sleep(nap_ns / 1e9)
+        return max(0, wait_ns - (now() - began))
 
     def _check_deadlines(self) -> None:
         """Late reads are done by now, so a reply that came in time is not called a timeout."""

@@ -1,7 +1,6 @@
 """A non-blocking HTTP/1.1 client connection that knows when each read arrived.
 
 It connects, opens a proxy tunnel and shakes hands as needed, then carries one request at a time.
-`read` runs once for every token, so it is kept flat.
 """
 
 import errno
@@ -12,25 +11,25 @@ from typing import TYPE_CHECKING, Protocol
 
 import httptools
 
-from trilemma.net.poller import MS, Poller
+from trilemma.net.poller import Poller
+from trilemma.net.reader import LATE_NS, READ_BYTES, Reader
 from trilemma.net.response import Response
 from trilemma.net.route import NetError, Route
-from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC, segments_received
 from trilemma.records.record import Failure
 
 if TYPE_CHECKING:
     from trilemma.net.tls import TlsSession
 
-LATE_NS = 3 * MS // 2  # a reader that keeps up looks at every socket more often than this
-_READ_BYTES = 65536
 _OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 _UNDER_WAY = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
-_unpack_stamp = TIMESPEC.unpack
 
 
 class Listener(Protocol):
     def on_response(self, response: Response, at: int) -> None:
         """More of the response has come, with its head whole."""
+
+    def on_chunks(self, response: Response, times: list[int]) -> None:
+        """More of its body has come, with a time for each part."""
 
     def on_closed(self, error: NetError | None, at: int) -> None:
         """The connection ended before the response did. No error means an orderly close by the server."""
@@ -42,6 +41,7 @@ class Pool:
     def __init__(self, route: Route, poller: Poller) -> None:
         self.route, self.poller = route, poller
         self.idle: dict[Connection, None] = {}
+        self.sending: set[Connection] = set()  # their requests are not out yet, so any delay of ours is latency
         if route.url.secure:
             from trilemma.net.tls import client_context
 
@@ -67,13 +67,11 @@ class Pool:
 
 class Connection:
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._poller, self._wall = pool, pool.poller, pool.poller.wall
+        self._pool, self._poller = pool, pool.poller
         self._socket = socket.socket(pool.route.family)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._stamping = pool.poller.stamping
-        if self._stamping:
-            self._socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        self.reader = Reader(self._socket, pool.poller, self)
         self._fd = self._socket.fileno()
         self._response = Response()
         self._parse = self._response.parser.feed_data
@@ -83,10 +81,10 @@ class Connection:
         self._request = b""
         self._unsent = memoryview(b"")
         self._writing: bool | None = None  # None until the poller knows the socket
-        self._opened_at = self._last_at = self._reads = self._unread_segments = 0
+        self._opened_at = 0
         self.connected_at: int | None = None
         self.ready_at: int | None = None
-        self.reused = self.answered = self.stamped = self.closed = self.urgent = False
+        self.reused = self.answered = self.closed = False
         self.delay_ns = 0  # the most that our own lateness can have added before the request was out
 
     @property
@@ -95,7 +93,7 @@ class Connection:
 
     def send(self, request: bytes, listener: Listener) -> None:
         """The listener may be called before this returns."""
-        self._listener, self._last_at = listener, self._poller.quiet_at
+        self._listener = listener
         try:
             if self.ready_at is not None:
                 self._put(self._tls.encrypt(request) if self._tls else request)
@@ -105,7 +103,7 @@ class Connection:
                 raise _connect_error(self._pool.route, code)
             self._finish_connecting()  # on loopback it is already done
         except (OSError, NetError) as error:
-            self._fail(error)
+            self.fail(error)
 
     def release(self) -> None:
         """The listener has all it wants. The connection is kept if it can carry another request."""
@@ -115,42 +113,33 @@ class Connection:
             return
         response.reset()
         self._listener, self.reused, self.answered, self.delay_ns = None, True, False, 0
-        self.read_was_merged()
+        self.reader.expect_reply()
         self._pool.idle[self] = None
 
     def close(self) -> None:
         if not self.closed:
             self.closed, self._listener = True, None
             self._pool.idle.pop(self, None)
+            self._pool.sending.discard(self)
             self._poller.forget(self._fd)
             self._socket.close()
             self._response.release()
+            self.reader.close()
 
-    def read_was_merged(self) -> bool:
-        """Whether segments outnumber reads since the last call. Merged segments keep only the last one's stamp."""
-        segments = segments_received(self._socket)
-        if segments is None:
-            return True
-        before, self._unread_segments = self._unread_segments, segments - self._reads
-        return self._unread_segments > before
+    def relax(self) -> None:
+        self.reader.relax(chunked=self._tls is None and self._response.is_chunked)
 
-    def read(self) -> None:
-        response, tls, poller = self._response, self._tls, self._poller
+    def take_chunks(self, data: bytes, times: list[int]) -> None:
         try:
-            if self._stamping:
-                data, control, _, _ = self._socket.recvmsg(_READ_BYTES, CONTROL_BYTES)
-            else:
-                data, control = self._socket.recv(_READ_BYTES), []
-            stamped = False
-            if control and not self._wall.doubts:
-                seconds, nanoseconds = _unpack_stamp(control[0][2])
-                at = seconds * 1_000_000_000 + nanoseconds - self._wall.offset
-                # A stamp that is too old belongs to bytes that waited for a lost segment before them.
-                stamped = self._last_at <= at >= poller.quiet_at - LATE_NS and (at <= poller.now or at <= now())
-            if not stamped:
-                at = now()
-            self._last_at, self.stamped = at, stamped
-            self._reads += 1
+            self._parse(data)
+        except httptools.HttpParserError as error:
+            self._not_http(error)
+        if self._listener is not None:
+            self._listener.on_chunks(self._response, times)
+
+    def take(self, data: bytes, at: int) -> None:
+        response, tls = self._response, self._tls
+        try:
             if not data:
                 raise EOFError
             if tls is not None and not (data := self._read_secured(tls, data)):
@@ -159,21 +148,15 @@ class Connection:
                 self._parse(data)
             elif not self._read_head(data):
                 return
-        except BlockingIOError:
-            return
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            response.keep_alive = False
-            if not response.ended:  # bytes after a whole reply spoil only the connection
-                hint = "; if the server speaks TLS, use https://" * (tls is None and not response.status)
-                self._fail(NetError(Failure.MALFORMED, f"the reply is not valid HTTP/1.1 ({error}){hint}"))
-                return
+            self._not_http(error)
         except (OSError, EOFError, NetError) as error:
-            self._fail(error)
+            self.fail(error)
             return
         if self._listener is not None:
             self._listener.on_response(response, at)
         if tls is not None and tls.ended and not self.closed:
-            self._fail(EOFError())
+            self.fail(EOFError())
 
     def write(self) -> None:
         try:
@@ -184,7 +167,13 @@ class Connection:
                 self._note_delay(self._poller.quiet_at)
                 self._put(b"")
         except (OSError, NetError) as error:
-            self._fail(error)
+            self.fail(error)
+
+    def _not_http(self, error: Exception) -> None:
+        self._response.keep_alive = False
+        if not self._response.ended:  # bytes after a whole reply spoil only the connection
+            hint = "; if the server speaks TLS, use https://" * (self._tls is None and not self._response.status)
+            self.fail(NetError(Failure.MALFORMED, f"the reply is not valid HTTP/1.1 ({error}){hint}"))
 
     def _read_head(self, data: bytes) -> bool:
         if self._listener is None:
@@ -201,7 +190,7 @@ class Connection:
             if tls.ended and not plain:
                 raise EOFError
             return plain
-        self._note_delay(self._last_at if self.stamped else self._poller.quiet_at)
+        self._note_delay(self.reader.last_at if self.reader.stamped else self.reader.quiet_at)
         if self._tunnel_reply is not None:
             if not self._tunnel_is_open(self._tunnel_reply + data):
                 return b""
@@ -213,12 +202,12 @@ class Connection:
 
     def _tunnel_is_open(self, reply: bytes) -> bool:
         self._tunnel_reply = reply
-        if b"\r\n\r\n" not in reply and len(reply) < _READ_BYTES:
+        if b"\r\n\r\n" not in reply and len(reply) < READ_BYTES:
             return False
         status = reply.partition(b"\r\n")[0].decode("latin-1")
         if not status.partition(" ")[2].startswith("2"):
             raise NetError(Failure.PROXY, f"the proxy refused the tunnel: {status}")
-        self._tunnel_reply, self.connected_at = None, self._last_at
+        self._tunnel_reply, self.connected_at = None, self.reader.last_at
         return True
 
     def _finish_connecting(self) -> None:
@@ -251,15 +240,16 @@ class Connection:
         self._watch(writing=bool(self._unsent))
 
     def _watch(self, *, writing: bool) -> None:
+        (self._pool.sending.add if writing or self.ready_at is None else self._pool.sending.discard)(self)
         if writing is not self._writing:
             self._writing = writing
-            self._poller.watch(self._fd, self, writing=writing)
+            self._poller.watch(self._fd, self.reader, writing=writing)
 
     def _note_delay(self, since: int) -> None:
         if (delay := now() - since) > LATE_NS:
             self.delay_ns += delay
 
-    def _fail(self, cause: Exception) -> None:
+    def fail(self, cause: Exception) -> None:
         listener, error = self._listener, self._explain(cause)
         self.close()
         if listener is not None:

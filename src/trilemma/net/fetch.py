@@ -34,6 +34,9 @@ class Fetched:
         if len(self.body) > LARGEST_BODY:
             raise NetError(Failure.TOO_LARGE, f"the reply passed the limit of {LARGEST_BODY // 10**6} MB")
 
+    def on_chunks(self, response: Response, times: list[int]) -> None:
+        self.on_response(response, times[-1])
+
     def on_closed(self, error: NetError | None, at: int) -> None:
         self.done = True
         if error or not self._ends_by_closing:

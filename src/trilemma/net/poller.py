@@ -14,8 +14,10 @@ from trilemma.net import stamps
 
 MS = 1_000_000
 _READ, _WRITE = 1, 4  # epoll's values
-_CROWD = 24
+_CROWD, _BEHIND_NS = 24, 3 * MS
 _LAST_SELECTABLE = 1023
+
+Turn = tuple[int, int, int | None]  # when the wait ended, `quiet_at`, and the wall clock's offset if it is sure
 
 
 class Handler(Protocol):
@@ -36,6 +38,7 @@ class Poller:
         self.stamping = self._stamp_holder is not None
         self.wall = stamps.WallClock()
         self.now = self.quiet_at = self._next_quiet_at = perf_counter_ns()
+        self.current: Turn = (self.now, self.now, None)
 
     def watch(self, fd: int, handler: Handler, *, writing: bool = False) -> None:
         self._backend.watch(fd, writing, known=fd in self._handlers)
@@ -53,8 +56,8 @@ class Poller:
         self.now = now = perf_counter_ns()
         # Being descheduled right after the wait must not pass for quiet time.
         self.quiet_at, self._next_quiet_at = self._next_quiet_at, now if now < latest else latest
-        self.wall.check(now)
-        if len(events) > _CROWD:
+        self.current = (now, self.quiet_at, self.wall.offset_at(now))
+        if len(events) > _CROWD and now - self.quiet_at > _BEHIND_NS:
             events.sort(key=lambda event: not handlers[event[0]].urgent)
         for fd, mask in events:
             if mask != _READ and fd in handlers:

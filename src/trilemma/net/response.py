@@ -56,9 +56,12 @@ class Response:
             raise NetError(Failure.TOO_LARGE, f"the reply's headers passed the limit of {LARGEST_HEAD // 1024} KiB")
 
     @property
+    def is_chunked(self) -> bool:
+        return "chunked" in self.headers.get("transfer-encoding", "").lower()
+
+    @property
     def ends_by_closing(self) -> bool:
-        chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
-        return self.status > 0 and not chunked and "content-length" not in self.headers
+        return self.status > 0 and not self.is_chunked and "content-length" not in self.headers
 
 
 class Inflater:

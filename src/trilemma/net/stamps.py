@@ -23,13 +23,16 @@ class WallClock:
         self._wall, self._monotonic = wall, monotonic
         self.offset = self._measure()
         self.steps = 0
-        self.doubts = 0  # while above 0, a stamp may be from either side of a step
+        self._doubts = 0
 
-    def check(self, now: int) -> None:
-        if self.doubts:
-            self.doubts -= 1
+    def offset_at(self, now: int) -> int | None:
+        """None just after a step, when a stamp may be from either side of it."""
         if abs(self._wall() - now - self.offset) > STEP_NS and abs((offset := self._measure()) - self.offset) > STEP_NS:
-            self.offset, self.steps, self.doubts = offset, self.steps + 1, 2
+            self.offset, self.steps, self._doubts = offset, self.steps + 1, 2
+        if not self._doubts:
+            return self.offset
+        self._doubts -= 1
+        return None
 
     def _measure(self) -> int:
         tries = [(self._monotonic(), self._wall(), self._monotonic()) for _ in range(5)]

@@ -81,7 +81,31 @@ class _Chunk(msgspec.Struct, gc=False):
     x_groq: _Groq | None = None
 
 
+_Text = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class _TextDelta(msgspec.Struct, gc=False):
+    content: _Text
+
+
+class _TextChoice(msgspec.Struct, gc=False):
+    delta: _TextDelta | None = None
+    text: str = ""
+    finish_reason: None = None
+    error: None = None
+
+
+class _TextChunk(msgspec.Struct, gc=False):
+    """Decodes only if the chunk says nothing about the reply's end, its usage or an error."""
+
+    choices: tuple[_TextChoice]
+    usage: None = None
+    error: None = None
+    x_groq: None = None
+
+
 _decode = msgspec.json.Decoder(_Chunk).decode
+_decode_text_lines = msgspec.json.Decoder(_TextChunk).decode_lines
 
 
 class OpenAIReply(Reply):
@@ -115,6 +139,20 @@ class OpenAIReply(Reply):
             self.output_times.append(at)
         if chunk.usage or chunk.error or chunk.x_groq or not chunk.choices:
             self._read_envelope(chunk, data)
+
+    def read_text_events(self, lines: bytes, times: list[int]) -> bool:
+        if self.first_answer_at is None:
+            return False
+        try:
+            choices = [chunk.choices[0] for chunk in _decode_text_lines(lines)]
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return False
+        texts = [choice.text if choice.delta is None else choice.delta.content for choice in choices]
+        if len(texts) != len(times) or not all(texts):
+            return False
+        self.characters += sum(map(len, texts))
+        self.output_times += times
+        return True
 
     def read_whole(self, data: bytes) -> None:
         chunk = decode_leniently(data, _Chunk)

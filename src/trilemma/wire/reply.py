@@ -5,6 +5,7 @@ events (split on bytes, never on decoded text) or one JSON document, whatever it
 """
 
 import json
+import operator
 import re
 from abc import ABC, abstractmethod
 from typing import TypeVar
@@ -17,12 +18,14 @@ LARGEST_EVENT = 8 * 10**6
 _BOM = b"\xef\xbb\xbf"
 _LINE_END = re.compile(rb"\r\n?")
 _BYTES_A_TOKEN = 4
+_ends_event = operator.methodcaller("endswith", b"\n\n")
 T = TypeVar("T")
 
 
 class ReplyError(Exception):
     def __init__(self, kind: Failure, message: str) -> None:
         self.kind, self.message = kind, message
+        self.at: int | None = None
 
 
 class Usage(msgspec.Struct, gc=False):
@@ -68,6 +71,26 @@ class Reply(ABC):
     @abstractmethod
     def read_whole(self, data: bytes) -> None:
         """Takes in a reply that was not streamed."""
+
+    def read_text_events(self, lines: bytes, times: list[int]) -> bool:
+        """A quick way through events, one a line, that all hold only more of the answer. False leaves them unread."""
+        return False
+
+    def feed_each(self, parts: list[bytes], times: list[int]) -> None:
+        """As `feed` for each part and its time."""
+        count, data = len(parts), b"".join(parts)
+        if self._plain and data.count(b"\n") == 2 * count and data[:6] == b"data: " and 13 not in data:
+            lines = data.replace(b"\n\ndata: ", b"\n")
+            one_event_each = len(data) - len(lines) == 7 * (count - 1) and all(map(_ends_event, parts))
+            if one_event_each and self.read_text_events(lines[6:], times):
+                self.events += count
+                return
+        for part, at in zip(parts, times, strict=True):
+            try:
+                self.feed(part, at)
+            except ReplyError as error:
+                error.at = at
+                raise
 
     def feed(self, data: bytes, at: int) -> None:
         # Nearly every read is exactly one event of one line.
