@@ -24,7 +24,8 @@ from trilemma.records.record import Failure, Record
 from trilemma.workload.prompts import Prompts
 
 HEARTBEAT_NS = 50 * MS
-_MANY_STREAMS, _NAP_NS = 64, MS // 3
+_MANY_STREAMS, _NAP_NS = 64, MS // 2
+_CHECK_NS = 25 * MS
 _REPORT_BYTES = 2**17
 _RECONNECT_PAUSE_NS = 50 * MS  # keeps a closed loop from spinning on a server that is down
 _encode_into = msgspec.json.Encoder().encode_into
@@ -38,7 +39,7 @@ class Worker:
         self._retries: list[tuple[int, int, Exchange]] = []
         self._records = bytearray()
         self._report = Report()
-        self._report_at = 0
+        self._report_at = self._check_at = 0
         self._stop_at: int | None = None
         self.origin = 0
 
@@ -48,8 +49,9 @@ class Worker:
             poller.turn(HEARTBEAT_NS)
         while not channel.closed and (self._stop_at is None or (self._open and poller.now < self._stop_at)):
             poller.turn(self._nap(self._send_due()))
-            if poller.now >= self._report_at:
+            if poller.now >= self._check_at:
                 self._check_deadlines()
+            if poller.now >= self._report_at:
                 self._send_report()
         for exchange in list(self._open):
             exchange.cancel(now())
@@ -113,6 +115,7 @@ class Worker:
     def _check_deadlines(self) -> None:
         """Late reads are done by now, so a reply that came in time is not called a timeout."""
         moment, timeout_s = self._poller.now, self.calls.timeout_s
+        self._check_at = moment + (_CHECK_NS if len(self._open) < _MANY_STREAMS else 10 * _CHECK_NS)
         for exchange in list(self._open):
             exchange.check_deadlines(moment)
         for request, phase in self._pacer.take_held_since(moment - self.origin - int(timeout_s * 1e9)):

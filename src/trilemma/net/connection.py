@@ -129,7 +129,7 @@ class Connection:
     def relax(self) -> None:
         self.reader.relax(chunked=self._tls is None and self._response.is_chunked)
 
-    def take_chunks(self, data: bytes, times: list[int]) -> None:
+    def take_chunks(self, data: bytearray, times: list[int]) -> None:
         try:
             self._parse(data)
         except httptools.HttpParserError as error:

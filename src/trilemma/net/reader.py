@@ -17,6 +17,7 @@ LATE_NS = 3 * MS // 2  # a reader that keeps up looks at every socket more often
 READ_BYTES = 65536
 _RUN = 32
 _MID_STREAM = b"\n\n\r\n"  # ends an event and its chunk, and never a body
+_quiet_of = operator.itemgetter(1)
 
 
 class Sink(Protocol):
@@ -25,7 +26,7 @@ class Sink(Protocol):
     def take(self, data: bytes, at: int) -> None:
         """No data is the end of the stream."""
 
-    def take_chunks(self, data: bytes, times: list[int]) -> None:
+    def take_chunks(self, data: bytearray, times: list[int]) -> None:
         """Whole HTTP chunks, each of which came alone, with an exact time."""
 
     def write(self) -> None: ...
@@ -35,8 +36,8 @@ class Sink(Protocol):
 
 class Reader:
     __slots__ = (
-        *("_aligned", "_merged", "_most_put_by", "_poller", "_put_by", "_reads", "_receive", "_sink", "_socket"),
-        *("_unread_segments", "last_at", "quiet_at", "stamped", "urgent"),
+        *("_aligned", "_merged", "_most_put_by", "_poller", "_reads", "_receive", "_sink", "_socket"),
+        *("_bytes", "_sizes", "_stamps", "_turns", "_unread_segments", "last_at", "quiet_at", "stamped", "urgent"),
     )
 
     def __init__(self, sock: socket.socket, poller: Poller, sink: Sink) -> None:
@@ -44,7 +45,10 @@ class Reader:
         if poller.stamping:
             sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
         self._receive: Any = sock.recvmsg if poller.stamping else lambda size, _: (sock.recv(size), (), 0, None)
-        self._put_by: list[Any] = []  # bytes, stamp and turn of each read, end to end
+        # Flat buffers: thousands of small live objects would push each other out of the processor's cache.
+        self._bytes, self._stamps = bytearray(), bytearray()
+        self._sizes: list[int] = []
+        self._turns: list[Turn] = []
         self._most_put_by = self._reads = self._unread_segments = 0
         self._merged: bool | None = None
         self._aligned = False
@@ -54,7 +58,7 @@ class Reader:
 
     def relax(self, *, chunked: bool) -> None:
         """Output has begun, so the sink can wait to hear of more."""
-        self.urgent, self._most_put_by = False, 3 * _RUN * (chunked and self.stamped)
+        self.urgent, self._most_put_by = False, _RUN * (chunked and self.stamped)
 
     def expect_reply(self) -> None:
         self.urgent, self._most_put_by, self._merged = True, 0, None
@@ -87,9 +91,11 @@ class Reader:
             sink.fail(error)
             return
         if self._most_put_by and control and data[-4:] == _MID_STREAM:
-            put_by = self._put_by
-            put_by += data, control[0][2], self._poller.current
-            if len(put_by) >= self._most_put_by:
+            self._bytes += data
+            self._stamps += control[0][2]
+            self._sizes.append(len(data))
+            self._turns.append(self._poller.current)
+            if len(self._turns) >= self._most_put_by:
                 self.catch_up()
             return
         sink, read_at = self._sink, now()
@@ -100,27 +106,29 @@ class Reader:
 
     def catch_up(self, *, unless_read_after: int | None = None) -> None:
         """Hands on the reads that were put by."""
-        put_by = self._put_by
-        if not put_by or (unless_read_after is not None and put_by[-1][0] > unless_read_after):
+        turns = self._turns
+        if not turns or (unless_read_after is not None and turns[-1][0] > unless_read_after):
             return
-        sink, reads, stamps, turns = self._sink, put_by[0::3], put_by[1::3], put_by[2::3]
-        self._put_by, self._reads, self._merged = [], self._reads + len(reads), None
-        if self._hand_on_run(sink, reads, stamps, turns):
+        sink, data, stamps, sizes = self._sink, self._bytes, self._stamps, self._sizes
+        self._bytes, self._stamps, self._sizes, self._turns = bytearray(), bytearray(), [], []
+        self._reads, self._merged = self._reads + len(turns), None
+        if self._hand_on_run(sink, data, stamps, turns):
             return
-        start = 0
-        for single, group in itertools.groupby(data.count(b"\r\n") == 2 for data in reads):
-            run = slice(start, start := start + len(list(group)))
-            if sink.closed or (single and self._hand_on_run(sink, reads[run], stamps[run], turns[run])):
+        ends, size, first = [0, *itertools.accumulate(sizes)], TIMESPEC.size, 0
+        for single, group in itertools.groupby(data.count(13, *span) == 2 for span in itertools.pairwise(ends)):
+            run = range(first, first := first + len(list(group)))
+            part = data[ends[run.start] : ends[run.stop]], stamps[run.start * size : run.stop * size]
+            if sink.closed or (single and self._hand_on_run(sink, *part, turns[run.start : run.stop])):
                 continue
-            for data, stamp, turn in zip(reads[run], stamps[run], turns[run], strict=True):
+            for n in run:
                 if not sink.closed:
-                    self._hand_on(sink, data, stamp, turn, turn[0])
+                    self._hand_on(sink, bytes(data[ends[n] : ends[n + 1]]), stamps[n * size :], turns[n], turns[n][0])
 
-    def _hand_on(self, sink: Sink, data: bytes, stamp: bytes | None, turn: Turn, read_at: int) -> None:
+    def _hand_on(self, sink: Sink, data: bytes, stamp: bytes | bytearray | None, turn: Turn, read_at: int) -> None:
         _, self.quiet_at, offset = turn
         self.stamped = False
         if stamp is not None and offset is not None:
-            seconds, nanoseconds = TIMESPEC.unpack(stamp)
+            seconds, nanoseconds = TIMESPEC.unpack_from(stamp)
             at = seconds * 1_000_000_000 + nanoseconds - offset
             # A stamp that is too old belongs to bytes that waited for a lost segment before them.
             self.stamped = max(self.last_at, self.quiet_at - LATE_NS) <= at <= now()
@@ -128,16 +136,16 @@ class Reader:
         self._aligned = data[-4:] == _MID_STREAM
         sink.take(data, self.last_at)
 
-    def _hand_on_run(self, sink: Sink, reads: list[bytes], stamps: list[bytes], turns: list[Turn]) -> bool:
+    def _hand_on_run(self, sink: Sink, data: bytearray, stamps: bytearray, turns: list[Turn]) -> bool:
         """As `_hand_on` for each, if every read is one chunk with a sound stamp."""
-        data, (_, quiet, offsets) = b"".join(reads), zip(*turns, strict=True)
-        if not self._aligned or data.count(b"\r\n") != 2 * len(reads) or None in offsets or offsets[0] != offsets[-1]:
+        offset = turns[0][2]
+        if not self._aligned or data.count(13) != 2 * len(turns) or offset is None or offset is not turns[-1][2]:
             return False
-        offset = offsets[0]
-        times = [seconds * 1_000_000_000 + rest - offset for seconds, rest in TIMESPEC.iter_unpack(b"".join(stamps))]
+        times = [seconds * 1_000_000_000 + rest - offset for seconds, rest in TIMESPEC.iter_unpack(stamps)]
+        quiet = map(_quiet_of, turns)
         sound = self.last_at <= times[0] and times[-1] <= now() and max(map(operator.sub, quiet, times)) <= LATE_NS
         if not sound or times != sorted(times):
             return False
-        self.last_at, self.stamped, self.quiet_at = times[-1], True, quiet[-1]
+        self.last_at, self.stamped, self.quiet_at = times[-1], True, turns[-1][1]
         sink.take_chunks(data, times)
         return True

@@ -5,9 +5,9 @@ events (split on bytes, never on decoded text) or one JSON document, whatever it
 """
 
 import json
-import operator
 import re
 from abc import ABC, abstractmethod
+from itertools import repeat
 from typing import TypeVar
 
 import msgspec
@@ -18,7 +18,6 @@ LARGEST_EVENT = 8 * 10**6
 _BOM = b"\xef\xbb\xbf"
 _LINE_END = re.compile(rb"\r\n?")
 _BYTES_A_TOKEN = 4
-_ends_event = operator.methodcaller("endswith", b"\n\n")
 T = TypeVar("T")
 
 
@@ -78,12 +77,10 @@ class Reply(ABC):
 
     def feed_each(self, parts: list[bytes], times: list[int]) -> None:
         """As `feed` for each part and its time."""
-        count, data = len(parts), b"".join(parts)
-        if self._plain and data.count(b"\n") == 2 * count and data[:6] == b"data: " and 13 not in data:
-            lines = data.replace(b"\n\ndata: ", b"\n")
-            one_event_each = len(data) - len(lines) == 7 * (count - 1) and all(map(_ends_event, parts))
-            if one_event_each and self.read_text_events(lines[6:], times):
-                self.events += count
+        if self._plain and all(map(bytes.endswith, parts, repeat(b"\n\n"))):
+            lines = b"".join(map(bytes.removeprefix, parts, repeat(b"data: ")))
+            if sum(map(len, parts)) - len(lines) == 6 * len(parts) and self.read_text_events(lines, times):
+                self.events += len(parts)
                 return
         for part, at in zip(parts, times, strict=True):
             try:
