@@ -24,7 +24,7 @@ _FIXES = {
     Failure.EMPTY: "A model that reasons may need more --output-tokens.",
 }
 _ENDINGS = {
-    Ending.MAX_SPEND: "The run stopped at --max-spend, before its planned end.",
+    Ending.MAX_SPEND: "The run stopped early: more requests, at their longest, could pass --max-spend.",
     Ending.HOPELESS: "The run stopped early, because every request was failing.",
     Ending.INTERRUPTED: "The run was interrupted. What had been measured is kept.",
     Ending.WORKER_DIED: "The run stopped early: {detail}. What had been measured is kept.",
@@ -114,7 +114,7 @@ def _of_counts(sample: Sample) -> Iterator[Notice]:
     table, ok = sample.table, int(sample.ok.sum())
     if estimated := int((sample.estimated & sample.in_window).sum()):
         uncounted = (sample.estimated & sample.ok).any()
-        cause = "the server sent no counts" if uncounted else "they were cut short before the server's counts"
+        cause = "the server sent no counts" if uncounted else "the replies ended before the counts came"
         yield Notice("tokens_estimated", f"Tokens and cost of {counted(estimated, 'request')} are estimates: {cause}.")
     if hidden := int(np.count_nonzero(table["hidden_tokens"][sample.ok])):
         yield Notice(

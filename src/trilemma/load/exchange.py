@@ -22,7 +22,6 @@ from trilemma.wire.reply import Reply, ReplyError
 CONNECT_TIMEOUT_S = 15
 _LARGEST_REFUSAL = 64 * 1024
 _LINGER_NS = 1000 * MS  # how long a body may stay open after the API's own end mark
-_STALE_NS = 100 * MS
 _SILENT_NS = 50 * MS
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 8.0
 _TRANSIENT = (Failure.CONNECT, Failure.CUT, Failure.STREAM_ERROR)
@@ -42,7 +41,7 @@ class Owner(Protocol):
 
 class Exchange:
     def __init__(self, owner: Owner, departure: Departure) -> None:
-        self._owner, self._departure, self._poller = owner, departure, owner.pool.poller
+        self._owner, self._departure = owner, departure
         self._limit = owner.calls.largest_reply
         request = departure.request
         self.record = Record(
@@ -126,8 +125,8 @@ class Exchange:
 
     def on_closed(self, error: NetError | None, at: int) -> None:
         connection, reply = self._connection, self._reply
-        if connection and connection.reused and not connection.answered and self._closed_at_once(connection, at):
-            self.record.reconnected = True  # the server closed an idle connection just as we wrote to it
+        if connection and connection.was_stale:
+            self.record.reconnected = True
             self.attempt(fresh=True)
         elif reply is not None:
             clean = error is None and self._ends_by_closing
@@ -216,9 +215,6 @@ class Exchange:
             record.blurred_events += blurred
             record.blur_ms = max(record.blur_ms, blur_ms)
 
-    def _closed_at_once(self, connection: Connection, at: int) -> bool:
-        return min(at, self._poller.quiet_at) - self._attempt_at < _STALE_NS + 2 * connection.round_trip_ns
-
     def _end(self, at: int, kind: Failure | None, message: str | None) -> None:
         connection, self._connection = self._connection, None
         record, calls = self.record, self._owner.calls
@@ -236,7 +232,7 @@ class Exchange:
             self._owner.retry_at(self, at + int(wait_s * 1e9))
             return
         record.error, record.error_message = kind, message and quote(message, calls.secrets)
-        record.start_s = round((self.started_at - self._owner.origin) / 1e9, 6)
+        record.start_s = round(max(0, self.started_at - self._owner.origin) / 1e9, 6)
         lag = self.started_at + self._departure.held_ns - self._owner.origin - self._departure.ready_at
         record.send_lag_ms, record.e2e_ms = _ms(lag), _ms(at - self.started_at)
         if self._reply is not None:

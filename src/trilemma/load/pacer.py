@@ -7,8 +7,10 @@ latency; any wait after that is the generator's own lag.
 
 import heapq
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
+from trilemma.load.messages import Deal
 from trilemma.records.manifest import Window
 from trilemma.records.record import Phase
 from trilemma.workload.traffic import Request, phase_at
@@ -42,6 +44,13 @@ class Pacer:
     def starved(self) -> bool:
         """A slot is free, and there is nothing that may fill it."""
         return bool(self._freed_at) and (not self._queue or self.measured_started == self.quota)
+
+    def take_deal(self, deal: Deal, payload_of: Callable[[Request], bytes]) -> None:
+        for request in deal.requests:
+            self.add(request, payload_of(request))
+        self.quota, self.alone = deal.quota, deal.alone
+        if deal.slots is not None:
+            self.set_slots(deal.slots)
 
     def add(self, request: Request, payload: bytes) -> None:
         self._queue.append((None if request.due_s is None else round(request.due_s * 1e9), request, payload))

@@ -22,6 +22,7 @@ from trilemma.net.connection import Pool
 from trilemma.net.poller import MS, Poller
 from trilemma.records.record import Failure, Record
 from trilemma.workload.prompts import Prompts
+from trilemma.workload.traffic import Request
 
 HEARTBEAT_NS = 50 * MS
 _MANY_STREAMS, _NAP_NS = 64, MS // 2
@@ -141,7 +142,8 @@ class Worker:
             case Setup():
                 self._set_up(order)
             case Deal():
-                self._take_deal(order)
+                self._pacer.take_deal(order, self._payload)
+                self._report.deals += 1
             case Start():
                 self.origin = order.origin_ns
             case Stop():
@@ -161,16 +163,10 @@ class Worker:
         gc.freeze()
         gc.set_threshold(200_000)
 
-    def _take_deal(self, deal: Deal) -> None:
-        pacer = self._pacer
-        for request in deal.requests:
-            prompt = self._prompts.text(request.index, request.input_tokens)
-            body = self.calls.template.body(prompt, request.output_tokens)
-            pacer.add(request, b"%bcontent-length: %d\r\n\r\n%b" % (self._head, len(body), body))
-        pacer.quota, pacer.alone = deal.quota, deal.alone
-        if deal.slots is not None:
-            pacer.set_slots(deal.slots)
-        self._report.deals += 1
+    def _payload(self, request: Request) -> bytes:
+        prompt = self._prompts.text(request.index, request.input_tokens)
+        body = self.calls.template.body(prompt, request.output_tokens)
+        return b"%bcontent-length: %d\r\n\r\n%b" % (self._head, len(body), body)
 
 
 def raise_file_limit() -> None:

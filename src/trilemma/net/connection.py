@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Protocol
 
 import httptools
 
-from trilemma.net.poller import Poller
+from trilemma.net.poller import MS, Poller
 from trilemma.net.reader import LATE_NS, READ_BYTES, Reader
 from trilemma.net.response import Response
 from trilemma.net.route import NetError, Route
+from trilemma.net.tcp import peer_read_everything
 from trilemma.records.record import Failure
 
 if TYPE_CHECKING:
     from trilemma.net.tls import TlsSession
 
+_STALE_NS = 100 * MS
 _OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 _UNDER_WAY = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
 
@@ -81,21 +83,19 @@ class Connection:
         self._request = b""
         self._unsent = memoryview(b"")
         self._writing: bool | None = None  # None until the poller knows the socket
-        self._opened_at = 0
+        self._opened_at = self._sent_at = 0
         self.connected_at: int | None = None
         self.ready_at: int | None = None
-        self.reused = self.answered = self.closed = False
+        self.reused = self.closed = self._answered = False
+        self.was_stale = False  # the server closed it as idle just as we wrote, and never took the request
         self.delay_ns = 0  # the most that our own lateness can have added before the request was out
-
-    @property
-    def round_trip_ns(self) -> int:
-        return (self.connected_at or self._opened_at) - self._opened_at
 
     def send(self, request: bytes, listener: Listener) -> None:
         """The listener may be called before this returns."""
         self._listener = listener
         try:
             if self.ready_at is not None:
+                self._sent_at = now()
                 self._put(self._tls.encrypt(request) if self._tls else request)
                 return
             self._request, self._opened_at = request, now()
@@ -112,7 +112,7 @@ class Connection:
             self.close()
             return
         response.reset()
-        self._listener, self.reused, self.answered, self.delay_ns = None, True, False, 0
+        self._listener, self.reused, self._answered, self.delay_ns = None, True, False, 0
         self.reader.expect_reply()
         self._pool.idle[self] = None
 
@@ -178,7 +178,7 @@ class Connection:
     def _read_head(self, data: bytes) -> bool:
         if self._listener is None:
             raise EOFError  # an idle connection has nothing to say but goodbye
-        self.answered = True
+        self._answered = True
         self._parse(data)
         if not self._response.status:
             self._response.count_head(len(data))
@@ -251,6 +251,10 @@ class Connection:
 
     def fail(self, cause: Exception) -> None:
         listener, error = self._listener, self._explain(cause)
+        if listener is not None and self.reused and not self._answered:
+            round_trip = (self.connected_at or 0) - self._opened_at
+            at_once = self._poller.quiet_at - self._sent_at < _STALE_NS + 2 * round_trip
+            self.was_stale = at_once and not peer_read_everything(self._socket)
         self.close()
         if listener is not None:
             listener.on_closed(error, now())

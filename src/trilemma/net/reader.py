@@ -11,7 +11,8 @@ from time import perf_counter_ns as now
 from typing import Any, Protocol
 
 from trilemma.net.poller import MS, Poller, Turn
-from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC, segments_received
+from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC
+from trilemma.net.tcp import segments_received
 
 LATE_NS = 3 * MS // 2  # a reader that keeps up looks at every socket more often than this
 READ_BYTES = 65536

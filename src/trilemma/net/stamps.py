@@ -13,7 +13,6 @@ SO_TIMESTAMPNS = 35  # Linux; the socket module does not export it
 TIMESPEC = struct.Struct("@ll")
 CONTROL_BYTES = 32
 STEP_NS = 100_000
-_SEGMENTS_IN = struct.Struct("@152xI")  # tcp_info.tcpi_data_segs_in
 
 
 class WallClock:
@@ -51,12 +50,3 @@ def switch_on() -> socket.socket | None:
         holder.close()
         return None
     return holder
-
-
-def segments_received(sock: socket.socket) -> int | None:
-    if sys.platform != "linux":
-        return None
-    try:
-        return int(_SEGMENTS_IN.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SEGMENTS_IN.size))[0])
-    except (OSError, struct.error):
-        return None

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from trilemma.records.record import Time
+
 FORMAT = "trilemma-run"
 FORMAT_VERSION = 1
 
@@ -22,8 +24,8 @@ class Ending(StrEnum):
 class Window(msgspec.Struct, frozen=True):
     """The measured part of a run as planned. It is set by a length of time or by a number of requests."""
 
-    warmup_s: float = 0.0
-    duration_s: float | None = None
+    warmup_s: Time = 0.0
+    duration_s: Time | None = None
     requests: int | None = None
 
 
@@ -52,5 +54,5 @@ class Manifest(msgspec.Struct, kw_only=True):
     generator: Generator = msgspec.field(default_factory=Generator)
     ending: Ending = Ending.UNFINISHED
     ending_detail: str | None = None
-    stopped_s: float | None = None
+    stopped_s: Time | None = None
     records: int | None = None

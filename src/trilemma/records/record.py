@@ -5,8 +5,13 @@ What is unknown is None, never 0.
 """
 
 from enum import StrEnum
+from typing import Annotated
 
 import msgspec
+
+# Checked when a record is read, so that a damaged file cannot give a figure.
+Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 class Phase(StrEnum):
@@ -37,33 +42,33 @@ class Failure(StrEnum):
 class Record(msgspec.Struct, kw_only=True, gc=False):
     index: int
     phase: Phase = Phase.MEASURE
-    start_s: float
-    send_lag_ms: float = 0.0
-    held_ms: float = 0.0
-    connect_ms: float | None = None
-    tls_ms: float | None = None
-    ttft_ms: float | None = None
-    first_answer_ms: float | None = None
-    e2e_ms: float
+    start_s: Time
+    send_lag_ms: Time = 0.0
+    held_ms: Time = 0.0
+    connect_ms: Time | None = None
+    tls_ms: Time | None = None
+    ttft_ms: Time | None = None
+    first_answer_ms: Time | None = None
+    e2e_ms: Time
     status: int | None = None
     error: Failure | None = None
     error_message: str | None = None
     finish_reason: str | None = None
-    asked_input_tokens: int | None = None
-    asked_output_tokens: int | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    hidden_tokens: int = 0
+    asked_input_tokens: Count | None = None
+    asked_output_tokens: Count | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cached_tokens: Count | None = None
+    cache_write_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
+    hidden_tokens: Count = 0
     tokens_estimated: bool = False
-    retries: int = 0
-    throttled: int = 0
+    retries: Count = 0
+    throttled: Count = 0
     limit_headers: str | None = None
     reconnected: bool = False
     worker: int = 0
-    blurred_events: int = 0
-    blur_ms: float = 0.0
-    ttft_blur_ms: float = 0.0
-    gaps_us: list[int] = []
+    blurred_events: Count = 0
+    blur_ms: Time = 0.0
+    ttft_blur_ms: Time = 0.0
+    gaps_us: list[Count] = []

@@ -10,7 +10,6 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from trilemma.errors import InputError
 from trilemma.records.record import Failure, Phase, Record
 
 Floats = NDArray[np.float64]
@@ -68,10 +67,7 @@ class Table:
         gaps, stores = array("f"), {name: array("d") for name in (*_NUMBERS, *_DERIVED)}
         stream = iter(records)
         while batch := list(itertools.islice(stream, _BATCH)):
-            try:
-                columns, batch_gaps = _columns_of(batch, len(gaps))
-            except OverflowError:
-                raise InputError(f"a record after request {batch[0].index} holds a number out of range") from None
+            columns, batch_gaps = _columns_of(batch, len(gaps))
             gaps.frombytes(batch_gaps.tobytes())
             for name, column in columns.items():
                 stores[name].frombytes(column.astype(np.float64).tobytes())

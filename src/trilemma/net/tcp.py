@@ -1,0 +1,32 @@
+"""What Linux knows about a connection. Elsewhere, and where it will not say, the answer is None."""
+
+import select
+import socket
+import struct
+import sys
+
+_SEGMENTS_IN = struct.Struct("@152xI")  # tcp_info.tcpi_data_segs_in
+_UNACKNOWLEDGED = struct.Struct("@24xI")  # tcp_info.tcpi_unacked
+_RESET_WAIT_MS = 5
+
+
+def segments_received(sock: socket.socket) -> int | None:
+    return _field(sock, _SEGMENTS_IN)
+
+
+def peer_read_everything(sock: socket.socket) -> bool | None:
+    """Of a peer that has just closed. Bytes that it never read go unacknowledged, or bring a reset."""
+    if (unacknowledged := _field(sock, _UNACKNOWLEDGED)) is None:
+        return None
+    resets = select.poll()
+    resets.register(sock, select.POLLERR | select.POLLHUP)
+    return not unacknowledged and not resets.poll(_RESET_WAIT_MS)
+
+
+def _field(sock: socket.socket, field: struct.Struct) -> int | None:
+    if sys.platform != "linux":
+        return None
+    try:
+        return int(field.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, field.size))[0])
+    except (OSError, struct.error):
+        return None
