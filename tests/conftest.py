@@ -1,0 +1,71 @@
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from tests.servers import Scripted
+from trilemma.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_room(tmp_path, monkeypatch):
+    """No key or proxy of whoever runs the tests, and no file of theirs."""
+    for name in list(os.environ):
+        if name.lower().endswith(("_proxy", "_api_key")) or name in ("FORCE_COLOR", "NO_COLOR"):
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def at(self, path):
+        value = self.json
+        for key in path.split("."):
+            value = value[int(key)] if isinstance(value, list) else value[key]
+        return value
+
+    @property
+    def warnings(self):
+        return {warning["code"]: warning["message"] for warning in self.json["warnings"]}
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in Path(self.json["run"], "requests.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(line, *more):
+        capsys.readouterr()
+        code = main([*line.split(), *map(str, more)])
+        return Outcome(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def bench(cli):
+    def run(url, flags="--requests 1", *more):
+        return cli(f"bench {url} --model m --warmup 0 --timeout 20s --json {flags}", *more)
+
+    return run
+
+
+@pytest.fixture
+def serve():
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Scripted(*args, **options))

@@ -1,0 +1,62 @@
+"""Starts the real model servers that scripts/install_engines.py installed."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("TRILEMMA_ENGINES", "~/.cache/trilemma/engines")).expanduser()
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def get(url, body=None):
+    request = urllib.request.Request(url, body, {"content-type": "application/json"})
+    with _direct.open(request, timeout=120) as reply:
+        return reply.read().decode()
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def _running(command, ready_url, log, env=None):
+    with log.open("wb") as output, subprocess.Popen(command, env=env, stdout=output, stderr=output) as process:
+        try:
+            for _ in range(600):
+                with contextlib.suppress(OSError):
+                    get(ready_url)
+                    break
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.1)
+            yield
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def ollama(home):
+    """Gives its URL, and the model file that it converted."""
+    address, program = f"127.0.0.1:{_free_port()}", FOLDER / "ollama/bin/ollama"
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
+    env |= {"OLLAMA_NUM_PARALLEL": "2", "OLLAMA_CONTEXT_LENGTH": "1024"}
+    (home / "Modelfile").write_text(f"FROM {FOLDER / 'model'}\nPARAMETER num_thread 1\n")
+    with _running([program, "serve"], f"http://{address}", home / "ollama.log", env):
+        create = [program, "create", "smol", "--quantize", "q8_0", "-f", home / "Modelfile"]
+        subprocess.run(create, env=env, check=True, capture_output=True)
+        shown = subprocess.check_output([program, "show", "smol", "--modelfile"], env=env, text=True)
+        yield f"http://{address}", re.search(r"(?m)^FROM (.*)", shown)[1]
+
+
+@contextlib.contextmanager
+def llama_cpp(home, model_file):
+    port = _free_port()
+    flags = f"--host 127.0.0.1 --port {port} --offline --no-ui -c 2048 --parallel 2 -t 1 --cache-ram 0 --metrics"
+    command = [FOLDER / "llama/bin/llama-server", "-m", model_file, *flags.split()]
+    with _running(command, f"http://127.0.0.1:{port}/health", home / "llama.log"):
+        yield f"http://127.0.0.1:{port}"

@@ -1,0 +1,164 @@
+"""Servers on loopback whose every byte a test decides."""
+
+import contextlib
+import json
+import select
+import socket
+import socketserver
+import threading
+import time
+
+HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+DONE = b"data: [DONE]\n\n"
+LAST_CHUNK = b"0\r\n\r\n"
+
+
+def event(**fields):
+    return b"data: %b\n\n" % json.dumps(fields, ensure_ascii=False).encode()
+
+
+def delta(finish=None, **fields):
+    return event(choices=[{"index": 0, "delta": fields, "finish_reason": finish}])
+
+
+def usage(prompt=7, completion=3, **more):
+    return event(choices=[], usage={"prompt_tokens": prompt, "completion_tokens": completion, **more})
+
+
+def chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def events_of(tokens=3, prompt=7):
+    words = [delta(content=" word")] * tokens
+    return [delta(role="assistant", content=""), *words, delta("stop"), usage(prompt, tokens), DONE]
+
+
+class HangUpError(Exception):
+    pass
+
+
+class Call:
+    def __init__(self, sock, line, headers, body, number):
+        self.sock, self.headers, self.body, self.number = sock, headers, body, number
+        self.method, self.target, _ = line.split()
+        self.send = sock.sendall
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    def stream(self, events=None, gap=0.0, end=True):
+        self.send(HEAD)
+        for data in events_of() if events is None else events:
+            time.sleep(gap)
+            self.send(chunk(data))
+        if end:
+            self.send(LAST_CHUNK)
+
+    def answer(self, status, body, **headers):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        lines = "".join(f"{name.replace('_', '-')}: {value}\r\n" for name, value in headers.items())
+        self.send(f"HTTP/1.1 {status} X\r\ncontent-length: {len(data)}\r\n{lines}\r\n".encode() + data)
+
+    def hang_up(self):
+        raise HangUpError
+
+    def wait_for_client_to_leave(self):
+        self.sock.recv(1)
+        self.hang_up()
+
+
+class _Threads(socketserver.ThreadingTCPServer):
+    daemon_threads, block_on_close, request_queue_size = True, False, 512
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), None)
+        self.port = self.server_address[1]
+        self.lock = threading.Lock()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def finish_request(self, sock, _):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.settimeout(60)
+        with contextlib.suppress(OSError, HangUpError):
+            self.converse(sock)
+
+
+def _read_head(source):
+    line = source.readline().decode("latin-1")
+    if len(line.split()) != 3:
+        raise HangUpError
+    fields = (text.decode().partition(":") for text in iter(lambda: source.readline().strip(), b""))
+    return line, {name.lower(): value.strip() for name, _, value in fields}
+
+
+class Scripted(_Threads):
+    """`script` answers each POST. `models` is the list to give, or a script of its own."""
+
+    def __init__(self, script=Call.stream, models=("m",), tls=None):
+        super().__init__()
+        self.script, self.models, self.tls = script, models, tls
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.port}"
+        self.calls, self.gets = [], []
+        self.connections = self.in_flight = self.peak = 0
+
+    def converse(self, sock):
+        self.connections += 1
+        with self.tls.wrap_socket(sock, server_side=True) if self.tls else sock as sock, sock.makefile("rb") as source:
+            while True:
+                line, headers = _read_head(source)
+                self._answer(Call(sock, line, headers, source.read(int(headers.get("content-length", 0))), 0))
+
+    def _answer(self, call):
+        if call.method == "GET":
+            self.gets.append(call)
+            if callable(self.models):
+                return self.models(call)
+            return call.answer(200, {"data": [{"id": name} for name in self.models]})
+        with self.lock:
+            call.number = len(self.calls)
+            self.calls.append(call)
+        return self.script(call)
+
+    @contextlib.contextmanager
+    def counted(self):
+        with self.lock:
+            self.in_flight += 1
+            self.peak = max(self.peak, self.in_flight)
+        yield
+        with self.lock:
+            self.in_flight -= 1
+
+
+class Proxy(_Threads):
+    """Tunnels every CONNECT to one port of this machine, whatever host it names."""
+
+    def __init__(self, to_port, status=200):
+        super().__init__()
+        self.to_port, self.status, self.seen = to_port, status, []
+
+    def converse(self, sock):
+        with sock.makefile("rb") as source:
+            self.seen.append(_read_head(source))
+        sock.sendall(b"HTTP/1.1 %d Whatever\r\n\r\n" % self.status)
+        with socket.create_connection(("127.0.0.1", self.to_port)) as upstream:
+            while self.status == 200 and (ready := select.select([sock, upstream], [], [], 20)[0]):
+                if not (data := ready[0].recv(65536)):
+                    return
+                (upstream if ready[0] is sock else sock).sendall(data)
+
+
+@contextlib.contextmanager
+def closed_port():
+    """Bound and not listening, so that nobody else can answer on it."""
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        yield sock.getsockname()[1]

@@ -1,0 +1,28 @@
+"""Installs the package as users do, away from the checkout. It needs a package index, so it runs only if asked."""
+
+import json
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.skipif(not os.environ.get("TRILEMMA_TEST_INSTALL"), reason="set TRILEMMA_TEST_INSTALL=1")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_is_light_and_runs_the_demo(source, tmp_path):
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", ROOT], check=True, capture_output=True)
+        [package] = tmp_path.glob("dist/*.whl")
+    venv.create("env", with_pip=True)
+    subprocess.run(["env/bin/pip", "install", "--quiet", package], check=True)
+    assert sum(path.lstat().st_size for path in Path("env").rglob("*")) < 350e6
+    demo = subprocess.run(["env/bin/trilemma", "demo", "--json"], capture_output=True, text=True, timeout=120)
+    summary = json.loads(demo.stdout)
+    assert (summary["source"], summary["requests"]["failed"]) == ("simulated", 0)
+    assert summary["verdict"] == ("undecided" if summary["generator"]["saturated"] else "pass")

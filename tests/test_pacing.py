@@ -1,0 +1,163 @@
+"""The dealer, the pacers, the budget and the outlook, on a virtual clock."""
+
+import heapq
+import itertools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.made_up import record
+from trilemma.load.budget import Budget
+from trilemma.load.dealer import Dealer, Seat
+from trilemma.load.messages import Report
+from trilemma.load.outlook import Outlook
+from trilemma.load.pacer import Pacer
+from trilemma.net.stamps import WallClock
+from trilemma.prices.rates import Prices
+from trilemma.records.manifest import Window
+from trilemma.records.record import Failure, Phase
+from trilemma.workload.arrivals import Arrival
+from trilemma.workload.traffic import Request, Traffic
+
+MS = 10**6
+
+
+def play(traffic, service_ms, joins=(0,), budget=None, output_tokens=100):
+    """Runs a load in steps of a millisecond, with a worker joining at each of `joins`."""
+    dealer, pacers, serving, done, records, in_flight = (
+        Dealer(traffic, budget or Budget(None, None, 0)),
+        [],
+        [],
+        [],
+        [],
+        [],
+    )
+    for tick in range(200_000):
+        now = tick * MS
+        for _ in range(joins.count(tick)):
+            dealer.seats.append(Seat())
+            pacers.append(Pacer(traffic.window))
+            done.append([])
+        while serving and serving[0][0] <= now:
+            _, _, worker, finished = heapq.heappop(serving)
+            pacers[worker].free(finished.phase, now)
+            done[worker].append(finished)
+        if tick % 50 == 0:
+            for seat, pacer, batch in zip(dealer.seats, pacers, done, strict=True):
+                counts = {name: getattr(pacer, name) for name in ("slots_used", "measured_started", "measured_open")}
+                dealer.settle(seat, Report(now_s=tick / 1000, **counts), batch)
+                batch.clear()
+            if dealer.complete or (dealer.out_of_money and not dealer.outstanding):
+                return records, in_flight
+            for pacer, deal in zip(pacers, dealer.deal(tick / 1000), strict=True):
+                if deal:
+                    pacer.take_deal(deal, lambda _: b"")
+        for worker, pacer in enumerate(pacers):
+            while leaving := pacer.take(now):
+                sent = record(leaving.request.index, start_s=tick / 1000, phase=leaving.phase, worker=worker)
+                sent.held_ms, sent.send_lag_ms = leaving.held_ns / MS, (now - leaving.ready_at) / MS
+                sent.input_tokens, sent.output_tokens = leaving.request.input_tokens, output_tokens
+                records.append(sent)
+                heapq.heappush(serving, (now + service_ms() * MS, sent.index, worker, sent))
+        in_flight.append(len(serving))
+    raise AssertionError("the run never ended")
+
+
+def measured(records):
+    return [sent for sent in records if sent.phase is Phase.MEASURE]
+
+
+@pytest.mark.parametrize("joins", [(0,), (0, 0, 0), (0, 1500)])
+def test_an_open_loop_keeps_its_schedule_whatever_the_server_and_the_workers(joins):
+    traffic = Traffic(rate=100, window=Window(warmup_s=1, requests=400))
+    records, _ = play(traffic, lambda: 3000, joins)
+    due = [request.due_s for request in itertools.islice(traffic.requests(), len(records))]
+    assert all(0 <= sent.start_s - due[sent.index] <= 0.001 for sent in records)
+    assert (len(measured(records)), len({sent.worker for sent in records})) == (400, len(joins))
+
+
+def test_the_load_runs_from_warm_up_through_the_window_until_its_last_request_ends():
+    traffic = Traffic(rate=10, arrival=Arrival(0), window=Window(warmup_s=2, duration_s=3))
+    records, in_flight = play(traffic, lambda: 1000)
+    assert [sum(sent.phase is phase for sent in records) for phase in Phase] == [20, 30, 9]
+    assert set(in_flight[1000:5900]) == {10}
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 12), st.integers(1, 150), st.sampled_from([0, 0.3]), st.sampled_from([(0,), (0, 0), (0, 400)]))
+def test_a_closed_loop_sends_exactly_what_was_asked(concurrency, requests, warmup_s, joins):
+    rng = random.Random(requests)
+    traffic = Traffic(concurrency=concurrency, window=Window(warmup_s, requests=requests))
+    records, in_flight = play(traffic, lambda: rng.randint(20, 90), joins[:concurrency])
+    assert len(measured(records)) == requests
+    assert max(in_flight) == (concurrency if warmup_s else min(concurrency, requests))
+    assert len({sent.index for sent in records}) == len(records)
+
+
+def test_a_closed_loop_refills_a_slot_the_moment_it_frees():
+    records, in_flight = play(Traffic(concurrency=5, window=Window(0.5, duration_s=2)), lambda: 7)
+    assert set(in_flight[:2500]) == {5}
+    assert max(sent.send_lag_ms for sent in records) == 0
+
+
+def test_time_held_by_max_in_flight_is_not_lag():
+    traffic = Traffic(rate=10, arrival=Arrival(0), max_in_flight=1, window=Window(requests=4))
+    records, _ = play(traffic, lambda: 250)
+    assert [(sent.held_ms, sent.send_lag_ms) for sent in records] == [(0, 0), (150, 0), (300, 0), (450, 0)]
+
+
+def test_a_request_held_past_the_timeout_is_given_up():
+    pacer = Pacer(Window())
+    pacer.set_slots(1)
+    for index in range(3):
+        pacer.add(Request(index, float(index), 1, 1), b"")
+    pacer.take(0)
+    assert [request.index for request, _ in pacer.take_held_since(1500 * MS)] == [1]
+
+
+@pytest.mark.parametrize("load", [{"rate": 50}, {"concurrency": 8}])
+@pytest.mark.parametrize("output_tokens", [100, 10])
+def test_spending_stops_just_under_the_limit(load, output_tokens):
+    budget = Budget(Prices.flat(3, 15), 0.5, 0)
+    play(Traffic(window=Window(duration_s=100), **load), lambda: 100, (0, 0), budget, output_tokens)
+    assert 0.4 < budget.spent_usd <= 0.5
+
+
+def test_a_server_that_charges_more_than_was_asked_is_noticed():
+    budget = Budget(Prices.flat(3, 15), 0.1, 0)
+    assert all(budget.reserve(Request(index, None, 200, 100)) for index in range(20))
+    budget.settle([record(0, output_tokens=2000)])
+    assert budget.overcommitted
+
+
+@pytest.mark.parametrize(
+    ("errors", "now_s", "oldest_start_s", "hopeless"),
+    [
+        ([Failure.AUTH] * 10, 1, None, True),
+        ([Failure.CONNECT], 1, None, False),
+        ([Failure.CONNECT], 3, None, True),
+        ([Failure.REJECTED] * 30, 5, 0.0, False),
+        ([Failure.QUOTA] * 30, 5, None, False),
+        ([Failure.QUOTA] * 30, 11, 10.0, True),
+        ([None] + [Failure.CONNECT] * 30, 11, None, False),
+        ([None] + [Failure.CONNECT] * 30, 40, None, True),
+        ([None] + [Failure.SERVER_ERROR] * 300, 400, None, False),
+    ],
+)
+def test_a_run_is_given_up_only_when_it_can_only_fail(errors, now_s, oldest_start_s, hopeless):
+    outlook = Outlook()
+    for index, error in enumerate(errors):
+        outlook.add(record(index, error=error))
+    assert outlook.hopeless(now_s, oldest_start_s) == hopeless
+
+
+def test_stamps_are_distrusted_around_a_step_of_the_wall_clock():
+    time = {"monotonic": 0, "offset": 10**18}
+    clock = WallClock(lambda: time["monotonic"] + time["offset"], lambda: time["monotonic"])
+    time["monotonic"] = 5 * MS
+    assert clock.offset_at(0) == 10**18  # a pause between two readings is no step
+    time["offset"] -= 10**9
+    assert [clock.offset_at(5 * MS) for _ in range(3)] == [None, None, 10**18 - 10**9]
+    assert clock.steps == 1

@@ -1,0 +1,82 @@
+"""What a release stored must open in every later one. Never edit a sample: add a new one for a new version."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trilemma
+from trilemma.jobs.settings import Settings
+
+SAMPLES = Path(__file__).parent / "samples"
+RECORDS, MANIFEST = Path("run/requests.jsonl"), Path("run/run.json")
+
+
+@pytest.fixture
+def stored():
+    shutil.copytree(SAMPLES / "run-v1", "run")
+    return [json.loads(line) for line in RECORDS.read_text().splitlines()]
+
+
+def test_the_python_api_is_this_list():
+    assert trilemma.__all__ == ["__version__"]
+
+
+def test_a_version_1_run_opens_whole(stored, cli):
+    report = cli("report run --json")
+    measured = [record for record in stored if record["phase"] == "measure"]
+    ok = [record for record in measured if record["error"] is None]
+    assert (report.at("requests.sent"), report.at("requests.ok"), report.at("source")) == (20, len(ok), "simulated")
+    assert report.at("latency_ms.ttft.max") == max(record["ttft_ms"] for record in ok)
+    assert report.at("latency_ms.itl.max") == max(max(record["gaps_us"]) for record in ok) / 1000
+    due = sum((record["input_tokens"] or 0) * 3 + (record["output_tokens"] or 0) * 15 for record in stored) / 1e6
+    assert report.at("cost_usd.spent") == pytest.approx(due)
+    assert report.at("targets.0.target") == "ttft.p50<1.5s"
+
+
+def test_a_version_1_config_opens_whole():
+    settings = Settings({}, SAMPLES / "config-v1.toml")
+    traffic = settings.traffic()
+    assert (traffic.rate, traffic.arrival.cv, traffic.window.duration_s, str(traffic.input_tokens)) == (
+        20,
+        2,
+        90,
+        "100..300",
+    )
+    assert (settings["headers"], settings["body"]) == ([("x-team", "search")], [{"temperature": 0}])
+    assert (settings["price_cached"], settings["max_spend"], len(settings["targets"])) == (0.3, 5, 2)
+    assert settings["ca"] == SAMPLES / "ca.pem"
+
+
+def test_a_torn_last_line_is_left_out_and_noticed(stored, cli):
+    RECORDS.write_bytes(RECORDS.read_bytes()[:-40])
+    assert "1 record" in cli("report run --json").warnings["records_missing"]
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "fix"),
+    [
+        (MANIFEST, '"format_version": 1', '"format_version": 2', "upgrade Trilemma"),
+        (MANIFEST, '"window"', '"windw"', "damaged"),
+        (MANIFEST, '"input": 3.0', '"input": -3', "prices"),
+        (RECORDS, '"e2e_ms":', '"e2e_ms":x', "line 1"),
+        (RECORDS, '"e2e_ms":', '"e2e_ms":-', "line 1"),
+        (RECORDS, '"gaps_us":[', '"gaps_us":[-5,', "line 1"),
+    ],
+)
+def test_a_damaged_run_names_the_place(stored, cli, file, old, new, fix):
+    file.write_text(file.read_text().replace(old, new))
+    report = cli("report run")
+    assert report.code == 2
+    assert fix in report.err
+
+
+@pytest.mark.parametrize(
+    "code", ["import trilemma.load.worker", "from trilemma.cli.main import main; main([])"], ids=["worker", "help"]
+)
+def test_a_worker_and_the_help_load_nothing_heavy(code):
+    check = "import sys; print([name for name in ('numpy', 'scipy', 'rich', 'asyncio') if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", f"{code}; {check}"], text=True).endswith("[]\n")

@@ -1,0 +1,87 @@
+import itertools
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import openai
+import pytest
+
+from trilemma.sim.faults import Faults
+from trilemma.sim.hosting import simulator
+from trilemma.twin.engine import Twin
+
+QUICK = Twin(step_ms=1, ttft_offset_ms=1, max_kv_tokens=5000)
+LOG = Path("sim.jsonl")
+HELLO = [{"role": "user", "content": "one two three"}]
+
+
+def logged():
+    return sorted(map(json.loads, LOG.read_text().splitlines()), key=lambda line: line["number"])
+
+
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_openais_sdk_reads_it():
+    with simulator(QUICK, Faults()) as url, client_of(url) as client:
+        [model] = [model.id for model in client.models.list()]
+        whole = client.chat.completions.create(model=model, messages=HELLO, max_completion_tokens=5)
+        counting = {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = client.chat.completions.create(model=model, messages=HELLO, max_tokens=5, **counting)
+        texts = [
+            part.choices[0].text
+            for part in client.completions.create(model=model, prompt="a", max_tokens=5, stream=True)
+        ]
+        with pytest.raises(openai.BadRequestError, match="5,000 tokens"):
+            client.completions.create(model=model, prompt="a", max_tokens=5000)
+    streamed = "".join(part.choices[0].delta.content or "" for part in chunks)
+    assert whole.choices[0].message.content == streamed == "".join(texts)
+    assert (whole.usage, last.usage.prompt_tokens, len(streamed.split())) == (last.usage, 3, 5)
+
+
+@pytest.mark.parametrize("flags", ["", "--api completions", "--no-stream"])
+def test_bench_counts_what_the_log_says_happened(bench, flags):
+    faults = Faults(errors=0.1, throttles=0.1, stream_errors=0.1, cuts=0.1)
+    with simulator(QUICK, faults, log=LOG) as url:
+        run = bench(url, f"--concurrency 8 --requests 100 --input-tokens 5..50 --output-tokens 4..20 {flags}")
+    kinds = {"ok": None, "error": "server_error", "throttled": "quota", "cut": "cut", "stream_error": "stream_error"}
+    if "--no-stream" in flags:
+        kinds["stream_error"] = "server_error"
+    served = logged()
+    assert Counter(record["error"] for record in run.records) == Counter(kinds[s["outcome"]] for s in served)
+    assert {line["outcome"] for line in served} == set(kinds)
+    assert sorted((r["input_tokens"], r["output_tokens"]) for r in run.records if not r["error"]) == sorted(
+        (line["input_tokens"], line["output_tokens"]) for line in served if line["outcome"] == "ok"
+    )
+    assert run.at("source") == "simulated"
+
+
+def test_a_stall_shows_in_the_log_and_in_the_gaps(bench):
+    with simulator(QUICK, Faults(stall_every_s=0.3, stall_for_s=0.5), log=LOG) as url:
+        run = bench(url, "--requests 1 --output-tokens 400")
+    [line] = logged()
+    assert max(b - a for a, b in itertools.pairwise(line["token_ms"])) > 400
+    assert run.at("latency_ms.itl.max") > 400 > run.at("latency_ms.itl.p90")
+    assert run.at("latency_ms.ttft.max") >= line["ttft_ms"]
+
+
+def test_a_client_that_leaves_frees_its_place(bench):
+    with simulator(Twin(step_ms=5, max_sequences=1), Faults(), log=LOG) as url:
+        assert bench(url, "--requests 1 --output-tokens 100k --timeout 200ms").code == 4
+        assert bench(url, "--requests 1 --output-tokens 2").code == 0
+    assert [line["outcome"] for line in logged()] == ["client_left", "ok"]
+
+
+def test_the_command_serves_until_it_is_told_to_stop(cli):
+    command = [sys.executable, "-m", "trilemma", "sim", "--port", "0", "--step-ms", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            run = cli(f"bench {process.stdout.readline()} --warmup 0 --requests 2")
+        finally:
+            process.terminate()
+    assert (run.code, process.returncode) == (0, 0)
+    assert "SIMULATED" in run.out

@@ -1,0 +1,164 @@
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.made_up import record, summary_of
+from trilemma.prices.rates import Prices
+from trilemma.records.manifest import Ending, Window
+from trilemma.records.record import Failure, Phase
+from trilemma.report.scoreboard import scoreboard
+
+PRICES = Prices.flat(3, 15, cached=0.3)
+
+
+def steady(count, fail_every=None, **fields):
+    rng = random.Random(1)
+    failed = range(0, count, fail_every) if fail_every else ()
+    return [record(n, rng.uniform(90, 110), error=Failure.CUT if n in failed else None, **fields) for n in range(count)]
+
+
+def codes(summary):
+    return {warning.code for warning in summary.warnings}
+
+
+def test_itl_pools_gaps_and_tpot_is_per_request():
+    stalled = record(0, gaps_us=[10_000] * 19 + [500_000])
+    chunked = record(1, gaps_us=[200_000] * 2, output_tokens=109, reasoning_tokens=100, hidden_tokens=100)
+    summary = summary_of([stalled, chunked, record(2, gaps_us=[])])
+    itl, tpot = summary.latency_ms["itl"], summary.latency_ms["tpot"]
+    assert (itl.count, itl.p50, itl.p99) == (22, 10, 500)
+    assert (tpot.count, tpot.p50, tpot.max) == (2, 34.5, 50)
+    assert "hidden_reasoning" in codes(summary)
+
+
+def test_only_the_window_is_measured_but_everything_is_paid_for():
+    records = [
+        record(0, 9000, phase=Phase.WARMUP),
+        record(1, 100, cached_tokens=50),
+        record(2, 1, error=Failure.CUT, output_tokens=2, tokens_estimated=True),
+        record(3, 9000, phase=Phase.COOLDOWN),
+    ]
+    summary = summary_of(records, prices=PRICES)
+    assert (summary.requests.sent, summary.requests.failures, summary.latency_ms["ttft"].mean) == (2, {"cut": 1}, 100)
+    assert (summary.tokens.input, summary.tokens.cached, summary.tokens.reasoning) == (200, 50, None)
+    cost = summary.cost_usd
+    assert [cost.per_request, cost.total, cost.spent] == pytest.approx([240e-6, 570e-6, 1320e-6])
+    assert "tokens_estimated" in codes(summary)
+
+
+def test_what_is_unknown_is_null():
+    summary = summary_of([record(n, None, [], e2e_ms=50) for n in range(100)], "ttft.p50<1s", "cost.mean<1usd")
+    assert summary.latency_ms["ttft"].p50 is summary.cost_usd.total is summary.throughput.goodput.per_s is None
+    assert [(target.verdict, target.measured) for target in summary.targets] == [("undecided", None)] * 2
+
+
+@given(st.lists(st.tuples(st.integers(0, 4000), st.lists(st.integers(0, 900), max_size=6)), max_size=20))
+def test_throughput_credits_each_token_at_its_own_time(shapes):
+    records = [
+        record(n, 0.5, [gap * 1000 for gap in gaps], start_s=start / 1000, output_tokens=2 * len(gaps) + 2)
+        for n, (start, gaps) in enumerate([(1000, []), *shapes])
+    ]
+    times = [r.start_s * 1000 + 0.5 + sum(r.gaps_us[:k]) / 1000 for r in records for k in range(len(r.gaps_us) + 1)]
+    throughput = summary_of(records, window=Window(warmup_s=1, duration_s=2)).throughput
+    assert throughput.output_tokens.per_s == pytest.approx(sum(1000 < time < 3000 for time in times))
+    assert throughput.output_tokens.per_min == pytest.approx(60 * throughput.output_tokens.per_s, abs=1e-3)
+
+
+def test_goodput_needs_every_latency_limit():
+    records = [record(0), record(1, 900), record(2, gaps_us=[1000, 300_000]), record(3, error=Failure.CUT)]
+    throughput = summary_of(records, "ttft.p95<500ms", "itl.p99<200ms", window=Window(duration_s=2)).throughput
+    assert (throughput.requests.per_s, throughput.goodput.per_s) == (1.5, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("records", "targets", "verdict", "code"),
+    [
+        (steady(600), [], None, 0),
+        (steady(600), ["ttft.p95<500ms", "errors<1%", "itl.p99<20ms", "e2e.tm99<1s"], "pass", 0),
+        (steady(600), ["ttft.p95<20ms", "ttft.p999<1s", "errors<1%"], "fail", 1),
+        (steady(600), ["ttft.p50<100ms", "errors<1%"], "undecided", 3),
+        (steady(20), ["ttft.p99<500ms"], "undecided", 3),
+        (steady(20), ["ttft.p99<20ms"], "fail", 1),
+        (steady(1), ["ttft.max<500ms", "errors<=0"], "pass", 0),
+        (steady(600, 10), ["ttft.p95<500ms"], "fail", 1),
+        (steady(600, 10), ["ttft.p50<500ms"], "pass", 0),
+        (steady(600, 10), ["itl.p99<500ms"], "fail", 1),
+        (steady(600, 10), ["itl.p95<500ms"], "pass", 0),
+        (steady(600, 10), ["errors<1%"], "fail", 1),
+        (steady(600, 20), ["ttft.p95<500ms"], "undecided", 3),
+        (steady(600, 50), ["ttft.mean<500ms"], "fail", 1),
+        (steady(600, 50), ["ttft.mean<500ms", "errors<5%"], "pass", 0),
+        (steady(600, 1), ["ttft.p95<500ms"], "fail", 4),
+        (steady(600), ["throughput.requests>9/s", "throughput.tokens>2.7k/min"], "pass", 0),
+        (steady(600), ["throughput.requests>11/s"], "fail", 1),
+        (steady(600), ["cost.mean<=0.000375usd", "cost.month<10000usd"], "pass", 0),
+        (steady(600), ["cost.mean<0.000375usd"], "fail", 1),
+        (steady(600), ["cost.month<9500usd"], "fail", 1),
+        (steady(600, tokens_estimated=True), ["cost.mean<1usd"], "undecided", 3),
+        (steady(600), ["quality>90%"], "undecided", 3),
+        ([], ["ttft.p50<1s"], "undecided", 3),
+    ],
+)
+def test_verdicts(records, targets, verdict, code):
+    summary = summary_of(records, *targets, prices=PRICES)
+    assert (summary.verdict, summary.exit_code) == (verdict, code)
+    if verdict and summary.requests.ok:
+        assert scoreboard(summary)[0].plain.startswith(verdict.upper())
+
+
+def test_an_outage_fails_the_error_target_though_it_was_one_incident():
+    records = [record(n, error=Failure.CONNECT if 100 <= n < 160 else None) for n in range(600)]
+    assert summary_of(records, "errors<1%").verdict == summary_of(records, "ttft.p99<1s").verdict == "fail"
+
+
+def test_undecided_says_how_many_more_requests_would_do():
+    more = summary_of(steady(20), "ttft.p99<500ms").targets[0].more_requests
+    assert [summary_of(steady(20 + n), "ttft.p99<500ms").verdict for n in (more - 1, more)] == ["undecided", "pass"]
+
+
+def test_the_scoreboard_shows_the_judged_value_of_a_percentile():
+    lines = [line.plain for line in scoreboard(summary_of(steady(600, 10), "ttft.p95<500ms"))]
+    assert lines[3].split()[:2] == ["ttft.p95<500ms", "infinite"]
+
+
+@pytest.mark.parametrize("ending", [Ending.INTERRUPTED, Ending.UNFINISHED, Ending.WORKER_DIED])
+def test_a_run_cut_short_can_fail_but_not_pass(ending):
+    summary = summary_of(steady(600), "ttft.p95<500ms", "ttft.p95<20ms", ending=ending)
+    assert [target.verdict for target in summary.targets] == ["undecided", "fail"]
+    assert "run_incomplete" in codes(summary)
+
+
+def _with(records, every, **fields):
+    return [record(r.index, **fields) if r.index % every == 0 else r for r in records]
+
+
+MERGED = {"gaps_us": [10_000, 20_000, 0, 10_000], "blurred_events": 1, "blur_ms": 20}
+
+
+@pytest.mark.parametrize(
+    ("records", "saturated"),
+    [
+        (_with(steady(2000), 10, send_lag_ms=50), True),
+        (_with(steady(2000), 100, send_lag_ms=50), False),
+        (_with(steady(2000), 30, ttft_ms=130, ttft_blur_ms=35), True),
+        (_with(steady(2000), 400, ttft_ms=130, ttft_blur_ms=35), False),
+        (_with(steady(2000), 15, **MERGED), True),
+        (_with(steady(2000), 100, **MERGED), False),
+        (_with(steady(2000), 2, gaps_us=[10_000, 20_000, 0, 10_000]), False),
+        (_with(steady(2000), 1000, error=Failure.GENERATOR), True),
+    ],
+)
+def test_lateness_is_saturation_only_if_it_could_move_a_figure(records, saturated):
+    summary = summary_of(records, "ttft.p95<20ms")
+    assert ("generator_saturated" in codes(summary)) == saturated
+    assert (summary.verdict, summary.exit_code) == (("undecided", 3) if saturated else ("fail", 1))
+    assert summary_of(records).exit_code == 3 * saturated
+
+
+def test_the_order_of_records_in_the_file_does_not_matter():
+    records = [record(n, 100 + n, np.arange(n % 7).tolist()) for n in range(2500)]
+    shuffled = random.Random(1).sample(records, len(records))
+    assert summary_of(shuffled, "ttft.p95<3s", "itl.mean<1ms") == summary_of(records, "ttft.p95<3s", "itl.mean<1ms")
