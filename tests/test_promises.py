@@ -5,11 +5,19 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import msgspec
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import trilemma
+from tests.made_up import record
 from trilemma.jobs.settings import Settings
+from trilemma.records.loading import read_table
+from trilemma.records.table import Table
 
 SAMPLES = Path(__file__).parent / "samples"
 RECORDS, MANIFEST = Path("run/requests.jsonl"), Path("run/run.json")
@@ -75,8 +83,23 @@ def test_a_damaged_run_names_the_place(stored, cli, file, old, new, fix):
 
 
 @pytest.mark.parametrize(
-    "code", ["import trilemma.load.worker", "from trilemma.cli.main import main; main([])"], ids=["worker", "help"]
+    "code", ["import trilemma.load.worker", "import trilemma.cli.bench, trilemma.cli.sim"], ids=["worker", "help"]
 )
 def test_a_worker_and_the_help_load_nothing_heavy(code):
     check = "import sys; print([name for name in ('numpy', 'scipy', 'rich', 'asyncio') if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", f"{code}; {check}"], text=True).endswith("[]\n")
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 10**9), max_size=4), max_size=12),
+    st.sampled_from([(",", ":"), (", ", ": "), (",\t", ":")]),
+)
+def test_the_quick_reader_gives_the_table_that_the_records_do(tmp_path_factory, gap_lists, separators):
+    records = [
+        record(n, gaps_us=gaps, start_s=n * 7 % 5, cached_tokens=n % 3 or None) for n, gaps in enumerate(gap_lists)
+    ]
+    file = tmp_path_factory.mktemp("run") / "requests.jsonl"
+    file.write_text("".join(json.dumps(msgspec.to_builtins(r), separators=separators) + "\r\n" for r in records))
+    with mock.patch("trilemma.records.loading._BLOCK", 1500):
+        read, built = read_table(file), Table.of(records)
+    np.testing.assert_equal((read.columns, read.gaps_us), (built.columns, built.gaps_us))

@@ -1,30 +1,37 @@
 """The `trilemma` command. A command's module imports its work only when it runs, so --help stays quick."""
 
-import argparse
 import contextlib
+import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 
 from trilemma import __version__
-from trilemma.cli import bench, demo, init, report, sim
-from trilemma.cli.output import print_error
-from trilemma.cli.parser import Parser
 from trilemma.errors import InputError, TrilemmaError, suggestion
 
-COMMANDS = {"bench": bench, "report": report, "demo": demo, "sim": sim, "init": init}
-_ABOUT = "Measure an LLM endpoint against a latency, cost and throughput target."
-_EXITS = """\
-Start with `trilemma demo`, which needs no server.
+COMMANDS = {
+    "bench": "measure an endpoint at one load, and judge it against targets",
+    "report": "recompute a stored run, against its own targets or new ones",
+    "demo": "run the main job against a simulated server",
+    "sim": "serve a simulated, OpenAI-compatible model",
+    "init": "write a commented trilemma.toml",
+}
+_HELP = """\
+usage: trilemma COMMAND [flags] | --version
+
+Measure an LLM endpoint against a latency, cost and throughput target.
+Start with `trilemma demo`, which needs no server. `trilemma COMMAND --help` lists a command's flags.
+
+commands:
+{commands}
 
 exit codes:
   0  done; every target passed, or none was given
   1  a target failed
   2  bad input
   3  undecided: too little data, or the generator could not keep up
-  4  no request succeeded
-"""
+  4  no request succeeded"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(arguments)
     except TrilemmaError as error:
+        from trilemma.cli.output import print_error
+
         print_error(error, as_json="--json" in arguments)
         return error.exit_code
     except KeyboardInterrupt:
@@ -48,20 +57,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    parser = Parser(prog="trilemma", description=_ABOUT, epilog=_EXITS)
-    parser.add_argument("--version", action="version", version=f"trilemma {__version__}")
-    choices = parser.add_subparsers(title="commands", metavar="COMMAND")
-    parsers = {}
-    for name, command in COMMANDS.items():
-        about = (command.__doc__ or "").splitlines()[0]
-        parsers[name] = choices.add_parser(name, help=about[0].lower() + about[1:-1], description=about)
-        command.add_arguments(parsers[name])
-    if arguments and arguments[0] in COMMANDS:
-        options: argparse.Namespace = parsers[arguments[0]].parse_known(arguments[1:])
-        return int(COMMANDS[arguments[0]].run(options))
-    if arguments and not arguments[0].startswith("-") and arguments[0] != "help":
-        word = "bench" if "://" in arguments[0] else arguments[0]
-        raise InputError(f"the first word must be a command; {suggestion(word, COMMANDS)}")
-    parser.parse_known([argument for argument in arguments if argument != "help"][:1])
-    parser.print_help()
+    word = arguments[0] if arguments else "help"
+    if word in COMMANDS:
+        from trilemma.cli.parser import Parser
+
+        command = importlib.import_module(f"trilemma.cli.{word}")
+        parser = Parser(prog=f"trilemma {word}", description=command.__doc__)
+        command.add_arguments(parser)
+        return int(command.run(parser.parse_known(arguments[1:])))
+    if word not in ("help", "--help", "-h", "--version"):
+        hint = suggestion("bench" if "://" in word else word, COMMANDS)
+        raise InputError(f"the first word must be a command; {hint}")
+    if word == "help" and arguments[1:]:
+        return _dispatch([arguments[1], "--help"])
+    commands = "\n".join(f"  {name:8}{about}" for name, about in COMMANDS.items())
+    print(f"trilemma {__version__}" if word == "--version" else _HELP.format(commands=commands))
     return 0

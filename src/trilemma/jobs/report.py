@@ -9,8 +9,8 @@ from trilemma.judge.summary import Summary, summarise
 from trilemma.judge.targets import Target
 from trilemma.prices.rates import Prices
 from trilemma.records.folder import RunReader
+from trilemma.records.loading import read_table
 from trilemma.records.manifest import Manifest
-from trilemma.records.table import Table
 
 
 def summarise_run(
@@ -21,6 +21,8 @@ def summarise_run(
     manifest = manifest or run.manifest
     if prices is not None:
         manifest.prices = msgspec.to_builtins(prices)
-    summary = summarise(Table.of(run), manifest, targets or [Target.parse(text) for text in manifest.targets])
+    summary = summarise(
+        read_table(run.records_file), manifest, targets or [Target.parse(text) for text in manifest.targets]
+    )
     summary.run = str(run.path)
     return summary

@@ -116,7 +116,7 @@ def _correlated_percentile(series: Series, ordered: Series, share: float, value:
     short = count / _SECTIONS * (1 - share) < 1
     interval = Interval(value, *_sectioned(value, sections, about_their_mean=short))
 
-    grid = ordered[(np.arange(0.5, 200) * count / 200).astype(np.int64)]
+    grid = ordered[(np.arange(0.5, 200) * len(ordered) / 200).astype(np.int64)]
     ranks = np.searchsorted(grid, grid) / len(grid)
     parts = np.array_split(series, _batches(count))
     means = np.array([np.searchsorted(np.sort(part), grid, side="right").mean() / len(part) for part in parts])

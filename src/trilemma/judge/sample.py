@@ -12,6 +12,8 @@ from trilemma.records.manifest import Ending, Manifest
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
 
+_MOST_GAPS, _FEWEST_KEPT = 5_000_000, 5000
+
 
 class Sample:
     def __init__(self, table: Table, manifest: Manifest) -> None:
@@ -69,9 +71,12 @@ class Sample:
         return table["gap_max_ms" if metric == "itl" else f"{metric}_ms"]
 
     def series(self, metric: str) -> Series:
-        """Of the measured successes, in the order of their starts. Multiply by `scale_of` for the metric's unit."""
+        """Of the measured successes, in the order of their starts. Multiply by `scale_of` for the metric's unit.
+
+        It serves to see correlation, so of very many gaps it holds only those of evenly spaced requests.
+        """
         if metric == "itl":
-            return self.table.gaps_of(self.ok)
+            return self.table.gaps_of(self._thinned(self.ok))
         values = self.per_request(metric)[self.ok]
         return values[~np.isnan(values)]
 
@@ -80,9 +85,15 @@ class Sample:
 
     @cached_property
     def _ordered_gaps(self) -> Series:
-        gaps = self.series("itl")
+        gaps = self.table.all_gaps_of(self.ok)
         gaps.sort()
         return gaps
+
+    def _thinned(self, rows: Mask) -> Mask:
+        kept, positions = np.zeros_like(rows), np.flatnonzero(rows)
+        step = min(int(self.table["gap_count"][rows].sum()) // _MOST_GAPS, len(positions) // _FEWEST_KEPT)
+        kept[positions[:: max(1, step)]] = True
+        return kept
 
 
 def scale_of(metric: str) -> float:

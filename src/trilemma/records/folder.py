@@ -7,19 +7,16 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from trilemma.errors import InputError
 from trilemma.records.manifest import FORMAT, FORMAT_VERSION, Manifest
-from trilemma.records.record import Record
 
 MANIFEST = "run.json"
 RECORDS = "requests.jsonl"
 LARGEST_MANIFEST = 16 * 10**6
-LONGEST_LINE = 256 * 10**6
 _SPARE_BYTES = 8192
 
 
@@ -108,7 +105,7 @@ class _Label(msgspec.Struct):
 class RunReader:
     def __init__(self, path: Path) -> None:
         self.path = path.parent if path.name in (MANIFEST, RECORDS) and path.is_file() else path
-        self.manifest = self._read_manifest()
+        self.manifest, self.records_file = self._read_manifest(), self.path / RECORDS
 
     def _read_manifest(self) -> Manifest:
         file = self.path / MANIFEST
@@ -134,23 +131,3 @@ class RunReader:
             raise InputError(f"cannot read {file}: {error.strerror}") from None
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise InputError(f"{file} is damaged, or is not a Trilemma run in UTF-8: {error}") from None
-
-    def __iter__(self) -> Iterator[Record]:
-        file, decode = self.path / RECORDS, msgspec.json.Decoder(Record).decode
-        try:
-            with file.open("rb", buffering=2**20) as source:
-                if source.read(3) != b"\xef\xbb\xbf":
-                    source.seek(0)
-                for number, line in enumerate(iter(lambda: source.readline(LONGEST_LINE), b""), 1):
-                    try:
-                        yield decode(line)
-                    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-                        # A kill can tear the last line. The summary notices records that are missing.
-                        torn = not line.endswith(b"\n") and len(line) < LONGEST_LINE and line.startswith((b"{", b"\0"))
-                        if line.strip() and not torn:
-                            raise InputError(
-                                f"{file}, line {number}, is not a request record in UTF-8 JSON: {error}; "
-                                "mend or remove that line"
-                            ) from None
-        except OSError as error:
-            raise InputError(f"cannot read {file}: {error.strerror}") from None

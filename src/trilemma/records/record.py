@@ -9,9 +9,10 @@ from typing import Annotated
 
 import msgspec
 
+LARGEST_COUNT = 2**40
 # Checked when a record is read, so that a damaged file cannot give a figure.
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
 
 
 class Phase(StrEnum):

@@ -3,11 +3,12 @@
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from trilemma.records.record import Failure, Phase, Record
@@ -61,43 +62,99 @@ class Table:
             gaps[begin:end] = self.gaps_us[shift + np.arange(begin, end)]
         return gaps
 
-    @classmethod
-    def of(cls, records: Iterable[Record]) -> "Table":
-        table = cls({}, np.empty(0, np.float32))
-        gaps, stores = array("f"), {name: array("d") for name in (*_NUMBERS, *_DERIVED)}
-        stream = iter(records)
+    def all_gaps_of(self, rows: Mask) -> NDArray[np.float32]:
+        """As `gaps_of`, but in no order, which is quicker for most of a large run."""
+        stored = np.argsort(self["gap_start"], kind="stable")
+        gaps: NDArray[np.float32] = self.gaps_us[np.repeat(rows[stored], self["gap_count"][stored].astype(np.int64))]
+        return gaps
+
+    @staticmethod
+    def of(records: Iterable[Record]) -> "Table":
+        builder, stream = TableBuilder(), iter(records)
         while batch := list(itertools.islice(stream, _BATCH)):
-            columns, batch_gaps = _columns_of(batch, len(gaps))
-            gaps.frombytes(batch_gaps.tobytes())
-            for name, column in columns.items():
-                stores[name].frombytes(column.astype(np.float64).tobytes())
-            table._note_texts(batch)
-        order = np.argsort(np.frombuffer(stores["start_s"]), kind="stable")
-        table.columns = {name: np.frombuffer(stores.pop(name))[order] for name in list(stores)}
-        table.gaps_us = np.frombuffer(gaps, np.float32)
+            builder.add(batch, Gaps.of_records(batch))
+        return builder.table()
+
+
+class Gaps(NamedTuple):
+    """Of a batch of records: all gaps end to end, and each record's count, sum and longest."""
+
+    values_us: NDArray[np.float32]
+    counts: NDArray[np.int64]
+    sums_ms: Floats
+    longest_ms: Floats
+
+    @classmethod
+    def of(cls, values_us: NDArray[np.int64], counts: NDArray[np.int64]) -> "Gaps":
+        sums, longest, some = np.zeros(len(counts)), np.full(len(counts), np.nan), counts > 0
+        starts = (np.cumsum(counts) - counts)[some]
+        sums[some], longest[some] = np.add.reduceat(values_us, starts), np.maximum.reduceat(values_us, starts)
+        return cls(values_us.astype(np.float32), counts, sums / 1000, longest / 1000)
+
+    @classmethod
+    def of_records(cls, batch: Sequence[Record]) -> "Gaps":
+        values = array("q")
+        for record in batch:
+            values.fromlist(record.gaps_us)
+        return cls.of(np.frombuffer(values, np.int64), np.array([len(record.gaps_us) for record in batch]))
+
+
+class _Growing:
+    """Room that is never written costs nothing, and numpy takes large arrays in huge pages, which fill faster."""
+
+    def __init__(self, kind: type) -> None:
+        self._room: NDArray[Any] = np.empty(0, kind)
+        self.size = 0
+
+    @property
+    def values(self) -> NDArray[Any]:
+        return self._room[: self.size]
+
+    def extend(self, values: NDArray[Any], share_done: float) -> None:
+        end = self.size + len(values)
+        if end > len(self._room):
+            old, self._room = self.values, np.empty(max(2 * self.size, int(1.25 * end / share_done)), self._room.dtype)
+            self._room[: self.size] = old
+        self._room[self.size : end], self.size = values, end
+
+
+class TableBuilder:
+    def __init__(self) -> None:
+        self._table = Table({}, np.empty(0, np.float32))
+        self._gaps = _Growing(np.float32)
+        self._stores = {name: _Growing(np.float64) for name in (*_NUMBERS, *_DERIVED)}
+
+    def add(self, batch: Sequence[Record], gaps: Gaps, share_done: float = 1.0) -> None:
+        """`share_done` of all records are in with these, so that room can be taken once."""
+        fields = dict(zip(batch[0].__struct_fields__, zip(*map(astuple, batch), strict=True), strict=True))
+        phases, errors = map(_PHASES.__getitem__, fields["phase"]), map(_ERRORS.__getitem__, fields["error"])
+        starts = np.cumsum(gaps.counts) - gaps.counts + self._gaps.size
+        derived = (list(phases), list(errors), gaps.counts, gaps.sums_ms, gaps.longest_ms, starts)
+        for name, values in (*((name, fields[name]) for name in _NUMBERS), *zip(_DERIVED, derived, strict=True)):
+            self._stores[name].extend(_as_floats(values), share_done)
+        self._gaps.extend(gaps.values_us, share_done)
+        if any(fields["error"]) or any(fields["limit_headers"]):
+            self._note_texts(batch)
+
+    def table(self) -> Table:
+        table, stores = self._table, self._stores
+        order = np.argsort(stores["start_s"].values, kind="stable")
+        table.columns = {name: stores.pop(name).values[order] for name in list(stores)}
+        table.gaps_us = self._gaps.values
         return table
 
-    def _note_texts(self, batch: list[Record]) -> None:
+    def _note_texts(self, batch: Sequence[Record]) -> None:
         for record in batch:
             if record.limit_headers:
-                self.limit_headers = record.limit_headers
+                self._table.limit_headers = record.limit_headers
             if record.error and record.error_message:
-                seen = self.messages.setdefault(record.error, Counter())
+                seen = self._table.messages.setdefault(record.error, Counter())
                 if len(seen) < _MOST_MESSAGES or record.error_message in seen:
                     seen[record.error_message] += 1
 
 
-def _columns_of(batch: list[Record], gaps_before: int) -> tuple[dict[str, Floats], NDArray[np.float32]]:
-    numbers = np.array(list(map(attrgetter(*_NUMBERS), batch)), np.float64)
-    flat = array("Q")
-    for record in batch:
-        flat.fromlist(record.gaps_us)
-    gaps = np.frombuffer(flat, np.int64)
-    counts = np.array([len(record.gaps_us) for record in batch])
-    starts = np.cumsum(counts) - counts
-    sums, longest, some = np.zeros(len(batch)), np.full(len(batch), np.nan), counts > 0
-    sums[some], longest[some] = np.add.reduceat(gaps, starts[some]), np.maximum.reduceat(gaps, starts[some])
-    phases = np.array([_PHASES[record.phase] for record in batch])
-    errors = np.array([_ERRORS[record.error] for record in batch])
-    derived = (phases, errors, counts, sums / 1000, longest / 1000, starts + gaps_before)
-    return dict(zip((*_NUMBERS, *_DERIVED), (*numbers.T, *derived), strict=True)), gaps.astype(np.float32)
+def _as_floats(values: Any) -> Floats:
+    # Most columns hold one value throughout, and converting is slow.
+    if isinstance(values, tuple | list) and values[0] == values[-1] and values.count(values[0]) == len(values):
+        return np.full(len(values), np.nan if values[0] is None else values[0], np.float64)
+    return np.asarray(values, np.float64)

@@ -1,0 +1,139 @@
+"""The error of Trilemma, AIPerf and GuideLLM against a server that knows the truth, as the load rises. Linux only.
+
+usage: python -m benchmarks.accuracy [--aiperf PROGRAM] [--guidellm PROGRAM] [--tokenizer FOLDER]
+
+Each tool climbs the same ladder until it has failed two rungs in a row, with up to three tries a rung.
+The server has the first core. A peer runs both on the last core and unpinned, and its better result counts.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+TOKENS_A_REPLY = 100
+LADDER = (500, 1000, 2000, 3000, 5000, 10_000, 15_000, 20_000, 25_000, 30_000, 40_000, 60_000, 80_000, 120_000)
+SECONDS, FEWEST_REQUESTS, TRIES = 10, 100, 3
+CORES = sorted(os.sched_getaffinity(0))
+PINNED = ["taskset", "-c", str(CORES[-1])]
+QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "NO_PROXY": "*"}
+
+
+class Tool(NamedTuple):
+    name: str
+    limit_ms: float
+    command: Callable[[str, float, int], list[str]]
+    figures: Callable[[Path], dict[str, float]]
+    env: dict[str, str] | None = None
+
+
+def trilemma() -> Tool:
+    def command(url: str, rate: float, count: int) -> list[str]:
+        flags = f"--model truth --warmup 0 --workers 1 --rate {rate} --requests {count} --json"
+        return [*PINNED, sys.executable, "-m", "trilemma", "bench", url, *flags.split()]
+
+    def figures(folder: Path) -> dict[str, float]:
+        summary = json.loads((folder / "stdout").read_text())
+        found = {f"{metric}_p99": summary["latency_ms"][metric]["p99"] for metric in ("ttft", "itl")}
+        return found | {"warned": summary["generator"]["saturated"]}
+
+    return Tool("Trilemma, one core", 1.0, command, figures)
+
+
+def aiperf(program: str, tokenizer: str, *, pinned: bool) -> Tool:
+    def command(url: str, rate: float, count: int) -> list[str]:
+        flags = f"""profile --model truth --url {url} --endpoint-type chat --streaming --use-server-token-count
+            --ui none --no-gpu-telemetry --no-server-metrics --isl 200 --osl {TOKENS_A_REPLY} --request-rate {rate}
+            --request-count {count} --artifact-dir out {"--workers-max 1" * pinned}"""
+        return [*PINNED * pinned, program, *flags.split(), "--tokenizer", tokenizer]
+
+    def figures(folder: Path) -> dict[str, float]:
+        result = json.loads((folder / "out/profile_export_aiperf.json").read_text())
+        return {"ttft_p99": result["time_to_first_token"]["p99"]}
+
+    return Tool(f"AIPerf, {'one core' if pinned else 'unpinned'}", 5.0, command, figures)
+
+
+def guidellm(program: str, tokenizer: str, *, pinned: bool) -> Tool:
+    def command(url: str, rate: float, count: int) -> list[str]:
+        flags = f"""run --backend kind=openai_http,target={url},model=truth --profile kind=poisson,rate={rate}
+            --data kind=synthetic_text,prompt_tokens=200,output_tokens={TOKENS_A_REPLY} --disable-progress
+            --constraint kind=max_requests,count={count} --output kind=json,path=out.json"""
+        return [*PINNED * pinned, program, *flags.split(), "--tokenizer", f"kind=huggingface_auto,model={tokenizer}"]
+
+    def figures(folder: Path) -> dict[str, float]:
+        metrics = json.loads((folder / "out.json").read_text())["benchmarks"][0]["metrics"]
+        return {"ttft_p99": metrics["time_to_first_token_ms"]["successful"]["percentiles"]["p99"]}
+
+    env = {"GUIDELLM__MAX_WORKER_PROCESSES": "1"} if pinned else None
+    return Tool(f"GuideLLM, {'one core' if pinned else 'unpinned'}", 5.0, command, figures, env)
+
+
+def try_once(tool: Tool, url: str, load: int) -> tuple[float, bool, bool]:
+    """Gives the error in ms, whether the load was really sent, and whether the tool warned."""
+    rate = load / TOKENS_A_REPLY
+    count = max(FEWEST_REQUESTS, int(rate * SECONDS))
+    with tempfile.TemporaryDirectory() as name:
+        folder, env = Path(name), os.environ | QUIET | (tool.env or {})
+        done = subprocess.run(tool.command(url, rate, count), cwd=folder, env=env, capture_output=True, timeout=400)
+        (folder / "stdout").write_bytes(done.stdout)
+        try:
+            reported = tool.figures(folder)
+        except (OSError, ValueError):
+            sys.exit(f"{tool.name} gave no result:\n{(done.stdout + done.stderr)[-3000:].decode(errors='replace')}")
+    truth = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/truth"))
+    warned = bool(reported.pop("warned", False))
+    sent = truth["requests"] / truth["span_s"] / rate > 0.95 - 2 / math.sqrt(count)  # Poisson arrivals vary
+    return max(abs(value - truth[key]) for key, value in reported.items()), sent, warned
+
+
+def climb(tool: Tool, url: str) -> int:
+    best, misses = 0, 0
+    for load in LADDER:
+        tries = []
+        while len(tries) < TRIES:
+            error, sent, warned = try_once(tool, url, load)
+            tries.append(f"{error:.2f} ms{', rate not reached' * (not sent)}{', warned' * warned}")
+            held = error <= tool.limit_ms and sent and not warned
+            if held or error > 20 * tool.limit_ms:
+                break
+        print(f"| {tool.name} | {load:,} | {'; '.join(tries)} |", flush=True)
+        best, misses = (load, 0) if held else (best, misses + 1)
+        if misses == 2:
+            break
+    return best
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for flag in ("--aiperf", "--guidellm", "--tokenizer"):
+        parser.add_argument(flag, type=lambda text: str(Path(text).absolute()))
+    options = parser.parse_args()
+    chosen = [(make, program) for make, program in ((aiperf, options.aiperf), (guidellm, options.guidellm)) if program]
+    if chosen and not options.tokenizer:
+        parser.error("the peers need --tokenizer")
+    peers = [make(program, options.tokenizer, pinned=pinned) for make, program in chosen for pinned in (True, False)]
+    command = ["taskset", "-c", str(CORES[0]), sys.executable, Path(__file__).with_name("truth_server.py")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            url = f"http://127.0.0.1:{int(server.stdout.readline())}"
+            print("| Tool | Tokens a second | Error at p99, each try |\n|---|---|---|")
+            ours, *theirs = (climb(tool, url) for tool in (trilemma(), *peers))
+        finally:
+            server.terminate()
+    print(f"\nTrilemma holds {ours:,} tokens a second within 1 ms.")
+    for tool, load in zip(peers, theirs, strict=True):
+        print(f"{tool.name} holds {f'{load:,}' if load else f'less than {LADDER[0]}'} within 5 ms.")
+    if peers:
+        print(f"Ratio: {'' if max(theirs) else 'over '}{ours / (max(theirs) or LADDER[0]):.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""A chat server that knows what it really did: first token after 100 ms, then one every 10 ms. Linux only.
+
+A true TTFT runs from the kernel's receive time of the request to the writing of the first token.
+It shares no code with the product. It prints its port, and GET /truth gives its figures and forgets them.
+"""
+
+import gc
+import json
+import math
+import re
+import resource
+import select
+import socket
+import struct
+import time
+from array import array
+from collections import deque
+
+TTFT_NS, GAP_NS = 100_000_000, 10_000_000
+IDLE_EXIT_S = 600
+SO_TIMESTAMPNS = 35
+
+
+def chunk(rest: str) -> bytes:
+    event = f'data: {{"id":"truth","object":"chat.completion.chunk","created":1,"model":"truth",{rest}}}\n\n'.encode()
+    return b"%x\r\n%b\r\n" % (len(event), event)
+
+
+def choice(delta: str, finish: str = "null") -> bytes:
+    return chunk(f'"choices":[{{"index":0,"delta":{delta},"finish_reason":{finish}}}]')
+
+
+OPENING = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+OPENING += choice('{"role":"assistant","content":""}')
+TOKEN, LAST_TOKEN = choice('{"content":" the"}'), choice('{"content":" the"}', '"length"')
+
+
+def closing(tokens: int) -> bytes:
+    counts = f'"choices":[],"usage":{{"prompt_tokens":200,"completion_tokens":{tokens},"total_tokens":{200 + tokens}}}'
+    return LAST_TOKEN + chunk(counts) + b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
+
+
+class Stream:
+    __slots__ = ("due", "last", "left", "send", "tokens")
+
+
+class Server:
+    def __init__(self) -> None:
+        self.listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        self.listener.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)  # accepted sockets inherit both
+        self.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.poller = select.epoll()
+        self.poller.register(self.listener, select.EPOLLIN)
+        self.clients: dict[int, tuple[socket.socket, bytearray]] = {}
+        # Every wait has one of two lengths, so each queue is in order of due time.
+        self.starting: deque[Stream] = deque()
+        self.running: deque[Stream] = deque()
+        self.ttfts, self.gaps, self.arrivals = array("q"), array("q"), array("q")
+
+    def run(self) -> None:
+        while True:
+            self.write_due(self.starting, self.ttfts)
+            self.write_due(self.running, self.gaps)
+            dues = [queue[0].due for queue in (self.starting, self.running) if queue]
+            wait_s = max(0, min(dues) - time.time_ns()) / 1e9 if dues else IDLE_EXIT_S
+            if select.select([self.poller], [], [], wait_s)[0]:
+                for fd, _ in self.poller.poll(0):
+                    self.accept() if fd == self.listener.fileno() else self.read(fd)
+            elif not dues:
+                return
+
+    def write_due(self, queue: deque[Stream], measured: array) -> None:
+        for _ in range(64):
+            if not queue or queue[0].due > (now := time.time_ns()):
+                return
+            stream = queue.popleft()
+            stream.left -= 1
+            try:
+                stream.send(TOKEN if stream.left else closing(stream.tokens))
+            except OSError:
+                continue
+            measured.append(now - stream.last)
+            if stream.left:
+                stream.last, stream.due = now, now + GAP_NS
+                self.running.append(stream)
+
+    def accept(self) -> None:
+        sock = self.listener.accept()[0]
+        sock.setblocking(False)
+        self.clients[sock.fileno()] = sock, bytearray()
+        self.poller.register(sock, select.EPOLLIN)
+
+    def read(self, fd: int) -> None:
+        sock, request = self.clients[fd]
+        try:
+            data, control, _, _ = sock.recvmsg(65536, 32)
+        except OSError:
+            data = b""
+        if not data:
+            self.clients.pop(fd)[0].close()
+            return
+        request += data
+        head, whole, body = bytes(request).partition(b"\r\n\r\n")
+        length = re.search(rb"(?i)content-length: *(\d+)", head)
+        if not whole or (length and len(body) < int(length[1])):
+            return
+        request.clear()
+        if head.startswith(b"GET"):
+            reply = json.dumps(self.truth() if b"/truth" in head else {"data": [{"id": "truth"}]}).encode()
+            sock.send(
+                b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(reply) + reply
+            )
+            return
+        seconds, nanoseconds = struct.unpack("ll", control[0][2]) if control else divmod(time.time_ns(), 10**9)
+        stream = Stream()
+        stream.send, stream.last = sock.send, seconds * 10**9 + nanoseconds
+        stream.due = stream.last + TTFT_NS
+        stream.left = stream.tokens = int(re.search(rb'"max_(?:completion_)?tokens": *(\d+)', body)[1])
+        self.arrivals.append(stream.last)
+        self.starting.append(stream)
+        sock.send(OPENING)
+
+    def truth(self) -> dict[str, float]:
+        def p99(values: array) -> float:
+            return sorted(values)[math.ceil(0.99 * len(values)) - 1] / 1e6 if values else math.nan
+
+        span_s = (max(self.arrivals, default=0) - min(self.arrivals, default=0)) / 1e9
+        figures = {
+            "requests": len(self.ttfts),
+            "span_s": span_s,
+            "ttft_p99": p99(self.ttfts),
+            "itl_p99": p99(self.gaps),
+        }
+        self.ttfts, self.gaps, self.arrivals = array("q"), array("q"), array("q")
+        return figures
+
+
+if __name__ == "__main__":
+    gc.disable()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    server = Server()
+    print(server.listener.getsockname()[1], flush=True)
+    server.run()
