@@ -4,12 +4,16 @@ usage: python -m benchmarks.accuracy [--aiperf PROGRAM] [--guidellm PROGRAM] [--
 
 Each tool climbs the same ladder until it has failed two rungs in a row, with up to three tries a rung.
 The server has the first core. A peer runs both on the last core and unpinned, and its better result counts.
+With peers, everything runs in a new network namespace that has only loopback, so that they can reach nothing else.
 """
 
 import argparse
+import fcntl
 import json
 import math
 import os
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -23,7 +27,7 @@ LADDER = (500, 1000, 2000, 3000, 5000, 10_000, 15_000, 20_000, 25_000, 30_000, 4
 SECONDS, FEWEST_REQUESTS, TRIES = 10, 100, 3
 CORES = sorted(os.sched_getaffinity(0))
 PINNED = ["taskset", "-c", str(CORES[-1])]
-QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "NO_PROXY": "*"}
+QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "NO_PROXY": "*"}
 
 
 class Tool(NamedTuple):
@@ -111,14 +115,26 @@ def climb(tool: Tool, url: str) -> int:
     return best
 
 
+def isolate() -> None:
+    if "--isolated" not in sys.argv:
+        again = [sys.executable, "-m", "benchmarks.accuracy", *sys.argv[1:], "--isolated"]
+        os.execvp("unshare", ["unshare", "--map-root-user", "--net", *again])
+    set_flags, up_and_running = 0x8914, 0x41
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, set_flags, struct.pack("16sH22x", b"lo", up_and_running))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for flag in ("--aiperf", "--guidellm", "--tokenizer"):
         parser.add_argument(flag, type=lambda text: str(Path(text).absolute()))
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     chosen = [(make, program) for make, program in ((aiperf, options.aiperf), (guidellm, options.guidellm)) if program]
     if chosen and not options.tokenizer:
         parser.error("the peers need --tokenizer")
+    if chosen:
+        isolate()
     peers = [make(program, options.tokenizer, pinned=pinned) for make, program in chosen for pinned in (True, False)]
     command = ["taskset", "-c", str(CORES[0]), sys.executable, Path(__file__).with_name("truth_server.py")]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
