@@ -4,20 +4,23 @@ Gaps outnumber everything else a hundred to one, so they go from text to an arra
 objects, on a second thread. A block that is in any way unusual is read line by line instead.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from trilemma.errors import InputError
 from trilemma.records.record import LARGEST_COUNT, Record
 from trilemma.records.table import Gaps, Table, TableBuilder
 
 LONGEST_LINE = 256 * 10**6
-_BLOCK = 2**20
+_BLOCK, _AHEAD = 2**20, 3
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
 _TO_SPACES = bytes.maketrans(b"[],", b"   ")
 
@@ -28,52 +31,52 @@ _decode_block = msgspec.json.Decoder(_Unparsed).decode_lines
 _decode_line = msgspec.json.Decoder(Record).decode
 
 
+class _Block(NamedTuple):
+    """Whole lines. `numbers` will be their gaps with -1 after each record's, or is None if the block is unusual."""
+
+    start: int
+    text: bytes
+    records: Sequence[Any]
+    numbers: Future[NDArray[np.int64]] | None
+
+
 def read_table(file: Path) -> Table:
-    builder = TableBuilder()
+    builder, waiting = TableBuilder(), deque[_Block]()
     try:
         with file.open("rb") as source, ThreadPoolExecutor(1) as helper:
-            waiting: list[tuple[int, bytes, Sequence[Any], Future[Gaps | None]]] = []
-            for start, block in _blocks(source):
-                try:
-                    batch = _decode_block(block)
-                except _UNREADABLE:
-                    batch = []
-                waiting.append((start, block, batch, helper.submit(_gaps_in, batch)))
-                if len(waiting) > 1:
-                    _add(builder, file, *waiting.pop(0))
-            for last in waiting:
-                _add(builder, file, *last)
+            size = file.stat().st_size
+            if source.read(3) != b"\xef\xbb\xbf":
+                source.seek(0)
+            while text := source.read(_BLOCK):
+                waiting.append(_begin(source.tell() - len(text), text + source.readline(LONGEST_LINE), helper))
+                if len(waiting) > _AHEAD:
+                    _add(builder, waiting.popleft(), file, size)
+            for block in waiting:
+                _add(builder, block, file, size)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     return builder.table()
 
 
-def _blocks(source: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Whole lines, and where in the file they start."""
-    if source.read(3) != b"\xef\xbb\xbf":
-        source.seek(0)
-    while block := source.read(_BLOCK):
-        yield source.tell() - len(block), block + source.readline(LONGEST_LINE)
+def _begin(start: int, text: bytes, helper: ThreadPoolExecutor) -> _Block:
+    """The helper gets one call that frees the interpreter's lock. With more, it would mostly wait for that lock."""
+    try:
+        records = _decode_block(text)
+    except _UNREADABLE:
+        records = []
+    lists = b" -1 ".join([*map(attrgetter("gaps_us"), records), b""])
+    if not records or lists.translate(None, b"0123456789, ") != b"[]-" * len(records):
+        return _Block(start, text, [], None)
+    return _Block(start, text, records, helper.submit(np.fromstring, lists.translate(_TO_SPACES), np.int64, sep=" "))
 
 
-def _gaps_in(batch: Sequence[Any]) -> Gaps | None:
-    """None unless each record holds a plain list of counts."""
-    text = b" -1 ".join([*(record.gaps_us for record in batch), b""])
-    if not batch or text.translate(None, b"0123456789, ") != b"[]-" * len(batch):
-        return None
-    numbers = np.fromstring(text.translate(_TO_SPACES), np.int64, sep=" ")
-    is_gap = numbers >= 0
-    counts = np.diff(np.flatnonzero(~is_gap), prepend=-1) - 1
-    return Gaps.of(numbers[is_gap], counts) if numbers.max() <= LARGEST_COUNT else None
-
-
-def _add(
-    builder: TableBuilder, file: Path, start: int, block: bytes, batch: Sequence[Any], parsed: Future[Gaps | None]
-) -> None:
-    share_done = (end := start + len(block)) / max(end, file.stat().st_size)
-    if gaps := parsed.result():
-        builder.add(batch, gaps, share_done)
-    elif records := list(_records_in(file, start, block)):
+def _add(builder: TableBuilder, block: _Block, file: Path, size: int) -> None:
+    share_done = (end := block.start + len(block.text)) / max(end, size)
+    if block.numbers and (numbers := block.numbers.result()).max() <= LARGEST_COUNT:
+        is_gap = numbers >= 0
+        counts = np.diff(np.flatnonzero(~is_gap), prepend=-1) - 1
+        builder.add(block.records, Gaps.of(numbers[is_gap], counts), share_done)
+    elif records := list(_records_in(file, block.start, block.text)):
         builder.add(records, Gaps.of_records(records), share_done)
 
 
