@@ -46,10 +46,13 @@ def play(traffic, service_ms, joins=(0,), budget=None, output_tokens=100):
             done[worker].append(finished)
         if tick % 50 == 0:
             for seat, pacer, batch in zip(dealer.seats, pacers, done, strict=True):
-                counts = {name: getattr(pacer, name) for name in ("slots_used", "measured_started", "measured_open")}
+                counts = {
+                    name: getattr(pacer, name)
+                    for name in ("in_flight", "slots_used", "measured_started", "measured_open")
+                }
                 dealer.settle(seat, Report(now_s=tick / 1000, **counts), batch)
                 batch.clear()
-            if dealer.complete or (dealer.out_of_money and not dealer.outstanding):
+            if dealer.complete or dealer.spent_up:
                 return records, in_flight
             for pacer, deal in zip(pacers, dealer.deal(tick / 1000), strict=True):
                 if deal:
@@ -123,6 +126,24 @@ def test_spending_stops_just_under_the_limit(load, output_tokens):
     budget = Budget(Prices.flat(3, 15), 0.5, 0)
     play(Traffic(window=Window(duration_s=100), **load), lambda: 100, (0, 0), budget, output_tokens)
     assert 0.4 < budget.spent_usd <= 0.5
+
+
+@settings(max_examples=40)
+@given(st.integers(2, 5), st.integers(20, 60), st.sampled_from([0, 0.2]))
+def test_a_counted_run_on_a_tight_budget_always_ends(concurrency, affordable, warmup_s):
+    rng, limit = random.Random(affordable), affordable * 0.1 + 1e-6
+    budget = Budget(Prices.flat(0, 1000), limit, 0)
+    traffic = Traffic(concurrency=concurrency, window=Window(warmup_s, requests=40))
+    records, _ = play(traffic, lambda: rng.randint(20, 90), (0, 0), budget)
+    assert budget.spent_usd <= limit
+    assert warmup_s or len(records) == min(40, affordable)
+
+
+def test_a_reply_that_was_given_up_on_keeps_its_worst_case_in_the_budget():
+    budget = Budget(Prices.flat(0, 1000), 0.15, 0)
+    assert budget.reserve(Request(0, None, 1, 100))
+    budget.settle([record(0, output_tokens=None, error=Failure.TIMEOUT, tokens_estimated=True)])
+    assert not budget.reserve(Request(1, None, 1, 100))
 
 
 def test_a_server_that_charges_more_than_was_asked_is_noticed():

@@ -93,6 +93,11 @@ BAD = {
     "overloaded": (lambda call: call.answer(503, b"busy"), "server_error"),
     "endless stream": (lambda call: call.stream(itertools.repeat(WORD, 10**6)), "too_large"),
     "endless header": (lambda call: call.send(b"HTTP/1.1 200 OK\r\nx: " + b"x" * 10**7), "too_large"),
+    "endless trailer": (lambda call: call.send(HEAD + chunk(WORD) + b"0\r\nx: " + b"x" * 10**7), "too_large"),
+    "half a character in an error": (
+        lambda c: c.stream([b'data: {"choices":[{"error":"\\ud83d"}]}\n\n']),
+        "stream_error",
+    ),
     "endless refusal": (lambda call: call.send(b"HTTP/1.1 500 X\r\n\r\n" + b"x" * 10**7), "server_error"),
     "gzip bomb": (lambda c: c.answer(200, gzip.compress(b":" + bytes(10**7)), content_encoding="gzip"), "too_large"),
 }
@@ -122,6 +127,22 @@ def test_a_request_is_sent_again_only_if_the_server_never_read_it(serve, bench, 
     assert [r["error"] for r in bench(stale.url, "--requests 2 --ca ca.pem").records] == [None, None]
     assert [r["error"] for r in bench(dropping.url, "--requests 2 --ca ca.pem").records] == [None, "cut"]
     assert len(stale.calls) == len(dropping.calls) == 2
+
+
+def test_a_server_that_works_on_a_request_and_resets_has_failed(serve, bench):
+    def script(call):
+        if call.number == 0:
+            return call.stream()
+        time.sleep(0.05)
+        call.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        return call.hang_up()
+
+    assert [record["error"] for record in bench(serve(script).url, "--requests 2").records] == [None, "cut"]
+
+
+def test_waiting_out_an_open_body_is_not_send_lag(serve, bench):
+    run = bench(serve(GOOD["left open after the end mark"]).url, "--requests 2")
+    assert run.at("generator.send_lag_ms.max") < 900
 
 
 def test_the_timeout_bounds_a_whole_request_and_what_came_is_still_charged(serve, bench):

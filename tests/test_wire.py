@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 
@@ -116,6 +117,33 @@ def test_streamed_and_whole_replies_count_alike():
 def test_reasoning_counted_beside_the_completion_is_added():
     counts = usage(7, 3, total_tokens=15, completion_tokens_details={"reasoning_tokens": 5})
     assert read([WORD, STOP, counts]).usage.output == 8
+
+
+@pytest.mark.parametrize(("thoughts", "hidden"), [(0, 1000), (1, 998), (900, 0)])
+def test_reasoning_beyond_what_was_streamed_is_hidden(thoughts, hidden):
+    counts = usage(7, 1010, completion_tokens_details={"reasoning_tokens": 1000})
+    assert read([*[delta(reasoning="thinking")] * thoughts, WORD, STOP, counts]).hidden_tokens() == hidden
+
+
+def test_a_total_above_input_and_output_is_kept_apart():
+    assert read([WORD, STOP, usage(7, 3, total_tokens=510)]).usage.unexplained == 500
+
+
+_NAMES = "choices delta content text error usage finish_reason tool_calls function thinking message x_groq reasoning"
+_JSON = st.recursive(
+    st.sampled_from([None, True, 0, -1, 10**30, 1.5, float("nan"), "", "error", "a\ud83d"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(_NAMES.split()), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(_JSON, st.sampled_from(_NAMES.split()))
+def test_any_json_is_read_or_fails_as_a_reply(value, name):
+    for document in (value, {name: value}, {"choices": [{name: value}]}, {"choices": [{"delta": {name: value}}]}):
+        data = json.dumps(document).encode()
+        for parts in ([data], [b"data: %b\n\n" % data, STOP]):
+            with contextlib.suppress(ReplyError):
+                assert read(parts).characters > 0
 
 
 def test_extra_fields_merge_and_null_removes():

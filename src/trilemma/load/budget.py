@@ -15,7 +15,7 @@ class Budget:
         self._reserved: dict[int, float] = {}
         self._reserved_usd = 0.0
         self._overrun = 1.0
-        self.spent_usd = 0.0
+        self._committed_usd = self.spent_usd = 0.0
 
     def worst_case(self, request: Request) -> float:
         input_tokens = request.input_tokens * _INPUT_MARGIN + _TEMPLATE_TOKENS
@@ -25,7 +25,7 @@ class Budget:
         if self._limit is None:
             return True
         worst = self.worst_case(request)
-        if self.spent_usd + (self._reserved_usd + worst) * self._overrun > self._limit:
+        if self._committed_usd + (self._reserved_usd + worst) * self._overrun > self._limit:
             return False
         self._reserved[request.index] = worst
         self._reserved_usd += worst
@@ -36,7 +36,7 @@ class Budget:
         """Requests cost more than was reserved for them, so those already dealt may pass the limit."""
         if self._limit is None or self._overrun == 1:
             return False
-        return self.spent_usd + self._reserved_usd * self._overrun > self._limit * (1 + 1e-9)
+        return self._committed_usd + self._reserved_usd * self._overrun > self._limit * (1 + 1e-9)
 
     def settle(self, records: list[Record]) -> None:
         if self._prices is None or not records:
@@ -50,7 +50,10 @@ class Budget:
             for record in records
         ]
         for record, cost in zip(records, self._prices.cost(*zip(*rows, strict=True)).tolist(), strict=True):
+            worst = self._reserved.pop(record.index, 0.0)
             self.spent_usd += cost
-            if worst := self._reserved.pop(record.index, 0.0):
+            # A provider may bill all of a reply that we gave up on.
+            self._committed_usd += max(cost, worst) if record.error and record.tokens_estimated else cost
+            if worst:
                 self._reserved_usd -= worst
                 self._overrun = max(self._overrun, cost / worst)

@@ -123,8 +123,8 @@ class Conductor:
         starts = [seat.report.oldest_start_s for seat in dealer.seats if seat.report.oldest_start_s is not None]
         if dealer.complete:
             self._stop(Ending.COMPLETE, grace_s=COOLDOWN_GRACE_S)
-        elif self._budget.overcommitted or (dealer.out_of_money and not dealer.outstanding):
-            self._stop(Ending.MAX_SPEND)
+        elif self._budget.overcommitted or dealer.spent_up:
+            self._stop(Ending.MAX_SPEND, grace_s=self._setup.calls.timeout_s + 1)  # what is open is paid for anyway
         elif self._outlook.hopeless(now_s, min(starts, default=None)):
             self._stop(Ending.HOPELESS)
         else:

@@ -15,7 +15,7 @@ AHEAD_S = 1.0
 _LAST_CALL_S = 0.1
 _SPARE_REQUESTS, _SPARE_TOKENS = 256, 2_000_000
 _LARGEST_DEAL = 2000
-_LARGEST_BACKLOG = 50_000  # a worker this far behind is saturated, and more would only fill its memory
+_BACKLOG_REQUESTS, _BACKLOG_TOKENS = 20_000, 10_000_000  # overdue requests beyond these would only fill memory
 
 
 @dataclass
@@ -37,6 +37,9 @@ class Dealer:
         self._next = next(self._stream)
         self._slots = traffic.concurrency or traffic.max_in_flight
         self._spare = max(2, min(_SPARE_REQUESTS, int(_SPARE_TOKENS / traffic.input_tokens.mean)))
+        self._counted = bool(traffic.concurrency and traffic.window.requests)
+        ahead = 2 * AHEAD_S * (traffic.rate or 0) + (self._slots or 0)
+        self._most_unsent = math.ceil(ahead + min(_BACKLOG_REQUESTS, _BACKLOG_TOKENS / traffic.input_tokens.mean))
         self._measured_dealt = self._measured_done = 0
         self.seats: list[Seat] = []
         self.out_of_money = False
@@ -44,11 +47,10 @@ class Dealer:
     def deal(self, now_s: float) -> list[Deal | None]:
         """One for each seat, or None where nothing has changed."""
         self._share_slots()
-        hands = self._deal_closed() if self._traffic.concurrency else self._deal_open(now_s)
-        counted = self._traffic.concurrency and self._window.requests
+        hands = self._deal_closed(now_s) if self._traffic.concurrency else self._deal_open(now_s)
         deals: list[Deal | None] = []
         for seat, hand in zip(self.seats, hands, strict=True):
-            terms = (seat.slots if self._slots else None, seat.quota if counted else None, len(self.seats) == 1)
+            terms = (seat.slots if self._slots else None, seat.quota if self._counted else None, len(self.seats) == 1)
             deals.append(Deal(hand, *terms) if hand or terms != seat.terms else None)
             seat.terms = terms
             seat.outstanding += len(hand)
@@ -75,8 +77,12 @@ class Dealer:
         return self._phase_of(self._next) is Phase.COOLDOWN and self._measured_done == self._measured_dealt
 
     @property
-    def outstanding(self) -> int:
-        return sum(seat.outstanding for seat in self.seats)
+    def spent_up(self) -> bool:
+        """The money is gone, and whatever was dealt has ended or can never start."""
+        all_granted = sum(seat.quota for seat in self.seats) == self._window.requests
+        return self.out_of_money and all(
+            not seat.outstanding or (all_granted and not self._usable(seat, seat.report.now_s)) for seat in self.seats
+        )
 
     def _phase_of(self, request: Request) -> Phase:
         return phase_at(self._window, request.due_s or 0.0)
@@ -89,7 +95,8 @@ class Dealer:
 
     def _deal_open(self, now_s: float) -> list[list[Request]]:
         hands: list[list[Request]] = [[] for _ in self.seats]
-        for _ in range(min(_LARGEST_DEAL, _LARGEST_BACKLOG * len(hands) - self.outstanding)):
+        unsent = sum(seat.outstanding - seat.report.in_flight for seat in self.seats)
+        for _ in range(min(_LARGEST_DEAL, self._most_unsent - unsent)):
             due_s = self._next.due_s or 0.0
             if due_s > now_s + AHEAD_S or self._measured_dealt == self._window.requests:
                 break
@@ -102,22 +109,30 @@ class Dealer:
             takers[request.index % len(takers)].append(request)
         return hands
 
-    def _deal_closed(self) -> list[list[Request]]:
+    def _deal_closed(self, now_s: float) -> list[list[Request]]:
         self._share_quota()
         hands: list[list[Request]] = [[] for _ in self.seats]
+        usable = [self._usable(seat, now_s) for seat in self.seats]
         wanted = [
-            2 * seat.slots + self._spare + int(seat.per_second * AHEAD_S / 2) - seat.outstanding for seat in self.seats
+            min(most, 2 * seat.slots + self._spare + seat.per_second * AHEAD_S / 2) - seat.outstanding
+            for seat, most in zip(self.seats, usable, strict=True)
         ]
-        for turn in range(max(wanted)):
+        for turn in range(math.ceil(max(wanted))):
             for hand, want in zip(hands, wanted, strict=True):
                 if turn >= want:
                     continue
                 if (request := self._draw()) is None:
-                    pairs = zip(self.seats, hands, strict=True)
-                    self.out_of_money |= any(seat.outstanding + len(held) < seat.slots for seat, held in pairs)
+                    for seat, held, most in zip(self.seats, hands, usable, strict=True):
+                        self.out_of_money |= seat.outstanding + len(held) < min(seat.slots, most)
                     return hands
                 hand.append(request)
         return hands
+
+    def _usable(self, seat: Seat, now_s: float) -> float:
+        """How many requests it can have a use for, those in flight included."""
+        if not self._counted or phase_at(self._window, now_s) is Phase.WARMUP:
+            return math.inf
+        return seat.quota - seat.report.measured_started + seat.report.in_flight
 
     def _share_slots(self) -> None:
         """A new worker gets a slot only once another has let go of it, so the total is never passed."""

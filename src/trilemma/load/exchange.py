@@ -53,7 +53,7 @@ class Exchange:
             asked_input_tokens=request.input_tokens,
             asked_output_tokens=request.output_tokens,
         )
-        self.started_at = self._attempt_at = self._end_marked_at = self._size = 0
+        self.started_at = self._attempt_at = self._end_marked_at = self._ended_at = self._size = 0
         self.over = False
         self._connection: Connection | None = None
         self._reply: Reply | None = None
@@ -64,7 +64,7 @@ class Exchange:
 
     def attempt(self, *, fresh: bool = False) -> None:
         self._reply, self._inflater, self._refusal, self._size, self.record.status = None, None, b"", 0, None
-        self._end_marked_at = 0
+        self._end_marked_at = self._ended_at = 0
         try:
             self._connection = connection = self._owner.pool.take(fresh=fresh)
         except NetError as error:
@@ -107,6 +107,7 @@ class Exchange:
         if at - reader.quiet_at > LATE_NS and (reply.events - events > 1 or not reader.stamped):
             self._note_blur(reader, reply, at, response.ended)
         if response.ended:
+            self._ended_at = at
             self._close_reply(reply, at, None, clean=True)
         elif reader.urgent and reply.output_times:
             connection.relax()
@@ -240,7 +241,8 @@ class Exchange:
         elif sent and record.status is None and kind in (Failure.TIMEOUT, Failure.CANCELLED, Failure.CUT):
             record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
         self.over = True
-        self._owner.finished(self, at)
+        # An end that had to be noticed frees its slot only now, and that wait is not send lag.
+        self._owner.finished(self, self._ended_at or now())
 
     def _retry_wait_s(self, kind: Failure) -> float | None:
         """Nothing is retried once output has come: a user would have seen it."""
@@ -282,7 +284,8 @@ class Exchange:
         record.input_tokens, record.output_tokens = usage.input or record.asked_input_tokens, usage.output
         record.cached_tokens, record.cache_write_tokens = usage.cached, usage.cache_write
         record.reasoning_tokens = usage.reasoning
-        record.hidden_tokens = 0 if reply.saw_reasoning else usage.reasoning or 0
+        record.hidden_tokens = reply.hidden_tokens()
+        record.unexplained_tokens = usage.unexplained
         if usage.output is None:
             record.output_tokens = reply.estimated_output_tokens()
         record.tokens_estimated = None in (usage.input, usage.output) or not (succeeded or reply.finish_reason)

@@ -21,7 +21,7 @@ from trilemma.records.record import Failure
 if TYPE_CHECKING:
     from trilemma.net.tls import TlsSession
 
-_STALE_NS = 100 * MS
+_STALE_NS, _STALE_RESET_NS = 100 * MS, 10 * MS
 _OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 _UNDER_WAY = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
 
@@ -95,7 +95,7 @@ class Connection:
         self._listener = listener
         try:
             if self.ready_at is not None:
-                self._sent_at = now()
+                self._sent_at = self.reader.last_at = now()
                 self._put(self._tls.encrypt(request) if self._tls else request)
                 return
             self._request, self._opened_at = request, now()
@@ -146,6 +146,7 @@ class Connection:
                 return
             if response.status:
                 self._parse(data)
+                response.count_overhead(len(data))
             elif not self._read_head(data):
                 return
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -180,8 +181,7 @@ class Connection:
             raise EOFError  # an idle connection has nothing to say but goodbye
         self._answered = True
         self._parse(data)
-        if not self._response.status:
-            self._response.count_head(len(data))
+        self._response.count_overhead(len(data))
         return self._response.status > 0
 
     def _read_secured(self, tls: "TlsSession", data: bytes) -> bytes:
@@ -252,12 +252,17 @@ class Connection:
     def fail(self, cause: Exception) -> None:
         listener, error = self._listener, self._explain(cause)
         if listener is not None and self.reused and not self._answered:
-            round_trip = (self.connected_at or 0) - self._opened_at
-            at_once = self._poller.quiet_at - self._sent_at < _STALE_NS + 2 * round_trip
-            self.was_stale = at_once and not peer_read_everything(self._socket)
+            self.was_stale = self._never_took_the_request(orderly=isinstance(cause, EOFError))
         self.close()
         if listener is not None:
             listener.on_closed(error, now())
+
+    def _never_took_the_request(self, *, orderly: bool) -> bool:
+        """A bare reset may also come from a server that read the request and crashed, so it must come at once."""
+        round_trip = (self.connected_at or 0) - self._opened_at
+        waited = self._poller.quiet_at - self._sent_at - 2 * round_trip
+        read = waited >= _STALE_NS or (peer_read_everything(self._socket) if orderly else None)
+        return waited < _STALE_RESET_NS if read is None else not read
 
     def _explain(self, cause: Exception) -> NetError | None:
         if isinstance(cause, NetError):

@@ -50,8 +50,9 @@ class Response:
         """The parser and this object refer to each other, and the collector is kept from running."""
         del self.parser
 
-    def count_head(self, size: int) -> None:
-        self._head_size += size
+    def count_overhead(self, size: int) -> None:
+        """Bounds the bytes in a row that bring no body, be they headers or trailers."""
+        self._head_size = 0 if self.parts else self._head_size + size
         if self._head_size > LARGEST_HEAD:
             raise NetError(Failure.TOO_LARGE, f"the reply's headers passed the limit of {LARGEST_HEAD // 1024} KiB")
 

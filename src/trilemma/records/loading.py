@@ -28,7 +28,7 @@ _Unparsed = msgspec.defstruct(
     "_Unparsed", [("gaps_us", msgspec.Raw, msgspec.Raw(b"[]"))], bases=(Record,), kw_only=True
 )
 _decode_block = msgspec.json.Decoder(_Unparsed).decode_lines
-_decode_line = msgspec.json.Decoder(Record).decode
+_decode_line = msgspec.json.Decoder(Record, strict=False).decode  # pandas writes counts back as 3.0
 
 
 class _Block(NamedTuple):

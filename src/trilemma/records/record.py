@@ -63,6 +63,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     cache_write_tokens: Count | None = None
     reasoning_tokens: Count | None = None
     hidden_tokens: Count = 0
+    unexplained_tokens: Count = 0
     tokens_estimated: bool = False
     retries: Count = 0
     throttled: Count = 0

@@ -19,10 +19,10 @@ Mask = NDArray[np.bool_]
 _NUMBERS = (
     *("start_s", "send_lag_ms", "held_ms", "connect_ms", "tls_ms", "ttft_ms", "first_answer_ms", "e2e_ms"),
     *("asked_input_tokens", "asked_output_tokens", "input_tokens", "output_tokens", "cached_tokens"),
-    *("cache_write_tokens", "reasoning_tokens", "hidden_tokens", "tokens_estimated"),
+    *("cache_write_tokens", "reasoning_tokens", "hidden_tokens", "unexplained_tokens", "tokens_estimated"),
     *("retries", "throttled", "reconnected", "blurred_events", "blur_ms", "ttft_blur_ms"),
 )
-_DERIVED = ("phase", "error", "gap_count", "gap_sum_ms", "gap_max_ms", "gap_start")
+_DERIVED = ("phase", "error", "finish_reason", "gap_count", "gap_sum_ms", "gap_max_ms", "gap_start")
 _PHASES = {phase: code for code, phase in enumerate(Phase)}
 _ERRORS = {error: code for code, error in enumerate((None, *Failure))}
 _BATCH = 1000
@@ -128,8 +128,9 @@ class TableBuilder:
         """`share_done` of all records are in with these, so that room can be taken once."""
         fields = dict(zip(batch[0].__struct_fields__, zip(*map(astuple, batch), strict=True), strict=True))
         phases, errors = map(_PHASES.__getitem__, fields["phase"]), map(_ERRORS.__getitem__, fields["error"])
+        finished = list(map(bool, fields["finish_reason"]))
         starts = np.cumsum(gaps.counts) - gaps.counts + self._gaps.size
-        derived = (list(phases), list(errors), gaps.counts, gaps.sums_ms, gaps.longest_ms, starts)
+        derived = (list(phases), list(errors), finished, gaps.counts, gaps.sums_ms, gaps.longest_ms, starts)
         for name, values in (*((name, fields[name]) for name in _NUMBERS), *zip(_DERIVED, derived, strict=True)):
             self._stores[name].extend(_as_floats(values), share_done)
         self._gaps.extend(gaps.values_us, share_done)

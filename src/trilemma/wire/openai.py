@@ -1,5 +1,6 @@
 """OpenAI's chat and completions APIs, with the quirks of the servers that copy them."""
 
+import json
 import re
 from typing import Annotated, Any
 
@@ -8,7 +9,7 @@ import msgspec
 from trilemma.records.record import Failure
 from trilemma.wire.reply import Reply, ReplyError, Usage, decode_leniently, error_text
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**40)] | None
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**38)] | None
 _FAILED_FINISHES = frozenset({"error", "abort", "aborted", "insufficient_system_resource"})
 _THINK, _END_THINK = "<think>", "</think>"
 
@@ -167,16 +168,19 @@ class OpenAIReply(Reply):
     def _read_output(self, choice: _Choice, at: int) -> None:
         message = choice.delta or choice.message or _Message()
         text = message.content or choice.text or ""
-        reasoning = len(message.reasoning or message.reasoning_content or "")
+        reasoning = message.reasoning or message.reasoning_content or ""
         if isinstance(text, list):
-            reasoning += sum(len(str(part["thinking"])) for part in text if part.get("thinking"))
+            reasoning += "".join(str(part["thinking"]) for part in text if part.get("thinking"))
             text = "".join(str(part.get("text") or "") for part in text)
         other = len(message.refusal or "")
         for call in message.tool_calls or ():
             other += _size_of(call.function) + len(str(call.custom or ""))
         other += _size_of(message.function_call)
-        self.characters += len(text) + reasoning + other
-        self.saw_reasoning |= reasoning > 0
+        self.characters += len(text) + len(reasoning) + other
+        if reasoning:
+            self.saw_reasoning = True
+            self.reasoning_events += 1
+            self.reasoning_bytes += len(reasoning.encode(errors="replace"))
         if self.first_answer_at is None and (other or (text and self._is_answer(text))):
             self.first_answer_at = at
 
@@ -198,7 +202,7 @@ class OpenAIReply(Reply):
     def _read_finish(self, choice: _Choice, data: bytes) -> None:
         self.finish_reason = choice.finish_reason or self.finish_reason
         if choice.error:
-            raise ReplyError(Failure.STREAM_ERROR, error_text(msgspec.json.encode(choice.error)))
+            raise ReplyError(Failure.STREAM_ERROR, error_text(json.dumps(choice.error).encode()))
         if choice.finish_reason in _FAILED_FINISHES:
             detail = f": {error_text(data)}" if b'"error":' in data else ""
             raise ReplyError(Failure.STREAM_ERROR, f"finish reason {choice.finish_reason}{detail}")
@@ -229,6 +233,8 @@ def _update(ours: Usage, theirs: _Usage) -> None:
     ours.cached = _first(prompt.cached_tokens, theirs.prompt_cache_hit_tokens, ours.cached)
     ours.cache_write = _first(prompt.cache_write_tokens, ours.cache_write)
     ours.reasoning = _first(reasoning, ours.reasoning)
+    if theirs.total_tokens and ours.input and ours.output:
+        ours.unexplained = max(0, theirs.total_tokens - ours.input - ours.output)
 
 
 def _first(*counts: int | None) -> int | None:

@@ -18,6 +18,7 @@ LARGEST_EVENT = 8 * 10**6
 _BOM = b"\xef\xbb\xbf"
 _LINE_END = re.compile(rb"\r\n?")
 _BYTES_A_TOKEN = 4
+_MARKER_TOKENS = 8
 T = TypeVar("T")
 
 
@@ -35,6 +36,7 @@ class Usage(msgspec.Struct, gc=False):
     cached: int | None = None
     cache_write: int | None = None
     reasoning: int | None = None
+    unexplained: int = 0  # in the server's total, and in neither input nor output
 
 
 class Reply(ABC):
@@ -43,13 +45,14 @@ class Reply(ABC):
     __slots__ = (
         *("_data", "_event_is_error", "_is_stream", "_pending", "_plain", "_size", "_skip_newline"),
         *("characters", "end_marked", "events", "finish_reason", "first_answer_at", "output_times"),
-        *("saw_reasoning", "usage"),
+        *("reasoning_bytes", "reasoning_events", "saw_reasoning", "usage"),
     )
 
     def __init__(self) -> None:
         self.output_times: list[int] = []
         self.first_answer_at: int | None = None
         self.saw_reasoning = False
+        self.reasoning_bytes = self.reasoning_events = 0
         self.characters = 0
         self.events = 0
         self.usage = Usage()
@@ -124,6 +127,16 @@ class Reply(ABC):
 
     def estimated_output_tokens(self) -> int:
         return max(len(self.output_times), -(-self.characters // _BYTES_A_TOKEN))
+
+    def hidden_tokens(self) -> int:
+        """Reasoning that was counted and not streamed: all of it, or what a streamed summary is too short to hold."""
+        counted = self.usage.reasoning or 0
+        if not self.saw_reasoning:
+            return counted
+        could_hold = max(2 * self.reasoning_events, self.reasoning_bytes * 2 // 3) + _MARKER_TOKENS
+        if not self.reasoning_events or counted <= could_hold:
+            return 0
+        return counted - max(self.reasoning_events, self.reasoning_bytes // _BYTES_A_TOKEN)
 
     def _sniff(self, data: bytes) -> bytes:
         start = bytes(self._pending) + data
