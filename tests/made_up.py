@@ -14,6 +14,7 @@ def record(index, ttft_ms=100.0, gaps_us=(10_000,) * 4, **fields):
         "start_s": index / 10,
         "e2e_ms": (ttft_ms or 0) + sum(gaps_us) / 1000,
         "first_answer_ms": ttft_ms,
+        "finish_reason": "length",
         "input_tokens": 100,
         "output_tokens": len(gaps_us) + 1,
     }

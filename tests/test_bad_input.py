@@ -129,7 +129,12 @@ def test_no_secret_reaches_a_file_or_the_screen(serve, cli, monkeypatch, tmp_pat
 
 def test_openais_key_goes_only_to_openai_and_this_machine(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    urls = ["https://api.openai.com", "http://localhost:8000", "https://api.openai.com.example", "https://llm.example"]
+    urls = [
+        "https://api.openai.com",
+        "http://localhost:8000",
+        "https://api.openai.com.example",
+        "http://api.openai.com",
+    ]
     assert [KEY in Endpoint(Settings({"url": [url]})).secrets() for url in urls] == [True, True, False, False]
 
 

@@ -162,6 +162,13 @@ def test_max_spend_stops_the_run(serve, bench, load):
     assert run.at("ending") == "max_spend"
 
 
+def test_overspending_is_counted_in_full_and_said(serve, bench):
+    server = serve(lambda call: call.stream([delta("length", content="a"), usage(20_000, 100), DONE], gap=0.05))
+    run = bench(server.url, f"--concurrency 4 --duration 60s {PRICES} --max-spend 0.05")
+    assert run.at("cost_usd.spent") == pytest.approx(len(server.calls) * 0.0615)
+    assert "overspent" in run.warnings
+
+
 def test_a_dry_run_prices_the_verdict_and_touches_nothing(serve, cli, tmp_path):
     server = serve()
     line = f"bench {server.url} --rate 2 --duration 60s {PRICES} --target ttft.p99<1s --target errors<5% --dry-run"

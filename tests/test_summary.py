@@ -109,6 +109,47 @@ def test_verdicts(records, targets, verdict, code):
         assert scoreboard(summary)[0].plain.startswith(verdict.upper())
 
 
+def verdicts(records, *targets, **options):
+    return [target.verdict for target in summary_of(records, *targets, prices=PRICES, **options).targets]
+
+
+@pytest.mark.parametrize("error", [Failure.TIMEOUT, Failure.CANCELLED])
+def test_a_maximum_sees_a_wait_that_never_ended(error):
+    silent, stalled = record(50, None, [], e2e_ms=2000, error=error), record(50, e2e_ms=2000, error=error)
+    assert verdicts([*steady(50), silent], "e2e.max<1s", "ttft.max<1s") == ["fail", "fail"]
+    assert verdicts([*steady(50), stalled], "itl.max<1s", "first_answer.max<20ms") == ["fail", "fail"]
+    assert verdicts([*steady(50), stalled], "ttft.max<1s") != ["fail"]
+
+
+def test_a_reply_that_never_answers_is_not_a_quick_answer():
+    records = [record(n, first_answer_ms=None if n % 2 else 120) for n in range(200)]
+    assert verdicts(records, "first_answer.p90<1s", "first_answer.mean<1s") == ["fail", "undecided"]
+    summary = summary_of(records, "first_answer.p90<1s")
+    assert summary.throughput.goodput.per_s == pytest.approx(summary.throughput.requests.per_s / 2)
+    assert "unanswered" in codes(summary)
+
+
+@pytest.mark.parametrize(("count", "window"), [(20, Window(duration_s=2)), (80, Window(duration_s=8)), (60, None)])
+def test_ramp_and_drain_do_not_fail_a_server_that_keeps_up(count, window):
+    assert verdicts(steady(count, e2e_ms=3000), "throughput.requests>9.5/s", window=window) == ["undecided"]
+
+
+def test_a_server_that_falls_behind_fails_its_throughput():
+    records = [record(n, e2e_ms=200 + 100 * n) for n in range(300)]
+    assert verdicts(records, "throughput.requests>9/s", window=Window(duration_s=30)) == ["fail"]
+
+
+def test_a_stop_at_max_spend_passes_no_total_and_leaves_the_drain_out_of_the_rates():
+    stopped = {"window": Window(duration_s=600), "ending": Ending.MAX_SPEND, "stopped_s": 30.0}
+    found = verdicts(steady(100), "cost.total<1usd", "cost.month<8000usd", "ttft.p50<1s", **stopped)
+    assert found == ["undecided", "fail", "pass"]
+
+
+def test_doubtful_counts_and_resends_pass_nothing():
+    assert verdicts(steady(50, unexplained_tokens=500), "cost.mean<1usd") == ["undecided"]
+    assert verdicts(steady(600, reconnected=True), "errors<=0", "errors<1%") == ["undecided"] * 2
+
+
 def test_an_outage_fails_the_error_target_though_it_was_one_incident():
     records = [record(n, error=Failure.CONNECT if 100 <= n < 160 else None) for n in range(600)]
     assert summary_of(records, "errors<1%").verdict == summary_of(records, "ttft.p99<1s").verdict == "fail"

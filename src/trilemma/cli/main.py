@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from trilemma import __version__
 from trilemma.errors import InputError, TrilemmaError, suggestion
 
+_OUR_FAULT = 70  # Python's own 1 would read as a failed target
 COMMANDS = {
     "bench": "measure an endpoint at one load, and judge it against targets",
     "report": "recompute a stored run, against its own targets or new ones",
@@ -48,6 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_code
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        print("error: this is a fault in Trilemma itself; `trilemma report` opens what a run kept", file=sys.stderr)
+        return _OUR_FAULT
     finally:
         try:
             sys.stdout.flush()

@@ -10,7 +10,7 @@ from trilemma.jobs.options import BY_KEY, parse_path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=typed(parse_path), metavar="RUN", help="a folder that `trilemma bench` wrote")
     add_json(parser)
-    prices = BY_KEY["price_input"]._replace(help="per million input tokens (default: the run's own prices)")
+    prices = BY_KEY["price_input"]._replace(help="per million input tokens; new prices replace all the run's own")
     add_options(parser, [BY_KEY["targets"], prices, BY_KEY["price_output"], BY_KEY["price_cached"]])
 
 

@@ -1,5 +1,6 @@
 """The main job: measure an endpoint at one load, keep the run, and judge it."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -39,8 +40,11 @@ class Bench:
         if settings["max_spend"] is not None:
             if prices is None:
                 raise InputError("--max-spend needs a price, and none is known; give --price-input and --price-output")
-            if (first := budget.worst_case(next(traffic.requests()))) > settings["max_spend"]:
-                raise InputError(f"--max-spend is less than one request may cost ({format_usd(first)}); raise it")
+            at_once = min(traffic.concurrency or 1, traffic.window.requests or 10**6)
+            first = sum(map(budget.worst_case, itertools.islice(traffic.requests(), at_once)))
+            if first > settings["max_spend"]:
+                what = "one request" if at_once == 1 else f"the first {at_once:,} requests"
+                raise InputError(f"--max-spend is less than {what} may cost ({format_usd(first)}); raise it")
         calls = endpoint.calls(model)
         plan = forecast(traffic, settings["targets"], prices, settings["max_spend"], streamed=settings["stream"])
         for shortfall in shortfalls(plan):
@@ -51,7 +55,9 @@ class Bench:
             source="simulated" if simulated else "measured",
             started_unix=time.time(),
             window=traffic.window,
-            settings=endpoint.describe(model) | _describe(traffic) | {"max_spend_usd": settings["max_spend"]},
+            settings=endpoint.describe(model)
+            | _describe(traffic)
+            | {"max_spend_usd": settings["max_spend"], "address": calls.route.address[0]},
             seeds={"seed": traffic.seed, **traffic.seeds(), "salt": salt},
             prices=msgspec.to_builtins(prices),
             targets=[target.text for target in settings["targets"]],

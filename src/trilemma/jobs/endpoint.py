@@ -2,14 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from trilemma import __version__
 from trilemma.errors import InputError, UnreachableError, suggestion
-from trilemma.jobs.extras import fill_header
+from trilemma.jobs.extras import fill_header, secrets_in, without_secrets
 from trilemma.jobs.settings import Settings
 from trilemma.load.messages import Calls
 from trilemma.net.fetch import fetch
@@ -87,7 +86,7 @@ class Endpoint:
             "stream": self._settings["stream"],
             "api_key_env": self._key_variable,
             "headers": sorted(self._extra_headers),
-            "body": _without_secrets(self.fields, [secret for secret in self.secrets() if len(secret) >= _LONG_VALUE]),
+            "body": without_secrets(self.fields, [secret for secret in self.secrets() if len(secret) >= _LONG_VALUE]),
             "length_field": self._length_field,
             "proxy": self._proxy and self._proxy.origin,
             "timeout_s": self._settings["timeout"],
@@ -96,7 +95,7 @@ class Endpoint:
         }
 
     def secrets(self) -> list[str]:
-        found = [self._key, *self.url.secrets(), *_secrets_in(self.fields)]
+        found = [self._key, *self.url.secrets(), *secrets_in(self.fields)]
         for url in filter(None, (self.url, self._proxy)):
             found += [url.login.partition(":")[2], basic_login(url.login).split()[1]] if url.login else []
         for name, value in self._extra_headers.items():
@@ -169,7 +168,10 @@ class Endpoint:
                 f"{self._settings.place('api_key_env')}: no environment variable called {shown} is set; "
                 "give the variable's name, not the key"
             )
-        usual = ["TRILEMMA_API_KEY", *["OPENAI_API_KEY"] * (self.url.is_loopback or self.url.host == "api.openai.com")]
+        usual = [
+            "TRILEMMA_API_KEY",
+            *["OPENAI_API_KEY"] * (self.url.is_loopback or self.url.origin == "https://api.openai.com"),
+        ]
         for variable in [named] if named else usual:
             if key := os.environ.get(variable, "").strip():
                 if not (key.isascii() and key.isprintable()):
@@ -201,19 +203,3 @@ def _api_and_base(url: Url, api: str | None) -> tuple[str, str]:
                 raise InputError(f"the URL ends at the {name} route, but --api is {api}; end the URL at /v1")
             return name, path.removesuffix(known.route)
     return api or "chat", path if re.search(r"/v\d\w*(/|$)", path) else f"{path}/v1"
-
-
-def _secrets_in(value: Any, *, secret: bool = False) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for name, inner in value.items() if isinstance(value, dict) else (("", inner) for inner in value):
-            yield from _secrets_in(inner, secret=secret or names_a_secret(name))
-    elif secret and isinstance(value, str):
-        yield value
-
-
-def _without_secrets(value: Any, secrets: list[str]) -> Any:
-    if isinstance(value, dict):
-        return {n: HIDDEN if names_a_secret(n) else _without_secrets(inner, secrets) for n, inner in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(inner, secrets) for inner in value]
-    return HIDDEN if isinstance(value, str) and any(secret in value for secret in secrets) else value

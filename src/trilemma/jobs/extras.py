@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from trilemma.errors import InputError
+from trilemma.text import HIDDEN, names_a_secret
 
 DEEPEST = 32
 _OUR_HEADERS = ("content-length", "transfer-encoding")
@@ -65,3 +67,19 @@ def _check_depth(value: Any, room: int) -> None:
 
 def _too_deep() -> InputError:
     return InputError(f"the value is nested more than {DEEPEST} deep")
+
+
+def secrets_in(value: Any, *, secret: bool = False) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else (("", inner) for inner in value):
+            yield from secrets_in(inner, secret=secret or names_a_secret(name))
+    elif secret and isinstance(value, str):
+        yield value
+
+
+def without_secrets(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {n: HIDDEN if names_a_secret(n) else without_secrets(inner, secrets) for n, inner in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(inner, secrets) for inner in value]
+    return HIDDEN if isinstance(value, str) and any(secret in value for secret in secrets) else value

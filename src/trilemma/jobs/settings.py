@@ -6,6 +6,7 @@ from typing import Any
 
 from trilemma.errors import InputError
 from trilemma.jobs.config import Entries, read_config
+from trilemma.jobs.extras import secrets_in
 from trilemma.jobs.options import BY_KEY, Shape
 from trilemma.records.manifest import Window
 from trilemma.workload.traffic import Traffic
@@ -32,7 +33,7 @@ class Settings:
                 if any(key in given for key in ours):
                     file_values = {key: value for key, value in file_values.items() if key not in theirs}
         elsewhere = "url" in given and "url" in filed and flag_values["url"].origin != file_values["url"].origin
-        if elsewhere and [file_values.pop(key) for key in _SECRET_BEARING if key in file_values]:
+        if elsewhere and _drop_secrets(file_values):
             notify(f"The key and headers in {config} are for another server, and are not sent to this one.")
         self._values = file_values | flag_values
         self._places = {key: (filed | given)[key][0] for key in self._values}
@@ -73,6 +74,13 @@ class Settings:
         ):
             if key in places and needed not in places:
                 raise InputError(f"{places[key]} needs {BY_KEY[needed].flag} too")
+
+
+def _drop_secrets(values: dict[str, Any]) -> bool:
+    dropped = [values.pop(key) for key in _SECRET_BEARING if key in values]
+    for fields in values.get("body", ()):
+        dropped += [fields.pop(name) for name in list(fields) if any(secrets_in({name: fields[name]}))]
+    return bool(dropped)
 
 
 def _parsed(entries: Entries) -> dict[str, Any]:

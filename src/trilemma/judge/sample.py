@@ -12,6 +12,7 @@ from trilemma.records.manifest import Ending, Manifest
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
 
+_FIRST_FEW = 10
 _MOST_GAPS, _FEWEST_KEPT = 5_000_000, 5000
 
 
@@ -42,12 +43,42 @@ class Sample:
         return planned and not self.missing and not (self.in_window & self.cancelled).any()
 
     @cached_property
+    def last_start_s(self) -> float:
+        return float(self.table["start_s"].max(initial=0.0))
+
+    @cached_property
+    def unanswered(self) -> Mask:
+        """Streamed successes that ended before their reasoning did."""
+        return self.succeeded & ~np.isnan(self.table["ttft_ms"]) & np.isnan(self.table["first_answer_ms"])
+
+    @cached_property
+    def steady_s(self) -> tuple[float, float]:
+        """The part of the window in which the load was neither building up from nothing nor draining."""
+        start, end = self.window_s
+        first = self.table["e2e_ms"][self.succeeded][:_FIRST_FEW] / 1000
+        whole = self.manifest.window.duration_s is not None and self.manifest.ending is Ending.COMPLETE
+        return max(start, float(first.max(initial=0.0))), end if whole else min(end, self.last_start_s)
+
+    def longest_seen(self, metric: str) -> float:
+        """Among measured requests that did not succeed, counting a wait that was still going on at a timeout."""
+        table, rows = self.table, self.in_window & ~self.succeeded
+        seen, waited = self.per_request(metric), table["e2e_ms"]
+        if metric == "itl":
+            waited = waited - table["ttft_ms"] - table["gap_sum_ms"]
+        elif metric in ("ttft", "first_answer"):
+            waited = np.where(np.isnan(seen), waited, np.nan)
+        if metric not in ("tpot", "cost"):
+            seen = np.fmax(seen, np.where(table.ended_with(Failure.TIMEOUT) | self.cancelled, waited, np.nan))
+        return float(np.nanmax(seen[rows], initial=0.0))
+
+    @cached_property
     def window_s(self) -> tuple[float, float]:
         window, manifest = self.manifest.window, self.manifest
         end = float(self.end_s[self.in_window].max(initial=0.0))
         if window.duration_s is not None:
             planned = window.warmup_s + window.duration_s
-            end = planned if manifest.ending is Ending.COMPLETE else min(planned, manifest.stopped_s or end)
+            stopped = self.last_start_s if manifest.ending is Ending.MAX_SPEND else manifest.stopped_s or end
+            end = planned if manifest.ending is Ending.COMPLETE else min(planned, stopped)
         return window.warmup_s, max(window.warmup_s, end)
 
     @cached_property

@@ -28,11 +28,8 @@ class Unit(NamedTuple):
 MILLISECONDS = Unit("ms", lambda text: round(units.parse_seconds(text) * 1000, 9), units.format_ms)
 USD = Unit("usd", units.parse_usd, units.format_usd)
 SHARE = Unit("share", units.parse_share, units.format_share)
-PER_SECOND = Unit(
-    "per_s", partial(units.parse_rate, unit_required=True), lambda rate, n: f"{units.format_number(rate, n)}/s"
-)
+PER_SECOND = Unit("per_s", partial(units.parse_rate, unit_required=True), units.format_number)
 COUNT = Unit("count", units.parse_count, lambda count, _: f"{count:,.0f}")
-UNITS = {unit.name: unit for unit in (MILLISECONDS, USD, SHARE, PER_SECOND, COUNT)}
 
 # Those that take no statistic of a distribution: their unit and an example, whose sign is the one that makes sense.
 _FIGURES = {
@@ -63,6 +60,13 @@ class Target(NamedTuple):
     @property
     def metric(self) -> str:
         return self.name.partition(".")[0]
+
+    def show(self, value: float, digits: int) -> str:
+        """A rate is shown for the period that the limit was written in."""
+        if self.unit is not PER_SECOND:
+            return self.unit.show(value, digits)
+        period = self.text.rpartition("/")[2].strip().lower()
+        return f"{self.unit.show(value * units.SECONDS_IN[period], digits)}/{period}"
 
     def admits(self, value: float) -> bool:
         value, limit = float(f"{value:.12g}"), float(f"{self.limit:.12g}")  # a sum's last bit must not decide

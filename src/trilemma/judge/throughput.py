@@ -18,18 +18,17 @@ SLICES = 10
 class Deliveries:
     """Each method gives a rate per second in each of ten equal slices of the window."""
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Sample, start: float, end: float) -> None:
         self._sample, self._table = sample, sample.table
-        start, end = sample.window_s
         self._edges = np.linspace(start, end + 1e-9, SLICES + 1)
         self._slice_s = (end - start) / SLICES
         self._delivering = sample.succeeded | (sample.cancelled & ~np.isnan(self._table["ttft_ms"]))
         self._first_s = self._table["start_s"] + np.fmin(self._table["ttft_ms"], self._table["e2e_ms"]) / 1000
 
     @classmethod
-    def of(cls, sample: Sample) -> "Deliveries | None":
-        start, end = sample.window_s
-        return cls(sample) if end > start and sample.sent.any() else None
+    def of(cls, sample: Sample, span_s: tuple[float, float] | None = None) -> "Deliveries | None":
+        start, end = span_s or sample.window_s
+        return cls(sample, start, end) if end > start and sample.sent.any() else None
 
     def requests(self, rows: Mask | None = None) -> Floats:
         return self._rates(self._sample.end_s, self._sample.succeeded if rows is None else rows)
@@ -39,6 +38,8 @@ class Deliveries:
         for target in targets:
             if target.metric in LATENCIES:
                 values = self._sample.per_request(target.metric)
+                if target.metric == "first_answer":
+                    values = np.where(self._sample.unanswered, np.inf, values)
                 if self._sample.succeeded.any() and np.isnan(values[self._sample.succeeded]).all():
                     return None
                 good &= ~(values > target.limit if "=" in target.sign else values >= target.limit)

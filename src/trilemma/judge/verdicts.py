@@ -13,9 +13,11 @@ from trilemma.judge.needs import FEWEST, as_observed, fewest_requests, unmeasure
 from trilemma.judge.sample import Sample, scale_of
 from trilemma.judge.targets import LATENCIES, Statistic, Target
 from trilemma.judge.throughput import Deliveries
-from trilemma.units import MONTH_S, format_share
+from trilemma.records.manifest import Ending
+from trilemma.units import MONTH_S, counted, format_share
 
 TOLERATED_FAILURES = TOLERATED_ESTIMATES = 0.01
+_LEAST_STEADY = 0.25
 _MOST_MORE = 10**9
 
 
@@ -61,8 +63,7 @@ def _judge(sample: Sample, target: Target, *, saturated: bool, errors_judged: bo
             result.verdict = Verdict.PASS if target.admits(interval.low) else Verdict.FAIL
         else:
             result.more_requests = _more_requests(sample, target, interval)
-        if result.infinitely_slow:
-            result.note = "failed requests count as infinitely slow"
+        result.note = _remark(sample, target, result)
         if doubt := _doubt(sample, target, result.verdict):
             result.verdict, result.note, result.more_requests = Verdict.UNDECIDED, doubt, None
 
@@ -83,36 +84,68 @@ def _measure(sample: Sample, target: Target) -> Interval | None:
     if target.statistic is not Statistic.OTHER:
         return _of_distribution(sample, target)
     if target.name == "errors":
-        interval = intervals.share_interval(sample.failed[sample.sent])
-        return _exact(interval.value) if as_observed(target) else interval
+        # A request that went out twice may have been one that the server dropped.
+        failed, doubtful = sample.failed[sample.sent], (sample.failed | (sample.table["reconnected"] > 0))[sample.sent]
+        if as_observed(target):
+            return _exact(float(failed.mean())).joined(1.0, float(doubtful.mean()))
+        return intervals.share_interval(failed).joined(1.0, intervals.share_interval(doubtful).high)
     if target.name == "cost.total":
         return None if sample.cost is None else _exact(float(sample.cost[sample.in_window].sum()))
     if (deliveries := Deliveries.of(sample)) is None:
         return None
     if target.name == "cost.month" and sample.cost is not None:
-        slices = deliveries.usd(sample.cost) * MONTH_S
+        interval = intervals.rate_interval(deliveries.usd(sample.cost) * MONTH_S)
     elif target.metric == "throughput":
-        slices = deliveries.requests() if target.name == "throughput.requests" else deliveries.output_tokens()
+        interval = _of_throughput(sample, deliveries, target)
     else:
         return None
-    interval = intervals.rate_interval(slices)
     return interval if sample.sent.sum() >= FEWEST else interval.joined(0.0, math.inf)
+
+
+def _of_throughput(sample: Sample, deliveries: Deliveries, target: Target) -> Interval:
+    """A window that holds the load's ramp or drain understates the server, so the steady part sets the upper end."""
+    rates = Deliveries.requests if target.name == "throughput.requests" else Deliveries.output_tokens
+    interval = intervals.rate_interval(rates(deliveries))
+    if sample.steady_s == sample.window_s:
+        return interval
+    steady = Deliveries.of(sample, sample.steady_s) if _steady_share(sample) > _LEAST_STEADY else None
+    return interval.joined(math.inf, intervals.rate_interval(rates(steady)).high if steady else math.inf)
+
+
+def _steady_share(sample: Sample) -> float:
+    (first, last), (start, end) = sample.steady_s, sample.window_s
+    return (last - first) / (end - start) if end > start else 0.0
 
 
 def _of_distribution(sample: Sample, target: Target) -> Interval | None:
     ordered, scale = sample.ordered(target.metric), scale_of(target.metric)
+    never = sample.failed | sample.unanswered if target.metric == "first_answer" else sample.failed
     failures_count = target.statistic is Statistic.PERCENTILE and target.metric in LATENCIES
-    if not len(ordered) and (sample.ok.any() or not failures_count):
+    if not len(ordered) and not (failures_count and never[sample.sent].all()):
         return None
     if target.statistic is Statistic.MAX:
-        return _exact(float(ordered[-1]) * scale)
+        return _exact(max(float(ordered[-1]) * scale, sample.longest_seen(target.metric)))
     series = sample.series(target.metric)
     if failures_count:
-        return intervals.percentile_interval(series, ordered, target.share, sample.failed[sample.sent]).scaled(scale)
+        return intervals.percentile_interval(series, ordered, target.share, never[sample.sent]).scaled(scale)
     if target.statistic is Statistic.PERCENTILE:
         return intervals.percentile_interval(series, ordered, target.share, np.zeros(len(series), np.bool_))
     interval = intervals.mean_interval(series, ordered, target.share).scaled(scale)
     return interval if sample.ok.sum() >= FEWEST else interval.joined(math.inf, math.inf)
+
+
+def _remark(sample: Sample, target: Target, result: Judgement) -> str | None:
+    if result.infinitely_slow:
+        return f"failed {'and unanswered ' * (target.metric == 'first_answer')}requests count as infinitely slow"
+    if target.statistic is Statistic.MAX and (failed := int(sample.failed.sum())):
+        return f"{counted(failed, 'request')} failed, which only an errors target judges"
+    if result.verdict is not Verdict.UNDECIDED:
+        return None
+    if target.metric == "throughput" and _steady_share(sample) < 0.9:
+        return "the load was building up or draining; use --duration, and a --warmup longer than a request"
+    if target.name == "errors" and sample.table["reconnected"][sample.sent].any():
+        return "requests that went out twice may have been failures"
+    return None
 
 
 def _exact(value: float) -> Interval:
@@ -132,6 +165,14 @@ def _doubt(sample: Sample, target: Target, verdict: Verdict) -> str | None:
     """What the interval does not cover."""
     if not sample.is_whole and (verdict is Verdict.PASS or target.metric == "throughput"):
         return "the run was cut short, so its slowest requests are missing"
+    if verdict is Verdict.PASS:
+        if target.name == "cost.total" and sample.manifest.ending is not Ending.COMPLETE:
+            return "the run stopped before its planned end"
+        if target.metric == "cost" and sample.table["unexplained_tokens"][sample.ok].any():
+            return "the server's totals hold tokens that have no known price"
+        partial = target.metric == "first_answer" and target.statistic is not Statistic.PERCENTILE
+        if partial and (sample.unanswered & sample.ok).any():
+            return "some replies never got past their reasoning"
     if target.metric in ("cost", "tpot") or target.name == "throughput.tokens":
         estimated = (sample.estimated & sample.ok).sum() / max(1, sample.ok.sum())
         if estimated > TOLERATED_ESTIMATES:
@@ -146,6 +187,8 @@ def _more_requests(sample: Sample, target: Target, interval: Interval) -> int | 
     fewest = fewest_requests(target, events)
     crossing = interval.low if target.admits(interval.low) != target.admits(interval.value) else interval.high
     margin = abs(target.limit - interval.value)
+    if as_observed(target):
+        return None
     if sent < fewest and (target.admits(interval.value) or sent < FEWEST):
         return fewest - sent
     if math.isinf(crossing) or math.isinf(margin):

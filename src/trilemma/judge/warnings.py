@@ -9,7 +9,7 @@ from trilemma.judge.sample import Sample
 from trilemma.records.manifest import Ending
 from trilemma.records.record import Failure
 from trilemma.text import quote
-from trilemma.units import counted, format_number, format_share
+from trilemma.units import counted, format_share, format_usd
 
 SATURATED = "generator_saturated"
 
@@ -45,7 +45,8 @@ class Notice(msgspec.Struct):
 
 
 def warnings_for(sample: Sample, saturation: list[str]) -> list[Notice]:
-    return [*_of_generator(sample, saturation), *_of_ending(sample), *_of_failures(sample), *_of_counts(sample)]
+    others = (_of_ending, _of_failures, _of_replies, _of_counts)
+    return [*_of_generator(sample, saturation), *(notice for find in others for notice in find(sample))]
 
 
 def _of_generator(sample: Sample, saturation: list[str]) -> Iterator[Notice]:
@@ -72,9 +73,13 @@ def _of_ending(sample: Sample) -> Iterator[Notice]:
         if lost := manifest.generator.lost_requests:
             message += f" At least {counted(lost, 'request')} had been sent and left no record."
         yield Notice("max_spend" if manifest.ending is Ending.MAX_SPEND else "run_incomplete", message)
+    limit, spent = manifest.settings.get("max_spend_usd"), 0.0 if sample.cost is None else float(sample.cost.sum())
+    if manifest.ending is Ending.MAX_SPEND and isinstance(limit, float | int) and spent > limit:
+        cause = "the server counted more tokens than were asked for"
+        yield Notice("overspent", f"The run cost {format_usd(spent)}, which is over --max-spend: {cause}.")
     if sample.missing:
         yield Notice("records_missing", f"requests.jsonl lacks {counted(sample.missing, 'record')} that the run wrote.")
-    if manifest.ending is Ending.COMPLETE and not sample.in_window.any():
+    elif manifest.ending is Ending.COMPLETE and not sample.in_window.any():
         yield Notice("nothing_measured", "No request started inside the window. Lengthen --duration.")
 
 
@@ -110,11 +115,33 @@ def _said(sample: Sample, kind: Failure) -> str:
     return f": {quote(messages.most_common(1)[0][0]).rstrip('.')}" if messages else ""
 
 
+def _of_replies(sample: Sample) -> Iterator[Notice]:
+    table = sample.table
+    streamed = sample.ok & ~np.isnan(table["ttft_ms"])
+    whole = sample.ok & ~streamed & bool(sample.manifest.settings.get("stream"))
+    for code, rows, text in (
+        ("not_streamed", whole, "came whole, though a stream was asked for, and have only a total time"),
+        ("unanswered", sample.ok & sample.unanswered, "ended inside their reasoning; raise --output-tokens"),
+        (
+            "no_finish_reason",
+            streamed & (table["finish_reason"] == 0),
+            "gave no finish reason, so a cut would not show",
+        ),
+        (
+            "unexplained_tokens",
+            sample.ok & (table["unexplained_tokens"] > 0),
+            "had a total above input plus output. If that is hidden reasoning, the real cost is higher",
+        ),
+    ):
+        if count := int(rows.sum()):
+            yield Notice(code, f"{count:,} of {int(sample.ok.sum()):,} replies {text}.")
+
+
 def _of_counts(sample: Sample) -> Iterator[Notice]:
     table, ok = sample.table, int(sample.ok.sum())
     if estimated := int((sample.estimated & sample.in_window).sum()):
         uncounted = (sample.estimated & sample.ok).any()
-        cause = "the server sent no counts" if uncounted else "the replies ended before the counts came"
+        cause = "the server sent no counts" if uncounted else "the replies broke off before their final counts"
         yield Notice("tokens_estimated", f"Tokens and cost of {counted(estimated, 'request')} are estimates: {cause}.")
     if hidden := int(np.count_nonzero(table["hidden_tokens"][sample.ok])):
         yield Notice(
@@ -124,7 +151,8 @@ def _of_counts(sample: Sample) -> Iterator[Notice]:
         )
     counted_rows = sample.ok & ~sample.estimated
     asked, got = (np.nansum(table[name][counted_rows]) for name in ("asked_output_tokens", "output_tokens"))
-    if asked and not 0.8 < got / asked < 1.2:
+    hidden_tokens = table["hidden_tokens"][counted_rows].sum()
+    if asked and not (got > 0.8 * asked and got - hidden_tokens < 1.2 * asked):
         fix = "If the server takes it, add --ignore-eos" if got < asked else "Try another --length-field"
-        mean_got, mean_asked = (format_number(total / counted_rows.sum()) for total in (got, asked))
+        mean_got, mean_asked = (f"{total / counted_rows.sum():,.0f}" for total in (got, asked))
         yield Notice("output_length", f"Replies averaged {mean_got} tokens where {mean_asked} were asked for. {fix}.")

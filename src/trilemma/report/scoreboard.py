@@ -6,9 +6,10 @@ from typing import Any
 
 from rich.text import Text
 
+from trilemma.judge.needs import as_observed
 from trilemma.judge.statistics import PERCENTILES, TRIMMED
 from trilemma.judge.summary import Rate, Summary
-from trilemma.judge.targets import UNITS
+from trilemma.judge.targets import Target
 from trilemma.judge.verdicts import Judgement, Verdict
 from trilemma.report.columns import columns
 from trilemma.text import printable
@@ -62,14 +63,17 @@ def _figures(judgement: Judgement) -> tuple[str, str]:
     measured, low, high = judgement.measured, judgement.low, judgement.high
     if measured is None or low is None or high is None:
         return "unknown", "-"
-    show = UNITS[judgement.unit].show
+    target = Target.parse(judgement.target)
+    show = target.show
     # More digits where rounding would make a figure look like the limit.
     near = [figure for figure in (measured, low, high) if figure != judgement.limit and math.isfinite(figure)]
     digits = next((n for n in range(3, 7) if all(show(f, n) != show(judgement.limit, n) for f in near)), 7)
     if math.isinf(low):
         return "infinite", "infinite"
     span = f"{show(low, digits)} or more" if math.isinf(high) else f"{show(low, digits)} to {show(high, digits)}"
-    return "infinite" if math.isinf(measured) else show(measured, digits), "as observed" if low == high else span
+    return "infinite" if math.isinf(measured) else show(measured, digits), "as observed" if low == high and as_observed(
+        target
+    ) else span
 
 
 def _latencies(summary: Summary) -> Iterator[Text]:
