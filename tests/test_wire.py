@@ -3,7 +3,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.servers import DONE, delta, event, events_of, usage
@@ -88,8 +88,11 @@ def test_a_stream_reads_the_same_wherever_it_is_split(cuts, newline, bom):
 
 _ODD = [STOP, DONE, usage(), delta(content=""), delta(reasoning="r"), b": ping\n\n", WORD + WORD, WORD[:20], b"\n\n"]
 _ODD += [event(error="x"), delta("length", content="a"), event(choices=[{"text": "t"}]), WORD[6:], event(choices=[])]
+_ODD += [delta(content=text) for text in ("?", 'a "b" \\', "é\n")] + [WORD.replace(b"word", b'a","role":"b')]
+_ODD += [event(note={"content": "word"}, choices=[{"delta": {"content": "?"}}])]
 
 
+@settings(max_examples=1000)
 @given(st.lists(st.one_of(st.just(WORD), st.just(WORD), st.sampled_from(_ODD)), min_size=1, max_size=5))
 def test_a_run_of_events_reads_as_the_events_one_by_one(parts):
     def outcome(feed):

@@ -25,7 +25,7 @@ from trilemma.records.record import Record
 from trilemma.workload.traffic import Traffic
 
 COOLDOWN_GRACE_S = 5.0
-_TURN_NS = 50 * MS
+_TURN_NS = 150 * MS
 _LEAD_NS = 10 * MS
 _decode_lines = msgspec.json.Decoder(Record).decode_lines
 
@@ -110,7 +110,7 @@ class Conductor:
         before = self._poller.now
         self._poller.turn(_TURN_NS)
         for member in self._members:
-            if self._poller.now - before > 20 * _TURN_NS:  # it was this process that stood still
+            if self._poller.now - before > 10 * _TURN_NS:  # it was this process that stood still
                 member.excuse_silence()
             if cause := member.cause_of_death():
                 self._manifest.generator.lost_requests += member.seat.report.in_flight if member.seat else 0

@@ -12,7 +12,7 @@ from trilemma.records.record import Phase, Record
 from trilemma.workload.traffic import Request, Traffic, phase_at
 
 AHEAD_S = 1.0
-_LAST_CALL_S = 0.1
+_LAST_CALL_S = 0.3
 _SPARE_REQUESTS, _SPARE_TOKENS = 256, 2_000_000
 _LARGEST_DEAL = 2000
 _BACKLOG_REQUESTS, _BACKLOG_TOKENS = 20_000, 10_000_000  # overdue requests beyond these would only fill memory

@@ -135,7 +135,7 @@ class Worker:
         report.clock_steps = self._poller.wall.steps
         self._records.clear()
         self._channel.send(report)
-        self._report_at = self._poller.now + HEARTBEAT_NS
+        self._report_at = self._poller.now + HEARTBEAT_NS * (1 if len(self._open) < _MANY_STREAMS else 3)
 
     def _obey(self, order: Order) -> None:
         match order:

@@ -16,7 +16,7 @@ from trilemma.net.tcp import segments_received
 
 LATE_NS = 3 * MS // 2  # a reader that keeps up looks at every socket more often than this
 READ_BYTES = 65536
-_RUN = 32
+_RUN = 128
 _MID_STREAM = b"\n\n\r\n"  # ends an event and its chunk, and never a body
 _quiet_of = operator.itemgetter(1)
 

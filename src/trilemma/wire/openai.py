@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import repeat
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +12,7 @@ from trilemma.wire.reply import Reply, ReplyError, Usage, decode_leniently, erro
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**38)] | None
 _FAILED_FINISHES = frozenset({"error", "abort", "aborted", "insufficient_system_resource"})
+_TEXT_VALUE = re.compile(rb'"(?:content|text)": ?"((?:[^"\\]|\\.)*)"')
 _THINK, _END_THINK = "<think>", "</think>"
 
 
@@ -106,6 +108,7 @@ class _TextChunk(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
+_decode_texts = msgspec.json.Decoder(list[str]).decode
 _decode_text_lines = msgspec.json.Decoder(_TextChunk).decode_lines
 
 
@@ -141,19 +144,12 @@ class OpenAIReply(Reply):
         if chunk.usage or chunk.error or chunk.x_groq or not chunk.choices:
             self._read_envelope(chunk, data)
 
-    def read_text_events(self, lines: bytes, times: list[int]) -> bool:
-        if self.first_answer_at is None:
-            return False
+    def count_text(self, events: list[bytes]) -> int:
         try:
-            choices = [chunk.choices[0] for chunk in _decode_text_lines(lines)]
+            texts = _texts_in_one_frame(events) or _texts_of(events)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return False
-        texts = [choice.text if choice.delta is None else choice.delta.content for choice in choices]
-        if len(texts) != len(times) or not all(texts):
-            return False
-        self.characters += sum(map(len, texts))
-        self.output_times += times
-        return True
+            return 0
+        return sum(map(len, texts)) if len(texts) == len(events) and all(texts) else 0
 
     def read_whole(self, data: bytes) -> None:
         chunk = decode_leniently(data, _Chunk)
@@ -215,6 +211,29 @@ class OpenAIReply(Reply):
             raise ReplyError(Failure.STREAM_ERROR, error_text(data))
         if groq.error:
             raise ReplyError(Failure.STREAM_ERROR, str(groq.error))
+
+
+def _texts_of(events: list[bytes]) -> list[str]:
+    lines = b"".join(map(bytes.removeprefix, events, repeat(b"data: ")))
+    if sum(map(len, events)) - len(lines) != len(b"data: ") * len(events):
+        return []
+    choices = [chunk.choices[0] for chunk in _decode_text_lines(lines)]
+    return [choice.text if choice.delta is None else choice.delta.content for choice in choices]
+
+
+def _texts_in_one_frame(events: list[bytes]) -> list[str]:
+    """Most servers' events differ only in their text. Then what is around it need be decoded just once."""
+    if not (text := _TEXT_VALUE.search(events[0])):
+        return []
+    before, after, data = events[0][: text.start(1)], events[0][text.end(1) :], b"".join(events)
+    if (
+        not events[-1].startswith(before)
+        or not data.endswith(after)
+        or _texts_of([before + b"\\u0000?" + after]) != ["\0?"]
+    ):
+        return []
+    pieces = data[len(before) : -len(after)].split(after + before)
+    return _decode_texts(b'["%b"]' % b'","'.join(pieces)) if len(pieces) == len(events) else []
 
 
 def _size_of(function: _Function | None) -> int:

@@ -74,17 +74,18 @@ class Reply(ABC):
     def read_whole(self, data: bytes) -> None:
         """Takes in a reply that was not streamed."""
 
-    def read_text_events(self, lines: bytes, times: list[int]) -> bool:
-        """A quick way through events, one a line, that all hold only more of the answer. False leaves them unread."""
-        return False
+    def count_text(self, events: list[bytes]) -> int:
+        """A quick way through whole events that each hold only more of the answer: their characters, or else 0."""
+        return 0
 
     def feed_each(self, parts: list[bytes], times: list[int]) -> None:
         """As `feed` for each part and its time."""
-        if self._plain and all(map(bytes.endswith, parts, repeat(b"\n\n"))):
-            lines = b"".join(map(bytes.removeprefix, parts, repeat(b"data: ")))
-            if sum(map(len, parts)) - len(lines) == 6 * len(parts) and self.read_text_events(lines, times):
-                self.events += len(parts)
-                return
+        answering = self._plain and self.first_answer_at is not None
+        if answering and all(map(bytes.endswith, parts, repeat(b"\n\n"))) and (characters := self.count_text(parts)):
+            self.characters += characters
+            self.output_times += times
+            self.events += len(parts)
+            return
         for part, at in zip(parts, times, strict=True):
             try:
                 self.feed(part, at)
