@@ -126,7 +126,8 @@ class TableBuilder:
 
     def add(self, batch: Sequence[Record], gaps: Gaps, share_done: float = 1.0) -> None:
         """`share_done` of all records are in with these, so that room can be taken once."""
-        fields = dict(zip(batch[0].__struct_fields__, zip(*map(astuple, batch), strict=True), strict=True))
+        names, flat = batch[0].__struct_fields__, list(itertools.chain.from_iterable(map(astuple, batch)))
+        fields = {name: flat[position :: len(names)] for position, name in enumerate(names)}
         phases, errors = map(_PHASES.__getitem__, fields["phase"]), map(_ERRORS.__getitem__, fields["error"])
         finished = list(map(bool, fields["finish_reason"]))
         starts = np.cumsum(gaps.counts) - gaps.counts + self._gaps.size
@@ -156,6 +157,6 @@ class TableBuilder:
 
 def _as_floats(values: Any) -> Floats:
     # Most columns hold one value throughout, and converting is slow.
-    if isinstance(values, tuple | list) and values[0] == values[-1] and values.count(values[0]) == len(values):
+    if isinstance(values, list) and values[0] == values[-1] and values.count(values[0]) == len(values):
         return np.full(len(values), np.nan if values[0] is None else values[0], np.float64)
     return np.asarray(values, np.float64)
