@@ -102,6 +102,13 @@ def test_a_file_that_cannot_grow_keeps_its_whole_lines(url, cli):
     assert cli("report run --json").json == summary
 
 
+def test_a_full_stdout_is_named_and_the_run_is_kept(url):
+    with Path("/dev/full").open("w") as full, benching(url, "--requests 3", stdout=full) as process:
+        [line] = [line for line in process.communicate(timeout=60)[1].splitlines() if "can pass only" not in line]
+    assert (process.returncode, written()) == (2, 3)
+    assert "No space left" in line
+
+
 def test_running_out_of_files_is_the_generators_fault(serve):
     url = serve(lambda call: call.stream(gap=0.1)).url
     with benching(url, "--concurrency 100 --requests 100", limit=(resource.RLIMIT_NOFILE, 64)) as process:

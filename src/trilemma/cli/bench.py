@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from trilemma.cli.output import print_json, print_summary, say
+from trilemma.cli.output import print_json, print_summary, say, writing_result
 from trilemma.cli.parser import add_json, add_options, given_flags, typed
 from trilemma.cli.signals import on_stop_signal
 from trilemma.jobs.options import OPTIONS, parse_path
@@ -65,7 +65,8 @@ def _dry_run(settings: "Settings", *, as_json: bool) -> int:
     if as_json:
         print_json(plan)
     else:
-        show(dry_run(plan))
+        with writing_result():
+            show(dry_run(plan))
     for shortfall in shortfalls(plan):
         say(f"warning: {shortfall}")
     return 0

@@ -2,11 +2,12 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from trilemma.errors import TrilemmaError
+from trilemma.errors import InputError, TrilemmaError
 from trilemma.text import printable
 
 if TYPE_CHECKING:
@@ -18,13 +19,23 @@ def say(text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
 
+@contextlib.contextmanager
+def writing_result() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        pass  # the reader has all it wants, as with `| head`
+    except OSError as error:
+        raise InputError(f"cannot write the result to stdout: {error.strerror}; any run folder is kept") from None
+
+
 def print_json(document: Any) -> None:
     text = msgspec.json.format(msgspec.json.encode(document)).decode()
     if not text.isascii():  # a terminal acts on some characters that JSON lets through
         import json
 
         text = json.dumps(json.loads(text), indent=2)
-    with contextlib.suppress(BrokenPipeError):
+    with writing_result():
         print(text.replace("\x7f", "\\u007f"), flush=True)
 
 
@@ -32,7 +43,8 @@ def print_error(error: TrilemmaError, *, as_json: bool) -> None:
     say(f"error: {error}")
     if as_json:
         nothing = {"verdict": None, "exit_code": error.exit_code, "requests": {"sent": 0, "ok": 0, "failed": 0}}
-        print_json({"error": printable(str(error)), **nothing, "warnings": []})
+        with contextlib.suppress(InputError):
+            print_json({"error": printable(str(error)), **nothing, "warnings": []})
 
 
 def print_summary(summary: "Summary", *, as_json: bool) -> int:
@@ -43,7 +55,7 @@ def print_summary(summary: "Summary", *, as_json: bool) -> int:
         from trilemma.report.columns import show
         from trilemma.report.scoreboard import scoreboard
 
-        with contextlib.suppress(BrokenPipeError):
+        with writing_result():
             show(scoreboard(summary))
     if summary.warnings and not as_json:
         say("")
