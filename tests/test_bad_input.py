@@ -4,7 +4,7 @@ import pytest
 
 from tests.servers import DONE, closed_port, delta, event
 from trilemma.jobs.endpoint import Endpoint
-from trilemma.jobs.settings import Settings
+from trilemma.jobs.settings import Settings, from_flags
 
 KEY = "sk-live-0123456789abcdef"
 
@@ -31,7 +31,7 @@ KEY = "sk-live-0123456789abcdef"
         ("bench URL --requests 1.5", "whole number"),
         ("bench URL --input-tokens 300..100", "100..300"),
         ("bench URL --api chta", "did you mean chat"),
-        ("bench URL/v1/completions --api chat", "end the URL at /v1"),
+        ("bench URL/v1/completions --api chat", "end the URL at the host"),
         ("bench URL --target ttft.p95", "quotes"),
         ("bench URL --target ttft.p95 1s", "word too many"),
         ("bench URL --price-input 3", "needs --price-output"),
@@ -135,7 +135,12 @@ def test_openais_key_goes_only_to_openai_and_this_machine(monkeypatch):
         "https://api.openai.com.example",
         "http://api.openai.com",
     ]
-    assert [KEY in Endpoint(Settings({"url": [url]})).secrets() for url in urls] == [True, True, False, False]
+    assert [KEY in Endpoint(Settings(from_flags({"url": [url]}))).secrets() for url in urls] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("view", ["--json", ""])

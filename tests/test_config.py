@@ -6,7 +6,8 @@ import pytest
 from trilemma.errors import InputError
 from trilemma.jobs.config import read_config, template
 from trilemma.jobs.options import BY_KEY
-from trilemma.jobs.settings import Settings
+from trilemma.jobs.settings import Settings, from_flags
+from trilemma.jobs.traffic import Workload
 
 FILE = Path("trilemma.toml")
 
@@ -21,16 +22,17 @@ def test_init_writes_a_file_that_runs_and_never_overwrites_it(serve, cli):
 
 
 def test_every_commented_line_of_the_template_is_valid():
-    FILE.write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", template()))
+    FILE.write_text(re.sub(r"(?m)^# (\w+ = |\[)", r"\1", template()))
     entries = read_config(FILE)
     assert set(entries) == set(BY_KEY)
+    assert [name for name, _ in entries.pop("segments")[1]] == ["chat", "rag"]
     assert None not in [BY_KEY[key].parse(text) for key, (_, texts) in entries.items() for text in texts]
 
 
 def test_a_flag_overrides_the_file_and_its_rivals():
     FILE.write_text('targets = ["errors<1%"]\n[traffic]\nrate = 5\narrival = "constant"\nrequests = 9\nseed = 4\n')
-    settings = Settings({"concurrency": ["2"], "duration": ["3s"], "targets": ["e2e.max<1s"]}, FILE)
-    traffic = settings.traffic()
+    settings = Settings(from_flags({"concurrency": ["2"], "duration": ["3s"], "targets": ["e2e.max<1s"]}), FILE)
+    traffic = Workload(settings).traffic
     assert (traffic.rate, traffic.concurrency, traffic.window.requests, traffic.seed) == (None, 2, None, 4)
     assert [target.text for target in settings["targets"]] == ["e2e.max<1s"]
 
@@ -39,7 +41,8 @@ def test_the_files_key_is_not_sent_to_another_server():
     FILE.write_text('[endpoint]\nurl = "https://a.example"\napi_key_env = "A"\nheaders = { x-key = "secret" }\n')
     notes = []
     same, other = (
-        Settings({"url": [url]}, FILE, notes.append) for url in ("https://a.example/v1", "https://b.example")
+        Settings(from_flags({"url": [url]}), FILE, notes.append)
+        for url in ("https://a.example/v1", "https://b.example")
     )
     assert (same["api_key_env"], other["api_key_env"], other["headers"], len(notes)) == ("A", None, [], 1)
 

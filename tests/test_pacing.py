@@ -19,7 +19,8 @@ from trilemma.prices.rates import Prices
 from trilemma.records.manifest import Window
 from trilemma.records.record import Failure, Phase
 from trilemma.workload.arrivals import Arrival
-from trilemma.workload.traffic import Request, Traffic
+from trilemma.workload.request import Request
+from trilemma.workload.traffic import Traffic
 
 MS = 10**6
 
@@ -27,7 +28,7 @@ MS = 10**6
 def play(traffic, service_ms, joins=(0,), budget=None, output_tokens=100):
     """Runs a load in steps of a millisecond, with a worker joining at each of `joins`."""
     dealer, pacers, serving, done, records, in_flight = (
-        Dealer(traffic, budget or Budget(None, None, 0)),
+        Dealer(traffic, budget or Budget({None: None}, None, 0)),
         [],
         [],
         [],
@@ -84,7 +85,7 @@ def test_an_open_loop_keeps_its_schedule_whatever_the_server_and_the_workers(joi
 def test_the_load_runs_from_warm_up_through_the_window_until_its_last_request_ends():
     traffic = Traffic(rate=10, arrival=Arrival(0), window=Window(warmup_s=2, duration_s=3))
     records, in_flight = play(traffic, lambda: 1000)
-    assert [sum(sent.phase is phase for sent in records) for phase in Phase] == [20, 30, 9]
+    assert [sum(sent.phase is phase for sent in records) for phase in Phase] == [20, 30, 9, 0]
     assert set(in_flight[1000:5900]) == {10}
 
 
@@ -123,7 +124,7 @@ def test_a_request_held_past_the_timeout_is_given_up():
 @pytest.mark.parametrize("load", [{"rate": 50}, {"concurrency": 8}])
 @pytest.mark.parametrize("output_tokens", [100, 10])
 def test_spending_stops_just_under_the_limit(load, output_tokens):
-    budget = Budget(Prices.flat(3, 15), 0.5, 0)
+    budget = Budget({None: Prices.flat(3, 15)}, 0.5, 0)
     play(Traffic(window=Window(duration_s=100), **load), lambda: 100, (0, 0), budget, output_tokens)
     assert 0.4 < budget.spent_usd <= 0.5
 
@@ -132,7 +133,7 @@ def test_spending_stops_just_under_the_limit(load, output_tokens):
 @given(st.integers(2, 5), st.integers(20, 60), st.sampled_from([0, 0.2]))
 def test_a_counted_run_on_a_tight_budget_always_ends(concurrency, affordable, warmup_s):
     rng, limit = random.Random(affordable), affordable * 0.1 + 1e-6
-    budget = Budget(Prices.flat(0, 1000), limit, 0)
+    budget = Budget({None: Prices.flat(0, 1000)}, limit, 0)
     traffic = Traffic(concurrency=concurrency, window=Window(warmup_s, requests=40))
     records, _ = play(traffic, lambda: rng.randint(20, 90), (0, 0), budget)
     assert budget.spent_usd <= limit
@@ -140,14 +141,14 @@ def test_a_counted_run_on_a_tight_budget_always_ends(concurrency, affordable, wa
 
 
 def test_a_reply_that_was_given_up_on_keeps_its_worst_case_in_the_budget():
-    budget = Budget(Prices.flat(0, 1000), 0.15, 0)
+    budget = Budget({None: Prices.flat(0, 1000)}, 0.15, 0)
     assert budget.reserve(Request(0, None, 1, 100))
     budget.settle([record(0, output_tokens=None, error=Failure.TIMEOUT, tokens_estimated=True)])
     assert not budget.reserve(Request(1, None, 1, 100))
 
 
 def test_a_server_that_charges_more_than_was_asked_is_noticed():
-    budget = Budget(Prices.flat(3, 15), 0.1, 0)
+    budget = Budget({None: Prices.flat(3, 15)}, 0.1, 0)
     assert all(budget.reserve(Request(index, None, 200, 100)) for index in range(20))
     budget.settle([record(0, output_tokens=2000)])
     assert budget.overcommitted

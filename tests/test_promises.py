@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import trilemma
 from tests.made_up import record
 from trilemma.jobs.settings import Settings
+from trilemma.jobs.traffic import Workload
 from trilemma.records.loading import read_table
 from trilemma.records.table import Table
 
@@ -30,7 +31,8 @@ def stored():
 
 
 def test_the_python_api_is_this_list():
-    assert trilemma.__all__ == ["__version__"]
+    assert trilemma.__all__ == ["Result", "TrilemmaError", "Usage", "__version__", "bench", "bench_async", "open_run"]
+    assert all(getattr(trilemma, name) for name in trilemma.__all__)
 
 
 def test_a_version_1_run_opens_whole(stored, cli):
@@ -47,8 +49,8 @@ def test_a_version_1_run_opens_whole(stored, cli):
 
 def test_a_version_1_config_opens_whole():
     settings = Settings({}, SAMPLES / "config-v1.toml")
-    traffic = settings.traffic()
-    assert (traffic.rate, traffic.arrival.cv, traffic.window.duration_s, str(traffic.input_tokens)) == (
+    traffic = Workload(settings).traffic
+    assert (traffic.rate, traffic.arrival.cv, traffic.window.duration_s, str(traffic.segments[0].input_tokens)) == (
         20,
         2,
         90,
@@ -83,7 +85,7 @@ def test_a_damaged_run_names_the_place(stored, cli, file, old, new, fix):
 
 
 @pytest.mark.parametrize(
-    "code", ["import trilemma.load.worker", "import trilemma.cli.bench, trilemma.cli.sim"], ids=["worker", "help"]
+    "code", ["import trilemma.load.http_worker", "import trilemma.cli.bench, trilemma.cli.sim"], ids=["worker", "help"]
 )
 def test_a_worker_and_the_help_load_nothing_heavy(code):
     check = "import sys; print([name for name in ('numpy', 'scipy', 'rich', 'asyncio') if name in sys.modules])"

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from tests.servers import DONE, delta, event, events_of, usage
 from trilemma.records.record import Failure
 from trilemma.wire import refusals
-from trilemma.wire.apis import BodyTemplate
+from trilemma.wire.apis import Dialect
+from trilemma.wire.ask import Ask
+from trilemma.wire.documents import ReplyError
 from trilemma.wire.openai import OpenAIReply
-from trilemma.wire.reply import LARGEST_EVENT, ReplyError
+from trilemma.wire.reply import LARGEST_EVENT
 
 WORD, STOP = delta(content="word"), delta("stop")
 
@@ -151,7 +153,7 @@ def test_any_json_is_read_or_fails_as_a_reply(value, name):
 
 def test_extra_fields_merge_and_null_removes():
     def body(**extra):
-        return json.loads(BodyTemplate(api="chat", model="m", extra=extra).body("hi", 5))
+        return json.loads(Dialect(api="chat", model="m", extra=extra).body(Ask([{"role": "user", "content": "hi"}], 5)))
 
     assert body(stream_options={"more": 1})["stream_options"] == {"include_usage": True, "more": 1}
     assert "stream_options" not in body(stream_options=None)

@@ -9,6 +9,7 @@ from trilemma.records.manifest import Window
 from trilemma.workload.arrivals import Arrival
 from trilemma.workload.lengths import Lengths
 from trilemma.workload.prompts import Prompts
+from trilemma.workload.segments import Segment
 from trilemma.workload.traffic import Traffic
 
 PROMPTS = Prompts(1, "salt")
@@ -23,7 +24,9 @@ def test_arrivals_have_the_asked_rate_and_burstiness(pattern, cv):
 
 def test_another_rate_leaves_lengths_alone_and_another_seed_does_not():
     def lengths(rate, seed):
-        traffic = Traffic(rate=rate, seed=seed, window=Window(), input_tokens=Lengths.parse("100..300"))
+        traffic = Traffic(
+            rate=rate, seed=seed, window=Window(), segments=[Segment(input_tokens=Lengths.parse("100..300"))]
+        )
         return [request.input_tokens for request in itertools.islice(traffic.requests(), 2000)]
 
     assert lengths(1, 0) == lengths(50, 0) != lengths(1, 1)

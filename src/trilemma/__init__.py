@@ -1,7 +1,27 @@
-"""Measure an LLM endpoint against a latency, cost and throughput target.
+"""Measure an LLM endpoint or a Python function against a latency, cost and throughput target.
 
-The `trilemma` command is the interface. Every module below this one is internal and may change.
+The names in `__all__` and the `trilemma` command are the interface. Every module below this one is internal.
 """
 
-__version__ = "0.1.0"
-__all__ = ["__version__"]
+from typing import TYPE_CHECKING, Any
+
+from trilemma.errors import TrilemmaError
+from trilemma.version import __version__
+
+if TYPE_CHECKING:
+    from trilemma.api import Result, Usage, bench, bench_async, open_run
+
+__all__ = ["Result", "TrilemmaError", "Usage", "__version__", "bench", "bench_async", "open_run"]
+
+
+def __getattr__(name: str) -> Any:
+    """Loaded late, since every worker process and every --help imports this package."""
+    if name not in __all__:
+        raise AttributeError(f"module 'trilemma' has no attribute {name!r}")
+    from trilemma import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,6 +1,7 @@
 """The errors that a user can mend. Each message names the cause and the fix."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class TrilemmaError(Exception):
@@ -21,6 +22,16 @@ class GeneratorError(TrilemmaError):
     """This machine cannot produce the load."""
 
     exit_code = 3
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Around the imports that an extra provides."""
+    try:
+        yield
+    except ImportError as error:
+        fix = f"in Trilemma's folder, run pip install '.[{extra}]'"
+        raise InputError(f"{feature} needs the extra {extra}, and {error.name} is not installed; {fix}") from None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

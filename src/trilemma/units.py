@@ -45,6 +45,10 @@ def parse_number(text: str) -> float:
     return value * _MULTIPLES[unit]
 
 
+def parse_factor(text: str) -> float:
+    return parse_number(text.strip().rstrip("xX\u00d7"))
+
+
 def parse_count(text: str) -> int:
     example = "a whole number that is not negative, such as 200 or 10k"
     value, unit = _split(text, example)
@@ -100,9 +104,9 @@ def format_number(value: float, digits: int = 3) -> str:
 
 
 def format_ms(value: float, digits: int = 3) -> str:
-    if value >= 1000:
+    if abs(value) >= 1000:
         return f"{format_number(value / 1000, digits)} s"
-    return f"{format_number(value, digits) if value >= 1 else f'{value:.{digits}f}'} ms"
+    return f"{format_number(value, digits) if abs(value) >= 1 else f'{value:.{digits}f}'} ms"
 
 
 def format_usd(value: float, digits: int = 3) -> str:
@@ -111,6 +115,10 @@ def format_usd(value: float, digits: int = 3) -> str:
 
 def format_share(value: float, digits: int = 3) -> str:
     return f"{format_number(value * 100, digits)}%"
+
+
+def format_bytes(value: float) -> str:
+    return f"{format_number(value / 1e9)} GB" if value >= 1e9 else f"{format_number(value / 1e6)} MB"
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from trilemma.cli.output import print_json, print_summary, say, writing_result
 from trilemma.cli.parser import add_json, add_options, given_flags, typed
 from trilemma.cli.signals import on_stop_signal
-from trilemma.jobs.options import OPTIONS, parse_path
+from trilemma.jobs.options import OPTIONS
+from trilemma.jobs.values import parse_path
 
 if TYPE_CHECKING:
     from trilemma.jobs.bench import Bench
@@ -33,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from trilemma.jobs.bench import Bench
     from trilemma.jobs.config import DEFAULT_PATH
-    from trilemma.jobs.settings import Settings
+    from trilemma.jobs.settings import Settings, from_flags
 
     config = options.config or (DEFAULT_PATH if DEFAULT_PATH.exists() else None)
-    settings = Settings(given_flags(options), config, say)
+    settings = Settings(from_flags(given_flags(options)), config, say)
     if config and not options.config:
         say(f"Using {config}.")
     if options.dry_run:
@@ -54,19 +55,18 @@ def measure(bench: "Bench", *, as_json: bool) -> int:
 
 
 def _dry_run(settings: "Settings", *, as_json: bool) -> int:
-    from trilemma.jobs.endpoint import Endpoint
-    from trilemma.jobs.pricing import prices_for
+    from trilemma.jobs.plan import Plan
     from trilemma.report.columns import show
     from trilemma.report.dry_run import dry_run
-    from trilemma.report.forecast import forecast, shortfalls
+    from trilemma.report.forecast import shortfalls
 
-    prices = prices_for(settings, Endpoint(settings), settings["model"])
-    plan = forecast(settings.traffic(), settings["targets"], prices, settings["max_spend"], streamed=settings["stream"])
+    planned = Plan(settings, discover=False)
+    plan = planned.forecast()
     if as_json:
         print_json(plan)
     else:
         with writing_result():
             show(dry_run(plan))
-    for shortfall in shortfalls(plan):
+    for shortfall in (*planned.notes, *shortfalls(plan)):
         say(f"warning: {shortfall}")
     return 0

@@ -5,7 +5,7 @@ import argparse
 from trilemma.cli.bench import measure
 from trilemma.cli.output import say
 from trilemma.cli.parser import add_json, typed
-from trilemma.jobs.options import parse_path
+from trilemma.jobs.values import parse_path
 
 FLAGS = {
     "rate": ["20"],
@@ -28,13 +28,13 @@ def run(options: argparse.Namespace) -> int:
 
     from trilemma.jobs.bench import Bench
     from trilemma.jobs.options import BY_KEY
-    from trilemma.jobs.settings import Settings
+    from trilemma.jobs.settings import Settings, from_flags
     from trilemma.sim.faults import Faults
     from trilemma.sim.hosting import simulator
     from trilemma.twin.engine import Twin
 
     with simulator(Twin(), Faults()) as url:
-        bench = Bench(Settings({"url": [url], **FLAGS}), options.out, say, simulated=True)
+        bench = Bench(Settings(from_flags({"url": [url], **FLAGS})), options.out, say, simulated=True)
         flags = [word for key, texts in FLAGS.items() for text in texts for word in (BY_KEY[key].flag, text)]
         say("A simulated server is running, with made-up speeds and prices. For a real one, put its URL in:")
         say(shlex.join(["trilemma", "bench", url, *flags]))

@@ -4,7 +4,7 @@ import argparse
 
 from trilemma.cli.output import print_json, say
 from trilemma.cli.parser import add_json, typed
-from trilemma.jobs.options import parse_path
+from trilemma.jobs.values import parse_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trilemma import __version__
 from trilemma.errors import InputError, TrilemmaError, suggestion
+from trilemma.version import __version__
 
 _OUR_FAULT = 70  # Python's own 1 would read as a failed target
 COMMANDS = {

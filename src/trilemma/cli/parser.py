@@ -5,9 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from trilemma.errors import InputError, suggestion
-from trilemma.jobs.options import OPTIONS, Option, Shape
+from trilemma.jobs.options import OPTIONS, Option
+from trilemma.jobs.values import Shape
 
-_GROUPS = {"": "targets", "endpoint": "server", "traffic": "load", "prices": "prices", "run": "run"}
+_GROUPS = {
+    "": "targets",
+    "endpoint": "server",
+    "template": "any other service",
+    "traffic": "load",
+    "tasks": "conversations and agents",
+    "watch": "beside the load",
+    "executor": "disclosure",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,7 +60,7 @@ def add_options(parser: argparse.ArgumentParser, options: Iterable[Option]) -> N
         if option.key == "url":
             parser.add_argument("url", nargs="?", metavar="URL", help=about)
             continue
-        group = groups.get(option.section) or parser.add_argument_group(_GROUPS[option.section])
+        group = groups.get(option.section) or parser.add_argument_group(_GROUPS.get(option.section, option.section))
         groups[option.section] = group
         if option.shape is Shape.SWITCH:
             group.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=about)

@@ -4,20 +4,24 @@ import argparse
 
 from trilemma.cli.output import print_summary
 from trilemma.cli.parser import add_json, add_options, given_flags, typed
-from trilemma.jobs.options import BY_KEY, parse_path
+from trilemma.jobs.options import BY_KEY, REPORT_KEYS
+from trilemma.jobs.values import parse_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=typed(parse_path), metavar="RUN", help="a folder that `trilemma bench` wrote")
     add_json(parser)
     prices = BY_KEY["price_input"]._replace(help="per million input tokens; new prices replace all the run's own")
-    add_options(parser, [BY_KEY["targets"], prices, BY_KEY["price_output"], BY_KEY["price_cached"]])
+    add_options(parser, [prices if key == prices.key else BY_KEY[key] for key in REPORT_KEYS])
 
 
 def run(options: argparse.Namespace) -> int:
     from trilemma.jobs.pricing import own_prices
     from trilemma.jobs.report import summarise_run
-    from trilemma.jobs.settings import Settings
+    from trilemma.jobs.settings import Settings, from_flags
 
-    settings = Settings(given_flags(options))
-    return print_summary(summarise_run(options.run, settings["targets"], own_prices(settings)), as_json=options.json)
+    settings = Settings(from_flags(given_flags(options)))
+    summary = summarise_run(
+        options.run, settings["targets"], own_prices(settings), stated=settings.executor(), strict=settings["strict"]
+    )
+    return print_summary(summary, as_json=options.json)

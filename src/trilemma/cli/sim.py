@@ -9,7 +9,8 @@ from trilemma.cli.output import say
 from trilemma.cli.parser import typed
 from trilemma.cli.signals import on_stop_signal
 from trilemma.errors import InputError
-from trilemma.jobs.options import count_within, parse_path, parse_span, within
+from trilemma.jobs.options import parse_span
+from trilemma.jobs.values import count_within, parse_path, within
 from trilemma.sim.faults import Faults
 from trilemma.twin.engine import Twin
 from trilemma.units import parse_count, parse_number, parse_share
@@ -62,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from trilemma.load.worker import raise_file_limit
+    from trilemma.load.http_worker import raise_file_limit
     from trilemma.sim.hosting import simulator
 
     if options.stall_for and not options.stall_every:

@@ -1,5 +1,6 @@
-"""The main job: measure an endpoint at one load, keep the run, and judge it."""
+"""The main job: measure an endpoint or a function at one load, keep the run, and judge it."""
 
+import contextlib
 import itertools
 import secrets
 import time
@@ -9,101 +10,169 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from trilemma import __version__
 from trilemma.errors import InputError
-from trilemma.jobs.endpoint import Endpoint
-from trilemma.jobs.pricing import prices_for
+from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify, Settings
+from trilemma.jobs.watching import Watching
 from trilemma.load.budget import Budget
-from trilemma.load.conductor import Conductor, Pulse
+from trilemma.load.conductor import Conductor, Pulse, Staffing
+from trilemma.load.messages import Setup
+from trilemma.records.disclosure import combined, refuse_gaps
 from trilemma.records.folder import RunWriter, check_unused
-from trilemma.records.manifest import Manifest
-from trilemma.report.forecast import forecast, shortfalls
-from trilemma.units import format_usd
-from trilemma.workload.traffic import Traffic
+from trilemma.records.manifest import Ending, Fact, Manifest, Notice
+from trilemma.report.forecast import shortfalls
+from trilemma.units import format_ms, format_usd
+from trilemma.version import __version__
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
     from trilemma.judge.summary import Summary
+
+Measured = tuple[Callable[..., Any], "AbstractEventLoop"]  # a function, and the loop for what it awaits
 
 
 class Bench:
     """Building one checks all that can be checked, finds the model, and makes the run folder."""
 
-    def __init__(self, settings: Settings, out: Path | None, notify: Notify, *, simulated: bool = False) -> None:
-        self.traffic = traffic = settings.traffic()
-        self._endpoint = endpoint = Endpoint(settings)
+    def __init__(
+        self,
+        settings: Settings,
+        out: Path | None,
+        notify: Notify,
+        *,
+        simulated: bool = False,
+        function: Measured | None = None,
+    ) -> None:
         if out is not None:
             check_unused(out)
-        self._model = model = settings["model"] or endpoint.discover_model()
-        prices = prices_for(settings, endpoint, model)
-        budget = Budget(prices, settings["max_spend"], time.time())
-        if settings["max_spend"] is not None:
-            if prices is None:
-                raise InputError("--max-spend needs a price, and none is known; give --price-input and --price-output")
-            at_once = min(traffic.concurrency or 1, traffic.window.requests or 10**6)
-            first = sum(map(budget.worst_case, itertools.islice(traffic.requests(), at_once)))
-            if first > settings["max_spend"]:
-                what = "one request" if at_once == 1 else f"the first {at_once:,} requests"
-                raise InputError(f"--max-spend is less than {what} may cost ({format_usd(first)}); raise it")
-        calls = endpoint.calls(model)
-        plan = forecast(traffic, settings["targets"], prices, settings["max_spend"], streamed=settings["stream"])
-        for shortfall in shortfalls(plan):
-            notify(shortfall)
-        salt = secrets.token_hex(8)
+        self._plan = plan = Plan(settings, discover=True, function=function is not None)
+        self._settings, self._notify, self.traffic = settings, notify, plan.traffic
+        self._budget = _budget_of(plan)
+        salt, described = secrets.token_hex(8), plan.describe()
+        staffing = self._staffing(salt, function, described)
+        self._watching = Watching(settings, plan.endpoint)
+        executor = self._executor()
+        for note in (*plan.notes, *shortfalls(plan.forecast())):
+            notify(note)
         manifest = Manifest(
             trilemma_version=__version__,
             source="simulated" if simulated else "measured",
             started_unix=time.time(),
-            window=traffic.window,
-            settings=endpoint.describe(model)
-            | _describe(traffic)
-            | {"max_spend_usd": settings["max_spend"], "address": calls.route.address[0]},
-            seeds={"seed": traffic.seed, **traffic.seeds(), "salt": salt},
-            prices=msgspec.to_builtins(prices),
-            targets=[target.text for target in settings["targets"]],
+            window=plan.traffic.window,
+            settings=described | ({"process": self._watching.process} if self._watching.process else {}),
+            seeds={"seed": plan.traffic.seed, **plan.traffic.seeds(), "salt": salt},
+            prices=msgspec.to_builtins(plan.prices.get(None)),
+            targets=[target.full_text for target in settings["targets"]],
+            segments=plan.segment_entries(),
+            stages=list(plan.traffic.stages),
+            bursts=list(plan.traffic.bursts),
+            executor=executor,
+            dns_ms=plan.endpoint.route.look_up_ms if plan.endpoint else None,
+            notices=[Notice("input_note", note) for note in plan.notes],
         )
         self._writer = RunWriter(out, manifest)
-        self._conductor = Conductor(calls, traffic, salt, budget, self._writer, settings["workers"])
-        self.interrupt = self._conductor.interrupt
+        self._conductor = self._current = Conductor(staffing, plan.traffic, self._budget, self._writer)
+        self._interrupted = False
+
+    def interrupt(self) -> None:
+        """Safe to call from a signal handler or another thread."""
+        self._interrupted = True
+        self._current.interrupt()
 
     def run(self, on_pulse: Callable[[Pulse], None] = lambda _: None) -> None:
-        self._conductor.run(on_pulse)
+        try:
+            with self._watching.during(self._writer.path, self._writer.manifest) as watcher:
+                ending = self._conductor.run(on_pulse, watcher.start)
+            if self._settings["cold_starts"]:
+                self._probe_cold_starts(ending)
+        finally:
+            with contextlib.suppress(OSError):  # the last saved manifest stands
+                self._writer.close()
 
     def summary(self) -> "Summary":
         """From the folder, as `report` computes it. The statistics load only now, to keep the start quick."""
         from trilemma.jobs.report import summarise_run
 
         summary = summarise_run(self._writer.path, manifest=self._writer.manifest)
-        if summary.exit_code == 4:
-            self._add_advice(summary)
+        self._add_advice(summary)
         return summary
+
+    def _staffing(self, salt: str, function: Measured | None, described: dict[str, Any]) -> Staffing:
+        plan, settings, traffic = self._plan, self._settings, self._plan.traffic
+        tokenizers = {segment.tokenizer for segment in traffic.segments if segment.tokenizer}
+        whole = [set(tokenizer.words) for tokenizer in tokenizers]
+        setup = Setup(
+            calls=plan.endpoint.calls(plan.parts, plan.models) if plan.endpoint else None,
+            window=traffic.window,
+            timeout_s=settings["timeout"],
+            segments=[segment.name for segment in traffic.segments],
+            prompt_seed=traffic.seed_of("prompts"),
+            salt=salt,
+            words=sorted(set.intersection(*whole)) if whole else None,
+        )
+        if plan.endpoint:
+            described["address"] = plan.endpoint.route.address[0]
+            return Staffing(setup, workers=settings["workers"], keys=plan.endpoint.cloud_keys)
+        from trilemma.load.function import Function
+        from trilemma.load.function_worker import thread_starter
+
+        assert function is not None
+        measured = Function(function[0], plan.models)
+        described["function"] = measured.name
+        return Staffing(setup, thread_starter(measured, function[1]), workers=1)
+
+    def _executor(self) -> dict[str, Fact]:
+        endpoint, models = self._plan.endpoint, list(filter(None, self._plan.models))
+        told = {name: Fact(text, "server") for name, text in (endpoint.facts(models) if endpoint else {}).items()}
+        told |= {name: Fact(text, "machine") for name, text in self._watching.facts.items()}
+        facts = combined(told, self._settings.executor())
+        if self._settings["strict"]:
+            refuse_gaps(facts, model_known=None not in self._plan.models)
+        return facts
+
+    def _probe_cold_starts(self, ending: Ending) -> None:
+        """After the load, so that it is known how long the server has been left alone."""
+        count, idle_s, done = self._settings["cold_starts"], self._settings["idle"], 0
+        if ending is Ending.COMPLETE:
+            self._notify(f"Probing cold starts: {count} x {format_ms(idle_s * 1000)} of idling, then one request.")
+        for request in itertools.islice(self.traffic.probes(), count * (ending is Ending.COMPLETE)):
+            until = time.monotonic() + idle_s
+            while not self._interrupted and (left := until - time.monotonic()) > 0:
+                time.sleep(min(left, 0.1))
+            self._current = self._conductor.probe(request, done)
+            if self._interrupted or self._current.run(lambda _: None) is not Ending.COMPLETE:
+                break
+            done += 1
+        if done < count:
+            message = f"Only {done} of {count} cold starts were probed, since the run stopped early. Run it again."
+            self._writer.manifest.notices.append(Notice("cold_starts_missing", message))
 
     def _add_advice(self, summary: "Summary") -> None:
         """What only the live server and this environment can tell."""
+        from trilemma.judge.warnings import advise
+
+        endpoint, parts = self._plan.endpoint, (summary, *summary.segments.values())
+        if endpoint is None or all(part.requests.ok for part in parts):
+            return
         for warning in summary.warnings:
             advice = None
             if warning.code == "auth":
-                advice = self._endpoint.key_advice()
+                advice = endpoint.key_advice()
             elif warning.code in ("not_found", "rejected"):
-                advice = self._endpoint.model_advice(self._model)
+                advice = endpoint.model_advice(list(filter(None, self._plan.models)))
             if advice:
-                warning.advise(advice)
+                advise(warning, advice)
 
 
-def _describe(traffic: Traffic) -> dict[str, Any]:
-    return {
-        "rate": traffic.rate and _plain(traffic.rate),
-        "arrival": str(traffic.arrival) if traffic.rate else None,
-        "concurrency": traffic.concurrency,
-        "max_in_flight": traffic.max_in_flight,
-        "warmup_s": _plain(traffic.window.warmup_s),
-        "duration_s": traffic.window.duration_s and _plain(traffic.window.duration_s),
-        "requests": traffic.window.requests,
-        "input_tokens": str(traffic.input_tokens),
-        "output_tokens": str(traffic.output_tokens),
-        "seed": traffic.seed,
-    }
-
-
-def _plain(value: float) -> float:
-    return int(value) if value == int(value) else float(f"{value:.10g}")
+def _budget_of(plan: Plan) -> Budget:
+    limit, traffic = plan.settings["max_spend"], plan.traffic
+    budget = Budget(plan.prices, limit, time.time())
+    if limit is not None:
+        if None in plan.prices.values():
+            raise InputError("--max-spend needs a price, and none is known; give --price-input and --price-output")
+        at_once = min(traffic.concurrency or 1, traffic.window.requests or 10**6)
+        if (first := sum(map(budget.worst_case, itertools.islice(traffic.requests(), at_once)))) > limit:
+            what = "one request" if at_once == 1 else f"the first {at_once:,} requests"
+            raise InputError(f"--max-spend is less than {what} may cost ({format_usd(first)}); raise it")
+    return budget

@@ -1,25 +1,36 @@
 """trilemma.toml: reading it, and writing a commented one."""
 
 import codecs
-import json
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from trilemma.errors import InputError, suggestion
-from trilemma.jobs.options import OPTIONS, Option, Shape
+from trilemma.jobs.keywords import Entries, texts_of
+from trilemma.jobs.options import BY_KEY, OPTIONS
+from trilemma.jobs.values import Shape, is_inline_json
 from trilemma.text import names_a_secret
 
 DEFAULT_PATH = Path("trilemma.toml")
 VERSION = 1
 LARGEST = 10**6
-_SECTIONS = list(dict.fromkeys(option.section for option in OPTIONS if option.section))
+_SECTIONS = list(dict.fromkeys(option.section for option in OPTIONS if option.section not in ("", "segments")))
 _PLACES = {f"{option.section}.{option.file_key}".lstrip("."): option for option in OPTIONS}
+_PLACES["segments"] = _PLACES.pop("segments.segments")
+_FILES = ("ca", "prompts", "trace", "tokenizer", "request_template")
 _SET_AT_FIRST = ("targets", "url", "rate", "duration")
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-Entries = dict[str, tuple[str, list[str]]]  # an option's key: where it was given, and its texts
+_SEGMENTS = """
+## Segments split the traffic, and each gets its own verdict. One may set its share, model, body, targets, prompts,
+## lengths, anything under [tasks], and prices such as price_input.
+# [segments.chat]
+# share = "70%"
+# [segments.rag]
+# share = "30%"
+# input_tokens = "1500..3000"
+# targets = ["ttft.p95<3s"]
+"""
 
 
 def read_config(path: Path) -> Entries:
@@ -37,9 +48,8 @@ def read_config(path: Path) -> Entries:
         if place not in _PLACES:
             raise InputError(f"{path}: {_unknown(place)}")
         option, where = _PLACES[place], f"{path}: {place}"
-        texts = _texts(option, value, where)
-        entries[option.key] = where, [_beside(path, texts[0])] if option.key == "ca" else texts
-    return entries
+        entries[option.key] = where, texts_of(option, value, where)
+    return _beside(path, entries)
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -72,34 +82,28 @@ def _unknown(place: str) -> str:
     if names_a_secret(key) and spelled.endswith(("key", "token")):
         return f"{place} is unknown; keep keys out of this file, and name a variable with endpoint.api_key_env"
     own = [option.file_key for option in OPTIONS if option.section == section]
-    return f"{place[:80]} is unknown; {suggestion(spelled, own if section else ['version', *own, *_SECTIONS])}"
+    return (
+        f"{place[:80]} is unknown; {suggestion(spelled, own if section else ['version', *own, *_SECTIONS, 'segments'])}"
+    )
 
 
-def _texts(option: Option, value: Any, where: str) -> list[str]:
-    """As they would be typed after the flag, so that one parser serves both."""
-    if option.key == "body" and isinstance(value, dict):
-        return [json.dumps(value, default=str)]
-    if option.key == "headers" and isinstance(value, dict):
-        return [f"{name}: {_text(inner, f'{where}.{name}')}" for name, inner in value.items()]
-    if option.shape is Shape.MANY and isinstance(value, list):
-        return [_text(inner, where) for inner in value]
-    return [_text(value, where, option.example)]
-
-
-def _text(value: Any, where: str, example: str | None = None) -> str:
-    if not isinstance(value, str | int | float):
-        raise InputError(f"{where}: expected {f'a value like {example}' if example else 'a number or a text'}")
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _beside(config: Path, name: str) -> str:
-    return name if name.startswith("~") else str(config.parent / name)
+def _beside(config: Path, entries: Entries) -> Entries:
+    """A file's name counts from the config's folder."""
+    for key, (_, texts) in entries.items():
+        for number, text in enumerate(texts):
+            if key == "segments":
+                _beside(config, text[1])
+            elif (
+                key in _FILES and isinstance(text, str) and not (text.startswith(("~", "hf:")) or is_inline_json(text))
+            ):
+                texts[number] = str(config.parent / text)
+    return entries
 
 
 def template() -> str:
     lines = ["# Settings for `trilemma bench`. A flag overrides its setting here.", f"version = {VERSION}"]
     section = ""
-    for option in OPTIONS:
+    for option in (option for option in OPTIONS if option is not BY_KEY["segments"]):
         if option.section != section:
             section = option.section
             lines += ["", f"[{section}]"]
@@ -110,7 +114,7 @@ def template() -> str:
             f"## {about[0].upper()}{about[1:]}",
             f"{'# ' * (option.key not in _SET_AT_FIRST)}{option.file_key} = {value}",
         ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines) + "\n" + _SEGMENTS
 
 
 def write_template(path: Path) -> None:

@@ -1,36 +1,35 @@
-"""The server as the user named it: its routes, its key, and what may be said about both."""
+"""The server as the user named it: how it is called, what it tells, and what may be said about it."""
 
+import contextlib
 import os
-import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from trilemma import __version__
-from trilemma.errors import InputError, UnreachableError, suggestion
+from trilemma.errors import InputError, UnreachableError, needs_extra, suggestion
+from trilemma.jobs import cloud
+from trilemma.jobs.address import Address
+from trilemma.jobs.dialects import dialect_of, sends_length
 from trilemma.jobs.extras import fill_header, secrets_in, without_secrets
+from trilemma.jobs.keys import find_key
+from trilemma.jobs.lookup import facts_of, models_in
 from trilemma.jobs.settings import Settings
-from trilemma.load.messages import Calls
+from trilemma.load.messages import Calls, Keys
 from trilemma.net.fetch import fetch
 from trilemma.net.route import NetError, Route, basic_login
 from trilemma.net.url import Url, proxy_for
 from trilemma.records.record import Failure
 from trilemma.text import HIDDEN, names_a_secret, quote
-from trilemma.wire import refusals
-from trilemma.wire.apis import APIS, BodyTemplate
+from trilemma.version import __version__
+from trilemma.wire import anthropic, refusals
+from trilemma.wire.apis import Dialect
+from trilemma.wire.documents import UNREADABLE
 
-_LOOK_UP_S = 10.0
+_LOOK_UP_S, _DETAILS_S = 10.0, 2.0
 _MODELS_SHOWN = 12
 _LONG_VALUE = 12  # any header this long is treated as a key, whatever its name
-_SET_ELSEWHERE = {"model": "--model", "stream": "--no-stream", "messages": "--input-tokens", "prompt": "--input-tokens"}
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model] | None
 
 
 class Endpoint:
@@ -40,63 +39,95 @@ class Endpoint:
         if (given := settings["url"]) is None:
             raise InputError("name the server, as in `trilemma bench http://localhost:8000`, or run `trilemma demo`")
         self._settings = settings
-        self.api, base = _api_and_base(given, settings["api"])
-        self.url: Url = msgspec.structs.replace(given, path=base + APIS[self.api].route)
-        self._models_url = msgspec.structs.replace(given, path=f"{base}/models")
-        self._proxy = proxy_for(self.url, os.environ)
-        self._ca = settings["ca"] and str(settings["ca"])
-        if self._ca:
+        api = settings["api"] or ("template" if settings["request_template"] is not None else None)
+        if (api == "template") != (settings["request_template"] is not None):
+            raise InputError("--api template and --request-template go together; give both, or neither")
+        address = Address.of(given, api)
+        self.address = address.in_project(cloud.google_project()) if address.api == "vertex" else address
+        self.api, self.url = address.api, self.address.base
+        self.stream = settings["stream"] and not address.whole and self.api != "embeddings"
+        if self.api == "bedrock":
+            with needs_extra("bedrock", "Bedrock"):
+                import botocore  # noqa: F401
+        self.proxy = proxy_for(self.url, os.environ)
+        self.ca = settings["ca"] and str(settings["ca"])
+        if self.ca:
             from trilemma.net.tls import client_context
 
-            client_context(self._ca)
-        hosted = self.url.host.endswith(("api.openai.com", ".openai.azure.com")) and self.api == "chat"
-        self._length_field = settings["length_field"] or ("max_completion_tokens" if hosted else "max_tokens")
-        self.fields = self._extra_fields()
+            client_context(self.ca)
         self._extra_headers = {name: fill_header(name, value) for name, value in settings["headers"]}
-        self._key_variable, self._key = self._find_key()
-        self._route: Route | None = None
+        self._key = find_key(settings, address)
+        self._listed: dict[str, dict[str, Any]] | None = None
 
-    def calls(self, model: str) -> Calls:
+    @property
+    def needs_model(self) -> bool:
+        return self.api != "template"
+
+    def dialect(self, settings: Settings, model: str | None) -> Dialect:
+        return dialect_of(settings, self.address, model or "", stream=self.stream)
+
+    def url_for(self, settings: Settings, model: str | None) -> Url:
+        """A deployment in an Azure URL stands, since --model may name the model behind it for its price."""
+        own = settings.name is not None and settings.has_own("model")
+        deployment = self.address.model if self.address.azure and not own else None
+        return self.address.route(deployment or model or "", stream=self.stream)
+
+    def calls(self, parts: Sequence[Settings], models: Sequence[str | None]) -> Calls:
         settings = self._settings
-        template = BodyTemplate(
-            api=self.api, model=model, stream=settings["stream"], length_field=self._length_field, extra=self.fields
-        )
         return Calls(
             route=self.route,
-            headers={"content-type": "application/json"} | self._headers(),
-            template=template,
+            headers={"content-type": "application/json"} | self.headers(),
+            destinations=[(self.url_for(*pair), self.dialect(*pair)) for pair in zip(parts, models, strict=True)],
             secrets=self.secrets(),
-            timeout_s=settings["timeout"],
             retries=settings["retries"],
             largest_reply=settings["max_reply"],
             portable=settings["timestamps"] == "clock",
         )
 
-    @property
-    def route(self) -> Route:
-        self._route = self._route or Route.find(self.url, self._proxy, self._ca)
-        return self._route
+    @cached_property
+    def cloud_keys(self) -> Callable[[], Keys | None]:
+        if self.api not in ("vertex", "bedrock") or {"authorization", "x-goog-api-key"} & set(self.headers()):
+            return lambda: None
+        return cloud.RenewedKeys(cloud.google_keys() if self.api == "vertex" else cloud.aws_keys(self.url))
 
-    def describe(self, model: str | None) -> dict[str, Any]:
+    @cached_property
+    def route(self) -> Route:
+        return Route.find(self.url, self.proxy, self.ca)
+
+    def describe(self, settings: Settings, model: str | None) -> dict[str, Any]:
         """For the run folder: no header's value, and no field that could be a key."""
+        url, key, dialect = str(self.url_for(settings, model)), self._key.value, self.dialect(settings, model)
+        long_secrets = [secret for secret in self.secrets() if len(secret) >= _LONG_VALUE]
         return {
-            "url": str(self.url).replace(self._key, HIDDEN) if len(self._key) >= _LONG_VALUE else str(self.url),
+            "url": url.replace(key, HIDDEN) if len(key) >= _LONG_VALUE else url,
             "api": self.api,
             "model": model,
-            "stream": self._settings["stream"],
-            "api_key_env": self._key_variable,
+            "stream": self.stream,
+            "api_key_env": self._key.variable,
             "headers": sorted(self._extra_headers),
-            "body": without_secrets(self.fields, [secret for secret in self.secrets() if len(secret) >= _LONG_VALUE]),
-            "length_field": self._length_field,
-            "proxy": self._proxy and self._proxy.origin,
-            "timeout_s": self._settings["timeout"],
-            "retries": self._settings["retries"],
-            "max_reply_bytes": self._settings["max_reply"],
+            "body": without_secrets(dialect.extra, long_secrets),
+            "length_field": dialect.length_field,
+            "sends_length": sends_length(dialect),
+            "proxy": self.proxy and self.proxy.origin,
+            "retries": settings["retries"],
+            "max_reply_bytes": settings["max_reply"],
         }
 
+    def headers(self) -> dict[str, str]:
+        headers = {"user-agent": f"trilemma/{__version__}", "accept": "*/*", "accept-encoding": "gzip, deflate"}
+        login = {"authorization": basic_login(self.url.login)} if self.url.login else {}
+        return (
+            headers
+            | (anthropic.HEADERS if self.api == "anthropic" else {})
+            | self._key.headers
+            | login
+            | self._extra_headers
+        )
+
     def secrets(self) -> list[str]:
-        found = [self._key, *self.url.secrets(), *secrets_in(self.fields)]
-        for url in filter(None, (self.url, self._proxy)):
+        bodies = [part["body"] for part in (self._settings, *self._settings.segments)]
+        found = [self._key.value, *self.url.secrets(), *secrets_in([bodies, self._settings["request_template"]])]
+        for url in filter(None, (self.url, self.proxy)):
             found += [url.login.partition(":")[2], basic_login(url.login).split()[1]] if url.login else []
         for name, value in self._extra_headers.items():
             if names_a_secret(name) or len(value) >= _LONG_VALUE:
@@ -104,102 +135,72 @@ class Endpoint:
         return list(filter(None, found))
 
     def discover_model(self) -> str:
+        if (listing := self.address.listing()) is None:
+            raise InputError(f"name the {'deployment' if self.address.azure else 'model'} with --model")
         try:
-            names = self._list_models()
+            names = list(self._models(_LOOK_UP_S))
         except NetError as error:
             said = quote(error.message, self.secrets()).rstrip(".")
             if error.kind is Failure.AUTH:
                 raise UnreachableError(f"the server refused the key: {said}. {self.key_advice()}") from None
             if error.kind in (Failure.NOT_FOUND, Failure.REJECTED):
-                raise InputError(
-                    f"{self._models_url} lists no models ({said}); check the URL, or give --model"
-                ) from None
+                raise InputError(f"{listing} lists no models ({said}); check the URL, or give --model") from None
             fix = ". Check the URL, and that the server is running" * (error.kind not in (Failure.TLS, Failure.PROXY))
             raise UnreachableError(f"cannot ask {self.url.origin} for its models: {said}{fix}") from None
         if len(names) != 1:
-            raise InputError(f"name the model with --model: the server lists {self._listed(names)}")
+            raise InputError(f"name the model with --model: the server lists {self._some(names)}")
         return names[0]
 
-    def model_advice(self, model: str) -> str | None:
-        """If the server does not list this model."""
+    def facts(self, models: Sequence[str]) -> dict[str, str]:
+        """A look-up that fails leaves gaps, and stops nothing."""
+        if self.address.provider:
+            return {"server": f"hosted API at {self.url.host}"}
         try:
-            names = self._list_models()
+            told = facts_of(self._models(_DETAILS_S), models, self._page)
+        except NetError:
+            return {}
+        return {name: quote(text, self.secrets()) for name, text in told.items()}
+
+    def model_advice(self, models: Sequence[str]) -> str | None:
+        """If the server does not list one of these."""
+        try:
+            names = list(self._models(_LOOK_UP_S))
         except NetError:
             return None
-        if model in names:
+        if (model := next((m for m in models if m not in names and f"{m}:latest" not in names), None)) is None:
             return None
         nearest = suggestion(model, names[:1000]) if names else ""
         hint = f"; {quote(nearest, self.secrets())}" if nearest.startswith("did") else "."
-        return f"Check --model: the server lists {self._listed(names)}{hint}"
+        return f"Check --model: the server lists {self._some(names)}{hint}"
 
     def key_advice(self) -> str:
-        if self._key_variable:
-            return f"The key came from {self._key_variable}; check it, or name another variable with --api-key-env."
-        return "No key was found; put one in TRILEMMA_API_KEY, or name its variable with --api-key-env."
+        if self.cloud_keys():
+            return f"Check that your {'AWS' if self.api == 'bedrock' else 'Google'} credentials may call this model."
+        return self._key.advice
 
-    def _listed(self, names: list[str]) -> str:
+    def _some(self, names: list[str]) -> str:
         more = f" and {len(names) - _MODELS_SHOWN} more" if len(names) > _MODELS_SHOWN else ""
         return (", ".join(quote(name, self.secrets()) for name in names[:_MODELS_SHOWN]) or "none") + more
 
-    def _list_models(self) -> list[str]:
-        reply = fetch(self.route, self._models_url, self._headers(), min(_LOOK_UP_S, self._settings["timeout"]))
+    def _models(self, timeout_s: float) -> dict[str, dict[str, Any]]:
+        if self._listed is None and (listing := self.address.listing()):
+            self._listed = models_in(self._get(listing, timeout_s))
+        if self._listed is None:
+            raise NetError(Failure.NOT_FOUND, "its reply is not a list of models")
+        return self._listed
+
+    def _page(self, path: str) -> dict[str, Any]:
+        with contextlib.suppress(NetError):
+            if isinstance(page := self._get(self.address.beside(path), _DETAILS_S), dict):
+                return page
+        return {}
+
+    def _get(self, url: Url, timeout_s: float) -> Any:
+        reply = fetch(self.route, url, self.headers(), min(timeout_s, self._settings["timeout"]))
         if reply.status != 200:
             raise NetError(
                 refusals.failure_of(reply.status), refusals.describe(reply.status, reply.headers, reply.body)
             )
-        try:
-            listed = msgspec.json.decode(reply.body, type=_Models | list[_Model])
-        except (msgspec.DecodeError, RecursionError, UnicodeError):
-            raise NetError(Failure.NOT_FOUND, "its reply is not a list of models") from None
-        return list(dict.fromkeys(model.id for model in (listed if isinstance(listed, list) else listed.data or ())))
-
-    def _headers(self) -> dict[str, str]:
-        headers = {"user-agent": f"trilemma/{__version__}", "accept": "*/*", "accept-encoding": "gzip, deflate"}
-        if self._key or self.url.login:
-            headers["authorization"] = basic_login(self.url.login) if self.url.login else f"Bearer {self._key}"
-        return headers | self._extra_headers
-
-    def _find_key(self) -> tuple[str | None, str]:
-        """OpenAI's variable is set on many machines, so it goes to no other host unless it is named."""
-        named = self._settings["api_key_env"]
-        if named is not None and not os.environ.get(named, "").strip():
-            shown = named if re.fullmatch(r"[A-Z_][A-Z0-9_]{0,40}", named) else "that name"
-            raise InputError(
-                f"{self._settings.place('api_key_env')}: no environment variable called {shown} is set; "
-                "give the variable's name, not the key"
-            )
-        usual = [
-            "TRILEMMA_API_KEY",
-            *["OPENAI_API_KEY"] * (self.url.is_loopback or self.url.origin == "https://api.openai.com"),
-        ]
-        for variable in [named] if named else usual:
-            if key := os.environ.get(variable, "").strip():
-                if not (key.isascii() and key.isprintable()):
-                    raise InputError(f"the key in {variable} holds a line break or another odd character; set it again")
-                return variable, key
-        return None, ""
-
-    def _extra_fields(self) -> dict[str, Any]:
-        settings = self._settings
-        fields: dict[str, Any] = {"ignore_eos": True} if settings["ignore_eos"] else {}
-        for more in settings["body"]:
-            fields |= more
-        reserved = _SET_ELSEWHERE | dict.fromkeys(("max_tokens", "max_completion_tokens"), "--output-tokens")
-        for name, value in fields.items():
-            if name in reserved and (value is not None or name in ("stream", "messages", "prompt")):
-                raise InputError(f"{settings.place('body')}: {name} is set by {reserved[name]}; use that instead")
-        if fields.get("n") not in (None, 1):
-            raise InputError(f"{settings.place('body')}: n must be 1, since several replies in one have no one latency")
-        if settings["max_spend"] and fields.get(self._length_field, 0) is None:
-            raise InputError(f"--max-spend needs a length limit, so {self._length_field} cannot be taken out")
-        return fields
-
-
-def _api_and_base(url: Url, api: str | None) -> tuple[str, str]:
-    path = url.path.rstrip("/")
-    for name, known in APIS.items():
-        if path.endswith(known.route):
-            if api not in (None, name):
-                raise InputError(f"the URL ends at the {name} route, but --api is {api}; end the URL at /v1")
-            return name, path.removesuffix(known.route)
-    return api or "chat", path if re.search(r"/v\d\w*(/|$)", path) else f"{path}/v1"
+        with contextlib.suppress(*UNREADABLE):
+            return msgspec.json.decode(reply.body)
+        return None

@@ -1,26 +1,23 @@
 """Every setting of a run, once. Flags, trilemma.toml, its commented template and --help all come from this table."""
 
 from collections.abc import Callable
-from enum import Enum, auto
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from trilemma import units
-from trilemma.errors import InputError, suggestion
+from trilemma.jobs import values
 from trilemma.jobs.extras import parse_fields, parse_header
+from trilemma.jobs.values import Shape, count_within, one_of, parse_name, parse_path, parse_switch, within
 from trilemma.judge.targets import Target
 from trilemma.net.url import Url
+from trilemma.records.disclosure import EXECUTOR
 from trilemma.wire.apis import APIS
+from trilemma.wire.template import ReplyPath
 from trilemma.workload.arrivals import Arrival
-from trilemma.workload.lengths import Lengths
+from trilemma.workload.lengths import Lengths, Pause
+from trilemma.workload.shapes import AskedBurst, parse_stages
+from trilemma.workload.trace_layout import SECONDS_IN, parse_columns
 
 _MONTH = 31 * 24 * 3600
-
-
-class Shape(Enum):
-    ONE = auto()
-    MANY = auto()
-    SWITCH = auto()
 
 
 class Option(NamedTuple):
@@ -35,51 +32,13 @@ class Option(NamedTuple):
 
     @property
     def flag(self) -> str:
-        singular = {"url": "URL", "targets": "--target", "headers": "--header"}
+        singular = {"url": "URL", "targets": "--target", "headers": "--header", "segments": "--segment"}
         return singular.get(self.key, f"--{self.key.replace('_', '-')}")
 
     @property
     def file_key(self) -> str:
-        return self.key.removeprefix("price_")
-
-
-def within(parse: Callable[[str], float], low: float, high: float, wording: str) -> Callable[[str], float]:
-    def checked(text: str) -> float:
-        if not low <= (value := parse(text)) <= high:
-            raise InputError(f"expected {wording}, not {text[:60]!r}")
-        return value
-
-    return checked
-
-
-def count_within(low: int, high: int) -> Callable[[str], float]:
-    return within(units.parse_count, low, high, f"a number from {low:,} to {high:,}")
-
-
-def one_of(*choices: str) -> Callable[[str], str]:
-    def checked(text: str) -> str:
-        if text not in choices:
-            raise InputError(f"{text[:60]!r} is unknown; {suggestion(text, choices)}")
-        return text
-
-    return checked
-
-
-def parse_name(text: str) -> str:
-    if not text.strip() or not text.isprintable():
-        raise InputError("expected a name that is not empty and holds only printable characters")
-    return text
-
-
-def parse_path(text: str) -> Path:
-    try:
-        return Path(parse_name(text)).expanduser()
-    except RuntimeError:
-        return Path(text)
-
-
-def _parse_switch(text: str) -> bool:
-    return one_of("true", "false")(text) == "true"
+        own = {"trace": "file", "request_template": "request"}
+        return own.get(self.key, self.key.removeprefix(f"{self.section.removesuffix('s')}_"))
 
 
 parse_span = within(units.parse_seconds, 1e-3, _MONTH, "a time from 1ms to 744h")
@@ -88,30 +47,33 @@ _rate = within(units.parse_rate, 1e-5, 1e6, "a rate above 0, up to 1M a second")
 _price = within(units.parse_usd, 0, 1e9, "dollars per million tokens")
 _spend = within(units.parse_usd, 1e-12, 1e12, "an amount above 0")
 _size = within(units.parse_bytes, 1000, 10**10, "a size from 1kB to 10GB")
+_speed = within(units.parse_factor, 1e-3, 1e6, "a factor from 0.001 to 1M")
+_prefix = within(units.parse_share, 0, 0.99, "a share from 0% to 99%")
+_scrapes = within(units.parse_seconds, 0.1, 3600, "a time from 100ms to 1h")
 _MANY, _SWITCH = Shape.MANY, Shape.SWITCH
 
 # fmt: off
 OPTIONS = (
-    Option("", "targets", "TARGET", Target.parse, "a limit to judge, such as 'ttft.p95<1.5s'; may be repeated",
-           example='["ttft.p95<1.5s", "errors<1%"]', shape=_MANY),
+    Option("", "targets", "TARGET", Target.parse, "a limit to judge, such as 'ttft.p95<1.5s', or "
+           "'rag:ttft.p95<3s' for one segment; may be repeated", example='["ttft.p95<1.5s", "errors<1%"]', shape=_MANY),
 
     Option("endpoint", "url", "URL", Url.parse, "the server; it may end at the host, at /v1 or at the full route",
            example='"http://localhost:8000"'),
-    Option("endpoint", "api", "API", one_of(*APIS), f"{' or '.join(APIS)} (default: by the URL, else chat)",
+    Option("endpoint", "api", "API", one_of(*APIS), f"{', '.join(APIS)} (default: by the URL, else chat)",
            example='"chat"'),
     Option("endpoint", "model", "NAME", parse_name, "the model (default: the one that the server lists)",
            example='"my-model"'),
-    Option("endpoint", "stream", "", _parse_switch, "ask for streamed replies", "true", shape=_SWITCH),
+    Option("endpoint", "stream", "", parse_switch, "ask for streamed replies", "true", shape=_SWITCH),
     Option("endpoint", "api_key_env", "VARIABLE", str, "the environment variable with the key (default: "
-           "TRILEMMA_API_KEY; for OpenAI and this machine also OPENAI_API_KEY)", example='"MY_API_KEY"'),
+           "TRILEMMA_API_KEY; for a provider's own host also its usual one)", example='"MY_API_KEY"'),
     Option("endpoint", "headers", "'NAME: VALUE'", parse_header, "an extra header; ${VARIABLE} is read from the "
            "environment; may be repeated", example='{ x-team = "search" }', shape=_MANY),
     Option("endpoint", "body", "FIELD=VALUE", parse_fields, "an extra body field, or a JSON object of them; null takes "
            "a field out; may be repeated", example="{ temperature = 0 }", shape=_MANY),
-    Option("endpoint", "ignore_eos", "", _parse_switch, "ask the model to write on to the length limit; strict APIs "
+    Option("endpoint", "ignore_eos", "", parse_switch, "ask the model to write on to the length limit; strict APIs "
            "refuse this", "false", shape=_SWITCH),
-    Option("endpoint", "length_field", "FIELD", parse_name, "the body field that limits output (default: max_tokens; "
-           "max_completion_tokens for OpenAI and Azure)", example='"max_tokens"'),
+    Option("endpoint", "length_field", "FIELD", parse_name, "the body field that limits output (default: the API's "
+           "own; max_completion_tokens for OpenAI and Azure)", example='"max_tokens"'),
     Option("endpoint", "ca", "FILE", parse_path, "trust these PEM certificates in place of the system's",
            example='"ca.pem"'),
     Option("endpoint", "timeout", "TIME", parse_span, "the limit for a whole request", "600s"),
@@ -119,32 +81,120 @@ OPTIONS = (
            "count in its latency", "0"),
     Option("endpoint", "max_reply", "SIZE", _size, "a larger reply is cut, and fails", "64MB"),
 
+    Option("template", "request_template", "JSON", values.parse_template, "the request body of any other service, or "
+           "a file that holds it, with {{prompt}} in a string", example='{ question = "{{prompt}}" }'),
+    Option("template", "reply_text", "PATH", ReplyPath.parse, "where the output is, in the reply or in each event",
+           example='"choices[0].text"'),
+    Option("template", "reply_when", "PATH=VALUE", ReplyPath.parse_condition, "only such events hold output; @event "
+           "is an event's name", example='"type=token"'),
+    Option("template", "reply_done", "PATH=VALUE", ReplyPath.parse_condition, "what marks the end, so that a cut "
+           "stream fails", example='"done=true"'),
+    Option("template", "reply_error", "PATH=VALUE", ReplyPath.parse_condition, "what marks an error (default: a "
+           "field called error)", example='"status=failed"'),
+    Option("template", "reply_input_tokens", "PATH", ReplyPath.parse, "the count of input tokens",
+           example='"usage.input"'),
+    Option("template", "reply_output_tokens", "PATH", ReplyPath.parse, "the count of output tokens",
+           example='"usage.output"'),
+
     Option("traffic", "rate", "R", _rate, "open loop: requests a second, whatever the server does", example="20"),
     Option("traffic", "arrival", "PATTERN", Arrival.parse, "with a rate: poisson, constant or gamma:CV", "poisson"),
-    Option("traffic", "max_in_flight", "N", count_within(1, 10**6), "with a rate: hold requests back above this many; "
-           "the wait counts in latency", example="100"),
+    Option("traffic", "stages", "STAGES", parse_stages, "open loop of steps and ramps, such as '10 for 30s, 10..50 "
+           "for 2m'", example='["10 for 30s", "10..50 for 2m"]'),
+    Option("traffic", "burst", "BURST", AskedBurst.parse, "multiply the rate for a while, such as '10x for 60s' or "
+           "'10x for 60s at 30s'; may be repeated", example='"10x for 60s"', shape=_MANY),
+    Option("traffic", "max_in_flight", "N", count_within(1, 10**6), "open loop: hold requests back above this "
+           "many; the wait counts in latency", example="100"),
     Option("traffic", "concurrency", "N", count_within(1, 10**6), "closed loop: this many requests at a time "
            "(default without a rate: 1)", example="8"),
-    Option("traffic", "duration", "TIME", parse_span, "measure for this long", "60s"),
-    Option("traffic", "requests", "N", count_within(1, 10**9), "or measure this many requests", example="1000"),
+    Option("traffic", "duration", "TIME", parse_span, "measure for this long (default: 60s, or all of a trace, "
+           "stages or burst)", example='"60s"'),
+    Option("traffic", "requests", "N", count_within(1, 10**9), "or this many requests, or tasks", example="1000"),
     Option("traffic", "warmup", "TIME", _warmup, "load before measuring; 0 for none", "10s"),
-    Option("traffic", "input_tokens", "N", Lengths.parse, "prompt length, or a range such as 100..300", "200"),
-    Option("traffic", "output_tokens", "N", Lengths.parse, "reply length limit, or a range", "100"),
+    Option("traffic", "input_tokens", "N", Lengths.parse, "prompt length: a count, a range such as 100..300, or "
+           "lognormal:MEAN:SD or normal:MEAN:SD (default: 200, or the prompt's own)", example="200"),
+    Option("traffic", "output_tokens", "N", Lengths.parse, "reply length limit, likewise (default: 100, or the "
+           "prompt's own)", example="100"),
+    Option("traffic", "batch_size", "N", count_within(1, 100_000), "texts in each request, for embeddings, a template "
+           "or a function", example="32"),
+    Option("traffic", "shared_prefix", "SHARE", _prefix, "open every prompt with the same text, for this share of its "
+           "length", example='"50%"'),
+    Option("traffic", "tokenizer", "FILE", parse_name, "a tokenizer.json, its folder, or hf:NAME to download it; it "
+           "makes lengths exact", example='"tokenizer.json"'),
+    Option("traffic", "prompts", "FILE", parse_path, "your own prompts: text, CSV, JSON Lines, ShareGPT or a batch "
+           "file", example='"prompts.jsonl"'),
+    Option("traffic", "prompt_column", "NAME", parse_name, "the column or key that holds them (default: prompt, "
+           "messages, or another usual name)", example='"question"'),
+    Option("traffic", "shuffle", "", parse_switch, "send them in a random order", "false", shape=_SWITCH),
+    Option("traffic", "salt_prompts", "", parse_switch, "open each with eight words of its own, so that none is "
+           "answered from a cache", "false", shape=_SWITCH),
     Option("traffic", "seed", "N", units.parse_count, "fixes arrivals and lengths", "0"),
+
+    Option("trace", "trace", "FILE", parse_path, "open loop: replay the times and lengths in a CSV or JSON Lines file",
+           example='"trace.csv"'),
+    Option("trace", "speed", "X", _speed, "replay it this many times as fast", "1"),
+    Option("trace", "trace_columns", "ROLE=NAME,...", parse_columns, "its columns for time, input, output, segment "
+           "and blocks (default: Azure's, Mooncake's, BurstGPT's or other usual names)", example='{ time = "ts" }'),
+    Option("trace", "trace_time_unit", "UNIT", one_of(*SECONDS_IN), "s, ms, us or ns, for times that are numbers "
+           "(default: by the column's name or the file's kind, else s)", example='"ms"'),
+    Option("trace", "trace_block_tokens", "N", count_within(1, 10**6), "the length of a prefix block", "512"),
+    Option("trace", "date_order", "ORDER", one_of("day-first", "month-first"), "day-first or month-first, if its dates "
+           "could be either", example='"day-first"'),
+    Option("trace", "decimal", "MARK", one_of("point", "comma"), "point or comma, if its numbers could have either",
+           example='"comma"'),
+
+    Option("tasks", "turns", "N", values.parse_turns, "make each arrival a conversation of this many turns, a range, "
+           "or all that were recorded", example="4"),
+    Option("tasks", "think_time", "TIME", Pause.parse, "the pause between turns, or a range such as 2s..10s", "0"),
+    Option("tasks", "calls", "N,N,...", values.parse_calls, "make each turn an agent's steps: 1,4,1 is one call, then "
+           "four at once, then one", example="[1, 4, 1]"),
+    Option("tasks", "tool_time", "TIME", Pause.parse, "the pause between steps, or a range", "0"),
+    Option("tasks", "tool_tokens", "N", Lengths.parse, "the tool result that each later call adds", "100"),
 
     Option("prices", "price_input", "USD", _price, "per million input tokens (default: a known provider's list price)",
            example="3"),
     Option("prices", "price_output", "USD", _price, "per million output tokens", example="15"),
     Option("prices", "price_cached", "USD", _price, "per million cached input tokens (default: the input price)",
            example="0.3"),
+    Option("prices", "price_cache_write", "USD", _price, "per million input tokens written to a cache (default: the "
+           "input price)", example="3.75"),
     Option("prices", "price_provider", "NAME", parse_name, "or use this provider's list prices, whatever the URL",
            example='"openai"'),
 
+    Option("watch", "metrics", "URL", Url.parse, "scrape the server's Prometheus metrics from here",
+           example='"http://localhost:8000/metrics"'),
+    Option("watch", "process", "NAME|ID", parse_name, "read the CPU time, memory and GPU use of this local process and "
+           "its children", example='"llama-server"'),
+    Option("watch", "gpus", "N,N,...", values.parse_gpus, "read these GPUs (default: those that the process is on)",
+           example="[0, 1]"),
+    Option("watch", "watch_every", "TIME", _scrapes, "how often both are read", "500ms"),
+    Option("watch", "cold_starts", "N", count_within(1, 1000), "after the load, send this many single requests, each "
+           "after an idle period", example="5"),
+    Option("watch", "idle", "TIME", parse_span, "that idle period; make it longer than the server keeps a model loaded",
+           example='"6m"'),
+
+    *(Option("executor", f"executor_{name}", "TEXT", parse_name, about, example=f'"{example}"')
+      for name, (about, example) in EXECUTOR.items()),
+
+    Option("run", "strict", "", parse_switch, "refuse a run whose disclosure has gaps", "false", shape=_SWITCH),
     Option("run", "max_spend", "USD", _spend, "stop before the run costs more than this", example='"5usd"'),
     Option("run", "workers", "N", count_within(1, 1024), "worker processes (default: as many as the load needs)",
            example="2"),
     Option("run", "timestamps", "SOURCE", one_of("kernel", "clock"), "kernel receive times where there are any, or "
            "always the clock", "kernel"),
+
+    Option("segments", "segments", "'NAME KEY=VALUE ...'", values.split_segment, "a part of the traffic with its own "
+           "settings and verdict, such as 'rag share=30% input-tokens=2000'; may be repeated", shape=_MANY),
 )
 # fmt: on
 BY_KEY = {option.key: option for option in OPTIONS}
+_OF_A_SEGMENT = (
+    *("targets", "model", "body", "input_tokens", "output_tokens", "batch_size", "shared_prefix", "tokenizer"),
+    *("prompts", "prompt_column", "shuffle", "salt_prompts"),
+    *(option.key for option in OPTIONS if option.section in ("tasks", "prices")),
+)
+SHARE = Option("segments", "share", "SHARE", values.parse_segment_share, "of the arrivals", example='"70%"')
+SEGMENT_OPTIONS = {"share": SHARE} | {key: BY_KEY[key] for key in _OF_A_SEGMENT}
+REPORT_KEYS = [
+    *("targets", "price_input", "price_output", "price_cached", "price_cache_write", "strict"),
+    *(option.key for option in OPTIONS if option.section == "executor"),
+]

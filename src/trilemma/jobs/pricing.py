@@ -1,28 +1,40 @@
-"""Which prices apply to a run: the user's, a named provider's, those of the URL's provider, or none."""
+"""Which prices apply to a segment: the user's, a named provider's, those of the URL's provider, or none."""
 
 import time
 
-from trilemma.jobs.endpoint import Endpoint
+from trilemma.errors import InputError
 from trilemma.jobs.settings import Settings
+from trilemma.net.url import Url
 from trilemma.prices.rates import Prices
 
 
-def own_prices(settings: Settings) -> Prices | None:
+def own_prices(settings: Settings, *, generates: bool = True) -> Prices | None:
     if settings["price_input"] is None:
         return None
-    return Prices.flat(settings["price_input"], settings["price_output"], settings["price_cached"])
+    if generates and settings["price_output"] is None:
+        raise InputError(f"{settings.place('price_input')} needs --price-output too")
+    return Prices.flat(
+        settings["price_input"],
+        settings["price_output"] or 0.0,
+        settings["price_cached"],
+        settings["price_cache_write"],
+    )
 
 
-def prices_for(settings: Settings, endpoint: Endpoint, model: str | None) -> Prices | None:
-    hosted = endpoint.url.secure and not endpoint.url.is_loopback
-    if (own := own_prices(settings)) or model is None or not (hosted or settings["price_provider"]):
+def prices_for(settings: Settings, url: Url | None, model: str | None, *, generates: bool = True) -> Prices | None:
+    hosted = url is not None and url.secure and not url.is_loopback
+    if (
+        (own := own_prices(settings, generates=generates))
+        or model is None
+        or not (hosted or settings["price_provider"])
+    ):
         return own
     from trilemma.prices.catalog import list_prices
 
-    tier = endpoint.fields.get("service_tier")
+    tier = next((fields["service_tier"] for fields in reversed(settings["body"]) if "service_tier" in fields), None)
     return list_prices(
         model,
-        url=endpoint.url.origin + endpoint.url.path,
+        url=url.origin + url.path if url else "",
         provider=settings["price_provider"],
         at_unix=time.time(),
         service_tier=tier if isinstance(tier, str) else None,

@@ -1,66 +1,114 @@
 """Flags over trilemma.toml over defaults, parsed and checked together."""
 
+import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from trilemma.errors import InputError
-from trilemma.jobs.config import Entries, read_config
+from trilemma.jobs.config import read_config
 from trilemma.jobs.extras import secrets_in
-from trilemma.jobs.options import BY_KEY, Shape
-from trilemma.records.manifest import Window
-from trilemma.workload.traffic import Traffic
+from trilemma.jobs.keywords import Entries, segment_option
+from trilemma.jobs.options import BY_KEY, OPTIONS, SHARE
+from trilemma.jobs.values import Shape
+from trilemma.records.disclosure import EXECUTOR, stated
+from trilemma.records.manifest import Fact
 
 Notify = Callable[[str], None]
 
+MOST_SEGMENTS = 64
+_OF_A_TRACE = tuple(option.key for option in OPTIONS if option.section == "trace")
+_OF_A_TEMPLATE = tuple(option.key for option in OPTIONS if option.section == "template")
+_OWN_PRICES = ("price_input", "price_output", "price_cached", "price_cache_write")
 # A flag from one side sets aside what the file says on the other.
 _RIVALS = (
-    (("rate", "arrival", "max_in_flight"), ("concurrency",)),
-    (("duration",), ("requests",)),
-    (("price_input", "price_output", "price_cached"), ("price_provider",)),
+    (("rate", "arrival", "max_in_flight", "stages", "burst", *_OF_A_TRACE), ("concurrency",)),
+    (("rate", "arrival", "stages", "burst"), _OF_A_TRACE),
+    (("rate", "duration", "requests"), ("stages",)),
+    (("duration", "burst"), ("requests",)),
+    (_OWN_PRICES, ("price_provider",)),
 )
+_NEEDS = {
+    **dict.fromkeys(("arrival", "burst"), ("rate", "stages")),
+    **dict.fromkeys(_OF_A_TRACE[1:], ("trace",)),
+    **dict.fromkeys(_OF_A_TEMPLATE[1:], ("request_template",)),
+    **dict.fromkeys(_OWN_PRICES[1:], ("price_input",)),
+    "request_template": ("reply_text",),
+    "max_in_flight": ("rate", "stages", "trace"),
+    "cold_starts": ("idle",),
+    "idle": ("cold_starts",),
+}
+_NEEDS_IN_SOME_SEGMENT = {
+    **dict.fromkeys(("prompt_column", "shuffle", "salt_prompts"), "prompts"),
+    "think_time": "turns",
+    "tool_time": "calls",
+    "tool_tokens": "calls",
+}
 _SECRET_BEARING = ("api_key_env", "headers")
 _ADDED_UP = ("headers", "body")
+_OPTIONS = BY_KEY | {"share": SHARE}
+
+
+def from_flags(flags: Mapping[str, list[str]]) -> Entries:
+    return {key: (BY_KEY[key].flag, list(texts)) for key, texts in flags.items()}
 
 
 class Settings:
-    def __init__(self, flags: Mapping[str, list[str]], config: Path | None = None, notify: Notify = print) -> None:
-        given: Entries = {key: (BY_KEY[key].flag, texts) for key, texts in flags.items()}
+    """A run's. Each of its `segments` is one of these too, with the segment's own values over the run's."""
+
+    def __init__(self, given: Entries, config: Path | None = None, notify: Notify = print) -> None:
         filed = read_config(config) if config else {}
         flag_values, file_values = _parsed(given), _parsed(filed)
-        for sides in _RIVALS:
-            for ours, theirs in (sides, sides[::-1]):
-                if any(key in given for key in ours):
-                    file_values = {key: value for key, value in file_values.items() if key not in theirs}
         elsewhere = "url" in given and "url" in filed and flag_values["url"].origin != file_values["url"].origin
         if elsewhere and _drop_secrets(file_values):
             notify(f"The key and headers in {config} are for another server, and are not sent to this one.")
-        self._values = file_values | flag_values
-        self._places = {key: (filed | given)[key][0] for key in self._values}
-        for key in _ADDED_UP:
-            self._values[key] = file_values.get(key, []) + flag_values.get(key, [])
-        self._check()
+        self.name: str | None = None
+        self._values, self._places, self._own = (
+            file_values,
+            {key: filed[key][0] for key in file_values},
+            set(file_values),
+        )
+        self._override(flag_values, given)
+        self.segments = [self.for_segment(name, entries) for name, entries in self["segments"]]
+        self._check_segments()
+        if "targets" not in given or "segments" in given:  # --target replaces all of the file's, its segments' too
+            self._take_segments_targets()
 
     def __getitem__(self, key: str) -> Any:
-        option = BY_KEY[key]
+        option = _OPTIONS[key]
         if key in self._values:
             return self._values[key]
         return [] if option.shape is Shape.MANY else option.default and option.parse(option.default)
 
     def place(self, key: str) -> str:
-        return self._places.get(key, BY_KEY[key].flag)
+        return self._places.get(key, _OPTIONS[key].flag)
 
-    def traffic(self) -> Traffic:
-        return Traffic(
-            rate=self["rate"],
-            arrival=self["arrival"],
-            concurrency=None if self["rate"] else self["concurrency"] or 1,
-            max_in_flight=self["max_in_flight"],
-            window=Window(self["warmup"], None if self["requests"] else self["duration"], self["requests"]),
-            input_tokens=self["input_tokens"],
-            output_tokens=self["output_tokens"],
-            seed=self["seed"],
+    def has_own(self, key: str) -> bool:
+        return key in self._own
+
+    def executor(self) -> dict[str, Fact]:
+        return stated({name: self[f"executor_{name}"] for name in EXECUTOR})
+
+    def for_segment(self, name: str, entries: Entries) -> "Settings":
+        segment = copy.copy(self)
+        segment.name, segment.segments = name, []
+        if "price_input" in entries:  # a model's prices go together
+            segment._values = {key: value for key, value in self._values.items() if key not in _OWN_PRICES}
+        segment._override(_parsed(entries), entries)
+        return segment
+
+    def _override(self, values: dict[str, Any], entries: Entries) -> None:
+        aside = {"input_tokens"} if "prompts" in values else set()
+        for sides in _RIVALS:
+            for ours, theirs in (sides, sides[::-1]):
+                aside.update(theirs if any(key in values for key in ours) else ())
+        kept = {key: value for key, value in self._values.items() if key not in aside}
+        self._values = (
+            kept | values | {key: kept[key] + values[key] for key in _ADDED_UP if key in kept and key in values}
         )
+        self._places = {key: entries[key][0] if key in values else self._places[key] for key in self._values}
+        self._own = set(values)
+        self._check()
 
     def _check(self) -> None:
         places = self._places
@@ -68,12 +116,28 @@ class Settings:
             one, other = (next((places[key] for key in side if key in places), None) for side in sides)
             if one and other:
                 raise InputError(f"{one} and {other} exclude each other; remove one")
-        for key, needed in (
-            *(("arrival", "rate"), ("max_in_flight", "rate"), ("price_cached", "price_input")),
-            *(("price_input", "price_output"), ("price_output", "price_input")),
-        ):
-            if key in places and needed not in places:
-                raise InputError(f"{places[key]} needs {BY_KEY[needed].flag} too")
+        for key, needed in _NEEDS.items():
+            if key in places and not any(other in places for other in needed):
+                raise InputError(f"{places[key]} needs {' or '.join(BY_KEY[other].flag for other in needed)} too")
+
+    def _check_segments(self) -> None:
+        names = [segment.name for segment in self.segments]
+        if len(names) > MOST_SEGMENTS or len(set(names)) < len(names):
+            raise InputError(f"{self.place('segments')}: expected up to {MOST_SEGMENTS}, each with a name of its own")
+        for key, needed in _NEEDS_IN_SOME_SEGMENT.items():
+            for settings in (self, *self.segments):
+                given = settings.has_own(key) if settings.name else key in self._places
+                if given and settings[key] and not any(user[needed] for user in settings.segments or [settings]):
+                    raise InputError(f"{settings.place(key)} needs {BY_KEY[needed].flag} too")
+
+    def _take_segments_targets(self) -> None:
+        own = [
+            target._replace(segment=segment.name)
+            for segment in self.segments
+            if segment.has_own("targets")
+            for target in segment["targets"]
+        ]
+        self._values["targets"] = self["targets"] + own
 
 
 def _drop_secrets(values: dict[str, Any]) -> bool:
@@ -86,11 +150,21 @@ def _drop_secrets(values: dict[str, Any]) -> bool:
 def _parsed(entries: Entries) -> dict[str, Any]:
     values = {}
     for key, (place, texts) in entries.items():
-        option = BY_KEY[key]
+        option = _OPTIONS[key]
         try:
-            parsed = [option.parse(text) for text in texts]
+            parsed = [option.parse(text) if isinstance(text, str) else text for text in texts]
         except InputError as error:
             names_itself = place in ("URL", "--target")
             raise InputError(str(error) if names_itself else f"{place}: {error}") from None
+        if key == "segments":
+            parsed = [(name, given if isinstance(given, dict) else _typed(name, given)) for name, given in parsed]
         values[key] = parsed if option.shape is Shape.MANY else parsed[-1]
     return values
+
+
+def _typed(segment: str, pairs: list[tuple[str, str]]) -> Entries:
+    entries: Entries = {}
+    for key, text in pairs:
+        option = segment_option(key, f"--segment {segment}")
+        entries.setdefault(option.key, (f"--segment {segment}: {key}", []))[1].append(text)
+    return entries

@@ -26,7 +26,7 @@ def fewest_requests(target: Target, output_tokens: float) -> int:
 def as_observed(target: Target) -> bool:
     """A maximum, a total, or a count of no errors at all: facts about this run, with no interval."""
     no_errors = target.name == "errors" and not target.limit
-    return no_errors or target.statistic is Statistic.MAX or target.name == "cost.total"
+    return no_errors or target.statistic is Statistic.MAX or target.name in ("cost.total", "burst.degraded")
 
 
 def unmeasured(target: Target, *, streamed: bool, priced: bool) -> str | None:
@@ -35,4 +35,8 @@ def unmeasured(target: Target, *, streamed: bool, priced: bool) -> str | None:
         return None if priced else "the price is unknown; give --price-input and --price-output"
     if target.metric in LATENCIES:
         return None if streamed or target.metric == "e2e" else "only streamed replies have it"
-    return None if target.metric in ("errors", "throughput") else f"this run does not measure {target.name}"
+    return (
+        None
+        if target.metric in ("errors", "throughput", "cache", "burst")
+        else f"this run does not measure {target.name}"
+    )

@@ -1,13 +1,15 @@
 """A run's records, sorted out: which requests count, and each one's latencies and cost."""
 
 from functools import cached_property
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.judge.statistics import Series
-from trilemma.prices.rates import Prices
+from trilemma.judge.targets import Target
+from trilemma.prices.rates import PRICED_TOKENS, Prices
 from trilemma.records.manifest import Ending, Manifest
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
@@ -17,30 +19,83 @@ _MOST_GAPS, _FEWEST_KEPT = 5_000_000, 5000
 
 
 class Sample:
-    def __init__(self, table: Table, manifest: Manifest) -> None:
-        self.table, self.manifest = table, manifest
+    """One that is part of a `whole` shares its window. `stored` counts the records, where the table holds fewer."""
+
+    def __init__(
+        self,
+        table: Table,
+        manifest: Manifest,
+        whole: "Sample | None" = None,
+        *,
+        segment: str | None = None,
+        phase: Phase = Phase.MEASURE,
+        stored: int = 0,
+    ) -> None:
+        self.table, self.manifest, self._whole, self._stored = table, manifest, whole, stored or len(table)
+        self.segment: str | None = segment or (whole.segment if whole else None)
         self.succeeded = table.ended_with(None)
         self.cancelled = table.ended_with(Failure.CANCELLED)
-        self.in_window = table.in_phase(Phase.MEASURE)
-        self.sent = self.in_window & ~self.cancelled
-        self.ok = self.in_window & self.succeeded
-        self.failed = self.sent & ~self.succeeded
         self.estimated: Mask = np.equal(table["tokens_estimated"], 1)
-        self.end_s = table["start_s"] + table["e2e_ms"] / 1000
+        self.end_s = table["end_s"] if "end_s" in table.columns else table["start_s"] + table["e2e_ms"] / 1000
+        self._tasks: Sample | None = None
+        self._count(table.in_phase(phase))
+
+    def _count(self, rows: Mask) -> None:
+        self.in_window = rows
+        self.sent = rows & ~self.cancelled
+        self.ok = rows & self.succeeded
+        self.failed = self.sent & ~self.succeeded
+
+    def within(self, rows: Mask) -> "Sample":
+        """Only these of the measured requests count."""
+        part = Sample(self.table, self.manifest, self)
+        part._count(self.in_window & rows)
+        part.cost = self.cost
+        return part
+
+    def note_tasks(self, tasks: "Sample") -> None:
+        self._tasks = tasks
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        own = (entry.settings for entry in self.manifest.segments if entry.name == self.segment)
+        return self.manifest.settings | next(own, {})
+
+    @cached_property
+    def prices(self) -> dict[str | None, Prices] | None:
+        """By segment. None unless each has some."""
+        entries = [entry for entry in self.manifest.segments if self.segment in (None, entry.name)]
+        stored: dict[str | None, Any] = {entry.name: entry.prices for entry in entries}
+        stored = stored or {None: self.manifest.prices}
         try:
-            self.prices = msgspec.convert(manifest.prices, Prices | None)
+            return {n: msgspec.convert(p, Prices) for n, p in stored.items()} if all(stored.values()) else None
         except msgspec.ValidationError as error:
             raise InputError(f"the prices in run.json are damaged: {error}") from None
 
     @property
     def missing(self) -> int:
-        return max(0, (self.manifest.records or 0) - len(self.table))
+        return self._whole.missing if self._whole else max(0, (self.manifest.records or 0) - self._stored)
 
     @property
     def is_whole(self) -> bool:
         """A run that was cut short lacks its slowest requests, which were still running."""
         planned = self.manifest.ending in (Ending.COMPLETE, Ending.MAX_SPEND)
-        return planned and not self.missing and not (self.in_window & self.cancelled).any()
+        cut = any((sample.in_window & sample.cancelled).any() for sample in (self, self._tasks) if sample)
+        return planned and not self.missing and not cut and (self._whole is None or self._whole.is_whole)
+
+    @cached_property
+    def arrived_s(self) -> Floats:
+        """When each request started, or the task that it is part of."""
+        if self._tasks is None:
+            return self.table["start_s"]
+        _, firsts, owners = np.unique(self.table["index"], return_index=True, return_inverse=True)
+        return self.table["start_s"][firsts][owners]
+
+    def breaks(self, target: Target) -> Mask:
+        """Requests that failed, or were not within a latency target's limit."""
+        values = self.per_request(target.metric)
+        slow = values > target.limit if "=" in target.sign else values >= target.limit
+        return slow | ~self.succeeded | (self.unanswered & (target.metric == "first_answer"))
 
     @cached_property
     def last_start_s(self) -> float:
@@ -54,10 +109,12 @@ class Sample:
     @cached_property
     def steady_s(self) -> tuple[float, float]:
         """The part of the window in which the load was neither building up from nothing nor draining."""
-        start, end = self.window_s
-        first = self.table["e2e_ms"][self.succeeded][:_FIRST_FEW] / 1000
+        if self._whole is not None:
+            return self._whole.steady_s
+        (start, end), unit = self.window_s, self._tasks or self
+        first = (unit.end_s - unit.table["start_s"])[unit.succeeded][:_FIRST_FEW]
         whole = self.manifest.window.duration_s is not None and self.manifest.ending is Ending.COMPLETE
-        return max(start, float(first.max(initial=0.0))), end if whole else min(end, self.last_start_s)
+        return max(start, float(first.max(initial=0.0))), end if whole else min(end, unit.last_start_s)
 
     def longest_seen(self, metric: str) -> float:
         """Among measured requests that did not succeed, counting a wait that was still going on at a timeout."""
@@ -73,6 +130,8 @@ class Sample:
 
     @cached_property
     def window_s(self) -> tuple[float, float]:
+        if self._whole is not None:
+            return self._whole.window_s
         window, manifest = self.manifest.window, self.manifest
         end = float(self.end_s[self.in_window].max(initial=0.0))
         if window.duration_s is not None:
@@ -83,11 +142,17 @@ class Sample:
 
     @cached_property
     def cost(self) -> Floats | None:
-        if self.prices is None:
+        uncounted = np.isnan(self.table["input_tokens"]) & np.isnan(self.table["output_tokens"])
+        if self.prices is None or (uncounted & self.succeeded).any():  # a function that gave no counts
             return None
-        kinds = ("input", "output", "cached", "cache_write", "reasoning")
-        at_unix = self.manifest.started_unix + self.table["start_s"]
-        cost: Floats = self.prices.cost(at_unix, *(self.table[f"{kind}_tokens"] for kind in kinds))
+        table = self.table
+        if "cost" in table.columns:
+            return table["cost"]
+        cost = np.zeros(len(table))
+        for name, prices in self.prices.items():
+            rows = slice(None) if len(self.prices) == 1 else table.in_segment(name)
+            counts = (table[f"{kind}_tokens"][rows] for kind in PRICED_TOKENS)
+            cost[rows] = prices.cost(self.manifest.started_unix + table["start_s"][rows], *counts)
         return cost
 
     def per_request(self, metric: str) -> Floats:

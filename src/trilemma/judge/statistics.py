@@ -42,9 +42,9 @@ def trimmed_mean(ordered: Series, share: float) -> float:
     return float(ordered[: rank(len(ordered), share)].mean(dtype=np.float64))
 
 
-def spread_of(ordered: Series, scale: float = 1.0) -> Spread:
+def spread_of(ordered: Series, scale: float = 1.0, digits: int = 6) -> Spread:
     if not len(ordered):
         return Spread()
     figures = {name: percentile(ordered, share) for name, share in (*PERCENTILES.items(), ("max", 1.0))}
     figures |= {name: trimmed_mean(ordered, share) for name, share in (*TRIMMED.items(), ("mean", 1.0))}
-    return Spread(len(ordered), **{name: round(value * scale, 6) for name, value in figures.items()})
+    return Spread(len(ordered), **{name: round(value * scale, digits) for name, value in figures.items()})

@@ -6,18 +6,27 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from trilemma.judge import health
+from trilemma.judge import groups, health, readings
+from trilemma.judge.breakdown import Breakdown, breakdown_of
+from trilemma.judge.bursts import BurstOutcome
+from trilemma.judge.conditions import disclosure_of
+from trilemma.judge.doubts import doubts_about, of_the_client
+from trilemma.judge.groups import known_spread
+from trilemma.judge.parts import Part
+from trilemma.judge.ruling import rule
 from trilemma.judge.sample import Sample, scale_of
 from trilemma.judge.statistics import Spread, spread_of
-from trilemma.judge.targets import LATENCIES, Target
+from trilemma.judge.targets import LATENCIES, Target, check_segments
 from trilemma.judge.throughput import Deliveries
-from trilemma.judge.verdicts import Judgement, Verdict, judge, overall
-from trilemma.judge.warnings import Notice, warnings_for
-from trilemma.records.manifest import Ending, Manifest
+from trilemma.judge.verdicts import Judgement, Verdict, overall
+from trilemma.judge.warnings import warnings_for
+from trilemma.records.manifest import Ending, Fact, Manifest, Notice
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Table
+from trilemma.records.timeline import Timeline
 
 _BROKEN = (Ending.HOPELESS, Ending.WORKER_DIED, Ending.WRITE_FAILED)
+_TRENDS = ("queue_growing", "drift")
 
 
 class Requests(msgspec.Struct):
@@ -51,6 +60,8 @@ class Throughput(msgspec.Struct):
     goodput: Rate
     output_tokens: Rate
     input_tokens: Rate
+    inputs: Rate  # the texts in batches
+    tasks: Rate
 
 
 class Cost(msgspec.Struct):
@@ -68,6 +79,7 @@ class GeneratorHealth(msgspec.Struct):
     late_reads: int
     send_lag_ms: Spread
     held_ms: Spread
+    machine_busy: float | None = None
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -83,33 +95,75 @@ class Summary(msgspec.Struct, kw_only=True):
     throughput: Throughput
     tokens: Tokens
     cost_usd: Cost
+    breakdown: Breakdown
+    tasks: groups.Tasks | None
+    turns: groups.Turns | None
+    stages: list[groups.StageSummary]
+    bursts: list[BurstOutcome]
+    cold_starts: groups.ColdStarts | None
+    server: readings.ServerView | None = None
+    resources: readings.Resources | None = None
     generator: GeneratorHealth
     warnings: list[Notice]
     segments: dict[str, "Summary"] = {}
+    disclosure: dict[str, Fact]
     settings: dict[str, Any]
 
 
-def summarise(table: Table, manifest: Manifest, targets: Sequence[Target]) -> Summary:
-    sample = Sample(table, manifest)
-    saturation = health.saturation(sample)
-    judgements = judge(sample, targets, saturated=bool(saturation))
+def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None) -> Summary:
+    check_segments(targets, [entry.name for entry in manifest.segments])
+    run, timeline = Part(table, manifest, targets), timeline or Timeline()
+    saturation, server = health.saturation(run.calls), readings.server_view(run.calls, timeline)
+    summary = _summary_of(run, saturation)
+    summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
+    summary.generator.machine_busy = readings.client_busy_share(run.calls, timeline)
+    summary.warnings += [*of_the_client(run.calls, summary.generator.machine_busy), *manifest.notices]
+    summary.warnings += _doubts(run, server.cache_hit_share if server else None)
+    return summary
+
+
+def _summary_of(part: Part, saturation: list[str]) -> Summary:
+    sample, manifest, saturated = part.calls, part.calls.manifest, bool(saturation)
+    segments = {str(segment.name): _summary_of(segment, saturation) for segment in part.segments}
+    judgements = rule(part, saturated=saturated) + [own for segment in segments.values() for own in segment.targets]
     verdict = overall(judgements)
     return Summary(
         verdict=verdict,
-        exit_code=_exit_code(sample, verdict, saturated=bool(saturation)),
+        exit_code=_exit_code(sample, verdict, saturated=saturated),
         source=manifest.source,
         ending=manifest.ending,
         targets=judgements,
         requests=_requests(sample),
         latency_ms={metric: spread_of(sample.ordered(metric), scale_of(metric)) for metric in LATENCIES},
-        connection_ms={step: _spread(table[f"{step}_ms"]) for step in ("connect", "tls")},
-        throughput=_throughput(sample, targets),
+        connection_ms={step: known_spread(sample.table[f"{step}_ms"]) for step in ("connect", "tls")},
+        throughput=_throughput(part),
         tokens=_tokens(sample),
-        cost_usd=_cost(sample),
-        generator=_generator(sample, saturated=bool(saturation)),
-        warnings=warnings_for(sample, saturation),
-        settings=manifest.settings,
+        cost_usd=_cost(part),
+        breakdown=breakdown_of(sample),
+        tasks=groups.tasks_summary(part),
+        turns=groups.turns_summary(part),
+        stages=groups.stage_summaries(part, saturated=saturated),
+        bursts=part.bursts,
+        cold_starts=groups.cold_starts(part),
+        generator=_generator(sample, saturated=saturated),
+        warnings=warnings_for(sample, saturation) + (doubts_about(part) if part.name else []),
+        segments=segments,
+        disclosure=disclosure_of(sample),
+        settings=sample.settings,
     )
+
+
+def _doubts(run: Part, server_hit_share: float | None) -> list[Notice]:
+    """Lengths and caching are each segment's own affair. A trend in the blend is said once."""
+    if not run.segments:
+        return doubts_about(run, server_hit_share)
+    trends = [notice for notice in doubts_about(run) if notice.code in _TRENDS]
+    return trends + [
+        Notice(notice.code, f"Segment {segment.name}: {notice.message}")
+        for segment in run.segments
+        for notice in doubts_about(segment)
+        if not (trends and notice.code in _TRENDS)
+    ]
 
 
 def _exit_code(sample: Sample, verdict: Verdict | None, *, saturated: bool) -> int:
@@ -121,10 +175,6 @@ def _exit_code(sample: Sample, verdict: Verdict | None, *, saturated: bool) -> i
     if verdict is Verdict.FAIL:
         return 1
     return 3 if verdict is Verdict.UNDECIDED or sample.manifest.ending in _BROKEN else 0
-
-
-def _spread(values: Floats) -> Spread:
-    return spread_of(np.sort(values[~np.isnan(values)]))
 
 
 def _requests(sample: Sample) -> Requests:
@@ -154,32 +204,39 @@ def _tokens(sample: Sample) -> Tokens:
         reasoning=total("reasoning"),
         estimated_requests=int((sample.estimated & sample.in_window).sum()),
         per_request={
-            kind: _spread(sample.table[f"{kind}_tokens"][sample.ok]).mean
+            kind: known_spread(sample.table[f"{kind}_tokens"][sample.ok]).mean
             for kind in ("input", "asked_input", "output", "asked_output")
         },
     )
 
 
-def _throughput(sample: Sample, targets: Sequence[Target]) -> Throughput:
+def _throughput(part: Part) -> Throughput:
     def rate(slices: Floats | None) -> Rate:
         return Rate() if slices is None else Rate(*(round(float(slices.mean()) * unit, 6) for unit in (1, 60)))
 
-    start, end = sample.window_s
+    sample, (start, end) = part.calls, part.calls.window_s
     if (given := Deliveries.of(sample)) is None:
-        return Throughput(round(end - start, 6), Rate(), Rate(), Rate(), Rate())
-    kinds = (given.requests(), given.good_requests(targets), given.output_tokens(), given.input_tokens())
+        return Throughput(round(end - start, 6), *(Rate() for _ in range(6)))
+    goods = [own.good_requests(leaf.targets) for leaf in part.leaves if (own := Deliveries.of(leaf.calls))]
+    known = [good for good in goods if good is not None]
+    uncounted = sample.ok.any() and np.isnan(sample.table["output_tokens"][sample.ok]).all()
+    tokens = (None, None) if uncounted else (given.output_tokens(), given.input_tokens())
+    tasks = part.tasks and Deliveries.of(part.tasks)
+    good = np.sum(known, axis=0) if known and len(known) == len(goods) else None
+    kinds = (given.requests(), good, *tokens, given.inputs(), tasks.requests() if tasks else None)
     return Throughput(round(end - start, 6), *map(rate, kinds))
 
 
-def _cost(sample: Sample) -> Cost:
-    cost = sample.cost
+def _cost(part: Part) -> Cost:
+    sample, cost = part.calls, part.calls.cost
     if cost is None or sample.prices is None:
         return Cost()
+    probes = 0.0 if part.cold is None or part.cold.cost is None else part.cold.cost.sum()
     return Cost(
         total=round(float(cost[sample.in_window].sum()), 12),
         per_request=round(float(cost[sample.ok].mean()), 15) if sample.ok.any() else None,
-        spent=round(float(cost.sum()), 12),
-        prices=sample.prices.entry,
+        spent=round(float(cost.sum() + probes), 12),
+        prices="; ".join(dict.fromkeys(prices.entry for prices in sample.prices.values())),
     )
 
 
@@ -191,6 +248,6 @@ def _generator(sample: Sample, *, saturated: bool) -> GeneratorHealth:
         workers=generator.workers,
         peak_cpu=generator.peak_cpu,
         late_reads=int(table["blurred_events"][sample.in_window].sum()),
-        send_lag_ms=_spread(table["send_lag_ms"][sample.in_window]),
-        held_ms=_spread(table["held_ms"][sample.in_window]),
+        send_lag_ms=known_spread(table["send_lag_ms"][sample.in_window]),
+        held_ms=known_spread(table["held_ms"][sample.in_window]),
     )

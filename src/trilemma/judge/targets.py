@@ -1,7 +1,10 @@
-"""The target grammar: `metric.statistic < value`. A target is checked for sense before any traffic is sent."""
+"""The target grammar: `segment:scope.metric.statistic < value`, where segment and scope may be left out.
+
+A target is checked for sense before any traffic is sent.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +13,8 @@ from trilemma import units
 from trilemma.errors import InputError, suggestion
 
 LATENCIES = ("ttft", "first_answer", "tpot", "itl", "e2e")
+SCOPES = ("task", "turn", "cold")
+_SCOPED = ("ttft", "first_answer", "e2e", "cost", "errors")
 
 
 class Statistic(Enum):
@@ -56,6 +61,17 @@ class Target(NamedTuple):
     sign: str
     limit: float
     unit: Unit
+    scope: str | None = None
+    segment: str | None = None
+
+    @property
+    def full_text(self) -> str:
+        return self.text if self.segment is None else f"{self.segment}:{self.text}"
+
+    @property
+    def is_about_service(self) -> bool:
+        """It limits how slow or how often failed the load's requests may be."""
+        return (self.metric in LATENCIES or self.name == "errors") and self.scope != "cold"
 
     @property
     def metric(self) -> str:
@@ -75,9 +91,42 @@ class Target(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Target":
         try:
-            return _parse(text.replace("≤", "<=").replace("≥", ">="))
+            segment, _, limit = text.replace("≤", "<=").replace("≥", ">=").rpartition(":")
+            scope, _, rest = limit.strip().lower().partition(".")
+            target = _scoped(scope, limit.strip()[-len(rest) :]) if scope in SCOPES and rest else _parse(limit)
+            return target._replace(segment=segment.strip() or None)
         except InputError as error:
             raise InputError(f"target {text[:80]!r}: {error}") from None
+
+
+def targets_of(targets: Sequence[Target], segment: str | None) -> list[Target]:
+    """A run's limits on service hold in every segment too, except where a segment has its own for the same figure.
+
+    The blend is then not judged on that figure, since its requests have different limits.
+    """
+    own = [target for target in targets if target.segment is not None and segment in (None, target.segment)]
+    replaced = {(target.scope, target.name) for target in own}
+    shared = [target for target in targets if target.segment is None]
+    passed_on = [target for target in shared if target.is_about_service or target.name == "burst.degraded"]
+    if segment is None:
+        return [t for t in shared if t not in passed_on or (t.scope, t.name) not in replaced]
+    return [*(target for target in passed_on if (target.scope, target.name) not in replaced), *own]
+
+
+def check_segments(targets: Iterable[Target], names: Sequence[str]) -> None:
+    for target in targets:
+        if target.segment is not None and target.segment not in names:
+            fix = suggestion(target.segment, names) if names else "this run has none"
+            raise InputError(f"target {target.full_text[:80]!r}: there is no such segment; {fix}")
+
+
+def _scoped(scope: str, text: str) -> Target:
+    if re.match(r"(p\d|tm\d|mean|max)", text):
+        raise InputError(f"say which metric is meant, as in {scope}.e2e.{text}")
+    target = _parse(text)
+    if target.metric not in _SCOPED or (target.statistic is Statistic.OTHER and target.name != "errors"):
+        raise InputError(f"after {scope}. come errors, or a statistic of {', '.join(_SCOPED[:-1])}")
+    return target._replace(text=f"{scope}.{target.text}", scope=scope)
 
 
 def _parse(text: str) -> Target:

@@ -33,16 +33,21 @@ class Deliveries:
     def requests(self, rows: Mask | None = None) -> Floats:
         return self._rates(self._sample.end_s, self._sample.succeeded if rows is None else rows)
 
+    def inputs(self) -> Floats | None:
+        sizes = self._table["batch_size"]
+        return (
+            None
+            if np.isnan(sizes).all()
+            else self._rates(self._sample.end_s, self._sample.succeeded, np.fmax(sizes, 1))
+        )
+
     def good_requests(self, targets: Sequence[Target]) -> Floats | None:
-        good = self._sample.succeeded.copy()
+        sample, good = self._sample, self._sample.succeeded.copy()
         for target in targets:
-            if target.metric in LATENCIES:
-                values = self._sample.per_request(target.metric)
-                if target.metric == "first_answer":
-                    values = np.where(self._sample.unanswered, np.inf, values)
-                if self._sample.succeeded.any() and np.isnan(values[self._sample.succeeded]).all():
+            if target.metric in LATENCIES and target.scope is None:
+                if sample.succeeded.any() and np.isnan(sample.per_request(target.metric)[sample.succeeded]).all():
                     return None
-                good &= ~(values > target.limit if "=" in target.sign else values >= target.limit)
+                good &= ~sample.breaks(target)
         return self.requests(good)
 
     def input_tokens(self) -> Floats:
@@ -60,7 +65,7 @@ class Deliveries:
 
     def usd(self, cost: Floats) -> Floats:
         """Money is spent when a request is sent, so this covers the time in which requests were being sent."""
-        starts, rows = self._table["start_s"], self._sample.in_window
+        starts, rows = self._sample.arrived_s, self._sample.in_window
         if self._sample.manifest.window.duration_s is not None:
             return self._rates(starts, rows, cost)
         first, last = starts[rows].min(), starts[rows].max()

@@ -1,7 +1,7 @@
 """Judges a run against targets: pass or fail when the 95% interval lies on one side of the limit, else undecided."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import StrEnum
 
 import msgspec
@@ -31,6 +31,7 @@ class Judgement(msgspec.Struct, kw_only=True):
     """In JSON an infinite figure is null: `high` where there is no upper bound, `measured` if `infinitely_slow`."""
 
     target: str
+    segment: str | None = None
     verdict: Verdict = Verdict.UNDECIDED
     unit: str
     limit: float
@@ -41,18 +42,20 @@ class Judgement(msgspec.Struct, kw_only=True):
     more_requests: int | None = None
     note: str | None = None
 
+    def withhold(self, reason: str) -> None:
+        self.verdict, self.note, self.more_requests = Verdict.UNDECIDED, reason, None
+
 
 def overall(judgements: Iterable[Judgement]) -> Verdict | None:
     return min((judgement.verdict for judgement in judgements), key=list(Verdict).index, default=None)
 
 
-def judge(sample: Sample, targets: Sequence[Target], *, saturated: bool) -> list[Judgement]:
-    errors_judged = any(target.name == "errors" for target in targets)
-    return [_judge(sample, target, saturated=saturated, errors_judged=errors_judged) for target in targets]
+def unjudged(target: Target, note: str | None) -> Judgement:
+    return Judgement(target=target.text, unit=target.unit.name, limit=target.limit, note=note)
 
 
-def _judge(sample: Sample, target: Target, *, saturated: bool, errors_judged: bool) -> Judgement:
-    result = Judgement(target=target.text, unit=target.unit.name, limit=target.limit)
+def judge(sample: Sample, target: Target, *, errors_judged: bool) -> Judgement:
+    result = unjudged(target, None)
     interval = _measure(sample, target)
     if interval is None:
         result.note = _why_unknown(sample, target)
@@ -65,7 +68,7 @@ def _judge(sample: Sample, target: Target, *, saturated: bool, errors_judged: bo
             result.more_requests = _more_requests(sample, target, interval)
         result.note = _remark(sample, target, result)
         if doubt := _doubt(sample, target, result.verdict):
-            result.verdict, result.note, result.more_requests = Verdict.UNDECIDED, doubt, None
+            result.withhold(doubt)
 
     failed = sample.failed.sum() / max(1, sample.sent.sum())
     if target.statistic is Statistic.MEAN and not errors_judged and failed > TOLERATED_FAILURES:
@@ -73,8 +76,6 @@ def _judge(sample: Sample, target: Target, *, saturated: bool, errors_judged: bo
         result.note = (
             f"a mean covers only successes, and {format_share(failed)} failed; an errors target can allow that"
         )
-    if saturated:
-        result.verdict, result.note, result.more_requests = Verdict.UNDECIDED, "the generator could not keep up", None
     return result
 
 
@@ -91,10 +92,18 @@ def _measure(sample: Sample, target: Target) -> Interval | None:
         return intervals.share_interval(failed).joined(1.0, intervals.share_interval(doubtful).high)
     if target.name == "cost.total":
         return None if sample.cost is None else _exact(float(sample.cost[sample.in_window].sum()))
+    if target.name == "cache.hits":
+        return _of_cache(sample)
     if (deliveries := Deliveries.of(sample)) is None:
         return None
     if target.name == "cost.month" and sample.cost is not None:
         interval = intervals.rate_interval(deliveries.usd(sample.cost) * MONTH_S)
+    elif (
+        target.name == "throughput.tokens"
+        and np.isnan(sample.table["output_tokens"][sample.ok]).all()
+        and sample.ok.any()
+    ):
+        return None
     elif target.metric == "throughput":
         interval = _of_throughput(sample, deliveries, target)
     else:
@@ -102,9 +111,24 @@ def _measure(sample: Sample, target: Target) -> Interval | None:
     return interval if sample.sent.sum() >= FEWEST else interval.joined(0.0, math.inf)
 
 
+def _of_cache(sample: Sample) -> Interval | None:
+    """The share of input tokens. A server that reports cached tokens may leave out a zero."""
+    cached, given = (sample.table[f"{kind}_tokens"][sample.ok] for kind in ("cached", "input"))
+    if np.isnan(cached).all() or not np.nansum(given):
+        return None
+    share = float(np.nansum(cached) / np.nansum(given))
+    if len(given) < FEWEST:
+        return Interval(share, 0.0, 1.0)
+    away = np.nan_to_num(np.nan_to_num(cached) - share * given) / np.nanmean(given)
+    _, low, high = intervals.rate_interval(share + np.array([part.mean() for part in np.array_split(away, FEWEST)]))
+    return Interval(share, min(low, share), min(1.0, max(high, share)))
+
+
 def _of_throughput(sample: Sample, deliveries: Deliveries, target: Target) -> Interval:
     """A window that holds the load's ramp or drain understates the server, so the steady part sets the upper end."""
     rates = Deliveries.requests if target.name == "throughput.requests" else Deliveries.output_tokens
+    if target.name == "throughput.tokens" and sample.settings.get("api") == "embeddings":
+        rates = Deliveries.input_tokens
     interval = intervals.rate_interval(rates(deliveries))
     if sample.steady_s == sample.window_s:
         return interval
@@ -158,6 +182,8 @@ def _why_unknown(sample: Sample, target: Target) -> str:
     streamed = not np.isnan(sample.table["ttft_ms"][sample.ok]).all()
     if obstacle := unmeasured(target, streamed=streamed, priced=sample.prices is not None):
         return obstacle
+    if target.metric in ("cache", "cost", "throughput"):
+        return f"no reply had a count of {'cached ' * (target.metric == 'cache')}tokens"
     return "no reply went past its reasoning" if target.metric == "first_answer" else "no reply had two output events"
 
 

@@ -1,12 +1,12 @@
-"""The closed set of warnings. Each gives what was seen and the next step."""
+"""Warnings about what went wrong in a run. Each gives what was seen and the next step."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
 
 from trilemma.judge.sample import Sample
-from trilemma.records.manifest import Ending
+from trilemma.records.manifest import Ending, Notice
 from trilemma.records.record import Failure
 from trilemma.text import quote
 from trilemma.units import counted, format_share, format_usd
@@ -21,6 +21,7 @@ _FIXES = {
     Failure.REJECTED: "Check --model and the lengths; --body sets a field, and --body FIELD=null takes one out.",
     Failure.MALFORMED: "Check that the URL is the API's own, and not a login page or another service.",
     Failure.TIMEOUT: "Lower the load, or raise --timeout.",
+    Failure.RAISED: "Call the function once by itself to see the traceback.",
     Failure.EMPTY: "A model that reasons may need more --output-tokens.",
 }
 _ENDINGS = {
@@ -33,15 +34,9 @@ _ENDINGS = {
 }
 
 
-class Notice(msgspec.Struct):
-    """The code of a warning about failed requests is their kind."""
-
-    code: str
-    message: str
-
-    def advise(self, advice: str) -> None:
-        """Puts better advice in place of the general one."""
-        self.message = self.message.removesuffix(_FIXES[Failure(self.code)]) + advice
+def advise(notice: Notice, advice: str) -> None:
+    """Puts better advice in place of the general one. The code of a warning about failed requests is their kind."""
+    notice.message = notice.message.removesuffix(_FIXES[Failure(notice.code)]) + advice
 
 
 def warnings_for(sample: Sample, saturation: list[str]) -> list[Notice]:
@@ -54,6 +49,8 @@ def _of_generator(sample: Sample, saturation: list[str]) -> Iterator[Notice]:
     if saturation:
         spare_cores = generator.cores is not None and generator.workers < generator.cores
         fix = f"Try --workers {generator.cores}" if spare_cores else "Use a machine with more free cores"
+        if "function" in sample.settings:
+            fix = "A function shares the interpreter with it; serve the function over HTTP"
         yield Notice(
             SATURATED,
             f"The load generator could not keep up: {'; '.join(saturation)}. These figures include its own delay, "
@@ -111,21 +108,22 @@ def _of_failures(sample: Sample) -> Iterator[Notice]:
 
 
 def _said(sample: Sample, kind: Failure) -> str:
-    messages = sample.table.messages.get(kind)
+    messages = sum((seen for (_, error), seen in sample.table.messages.items() if error is kind), Counter[str]())
     return f": {quote(messages.most_common(1)[0][0]).rstrip('.')}" if messages else ""
 
 
 def _of_replies(sample: Sample) -> Iterator[Notice]:
     table = sample.table
     streamed = sample.ok & ~np.isnan(table["ttft_ms"])
-    whole = sample.ok & ~streamed & bool(sample.manifest.settings.get("stream"))
+    template = sample.settings.get("api") == "template"
+    whole = sample.ok & ~streamed & bool(sample.settings.get("stream") and not template)
     for code, rows, text in (
         ("not_streamed", whole, "came whole, though a stream was asked for, and have only a total time"),
         ("unanswered", sample.ok & sample.unanswered, "ended inside their reasoning; raise --output-tokens"),
         (
             "no_finish_reason",
             streamed & (table["finish_reason"] == 0),
-            "gave no finish reason, so a cut would not show",
+            "gave no finish reason, so a cut would not show" + "; give --reply-done" * template,
         ),
         (
             "unexplained_tokens",
@@ -141,7 +139,8 @@ def _of_counts(sample: Sample) -> Iterator[Notice]:
     table, ok = sample.table, int(sample.ok.sum())
     if estimated := int((sample.estimated & sample.in_window).sum()):
         uncounted = (sample.estimated & sample.ok).any()
-        cause = "the server sent no counts" if uncounted else "the replies broke off before their final counts"
+        silent = "the function gave no trilemma.Usage" if "function" in sample.settings else "the server sent no counts"
+        cause = silent if uncounted else "the replies broke off before their final counts"
         yield Notice("tokens_estimated", f"Tokens and cost of {counted(estimated, 'request')} are estimates: {cause}.")
     if hidden := int(np.count_nonzero(table["hidden_tokens"][sample.ok])):
         yield Notice(
@@ -149,10 +148,3 @@ def _of_counts(sample: Sample) -> Iterator[Notice]:
             f"{format_share(hidden / ok)} of the replies used reasoning tokens that were not streamed. "
             "Their time is in TTFT; they count in cost and throughput, and not in TPOT.",
         )
-    counted_rows = sample.ok & ~sample.estimated
-    asked, got = (np.nansum(table[name][counted_rows]) for name in ("asked_output_tokens", "output_tokens"))
-    hidden_tokens = table["hidden_tokens"][counted_rows].sum()
-    if asked and not (got > 0.8 * asked and got - hidden_tokens < 1.2 * asked):
-        fix = "If the server takes it, add --ignore-eos" if got < asked else "Try another --length-field"
-        mean_got, mean_asked = (f"{total / counted_rows.sum():,.0f}" for total in (got, asked))
-        yield Notice("output_length", f"Replies averaged {mean_got} tokens where {mean_asked} were asked for. {fix}.")

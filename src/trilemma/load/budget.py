@@ -1,25 +1,35 @@
-"""Keeps a run under --max-spend: a request is dealt only if its worst case still fits."""
+"""Keeps a run under --max-spend: a request or a whole task is dealt only if its worst case still fits."""
 
-from trilemma.prices.rates import Prices
+from collections.abc import Mapping
+from operator import attrgetter
+
+from trilemma.prices.rates import PRICED_TOKENS, Prices
 from trilemma.records.record import Record
-from trilemma.workload.traffic import Request
+from trilemma.workload.request import Request
 
 # Until a server has counted a prompt, allow for its chat template and for words that it splits.
 _TEMPLATE_TOKENS = 64
 _INPUT_MARGIN = 1.1
+_counts_of = attrgetter(*(f"{kind}_tokens" for kind in PRICED_TOKENS))
 
 
 class Budget:
-    def __init__(self, prices: Prices | None, limit_usd: float | None, started_unix: float) -> None:
+    """`prices` are each segment's, in their order."""
+
+    def __init__(
+        self, prices: Mapping[str | None, Prices | None], limit_usd: float | None, started_unix: float
+    ) -> None:
         self._prices, self._limit, self._started_unix = prices, limit_usd, started_unix
-        self._reserved: dict[int, float] = {}
+        self._by_number = list(prices.values())
+        self._reserved: dict[int, tuple[float, float]] = {}  # the worst case, and what a task has cost so far
         self._reserved_usd = 0.0
         self._overrun = 1.0
         self._committed_usd = self.spent_usd = 0.0
 
     def worst_case(self, request: Request) -> float:
-        input_tokens = request.input_tokens * _INPUT_MARGIN + _TEMPLATE_TOKENS
-        return self._prices.ceiling(input_tokens, request.output_tokens) if self._prices else 0.0
+        if (prices := self._by_number[request.segment]) is None:
+            return 0.0
+        return sum(prices.ceiling(given * _INPUT_MARGIN + _TEMPLATE_TOKENS, made) for given, made in request.sizes())
 
     def reserve(self, request: Request) -> bool:
         if self._limit is None:
@@ -27,9 +37,13 @@ class Budget:
         worst = self.worst_case(request)
         if self._committed_usd + (self._reserved_usd + worst) * self._overrun > self._limit:
             return False
-        self._reserved[request.index] = worst
+        self._reserved[request.index] = worst, 0.0
         self._reserved_usd += worst
         return True
+
+    def release(self) -> None:
+        """What was dealt and never sent will cost nothing."""
+        self._reserved, self._reserved_usd = {}, 0.0
 
     @property
     def overcommitted(self) -> bool:
@@ -39,21 +53,21 @@ class Budget:
         return self._committed_usd + self._reserved_usd * self._overrun > self._limit * (1 + 1e-9)
 
     def settle(self, records: list[Record]) -> None:
-        if self._prices is None or not records:
-            return
-        rows = [
-            (
-                self._started_unix + record.start_s,
-                *(record.input_tokens or 0, record.output_tokens or 0, record.cached_tokens or 0),
-                *(record.cache_write_tokens or 0, record.reasoning_tokens or 0),
-            )
-            for record in records
-        ]
-        for record, cost in zip(records, self._prices.cost(*zip(*rows, strict=True)).tolist(), strict=True):
-            worst = self._reserved.pop(record.index, 0.0)
-            self.spent_usd += cost
-            # A provider may bill all of a reply that we gave up on.
-            self._committed_usd += max(cost, worst) if record.error and record.tokens_estimated else cost
-            if worst:
-                self._reserved_usd -= worst
-                self._overrun = max(self._overrun, cost / worst)
+        for segment, prices in self._prices.items():
+            if prices is not None and (own := [record for record in records if record.segment == segment]):
+                rows = [(self._started_unix + record.start_s, *(n or 0 for n in _counts_of(record))) for record in own]
+                for record, cost in zip(own, prices.cost(*zip(*rows, strict=True)).tolist(), strict=True):
+                    self._settle(record, cost)
+
+    def _settle(self, record: Record, cost: float) -> None:
+        worst, earlier = self._reserved.pop(record.index, (0.0, 0.0))
+        left = max(0.0, worst - earlier)
+        self.spent_usd += cost
+        # A provider may bill all of a reply that we gave up on.
+        cost_at_most = max(cost, left) if record.error and record.tokens_estimated else cost
+        self._committed_usd += cost_at_most
+        if worst:
+            self._reserved_usd -= min(left, cost_at_most) if record.continues else left
+            self._overrun = max(self._overrun, (min(earlier, worst) + cost) / worst)
+            if record.continues:
+                self._reserved[record.index] = worst, earlier + cost_at_most

@@ -4,9 +4,10 @@ However it ends, everything that a living worker has measured reaches the run fo
 """
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter_ns as now
 
 import msgspec
@@ -16,12 +17,13 @@ from trilemma.load import crew
 from trilemma.load.budget import Budget
 from trilemma.load.crew import Member
 from trilemma.load.dealer import AHEAD_S, Dealer, Seat
-from trilemma.load.messages import Calls, Report, Setup, Start, Stop
+from trilemma.load.messages import Keys, Report, Setup, Start, Stop
 from trilemma.load.outlook import Outlook
 from trilemma.net.poller import MS, Poller
 from trilemma.records.folder import RunWriter
-from trilemma.records.manifest import Ending
+from trilemma.records.manifest import Ending, Generator, Window
 from trilemma.records.record import Record
+from trilemma.workload.request import Request
 from trilemma.workload.traffic import Traffic
 
 COOLDOWN_GRACE_S = 5.0
@@ -41,14 +43,22 @@ class Pulse:
     records: list[Record] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Staffing:
+    """How workers are started and what they are told. `keys` gives the credentials as they stand now."""
+
+    setup: Setup
+    start: crew.Starter = crew.start_process
+    workers: int | None = None
+    keys: Callable[[], Keys | None] = lambda: None
+
+
 class Conductor:
-    def __init__(
-        self, calls: Calls, traffic: Traffic, salt: str, budget: Budget, writer: RunWriter, workers: int | None = None
-    ) -> None:
-        self._setup = Setup(0, calls, traffic.window, traffic.seeds()["prompts"], salt)
+    def __init__(self, staffing: Staffing, traffic: Traffic, budget: Budget, writer: RunWriter) -> None:
+        self._staffing, self._traffic, self._keys = staffing, traffic, staffing.keys()
         self._budget, self._writer, self._manifest = budget, writer, writer.manifest
         self._dealer, self._outlook = Dealer(traffic, budget), Outlook()
-        slots = traffic.concurrency or traffic.max_in_flight
+        slots, workers = traffic.concurrency or traffic.max_in_flight, staffing.workers
         asked = workers and min(workers, slots or workers)
         self._first, self._most = asked or crew.first_workers(traffic), asked or crew.most_workers(traffic)
         self._members: list[Member] = []
@@ -61,10 +71,23 @@ class Conductor:
         """Safe to call from a signal handler or another thread."""
         self._interrupted = True
 
-    def run(self, on_pulse: Callable[[Pulse], None] = lambda _: None) -> None:
+    def probe(self, request: Request, number: int) -> "Conductor":
+        """For one more request, alone, on this run's clock. How that ends does not change how the run ended."""
+        setup = msgspec.structs.replace(self._staffing.setup, window=Window(requests=1), cold=True)
+        traffic = replace(self._traffic, window=setup.window, concurrency=1, rate=None, stages=(), trace=None)
+        request = msgspec.structs.replace(request, index=self._dealer.drawn + number)
+        probe = Conductor(replace(self._staffing, setup=setup, workers=1), traffic, self._budget, self._writer)
+        probe._dealer, probe._origin = Dealer(traffic, self._budget, itertools.repeat(request)), self._origin
+        probe._manifest = msgspec.structs.replace(self._manifest, generator=Generator(), ending=Ending.UNFINISHED)
+        self._budget.release()
+        return probe
+
+    def run(self, on_pulse: Callable[[Pulse], None], on_start: Callable[[int], None] = lambda _: None) -> Ending:
+        """`on_start` gets the reading of `perf_counter_ns` from which the run's times count."""
         self._poller = Poller(portable=True)
         try:
             self._begin()
+            on_start(self._origin)
             while not all(member.done for member in self._members):
                 self._turn()
                 if not self._stopping:
@@ -77,8 +100,8 @@ class Conductor:
                 member.end()
             self._poller.close()
             self._describe_generator()
-            with contextlib.suppress(OSError):  # the last saved manifest stands, and says the run is unfinished
-                self._writer.close()
+            self._save_manifest()
+        return self._manifest.ending
 
     @property
     def _now_s(self) -> float:
@@ -96,14 +119,17 @@ class Conductor:
             self._turn()
         if self._manifest.ending is Ending.WORKER_DIED:
             raise GeneratorError(f"the load could not start: {self._manifest.ending_detail}")
-        self._origin, self._manifest.started_unix = now() + _LEAD_NS, time.time() + _LEAD_NS / 1e9
+        if not self._origin:
+            self._origin, self._manifest.started_unix = now() + _LEAD_NS, time.time() + _LEAD_NS / 1e9
         for member in self._members:
             member.channel.send(Start(self._origin))
         self._save_manifest()
 
     def _hire(self) -> None:
-        setup = msgspec.structs.replace(self._setup, worker=len(self._members))
-        self._members.append(Member(self._poller, setup, self._on_report))
+        setup = msgspec.structs.replace(self._staffing.setup, worker=len(self._members))
+        self._members.append(member := Member(self._poller, setup, self._staffing.start, self._on_report))
+        if self._keys is not None:
+            member.channel.send(self._keys)
         self._hired_at_s = self._now_s
 
     def _turn(self) -> None:
@@ -124,11 +150,12 @@ class Conductor:
         if dealer.complete:
             self._stop(Ending.COMPLETE, grace_s=COOLDOWN_GRACE_S)
         elif self._budget.overcommitted or dealer.spent_up:
-            self._stop(Ending.MAX_SPEND, grace_s=self._setup.calls.timeout_s + 1)  # what is open is paid for anyway
+            self._stop(Ending.MAX_SPEND, grace_s=self._staffing.setup.timeout_s + 1)  # what is open is paid for
         elif self._outlook.hopeless(now_s, min(starts, default=None)):
             self._stop(Ending.HOPELESS)
         else:
             self._staff(now_s)
+            self._pass_on_keys()
             self._deal()
 
     def _staff(self, now_s: float) -> None:
@@ -145,6 +172,12 @@ class Conductor:
                 self._hire()
             except GeneratorError:
                 self._most = len(self._members)
+
+    def _pass_on_keys(self) -> None:
+        if (keys := self._staffing.keys()) is not None and keys != self._keys:
+            self._keys = keys
+            for member in self._members:
+                member.channel.send(keys)
 
     def _deal(self) -> None:
         for member, deal in zip(self._members, self._dealer.deal(self._now_s), strict=False):

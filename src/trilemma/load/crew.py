@@ -34,15 +34,22 @@ def most_workers(traffic: Traffic) -> int:
 
 
 def first_workers(traffic: Traffic) -> int:
-    per_request = max(traffic.output_tokens.mean / _TOKENS_A_SECOND, 1 / _REQUESTS_A_SECOND)
-    needed = traffic.rate * per_request if traffic.rate else (traffic.concurrency or 1) / _STREAMS
+    """Enough for the peak, since a burst does not wait for a worker to start."""
+    each = max(traffic.typical.output_tokens / _TOKENS_A_SECOND, traffic.typical.calls / _REQUESTS_A_SECOND)
+    needed = traffic.peak_rate * each if traffic.peak_rate else (traffic.concurrency or 1) / _STREAMS
     return min(most_workers(traffic), math.ceil(needed))
 
 
-class Member:
-    """One worker process, seen from the conductor."""
+Ender = Callable[[], str]  # ends a worker, and says how it went
+Starter = Callable[[socket.socket, Setup], Ender]  # starts one on its end of a channel, which it then owns
 
-    def __init__(self, poller: Poller, setup: Setup, on_report: Callable[["Member", Report], None]) -> None:
+
+class Member:
+    """One worker, seen from the conductor."""
+
+    def __init__(
+        self, poller: Poller, setup: Setup, start: Starter, on_report: Callable[["Member", Report], None]
+    ) -> None:
         self.number, self._on_report = setup.worker, on_report
         self.seat: Seat | None = None
         self.ready = self.done = False
@@ -51,8 +58,7 @@ class Member:
         self._heard = monotonic()
         try:
             ours, theirs = socket.socketpair()
-            with theirs:
-                self._process = _spawn(theirs, "clock" if setup.calls.portable else "kernel")
+            self._end = start(theirs, setup)
         except OSError as error:
             raise GeneratorError(f"cannot start a worker process: {error.strerror}") from None
         self.channel = Channel(ours, poller, Report, self._receive)
@@ -65,21 +71,16 @@ class Member:
         if self.done:
             return None
         if self.channel.closed:
-            self.end()
-            code = self._process.returncode
-            return f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
+            return self.end()
         if monotonic() - self._heard > SILENCE_S:
             self.end()
             return f"did not answer for {SILENCE_S:g} s"
         return None
 
-    def end(self) -> None:
+    def end(self) -> str:
         self.done = True
         self.channel.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1.0)
-        self._process.kill()
-        self._process.wait()
+        return self._end()
 
     def _receive(self, report: Report) -> None:
         self._heard, self.ready, self.done = monotonic(), True, report.last
@@ -91,8 +92,22 @@ class Member:
         self._on_report(self, report)
 
 
+def start_process(channel: socket.socket, setup: Setup) -> Ender:
+    with channel:
+        process = _spawn(channel, "clock" if setup.calls and setup.calls.portable else "kernel")
+
+    def end() -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1.0)
+        process.kill()
+        code = process.wait()
+        return f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
+
+    return end
+
+
 def _spawn(channel: socket.socket, timestamps: str) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-P", "-m", "trilemma.load.worker", str(channel.fileno()), timestamps]
+    command = [sys.executable, "-P", "-m", "trilemma.load.http_worker", str(channel.fileno()), timestamps]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     if sys.platform == "win32":
         process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)

@@ -4,18 +4,20 @@ The stream is the same however many workers there are. There is no clock or I/O 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trilemma.load.budget import Budget
 from trilemma.load.messages import Deal, Report
 from trilemma.records.record import Phase, Record
-from trilemma.workload.traffic import Request, Traffic, phase_at
+from trilemma.workload.request import Request
+from trilemma.workload.traffic import Traffic
 
 AHEAD_S = 1.0
 _LAST_CALL_S = 0.3
-_SPARE_REQUESTS, _SPARE_TOKENS = 256, 2_000_000
+_SPARE_REQUESTS, _SPARE_BYTES = 256, 8 * 10**6
 _LARGEST_DEAL = 2000
-_BACKLOG_REQUESTS, _BACKLOG_TOKENS = 20_000, 10_000_000  # overdue requests beyond these would only fill memory
+_BACKLOG_REQUESTS, _BACKLOG_BYTES = 20_000, 40 * 10**6  # overdue requests beyond these would only fill memory
 
 
 @dataclass
@@ -31,15 +33,15 @@ class Seat:
 
 
 class Dealer:
-    def __init__(self, traffic: Traffic, budget: Budget) -> None:
+    def __init__(self, traffic: Traffic, budget: Budget, requests: Iterator[Request] | None = None) -> None:
         self._traffic, self._window, self._budget = traffic, traffic.window, budget
-        self._stream = traffic.requests()
+        self._stream = requests or traffic.requests()
         self._next = next(self._stream)
         self._slots = traffic.concurrency or traffic.max_in_flight
-        self._spare = max(2, min(_SPARE_REQUESTS, int(_SPARE_TOKENS / traffic.input_tokens.mean)))
+        self._spare = max(2, min(_SPARE_REQUESTS, int(_SPARE_BYTES / traffic.typical.bytes)))
         self._counted = bool(traffic.concurrency and traffic.window.requests)
-        ahead = 2 * AHEAD_S * (traffic.rate or 0) + (self._slots or 0)
-        self._most_unsent = math.ceil(ahead + min(_BACKLOG_REQUESTS, _BACKLOG_TOKENS / traffic.input_tokens.mean))
+        ahead = 2 * AHEAD_S * (traffic.peak_rate or 0) + (self._slots or 0)
+        self._most_unsent = math.ceil(ahead + min(_BACKLOG_REQUESTS, _BACKLOG_BYTES / traffic.typical.bytes))
         self._measured_dealt = self._measured_done = 0
         self.seats: list[Seat] = []
         self.out_of_money = False
@@ -57,12 +59,17 @@ class Dealer:
         return deals
 
     def settle(self, seat: Seat, report: Report, records: list[Record]) -> None:
+        ended = [record for record in records if not record.continues]
         if (elapsed := report.now_s - seat.report.now_s) > 0:
-            seat.per_second += (len(records) / elapsed - seat.per_second) * min(1.0, elapsed / 0.2)
+            seat.per_second += (len(ended) / elapsed - seat.per_second) * min(1.0, elapsed / 0.2)
         seat.report = report
-        seat.outstanding -= len(records)
-        self._measured_done += sum(record.phase is Phase.MEASURE for record in records)
+        seat.outstanding -= len(ended)
+        self._measured_done += sum(record.phase in (Phase.MEASURE, Phase.COLD) for record in ended)
         self._budget.settle(records)
+
+    @property
+    def drawn(self) -> int:
+        return self._next.index
 
     @property
     def complete(self) -> bool:
@@ -70,7 +77,7 @@ class Dealer:
         if self._window.requests is not None:
             return self._measured_done >= self._window.requests
         reports = [seat.report for seat in self.seats]
-        if any(phase_at(self._window, report.now_s) is not Phase.COOLDOWN for report in reports):
+        if any(self._window.phase_at(report.now_s) is not Phase.COOLDOWN for report in reports):
             return False
         if self._traffic.concurrency:
             return not any(report.measured_open for report in reports)
@@ -85,7 +92,7 @@ class Dealer:
         )
 
     def _phase_of(self, request: Request) -> Phase:
-        return phase_at(self._window, request.due_s or 0.0)
+        return self._window.phase_at(request.due_s or 0.0)
 
     def _draw(self) -> Request | None:
         if self.out_of_money or not self._budget.reserve(self._next):
@@ -130,7 +137,7 @@ class Dealer:
 
     def _usable(self, seat: Seat, now_s: float) -> float:
         """How many requests it can have a use for, those in flight included."""
-        if not self._counted or phase_at(self._window, now_s) is Phase.WARMUP:
+        if not self._counted or self._window.phase_at(now_s) is Phase.WARMUP:
             return math.inf
         return seat.quota - seat.report.measured_started + seat.report.in_flight
 

@@ -1,23 +1,24 @@
 """One request from its first byte to its record, retries included. Times are `perf_counter_ns` readings."""
 
-import operator
 import random
 import time
+from collections.abc import Callable
 from time import perf_counter_ns as now
 from typing import Protocol
 
+from trilemma.load.call import Call, Flight, as_ms, note_reply
 from trilemma.load.messages import Calls
-from trilemma.load.pacer import Departure
 from trilemma.net.connection import Connection, Pool
 from trilemma.net.poller import MS
 from trilemma.net.reader import LATE_NS, Reader
 from trilemma.net.response import Inflater, Response
 from trilemma.net.route import NetError
-from trilemma.records.record import Failure, Record
+from trilemma.records.record import Failure
 from trilemma.text import quote
 from trilemma.wire import refusals
-from trilemma.wire.apis import APIS
-from trilemma.wire.reply import Reply, ReplyError
+from trilemma.wire.apis import Dialect
+from trilemma.wire.documents import ReplyError
+from trilemma.wire.reply import Reply
 
 CONNECT_TIMEOUT_S = 15
 _LARGEST_REFUSAL = 64 * 1024
@@ -31,28 +32,21 @@ class Owner(Protocol):
     calls: Calls
     pool: Pool
     origin: int
+    timeout_s: float
+    sign: Callable[[bytes], bytes] | None
 
     def note_reply(self, *, stamped: bool, simulated: bool) -> None: ...
 
-    def retry_at(self, exchange: "Exchange", at: int) -> None: ...
+    def call_at(self, at: int, action: Callable[[], None]) -> None: ...
 
-    def finished(self, exchange: "Exchange", at: int) -> None: ...
+    def finished(self, flight: Flight, at: int) -> None: ...
 
 
 class Exchange:
-    def __init__(self, owner: Owner, departure: Departure) -> None:
-        self._owner, self._departure = owner, departure
+    def __init__(self, owner: Owner, call: Call, dialect: Dialect) -> None:
+        self._owner, self._call, self._dialect = owner, call, dialect
         self._limit = owner.calls.largest_reply
-        request = departure.request
-        self.record = Record(
-            index=request.index,
-            phase=departure.phase,
-            start_s=0.0,
-            held_ms=_ms(departure.held_ns),
-            e2e_ms=0.0,
-            asked_input_tokens=request.input_tokens,
-            asked_output_tokens=request.output_tokens,
-        )
+        self.record, self.answer = call.record, ""
         self.started_at = self._attempt_at = self._end_marked_at = self._ended_at = self._size = 0
         self.over = False
         self._connection: Connection | None = None
@@ -63,17 +57,20 @@ class Exchange:
         self._ends_by_closing = False
 
     def attempt(self, *, fresh: bool = False) -> None:
+        if self.over:  # while it waited for a retry
+            return
+        request = self._owner.sign(self._call.payload) if self._owner.sign else self._call.payload
         self._reply, self._inflater, self._refusal, self._size, self.record.status = None, None, b"", 0, None
         self._end_marked_at = self._ended_at = 0
         try:
             self._connection = connection = self._owner.pool.take(fresh=fresh)
         except NetError as error:
-            self.started_at = self.started_at or now() - self._departure.held_ns
+            self.started_at = self.started_at or now() - self._call.held_ns
             self._end(now(), error.kind, error.message)
             return
         self._attempt_at = now()
-        self.started_at = self.started_at or self._attempt_at - self._departure.held_ns
-        connection.send(self._departure.payload, self)
+        self.started_at = self.started_at or self._attempt_at - self._call.held_ns
+        connection.send(request, self)
 
     def on_response(self, response: Response, at: int) -> None:
         parts = response.parts
@@ -139,7 +136,7 @@ class Exchange:
             self._end(at, error.kind, error.message)
 
     def check_deadlines(self, at: int) -> None:
-        overdue = at - self.started_at > self._owner.calls.timeout_s * 1e9
+        overdue = at - self.started_at > self._owner.timeout_s * 1e9
         if self._connection is not None:
             self._connection.reader.catch_up(unless_read_after=None if overdue else at - _SILENT_NS)
         connection, reply = self._connection, self._reply
@@ -170,7 +167,9 @@ class Exchange:
         stamped = self._connection is not None and self._connection.reader.stamped
         self._owner.note_reply(stamped=stamped, simulated=refusals.SIMULATED_HEADER in response.headers)
         if response.status < 300:
-            self._reply = APIS[self._owner.calls.template.api].reply()
+            self._reply = reply = self._dialect.reply(self.record.batch_size)
+            reply.kept = [] if self._call.keeps_answer else None
+            reply.read_headers(response.headers)
             self._inflater = Inflater.for_response(response)
         elif response.headers.get("content-encoding") in ("gzip", "deflate"):
             self._inflater = Inflater()
@@ -205,7 +204,7 @@ class Exchange:
         fresh = 0
         while fresh < len(times) and times[-1 - fresh] == at:
             fresh += 1
-        blurred, blur_ms = fresh, _ms(at - reader.quiet_at)
+        blurred, blur_ms = fresh, as_ms(at - reader.quiet_at)
         if reader.stamped:
             blurred -= not (ended or reply.finish_reason)
             if blurred <= 0 or not reader.was_merged():
@@ -223,21 +222,24 @@ class Exchange:
         if connection is not None:
             self._note_connection(connection)
             connection.release()
-        deadline = self.started_at + int(calls.timeout_s * 1e9)
+        deadline = self.started_at + int(self._owner.timeout_s * 1e9)
         if at > deadline and kind in (None, Failure.TIMEOUT):
             at, kind, message = deadline, Failure.TIMEOUT, self._timeout_message()
         wait_s = self._retry_wait_s(kind) if kind and record.retries < calls.retries else None
         if wait_s is not None and at + wait_s * 1e9 < deadline:
             record.retries += 1
             self._reply, record.status = None, None
-            self._owner.retry_at(self, at + int(wait_s * 1e9))
+            self._owner.call_at(at + int(wait_s * 1e9), self.attempt)
             return
         record.error, record.error_message = kind, message and quote(message, calls.secrets)
         record.start_s = round(max(0, self.started_at - self._owner.origin) / 1e9, 6)
-        lag = self.started_at + self._departure.held_ns - self._owner.origin - self._departure.ready_at
-        record.send_lag_ms, record.e2e_ms = _ms(lag), _ms(at - self.started_at)
+        lag = self.started_at + self._call.held_ns - self._owner.origin - self._call.ready_at
+        record.send_lag_ms, record.e2e_ms = as_ms(lag), as_ms(at - self.started_at)
         if self._reply is not None:
-            self._note_output(self._reply, succeeded=kind is None)
+            reply = self._reply
+            note_reply(record, reply, self.started_at)
+            record.finish_reason = reply.finish_reason and quote(reply.finish_reason, calls.secrets)
+            self.answer = reply.answer if reply.kept else ""
         elif sent and record.status is None and kind in (Failure.TIMEOUT, Failure.CANCELLED, Failure.CUT):
             record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
         self.over = True
@@ -258,38 +260,15 @@ class Exchange:
         return backoff * random.Random(f"{self.record.index}:{self.record.retries}").uniform(0.75, 1)
 
     def _timeout_message(self) -> str:
-        return f"no complete reply within {self._owner.calls.timeout_s:g} s (--timeout)"
+        return f"no complete reply within {self._owner.timeout_s:g} s (--timeout)"
 
     def _note_connection(self, connection: Connection) -> None:
         record = self.record
+        if connection.round_trip_ms is not None:
+            record.rtt_ms = connection.round_trip_ms
         if connection.delay_ns:
             record.ttft_blur_ms = round(record.ttft_blur_ms + connection.delay_ns / MS, 3)
         if not connection.reused and connection.connected_at:
-            record.connect_ms = _ms(connection.connected_at - self._attempt_at)
+            record.connect_ms = as_ms(connection.connected_at - self._attempt_at)
             if connection.ready_at and self._owner.calls.route.url.secure:
-                record.tls_ms = _ms(connection.ready_at - connection.connected_at)
-
-    def _note_output(self, reply: Reply, *, succeeded: bool) -> None:
-        record, usage = self.record, reply.usage
-        # Rounding the times and not the gaps keeps each event's time exact to a microsecond.
-        times_us = [(at - self.started_at) // 1000 for at in reply.output_times]
-        if times_us:
-            record.ttft_ms = times_us[0] / 1000
-            record.gaps_us = list(map(operator.sub, times_us[1:], times_us))
-        if reply.first_answer_at is not None:
-            record.first_answer_ms = _ms(reply.first_answer_at - self.started_at)
-        record.finish_reason = reply.finish_reason and quote(reply.finish_reason, self._owner.calls.secrets)
-        if record.error is Failure.MALFORMED and not reply.characters:
-            return  # no model answered, so there is nothing to charge
-        record.input_tokens, record.output_tokens = usage.input or record.asked_input_tokens, usage.output
-        record.cached_tokens, record.cache_write_tokens = usage.cached, usage.cache_write
-        record.reasoning_tokens = usage.reasoning
-        record.hidden_tokens = reply.hidden_tokens()
-        record.unexplained_tokens = usage.unexplained
-        if usage.output is None:
-            record.output_tokens = reply.estimated_output_tokens()
-        record.tokens_estimated = None in (usage.input, usage.output) or not (succeeded or reply.finish_reason)
-
-
-def _ms(nanoseconds: int) -> float:
-    return max(0, nanoseconds) // 1000 / 1000
+                record.tls_ms = as_ms(connection.ready_at - connection.connected_at)

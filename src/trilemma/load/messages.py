@@ -3,9 +3,24 @@
 import msgspec
 
 from trilemma.net.route import Route
+from trilemma.net.url import Url
 from trilemma.records.manifest import Window
-from trilemma.wire.apis import BodyTemplate
-from trilemma.workload.traffic import Request
+from trilemma.wire.apis import Dialect
+from trilemma.workload.request import Request
+
+
+class Keys(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """Credentials that expire, and are sent again when they have been renewed: headers, or a key to sign with."""
+
+    headers: dict[str, str] = {}
+    aws_key_id: str | None = None
+    aws_secret: str | None = None
+    aws_token: str | None = None
+    aws_region: str | None = None
+
+    def secrets(self) -> list[str]:
+        bearer = self.headers.get("authorization", "").rpartition(" ")[2]
+        return list(filter(None, (bearer, self.aws_key_id, self.aws_secret, self.aws_token)))
 
 
 class Calls(msgspec.Struct, frozen=True, kw_only=True):
@@ -13,20 +28,24 @@ class Calls(msgspec.Struct, frozen=True, kw_only=True):
 
     route: Route
     headers: dict[str, str] = {}
-    template: BodyTemplate
+    destinations: list[tuple[Url, Dialect]]  # one for each segment
+    keys: Keys | None = None
     secrets: list[str] = []
-    timeout_s: float = 600.0
     retries: int = 0
     largest_reply: int = 64 * 10**6
     portable: bool = False
 
 
-class Setup(msgspec.Struct, tag=True):
-    worker: int
-    calls: Calls
+class Setup(msgspec.Struct, kw_only=True, tag=True):
+    worker: int = 0
+    calls: Calls | None  # None for a function
     window: Window
+    timeout_s: float
+    segments: list[str | None]
     prompt_seed: int
     salt: str
+    words: list[str] | None = None
+    cold: bool = False
 
 
 class Deal(msgspec.Struct, tag=True):
@@ -44,7 +63,7 @@ class Stop(msgspec.Struct, tag=True):
     grace_s: float
 
 
-Order = Setup | Deal | Start | Stop
+Order = Setup | Deal | Keys | Start | Stop
 
 
 class Report(msgspec.Struct, kw_only=True):

@@ -3,7 +3,7 @@
 from trilemma.records.record import Failure, Record
 
 _LASTING = (Failure.CONNECT, Failure.TLS, Failure.PROXY, Failure.AUTH, Failure.NOT_FOUND)
-_LASTING_IF_ALL = (*_LASTING, Failure.REJECTED, Failure.MALFORMED)
+_LASTING_IF_ALL = (*_LASTING, Failure.REJECTED, Failure.MALFORMED, Failure.RAISED)
 
 # (failures in a row, seconds since the first of them): any one pair is enough.
 _WRONG_SETTINGS = ((10, 0.0), (1, 2.0))

@@ -2,25 +2,25 @@
 
 In an open loop a request is due at its own absolute time, whatever became of the others, so lateness never adds up.
 In a closed loop it is due the moment a slot frees. Waiting for a slot in an open loop is `held`, and counts as
-latency; any wait after that is the generator's own lag.
+latency; any wait after that is the generator's own lag. A task is one request here, and keeps its slot to its end.
 """
 
 import heapq
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trilemma.load.messages import Deal
 from trilemma.records.manifest import Window
 from trilemma.records.record import Phase
-from trilemma.workload.traffic import Request, phase_at
+from trilemma.workload.request import Request
 
 _NEW_SLOT = -1
 
 
 class Departure(NamedTuple):
     request: Request
-    payload: bytes
+    payload: Any
     phase: Phase
     ready_at: int
     held_ns: int
@@ -29,7 +29,7 @@ class Departure(NamedTuple):
 class Pacer:
     def __init__(self, window: Window) -> None:
         self._window = window
-        self._queue: deque[tuple[int | None, Request, bytes]] = deque()
+        self._queue: deque[tuple[int | None, Request, Any]] = deque()
         self._slots: int | None = None
         self._freed_at: list[int] = []
         self.quota: int | None = None
@@ -45,14 +45,14 @@ class Pacer:
         """A slot is free, and there is nothing that may fill it."""
         return bool(self._freed_at) and (not self._queue or self.measured_started == self.quota)
 
-    def take_deal(self, deal: Deal, payload_of: Callable[[Request], bytes]) -> None:
+    def take_deal(self, deal: Deal, payload_of: Callable[[Request], Any]) -> None:
         for request in deal.requests:
             self.add(request, payload_of(request))
         self.quota, self.alone = deal.quota, deal.alone
         if deal.slots is not None:
             self.set_slots(deal.slots)
 
-    def add(self, request: Request, payload: bytes) -> None:
+    def add(self, request: Request, payload: Any) -> None:
         self._queue.append((None if request.due_s is None else round(request.due_s * 1e9), request, payload))
 
     def clear(self) -> None:
@@ -75,7 +75,7 @@ class Pacer:
         if ready_at is None or ready_at > now:
             return None
         due, request, payload = self._queue[0]
-        phase = phase_at(self._window, now / 1e9 if request.due_s is None else request.due_s)
+        phase = self._window.phase_at(now / 1e9 if request.due_s is None else request.due_s)
         if phase is Phase.MEASURE and self.measured_started == self.quota:
             return None
         if phase is Phase.COOLDOWN and self.alone and not self.measured_open:
@@ -103,5 +103,5 @@ class Pacer:
             if due is None or due > moment:
                 break
             self._queue.popleft()
-            held.append((request, phase_at(self._window, request.due_s or 0.0)))
+            held.append((request, self._window.phase_at(request.due_s or 0.0)))
         return held

@@ -15,7 +15,7 @@ from trilemma.net.poller import MS, Poller
 from trilemma.net.reader import LATE_NS, READ_BYTES, Reader
 from trilemma.net.response import Response
 from trilemma.net.route import NetError, Route
-from trilemma.net.tcp import peer_read_everything
+from trilemma.net.tcp import peer_read_everything, round_trip_ms
 from trilemma.records.record import Failure
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ class Connection:
         self._opened_at = self._sent_at = 0
         self.connected_at: int | None = None
         self.ready_at: int | None = None
+        self.round_trip_ms: float | None = None
         self.reused = self.closed = self._answered = False
         self.was_stale = False  # the server closed it as idle just as we wrote, and never took the request
         self.delay_ns = 0  # the most that our own lateness can have added before the request was out
@@ -218,7 +219,7 @@ class Connection:
                 raise _connect_error(self._pool.route, code) from None
             self._watch(writing=True)
             return
-        self.connected_at = now()
+        self.connected_at, self.round_trip_ms = now(), round_trip_ms(self._socket)
         if self._tls is None:
             self._send_request()
         else:

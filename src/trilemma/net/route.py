@@ -4,6 +4,7 @@ import base64
 import contextlib
 import socket
 from collections.abc import Mapping
+from time import perf_counter
 from typing import Any
 
 import msgspec
@@ -28,19 +29,21 @@ class Route(msgspec.Struct, frozen=True):
     address: tuple[Any, ...]
     proxy: Url | None = None
     ca: str | None = None
+    look_up_ms: float = 0.0
 
     @classmethod
     def find(cls, url: Url, proxy: Url | None = None, ca: str | None = None) -> "Route":
-        peer = proxy or url
+        peer, began = proxy or url, perf_counter()
         try:
             found = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_STREAM)
         except OSError as error:
             what = "the proxy" if proxy else "the host"
             raise UnreachableError(f"cannot look up {what} {peer.host}: {error.strerror}; check its name") from None
+        look_up_ms = round((perf_counter() - began) * 1000, 3)
         choices = list(dict.fromkeys((int(family), address) for family, _, _, _, address in found))
         # localhost is often both ::1 and 127.0.0.1, with the server on only one.
         reachable = (choice for choice in choices if len(choices) == 1 or _accepts(*choice))
-        return cls(url, *next(reachable, min(choices, key=lambda choice: choice[0])), proxy, ca)
+        return cls(url, *next(reachable, min(choices, key=lambda choice: choice[0])), proxy, ca, look_up_ms)
 
     @property
     def tunnels(self) -> bool:

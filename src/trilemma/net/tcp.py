@@ -7,11 +7,17 @@ import sys
 
 _SEGMENTS_IN = struct.Struct("@152xI")  # tcp_info.tcpi_data_segs_in
 _UNACKNOWLEDGED = struct.Struct("@24xI")  # tcp_info.tcpi_unacked
+_LEAST_ROUND_TRIP = struct.Struct("@148xI")  # tcp_info.tcpi_min_rtt; the smoothed one includes delayed ACKs
 _RESET_WAIT_MS = 5
 
 
 def segments_received(sock: socket.socket) -> int | None:
     return _field(sock, _SEGMENTS_IN)
+
+
+def round_trip_ms(sock: socket.socket) -> float | None:
+    microseconds = _field(sock, _LEAST_ROUND_TRIP)
+    return None if microseconds in (None, 0, 2**32 - 1) else (microseconds or 0) / 1000
 
 
 def peer_read_everything(sock: socket.socket) -> bool | None:

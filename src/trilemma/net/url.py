@@ -12,6 +12,7 @@ from trilemma.errors import InputError
 from trilemma.text import HIDDEN
 
 _SAFE = "/%:@!$&'()*+,;=?~"
+_OPEN_QUERIES = ("api-version=", "alt=")
 
 
 class Url(msgspec.Struct, frozen=True):
@@ -42,7 +43,7 @@ class Url(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         """Fit to store and show: the login is left out, and so are the query's values."""
-        query = "&".join(pair if pair.startswith("api-version=") else _hide(pair) for pair in self.query.split("&"))
+        query = "&".join(pair if pair.startswith(_OPEN_QUERIES) else _hide(pair) for pair in self.query.split("&"))
         return f"{self.origin}{self.path}{'?' + query if self.query else ''}"
 
     @property
@@ -70,7 +71,7 @@ class Url(msgspec.Struct, frozen=True):
         return address.is_loopback or address.is_unspecified
 
     def secrets(self) -> list[str]:
-        values = [pair.split("=", 1)[-1] for pair in self.query.split("&") if not pair.startswith("api-version=")]
+        values = [pair.split("=", 1)[-1] for pair in self.query.split("&") if not pair.startswith(_OPEN_QUERIES)]
         return [*values, *map(unquote, values), *(self.login or "").split(":", 1)[-1:]]
 
 

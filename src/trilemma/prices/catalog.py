@@ -63,6 +63,7 @@ def _tiers_of(price: ModelPrice, from_unix: float) -> list[Rates]:
                 output=output,
                 cached=_rate(price.cache_read_mtok, above, input),
                 cache_write=_rate(price.cache_write_mtok, above, input),
+                cache_write_1h=_rate(getattr(price, "cache_write_1h_mtok", None), above, 0) or None,
                 reasoning=_rate(price.output_reasoning_mtok, above, output),
                 per_request=_rate(price.requests_kcount, above, 0) / 1000,
             )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _Usd = Annotated[float, msgspec.Meta(ge=0)]
+PRICED_TOKENS = ("input", "output", "cached", "cache_write", "reasoning", "cache_write_1h")  # as `cost` takes them
 
 
 class Rates(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,6 +22,7 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     output: _Usd
     cached: _Usd
     cache_write: _Usd
+    cache_write_1h: _Usd | None = None  # where a longer life costs more
     reasoning: _Usd
     per_request: _Usd = 0.0
 
@@ -32,11 +34,12 @@ class Prices(msgspec.Struct, frozen=True):
     rates: Annotated[list[Rates], msgspec.Meta(min_length=1)]
 
     @classmethod
-    def flat(cls, input: float, output: float, cached: float | None = None) -> "Prices":
+    def flat(cls, input: float, output: float, cached: float | None = None, written: float | None = None) -> "Prices":
         entry = f"your prices: ${input:g} in, ${output:g} out"
-        entry += " per million tokens" if cached is None else f", ${cached:g} cached per million tokens"
-        cached = input if cached is None else cached
-        return cls(entry, [Rates(input=input, output=output, cached=cached, cache_write=input, reasoning=output)])
+        entry += "".join(f", ${p:g} {what}" for p, what in ((cached, "cached"), (written, "written")) if p is not None)
+        cached, written = (input if price is None else price for price in (cached, written))
+        rates = Rates(input=input, output=output, cached=cached, cache_write=written, reasoning=output)
+        return cls(f"{entry} per million tokens", [rates])
 
     def cost(
         self,
@@ -46,6 +49,7 @@ class Prices(msgspec.Struct, frozen=True):
         cached: ArrayLike = 0,
         cache_write: ArrayLike = 0,
         reasoning: ArrayLike = 0,
+        cache_write_1h: ArrayLike = 0,
     ) -> NDArray[np.float64]:
         """Of each request. Input includes cached tokens and output includes reasoning; no count means no charge."""
         input, output, cached, cache_write, reasoning = (
@@ -53,12 +57,14 @@ class Prices(msgspec.Struct, frozen=True):
         )
         cached, reasoning = np.minimum(cached, input), np.minimum(reasoning, output)
         cache_write = np.minimum(cache_write, input - cached)
+        for_an_hour = np.minimum(np.nan_to_num(np.asarray(cache_write_1h, np.float64)), cache_write)
         total = np.zeros(np.shape(input))
         for rates in self.rates:
             micro_usd = (
                 (input - cached - cache_write) * rates.input
                 + cached * rates.cached
-                + cache_write * rates.cache_write
+                + (cache_write - for_an_hour) * rates.cache_write
+                + for_an_hour * (rates.cache_write if rates.cache_write_1h is None else rates.cache_write_1h)
                 + (output - reasoning) * rates.output
                 + reasoning * rates.reasoning
             )

@@ -4,6 +4,7 @@ Lines are appended as requests finish and never rewritten, so a killed run lacks
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import time
@@ -23,6 +24,8 @@ _SPARE_BYTES = 8192
 def check_unused(path: Path) -> None:
     try:
         used = path.exists() and (not path.is_dir() or any(path.iterdir()))
+        if not next((parent for parent in path.parents if parent.exists()), Path()).is_dir():
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
     except OSError as error:
         raise _unwritable(path, error) from None
     if used:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from trilemma.records.record import Time
+from trilemma.records.record import Phase, Time
 
 FORMAT = "trilemma-run"
 FORMAT_VERSION = 1
@@ -27,6 +27,46 @@ class Window(msgspec.Struct, frozen=True):
     warmup_s: Time = 0.0
     duration_s: Time | None = None
     requests: int | None = None
+
+    def phase_at(self, moment_s: float) -> Phase:
+        if moment_s < self.warmup_s:
+            return Phase.WARMUP
+        if self.duration_s is not None and moment_s >= self.warmup_s + self.duration_s:
+            return Phase.COOLDOWN
+        return Phase.MEASURE
+
+
+class Stage(msgspec.Struct, frozen=True):
+    """A stretch of the window over which the rate goes evenly from one value to another."""
+
+    start_s: Time  # like every time of a shape, from the start of the window
+    end_s: Time
+    rate_from: float
+    rate_to: float
+
+
+class Burst(msgspec.Struct, frozen=True):
+    factor: float
+    start_s: Time
+    end_s: Time
+
+
+class SegmentEntry(msgspec.Struct, kw_only=True):
+    """What a segment has in place of the run's own."""
+
+    name: str
+    settings: dict[str, Any] = {}
+    prices: dict[str, Any] | None = None
+
+
+class Fact(msgspec.Struct, frozen=True):
+    value: str
+    source: Literal["server", "machine", "user", "run", "none"]
+
+
+class Notice(msgspec.Struct):
+    code: str
+    message: str
 
 
 class Generator(msgspec.Struct, kw_only=True):
@@ -51,6 +91,13 @@ class Manifest(msgspec.Struct, kw_only=True):
     seeds: dict[str, int | str] = {}
     prices: dict[str, Any] | None = None
     targets: list[str] = []
+    segments: list[SegmentEntry] = []
+    stages: list[Stage] = []
+    bursts: list[Burst] = []
+    executor: dict[str, Fact] = {}
+    dns_ms: Time | None = None
+    unwatched: dict[str, str] = {}  # why the timeline lacks a figure
+    notices: list[Notice] = []  # warnings that the records cannot show
     generator: Generator = msgspec.field(default_factory=Generator)
     ending: Ending = Ending.UNFINISHED
     ending_detail: str | None = None

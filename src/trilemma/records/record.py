@@ -5,7 +5,8 @@ What is unknown is None, never 0.
 """
 
 from enum import StrEnum
-from typing import Annotated
+from itertools import repeat
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -13,12 +14,14 @@ LARGEST_COUNT = 2**40
 # Checked when a record is read, so that a damaged file cannot give a figure.
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
+T = TypeVar("T")
 
 
 class Phase(StrEnum):
     WARMUP = "warmup"
     MEASURE = "measure"
     COOLDOWN = "cooldown"  # keeps the load up while the last measured requests finish
+    COLD = "cold"  # sent alone after an idle period, once the load is over
 
 
 class Failure(StrEnum):
@@ -36,41 +39,65 @@ class Failure(StrEnum):
     MALFORMED = "malformed"
     TOO_LARGE = "too_large"
     TIMEOUT = "timeout"
+    RAISED = "raised"  # a measured function raised an exception
     GENERATOR = "generator"  # this machine ran out of files or ports
     CANCELLED = "cancelled"  # the run ended first: neither a success nor the server's failure
 
 
-class Record(msgspec.Struct, kw_only=True, gc=False):
+def _always(default: T) -> T:
+    """A default that is written out all the same: msgspec omits none that comes from a factory of ours."""
+    return msgspec.field(default_factory=repeat(default).__next__)
+
+
+class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     index: int
-    phase: Phase = Phase.MEASURE
+    phase: Phase = _always(Phase.MEASURE)
     start_s: Time
-    send_lag_ms: Time = 0.0
-    held_ms: Time = 0.0
-    connect_ms: Time | None = None
-    tls_ms: Time | None = None
-    ttft_ms: Time | None = None
-    first_answer_ms: Time | None = None
+    send_lag_ms: Time = _always(0.0)
+    held_ms: Time = _always(0.0)
+    connect_ms: Time | None = _always(None)
+    tls_ms: Time | None = _always(None)
+    ttft_ms: Time | None = _always(None)
+    first_answer_ms: Time | None = _always(None)
     e2e_ms: Time
-    status: int | None = None
-    error: Failure | None = None
-    error_message: str | None = None
-    finish_reason: str | None = None
-    asked_input_tokens: Count | None = None
-    asked_output_tokens: Count | None = None
-    input_tokens: Count | None = None
-    output_tokens: Count | None = None
-    cached_tokens: Count | None = None
-    cache_write_tokens: Count | None = None
-    reasoning_tokens: Count | None = None
-    hidden_tokens: Count = 0
-    unexplained_tokens: Count = 0
-    tokens_estimated: bool = False
-    retries: Count = 0
-    throttled: Count = 0
-    limit_headers: str | None = None
-    reconnected: bool = False
-    worker: int = 0
-    blurred_events: Count = 0
-    blur_ms: Time = 0.0
-    ttft_blur_ms: Time = 0.0
-    gaps_us: list[Count] = []
+    status: int | None = _always(None)
+    error: Failure | None = _always(None)
+    error_message: str | None = _always(None)
+    finish_reason: str | None = _always(None)
+    asked_input_tokens: Count | None = _always(None)
+    asked_output_tokens: Count | None = _always(None)
+    input_tokens: Count | None = _always(None)
+    output_tokens: Count | None = _always(None)
+    cached_tokens: Count | None = _always(None)
+    cache_write_tokens: Count | None = _always(None)
+    reasoning_tokens: Count | None = _always(None)
+    hidden_tokens: Count = _always(0)
+    unexplained_tokens: Count = _always(0)
+    tokens_estimated: bool = _always(False)
+    retries: Count = _always(0)
+    throttled: Count = _always(0)
+    limit_headers: str | None = _always(None)
+    reconnected: bool = _always(False)
+    worker: int = _always(0)
+    blurred_events: Count = _always(0)
+    blur_ms: Time = _always(0.0)
+    ttft_blur_ms: Time = _always(0.0)
+    rtt_ms: Time | None = _always(None)
+    # These are written only where they apply, which keeps a plain run quick to read.
+    server_queue_ms: Time | None = None
+    server_load_ms: Time | None = None
+    server_prefill_ms: Time | None = None
+    server_decode_ms: Time | None = None
+    server_total_ms: Time | None = None
+    cache_write_1h_tokens: Count | None = None
+    segment: str | None = None
+    batch_size: Count | None = None
+    shared_tokens: Count | None = None
+    repeated: bool = False
+    turn: Count | None = None
+    turns: Count | None = None
+    step: Count | None = None
+    branch: Count | None = None
+    turn_calls: Count | None = None
+    continues: bool = False
+    gaps_us: list[Count] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807

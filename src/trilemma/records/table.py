@@ -4,7 +4,7 @@ import itertools
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,23 +20,34 @@ _NUMBERS = (
     *("start_s", "send_lag_ms", "held_ms", "connect_ms", "tls_ms", "ttft_ms", "first_answer_ms", "e2e_ms"),
     *("asked_input_tokens", "asked_output_tokens", "input_tokens", "output_tokens", "cached_tokens"),
     *("cache_write_tokens", "reasoning_tokens", "hidden_tokens", "unexplained_tokens", "tokens_estimated"),
-    *("retries", "throttled", "reconnected", "blurred_events", "blur_ms", "ttft_blur_ms"),
+    *("retries", "throttled", "reconnected", "blurred_events", "blur_ms", "ttft_blur_ms", "rtt_ms", "index"),
+    *("server_queue_ms", "server_load_ms", "server_prefill_ms", "server_decode_ms", "server_total_ms"),
+    *("cache_write_1h_tokens", "batch_size", "shared_tokens", "repeated", "turn", "turns", "step", "turn_calls"),
 )
-_DERIVED = ("phase", "error", "finish_reason", "gap_count", "gap_sum_ms", "gap_max_ms", "gap_start")
+_DERIVED = ("phase", "error", "segment", "finish_reason", "gap_count", "gap_sum_ms", "gap_max_ms", "gap_start")
 _PHASES = {phase: code for code, phase in enumerate(Phase)}
 _ERRORS = {error: code for code, error in enumerate((None, *Failure))}
 _BATCH = 1000
 _MOST_MESSAGES = 100
 
 
+def code_of(error: Failure | None) -> int:
+    """As the column `error` holds it. A success is 0."""
+    return _ERRORS[error]
+
+
 @dataclass
 class Table:
-    """Every column is float64 with NaN for unknown. The gaps of all requests lie end to end in `gaps_us`."""
+    """Every column is float64 with NaN for unknown, and is never written to.
+
+    The gaps of all requests lie end to end in `gaps_us`. The column `segment` holds positions in `segments`.
+    """
 
     columns: dict[str, Floats]
     gaps_us: NDArray[np.float32]  # half the memory of float64, and exact up to 16 s
-    messages: dict[Failure, Counter[str]] = field(default_factory=dict)
+    messages: dict[tuple[str | None, Failure], Counter[str]] = field(default_factory=dict)
     limit_headers: str | None = None
+    segments: list[str | None] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self["start_s"])
@@ -49,6 +60,18 @@ class Table:
 
     def ended_with(self, error: Failure | None) -> Mask:
         return np.equal(self["error"], _ERRORS[error])
+
+    def in_segment(self, name: str | None) -> Mask:
+        return np.equal(self["segment"], self.segments.index(name) if name in self.segments else -1)
+
+    def select(self, rows: Mask) -> "Table":
+        """It shares this table's gaps."""
+        count = int(rows.sum())
+        columns = {name: values[rows] if values.strides[0] else values[:count] for name, values in self.columns.items()}
+        present = {name for name in self.segments if (self.in_segment(name) & rows).any()}
+        return replace(
+            self, columns=columns, messages={k: seen for k, seen in self.messages.items() if k[0] in present}
+        )
 
     def gaps_of(self, rows: Mask) -> NDArray[np.float32]:
         """A copy of these requests' gaps, in microseconds, request after request."""
@@ -64,6 +87,8 @@ class Table:
 
     def all_gaps_of(self, rows: Mask) -> NDArray[np.float32]:
         """As `gaps_of`, but in no order, which is quicker for most of a large run."""
+        if self["gap_count"].sum() != len(self.gaps_us):
+            return self.gaps_of(rows)
         stored = np.argsort(self["gap_start"], kind="stable")
         gaps: NDArray[np.float32] = self.gaps_us[np.repeat(rows[stored], self["gap_count"][stored].astype(np.int64))]
         return gaps
@@ -118,11 +143,37 @@ class _Growing:
         self._room[self.size : end], self.size = values, end
 
 
+class _Column:
+    """Most columns hold one value throughout. Those are neither converted nor stored."""
+
+    def __init__(self) -> None:
+        self._stored: _Growing | None = None
+        self._only: Any = None
+        self._count = 0
+
+    def extend(self, values: Any, share_done: float) -> None:
+        same = isinstance(values, list) and values[0] == values[-1] and values.count(values[0]) == len(values)
+        if self._stored is None and same and (not self._count or values[0] == self._only):
+            self._only, self._count = values[0], self._count + len(values)
+            return
+        if self._stored is None:
+            self._stored = _Growing(np.float64)
+            self._stored.extend(_filled(self._only, self._count), share_done)
+        self._stored.extend(_filled(values[0], len(values)) if same else np.asarray(values, np.float64), share_done)
+
+    def in_order(self, order: NDArray[np.intp] | slice) -> Floats:
+        return _filled(self._only, self._count) if self._stored is None else self._stored.values[order]
+
+
+def _filled(value: float | None, count: int) -> Floats:
+    return np.broadcast_to(np.float64(np.nan if value is None else value), count)
+
+
 class TableBuilder:
     def __init__(self) -> None:
         self._table = Table({}, np.empty(0, np.float32))
         self._gaps = _Growing(np.float32)
-        self._stores = {name: _Growing(np.float64) for name in (*_NUMBERS, *_DERIVED)}
+        self._stores = {name: _Column() for name in (*_NUMBERS, *_DERIVED)}
 
     def add(self, batch: Sequence[Record], gaps: Gaps, share_done: float = 1.0) -> None:
         """`share_done` of all records are in with these, so that room can be taken once."""
@@ -131,17 +182,20 @@ class TableBuilder:
         phases, errors = map(_PHASES.__getitem__, fields["phase"]), map(_ERRORS.__getitem__, fields["error"])
         finished = list(map(bool, fields["finish_reason"]))
         starts = np.cumsum(gaps.counts) - gaps.counts + self._gaps.size
-        derived = (list(phases), list(errors), finished, gaps.counts, gaps.sums_ms, gaps.longest_ms, starts)
+        known = self._table.segments
+        known += [name for name in dict.fromkeys(fields["segment"]) if name not in known]
+        segments = list(map({name: code for code, name in enumerate(known)}.__getitem__, fields["segment"]))
+        derived = (list(phases), list(errors), segments, finished, gaps.counts, gaps.sums_ms, gaps.longest_ms, starts)
         for name, values in (*((name, fields[name]) for name in _NUMBERS), *zip(_DERIVED, derived, strict=True)):
-            self._stores[name].extend(_as_floats(values), share_done)
+            self._stores[name].extend(values, share_done)
         self._gaps.extend(gaps.values_us, share_done)
         if any(fields["error"]) or any(fields["limit_headers"]):
             self._note_texts(batch)
 
     def table(self) -> Table:
         table, stores = self._table, self._stores
-        order = np.argsort(stores["start_s"].values, kind="stable")
-        table.columns = {name: stores.pop(name).values[order] for name in list(stores)}
+        order = np.argsort(stores["start_s"].in_order(slice(None)), kind="stable")
+        table.columns = {name: stores.pop(name).in_order(order) for name in list(stores)}
         table.gaps_us = self._gaps.values
         return table
 
@@ -150,13 +204,6 @@ class TableBuilder:
             if record.limit_headers:
                 self._table.limit_headers = record.limit_headers
             if record.error and record.error_message:
-                seen = self._table.messages.setdefault(record.error, Counter())
+                seen = self._table.messages.setdefault((record.segment, record.error), Counter())
                 if len(seen) < _MOST_MESSAGES or record.error_message in seen:
                     seen[record.error_message] += 1
-
-
-def _as_floats(values: Any) -> Floats:
-    # Most columns hold one value throughout, and converting is slow.
-    if isinstance(values, list) and values[0] == values[-1] and values.count(values[0]) == len(values):
-        return np.full(len(values), np.nan if values[0] is None else values[0], np.float64)
-    return np.asarray(values, np.float64)

@@ -21,6 +21,16 @@ def columns(rows: Sequence[Sequence[Text | str]], *, right_from: int | None = No
     return lines
 
 
+def heading(text: str) -> Text:
+    return Text(text, "bold")
+
+
+def table(names: Sequence[str], rows: Sequence[Sequence[Text | str]]) -> list[Text]:
+    """Labels on the left and figures on the right. A column with nothing in it is left out."""
+    kept = [number for number in range(len(names)) if any(len(row[number]) for row in rows)]
+    return columns([[row[number] for number in kept] for row in (list(map(heading, names)), *rows)], right_from=1)
+
+
 def show(lines: Iterable[Text]) -> None:
     console = Console(soft_wrap=True)
     with console.capture() as capture:

@@ -22,6 +22,8 @@ def dry_run(plan: Forecast) -> list[Text]:
         ]
     if None in (plan.warmup.requests, plan.measured.requests):
         notes.append("In a closed loop the server's speed sets how many requests fit in a time; --max-spend bounds it.")
+    if plan.calls_per_request > 1:
+        notes.append(f"A request here is a whole task, of {plan.calls_per_request:.3g} calls on average.")
     if plan.for_verdict:
         notes.append("A result near its limit, or a busy server, needs more than the fewest.")
     return [Text("DRY RUN: nothing was sent", "bold"), Text(), *columns(rows, right_from=1), Text(), *map(Text, notes)]

@@ -1,14 +1,18 @@
 """What a run would send and cost, and what its verdict needs, before anything is sent."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
+import numpy as np
 
 from trilemma.judge.needs import fewest_requests, unmeasured
-from trilemma.judge.targets import Target
+from trilemma.judge.targets import Target, targets_of
 from trilemma.prices.rates import Prices
 from trilemma.units import counted, format_usd
+from trilemma.workload.segments import Segment
 from trilemma.workload.traffic import Traffic
 
 
@@ -25,7 +29,10 @@ class Need(Outlay):
 
 
 class Forecast(msgspec.Struct, kw_only=True):
-    """Prices assume the asked lengths, with every reply running to its limit and nothing cached."""
+    """Prices assume the asked lengths, with every reply running to its limit and nothing cached.
+
+    Where there are tasks, a request here is a whole task.
+    """
 
     dry_run: bool = True
     per_request_usd: float | None
@@ -35,34 +42,77 @@ class Forecast(msgspec.Struct, kw_only=True):
     measured: Outlay
     for_verdict: Outlay | None
     targets: list[Need]
+    calls_per_request: float
+    traffic: dict[str, Any] = {}
+    segments: dict[str, dict[str, Any]] = {}
 
 
 def forecast(
-    traffic: Traffic, targets: Sequence[Target], prices: Prices | None, max_spend_usd: float | None, *, streamed: bool
+    traffic: Traffic,
+    targets: Sequence[Target],
+    prices: Mapping[str | None, Prices | None],
+    max_spend_usd: float | None,
+    *,
+    streamed: bool,
+    probes: int = 0,
 ) -> Forecast:
-    window, output_tokens = traffic.window, traffic.output_tokens.mean
-    each = None if prices is None else float(prices.cost(time.time(), traffic.input_tokens.mean, output_tokens))
+    known = [own for own in prices.values() if own]
+    warmup, measured = traffic.planned()
+    each = _mean_cost(traffic, known, measured) if len(known) == len(prices) else None
 
     def outlay(requests: int | None) -> Outlay:
         return Outlay(requests, None if each is None or requests is None else round(each * requests, 12))
 
-    def sent_in(seconds: float | None) -> int | None:
-        return round(traffic.rate * seconds) if traffic.rate and seconds else None if seconds else 0
-
     needs = []
-    for target in targets:
-        obstacle = unmeasured(target, streamed=streamed, priced=prices is not None)
-        least = outlay(None if obstacle else fewest_requests(target, output_tokens))
-        needs.append(Need(least.requests, least.usd, target.text, obstacle))
+    named = [segment for segment in traffic.segments if segment.name]
+    for segment in (None, *named):
+        for target in targets_of(targets, segment.name if segment else None):
+            priced = prices[segment.name] is not None if segment else each is not None
+            absent = _absent(target, traffic, segment, probes)
+            if not (absent and segment and target.segment is None):
+                obstacle = absent or unmeasured(target, streamed=streamed, priced=priced)
+                least = outlay(None if obstacle or target.scope == "cold" else _fewest(target, traffic, segment))
+                name = target._replace(segment=segment.name if segment else None).full_text
+                needs.append(Need(least.requests, least.usd, name, obstacle))
     return Forecast(
         per_request_usd=each,
-        prices=prices.entry if prices else None,
+        prices="; ".join(dict.fromkeys(own.entry for own in known)) or None,
         max_spend_usd=max_spend_usd,
-        warmup=outlay(sent_in(window.warmup_s)),
-        measured=outlay(window.requests or sent_in(window.duration_s)),
+        warmup=outlay(warmup),
+        measured=outlay(measured),
         for_verdict=outlay(max((need.requests for need in needs if need.requests), default=None)) if needs else None,
         targets=needs,
+        calls_per_request=traffic.typical.calls,
     )
+
+
+def _mean_cost(traffic: Traffic, prices: list[Prices], rows: int | None) -> float:
+    trace, plain = traffic.trace, len(prices) == 1 and not traffic.segments[0].prompts
+    if trace and plain and trace.input_tokens is not None and trace.output_tokens is not None:
+        return float(prices[0].cost(time.time(), trace.input_tokens[:rows], trace.output_tokens[:rows]).mean())
+    total = 0.0
+    for number, own in enumerate(prices):
+        if sizes := [size for request in traffic.sample if request.segment == number for size in request.sizes()]:
+            total += float(own.cost(time.time(), *np.array(sizes).T).sum())
+    return total / len(traffic.sample)
+
+
+def _absent(target: Target, traffic: Traffic, segment: Segment | None, probes: int) -> str | None:
+    if target.scope == "cold":
+        return None if probes else "the run has no cold starts; give --cold-starts"
+    if target.scope and not any(own.has_tasks for own in ([segment] if segment else traffic.segments)):
+        return "the run has no tasks; give --turns or --calls"
+    return "the run has no burst; give --burst" if target.metric == "burst" and not traffic.bursts else None
+
+
+def _fewest(target: Target, traffic: Traffic, segment: Segment | None) -> int:
+    """In arrivals of the whole run."""
+    own = [r for r in traffic.sample if segment is None or traffic.segments[r.segment] is segment] or traffic.sample
+    outputs = [output for request in own for _, output in request.sizes()]
+    turns = [request.steps[-1].turn for request in own if request.steps]
+    units = {"task": len(turns), "turn": sum(turns)}.get(target.scope or "", len(outputs)) or len(own)
+    fewest = fewest_requests(target, sum(outputs) / len(outputs))
+    return math.ceil(round(fewest * len(own) / units / (segment.share if segment else 1), 6))
 
 
 def shortfalls(plan: Forecast) -> Iterator[str]:

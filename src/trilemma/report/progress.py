@@ -44,7 +44,7 @@ class Progress:
 
     def __call__(self, pulse: Pulse) -> None:
         for record in pulse.records:
-            self._measured += record.phase is Phase.MEASURE
+            self._measured += record.phase is Phase.MEASURE and not record.continues
             self._ok += record.error is None
             self._failed += record.error not in (None, Failure.CANCELLED)
             if record.error is None:

@@ -11,11 +11,12 @@ from trilemma.judge.statistics import PERCENTILES, TRIMMED
 from trilemma.judge.summary import Rate, Summary
 from trilemma.judge.targets import Target
 from trilemma.judge.verdicts import Judgement, Verdict
+from trilemma.report import accounts
 from trilemma.report.columns import columns
+from trilemma.report.traffic_tables import STYLES, traffic_tables
 from trilemma.text import printable
 from trilemma.units import counted, format_ms, format_number, format_share, format_usd
 
-_STYLES = {Verdict.PASS: "bold green", Verdict.FAIL: "bold red", Verdict.UNDECIDED: "bold yellow"}
 _METRICS = {"ttft": "TTFT", "first_answer": "First answer", "tpot": "TPOT", "itl": "ITL", "e2e": "Total"}
 _FIGURES = ("mean", *PERCENTILES, "max", *TRIMMED)
 _SOURCES = {"simulated": "SIMULATED: no real model was measured", "imported": "Imported from another tool"}
@@ -26,9 +27,10 @@ def scoreboard(summary: Summary) -> list[Text]:
     if summary.targets and summary.exit_code != 4:
         blocks.append(list(_targets(summary.targets)))
     if summary.requests.ok:
-        blocks.append(list(_latencies(summary)))
+        blocks += [*traffic_tables(summary), list(_latencies(summary)), accounts.time_split(summary)]
     blocks.append(columns([[Text(name, "bold"), printable(text)] for name, text in _facts(summary)]))
-    return [line for block in blocks for line in (Text(), *block)][1:]
+    blocks.append(accounts.disclosure(summary))
+    return [line for block in blocks if block for line in (Text(), *block)][1:]
 
 
 def _headline(summary: Summary) -> list[Text]:
@@ -43,7 +45,7 @@ def _headline(summary: Summary) -> list[Text]:
         word = {Verdict.PASS: "met", Verdict.FAIL: "missed", Verdict.UNDECIDED: "not settled"}[verdict]
         count = sum(judgement.verdict is verdict for judgement in judged)
         line = Text.assemble(
-            (verdict.upper(), _STYLES[verdict]), f"  {count} of {counted(len(judged), 'target')} {word}"
+            (verdict.upper(), STYLES[verdict]), f"  {count} of {counted(len(judged), 'target')} {word}"
         )
     return [line, *([Text(_SOURCES[summary.source], "bold magenta")] if summary.source in _SOURCES else [])]
 
@@ -54,8 +56,9 @@ def _targets(judgements: Sequence[Judgement]) -> Iterator[Text]:
         remark = judgement.note or ""
         if judgement.more_requests:
             remark = f"needs about {counted(judgement.more_requests, 'more request')}{'; ' * bool(remark)}{remark}"
-        verdict = Text.assemble((judgement.verdict, _STYLES[judgement.verdict]), f": {remark}" * bool(remark))
-        rows.append([printable(judgement.target), *_figures(judgement), verdict])
+        verdict = Text.assemble((judgement.verdict, STYLES[judgement.verdict]), f": {remark}" * bool(remark))
+        name = f"{judgement.segment}: " * bool(judgement.segment) + judgement.target
+        rows.append([printable(name), *_figures(judgement), verdict])
     yield from columns(rows)
 
 
@@ -100,17 +103,19 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     requests, throughput, cost = summary.requests, summary.throughput, summary.cost_usd
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in requests.failures.items())
     extras = {"cancelled": requests.cancelled, "in warm-up": requests.warmup, "after the window": requests.cooldown}
-    others = ", ".join(f"{count:,} {what}" for what, count in extras.items() if count)
+    extras["cold starts"] = summary.cold_starts.sent if summary.cold_starts else 0
+    apart = ", ".join(f"{count:,} {what}" for what, count in extras.items() if count)
     failed = f"{requests.failed:,} failed" + f" ({kinds})" * bool(kinds)
     yield (
         "Requests",
-        f"{requests.sent:,} sent, {requests.ok:,} ok, {failed}" + f"; not counted: {others}" * bool(others),
+        f"{requests.sent:,} sent, {requests.ok:,} ok, {failed}" + f"; not counted: {apart}" * bool(apart),
     )
     if requests.ok:
         yield "Throughput", f"{_rate(throughput.requests, 'requests')}, over {format_number(throughput.window_s)} s"
-        yield "", _rate(throughput.output_tokens, "output tokens")
+        others = {"tasks": throughput.tasks, "inputs": throughput.inputs, "output tokens": throughput.output_tokens}
+        yield from (("", _rate(rate, what)) for what, rate in others.items() if rate.per_s)
         yield "", _rate(throughput.input_tokens, "input tokens")
-        if any(judgement.unit == "ms" for judgement in summary.targets):
+        if any(judgement.target.partition(".")[0] in _METRICS for judgement in summary.targets):
             yield "Goodput", f"{_rate(throughput.goodput, 'requests')} within every latency limit"
         yield "Tokens", _tokens(summary)
     if cost.spent is not None and (cost.spent or requests.ok):
@@ -118,8 +123,11 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Cost", f"{each}{format_usd(cost.total or 0)} in the window, {format_usd(cost.spent)} spent in all"
         yield "", f"at {cost.prices}"
     elif requests.ok:
-        yield "Cost", "unknown: give --price-input and --price-output"
+        counted_any = summary.tokens.input is not None
+        yield "Cost", f"unknown: {'give --price-input and --price-output' if counted_any else 'no tokens were counted'}"
     yield from _conditions(summary.settings)
+    yield from accounts.server_facts(summary.server) if summary.server else ()
+    yield from accounts.resource_facts(summary.resources) if summary.resources else ()
     if requests.ok:
         yield "Generator", _generator(summary)
     if summary.run:
@@ -150,12 +158,9 @@ def _tokens(summary: Summary) -> str:
 def _conditions(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "url" in settings:
         streamed = "streamed" if settings.get("stream") else "not streamed"
-        yield "Server", f"{settings.get('model')} at {settings['url']}, {streamed}"
-    if settings.get("rate") or settings.get("concurrency"):
-        load = f"{settings.get('rate')} requests/s, {settings.get('arrival')}"
-        load = load if settings.get("rate") else f"{settings['concurrency']} at a time"
-        held = f", at most {settings['max_in_flight']} in flight" if settings.get("max_in_flight") else ""
-        yield "Load", f"{load}{held}; {settings.get('warmup_s')} s of warm-up; seed {settings.get('seed')}"
+        yield "Server", f"{settings['url']}, {streamed}"
+    elif "function" in settings:
+        yield "Function", str(settings["function"])
 
 
 def _generator(summary: Summary) -> str:

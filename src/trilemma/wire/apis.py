@@ -1,39 +1,86 @@
-"""The APIs that can be measured, and the request body that each takes."""
+"""The APIs that can be measured: where each is, what it is sent, and what reads its reply."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 
-from trilemma.wire import openai
+from trilemma.wire import anthropic, bedrock, embeddings, gemini, ollama, openai, responses, template
+from trilemma.wire.ask import Ask, Fields, merged
 from trilemma.wire.reply import Reply
+from trilemma.wire.template import ReplyPaths
 
 
 class Api(NamedTuple):
+    """`route` follows `root`, which is added to a URL that names no version. Dotted fields are nested."""
+
+    root: str
     route: str
-    prompt_fields: Callable[[str], dict[str, Any]]
-    stream_fields: Callable[[bool], dict[str, Any]]
-    reply: Callable[[], Reply]
+    fields: Callable[[Ask, bool], Fields]
+    reply: Callable[..., Reply]
+    prompt_field: str | None
+    length_field: str | None
+    whole_route: str | None = None  # for a reply that is not streamed, where that differs
+
+    @property
+    def model_in_route(self) -> bool:
+        return "{model}" in self.route
 
 
+_GOOGLE = Api(
+    *("/v1beta", "/models/{model}:streamGenerateContent", gemini.fields_of, gemini.GeminiReply, "contents"),
+    *("generationConfig.maxOutputTokens", "/models/{model}:generateContent"),
+)
 APIS = {
-    "chat": Api("/chat/completions", openai.chat_prompt, openai.stream_fields, openai.OpenAIReply),
-    "completions": Api("/completions", openai.completion_prompt, openai.stream_fields, openai.OpenAIReply),
+    "chat": Api("/v1", "/chat/completions", openai.chat_fields, openai.OpenAIReply, "messages", "max_tokens"),
+    "completions": Api("/v1", "/completions", openai.completion_fields, openai.OpenAIReply, "prompt", "max_tokens"),
+    "responses": Api("/v1", "/responses", responses.fields_of, responses.ResponsesReply, "input", "max_output_tokens"),
+    "embeddings": Api("/v1", "/embeddings", embeddings.fields_of, embeddings.EmbeddingsReply, "input", None),
+    "anthropic": Api("/v1", "/messages", anthropic.fields_of, anthropic.AnthropicReply, "messages", "max_tokens"),
+    "gemini": _GOOGLE,
+    "vertex": _GOOGLE._replace(root="/v1"),
+    "ollama": Api("", "/api/chat", ollama.chat_fields, ollama.OllamaReply, "messages", "options.num_predict"),
+    "ollama-generate": Api(
+        "", "/api/generate", ollama.generate_fields, ollama.OllamaReply, "prompt", "options.num_predict"
+    ),
+    "bedrock": Api(
+        *("", "/model/{model}/converse-stream", bedrock.fields_of, bedrock.BedrockReply, "messages"),
+        *("inferenceConfig.maxTokens", "/model/{model}/converse"),
+    ),
+    "template": Api("", "", template.fields_of, template.TemplateReply, None, None),
 }
 
 
-class BodyTemplate(msgspec.Struct, frozen=True, kw_only=True):
+class Dialect(msgspec.Struct, frozen=True, kw_only=True):
+    """One API as one model of a run is called through it."""
+
     api: str
     model: str
     stream: bool = True
-    length_field: str = "max_tokens"
-    extra: dict[str, Any] = {}
+    length_field: str | None = None
+    extra: Fields = {}
+    template: Any = None
+    paths: ReplyPaths | None = None
 
-    def body(self, prompt: str, output_tokens: int) -> bytes:
+    def body(self, ask: Ask) -> bytes:
         api = APIS[self.api]
-        fields = {"model": self.model, self.length_field: output_tokens, **api.stream_fields(self.stream)}
-        for name, value in self.extra.items():
-            ours = fields.pop(name, None)
-            if value is not None:  # null takes out a field that a strict server refuses
-                fields[name] = ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
-        return msgspec.json.encode(fields | api.prompt_fields(prompt))
+        fields = api.fields(ask, self.stream)
+        if self.paths is not None:
+            document = template.filled(self.template, ask, self.model)
+            if not isinstance(document, dict):
+                return msgspec.json.encode(document)
+            fields = document | fields
+        elif not api.model_in_route:
+            fields = {"model": self.model} | fields
+        if self.length_field:
+            fields = merged(fields, nested(self.length_field, ask.output_tokens))
+        return msgspec.json.encode(merged(fields, self.extra) if self.extra else fields)
+
+    def reply(self, inputs: int | None = None) -> Reply:
+        new = APIS[self.api].reply
+        return new(self.paths) if self.paths else new(inputs) if self.api == "embeddings" else new()
+
+
+def nested(dotted: str, value: Any) -> Fields:
+    name, dot, rest = dotted.partition(".")
+    return {name: nested(rest, value) if dot else value}

@@ -8,23 +8,32 @@ from typing import Annotated, Any
 import msgspec
 
 from trilemma.records.record import Failure
-from trilemma.wire.reply import Reply, ReplyError, Usage, decode_leniently, error_text
+from trilemma.wire.ask import Ask, Fields, text_of
+from trilemma.wire.documents import (
+    UNREADABLE,
+    Count,
+    ReplyError,
+    decode_leniently,
+    error_text,
+    first_known,
+    milliseconds,
+)
+from trilemma.wire.reply import Reply, Timing, Usage
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**38)] | None
 _FAILED_FINISHES = frozenset({"error", "abort", "aborted", "insufficient_system_resource"})
 _TEXT_VALUE = re.compile(rb'"(?:content|text)": ?"((?:[^"\\]|\\.)*)"')
-_THINK, _END_THINK = "<think>", "</think>"
 
 
-def chat_prompt(prompt: str) -> dict[str, Any]:
-    return {"messages": [{"role": "user", "content": prompt}]}
+def chat_fields(ask: Ask, stream: bool) -> Fields:
+    return _stream_fields(stream) | ask.fields | ({"messages": ask.messages} if ask.messages else {})
 
 
-def completion_prompt(prompt: str) -> dict[str, Any]:
-    return {"prompt": prompt}
+def completion_fields(ask: Ask, stream: bool) -> Fields:
+    prompt = {"prompt": "\n\n".join(map(text_of, ask.messages))} if ask.messages else {}
+    return _stream_fields(stream) | ask.fields | prompt
 
 
-def stream_fields(stream: bool) -> dict[str, Any]:
+def _stream_fields(stream: bool) -> Fields:
     return {"stream": True, "stream_options": {"include_usage": True}} if stream else {"stream": False}
 
 
@@ -56,19 +65,22 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class _Details(msgspec.Struct, gc=False):
-    cached_tokens: _Count = None
-    cache_write_tokens: _Count = None
-    reasoning_tokens: _Count = None
+    cached_tokens: Count = None
+    cache_write_tokens: Count = None
+    reasoning_tokens: Count = None
 
 
 class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: _Count = None
-    completion_tokens: _Count = None
-    total_tokens: _Count = None
-    prompt_cache_hit_tokens: _Count = None
-    reasoning_tokens: _Count = None
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
+    total_tokens: Count = None
+    prompt_cache_hit_tokens: Count = None
+    reasoning_tokens: Count = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
+    queue_time: Any = None
+    prompt_time: Any = None
+    completion_time: Any = None
 
 
 class _Groq(msgspec.Struct, gc=False):
@@ -82,6 +94,8 @@ class _Chunk(msgspec.Struct, gc=False):
     error: Any = None
     message: Any = None
     x_groq: _Groq | None = None
+    timings: Any = None
+    metrics: Any = None
 
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
@@ -113,17 +127,12 @@ _decode_text_lines = msgspec.json.Decoder(_TextChunk).decode_lines
 
 
 class OpenAIReply(Reply):
-    __slots__ = ("_opening", "_thinking")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._opening = ""
-        self._thinking = False
+    __slots__ = ()
 
     def read_event(self, data: bytes, at: int) -> None:
         try:
             chunk = _decode(data)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             mark = data.strip()
             self.end_marked |= mark == b"[DONE]"
             if mark in (b"[DONE]", b""):
@@ -133,7 +142,7 @@ class OpenAIReply(Reply):
         for choice in chunk.choices or ():
             delta = choice.delta
             text = choice.text if delta is None else delta.content
-            if self.first_answer_at is not None and text and type(text) is str:
+            if self.first_answer_at is not None and text and type(text) is str and self.kept is None:
                 self.characters += len(text)
             else:
                 self._read_output(choice, at)
@@ -141,13 +150,13 @@ class OpenAIReply(Reply):
                 self._read_finish(choice, data)
         if self.characters != before:
             self.output_times.append(at)
-        if chunk.usage or chunk.error or chunk.x_groq or not chunk.choices:
+        if chunk.usage or chunk.error or chunk.x_groq or chunk.timings or not chunk.choices:
             self._read_envelope(chunk, data)
 
     def count_text(self, events: list[bytes]) -> int:
         try:
             texts = _texts_in_one_frame(events) or _texts_of(events)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             return 0
         return sum(map(len, texts)) if len(texts) == len(events) and all(texts) else 0
 
@@ -159,7 +168,6 @@ class OpenAIReply(Reply):
         for choice in chunk.choices:
             self._read_output(choice, 0)
             self._read_finish(choice, data)
-        self.first_answer_at = None
 
     def _read_output(self, choice: _Choice, at: int) -> None:
         message = choice.delta or choice.message or _Message()
@@ -168,32 +176,10 @@ class OpenAIReply(Reply):
         if isinstance(text, list):
             reasoning += "".join(str(part["thinking"]) for part in text if part.get("thinking"))
             text = "".join(str(part.get("text") or "") for part in text)
-        other = len(message.refusal or "")
-        for call in message.tool_calls or ():
-            other += _size_of(call.function) + len(str(call.custom or ""))
-        other += _size_of(message.function_call)
-        self.characters += len(text) + len(reasoning) + other
-        if reasoning:
-            self.saw_reasoning = True
-            self.reasoning_events += 1
-            self.reasoning_bytes += len(reasoning.encode(errors="replace"))
-        if self.first_answer_at is None and (other or (text and self._is_answer(text))):
-            self.first_answer_at = at
-
-    def _is_answer(self, text: str) -> bool:
-        """False while the text is reasoning between inline think tags, which events may split anywhere."""
-        seen = self._opening + text
-        if not self._thinking:
-            opening = seen.lstrip()
-            if not opening.startswith(_THINK):
-                undecided = _THINK.startswith(opening) and (bool(opening) or self.saw_reasoning)
-                self._opening = opening if undecided else ""
-                return not undecided
-            self._thinking = self.saw_reasoning = True
-        _, closed, answer = seen.partition(_END_THINK)
-        self._thinking = not closed
-        self._opening = "" if closed else seen[-len(_END_THINK) :]
-        return bool(answer.strip())
+        calls = (_words_of(call.function) + str(call.custom or "") for call in message.tool_calls or ())
+        self._note_output(
+            at, text, reasoning, "".join([message.refusal or "", *calls, _words_of(message.function_call)])
+        )
 
     def _read_finish(self, choice: _Choice, data: bytes) -> None:
         self.finish_reason = choice.finish_reason or self.finish_reason
@@ -207,6 +193,7 @@ class OpenAIReply(Reply):
         groq = chunk.x_groq or _Groq()
         if usage := chunk.usage or groq.usage:
             _update(self.usage, usage)
+        self.timing = timing_of(chunk.timings, chunk.metrics, usage) or self.timing
         if chunk.error or (chunk.message and re.search(rb'"(object|type)"\s*:\s*"error"', data)):
             raise ReplyError(Failure.STREAM_ERROR, error_text(data))
         if groq.error:
@@ -236,25 +223,35 @@ def _texts_in_one_frame(events: list[bytes]) -> list[str]:
     return _decode_texts(b'["%b"]' % b'","'.join(pieces)) if len(pieces) == len(events) else []
 
 
-def _size_of(function: _Function | None) -> int:
-    return len(function.name or "") + len(str(function.arguments or "")) if function else 0
+def _words_of(function: _Function | None) -> str:
+    return (function.name or "") + str(function.arguments or "") if function else ""
+
+
+def timing_of(timings: Any, metrics: Any = None, usage: _Usage | None = None) -> Timing | None:
+    """As llama.cpp, vLLM and Groq report it."""
+    if timings:
+        return Timing(prefill=milliseconds(timings, "prompt_ms"), decode=milliseconds(timings, "predicted_ms"))
+    if metrics:
+        queue, prefill = milliseconds(metrics, "queue_time_ms"), milliseconds(metrics, "time_to_first_token_ms")
+        return Timing(queue=queue, prefill=prefill, decode=milliseconds(metrics, "generation_time_ms"))
+    if usage and usage.completion_time is not None:
+        seconds = msgspec.structs.asdict(usage)
+        queue, prefill, decode = (milliseconds(seconds, f"{n}_time", 1000) for n in ("queue", "prompt", "completion"))
+        return Timing(queue=queue, prefill=prefill, decode=decode)
+    return None
 
 
 def _update(ours: Usage, theirs: _Usage) -> None:
     """Streamed counts are running totals, so the latest of each field stands."""
     prompt, completion = theirs.prompt_tokens_details or _Details(), theirs.completion_tokens_details or _Details()
-    output, reasoning = theirs.completion_tokens, _first(completion.reasoning_tokens, theirs.reasoning_tokens)
+    output, reasoning = theirs.completion_tokens, first_known(completion.reasoning_tokens, theirs.reasoning_tokens)
     if reasoning and output is not None and theirs.total_tokens == (theirs.prompt_tokens or 0) + output + reasoning:
         output += reasoning  # xAI counts reasoning beside the completion, as its total shows
     # No request has 0 tokens in, and no output has 0 out: some servers send zeros for "not counted".
     ours.input = theirs.prompt_tokens or ours.input
     ours.output = output or ours.output
-    ours.cached = _first(prompt.cached_tokens, theirs.prompt_cache_hit_tokens, ours.cached)
-    ours.cache_write = _first(prompt.cache_write_tokens, ours.cache_write)
-    ours.reasoning = _first(reasoning, ours.reasoning)
+    ours.cached = first_known(prompt.cached_tokens, theirs.prompt_cache_hit_tokens, ours.cached)
+    ours.cache_write = first_known(prompt.cache_write_tokens, ours.cache_write)
+    ours.reasoning = first_known(reasoning, ours.reasoning)
     if theirs.total_tokens and ours.input and ours.output:
         ours.unexplained = max(0, theirs.total_tokens - ours.input - ours.output)
-
-
-def _first(*counts: int | None) -> int | None:
-    return next((count for count in counts if count is not None), None)

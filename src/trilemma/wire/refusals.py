@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from trilemma.records.record import Failure
-from trilemma.wire.reply import error_text
+from trilemma.wire.documents import error_text
 
 SIMULATED_HEADER = "x-trilemma-simulated"
 _KINDS = {

@@ -8,6 +8,7 @@ a prefix that a server could cache, within a run or between runs with the same s
 import hashlib
 import itertools
 import random
+from collections.abc import Sequence
 
 WORDS = tuple(
     """
@@ -28,28 +29,31 @@ WORDS = tuple(
 # Models stop early on noise. This keeps most of them writing until the length cap.
 CLOSING = " and now write a very long story about all of this"
 _CLOSING_WORDS = CLOSING.count(" ")
-_UNIQUE_WORDS = 8
+UNIQUE_WORDS = 8
 _CORPUS_WORDS = 2**15
 
 
 class Prompts:
-    def __init__(self, seed: int, salt: str) -> None:
-        words = [f" {word}" for word in random.Random(seed).choices(WORDS, k=_CORPUS_WORDS)]
-        self._corpus = "".join(words) * 2  # twice, so that a passage may start anywhere
-        self._offsets = list(itertools.accumulate(map(len, words * 2), initial=0))
-        self._salt = salt
+    """`words` stand in for the usual ones, where a tokenizer has shown that some of those are not one token."""
 
-    def text(self, index: int, tokens: int) -> str:
-        digest = hashlib.blake2b(f"{self._salt}:{index}".encode(), digest_size=_UNIQUE_WORDS).digest()
-        opening = " ".join([WORDS[byte % len(WORDS)] for byte in digest[:tokens]])
-        rest = max(0, tokens - _UNIQUE_WORDS)
-        if rest < _CLOSING_WORDS:
-            return opening + self._passage(index, rest)
-        return opening + self._passage(index, rest - _CLOSING_WORDS) + CLOSING
+    def __init__(self, seed: int, salt: str, words: Sequence[str] = WORDS) -> None:
+        corpus = [f" {word}" for word in random.Random(seed).choices(words, k=_CORPUS_WORDS)]
+        self._corpus = "".join(corpus) * 2  # twice, so that a passage may start anywhere
+        self._offsets = list(itertools.accumulate(map(len, corpus * 2), initial=0))
+        self._salt, self._words = salt, words
+        self._closing = CLOSING if words is WORDS or set(CLOSING.split()) <= set(words) else ""
 
-    def _passage(self, index: int, words: int) -> str:
-        laps, words = divmod(words, _CORPUS_WORDS)
-        start = index * 7919 % _CORPUS_WORDS
+    def text(self, name: int | str, tokens: int) -> str:
+        if not self._closing or tokens < UNIQUE_WORDS + _CLOSING_WORDS:
+            return self.passage(name, tokens)
+        return self.passage(name, tokens - _CLOSING_WORDS) + self._closing
+
+    def passage(self, name: int | str, tokens: int) -> str:
+        """A shorter passage of one name is the start of a longer one."""
+        digest = hashlib.blake2b(f"{self._salt}:{name}".encode(), digest_size=UNIQUE_WORDS + 2).digest()
+        opening = " ".join([self._words[byte % len(self._words)] for byte in digest[: min(tokens, UNIQUE_WORDS)]])
+        laps, words = divmod(max(0, tokens - UNIQUE_WORDS), _CORPUS_WORDS)
+        start = int.from_bytes(digest[-2:]) % _CORPUS_WORDS
         begin = self._offsets[start]
         lap = self._corpus[begin : self._offsets[start + _CORPUS_WORDS]] if laps else ""
-        return lap * laps + self._corpus[begin : self._offsets[start + words]]
+        return opening + lap * laps + self._corpus[begin : self._offsets[start + words]]

@@ -2,55 +2,138 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from trilemma.records.manifest import Window
-from trilemma.records.record import Phase
+from trilemma.records.manifest import Burst, Stage, Window
 from trilemma.workload.arrivals import Arrival
-from trilemma.workload.lengths import Lengths
+from trilemma.workload.prompt_files import has_messages
+from trilemma.workload.request import Request
+from trilemma.workload.segments import Drawer, Segment, dealt_by_share
+from trilemma.workload.shapes import requests_in, shaped
+
+if TYPE_CHECKING:
+    from trilemma.workload.trace import Trace
+
+_Slot = tuple[float | None, int | None, int | None, str | None, list[str] | None]  # as a trace's row
+_SAMPLED, _SAMPLED_BYTES = 1000, 20 * 10**6
+_REMEMBERED_BLOCKS = 2_000_000
 
 
-class Request(msgspec.Struct, array_like=True, gc=False):
-    """`due_s` is None in a closed loop, where a request leaves when a slot is free."""
+class Typical(NamedTuple):
+    """Means for one arrival, which is a task where there are tasks."""
 
-    index: int
-    due_s: float | None
-    input_tokens: int
-    output_tokens: int
+    calls: float
+    output_tokens: float
+    bytes: float
 
 
-class Traffic(msgspec.Struct, frozen=True, kw_only=True):
-    """An open loop has a rate; a closed loop has a concurrency."""
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """A closed loop has a concurrency. An open loop has a trace, stages, or else a steady rate."""
 
     rate: float | None = None
     arrival: Arrival = Arrival()
+    stages: Sequence[Stage] = ()  # with the bursts worked in
+    bursts: Sequence[Burst] = ()
+    trace: "Trace | None" = None
     concurrency: int | None = None
     max_in_flight: int | None = None
     window: Window
-    input_tokens: Lengths = Lengths(200, 200)
-    output_tokens: Lengths = Lengths(100, 100)
+    segments: Sequence[Segment] = (Segment(),)
     seed: int = 0
 
-    def seeds(self) -> dict[str, int]:
+    def seed_of(self, source: str, segment: str | None = None) -> int:
         """One a source of randomness, so that changing the rate leaves lengths and prompts alone."""
-        return {
-            source: int.from_bytes(hashlib.blake2b(f"{self.seed}:{source}".encode(), digest_size=6).digest())
-            for source in ("arrivals", "input_tokens", "output_tokens", "prompts")
-        }
+        name = f"{self.seed}:{source}" + ("" if segment is None else f":{segment}")
+        return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest())
+
+    def seeds(self) -> dict[str, int]:
+        return {source: self.seed_of(source) for source in ("arrivals", "input_tokens", "output_tokens", "prompts")}
 
     def requests(self) -> Iterator[Request]:
-        """Without end: the window decides where to stop."""
-        seeds = self.seeds()
-        dues = self.arrival.offsets(self.rate, seeds["arrivals"]) if self.rate else itertools.repeat(None)
-        inputs = self.input_tokens.draws(seeds["input_tokens"])
-        return map(Request, itertools.count(), dues, inputs, self.output_tokens.draws(seeds["output_tokens"]))
+        """Without end: the window decides where to stop. Past the end of a trace, each is due at infinity."""
+        drawers = [
+            Drawer(segment, number, partial(self.seed_of, segment=segment.name))
+            for number, segment in enumerate(self.segments)
+        ]
+        numbers = {segment.name: number for number, segment in enumerate(self.segments)}
+        picks = dealt_by_share([segment.share for segment in self.segments], self.seed_of("segments"))
+        seen: set[str] = set()
+        slots = itertools.chain(self._slots(), itertools.repeat((math.inf, None, None, None, None)))
+        for index, (due_s, input_tokens, output_tokens, name, blocks) in enumerate(slots):
+            number = numbers[name] if name is not None else next(picks) if len(drawers) > 1 else 0
+            request = drawers[number].draw(index, due_s, input_tokens, output_tokens)
+            if blocks and self.trace and self.trace.blocks and not request.prompts:
+                _give_blocks(request, blocks, self.trace.blocks.tokens, seen)
+            yield request
+
+    def probes(self) -> Iterator[Request]:
+        """Single calls like the load's, each with an opening that no cache has seen."""
+        for request in itertools.cycle(self.sample):
+            salted = all(map(has_messages, request.prompts or ()))
+            yield replace(request, due_s=None, steps=None, blocks=None, salted=salted, repeated=False)
+
+    def planned(self) -> tuple[int | None, int | None]:
+        """Arrivals in the warm-up and in the window. None where the server's speed decides."""
+        window = self.window
+        if self.trace:
+            warmup = sum(
+                1
+                for _ in itertools.takewhile(
+                    lambda row: row.due_s < window.warmup_s, self.trace.replay(window.warmup_s)
+                )
+            )
+            return warmup, window.requests or self.trace.rows_before(window.duration_s or 0.0)
+        if self.stages:
+            return round(self.stages[0].rate_from * window.warmup_s), round(requests_in(self.stages))
+        if self.rate:
+            return round(self.rate * window.warmup_s), window.requests or round(self.rate * (window.duration_s or 0))
+        return None if window.warmup_s else 0, window.requests
+
+    @cached_property
+    def peak_rate(self) -> float | None:
+        if self.trace:
+            return self.trace.peak_rate(max(1, self.planned()[1] or 0))
+        return max((max(stage.rate_from, stage.rate_to) for stage in self.stages), default=self.rate)
+
+    @cached_property
+    def sample(self) -> list[Request]:
+        """The first requests, to size things by."""
+        requests, size = [], 0
+        for request in itertools.islice(self.requests(), min(_SAMPLED, len(self.trace) if self.trace else _SAMPLED)):
+            requests.append(request)
+            if (size := size + sum(map(len, request.prompts or ()))) > _SAMPLED_BYTES:
+                break
+        return requests
+
+    @cached_property
+    def typical(self) -> Typical:
+        outputs = [output for request in self.sample for _, output in request.sizes()]
+        size = sum(sum(map(len, request.prompts or ())) or 4 * request.input_tokens for request in self.sample)
+        return Typical(*(total / len(self.sample) for total in (len(outputs), sum(outputs), size)))
+
+    def _slots(self) -> Iterable[_Slot]:
+        if self.trace:
+            return self.trace.replay(self.window.warmup_s)
+        dues: Iterable[float | None] = itertools.repeat(None)
+        if self.stages:
+            dues = shaped(self.arrival.offsets(1.0, self.seed_of("arrivals")), self.stages, self.window.warmup_s)
+        elif self.rate:
+            dues = self.arrival.offsets(self.rate, self.seed_of("arrivals"))
+        return ((due_s, None, None, None, None) for due_s in dues)
 
 
-def phase_at(window: Window, moment_s: float) -> Phase:
-    if moment_s < window.warmup_s:
-        return Phase.WARMUP
-    if window.duration_s is not None and moment_s >= window.warmup_s + window.duration_s:
-        return Phase.COOLDOWN
-    return Phase.MEASURE
+def _give_blocks(request: Request, blocks: list[str], block_tokens: int, seen: set[str]) -> None:
+    """Once there are too many blocks to remember, any may have been seen."""
+    full = len(seen) >= _REMEMBERED_BLOCKS
+    known = len(blocks) if full else sum(1 for _ in itertools.takewhile(seen.__contains__, blocks))
+    if not full:
+        seen.update(blocks)
+    request.blocks, request.block_tokens, request.prefix_tokens = blocks, block_tokens, 0
+    request.shared_tokens = min(request.input_tokens, known * block_tokens)

@@ -1,0 +1,88 @@
+"""From settings to what each request's body is made of, checked before anything is sent."""
+
+from typing import Any
+
+from trilemma.errors import InputError
+from trilemma.jobs.address import Address
+from trilemma.jobs.settings import Settings
+from trilemma.wire.apis import APIS, Dialect
+from trilemma.wire.ask import Ask, Fields, merged
+from trilemma.wire.template import PROMPTS, ReplyPaths, placeholders_in
+from trilemma.workload.segments import Segment
+
+_PROMPT_FIELDS = ("messages", "prompt", "input", "contents")
+
+
+def dialect_of(settings: Settings, address: Address, model: str, *, stream: bool) -> Dialect:
+    api = APIS[address.api]
+    renamed = address.api == "chat" and (address.provider == "openai" or address.azure)
+    length_field = settings["length_field"] or ("max_completion_tokens" if renamed else api.length_field)
+    paths = None
+    if address.api == "template":
+        paths = ReplyPaths(*(settings[f"reply_{name}"] for name in ReplyPaths.__struct_fields__))
+    return Dialect(
+        api=address.api,
+        model=model,
+        stream=stream,
+        length_field=length_field,
+        extra=_extra_fields(settings, address.api, length_field),
+        template=settings["request_template"],
+        paths=paths,
+    )
+
+
+def sends_length(dialect: Dialect) -> bool:
+    if dialect.length_field:
+        return _at(dialect.extra, dialect.length_field) is not None
+    return "max_tokens" in placeholders_in(dialect.template)
+
+
+def check_segment(segment: Segment, dialect: Dialect, settings: Settings) -> None:
+    """That the API can carry this traffic, down to each of the user's prompts."""
+    used = set(placeholders_in(dialect.template))
+    if segment.batch_size and dialect.api != "embeddings" and "prompts" not in used:
+        raise InputError(f"{settings.place('batch_size')} needs --api embeddings, or {{{{prompts}}}} in a template")
+    if dialect.paths and segment.prompts and not used & set(PROMPTS):
+        raise InputError(
+            f"{settings.place('request_template')} has no {{{{prompt}}}}, so your prompts would not be sent"
+        )
+    if settings["max_spend"] and segment.generates and not sends_length(dialect):
+        what = f"{dialect.length_field} cannot be taken out" if dialect.length_field else "use {{max_tokens}}"
+        raise InputError(f"--max-spend needs a length limit, so {what}")
+    for prompt in segment.prompts.prompts if segment.prompts else ():
+        assert segment.prompts is not None
+        messages, fields = prompt.parts()
+        try:
+            if not messages and APIS[dialect.api].prompt_field not in fields:
+                raise InputError(f"this row is in the form of another API than {dialect.api}; check --api")
+            dialect.body(Ask(messages, 1, fields))
+        except InputError as error:
+            raise segment.prompts.error(prompt.line, error) from None
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            cause = f"its images, tools or format are not in OpenAI's form ({type(error).__name__}: {error})"
+            raise segment.prompts.error(prompt.line, cause[:300]) from None
+
+
+def _extra_fields(settings: Settings, api: str, length_field: str | None) -> Fields:
+    fields: Fields = {"ignore_eos": True} if settings["ignore_eos"] else {}
+    for more in settings["body"]:
+        nulls = {name: None for name, value in more.items() if value is None}
+        fields = merged(fields, more) | nulls
+    if api == "template":
+        return fields
+    reserved = {"model": "--model", "stream": "--no-stream", **dict.fromkeys(_PROMPT_FIELDS, "--prompts")}
+    reserved |= dict.fromkeys(filter(None, ("max_tokens", "max_completion_tokens", length_field)), "--output-tokens")
+    for name, flag in reserved.items():
+        if (value := _at(fields, name)) is not ... and (value is not None or name in ("stream", *_PROMPT_FIELDS)):
+            raise InputError(f"{settings.place('body')}: {name} is set by {flag}; use that instead")
+    for name in ("n", "generationConfig.candidateCount"):
+        if _at(fields, name) not in (..., None, 1):
+            raise InputError(f"{settings.place('body')}: {name} must be 1, since several replies have no one latency")
+    return fields
+
+
+def _at(fields: Any, dotted: str) -> Any:
+    """`...` where there is no such field."""
+    for name in dotted.split("."):
+        fields = fields.get(name, ...) if isinstance(fields, dict) else ...
+    return fields

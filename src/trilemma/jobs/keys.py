@@ -1,0 +1,55 @@
+"""Where a server's key comes from, and which header carries it."""
+
+import os
+import re
+from typing import NamedTuple
+
+from trilemma.errors import InputError
+from trilemma.jobs.address import Address
+from trilemma.jobs.settings import Settings
+
+OWN_VARIABLE = "TRILEMMA_API_KEY"
+_USUAL = {
+    "openai": ("OPENAI_API_KEY",),
+    "azure": ("AZURE_OPENAI_API_KEY",),
+    "anthropic": ("ANTHROPIC_API_KEY",),
+    "gemini": ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+    "bedrock": ("AWS_BEARER_TOKEN_BEDROCK",),
+}
+_HEADERS = {"azure": "api-key", "anthropic": "x-api-key", "gemini": "x-goog-api-key"}
+_OPENAI_APIS = ("chat", "completions", "responses", "embeddings")
+
+
+class Key(NamedTuple):
+    variable: str | None = None
+    value: str = ""
+    header: str = "authorization"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {self.header: "Bearer " * (self.header == "authorization") + self.value} if self.value else {}
+
+    @property
+    def advice(self) -> str:
+        if self.variable:
+            return f"The key came from {self.variable}; check it, or name another variable with --api-key-env."
+        return f"No key was found; put one in {OWN_VARIABLE}, or name its variable with --api-key-env."
+
+
+def find_key(settings: Settings, address: Address) -> Key:
+    """A provider's variable is set on many machines, so it goes only to that provider or to this machine."""
+    named, url = settings["api_key_env"], address.base
+    if named is not None and not os.environ.get(named, "").strip():
+        shown = named if re.fullmatch(r"[A-Z_][A-Z0-9_]{0,40}", named) else "that name"
+        raise InputError(
+            f"{settings.place('api_key_env')}: no environment variable called {shown} is set; "
+            "give the variable's name, not the key"
+        )
+    style = "azure" if address.azure else "openai" if address.api in _OPENAI_APIS else address.api
+    owner = style if url.is_loopback else address.provider if url.secure and url.port == 443 else None
+    for variable in [named] if named else [OWN_VARIABLE, *_USUAL.get(owner or "", ())]:
+        if value := os.environ.get(variable, "").strip():
+            if not (value.isascii() and value.isprintable()):
+                raise InputError(f"the key in {variable} holds a line break or another odd character; set it again")
+            return Key(variable, value, _HEADERS.get(style, "authorization"))
+    return Key()

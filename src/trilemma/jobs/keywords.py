@@ -1,0 +1,85 @@
+"""Settings given as values, in trilemma.toml or as Python keywords, turned into what would follow each flag."""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+from trilemma.errors import InputError, suggestion
+from trilemma.jobs.options import BY_KEY, SEGMENT_OPTIONS, Option
+from trilemma.jobs.values import Shape, parse_segment_name
+
+Entries = dict[str, tuple[str, list[Any]]]  # an option's key: where it was given, and its texts or ready values
+
+
+def entries_of(keywords: Mapping[str, Any], known: Collection[str] = BY_KEY) -> Entries:
+    """From Python, where a bare number is a time in seconds, and None is the default."""
+    entries = {}
+    for key, value in keywords.items():
+        if key not in known:
+            raise InputError(f"{key} is not a setting; {suggestion(key, known)}")
+        if value is not None:
+            entries[key] = key, texts_of(BY_KEY[key], value, key, python=True)
+    return entries
+
+
+def texts_of(option: Option, value: Any, where: str, *, python: bool = False) -> list[Any]:
+    key, listed = option.key, isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    if key == "segments":
+        return _segments(value, where, python=python)
+    if key == "prompts" and listed:
+        return [value]
+    if key == "headers" and isinstance(value, Mapping):
+        return [f"{name}: {_text(inner, f'{where}.{name}')}" for name, inner in value.items()]
+    if key == "trace_columns" and isinstance(value, Mapping):
+        return [",".join(f"{role}={name}" for role, name in value.items())]
+    if (key == "body" and isinstance(value, Mapping)) or (key == "request_template" and isinstance(value, dict | list)):
+        try:
+            return [json.dumps(value, default=str)]
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{where}: it cannot be sent as JSON: {error}") from None
+    if listed and key in ("stages", "calls", "gpus"):
+        return [",".join(_text(inner, where, option.example) for inner in value)]
+    if listed and option.shape is Shape.MANY:
+        return [_text(inner, where) for inner in value]
+    if isinstance(value, timedelta):
+        return [f"{value.total_seconds()}s"]
+    if python and option.metavar == "TIME" and isinstance(value, Real) and not isinstance(value, bool):
+        return [f"{value}s"]
+    return [_text(value, where, option.example)]
+
+
+def _text(value: Any, where: str, example: str | None = None) -> str:
+    if not isinstance(value, str | Real | os.PathLike):
+        raise InputError(f"{where}: expected {f'a value like {example}' if example else 'a number or a text'}")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _segments(value: Any, where: str, *, python: bool) -> list[tuple[str, Entries]]:
+    """Tables by name, or a list of tables that each have a name."""
+    tables = list(value.values()) if isinstance(value, Mapping) else value
+    if not isinstance(tables, list | tuple) or not all(isinstance(table, Mapping) for table in tables):
+        raise InputError(f"{where}: expected a table of settings for each segment, as under [segments.chat]")
+    segments = []
+    for name, table in value.items() if isinstance(value, Mapping) else ((t.get("name", ""), t) for t in tables):
+        try:
+            name = parse_segment_name(str(name))
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        entries: Entries = {}
+        for key, inner in table.items():
+            if key != "name" and inner is not None:
+                option, place = segment_option(str(key), f"{where}.{name}"), f"{where}.{name}.{key}"
+                entries[option.key] = place, texts_of(option, inner, place, python=python)
+        segments.append((name, entries))
+    return segments
+
+
+def segment_option(key: str, where: str) -> Option:
+    spelled = key.lower().lstrip("-").replace("-", "_")
+    if (option := SEGMENT_OPTIONS.get("targets" if spelled == "target" else spelled)) is None:
+        hint = "it is the same for the whole run" if spelled in BY_KEY else suggestion(spelled, SEGMENT_OPTIONS)
+        raise InputError(f"{where}: {key[:60]} is not a setting of a segment; {hint}")
+    return option

@@ -1,0 +1,104 @@
+"""All that a run needs and that can be checked without sending a request: its traffic, models, prices and targets."""
+
+from typing import Any
+
+import msgspec
+
+from trilemma.errors import InputError
+from trilemma.jobs.dialects import check_segment
+from trilemma.jobs.endpoint import Endpoint
+from trilemma.jobs.options import OPTIONS
+from trilemma.jobs.pricing import prices_for
+from trilemma.jobs.settings import Settings
+from trilemma.jobs.traffic import Workload
+from trilemma.judge.targets import check_segments
+from trilemma.prices.rates import Prices
+from trilemma.records.manifest import SegmentEntry
+from trilemma.report.forecast import Forecast, forecast
+from trilemma.workload.segments import Segment
+
+_OF_A_SERVER = [
+    *(o.key for o in OPTIONS if o.section in ("endpoint", "template") and o.key not in ("model", "timeout")),
+    *("workers", "timestamps"),
+]
+
+
+class Plan:
+    """Without `discover`, it contacts nobody, and a model that was not named stays unknown."""
+
+    def __init__(self, settings: Settings, *, discover: bool, function: bool = False) -> None:
+        if function and (key := next((key for key in _OF_A_SERVER if settings.has_own(key)), None)):
+            raise InputError(f"{settings.place(key)} is a setting for a server, and a function is being measured")
+        self.settings, self.endpoint = settings, None if function else Endpoint(settings)
+        generates = self.endpoint is None or self.endpoint.api != "embeddings"
+        self.workload = Workload(settings, generates=generates)
+        self.traffic, self.parts, self.notes = self.workload.traffic, self.workload.parts, self.workload.notes
+        check_segments(settings["targets"], [part.name for part in self.parts if part.name])
+        self.models = [self._named_model(*pair) for pair in zip(self.parts, self.traffic.segments, strict=True)]
+        if endpoint := self.endpoint:
+            for part, segment, model in zip(self.parts, self.traffic.segments, self.models, strict=True):
+                check_segment(segment, endpoint.dialect(part, model), part)
+        self.prices = self._prices(generates=generates)
+        if discover and self.endpoint and self.endpoint.needs_model and None in self.models:
+            found = self.endpoint.discover_model()
+            self.models = [model or found for model in self.models]
+            self.prices = self._prices(generates=generates)
+
+    def forecast(self) -> Forecast:
+        settings, streamed = self.settings, self.endpoint is None or self.endpoint.stream
+        plan = forecast(
+            self.traffic,
+            settings["targets"],
+            self.prices,
+            settings["max_spend"],
+            streamed=streamed,
+            probes=settings["cold_starts"] or 0,
+        )
+        plan.traffic = self.workload.describe()
+        plan.segments = {part.name: self.workload.describe_segment(n) for n, part in enumerate(self.parts) if part.name}
+        return plan
+
+    def describe(self) -> dict[str, Any]:
+        settings, models = self.settings, set(self.models)
+        subject = self._subject(settings, self.models[0]) | ({"model": None} if len(models) > 1 else {})
+        watched = {
+            "metrics": settings["metrics"] and str(settings["metrics"]),
+            "gpus": settings["gpus"],
+            "cold_starts": settings["cold_starts"],
+            "idle_s": settings["idle"],
+        }
+        limits = {"timeout_s": settings["timeout"], "max_spend_usd": settings["max_spend"]}
+        return subject | self.workload.describe() | limits | {key: value for key, value in watched.items() if value}
+
+    def segment_entries(self) -> list[SegmentEntry]:
+        return [
+            SegmentEntry(
+                name=part.name,
+                settings=self._subject(part, model) | self.workload.describe_segment(number),
+                prices=msgspec.to_builtins(self.prices[part.name]),
+            )
+            for number, (part, model) in enumerate(zip(self.parts, self.models, strict=True))
+            if part.name
+        ]
+
+    def _subject(self, settings: Settings, model: str | None) -> dict[str, Any]:
+        return self.endpoint.describe(settings, model) if self.endpoint else {"model": model, "sends_length": False}
+
+    def _prices(self, *, generates: bool) -> dict[str | None, Prices | None]:
+        return {
+            part.name: prices_for(
+                part, self.endpoint.url_for(part, model) if self.endpoint else None, model, generates=generates
+            )
+            for part, model in zip(self.parts, self.models, strict=True)
+        }
+
+    def _named_model(self, settings: Settings, segment: Segment) -> str | None:
+        model: str | None = settings["model"] or (self.endpoint.address.model if self.endpoint else None)
+        if segment.prompts is None or not (others := sorted(segment.prompts.models - {model})):
+            return model
+        source, named = segment.prompts.source, ", ".join(others)[:200]
+        if model is None and len(others) > 1:
+            raise InputError(f"{source} names several models ({named}); pick one with --model, or split it in segments")
+        if model is not None:
+            self.notes.append(f"{source} names {named}; every prompt goes to {model}.")
+        return model or others[0]

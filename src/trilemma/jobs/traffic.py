@@ -1,0 +1,231 @@
+"""From settings to traffic. This is where the user's files are read."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trilemma.errors import InputError, suggestion
+from trilemma.jobs.settings import Settings
+from trilemma.records.manifest import Burst, Stage, Window
+from trilemma.units import counted, format_ms, format_share
+from trilemma.workload import shapes
+from trilemma.workload.prompt_files import PromptSet, read_prompts
+from trilemma.workload.segments import USUAL_INPUT, USUAL_OUTPUT, Segment
+from trilemma.workload.tokenizer import Tokenizer, estimate_tokens
+from trilemma.workload.trace_layout import Layout
+from trilemma.workload.traffic import Traffic
+
+if TYPE_CHECKING:
+    from trilemma.workload.trace import Trace
+
+USUAL_DURATION_S = 60.0
+MOST_CALLS_IN_A_TASK = 10_000
+
+
+class Workload:
+    """`parts` are the settings of each of the traffic's segments. `notes` say what was left out or assumed."""
+
+    def __init__(self, settings: Settings, *, generates: bool = True) -> None:
+        self.notes: list[str] = []
+        self._settings, self._generates = settings, generates
+        self._tokenizer, self._prompt_sets = cache(Tokenizer), dict[Any, PromptSet]()
+        self.parts = settings.segments or [settings]
+        trace = self._read_trace() if settings["trace"] else None
+        shares = self._shares_in(trace) if trace and trace.segment_names else _shares(self.parts)
+        segments = [self._segment(part, share) for part, share in zip(self.parts, shares, strict=True)]
+        window = Window(
+            settings["warmup"],
+            None if settings["requests"] else settings["duration"] or USUAL_DURATION_S,
+            settings["requests"],
+        )
+        self.traffic = Traffic(
+            rate=settings["rate"],
+            arrival=settings["arrival"],
+            trace=trace,
+            concurrency=None if settings["rate"] or settings["stages"] or trace else settings["concurrency"] or 1,
+            max_in_flight=settings["max_in_flight"],
+            window=self._window_of(trace) if trace else window,
+            segments=segments,
+            seed=settings["seed"],
+        )
+        if settings["stages"] or settings["burst"]:
+            self._give_shape()
+
+    def describe(self) -> dict[str, Any]:
+        traffic, window, trace = self.traffic, self.traffic.window, self.traffic.trace
+        return {
+            "rate": traffic.rate and _plain(traffic.rate),
+            "arrival": str(traffic.arrival) if traffic.rate or traffic.stages else None,
+            "concurrency": traffic.concurrency,
+            "max_in_flight": traffic.max_in_flight,
+            "warmup_s": _plain(window.warmup_s),
+            "duration_s": window.duration_s and _plain(window.duration_s),
+            "requests": window.requests,
+            "seed": traffic.seed,
+            **(
+                {"trace": Path(trace.source).name, "trace_digest": trace.digest, "speed": _plain(trace.speed)}
+                if trace
+                else {}
+            ),
+            **({} if traffic.segments[0].name else self.describe_segment(0)),
+        }
+
+    def describe_segment(self, number: int) -> dict[str, Any]:
+        segment, trace = self.traffic.segments[number], self.traffic.trace
+        prompts, tasks = segment.prompts, segment.has_tasks
+        given = "trace" if trace and trace.input_tokens is not None else segment.input_tokens or USUAL_INPUT
+        made = "trace" if trace and trace.output_tokens is not None else segment.output_tokens or USUAL_OUTPUT
+        optional = {
+            "share": segment.name and round(segment.share, 6),
+            "prompts": prompts and Path(prompts.source).name,
+            "prompts_digest": prompts and prompts.digest,
+            "prompts_have_media": prompts and any(prompt.has_media for prompt in prompts.prompts),
+            **{
+                key: getattr(segment, key)
+                for key in ("shuffle", "salt_prompts", "shared_prefix", "batch_size", "calls")
+            },
+            "tokenizer": segment.tokenizer and segment.tokenizer.name,
+            "turns": segment.turns and (str(segment.turns) if segment.turns.low else "all"),
+            **{key: tasks and str(getattr(segment, key)) for key in ("think_time", "tool_time", "tool_tokens")},
+        }
+        return {
+            "input_tokens": "prompts" if prompts and not segment.input_tokens else str(given),
+            "output_tokens": str(made) if self._generates else None,
+        } | {key: value for key, value in optional.items() if value}
+
+    def _give_shape(self) -> None:
+        settings, traffic = self._settings, self.traffic
+        stages, bursts = settings["stages"], list[Burst]()
+        duration_s = stages[-1].end_s if stages else settings["duration"]
+        if settings["burst"]:
+            try:
+                bursts, duration_s = shapes.place_bursts(settings["burst"], duration_s)
+                stages = shapes.with_bursts(
+                    stages or [Stage(0, duration_s, settings["rate"], settings["rate"])], bursts
+                )
+            except InputError as error:
+                raise InputError(f"{settings.place('burst')}: {error}") from None
+        self.traffic = replace(traffic, stages=stages, bursts=bursts, window=Window(settings["warmup"], duration_s))
+
+    def _read_trace(self) -> "Trace":
+        from trilemma.workload.trace_files import read_trace
+
+        settings, parts = self._settings, self.parts
+        stand_ins = {
+            "input": all(part["input_tokens"] or part["prompts"] for part in parts),
+            "output": all(part["output_tokens"] or part["prompts"] for part in parts) or not self._generates,
+        }
+        layout = Layout(
+            *(settings["trace_columns"] or {}, settings["trace_time_unit"], settings["date_order"]),
+            *(settings["decimal"], settings["trace_block_tokens"], tuple(r for r, has in stand_ins.items() if has)),
+        )
+        trace = read_trace(settings["trace"], layout, settings["speed"])
+        self.notes += trace.notes
+        for role in stand_ins:
+            overridden = next(
+                (part for part in parts if part[f"{role}_tokens"] and not (role == "input" and part["prompts"])), None
+            )
+            if overridden and getattr(trace, f"{role}_tokens") is not None:
+                place = overridden.place(f"{role}_tokens")
+                self.notes.append(
+                    f"The trace's lengths are used, not {place}; --trace-columns {role}=none ignores them."
+                )
+        return trace
+
+    def _window_of(self, trace: "Trace") -> Window:
+        warmup_s, duration_s, requests = (self._settings[key] for key in ("warmup", "duration", "requests"))
+        if duration_s and duration_s <= trace.times_s[-1]:
+            return Window(warmup_s, duration_s)
+        if duration_s or (requests or 0) > len(trace):
+            length = f"{counted(len(trace), 'row')} over {format_ms(trace.times_s[-1] * 1000)}"
+            self.notes.append(f"The trace is shorter than was asked for; all of it is replayed: {length}.")
+        return Window(warmup_s, None, min(requests or len(trace), len(trace)))
+
+    def _shares_in(self, trace: "Trace") -> list[float]:
+        """Its column names each row's segment. One that the settings lack is made up of the run's."""
+        declared = {str(part.name).casefold(): part for part in self._settings.segments}
+        named = {name.casefold() for name in trace.segment_names}
+        if unused := next((part.name for key, part in declared.items() if key not in named), None):
+            raise InputError(
+                f"no row of {trace.source} is in segment {unused}; {suggestion(unused, trace.segment_names)}"
+            )
+        self.parts = [
+            declared.get(name.casefold()) or self._settings.for_segment(name, {}) for name in trace.segment_names
+        ]
+        trace.segment_names = [str(part.name) for part in self.parts]
+        return trace.shares()
+
+    def _segment(self, settings: Settings, share: float) -> Segment:
+        tokenizer = self._tokenizer(settings["tokenizer"]) if settings["tokenizer"] else None
+        keys = (
+            "input_tokens",
+            "output_tokens",
+            "batch_size",
+            "shuffle",
+            "salt_prompts",
+            "turns",
+            "think_time",
+            "calls",
+        )
+        segment = Segment(
+            name=settings.name,
+            share=share,
+            generates=self._generates,
+            shared_prefix=settings["shared_prefix"] or 0.0,
+            prompts=self._prompts(settings, tokenizer) if settings["prompts"] is not None else None,
+            tokenizer=tokenizer,
+            **{key: settings[key] for key in (*keys, "tool_time", "tool_tokens")},
+        )
+        _check(segment, settings)
+        if segment.prompts and segment.prompts.has_conversations and not segment.turns:
+            self.notes.append(
+                f"{segment.prompts.source}: only each conversation's first turn is sent; see --turns all."
+            )
+        return segment
+
+    def _prompts(self, settings: Settings, tokenizer: Tokenizer | None) -> PromptSet:
+        source, column = settings["prompts"], settings["prompt_column"]
+        if (key := (source if isinstance(source, Path) else id(source), column, tokenizer)) not in self._prompt_sets:
+            self._prompt_sets[key] = read_prompts(source, tokenizer.count if tokenizer else estimate_tokens, column)
+            self.notes += self._prompt_sets[key].notes
+        return self._prompt_sets[key]
+
+
+def _check(segment: Segment, settings: Settings) -> None:
+    place, prompts = settings.place, segment.prompts
+    task = next((place(key) for key in ("turns", "calls") if settings[key]), None)
+    if segment.batch_size and (other := task or (segment.shared_prefix and place("shared_prefix"))):
+        raise InputError(f"{place('batch_size')} and {other} exclude each other; remove one")
+    if task and (settings["trace"] or not segment.generates):
+        raise InputError(f"{task} needs a model that answers, and a load that is not a trace, whose rows are calls")
+    if prompts and segment.input_tokens and not segment.tokenizer:
+        raise InputError(f"{place('input_tokens')} can cut your prompts to a length only with --tokenizer; add it")
+    if segment.turns and not segment.turns.low and not (prompts and prompts.has_conversations):
+        raise InputError(f"{place('turns')}: all needs --prompts with recorded conversations, such as ShareGPT's")
+    if segment.turns and segment.turns.low and segment.turns.high * sum(segment.calls or (1,)) > MOST_CALLS_IN_A_TASK:
+        raise InputError(f"{task}: a task may have up to {MOST_CALLS_IN_A_TASK:,} calls")
+    changed = task or next(
+        (place(key) for key in ("input_tokens", "shared_prefix", "salt_prompts", "batch_size") if settings[key]), None
+    )
+    if prompts and changed and (opaque := next((p for p in prompts.prompts if not p.has_messages), None)):
+        raise prompts.error(opaque.line, f"{changed} needs a prompt or messages, and this row is in another form")
+
+
+def _shares(parts: list[Settings]) -> list[float]:
+    """Percentages add up to 100, and those left out split the rest. Bare numbers are weights."""
+    given = [part["share"] for part in parts if part["share"]]
+    total, left_out = sum(share.value for share in given), len(parts) - len(given)
+    if given and not any(share.is_percentage for share in given) and not left_out:
+        return [share.value / total for share in given]
+    if not all(share.is_percentage for share in given):
+        raise InputError("write every segment's share with %, or give each a weight")
+    if total > 0.999 if left_out else abs(total - 1) > 0.0101:
+        rest = ", which leaves nothing for those without one" * bool(left_out)
+        raise InputError(f"the segments' shares add up to {format_share(total)}{rest}; make them 100% in all")
+    shares = [part["share"].value if part["share"] else (1 - total) / left_out for part in parts]
+    return [share / sum(shares) for share in shares]
+
+
+def _plain(value: float) -> float:
+    return int(value) if value == int(value) else float(f"{value:.10g}")

@@ -1,0 +1,58 @@
+"""The disclosure that every report carries: what was measured, on what, under which load, and by which rule."""
+
+import numpy as np
+
+from trilemma.judge.sample import Sample
+from trilemma.records.disclosure import EXECUTOR, NOT_DISCLOSED
+from trilemma.records.manifest import Fact, Stage
+from trilemma.units import counted, format_number
+
+_STAGES_SHOWN = 8
+_PERCENTILES = "the value at rank ceil(q x n), of successes; a verdict counts a failure as infinitely slow"
+
+
+def disclosure_of(sample: Sample) -> dict[str, Fact]:
+    manifest, (start, end) = sample.manifest, sample.window_s
+    segments = manifest.segments if sample.segment is None else []
+    models = [entry.settings.get("model") for entry in segments] or [sample.settings.get("model")]
+    known = {
+        "model": ", ".join(dict.fromkeys(str(model) for model in models if model)),
+        "concurrency": _concurrency(sample),
+        "arrival": _arrival(sample),
+        "percentiles": _PERCENTILES,
+        "warmup": f"{manifest.window.warmup_s:g} s, running into the window" if start else "none",
+        "window": f"{format_number(end - start)} s, {counted(int(sample.sent.sum()), 'request')}",
+    }
+    facts = {name: Fact(text, "run") if text else NOT_DISCLOSED for name, text in known.items()}
+    return {"model": facts["model"]} | {name: manifest.executor.get(name, NOT_DISCLOSED) for name in EXECUTOR} | facts
+
+
+def rate_of(stage: Stage) -> str:
+    return f"{stage.rate_from:g}" + f" to {stage.rate_to:g}" * (stage.rate_to != stage.rate_from)
+
+
+def _arrival(sample: Sample) -> str | None:
+    manifest, settings = sample.manifest, sample.manifest.settings
+    what, seed = "tasks" if not np.isnan(sample.table["turn"]).all() else "requests", f"; seed {settings.get('seed')}"
+    if settings.get("trace"):
+        return f"as recorded in {settings['trace']}, at {settings.get('speed')}x speed"
+    if manifest.stages:
+        stages = [f"{rate_of(stage)} for {stage.end_s - stage.start_s:g} s" for stage in manifest.stages]
+        more = f" and {len(stages) - _STAGES_SHOWN} more stages" if len(stages) > _STAGES_SHOWN else ""
+        return f"{settings.get('arrival')}, in {what}/s: {', '.join(stages[:_STAGES_SHOWN])}{more}{seed}"
+    if settings.get("rate"):
+        return f"{settings.get('arrival')}, {settings['rate']} {what}/s{seed}"
+    return f"closed loop: the next leaves when one ends{seed}" if settings.get("concurrency") else None
+
+
+def _concurrency(sample: Sample) -> str | None:
+    settings, (start, end) = sample.manifest.settings, sample.window_s
+    asked = f"{settings['concurrency']} at a time" if settings.get("concurrency") else "not limited"
+    asked = f"at most {settings['max_in_flight']}" if settings.get("max_in_flight") else asked
+    if end <= start:
+        return asked
+    began = np.sort(np.clip(sample.table["start_s"] + sample.table["held_ms"] / 1000, start, end))
+    ended = np.sort(np.clip(sample.end_s, start, end))
+    peak = int((np.arange(1, len(began) + 1) - np.searchsorted(ended, began + 3e-6, side="right")).max(initial=0))
+    mean = max(0.0, float(ended.sum() - began.sum())) / (end - start)
+    return f"{asked}; in flight {format_number(mean)} on average, {peak:,} at the peak"

@@ -1,0 +1,123 @@
+"""Summaries of a run's other units: tasks, turns, steps, stages of the load, and cold starts."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from trilemma.judge.breakdown import Breakdown, breakdown_of
+from trilemma.judge.parts import Part
+from trilemma.judge.ruling import rule_on
+from trilemma.judge.sample import Sample
+from trilemma.judge.statistics import Spread, spread_of
+from trilemma.judge.verdicts import Verdict, overall
+from trilemma.records.table import Floats
+
+_METRICS = ("ttft", "first_answer", "e2e")
+_MOST_POSITIONS = 100
+
+
+class Group(msgspec.Struct, kw_only=True):
+    """Of some calls, turns or tasks. Latency, cost and tokens are those of one, over the successes."""
+
+    sent: int
+    ok: int
+    failed: int
+    cancelled: int
+    latency_ms: dict[str, Spread]
+    cost_usd: Spread
+    input_tokens: float | None
+    output_tokens: float | None
+
+
+class Tasks(Group, kw_only=True):
+    calls: float | None
+
+
+class Turns(Tasks, kw_only=True):
+    by_turn: list[Group]
+    by_step: list[Group]  # of calls, by their place within a turn
+
+
+class StageSummary(Group, kw_only=True):
+    start_s: float
+    end_s: float
+    rate_from: float
+    rate_to: float
+    verdict: Verdict | None
+
+
+class ColdStarts(Group, kw_only=True):
+    idle_s: float | None
+    breakdown: Breakdown
+    opening_request_ms: float | None  # the total time of the run's very first request, whatever came before it
+
+
+def tasks_summary(part: Part) -> Tasks | None:
+    return None if part.tasks is None else Tasks(calls=_mean(part.tasks, "calls"), **_figures(part.tasks))
+
+
+def turns_summary(part: Part) -> Turns | None:
+    if part.turns is None:
+        return None
+    by_turn, by_step = _by_position(part.turns, "turn"), _by_position(part.calls, "step")
+    return Turns(calls=_mean(part.turns, "calls"), by_turn=by_turn, by_step=by_step, **_figures(part.turns))
+
+
+def stage_samples(sample: Sample) -> list[Sample]:
+    starts = np.round(sample.table["start_s"] - sample.window_s[0], 6)
+    last = sample.manifest.stages[-1] if sample.manifest.stages else None
+    return [sample.within((starts >= s.start_s) & ((starts < s.end_s) | (s is last))) for s in sample.manifest.stages]
+
+
+def stage_summaries(part: Part, *, saturated: bool) -> list[StageSummary]:
+    judged = [
+        [rule_on(leaf, stage, target) for stage in stage_samples(view)]
+        for leaf in part.leaves
+        for target in leaf.targets
+        if target.is_about_service and (view := leaf.view(target.scope))
+    ]
+    verdicts = [overall(row[number] for row in judged) for number in range(len(part.calls.manifest.stages))]
+    return [
+        StageSummary(
+            verdict=Verdict.UNDECIDED if verdict and saturated else verdict,
+            **msgspec.structs.asdict(stage),
+            **_figures(sample),
+        )
+        for stage, sample, verdict in zip(part.calls.manifest.stages, stage_samples(part.calls), verdicts, strict=True)
+    ]
+
+
+def cold_starts(part: Part) -> ColdStarts | None:
+    if part.cold is None:
+        return None
+    opening = float(part.calls.table["e2e_ms"][0]) if part.calls.succeeded[:1].any() and not part.name else None
+    idle_s, breakdown = part.cold.settings.get("idle_s"), breakdown_of(part.cold)
+    return ColdStarts(idle_s=idle_s, breakdown=breakdown, opening_request_ms=opening, **_figures(part.cold))
+
+
+def known_spread(values: Floats) -> Spread:
+    return spread_of(np.sort(values[~np.isnan(values)]))
+
+
+def _by_position(sample: Sample, column: str) -> list[Group]:
+    positions = sample.table[column]
+    last = min(_MOST_POSITIONS, int(np.nanmax(positions[sample.in_window], initial=0)))
+    return [Group(**_figures(sample.within(positions == number))) for number in range(1, last + 1)]
+
+
+def _mean(sample: Sample, column: str) -> float | None:
+    return known_spread(sample.table[column][sample.ok]).mean
+
+
+def _figures(sample: Sample) -> dict[str, Any]:
+    return {
+        "sent": int(sample.sent.sum()),
+        "ok": int(sample.ok.sum()),
+        "failed": int(sample.failed.sum()),
+        "cancelled": int((sample.cancelled & sample.in_window).sum()),
+        "latency_ms": {metric: spread_of(sample.ordered(metric)) for metric in _METRICS},
+        "cost_usd": spread_of(sample.ordered("cost"), digits=12),
+        "input_tokens": _mean(sample, "input_tokens"),
+        "output_tokens": _mean(sample, "output_tokens"),
+    }

@@ -1,0 +1,55 @@
+"""Takes each target to the view that it is about, and gives the verdicts of a run or a segment."""
+
+from trilemma.judge.parts import Part
+from trilemma.judge.sample import Sample
+from trilemma.judge.targets import LATENCIES, Target
+from trilemma.judge.verdicts import Judgement, Verdict, judge, unjudged
+
+_NO_VIEW = {"cold": "the run has no cold starts", "task": "the run has no tasks", "turn": "the run has no tasks"}
+
+
+def rule(part: Part, *, saturated: bool) -> list[Judgement]:
+    judgements = [_rule(part, target) for target in part.targets]
+    for judgement in judgements:
+        judgement.segment = part.name
+        if saturated:
+            judgement.withhold("the generator could not keep up")
+    return judgements
+
+
+def rule_on(part: Part, sample: Sample, target: Target) -> Judgement:
+    return judge(sample, target, errors_judged=any(other.name == "errors" for other in part.targets))
+
+
+def _rule(part: Part, target: Target) -> Judgement:
+    if target.name == "burst.degraded":
+        return _of_bursts(part, target)
+    if (sample := part.view(target.scope)) is None:
+        return unjudged(target, _NO_VIEW[target.scope or ""])
+    # A limit on degradation allows the other targets to be missed for that long.
+    excused = target.is_about_service and any(other.name == "burst.degraded" for other in part.targets)
+    calm = part.outside_degradation(sample) if excused else None
+    judgement = rule_on(part, calm or sample, target)
+    if calm is not None:
+        judgement.note = "; ".join(filter(None, ["outside the burst and its recovery", judgement.note]))
+    growing = part.is_steady and (part.growing_queue or (part.run and part.run.growing_queue))
+    if growing and judgement.verdict is Verdict.PASS and target.metric in LATENCIES and target.scope != "cold":
+        judgement.withhold("a queue kept growing, so a longer run would be slower")
+    return judgement
+
+
+def _of_bursts(part: Part, target: Target) -> Judgement:
+    lengths = [burst.degraded_s for burst in part.bursts if burst.degraded_s is not None]
+    if not lengths:
+        needed = "a latency or errors target to say what degraded means, and requests in the burst"
+        return unjudged(target, f"it needs {needed}" if part.bursts else "the run has no burst")
+    judgement = unjudged(target, None)
+    judgement.measured = judgement.low = judgement.high = round(max(lengths) * 1000, 3)
+    judgement.verdict = Verdict.PASS if target.admits(judgement.measured) else Verdict.FAIL
+    if not all(burst.recovered for burst in part.bursts):
+        judgement.high, judgement.note = float("inf"), "no recovery was seen before the window ended"
+        if judgement.verdict is Verdict.PASS:
+            judgement.withhold(f"{judgement.note}; lengthen --duration")
+    elif judgement.verdict is Verdict.PASS and not part.calls.is_whole:
+        judgement.withhold("the run was cut short, so its slowest requests are missing")
+    return judgement

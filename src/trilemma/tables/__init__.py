@@ -1,0 +1,1 @@
+"""Users' files as people save them: text, delimited rows, JSON, numbers and dates."""

@@ -1,0 +1,88 @@
+"""Rows under a header, separated by commas, semicolons, tabs or bars."""
+
+import csv
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from trilemma.tables.files import TextFile
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50
+_BATCH = 5000
+
+
+class Batch(NamedTuple):
+    lines: Sequence[int]
+    columns: Sequence[Sequence[Any]]
+
+
+def key_of(name: str) -> str:
+    """A column's name without case, spaces or punctuation, so that `Request tokens` is `request_tokens`."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+class Delimited:
+    """The header is the first line with a name that `is_wanted`, or the one with most of them."""
+
+    def __init__(self, file: TextFile, is_wanted: Callable[[str], bool]) -> None:
+        self._file = file
+        csv.field_size_limit(max(csv.field_size_limit(), file.limits.row_bytes))
+        top = list(itertools.islice(file.lines(), _HEADER_WITHIN))
+        tries = [
+            (number, separator, [cell.strip() for cell in next(csv.reader([line], **_form(separator)), [])])
+            for number, line in enumerate(top)
+            for separator in _SEPARATORS
+            if line.strip()
+        ]
+        if not tries:
+            raise file.error(None, f"its first {_HEADER_WITHIN} lines hold no header")
+        self._above, self.separator, self.names = max(
+            tries, key=lambda found: (len({key_of(n) for n in found[2] if is_wanted(n)}), -found[0], len(found[2]))
+        )
+        self.header_line = self._above + 1
+        if titles := [n for n, line in enumerate(top[: self._above], 1) if line.strip(f"{_SEPARATORS} \n")]:
+            above = f"line {titles[0]} is" if len(titles) == 1 else f"lines {titles[0]} to {titles[-1]} are"
+            file.notes.append(f"{file.path}: {above} above the header, and not read.")
+
+    def batches(self) -> Iterator[Batch]:
+        """Blank rows are passed over."""
+        lines_of_text = itertools.islice(self._file.lines(), self.header_line, None)
+        reader = csv.reader(lines_of_text, strict=True, **_form(self.separator))
+        width, count, line = len(self.names), 0, self.header_line + 1
+        rows: list[list[str]] = []
+        lines: list[int] = []
+        try:
+            for row in reader:
+                if (len(row) == width and row[0].strip() and width > 1) or (row := self._fitted(row, line)):
+                    rows.append(row)
+                    lines.append(line)
+                line = self.header_line + reader.line_num + 1
+                if len(rows) == _BATCH:
+                    self._file.check_rows(count := count + _BATCH)
+                    yield Batch(lines, list(zip(*rows, strict=True)))
+                    rows, lines = [], []
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise self._file.row_too_long(line) from None
+            raise self._file.error(
+                line, f"a quote is unclosed or misplaced ({error}); write one in text as two"
+            ) from None
+        self._file.check_rows(count + len(rows))
+        if rows:
+            yield Batch(lines, list(zip(*rows, strict=True)))
+
+    def _fitted(self, row: list[str], line: int) -> list[str]:
+        width = len(self.names)
+        if not any(map(str.strip, row)) or row == ["```"]:
+            return []
+        if any(map(str.strip, row[width:])) or any(self.names[len(row) :]):
+            fix = "put quotes around a value that holds the separator" if len(row) > width else "mend or remove it"
+            raise self._file.error(line, f"the row has {len(row)} cells, and the header has {width}; {fix}")
+        return [*row, *[""] * width][:width]
+
+
+def _form(separator: str) -> dict[str, Any]:
+    return {"delimiter": separator, "skipinitialspace": True}

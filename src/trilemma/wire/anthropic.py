@@ -1,0 +1,166 @@
+"""Anthropic's messages API."""
+
+from typing import Any
+
+import msgspec
+
+from trilemma.errors import InputError
+from trilemma.records.record import Failure
+from trilemma.wire import ask as asks
+from trilemma.wire.ask import Ask, Fields
+from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, first_known
+from trilemma.wire.reply import Reply
+
+HEADERS = {"anthropic-version": "2023-06-01"}
+_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
+
+
+def fields_of(ask: Ask, stream: bool) -> Fields:
+    fields: Fields = {"stream": stream} | ask.fields
+    fields |= asks.take_renamed(fields, {"stop": "stop_sequences"})
+    if "tools" in fields:
+        fields["tools"] = list(map(_tool, fields["tools"]))
+    if isinstance(choice := fields.get("tool_choice"), str):
+        fields["tool_choice"] = {"type": _CHOICES.get(choice, choice)}
+    elif function := asks.function_of(choice):
+        fields["tool_choice"] = {"type": "tool", "name": function["name"]}
+    if (wanted := asks.take_format(fields)) is not None:
+        if "schema" not in wanted:
+            raise InputError("Anthropic's API needs a schema for structured output; use json_schema")
+        fields = asks.merged(fields, {"output_config": {"format": {"type": "json_schema", "schema": wanted["schema"]}}})
+    system, others = asks.split_system(ask.messages)
+    if system:
+        fields["system"] = system
+    if others:
+        fields["messages"] = asks.joined_by_role(list(map(_message, others)), "content")
+        if ask.shared_characters:
+            _mark_prefix(fields["messages"][0]["content"], ask.shared_characters)
+    return fields
+
+
+def _mark_prefix(blocks: list[Fields], length: int) -> None:
+    """This API caches only up to a marked block."""
+    text = blocks[0]["text"]
+    marked = {"type": "text", "text": text[:length], "cache_control": {"type": "ephemeral"}}
+    blocks[:1] = [marked, *[blocks[0] | {"text": text[length:]}] * bool(text[length:].strip())]
+
+
+def _tool(tool: Any) -> Any:
+    if (function := asks.function_of(tool)) is None:
+        return tool
+    strict = {"strict": True} if function.get("strict") else {}
+    return asks.described(function) | {"input_schema": function.get("parameters") or {"type": "object"}} | strict
+
+
+def _message(message: Fields) -> Fields:
+    blocks = list(map(_block, asks.parts_of(message)))
+    if message["role"] == "tool":
+        result = {"type": "tool_result", "tool_use_id": message.get("tool_call_id"), "content": blocks}
+        return {"role": "user", "content": [result]}
+    calls = [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in asks.calls_of(message)]
+    return {"role": message["role"], "content": blocks + calls}
+
+
+def _block(part: Fields) -> Fields:
+    if (image := asks.image_of(part)) is None:
+        return part
+    inline = {"type": "base64", "media_type": image.media_type, "data": image.data}
+    return {"type": "image", "source": inline if image.data else {"type": "url", "url": image.url}}
+
+
+class _Details(msgspec.Struct, gc=False):
+    thinking_tokens: Count = None
+    ephemeral_1h_input_tokens: Count = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    input_tokens: Count = None
+    output_tokens: Count = None
+    cache_read_input_tokens: Count = None
+    cache_creation_input_tokens: Count = None
+    cache_creation: _Details | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Block(msgspec.Struct, gc=False):
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    name: str | None = None
+    input: Any = None
+    stop_reason: str | None = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: list[_Block] | None = None
+    stop_reason: str | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str = ""
+    delta: _Block | None = None
+    content_block: _Block | None = None
+    message: _Message | str | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode_event, _decode_message = decoder_of(_Event), decoder_of(_Message)
+
+
+class AnthropicReply(Reply):
+    __slots__ = ("_named_call", "_uncached")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._uncached: int | None = None
+        self._named_call: tuple[int, str] | None = None
+
+    def read_event(self, data: bytes, at: int) -> None:
+        if data.strip() in (b"[DONE]", b""):
+            return
+        event = _decode_event(data)
+        kind, block = event.type, event.delta or event.content_block or _Block()
+        if kind in ("content_block_delta", "content_block_start"):
+            self.take_output(at, block.text or "", block.thinking or "", block.partial_json or "")
+            if block.partial_json or block.name:
+                self._named_call = (at, block.name) if block.name else None
+        elif kind == "message_start" and isinstance(event.message, _Message):
+            self._count(event.message.usage, final=False)
+        elif kind in ("content_block_stop", "message_delta"):
+            if self._named_call:  # a call with no arguments has nothing but its name
+                named_at, name = self._named_call
+                self.take_output(max([named_at, *self.output_times[-1:]]), call=name)
+            self._named_call, self.finish_reason = None, block.stop_reason or self.finish_reason
+            self._count(event.usage, final=True)
+        elif kind == "message_stop":
+            self.end_marked = True
+        elif kind == "error" or event.error:
+            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+
+    def read_whole(self, data: bytes) -> None:
+        message = _decode_message(data)
+        if message.error or message.content is None:
+            raise ReplyError(Failure.STREAM_ERROR if message.error else Failure.MALFORMED, error_text(data))
+        for block in message.content:
+            self.take_output(0, block.text or "", block.thinking or "", f"{block.name}{block.input}" * bool(block.name))
+        self.finish_reason = message.stop_reason
+        self._count(message.usage, final=True)
+
+    def _count(self, theirs: _Usage | None, *, final: bool) -> None:
+        """The opening event's output count is a placeholder. Cached input is counted beside the rest."""
+        if theirs is None:
+            return
+        ours = self.usage
+        cache_counted = bool(theirs.cache_read_input_tokens or theirs.cache_creation_input_tokens)
+        if theirs.input_tokens or (theirs.input_tokens == 0 and cache_counted):
+            self._uncached = theirs.input_tokens
+        ours.cached = first_known(theirs.cache_read_input_tokens or None, ours.cached, theirs.cache_read_input_tokens)
+        ours.cache_write = theirs.cache_creation_input_tokens or ours.cache_write
+        ours.cache_write_1h = (theirs.cache_creation or _Details()).ephemeral_1h_input_tokens or ours.cache_write_1h
+        ours.input = (self._uncached or 0) + (ours.cached or 0) + (ours.cache_write or 0) or None
+        if final:
+            ours.output = theirs.output_tokens or ours.output
+            ours.reasoning = first_known((theirs.output_tokens_details or _Details()).thinking_tokens, ours.reasoning)

@@ -1,0 +1,182 @@
+"""Amazon Bedrock's Converse API. A stream's binary frames are taken apart by botocore."""
+
+import json
+import struct
+from typing import Any
+
+import msgspec
+
+from trilemma.records.record import Failure
+from trilemma.wire import ask as asks
+from trilemma.wire.ask import Ask, Fields
+from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, milliseconds
+from trilemma.wire.reply import Reply, Usage
+
+_SAMPLING = {"temperature": "temperature", "top_p": "topP", "stop": "stopSequences"}
+_CHOICES = {"auto": "auto", "required": "any"}
+_FAILED_FINISHES = ("malformed_model_output", "malformed_tool_use")
+
+
+def fields_of(ask: Ask, stream: bool) -> Fields:
+    fields = dict(ask.fields)
+    config = asks.take_renamed(fields, _SAMPLING)
+    tools, choice = fields.pop("tools", None), fields.pop("tool_choice", "auto")
+    if tools and choice != "none":
+        named = asks.function_of(choice)
+        chosen = {"tool": {"name": named["name"]}} if named else {_CHOICES[choice]: {}}
+        fields["toolConfig"] = {"tools": list(map(_tool, tools)), "toolChoice": chosen}
+    if (wanted := asks.take_format(fields)) is not None:
+        schema = asks.described(wanted) | {"schema": json.dumps(wanted.get("schema", {"type": "object"}))}
+        fields["outputConfig"] = {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": schema}}}
+    system, others = asks.split_system(ask.messages)
+    if system:
+        fields["system"] = list(map(_block, system))
+    if others:
+        fields["messages"] = asks.joined_by_role(list(map(_message, others)), "content")
+    return asks.merged(fields, {"inferenceConfig": config})
+
+
+def _tool(tool: Any) -> Any:
+    if (function := asks.function_of(tool)) is None:
+        return tool
+    schema = {"json": function.get("parameters") or {"type": "object"}}
+    return {"toolSpec": asks.described(function) | {"inputSchema": schema}}
+
+
+def _message(message: Fields) -> Fields:
+    blocks = list(map(_block, asks.parts_of(message)))
+    if message["role"] == "tool":
+        return {"role": "user", "content": [{"toolResult": {"toolUseId": message["tool_call_id"], "content": blocks}}]}
+    calls = [{"toolUse": {"toolUseId": c.id, "name": c.name, "input": c.arguments}} for c in asks.calls_of(message)]
+    return {"role": message["role"], "content": blocks + calls}
+
+
+def _block(part: Fields) -> Fields:
+    if (image := asks.image_of(part)) is None:
+        return part if (text := asks.plain_text(part)) is None else {"text": text}
+    source = {"bytes": image.inline("Bedrock")}
+    return {"image": {"format": (image.media_type or "").partition("/")[2], "source": source}}
+
+
+class _Piece(msgspec.Struct, gc=False, rename="camel"):
+    text: str | None = None
+    name: str | None = None
+    input: Any = None
+    reasoning_text: "_Piece | None" = None
+
+
+class _Block(msgspec.Struct, gc=False, rename="camel"):
+    text: str | None = None
+    reasoning_content: _Piece | None = None
+    tool_use: _Piece | None = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: list[_Block] = []
+
+
+class _Output(msgspec.Struct, gc=False):
+    message: _Message | None = None
+
+
+class _CacheDetail(msgspec.Struct, gc=False, rename="camel"):
+    ttl: str = ""
+    input_tokens: Count = None
+
+
+class _Usage(msgspec.Struct, gc=False, rename="camel"):
+    input_tokens: Count = None
+    output_tokens: Count = None
+    cache_read_input_tokens: Count = None
+    cache_write_input_tokens: Count = None
+    cache_details: list[_CacheDetail] | None = None
+
+
+class _Event(msgspec.Struct, gc=False, rename="camel"):
+    """Each kind of event, and a whole reply, has its own few of these."""
+
+    delta: _Block | None = None
+    start: _Block | None = None
+    output: _Output | None = None
+    stop_reason: str | None = None
+    usage: _Usage | None = None
+    metrics: Any = None
+
+
+_decode = decoder_of(_Event)
+
+
+class BedrockReply(Reply):
+    __slots__ = ("_frames", "_named_call", "_unread")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._frames: Any = None
+        self._named_call: tuple[int, str] | None = None
+        self._unread = 0
+
+    def feed(self, data: bytes, at: int) -> None:
+        from botocore.eventstream import EventStreamBuffer, ParserError
+
+        if self._is_stream is None and data.startswith(b"\0"):  # a frame opens with its length
+            self._is_stream, self._frames = True, EventStreamBuffer()
+        if self._frames is None:
+            super().feed(data, at)
+            return
+        self._frames.add_data(data)
+        self._unread += len(data)
+        try:
+            for frame in self._frames:
+                self._unread -= frame.prelude.total_length
+                self._read_frame(frame.headers, frame.payload, at)
+        except (ParserError, struct.error, KeyError, UnicodeError) as error:
+            raise ReplyError(Failure.MALFORMED, f"a frame of the event stream is damaged: {error}") from None
+
+    def read_event(self, data: bytes, at: int) -> None:
+        event = _decode(data)
+        if event.delta:
+            self._read_block(event.delta, at)
+        elif event.start and event.start.tool_use:
+            self._named_call = at, event.start.tool_use.name or ""
+        elif event.output and event.output.message:
+            for block in event.output.message.content:
+                self._read_block(block, at)
+        elif self._named_call:  # a call with no arguments has nothing but its name
+            (named_at, name), self._named_call = self._named_call, None
+            self.take_output(max([named_at, *self.output_times[-1:]]), call=name)
+        self.finish_reason = event.stop_reason or self.finish_reason
+        if event.usage:
+            self._count(event.usage)
+            self.timing.total, self.end_marked = milliseconds(event.metrics, "latencyMs"), bool(self.finish_reason)
+        if self.finish_reason in _FAILED_FINISHES:
+            raise ReplyError(Failure.STREAM_ERROR, f"the reply ended with {self.finish_reason}")
+
+    def read_whole(self, data: bytes) -> None:
+        self.read_event(data, 0)
+        if not self.finish_reason:
+            raise ReplyError(Failure.MALFORMED, f"the reply has no stop reason: {error_text(data)}")
+
+    def _check_end(self) -> None:
+        if self._unread:
+            raise ReplyError(Failure.CUT, "the stream ended in the middle of a frame")
+        super()._check_end()
+
+    def _read_frame(self, headers: Fields, payload: bytes, at: int) -> None:
+        if headers.get(":message-type") in ("exception", "error"):
+            name = str(headers.get(":exception-type") or headers.get(":error-code"))
+            kind = Failure.QUOTA if "throttling" in name.lower() else Failure.STREAM_ERROR
+            raise ReplyError(kind, f"{name}: {headers.get(':error-message') or error_text(payload)}")
+        self._read_line(payload, at)
+
+    def _read_block(self, block: _Block, at: int) -> None:
+        reasoning, tool = block.reasoning_content or _Piece(), block.tool_use or _Piece()
+        call = (tool.name or "") + str(tool.input or "")
+        self._named_call = None if call else self._named_call
+        self.take_output(at, block.text or "", (reasoning.reasoning_text or reasoning).text or "", call)
+
+    def _count(self, theirs: _Usage) -> None:
+        """Cached input is counted beside the rest."""
+        cached, written = theirs.cache_read_input_tokens, theirs.cache_write_input_tokens
+        hour = sum(detail.input_tokens or 0 for detail in theirs.cache_details or () if detail.ttl == "1h")
+        input = (theirs.input_tokens or 0) + (cached or 0) + (written or 0)
+        self.usage = Usage(input or None, theirs.output_tokens or None, cached, written, hour or None)

@@ -1,0 +1,162 @@
+"""OpenAI's Responses API."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from trilemma.records.record import Failure
+from trilemma.wire.ask import Ask, Fields, calls_of, function_of, image_of, plain_text, take_format, text_of
+from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text
+from trilemma.wire.openai import timing_of
+from trilemma.wire.reply import Reply, Usage
+
+_TEXT = "response.output_text.delta"
+_REASONING = {f"response.{kind}.delta" for kind in ("reasoning_text", "reasoning_summary_text", "reasoning")}
+_CALLS = {f"response.{kind}.delta" for kind in ("refusal", "function_call_arguments", "custom_tool_call_input")}
+_ENDS = {f"response.{status}" for status in ("completed", "incomplete", "failed", "cancelled")}
+
+
+def fields_of(ask: Ask, stream: bool) -> Fields:
+    fields: Fields = {"stream": stream} | ask.fields
+    if "tools" in fields:
+        fields["tools"] = list(map(_flat, fields["tools"]))
+    if "tool_choice" in fields:
+        fields["tool_choice"] = _flat(fields["tool_choice"])
+    if (wanted := take_format(fields)) is not None:
+        fields["text"] = {"format": {"type": "json_schema" if wanted else "json_object"} | wanted}
+    if "reasoning_effort" in fields:
+        fields["reasoning"] = {"effort": fields.pop("reasoning_effort")}
+    if ask.messages:
+        fields["input"] = [item for message in ask.messages for item in _items(message)]
+    return fields
+
+
+def _flat(tool: Any) -> Any:
+    return {"type": "function"} | function if (function := function_of(tool)) else tool
+
+
+def _items(message: Fields) -> Iterator[Fields]:
+    role, content = message["role"], message.get("content")
+    if role == "tool":
+        yield {"type": "function_call_output", "call_id": message.get("tool_call_id"), "output": text_of(message)}
+    elif content:
+        parts = content if isinstance(content, str) else [_part(part, role) for part in content]
+        yield {"type": "message", "role": role, "content": parts}
+    for call in calls_of(message):
+        yield {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": json.dumps(call.arguments)}
+
+
+def _part(part: Fields, role: str) -> Fields:
+    if image := image_of(part):
+        detail = part["image_url"].get("detail") if isinstance(part["image_url"], dict) else None
+        return {"type": "input_image", "image_url": image.url, "detail": detail or "auto"}
+    if (text := plain_text(part)) is not None:
+        return {"type": "output_text" if role == "assistant" else "input_text", "text": text}
+    return part
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: Count = None
+    cache_write_tokens: Count = None
+    reasoning_tokens: Count = None
+    reason: str | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    input_tokens: Count = None
+    output_tokens: Count = None
+    total_tokens: Count = None
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Part(msgspec.Struct, gc=False):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(msgspec.Struct, gc=False):
+    type: str = ""
+    content: list[_Part] | None = None
+    summary: list[_Part] | None = None
+    name: str | None = None
+    arguments: Any = None
+    input: Any = None
+
+
+class _Response(msgspec.Struct, gc=False):
+    status: str | None = None
+    output: list[_Item] | None = None
+    usage: _Usage | None = None
+    incomplete_details: _Details | None = None
+    error: Any = None
+    timings: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str = ""
+    delta: Any = None
+    response: _Response | None = None
+    error: Any = None
+    timings: Any = None
+
+
+_decode_event, _decode_response = decoder_of(_Event), decoder_of(_Response)
+
+
+class ResponsesReply(Reply):
+    __slots__ = ()
+
+    def read_event(self, data: bytes, at: int) -> None:
+        if data.strip() in (b"[DONE]", b""):  # some gateways add the chat API's end mark
+            return
+        event = _decode_event(data)
+        kind, delta = event.type, event.delta if isinstance(event.delta, str) else ""
+        if kind == _TEXT:
+            self.take_output(at, delta)
+        elif kind in _REASONING:
+            self.take_output(at, reasoning=delta)
+        elif kind in _CALLS:
+            self.take_output(at, call=delta)
+        elif kind in _ENDS:
+            response = event.response or _Response()
+            response.status, response.timings = kind.removeprefix("response."), event.timings or response.timings
+            self._read_final(response, data)
+        elif kind in ("error", "response.error") or event.error:
+            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+
+    def read_whole(self, data: bytes) -> None:
+        response = _decode_response(data)
+        if response.output is None and not response.error:
+            raise ReplyError(Failure.MALFORMED, f"the reply has no output: {error_text(data)}")
+        self._read_final(response, data)
+
+    def _read_final(self, response: _Response, data: bytes) -> None:
+        if usage := response.usage:
+            given, made = usage.input_tokens_details or _Details(), usage.output_tokens_details or _Details()
+            input, output = usage.input_tokens or None, usage.output_tokens or None
+            self.usage = Usage(
+                input, output, given.cached_tokens, given.cache_write_tokens, None, made.reasoning_tokens
+            )
+            if input and output:
+                self.usage.unexplained = max(0, (usage.total_tokens or 0) - input - output)
+        self.timing = timing_of(response.timings) or self.timing
+        if response.error or response.status not in (None, "completed", "incomplete"):
+            cause = error_text(data) if response.error else f"the response's status is {response.status}"
+            raise ReplyError(Failure.STREAM_ERROR, cause)
+        if not self.characters:  # nothing was streamed, so the final event is not a repeat
+            for item in response.output or ():
+                self._read_item(item)
+            self.forget_times()
+        self.finish_reason = (response.incomplete_details or _Details()).reason or response.status or "completed"
+        self.end_marked = True
+
+    def _read_item(self, item: _Item) -> None:
+        parts = [*(item.content or ()), *(item.summary or ())]
+        text = "".join(part.text or part.refusal or "" for part in parts)
+        if item.type == "reasoning":
+            self.take_output(0, reasoning=text)
+        else:
+            self.take_output(0, text, call=(item.name or "") + str(item.arguments or item.input or ""))

@@ -1,0 +1,92 @@
+"""Which column of a trace means what: Azure's, Mooncake's and BurstGPT's names, the usual others, or the user's."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from trilemma.errors import InputError, suggestion
+from trilemma.tables.delimited import key_of
+
+_TIMES = ("timestamp", "time", "arrivaltime", "arrivedat", "arrival", "starttime", "start", "ts", "datetime")
+_UNITS = {
+    "s": "s",
+    "sec": "s",
+    "seconds": "s",
+    "ms": "ms",
+    "millis": "ms",
+    "milliseconds": "ms",
+    "us": "us",
+    "ns": "ns",
+}
+KNOWN = {
+    "time": (*(name + unit for unit in ("", *_UNITS) for name in _TIMES), "createdat", "created", "offset", "t"),
+    "input": (
+        *("contexttokens", "inputlength", "requesttokens", "inputtokens", "prompttokens", "numprefilltokens"),
+        *("promptlength", "promptlen", "inputlen", "isl"),
+    ),
+    "output": (
+        *("generatedtokens", "outputlength", "responsetokens", "outputtokens", "completiontokens"),
+        *("numdecodetokens", "outputlen", "osl"),
+    ),
+    "blocks": ("hashids",),
+    "segment": (),
+}
+SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+NONE = "none"
+
+
+class Layout(NamedTuple):
+    """What the user has said about a trace. `optional` roles have a setting to fall back on."""
+
+    columns: Mapping[str, str] = {}
+    time_unit: str | None = None
+    date_order: str | None = None
+    decimal: str | None = None
+    block_tokens: int = 512
+    optional: tuple[str, ...] = ()
+
+    def is_wanted(self, name: str) -> bool:
+        return any(key_of(name) in self._keys(role) for role in KNOWN)
+
+    def positions(self, names: Sequence[str]) -> dict[str, int]:
+        keys, found = [key_of(name) for name in names], dict[str, int]()
+        for role in KNOWN:
+            matches = [position for position, key in enumerate(keys) if key in self._keys(role)]
+            if len(matches) > 1:
+                both = " and ".join(names[position] for position in matches[:2])
+                raise InputError(f"{both} could each be the {role}; name one with --trace-columns {role}=NAME")
+            spared = role in (*self.optional, "blocks", "segment") and self.columns.get(role, NONE) == NONE
+            if not matches and not spared:
+                called = f"is called {self.columns[role]}" if role in self.columns else f"is known as the {role}"
+                other = f", or give --{role}-tokens" * (role in ("input", "output"))
+                raise InputError(
+                    f"of {', '.join(names)[:200]}, no column {called}; name it with --trace-columns {role}=NAME{other}"
+                )
+            if matches:
+                found[role] = matches[0]
+        return found
+
+    def unit_of(self, time_name: str, names: Sequence[str], first: float) -> str | None:
+        """Of times that are numbers. None where nothing tells."""
+        keys, last_word = set(map(key_of, names)), re.findall(r"[A-Z]?[a-z]+|[A-Z]+|$", time_name)[-2:][0].lower()
+        if self.time_unit or last_word in _UNITS:
+            return self.time_unit or _UNITS[last_word]
+        since_1970 = (unit for unit, seconds in SECONDS_IN.items() if 1e9 <= first * seconds < 4e9)
+        published = "ms" if {"timestamp", "inputlength"} <= keys else "s" if "requesttokens" in keys else None
+        return next(since_1970, published)
+
+    def _keys(self, role: str) -> tuple[str, ...]:
+        named = self.columns.get(role)
+        return KNOWN[role] if named is None else () if named == NONE else (key_of(named),)
+
+
+def parse_columns(text: str) -> dict[str, str]:
+    columns = {}
+    for part in text.split(","):
+        role, equals, name = (word.strip() for word in part.partition("="))
+        if not equals or not key_of(name):
+            raise InputError(f"expected pairs such as 'time=ts,input=prompt_len', not {part[:60]!r}")
+        if role not in KNOWN:
+            raise InputError(f"{role[:40]!r} is not something that a column can be; {suggestion(role, KNOWN)}")
+        columns[role] = name
+    return columns
