@@ -6,7 +6,7 @@ If two are left at the end and they differ, the user has to say which is meant.
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,11 @@ class Column:
         if others and self._first_doubt is None and len(apart := np.flatnonzero(first != others[0])):
             self._first_doubt = lines[apart[0]], cells[apart[0]]
 
+    def add_numbers(self, values: Floats) -> None:
+        """That were never text, and have been checked."""
+        for parts in self._parts.values():
+            parts.append(values)
+
     def values(self) -> Floats:
         first, *others = (np.concatenate(parts) for parts in self._parts.values())
         if others and self._first_doubt and not (self._relative and np.ptp(first - others[0]) < 1e-3):
@@ -84,7 +89,7 @@ def number_readings(*, counts: bool, decimal: str | None, separator: str) -> dic
 
 
 def _numbers(cells: Sequence[str], *, mark: str, counts: bool, bare_groups: bool) -> Floats:
-    expected = f"a whole number from 0 to {LARGEST_COUNT:,}" if counts else "a number, as in the rows above"
+    expected = f"a whole number from 0 to {LARGEST_COUNT:,}" if counts else "a number in plain digits"
     text = "\n".join(cells)
     if text.count("\n") != len(cells) - 1:
         raise ValueError(expected)
@@ -93,12 +98,21 @@ def _numbers(cells: Sequence[str], *, mark: str, counts: bool, bare_groups: bool
             raise ValueError(expected)
         text = text.translate(str.maketrans("", "", _SPACES + ".,".replace(mark, "")))
     try:
-        values = np.array(text.replace(",", ".").split("\n"), np.float64)
+        values = _floats(text.replace(",", "."))
     except ValueError:
         raise ValueError(expected) from None
     if not are_sound(values, counts=counts):
         raise ValueError(expected)
     return values
+
+
+@lru_cache(maxsize=1)  # plain digits are the same in each reading
+def _floats(lines: str) -> Floats:
+    if not lines.translate(_PLAIN):
+        whole = np.fromstring(lines, np.int64, sep="\n") if lines.strip() else np.empty(0, np.int64)
+        if len(whole) == lines.count("\n") + 1 and whole.max() < np.iinfo(np.int64).max:
+            return whole.astype(np.float64)
+    return np.fromiter(map(float, lines.split("\n")), np.float64)
 
 
 def are_sound(values: Floats, *, counts: bool) -> bool:

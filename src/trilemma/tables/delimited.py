@@ -1,10 +1,11 @@
 """Rows under a header, separated by commas, semicolons, tabs or bars."""
 
 import csv
+import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trilemma.tables.files import TextFile
@@ -49,9 +50,31 @@ class Delimited:
 
     def batches(self) -> Iterator[Batch]:
         """Blank rows are passed over."""
-        lines_of_text = itertools.islice(self._file.lines(), self.header_line, None)
-        reader = csv.reader(lines_of_text, strict=True, **_form(self.separator))
-        width, count, line = len(self.names), 0, self.header_line + 1
+        blocks, count = self._file.blocks(), 0
+        for line, block in blocks:
+            if line <= self.header_line:
+                skipped = self.header_line + 1 - line
+                line, block = line + skipped, "".join(block.split("\n", skipped)[skipped:])
+            # A quoted cell may go on into the next block.
+            texts = itertools.chain([block], (later for _, later in blocks)) if '"' in block else [block]
+            for batch in self._plain(line, block) or self._parsed(line, texts):
+                self._file.check_rows(count := count + len(batch.lines))
+                yield batch
+
+    def _plain(self, line: int, block: str) -> list[Batch]:
+        """The quick way, for a block with no quotes, in which every row is full."""
+        width, separator, rows = len(self.names), self.separator, block.count("\n")
+        if '"' in block or width < 2 or not block.endswith("\n"):
+            return []
+        cells = block.replace("\n", f"{separator}\n{separator}").split(separator)[:-1]
+        *columns, ends = (cells[position :: width + 1] for position in range(width + 1))
+        full = len(cells) == rows * (width + 1) and ends.count("\n") == rows and all(map(str.strip, columns[0]))
+        return [Batch(range(line, line + rows), columns)] if full else []
+
+    def _parsed(self, first_line: int, blocks: Iterable[str]) -> Iterator[Batch]:
+        texts = itertools.chain.from_iterable(io.StringIO(block, newline="\n") for block in blocks if block)
+        reader = csv.reader(texts, strict=True, **_form(self.separator))
+        width, line = len(self.names), first_line
         rows: list[list[str]] = []
         lines: list[int] = []
         try:
@@ -59,18 +82,15 @@ class Delimited:
                 if (len(row) == width and row[0].strip() and width > 1) or (row := self._fitted(row, line)):
                     rows.append(row)
                     lines.append(line)
-                line = self.header_line + reader.line_num + 1
+                line = first_line + reader.line_num
                 if len(rows) == _BATCH:
-                    self._file.check_rows(count := count + _BATCH)
                     yield Batch(lines, list(zip(*rows, strict=True)))
                     rows, lines = [], []
         except csv.Error as error:
             if "field limit" in str(error):
                 raise self._file.row_too_long(line) from None
-            raise self._file.error(
-                line, f"a quote is unclosed or misplaced ({error}); write one in text as two"
-            ) from None
-        self._file.check_rows(count + len(rows))
+            cause = f"a quote is unclosed or misplaced ({error}); write one in text as two"
+            raise self._file.error(line, cause) from None
         if rows:
             yield Batch(lines, list(zip(*rows, strict=True)))
 

@@ -25,7 +25,7 @@ class TraceRow(NamedTuple):
 class Blocks:
     """Each row's prefix block numbers, as text end to end: parsing them all would take longer than the rest."""
 
-    text: bytes
+    text: bytearray
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
     tokens: int

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.tables.columns import Column, as_text, number_readings
+from trilemma.tables.columns import Column, are_sound, as_text, number_readings
 from trilemma.tables.delimited import Batch, Delimited, key_of
 from trilemma.tables.documents import documents
 from trilemma.tables.files import Limits, TextFile
@@ -52,7 +52,7 @@ def _plain_lines(file: TextFile, names: list[str], blocks_at: int | None) -> Ite
     for line, block in file.blocks():
         if rows := decode(block.encode()):
             file.check_rows(count := count + len(rows))
-            if len(rows) != block.count("\n") + (not block.endswith("\n")) and block.strip().count("\n") >= len(rows):
+            if block.count("\n", 0, len(block.rstrip())) != len(rows) - 1:
                 raise ValueError("blank lines would put the line numbers out")
             yield Batch(range(line, line + len(rows)), [list(map(attrgetter(name), rows)) for name, _ in kinds])
 
@@ -81,7 +81,7 @@ class _Builder:
         self._lines: list[Any] = []
         self._codes: list[Any] = []
         self._segments: dict[str, int] = {}
-        self._blocks: list[bytes] = []
+        self._blocks = bytearray()
         self._block_sizes: list[Any] = []
         self._block_counts: list[Any] = []
 
@@ -105,14 +105,20 @@ class _Builder:
             self._check_blocks(inputs)
             sizes = np.concatenate(self._block_sizes)
             ends = np.cumsum(sizes)
-            trace.blocks = Blocks(b"".join(self._blocks), (ends - sizes)[order], ends[order], self._layout.block_tokens)
+            trace.blocks = Blocks(self._blocks, (ends - sizes)[order], ends[order], self._layout.block_tokens)
         return trace
 
     def _add(self, role: str, cells: Sequence[Any], lines: Sequence[int]) -> None:
         if role == "blocks":
             self._add_blocks(cells, lines)
             return
-        texts = cells if self._separator else list(map(as_text, cells)) if None in cells else list(map(str, cells))
+        if not self._separator and role in self._columns and not (self._dated and role == "time"):
+            with contextlib.suppress(OverflowError):
+                plain = set(map(type, cells)) <= {int, float}
+                if plain and are_sound(values := np.fromiter(cells, np.float64), counts=role != "time"):
+                    self._columns[role].add_numbers(values)
+                    return
+        texts = cells if self._separator else list(map(as_text, cells))
         if role == "segment":
             self._add_segments(texts, lines)
             return
@@ -148,7 +154,7 @@ class _Builder:
             name = self._names[self.positions["blocks"]]
             raise self._file.error(lines[bad], f"{name} must be a list of whole numbers, such as [0, 14, 15]")
         commas = np.add.reduceat(np.frombuffer(text, np.uint8) == ord(","), np.cumsum(sizes) - sizes, dtype=np.int32)
-        self._blocks.append(text)
+        self._blocks += text
         self._block_sizes.append(sizes)
         self._block_counts.append(commas + (sizes > len(b"[]")))
 
