@@ -13,17 +13,17 @@ from collections.abc import Sequence
 WORDS = tuple(
     """
     about after again air all also always and animal answer any are area around ask back bank bed been before best big
-    black blue boat body book box boy bring build business call came can car care case change child city class clear
-    close cold come country cut dark day deep did dog door down draw dream drive each early earth east eat end even eye
-    face fact fall family far farm fast father feel few field find fire first fish five floor food foot force form four
-    free friend from front full game garden gave girl give glass gold good great green ground group grow hair half hand
-    hard have head hear heart heat help here high hold home hope horse hot hour house idea iron island just keep kind
-    king know land large last late learn leave left letter life light line list little live long look love low made
-    make man many map market might mind money moon more morning most mother move much music name near need never new
-    next night north now number off old once open order other over own page paper part party people place plan plant
-    play point power put question rain read real red rest right river road rock room round run same school sea second
-    see ship short show side sleep small snow song sound south space stand star start still stone street strong sun
-    table take talk team tell thing think three time town tree turn under walk wall water week west white wind
+    black blue boat body book box boy build business call can car care case change child city class clear close code
+    cold come country cut dark data date day deep did dog door down draw dream drive each early earth east eat end even
+    eye face fact fall family far farm fast father feel few field file find fire first fish five floor food foot force
+    form four free friend from front full game girl give glass gold good great green ground group grow hair half hand
+    hard have head heart heat help here high hold home horse hot hour house iron item just keep kind king know land
+    large last late learn leave left letter life light line list little live long look love low made make man many map
+    market might mind money moon more most mother move much music name near need never new next night north now number
+    off old once open order other over own page paper part party people place plan plant play point power price put
+    question rain read real red rest right river road rock room round run same school sea second see ship short show
+    side sleep small song sound south space stand star start still stone stop street strong sun table take talk team
+    tell test text thing think three time town tree turn under view walk wall water week west white wind word
     """.split()  # noqa: SIM905
 )
 # Models stop early on noise. This keeps most of them writing until the length cap.
