@@ -23,11 +23,11 @@ _OPENAI_APIS = ("chat", "completions", "responses", "embeddings")
 class Key(NamedTuple):
     variable: str | None = None
     value: str = ""
-    header: str = "authorization"
+    carriers: tuple[str, ...] = ()
 
     @property
     def headers(self) -> dict[str, str]:
-        return {self.header: "Bearer " * (self.header == "authorization") + self.value} if self.value else {}
+        return {name: "Bearer " * (name == "authorization") + self.value for name in self.carriers}
 
     @property
     def advice(self) -> str:
@@ -51,5 +51,7 @@ def find_key(settings: Settings, address: Address) -> Key:
         if value := os.environ.get(variable, "").strip():
             if not (value.isascii() and value.isprintable()):
                 raise InputError(f"the key in {variable} holds a line break or another odd character; set it again")
-            return Key(variable, value, _HEADERS.get(style, "authorization"))
+            # Servers that copy Anthropic's API differ on which header they read.
+            also = ("authorization",) * (style == "anthropic" and address.provider is None)
+            return Key(variable, value, (_HEADERS.get(style, "authorization"), *also))
     return Key()

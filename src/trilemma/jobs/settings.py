@@ -106,7 +106,7 @@ class Settings:
         self._values = (
             kept | values | {key: kept[key] + values[key] for key in _ADDED_UP if key in kept and key in values}
         )
-        self._places = {key: entries[key][0] if key in values else self._places[key] for key in self._values}
+        self._places = {key: entries[key][0] if key in values else self.place(key) for key in self._values}
         self._own = set(values)
         self._check()
 
@@ -137,7 +137,8 @@ class Settings:
             if segment.has_own("targets")
             for target in segment["targets"]
         ]
-        self._values["targets"] = self["targets"] + own
+        if own:
+            self._values["targets"] = self["targets"] + own
 
 
 def _drop_secrets(values: dict[str, Any]) -> bool:

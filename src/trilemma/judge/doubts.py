@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from trilemma.judge import trends
-from trilemma.judge.groups import stage_samples
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.records.manifest import Notice
@@ -48,7 +47,7 @@ def _of_trends(part: Part) -> Iterator[Notice]:
     elif part.is_steady and (drift := trends.drift(part.calls)):
         fix = "Lengthen --warmup" if drift.last_ms < drift.first_ms else "Look for throttling, a leak or other traffic"
         yield Notice("drift", f"From the window's first third to its last, {_moved(drift)}. {fix}, and run for longer.")
-    for stage, sample in zip(manifest.stages, stage_samples(part.calls), strict=True):
+    for stage, sample in zip(manifest.stages, part.calls.by_stage, strict=True):
         in_burst = any(burst.start_s <= stage.start_s < burst.end_s for burst in manifest.bursts)
         if stage.rate_from == stage.rate_to and not in_burst and (trend := trends.growing_queue(sample)):
             yield Notice(

@@ -64,15 +64,9 @@ def turns_summary(part: Part) -> Turns | None:
     return Turns(calls=_mean(part.turns, "calls"), by_turn=by_turn, by_step=by_step, **_figures(part.turns))
 
 
-def stage_samples(sample: Sample) -> list[Sample]:
-    starts = np.round(sample.table["start_s"] - sample.window_s[0], 6)
-    last = sample.manifest.stages[-1] if sample.manifest.stages else None
-    return [sample.within((starts >= s.start_s) & ((starts < s.end_s) | (s is last))) for s in sample.manifest.stages]
-
-
 def stage_summaries(part: Part, *, saturated: bool) -> list[StageSummary]:
     judged = [
-        [rule_on(leaf, stage, target) for stage in stage_samples(view)]
+        [rule_on(leaf, stage, target) for stage in view.by_stage]
         for leaf in part.leaves
         for target in leaf.targets
         if target.is_about_service and (view := leaf.view(target.scope))
@@ -84,7 +78,7 @@ def stage_summaries(part: Part, *, saturated: bool) -> list[StageSummary]:
             **msgspec.structs.asdict(stage),
             **_figures(sample),
         )
-        for stage, sample, verdict in zip(part.calls.manifest.stages, stage_samples(part.calls), verdicts, strict=True)
+        for stage, sample, verdict in zip(part.calls.manifest.stages, part.calls.by_stage, verdicts, strict=True)
     ]
 
 

@@ -15,6 +15,7 @@ from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
 
 _FIRST_FEW = 10
+_ROUNDING_S = 3e-6
 _MOST_GAPS, _FEWEST_KEPT = 5_000_000, 5000
 
 
@@ -38,20 +39,14 @@ class Sample:
         self.estimated: Mask = np.equal(table["tokens_estimated"], 1)
         self.end_s = table["end_s"] if "end_s" in table.columns else table["start_s"] + table["e2e_ms"] / 1000
         self._tasks: Sample | None = None
-        self._count(table.in_phase(phase))
-
-    def _count(self, rows: Mask) -> None:
-        self.in_window = rows
-        self.sent = rows & ~self.cancelled
-        self.ok = rows & self.succeeded
+        self._phase, self.in_window = phase, table.in_phase(phase)
+        self.sent = self.in_window & ~self.cancelled
+        self.ok = self.in_window & self.succeeded
         self.failed = self.sent & ~self.succeeded
 
     def within(self, rows: Mask) -> "Sample":
         """Only these of the measured requests count."""
-        part = Sample(self.table, self.manifest, self)
-        part._count(self.in_window & rows)
-        part.cost = self.cost
-        return part
+        return Sample(self.table.select(self.in_window & rows), self.manifest, self, phase=self._phase)
 
     def note_tasks(self, tasks: "Sample") -> None:
         self._tasks = tasks
@@ -90,6 +85,15 @@ class Sample:
             return self.table["start_s"]
         _, firsts, owners = np.unique(self.table["index"], return_index=True, return_inverse=True)
         return self.table["start_s"][firsts][owners]
+
+    @cached_property
+    def by_stage(self) -> list["Sample"]:
+        """By when each request was meant to start. The last stage keeps a task's calls that outlast the window."""
+        if not self.manifest.stages:
+            return []
+        due_s = self.table["start_s"] - self.table["send_lag_ms"] / 1000 - self.window_s[0] + _ROUNDING_S
+        numbers = np.searchsorted([stage.start_s for stage in self.manifest.stages[1:]], due_s, side="right")
+        return [self.within(numbers == number) for number in range(len(self.manifest.stages))]
 
     def breaks(self, target: Target) -> Mask:
         """Requests that failed, or were not within a latency target's limit."""

@@ -83,7 +83,8 @@ def _measure(sample: Sample, target: Target) -> Interval | None:
     if not sample.sent.any():
         return None
     if target.statistic is not Statistic.OTHER:
-        return _of_distribution(sample, target)
+        interval = _of_distribution(sample, target)
+        return _narrowed_by_stages(sample, target, interval) if interval and sample.manifest.stages else interval
     if target.name == "errors":
         # A request that went out twice may have been one that the server dropped.
         failed, doubtful = sample.failed[sample.sent], (sample.failed | (sample.table["reconnected"] > 0))[sample.sent]
@@ -139,6 +140,24 @@ def _of_throughput(sample: Sample, deliveries: Deliveries, target: Target) -> In
 def _steady_share(sample: Sample) -> float:
     (first, last), (start, end) = sample.steady_s, sample.window_s
     return (last - first) / (end - start) if end > start else 0.0
+
+
+def _narrowed_by_stages(sample: Sample, target: Target, interval: Interval) -> Interval:
+    """A load's own shape is no noise, though it looks so to the whole series.
+
+    A percentile is at most the highest of the stages'. It is at least that of a stage's slowest requests, where
+    those alone are as many as the percentile leaves out.
+    """
+    if target.statistic is not Statistic.PERCENTILE or target.metric == "itl":
+        return interval
+    low, highs = interval.low, []
+    for stage in (stage for stage in sample.by_stage if stage.sent.any()):
+        own = _of_distribution(stage, target)
+        highs.append(own.high if own else math.inf)
+        share = 1 - (1 - target.share) * sample.sent.sum() / stage.sent.sum()
+        if share > 0 and (tail := _of_distribution(stage, target._replace(share=share))):
+            low = max(low, tail.low)
+    return Interval(interval.value, min(low, interval.value), max(min(interval.high, max(highs)), interval.value))
 
 
 def _of_distribution(sample: Sample, target: Target) -> Interval | None:

@@ -54,6 +54,15 @@ class Column:
         for parts in self._parts.values():
             parts.append(values)
 
+    @property
+    def readings(self) -> set[str]:
+        """Those that explain every cell so far."""
+        return set(self._readings)
+
+    def keep_only(self, readings: set[str]) -> None:
+        for name in self.readings - readings:
+            del self._readings[name], self._parts[name]
+
     def values(self) -> Floats:
         first, *others = (np.concatenate(parts) for parts in self._parts.values())
         if others and self._first_doubt and not (self._relative and np.ptp(first - others[0]) < 1e-3):

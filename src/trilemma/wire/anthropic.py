@@ -11,7 +11,7 @@ from trilemma.wire.ask import Ask, Fields
 from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, first_known
 from trilemma.wire.reply import Reply
 
-HEADERS = {"anthropic-version": "2023-06-01"}
+HEADERS = {"anthropic-version": "2023-06-01"}  # later versions refuse temperature, top_p and top_k
 _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 
 

@@ -92,6 +92,7 @@ class _Builder:
                 self._add(role, columns[position], lines)
         if not self._lines:
             raise self._file.error(None, "it has a header and no rows")
+        self._agree_on_decimal_mark()
         file, times = self._file, self._times()
         order = np.argsort(times, kind="stable")
         if late := int((np.diff(times) < 0).sum()):
@@ -165,6 +166,14 @@ class _Builder:
             cause = f"{counted(counts[row], 'block')} of {size} tokens cannot make a prompt of {inputs[row]:,}"
             fix = "give the size of a block with --trace-block-tokens, or ignore them with --trace-columns blocks=none"
             raise self._file.error(self._line_of(row), f"{cause}; {fix}")
+
+    def _agree_on_decimal_mark(self) -> None:
+        numbers = [column for role, column in self._columns.items() if role != "time" or not self._dated]
+        marks = {"point", "comma"}.intersection(*(column.readings for column in numbers))
+        if not marks:
+            raise self._file.error(None, "its columns differ on the decimal mark; --decimal point or comma shows where")
+        for column in numbers:
+            column.keep_only(marks)
 
     def _times(self) -> Any:
         times, name = self._columns["time"].values(), self._names[self.positions["time"]]
