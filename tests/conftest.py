@@ -18,7 +18,9 @@ settings.load_profile("seeded")
 def clean_room(tmp_path, monkeypatch):
     """No key or proxy of whoever runs the tests, and no file of theirs."""
     for name in list(os.environ):
-        if name.lower().endswith(("_proxy", "_api_key")) or name in ("FORCE_COLOR", "NO_COLOR"):
+        if name.lower().endswith(("_proxy", "_api_key")) or name.startswith(
+            ("AWS_", "GOOGLE_", "FORCE_COLOR", "NO_COLOR")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
 

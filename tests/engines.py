@@ -10,6 +10,7 @@ import urllib.request
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("TRILEMMA_ENGINES", "~/.cache/trilemma/engines")).expanduser()
+PIDS = {}
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -27,6 +28,7 @@ def _free_port():
 @contextlib.contextmanager
 def _running(command, ready_url, log, env=None):
     with log.open("wb") as output, subprocess.Popen(command, env=env, stdout=output, stderr=output) as process:
+        PIDS[Path(command[0]).name] = process.pid
         try:
             for _ in range(600):
                 with contextlib.suppress(OSError):

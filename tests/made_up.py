@@ -21,7 +21,7 @@ def record(index, ttft_ms=100.0, gaps_us=(10_000,) * 4, **fields):
     return Record(index=index, ttft_ms=ttft_ms, gaps_us=list(gaps_us), **usual | fields)
 
 
-def summary_of(records, *targets, prices=None, window=None, ending=Ending.COMPLETE, **fields):
+def summary_of(records, *targets, prices=None, window=None, ending=Ending.COMPLETE, timeline=None, **fields):
     manifest = Manifest(
         trilemma_version="0",
         started_unix=0,
@@ -30,4 +30,4 @@ def summary_of(records, *targets, prices=None, window=None, ending=Ending.COMPLE
         ending=ending,
         **fields,
     )
-    return summarise(Table.of(records), manifest, [Target.parse(text) for text in targets])
+    return summarise(Table.of(records), manifest, [Target.parse(text) for text in targets], timeline)

@@ -48,6 +48,10 @@ class Call:
     def json(self):
         return json.loads(self.body)
 
+    @property
+    def prompt(self):
+        return self.json["messages"][-1]["content"]
+
     def stream(self, events=None, gap=0.0, end=True):
         self.send(HEAD)
         for data in events_of() if events is None else events:

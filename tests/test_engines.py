@@ -74,3 +74,71 @@ def test_counts_match_ollamas_own_api(ollama, cli, stream):
 def test_real_refusals_are_explained(ollama, llama, bench):
     assert "smol:latest" in bench(ollama[0], "--requests 1 --model smal").warnings["not_found"]
     assert "context" in bench(llama, "--requests 1 --input-tokens 3000").warnings["rejected"]
+
+
+@pytest.mark.parametrize("api", ["responses", "anthropic"])
+@pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
+def test_other_apis_count_as_llama_cpps_metrics_do(llama, cli, api, stream):
+    before = counters(llama)
+    run = cli(f"bench {llama} --api {api} {stream} {LOAD} --requests 1 --turns 2")
+    computed, generated = (after - earlier for after, earlier in zip(counters(llama), before, strict=True))
+    tokens = run.at("tokens")
+    assert (run.at("requests.ok"), tokens["input"] - tokens["cached"], tokens["output"]) == (2, computed, generated)
+
+
+def test_ollama_counts_one_prompt_alike_through_each_of_its_apis(ollama, cli):
+    Path("p.txt").write_text("Once upon a time there was a")
+    counts = set()
+    for api in ("chat", "responses", "anthropic", "ollama", "ollama-generate"):
+        run = cli(f"bench {ollama[0]} --api {api} --prompts p.txt --requests 1 --warmup 0 --output-tokens 3 --json")
+        counts.add((run.at("requests.ok"), run.at("tokens.input"), run.at("tokens.estimated_requests")))
+        assert run.at("disclosure.precision") == {"value": "Q8_0", "source": "server"}
+    assert [(ok, estimated) for ok, _, estimated in counts] == [(1, 0)]
+
+
+def test_embeddings_on_ollama(ollama, cli):
+    run = cli(f"bench {ollama[0]} --api embeddings --batch-size 3 --input-tokens 10 --requests 2 --warmup 0 --json")
+    assert (run.at("requests.ok"), run.at("tokens.estimated_requests")) == (2, 0)
+    assert 60 <= run.at("tokens.input") <= 72
+
+
+def test_a_template_reads_llama_cpps_own_route(llama, cli):
+    template = '{"prompt": "{{prompt}}", "n_predict": "{{max_tokens}}", "stream": true, "ignore_eos": true}'
+    paths = "--reply-text content --reply-done stop=true --reply-input-tokens tokens_evaluated"
+    run = cli(
+        f"bench {llama}/completion {LOAD} {paths} --reply-output-tokens tokens_predicted --request-template", template
+    )
+    assert run.at("requests.ok") == 4
+    assert all(
+        (r["input_tokens"], r["output_tokens"]) == (r["asked_input_tokens"], r["asked_output_tokens"])
+        for r in run.records
+    )
+
+
+@pytest.mark.parametrize("more", ["", "--shared-prefix 50%", "--prompts p.txt", "--prompts p.txt --salt-prompts"])
+def test_a_tokenizer_makes_lengths_exact_by_the_servers_count(llama, cli, more):
+    Path("p.txt").write_text("Überraschung: 日本語 e=mc², naïve.\n" + "A much longer line, with 12345 numbers. " * 30)
+    more += f" --ignore-eos --output-tokens 2 --tokenizer {engines.FOLDER}/model"
+    run = cli(f"bench {llama} --api completions {LOAD} {more}")
+    assert run.at("requests.ok") == 4
+    assert all(30 <= record["input_tokens"] == record["asked_input_tokens"] <= 40 for record in run.records)
+
+
+def test_a_mix_of_chat_and_rag_gives_two_verdicts_and_an_account(llama, cli):
+    chat = "chat share=70% input-tokens=10 target=ttft.p50<60s"
+    rag = "rag share=30% input-tokens=100 shared-prefix=50% target=ttft.p50<1ms"
+    flags = f"--requests 30 --warmup 0 --output-tokens 2 --ignore-eos --metrics {llama}"
+    flags += f" --process {engines.PIDS['llama-server']}"
+    run = cli(f"bench {llama} {flags} --json --segment", chat, "--segment", rag)
+    assert (run.code, run.at("segments.chat.verdict"), run.at("segments.rag.verdict")) == (1, "pass", "fail")
+    prefill_s = run.at("breakdown.parts.prefill.mean_ms") * 30 / 1000
+    assert run.at("server.time.prefill.total_s") == pytest.approx(prefill_s, rel=0.02)
+    assert (run.at("resources.cpu_s.per_request") > 0, run.at("resources.memory_bytes.max") > 10**8) == (True, True)
+    assert run.at("disclosure.model_size.value") == "135M parameters"
+
+
+def test_a_cold_start_on_ollama_loads_the_model_again(ollama, cli):
+    flags = "--requests 5 --warmup 0 --input-tokens 10 --output-tokens 2 --body keep_alive=2s --cold-starts 1 --idle 4s"
+    run = cli(f"bench {ollama[0]} --api ollama {flags} --json")
+    assert run.at("cold_starts.breakdown.parts.load.p50_ms") > run.at("breakdown.parts.load.p50_ms")
+    assert (run.at("cold_starts.ok"), run.at("requests.ok")) == (1, 5)

@@ -1,0 +1,198 @@
+"""The Python API, on servers and on functions."""
+
+import asyncio
+import functools
+import threading
+import time
+from datetime import timedelta
+
+import openai
+import pytest
+
+import trilemma
+
+ONCE = {"warmup": 0, "requests": 4, "timeout": 20}
+
+
+def plain(prompt):
+    return prompt, trilemma.Usage(input=10, output=2)
+
+
+async def awaited(prompt):
+    await asyncio.sleep(0)
+    return plain(prompt)
+
+
+def streaming(prompt):
+    yield from ("", None, "a", "b", trilemma.Usage(input=10, output=2))
+
+
+async def streaming_async(prompt):
+    for item in streaming(prompt):
+        yield await asyncio.sleep(0, item)
+
+
+class Agent:
+    async def __call__(self, question, *, depth=2):
+        return streaming_async(question)
+
+
+def test_an_endpoint_gives_what_the_command_line_does(serve, cli):
+    result = trilemma.bench(serve().url, concurrency=2, targets="e2e.max<60s", price_input=3, price_output=15, **ONCE)
+    assert (result.verdict, result.exit_code, len(list(result.records()))) == ("pass", 0, 4)
+    assert result.summary == cli(f"report {result.summary['run']} --json").json
+    assert str(result).startswith("PASS  1 of 1 target met")
+    assert trilemma.open_run(result.folder, targets=["cost.max<0.00001usd"]).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("function", "gaps"),
+    [
+        *((plain, 0), (awaited, 0), (streaming, 4), (streaming_async, 4), (Agent(), 4)),
+        *((lambda text: awaited(text), 0), (functools.partial(streaming, "bound"), 4)),
+    ],
+)
+@pytest.mark.parametrize("load", [{"concurrency": 2}, {"rate": 200}])
+def test_any_function_or_generator_can_be_measured(function, gaps, load):
+    summary = trilemma.bench(function, price_input=1e6, price_output=0, **load, **ONCE).summary
+    assert (summary["requests"]["ok"], summary["tokens"]["output"], summary["cost_usd"]["total"]) == (4, 8, 40)
+    assert [summary["latency_ms"][metric]["count"] for metric in ("ttft", "itl", "e2e")] == [gaps, gaps, 4]
+
+
+def test_a_functions_time_is_at_least_what_it_slept():
+    def slow():
+        time.sleep(0.05)
+        yield "a"
+        time.sleep(0.03)
+
+    records = list(trilemma.bench(slow, **ONCE).records())
+    assert all(one["ttft_ms"] >= 50 and one["e2e_ms"] >= one["ttft_ms"] + 30 for one in records)
+
+
+def test_plain_calls_really_run_side_by_side():
+    barrier = threading.Barrier(40, timeout=20)
+    assert (
+        trilemma.bench(lambda: barrier.wait(), concurrency=40, **ONCE | {"requests": 40}).summary["requests"]["ok"]
+        == 40
+    )
+
+
+def test_an_async_function_that_blocks_its_loop_is_charged_for_the_wait():
+    async def blocking():
+        time.sleep(0.05)
+
+    records = list(trilemma.bench(blocking, concurrency=4, **ONCE).records())
+    assert max(one["e2e_ms"] for one in records) >= 150
+
+
+def test_a_function_gets_conversations_segments_and_batches():
+    seen = []
+
+    def chat(messages, segment, max_tokens, model="mine"):
+        seen.append((segment, [message["content"] for message in messages], max_tokens, model))
+        return "answer"
+
+    segments = {"talk": {"prompts": ["one", "two"], "turns": 2, "think_time": timedelta(0), "output_tokens": 5}}
+    result = trilemma.bench(chat, segments=segments, **ONCE | {"requests": 1})
+    assert seen == [("talk", ["one"], 5, "mine"), ("talk", ["one", "answer", "two"], 5, "mine")]
+    assert result.summary["segments"]["talk"]["tasks"]["ok"] == 1
+    trilemma.bench(seen.append, batch_size=3, prompts=iter("abc"), **ONCE)
+    assert seen[-1] == ["a", "b", "c"]
+
+
+def test_a_result_that_is_not_text_has_no_tokens_and_no_cost():
+    targets = ["cost.mean<1usd", "throughput.tokens>1/s"]
+    result = trilemma.bench(lambda: [0.5], price_input=1, price_output=1, targets=targets, **ONCE | {"requests": 20})
+    unknown = result.summary["tokens"]["output"], result.summary["cost_usd"]["total"]
+    assert (unknown, [judged["verdict"] for judged in result.summary["targets"]]) == ((None, None), ["undecided"] * 2)
+    assert "no tokens were counted" in str(result)
+
+
+def test_the_openai_sdks_chunks_are_understood(serve):
+    client = openai.OpenAI(base_url=serve().url, api_key="made-up")
+    summary = trilemma.bench(
+        lambda messages: client.chat.completions.create(model="m", messages=messages, stream=True), **ONCE
+    ).summary
+    assert (summary["latency_ms"]["itl"]["count"], summary["tokens"]["input"]) == (8, 28)
+
+
+@pytest.mark.parametrize("error", [ValueError("no good"), SystemExit("no good"), asyncio.CancelledError("no good")])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_exception_is_a_failure(error, is_async):
+    def broken():
+        yield "a"
+        raise error
+
+    async def broken_async():
+        raise error
+
+    result = trilemma.bench(broken_async if is_async else broken, **ONCE)
+    assert (result.exit_code, result.summary["requests"]["failures"]) == (4, {"raised": 4})
+    assert "no good" in str(result)
+
+
+def test_a_call_that_hangs_times_out():
+    release, cancelled = threading.Event(), threading.Event()
+
+    async def hanging():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    for function in (hanging, lambda: release.wait()):
+        [record] = trilemma.bench(function, warmup=0, requests=1, timeout=0.2).records()
+        assert (record["error"], record["e2e_ms"]) == ("timeout", 200)
+    release.set()
+    assert cancelled.wait(20)
+
+
+def test_both_forms_work_inside_a_running_loop(serve):
+    async def main():
+        loops = set()
+
+        async def noting():
+            loops.add(asyncio.get_running_loop())
+
+        await trilemma.bench_async(noting, **ONCE)
+        assert loops == {asyncio.get_running_loop()}
+        results = [trilemma.bench(noting, **ONCE), await trilemma.bench_async(serve().url, **ONCE)]
+        return [result.summary["requests"]["ok"] for result in results]
+
+    assert asyncio.run(main()) == [4, 4]
+
+
+def test_cancelling_stops_the_load_and_keeps_the_run():
+    async def main():
+        calls = asyncio.Queue()
+
+        async def noting():
+            await calls.put(await asyncio.sleep(0.001))
+
+        job = asyncio.create_task(trilemma.bench_async(noting, warmup=0, duration="1h", out="kept"))
+        for _ in range(5):
+            await calls.get()
+        job.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await job
+
+    asyncio.run(main())
+    summary = trilemma.open_run("kept").summary
+    assert (summary["ending"], summary["requests"]["ok"] >= 4) == ("interrupted", True)
+
+
+@pytest.mark.parametrize(
+    ("function", "settings", "fix"),
+    [
+        (plain, {"durration": 5}, "did you mean duration"),
+        (plain, {"rate": -1}, "rate: expected"),
+        (plain, {"api": "chat"}, "a setting for a server"),
+        (plain, {"prompts": ["a", 5]}, "prompts, item 2"),
+        (plain, {"prompts": []}, "holds no prompt"),
+        (lambda prompt, index: None, {}, "functools.partial"),
+        (5, {}, "http://"),
+    ],
+)
+def test_bad_settings_raise_with_the_fix(function, settings, fix):
+    with pytest.raises(trilemma.TrilemmaError, match=fix):
+        trilemma.bench(function, **settings)
