@@ -81,3 +81,18 @@ def test_a_wrong_file_names_the_place_and_the_fix(text, fix):
     FILE.write_text(text)
     with pytest.raises(InputError, match=f"trilemma.toml.*{fix}"):
         Settings({}, FILE)
+
+
+def test_a_segments_or_a_templates_secret_stays_with_its_server():
+    FILE.write_text(
+        '[endpoint]\nurl = "https://a.example"\n[segments.s]\nbody = { access_token = "hush", top_p = 1 }\n'
+        '[template]\nrequest = { q = "{{prompt}}", api_key = "hush" }\nreply_text = "a"'
+    )
+    settings = Settings(from_flags({"url": ["https://b.example"]}), FILE, lambda _: None)
+    assert (settings.segments[0]["body"], settings["request_template"]) == ([{"top_p": 1}], {"q": "{{prompt}}"})
+
+
+def test_a_window_flag_does_not_discard_the_files_stages():
+    FILE.write_text('[traffic]\nstages = ["5 for 1s", "9 for 1s"]')
+    with pytest.raises(InputError, match="exclude each other"):
+        Settings(from_flags({"duration": ["5s"]}), FILE)

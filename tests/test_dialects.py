@@ -134,7 +134,7 @@ def test_embeddings_must_hold_a_vector_for_each_input():
     def body(*vectors):
         return [json.dumps({"data": [{"embedding": v} for v in vectors], "usage": {"prompt_tokens": 8}}).encode()]
 
-    assert read("embeddings", body([0.5], "AAAA"), 2).usage.input == 8
+    assert read("embeddings", body([-0.5], "nAAA"), 2).usage.input == 8
     assert "1 embeddings for 2" in failure("embeddings", body([0.5]), 2).message
     assert failure("embeddings", body([0.5], [])).kind is Failure.MALFORMED
 

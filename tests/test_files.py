@@ -242,3 +242,19 @@ def test_limits_hold(name, content, message):
         pytest.raises(InputError, match=message),
     ):
         prompts_in(content, name)
+
+
+def test_prefix_blocks_are_kept_when_the_first_row_has_none():
+    rows = [{"timestamp": 0, "input_length": 9, "output_length": 1} | more for more in ({}, {"hash_ids": [7]})]
+    trace = read_trace(saved("\n".join(map(json.dumps, rows)), "t.jsonl"), Layout())
+    assert [row.blocks for row in trace.replay(0)] == [[], ["7"]]
+
+
+def test_fractions_under_mooncakes_names_are_seconds():
+    trace = read_trace(saved("timestamp,input_length,output_length\n0,1,1\n12.5,1,1\n"), Layout())
+    assert (trace.times_s[1], "taken as seconds" in trace.notes[0]) == (12.5, True)
+
+
+def test_a_row_in_googles_form_keeps_its_own_limit():
+    row = {"contents": [{"parts": [{"text": "a"}]}], "generationConfig": {"maxOutputTokens": 2000}}
+    assert prompts_in(json.dumps(row), "p.jsonl").prompts[0].output_tokens == 2000

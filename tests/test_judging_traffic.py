@@ -195,3 +195,43 @@ def test_cold_starts_count_only_in_their_own_figures_and_in_the_bill():
     )
     assert (probed.cold_starts.latency_ms["ttft"].p50, probed.verdict, plain.verdict) == (5000, "fail", "undecided")
     assert (probed.cost_usd.total, probed.cost_usd.spent) == (0.002, 0.0022)
+
+
+def slow_in_a_burst(is_slow, *targets):
+    """Two requests a second for 200 s, of which those that `is_slow` picks by their number take 20 s."""
+    records = [record(n, 20_000 if is_slow(n) else 100, start_s=n / 2) for n in range(400)]
+    shape = {"stages": [Stage(0, 200, 2, 2)], "bursts": [Burst(2, 30, 90)]}
+    return summary_of(records, *targets, "burst.degraded<30s", window=Window(duration_s=200), **shape)
+
+
+def test_a_stray_after_the_recovery_does_not_lengthen_a_miss():
+    summary = slow_in_a_burst(lambda n: 140 <= n < 180 or n == 270, "ttft.p99<1s")
+    assert summary.bursts[0].missed == [(70, 90)]
+
+
+@pytest.mark.parametrize("statistic", ["mean", "tm99", "p90"])
+def test_a_miss_by_a_minority_of_requests_counts_in_full(statistic):
+    summary = slow_in_a_burst(lambda n: 60 <= n < 66 or (60 <= n < 180 and n % 5 < 2), f"ttft.{statistic}<1s")
+    assert (summary.bursts[0].degraded_s, summary.verdict) == (pytest.approx(59, abs=4), "fail")
+
+
+def test_a_stage_with_a_growing_queue_cannot_pass():
+    stages = shapes.parse_stages("5 for 60s, 15 for 60s")
+    summary = summary_of(queued(stages, 0.1), "ttft.p50<999s", window=Window(duration_s=120), stages=stages)
+    assert [judged.verdict for judged in (summary, *summary.stages)] == ["undecided", "pass", "undecided"]
+
+
+def test_only_an_errors_target_that_covers_the_failures_lets_a_mean_pass():
+    failed = {"error": Failure.CUT}
+    records = [record(n, segment=("chat", "rag")[n % 2], **failed if n % 25 == 0 else {}) for n in range(2000)]
+    verdicts = [
+        summary_of(records, "e2e.mean<1s", *errors, segments=SEGMENTS).targets[0].verdict
+        for errors in (["cold.errors<=0"], ["rag:errors<20%"], ["errors<10%", "rag:errors<20%"])
+    ]
+    assert verdicts == ["fail", "fail", "pass"]
+
+
+def test_a_failed_cold_start_gets_a_warning():
+    probe = record(20, start_s=60, phase=Phase.COLD, error=Failure.SERVER_ERROR, error_message="still loading")
+    [warning] = summary_of([*map(record, range(20)), probe]).warnings
+    assert warning.message.startswith("Cold starts: 1 of 1 request failed (server_error): still loading")

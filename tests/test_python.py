@@ -1,12 +1,15 @@
 """The Python API, on servers and on functions."""
 
 import asyncio
+import contextlib
 import functools
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import openai
+import pandas
 import pytest
 
 import trilemma
@@ -196,3 +199,47 @@ def test_cancelling_stops_the_load_and_keeps_the_run():
 def test_bad_settings_raise_with_the_fix(function, settings, fix):
     with pytest.raises(trilemma.TrilemmaError, match=fix):
         trilemma.bench(function, **settings)
+
+
+class LazyStream:
+    def __iter__(self):
+        yield {"choices": [{"delta": {"role": "assistant"}}]}
+        yield from [{"choices": [{"delta": {"content": "a"}}]}] * 3
+        yield from (trilemma.Usage(input=1000), trilemma.Usage(output=50))
+
+
+def test_a_lazy_stream_of_chunks_is_read_to_its_end():
+    [record] = trilemma.bench(LazyStream, warmup=0, requests=1).records()
+    assert (len(record["gaps_us"]), record["input_tokens"], record["output_tokens"]) == (2, 1000, 50)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (lambda: {"error": "no"}, "stream_error"),
+        (lambda: SimpleNamespace(status_code=503), "server_error"),
+        (contextlib.contextmanager(streaming), "malformed"),
+        (lambda: trilemma.Usage(input=10, cached=11), "raised"),
+        (lambda: iter(()), "empty"),
+    ],
+)
+def test_a_result_that_is_no_success_fails(function, kind):
+    assert trilemma.bench(function, **ONCE).summary["requests"]["failures"] == {kind: 4}
+
+
+def test_a_function_cannot_change_the_history_or_spend_without_saying():
+    lengths = []
+
+    def agent(messages):
+        lengths.append(len(messages))
+        messages.append({"role": "assistant", "content": "mine"})
+
+    prices = {"price_input": 0, "price_output": 1000, "max_spend": 0.7}
+    assert trilemma.bench(agent, turns=3, **prices, **ONCE).summary["ending"] == "max_spend"
+    assert lengths == [1, 3, 5] * 2
+
+
+def test_a_data_frames_rows_are_prompts():
+    seen = []
+    trilemma.bench(seen.append, prompts=pandas.DataFrame({"prompt": ["a", "b"], "id": [1, 2]}), **ONCE)
+    assert seen == ["a", "b", "a", "b"]

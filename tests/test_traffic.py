@@ -233,6 +233,7 @@ def test_a_template_measures_a_rag_app(serve, bench):
     run = bench(f"{server.url}/ask?v=2", "--config team/t.toml --requests 2 --turns 2 --input-tokens 5")
     assert (run.at("requests.ok"), run.at("latency_ms.itl.count"), list(run.warnings)) == (4, 4, ["tokens_estimated"])
     assert ({call.target for call in server.calls}, server.gets) == ({"/ask?v=2"}, [])
+    assert (run.at("tokens.input"), run.at("settings.reply_paths.when")) == (20, "type=token")
     assert sorted(Counter(call.json["session"] for call in server.calls).values()) == [2, 2]
 
 
@@ -257,6 +258,7 @@ def test_a_template_measures_a_rag_app(serve, bench):
         (["--think-time", "1s"], "needs --turns"),
         (["--turns", "all"], "recorded conversations"),
         (["--turns", "999", "--calls", "99"], "10,000 calls"),
+        (["--batch-size", "100k", "--input-tokens", "1M"], "tokens in all"),
         (["--batch-size", "4"], "--api embeddings"),
         (["--prompts", "p.txt", "--input-tokens", "5"], "only with --tokenizer"),
         (["--tokenizer", "p.txt"], "not a tokenizer"),

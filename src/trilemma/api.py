@@ -16,7 +16,6 @@ import msgspec
 from trilemma.jobs.bench import Bench
 from trilemma.jobs.keywords import entries_of
 from trilemma.jobs.options import REPORT_KEYS
-from trilemma.jobs.pricing import own_prices
 from trilemma.jobs.settings import Settings
 from trilemma.load.function import Usage
 from trilemma.records.folder import RECORDS
@@ -104,18 +103,9 @@ async def bench_async(
 
 def open_run(folder: _Place, /, *, targets: str | Iterable[str] | None = None, **others: Any) -> Result:
     """Recomputes a stored run, against its own targets and prices or new ones, as `trilemma report` does."""
-    from trilemma.jobs.report import summarise_run
+    from trilemma.jobs.report import recompute
 
-    settings = Settings(entries_of({"targets": targets, **others}, REPORT_KEYS))
-    return Result(
-        summarise_run(
-            Path(folder),
-            settings["targets"],
-            own_prices(settings),
-            stated=settings.executor(),
-            strict=settings["strict"],
-        )
-    )
+    return Result(recompute(Path(folder), Settings(entries_of({"targets": targets, **others}, REPORT_KEYS))))
 
 
 def _prepared(

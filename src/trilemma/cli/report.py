@@ -16,12 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from trilemma.jobs.pricing import own_prices
-    from trilemma.jobs.report import summarise_run
+    from trilemma.jobs.report import recompute
     from trilemma.jobs.settings import Settings, from_flags
 
-    settings = Settings(from_flags(given_flags(options)))
-    summary = summarise_run(
-        options.run, settings["targets"], own_prices(settings), stated=settings.executor(), strict=settings["strict"]
-    )
-    return print_summary(summary, as_json=options.json)
+    return print_summary(recompute(options.run, Settings(from_flags(given_flags(options)))), as_json=options.json)

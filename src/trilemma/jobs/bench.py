@@ -6,17 +6,17 @@ import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from trilemma.errors import InputError
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify, Settings
+from trilemma.jobs.staffing import Measured, staffing_for
 from trilemma.jobs.watching import Watching
 from trilemma.load.budget import Budget
-from trilemma.load.conductor import Conductor, Pulse, Staffing
-from trilemma.load.messages import Setup
+from trilemma.load.conductor import Conductor, Pulse
 from trilemma.records.disclosure import combined, refuse_gaps
 from trilemma.records.folder import RunWriter, check_unused
 from trilemma.records.manifest import Ending, Fact, Manifest, Notice
@@ -25,11 +25,7 @@ from trilemma.units import format_ms, format_usd
 from trilemma.version import __version__
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
-
     from trilemma.judge.summary import Summary
-
-Measured = tuple[Callable[..., Any], "AbstractEventLoop"]  # a function, and the loop for what it awaits
 
 
 class Bench:
@@ -49,8 +45,8 @@ class Bench:
         self._plan = plan = Plan(settings, discover=True, function=function is not None)
         self._settings, self._notify, self.traffic = settings, notify, plan.traffic
         self._budget = _budget_of(plan)
-        salt, described = secrets.token_hex(8), plan.describe()
-        staffing = self._staffing(salt, function, described)
+        salt = secrets.token_hex(8)
+        staffing, subject = staffing_for(plan, salt, function)
         self._watching = Watching(settings, plan.endpoint)
         executor = self._executor()
         for note in (*plan.notes, *shortfalls(plan.forecast())):
@@ -60,7 +56,9 @@ class Bench:
             source="simulated" if simulated else "measured",
             started_unix=time.time(),
             window=plan.traffic.window,
-            settings=described | ({"process": self._watching.process} if self._watching.process else {}),
+            settings=plan.describe()
+            | subject
+            | ({"process": self._watching.process} if self._watching.process else {}),
             seeds={"seed": plan.traffic.seed, **plan.traffic.seeds(), "salt": salt},
             prices=msgspec.to_builtins(plan.prices.get(None)),
             targets=[target.full_text for target in settings["targets"]],
@@ -94,33 +92,9 @@ class Bench:
         """From the folder, as `report` computes it. The statistics load only now, to keep the start quick."""
         from trilemma.jobs.report import summarise_run
 
-        summary = summarise_run(self._writer.path, manifest=self._writer.manifest)
+        summary = summarise_run(self._writer.path, self._writer.manifest)
         self._add_advice(summary)
         return summary
-
-    def _staffing(self, salt: str, function: Measured | None, described: dict[str, Any]) -> Staffing:
-        plan, settings, traffic = self._plan, self._settings, self._plan.traffic
-        tokenizers = {segment.tokenizer for segment in traffic.segments if segment.tokenizer}
-        whole = [set(tokenizer.words) for tokenizer in tokenizers]
-        setup = Setup(
-            calls=plan.endpoint.calls(plan.parts, plan.models) if plan.endpoint else None,
-            window=traffic.window,
-            timeout_s=settings["timeout"],
-            segments=[segment.name for segment in traffic.segments],
-            prompt_seed=traffic.seed_of("prompts"),
-            salt=salt,
-            words=sorted(set.intersection(*whole)) if whole else None,
-        )
-        if plan.endpoint:
-            described["address"] = plan.endpoint.route.address[0]
-            return Staffing(setup, workers=settings["workers"], keys=plan.endpoint.cloud_keys)
-        from trilemma.load.function import Function
-        from trilemma.load.function_worker import thread_starter
-
-        assert function is not None
-        measured = Function(function[0], plan.models)
-        described["function"] = measured.name
-        return Staffing(setup, thread_starter(measured, function[1]), workers=1)
 
     def _executor(self) -> dict[str, Fact]:
         endpoint, models = self._plan.endpoint, list(filter(None, self._plan.models))

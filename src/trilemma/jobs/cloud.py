@@ -1,7 +1,7 @@
 """Credentials for Vertex AI and Bedrock, from their providers' own libraries.
 
 Both libraries would by default ask a cloud's metadata address for credentials. That is a host which the user did not
-name, so here they read only the environment and the user's files.
+name, so here they read only the environment and the user's files, unless those name it as their source.
 """
 
 import contextlib

@@ -49,12 +49,15 @@ def check_segment(segment: Segment, dialect: Dialect, settings: Settings) -> Non
     if settings["max_spend"] and segment.generates and not sends_length(dialect):
         what = f"{dialect.length_field} cannot be taken out" if dialect.length_field else "use {{max_tokens}}"
         raise InputError(f"--max-spend needs a length limit, so {what}")
-    for prompt in segment.prompts.prompts if segment.prompts else ():
-        assert segment.prompts is not None
+    if segment.prompts is None:
+        return
+    for prompt in (prompt for prompt in segment.prompts.prompts if not prompt.is_plain):
         messages, fields = prompt.parts()
         try:
             if not messages and APIS[dialect.api].prompt_field not in fields:
                 raise InputError(f"this row is in the form of another API than {dialect.api}; check --api")
+            if len(messages) > 1 and not dialect.sends_history:
+                raise InputError("it has several messages, and the template has no {{messages}} or {{history}}")
             dialect.body(Ask(messages, 1, fields))
         except InputError as error:
             raise segment.prompts.error(prompt.line, error) from None

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from trilemma.errors import InputError, UnreachableError, needs_extra, suggestion
 from trilemma.jobs import cloud
@@ -98,6 +99,7 @@ class Endpoint:
         """For the run folder: no header's value, and no field that could be a key."""
         url, key, dialect = str(self.url_for(settings, model)), self._key.value, self.dialect(settings, model)
         long_secrets = [secret for secret in self.secrets() if len(secret) >= _LONG_VALUE]
+        paths = {name: str(path) for name, path in asdict(dialect.paths).items() if path} if dialect.paths else None
         return {
             "url": url.replace(key, HIDDEN) if len(key) >= _LONG_VALUE else url,
             "api": self.api,
@@ -111,7 +113,7 @@ class Endpoint:
             "proxy": self.proxy and self.proxy.origin,
             "retries": settings["retries"],
             "max_reply_bytes": settings["max_reply"],
-        }
+        } | ({"template": without_secrets(dialect.template, long_secrets), "reply_paths": paths} if paths else {})
 
     def headers(self) -> dict[str, str]:
         headers = {"user-agent": f"trilemma/{__version__}", "accept": "*/*", "accept-encoding": "gzip, deflate"}

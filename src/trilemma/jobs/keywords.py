@@ -1,5 +1,6 @@
 """Settings given as values, in trilemma.toml or as Python keywords, turned into what would follow each flag."""
 
+import itertools
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.options import BY_KEY, SEGMENT_OPTIONS, Option
 from trilemma.jobs.values import Shape, parse_segment_name
+from trilemma.workload.prompt_files import LIMITS
 
 Entries = dict[str, tuple[str, list[Any]]]  # an option's key: where it was given, and its texts or ready values
 
@@ -30,7 +32,9 @@ def texts_of(option: Option, value: Any, where: str, *, python: bool = False) ->
     if key == "segments":
         return _segments(value, where, python=python)
     if key == "prompts" and listed:
-        return [value]
+        if hasattr(value, "columns"):  # a data frame iterates over its columns
+            value = value.to_dicts() if hasattr(value, "to_dicts") else json.loads(value.to_json(orient="records"))
+        return [list(itertools.islice(value, LIMITS.rows + 1))]
     if key == "headers" and isinstance(value, Mapping):
         return [f"{name}: {_text(inner, f'{where}.{name}')}" for name, inner in value.items()]
     if key == "trace_columns" and isinstance(value, Mapping):

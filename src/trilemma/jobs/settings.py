@@ -13,10 +13,10 @@ from trilemma.jobs.options import BY_KEY, OPTIONS, SHARE
 from trilemma.jobs.values import Shape
 from trilemma.records.disclosure import EXECUTOR, stated
 from trilemma.records.manifest import Fact
+from trilemma.workload.segments import MOST_SEGMENTS
 
 Notify = Callable[[str], None]
 
-MOST_SEGMENTS = 64
 _OF_A_TRACE = tuple(option.key for option in OPTIONS if option.section == "trace")
 _OF_A_TEMPLATE = tuple(option.key for option in OPTIONS if option.section == "template")
 _OWN_PRICES = ("price_input", "price_output", "price_cached", "price_cache_write")
@@ -61,7 +61,7 @@ class Settings:
         flag_values, file_values = _parsed(given), _parsed(filed)
         elsewhere = "url" in given and "url" in filed and flag_values["url"].origin != file_values["url"].origin
         if elsewhere and _drop_secrets(file_values):
-            notify(f"The key and headers in {config} are for another server, and are not sent to this one.")
+            notify(f"The keys and headers in {config} are for another server, and are not sent to this one.")
         self.name: str | None = None
         self._values, self._places, self._own = (
             file_values,
@@ -102,6 +102,8 @@ class Settings:
         for sides in _RIVALS:
             for ours, theirs in (sides, sides[::-1]):
                 aside.update(theirs if any(key in values for key in ours) else ())
+        if not {"rate", "stages", "trace", "concurrency"} & set(values):  # a window alone must not change the load
+            aside -= {"stages", "burst"}
         kept = {key: value for key, value in self._values.items() if key not in aside}
         self._values = (
             kept | values | {key: kept[key] + values[key] for key in _ADDED_UP if key in kept and key in values}
@@ -143,8 +145,16 @@ class Settings:
 
 def _drop_secrets(values: dict[str, Any]) -> bool:
     dropped = [values.pop(key) for key in _SECRET_BEARING if key in values]
-    for fields in values.get("body", ()):
-        dropped += [fields.pop(name) for name in list(fields) if any(secrets_in({name: fields[name]}))]
+    bodies = [*values.get("body", ()), values.get("request_template")]
+    for _, entries in values.get("segments", ()):
+        if "body" in entries:
+            entries["body"] = entries["body"][0], _parsed(entries)["body"]
+            bodies += entries["body"][1]
+    while bodies:
+        if isinstance(fields := bodies.pop(), dict):
+            dropped += [fields.pop(name) for name in list(fields) if any(secrets_in({name: fields[name]}))]
+        elif isinstance(fields, list):
+            bodies += fields
     return bool(dropped)
 
 

@@ -10,6 +10,7 @@ from trilemma.jobs.settings import Settings
 from trilemma.records.manifest import Burst, Stage, Window
 from trilemma.units import counted, format_ms, format_share
 from trilemma.workload import shapes
+from trilemma.workload.lengths import MOST_TOKENS
 from trilemma.workload.prompt_files import PromptSet, read_prompts
 from trilemma.workload.segments import USUAL_INPUT, USUAL_OUTPUT, Segment
 from trilemma.workload.tokenizer import Tokenizer, estimate_tokens
@@ -117,11 +118,20 @@ class Workload:
             "output": all(part["output_tokens"] or part["prompts"] for part in parts) or not self._generates,
         }
         layout = Layout(
-            *(settings["trace_columns"] or {}, settings["trace_time_unit"], settings["date_order"]),
-            *(settings["decimal"], settings["trace_block_tokens"], tuple(r for r, has in stand_ins.items() if has)),
+            columns=settings["trace_columns"] or {},
+            time_unit=settings["trace_time_unit"],
+            date_order=settings["date_order"],
+            decimal=settings["decimal"],
+            block_tokens=settings["trace_block_tokens"],
+            optional=tuple(role for role, given in stand_ins.items() if given),
         )
         trace = read_trace(settings["trace"], layout, settings["speed"])
         self.notes += trace.notes
+        if trace.blocks and (own := next((p for p in parts if p["shared_prefix"] and not p["prompts"]), None)):
+            fix = "remove it, or add --trace-columns blocks=none"
+            raise InputError(f"{own.place('shared_prefix')}: the trace has its own prefix sharing; {fix}")
+        if trace.segment_names and any(part["share"] for part in parts):
+            self.notes.append("The trace says which segment each row is in, so the segments' shares are not used.")
         for role in stand_ins:
             overridden = next(
                 (part for part in parts if part[f"{role}_tokens"] and not (role == "input" and part["prompts"])), None
@@ -197,6 +207,11 @@ def _check(segment: Segment, settings: Settings) -> None:
     task = next((place(key) for key in ("turns", "calls") if settings[key]), None)
     if segment.batch_size and (other := task or (segment.shared_prefix and place("shared_prefix"))):
         raise InputError(f"{place('batch_size')} and {other} exclude each other; remove one")
+    lengths = segment.input_tokens or USUAL_INPUT
+    if (segment.batch_size or 1) * (
+        1 if prompts and not segment.input_tokens else lengths.centre or lengths.high
+    ) > MOST_TOKENS:
+        raise InputError(f"{place('batch_size')}: a request may hold up to {MOST_TOKENS:,} tokens in all")
     if task and (settings["trace"] or not segment.generates):
         raise InputError(f"{task} needs a model that answers, and a load that is not a trace, whose rows are calls")
     if prompts and segment.input_tokens and not segment.tokenizer:

@@ -8,11 +8,11 @@ from trilemma.judge import trends
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.records.manifest import Notice
+from trilemma.records.record import TEMPLATE_TOKENS
 from trilemma.units import format_ms, format_share
 
 BUSY_MACHINE = 0.9
 _FAR = 0.2
-_TEMPLATE_TOKENS = 64  # what a chat template may add to a prompt
 _UNEXPECTED_SHARE, _CACHE_BLOCK = 0.1, 16
 _NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "total time"}
 
@@ -47,15 +47,12 @@ def _of_trends(part: Part) -> Iterator[Notice]:
     elif part.is_steady and (drift := trends.drift(part.calls)):
         fix = "Lengthen --warmup" if drift.last_ms < drift.first_ms else "Look for throttling, a leak or other traffic"
         yield Notice("drift", f"From the window's first third to its last, {_moved(drift)}. {fix}, and run for longer.")
-    for stage, sample in zip(manifest.stages, part.calls.by_stage, strict=True):
-        in_burst = any(burst.start_s <= stage.start_s < burst.end_s for burst in manifest.bursts)
-        if stage.rate_from == stage.rate_to and not in_burst and (trend := trends.growing_queue(sample)):
-            yield Notice(
-                "queue_growing",
-                f"A queue kept growing in the stage at {stage.rate_from:g} a second: {_moved(trend)}. "
-                "Later stages inherit its backlog. Stay below that rate, or add capacity.",
-            )
-            return
+    for number, trend in list(part.growing_stages.items())[:1]:
+        yield Notice(
+            "queue_growing",
+            f"A queue kept growing in the stage at {manifest.stages[number].rate_from:g} a second: {_moved(trend)}. "
+            "Later stages inherit its backlog. Stay below that rate, or add capacity.",
+        )
 
 
 def _of_cache(sample: Sample, server_hit_share: float | None) -> Iterator[Notice]:
@@ -95,7 +92,7 @@ def _of_inputs(sample: Sample) -> Iterator[Notice]:
         return
     asked, got = table["asked_input_tokens"][rows], table["input_tokens"][rows]
     far = 2.5 * _FAR if own_prompts else _FAR  # their length is only an estimate
-    slack = _TEMPLATE_TOKENS * np.fmax(1, np.fmax(table["turn"], table["batch_size"])[rows])
+    slack = TEMPLATE_TOKENS * np.fmax(1, np.fmax(table["turn"], table["batch_size"])[rows])
     cut = int((got < (1 - far) * asked - 8).sum())
     wanted = "expected" if own_prompts else "asked for"
     averaged = f"Prompts averaged {got.mean():,.0f} tokens where {asked.mean():,.0f} were {wanted}"

@@ -66,7 +66,7 @@ def turns_summary(part: Part) -> Turns | None:
 
 def stage_summaries(part: Part, *, saturated: bool) -> list[StageSummary]:
     judged = [
-        [rule_on(leaf, stage, target) for stage in view.by_stage]
+        [rule_on(leaf, stage, target, number) for number, stage in enumerate(view.by_stage)]
         for leaf in part.leaves
         for target in leaf.targets
         if target.is_about_service and (view := leaf.view(target.scope))

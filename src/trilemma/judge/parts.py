@@ -63,12 +63,34 @@ class Part:
         pairs = [(sample, target) for sample, target in judged if sample is not None]
         return burst_outcomes(self.calls, pairs) if self.calls.manifest.bursts else []
 
+    @cached_property
+    def growing_stages(self) -> dict[int, trends.Trend]:
+        """By number, the level stages outside any burst in which a queue kept growing."""
+        manifest, found = self.calls.manifest, {}
+        for number, (stage, sample) in enumerate(zip(manifest.stages, self.calls.by_stage, strict=True)):
+            in_burst = any(burst.start_s <= stage.start_s < burst.end_s for burst in manifest.bursts)
+            if stage.rate_from == stage.rate_to and not in_burst and (trend := trends.growing_queue(sample)):
+                found[number] = trend
+        return found
+
+    def is_outrun(self, stage: int | None = None) -> bool:
+        """Whether a rate that was meant to last is more than the server can hold."""
+        in_stage = bool(self.growing_stages) if stage is None else stage in self.growing_stages
+        own = in_stage or (self.is_steady and self.growing_queue is not None)
+        return own or (self.run is not None and self.run.is_outrun(stage))
+
+    def judges_errors(self, scope: str | None) -> bool:
+        """A failed call fails its turn and its task, so a limit on any of the three covers the others."""
+        limited = [t for t in self.targets if t.name == "errors" and (t.scope == "cold") == (scope == "cold")]
+        if self.segments and not any(target.scope in (None, scope) for target in limited):
+            return all(segment.judges_errors(scope) for segment in self.segments)
+        return any(self.view(target.scope) for target in limited)
+
     def outside_degradation(self, sample: Sample) -> Sample | None:
-        """Without the requests from each burst's start until it was over and recovered from. None if none missed."""
+        """Without the requests of the time that counts as degraded. None if there was none."""
         starts, kept = sample.table["start_s"] - sample.window_s[0], np.ones(len(sample.table), np.bool_)
-        for burst in self.bursts:
-            if burst.missed:
-                kept &= (starts < burst.start_s) | (starts >= max(burst.end_s, burst.missed[-1][1]))
+        for first, last in (span for burst in self.bursts for span in burst.missed):
+            kept &= (starts < first - 1e-3) | (starts >= last - 1e-3)  # the spans are rounded to a millisecond
         return None if kept.all() else sample.within(kept)
 
     def _could_have(self, scope: str | None) -> bool:

@@ -17,8 +17,12 @@ def rule(part: Part, *, saturated: bool) -> list[Judgement]:
     return judgements
 
 
-def rule_on(part: Part, sample: Sample, target: Target) -> Judgement:
-    return judge(sample, target, errors_judged=any(other.name == "errors" for other in part.targets))
+def rule_on(part: Part, sample: Sample, target: Target, stage: int | None = None) -> Judgement:
+    judgement = judge(sample, target, errors_judged=part.judges_errors(target.scope))
+    timed = target.metric in LATENCIES and target.scope != "cold"
+    if timed and judgement.verdict is Verdict.PASS and part.is_outrun(stage):
+        judgement.withhold("a queue kept growing, so a longer run would be slower")
+    return judgement
 
 
 def _rule(part: Part, target: Target) -> Judgement:
@@ -31,10 +35,7 @@ def _rule(part: Part, target: Target) -> Judgement:
     calm = part.outside_degradation(sample) if excused else None
     judgement = rule_on(part, calm or sample, target)
     if calm is not None:
-        judgement.note = "; ".join(filter(None, ["outside the burst and its recovery", judgement.note]))
-    growing = part.is_steady and (part.growing_queue or (part.run and part.run.growing_queue))
-    if growing and judgement.verdict is Verdict.PASS and target.metric in LATENCIES and target.scope != "cold":
-        judgement.withhold("a queue kept growing, so a longer run would be slower")
+        judgement.note = "; ".join(filter(None, ["outside the time that burst.degraded counts", judgement.note]))
     return judgement
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from trilemma.errors import InputError
 from trilemma.judge import groups, health, readings
 from trilemma.judge.breakdown import Breakdown, breakdown_of
 from trilemma.judge.bursts import BurstOutcome
@@ -19,7 +20,7 @@ from trilemma.judge.statistics import Spread, spread_of
 from trilemma.judge.targets import LATENCIES, Target, check_segments
 from trilemma.judge.throughput import Deliveries
 from trilemma.judge.verdicts import Judgement, Verdict, overall
-from trilemma.judge.warnings import warnings_for
+from trilemma.judge.warnings import failure_warnings, warnings_for
 from trilemma.records.manifest import Ending, Fact, Manifest, Notice
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Table
@@ -111,13 +112,19 @@ class Summary(msgspec.Struct, kw_only=True):
 
 
 def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None) -> Summary:
-    check_segments(targets, [entry.name for entry in manifest.segments])
+    names = [entry.name for entry in manifest.segments]
+    check_segments(targets, names)
+    if strays := {name for name in table.segments if name not in names and (names or name is not None)}:
+        raise InputError(f"some records are of a segment that run.json does not list: {str(strays.pop())[:80]}")
     run, timeline = Part(table, manifest, targets), timeline or Timeline()
     saturation, server = health.saturation(run.calls), readings.server_view(run.calls, timeline)
     summary = _summary_of(run, saturation)
     summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
     summary.generator.machine_busy = readings.client_busy_share(run.calls, timeline)
     summary.warnings += [*of_the_client(run.calls, summary.generator.machine_busy), *manifest.notices]
+    for notice in failure_warnings(run.cold) if run.cold else ():
+        if notice.code in list(Failure):
+            summary.warnings.append(Notice(notice.code, f"Cold starts: {notice.message}"))
     summary.warnings += _doubts(run, server.cache_hit_share if server else None)
     return summary
 

@@ -117,6 +117,7 @@ def _of_cache(sample: Sample) -> Interval | None:
     cached, given = (sample.table[f"{kind}_tokens"][sample.ok] for kind in ("cached", "input"))
     if np.isnan(cached).all() or not np.nansum(given):
         return None
+    cached = np.minimum(cached, given)
     share = float(np.nansum(cached) / np.nansum(given))
     if len(given) < FEWEST:
         return Interval(share, 0.0, 1.0)

@@ -40,7 +40,7 @@ def advise(notice: Notice, advice: str) -> None:
 
 
 def warnings_for(sample: Sample, saturation: list[str]) -> list[Notice]:
-    others = (_of_ending, _of_failures, _of_replies, _of_counts)
+    others = (_of_ending, failure_warnings, _of_replies, _of_counts)
     return [*_of_generator(sample, saturation), *(notice for find in others for notice in find(sample))]
 
 
@@ -80,7 +80,7 @@ def _of_ending(sample: Sample) -> Iterator[Notice]:
         yield Notice("nothing_measured", "No request started inside the window. Lengthen --duration.")
 
 
-def _of_failures(sample: Sample) -> Iterator[Notice]:
+def failure_warnings(sample: Sample) -> Iterator[Notice]:
     table = sample.table
     measured = sample.sent.any()
     rows = sample.sent if measured else ~sample.cancelled

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from operator import attrgetter
 
 from trilemma.prices.rates import PRICED_TOKENS, Prices
-from trilemma.records.record import Record
+from trilemma.records.record import TEMPLATE_TOKENS, Record
 from trilemma.workload.request import Request
 
 # Until a server has counted a prompt, allow for its chat template and for words that it splits.
-_TEMPLATE_TOKENS = 64
 _INPUT_MARGIN = 1.1
 _counts_of = attrgetter(*(f"{kind}_tokens" for kind in PRICED_TOKENS))
 
@@ -29,7 +28,7 @@ class Budget:
     def worst_case(self, request: Request) -> float:
         if (prices := self._by_number[request.segment]) is None:
             return 0.0
-        return sum(prices.ceiling(given * _INPUT_MARGIN + _TEMPLATE_TOKENS, made) for given, made in request.sizes())
+        return sum(prices.ceiling(given * _INPUT_MARGIN + TEMPLATE_TOKENS, made) for given, made in request.sizes())
 
     def reserve(self, request: Request) -> bool:
         if self._limit is None:
@@ -63,8 +62,9 @@ class Budget:
         worst, earlier = self._reserved.pop(record.index, (0.0, 0.0))
         left = max(0.0, worst - earlier)
         self.spent_usd += cost
-        # A provider may bill all of a reply that we gave up on.
-        cost_at_most = max(cost, left) if record.error and record.tokens_estimated else cost
+        # A provider may bill all of a reply that we gave up on, and a function may not say what it used.
+        unsure = record.tokens_estimated if record.error else record.input_tokens is None
+        cost_at_most = max(cost, left) if unsure else cost
         self._committed_usd += cost_at_most
         if worst:
             self._reserved_usd -= min(left, cost_at_most) if record.continues else left

@@ -1,15 +1,19 @@
 """A Python function in place of a server: how it is called, and what its results mean."""
 
+import copy
 import inspect
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from trilemma.errors import InputError
+from trilemma.records.record import Failure
+from trilemma.wire import refusals
 from trilemma.wire.ask import Ask, parts_of, plain_text
+from trilemma.wire.documents import ReplyError
 from trilemma.wire.openai import OpenAIReply
-from trilemma.wire.reply import Usage as Counts
 
 OFFERED = ("messages", "max_tokens", "model", "segment", "fields")
 
@@ -27,6 +31,9 @@ class Usage:
         for name, count in vars(self).items():
             if count is not None and not (hasattr(count, "__index__") and 0 <= count < 2**38):
                 raise ValueError(f"Usage: {name} must be a whole number that is not negative, not {count!r}")
+        for part, whole in ((self.cached, self.input), (self.reasoning, self.output)):
+            if part is not None and whole is not None and part > whole:
+                raise ValueError("Usage: input includes cached tokens, and output includes reasoning; add them in")
 
 
 class Function:
@@ -47,6 +54,7 @@ class Function:
         bound = function.keywords if isinstance(function, partial) else {}
         parameters = [p for p in parameters if p.name not in bound and p.kind is not p.VAR_KEYWORD]
         self._named = [p.name for p in parameters if p.name in OFFERED and p.kind is not p.POSITIONAL_ONLY]
+        self.takes_messages = "messages" in self._named
         self._has_default = {p.name for p in parameters if p.default is not p.empty}
         others = [p for p in parameters if p.name not in self._named]
         wanted = others and (others[0].default is others[0].empty or others[0].name == "prompt")
@@ -63,6 +71,9 @@ class Function:
         named = {
             name: values[name] for name in self._named if values[name] is not None or name not in self._has_default
         }
+        named |= {
+            name: copy.deepcopy(named[name]) for name in ("messages", "fields") if name in named
+        }  # its own to change
         if self._prompt is None:
             return partial(self._function, **named)
         texts = (plain_text(part) for message in ask.messages[-1:] for part in parts_of(message))
@@ -70,6 +81,12 @@ class Function:
         if self._prompt.kind in (self._prompt.POSITIONAL_ONLY, self._prompt.VAR_POSITIONAL):
             return partial(self._function, prompt, **named)
         return partial(self._function, **{self._prompt.name: prompt}, **named)
+
+
+def is_stream(result: Any) -> bool:
+    """Some results can be iterated over and are complete all the same: collections, models and HTTP responses."""
+    complete = isinstance(result, Sized) or hasattr(result, "model_dump") or hasattr(result, "status_code")
+    return isinstance(result, Iterator) or (isinstance(result, Iterable) and not complete)
 
 
 class FunctionReply(OpenAIReply):
@@ -83,8 +100,9 @@ class FunctionReply(OpenAIReply):
 
     def take(self, item: Any, at: int, *, whole: bool = False) -> None:
         if isinstance(item, Usage):
-            input, output, cached, reasoning = (None if n is None else int(n) for n in vars(item).values())
-            self.usage = Counts(input, output, cached, reasoning=reasoning)
+            for name, count in vars(item).items():
+                if count is not None:
+                    setattr(self.usage, name, int(count))
         elif isinstance(item, str | bytes):
             self.has_text = True
             self.take_output(at, item if isinstance(item, str) else item.decode(errors="replace"))
@@ -94,6 +112,14 @@ class FunctionReply(OpenAIReply):
         elif hasattr(item, "choices") and hasattr(item, "model_dump_json"):
             self.has_text = True
             self.read_event(item.model_dump_json().encode(), at)
+        elif isinstance(item, dict) and ("choices" in item or list(item) == ["error"]) and any(item.values()):
+            self.has_text = True
+            self.read_event(json.dumps(item, default=str).encode(), at)
+        elif whole and isinstance(status := getattr(item, "status_code", None), int):
+            if status >= 400:
+                raise ReplyError(refusals.failure_of(status), f"it returned a response with HTTP {status}")
+        elif whole and "Manager" in type(item).__name__ and hasattr(item, "__enter__") | hasattr(item, "__aenter__"):
+            raise ReplyError(Failure.MALFORMED, "it returned a context manager; enter that, and yield what it streams")
         elif item is not None and not whole:
             self.output_times.append(at)
             self.first_answer_at = self.first_answer_at or at

@@ -6,6 +6,7 @@ stopped: it is recorded as a timeout and left to end by itself.
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import inspect
 import queue
@@ -18,7 +19,7 @@ from typing import Any
 
 from trilemma.load.call import Call, as_ms, note_reply
 from trilemma.load.crew import Ender, Starter
-from trilemma.load.function import Function, FunctionReply
+from trilemma.load.function import Function, FunctionReply, is_stream
 from trilemma.load.messages import Setup
 from trilemma.load.worker import Worker
 from trilemma.net.poller import MS
@@ -137,6 +138,7 @@ class Invocation:
     def _run(self) -> None:
         with self._recording_faults():
             result = self._enter()
+            result = result.result() if isinstance(result, concurrent.futures.Future) else result
             if inspect.isawaitable(result) or isinstance(result, AsyncIterable):
                 self._on_the_loop(lambda: result)
             else:
@@ -165,7 +167,7 @@ class Invocation:
             self._report_stream_end()
 
     def _consume(self, result: Any) -> None:
-        if not isinstance(result, Iterator):
+        if not is_stream(result):
             ended_at = now()
             self._take(result, whole=True)
             self._report(None, None, ended_at)

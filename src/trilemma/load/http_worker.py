@@ -38,8 +38,6 @@ class HttpWorker(Worker):
         self.pool = Pool(route, self._poller)
         self._heads = [route.head("POST", url, self.calls.headers) for url, _ in self.calls.destinations]
         self._dialects = dict(zip(setup.segments, (dialect for _, dialect in self.calls.destinations), strict=True))
-        if self.calls.keys:
-            self._take_keys(self.calls.keys)
         # The load makes no cycles. The collector stays only as a safety net, with nothing old to scan.
         gc.freeze()
         gc.set_threshold(200_000)

@@ -29,7 +29,6 @@ class Calls(msgspec.Struct, frozen=True, kw_only=True):
     route: Route
     headers: dict[str, str] = {}
     destinations: list[tuple[Url, Dialect]]  # one for each segment
-    keys: Keys | None = None
     secrets: list[str] = []
     retries: int = 0
     largest_reply: int = 64 * 10**6
@@ -45,6 +44,7 @@ class Setup(msgspec.Struct, kw_only=True, tag=True):
     prompt_seed: int
     salt: str
     words: list[str] | None = None
+    sends_history: bool = True  # else a task's later calls carry only their own message
     cold: bool = False
 
 

@@ -14,7 +14,10 @@ from trilemma.workload.request import Request
 
 
 class Task:
-    def __init__(self, request: Request, phase: Phase, segment: str | None, composer: Composer) -> None:
+    def __init__(
+        self, request: Request, phase: Phase, segment: str | None, composer: Composer, *, sends_history: bool = True
+    ) -> None:
+        self._sends_history = sends_history
         self._request, self._phase, self._segment, self._composer = request, phase, segment, composer
         self._steps = request.steps or []
         self._turn_calls = Counter[int]()
@@ -37,9 +40,11 @@ class Task:
             record.step, record.branch = self._in_turn, branch + 1
             if first:
                 ask = self._composer.opening(self._request, branch) if branch else self._opening
+                if branch and self._request.prompts and not self._request.salted:  # the same prompt again
+                    record.shared_tokens = step.input_tokens
             else:
                 ask = self._later_ask(branch)
-                record.asked_input_tokens = self._history_tokens + step.input_tokens
+                record.asked_input_tokens = self._history_tokens * self._sends_history + step.input_tokens
                 record.asked_output_tokens, record.shared_tokens = step.output_tokens, self._history_tokens
             calls.append((record, ask))
         self._history, self._history_tokens = calls[0][1].messages, self._history_tokens + step.input_tokens

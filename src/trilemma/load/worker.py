@@ -125,9 +125,13 @@ class Worker(ABC):
         request, payload, phase, ready_at, held_ns = departure
         segment = self._setup.segments[request.segment]
         if request.steps:
-            self._take_step(Task(request, phase, segment, self._composer), request, ready_at, held_ns)
+            self._take_step(self._task(request, phase), request, ready_at, held_ns)
         else:
             self._launch(Call(new_record(request, phase, segment), payload, ready_at, held_ns), None)
+
+    def _task(self, request: Request, phase: Phase) -> Task:
+        segment = self._setup.segments[request.segment]
+        return Task(request, phase, segment, self._composer, sends_history=self._setup.sends_history)
 
     def _take_step(self, task: Task, request: Request, ready_at: int, held_ns: int = 0) -> None:
         if self._stop_at is None:
@@ -149,7 +153,7 @@ class Worker(ABC):
             segment = self._setup.segments[request.segment]
             record = new_record(request, phase, segment)
             if request.steps:
-                record = Task(request, phase, segment, self._composer).next_calls()[0][0]
+                record = self._task(request, phase).next_calls()[0][0]
             record.start_s, record.error = request.due_s or 0.0, Failure.TIMEOUT
             record.held_ms = record.e2e_ms = timeout_s * 1000
             record.error_message = f"held back by --max-in-flight for all of {timeout_s:g} s (--timeout)"

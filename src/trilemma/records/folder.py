@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.records.manifest import FORMAT, FORMAT_VERSION, Manifest
+from trilemma.records.manifest import FORMAT, FORMAT_VERSION, Manifest, ReadSettings
 
 MANIFEST = "run.json"
 RECORDS = "requests.jsonl"
@@ -126,7 +126,9 @@ class RunReader:
                     f"{file} has format version {label.format_version}, and this Trilemma reads up to "
                     f"{FORMAT_VERSION}; upgrade Trilemma"
                 )
-            return msgspec.json.decode(text, type=Manifest)
+            manifest = msgspec.json.decode(text, type=Manifest)
+            msgspec.convert([manifest.settings, *(entry.settings for entry in manifest.segments)], list[ReadSettings])
+            return manifest
         except (FileNotFoundError, NotADirectoryError):
             what = f"it has no {MANIFEST}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is not a run: {what}; name a folder that `trilemma bench` wrote") from None

@@ -1,7 +1,7 @@
 """What a run folder says about itself, in run.json."""
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
@@ -78,6 +78,28 @@ class Generator(msgspec.Struct, kw_only=True):
     peak_cpu: float | None = None
     clock_steps: int = 0
     lost_requests: int = 0
+
+
+class ReadSettings(TypedDict, total=False):
+    """The settings that figures and views depend on. The others are only passed on."""
+
+    url: str
+    api: str
+    function: str
+    model: str | None
+    stream: bool
+    sends_length: bool
+    rate: float | None
+    concurrency: int | None
+    max_in_flight: int | None
+    trace: str
+    prompts: str
+    turns: str
+    calls: list[int]
+    process: str
+    metrics: str
+    idle_s: Time | None
+    max_spend_usd: float | None
 
 
 class Manifest(msgspec.Struct, kw_only=True):

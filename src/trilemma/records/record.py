@@ -11,6 +11,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 LARGEST_COUNT = 2**40
+TEMPLATE_TOKENS = 64  # what a chat template may add to the input that was asked for
 # Checked when a record is read, so that a damaged file cannot give a figure.
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
@@ -50,7 +51,7 @@ def _always(default: T) -> T:
 
 
 class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
-    index: int
+    index: Count
     phase: Phase = _always(Phase.MEASURE)
     start_s: Time
     send_lag_ms: Time = _always(0.0)

@@ -4,6 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -13,7 +14,7 @@ from trilemma.records.table import Floats
 
 TIMELINE = "timeline.jsonl"
 _LONGEST_LINE = 10**5
-_decode = msgspec.json.Decoder(dict[str, float | None]).decode
+_decode = msgspec.json.Decoder(dict[str, Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)] | None]).decode
 
 
 def append_readings(folder: Path, t_s: float, readings: Mapping[str, float]) -> None:
@@ -41,9 +42,6 @@ class Timeline:
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         return cls(points)
-
-    def has(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._series)
 
     def levels(self, name: str, start_s: float, end_s: float) -> Floats:
         times, values = self._series.get(name, np.empty((2, 0)))

@@ -5,7 +5,7 @@ from rich.text import Text
 from trilemma.report.columns import columns
 from trilemma.report.forecast import Forecast, Outlay
 from trilemma.text import printable
-from trilemma.units import format_usd
+from trilemma.units import format_number, format_usd
 
 
 def dry_run(plan: Forecast) -> list[Text]:
@@ -23,7 +23,7 @@ def dry_run(plan: Forecast) -> list[Text]:
     if None in (plan.warmup.requests, plan.measured.requests):
         notes.append("In a closed loop the server's speed sets how many requests fit in a time; --max-spend bounds it.")
     if plan.calls_per_request > 1:
-        notes.append(f"A request here is a whole task, of {plan.calls_per_request:.3g} calls on average.")
+        notes.append(f"A request here is a whole task, of {format_number(plan.calls_per_request, 2)} calls on average.")
     if plan.for_verdict:
         notes.append("A result near its limit, or a busy server, needs more than the fewest.")
     return [Text("DRY RUN: nothing was sent", "bold"), Text(), *columns(rows, right_from=1), Text(), *map(Text, notes)]

@@ -6,6 +6,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from trilemma.tables.files import TextFile
@@ -20,6 +21,7 @@ class Batch(NamedTuple):
     columns: Sequence[Sequence[Any]]
 
 
+@lru_cache(maxsize=1024)
 def key_of(name: str) -> str:
     """A column's name without case, spaces or punctuation, so that `Request tokens` is `request_tokens`."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -1,6 +1,5 @@
 """A model server's Prometheus metrics, under one set of names for vLLM, SGLang, TGI and llama.cpp."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -52,7 +51,7 @@ def readings_in(text: str) -> dict[str, float]:
             name = name.replace(":", "_").removesuffix("_total")
             repeated = any(labels.get(rank, "0") != "0" for rank in ("tp_rank", "pp_rank")) and "dp_rank" not in labels
             other_stage = name.startswith(_PREFILL_STAGE) and labels.get("stage") != "prefill_forward"
-            if math.isfinite(value) and not repeated and not other_stage:
+            if abs(value) < 1e15 and not repeated and not other_stage:
                 series[f"{name}.{labels.get('method')}" if "batch_inference" in name else name].append(value)
     readings = {}
     for ours, sums in _SOURCES.items():

@@ -28,8 +28,13 @@ class Api(NamedTuple):
 
 
 _GOOGLE = Api(
-    *("/v1beta", "/models/{model}:streamGenerateContent", gemini.fields_of, gemini.GeminiReply, "contents"),
-    *("generationConfig.maxOutputTokens", "/models/{model}:generateContent"),
+    "/v1beta",
+    "/models/{model}:streamGenerateContent",
+    gemini.fields_of,
+    gemini.GeminiReply,
+    "contents",
+    "generationConfig.maxOutputTokens",
+    "/models/{model}:generateContent",
 )
 APIS = {
     "chat": Api("/v1", "/chat/completions", openai.chat_fields, openai.OpenAIReply, "messages", "max_tokens"),
@@ -44,8 +49,13 @@ APIS = {
         "", "/api/generate", ollama.generate_fields, ollama.OllamaReply, "prompt", "options.num_predict"
     ),
     "bedrock": Api(
-        *("", "/model/{model}/converse-stream", bedrock.fields_of, bedrock.BedrockReply, "messages"),
-        *("inferenceConfig.maxTokens", "/model/{model}/converse"),
+        "",
+        "/model/{model}/converse-stream",
+        bedrock.fields_of,
+        bedrock.BedrockReply,
+        "messages",
+        "inferenceConfig.maxTokens",
+        "/model/{model}/converse",
     ),
     "template": Api("", "", template.fields_of, template.TemplateReply, None, None),
 }
@@ -76,9 +86,14 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
             fields = merged(fields, nested(self.length_field, ask.output_tokens))
         return msgspec.json.encode(merged(fields, self.extra) if self.extra else fields)
 
-    def reply(self, inputs: int | None = None) -> Reply:
-        new = APIS[self.api].reply
-        return new(self.paths) if self.paths else new(inputs) if self.api == "embeddings" else new()
+    def reply(self, batch_size: int | None = None) -> Reply:
+        if self.paths is not None:
+            return template.TemplateReply(self.paths)
+        return embeddings.EmbeddingsReply(batch_size) if self.api == "embeddings" else APIS[self.api].reply()
+
+    @property
+    def sends_history(self) -> bool:
+        return self.paths is None or bool({"messages", "history"} & set(template.placeholders_in(self.template)))
 
 
 def nested(dotted: str, value: Any) -> Fields:

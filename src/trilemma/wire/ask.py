@@ -45,7 +45,7 @@ class Image(NamedTuple):
         return self.data
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     id: str
     name: str
     arguments: Any
@@ -77,11 +77,11 @@ def image_of(part: Fields) -> Image | None:
     return Image(url, inline[1], url[inline.end() :]) if inline else Image(url, None, None)
 
 
-def calls_of(message: Fields) -> Iterator[Call]:
+def calls_of(message: Fields) -> Iterator[ToolCall]:
     for call in message.get("tool_calls") or ():
         arguments = call["function"].get("arguments") or {}
         parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-        yield Call(call.get("id", ""), call["function"]["name"], parsed)
+        yield ToolCall(call.get("id", ""), call["function"]["name"], parsed)
 
 
 def split_system(messages: list[Fields]) -> tuple[list[Fields], list[Fields]]:

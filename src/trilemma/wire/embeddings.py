@@ -1,5 +1,6 @@
 """OpenAI's embeddings API."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -34,7 +35,6 @@ _decode = msgspec.json.Decoder(_Embeddings, strict=False).decode
 
 class EmbeddingsReply(Reply):
     __slots__ = ("_inputs",)
-    generates = False
 
     def __init__(self, inputs: int | None = None) -> None:
         super().__init__()
@@ -61,4 +61,4 @@ class EmbeddingsReply(Reply):
 
 def _is_vector(item: _Item) -> bool:
     start = bytes(memoryview(item.embedding)[:64])
-    return start[:1] in (b"[", b'"') and start[1:].lstrip()[:1] not in (b"]", b'"', b"n")
+    return re.match(rb'"[^"]|\[\s*[-\d\[]', start) is not None

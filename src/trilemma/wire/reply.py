@@ -49,7 +49,6 @@ class Reply(ABC):
     """Times are whatever the caller passes as `at`. `feed` and `close` raise ReplyError on a failed reply."""
 
     may_be_lines = False  # whether the API can stream JSON lines
-    generates = True
 
     __slots__ = (
         *("_data", "_event_name", "_is_lines", "_is_stream", "_last_at", "_opening", "_pending", "_plain", "_size"),

@@ -19,12 +19,13 @@ from trilemma.tables.files import Limits, TextFile
 from trilemma.units import counted
 from trilemma.wire.ask import Fields, parts_of, plain_text
 from trilemma.workload.prompt_rows import NESTED_KEYS, TEXT_KEYS, Row, read_row
-from trilemma.workload.tokenizer import Count
+from trilemma.workload.tokenizer import CountTokens
 
 LIMITS = Limits(file_bytes=10**9, row_bytes=32 * 10**6, rows=10**6)
 _JSON_CELLS = {*NESTED_KEYS, "tools", "toolchoice", "responseformat", "images", "stop"}
 _NUMBER_CELLS = ("temperature", "topp", "topk")
 _LINES_SHOWN = 5
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 class Prompt(msgspec.Struct, gc=False):
@@ -35,6 +36,8 @@ class Prompt(msgspec.Struct, gc=False):
     later_turns: list[tuple[str, int | None]]  # each one's text and the length of its recorded reply
     shared_tokens: int = 0  # at its start, in common with another prompt
     has_media: bool = False
+    message_count: int = 1
+    is_plain: bool = False  # one text, which any API can carry
 
     @property
     def has_messages(self) -> bool:
@@ -68,11 +71,16 @@ class PromptSet:
         ).hexdigest()[:16]
 
 
-def read_prompts(source: Path | Iterable[Any], count: Count, column: str | None = None) -> PromptSet:
+def read_prompts(source: Path | Iterable[Any], count: CountTokens, column: str | None = None) -> PromptSet:
     if not isinstance(source, Path):
-        listed = enumerate(itertools.islice(source, LIMITS.rows + 1), 1)
+        listed = enumerate(source, 1)
         return _gather(PromptSet("prompts"), listed, Path(), count, column)
     file = TextFile(source, LIMITS)
+    if (
+        not 1 < sum(chunk.count("\n") for chunk in file.chunks()) < LIMITS.rows
+    ):  # counting is quick, and the rest is not
+        file.check_rows(sum(1 for _ in itertools.islice(_rows(file, column), LIMITS.rows + 1)))
+        file.notes.clear()
     return _gather(PromptSet(str(source), notes=file.notes), _rows(file, column), source.parent, count, column)
 
 
@@ -102,26 +110,29 @@ def _table_rows(file: TextFile, column: str | None) -> Iterator[tuple[int, Any]]
         raise file.error(table.header_line, f"two columns are called {twice}")
     for batch in table.batches():
         for line, cells in zip(batch.lines, zip(*batch.columns, strict=True), strict=True):
-            try:
-                named = zip(table.names, keys, cells, strict=True)
-                yield line, {name: _cell(key, cell.strip()) for name, key, cell in named if name}
-            except (ValueError, RecursionError) as error:
-                raise file.error(line, f"a cell is not the JSON or the number that its column needs: {error}") from None
+            row: dict[str, Any] = {}
+            for name, key, cell in zip(table.names, keys, cells, strict=True):
+                try:
+                    row |= {name: _cell(key, cell.strip())} if name else {}
+                except (ValueError, RecursionError):
+                    expected = "a number" if key in _NUMBER_CELLS else "valid JSON"
+                    raise file.error(line, f"{name} is {cell[:60]!r}; expected {expected}") from None
+            yield line, row
 
 
 def _cell(key: str, text: str) -> Any:
     if key in _NUMBER_CELLS and text:
-        return json.loads(text.replace(",", "."))
+        return int(number) if (number := float(text.replace(",", "."))).is_integer() else number
     return json.loads(text) if key in _JSON_CELLS and text.startswith(("[", "{")) else text
 
 
 def _gather(
-    found: PromptSet, rows: Iterable[tuple[int, Any]], folder: Path, count: Count, column: str | None
+    found: PromptSet, rows: Iterable[tuple[int, Any]], folder: Path, count: CountTokens, column: str | None
 ) -> PromptSet:
     texts, silent, unused, size = list[str](), list[int](), dict[str, None](), 0
     for line, value in rows:
         try:
-            if depth_of(value) > DEEPEST:
+            if not isinstance(value, str) and depth_of(value) > DEEPEST:
                 raise InputError(f"the row is nested more than {DEEPEST} deep")
             if (row := read_row(value, folder, column)) is None:
                 silent.append(line)
@@ -147,9 +158,9 @@ def _gather(
     return found
 
 
-def _prompt(line: int, row: Row, tokens: int, count: Count) -> Prompt:
+def _prompt(line: int, row: Row, tokens: int, count: CountTokens) -> Prompt:
     try:
-        document = json.dumps([row.messages, row.fields], ensure_ascii=False, allow_nan=False).encode()
+        document = _encode([row.messages, row.fields]).encode()
         "".join(text + (reply or "") for text, reply in row.turns).encode()
     except UnicodeError:
         raise InputError("the text holds half a character (a lone surrogate); remove it") from None
@@ -159,6 +170,8 @@ def _prompt(line: int, row: Row, tokens: int, count: Count) -> Prompt:
     later = list(zip((turn.text for turn in row.turns), lengths, strict=True))[1:]
     prompt = Prompt(line, document, max(1, tokens), row.output_tokens or (lengths[0] if lengths else None), later)
     prompt.has_media = not row.messages or any(plain_text(p) is None for m in row.messages for p in parts_of(m))
+    prompt.message_count = len(row.messages)
+    prompt.is_plain = prompt.message_count == 1 and not row.fields and isinstance(row.messages[0].get("content"), str)
     return prompt
 
 

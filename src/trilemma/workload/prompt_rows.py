@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _BODY_KEYS = (
     *("toolConfig", "inferenceConfig"),
 )
 _SET_BY_THE_RUN = ("model", "stream", "stream_options", "max_tokens", "max_completion_tokens", "max_output_tokens")
+_NESTED_SETTINGS = ("generationConfig", "inferenceConfig", "options")
 _ROLES = dict.fromkeys(("human", "user"), "user") | dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "model"), "assistant"
 )
@@ -43,7 +45,7 @@ class Row(NamedTuple):
 def read_row(value: Any, folder: Path, column: str | None = None) -> Row | None:
     """None for a conversation in which the user says nothing."""
     if isinstance(value, str):
-        value = {column or "prompt": value}
+        return Row([_message("user", value)], {})
     if not isinstance(value, dict):
         raise InputError("expected a text, or an object with a prompt or messages")
     body = value.get("body", value.get("params"))
@@ -56,7 +58,11 @@ def read_row(value: Any, folder: Path, column: str | None = None) -> Row | None:
         return next((value[left.pop(key)] for key in keys if key in left), None)
 
     fields = {name: inner for name in _BODY_KEYS if (inner := take(key_of(name))) is not None}
-    length, model, system = _length(take(*_LENGTH_KEYS)), take("model"), take("system", "systemprompt")
+    length, model, system = (
+        _length(take(*_LENGTH_KEYS) or _own_limit(fields)),
+        take("model"),
+        take("system", "systemprompt"),
+    )
     messages, turns = [_message("system", system)] if system else [], tuple[Turn, ...]()
     if column is None and "contents" in names:
         fields["contents"] = take("contents")
@@ -84,9 +90,7 @@ def read_row(value: Any, folder: Path, column: str | None = None) -> Row | None:
 def _batched(body: Fields) -> Row:
     """A whole request body, as OpenAI's and Anthropic's batch files hold."""
     fields = {name: value for name, value in body.items() if name not in _SET_BY_THE_RUN}
-    if fields.get("n") not in (None, 1):
-        raise InputError("n must be 1, since several replies in one have no one latency")
-    length = next((body[name] for name in _SET_BY_THE_RUN[3:] if body.get(name) is not None), None)
+    length = next((body[name] for name in _SET_BY_THE_RUN[3:] if body.get(name) is not None), _own_limit(fields))
     messages = []
     if "messages" in fields:
         messages = _checked(fields.pop("messages"))
@@ -95,6 +99,19 @@ def _batched(body: Fields) -> Row:
     elif not any(fields.get(name) for name in ("prompt", "input", "contents")):
         raise InputError("the body has no messages, prompt or input")
     return Row(messages, fields, _length(length), body["model"] if isinstance(body.get("model"), str) else None)
+
+
+def _own_limit(fields: Fields) -> Any:
+    """The output limit, where an API keeps it inside another field."""
+    inner = {
+        name: value
+        for key in _NESTED_SETTINGS
+        if isinstance(fields.get(key), dict)
+        for name, value in fields[key].items()
+    }
+    if {str(fields.get("n") or 1), str(inner.get("candidateCount") or 1)} != {"1"}:
+        raise InputError("n must be 1, since several replies in one have no one latency")
+    return inner.get("maxOutputTokens") or inner.get("maxTokens") or inner.get("num_predict")
 
 
 def _opening(prompt: Any, *, recorded: bool) -> tuple[list[Fields], tuple[Turn, ...]]:
@@ -139,7 +156,13 @@ def _checked(messages: Any) -> list[Fields]:
             raise InputError(f"message {number} needs content: a text, or a list of parts")
         if not isinstance(message.get("role"), str):
             raise InputError(f"message {number} has no role")
-    return [message | {"role": message["role"].strip().lower()} for message in messages]
+    roles = [message["role"].strip().lower() for message in messages]
+    if odd := next((role for role in roles if not re.fullmatch("[a-z_]+", role)), None):
+        raise InputError(f"{odd[:40]!r} is not a role, such as system, user or assistant")
+    return [
+        {"role": "", **message} | {"role": _ROLES.get(role, role)}
+        for message, role in zip(messages, roles, strict=True)
+    ]
 
 
 def _message(role: str, content: Any) -> Fields:
@@ -153,7 +176,12 @@ def _message(role: str, content: Any) -> Fields:
 def _length(value: Any) -> int | None:
     if value is None:
         return None
-    whole = str(value).strip().removesuffix(".0").removesuffix(",0")
+    whole = re.sub(r"[.,]0{1,2}$", "", str(value).strip())
+    whole = (
+        re.sub(r"\D", "", whole)
+        if re.fullmatch(r"[1-9]\d{0,2}([,.\s]\d{3})+", whole) and isinstance(value, str)
+        else whole
+    )
     if not (whole.isdecimal() and len(whole) < 9 and 1 <= int(whole) <= MOST_TOKENS):
         raise InputError(f"the output length is {str(value)[:40]!r}; expected plain digits, from 1 to {MOST_TOKENS:,}")
     return int(whole)

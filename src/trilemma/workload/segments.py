@@ -15,6 +15,7 @@ from trilemma.workload.request import Request, Step
 from trilemma.workload.tokenizer import Tokenizer, estimate_tokens
 
 USUAL_INPUT, USUAL_OUTPUT = Lengths(200, 200), Lengths(100, 100)
+MOST_SEGMENTS = 64
 _DECK = 100
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from trilemma.errors import InputError, needs_extra
 from trilemma.workload.prompts import CLOSING, WORDS, Prompts
 
-Count = Callable[[str], int]
+CountTokens = Callable[[str], int]
 
 LARGEST_FILE = 200 * 10**6
 _HUB = "hf:"

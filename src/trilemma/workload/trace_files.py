@@ -18,11 +18,11 @@ from trilemma.tables.documents import documents
 from trilemma.tables.files import Limits, TextFile
 from trilemma.tables.moments import looks_like_a_moment, moment_readings
 from trilemma.units import counted, format_ms
+from trilemma.workload.segments import MOST_SEGMENTS
 from trilemma.workload.trace import Blocks, Trace
 from trilemma.workload.trace_layout import SECONDS_IN, Layout
 
 LIMITS = Limits(file_bytes=4 * 10**9, row_bytes=4 * 10**6, rows=50 * 10**6)
-MOST_SEGMENTS = 64
 _BATCH = 5000
 
 
@@ -32,11 +32,13 @@ def read_trace(path: Path, layout: Layout, speed: float = 1.0) -> Trace:
         table = Delimited(file, layout.is_wanted)
         return _Builder(file, layout, table.names, table.header_line, table.separator).build(table.batches(), speed)
     file.opening()
-    line, first = next(documents(file), (1, None))
-    if not isinstance(first, dict):
-        raise file.error(line, "expected an object for each request")
+    opening = list(itertools.islice(documents(file), _BATCH // 5))
+    if not opening or not isinstance(opening[0][1], dict):
+        raise file.error(opening[0][0] if opening else None, "expected an object for each request")
+    line = opening[0][0]
+    first = list({key_of(name): name for _, row in opening if isinstance(row, dict) for name in row}.values())
     names = [name for name in first if layout.is_wanted(name)]
-    _Builder(file, layout, list(first), line)  # its message about a missing column lists them all
+    _Builder(file, layout, first, line)  # its message about a missing column lists them all
     # Whatever the quick way stumbles on is read again by the way that knows every line.
     with contextlib.suppress(InputError, msgspec.DecodeError, RecursionError, ValueError):
         builder = _Builder(file, layout, names, line)
@@ -179,11 +181,12 @@ class _Builder:
         times, name = self._columns["time"].values(), self._names[self.positions["time"]]
         unit = "s" if self._dated else self._layout.unit_of(name, self._names, float(np.median(times)))
         if unit is None:
-            self._file.notes.append(
-                f"{self._file.path}: {name} is taken as seconds, so the trace lasts {format_ms(np.ptp(times) * 1000)}; "
-                "--trace-time-unit names another unit."
-            )
-        return times * SECONDS_IN[unit or "s"]
+            like_mooncake = "inputlength" in map(key_of, self._names) and not (times % 1).any()
+            unit, word = ("ms", "milliseconds") if like_mooncake else ("s", "seconds")
+            lasts = format_ms(np.ptp(times) * SECONDS_IN[unit] * 1000)
+            fix = "--trace-time-unit names another unit"
+            self._file.notes.append(f"{self._file.path}: {name} is taken as {word}, so the trace lasts {lasts}; {fix}.")
+        return times * SECONDS_IN[unit]
 
     def _counts(self, role: str) -> Any:
         if role not in self._columns:

@@ -72,7 +72,7 @@ class Layout(NamedTuple):
         if self.time_unit or last_word in _UNITS:
             return self.time_unit or _UNITS[last_word]
         since_1970 = (unit for unit, seconds in SECONDS_IN.items() if 1e9 <= first * seconds < 4e9)
-        published = "ms" if {"timestamp", "inputlength"} <= keys else "s" if "requesttokens" in keys else None
+        published = "ms" if {"timestamp", "hashids"} <= keys else "s" if "requesttokens" in keys else None
         return next(since_1970, published)
 
     def _keys(self, role: str) -> tuple[str, ...]:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _Slot = tuple[float | None, int | None, int | None, str | None, list[str] | None]  # as a trace's row
 _SAMPLED, _SAMPLED_BYTES = 1000, 20 * 10**6
+_STEP_BYTES = 500
 _REMEMBERED_BLOCKS = 2_000_000
 
 
@@ -108,7 +109,9 @@ class Traffic:
         requests, size = [], 0
         for request in itertools.islice(self.requests(), min(_SAMPLED, len(self.trace) if self.trace else _SAMPLED)):
             requests.append(request)
-            if (size := size + sum(map(len, request.prompts or ()))) > _SAMPLED_BYTES:
+            if (
+                size := size + sum(map(len, request.prompts or ())) + _STEP_BYTES * len(request.steps or ())
+            ) > _SAMPLED_BYTES:
                 break
         return requests
 
@@ -116,6 +119,7 @@ class Traffic:
     def typical(self) -> Typical:
         outputs = [output for request in self.sample for _, output in request.sizes()]
         size = sum(sum(map(len, request.prompts or ())) or 4 * request.input_tokens for request in self.sample)
+        size += _STEP_BYTES * sum(len(request.steps or ()) for request in self.sample)
         return Typical(*(total / len(self.sample) for total in (len(outputs), sum(outputs), size)))
 
     def _slots(self) -> Iterable[_Slot]:

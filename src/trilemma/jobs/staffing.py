@@ -1,0 +1,43 @@
+"""From a plan to its workers: processes that call a server, or a thread that calls a function."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from trilemma.jobs.plan import Plan
+from trilemma.load.conductor import Staffing
+from trilemma.load.messages import Setup
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+Measured = tuple[Callable[..., Any], "AbstractEventLoop"]  # a function, and the loop for what it awaits
+
+
+def staffing_for(plan: Plan, salt: str, function: Measured | None) -> tuple[Staffing, dict[str, str]]:
+    """Also what the run's settings should say about what is called."""
+    settings, traffic, endpoint = plan.settings, plan.traffic, plan.endpoint
+    words = [set(segment.tokenizer.words) for segment in traffic.segments if segment.tokenizer]
+    setup = Setup(
+        calls=None,
+        window=traffic.window,
+        timeout_s=settings["timeout"],
+        segments=[segment.name for segment in traffic.segments],
+        prompt_seed=traffic.seed_of("prompts"),
+        salt=salt,
+        words=sorted(set.intersection(*words)) if words else None,
+    )
+    if endpoint is not None:
+        setup.calls = endpoint.calls(plan.parts, plan.models)
+        setup.sends_history = setup.calls.destinations[0][1].sends_history
+        staffing = Staffing(setup, workers=settings["workers"], keys=endpoint.cloud_keys)
+        return staffing, {"address": endpoint.route.address[0]}
+    from trilemma.load.function import Function
+    from trilemma.load.function_worker import thread_starter
+
+    assert function is not None
+    measured = Function(function[0], plan.models)
+    setup.sends_history = measured.takes_messages
+    prompts = (prompt for segment in traffic.segments if segment.prompts for prompt in segment.prompts.prompts)
+    if not measured.takes_messages and any(prompt.message_count > 1 or prompt.has_media for prompt in prompts):
+        plan.notes.append(f"{measured.name} has no parameter called messages, so it gets only each prompt's last text.")
+    return Staffing(setup, thread_starter(measured, function[1]), workers=1), {"function": measured.name}
