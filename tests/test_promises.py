@@ -107,3 +107,27 @@ def test_the_quick_reader_gives_the_table_that_the_records_do(tmp_path_factory, 
     with mock.patch("trilemma.records.loading._BLOCK", 1500):
         read, built = read_table(file), Table.of(records)
     np.testing.assert_equal((read.columns, read.gaps_us), (built.columns, built.gaps_us))
+
+
+def test_a_version_1_run_with_segments_tasks_and_a_shape_opens_whole():
+    result = trilemma.open_run(SAMPLES / "run-v1-traffic")
+    records, summary = list(result.records()), result.summary
+    measured = [record for record in records if record["phase"] == "measure"]
+    agents = [record for record in measured if record["segment"] == "agent"]
+    assert summary["segments"]["agent"]["requests"]["ok"] == len(agents) == 6 * summary["tasks"]["ok"] > 0
+    assert sum(stage["sent"] for stage in summary["stages"]) == len(measured)
+    due = sum((r["input_tokens"] + 2 * r["output_tokens"]) * (10 if r["segment"] == "agent" else 1) for r in records)
+    assert summary["cost_usd"]["spent"] == pytest.approx(due / 1e6)
+    assert (summary["bursts"][0]["factor"], summary["cold_starts"]["ok"]) == (2, 1)
+    assert (summary["disclosure"]["precision"]["value"], summary["generator"]["machine_busy"] > 0) == ("FP8", True)
+
+
+def test_a_version_1_config_with_segments_opens_whole():
+    settings = Settings({}, SAMPLES / "config-v1-traffic.toml")
+    traffic = Workload(settings).traffic
+    assert [(s.name, round(s.share, 2), s.calls) for s in traffic.segments] == [
+        ("chat", 0.8, None),
+        ("agent", 0.2, (1, 2)),
+    ]
+    assert ([stage.rate_to for stage in traffic.stages], settings["idle"]) == ([10, 20, 10, 20], 0.1)
+    assert settings["targets"][-1].full_text == "agent:task.e2e.max<20s"
