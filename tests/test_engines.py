@@ -142,3 +142,8 @@ def test_a_cold_start_on_ollama_loads_the_model_again(ollama, cli):
     run = cli(f"bench {ollama[0]} --api ollama {flags} --json")
     assert run.at("cold_starts.breakdown.parts.load.p50_ms") > run.at("breakdown.parts.load.p50_ms")
     assert (run.at("cold_starts.ok"), run.at("requests.ok")) == (1, 5)
+
+
+def test_llama_cpps_closing_after_each_stream_is_learnt(llama, cli):
+    run = cli(f"bench {llama} --warmup 0 --requests 8 --input-tokens 2 --output-tokens 2 --ignore-eos --json")
+    assert (run.at("requests.ok"), sum(record["reconnected"] for record in run.records) <= 2) == (8, True)

@@ -72,6 +72,10 @@ SAME_TRACE = {
     "mooncake": "".join(
         json.dumps({"timestamp": t * 1000, "input_length": a, "output_length": b}) + "\n\n" for t, a, b in ROWS
     ),
+    "date and time apart": table("Date,Time,isl,osl", "{:%d/%m/%Y,%H:%M:%S.%f}".format),
+    "nested keys": "\n".join(
+        json.dumps({"created": 1.7e9 + t, "usage": {"prompt_tokens": a, "completion_tokens": b}}) for t, a, b in ROWS
+    ),
     "json array": json.dumps([{"Time_ms": str(t * 1000), "isl": a, "osl": float(b)} for t, a, b in ROWS], indent=1),
 }
 
@@ -171,7 +175,11 @@ QUESTIONS = ['Why, "é"; how?', "a\u2028b"]
         ("p.txt.gz", gzip.compress("\n".join(QUESTIONS).encode())),
         ("p.CSV", 'Our questions\nid;Question\n1;"Why, ""é""; how?"\n\n2;a\u2028b'),
         ("p.csv", 'prompt\n"Why, ""é""; how?"\na\u2028b\n'),
+        ("p.csv", "\n".join(["prompt", *QUESTIONS])),
+        ("p.txt", "\n".join(["id\tprompt", *(f"1\t{text}" for text in QUESTIONS)]).encode("utf-16")),
+        ("p.tsv", "\n".join(["Prompt", "id\tprompt", *(f"1\t{text}" for text in QUESTIONS)])),
         ("p.json", json.dumps(QUESTIONS)),
+        ("p.json", json.dumps({"prompts": QUESTIONS})),
         ("p", "\n".join(json.dumps({"Prompt": text}) for text in QUESTIONS)),
         ("p.jsonl", "\n".join(json.dumps({"messages": [{"role": "user", "content": text}]}) for text in QUESTIONS)),
         ("p.json", json.dumps([{"conversations": [{"from": "human", "value": text}]} for text in QUESTIONS], indent=2)),
@@ -209,7 +217,7 @@ def test_a_conversation_with_no_user_is_left_out_aloud():
         ('{"prompt": "a", "image": "p.jsonl"}', "not a PNG"),
         ('{"prompt": "a", "image": "/dev/zero"}', "is missing"),
         ('{"prompt": "\\ud800"}', "half a character"),
-        ('{"prompt": "a", "temperature": NaN}', "cannot be sent"),
+        ('{"prompt": "a", "temperature": Infinity}', "cannot be sent"),
         ('{"messages": [{"content": "a"}]}', "no role"),
         ('{"messages": ["a"]}', "needs content"),
         ('{"body": {"messages": [{"role": "user", "content": "a"}], "n": 2}}', "n must be 1"),
@@ -258,3 +266,10 @@ def test_fractions_under_mooncakes_names_are_seconds():
 def test_a_row_in_googles_form_keeps_its_own_limit():
     row = {"contents": [{"parts": [{"text": "a"}]}], "generationConfig": {"maxOutputTokens": 2000}}
     assert prompts_in(json.dumps(row), "p.jsonl").prompts[0].output_tokens == 2000
+
+
+@pytest.mark.parametrize(
+    ("times", "note"), [(["1.7E+12"] * 2, "same time"), ([0, 1.7e9, 1.7e9], "hours before line 3")]
+)
+def test_times_that_look_damaged_are_pointed_out(times, note):
+    assert note in read_trace(saved("time,isl,osl\n" + "".join(f"{time},1,1\n" for time in times)), Layout()).notes[-1]

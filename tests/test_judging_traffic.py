@@ -143,6 +143,8 @@ def test_drift_is_noticed(slope, advice):
         ({"input_tokens": 1030, "cached_tokens": 30}, None),
         ({"input_tokens": 1030, "cached_tokens": 830, "shared_tokens": 800}, None),
         ({"input_tokens": 1030, "cached_tokens": 830, "shared_tokens": 500}, "unexpected_cache_hits"),
+        ({"input_tokens": 1030, "cached_tokens": 0, "shared_tokens": 800}, "cache_misses"),
+        ({"input_tokens": 1000, "finish_reason": "SAFETY"}, "filtered"),
         ({"input_tokens": 512}, "input_length"),
         ({"input_tokens": 1500}, "input_length"),
         ({"input_tokens": 1000, "asked_output_tokens": 50}, "output_length"),
@@ -235,3 +237,26 @@ def test_a_failed_cold_start_gets_a_warning():
     probe = record(20, start_s=60, phase=Phase.COLD, error=Failure.SERVER_ERROR, error_message="still loading")
     [warning] = summary_of([*map(record, range(20)), probe]).warnings
     assert warning.message.startswith("Cold starts: 1 of 1 request failed (server_error): still loading")
+
+
+def test_a_burst_of_a_few_requests_cannot_pass():
+    shape = {"window": Window(duration_s=20), "stages": [Stage(0, 20, 10, 10)], "bursts": [Burst(2, 5, 6)]}
+    summary = summary_of(list(map(record, range(200))), "ttft.p50<1s", "burst.degraded<1s", **shape)
+    assert [judgement.verdict for judgement in summary.targets] == ["pass", "undecided"]
+
+
+def test_a_later_outage_is_not_the_bursts_and_is_not_excused():
+    summary = slow_in_a_burst(lambda n: 320 <= n < 360, "ttft.p99<1s")
+    assert (summary.bursts[0].degraded_s, summary.targets[0].measured) == (0, 20_000)
+
+
+def test_a_shaped_load_that_ran_out_of_money_cannot_pass():
+    shape = {"window": Window(duration_s=99), "stages": shapes.parse_stages("10 for 50s, 99 for 49s")}
+    assert (
+        summary_of(list(map(record, range(200))), "ttft.p50<1s", ending=Ending.MAX_SPEND, **shape).verdict
+        == "undecided"
+    )
+
+
+def test_a_probe_as_quick_as_the_load_may_not_have_been_cold():
+    assert codes(summary_of([*map(record, range(20)), record(20, start_s=60, phase=Phase.COLD)])) == {"not_cold"}

@@ -8,11 +8,15 @@ import time
 from datetime import timedelta
 from types import SimpleNamespace
 
+import anthropic
+import ollama
 import openai
 import pandas
 import pytest
+from google import genai
 
 import trilemma
+from tests.replies import replying
 
 ONCE = {"warmup": 0, "requests": 4, "timeout": 20}
 
@@ -111,12 +115,32 @@ def test_a_result_that_is_not_text_has_no_tokens_and_no_cost():
     assert "no tokens were counted" in str(result)
 
 
-def test_the_openai_sdks_chunks_are_understood(serve):
-    client = openai.OpenAI(base_url=serve().url, api_key="made-up")
-    summary = trilemma.bench(
-        lambda messages: client.chat.completions.create(model="m", messages=messages, stream=True), **ONCE
-    ).summary
-    assert (summary["latency_ms"]["itl"]["count"], summary["tokens"]["input"]) == (8, 28)
+SDK_CALLS = {
+    "chat": lambda url: openai.OpenAI(base_url=url, api_key="x").chat.completions.create,
+    "responses": lambda url: openai.OpenAI(base_url=url, api_key="x").responses.create,
+    "anthropic": lambda url: functools.partial(
+        anthropic.Anthropic(base_url=url, api_key="x").messages.create, max_tokens=9
+    ),
+    "ollama": lambda url: ollama.Client(url).chat,
+}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("api", [*SDK_CALLS, "gemini"])
+def test_the_sdks_events_and_replies_are_understood(serve, api, stream):
+    url = serve(replying(api, stream)).url
+    google = genai.Client(api_key="x", http_options={"base_url": url})
+
+    def ask(messages):
+        if api == "gemini":
+            return getattr(google.models, "generate_content" + "_stream" * stream)(model="m", contents="hi")
+        return SDK_CALLS[api](url)(
+            model="m", stream=stream, **{"input" if api == "responses" else "messages": messages}
+        )
+
+    [record] = trilemma.bench(ask, warmup=0, requests=1).records()
+    assert (record["error_message"], len(record["gaps_us"])) == (None, 2 * stream)
+    assert (record["input_tokens"], record["output_tokens"]) == (100, 9)
 
 
 @pytest.mark.parametrize("error", [ValueError("no good"), SystemExit("no good"), asyncio.CancelledError("no good")])
@@ -191,6 +215,7 @@ def test_cancelling_stops_the_load_and_keeps_the_run():
         (plain, {"rate": -1}, "rate: expected"),
         (plain, {"api": "chat"}, "a setting for a server"),
         (plain, {"prompts": ["a", 5]}, "prompts, item 2"),
+        (lambda: None, {"prompts": ["a"]}, "takes no prompt"),
         (plain, {"prompts": []}, "holds no prompt"),
         (lambda prompt, index: None, {}, "functools.partial"),
         (5, {}, "http://"),
@@ -221,6 +246,7 @@ def test_a_lazy_stream_of_chunks_is_read_to_its_end():
         (contextlib.contextmanager(streaming), "malformed"),
         (lambda: trilemma.Usage(input=10, cached=11), "raised"),
         (lambda: iter(()), "empty"),
+        (lambda: "", "empty"),
     ],
 )
 def test_a_result_that_is_no_success_fails(function, kind):

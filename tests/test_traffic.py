@@ -103,7 +103,7 @@ def test_a_shaped_run_reports_each_stage_and_its_burst(serve, bench, cli):
     )
     assert [(stage["rate_from"], stage["sent"]) for stage in run.at("stages")] == [(20, 10), (60, 30), (0, 0)]
     assert (run.at("requests.ok"), run.at("bursts.0.degraded_s")) == (40, None)
-    assert "the targets held throughout" in cli(f"report {run.at('run')} --target e2e.p50<60s").out
+    assert "no target was missed" in cli(f"report {run.at('run')} --target e2e.p50<60s").out
 
 
 def test_a_shared_prefix_has_its_share_and_is_new_in_each_run(serve, bench):
@@ -275,3 +275,22 @@ def test_bad_traffic_is_refused_with_its_fix(serve, bench, flags, fix):
     run = bench(server.url, "", *flags)
     assert (run.code, server.calls, Path("runs").exists()) == (2, [], False)
     assert fix in run.err
+
+
+def test_a_batch_file_for_another_api_is_refused(serve, bench):
+    write("b.jsonl", [{"params": {"system": "s", "messages": [{"role": "user", "content": "a"}], "max_tokens": 3}}])
+    assert (
+        "line 1: this row was written for another API; give --api anthropic"
+        in bench(serve().url, "--prompts b.jsonl").err
+    )
+
+
+def test_several_workers_send_each_prompt_once(serve, bench):
+    write("p.jsonl", map(str, range(40)))
+    server = serve()
+    bench(
+        server.url,
+        "--prompts p.jsonl --requests 40 --workers 2 --concurrency 3 --segment",
+        'a body={"x": "y z"} share=1',
+    )
+    assert sorted((int(call.prompt), call.json["x"]) for call in server.calls) == [(n, "y z") for n in range(40)]

@@ -25,7 +25,7 @@ PAGES = {
 vllm:num_requests_waiting{engine="0",model_name="a} \\"b"} 1.0
 vllm:num_requests_waiting{engine="1",model_name="a"} 2.0
 vllm:kv_cache_usage_perc{engine="0"} 0.25
-vllm:kv_cache_usage_perc{engine="1"} 0.75
+vllm:kv_cache_usage_perc{engine="1"} 0.5
 vllm:prefix_cache_hits_total 10
 vllm:prefix_cache_hits_created 1.7e9
 vllm:prefix_cache_queries_total 40

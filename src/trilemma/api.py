@@ -17,7 +17,7 @@ from trilemma.jobs.bench import Bench
 from trilemma.jobs.keywords import entries_of
 from trilemma.jobs.options import REPORT_KEYS
 from trilemma.jobs.settings import Settings
-from trilemma.load.function import Usage
+from trilemma.load.function_results import Usage
 from trilemma.records.folder import RECORDS
 from trilemma.report.progress import Progress
 

@@ -56,6 +56,7 @@ def measure(bench: "Bench", *, as_json: bool) -> int:
 
 def _dry_run(settings: "Settings", *, as_json: bool) -> int:
     from trilemma.jobs.plan import Plan
+    from trilemma.records.disclosure import EXECUTOR
     from trilemma.report.columns import show
     from trilemma.report.dry_run import dry_run
     from trilemma.report.forecast import shortfalls
@@ -67,6 +68,8 @@ def _dry_run(settings: "Settings", *, as_json: bool) -> int:
     else:
         with writing_result():
             show(dry_run(plan))
+    if settings["strict"] and (gaps := [name for name in EXECUTOR if name not in settings.executor()]):
+        planned.notes.append(f"--strict will refuse the run unless the server tells: {', '.join(gaps)}.")
     for shortfall in (*planned.notes, *shortfalls(plan)):
         say(f"warning: {shortfall}")
     return 0

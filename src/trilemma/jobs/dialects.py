@@ -51,9 +51,12 @@ def check_segment(segment: Segment, dialect: Dialect, settings: Settings) -> Non
         raise InputError(f"--max-spend needs a length limit, so {what}")
     if segment.prompts is None:
         return
-    for prompt in (prompt for prompt in segment.prompts.prompts if not prompt.is_plain):
+    for prompt in (prompt for prompt in segment.prompts.prompts if not prompt.is_plain or prompt.api):
         messages, fields = prompt.parts()
         try:
+            portable = prompt.api != "embeddings" and not prompt.has_media and set(fields) <= {"temperature", "top_p"}
+            if prompt.api not in (None, dialect.api) and not portable:
+                raise InputError(f"this row was written for another API; give --api {prompt.api}")
             if not messages and APIS[dialect.api].prompt_field not in fields:
                 raise InputError(f"this row is in the form of another API than {dialect.api}; check --api")
             if len(messages) > 1 and not dialect.sends_history:

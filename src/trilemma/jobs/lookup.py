@@ -96,6 +96,10 @@ def _of_ollama(entry: Facts, models: list[str], page: Page) -> Facts:
     }
 
 
+def _of_the_simulator(entry: Facts, models: list[str], page: Page) -> Facts:
+    return {"server": "trilemma sim", "accelerator": "none: it is simulated"}
+
+
 def _of_unknown(entry: Facts, models: list[str], page: Page) -> Facts:
     """TGI gives a model's own name as its owner."""
     info = page("/info") if entry and entry.get("owned_by") == entry.get("id") else {}
@@ -108,4 +112,10 @@ def _of_unknown(entry: Facts, models: list[str], page: Page) -> Facts:
     }
 
 
-_SERVERS = {"vllm": _of_vllm, "sglang": _of_sglang, "llamacpp": _of_llama_cpp, "library": _of_ollama}
+_SERVERS = {
+    "vllm": _of_vllm,
+    "sglang": _of_sglang,
+    "llamacpp": _of_llama_cpp,
+    "library": _of_ollama,
+    "trilemma": _of_the_simulator,
+}

@@ -132,8 +132,9 @@ OPTIONS = (
     Option("trace", "trace", "FILE", parse_path, "open loop: replay the times and lengths in a CSV or JSON Lines file",
            example='"trace.csv"'),
     Option("trace", "speed", "X", _speed, "replay it this many times as fast", "1"),
-    Option("trace", "trace_columns", "ROLE=NAME,...", parse_columns, "its columns for time, input, output, segment "
-           "and blocks (default: Azure's, Mooncake's, BurstGPT's or other usual names)", example='{ time = "ts" }'),
+    Option("trace", "trace_columns", "ROLE=NAME,...", parse_columns, "its columns for time, date, input, output, "
+           "segment and blocks (default: Azure's, Mooncake's, BurstGPT's or the usual ones)",
+           example='{ time = "ts" }'),
     Option("trace", "trace_time_unit", "UNIT", one_of(*SECONDS_IN), "s, ms, us or ns, for times that are numbers "
            "(default: by the column's name or the file's kind, else s)", example='"ms"'),
     Option("trace", "trace_block_tokens", "N", count_within(1, 10**6), "the length of a prefix block", "512"),

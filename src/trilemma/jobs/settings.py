@@ -99,6 +99,7 @@ class Settings:
 
     def _override(self, values: dict[str, Any], entries: Entries) -> None:
         aside = {"input_tokens"} if "prompts" in values else set()
+        aside |= {"duration", "requests"} if "trace" in values or "burst" in values else set()  # they bring their own
         for sides in _RIVALS:
             for ours, theirs in (sides, sides[::-1]):
                 aside.update(theirs if any(key in values for key in ours) else ())

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from trilemma.errors import InputError
 from trilemma.jobs.plan import Plan
 from trilemma.load.conductor import Staffing
 from trilemma.load.messages import Setup
@@ -38,6 +39,8 @@ def staffing_for(plan: Plan, salt: str, function: Measured | None) -> tuple[Staf
     measured = Function(function[0], plan.models)
     setup.sends_history = measured.takes_messages
     prompts = (prompt for segment in traffic.segments if segment.prompts for prompt in segment.prompts.prompts)
+    if not measured.takes_prompt and any(segment.prompts for segment in traffic.segments):
+        raise InputError(f"{measured.name} takes no prompt; give it a parameter called prompt, or messages")
     if not measured.takes_messages and any(prompt.message_count > 1 or prompt.has_media for prompt in prompts):
         plan.notes.append(f"{measured.name} has no parameter called messages, so it gets only each prompt's last text.")
     return Staffing(setup, thread_starter(measured, function[1]), workers=1), {"function": measured.name}

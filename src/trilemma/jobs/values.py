@@ -79,12 +79,22 @@ def parse_segment_name(text: str) -> str:
 def split_segment(text: str) -> tuple[str, list[tuple[str, str]]]:
     example = "expected a name and its settings, such as 'chat share=70% input-tokens=200 target=ttft.p95<1s'"
     try:
-        name, *words = shlex.split(text)
-    except ValueError:
+        name, *words = _words_of(text)
+    except (ValueError, RecursionError):
         raise InputError(example) from None
     if "=" in name or not all("=" in word for word in words):
         raise InputError(example)
     return parse_segment_name(name), [(key, value) for key, _, value in (word.partition("=") for word in words)]
+
+
+def _words_of(text: str) -> list[str]:
+    """As a shell splits them, except that a JSON object after = is kept as it is."""
+    before, equals, after = text.partition("={")
+    if not equals or before.count("'") % 2:
+        return shlex.split(text)
+    end = json.JSONDecoder().raw_decode("{" + after)[1] - 1
+    *words, key = shlex.split(before)
+    return [*words, f"{key}={{{after[:end]}", *_words_of(after[end:])]
 
 
 def parse_segment_share(text: str) -> Share:

@@ -19,9 +19,11 @@ from trilemma.judge.targets import Statistic, Target
 from trilemma.records.table import Floats
 
 Span = tuple[float, float]
+_Miss = tuple[float, float, bool]
 
 _FALSE_ALARMS = 0.05  # in a whole run, where the target is only just met
 _SETTLED = 3.0  # a stretch is over once this many more requests could have broken the limit
+_LEAST_REACH_S = 5.0
 _FEWEST_SLOW, _DEVIATIONS = 5, 4.0
 
 
@@ -51,6 +53,7 @@ def burst_outcomes(run: Sample, judged: Sequence[tuple[Sample, Target]]) -> list
         if not series or not outcome.requests:
             continue
         found = [miss for breaches in series for miss in breaches.misses(origin + burst.start_s, origin + until)]
+        found = _following(found, origin + burst.end_s, max(_LEAST_REACH_S, burst.end_s - burst.start_s))
         outcome.missed = _united([(round(a - origin, 3), round(b - origin, 3)) for a, b, _ in found])
         outcome.degraded_s = round(sum(last - first for first, last in outcome.missed), 3)
         outcome.recovered = until > burst.end_s and all(over for _, _, over in found)
@@ -113,7 +116,7 @@ class _Breaches:
 
         return cls(starts_s, scores, is_miss)
 
-    def misses(self, start_s: float, end_s: float) -> Iterator[tuple[float, float, bool]]:
+    def misses(self, start_s: float, end_s: float) -> Iterator[_Miss]:
         """Each one's start and end, and whether enough requests came after it to show that it was over."""
         first, stop = np.searchsorted(self._starts_s, [start_s, end_s])
         times, scores = [*self._starts_s[first:stop].tolist(), end_s], self._scores[first:stop]
@@ -145,6 +148,16 @@ def _core(scores: Floats, first: int) -> tuple[int, int]:
     sums = np.concatenate([[0.0], np.cumsum(scores - scores.mean() / 2)])
     end = max(1, int(np.argmax(sums - np.minimum.accumulate(sums))))
     return first + int(np.argmin(sums[:end])), first + end
+
+
+def _following(misses: list[_Miss], end_s: float, reach_s: float) -> list[_Miss]:
+    """Those that the burst can answer for. One that begins after a long calm has another cause."""
+    kept = []
+    for miss in sorted(misses):
+        if miss[0] <= end_s + reach_s:
+            kept.append(miss)
+            end_s = max(end_s, miss[1])
+    return kept
 
 
 def _united(spans: list[Span]) -> list[Span]:

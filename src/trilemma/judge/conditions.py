@@ -33,7 +33,8 @@ def rate_of(stage: Stage) -> str:
 
 def _arrival(sample: Sample) -> str | None:
     manifest, settings = sample.manifest, sample.manifest.settings
-    what, seed = "tasks" if not np.isnan(sample.table["turn"]).all() else "requests", f"; seed {settings.get('seed')}"
+    single, seed = np.isnan(sample.table["turn"]), f"; seed {settings.get('seed')}"
+    what = "requests" if single.all() else "requests or tasks" if single.any() else "tasks"
     if settings.get("trace"):
         return f"as recorded in {settings['trace']}, at {settings.get('speed')}x speed"
     if manifest.stages:

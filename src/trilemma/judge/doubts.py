@@ -14,6 +14,7 @@ from trilemma.units import format_ms, format_share
 BUSY_MACHINE = 0.9
 _FAR = 0.2
 _UNEXPECTED_SHARE, _CACHE_BLOCK = 0.1, 16
+_FEWEST_FOR_MISSES, _COLD_RATIO = 20, 1.25
 _NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "total time"}
 
 
@@ -30,6 +31,19 @@ def of_the_client(sample: Sample, busy_share: float | None) -> Iterator[Notice]:
             f"This machine's cores were {busy_share:.0%} busy during the window, which can delay requests and any "
             "server that shares them. Stop other work here, or send the load from another machine.",
         )
+
+
+def of_cold_starts(part: Part) -> Iterator[Notice]:
+    if part.cold is not None and part.cold.ok.any() and part.calls.ok.any():
+        cold, warm = (
+            float(np.median(np.fmin(s.table["ttft_ms"], s.table["e2e_ms"])[s.ok])) for s in (part.cold, part.calls)
+        )
+        if cold < _COLD_RATIO * warm:
+            yield Notice(
+                "not_cold",
+                f"After idling, output began in {format_ms(cold)}, against {format_ms(warm)} under load, so the server "
+                "may have stayed warm. Make --idle longer than it keeps a model loaded.",
+            )
 
 
 def _moved(trend: trends.Trend) -> str:
@@ -75,6 +89,13 @@ def _of_cache(sample: Sample, server_hit_share: float | None) -> Iterator[Notice
         seen, surplus = float(np.nansum(cached)) / total, float(np.nansum(np.maximum(0, cached - expected))) / total
     else:
         seen, surplus = server_hit_share or 0.0, (server_hit_share or 0.0) - float(np.nansum(expected)) / total
+    meant, reported = float(shared.sum()) / total, server_hit_share is not None or not np.isnan(cached).all()
+    if reported and len(given) >= _FEWEST_FOR_MISSES and meant > 2 * _UNEXPECTED_SHARE and seen < meant / 4:
+        yield Notice(
+            "cache_misses",
+            f"{format_share(meant, 2)} of the input had been sent before, and {format_share(seen, 2)} was cached. "
+            "Check that prefix caching is on, and that the prefix is long enough for it.",
+        )
     if surplus > _UNEXPECTED_SHARE:
         fix = "Add --salt-prompts, or empty the cache" if own_prompts else "Check for a cache in front of the model"
         yield Notice(

@@ -76,7 +76,7 @@ class Part:
     def is_outrun(self, stage: int | None = None) -> bool:
         """Whether a rate that was meant to last is more than the server can hold."""
         in_stage = bool(self.growing_stages) if stage is None else stage in self.growing_stages
-        own = in_stage or (self.is_steady and self.growing_queue is not None)
+        own = in_stage or self.growing_queue is not None
         return own or (self.run is not None and self.run.is_outrun(stage))
 
     def judges_errors(self, scope: str | None) -> bool:

@@ -3,8 +3,9 @@
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.judge.targets import LATENCIES, Target
-from trilemma.judge.verdicts import Judgement, Verdict, judge, unjudged
+from trilemma.judge.verdicts import CUT_SHORT, Judgement, Verdict, judge, unjudged
 
+FEWEST_IN_A_BURST = 20
 _NO_VIEW = {"cold": "the run has no cold starts", "task": "the run has no tasks", "turn": "the run has no tasks"}
 
 
@@ -51,6 +52,8 @@ def _of_bursts(part: Part, target: Target) -> Judgement:
         judgement.high, judgement.note = float("inf"), "no recovery was seen before the window ended"
         if judgement.verdict is Verdict.PASS:
             judgement.withhold(f"{judgement.note}; lengthen --duration")
+    elif judgement.verdict is Verdict.PASS and min(burst.requests for burst in part.bursts) < FEWEST_IN_A_BURST:
+        judgement.withhold(f"a miss cannot be told from chance in a burst of under {FEWEST_IN_A_BURST} requests")
     elif judgement.verdict is Verdict.PASS and not part.calls.is_whole:
-        judgement.withhold("the run was cut short, so its slowest requests are missing")
+        judgement.withhold(CUT_SHORT)
     return judgement

@@ -74,7 +74,8 @@ class Sample:
     @property
     def is_whole(self) -> bool:
         """A run that was cut short lacks its slowest requests, which were still running."""
-        planned = self.manifest.ending in (Ending.COMPLETE, Ending.MAX_SPEND)
+        steady = not self.manifest.stages and not self.manifest.settings.get("trace")  # else the rest was different
+        planned = self.manifest.ending is Ending.COMPLETE or (steady and self.manifest.ending is Ending.MAX_SPEND)
         cut = any((sample.in_window & sample.cancelled).any() for sample in (self, self._tasks) if sample)
         return planned and not self.missing and not cut and (self._whole is None or self._whole.is_whole)
 

@@ -11,7 +11,7 @@ from trilemma.judge import groups, health, readings
 from trilemma.judge.breakdown import Breakdown, breakdown_of
 from trilemma.judge.bursts import BurstOutcome
 from trilemma.judge.conditions import disclosure_of
-from trilemma.judge.doubts import doubts_about, of_the_client
+from trilemma.judge.doubts import doubts_about, of_cold_starts, of_the_client
 from trilemma.judge.groups import known_spread
 from trilemma.judge.parts import Part
 from trilemma.judge.ruling import rule
@@ -121,7 +121,11 @@ def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timel
     summary = _summary_of(run, saturation)
     summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
     summary.generator.machine_busy = readings.client_busy_share(run.calls, timeline)
-    summary.warnings += [*of_the_client(run.calls, summary.generator.machine_busy), *manifest.notices]
+    summary.warnings += [
+        *of_the_client(run.calls, summary.generator.machine_busy),
+        *of_cold_starts(run),
+        *manifest.notices,
+    ]
     for notice in failure_warnings(run.cold) if run.cold else ():
         if notice.code in list(Failure):
             summary.warnings.append(Notice(notice.code, f"Cold starts: {notice.message}"))

@@ -17,6 +17,7 @@ from trilemma.records.manifest import Ending
 from trilemma.units import MONTH_S, counted, format_share
 
 TOLERATED_FAILURES = TOLERATED_ESTIMATES = 0.01
+CUT_SHORT = "the run was cut short, so its slowest requests are missing"
 _LEAST_STEADY = 0.25
 _MOST_MORE = 10**9
 
@@ -198,7 +199,7 @@ def _exact(value: float) -> Interval:
 
 def _why_unknown(sample: Sample, target: Target) -> str:
     if not sample.ok.any():
-        return "no measured request succeeded"
+        return f"no measured {target.scope if target.scope in ('task', 'turn') else 'request'} succeeded"
     streamed = not np.isnan(sample.table["ttft_ms"][sample.ok]).all()
     if obstacle := unmeasured(target, streamed=streamed, priced=sample.prices is not None):
         return obstacle
@@ -210,7 +211,7 @@ def _why_unknown(sample: Sample, target: Target) -> str:
 def _doubt(sample: Sample, target: Target, verdict: Verdict) -> str | None:
     """What the interval does not cover."""
     if not sample.is_whole and (verdict is Verdict.PASS or target.metric == "throughput"):
-        return "the run was cut short, so its slowest requests are missing"
+        return CUT_SHORT
     if verdict is Verdict.PASS:
         if target.name == "cost.total" and sample.manifest.ending is not Ending.COMPLETE:
             return "the run stopped before its planned end"

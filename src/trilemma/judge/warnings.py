@@ -8,6 +8,7 @@ import numpy as np
 from trilemma.judge.sample import Sample
 from trilemma.records.manifest import Ending, Notice
 from trilemma.records.record import Failure
+from trilemma.records.table import FILTERED
 from trilemma.text import quote
 from trilemma.units import counted, format_share, format_usd
 
@@ -119,6 +120,11 @@ def _of_replies(sample: Sample) -> Iterator[Notice]:
     whole = sample.ok & ~streamed & bool(sample.settings.get("stream") and not template)
     for code, rows, text in (
         ("not_streamed", whole, "came whole, though a stream was asked for, and have only a total time"),
+        (
+            "filtered",
+            sample.ok & (table["finish_reason"] == FILTERED),
+            "were stopped by a content filter; try other prompts",
+        ),
         ("unanswered", sample.ok & sample.unanswered, "ended inside their reasoning; raise --output-tokens"),
         (
             "no_finish_reason",
@@ -140,7 +146,9 @@ def _of_counts(sample: Sample) -> Iterator[Notice]:
     if estimated := int((sample.estimated & sample.in_window).sum()):
         uncounted = (sample.estimated & sample.ok).any()
         silent = "the function gave no trilemma.Usage" if "function" in sample.settings else "the server sent no counts"
-        cause = silent if uncounted else "the replies broke off before their final counts"
+        if sample.settings.get("api") == "template":
+            silent = "--reply-input-tokens and --reply-output-tokens did not both lead to a count"
+        cause = silent if uncounted else "they failed without final counts"
         yield Notice("tokens_estimated", f"Tokens and cost of {counted(estimated, 'request')} are estimates: {cause}.")
     if hidden := int(np.count_nonzero(table["hidden_tokens"][sample.ok])):
         yield Notice(

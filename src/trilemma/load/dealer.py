@@ -137,7 +137,7 @@ class Dealer:
 
     def _usable(self, seat: Seat, now_s: float) -> float:
         """How many requests it can have a use for, those in flight included."""
-        if not self._counted or self._window.phase_at(now_s) is Phase.WARMUP:
+        if not self._counted or self._window.phase_at(max(0.0, now_s)) is Phase.WARMUP:
             return math.inf
         return seat.quota - seat.report.measured_started + seat.report.in_flight
 

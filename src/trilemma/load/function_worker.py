@@ -19,7 +19,8 @@ from typing import Any
 
 from trilemma.load.call import Call, as_ms, note_reply
 from trilemma.load.crew import Ender, Starter
-from trilemma.load.function import Function, FunctionReply, is_stream
+from trilemma.load.function import Function
+from trilemma.load.function_results import Results, is_stream
 from trilemma.load.messages import Setup
 from trilemma.load.worker import Worker
 from trilemma.net.poller import MS
@@ -97,12 +98,11 @@ def thread_starter(function: Function, loop: asyncio.AbstractEventLoop) -> Start
 
 
 class Invocation:
-    """The function's own thread or task writes only to the reply and to `_entered_at` and `_outcome`."""
+    """The function's own thread or task writes only to the results and to `_entered_at` and `_outcome`."""
 
     def __init__(self, worker: FunctionWorker, call: Call) -> None:
         self._worker, self._call, self.record = worker, call, call.record
-        self._reply = FunctionReply()
-        self._reply.kept = [] if call.keeps_answer else None
+        self._results = Results(keeps_answer=call.keeps_answer)
         self.answer = ""
         self.started_at = self._handed_at = self._entered_at = 0
         self._outcome: tuple[int, Failure | None, str | None] | None = None
@@ -170,7 +170,8 @@ class Invocation:
         if not is_stream(result):
             ended_at = now()
             self._take(result, whole=True)
-            self._report(None, None, ended_at)
+            empty = self._results.has_text and not self._results.reply.characters
+            self._report(Failure.EMPTY if empty else None, "it returned no output" if empty else None, ended_at)
             return
         for item in result:
             self._take(item)
@@ -182,12 +183,12 @@ class Invocation:
         at = now()
         with self._lock:
             if not self._over:
-                self._reply.take(item, at, whole=whole)
+                self._results.take(item, at, whole=whole)
                 if whole:
-                    self._reply.forget_times()
+                    self._results.reply.forget_times()
 
     def _report_stream_end(self) -> None:
-        self._report(*((None, None) if self._reply.output_times else (Failure.EMPTY, "it yielded no output")))
+        self._report(*((None, None) if self._results.reply.output_times else (Failure.EMPTY, "it yielded no output")))
 
     @contextlib.contextmanager
     def _recording_faults(self) -> Iterator[None]:
@@ -209,7 +210,7 @@ class Invocation:
             if self._over:
                 return
             self._over = True
-        worker, record, reply = self._worker, self.record, self._reply
+        worker, record, reply = self._worker, self.record, self._results.reply
         if self._task is not None and self._outcome is None:
             with contextlib.suppress(RuntimeError):
                 worker.loop.call_soon_threadsafe(self._task.cancel)
@@ -226,7 +227,7 @@ class Invocation:
         record.send_lag_ms = as_ms(self.started_at + self._call.held_ns - worker.origin - self._call.ready_at)
         record.e2e_ms, record.finish_reason = as_ms(at - self.started_at), None if kind else "returned"
         note_reply(record, reply, self.started_at)
-        if not reply.has_text and reply.usage.input is None and reply.usage.output is None:
+        if not self._results.has_text and reply.usage.input is None and reply.usage.output is None:
             record.input_tokens = record.output_tokens = None  # it may have nothing to do with tokens
             record.tokens_estimated = False
         self.answer = reply.answer

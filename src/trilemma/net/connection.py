@@ -44,6 +44,7 @@ class Pool:
         self.route, self.poller = route, poller
         self.idle: dict[Connection, None] = {}
         self.sending: set[Connection] = set()  # their requests are not out yet, so any delay of ours is latency
+        self.keeps_alive: bool | None = None  # some servers say that they do, and close after every reply
         if route.url.secure:
             from trilemma.net.tls import client_context
 
@@ -83,7 +84,7 @@ class Connection:
         self._request = b""
         self._unsent = memoryview(b"")
         self._writing: bool | None = None  # None until the poller knows the socket
-        self._opened_at = self._sent_at = 0
+        self._opened_at = self._sent_at = self._released_at = 0
         self.connected_at: int | None = None
         self.ready_at: int | None = None
         self.round_trip_ms: float | None = None
@@ -109,10 +110,16 @@ class Connection:
     def release(self) -> None:
         """The listener has all it wants. The connection is kept if it can carry another request."""
         response = self._response
-        if self.closed or not (response.ended and response.keep_alive) or self._unsent:
+        if (
+            self.closed
+            or not (response.ended and response.keep_alive)
+            or self._unsent
+            or self._pool.keeps_alive is False
+        ):
             self.close()
             return
         response.reset()
+        self._released_at = now()
         self._listener, self.reused, self._answered, self.delay_ns = None, True, False, 0
         self.reader.expect_reply()
         self._pool.idle[self] = None
@@ -181,6 +188,8 @@ class Connection:
         if self._listener is None:
             raise EOFError  # an idle connection has nothing to say but goodbye
         self._answered = True
+        if self.reused:
+            self._pool.keeps_alive = True
         self._parse(data)
         self._response.count_overhead(len(data))
         return self._response.status > 0
@@ -254,6 +263,8 @@ class Connection:
         listener, error = self._listener, self._explain(cause)
         if listener is not None and self.reused and not self._answered:
             self.was_stale = self._never_took_the_request(orderly=isinstance(cause, EOFError))
+        if self.was_stale and self._pool.keeps_alive is None and now() - self._released_at < _STALE_NS:
+            self._pool.keeps_alive = False
         self.close()
         if listener is not None:
             listener.on_closed(error, now())

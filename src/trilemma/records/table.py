@@ -1,6 +1,7 @@
 """A run's records as columns, in the order in which the requests started."""
 
 import itertools
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -27,8 +28,14 @@ _NUMBERS = (
 _DERIVED = ("phase", "error", "segment", "finish_reason", "gap_count", "gap_sum_ms", "gap_max_ms", "gap_start")
 _PHASES = {phase: code for code, phase in enumerate(Phase)}
 _ERRORS = {error: code for code, error in enumerate((None, *Failure))}
+FILTERED = 2  # in the column `finish_reason`, where 0 is none and 1 is any other
+_FILTERS = re.compile("filter|safety|refusal|guardrail|recitation|prohibited|blocklist|spii", re.IGNORECASE)
 _BATCH = 1000
 _MOST_MESSAGES = 100
+
+
+def _finish_code(reason: str | None) -> int:
+    return FILTERED if reason and _FILTERS.search(reason) else int(bool(reason))
 
 
 def code_of(error: Failure | None) -> int:
@@ -180,7 +187,9 @@ class TableBuilder:
         names, flat = batch[0].__struct_fields__, list(itertools.chain.from_iterable(map(astuple, batch)))
         fields = {name: flat[position :: len(names)] for position, name in enumerate(names)}
         phases, errors = map(_PHASES.__getitem__, fields["phase"]), map(_ERRORS.__getitem__, fields["error"])
-        finished = list(map(bool, fields["finish_reason"]))
+        finished = list(
+            map({name: _finish_code(name) for name in set(fields["finish_reason"])}.get, fields["finish_reason"])
+        )
         starts = np.cumsum(gaps.counts) - gaps.counts + self._gaps.size
         known = self._table.segments
         known += [name for name in dict.fromkeys(fields["segment"]) if name not in known]

@@ -22,6 +22,9 @@ def dry_run(plan: Forecast) -> list[Text]:
         ]
     if None in (plan.warmup.requests, plan.measured.requests):
         notes.append("In a closed loop the server's speed sets how many requests fit in a time; --max-spend bounds it.")
+    if plan.window_s and plan.measured.requests:
+        rate = format_number(plan.measured.requests / plan.window_s)
+        notes.append(f"The window lasts {format_number(plan.window_s)} s, at {rate} requests a second on average.")
     if plan.calls_per_request > 1:
         notes.append(f"A request here is a whole task, of {format_number(plan.calls_per_request, 2)} calls on average.")
     if plan.for_verdict:

@@ -43,6 +43,7 @@ class Forecast(msgspec.Struct, kw_only=True):
     for_verdict: Outlay | None
     targets: list[Need]
     calls_per_request: float
+    window_s: float | None
     traffic: dict[str, Any] = {}
     segments: dict[str, dict[str, Any]] = {}
 
@@ -83,6 +84,8 @@ def forecast(
         for_verdict=outlay(max((need.requests for need in needs if need.requests), default=None)) if needs else None,
         targets=needs,
         calls_per_request=traffic.typical.calls,
+        window_s=traffic.window.duration_s
+        or (float(traffic.trace.times_s[(measured or 1) - 1]) if traffic.trace else None),
     )
 
 

@@ -103,7 +103,7 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     requests, throughput, cost = summary.requests, summary.throughput, summary.cost_usd
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in requests.failures.items())
     extras = {"cancelled": requests.cancelled, "in warm-up": requests.warmup, "after the window": requests.cooldown}
-    extras["cold starts"] = summary.cold_starts.sent if summary.cold_starts else 0
+    extras["after idling"] = summary.cold_starts.sent if summary.cold_starts else 0
     apart = ", ".join(f"{count:,} {what}" for what, count in extras.items() if count)
     failed = f"{requests.failed:,} failed" + f" ({kinds})" * bool(kinds)
     yield (

@@ -13,7 +13,7 @@ from trilemma.judge.verdicts import Verdict
 from trilemma.records.manifest import Stage
 from trilemma.report.columns import heading, table
 from trilemma.text import printable
-from trilemma.units import format_ms, format_number, format_usd
+from trilemma.units import counted, format_ms, format_number, format_usd
 
 STYLES = {Verdict.PASS: "bold green", Verdict.FAIL: "bold red", Verdict.UNDECIDED: "bold yellow"}
 _FIGURES = ("Ok", "Failed", "In", "Out", "TTFT p50", "TTFT p95", "Total p50", "Total p95", "Mean cost")
@@ -72,10 +72,12 @@ def _positions(word: str, groups: list[Group]) -> Iterator[_Row]:
 
 def _burst(burst: BurstOutcome) -> str:
     what = f"{burst.factor:g}x from {burst.start_s:g} to {burst.end_s:g} s: "
+    if not burst.requests:
+        return what + "no request was sent in it"
     if burst.degraded_s is None:
         return what + "with a latency or errors target, this says how long it was missed"
     if not burst.missed:
-        return what + "the targets held throughout"
+        return what + f"no target was missed for any stretch, over {counted(burst.requests, 'request')}"
     missed = f"targets missed for {format_number(burst.degraded_s)} s, from {format_number(burst.missed[0][0])} s"
     missed += " (and before the burst too)" * burst.missed_before
     if burst.recovered_at_s is None:

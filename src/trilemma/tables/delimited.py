@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from trilemma.tables.files import TextFile
 
 _SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN = 50
 _BATCH = 5000
 
@@ -42,9 +43,21 @@ class Delimited:
         ]
         if not tries:
             raise file.error(None, f"its first {_HEADER_WITHIN} lines hold no header")
-        self._above, self.separator, self.names = max(
-            tries, key=lambda found: (len({key_of(n) for n in found[2] if is_wanted(n)}), -found[0], len(found[2]))
-        )
+
+        def promise(found: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
+            """A title may be a wanted word too, but the line below it is not as wide as it is."""
+            number, separator, names = found
+            below = next((len(cells) for n, s, cells in tries if n > number and s == separator), 0)
+            return (
+                len({key_of(name) for name in names if is_wanted(name)}),
+                below == len(names) > 1,
+                -number,
+                len(names),
+            )
+
+        self._above, self.separator, self.names = max(tries, key=promise)
+        if len(self.names) == 1:
+            self.separator = _NO_SEPARATOR
         self.header_line = self._above + 1
         if titles := [n for n, line in enumerate(top[: self._above], 1) if line.strip(f"{_SEPARATORS} \n")]:
             above = f"line {titles[0]} is" if len(titles) == 1 else f"lines {titles[0]} to {titles[-1]} are"

@@ -13,7 +13,7 @@ import numpy as np
 
 from trilemma.tables.columns import Floats, Reading
 
-_EXPECTED = "a date and time written as in the rows above, such as 2024-01-31 13:05:09.25"
+_EXPECTED = "a date and time such as 2024-01-31 13:05:09.25, with a zone (Z or +01:00) in every row or in none"
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
 _CLOCK = re.compile(
     r"(?P<day>.*?)(?<![0-9.])(?P<hour>[0-9][0-9]?):(?P<minute>[0-9]{2})"
@@ -31,6 +31,10 @@ _EPOCH, _DAY_S = datetime(1970, 1, 1), 86_400
 
 def looks_like_a_moment(cell: str) -> bool:
     return bool(re.search(r"\d:\d|\d[-/.]\w+[-/.]\d", cell))
+
+
+def is_time_of_day(cell: str) -> bool:
+    return bool(match := _CLOCK.fullmatch(cell[:_LONGEST])) and not _form_of(match)[1]
 
 
 def moment_readings(first_cell: str, order: str | None) -> dict[str, Reading]:
@@ -68,7 +72,7 @@ def _of_one_shape(cells: list[str], zoned: bool, dated: bool) -> tuple[list[str]
     """The different days, which of them each cell is on, and its seconds since midnight."""
     match = _CLOCK.fullmatch(cells[0]) if len(cells[0]) <= _LONGEST else None
     if match is None or _form_of(match) != (zoned, dated):
-        raise ValueError(_EXPECTED + ", each with a time zone" * zoned)
+        raise ValueError(_EXPECTED)
     codes = np.frombuffer("".join(cells).encode("ascii", "replace"), np.uint8).reshape(len(cells), -1)
 
     def number(*fields: str) -> Floats:

@@ -43,7 +43,7 @@ _WANTED_LINE = re.compile(
 
 
 def readings_in(text: str) -> dict[str, float]:
-    """Series are summed over their labels, and shares are averaged. Ranks of one replica repeat each other."""
+    """Series are summed over their labels, and the fullest KV cache stands for all. Ranks repeat each other."""
     series = defaultdict[str, list[float]](list)
     # The parser is slow, and most of a page is histogram buckets.
     for family in text_string_to_metric_families("\n".join(_WANTED_LINE.findall(text)) + "\n"):
@@ -57,7 +57,7 @@ def readings_in(text: str) -> dict[str, float]:
     for ours, sums in _SOURCES.items():
         if names := next((total.split("+") for total in sums if set(total.split("+")) <= set(series)), None):
             values = [value for name in names for value in series[name]]
-            readings[f"server_{ours}"] = sum(values) / (len(values) if ours == "kv_use" else 1)
+            readings[f"server_{ours}"] = max(values) if ours == "kv_use" else sum(values)
     return readings
 
 

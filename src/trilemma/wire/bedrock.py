@@ -20,6 +20,8 @@ _FAILED_FINISHES = ("malformed_model_output", "malformed_tool_use")
 def fields_of(ask: Ask, stream: bool) -> Fields:
     fields = dict(ask.fields)
     config = asks.take_renamed(fields, _SAMPLING)
+    if "top_k" in fields:
+        fields = asks.merged(fields, {"top_k": None, "additionalModelRequestFields": {"top_k": fields["top_k"]}})
     tools, choice = fields.pop("tools", None), fields.pop("tool_choice", "auto")
     if tools and choice != "none":
         named = asks.function_of(choice)

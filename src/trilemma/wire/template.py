@@ -159,7 +159,8 @@ class TemplateReply(Reply):
         if self._paths.done and not self.finish_reason:
             raise ReplyError(Failure.CUT, f"the reply ended before {self._paths.done} (--reply-done)")
         if not self.characters:
-            raise ReplyError(Failure.EMPTY, f"nothing is at {self._paths.text} (--reply-text) in {excerpt(self._last)}")
+            keys = ", ".join(dict.fromkeys(re.findall(r'"([\w-]{1,40})"\s*:', excerpt(self._last)))) or "none"
+            raise ReplyError(Failure.EMPTY, f"nothing is at {self._paths.text} (--reply-text); the keys are {keys}")
 
 
 def _count(path: ReplyPath | None, document: Any) -> int | None:

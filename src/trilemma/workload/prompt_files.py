@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,9 @@ from trilemma.workload.tokenizer import CountTokens
 LIMITS = Limits(file_bytes=10**9, row_bytes=32 * 10**6, rows=10**6)
 _JSON_CELLS = {*NESTED_KEYS, "tools", "toolchoice", "responseformat", "images", "stop"}
 _NUMBER_CELLS = ("temperature", "topp", "topk")
+_WRAPPERS = ("prompts", "questions", "queries", "data", "rows", "examples", "requests", "items")
+_MARKUP = ("yaml", "yml", "toml", "html", "htm", "xml", "rtf", "xls")
+_LONGEST_NAME = 20
 _LINES_SHOWN = 5
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
@@ -36,6 +40,7 @@ class Prompt(msgspec.Struct, gc=False):
     later_turns: list[tuple[str, int | None]]  # each one's text and the length of its recorded reply
     shared_tokens: int = 0  # at its start, in common with another prompt
     has_media: bool = False
+    api: str | None = None  # that a batch file's row was written for
     message_count: int = 1
     is_plain: bool = False  # one text, which any API can carry
 
@@ -86,11 +91,25 @@ def read_prompts(source: Path | Iterable[Any], count: CountTokens, column: str |
 
 def _rows(file: TextFile, column: str | None) -> Iterator[tuple[int, Any]]:
     opening, kind = file.opening(), file.kind
+    if kind in _MARKUP:
+        raise file.error(None, f"a .{kind} file is not read; save the prompts as text, CSV or JSON Lines")
     if kind in ("json", "jsonl", "ndjson") or (kind not in ("csv", "tsv") and _opens_as_json(opening, kind)):
-        return documents(file)
-    if kind in ("csv", "tsv") or column:
+        return _unwrapped(documents(file))
+    names = [key_of(name) for name in re.split(r"[,;\t|]", opening[:1000].partition("\n")[0])]
+    if kind in ("csv", "tsv") or column or (set(names) & set(TEXT_KEYS) and max(map(len, names)) <= _LONGEST_NAME):
+        if kind not in ("csv", "tsv") and not column:
+            file.notes.append(f"{file.path}: its first line is taken as a header, and the rest as a table.")
         return _table_rows(file, column)
     return ((number, line.strip()) for number, line in enumerate(file.lines(), 1) if line.strip())
+
+
+def _unwrapped(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """A file may be one object that holds the list of prompts."""
+    first = list(itertools.islice(rows, 2))
+    if len(first) == 1 and isinstance(whole := first[0][1], dict):
+        inside = [value for name, value in whole.items() if key_of(name) in _WRAPPERS and isinstance(value, list)]
+        first = [(first[0][0], row) for row in inside[0]] if len(inside) == 1 else first
+    return itertools.chain(first, rows)
 
 
 def _opens_as_json(opening: str, kind: str) -> bool:
@@ -110,6 +129,8 @@ def _table_rows(file: TextFile, column: str | None) -> Iterator[tuple[int, Any]]
         raise file.error(table.header_line, f"two columns are called {twice}")
     for batch in table.batches():
         for line, cells in zip(batch.lines, zip(*batch.columns, strict=True), strict=True):
+            if len(keys) > 1 and [cell.strip() for cell in cells] == table.names:
+                raise file.error(line, "the header comes again here, as when two files are joined; remove it")
             row: dict[str, Any] = {}
             for name, key, cell in zip(table.names, keys, cells, strict=True):
                 try:
@@ -170,7 +191,7 @@ def _prompt(line: int, row: Row, tokens: int, count: CountTokens) -> Prompt:
     later = list(zip((turn.text for turn in row.turns), lengths, strict=True))[1:]
     prompt = Prompt(line, document, max(1, tokens), row.output_tokens or (lengths[0] if lengths else None), later)
     prompt.has_media = not row.messages or any(plain_text(p) is None for m in row.messages for p in parts_of(m))
-    prompt.message_count = len(row.messages)
+    prompt.api, prompt.message_count = row.api, len(row.messages)
     prompt.is_plain = prompt.message_count == 1 and not row.fields and isinstance(row.messages[0].get("content"), str)
     return prompt
 

@@ -17,7 +17,7 @@ LARGEST_IMAGE = 20 * 10**6
 _LENGTH_KEYS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens", "outputtokens", "outputlength")
 _BODY_KEYS = (
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "temperature", "top_p", "top_k", "stop"),
-    *("reasoning_effort", "instructions", "thinking", "output_config", "generationConfig", "systemInstruction"),
+    *("reasoning_effort", "thinking", "output_config", "generationConfig", "systemInstruction"),
     *("toolConfig", "inferenceConfig"),
 )
 _SET_BY_THE_RUN = ("model", "stream", "stream_options", "max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -40,6 +40,7 @@ class Row(NamedTuple):
     model: str | None = None
     turns: tuple[Turn, ...] = ()  # of a recorded conversation, the first included
     unused: tuple[str, ...] = ()
+    api: str | None = None
 
 
 def read_row(value: Any, folder: Path, column: str | None = None) -> Row | None:
@@ -50,8 +51,12 @@ def read_row(value: Any, folder: Path, column: str | None = None) -> Row | None:
         raise InputError("expected a text, or an object with a prompt or messages")
     body = value.get("body", value.get("params"))
     if isinstance(body, dict) and column is None:
-        return _batched(body)
-    names = {key_of(name): name for name, inner in value.items() if inner not in (None, "")}
+        route = str(value.get("url")).rstrip("/").rpartition("/")[2]
+        api = route if route in ("responses", "embeddings") else "anthropic" if "body" not in value else None
+        return _batched(body)._replace(api=api)
+    names = {
+        key_of(name): name for name, inner in value.items() if inner not in (None, "") and inner == inner
+    }  # pandas writes NaN for nothing
     left = dict(names)
 
     def take(*keys: str) -> Any:
@@ -61,7 +66,7 @@ def read_row(value: Any, folder: Path, column: str | None = None) -> Row | None:
     length, model, system = (
         _length(take(*_LENGTH_KEYS) or _own_limit(fields)),
         take("model"),
-        take("system", "systemprompt"),
+        take("system", "systemprompt", "instructions"),
     )
     messages, turns = [_message("system", system)] if system else [], tuple[Turn, ...]()
     if column is None and "contents" in names:
@@ -149,6 +154,9 @@ def _said(entry: Any) -> tuple[str, str]:
 def _checked(messages: Any) -> list[Fields]:
     if not isinstance(messages, list) or not messages:
         raise InputError("messages must be a list that is not empty")
+    messages = [
+        {key.lower(): value for key, value in m.items()} if isinstance(m, dict) and "Role" in m else m for m in messages
+    ]
     for number, message in enumerate(messages, 1):
         content = message.get("content") if isinstance(message, dict) else None
         parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)

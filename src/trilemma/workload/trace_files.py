@@ -16,14 +16,16 @@ from trilemma.tables.columns import Column, are_sound, as_text, number_readings
 from trilemma.tables.delimited import Batch, Delimited, key_of
 from trilemma.tables.documents import documents
 from trilemma.tables.files import Limits, TextFile
-from trilemma.tables.moments import looks_like_a_moment, moment_readings
-from trilemma.units import counted, format_ms
+from trilemma.tables.moments import is_time_of_day, looks_like_a_moment, moment_readings
+from trilemma.units import counted, format_ms, format_number
 from trilemma.workload.segments import MOST_SEGMENTS
 from trilemma.workload.trace import Blocks, Trace
 from trilemma.workload.trace_layout import SECONDS_IN, Layout
 
 LIMITS = Limits(file_bytes=4 * 10**9, row_bytes=4 * 10**6, rows=50 * 10**6)
 _BATCH = 5000
+_DEEPEST_KEY = 4
+_LONG_PAUSE_S = 3600
 
 
 def read_trace(path: Path, layout: Layout, speed: float = 1.0) -> Trace:
@@ -36,7 +38,7 @@ def read_trace(path: Path, layout: Layout, speed: float = 1.0) -> Trace:
     if not opening or not isinstance(opening[0][1], dict):
         raise file.error(opening[0][0] if opening else None, "expected an object for each request")
     line = opening[0][0]
-    first = list({key_of(name): name for _, row in opening if isinstance(row, dict) for name in row}.values())
+    first = list({key_of(name): name for _, row in opening if isinstance(row, dict) for name in _flat(row)}.values())
     names = [name for name in first if layout.is_wanted(name)]
     _Builder(file, layout, first, line)  # its message about a missing column lists them all
     # Whatever the quick way stumbles on is read again by the way that knows every line.
@@ -59,6 +61,15 @@ def _plain_lines(file: TextFile, names: list[str], blocks_at: int | None) -> Ite
             yield Batch(range(line, line + len(rows)), [list(map(attrgetter(name), rows)) for name, _ in kinds])
 
 
+def _flat(row: dict[str, Any], above: str = "") -> dict[str, Any]:
+    """Nested keys get dotted names, such as usage.prompt_tokens."""
+    flat: dict[str, Any] = {}
+    for name, cell in row.items():
+        inside = isinstance(cell, dict) and above.count(".") < _DEEPEST_KEY
+        flat |= _flat(cell, f"{above}{name}.") if inside else {above + name: cell}
+    return flat
+
+
 def _any_json(file: TextFile, names: list[str]) -> Iterator[Batch]:
     rows, keys = documents(file), list(map(key_of, names))
     while batch := list(itertools.islice(rows, _BATCH)):
@@ -66,7 +77,7 @@ def _any_json(file: TextFile, names: list[str]) -> Iterator[Batch]:
         for line, row in batch:
             if not isinstance(row, dict):
                 raise file.error(line, "expected an object for each request")
-            by_key = {} if all(name in row for name in names) else {key_of(name): cell for name, cell in row.items()}
+            by_key = {} if all(name in row for name in names) else {key_of(n): cell for n, cell in _flat(row).items()}
             table.append([row.get(name, by_key.get(key)) for name, key in zip(names, keys, strict=True)])
         yield Batch([line for line, _ in batch], list(zip(*table, strict=True)))
 
@@ -90,8 +101,11 @@ class _Builder:
     def build(self, batches: Iterator[Batch], speed: float) -> Trace:
         for lines, columns in batches:
             self._lines.append(np.asarray(lines, np.uint32))
-            for role, position in self.positions.items():
-                self._add(role, columns[position], lines)
+            cells = {role: columns[position] for role, position in self.positions.items()}
+            if (dates := cells.pop("date", None)) and is_time_of_day(as_text(cells["time"][0])):
+                cells["time"] = [f"{date} {time}" for date, time in zip(dates, cells["time"], strict=True)]
+            for role, own in cells.items():
+                self._add(role, own, lines)
         if not self._lines:
             raise self._file.error(None, "it has a header and no rows")
         self._agree_on_decimal_mark()
@@ -100,6 +114,7 @@ class _Builder:
         if late := int((np.diff(times) < 0).sum()):
             file.notes.append(f"{file.path}: its times go backwards at {counted(late, 'row')}; the rows are sorted.")
         trace = Trace(str(file.path), (times[order] - times.min()) / speed, speed=speed, notes=file.notes)
+        self._note_odd_times(trace, order)
         inputs, outputs = self._counts("input"), self._counts("output")
         trace.input_tokens, trace.output_tokens = (None if c is None else c[order] for c in (inputs, outputs))
         if self._codes:
@@ -168,6 +183,16 @@ class _Builder:
             cause = f"{counted(counts[row], 'block')} of {size} tokens cannot make a prompt of {inputs[row]:,}"
             fix = "give the size of a block with --trace-block-tokens, or ignore them with --trace-columns blocks=none"
             raise self._file.error(self._line_of(row), f"{cause}; {fix}")
+
+    def _note_odd_times(self, trace: Trace, order: Any) -> None:
+        pauses_s, notes = np.diff(trace.times_s), self._file.notes
+        if len(pauses_s) and not pauses_s.any():
+            notes.append(f"{trace.source}: every row has the same time, so all leave at once. Were the times rounded?")
+        elif pauses_s.max(initial=0) > _LONG_PAUSE_S:
+            line, hours = self._line_of(order[pauses_s.argmax() + 1]), format_number(pauses_s.max() / 3600)
+            notes.append(
+                f"{trace.source}: nothing is sent for {hours} hours before line {line}. Check the times there."
+            )
 
     def _agree_on_decimal_mark(self) -> None:
         numbers = [column for role, column in self._columns.items() if role != "time" or not self._dated]

@@ -22,12 +22,13 @@ KNOWN = {
     "time": (*(name + unit for unit in ("", *_UNITS) for name in _TIMES), "createdat", "created", "offset", "t"),
     "input": (
         *("contexttokens", "inputlength", "requesttokens", "inputtokens", "prompttokens", "numprefilltokens"),
-        *("promptlength", "promptlen", "inputlen", "isl"),
+        *("promptlength", "promptlen", "inputlen", "isl", "usageprompttokens", "usageinputtokens"),
     ),
     "output": (
         *("generatedtokens", "outputlength", "responsetokens", "outputtokens", "completiontokens"),
-        *("numdecodetokens", "outputlen", "osl"),
+        *("numdecodetokens", "outputlen", "osl", "usagecompletiontokens", "usageoutputtokens"),
     ),
+    "date": ("date", "day"),
     "blocks": ("hashids",),
     "segment": (),
 }
@@ -52,10 +53,12 @@ class Layout(NamedTuple):
         keys, found = [key_of(name) for name in names], dict[str, int]()
         for role in KNOWN:
             matches = [position for position, key in enumerate(keys) if key in self._keys(role)]
-            if len(matches) > 1:
+            if role == "time" and not matches and role not in self.columns and "date" in keys:
+                matches = [keys.index("date")]
+            if len(matches) > 1 and role != "date":
                 both = " and ".join(names[position] for position in matches[:2])
                 raise InputError(f"{both} could each be the {role}; name one with --trace-columns {role}=NAME")
-            spared = role in (*self.optional, "blocks", "segment") and self.columns.get(role, NONE) == NONE
+            spared = role in (*self.optional, "date", "blocks", "segment") and self.columns.get(role, NONE) == NONE
             if not matches and not spared:
                 called = f"is called {self.columns[role]}" if role in self.columns else f"is known as the {role}"
                 other = f", or give --{role}-tokens" * (role in ("input", "output"))
