@@ -4,6 +4,7 @@ Gaps outnumber everything else a hundred to one, so they go from text to an arra
 objects, on a second thread. A block that is in any way unusual is read line by line instead.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,10 +25,28 @@ _BLOCK, _AHEAD = 2**20, 3
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
 _TO_SPACES = bytes.maketrans(b"[],", b"   ")
 
+
+def _default_of(field: msgspec.structs.FieldInfo) -> Any:
+    made = field.default_factory is not msgspec.NODEFAULT
+    return msgspec.field(default_factory=field.default_factory) if made else field.default
+
+
 _Unparsed = msgspec.defstruct(
     "_Unparsed", [("gaps_us", msgspec.Raw, msgspec.Raw(b"[]"))], bases=(Record,), kw_only=True
 )
-_decode_block = msgspec.json.Decoder(_Unparsed).decode_lines
+# The fields that every record has. Most runs have no others, and each field costs time a million times over.
+_Plain = msgspec.defstruct(
+    "_Plain",
+    [
+        (field.name, field.type, _default_of(field))
+        for field in msgspec.structs.fields(_Unparsed)
+        if field.name == "gaps_us" or field.default is msgspec.NODEFAULT
+    ],
+    kw_only=True,
+    gc=False,
+    forbid_unknown_fields=True,
+)
+_decode_plain, _decode_any = (msgspec.json.Decoder(shape).decode_lines for shape in (_Plain, _Unparsed))
 _decode_line = msgspec.json.Decoder(Record, strict=False).decode  # pandas writes counts back as 3.0
 
 
@@ -60,10 +79,10 @@ def read_table(file: Path) -> Table:
 
 def _begin(start: int, text: bytes, helper: ThreadPoolExecutor) -> _Block:
     """The helper gets one call that frees the interpreter's lock. With more, it would mostly wait for that lock."""
-    try:
-        records = _decode_block(text)
-    except _UNREADABLE:
-        records = []
+    records: list[Any] = []
+    for decode in (_decode_plain, _decode_any):
+        with contextlib.suppress(*_UNREADABLE):
+            records = records or decode(text)
     lists = b" -1 ".join([*map(attrgetter("gaps_us"), records), b""])
     if not records or lists.translate(None, b"0123456789, ") != b"[]-" * len(records):
         return _Block(start, text, [], None)

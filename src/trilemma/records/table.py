@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec import structs
 from numpy.typing import NDArray
 
 from trilemma.records.record import Failure, Phase, Record
@@ -26,6 +26,7 @@ _NUMBERS = (
     *("cache_write_1h_tokens", "batch_size", "shared_tokens", "repeated", "turn", "turns", "step", "turn_calls"),
 )
 _DERIVED = ("phase", "error", "segment", "finish_reason", "gap_count", "gap_sum_ms", "gap_max_ms", "gap_start")
+_DEFAULTS = {field.name: field.default for field in structs.fields(Record)}  # for a batch that is read without some
 _PHASES = {phase: code for code, phase in enumerate(Phase)}
 _ERRORS = {error: code for code, error in enumerate((None, *Failure))}
 FILTERED = 2  # in the column `finish_reason`, where 0 is none and 1 is any other
@@ -184,8 +185,9 @@ class TableBuilder:
 
     def add(self, batch: Sequence[Record], gaps: Gaps, share_done: float = 1.0) -> None:
         """`share_done` of all records are in with these, so that room can be taken once."""
-        names, flat = batch[0].__struct_fields__, list(itertools.chain.from_iterable(map(astuple, batch)))
+        names, flat = batch[0].__struct_fields__, list(itertools.chain.from_iterable(map(structs.astuple, batch)))
         fields = {name: flat[position :: len(names)] for position, name in enumerate(names)}
+        fields |= {name: [default] * len(batch) for name, default in _DEFAULTS.items() if name not in fields}
         phases, errors = map(_PHASES.__getitem__, fields["phase"]), map(_ERRORS.__getitem__, fields["error"])
         finished = list(
             map({name: _finish_code(name) for name in set(fields["finish_reason"])}.get, fields["finish_reason"])
@@ -199,7 +201,7 @@ class TableBuilder:
             self._stores[name].extend(values, share_done)
         self._gaps.extend(gaps.values_us, share_done)
         if any(fields["error"]) or any(fields["limit_headers"]):
-            self._note_texts(batch)
+            self._note_texts(batch, fields["segment"])
 
     def table(self) -> Table:
         table, stores = self._table, self._stores
@@ -208,11 +210,11 @@ class TableBuilder:
         table.gaps_us = self._gaps.values
         return table
 
-    def _note_texts(self, batch: Sequence[Record]) -> None:
-        for record in batch:
+    def _note_texts(self, batch: Sequence[Record], segments: list[str | None]) -> None:
+        for record, segment in zip(batch, segments, strict=True):
             if record.limit_headers:
                 self._table.limit_headers = record.limit_headers
             if record.error and record.error_message:
-                seen = self._table.messages.setdefault((record.segment, record.error), Counter())
+                seen = self._table.messages.setdefault((segment, record.error), Counter())
                 if len(seen) < _MOST_MESSAGES or record.error_message in seen:
                     seen[record.error_message] += 1
