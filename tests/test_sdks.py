@@ -225,19 +225,30 @@ def test_bedrock_requests_bear_a_signature_of_what_arrived(serve, bench, monkeyp
         assert call.headers["authorization"].endswith(f"Signature={due}")
 
 
-def test_a_vertex_service_account_is_exchanged_for_a_token(serve, bench, monkeypatch):
-    tokens, server = (
-        serve(lambda call: call.answer(200, {"access_token": KEY, "expires_in": 3600})),
-        serve(replying("vertex")),
-    )
+def use_a_service_account(monkeypatch, token_url):
     form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     private_key = rsa.generate_private_key(65537, 2048).private_bytes(*form).decode()
-    account = {"type": "service_account", "project_id": "mine", "client_email": "a@b.example", "token_uri": tokens.url}
+    account = {"type": "service_account", "project_id": "mine", "client_email": "a@b.example", "token_uri": token_url}
     Path("account.json").write_text(json.dumps(account | {"private_key": private_key}))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "account.json")
+
+
+def test_a_vertex_service_account_is_exchanged_for_a_token(serve, bench, monkeypatch):
+    tokens = serve(lambda call: call.answer(200, {"access_token": KEY, "expires_in": 3600}))
+    use_a_service_account(monkeypatch, tokens.url)
+    server = serve(replying("vertex"))
     assert bench(server.url, "--requests 2 --api vertex").at("requests.ok") == 2
     assert ({call.headers["authorization"] for call in server.calls}, len(tokens.calls)) == ({f"Bearer {KEY}"}, 1)
     assert server.calls[0].target.startswith("/v1/projects/mine/locations/global/publishers/google/models/m:stream")
+
+
+def test_a_renewed_token_reaches_the_workers(serve, bench, monkeypatch):
+    tokens = serve(lambda call: call.answer(200, {"access_token": f"token-{len(server.calls)}", "expires_in": 1}))
+    use_a_service_account(monkeypatch, tokens.url)
+    monkeypatch.setattr("trilemma.jobs.cloud._RENEW_EVERY_S", 0.1)
+    server = serve(replying("vertex"))
+    bench(server.url, "--rate 10 --arrival constant --requests 30 --api vertex")
+    assert server.calls[0].headers["authorization"] == "Bearer token-0" != server.calls[-1].headers["authorization"]
 
 
 @pytest.mark.parametrize("api", ["vertex", "bedrock"])

@@ -33,8 +33,8 @@ class Timeline:
     def read(cls, folder: Path) -> "Timeline":
         points, path = defaultdict[str, list[tuple[float, float]]](list), folder / TIMELINE
         try:
-            with path.open("rb") as file:
-                for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
                     for name, point in _points(path, number, line).items():
                         points[name].append(point)
         except FileNotFoundError:
@@ -65,12 +65,12 @@ class Timeline:
         return float(before[-1]) if len(before) else start_s, float(after[0]) if len(after) else end_s
 
 
-def _points(path: Path, number: int, line: bytes) -> dict[str, tuple[float, float]]:
+def _points(path: Path, number: int, line: str) -> dict[str, tuple[float, float]]:
     try:
-        readings = {name: value for name, value in _decode(line.lstrip(b"\xef\xbb\xbf")).items() if value is not None}
+        readings = {name: value for name, value in _decode(line).items() if value is not None}
         t_s = readings.pop("t_s")
     except (msgspec.DecodeError, KeyError, UnicodeError, RecursionError) as error:
-        if not line.strip() or (not line.endswith(b"\n") and len(line) < _LONGEST_LINE):  # a kill can tear the last
+        if not line.strip() or (not line.endswith("\n") and len(line) < _LONGEST_LINE):  # a kill can tear the last
             return {}
         raise InputError(f"{path}, line {number}, is not a reading: {error}; mend or remove that line") from None
     return {name: (t_s, value) for name, value in readings.items()}
