@@ -10,7 +10,7 @@ import pytest
 
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
-from trilemma.twin.engine import Twin
+from trilemma.twin.model import Twin
 
 QUICK = Twin(step_ms=1, ttft_offset_ms=1, max_kv_tokens=5000)
 LOG = Path("sim.jsonl")

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from trilemma.jobs.bench import Bench
+from trilemma.jobs.bench import Bench, prepare
 from trilemma.jobs.keywords import entries_of
-from trilemma.jobs.options import REPORT_KEYS
+from trilemma.jobs.options import BENCH_KEYS, REPORT_KEYS
 from trilemma.jobs.settings import Settings
 from trilemma.load.function_results import Usage
 from trilemma.records.folder import RECORDS
@@ -115,10 +115,10 @@ def _prepared(
     keywords: dict[str, Any],
     loop: asyncio.AbstractEventLoop | None,
 ) -> Bench:
-    given = entries_of(keywords if callable(subject) or subject is None else keywords | {"url": subject})
+    given = entries_of(keywords if callable(subject) or subject is None else keywords | {"url": subject}, BENCH_KEYS)
     settings = Settings(given, None if config is None else Path(config), _log.warning)
     function = (subject, loop) if callable(subject) and loop else None
-    return Bench(settings, None if out is None else Path(out), _log.warning, function=function)
+    return prepare(settings, None if out is None else Path(out), _log.warning, function=function)
 
 
 class _Job:

@@ -4,9 +4,9 @@ import argparse
 from typing import TYPE_CHECKING
 
 from trilemma.cli.output import print_json, print_summary, say, writing_result
-from trilemma.cli.parser import add_json, add_options, given_flags, typed
+from trilemma.cli.parser import add_config, add_json, add_options, config_of, given_flags, typed
 from trilemma.cli.signals import on_stop_signal
-from trilemma.jobs.options import OPTIONS
+from trilemma.jobs.options import BENCH_KEYS
 from trilemma.jobs.values import parse_path
 
 if TYPE_CHECKING:
@@ -25,24 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.epilog = "trilemma bench [URL] [flags]", _EXAMPLE
     path = typed(parse_path)
     parser.add_argument("--out", type=path, metavar="RUN", help="a new folder for the run (default: runs/DATE_TIME)")
-    parser.add_argument("--config", type=path, metavar="FILE", help="settings (default: trilemma.toml, if it is here)")
+    add_config(parser)
     parser.add_argument("--dry-run", action="store_true", help="show the requests and their price; send nothing")
     add_json(parser)
-    add_options(parser, OPTIONS)
+    add_options(parser, BENCH_KEYS)
 
 
 def run(options: argparse.Namespace) -> int:
-    from trilemma.jobs.bench import Bench
-    from trilemma.jobs.config import DEFAULT_PATH
+    from trilemma.jobs.bench import prepare
     from trilemma.jobs.settings import Settings, from_flags
 
-    config = options.config or (DEFAULT_PATH if DEFAULT_PATH.exists() else None)
-    settings = Settings(from_flags(given_flags(options)), config, say)
-    if config and not options.config:
-        say(f"Using {config}.")
+    settings = Settings(from_flags(given_flags(options)), config_of(options), say)
     if options.dry_run:
         return _dry_run(settings, as_json=options.json)
-    return measure(Bench(settings, options.out, say), as_json=options.json)
+    return measure(prepare(settings, options.out, say), as_json=options.json)
 
 
 def measure(bench: "Bench", *, as_json: bool) -> int:

@@ -13,15 +13,19 @@ from trilemma.version import __version__
 _OUR_FAULT = 70  # Python's own 1 would read as a failed target
 COMMANDS = {
     "bench": "measure an endpoint at one load, and judge it against targets",
-    "report": "recompute a stored run, against its own targets or new ones",
-    "demo": "run the main job against a simulated server",
+    "sweep": "find the highest load that meets the targets",
+    "fit": "build a twin of one replica from runs, sweeps or a table",
+    "predict": "simulate a load on a twin, and judge it",
+    "size": "find the replicas, or the quota, that a load needs",
+    "report": "recompute a stored run or sweep, against its own targets or new ones",
+    "demo": "measure, sweep and size a simulated server",
     "sim": "serve a simulated, OpenAI-compatible model",
     "init": "write a commented trilemma.toml",
 }
 _HELP = """\
 usage: trilemma COMMAND [flags] | --version
 
-Measure an LLM endpoint against a latency, cost and throughput target.
+Measure an LLM endpoint against a latency, cost and throughput target, and size its fleet.
 Start with `trilemma demo`, which needs no server. `trilemma COMMAND --help` lists a command's flags.
 
 commands:
@@ -75,6 +79,6 @@ def _dispatch(arguments: list[str]) -> int:
         raise InputError(f"the first word must be a command; {hint}")
     if word == "help" and arguments[1:]:
         return _dispatch([arguments[1], "--help"])
-    commands = "\n".join(f"  {name:8}{about}" for name, about in COMMANDS.items())
+    commands = "\n".join(f"  {name:9}{about}" for name, about in COMMANDS.items())
     print(f"trilemma {__version__}" if word == "--version" else _HELP.format(commands=commands))
     return 0

@@ -2,8 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
@@ -11,7 +11,14 @@ from trilemma.errors import InputError, TrilemmaError
 from trilemma.text import printable
 
 if TYPE_CHECKING:
+    from rich.text import Text
+
     from trilemma.judge.summary import Summary
+    from trilemma.records.manifest import Notice
+
+    class Judged(Protocol):
+        exit_code: int
+        warnings: list[Notice]
 
 
 def say(text: str) -> None:
@@ -47,18 +54,26 @@ def print_error(error: TrilemmaError, *, as_json: bool) -> None:
             print_json({"error": printable(str(error)), **nothing, "warnings": []})
 
 
-def print_summary(summary: "Summary", *, as_json: bool) -> int:
+def print_result(document: "Judged", view: Callable[[], "list[Text]"], *, as_json: bool) -> int:
     """Gives the exit code."""
     if as_json:
-        print_json(summary)
+        print_json(document)
     else:
         from trilemma.report.columns import show
-        from trilemma.report.scoreboard import scoreboard
 
         with writing_result():
-            show(scoreboard(summary))
-    if summary.warnings and not as_json:
+            show(view())
+    if document.warnings and not as_json:
         say("")
-    for warning in summary.warnings:
+    for warning in document.warnings:
         say(f"warning: {warning.message}")
-    return summary.exit_code
+    return document.exit_code
+
+
+def print_summary(summary: "Summary", *, as_json: bool) -> int:
+    def view() -> "list[Text]":
+        from trilemma.report.scoreboard import scoreboard
+
+        return scoreboard(summary)
+
+    return print_result(summary, view, as_json=as_json)

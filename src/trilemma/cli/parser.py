@@ -2,11 +2,13 @@
 
 import argparse
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NoReturn
 
+from trilemma.cli.output import say
 from trilemma.errors import InputError, suggestion
-from trilemma.jobs.options import OPTIONS, Option
-from trilemma.jobs.values import Shape
+from trilemma.jobs.options import BY_KEY, OPTIONS
+from trilemma.jobs.values import Shape, parse_path
 
 _GROUPS = {
     "": "targets",
@@ -16,6 +18,7 @@ _GROUPS = {
     "tasks": "conversations and agents",
     "watch": "beside the load",
     "executor": "disclosure",
+    "quota": "a managed API, without a twin",
 }
 
 
@@ -53,9 +56,15 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document on stdout")
 
 
-def add_options(parser: argparse.ArgumentParser, options: Iterable[Option]) -> None:
+def add_config(parser: argparse.ArgumentParser) -> None:
+    about = "settings (default: trilemma.toml, if it is here)"
+    parser.add_argument("--config", type=typed(parse_path), metavar="FILE", help=about)
+
+
+def add_options(parser: argparse.ArgumentParser, keys: Iterable[str], **abouts: str) -> None:
+    """`abouts` replace the help of options that mean something more particular to this command."""
     groups: dict[str, Any] = {}
-    for option in options:
+    for option in (BY_KEY[key]._replace(help=abouts.get(key, BY_KEY[key].help)) for key in keys):
         about = option.help.replace("%", "%%") + (f" (default: {option.default})" if option.default else "")
         if option.key == "url":
             parser.add_argument("url", nargs="?", metavar="URL", help=about)
@@ -75,3 +84,12 @@ def given_flags(options: argparse.Namespace) -> dict[str, list[str]]:
         for key, value in values.items()
         if value is not None
     }
+
+
+def config_of(options: argparse.Namespace) -> Path | None:
+    from trilemma.jobs.config import DEFAULT_PATH
+
+    if options.config is None and DEFAULT_PATH.exists():
+        say(f"Using {DEFAULT_PATH}.")
+        return DEFAULT_PATH
+    return None if options.config is None else Path(options.config)

@@ -5,27 +5,17 @@ import time
 
 import msgspec
 
+from trilemma.cli.engine_flags import SCHEDULER, TIMES, add_engine_flags, given_engine
 from trilemma.cli.output import say
 from trilemma.cli.parser import typed
 from trilemma.cli.signals import on_stop_signal
 from trilemma.errors import InputError
 from trilemma.jobs.options import parse_span
-from trilemma.jobs.values import count_within, parse_path, within
+from trilemma.jobs.values import count_within, parse_path
 from trilemma.sim.faults import Faults
-from trilemma.twin.engine import Twin
-from trilemma.units import parse_count, parse_number, parse_share
+from trilemma.twin.model import Twin
+from trilemma.units import parse_count, parse_share
 
-_ENGINE = {
-    "step_ms": "the fixed time of a step",
-    "prefill_ms": "for each prompt token in the step",
-    "decode_ms": "for each decoding request",
-    "context_ms": "for each context token of those",
-    "attention_ms": "for each pair of a prompt token and one before it",
-    "ttft_offset_ms": "before a request reaches the engine",
-    "max_sequences": "requests running at once",
-    "max_batch_tokens": "tokens in one step",
-    "max_kv_tokens": "tokens in the KV cache",
-}
 _SHARES = {
     "errors": "answered with HTTP 500",
     "throttles": "answered with HTTP 429 and limit headers",
@@ -41,17 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--port", type=typed(count_within(0, 65535)), default=8000, help="0 takes a free one (default: 8000)"
     )
     parser.add_argument("--log", type=typed(parse_path), metavar="FILE", help="append a JSON line for each request")
-    engine = parser.add_argument_group("engine")
-    for name, about in _ENGINE.items():
-        timed = name.endswith("_ms")
-        parse = within(parse_number, 0, 10**7, "milliseconds up to 10M") if timed else count_within(1, 10**9)
-        engine.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=typed(parse),
-            default=getattr(Twin(), name),
-            metavar="MS" if timed else "N",
-            help=f"{about} (default: %(default)s)",
-        )
+    about = "serve this twin; a flag below replaces that setting of it"
+    parser.add_argument("--twin", type=typed(parse_path), metavar="FILE", help=about)
+    add_engine_flags(parser, "engine", TIMES | SCHEDULER, defaults=True)
     faults = parser.add_argument_group("faults")
     for name, about in _SHARES.items():
         flag = f"--{name.replace('_', '-')}"
@@ -65,10 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from trilemma.load.http_worker import raise_file_limit
     from trilemma.sim.hosting import simulator
+    from trilemma.twin.stored import Fitted, read_twin
 
     if options.stall_for and not options.stall_every:
         raise InputError("--stall-for needs --stall-every too")
-    twin = msgspec.convert({name: getattr(options, name) for name in _ENGINE}, Twin)
+    fitted = read_twin(options.twin) if options.twin else Fitted(engine=Twin())
+    try:
+        twin = Twin(**msgspec.structs.asdict(fitted.engine) | given_engine(options))
+    except ValueError as error:
+        raise InputError(f"{error}; give --max-sequences") from None
     shares = {name: getattr(options, name) for name in _SHARES}
     if round(sum(shares.values()), 9) > 1:
         raise InputError("the shares of the faults add up to more than 100%; lower them")
@@ -77,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
     stops: list[bool] = []
     with (
         on_stop_signal(lambda: stops.append(True)),
-        simulator(twin, faults, host=options.host, port=options.port, log=options.log) as url,
+        simulator(twin, faults, host=options.host, port=options.port, log=options.log, server=fitted.server) as url,
     ):
         print(url, flush=True)
         say("This server is simulated: it runs no model. Stop it with Ctrl-C.")

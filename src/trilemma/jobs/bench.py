@@ -5,6 +5,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,25 +29,32 @@ if TYPE_CHECKING:
     from trilemma.judge.summary import Summary
 
 
+class UnaffordableError(InputError):
+    """Not even the first requests fit in --max-spend."""
+
+
 class Bench:
-    """Building one checks all that can be checked, finds the model, and makes the run folder."""
+    """Building one checks all that is left to check, and makes the run folder.
+
+    One that `drains` ends only when every request that it sent has.
+    """
 
     def __init__(
         self,
-        settings: Settings,
+        plan: Plan,
         out: Path | None,
         notify: Notify,
         *,
         simulated: bool = False,
         function: Measured | None = None,
+        drains: bool = False,
     ) -> None:
-        if out is not None:
-            check_unused(out)
-        self._plan = plan = Plan(settings, discover=True, function=function is not None)
+        self._plan, settings = plan, plan.settings
         self._settings, self._notify, self.traffic = settings, notify, plan.traffic
         self._budget = _budget_of(plan)
         salt = secrets.token_hex(8)
         staffing, subject = staffing_for(plan, salt, function)
+        staffing = replace(staffing, grace_s=settings["timeout"] + 1) if drains else staffing
         self._watching = Watching(settings, plan.endpoint)
         executor = self._executor()
         for note in (*plan.notes, *shortfalls(plan.forecast())):
@@ -93,12 +101,12 @@ class Bench:
         from trilemma.jobs.report import summarise_run
 
         summary = summarise_run(self._writer.path, self._writer.manifest)
-        self._add_advice(summary)
+        if not all(part.requests.ok for part in (summary, *summary.segments.values())):
+            self.advise(summary.warnings)
         return summary
 
     def _executor(self) -> dict[str, Fact]:
-        endpoint, models = self._plan.endpoint, list(filter(None, self._plan.models))
-        told = {name: Fact(text, "server") for name, text in (endpoint.facts(models) if endpoint else {}).items()}
+        told = {name: Fact(text, "server") for name, text in self._plan.facts.items()}
         told |= {name: Fact(text, "machine") for name, text in self._watching.facts.items()}
         facts = combined(told, self._settings.executor())
         if self._settings["strict"]:
@@ -122,14 +130,13 @@ class Bench:
             message = f"Only {done} of {count} cold starts were probed, since the run stopped early. Run it again."
             self._writer.manifest.notices.append(Notice("cold_starts_missing", message))
 
-    def _add_advice(self, summary: "Summary") -> None:
+    def advise(self, warnings: list[Notice]) -> None:
         """What only the live server and this environment can tell."""
         from trilemma.judge.warnings import advise
 
-        endpoint, parts = self._plan.endpoint, (summary, *summary.segments.values())
-        if endpoint is None or all(part.requests.ok for part in parts):
+        if (endpoint := self._plan.endpoint) is None:
             return
-        for warning in summary.warnings:
+        for warning in warnings:
             advice = None
             if warning.code == "auth":
                 advice = endpoint.key_advice()
@@ -137,6 +144,16 @@ class Bench:
                 advice = endpoint.model_advice(list(filter(None, self._plan.models)))
             if advice:
                 advise(warning, advice)
+
+
+def prepare(
+    settings: Settings, out: Path | None, notify: Notify, *, simulated: bool = False, function: Measured | None = None
+) -> Bench:
+    """Finds the model too, where none is named."""
+    if out is not None:
+        check_unused(out)
+    plan = Plan(settings, discover=True, function=function is not None)
+    return Bench(plan, out, notify, simulated=simulated, function=function)
 
 
 def _budget_of(plan: Plan) -> Budget:
@@ -148,5 +165,5 @@ def _budget_of(plan: Plan) -> Budget:
         at_once = min(traffic.concurrency or 1, traffic.window.requests or 10**6)
         if (first := sum(map(budget.worst_case, itertools.islice(traffic.requests(), at_once)))) > limit:
             what = "one request" if at_once == 1 else f"the first {at_once:,} requests"
-            raise InputError(f"--max-spend is less than {what} may cost ({format_usd(first)}); raise it")
+            raise UnaffordableError(f"--max-spend is less than {what} may cost ({format_usd(first)}); raise it")
     return budget

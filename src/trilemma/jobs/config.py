@@ -101,7 +101,10 @@ def _beside(config: Path, entries: Entries) -> Entries:
 
 
 def template() -> str:
-    lines = ["# Settings for `trilemma bench`. A flag overrides its setting here.", f"version = {VERSION}"]
+    lines = [
+        "# Settings for `trilemma bench`, `sweep`, `predict` and `size`. A flag overrides its setting here.",
+        f"version = {VERSION}",
+    ]
     section = ""
     for option in (option for option in OPTIONS if option is not BY_KEY["segments"]):
         if option.section != section:

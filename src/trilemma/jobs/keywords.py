@@ -16,7 +16,7 @@ from trilemma.workload.prompt_files import LIMITS
 Entries = dict[str, tuple[str, list[Any]]]  # an option's key: where it was given, and its texts or ready values
 
 
-def entries_of(keywords: Mapping[str, Any], known: Collection[str] = BY_KEY) -> Entries:
+def entries_of(keywords: Mapping[str, Any], known: Collection[str]) -> Entries:
     """From Python, where a bare number is a time in seconds, and None is the default."""
     entries = {}
     for key, value in keywords.items():

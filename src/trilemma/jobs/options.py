@@ -1,6 +1,7 @@
 """Every setting of a run, once. Flags, trilemma.toml, its commented template and --help all come from this table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 from trilemma import units
@@ -9,6 +10,7 @@ from trilemma.jobs.extras import parse_fields, parse_header
 from trilemma.jobs.values import Shape, count_within, one_of, parse_name, parse_path, parse_switch, within
 from trilemma.judge.targets import Target
 from trilemma.net.url import Url
+from trilemma.plan.balancers import MOST_REPLICAS, Balancer
 from trilemma.records.disclosure import EXECUTOR
 from trilemma.wire.apis import APIS
 from trilemma.wire.template import ReplyPath
@@ -50,6 +52,9 @@ _size = within(units.parse_bytes, 1000, 10**10, "a size from 1kB to 10GB")
 _speed = within(units.parse_factor, 1e-3, 1e6, "a factor from 0.001 to 1M")
 _prefix = within(units.parse_share, 0, 0.99, "a share from 0% to 99%")
 _scrapes = within(units.parse_seconds, 0.1, 3600, "a time from 100ms to 1h")
+_weight = within(units.parse_factor, 0, 1e4, "a weight from 0 to 10k")
+_hourly = within(units.parse_usd, 0, 1e9, "dollars an hour")
+_unit = within(partial(units.parse_rate, unit_required=True), 1e-3, 1e12, "tokens a minute above 0, such as 3400/min")
 _MANY, _SWITCH = Shape.MANY, Shape.SWITCH
 
 # fmt: off
@@ -183,6 +188,26 @@ OPTIONS = (
     Option("run", "timestamps", "SOURCE", one_of("kernel", "clock"), "kernel receive times where there are any, or "
            "always the clock", "kernel"),
 
+    Option("sweep", "budget", "TIME", parse_span, "the time for a whole sweep", "5m"),
+    Option("sweep", "max_concurrency", "N", count_within(1, 10**6), "the most requests at a time that a sweep tries "
+           "(default: 1,024 for each replica)", example="256"),
+
+    Option("fleet", "replicas", "N", count_within(1, MOST_REPLICAS), "the replicas that share the load (default: 1)",
+           example="4"),
+    Option("fleet", "balancer", "RULE", one_of(*Balancer), f"how they share it: {', '.join(Balancer)}", "round-robin"),
+    Option("fleet", "headroom", "SHARE", units.parse_share, "capacity on top of the bare minimum", "20%"),
+    Option("fleet", "spares", "N", count_within(0, MOST_REPLICAS), "replicas on top of that, for failures", "1"),
+    Option("fleet", "price_replica_hour", "USD", _hourly, "what a replica costs an hour", example="2.5"),
+
+    Option("quota", "unit_tokens", "RATE", _unit, "the input tokens that a provisioned unit gives, such as 3400/min",
+           example='"3400/min"'),
+    Option("quota", "output_weight", "X", _weight, "an output token counts as this many input tokens", "1"),
+    Option("quota", "cached_share", "SHARE", units.parse_share, "of the input, that is served from a cache", "0%"),
+    Option("quota", "cached_weight", "X", _weight, "a cached token counts as this many", "0"),
+    Option("quota", "min_units", "N", count_within(1, 10**9), "the fewest units that are sold", "1"),
+    Option("quota", "unit_step", "N", count_within(1, 10**9), "units are sold in multiples of this", "1"),
+    Option("quota", "price_unit_hour", "USD", _hourly, "what a unit costs an hour", example="1"),
+
     Option("segments", "segments", "'NAME KEY=VALUE ...'", values.split_segment, "a part of the traffic with its own "
            "settings and verdict, such as 'rag share=30% input-tokens=2000'; may be repeated", shape=_MANY),
 )
@@ -195,6 +220,21 @@ _OF_A_SEGMENT = (
 )
 SHARE = Option("segments", "share", "SHARE", values.parse_segment_share, "of the arrivals", example='"70%"')
 SEGMENT_OPTIONS = {"share": SHARE} | {key: BY_KEY[key] for key in _OF_A_SEGMENT}
+
+
+def keys_of(*names: str, without: Collection[str] = ()) -> list[str]:
+    """Each name is a section's or an option's."""
+    return [o.key for o in OPTIONS if (o.section in names or o.key in names) and o.key not in without]
+
+
+_LOADS = ("rate", "stages", "burst", "max_in_flight", "concurrency", "duration", "requests", "warmup")
+SERVER_KEYS = keys_of("endpoint", "template", "watch", "executor", "run")
+WORKLOAD_KEYS = keys_of("targets", "traffic", "trace", "tasks", "prices", "segments")
+BENCH_KEYS = keys_of(*SERVER_KEYS, *WORKLOAD_KEYS)
+NOT_OF_A_SWEEP = (*_LOADS, *keys_of("trace"), "cold_starts", "idle")
+SWEEP_KEYS = keys_of(*BENCH_KEYS, "sweep", "replicas", without=NOT_OF_A_SWEEP)
+PREDICT_KEYS = keys_of(*BENCH_KEYS, "replicas", "balancer", without=("url", "cold_starts", "idle"))
+SIZE_KEYS = keys_of(*WORKLOAD_KEYS, "timeout", "fleet", "quota", without=("replicas",))
 REPORT_KEYS = [
     *("targets", "price_input", "price_output", "price_cached", "price_cache_write", "strict"),
     *(option.key for option in OPTIONS if option.section == "executor"),

@@ -1,5 +1,7 @@
 """All that a run needs and that can be checked without sending a request: its traffic, models, prices and targets."""
 
+import copy
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ from trilemma.prices.rates import Prices
 from trilemma.records.manifest import SegmentEntry
 from trilemma.report.forecast import Forecast, forecast
 from trilemma.workload.segments import Segment
+from trilemma.workload.traffic import Traffic
 
 _OF_A_SERVER = [
     *(o.key for o in OPTIONS if o.section in ("endpoint", "template") and o.key not in ("model", "timeout")),
@@ -43,6 +46,20 @@ class Plan:
             found = self.endpoint.discover_model()
             self.models = [model or found for model in self.models]
             self.prices = self._prices(generates=generates)
+
+    @cached_property
+    def facts(self) -> dict[str, str]:
+        """What the server tells of itself."""
+        return self.endpoint.facts(list(filter(None, self.models))) if self.endpoint else {}
+
+    def with_traffic(self, traffic: Traffic, settings: Settings, *, asks: bool = True) -> "Plan":
+        """For another load on the same server, without reading or asking again. It may have fewer segments."""
+        other, count = copy.copy(self), len(traffic.segments)
+        other.workload, other.facts = copy.copy(self.workload), self.facts if asks else {}
+        other.settings, other.traffic, other.notes = settings, traffic, list(self.notes)
+        other.workload.traffic, other.parts, other.models = traffic, self.parts[:count], self.models[:count]
+        other.prices = {part.name: self.prices[part.name] for part in other.parts}
+        return other
 
     def forecast(self) -> Forecast:
         settings, streamed = self.settings, self.endpoint is None or self.endpoint.stream

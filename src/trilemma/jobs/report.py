@@ -19,7 +19,10 @@ from trilemma.records.timeline import Timeline
 def recompute(path: Path, settings: Settings) -> Summary:
     """With the targets, prices and facts that the settings give, in place of the run's own."""
     run = RunReader(path)
-    manifest = run.manifest
+    return summarise_run(run.path, restated(run.manifest, settings), settings["targets"])
+
+
+def restated(manifest: Manifest, settings: Settings) -> Manifest:
     if prices := own_prices(settings, generates=manifest.settings.get("api") != "embeddings"):
         manifest.prices = msgspec.to_builtins(prices)
         for entry in manifest.segments:
@@ -28,7 +31,7 @@ def recompute(path: Path, settings: Settings) -> Summary:
     if settings["strict"]:
         models = [entry.settings.get("model") for entry in manifest.segments] or [manifest.settings.get("model")]
         refuse_gaps(manifest.executor, model_known=all(models))
-    return summarise_run(run.path, manifest, settings["targets"])
+    return manifest
 
 
 def summarise_run(folder: Path, manifest: Manifest, targets: Sequence[Target] = ()) -> Summary:

@@ -37,6 +37,7 @@ _NEEDS = {
     "max_in_flight": ("rate", "stages", "trace"),
     "cold_starts": ("idle",),
     "idle": ("cold_starts",),
+    **dict.fromkeys(("output_weight", "cached_weight", "min_units", "unit_step", "price_unit_hour"), ("unit_tokens",)),
 }
 _NEEDS_IN_SOME_SEGMENT = {
     **dict.fromkeys(("prompt_column", "shuffle", "salt_prompts"), "prompts"),
@@ -82,6 +83,20 @@ class Settings:
 
     def place(self, key: str) -> str:
         return self._places.get(key, _OPTIONS[key].flag)
+
+    def is_given(self, key: str) -> bool:
+        """As a flag or in the file."""
+        return key in self._values
+
+    def changed(self, **values: Any) -> "Settings":
+        """With ready values, which are not checked. None is the default."""
+        other = copy.copy(self)
+        other._values = {key: value for key, value in (self._values | values).items() if value is not None}
+        other.segments = [
+            segment.changed(**{key: value for key, value in values.items() if not segment.has_own(key)})
+            for segment in self.segments
+        ]
+        return other
 
     def has_own(self, key: str) -> bool:
         return key in self._own

@@ -67,7 +67,7 @@ def _late_reads(sample: Sample) -> str | None:
         # The true percentile is within tolerance if enough gaps would be above this floor even without our delay.
         seen_ms = percentile(gaps, share) / 1000
         floor_us = np.float32((seen_ms - _tolerance(seen_ms)) * 1000)
-        spare = rank(len(gaps), share) - 1 - int(np.searchsorted(gaps, floor_us))
+        spare = rank(len(gaps), share) - 1 - int(gaps.searchsorted(floor_us))
         if floor_us > 0 and spare < blurred and spare < _lifted_over(sample, touched, float(floor_us)):
             return sign
     return None

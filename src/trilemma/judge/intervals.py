@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from trilemma.judge.needs import FEWEST, TAIL
-from trilemma.judge.statistics import Series, percentile, rank, trimmed_mean
+from trilemma.judge.statistics import Ordered, Series, percentile, rank, trimmed_mean
 
 _SECTIONS = 10
 _PERCENTILE_ALLOWANCE, _MEAN_ALLOWANCE = 1.95, 3.0
@@ -39,7 +39,7 @@ class Interval(NamedTuple):
         return Interval(self.value, min(self.low, low), max(self.high, high))
 
 
-def percentile_interval(series: Series, ordered: Series, share: float, failed: NDArray[np.bool_]) -> Interval:
+def percentile_interval(series: Series, ordered: Ordered, share: float, failed: NDArray[np.bool_]) -> Interval:
     """`failed` has a flag for each request. Each failure adds one infinite value to those in `series`."""
     count = len(ordered) + (failures := int(failed.sum()))
 
@@ -60,7 +60,7 @@ def percentile_interval(series: Series, ordered: Series, share: float, failed: N
     return interval if len(failed) >= FEWEST else interval.joined(math.inf, math.inf)
 
 
-def mean_interval(series: Series, ordered: Series, share: float = 1.0) -> Interval:
+def mean_interval(series: Series, ordered: Ordered, share: float = 1.0) -> Interval:
     """Of the mean of the lowest `share`. That varies as the mean of the values capped at the percentile does."""
     count, value, cap = len(series), trimmed_mean(ordered, share), percentile(ordered, share)
     if count < 3:
@@ -109,7 +109,7 @@ def rate_interval(slices: Series) -> Interval:
     return Interval(value, max(0.0, value - reach), value + reach)
 
 
-def _correlated_percentile(series: Series, ordered: Series, share: float, value: float) -> tuple[float, float]:
+def _correlated_percentile(series: Series, ordered: Ordered, share: float, value: float) -> tuple[float, float]:
     count = len(series)
     sections = [float(np.partition(p, k := rank(len(p), share) - 1)[k]) for p in np.array_split(series, _SECTIONS)]
     # A section too short to hold the percentile gives its maximum, which lies low: take only their scatter.

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.judge.statistics import Series
+from trilemma.judge.statistics import Ordered, Repeated, Series
 from trilemma.judge.targets import Target
 from trilemma.prices.rates import PRICED_TOKENS, Prices
 from trilemma.records.manifest import Ending, Manifest
@@ -181,11 +181,13 @@ class Sample:
         values = self.per_request(metric)[self.ok]
         return values[~np.isnan(values)]
 
-    def ordered(self, metric: str) -> Series:
+    def ordered(self, metric: str) -> Ordered:
         return self._ordered_gaps if metric == "itl" else np.sort(self.series(metric))
 
     @cached_property
-    def _ordered_gaps(self) -> Series:
+    def _ordered_gaps(self) -> Ordered:
+        if self.table.shares_gaps:
+            return Repeated(*self.table.counted_gaps_of(self.ok))
         gaps = self.table.all_gaps_of(self.ok)
         gaps.sort()
         return gaps

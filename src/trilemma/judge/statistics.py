@@ -30,19 +30,49 @@ class Spread(msgspec.Struct):
     tm99: float | None = None
 
 
+class Repeated:
+    """Values in order, each as many times as its count, read by rank without being written out."""
+
+    def __init__(self, values: Series, counts: NDArray[np.int64]) -> None:
+        order = np.argsort(values)
+        self._values, self._counts = values[order], counts[order]
+        self._ends = np.cumsum(self._counts)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if len(self._ends) else 0
+
+    def __getitem__(self, positions: Any) -> Any:
+        return self._values[np.searchsorted(self._ends, positions % len(self), side="right")]
+
+    def searchsorted(self, value: Any) -> int:
+        below = int(self._values.searchsorted(value))
+        return int(self._ends[below - 1]) if below else 0
+
+    def sum_of_lowest(self, count: int) -> float:
+        last = int(np.searchsorted(self._ends, count))
+        whole = np.einsum("i,i", self._values[: last + 1], self._counts[: last + 1], dtype=np.float64)
+        return float(whole - float(self._values[last]) * (self._ends[last] - count))
+
+
+Ordered = Series | Repeated
+
+
 def rank(count: int, share: float) -> int:
     return max(1, math.ceil(round(count * share, 6)))  # 0.07 * 100 is a hair above 7
 
 
-def percentile(ordered: Series, share: float) -> float:
+def percentile(ordered: Ordered, share: float) -> float:
     return float(ordered[rank(len(ordered), share) - 1])
 
 
-def trimmed_mean(ordered: Series, share: float) -> float:
-    return float(ordered[: rank(len(ordered), share)].mean(dtype=np.float64))
+def trimmed_mean(ordered: Ordered, share: float) -> float:
+    count = rank(len(ordered), share)
+    if isinstance(ordered, Repeated):
+        return ordered.sum_of_lowest(count) / count
+    return float(ordered[:count].mean(dtype=np.float64))
 
 
-def spread_of(ordered: Series, scale: float = 1.0, digits: int = 6) -> Spread:
+def spread_of(ordered: Ordered, scale: float = 1.0, digits: int = 6) -> Spread:
     if not len(ordered):
         return Spread()
     figures = {name: percentile(ordered, share) for name, share in (*PERCENTILES.items(), ("max", 1.0))}

@@ -51,6 +51,7 @@ class Staffing:
     start: crew.Starter = crew.start_process
     workers: int | None = None
     keys: Callable[[], Keys | None] = lambda: None
+    grace_s: float = COOLDOWN_GRACE_S  # for the requests that are still running when the measured ones have ended
 
 
 class Conductor:
@@ -148,7 +149,7 @@ class Conductor:
         dealer, now_s = self._dealer, self._now_s
         starts = [seat.report.oldest_start_s for seat in dealer.seats if seat.report.oldest_start_s is not None]
         if dealer.complete:
-            self._stop(Ending.COMPLETE, grace_s=COOLDOWN_GRACE_S)
+            self._stop(Ending.COMPLETE, grace_s=self._staffing.grace_s)
         elif self._budget.overcommitted or dealer.spent_up:
             self._stop(Ending.MAX_SPEND, grace_s=self._staffing.setup.timeout_s + 1)  # what is open is paid for
         elif self._outlook.hopeless(now_s, min(starts, default=None)):

@@ -13,11 +13,11 @@ from pathlib import Path
 import msgspec
 
 from trilemma.errors import InputError
+from trilemma.records.documents import damaged, read_document
 from trilemma.records.manifest import FORMAT, FORMAT_VERSION, Manifest, ReadSettings
 
 MANIFEST = "run.json"
 RECORDS = "requests.jsonl"
-LARGEST_MANIFEST = 16 * 10**6
 _SPARE_BYTES = 8192
 
 
@@ -27,16 +27,16 @@ def check_unused(path: Path) -> None:
         if not next((parent for parent in path.parents if parent.exists()), Path()).is_dir():
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise unwritable(path, error) from None
     if used:
         raise InputError(f"{path} already exists, and a run is never overwritten; name a new folder with --out")
 
 
-def _unwritable(path: Path, error: OSError) -> InputError:
+def unwritable(path: Path, error: OSError) -> InputError:
     return InputError(f"cannot write the run to {path}: {error.strerror}; name another folder with --out")
 
 
-def _new_dated_folder() -> Path:
+def new_dated_folder() -> Path:
     stem = time.strftime("%Y-%m-%d_%H-%M-%S")
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
@@ -53,7 +53,7 @@ class RunWriter:
         self.records = 0
         self._size = 0
         try:
-            self.path = path or _new_dated_folder()
+            self.path = path or new_dated_folder()
             check_unused(self.path)
             self.path.mkdir(parents=True, exist_ok=True)
             self._spare = self.path / f".{MANIFEST}.next"
@@ -61,7 +61,7 @@ class RunWriter:
             self._spare.touch()
             self.save_manifest()
         except OSError as error:
-            raise _unwritable(path or Path("runs"), error) from None
+            raise unwritable(path or Path("runs"), error) from None
 
     def append(self, lines: bytes) -> None:
         """On a failure the file keeps every line that fitted, and still ends on a whole one."""
@@ -100,11 +100,6 @@ class RunWriter:
         return len(text)
 
 
-class _Label(msgspec.Struct):
-    format: str
-    format_version: int
-
-
 class RunReader:
     def __init__(self, path: Path) -> None:
         self.path = path.parent if path.name in (MANIFEST, RECORDS) and path.is_file() else path
@@ -113,26 +108,11 @@ class RunReader:
     def _read_manifest(self) -> Manifest:
         file = self.path / MANIFEST
         try:
-            with file.open("rb") as source:
-                text = source.read(LARGEST_MANIFEST + 1)
-            if len(text) > LARGEST_MANIFEST:
-                raise InputError(f"{file} is larger than the limit of {LARGEST_MANIFEST // 10**6} MB")
-            text = text.removeprefix(b"\xef\xbb\xbf")
-            label = msgspec.json.decode(text, type=_Label)
-            if label.format != FORMAT:
-                raise InputError(f"{file} is not a Trilemma run: its format is not {FORMAT!r}")
-            if label.format_version > FORMAT_VERSION:
-                raise InputError(
-                    f"{file} has format version {label.format_version}, and this Trilemma reads up to "
-                    f"{FORMAT_VERSION}; upgrade Trilemma"
-                )
-            manifest = msgspec.json.decode(text, type=Manifest)
+            manifest = read_document(file, Manifest, FORMAT, FORMAT_VERSION)
             msgspec.convert([manifest.settings, *(entry.settings for entry in manifest.segments)], list[ReadSettings])
             return manifest
         except (FileNotFoundError, NotADirectoryError):
             what = f"it has no {MANIFEST}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is not a run: {what}; name a folder that `trilemma bench` wrote") from None
-        except OSError as error:
-            raise InputError(f"cannot read {file}: {error.strerror}") from None
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            raise InputError(f"{file} is damaged, or is not a Trilemma run in UTF-8: {error}") from None
+        except msgspec.ValidationError as error:
+            raise damaged(file, "run", error) from None

@@ -4,7 +4,7 @@ import itertools
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -39,16 +39,17 @@ def _finish_code(reason: str | None) -> int:
     return FILTERED if reason and _FILTERS.search(reason) else int(bool(reason))
 
 
-def code_of(error: Failure | None) -> int:
-    """As the column `error` holds it. A success is 0."""
-    return _ERRORS[error]
+def code_of(kind: Failure | Phase | None) -> int:
+    """As the columns `error` and `phase` hold it. A success is 0."""
+    return _PHASES[kind] if isinstance(kind, Phase) else _ERRORS[kind]
 
 
 @dataclass
 class Table:
     """Every column is float64 with NaN for unknown, and is never written to.
 
-    The gaps of all requests lie end to end in `gaps_us`. The column `segment` holds positions in `segments`.
+    The gaps of all requests lie end to end in `gaps_us`. In a simulated run they overlap, which is `shares_gaps`:
+    requests in one batch have the same gaps. The column `segment` holds positions in `segments`.
     """
 
     columns: dict[str, Floats]
@@ -56,6 +57,7 @@ class Table:
     messages: dict[tuple[str | None, Failure], Counter[str]] = field(default_factory=dict)
     limit_headers: str | None = None
     segments: list[str | None] = field(default_factory=list)
+    shares_gaps: bool = False
 
     def __len__(self) -> int:
         return len(self["start_s"])
@@ -100,6 +102,21 @@ class Table:
         stored = np.argsort(self["gap_start"], kind="stable")
         gaps: NDArray[np.float32] = self.gaps_us[np.repeat(rows[stored], self["gap_count"][stored].astype(np.int64))]
         return gaps
+
+    def counted_gaps_of(self, rows: Mask) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        """Each stored gap that these requests have, and how many of them have it."""
+        starts, size = self["gap_start"][rows].astype(np.int64), len(self.gaps_us) + 1
+        counts = np.bincount(starts, minlength=size)
+        counts -= np.bincount(starts + self["gap_count"][rows].astype(np.int64), minlength=size)
+        used = np.cumsum(counts, out=counts)[:-1] > 0
+        return self.gaps_us[used], counts[:-1][used]
+
+    @staticmethod
+    def of_columns(given: Mapping[str, Floats], gaps_us: NDArray[np.float32], segments: list[str | None]) -> "Table":
+        """A simulated run's, in order already. A column that is not given holds its field's default."""
+        count, blank = len(given["start_s"]), structs.asdict(Record(index=0, start_s=0.0, e2e_ms=0.0))
+        columns = {name: _filled(blank[name], count) for name in _NUMBERS} | {"finish_reason": _filled(1, count)}
+        return Table(columns | dict(given), gaps_us, segments=segments, shares_gaps=True)
 
     @staticmethod
     def of(records: Iterable[Record]) -> "Table":

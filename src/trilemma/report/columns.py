@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from trilemma.text import printable
+
 
 def columns(rows: Sequence[Sequence[Text | str]], *, right_from: int | None = None, gap: int = 2) -> list[Text]:
     cells = [[Text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
@@ -29,6 +31,18 @@ def table(names: Sequence[str], rows: Sequence[Sequence[Text | str]]) -> list[Te
     """Labels on the left and figures on the right. A column with nothing in it is left out."""
     kept = [number for number in range(len(names)) if any(len(row[number]) for row in rows)]
     return columns([[row[number] for number in kept] for row in (list(map(heading, names)), *rows)], right_from=1)
+
+
+def labelled(facts: Iterable[tuple[str, str]]) -> list[Text]:
+    return columns([[heading(name), printable(text)] for name, text in facts])
+
+
+def listed(title: str, items: Sequence[str]) -> list[Text]:
+    return [heading(title), *(Text(f"  {printable(item)}") for item in items)] if items else []
+
+
+def paragraphs(blocks: Iterable[Sequence[Text]]) -> list[Text]:
+    return [line for block in blocks if block for line in (Text(), *block)][1:]
 
 
 def show(lines: Iterable[Text]) -> None:

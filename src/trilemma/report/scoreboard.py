@@ -12,28 +12,30 @@ from trilemma.judge.summary import Rate, Summary
 from trilemma.judge.targets import Target
 from trilemma.judge.verdicts import Judgement, Verdict
 from trilemma.report import accounts
-from trilemma.report.columns import columns
+from trilemma.report.columns import columns, labelled, paragraphs
 from trilemma.report.traffic_tables import STYLES, traffic_tables
 from trilemma.text import printable
 from trilemma.units import counted, format_ms, format_number, format_share, format_usd
 
-_METRICS = {"ttft": "TTFT", "first_answer": "First answer", "tpot": "TPOT", "itl": "ITL", "e2e": "Total"}
+METRICS = {"ttft": "TTFT", "first_answer": "First answer", "tpot": "TPOT", "itl": "ITL", "e2e": "Total"}
 _FIGURES = ("mean", *PERCENTILES, "max", *TRIMMED)
 _SOURCES = {"simulated": "SIMULATED: no real model was measured", "imported": "Imported from another tool"}
 
 
 def scoreboard(summary: Summary) -> list[Text]:
-    blocks = [_headline(summary)]
+    blocks = [[headline(summary), *source_label(summary.source)]]
     if summary.targets and summary.exit_code != 4:
-        blocks.append(list(_targets(summary.targets)))
+        blocks.append(target_table(summary.targets))
     if summary.requests.ok:
-        blocks += [*traffic_tables(summary), list(_latencies(summary)), accounts.time_split(summary)]
-    blocks.append(columns([[Text(name, "bold"), printable(text)] for name, text in _facts(summary)]))
-    blocks.append(accounts.disclosure(summary))
-    return [line for block in blocks if block for line in (Text(), *block)][1:]
+        blocks += [*traffic_tables(summary), list(latency_table(summary)), accounts.time_split(summary)]
+    return paragraphs([*blocks, labelled(run_facts(summary)), accounts.disclosure(summary)])
 
 
-def _headline(summary: Summary) -> list[Text]:
+def source_label(source: str) -> list[Text]:
+    return [Text(_SOURCES[source], "bold magenta")] if source in _SOURCES else []
+
+
+def headline(summary: Summary) -> Text:
     verdict, judged = summary.verdict, summary.targets
     if not summary.requests.ok:
         line = Text("NO REQUEST SUCCEEDED" if summary.exit_code == 4 else "NOTHING WAS MEASURED", "bold red")
@@ -47,11 +49,11 @@ def _headline(summary: Summary) -> list[Text]:
         line = Text.assemble(
             (verdict.upper(), STYLES[verdict]), f"  {count} of {counted(len(judged), 'target')} {word}"
         )
-    return [line, *([Text(_SOURCES[summary.source], "bold magenta")] if summary.source in _SOURCES else [])]
+    return line
 
 
-def _targets(judgements: Sequence[Judgement]) -> Iterator[Text]:
-    rows: list[list[Text | str]] = [[Text(name, "bold") for name in ("Target", "Measured", "95% interval", "Verdict")]]
+def target_table(judgements: Sequence[Judgement], figure: str = "Measured", span: str = "95% interval") -> list[Text]:
+    rows: list[list[Text | str]] = [[Text(name, "bold") for name in ("Target", figure, span, "Verdict")]]
     for judgement in judgements:
         remark = judgement.note or ""
         if judgement.more_requests:
@@ -59,7 +61,11 @@ def _targets(judgements: Sequence[Judgement]) -> Iterator[Text]:
         verdict = Text.assemble((judgement.verdict, STYLES[judgement.verdict]), f": {remark}" * bool(remark))
         name = f"{judgement.segment}: " * bool(judgement.segment) + judgement.target
         rows.append([printable(name), *_figures(judgement), verdict])
-    yield from columns(rows)
+    return columns(rows)
+
+
+def figure_of(judgement: Judgement) -> str:
+    return _figures(judgement)[0]
 
 
 def _figures(judgement: Judgement) -> tuple[str, str]:
@@ -79,11 +85,11 @@ def _figures(judgement: Judgement) -> tuple[str, str]:
     ) else span
 
 
-def _latencies(summary: Summary) -> Iterator[Text]:
+def latency_table(summary: Summary) -> Iterator[Text]:
     header = ["Latency, ms", *(name.replace("p999", "p99.9") + " " for name in _FIGURES)]
     rows: list[list[Text | str]] = [[Text(name, "bold") for name in header]]
     thin = False
-    for metric, label in _METRICS.items():
+    for metric, label in METRICS.items():
         spread, cells = summary.latency_ms[metric], []
         if not spread.count or (metric == "first_answer" and spread == summary.latency_ms["ttft"]):
             continue
@@ -99,7 +105,7 @@ def _latencies(summary: Summary) -> Iterator[Text]:
     yield Text(note + " * Too few values for this percentile: it is the largest." * thin, "dim")
 
 
-def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
+def run_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     requests, throughput, cost = summary.requests, summary.throughput, summary.cost_usd
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in requests.failures.items())
     extras = {"cancelled": requests.cancelled, "in warm-up": requests.warmup, "after the window": requests.cooldown}
@@ -115,7 +121,7 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
         others = {"tasks": throughput.tasks, "inputs": throughput.inputs, "output tokens": throughput.output_tokens}
         yield from (("", _rate(rate, what)) for what, rate in others.items() if rate.per_s)
         yield "", _rate(throughput.input_tokens, "input tokens")
-        if any(judgement.target.partition(".")[0] in _METRICS for judgement in summary.targets):
+        if any(judgement.target.partition(".")[0] in METRICS for judgement in summary.targets):
             yield "Goodput", f"{_rate(throughput.goodput, 'requests')} within every latency limit"
         yield "Tokens", _tokens(summary)
     if cost.spent is not None and (cost.spent or requests.ok):
@@ -128,7 +134,7 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield from _conditions(summary.settings)
     yield from accounts.server_facts(summary.server) if summary.server else ()
     yield from accounts.resource_facts(summary.resources) if summary.resources else ()
-    if requests.ok:
+    if requests.ok and summary.generator.workers:
         yield "Generator", _generator(summary)
     if summary.run:
         yield "Run", summary.run

@@ -15,12 +15,19 @@ from trilemma.errors import InputError
 from trilemma.net.server import serve
 from trilemma.sim.faults import Faults
 from trilemma.sim.service import Served, Service
-from trilemma.twin.engine import Twin
+from trilemma.twin.model import Twin
+from trilemma.twin.stored import Server
 
 
 @contextlib.contextmanager
 def simulator(
-    twin: Twin, faults: Faults, *, host: str = "127.0.0.1", port: int = 0, log: Path | None = None
+    twin: Twin,
+    faults: Faults,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    log: Path | None = None,
+    server: Server | None = None,
 ) -> Iterator[str]:
     """Gives its URL. It answers from that moment on."""
     with (
@@ -29,7 +36,7 @@ def simulator(
         asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner,
     ):
         loop, stop = runner.get_loop(), asyncio.Event()
-        work = serve(listener, Service(twin, faults, write).handle, stop)
+        work = serve(listener, Service(twin, server or Server(), faults, write).handle, stop)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         thread = threading.Thread(target=loop.run_until_complete, args=[work], daemon=True)
         thread.start()

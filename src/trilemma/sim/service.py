@@ -2,17 +2,22 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
+import numpy as np
 
 from trilemma.net.server import Call
 from trilemma.sim import dialect
 from trilemma.sim.dialect import Ask
 from trilemma.sim.faults import Faults, Outcome
-from trilemma.twin.engine import Engine, Sequence, Step, Twin
+from trilemma.twin.delays import jitters
+from trilemma.twin.engine import Engine, Sequence
+from trilemma.twin.model import Twin
+from trilemma.twin.stored import Server
 from trilemma.wire.refusals import SIMULATED_HEADER
 
 _JSON = {"content-type": "application/json", SIMULATED_HEADER: "1"}
@@ -42,16 +47,21 @@ class _Job:
     call: Call
     ask: Ask
     fate: Outcome
+    sequence: Sequence
     token_ms: list[float] = field(default_factory=list)
 
 
 class Service:
-    def __init__(self, twin: Twin, faults: Faults, log: Callable[[Served], None]) -> None:
-        self._engine, self._faults, self._log = Engine(twin), faults, log
+    def __init__(self, twin: Twin, server: Server, faults: Faults, log: Callable[[Served], None]) -> None:
+        self._engine, self._server, self._faults, self._log = Engine(twin), server, faults, log
+        self._draws = np.random.default_rng(faults.seed)
+        self._origin = time.monotonic()  # when the engine's clock read 0; it moves on whenever the engine is late
         self._jobs: dict[Sequence, _Job] = {}
         self._numbers = itertools.count()
         self._first_arrival: float | None = None
         self._stepping = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._latest_ms = 0.0
 
     def handle(self, call: Call) -> None:
         if call.method == "GET" and call.path in ("/v1/models", "/health"):
@@ -64,9 +74,8 @@ class Service:
     def _accept(self, call: Call, number: int) -> None:
         self._first_arrival = self._first_arrival or call.arrived
         try:
-            ask = Ask(call.body, number, chat=_ROUTES[call.path])
-            sequence = Sequence(ask.input_tokens, ask.output_tokens)
-            if not self._engine.fits(sequence):
+            ask = Ask(call.body, number, self._server, chat=_ROUTES[call.path])
+            if not self._engine.twin.holds(ask.input_tokens + ask.output_tokens):
                 raise ValueError(f"input and output may hold {self._engine.twin.max_kv_tokens:,} tokens together")
         except ValueError as error:
             call.answer(400, _JSON, dialect.error(str(error), "invalid_request_error"))
@@ -78,53 +87,74 @@ class Service:
         elif fate is Outcome.THROTTLED:
             call.answer(429, _JSON | _LIMITS, dialect.error("injected rate limit", "rate_limit_error"))
         else:
-            self._start(sequence, _Job(number, call, ask, fate))
+            self._start(_Job(number, call, ask, fate, self._sequence_for(ask, call)))
             return
         self._log(_served(number, call, fate))
 
-    def _start(self, sequence: Sequence, job: _Job) -> None:
-        self._jobs[sequence] = job
-        job.call.on_left = lambda: self._end(sequence, Outcome.CLIENT_LEFT)
+    def _sequence_for(self, ask: Ask, call: Call) -> Sequence:
+        twin = self._engine.twin
+        self._latest_ms = max(self._latest_ms, (call.arrived - self._origin) * 1000 + twin.ttft_offset_ms)
+        delay_ms = twin.ttft_token_ms * ask.input_tokens + twin.ttft_jitter_ms * float(jitters(self._draws, 1)[0])
+        chain = ask.chain(self._server.token_ratio) if twin.prefix_cache else None
+        return Sequence(self._latest_ms, ask.input_tokens, ask.output_tokens, delay_ms, chain=chain)
+
+    def _start(self, job: _Job) -> None:
+        self._jobs[job.sequence] = job
+        job.call.on_left = lambda: self._end(job, Outcome.CLIENT_LEFT)
         if job.ask.stream:
             job.call.begin(_EVENTS)
             if opening := job.ask.opening():
                 job.call.write(opening)
-        due = job.call.arrived + self._engine.twin.ttft_offset_ms / 1000
-        asyncio.get_running_loop().call_later(due - time.monotonic(), self._enqueue, sequence, due)
+        self._engine.waiting.append(job.sequence)
+        if not self._stepping:
+            self._plan_step()
 
-    def _enqueue(self, sequence: Sequence, due: float) -> None:
-        if sequence in self._jobs:
-            self._engine.add(sequence)
-            if not self._stepping:
-                self._begin_step(due)
+    def _plan_step(self) -> None:
+        """The engine runs one step at a time here, each once it is due, so that it knows all that has arrived."""
+        engine, loop = self._engine, asyncio.get_running_loop()
+        if self._alarm:
+            self._alarm.cancel()
+        due_ms = engine.advance(-math.inf)
+        due_ms = engine.clock_ms if engine.decoding else due_ms
+        now, start = time.monotonic(), self._origin + due_ms / 1000
+        if start > now:
+            self._alarm = loop.call_later(start - now, self._plan_step) if start < math.inf else None
+            return
+        engine.advance(due_ms)
+        zero, planned = self._first_arrival or 0.0, self._origin + engine.clock_ms / 1000
+        end = zero + self._faults.after_stall(planned + max(0.0, now - _CATCH_UP_S - start) - zero)
+        self._origin += end - planned
+        self._stepping = True
+        loop.call_later(end - now, self._end_step, [*engine.decoding.values(), *engine.finished])
+        engine.finished.clear()
+        engine.runs.clear()
 
-    def _begin_step(self, start: float) -> None:
-        step = self._engine.schedule()
-        self._stepping = step is not None
-        if step is not None:
-            now, zero = time.monotonic(), self._first_arrival or 0.0
-            end = zero + self._faults.after_stall(max(start, now - _CATCH_UP_S) + step.duration_ms / 1000 - zero)
-            asyncio.get_running_loop().call_later(end - now, self._end_step, step, end)
+    def _end_step(self, advanced: list[Sequence]) -> None:
+        for job in filter(None, map(self._jobs.get, advanced)):
+            if job.sequence.delay_ms:
+                asyncio.get_running_loop().call_later(job.sequence.delay_ms / 1000, self._deliver, job)
+            else:
+                self._deliver(job)
+        self._stepping = False
+        self._plan_step()
 
-    def _end_step(self, step: Step, end: float) -> None:
-        for sequence in self._engine.finish(step):
-            self._deliver(sequence, self._jobs[sequence])
-        self._begin_step(end)
-
-    def _deliver(self, sequence: Sequence, job: _Job) -> None:
-        call, ask = job.call, job.ask
+    def _deliver(self, job: _Job) -> None:
+        call, ask, position = job.call, job.ask, len(job.token_ms)
+        if job.sequence not in self._jobs:
+            return
         job.token_ms.append(_ms_since(call))
-        if job.fate is not Outcome.OK and 2 * sequence.generated >= ask.output_tokens:
-            self._break_off(job, ask.token(sequence.generated - 1))
-        elif sequence.generated < ask.output_tokens:
+        ask.cached_tokens = job.sequence.cached if self._engine.twin.prefix_cache else None
+        if job.fate is not Outcome.OK and 2 * (position + 1) >= ask.output_tokens:
+            self._break_off(job, ask.token(position))
+        elif position + 1 < ask.output_tokens:
             if ask.stream:
-                call.write(ask.token(sequence.generated - 1))
+                call.write(ask.token(position))
             return
         elif ask.stream:
-            call.write(ask.token(sequence.generated - 1) + ask.closing(), last=True)
+            call.write(ask.token(position) + ask.closing(), last=True)
         else:
             call.answer(200, _JSON, ask.whole())
-        self._end(sequence, job.fate)
+        self._end(job, job.fate)
 
     def _break_off(self, job: _Job, token: bytes) -> None:
         error = dialect.error("injected error in the stream", "server_error")
@@ -137,13 +167,14 @@ class Service:
         else:
             job.call.answer(500, _JSON, error)
 
-    def _end(self, sequence: Sequence, outcome: Outcome) -> None:
-        if (job := self._jobs.pop(sequence, None)) is None:
+    def _end(self, job: _Job, outcome: Outcome) -> None:
+        if self._jobs.pop(job.sequence, None) is None:
             return
-        self._engine.remove(sequence)
+        if job.sequence.end_ms == math.inf:
+            self._engine.cancel(job.sequence)
         line = _served(job.number, job.call, outcome)
-        line.input_tokens, line.output_tokens = sequence.input_tokens, sequence.generated
-        line.preemptions, line.token_ms = sequence.preemptions, job.token_ms
+        line.input_tokens, line.output_tokens = job.ask.input_tokens, len(job.token_ms)
+        line.preemptions, line.token_ms = (len(job.sequence.pauses or ()) + 1) // 2, job.token_ms
         if job.token_ms:
             line.ttft_ms = job.token_ms[0]
             line.e2e_ms = line.e2e_ms if outcome is Outcome.CLIENT_LEFT else job.token_ms[-1]

@@ -1,121 +1,269 @@
-"""A continuous-batching engine as arithmetic: schedule a step, let its time pass, finish it. It has no clock.
+"""One replica's scheduler as arithmetic. It has no clock: whoever drives it says how far to go.
 
-    step time = a + p (prefill tokens) + d (decoding requests) + k (their context tokens) + q (prefill attention)
+Decoding requests go first, and prompts are prefilled with the batch tokens that are left. The step that ends a prefill
+gives the first token. When KV memory is full, the newest request is preempted and later recomputed.
 
-Decoding requests go first, and prompts are prefilled in chunks with the batch tokens that are left. The step that
-ends a prefill gives the first token. When the KV cache is full, the newest request is preempted and later recomputed.
+Between two events the steps' times form an arithmetic series, so the engine jumps from event to event. The whole loop
+is one generator, which keeps its state in local variables: that is what makes 50,000 requests a second possible.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Generator
+from heapq import heappop, heappush
+from math import ceil, inf, sqrt
 
 import msgspec
 
+from trilemma.twin.model import Batching, Twin
+from trilemma.twin.prefixes import Chain, PrefixCache
 
-class Twin(msgspec.Struct, frozen=True, kw_only=True):
-    """The defaults are made up, on the scale of a small model on one GPU."""
-
-    step_ms: float = 7.0
-    prefill_ms: float = 0.03
-    decode_ms: float = 0.02
-    context_ms: float = 0.00004
-    attention_ms: float = 0.000001
-    ttft_offset_ms: float = 10.0
-    max_sequences: int = 256
-    max_batch_tokens: int = 8192
-    max_kv_tokens: int = 400_000
+_NO_LIMIT = 2**29
+_SERIAL_BITS = 24
+_SHORTEST_STEP_MS = 1e-4
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
+class Sequence(msgspec.Struct, eq=False, gc=False):
+    """`cached` may be given, where it is known. `delay_ms` is added outside the engine to each of its tokens."""
+
+    arrival_ms: float
     input_tokens: int
     output_tokens: int
-    generated: int = 0
-    computed: int = 0  # tokens in the KV cache
-    decoding: bool = False
-    preemptions: int = 0
-
-    @property
-    def length(self) -> int:
-        return self.input_tokens + self.generated
-
-
-@dataclass(slots=True)
-class Step:
-    duration_ms: float
-    work: list[tuple[Sequence, int]] = field(default_factory=list)
+    delay_ms: float = 0.0
+    cached: int = 0
+    chain: Chain | None = None
+    deadline_ms: float = inf  # its client has left if it is still waiting then
+    first_ms: float = inf
+    end_ms: float = inf
+    first_step: int = 0  # the number of steps up to its first token
+    generated: int = 0  # kept only across a preemption
+    shared: int = 0
+    pauses: list[int] | None = None  # the step counts at which it was preempted and gave a token again, in turn
 
 
 class Engine:
+    """Add to `waiting` in the order of arrival, then `advance(until)`, which runs every step that starts by then.
+
+    It gives a time before which no step that ends a request will start, unless another request arrives.
+    `runs` gets three numbers for each run of steps: how many, the first one's time, and how much each adds.
+    """
+
     def __init__(self, twin: Twin) -> None:
         self.twin = twin
-        self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, None] = {}
-        self.kv_tokens = 0  # claimed by running requests
+        self.waiting = deque[Sequence]()
+        self.decoding: dict[int, Sequence] = {}  # oldest first; a key is its last step, and a serial number
+        self.finished: list[Sequence] = []
+        self.runs: list[float] = []
+        self.clock_ms = 0.0
+        self.kv_tokens = 0
+        self._cancelled: list[Sequence] = []
+        loop = self._loop()
+        next(loop)
+        self.advance = loop.send
 
-    def fits(self, sequence: Sequence) -> bool:
-        return sequence.input_tokens + sequence.output_tokens <= self.twin.max_kv_tokens
-
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            del self.running[sequence]
-            self.kv_tokens -= sequence.length
-        elif sequence in self.waiting:
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence in self.waiting:
             self.waiting.remove(sequence)
+        else:
+            self._cancelled.append(sequence)
 
-    def schedule(self) -> Step | None:
-        twin = self.twin
-        self._preempt()
-        step, room = Step(twin.step_ms), twin.max_batch_tokens
-        for sequence in self.running:
-            if sequence.decoding and room:
-                step.work.append((sequence, 1))
-                step.duration_ms += twin.decode_ms + twin.context_ms * sequence.length
-                room -= 1
-        unfinished = deque(sequence for sequence in self.running if not sequence.decoding)
-        while room and (next_up := unfinished.popleft() if unfinished else self._admit()):
-            chunk = min(room, next_up.length - next_up.computed)
-            step.work.append((next_up, chunk))
-            step.duration_ms += chunk * (twin.prefill_ms + twin.attention_ms * (next_up.computed + chunk / 2))
-            room -= chunk
-        return step if step.work else None
+    def _loop(self) -> Generator[float, float, None]:
+        twin, waiting, decoding, cancelled = self.twin, self.waiting, self.decoding, self._cancelled
+        slots, batch_tokens, kv_limit = (
+            limit or _NO_LIMIT for limit in (twin.max_sequences, twin.max_batch_tokens, twin.max_kv_tokens)
+        )
+        slots = min(slots, batch_tokens)
+        per_context, per_token, free, per_prefill = (
+            twin.context_ms, twin.prefill_ms, twin.free_tokens, twin.prefill_step_ms
+        )  # fmt: skip
+        per_pair, lag_each, lag_steps = twin.attention_ms / 2, twin.ttft_request_ms, twin.ttft_steps
+        chunked, turnaround, batched = twin.chunked_prefill, twin.turnaround_ms, twin.batching != Batching.CONTINUOUS
+        cache = PrefixCache() if twin.prefix_cache else None
+        finish, log, base = self.finished.append, self.runs.extend, _BaseTimes(twin)
+        ends: list[int] = []
+        resting = deque[float]()  # when slots come free again
+        partial: Sequence | None = None  # the one whose prompt is partly done: `done` of its `length`
+        clock = last = 0.0
+        step = serial = decoders = padding = context = apart = done = length = joining = 0
+        until = yield inf
+        while True:
+            # KV memory in use is `context` + `apart`: a prompt under way, less what requests share.
+            while decoders and context + apart + decoders > kv_limit and clock <= until:
+                if partial is not None:
+                    victim, partial = partial, None
+                    apart -= length
+                else:
+                    key, victim = decoding.popitem()
+                    victim.generated = victim.output_tokens - (key >> _SERIAL_BITS) + step
+                    victim.pauses = [*(victim.pauses or ()), step]
+                    decoders, context = decoders - 1, context - victim.input_tokens - victim.generated
+                apart += _let_go(victim, cache)
+                waiting.appendleft(victim)
 
-    def finish(self, step: Step) -> list[Sequence]:
-        """Gives the sequences that have a new token."""
-        advanced = []
-        for sequence, tokens in step.work:
-            if sequence not in self.running:
+            ready = inf  # when the next prompt can begin, as things stand
+            if partial is not None:
+                ready = clock
+            elif waiting and decoders < slots:
+                head = waiting[0]
+                needed = head.input_tokens + head.generated + 1
+                if cache and head.chain:
+                    needed -= cache.look_up(head.chain)[1]
+                if context + apart + decoders + needed <= kv_limit or not decoders:
+                    ready = head.arrival_ms
+                    if turnaround:
+                        while resting and resting[0] <= clock:
+                            resting.popleft()
+                        if decoders + len(resting) >= slots:
+                            ready = max(ready, resting[0])
+                    if batched and not joining:
+                        ready = inf if decoders else max(ready, _batch_start(twin, waiting, slots))
+
+            if ready > clock and decoders:
+                while ends[0] not in decoding:
+                    heappop(ends)
+                steps = (ends[0] >> _SERIAL_BITS) - step
+                if context + apart + steps * decoders > kv_limit:
+                    steps = (kv_limit - context - apart) // decoders
+                first, growth = base[decoders + padding] + per_context * context, per_context * decoders
+                if clock <= until:
+                    gap = (ready if ready < until else until) - clock
+                    span = steps * (first + growth * (steps - 1) * 0.5)
+                    if span > gap:
+                        half = first - growth * 0.5
+                        steps = min(steps, ceil(2 * gap / (half + sqrt(half * half + 2 * growth * gap))) or 1)
+                        span = steps * (first + growth * (steps - 1) * 0.5)
+                    log((steps, first, growth))
+                    clock += span
+                    step += steps
+                    context += steps * decoders
+                    last, joining, quiet = first, 0, None
+                else:
+                    quiet = min(ready, clock + max(0, steps - 1) * (first + growth * (steps - 2) * 0.5))
+            elif ready > until or clock > until or ready == inf:
+                quiet = ready if ready > clock else clock
+            else:
+                if ready > clock:
+                    clock, last, joining = ready, 0.0, 0
+                if batched and not joining and partial is None:
+                    joining, padding = _arrived(waiting, clock, slots), 0
+                duration = base[decoders + padding] + per_context * context + per_prefill
+                lag = lag_each * decoders + lag_steps * last
+                rows = tokens = decoders
+                context += decoders
+                step += 1
+                begun = []
+                while tokens < batch_tokens:
+                    if partial is None:
+                        if not waiting or (head := waiting[0]).arrival_ms > clock or (batched and not joining):
+                            break
+                        if head.deadline_ms < clock:
+                            finish(waiting.popleft())
+                            joining -= batched
+                            continue
+                        length, done = head.input_tokens + head.generated, head.cached
+                        if cache and head.chain:
+                            done, head.shared = cache.look_up(head.chain)
+                        if done >= length:
+                            done = length - 1
+                        if tokens > rows and (
+                            decoders + len(resting) >= slots
+                            or context + apart + length - head.shared + 1 > kv_limit
+                            or not (chunked or tokens + length - done <= batch_tokens)
+                        ):
+                            break
+                        waiting.popleft()
+                        joining -= batched
+                        if cache and head.chain:
+                            apart -= head.shared
+                            cache.hold(head.chain, kv_limit - context - apart - length)
+                            head.cached = head.cached if head.generated else done
+                    else:
+                        head, partial = partial, None
+                        apart -= length
+                    chunk = length - done
+                    if chunked and tokens + chunk > batch_tokens:
+                        chunk = batch_tokens - tokens
+                        partial = head
+                        apart += length
+                    else:
+                        serial = (serial + 1) & 0xFFFFFF
+                        key = (step + head.output_tokens - head.generated - 1) << _SERIAL_BITS | serial
+                        decoding[key] = head
+                        heappush(ends, key)
+                        decoders += 1
+                        context += length + 1
+                        begun.append(head)
+                    duration += per_pair * chunk * (done + done + chunk)
+                    tokens += chunk
+                    done += chunk
+                if tokens == rows:  # all that waited had been given up
+                    step, context = step - 1, context - rows
+                    continue
+                if tokens > free:
+                    duration += per_token * (tokens - (rows if rows > free else free))
+                log((1, duration, 0.0))
+                clock += duration
+                last, quiet = duration, None
+                for head in begun:
+                    if head.pauses is None:
+                        head.first_ms, head.first_step = clock, step
+                        head.delay_ms += lag
+                    else:
+                        head.pauses.append(step)
+
+            if quiet is None:
+                while ends and ends[0] >> _SERIAL_BITS <= step:
+                    if (ended := decoding.pop(heappop(ends), None)) is not None:
+                        ended.end_ms = clock
+                        finish(ended)
+                        decoders -= 1
+                        padding += batched
+                        context -= ended.input_tokens + ended.output_tokens
+                        if cache:
+                            apart += _let_go(ended, cache)
+                        if turnaround:
+                            resting.append(clock + turnaround)
                 continue
-            sequence.computed += tokens
-            if sequence.computed == sequence.length:
-                sequence.decoding = True
-                sequence.generated += 1
-                self.kv_tokens += 1
-                advanced.append(sequence)
-                if sequence.generated == sequence.output_tokens:
-                    self.remove(sequence)
-        return advanced
 
-    def _has_room(self, tokens: int) -> bool:
-        """Each running request may grow by a token in the next step."""
-        return self.kv_tokens + len(self.running) + tokens <= self.twin.max_kv_tokens
+            self.clock_ms, self.kv_tokens = clock, context + apart
+            until = yield quiet
+            while cancelled:
+                victim = cancelled.pop()
+                if victim is partial:
+                    partial, apart = None, apart - length + _let_go(victim, cache)
+                elif key := next((key for key, other in decoding.items() if other is victim), 0):
+                    del decoding[key]
+                    decoders, apart = decoders - 1, apart + _let_go(victim, cache)
+                    context -= victim.input_tokens + victim.output_tokens - (key >> _SERIAL_BITS) + step
 
-    def _admit(self) -> Sequence | None:
-        full = len(self.running) >= self.twin.max_sequences
-        if full or not self.waiting or not self._has_room(self.waiting[0].length + 1):
-            return None
-        sequence = self.waiting.popleft()
-        self.running[sequence] = None
-        self.kv_tokens += sequence.length
-        return sequence
 
-    def _preempt(self) -> None:
-        while not self._has_room(0):
-            newest = next(reversed(self.running))
-            self.remove(newest)
-            newest.computed, newest.decoding = 0, False
-            newest.preemptions += 1
-            self.waiting.appendleft(newest)
+class _BaseTimes(dict[int, float]):
+    """A step's time by the number of decoding requests, without their context."""
+
+    def __init__(self, twin: Twin) -> None:
+        self._twin = twin
+
+    def __missing__(self, rows: int) -> float:
+        twin = self._twin
+        time_ms = twin.step_ms + twin.decode_ms * rows + twin.batch_ms * (sqrt(rows or 1) - 1)
+        self[rows] = max(_SHORTEST_STEP_MS, time_ms + twin.prefill_ms * max(0.0, rows - twin.free_tokens))
+        return self[rows]
+
+
+def _let_go(sequence: Sequence, cache: PrefixCache | None) -> int:
+    """Gives the tokens that it had shared with others."""
+    if cache and sequence.chain:
+        cache.release(sequence.chain)
+    shared, sequence.shared = sequence.shared, 0
+    return shared
+
+
+def _batch_start(twin: Twin, waiting: deque[Sequence], size: int) -> float:
+    full = waiting[size - 1].arrival_ms if len(waiting) >= size else inf
+    return full if twin.batching is Batching.STATIC else min(full, waiting[0].arrival_ms + twin.batch_wait_ms)
+
+
+def _arrived(waiting: deque[Sequence], clock_ms: float, most: int) -> int:
+    count = 0
+    while count < min(most, len(waiting)) and waiting[count].arrival_ms <= clock_ms:
+        count += 1
+    return count

@@ -1,0 +1,64 @@
+"""Build a twin of one replica from runs, sweeps or a summary table."""
+
+import argparse
+from pathlib import Path
+
+import msgspec
+
+from trilemma.cli.engine_flags import SCHEDULER, add_engine_flags, given_engine
+from trilemma.cli.output import print_json, say, writing_result
+from trilemma.cli.parser import add_json, typed
+from trilemma.errors import InputError
+from trilemma.jobs.options import BY_KEY
+from trilemma.jobs.values import parse_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage, path = "trilemma fit (RUN | TABLE.csv)... [flags]", typed(parse_path)
+    parser.add_argument("sources", nargs="+", type=path, metavar="RUN", help="a run's or a sweep's folder, or a table")
+    parser.add_argument("--out", type=path, default=Path("twin.json"), metavar="FILE", help="(default: %(default)s)")
+    about = "the replicas that shared the measured load (default: a sweep's own, else 1)"
+    parser.add_argument("--replicas", type=typed(BY_KEY["replicas"].parse), metavar="N", help=about)
+    about = "use only these rows of a table; may be repeated"
+    parser.add_argument("--only", type=typed(_pair), action="append", metavar="COLUMN=VALUE", help=about)
+    about = "point or comma, if a table's numbers could have either"
+    parser.add_argument("--decimal", type=typed(BY_KEY["decimal"].parse), metavar="MARK", help=about)
+    parser.add_argument(
+        "--one-length", action="store_true", help="accept one length, for a twin that predicts no other"
+    )
+    add_json(parser)
+    add_engine_flags(parser, "what you know of the server (default: found from the data)", SCHEDULER, defaults=False)
+
+
+def run(options: argparse.Namespace) -> int:
+    from trilemma.jobs.fit import fit_sources
+    from trilemma.report.columns import show
+    from trilemma.report.twin import twin_card
+    from trilemma.twin.stored import check_replaceable, write_twin
+
+    check_replaceable(options.out)
+    fitted, notes = fit_sources(
+        options.sources,
+        given_engine(options),
+        replicas=options.replicas,
+        only=dict(options.only or ()),
+        decimal=options.decimal,
+        one_length=options.one_length,
+    )
+    write_twin(options.out, fitted)
+    if options.json:
+        warnings = [{"code": "fit_note", "message": note} for note in notes]
+        print_json({"twin_file": str(options.out), **msgspec.structs.asdict(fitted), "warnings": warnings})
+    else:
+        with writing_result():
+            show(twin_card(fitted, str(options.out)))
+    for note in notes:
+        say(f"warning: {note}")
+    return 0
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise InputError(f"expected COLUMN=VALUE, such as server=a, not {text[:60]!r}")
+    return name.strip(), value.strip()

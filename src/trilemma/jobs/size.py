@@ -1,0 +1,132 @@
+"""Sizes a fleet of twins or a managed API's quota, and says which of its inputs nobody has confirmed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from trilemma.errors import InputError
+from trilemma.jobs.options import keys_of
+from trilemma.jobs.scenario import scenario_of
+from trilemma.jobs.settings import Settings
+from trilemma.judge.targets import LATENCIES, Statistic
+from trilemma.plan.capacity import PEAK_S, Mix
+from trilemma.plan.prediction import Scenario
+from trilemma.plan.quota import UnitTerms
+from trilemma.plan.size_result import Size, Terms, size_fleet, size_quota
+from trilemma.plan.sizing import Sizer
+from trilemma.twin.model import Twin
+from trilemma.twin.stored import Fitted, read_twin
+from trilemma.units import counted, format_number, format_share
+
+_ENOUGH_CALLS, _MOST_CALLS, _LIFETIMES = 10_000, 300_000, 5
+_LOADS = ("rate", "stages", "trace", "concurrency")
+
+
+def size(twin: Path | None, settings: Settings) -> Size:
+    fitted = read_twin(twin) if twin else Fitted(engine=Twin())
+    foreign = keys_of("quota") if twin else keys_of("fleet", without=("headroom",))
+    if flag := next((settings.place(key) for key in foreign if settings.has_own(key)), None):
+        raise InputError(f"{flag} is for {'a managed API; leave out the twin' if twin else 'a fleet; name its twin'}")
+    if not twin and settings["concurrency"]:
+        raise InputError(f"{settings.place('concurrency')} has no rate without a twin; give --rate")
+    loaded = settings if any(settings[key] for key in _LOADS) else _with_the_targets_rate(fitted, settings)
+    scenario = scenario_of(fitted, loaded, one_model=twin is not None)
+    if twin:
+        scenario = _long_enough(scenario, loaded)
+        terms = Terms(
+            headroom=settings["headroom"], spares=settings["spares"], usd_an_hour=settings["price_replica_hour"]
+        )
+        result = size_fleet(scenario, terms)
+    else:
+        result = size_quota(scenario, _managed_terms(settings))
+    result.assumed = list(_assumptions(result, scenario, settings))
+    result.unconfirmed = dict(_unconfirmed(result, scenario, settings))
+    return result
+
+
+def _managed_terms(settings: Settings) -> Terms:
+    unit = settings["unit_tokens"] and UnitTerms(
+        tokens_per_min=settings["unit_tokens"] * 60,
+        output_weight=settings["output_weight"],
+        cached_weight=settings["cached_weight"],
+        least=settings["min_units"],
+        step=settings["unit_step"],
+    )
+    price, cached = settings["price_unit_hour"], settings["cached_share"]
+    return Terms(headroom=settings["headroom"], usd_an_hour=price, unit=unit, cached_share=cached)
+
+
+def _with_the_targets_rate(fitted: Fitted, settings: Settings) -> Settings:
+    if not any(target.metric == "throughput" for target in settings["targets"]):
+        raise InputError("say how much load there is: --rate, --trace, or a target such as 'throughput.tokens>1M/min'")
+    sizer = Sizer(scenario_of(fitted, settings.changed(rate=1e-5), one_model=False))
+    return settings.changed(rate=sizer.wanted() / sizer.mix.calls_per_arrival)
+
+
+def _long_enough(scenario: Scenario, settings: Settings) -> Scenario:
+    """Simulated time is cheap, so where the user chose no window it gets enough for tails and for slow requests."""
+    if settings["trace"] or settings["stages"] or settings["burst"]:
+        return scenario
+    twin, mix, changes = scenario.fitted.engine, Mix(scenario.demand), {}
+    call_s = (twin.ttft_offset_ms + twin.prefill_ms * mix.input_tokens + twin.step_ms * mix.output_tokens) / 1000
+    life_s = max(1e-3, call_s * mix.calls_per_arrival)
+    per_s = (settings["rate"] or settings["concurrency"] / life_s) * mix.calls_per_arrival
+    if not settings.is_given("warmup"):
+        changes["warmup"] = round(min(max(10.0, _LIFETIMES * life_s), _MOST_CALLS / per_s), 3)
+    if not settings["duration"] and not settings["requests"]:
+        changes["duration"] = round(min(max(_ENOUGH_CALLS / per_s, 2 * _LIFETIMES * life_s), _MOST_CALLS / per_s), 3)
+    return scenario_of(scenario.fitted, settings.changed(**changes)) if changes else scenario
+
+
+def _assumptions(result: Size, scenario: Scenario, settings: Settings) -> Iterator[str]:
+    traffic, fitted = scenario.demand.traffic, scenario.fitted
+    if traffic.trace:
+        yield f"Throughput is sized for the trace's busiest {PEAK_S:g} s."
+    elif traffic.stages:
+        yield "Throughput is sized for the highest stage of the load."
+    yield "Every reply runs to its length limit."
+    if result.replicas is None:
+        if result.units:
+            yield "An output token counts as {:g}, and a cached one as {:g}.".format(
+                settings["output_weight"], settings["cached_weight"]
+            )
+        yield f"{format_share(settings['cached_share'])} of the input is cached. The quota counts that in full."
+    else:
+        yield f"The replicas are alike, always up, and behind a {settings['balancer']} balancer that adds no time."
+        yield f"{counted(settings['spares'], 'replica')} may fail at once; the targets are judged without any spare."
+        yield from ["A segment's figures are for a pool of its own."] * bool(result.segments)
+        yield from ["The twin is of a simulated server."] * fitted.server.simulated
+        yield from (f"Twin: {text}" for text in fitted.assumed)
+    if result.cost_usd.month is not None or result.cost_usd.month_by_token is not None:
+        yield "A month is 730 hours of this load, with no scaling down."
+
+
+def _unconfirmed(result: Size, scenario: Scenario, settings: Settings) -> Iterator[tuple[str, str]]:
+    traffic = scenario.demand.traffic
+    timed = [target for target in settings["targets"] if target.metric in LATENCIES]
+    if result.replicas and not timed:
+        yield "statistic", "There is no latency target, so these replicas may be slow. Add one with --target."
+    elif result.replicas and not any(t.statistic is not Statistic.MEAN and t.share >= 0.9 for t in timed):
+        yield "statistic", "The targets limit only typical requests. A p95 or p99 may need more replicas."
+    elif result.replicas:
+        yield "statistic", f"The promise is taken to be {', '.join(t.full_text for t in timed)}, over all of the load."
+    traced = traffic.trace is not None and traffic.trace.input_tokens is not None
+    if result.load and not traced and not all(segment.prompts for segment in traffic.segments):
+        load, parts = result.load, settings.segments or [settings]
+        given, made = (
+            format_number(n / load.requests_per_min) for n in (load.input_tokens_per_min, load.output_tokens_per_min)
+        )
+        origin = "as stated" if all(part["input_tokens"] or part["prompts"] for part in parts) else "by default"
+        yield "lengths", f"About {given} tokens in and {made} out, {origin}. --trace or --prompts has real ones."
+    if not traffic.trace:
+        pattern = (
+            "A closed loop, which slows down with the server"
+            if traffic.concurrency
+            else f"{str(traffic.arrival).capitalize()} arrivals"
+        )
+        peak = " with no peak" * (not traffic.stages and not traffic.concurrency)
+        yield "load_pattern", f"{pattern}{peak}. --trace has real ones, and --burst adds a peak."
+    if result.cost_usd.month is None:
+        flag = "--price-replica-hour" if result.replicas else "--price-unit-hour" if result.units else "--price-input"
+        yield "prices", f"None is known; give {flag}."
+    if not settings.is_given("headroom"):
+        yield "headroom", f"{format_share(settings['headroom'])} is the default; choose yours with --headroom."

@@ -1,0 +1,113 @@
+"""Whether a simulated run stays within what its twin has seen."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from trilemma.errors import InputError
+from trilemma.judge.sample import Sample
+from trilemma.plan.nearby_errors import NearbyErrors, Place
+from trilemma.records.manifest import Notice
+from trilemma.twin.stored import Fitted, Seen
+from trilemma.units import format_number, format_share
+
+OUTSIDE = "outside_range"
+_NEAR, _FAR, _SAME_LENGTH = 1.2, 2.0, 1.25
+_MOMENTS, _PARTS = 200, 10
+
+
+class Doubt(NamedTuple):
+    notice: Notice
+    is_far: bool = False  # no range can be trusted
+
+
+def batch_of(sample: Sample, replicas: int) -> tuple[float, float]:
+    """A replica's running requests and their KV tokens, on average in the busiest tenth of the window."""
+    table, rows = sample.table, sample.succeeded
+    moments = np.linspace(*sample.window_s, _MOMENTS, endpoint=False)
+    began = (table["start_s"] + np.nan_to_num(table["ttft_ms"]) / 1000)[rows]
+    tokens = (table["input_tokens"] + table["output_tokens"] / 2)[rows]
+
+    def peak(weights: np.typing.NDArray[np.float64] | None) -> float:
+        ins, outs = (
+            np.bincount(np.searchsorted(moments, at), weights, _MOMENTS + 1) for at in (began, sample.end_s[rows])
+        )
+        return float(np.cumsum(ins - outs)[:-1].reshape(_PARTS, -1).mean(axis=1).max()) / replicas
+
+    return peak(None), peak(tokens)
+
+
+def errors_at(fitted: Fitted, sample: Sample, replicas: int) -> NearbyErrors | None:
+    if fitted.held_out is None or not sample.ok.any():
+        return None
+    given, made = (float(sample.table[f"{side}_tokens"][sample.ok].mean()) for side in ("input", "output"))
+    return NearbyErrors(fitted.held_out, Place(given, max(1.0, made), max(1.0, batch_of(sample, replicas)[0])))
+
+
+def doubts(fitted: Fitted, sample: Sample, replicas: int) -> Iterator[Doubt]:
+    seen, twin, table = fitted.seen, fitted.engine, sample.table
+    if seen is None or fitted.held_out is None:
+        message = (
+            "This twin was not fitted, so its error is unknown and no range includes it. `trilemma fit` makes one."
+        )
+        yield Doubt(Notice("twin_unchecked", message))
+    if seen is None or not sample.ok.any():
+        return
+    yield from _of_lengths(seen, sample, generates=fitted.server.generates)
+    sequences, kv_tokens = batch_of(sample, replicas)
+    for what, load, most, limit in (
+        ("requests at once", min(sequences, twin.max_sequences or sequences), seen.sequences, twin.max_sequences),
+        (
+            "tokens in KV memory",
+            kv_tokens,
+            seen.kv_tokens,
+            twin.max_kv_tokens or (twin.max_sequences and sequences > twin.max_sequences),
+        ),
+    ):
+        if load > _NEAR * most and not limit and sequences > 2:
+            yield Doubt(
+                Notice(
+                    OUTSIDE,
+                    f"A replica holds {format_number(load)} {what} here, and the twin has seen {format_number(most)}. "
+                    "A limit that it does not know would make the server slower. Add a run at this load to the fit.",
+                ),
+                load > _FAR * most,
+            )
+    shared = float(np.nansum(table["shared_tokens"][sample.ok]) / table["input_tokens"][sample.ok].sum())
+    if shared > 0.1 and not seen.prefix_sharing:
+        taken = "has a prefix cache whose effect was never measured" if twin.prefix_cache else "caches none of it"
+        message = (
+            f"{format_share(shared, 2)} of the input repeats, and the twin {taken}. Fit a run with --shared-prefix."
+        )
+        yield Doubt(Notice("prefix_cache_unknown", message))
+    if fitted.server.output_share < 1 / _NEAR:
+        yield Doubt(
+            Notice(
+                "output_length",
+                f"The server's replies ran to {fitted.server.output_share:.0%} of their limit, and here each runs to "
+                "all of it. Give the lengths that replies really have.",
+            )
+        )
+
+
+def _of_lengths(seen: Seen, sample: Sample, *, generates: bool) -> Iterator[Doubt]:
+    spans = {"input": seen.input_tokens, "output": seen.output_tokens}
+    for number, (side, (low, high)) in enumerate(list(spans.items())[: 1 + generates]):
+        lengths = sample.table[f"{side}_tokens"][sample.ok]
+        mean, long = float(lengths.mean()), float(np.quantile(lengths, 0.95))
+        if seen.only_lengths and not 1 / _SAME_LENGTH < mean / max(1, seen.only_lengths[number]) < _SAME_LENGTH:
+            raise InputError(
+                f"this twin has seen only {side}s of about {seen.only_lengths[number]:,.0f} tokens, and these have "
+                f"{mean:,.0f}. Add runs with --{side}-tokens {mean:.0f} at a low and a high load, and fit again"
+            )
+        if long > _NEAR * high or mean < low / _FAR:
+            reach = f"reach {long:,.0f}" if long > high else f"average {mean:,.0f}"
+            yield Doubt(
+                Notice(
+                    OUTSIDE,
+                    f"The {side}s here {reach} tokens, and the twin has seen {low:,.0f} to {high:,.0f}. Its error is "
+                    f"unknown out there. Fit a run with --{side}-tokens {long if long > high else mean:.0f} too.",
+                ),
+                long > _FAR * high * (1 if side == "input" else 2),
+            )

@@ -1,0 +1,141 @@
+"""From evidence to a twin that says what it has seen, what it assumed and how wrong it was."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from trilemma.errors import InputError
+from trilemma.plan import evidence as checks
+from trilemma.plan.calibration import Calibration, calibrate, held_out
+from trilemma.plan.equations import QUEUED
+from trilemma.plan.evidence import Evidence
+from trilemma.plan.level_runs import with_counting
+from trilemma.plan.levels import Level
+from trilemma.twin.model import Twin
+from trilemma.twin.stored import Fitted, Seen
+from trilemma.units import counted, format_share
+from trilemma.version import __version__
+
+WORK = 50_000  # the requests in one simulation of all levels, where the levels allow
+MOST_LEVELS = 160
+_WORST_STEP_ERROR = 0.3
+
+
+def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: bool = False) -> Fitted:
+    checks.check_one_server(evidence)
+    checks.check_enough(evidence, one_length=one_length)
+    used = [own for own in evidence if own.levels]
+    given = [level for own in used for level in own.levels]
+    levels = given if len(given) <= MOST_LEVELS else [given[n * len(given) // MOST_LEVELS] for n in range(MOST_LEVELS)]
+    checks.check_consistent(levels)
+    _check_stated(levels, stated)
+    stated = _cache_evidence(levels) | dict(stated)
+    found = calibrate(levels, stated)
+    errors, speeds = held_out(found)
+    _check_explained(levels, speeds)
+    server = msgspec.structs.replace(
+        used[0].server,
+        model=next((own.server.model for own in used if own.server.model), None),
+        simulated=any(own.server.simulated for own in used),
+        streams=any(own.server.streams for own in used),
+    )
+    seen = _seen(found)
+    assumed = [
+        *_about_replicas(used),
+        *(text for own in used for text in own.assumed),
+        *_unknowns(found.twin, seen, stated),
+    ]
+    if len(levels) < len(given):
+        assumed.append(f"Of {len(given):,} stages, {MOST_LEVELS} evenly spaced ones stand for all.")
+    return Fitted(
+        trilemma_version=__version__,
+        engine=_rounded(found.twin),
+        server=with_counting(server, [row for own in used for row in own.lengths]),
+        seen=seen,
+        held_out=errors,
+        replicas=used[0].replicas,
+        sources=list(dict.fromkeys(own.source for own in used)),
+        assumed=list(dict.fromkeys(assumed)),
+    )
+
+
+def _check_stated(levels: Sequence[Level], stated: Mapping[str, Any]) -> None:
+    longest = int(max((level.inputs + level.outputs).max() for level in levels))
+    if stated.get("max_kv_tokens", longest) < longest:
+        raise InputError(f"--max-kv-tokens is less than a request that was served, of {longest:,} tokens; raise it")
+    if stated.get("batching") == "static" and "max_sequences" not in stated:
+        raise InputError("--batching static needs --max-sequences too, which is the size of a batch")
+
+
+def _cache_evidence(levels: Sequence[Level]) -> dict[str, bool]:
+    """Where the server counted its cached tokens, they tell whether it has a cache. Elsewhere the times do."""
+    told = [
+        (level.cached.sum(), level.shared.sum())
+        for level in levels
+        if _shares(level) and level.cached is not None and level.shared is not None
+    ]
+    return {"prefix_cache": bool(sum(hit for hit, _ in told) > 0.4 * sum(meant for _, meant in told))} if told else {}
+
+
+def _shares(level: Level) -> bool:
+    return level.shared is not None and level.shared.sum() > 0.2 * level.inputs.sum()
+
+
+def _check_explained(levels: Sequence[Level], speeds: np.typing.NDArray[np.float64]) -> None:
+    errors = np.abs(np.expm1(np.nan_to_num(speeds)))
+    if np.quantile(errors, 0.6) > _WORST_STEP_ERROR:
+        worst = ", ".join(f"{levels[n].name} by {format_share(errors[n], 2)}" for n in np.argsort(-errors)[:3])
+        raise InputError(
+            f"no one server explains these stages: a twin of the others misses {worst}. If they are of several "
+            "servers, or of several replicas, fit each by itself or give --replicas. Otherwise repeat those runs while "
+            "nothing else uses the server, or add more with `trilemma sweep --twin`"
+        )
+
+
+def _seen(found: Calibration) -> Seen:
+    twin, equations = found.twin, found.equations
+    levels, batches = equations.levels, equations.batch(twin, equations.measured)
+    batches = np.fmin(batches, [level.concurrency or np.inf for level in levels])
+
+    def span(columns: list[np.typing.NDArray[np.float64]]) -> tuple[float, float]:
+        lows, highs = np.array([np.quantile(column, (0.05, 0.95)) for column in columns]).T
+        return round(float(lows.min())), round(float(highs.max()))
+
+    inputs, outputs = np.median([level.lengths for level in levels], axis=0).round().tolist()
+    return Seen(
+        input_tokens=span([level.inputs for level in levels]),
+        output_tokens=span([level.outputs for level in levels]),
+        sequences=round(float(batches.max()), 1),
+        kv_tokens=round(float((batches * equations.context).max())),
+        saturation=bool((equations.waits(twin, equations.measured) > QUEUED).any()),
+        prefix_sharing=any(map(_shares, levels)),
+        only_lengths=None if checks.has_other_lengths(levels) else (inputs, outputs),
+    )
+
+
+def _about_replicas(used: Sequence[Evidence]) -> Iterator[str]:
+    for count in dict.fromkeys(own.replicas for own in used):
+        if count == 1:
+            yield "One replica served the load. If the URL was a fleet, give --replicas."
+        else:
+            yield f"{counted(count, 'replica')} served the load in equal shares, and the twin is one of them."
+
+
+def _unknowns(twin: Twin, seen: Seen, stated: Mapping[str, Any]) -> Iterator[str]:
+    if twin.max_sequences is None:
+        yield f"No limit on sequences showed, up to {seen.sequences:,.0f}; the twin has none (--max-sequences)."
+    if twin.max_kv_tokens is None:
+        yield f"No limit on KV memory showed, up to {seen.kv_tokens:,.0f} tokens; the twin has none (--max-kv-tokens)."
+    if "max_batch_tokens" not in stated:
+        yield f"A step takes up to {twin.max_batch_tokens:,} tokens, which load tests barely show (--max-batch-tokens)."
+    if not seen.prefix_sharing and "prefix_cache" not in stated:
+        yield "No stage shared prefixes, so the twin has no prefix cache (--prefix-cache)."
+    if seen.only_lengths:
+        yield "All stages had the same lengths, so the twin predicts no others."
+
+
+def _rounded(twin: Twin) -> Twin:
+    values = msgspec.structs.asdict(twin).items()
+    return msgspec.structs.replace(twin, **{k: float(f"{v:.5g}") for k, v in values if isinstance(v, float)})

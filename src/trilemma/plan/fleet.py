@@ -1,0 +1,89 @@
+"""Replicas behind a balancer, on one virtual clock. Times are in milliseconds."""
+
+from collections.abc import Hashable
+from heapq import heappop, heappush
+from math import inf
+
+from trilemma.plan.balancers import Balancer
+from trilemma.twin.engine import Engine, Sequence
+from trilemma.twin.model import Twin
+
+_AFFINITY_LOAD, _AFFINITY_SLACK = 1.25, 2
+_ROUNDING_MS = 1e-7
+
+
+class Fleet:
+    """Send requests in the order of time, and before each take all that `next_end` has up to then."""
+
+    def __init__(self, twin: Twin, replicas: int = 1, balancer: Balancer = Balancer.ROUND_ROBIN) -> None:
+        self.engines = [Engine(twin) for _ in range(replicas)]
+        self.placed: list[int] = []  # the replica of each request, in the order of sending
+        self.is_blind = replicas == 1 or balancer is Balancer.ROUND_ROBIN
+        self._twin, self._affine = twin, balancer is Balancer.PREFIX_AFFINITY
+        self._loads, self._quiet = [0] * replicas, [inf] * replicas
+        self._events: list[tuple[float, int, int, Sequence | None]] = []  # without a request, a replica's turn to run
+        self._homes: dict[Hashable, int] = {}
+        self._serial = 0
+
+    def send(self, sequence: Sequence) -> None:
+        number = len(self.placed) % len(self.engines) if self.is_blind else self._choose(sequence)
+        self.placed.append(number)
+        self._loads[number] += 1
+        if not self._twin.holds(sequence.input_tokens + sequence.output_tokens):
+            self._push(sequence.arrival_ms, number, sequence)
+            return
+        self.engines[number].waiting.append(sequence)
+        soonest = sequence.arrival_ms + (sequence.output_tokens - 1) * self._twin.step_ms
+        if (soonest := min(soonest, sequence.deadline_ms)) < self._quiet[number]:
+            self._quiet[number] = soonest
+            self._push(soonest, number, None)
+
+    def next_end(self, before_ms: float) -> tuple[float, Sequence] | None:
+        """The next request to end for its client, in success or not, and when."""
+        events, quiet = self._events, self._quiet
+        while events and events[0][0] < before_ms:
+            moment, _, number, sequence = heappop(events)
+            if sequence is not None:
+                self._loads[number] -= 1
+                return moment, sequence
+            if moment == quiet[number]:
+                engine = self.engines[number]
+                quiet[number] = engine.advance(moment + _ROUNDING_MS)
+                if quiet[number] < inf:
+                    self._push(quiet[number], number, None)
+                for ended in engine.finished:
+                    self._push(max(moment, min(ended.end_ms + ended.delay_ms, ended.deadline_ms)), number, ended)
+                engine.finished.clear()
+        return None
+
+    def serve(self, sequences: list[Sequence], until_ms: float) -> None:
+        """For requests that come whatever becomes of the others. No later one may arrive before `until_ms`."""
+        if not self.is_blind:
+            for sequence in sequences:
+                while self.next_end(sequence.arrival_ms - self._twin.ttft_offset_ms):
+                    pass
+                self.send(sequence)
+            while self.next_end(until_ms):
+                pass
+            return
+        count, first, limit = len(self.engines), len(self.placed), self._twin.max_kv_tokens or inf
+        self.placed += [number % count for number in range(first, first + len(sequences))]
+        for number, engine in enumerate(self.engines):
+            own = sequences[(number - first) % count :: count]
+            engine.waiting += [each for each in own if each.input_tokens + each.output_tokens <= limit]
+            engine.advance(until_ms)
+            engine.finished.clear()
+
+    def _push(self, moment_ms: float, number: int, sequence: Sequence | None) -> None:
+        self._serial += 1
+        heappush(self._events, (moment_ms, self._serial, number, sequence))
+
+    def _choose(self, sequence: Sequence) -> int:
+        loads = self._loads
+        number = loads.index(min(loads))
+        if self._affine and sequence.chain:
+            home = next((self._homes[name] for name, _ in reversed(sequence.chain) if name in self._homes), number)
+            if loads[home] <= _AFFINITY_LOAD * sum(loads) / len(loads) + _AFFINITY_SLACK:
+                number = home
+            self._homes.update((name, number) for name, _ in sequence.chain)
+        return number

@@ -1,0 +1,144 @@
+"""Levels from a run's records. A steady run is one level, and a load that changes is several."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from trilemma.judge import health
+from trilemma.judge.sample import Sample
+from trilemma.plan.evidence import MOST_FAILED, Evidence
+from trilemma.plan.levels import Level, figures_of
+from trilemma.records.manifest import Manifest
+from trilemma.records.record import Phase
+from trilemma.records.table import Floats, Mask, Table
+from trilemma.twin.stored import Server
+
+_FEWEST, _FEWEST_IN_A_SLICE, _MOST_SLICES = 3, 100, 8
+_LIFETIMES_BEFORE = 3
+_SPENT_CPU = 0.85
+_IDENTITY = ("model_size", "precision", "accelerator", "server", "batch_policy")
+
+
+def run_levels(table: Table, manifest: Manifest, source: str, replicas: int, most: int) -> Evidence:
+    """`most` requests are what a simulation of each level should take."""
+    sample = Sample(table.select(~table.in_phase(Phase.COLD)), manifest)
+    evidence = Evidence(source, replicas=replicas, server=_server(sample), url=manifest.settings.get("url"))
+    models = {entry.settings.get("model") for entry in manifest.segments}
+    if len(models) > 1:
+        evidence.notes.append(f"{source} is left out: its segments use different models, and a twin is of one.")
+    elif sample.failed.sum() > MOST_FAILED * sample.sent.sum() or (len(table) and not sample.succeeded.any()):
+        evidence.failing.append(f"{int(sample.failed.sum()):,} of {int(sample.sent.sum()):,}")
+    elif (manifest.generator.peak_cpu or 0) > _SPENT_CPU and health.saturation(sample):
+        evidence.notes.append(f"{source} is left out: the load generator could not keep up.")
+    elif sample.ok.sum() < _FEWEST:
+        evidence.notes.append(f"{source} is left out: it has under {_FEWEST} measured requests.")
+    else:
+        run = _Run(sample, replicas)
+        slices = list(_slices(sample))
+        for number, rows in enumerate(slices, 1):
+            name = source if len(slices) == 1 else f"{source}, part {number}"
+            evidence.levels.append(run.level(name, source, rows, most))
+        asked = (np.nan_to_num(sample.table[f"asked_{side}_tokens"][sample.ok]).mean() for side in ("input", "output"))
+        evidence.lengths.append((*asked, run.inputs[sample.ok].mean(), run.outputs[sample.ok].mean()))
+        if (sample.estimated & sample.ok).any():
+            evidence.assumed.append("The server gave no token counts for some replies, so theirs are estimates.")
+    return evidence
+
+
+def _server(sample: Sample) -> Server:
+    manifest = sample.manifest
+    models = [manifest.settings.get("model"), *(entry.settings.get("model") for entry in manifest.segments)]
+    return Server(
+        model=next(filter(None, (*models, manifest.settings.get("function"))), None),
+        executor={name: fact for name, fact in manifest.executor.items() if name in _IDENTITY},
+        simulated=manifest.source == "simulated",
+        streams=bool((~np.isnan(sample.table["ttft_ms"][sample.ok])).any()),
+        generates=manifest.settings.get("api") != "embeddings",
+    )
+
+
+def _slices(sample: Sample) -> Iterator[Mask]:
+    manifest, starts = sample.manifest, sample.table["start_s"]
+    count = 1
+    if manifest.stages or manifest.settings.get("trace"):
+        count = max(1, min(_MOST_SLICES, int(sample.ok.sum()) // _FEWEST_IN_A_SLICE))
+    edges = np.linspace(starts[sample.ok].min(), starts[sample.ok].max() + 1e-6, count + 1)
+    if 1 < len(manifest.stages) <= _MOST_SLICES and all(s.rate_from == s.rate_to for s in manifest.stages):
+        edges = sample.window_s[0] + np.array([0.0, *(stage.end_s for stage in manifest.stages)])
+    for first, last in itertools.pairwise(edges):
+        if (rows := sample.ok & (starts >= first) & (starts < last)).sum() >= _FEWEST:
+            yield rows
+
+
+class _Run:
+    def __init__(self, sample: Sample, replicas: int) -> None:
+        table = sample.table
+        self._sample, self._replicas = sample, replicas
+        self.inputs, self.outputs = (_known(table, side) for side in ("input", "output"))
+        self._sent_ms = table["start_s"] * 1000 + table["held_ms"]
+        self._served = sample.succeeded | sample.cancelled | ~np.isnan(table["ttft_ms"])
+        self._clients = sample.manifest.settings.get("concurrency") if np.isnan(table["turn"]).all() else None
+
+    def level(self, name: str, source: str, rows: Mask, most: int) -> Level:
+        """The requests around those that are measured are replayed too, since they shared the server."""
+        table, sent_ms, replicas = self._sample.table, self._sent_ms, self._replicas
+        life_ms = float(np.quantile(table["e2e_ms"][rows], 0.95))
+        opens = sent_ms[rows].min()
+        enough = max(most * replicas, int((rows & (sent_ms < opens + 2 * life_ms)).sum()))
+        rows = rows & (np.cumsum(rows) <= enough)
+        closes = sent_ms[rows].max()
+        around = self._served & (sent_ms >= opens - _LIFETIMES_BEFORE * life_ms) & (sent_ms <= closes + life_ms)
+        picked = np.flatnonzero(around)
+        picked = picked[np.argsort(sent_ms[picked], kind="stable")]
+        clients = self._clients and max(1, round(self._clients / replicas))
+        picked = picked[:: max(1, round(self._clients / clients)) if self._clients and clients else replicas]
+        first, stop = (int(np.searchsorted(sent_ms[picked], at)) for at in (opens, closes + 1e-9))
+        if first == stop:  # fewer requests than replicas
+            picked, first, stop, clients = np.flatnonzero(rows)[:1], 0, 1, 1
+        latencies = {metric: (table[f"{metric}_ms"] - table["held_ms"])[rows] for metric in ("ttft", "e2e")}
+        level = Level(
+            name=name,
+            source=source,
+            inputs=self.inputs[picked],
+            outputs=self.outputs[picked],
+            concurrency=clients,
+            most_requests=len(picked),
+            counted=(first, stop),
+            requests=int(rows.sum()),
+            measured=figures_of(latencies | {"tpot": self._sample.per_request("tpot")[rows]}),
+        )
+        shared = np.nan_to_num(table["shared_tokens"][picked])
+        if not np.isnan(table["cached_tokens"][picked]).all():
+            level.cached = np.nan_to_num(table["cached_tokens"][picked])
+        level.shared = shared if shared.any() else None
+        if not clients:
+            level.sends_ms = sent_ms[picked] - sent_ms[picked[0]]
+            span_ms = max(closes - opens, life_ms if closes == opens else 0, 1e-3)
+            level.rate = 1000 * (level.requests - 1) / span_ms / replicas
+            if (drain_ms := float(np.ptp((sent_ms + table["e2e_ms"])[rows]))) > 1.1 * span_ms + life_ms / 2:
+                level.rate *= span_ms / drain_ms  # it was overloaded, and served fewer than arrived
+        return level
+
+
+def _known(table: Table, side: str) -> Floats:
+    counted, asked = table[f"{side}_tokens"], table[f"asked_{side}_tokens"]
+    return np.asarray(np.fmax(1, np.where(np.isnan(counted), asked, counted)))
+
+
+def with_counting(server: Server, lengths: list[tuple[float, float, float, float]]) -> Server:
+    """How the server's token counts follow from those that were asked for."""
+    if not (known := [row for row in lengths if row[0]]):
+        return server
+    asked, limits, given, made = np.array(known).T
+    ratio, extra = 1.0, float((given - asked).mean())
+    if asked.max() > 1.5 * asked.min():
+        ratio, extra = np.polyfit(asked, given, 1).tolist()
+    if not 0.2 < ratio < 5 or extra < -2:
+        ratio, extra = float(np.clip(given.sum() / asked.sum(), 0.01, 100)), 0.0
+    share = float(made.sum() / limits.sum()) if limits.all() else 1.0
+    return msgspec.structs.replace(
+        server, token_ratio=round(ratio, 4), template_tokens=round(extra, 1), output_share=math.ceil(share * 100) / 100
+    )

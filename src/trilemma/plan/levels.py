@@ -1,0 +1,126 @@
+"""A level is one load on one replica, with what was measured. It holds all that is needed to send it to a twin."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from trilemma.judge.statistics import PERCENTILES, percentile
+from trilemma.plan.fleet import Fleet
+from trilemma.records.table import Floats
+from trilemma.twin.delays import jitters, own_delays_ms
+from trilemma.twin.engine import Sequence
+from trilemma.twin.model import Twin
+
+Figures = dict[str, float]  # such as "ttft.p99" in milliseconds, and "rate" a second
+METRICS = ("ttft", "tpot", "e2e")
+STATISTICS = ("mean", "p50", "p90", "p95", "p99")
+
+
+@dataclass(eq=False, kw_only=True)
+class Level:
+    """A closed loop has a `concurrency` and goes round its lengths. An open one has a time for each request.
+
+    Requests count if their positions are within `counted` and they end by `cutoff_ms`. `cached` is what the
+    server said it had cached; where it did not say, `shared` is what it could have.
+    """
+
+    name: str
+    source: str
+    inputs: Floats
+    outputs: Floats
+    cached: Floats | None = None
+    shared: Floats | None = None
+    concurrency: int | None = None
+    sends_ms: Floats | None = None
+    most_requests: float = inf
+    counted: tuple[int, float] = (0, inf)
+    cutoff_ms: float = inf
+    rate: float | None = None  # offered, a second
+    requests: int
+    measured: Figures = field(default_factory=dict)
+
+    @cached_property
+    def lengths(self) -> tuple[float, float]:
+        return float(self.inputs.mean()), float(self.outputs.mean())
+
+    @cached_property
+    def context(self) -> float:
+        """Of a decoding request, on average over its steps."""
+        steps = self.outputs - 1 + 1e-9
+        return float(((self.inputs + self.outputs / 2) * steps).sum() / steps.sum())
+
+    @cached_property
+    def burstiness(self) -> float:
+        """The squared coefficient of variation of the gaps between arrivals, up to Poisson's 1."""
+        if self.sends_ms is None or len(gaps := np.diff(self.sends_ms)) < 2 or not gaps.any():
+            return 1.0
+        return min(1.0, float(gaps.var() / gaps.mean() ** 2))
+
+    def hits(self, twin: Twin) -> Floats:
+        known = self.cached if self.cached is not None else self.shared if twin.prefix_cache else None
+        return np.zeros(len(self.inputs)) if known is None else np.minimum(known, self.inputs - 1)
+
+
+class Replay(NamedTuple):
+    """Of the requests that count. `draws` are their shares of the jitter."""
+
+    figures: Figures
+    ttft_ms: Floats
+    draws: Floats
+    work: int
+
+
+def replay(level: Level, twin: Twin) -> Replay:
+    draws = jitters(np.random.default_rng(0), len(level.inputs))
+    delays = own_delays_ms(twin, level.inputs, draws).tolist()
+    inputs, outputs, hits = (column.astype(int).tolist() for column in (level.inputs, level.outputs, level.hits(twin)))
+    fleet, offset = Fleet(twin), twin.ttft_offset_ms
+    if level.sends_ms is not None:
+        sent = list(map(Sequence, (level.sends_ms + offset).tolist(), inputs, outputs, delays, hits))
+        fleet.serve(sent, level.cutoff_ms)
+    else:
+        sent = _in_a_closed_loop(level, fleet, offset, list(zip(inputs, outputs, delays, hits, strict=True)))
+    arrival, first, end, delay, tokens = (
+        np.fromiter(map(attrgetter(name), sent), np.float64, len(sent))
+        for name in ("arrival_ms", "first_ms", "end_ms", "delay_ms", "output_tokens")
+    )
+    start, positions = arrival - offset, np.arange(len(sent))
+    rows = (positions >= level.counted[0]) & (positions < level.counted[1])
+    rows &= (end + delay <= level.cutoff_ms) & np.isfinite(end)
+    start, first, end, delay, tokens = (column[rows] for column in (start, first, end, delay, tokens))
+    ttft, tpot = first + delay - start, ((end - first) / np.maximum(1, tokens - 1))[tokens > 1]
+    figures = figures_of({"ttft": ttft, "tpot": tpot, "e2e": end + delay - start})
+    if rows.any():
+        span_ms = level.cutoff_ms if level.cutoff_ms < inf else float((end + delay).max() - start.min())
+        figures["rate"] = 1000 * len(start) / span_ms
+    return Replay(figures, ttft, np.resize(draws, len(sent))[rows], len(sent))
+
+
+def figures_of(values: dict[str, Floats]) -> Figures:
+    figures = {}
+    for metric, column in values.items():
+        if len(ordered := np.sort(column[~np.isnan(column)])):
+            figures[f"{metric}.mean"] = float(ordered.mean())
+            figures |= {f"{metric}.{name}": percentile(ordered, PERCENTILES[name]) for name in STATISTICS[1:]}
+    return figures
+
+
+def _in_a_closed_loop(
+    level: Level, fleet: Fleet, offset_ms: float, requests: list[tuple[int, int, float, int]]
+) -> list[Sequence]:
+    sent: list[Sequence] = []
+
+    def send(moment_ms: float) -> None:
+        if len(sent) < level.most_requests:
+            sent.append(Sequence(moment_ms + offset_ms, *requests[len(sent) % len(requests)]))
+            fleet.send(sent[-1])
+
+    for _ in range(level.concurrency or 1):
+        send(0.0)
+    while ended := fleet.next_end(level.cutoff_ms):
+        send(ended[0])
+    return sent

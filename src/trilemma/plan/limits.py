@@ -1,0 +1,160 @@
+"""Finds a scheduler's limits and its way of batching, by simulating the levels at which they show.
+
+A limit is adopted only if it explains those levels clearly better than none. What never showed stays unknown.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from trilemma.plan.equations import QUEUED, Equations
+from trilemma.plan.evidence import in_flight
+from trilemma.plan.levels import Level, replay
+from trilemma.twin.model import Batching, Twin
+
+_MOST_LEVELS, _MOST_WORK = 8, 14_000
+_CLEARLY = 0.9
+_FEW_SLOTS = 32
+_SCALES = {"ttft": 0.15, "tpot": 0.05, "e2e": 0.05, "rate": 0.03}
+Change = dict[str, Any]
+
+
+def misfit(level: Level, figures: dict[str, float]) -> float:
+    """It grows only slowly past a few standard errors, so that one level cannot decide."""
+    errors = [
+        math.log(max(figures.get(key, 1e9), 1e-9) / value) / _SCALES[key.partition(".")[0]]
+        for key, value in level.measured.items()
+        if not key.endswith(("p90", "p99")) and value > 0
+    ]
+    return sum(math.log1p(error * error) for error in errors) / max(1, len(errors))
+
+
+class LimitSearch:
+    """`fixed` names what the user has stated."""
+
+    def __init__(self, equations: Equations, twin: Twin, fixed: Collection[str]) -> None:
+        self._fixed, self.twin = fixed, twin
+        levels, state = equations.levels, equations.measured
+        waits = equations.waits(twin, state)
+        self._least_kv = int(max((level.inputs + level.outputs).max() for level in levels))
+        steps = np.array([level.lengths[1] - 1 for level in levels])
+        self._per_ms, self._context = state.per_ms, equations.context
+        self._decode_ms = steps * np.nan_to_num(state.tpot)
+        # How long a request would take if it did not have to wait.
+        self._unhindered_ms = np.where(np.isnan(state.tpot), state.e2e / waits, self._decode_ms + state.ttft / waits)
+        self._held_ms = np.maximum(self._decode_ms, self._unhindered_ms - twin.ttft_offset_ms - twin.ttft_jitter_ms)
+        self._queued = np.flatnonzero(waits > np.where(np.isnan(state.ttft), 1.3, 0.75 * QUEUED))
+        self._levels = _most_telling(levels, self._queued, waits)
+        self._tried: dict[Twin, float] = {}
+
+    @property
+    def saw_queues(self) -> bool:
+        return bool(len(self._queued))
+
+    def first_guess(self) -> Twin:
+        if self.saw_queues:
+            self._adopt([*self._slots(quickly=True), *self._memory((1.0,))])
+        return self.twin
+
+    def refine(self) -> Twin:
+        if self.saw_queues:
+            self._adopt(list(self._slots(quickly=False)))
+            self._adopt(list(self._memory((0.96, 1.0, 1.04))))
+            self._adopt(list(self._batch_tokens()))
+            for name in ("max_sequences", "max_kv_tokens"):
+                if name not in self._fixed and getattr(self.twin, name) is not None:
+                    self._drop_unless_needed(name)
+        return self.twin
+
+    def other_batching(self) -> Twin | None:
+        """The best twin that runs whole batches, if that is clearly better."""
+        if "batching" in self._fixed or not self._levels:
+            return None
+        size, offset = self.twin.max_sequences or 0, self.twin.ttft_offset_ms
+        most = math.ceil(float((self._per_ms * self._held_ms).max()))
+        sizes = {size or None, 2 ** math.ceil(math.log2(max(1, most))), *range(most, min(most + 3, _FEW_SLOTS))}
+        changes = [
+            {"batching": Batching.DYNAMIC, "max_sequences": own, "turnaround_ms": 0.0}
+            | {"batch_wait_ms": offset * share, "ttft_offset_ms": offset * (1 - share)}
+            for own in (sizes if "max_sequences" not in self._fixed else {size})
+            for share in ((0.0, 0.9) if most < _FEW_SLOTS else (0.0,))
+        ]
+        before = self.twin
+        self._adopt(changes if most < _FEW_SLOTS else changes[:1])
+        found, self.twin = self.twin, before
+        return None if found is before else found
+
+    def score(self, twin: Twin) -> float:
+        if twin not in self._tried:
+            self._tried[twin] = sum(misfit(level, replay(level, twin).figures) for level in self._levels)
+        return self._tried[twin]
+
+    def _adopt(self, changes: Sequence[Change]) -> None:
+        twins = [
+            msgspec.structs.replace(self.twin, **change) for change in changes if not set(change) & set(self._fixed)
+        ]
+        if twins:
+            best = min(twins, key=self.score)
+            is_new = any(getattr(self.twin, name) is None for name in changes[0]) or best.batching != self.twin.batching
+            if self.score(best) < self.score(self.twin) * (_CLEARLY if is_new else 1):
+                self.twin = best
+
+    def _drop_unless_needed(self, name: str) -> None:
+        if self.twin.batching is not Batching.STATIC:
+            without = msgspec.structs.replace(self.twin, **{name: None})
+            without = without if without.max_sequences else msgspec.structs.replace(without, turnaround_ms=0.0)
+            if self.score(without) * 0.97 <= self.score(self.twin):
+                self.twin = without
+
+    def _slots(self, *, quickly: bool) -> Iterator[Change]:
+        """By Little's law. A slot may also be taken for some of the time that passes outside the steps."""
+        running = self._per_ms * self._held_ms
+        full = self._queued[np.argmax(running[self._queued])]
+        least, per_ms = float(running[full]), float(self._per_ms[full])
+        if least < 0.8 * running.max():
+            return
+        most = per_ms * float(self._unhindered_ms[full])
+        counts = {max(1, round(least)), math.ceil(least), round(most) or 1}
+        if not quickly:
+            few = range(max(1, math.floor(least)), math.ceil(most) + 1) if most < _FEW_SLOTS else ()
+            usual = (n for power in range(1, 15) for n in (2**power, 3 * 2 ** (power - 1)))
+            counts |= {*few, *(n for n in usual if 0.93 * least < n < 1.07 * most)}
+        for count in sorted(counts if "max_sequences" not in self._fixed else {self.twin.max_sequences or 1}):
+            spare_ms = min(
+                count / per_ms - float(self._held_ms[full]), self.twin.ttft_offset_ms + self.twin.ttft_jitter_ms
+            )
+            rests = {0.0, *(max(0.0, spare_ms + self.twin.step_ms * by) for by in (-1, -0.5, 0))}
+            for rest in sorted(rests) if spare_ms > 0.04 * self._held_ms[full] else (0.0,):
+                yield {"turnaround_ms": rest} | ({} if "max_sequences" in self._fixed else {"max_sequences": count})
+
+    def _memory(self, factors: Sequence[float]) -> Iterator[Change]:
+        used = self._per_ms * self._held_ms * self._context
+        full = float(used[self._queued].max())
+        if full >= 0.8 * used.max():
+            for factor in factors:
+                yield {"max_kv_tokens": max(self._least_kv, round((self.twin.max_kv_tokens or full) * factor))}
+
+    def _batch_tokens(self) -> Iterator[Change]:
+        if self.twin.batching is Batching.CONTINUOUS:
+            least = max(512, 2 * float((self._per_ms * self._held_ms).max()))
+            yield from ({"max_batch_tokens": size} for size in (512, 2048, 8192, 16384) if size >= least)
+
+
+def _most_telling(levels: Sequence[Level], queued: Sequence[int] | Any, waits: Any) -> list[Level]:
+    """Queued levels of different lengths first, then the busiest of the others, which a limit must leave alone."""
+    kinds: dict[tuple[int, int], int] = {}
+    ranked = []
+    for number in sorted(queued, key=lambda number: -waits[number]):
+        kind = (round(math.log2(levels[number].lengths[0])), round(math.log2(levels[number].lengths[1])))
+        kinds[kind] = kinds.get(kind, 0) + 1
+        ranked.append((kinds[kind], -waits[number], number))
+    others = sorted(set(range(len(levels))) - set(queued), key=lambda number: -in_flight(levels[number]))
+    chosen, work = list[Level](), 0
+    for number in (*(number for *_, number in sorted(ranked)), *others):
+        if len(chosen) < 3 or (len(chosen) < _MOST_LEVELS and work + len(levels[number].inputs) <= _MOST_WORK):
+            chosen.append(levels[number])
+            work += len(levels[number].inputs)
+    return chosen

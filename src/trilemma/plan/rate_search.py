@@ -1,0 +1,170 @@
+"""The second experiment: the highest open-loop rate that meets every target. No clock or I/O.
+
+A stage's score is the logarithm of its worst figure over that figure's limit, so 0 is just met. The estimate is where
+a rising curve through all scores crosses 0. Its interval rests on verdicts alone: from the highest rate that passed to
+the lowest that failed. Short stages find the crossing, and long ones then close in on whichever side is further off.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from scipy.optimize import isotonic_regression
+
+from trilemma.judge.targets import Target
+from trilemma.judge.verdicts import Judgement, Verdict
+from trilemma.plan.saturation import Saturation
+from trilemma.plan.stages import Stage
+
+PRECISE = 0.06  # an interval this narrow, as a share of the rate, ends the search
+_FIRST, _HIGHEST = 0.7, 0.97  # of saturation
+_BRACKETED, _MOST_SCOUTS = 1.3, 5
+_FAR, _OUTRUN, _USUAL_DOUBT = 3.0, 0.5, 0.3
+_IDLE_IN_FLIGHT, _NO_BETTER = 0.3, 0.05
+
+
+class MaxRate(msgspec.Struct):
+    """`value` is null if no rate met the targets, `low` if none surely did, and `high` if none surely did not."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+class _Point(NamedTuple):
+    stage: Stage
+    rate: float
+    score: float
+    lowest: float
+    highest: float
+
+
+def excess(judgement: Judgement, figure: float | None) -> float:
+    """As a logarithm, and above 0 where the limit is broken."""
+    target = Target.parse(judgement.target)
+    if figure is None or (not figure and not judgement.limit):
+        return -math.inf
+    ratio = (figure + 1e-12) / (judgement.limit + 1e-12)
+    return math.log(ratio) * (1 if "<" in target.sign else -1)
+
+
+class RateSearch:
+    def __init__(self, stages: Sequence[Stage], saturation: Saturation, replicas: int = 1) -> None:
+        self._top, self._saturation, self._replicas = saturation.value, saturation, replicas
+        self._points = sorted((_point(own) for own in stages if not own.generator_saturated), key=lambda p: p.rate)
+        # One such stage may have been a hiccup of this machine.
+        beyond = sorted(own.rate or 0.0 for own in stages if own.generator_saturated)
+        beyond = [rate for rate in beyond if all(rate > point.rate for point in self._points)]
+        self.generator_limit = beyond[0] if len(beyond) > 1 else None
+        self._ceiling = min(_HIGHEST * self._top, 0.8 * (self.generator_limit or math.inf))
+
+    @property
+    def found(self) -> MaxRate:
+        passes = [min(p.rate, p.stage.rate or 0) for p in self._points if p.stage.verdict is Verdict.PASS]
+        fails = [max(p.rate, p.stage.rate or 0) for p in self._points if p.stage.verdict is Verdict.FAIL]
+        # Where verdicts contradict each other, the interval spans them all.
+        low = max((rate for rate in passes if rate < min(fails, default=math.inf)), default=None)
+        high = min([self._saturation.high, *(rate for rate in fails if rate > max(passes, default=0))])
+        high = max([high, *passes])
+        value = self._crossing(0.0) or max(passes, default=None)
+        value = value and min(high, max(value, low or 0.0))
+        return MaxRate(*(None if own in (None, math.inf) else float(f"{own:.6g}") for own in (value, low, high)))
+
+    @property
+    def is_contradictory(self) -> bool:
+        verdicts = [point.stage.verdict for point in self._points]
+        return Verdict.FAIL in verdicts and Verdict.PASS in verdicts[verdicts.index(Verdict.FAIL) :]
+
+    @property
+    def nearest(self) -> Stage | None:
+        """The stage that tells best which target binds: the slowest that missed one, or else the fastest."""
+        missed = [point for point in self._points if point.score > 0]
+        return (missed or self._points[-1:])[0].stage if self._points else None
+
+    @property
+    def out_of_reach(self) -> list[Judgement]:
+        """What fails even where a lower rate would not help."""
+        if not self._points or self.found.value is not None or not self._is_at_the_bottom:
+            return []
+        return [own for own in self._points[0].stage.targets if own.verdict is Verdict.FAIL]
+
+    def scout(self) -> float | None:
+        """The next rate for a short stage, until the crossing is roughly known."""
+        if not self._points:
+            return min(self._ceiling, _FIRST * self._top)
+        met = max((point.rate for point in self._points if point.score <= 0), default=None)
+        if met is None:
+            return None if self._is_at_the_bottom else self._points[0].rate / (4 if self._points[0].score > 1 else 2)
+        missed = min((point.rate for point in self._points if point.score > 0 and point.rate > met), default=None)
+        if len(self._points) >= _MOST_SCOUTS:
+            return None
+        if missed is None:
+            return min(self._ceiling, (met + self._top) / 2) if met < 0.93 * self._ceiling else None
+        return math.sqrt(met * missed) if missed > _BRACKETED * met else None
+
+    def decider(self, seconds: float, *, can_pass: bool) -> float | None:
+        """The next rate for a stage this long, as near the crossing as a verdict is likely. None if none is needed."""
+        found = self.found
+        if not self._points or self.out_of_reach:
+            return None
+        if found.value is None:
+            return self._points[0].rate
+        value, low, high = found.value, found.low or 0.0, found.high or math.inf
+        can_fail = any(point.score > 0 for point in self._points) and value < self._ceiling
+        above = min(high, self._ceiling) - value if can_fail else 0.0
+        if value - low + above < PRECISE * value:
+            return None
+        if not can_pass and above < PRECISE * value:
+            return min(value, self._ceiling)
+        near = min(self._points, key=lambda point: abs(point.rate - value) / point.stage.window_s**0.5)
+        narrowing = math.sqrt(near.stage.window_s / seconds)
+        unsure = [
+            p.rate for p in self._points if p.stage.verdict is Verdict.UNDECIDED and p.stage.window_s > 0.7 * seconds
+        ]
+        if can_pass and value - low >= above:
+            reach = (near.highest - near.score) * narrowing
+            aim = self._crossing(-(reach if reach < _FAR else _USUAL_DOUBT)) or 0.6 * self._points[0].rate
+            edge = min([value, *(rate for rate in unsure if rate > low)])
+            floor = low or 0.3 * edge
+            return min(self._ceiling, float(np.clip(aim, floor + 0.3 * (edge - floor), edge - 0.2 * (edge - floor))))
+        reach, roof = (near.score - near.lowest) * narrowing, value + above
+        aim = self._crossing(reach if reach < _FAR else _USUAL_DOUBT) or roof
+        edge = max([value, *(rate for rate in unsure if rate < roof)])
+        return float(np.clip(aim, edge + 0.2 * (roof - edge), roof - 0.25 * (roof - edge)))
+
+    @property
+    def _is_at_the_bottom(self) -> bool:
+        lowest, *others = self._points
+        idle = lowest.rate * lowest.stage.life_s < _IDLE_IN_FLIGHT * self._replicas
+        above = next((point for point in others if point.rate > 1.5 * lowest.rate), None)
+        flat = above is not None and above.score - lowest.score < _NO_BETTER * lowest.score and above.score < _FAR
+        return (idle and lowest.rate < 0.1 * self._top) or flat or lowest.rate < self._top / 1000
+
+    def _crossing(self, score: float) -> float | None:
+        """Rates are stretched towards saturation as a queue's delay is."""
+        points, top = self._points, 1.03 * max([self._top, *(point.rate for point in self._points)])
+        if not points:
+            return None
+        weights = [point.stage.ok + point.stage.failed + 1 for point in points]
+        scores = isotonic_regression([point.score for point in points], weights=weights).x
+        stretched = -np.log1p(-np.array([point.rate for point in points]) / top)
+        if self._saturation.reached and points[-1].rate < self._top:
+            scores, stretched = np.append(scores, _FAR), np.append(stretched, -math.log1p(-self._top / top))
+        after = int(np.searchsorted(scores, score, side="right"))
+        if not after:
+            return None
+        crossing = np.interp(score, scores[after - 1 : after + 1], stretched[after - 1 : after + 1])
+        return float(-top * np.expm1(-crossing))
+
+
+def _point(stage: Stage) -> _Point:
+    """At the rate that was really sent, which chance moves off the one that was asked for."""
+    score = max((excess(own, own.measured) for own in stage.targets), default=-math.inf)
+    ends = [sorted((excess(own, own.low), excess(own, own.high))) for own in stage.targets] or [[score, score]]
+    lowest, highest = map(max, zip(*ends, strict=True))
+    if stage.queue_growing or not stage.ok or stage.verdict is Verdict.FAIL:
+        score = max(score, _OUTRUN if score <= 0 else score)
+    rate = stage.sent_rps if stage.ok + stage.failed >= 100 else stage.rate or 0.0
+    return _Point(stage, rate, float(np.clip(score, -_FAR, _FAR)), max(lowest, -2 * _FAR), highest)

@@ -1,0 +1,210 @@
+"""What a sweep found, from its stages alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from trilemma.judge.targets import LATENCIES, Statistic, Target
+from trilemma.judge.verdicts import Judgement, Verdict, unjudged
+from trilemma.judge.warnings import SATURATED
+from trilemma.plan.rate_search import MaxRate, RateSearch, excess
+from trilemma.plan.saturation import Saturation
+from trilemma.plan.stages import Stage
+from trilemma.plan.sweep_steps import Aim, Planner
+from trilemma.records.manifest import Notice
+from trilemma.records.record import Failure
+from trilemma.records.sweeps import Kind, SweepEnding, SweepFile
+from trilemma.twin.stored import Fitted
+from trilemma.units import MONTH_S, counted, format_number
+
+_WIDE = 0.3
+_PASSED_ON = (
+    "output_length",
+    "input_length",
+    "unexpected_cache_hits",
+    "cache_misses",
+    "prompts_repeated",
+    "input_note",
+)
+_STOPS = {
+    "budget": "--budget or --max-spend left no room for a higher one; raise it",
+    "limit": "that is --max-concurrency; raise it",
+    "failures": "there the requests began to fail",
+    "generator": "there the load generator could not keep up",
+}
+_ENDINGS = {
+    SweepEnding.INTERRUPTED: "The sweep was interrupted.",
+    SweepEnding.MAX_SPEND: "The sweep stopped at --max-spend.",
+    SweepEnding.BROKEN: "The sweep stopped early, because a stage broke off.",
+    SweepEnding.UNFINISHED: "The sweep was killed, or is still going.",
+}
+
+
+class PerReplica(msgspec.Struct):
+    saturation_rps: float | None
+    max_rate: MaxRate
+
+
+class SweepSummary(msgspec.Struct, kw_only=True):
+    """Rates are those of the whole URL. `pass` means that some rate surely meets every target."""
+
+    verdict: Verdict | None
+    exit_code: int
+    source: str
+    run: str | None = None
+    ending: SweepEnding
+    saturation_rps: float | None
+    max_rate: MaxRate
+    binding_target: str | None = None
+    out_of_reach: list[Judgement] = []
+    totals: list[Judgement] = []  # targets on throughput and the monthly cost, at that rate
+    saturation: Saturation | None
+    batch_saturation: Saturation | None
+    replicas: int
+    per_replica: PerReplica
+    budget_s: float
+    elapsed_s: float
+    cost_usd: dict[str, float | None]
+    stages: list[Stage]
+    twin_file: str | None = None
+    twin: Fitted | None = None
+    warnings: list[Notice] = []
+    settings: dict[str, Any]
+
+
+def is_searched(target: Target) -> bool:
+    """Whether each stage is judged by it. A lower rate never makes such a target harder."""
+    each = target.metric == "cost" and target.statistic is not Statistic.OTHER
+    return target.scope != "cold" and (target.metric in LATENCIES or target.name in ("errors", "cache.hits") or each)
+
+
+def is_total(target: Target) -> bool:
+    return target.segment is None and (target.metric == "throughput" or target.name == "cost.month")
+
+
+def summarise_sweep(sweep: SweepFile, stages: Sequence[Stage], targets: Sequence[Target]) -> SweepSummary:
+    planner = Planner(
+        Aim(budget_s=sweep.budget_s, replicas=sweep.replicas, max_concurrency=sweep.max_concurrency), stages
+    )
+    saturation, searched = planner.loads.result(), any(map(is_searched, targets))
+    search = planner.search if searched else None
+    found, spent = search.found if search else MaxRate(), [stage.spent_usd for stage in stages]
+    shares = (own and own / sweep.replicas for own in msgspec.structs.astuple(found))
+    summary = SweepSummary(
+        verdict=None,
+        exit_code=0,
+        source="simulated" if any(stage.source == "simulated" for stage in stages) else "measured",
+        ending=sweep.ending,
+        saturation_rps=saturation.value if saturation else None,
+        max_rate=found,
+        out_of_reach=search.out_of_reach if search else [],
+        saturation=saturation,
+        batch_saturation=planner.batches.result(),
+        replicas=sweep.replicas,
+        per_replica=PerReplica(saturation.value / sweep.replicas if saturation else None, MaxRate(*shares)),
+        budget_s=sweep.budget_s,
+        elapsed_s=round(sweep.elapsed_s, 1),
+        cost_usd={"spent": sum(filter(None, spent)) if any(own is not None for own in spent) else None},
+        stages=list(stages),
+        settings=sweep.settings,
+    )
+    if search and (stage := search.nearest) and stage.targets:
+        worst = max(stage.targets, key=lambda own: excess(own, own.measured))
+        if excess(worst, worst.measured) > 0:
+            summary.binding_target = f"{worst.segment}:" * bool(worst.segment) + worst.target
+    if saturation:
+        span = found if searched else MaxRate(saturation.value, saturation.low, saturation.high)
+        summary.totals = [_total(target, span, stages) for target in targets if is_total(target)]
+    summary.warnings = list(_warnings(summary, search, targets))
+    _conclude(summary, searched=searched)
+    for stage in stages:
+        stage.warnings = [own for own in stage.warnings if stage.kind is Kind.LATENCY or own.code in list(Failure)]
+    return summary
+
+
+def _total(target: Target, span: MaxRate, stages: Sequence[Stage]) -> Judgement:
+    result = unjudged(target, "no rate was found")
+    stage = max((own for own in stages if own.kind is Kind.SATURATION), key=lambda own: own.throughput_rps)
+    each: float | None = 1.0
+    if target.name == "throughput.tokens":
+        each = (stage.output_tokens_per_s or stage.input_tokens_per_s or math.nan) / stage.throughput_rps
+    elif target.metric == "cost":
+        each = stage.usd_each and stage.usd_each * MONTH_S
+    if span.value is None or each is None or math.isnan(each):
+        result.note = result.note if span.value is None else "no price or token count is known"
+        return result
+    result.measured, result.low, result.high = span.value * each, (span.low or 0) * each, (span.high or math.inf) * each
+    result.note = None
+    if target.admits(result.low) == target.admits(result.high):
+        result.verdict = Verdict.PASS if target.admits(result.low) else Verdict.FAIL
+    return result
+
+
+def _conclude(summary: SweepSummary, *, searched: bool) -> None:
+    verdicts = [own.verdict for own in summary.totals]
+    if searched:
+        sure = Verdict.PASS if summary.max_rate.low else Verdict.UNDECIDED
+        verdicts.append(Verdict.FAIL if summary.out_of_reach else sure)
+    summary.verdict = min(verdicts, key=list(Verdict).index, default=None)
+    if not any(stage.ok or stage.throughput_rps for stage in summary.stages):
+        summary.exit_code = 4 if any(stage.failed for stage in summary.stages) else 3
+    elif any(warning.code == SATURATED for warning in summary.warnings):
+        summary.verdict, summary.exit_code = summary.verdict and Verdict.UNDECIDED, 3
+    elif summary.verdict is Verdict.FAIL:
+        summary.exit_code = 1
+    elif summary.verdict is Verdict.UNDECIDED or summary.saturation is None or summary.ending is SweepEnding.BROKEN:
+        summary.exit_code = 3
+
+
+def _warnings(summary: SweepSummary, search: RateSearch | None, targets: Sequence[Target]) -> Iterator[Notice]:
+    saturation, found = summary.saturation, summary.max_rate
+    if summary.ending in _ENDINGS:
+        code = "max_spend" if summary.ending is SweepEnding.MAX_SPEND else "run_incomplete"
+        yield Notice(code, f"{_ENDINGS[summary.ending]} The same command with --out and its folder goes on from here.")
+    last = [stage for stage in summary.stages if stage.kind is Kind.SATURATION and stage.complete][-1:]
+    if saturation and not saturation.reached:
+        server_bound = search is not None and found.high is not None
+        yield Notice(
+            SATURATED if saturation.stopped_by == "generator" and not server_bound else "saturation_not_reached",
+            f"Throughput was still rising before a concurrency of {last[0].concurrency:,}, and "
+            f"{_STOPS[saturation.stopped_by]}. The server may take over {format_number(saturation.value)} a second.",
+        )
+    elif saturation is None and any(stage.ok for stage in summary.stages) and summary.ending is SweepEnding.COMPLETE:
+        yield Notice("budget", "--budget or --max-spend is too small for one stage on this server; raise it.")
+    if search and search.generator_limit:
+        rate = format_number(search.generator_limit)
+        yield Notice(
+            SATURATED, f"The load generator could not keep up at {rate} a second. Use more cores, or --workers."
+        )
+    if search and search.is_contradictory:
+        yield Notice(
+            "unsteady", "A rate passed above one that failed, so the server's speed changed. The interval spans both."
+        )
+    if search and not summary.out_of_reach:
+        yield from _of_the_interval(summary)
+    if others := [target.full_text for target in targets if not is_searched(target) and not is_total(target)]:
+        yield Notice("not_judged", f"A sweep does not judge {', '.join(others)}; `trilemma bench` does.")
+    said: set[str] = set()
+    for stage in summary.stages:
+        for own in stage.warnings:
+            if own.code not in said and (
+                own.code in list(Failure) or (own.code in _PASSED_ON and stage.kind is not Kind.FIT)
+            ):
+                said.add(own.code)
+                yield Notice(own.code, own.message if own.code in _PASSED_ON else f"In {stage.run}, {own.message}")
+
+
+def _of_the_interval(summary: SweepSummary) -> Iterator[Notice]:
+    found, more = summary.max_rate, "Give a larger --budget with the same --out to go on."
+    timed = [stage for stage in summary.stages if stage.kind is Kind.LATENCY]
+    if found.value is None:
+        what = "No rate that was tried met the targets, and a lower one might" if timed else "No rate was tried"
+        yield Notice("wide_interval", f"{what}. {more}")
+    elif found.low is None:
+        needs = [own.more_requests + s.ok for s in timed for own in s.targets if own.more_requests and s.ok]
+        need = f"; a stage needs about {counted(min(needs), 'request')}" if needs else ""
+        yield Notice("wide_interval", f"No rate passed for sure{need}. {more}")
+    elif found.high is not None and found.high - found.low > _WIDE * found.value:
+        yield Notice("wide_interval", f"The interval is wide. {more}")

@@ -1,0 +1,178 @@
+"""Decides a sweep's next stage from those so far and from what is left, so a sweep can go on after any stage."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trilemma.plan.rate_search import RateSearch
+from trilemma.plan.saturation import Ladder, Saturation
+from trilemma.plan.stages import Stage, Step
+from trilemma.records.manifest import Window
+from trilemma.records.sweeps import Kind
+
+MOST_BATCH, MOST_STAGES = 4096, 200
+START_S = 0.8  # to start a stage's workers, and to judge it
+PROBE = Step(kind=Kind.PROBE, concurrency=1, window=Window(requests=2))
+_SATURATION_SHARE, _FIT_SHARE = 0.5, 0.3
+_WINDOW_SHARE, _SCOUT_SHARE = 0.025, 0.07
+_LONGEST_INPUT = 16_000
+_FEWEST_IN_A_STAGE = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aim:
+    """`fewest` arrivals are the least with which every target can pass; 0 is no target."""
+
+    budget_s: float
+    replicas: int = 1
+    max_concurrency: int
+    fewest: int = 0
+    batches: bool = False
+    fit_lengths: tuple[int, int] | None = None  # the traffic's own, if stages for a fit are wanted
+    prefixes: bool = True
+
+
+@dataclass(frozen=True)
+class Left:
+    seconds: float
+    requests: float = math.inf
+
+
+class Planner:
+    def __init__(self, aim: Aim, stages: Sequence[Stage]) -> None:
+        self._aim, self._all = aim, stages
+        self._done = {kind: [own for own in stages if own.kind is kind and own.complete] for kind in Kind}
+        self.batches = Ladder(self._done[Kind.BATCH], of_batches=True, most=MOST_BATCH)
+        self.loads = Ladder(self._done[Kind.SATURATION], of_batches=False, most=aim.max_concurrency)
+
+    @property
+    def search(self) -> RateSearch | None:
+        saturation = self.loads.result()
+        return RateSearch(self._done[Kind.LATENCY], saturation, self._aim.replicas) if saturation else None
+
+    def next_step(self, left: Left) -> Step | None:
+        probes = self._done[Kind.PROBE]
+        if not any(probe.ok for probe in probes):
+            return PROBE
+        if len(self._all) >= MOST_STAGES:
+            return None
+        life_s = probes[-1].life_s
+        step = self._rung(self.batches, life_s, left) if self._aim.batches else None
+        step = step or self._rung(self.loads, life_s, left)
+        if step or (saturation := self.loads.result()) is None:
+            return step
+        return self._for_a_fit(saturation, life_s, left) or self._at_a_rate(saturation, left)
+
+    def _rung(self, ladder: Ladder, probe_s: float, left: Left) -> Step | None:
+        if ladder.stop:
+            return None
+        aim, of_batches = self._aim, ladder is self.batches
+        size, power = ladder.next_size(1 if of_batches else aim.replicas)
+        life_s = probe_s
+        if ladder.stages:
+            life_s = ladder.stages[-1].life_s * (size / ladder.size(ladder.stages[-1])) ** (1 - 0.7 * power)
+        share = (_SATURATION_SHARE if aim.fewest or aim.fit_lengths else 1.0) / (2 if of_batches else 1)
+        allowed_s = (
+            left.seconds if not ladder.stages else share * aim.budget_s - self._spent(Kind.BATCH, Kind.SATURATION)
+        )
+        clients = aim.replicas if of_batches else size
+        allowed_s = min(allowed_s, left.seconds, share * left.requests / (size if of_batches else 1) * life_s / clients)
+        # After the window, the load goes on for one request's time and drains for another.
+        warmup_s = max(0.3, 1.2 * life_s)
+        wanted_s = max(2.5 * life_s, min(15.0, _WINDOW_SHARE * aim.budget_s), 0.5)
+        duration_s = min(wanted_s, allowed_s - START_S - warmup_s - (2 if clients > 1 else 1) * life_s)
+        if duration_s < max(0.2, 1.5 * life_s):
+            return None
+        kind, window = Kind.BATCH if of_batches else Kind.SATURATION, Window(round(warmup_s, 3), round(duration_s, 3))
+        return Step(kind=kind, concurrency=clients, batch_size=size if of_batches else None, window=window)
+
+    def _for_a_fit(self, saturation: Saturation, life_s: float, left: Left) -> Step | None:
+        """Each is a count of requests with no warm-up, since a fit replays all of it."""
+        aim = self._aim
+        if aim.fit_lengths is None:
+            return None
+        tried = {stage.label for stage in self._done[Kind.FIT]}
+        wanted = [own for own in self._fit_loads(saturation) if own[0] not in tried]
+        share = _FIT_SHARE if aim.fewest else 1.0
+        allowed_s = min(left.seconds, share * aim.budget_s - self._spent(Kind.FIT))
+        for label, clients, lengths, prefix in wanted:
+            longer = max(1.0, *(new / max(1, old) for new, old in zip(lengths, aim.fit_lengths, strict=True)))
+            each_s = max(life_s / clients, 1 / saturation.value) * longer**0.8
+            least = max(4, 2 * clients)
+            count = max(
+                least, min(allowed_s / len(wanted) / each_s, share * left.requests / len(wanted) / longer, 5000)
+            )
+            if (
+                START_S + least * each_s < max(allowed_s, left.seconds * (len(tried) < 2))
+                and least * longer < left.requests
+            ):
+                window = Window(requests=int(count))
+                return Step(
+                    kind=Kind.FIT,
+                    label=label,
+                    concurrency=clients,
+                    lengths=lengths,
+                    shared_prefix=prefix,
+                    window=window,
+                )
+        return None
+
+    def _fit_loads(self, saturation: Saturation) -> Iterator[tuple[str, int, tuple[int, int], float]]:
+        """Long prompts show prefill and KV memory, long replies the cost of context, and short prompts a request's."""
+        assert self._aim.fit_lengths is not None
+        (given, made), one = self._aim.fit_lengths, self._aim.replicas
+        many = min(self._aim.max_concurrency, max(2 * one, saturation.concurrency or 1))
+        refused = [
+            own for own in self._done[Kind.FIT] if own.failed_share > 0.1 and str(own.label).startswith("long-in")
+        ]
+        longer = max(32, min(4 * given, max(_LONGEST_INPUT, 2 * given))) if not refused else round(1.6 * given)
+        name = "long-in" if not refused else "longer-in"
+        yield f"{name}-alone", one, (longer, made and max(8, made // 4)), 0.0
+        yield f"{name}-busy", max(2 * one, many // 2), (longer, made), 0.0
+        yield "short-in-busy", max(2 * one, many // 4), (max(8, given // 4), 3 * made), 0.0
+        yield "short-in-alone", one, (max(8, given // 4), made and max(8, made // 2)), 0.0
+        if self._aim.prefixes:
+            yield "shared-prefix", one, (longer, made and max(8, made // 4)), 0.8
+
+    def _at_a_rate(self, saturation: Saturation, left: Left) -> Step | None:
+        aim, search = self._aim, self.search
+        assert search is not None
+        whole_s = left.seconds + self._spent(Kind.LATENCY)
+        if not aim.fewest:
+            shares = (0.4, 0.75)[len(self._done[Kind.LATENCY]) :] if aim.fit_lengths else ()
+            return self._open(shares[0] * saturation.value, min(60.0, whole_s / 3), left) if shares else None
+        if rate := search.scout():
+            enough_s = min(max(30, aim.fewest / 2) / rate, left.seconds / 3)
+            return self._open(rate, max(_SCOUT_SHARE * whole_s, enough_s), Left(left.seconds, left.requests / 6))
+        value = search.found.value or saturation.value
+        seconds = max(0.2 * whole_s, 1.4 * aim.fewest / value)
+        seconds = left.seconds if left.seconds < 1.9 * seconds else seconds
+        can_pass = min(left.seconds * value, left.requests) > 1.2 * aim.fewest
+        rate = search.decider(min(seconds, left.requests / value), can_pass=can_pass)
+        money = Left(
+            left.seconds, left.requests if left.requests < 4 * aim.fewest else max(2 * aim.fewest, left.requests / 2)
+        )
+        return self._open(rate, max(seconds, 1.4 * aim.fewest / rate * can_pass), money) if rate else None
+
+    def _open(self, rate: float, seconds: float, left: Left) -> Step | None:
+        life_s = self._life_at(rate)
+        warmup_s = max(0.5, 2 * life_s, 0.08 * min(seconds, left.seconds))
+        most_s = min(0.98 * left.seconds - START_S, 0.9 * left.requests / rate) - warmup_s - 3 * life_s
+        duration_s = min(max(seconds, 4 * life_s), most_s)
+        if duration_s < max(
+            2 * life_s, _FEWEST_IN_A_STAGE / rate, 0.3 * min(seconds, _SCOUT_SHARE * self._aim.budget_s)
+        ):
+            return None
+        return Step(
+            kind=Kind.LATENCY, rate=float(f"{rate:.4g}"), window=Window(round(warmup_s, 3), round(duration_s, 3))
+        )
+
+    def _life_at(self, rate: float) -> float:
+        stages = [stage for stage in self.loads.stages if stage.throughput_rps]
+        rates = np.maximum.accumulate([stage.throughput_rps for stage in stages])
+        return float(np.interp(rate, rates, [stage.life_s for stage in stages]))
+
+    def _spent(self, *kinds: Kind) -> float:
+        return sum(stage.wall_s for stage in self._all if stage.kind in kinds)

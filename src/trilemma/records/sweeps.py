@@ -1,0 +1,70 @@
+"""A sweep on disk: sweep.json, and an ordinary run's folder for each stage. Every figure is recomputed from those."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from trilemma.records.documents import read_document, write_document
+from trilemma.records.record import Time
+
+FORMAT = "trilemma-sweep"
+FORMAT_VERSION = 1
+SWEEP = "sweep.json"
+
+
+class Kind(StrEnum):
+    PROBE = "probe"  # two requests, to wake the server and learn how long one takes
+    BATCH = "batch"
+    SATURATION = "saturation"
+    FIT = "fit"
+    LATENCY = "latency"
+
+
+class SweepEnding(StrEnum):
+    COMPLETE = "complete"
+    INTERRUPTED = "interrupted"
+    MAX_SPEND = "max_spend"
+    BROKEN = "broken"
+    UNFINISHED = "unfinished"  # stands until the sweep ends, so it is also what a kill leaves
+
+
+class StageEntry(msgspec.Struct, kw_only=True):
+    """It is listed before it starts, so that what a killed stage spent still counts."""
+
+    folder: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")]
+    kind: Kind
+    label: str | None = None
+    wall_s: Time = 0.0
+    void: bool = False  # the server was down afterwards, so its failures say nothing about the load
+
+
+class SweepFile(msgspec.Struct, kw_only=True):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    trilemma_version: str
+    settings: dict[str, Any]  # a sweep goes on only with the same ones
+    replicas: Annotated[int, msgspec.Meta(ge=1)] = 1
+    max_concurrency: Annotated[int, msgspec.Meta(ge=1)]
+    targets: list[str] = []
+    budget_s: Time
+    elapsed_s: Time = 0.0
+    stages: list[StageEntry] = []
+    ending: SweepEnding = SweepEnding.UNFINISHED
+
+
+def sweep_folder(path: Path) -> Path | None:
+    folder = path.parent if path.name == SWEEP else path
+    try:
+        return folder if (folder / SWEEP).is_file() else None
+    except OSError:
+        return None
+
+
+def read_sweep(folder: Path) -> SweepFile:
+    return read_document(folder / SWEEP, SweepFile, FORMAT, FORMAT_VERSION)
+
+
+def write_sweep(folder: Path, sweep: SweepFile) -> None:
+    write_document(folder / SWEEP, sweep)

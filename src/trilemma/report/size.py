@@ -1,0 +1,112 @@
+"""A sizing for the terminal, the answer first."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from trilemma.plan.capacity import Flow
+from trilemma.plan.size_result import ManagedPart, Replicas, Size
+from trilemma.plan.sizing import Minimum
+from trilemma.report.columns import heading, labelled, listed, paragraphs, table
+from trilemma.report.scoreboard import target_table
+from trilemma.report.traffic_tables import STYLES
+from trilemma.report.twin import SIMULATED
+from trilemma.text import printable
+from trilemma.units import counted, format_number, format_usd
+
+
+def size_board(size: Size) -> list[Text]:
+    top, judged = [_headline(size), *[SIMULATED] * bool(size.replicas)], []
+    if size.targets:
+        count = counted(size.prediction.fleet.replicas, "replica") if size.prediction else None
+        judged = target_table(size.targets, f"With {count}" if count else "Computed", "Range")
+    facts = [*(_of_a_fleet(size, size.replicas) if size.replicas else _of_a_quota(size)), *_bill(size)]
+    open_points = [f"{topic.replace('_', ' ').capitalize()}: {text}" for topic, text in size.unconfirmed.items()]
+    lists = listed("Assumed", size.assumed), listed("Still unconfirmed", open_points)
+    return paragraphs([top, labelled(facts), judged, _segments(size), *lists])
+
+
+def _headline(size: Size) -> Text:
+    replicas, verdict = size.replicas, size.verdict
+    if replicas and replicas.needed is None:
+        names = ", ".join(dict.fromkeys(own.target for own in size.out_of_reach)) or "requests of these lengths"
+        text = f"no number of replicas {'meets' if size.out_of_reach else 'serves'} {names}"
+        text += ", as the twin has it; its error leaves that open" * (size.exit_code == 3)
+    elif replicas:
+        text = f"{counted(replicas.needed or 0, 'replica')} needed; {replicas.binds} binds"
+    elif size.units:
+        text = f"{counted(size.units.needed, 'provisioned unit')} needed"
+    else:
+        text = f"a quota of {size.quota.tokens_per_min if size.quota else 0:,} tokens a minute is needed"
+    word = Text(f"{verdict.upper()}  ", STYLES[verdict]) if verdict else Text()
+    return Text.assemble(word, heading(printable(text)))
+
+
+def _flow(flow: Flow) -> str:
+    requests, given, made = map(
+        format_number, (flow.requests_per_min, flow.input_tokens_per_min, flow.output_tokens_per_min)
+    )
+    return f"{requests} requests/min, with {given} tokens in and {made} out"
+
+
+def _of_a_fleet(size: Size, replicas: Replicas) -> Iterator[tuple[str, str]]:
+    if size.load:
+        yield "Load", _flow(size.load)
+    if size.replica:
+        yield "One replica", f"{_flow(size.replica)}, at saturation"
+    yield "For throughput", counted(replicas.throughput, "replica") if size.load else "a closed loop asks for no rate"
+    if replicas.latency is not None:
+        high = "or more" if replicas.latency_high is None else f"to {replicas.latency_high:,}"
+        by = f", set by {replicas.binding_target}" * bool(replicas.binding_target)
+        yield (
+            "For latency",
+            f"{counted(replicas.latency, 'replica')} ({replicas.latency_low} {high} with the twin's error){by}",
+        )
+    if replicas.needed is not None:
+        bare = replicas.needed - (replicas.headroom or 0) - replicas.spares
+        yield (
+            "Needed",
+            f"{replicas.needed:,} = {bare:,} + {replicas.headroom:,} of headroom + {replicas.spares:,} spare",
+        )
+
+
+def _of_a_quota(size: Size) -> Iterator[tuple[str, str]]:
+    if size.load:
+        yield "Load", _flow(size.load)
+    if quota := size.quota:
+        sides = f"{quota.input_tokens_per_min:,} in, {quota.output_tokens_per_min:,} out"
+        tokens = f"{quota.tokens_per_min:,} tokens/min ({sides})"
+        yield "Quota", f"{quota.requests_per_min:,} requests/min and {tokens}, with headroom"
+    if units := size.units:
+        weighted = f"{format_number(units.weighted_tokens_per_min)} weighted tokens/min"
+        yield "Units", f"{units.exact:,.2f} for {weighted}; {units.needed:,} with headroom, as they are sold"
+
+
+def _bill(size: Size) -> Iterator[tuple[str, str]]:
+    bill = size.cost_usd
+    if bill.month is not None:
+        each = "" if bill.per_request is None else f", {format_usd(bill.per_request)} a request"
+        yield "Cost", f"{format_usd(bill.month)} a month{each}"
+    if bill.month_by_token not in (None, bill.month):
+        yield "By the token", f"{format_usd(bill.month_by_token or 0)} a month"
+
+
+def _segments(size: Size) -> list[Text]:
+    def cells(part: Minimum | ManagedPart) -> list[str]:
+        rate = format_number(part.load.requests_per_min) if part.load else ""
+        if isinstance(part, ManagedPart):
+            return [
+                rate,
+                f"{part.quota.tokens_per_min:,}",
+                f"{part.units.exact:,.2f}" if part.units else "",
+                "",
+                "",
+                "",
+            ]
+        latency = "out of reach" if part.binds is None else str(part.latency or "")
+        return [rate, "", "", str(part.throughput), latency, part.binds or ""]
+
+    names = ["Segment, alone", "Requests/min", "Quota, tokens/min", "Units", "For throughput", "For latency", "Binds"]
+    return (
+        table(names, [[printable(name), *cells(part)] for name, part in size.segments.items()]) if size.segments else []
+    )

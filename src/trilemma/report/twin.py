@@ -1,0 +1,114 @@
+"""A twin and its predictions, for the terminal."""
+
+import math
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from trilemma.plan.levels import METRICS as FITTED_METRICS
+from trilemma.plan.levels import STATISTICS
+from trilemma.plan.prediction import Prediction, Verified
+from trilemma.plan.ranges import Range
+from trilemma.report.columns import heading, labelled, listed, paragraphs, table
+from trilemma.report.scoreboard import METRICS, headline, latency_table, run_facts, target_table
+from trilemma.report.traffic_tables import traffic_tables
+from trilemma.text import printable
+from trilemma.twin.model import Batching, Twin
+from trilemma.twin.stored import Fitted
+from trilemma.units import counted, format_ms, format_number
+
+SIMULATED = Text("SIMULATED: predicted by a twin, and not measured", "bold magenta")
+_RANGED = ("mean", "p50", "p95", "p99")
+
+
+def twin_card(fitted: Fitted, path: str) -> list[Text]:
+    errors, blocks = fitted.held_out, [labelled(_twin_facts(fitted, path))]
+    if errors:
+        rows = [
+            [METRICS[metric], *(f"{miss.mean:.1%} ({miss.worst:.0%})" if miss else "" for miss in misses)]
+            for metric in FITTED_METRICS
+            if any(misses := [errors.statistics.get(f"{metric}.{name}") for name in STATISTICS])
+        ]
+        note = Text(
+            f"The mean (and the worst) over {counted(len(errors.stages), 'stage')}, each left out of a fit in turn.",
+            "dim",
+        )
+        blocks.append([*table(["Held-out error", *STATISTICS], rows), note])
+    return paragraphs([*blocks, listed("Assumed", fitted.assumed)])
+
+
+def prediction_board(prediction: Prediction) -> list[Text]:
+    blocks = [[headline(prediction), SIMULATED]]
+    if prediction.targets and prediction.requests.ok:
+        blocks.append(target_table(prediction.targets, "Predicted", "Range"))
+    if prediction.requests.ok:
+        blocks += [*traffic_tables(prediction), list(latency_table(prediction)), _ranges(prediction)]
+    fleet, load = prediction.fleet, prediction.disclosure
+    shared = f", {fleet.balancer}" * (fleet.replicas > 1)
+    each = f"{format_number(fleet.sequences)} requests and {fleet.kv_tokens:,.0f} KV tokens on each at the peak"
+    facts = [
+        *run_facts(prediction),
+        ("Load", f"{load['arrival'].value}; {load['concurrency'].value}"),
+        ("Fleet", f"{counted(fleet.replicas, 'replica')}{shared}; {each}; {counted(fleet.preemptions, 'preemption')}"),
+    ]
+    return paragraphs([*blocks, labelled(facts), _verified(prediction.verified) if prediction.verified else []])
+
+
+def _between(span: Range) -> str:
+    return f"{format_number(span.low)} " + ("or more" if math.isinf(span.high) else f"to {format_number(span.high)}")
+
+
+def _ranges(prediction: Prediction) -> list[Text]:
+    rows = [
+        [METRICS[metric], *(_between(spans[name]) for name in _RANGED)]
+        for metric, spans in prediction.ranges.latency_ms.items()
+        if metric != "first_answer"
+    ]
+    return table(["Range, ms", *_RANGED], rows)
+
+
+def _verified(verified: Verified) -> list[Text]:
+    measured = verified.measured
+    rows: list[list[Text | str]] = [
+        [
+            key,
+            format_number(check.predicted),
+            _between(Range(check.low, check.high)),
+            format_number(check.measured),
+            f"{check.error:+.1%}",
+            Text("yes", "green") if check.held else Text("no", "red"),
+        ]
+        for key, check in verified.figures.items()
+    ]
+    against = " on a simulated server" * (measured.source == "simulated")
+    top = Text.assemble(heading(f"Verified{against}: "), headline(measured))
+    compared = table(["In ms, or a second", "Predicted", "Range", "Measured", "Error", "Held"], rows) if rows else []
+    judged = target_table(measured.targets) if measured.targets and measured.requests.ok else []
+    return paragraphs(
+        [[top], judged, compared, [Text(printable(f"`trilemma report {measured.run}` shows all of it."))]]
+    )
+
+
+def _twin_facts(fitted: Fitted, path: str) -> Iterator[tuple[str, str]]:
+    twin, seen, server = fitted.engine, fitted.seen, fitted.server
+    of = f", of {server.model}" * bool(server.model) + " (a simulated server)" * server.simulated
+    yield "Twin", f"{path}{of}"
+    speed = f"{format_ms(twin.step_ms + twin.decode_ms)} a step for one request"
+    yield "Speed", speed + (f"; prefill at {format_number(1000 / twin.prefill_ms)} tokens/s" if twin.prefill_ms else "")
+    yield "Scheduler", "; ".join(_scheduler(twin))
+    if seen:
+        spans = (f"{low:,.0f} to {high:,.0f}" for low, high in (seen.input_tokens, seen.output_tokens))
+        load = f"up to {seen.sequences:,.0f} requests at once, with {seen.kv_tokens:,.0f} KV tokens"
+        yield (
+            "Has seen",
+            f"{next(spans)} tokens in, {next(spans)} out; {load}; {'' if seen.saturation else 'no '}queueing",
+        )
+
+
+def _scheduler(twin: Twin) -> Iterator[str]:
+    yield f"{twin.batching} batching" + f", waiting {format_ms(twin.batch_wait_ms)}" * (
+        twin.batching is Batching.DYNAMIC
+    )
+    limits = {"sequences": twin.max_sequences, "KV tokens": twin.max_kv_tokens, "tokens a step": twin.max_batch_tokens}
+    yield from (f"{limit:,} {what}" for what, limit in limits.items() if limit)
+    yield f"{'a' if twin.prefix_cache else 'no'} prefix cache"

@@ -1,0 +1,16 @@
+"""The part of TTFT that passes outside the engine and differs between requests."""
+
+import numpy as np
+
+from trilemma.records.table import Floats
+from trilemma.twin.model import Twin
+
+
+def jitters(source: np.random.Generator, count: int) -> Floats:
+    """Lognormal with a mean of 1, since such delays are mostly short and now and then long."""
+    return source.lognormal(-0.5, 1.0, count)
+
+
+def own_delays_ms(twin: Twin, input_tokens: Floats, draws: Floats) -> Floats:
+    """The engine adds the part that depends on how busy it is."""
+    return twin.ttft_token_ms * input_tokens + twin.ttft_jitter_ms * draws
