@@ -1,26 +1,30 @@
 """The second experiment: the highest open-loop rate that meets every target. No clock or I/O.
 
-A stage's score is the logarithm of its worst figure over that figure's limit, so 0 is just met. The estimate is where
-a rising curve through all scores crosses 0. Its interval rests on verdicts alone: from the highest rate that passed to
-the lowest that failed. Short stages find the crossing, and long ones then close in on whichever side is further off.
+A stage's score is the logarithm of its worst figure over that figure's limit, so 0 is just met. Short stages find
+roughly where the score crosses 0, and longer ones then go to either side of that. The interval reaches from the highest
+rate that passed to the lowest that failed. Where the scores near the crossing lie on a line, that narrows it.
 """
 
+import bisect
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from trilemma.judge.targets import Target
+from trilemma.judge.targets import LATENCIES, Target
 from trilemma.judge.verdicts import Judgement, Verdict
+from trilemma.plan.rate_line import Crossing, crossing
 from trilemma.plan.saturation import Saturation
 from trilemma.plan.stages import Stage
 
-PRECISE = 0.06  # an interval this narrow, as a share of the rate, ends the search
+PRECISE, _FEWEST_TO_END = 0.05, 6  # an interval this narrow, as a share of the rate, ends the search
 _FIRST, _HIGHEST = 0.7, 0.97  # of saturation
-_BRACKETED, _MOST_SCOUTS = 1.3, 5
+_BRACKETED, _MOST_SCOUTS, _BOLDNESS = 1.5, 4, 1.3
+_NEAR, _LEAST_STRADDLE, _WIDEST_STRADDLE = 0.9, 0.12, 0.55
 _FAR, _OUTRUN, _USUAL_DOUBT = 3.0, 0.5, 0.3
 _IDLE_IN_FLIGHT, _NO_BETTER = 0.3, 0.05
 
@@ -54,21 +58,27 @@ class RateSearch:
     def __init__(self, stages: Sequence[Stage], saturation: Saturation, replicas: int = 1) -> None:
         self._top, self._saturation, self._replicas = saturation.value, saturation, replicas
         self._points = sorted((_point(own) for own in stages if not own.generator_saturated), key=lambda p: p.rate)
+        self._pole = 1.03 * max([self._top, *(point.rate for point in self._points)])
         # One such stage may have been a hiccup of this machine.
         beyond = sorted(own.rate or 0.0 for own in stages if own.generator_saturated)
         beyond = [rate for rate in beyond if all(rate > point.rate for point in self._points)]
         self.generator_limit = beyond[0] if len(beyond) > 1 else None
         self._ceiling = min(_HIGHEST * self._top, 0.8 * (self.generator_limit or math.inf))
 
-    @property
+    @cached_property
     def found(self) -> MaxRate:
-        passes = [min(p.rate, p.stage.rate or 0) for p in self._points if p.stage.verdict is Verdict.PASS]
-        fails = [max(p.rate, p.stage.rate or 0) for p in self._points if p.stage.verdict is Verdict.FAIL]
+        passes, fails = self._settled(Verdict.PASS), self._settled(Verdict.FAIL)
         # Where verdicts contradict each other, the interval spans them all.
         low = max((rate for rate in passes if rate < min(fails, default=math.inf)), default=None)
         high = min([self._saturation.high, *(rate for rate in fails if rate > max(passes, default=0))])
         high = max([high, *passes])
         value = self._crossing(0.0) or max(passes, default=None)
+        if (line := self._line) and not self.is_contradictory:
+            below, above = self._rate_at(line.low or 0.0), self._rate_at(line.high) if line.high else math.inf
+            value = self._rate_at(line.value)
+            agree = (low or 0.0) < above and below < high
+            low, high = (max(low or 0.0, below), min(high, above)) if agree else (min(low or 0.0, below), max(high, above))
+            low = low or None
         value = value and min(high, max(value, low or 0.0))
         return MaxRate(*(None if own in (None, math.inf) else float(f"{own:.6g}") for own in (value, low, high)))
 
@@ -112,27 +122,63 @@ class RateSearch:
         if found.value is None:
             return self._points[0].rate
         value, low, high = found.value, found.low or 0.0, found.high or math.inf
-        can_fail = any(point.score > 0 for point in self._points) and value < self._ceiling
+        can_fail = any(point.score > -2 * _LEAST_STRADDLE for point in self._points) and value < self._ceiling
         above = min(high, self._ceiling) - value if can_fail else 0.0
-        if value - low + above < PRECISE * value:
+        if value - low + above < PRECISE * value and len(self._points) >= _FEWEST_TO_END:
             return None
         if not can_pass and above < PRECISE * value:
             return min(value, self._ceiling)
+        if can_pass and can_fail and (rate := self._for_the_line(value)):
+            return min(self._ceiling, rate)
         near = min(self._points, key=lambda point: abs(point.rate - value) / point.stage.window_s**0.5)
         narrowing = math.sqrt(near.stage.window_s / seconds)
         unsure = [
             p.rate for p in self._points if p.stage.verdict is Verdict.UNDECIDED and p.stage.window_s > 0.7 * seconds
         ]
         if can_pass and value - low >= above:
-            reach = (near.highest - near.score) * narrowing
+            reach = _BOLDNESS * (near.highest - near.score) * narrowing
             aim = self._crossing(-(reach if reach < _FAR else _USUAL_DOUBT)) or 0.6 * self._points[0].rate
             edge = min([value, *(rate for rate in unsure if rate > low)])
             floor = low or 0.3 * edge
             return min(self._ceiling, float(np.clip(aim, floor + 0.3 * (edge - floor), edge - 0.2 * (edge - floor))))
-        reach, roof = (near.score - near.lowest) * narrowing, value + above
+        reach, roof = _BOLDNESS * (near.score - near.lowest) * narrowing, value + above
         aim = self._crossing(reach if reach < _FAR else _USUAL_DOUBT) or roof
         edge = max([value, *(rate for rate in unsure if rate < roof)])
         return float(np.clip(aim, edge + 0.2 * (roof - edge), roof - 0.25 * (roof - edge)))
+
+    def _for_the_line(self, value: float) -> float | None:
+        """To the side that has less of the stages' time, far enough off to show the slope. None at a cliff."""
+        near = [point for point in self._points if abs(point.score) < _NEAR]
+        if not all(_is_smooth(point) or point.highest == math.inf or point.stage.queue_growing for point in near):
+            return None
+        if len(near) < len(self._points) / 2 - 1:
+            return None
+        line, middle = self._line, self._stretched(min(value, self._top))
+        side = -1 if sum((self._stretched(point.rate) - middle) * point.stage.window_s for point in near) > 0 else 1
+        if line is None:
+            offset = abs(self._stretched(self._crossing(side * 2 * _LEAST_STRADDLE) or 0.0) - middle)
+        else:
+            offset = max(_LEAST_STRADDLE, 2 * line.scatter) / line.slope
+            side = -1 if line.low is None and line.high else 1 if line.high is None and line.low else side
+        return self._rate_at(middle + side * min(max(offset, 0.1 * middle), middle / 2, _WIDEST_STRADDLE))
+
+    def _settled(self, verdict: Verdict) -> list[float]:
+        end = min if verdict is Verdict.PASS else max
+        return [end(point.rate, point.stage.rate or 0.0) for point in self._points if point.stage.verdict is verdict]
+
+    @cached_property
+    def _line(self) -> Crossing | None:
+        """Through the stages that are near the limit, and long enough to have passed."""
+        near = [p for p in self._points if abs(p.score) < _NEAR and p.highest - p.lowest < math.inf and _is_smooth(p)]
+        rows = [(self._stretched(p.rate), p.score, p.stage.window_s, p.highest - p.lowest) for p in near]
+        return crossing(*np.array(rows).reshape(-1, 4).T)
+
+    def _stretched(self, rate: float) -> float:
+        """Rates are stretched towards saturation, as a queue's delay is."""
+        return -math.log1p(-rate / self._pole)
+
+    def _rate_at(self, stretched: float) -> float:
+        return -self._pole * math.expm1(-stretched)
 
     @property
     def _is_at_the_bottom(self) -> bool:
@@ -143,20 +189,24 @@ class RateSearch:
         return (idle and lowest.rate < 0.1 * self._top) or flat or lowest.rate < self._top / 1000
 
     def _crossing(self, score: float) -> float | None:
-        """Rates are stretched towards saturation as a queue's delay is."""
-        points, top = self._points, 1.03 * max([self._top, *(point.rate for point in self._points)])
-        if not points:
+        """Of a rising curve through all scores."""
+        if not (points := self._points):
             return None
         weights = [point.stage.ok + point.stage.failed + 1 for point in points]
-        scores = isotonic_regression([point.score for point in points], weights=weights).x
-        stretched = -np.log1p(-np.array([point.rate for point in points]) / top)
-        if self._saturation.reached and points[-1].rate < self._top:
-            scores, stretched = np.append(scores, _FAR), np.append(stretched, -math.log1p(-self._top / top))
-        after = int(np.searchsorted(scores, score, side="right"))
-        if not after:
+        scores = isotonic_regression([point.score for point in points], weights=weights).x.tolist()
+        rates = [point.rate for point in points]
+        if self._saturation.reached and rates[-1] < self._top:
+            scores, rates = [*scores, _FAR], [*rates, self._top]
+        if not (after := bisect.bisect_right(scores, score)):
             return None
-        crossing = np.interp(score, scores[after - 1 : after + 1], stretched[after - 1 : after + 1])
-        return float(-top * np.expm1(-crossing))
+        around = slice(after - 1, after + 1)
+        return self._rate_at(float(np.interp(score, scores[around], list(map(self._stretched, rates[around])))))
+
+
+def _is_smooth(point: _Point) -> bool:
+    """Failures and the like come suddenly, so a line says nothing about them. They must have passed by themselves."""
+    others = [own for own in point.stage.targets if Target.parse(own.target).metric not in LATENCIES]
+    return not point.stage.queue_growing and all(own.verdict is Verdict.PASS for own in others)
 
 
 def _point(stage: Stage) -> _Point:

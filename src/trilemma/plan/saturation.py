@@ -9,7 +9,7 @@ import msgspec
 from trilemma.plan.stages import Stage
 
 LEAST_BAND, _WIDEST_BAND = 0.04, 0.15
-_NEARLY_LINEAR, _MOST_FAILED = 0.7, 0.05
+_NEARLY_LINEAR, _MOST_FAILED = 0.6, 0.05
 Stop = Literal["plateau", "failures", "generator", "limit", "budget"]
 
 
@@ -78,7 +78,7 @@ class Ladder:
         return Saturation(
             value=round(self.gives(best), 6),
             low=round(best.throughput_low * scale, 6),
-            high=round(best.throughput_high * scale, 6) if self.stop == "plateau" else math.inf,
+            high=round(max(best.throughput_high * scale, self.gives(best) * (1 + band)), 6) if self.stop == "plateau" else math.inf,
             reached=self.stop == "plateau",
             stopped_by=self.stop or "budget",
             noise_band=round(band, 4),

@@ -16,7 +16,7 @@ MOST_BATCH, MOST_STAGES = 4096, 200
 START_S = 0.8  # to start a stage's workers, and to judge it
 PROBE = Step(kind=Kind.PROBE, concurrency=1, window=Window(requests=2))
 _SATURATION_SHARE, _FIT_SHARE = 0.5, 0.3
-_WINDOW_SHARE, _SCOUT_SHARE = 0.025, 0.07
+_WINDOW_SHARE, _SCOUT_SHARE, _DECIDER_SHARE = 0.018, 0.07, 0.125
 _LONGEST_INPUT = 16_000
 _FEWEST_IN_A_STAGE = 10
 
@@ -80,10 +80,10 @@ class Planner:
         clients = aim.replicas if of_batches else size
         allowed_s = min(allowed_s, left.seconds, share * left.requests / (size if of_batches else 1) * life_s / clients)
         # After the window, the load goes on for one request's time and drains for another.
-        warmup_s = max(0.3, 1.2 * life_s)
-        wanted_s = max(2.5 * life_s, min(15.0, _WINDOW_SHARE * aim.budget_s), 0.5)
+        warmup_s = max(0.3, life_s)
+        wanted_s = max(1.6 * life_s, min(15.0, _WINDOW_SHARE * aim.budget_s), 0.5)
         duration_s = min(wanted_s, allowed_s - START_S - warmup_s - (2 if clients > 1 else 1) * life_s)
-        if duration_s < max(0.2, 1.5 * life_s):
+        if duration_s < max(0.2, 1.2 * life_s):
             return None
         kind, window = Kind.BATCH if of_batches else Kind.SATURATION, Window(round(warmup_s, 3), round(duration_s, 3))
         return Step(kind=kind, concurrency=clients, batch_size=size if of_batches else None, window=window)
@@ -144,11 +144,11 @@ class Planner:
             shares = (0.4, 0.75)[len(self._done[Kind.LATENCY]) :] if aim.fit_lengths else ()
             return self._open(shares[0] * saturation.value, min(60.0, whole_s / 3), left) if shares else None
         if rate := search.scout():
-            enough_s = min(max(30, aim.fewest / 2) / rate, left.seconds / 3)
+            enough_s = min(max(30, 1.3 * aim.fewest) / rate, left.seconds / 6)
             return self._open(rate, max(_SCOUT_SHARE * whole_s, enough_s), Left(left.seconds, left.requests / 6))
         value = search.found.value or saturation.value
-        seconds = max(0.2 * whole_s, 1.4 * aim.fewest / value)
-        seconds = left.seconds if left.seconds < 1.9 * seconds else seconds
+        seconds = max(_DECIDER_SHARE * whole_s, 1.4 * aim.fewest / value, 8 * self._life_at(value))
+        seconds = left.seconds if left.seconds < 1.6 * seconds else seconds
         can_pass = min(left.seconds * value, left.requests) > 1.2 * aim.fewest
         rate = search.decider(min(seconds, left.requests / value), can_pass=can_pass)
         money = Left(
