@@ -147,3 +147,17 @@ def test_a_cold_start_on_ollama_loads_the_model_again(ollama, cli):
 def test_llama_cpps_closing_after_each_stream_is_learnt(llama, cli):
     run = cli(f"bench {llama} --warmup 0 --requests 8 --input-tokens 2 --output-tokens 2 --ignore-eos --json")
     assert (run.at("requests.ok"), sum(record["reconnected"] for record in run.records) <= 2) == (8, True)
+
+
+def test_a_twin_of_llama_cpp_predicts_other_lengths(llama, cli):
+    """Only roughly, since this machine's speed may change meanwhile. benchmarks/real_twin.py measures the error."""
+    loads = [(1, "8..12", "6..10"), (4, "8..12", "6..10"), (1, "60..80", "2..4"), (2, "60..80", "6..10")]
+    for number, (clients, given, made) in enumerate(loads):
+        shape = f"--input-tokens {given} --output-tokens {made} --out run{number}"
+        assert cli(f"bench {llama} --ignore-eos --warmup 0 --requests 8 --concurrency {clients} {shape}").code == 0
+    fitted = cli("fit run0 run1 run2 run3 --json")
+    assert fitted.at("server.template_tokens") > 10
+    load = "--concurrency 2 --requests 8 --warmup 0 --input-tokens 30..40 --output-tokens 4..8"
+    run = cli(f"predict twin.json {load} --verify {llama} --ignore-eos --json")
+    assert run.at("tokens.input") == pytest.approx(run.at("verified.measured.tokens.input"), rel=0.05)
+    assert 1 / 3 < 1 + run.at("verified.figures")["e2e.mean"]["error"] < 3

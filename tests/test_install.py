@@ -24,7 +24,9 @@ def test_an_install_is_light_and_runs_the_demo(source, tmp_path):
     assert sum(path.lstat().st_size for path in Path("env").rglob("*")) < 350e6
     without_extra = ["env/bin/trilemma", "bench", "http://127.0.0.1:9", "--api", "bedrock", "--dry-run"]
     assert "pip install '.[bedrock]'" in subprocess.run(without_extra, capture_output=True, text=True).stderr
-    demo = subprocess.run(["env/bin/trilemma", "demo", "--json"], capture_output=True, text=True, timeout=120)
+    demo = subprocess.run(["env/bin/trilemma", "demo", "--json"], capture_output=True, text=True, timeout=240)
     summary = json.loads(demo.stdout)
     assert (summary["source"], summary["requests"]["failed"]) == ("simulated", 0)
     assert summary["verdict"] == ("undecided" if summary["generator"]["saturated"] else "pass")
+    assert summary["sweep"]["saturation_rps"] > 10
+    assert summary["size"]["replicas"]["needed"] > summary["size"]["replicas"]["throughput"] > 1

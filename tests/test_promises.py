@@ -31,7 +31,8 @@ def stored():
 
 
 def test_the_python_api_is_this_list():
-    assert trilemma.__all__ == ["Result", "TrilemmaError", "Usage", "__version__", "bench", "bench_async", "open_run"]
+    names = ["Result", "TrilemmaError", "Usage", "__version__", "bench", "bench_async", "open_run", "sweep"]
+    assert trilemma.__all__ == names
     assert all(getattr(trilemma, name) for name in trilemma.__all__)
 
 

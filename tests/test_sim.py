@@ -11,9 +11,11 @@ import pytest
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
 from trilemma.twin.model import Twin
+from trilemma.twin.stored import Server
 
 QUICK = Twin(step_ms=1, ttft_offset_ms=1, max_kv_tokens=5000)
 LOG = Path("sim.jsonl")
+TWIN = Path(__file__).parent / "samples/twin-v1.json"
 HELLO = [{"role": "user", "content": "one two three"}]
 
 
@@ -77,7 +79,7 @@ def test_a_client_that_leaves_frees_its_place(bench):
 
 
 def test_the_command_serves_until_it_is_told_to_stop(cli):
-    command = [sys.executable, "-m", "trilemma", "sim", "--port", "0", "--step-ms", "1"]
+    command = [sys.executable, "-m", "trilemma", "sim", "--port", "0", "--step-ms", "1", "--twin", TWIN]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             run = cli(f"bench {process.stdout.readline()} --warmup 0 --requests 2")
@@ -85,3 +87,11 @@ def test_the_command_serves_until_it_is_told_to_stop(cli):
             process.terminate()
     assert (run.code, process.returncode) == (0, 0)
     assert "SIMULATED" in run.out
+
+
+def test_a_served_twin_caches_counts_and_delays_as_its_model_does(bench):
+    twin = Twin(step_ms=1, ttft_offset_ms=1, ttft_token_ms=0.5, prefix_cache=True)
+    with simulator(twin, Faults(), server=Server(template_tokens=10)) as url:
+        run = bench(url, "--requests 1 --turns 3 --input-tokens 100 --output-tokens 28")
+    assert [(own["input_tokens"], own["cached_tokens"]) for own in run.records] == [(110, 0), (238, 128), (366, 256)]
+    assert all(own["ttft_ms"] > 0.5 * own["input_tokens"] for own in run.records)

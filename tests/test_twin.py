@@ -1,43 +1,209 @@
+"""The engine model: its formula, its limits, and its agreement with queueing theory."""
+
+import math
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.virtual import bare, scenario, summary
+from trilemma.judge.statistics import Repeated, spread_of
+from trilemma.plan.balancers import Balancer
+from trilemma.plan.fleet import Fleet
 from trilemma.sim.faults import Faults
-from trilemma.twin.engine import Engine, Sequence, Twin
+from trilemma.twin.engine import Engine, Sequence
+from trilemma.twin.model import Batching, Twin
+from trilemma.twin.prefixes import PrefixCache
+
+REQUESTS = st.lists(
+    st.tuples(st.integers(0, 60), st.integers(1, 40), st.integers(1, 20), st.integers(0, 2)), max_size=14
+)
+TWINS = st.builds(
+    Twin,
+    step_ms=st.just(1.013),
+    decode_ms=st.just(0.21),
+    context_ms=st.just(0.0107),
+    prefill_ms=st.just(0.31),
+    free_tokens=st.sampled_from([0.0, 3.0]),
+    turnaround_ms=st.sampled_from([0.0, 4.4]),
+    max_sequences=st.integers(1, 5),
+    max_batch_tokens=st.integers(1, 50),
+    max_kv_tokens=st.sampled_from([60, 90, None]),
+    chunked_prefill=st.booleans(),
+    prefix_cache=st.booleans(),
+    batching=st.sampled_from([Batching.CONTINUOUS, Batching.DYNAMIC]),
+    batch_wait_ms=st.just(7.7),
+)
+
+
+def served(twin, *sequences):
+    Fleet(twin).serve(list(sequences), math.inf)
+    return sequences
+
+
+def sequences_of(requests):
+    return [
+        Sequence(at * 3.1, given, made, chain=[(name, given // 2)] if name else None)
+        for at, given, made, name in sorted(requests)
+    ]
 
 
 def test_a_step_takes_the_time_of_the_formula():
-    engine = Engine(Twin(step_ms=5, prefill_ms=0.1, decode_ms=1, context_ms=0.01, attention_ms=0.001))
-    engine.add(first := Sequence(100, 5))
-    step = engine.schedule()
-    assert step.duration_ms == pytest.approx(5 + 0.1 * 100 + 0.001 * 100 * 100 / 2)
-    assert engine.finish(step) == [first]
-    engine.add(Sequence(20, 5))
-    assert engine.schedule().duration_ms == pytest.approx(5 + 1 + 0.01 * 101 + 0.1 * 20 + 0.001 * 20 * 20 / 2)
+    twin = bare(step_ms=5, prefill_ms=0.1, decode_ms=1, context_ms=0.01, attention_ms=0.001, prefill_step_ms=2)
+    first, second = served(twin, Sequence(0, 100, 3), Sequence(1, 20, 1))
+    assert first.first_ms == pytest.approx(5 + 2 + 0.1 * 100 + 0.001 * 100 * 100 / 2)
+    both = 5 + 2 + 1 + 0.01 * 101 + 0.1 * 21 + 0.001 * 20 * 20 / 2
+    assert second.end_ms == second.first_ms == pytest.approx(first.first_ms + both)
+    assert first.end_ms == pytest.approx(second.end_ms + 5 + 1 + 0.01 * 102 + 0.1)
 
 
-@given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 20)), max_size=12), st.integers(1, 5), st.integers(1, 50))
-def test_every_request_gets_its_tokens_within_the_limits(shapes, max_sequences, max_batch_tokens):
-    engine = Engine(Twin(max_sequences=max_sequences, max_batch_tokens=max_batch_tokens, max_kv_tokens=60))
-    tokens = {Sequence(*shape): 0 for shape in shapes}
-    for sequence in tokens:
-        engine.add(sequence)
-    while step := engine.schedule():
-        assert len(engine.running) <= max_sequences
-        assert sum(size for _, size in step.work) <= max_batch_tokens
-        for sequence in engine.finish(step):
+def test_free_tokens_and_the_batch_term():
+    four = served(bare(step_ms=5, prefill_ms=1, free_tokens=30, batch_ms=3), *(Sequence(0, 10, 2) for _ in range(4)))
+    assert [(own.first_ms, own.end_ms) for own in four] == [(5 + 10, 15 + 5 + 3)] * 4
+
+
+@given(TWINS, REQUESTS)
+def test_jumping_gives_what_single_steps_give_and_keeps_the_limits(twin, requests):
+    """Single steps are how `sim` drives the engine, and jumps are how `predict` does."""
+    jumped, stepped, engine = served(twin, *sequences_of(requests)), sequences_of(requests), Engine(twin)
+    engine.waiting += stepped
+    tokens = dict.fromkeys(stepped, 0)
+    while (due_ms := engine.advance(-math.inf)) < math.inf:
+        engine.advance(engine.clock_ms if engine.decoding else due_ms)
+        advanced = [*engine.decoding.values(), *engine.finished]
+        assert len(advanced) <= min(twin.max_sequences, twin.max_batch_tokens)
+        assert engine.kv_tokens <= (twin.max_kv_tokens or math.inf)
+        for sequence in advanced:
             tokens[sequence] += 1
-        assert engine.kv_tokens == sum(sequence.length for sequence in engine.running) <= 60
-    assert list(tokens.values()) == [output for _, output in shapes]
+        engine.finished.clear()
+    assert list(tokens.values()) == [own.output_tokens for own in stepped]
+    assert engine.kv_tokens == 0
+    for name in ("first_ms", "end_ms"):
+        assert [getattr(own, name) for own in jumped] == pytest.approx([getattr(own, name) for own in stepped])
 
 
-def test_a_full_cache_preempts_the_newest():
-    engine, sequences = Engine(Twin(max_kv_tokens=50)), [Sequence(10, 30), Sequence(10, 30)]
-    for sequence in sequences:
-        engine.add(sequence)
-    while step := engine.schedule():
-        engine.finish(step)
-    assert [sequence.preemptions for sequence in sequences] == [0, 1]
+@given(TWINS, REQUESTS, st.integers(1, 3))
+def test_sending_one_by_one_gives_what_sending_all_at_once_gives(twin, requests, replicas):
+    together, singly, fleet, ends = sequences_of(requests), sequences_of(requests), Fleet(twin, replicas), []
+    Fleet(twin, replicas).serve(together, math.inf)
+    for sequence in (*singly, None):
+        while ended := fleet.next_end(sequence.arrival_ms if sequence else math.inf):
+            ends.append(ended[0])
+        if sequence:
+            fleet.send(sequence)
+    assert ends == pytest.approx(sorted(own.end_ms for own in together))
+
+
+def test_a_full_cache_preempts_the_newest_and_its_gaps_show_the_pause():
+    twin = bare(step_ms=1, prefill_ms=0.1, max_kv_tokens=50)
+    assert [own.pauses is not None for own in served(twin, Sequence(0, 10, 30), Sequence(0, 10, 30))] == [False, True]
+    _, table, preemptions = scenario(
+        twin, concurrency=3, requests=40, warmup=0, input_tokens=10, output_tokens="20..30"
+    ).run()
+    assert preemptions > 10
+    for row in range(len(table)):
+        gaps = table.gaps_of(np.arange(len(table)) == row)
+        assert (len(gaps), gaps.max() / 1000) == (
+            table["output_tokens"][row] - 1,
+            pytest.approx(table["gap_max_ms"][row]),
+        )
+        assert gaps.sum() / 1000 == pytest.approx(table["e2e_ms"][row] - table["ttft_ms"][row], rel=1e-4)
+
+
+def test_chunks_bound_the_gap_that_a_long_prompt_causes():
+    load = {"rate": 2, "requests": 50, "warmup": 0, "input_tokens": 2000, "output_tokens": 400}
+    gaps = [
+        summary(bare(step_ms=5, prefill_ms=0.1, max_batch_tokens=200, chunked_prefill=on), **load).latency_ms["itl"].max
+        for on in (True, False)
+    ]
+    assert gaps[0] == pytest.approx(25)
+    assert gaps[1] > 200
+
+
+@pytest.mark.parametrize(
+    ("batching", "firsts"),
+    [("continuous", [1, 3, 21, 22]), ("dynamic", [6, 6, 26, 26]), ("static", [21, 21, 21, math.inf])],
+)
+def test_when_each_kind_of_batch_starts(batching, firsts):
+    twin = bare(step_ms=1, max_sequences=3, batching=Batching(batching), batch_wait_ms=5)
+    sequences = served(twin, *(Sequence(at, 5, 10) for at in (0, 1.5, 20, 20.5)))
+    assert [own.first_ms for own in sequences] == pytest.approx(firsts)
+
+
+def test_a_dynamic_batch_admits_nobody_until_its_longest_reply_ends():
+    twin = bare(step_ms=1, max_sequences=2, batching=Batching.DYNAMIC)
+    assert served(twin, Sequence(0, 5, 2), Sequence(0, 5, 30), Sequence(1, 5, 2))[2].first_ms == 31
+
+
+def test_a_prefix_cache_forgets_what_was_used_longest_ago():
+    cache, one, other = PrefixCache(), [("a", 10), ("b", 10)], [("c", 15)]
+    cache.hold(one, 100)
+    assert (cache.look_up([("a", 10), ("b", 4)]), cache.look_up([("x", 1), ("b", 10)])) == ((14, 14), (0, 0))
+    cache.release(one)
+    cache.hold(other, 12)
+    assert cache.look_up(one) == (10, 0)
+
+
+def test_a_conversation_pays_only_for_what_is_new():
+    load = {"concurrency": 1, "requests": 5, "warmup": 0, "turns": 3, "input_tokens": 100, "output_tokens": 20}
+    runs = [summary(bare(prefill_ms=1, free_tokens=0, prefix_cache=on), **load) for on in (False, True)]
+    assert [[round(turn.latency_ms["ttft"].mean) for turn in run.turns.by_turn] for run in runs] == [
+        [100, 220, 340],
+        [100, 100, 100],
+    ]
+
+
+def test_balancers():
+    load = {"rate": 30, "requests": 4000, "warmup": 0, "replicas": 4, "output_tokens": "lognormal:100:150"}
+    waits = [
+        summary(bare(step_ms=1, max_sequences=1), balancer=rule, **load).latency_ms["ttft"].mean for rule in Balancer
+    ]
+    assert waits[0] > 2 * waits[1] == 2 * waits[2]
+    talks = {"rate": 5, "requests": 300, "warmup": 0, "replicas": 4, "turns": 4, "think_time": "1s..3s"}
+    cached = [summary(Twin(prefix_cache=True), balancer=rule, **talks).tokens.cached for rule in Balancer]
+    assert cached[2] > 1.3 * max(cached[:2])
+
+
+@pytest.mark.parametrize("load", [0.5, 0.8])
+def test_one_slot_waits_as_pollaczek_and_khinchine_say(load):
+    services = np.arange(1, 20)
+    rate = load / services.mean()
+    due = rate * (services**2).mean() / (2 * (1 - load))
+    run = summary(bare(step_ms=1, max_sequences=1), rate=rate * 1000, requests=60_000, warmup=5, output_tokens="1..19")
+    assert run.latency_ms["ttft"].mean - 1 == pytest.approx(due, rel=0.06)
+
+
+def test_several_slots_wait_as_erlang_says():
+    count, slots, offered, draws = 60_000, 4, 3.0, np.random.default_rng(1)
+    arrivals, outputs = np.cumsum(draws.exponential(1000 / offered, count)), draws.geometric(1 / 1000, count)
+    sequences = served(
+        bare(step_ms=1, max_sequences=slots), *map(Sequence, arrivals.tolist(), [1] * count, outputs.tolist())
+    )
+    queued = offered**slots / math.factorial(slots) / (1 - offered / slots)
+    chance = queued / (queued + sum(offered**busy / math.factorial(busy) for busy in range(slots)))
+    waits = np.array([own.first_ms - own.arrival_ms - 1 for own in sequences])
+    assert (waits > 1).mean() == pytest.approx(chance, rel=0.04)
+    assert waits.mean() == pytest.approx(chance * 1000 / (slots - offered), rel=0.08)
+
+
+def test_a_batch_grows_as_littles_law_says():
+    """With step = a + d B and B = rate x steps x step, the mean step is a / (1 - d x rate x steps)."""
+    run = summary(bare(step_ms=5, decode_ms=0.02), rate=150, arrival="constant", duration=30, output_tokens="100..300")
+    assert run.latency_ms["tpot"].mean == pytest.approx(5 / (1 - 0.02 * 0.15 * 199), rel=0.02)
+    closed = summary(Twin(), concurrency=40, duration=60, output_tokens="50..150")
+    assert closed.throughput.requests.per_s * closed.latency_ms["e2e"].mean / 1000 == pytest.approx(40, rel=0.01)
+
+
+@given(st.lists(st.tuples(st.integers(1, 1000), st.integers(1, 50)), min_size=1, max_size=30))
+def test_counted_gaps_have_the_statistics_of_the_gaps_written_out(pairs):
+    values, counts = np.array(pairs).T
+    counted, written = (
+        Repeated(values.astype(np.float32), counts),
+        np.sort(np.repeat(values, counts)).astype(np.float32),
+    )
+    assert spread_of(counted) == spread_of(written)
+    assert counted.searchsorted(values[0]) == written.searchsorted(values[0])
 
 
 def test_a_stall_holds_work_until_it_is_over():

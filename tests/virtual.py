@@ -38,7 +38,7 @@ def summary(twin, **settings):
 
 def evidence(twin, name="run", assumed_replicas=1, **settings):
     planned = scenario(twin, **settings)
-    return run_levels(planned.run()[1], planned.manifest, name, assumed_replicas, 2000)
+    return run_levels(planned.run()[1], planned.manifest, name, assumed_replicas, 1000)
 
 
 def swept(twin, budget_s, *, seed=0, for_a_fit=None, found=None, **settings):
@@ -60,7 +60,7 @@ def swept(twin, budget_s, *, seed=0, for_a_fit=None, found=None, **settings):
         entry = StageEntry(folder=name, kind=step.kind, label=step.label, wall_s=wall_s)
         stages.append(stage_of(entry, table, planned.manifest, result))
         if found is not None and step.kind is not Kind.PROBE:
-            found.append(run_levels(table, planned.manifest, name, 1, 2000))
+            found.append(run_levels(table, planned.manifest, name, 1, 1000))
         used_s += wall_s
     file = SweepFile(trilemma_version="0", settings={}, max_concurrency=1024, budget_s=budget_s, elapsed_s=used_s)
     file.ending = SweepEnding.COMPLETE

@@ -9,9 +9,9 @@ from trilemma.errors import TrilemmaError
 from trilemma.version import __version__
 
 if TYPE_CHECKING:
-    from trilemma.api import Result, Usage, bench, bench_async, open_run
+    from trilemma.api import Result, Usage, bench, bench_async, open_run, sweep
 
-__all__ = ["Result", "TrilemmaError", "Usage", "__version__", "bench", "bench_async", "open_run"]
+__all__ = ["Result", "TrilemmaError", "Usage", "__version__", "bench", "bench_async", "open_run", "sweep"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -14,17 +15,19 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from trilemma.jobs.bench import Bench, prepare
-from trilemma.jobs.keywords import entries_of
-from trilemma.jobs.options import BENCH_KEYS, REPORT_KEYS
+from trilemma.jobs.keywords import Entries, entries_of
+from trilemma.jobs.options import BENCH_KEYS, REPORT_KEYS, SWEEP_KEYS
 from trilemma.jobs.settings import Settings
 from trilemma.load.function_results import Usage
 from trilemma.records.folder import RECORDS
+from trilemma.records.sweeps import sweep_folder
 from trilemma.report.progress import Progress
 
 if TYPE_CHECKING:
     from trilemma.judge.summary import Summary
+    from trilemma.plan.sweep_result import SweepSummary
 
-__all__ = ["Result", "Usage", "bench", "bench_async", "open_run"]
+__all__ = ["Result", "Usage", "bench", "bench_async", "open_run", "sweep"]
 
 _Subject = str | Callable[..., Any] | None
 _Place = str | os.PathLike[str]
@@ -32,9 +35,9 @@ _log = logging.getLogger("trilemma")
 
 
 class Result:
-    """A judged run. `summary` is the document that `--json` prints, and `print(result)` shows the scoreboard."""
+    """A judged run or sweep. `summary` is the document that `--json` prints, and `print(result)` shows it."""
 
-    def __init__(self, summary: "Summary") -> None:
+    def __init__(self, summary: "Summary | SweepSummary") -> None:
         self._summary = summary
         self.summary: dict[str, Any] = json.loads(msgspec.json.encode(summary))
         self.verdict: str | None = self.summary["verdict"]
@@ -42,16 +45,21 @@ class Result:
         self.folder = Path(summary.run or "").absolute()
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """One for each request, in the order in which they ended."""
-        with (self.folder / RECORDS).open(encoding="utf-8-sig") as lines:
-            yield from (json.loads(line) for line in lines if line.rstrip().endswith("}"))
+        """One for each request, in the order in which they ended. A sweep's each have their `stage`."""
+        for stage in [own["run"] for own in self.summary["stages"]] if "max_rate" in self.summary else [""]:
+            with (self.folder / stage / RECORDS).open(encoding="utf-8-sig") as lines:
+                records = (json.loads(line) for line in lines if line.rstrip().endswith("}"))
+                yield from (record | {"stage": stage} if stage else record for record in records)
 
     def __str__(self) -> str:
+        from trilemma.judge.summary import Summary
         from trilemma.report.scoreboard import scoreboard
+        from trilemma.report.sweep import sweep_board
         from trilemma.text import printable
 
         warnings = [f"warning: {printable(warning.message)}" for warning in self._summary.warnings]
-        return "\n".join([*(line.plain for line in scoreboard(self._summary)), *[""] * bool(warnings), *warnings])
+        lines = scoreboard(self._summary) if isinstance(self._summary, Summary) else sweep_board(self._summary)
+        return "\n".join([*(line.plain for line in lines), *[""] * bool(warnings), *warnings])
 
     def __repr__(self) -> str:
         return f"<trilemma.Result verdict={self.verdict} folder={str(self.folder)!r}>"
@@ -72,13 +80,7 @@ def bench(
     Bad settings raise TrilemmaError. Ctrl-C keeps what was measured, and is raised again.
     """
     with _own_loop() if callable(subject) else contextlib.nullcontext() as loop:
-        job = _Job(_prepared(subject, out, config, settings, loop), progress)
-        try:
-            return job.outcome.result()
-        except KeyboardInterrupt as interruption:
-            job.bench.interrupt()
-            interruption.add_note(f"What had been measured is in {job.outcome.result().folder}.")
-            raise
+        return _benching(_prepared(subject, out, config, settings, loop), progress).wait()
 
 
 async def bench_async(
@@ -91,21 +93,54 @@ async def bench_async(
     **settings: Any,
 ) -> Result:
     """As `bench`, but it leaves the running event loop free, and an async function runs on that loop."""
-    job = _Job(await asyncio.to_thread(_prepared, subject, out, config, settings, asyncio.get_running_loop()), progress)
+    prepared = await asyncio.to_thread(_prepared, subject, out, config, settings, asyncio.get_running_loop())
+    job = _benching(prepared, progress)
     outcome = asyncio.wrap_future(job.outcome)
     try:
         return await asyncio.shield(outcome)
     except asyncio.CancelledError:
-        job.bench.interrupt()
+        job.interrupt()
         await asyncio.wait([outcome])
         raise
 
 
-def open_run(folder: _Place, /, *, targets: str | Iterable[str] | None = None, **others: Any) -> Result:
-    """Recomputes a stored run, against its own targets and prices or new ones, as `trilemma report` does."""
-    from trilemma.jobs.report import recompute
+def sweep(
+    subject: _Subject = None,
+    /,
+    *,
+    out: _Place | None = None,
+    config: _Place | None = None,
+    twin: _Place | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Result:
+    """Finds the saturation of a URL or a function, and the highest rate that meets the targets.
 
-    return Result(recompute(Path(folder), Settings(entries_of({"targets": targets, **others}, REPORT_KEYS))))
+    Each setting is a flag of `trilemma sweep`. It blocks and fails as `bench` does. An earlier `out` resumes.
+    """
+    from trilemma.jobs.sweep import Sweep
+    from trilemma.jobs.sweep_plan import sweep_settings
+    from trilemma.report.sweep import stage_line
+
+    given = sweep_settings(_entries(subject, settings, SWEEP_KEYS), _path(config), _log.warning)
+    with _own_loop() if callable(subject) else contextlib.nullcontext() as loop:
+        function = (subject, loop) if callable(subject) and loop else None
+        search = Sweep(given, _path(out), _log.warning, twin=_path(twin), function=function)
+
+        def work() -> Result:
+            search.run(lambda stage: print(stage_line(stage), file=sys.stderr) if progress else None)
+            return Result(search.summary())
+
+        return _Job(work, search.interrupt).wait()
+
+
+def open_run(folder: _Place, /, *, targets: str | Iterable[str] | None = None, **others: Any) -> Result:
+    """Recomputes a stored run or sweep, against its own targets and prices or new ones, as `trilemma report` does."""
+    from trilemma.jobs.report import recompute
+    from trilemma.jobs.stored_sweep import recompute_sweep
+
+    settings, swept = Settings(entries_of({"targets": targets, **others}, REPORT_KEYS)), sweep_folder(Path(folder))
+    return Result(recompute_sweep(swept, settings) if swept else recompute(Path(folder), settings))
 
 
 def _prepared(
@@ -115,25 +150,47 @@ def _prepared(
     keywords: dict[str, Any],
     loop: asyncio.AbstractEventLoop | None,
 ) -> Bench:
-    given = entries_of(keywords if callable(subject) or subject is None else keywords | {"url": subject}, BENCH_KEYS)
-    settings = Settings(given, None if config is None else Path(config), _log.warning)
+    settings = Settings(_entries(subject, keywords, BENCH_KEYS), _path(config), _log.warning)
     function = (subject, loop) if callable(subject) and loop else None
-    return prepare(settings, None if out is None else Path(out), _log.warning, function=function)
+    return prepare(settings, _path(out), _log.warning, function=function)
+
+
+def _entries(subject: _Subject, keywords: dict[str, Any], known: list[str]) -> Entries:
+    return entries_of(keywords if callable(subject) or subject is None else keywords | {"url": subject}, known)
+
+
+def _path(place: _Place | None) -> Path | None:
+    return None if place is None else Path(place)
+
+
+def _benching(bench: Bench, progress: bool) -> "_Job":
+    def work() -> Result:
+        with Progress(bench.traffic.window) if progress else contextlib.nullcontext() as shown:
+            bench.run(shown or (lambda _: None))
+        return Result(bench.summary())
+
+    return _Job(work, bench.interrupt)
 
 
 class _Job:
     """Runs on a thread, so that an interruption of the caller cannot land in the middle of a write."""
 
-    def __init__(self, bench: Bench, progress: bool) -> None:
-        self.bench, self.outcome = bench, Future[Result]()
+    def __init__(self, work: Callable[[], Result], interrupt: Callable[[], None]) -> None:
+        self.interrupt, self.outcome = interrupt, Future[Result]()
         self.outcome.set_running_or_notify_cancel()
-        threading.Thread(target=self._run, args=[progress], name="trilemma bench", daemon=True).start()
+        threading.Thread(target=self._run, args=[work], name="trilemma", daemon=True).start()
 
-    def _run(self, progress: bool) -> None:
+    def wait(self) -> Result:
         try:
-            with Progress(self.bench.traffic.window) if progress else contextlib.nullcontext() as shown:
-                self.bench.run(shown or (lambda _: None))
-            self.outcome.set_result(Result(self.bench.summary()))
+            return self.outcome.result()
+        except KeyboardInterrupt as interruption:
+            self.interrupt()
+            interruption.add_note(f"What had been measured is in {self.outcome.result().folder}.")
+            raise
+
+    def _run(self, work: Callable[[], Result]) -> None:
+        try:
+            self.outcome.set_result(work())
         except BaseException as error:
             self.outcome.set_exception(error)
 

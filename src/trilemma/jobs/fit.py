@@ -14,7 +14,7 @@ from trilemma.records.loading import read_table
 from trilemma.records.sweeps import Kind, read_sweep, sweep_folder
 from trilemma.twin.stored import Fitted
 
-_MOST_IN_A_RUN, _FEWEST_IN_A_RUN = 2000, 300
+_MOST_IN_A_RUN, _FEWEST_IN_A_RUN = 1000, 300
 
 
 def fit_sources(

@@ -1,7 +1,7 @@
 """From levels to an engine, and from held-out levels to its error."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,15 +9,17 @@ import numpy as np
 
 from trilemma.judge.statistics import PERCENTILES, percentile
 from trilemma.plan.equations import QUEUED, Equations
+from trilemma.plan.evidence import in_flight
 from trilemma.plan.levels import METRICS, STATISTICS, Level, Replay, replay
 from trilemma.plan.limits import LimitSearch, misfit
 from trilemma.plan.nearby_errors import reach_of
 from trilemma.records.table import Floats, Mask
-from trilemma.twin.model import Twin
+from trilemma.twin.model import Batching, Twin
 from trilemma.twin.stored import HeldOut, HeldOutStage, Miss
 
 _UNKNOWN: dict[str, Any] = {"max_sequences": None, "max_kv_tokens": None, "max_batch_tokens": 8192}
-_FOLDS = 8
+_FOLDS, _TRIAL_WORK = 8, 15_000
+_POOR_FIT, _CLEARLY, _LEAST_GAIN, _CROWDED = 0.5, 0.75, 0.7, 1.3
 _KEYS = [f"{metric}.{name}" for metric in METRICS for name in STATISTICS]
 _STRAINED = 3.0  # a step this many times as long as an idle one magnifies every error
 
@@ -34,10 +36,21 @@ class Calibration(NamedTuple):
 
 def calibrate(levels: Sequence[Level], stated: Mapping[str, Any]) -> Calibration:
     """`stated` are settings of the engine that the user knows."""
-    shares = any(level.shared is not None and level.cached is None for level in levels)
-    shares = shares and "prefix_cache" not in stated
-    tries = [_calibrated(levels, {**stated, "prefix_cache": on}) for on in (False, True)] if shares else []
-    return min(tries, key=lambda found: found.misfit) if tries else _calibrated(levels, stated)
+    found = _calibrated(levels, stated)
+    sharing = [n for n, level in enumerate(levels) if level.shared is not None and level.cached is None]
+    if sharing and "prefix_cache" not in stated:
+        cached = _calibrated(levels, {**stated, "prefix_cache": True})
+        gain = found.misfit - cached.misfit
+        found = cached if gain > max(_LEAST_GAIN, 0.1 * found.misfit * len(sharing) / len(levels)) else found
+    stated = {**stated, "prefix_cache": found.twin.prefix_cache}
+    some = levels[:: math.ceil(sum(own.work for own in found.replays) / _TRIAL_WORK)]
+    for change in _other_schedulers(found):
+        if found.misfit > _POOR_FIT * len(levels) and not set(change) & set(stated):
+            trial = _calibrated(some, {**stated, **change})
+            if trial.misfit / len(some) < _CLEARLY * found.misfit / len(levels):
+                whole = trial if len(some) == len(levels) else _calibrated(levels, {**stated, **change})
+                found = whole if whole.misfit < _CLEARLY * found.misfit else found
+    return found
 
 
 def held_out(found: Calibration) -> tuple[HeldOut, Floats]:
@@ -69,27 +82,38 @@ def held_out(found: Calibration) -> tuple[HeldOut, Floats]:
     return HeldOut(speed=speed, statistics=statistics, stages=[stages[n] for n in sorted(stages)]), speeds
 
 
+def _other_schedulers(found: Calibration) -> Iterator[dict[str, Any]]:
+    """Times that were fitted for the wrong scheduler hide the right one, so each of these gets a fit of its own."""
+    twin, equations = found.twin, found.equations
+    most = max(level.most_decoding for level in equations.levels)
+    most = most or math.ceil(float(equations.batch(twin, equations.measured).max()) - 0.2)
+    if most != twin.max_sequences and max(map(in_flight, equations.levels)) > _CROWDED * most:
+        yield {"max_sequences": most}
+    yield {"batching": Batching.DYNAMIC}
+
+
 def _calibrated(levels: Sequence[Level], stated: Mapping[str, Any]) -> Calibration:
     twin = Twin(**(_UNKNOWN | dict(stated)))
     equations = Equations(levels, twin)
-    twin = equations.solve(twin, None)[0]
-    found = _settled(equations, LimitSearch(equations, twin, stated).first_guess(), 2)
-    search = LimitSearch(equations, found.twin, stated)
-    found, batched = _settled(equations, search.refine(), 1), search.other_batching()
-    if batched is not None:
-        batched = LimitSearch(equations, _settled(equations, batched, 2).twin, {*stated, "batching"}).refine()
-        found = min(found, _settled(equations, batched, 1), key=lambda own: own.misfit)
-    return _settled(equations, _with_jitter(found), 1)
+    twin = equations.solve(twin, None, lags=False)[0]
+    found = _settled(equations, LimitSearch(equations, twin, stated).first_guess(), lags=False)
+    if sum(own.work for own in found.replays) < _TRIAL_WORK:
+        found = _settled(equations, LimitSearch(equations, found.twin, stated).refine(), lags=False)
+    found = _settled(equations, found)
+    found = _settled(equations, LimitSearch(equations, found.twin, stated).refine())
+    return _settled(equations, _with_jitter(found))
 
 
-def _settled(equations: Equations, twin: Twin, rounds: int) -> Calibration:
-    """The best of this twin and those that solving and simulating in turn lead to."""
-    found = [Calibration(twin, equations, [replay(level, twin) for level in equations.levels])]
-    for _ in range(rounds):
-        twin = equations.solve(twin, equations.state_of([own.figures for own in found[-1].replays]))[0]
-        found.append(Calibration(twin, equations, [replay(level, twin) for level in equations.levels]))
-    best = min(found, key=lambda own: own.misfit)
-    return found[-1] if found[-1].misfit <= 1.1 * best.misfit else best
+def _settled(equations: Equations, start: Twin | Calibration, *, lags: bool = True) -> Calibration:
+    """One round of solving and simulating, unless that makes it clearly worse."""
+
+    def simulated(twin: Twin) -> Calibration:
+        return Calibration(twin, equations, [replay(level, twin) for level in equations.levels])
+
+    before = simulated(start) if isinstance(start, Twin) else start
+    state = equations.state_of([own.figures for own in before.replays])
+    after = simulated(equations.solve(before.twin, state, lags=lags)[0])
+    return after if after.misfit <= 1.1 * before.misfit else before
 
 
 def _with_jitter(found: Calibration) -> Twin:

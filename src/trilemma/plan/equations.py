@@ -29,6 +29,7 @@ _SHARED_ERROR = 0.5  # levels of one shape are measured together, and so share m
 # In a transformer of width d, a pair of tokens costs about 1 / 6d of a token. The widths in use lie about this one.
 _PAIR_SHARE, _PAIR_DOUBT = 1 / (6 * 4096), 0.7
 _QUEUED_WEIGHT = 0.3  # the steps of such a level depend on the limits too, and hold preemptions
+_LONGEST_LAG = 1.5  # steps, for each of the two kinds
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 QUEUED = 2.0  # TTFT this many times what the steps explain is waiting for room
 
@@ -75,8 +76,13 @@ class Equations:
         whole = state.e2e / (inside + outside + (self._outputs - 1) * step)
         return np.nan_to_num(np.where(np.isnan(state.ttft), whole, state.ttft / (inside + outside)), nan=np.inf)
 
-    def solve(self, twin: Twin, simulated: State | None, rows: Mask | None = None) -> tuple[Twin, Floats]:
-        """Fits to `rows`, and gives every level's error in speed. `simulated` is what this twin did."""
+    def solve(
+        self, twin: Twin, simulated: State | None, rows: Mask | None = None, *, lags: bool = True
+    ) -> tuple[Twin, Floats]:
+        """Fits to `rows`, and gives every level's error in speed. `simulated` is what this twin did.
+
+        The `lags` of a busy engine could pass for a queue, so they are left out until the limits are known.
+        """
         residuals = _Residuals(self, twin, simulated)
         kept = np.tile(np.ones(len(self.levels), np.bool_) if rows is None else rows, 3) & (residuals.weights > 0)
         scales, prices = residuals.scales(), np.array([_PRICES[name] for name in _NAMES])
@@ -93,8 +99,19 @@ class Equations:
         starts = [np.array([getattr(twin, name) for name in _NAMES]) / scales + 1e-3]
         if simulated is None:
             starts = [np.array([*[0.2] * (len(_NAMES) - 1), free]) for free in (0.05, 1.0)]
+        fullest = float(np.max(self.batch(twin, self.measured) / np.fmax(1e-6, self._step_of(self.measured))))
+        longest = {"ttft_steps": _LONGEST_LAG * lags, "ttft_request_ms": _LONGEST_LAG * lags / fullest}
+        highest = np.array([longest.get(name, np.inf) for name in _NAMES]) / scales + 1e-6
         tries = (
-            least_squares(misfit, start, bounds=(0, np.inf), loss="soft_l1", xtol=1e-4, ftol=1e-4, max_nfev=40)
+            least_squares(
+                misfit,
+                np.minimum(start, highest / 2),
+                bounds=(0, highest),
+                loss="soft_l1",
+                xtol=1e-4,
+                ftol=1e-4,
+                max_nfev=40,
+            )
             for start in starts
         )
         best = min(tries, key=lambda found: found.cost).x
@@ -135,8 +152,9 @@ class Equations:
         own, between = plain(others) + prefill(others), plain(others)
         prefilling = np.clip(state.per_ms * own * company / together, 0, 1) * np.maximum(self._burstiness, mixed**4)
         inside = chunks * own + (prefilling * own + (1 - prefilling) * busy * between) / 2 * (not alone)
+        fixed = twin.ttft_offset_ms + twin.ttft_jitter_ms + twin.batch_wait_ms * (twin.batching is Batching.DYNAMIC)
         lag = twin.ttft_request_ms * others + twin.ttft_steps * busy * step
-        return step, inside, twin.ttft_offset_ms + twin.ttft_jitter_ms + twin.ttft_token_ms * self._inputs + lag
+        return step, inside, fixed + twin.ttft_token_ms * self._inputs + lag
 
 
 class _Residuals:

@@ -13,7 +13,7 @@ from trilemma.twin.stored import Fitted, Seen
 from trilemma.units import format_number, format_share
 
 OUTSIDE = "outside_range"
-_NEAR, _FAR, _SAME_LENGTH = 1.2, 2.0, 1.25
+_NEAR, _FAR, _SAME_LENGTH = 1.2, 2.0, 1.5
 _MOMENTS, _PARTS = 200, 10
 
 

@@ -79,8 +79,10 @@ class Fleet:
         heappush(self._events, (moment_ms, self._serial, number, sequence))
 
     def _choose(self, sequence: Sequence) -> int:
-        loads = self._loads
-        number = loads.index(min(loads))
+        """Ties are broken in turn."""
+        loads, after = self._loads, self.placed[-1] + 1 if self.placed else 0
+        least = min(loads)
+        number = loads.index(least, after if least in loads[after:] else 0)
         if self._affine and sequence.chain:
             home = next((self._homes[name] for name, _ in reversed(sequence.chain) if name in self._homes), number)
             if loads[home] <= _AFFINITY_LOAD * sum(loads) / len(loads) + _AFFINITY_SLACK:

@@ -110,6 +110,7 @@ class _Run:
             requests=int(rows.sum()),
             measured=figures_of(latencies | {"tpot": self._sample.per_request("tpot")[rows]}),
         )
+        level.most_decoding = _most_decoding(self._sample, around) if replicas == 1 else 0
         shared = np.nan_to_num(table["shared_tokens"][picked])
         if not np.isnan(table["cached_tokens"][picked]).all():
             level.cached = np.nan_to_num(table["cached_tokens"][picked])
@@ -121,6 +122,14 @@ class _Run:
             if (drain_ms := float(np.ptp((sent_ms + table["e2e_ms"])[rows]))) > 1.1 * span_ms + life_ms / 2:
                 level.rate *= span_ms / drain_ms  # it was overloaded, and served fewer than arrived
         return level
+
+
+def _most_decoding(sample: Sample, rows: Mask) -> int:
+    """A token's time is left off either end, so that one request's last step is not taken for another's first."""
+    table, rows = sample.table, rows & (sample.table["gap_count"] > 2)
+    first_ms, gap_ms = (table["start_s"] * 1000 + table["ttft_ms"])[rows], sample.per_request("tpot")[rows]
+    began, ended = np.sort(first_ms + gap_ms), np.sort(first_ms + table["gap_sum_ms"][rows] - gap_ms)
+    return int((np.arange(1, len(began) + 1) - np.searchsorted(ended, began)).max(initial=0))
 
 
 def _known(table: Table, side: str) -> Floats:

@@ -52,7 +52,7 @@ def read_levels(path: Path, replicas: int, only: Mapping[str, str], decimal: str
             shape = _Shape(row, pattern, replicas)
         except InputError as error:
             raise file.error(line, str(error)) from None
-        evidence.levels.append(shape.level(f"{path.name}:{line}", str(path), max(300, most // len(lines))))
+        evidence.levels.append(shape.level(f"{path.name}:{line}", str(path), max(300, min(1500, most // len(lines)))))
         evidence.assumed += [text for text in shape.assumed if text not in evidence.assumed]
     if bad:
         evidence.notes.append(f"{path}: left out {counted(len(bad), 'impossible value')}: {'; '.join(bad[:3])}.")

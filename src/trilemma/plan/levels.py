@@ -41,6 +41,7 @@ class Level:
     cutoff_ms: float = inf
     rate: float | None = None  # offered, a second
     requests: int
+    most_decoding: int = 0  # seen at one moment, where records tell
     measured: Figures = field(default_factory=dict)
 
     @cached_property

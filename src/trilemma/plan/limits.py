@@ -1,4 +1,4 @@
-"""Finds a scheduler's limits and its way of batching, by simulating the levels at which they show.
+"""Finds a scheduler's limits, by simulating the levels at which they show.
 
 A limit is adopted only if it explains those levels clearly better than none. What never showed stays unknown.
 """
@@ -13,10 +13,10 @@ import numpy as np
 from trilemma.plan.equations import QUEUED, Equations
 from trilemma.plan.evidence import in_flight
 from trilemma.plan.levels import Level, replay
-from trilemma.twin.model import Batching, Twin
+from trilemma.twin.model import LIMITS, Batching, Twin
 
 _MOST_LEVELS, _MOST_WORK = 8, 14_000
-_CLEARLY = 0.9
+_CLEARLY, _LEAST_GAIN = 0.9, 0.2
 _FEW_SLOTS = 32
 _SCALES = {"ttft": 0.15, "tpot": 0.05, "e2e": 0.05, "rate": 0.03}
 Change = dict[str, Any]
@@ -45,7 +45,10 @@ class LimitSearch:
         self._decode_ms = steps * np.nan_to_num(state.tpot)
         # How long a request would take if it did not have to wait.
         self._unhindered_ms = np.where(np.isnan(state.tpot), state.e2e / waits, self._decode_ms + state.ttft / waits)
-        self._held_ms = np.maximum(self._decode_ms, self._unhindered_ms - twin.ttft_offset_ms - twin.ttft_jitter_ms)
+        inputs = np.array([level.lengths[0] for level in levels])
+        self._outside_ms = twin.ttft_offset_ms + twin.ttft_jitter_ms + twin.ttft_token_ms * inputs
+        self._most_decoding = max(level.most_decoding for level in levels)
+        self._held_ms = np.maximum(self._decode_ms, self._unhindered_ms - self._outside_ms)
         self._queued = np.flatnonzero(waits > np.where(np.isnan(state.ttft), 1.3, 0.75 * QUEUED))
         self._levels = _most_telling(levels, self._queued, waits)
         self._tried: dict[Twin, float] = {}
@@ -60,32 +63,16 @@ class LimitSearch:
         return self.twin
 
     def refine(self) -> Twin:
+        self._adopt(list(self._waits()))
         if self.saw_queues:
             self._adopt(list(self._slots(quickly=False)))
-            self._adopt(list(self._memory((0.96, 1.0, 1.04))))
+            self._adopt(list(self._memory((1.0,))))
+            self._adjust_memory()
             self._adopt(list(self._batch_tokens()))
             for name in ("max_sequences", "max_kv_tokens"):
                 if name not in self._fixed and getattr(self.twin, name) is not None:
                     self._drop_unless_needed(name)
         return self.twin
-
-    def other_batching(self) -> Twin | None:
-        """The best twin that runs whole batches, if that is clearly better."""
-        if "batching" in self._fixed or not self._levels:
-            return None
-        size, offset = self.twin.max_sequences or 0, self.twin.ttft_offset_ms
-        most = math.ceil(float((self._per_ms * self._held_ms).max()))
-        sizes = {size or None, 2 ** math.ceil(math.log2(max(1, most))), *range(most, min(most + 3, _FEW_SLOTS))}
-        changes = [
-            {"batching": Batching.DYNAMIC, "max_sequences": own, "turnaround_ms": 0.0}
-            | {"batch_wait_ms": offset * share, "ttft_offset_ms": offset * (1 - share)}
-            for own in (sizes if "max_sequences" not in self._fixed else {size})
-            for share in ((0.0, 0.9) if most < _FEW_SLOTS else (0.0,))
-        ]
-        before = self.twin
-        self._adopt(changes if most < _FEW_SLOTS else changes[:1])
-        found, self.twin = self.twin, before
-        return None if found is before else found
 
     def score(self, twin: Twin) -> float:
         if twin not in self._tried:
@@ -98,36 +85,57 @@ class LimitSearch:
         ]
         if twins:
             best = min(twins, key=self.score)
-            is_new = any(getattr(self.twin, name) is None for name in changes[0]) or best.batching != self.twin.batching
-            if self.score(best) < self.score(self.twin) * (_CLEARLY if is_new else 1):
+            is_new = any(getattr(self.twin, name) is None and getattr(best, name) is not None for name in LIMITS)
+            if self._is_clearly_better(best, self.twin) if is_new else self.score(best) < self.score(self.twin):
                 self.twin = best
+
+    def _is_clearly_better(self, one: Twin, other: Twin) -> bool:
+        return self.score(one) < _CLEARLY * self.score(other) - _LEAST_GAIN
 
     def _drop_unless_needed(self, name: str) -> None:
         if self.twin.batching is not Batching.STATIC:
             without = msgspec.structs.replace(self.twin, **{name: None})
             without = without if without.max_sequences else msgspec.structs.replace(without, turnaround_ms=0.0)
-            if self.score(without) * 0.97 <= self.score(self.twin):
+            if not self._is_clearly_better(self.twin, without):
                 self.twin = without
+
+    def _adjust_memory(self) -> None:
+        """Little's law can be far off for a stage that never became steady, so this walks on while it pays."""
+        for factor in (1.15, 1.04) if self.twin.max_kv_tokens else ():
+            for _ in range(3):
+                before = self.twin
+                self._adopt(list(self._memory((1 / factor, factor))))
+                if self.twin is before:
+                    break
+
+    def _waits(self) -> Iterator[Change]:
+        """To a single request, a batch's wait looks like any other delay."""
+        if self.twin.batching is Batching.DYNAMIC and "batch_wait_ms" not in self._fixed:
+            both_ms = self.twin.ttft_offset_ms + self.twin.batch_wait_ms
+            for share in (0.0, 0.4, 0.6, 0.8, 0.95):
+                yield {"batch_wait_ms": both_ms * share, "ttft_offset_ms": both_ms * (1 - share)}
 
     def _slots(self, *, quickly: bool) -> Iterator[Change]:
         """By Little's law. A slot may also be taken for some of the time that passes outside the steps."""
         running = self._per_ms * self._held_ms
         full = self._queued[np.argmax(running[self._queued])]
         least, per_ms = float(running[full]), float(self._per_ms[full])
-        if least < 0.8 * running.max():
+        seen = self._most_decoding
+        if least < 0.8 * running.max() and not seen:
             return
         most = per_ms * float(self._unhindered_ms[full])
+        whole_batches = self.twin.batching is not Batching.CONTINUOUS
+        most *= 2 if whole_batches else 1  # a slot stays taken until the batch's longest reply ends
         counts = {max(1, round(least)), math.ceil(least), round(most) or 1}
         if not quickly:
             few = range(max(1, math.floor(least)), math.ceil(most) + 1) if most < _FEW_SLOTS else ()
             usual = (n for power in range(1, 15) for n in (2**power, 3 * 2 ** (power - 1)))
             counts |= {*few, *(n for n in usual if 0.93 * least < n < 1.07 * most)}
+        counts = {count for count in (*counts, seen) if count >= max(1, 0.9 * seen)}
         for count in sorted(counts if "max_sequences" not in self._fixed else {self.twin.max_sequences or 1}):
-            spare_ms = min(
-                count / per_ms - float(self._held_ms[full]), self.twin.ttft_offset_ms + self.twin.ttft_jitter_ms
-            )
+            spare_ms = min(count / per_ms - float(self._held_ms[full]), float(self._outside_ms[full]))
             rests = {0.0, *(max(0.0, spare_ms + self.twin.step_ms * by) for by in (-1, -0.5, 0))}
-            for rest in sorted(rests) if spare_ms > 0.04 * self._held_ms[full] else (0.0,):
+            for rest in sorted(rests) if spare_ms > 0.04 * self._held_ms[full] and not whole_batches else (0.0,):
                 yield {"turnaround_ms": rest} | ({} if "max_sequences" in self._fixed else {"max_sequences": count})
 
     def _memory(self, factors: Sequence[float]) -> Iterator[Change]:

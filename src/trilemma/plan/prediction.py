@@ -83,9 +83,9 @@ class Scenario:
         table, preemptions = simulate(self.fitted.engine.slowed(slower), self.demand, self.deployment)
         return summarise(table, self.manifest, self.targets), table, preemptions
 
-    def variants(self, usual: Summary) -> Variants:
+    def variants(self, usual: Summary, errors: NearbyErrors | None) -> Variants:
         """Of a long run, the busiest stretch stands for all, which is quicker and errs on the wide side."""
-        if self.fitted.held_out is None:
+        if errors is None:
             return Variants(usual, usual, usual)
         scenario, count = self, max(_EXCERPT, _EXCERPT_A_REPLICA * self.deployment.replicas)
         steady = self.demand.is_fixed and not self.manifest.stages and not _is_overloaded(usual)
@@ -93,7 +93,7 @@ class Scenario:
             part = self.demand.excerpt(count)
             scenario = replace(self, demand=part, manifest=msgspec.structs.replace(self.manifest, window=part.window))
             usual = scenario.run()[0]
-        factor = 1 + self.fitted.held_out.speed
+        factor = math.exp(errors.speed)
         return Variants(usual, scenario.run(factor)[0], scenario.run(1 / factor)[0])
 
 
@@ -101,7 +101,8 @@ def predict(scenario: Scenario) -> Prediction:
     summary, table, preemptions = scenario.run()
     fitted, deployment, part = scenario.fitted, scenario.deployment, Part(table, scenario.manifest, [])
     found = list(doubts(fitted, part.calls, deployment.replicas))
-    variants, errors = scenario.variants(summary), errors_at(fitted, part.calls, deployment.replicas)
+    errors = errors_at(fitted, part.calls, deployment.replicas)
+    variants = scenario.variants(summary, errors)
     spans = _ranges(summary, variants, part, errors)
     if errors:
         for judgement in summary.targets:

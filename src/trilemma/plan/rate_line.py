@@ -51,5 +51,8 @@ def crossing(loads: Floats, scores: Floats, seconds: Floats, widths: Floats) -> 
     if not line[0] < 0 < line[-1]:
         return None
     surely_met, surely_missed = grid[line + reach < 0], grid[line - _SHORTFALL * scatter - reach > 0]
-    low, high = (float(surely_met[-1]) if len(surely_met) else None, float(surely_missed[0]) if len(surely_missed) else None)
+    low, high = (
+        float(surely_met[-1]) if len(surely_met) else None,
+        float(surely_missed[0]) if len(surely_missed) else None,
+    )
     return Crossing(float(np.interp(0, line, grid)), low, high, slope, scatter)

@@ -77,7 +77,9 @@ class RateSearch:
             below, above = self._rate_at(line.low or 0.0), self._rate_at(line.high) if line.high else math.inf
             value = self._rate_at(line.value)
             agree = (low or 0.0) < above and below < high
-            low, high = (max(low or 0.0, below), min(high, above)) if agree else (min(low or 0.0, below), max(high, above))
+            low, high = (
+                (max(low or 0.0, below), min(high, above)) if agree else (min(low or 0.0, below), max(high, above))
+            )
             low = low or None
         value = value and min(high, max(value, low or 0.0))
         return MaxRate(*(None if own in (None, math.inf) else float(f"{own:.6g}") for own in (value, low, high)))

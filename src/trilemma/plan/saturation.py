@@ -78,7 +78,9 @@ class Ladder:
         return Saturation(
             value=round(self.gives(best), 6),
             low=round(best.throughput_low * scale, 6),
-            high=round(max(best.throughput_high * scale, self.gives(best) * (1 + band)), 6) if self.stop == "plateau" else math.inf,
+            high=round(max(best.throughput_high * scale, self.gives(best) * (1 + band)), 6)
+            if self.stop == "plateau"
+            else math.inf,
             reached=self.stop == "plateau",
             stopped_by=self.stop or "budget",
             noise_band=round(band, 4),

@@ -101,7 +101,8 @@ class Sizer:
 
     def latency_range(self, replicas: int) -> tuple[int, int | None]:
         """With the twin's error and chance at their kindest, and at their harshest."""
-        variants, errors = self.scenario.on(replicas).variants(self._run(replicas)), self._errors[replicas]
+        usual, errors = self._run(replicas), self._errors[replicas]
+        variants = self.scenario.on(replicas).variants(usual, errors)
 
         def end(side: str) -> Callable[[Judgement], float | None]:
             return lambda own: getattr((errors and ranges.widened(own, variants, errors)) or own, side)

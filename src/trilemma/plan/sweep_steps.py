@@ -18,7 +18,7 @@ PROBE = Step(kind=Kind.PROBE, concurrency=1, window=Window(requests=2))
 _SATURATION_SHARE, _FIT_SHARE = 0.5, 0.3
 _WINDOW_SHARE, _SCOUT_SHARE, _DECIDER_SHARE = 0.018, 0.07, 0.125
 _LONGEST_INPUT = 16_000
-_FEWEST_IN_A_STAGE = 10
+_FEWEST_IN_A_STAGE, _STEADY_COUNT, _LONGEST_WINDOW_SHARE = 10, 25, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +82,7 @@ class Planner:
         # After the window, the load goes on for one request's time and drains for another.
         warmup_s = max(0.3, life_s)
         wanted_s = max(1.6 * life_s, min(15.0, _WINDOW_SHARE * aim.budget_s), 0.5)
+        wanted_s = max(wanted_s, min(_STEADY_COUNT * life_s / clients, _LONGEST_WINDOW_SHARE * aim.budget_s))
         duration_s = min(wanted_s, allowed_s - START_S - warmup_s - (2 if clients > 1 else 1) * life_s)
         if duration_s < max(0.2, 1.2 * life_s):
             return None

@@ -1,0 +1,221 @@
+"""Fitting finds a known server again from its runs or its table, and refuses data that cannot pin one down."""
+
+import csv
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from tests.virtual import bare, evidence, slots, summary, swept
+from trilemma.errors import InputError
+from trilemma.plan.fitting import fit
+from trilemma.twin.model import Batching, Twin
+
+SAMPLES = Path(__file__).parent / "samples"
+GPU = Twin(max_sequences=24, max_kv_tokens=None)
+SERVERS = {
+    "sequences bind": (GPU, (300, 60)),
+    "memory binds": (Twin(max_sequences=None, max_kv_tokens=12_000, prefix_cache=True), (300, 60)),
+    "a CPU": (bare(step_ms=30, decode_ms=15, prefill_ms=4, max_sequences=4, ttft_offset_ms=3), (60, 20)),
+    "whole batches": (
+        Twin(max_sequences=8, max_kv_tokens=None, batching=Batching.DYNAMIC, batch_wait_ms=40),
+        (300, 60),
+    ),
+    "slots": (slots(6), (200, 12)),
+}
+
+
+def lengths(given, made):
+    return {"input_tokens": f"{given // 2}..{given * 3 // 2}", "output_tokens": f"{made // 2}..{made * 3 // 2}"}
+
+
+def closed(twin, clients, given=300, made=60, name=None, **more):
+    name = name or f"{clients} of {given}"
+    return evidence(
+        twin, name, concurrency=clients, requests=10 * clients + 30, warmup=0, **lengths(given, made), **more
+    )
+
+
+def errors(twin, truth, **load):
+    ours, real = (summary(own, requests=3000, seed=5, **load).latency_ms for own in (twin, truth))
+    return {
+        f"{m}.{s}": abs(getattr(ours[m], s) / getattr(real[m], s) - 1)
+        for m in ("ttft", "tpot", "e2e")
+        for s in ("mean", "p95")
+    }
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_a_sweep_gives_a_twin_that_predicts_other_lengths(name):
+    (truth, (given, made)), found = SERVERS[name], []
+    sweep = swept(truth, 600 if "CPU" in name else 150, for_a_fit=(given, made), found=found, **lengths(given, made))
+    fitted = fit(found, {})
+    twin = fitted.engine
+    assert (twin.batching, twin.prefix_cache) == (truth.batching, truth.prefix_cache)
+    assert twin.max_sequences == truth.max_sequences
+    assert twin.max_kv_tokens == (truth.max_kv_tokens and pytest.approx(truth.max_kv_tokens, rel=0.1))
+    off = errors(twin, truth, rate=0.35 * sweep.saturation_rps, **lengths(2 * given, made * 3 // 4))
+    assert max(off["tpot.mean"], off["e2e.mean"], off["e2e.p95"]) < 0.06, off
+    assert max(off.values()) < 0.2, off
+    assert fitted.held_out.statistics["e2e.mean"].mean < 0.06
+
+
+def test_a_fleets_runs_give_a_twin_of_one_replica():
+    runs = [
+        closed(GPU, 3 * n, given, replicas=3, assumed_replicas=3, balancer="least-loaded")
+        for n in (1, 8, 16)
+        for given in (150, 900)
+    ]
+    fitted = fit(runs, {})
+    assert errors(fitted.engine, GPU, rate=10, **lengths(500, 60))["e2e.p95"] < 0.06
+    assert "3 replicas served the load" in fitted.assumed[0]
+
+
+def test_runs_that_were_not_streamed_give_total_times_alone():
+    fitted = fit(
+        [closed(GPU, n, *shape, stream=False) for n in (1, 6, 16) for shape in ((150, 90), (900, 30), (900, 90))], {}
+    )
+    assert errors(fitted.engine, GPU, rate=12, **lengths(500, 60))["e2e.mean"] < 0.06
+    assert summary(fitted, rate=1).latency_ms["ttft"].mean is None
+
+
+def test_a_ramp_is_several_loads():
+    runs = [evidence(GPU, stages="2..25 for 90s", **lengths(given, 60)) for given in (150, 700)]
+    assert errors(fit(runs, {}).engine, GPU, rate=15, **lengths(400, 60))["e2e.p95"] < 0.06
+
+
+def test_a_limit_that_never_showed_stays_unknown_unless_it_is_stated():
+    runs = [closed(GPU, clients, given) for clients in (1, 4, 12) for given in (150, 900)]
+    fitted = fit(runs, {})
+    assert (fitted.engine.max_sequences, fitted.engine.max_kv_tokens, fitted.seen.saturation) == (None, None, False)
+    assert fitted.seen.sequences == pytest.approx(12, rel=0.1)
+    assert "No limit on sequences showed" in " ".join(fitted.assumed)
+    assert fit(runs, {"max_sequences": 24}).engine.max_sequences == 24
+
+
+@pytest.mark.parametrize(
+    ("runs", "words"),
+    [
+        ([(1, 300), (4, 300), (8, 300), (16, 300)], ["one length", "--concurrency 1 --input-tokens 1", "--one-length"]),
+        ([(1, 100), (1, 300), (1, 900), (1, 2000)], ["one load", "--concurrency 8"]),
+        ([(8, 300)], ["one load", "one length", "--concurrency 1 "]),
+        ([(1, 100), (8, 900)], ["only 2 stages", "--concurrency 4"]),
+    ],
+)
+def test_too_little_data_names_the_runs_to_add(runs, words):
+    with pytest.raises(InputError) as refusal:
+        fit([closed(GPU, *run) for run in runs], {})
+    assert all(word in str(refusal.value) for word in (*words, "trilemma bench"))
+
+
+def test_runs_of_mostly_failures_are_refused():
+    with pytest.raises(InputError, match=r"requests failed in .* Add a run that succeeds"):
+        fit([closed(GPU, clients, timeout=0.3) for clients in (1, 4, 8, 16)], {})
+
+
+def test_two_servers_are_refused_though_nothing_names_them():
+    runs = [
+        closed(twin, clients, given, name=f"{twin.step_ms}-{clients}-{given}")
+        for twin in (GPU, GPU.slowed(2))
+        for clients in (1, 8)
+        for given in (150, 900)
+    ]
+    with pytest.raises(InputError, match="different servers"):
+        fit(runs, {})
+
+
+def test_two_models_are_refused():
+    runs = [closed(GPU, clients, given) for clients in (1, 8) for given in (150, 900)]
+    runs[0].server.model, runs[3].server.model = "small", "large"
+    with pytest.raises(InputError, match=r"model small.*has large"):
+        fit(runs, {})
+
+
+@cache
+def table_rows():
+    rows = []
+    for given, made in ((150, 90), (900, 40)):
+        for load in ({"concurrency": 1}, {"rate": 8}, {"rate": 18}, {"concurrency": 64}):
+            run = summary(GPU, duration=40, **load, **lengths(given, made))
+            row = {"offered_rps": load.get("rate", ""), "client_max_concurrency": load.get("concurrency", "")}
+            for side, mean in (("input", given), ("output", made)):
+                row |= {f"{side}_min": mean // 2, f"{side}_max": mean * 3 // 2}
+            times = {f"{m}_{s}_ms": getattr(run.latency_ms[m], s) for m in ("ttft", "tpot") for s in ("mean", "p95")}
+            rows.append(row | {key: round(value, 2) for key, value in times.items()})
+    return rows
+
+
+def write_table(rows, **form):
+    with Path("table.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], **form)
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def test_a_table_gives_a_twin_however_it_was_saved(cli):
+    write_table(table_rows())
+    plain = cli("fit table.csv --json")
+    twin = msgspec.convert(plain.json["engine"], Twin)
+    assert (plain.code, twin.max_sequences) == (0, 24)
+    assert errors(twin, GPU, rate=12, **lengths(500, 60))["e2e.p95"] < 0.06
+    assert json.loads(Path("twin.json").read_text())["engine"] == plain.json["engine"]
+    write_table(
+        [{key.upper(): str(value).replace(".", ",") for key, value in row.items()} for row in table_rows()],
+        delimiter=";",
+    )
+    shown = cli("fit table.csv")
+    assert json.loads(Path("twin.json").read_text())["engine"] == plain.json["engine"]
+    assert all(words in shown.out for words in ("24 sequences", "Held-out error", "One replica served the load"))
+
+
+def test_an_impossible_value_and_a_failing_row_are_left_out_with_a_word(cli):
+    rows = [row | {"completed": 100, "errored": 0} for row in table_rows()]
+    write_table([rows[1] | {"errored": 300}, *rows[1:], rows[0] | {"ttft_p95_ms": -5}])
+    run = cli("fit table.csv")
+    assert run.code == 0
+    assert "impossible value: line 10, ttft_p95_ms" in run.err
+    assert "(line 2) is left out" in run.err
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda rows: [row | {"gpu": f"g{n % 2}"} for n, row in enumerate(rows)], "--only 'gpu=g0'"),
+        (lambda rows: [{k: v for k, v in row.items() if "input" not in k} for row in rows], "columns input_mean"),
+        (lambda rows: [rows[0] | {"tpot_mean_ms": "fast"}, *rows[1:]], "line 2: tpot_mean_ms is 'fast'"),
+        (lambda rows: [rows[0] | {"client_max_concurrency": ""}, *rows[1:]], "line 2: the row has no load"),
+        (lambda rows: [rows[0] | {"client_max_concurrency": 10**9}, *rows[1:]], "in flight"),
+        (lambda rows: rows[:4], "one length"),
+    ],
+)
+def test_a_bad_table_is_refused_and_no_twin_is_written(cli, change, words):
+    write_table(change(table_rows()))
+    run = cli("fit table.csv")
+    assert (run.code, Path("twin.json").exists()) == (2, False)
+    assert words in run.err
+
+
+def test_a_twin_of_one_length_predicts_no_other(cli):
+    write_table(table_rows()[:4])
+    assert cli("fit table.csv --one-length").code == 0
+    assert cli("predict twin.json --rate 5 --input-tokens 150 --output-tokens 90").code == 0
+    other = cli("predict twin.json --rate 5 --input-tokens 600 --output-tokens 90")
+    assert (other.code, "--input-tokens 600" in other.err) == (2, True)
+
+
+def test_only_a_twin_is_ever_written_over(cli):
+    write_table(table_rows())
+    before = Path("table.csv").read_bytes()
+    assert (cli("fit table.csv --out table.csv").code, Path("table.csv").read_bytes()) == (2, before)
+
+
+def test_a_version_1_sweep_gives_a_twin(cli):
+    shutil.copytree(SAMPLES / "sweep-v1", "sweep")
+    run = cli("fit sweep --json")
+    assert (run.at("engine.max_sequences"), run.at("server.simulated")) == (2, True)
+    assert summary(msgspec.convert(run.json["engine"], Twin), output_tokens=8).latency_ms["tpot"].mean == pytest.approx(
+        30, rel=0.15
+    )
