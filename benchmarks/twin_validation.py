@@ -138,9 +138,8 @@ def nvidia(folder, server):
     rows = list({(row["input_tokens"], row["output_tokens"], row["concurrency"]): row for row in rows}.values())
     twin = fitted_to(rows[::2])
     for row in rows[1::2]:
-        shape = {
-            key: f"{int(row[key]) * 9 // 10}..{int(row[key]) * 11 // 10}" for key in ("input_tokens", "output_tokens")
-        }
+        spreads = {"input_tokens": 0.1, "output_tokens": 0.3}  # as the fit assumes
+        shape = {key: f"{int(row[key]) * (1 - by):.0f}..{int(row[key]) * (1 + by):.0f}" for key, by in spreads.items()}
         life_s = (float(row["ttft_ms"]) + float(row["tpot_ms"]) * int(row["output_tokens"])) / 1000
         load = {
             "concurrency": row["concurrency"],

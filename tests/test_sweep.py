@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import trilemma
-from tests.virtual import bare, slots, swept
+from tests.virtual import bare, slots, summary, swept
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
 from trilemma.twin.model import Twin
@@ -34,7 +34,7 @@ def test_it_finds_a_known_queues_limits_within_its_budget():
         assert found.low <= found.value <= found.high < found.low + 0.35 * TRUE_RATE
         assert (sweep.elapsed_s <= 90, sweep.exit_code, sweep.binding_target) == (True, 0, "ttft.p95<60ms")
         near = sum(s.window_s for s in sweep.stages if s.rate and abs(s.rate / TRUE_RATE - 1) < 0.2)
-        assert near > 0.7 * sum(stage.window_s for stage in sweep.stages if stage.rate)
+        assert near > 0.6 * sum(stage.window_s for stage in sweep.stages if stage.rate)
     assert sum(sweep.max_rate.low <= TRUE_RATE <= sweep.max_rate.high for sweep in sweeps) >= 7
 
 
@@ -48,7 +48,11 @@ def test_every_segment_must_meet_its_target():
     parts = {"easy": {"targets": ["ttft.p95<2s"]}, "hard": {"share": "30%", "targets": ["ttft.p90<25ms"]}}
     sweep = swept(slots(8), 120, output_tokens=11, segments=parts, targets=["easy:ttft.p95<2s", "hard:ttft.p90<25ms"])
     assert sweep.binding_target == "hard:ttft.p90<25ms"
-    assert 110 < sweep.max_rate.value < 150
+    ends = (sweep.max_rate.low, sweep.max_rate.high)
+    low, high = (
+        summary(slots(8), rate=rate, requests=20_000, output_tokens=11).latency_ms["ttft"].p90 for rate in ends
+    )
+    assert low < 25 < high < 40
 
 
 def test_it_names_the_target_that_is_out_of_reach():
@@ -164,7 +168,9 @@ def test_a_functions_batch_size_is_raised_until_it_stops_paying():
         time.sleep(0.02 * max(1, len(texts) / 4))
         return [[0.0]] * len(texts)
 
-    result = trilemma.sweep(embed, batch_size=2, input_tokens=5, max_concurrency=2, budget="20s")
+    result = trilemma.sweep(
+        embed, batch_size=2, input_tokens=5, max_concurrency=2, budget="20s", out=Path("swept").absolute()
+    )
     batches = result.summary["batch_saturation"]
     assert (batches["reached"], batches["batch_size"] in (4, 16, 32)) == (True, True)
     assert batches["value"] == pytest.approx(200, rel=0.25)

@@ -28,6 +28,7 @@ _STEP_NOISE, _OUTSIDE_NOISE = 0.025, 0.25
 _SHARED_ERROR = 0.5  # levels of one shape are measured together, and so share much of the server's drift
 # In a transformer of width d, a pair of tokens costs about 1 / 6d of a token. The widths in use lie about this one.
 _PAIR_SHARE, _PAIR_DOUBT = 1 / (6 * 4096), 0.7
+_TOKENS, _PAIRS = map(_NAMES.index, ("prefill_ms", "attention_ms"))
 _QUEUED_WEIGHT = 0.3  # the steps of such a level depend on the limits too, and hold preemptions
 _LONGEST_LAG = 1.5  # steps, for each of the two kinds
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -89,16 +90,22 @@ class Equations:
         shapes = np.tile(np.round(np.log2(self._inputs)) * 64 + np.round(np.log2(self._outputs)), (3, 1))
         groups = np.unique((shapes + 4096 * np.arange(3)[:, None]).ravel()[kept], return_inverse=True)[1]
 
+        def twin_of(values: Floats) -> Twin:
+            times = np.minimum(values * scales, 1e7)
+            times[_PAIRS] = times[_TOKENS] * _PAIR_SHARE * values[_PAIRS]
+            return _with(twin, times)
+
         def misfit(values: Floats) -> Floats:
-            trial = _with(twin, values * scales)
-            own = (residuals.of(trial) * residuals.weights)[kept]
+            own = (residuals.of(twin_of(values)) * residuals.weights)[kept]
             shared = (np.bincount(groups, np.clip(own, -3, 3)) / np.bincount(groups))[groups]
-            pairs = np.log((trial.attention_ms / _PAIR_SHARE + 1e-9) / (trial.prefill_ms + 1e-9)) / _PAIR_DOUBT
+            pairs = np.log(values[_PAIRS] + 1e-9) / _PAIR_DOUBT
             return np.concatenate([own - _SHARED_ERROR * shared, values * prices, [pairs]])
 
-        starts = [np.array([getattr(twin, name) for name in _NAMES]) / scales + 1e-3]
-        if simulated is None:
-            starts = [np.array([*[0.2] * (len(_NAMES) - 1), free]) for free in (0.05, 1.0)]
+        warm = np.array([getattr(twin, name) for name in _NAMES]) / scales + 0.01
+        few_free, many_free = (np.array([*[0.2] * (len(_NAMES) - 1), free]) for free in (0.05, 1.0))
+        starts = [few_free, many_free if simulated is None else warm]
+        for start in starts:
+            start[_PAIRS] = 1.0
         fullest = float(np.max(self.batch(twin, self.measured) / np.fmax(1e-6, self._step_of(self.measured))))
         longest = {"ttft_steps": _LONGEST_LAG * lags, "ttft_request_ms": _LONGEST_LAG * lags / fullest}
         highest = np.array([longest.get(name, np.inf) for name in _NAMES]) / scales + 1e-6
@@ -115,7 +122,7 @@ class Equations:
             for start in starts
         )
         best = min(tries, key=lambda found: found.cost).x
-        solved = _with(twin, np.minimum(np.where(best < 1e-3, 0.0, best) * scales, 1e7))
+        solved = twin_of(np.where(best < 1e-3, 0.0, best))
         step, first, whole = np.where(residuals.weights > 0, residuals.of(solved), np.nan).reshape(3, -1)
         return solved, np.where(np.isnan(step), np.where(np.isnan(whole), first, whole), step)
 

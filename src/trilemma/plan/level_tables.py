@@ -28,6 +28,8 @@ _KNOWN = {key_of(name): own for name, own in (_OTHER_NAMES | {name: name for nam
 _SERVER_COLUMNS = ("server", "serverid", "model", "gpu", "engine", "engineversion", "precision", "tpsize")
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-")
 _USUAL_REQUESTS, _LIFETIMES, _MOST_IN_FLIGHT, _LONGEST = 200, 6.0, 20_000, 10**7
+_USUAL_SPREAD = {"input": 0.1, "output": 0.3}  # equal outputs would end together, and send a closed loop in waves
+_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _Row = dict[str, float]
 
 
@@ -68,6 +70,9 @@ def _cells(file: TextFile, table: Delimited, only: Mapping[str, str]) -> tuple[l
         for batch in table.batches()
         for line, row in zip(batch.lines, zip(*batch.columns, strict=True), strict=True)
     ]
+    if totals := [line for line, row in rows if key_of(row[0]) in _TOTALS]:
+        file.notes.append(f"{file.path}: line {totals[0]} sums up other rows, and is not read.")
+        rows = [(line, row) for line, row in rows if line not in totals]
     for name, wanted in only.items():
         if key_of(name) not in keys:
             raise file.error(None, f"--only: it has no column {name[:60]}; {suggestion(name, table.names)}")
@@ -140,7 +145,7 @@ class _Shape:
         if not self._life_ms:
             raise InputError("the row needs the mean or median of both TTFT and TPOT, or of E2E, in milliseconds")
         if not all(f"{side}_max" in row or f"{side}_std" in row for side in ("input", "output")):
-            self.assumed.append("The table gives only mean lengths; each is taken to vary by up to 10%.")
+            self.assumed.append("The table gives only mean lengths; inputs are taken to vary by 10%, outputs by 30%.")
             figures = {key: value for key, value in figures.items() if key.endswith((".mean", ".p50"))}
         self._figures, self._clients = figures, self._concurrency(pattern)
         self._rate = None if self._clients else (row.get("offered_rps") or row["achieved_rps"]) / replicas
@@ -219,7 +224,7 @@ class _Shape:
             sigma = math.sqrt(math.log1p((deviation / mean) ** 2))
             values = np.clip(mean * np.exp(sigma * special.ndtri(shares) - sigma**2 / 2), low, high or _LONGEST)
         elif high is None:
-            values = mean * (0.9 + 0.2 * shares)
+            values = mean * (1 + _USUAL_SPREAD[side] * (2 * shares - 1))
         else:
             # A stage that is cut off leaves out its longest replies, so their mean is below the range's middle.
             centred = side == "output" and row.get("incomplete") and abs(2 * mean / (low + high or 1) - 1) < 0.1
