@@ -17,7 +17,9 @@ import time
 from pathlib import Path
 
 from tests.virtual import scenario
-from trilemma.plan.capacity import Mix
+from trilemma.plan.balancers import Balancer
+from trilemma.plan.capacity import capacity
+from trilemma.plan.mix import mean_mix
 from trilemma.twin.stored import read_twin
 
 LAPS, LOAD = 25, 0.7
@@ -47,7 +49,11 @@ def main(azure, table, folder):
         show(f"`size` for the hour, {balancer}: {size['replicas']['latency']} replicas", seconds)
 
     fitted = read_twin(twin)
-    rate, draw, clock = LOAD * Mix(scenario(fitted, trace=azure).demand).capacity(fitted), random.Random(0), 0.0
+    rate, draw, clock = (
+        LOAD * capacity(fitted, mean_mix(scenario(fitted, trace=azure).demand), Balancer.ROUND_ROBIN),
+        random.Random(0),
+        0.0,
+    )
     with azure.open() as source:
         rows = [(row["ContextTokens"], row["GeneratedTokens"]) for row in csv.DictReader(source)] * LAPS
     lines = [f"{(clock := clock + draw.expovariate(rate)):.6f},{given},{made}" for given, made in rows]

@@ -3,6 +3,7 @@ import shlex
 import pytest
 
 from tests.servers import DONE, closed_port, delta, event
+from trilemma.cli.main import COMMANDS, main
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.settings import Settings, from_flags
 
@@ -157,3 +158,10 @@ def test_a_servers_text_cannot_act_on_the_terminal(serve, cli, view):
     assert "[bold]" in run.out
     assert "[bold]" in run.err
     assert (run.out + run.err + again.out + again.err).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit) as ended:
+        main([command, "--help"])
+    assert (ended.value.code, f"trilemma {command}" in capsys.readouterr().out) == (0, True)

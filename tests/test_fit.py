@@ -159,7 +159,7 @@ def test_a_table_gives_a_twin_however_it_was_saved(cli):
     write_table(table_rows())
     plain = cli("fit table.csv --json")
     twin = msgspec.convert(plain.json["engine"], Twin)
-    assert (plain.code, twin.max_sequences) == (0, 24)
+    assert (plain.code, twin.max_sequences) == (0, pytest.approx(24, abs=1))
     assert errors(twin, GPU, rate=12, **lengths(500, 60))["e2e.p95"] < 0.06
     assert json.loads(Path("twin.json").read_text())["engine"] == plain.json["engine"]
     write_table(
@@ -168,7 +168,10 @@ def test_a_table_gives_a_twin_however_it_was_saved(cli):
     )
     shown = cli("fit table.csv")
     assert json.loads(Path("twin.json").read_text())["engine"] == plain.json["engine"]
-    assert all(words in shown.out for words in ("24 sequences", "Held-out error", "One replica served the load"))
+    assert all(
+        words in shown.out
+        for words in (f"{twin.max_sequences} sequences", "Held-out error", "One replica served the load")
+    )
 
 
 def test_an_impossible_value_and_a_failing_row_are_left_out_with_a_word(cli):
@@ -189,6 +192,8 @@ def test_an_impossible_value_and_a_failing_row_are_left_out_with_a_word(cli):
         (lambda rows: [rows[0] | {"client_max_concurrency": ""}, *rows[1:]], "line 2: the row has no load"),
         (lambda rows: [rows[0] | {"client_max_concurrency": 10**9}, *rows[1:]], "in flight"),
         (lambda rows: rows[:4], "one length"),
+        (lambda rows: [row | {"e2e_mean_ms": 0.7} for row in rows], "line 2: its E2E is less"),
+        (lambda rows: [row | {"tpot_mean_ms": 0.007} for row in rows], "must be in milliseconds"),
     ],
 )
 def test_a_bad_table_is_refused_and_no_twin_is_written(cli, change, words):

@@ -9,7 +9,7 @@ import pytest
 from tests.virtual import bare
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
-from trilemma.twin.model import Twin
+from trilemma.twin.model import Batching, Twin
 from trilemma.twin.stored import Fitted, HeldOut, HeldOutStage, Seen, Server, write_twin
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -123,6 +123,7 @@ def test_a_request_too_long_for_the_memory_fails(cli):
     for load in ("--rate 5", "--concurrency 2 --requests 50 --warmup 0"):
         run = cli(f"predict twin.json {load} --json")
         assert (run.code, "250 tokens" in run.warnings["rejected"]) == (4, True)
+    assert "no number of replicas serves" in cli("size twin.json --rate 5 --input-tokens 100..200").err
 
 
 def test_the_servers_own_counting_is_predicted(cli):
@@ -197,6 +198,7 @@ def test_a_loose_target_leaves_throughput_to_bind(cli):
         "throughput",
         13,
     ]
+    assert run.at("targets.-1.measured") == pytest.approx(12 * 1000, rel=0.01)
     assert {"prices", "headroom"} < set(run.at("unconfirmed"))
     assert "13 replicas needed; throughput binds" in cli("size twin.json --rate 95").out
 
@@ -256,6 +258,7 @@ def test_provisioned_units(cli, cached, exact, needed):
     ("line", "words"),
     [
         ("size twin.json", "how much load"),
+        ("size twin.json --concurrency 50", "asks for no rate"),
         ("size twin.json --rate 1 --unit-tokens 5/min", "leave out the twin"),
         ("size --rate 1 --spares 2", "name its twin"),
         ("size --rate 1 --unit-tokens 3400", "/min"),
@@ -269,3 +272,59 @@ def test_bad_input(cli, line, words):
     twin(ONE_SLOT)
     run = cli(line)
     assert (run.code, words in run.err) == (2, True), run.err
+
+
+def test_a_traces_peak_is_its_heaviest_minute_and_not_its_fullest(cli):
+    twin(bare(prefill_ms=0.1, step_ms=0.01))
+    rows = "".join(f"{n / 5},{8000 if 600 <= n < 900 else 100},10\n" for n in range(1500))
+    Path("trace.csv").write_text(f"time,input_tokens,output_tokens\n{rows}0.1,100,10\n")
+    assert cli("size --trace trace.csv --headroom 0% --json").at("quota.input_tokens_per_min") == 2_400_000
+    assert cli("size twin.json --trace trace.csv --json").at("replicas.throughput") == 5
+
+
+def test_latency_is_sized_at_the_throughput_that_is_promised(cli):
+    twin(ONE_SLOT)
+    line = "size twin.json --duration 60s --target ttft.p95<15ms --json"
+    low, high = cli(f"{line} --rate 1 --target throughput.requests>45/s"), cli(f"{line} --rate 45")
+    assert low.at("replicas") == high.at("replicas")
+
+
+@pytest.mark.parametrize("slots", [16, 1024])
+def test_capacity_keeps_a_shared_prefix_cached(cli, slots):
+    Path("twin.json").write_bytes(
+        msgspec.json.encode(Fitted(engine=bare(prefill_ms=0.1, max_sequences=slots, prefix_cache=True)))
+    )
+    run = cli("size twin.json --rate 1 --duration 9s --input-tokens 1000 --output-tokens 1 --shared-prefix 90% --json")
+    assert run.at("replica.requests_per_min") == pytest.approx(6000, rel=0.02)
+
+
+@pytest.mark.parametrize("balancer", ["round-robin", "prefix-affinity"])
+def test_a_fleet_for_conversations_carries_them(cli, balancer):
+    Path("twin.json").write_bytes(msgspec.json.encode(Fitted(engine=Twin(max_kv_tokens=40_000, prefix_cache=True))))
+    load = "--rate 5 --duration 100s --turns 8 --input-tokens 400..600 --output-tokens 150..250"
+    run = cli(f"size twin.json {load} --balancer {balancer} --json")
+    assert (run.code, run.at("prediction.latency_ms.ttft.p50") < 1000) == (0, True)
+
+
+def test_more_replicas_can_hurt_a_server_that_waits_for_its_batches(cli):
+    engine = bare(step_ms=10, max_sequences=16, batching=Batching.DYNAMIC, batch_wait_ms=1000)
+    Path("twin.json").write_bytes(msgspec.json.encode(Fitted(engine=engine)))
+    run = cli("size twin.json --rate 319 --duration 60s --output-tokens 10 --target ttft.p95<195ms --json")
+    assert run.at("replicas.latency") == 3
+
+
+def test_a_client_that_times_out_frees_its_place_at_once(cli):
+    twin(bare(step_ms=10, max_sequences=2))
+    for load in ("--concurrency 4", "--rate 4 --arrival constant"):
+        run = cli(f"predict twin.json {load} --output-tokens 1000 --timeout 1s --warmup 0 --duration 60s --json")
+        assert run.at("requests.sent") == run.at("requests.failures.timeout") == 240
+    run = cli(
+        "predict twin.json --rate 1.5 --arrival constant --output-tokens 1..900 --timeout 1s --duration 600s --json"
+    )
+    assert run.at("latency_ms.ttft.max") < 21
+
+
+def test_size_gives_no_count_for_a_load_that_times_out(cli):
+    twin(ONE_SLOT)
+    run = cli("size twin.json --rate 5 --timeout 50ms --duration 60s --json")
+    assert (run.code, run.at("replicas.needed")) == (1, None)

@@ -140,7 +140,12 @@ def test_a_dry_run_sends_nothing(cli, serve):
 def test_a_server_that_refuses_everything(cli):
     with simulator(TWO_SLOTS, Faults(errors=1.0)) as url:
         run = cli(f"sweep {url} {SMALL} --json")
-    assert (run.code, run.at("saturation_rps"), run.at("max_rate.value"), kinds(run.json)) == (4, None, None, ["probe"])
+    assert (run.code, run.at("saturation_rps"), run.at("max_rate.value"), kinds(run.json)) == (
+        4,
+        None,
+        None,
+        ["probe"] * 3,
+    )
     assert "server_error" in run.warnings
 
 
@@ -185,3 +190,23 @@ def test_a_version_1_sweep_opens_whole(cli):
     assert run.at("saturation_rps") == pytest.approx(2 / 0.24, rel=0.1)
     assert run.at("stages.-1.targets.0.target") == stored["targets"][0]
     assert "Saturation" in cli("report sweep").out
+
+
+def test_a_level_tail_is_not_taken_for_a_floor():
+    shape = {"input_tokens": 4000, "output_tokens": 200, "targets": ["itl.p99<30ms"]}
+    for seed in range(3):
+        assert not swept(Twin(max_batch_tokens=2048), 1200, seed=seed, **shape).out_of_reach
+
+
+def test_a_short_sweep_does_not_promise_a_rate_whose_queue_had_no_time_to_build():
+    shape = {"input_tokens": "100..300", "output_tokens": "15..45"}
+    for seed in range(5):
+        found = swept(twin := Twin(max_sequences=16), 35, seed=seed, targets=["ttft.p95<300ms"], **shape).max_rate
+        rates = (found.low or 1, 0.91 * found.value)
+        assert all(summary(twin, rate=rate, requests=10_000, **shape).latency_ms["ttft"].p95 < 300 for rate in rates)
+
+
+def test_a_steady_share_of_errors_does_not_end_it(cli):
+    with simulator(TWO_SLOTS, Faults(errors=0.15)) as url:
+        run = cli(f"sweep {url} --model m --input-tokens 20 --output-tokens 4 --budget 60s --max-concurrency 4 --json")
+    assert (run.at("ending"), run.at("saturation.stopped_by")) == ("complete", "limit")

@@ -209,3 +209,10 @@ def test_counted_gaps_have_the_statistics_of_the_gaps_written_out(pairs):
 def test_a_stall_holds_work_until_it_is_over():
     faults = Faults(stall_every_s=10, stall_for_s=2)
     assert [faults.after_stall(moment) for moment in (9, 10, 11.5, 13, 23)] == [9, 12, 12, 13, 24]
+
+
+def test_a_shared_prefix_is_in_memory_once_for_as_long_as_anyone_holds_it():
+    twin = bare(step_ms=1, max_kv_tokens=10_000, prefix_cache=True)
+    sequences = served(twin, *(Sequence(0, 9100, 90 + n % 20, chain=[("all", 9000)]) for n in range(200)))
+    running = sum(own.end_ms - own.first_ms for own in sequences) / max(own.end_ms for own in sequences)
+    assert 5 < running < 9

@@ -54,7 +54,8 @@ def swept(twin, budget_s, *, seed=0, for_a_fit=None, found=None, **settings):
         if step.lengths:
             given, made = (f"{max(1, round(0.6 * n))}..{round(1.4 * n)}" for n in step.lengths)
             own |= {"input_tokens": given, "output_tokens": made, "shared_prefix": f"{step.shared_prefix:.0%}"}
-        planned = scenario(twin, **settings | own, targets=texts if step.kind is Kind.LATENCY else None)
+        alone = step.kind is Kind.SATURATION and step.concurrency == 1
+        planned = scenario(twin, **settings | own, targets=texts if step.kind is Kind.LATENCY or alone else None)
         result, table, _ = planned.run()
         wall_s = START_S + float((table["start_s"] + table["e2e_ms"] / 1000).max())
         entry = StageEntry(folder=name, kind=step.kind, label=step.label, wall_s=wall_s)

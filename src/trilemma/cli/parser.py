@@ -65,7 +65,9 @@ def add_options(parser: argparse.ArgumentParser, keys: Iterable[str], **abouts: 
     """`abouts` replace the help of options that mean something more particular to this command."""
     groups: dict[str, Any] = {}
     for option in (BY_KEY[key]._replace(help=abouts.get(key, BY_KEY[key].help)) for key in keys):
-        about = option.help.replace("%", "%%") + (f" (default: {option.default})" if option.default else "")
+        about = (
+            option.help + (f" (default: {option.default})" if option.default and "(default" not in option.help else "")
+        ).replace("%", "%%")
         if option.key == "url":
             parser.add_argument("url", nargs="?", metavar="URL", help=about)
             continue

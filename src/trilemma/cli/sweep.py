@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         arrival="of the latency stages: poisson, constant or gamma:CV",
         replicas="the replicas behind the URL (default: 1)",
         max_spend="stop before the whole sweep costs more than this",
-        salt_prompts="a sweep does this unless told not to, since its stages repeat the prompts",
+        salt_prompts="open each of your prompts with words of its own, since the stages repeat them (default: true)",
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from trilemma.errors import InputError
 from trilemma.plan.evidence import Evidence
-from trilemma.plan.fitting import WORK, fit
+from trilemma.plan.fitting import POOR_ERROR, WORK, fit, poor_statistics
 from trilemma.plan.level_runs import run_levels
 from trilemma.plan.level_tables import read_levels
 from trilemma.records.folder import MANIFEST, RECORDS, RunReader
@@ -38,13 +38,24 @@ def fit_sources(
         else:
             run, most = RunReader(path), max(_FEWEST_IN_A_RUN, min(_MOST_IN_A_RUN, WORK // 2 // len(sources)))
             evidence.append(run_levels(read_table(run.records_file), run.manifest, str(run.path), count, most))
+            for level in evidence[-1].levels if sweep_folder(run.path.parent) else ():
+                level.source = str(run.path.parent)
     notes = [note for own in evidence for note in own.notes]
     notes += [
         f"{own.source} ({name}) is left out: too many requests failed." for own in evidence for name in own.failing
     ]
     if len(urls := {own.url for own in evidence if own.url and own.levels}) > 1:
         notes.append(f"The runs are of {len(urls)} URLs, which are taken as one server.")
-    return fit(evidence, stated, one_length=one_length), notes
+    try:
+        fitted = fit(evidence, stated, one_length=one_length)
+    except InputError as error:
+        raise InputError(" ".join([str(error).rstrip(".") + ".", *notes[:5]])) from None
+    if poor := poor_statistics(fitted):
+        notes.append(
+            f"The held-out error of {' and '.join(poor)} is over {POOR_ERROR:.0%}, so ranges will be wide. Add longer "
+            "runs, made while nothing else uses the server, and state its limits."
+        )
+    return fitted, notes
 
 
 def _is_run(path: Path) -> bool:

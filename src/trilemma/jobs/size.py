@@ -8,7 +8,8 @@ from trilemma.jobs.options import keys_of
 from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.judge.targets import LATENCIES, Statistic
-from trilemma.plan.capacity import PEAK_S, Mix
+from trilemma.plan.balancers import Balancer
+from trilemma.plan.mix import PEAK_S, mean_mix
 from trilemma.plan.prediction import Scenario
 from trilemma.plan.quota import UnitTerms
 from trilemma.plan.size_result import Size, Terms, size_fleet, size_quota
@@ -18,7 +19,7 @@ from trilemma.twin.stored import Fitted, read_twin
 from trilemma.units import counted, format_number, format_share
 
 _ENOUGH_CALLS, _MOST_CALLS, _LIFETIMES = 10_000, 300_000, 5
-_LOADS = ("rate", "stages", "trace", "concurrency")
+_OTHER_LOADS = ("stages", "burst", "trace", "concurrency")
 
 
 def size(twin: Path | None, settings: Settings) -> Size:
@@ -28,7 +29,7 @@ def size(twin: Path | None, settings: Settings) -> Size:
         raise InputError(f"{flag} is for {'a managed API; leave out the twin' if twin else 'a fleet; name its twin'}")
     if not twin and settings["concurrency"]:
         raise InputError(f"{settings.place('concurrency')} has no rate without a twin; give --rate")
-    loaded = settings if any(settings[key] for key in _LOADS) else _with_the_targets_rate(fitted, settings)
+    loaded = _with_the_targets_rate(fitted, settings)
     scenario = scenario_of(fitted, loaded, one_model=twin is not None)
     if twin:
         scenario = _long_enough(scenario, loaded)
@@ -56,17 +57,21 @@ def _managed_terms(settings: Settings) -> Terms:
 
 
 def _with_the_targets_rate(fitted: Fitted, settings: Settings) -> Settings:
-    if not any(target.metric == "throughput" for target in settings["targets"]):
+    """A steady load is raised to what a throughput target promises, so that latency is judged there."""
+    promises = any(target.metric == "throughput" for target in settings["targets"])
+    if any(settings[key] for key in _OTHER_LOADS) or (settings["rate"] and not promises):
+        return settings
+    if not promises:
         raise InputError("say how much load there is: --rate, --trace, or a target such as 'throughput.tokens>1M/min'")
     sizer = Sizer(scenario_of(fitted, settings.changed(rate=1e-5), one_model=False))
-    return settings.changed(rate=sizer.wanted() / sizer.mix.calls_per_arrival)
+    return settings.changed(rate=max(settings["rate"] or 0, sizer.promised / sizer.mix.calls_per_arrival))
 
 
 def _long_enough(scenario: Scenario, settings: Settings) -> Scenario:
     """Simulated time is cheap, so where the user chose no window it gets enough for tails and for slow requests."""
     if settings["trace"] or settings["stages"] or settings["burst"]:
         return scenario
-    twin, mix, changes = scenario.fitted.engine, Mix(scenario.demand), {}
+    twin, mix, changes = scenario.fitted.engine, mean_mix(scenario.demand), {}
     call_s = (twin.ttft_offset_ms + twin.prefill_ms * mix.input_tokens + twin.step_ms * mix.output_tokens) / 1000
     life_s = max(1e-3, call_s * mix.calls_per_arrival)
     per_s = (settings["rate"] or settings["concurrency"] / life_s) * mix.calls_per_arrival
@@ -93,6 +98,8 @@ def _assumptions(result: Size, scenario: Scenario, settings: Settings) -> Iterat
     else:
         yield f"The replicas are alike, always up, and behind a {settings['balancer']} balancer that adds no time."
         yield f"{counted(settings['spares'], 'replica')} may fail at once; the targets are judged without any spare."
+        if fitted.engine.prefix_cache and settings["balancer"] != Balancer.PREFIX_AFFINITY:
+            yield "For throughput, only a segment's shared opening is cached; prefix affinity would keep more."
         yield from ["A segment's figures are for a pool of its own."] * bool(result.segments)
         yield from ["The twin is of a simulated server."] * fitted.server.simulated
         yield from (f"Twin: {text}" for text in fitted.assumed)
@@ -115,8 +122,8 @@ def _unconfirmed(result: Size, scenario: Scenario, settings: Settings) -> Iterat
         given, made = (
             format_number(n / load.requests_per_min) for n in (load.input_tokens_per_min, load.output_tokens_per_min)
         )
-        origin = "as stated" if all(part["input_tokens"] or part["prompts"] for part in parts) else "by default"
-        yield "lengths", f"About {given} tokens in and {made} out, {origin}. --trace or --prompts has real ones."
+        origin = "as stated" if all(part["input_tokens"] or part["prompts"] for part in parts) else "from the defaults"
+        yield "lengths", f"About {given} tokens in and {made} out a call, {origin}. --trace or --prompts has real ones."
     if not traffic.trace:
         pattern = (
             "A closed loop, which slows down with the server"

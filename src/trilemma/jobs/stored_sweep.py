@@ -20,10 +20,13 @@ def has_run(folder: Path, entry: StageEntry) -> bool:
     return bool(entry.wall_s) or (folder / entry.folder / MANIFEST).exists()
 
 
-def read_stage(folder: Path, entry: StageEntry, targets: Sequence[Target], settings: Settings | None = None) -> Stage:
+def read_stage(
+    folder: Path, entry: StageEntry, targets: Sequence[Target], replicas: int, settings: Settings | None = None
+) -> Stage:
     run = RunReader(folder / entry.folder)
     manifest, table = restated(run.manifest, settings) if settings else run.manifest, read_table(run.records_file)
-    judged = [target for target in targets if is_searched(target)] if entry.kind is Kind.LATENCY else []
+    alone = entry.kind is Kind.SATURATION and manifest.settings.get("concurrency") == replicas
+    judged = [target for target in targets if is_searched(target)] if entry.kind is Kind.LATENCY or alone else []
     return stage_of(entry, table, manifest, summarise(table, manifest, judged, Timeline.read(run.path)))
 
 
@@ -37,7 +40,9 @@ def recompute_sweep(folder: Path, settings: Settings) -> SweepSummary:
     """Stages that were placed for other targets may lie far from these, and the interval is then wide."""
     sweep = read_sweep(folder)
     targets = settings["targets"] or [Target.parse(text) for text in sweep.targets]
-    stages = [read_stage(folder, entry, targets, settings) for entry in sweep.stages if has_run(folder, entry)]
+    stages = [
+        read_stage(folder, entry, targets, sweep.replicas, settings) for entry in sweep.stages if has_run(folder, entry)
+    ]
     if sweep.ending is SweepEnding.UNFINISHED:
         sweep.elapsed_s = max(sweep.elapsed_s, sum(stage.wall_s for stage in stages))
     return summary_of(folder, sweep, stages, targets)

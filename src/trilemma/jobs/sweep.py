@@ -1,5 +1,6 @@
 """Runs a sweep's stages one after another, each as an ordinary run, within a budget of time and money."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from trilemma.twin.stored import check_replaceable, write_twin
 from trilemma.units import counted, format_ms
 from trilemma.version import __version__
 
+_PROBES = 3  # unanswered in a row, after which the server counts as down
 _CLOSING_S = 1.0  # of the budget, for starting up and for the last stage's summary
 
 
@@ -81,7 +83,7 @@ class Sweep:
                     ending = stop
                     break
                 # Requests that timed out may still be at work. A probe waits behind them, and finds a dead server.
-                needs_probe = stage.kind is not Kind.PROBE and stage.failed > 0
+                needs_probe = _is_unanswered(stage) or (stage.kind is not Kind.PROBE and stage.failed > 0)
         except UnaffordableError:
             if not self._stages:
                 raise
@@ -118,7 +120,9 @@ class Sweep:
                 "is; give the same settings to go on with it, or name a new folder with --out"
             )
         self._file.stages = [entry for entry in stored.stages if has_run(self.folder, entry)]
-        self._stages = [read_stage(self.folder, entry, self._targets) for entry in self._file.stages]
+        self._stages = [
+            read_stage(self.folder, entry, self._targets, self._file.replicas) for entry in self._file.stages
+        ]
         used_s = max(stored.elapsed_s, sum(stage.wall_s for stage in self._stages))
         self._began -= used_s
         done = f"{counted(len(self._stages), 'stage')} and {format_ms(used_s * 1000)} of the budget"
@@ -153,7 +157,7 @@ class Sweep:
                 bench.interrupt()
 
         bench.run(watch)
-        self._stages.append(stage := read_stage(self.folder, entry, self._targets))
+        self._stages.append(stage := read_stage(self.folder, entry, self._targets, self._file.replicas))
         stage.wall_s = entry.wall_s = round(time.monotonic() - started, 3)
         if not stage.ok:
             bench.advise(stage.warnings)
@@ -163,15 +167,20 @@ class Sweep:
         codes = {warning.code for warning in stage.warnings}
         if "max_spend" in codes:
             return SweepEnding.MAX_SPEND
-        if stage.kind is Kind.PROBE and stage.failed and not stage.ok:
-            for entry, earlier in list(zip(reversed(self._file.stages), reversed(self._stages), strict=False))[1:2]:
-                entry.void, earlier.complete = (True, False) if earlier.failed else (entry.void, earlier.complete)
+        unanswered = len(list(itertools.takewhile(_is_unanswered, reversed(self._stages))))
+        if unanswered and unanswered % _PROBES == 0:
+            if unanswered < len(self._stages) and self._stages[-unanswered - 1].failed:
+                self._file.stages[-unanswered - 1].void, self._stages[-unanswered - 1].complete = True, False
             return SweepEnding.BROKEN
         return SweepEnding.BROKEN if not stage.complete and self._left().seconds > 0 else None
 
     def _save(self) -> None:
         self._file.elapsed_s = round(time.monotonic() - self._began, 3)
         write_sweep(self.folder, self._file)
+
+
+def _is_unanswered(stage: Stage) -> bool:
+    return stage.kind is Kind.PROBE and bool(stage.failed) and not stage.ok
 
 
 def _made(out: Path | None) -> Path:

@@ -43,6 +43,10 @@ class Judgement(msgspec.Struct, kw_only=True):
     more_requests: int | None = None
     note: str | None = None
 
+    @property
+    def full_name(self) -> str:
+        return self.target if self.segment is None else f"{self.segment}:{self.target}"
+
     def withhold(self, reason: str) -> None:
         self.verdict, self.note, self.more_requests = Verdict.UNDECIDED, reason, None
 

@@ -1,115 +1,76 @@
-"""What a load asks for in tokens a minute, and what one replica gives when it is never idle."""
+"""What one replica gives when it is never idle. Where a limit is unknown, it is filled no further than was seen."""
 
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
 
-from trilemma.plan.demand import Demand
+from trilemma.plan.balancers import Balancer
+from trilemma.plan.demand import OPENING
 from trilemma.plan.fleet import Fleet
+from trilemma.plan.mix import Call, Mix, Work
+from trilemma.records.table import Floats
 from trilemma.twin.engine import Sequence
-from trilemma.twin.prefixes import Chain
 from trilemma.twin.stored import Fitted
 
-PEAK_S = 60.0
-_CALLS, _MOST_CALLS, _LIFETIMES = 3000, 40_000, 10
+_FEWEST_CALLS, _MOST_CALLS, _LIFETIMES = 2000, 40_000, 10
 _USUAL_SEQUENCES = 1024
 
 
-class Call(NamedTuple):
-    input_tokens: int
-    output_tokens: int
-    chain: Chain | None
-    shared_tokens: int
-    segment: int
+def capacity(fitted: Fitted, mix: Mix, balancer: Balancer) -> float:
+    """Calls a second. Only prefix affinity brings a conversation, or a trace's block, back to where it is cached."""
+    twin, slots = fitted.engine, _slots(fitted, mix)
+    calls = [call for call in mix.calls if twin.holds(call.input_tokens + call.output_tokens)]
+    if not calls:
+        return 0.0
+    count = min(_MOST_CALLS, max(len(calls), _FEWEST_CALLS, _LIFETIMES * slots))
+    endless = _endless(_interleaved(calls, slots), sticky=balancer is Balancer.PREFIX_AFFINITY)
+    sequences = list(itertools.islice(endless, count))
+    Fleet(msgspec.structs.replace(twin, max_sequences=slots)).serve(sequences, math.inf)
+    # From first tokens, leaving out the opening, when every slot was free. The end has no drain to leave out.
+    firsts = np.sort([own.first_ms for own in sequences if own.first_ms < math.inf])
+    skipped = min(len(firsts) // 4, 2 * slots)
+    skipped += (len(firsts) - 1 - skipped) % slots * (len(firsts) > 4 * slots)  # whole batches, if they go in waves
+    span_ms = float(firsts[-1] - firsts[skipped]) if len(firsts) else 0.0
+    return 1000 * (len(firsts) - 1 - skipped) / span_ms if span_ms else 0.0
 
 
-class Flow(msgspec.Struct):
-    """A minute's. A request is one call, also where there are tasks."""
+def work_on(fitted: Fitted, mix: Mix) -> Work:
+    """Roughly a call's share of a full replica's time, to find a trace's hardest minute by."""
+    twin, slots = fitted.engine, _slots(fitted, mix)
 
-    requests_per_min: float
-    input_tokens_per_min: float
-    output_tokens_per_min: float
+    def work(inputs: Floats, outputs: Floats) -> Floats:
+        context = inputs + outputs / 2
+        room = np.maximum(1 / slots, context / (twin.max_kv_tokens or np.inf))
+        each = twin.step_ms * room + twin.decode_ms + twin.context_ms * context
+        return np.asarray(inputs * (twin.prefill_ms + twin.attention_ms * inputs / 2) + outputs * each)
+
+    return work
 
 
-class Mix:
-    """A fair sample of a demand's calls."""
+def _slots(fitted: Fitted, mix: Mix) -> int:
+    twin, seen = fitted.engine, fitted.seen
+    if twin.max_sequences or seen is None:
+        return twin.max_sequences or _USUAL_SEQUENCES
+    by_memory = math.inf if twin.max_kv_tokens else seen.kv_tokens / (mix.input_tokens + mix.output_tokens / 2)
+    return max(1, int(min(math.ceil(seen.sequences), by_memory)))
 
-    def __init__(self, demand: Demand) -> None:
-        self._demand, self.calls = demand, list[Call]()
-        if demand.is_fixed and len(arrivals := demand.opening) and demand.traffic.trace:
-            arrivals = arrivals[arrivals.due_s >= demand.window.warmup_s]
-            # Stretches of neighbours from all over it, so that prefixes repeat as they do in the trace.
-            rows = np.arange(len(arrivals)) // 250 % math.ceil(len(arrivals) / _MOST_CALLS * 4) == 0
-            some = arrivals[rows]
-            lengths = (column.astype(int).tolist() for column in (demand.counted(some.inputs), some.outputs))
-            rest = (column.astype(int).tolist() for column in (some.shared, some.segments))
-            self.calls = list(map(Call._make, zip(*lengths, some.chains.tolist(), *rest, strict=True)))
-        count = len(self.calls) or self._draw()
-        self.calls_per_arrival = len(self.calls) / max(1, count)
-        totals = np.array([(call[0], call[1], call[3]) for call in self.calls] or [(1, 1, 0)]).mean(axis=0)
-        self.input_tokens, self.output_tokens, self.shared_tokens = totals.tolist()
 
-    def flow(self, calls_per_s: float) -> Flow:
-        return Flow(*(round(60 * calls_per_s * each, 3) for each in (1, self.input_tokens, self.output_tokens)))
+def _interleaved(calls: list[Call], slots: int) -> list[Call]:
+    """A task's calls come one after another, with those of the other tasks between them."""
+    tasks = itertools.accumulate(call.position == 0 for call in calls)
+    keys = [(task // (2 * slots), call.position) for task, call in zip(tasks, calls, strict=True)]
+    return [calls[number] for number in sorted(range(len(calls)), key=keys.__getitem__)]
 
-    def offered(self) -> tuple[float, float] | None:
-        """Calls a second, on average and at the peak: a trace's busiest minute, or a shape's highest stage."""
-        demand, traffic, each = self._demand, self._demand.traffic, self.calls_per_arrival
-        if demand.concurrency:
-            return None
-        if traffic.trace is None:
-            mean = (traffic.planned()[1] or 0) / (traffic.window.duration_s or 1) if traffic.stages else traffic.rate
-            return (mean or 0) * demand.share * each, (traffic.peak_rate or 0) * demand.share * each
-        due_s = demand.opening.due_s[demand.opening.due_s >= demand.window.warmup_s]
-        if len(due_s) < 2:
-            return 0.0, 0.0
-        mean = (len(due_s) - 1) / max(1.0, float(np.ptp(due_s)))
-        busiest = float((np.searchsorted(due_s, due_s + PEAK_S) - np.arange(len(due_s))).max())
-        return mean, max(mean, busiest / PEAK_S)
 
-    def capacity(self, fitted: Fitted) -> float:
-        """Calls a second. Where a limit is unknown, a replica is filled no further than the twin has seen."""
-        twin, seen = fitted.engine, fitted.seen
-        calls = [call for call in self.calls if twin.holds(call.input_tokens + call.output_tokens)]
-        if not calls:
-            return 0.0
-        longest = max(call.input_tokens + call.output_tokens for call in calls) + 1
-        slots = twin.max_sequences or (math.ceil(seen.sequences) if seen else _USUAL_SEQUENCES)
-        if seen and not twin.max_kv_tokens and not twin.max_sequences:
-            slots = max(1, min(slots, int(max(longest, seen.kv_tokens) / (self.input_tokens + self.output_tokens / 2))))
-        count = min(_MOST_CALLS, max(len(calls), _LIFETIMES * slots))
-        again = ((call, lap) for lap in itertools.count() for call in calls)
-        sequences = [
-            Sequence(0.0, call.input_tokens, max(1, call.output_tokens), chain=None if lap else call.chain)
-            for call, lap in itertools.islice(again, count)
-        ]
-        Fleet(msgspec.structs.replace(twin, max_sequences=slots)).serve(sequences, math.inf)
-        # From first tokens, leaving out the opening, when every slot was free. The end has no drain to leave out.
-        firsts = np.sort([own.first_ms for own in sequences if own.first_ms < math.inf])
-        skipped = min(len(firsts) // 4, 2 * slots)
-        skipped += (len(firsts) - 1 - skipped) % slots * (len(firsts) > 4 * slots)  # whole batches, if they go in waves
-        span_ms = float(firsts[-1] - firsts[skipped]) if len(firsts) else 0.0
-        return 1000 * (len(firsts) - 1 - skipped) / span_ms if span_ms else 0.0
-
-    def _draw(self) -> int:
-        demand, count = self._demand, 0
-        rows = demand.traffic.planned()[1] if demand.traffic.trace else None
-        for count, request in enumerate(itertools.islice(demand.requests(), rows), 1):
-            opening, before = demand.chain(request), 0
-            for given, made in request.sizes():
-                chain = (
-                    [*opening, (("task", count), max(0, given + made - request.shared_tokens))]
-                    if request.steps
-                    else opening
-                )
-                counted = demand.server.counts(given)
-                self.calls.append(
-                    Call(counted, made, chain, min(given, before) or request.shared_tokens, request.segment)
-                )
-                before = given + made
-            if len(self.calls) >= _CALLS:
-                break
-        return count
+def _endless(calls: list[Call], *, sticky: bool) -> Iterator[Sequence]:
+    for lap in itertools.count():
+        for call in calls:
+            chain = [
+                (name if common else (lap, name), tokens)
+                for name, tokens in call.chain or ()
+                if (common := isinstance(name, tuple) and name[0] == OPENING) or sticky
+            ]
+            yield Sequence(0.0, call.input_tokens, max(1, call.output_tokens), chain=chain)

@@ -23,7 +23,7 @@ _COLUMNS = (
     *("index", "phase", "held_ms", "segment", "asked_input_tokens", "asked_output_tokens", "shared_tokens"),
     *("batch_size", "turn", "turns", "step", "turn_calls"),
 )
-_FIRST_COOLDOWN_S = 2.0
+_FIRST_COOLDOWN_S, _CHECK_EVERY = 2.0, 50_000
 
 
 class Sent(NamedTuple):
@@ -165,7 +165,7 @@ class _Clients:
             if steps:  # the first call's text becomes the history; the others have only the earlier part in common
                 own = round((shared * bool(task.begun) if branch else asked + output) * server.token_ratio)
                 chain = [*opening, (("task", request.index), max(0, own - sum(tokens for _, tokens in opening)))]
-            delay = twin.ttft_token_ms * given + twin.ttft_jitter_ms * next(self._jitters)
+            delay = own_delays_ms(twin, float(given), next(self._jitters))
             deadline = max(now_ms, now_ms - held_ms + self._timeout_ms)
             sequence = Sequence(now_ms + twin.ttft_offset_ms, given, max(1, output), delay, 0, chain, deadline)
             self._tasks[id(sequence)] = task
@@ -174,7 +174,10 @@ class _Clients:
             row = (request.index, code_of(task.phase), held_ms, request.segment, asked, output, shared)
             self._rows.append((*row, request.batch_size or 0, *place))
         task.begun, task.open = task.begun + 1, calls
-        check_size(len(self._sequences))
+        if len(self._sequences) % _CHECK_EVERY < calls:  # a closed loop's size shows only as it goes
+            window = self._demand.window
+            planned_ms = (window.warmup_s + (window.duration_s or 0.0)) * 1000 * bool(self._demand.concurrency)
+            check_size(len(self._sequences) * max(1.0, planned_ms / 2 / now_ms if now_ms else 1.0))
 
     def _note_end(self, now_ms: float, sequence: Sequence) -> None:
         task = self._tasks.pop(id(sequence))

@@ -17,6 +17,7 @@ from trilemma.workload.request import Request
 from trilemma.workload.traffic import Traffic
 
 MOST_REQUESTS = 3_000_000
+OPENING = "opening"  # names the piece that all of a segment's requests share
 
 
 def check_size(count: float) -> None:
@@ -99,7 +100,7 @@ class Demand:
             pieces.append((name, min(left, request.block_tokens)))
             left -= pieces[-1][1]
         if request.shared_tokens and not request.blocks:
-            pieces.append((("opening", request.segment), request.shared_tokens))
+            pieces.append(((OPENING, request.segment), request.shared_tokens))
         if request.prompts and not request.salted:
             pieces.append((hash(tuple(request.prompts)), left - request.shared_tokens))
         return [(name, round(tokens * self.server.token_ratio)) for name, tokens in pieces if tokens > 0]

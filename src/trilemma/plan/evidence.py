@@ -63,7 +63,7 @@ def check_enough(evidence: Sequence[Evidence], *, one_length: bool) -> None:
     higher = max(8, 4 * math.ceil(max(loads)) * evidence[0].replicas)
 
     def run(clients: int, given: int, made: int) -> str:
-        return f"\n  {command} --concurrency {clients} --input-tokens {given}" + f" --output-tokens {made}" * generates
+        return f"`{command} --concurrency {clients} --input-tokens {given}{f' --output-tokens {made}' * generates}`"
 
     lacks, runs = [], []
     if max(loads) < _OTHER_LOAD * max(1.0, min(loads)):
@@ -77,22 +77,22 @@ def check_enough(evidence: Sequence[Evidence], *, one_length: bool) -> None:
         lacks = lacks or [f"only {counted(len(levels), 'stage')}, and {FEWEST_LEVELS} are needed to measure the error"]
         runs += [run(clients, given, 2 * made) for clients in (4, 2, 16)[: FEWEST_LEVELS - len(levels) - len(runs)]]
     if lacks:
-        narrow = "\nFor a twin of these lengths alone, add --one-length." * (len(lacks) == 1 and "length" in lacks[0])
+        narrow = " For a twin of these lengths alone, add --one-length." * (len(lacks) == 1 and "length" in lacks[0])
         raise InputError(
-            f"the data has {', and '.join(lacks)}{f'; {left_out}' * bool(failing)}. Add:{''.join(runs)}\n"
+            f"the data has {', and '.join(lacks)}{f'; {left_out}' * bool(failing)}. Add {' and '.join(runs)}. "
             f"`trilemma sweep --twin` runs all that a fit needs.{narrow}"
         )
 
 
 def check_consistent(levels: Sequence[Level]) -> None:
-    """No one server is much slower with no more load and no longer requests."""
+    """No one server is much slower with no more load and no longer requests. One source's may drift."""
     sizes = np.array([(in_flight(level), level.context, level.lengths[0] / level.lengths[1]) for level in levels])
     sizes[:, 0] = np.maximum(sizes[:, 0], 1)
     step_ms = [level.measured.get("tpot.mean", math.nan) for level in levels]
     for slow, (level, own) in enumerate(zip(levels, step_ms, strict=True)):
         for quick in np.flatnonzero((sizes[slow] <= _ALIKE * sizes).all(axis=1)).tolist():
             other = levels[quick]
-            comparable = sizes[slow][0] <= _ALIKE or (level.concurrency and other.concurrency)
+            comparable = level.concurrency == 1 or (level.concurrency and other.concurrency)
             if comparable and other.source != level.source and own > _CONTRADICTION * step_ms[quick]:
                 raise InputError(
                     f"these look like different servers: {level.name} took {own:.3g} ms a token, and {other.name} "

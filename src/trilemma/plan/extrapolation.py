@@ -56,16 +56,12 @@ def doubts(fitted: Fitted, sample: Sample, replicas: int) -> Iterator[Doubt]:
         return
     yield from _of_lengths(seen, sample, generates=fitted.server.generates)
     sequences, kv_tokens = batch_of(sample, replicas)
+    running = min(sequences, twin.max_sequences or sequences)  # replies that are not streamed hide their waiting
     for what, load, most, limit in (
-        ("requests at once", min(sequences, twin.max_sequences or sequences), seen.sequences, twin.max_sequences),
-        (
-            "tokens in KV memory",
-            kv_tokens,
-            seen.kv_tokens,
-            twin.max_kv_tokens or (twin.max_sequences and sequences > twin.max_sequences),
-        ),
+        ("requests at once", running, seen.sequences, twin.max_sequences),
+        ("tokens in KV memory", kv_tokens * running / (sequences or 1), seen.kv_tokens, twin.max_kv_tokens),
     ):
-        if load > _NEAR * most and not limit and sequences > 2:
+        if load > _NEAR * most and limit is None and running > 1.5:
             yield Doubt(
                 Notice(
                     OUTSIDE,

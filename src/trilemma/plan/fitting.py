@@ -1,5 +1,6 @@
 """From evidence to a twin that says what it has seen, what it assumed and how wrong it was."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +15,14 @@ from trilemma.plan.evidence import Evidence
 from trilemma.plan.level_runs import with_counting
 from trilemma.plan.levels import Level
 from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted, Seen
+from trilemma.twin.stored import Fitted, HeldOut, Seen
 from trilemma.units import counted, format_share
 from trilemma.version import __version__
 
 WORK = 50_000  # the requests in one simulation of all levels, where the levels allow
 MOST_LEVELS = 160
-_WORST_STEP_ERROR = 0.3
+_WORST_ERRORS = {"speed": 0.3, "e2e.mean": 0.4, "ttft.mean": 0.6}  # for most stages
+POOR_ERROR = 0.25
 
 
 def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: bool = False) -> Fitted:
@@ -34,7 +36,7 @@ def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: 
     stated = _cache_evidence(levels) | dict(stated)
     found = calibrate(levels, stated)
     errors, speeds = held_out(found)
-    _check_explained(levels, speeds)
+    _check_explained(levels, speeds, errors)
     server = msgspec.structs.replace(
         used[0].server,
         model=next((own.server.model for own in used if own.server.model), None),
@@ -65,6 +67,10 @@ def _check_stated(levels: Sequence[Level], stated: Mapping[str, Any]) -> None:
     longest = int(max((level.inputs + level.outputs).max() for level in levels))
     if stated.get("max_kv_tokens", longest) < longest:
         raise InputError(f"--max-kv-tokens is less than a request that was served, of {longest:,} tokens; raise it")
+    if stated.get("max_sequences", math.inf) < 0.9 * (most := max(level.most_decoding for level in levels)):
+        raise InputError(
+            f"--max-sequences is less than the {most} requests that ran at once; raise it, or give --replicas"
+        )
     if stated.get("batching") == "static" and "max_sequences" not in stated:
         raise InputError("--batching static needs --max-sequences too, which is the size of a batch")
 
@@ -83,9 +89,19 @@ def _shares(level: Level) -> bool:
     return level.shared is not None and level.shared.sum() > 0.2 * level.inputs.sum()
 
 
-def _check_explained(levels: Sequence[Level], speeds: np.typing.NDArray[np.float64]) -> None:
-    errors = np.abs(np.expm1(np.nan_to_num(speeds)))
-    if np.quantile(errors, 0.6) > _WORST_STEP_ERROR:
+def poor_statistics(fitted: Fitted) -> list[str]:
+    misses = fitted.held_out.statistics if fitted.held_out else {}
+    return [key for key, miss in misses.items() if key.endswith(".mean") and miss.mean > POOR_ERROR]
+
+
+def _check_explained(levels: Sequence[Level], speeds: np.typing.NDArray[np.float64], held: HeldOut) -> None:
+    for key, most in _WORST_ERRORS.items():
+        own = (
+            np.expm1(np.nan_to_num(speeds)) if key == "speed" else [stage.errors.get(key, 0.0) for stage in held.stages]
+        )
+        errors = np.abs(own)
+        if np.median(errors) <= most:
+            continue
         worst = ", ".join(f"{levels[n].name} by {format_share(errors[n], 2)}" for n in np.argsort(-errors)[:3])
         raise InputError(
             f"no one server explains these stages: a twin of the others misses {worst}. If they are of several "

@@ -1,5 +1,6 @@
 """Replicas behind a balancer, on one virtual clock. Times are in milliseconds."""
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from heapq import heappop, heappush
 from math import inf
@@ -23,37 +24,37 @@ class Fleet:
         self._loads, self._quiet = [0] * replicas, [inf] * replicas
         self._events: list[tuple[float, int, int, Sequence | None]] = []  # without a request, a replica's turn to run
         self._homes: dict[Hashable, int] = {}
-        self._serial = 0
+        self._open = OrderedDict[Sequence, int]()
+        self._serial, self._soonest_deadline = 0, inf
 
     def send(self, sequence: Sequence) -> None:
         number = len(self.placed) % len(self.engines) if self.is_blind else self._choose(sequence)
         self.placed.append(number)
         self._loads[number] += 1
+        self._open[sequence] = number
+        if sequence.deadline_ms < self._soonest_deadline:
+            self._soonest_deadline = sequence.deadline_ms
         if not self._twin.holds(sequence.input_tokens + sequence.output_tokens):
             self._push(sequence.arrival_ms, number, sequence)
             return
         self.engines[number].waiting.append(sequence)
-        soonest = sequence.arrival_ms + (sequence.output_tokens - 1) * self._twin.step_ms
-        if (soonest := min(soonest, sequence.deadline_ms)) < self._quiet[number]:
+        if (soonest := sequence.arrival_ms + (sequence.output_tokens - 1) * self._twin.step_ms) < self._quiet[number]:
             self._quiet[number] = soonest
             self._push(soonest, number, None)
 
     def next_end(self, before_ms: float) -> tuple[float, Sequence] | None:
         """The next request to end for its client, in success or not, and when."""
         events, quiet = self._events, self._quiet
-        while events and events[0][0] < before_ms:
-            moment, _, number, sequence = heappop(events)
-            if sequence is not None:
-                self._loads[number] -= 1
+        while min(moment := events[0][0] if events else inf, self._soonest_deadline) < before_ms:
+            if self._soonest_deadline < moment:
+                moment, sequence = self._soonest_deadline, self._overdue()
+            else:
+                _, _, number, sequence = heappop(events)
+                if sequence is None and moment == quiet[number]:
+                    self._run(number, moment)
+            if sequence is not None and (held_by := self._open.pop(sequence, None)) is not None:
+                self._loads[held_by] -= 1
                 return moment, sequence
-            if moment == quiet[number]:
-                engine = self.engines[number]
-                quiet[number] = engine.advance(moment + _ROUNDING_MS)
-                if quiet[number] < inf:
-                    self._push(quiet[number], number, None)
-                for ended in engine.finished:
-                    self._push(max(moment, min(ended.end_ms + ended.delay_ms, ended.deadline_ms)), number, ended)
-                engine.finished.clear()
         return None
 
     def serve(self, sequences: list[Sequence], until_ms: float) -> None:
@@ -73,6 +74,24 @@ class Fleet:
             engine.waiting += [each for each in own if each.input_tokens + each.output_tokens <= limit]
             engine.advance(until_ms)
             engine.finished.clear()
+
+    def _run(self, number: int, moment_ms: float) -> None:
+        engine = self.engines[number]
+        self._quiet[number] = quiet_ms = engine.advance(moment_ms + _ROUNDING_MS)
+        if quiet_ms < inf:
+            self._push(quiet_ms, number, None)
+        for ended in engine.finished:
+            if ended.end_ms < inf:
+                self._push(max(moment_ms, ended.end_ms + ended.delay_ms), number, ended)
+        engine.finished.clear()
+
+    def _overdue(self) -> Sequence | None:
+        """Deadlines come in the order of sending, so only the oldest open request can have reached its own."""
+        oldest = next(iter(self._open), None)
+        if oldest is not None and oldest.deadline_ms <= self._soonest_deadline:
+            return oldest
+        self._soonest_deadline = inf if oldest is None else oldest.deadline_ms
+        return None
 
     def _push(self, moment_ms: float, number: int, sequence: Sequence | None) -> None:
         self._serial += 1

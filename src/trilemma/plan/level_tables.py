@@ -29,6 +29,7 @@ _SERVER_COLUMNS = ("server", "serverid", "model", "gpu", "engine", "engineversio
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-")
 _USUAL_REQUESTS, _LIFETIMES, _MOST_IN_FLIGHT, _LONGEST = 200, 6.0, 20_000, 10**7
 _USUAL_SPREAD = {"input": 0.1, "output": 0.3}  # equal outputs would end together, and send a closed loop in waves
+_QUICKEST_TOKEN_MS = 0.1
 _TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _Row = dict[str, float]
 
@@ -79,7 +80,7 @@ def _cells(file: TextFile, table: Delimited, only: Mapping[str, str]) -> tuple[l
         at = keys.index(key_of(name))
         present = sorted({row[at].strip() for _, row in rows})
         if not (rows := [(line, row) for line, row in rows if row[at].strip() == wanted]):
-            raise file.error(None, f"--only: no row has {name}={wanted[:60]}; {suggestion(wanted, present[:30])}")
+            raise file.error(None, f"--only: no row has {name}={wanted[:60]}; {suggestion(wanted, present)[:300]}")
     if not rows:
         raise file.error(None, "it has a header and no rows")
     cells: dict[str, list[str]] = {}
@@ -125,8 +126,7 @@ def _ended(row: _Row) -> float:
 def _drop_impossible(row: _Row) -> Iterator[str]:
     """Tools do write such values, as when one request's clock was wrong."""
     for name, value in list(row.items()):
-        timed, total = name in _LATENCIES, row.get(f"e2e_{name.partition('_')[2]}", 0)
-        if value < 0 or (timed and (not 0 < value < 1e9 or 0 < total * 1.001 < value)):
+        if value < 0 or (name in _LATENCIES and not 0 < value < 1e9):
             del row[name]
             yield name
 
@@ -139,6 +139,10 @@ class _Shape:
         self._means = [self._mean(side) for side in ("input", "output")]
         figures: Figures = {key: row[name] for name, key in _LATENCIES.items() if name in row}
         ttft, tpot, e2e = (figures.get(f"{metric}.mean") or figures.get(f"{metric}.p50") for metric in METRICS)
+        if e2e and max(ttft or 0, tpot or 0) > 1.5 * e2e:
+            raise InputError("its E2E is less than its TTFT or TPOT; all three must be in milliseconds")
+        if (tpot or (e2e or math.inf) / self._means[1]) < _QUICKEST_TOKEN_MS:
+            raise InputError(f"a token takes under {_QUICKEST_TOKEN_MS} ms here; times must be in milliseconds")
         self._life_ms = e2e or (
             ttft + (tpot or 0) * (self._means[1] - 1) if ttft and (tpot or self._means[1] < 2) else 0
         )

@@ -88,7 +88,7 @@ class Scenario:
         if errors is None:
             return Variants(usual, usual, usual)
         scenario, count = self, max(_EXCERPT, _EXCERPT_A_REPLICA * self.deployment.replicas)
-        steady = self.demand.is_fixed and not self.manifest.stages and not _is_overloaded(usual)
+        steady = self.demand.is_fixed and not self.manifest.stages and not is_overloaded(usual)
         if steady and usual.requests.sent > _WORTH_AN_EXCERPT * count:
             part = self.demand.excerpt(count)
             scenario = replace(self, demand=part, manifest=msgspec.structs.replace(self.manifest, window=part.window))
@@ -110,6 +110,7 @@ def predict(scenario: Scenario) -> Prediction:
     if any(doubt.is_far for doubt in found):
         for judgement in (own for own in summary.targets if not own.target.startswith("cost.mean")):
             judgement.withhold("the load is far outside what the twin has seen")
+            judgement.high = math.inf if judgement.unit == "ms" and judgement.high else judgement.high
         _unbound(spans)
     for own in (summary, *summary.segments.values()):
         _settle(own)
@@ -145,7 +146,7 @@ def verify(prediction: Prediction, measured: Summary) -> None:
         prediction.warnings.append(Notice("prediction_missed", message))
 
 
-def _is_overloaded(summary: Summary) -> bool:
+def is_overloaded(summary: Summary) -> bool:
     return any(warning.code == "queue_growing" for warning in summary.warnings)
 
 

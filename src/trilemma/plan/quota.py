@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from trilemma.plan.capacity import Flow
+from trilemma.plan.mix import Flow
+from trilemma.twin.delays import Amount
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,9 @@ class UnitTerms:
     cached_weight: float = 0.0
     least: int = 1
     step: int = 1
+
+    def weighted(self, given: Amount, made: Amount, cached_share: float) -> Amount:
+        return given * (1 - cached_share * (1 - self.cached_weight)) + made * self.output_weight
 
 
 class Quota(msgspec.Struct):
@@ -40,8 +44,7 @@ def quota_for(load: Flow, headroom: float) -> Quota:
 
 
 def units_for(load: Flow, cached_share: float, terms: UnitTerms, headroom: float) -> Units:
-    given = load.input_tokens_per_min * (1 - cached_share * (1 - terms.cached_weight))
-    weighted = given + load.output_tokens_per_min * terms.output_weight
+    weighted = terms.weighted(load.input_tokens_per_min, load.output_tokens_per_min, cached_share)
     exact = weighted / terms.tokens_per_min
     needed = max(terms.least, _up(exact * (1 + headroom) / terms.step) * terms.step)
     return Units(round(exact, 6), needed, round(weighted, 3))

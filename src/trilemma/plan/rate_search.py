@@ -26,7 +26,7 @@ _FIRST, _HIGHEST = 0.7, 0.97  # of saturation
 _BRACKETED, _MOST_SCOUTS, _BOLDNESS = 1.5, 4, 1.3
 _NEAR, _LEAST_STRADDLE, _WIDEST_STRADDLE = 0.9, 0.12, 0.55
 _FAR, _OUTRUN, _USUAL_DOUBT = 3.0, 0.5, 0.3
-_IDLE_IN_FLIGHT, _NO_BETTER = 0.3, 0.05
+_IDLE_IN_FLIGHT, _NO_BETTER, _LIGHT = 0.1, 0.05, 0.25
 
 
 class MaxRate(msgspec.Struct):
@@ -55,7 +55,10 @@ def excess(judgement: Judgement, figure: float | None) -> float:
 
 
 class RateSearch:
-    def __init__(self, stages: Sequence[Stage], saturation: Saturation, replicas: int = 1) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], saturation: Saturation, replicas: int, missed_alone: Sequence[str]
+    ) -> None:
+        self._missed_alone = missed_alone
         self._top, self._saturation, self._replicas = saturation.value, saturation, replicas
         self._points = sorted((_point(own) for own in stages if not own.generator_saturated), key=lambda p: p.rate)
         self._pole = 1.03 * max([self._top, *(point.rate for point in self._points)])
@@ -72,10 +75,12 @@ class RateSearch:
         low = max((rate for rate in passes if rate < min(fails, default=math.inf)), default=None)
         high = min([self._saturation.high, *(rate for rate in fails if rate > max(passes, default=0))])
         high = max([high, *passes])
-        value = self._crossing(0.0) or max(passes, default=None)
-        if (line := self._line) and not self.is_contradictory:
+        met = [point.rate for point in self._points if point.score <= 0]
+        missed = [point.rate for point in self._points if point.score > 0]
+        value = (self._crossing(0.0) if missed else None) or max(met, default=None)  # never beyond what was tried
+        if (line := self._line) and met and missed and not self.is_contradictory:
             below, above = self._rate_at(line.low or 0.0), self._rate_at(line.high) if line.high else math.inf
-            value = self._rate_at(line.value)
+            below, above, value = min(below, max(met)), max(above, min(missed)), self._rate_at(line.value)
             agree = (low or 0.0) < above and below < high
             low, high = (
                 (max(low or 0.0, below), min(high, above)) if agree else (min(low or 0.0, below), max(high, above))
@@ -100,7 +105,8 @@ class RateSearch:
         """What fails even where a lower rate would not help."""
         if not self._points or self.found.value is not None or not self._is_at_the_bottom:
             return []
-        return [own for own in self._points[0].stage.targets if own.verdict is Verdict.FAIL]
+        failed = [own for own in self._points[0].stage.targets if own.verdict is Verdict.FAIL]
+        return [own for own in failed if own.full_name in self._missed_alone] or failed
 
     def scout(self) -> float | None:
         """The next rate for a short stage, until the crossing is roughly known."""
@@ -108,7 +114,11 @@ class RateSearch:
             return min(self._ceiling, _FIRST * self._top)
         met = max((point.rate for point in self._points if point.score <= 0), default=None)
         if met is None:
-            return None if self._is_at_the_bottom else self._points[0].rate / (4 if self._points[0].score > 1 else 2)
+            return (
+                None
+                if self._is_at_the_bottom
+                else self._points[0].rate / (4 if self._points[0].score > 1 or self._missed_alone else 2)
+            )
         missed = min((point.rate for point in self._points if point.score > 0 and point.rate > met), default=None)
         if len(self._points) >= _MOST_SCOUTS:
             return None
@@ -116,7 +126,7 @@ class RateSearch:
             return min(self._ceiling, (met + self._top) / 2) if met < 0.93 * self._ceiling else None
         return math.sqrt(met * missed) if missed > _BRACKETED * met else None
 
-    def decider(self, seconds: float, *, can_pass: bool) -> float | None:
+    def decider(self, seconds: float, *, can_pass: bool, is_last: bool) -> float | None:
         """The next rate for a stage this long, as near the crossing as a verdict is likely. None if none is needed."""
         found = self.found
         if not self._points or self.out_of_reach:
@@ -126,11 +136,14 @@ class RateSearch:
         value, low, high = found.value, found.low or 0.0, found.high or math.inf
         can_fail = any(point.score > -2 * _LEAST_STRADDLE for point in self._points) and value < self._ceiling
         above = min(high, self._ceiling) - value if can_fail else 0.0
-        if value - low + above < PRECISE * value and len(self._points) >= _FEWEST_TO_END:
+        if min(high, self._ceiling) - low < PRECISE * value and len(self._points) >= _FEWEST_TO_END:
             return None
+        if can_pass and low and not can_fail and value < 0.97 * self._ceiling and value - low < self._ceiling - value:
+            return min(self._ceiling, (value + self._top) / 2)
         if not can_pass and above < PRECISE * value:
             return min(value, self._ceiling)
-        if can_pass and can_fail and (rate := self._for_the_line(value)):
+        is_stuck = not low and (is_last or len(self._points) > _FEWEST_TO_END)  # then a sure pass comes first
+        if can_pass and can_fail and not is_stuck and (rate := self._for_the_line(value)):
             return min(self._ceiling, rate)
         near = min(self._points, key=lambda point: abs(point.rate - value) / point.stage.window_s**0.5)
         narrowing = math.sqrt(near.stage.window_s / seconds)
@@ -184,11 +197,14 @@ class RateSearch:
 
     @property
     def _is_at_the_bottom(self) -> bool:
+        """A tail can stay level over a wide range of rates, and then drop. So only an idle server shows its floor."""
         lowest, *others = self._points
+        missed = {own.full_name for own in lowest.stage.targets if excess(own, own.measured) > 0}
+        if missed & set(self._missed_alone) and lowest.rate < _LIGHT * self._top:
+            return True
         idle = lowest.rate * lowest.stage.life_s < _IDLE_IN_FLIGHT * self._replicas
         above = next((point for point in others if point.rate > 1.5 * lowest.rate), None)
-        flat = above is not None and above.score - lowest.score < _NO_BETTER * lowest.score and above.score < _FAR
-        return (idle and lowest.rate < 0.1 * self._top) or flat or lowest.rate < self._top / 1000
+        return idle and above is not None and above.score - lowest.score < _NO_BETTER * lowest.score
 
     def _crossing(self, score: float) -> float | None:
         """Of a rising curve through all scores."""

@@ -52,7 +52,8 @@ class Ladder:
         if not self.stages:
             return None
         *earlier, last = self.stages
-        if last.failed_share > _MOST_FAILED or not last.throughput_rps:
+        usual = 2 * self.stages[0].failed_share if earlier else 0.5  # of failures that have nothing to do with load
+        if last.failed_share > _MOST_FAILED + usual or not last.throughput_rps:
             return "failures"
         if last.generator_saturated:
             return "generator"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -11,13 +12,14 @@ from trilemma.errors import InputError
 from trilemma.judge.targets import Target
 from trilemma.judge.verdicts import Judgement, Verdict, overall, unjudged
 from trilemma.plan.balancers import MOST_REPLICAS
-from trilemma.plan.capacity import Flow, Mix
 from trilemma.plan.extrapolation import OUTSIDE
-from trilemma.plan.prediction import Prediction, Scenario, predict
+from trilemma.plan.mix import Flow, Mix, Work
+from trilemma.plan.prediction import Prediction, Scenario, is_overloaded, predict
 from trilemma.plan.quota import Quota, Units, UnitTerms, quota_for, units_for
-from trilemma.plan.sizing import Minimum, Sizer
+from trilemma.plan.sizing import Minimum, Sizer, fails_too_often
 from trilemma.prices.rates import Prices
 from trilemma.records.manifest import Notice
+from trilemma.twin.model import Batching
 from trilemma.units import MONTH_S, counted
 
 _HOURS = MONTH_S / 3600
@@ -33,13 +35,14 @@ class Terms:
 
 
 class Replicas(msgspec.Struct, kw_only=True):
-    """`latency_low` and `latency_high` are `latency` with the twin's error and chance at their kindest and harshest."""
+    """The `low` and `high` counts are with the twin's error and chance at their kindest and harshest."""
 
     throughput: int
     latency: int | None
     needed: int | None
     binds: str | None
     binding_target: str | None
+    throughput_high: int | None = None
     latency_low: int | None = None
     latency_high: int | None = None
     headroom: int | None = None
@@ -80,7 +83,14 @@ class Size(msgspec.Struct, kw_only=True):
 
 
 def size_fleet(scenario: Scenario, terms: Terms) -> Size:
-    sizer = Sizer(scenario)
+    sizer, twin = Sizer(scenario), scenario.fitted.engine
+    if too_long := [call for call in sizer.mix.calls if not twin.holds(call.input_tokens + call.output_tokens)]:
+        raise InputError(
+            f"no number of replicas serves this load: {len(too_long) / len(sizer.mix.calls):.1%} of its requests do "
+            f"not fit in a replica's KV memory of {twin.max_kv_tokens:,} tokens; shorten them, or use a larger replica"
+        )
+    if sizer.mix.per_s is None and not sizer.promised and not sizer.scenario.targets:
+        raise InputError("a closed loop asks for no rate, so any fleet carries it; give a latency target, or --rate")
     least = sizer.minimum()
     replicas = Replicas(
         throughput=least.throughput,
@@ -96,19 +106,30 @@ def size_fleet(scenario: Scenario, terms: Terms) -> Size:
     if working > MOST_REPLICAS:
         raise InputError(f"this load needs over {MOST_REPLICAS:,} replicas, the most that are simulated; size a part")
     size.segments = {entry.name: sizer.of_segment(n).minimum() for n, entry in enumerate(scenario.manifest.segments)}
-    size.prediction = predict(sizer.scenario.on(working if least.binds else sizer.most_tried))
+    size.prediction = predict(sizer.scenario.on(working if least.binds else sizer.nearest))
     size.warnings, size.targets = list(size.prediction.warnings), list(size.prediction.targets)
-    if least.binds is None or not least.replica.requests_per_min:
+    if least.binds is None or fails_too_often(size.prediction):
         # The twin's error may leave it open, and then the verdict says so.
         size.out_of_reach = [own for own in size.targets if any(_same(own, other) for other in least.out_of_reach)]
-        size.verdict = Verdict.FAIL if size.prediction.verdict in (Verdict.FAIL, None) else Verdict.UNDECIDED
+        is_open = size.prediction.verdict is Verdict.UNDECIDED and not fails_too_often(size.prediction)
+        size.verdict = Verdict.UNDECIDED if is_open else Verdict.FAIL
         replicas.binds, size.exit_code = None, 1 if size.verdict is Verdict.FAIL else 3
         return size
     replicas.needed, replicas.headroom = working + terms.spares, working - max(least.throughput, least.latency or 0)
     if least.latency is not None:
         replicas.latency_low, replicas.latency_high = sizer.latency_range(least.latency)
+        if any(math.isinf(own.high or 0.0) for own in size.targets):
+            replicas.latency_high = None
         size.warnings += _of_the_minimum(sizer, least.latency, replicas, size.warnings)
+    doubt = math.exp(scenario.fitted.held_out.speed if scenario.fitted.held_out else 0.0)
+    replicas.throughput_high = max(least.throughput, math.ceil(least.exact_throughput * doubt))
+    if least.load:
+        size.targets += _throughputs(scenario, sizer, working * least.replica.requests_per_min / 60, doubt)
     _bill(size, scenario, sizer.mix, terms, replicas.needed)
+    if is_overloaded(size.prediction) and size.verdict is not Verdict.FAIL:
+        size.verdict, size.exit_code = Verdict.UNDECIDED, 3
+    if sizer.scenario.targets and sizer.promised > 1.05 * (sizer.mix.per_s or math.inf):
+        size.warnings.append(Notice("not_judged", "Latency is judged at the load given, not at the throughput target."))
     return size
 
 
@@ -116,8 +137,13 @@ def size_quota(scenario: Scenario, terms: Terms) -> Size:
     """Nothing is simulated: a managed API's latency can only be measured."""
 
     def part(sizer: Sizer) -> ManagedPart:
-        load = sizer.mix.flow(sizer.wanted())
-        units = units_for(load, terms.cached_share, terms.unit, terms.headroom) if terms.unit else None
+        """A trace's requests, its input and its output may each peak in another minute."""
+        works: tuple[Work, ...] = (lambda given, _: np.ones_like(given), lambda given, _: given, lambda _, made: made)
+        load = Flow(*(msgspec.structs.astuple(sizer.peak(work).flow())[n] for n, work in enumerate(works)))
+        units = None
+        if unit := terms.unit:
+            weighted = sizer.peak(partial(unit.weighted, cached_share=terms.cached_share)).flow()
+            units = units_for(weighted, terms.cached_share, unit, terms.headroom)
         return ManagedPart(load, quota_for(load, terms.headroom), units)
 
     whole = part(sizer := Sizer(scenario))
@@ -126,6 +152,18 @@ def size_quota(scenario: Scenario, terms: Terms) -> Size:
     size.warnings = list(scenario.manifest.notices)
     _bill(size, scenario, sizer.mix, terms, whole.units.needed if whole.units else None)
     return size
+
+
+def _throughputs(scenario: Scenario, sizer: Sizer, calls_per_s: float, doubt: float) -> Iterator[Judgement]:
+    """What the fleet can give, which is not what this load takes of it."""
+    for target in (target for target in scenario.targets if target.metric == "throughput"):
+        figure = target.limit * calls_per_s / (sizer.calls_for(target) or 1)
+        judgement = _judged(target, figure)
+        judgement.segment, judgement.low, judgement.high = target.segment, figure / doubt, figure * doubt
+        judgement.note = "at saturation"
+        if not target.admits(figure / doubt):
+            judgement.withhold("the twin's error reaches across the limit")
+        yield judgement
 
 
 def _same(one: Judgement, other: Judgement) -> bool:
@@ -140,14 +178,17 @@ def _of_the_minimum(sizer: Sizer, latency: int, replicas: Replicas, said: Sequen
             f"With the twin's error, latency may need up to {counted(replicas.latency_high, 'replica')}, and the "
             f"headroom gives {working:,}. Raise --headroom, or settle it with `trilemma predict --verify`.",
         )
+    if sizer.scenario.fitted.engine.batching is not Batching.CONTINUOUS:
+        yield Notice("batches_wait", "This server waits to fill its batches, so headroom and spares can slow it down.")
     if not any(notice.code == OUTSIDE for notice in said):
         yield from (own for own in sizer.doubts_at(latency) if own.code == OUTSIDE)
 
 
 def _bill(size: Size, scenario: Scenario, mix: Mix, terms: Terms, count: int | None) -> None:
     """A month is 730 hours of the mean load. Capacity is paid for all of them, at the size that the peak needs."""
-    bill, offered = size.cost_usd, mix.offered()
-    per_s = offered[0] if offered else size.prediction and size.prediction.throughput.requests.per_s
+    bill, per_s = size.cost_usd, mix.per_s
+    if per_s is None and size.prediction:
+        per_s = size.prediction.throughput.requests.per_s
     calls = (per_s or 0.0) * MONTH_S
     if count is not None and terms.usd_an_hour is not None:
         bill.month = round(count * terms.usd_an_hour * _HOURS, 2)

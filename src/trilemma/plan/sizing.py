@@ -5,19 +5,22 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import msgspec
+import numpy as np
 
 from trilemma.judge.sample import Sample
 from trilemma.judge.summary import Summary
 from trilemma.judge.targets import Target, targets_of
-from trilemma.judge.verdicts import Judgement
+from trilemma.judge.verdicts import TOLERATED_FAILURES, Judgement
 from trilemma.plan import ranges
 from trilemma.plan.balancers import MOST_REPLICAS
-from trilemma.plan.capacity import Flow, Mix
+from trilemma.plan.capacity import capacity, work_on
 from trilemma.plan.demand import Demand
 from trilemma.plan.extrapolation import doubts, errors_at
+from trilemma.plan.mix import Flow, Mix, Work, mean_mix, peak_mix
 from trilemma.plan.nearby_errors import NearbyErrors
-from trilemma.plan.prediction import Scenario
+from trilemma.plan.prediction import Scenario, is_overloaded
 from trilemma.records.manifest import Notice
+from trilemma.twin.model import Batching
 
 _IDLE = 0.02  # requests in flight on a replica, below which more replicas change nothing
 
@@ -41,7 +44,7 @@ class Sizer:
     def __init__(self, scenario: Scenario) -> None:
         self._rates = [target for target in scenario.targets if target.metric == "throughput"]
         timed = [target for target in scenario.targets if self.takes(target) and target not in self._rates]
-        self.scenario, self.mix = replace(scenario, targets=timed), Mix(scenario.demand)
+        self.scenario, self.mix = replace(scenario, targets=timed), mean_mix(scenario.demand)
         self._runs: dict[int, Summary] = {}
         self._doubts: dict[int, list[Notice]] = {}
         self._errors: dict[int, NearbyErrors | None] = {}
@@ -52,13 +55,22 @@ class Sizer:
         return target.is_about_service or target.name == "burst.degraded" or target.metric == "throughput"
 
     @property
-    def most_tried(self) -> int:
-        return max(self._runs, default=1)
+    def nearest(self) -> int:
+        """The one that came nearest to the targets."""
+        return min(sorted(self._runs, reverse=True), key=self._worst_excess, default=1)
 
-    def wanted(self) -> float:
-        """Calls a second: the load's peak, or more if a throughput target asks for more."""
-        offered = self.mix.offered()
-        return max([offered[1] if offered else 0.0, *map(self._calls_for, self._rates)])
+    @property
+    def promised(self) -> float:
+        """The calls a second that the throughput targets ask for."""
+        return max(map(self.calls_for, self._rates), default=0.0)
+
+    def peak(self, work: Work) -> Mix:
+        """The load's, or what the throughput targets ask for if that is more work."""
+        mixes = (peak_mix(self.scenario.demand, self.mix, work), self.mix._replace(per_s=self.promised))
+        return max(
+            mixes,
+            key=lambda mix: (mix.per_s or 0.0) * float(work(*np.array([[mix.input_tokens], [mix.output_tokens]]))[0]),
+        )
 
     def doubts_at(self, replicas: int) -> list[Notice]:
         return self._doubts[replicas]
@@ -77,25 +89,27 @@ class Sizer:
         )
 
     def minimum(self) -> Minimum:
-        capacity, offered = self.mix.capacity(self.scenario.fitted), self.mix.offered()
-        wanted = self.wanted()
-        exact = wanted / capacity if capacity else 0.0
+        fitted, balancer = self.scenario.fitted, self.scenario.deployment.balancer
+        peak = self.peak(work_on(fitted, self.mix))
+        gives = capacity(fitted, peak, balancer)
+        exact = (peak.per_s or 0.0) / gives if gives else 0.0
         found = Minimum(
             throughput=max(1, math.ceil(round(exact, 6))),
             exact_throughput=round(exact, 3),
-            load=self.mix.flow(wanted) if wanted else None,
-            replica=self.mix.flow(capacity),
+            load=peak.flow() if peak.per_s else None,
+            replica=peak.flow(gives),
             binds="throughput",
         )
         if self.scenario.targets:
             # With fewer than the mean load needs, a queue grows without end, however a short run looks.
-            self._least = max(1, math.ceil(round(offered[0] / capacity, 6))) if offered and capacity else 1
+            usually = gives if peak.calls is self.mix.calls else capacity(fitted, self.mix, balancer)
+            self._least = max(1, math.ceil(round((self.mix.per_s or 0.0) / usually, 6))) if usually else 1
             found.latency = self._fewest(self._least, lambda judgement: judgement.measured)
             if found.latency is None:
-                found.binds, found.out_of_reach = None, self._misses(max(self._runs), lambda own: own.measured)
+                found.binds, found.out_of_reach = None, self._misses(self.nearest, lambda own: own.measured)
             elif found.latency > self._least:
                 missed = self._misses(found.latency - 1, lambda judgement: judgement.measured)
-                found.binding_target = _full_name(missed[0]) if missed else None
+                found.binding_target = missed[0].full_name if missed else None
                 found.binds = "latency" if found.latency > found.throughput else "throughput"
         return found
 
@@ -109,12 +123,12 @@ class Sizer:
 
         return min(replicas, self._fewest(self._least, end("low")) or replicas), self._fewest(replicas, end("high"))
 
-    def _calls_for(self, target: Target) -> float:
+    def calls_for(self, target: Target) -> float:
         mix, demand = self.mix, self.scenario.demand
         tokens = mix.output_tokens if demand.server.generates else mix.input_tokens
         segments = {segment.name: segment.share for segment in demand.traffic.segments}
         if target.segment and demand.segment is None:  # the mix keeps its shares, so the whole grows with the part
-            return self.of_segment(list(segments).index(target.segment))._calls_for(target) / segments[target.segment]
+            return self.of_segment(list(segments).index(target.segment)).calls_for(target) / segments[target.segment]
         return target.limit / (tokens if target.name == "throughput.tokens" else 1)
 
     def _run(self, replicas: int) -> Summary:
@@ -125,6 +139,9 @@ class Sizer:
             self._errors[replicas] = errors_at(fitted, sample, replicas)
         return self._runs[replicas]
 
+    def _worst_excess(self, replicas: int) -> float:
+        return round(max((own.measured or 0.0) / (own.limit or 1) for own in self._runs[replicas].targets), 2)
+
     def _misses(self, replicas: int, figure: Callable[[Judgement], float | None]) -> list[Judgement]:
         """The worst first."""
         known = [(own, value) for own in self._run(replicas).targets if (value := figure(own)) is not None]
@@ -132,14 +149,17 @@ class Sizer:
         return [own for own, value in sorted(missed, key=lambda pair: -pair[1] / (pair[0].limit or 1))]
 
     def _fewest(self, least: int, figure: Callable[[Judgement], float | None]) -> int | None:
-        """More replicas are taken never to hurt. Earlier runs narrow the search."""
+        """With continuous batching, more replicas never hurt. Earlier runs narrow the search."""
 
         def meets(replicas: int) -> bool:
             summary = self._run(replicas)
-            return not self._misses(replicas, figure) and not (summary.requests.failed and not summary.requests.ok)
+            return not (self._misses(replicas, figure) or is_overloaded(summary) or fails_too_often(summary))
 
         if least > MOST_REPLICAS:
             return None
+        if self.scenario.fitted.engine.batching is not Batching.CONTINUOUS:  # too many leave batches waiting to fill
+            some = range(least, min(MOST_REPLICAS, 2 * least + 3), max(1, least // 8))
+            next(filter(meets, some), None)
         enough = min((count for count in self._runs if count >= least and meets(count)), default=None)
         short = max((count for count in self._runs if least <= count < (enough or math.inf)), default=least - 1)
         while enough is None:
@@ -155,9 +175,11 @@ class Sizer:
     def _is_idle(self, replicas: int) -> bool:
         summary = self._run(replicas)
         in_flight = (summary.throughput.requests.per_s or 0) * (summary.latency_ms["e2e"].mean or 0) / 1000
-        hopeless = set(summary.requests.failures) <= {"rejected"}
-        return replicas >= min(MOST_REPLICAS, summary.requests.sent) or (hopeless and in_flight < _IDLE * replicas)
+        timed_out = summary.requests.failed * self.scenario.deployment.timeout_s / (summary.throughput.window_s or 1)
+        return replicas >= min(MOST_REPLICAS, summary.requests.sent) or in_flight + timed_out < _IDLE * replicas
 
 
-def _full_name(judgement: Judgement) -> str:
-    return judgement.target if judgement.segment is None else f"{judgement.segment}:{judgement.target}"
+def fails_too_often(summary: Summary) -> bool:
+    """Unless a target says how many may."""
+    limited = any(Target.parse(own.target).name == "errors" for own in summary.targets)
+    return not limited and summary.requests.failed > TOLERATED_FAILURES * summary.requests.sent

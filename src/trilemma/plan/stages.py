@@ -63,6 +63,7 @@ class Stage(msgspec.Struct, kw_only=True):
     verdict: Verdict | None = None
     targets: list[Judgement] = []
     latency_ms: dict[str, Spread] | None = None
+    missed_alone: list[str] = []  # targets that fail even with one request at a time on each replica
     warnings: list[Notice] = []
 
     @property
@@ -115,6 +116,7 @@ def stage_of(entry: StageEntry, table: Table, manifest: Manifest, summary: Summa
         verdict=summary.verdict if timed else None,
         targets=summary.targets if timed else [],
         latency_ms=summary.latency_ms if timed else None,
+        missed_alone=[] if timed else [own.full_name for own in summary.targets if own.verdict is Verdict.FAIL],
         warnings=summary.warnings,
     )
 

@@ -29,15 +29,15 @@ _PASSED_ON = (
     "input_note",
 )
 _STOPS = {
-    "budget": "--budget or --max-spend left no room for a higher one; raise it",
+    "budget": "the sweep had no time or money left for a higher one",
     "limit": "that is --max-concurrency; raise it",
     "failures": "there the requests began to fail",
     "generator": "there the load generator could not keep up",
 }
 _ENDINGS = {
     SweepEnding.INTERRUPTED: "The sweep was interrupted.",
-    SweepEnding.MAX_SPEND: "The sweep stopped at --max-spend.",
-    SweepEnding.BROKEN: "The sweep stopped early, because a stage broke off.",
+    SweepEnding.MAX_SPEND: "What is left of --max-spend is too little for another stage, so raise it.",
+    SweepEnding.BROKEN: "The sweep stopped early: the server stopped answering, or a stage broke off.",
     SweepEnding.UNFINISHED: "The sweep was killed, or is still going.",
 }
 
@@ -113,7 +113,7 @@ def summarise_sweep(sweep: SweepFile, stages: Sequence[Stage], targets: Sequence
     if search and (stage := search.nearest) and stage.targets:
         worst = max(stage.targets, key=lambda own: excess(own, own.measured))
         if excess(worst, worst.measured) > 0:
-            summary.binding_target = f"{worst.segment}:" * bool(worst.segment) + worst.target
+            summary.binding_target = worst.full_name
     if saturation:
         span = found if searched else MaxRate(saturation.value, saturation.low, saturation.high)
         summary.totals = [_total(target, span, stages) for target in targets if is_total(target)]
@@ -197,14 +197,18 @@ def _warnings(summary: SweepSummary, search: RateSearch | None, targets: Sequenc
 
 
 def _of_the_interval(summary: SweepSummary) -> Iterator[Notice]:
-    found, more = summary.max_rate, "Give a larger --budget with the same --out to go on."
+    flag = "--max-spend" if summary.ending is SweepEnding.MAX_SPEND else "--budget"
+    found, more = summary.max_rate, f"Give a larger {flag} with the same --out to go on."
     timed = [stage for stage in summary.stages if stage.kind is Kind.LATENCY]
     if found.value is None:
         what = "No rate that was tried met the targets, and a lower one might" if timed else "No rate was tried"
         yield Notice("wide_interval", f"{what}. {more}")
     elif found.low is None:
-        needs = [own.more_requests + s.ok for s in timed for own in s.targets if own.more_requests and s.ok]
-        need = f"; a stage needs about {counted(min(needs), 'request')}" if needs else ""
+        most = max(stage.ok for stage in timed)
+        needs = [
+            own.more_requests + s.ok for s in timed for own in s.targets if own.more_requests and own.high == math.inf
+        ]
+        need = f"; a stage needs {counted(min(needs), 'request')} or more" if needs and min(needs) > most else ""
         yield Notice("wide_interval", f"No rate passed for sure{need}. {more}")
     elif found.high is not None and found.high - found.low > _WIDE * found.value:
         yield Notice("wide_interval", f"The interval is wide. {more}")

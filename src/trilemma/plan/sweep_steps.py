@@ -17,7 +17,8 @@ START_S = 0.8  # to start a stage's workers, and to judge it
 PROBE = Step(kind=Kind.PROBE, concurrency=1, window=Window(requests=2))
 _SATURATION_SHARE, _FIT_SHARE = 0.5, 0.3
 _WINDOW_SHARE, _SCOUT_SHARE, _DECIDER_SHARE = 0.018, 0.07, 0.125
-_LONGEST_INPUT = 16_000
+_SETTLING, _MOST_STRETCH = 3.0, 2.0  # a queue settles in about this many requests, over its spare share squared
+_LONGEST_INPUT, _MOST_FOR_A_FIT = 16_000, 5000
 _FEWEST_IN_A_STAGE, _STEADY_COUNT, _LONGEST_WINDOW_SHARE = 10, 25, 0.05
 
 
@@ -50,7 +51,9 @@ class Planner:
     @property
     def search(self) -> RateSearch | None:
         saturation = self.loads.result()
-        return RateSearch(self._done[Kind.LATENCY], saturation, self._aim.replicas) if saturation else None
+        if saturation is None:
+            return None
+        return RateSearch(self._done[Kind.LATENCY], saturation, self._aim.replicas, self.loads.stages[0].missed_alone)
 
     def next_step(self, left: Left) -> Step | None:
         probes = self._done[Kind.PROBE]
@@ -58,7 +61,7 @@ class Planner:
             return PROBE
         if len(self._all) >= MOST_STAGES:
             return None
-        life_s = probes[-1].life_s
+        life_s = next(probe.life_s for probe in reversed(probes) if probe.ok)
         step = self._rung(self.batches, life_s, left) if self._aim.batches else None
         step = step or self._rung(self.loads, life_s, left)
         if step or (saturation := self.loads.result()) is None:
@@ -98,17 +101,14 @@ class Planner:
         wanted = [own for own in self._fit_loads(saturation) if own[0] not in tried]
         share = _FIT_SHARE if aim.fewest else 1.0
         allowed_s = min(left.seconds, share * aim.budget_s - self._spent(Kind.FIT))
+        room_s = left.seconds if len(tried) < 2 else allowed_s  # without the first two there is no twin
         for label, clients, lengths, prefix in wanted:
             longer = max(1.0, *(new / max(1, old) for new, old in zip(lengths, aim.fit_lengths, strict=True)))
             each_s = max(life_s / clients, 1 / saturation.value) * longer**0.8
             least = max(4, 2 * clients)
-            count = max(
-                least, min(allowed_s / len(wanted) / each_s, share * left.requests / len(wanted) / longer, 5000)
-            )
-            if (
-                START_S + least * each_s < max(allowed_s, left.seconds * (len(tried) < 2))
-                and least * longer < left.requests
-            ):
+            count = min(allowed_s / len(wanted) / each_s, share * left.requests / len(wanted) / longer, _MOST_FOR_A_FIT)
+            count = max(least, count)
+            if START_S + least * each_s < room_s and least * longer < left.requests:
                 window = Window(requests=int(count))
                 return Step(
                     kind=Kind.FIT,
@@ -146,29 +146,44 @@ class Planner:
             return self._open(shares[0] * saturation.value, min(60.0, whole_s / 3), left) if shares else None
         if rate := search.scout():
             enough_s = min(max(30, 1.3 * aim.fewest) / rate, left.seconds / 6)
-            return self._open(rate, max(_SCOUT_SHARE * whole_s, enough_s), Left(left.seconds, left.requests / 6))
+            return self._open(
+                rate,
+                max(_SCOUT_SHARE * whole_s, enough_s),
+                Left(left.seconds, max(left.requests / 6, min(left.requests, 60))),
+            )
         value = search.found.value or saturation.value
         seconds = max(_DECIDER_SHARE * whole_s, 1.4 * aim.fewest / value, 8 * self._life_at(value))
         seconds = left.seconds if left.seconds < 1.6 * seconds else seconds
         can_pass = min(left.seconds * value, left.requests) > 1.2 * aim.fewest
-        rate = search.decider(min(seconds, left.requests / value), can_pass=can_pass)
+        rate = search.decider(min(seconds, left.requests / value), can_pass=can_pass, is_last=seconds >= left.seconds)
         money = Left(
             left.seconds, left.requests if left.requests < 4 * aim.fewest else max(2 * aim.fewest, left.requests / 2)
         )
         return self._open(rate, max(seconds, 1.4 * aim.fewest / rate * can_pass), money) if rate else None
 
     def _open(self, rate: float, seconds: float, left: Left) -> Step | None:
-        life_s = self._life_at(rate)
-        warmup_s = max(0.5, 2 * life_s, 0.08 * min(seconds, left.seconds))
-        most_s = min(0.98 * left.seconds - START_S, 0.9 * left.requests / rate) - warmup_s - 3 * life_s
-        duration_s = min(max(seconds, 4 * life_s), most_s)
-        if duration_s < max(
-            2 * life_s, _FEWEST_IN_A_STAGE / rate, 0.3 * min(seconds, _SCOUT_SHARE * self._aim.budget_s)
+        """A queue that starts empty takes ever longer to fill as the rate nears saturation, and until then looks short.
+
+        So such a stage is lengthened, and if there is no room for that, its rate is lowered.
+        """
+        saturation = self.loads.result()
+        assert saturation is not None
+        for tried in (rate * 0.98**lowered for lowered in range(30)):
+            life_s, spare = self._life_at(tried), max(0.01, 1 - tried / saturation.value) if saturation.reached else 1.0
+            settling_s = _SETTLING / spare**2 / tried
+            warmup_s = max(0.5, 2 * life_s, 0.08 * min(seconds, left.seconds), settling_s / 4)
+            most_s = min(0.98 * left.seconds - START_S, 0.9 * left.requests / tried) - warmup_s - 3 * life_s
+            if settling_s <= min(most_s, _MOST_STRETCH * seconds):
+                break
+        least_s = max(2 * life_s, _FEWEST_IN_A_STAGE / tried, 0.3 * min(seconds, _SCOUT_SHARE * self._aim.budget_s))
+        if (duration_s := min(max(seconds, settling_s, 1.5 * least_s), most_s)) < max(
+            _FEWEST_IN_A_STAGE / tried, 2 * life_s
         ):
             return None
-        return Step(
-            kind=Kind.LATENCY, rate=float(f"{rate:.4g}"), window=Window(round(warmup_s, 3), round(duration_s, 3))
-        )
+        if duration_s < least_s and left.requests == math.inf:
+            return None
+        window = Window(round(warmup_s, 3), round(duration_s, 3))
+        return Step(kind=Kind.LATENCY, rate=float(f"{tried:.4g}"), window=window)
 
     def _life_at(self, rate: float) -> float:
         stages = [stage for stage in self.loads.stages if stage.throughput_rps]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from trilemma.plan.capacity import Flow
+from trilemma.plan.mix import Flow
 from trilemma.plan.size_result import ManagedPart, Replicas, Size
 from trilemma.plan.sizing import Minimum
 from trilemma.report.columns import heading, labelled, listed, paragraphs, table
@@ -29,7 +29,7 @@ def size_board(size: Size) -> list[Text]:
 def _headline(size: Size) -> Text:
     replicas, verdict = size.replicas, size.verdict
     if replicas and replicas.needed is None:
-        names = ", ".join(dict.fromkeys(own.target for own in size.out_of_reach)) or "requests of these lengths"
+        names = ", ".join(dict.fromkeys(own.target for own in size.out_of_reach)) or "this load within --timeout"
         text = f"no number of replicas {'meets' if size.out_of_reach else 'serves'} {names}"
         text += ", as the twin has it; its error leaves that open" * (size.exit_code == 3)
     elif replicas:
@@ -54,7 +54,11 @@ def _of_a_fleet(size: Size, replicas: Replicas) -> Iterator[tuple[str, str]]:
         yield "Load", _flow(size.load)
     if size.replica:
         yield "One replica", f"{_flow(size.replica)}, at saturation"
-    yield "For throughput", counted(replicas.throughput, "replica") if size.load else "a closed loop asks for no rate"
+    most = replicas.throughput_high or replicas.throughput
+    fewest = counted(replicas.throughput, "replica") + f" (up to {most:,} with the twin's error)" * (
+        most > replicas.throughput
+    )
+    yield "For throughput", fewest if size.load else "a closed loop asks for no rate"
     if replicas.latency is not None:
         high = "or more" if replicas.latency_high is None else f"to {replicas.latency_high:,}"
         by = f", set by {replicas.binding_target}" * bool(replicas.binding_target)

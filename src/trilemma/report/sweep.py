@@ -100,14 +100,19 @@ def _headline(summary: SweepSummary) -> Text:
         return Text.assemble(heading("NO TARGET"), "  for the highest rate, add one such as --target 'ttft.p95<1.5s'")
     missed = summary.out_of_reach or [own for own in summary.totals if own.verdict is Verdict.FAIL]
     if missed:
-        names = ", ".join(dict.fromkeys(f"{own.segment}:" * bool(own.segment) + own.target for own in missed))
+        names = ", ".join(dict.fromkeys(own.full_name for own in missed))
         text = f"no rate meets every target: {names} is out of reach"
     elif found.value is None:
         text = (
             "no rate is known to meet the targets" if verdict is Verdict.UNDECIDED else "saturation meets the targets"
         )
+    elif found.low is None:
+        text = f"no rate surely meets the targets; they may be met up to about {format_number(found.value)} a second"
     else:
-        text = f"the targets are met up to about {format_number(found.value)} a second"
+        sure, likely = format_number(found.low), format_number(found.value)
+        text = f"the targets are surely met at {sure} a second" + f", and likely up to about {likely}" * (
+            sure != likely
+        )
     return Text.assemble((verdict.upper(), STYLES[verdict]), "  ", printable(text))
 
 
@@ -132,7 +137,11 @@ def _limit(saturation: Saturation, what: str, size: str) -> str:
 
 def _facts(summary: SweepSummary) -> Iterator[tuple[str, str]]:
     if summary.max_rate.value is not None:
-        bound = summary.binding_target or ("saturation" if summary.max_rate.high else None)
+        bound = summary.binding_target or (
+            "saturation"
+            if summary.max_rate.value > 0.9 * (summary.saturation_rps or 0) and summary.max_rate.high
+            else None
+        )
         yield "Highest rate", _span(summary.max_rate) + f", limited by {bound}" * bool(bound)
     if saturation := summary.saturation:
         yield "Saturation", _limit(saturation, "", f"a concurrency of {saturation.concurrency}")
@@ -144,6 +153,11 @@ def _facts(summary: SweepSummary) -> Iterator[tuple[str, str]]:
             )
     if batches := summary.batch_saturation:
         yield "Batches", _limit(batches, " inputs", f"a batch size of {batches.batch_size}") + ", one at a time"
+    if any(
+        own.get("turns") or own.get("calls")
+        for own in (summary.settings, *summary.settings.get("segments", {}).values())
+    ):
+        yield "", "Every rate here counts tasks, each of several calls"
     each, assumed = summary.per_replica, "1 is assumed; if the URL is a fleet, give --replicas"
     if summary.replicas > 1:
         assumed = f"{summary.replicas:,} are assumed, equally loaded"
@@ -179,7 +193,7 @@ def _rates(stages: Sequence[Stage]) -> list[Text]:
         range(len(stages[0].targets)), key=lambda n: -max(excess(s.targets[n], s.targets[n].measured) for s in stages)
     )
     shown = sorted(order[:_TARGETS_SHOWN])
-    names = [printable(f"{own.segment}:" * bool(own.segment) + own.target) for own in stages[0].targets]
+    names = [printable(own.full_name) for own in stages[0].targets]
     rows: list[list[Text | str]] = [
         [
             format_number(stage.rate or 0),

@@ -46,10 +46,11 @@ def prediction_board(prediction: Prediction) -> list[Text]:
     fleet, load = prediction.fleet, prediction.disclosure
     shared = f", {fleet.balancer}" * (fleet.replicas > 1)
     each = f"{format_number(fleet.sequences)} requests and {fleet.kv_tokens:,.0f} KV tokens on each at the peak"
+    each += f"; {counted(fleet.preemptions, 'preemption')}"
     facts = [
         *run_facts(prediction),
         ("Load", f"{load['arrival'].value}; {load['concurrency'].value}"),
-        ("Fleet", f"{counted(fleet.replicas, 'replica')}{shared}; {each}; {counted(fleet.preemptions, 'preemption')}"),
+        ("Fleet", f"{counted(fleet.replicas, 'replica')}{shared}" + f"; {each}" * bool(fleet.sequences)),
     ]
     return paragraphs([*blocks, labelled(facts), _verified(prediction.verified) if prediction.verified else []])
 
@@ -98,7 +99,7 @@ def _twin_facts(fitted: Fitted, path: str) -> Iterator[tuple[str, str]]:
     yield "Scheduler", "; ".join(_scheduler(twin))
     if seen:
         spans = (f"{low:,.0f} to {high:,.0f}" for low, high in (seen.input_tokens, seen.output_tokens))
-        load = f"up to {seen.sequences:,.0f} requests at once, with {seen.kv_tokens:,.0f} KV tokens"
+        load = f"up to {counted(round(seen.sequences), 'request')} at once, with {seen.kv_tokens:,.0f} KV tokens"
         yield (
             "Has seen",
             f"{next(spans)} tokens in, {next(spans)} out; {load}; {'' if seen.saturation else 'no '}queueing",
@@ -109,6 +110,6 @@ def _scheduler(twin: Twin) -> Iterator[str]:
     yield f"{twin.batching} batching" + f", waiting {format_ms(twin.batch_wait_ms)}" * (
         twin.batching is Batching.DYNAMIC
     )
-    limits = {"sequences": twin.max_sequences, "KV tokens": twin.max_kv_tokens, "tokens a step": twin.max_batch_tokens}
-    yield from (f"{limit:,} {what}" for what, limit in limits.items() if limit)
+    limits = {"sequence": twin.max_sequences, "KV token": twin.max_kv_tokens, "batch token": twin.max_batch_tokens}
+    yield from (counted(limit, what) for what, limit in limits.items() if limit)
     yield f"{'a' if twin.prefix_cache else 'no'} prefix cache"

@@ -14,7 +14,7 @@ from trilemma.net.server import Call
 from trilemma.sim import dialect
 from trilemma.sim.dialect import Ask
 from trilemma.sim.faults import Faults, Outcome
-from trilemma.twin.delays import jitters
+from trilemma.twin.delays import jitters, own_delays_ms
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Server
@@ -94,7 +94,7 @@ class Service:
     def _sequence_for(self, ask: Ask, call: Call) -> Sequence:
         twin = self._engine.twin
         self._latest_ms = max(self._latest_ms, (call.arrived - self._origin) * 1000 + twin.ttft_offset_ms)
-        delay_ms = twin.ttft_token_ms * ask.input_tokens + twin.ttft_jitter_ms * float(jitters(self._draws, 1)[0])
+        delay_ms = own_delays_ms(twin, float(ask.input_tokens), float(jitters(self._draws, 1)[0]))
         chain = ask.chain(self._server.token_ratio) if twin.prefix_cache else None
         return Sequence(self._latest_ms, ask.input_tokens, ask.output_tokens, delay_ms, chain=chain)
 

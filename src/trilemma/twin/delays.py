@@ -1,9 +1,13 @@
 """The part of TTFT that passes outside the engine and differs between requests."""
 
+from typing import TypeVar
+
 import numpy as np
 
 from trilemma.records.table import Floats
 from trilemma.twin.model import Twin
+
+Amount = TypeVar("Amount", float, Floats)
 
 
 def jitters(source: np.random.Generator, count: int) -> Floats:
@@ -11,6 +15,6 @@ def jitters(source: np.random.Generator, count: int) -> Floats:
     return source.lognormal(-0.5, 1.0, count)
 
 
-def own_delays_ms(twin: Twin, input_tokens: Floats, draws: Floats) -> Floats:
+def own_delays_ms(twin: Twin, input_tokens: Amount, draws: Amount) -> Amount:
     """The engine adds the part that depends on how busy it is."""
     return twin.ttft_token_ms * input_tokens + twin.ttft_jitter_ms * draws

@@ -31,12 +31,11 @@ class Sequence(msgspec.Struct, eq=False, gc=False):
     delay_ms: float = 0.0
     cached: int = 0
     chain: Chain | None = None
-    deadline_ms: float = inf  # its client has left if it is still waiting then
+    deadline_ms: float = inf  # when its client leaves
     first_ms: float = inf
     end_ms: float = inf
     first_step: int = 0  # the number of steps up to its first token
     generated: int = 0  # kept only across a preemption
-    shared: int = 0
     pauses: list[int] | None = None  # the step counts at which it was preempted and gave a token again, in turn
 
 
@@ -55,19 +54,18 @@ class Engine:
         self.runs: list[float] = []
         self.clock_ms = 0.0
         self.kv_tokens = 0
-        self._cancelled: list[Sequence] = []
+        self._has_cancelled = False
         loop = self._loop()
         next(loop)
         self.advance = loop.send
 
     def cancel(self, sequence: Sequence) -> None:
+        sequence.deadline_ms, self._has_cancelled = -inf, True
         if sequence in self.waiting:
             self.waiting.remove(sequence)
-        else:
-            self._cancelled.append(sequence)
 
     def _loop(self) -> Generator[float, float, None]:
-        twin, waiting, decoding, cancelled = self.twin, self.waiting, self.decoding, self._cancelled
+        twin, waiting, decoding = self.twin, self.waiting, self.decoding
         slots, batch_tokens, kv_limit = (
             limit or _NO_LIMIT for limit in (twin.max_sequences, twin.max_batch_tokens, twin.max_kv_tokens)
         )
@@ -84,8 +82,19 @@ class Engine:
         partial: Sequence | None = None  # the one whose prompt is partly done: `done` of its `length`
         clock = last = 0.0
         step = serial = decoders = padding = context = apart = done = length = joining = 0
+        expiry = inf  # no running request's client leaves before this
         until = yield inf
         while True:
+            if clock >= expiry:
+                for key, victim in [pair for pair in decoding.items() if pair[1].deadline_ms <= clock]:
+                    finish(decoding.pop(key))
+                    decoders, apart = decoders - 1, apart + _let_go(victim, cache)
+                    context -= victim.input_tokens + victim.output_tokens - (key >> _SERIAL_BITS) + step
+                if partial is not None and partial.deadline_ms <= clock:
+                    finish(partial)
+                    apart, partial = apart - length + _let_go(partial, cache), None
+                expiry = min((own.deadline_ms for own in (*decoding.values(), partial) if own), default=inf)
+
             # KV memory in use is `context` + `apart`: a prompt under way, less what requests share.
             while decoders and context + apart + decoders > kv_limit and clock <= until:
                 if partial is not None:
@@ -116,8 +125,13 @@ class Engine:
                             ready = max(ready, resting[0])
                     if batched and not joining:
                         ready = inf if decoders else max(ready, _batch_start(twin, waiting, slots))
+                        if head.deadline_ms < max(ready, clock) < inf:  # it no longer helps to fill a batch
+                            finish(waiting.popleft())
+                            continue
 
             if ready > clock and decoders:
+                if expiry < ready:
+                    ready = expiry
                 while ends[0] not in decoding:
                     heappop(ends)
                 steps = (ends[0] >> _SERIAL_BITS) - step
@@ -159,22 +173,23 @@ class Engine:
                             finish(waiting.popleft())
                             joining -= batched
                             continue
-                        length, done = head.input_tokens + head.generated, head.cached
+                        length, done, shared = head.input_tokens + head.generated, head.cached, 0
                         if cache and head.chain:
-                            done, head.shared = cache.look_up(head.chain)
+                            done, shared = cache.look_up(head.chain)
                         if done >= length:
                             done = length - 1
                         if tokens > rows and (
                             decoders + len(resting) >= slots
-                            or context + apart + length - head.shared + 1 > kv_limit
+                            or context + apart + length - shared + 1 > kv_limit
                             or not (chunked or tokens + length - done <= batch_tokens)
                         ):
                             break
                         waiting.popleft()
                         joining -= batched
+                        if head.deadline_ms < expiry:
+                            expiry = head.deadline_ms
                         if cache and head.chain:
-                            apart -= head.shared
-                            cache.hold(head.chain, kv_limit - context - apart - length)
+                            apart -= cache.hold(head.chain, kv_limit - context - apart - length)
                             head.cached = head.cached if head.generated else done
                     else:
                         head, partial = partial, None
@@ -226,14 +241,8 @@ class Engine:
 
             self.clock_ms, self.kv_tokens = clock, context + apart
             until = yield quiet
-            while cancelled:
-                victim = cancelled.pop()
-                if victim is partial:
-                    partial, apart = None, apart - length + _let_go(victim, cache)
-                elif key := next((key for key, other in decoding.items() if other is victim), 0):
-                    del decoding[key]
-                    decoders, apart = decoders - 1, apart + _let_go(victim, cache)
-                    context -= victim.input_tokens + victim.output_tokens - (key >> _SERIAL_BITS) + step
+            if self._has_cancelled:
+                expiry, self._has_cancelled = -inf, False
 
 
 class _BaseTimes(dict[int, float]):
@@ -250,11 +259,8 @@ class _BaseTimes(dict[int, float]):
 
 
 def _let_go(sequence: Sequence, cache: PrefixCache | None) -> int:
-    """Gives the tokens that it had shared with others."""
-    if cache and sequence.chain:
-        cache.release(sequence.chain)
-    shared, sequence.shared = sequence.shared, 0
-    return shared
+    """Gives the memory that sharing its prefix had saved."""
+    return cache.release(sequence.chain) if cache and sequence.chain else 0
 
 
 def _batch_start(twin: Twin, waiting: deque[Sequence], size: int) -> float:
