@@ -1,4 +1,4 @@
-"""Measure, sweep and size a simulated server, in a little over a minute."""
+"""Measure, sweep and size a simulated server, in about 90 seconds."""
 
 import argparse
 import shlex

@@ -25,6 +25,7 @@ PRECISE, _FEWEST_TO_END = 0.05, 6  # an interval this narrow, as a share of the 
 _FIRST, _HIGHEST = 0.7, 0.97  # of saturation
 _BRACKETED, _MOST_SCOUTS, _BOLDNESS = 1.5, 4, 1.3
 _NEAR, _LEAST_STRADDLE, _WIDEST_STRADDLE = 0.9, 0.12, 0.55
+_QUEUE_CYCLE = 8.0  # requests, over the spare share of saturation squared
 _FAR, _OUTRUN, _USUAL_DOUBT = 3.0, 0.5, 0.3
 _IDLE_IN_FLIGHT, _NO_BETTER, _LIGHT = 0.1, 0.05, 0.25
 
@@ -80,6 +81,7 @@ class RateSearch:
         value = (self._crossing(0.0) if missed else None) or max(met, default=None)  # never beyond what was tried
         if (line := self._line) and met and missed and not self.is_contradictory:
             below, above = self._rate_at(line.low or 0.0), self._rate_at(line.high) if line.high else math.inf
+            below = min(below, self._vouched_for(sum(point.stage.ok for point in self._points)))
             below, above, value = min(below, max(met)), max(above, min(missed)), self._rate_at(line.value)
             agree = (low or 0.0) < above and below < high
             low, high = (
@@ -175,11 +177,21 @@ class RateSearch:
         else:
             offset = max(_LEAST_STRADDLE, 2 * line.scatter) / line.slope
             side = -1 if line.low is None and line.high else 1 if line.high is None and line.low else side
-        return self._rate_at(middle + side * min(max(offset, 0.1 * middle), middle / 2, _WIDEST_STRADDLE))
+        far = [(self._stretched(point.rate) - middle) * side for point in self._points if point not in near]
+        widest = min(middle / 2, _WIDEST_STRADDLE, *(0.6 * distance for distance in far if distance > 0))
+        return self._rate_at(middle + side * min(max(offset, 0.1 * middle), widest))
 
     def _settled(self, verdict: Verdict) -> list[float]:
-        end = min if verdict is Verdict.PASS else max
-        return [end(point.rate, point.stage.rate or 0.0) for point in self._points if point.stage.verdict is verdict]
+        judged = [(point, point.stage.rate or 0.0) for point in self._points if point.stage.verdict is verdict]
+        if verdict is Verdict.FAIL:
+            return [max(point.rate, asked) for point, asked in judged]
+        rates = (min(point.rate, asked, self._vouched_for(point.stage.ok)) for point, asked in judged)
+        return [rate for rate in rates if rate > 0]
+
+    def _vouched_for(self, requests: int) -> float:
+        """The highest rate whose longest queues would have shown in this many requests."""
+        top = self._top * (1 if self._saturation.reached else 1.05)
+        return top * max(0.0, 1 - math.sqrt(_QUEUE_CYCLE / max(1, requests)))
 
     @cached_property
     def _line(self) -> Crossing | None:

@@ -168,8 +168,9 @@ class Planner:
         """
         saturation = self.loads.result()
         assert saturation is not None
+        top = saturation.value * (1 if saturation.reached else 1.05)
         for tried in (rate * 0.98**lowered for lowered in range(30)):
-            life_s, spare = self._life_at(tried), max(0.01, 1 - tried / saturation.value) if saturation.reached else 1.0
+            life_s, spare = self._life_at(tried), max(0.01, 1 - tried / top)
             settling_s = _SETTLING / spare**2 / tried
             warmup_s = max(0.5, 2 * life_s, 0.08 * min(seconds, left.seconds), settling_s / 4)
             most_s = min(0.98 * left.seconds - START_S, 0.9 * left.requests / tried) - warmup_s - 3 * life_s
