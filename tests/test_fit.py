@@ -13,6 +13,7 @@ from tests.virtual import bare, evidence, slots, summary, swept
 from trilemma.errors import InputError
 from trilemma.plan.fitting import fit
 from trilemma.twin.model import Batching, Twin
+from trilemma.twin.stored import Fitted, Server
 
 SAMPLES = Path(__file__).parent / "samples"
 GPU = Twin(max_sequences=24, max_kv_tokens=None)
@@ -80,6 +81,15 @@ def test_runs_that_were_not_streamed_give_total_times_alone():
     )
     assert errors(fitted.engine, GPU, rate=12, **lengths(500, 60))["e2e.mean"] < 0.06
     assert summary(fitted, rate=1).latency_ms["ttft"].mean is None
+
+
+def test_an_embedding_server_is_fitted_from_its_total_times():
+    truth = bare(step_ms=4, prefill_ms=0.02, ttft_offset_ms=2, max_sequences=32)
+    server = Fitted(engine=truth, server=Server(generates=False, streams=False))
+    fitted = fit([closed(server, clients, given) for clients in (1, 8, 64) for given in (50, 1000)], {})
+    ours, real = (summary(own, rate=60, input_tokens="200..600").latency_ms["e2e"] for own in (fitted, server))
+    assert (ours.mean, ours.p95) == pytest.approx((real.mean, real.p95), rel=0.2)
+    assert not fitted.server.generates
 
 
 def test_a_ramp_is_several_loads():

@@ -13,6 +13,7 @@ from trilemma.plan.evidence import in_flight
 from trilemma.plan.levels import METRICS, STATISTICS, Level, Replay, replay
 from trilemma.plan.limits import LimitSearch, misfit
 from trilemma.plan.nearby_errors import reach_of
+from trilemma.plan.solving import solve
 from trilemma.records.table import Floats, Mask
 from trilemma.twin.model import Batching, Twin
 from trilemma.twin.stored import HeldOut, HeldOutStage, Miss
@@ -65,7 +66,7 @@ def held_out(found: Calibration) -> tuple[HeldOut, Floats]:
     speeds, stages = np.full(len(levels), np.nan), dict[int, HeldOutStage]()
     batches = equations.batch(twin, equations.measured).round(1).tolist()
     for fold in np.unique(folds):
-        without, residuals = equations.solve(twin, simulated, folds != fold)
+        without, residuals = solve(equations, twin, simulated, folds != fold)
         for number in np.flatnonzero(folds == fold).tolist():
             level, speeds[number] = levels[number], residuals[number]
             figures, (given, made) = replay(level, without).figures, map(round, level.lengths)
@@ -95,7 +96,7 @@ def _other_schedulers(found: Calibration) -> Iterator[dict[str, Any]]:
 def _calibrated(levels: Sequence[Level], stated: Mapping[str, Any]) -> Calibration:
     twin = Twin(**(_UNKNOWN | dict(stated)))
     equations = Equations(levels, twin)
-    twin = equations.solve(twin, None, lags=False)[0]
+    twin = solve(equations, twin, None, lags=False)[0]
     found = _settled(equations, LimitSearch(equations, twin, stated).first_guess(), lags=False)
     if sum(own.work for own in found.replays) < _TRIAL_WORK:
         found = _settled(equations, LimitSearch(equations, found.twin, stated).refine(), lags=False)
@@ -112,7 +113,7 @@ def _settled(equations: Equations, start: Twin | Calibration, *, lags: bool = Tr
 
     before = simulated(start) if isinstance(start, Twin) else start
     state = equations.state_of([own.figures for own in before.replays])
-    after = simulated(equations.solve(before.twin, state, lags=lags)[0])
+    after = simulated(solve(equations, before.twin, state, lags=lags)[0])
     return after if after.misfit <= 1.1 * before.misfit else before
 
 

@@ -29,7 +29,7 @@ _SERVER_COLUMNS = ("server", "serverid", "model", "gpu", "engine", "engineversio
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-")
 _USUAL_REQUESTS, _LIFETIMES, _MOST_IN_FLIGHT, _LONGEST = 200, 6.0, 20_000, 10**7
 _USUAL_SPREAD = {"input": 0.1, "output": 0.3}  # equal outputs would end together, and send a closed loop in waves
-_QUICKEST_TOKEN_MS = 0.1
+_QUICKEST_TOKEN_MS, _MEAN_OVER_P99 = 0.1, 100
 _TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _Row = dict[str, float]
 
@@ -126,7 +126,8 @@ def _ended(row: _Row) -> float:
 def _drop_impossible(row: _Row) -> Iterator[str]:
     """Tools do write such values, as when one request's clock was wrong."""
     for name, value in list(row.items()):
-        if value < 0 or (name in _LATENCIES and not 0 < value < 1e9):
+        most = row.get(name.replace("_mean_", "_p99_"), math.inf) * _MEAN_OVER_P99 if "_mean_" in name else math.inf
+        if value < 0 or (name in _LATENCIES and not 0 < value < min(1e9, most if most > 0 else math.inf)):
             del row[name]
             yield name
 

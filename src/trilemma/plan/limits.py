@@ -13,6 +13,7 @@ import numpy as np
 from trilemma.plan.equations import QUEUED, Equations
 from trilemma.plan.evidence import in_flight
 from trilemma.plan.levels import Level, replay
+from trilemma.records.table import Floats
 from trilemma.twin.model import LIMITS, Batching, Twin
 
 _MOST_LEVELS, _MOST_WORK = 8, 14_000
@@ -50,7 +51,7 @@ class LimitSearch:
         self._most_decoding = max(level.most_decoding for level in levels)
         self._held_ms = np.maximum(self._decode_ms, self._unhindered_ms - self._outside_ms)
         self._queued = np.flatnonzero(waits > np.where(np.isnan(state.ttft), 1.3, 0.75 * QUEUED))
-        self._levels = _most_telling(levels, self._queued, waits)
+        self._levels = _most_telling(levels, self._queued.tolist(), waits)
         self._tried: dict[Twin, float] = {}
 
     @property
@@ -151,7 +152,7 @@ class LimitSearch:
             yield from ({"max_batch_tokens": size} for size in (512, 2048, 8192, 16384) if size >= least)
 
 
-def _most_telling(levels: Sequence[Level], queued: Sequence[int] | Any, waits: Any) -> list[Level]:
+def _most_telling(levels: Sequence[Level], queued: list[int], waits: Floats) -> list[Level]:
     """Queued levels of different lengths first, then the busiest of the others, which a limit must leave alone."""
     kinds: dict[tuple[int, int], int] = {}
     ranked = []
