@@ -33,9 +33,10 @@ class Spread(msgspec.Struct):
 class Repeated:
     """Values in order, each as many times as its count, read by rank without being written out."""
 
-    def __init__(self, values: Series, counts: NDArray[np.int64]) -> None:
-        order = np.argsort(values)
-        self._values, self._counts = values[order], counts[order]
+    def __init__(self, values: NDArray[np.float32], counts: NDArray[np.int64]) -> None:
+        # Positive floats are in the order of their bits, and one sort of pairs is far quicker than an argsort.
+        pairs = np.sort(values.view(np.int32).astype(np.int64) << 32 | counts)
+        self._values, self._counts = (pairs >> 32).astype(np.int32).view(np.float32), pairs & 0xFFFFFFFF
         self._ends = np.cumsum(self._counts)
 
     def __len__(self) -> int:
