@@ -48,13 +48,16 @@ def fitted_to(rows, **options):
 
 
 def compared(spreads, ranges, measured):
-    """For each statistic that was measured, the error and whether the range held. A missing bound holds nothing."""
+    """For each statistic that was measured, the error and whether the range held. None is a range without an end."""
     found = {}
     for key in SHOWN:
         metric, name = key.split(".")
         if (real := float(measured.get(key.replace(".", "_") + "_ms") or 0)) > 0:
             span = ranges[metric][name]
-            found[key] = abs(getattr(spreads[metric], name) / real - 1), span.low <= real <= span.high < math.inf
+            found[key] = (
+                abs(getattr(spreads[metric], name) / real - 1),
+                span.low <= real <= span.high if span.high < math.inf else None,
+            )
     return found
 
 
@@ -218,12 +221,13 @@ def main(folder, chosen):
         ):
             for group, figures in found:
                 groups[group].append(figures)
-    print("| Set | Stages | " + " | ".join(SHOWN) + " | Ranges held |\n" + "|---" * (len(SHOWN) + 3) + "|")
+    print("| Set | Stages | " + " | ".join(SHOWN) + " | Ranges held | Unbounded |\n" + "|---" * (len(SHOWN) + 4) + "|")
     for group, stages in sorted(groups.items()):
         errors = ([stage[key][0] for stage in stages if key in stage] for key in SHOWN)
         cells = [f"{statistics.mean(own):.1%} ({statistics.median(own):.1%})" if own else "" for own in errors]
-        held = statistics.mean(held for stage in stages for _, held in stage.values())
-        print(f"| {group} | {len(stages)} | {' | '.join(cells)} | {held:.0%} |")
+        ranges = [held for stage in stages for _, held in stage.values()]
+        held, endless = statistics.mean(own for own in ranges if own is not None), ranges.count(None) / len(ranges)
+        print(f"| {group} | {len(stages)} | {' | '.join(cells)} | {held:.0%} | {endless:.0%} |")
 
 
 if __name__ == "__main__":
