@@ -26,6 +26,7 @@ def test_every_commented_line_of_the_template_is_valid():
     entries = read_config(FILE)
     assert set(entries) == set(BY_KEY)
     assert [name for name, _ in entries.pop("segments")[1]] == ["chat", "rag"]
+    assert [name for name, _ in entries.pop("variants")[1]] == ["current", "smaller"]
     assert None not in [BY_KEY[key].parse(text) for key, (_, texts) in entries.items() for text in texts]
 
 

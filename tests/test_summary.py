@@ -9,6 +9,7 @@ from tests.made_up import record, summary_of
 from trilemma.prices.rates import Prices
 from trilemma.records.manifest import Ending, Window
 from trilemma.records.record import Failure, Phase
+from trilemma.report.columns import lines_of
 from trilemma.report.scoreboard import scoreboard
 
 PRICES = Prices.flat(3, 15, cached=0.3)
@@ -161,7 +162,7 @@ def test_undecided_says_how_many_more_requests_would_do():
 
 
 def test_the_scoreboard_shows_the_judged_value_of_a_percentile():
-    lines = [line.plain for line in scoreboard(summary_of(steady(600, 10), "ttft.p95<500ms"))]
+    lines = [line.plain for line in lines_of(scoreboard(summary_of(steady(600, 10), "ttft.p95<500ms")))]
     assert lines[3].split()[:2] == ["ttft.p95<500ms", "infinite"]
 
 

@@ -14,18 +14,20 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from trilemma.jobs.bench import Bench, prepare
+from trilemma.errors import InputError
+from trilemma.jobs.bench import Bench
 from trilemma.jobs.keywords import Entries, entries_of
 from trilemma.jobs.options import BENCH_KEYS, REPORT_KEYS, SWEEP_KEYS
+from trilemma.jobs.outputs import Outputs
+from trilemma.jobs.preparing import prepare
 from trilemma.jobs.settings import Settings
 from trilemma.load.function_results import Usage
 from trilemma.records.folder import RECORDS
-from trilemma.records.sweeps import sweep_folder
 from trilemma.report.progress import Progress
 
 if TYPE_CHECKING:
-    from trilemma.judge.summary import Summary
-    from trilemma.plan.sweep_result import SweepSummary
+    from trilemma.jobs.opened import Opened
+    from trilemma.jobs.views import Result as Document
 
 __all__ = ["Result", "Usage", "bench", "bench_async", "open_run", "sweep"]
 
@@ -37,28 +39,33 @@ _log = logging.getLogger("trilemma")
 class Result:
     """A judged run or sweep. `summary` is the document that `--json` prints, and `print(result)` shows it."""
 
-    def __init__(self, summary: "Summary | SweepSummary") -> None:
-        self._summary = summary
-        self.summary: dict[str, Any] = json.loads(msgspec.json.encode(summary))
+    def __init__(self, opened: "Opened[Document]") -> None:
+        self._opened, self._summary = opened, opened.result
+        self.summary: dict[str, Any] = json.loads(msgspec.json.encode(opened.result))
         self.verdict: str | None = self.summary["verdict"]
-        self.exit_code: int = summary.exit_code
-        self.folder = Path(summary.run or "").absolute()
+        self.exit_code: int = opened.result.exit_code
+        self.folder = Path(self.summary["run"] or "").absolute()
 
     def records(self) -> Iterator[dict[str, Any]]:
         """One for each request, in the order in which they ended. A sweep's each have their `stage`."""
+        if self.summary.get("source", "imported") == "imported":
+            raise InputError("only a run or a sweep of Trilemma's has records; `report --requests-csv` writes others'")
         for stage in [own["run"] for own in self.summary["stages"]] if "max_rate" in self.summary else [""]:
             with (self.folder / stage / RECORDS).open(encoding="utf-8-sig") as lines:
                 records = (json.loads(line) for line in lines if line.rstrip().endswith("}"))
                 yield from (record | {"stage": stage} if stage else record for record in records)
 
+    def write_html(self, file: _Place) -> None:
+        """The report, as one file that opens offline."""
+        Outputs({"html": Path(file)}).write(self._opened)
+
     def __str__(self) -> str:
-        from trilemma.judge.summary import Summary
-        from trilemma.report.scoreboard import scoreboard
-        from trilemma.report.sweep import sweep_board
+        from trilemma.jobs.views import board_of
+        from trilemma.report.columns import lines_of
         from trilemma.text import printable
 
         warnings = [f"warning: {printable(warning.message)}" for warning in self._summary.warnings]
-        lines = scoreboard(self._summary) if isinstance(self._summary, Summary) else sweep_board(self._summary)
+        lines = lines_of(board_of(self._summary))
         return "\n".join([*(line.plain for line in lines), *[""] * bool(warnings), *warnings])
 
     def __repr__(self) -> str:
@@ -118,6 +125,7 @@ def sweep(
 
     Each setting is a flag of `trilemma sweep`. It blocks and fails as `bench` does. An earlier `out` resumes.
     """
+    from trilemma.jobs.opened import Opened
     from trilemma.jobs.sweep import Sweep
     from trilemma.jobs.sweep_plan import sweep_settings
     from trilemma.report.sweep import stage_line
@@ -129,18 +137,18 @@ def sweep(
 
         def work() -> Result:
             search.run(lambda stage: print(stage_line(stage), file=sys.stderr) if progress else None)
-            return Result(search.summary())
+            return Result(Opened(search.summary()))
 
         return _Job(work, search.interrupt).wait()
 
 
 def open_run(folder: _Place, /, *, targets: str | Iterable[str] | None = None, **others: Any) -> Result:
-    """Recomputes a stored run or sweep, against its own targets and prices or new ones, as `trilemma report` does."""
-    from trilemma.jobs.report import recompute
-    from trilemma.jobs.stored_sweep import recompute_sweep
+    """Recomputes a stored result or reads another tool's, against its own targets and prices or new ones."""
+    from trilemma.jobs.restating import Restater
+    from trilemma.jobs.stored import open_stored
 
-    settings, swept = Settings(entries_of({"targets": targets, **others}, REPORT_KEYS)), sweep_folder(Path(folder))
-    return Result(recompute_sweep(swept, settings) if swept else recompute(Path(folder), settings))
+    settings = Settings(entries_of({"targets": targets, **others}, REPORT_KEYS))
+    return Result(open_stored(Path(folder), Restater(settings)))
 
 
 def _prepared(
@@ -167,7 +175,7 @@ def _benching(bench: Bench, progress: bool) -> "_Job":
     def work() -> Result:
         with Progress(bench.traffic.window) if progress else contextlib.nullcontext() as shown:
             bench.run(shown or (lambda _: None))
-        return Result(bench.summary())
+        return Result(bench.opened())
 
     return _Job(work, bench.interrupt)
 

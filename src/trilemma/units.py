@@ -10,7 +10,8 @@ MONTH_S = 730 * 3600
 
 _NUMBER = r"((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)"
 _QUANTITY = re.compile(rf"{_NUMBER}\s*(\D*)", re.ASCII)
-_MULTIPLES = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6}
+_MULTIPLES = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9}
+_MARKS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
 _BYTES_IN = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -123,3 +124,10 @@ def format_bytes(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_count(value: float) -> str:
+    """Short, for an axis or a large volume."""
+    size, mark = next(((size, mark) for size, mark in _MARKS if abs(value) >= size), (1, ""))
+    text = format_number(value / size)
+    return (text.rstrip("0").rstrip(".") if "." in text else text) + mark

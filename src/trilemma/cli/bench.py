@@ -3,14 +3,14 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from trilemma.cli.output import print_json, print_summary, say, writing_result
-from trilemma.cli.parser import add_config, add_json, add_options, config_of, given_flags, typed
+from trilemma.cli.output import print_json, say, writing_result
+from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
+from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.cli.signals import on_stop_signal
 from trilemma.jobs.options import BENCH_KEYS
 from trilemma.jobs.values import parse_path
 
 if TYPE_CHECKING:
-    from trilemma.jobs.bench import Bench
     from trilemma.jobs.settings import Settings
 
 _EXAMPLE = """\
@@ -27,37 +27,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=path, metavar="RUN", help="a new folder for the run (default: runs/DATE_TIME)")
     add_config(parser)
     parser.add_argument("--dry-run", action="store_true", help="show the requests and their price; send nothing")
-    add_json(parser)
+    add_reports(parser, requests=True)
     add_options(parser, BENCH_KEYS)
 
 
 def run(options: argparse.Namespace) -> int:
-    from trilemma.jobs.bench import prepare
+    from trilemma.jobs.preparing import prepare
     from trilemma.jobs.settings import Settings, from_flags
+    from trilemma.report.progress import Progress
 
     settings = Settings(from_flags(given_flags(options)), config_of(options), say)
     if options.dry_run:
         return _dry_run(settings, as_json=options.json)
-    return measure(prepare(settings, options.out, say), as_json=options.json)
-
-
-def measure(bench: "Bench", *, as_json: bool) -> int:
-    from trilemma.report.progress import Progress
-
+    outputs, bench = outputs_of(options, settings), prepare(settings, options.out, say)
     with on_stop_signal(bench.interrupt):
         with Progress(bench.traffic.window) as progress:
             bench.run(progress)
-        return print_summary(bench.summary(), as_json=as_json)
+        return deliver(bench.opened(), outputs, as_json=options.json)
 
 
 def _dry_run(settings: "Settings", *, as_json: bool) -> int:
     from trilemma.jobs.plan import Plan
+    from trilemma.jobs.preparing import grading_for
     from trilemma.records.disclosure import EXECUTOR
     from trilemma.report.columns import show
     from trilemma.report.dry_run import dry_run
     from trilemma.report.forecast import shortfalls
 
     planned = Plan(settings, discover=False)
+    grading_for(planned, say, contacts=False)
     plan = planned.forecast()
     if as_json:
         print_json(plan)

@@ -4,12 +4,12 @@ import argparse
 import shlex
 from pathlib import Path
 
-from trilemma.cli.output import print_json, print_summary, say
+from trilemma.cli.output import print_json, print_result, say
 from trilemma.cli.parser import add_json, typed
 from trilemma.cli.signals import on_stop_signal
-from trilemma.cli.size import print_size
-from trilemma.cli.sweep import print_sweep, search
+from trilemma.cli.sweep import search
 from trilemma.jobs.options import BY_KEY
+from trilemma.jobs.outputs import Outputs
 from trilemma.jobs.values import parse_path
 
 _SHAPE = {"input_tokens": ["100..300"], "output_tokens": ["15..45"]}
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     import msgspec
 
-    from trilemma.jobs.bench import prepare
+    from trilemma.jobs.preparing import prepare
     from trilemma.jobs.settings import Settings, from_flags
     from trilemma.jobs.size import size
     from trilemma.jobs.sweep import Sweep
@@ -47,21 +47,23 @@ def run(options: argparse.Namespace) -> int:
         _announce("Does it meet the target at this load?", "bench", url, flags=BENCH)
         with on_stop_signal(bench.interrupt), Progress(bench.traffic.window) as progress:
             bench.run(progress)
-        summary = bench.summary()
+        summary = (opened := bench.opened()).result
         if not options.json:
-            print_summary(summary, as_json=False)
+            print_result(summary, as_json=False)
         folder = Path(summary.run or "")
+        Outputs({"html": folder / "report.html"}).write(opened)
+        say(f"The report to hand over is {folder / 'report.html'}.")
         if summary.ending is Ending.COMPLETE:
             twin, settings = folder / "twin.json", sweep_settings(from_flags({"url": [url], **SWEEP}), None, say)
             _announce("What is the highest load that meets it?", "sweep", url, "--twin", str(twin), flags=SWEEP)
             swept = search(Sweep(settings, folder / "sweep", say, twin=twin))
             if not options.json:
-                print_sweep(swept, as_json=False)
+                print_result(swept, as_json=False)
     if swept and swept.twin_file:
         _announce("How many replicas would a larger load need?", "size", swept.twin_file, flags=SIZE)
-        sized = size(Path(swept.twin_file), Settings(from_flags(SIZE)))
+        sized = size(Path(swept.twin_file), Settings(from_flags(SIZE))).result
         if not options.json:
-            print_size(sized, as_json=False)
+            print_result(sized, as_json=False)
     if options.json:
         print_json(msgspec.structs.asdict(summary) | {"sweep": swept, "size": sized})
     return summary.exit_code or (0 if sized else 3)

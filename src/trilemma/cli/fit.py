@@ -1,4 +1,4 @@
-"""Build a twin of one replica from runs, sweeps or a summary table."""
+"""Build a twin of one replica from runs, sweeps, a summary table or other tools' results."""
 
 import argparse
 from pathlib import Path
@@ -8,19 +8,20 @@ import msgspec
 from trilemma.cli.engine_flags import SCHEDULER, add_engine_flags, given_engine
 from trilemma.cli.output import print_json, say, writing_result
 from trilemma.cli.parser import add_json, typed
-from trilemma.errors import InputError
+from trilemma.jobs.money_values import parse_pair
 from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.values import parse_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, path = "trilemma fit (RUN | TABLE.csv)... [flags]", typed(parse_path)
-    parser.add_argument("sources", nargs="+", type=path, metavar="RUN", help="a run's or a sweep's folder, or a table")
+    about = "a run's or a sweep's folder, a table, or another tool's result"
+    parser.add_argument("sources", nargs="+", type=path, metavar="RUN", help=about)
     parser.add_argument("--out", type=path, default=Path("twin.json"), metavar="FILE", help="(default: %(default)s)")
     about = "the replicas that shared the measured load (default: a sweep's own, else 1)"
     parser.add_argument("--replicas", type=typed(BY_KEY["replicas"].parse), metavar="N", help=about)
     about = "use only these rows of a table; may be repeated"
-    parser.add_argument("--only", type=typed(_pair), action="append", metavar="COLUMN=VALUE", help=about)
+    parser.add_argument("--only", type=typed(parse_pair), action="append", metavar="COLUMN=VALUE", help=about)
     about = "point or comma, if a table's numbers could have either"
     parser.add_argument("--decimal", type=typed(BY_KEY["decimal"].parse), metavar="MARK", help=about)
     parser.add_argument(
@@ -55,10 +56,3 @@ def run(options: argparse.Namespace) -> int:
     for note in notes:
         say(f"warning: {note}")
     return 0
-
-
-def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals or not name.strip():
-        raise InputError(f"expected COLUMN=VALUE, such as server=a, not {text[:60]!r}")
-    return name.strip(), value.strip()

@@ -17,7 +17,10 @@ COMMANDS = {
     "fit": "build a twin of one replica from runs, sweeps or a table",
     "predict": "simulate a load on a twin, and judge it",
     "size": "find the replicas, or the quota, that a load needs",
-    "report": "recompute a stored run or sweep, against its own targets or new ones",
+    "compare": "tell whether a change helped, from two runs or live",
+    "history": "follow a folder of runs, and find where something changed",
+    "report": "recompute a stored result or another tool's, and write reports of it",
+    "verify": "check an evidence pack by recomputing it",
     "demo": "measure, sweep and size a simulated server",
     "sim": "serve a simulated, OpenAI-compatible model",
     "init": "write a commented trilemma.toml",
@@ -33,7 +36,7 @@ commands:
 
 exit codes:
   0  done; every target passed, or none was given
-  1  a target failed
+  1  a target failed, `compare` found a regression, or a pack does not verify
   2  bad input
   3  undecided: too little data, or the generator could not keep up
   4  no request succeeded"""

@@ -11,10 +11,9 @@ from trilemma.errors import InputError, TrilemmaError
 from trilemma.text import printable
 
 if TYPE_CHECKING:
-    from rich.text import Text
-
-    from trilemma.judge.summary import Summary
+    from trilemma.jobs.views import Result
     from trilemma.records.manifest import Notice
+    from trilemma.report.columns import Piece
 
     class Judged(Protocol):
         exit_code: int
@@ -54,7 +53,7 @@ def print_error(error: TrilemmaError, *, as_json: bool) -> None:
             print_json({"error": printable(str(error)), **nothing, "warnings": []})
 
 
-def print_result(document: "Judged", view: Callable[[], "list[Text]"], *, as_json: bool) -> int:
+def print_document(document: "Judged", view: Callable[[], "list[Piece]"], *, as_json: bool) -> int:
     """Gives the exit code."""
     if as_json:
         print_json(document)
@@ -70,10 +69,10 @@ def print_result(document: "Judged", view: Callable[[], "list[Text]"], *, as_jso
     return document.exit_code
 
 
-def print_summary(summary: "Summary", *, as_json: bool) -> int:
-    def view() -> "list[Text]":
-        from trilemma.report.scoreboard import scoreboard
+def print_result(result: "Result", *, as_json: bool) -> int:
+    def view() -> "list[Piece]":
+        from trilemma.jobs.views import board_of
 
-        return scoreboard(summary)
+        return board_of(result)
 
-    return print_result(summary, view, as_json=as_json)
+    return print_document(result, view, as_json=as_json)

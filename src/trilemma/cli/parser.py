@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from trilemma.cli.output import say
 from trilemma.errors import InputError, suggestion
-from trilemma.jobs.options import BY_KEY, OPTIONS
+from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.values import Shape, parse_path
 
 _GROUPS = {
@@ -16,6 +16,9 @@ _GROUPS = {
     "template": "any other service",
     "traffic": "load",
     "tasks": "conversations and agents",
+    "golden": "quality",
+    "prices": "prices of tokens",
+    "bill": "the monthly bill",
     "watch": "beside the load",
     "executor": "disclosure",
     "quota": "a managed API, without a twin",
@@ -31,7 +34,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known(self, arguments: list[str]) -> argparse.Namespace:
         """An error names an unknown flag, but never a value: that may be a key."""
-        options, unknown = self.parse_known_args(arguments)
+        options, unknown = self.parse_known_intermixed_args(arguments)
         flags = [argument.partition("=")[0] for argument in unknown if argument.startswith("--")]
         if flags:
             hint = suggestion(flags[0], self._option_string_actions)
@@ -56,8 +59,8 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document on stdout")
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
-    about = "settings (default: trilemma.toml, if it is here)"
+def add_config(parser: argparse.ArgumentParser, *, automatic: bool = True) -> None:
+    about = "settings (default: trilemma.toml, if it is here)" if automatic else "settings, in place of the stored ones"
     parser.add_argument("--config", type=typed(parse_path), metavar="FILE", help=about)
 
 
@@ -79,8 +82,8 @@ def add_options(parser: argparse.ArgumentParser, keys: Iterable[str], **abouts: 
             group.add_argument(option.flag, dest=option.key, action="append", metavar=option.metavar, help=about)
 
 
-def given_flags(options: argparse.Namespace) -> dict[str, list[str]]:
-    values = {option.key: getattr(options, option.key, None) for option in OPTIONS}
+def given_flags(options: argparse.Namespace, keys: Iterable[str] = BY_KEY) -> dict[str, list[str]]:
+    values = {key: getattr(options, key, None) for key in keys}
     return {
         key: value if isinstance(value, list) else [str(value).lower() if isinstance(value, bool) else value]
         for key, value in values.items()

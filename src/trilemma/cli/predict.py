@@ -2,8 +2,9 @@
 
 import argparse
 
-from trilemma.cli.output import print_result, say
-from trilemma.cli.parser import add_config, add_json, add_options, config_of, given_flags, typed
+from trilemma.cli.output import say
+from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
+from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.cli.signals import on_stop_signal
 from trilemma.errors import InputError
 from trilemma.jobs.options import BY_KEY, PREDICT_KEYS, SERVER_KEYS
@@ -23,15 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verify", metavar="URL", help="then measure the same load here, and show both")
     parser.add_argument("--out", type=path, metavar="RUN", help="a new folder for that run (default: runs/DATE_TIME)")
     add_config(parser)
-    add_json(parser)
+    add_reports(parser, requests=True)
     add_options(parser, PREDICT_KEYS)
 
 
 def run(options: argparse.Namespace) -> int:
-    from trilemma.jobs.scenario import scenario_of
+    from trilemma.jobs.opened import Opened
+    from trilemma.jobs.scenario import rate_curve, scenario_of
     from trilemma.jobs.settings import Settings, from_flags
-    from trilemma.plan.prediction import predict, verify
-    from trilemma.report.twin import prediction_board
+    from trilemma.plan.prediction import predict_with_records, verify
     from trilemma.twin.stored import read_twin
 
     flags = given_flags(options) | ({"url": [options.verify]} if options.verify is not None else {})
@@ -40,13 +41,16 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"{idle[0] if idle else '--out'} is for a real server, so it needs --verify URL too")
     fitted = read_twin(options.twin)
     settings = Settings(from_flags(flags), config_of(options), say).changed(cold_starts=None, idle=None)
-    prediction = predict(scenario_of(fitted, settings))
+    outputs, scenario = outputs_of(options, settings, [options.twin]), scenario_of(fitted, settings, billed=True)
+    prediction, part = predict_with_records(scenario)
     if options.verify is not None:
-        from trilemma.jobs.bench import prepare
+        from trilemma.jobs.preparing import prepare
         from trilemma.report.progress import Progress
 
         bench = prepare(settings, options.out, say)
         with on_stop_signal(bench.interrupt), Progress(bench.traffic.window) as progress:
             bench.run(progress)
         verify(prediction, bench.summary())
-    return print_result(prediction, lambda: prediction_board(prediction), as_json=options.json)
+    return deliver(
+        Opened(prediction, part, curve=rate_curve(scenario) if options.html else ()), outputs, as_json=options.json
+    )

@@ -1,15 +1,12 @@
 """Find the replicas that a load needs, from a twin. Without one, find a managed API's quota and units."""
 
 import argparse
-from typing import TYPE_CHECKING
 
-from trilemma.cli.output import print_result, say
-from trilemma.cli.parser import add_config, add_json, add_options, config_of, given_flags, typed
+from trilemma.cli.output import say
+from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
+from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.jobs.options import SIZE_KEYS
 from trilemma.jobs.values import parse_path
-
-if TYPE_CHECKING:
-    from trilemma.plan.size_result import Size
 
 _EXAMPLE = """\
 examples:
@@ -22,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.epilog = "trilemma size [TWIN] [flags]", _EXAMPLE
     parser.add_argument("twin", nargs="?", type=typed(parse_path), metavar="TWIN", help="a file that `fit` wrote")
     add_config(parser)
-    add_json(parser)
+    add_reports(parser)
     add_options(
         parser, SIZE_KEYS, duration="simulate for this long (default: about 10,000 requests, or all of a trace)"
     )
@@ -33,10 +30,5 @@ def run(options: argparse.Namespace) -> int:
     from trilemma.jobs.size import size
 
     settings = Settings(from_flags(given_flags(options)), config_of(options), say)
-    return print_size(size(options.twin, settings), as_json=options.json)
-
-
-def print_size(result: "Size", *, as_json: bool) -> int:
-    from trilemma.report.size import size_board
-
-    return print_result(result, lambda: size_board(result), as_json=as_json)
+    outputs = outputs_of(options, settings, [options.twin])
+    return deliver(size(options.twin, settings, curve=bool(options.html)), outputs, as_json=options.json)

@@ -3,8 +3,9 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from trilemma.cli.output import print_json, print_result, say, writing_result
-from trilemma.cli.parser import add_config, add_json, add_options, config_of, given_flags, typed
+from trilemma.cli.output import print_json, say, writing_result
+from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
+from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.cli.signals import on_stop_signal
 from trilemma.jobs.options import SWEEP_KEYS
 from trilemma.jobs.values import parse_path
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--twin", type=path, metavar="FILE", help="add the stages that a fit needs, and write a twin")
     add_config(parser)
     parser.add_argument("--dry-run", action="store_true", help="show the plan and its price; send nothing")
-    add_json(parser)
+    add_reports(parser)
     add_options(
         parser,
         SWEEP_KEYS,
@@ -47,7 +48,11 @@ def run(options: argparse.Namespace) -> int:
 
     settings = sweep_settings(from_flags(given_flags(options)), config_of(options), say)
     if not options.dry_run:
-        return print_sweep(search(Sweep(settings, options.out, say, twin=options.twin)), as_json=options.json)
+        outputs = outputs_of(options, settings, [options.twin])
+        summary = search(Sweep(settings, options.out, say, twin=options.twin))
+        from trilemma.jobs.opened import Opened
+
+        return deliver(Opened(summary), outputs, as_json=options.json)
     plan = SweepPlan(settings, discover=False, for_a_twin=options.twin is not None)
     if options.json:
         print_json(plan.dry_run())
@@ -66,9 +71,3 @@ def search(sweep: "Sweep") -> "SweepSummary":
     with on_stop_signal(sweep.interrupt):
         sweep.run(lambda stage: say(stage_line(stage)))
     return sweep.summary()
-
-
-def print_sweep(summary: "SweepSummary", *, as_json: bool) -> int:
-    from trilemma.report.sweep import sweep_board
-
-    return print_result(summary, lambda: sweep_board(summary), as_json=as_json)

@@ -7,30 +7,38 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
 from trilemma.errors import InputError
+from trilemma.jobs.answers import Answers
 from trilemma.jobs.plan import Plan
-from trilemma.jobs.settings import Notify, Settings
+from trilemma.jobs.settings import Notify
 from trilemma.jobs.staffing import Measured, staffing_for
 from trilemma.jobs.watching import Watching
 from trilemma.load.budget import Budget
 from trilemma.load.conductor import Conductor, Pulse
 from trilemma.records.disclosure import combined, refuse_gaps
-from trilemma.records.folder import RunWriter, check_unused
+from trilemma.records.folder import RunWriter
 from trilemma.records.manifest import Ending, Fact, Manifest, Notice
 from trilemma.report.forecast import shortfalls
 from trilemma.units import format_ms, format_usd
 from trilemma.version import __version__
 
 if TYPE_CHECKING:
+    from trilemma.jobs.opened import Opened
     from trilemma.judge.summary import Summary
 
 
 class UnaffordableError(InputError):
     """Not even the first requests fit in --max-spend."""
+
+
+class Grader(Protocol):
+    def grade(self, answers: Answers, folder: Path, manifest: Manifest) -> None: ...
+
+    def interrupt(self) -> None: ...
 
 
 class Bench:
@@ -48,6 +56,8 @@ class Bench:
         simulated: bool = False,
         function: Measured | None = None,
         drains: bool = False,
+        grading: Grader | None = None,
+        answers: Answers | None = None,
     ) -> None:
         self._plan, settings = plan, plan.settings
         self._settings, self._notify, self.traffic = settings, notify, plan.traffic
@@ -62,6 +72,7 @@ class Bench:
         manifest = Manifest(
             trilemma_version=__version__,
             source="simulated" if simulated else "measured",
+            label=settings["label"],
             started_unix=time.time(),
             window=plan.traffic.window,
             settings=plan.describe()
@@ -70,6 +81,9 @@ class Bench:
             seeds={"seed": plan.traffic.seed, **plan.traffic.seeds(), "salt": salt},
             prices=msgspec.to_builtins(plan.prices.get(None)),
             targets=[target.full_text for target in settings["targets"]],
+            costs=plan.costs,
+            declared=[own.text for own in settings["declared"]],
+            margin=settings["margin"],
             segments=plan.segment_entries(),
             stages=list(plan.traffic.stages),
             bursts=list(plan.traffic.bursts),
@@ -78,13 +92,26 @@ class Bench:
             notices=[Notice("input_note", note) for note in plan.notes],
         )
         self._writer = RunWriter(out, manifest)
+        self.folder, self._grading = self._writer.path, grading
+        self._answers = answers or Answers(self.folder if settings["keep_text"] else None)
+        staffing = replace(staffing, on_answers=self._answers.take)
         self._conductor = self._current = Conductor(staffing, plan.traffic, self._budget, self._writer)
         self._interrupted = False
+
+    @property
+    def ending(self) -> Ending:
+        return self._writer.manifest.ending
+
+    @property
+    def committed_usd(self) -> float:
+        return self._budget.committed_usd
 
     def interrupt(self) -> None:
         """Safe to call from a signal handler or another thread."""
         self._interrupted = True
         self._current.interrupt()
+        if self._grading:
+            self._grading.interrupt()
 
     def run(self, on_pulse: Callable[[Pulse], None] = lambda _: None) -> None:
         try:
@@ -92,18 +119,23 @@ class Bench:
                 ending = self._conductor.run(on_pulse, watcher.start)
             if self._settings["cold_starts"]:
                 self._probe_cold_starts(ending)
+            if self._grading:
+                self._grading.grade(self._answers, self.folder, self._writer.manifest)
         finally:
             with contextlib.suppress(OSError):  # the last saved manifest stands
                 self._writer.close()
 
-    def summary(self) -> "Summary":
+    def opened(self) -> "Opened[Summary]":
         """From the folder, as `report` computes it. The statistics load only now, to keep the start quick."""
-        from trilemma.jobs.report import summarise_run
+        from trilemma.jobs.opened import open_folder
 
-        summary = summarise_run(self._writer.path, self._writer.manifest)
-        if not all(part.requests.ok for part in (summary, *summary.segments.values())):
-            self.advise(summary.warnings)
-        return summary
+        opened = open_folder(self.folder, self._writer.manifest)
+        if not all(part.requests.ok for part in (opened.result, *opened.result.segments.values())):
+            self.advise(opened.result.warnings)
+        return opened
+
+    def summary(self) -> "Summary":
+        return self.opened().result
 
     def _executor(self) -> dict[str, Fact]:
         told = {name: Fact(text, "server") for name, text in self._plan.facts.items()}
@@ -144,16 +176,6 @@ class Bench:
                 advice = endpoint.model_advice(list(filter(None, self._plan.models)))
             if advice:
                 advise(warning, advice)
-
-
-def prepare(
-    settings: Settings, out: Path | None, notify: Notify, *, simulated: bool = False, function: Measured | None = None
-) -> Bench:
-    """Finds the model too, where none is named."""
-    if out is not None:
-        check_unused(out)
-    plan = Plan(settings, discover=True, function=function is not None)
-    return Bench(plan, out, notify, simulated=simulated, function=function)
 
 
 def _budget_of(plan: Plan) -> Budget:

@@ -8,17 +8,18 @@ from typing import Any
 
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.keywords import Entries, texts_of
-from trilemma.jobs.options import BY_KEY, OPTIONS
+from trilemma.jobs.options import OPTIONS
 from trilemma.jobs.values import Shape, is_inline_json
 from trilemma.text import names_a_secret
 
 DEFAULT_PATH = Path("trilemma.toml")
 VERSION = 1
 LARGEST = 10**6
-_SECTIONS = list(dict.fromkeys(option.section for option in OPTIONS if option.section not in ("", "segments")))
+_TABLES = ("segments", "variants")
+_SECTIONS = list(dict.fromkeys(option.section for option in OPTIONS if option.section not in ("", *_TABLES)))
 _PLACES = {f"{option.section}.{option.file_key}".lstrip("."): option for option in OPTIONS}
-_PLACES["segments"] = _PLACES.pop("segments.segments")
-_FILES = ("ca", "prompts", "trace", "tokenizer", "request_template")
+_PLACES |= {name: _PLACES.pop(f"{name}.{name}") for name in _TABLES}
+_FILES = ("ca", "prompts", "trace", "tokenizer", "request_template", "golden", "scorer")
 _SET_AT_FIRST = ("targets", "url", "rate", "duration")
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _SEGMENTS = """
@@ -30,6 +31,11 @@ _SEGMENTS = """
 # share = "30%"
 # input_tokens = "1500..3000"
 # targets = ["ttft.p95<3s"]
+
+## `trilemma compare` runs variants in turn. One may set its prompts, and all of [endpoint], [prices] and [bill].
+# [variants.current]
+# [variants.smaller]
+# model = "my-smaller-model"
 """
 
 
@@ -83,7 +89,7 @@ def _unknown(place: str) -> str:
         return f"{place} is unknown; keep keys out of this file, and name a variable with endpoint.api_key_env"
     own = [option.file_key for option in OPTIONS if option.section == section]
     return (
-        f"{place[:80]} is unknown; {suggestion(spelled, own if section else ['version', *own, *_SECTIONS, 'segments'])}"
+        f"{place[:80]} is unknown; {suggestion(spelled, own if section else ['version', *own, *_SECTIONS, *_TABLES])}"
     )
 
 
@@ -91,8 +97,10 @@ def _beside(config: Path, entries: Entries) -> Entries:
     """A file's name counts from the config's folder."""
     for key, (_, texts) in entries.items():
         for number, text in enumerate(texts):
-            if key == "segments":
+            if key in _TABLES:
                 _beside(config, text[1])
+            elif key == "scorer" and ".py:" not in text:
+                continue
             elif (
                 key in _FILES and isinstance(text, str) and not (text.startswith(("~", "hf:")) or is_inline_json(text))
             ):
@@ -102,11 +110,11 @@ def _beside(config: Path, entries: Entries) -> Entries:
 
 def template() -> str:
     lines = [
-        "# Settings for `trilemma bench`, `sweep`, `predict` and `size`. A flag overrides its setting here.",
+        "# Settings for `trilemma bench`, `sweep`, `compare`, `predict` and `size`. A flag overrides its setting here.",
         f"version = {VERSION}",
     ]
     section = ""
-    for option in (option for option in OPTIONS if option is not BY_KEY["segments"]):
+    for option in (option for option in OPTIONS if option.key not in _TABLES):
         if option.section != section:
             section = option.section
             lines += ["", f"[{section}]"]

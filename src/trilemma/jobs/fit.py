@@ -1,17 +1,21 @@
-"""Reads runs, sweeps and tables, and fits a twin to them."""
+"""Reads runs, sweeps, tables and other tools' results, and fits a twin to them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trilemma.errors import InputError
+from trilemma.importers import mapping
+from trilemma.importers.reading import read_runs, split_choice
+from trilemma.jobs.report import is_our_run
 from trilemma.plan.evidence import Evidence
 from trilemma.plan.fitting import POOR_ERROR, WORK, fit, poor_statistics
 from trilemma.plan.level_runs import run_levels
-from trilemma.plan.level_tables import read_levels
-from trilemma.records.folder import MANIFEST, RECORDS, RunReader
+from trilemma.plan.level_tables import LIMITS, levels_of, read_levels
+from trilemma.records.folder import MANIFEST, RunReader
 from trilemma.records.loading import read_table
 from trilemma.records.sweeps import Kind, read_sweep, sweep_folder
+from trilemma.tables.files import TextFile
 from trilemma.twin.stored import Fitted
 
 _MOST_IN_A_RUN, _FEWEST_IN_A_RUN = 1000, 300
@@ -28,15 +32,17 @@ def fit_sources(
 ) -> tuple[Fitted, list[str]]:
     """Also notes on what was left out. Without `replicas`, a sweep has its own, and anything else 1."""
     sources = dict({own.resolve(): (own, count) for path in paths for own, count in _sources(path, replicas)}.values())
-    tables = [path for path in sources if not _is_run(path)]
+    tables = [path for path in sources if _is_table(path)]
     if only and not tables:
         raise InputError("--only picks rows of a table, and none was given")
-    evidence: list[Evidence] = []
+    evidence, most = list[Evidence](), max(_FEWEST_IN_A_RUN, min(_MOST_IN_A_RUN, WORK // 2 // len(sources)))
     for path, count in sources.items():
         if path in tables:
             evidence.append(read_levels(path, count, only or {}, decimal, WORK // len(tables)))
+        elif not is_our_run(path):
+            evidence += _of_another_tool(path, count, most, WORK // len(sources))
         else:
-            run, most = RunReader(path), max(_FEWEST_IN_A_RUN, min(_MOST_IN_A_RUN, WORK // 2 // len(sources)))
+            run = RunReader(path)
             evidence.append(run_levels(read_table(run.records_file), run.manifest, str(run.path), count, most))
             for level in evidence[-1].levels if sweep_folder(run.path.parent) else ():
                 level.source = str(run.path.parent)
@@ -58,8 +64,32 @@ def fit_sources(
     return fitted, notes
 
 
-def _is_run(path: Path) -> bool:
-    return path.is_dir() or path.name in (MANIFEST, RECORDS)
+def _is_table(path: Path) -> bool:
+    file = split_choice(path)[0]
+    return not (is_our_run(path) or file.is_dir() or TextFile(file, LIMITS).opening().startswith(("{", "[")))
+
+
+def _of_another_tool(path: Path, replicas: int, most_in_a_run: int, most: int) -> Iterator[Evidence]:
+    """Records with their times are replayed, unless their tool left out the requests around them. Others are rows."""
+    rows, models, notes = {}, set(), []
+    for number, (name, run) in enumerate(read_runs(path).items(), 1):
+        table = mapping.table_of(run)
+        summary, part = mapping.judged(run, table, manifest := mapping.manifest_of(run, table), [])
+        pattern, row = mapping.figures_for_a_fit(run, summary, table)
+        if part and part.calls.is_timed and run.tool != "GuideLLM" and not manifest.settings.get("lacks"):
+            yield run_levels(table, manifest, name, replicas, most_in_a_run)
+        elif run.flaw:
+            notes.append(f"{name} is left out: {run.flaw}.")
+        elif not (run.rate or run.concurrency or run.mean_in_flight):
+            notes.append(f"{name} is left out: it does not say what the load was.")
+        else:
+            rows[f"run {number}"] = pattern, row
+            models.add(run.model)
+    if len(models) > 1:
+        raise InputError(f"{path} holds runs of several models, and a twin is of one; pick runs, as in '{path}#1'")
+    evidence = levels_of(path, rows, replicas, most)
+    evidence.server.model, evidence.notes = next(iter(models), None), evidence.notes + notes
+    yield evidence
 
 
 def _sources(path: Path, replicas: int | None) -> Iterator[tuple[Path, int]]:

@@ -8,7 +8,6 @@ from trilemma.errors import InputError
 from trilemma.jobs.address import Address
 from trilemma.jobs.settings import Settings
 
-OWN_VARIABLE = "TRILEMMA_API_KEY"
 _USUAL = {
     "openai": ("OPENAI_API_KEY",),
     "azure": ("AZURE_OPENAI_API_KEY",),
@@ -24,6 +23,7 @@ class Key(NamedTuple):
     variable: str | None = None
     value: str = ""
     carriers: tuple[str, ...] = ()
+    looked_in: str | None = None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -33,7 +33,9 @@ class Key(NamedTuple):
     def advice(self) -> str:
         if self.variable:
             return f"The key came from {self.variable}; check it, or name another variable with --api-key-env."
-        return f"No key was found; put one in {OWN_VARIABLE}, or name its variable with --api-key-env."
+        if self.looked_in is None:
+            return "No key was found, and another server's is never sent; give this variant an api-key-env."
+        return f"No key was found; put one in {self.looked_in}, or name its variable with --api-key-env."
 
 
 def find_key(settings: Settings, address: Address) -> Key:
@@ -47,11 +49,11 @@ def find_key(settings: Settings, address: Address) -> Key:
         )
     style = "azure" if address.azure else "openai" if address.api in _OPENAI_APIS else address.api
     owner = style if url.is_loopback else address.provider if url.secure and url.port == 443 else None
-    for variable in [named] if named else [OWN_VARIABLE, *_USUAL.get(owner or "", ())]:
+    for variable in [named] if named else filter(None, [settings.key_variable, *_USUAL.get(owner or "", ())]):
         if value := os.environ.get(variable, "").strip():
             if not (value.isascii() and value.isprintable()):
                 raise InputError(f"the key in {variable} holds a line break or another odd character; set it again")
             # Servers that copy Anthropic's API differ on which header they read.
             also = ("authorization",) * (style == "anthropic" and address.provider is None)
             return Key(variable, value, (_HEADERS.get(style, "authorization"), *also))
-    return Key()
+    return Key(looked_in=settings.key_variable)

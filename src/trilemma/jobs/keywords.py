@@ -4,12 +4,12 @@ import itertools
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
-from datetime import timedelta
+from datetime import date, timedelta
 from numbers import Real
 from typing import Any
 
 from trilemma.errors import InputError, suggestion
-from trilemma.jobs.options import BY_KEY, SEGMENT_OPTIONS, Option
+from trilemma.jobs.options import BY_KEY, SEGMENT_OPTIONS, VARIANT_OPTIONS, Option
 from trilemma.jobs.values import Shape, parse_segment_name
 from trilemma.workload.prompt_files import LIMITS
 
@@ -29,9 +29,13 @@ def entries_of(keywords: Mapping[str, Any], known: Collection[str]) -> Entries:
 
 def texts_of(option: Option, value: Any, where: str, *, python: bool = False) -> list[Any]:
     key, listed = option.key, isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    if key == "segments":
-        return _segments(value, where, python=python)
-    if key == "prompts" and listed:
+    if key in ("segments", "variants"):
+        return _named_tables(key, value, where, python=python)
+    if key == "scorer" and callable(value):
+        return [value]
+    if key in ("indirect", "hosting_cost") and isinstance(value, Mapping):
+        return [f"{name}={_text(inner, f'{where}.{name}')}" for name, inner in value.items()]
+    if key in ("prompts", "golden") and listed:
         if hasattr(value, "columns"):  # a data frame iterates over its columns
             value = value.to_dicts() if hasattr(value, "to_dicts") else json.loads(value.to_json(orient="records"))
         return [list(itertools.islice(value, LIMITS.rows + 1))]
@@ -56,16 +60,16 @@ def texts_of(option: Option, value: Any, where: str, *, python: bool = False) ->
 
 
 def _text(value: Any, where: str, example: str | None = None) -> str:
-    if not isinstance(value, str | Real | os.PathLike):
+    if not isinstance(value, str | Real | os.PathLike | date):
         raise InputError(f"{where}: expected {f'a value like {example}' if example else 'a number or a text'}")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _segments(value: Any, where: str, *, python: bool) -> list[tuple[str, Entries]]:
+def _named_tables(kind: str, value: Any, where: str, *, python: bool) -> list[tuple[str, Entries]]:
     """Tables by name, or a list of tables that each have a name."""
     tables = list(value.values()) if isinstance(value, Mapping) else value
     if not isinstance(tables, list | tuple) or not all(isinstance(table, Mapping) for table in tables):
-        raise InputError(f"{where}: expected a table of settings for each segment, as under [segments.chat]")
+        raise InputError(f"{where}: expected a table of settings for each {kind[:-1]}, as under [{kind}.NAME]")
     segments = []
     for name, table in value.items() if isinstance(value, Mapping) else ((t.get("name", ""), t) for t in tables):
         try:
@@ -75,15 +79,20 @@ def _segments(value: Any, where: str, *, python: bool) -> list[tuple[str, Entrie
         entries: Entries = {}
         for key, inner in table.items():
             if key != "name" and inner is not None:
-                option, place = segment_option(str(key), f"{where}.{name}"), f"{where}.{name}.{key}"
+                option, place = part_option(kind, str(key), f"{where}.{name}"), f"{where}.{name}.{key}"
                 entries[option.key] = place, texts_of(option, inner, place, python=python)
         segments.append((name, entries))
     return segments
 
 
-def segment_option(key: str, where: str) -> Option:
-    spelled = key.lower().lstrip("-").replace("-", "_")
-    if (option := SEGMENT_OPTIONS.get("targets" if spelled == "target" else spelled)) is None:
-        hint = "it is the same for the whole run" if spelled in BY_KEY else suggestion(spelled, SEGMENT_OPTIONS)
-        raise InputError(f"{where}: {key[:60]} is not a setting of a segment; {hint}")
+def part_option(kind: str, key: str, where: str) -> Option:
+    """`kind` is segments or variants."""
+    spelled, options = (
+        key.lower().lstrip("-").replace("-", "_"),
+        SEGMENT_OPTIONS if kind == "segments" else VARIANT_OPTIONS,
+    )
+    if (option := options.get(spelled) or options.get(f"{spelled}s")) is None:
+        whole = "the whole run" if kind == "segments" else "every variant"
+        hint = f"it is the same for {whole}" if spelled in BY_KEY else suggestion(spelled, options)
+        raise InputError(f"{where}: {key[:60]} is not a setting of a {kind[:-1]}; {hint}")
     return option

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trilemma import units
-from trilemma.jobs import values
+from trilemma.jobs import money_values, values
 from trilemma.jobs.extras import parse_fields, parse_header
 from trilemma.jobs.values import Shape, count_within, one_of, parse_name, parse_path, parse_switch, within
+from trilemma.judge.declared import Declared
 from trilemma.judge.targets import Target
 from trilemma.net.url import Url
 from trilemma.plan.balancers import MOST_REPLICAS, Balancer
@@ -35,11 +36,12 @@ class Option(NamedTuple):
     @property
     def flag(self) -> str:
         singular = {"url": "URL", "targets": "--target", "headers": "--header", "segments": "--segment"}
+        singular |= {"declared": "--declare", "variants": "--variant", "compared": "--metric"}
         return singular.get(self.key, f"--{self.key.replace('_', '-')}")
 
     @property
     def file_key(self) -> str:
-        own = {"trace": "file", "request_template": "request"}
+        own = {"trace": "file", "request_template": "request", "golden": "file", "compared": "metrics"}
         return own.get(self.key, self.key.removeprefix(f"{self.section.removesuffix('s')}_"))
 
 
@@ -55,12 +57,20 @@ _scrapes = within(units.parse_seconds, 0.1, 3600, "a time from 100ms to 1h")
 _weight = within(units.parse_factor, 0, 1e4, "a weight from 0 to 10k")
 _hourly = within(units.parse_usd, 0, 1e9, "dollars an hour")
 _unit = within(partial(units.parse_rate, unit_required=True), 1e-3, 1e12, "tokens a minute above 0, such as 3400/min")
+_amount = within(units.parse_number, 1e-9, 1e15, "a number above 0")
+_pue = within(units.parse_number, 1, 10, "a factor from 1 to 10")
+_some = within(units.parse_share, 1e-6, 1, "a share above 0%, up to 100%")
+_CHECKS = ("exact", "contains", "regex", "number", "schema", "judge")
 _MANY, _SWITCH = Shape.MANY, Shape.SWITCH
 
 # fmt: off
 OPTIONS = (
     Option("", "targets", "TARGET", Target.parse, "a limit to judge, such as 'ttft.p95<1.5s', or "
            "'rag:ttft.p95<3s' for one segment; may be repeated", example='["ttft.p95<1.5s", "errors<1%"]', shape=_MANY),
+    Option("", "margin", "SHARE", _some, "a pass by less than this share of its limit is shown as close",
+           example='"10%"'),
+    Option("", "declared", "'FIGURE=VALUE from SOURCE'", Declared.parse, "a figure that was measured elsewhere, for "
+           "its target; may be repeated", example='["autoscale.lag=25s from the drill in May"]', shape=_MANY),
 
     Option("endpoint", "url", "URL", Url.parse, "the server; it may end at the host, at /v1 or at the full route",
            example='"http://localhost:8000"'),
@@ -132,6 +142,8 @@ OPTIONS = (
     Option("traffic", "shuffle", "", parse_switch, "send them in a random order", "false", shape=_SWITCH),
     Option("traffic", "salt_prompts", "", parse_switch, "open each with eight words of its own, so that none is "
            "answered from a cache", "false", shape=_SWITCH),
+    Option("traffic", "tenant", "NAME", values.parse_segment_name, "whose traffic this is; give each segment its own "
+           "for a bill by tenant", example='"acme"'),
     Option("traffic", "seed", "N", units.parse_count, "fixes arrivals and lengths", "0"),
 
     Option("trace", "trace", "FILE", parse_path, "open loop: replay the times and lengths in a CSV or JSON Lines file",
@@ -156,6 +168,21 @@ OPTIONS = (
     Option("tasks", "tool_time", "TIME", Pause.parse, "the pause between steps, or a range", "0"),
     Option("tasks", "tool_tokens", "N", Lengths.parse, "the tool result that each later call adds", "100"),
 
+    Option("golden", "golden", "FILE", parse_path, "prompts with what a right answer is; they are sent in place of "
+           "--prompts, and scored after the load", example='"golden.jsonl"'),
+    Option("golden", "golden_check", "CHECK", one_of(*_CHECKS), f"how a row's expected is used: {', '.join(_CHECKS)} "
+           "(default: by --judge or --scorer if given, else exact)", example='"number"'),
+    Option("golden", "golden_ignore_case", "", parse_switch, "in exact, contains and regex", "false", shape=_SWITCH),
+    Option("golden", "scorer", "FILE.py:FUNCTION", parse_name, "a function of the answer and its row, which gives "
+           "True, False or 0 to 1", example='"checks.py:score"'),
+    Option("golden", "judge", "URL", Url.parse, "a model that grades answers by their rubrics",
+           example='"http://judge.internal:8000"'),
+    Option("golden", "judge_model", "NAME", parse_name, "that model (default: the one that its server lists)",
+           example='"my-judge"'),
+    Option("golden", "judge_key_env", "VARIABLE", str, "the variable with its key (default: TRILEMMA_JUDGE_API_KEY; "
+           "for a provider's own host also its usual one)", example='"MY_JUDGE_KEY"'),
+    Option("golden", "judge_limit", "N", count_within(1, 10**6), "the most answers that it is asked about", "1000"),
+
     Option("prices", "price_input", "USD", _price, "per million input tokens (default: a known provider's list price)",
            example="3"),
     Option("prices", "price_output", "USD", _price, "per million output tokens", example="15"),
@@ -163,8 +190,38 @@ OPTIONS = (
            example="0.3"),
     Option("prices", "price_cache_write", "USD", _price, "per million input tokens written to a cache (default: the "
            "input price)", example="3.75"),
+    Option("prices", "price_reasoning", "USD", _price, "per million reasoning tokens (default: the output price)",
+           example="15"),
+    Option("prices", "price_above", "'N input=USD output=USD'", money_values.parse_tier, "the prices of a whole "
+           "request with over N input tokens; may be repeated", example='["200k input=6 output=22.5"]', shape=_MANY),
     Option("prices", "price_provider", "NAME", parse_name, "or use this provider's list prices, whatever the URL",
            example='"openai"'),
+    Option("prices", "price_model", "NAME", parse_name, "those of this model (default: the one that is called)",
+           example='"gpt-4o-mini"'),
+    Option("prices", "price_tier", "TIER", one_of("batch", "flex", "priority", "default"), "those of batch, flex or "
+           "priority (default: the body's service_tier)", example='"batch"'),
+    Option("prices", "price_date", "DATE", money_values.parse_day, "those of this day (default: of each request's)",
+           example='"2026-03-31"'),
+    Option("prices", "price_discount", "SHARE", units.parse_share, "off every token price, as agreed or for a batch",
+           "0%"),
+
+    Option("bill", "monthly_requests", "N", _amount, "the traffic to price a month for (default: this load's)",
+           example='"30M"'),
+    Option("bill", "utilisation", "SHARE", _some, "of the month in which there is traffic; replicas idle in the rest",
+           "100%"),
+    Option("bill", "pay_for", "WHAT", one_of("tokens", "replicas"), "tokens or replicas; the other is the alternative "
+           "(default: replicas if they have a price, unless the server is a provider's)", example='"replicas"'),
+    Option("bill", "replica_rate", "R", _rate, "the requests a second that one replica can carry, as a sweep finds it",
+           example="12"),
+    Option("bill", "price_kwh", "USD", within(units.parse_usd, 0, 1e6, "dollars a kWh"), "what energy costs, if a "
+           "replica's hour does not include it", example="0.15"),
+    Option("bill", "replica_watts", "N", _amount, "what a replica draws (default: as read with --gpus or --process)",
+           example="900"),
+    Option("bill", "pue", "X", _pue, "the data centre's power for each watt of that", "1"),
+    Option("bill", "indirect", "NAME=USD/PERIOD", money_values.parse_charge, "a further cost a month, year, day, hour "
+           "or request; may be repeated", example='["monitoring=300usd/month"]', shape=_MANY),
+    Option("bill", "hosting_cost", "NAME=USD/PERIOD", money_values.parse_charge, "one that only your own replicas have",
+           example='["upkeep=3000usd/month"]', shape=_MANY),
 
     Option("watch", "metrics", "URL", Url.parse, "scrape the server's Prometheus metrics from here",
            example='"http://localhost:8000/metrics"'),
@@ -181,6 +238,9 @@ OPTIONS = (
     *(Option("executor", f"executor_{name}", "TEXT", parse_name, about, example=f'"{example}"')
       for name, (about, example) in EXECUTOR.items()),
 
+    Option("run", "label", "TEXT", parse_name, "a name for the run in reports, such as a commit", example='"nightly"'),
+    Option("run", "keep_text", "", parse_switch, "store prompts and answers in the run's folder", "false",
+           shape=_SWITCH),
     Option("run", "strict", "", parse_switch, "refuse a run whose disclosure has gaps", "false", shape=_SWITCH),
     Option("run", "max_spend", "USD", _spend, "stop before the run costs more than this", example='"5usd"'),
     Option("run", "workers", "N", count_within(1, 1024), "worker processes (default: as many as the load needs)",
@@ -191,6 +251,12 @@ OPTIONS = (
     Option("sweep", "budget", "TIME", parse_span, "the time for a whole sweep", "5m"),
     Option("sweep", "max_concurrency", "N", count_within(1, 10**6), "the most requests at a time that a sweep tries "
            "(default: 1,024 for each replica)", example="256"),
+
+    Option("compare", "least_change", "SHARE", units.parse_share, "a smaller change is neither better nor worse", "5%"),
+    Option("compare", "compared", "FIGURE", Target.of_figure, "test only this, such as ttft.p95 or rag:cost.mean; may "
+           "be repeated", example='["ttft.p95", "quality"]', shape=_MANY),
+    Option("compare", "blocks", "N", count_within(4, 1000), "in a live comparison, the turns that each variant gets",
+           "10"),
 
     Option("fleet", "replicas", "N", count_within(1, MOST_REPLICAS), "the replicas that share the load (default: 1)",
            example="4"),
@@ -210,12 +276,15 @@ OPTIONS = (
 
     Option("segments", "segments", "'NAME KEY=VALUE ...'", values.split_segment, "a part of the traffic with its own "
            "settings and verdict, such as 'rag share=30% input-tokens=2000'; may be repeated", shape=_MANY),
+    Option("variants", "variants", "'NAME KEY=VALUE ...'", values.split_segment, "an endpoint or a form of request to "
+           "compare live, such as 'small model=8b'; may be repeated", shape=_MANY),
 )
 # fmt: on
 BY_KEY = {option.key: option for option in OPTIONS}
 _OF_A_SEGMENT = (
     *("targets", "model", "body", "input_tokens", "output_tokens", "batch_size", "shared_prefix", "tokenizer"),
-    *("prompts", "prompt_column", "shuffle", "salt_prompts"),
+    *("prompts", "prompt_column", "shuffle", "salt_prompts", "tenant"),
+    *("golden", "golden_check", "golden_ignore_case", "scorer"),
     *(option.key for option in OPTIONS if option.section in ("tasks", "prices")),
 )
 SHARE = Option("segments", "share", "SHARE", values.parse_segment_share, "of the arrivals", example='"70%"')
@@ -228,14 +297,20 @@ def keys_of(*names: str, without: Collection[str] = ()) -> list[str]:
 
 
 _LOADS = ("rate", "stages", "burst", "max_in_flight", "concurrency", "duration", "requests", "warmup")
-SERVER_KEYS = keys_of("endpoint", "template", "watch", "executor", "run")
-WORKLOAD_KEYS = keys_of("targets", "traffic", "trace", "tasks", "prices", "segments")
-BENCH_KEYS = keys_of(*SERVER_KEYS, *WORKLOAD_KEYS)
-NOT_OF_A_SWEEP = (*_LOADS, *keys_of("trace"), "cold_starts", "idle")
-SWEEP_KEYS = keys_of(*BENCH_KEYS, "sweep", "replicas", without=NOT_OF_A_SWEEP)
-PREDICT_KEYS = keys_of(*BENCH_KEYS, "replicas", "balancer", without=("url", "cold_starts", "idle"))
-SIZE_KEYS = keys_of(*WORKLOAD_KEYS, "timeout", "fleet", "quota", without=("replicas",))
-REPORT_KEYS = [
-    *("targets", "price_input", "price_output", "price_cached", "price_cache_write", "strict"),
-    *(option.key for option in OPTIONS if option.section == "executor"),
-]
+_OF_A_MEASURED_BILL = keys_of("bill", "replicas", "price_replica_hour")
+SERVER_KEYS = keys_of("endpoint", "template", "watch", "executor", "run", "golden")
+WORKLOAD_KEYS = keys_of("", "traffic", "trace", "tasks", "prices", "segments")
+BENCH_KEYS = keys_of(*SERVER_KEYS, *WORKLOAD_KEYS, *_OF_A_MEASURED_BILL)
+NOT_OF_A_SWEEP = (*_LOADS, *keys_of("trace", "bill"), "price_replica_hour", "cold_starts", "idle", "keep_text")
+SWEEP_KEYS = keys_of(*BENCH_KEYS, "sweep", without=(*NOT_OF_A_SWEEP, *keys_of("golden")))
+PREDICT_KEYS = keys_of(*BENCH_KEYS, "balancer", without=("url", "cold_starts", "idle"))
+SIZE_KEYS = keys_of(*WORKLOAD_KEYS, "timeout", "fleet", "quota", "indirect", "hosting_cost", without=("replicas",))
+REPRICING_KEYS = keys_of("prices", *_OF_A_MEASURED_BILL)
+REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")
+NOT_OF_A_COMPARISON = ("stages", "burst", *keys_of("trace"), "cold_starts", "idle", "margin", "declared")
+COMPARE_KEYS = keys_of(*BENCH_KEYS, "compare", "variants", without=("url", *NOT_OF_A_COMPARISON))
+_OF_A_VARIANT = keys_of(
+    *("endpoint", "template", "prices", "executor", "metrics", "process", "gpus", *_OF_A_MEASURED_BILL),
+    *("input_tokens", "output_tokens", "batch_size", "shared_prefix", "prompts", "golden", "tokenizer"),
+)
+VARIANT_OPTIONS = {key: BY_KEY[key] for key in _OF_A_VARIANT}

@@ -10,10 +10,10 @@ from trilemma.errors import InputError
 from trilemma.jobs.dialects import check_segment
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.options import OPTIONS
-from trilemma.jobs.pricing import prices_for
+from trilemma.jobs.pricing import costs_for, is_a_providers, prices_for
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.traffic import Workload
-from trilemma.judge.targets import check_segments
+from trilemma.judge.targets import Target
 from trilemma.prices.rates import Prices
 from trilemma.records.manifest import SegmentEntry
 from trilemma.report.forecast import Forecast, forecast
@@ -36,7 +36,6 @@ class Plan:
         generates = self.endpoint is None or self.endpoint.api != "embeddings"
         self.workload = Workload(settings, generates=generates)
         self.traffic, self.parts, self.notes = self.workload.traffic, self.workload.parts, self.workload.notes
-        check_segments(settings["targets"], [part.name for part in self.parts if part.name])
         self.models = [self._named_model(*pair) for pair in zip(self.parts, self.traffic.segments, strict=True)]
         if endpoint := self.endpoint:
             for part, segment, model in zip(self.parts, self.traffic.segments, self.models, strict=True):
@@ -46,6 +45,11 @@ class Plan:
             found = self.endpoint.discover_model()
             self.models = [model or found for model in self.models]
             self.prices = self._prices(generates=generates)
+        url, prices = (
+            self.endpoint.url if self.endpoint else None,
+            msgspec.to_builtins(next(iter(self.prices.values()))),
+        )
+        self.costs = costs_for(settings, from_a_provider=is_a_providers(url, prices))
 
     @cached_property
     def facts(self) -> dict[str, str]:
@@ -70,7 +74,10 @@ class Plan:
             settings["max_spend"],
             streamed=streamed,
             probes=settings["cold_starts"] or 0,
+            hosted=self.costs is not None and self.costs.pay_for == "replicas",
         )
+        declared = {own.figure for own in settings["declared"]}
+        plan.targets = [n for n in plan.targets if not (n.obstacle and Target.parse(n.target).figure in declared)]
         plan.traffic = self.workload.describe()
         plan.segments = {part.name: self.workload.describe_segment(n) for n, part in enumerate(self.parts) if part.name}
         return plan

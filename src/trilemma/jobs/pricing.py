@@ -1,11 +1,29 @@
-"""Which prices apply to a segment: the user's, a named provider's, those of the URL's provider, or none."""
+"""Which prices apply to a segment (the user's, a named provider's, the URL's, or none), and the other costs."""
 
+import contextlib
 import time
+from typing import Any
+
+from msgspec.structs import replace
 
 from trilemma.errors import InputError
+from trilemma.jobs.address import Address
 from trilemma.jobs.settings import Settings
 from trilemma.net.url import Url
-from trilemma.prices.rates import Prices
+from trilemma.prices.rates import Prices, Tier
+from trilemma.records.costs import Charge, Costs
+
+_COSTS = {
+    "pay_for": "pay_for",
+    "replicas": "replicas",
+    "replica_hour": "price_replica_hour",
+    "replica_rate": "replica_rate",
+    "kwh": "price_kwh",
+    "replica_watts": "replica_watts",
+    "pue": "pue",
+    "monthly_requests": "monthly_requests",
+    "utilisation": "utilisation",
+}
 
 
 def own_prices(settings: Settings, *, generates: bool = True) -> Prices | None:
@@ -13,29 +31,72 @@ def own_prices(settings: Settings, *, generates: bool = True) -> Prices | None:
         return None
     if generates and settings["price_output"] is None:
         raise InputError(f"{settings.place('price_input')} needs --price-output too")
-    return Prices.flat(
-        settings["price_input"],
-        settings["price_output"] or 0.0,
-        settings["price_cached"],
-        settings["price_cache_write"],
-    )
+    others = (settings[f"price_{kind}"] for kind in ("cached", "cache_write", "reasoning"))
+    base = Tier(-1, settings["price_input"], settings["price_output"] or 0.0, *others)
+    higher = [Tier(*numbers) for numbers in settings["price_above"]]
+    return Prices.stated([base, *higher]).discounted(settings["price_discount"])
 
 
-def prices_for(settings: Settings, url: Url | None, model: str | None, *, generates: bool = True) -> Prices | None:
-    hosted = url is not None and url.secure and not url.is_loopback
-    if (
-        (own := own_prices(settings, generates=generates))
-        or model is None
-        or not (hosted or settings["price_provider"])
-    ):
+def prices_for(
+    settings: Settings,
+    url: Url | None,
+    model: str | None,
+    *,
+    generates: bool = True,
+    span_unix: tuple[float, float] | None = None,
+    tier: object = None,
+) -> Prices | None:
+    """`span_unix` and `tier` are a stored run's. A new run's prices start now."""
+    model = settings["price_model"] or model
+    if own := own_prices(settings, generates=generates):
         return own
+    if model is None or not (is_hosted(url) or settings["price_provider"]):
+        return None
     from trilemma.prices.catalog import list_prices
 
-    tier = next((fields["service_tier"] for fields in reversed(settings["body"]) if "service_tier" in fields), None)
-    return list_prices(
+    tier = next((fields["service_tier"] for fields in reversed(settings["body"]) if "service_tier" in fields), tier)
+    span_unix = (settings["price_date"],) * 2 if settings["price_date"] else span_unix
+    listed = list_prices(
         model,
         url=url.origin + url.path if url else "",
         provider=settings["price_provider"],
-        at_unix=time.time(),
-        service_tier=tier if isinstance(tier, str) else None,
+        service_tier=settings["price_tier"] or (tier if isinstance(tier, str) else None),
+        **({"at_unix": span_unix[0], "span_s": span_unix[1] - span_unix[0]} if span_unix else {"at_unix": time.time()}),
     )
+    if listed and settings["price_date"]:
+        listed = Prices(
+            f"{listed.entry}, on {time.strftime('%Y-%m-%d', time.gmtime(settings['price_date']))}", listed.rates
+        )
+    return listed and listed.discounted(settings["price_discount"])
+
+
+def is_hosted(url: Url | None) -> bool:
+    return url is not None and url.secure and not url.is_loopback
+
+
+def is_a_providers(url: Url | None, prices: Any) -> bool:
+    """By its host, or by list prices having been found for it."""
+    listed = is_hosted(url) and isinstance(prices, dict) and not str(prices.get("entry")).startswith("your")
+    with contextlib.suppress(InputError):
+        return listed or (url is not None and Address.of(url, None).provider is not None)
+    return False
+
+
+def charges_of(settings: Settings) -> list[Charge]:
+    return [*settings["indirect"], *(replace(charge, hosting=True) for charge in settings["hosting_cost"])]
+
+
+def costs_for(settings: Settings, *, from_a_provider: bool, stored: Costs | None = None) -> Costs | None:
+    """Replicas are paid for once they have a price, unless the server is a provider's."""
+    given = {field: settings[key] for field, key in _COSTS.items() if settings.is_given(key)}
+    costs = replace(stored or Costs(), **given)
+    renamed = {charge.name for charge in charges_of(settings)}
+    costs = replace(costs, charges=[own for own in costs.charges if own.name not in renamed] + charges_of(settings))
+    if "pay_for" not in given and costs.can_host and not (stored and stored.can_host):
+        costs = replace(costs, pay_for="tokens" if from_a_provider else "replicas")
+    needs_one = ("replica_rate", "hosting_cost", *["pay_for"] * (costs.pay_for == "replicas"))
+    if not costs.can_host and (key := next(filter(settings.is_given, needs_one), None)):
+        raise InputError(f"{settings.place(key)} needs --price-replica-hour or --price-kwh too")
+    if costs.kwh is None and (key := next(filter(settings.is_given, ("replica_watts", "pue")), None)):
+        raise InputError(f"{settings.place(key)} needs --price-kwh too")
+    return None if costs == Costs() else costs

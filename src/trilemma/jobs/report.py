@@ -1,42 +1,56 @@
-"""Recomputes everything from a run folder, against its own targets or new ones."""
+"""Opens whatever is stored (a run, a sweep, a live comparison or another tool's file) and recomputes it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
-from trilemma.jobs.pricing import own_prices
-from trilemma.jobs.settings import Settings
-from trilemma.judge.summary import Summary, summarise
+from trilemma.errors import InputError
+from trilemma.importers import mapping
+from trilemma.importers.imported import Imported
+from trilemma.importers.reading import read_runs, split_choice
+from trilemma.importers.several import Several, several_of
+from trilemma.jobs.opened import Opened, open_folder
+from trilemma.jobs.restating import Restater
+from trilemma.judge.advice import advise
+from trilemma.judge.summary import Summary
 from trilemma.judge.targets import Target
-from trilemma.records.disclosure import combined, refuse_gaps
-from trilemma.records.folder import RECORDS, RunReader
-from trilemma.records.loading import read_table
-from trilemma.records.manifest import Manifest
-from trilemma.records.timeline import Timeline
+from trilemma.records.folder import MANIFEST, RECORDS, RunReader
 
 
-def recompute(path: Path, settings: Settings) -> Summary:
-    """With the targets, prices and facts that the settings give, in place of the run's own."""
-    run = RunReader(path)
-    return summarise_run(run.path, restated(run.manifest, settings), settings["targets"])
+def is_our_run(path: Path) -> bool:
+    try:
+        return path.name in (MANIFEST, RECORDS) or (path / MANIFEST).exists() or (path / RECORDS).exists()
+    except OSError:
+        return True  # its reader names the cause
 
 
-def restated(manifest: Manifest, settings: Settings) -> Manifest:
-    if prices := own_prices(settings, generates=manifest.settings.get("api") != "embeddings"):
-        manifest.prices = msgspec.to_builtins(prices)
-        for entry in manifest.segments:
-            entry.prices = manifest.prices
-    manifest.executor = combined(manifest.executor, settings.executor())
-    if settings["strict"]:
-        models = [entry.settings.get("model") for entry in manifest.segments] or [manifest.settings.get("model")]
-        refuse_gaps(manifest.executor, model_known=all(models))
-    return manifest
+def open_runs(path: Path, restate: Restater) -> Iterator[Opened[Summary]]:
+    """A run of ours, or each of those in another tool's file."""
+    if is_our_run(path) or not split_choice(path)[0].exists():
+        run = RunReader(path)
+        yield open_folder(run.path, restate(run.manifest))
+    else:
+        yield from (open_imported(name, run, restate) for name, run in read_runs(path).items())
 
 
-def summarise_run(folder: Path, manifest: Manifest, targets: Sequence[Target] = ()) -> Summary:
-    """The manifest is passed in, since a full disk may have left the stored one behind."""
-    targets = targets or [Target.parse(text) for text in manifest.targets]
-    summary = summarise(read_table(folder / RECORDS), manifest, targets, Timeline.read(folder))
-    summary.run = str(folder)
-    return summary
+def open_imported(name: str, run: Imported, restate: Restater) -> Opened[Summary]:
+    table = mapping.table_of(run)
+    manifest = restate(mapping.manifest_of(run, table))
+    summary, part = mapping.judged(run, table, manifest, [Target.parse(text) for text in manifest.targets])
+    summary.run = name
+    if part:
+        advise([own for own in summary.targets if own.low != own.high], part)
+    return Opened(summary, part)
+
+
+def open_one(path: Path, restate: Restater) -> Opened[Summary]:
+    first, *others = open_runs(path, restate)
+    if others:
+        raise InputError(
+            f"{path} holds {len(others) + 1} runs; pick one, as in '{path}#1'. `trilemma report` lists them"
+        )
+    return first
+
+
+def open_run_or_runs(path: Path, restate: Restater) -> Opened[Summary] | Opened[Several]:
+    first, *others = open_runs(path, restate)
+    return Opened(several_of(str(path), [own.result for own in (first, *others)])) if others else first

@@ -1,28 +1,30 @@
 """From settings and a twin to a scenario that can be simulated."""
 
 import time
+from dataclasses import replace
 
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.jobs.pricing import prices_for
+from trilemma.jobs.pricing import costs_for, prices_for
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.traffic import Workload
-from trilemma.judge.targets import check_segments
+from trilemma.judge.summary import Summary
 from trilemma.plan.balancers import Balancer
 from trilemma.plan.demand import Demand
-from trilemma.plan.prediction import Scenario
+from trilemma.plan.prediction import Scenario, is_overloaded
 from trilemma.plan.simulation import Deployment
-from trilemma.records.manifest import Ending, Manifest, Notice, SegmentEntry
+from trilemma.records.manifest import Ending, Manifest, Notice, SegmentEntry, Window
 from trilemma.twin.stored import Fitted
 from trilemma.version import __version__
 
+_CURVE, _CURVE_CALLS = (0.25, 0.5, 0.75, 1.0, 1.15, 1.3, 1.6, 2.0), 10_000
 
-def scenario_of(fitted: Fitted, settings: Settings, *, one_model: bool = True) -> Scenario:
+
+def scenario_of(fitted: Fitted, settings: Settings, *, one_model: bool = True, billed: bool = False) -> Scenario:
     server = fitted.server
     workload = Workload(settings, generates=server.generates)
     traffic, parts, notes = workload.traffic, workload.parts, workload.notes
-    check_segments(settings["targets"], [part.name for part in parts if part.name])
     if one_model and len(named := sorted({part["model"] or server.model or "" for part in parts})) > 1:
         raise InputError(f"the segments use different models ({', '.join(named)[:200]}), and a twin is of one")
     if server.model and parts[0]["model"] not in (None, server.model):
@@ -40,6 +42,9 @@ def scenario_of(fitted: Fitted, settings: Settings, *, one_model: bool = True) -
         window=traffic.window,
         settings=subject | workload.describe() | {"timeout_s": settings["timeout"]},
         prices=None if parts[0].name else prices[0],
+        costs=costs_for(settings, from_a_provider=False) if billed else None,
+        declared=[own.text for own in settings["declared"]],
+        margin=settings["margin"],
         segments=[
             SegmentEntry(name=part.name, settings=workload.describe_segment(number), prices=prices[number])
             for number, part in enumerate(parts)
@@ -58,3 +63,22 @@ def scenario_of(fitted: Fitted, settings: Settings, *, one_model: bool = True) -
         streamed=streamed,
     )
     return Scenario(fitted, Demand(traffic, server), manifest, settings["targets"], deployment)
+
+
+def rate_curve(scenario: Scenario) -> list[tuple[float, Summary]]:
+    """A steady load at other rates, each for the same short time, so that a chart shows how near the limit it is."""
+    traffic = scenario.demand.traffic
+    if not (rate := traffic.rate) or traffic.stages:
+        return []
+    calls_a_second = rate * traffic.typical.calls
+    duration_s = min(traffic.window.duration_s or (traffic.window.requests or 0) / rate, _CURVE_CALLS / calls_a_second)
+    window, curve = Window(min(traffic.window.warmup_s, _CURVE_CALLS / calls_a_second), duration_s), []
+    for own in (rate * factor for factor in _CURVE):
+        demand = Demand(replace(traffic, rate=own, window=window), scenario.fitted.server)
+        manifest = msgspec.structs.replace(
+            scenario.manifest, window=window, settings=scenario.manifest.settings | {"rate": own}
+        )
+        curve.append((own, replace(scenario, demand=demand, manifest=manifest).run()[0]))
+        if is_overloaded(curve[-1][1]) and own >= rate:
+            break
+    return curve

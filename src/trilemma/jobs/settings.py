@@ -8,7 +8,7 @@ from typing import Any
 from trilemma.errors import InputError
 from trilemma.jobs.config import read_config
 from trilemma.jobs.extras import secrets_in
-from trilemma.jobs.keywords import Entries, segment_option
+from trilemma.jobs.keywords import Entries, part_option
 from trilemma.jobs.options import BY_KEY, OPTIONS, SHARE
 from trilemma.jobs.values import Shape
 from trilemma.records.disclosure import EXECUTOR, stated
@@ -19,14 +19,15 @@ Notify = Callable[[str], None]
 
 _OF_A_TRACE = tuple(option.key for option in OPTIONS if option.section == "trace")
 _OF_A_TEMPLATE = tuple(option.key for option in OPTIONS if option.section == "template")
-_OWN_PRICES = ("price_input", "price_output", "price_cached", "price_cache_write")
+_OWN_PRICES = ("price_input", "price_output", "price_cached", "price_cache_write", "price_reasoning", "price_above")
+_LIST_PRICES = ("price_provider", "price_model", "price_tier", "price_date")
 # A flag from one side sets aside what the file says on the other.
 _RIVALS = (
     (("rate", "arrival", "max_in_flight", "stages", "burst", *_OF_A_TRACE), ("concurrency",)),
     (("rate", "arrival", "stages", "burst"), _OF_A_TRACE),
     (("rate", "duration", "requests"), ("stages",)),
     (("duration", "burst"), ("requests",)),
-    (_OWN_PRICES, ("price_provider",)),
+    (_OWN_PRICES, _LIST_PRICES),
 )
 _NEEDS = {
     **dict.fromkeys(("arrival", "burst"), ("rate", "stages")),
@@ -35,12 +36,14 @@ _NEEDS = {
     **dict.fromkeys(_OWN_PRICES[1:], ("price_input",)),
     "request_template": ("reply_text",),
     "max_in_flight": ("rate", "stages", "trace"),
+    **dict.fromkeys(("judge_model", "judge_key_env", "judge_limit"), ("judge",)),
     "cold_starts": ("idle",),
     "idle": ("cold_starts",),
     **dict.fromkeys(("output_weight", "cached_weight", "min_units", "unit_step", "price_unit_hour"), ("unit_tokens",)),
 }
 _NEEDS_IN_SOME_SEGMENT = {
     **dict.fromkeys(("prompt_column", "shuffle", "salt_prompts"), "prompts"),
+    **dict.fromkeys(("golden_check", "golden_ignore_case", "scorer", "judge"), "golden"),
     "think_time": "turns",
     "tool_time": "calls",
     "tool_tokens": "calls",
@@ -56,6 +59,8 @@ def from_flags(flags: Mapping[str, list[str]]) -> Entries:
 
 class Settings:
     """A run's. Each of its `segments` is one of these too, with the segment's own values over the run's."""
+
+    key_variable: str | None = "TRILEMMA_API_KEY"  # where its server's key is looked for first
 
     def __init__(self, given: Entries, config: Path | None = None, notify: Notify = print) -> None:
         filed = read_config(config) if config else {}
@@ -112,8 +117,26 @@ class Settings:
         segment._override(_parsed(entries), entries)
         return segment
 
+    def for_variant(self, entries: Entries, keys_go_to: str | None, notify: Notify) -> "Settings":
+        """A whole run's, with these over it. Keys and headers that all variants share go to one origin only."""
+        variant, values = copy.deepcopy(self), _parsed(entries)
+        aside = (*_OWN_PRICES, *_LIST_PRICES) if "price_input" in entries else ()
+        variant._values = {key: value for key, value in variant._values.items() if key not in aside}
+        if (url := values.get("url")) and keys_go_to not in (None, url.origin):
+            variant.key_variable = None
+            if _drop_secrets(variant._values):
+                notify(f"The shared keys and headers are not sent to {url.origin}; give its variant an api-key-env.")
+        variant._override(values, entries)
+        variant.segments = [variant.for_segment(name, own) for name, own in variant["segments"]]
+        variant._check_segments()
+        return variant
+
     def _override(self, values: dict[str, Any], entries: Entries) -> None:
-        aside = {"input_tokens"} if "prompts" in values else set()
+        if "golden" in values:  # it is prompts that are scored too
+            if "prompts" in values:
+                raise InputError(f"{entries['golden'][0]} and {entries['prompts'][0]} exclude each other; remove one")
+            values, entries = values | {"prompts": values["golden"]}, entries | {"prompts": entries["golden"]}
+        aside = {"input_tokens", "golden"} if "prompts" in values else set()
         aside |= {"duration", "requests"} if "trace" in values or "burst" in values else set()  # they bring their own
         for sides in _RIVALS:
             for ours, theirs in (sides, sides[::-1]):
@@ -183,15 +206,15 @@ def _parsed(entries: Entries) -> dict[str, Any]:
         except InputError as error:
             names_itself = place in ("URL", "--target")
             raise InputError(str(error) if names_itself else f"{place}: {error}") from None
-        if key == "segments":
-            parsed = [(name, given if isinstance(given, dict) else _typed(name, given)) for name, given in parsed]
+        if key in ("segments", "variants"):
+            parsed = [(name, own if isinstance(own, dict) else _typed(key, name, own)) for name, own in parsed]
         values[key] = parsed if option.shape is Shape.MANY else parsed[-1]
     return values
 
 
-def _typed(segment: str, pairs: list[tuple[str, str]]) -> Entries:
+def _typed(kind: str, name: str, pairs: list[tuple[str, str]]) -> Entries:
     entries: Entries = {}
     for key, text in pairs:
-        option = segment_option(key, f"--segment {segment}")
-        entries.setdefault(option.key, (f"--segment {segment}: {key}", []))[1].append(text)
+        option = part_option(kind, key, where := f"{BY_KEY[kind].flag} {name}")
+        entries.setdefault(option.key, (f"{where}: {key}", []))[1].append(text)
     return entries

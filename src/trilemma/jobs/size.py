@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trilemma.errors import InputError
+from trilemma.jobs.opened import Opened
 from trilemma.jobs.options import keys_of
-from trilemma.jobs.scenario import scenario_of
+from trilemma.jobs.pricing import charges_of
+from trilemma.jobs.scenario import rate_curve, scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.judge.targets import LATENCIES, Statistic
 from trilemma.plan.balancers import Balancer
@@ -22,7 +24,8 @@ _ENOUGH_CALLS, _MOST_CALLS, _LIFETIMES = 10_000, 300_000, 5
 _OTHER_LOADS = ("stages", "burst", "trace", "concurrency")
 
 
-def size(twin: Path | None, settings: Settings) -> Size:
+def size(twin: Path | None, settings: Settings, *, curve: bool = False) -> Opened[Size]:
+    """With `curve`, the fleet is simulated at other rates too."""
     fitted = read_twin(twin) if twin else Fitted(engine=Twin())
     foreign = keys_of("quota") if twin else keys_of("fleet", without=("headroom",))
     if flag := next((settings.place(key) for key in foreign if settings.has_own(key)), None):
@@ -34,14 +37,18 @@ def size(twin: Path | None, settings: Settings) -> Size:
     if twin:
         scenario = _long_enough(scenario, loaded)
         terms = Terms(
-            headroom=settings["headroom"], spares=settings["spares"], usd_an_hour=settings["price_replica_hour"]
+            headroom=settings["headroom"],
+            spares=settings["spares"],
+            usd_an_hour=settings["price_replica_hour"],
+            charges=charges_of(settings),
         )
         result = size_fleet(scenario, terms)
     else:
         result = size_quota(scenario, _managed_terms(settings))
     result.assumed = list(_assumptions(result, scenario, settings))
     result.unconfirmed = dict(_unconfirmed(result, scenario, settings))
-    return result
+    fleet = result.prediction and result.prediction.fleet.replicas
+    return Opened(result, curve=rate_curve(scenario.on(fleet)) if curve and fleet else ())
 
 
 def _managed_terms(settings: Settings) -> Terms:
@@ -53,7 +60,9 @@ def _managed_terms(settings: Settings) -> Terms:
         step=settings["unit_step"],
     )
     price, cached = settings["price_unit_hour"], settings["cached_share"]
-    return Terms(headroom=settings["headroom"], usd_an_hour=price, unit=unit, cached_share=cached)
+    return Terms(
+        headroom=settings["headroom"], usd_an_hour=price, unit=unit, cached_share=cached, charges=charges_of(settings)
+    )
 
 
 def _with_the_targets_rate(fitted: Fitted, settings: Settings) -> Settings:

@@ -25,6 +25,7 @@ def staffing_for(plan: Plan, salt: str, function: Measured | None) -> tuple[Staf
         segments=[segment.name for segment in traffic.segments],
         prompt_seed=traffic.seed_of("prompts"),
         salt=salt,
+        keeps_text=settings["keep_text"],
         words=sorted(set.intersection(*words)) if words else None,
     )
     if endpoint is not None:

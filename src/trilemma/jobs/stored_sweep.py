@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trilemma.jobs.report import restated
-from trilemma.jobs.settings import Settings
-from trilemma.judge.summary import summarise
+from trilemma.jobs.restating import Aims, Restater
+from trilemma.judge.advice import advise
+from trilemma.judge.summary import part_of, summary_of
 from trilemma.judge.targets import Target
 from trilemma.plan.stages import Stage, stage_of
 from trilemma.plan.sweep_result import SweepSummary, is_searched, summarise_sweep
@@ -21,28 +21,31 @@ def has_run(folder: Path, entry: StageEntry) -> bool:
 
 
 def read_stage(
-    folder: Path, entry: StageEntry, targets: Sequence[Target], replicas: int, settings: Settings | None = None
+    folder: Path, entry: StageEntry, targets: Sequence[Target], replicas: int, restate: Restater | None = None
 ) -> Stage:
     run = RunReader(folder / entry.folder)
-    manifest, table = restated(run.manifest, settings) if settings else run.manifest, read_table(run.records_file)
+    manifest, table = restate(run.manifest) if restate else run.manifest, read_table(run.records_file)
     alone = entry.kind is Kind.SATURATION and manifest.settings.get("concurrency") == replicas
     judged = [target for target in targets if is_searched(target)] if entry.kind is Kind.LATENCY or alone else []
-    return stage_of(entry, table, manifest, summarise(table, manifest, judged, Timeline.read(run.path)))
+    summary = summary_of(part := part_of(table, manifest, judged), Timeline.read(run.path))
+    advise(summary.targets, part)
+    return stage_of(entry, table, manifest, summary)
 
 
-def summary_of(folder: Path, sweep: SweepFile, stages: Sequence[Stage], targets: Sequence[Target]) -> SweepSummary:
+def sweep_summary(folder: Path, sweep: SweepFile, stages: Sequence[Stage], targets: Sequence[Target]) -> SweepSummary:
     summary = summarise_sweep(sweep, stages, targets)
     summary.run = str(folder)
     return summary
 
 
-def recompute_sweep(folder: Path, settings: Settings) -> SweepSummary:
+def recompute_sweep(folder: Path, restate: Restater) -> SweepSummary:
     """Stages that were placed for other targets may lie far from these, and the interval is then wide."""
     sweep = read_sweep(folder)
-    targets = settings["targets"] or [Target.parse(text) for text in sweep.targets]
+    aims = restate.aims.over(Aims(sweep.targets, sweep.declared, sweep.margin))
+    targets, sweep.declared, sweep.margin = list(map(Target.parse, aims.targets)), aims.declared, aims.margin
     stages = [
-        read_stage(folder, entry, targets, sweep.replicas, settings) for entry in sweep.stages if has_run(folder, entry)
+        read_stage(folder, entry, targets, sweep.replicas, restate) for entry in sweep.stages if has_run(folder, entry)
     ]
     if sweep.ending is SweepEnding.UNFINISHED:
         sweep.elapsed_s = max(sweep.elapsed_s, sum(stage.wall_s for stage in stages))
-    return summary_of(folder, sweep, stages, targets)
+    return sweep_summary(folder, sweep, stages, targets)

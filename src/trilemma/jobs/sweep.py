@@ -10,13 +10,13 @@ from trilemma.errors import InputError
 from trilemma.jobs.bench import Bench, UnaffordableError
 from trilemma.jobs.settings import Notify, Settings
 from trilemma.jobs.staffing import Measured
-from trilemma.jobs.stored_sweep import has_run, read_stage, summary_of
+from trilemma.jobs.stored_sweep import has_run, read_stage, sweep_summary
 from trilemma.jobs.sweep_plan import SweepPlan
 from trilemma.load.conductor import Pulse
 from trilemma.plan.stages import Stage, Step
 from trilemma.plan.sweep_result import SweepSummary
 from trilemma.plan.sweep_steps import PROBE, Left, Planner
-from trilemma.records.folder import check_unused, new_dated_folder, unwritable
+from trilemma.records.folder import check_unused, made_folder
 from trilemma.records.manifest import Notice
 from trilemma.records.sweeps import Kind, StageEntry, SweepEnding, SweepFile, read_sweep, sweep_folder, write_sweep
 from trilemma.twin.stored import check_replaceable, write_twin
@@ -53,11 +53,13 @@ class Sweep:
             replicas=aim.replicas,
             max_concurrency=aim.max_concurrency,
             targets=[target.full_text for target in self._targets],
+            declared=[own.text for own in settings["declared"]],
+            margin=settings["margin"],
             budget_s=settings["budget"],
         )
         self._stages: list[Stage] = []
         self._bench: Bench | None = None
-        self._interrupted, self.folder = False, resumed or _made(out)
+        self._interrupted, self.folder = False, resumed or made_folder(out)
         if resumed:
             self._resume(read_sweep(resumed))
         for note in self._plan.plan.notes:
@@ -97,7 +99,7 @@ class Sweep:
 
     def summary(self) -> SweepSummary:
         """Fits the twin too, if one was asked for."""
-        summary = summary_of(self.folder, self._file, self._stages, self._targets)
+        summary = sweep_summary(self.folder, self._file, self._stages, self._targets)
         if self._twin and summary.saturation and not self._interrupted:
             from trilemma.jobs.fit import fit_sources
 
@@ -181,12 +183,3 @@ class Sweep:
 
 def _is_unanswered(stage: Stage) -> bool:
     return stage.kind is Kind.PROBE and bool(stage.failed) and not stage.ok
-
-
-def _made(out: Path | None) -> Path:
-    try:
-        folder = out or new_dated_folder()
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise unwritable(out or Path("runs"), error) from None
-    return folder

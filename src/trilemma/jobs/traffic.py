@@ -1,5 +1,7 @@
 """From settings to traffic. This is where the user's files are read."""
 
+import hashlib
+import json
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -7,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.settings import Settings
+from trilemma.judge.targets import check_segments
 from trilemma.records.manifest import Burst, Stage, Window
+from trilemma.tables.delimited import key_of
 from trilemma.units import counted, format_ms, format_share
 from trilemma.workload import shapes
 from trilemma.workload.lengths import MOST_TOKENS
 from trilemma.workload.prompt_files import PromptSet, read_prompts
-from trilemma.workload.segments import USUAL_INPUT, USUAL_OUTPUT, Segment
+from trilemma.workload.prompt_rows import NESTED_KEYS, TEXT_KEYS
+from trilemma.workload.segments import USUAL_INPUT, Segment
 from trilemma.workload.tokenizer import Tokenizer, estimate_tokens
 from trilemma.workload.trace_layout import Layout
 from trilemma.workload.traffic import Traffic
@@ -52,6 +57,8 @@ class Workload:
         )
         if settings["stages"] or settings["burst"]:
             self._give_shape()
+        tenants = [part["tenant"] for part in self.parts if part["tenant"]]
+        check_segments(settings["targets"], [part.name for part in self.parts if part.name], tenants)
 
     def describe(self) -> dict[str, Any]:
         traffic, window, trace = self.traffic, self.traffic.window, self.traffic.trace
@@ -76,11 +83,14 @@ class Workload:
         segment, trace = self.traffic.segments[number], self.traffic.trace
         prompts, tasks = segment.prompts, segment.has_tasks
         given = "trace" if trace and trace.input_tokens is not None else segment.input_tokens or USUAL_INPUT
-        made = "trace" if trace and trace.output_tokens is not None else segment.output_tokens or USUAL_OUTPUT
+        made = "trace" if trace and trace.output_tokens is not None else segment.output_tokens or segment.usual_output
         optional = {
             "share": segment.name and round(segment.share, 6),
             "prompts": prompts and Path(prompts.source).name,
             "prompts_digest": prompts and prompts.digest,
+            "golden_cases": prompts and prompts.is_golden and len(prompts.prompts),
+            "golden_digest": prompts and prompts.is_golden and _digest(prompts.rows),
+            "tenant": self.parts[number]["tenant"],
             "prompts_have_media": prompts and any(prompt.has_media for prompt in prompts.prompts),
             **{
                 key: getattr(segment, key)
@@ -195,9 +205,11 @@ class Workload:
         return segment
 
     def _prompts(self, settings: Settings, tokenizer: Tokenizer | None) -> PromptSet:
-        source, column = settings["prompts"], settings["prompt_column"]
-        if (key := (source if isinstance(source, Path) else id(source), column, tokenizer)) not in self._prompt_sets:
-            self._prompt_sets[key] = read_prompts(source, tokenizer.count if tokenizer else estimate_tokens, column)
+        source, column, golden = settings["prompts"], settings["prompt_column"], settings["golden"] is not None
+        key = (source if isinstance(source, Path) else id(source), column, tokenizer, golden)
+        if key not in self._prompt_sets:
+            count = tokenizer.count if tokenizer else estimate_tokens
+            self._prompt_sets[key] = read_prompts(source, count, column, golden=golden)
             self.notes += self._prompt_sets[key].notes
         return self._prompt_sets[key]
 
@@ -205,6 +217,11 @@ class Workload:
 def _check(segment: Segment, settings: Settings) -> None:
     place, prompts = settings.place, segment.prompts
     task = next((place(key) for key in ("turns", "calls") if settings[key]), None)
+    altered = task or next((place(key) for key in ("batch_size", "input_tokens") if settings[key]), None)
+    if prompts and prompts.is_golden and (altered or not segment.generates):
+        raise InputError(
+            f"{place('golden')} needs one answer to each whole prompt, which {altered or 'this API'} rules out"
+        )
     if segment.batch_size and (other := task or (segment.shared_prefix and place("shared_prefix"))):
         raise InputError(f"{place('batch_size')} and {other} exclude each other; remove one")
     lengths = segment.input_tokens or USUAL_INPUT
@@ -240,6 +257,13 @@ def _shares(parts: list[Settings]) -> list[float]:
         raise InputError(f"the segments' shares add up to {format_share(total)}{rest}; make them 100% in all")
     shares = [part["share"].value if part["share"] else (1 - total) / left_out for part in parts]
     return [share / sum(shares) for share in shares]
+
+
+def _digest(rows: list[dict[str, Any]]) -> str:
+    """Of what the cases expect, so that variants which only word their prompts differently can be compared."""
+    asked = (*TEXT_KEYS, *NESTED_KEYS, "system", "systemprompt", "instructions")
+    expected = [{str(name): value for name, value in row.items() if key_of(str(name)) not in asked} for row in rows]
+    return hashlib.sha256(json.dumps(expected, default=str).encode()).hexdigest()[:16]
 
 
 def _plain(value: float) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 
 from trilemma.judge import trends
 from trilemma.judge.parts import Part
+from trilemma.judge.quality import cases_in_set
 from trilemma.judge.sample import Sample
 from trilemma.records.manifest import Notice
 from trilemma.records.record import TEMPLATE_TOKENS
@@ -134,6 +135,7 @@ def _of_outputs(sample: Sample) -> Iterator[Notice]:
     if (
         asked
         and sample.settings.get("sends_length", True)
+        and not (cases_in_set(sample) and got < asked)  # an answer is as long as it needs to be
         and not ((1 - _FAR) * asked < got < (1 + _FAR) * asked + hidden)
     ):
         fix = "If the server takes it, add --ignore-eos" if got < asked else "Try another --length-field"

@@ -1,16 +1,17 @@
-"""Summaries of a run's other units: tasks, turns, steps, stages of the load, and cold starts."""
+"""Summaries of a run's other units: tenants, tasks, turns, steps, stages of the load, and cold starts."""
 
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from trilemma.judge.bill import Cost, cost_of
 from trilemma.judge.breakdown import Breakdown, breakdown_of
+from trilemma.judge.judgement import Verdict, overall
 from trilemma.judge.parts import Part
 from trilemma.judge.ruling import rule_on
 from trilemma.judge.sample import Sample
 from trilemma.judge.statistics import Spread, spread_of
-from trilemma.judge.verdicts import Verdict, overall
 from trilemma.records.table import Floats
 
 _METRICS = ("ttft", "first_answer", "e2e")
@@ -39,6 +40,11 @@ class Turns(Tasks, kw_only=True):
     by_step: list[Group]  # of calls, by their place within a turn
 
 
+class Tenant(Group, kw_only=True):
+    verdict: Verdict | None
+    bill_usd: Cost
+
+
 class StageSummary(Group, kw_only=True):
     start_s: float
     end_s: float
@@ -51,6 +57,10 @@ class ColdStarts(Group, kw_only=True):
     idle_s: float | None
     breakdown: Breakdown
     opening_request_ms: float | None  # the total time of the run's very first request, whatever came before it
+
+
+def tenant_summary(part: Part, verdict: Verdict | None) -> Tenant:
+    return Tenant(verdict=verdict, bill_usd=cost_of(part), **_figures(part.calls))
 
 
 def tasks_summary(part: Part) -> Tasks | None:

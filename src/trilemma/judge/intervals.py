@@ -86,8 +86,8 @@ def mean_interval(series: Series, ordered: Ordered, share: float = 1.0) -> Inter
     return interval.joined(*_sectioned(value, sections)).joined(*_allowed(value, allowance))
 
 
-def share_interval(flags: NDArray[np.bool_]) -> Interval:
-    """Clopper and Pearson's interval, on as many independent requests as the flags' clustering is worth.
+def share_interval(flags: NDArray[np.bool_], tail: float = TAIL) -> Interval:
+    """The exact interval, on as many independent requests as the flags' clustering is worth.
 
     Downward, a burst counts as at least one failure for every ten in it: an outage that was seen is evidence.
     """
@@ -97,9 +97,15 @@ def share_interval(flags: NDArray[np.bool_]) -> Interval:
         means = np.array([part.mean() for part in np.array_split(flags, max(_SECTIONS, _batches(count)))])
         effect = _inflation(means, count, value * (1 - value))
     downward, upward = count / min(effect, _LARGEST_BURST), count / effect
-    low = special.betaincinv(downward * value, downward * (1 - value) + 1, TAIL) if value else 0.0
-    high = special.betaincinv(upward * value + 1, upward * (1 - value), 1 - TAIL) if value < 1 else 1.0
-    return Interval(value, float(low), float(high))
+    low, high = exact_share(downward * value, downward, tail).low, exact_share(upward * value, upward, tail).high
+    return Interval(value, low, high)
+
+
+def exact_share(hits: float, count: float, tail: float = TAIL) -> Interval:
+    """Clopper and Pearson's interval, for independent trials."""
+    low = special.betaincinv(hits, count - hits + 1, tail) if hits else 0.0
+    high = special.betaincinv(hits + 1, count - hits, 1 - tail) if hits < count else 1.0
+    return Interval(hits / count, float(low), float(high))
 
 
 def rate_interval(slices: Series) -> Interval:

@@ -18,25 +18,31 @@ def fewest_requests(target: Target, output_tokens: float) -> int:
     if target.statistic is Statistic.PERCENTILE:
         each = max(1.0, output_tokens - 1) if target.metric == "itl" else 1.0
         return max(FEWEST, math.ceil(fewest_for_percentile(target.share) / each))
+    if target.name == "quality" and 0 < target.limit < 1:
+        return fewest_for_percentile(target.limit)
     if target.name == "errors" and 0 < target.limit < 1:
         return fewest_for_percentile(1 - target.limit)
     return 1 if as_observed(target) else FEWEST
 
 
 def as_observed(target: Target) -> bool:
-    """A maximum, a total, or a count of no errors at all: facts about this run, with no interval."""
-    no_errors = target.name == "errors" and not target.limit
-    return no_errors or target.statistic is Statistic.MAX or target.name in ("cost.total", "burst.degraded")
+    """A maximum, a total, or no errors or wrong answers at all: facts about this run, with no interval."""
+    flawless = (target.name, target.limit) in (("errors", 0), ("quality", 1))
+    return flawless or target.statistic is Statistic.MAX or target.name in ("cost.total", "burst.degraded")
 
 
-def unmeasured(target: Target, *, streamed: bool, priced: bool) -> str | None:
+def unmeasured(target: Target, *, streamed: bool, priced: bool, golden: bool) -> str | None:
     """Why a run has no figure for this target."""
     if target.metric == "cost":
-        return None if priced else "the price is unknown; give --price-input and --price-output"
+        return (
+            None if priced else "the price is unknown; give --price-input and --price-output, or --price-replica-hour"
+        )
+    if target.name == "quality":
+        return None if golden else "the run has no golden set; give --golden"
     if target.metric in LATENCIES:
         return None if streamed or target.metric == "e2e" else "only streamed replies have it"
     return (
         None
         if target.metric in ("errors", "throughput", "cache", "burst")
-        else f"this run does not measure {target.name}"
+        else f"this run does not measure {target.name}; --declare states a figure from elsewhere"
     )

@@ -1,6 +1,7 @@
-"""A run, or one segment of it, with every view that a target can be about."""
+"""A run, or one segment or tenant of it, with every view that a target can be about."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from trilemma.judge import tasks, trends
 from trilemma.judge.bursts import BurstOutcome, burst_outcomes
 from trilemma.judge.sample import Sample
-from trilemma.judge.targets import Target, targets_of
+from trilemma.judge.targets import TENANT, Target, targets_of
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Phase
 from trilemma.records.table import Table
@@ -26,9 +27,12 @@ class Part:
         run: "Part | None" = None,
     ) -> None:
         self.name, self.run = name, run
+        table = _with_tenants(table, manifest) if run is None else table
+        self.is_tenant, self._all_targets = name is not None and name.startswith(TENANT), targets
+        segment = None if self.is_tenant else name
         probes = table.in_phase(Phase.COLD)
         load = table.select(~probes) if probes.any() else table
-        self.calls: Sample = Sample(load, manifest, run.calls if run else None, segment=name, stored=len(table))
+        self.calls: Sample = Sample(load, manifest, run.calls if run else None, segment=segment, stored=len(table))
         self.cold = Sample(table.select(probes), manifest, self.calls, phase=Phase.COLD) if probes.any() else None
         self.turns = tasks.turns_of(self.calls) if tasks.in_tasks(self.calls).any() else None
         self.tasks = tasks.tasks_of(self.turns) if self.turns else None
@@ -44,6 +48,15 @@ class Part:
 
     def view(self, scope: str | None) -> Sample | None:
         return {None: self.calls, "task": self.tasks, "turn": self.turns, "cold": self.cold}[scope]
+
+    @cached_property
+    def tenants(self) -> dict[str, "Part"]:
+        table, manifest = self.calls.table, self.calls.manifest
+        return {
+            name: Part(table.select(table["tenant"] == code), manifest, self._all_targets, TENANT + name, self)
+            for code, name in enumerate(table.tenants)
+            if name is not None and self.run is None
+        }
 
     @property
     def leaves(self) -> list["Part"]:
@@ -97,3 +110,14 @@ class Part:
         """A target for all tasks says nothing about a segment of single calls."""
         settings = self.calls.settings
         return scope is None or (scope != "cold" and bool(settings.get("turns") or settings.get("calls")))
+
+
+def _with_tenants(table: Table, manifest: Manifest) -> Table:
+    """Where the records name no tenants, each has that of its segment or its run."""
+    owners = {entry.name: entry.settings.get("tenant") for entry in manifest.segments}
+    names = list(dict.fromkeys([*owners.values(), manifest.settings.get("tenant")]))
+    if any(table.tenants) or not any(names):
+        return table
+    codes = [names.index(owners.get(name or "", manifest.settings.get("tenant"))) for name in table.segments]
+    column = np.array(codes, np.float64)[table["segment"].astype(np.int64)]
+    return replace(table, columns=table.columns | {"tenant": column}, tenants=names)

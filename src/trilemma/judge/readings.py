@@ -1,9 +1,12 @@
 """What the timeline says about the window: the server's own view, and the resources that were used."""
 
 import msgspec
+from msgspec.structs import replace
 
 from trilemma.judge.sample import Sample
 from trilemma.judge.throughput import Deliveries
+from trilemma.records.manifest import Manifest
+from trilemma.records.table import Table
 from trilemma.records.timeline import Timeline
 
 _STEPS = ("queue", "prefill", "decode", "ttft", "itl")
@@ -100,6 +103,18 @@ def resources_of(sample: Sample, timeline: Timeline) -> Resources | None:
         gpu_memory_bytes=_level(sample, timeline, "gpu_memory_bytes"),
         **{name: consumption(*source) for name, source in _CONSUMED.items()},
     )
+
+
+def with_power(table: Table, manifest: Manifest, timeline: Timeline) -> Manifest:
+    """Where energy has a price and no stated power, with the power that was read during the window."""
+    if (costs := manifest.costs) is None or not costs.lacks_power:
+        return manifest
+    start, end = Sample(table, manifest).window_s
+    gpu, cpu = (timeline.rise(f"{part}_energy_j_total", start, end) for part in ("gpu", "cpu"))
+    if (gpu is None and cpu is None) or end <= start:
+        return manifest
+    watts = ((gpu or 0) + (cpu or 0)) / (end - start) / costs.replicas
+    return replace(manifest, costs=replace(costs, replica_watts=watts, watts_measured=True))
 
 
 def client_busy_share(sample: Sample, timeline: Timeline) -> float | None:

@@ -1,9 +1,10 @@
 """Takes each target to the view that it is about, and gives the verdicts of a run or a segment."""
 
+from trilemma.judge.judgement import Judgement, Verdict, unjudged
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.judge.targets import LATENCIES, Target
-from trilemma.judge.verdicts import CUT_SHORT, Judgement, Verdict, judge, unjudged
+from trilemma.judge.verdicts import CUT_SHORT, judge
 
 FEWEST_IN_A_BURST = 20
 _NO_VIEW = {"cold": "the run has no cold starts", "task": "the run has no tasks", "turn": "the run has no tasks"}
@@ -13,7 +14,7 @@ def rule(part: Part, *, saturated: bool) -> list[Judgement]:
     judgements = [_rule(part, target) for target in part.targets]
     for judgement in judgements:
         judgement.segment = part.name
-        if saturated:
+        if saturated and not judgement.target.startswith("quality"):
             judgement.withhold("the generator could not keep up")
     return judgements
 
@@ -21,6 +22,7 @@ def rule(part: Part, *, saturated: bool) -> list[Judgement]:
 def rule_on(part: Part, sample: Sample, target: Target, stage: int | None = None) -> Judgement:
     judgement = judge(sample, target, errors_judged=part.judges_errors(target.scope))
     timed = target.metric in LATENCIES and target.scope != "cold"
+    timed |= target.metric == "cost" and bool(sample.run.spending.fixed_a_ms)  # they are shared by all that arrive
     if timed and judgement.verdict is Verdict.PASS and part.is_outrun(stage):
         judgement.withhold("a queue kept growing, so a longer run would be slower")
     return judgement

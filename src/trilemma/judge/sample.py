@@ -1,15 +1,14 @@
-"""A run's records, sorted out: which requests count, and each one's latencies and cost."""
+"""A run's records, sorted out: which requests count, and each one's latencies."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from trilemma.errors import InputError
+from trilemma.judge.spending import Spending
 from trilemma.judge.statistics import Ordered, Repeated, Series
 from trilemma.judge.targets import Target
-from trilemma.prices.rates import PRICED_TOKENS, Prices
 from trilemma.records.manifest import Ending, Manifest
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
@@ -39,6 +38,8 @@ class Sample:
         self.estimated: Mask = np.equal(table["tokens_estimated"], 1)
         self.end_s = table["end_s"] if "end_s" in table.columns else table["start_s"] + table["e2e_ms"] / 1000
         self._tasks: Sample | None = None
+        self._lacks = manifest.settings.get("lacks", ())  # what an imported run's records only seem to have
+        self._ordered: dict[str, Ordered] = {}
         self._phase, self.in_window = phase, table.in_phase(phase)
         self.sent = self.in_window & ~self.cancelled
         self.ok = self.in_window & self.succeeded
@@ -56,16 +57,18 @@ class Sample:
         own = (entry.settings for entry in self.manifest.segments if entry.name == self.segment)
         return self.manifest.settings | next(own, {})
 
+    @property
+    def run(self) -> "Sample":
+        return self._whole.run if self._whole else self
+
     @cached_property
-    def prices(self) -> dict[str | None, Prices] | None:
-        """By segment. None unless each has some."""
-        entries = [entry for entry in self.manifest.segments if self.segment in (None, entry.name)]
-        stored: dict[str | None, Any] = {entry.name: entry.prices for entry in entries}
-        stored = stored or {None: self.manifest.prices}
-        try:
-            return {n: msgspec.convert(p, Prices) for n, p in stored.items()} if all(stored.values()) else None
-        except msgspec.ValidationError as error:
-            raise InputError(f"the prices in run.json are damaged: {error}") from None
+    def is_timed(self) -> bool:
+        """Some tools' files have each request's latencies, and not when it started."""
+        return not np.isnan(self.run.table["start_s"][:1]).any()
+
+    @cached_property
+    def spending(self) -> Spending:
+        return Spending(self)
 
     @property
     def missing(self) -> int:
@@ -102,6 +105,24 @@ class Sample:
         slow = values > target.limit if "=" in target.sign else values >= target.limit
         return slow | ~self.succeeded | (self.unanswered & (target.metric == "first_answer"))
 
+    def within_limits(self, targets: Iterable[Target]) -> Mask | None:
+        """Successes that kept all these latency limits. None if the run lacks the metric of one."""
+        good = self.succeeded.copy()
+        for target in targets:
+            if self.succeeded.any() and np.isnan(self.per_request(target.metric)[self.succeeded]).all():
+                return None
+            good &= ~self.breaks(target)
+        return good
+
+    @cached_property
+    def in_flight(self) -> Floats:
+        """How many of the run's other requests were open when each was sent."""
+        run = self.run
+        began = np.sort(run.table["start_s"] + run.table["held_ms"] / 1000)
+        sent_s = self.table["start_s"] + self.table["held_ms"] / 1000
+        ended = np.searchsorted(np.sort(run.end_s), sent_s + _ROUNDING_S, side="right")
+        return np.asarray(np.maximum(0, np.searchsorted(began, sent_s) - ended), np.float64)
+
     @cached_property
     def last_start_s(self) -> float:
         return float(self.table["start_s"].max(initial=0.0))
@@ -109,6 +130,8 @@ class Sample:
     @cached_property
     def unanswered(self) -> Mask:
         """Streamed successes that ended before their reasoning did."""
+        if self.manifest.source == "imported" and np.isnan(self.table["first_answer_ms"]).all():
+            return np.zeros_like(self.succeeded)
         return self.succeeded & ~np.isnan(self.table["ttft_ms"]) & np.isnan(self.table["first_answer_ms"])
 
     @cached_property
@@ -137,6 +160,8 @@ class Sample:
     def window_s(self) -> tuple[float, float]:
         if self._whole is not None:
             return self._whole.window_s
+        if not self.is_timed:
+            return 0.0, 0.0
         window, manifest = self.manifest.window, self.manifest
         end = float(self.end_s[self.in_window].max(initial=0.0))
         if window.duration_s is not None:
@@ -145,30 +170,21 @@ class Sample:
             end = planned if manifest.ending is Ending.COMPLETE else min(planned, stopped)
         return window.warmup_s, max(window.warmup_s, end)
 
-    @cached_property
+    @property
     def cost(self) -> Floats | None:
-        uncounted = np.isnan(self.table["input_tokens"]) & np.isnan(self.table["output_tokens"])
-        if self.prices is None or (uncounted & self.succeeded).any():  # a function that gave no counts
-            return None
-        table = self.table
-        if "cost" in table.columns:
-            return table["cost"]
-        cost = np.zeros(len(table))
-        for name, prices in self.prices.items():
-            rows = slice(None) if len(self.prices) == 1 else table.in_segment(name)
-            counts = (table[f"{kind}_tokens"][rows] for kind in PRICED_TOKENS)
-            cost[rows] = prices.cost(self.manifest.started_unix + table["start_s"][rows], *counts)
-        return cost
+        return self.spending.each
 
     def per_request(self, metric: str) -> Floats:
         """NaN where a request has none. For `itl` it is the request's longest gap."""
         table = self.table
-        if metric == "cost":
-            return np.full(len(table), np.nan) if self.cost is None else self.cost
+        if metric in self._lacks or (metric == "cost" and self.cost is None):
+            return np.full(len(table), np.nan)
+        if metric == "cost" and self.cost is not None:
+            return self.cost
         if metric == "tpot":
             # Every output event holds at least one token, whatever the counts say.
             steps = np.fmax(table["output_tokens"] - table["hidden_tokens"] - 1, table["gap_count"])
-            return table["gap_sum_ms"] / np.where(table["gap_count"] > 0, steps, np.nan)
+            return np.fmax(table["gap_sum_ms"] / np.where(table["gap_count"] > 0, steps, np.nan), table["tpot_ms"])
         return table["gap_max_ms" if metric == "itl" else f"{metric}_ms"]
 
     def series(self, metric: str) -> Series:
@@ -176,15 +192,18 @@ class Sample:
 
         It serves to see correlation, so of very many gaps it holds only those of evenly spaced requests.
         """
-        if metric == "itl":
+        if metric == "itl" and metric not in self._lacks:
             return self.table.gaps_of(self._thinned(self.ok))
         values = self.per_request(metric)[self.ok]
         return values[~np.isnan(values)]
 
     def ordered(self, metric: str) -> Ordered:
-        return self._ordered_gaps if metric == "itl" else np.sort(self.series(metric))
+        if metric not in self._ordered:
+            self._ordered[metric] = (
+                self._ordered_gaps() if metric == "itl" and metric not in self._lacks else np.sort(self.series(metric))
+            )
+        return self._ordered[metric]
 
-    @cached_property
     def _ordered_gaps(self) -> Ordered:
         if self.table.shares_gaps:
             return Repeated(*self.table.counted_gaps_of(self.ok))

@@ -17,7 +17,7 @@ TRIMMED = {"tm50": 0.5, "tm90": 0.9, "tm99": 0.99}
 
 
 class Spread(msgspec.Struct):
-    count: int = 0
+    count: int | None = 0  # None where another tool's summary does not say
     mean: float | None = None
     p50: float | None = None
     p90: float | None = None

@@ -8,19 +8,23 @@ import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.judge import groups, health, readings
+from trilemma.judge.bill import Cost, MonthlyBill, bill_of, cost_of, cost_warnings
 from trilemma.judge.breakdown import Breakdown, breakdown_of
 from trilemma.judge.bursts import BurstOutcome
 from trilemma.judge.conditions import disclosure_of
+from trilemma.judge.declared import Declared, declare, mark_close
 from trilemma.judge.doubts import doubts_about, of_cold_starts, of_the_client
 from trilemma.judge.groups import known_spread
+from trilemma.judge.judgement import Judgement, Verdict, overall
 from trilemma.judge.parts import Part
+from trilemma.judge.quality import Quality, quality_of, quality_warnings
 from trilemma.judge.ruling import rule
 from trilemma.judge.sample import Sample, scale_of
 from trilemma.judge.statistics import Spread, spread_of
 from trilemma.judge.targets import LATENCIES, Target, check_segments
 from trilemma.judge.throughput import Deliveries
-from trilemma.judge.verdicts import Judgement, Verdict, overall
 from trilemma.judge.warnings import failure_warnings, warnings_for
+from trilemma.prices.invoice import Reconciliation
 from trilemma.records.manifest import Ending, Fact, Manifest, Notice
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Table
@@ -31,9 +35,11 @@ _TRENDS = ("queue_growing", "drift")
 
 
 class Requests(msgspec.Struct):
-    sent: int
+    """Another tool's summary may not say how many failed."""
+
+    sent: int | None
     ok: int
-    failed: int
+    failed: int | None
     failures: dict[str, int]
     cancelled: int
     retried: int
@@ -56,20 +62,13 @@ class Rate(msgspec.Struct):
 
 
 class Throughput(msgspec.Struct):
-    window_s: float
+    window_s: float | None
     requests: Rate
     goodput: Rate
     output_tokens: Rate
     input_tokens: Rate
     inputs: Rate  # the texts in batches
     tasks: Rate
-
-
-class Cost(msgspec.Struct):
-    total: float | None = None
-    per_request: float | None = None
-    spent: float | None = None
-    prices: str | None = None
 
 
 class GeneratorHealth(msgspec.Struct):
@@ -88,6 +87,8 @@ class Summary(msgspec.Struct, kw_only=True):
     exit_code: int
     source: str
     run: str | None = None
+    label: str | None = None
+    started_unix: float | None = None
     ending: Ending
     targets: list[Judgement]
     requests: Requests
@@ -96,6 +97,10 @@ class Summary(msgspec.Struct, kw_only=True):
     throughput: Throughput
     tokens: Tokens
     cost_usd: Cost
+    bill: MonthlyBill | None = None
+    billing_csv: Reconciliation | None = None
+    quality: Quality | None = None
+    declared: list[Declared] = []
     breakdown: Breakdown
     tasks: groups.Tasks | None
     turns: groups.Turns | None
@@ -107,23 +112,39 @@ class Summary(msgspec.Struct, kw_only=True):
     generator: GeneratorHealth
     warnings: list[Notice]
     segments: dict[str, "Summary"] = {}
+    tenants: dict[str, groups.Tenant] = {}
     disclosure: dict[str, Fact]
     settings: dict[str, Any]
 
 
 def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None) -> Summary:
+    return summary_of(part_of(table, manifest, targets, timeline), timeline)
+
+
+def part_of(table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None) -> Part:
     names = [entry.name for entry in manifest.segments]
-    check_segments(targets, names)
     if strays := {name for name in table.segments if name not in names and (names or name is not None)}:
         raise InputError(f"some records are of a segment that run.json does not list: {str(strays.pop())[:80]}")
-    run, timeline = Part(table, manifest, targets), timeline or Timeline()
+    run = Part(table, readings.with_power(table, manifest, timeline or Timeline()), targets)
+    check_segments(targets, names, filter(None, run.calls.table.tenants))
+    return run
+
+
+def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
+    manifest, spending, timeline = run.calls.manifest, run.calls.spending, timeline or Timeline()
     saturation, server = health.saturation(run.calls), readings.server_view(run.calls, timeline)
     summary = _summary_of(run, saturation)
     summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
+    summary.label, summary.started_unix = manifest.label, manifest.started_unix or None
+    summary.declared = [Declared.parse(text) for text in manifest.declared]
+    if spending.month and run.calls.cost is not None and run.calls.ok.any():
+        summary.bill = bill_of(spending.month, spending.volume_source, spending.rate)
     summary.generator.machine_busy = readings.client_busy_share(run.calls, timeline)
     summary.warnings += [
         *of_the_client(run.calls, summary.generator.machine_busy),
         *of_cold_starts(run),
+        *cost_warnings(run.calls),
+        *quality_warnings(summary.quality),
         *manifest.notices,
     ]
     for notice in failure_warnings(run.cold) if run.cold else ():
@@ -137,6 +158,10 @@ def _summary_of(part: Part, saturation: list[str]) -> Summary:
     sample, manifest, saturated = part.calls, part.calls.manifest, bool(saturation)
     segments = {str(segment.name): _summary_of(segment, saturation) for segment in part.segments}
     judgements = rule(part, saturated=saturated) + [own for segment in segments.values() for own in segment.targets]
+    of_tenants = {name: rule(tenant, saturated=saturated) for name, tenant in part.tenants.items()}
+    judgements += [own for listed in of_tenants.values() for own in listed]
+    unused = list(declare(judgements, [Declared.parse(text) for text in manifest.declared]))
+    mark_close(judgements, manifest.margin)
     verdict = overall(judgements)
     return Summary(
         verdict=verdict,
@@ -149,7 +174,8 @@ def _summary_of(part: Part, saturation: list[str]) -> Summary:
         connection_ms={step: known_spread(sample.table[f"{step}_ms"]) for step in ("connect", "tls")},
         throughput=_throughput(part),
         tokens=_tokens(sample),
-        cost_usd=_cost(part),
+        cost_usd=cost_of(part),
+        quality=quality_of(sample),
         breakdown=breakdown_of(sample),
         tasks=groups.tasks_summary(part),
         turns=groups.turns_summary(part),
@@ -157,8 +183,9 @@ def _summary_of(part: Part, saturation: list[str]) -> Summary:
         bursts=part.bursts,
         cold_starts=groups.cold_starts(part),
         generator=_generator(sample, saturated=saturated),
-        warnings=warnings_for(sample, saturation) + (doubts_about(part) if part.name else []),
+        warnings=warnings_for(sample, saturation) + (doubts_about(part) if part.name else []) + unused,
         segments=segments,
+        tenants={name: groups.tenant_summary(part.tenants[name], overall(own)) for name, own in of_tenants.items()},
         disclosure=disclosure_of(sample),
         settings=sample.settings,
     )
@@ -236,19 +263,6 @@ def _throughput(part: Part) -> Throughput:
     good = np.sum(known, axis=0) if known and len(known) == len(goods) else None
     kinds = (given.requests(), good, *tokens, given.inputs(), tasks.requests() if tasks else None)
     return Throughput(round(end - start, 6), *map(rate, kinds))
-
-
-def _cost(part: Part) -> Cost:
-    sample, cost = part.calls, part.calls.cost
-    if cost is None or sample.prices is None:
-        return Cost()
-    probes = 0.0 if part.cold is None or part.cold.cost is None else part.cold.cost.sum()
-    return Cost(
-        total=round(float(cost[sample.in_window].sum()), 12),
-        per_request=round(float(cost[sample.ok].mean()), 15) if sample.ok.any() else None,
-        spent=round(float(cost.sum() + probes), 12),
-        prices="; ".join(dict.fromkeys(prices.entry for prices in sample.prices.values())),
-    )
 
 
 def _generator(sample: Sample, *, saturated: bool) -> GeneratorHealth:

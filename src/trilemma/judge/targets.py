@@ -1,5 +1,7 @@
 """The target grammar: `segment:scope.metric.statistic < value`, where segment and scope may be left out.
 
+A tenant stands in a segment's place, as `@name`.
+
 A target is checked for sense before any traffic is sent.
 """
 
@@ -14,6 +16,7 @@ from trilemma.errors import InputError, suggestion
 
 LATENCIES = ("ttft", "first_answer", "tpot", "itl", "e2e")
 SCOPES = ("task", "turn", "cold")
+TENANT = "@"
 _SCOPED = ("ttft", "first_answer", "e2e", "cost", "errors")
 
 
@@ -69,6 +72,15 @@ class Target(NamedTuple):
         return self.text if self.segment is None else f"{self.segment}:{self.text}"
 
     @property
+    def figure(self) -> str:
+        """What it is about, without its limit."""
+        return f"{self.segment}:" * bool(self.segment) + f"{self.scope}." * bool(self.scope) + self.name
+
+    @property
+    def is_a_tenants(self) -> bool:
+        return self.segment is not None and self.segment.startswith(TENANT)
+
+    @property
     def is_about_service(self) -> bool:
         """It limits how slow or how often failed the load's requests may be."""
         return (self.metric in LATENCIES or self.name == "errors") and self.scope != "cold"
@@ -89,6 +101,16 @@ class Target(NamedTuple):
         return (value == limit and "=" in self.sign) or (value < limit if "<" in self.sign else value > limit)
 
     @classmethod
+    def of_figure(cls, figure: str, value: str | None = None) -> "Target":
+        """A figure without a sign, such as ttft.p95, is given the one that makes sense, and any limit."""
+        name = figure.rpartition(":")[2].strip().lower()
+        if re.search("[<>=]", name):
+            raise InputError(f"expected a figure without a limit, such as ttft.p95, not {figure[:60]!r}")
+        cost = name.startswith("cost") or ".cost" in name
+        example = "<1%" if name.endswith("errors") else _FIGURES.get(name, (None, "<1usd" if cost else "<1s"))[1]
+        return cls.parse(f"{figure}{example[0]}={value or example.lstrip('<>=')}")
+
+    @classmethod
     def parse(cls, text: str) -> "Target":
         try:
             segment, _, limit = text.replace("≤", "<=").replace("≥", ">=").rpartition(":")
@@ -102,8 +124,11 @@ class Target(NamedTuple):
 def targets_of(targets: Sequence[Target], segment: str | None) -> list[Target]:
     """A run's limits on service hold in every segment too, except where a segment has its own for the same figure.
 
-    The blend is then not judged on that figure, since its requests have different limits.
+    The blend is then not judged on that figure, since its requests have different limits. A tenant has only its own.
     """
+    if segment is not None and segment.startswith(TENANT):
+        return [target for target in targets if target.segment == segment]
+    targets = [target for target in targets if not target.is_a_tenants]
     own = [target for target in targets if target.segment is not None and segment in (None, target.segment)]
     replaced = {(target.scope, target.name) for target in own}
     shared = [target for target in targets if target.segment is None]
@@ -113,11 +138,13 @@ def targets_of(targets: Sequence[Target], segment: str | None) -> list[Target]:
     return [*(target for target in passed_on if (target.scope, target.name) not in replaced), *own]
 
 
-def check_segments(targets: Iterable[Target], names: Sequence[str]) -> None:
+def check_segments(targets: Iterable[Target], segments: Sequence[str], tenants: Iterable[str] = ()) -> None:
+    marked = [TENANT + name for name in tenants]
     for target in targets:
+        what, names = ("tenant", marked) if target.is_a_tenants else ("segment", segments)
         if target.segment is not None and target.segment not in names:
-            fix = suggestion(target.segment, names) if names else "this run has none"
-            raise InputError(f"target {target.full_text[:80]!r}: there is no such segment; {fix}")
+            fix = suggestion(target.segment, names)[:300] if names else "this run has none"
+            raise InputError(f"target {target.full_text[:80]!r}: there is no such {what}; {fix}")
 
 
 def _scoped(scope: str, text: str) -> Target:

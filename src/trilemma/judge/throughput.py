@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from trilemma.judge.sample import Sample
+from trilemma.judge.spending import SLICES
 from trilemma.judge.targets import LATENCIES, Target
 from trilemma.records.table import Floats, Mask
-
-SLICES = 10
 
 
 class Deliveries:
@@ -42,13 +41,8 @@ class Deliveries:
         )
 
     def good_requests(self, targets: Sequence[Target]) -> Floats | None:
-        sample, good = self._sample, self._sample.succeeded.copy()
-        for target in targets:
-            if target.metric in LATENCIES and target.scope is None:
-                if sample.succeeded.any() and np.isnan(sample.per_request(target.metric)[sample.succeeded]).all():
-                    return None
-                good &= ~sample.breaks(target)
-        return self.requests(good)
+        good = self._sample.within_limits(own for own in targets if own.metric in LATENCIES and own.scope is None)
+        return None if good is None else self.requests(good)
 
     def input_tokens(self) -> Floats:
         return self._rates(self._first_s, self._delivering, self._table["input_tokens"])
@@ -62,16 +56,6 @@ class Deliveries:
             across = (self._first_s < edge) & (last_s >= edge)
             before.append(tokens[last_s < edge].sum() + tokens[across] @ self._share_before(across, edge))
         return np.diff(before) / self._slice_s
-
-    def usd(self, cost: Floats) -> Floats:
-        """Money is spent when a request is sent, so this covers the time in which requests were being sent."""
-        starts, rows = self._sample.arrived_s, self._sample.in_window
-        if self._sample.manifest.window.duration_s is not None:
-            return self._rates(starts, rows, cost)
-        first, last = starts[rows].min(), starts[rows].max()
-        span = (last - first) * rows.sum() / (rows.sum() - 1) if last > first else self._slice_s * SLICES
-        totals: Floats = np.histogram(starts[rows], SLICES, (first, first + span), weights=cost[rows])[0]
-        return totals / (span / SLICES)
 
     def _rates(self, moments: Floats, rows: Mask, weights: Floats | None = None) -> Floats:
         amounts = None if weights is None else np.nan_to_num(weights[rows])

@@ -25,7 +25,8 @@ class Trend(NamedTuple):
 
 def growing_queue(sample: Sample) -> Trend | None:
     """Only an open loop can outrun its server. Latency that rises and then levels off is a batch filling up."""
-    if sample.manifest.settings.get("concurrency"):
+    settings, imported = sample.manifest.settings, sample.manifest.source == "imported"
+    if settings.get("concurrency") or not sample.is_timed or (imported and not settings.get("rate")):
         return None
     table = sample.table
     rows = _alike(sample) & (sample.ok | (sample.sent & table.ended_with(Failure.TIMEOUT)))
@@ -47,7 +48,7 @@ def growing_queue(sample: Sample) -> Trend | None:
 def drift(sample: Sample) -> Trend | None:
     """Every part of the last third lies beyond every part of the first third, and not by a little."""
     streamed = not np.isnan(sample.table["ttft_ms"][sample.ok]).all()
-    for metric in ("ttft", "tpot") if streamed else ("e2e",):
+    for metric in (("ttft", "tpot") if streamed else ("e2e",)) if sample.is_timed else ():
         values = sample.per_request(metric)[sample.ok & _alike(sample)]
         if len(values := values[~np.isnan(values)]) < _FEWEST_FOR_DRIFT:
             continue

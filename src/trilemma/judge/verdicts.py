@@ -1,20 +1,19 @@
 """Judges a run against targets: pass or fail when the 95% interval lies on one side of the limit, else undecided."""
 
 import math
-from collections.abc import Iterable
-from enum import StrEnum
 
-import msgspec
 import numpy as np
 
 from trilemma.judge import intervals
 from trilemma.judge.intervals import Interval
+from trilemma.judge.judgement import Judgement, Verdict, unjudged
 from trilemma.judge.needs import FEWEST, as_observed, fewest_requests, unmeasured
+from trilemma.judge.quality import cases_in_set, cases_of, quality_interval
 from trilemma.judge.sample import Sample, scale_of
 from trilemma.judge.targets import LATENCIES, Statistic, Target
 from trilemma.judge.throughput import Deliveries
 from trilemma.records.manifest import Ending
-from trilemma.units import MONTH_S, counted, format_share
+from trilemma.units import counted, format_share
 
 TOLERATED_FAILURES = TOLERATED_ESTIMATES = 0.01
 CUT_SHORT = "the run was cut short, so its slowest requests are missing"
@@ -22,46 +21,9 @@ _LEAST_STEADY = 0.25
 _MOST_MORE = 10**9
 
 
-class Verdict(StrEnum):
-    FAIL = "fail"
-    UNDECIDED = "undecided"
-    PASS = "pass"
-
-
-class Judgement(msgspec.Struct, kw_only=True):
-    """In JSON an infinite figure is null: `high` where there is no upper bound, `measured` if `infinitely_slow`."""
-
-    target: str
-    segment: str | None = None
-    verdict: Verdict = Verdict.UNDECIDED
-    unit: str
-    limit: float
-    measured: float | None = None
-    low: float | None = None
-    high: float | None = None
-    infinitely_slow: bool = False
-    more_requests: int | None = None
-    note: str | None = None
-
-    @property
-    def full_name(self) -> str:
-        return self.target if self.segment is None else f"{self.segment}:{self.target}"
-
-    def withhold(self, reason: str) -> None:
-        self.verdict, self.note, self.more_requests = Verdict.UNDECIDED, reason, None
-
-
-def overall(judgements: Iterable[Judgement]) -> Verdict | None:
-    return min((judgement.verdict for judgement in judgements), key=list(Verdict).index, default=None)
-
-
-def unjudged(target: Target, note: str | None) -> Judgement:
-    return Judgement(target=target.text, unit=target.unit.name, limit=target.limit, note=note)
-
-
 def judge(sample: Sample, target: Target, *, errors_judged: bool) -> Judgement:
     result = unjudged(target, None)
-    interval = _measure(sample, target)
+    interval = measure(sample, target)
     if interval is None:
         result.note = _why_unknown(sample, target)
     else:
@@ -84,9 +46,12 @@ def judge(sample: Sample, target: Target, *, errors_judged: bool) -> Judgement:
     return result
 
 
-def _measure(sample: Sample, target: Target) -> Interval | None:
+def measure(sample: Sample, target: Target) -> Interval | None:
+    """The figure that a target is about, with its 95% interval."""
     if not sample.sent.any():
         return None
+    if target.metric == "cost":
+        return _of_cost(sample, target)
     if target.statistic is not Statistic.OTHER:
         interval = _of_distribution(sample, target)
         return _narrowed_by_stages(sample, target, interval) if interval and sample.manifest.stages else interval
@@ -96,25 +61,60 @@ def _measure(sample: Sample, target: Target) -> Interval | None:
         if as_observed(target):
             return _exact(float(failed.mean())).joined(1.0, float(doubtful.mean()))
         return intervals.share_interval(failed).joined(1.0, intervals.share_interval(doubtful).high)
-    if target.name == "cost.total":
-        return None if sample.cost is None else _exact(float(sample.cost[sample.in_window].sum()))
+    if target.name == "quality":
+        return _of_quality(sample, target)
     if target.name == "cache.hits":
         return _of_cache(sample)
     if (deliveries := Deliveries.of(sample)) is None:
         return None
-    if target.name == "cost.month" and sample.cost is not None:
-        interval = intervals.rate_interval(deliveries.usd(sample.cost) * MONTH_S)
-    elif (
-        target.name == "throughput.tokens"
-        and np.isnan(sample.table["output_tokens"][sample.ok]).all()
-        and sample.ok.any()
-    ):
+    uncounted = sample.ok.any() and np.isnan(sample.table["output_tokens"][sample.ok]).all()
+    if target.metric != "throughput" or (target.name == "throughput.tokens" and uncounted):
         return None
-    elif target.metric == "throughput":
-        interval = _of_throughput(sample, deliveries, target)
-    else:
-        return None
+    interval = _of_throughput(sample, deliveries, target)
     return interval if sample.sent.sum() >= FEWEST else interval.joined(0.0, math.inf)
+
+
+def _of_quality(sample: Sample, target: Target) -> Interval | None:
+    interval = quality_interval(cases.scores) if (cases := cases_of(sample)) else None
+    if cases and interval and as_observed(target):
+        return Interval(interval.value, float(np.nansum(cases.scores)) / len(cases.scores), interval.value)
+    return interval
+
+
+def _of_cost(sample: Sample, target: Target) -> Interval | None:
+    """Fixed costs are exact for a month. For one request they are as uncertain as the rate that shares them."""
+    spending, run = sample.spending, sample.run.spending
+    if (cost := sample.cost) is None:
+        return None
+    if target.name == "cost.total":
+        return _exact(float(cost[sample.in_window].sum()))
+    if target.name == "cost.month":
+        return _of_a_month(sample)
+    if (interval := _of_distribution(sample, target)) is None or not run.fixed_a_ms or not interval.value:
+        return interval
+    fixed, variable = (own if own is not None else cost for own in (run.fixed, run.variable))
+    if target.name == "cost.mean" and spending is run:
+        series, each = variable[sample.ok], float(fixed[sample.ok].mean())
+        interval = Interval(*(own + each for own in intervals.mean_interval(series, np.sort(series))))
+    if run.volume_source != "measured" or (slices := run.per_second(np.ones(len(fixed)))) is None:
+        return interval
+    rate, share = intervals.rate_interval(slices), float(fixed.sum() / (fixed.sum() + variable.sum()))
+    less, more = (1 - share + share * (rate.value / own if own else math.inf) for own in (rate.high, rate.low))
+    return interval.joined(interval.low * less, interval.high * more)
+
+
+def _of_a_month(sample: Sample) -> Interval | None:
+    spending = sample.spending
+    if (variable := spending.variable) is None or spending.fixed is None:
+        return None
+    if (fixed := spending.monthly(spending.fixed)) is None or not (rest := spending.monthly(variable)):
+        return None if fixed is None else _exact(fixed)
+    if spending.volume_source == "measured" and (slices := spending.per_second(variable)) is not None and slices.any():
+        interval = intervals.rate_interval(slices)
+    else:
+        interval = intervals.mean_interval(variable[sample.in_window], np.sort(variable[sample.in_window]))
+    interval = Interval(*(fixed + own for own in interval.scaled(rest / interval.value)))
+    return interval if sample.sent.sum() >= FEWEST else interval.joined(fixed, math.inf)
 
 
 def _of_cache(sample: Sample) -> Interval | None:
@@ -190,6 +190,8 @@ def _remark(sample: Sample, target: Target, result: Judgement) -> str | None:
         return f"{counted(failed, 'request')} failed, which only an errors target judges"
     if result.verdict is not Verdict.UNDECIDED:
         return None
+    if target.name == "quality":
+        return "each case counts once, however often it is asked; a larger golden set narrows the interval"
     if target.metric == "throughput" and _steady_share(sample) < 0.9:
         return "the load was building up or draining; use --duration, and a --warmup longer than a request"
     if target.name == "errors" and sample.table["reconnected"][sample.sent].any():
@@ -204,9 +206,15 @@ def _exact(value: float) -> Interval:
 def _why_unknown(sample: Sample, target: Target) -> str:
     if not sample.ok.any():
         return f"no measured {target.scope if target.scope in ('task', 'turn') else 'request'} succeeded"
-    streamed = not np.isnan(sample.table["ttft_ms"][sample.ok]).all()
-    if obstacle := unmeasured(target, streamed=streamed, priced=sample.prices is not None):
+    streamed, golden = not np.isnan(sample.table["ttft_ms"][sample.ok]).all(), cases_in_set(sample) > 0
+    if sample.manifest.source == "imported" and target.metric in (*LATENCIES, "cache"):
+        return "the file does not hold it"
+    if obstacle := unmeasured(target, streamed=streamed, priced=sample.spending.is_priced, golden=golden):
         return obstacle
+    if target.name == "quality":
+        return "no answer was scored"
+    if not sample.is_timed and (target.metric == "throughput" or sample.spending.tokens is not None):
+        return "the file has no times for its requests"
     if target.metric in ("cache", "cost", "throughput"):
         return f"no reply had a count of {'cached ' * (target.metric == 'cache')}tokens"
     return "no reply went past its reasoning" if target.metric == "first_answer" else "no reply had two output events"
@@ -216,15 +224,29 @@ def _doubt(sample: Sample, target: Target, verdict: Verdict) -> str | None:
     """What the interval does not cover."""
     if not sample.is_whole and (verdict is Verdict.PASS or target.metric == "throughput"):
         return CUT_SHORT
+    costs = sample.spending.costs
+    if target.metric == "cost" and verdict is Verdict.FAIL and sample.spending.outgrows_the_run:
+        return "fewer replicas may carry that month; give --replica-rate"
     if verdict is Verdict.PASS:
+        if target.metric == "cost" and costs.pay_for == "replicas" and costs.lacks_power:
+            return "the cost of energy is unknown"
+        if target.name == "quality" and (cases := cases_of(sample)) and len(cases.names) < cases_in_set(sample):
+            golden = [own.settings for own in sample.manifest.segments if own.settings.get("golden_cases")]
+            if as_observed(target) or not all(own.get("shuffle") for own in golden or [sample.settings]):
+                return "only a part of the golden set was asked"
         if target.name == "cost.total" and sample.manifest.ending is not Ending.COMPLETE:
             return "the run stopped before its planned end"
-        if target.metric == "cost" and sample.table["unexplained_tokens"][sample.ok].any():
+        if (
+            target.metric == "cost"
+            and costs.pay_for == "tokens"
+            and sample.table["unexplained_tokens"][sample.ok].any()
+        ):
             return "the server's totals hold tokens that have no known price"
         partial = target.metric == "first_answer" and target.statistic is not Statistic.PERCENTILE
         if partial and (sample.unanswered & sample.ok).any():
             return "some replies never got past their reasoning"
-    if target.metric in ("cost", "tpot") or target.name == "throughput.tokens":
+    by_the_token = target.metric == "cost" and costs.pay_for == "tokens"
+    if by_the_token or target.metric == "tpot" or target.name == "throughput.tokens":
         estimated = (sample.estimated & sample.ok).sum() / max(1, sample.ok.sum())
         if estimated > TOLERATED_ESTIMATES:
             return f"the server gave no token counts for {format_share(estimated)} of the replies"
@@ -238,7 +260,7 @@ def _more_requests(sample: Sample, target: Target, interval: Interval) -> int | 
     fewest = fewest_requests(target, events)
     crossing = interval.low if target.admits(interval.low) != target.admits(interval.value) else interval.high
     margin = abs(target.limit - interval.value)
-    if as_observed(target):
+    if as_observed(target) or target.name == "quality":
         return None
     if sent < fewest and (target.admits(interval.value) or sent < FEWEST):
         return fewest - sent

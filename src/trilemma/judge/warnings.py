@@ -71,7 +71,8 @@ def _of_ending(sample: Sample) -> Iterator[Notice]:
         if lost := manifest.generator.lost_requests:
             message += f" At least {counted(lost, 'request')} had been sent and left no record."
         yield Notice("max_spend" if manifest.ending is Ending.MAX_SPEND else "run_incomplete", message)
-    limit, spent = manifest.settings.get("max_spend_usd"), 0.0 if sample.cost is None else float(sample.cost.sum())
+    limit, tokens = manifest.settings.get("max_spend_usd"), sample.spending.tokens
+    spent = 0.0 if tokens is None else float(tokens.sum())
     if manifest.ending is Ending.MAX_SPEND and isinstance(limit, float | int) and spent > limit:
         cause = "the server counted more tokens than were asked for"
         yield Notice("overspent", f"The run cost {format_usd(spent)}, which is over --max-spend: {cause}.")
@@ -128,7 +129,7 @@ def _of_replies(sample: Sample) -> Iterator[Notice]:
         ("unanswered", sample.ok & sample.unanswered, "ended inside their reasoning; raise --output-tokens"),
         (
             "no_finish_reason",
-            streamed & (table["finish_reason"] == 0),
+            streamed & (table["finish_reason"] == 0) & (sample.manifest.source != "imported"),
             "gave no finish reason, so a cut would not show" + "; give --reply-done" * template,
         ),
         (
@@ -148,6 +149,7 @@ def _of_counts(sample: Sample) -> Iterator[Notice]:
         silent = "the function gave no trilemma.Usage" if "function" in sample.settings else "the server sent no counts"
         if sample.settings.get("api") == "template":
             silent = "--reply-input-tokens and --reply-output-tokens did not both lead to a count"
+        silent = "the tool counted with a tokenizer of its own" if sample.manifest.source == "imported" else silent
         cause = silent if uncounted else "they failed without final counts"
         yield Notice("tokens_estimated", f"Tokens and cost of {counted(estimated, 'request')} are estimates: {cause}.")
     if hidden := int(np.count_nonzero(table["hidden_tokens"][sample.ok])):

@@ -23,7 +23,7 @@ class Budget:
         self._reserved: dict[int, tuple[float, float]] = {}  # the worst case, and what a task has cost so far
         self._reserved_usd = 0.0
         self._overrun = 1.0
-        self._committed_usd = self.spent_usd = 0.0
+        self.committed_usd = self.spent_usd = 0.0
 
     def worst_case(self, request: Request) -> float:
         if (prices := self._by_number[request.segment]) is None:
@@ -34,7 +34,7 @@ class Budget:
         if self._limit is None:
             return True
         worst = self.worst_case(request)
-        if self._committed_usd + (self._reserved_usd + worst) * self._overrun > self._limit:
+        if self.committed_usd + (self._reserved_usd + worst) * self._overrun > self._limit:
             return False
         self._reserved[request.index] = worst, 0.0
         self._reserved_usd += worst
@@ -49,7 +49,7 @@ class Budget:
         """Requests cost more than was reserved for them, so those already dealt may pass the limit."""
         if self._limit is None or self._overrun == 1:
             return False
-        return self._committed_usd + self._reserved_usd * self._overrun > self._limit * (1 + 1e-9)
+        return self.committed_usd + self._reserved_usd * self._overrun > self._limit * (1 + 1e-9)
 
     def settle(self, records: list[Record]) -> None:
         for segment, prices in self._prices.items():
@@ -65,7 +65,7 @@ class Budget:
         # A provider may bill all of a reply that we gave up on, and a function may not say what it used.
         unsure = record.tokens_estimated if record.error else record.input_tokens is None
         cost_at_most = max(cost, left) if unsure else cost
-        self._committed_usd += cost_at_most
+        self.committed_usd += cost_at_most
         if worst:
             self._reserved_usd -= min(left, cost_at_most) if record.continues else left
             self._overrun = max(self._overrun, (min(earlier, worst) + cost) / worst)

@@ -17,7 +17,7 @@ from trilemma.load import crew
 from trilemma.load.budget import Budget
 from trilemma.load.crew import Member
 from trilemma.load.dealer import AHEAD_S, Dealer, Seat
-from trilemma.load.messages import Keys, Report, Setup, Start, Stop
+from trilemma.load.messages import Answer, Keys, Report, Setup, Start, Stop
 from trilemma.load.outlook import Outlook
 from trilemma.net.poller import MS, Poller
 from trilemma.records.folder import RunWriter
@@ -52,6 +52,7 @@ class Staffing:
     workers: int | None = None
     keys: Callable[[], Keys | None] = lambda: None
     grace_s: float = COOLDOWN_GRACE_S  # for the requests that are still running when the measured ones have ended
+    on_answers: Callable[[list[Answer]], None] = lambda _: None
 
 
 class Conductor:
@@ -191,6 +192,8 @@ class Conductor:
         records, generator = _decode_lines(report.records), self._manifest.generator
         self._dealer.settle(member.seat, report, records)
         self._fresh += records
+        if report.answers:
+            self._staffing.on_answers(report.answers)
         for record in records:
             self._outlook.add(record)
         if member.cpu is not None:

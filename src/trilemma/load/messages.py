@@ -1,5 +1,7 @@
 """What the conductor and its workers tell each other."""
 
+from typing import Any
+
 import msgspec
 
 from trilemma.net.route import Route
@@ -46,6 +48,7 @@ class Setup(msgspec.Struct, kw_only=True, tag=True):
     words: list[str] | None = None
     sends_history: bool = True  # else a task's later calls carry only their own message
     cold: bool = False
+    keeps_text: bool = False
 
 
 class Deal(msgspec.Struct, tag=True):
@@ -66,12 +69,26 @@ class Stop(msgspec.Struct, tag=True):
 Order = Setup | Deal | Keys | Start | Stop
 
 
+class Answer(msgspec.Struct, gc=False):
+    """To a golden set's `case` in the window, or to any call if text is kept: then it has its `prompt` too."""
+
+    index: int
+    segment: str | None
+    case: int | None
+    text: str
+    failed: bool
+    truncated: bool
+    prompt: Any = None
+    place: dict[str, int | None] = {}  # in its task
+
+
 class Report(msgspec.Struct, kw_only=True):
     """A worker's heartbeat. `records` are JSON lines, ready for the run folder; counts are totals so far."""
 
     now_s: float = 0.0
     cpu_s: float = 0.0
     records: bytes = b""
+    answers: list[Answer] = []
     deals: int = 0
     in_flight: int = 0
     slots_used: int = 0

@@ -17,7 +17,7 @@ import msgspec
 
 from trilemma.load.call import Call, Flight, as_ms, new_record
 from trilemma.load.channel import Channel
-from trilemma.load.messages import Deal, Keys, Order, Report, Setup, Start, Stop
+from trilemma.load.messages import Answer, Deal, Keys, Order, Report, Setup, Start, Stop
 from trilemma.load.pacer import Departure, Pacer
 from trilemma.load.task import Task
 from trilemma.net.poller import MS, Poller
@@ -32,6 +32,7 @@ MANY_STREAMS = 64
 _CHECK_NS = 25 * MS
 _REPORT_BYTES = 2**17
 _RECONNECT_PAUSE_NS = 50 * MS  # keeps a closed loop from spinning on a server that is down
+_LENGTH_LIMITS = ("length", "max_tokens", "max_output_tokens", "incomplete")
 _encode_into = msgspec.json.Encoder().encode_into
 
 
@@ -42,6 +43,7 @@ class Worker(ABC):
         self._poller = Poller(portable=portable)
         self._channel = Channel(sock, self._poller, Order, self._obey)
         self._open: dict[Flight, tuple[Task, Request] | None] = {}
+        self._asked: dict[Flight, tuple[Request, Ask | None]] = {}  # of those whose answers are sent back
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
         self._serials = itertools.count()
         self._records = bytearray()
@@ -92,6 +94,8 @@ class Worker(ABC):
             quick_failure = record.error and record.status is None and record.e2e_ms * MS < _RECONNECT_PAUSE_NS
             pacer.free(record.phase, at + _RECONNECT_PAUSE_NS * bool(quick_failure) - self.origin)
         self._keep(record)
+        if self._asked and (asked := self._asked.pop(flight, None)):
+            self._keep_answer(record, flight.answer, *asked)
         if pacer.starved or len(self._records) > _REPORT_BYTES:
             self._report_at = 0
 
@@ -101,6 +105,16 @@ class Worker(ABC):
             record.phase = Phase.COLD
         _encode_into(record, self._records, -1)
         self._records += b"\n"
+
+    def _keep_answer(self, record: Record, text: str, request: Request, ask: Ask | None) -> None:
+        scored = record.phase is Phase.MEASURE and record.error is not Failure.CANCELLED
+        cut = (record.finish_reason or "").lower() in _LENGTH_LIMITS
+        answer = Answer(record.index, record.segment, request.case if scored else None, text, bool(record.error), cut)
+        if self._setup.keeps_text:
+            ask = ask or self._composer.opening(request)
+            answer.prompt = ask.batch or ask.messages or ask.fields
+            answer.place = {"turn": record.turn, "step": record.step, "branch": record.branch} if record.turn else {}
+        self._report.answers.append(answer)
 
     def _send_due(self) -> int:
         """Gives how long to wait. Sending yields to reading after a millisecond."""
@@ -127,7 +141,9 @@ class Worker(ABC):
         if request.steps:
             self._take_step(self._task(request, phase), request, ready_at, held_ns)
         else:
-            self._launch(Call(new_record(request, phase, segment), payload, ready_at, held_ns), None)
+            kept = self._setup.keeps_text or request.case is not None
+            call = Call(new_record(request, phase, segment), payload, ready_at, held_ns, kept)
+            self._launch(call, None, (request, None) if kept else None)
 
     def _task(self, request: Request, phase: Phase) -> Task:
         segment = self._setup.segments[request.segment]
@@ -136,11 +152,14 @@ class Worker(ABC):
     def _take_step(self, task: Task, request: Request, ready_at: int, held_ns: int = 0) -> None:
         if self._stop_at is None:
             for record, ask in task.next_calls():
-                self._launch(Call(record, self._payload(request, ask), ready_at, held_ns, True), (task, request))
+                call = Call(record, self._payload(request, ask), ready_at, held_ns, True)
+                self._launch(call, (task, request), (request, ask) if self._setup.keeps_text else None)
 
-    def _launch(self, call: Call, owner: tuple[Task, Request] | None) -> None:
+    def _launch(self, call: Call, owner: tuple[Task, Request] | None, asked: tuple[Request, Ask | None] | None) -> None:
         call.record.held_ms = as_ms(call.held_ns)
         self._open[flight := self._flight(call)] = owner
+        if asked:
+            self._asked[flight] = asked
         flight.attempt()
 
     def _check_deadlines(self) -> None:
@@ -158,6 +177,8 @@ class Worker(ABC):
             record.held_ms = record.e2e_ms = timeout_s * 1000
             record.error_message = f"held back by --max-in-flight for all of {timeout_s:g} s (--timeout)"
             self._keep(record)
+            if request.case is not None:
+                self._keep_answer(record, "", request, None)
 
     def _send_report(self) -> None:
         report, pacer, oldest = self._report, self._pacer, next(iter(self._open), None)
@@ -169,6 +190,7 @@ class Worker(ABC):
         report.clock_steps = self._poller.wall.steps
         self._records.clear()
         self._channel.send(report)
+        report.answers = []
         self._report_at = self._poller.now + HEARTBEAT_NS * (1 if len(self._open) < MANY_STREAMS else 3)
 
     def _obey(self, order: Order) -> None:

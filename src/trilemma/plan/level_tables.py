@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from scipy import special
 
-from trilemma.errors import InputError, suggestion
+from trilemma.errors import InputError
 from trilemma.plan.evidence import MOST_FAILED, Evidence
 from trilemma.plan.levels import METRICS, STATISTICS, Figures, Level
 from trilemma.records.table import Floats
-from trilemma.tables.columns import Column, number_readings
-from trilemma.tables.delimited import Delimited, key_of
+from trilemma.tables.delimited import key_of
 from trilemma.tables.files import Limits, TextFile
+from trilemma.tables.sheet import Sheet
 from trilemma.units import counted
 from trilemma.workload.arrivals import Arrival
 
@@ -26,86 +26,63 @@ _OTHER_NAMES = {"input_tokens": "input_mean", "output_tokens": "output_mean", "c
 _OTHER_NAMES |= {"rate": "offered_rps", **{f"{metric}_ms": f"{metric}_mean_ms" for metric in METRICS}}
 _KNOWN = {key_of(name): own for name, own in (_OTHER_NAMES | {name: name for name in (*_NUMBERS, "arrival")}).items()}
 _SERVER_COLUMNS = ("server", "serverid", "model", "gpu", "engine", "engineversion", "precision", "tpsize")
-_BLANKS = ("", "na", "n/a", "nan", "null", "none", "-")
 _USUAL_REQUESTS, _LIFETIMES, _MOST_IN_FLIGHT, _LONGEST = 200, 6.0, 20_000, 10**7
 _USUAL_SPREAD = {"input": 0.1, "output": 0.3}  # equal outputs would end together, and send a closed loop in waves
 _QUICKEST_TOKEN_MS, _MEAN_OVER_P99 = 0.1, 100
-_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _Row = dict[str, float]
 
 
 def read_levels(path: Path, replicas: int, only: Mapping[str, str], decimal: str | None, most: int) -> Evidence:
     """`most` requests in all are what a simulation of the levels should take."""
     file = TextFile(path, LIMITS)
-    if file.opening().startswith(("{", "[")):
-        raise file.error(None, "expected a run's folder, a sweep's folder or a CSV table, and this is JSON")
-    table = Delimited(file, lambda name: key_of(name) in _KNOWN)
-    lines, cells = _cells(file, table, only)
-    numbers = {name: _numbers(file, table, name, cells[name], lines, decimal) for name in _NUMBERS if name in cells}
+    sheet = Sheet(file, _KNOWN, only, "--only")
+    columns = _columns(sheet)
+    numbers = {name: sheet.numbers(columns[name], decimal) for name in _NUMBERS if name in columns}
     _check_columns(file, numbers)
-    evidence, bad = Evidence(str(path), replicas=replicas, notes=file.notes), list[str]()
-    for position, line in enumerate(lines):
-        row = {name: float(values[position]) for name, values in numbers.items() if not np.isnan(values[position])}
-        bad += [f"line {line}, {name}" for name in _drop_impossible(row)]
-        if row.get("completed") == 0 or row.get("errored", 0) > MOST_FAILED * _ended(row):
-            evidence.failing.append(f"line {line}")
-            continue
-        try:
-            pattern = cells["arrival"][position].strip().lower() if "arrival" in cells else ""
-            shape = _Shape(row, pattern, replicas)
-        except InputError as error:
-            raise file.error(line, str(error)) from None
-        evidence.levels.append(shape.level(f"{path.name}:{line}", str(path), max(300, min(1500, most // len(lines)))))
-        evidence.assumed += [text for text in shape.assumed if text not in evidence.assumed]
-    if bad:
-        evidence.notes.append(f"{path}: left out {counted(len(bad), 'impossible value')}: {'; '.join(bad[:3])}.")
-    evidence.server.model = cells["model"][0].strip() if "model" in cells else None
-    evidence.server.streams = any(name.startswith(("ttft", "tpot")) for name in numbers)
+    patterns = sheet.cells(columns["arrival"]) if "arrival" in columns else [""] * len(sheet.lines)
+    rows = {
+        f"line {line}": (pattern, {name: float(own[at]) for name, own in numbers.items() if not np.isnan(own[at])})
+        for at, (line, pattern) in enumerate(zip(sheet.lines, patterns, strict=True))
+    }
+    evidence = levels_of(path, rows, replicas, most)
+    evidence.notes[:0] = file.notes
+    evidence.server.model = sheet.cells(columns["model"])[0].strip() if "model" in columns else None
     return evidence
 
 
-def _cells(file: TextFile, table: Delimited, only: Mapping[str, str]) -> tuple[list[int], dict[str, list[str]]]:
-    keys = [key_of(name) for name in table.names]
-    rows = [
-        (line, row)
-        for batch in table.batches()
-        for line, row in zip(batch.lines, zip(*batch.columns, strict=True), strict=True)
-    ]
-    if totals := [line for line, row in rows if key_of(row[0]) in _TOTALS]:
-        file.notes.append(f"{file.path}: line {totals[0]} sums up other rows, and is not read.")
-        rows = [(line, row) for line, row in rows if line not in totals]
-    for name, wanted in only.items():
-        if key_of(name) not in keys:
-            raise file.error(None, f"--only: it has no column {name[:60]}; {suggestion(name, table.names)}")
-        at = keys.index(key_of(name))
-        present = sorted({row[at].strip() for _, row in rows})
-        if not (rows := [(line, row) for line, row in rows if row[at].strip() == wanted]):
-            raise file.error(None, f"--only: no row has {name}={wanted[:60]}; {suggestion(wanted, present)[:300]}")
-    if not rows:
-        raise file.error(None, "it has a header and no rows")
-    cells: dict[str, list[str]] = {}
-    for at, key in enumerate(keys):
-        values = [row[at] for _, row in rows]
+def levels_of(path: Path, rows: Mapping[str, tuple[str, _Row]], replicas: int, most: int) -> Evidence:
+    """From each row's place in its file, its pattern of arrivals, and its figures under a table's column names."""
+    evidence, bad = Evidence(str(path), replicas=replicas), list[str]()
+    for place, (pattern, row) in rows.items():
+        bad += [f"{place}, {name}" for name in _drop_impossible(row)]
+        if row.get("completed") == 0 or row.get("errored", 0) > MOST_FAILED * _ended(row):
+            evidence.failing.append(place)
+            continue
+        try:
+            shape = _Shape(row, pattern.strip().lower(), replicas)
+        except InputError as error:
+            raise InputError(f"{path}, {place}: {error}") from None
+        name = f"{path.name}:{place.rpartition(' ')[2]}"
+        evidence.levels.append(shape.level(name, str(path), max(300, min(1500, most // len(rows)))))
+        evidence.assumed += [text for text in shape.assumed if text not in evidence.assumed]
+    if bad:
+        evidence.notes.append(f"{path}: left out {counted(len(bad), 'impossible value')}: {'; '.join(bad[:3])}.")
+    evidence.server.streams = any(name.startswith(("ttft", "tpot")) for _, row in rows.values() for name in row)
+    return evidence
+
+
+def _columns(sheet: Sheet) -> dict[str, str]:
+    """The table's own name for each column that it has."""
+    found: dict[str, str] = {}
+    for position, name in enumerate(sheet.names):
+        key, values = key_of(name), sheet.at(position)
         if key in _SERVER_COLUMNS and len(kinds := sorted({value.strip() for value in values})) > 1:
-            mixed = f"its rows are of {len(kinds)} servers ({table.names[at]}: {', '.join(kinds[:4])[:200]})"
-            raise file.error(None, f"{mixed}, and a twin is of one; add --only '{table.names[at]}={kinds[0][:80]}'")
-        if key in _KNOWN and cells.get(_KNOWN[key], values) != values:
-            raise file.error(table.header_line, f"two columns give {_KNOWN[key]}, and they differ; remove one")
-        cells[_KNOWN.get(key, key)] = values
-    return [line for line, _ in rows], cells
-
-
-def _numbers(
-    file: TextFile, table: Delimited, name: str, cells: list[str], lines: list[int], decimal: str | None
-) -> Floats:
-    filled = [position for position, cell in enumerate(cells) if cell.strip().lower() not in _BLANKS]
-    values = np.full(len(cells), np.nan)
-    if filled:
-        readings = number_readings(counts=False, decimal=decimal, separator=table.separator)
-        column = Column(file, name, readings, "--decimal")
-        column.add([cells[position] for position in filled], [lines[position] for position in filled])
-        values[filled] = column.values()
-    return values
+            mixed = f"its rows are of {len(kinds)} servers ({name}: {', '.join(kinds[:4])[:200]})"
+            raise sheet.file.error(None, f"{mixed}, and a twin is of one; add --only '{name}={kinds[0][:80]}'")
+        if key in _KNOWN and _KNOWN[key] in found and sheet.at(sheet.names.index(found[_KNOWN[key]])) != values:
+            raise sheet.file.error(sheet.header_line, f"two columns give {_KNOWN[key]}, and they differ; remove one")
+        found.setdefault(_KNOWN.get(key, key), name)
+    return found
 
 
 def _check_columns(file: TextFile, numbers: Mapping[str, Floats]) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 import msgspec
 
+from trilemma.judge.advice import advise
+from trilemma.judge.judgement import Verdict, exit_code_of, overall
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.judge.summary import Summary, summarise
 from trilemma.judge.targets import LATENCIES, Target
-from trilemma.judge.verdicts import Verdict, judge, overall
+from trilemma.judge.verdicts import judge
 from trilemma.plan import ranges
 from trilemma.plan.balancers import Balancer
 from trilemma.plan.demand import Demand
@@ -89,7 +91,7 @@ class Scenario:
             return Variants(usual, usual, usual)
         scenario, count = self, max(_EXCERPT, _EXCERPT_A_REPLICA * self.deployment.replicas)
         steady = self.demand.is_fixed and not self.manifest.stages and not is_overloaded(usual)
-        if steady and usual.requests.sent > _WORTH_AN_EXCERPT * count:
+        if steady and usual.requests.ok > _WORTH_AN_EXCERPT * count:
             part = self.demand.excerpt(count)
             scenario = replace(self, demand=part, manifest=msgspec.structs.replace(self.manifest, window=part.window))
             usual = scenario.run()[0]
@@ -98,8 +100,12 @@ class Scenario:
 
 
 def predict(scenario: Scenario) -> Prediction:
+    return predict_with_records(scenario)[0]
+
+
+def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
     summary, table, preemptions = scenario.run()
-    fitted, deployment, part = scenario.fitted, scenario.deployment, Part(table, scenario.manifest, [])
+    fitted, deployment, part = scenario.fitted, scenario.deployment, Part(table, scenario.manifest, scenario.targets)
     found = list(doubts(fitted, part.calls, deployment.replicas))
     errors = errors_at(fitted, part.calls, deployment.replicas)
     variants = scenario.variants(summary, errors)
@@ -108,7 +114,9 @@ def predict(scenario: Scenario) -> Prediction:
         for judgement in summary.targets:
             ranges.widen(judgement, variants, errors)
     if any(doubt.is_far for doubt in found):
-        for judgement in (own for own in summary.targets if not own.target.startswith("cost.mean")):
+        for judgement in (
+            own for own in summary.targets if not own.target.startswith("cost.mean") and not own.declared
+        ):
             judgement.withhold("the load is far outside what the twin has seen")
             judgement.high = math.inf if judgement.unit == "ms" and judgement.high else judgement.high
         _unbound(spans)
@@ -117,10 +125,11 @@ def predict(scenario: Scenario) -> Prediction:
     for number, stage in enumerate(summary.stages):
         if any(other.stages[number].verdict is not stage.verdict for other in variants) or any(d.is_far for d in found):
             stage.verdict = stage.verdict and Verdict.UNDECIDED
+    advise(summary.targets, part)
     summary.warnings = [doubt.notice for doubt in found] + summary.warnings
     sequences, kv_tokens = batch_of(part.calls, deployment.replicas)
     fleet = SimulatedFleet(deployment.replicas, deployment.balancer, round(sequences, 2), round(kv_tokens), preemptions)
-    return Prediction(**msgspec.structs.asdict(summary), ranges=spans, fleet=fleet)
+    return Prediction(**msgspec.structs.asdict(summary), ranges=spans, fleet=fleet), part
 
 
 def verify(prediction: Prediction, measured: Summary) -> None:
@@ -199,4 +208,4 @@ def _settle(summary: Summary) -> None:
     """After its targets' verdicts have changed."""
     summary.verdict = overall(summary.targets)
     if summary.requests.ok and summary.verdict is not None:
-        summary.exit_code = {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.UNDECIDED: 3}[summary.verdict]
+        summary.exit_code = exit_code_of(summary.verdict)

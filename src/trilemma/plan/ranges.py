@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.needs import as_observed
 from trilemma.judge.statistics import PERCENTILES, TRIMMED
 from trilemma.judge.summary import Summary
 from trilemma.judge.targets import LATENCIES, Statistic, Target
-from trilemma.judge.verdicts import Judgement, Verdict
 from trilemma.plan.nearby_errors import NearbyErrors, Reach
 
 STATISTICS = ("mean", *PERCENTILES, "max", *TRIMMED)

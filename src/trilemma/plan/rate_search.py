@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 from scipy.optimize import isotonic_regression
 
+from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.targets import LATENCIES, Target
-from trilemma.judge.verdicts import Judgement, Verdict
 from trilemma.plan.rate_line import Crossing, crossing
 from trilemma.plan.saturation import Saturation
 from trilemma.plan.stages import Stage

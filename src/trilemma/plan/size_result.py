@@ -9,20 +9,21 @@ import msgspec
 import numpy as np
 
 from trilemma.errors import InputError
+from trilemma.judge.declared import Declared, left_over, mark_close
+from trilemma.judge.judgement import Judgement, Verdict, exit_code_of, overall, unjudged
 from trilemma.judge.targets import Target
-from trilemma.judge.verdicts import Judgement, Verdict, overall, unjudged
 from trilemma.plan.balancers import MOST_REPLICAS
 from trilemma.plan.extrapolation import OUTSIDE
 from trilemma.plan.mix import Flow, Mix, Work
 from trilemma.plan.prediction import Prediction, Scenario, is_overloaded, predict
 from trilemma.plan.quota import Quota, Units, UnitTerms, quota_for, units_for
 from trilemma.plan.sizing import Minimum, Sizer, fails_too_often
+from trilemma.prices.month import HOURS
 from trilemma.prices.rates import Prices
+from trilemma.records.costs import Charge
 from trilemma.records.manifest import Notice
 from trilemma.twin.model import Batching
-from trilemma.units import MONTH_S, counted
-
-_HOURS = MONTH_S / 3600
+from trilemma.units import MONTH_S, counted, format_usd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Terms:
     usd_an_hour: float | None = None  # of a replica, or of a unit
     unit: UnitTerms | None = None
     cached_share: float = 0.0
+    charges: Sequence[Charge] = ()
 
 
 class Replicas(msgspec.Struct, kw_only=True):
@@ -74,6 +76,8 @@ class Size(msgspec.Struct, kw_only=True):
     replica: Flow | None = None
     out_of_reach: list[Judgement] = []
     targets: list[Judgement] = []
+    others: list[Judgement] = []  # targets that sizing does not judge, unless their figures are declared
+    declared: list[Declared] = []
     segments: dict[str, Minimum] | dict[str, ManagedPart] = {}
     cost_usd: Bill = msgspec.field(default_factory=Bill)
     assumed: list[str] = []
@@ -156,7 +160,7 @@ def size_quota(scenario: Scenario, terms: Terms) -> Size:
 
 def _throughputs(scenario: Scenario, sizer: Sizer, calls_per_s: float, doubt: float) -> Iterator[Judgement]:
     """What the fleet can give, which is not what this load takes of it."""
-    for target in (target for target in scenario.targets if target.metric == "throughput"):
+    for target in (target for target in scenario.targets if target.metric == "throughput" and Sizer.takes(target)):
         figure = target.limit * calls_per_s / (sizer.calls_for(target) or 1)
         judgement = _judged(target, figure)
         judgement.segment, judgement.low, judgement.high = target.segment, figure / doubt, figure * doubt
@@ -190,10 +194,14 @@ def _bill(size: Size, scenario: Scenario, mix: Mix, terms: Terms, count: int | N
     if per_s is None and size.prediction:
         per_s = size.prediction.throughput.requests.per_s
     calls = (per_s or 0.0) * MONTH_S
+
+    def indirect(*, hosted: bool) -> float:
+        return sum(own.usd * (1 if own.per == "month" else calls) for own in terms.charges if hosted or not own.hosting)
+
     if count is not None and terms.usd_an_hour is not None:
-        bill.month = round(count * terms.usd_an_hour * _HOURS, 2)
+        bill.month = round(count * terms.usd_an_hour * HOURS + indirect(hosted=size.replicas is not None), 2)
     if (each := _token_price(scenario, mix, terms.cached_share)) is not None:
-        bill.month_by_token = round(each * calls, 2)
+        bill.month_by_token = round(each * calls + indirect(hosted=False), 2)
     if size.replicas is None and terms.unit is None:
         bill.month = bill.month_by_token
     bill.per_request = float(f"{bill.month / calls:.6g}") if bill.month is not None and calls else None
@@ -201,11 +209,29 @@ def _bill(size: Size, scenario: Scenario, mix: Mix, terms: Terms, count: int | N
     priced = [target for target in scenario.targets if target.name in figures and not (target.segment or target.scope)]
     size.targets += [_judged(target, figures[target.name]) for target in priced]
     sized = (lambda target: target.metric == "throughput") if size.replicas is None else Sizer.takes
-    if others := [target.full_text for target in scenario.targets if target not in priced and not sized(target)]:
+    size.declared = list(map(Declared.parse, scenario.manifest.declared))
+    rest = [target for target in scenario.targets if target not in priced and not sized(target)]
+    size.others = left_over(rest, size.declared, "sizing does not judge it")
+    mark_close([*size.targets, *size.others], scenario.manifest.margin)
+    for own in (own for own in size.targets if own.verdict is Verdict.FAIL and own.unit == "usd"):
+        own.cause, own.next_step = "capacity", _cheaper(size)
+    if others := [own.full_name for own in size.others if not own.declared]:
         how = "`trilemma sweep` measures a managed API's latency" if size.replicas is None else "`trilemma predict` may"
         size.warnings.append(Notice("not_judged", f"This does not judge {', '.join(others)}; {how}."))
-    size.verdict = overall(size.targets)
-    size.exit_code = {Verdict.FAIL: 1, Verdict.UNDECIDED: 3}.get(size.verdict or Verdict.PASS, 0)
+    size.verdict = overall([*size.targets, *(own for own in size.others if own.declared)])
+    size.exit_code = exit_code_of(size.verdict)
+
+
+def _cheaper(size: Size) -> str:
+    replicas, bill = size.replicas, size.cost_usd
+    if bill.month_by_token is not None and bill.month is not None and bill.month_by_token < bill.month:
+        return f"Paying by the token would cost {format_usd(bill.month_by_token)} a month."
+    if replicas is None:
+        return "Shorten prompts or answers, cache more of the input, or use a cheaper model."
+    extra = f"{(replicas.headroom or 0) + replicas.spares:,} of {replicas.needed:,} replicas are headroom and spares"
+    if replicas.binds == "latency":
+        return f"{replicas.binding_target} sets the fleet's size, and {extra}. Relax that target, or lower those."
+    return f"Throughput sets the fleet's size, and {extra}. Lower those, or shorten the requests."
 
 
 def _token_price(scenario: Scenario, mix: Mix, cached_share: float) -> float | None:

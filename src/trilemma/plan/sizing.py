@@ -7,10 +7,11 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from trilemma.judge.judgement import Judgement
 from trilemma.judge.sample import Sample
 from trilemma.judge.summary import Summary
 from trilemma.judge.targets import Target, targets_of
-from trilemma.judge.verdicts import TOLERATED_FAILURES, Judgement
+from trilemma.judge.verdicts import TOLERATED_FAILURES
 from trilemma.plan import ranges
 from trilemma.plan.balancers import MOST_REPLICAS
 from trilemma.plan.capacity import capacity, work_on
@@ -52,7 +53,8 @@ class Sizer:
 
     @staticmethod
     def takes(target: Target) -> bool:
-        return target.is_about_service or target.name == "burst.degraded" or target.metric == "throughput"
+        sized = target.is_about_service or target.name == "burst.degraded" or target.metric == "throughput"
+        return sized and not target.is_a_tenants
 
     @property
     def nearest(self) -> int:
@@ -175,11 +177,12 @@ class Sizer:
     def _is_idle(self, replicas: int) -> bool:
         summary = self._run(replicas)
         in_flight = (summary.throughput.requests.per_s or 0) * (summary.latency_ms["e2e"].mean or 0) / 1000
-        timed_out = summary.requests.failed * self.scenario.deployment.timeout_s / (summary.throughput.window_s or 1)
-        return replicas >= min(MOST_REPLICAS, summary.requests.sent) or in_flight + timed_out < _IDLE * replicas
+        failed = summary.requests.failed or 0
+        timed_out = failed * self.scenario.deployment.timeout_s / (summary.throughput.window_s or 1)
+        return replicas >= min(MOST_REPLICAS, summary.requests.ok + failed) or in_flight + timed_out < _IDLE * replicas
 
 
 def fails_too_often(summary: Summary) -> bool:
     """Unless a target says how many may."""
     limited = any(Target.parse(own.target).name == "errors" for own in summary.targets)
-    return not limited and summary.requests.failed > TOLERATED_FAILURES * summary.requests.sent
+    return not limited and (summary.requests.failed or 0) > TOLERATED_FAILURES * (summary.requests.sent or 0)

@@ -6,13 +6,13 @@ import msgspec
 import numpy as np
 
 from trilemma.judge.intervals import Interval, rate_interval
+from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
+from trilemma.judge.spending import SLICES
 from trilemma.judge.statistics import Spread
 from trilemma.judge.summary import Summary
-from trilemma.judge.throughput import SLICES
-from trilemma.judge.verdicts import Judgement, Verdict
-from trilemma.records.manifest import Ending, Manifest, Notice, Window
+from trilemma.records.manifest import Ending, Fact, Manifest, Notice, Window
 from trilemma.records.record import Failure
 from trilemma.records.sweeps import Kind, StageEntry
 from trilemma.records.table import Floats, Table
@@ -65,6 +65,9 @@ class Stage(msgspec.Struct, kw_only=True):
     latency_ms: dict[str, Spread] | None = None
     missed_alone: list[str] = []  # targets that fail even with one request at a time on each replica
     warnings: list[Notice] = []
+    started_unix: float | None = None
+    run_label: str | None = None
+    disclosure: dict[str, Fact] = {}
 
     @property
     def failed_share(self) -> float:
@@ -86,7 +89,7 @@ def stage_of(entry: StageEntry, table: Table, manifest: Manifest, summary: Summa
         sustained = Interval(*[1 / max(1e-6, float((arrivals[1] - arrivals[0])[arrivals[2]].min()))] * 3)
     calls = float(part.calls.succeeded.sum() / max(1, arrivals[2].sum()))
     given, made = (summary.tokens.per_request[side] for side in ("input", "output"))
-    window_s, spent_cpu = summary.throughput.window_s, (manifest.generator.peak_cpu or 0) > _SPENT_CPU
+    window_s, spent_cpu = summary.throughput.window_s or 0.0, (manifest.generator.peak_cpu or 0) > _SPENT_CPU
     sent = len(np.unique(part.calls.table["index"][part.calls.sent]))
     return Stage(
         kind=entry.kind,
@@ -118,6 +121,9 @@ def stage_of(entry: StageEntry, table: Table, manifest: Manifest, summary: Summa
         latency_ms=summary.latency_ms if timed else None,
         missed_alone=[] if timed else [own.full_name for own in summary.targets if own.verdict is Verdict.FAIL],
         warnings=summary.warnings,
+        started_unix=summary.started_unix,
+        run_label=summary.label,
+        disclosure=summary.disclosure,
     )
 
 

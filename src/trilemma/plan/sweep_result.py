@@ -6,20 +6,22 @@ from typing import Any
 
 import msgspec
 
+from trilemma.judge.declared import Declared, left_over, mark_close
+from trilemma.judge.judgement import Judgement, Verdict, unjudged
 from trilemma.judge.targets import LATENCIES, Statistic, Target
-from trilemma.judge.verdicts import Judgement, Verdict, unjudged
 from trilemma.judge.warnings import SATURATED
 from trilemma.plan.rate_search import MaxRate, RateSearch, excess
 from trilemma.plan.saturation import Saturation
 from trilemma.plan.stages import Stage
 from trilemma.plan.sweep_steps import Aim, Planner
-from trilemma.records.manifest import Notice
+from trilemma.records.manifest import Fact, Notice
 from trilemma.records.record import Failure
 from trilemma.records.sweeps import Kind, SweepEnding, SweepFile
 from trilemma.twin.stored import Fitted
 from trilemma.units import MONTH_S, counted, format_number
 
 _WIDE = 0.3
+_OF_A_STAGE = ("concurrency", "arrival", "warmup", "window")
 _PASSED_ON = (
     "output_length",
     "input_length",
@@ -54,12 +56,16 @@ class SweepSummary(msgspec.Struct, kw_only=True):
     exit_code: int
     source: str
     run: str | None = None
+    label: str | None = None
+    started_unix: float | None = None
     ending: SweepEnding
     saturation_rps: float | None
     max_rate: MaxRate
     binding_target: str | None = None
     out_of_reach: list[Judgement] = []
     totals: list[Judgement] = []  # targets on throughput and the monthly cost, at that rate
+    others: list[Judgement] = []  # targets that a sweep does not judge, unless their figures are declared
+    declared: list[Declared] = []
     saturation: Saturation | None
     batch_saturation: Saturation | None
     replicas: int
@@ -71,6 +77,7 @@ class SweepSummary(msgspec.Struct, kw_only=True):
     twin_file: str | None = None
     twin: Fitted | None = None
     warnings: list[Notice] = []
+    disclosure: dict[str, Fact] = {}
     settings: dict[str, Any]
 
 
@@ -117,7 +124,14 @@ def summarise_sweep(sweep: SweepFile, stages: Sequence[Stage], targets: Sequence
     if saturation:
         span = found if searched else MaxRate(saturation.value, saturation.low, saturation.high)
         summary.totals = [_total(target, span, stages) for target in targets if is_total(target)]
-    summary.warnings = list(_warnings(summary, search, targets))
+    summary.declared = list(map(Declared.parse, sweep.declared))
+    others = [target for target in targets if not is_searched(target) and not is_total(target)]
+    summary.others = left_over(others, summary.declared, "a sweep does not judge it")
+    mark_close([*summary.totals, *summary.others], sweep.margin)
+    for last in stages[-1:]:
+        summary.label, summary.started_unix = last.run_label, stages[0].started_unix
+        summary.disclosure = {name: fact for name, fact in last.disclosure.items() if name not in _OF_A_STAGE}
+    summary.warnings = list(_warnings(summary, search))
     _conclude(summary, searched=searched)
     for stage in stages:
         stage.warnings = [own for own in stage.warnings if stage.kind is Kind.LATENCY or own.code in list(Failure)]
@@ -143,7 +157,7 @@ def _total(target: Target, span: MaxRate, stages: Sequence[Stage]) -> Judgement:
 
 
 def _conclude(summary: SweepSummary, *, searched: bool) -> None:
-    verdicts = [own.verdict for own in summary.totals]
+    verdicts = [own.verdict for own in (*summary.totals, *summary.others) if own not in summary.others or own.declared]
     if searched:
         sure = Verdict.PASS if summary.max_rate.low else Verdict.UNDECIDED
         verdicts.append(Verdict.FAIL if summary.out_of_reach else sure)
@@ -158,7 +172,7 @@ def _conclude(summary: SweepSummary, *, searched: bool) -> None:
         summary.exit_code = 3
 
 
-def _warnings(summary: SweepSummary, search: RateSearch | None, targets: Sequence[Target]) -> Iterator[Notice]:
+def _warnings(summary: SweepSummary, search: RateSearch | None) -> Iterator[Notice]:
     saturation, found = summary.saturation, summary.max_rate
     if summary.ending in _ENDINGS:
         code = "max_spend" if summary.ending is SweepEnding.MAX_SPEND else "run_incomplete"
@@ -184,7 +198,7 @@ def _warnings(summary: SweepSummary, search: RateSearch | None, targets: Sequenc
         )
     if search and not summary.out_of_reach:
         yield from _of_the_interval(summary)
-    if others := [target.full_text for target in targets if not is_searched(target) and not is_total(target)]:
+    if others := [own.full_name for own in summary.others if not own.declared]:
         yield Notice("not_judged", f"A sweep does not judge {', '.join(others)}; `trilemma bench` does.")
     said: set[str] = set()
     for stage in summary.stages:

@@ -1,1 +1,1 @@
-"""What tokens cost."""
+"""What tokens and replicas cost, and what a provider billed."""

@@ -12,11 +12,17 @@ from trilemma.prices.rates import Prices, Rates
 
 # Prices change at midnight and, for off-peak rates, on the quarter hour. A longer run keeps the last rates.
 _STEP_S = 15 * 60
-_HORIZON_S = 7 * 24 * 3600
+_HORIZON_S, _LONGEST_S = 7 * 24 * 3600, 400 * 24 * 3600
 
 
 def list_prices(
-    model: str, *, url: str, provider: str | None = None, at_unix: float, service_tier: str | None = None
+    model: str,
+    *,
+    url: str,
+    provider: str | None = None,
+    at_unix: float,
+    service_tier: str | None = None,
+    span_s: float = _HORIZON_S,
 ) -> Prices | None:
     """None if the provider or the model is unknown. A model's name alone never decides the provider."""
     snapshot = get_snapshot()
@@ -32,11 +38,11 @@ def list_prices(
             f"--price-provider: {provider} lists no model {model!r}; give --price-input and --price-output instead"
         ) from None
 
-    context = {"service_tier": service_tier} if service_tier else None
+    context = {"processing" if service_tier == "batch" else "service_tier": service_tier} if service_tier else None
     rates: list[Rates] = []
     previous = None
     first = int(at_unix) // _STEP_S * _STEP_S
-    for moment in range(first, first + _HORIZON_S, _STEP_S):
+    for moment in range(first, int(at_unix + min(span_s, _LONGEST_S)) + 1, _STEP_S):
         price = entry.get_prices(datetime.fromtimestamp(moment, UTC), context)
         if price != previous:
             if price.input_mtok is None and price.output_mtok is None:

@@ -1,9 +1,11 @@
 """A price list that is resolved once, stored with the run, and applied to whole columns."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 _Usd = Annotated[float, msgspec.Meta(ge=0)]
@@ -35,13 +37,29 @@ class Prices(msgspec.Struct, frozen=True):
 
     @classmethod
     def flat(cls, input: float, output: float, cached: float | None = None, written: float | None = None) -> "Prices":
-        entry = f"your prices: ${input:g} in, ${output:g} out"
-        entry += "".join(f", ${p:g} {what}" for p, what in ((cached, "cached"), (written, "written")) if p is not None)
-        cached, written = (input if price is None else price for price in (cached, written))
-        rates = Rates(input=input, output=output, cached=cached, cache_write=written, reasoning=output)
-        return cls(f"{entry} per million tokens", [rates])
+        return cls.stated([Tier(-1, input, output, cached, written)])
 
-    def cost(
+    @classmethod
+    def stated(cls, tiers: "Sequence[Tier]") -> "Prices":
+        tiers = sorted(tiers, key=lambda tier: tier.above)
+        return cls(f"your prices: {'; '.join(map(str, tiers))} per million tokens", [tier.rates for tier in tiers])
+
+    def discounted(self, share: float) -> "Prices":
+        def less(rates: Rates) -> Rates:
+            amounts = {name: getattr(rates, name) for name in (*PRICED_TOKENS, "per_request")}
+            return replace(rates, **{name: usd * (1 - share) for name, usd in amounts.items() if usd})
+
+        return Prices(f"{self.entry}, less {share * 100:g}%", list(map(less, self.rates))) if share else self
+
+    @property
+    def has_tiers(self) -> bool:
+        return any(rates.above_input >= 0 for rates in self.rates)
+
+    def cost(self, at_unix: ArrayLike, input: ArrayLike, *others: ArrayLike) -> NDArray[np.float64]:
+        """Of each request. The counts are those of PRICED_TOKENS, in their order."""
+        return sum(self.itemised(at_unix, input, *others).values(), np.zeros(np.shape(input)))
+
+    def itemised(
         self,
         at_unix: ArrayLike,
         input: ArrayLike,
@@ -50,27 +68,32 @@ class Prices(msgspec.Struct, frozen=True):
         cache_write: ArrayLike = 0,
         reasoning: ArrayLike = 0,
         cache_write_1h: ArrayLike = 0,
-    ) -> NDArray[np.float64]:
-        """Of each request. Input includes cached tokens and output includes reasoning; no count means no charge."""
-        input, output, cached, cache_write, reasoning = (
-            np.nan_to_num(np.asarray(column, np.float64)) for column in (input, output, cached, cache_write, reasoning)
+    ) -> dict[str, NDArray[np.float64]]:
+        """Input includes cached tokens and output includes reasoning; no count means no charge."""
+        input, output, cached, cache_write, reasoning, for_an_hour = (
+            np.nan_to_num(np.asarray(column, np.float64))
+            for column in (input, output, cached, cache_write, reasoning, cache_write_1h)
         )
         cached, reasoning = np.minimum(cached, input), np.minimum(reasoning, output)
         cache_write = np.minimum(cache_write, input - cached)
-        for_an_hour = np.minimum(np.nan_to_num(np.asarray(cache_write_1h, np.float64)), cache_write)
-        total = np.zeros(np.shape(input))
-        for rates in self.rates:
-            micro_usd = (
-                (input - cached - cache_write) * rates.input
-                + cached * rates.cached
-                + (cache_write - for_an_hour) * rates.cache_write
-                + for_an_hour * (rates.cache_write if rates.cache_write_1h is None else rates.cache_write_1h)
-                + (output - reasoning) * rates.output
-                + reasoning * rates.reasoning
-            )
-            applies = (np.asarray(at_unix) >= rates.from_unix) & (input > rates.above_input)
-            total = np.where(applies, micro_usd / 1e6 + rates.per_request * (input > 0), total)
-        return total
+        for_an_hour = np.minimum(for_an_hour, cache_write)
+        chosen: Any = 0
+        for number, own in enumerate(self.rates[1:], 1):
+            chosen = np.where((np.asarray(at_unix) >= own.from_unix) & (input > own.above_input), number, chosen)
+
+        def at(name: str, tokens: NDArray[Any], otherwise: str = "input") -> NDArray[np.float64]:
+            rates = [getattr(r, otherwise) if getattr(r, name) is None else getattr(r, name) for r in self.rates]
+            return np.asarray(tokens * np.array(rates)[chosen] / 1e6)
+
+        written = at("cache_write", cache_write - for_an_hour) + at("cache_write_1h", for_an_hour, "cache_write")
+        return {
+            "input tokens": at("input", input - cached - cache_write),
+            "cached tokens": at("cached", cached),
+            "cache writes": written,
+            "output tokens": at("output", output - reasoning),
+            "reasoning tokens": at("reasoning", reasoning),
+            "request fees": at("per_request", (input > 0) * 1e6),
+        }
 
     def ceiling(self, input: float, output: float) -> float:
         """The most that a request of this size can cost, at any time and however its tokens are classed."""
@@ -79,3 +102,26 @@ class Prices(msgspec.Struct, frozen=True):
             for r in self.rates
             if input > r.above_input
         )
+
+
+class Tier(NamedTuple):
+    """Prices as a user states them, for requests whose input is `above` this many tokens."""
+
+    above: int
+    input: float
+    output: float
+    cached: float | None = None
+    written: float | None = None
+    reasoning: float | None = None
+
+    @property
+    def rates(self) -> Rates:
+        cached, written = (self.input if price is None else price for price in (self.cached, self.written))
+        reasoning = self.output if self.reasoning is None else self.reasoning
+        known = {"input": self.input, "output": self.output, "cached": cached, "reasoning": reasoning}
+        return Rates(above_input=self.above, cache_write=written, **known)
+
+    def __str__(self) -> str:
+        words = zip(self[1:], ("in", "out", "cached", "written", "reasoning"), strict=True)
+        above = f"above {self.above:,} input tokens " * (self.above >= 0)
+        return above + ", ".join(f"${price:g} {word}" for price, word in words if price is not None)

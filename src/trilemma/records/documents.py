@@ -1,6 +1,7 @@
 """Small JSON files that carry the name and version of their format."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,17 +44,32 @@ def read_document(file: Path, kind: type[T], name: str, version: int) -> T:
         raise damaged(file, noun, error) from None
 
 
+def folder_with(path: Path, name: str) -> Path | None:
+    """The folder that holds this file, if `path` is either."""
+    folder = path.parent if path.name == name else path
+    try:
+        return folder if (folder / name).is_file() else None
+    except OSError:
+        return None
+
+
 def damaged(file: Path, noun: str, error: Exception) -> InputError:
     return InputError(f"{file} is damaged, or is not a Trilemma {noun} in UTF-8: {error}")
 
 
 def write_document(file: Path, document: Any) -> None:
-    """The old one stands until the new one is whole."""
+    write_whole(file, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+
+
+def write_whole(file: Path, content: bytes | Iterable[bytes]) -> None:
+    """The old file stands until the new one is whole."""
     draft = file.with_name(f".{file.name}.next")
     try:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+        with draft.open("wb") as target:
+            target.writelines([content] if isinstance(content, bytes) else content)
         draft.replace(file)
     except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from None
+    finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-        raise InputError(f"cannot write {file}: {error.strerror}") from None

@@ -47,6 +47,15 @@ def new_dated_folder() -> Path:
     return path
 
 
+def made_folder(out: Path | None) -> Path:
+    try:
+        folder = out or new_dated_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable(out or Path("runs"), error) from None
+    return folder
+
+
 class RunWriter:
     def __init__(self, path: Path | None, manifest: Manifest) -> None:
         self.manifest = manifest

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
+from trilemma.records.costs import Costs
 from trilemma.records.record import Phase, Time
 
 FORMAT = "trilemma-run"
@@ -100,6 +101,10 @@ class ReadSettings(TypedDict, total=False):
     metrics: str
     idle_s: Time | None
     max_spend_usd: float | None
+    tenant: str
+    golden_cases: int
+    lacks: list[str]
+    judge: dict[str, str | float | None]
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -107,12 +112,16 @@ class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     trilemma_version: str
     source: Literal["measured", "simulated", "imported"] = "measured"
-    started_unix: float
+    label: str | None = None
+    started_unix: Time
     window: Window
     settings: dict[str, Any] = {}
     seeds: dict[str, int | str] = {}
     prices: dict[str, Any] | None = None
+    costs: Costs | None = None
     targets: list[str] = []
+    declared: list[str] = []
+    margin: float | None = None
     segments: list[SegmentEntry] = []
     stages: list[Stage] = []
     bursts: list[Burst] = []

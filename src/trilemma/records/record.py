@@ -92,6 +92,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     server_total_ms: Time | None = None
     cache_write_1h_tokens: Count | None = None
     segment: str | None = None
+    tenant: str | None = None
+    tpot_ms: Time | None = None  # only where the gaps are unknown
     batch_size: Count | None = None
     shared_tokens: Count | None = None
     repeated: bool = False

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from trilemma.records.documents import read_document, write_document
+from trilemma.records.documents import folder_with, read_document, write_document
 from trilemma.records.record import Time
 
 FORMAT = "trilemma-sweep"
 FORMAT_VERSION = 1
 SWEEP = "sweep.json"
+FolderName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")]
 
 
 class Kind(StrEnum):
@@ -33,7 +34,7 @@ class SweepEnding(StrEnum):
 class StageEntry(msgspec.Struct, kw_only=True):
     """It is listed before it starts, so that what a killed stage spent still counts."""
 
-    folder: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")]
+    folder: FolderName
     kind: Kind
     label: str | None = None
     wall_s: Time = 0.0
@@ -48,6 +49,8 @@ class SweepFile(msgspec.Struct, kw_only=True):
     replicas: Annotated[int, msgspec.Meta(ge=1)] = 1
     max_concurrency: Annotated[int, msgspec.Meta(ge=1)]
     targets: list[str] = []
+    declared: list[str] = []
+    margin: float | None = None
     budget_s: Time
     elapsed_s: Time = 0.0
     stages: list[StageEntry] = []
@@ -55,11 +58,7 @@ class SweepFile(msgspec.Struct, kw_only=True):
 
 
 def sweep_folder(path: Path) -> Path | None:
-    folder = path.parent if path.name == SWEEP else path
-    try:
-        return folder if (folder / SWEEP).is_file() else None
-    except OSError:
-        return None
+    return folder_with(path, SWEEP)
 
 
 def read_sweep(folder: Path) -> SweepFile:

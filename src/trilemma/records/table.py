@@ -24,8 +24,12 @@ _NUMBERS = (
     *("retries", "throttled", "reconnected", "blurred_events", "blur_ms", "ttft_blur_ms", "rtt_ms", "index"),
     *("server_queue_ms", "server_load_ms", "server_prefill_ms", "server_decode_ms", "server_total_ms"),
     *("cache_write_1h_tokens", "batch_size", "shared_tokens", "repeated", "turn", "turns", "step", "turn_calls"),
+    "tpot_ms",
 )
-_DERIVED = ("phase", "error", "segment", "finish_reason", "gap_count", "gap_sum_ms", "gap_max_ms", "gap_start")
+_DERIVED = (
+    *("phase", "error", "segment", "tenant", "error_message", "finish_reason"),
+    *("gap_count", "gap_sum_ms", "gap_max_ms", "gap_start"),
+)
 _DEFAULTS = {field.name: field.default for field in structs.fields(Record)}  # for a batch that is read without some
 _PHASES = {phase: code for code, phase in enumerate(Phase)}
 _ERRORS = {error: code for code, error in enumerate((None, *Failure))}
@@ -49,7 +53,8 @@ class Table:
     """Every column is float64 with NaN for unknown, and is never written to.
 
     The gaps of all requests lie end to end in `gaps_us`. In a simulated run they overlap, which is `shares_gaps`:
-    requests in one batch have the same gaps. The column `segment` holds positions in `segments`.
+    requests in one batch have the same gaps. The columns `segment`, `tenant` and `error_message` hold
+    positions in `segments`, `tenants` and `texts`.
     """
 
     columns: dict[str, Floats]
@@ -58,6 +63,8 @@ class Table:
     limit_headers: str | None = None
     segments: list[str | None] = field(default_factory=list)
     shares_gaps: bool = False
+    tenants: list[str | None] = field(default_factory=list)
+    texts: list[str | None] = field(default_factory=lambda: [None])
 
     def __len__(self) -> int:
         return len(self["start_s"])
@@ -194,10 +201,19 @@ def _filled(value: float | None, count: int) -> Floats:
     return np.broadcast_to(np.float64(np.nan if value is None else value), count)
 
 
+def _codes(names: list[str | None], known: list[str | None]) -> list[int]:
+    """Their positions in `known`, which grows by the new ones."""
+    known[:] = dict.fromkeys([*known, *dict.fromkeys(names)])
+    if len(known) == 1:
+        return [0] * len(names)
+    return list(map({name: code for code, name in enumerate(known)}.__getitem__, names))
+
+
 class TableBuilder:
     def __init__(self) -> None:
         self._table = Table({}, np.empty(0, np.float32))
         self._gaps = _Growing(np.float32)
+        self._texts: dict[str | None, int] = {None: 0}
         self._stores = {name: _Column() for name in (*_NUMBERS, *_DERIVED)}
 
     def add(self, batch: Sequence[Record], gaps: Gaps, share_done: float = 1.0) -> None:
@@ -210,10 +226,18 @@ class TableBuilder:
             map({name: _finish_code(name) for name in set(fields["finish_reason"])}.get, fields["finish_reason"])
         )
         starts = np.cumsum(gaps.counts) - gaps.counts + self._gaps.size
-        known = self._table.segments
-        known += [name for name in dict.fromkeys(fields["segment"]) if name not in known]
-        segments = list(map({name: code for code, name in enumerate(known)}.__getitem__, fields["segment"]))
-        derived = (list(phases), list(errors), segments, finished, gaps.counts, gaps.sums_ms, gaps.longest_ms, starts)
+        named = (_codes(fields["segment"], self._table.segments), _codes(fields["tenant"], self._table.tenants))
+        derived = (
+            list(phases),
+            list(errors),
+            *named,
+            self._text_codes(fields["error_message"]),
+            finished,
+            gaps.counts,
+            gaps.sums_ms,
+            gaps.longest_ms,
+            starts,
+        )
         for name, values in (*((name, fields[name]) for name in _NUMBERS), *zip(_DERIVED, derived, strict=True)):
             self._stores[name].extend(values, share_done)
         self._gaps.extend(gaps.values_us, share_done)
@@ -224,8 +248,12 @@ class TableBuilder:
         table, stores = self._table, self._stores
         order = np.argsort(stores["start_s"].in_order(slice(None)), kind="stable")
         table.columns = {name: stores.pop(name).in_order(order) for name in list(stores)}
-        table.gaps_us = self._gaps.values
+        table.gaps_us, table.texts = self._gaps.values, list(self._texts)
         return table
+
+    def _text_codes(self, messages: list[str | None]) -> list[int]:
+        known = self._texts
+        return [known.setdefault(text, len(known)) for text in messages] if any(messages) else [0] * len(messages)
 
     def _note_texts(self, batch: Sequence[Record], segments: list[str | None]) -> None:
         for record, segment in zip(batch, segments, strict=True):

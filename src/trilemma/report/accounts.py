@@ -1,13 +1,14 @@
 """The scoreboard's account of where time and resources went, and of the conditions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rich.text import Text
 
 from trilemma.judge.readings import Consumption, Level, Resources, ServerView
 from trilemma.judge.summary import Summary
 from trilemma.records.disclosure import NOT_DISCLOSED
-from trilemma.report.columns import columns, heading, table
+from trilemma.records.manifest import Fact
+from trilemma.report.columns import Grid, Piece, heading, table
 from trilemma.text import printable
 from trilemma.units import counted, format_bytes, format_ms, format_number, format_share
 
@@ -32,7 +33,7 @@ _CONSUMED = {
 }
 
 
-def time_split(summary: Summary) -> list[Text]:
+def time_split(summary: Summary) -> list[Piece]:
     breakdown, rows = summary.breakdown, list[list[Text | str]]()
     for name, label in _PARTS.items():
         part = breakdown.parts[name]
@@ -101,15 +102,19 @@ def _consumption(used: Consumption, unit: str) -> str:
     )
 
 
-def disclosure(summary: Summary) -> list[Text]:
-    rows: list[list[Text | str]] = []
-    for name, fact in summary.disclosure.items():
-        told = f"  ({_TOLD_BY[fact.source]})" if fact.source in _TOLD_BY else ""
-        value = Text(printable(fact.value), "yellow" if fact == NOT_DISCLOSED else "")
-        rows.append(
-            [
-                f"  {name.replace('_', ' ').replace('warmup', 'warm-up').capitalize()}",
-                Text.assemble(value, (told, "dim")),
-            ]
-        )
-    return [heading("Disclosure"), *columns(rows)]
+def disclosure(summary: Summary) -> list[Piece]:
+    return [heading("Disclosure"), *facts_table(summary.disclosure, indent="  ")]
+
+
+def facts_table(facts: Mapping[str, Fact], indent: str = "") -> list[Piece]:
+    rows = [
+        [
+            Text(indent + name.replace("_", " ").replace("warmup", "warm-up").capitalize()),
+            Text.assemble(
+                (printable(fact.value), "yellow" if fact == NOT_DISCLOSED else ""),
+                (f"  ({_TOLD_BY[fact.source]})" if fact.source in _TOLD_BY else "", "dim"),
+            ),
+        ]
+        for name, fact in facts.items()
+    ]
+    return [Grid(rows, labelled=True)] if rows else []

@@ -2,13 +2,13 @@
 
 from rich.text import Text
 
-from trilemma.report.columns import columns
+from trilemma.report.columns import Piece, columns
 from trilemma.report.forecast import Forecast, Outlay
 from trilemma.text import printable
 from trilemma.units import format_number, format_usd
 
 
-def dry_run(plan: Forecast) -> list[Text]:
+def dry_run(plan: Forecast) -> list[Piece]:
     rows: list[list[Text | str]] = [[Text(name, "bold") for name in ("", "Requests", "Price")]]
     rows += [["Warm-up", *_cells(plan.warmup)], ["Measured", *_cells(plan.measured)]]
     if plan.for_verdict:

@@ -56,6 +56,7 @@ def forecast(
     *,
     streamed: bool,
     probes: int = 0,
+    hosted: bool = False,
 ) -> Forecast:
     known = [own for own in prices.values() if own]
     warmup, measured = traffic.planned()
@@ -70,8 +71,12 @@ def forecast(
         for target in targets_of(targets, segment.name if segment else None):
             priced = prices[segment.name] is not None if segment else each is not None
             absent = _absent(target, traffic, segment, probes)
+            golden = [own.prompts for own in ([segment] if segment else traffic.segments)]
+            cases = sum(len(own.prompts) for own in golden if own and own.is_golden)
+            if target.name == "quality" and 0 < cases < (fewest := fewest_requests(target, 1)):
+                absent = f"unless it fails, that takes a golden set of {fewest:,} cases, and this one has {cases:,}"
             if not (absent and segment and target.segment is None):
-                obstacle = absent or unmeasured(target, streamed=streamed, priced=priced)
+                obstacle = absent or unmeasured(target, streamed=streamed, priced=priced or hosted, golden=bool(cases))
                 least = outlay(None if obstacle or target.scope == "cold" else _fewest(target, traffic, segment))
                 name = target._replace(segment=segment.name if segment else None).full_text
                 needs.append(Need(least.requests, least.usd, name, obstacle))

@@ -1,18 +1,19 @@
 """A summary for the terminal, verdict first. It is plain text where there is no terminal."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.text import Text
 
+from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.needs import as_observed
 from trilemma.judge.statistics import PERCENTILES, TRIMMED
 from trilemma.judge.summary import Rate, Summary
 from trilemma.judge.targets import Target
-from trilemma.judge.verdicts import Judgement, Verdict
-from trilemma.report import accounts
-from trilemma.report.columns import columns, labelled, paragraphs
+from trilemma.report import accounts, money
+from trilemma.report.columns import Piece, columns, labelled, listed, paragraphs
 from trilemma.report.traffic_tables import STYLES, traffic_tables
 from trilemma.text import printable
 from trilemma.units import counted, format_ms, format_number, format_share, format_usd
@@ -22,16 +23,18 @@ _FIGURES = ("mean", *PERCENTILES, "max", *TRIMMED)
 _SOURCES = {"simulated": "SIMULATED: no real model was measured", "imported": "Imported from another tool"}
 
 
-def scoreboard(summary: Summary) -> list[Text]:
-    blocks = [[headline(summary), *source_label(summary.source)]]
+def scoreboard(summary: Summary) -> list[Piece]:
+    blocks: list[list[Piece]] = [[headline(summary), *source_label(summary.source)]]
     if summary.targets and summary.exit_code != 4:
-        blocks.append(target_table(summary.targets))
+        blocks += [target_table(summary.targets), next_steps(summary.targets)]
     if summary.requests.ok:
         blocks += [*traffic_tables(summary), list(latency_table(summary)), accounts.time_split(summary)]
-    return paragraphs([*blocks, labelled(run_facts(summary)), accounts.disclosure(summary)])
+    return paragraphs(
+        [*blocks, labelled(run_facts(summary)), *money.money_blocks(summary), accounts.disclosure(summary)]
+    )
 
 
-def source_label(source: str) -> list[Text]:
+def source_label(source: str) -> list[Piece]:
     return [Text(_SOURCES[source], "bold magenta")] if source in _SOURCES else []
 
 
@@ -52,28 +55,37 @@ def headline(summary: Summary) -> Text:
     return line
 
 
-def target_table(judgements: Sequence[Judgement], figure: str = "Measured", span: str = "95% interval") -> list[Text]:
+def target_table(judgements: Sequence[Judgement], figure: str = "Measured", span: str = "95% interval") -> list[Piece]:
     rows: list[list[Text | str]] = [[Text(name, "bold") for name in ("Target", figure, span, "Verdict")]]
     for judgement in judgements:
-        remark = judgement.note or ""
-        if judgement.more_requests:
-            remark = f"needs about {counted(judgement.more_requests, 'more request')}{'; ' * bool(remark)}{remark}"
+        remark = printable(remark_on(judgement))
         verdict = Text.assemble((judgement.verdict, STYLES[judgement.verdict]), f": {remark}" * bool(remark))
         name = f"{judgement.segment}: " * bool(judgement.segment) + judgement.target
-        rows.append([printable(name), *_figures(judgement), verdict])
+        rows.append([printable(name), *figures_of(judgement), verdict])
     return columns(rows)
 
 
+def next_steps(judgements: Sequence[Judgement]) -> list[Piece]:
+    return listed("Next", [f"{own.full_name}: {own.next_step}" for own in judgements if own.next_step])
+
+
+def remark_on(judgement: Judgement) -> str:
+    more = judgement.more_requests and f"needs about {counted(judgement.more_requests, 'more request')}"
+    return "; ".join(filter(None, (more or "", judgement.note, "close to the limit" * judgement.close)))
+
+
 def figure_of(judgement: Judgement) -> str:
-    return _figures(judgement)[0]
+    return figures_of(judgement)[0]
 
 
-def _figures(judgement: Judgement) -> tuple[str, str]:
+def figures_of(judgement: Judgement) -> tuple[str, str]:
     measured, low, high = judgement.measured, judgement.low, judgement.high
-    if measured is None or low is None or high is None:
+    if measured is None:
         return "unknown", "-"
     target = Target.parse(judgement.target)
     show = target.show
+    if low is None or high is None or judgement.declared:
+        return show(measured, 3), "declared" if judgement.declared else "none"
     # More digits where rounding would make a figure look like the limit.
     near = [figure for figure in (measured, low, high) if figure != judgement.limit and math.isfinite(figure)]
     digits = next((n for n in range(3, 7) if all(show(f, n) != show(judgement.limit, n) for f in near)), 7)
@@ -85,59 +97,91 @@ def _figures(judgement: Judgement) -> tuple[str, str]:
     ) else span
 
 
-def latency_table(summary: Summary) -> Iterator[Text]:
+def latency_table(summary: Summary) -> Iterator[Piece]:
     header = ["Latency, ms", *(name.replace("p999", "p99.9") + " " for name in _FIGURES)]
     rows: list[list[Text | str]] = [[Text(name, "bold") for name in header]]
     thin = False
     for metric, label in METRICS.items():
         spread, cells = summary.latency_ms[metric], []
-        if not spread.count or (metric == "first_answer" and spread == summary.latency_ms["ttft"]):
+        if spread.count == 0 or (metric == "first_answer" and spread == summary.latency_ms["ttft"]):
             continue
         for name in _FIGURES:
-            too_few = name in PERCENTILES and round(spread.count * (1 - PERCENTILES[name]), 6) < 1
             value = getattr(spread, name)
-            cells.append(f"{format_number(value) if value >= 1 else f'{value:.2f}'}{'*' if too_few else ' '}")
+            too_few = (
+                value is not None
+                and value == spread.max
+                and round((spread.count or math.inf) * (1 - PERCENTILES.get(name, -1)), 6) < 1
+            )
+            text = "-" if value is None else format_number(value) if value >= 1 else f"{value:.2f}"
+            cells.append(text + ("*" if too_few else " "))
             thin |= too_few
         rows.append([label, *cells])
     yield from columns(rows, right_from=1, gap=1)
-    requests = summary.requests
-    note = f"Of {counted(requests.ok, 'successful request')}; {requests.failed:,} failed."
+    note = f"Of {counted(summary.requests.ok, 'successful request')}; {_failed(summary)}."
     yield Text(note + " * Too few values for this percentile: it is the largest." * thin, "dim")
 
 
 def run_facts(summary: Summary) -> Iterator[tuple[str, str]]:
-    requests, throughput, cost = summary.requests, summary.throughput, summary.cost_usd
+    return itertools.chain(
+        load_facts(summary), money.cost_facts(summary), quality_facts(summary), origin_facts(summary)
+    )
+
+
+def load_facts(summary: Summary) -> Iterator[tuple[str, str]]:
+    requests, throughput = summary.requests, summary.throughput
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in requests.failures.items())
     extras = {"cancelled": requests.cancelled, "in warm-up": requests.warmup, "after the window": requests.cooldown}
     extras["after idling"] = summary.cold_starts.sent if summary.cold_starts else 0
     apart = ", ".join(f"{count:,} {what}" for what, count in extras.items() if count)
-    failed = f"{requests.failed:,} failed" + f" ({kinds})" * bool(kinds)
-    yield (
-        "Requests",
-        f"{requests.sent:,} sent, {requests.ok:,} ok, {failed}" + f"; not counted: {apart}" * bool(apart),
+    sent, failed = (
+        f"{requests.sent or 0:,} sent, " * (requests.sent is not None),
+        _failed(summary) + f" ({kinds})" * bool(kinds),
     )
+    yield "Requests", f"{sent}{requests.ok:,} ok, {failed}" + f"; not counted: {apart}" * bool(apart)
     if requests.ok:
-        yield "Throughput", f"{_rate(throughput.requests, 'requests')}, over {format_number(throughput.window_s)} s"
+        window = f", over {format_number(throughput.window_s)} s" if throughput.window_s else ""
+        yield "Throughput", f"{_rate(throughput.requests, 'requests')}{window}"
         others = {"tasks": throughput.tasks, "inputs": throughput.inputs, "output tokens": throughput.output_tokens}
         yield from (("", _rate(rate, what)) for what, rate in others.items() if rate.per_s)
-        yield "", _rate(throughput.input_tokens, "input tokens")
-        if any(judgement.target.partition(".")[0] in METRICS for judgement in summary.targets):
+        timed = any(judgement.target.partition(".")[0] in METRICS for judgement in summary.targets)
+        if throughput.input_tokens.per_s is not None:
+            yield "", _rate(throughput.input_tokens, "input tokens")
+        if timed and throughput.goodput.per_s is not None:
             yield "Goodput", f"{_rate(throughput.goodput, 'requests')} within every latency limit"
         yield "Tokens", _tokens(summary)
-    if cost.spent is not None and (cost.spent or requests.ok):
-        each = "" if cost.per_request is None else f"{format_usd(cost.per_request)} a request, "
-        yield "Cost", f"{each}{format_usd(cost.total or 0)} in the window, {format_usd(cost.spent)} spent in all"
-        yield "", f"at {cost.prices}"
-    elif requests.ok:
-        counted_any = summary.tokens.input is not None
-        yield "Cost", f"unknown: {'give --price-input and --price-output' if counted_any else 'no tokens were counted'}"
+
+
+def quality_facts(summary: Summary) -> Iterator[tuple[str, str]]:
+    if (quality := summary.quality) is None:
+        return
+    span = f"95% interval {format_share(quality.low)} to {format_share(quality.high)}"
+    score = "unknown" if quality.score is None else f"{format_share(quality.score)} right ({span})"
+    yield "Quality", f"{score}, over {counted(quality.cases_asked, 'case')} and {counted(quality.answers, 'answer')}"
+    counts = {f"missed {name}": count for name, count in quality.missed_checks.items()}
+    counts |= {"failed, and count as wrong": quality.failed, "were not scored": quality.unscored}
+    if any(counts.values()):
+        yield "", "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    if judge := summary.settings.get("judge"):
+        spent = f", which cost {format_usd(judge['usd'])}" if isinstance(judge.get("usd"), float) else ""
+        yield (
+            "",
+            f"graded by the model {judge.get('model')} in {judge.get('requests')} calls{spent}; a judge can be wrong",
+        )
+
+
+def origin_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield from _conditions(summary.settings)
     yield from accounts.server_facts(summary.server) if summary.server else ()
     yield from accounts.resource_facts(summary.resources) if summary.resources else ()
-    if requests.ok and summary.generator.workers:
+    if summary.requests.ok and summary.generator.workers:
         yield "Generator", _generator(summary)
+    yield from (("Declared", own.text) for own in summary.declared)
     if summary.run:
-        yield "Run", summary.run
+        yield "Run", summary.run + f" ({summary.label})" * bool(summary.label)
+
+
+def _failed(summary: Summary) -> str:
+    return f"{'an unknown number' if summary.requests.failed is None else f'{summary.requests.failed:,}'} failed"
 
 
 def _rate(rate: Rate, what: str) -> str:
@@ -162,7 +206,9 @@ def _tokens(summary: Summary) -> str:
 
 
 def _conditions(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if "url" in settings:
+    if "tool" in settings:
+        yield "Measured by", str(settings["tool"]) + f", at {settings.get('url')}" * ("url" in settings)
+    elif "url" in settings:
         streamed = "streamed" if settings.get("stream") else "not streamed"
         yield "Server", f"{settings['url']}, {streamed}"
     elif "function" in settings:

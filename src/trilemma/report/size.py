@@ -7,27 +7,38 @@ from rich.text import Text
 from trilemma.plan.mix import Flow
 from trilemma.plan.size_result import ManagedPart, Replicas, Size
 from trilemma.plan.sizing import Minimum
-from trilemma.report.columns import heading, labelled, listed, paragraphs, table
-from trilemma.report.scoreboard import target_table
+from trilemma.report.columns import Piece, heading, labelled, listed, paragraphs, table
+from trilemma.report.scoreboard import next_steps, target_table
 from trilemma.report.traffic_tables import STYLES
 from trilemma.report.twin import SIMULATED
 from trilemma.text import printable
 from trilemma.units import counted, format_number, format_usd
 
 
-def size_board(size: Size) -> list[Text]:
-    top, judged = [_headline(size), *[SIMULATED] * bool(size.replicas)], []
-    if size.targets:
+def size_board(size: Size) -> list[Piece]:
+    word = Text(f"{size.verdict.upper()}  ", STYLES[size.verdict]) if size.verdict else Text()
+    top, judged = [Text.assemble(word, heading(printable(size_sentence(size)))), *[SIMULATED] * bool(size.replicas)], []
+    if targets := [*size.targets, *(own for own in size.others if own.declared)]:
         count = counted(size.prediction.fleet.replicas, "replica") if size.prediction else None
-        judged = target_table(size.targets, f"With {count}" if count else "Computed", "Range")
-    facts = [*(_of_a_fleet(size, size.replicas) if size.replicas else _of_a_quota(size)), *_bill(size)]
+        judged = target_table(targets, f"With {count}" if count else "Computed", "Range")
+    return paragraphs([top, _facts(size), judged, next_steps(targets), _segments(size), *size_lists(size)])
+
+
+def size_tables(size: Size) -> list[Piece]:
+    return [*_facts(size), *_segments(size)]
+
+
+def size_lists(size: Size) -> list[list[Piece]]:
     open_points = [f"{topic.replace('_', ' ').capitalize()}: {text}" for topic, text in size.unconfirmed.items()]
-    lists = listed("Assumed", size.assumed), listed("Still unconfirmed", open_points)
-    return paragraphs([top, labelled(facts), judged, _segments(size), *lists])
+    return [listed("Assumed", size.assumed), listed("Still unconfirmed", open_points)]
 
 
-def _headline(size: Size) -> Text:
-    replicas, verdict = size.replicas, size.verdict
+def _facts(size: Size) -> list[Piece]:
+    return labelled([*(_of_a_fleet(size, size.replicas) if size.replicas else _of_a_quota(size)), *_bill(size)])
+
+
+def size_sentence(size: Size) -> str:
+    replicas = size.replicas
     if replicas and replicas.needed is None:
         names = ", ".join(dict.fromkeys(own.target for own in size.out_of_reach)) or "this load within --timeout"
         text = f"no number of replicas {'meets' if size.out_of_reach else 'serves'} {names}"
@@ -38,8 +49,7 @@ def _headline(size: Size) -> Text:
         text = f"{counted(size.units.needed, 'provisioned unit')} needed"
     else:
         text = f"a quota of {size.quota.tokens_per_min if size.quota else 0:,} tokens a minute is needed"
-    word = Text(f"{verdict.upper()}  ", STYLES[verdict]) if verdict else Text()
-    return Text.assemble(word, heading(printable(text)))
+    return text
 
 
 def _flow(flow: Flow) -> str:
@@ -95,7 +105,7 @@ def _bill(size: Size) -> Iterator[tuple[str, str]]:
         yield "By the token", f"{format_usd(bill.month_by_token or 0)} a month"
 
 
-def _segments(size: Size) -> list[Text]:
+def _segments(size: Size) -> list[Piece]:
     def cells(part: Minimum | ManagedPart) -> list[str]:
         rate = format_number(part.load.requests_per_min) if part.load else ""
         if isinstance(part, ManagedPart):

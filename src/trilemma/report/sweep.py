@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from rich.text import Text
 
-from trilemma.judge.verdicts import Verdict
+from trilemma.judge.judgement import Verdict
 from trilemma.plan.rate_search import MaxRate, excess
 from trilemma.plan.saturation import Saturation
 from trilemma.plan.stages import Stage
 from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.sweeps import Kind
-from trilemma.report.columns import heading, labelled, paragraphs, table
+from trilemma.report.columns import Piece, heading, labelled, paragraphs, table
 from trilemma.report.forecast import Need, Outlay
-from trilemma.report.scoreboard import figure_of, source_label, target_table
+from trilemma.report.scoreboard import figure_of, next_steps, source_label, target_table
 from trilemma.report.traffic_tables import STYLES
 from trilemma.report.twin import twin_card
 from trilemma.text import printable
@@ -39,16 +39,23 @@ class SweepForecast(msgspec.Struct, kw_only=True):
     targets: list[Need]
 
 
-def sweep_board(summary: SweepSummary) -> list[Text]:
-    def of(kind: Kind) -> list[Stage]:
-        return [stage for stage in summary.stages if stage.kind is kind and stage.complete]
-
+def sweep_board(summary: SweepSummary) -> list[Piece]:
     missed = target_table(summary.out_of_reach, "At the lowest rate") if summary.out_of_reach else []
-    totals = target_table(summary.totals, "At that rate") if summary.totals else []
+    declared = [own for own in summary.others if own.declared]
+    totals = target_table([*summary.totals, *declared], "At that rate") if summary.totals or declared else []
     twin = twin_card(summary.twin, summary.twin_file or "") if summary.twin else []
-    ladders = (_ladder(of(Kind.BATCH), "Batch size"), _ladder(of(Kind.SATURATION), "Concurrency"))
-    top = [_headline(summary), *source_label(summary.source)]
-    return paragraphs([top, labelled(_facts(summary)), missed, totals, *ladders, _rates(of(Kind.LATENCY)), twin])
+    top, facts = [_headline(summary), *source_label(summary.source)], labelled(sweep_facts(summary))
+    tables = ladder_tables(summary), rates_table(_complete(summary, Kind.LATENCY))
+    return paragraphs([top, facts, missed, next_steps(summary.out_of_reach), totals, *tables, twin])
+
+
+def ladder_tables(summary: SweepSummary) -> list[Piece]:
+    kinds = {Kind.BATCH: "Batch size", Kind.SATURATION: "Concurrency"}
+    return paragraphs(_ladder(_complete(summary, kind), size) for kind, size in kinds.items())
+
+
+def _complete(summary: SweepSummary, kind: Kind) -> list[Stage]:
+    return [stage for stage in summary.stages if stage.kind is kind and stage.complete]
 
 
 def stage_line(stage: Stage) -> str:
@@ -68,7 +75,7 @@ def stage_line(stage: Stage) -> str:
     return f"Saturation at concurrency {stage.concurrency}: {format_number(stage.throughput_rps)}/s{failed}"
 
 
-def sweep_dry_run(plan: SweepForecast) -> list[Text]:
+def sweep_dry_run(plan: SweepForecast) -> list[Piece]:
     ladder = f"{'batch size, then ' * plan.batches}concurrency from {plan.replicas:,} up to {plan.max_concurrency:,}"
     facts = [("Budget", format_ms(plan.budget_s * 1000)), ("Saturation", f"{ladder}, until throughput stops rising")]
     if plan.fit_lengths:
@@ -93,13 +100,22 @@ def sweep_dry_run(plan: SweepForecast) -> list[Text]:
 
 
 def _headline(summary: SweepSummary) -> Text:
-    found, verdict = summary.max_rate, summary.verdict
     if summary.exit_code == 4:
         return Text("NO REQUEST SUCCEEDED", "bold red")
-    if verdict is None:
+    if (verdict := summary.verdict) is None:
         return Text.assemble(heading("NO TARGET"), "  for the highest rate, add one such as --target 'ttft.p95<1.5s'")
-    missed = summary.out_of_reach or [own for own in summary.totals if own.verdict is Verdict.FAIL]
-    if missed:
+    return Text.assemble((verdict.upper(), STYLES[verdict]), "  ", printable(sweep_sentence(summary)))
+
+
+def sweep_sentence(summary: SweepSummary) -> str:
+    found, verdict = summary.max_rate, summary.verdict
+    missed = summary.out_of_reach or [own for own in (*summary.totals, *summary.others) if own.verdict is Verdict.FAIL]
+    if summary.exit_code == 4:
+        text = "no request succeeded"
+    elif verdict is None:
+        limit = _limit(summary.saturation, "", "there on") if summary.saturation else "unknown"
+        text = f"no target was given; saturation is {limit.partition(',')[0]}"
+    elif missed:
         names = ", ".join(dict.fromkeys(own.full_name for own in missed))
         text = f"no rate meets every target: {names} is out of reach"
     elif found.value is None:
@@ -113,21 +129,18 @@ def _headline(summary: SweepSummary) -> Text:
         text = f"the targets are surely met at {sure} a second" + f", and likely up to about {likely}" * (
             sure != likely
         )
-    return Text.assemble((verdict.upper(), STYLES[verdict]), "  ", printable(text))
+    return text
+
+
+def span_of(found: MaxRate) -> str:
+    low, high = (None if own is None else format_number(own) for own in (found.low, found.high))
+    if low and high:
+        return f"{low} to {high}"
+    return f"{low} or more" if low else f"no more than {high}" if high else "unbounded"
 
 
 def _span(found: MaxRate) -> str:
-    low, high = (None if own is None else format_number(own) for own in (found.low, found.high))
-    span = (
-        f"95% interval {low} to {high}"
-        if low and high
-        else f"{low} or more"
-        if low
-        else f"no more than {high}"
-        if high
-        else "unbounded"
-    )
-    return f"{format_number(found.value or 0)}/s ({span})"
+    return f"{format_number(found.value or 0)}/s ({'95% interval ' * bool(found.low and found.high)}{span_of(found)})"
 
 
 def _limit(saturation: Saturation, what: str, size: str) -> str:
@@ -135,7 +148,7 @@ def _limit(saturation: Saturation, what: str, size: str) -> str:
     return f"{value}, from {size}" if saturation.reached else f"at least {value}; not reached"
 
 
-def _facts(summary: SweepSummary) -> Iterator[tuple[str, str]]:
+def sweep_facts(summary: SweepSummary) -> Iterator[tuple[str, str]]:
     if summary.max_rate.value is not None:
         bound = summary.binding_target or (
             "saturation"
@@ -171,7 +184,7 @@ def _facts(summary: SweepSummary) -> Iterator[tuple[str, str]]:
     yield "Sweep", summary.run or ""
 
 
-def _ladder(stages: Sequence[Stage], size: str) -> list[Text]:
+def _ladder(stages: Sequence[Stage], size: str) -> list[Piece]:
     batches = size != "Concurrency"
     rows = [
         [
@@ -186,7 +199,7 @@ def _ladder(stages: Sequence[Stage], size: str) -> list[Text]:
     return table([size, "Completed/s", "Inputs/s", "Output tokens/s", "Failed"], rows) if rows else []
 
 
-def _rates(stages: Sequence[Stage]) -> list[Text]:
+def rates_table(stages: Sequence[Stage]) -> list[Piece]:
     if not stages:
         return []
     order = sorted(

@@ -7,11 +7,11 @@ from rich.text import Text
 from trilemma.judge.bursts import BurstOutcome
 from trilemma.judge.conditions import rate_of
 from trilemma.judge.groups import Group
+from trilemma.judge.judgement import Verdict
 from trilemma.judge.statistics import Spread
 from trilemma.judge.summary import Summary
-from trilemma.judge.verdicts import Verdict
 from trilemma.records.manifest import Stage
-from trilemma.report.columns import heading, table
+from trilemma.report.columns import Piece, heading, table
 from trilemma.text import printable
 from trilemma.units import counted, format_ms, format_number, format_usd
 
@@ -21,7 +21,7 @@ _ROWS_SHOWN = 12
 _Row = list[Text | str]
 
 
-def traffic_tables(summary: Summary) -> Iterator[list[Text]]:
+def traffic_tables(summary: Summary) -> Iterator[list[Piece]]:
     if summary.segments:
         rows = [[printable(name), *_of_calls(own), _verdict(own.verdict)] for name, own in summary.segments.items()]
         yield _table("Segment", rows, "Verdict")
@@ -39,7 +39,7 @@ def traffic_tables(summary: Summary) -> Iterator[list[Text]]:
         ]
         yield _table("Stage", rows, "Verdict")
     if summary.bursts:
-        yield [Text.assemble(heading("Burst  "), _burst(burst)) for burst in summary.bursts]
+        yield [Text.assemble(heading("Burst  "), burst_sentence(burst)) for burst in summary.bursts]
     if cold := summary.cold_starts:
         after = "" if cold.idle_s is None else f"after {format_ms(cold.idle_s * 1000)} idle"
         load_ms, notes = cold.breakdown.parts["load"].p50_ms, []
@@ -53,7 +53,7 @@ def traffic_tables(summary: Summary) -> Iterator[list[Text]]:
         ]
 
 
-def _tasks(title: str, summary: Summary) -> list[Text]:
+def _tasks(title: str, summary: Summary) -> list[Piece]:
     tasks, turns = summary.tasks, summary.turns
     assert tasks is not None and turns is not None
     rows: list[_Row] = [["Task", *_of(tasks)], ["Turn", *_of(turns)], *_positions("turn", turns.by_turn)]
@@ -70,7 +70,7 @@ def _positions(word: str, groups: list[Group]) -> Iterator[_Row]:
             yield [f"  {word} {number}", *_of(group)]
 
 
-def _burst(burst: BurstOutcome) -> str:
+def burst_sentence(burst: BurstOutcome) -> str:
     what = f"{burst.factor:g}x from {burst.start_s:g} to {burst.end_s:g} s: "
     if not burst.requests:
         return what + "no request was sent in it"
@@ -86,7 +86,7 @@ def _burst(burst: BurstOutcome) -> str:
     return f"{what}{missed}; recovered at {format_number(burst.recovered_at_s)} s, {after}"
 
 
-def _table(title: str, rows: list[_Row], *more: str) -> list[Text]:
+def _table(title: str, rows: list[_Row], *more: str) -> list[Piece]:
     lines = table((title, *_FIGURES, *more), rows)
     thin = any(str(cell).endswith("*") for row in rows for cell in row[1:])
     return lines + [Text("* Too few values for this percentile: it is the largest.", "dim")] * thin
@@ -112,6 +112,6 @@ def _cells(counts: Iterable[float | None], latency_ms: dict[str, Spread], cost: 
     for spread in (latency_ms["ttft"], latency_ms["e2e"]):
         cells += [
             "" if ms is None else format_ms(ms) + mark
-            for ms, mark in ((spread.p50, ""), (spread.p95, "*" * (spread.count < 20)))
+            for ms, mark in ((spread.p50, ""), (spread.p95, "*" * ((spread.count or 0) < 20)))
         ]
     return [*cells, "" if cost is None else format_usd(cost)]

@@ -9,8 +9,9 @@ from trilemma.plan.levels import METRICS as FITTED_METRICS
 from trilemma.plan.levels import STATISTICS
 from trilemma.plan.prediction import Prediction, Verified
 from trilemma.plan.ranges import Range
-from trilemma.report.columns import heading, labelled, listed, paragraphs, table
-from trilemma.report.scoreboard import METRICS, headline, latency_table, run_facts, target_table
+from trilemma.report.columns import Piece, heading, labelled, listed, paragraphs, table
+from trilemma.report.money import money_blocks
+from trilemma.report.scoreboard import METRICS, headline, latency_table, next_steps, run_facts, target_table
 from trilemma.report.traffic_tables import traffic_tables
 from trilemma.text import printable
 from trilemma.twin.model import Batching, Twin
@@ -21,7 +22,7 @@ SIMULATED = Text("SIMULATED: predicted by a twin, and not measured", "bold magen
 _RANGED = ("mean", "p50", "p95", "p99")
 
 
-def twin_card(fitted: Fitted, path: str) -> list[Text]:
+def twin_card(fitted: Fitted, path: str) -> list[Piece]:
     errors, blocks = fitted.held_out, [labelled(_twin_facts(fitted, path))]
     if errors:
         rows = [
@@ -37,12 +38,12 @@ def twin_card(fitted: Fitted, path: str) -> list[Text]:
     return paragraphs([*blocks, listed("Assumed", fitted.assumed)])
 
 
-def prediction_board(prediction: Prediction) -> list[Text]:
-    blocks = [[headline(prediction), SIMULATED]]
+def prediction_board(prediction: Prediction) -> list[Piece]:
+    blocks: list[list[Piece]] = [[headline(prediction), SIMULATED]]
     if prediction.targets and prediction.requests.ok:
-        blocks.append(target_table(prediction.targets, "Predicted", "Range"))
+        blocks += [target_table(prediction.targets, "Predicted", "Range"), next_steps(prediction.targets)]
     if prediction.requests.ok:
-        blocks += [*traffic_tables(prediction), list(latency_table(prediction)), _ranges(prediction)]
+        blocks += [*traffic_tables(prediction), list(latency_table(prediction)), range_table(prediction)]
     fleet, load = prediction.fleet, prediction.disclosure
     shared = f", {fleet.balancer}" * (fleet.replicas > 1)
     each = f"{format_number(fleet.sequences)} requests and {fleet.kv_tokens:,.0f} KV tokens on each at the peak"
@@ -52,14 +53,21 @@ def prediction_board(prediction: Prediction) -> list[Text]:
         ("Load", f"{load['arrival'].value}; {load['concurrency'].value}"),
         ("Fleet", f"{counted(fleet.replicas, 'replica')}{shared}" + f"; {each}" * bool(fleet.sequences)),
     ]
-    return paragraphs([*blocks, labelled(facts), _verified(prediction.verified) if prediction.verified else []])
+    return paragraphs(
+        [
+            *blocks,
+            labelled(facts),
+            *money_blocks(prediction),
+            verified_tables(prediction.verified) if prediction.verified else [],
+        ]
+    )
 
 
 def _between(span: Range) -> str:
     return f"{format_number(span.low)} " + ("or more" if math.isinf(span.high) else f"to {format_number(span.high)}")
 
 
-def _ranges(prediction: Prediction) -> list[Text]:
+def range_table(prediction: Prediction) -> list[Piece]:
     rows = [
         [METRICS[metric], *(_between(spans[name]) for name in _RANGED)]
         for metric, spans in prediction.ranges.latency_ms.items()
@@ -68,7 +76,7 @@ def _ranges(prediction: Prediction) -> list[Text]:
     return table(["Range, ms", *_RANGED], rows)
 
 
-def _verified(verified: Verified) -> list[Text]:
+def verified_tables(verified: Verified) -> list[Piece]:
     measured = verified.measured
     rows: list[list[Text | str]] = [
         [

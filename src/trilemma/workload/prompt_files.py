@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,16 @@ class PromptSet:
     models: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     has_conversations: bool = False
+    rows: list[dict[str, Any]] = field(default_factory=list)  # of a golden set, each prompt's as it was written
+    is_golden: bool = False
+
+    def case_of(self, number: int) -> int:
+        """A case is known by its line, or by its position where several share one."""
+        return self.prompts[number].line if self._lines_differ else number + 1
+
+    @cached_property
+    def _lines_differ(self) -> bool:
+        return len({prompt.line for prompt in self.prompts}) == len(self.prompts)
 
     def error(self, line: int, cause: object) -> InputError:
         return InputError(f"{self.source}, {'item' if self.source == 'prompts' else 'line'} {line}: {cause}")
@@ -76,17 +87,21 @@ class PromptSet:
         ).hexdigest()[:16]
 
 
-def read_prompts(source: Path | Iterable[Any], count: CountTokens, column: str | None = None) -> PromptSet:
+def read_prompts(
+    source: Path | Iterable[Any], count: CountTokens, column: str | None = None, *, golden: bool = False
+) -> PromptSet:
     if not isinstance(source, Path):
         listed = enumerate(source, 1)
-        return _gather(PromptSet("prompts"), listed, Path(), count, column)
+        return _gather(PromptSet("prompts", is_golden=golden), listed, Path(), count, column)
     file = TextFile(source, LIMITS)
     if (
         not 1 < sum(chunk.count("\n") for chunk in file.chunks()) < LIMITS.rows
     ):  # counting is quick, and the rest is not
         file.check_rows(sum(1 for _ in itertools.islice(_rows(file, column), LIMITS.rows + 1)))
         file.notes.clear()
-    return _gather(PromptSet(str(source), notes=file.notes), _rows(file, column), source.parent, count, column)
+    return _gather(
+        PromptSet(str(source), notes=file.notes, is_golden=golden), _rows(file, column), source.parent, count, column
+    )
 
 
 def _rows(file: TextFile, column: str | None) -> Iterator[tuple[int, Any]]:
@@ -164,6 +179,7 @@ def _gather(
             raise found.error(line, error) from None
         if (size := size + len(prompt.document)) > LIMITS.file_bytes or len(texts) > LIMITS.rows:
             raise found.error(line, f"the prompts pass the limit of 1 GB with their images, or {LIMITS.rows:,} rows")
+        found.rows += [value if isinstance(value, dict) else {"prompt": value}] * found.is_golden
         found.models.update(filter(None, [row.model]))
         found.has_conversations |= len(row.turns) > 1
         unused |= dict.fromkeys(row.unused[: 100 - len(unused)])
@@ -171,7 +187,7 @@ def _gather(
         lines = ", ".join(map(str, silent[:_LINES_SHOWN])) + " and more" * (len(silent) > _LINES_SHOWN)
         what = counted(len(silent), "conversation")
         found.notes.append(f"{found.source}: left out {what} in which the user says nothing (line {lines}).")
-    if unused:
+    if unused and not found.is_golden:
         found.notes.append(f"{found.source}: these fields are not sent: {', '.join(unused)[:200]}.")
     if not found.prompts:
         raise InputError(f"{found.source} holds no prompt")

@@ -33,6 +33,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     blocks: list[str] | None = None  # the names of a traced prompt's pieces
     block_tokens: int = 0
     steps: list[Step] | None = None  # of a task, the first included
+    case: int | None = None  # of a golden set
 
     def sizes(self) -> Iterator[tuple[int, int]]:
         """Input and output tokens of each call, if every reply runs to its limit."""

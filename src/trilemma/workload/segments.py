@@ -15,6 +15,7 @@ from trilemma.workload.request import Request, Step
 from trilemma.workload.tokenizer import Tokenizer, estimate_tokens
 
 USUAL_INPUT, USUAL_OUTPUT = Lengths(200, 200), Lengths(100, 100)
+_ROOM_TO_ANSWER = Lengths(1000, 1000)
 MOST_SEGMENTS = 64
 _DECK = 100
 
@@ -41,6 +42,10 @@ class Segment:
     tool_tokens: Lengths = Lengths(100, 100)
 
     @property
+    def usual_output(self) -> Lengths:
+        return _ROOM_TO_ANSWER if self.prompts and self.prompts.is_golden else USUAL_OUTPUT
+
+    @property
     def has_tasks(self) -> bool:
         return self.turns is not None or self.calls is not None
 
@@ -59,19 +64,20 @@ def dealt_by_share(shares: Sequence[float], seed: int) -> Iterator[int]:
 
 
 class Drawer:
-    def __init__(self, segment: Segment, number: int, seed_of: Callable[[str], int]) -> None:
+    def __init__(self, segment: Segment, number: int, seed_of: Callable[[str], int], skipped: int = 0) -> None:
         self._segment, self._number = segment, number
         self._inputs = (segment.input_tokens or USUAL_INPUT).draws(seed_of("input_tokens"))
-        self._outputs = (segment.output_tokens or USUAL_OUTPUT).draws(seed_of("output_tokens"))
+        self._outputs = (segment.output_tokens or segment.usual_output).draws(seed_of("output_tokens"))
         turns = segment.turns or Lengths(1, 1)
         self._turns = turns.draws(seed_of("turns")) if turns.low else itertools.repeat(turns.high)
         self._thinking = segment.think_time.draws(seed_of("think_time"))
         self._tool_times = segment.tool_time.draws(seed_of("tool_time"))
         self._tool_tokens = segment.tool_tokens.draws(seed_of("tool_tokens"))
-        self._prompts = list(segment.prompts.prompts) if segment.prompts else []
+        self._prompts = segment.prompts.prompts if segment.prompts else []
+        self._order = list(range(len(self._prompts)))
         if segment.shuffle:
-            random.Random(seed_of("order")).shuffle(self._prompts)
-        self._drawn = 0
+            random.Random(seed_of("order")).shuffle(self._order)
+        self._drawn = skipped
         self._count = segment.tokenizer.count if segment.tokenizer else estimate_tokens
 
     def draw(self, index: int, due_s: float | None, input_tokens: int | None, output_tokens: int | None) -> Request:
@@ -81,6 +87,8 @@ class Drawer:
         own = [self._next_prompt() for _ in range(texts)] if self._prompts else []
         if own:
             request.prompts, request.salted = [prompt.document for prompt in own], segment.salt_prompts
+            if segment.prompts and segment.prompts.is_golden:
+                request.case = segment.prompts.case_of(self._order[(self._drawn - 1) % len(self._order)])
             request.repeated = self._drawn > len(self._prompts) and not segment.salt_prompts
             tokens = sum(prompt.tokens + UNIQUE_WORDS * request.salted for prompt in own)
             request.prefix_tokens = round(tokens * segment.shared_prefix / (1 - segment.shared_prefix))
@@ -100,7 +108,7 @@ class Drawer:
         return recorded if recorded and self._segment.output_tokens is None else next(self._outputs)
 
     def _next_prompt(self) -> Prompt:
-        prompt, segment = self._prompts[self._drawn % len(self._prompts)], self._segment
+        prompt, segment = self._prompts[self._order[self._drawn % len(self._order)]], self._segment
         self._drawn += 1
         if segment.input_tokens is None or segment.tokenizer is None:
             return prompt

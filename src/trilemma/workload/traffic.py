@@ -48,10 +48,13 @@ class Traffic:
     window: Window
     segments: Sequence[Segment] = (Segment(),)
     seed: int = 0
+    block: int = 0  # of a live comparison: each has its own luck, and goes on in the same prompts
+    skipped_prompts: Sequence[int] = ()  # by segment
 
     def seed_of(self, source: str, segment: str | None = None) -> int:
         """One a source of randomness, so that changing the rate leaves lengths and prompts alone."""
         name = f"{self.seed}:{source}" + ("" if segment is None else f":{segment}")
+        name += f"#{self.block}" * (bool(self.block) and source != "order")
         return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest())
 
     def seeds(self) -> dict[str, int]:
@@ -60,8 +63,8 @@ class Traffic:
     def requests(self) -> Iterator[Request]:
         """Without end: the window decides where to stop. Past the end of a trace, each is due at infinity."""
         drawers = [
-            Drawer(segment, number, partial(self.seed_of, segment=segment.name))
-            for number, segment in enumerate(self.segments)
+            Drawer(segment, number, partial(self.seed_of, segment=segment.name), skipped or 0)
+            for number, (segment, skipped) in enumerate(itertools.zip_longest(self.segments, self.skipped_prompts))
         ]
         numbers = {segment.name: number for number, segment in enumerate(self.segments)}
         picks = dealt_by_share([segment.share for segment in self.segments], self.seed_of("segments"))
@@ -78,7 +81,7 @@ class Traffic:
         """Single calls like the load's, each with an opening that no cache has seen."""
         for request in itertools.cycle(self.sample):
             salted = all(map(has_messages, request.prompts or ()))
-            yield replace(request, due_s=None, steps=None, blocks=None, salted=salted, repeated=False)
+            yield replace(request, due_s=None, steps=None, blocks=None, salted=salted, repeated=False, case=None)
 
     def planned(self) -> tuple[int | None, int | None]:
         """Arrivals in the warm-up and in the window. None where the server's speed decides."""

@@ -1,0 +1,41 @@
+"""The flags that write a result to files, and the way every result is given out."""
+
+import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from trilemma.cli.output import print_result, say
+from trilemma.cli.parser import add_json, typed
+from trilemma.jobs.outputs import FORMS, Outputs
+from trilemma.jobs.values import parse_path
+
+if TYPE_CHECKING:
+    from trilemma.jobs.opened import Opened
+    from trilemma.jobs.settings import Settings
+    from trilemma.jobs.views import Result
+
+
+def add_reports(parser: argparse.ArgumentParser, *, requests: bool = False) -> None:
+    add_json(parser)
+    group = parser.add_argument_group("reports")
+    for form in (form for form in FORMS if requests or form != "requests_csv"):
+        group.add_argument(f"--{form.replace('_', '-')}", type=typed(parse_path), metavar="FILE", help=FORMS[form])
+
+
+def outputs_of(options: argparse.Namespace, settings: "Settings", inputs: Iterable[object] = ()) -> Outputs:
+    named = [own[key] for own in (settings, *settings.segments) for key in ("prompts", "trace", "ca")]
+    return Outputs(
+        {form: getattr(options, form, None) for form in FORMS}, [*inputs, *named, getattr(options, "out", None)]
+    )
+
+
+def deliver(opened: "Opened[Result]", outputs: Outputs, *, as_json: bool) -> int:
+    """Gives the exit code. A terminal gets the result even if a file then cannot be written."""
+    if as_json:
+        outputs.write(opened)
+    exit_code = print_result(opened.result, as_json=as_json)
+    if not as_json:
+        outputs.write(opened)
+    for path in outputs.paths.values():
+        say(f"Wrote {path}.")
+    return exit_code

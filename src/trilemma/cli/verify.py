@@ -1,0 +1,35 @@
+"""Check an evidence pack: its checksums, and every figure and page, recomputed from its records."""
+
+import argparse
+
+from trilemma.cli.output import print_document
+from trilemma.cli.parser import add_json, typed
+from trilemma.jobs.values import parse_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pack", type=typed(parse_path), metavar="PACK", help="a folder that `report --evidence` wrote")
+    parser.add_argument("--digest", metavar="SHA256", help="the digest that its maker gave you")
+    add_json(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from rich.text import Text
+
+    from trilemma.jobs.evidence import verify_pack
+    from trilemma.report.columns import Piece, aside, labelled, listed, paragraphs
+    from trilemma.units import counted
+
+    found = verify_pack(options.pack, options.digest)
+
+    def view() -> list[Piece]:
+        if not found.verified:
+            return paragraphs([[Text("NOT VERIFIED", "bold red")], listed("Problems", found.problems)])
+        checked = f"  {counted(found.files, 'file')} match their checksums, and the records give the same figures"
+        limit = aside("This shows that the pack is whole and consistent, not who measured it or that it complies.")
+        facts = labelled([("Digest", found.digest or "")])
+        return paragraphs(
+            [[Text.assemble(("VERIFIED", "bold green"), checked), limit], facts, listed("It lacks", found.missing)]
+        )
+
+    return print_document(found, view, as_json=options.json)

@@ -1,0 +1,127 @@
+"""Finds which tool wrote a file or a folder, and reads its runs."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from trilemma.errors import InputError
+from trilemma.importers import aiperf, guidellm, inference_perf, llmperf, serving
+from trilemma.importers.imported import Document, Imported
+from trilemma.records.record import Phase
+from trilemma.tables.documents import documents
+from trilemma.tables.files import Limits, TextFile
+
+LIMITS = Limits(file_bytes=500 * 10**6, row_bytes=500 * 10**6, rows=10**6)
+MOST_RUNS, MOST_REQUESTS = 1000, 10**8
+TOOLS = "vLLM's or SGLang's benchmark, GuideLLM, AIPerf, inference-perf or LLMPerf"
+_FILES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+
+
+class UnknownFileError(InputError):
+    """It is no tool's result."""
+
+
+class _Format(NamedTuple):
+    name: str
+    recognises: Callable[[Document], bool]
+    read: Callable[[list[Document]], list[Imported]]
+
+
+_FORMATS = (
+    _Format("a result of vLLM's or SGLang's benchmark", serving.is_one, serving.read),
+    _Format("a GuideLLM report", guidellm.is_one, guidellm.read),
+    _Format("an AIPerf summary", aiperf.is_summary, aiperf.read_summaries),
+    _Format("AIPerf's records", aiperf.is_record, aiperf.read_records),
+    _Format("an inference-perf summary", inference_perf.is_summary, inference_perf.read_summaries),
+    _Format("inference-perf's requests", inference_perf.is_record, inference_perf.read_records),
+    _Format("an LLMPerf summary", llmperf.is_summary, llmperf.read_summaries),
+    _Format("LLMPerf's requests", llmperf.is_record, llmperf.read_records),
+)
+
+
+def split_choice(path: Path) -> tuple[Path, int | None]:
+    """FILE#3 is that file's third run."""
+    match = re.fullmatch(r"(.+)#(\d{1,6})", path.name, re.ASCII)
+    return (path.with_name(match[1]), int(match[2])) if match and not path.exists() else (path, None)
+
+
+def read_runs(named: Path) -> dict[str, Imported]:
+    """By the name that picks each one."""
+    path, choice = split_choice(named)
+    runs = _of_a_folder(path) if path.is_dir() else read_file(path)
+    if choice is not None and not 1 <= choice <= len(runs):
+        raise InputError(f"{named}: its runs are numbered from 1 to {len(runs)}")
+    if choice is not None or len(runs) == 1:
+        return {str(named): runs[(choice or 1) - 1]}
+    return {f"{path}#{number}": run for number, run in enumerate(runs, 1)}
+
+
+def result_files(folder: Path) -> list[Path]:
+    try:
+        files = [own for own in folder.iterdir() if own.name.lower().endswith(_FILES) and own.is_file()]
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from None
+    return sorted(files, key=lambda own: natural_order(own.name))
+
+
+def natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def read_file(path: Path) -> list[Imported]:
+    file, expected = TextFile(path, LIMITS), f"expected a run's folder, or a JSON result of {TOOLS}"
+    if not file.opening().startswith(("{", "[")):
+        raise UnknownFileError(f"{path} is not JSON; {expected}")
+    rows = documents(file)
+    line, first = next(rows, (1, None))
+    if not isinstance(first, dict) or not (known := next((own for own in _FORMATS if own.recognises(first)), None)):
+        keys = (
+            f"has the keys {', '.join(list(first)[:8])[:200]}"
+            if first and isinstance(first, dict)
+            else "holds no result"
+        )
+        raise UnknownFileError(f"{path} {keys}; {expected}")
+    found = [first]
+    for line, document in rows:
+        if not isinstance(document, dict) or not known.recognises(document):
+            raise file.error(line, f"the file begins as {known.name}, and this is something else; remove it")
+        found.append(document)
+    try:
+        runs = known.read(found)
+    except InputError as error:
+        raise file.error(None, f"it looks like {known.name}, but is damaged: {error}") from None
+    if not 0 < len(runs) <= MOST_RUNS or any((run.ok or 0) + (run.failed or 0) > MOST_REQUESTS for run in runs):
+        raise file.error(None, f"expected from 1 to {MOST_RUNS:,} runs, each of up to {MOST_REQUESTS:,} requests")
+    return runs
+
+
+def _of_a_folder(folder: Path) -> list[Imported]:
+    """A summary takes the records that belong to it. inference-perf's blend of its stages is left out beside them."""
+    runs: list[Imported] = []
+    files = result_files(folder)
+    staged = any(own.name.startswith("stage_") for own in files)
+    for file in (own for own in files if not (staged and own.name.startswith("summary_lifecycle"))):
+        try:
+            runs += read_file(file)
+        except UnknownFileError:
+            continue
+    summaries, lists = [run for run in runs if run.ok is not None], [run for run in runs if run.ok is None]
+    for own in lists:
+        successes = sum(record.error is None and record.phase is Phase.MEASURE for record in own.records)
+        alike = [run for run in summaries if run.tool == own.tool and not run.records]
+        owners = [run for run in alike if len(alike) == 1 or (run.ok == successes and _same_mean(run, own))]
+        for owner in owners[:1]:
+            owner.records, owner.lacks, owner.started_unix = (
+                own.records,
+                own.lacks,
+                own.started_unix or owner.started_unix,
+            )
+    if not runs:
+        raise UnknownFileError(f"{folder} is not a run: it has no run.json, and no JSON result of {TOOLS}")
+    return summaries or lists
+
+
+def _same_mean(summary: Imported, listed: Imported) -> bool:
+    times = [record.e2e_ms for record in listed.records if record.error is None and record.phase is Phase.MEASURE]
+    return bool(times) and abs(sum(times) / len(times) - summary.stated.get("e2e", {}).get("mean", 0)) < 1e-3

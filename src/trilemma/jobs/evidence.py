@@ -1,0 +1,229 @@
+"""A pack for a reviewer, and its check. Every figure in it is computed from the pack's own copies of the records."""
+
+import contextlib
+import json
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from trilemma.errors import InputError, TrilemmaError
+from trilemma.importers.reading import result_files, split_choice
+from trilemma.jobs.report import is_our_run
+from trilemma.jobs.restating import Aims, Restater, Terms
+from trilemma.jobs.stored import open_stored
+from trilemma.jobs.views import page_of
+from trilemma.records.comparisons import COMPARISON, comparison_folder, read_comparison
+from trilemma.records.documents import folder_with, read_document, write_document
+from trilemma.records.folder import MANIFEST, RECORDS, RunReader
+from trilemma.records.manifest import Notice
+from trilemma.records.packs import SUMS, broken_sums, digest_of, files_in, write_sums
+from trilemma.records.record import Time
+from trilemma.records.scores import SCORES
+from trilemma.records.sweeps import SWEEP, read_sweep, sweep_folder
+from trilemma.records.timeline import TIMELINE
+from trilemma.report.pages.evidence import Exhibit, PlanFile, evidence_page, gaps_in
+from trilemma.report.pages.html import as_html
+from trilemma.version import __version__
+
+FORMAT, FORMAT_VERSION, EVIDENCE, INDEX = "trilemma-evidence", 1, "evidence.json", "index.html"
+MOST_ITEMS, LARGEST_PLAN = 20, 20 * 10**6
+_PLAN_KINDS, _SHOWN_PLAN, _PROBLEMS_SHOWN = (".md", ".pdf", ".docx", ".toml", ".yaml", ".yml"), 200_000, 10
+_Inside = Annotated[str, msgspec.Meta(pattern=r"^(?:\w[\w.-]*/){0,2}\w[\w.-]*(?:#\d+)?\Z")]
+
+
+class Item(msgspec.Struct, kw_only=True):
+    """`aims` and `terms` are what `report` put in place of the stored ones."""
+
+    records: _Inside
+    summary: _Inside
+    report: _Inside
+    aims: Aims = Aims()
+    terms: list[Terms] = []
+
+
+class EvidenceFile(msgspec.Struct, kw_only=True):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    trilemma_version: str
+    made_unix: Time
+    items: Annotated[list[Item], msgspec.Meta(min_length=1, max_length=MOST_ITEMS)]
+    degradation_plan: _Inside | None = None
+    missing: list[str] = []
+
+
+class Verification(msgspec.Struct, kw_only=True):
+    """`digest` is that of the checksums' file, and so of the whole pack."""
+
+    verified: bool
+    exit_code: int
+    pack: str
+    digest: str | None
+    files: int
+    recomputed: int
+    problems: list[str]
+    missing: list[str]
+    warnings: list[Notice]
+
+
+def check_new(pack: Path, others: Sequence[Path], plan: Path | None) -> None:
+    try:
+        if pack.exists() and (not pack.is_dir() or any(pack.iterdir())):
+            raise InputError(f"--evidence: {pack} already exists, and a pack is never overwritten; name a new folder")
+        if plan and (not plan.is_file() or not 0 < plan.stat().st_size <= LARGEST_PLAN):
+            raise InputError(f"--degradation-plan: expected {plan} to be a file that is not empty, of up to 20 MB")
+    except OSError as error:
+        raise InputError(f"cannot use {error.filename}: {error.strerror}") from None
+    if len(others) >= MOST_ITEMS:
+        raise InputError(f"--include: a pack holds up to {MOST_ITEMS} results")
+    for path in others:
+        open_stored(path, Restater())
+
+
+def write_pack(pack: Path, paths: Sequence[Path], restate: Restater, plan: Path | None) -> tuple[str, list[str]]:
+    """The first path is restated, and the others keep their own targets. Gives the digest, and what is missing."""
+    try:
+        (home := pack.absolute().parent).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home, prefix=".evidence-") as scratch:
+            (draft := Path(scratch, "pack")).mkdir()
+            items = [
+                Item(records=_copy(path, draft, f"records/{n}"), summary=f"summary-{n}.json", report=f"report-{n}.html")
+                for n, path in enumerate(paths, 1)
+            ]
+            items[0].aims, items[0].terms = restate.aims, restate.given
+            file = EvidenceFile(trilemma_version=__version__, made_unix=round(time.time()), items=items)
+            if plan:
+                file.degradation_plan = "degradation-plan" + (
+                    kind if (kind := plan.suffix.lower()) in _PLAN_KINDS else ".txt"
+                )
+                shutil.copyfile(plan, draft / file.degradation_plan)
+            computed, file.missing = _computed(draft, file)
+            for name, content in computed.items():
+                (draft / name).write_bytes(content)
+            write_document(draft / EVIDENCE, file)
+            write_sums(draft)
+            draft.replace(pack)
+    except OSError as error:
+        raise InputError(f"cannot write the pack {pack}: {error.strerror}") from None
+    return digest_of(pack / SUMS), file.missing
+
+
+def verify_pack(path: Path, digest: str | None = None) -> Verification:
+    if not (pack := folder_with(path, EVIDENCE)):
+        raise InputError(
+            f"{path} is not an evidence pack: it has no {EVIDENCE}; `trilemma report --evidence` writes one"
+        )
+    problems, warnings, recomputed = list(filter(None, broken_sums(pack))), [], 0
+    found = digest_of(pack / SUMS) if (pack / SUMS).is_file() else None
+    problems += ["its digest is not the one that was given"] * (digest is not None and digest.lower() != found)
+    file = None
+    try:
+        file = read_document(pack / EVIDENCE, EvidenceFile, FORMAT, FORMAT_VERSION)
+    except InputError:
+        if not problems:
+            raise
+    if file and not problems:
+        if not (same_version := file.trilemma_version == __version__):
+            made = f"Trilemma {file.trilemma_version[:20]} made the pack, so its pages are only checksummed."
+            warnings.append(Notice("other_version", f"{made} A figure differs if a fault was mended since."))
+        try:
+            problems, recomputed = list(_differences(pack, file, pages=same_version)), len(file.items)
+        except TrilemmaError as error:
+            problems = [f"its records cannot be recomputed: {error}"]
+    more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] * (len(problems) > _PROBLEMS_SHOWN)
+    return Verification(
+        verified=not problems,
+        exit_code=int(bool(problems)),
+        pack=str(pack),
+        digest=found,
+        files=len(files_in(pack)),
+        recomputed=recomputed,
+        problems=problems[:_PROBLEMS_SHOWN] + more,
+        missing=file.missing if file else [],
+        warnings=warnings,
+    )
+
+
+def _copy(path: Path, pack: Path, name: str) -> str:
+    """Only the files that figures come from: never texts.jsonl, or whatever else lies in a run's folder."""
+    (path, choice), inner = split_choice(path), [""]
+    if folder := sweep_folder(path):
+        inner += [entry.folder for entry in read_sweep(folder).stages]
+    elif folder := comparison_folder(path):
+        inner += [block for blocks in read_comparison(folder).rounds for block in blocks]
+    elif is_our_run(path):
+        folder = RunReader(path).path
+    (pack / name).mkdir(parents=True)
+    if folder is None and path.is_file():
+        name += "/result.json" + ".gz" * path.name.endswith(".gz")
+        shutil.copyfile(path, pack / name)
+    elif folder is None:
+        for file in (own for own in result_files(path) if own.name != "inputs.json"):  # AIPerf's prompts
+            shutil.copyfile(file, pack / name / "".join(c if c.isalnum() or c in "._-" else "_" for c in file.name))
+    for own in (
+        Path(part, file) for part in inner for file in (SWEEP, COMPARISON, MANIFEST, RECORDS, TIMELINE, SCORES)
+    ):
+        if folder and (folder / own).is_file():
+            (pack / name / own).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / own, pack / name / own)
+    return name + f"#{choice}" * bool(choice)
+
+
+def _computed(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], list[str]]:
+    """The summaries and pages by their names, and what the evidence lacks."""
+    files, exhibits, plan = {}, [], None
+    with contextlib.chdir(pack):  # so that no path outside the pack gets into it
+        for item in file.items:
+            opened = open_stored(Path(item.records), Restater(None, item.aims, item.terms))
+            exhibits.append(Exhibit(opened.result, page_of(opened), item.report, item.summary, item.records))
+            files[item.summary] = msgspec.json.format(msgspec.json.encode(opened.result)) + b"\n"
+            files[item.report] = as_html(exhibits[-1].page).encode()
+        if file.degradation_plan:
+            plan = PlanFile(file.degradation_plan, None)
+            with contextlib.suppress(UnicodeError, OSError):
+                if (
+                    (text := Path(plan.path).read_text("utf-8-sig"))
+                    and len(text) <= _SHOWN_PLAN
+                    and ".pdf" not in plan.path
+                ):
+                    plan = plan._replace(text=text)
+        raw = {name: digest_of(Path(name)) for name in files_in(Path()) if name.startswith(("records/", "degradation"))}
+    files[INDEX] = as_html(evidence_page(exhibits, plan, raw, file.made_unix)).encode()
+    return files, gaps_in(exhibits, plan)
+
+
+def _differences(pack: Path, file: EvidenceFile, *, pages: bool) -> Iterator[str]:
+    computed, missing = _computed(pack, file)
+    yield from [f"the list of what is missing in {EVIDENCE} is not what its records give"] * (
+        pages and missing != file.missing
+    )
+    for name, content in computed.items():
+        if not (pack / name).is_file():
+            yield f"{name} is missing"
+        elif name.endswith(".json"):
+            try:
+                yield from _unlike(json.loads((pack / name).read_bytes()), json.loads(content), name, words=pages)
+            except (ValueError, RecursionError):
+                yield f"{name} is not JSON"
+        elif pages and (pack / name).read_bytes() != content:
+            yield f"{name} is not the page that its records give"
+
+
+def _unlike(stored: Any, found: Any, place: str, *, words: bool) -> Iterator[str]:
+    """A later version may add keys, and reword messages."""
+    if isinstance(stored, dict) and isinstance(found, dict):
+        worded = () if words else ("warnings", "note", "next_step", "cause", "assumed", "disclosure", "prices")
+        for key in (key for key in (stored | found if words else stored) if key not in worded):
+            yield from _unlike(stored.get(key), found.get(key), f"{place}, {key}", words=words)
+    elif isinstance(stored, list) and isinstance(found, list) and len(stored) == len(found):
+        for number, pair in enumerate(zip(stored, found, strict=True)):
+            yield from _unlike(*pair, f"{place}, {number}", words=words)
+    elif stored != found:
+        numbers = all(isinstance(own, float) for own in (stored, found))
+        if not (numbers and math.isclose(stored, found, rel_tol=1e-6, abs_tol=2e-6)):
+            yield f"{place} is {str(stored)[:60]}, and the records give {str(found)[:60]}"

@@ -1,0 +1,157 @@
+"""Scores a run's answers once its load is over, so that no scorer or judge competes with what is being timed."""
+
+import hashlib
+import importlib
+import runpy
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trilemma.errors import InputError, TrilemmaError
+from trilemma.jobs.answers import Answers, Given
+from trilemma.jobs.bench import Bench
+from trilemma.jobs.keywords import Entries
+from trilemma.jobs.plan import Plan
+from trilemma.jobs.settings import Notify, Settings
+from trilemma.quality.golden import Case, Mark, Rules, Scorer
+from trilemma.quality.judge import judge_mark, judge_messages
+from trilemma.records.manifest import Manifest, Notice
+from trilemma.records.scores import Check, Score, write_scores
+from trilemma.units import counted
+from trilemma.wire.ask import text_of
+
+JUDGE_VARIABLE = "TRILEMMA_JUDGE_API_KEY"
+_JUDGE_LOAD = {"concurrency": "4", "warmup": "0", "retries": "3", "timeout": "120s", "output_tokens": "2000"}
+_Key = tuple[str | None, int, str]  # a case, and an answer to it
+
+
+class Grading:
+    """Building one checks every case, the scorer and the judge's settings, before any load is sent."""
+
+    def __init__(self, plan: Plan, notify: Notify, *, contacts: bool = True) -> None:
+        self._settings, self._notify = plan.settings, notify
+        self._cases: dict[tuple[str | None, int], Case] = {}
+        self._questions: dict[tuple[str | None, int], str] = {}
+        self._judging: Bench | None = None
+        self._interrupted = False
+        rules_seen = []
+        for part, segment in zip(plan.parts, plan.traffic.segments, strict=True):
+            if part["golden"] is not None and (prompts := segment.prompts):
+                rules = _rules(part)
+                rules_seen.append((rules.check, rules.ignore_case, getattr(rules.scorer, "__name__", None)))
+                for number, (prompt, row) in enumerate(zip(prompts.prompts, prompts.rows, strict=True)):
+                    try:
+                        self._cases[part.name, prompts.case_of(number)] = Case.of(row, rules)
+                    except InputError as error:
+                        raise prompts.error(prompt.line, error) from None
+                    self._questions[part.name, prompts.case_of(number)] = "\n\n".join(map(text_of, prompt.parts()[0]))
+        self._judge_model: str | None = self._settings["judge_model"]
+        self._uses_judge = any(case.rubric for case in self._cases.values())
+        if self._uses_judge:
+            self._judge_model = Plan(self._judge_settings(["?"]), discover=contacts).models[0]
+        self._rules_digest = hashlib.sha256(repr((rules_seen, self._judge_model)).encode()).hexdigest()[:16]
+
+    def interrupt(self) -> None:
+        """The first ends the load, whose answers are still scored; another ends the scoring."""
+        self._interrupted = True
+        if self._judging:
+            self._judging.interrupt()
+
+    def grade(self, answers: Answers, folder: Path, manifest: Manifest) -> None:
+        self._interrupted, marks = False, dict[_Key, Mark]()
+        for own in answers.given:
+            if own.text is not None and (key := (own.segment, own.case, own.text)) not in marks:
+                stopped = Mark(None, problem="the scoring was interrupted")
+                marks[key] = stopped if self._interrupted else self._cases[key[:2]].mark(own.text)
+        manifest.settings["golden_rules"] = self._rules_digest
+        if waiting := [key for key, mark in marks.items() if mark.score and self._cases[key[:2]].rubric]:
+            for key, mark in zip(waiting, self._judged(waiting, manifest), strict=True):
+                marks[key] = marks[key] if mark.score else mark
+        found = [(own, _mark_of(own, marks)) for own in answers.given]
+        for problem, count in Counter(mark.problem for _, mark in found if mark.problem).most_common(3):
+            message = f"{counted(count, 'answer')} could not be scored: {problem}. The interval allows for that."
+            manifest.notices.append(Notice("unscored", message))
+        try:
+            write_scores(folder, (Score(o.index, o.case, mark.score, mark.missed, o.truncated) for o, mark in found))
+        except InputError as error:
+            manifest.notices.append(Notice("unscored", f"The scores are lost: {error}."))
+
+    def _judged(self, waiting: list[_Key], manifest: Manifest) -> list[Mark]:
+        """The judge is called as any endpoint is. Each case's first answer comes before any case's second."""
+        seen, turns = Counter[tuple[str | None, int]](), []
+        for key in waiting:
+            turns.append(seen[key[:2]])
+            seen[key[:2]] += 1
+        asked = sorted(range(len(waiting)), key=turns.__getitem__)[
+            : self._settings["judge_limit"] * (not self._interrupted)
+        ]
+        marks = [Mark(None, problem="the judge was not asked (--judge-limit, or an interruption)")] * len(waiting)
+        if not asked:
+            return marks
+        self._notify(f"Asking the judge about {counted(len(asked), 'answer')}.")
+        keys, replies = [waiting[number] for number in asked], Answers()
+        prompts = [
+            {"messages": judge_messages(self._questions[k[:2]], k[2], self._cases[k[:2]].rubric or "")} for k in keys
+        ]
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                plan = Plan(self._judge_settings(prompts), discover=False)
+                self._judging = Bench(plan, Path(scratch, "judge"), lambda _: None, answers=replies)
+                self._judging.run()
+                summary = self._judging.summary()
+        except TrilemmaError as error:
+            return [Mark(None, problem=f"the judge could not be called ({error})")] * len(waiting)
+        finally:
+            self._judging = None
+        spent = {"requests": summary.requests.sent, "usd": summary.cost_usd.spent}
+        manifest.settings["judge"] = {"url": summary.settings.get("url"), "model": self._judge_model, **spent}
+        failed = Mark(None, problem=f"the call to the judge failed ({', '.join(summary.requests.failures) or 'cut'})")
+        for reply in replies.given:
+            marks[asked[reply.index]] = failed if reply.text is None else judge_mark(reply.text)
+        return marks
+
+    def _judge_settings(self, prompts: Sequence[object]) -> Settings:
+        own = self._settings
+        texts = {"url": own["judge"], "model": self._judge_model, "api_key_env": own["judge_key_env"]} | _JUDGE_LOAD
+        entries: Entries = {key: (f"--judge-{key}", [text]) for key, text in texts.items() if text is not None}
+        entries |= {"golden": ("--judge", [prompts]), "requests": ("--judge", [len(prompts)])}
+        if own["judge_key_env"]:
+            entries["api_key_env"] = own.place("judge_key_env"), [own["judge_key_env"]]
+        settings = Settings(entries)
+        settings.key_variable = JUDGE_VARIABLE
+        return settings
+
+
+def _mark_of(own: Given, marks: dict[_Key, Mark]) -> Mark:
+    if own.text is None:
+        return Mark(0.0) if own.failed else Mark(None, problem="the answers passed the limit of 500 MB")
+    return marks[own.segment, own.case, own.text]
+
+
+def _rules(settings: Settings) -> Rules:
+    scorer = settings["scorer"] and _scorer(settings["scorer"], settings.place("scorer"))
+    usual = Check.JUDGE if settings["judge"] else Check.SCORER if scorer else Check.EXACT
+    check = Check(settings["golden_check"] or usual)
+    return Rules(check, settings["golden_ignore_case"], scorer, bool(settings["judge"]))
+
+
+def _scorer(name: str | Callable[..., object], place: str) -> Scorer:
+    if callable(name):
+        return name
+    source, _, function = name.rpartition(":")
+    if not source or not function.isidentifier():
+        raise InputError(f"{place}: expected a file or a module and a function in it, such as checks.py:score")
+    is_file = source.endswith(".py")
+    sys.path.insert(0, folder := str(Path(source).expanduser().parent.absolute() if is_file else Path.cwd()))
+    try:
+        names = runpy.run_path(str(Path(source).expanduser())) if is_file else vars(importlib.import_module(source))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{place}: cannot load {source}: {type(error).__name__}: {error}") from None
+    finally:
+        sys.path.remove(folder)
+    if not callable(found := names.get(function)):
+        raise InputError(f"{place}: {source} has no function {function}")
+    scorer: Scorer = found
+    return scorer

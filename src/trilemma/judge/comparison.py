@@ -1,0 +1,243 @@
+"""Whether a change helped: each figure's ratio, second over first, and a verdict that may be unclear.
+
+A figure is better or worse only if its interval leaves out 1 and its ratio is past the least change. The intervals
+hold together at 95% (Bonferroni), so testing more figures does not raise more false alarms.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+
+import msgspec
+import numpy as np
+
+from trilemma.judge import ratios
+from trilemma.judge.differences import LOAD, Difference, differences
+from trilemma.judge.health import TOLERANCE_MS
+from trilemma.judge.intervals import Interval
+from trilemma.judge.needs import TAIL
+from trilemma.judge.ratios import Estimate
+from trilemma.judge.sides import Side
+from trilemma.judge.targets import LATENCIES, Target
+from trilemma.judge.warnings import SATURATED
+from trilemma.records.manifest import Ending, Notice
+from trilemma.records.record import Failure
+
+_PASSED_ON = (*Failure, "queue_growing", "run_incomplete", "max_spend", "records_missing", "unscored", "imported")
+_PASSED_ON_TOO = ("unexpected_cache_hits", "golden_truncated", "energy_unknown", "volume_untested", "tokens_estimated")
+_WHOLE = (Ending.COMPLETE, Ending.MAX_SPEND)
+
+
+class Outcome(StrEnum):
+    WORSE = "worse"
+    BETTER = "better"
+    UNCLEAR = "unclear"
+
+
+class Change(msgspec.Struct, kw_only=True):
+    """In JSON an infinite ratio or bound is null. It is `small` if its interval rules out the least change."""
+
+    first: float
+    second: float
+    unit: str
+    ratio: float | None
+    low: float | None = None
+    high: float | None = None
+    verdict: Outcome = Outcome.UNCLEAR
+    small: bool = False
+    note: str | None = None
+
+
+class Compared(msgspec.Struct):
+    name: str
+    source: str
+    ok: int
+    failed: int | None
+
+
+class Contrast(msgspec.Struct, kw_only=True):
+    """One side against the first."""
+
+    name: str
+    verdict: Outcome
+    changes: dict[str, Change]
+    differences: list[Difference]
+
+
+class Comparison(msgspec.Struct, kw_only=True):
+    verdict: Outcome
+    exit_code: int
+    run: str | None = None
+    blocks: int | None
+    least_change: float
+    figures_tested: int
+    sides: list[Compared]
+    changes: dict[str, Change]  # the second side's
+    comparisons: list[Contrast]
+    warnings: list[Notice]
+
+
+def compare(sides: Sequence[Side], figures: Sequence[Target], least_change: float, *, live: bool = False) -> Comparison:
+    """Without `figures`, it tests the usual ones."""
+    first, *others = sides
+    wanted = {own.figure: own for own in figures or [own for side in sides for own in side.usual_figures()]}
+    estimates = [{name: side.estimate(own) for name, own in wanted.items()} for side in sides]
+    pairs = [
+        [
+            _Pair(wanted[name], first, side, before, after)
+            for name in wanted
+            if (before := estimates[0][name]) and (after := own[name])
+        ]
+        for side, own in zip(others, estimates[1:], strict=True)
+    ]
+    tested = sum(pair.obstacle is None for listed in pairs for pair in listed)
+    contrasts = [
+        _contrast(first, side, {pair.figure.figure: pair.change(TAIL / max(1, tested), least_change) for pair in own})
+        for side, own in zip(others, pairs, strict=True)
+    ]
+    verdict = _overall([contrast.verdict for contrast in contrasts])
+    warnings = [*_of_conditions(first, contrasts, live=live), *_of_sides(sides)]
+    if absent := [own.figure for own in figures if not all(own.figure in c.changes for c in contrasts)]:
+        warnings.append(Notice("not_compared", f"Not every run has {', '.join(absent)}."))
+    elif lost := [name for name, own in estimates[0].items() if own and not all(name in c.changes for c in contrasts)]:
+        warnings.append(Notice("not_compared", f"Only {first.name} has {', '.join(lost)}."))
+    exit_code = 3 if any(map(_is_saturated, sides)) else int(verdict is Outcome.WORSE)
+    if empty := [side for side in sides if not side.total("ok")]:
+        exit_code = 4 if any(side.total("failed") or side.summary.exit_code == 4 for side in empty) else 3
+    return Comparison(
+        verdict=verdict,
+        exit_code=exit_code,
+        blocks=len(first.summaries) if live else None,
+        least_change=least_change,
+        figures_tested=tested,
+        sides=[
+            Compared(
+                s.name,
+                s.summary.source,
+                s.total("ok"),
+                s.total("failed") if s.summary.requests.sent is not None else None,
+            )
+            for s in sides
+        ],
+        changes=contrasts[0].changes,
+        comparisons=contrasts,
+        warnings=warnings,
+    )
+
+
+def outcome_of(figure: Target, before: float, after: float, least_change: float) -> Outcome:
+    """Of a change that is known to be real. Single reads are timed to a millisecond, so less than that is none."""
+    single = figure.metric in LATENCIES and figure.metric != "tpot"
+    if abs(after - before) <= max(least_change * before, TOLERANCE_MS * single, 1e-9 * before):
+        return Outcome.UNCLEAR
+    return Outcome.WORSE if (after > before) == ("<" in figure.sign) else Outcome.BETTER
+
+
+class _Pair:
+    def __init__(self, figure: Target, first: Side, second: Side, before: Estimate, after: Estimate) -> None:
+        self.figure, self._sides, self._before, self._after = figure, (first, second), before, after
+        if figure.name == "quality":
+            one, other = (side.scores(figure) for side in self._sides)
+            self._scores = np.array([(one[case], other[case]) for case in one if case in other]).reshape(-1, 2).T
+            if len(self._scores[0]) and self._same("golden_digest"):
+                self._before, self._after = (Estimate(float(own.mean())) for own in self._scores)
+        self.obstacle = self._obstacle()
+
+    def change(self, tail: float, least_change: float) -> Change:
+        before, after = self._before.value, self._after.value
+        ratio = _plain(after / before) if before else None
+        change = Change(first=_plain(before), second=_plain(after), unit=self.figure.unit.name, ratio=ratio)
+        if self.obstacle:
+            change.note = self.obstacle
+            return change
+        _, low, high = self._interval(tail)
+        change.low, change.high = _plain(low), _plain(high)
+        change.small = low >= 1 - least_change and high <= 1 + least_change
+        if not low <= 1 <= high:
+            change.verdict = outcome_of(self.figure, before, after, least_change)
+            change.note = "real, but too small to count" if change.verdict is Outcome.UNCLEAR else None
+        return change
+
+    def _interval(self, tail: float) -> Interval:
+        if self.figure.name == "errors":
+            first, second = (side.failures(self.figure) for side in self._sides)
+            return ratios.share_ratio(first, second, tail)
+        if self.figure.name == "quality":
+            return ratios.paired_ratio(self._scores[0], self._scores[1], tail)
+        return ratios.ratio_interval(self._before, self._after, tail)
+
+    def _obstacle(self) -> str | None:
+        """Why no interval can be given."""
+        figure, (first, second) = self.figure, self._sides
+        if figure.name == "errors":
+            return None if self._before.value or self._after.value else "none failed in either"
+        if figure.name == "quality":
+            alike = self._same("golden_digest") and len(self._scores[0])
+            return None if alike else "the runs did not answer the same cases"
+        if figure.metric != "cost" and any(map(_is_saturated, self._sides)):
+            return "the generator could not keep up"
+        if self._before.away is None or self._after.away is None:
+            if any(side.summary.source == "imported" and not side.parts for side in self._sides):
+                return "a summary has no values to give an interval"
+            return "too few values for an interval" if self._before.value and self._after.value else "it is 0"
+        if len(self._before.away) != len(self._after.away):
+            return "the runs have different numbers of blocks"
+        if figure.metric == "throughput" and not self._same(*LOAD):
+            return "it follows the load, which differed"
+        one, other = first.mean_tokens("output"), second.mean_tokens("output")
+        if figure.name == "throughput.tokens" and one and other and abs(other / one - 1) > 0.03:
+            return "the replies' lengths differed"
+        return None
+
+    def _same(self, *keys: str) -> bool:
+        """A golden set's rows may differ in their prompts, as variants do, if they expect the same."""
+        one, other = (
+            [own.settings.get(key) for own in (side.summary, *side.summary.segments.values()) for key in keys]
+            for side in self._sides
+        )
+        return one == other
+
+
+def _contrast(first: Side, second: Side, changes: dict[str, Change]) -> Contrast:
+    """Latency and cost cover successes, so a side that failed more, or was cut short, looks better than it is."""
+    errors = changes["errors"].verdict if "errors" in changes else None
+    for flattered, side, opposite in ((Outcome.BETTER, second, Outcome.WORSE), (Outcome.WORSE, first, Outcome.BETTER)):
+        cut = any(own.ending not in _WHOLE for own in side.summaries)
+        for name, change in changes.items() if cut or errors is opposite else ():
+            if change.verdict is flattered and Target.of_figure(name).metric in LATENCIES:
+                change.verdict = Outcome.UNCLEAR
+                change.note = (
+                    f"{side.name} {'was cut short' if cut else 'failed more often'}, which hides slow requests"
+                )
+    verdict = _overall([change.verdict for change in changes.values()])
+    return Contrast(name=second.name, verdict=verdict, changes=changes, differences=differences(first, second))
+
+
+def _overall(outcomes: Sequence[Outcome]) -> Outcome:
+    return min(outcomes, key=list(Outcome).index, default=Outcome.UNCLEAR)
+
+
+def _is_saturated(side: Side) -> bool:
+    return any(summary.generator.saturated for summary in side.summaries)
+
+
+def _of_conditions(first: Side, contrasts: Sequence[Contrast], *, live: bool) -> Iterator[Notice]:
+    """What was given to live variants is what is being compared."""
+    for contrast in contrasts:
+        kinds = ("outcome",) if live else ("workload", "method", "set-up", "outcome")
+        if found := [str(own) for own in contrast.differences if own.kind in kinds]:
+            more = f" and {len(found) - 6} more" * (len(found) > 6)
+            message = f"{first.name} and {contrast.name} differ in {', '.join(found[:6])}{more}"
+            yield Notice("conditions_differ", f"{message}. A change may come from any of these.")
+
+
+def _of_sides(sides: Sequence[Side]) -> Iterator[Notice]:
+    for side in sides:
+        said = {own.code: own.message for summary in reversed(side.summaries) for own in summary.warnings}
+        where = f"{side.name}{', in a block' * (len(side.summaries) > 1)}"
+        for code in (code for code in said if code in (SATURATED, *_PASSED_ON, *_PASSED_ON_TOO)):
+            yield Notice(code, f"{where}: {said[code]}")
+
+
+def _plain(value: float) -> float:
+    return float(f"{value:.9g}") if math.isfinite(value) else value

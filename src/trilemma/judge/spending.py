@@ -1,0 +1,161 @@
+"""What each request cost, and what a month of them would.
+
+A request's cost is its tokens, or nothing where replicas are paid for instead, plus any charge for each request, plus
+its share of the month's fixed costs. Those fall on the successes, by their time in flight. So the costs of segments,
+tenants and tasks always add up to the whole.
+"""
+
+import math
+import weakref
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+import numpy as np
+
+from trilemma.errors import InputError
+from trilemma.prices.month import Month, per_request_charges
+from trilemma.prices.rates import PRICED_TOKENS, Prices
+from trilemma.records.costs import Costs
+from trilemma.records.table import Floats
+from trilemma.units import MONTH_S
+
+if TYPE_CHECKING:
+    from trilemma.judge.sample import Sample
+
+SLICES = 10
+
+
+class Spending:
+    def __init__(self, sample: "Sample") -> None:
+        self._sample: Sample = weakref.proxy(sample)  # a cycle would keep its table in memory
+        self.costs = sample.manifest.costs or Costs()
+
+    @cached_property
+    def prices(self) -> dict[str | None, Prices] | None:
+        """By segment. None unless each has some."""
+        manifest = self._sample.manifest
+        entries = [entry for entry in manifest.segments if self._sample.segment in (None, entry.name)]
+        stored: dict[str | None, Any] = {entry.name: entry.prices for entry in entries} or {None: manifest.prices}
+        try:
+            return {n: msgspec.convert(p, Prices) for n, p in stored.items()} if all(stored.values()) else None
+        except msgspec.ValidationError as error:
+            raise InputError(f"the prices in run.json are damaged: {error}") from None
+
+    @property
+    def is_priced(self) -> bool:
+        return self.costs.pay_for == "replicas" or self.prices is not None
+
+    @cached_property
+    def by_kind(self) -> dict[str, Floats] | None:
+        """Each request's tokens at their prices, whether or not that is how it is paid for."""
+        sample, table = self._sample, self._sample.table
+        uncounted = np.isnan(table["input_tokens"]) & np.isnan(table["output_tokens"])
+        if self.prices is None or (uncounted & sample.succeeded).any():  # a function that gave no counts
+            return None
+        kinds: dict[str, Floats] = {}
+        for name, prices in self.prices.items():
+            rows = slice(None) if len(self.prices) == 1 else table.in_segment(name)
+            at_unix = sample.manifest.started_unix + np.nan_to_num(table["start_s"][rows])
+            for kind, usd in prices.itemised(at_unix, *(table[f"{k}_tokens"][rows] for k in PRICED_TOKENS)).items():
+                kinds.setdefault(kind, np.zeros(len(table)))[rows] = usd
+        return kinds
+
+    @cached_property
+    def tokens(self) -> Floats | None:
+        return None if self.by_kind is None else sum(self.by_kind.values(), np.zeros(len(self._sample.table)))
+
+    @cached_property
+    def variable(self) -> Floats | None:
+        own = np.zeros(len(self._sample.table)) if self.costs.pay_for == "replicas" else self.tokens
+        return None if own is None else own + per_request_charges(self.costs)
+
+    @cached_property
+    def fixed(self) -> Floats | None:
+        sample, usd_a_ms = self._sample, self._sample.run.spending.fixed_a_ms
+        return None if usd_a_ms is None else usd_a_ms * _time_ms(sample) * sample.succeeded
+
+    @cached_property
+    def each(self) -> Floats | None:
+        if "cost" in self._sample.table.columns:  # turns and tasks bring their calls'
+            return None if np.isnan(cost := self._sample.table["cost"]).any() else cost
+        return None if self.variable is None or self.fixed is None else self.variable + self.fixed
+
+    @cached_property
+    def fixed_a_ms(self) -> float | None:
+        sample = self._sample
+        if not Month(self.costs, 1).fixed:
+            return 0.0
+        if self.month is None or not sample.ok.any():
+            return None
+        return (
+            self.month.fixed
+            / self.month.requests
+            * int(sample.in_window.sum())
+            / float(_time_ms(sample)[sample.ok].sum())
+        )
+
+    @cached_property
+    def volume_source(self) -> Literal["stated", "rate", "measured"]:
+        manifest = self._sample.manifest
+        steady = manifest.settings.get("rate") and not manifest.stages and manifest.source != "imported"
+        return "stated" if self.costs.monthly_requests else "rate" if steady else "measured"
+
+    @cached_property
+    def rate(self) -> float | None:
+        """Requests a second. A steady open loop has the rate that was asked for, without its arrivals' luck."""
+        sample, manifest = self._sample, self._sample.manifest
+        if not (count := int(sample.in_window.sum())):
+            return None
+        if manifest.settings.get("rate") and not manifest.stages and manifest.source != "imported":
+            tasks = not np.isnan(sample.table["turn"]).all()
+            arrivals = len(np.unique(sample.table["index"][sample.in_window])) if tasks else count
+            return float(manifest.settings["rate"]) * count / arrivals
+        slices = self.per_second(np.ones(len(sample.table)))
+        return None if slices is None else float(slices.mean()) or None
+
+    @cached_property
+    def month(self) -> Month | None:
+        """Of a whole run. Without a stated capacity, replicas are taken to carry what they were seen to."""
+        costs, rate, rows = self.costs, self.rate, self._sample.in_window
+        if not (requests := costs.monthly_requests or (rate or 0) * MONTH_S * costs.utilisation) or not rows.any():
+            return None
+        seen = rate / costs.replicas if rate and costs.pay_for == "replicas" else None
+        tokens = {kind: float(usd[rows].mean()) for kind, usd in self.by_kind.items()} if self.by_kind else None
+        return Month(costs, requests, costs.replica_rate or seen, tokens)
+
+    @property
+    def outgrows_the_run(self) -> bool:
+        """The month needs more than these replicas were seen to carry, and nobody has said what they can."""
+        month, costs = self._sample.run.spending.month, self.costs
+        unknown = costs.pay_for == "replicas" and costs.replica_rate is None
+        return unknown and month is not None and month.replicas > replace(month, replica_rate=None).replicas
+
+    def monthly(self, cost: Floats) -> float | None:
+        """What these requests' share of the run comes to in a month."""
+        run = self._sample.run
+        if (month := run.spending.month) is None:
+            return None
+        return month.requests * float(cost[self._sample.in_window].sum()) / int(run.in_window.sum())
+
+    def per_second(self, amounts: Floats) -> Floats | None:
+        """In each tenth of the time in which the run sent requests, since money is spent when a request is sent."""
+        sample, run = self._sample, self._sample.run
+        rows, (first, last), window = sample.in_window, sample.window_s, sample.manifest.window
+        if not sample.is_timed:
+            parts = np.array_split(amounts[rows], SLICES)
+            return np.array([own.sum() for own in parts]) * SLICES / window.duration_s if window.duration_s else None
+        starts = run.arrived_s[run.in_window]
+        # Other loads end with a drain that is no part of their rate, unless they were little more than one volley.
+        paced = not sample.manifest.settings.get("concurrency") and sample.manifest.source != "imported"
+        if window.duration_s is None and paced and len(starts) > 1 and np.ptp(starts) > (last - first) / 2:
+            first, last = starts.min(), starts.min() + np.ptp(starts) * len(starts) / (len(starts) - 1)
+        if last <= first or not math.isfinite(last):
+            return None
+        totals: Floats = np.histogram(sample.arrived_s[rows], SLICES, (first, last + 1e-9), weights=amounts[rows])[0]
+        return totals / ((last - first) / SLICES)
+
+
+def _time_ms(sample: "Sample") -> Floats:
+    return np.maximum(1e-3, sample.table["e2e_ms"] - sample.table["held_ms"])

@@ -1,0 +1,1 @@
+"""Scoring answers against a golden set."""

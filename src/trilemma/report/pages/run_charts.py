@@ -1,0 +1,172 @@
+"""Charts from a run's records. Each is thinned to a few hundred points, however many requests there were."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trilemma.judge.parts import Part
+from trilemma.judge.sample import Sample, scale_of
+from trilemma.judge.statistics import percentile, rank
+from trilemma.judge.targets import Statistic, Target
+from trilemma.records.table import Floats
+from trilemma.records.timeline import Timeline
+from trilemma.report.pages.charts import Axis, Chart, Line, Rule, Strip, Strips, fitting, linear, tail_axis, time_label
+from trilemma.report.pages.tiles import TITLES
+from trilemma.units import format_ms
+
+_MOST_LINES, _TAIL_POINTS, _MOST_SLICES, _A_SLICE, _MOST_TICKS = 5, 120, 100, 20, 150
+_PHASES = ("Held back", "Connecting", "Server's queue", "Waiting for output", "Reasoning", "Writing", "Not streamed")
+
+
+def limits_on(run: Part, metric: str) -> list[Target]:
+    own = (target for part in (run, *run.segments) for target in part.targets)
+    return list(dict.fromkeys(target for target in own if target.metric == metric and target.scope is None))
+
+
+def limit_rules(targets: Sequence[Target]) -> list[Rule]:
+    names = [f"{own.segment} " * bool(own.segment) + own.name.partition(".")[2] for own in targets]
+    return [Rule(own.limit, f"{name} target") for own, name in zip(targets, names, strict=True)][:3]
+
+
+def tail_charts(run: Part) -> Iterator[Chart]:
+    parts = run.segments if 1 < len(run.segments) <= _MOST_LINES else [run]
+    for metric in ("ttft", "e2e", "tpot", "itl"):
+        lines, counts = [], []
+        for number, part in enumerate(parts):
+            if count := len(ordered := part.calls.ordered(metric)):
+                shares = 1 - np.logspace(0, -min(4, math.log10(max(2, count))), _TAIL_POINTS)
+                points = [(own, percentile(ordered, own) * scale_of(metric)) for own in shares.tolist()]
+                lines.append(Line(part.name or "", points, number))
+                counts.append(count)
+        if lines:
+            targets = [own for own in limits_on(run, metric) if own.statistic is Statistic.PERCENTILE]
+            x = tail_axis(max([1 - 1 / max(counts), *(own.share for own in targets)]))
+            y = fitting([*(y for line in lines for _, y in line.points[3:]), *(own.limit for own in targets)])
+            marks = Line("", [(own.share, own.limit) for own in targets], "limit", dots=True, joined=False)
+            yield Chart(TITLES[metric], "Percentile", x, y, [*lines, marks], limit_rules(targets))
+
+
+class _Slices:
+    """The window in equal parts."""
+
+    def __init__(self, sample: Sample) -> None:
+        start, end = sample.window_s
+        self.start, count = start, max(4, min(_MOST_SLICES, int(sample.sent.sum()) // _A_SLICE))
+        self.edges, self.length = np.linspace(start, end + 1e-9, count + 1), (end - start) / count
+        self.middles: list[float] = (self.edges[:-1] + self.length / 2 - start).tolist()
+        unit = 3600 if end - start > 4 * 3600 else 60 if end - start > 600 else 1
+        ticks = linear([(end - start) / unit], exact=True).ticks
+        self.axis = Axis(0.0, end - start, [(value * unit, label) for value, label in ticks])
+        self.title = f"{ {1: 'Seconds', 60: 'Minutes', 3600: 'Hours'}[unit] } into the window"
+        self.bands = [(own.start_s, own.end_s, f"{own.factor:g}x burst") for own in sample.manifest.bursts]
+
+    def rates(self, moments: Floats) -> list[float]:
+        return list((np.histogram(moments, self.edges)[0] / self.length).tolist())
+
+    def percentiles(self, starts: Floats, values: Floats, share: float) -> list[float]:
+        parts = np.split(values, np.searchsorted(starts, self.edges[1:-1]))
+        return [float(np.partition(p, k := rank(len(p), share) - 1)[k]) if len(p) else math.nan for p in parts]
+
+    def line(self, name: str, values: Sequence[float], style: int | str) -> Line:
+        return Line(name, list(zip(self.middles, values, strict=True)), style)
+
+    def chart(self, title: str, y: Axis, lines: list[Line], rules: Sequence[Rule] = ()) -> Chart:
+        return Chart(title, self.title, self.axis, y, lines, list(rules), self.bands)
+
+
+def time_charts(run: Part, timeline: Timeline) -> Iterator[Chart]:
+    sample = run.calls
+    if sample.window_s[1] <= sample.window_s[0]:
+        return
+    slices, table = _Slices(sample), sample.table
+    for metric in ("ttft", "e2e"):
+        values = sample.per_request(metric)
+        if (rows := sample.ok & ~np.isnan(values)).any():
+            shares = {"p95": 0.95, "p50": 0.5}
+            found = {name: slices.percentiles(table["start_s"][rows], values[rows], q) for name, q in shares.items()}
+            rules = limit_rules(limits_on(run, metric))
+            y = fitting([*found["p95"], *found["p50"], *(rule.value for rule in rules)])
+            yield slices.chart(TITLES[metric], y, [slices.line(n, found[n], int(n == "p95")) for n in found], rules)
+    failed = ~sample.succeeded & ~sample.cancelled
+    moments: list[tuple[str, Floats, int | str]] = [
+        ("sent", table["start_s"], 0),
+        ("served", sample.end_s[sample.succeeded], 1),
+    ]
+    moments += [("failed", sample.end_s[failed], "bad")] * bool(failed.any())
+    lines = [slices.line(name, slices.rates(own), style) for name, own, style in moments]
+    yield slices.chart("Requests a second", linear(y for line in lines for _, y in line.points), lines)
+    lines = [slices.line("in flight", _in_flight(sample, slices.edges), 0)]
+    for style, name in enumerate(("running", "waiting"), 1):
+        levels = (timeline.levels(f"server_{name}", a, b) for a, b in zip(slices.edges, slices.edges[1:], strict=False))
+        if not np.isnan(means := [float(own.mean()) if len(own) else math.nan for own in levels]).all():
+            lines.append(slices.line(f"{name} on the server", means, style))
+    yield slices.chart("Requests in flight", linear(y for line in lines for _, y in line.points), lines)
+
+
+def rate_charts(run: Part) -> Iterator[Chart]:
+    """Of a load that varied: each slice of the window is one point."""
+    sample = run.calls
+    if run.is_steady or sample.window_s[1] <= sample.window_s[0]:
+        return
+    slices = _Slices(sample)
+    rates = slices.rates(sample.table["start_s"])
+    for metric in ("ttft", "e2e"):
+        values, targets = sample.per_request(metric), limits_on(run, metric)
+        share = next((own.share for own in targets if own.statistic is Statistic.PERCENTILE), 0.95)
+        if (rows := sample.ok & ~np.isnan(values)).any():
+            found = slices.percentiles(sample.table["start_s"][rows], values[rows], share)
+            dots = Line("", list(zip(rates, found, strict=True)), 0, dots=True, joined=False)
+            y, title = fitting([*found, *(own.limit for own in targets)]), f"{TITLES[metric]}, p{share * 100:g}"
+            caption = "Each dot is one slice of the run. A backlog keeps latency high after the rate has fallen."
+            yield Chart(
+                title, "Requests sent a second", linear(rates), y, [dots], limit_rules(targets), caption=caption
+            )
+
+
+def request_strips(run: Part) -> Strips | None:
+    sample = run.calls
+    if not sample.ok.any():
+        return None
+    table, rows = sample.table, np.flatnonzero(sample.ok)
+    by_first = bool(limits_on(run, "ttft")) and not limits_on(run, "e2e") and not np.isnan(table["ttft_ms"][rows]).any()
+    order = rows[np.argsort(table["ttft_ms" if by_first else "e2e_ms"][rows], kind="stable")]
+    slow = "Slow (p99)" if len(order) >= 100 else "Slowest"
+    strips = [_strip(sample, name, int(order[rank(len(order), q) - 1])) for name, q in (("Typical", 0.5), (slow, 0.99))]
+    used = sorted({int(style) for strip in strips for _, _, style in strip.bars})
+    return Strips(
+        f"Two real requests, picked by {'time to first token' if by_first else 'total time'}",
+        linear([strip.bars[-1][1] for strip in strips], time_label, exact=True),
+        strips,
+        [(_PHASES[style], f"phase{style}") for style in used],
+        caption="Thin lines mark output events." * any(strip.ticks for strip in strips),
+    )
+
+
+def _strip(sample: Sample, name: str, row: int) -> Strip:
+    names = ("held", "connect", "tls", "server_queue", "ttft", "first_answer", "e2e")
+    held, connect, tls, queue, first, answer, total = (
+        float(np.nan_to_num(sample.table[f"{n}_ms"][row])) for n in names
+    )
+    ends = [held, held + connect + tls, held + connect + tls + queue, first, answer, total * bool(first), total]
+    ends = np.maximum.accumulate(np.minimum(ends, [first or total] * 4 + [total] * 3)).tolist()
+    bars = [(a, b, style) for style, (a, b) in enumerate(zip([0.0, *ends], ends, strict=False)) if b > a] or [(0, 0, 6)]
+    gaps = sample.table.gaps_of(np.arange(len(sample.table)) == row).astype(np.float64) / 1000
+    events = (first + np.cumsum(gaps))[:: max(1, math.ceil(len(gaps) / _MOST_TICKS))]
+    given, made = (sample.table[f"{side}_tokens"][row] for side in ("input", "output"))
+    facts = [f"{format_ms(total)} in all", *[f"first token at {format_ms(first)}"] * bool(first)]
+    facts += [f"longest gap {format_ms(float(gaps.max()))}"] if len(gaps) else []
+    facts += [f"{given:,.0f} tokens in, {made:,.0f} out"] if given >= 0 and made >= 0 else []
+    return Strip(name, ", ".join(facts), bars, events.tolist())
+
+
+def _in_flight(sample: Sample, edges: Floats) -> list[float]:
+    """The mean over each slice."""
+
+    def passed(moments: Floats) -> Floats:
+        ordered = np.sort(moments)
+        before = np.searchsorted(ordered, edges)
+        return np.asarray(before * edges - np.concatenate([[0.0], np.cumsum(ordered)])[before])
+
+    began = sample.table["start_s"] + sample.table["held_ms"] / 1000
+    return list((np.diff(passed(began) - passed(sample.end_s)) / np.diff(edges)).tolist())
