@@ -111,6 +111,8 @@ def format_ms(value: float, digits: int = 3) -> str:
 
 
 def format_usd(value: float, digits: int = 3) -> str:
+    if value >= 10**digits:
+        return f"${value:,.0f}"
     return f"${value:,.2f}" if value >= 10 ** (digits - 3) else f"${format_number(value, digits)}"
 
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
-from trilemma.judge.targets import LATENCIES
+from trilemma.judge.spending import OUTPUT_WEIGHT
+from trilemma.judge.targets import LATENCIES, TENANT
 from trilemma.prices.month import Month
 from trilemma.records.costs import PayFor
 from trilemma.records.manifest import Notice
-from trilemma.units import MONTH_S, counted, format_number, format_share
+from trilemma.units import MONTH_S, format_number, format_share, format_usd
 
 _VOLUMES, _PRICES = (0.5, 2.0, 10.0), (0.8, 1.2)
 _MOST_STEPS = 30
@@ -158,21 +159,21 @@ def _basis(sample: Sample) -> str:
     costs, prices = sample.spending.costs, sample.spending.prices or {}
     parts = list(dict.fromkeys(own.entry for own in prices.values())) if costs.pay_for == "tokens" else []
     if costs.pay_for == "replicas":
-        parts += [f"${costs.replica_hour:g} a replica hour"] if costs.replica_hour is not None else []
+        parts += [f"{format_usd(costs.replica_hour)} a replica hour"] if costs.replica_hour is not None else []
         parts += [f"${costs.kwh:g} a kWh"] if costs.kwh is not None else []
     return "; ".join(parts + ["with indirect costs"] * bool(costs.charges))
 
 
 def _good_requests(part: Part) -> int | None:
     """Successes within every latency limit, and right where they were scored. None if a limit cannot be checked."""
-    count = 0
-    for leaf in part.leaves:
-        sample, targets = leaf.calls, part.targets if part.is_tenant and part.targets else leaf.targets
-        if part.is_tenant and part.run and not part.targets:
-            targets = part.run.targets
-        good = sample.within_limits([own for own in targets if own.metric in LATENCIES and own.scope is None])
+    run, count = part.run if part.is_tenant and part.run else part, 0
+    for leaf in run.leaves:
+        sample, targets = leaf.calls, [*leaf.targets, *part.targets * part.is_tenant]
+        good = sample.within_limits(own for own in targets if own.metric in LATENCIES and own.scope is None)
         if good is None:
             return None
+        if part.is_tenant:
+            good &= sample.table["tenant"] == sample.table.tenants.index(str(part.name).removeprefix(TENANT))
         wrong = sample.table["score"] < 1 if "score" in sample.table.columns else np.False_
         count += int((good & sample.ok & ~wrong).sum())
     return count
@@ -225,9 +226,11 @@ def _assumptions(month: Month, volume: str) -> Iterator[str]:
         yield f"A month has the stated {month.requests:,.0f} requests, like this run's and spread over {hours}."
     else:
         yield f"A month is {hours} of this load; --monthly-requests or --utilisation states your own."
+    if month.fixed:
+        yield f"Fixed costs fall on the successes by their tokens, an output token counting as {OUTPUT_WEIGHT}."
     if not costs.can_host:
         return
-    yield f"Replicas are paid for all month, and there are never fewer than {counted(costs.replicas, 'replica')}."
+    yield f"Replicas are paid for all month, and at least {costs.replicas:,} of them."
     if costs.replica_rate:
         yield f"A replica carries {costs.replica_rate:g} requests a second, as stated."
     elif month.replica_rate:

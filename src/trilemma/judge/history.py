@@ -3,6 +3,7 @@
 Runs of another load or other prompts are no trend, so each workload is a series of its own.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from trilemma.judge.sides import Side
 from trilemma.judge.steps import FEWEST_FOR_A_TREND, find_steps, trend_of
 from trilemma.judge.targets import SHARE, Target
 from trilemma.records.manifest import Ending, Notice
+from trilemma.records.table import Floats
 
 
 class Entry(msgspec.Struct, kw_only=True):
@@ -36,7 +38,7 @@ class Entry(msgspec.Struct, kw_only=True):
 
 
 class Shift(msgspec.Struct, kw_only=True):
-    """It `is_new` if it does not show without the latest run. `differences` are from the run before."""
+    """It `is_new` if no such change shows there without the latest run."""
 
     figure: str
     run: str
@@ -79,13 +81,13 @@ class Point(NamedTuple):
     """All that is kept of a run, so that many large ones fit in memory."""
 
     entry: Entry
-    errors: dict[str, float]  # of each figure that can be tested, on the scale that it is tested on
+    errors: dict[str, float | Floats]  # of each figure that can be tested: its standard error, or its sections
     conditions: dict[str, Condition]
     workload: str
 
 
 def point_of(side: Side, figures: Sequence[Target]) -> Point:
-    summary, values, errors = side.summary, {}, {}
+    summary, values, errors = side.summary, {}, dict[str, float | Floats]()
     for figure in figures or side.usual_figures():
         if (estimate := side.estimate(figure)) is None:
             continue
@@ -93,8 +95,8 @@ def point_of(side: Side, figures: Sequence[Target]) -> Point:
         if figure.unit is SHARE:
             count = len(side.failures(figure) if figure.name == "errors" else side.scores(figure))
             errors[figure.figure] = 0.5 / math.sqrt(count)
-        elif estimate.value > 0 and (estimate.error is not None or not side.parts):
-            errors[figure.figure] = math.nan if estimate.error is None else estimate.error
+        elif estimate.value > 0 and (estimate.away is not None or not side.parts):
+            errors[figure.figure] = math.nan if estimate.away is None else estimate.away
     entry = Entry(
         name=side.name,
         label=summary.label,
@@ -144,7 +146,7 @@ def _series(points: Sequence[Point], least_change: float) -> Series:
     changes, trends = _analysed(points, least_change)
     earlier_changes, earlier_trends = _analysed(points[:-1], least_change)
     for shift in changes:
-        alike = (own for own in earlier_changes if (own.figure, own.verdict) == (shift.figure, shift.verdict))
+        alike = (own for own in earlier_changes if own.verdict is shift.verdict)
         shift.is_new = not any(abs(own.position - shift.position) <= 1 for own in alike)
         shift.is_new |= shift.position == len(points) - 1
     for name, trend in trends.items():
@@ -164,9 +166,9 @@ def _analysed(points: Sequence[Point], least_change: float) -> tuple[list[Shift]
         figure = Target.of_figure(name)
         places = [n for n, own in enumerate(points) if name in own.errors and not own.entry.left_out]
         values = np.array([points[n].entry.figures[name] for n in places])
-        errors = np.array([points[n].errors[name] for n in places])
-        if np.isnan(errors).any() and len(places) < FEWEST_FOR_A_TREND:  # summaries have only each other to go by
-            continue
+        errors = _errors([points[n].errors[name] for n in places])
+        if not places or (np.isnan(errors).any() and len(places) < FEWEST_FOR_A_TREND):
+            continue  # summaries have only each other to go by
         # On these scales the noise is the same at any level.
         scaled = np.arcsin(np.sqrt(values)) if figure.unit is SHARE else np.log(values)
         back = (lambda y: math.sin(y) ** 2) if figure.unit is SHARE else math.exp
@@ -194,3 +196,15 @@ def _analysed(points: Sequence[Point], least_change: float) -> tuple[list[Shift]
             verdict = outcome_of(figure, start, end, least_change) if real else Outcome.UNCLEAR
             trends[name] = Trend(round(end / start, 6) if start else None, verdict)
     return sorted(changes, key=lambda own: own.position), trends
+
+
+def _errors(known: Sequence[float | Floats]) -> Floats:
+    """From the sections of neighbouring runs, paired, so that the luck of a workload which they share is no noise."""
+    pairs = [
+        math.nan
+        if isinstance(a, float) or isinstance(b, float)
+        else math.sqrt(float((b - a) @ (b - a)) / (2 * len(a) * (len(a) - 1)))
+        for a, b in itertools.pairwise(known)
+    ]
+    beside = np.fmin([math.nan, *pairs], [*pairs, math.nan])
+    return np.array([own if isinstance(own, float) else paired for own, paired in zip(known, beside, strict=False)])

@@ -28,11 +28,6 @@ class Estimate(NamedTuple):
     value: float
     away: Floats | None = None
 
-    @property
-    def error(self) -> float | None:
-        """Its standard error, as a share."""
-        return None if self.away is None else float(self.away.std(ddof=1)) / math.sqrt(len(self.away))
-
 
 def sections_of(blocks: Sequence[Series]) -> list[Series]:
     return list(blocks) if len(blocks) > 1 else np.array_split(blocks[0], SECTIONS)

@@ -22,7 +22,7 @@ def rule(part: Part, *, saturated: bool) -> list[Judgement]:
 def rule_on(part: Part, sample: Sample, target: Target, stage: int | None = None) -> Judgement:
     judgement = judge(sample, target, errors_judged=part.judges_errors(target.scope))
     timed = target.metric in LATENCIES and target.scope != "cold"
-    timed |= target.metric == "cost" and bool(sample.run.spending.fixed_a_ms)  # they are shared by all that arrive
+    timed |= target.metric == "cost" and bool(sample.run.spending.fixed_a_weight)  # they are shared by all that arrive
     if timed and judgement.verdict is Verdict.PASS and part.is_outrun(stage):
         judgement.withhold("a queue kept growing, so a longer run would be slower")
     return judgement

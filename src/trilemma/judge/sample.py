@@ -117,11 +117,18 @@ class Sample:
     @cached_property
     def in_flight(self) -> Floats:
         """How many of the run's other requests were open when each was sent."""
-        run = self.run
-        began = np.sort(run.table["start_s"] + run.table["held_ms"] / 1000)
-        sent_s = self.table["start_s"] + self.table["held_ms"] / 1000
-        ended = np.searchsorted(np.sort(run.end_s), sent_s + _ROUNDING_S, side="right")
-        return np.asarray(np.maximum(0, np.searchsorted(began, sent_s) - ended), np.float64)
+        return self._others_before(self.run.end_s)
+
+    @cached_property
+    def waiting(self) -> Floats:
+        """How many of those had no output yet."""
+        table = self.run.table
+        return self._others_before(table["start_s"] + np.fmin(table["ttft_ms"], table["e2e_ms"]) / 1000)
+
+    def _others_before(self, ends_s: Floats) -> Floats:
+        began, sent_s = (own.table["start_s"] + own.table["held_ms"] / 1000 for own in (self.run, self))
+        ended = np.searchsorted(np.sort(ends_s), sent_s + _ROUNDING_S, side="right")
+        return np.asarray(np.maximum(0, np.searchsorted(np.sort(began), sent_s) - ended), np.float64)
 
     @cached_property
     def last_start_s(self) -> float:

@@ -120,17 +120,32 @@ def _of_values(samples: Sequence[Sample], figure: Target) -> Estimate | None:
     ordered: Ordered = samples[0].ordered(figure.metric) if single else np.sort(np.concatenate(blocks))
     estimate = ratios.percentile_estimate if figure.statistic is Statistic.PERCENTILE else ratios.mean_estimate
     value, away = estimate(ratios.sections_of(blocks), ordered, figure.share)
+    if away is not None and figure.metric == "cost" and len(samples) == 1:
+        away = away + _through_the_rate(samples[0].run)
     enough = sum(int(sample.ok.sum()) for sample in samples) >= ratios.FEWEST_VALUES
     return Estimate(value * scale_of(figure.metric), away if enough else None)
 
 
 def _series(sample: Sample, figure: Target) -> Series:
-    """Where the month's volume is given, fixed costs do not vary with the requests that they are spread over."""
+    """The mean of the fixed costs does not vary with the requests that they are spread over."""
     spending = sample.spending
-    given = figure.figure == "cost.mean" and spending.volume_source != "measured" and sample.ok.any()
-    if given and spending.variable is not None and spending.fixed is not None:
+    if (
+        figure.figure == "cost.mean"
+        and sample.ok.any()
+        and spending.variable is not None
+        and spending.fixed is not None
+    ):
         return spending.variable[sample.ok] + float(spending.fixed[sample.ok].mean())
     return sample.series(figure.metric)
+
+
+def _through_the_rate(run: Sample) -> Floats | float:
+    """Where the rate was measured and not given, fewer requests in a section make each one dearer."""
+    spending = run.spending
+    if spending.volume_source != "measured" or spending.fixed is None or run.cost is None or not spending.fixed.any():
+        return 0.0
+    slices = spending.per_second(np.ones(len(run.table)))
+    return 0.0 if slices is None else (1 - slices / slices.mean()) * float(spending.fixed.sum() / run.cost.sum())
 
 
 def _of_throughput(samples: Sequence[Sample], figure: Target) -> Estimate | None:

@@ -4,6 +4,7 @@ The server's own timings are used where it sent them. Otherwise the quickest req
 needs no waiting, and the rest is put down to a queue only if it rose with the number of requests in flight.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from trilemma.judge.sample import Sample
 from trilemma.records.table import Floats, Mask
 from trilemma.units import format_ms, format_number, format_share
 
-_FEWEST_IN_A_BIN, _MOST_BINS, _QUICKEST = 20, 8, 0.05
+_QUICKEST, _LINKED, _UNLINKED = 0.02, 0.25, 0.1
 _FEWEST_HITS, _CROWDED, _LONGER, _STALL = 5, 1.1, 1.25, 3.0
 _MORE_CAPACITY = "Add replicas or lower the rate; `trilemma sweep` finds the rate that holds."
 _LESS_PREFILL = "Shorten the prompts, cache their common opening, or use faster hardware."
@@ -54,51 +55,48 @@ def of_first_output(sample: Sample, slow: Mask, limit_ms: float, *, outrun: bool
 
 
 def _from_the_quickest(sample: Sample, first: Floats, slow: Mask, limit_ms: float) -> Advice:
-    floors = _floors(sample, first)
-    wait, floor, tokens = _mean(first, slow), _mean(floors, slow), _mean(sample.table["input_tokens"], slow)
-    length = f" of about {tokens:,.0f} tokens" * bool(tokens)
-    crowd = _crowding(sample, first - floors)
+    floors, given = _floors(sample, first), sample.table["input_tokens"]
+    wait, floor, tokens = _mean(first, slow), _mean(floors, slow), _mean(given, slow)
+    length, link = f" of about {tokens:,.0f} tokens" * bool(tokens), _link_to_load(sample, first - floors, sample.ok)
+    unhindered = _unhindered(sample, first)
     if floor >= limit_ms:
         seen = f"Even the quickest prompts{length} took {format_ms(floor)} to start."
-        alone = sample.is_timed and np.quantile(sample.in_flight[sample.ok], _QUICKEST) == 0
-        by_length = floor > 1.5 * float(floors[sample.ok].min())
-        if alone or by_length or (crowd and crowd.slower_ms < 0.1 * wait):
+        alike = unhindered & ~(given < tokens / 2) & ~(given > tokens * 2)
+        if (alike.any() and np.median(first[alike]) >= limit_ms) or (link is not None and link < _UNLINKED):
             return Advice(
                 "prefill", f"{seen} That is prefill and overhead, which replicas do not shorten. {_LESS_PREFILL}"
             )
-        apart = "The server was never seen idle, so that may be prefill or a standing queue"
-        return Advice("unexplained", f"{seen} {apart}; a run with --concurrency 1 tells them apart.")
-    seen = f"Prompts{length} can start in {format_ms(floor)}, and the slow ones took {format_ms(wait)}"
-    if crowd and np.mean(sample.in_flight[slow]) > _CROWDED * np.mean(sample.in_flight[sample.ok]):
-        busy = f"with {_crowd(sample, slow)} others in flight against {_crowd(sample, sample.ok)} on average"
-        return Advice("queueing", f"{seen}, {busy}. {_MORE_CAPACITY}")
-    if crowd and crowd.slower_ms > 0.25 * (wait - floor):
-        return Advice("queueing", f"{seen}. The wait rose with the requests in flight. {_MORE_CAPACITY}")
-    if not crowd and (not sample.is_timed or np.mean(sample.in_flight[sample.ok]) >= 1):
-        step = "That may be a queue; a run at a lower load would show it."
-        return Advice("unexplained", f"{seen}. {step}")
-    return Advice("unexplained", f"{seen}. Neither their length nor this run's load explains that. {_UNSEEN}")
+    else:
+        seen = f"Prompts{length} can start in {format_ms(floor)}, and the slow ones took {format_ms(wait)}."
+    standing = slow.sum() > sample.ok.sum() / 2 and unhindered.any() and np.median(first[unhindered]) < wait / 2
+    if (link or 0) > _LINKED or (standing and _mean(sample.in_flight, slow) >= 1):
+        crowd = format_number(_mean(sample.in_flight, slow), 2)
+        return Advice("queueing", f"{seen} They waited behind others: {crowd} were in flight. {_MORE_CAPACITY}")
+    if link is None and (not sample.is_timed or _mean(sample.in_flight, slow) >= 1):
+        return Advice(
+            "unexplained", f"{seen} That may be prefill or a queue; a run with --concurrency 1 tells them apart."
+        )
+    return Advice("unexplained", f"{seen} Neither their length nor this run's load explains that. {_UNSEEN}")
 
 
 def of_decoding(sample: Sample, slow: Mask, limit_ms: float, *, gaps: bool = False) -> Advice:
     tpot = sample.per_request("tpot")
-    rows = sample.ok & ~np.isnan(tpot)
-    usual, quickest = (float(np.quantile(tpot[rows], share)) for share in (0.5, _QUICKEST))
+    known = sample.succeeded & ~np.isnan(tpot)
+    usual, quickest = float(np.median(tpot[known & sample.ok])), float(np.quantile(tpot[known], _QUICKEST))
+    crowd = _mean(sample.in_flight, slow) if sample.is_timed else math.nan
     if gaps and usual < limit_ms and (longest := _mean(sample.per_request("itl"), slow)) > _STALL * usual:
         seen = f"Tokens came every {format_ms(usual)}, with stalls of {format_ms(longest)}."
-        if sample.is_timed and np.mean(sample.in_flight[slow]) < 0.5:
+        if crowd < 0.5:
             return Advice("decode", f"{seen} Little else was in flight, so look for buffering in a proxy, or a pause.")
         return Advice("prefill", f"{seen} Other requests' prefill is the usual cause: chunk it, or lower its batch.")
-    seen = (
-        f"The slow requests took {format_ms(_mean(tpot, slow & rows))} a token, and the quickest {format_ms(quickest)}"
-    )
-    if quickest < limit_ms and (crowd := _crowding(sample, tpot, rows)) and crowd.slower_ms > 0.1 * usual:
-        return Advice("decode", f"{seen}. It slows as the batch grows: limit the batch's size, or add replicas.")
-    faster = "Try quantization, speculative decoding, a smaller model or faster hardware"
-    busy = sample.is_timed and np.quantile(sample.in_flight[rows], _QUICKEST) >= 1
-    return Advice(
-        "decode", f"{seen}. {faster}{'; a run with --concurrency 1 shows if less load would do' * bool(busy)}."
-    )
+    seen = f"Slow requests took {format_ms(_mean(tpot, slow & known))} a token, and the quickest {format_ms(quickest)}."
+    if quickest < limit_ms and (_link_to_load(sample, tpot, known) or 0) > _LINKED:
+        return Advice("decode", f"{seen} It slows as the batch grows: limit the batch's size, or add replicas.")
+    faster = "quantization, speculative decoding, a smaller model or faster hardware"
+    if crowd >= 1 and quickest < limit_ms:
+        return Advice("decode", f"{seen} Some were quick enough, so try a smaller batch first; then {faster}.")
+    alone = " A run with --concurrency 1 shows whether less load would do." * (crowd >= 1)
+    return Advice("decode", f"{seen} Try {faster}.{alone}")
 
 
 def of_the_whole(sample: Sample, slow: Mask, limit_ms: float, *, outrun: bool) -> Advice:
@@ -148,36 +146,36 @@ def _of_cache_misses(sample: Sample, first: Floats, slow: Mask, limit_ms: float)
     return None
 
 
-class _Crowding(NamedTuple):
-    slower_ms: float  # with the most requests in flight than with the fewest
+def _link_to_load(sample: Sample, values: Floats, rows: Mask) -> float | None:
+    """Their correlation with the requests in flight or waiting, less what chance could give. None if neither varied."""
+    if not sample.is_timed or rows.sum() < _FEWEST_HITS:
+        return None
+    crowds = [own[rows] for own in (sample.in_flight, sample.waiting) if own[rows].std() > 0.1 * own[rows].mean()]
+    if sample.manifest.settings.get("concurrency") or not crowds:  # a closed loop's load follows from its latency
+        return None
+    if values[rows].std() < 1e-6 * (1 + abs(values[rows].mean())):
+        return 0.0
+    return max(float(np.corrcoef(own, values[rows])[0, 1]) for own in crowds) - 1 / math.sqrt(rows.sum())
 
 
-def _crowding(sample: Sample, values: Floats, rows: Mask | None = None) -> _Crowding | None:
-    """None if the load hardly varied."""
-    rows = sample.ok if rows is None else rows
+def _unhindered(sample: Sample, first: Floats) -> Mask:
+    """Successes of any phase that found the server idle, and were not sent in a volley."""
     if not sample.is_timed:
-        return None
-    crowd = sample.in_flight[rows]
-    few, many = np.quantile(crowd, [0.15, 0.85])
-    if many < _LONGER * few + 0.5:
-        return None
-    return _Crowding(float(values[rows][crowd >= many].mean() - values[rows][crowd <= few].mean()))
+        return np.zeros_like(sample.ok)
+    starts, everyone = sample.table["start_s"], np.append(sample.run.table["start_s"], np.inf)
+    following = everyone[np.minimum(np.searchsorted(everyone, starts) + 1, len(everyone) - 1)]
+    return np.asarray(sample.succeeded & (sample.in_flight == 0) & (following - starts > first / 1000 / 10))
 
 
 def _floors(sample: Sample, first: Floats) -> Floats:
-    """For each success, the time of the quickest ones with about as many uncached tokens."""
-    table, rows = sample.table, np.flatnonzero(sample.ok)
+    """For each success, the least time of any with about as many uncached tokens, or more. Warm-up counts too."""
+    table, rows = sample.table, np.flatnonzero(sample.succeeded)
     tokens = np.nan_to_num(table["input_tokens"] - np.nan_to_num(table["cached_tokens"]))[rows]
-    count = max(1, min(_MOST_BINS, len(rows) // _FEWEST_IN_A_BIN))
-    bins = np.searchsorted(np.quantile(tokens, np.arange(1, count) / count), tokens)
+    order = np.argsort(tokens)
+    least = np.minimum.accumulate(first[rows][order][::-1])[::-1]
     floors = np.full(len(table), np.nan)
-    for own in (rows[bins == number] for number in np.unique(bins)):
-        floors[own] = np.quantile(first[own], _QUICKEST)
+    floors[rows] = least[np.searchsorted(tokens[order], 0.9 * tokens)]
     return floors
-
-
-def _crowd(sample: Sample, rows: Mask) -> str:
-    return format_number(float(sample.in_flight[rows].mean()), 2)
 
 
 def _mean(values: Floats, rows: Mask) -> float:

@@ -1,8 +1,8 @@
 """What each request cost, and what a month of them would.
 
 A request's cost is its tokens, or nothing where replicas are paid for instead, plus any charge for each request, plus
-its share of the month's fixed costs. Those fall on the successes, by their time in flight. So the costs of segments,
-tenants and tasks always add up to the whole.
+its share of the month's fixed costs. Those fall on the successes, by their tokens. So the costs of segments, tenants
+and tasks always add up to the whole.
 """
 
 import math
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from trilemma.judge.sample import Sample
 
 SLICES = 10
+OUTPUT_WEIGHT = 4  # in input tokens: about the ratio of providers' prices
 
 
 class Spending:
@@ -73,8 +74,8 @@ class Spending:
 
     @cached_property
     def fixed(self) -> Floats | None:
-        sample, usd_a_ms = self._sample, self._sample.run.spending.fixed_a_ms
-        return None if usd_a_ms is None else usd_a_ms * _time_ms(sample) * sample.succeeded
+        sample, usd = self._sample, self._sample.run.spending.fixed_a_weight
+        return None if usd is None else usd * _weights(sample) * sample.succeeded
 
     @cached_property
     def each(self) -> Floats | None:
@@ -83,7 +84,7 @@ class Spending:
         return None if self.variable is None or self.fixed is None else self.variable + self.fixed
 
     @cached_property
-    def fixed_a_ms(self) -> float | None:
+    def fixed_a_weight(self) -> float | None:
         sample = self._sample
         if not Month(self.costs, 1).fixed:
             return 0.0
@@ -93,7 +94,7 @@ class Spending:
             self.month.fixed
             / self.month.requests
             * int(sample.in_window.sum())
-            / float(_time_ms(sample)[sample.ok].sum())
+            / float(_weights(sample)[sample.ok].sum())
         )
 
     @cached_property
@@ -157,5 +158,7 @@ class Spending:
         return totals / ((last - first) / SLICES)
 
 
-def _time_ms(sample: "Sample") -> Floats:
-    return np.maximum(1e-3, sample.table["e2e_ms"] - sample.table["held_ms"])
+def _weights(sample: "Sample") -> Floats:
+    """Time would put the cost on whichever requests happened to queue. Without counts, all weigh the same."""
+    given, made = (np.nan_to_num(sample.table[f"{side}_tokens"]) for side in ("input", "output"))
+    return np.asarray(np.maximum(1.0, given + OUTPUT_WEIGHT * made))

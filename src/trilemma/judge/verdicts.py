@@ -90,7 +90,7 @@ def _of_cost(sample: Sample, target: Target) -> Interval | None:
         return _exact(float(cost[sample.in_window].sum()))
     if target.name == "cost.month":
         return _of_a_month(sample)
-    if (interval := _of_distribution(sample, target)) is None or not run.fixed_a_ms or not interval.value:
+    if (interval := _of_distribution(sample, target)) is None or not run.fixed_a_weight or not interval.value:
         return interval
     fixed, variable = (own if own is not None else cost for own in (run.fixed, run.variable))
     if target.name == "cost.mean" and spending is run:

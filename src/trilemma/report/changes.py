@@ -8,16 +8,17 @@ from rich.text import Text
 
 from trilemma.judge.comparison import Change, Comparison, Contrast, Outcome
 from trilemma.judge.history import Entry, History, Series, Shift
-from trilemma.judge.targets import PER_SECOND, Target
+from trilemma.judge.targets import PER_SECOND, SHARE, Target
 from trilemma.report.columns import Cell, Piece, aside, columns, heading, labelled, paragraphs, table
+from trilemma.report.names import in_words
 from trilemma.report.scoreboard import source_label
 from trilemma.report.traffic_tables import STYLES
 from trilemma.text import printable
 from trilemma.units import counted, format_number, format_share
 
-_STYLES = {Outcome.WORSE: "bold red", Outcome.BETTER: "bold green", Outcome.UNCLEAR: "bold"}
+_STYLES = {Outcome.WORSE: "bold red", Outcome.BETTER: "bold green", Outcome.UNCLEAR: ""}
 HEADLINE_FIGURES = ("ttft.p50", "ttft.p95", "e2e.p95", "cost.mean", "quality", "throughput.requests", "errors")
-_NAMED, _MOST_COLUMNS, _MOST_RUNS = 3, 8, 60
+_NAMED, _MOST_COLUMNS, _MOST_RUNS = 2, 8, 60
 
 
 def shown(figure: str, value: float) -> str:
@@ -28,7 +29,7 @@ def shown(figure: str, value: float) -> str:
 def as_change(ratio: float | None) -> str:
     if ratio is None or math.isinf(ratio):
         return "from 0"
-    return f"{ratio:,.1f}x" if ratio >= 3 else f"{ratio - 1:+.1%}"
+    return f"{ratio:,.1f}x" if ratio >= 3 else f"{ratio - 1:+z.1%}"
 
 
 def span_of(change: Change) -> str:
@@ -56,9 +57,16 @@ def comparison_sentence(comparison: Comparison) -> str:
 def _sentence(comparison: Comparison, contrast: Contrast) -> str:
     def named(outcome: Outcome) -> str:
         found = [(name, own) for name, own in contrast.changes.items() if own.verdict is outcome]
-        found.sort(key=lambda own: (own[0] not in ("quality", "errors"), own[0] not in HEADLINE_FIGURES))
-        names = [f"{name} ({as_change(own.ratio)})" for name, own in found[:_NAMED]]
-        return ", ".join(names) + f" and {len(found) - _NAMED} more" * (len(found) > _NAMED)
+        found.sort(
+            key=lambda own: (
+                own[0] not in ("quality", "errors"),
+                own[0] not in HEADLINE_FIGURES,
+                -abs((own[1].ratio or 0) - 1),
+            )
+        )
+        names = [f"{in_words(Target.of_figure(name))} ({_by(name, own)})" for name, own in found[:_NAMED]]
+        *most, last = names + [counted(len(found) - _NAMED, "other figure")] * (len(found) > _NAMED) or [""]
+        return f"{', '.join(most)} and {last}" if most else last
 
     first, worse, better = comparison.sides[0].name, named(Outcome.WORSE), named(Outcome.BETTER)
     if worse:
@@ -73,6 +81,11 @@ def _sentence(comparison: Comparison, contrast: Contrast) -> str:
     return f"No clear difference between {contrast.name} and {first}" + (
         "; the intervals show how large one could still be." if tested else ": no figure has an interval."
     )
+
+
+def _by(name: str, change: Change) -> str:
+    is_share = Target.of_figure(name).unit is SHARE
+    return f"{shown(name, change.first)} to {shown(name, change.second)}" if is_share else as_change(change.ratio)
 
 
 def comparison_method(comparison: Comparison) -> str:
@@ -133,10 +146,12 @@ def history_sentence(history: History) -> str:
     creeping = [name for name, own in series.trends.items() if own.is_new and own.verdict is history.verdict]
     if found:
         first = min(found, key=lambda own: own.figure not in HEADLINE_FIGURES)
+        what = in_words(Target.of_figure(first.figure))
         more = f", as did {counted(len(found) - 1, 'other figure')}" * (len(found) > 1)
-        return f"At {name_of(series.runs[first.position])}, {first.figure} got {first.verdict}: {_moved(first)}{more}."
+        return f"At {name_of(series.runs[first.position])}, {what} got {first.verdict}, {_moved(first)}{more}."
     if creeping:
-        return f"Over {counted(len(series.runs), 'run')}, {', '.join(creeping[:_NAMED])} slowly got {history.verdict}."
+        what = " and ".join(in_words(Target.of_figure(name)) for name in creeping[:_NAMED])
+        return f"Over {counted(len(series.runs), 'run')}, {what} slowly got {history.verdict}."
     if len(series.runs) < 2:
         return "The latest run is the first of its workload, so there is nothing to set it against."
     if series.changes:

@@ -37,10 +37,31 @@ def cost_facts(summary: Summary) -> Iterator[tuple[str, str]]:
         if known := [f"{usd(value)} {what}" for what, value in amounts.items() if value is not None]:
             yield name, ", ".join(known)
     if bill:
-        replicas = f" on {counted(bill.replicas, 'replica')}" if bill.replicas else ""
-        used = "" if bill.capacity_used is None else f", using {format_share(bill.capacity_used, 2)} of their capacity"
-        yield "", f"{usd(bill.month)} a month for {format_count(bill.monthly_requests)} requests{replicas}{used}"
+        yield "", _month(bill, " a month")
     yield "", f"at {cost.prices}"
+
+
+def units_table(summary: Summary) -> list[Piece]:
+    cost, bill = summary.cost_usd, summary.bill
+    if cost.total is None:
+        return labelled(cost_facts(summary))
+    amounts = {
+        "A request": cost.per_request,
+        "A task": cost.per_task,
+        "A request that met its target": cost.per_good_request if summary.targets else None,
+        "A million tokens": cost.per_million_tokens,
+        "A million output tokens": cost.per_million_output_tokens,
+        "This run, with its warm-up": cost.spent,
+    }
+    month = [("A month", _month(bill))] if bill else []
+    known = [(name, usd(value)) for name, value in amounts.items() if value is not None]
+    return labelled([*month, *known, ("Priced at", cost.prices or "")])
+
+
+def _month(bill: MonthlyBill, words: str = "") -> str:
+    replicas = f" on {counted(bill.replicas, 'replica')}" if bill.replicas else ""
+    used = "" if bill.capacity_used is None else f", at {format_share(bill.capacity_used, 2)} of capacity"
+    return f"{usd(bill.month)}{words} for {format_count(bill.monthly_requests)} requests{replicas}{used}"
 
 
 def has_details(bill: MonthlyBill) -> bool:

@@ -66,7 +66,9 @@ def target_table(judgements: Sequence[Judgement], figure: str = "Measured", span
 
 
 def next_steps(judgements: Sequence[Judgement]) -> list[Piece]:
-    return listed("Next", [f"{own.full_name}: {own.next_step}" for own in judgements if own.next_step])
+    """A segment that misses a target for the same cause as the blend adds nothing."""
+    firsts = {(own.target, own.cause): own for own in reversed(judgements) if own.next_step}
+    return listed("Next", [f"{own.full_name}: {own.next_step}" for own in judgements if own in firsts.values()])
 
 
 def remark_on(judgement: Judgement) -> str:

@@ -132,6 +132,11 @@ def sweep_sentence(summary: SweepSummary) -> str:
     return text
 
 
+def counts_tasks(summary: SweepSummary) -> bool:
+    parts = (summary.settings, *summary.settings.get("segments", {}).values())
+    return any(own.get("turns") or own.get("calls") for own in parts)
+
+
 def span_of(found: MaxRate) -> str:
     low, high = (None if own is None else format_number(own) for own in (found.low, found.high))
     if low and high:
@@ -166,10 +171,7 @@ def sweep_facts(summary: SweepSummary) -> Iterator[tuple[str, str]]:
             )
     if batches := summary.batch_saturation:
         yield "Batches", _limit(batches, " inputs", f"a batch size of {batches.batch_size}") + ", one at a time"
-    if any(
-        own.get("turns") or own.get("calls")
-        for own in (summary.settings, *summary.settings.get("segments", {}).values())
-    ):
+    if counts_tasks(summary):
         yield "", "Every rate here counts tasks, each of several calls"
     each, assumed = summary.per_replica, "1 is assumed; if the URL is a fleet, give --replicas"
     if summary.replicas > 1:

@@ -9,9 +9,10 @@ from trilemma.judge.targets import PER_SECOND, SHARE, USD, Target
 from trilemma.report import changes
 from trilemma.report.changes import HEADLINE_FIGURES, as_change, shown
 from trilemma.report.columns import aside
+from trilemma.report.names import full_title
 from trilemma.report.pages.charts import Axis, Chart, Line, Rule, Strip, Strips, linear, time_label, usd_label
 from trilemma.report.pages.page import Light, Page, Section, Tile
-from trilemma.report.pages.tiles import BANNERS, plain_tile, scope_of, title_of
+from trilemma.report.pages.tiles import BANNERS, plain_tile
 from trilemma.units import counted, format_count
 
 _LIGHTS = {Outcome.WORSE: Light.RED, Outcome.BETTER: Light.GREEN, Outcome.UNCLEAR: Light.AMBER}
@@ -54,9 +55,8 @@ def comparison_page(comparison: Comparison) -> Page:
 
 def _change_tile(comparison: Comparison, contrast: Contrast, name: str, change: Change) -> Tile:
     unchanged = change.small or not (change.first or change.second)
-    tile = plain_tile(
-        name, as_change(change.ratio) if change.first or change.second else "0", change.verdict.capitalize()
-    )
+    value = shown(name, change.second) if name.endswith("errors") else as_change(change.ratio)
+    tile = plain_tile(name, value, change.verdict.capitalize())
     tile.against, tile.judged = f"{shown(name, change.first)} to {shown(name, change.second)}", True
     tile.light, tile.word = (Light.NONE, "No change") if unchanged else (_LIGHTS[change.verdict], tile.word)
     tile.span, tile.note = f"Interval: {changes.span_of(change)}" * (change.low is not None), change.note or ""
@@ -69,7 +69,9 @@ def _change_tile(comparison: Comparison, contrast: Contrast, name: str, change: 
 
 
 def _forest(comparison: Comparison, contrast: Contrast) -> Iterator[Strips]:
-    known = {name: own for name, own in contrast.changes.items() if own.ratio is not None}
+    known = {
+        name: own for name, own in contrast.changes.items() if own.low and own.ratio and not name.endswith("errors")
+    }
     ends = [end for own in known.values() for end in (own.ratio, own.low, own.high) if end and math.isfinite(end)]
     widest = max([*(max(end, 1 / end) for end in ends), 1.0])
     reach = next((own for own in (1.25, 1.5, 2.0) if widest < own), 4.0)
@@ -77,7 +79,7 @@ def _forest(comparison: Comparison, contrast: Contrast) -> Iterator[Strips]:
     x = Axis(1 / reach / 1.05, reach * 1.05, [(own, "same" if own == 1 else as_change(own)) for own in marks], math.log)
     rows = [
         Strip(
-            name,
+            full_title(Target.of_figure(name)),
             f"{as_change(own.ratio)}, {own.verdict}",
             [] if own.low is None or own.high is None else [(own.low, own.high, f"span {own.verdict}")],
             dot=(own.ratio or 0.0, own.verdict),
@@ -86,7 +88,9 @@ def _forest(comparison: Comparison, contrast: Contrast) -> Iterator[Strips]:
     ]
     least = comparison.least_change
     caption = f"A dot is the change, and its bar the interval. The grey band is the least change, {least * 100:g}%."
-    yield from [Strips("Every figure's change", x, rows, band=(1 - least, 1 + least), caption=caption)] * bool(rows)
+    yield from [Strips("Changes and their intervals", x, rows, band=(1 - least, 1 + least), caption=caption)] * bool(
+        rows
+    )
 
 
 def history_page(history: History) -> Page:
@@ -130,7 +134,7 @@ def _history_tile(series: Series, name: str) -> Tile:
 
 def _trend_charts(series: Series) -> Iterator[Chart]:
     count = len(series.runs)
-    numbers = sorted({round(1 + (count - 1) * n / 4) for n in range(5)})
+    numbers = range(1, count + 1, math.ceil(count / 8))
     x = Axis(0.5, count + 0.5, [(number, str(number)) for number in numbers])
     for name in changes.followed(series) if count > 1 else ():
         figure, shifts = Target.of_figure(name), [own for own in series.changes if own.figure == name]
@@ -139,5 +143,4 @@ def _trend_charts(series: Series) -> Iterator[Chart]:
         ]
         rules = [Rule(own.position + 0.5, as_change(own.ratio), upright=True, style=own.verdict) for own in shifts]
         y = linear((value for _, value in points), _LABELS.get(figure.unit, time_label))
-        title = title_of(figure) + f" ({scope_of(figure)})" * bool(scope_of(figure))
-        yield Chart(title, "Run", x, y, [Line("", points, 0, dots=count <= 60)], rules)
+        yield Chart(full_title(figure), "Run", x, y, [Line("", points, 0, dots=count <= 60)], rules)

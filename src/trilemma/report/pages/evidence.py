@@ -22,7 +22,7 @@ from trilemma.text import printable
 from trilemma.units import counted, format_number
 
 NO_CLAIM = "This pack is evidence for a reviewer. It does not show or claim compliance with any law or standard."
-_HELD, _MISSING, _OUTSIDE = Text("in the pack", "green"), Text("missing", "red"), Text("not a load test's", "yellow")
+_HELD, _MISSING, _OUTSIDE = Text("in the pack", "bold"), Text("missing", "red"), Text("out of scope")
 
 
 class Exhibit(NamedTuple):
@@ -115,7 +115,7 @@ def _judged(exhibits: Sequence[Exhibit], *metrics: str) -> str:
     """The targets on these metrics that have a figure."""
     found = []
     for own in (own for own in exhibits if isinstance(own.result, Summary | SweepSummary)):
-        for tile in (tile for tile in own.page.tiles if tile.judged and tile.value != "unknown"):
+        for tile in (tile for tile in own.page.tiles if tile.judged and not tile.minor and tile.value != "unknown"):
             if Target.parse(tile.name).metric in metrics:
                 found.append(f"{tile.name}: {tile.value}, {tile.word.lower()}{' (declared)' * bool(tile.declared)}.")
     return " ".join(dict.fromkeys(found))
@@ -156,7 +156,7 @@ def _of_the_act(exhibits: Sequence[Exhibit], plan: PlanFile | None) -> Iterator[
         "15(1)",
         "Performance that stays consistent over the system's life",
         "",
-        "A pack shows the dates that it was measured on. Repeat the run, and follow it with `trilemma history`.",
+        "Consistency over time is not shown. Repeat the run, and follow it with `trilemma history`.",
     )
     counts = [f"{run.requests.failed:,} of {run.requests.sent:,} requests failed." for run in runs if run.requests.sent]
     failures = _judged(exhibits, "errors")
@@ -195,7 +195,7 @@ def _of_the_act(exhibits: Sequence[Exhibit], plan: PlanFile | None) -> Iterator[
 
 def _of_iso(exhibits: Sequence[Exhibit]) -> Iterator[_Question]:
     main, results = exhibits[0].page, [own.result for own in exhibits]
-    targets = [tile for tile in main.tiles if tile.judged]
+    targets = [tile for tile in main.tiles if tile.judged and not tile.minor]
     yield _Question(
         "What",
         "What is monitored and measured",

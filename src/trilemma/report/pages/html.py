@@ -1,6 +1,7 @@
 """A page as one HTML file. It has no script and loads nothing, and its own policy forbids both."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -16,6 +17,7 @@ from trilemma.report.pages.page import ROWS, Light, Page, Part, Verbatim
 from trilemma.text import printable
 from trilemma.version import __version__
 
+_CODE = re.compile(r"`(trilemma [a-z -]+)`|(?<![\w-])(--[a-z][a-z-]+)")
 _STYLES = ("red", "green", "yellow", "dim")
 
 
@@ -39,6 +41,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"grouped": _grouped, "classes": _classes, "address": quote, "verbatim": _verbatim}
+    environment.filters["prose"] = _prose
     environment.tests["wordy"] = lambda grid: grid.right_from is None
     return environment.get_template("page.html")
 
@@ -50,6 +53,12 @@ def _safe(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.5g}"
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _prose(text: str | Text) -> Markup:
+    """Commands and flags are set as code, and a number stays on one line with its unit."""
+    escaped = re.sub(r"(?<=\d) (?=m?s\b)", "\u00a0", str(escape(_safe(text))))
+    return Markup(_CODE.sub(lambda found: f"<code>{found[1] or found[2]}</code>", escaped))
 
 
 def _verbatim(text: str) -> Markup:

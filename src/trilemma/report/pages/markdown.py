@@ -10,7 +10,7 @@ from trilemma.report.pages.page import ROWS, Light, Page, Part, Tile
 from trilemma.text import printable
 
 _MARKS = {Light.GREEN: "✅", Light.AMBER: "⚠️", Light.RED: "❌", Light.NONE: ""}
-_ACTIVE = re.compile(r"[\\`*_\[\]<>|~&$!#]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]", re.IGNORECASE)
+_ACTIVE = re.compile(r"[\\`*_\[\]<>|~&$!#]|:(?=[^\s\d])|(?<=www)\.|^[-+=](?![\d.])|(?<=^\d)[.)](?= )", re.IGNORECASE)
 
 
 def as_markdown(page: Page) -> str:

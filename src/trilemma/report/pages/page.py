@@ -47,6 +47,7 @@ class Tile:
     cause: str = ""
     next_step: str = ""
     gauge: Gauge | None = None
+    others: list["Tile"] = field(default_factory=list)  # the same target elsewhere, such as in each segment
     judged: bool = True
     undecided: bool = False
     minor: bool = False

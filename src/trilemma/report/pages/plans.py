@@ -21,6 +21,7 @@ from trilemma.records.timeline import Timeline
 from trilemma.report import accounts, size, sweep, twin
 from trilemma.report.changes import shown, when
 from trilemma.report.columns import labelled
+from trilemma.report.names import TITLES, full_title, in_words
 from trilemma.report.pages.charts import Chart, Line, Rule, fitting, linear
 from trilemma.report.pages.page import Light, Page, Section, Tile
 from trilemma.report.pages.run import run_page, subject_of
@@ -31,9 +32,9 @@ from trilemma.report.pages.tiles import (
     declared_tiles,
     overall_light,
     plain_tile,
-    scope_of,
+    target_tiles,
     tile_of,
-    title_of,
+    verdict_sentence,
 )
 from trilemma.report.scoreboard import latency_table
 from trilemma.report.several import several_sentence, several_table
@@ -66,12 +67,11 @@ def rate_charts(
         y = fitting([*values, target.limit * 1.1, *(4 * target.limit for value in values if math.isinf(value))])
         points = [(rate, min(value, y.high)) for (rate, _), value in zip(found, values, strict=True)]
         whiskers = [(rate, own.low, own.high) for rate, own in found if own.low is not None and own.high is not None]
-        title = title_of(target) + f" ({scope_of(target)})" * bool(scope_of(target))
         caption = "Bars are 95% intervals." * bool(whiskers) + " Failures put a point at the top." * (
             math.inf in values
         )
         line = Line("", points, 0, dots=True, whiskers=whiskers)
-        yield Chart(title, x_title, x, y, [line], [Rule(target.limit, "target"), *marks], caption=caption)
+        yield Chart(full_title(target), x_title, x, y, [line], [Rule(target.limit, "target"), *marks], caption=caption)
     for metric in () if targets else ("ttft", "e2e"):
         lines = [
             Line(name, points, number, dots=True)
@@ -80,16 +80,14 @@ def rate_charts(
         ]
         if lines:
             y = fitting(value for line in lines for _, value in line.points)
-            yield Chart(
-                title_of(Target.of_figure(f"{metric}.max")).partition(",")[0], x_title, x, y, lines, list(marks)
-            )
+            yield Chart(TITLES[metric], x_title, x, y, lines, list(marks))
 
 
 def sweep_page(summary: SweepSummary) -> Page:
     timed = [stage for stage in summary.stages if stage.kind is Kind.LATENCY and stage.complete]
     found, stage = summary.max_rate, _shown_stage(summary, timed)
-    tiles = [tile_of(own) for own in stage.targets] if stage else [tile_of(own) for own in summary.out_of_reach]
-    for tile in tiles if stage else ():
+    tiles = target_tiles(stage.targets if stage else summary.out_of_reach)
+    for tile in (own for own in tiles if stage and not own.minor):
         tile.scope = ", ".join(filter(None, (tile.scope, f"at {format_number(stage.rate or 0)}/s" if stage else "")))
     tiles += [tile_of(own) for own in (*summary.totals, *summary.others)]
     tiles += [*_sweep_figures(summary, stage), *declared_tiles(summary.declared, tiles)]
@@ -104,8 +102,11 @@ def sweep_page(summary: SweepSummary) -> Page:
         if own.next_step
     ]
     light, word = overall_light(summary.verdict, tiles)
-    sentence = sweep.sweep_sentence(summary)
-    if open_ones := [own.full_name for own in summary.others if own.verdict is Verdict.UNDECIDED]:
+    unit = "tasks" if sweep.counts_tasks(summary) else "requests"
+    sentence = sweep.sweep_sentence(summary).replace(" a second", f" {unit} a second", 1)
+    if open_ones := [
+        in_words(Target.parse(own.full_name)) for own in summary.others if own.verdict is Verdict.UNDECIDED
+    ]:
         sentence += f"; a sweep does not judge {', '.join(open_ones)}"
         light, word = (Light.AMBER, "Partly judged") if light is Light.GREEN else (light, word)
     return Page(
@@ -206,7 +207,9 @@ def prediction_page(prediction: Prediction, part: Part, curve: Sequence[tuple[fl
     page = run_page(prediction, part, Timeline(), predicted=True)
     page.facts.append(counted(prediction.fleet.replicas, "replica"))
     page.sections[0].parts.extend(twin.range_table(prediction))
-    page.sections.insert(1, _curve_section(prediction, curve))
+    if curve:
+        page.sections = [own for own in page.sections if own.title != "Latency against rate"]
+        page.sections.insert(1, _curve_section(prediction, curve))
     if prediction.verified:
         measured = run_page(prediction.verified.measured, None, Timeline())
         page.sections.insert(
@@ -221,8 +224,8 @@ def prediction_page(prediction: Prediction, part: Part, curve: Sequence[tuple[fl
 
 
 def size_page(result: Size, curve: Sequence[tuple[float, Summary]]) -> Page:
-    prediction, cost, sentence = result.prediction, result.cost_usd, size.size_sentence(result)
-    tiles = [tile_of(own, "Range") for own in (*result.targets, *result.others)]
+    prediction, cost = result.prediction, result.cost_usd
+    tiles = target_tiles([*result.targets, *result.others], "Range")
     taken = {Target.parse(tile.name).figure for tile in tiles}
     figures = {"cost.month": cost.month, "cost.mean": cost.per_request}
     figures |= {f"{m}.p95": prediction.latency_ms[m].p95 for m in ("ttft", "e2e") if prediction}
@@ -240,7 +243,6 @@ def size_page(result: Size, curve: Sequence[tuple[float, Summary]]) -> Page:
     light, word = overall_light(result.verdict, tiles)
     if light is Light.GREEN and any(own.verdict is Verdict.UNDECIDED for own in result.others):
         light, word = Light.AMBER, "Partly judged"
-    bill = "" if cost.month is None else f", at {format_usd(cost.month)} a month"
     sections = [Section("The fleet" if result.replicas else "The quota", [*size.size_tables(result)])]
     if prediction and prediction.requests.ok:
         lead = f"Simulated on {counted(prediction.fleet.replicas, 'replica')}, without the spares."
@@ -256,12 +258,23 @@ def size_page(result: Size, curve: Sequence[tuple[float, Summary]]) -> Page:
         facts=[],
         light=light,
         word=word,
-        sentence=f"{sentence[0].upper()}{sentence[1:]}{bill}.",
+        sentence=_size_sentence(result),
         banner="Simulated: predicted by a twin, and not measured." if prediction else BANNERS["computed"],
         tiles=tiles,
         warnings=result.warnings,
         sections=sections,
     )
+
+
+def _size_sentence(result: Size) -> str:
+    replicas, month = result.replicas, result.cost_usd.month
+    if replicas and replicas.needed is None:
+        return f"N{size.size_sentence(result)[1:]}."
+    need = counted(replicas.needed or 0, "replica") if replicas else size.size_sentence(result)
+    text = f"This load needs {need.removesuffix(' needed').removesuffix(' is')}"
+    text += "." if month is None else f", at {format_usd(month)} a month."
+    judged = [*result.targets, *(own for own in result.others if own.declared)]
+    return f"{text} {verdict_sentence('That', judged, result.verdict, would=True)}" if result.verdict else text
 
 
 def _curve_section(prediction: Prediction, curve: Sequence[tuple[float, Summary]]) -> Section:

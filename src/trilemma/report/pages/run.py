@@ -25,7 +25,7 @@ from trilemma.report.traffic_tables import traffic_tables
 from trilemma.text import printable
 from trilemma.units import counted, format_number
 
-_MESSAGES_SHOWN = 3
+_MESSAGES_SHOWN, _MOSTLY = 3, 0.98
 
 
 def run_page(summary: Summary, part: Part | None, timeline: Timeline, *, predicted: bool = False) -> Page:
@@ -85,11 +85,20 @@ def _sections(summary: Summary, part: Part | None, timeline: Timeline) -> Iterat
         yield Section("Latency", [*tails, *latency_table(summary)], lead)
     if part:
         yield Section("Over time", list(run_charts.time_charts(part, timeline)))
-        yield Section("Latency against rate", list(run_charts.rate_charts(part)))
+        lead = "Each dot is one slice of the run. " + (
+            "It had one load, so they differ only by chance; a sweep draws the whole curve."
+            if part.is_steady
+            else "A backlog keeps latency high after the rate has fallen."
+        )
+        yield Section("Latency against rate", list(run_charts.rate_charts(part)), lead)
         if strips := run_charts.request_strips(part):
-            yield Section("Where a request's time goes", [strips, *accounts.time_split(summary)])
+            explained = (summary.breakdown.parts["unattributed"].share or 0) < _MOSTLY
+            yield Section("Where a request's time goes", [strips, *accounts.time_split(summary) * explained])
     if summary.requests.ok:
-        yield Section("Segments and stages", [piece for block in traffic_tables(summary) for piece in block])
+        yield Section(
+            "Segments" if summary.segments else "Parts of the traffic",
+            [piece for block in traffic_tables(summary) for piece in block],
+        )
         yield Section("Cost", _cost(summary))
     yield Section("Quality", _quality(summary))
     yield Section("Failures", _failures(summary, part))
@@ -98,7 +107,7 @@ def _sections(summary: Summary, part: Part | None, timeline: Timeline) -> Iterat
 
 
 def _cost(summary: Summary) -> list[PagePart]:
-    parts: list[PagePart] = [*labelled(money.cost_facts(summary))]
+    parts: list[PagePart] = [*money.units_table(summary)]
     if bill := summary.bill:
         parts += [*bill_parts(bill), *money.shares_table(summary), *map(aside, bill.assumed)]
     return [*parts, *(money.billing_table(summary.billing_csv) if summary.billing_csv else ())]

@@ -11,11 +11,12 @@ from trilemma.judge.statistics import percentile, rank
 from trilemma.judge.targets import Statistic, Target
 from trilemma.records.table import Floats
 from trilemma.records.timeline import Timeline
+from trilemma.report.names import TITLES
 from trilemma.report.pages.charts import Axis, Chart, Line, Rule, Strip, Strips, fitting, linear, tail_axis, time_label
-from trilemma.report.pages.tiles import TITLES
 from trilemma.units import format_ms
 
 _MOST_LINES, _TAIL_POINTS, _MOST_SLICES, _A_SLICE, _MOST_TICKS = 5, 120, 100, 20, 150
+_FEWEST_SLICES = 8
 _PHASES = ("Held back", "Connecting", "Server's queue", "Waiting for output", "Reasoning", "Writing", "Not streamed")
 
 
@@ -35,7 +36,7 @@ def tail_charts(run: Part) -> Iterator[Chart]:
         lines, counts = [], []
         for number, part in enumerate(parts):
             if count := len(ordered := part.calls.ordered(metric)):
-                shares = 1 - np.logspace(0, -min(4, math.log10(max(2, count))), _TAIL_POINTS)
+                shares = 1 - np.logspace(0, -min(4, math.log10(1.01 * max(2, count))), _TAIL_POINTS)
                 points = [(own, percentile(ordered, own) * scale_of(metric)) for own in shares.tolist()]
                 lines.append(Line(part.name or "", points, number))
                 counts.append(count)
@@ -105,9 +106,9 @@ def time_charts(run: Part, timeline: Timeline) -> Iterator[Chart]:
 
 
 def rate_charts(run: Part) -> Iterator[Chart]:
-    """Of a load that varied: each slice of the window is one point."""
+    """Each slice of the window is one point."""
     sample = run.calls
-    if run.is_steady or sample.window_s[1] <= sample.window_s[0]:
+    if sample.sent.sum() < _FEWEST_SLICES * _A_SLICE or sample.window_s[1] <= sample.window_s[0]:
         return
     slices = _Slices(sample)
     rates = slices.rates(sample.table["start_s"])
@@ -118,10 +119,7 @@ def rate_charts(run: Part) -> Iterator[Chart]:
             found = slices.percentiles(sample.table["start_s"][rows], values[rows], share)
             dots = Line("", list(zip(rates, found, strict=True)), 0, dots=True, joined=False)
             y, title = fitting([*found, *(own.limit for own in targets)]), f"{TITLES[metric]}, p{share * 100:g}"
-            caption = "Each dot is one slice of the run. A backlog keeps latency high after the rate has fallen."
-            yield Chart(
-                title, "Requests sent a second", linear(rates), y, [dots], limit_rules(targets), caption=caption
-            )
+            yield Chart(title, "Requests sent a second", linear(rates), y, [dots], limit_rules(targets))
 
 
 def request_strips(run: Part) -> Strips | None:
@@ -135,7 +133,7 @@ def request_strips(run: Part) -> Strips | None:
     strips = [_strip(sample, name, int(order[rank(len(order), q) - 1])) for name, q in (("Typical", 0.5), (slow, 0.99))]
     used = sorted({int(style) for strip in strips for _, _, style in strip.bars})
     return Strips(
-        f"Two real requests, picked by {'time to first token' if by_first else 'total time'}",
+        f"Two requests, picked by {'time to first token' if by_first else 'total time'}",
         linear([strip.bars[-1][1] for strip in strips], time_label, exact=True),
         strips,
         [(_PHASES[style], f"phase{style}") for style in used],

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from trilemma.judge.declared import Declared
 from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.summary import Summary
-from trilemma.judge.targets import LATENCIES, Target
+from trilemma.judge.targets import LATENCIES, TENANT, Target
 from trilemma.report.changes import shown
+from trilemma.report.names import in_words, scope_of, title_of
 from trilemma.report.pages.page import Gauge, Light, Tile
 from trilemma.report.scoreboard import figures_of, remark_on
 from trilemma.units import counted
@@ -19,27 +20,7 @@ BANNERS = {
     "imported": "Imported: measured by another tool, and mapped to Trilemma's definitions.",
     "computed": "Computed from the stated load: nothing was measured.",
 }
-TITLES = {
-    "ttft": "Time to first token",
-    "first_answer": "Time to first answer",
-    "tpot": "Time per output token",
-    "itl": "Gap between tokens",
-    "e2e": "Total time",
-    "cost": "Cost of a request",
-    "cost.mean": "Cost of a request",
-    "cost.total": "Cost of the run",
-    "cost.month": "Monthly bill",
-    "cache.hits": "Input from the cache",
-    "quality": "Right answers",
-    "errors": "Failed requests",
-    "throughput.requests": "Requests served",
-    "throughput.tokens": "Tokens served",
-    "burst.degraded": "Degraded in a burst",
-    "autoscale.lag": "Time to scale up",
-    "failover.lost": "Lost in a failover",
-}
 _SIGNS = {"<": "under", "<=": "at most", ">": "over", ">=": "at least"}
-_SCOPES = {"task": "whole tasks", "turn": "turns", "cold": "cold starts"}
 _NAMED = 2
 
 
@@ -52,16 +33,6 @@ def row_of(figure: Target) -> str:
         if figure.metric in ("cost", "cache", "quality")
         else "Scale"
     )
-
-
-def title_of(figure: Target) -> str:
-    title = TITLES.get(figure.name) or f"{TITLES[figure.metric]}, {figure.name.partition('.')[2]}"
-    return title.replace("a request", f"a {figure.scope}") if figure.scope in ("task", "turn") else title
-
-
-def scope_of(figure: Target) -> str:
-    part = f"tenant {figure.segment[1:]}" if figure.segment and figure.is_a_tenants else figure.segment
-    return ", ".join(filter(None, (part, _SCOPES.get(figure.scope or ""))))
 
 
 def limit_of(target: Target) -> str:
@@ -103,6 +74,25 @@ def tile_of(judgement: Judgement, span_name: str = "95% interval") -> Tile:
     )
 
 
+def leading(judgements: Sequence[Judgement]) -> list[Judgement]:
+    """One for each target that the user gave. Where it holds in every segment too, the one that fared worst."""
+    shared = {own.target for own in judgements if own.segment is None}
+    groups: dict[str, list[Judgement]] = {}
+    for own in judgements:
+        inherited = own.target in shared and not (own.segment or "").startswith(TENANT)
+        groups.setdefault(own.target if inherited else own.full_name, []).append(own)
+    return [min(group, key=lambda own: (list(Verdict).index(own.verdict), not own.close)) for group in groups.values()]
+
+
+def target_tiles(judgements: Sequence[Judgement], span_name: str = "95% interval") -> list[Tile]:
+    pairs, leaders = [(own, tile_of(own, span_name)) for own in judgements], leading(judgements)
+    for own, tile in pairs:
+        tile.minor = not any(own is leader for leader in leaders)
+    for own, tile in (pair for pair in pairs if not pair[1].minor and not (pair[0].segment or "").startswith(TENANT)):
+        tile.others = [other for judgement, other in pairs if other.minor and judgement.target == own.target]
+    return [tile for _, tile in pairs]
+
+
 def declared_tiles(declared: Iterable[Declared], tiles: Sequence[Tile]) -> Iterator[Tile]:
     """For declared figures that no target is about."""
     judged = {Target.parse(tile.name).figure for tile in tiles if tile.judged}
@@ -112,7 +102,7 @@ def declared_tiles(declared: Iterable[Declared], tiles: Sequence[Tile]) -> Itera
 
 def summary_tiles(summary: Summary, span_name: str = "95% interval") -> list[Tile]:
     """A row with no target still shows its leading figures."""
-    tiles = [tile_of(own, span_name) for own in summary.targets]
+    tiles = target_tiles(summary.targets, span_name)
     latency, requests, taken = summary.latency_ms, summary.requests, {tile.row for tile in tiles}
     usual = {
         f"{metric}.{name}": getattr(latency[metric], name) for metric in ("ttft", "e2e") for name in ("p50", "p95")
@@ -139,6 +129,7 @@ def verdict_sentence(
     """`subject` opens it, as in "At 20 requests a second, my-model"."""
     if verdict is None:
         return f"{subject} was {'simulated' if would else 'measured'} without a target, so there is no verdict."
+    judgements = leading(judgements)
     found, total = [own for own in judgements if own.verdict is verdict], len(judgements)
     which = "its target" if total == 1 else f"{len(found)} of its {total} targets"
     declared = sum(bool(own.declared) for own in found)
@@ -163,16 +154,7 @@ def _missed(judgement: Judgement) -> str:
 
 
 def _named(judgement: Judgement) -> str:
-    target = Target.parse(judgement.full_name)
-    name, _, statistic = title_of(target).partition(", ")
-    shares = {
-        "quality": "the share of right answers",
-        "errors": "the share of failures",
-        "cache.hits": "the cached share",
-    }
-    shares |= {"burst.degraded": "the degraded time", "failover.lost": "the loss in a failover"}
-    name = "throughput" if target.metric == "throughput" else f"the {f'{statistic} ' * bool(statistic)}{name.lower()}"
-    return shares.get(target.name, name) + f" for {scope_of(target)}" * bool(scope_of(target))
+    return in_words(Target.parse(judgement.full_name))
 
 
 def _gauge(judgement: Judgement, target: Target) -> Gauge | None:

@@ -1,0 +1,147 @@
+"""False alarms and power of `compare` and `history`, on simulated queues.
+
+usage: python -m benchmarks.comparison_power [--pairs 1000]
+
+Each comparison goes through the product's own records, summary and verdict, with its usual figures.
+"""
+
+import argparse
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trilemma.judge.comparison import Outcome, compare
+from trilemma.judge.history import history_of, point_of
+from trilemma.judge.sides import Side
+from trilemma.judge.summary import part_of, summary_of
+from trilemma.records.manifest import Ending, Manifest, Window
+from trilemma.records.table import Table
+
+WARMUP, SERVICE_MS, GAPS, LEAST_CHANGE, BLOCKS = 500, 200.0, 4, 0.05, 10
+
+
+class Setup(NamedTuple):
+    """Poisson arrivals, served in order. A request's work is its own length, times 10% of noise.
+
+    Runs with the same seed share arrivals and lengths, as two `bench` runs do. `drift` is the deviation of the
+    server's speed from one run to the next, which in a live comparison wanders from block to block.
+    """
+
+    load: float
+    servers: int
+    requests: int
+    same_seed: bool
+    drift: float = 0.0
+    live: bool = False
+
+
+def run(setup: Setup, count: int, workload: int, slower: float, rng: np.random.Generator):
+    own, rate = np.random.default_rng(workload), setup.load * setup.servers / SERVICE_MS
+    warmup = WARMUP // (BLOCKS if setup.live else 1)
+    arrivals = np.cumsum(own.exponential(1 / rate, count + warmup))
+    services = own.exponential(SERVICE_MS, count + warmup) * rng.lognormal(-0.005, 0.1, count + warmup) * slower
+    free, ends = [0.0] * setup.servers, []
+    for arrival, service in zip(arrivals.tolist(), services.tolist(), strict=True):
+        ends.append(max(arrival, free[0]) + service)
+        heapq.heapreplace(free, ends[-1])
+    total, writing = np.array(ends) - arrivals, 0.8 * services
+    columns = {"start_s": arrivals / 1000, "e2e_ms": total, "ttft_ms": total - writing, "gap_sum_ms": writing}
+    columns |= {
+        "first_answer_ms": total - writing,
+        "gap_max_ms": writing / GAPS,
+        "phase": np.arange(len(total)) >= warmup,
+    }
+    constants = {"error": 0, "segment": 0, "gap_count": GAPS, "input_tokens": 100, "output_tokens": GAPS + 1}
+    columns |= {name: np.full(len(total), value) for name, value in constants.items()}
+    columns |= {"index": np.arange(len(total)), "gap_start": np.arange(len(total)) * GAPS}
+    gaps_us = np.repeat(writing / GAPS * 1000, GAPS).astype(np.float32)
+    table = Table.of_columns({name: own.astype(np.float64) for name, own in columns.items()}, gaps_us, [None])
+    table.shares_gaps = False
+    window = Window(float(arrivals[warmup]) / 1000, None, count)
+    settings = {"rate": rate * 1000, "arrival": "poisson"}
+    manifest = Manifest(trilemma_version="0", started_unix=0, window=window, settings=settings, ending=Ending.COMPLETE)
+    part = part_of(table, manifest, [])
+    return summary_of(part), part
+
+
+def side(name: str, runs: Sequence[tuple]) -> Side:
+    return Side(name, [summary for summary, _ in runs], [part for _, part in runs])
+
+
+def outcome(setup: Setup, slower: float, rng: np.random.Generator) -> Outcome:
+    blocks, runs = BLOCKS if setup.live else 1, ([], [])
+    # A wander whose steps add up to the same change between the halves as two separate runs would see.
+    speeds = np.exp(np.cumsum(rng.normal(0, setup.drift * (3 / blocks) ** 0.5, 2 * blocks)))
+    speeds = speeds / speeds.mean() if setup.live else rng.lognormal(0, setup.drift, 2)
+    for number in range(blocks):
+        seeds = rng.integers(2**62, size=2)
+        for turn, variant in enumerate((1, 0) if number % 2 else (0, 1)):
+            speed = speeds[2 * number + turn] * (slower if variant else 1)
+            workload = seeds[0 if setup.same_seed else variant]
+            runs[variant].append(run(setup, setup.requests // blocks, workload, speed, rng))
+    return compare([side("a", runs[0]), side("b", runs[1])], [], LEAST_CHANGE, live=setup.live).verdict
+
+
+def study(setup: Setup, pairs: int, seed: int = 1) -> dict[str, float]:
+    """The share of equal pairs that exit 1, that get any verdict at all, and of pairs 10% apart that exit 1."""
+    rng = np.random.default_rng(seed)
+    same = [outcome(setup, 1.0, rng) for _ in range(pairs)]
+    slower = [outcome(setup, 1.1, rng) for _ in range(pairs // 2)]
+    return {
+        "false alarm": same.count(Outcome.WORSE) / pairs,
+        "either way": 1 - same.count(Outcome.UNCLEAR) / pairs,
+        "power": slower.count(Outcome.WORSE) / len(slower),
+    }
+
+
+def study_history(setup: Setup, series: int, runs: int = 15, seed: int = 1) -> dict[str, float]:
+    """Of series of equal runs, the share whose last raises an alarm, and that show any change. Then the share in
+    which a step of 10% is found, within one run of its place, three runs from the end."""
+    rng, counts = np.random.default_rng(seed), np.zeros(3)
+
+    def point(workload: int, slower: float):
+        workload = workload if setup.same_seed else rng.integers(2**62)
+        return point_of(
+            side("run", [run(setup, setup.requests, workload, slower * rng.lognormal(0, setup.drift), rng)]), []
+        )
+
+    for workload in rng.integers(2**62, size=series):
+        same = [point(workload, 1.0) for _ in range(runs)]
+        stepped = same[:-3] + [point(workload, 1.1) for _ in range(3)]
+        quiet, moved = (history_of("", points, LEAST_CHANGE, []) for points in (same, stepped))
+        found = (own for own in moved.series[0].changes if own.verdict is Outcome.WORSE)
+        counts += (
+            quiet.verdict is Outcome.WORSE,
+            bool(quiet.series[0].changes),
+            any(abs(own.position - runs + 3) <= 1 for own in found),
+        )
+    return dict(zip(("false alarm", "either way", "power"), counts / series, strict=True))
+
+
+SETUPS = {
+    "1 server at 80%, 2,000 requests": Setup(0.8, 1, 2000, same_seed=True),
+    "8 servers at 80%, 2,000 requests": Setup(0.8, 8, 2000, same_seed=True),
+    "8 servers at 80%, 300 requests": Setup(0.8, 8, 300, same_seed=True),
+    "1 server at 80%, 2,000 requests, different seeds": Setup(0.8, 1, 2000, same_seed=False),
+    "8 servers at 80%, 2,000 requests, different seeds": Setup(0.8, 8, 2000, same_seed=False),
+    "8 servers at 80%, 20,000 requests, different seeds": Setup(0.8, 8, 20_000, same_seed=False),
+    "1 server at 90%, 2,000 requests": Setup(0.9, 1, 2000, same_seed=True),
+    "1 server at 90%, 2,000 requests, different seeds": Setup(0.9, 1, 2000, same_seed=False),
+    "8 servers at 80%, 2,000 requests, speed drifts 3%": Setup(0.8, 8, 2000, same_seed=True, drift=0.03),
+    "The same, live in 10 blocks": Setup(0.8, 8, 2000, same_seed=True, drift=0.03, live=True),
+}
+HISTORIES = {
+    "History of 15, 8 servers at 80%, 2,000 requests": Setup(0.8, 8, 2000, same_seed=True),
+    "The same, speed drifts 3%": Setup(0.8, 8, 2000, same_seed=True, drift=0.03),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=1000)
+    pairs = parser.parse_args().pairs
+    print("| Queue | False alarm | Any verdict | Sees a 10% slower server |\n|---|---|---|---|")
+    for name, setup in (SETUPS | HISTORIES).items():
+        shares = study(setup, pairs // (4 if setup.live else 1)) if name in SETUPS else study_history(setup, pairs // 5)
+        print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares.values())} |", flush=True)
