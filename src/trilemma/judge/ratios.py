@@ -19,7 +19,7 @@ from trilemma.judge.statistics import Ordered, Series, percentile, rank, trimmed
 from trilemma.records.table import Floats, Mask
 
 SECTIONS, FEWEST_VALUES = 10, 20
-_MOST_CORRELATION = 0.6
+_MOST_CORRELATION, _UNSEEN_CORRELATION = 0.7, 0.2  # so few sections understate their own
 
 
 class Estimate(NamedTuple):
@@ -61,7 +61,8 @@ def ratio_interval(first: Estimate, second: Estimate, tail: float) -> Interval:
     error = math.sqrt(float(away @ away) / count / (count - 1))
     # Near saturation one busy period outlasts a section, and neighbours then say much the same.
     centred = away - away.mean()
-    alike = min(_MOST_CORRELATION, max(0.0, float(centred[1:] @ centred[:-1]) / (float(centred @ centred) or 1)))
+    seen = float(centred[1:] @ centred[:-1]) / (float(centred @ centred) or 1)
+    alike = min(_MOST_CORRELATION, max(0.0, seen + _UNSEEN_CORRELATION))
     reach = min(50.0, float(special.stdtrit(count - 1, 1 - tail)) * error * math.sqrt((1 + alike) / (1 - alike)))
     ratio = second.value / first.value
     return Interval(ratio, ratio / math.exp(reach), ratio * math.exp(reach))
