@@ -161,3 +161,15 @@ def test_a_twin_of_llama_cpp_predicts_other_lengths(llama, cli):
     run = cli(f"predict twin.json {load} --verify {llama} --ignore-eos --json")
     assert run.at("tokens.input") == pytest.approx(run.at("verified.measured.tokens.input"), rel=0.05)
     assert 1 / 3 < 1 + run.at("verified.figures")["e2e.mean"]["error"] < 3
+
+
+def test_a_golden_set_is_scored_on_a_real_model(llama, cli):
+    rows = [
+        {"prompt": "What is the capital of France?", "contains": "Paris"},
+        {"prompt": "What is the capital of France?", "contains": "Ouagadougou"},
+    ]
+    Path("golden.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run = cli(
+        f"bench {llama} --golden golden.jsonl --body temperature=0 --output-tokens 24 --warmup 0 --requests 2 --json"
+    )
+    assert (run.at("quality.score"), run.at("quality.missed_cases.0.line")) == (0.5, 2)

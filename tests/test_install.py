@@ -28,5 +28,6 @@ def test_an_install_is_light_and_runs_the_demo(source, tmp_path):
     summary = json.loads(demo.stdout)
     assert (summary["source"], summary["requests"]["failed"]) == ("simulated", 0)
     assert summary["verdict"] == ("undecided" if summary["generator"]["saturated"] else "pass")
+    assert "<h2>Latency</h2>" in Path(summary["run"], "report.html").read_text()
     assert summary["sweep"]["saturation_rps"] > 10
     assert summary["size"]["replicas"]["needed"] > summary["size"]["replicas"]["throughput"] > 1

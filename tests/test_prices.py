@@ -35,3 +35,20 @@ def test_the_url_names_the_provider_and_a_model_name_alone_does_not():
 def test_a_misspelt_provider_is_refused():
     with pytest.raises(InputError, match="did you mean openai"):
         list_prices("gpt-4o", url="", provider="opnai", at_unix=0)
+
+
+@pytest.mark.parametrize(("tier", "context"), [("batch", {"processing": "batch"}), ("flex", {"service_tier": "flex"})])
+def test_batch_and_flex_rates_match_the_catalogue(tier, context):
+    usage = genai_prices.Usage(input_tokens=1000, output_tokens=500)
+    due = genai_prices.calc_price(
+        usage, "gpt-5", provider_id="openai", genai_request_timestamp=NOON, price_context=context
+    )
+    standard, own = (
+        float(
+            list_prices("gpt-5", url="", provider="openai", at_unix=NOON.timestamp(), service_tier=name).cost(
+                NOON.timestamp(), 1000, 500
+            )
+        )
+        for name in (None, tier)
+    )
+    assert own == pytest.approx(float(due.total_price)) == standard / 2

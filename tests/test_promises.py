@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import trilemma
 from tests.made_up import record
+from trilemma.jobs.pricing import costs_for, own_prices
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.traffic import Workload
 from trilemma.records.loading import read_table
@@ -132,3 +133,35 @@ def test_a_version_1_config_with_segments_opens_whole():
     ]
     assert ([stage.rate_to for stage in traffic.stages], settings["idle"]) == ([10, 20, 10, 20], 0.1)
     assert settings["targets"][-1].full_text == "agent:task.e2e.max<20s"
+
+
+def test_a_version_1_config_with_a_bill_and_variants_opens_whole():
+    settings = Settings({}, SAMPLES / "config-v1-bill.toml")
+    costs = costs_for(settings, from_a_provider=False)
+    assert (costs.pay_for, costs.monthly_requests, costs.kwh, costs.replica_rate) == ("replicas", 30e6, 0.15, 12)
+    assert [(own.name, round(own.usd), own.hosting) for own in costs.charges] == [
+        ("monitoring", 300, False),
+        ("upkeep", 3000, True),
+    ]
+    assert float(own_prices(settings).cost(0, 300_000, 0)) == pytest.approx(1.8 * 0.9)
+    assert (settings["prompts"], settings["scorer"]) == (SAMPLES / "golden.jsonl", f"{SAMPLES}/checks.py:score")
+    assert ([name for name, _ in settings["variants"]], settings["declared"][0].value) == (
+        ["current", "smaller"],
+        25_000,
+    )
+
+
+def test_a_version_1_comparison_opens_whole(cli):
+    folder = SAMPLES / "comparison-v1"
+    result = cli(f"compare {folder} --json")
+    scores = [json.loads(line) for file in folder.glob("*-1-*/scores.jsonl") for line in file.read_text().splitlines()]
+    assert (result.at("blocks"), [side["name"] for side in result.at("sides")]) == (4, ["short", "long"])
+    assert result.at("sides.0.ok") == len(scores) == 24
+    assert result.json["changes"]["e2e.p50"]["verdict"] == "worse"
+    assert result.json["changes"]["quality"]["first"] == pytest.approx(0.75)
+
+
+def test_a_version_1_evidence_pack_verifies(cli):
+    with mock.patch("trilemma.jobs.evidence.__version__", "later"):
+        result = cli(f"verify {SAMPLES / 'evidence-v1'} --json")
+    assert (result.code, result.at("problems"), result.at("recomputed")) == (0, [], 1)

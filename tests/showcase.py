@@ -1,0 +1,63 @@
+"""One stored result of each kind, with hostile text wherever a user or a server can put some."""
+
+from pathlib import Path
+
+import msgspec
+
+from tests import virtual
+from tests.made_up import noisy, stored
+from trilemma.prices.rates import Prices
+from trilemma.records.costs import Charge, Costs
+from trilemma.records.manifest import Fact, SegmentEntry, Window
+from trilemma.records.record import Failure
+from trilemma.records.scores import Check, Score
+from trilemma.twin.stored import Fitted, write_twin
+
+SAMPLES = Path(__file__).parent / "samples"
+HOSTILE = (
+    '=1+1</title></svg><script>alert(1)</script><img src="http://127.0.0.1:9/x" onerror=alert(1)>]]>|[a](b)\x1b\u202e'
+)
+TARGETS = ["ttft.p95<90ms", "cost.month<2000usd", "quality>50%", "errors<9%", "autoscale.lag<30s", "failover.lost<=0"]
+COMMANDS = {
+    "run": "report runs/1",
+    "sweep": f"report {SAMPLES}/sweep-v1",
+    "comparison": "compare runs/1 runs/3",
+    "history": "history runs",
+    "prediction": "predict twin.json --rate 150 --duration 20s --output-tokens 11 --target ttft.p95<25ms",
+    "plan": "size twin.json --rate 900 --output-tokens 11 --target ttft.p95<40ms --price-replica-hour 2",
+    "quota": "size --rate 10 --price-input 1 --price-output 2 --target cost.month<9usd",
+    "import": f"report {SAMPLES}/peers/aiperf --target ttft.p50<1s",
+}
+
+
+def hostile_run(folder, seed=0, slower=1.0):
+    records = noisy(400, seed, slower, tenant=HOSTILE)
+    for own in records:
+        own.segment = "ab"[own.index % 2]
+        if own.index % 100 == 7:
+            own.error, own.error_message = Failure.SERVER_ERROR, HOSTILE
+    prices, named = msgspec.to_builtins(Prices.flat(3, 15)), {"model": HOSTILE}
+    return stored(
+        folder,
+        records,
+        *TARGETS,
+        window=Window(duration_s=40),
+        started_unix=1.7e9 + seed,
+        label=HOSTILE,
+        settings=named | {"rate": 10, "url": HOSTILE},
+        segments=[
+            SegmentEntry(name="a", prices=prices, settings=named | {"golden_cases": 50}),
+            SegmentEntry(name="b", prices=prices, settings=named),
+        ],
+        executor={"server": Fact(HOSTILE, "server")},
+        costs=Costs(pay_for="replicas", replica_hour=2.5, replica_rate=12, charges=[Charge(HOSTILE, 100, "month")]),
+        declared=["autoscale.lag=25s from <b>a drill</b>"],
+        margin=0.1,
+        scores=[Score(n, n % 100, float(n % 10 > 0), None if n % 10 else Check.EXACT) for n in range(0, 400, 2)],
+    )
+
+
+def make_sources():
+    for number, slower in enumerate((1, 1, 1.4), 1):
+        hostile_run(f"runs/{number}", number, slower)
+    write_twin(Path("twin.json"), Fitted(engine=virtual.slots(8)))

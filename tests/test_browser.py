@@ -1,0 +1,94 @@
+import contextlib
+import io
+import os
+
+import pypdf
+import pytest
+
+from tests.browser import PROGRAM, chromium
+from tests.showcase import COMMANDS, make_sources
+from trilemma.cli.main import main
+
+pytestmark = pytest.mark.skipif(
+    not PROGRAM and not os.environ.get("TRILEMMA_TEST_BROWSER"), reason="chromium is not on the PATH"
+)
+PAGES = [*(f"{kind}.html" for kind in COMMANDS), "pack/index.html"]
+A4_WIDTH = 703  # in CSS pixels, inside the page's margins
+OUTSIDE = """() => [...document.querySelectorAll('main *')]
+    .filter(e => !e.closest('.scroll') || matchMedia('print').matches)
+    .map(e => [e, e.getBoundingClientRect()])
+    .filter(([e, box]) => box.width && (box.left < -1 || box.right > innerWidth + 1))
+    .map(([e]) => e.outerHTML.slice(0, 80))"""
+CLASHES = """() => [...document.querySelectorAll('svg.plot')].flatMap(plot => {
+    const boxes = [...plot.querySelectorAll('text:not(.note)')].map(e => [e.textContent, e.getBoundingClientRect()]);
+    const apart = (a, b) => a.right <= b.left || b.right <= a.left || a.bottom - 2 <= b.top || b.bottom - 2 <= a.top;
+    return boxes.flatMap(([name, a], n) => boxes.slice(0, n).filter(([, b]) => a.width && !apart(a, b)).map(() => name));
+})"""
+SMALLEST = """() => Math.min(...[...document.querySelectorAll('p, td, th, text, dd, li')]
+    .map(e => parseFloat(getComputedStyle(e).fontSize)))"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with contextlib.chdir(home := tmp_path_factory.mktemp("pages")):
+        make_sources()
+        for kind, line in COMMANDS.items():
+            main([*line.split(), "--json", "--html", f"{kind}.html"])
+        main(["report", "runs/1", "--json", "--evidence", "pack"])
+    return home
+
+
+@pytest.fixture
+def opened(folder):
+    """A browser for each test, since Playwright holds this thread's event loop while it is open."""
+    with chromium() as browser:
+
+        def open_page(name, width):
+            page, seen = browser.new_page(viewport={"width": width, "height": 900}), []
+            page.on("request", lambda request: seen.append(request.url))
+            for event in ("console", "pageerror", "dialog"):
+                page.on(event, lambda what: seen.append(str(what)))
+            page.goto((folder / name).as_uri())
+            return page, seen
+
+        yield open_page
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_page_loads_nothing_and_fits_a_phone_a_desk_and_paper(folder, opened, name):
+    for width in (400, 1400):
+        page, seen = opened(name, width)
+        assert seen == [(folder / name).as_uri()]
+        assert (page.evaluate(OUTSIDE), page.evaluate(CLASHES), page.evaluate(SMALLEST) >= 12) == ([], [], True)
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.locator(".scoreboard h2").all_inner_texts() == ["Latency", "Cost", "Scale"]
+        assert page.locator("h1").bounding_box()["y"] < 300
+    page, _ = opened(name, A4_WIDTH)
+    page.emulate_media(media="print")
+    assert page.evaluate(OUTSIDE) == []
+    first = pypdf.PdfReader(io.BytesIO(page.pdf(format="A4", prefer_css_page_size=True))).pages[0].extract_text()
+    assert "Latency" in first
+
+
+def test_the_lights_differ_without_colour(opened):
+    page, _ = opened("run.html", 1400)
+    words = [page.locator(f".tile.{light} .word").first for light in ("green", "amber", "red")]
+    assert len({word.inner_text() for word in words}) == 3
+    assert len({word.locator("svg > *").first.evaluate("e => e.tagName") for word in words}) == 3
+
+
+def test_a_runs_page_draws_every_chart(opened):
+    page, _ = opened("run.html", 1400)
+    wanted = {
+        "Over time",
+        "Latency against rate",
+        "Where a request's time goes",
+        "Segments",
+        "Quality",
+        "Failures",
+        "Disclosure",
+    }
+    assert wanted <= set(page.locator("h2").all_inner_texts())
+    widths = page.locator(".plot path").evaluate_all("paths => paths.map(path => path.getBoundingClientRect().width)")
+    assert (len(widths) > 12, min(widths) > 100) == (True, True)
+    assert opened("sweep.html", 1400)[0].locator(".plot .rule.limit").count() > 0
