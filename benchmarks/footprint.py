@@ -23,7 +23,8 @@ from benchmarks.truth_server import OPENING, TOKEN, closing
 
 TRILEMMA = [sys.executable, "-m", "trilemma"]
 REPLY = OPENING + TOKEN * 99 + closing(100)
-TARGETS = ["--target", "ttft.p95<1s", "--target", "itl.p99<100ms", "--target", "throughput.tokens>1/s"]
+# The first is missed, so that its next step is timed too.
+TARGETS = ["--target", "ttft.p95<0.01ms", "--target", "itl.p99<100ms", "--target", "throughput.tokens>1/s"]
 
 
 class Instant(asyncio.Protocol):
@@ -81,12 +82,15 @@ def record(url: str, run: Path, requests: int) -> None:
 
 
 def summarise(run: Path) -> None:
-    start = time.monotonic()
-    with subprocess.Popen([*TRILEMMA, "report", run, "--json", *TARGETS], stdout=subprocess.PIPE) as process:
+    start, page = time.monotonic(), run.with_suffix(".html")
+    with subprocess.Popen(
+        [*TRILEMMA, "report", run, "--json", "--html", page, *TARGETS], stdout=subprocess.PIPE
+    ) as process:
         summary = json.load(process.stdout)
         peak_mb = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e6
     counts = f"{summary['requests']['ok']:,} requests, {summary['latency_ms']['itl']['count']:,} gaps"
-    print(f"report of {counts}: {time.monotonic() - start:.1f} s, {peak_mb:.0f} MB")
+    took = f"{time.monotonic() - start:.1f} s, {peak_mb:.0f} MB"
+    print(f"report of {counts}: {took}, a page of {page.stat().st_size / 1e3:.0f} kB")
 
 
 def with_spread_gaps(run: Path) -> None:

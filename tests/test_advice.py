@@ -94,3 +94,8 @@ def test_cost_is_put_down_to_its_largest_part(cli, prices, expected):
     assert (
         of_records(cli, [record(n) for n in range(50)], "cost.mean<0.001usd", prices=Prices.flat(*prices)) == expected
     )
+
+
+def test_a_mean_that_fails_by_failures_alone_says_so(cli):
+    records = [record(n, None, (), e2e_ms=50.0, error=None if n % 10 else Failure.CUT) for n in range(100)]
+    assert of_records(cli, records, "tpot.mean<50ms") == "failures"

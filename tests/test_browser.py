@@ -20,9 +20,12 @@ OUTSIDE = """() => [...document.querySelectorAll('main *')]
     .filter(([e, box]) => box.width && (box.left < -1 || box.right > innerWidth + 1))
     .map(([e]) => e.outerHTML.slice(0, 80))"""
 CLASHES = """() => [...document.querySelectorAll('svg.plot')].flatMap(plot => {
-    const boxes = [...plot.querySelectorAll('text:not(.note)')].map(e => [e.textContent, e.getBoundingClientRect()]);
-    const apart = (a, b) => a.right <= b.left || b.right <= a.left || a.bottom - 2 <= b.top || b.bottom - 2 <= a.top;
-    return boxes.flatMap(([name, a], n) => boxes.slice(0, n).filter(([, b]) => a.width && !apart(a, b)).map(() => name));
+    const boxes = [...plot.querySelectorAll('text:not(.note)')]
+        .map(e => [e.textContent, e.getBoundingClientRect()]);
+    const apart = (a, b) => a.right <= b.left || b.right <= a.left
+        || a.bottom - 2 <= b.top || b.bottom - 2 <= a.top;
+    return boxes.filter(([, a], n) => a.width && boxes.slice(0, n).some(([, b]) => !apart(a, b)))
+        .map(([name]) => name);
 })"""
 SMALLEST = """() => Math.min(...[...document.querySelectorAll('p, td, th, text, dd, li')]
     .map(e => parseFloat(getComputedStyle(e).fontSize)))"""

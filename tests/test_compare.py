@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import time
@@ -91,6 +92,41 @@ def test_a_faster_and_cheaper_run_that_answers_worse_is_a_regression(cli):
         1,
         ["better", "better", "worse"],
     )
+
+
+def test_an_edit_to_the_golden_set_does_not_hide_a_collapse(cli):
+    for name, cases, score in (("a", 40, 1.0), ("b", 41, 0.0)):
+        stored(name, noisy(cases), scores=[Score(n, n, score) for n in range(cases)], settings={"golden_digest": name})
+    result = cli("compare a b --json")
+    assert (result.code, verdicts(result), "golden_digest" in result.warnings["conditions_differ"]) == (
+        1,
+        {"quality": "worse"},
+        True,
+    )
+
+
+def test_a_files_keys_do_not_follow_a_flag_to_another_server(serve, cli, monkeypatch):
+    monkeypatch.setenv("FILED", "for-the-files-server")
+    server, judge = serve(), serve()
+    Path("golden.jsonl").write_text('{"prompt": "p", "judge": "r"}')
+    lines = [
+        "[endpoint]",
+        'url = "http://127.0.0.1:9"',
+        "[golden]",
+        'file = "golden.jsonl"',
+        'judge = "http://127.0.0.1:9"',
+    ]
+    lines += [
+        'judge_key_env = "FILED"',
+        "[variants.one]",
+        'api_key_env = "FILED"',
+        'body = { api_key = "for-the-files-server" }',
+    ]
+    Path("trilemma.toml").write_text("\n".join(lines))
+    cli(f"compare {server.url} --judge {judge.url} --requests 8 {LIVE}")
+    calls = [*server.calls, *judge.calls]
+    assert (len(server.calls), bool(judge.calls)) == (16, True)
+    assert not any("for-the-files" in f"{call.headers}{call.body}" for call in calls)
 
 
 def test_a_small_segment_is_not_hidden_by_the_blend(compare):
@@ -222,6 +258,18 @@ def test_history_keeps_workloads_apart_and_passes_over_what_is_broken(cli):
     result = cli("history --json")
     assert [(len(own["runs"]), own["changes"]) for own in result.at("series")] == [(1, []), (4, [])]
     assert "runs/bad" in result.warnings["left_out"]
+
+
+@pytest.mark.parametrize(("fault", "code"), [("cut", 3), ("damaged", 3), ("other", 3), ("failed", 4)])
+def test_a_latest_run_that_cannot_be_judged_does_not_pass(cli, fault, code):
+    nightly([1] * 3)
+    records = noisy(200, error=Failure.CONNECT if fault == "failed" else None)
+    folder = Path(stored("runs/z", records, started_unix=1.8e9, settings={"rate": 5} if fault == "other" else {}))
+    if file := {"cut": "requests.jsonl", "damaged": "run.json"}.get(fault):
+        (folder / file).write_bytes((folder / file).read_bytes()[:200])
+        os.utime(folder, (time.time() + 9, time.time() + 9))
+    assert cli("history --fail-on-regression --junit h.xml").code == code
+    assert ElementTree.parse("h.xml").find("*/*/error") is not None
 
 
 def test_noise_between_runs_is_no_step():

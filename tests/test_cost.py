@@ -50,7 +50,8 @@ def test_replicas_are_paid_for_at_the_real_utilisation(report):
 
 
 def test_energy_and_indirect_costs_are_lines_of_the_bill(report):
-    flags = "--price-kwh 0.2 --replica-watts 500 --pue 1.5 --indirect logs=0.001usd/request --hosting-cost rent=1200usd/year"
+    flags = "--price-kwh 0.2 --replica-watts 500 --pue 1.5 --indirect logs=0.001usd/request"
+    flags += " --hosting-cost rent=1200usd/year"
     lines = {line["name"]: line["month"] for line in report(f"{flags} --monthly-requests 1M").at("bill.lines")}
     assert lines == pytest.approx({"energy": 0.5 * 1.5 * 730 * 0.2, "logs": 1000, "rent": 100})
     by_the_token = report(f"{flags} --monthly-requests 1M --pay-for tokens")
@@ -72,6 +73,51 @@ def test_a_month_beyond_the_run_is_priced_high_and_does_not_fail(report):
     unknown, known = report(flags), report(f"{flags} --replica-rate 20")
     assert (unknown.at("bill.replicas"), unknown.code, "volume_untested" in unknown.warnings) == (3, 3, True)
     assert (known.at("bill.replicas"), known.code, known.at("bill.capacity_used")) == (2, 1, 0.625)
+
+
+def test_an_overloaded_replica_is_credited_with_what_it_served():
+    records = [record(n, 100 + 400 * n) for n in range(200)]  # 10 a second come, and 2 end
+    costs = Costs(pay_for="replicas", replica_hour=3.6)
+    summary = summary_of(records, "cost.month<3000usd", costs=costs, prices=PRICES, **TEN_A_SECOND)
+    assert (summary.bill.replicas in (5, 6), summary.verdict) == (True, "fail")
+
+
+def test_replicas_that_fail_most_requests_pass_no_monthly_cost():
+    records = [record(n, error=Failure.SERVER_ERROR if n % 5 else None) for n in range(200)]
+    costs = Costs(pay_for="replicas", replica_hour=3.6)
+    summary = summary_of(records, "cost.month<3000usd", costs=costs, prices=PRICES, **TEN_A_SECOND)
+    assert (summary.verdict, summary.bill.break_even.shown) == ("undecided", False)
+    assert summary.cost_usd.per_request == pytest.approx(5e-4)
+
+
+def test_energy_alone_without_power_is_unknown(report):
+    assert (report("--price-kwh 0.15").at("cost_usd.total"), report("--price-kwh 0.15").at("bill")) == (None, None)
+
+
+def test_a_discount_replaces_the_stored_one(cli):
+    stored("run", [record(0)], prices=PRICES.discounted(0.5))
+    costs = [
+        cli(f"report run --json {flag}").at("cost_usd.total")
+        for flag in ("", "--price-discount 50%", "--price-discount 0%")
+    ]
+    assert costs == pytest.approx([EACH / 2, EACH / 2, EACH])
+
+
+def test_a_tenants_month_allows_for_the_luck_of_its_share():
+    records = [
+        record(n, tenant="b" if own < 0.25 else "a") for n, own in enumerate(np.random.default_rng(1).random(200))
+    ]
+    [month] = summary_of(records, "@b:cost.month<1usd", prices=PRICES, **TEN_A_SECOND).targets
+    assert month.low < 0.25 * 10 * MONTH_S * EACH < month.high
+
+
+def test_a_tier_keeps_the_cache_discount_and_its_bill_agrees(cli):
+    stored("run", [record(n, input_tokens=500 + 1000 * n, cached_tokens=400, output_tokens=0) for n in range(2)])
+    due = (100 * 3 + 400 * 0.3 + 1100 * 6 + 400 * 0.6) / 1e6
+    Path("bill.csv").write_text(f"input_tokens,output_tokens,cost\n2000,0,{due}\n")
+    flags = "--price-input 3 --price-output 15 --price-cached 0.3 --billing-csv bill.csv --price-above"
+    result = cli(f"report run --json {flags}", "999 input=6 output=20")
+    assert (result.at("cost_usd.total"), result.at("billing_csv.finding")) == (pytest.approx(due), "agrees")
 
 
 def test_a_volley_is_not_priced_as_if_it_came_every_millisecond():
@@ -194,6 +240,7 @@ def test_a_prediction_and_a_sizing_have_the_whole_bill(cli):
         ("--price-tier batch", "give --price-provider"),
         ("--price-input 1 --price-output 1 --price-tier flex", "exclude each other"),
         ("--price-date soon", "such as 2026-03-31"),
+        ("--indirect a=1usd/month --indirect a=2usd/day", "two costs are called a"),
         ("--utilisation 0%", "above 0%"),
         ("--billing-only a=b", "needs --billing-csv"),
     ],
@@ -212,9 +259,11 @@ USAGE = "date,model,input_tokens,output_tokens,cost\n"
     ("text", "finding"),
     [
         (
-            f'{COSTS}{DAY},0.06,usd,"gpt-4o-mini-2024-07-18, input"\n{DAY},0.0151,usd,"gpt-4o-mini, output"\n{DAY},9,usd,"gpt-4o, input"\n',
+            f'{COSTS}{DAY},0.06,usd,"gpt-4o-mini-2024-07-18, input"\n{DAY},0.0151,usd,"gpt-4o-mini, output"\n'
+            f'{DAY},9,usd,"gpt-4o, input"\n',
             "agrees",
         ),
+        (f"{USAGE}2026-06-01,gpt-4o-mini,20000,1000,\n", "tokens_agree"),
         (f"{COSTS}{DAY},0.5001,usd,\n", "differs"),
         (
             f"{USAGE}2026-06-01,gpt-4o-mini,20000,1000,$0.075\n2026-06-02,gpt-4o-mini,1,1,$5\nTotal,,20001,1001,$5.075\n",

@@ -17,6 +17,7 @@ from trilemma.jobs.restating import Aims, Restater
 from trilemma.jobs.stored import open_stored
 from trilemma.jobs.views import board_of, page_of
 from trilemma.report.pages.html import as_html
+from trilemma.twin.stored import read_twin
 
 PEERS = Path(__file__).parent / "samples/peers"
 
@@ -94,9 +95,8 @@ def test_inference_perfs_gaps_are_read_only_if_they_are_tokens(cli):
 
 
 def test_vllms_percentiles_stand_and_its_lists_give_the_verdict(cli):
-    result = cli(
-        f"report {saved(theirs := vllm())} --json --target ttft.p95<1s --target e2e.p50<9s --price-input 1 --price-output 1"
-    )
+    flags = "--json --target ttft.p95<1s --target e2e.p50<9s --price-input 1 --price-output 1"
+    result = cli(f"report {saved(theirs := vllm())} {flags}")
     for metric in ("ttft", "tpot", "itl"):
         assert result.at(f"latency_ms.{metric}.p99") == pytest.approx(theirs[f"p99_{metric}_ms"])
         assert result.at(f"latency_ms.{metric}.p50") == pytest.approx(theirs[f"median_{metric}_ms"])
@@ -169,8 +169,12 @@ def test_a_twin_is_fitted_to_imported_summaries(cli):
         }
         line |= {"total_input_tokens": run.tokens.input, "total_output_tokens": run.tokens.output}
         lines.append(line | {f"mean_{name}_ms": run.latency_ms[name].mean for name in ("ttft", "tpot")})
-    engine = cli(f"fit {saved(lines)} --json").at("engine")
-    assert (engine["step_ms"] + engine["decode_ms"], engine["prefill_ms"]) == pytest.approx((10.2, 0.05), rel=0.15)
+    assert cli(f"fit {saved(lines)}").code == 0
+    load = {"concurrency": 16, "requests": 300, "input_tokens": "720..880", "output_tokens": "35..65"}
+    real, predicted = (virtual.summary(own, **load).latency_ms for own in (twin, read_twin(Path("twin.json"))))
+    assert (predicted["tpot"].mean, predicted["e2e"].mean) == pytest.approx(
+        (real["tpot"].mean, real["e2e"].mean), rel=0.15
+    )
 
 
 @pytest.mark.parametrize(

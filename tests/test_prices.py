@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from trilemma.errors import InputError
 from trilemma.prices.catalog import list_prices
 
-NOON = datetime(2026, 6, 1, 12, tzinfo=UTC)
+NOON, LATER = (datetime(2026, month, 1, 12, tzinfo=UTC) for month in (6, 12))
 MODELS = [("openai", "gpt-4o-mini"), ("anthropic", "claude-sonnet-4-5"), ("google", "gemini-2.5-pro")]
 MODELS += [("deepseek", "deepseek-chat")]
 LISTED = {pair: list_prices(pair[1], url="", provider=pair[0], at_unix=NOON.timestamp()) for pair in MODELS}
@@ -41,14 +41,16 @@ def test_a_misspelt_provider_is_refused():
 def test_batch_and_flex_rates_match_the_catalogue(tier, context):
     usage = genai_prices.Usage(input_tokens=1000, output_tokens=500)
     due = genai_prices.calc_price(
-        usage, "gpt-5", provider_id="openai", genai_request_timestamp=NOON, price_context=context
+        usage, "gpt-5", provider_id="openai", genai_request_timestamp=LATER, price_context=context
     )
     standard, own = (
         float(
-            list_prices("gpt-5", url="", provider="openai", at_unix=NOON.timestamp(), service_tier=name).cost(
-                NOON.timestamp(), 1000, 500
+            list_prices("gpt-5", url="", provider="openai", at_unix=LATER.timestamp(), service_tier=name).cost(
+                LATER.timestamp(), 1000, 500
             )
         )
         for name in (None, tier)
     )
-    assert own == pytest.approx(float(due.total_price)) == standard / 2
+    assert own == pytest.approx(float(due.total_price))
+    assert own == pytest.approx(standard / 2)
+    assert "standard rates" in list_prices("gpt-5", url="", provider="openai", at_unix=1.76e9, service_tier=tier).entry

@@ -10,6 +10,7 @@ from tests.servers import DONE, closed_port, delta, usage
 from trilemma.errors import InputError
 from trilemma.quality.golden import Case, Rules
 from trilemma.quality.judge import judge_mark
+from trilemma.records.record import Failure
 from trilemma.records.scores import Check, Score
 
 
@@ -37,6 +38,9 @@ def sums(count, wrong=()):
         ({"contains": ["neon", "argon"]}, "argon and neon", "neon"),
         ({"regex": r"^\d{3}$"}, "123\n", "1234"),
         ({"number": "1,234.5"}, "First 7, so $1,234.50.", "1234.5 or 3"),
+        ({"number": 42}, "42 km2", "42 or 2"),
+        ({"number": 2**53}, str(2**53), str(2**53 + 1)),
+        ({"exact": "\u00e9"}, "e\u0301", "e"),
         ({"number": -4}, "It is -4", "from 3-4"),
         ({"number": 100, "tolerance": "2%"}, "about 101.9", "102.1"),
         ({"number": "So 3 + 4 = 7\n#### 7"}, "7", "no idea"),
@@ -54,6 +58,7 @@ def test_each_check_tells_right_from_wrong(row, right, wrong):
     ("row", "fix"),
     [
         ({"prompt": "p"}, "nothing says"),
+        ({"exact": "a", "contain": "b"}, "did you mean contains"),
         ({"regex": "("}, "regular expression"),
         ({"regex": "(a{9999}){9999}"}, "million"),
         ({"number": "many"}, "expected a number"),
@@ -136,6 +141,16 @@ def test_a_quality_target_counts_cases(cli, scores, cases, settings, verdict):
     assert scored(cli, scores, cases, "quality>90%", **settings)["verdict"] == verdict
 
 
+def test_answers_that_the_judge_never_saw_do_not_bias_the_score(cli):
+    failed = {n for n in range(800) if n % 27 == 0 and n >= 40}
+    records = [record(n, error=Failure.CUT if n in failed else None) for n in range(800)]
+    marks = [Score(n, n % 40, 0.0 if n in failed else 1.0 if n < 40 else None) for n in range(800)]
+    stored("run", records, scores=marks)
+    assert cli("report run --json").at("quality.score") == pytest.approx(1 - len(failed) / 800)
+    stored("down", records[:40], scores=[Score(n, n, *((0.0, Check.EXACT) if n < 2 else (None,))) for n in range(40)])
+    assert (cli("report down --json").at("quality.score"), cli("compare run down").code) == (None, 0)
+
+
 def test_a_scorer_runs_only_after_the_load(serve):
     server, seen = serve(saying(doubling)), []
 
@@ -157,7 +172,7 @@ def test_a_function_is_scored_by_a_scorer_in_a_file():
         requests=3,
         warmup=0,
     )
-    assert (result.summary["quality"]["score"], result.summary["quality"]["unscored"]) == (1, 1)
+    assert (result.summary["quality"]["score"], result.summary["quality"]["unscored"]) == (None, 1)
     assert "the scorer raised ZeroDivisionError" in str(result)
 
 

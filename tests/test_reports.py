@@ -149,7 +149,7 @@ def pack(cli):
 def test_a_pack_stands_alone_and_claims_nothing(pack, cli):
     Path("pack").rename("moved")
     result, page = cli(f"verify moved --digest {pack} --json"), Parsed(Path("moved/index.html").read_text())
-    assert (result.code, result.at("recomputed"), "Cybersecurity is not covered." in result.at("missing")) == (
+    assert (result.code, len(result.at("verdicts")), "Cybersecurity is not covered." in result.at("missing")) == (
         0,
         2,
         True,
@@ -199,3 +199,21 @@ def test_a_pack_lists_what_it_lacks_and_is_never_overwritten(cli):
     )
     Path("evidence/extra.html").touch()
     assert cli("verify evidence --json").at("problems") == ["extra.html was added"]
+
+
+def test_a_pack_that_claims_another_version_is_not_trusted_for_it(pack, cli):
+    for name, old, new in (("evidence.json", trilemma.__version__, "0.0.1"), ("index.html", "Missed", "Met")):
+        Path("pack", name).write_text(Path("pack", name).read_text().replace(old, new))
+    Path("pack/summary-1.json").write_text("{}")
+    write_sums(Path("pack"))
+    result = cli("verify pack")
+    assert (result.code, result.out.startswith("PARTLY"), "Missed." in result.out) == (3, True, True)
+
+
+def test_another_tools_prompts_stay_out_of_a_pack(cli):
+    report = json.loads((SAMPLES / "peers/guidellm.json").read_text())
+    report["benchmarks"][0]["requests"]["successful"][0] |= {"request_args": "a secret", "output": "a secret"}
+    Path("theirs.json").write_text(json.dumps(report))
+    cli(f"report {SAMPLES}/peers/inference-perf --evidence pack --include theirs.json")
+    assert not any(b"a secret" in file.read_bytes() for file in Path("pack").rglob("*.*"))
+    assert (cli("verify pack").code, cli("report theirs.json --evidence new --html new/index.html").code) == (0, 2)

@@ -39,7 +39,7 @@ def parse_seconds(text: str) -> float:
 
 
 def parse_number(text: str) -> float:
-    example = "a number that is not negative, such as 20, 0.5 or 10k"
+    example = "a number that is not negative, such as 20, 0.5, 10k or 30M"
     value, unit = _split(text, example)
     if unit not in _MULTIPLES:
         raise _refusal(text, example)

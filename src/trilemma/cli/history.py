@@ -26,11 +26,8 @@ def run(options: argparse.Namespace) -> int:
     from trilemma.jobs.history import read_history
     from trilemma.jobs.opened import Opened
     from trilemma.jobs.settings import Settings, from_flags
-    from trilemma.judge.comparison import Outcome
 
     settings = Settings(from_flags(given_flags(options)), options.config, say).changed(targets=None)
     outputs = outputs_of(options, settings)
-    history = read_history(options.folder, settings, options.last)
-    if options.fail_on_regression:
-        history.exit_code = 3 if history.series[0].runs[-1].left_out else int(history.verdict is Outcome.WORSE)
+    history = read_history(options.folder, settings, options.last, strict=options.fail_on_regression)
     return deliver(Opened(history), outputs, as_json=options.json)

@@ -64,6 +64,12 @@ def run(options: argparse.Namespace) -> int:
     if options.evidence:
         from trilemma.jobs import evidence
 
+        if options.billing_csv:
+            raise InputError("--billing-csv is of a whole account, and does not go into a pack; run the two apart")
+        if inside := [
+            own for own in outputs.paths.values() if own.resolve().is_relative_to(options.evidence.resolve())
+        ]:
+            raise InputError(f"{inside[0]} would change the pack; write it elsewhere")
         evidence.check_new(options.evidence, others, options.degradation_plan)
     opened = open_stored(options.run, restate := Restater(settings))
     if options.billing_csv:
@@ -78,6 +84,4 @@ def run(options: argparse.Namespace) -> int:
         )
         say(f"Wrote {options.evidence / evidence.INDEX}, which lists {len(missing)} things that the pack lacks.")
         say(f"Give the reviewer its digest by another way: {digest}")
-        if getattr(opened.result, "source", None) == "imported":
-            say("The pack holds the other tool's file as it is, with any prompts and answers in it.")
     return deliver(opened, outputs, as_json=options.json)

@@ -23,13 +23,14 @@ def run(options: argparse.Namespace) -> int:
     found = verify_pack(options.pack, options.digest)
 
     def view() -> list[Piece]:
-        if not found.verified:
-            return paragraphs([[Text("NOT VERIFIED", "bold red")], listed("Problems", found.problems)])
-        checked = f"  {counted(found.files, 'file')} match their checksums, and the records give the same figures"
-        limit = aside("This shows that the pack is whole and consistent, not who measured it or that it complies.")
-        facts = labelled([("Digest", found.digest or "")])
-        return paragraphs(
-            [[Text.assemble(("VERIFIED", "bold green"), checked), limit], facts, listed("It lacks", found.missing)]
-        )
+        recomputed = listed("Its records give", found.verdicts)
+        if found.problems:
+            return paragraphs([[Text("NOT VERIFIED", "bold red")], listed("Problems", found.problems), recomputed])
+        word = ("VERIFIED", "bold green") if found.verified else ("PARTLY VERIFIED", "bold yellow")
+        rest = "the records give the same figures and pages" if found.verified else "its pages could not be recomputed"
+        top = Text.assemble(word, f"  {counted(found.files, 'file')} match their checksums, and {rest}")
+        limit = aside("That says nothing of who measured it, or of compliance.")
+        digest = labelled([("Digest", found.digest or "")])
+        return paragraphs([[top, limit], recomputed, digest, listed("It lacks", found.missing)])
 
     return print_document(found, view, as_json=options.json)

@@ -31,7 +31,7 @@ from trilemma.records.disclosure import NOT_DISCLOSED
 from trilemma.records.manifest import Ending, Fact, Manifest, Notice, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Table
-from trilemma.units import MONTH_S, counted, format_number
+from trilemma.units import counted, format_number
 from trilemma.version import __version__
 
 _AGREEMENT = 1e-3
@@ -114,13 +114,11 @@ def _from_totals(summary: Summary, run: Imported, empty: Sample) -> None:
     elif prices and given is not None and made is not None:
         by_kind = {kind: float(usd) for kind, usd in prices.itemised(empty.manifest.started_unix, given, made).items()}
     rate = run.per_s.get("requests")
-    volume = costs.monthly_requests or (rate or 0) * MONTH_S * costs.utilisation
-    if not ok or not volume or (by_kind is None and costs.pay_for == "tokens"):
+    month = Month.of(costs, rate, rate, by_kind)
+    if not ok or not month or not (costs.prices_a_replica if costs.pay_for == "replicas" else by_kind):
         return
-    seen = rate / costs.replicas if rate and costs.pay_for == "replicas" else None
-    month = Month(costs, volume, costs.replica_rate or seen, by_kind)
     summary.bill = bill_of(month, "stated" if costs.monthly_requests else "measured", rate)
-    total = month.total(costs.pay_for) / volume * ok
+    total = month.total(costs.pay_for) / month.requests * ok
     summary.cost_usd = Cost(
         total=rounded(total),
         per_request=per(total, ok),

@@ -1,20 +1,32 @@
 """Finds which tool wrote a file or a folder, and reads its runs."""
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trilemma.errors import InputError
 from trilemma.importers import aiperf, guidellm, inference_perf, llmperf, serving
 from trilemma.importers.imported import Document, Imported
 from trilemma.records.record import Phase
-from trilemma.tables.documents import documents
+from trilemma.tables.documents import DEEPEST, depth_of, documents
 from trilemma.tables.files import Limits, TextFile
 
 LIMITS = Limits(file_bytes=500 * 10**6, row_bytes=500 * 10**6, rows=10**6)
 MOST_RUNS, MOST_REQUESTS = 1000, 10**8
 TOOLS = "vLLM's or SGLang's benchmark, GuideLLM, AIPerf, inference-perf or LLMPerf"
+_TEXTS = (
+    "prompt",
+    "request",
+    "request_args",
+    "output",
+    "reasoning_output",
+    "tool_calls",
+    "response",
+    "response_chunks",
+    "generated_texts",
+)
 _FILES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
@@ -93,7 +105,30 @@ def read_file(path: Path) -> list[Imported]:
         raise file.error(None, f"it looks like {known.name}, but is damaged: {error}") from None
     if not 0 < len(runs) <= MOST_RUNS or any((run.ok or 0) + (run.failed or 0) > MOST_REQUESTS for run in runs):
         raise file.error(None, f"expected from 1 to {MOST_RUNS:,} runs, each of up to {MOST_REQUESTS:,} requests")
+    if any(not 0 <= (own or 0) < 1e12 for run in runs for own in (*run.per_s.values(), run.duration_s)):
+        raise file.error(None, f"it looks like {known.name}, but its duration or a rate is not possible")
     return runs
+
+
+def is_a_result(path: Path) -> bool:
+    try:
+        return bool(read_file(path))
+    except UnknownFileError:
+        return False
+
+
+def without_texts(path: Path) -> Iterator[bytes]:
+    """The file as JSON Lines, without the prompts and answers that some tools keep."""
+
+    def stripped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: stripped(own) for key, own in value.items() if key not in _TEXTS or isinstance(own, dict)}
+        return list(map(stripped, value)) if isinstance(value, list) else value
+
+    for line, document in documents(file := TextFile(path, LIMITS)):
+        if depth_of(document) > DEEPEST:
+            raise file.error(line, f"it is nested more than {DEEPEST} deep")
+        yield json.dumps(stripped(document), separators=(",", ":")).encode() + b"\n"
 
 
 def _of_a_folder(folder: Path) -> list[Imported]:
@@ -117,6 +152,8 @@ def _of_a_folder(folder: Path) -> list[Imported]:
                 own.lacks,
                 own.started_unix or owner.started_unix,
             )
+    if staged and any(own.name.startswith("summary_lifecycle") for own in files) and summaries:
+        summaries[0].notes.append("The folder's stages are read, and not its summary, which blends them.")
     if not runs:
         raise UnknownFileError(f"{folder} is not a run: it has no run.json, and no JSON result of {TOOLS}")
     return summaries or lists

@@ -1,7 +1,9 @@
 """Sets a run against its provider's billing CSV."""
 
+import math
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from trilemma.errors import InputError, suggestion
@@ -35,6 +37,12 @@ def add_billing(opened: Opened[object], path: Path, choices: Choices) -> None:
     entries = list((part.calls.spending.prices or {}).values())
 
     def price(billed: Usage) -> float | None:
+        """Only if totals can be priced at all: this run's, broken out as far as the bill's, must give its own cost."""
+        alike = {kind: None for kind in _TOKENS if getattr(billed, kind) is None}
+        own = of_totals(msgspec.structs.replace(counted, **alike))
+        return of_totals(billed) if own and math.isclose(own, counted.usd or 0, rel_tol=0.005) else None
+
+    def of_totals(billed: Usage) -> float | None:
         """As requests of this run's mean length, so that a sum does not reach a higher tier."""
         if not entries or any(own != entries[0] for own in entries) or not billed.input or not counted.input:
             return None

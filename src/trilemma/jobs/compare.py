@@ -79,6 +79,7 @@ def recompute_comparison(
 
 def _checked(comparison: Comparison, figures: Sequence[Target]) -> Comparison:
     """A misspelt segment must not pass for a comparison without a regression."""
-    if figures and comparison.exit_code == 0 and not any(own.changes for own in comparison.comparisons):
-        raise InputError(f"--metric: the runs do not both have {', '.join(own.figure for own in figures)}")
+    absent = [own.figure for own in figures if not all(own.figure in c.changes for c in comparison.comparisons)]
+    if absent and comparison.exit_code == 0:
+        raise InputError(f"--metric: the runs do not both have {', '.join(absent)}")
     return comparison

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import shutil
 import tempfile
 import time
@@ -13,13 +14,13 @@ from typing import Annotated, Any
 import msgspec
 
 from trilemma.errors import InputError, TrilemmaError
-from trilemma.importers.reading import result_files, split_choice
+from trilemma.importers.reading import is_a_result, result_files, split_choice, without_texts
 from trilemma.jobs.report import is_our_run
 from trilemma.jobs.restating import Aims, Restater, Terms
 from trilemma.jobs.stored import open_stored
 from trilemma.jobs.views import page_of
 from trilemma.records.comparisons import COMPARISON, comparison_folder, read_comparison
-from trilemma.records.documents import folder_with, read_document, write_document
+from trilemma.records.documents import folder_with, read_document, write_document, write_whole
 from trilemma.records.folder import MANIFEST, RECORDS, RunReader
 from trilemma.records.manifest import Notice
 from trilemma.records.packs import SUMS, broken_sums, digest_of, files_in, write_sums
@@ -65,7 +66,7 @@ class Verification(msgspec.Struct, kw_only=True):
     pack: str
     digest: str | None
     files: int
-    recomputed: int
+    verdicts: list[str]  # as recomputed
     problems: list[str]
     missing: list[str]
     warnings: list[Notice]
@@ -102,7 +103,7 @@ def write_pack(pack: Path, paths: Sequence[Path], restate: Restater, plan: Path 
                     kind if (kind := plan.suffix.lower()) in _PLAN_KINDS else ".txt"
                 )
                 shutil.copyfile(plan, draft / file.degradation_plan)
-            computed, file.missing = _computed(draft, file)
+            computed, file.missing, _ = _computed(draft, file)
             for name, content in computed.items():
                 (draft / name).write_bytes(content)
             write_document(draft / EVIDENCE, file)
@@ -118,7 +119,8 @@ def verify_pack(path: Path, digest: str | None = None) -> Verification:
         raise InputError(
             f"{path} is not an evidence pack: it has no {EVIDENCE}; `trilemma report --evidence` writes one"
         )
-    problems, warnings, recomputed = list(filter(None, broken_sums(pack))), [], 0
+    problems, warnings, worded = list(broken_sums(pack)), [], False
+    missing, verdicts = list[str](), list[str]()
     found = digest_of(pack / SUMS) if (pack / SUMS).is_file() else None
     problems += ["its digest is not the one that was given"] * (digest is not None and digest.lower() != found)
     file = None
@@ -128,23 +130,30 @@ def verify_pack(path: Path, digest: str | None = None) -> Verification:
         if not problems:
             raise
     if file and not problems:
-        if not (same_version := file.trilemma_version == __version__):
-            made = f"Trilemma {file.trilemma_version[:20]} made the pack, so its pages are only checksummed."
-            warnings.append(Notice("other_version", f"{made} A figure differs if a fault was mended since."))
         try:
-            problems, recomputed = list(_differences(pack, file, pages=same_version)), len(file.items)
+            computed, missing, verdicts = _computed(pack, file)
+            problems = list(_differences(pack, computed, exactly=True))
+            problems += [f"{EVIDENCE} does not list what the records lack"] * (missing != file.missing)
+            if problems and file.trilemma_version != __version__:
+                problems, worded = list(_differences(pack, computed, exactly=False)), True
+                made = (
+                    f"The pack says that Trilemma {file.trilemma_version[:20]} made it, and this one words it otherwise"
+                )
+                warnings.append(
+                    Notice("other_version", f"{made}. Trust the verdicts here, or verify it with that one.")
+                )
         except TrilemmaError as error:
             problems = [f"its records cannot be recomputed: {error}"]
     more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] * (len(problems) > _PROBLEMS_SHOWN)
     return Verification(
-        verified=not problems,
-        exit_code=int(bool(problems)),
+        verified=not problems and not worded,
+        exit_code=1 if problems else 3 * worded,
         pack=str(pack),
         digest=found,
         files=len(files_in(pack)),
-        recomputed=recomputed,
+        verdicts=verdicts,
         problems=problems[:_PROBLEMS_SHOWN] + more,
-        missing=file.missing if file else [],
+        missing=missing,
         warnings=warnings,
     )
 
@@ -160,11 +169,10 @@ def _copy(path: Path, pack: Path, name: str) -> str:
         folder = RunReader(path).path
     (pack / name).mkdir(parents=True)
     if folder is None and path.is_file():
-        name += "/result.json" + ".gz" * path.name.endswith(".gz")
-        shutil.copyfile(path, pack / name)
+        write_whole(pack / (name := f"{name}/result.jsonl"), without_texts(path))
     elif folder is None:
-        for file in (own for own in result_files(path) if own.name != "inputs.json"):  # AIPerf's prompts
-            shutil.copyfile(file, pack / name / "".join(c if c.isalnum() or c in "._-" else "_" for c in file.name))
+        for file in filter(is_a_result, result_files(path)):
+            write_whole(pack / name / re.sub(r"[^\w.-]", "_", file.name.removesuffix(".gz")), without_texts(file))
     for own in (
         Path(part, file) for part in inner for file in (SWEEP, COMPARISON, MANIFEST, RECORDS, TIMELINE, SCORES)
     ):
@@ -174,15 +182,15 @@ def _copy(path: Path, pack: Path, name: str) -> str:
     return name + f"#{choice}" * bool(choice)
 
 
-def _computed(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], list[str]]:
-    """The summaries and pages by their names, and what the evidence lacks."""
+def _computed(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], list[str], list[str]]:
+    """The summaries and pages by their names, what the evidence lacks, and each result's verdict."""
     files, exhibits, plan = {}, [], None
     with contextlib.chdir(pack):  # so that no path outside the pack gets into it
         for item in file.items:
             opened = open_stored(Path(item.records), Restater(None, item.aims, item.terms))
             exhibits.append(Exhibit(opened.result, page_of(opened), item.report, item.summary, item.records))
             files[item.summary] = msgspec.json.format(msgspec.json.encode(opened.result)) + b"\n"
-            files[item.report] = as_html(exhibits[-1].page).encode()
+            files[item.report] = as_html(exhibits[-1].page, file.trilemma_version).encode()
         if file.degradation_plan:
             plan = PlanFile(file.degradation_plan, None)
             with contextlib.suppress(UnicodeError, OSError):
@@ -193,24 +201,24 @@ def _computed(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], list[st
                 ):
                     plan = plan._replace(text=text)
         raw = {name: digest_of(Path(name)) for name in files_in(Path()) if name.startswith(("records/", "degradation"))}
-    files[INDEX] = as_html(evidence_page(exhibits, plan, raw, file.made_unix)).encode()
-    return files, gaps_in(exhibits, plan)
-
-
-def _differences(pack: Path, file: EvidenceFile, *, pages: bool) -> Iterator[str]:
-    computed, missing = _computed(pack, file)
-    yield from [f"the list of what is missing in {EVIDENCE} is not what its records give"] * (
-        pages and missing != file.missing
+    files[INDEX] = as_html(evidence_page(exhibits, plan, raw, file.made_unix), file.trilemma_version).encode()
+    return (
+        files,
+        gaps_in(exhibits, plan),
+        [f"{own.page.word}. {own.page.sentence} {own.page.banner}".strip() for own in exhibits],
     )
+
+
+def _differences(pack: Path, computed: dict[str, bytes], *, exactly: bool) -> Iterator[str]:
     for name, content in computed.items():
         if not (pack / name).is_file():
             yield f"{name} is missing"
         elif name.endswith(".json"):
             try:
-                yield from _unlike(json.loads((pack / name).read_bytes()), json.loads(content), name, words=pages)
+                yield from _unlike(json.loads((pack / name).read_bytes()), json.loads(content), name, words=exactly)
             except (ValueError, RecursionError):
                 yield f"{name} is not JSON"
-        elif pages and (pack / name).read_bytes() != content:
+        elif exactly and (pack / name).read_bytes() != content:
             yield f"{name} is not the page that its records give"
 
 

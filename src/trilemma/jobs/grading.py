@@ -1,5 +1,6 @@
 """Scores a run's answers once its load is over, so that no scorer or judge competes with what is being timed."""
 
+import contextlib
 import hashlib
 import importlib
 import runpy
@@ -71,7 +72,7 @@ class Grading:
                 marks[key] = marks[key] if mark.score else mark
         found = [(own, _mark_of(own, marks)) for own in answers.given]
         for problem, count in Counter(mark.problem for _, mark in found if mark.problem).most_common(3):
-            message = f"{counted(count, 'answer')} could not be scored: {problem}. The interval allows for that."
+            message = f"{counted(count, 'answer')} could not be scored: {problem}."
             manifest.notices.append(Notice("unscored", message))
         try:
             write_scores(folder, (Score(o.index, o.case, mark.score, mark.missed, o.truncated) for o, mark in found))
@@ -146,7 +147,8 @@ def _scorer(name: str | Callable[..., object], place: str) -> Scorer:
     is_file = source.endswith(".py")
     sys.path.insert(0, folder := str(Path(source).expanduser().parent.absolute() if is_file else Path.cwd()))
     try:
-        names = runpy.run_path(str(Path(source).expanduser())) if is_file else vars(importlib.import_module(source))
+        with contextlib.redirect_stdout(sys.stderr):
+            names = runpy.run_path(str(Path(source).expanduser())) if is_file else vars(importlib.import_module(source))
     except (Exception, SystemExit) as error:
         raise InputError(f"{place}: cannot load {source}: {type(error).__name__}: {error}") from None
     finally:

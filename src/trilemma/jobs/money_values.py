@@ -43,7 +43,7 @@ def parse_day(text: str) -> float:
     except ValueError:
         day = date.min
     if not 2000 < day.year < 2200:
-        raise InputError(f"expected a date such as 2026-03-31, not {text[:60]!r}")
+        raise InputError(f"expected a date from 2001 on, such as 2026-03-31, not {text[:60]!r}")
     return datetime(day.year, day.month, day.day, 12, tzinfo=UTC).timestamp()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import Counter
 from typing import Any
 
 from msgspec.structs import replace
@@ -33,7 +34,7 @@ def own_prices(settings: Settings, *, generates: bool = True) -> Prices | None:
         raise InputError(f"{settings.place('price_input')} needs --price-output too")
     others = (settings[f"price_{kind}"] for kind in ("cached", "cache_write", "reasoning"))
     base = Tier(-1, settings["price_input"], settings["price_output"] or 0.0, *others)
-    higher = [Tier(*numbers) for numbers in settings["price_above"]]
+    higher = [Tier(*numbers).over(base) for numbers in settings["price_above"]]
     return Prices.stated([base, *higher]).discounted(settings["price_discount"])
 
 
@@ -83,7 +84,10 @@ def is_a_providers(url: Url | None, prices: Any) -> bool:
 
 
 def charges_of(settings: Settings) -> list[Charge]:
-    return [*settings["indirect"], *(replace(charge, hosting=True) for charge in settings["hosting_cost"])]
+    charges = [*settings["indirect"], *(replace(charge, hosting=True) for charge in settings["hosting_cost"])]
+    if twice := next((name for name, count in Counter(own.name for own in charges).items() if count > 1), None):
+        raise InputError(f"two costs are called {twice}; give each a name of its own")
+    return charges
 
 
 def costs_for(settings: Settings, *, from_a_provider: bool, stored: Costs | None = None) -> Costs | None:

@@ -90,7 +90,8 @@ def _terms(manifest: Manifest, settings: Settings) -> Terms:
 def _prices(manifest: Manifest, run: dict[str, Any], stored: dict[str, Any] | None, settings: Settings) -> Any:
     if not (asked := next(filter(settings.is_given, _PRICE_KEYS), None)):
         with contextlib.suppress(msgspec.ValidationError):  # the summary names the damage
-            return msgspec.to_builtins(msgspec.convert(stored, Prices).discounted(settings["price_discount"]))
+            if settings.is_given("price_discount"):
+                return msgspec.to_builtins(msgspec.convert(stored, Prices).discounted(settings["price_discount"]))
         return stored
     began, body = manifest.started_unix, run.get("body")
     prices = prices_for(

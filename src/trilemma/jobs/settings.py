@@ -19,6 +19,7 @@ Notify = Callable[[str], None]
 
 _OF_A_TRACE = tuple(option.key for option in OPTIONS if option.section == "trace")
 _OF_A_TEMPLATE = tuple(option.key for option in OPTIONS if option.section == "template")
+_OF_A_GOLDEN_SET = tuple(option.key for option in OPTIONS if option.section == "golden")
 _OWN_PRICES = ("price_input", "price_output", "price_cached", "price_cache_write", "price_reasoning", "price_above")
 _LIST_PRICES = ("price_provider", "price_model", "price_tier", "price_date")
 # A flag from one side sets aside what the file says on the other.
@@ -68,6 +69,9 @@ class Settings:
         elsewhere = "url" in given and "url" in filed and flag_values["url"].origin != file_values["url"].origin
         if elsewhere and _drop_secrets(file_values):
             notify(f"The keys and headers in {config} are for another server, and are not sent to this one.")
+        if "judge" in given and "judge" in filed and flag_values["judge"].origin != file_values["judge"].origin:
+            file_values.pop("judge_key_env", None)
+        file_values, filed = _golden_as_prompts(file_values, filed)
         self.name: str | None = None
         self._values, self._places, self._own = (
             file_values,
@@ -120,6 +124,7 @@ class Settings:
     def for_variant(self, entries: Entries, keys_go_to: str | None, notify: Notify) -> "Settings":
         """A whole run's, with these over it. Keys and headers that all variants share go to one origin only."""
         variant, values = copy.deepcopy(self), _parsed(entries)
+        variant._values.pop("variants", None)
         aside = (*_OWN_PRICES, *_LIST_PRICES) if "price_input" in entries else ()
         variant._values = {key: value for key, value in variant._values.items() if key not in aside}
         if (url := values.get("url")) and keys_go_to not in (None, url.origin):
@@ -132,11 +137,8 @@ class Settings:
         return variant
 
     def _override(self, values: dict[str, Any], entries: Entries) -> None:
-        if "golden" in values:  # it is prompts that are scored too
-            if "prompts" in values:
-                raise InputError(f"{entries['golden'][0]} and {entries['prompts'][0]} exclude each other; remove one")
-            values, entries = values | {"prompts": values["golden"]}, entries | {"prompts": entries["golden"]}
-        aside = {"input_tokens", "golden"} if "prompts" in values else set()
+        values, entries = _golden_as_prompts(values, entries)
+        aside = {"input_tokens", *_OF_A_GOLDEN_SET * ("golden" not in values)} if "prompts" in values else set()
         aside |= {"duration", "requests"} if "trace" in values or "burst" in values else set()  # they bring their own
         for sides in _RIVALS:
             for ours, theirs in (sides, sides[::-1]):
@@ -182,10 +184,24 @@ class Settings:
             self._values["targets"] = self["targets"] + own
 
 
+def _golden_as_prompts(values: dict[str, Any], entries: Entries) -> tuple[dict[str, Any], Entries]:
+    """A golden set is prompts that are scored too."""
+    if "golden" not in values:
+        return values, entries
+    if "prompts" in values:
+        raise InputError(f"{entries['golden'][0]} and {entries['prompts'][0]} exclude each other; remove one")
+    return values | {"prompts": values["golden"]}, entries | {"prompts": entries["golden"]}
+
+
 def _drop_secrets(values: dict[str, Any]) -> bool:
     dropped = [values.pop(key) for key in _SECRET_BEARING if key in values]
     bodies = [*values.get("body", ()), values.get("request_template")]
-    for _, entries in values.get("segments", ()):
+    at_home = [entries for _, entries in values.get("variants", ()) if "url" not in entries]
+    dropped += [entries.pop(key) for entries in at_home for key in _SECRET_BEARING if key in entries]
+    for entries in (*at_home, *(entries for _, entries in values.get("segments", ()))):
+        if "request_template" in entries:
+            entries["request_template"] = entries["request_template"][0], [_parsed(entries)["request_template"]]
+            bodies += entries["request_template"][1]
         if "body" in entries:
             entries["body"] = entries["body"][0], _parsed(entries)["body"]
             bodies += entries["body"][1]

@@ -15,6 +15,7 @@ from trilemma.judge.verdicts import TOLERATED_FAILURES
 from trilemma.records.record import Failure
 from trilemma.units import counted, format_ms, format_number, format_share, format_usd
 
+_KEPT_UP = 0.85
 _OVERLOAD = (Failure.TIMEOUT, Failure.SERVER_ERROR, Failure.CUT, Failure.STREAM_ERROR, Failure.CONNECT)
 
 
@@ -40,7 +41,7 @@ def _advice(miss: _Miss) -> Advice:
         return Advice("declared", "This figure was measured elsewhere, so this run holds no evidence of its cause.")
     by_failures = target.statistic is Statistic.MEAN and judgement.low is not None and target.admits(judgement.low)
     by_failures &= bool(sample.failed.sum() > TOLERATED_FAILURES * sample.sent.sum())
-    if target.name == "errors" or by_failures or not sample.ok.any():
+    if target.name == "errors" or by_failures or judgement.measured is None or not sample.ok.any():
         return _of_failures(miss)
     if target.metric in LATENCIES:
         return _of_latency(miss)
@@ -130,7 +131,11 @@ def _of_throughput(miss: _Miss) -> Advice:
     if part.is_outrun():
         seen = "Requests arrived faster than they ended, so this is the server's limit."
         return Advice("queueing", f"{seen} It needs {factor} times the capacity; `trilemma size` gives the replicas.")
-    closed = sample.manifest.settings.get("concurrency")
+    closed, offered = (sample.manifest.settings.get(key) for key in ("concurrency", "rate"))
+    lasted_s = sample.window_s[1] - sample.window_s[0]
+    if not closed and (not offered or not lasted_s or sample.run.ok.sum() / lasted_s < _KEPT_UP * offered):
+        seen = "This run does not show whether the server or the load set that limit."
+        return Advice("unexplained", f"{seen} `trilemma sweep` finds the server's.")
     seen = "A closed loop sends only as fast as replies come" if closed else "The server kept up with all that was sent"
     flag = "--concurrency" if closed else "the rate"
     return Advice("load", f"{seen}. Try {factor} times {flag}, or find the limit with `trilemma sweep`.")
@@ -140,6 +145,8 @@ def _of_cache(miss: _Miss) -> Advice:
     table, rows = miss.sample.table, miss.sample.ok
     shared = float(np.nansum(table["shared_tokens"][rows]) / (np.nansum(table["input_tokens"][rows]) or 1))
     seen = f"{format_share(shared, 2)} of the input had been sent before."
+    if shared < (miss.judgement.measured or 0) or miss.sample.manifest.source == "imported":
+        return Advice("cache_hits", "Put what prompts share at their start, and send alike prompts to one replica.")
     if miss.target.admits(shared):
         return Advice("cache_hits", f"{seen} Turn prefix caching on, and send alike prompts to the same replica.")
     return Advice("cache_hits", f"Only {seen} No cache can do better: put what prompts share at their start.")

@@ -16,7 +16,8 @@ from trilemma.records.manifest import Notice
 from trilemma.units import MONTH_S, format_number, format_share, format_usd
 
 _VOLUMES, _PRICES = (0.5, 2.0, 10.0), (0.8, 1.2)
-_MOST_STEPS = 30
+_MOST_STEPS, _SERVED = 30, 0.9
+_UNSERVED = "Over a tenth of the requests failed. Serving them all may take more replicas than this."
 
 
 class Cost(msgspec.Struct):
@@ -102,10 +103,11 @@ def cost_of(part: Part) -> Cost:
     )
 
 
-def bill_of(month: Month, volume: str, seen_rate: float | None) -> MonthlyBill:
+def bill_of(month: Month, volume: str, seen_rate: float | None, served: float = 1.0) -> MonthlyBill:
+    """`seen_rate` is of successes, and `served` their share of the requests."""
     costs, own = month.costs, month.costs.pay_for
     other: PayFor = "tokens" if own == "replicas" else "replicas"
-    both = costs.can_host and month.token_usd is not None
+    both = costs.can_host and not costs.lacks_power and month.token_usd is not None
     total, hosted = month.total(own), own == "replicas"
     lines = [BillLine(o.name, round(o.usd, 6), round(o.usd / (total or 1), 6), o.fixed) for o in month.lines(own)]
     used = month.requests / (month.replicas * costs.replica_rate * MONTH_S) if hosted and costs.replica_rate else None
@@ -128,7 +130,7 @@ def bill_of(month: Month, volume: str, seen_rate: float | None) -> MonthlyBill:
             WhatIf(change, round(changed.total(own), 6), round(changed.total(other), 6) if both else None)
             for change, changed in _changes(month, both=both)
         ],
-        assumed=list(_assumptions(month, volume)),
+        assumed=[*_assumptions(month, volume), *[_UNSERVED] * (hosted and served < _SERVED)],
     )
 
 
@@ -235,8 +237,8 @@ def _assumptions(month: Month, volume: str) -> Iterator[str]:
         yield f"A replica carries {costs.replica_rate:g} requests a second, as stated."
     elif month.replica_rate:
         yield (
-            f"A replica carries the {format_number(month.replica_rate)} requests a second that it did here. It may "
-            "carry more, so larger volumes are priced high; --replica-rate states its limit."
+            f"A replica carries the {format_number(month.replica_rate)} requests a second that it did here. If it "
+            "can carry more, larger volumes are priced high; --replica-rate states its limit."
         )
     else:
         yield "Nothing says that these replicas can carry the load; --replica-rate states what one can."

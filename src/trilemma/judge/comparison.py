@@ -14,7 +14,7 @@ import numpy as np
 from trilemma.judge import ratios
 from trilemma.judge.differences import LOAD, Difference, differences
 from trilemma.judge.health import TOLERANCE_MS
-from trilemma.judge.intervals import Interval
+from trilemma.judge.intervals import Interval, exact_share, share_interval
 from trilemma.judge.needs import TAIL
 from trilemma.judge.ratios import Estimate
 from trilemma.judge.sides import Side
@@ -101,6 +101,8 @@ def compare(sides: Sequence[Side], figures: Sequence[Target], least_change: floa
         warnings.append(Notice("not_compared", f"Not every run has {', '.join(absent)}."))
     elif lost := [name for name, own in estimates[0].items() if own and not all(name in c.changes for c in contrasts)]:
         warnings.append(Notice("not_compared", f"Only {first.name} has {', '.join(lost)}."))
+    if not tested and all(side.total("ok") and not _is_saturated(side) for side in sides):
+        warnings.append(Notice("nothing_tested", "No figure has an interval, so not even a large change can be seen."))
     exit_code = 3 if any(map(_is_saturated, sides)) else int(verdict is Outcome.WORSE)
     if empty := [side for side in sides if not side.total("ok")]:
         exit_code = 4 if any(side.total("failed") or side.summary.exit_code == 4 for side in empty) else 3
@@ -139,7 +141,8 @@ class _Pair:
         if figure.name == "quality":
             one, other = (side.scores(figure) for side in self._sides)
             self._scores = np.array([(one[case], other[case]) for case in one if case in other]).reshape(-1, 2).T
-            if len(self._scores[0]) and self._same("golden_digest"):
+            self._paired = bool(len(self._scores[0])) and self._same("golden_digest")
+            if self._paired:
                 self._before, self._after = (Estimate(float(own.mean())) for own in self._scores)
         self.obstacle = self._obstacle()
 
@@ -156,12 +159,16 @@ class _Pair:
         if not low <= 1 <= high:
             change.verdict = outcome_of(self.figure, before, after, least_change)
             change.note = "real, but too small to count" if change.verdict is Outcome.UNCLEAR else None
+        if self.figure.name == "quality" and not self._paired:
+            change.note = "the golden sets differ, so their cases are not paired"
         return change
 
     def _interval(self, tail: float) -> Interval:
         if self.figure.name == "errors":
-            first, second = (side.failures(self.figure) for side in self._sides)
-            return ratios.share_ratio(first, second, tail)
+            return ratios.share_ratio(*(share_interval(side.failures(self.figure), tail) for side in self._sides))
+        if self.figure.name == "quality" and not self._paired:
+            scores = (side.scores(self.figure).values() for side in self._sides)
+            return ratios.share_ratio(*(exact_share(sum(own), len(own), tail) for own in scores))
         if self.figure.name == "quality":
             return ratios.paired_ratio(self._scores[0], self._scores[1], tail)
         return ratios.ratio_interval(self._before, self._after, tail)
@@ -172,8 +179,7 @@ class _Pair:
         if figure.name == "errors":
             return None if self._before.value or self._after.value else "none failed in either"
         if figure.name == "quality":
-            alike = self._same("golden_digest") and len(self._scores[0])
-            return None if alike else "the runs did not answer the same cases"
+            return None if self._before.value or self._after.value else "no answer was right in either"
         if figure.metric != "cost" and any(map(_is_saturated, self._sides)):
             return "the generator could not keep up"
         if self._before.away is None or self._after.away is None:
@@ -190,7 +196,6 @@ class _Pair:
         return None
 
     def _same(self, *keys: str) -> bool:
-        """A golden set's rows may differ in their prompts, as variants do, if they expect the same."""
         one, other = (
             [own.settings.get(key) for own in (side.summary, *side.summary.segments.values()) for key in keys]
             for side in self._sides

@@ -22,6 +22,8 @@ from trilemma.judge.targets import SHARE, Target
 from trilemma.records.manifest import Ending, Notice
 from trilemma.records.table import Floats
 
+_SAME_LENGTH = 0.2
+
 
 class Entry(msgspec.Struct, kw_only=True):
     """One that is `left_out` is listed, and is in no trend."""
@@ -84,6 +86,7 @@ class Point(NamedTuple):
     errors: dict[str, float | Floats]  # of each figure that can be tested: its standard error, or its sections
     conditions: dict[str, Condition]
     workload: str
+    lengths: tuple[float, ...]  # of an imported run, whose file does not say what was asked for
 
 
 def point_of(side: Side, figures: Sequence[Target]) -> Point:
@@ -111,6 +114,8 @@ def point_of(side: Side, figures: Sequence[Target]) -> Point:
         entry.left_out = "the generator could not keep up"
     elif summary.ending not in (Ending.COMPLETE, Ending.MAX_SPEND, Ending.HOPELESS):
         entry.left_out = "it was cut short"
+    elif any(own.code == "records_missing" for own in summary.warnings):
+        entry.left_out = "some of its records are missing"
     elif summary.exit_code == 4 and not summary.requests.sent:  # it was given up in its warm-up
         values["errors"], errors["errors"] = 1.0, 0.1
     lengths = [
@@ -121,16 +126,25 @@ def point_of(side: Side, figures: Sequence[Target]) -> Point:
     segments = [f"segments {', '.join(summary.segments)}"] * bool(summary.segments)
     concurrency = [f"{summary.settings['concurrency']} at a time"] if summary.settings.get("concurrency") else []
     load = concurrency or [summary.disclosure["arrival"].value.partition("; seed")[0]]
-    return Point(entry, errors, conditions_of(summary), ", ".join([*load, *lengths, *segments]))
+    means = tuple(side.mean_tokens(own) or 0.0 for own in ("input", "output") if summary.source == "imported")
+    lengths += [f"about {means[0]:,.0f} in, {means[1]:,.0f} out"] if any(means) else []
+    load = [str(summary.settings["tool"]), *(own for own in load if own != "not disclosed")] if means else load
+    return Point(entry, errors, conditions_of(summary), ", ".join([*load, *lengths, *segments]), means)
 
 
 def history_of(folder: str, points: Sequence[Point], least_change: float, warnings: list[Notice]) -> History:
     """The points are in order of time."""
-    groups = defaultdict[object, list[Point]](list)
+    groups = defaultdict[tuple[object, tuple[float, ...]], list[Point]](list)
     for point in points:
-        key = [(name, own.text) for name, own in point.conditions.items() if own.kind == "workload" and own.text]
-        groups[tuple(key), point.entry.source].append(point)
-    ordered = sorted(groups.values(), key=lambda own: -list(points).index(own[-1]))
+        key = tuple(
+            (name, own.text)
+            for name, own in point.conditions.items()
+            if own.text and (own.kind == "workload" or name == "tool")
+        )
+        alike = (other for other in groups if other[0] == (key, point.entry.source) and _as_long(other[1], point))
+        groups[next(alike, ((key, point.entry.source), point.lengths))].append(point)
+    places = {id(point): place for place, point in enumerate(points)}
+    ordered = sorted(groups.values(), key=lambda own: -places[id(own[-1])])
     series = [_series(own, least_change) for own in ordered]
     if len(series) > 1:
         warnings.append(Notice("conditions_differ", f"The runs have {len(series)} workloads, each followed by itself."))
@@ -140,6 +154,10 @@ def history_of(folder: str, points: Sequence[Point], least_change: float, warnin
     news += [own.verdict for own in series[0].trends.values() if own.is_new]
     verdict = min(news, key=list(Outcome).index, default=Outcome.UNCLEAR)
     return History(verdict=verdict, folder=folder, least_change=least_change, series=series, warnings=warnings)
+
+
+def _as_long(lengths: tuple[float, ...], point: Point) -> bool:
+    return all(math.isclose(*pair, rel_tol=_SAME_LENGTH) for pair in zip(lengths, point.lengths, strict=True))
 
 
 def _series(points: Sequence[Point], least_change: float) -> Series:

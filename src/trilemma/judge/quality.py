@@ -17,7 +17,7 @@ from trilemma.records.scores import Check
 from trilemma.records.table import Floats, Mask
 from trilemma.units import counted
 
-_LINES, _SHOWN = 2**32, 20
+_LINES, _SHOWN, _MOST_UNKNOWN = 2**32, 20, 0.1
 
 
 class MissedCase(msgspec.Struct):
@@ -42,10 +42,17 @@ class Quality(msgspec.Struct, kw_only=True):
 
 
 class Cases(NamedTuple):
-    """Each case that was asked, as its segment's name and its line, and its mean score: NaN if none is known."""
+    """Each case that was asked, as its segment's name and its line, with its mean score or NaN, and bounds on it."""
 
     names: list[tuple[str | None, int]]
     scores: Floats
+    lowest: Floats
+    highest: Floats
+
+    @property
+    def is_known(self) -> bool:
+        """With many unscored, the rest are no fair sample: an answer that fails a plain check is always scored."""
+        return bool(np.isnan(self.scores).mean() <= _MOST_UNKNOWN)
 
 
 def golden_rows(sample: Sample) -> Mask:
@@ -58,19 +65,25 @@ def cases_of(sample: Sample) -> Cases | None:
         return None
     table = sample.table
     keys, owners = np.unique(table["segment"][rows] * _LINES + table["case"][rows], return_inverse=True)
-    scores = table["score"][rows]
-    counts = np.bincount(owners, ~np.isnan(scores))
-    means = np.bincount(owners, np.nan_to_num(scores)) / np.where(counts > 0, counts, np.nan)
-    return Cases([(table.segments[int(key // _LINES)], int(key % _LINES)) for key in keys], means)
+    scores, missed = table["score"][rows], table["missed"][rows]
+    unscored = np.isnan(scores)
+    # An unscored answer is taken to be like its case's others that got as far: past the plain checks.
+    as_far = sample.ok[rows] & ~unscored & ~(missed < list(Check).index(Check.SCORER))
+    asked, open_ones, points, peers, their_points = (
+        np.bincount(owners, own)
+        for own in (np.ones(len(scores)), unscored, np.nan_to_num(scores), as_far, np.nan_to_num(scores) * as_far)
+    )
+    known = (open_ones == 0) | (peers > 0)
+    lowest = (points + open_ones * their_points / np.maximum(1, peers)) / asked
+    names = [(table.segments[int(key // _LINES)], int(key % _LINES)) for key in keys]
+    return Cases(names, np.where(known, lowest, np.nan), lowest, np.where(known, lowest, (points + open_ones) / asked))
 
 
-def quality_interval(scores: Floats) -> Interval | None:
+def quality_interval(cases: Cases) -> Interval | None:
     """A case without a score could have gone either way."""
-    if not (known := ~np.isnan(scores)).any():
-        return None
-    right, count = float(scores[known].sum()), len(scores)
-    low, high = exact_share(right, count).low, exact_share(right + int((~known).sum()), count).high
-    return Interval(right / int(known.sum()), low, high)
+    count = len(cases.names)
+    low, high = exact_share(float(cases.lowest.sum()), count).low, exact_share(float(cases.highest.sum()), count).high
+    return Interval(float(np.nanmean(cases.scores)), low, high) if cases.is_known else None
 
 
 def cases_in_set(sample: Sample) -> int:
@@ -83,7 +96,7 @@ def cases_in_set(sample: Sample) -> int:
 def quality_of(sample: Sample) -> Quality | None:
     if (cases := cases_of(sample)) is None:
         return None
-    table, rows, interval = sample.table, golden_rows(sample), quality_interval(cases.scores)
+    table, rows, interval = sample.table, golden_rows(sample), quality_interval(cases)
     wrong = rows & sample.ok & (table["score"] < 1)
     checks = {check.value: int((table["missed"][wrong] == code).sum()) for code, check in enumerate(Check)}
     worst = [at for at in np.argsort(cases.scores, kind="stable")[:_SHOWN] if cases.scores[at] < 1]

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from trilemma.judge.intervals import Interval, share_interval
+from trilemma.judge.intervals import Interval
 from trilemma.judge.needs import fewest_for_percentile
 from trilemma.judge.statistics import Ordered, Series, percentile, rank, trimmed_mean
-from trilemma.records.table import Floats, Mask
+from trilemma.records.table import Floats
 
 SECTIONS, FEWEST_VALUES = 10, 20
 _MOST_CORRELATION, _UNSEEN_CORRELATION = 0.7, 0.2  # so few sections understate their own
@@ -68,9 +68,8 @@ def ratio_interval(first: Estimate, second: Estimate, tail: float) -> Interval:
     return Interval(ratio, ratio / math.exp(reach), ratio * math.exp(reach))
 
 
-def share_ratio(first: Mask, second: Mask, tail: float) -> Interval:
-    """Of two shares of failures, from the exact interval of each. At least one must have a failure."""
-    one, other = share_interval(first, tail), share_interval(second, tail)
+def share_ratio(one: Interval, other: Interval) -> Interval:
+    """Of two independent shares, from the interval of each. At least one must be above 0."""
     if not one.value or not other.value:
         return Interval(
             math.inf if other.value else 0.0, other.low / one.high, other.high / one.low if one.low else math.inf

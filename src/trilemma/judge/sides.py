@@ -85,6 +85,8 @@ class Side:
     def scores(self, figure: Target) -> dict[tuple[str | None, int], float]:
         seen = defaultdict[tuple[str | None, int], list[float]](list)
         for cases in filter(None, map(cases_of, self.samples(figure))):
+            if not cases.is_known:
+                continue
             for name, score in zip(cases.names, cases.scores.tolist(), strict=True):
                 seen[name] += [] if np.isnan(score) else [score]
         return {name: sum(scores) / len(scores) for name, scores in seen.items() if scores}

@@ -61,13 +61,14 @@ def _from_the_quickest(sample: Sample, first: Floats, slow: Mask, limit_ms: floa
     unhindered = _unhindered(sample, first)
     if floor >= limit_ms:
         seen = f"Even the quickest prompts{length} took {format_ms(floor)} to start."
+        flat = link is not None and wait < 1.1 * floor  # the load varied, and the wait did not
         alike = unhindered & ~(given < tokens / 2) & ~(given > tokens * 2)
-        if (alike.any() and np.median(first[alike]) >= limit_ms) or (link is not None and link < _UNLINKED):
+        if (alike.any() and np.median(first[alike]) >= limit_ms) or (link is not None and link < _UNLINKED) or flat:
             return Advice(
                 "prefill", f"{seen} That is prefill and overhead, which replicas do not shorten. {_LESS_PREFILL}"
             )
     else:
-        seen = f"Prompts{length} can start in {format_ms(floor)}, and the slow ones took {format_ms(wait)}."
+        seen = f"Prompts{length} can start in {format_ms(floor)}, and the slow ones averaged {format_ms(wait)}."
     standing = slow.sum() > sample.ok.sum() / 2 and unhindered.any() and np.median(first[unhindered]) < wait / 2
     if (link or 0) > _LINKED or (standing and _mean(sample.in_flight, slow) >= 1):
         crowd = format_number(_mean(sample.in_flight, slow), 2)
@@ -115,7 +116,7 @@ def of_the_whole(sample: Sample, slow: Mask, limit_ms: float, *, outrun: bool) -
     first = _mean(table["ttft_ms"], slow)
     first_over = first - float(np.nanquantile(table["ttft_ms"][sample.ok], _QUICKEST))
     if outrun or first > total / 2 or first_over > max(total - limit_ms, 0.25 * total):
-        return of_first_output(sample, slow, max(limit_ms - (total - first), 0.0), outrun=outrun)
+        return of_first_output(sample, slow, max(limit_ms - (total - first), min(limit_ms, first) / 2), outrun=outrun)
     tpot, share = sample.per_request("tpot"), format_share(1 - first / total, 2)
     token_ms, room_ms = (total - first) / max(1.0, made - 1), max(0.0, limit_ms - first)
     if not np.isnan(tpot[slow]).all() and made < _LONGER * usual:
@@ -124,6 +125,8 @@ def of_the_whole(sample: Sample, slow: Mask, limit_ms: float, *, outrun: bool) -
             return of_decoding(sample, slow, room_ms / max(1.0, made - 1))
     seen = f"Writing {made:,.0f} tokens took {share} of the slow requests' time"
     seen += f", against a usual {usual:,.0f} tokens" * (made >= _LONGER * usual > 0)
+    if not room_ms:
+        return Advice("output_length", f"{seen}. Shorten the output; but the first token alone is past the limit.")
     fits = f"At this speed {room_ms / token_ms + 1:,.0f} fit: shorten the output"
     return Advice("output_length", f"{seen}. {fits}, or get a token down to {format_ms(room_ms / max(1.0, made - 1))}.")
 

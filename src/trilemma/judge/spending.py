@@ -19,12 +19,11 @@ from trilemma.prices.month import Month, per_request_charges
 from trilemma.prices.rates import PRICED_TOKENS, Prices
 from trilemma.records.costs import Costs
 from trilemma.records.table import Floats
-from trilemma.units import MONTH_S
 
 if TYPE_CHECKING:
     from trilemma.judge.sample import Sample
 
-SLICES = 10
+SLICES, _BACKLOG = 10, 0.1
 OUTPUT_WEIGHT = 4  # in input tokens: about the ratio of providers' prices
 
 
@@ -46,7 +45,7 @@ class Spending:
 
     @property
     def is_priced(self) -> bool:
-        return self.costs.pay_for == "replicas" or self.prices is not None
+        return self.costs.prices_a_replica if self.costs.pay_for == "replicas" else self.prices is not None
 
     @cached_property
     def by_kind(self) -> dict[str, Floats] | None:
@@ -70,7 +69,7 @@ class Spending:
     @cached_property
     def variable(self) -> Floats | None:
         own = np.zeros(len(self._sample.table)) if self.costs.pay_for == "replicas" else self.tokens
-        return None if own is None else own + per_request_charges(self.costs)
+        return None if own is None or not self.is_priced else own + per_request_charges(self.costs)
 
     @cached_property
     def fixed(self) -> Floats | None:
@@ -99,38 +98,58 @@ class Spending:
 
     @cached_property
     def volume_source(self) -> Literal["stated", "rate", "measured"]:
-        manifest = self._sample.manifest
-        steady = manifest.settings.get("rate") and not manifest.stages and manifest.source != "imported"
-        return "stated" if self.costs.monthly_requests else "rate" if steady else "measured"
+        return "stated" if self.costs.monthly_requests else "rate" if self._asked_rate else "measured"
 
     @cached_property
     def rate(self) -> float | None:
         """Requests a second. A steady open loop has the rate that was asked for, without its arrivals' luck."""
-        sample, manifest = self._sample, self._sample.manifest
+        sample = self._sample
         if not (count := int(sample.in_window.sum())):
             return None
-        if manifest.settings.get("rate") and not manifest.stages and manifest.source != "imported":
+        if self._asked_rate:
             tasks = not np.isnan(sample.table["turn"]).all()
-            arrivals = len(np.unique(sample.table["index"][sample.in_window])) if tasks else count
-            return float(manifest.settings["rate"]) * count / arrivals
+            return (
+                self._asked_rate * count / (len(np.unique(sample.table["index"][sample.in_window])) if tasks else count)
+            )
         slices = self.per_second(np.ones(len(sample.table)))
         return None if slices is None else float(slices.mean()) or None
 
     @cached_property
+    def kept_up(self) -> float:
+        """The share of that rate at which requests ended. It is 1 unless a backlog clearly grew."""
+        sample, (first, last) = self._sample, self._sample.steady_s
+        if not sample.is_timed or sample.manifest.settings.get("concurrency") or sample.manifest.stages:
+            return 1.0
+        ended = ~sample.cancelled
+        came, went = (
+            int(((own > first) & (own <= last)).sum()) for own in (sample.table["start_s"], sample.end_s[ended])
+        )
+        return max(went, 1) / came if came - went > max(_BACKLOG * came, 2 * math.sqrt(came)) else 1.0
+
+    @cached_property
     def month(self) -> Month | None:
-        """Of a whole run. Without a stated capacity, replicas are taken to carry what they were seen to."""
-        costs, rate, rows = self.costs, self.rate, self._sample.in_window
-        if not (requests := costs.monthly_requests or (rate or 0) * MONTH_S * costs.utilisation) or not rows.any():
+        """Of a whole run."""
+        if not (rows := self._sample.in_window).any():
             return None
-        seen = rate / costs.replicas if rate and costs.pay_for == "replicas" else None
         tokens = {kind: float(usd[rows].mean()) for kind, usd in self.by_kind.items()} if self.by_kind else None
-        return Month(costs, requests, costs.replica_rate or seen, tokens)
+        return Month.of(self.costs, self.rate, self.rate and self.rate * self.kept_up, tokens)
+
+    @property
+    def served_rate(self) -> float:
+        """Successes a second."""
+        return (self.rate or 0) * self.kept_up * int(self._sample.ok.sum()) / max(1, int(self._sample.sent.sum()))
+
+    @property
+    def _asked_rate(self) -> float | None:
+        manifest = self._sample.manifest
+        return None if manifest.stages or manifest.source == "imported" else manifest.settings.get("rate")
 
     @property
     def outgrows_the_run(self) -> bool:
         """The month needs more than these replicas were seen to carry, and nobody has said what they can."""
         month, costs = self._sample.run.spending.month, self.costs
         unknown = costs.pay_for == "replicas" and costs.replica_rate is None
+        unknown = unknown and self._sample.run.spending.kept_up == 1  # else the run showed their limit
         return unknown and month is not None and month.replicas > replace(month, replica_rate=None).replicas
 
     def monthly(self, cost: Floats) -> float | None:

@@ -138,7 +138,12 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     summary.label, summary.started_unix = manifest.label, manifest.started_unix or None
     summary.declared = [Declared.parse(text) for text in manifest.declared]
     if spending.month and run.calls.cost is not None and run.calls.ok.any():
-        summary.bill = bill_of(spending.month, spending.volume_source, spending.rate)
+        summary.bill = bill_of(
+            spending.month,
+            spending.volume_source,
+            spending.served_rate,
+            float(run.calls.ok.sum() / run.calls.sent.sum()),
+        )
     summary.generator.machine_busy = readings.client_busy_share(run.calls, timeline)
     summary.warnings += [
         *of_the_client(run.calls, summary.generator.machine_busy),

@@ -17,7 +17,7 @@ from trilemma.units import counted, format_share
 
 TOLERATED_FAILURES = TOLERATED_ESTIMATES = 0.01
 CUT_SHORT = "the run was cut short, so its slowest requests are missing"
-_LEAST_STEADY = 0.25
+_LEAST_STEADY, _MOST_UNSERVED = 0.25, 0.1
 _MOST_MORE = 10**9
 
 
@@ -75,9 +75,9 @@ def measure(sample: Sample, target: Target) -> Interval | None:
 
 
 def _of_quality(sample: Sample, target: Target) -> Interval | None:
-    interval = quality_interval(cases.scores) if (cases := cases_of(sample)) else None
+    interval = quality_interval(cases) if (cases := cases_of(sample)) else None
     if cases and interval and as_observed(target):
-        return Interval(interval.value, float(np.nansum(cases.scores)) / len(cases.scores), interval.value)
+        return Interval(interval.value, float(cases.lowest.mean()), float(cases.highest.mean()))
     return interval
 
 
@@ -107,6 +107,14 @@ def _of_a_month(sample: Sample) -> Interval | None:
     spending = sample.spending
     if (variable := spending.variable) is None or spending.fixed is None:
         return None
+    if sample is not sample.run and (whole := spending.monthly(variable + spending.fixed)):
+        slices = spending.per_second(variable + spending.fixed)  # a part's share of the traffic varies too
+        enough = slices is not None and slices.any() and sample.sent.sum() >= FEWEST
+        return (
+            intervals.rate_interval(slices * whole / slices.mean())
+            if enough and slices is not None
+            else Interval(whole, 0, math.inf)
+        )
     if (fixed := spending.monthly(spending.fixed)) is None or not (rest := spending.monthly(variable)):
         return None if fixed is None else _exact(fixed)
     if spending.volume_source == "measured" and (slices := spending.per_second(variable)) is not None and slices.any():
@@ -209,12 +217,14 @@ def _why_unknown(sample: Sample, target: Target) -> str:
     streamed, golden = not np.isnan(sample.table["ttft_ms"][sample.ok]).all(), cases_in_set(sample) > 0
     if sample.manifest.source == "imported" and target.metric in (*LATENCIES, "cache"):
         return "the file does not hold it"
+    if target.metric == "cost" and sample.spending.costs.lacks_power and not sample.spending.is_priced:
+        return "the cost of energy is unknown; give --replica-watts"
     if obstacle := unmeasured(target, streamed=streamed, priced=sample.spending.is_priced, golden=golden):
         return obstacle
     if target.name == "quality":
-        return "no answer was scored"
+        return "too few answers were scored"
     if not sample.is_timed and (target.metric == "throughput" or sample.spending.tokens is not None):
-        return "the file has no times for its requests"
+        return "the file has no times for its requests" + "; give --monthly-requests" * (target.metric == "cost")
     if target.metric in ("cache", "cost", "throughput"):
         return f"no reply had a count of {'cached ' * (target.metric == 'cache')}tokens"
     return "no reply went past its reasoning" if target.metric == "first_answer" else "no reply had two output events"
@@ -230,6 +240,9 @@ def _doubt(sample: Sample, target: Target, verdict: Verdict) -> str | None:
     if verdict is Verdict.PASS:
         if target.metric == "cost" and costs.pay_for == "replicas" and costs.lacks_power:
             return "the cost of energy is unknown"
+        hosted = target.metric == "cost" and costs.pay_for == "replicas"
+        if hosted and target.name == "cost.month" and sample.failed.sum() > _MOST_UNSERVED * sample.sent.sum():
+            return "many requests failed, so this load may need more replicas"
         if target.name == "quality" and (cases := cases_of(sample)) and len(cases.names) < cases_in_set(sample):
             golden = [own.settings for own in sample.manifest.segments if own.settings.get("golden_cases")]
             if as_observed(target) or not all(own.get("shuffle") for own in golden or [sample.settings]):

@@ -35,7 +35,7 @@ def list_prices(
         if provider not in names:
             raise InputError(f"--price-provider: {provider!r} is unknown; {suggestion(provider, names)}") from None
         raise InputError(
-            f"--price-provider: {provider} lists no model {model!r}; give --price-input and --price-output instead"
+            f"--price-provider: {provider} lists no model {model!r}; give --price-model, or your own prices"
         ) from None
 
     context = {"processing" if service_tier == "batch" else "service_tier": service_tier} if service_tier else None
@@ -51,8 +51,11 @@ def list_prices(
         previous = price
     name = f"genai-prices {genai_prices.__version__}: {seller.id}/{entry.id}"
     if service_tier:
-        listed = any(variant.when == context for variant in entry.price_variants or ())
-        name += f", {service_tier} tier" if listed else f", standard rates (none listed for the {service_tier} tier)"
+        day = datetime.fromtimestamp(at_unix, UTC)
+        listed = service_tier == "default" or entry.get_prices(day, context) != entry.get_prices(day)
+        name += (
+            f", {service_tier} tier" if listed else f", standard rates (none listed for the {service_tier} tier then)"
+        )
     return Prices(name, rates)
 
 

@@ -100,9 +100,10 @@ def reconcile(
         if others := sorted(used - {"", "USD", "$"}):
             raise file.error(None, f"it is in {others[0][:20]}, and prices here are in US dollars; convert its amounts")
     sums = {
-        role: float(np.nansum(sheet.numbers(names[role], choices.decimal, money=role == "cost")[rows]))
+        role: float(np.nansum(values))
         for role in ("cost", *_COUNTS)
         if role in names
+        and not np.isnan(values := sheet.numbers(names[role], choices.decimal, money=role == "cost")[rows]).all()
     }
     billed = _usage(sums, apart="uncached" in names or key_of(names.get("cached", "")) == "cachereadinputtokens")
     result = Reconciliation(file=str(path), rows=int(rows.sum()), period=period, billed=billed, counted=counted)
@@ -184,7 +185,13 @@ def _conclude(result: Reconciliation, at_our_prices: float | None, rounding_usd:
     result.billed_at_our_prices_usd = at_our_prices and round(at_our_prices, 9)
     if billed.usd is not None and counted.usd is not None:
         result.difference_usd = round(billed.usd - counted.usd, 9)
-    if billed.usd is not None and at_our_prices is not None and not near(billed.usd, at_our_prices, rounding_usd):
+    same_cost = same_traffic and near(billed.usd or 0, counted.usd or 0, rounding_usd)
+    if (
+        not same_cost
+        and billed.usd is not None
+        and at_our_prices is not None
+        and not near(billed.usd, at_our_prices, rounding_usd)
+    ):
         result.finding = "other_prices"
         result.message = (
             f"The bill's own tokens would cost {format_usd(at_our_prices)} at this run's prices, and it charges "
@@ -200,7 +207,7 @@ def _conclude(result: Reconciliation, at_our_prices: float | None, rounding_usd:
     elif result.difference_usd is None or billed.usd is None or counted.usd is None:
         result.finding = "tokens_agree" if pairs else "unknown"
         lack = "the file has no amounts" if billed.usd is None else "the run has no price"
-        result.message = f"The tokens agree within 1%; {lack}." if pairs else "The run has no price to set against it."
+        result.message = f"The tokens agree within 1%; {lack}." if pairs else f"There is nothing to compare: {lack}."
     elif rounding_usd > 0.1 * counted.usd and near(billed.usd, counted.usd, rounding_usd):
         result.message = "The bill is rounded to cents, which is too coarse to check a run this cheap."
     elif near(billed.usd, counted.usd, rounding_usd):

@@ -4,7 +4,7 @@ Replicas are paid for around the clock and come in whole numbers, so their cost 
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from trilemma.records.costs import Costs, PayFor
@@ -34,7 +34,16 @@ class Month:
     costs: Costs
     requests: float
     replica_rate: float | None = None
-    token_usd: dict[str, float] | None = field(default=None)
+    token_usd: dict[str, float] | None = None
+
+    @classmethod
+    def of(
+        cls, costs: Costs, rate: float | None, served: float | None, token_usd: dict[str, float] | None
+    ) -> "Month | None":
+        """Of a load's `rate`. Without a stated capacity, replicas are taken to carry what they `served`."""
+        requests = costs.monthly_requests or (rate or 0) * MONTH_S * costs.utilisation
+        seen = served / costs.replicas if served and costs.pay_for == "replicas" else None
+        return cls(costs, requests, costs.replica_rate or seen, token_usd) if requests else None
 
     @property
     def capacity(self) -> float:

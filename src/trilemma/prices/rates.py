@@ -5,7 +5,6 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 _Usd = Annotated[float, msgspec.Meta(ge=0)]
@@ -34,6 +33,7 @@ class Prices(msgspec.Struct, frozen=True):
 
     entry: str
     rates: Annotated[list[Rates], msgspec.Meta(min_length=1)]
+    discount: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
 
     @classmethod
     def flat(cls, input: float, output: float, cached: float | None = None, written: float | None = None) -> "Prices":
@@ -45,15 +45,9 @@ class Prices(msgspec.Struct, frozen=True):
         return cls(f"your prices: {'; '.join(map(str, tiers))} per million tokens", [tier.rates for tier in tiers])
 
     def discounted(self, share: float) -> "Prices":
-        def less(rates: Rates) -> Rates:
-            amounts = {name: getattr(rates, name) for name in (*PRICED_TOKENS, "per_request")}
-            return replace(rates, **{name: usd * (1 - share) for name, usd in amounts.items() if usd})
-
-        return Prices(f"{self.entry}, less {share * 100:g}%", list(map(less, self.rates))) if share else self
-
-    @property
-    def has_tiers(self) -> bool:
-        return any(rates.above_input >= 0 for rates in self.rates)
+        """In place of any earlier discount."""
+        entry = self.entry.rpartition(", less ")[0] if self.discount else self.entry
+        return Prices(entry + f", less {share * 100:g}%" * bool(share), self.rates, share)
 
     def cost(self, at_unix: ArrayLike, input: ArrayLike, *others: ArrayLike) -> NDArray[np.float64]:
         """Of each request. The counts are those of PRICED_TOKENS, in their order."""
@@ -83,7 +77,7 @@ class Prices(msgspec.Struct, frozen=True):
 
         def at(name: str, tokens: NDArray[Any], otherwise: str = "input") -> NDArray[np.float64]:
             rates = [getattr(r, otherwise) if getattr(r, name) is None else getattr(r, name) for r in self.rates]
-            return np.asarray(tokens * np.array(rates)[chosen] / 1e6)
+            return np.asarray(tokens * np.array(rates)[chosen] * (1 - self.discount) / 1e6)
 
         written = at("cache_write", cache_write - for_an_hour) + at("cache_write_1h", for_an_hour, "cache_write")
         return {
@@ -97,7 +91,7 @@ class Prices(msgspec.Struct, frozen=True):
 
     def ceiling(self, input: float, output: float) -> float:
         """The most that a request of this size can cost, at any time and however its tokens are classed."""
-        return max(
+        return (1 - self.discount) * max(
             (input * max(r.input, r.cached, r.cache_write) + output * max(r.output, r.reasoning)) / 1e6 + r.per_request
             for r in self.rates
             if input > r.above_input
@@ -113,6 +107,23 @@ class Tier(NamedTuple):
     cached: float | None = None
     written: float | None = None
     reasoning: float | None = None
+
+    def over(self, base: "Tier") -> "Tier":
+        """Prices that it leaves out keep the ratio to input or output that they have in the base."""
+
+        def kept(name: str, side: str) -> float | None:
+            own, theirs, unit = getattr(self, name), getattr(base, name), getattr(base, side)
+            kept: float | None = theirs and theirs * (getattr(self, side) / unit if unit else 1)
+            return kept if own is None else float(own)
+
+        return Tier(
+            self.above,
+            self.input,
+            self.output,
+            kept("cached", "input"),
+            kept("written", "input"),
+            kept("reasoning", "output"),
+        )
 
     @property
     def rates(self) -> Rates:

@@ -3,7 +3,9 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 from trilemma.errors import InputError
@@ -12,7 +14,8 @@ from trilemma.records.scores import Check
 Test = Callable[[str], bool]
 REGEX_TIMEOUT_S = 1.0
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d+)?"
+    r"(?:(?<![\w)])[-\u2212]\$?)?(?<![A-Za-z0-9^])"  # not the 2 of km2, and 3-4 has no minus
+    r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?"
 )
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
 
@@ -23,7 +26,7 @@ class UnscorableError(Exception):
 
 def test_for(check: Check, expected: Any, *, ignore_case: bool = False, tolerance: Any = None) -> Test:
     def plain(text: str) -> str:
-        return " ".join((text.casefold() if ignore_case else text).split())
+        return " ".join(unicodedata.normalize("NFC", text.casefold() if ignore_case else text).split())
 
     if check is Check.EXACT:
         allowed = {plain(text) for text in _texts(expected)}
@@ -36,9 +39,9 @@ def test_for(check: Check, expected: Any, *, ignore_case: bool = False, toleranc
     return _is_near(expected, tolerance) if check is Check.NUMBER else _fits(expected)
 
 
-def last_number(text: str) -> float | None:
+def last_number(text: str) -> Decimal | None:
     found = _NUMBER.findall(text[-10_000:])
-    return float(re.sub(r"[,$]", "", found[-1]).replace("\u2212", "-")) if found else None
+    return Decimal(re.sub(r"[,$]", "", found[-1]).replace("\u2212", "-")) if found else None
 
 
 def _texts(expected: Any) -> list[str]:
@@ -72,12 +75,12 @@ def _matches(pattern: Any, *, ignore_case: bool) -> Test:
 
 def _is_near(expected: Any, tolerance: Any) -> Test:
     text = str(expected).rpartition("####")[2].strip()  # as GSM8K ends a worked answer
-    if not _NUMBER.fullmatch(text.removeprefix("$").removesuffix("%")) or not math.isfinite(last_number(text) or 0):
+    if not _NUMBER.fullmatch(text.removeprefix("$").removesuffix("%")):
         raise InputError(f"expected a number such as 42 or 1234.5, not {text[:60]!r}")
-    value, allowed = last_number(text) or 0.0, str(tolerance or 0).strip()
+    value, allowed = last_number(text) or Decimal(), str(tolerance or 0).strip()
     if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d{1,2})?\s*%?", allowed):
         raise InputError(f"expected a tolerance such as 0.01 or 2%, not {allowed[:60]!r}")
-    reach = float(allowed.rstrip("% ")) * (abs(value) / 100 if "%" in allowed else 1) + 1e-12 * abs(value)
+    reach = Decimal(allowed.rstrip("% ")) * (abs(value) / 100 if "%" in allowed else 1)
     return lambda answer: (found := last_number(answer)) is not None and abs(found - value) <= reach
 
 

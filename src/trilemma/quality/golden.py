@@ -1,8 +1,12 @@
 """A golden set's cases, and the score of an answer to one. An answer must pass every check of its case."""
 
+import contextlib
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,7 +21,7 @@ Scorer = Callable[[str, dict[str, Any]], Any]
 _STATED = {
     Check.EXACT: ("exact",),
     Check.CONTAINS: ("contains",),
-    Check.REGEX: ("regex", "pattern"),
+    Check.REGEX: ("regex", "regexp", "pattern"),
     Check.NUMBER: ("number",),
     Check.SCHEMA: ("schema", "jsonschema"),
     Check.JUDGE: ("judge", "rubric"),
@@ -54,6 +58,8 @@ class Case:
         cells = {key_of(str(name)): value for name, value in row.items() if value not in (None, "") and value == value}
         stated = {check: cells[key] for check, keys in _STATED.items() for key in keys if key in cells}
         expected = next((cells[key] for key in _EXPECTED if key in cells), None)
+        if not rules.scorer and (typo := next((key for key in cells if _meant(key)), None)):
+            raise InputError(f"{typo[:60]} is not a check; did you mean {_meant(typo)}? If not, rename it")
         rubric = str(stated.pop(Check.JUDGE, "")) or None
         if expected is not None and (rubric or rules.check is Check.JUDGE):
             rubric = f"{rubric or 'The answer must agree with the reference.'}\nReference: {expected}"
@@ -77,6 +83,13 @@ class Case:
         return _by_function(self.scorer, answer, self.row) if self.scorer else Mark(1.0)
 
 
+@lru_cache(maxsize=256)
+def _meant(key: str) -> str | None:
+    """A misspelt check would pass every answer in silence."""
+    known = [*(name for names in _STATED.values() for name in names), "tolerance", "expected"]
+    return None if key in (*known, *_EXPECTED) else next(iter(get_close_matches(key, known, 1, 0.82)), None)
+
+
 def _test(check: Check, expected: Any, cells: Mapping[str, Any], rules: Rules) -> Test:
     try:
         return test_for(check, expected, ignore_case=rules.ignore_case, tolerance=cells.get("tolerance"))
@@ -86,7 +99,8 @@ def _test(check: Check, expected: Any, cells: Mapping[str, Any], rules: Rules) -
 
 def _by_function(scorer: Scorer, answer: str, row: dict[str, Any]) -> Mark:
     try:
-        score = scorer(answer, dict(row))
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is the result's
+            score = scorer(answer, dict(row))
     except (Exception, SystemExit) as error:
         return Mark(None, problem=f"the scorer raised {type(error).__name__}")  # its text may quote the answer
     if not isinstance(score, Real | np.bool_) or math.isnan(float(score)) or not 0 <= float(score) <= 1:

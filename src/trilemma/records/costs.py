@@ -38,5 +38,9 @@ class Costs(msgspec.Struct, frozen=True, kw_only=True):
         return self.replica_hour is not None or self.kwh is not None
 
     @property
+    def prices_a_replica(self) -> bool:
+        return self.replica_hour is not None or (self.kwh is not None and self.replica_watts is not None)
+
+    @property
     def lacks_power(self) -> bool:
         return self.kwh is not None and self.replica_watts is None

@@ -9,6 +9,7 @@ from pathlib import Path
 from trilemma.errors import InputError
 
 SUMS = "SHA256SUMS"
+_LEFT_BY_DESKTOPS = (".DS_Store", "Thumbs.db")
 _LARGEST = 16 * 10**6
 
 
@@ -48,6 +49,6 @@ def broken_sums(folder: Path) -> Iterator[str]:
         if (folder / name).is_symlink() or not (folder / name).is_file():
             yield f"{name} is a link or a device"
         elif name not in listed:
-            yield f"{name} was added" if Path(name).name not in (".DS_Store", "Thumbs.db") else ""
+            yield from [f"{name} was added"] * (Path(name).name not in _LEFT_BY_DESKTOPS)
         elif digest_of(folder / name) != listed[name]:
             yield f"{name} has changed"

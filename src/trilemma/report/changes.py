@@ -29,7 +29,7 @@ def shown(figure: str, value: float) -> str:
 def as_change(ratio: float | None) -> str:
     if ratio is None or math.isinf(ratio):
         return "from 0"
-    return f"{ratio:,.1f}x" if ratio >= 3 else f"{ratio - 1:+z.1%}"
+    return f"{ratio - 1:+,.0%}" if ratio >= 2 else f"{ratio - 1:+z.1%}"
 
 
 def span_of(change: Change) -> str:
@@ -37,7 +37,7 @@ def span_of(change: Change) -> str:
         return ""
     return (
         f"{as_change(change.low)} or more"
-        if change.high > 1e6
+        if change.high > 100
         else f"{as_change(change.low)} to {as_change(change.high)}"
     )
 
@@ -90,6 +90,8 @@ def _by(name: str, change: Change) -> str:
 
 def comparison_method(comparison: Comparison) -> str:
     tested = f"The intervals hold together at 95% over {counted(comparison.figures_tested, 'figure')}"
+    if not comparison.figures_tested:
+        return "No figure could be given an interval."
     rule = f"{tested}, and a change counts from {comparison.least_change * 100:g}%."
     if comparison.blocks:
         return f"{rule} The variants took turns in {comparison.blocks} blocks of the same workload, so drift cancels."
@@ -152,12 +154,15 @@ def history_sentence(history: History) -> str:
     if creeping:
         what = " and ".join(in_words(Target.of_figure(name)) for name in creeping[:_NAMED])
         return f"Over {counted(len(series.runs), 'run')}, {what} slowly got {history.verdict}."
+    if reason := series.runs[-1].left_out:
+        return f"The latest run, {name_of(series.runs[-1])}, cannot be judged: {reason}."
     if len(series.runs) < 2:
         return "The latest run is the first of its workload, so there is nothing to set it against."
     if series.changes:
         last = name_of(series.runs[series.changes[-1].position])
         return f"The latest of {counted(len(series.runs), 'run')} shows nothing new; the last change was at {last}."
-    return f"Nothing has clearly changed over {counted(len(series.runs), 'run')}."
+    which = " of the latest workload" * (len(history.series) > 1)
+    return f"Nothing has clearly changed over {counted(len(series.runs), 'run')}{which}."
 
 
 def _moved(shift: Shift) -> str:

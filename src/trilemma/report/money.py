@@ -22,6 +22,9 @@ def cost_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     if cost.total is None or not (cost.spent or summary.requests.ok):
         if summary.requests.ok:
             fix = "give --price-input and --price-output, or --price-replica-hour"
+            fix += "; fixed costs also need --monthly-requests, since the file has no rate" * (
+                summary.throughput.requests.per_s is None
+            )
             yield "Cost", f"unknown: {fix if summary.tokens.input is not None else 'no tokens were counted'}"
         return
     whole = {"a request": cost.per_request, "in the window": cost.total, "spent in all": cost.spent}

@@ -160,15 +160,13 @@ def quality_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     score = "unknown" if quality.score is None else f"{format_share(quality.score)} right ({span})"
     yield "Quality", f"{score}, over {counted(quality.cases_asked, 'case')} and {counted(quality.answers, 'answer')}"
     counts = {f"missed {name}": count for name, count in quality.missed_checks.items()}
-    counts |= {"failed, and count as wrong": quality.failed, "were not scored": quality.unscored}
+    counts |= {"failed, counted as wrong": quality.failed, "not scored": quality.unscored}
     if any(counts.values()):
         yield "", "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     if judge := summary.settings.get("judge"):
         spent = f", which cost {format_usd(judge['usd'])}" if isinstance(judge.get("usd"), float) else ""
-        yield (
-            "",
-            f"graded by the model {judge.get('model')} in {judge.get('requests')} calls{spent}; a judge can be wrong",
-        )
+        calls = counted(int(judge.get("requests") or 0), "call")
+        yield "", f"graded by the model {judge.get('model')} in {calls}{spent}; a judge can be wrong"
 
 
 def origin_facts(summary: Summary) -> Iterator[tuple[str, str]]:

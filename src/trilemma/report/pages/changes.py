@@ -69,10 +69,10 @@ def _change_tile(comparison: Comparison, contrast: Contrast, name: str, change: 
 
 
 def _forest(comparison: Comparison, contrast: Contrast) -> Iterator[Strips]:
-    known = {
-        name: own for name, own in contrast.changes.items() if own.low and own.ratio and not name.endswith("errors")
-    }
-    ends = [end for own in known.values() for end in (own.ratio, own.low, own.high) if end and math.isfinite(end)]
+    known = {name: own for name, own in contrast.changes.items() if own.low is not None and not name.endswith("errors")}
+    ends = [
+        end for own in known.values() for end in (own.ratio or 1e-9, own.low, own.high) if end and math.isfinite(end)
+    ]
     widest = max([*(max(end, 1 / end) for end in ends), 1.0])
     reach = next((own for own in (1.25, 1.5, 2.0) if widest < own), 4.0)
     marks = (1 / reach, 1.0, reach)
@@ -82,12 +82,15 @@ def _forest(comparison: Comparison, contrast: Contrast) -> Iterator[Strips]:
             full_title(Target.of_figure(name)),
             f"{as_change(own.ratio)}, {own.verdict}",
             [] if own.low is None or own.high is None else [(own.low, own.high, f"span {own.verdict}")],
-            dot=(own.ratio or 0.0, own.verdict),
+            dot=(math.inf if own.ratio is None else own.ratio, own.verdict),
         )
         for name, own in known.items()
     ]
     least = comparison.least_change
     caption = f"A dot is the change, and its bar the interval. The grey band is the least change, {least * 100:g}%."
+    caption += " What lies beyond the scale is drawn at its edge." * any(
+        not x.low < (own.ratio or 0) < x.high for own in known.values()
+    )
     yield from [Strips("Changes and their intervals", x, rows, band=(1 - least, 1 + least), caption=caption)] * bool(
         rows
     )
@@ -112,6 +115,8 @@ def history_page(history: History) -> Page:
         word="No news" if quiet else history.verdict.capitalize(),
         sentence=changes.history_sentence(history),
         banner=BANNERS.get(latest.runs[-1].source, ""),
+        broken=f"The latest run is not judged. {' '.join(own.message for own in history.warnings)}"
+        * (history.exit_code > 1),
         tiles=[_history_tile(latest, name) for name in latest.runs[-1].figures],
         warnings=history.warnings,
         sections=sections,

@@ -21,13 +21,13 @@ _CODE = re.compile(r"`(trilemma [a-z -]+)`|(?<![\w-])(--[a-z][a-z-]+)")
 _STYLES = ("red", "green", "yellow", "dim")
 
 
-def as_html(page: Page) -> str:
+def as_html(page: Page, version: str = __version__) -> str:
     shown = [tile for tile in page.tiles if not tile.minor]
     rows = {
         row: sorted((own for own in shown if own.row == row), key=lambda own: list(Light).index(own.light))
         for row in ROWS
     }
-    return _template().render(page=page, rows=rows if page.tiles else {}, version=__version__)
+    return _template().render(page=page, rows=rows if page.tiles else {}, version=version)
 
 
 @cache

@@ -137,7 +137,7 @@ def verdict_sentence(
         close = [_named(own) for own in found if own.close]
         every = {1: "its target", 2: "both of its targets"}.get(total, f"all {total} of its targets")
         text = f"{subject} {'would meet' if would else 'meets'} {every}"
-        text += f", {'on a declared figure' if total == 1 else f'{declared} on declared figures'}" * bool(declared)
+        text += f", {'on a declared figure' if total == 1 else f'{declared} of them as declared'}" * bool(declared)
         return text + f", but only just in {' and '.join(close[:_NAMED])}" * bool(close) + "."
     more = f", and {counted(len(found) - _NAMED, 'other')}" * (len(found) > _NAMED)
     if verdict is Verdict.UNDECIDED:

@@ -1,0 +1,44 @@
+"""Renews the README's picture: a run against the simulator, and the top of its report in Chromium.
+
+usage: python -m scripts.screenshot
+"""
+
+import tempfile
+from pathlib import Path
+
+import trilemma
+from tests.browser import chromium
+from trilemma.sim.faults import Faults
+from trilemma.sim.hosting import simulator
+from trilemma.twin.model import Twin
+
+PICTURE = Path(__file__).parent.parent / "docs/report.png"
+SETTINGS = {
+    "rate": 17,
+    "duration": "90s",
+    "warmup": "3s",
+    "input_tokens": "200..1200",
+    "output_tokens": "20..100",
+    "price_replica_hour": 2.5,
+    "hosting_cost": "upkeep=2000usd/month",
+    "margin": "10%",
+    "declared": "autoscale.lag=25s from a drill",
+    "targets": [
+        *("ttft.p95<150ms", "tpot.p95<25ms", "cost.month<4000usd", "cost.mean<0.0002usd"),
+        *("throughput.requests>15/s", "errors<1%", "autoscale.lag<30s"),
+    ],
+}
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        with simulator(Twin(max_sequences=16), Faults()) as url:
+            trilemma.bench(url, out=Path(folder, "run"), **SETTINGS).write_html(report := Path(folder, "report.html"))
+        with chromium() as browser:
+            page = browser.new_page(viewport={"width": 1240, "height": 900})
+            page.goto(report.as_uri())
+            box = page.locator(".figures figure").first.bounding_box()
+            page.screenshot(
+                path=PICTURE,
+                full_page=True,
+                clip={"x": 0, "y": 0, "width": 1240, "height": box["y"] + box["height"] + 16},
+            )
