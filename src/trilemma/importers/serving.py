@@ -61,7 +61,7 @@ def _load(run: Imported, document: Document) -> None:
         run.arrival = "poisson" if burstiness == 1 else f"gamma:{burstiness**-0.5:.3g}"
         if limit:
             run.notes.append(f"At most {limit:,} were in flight, and its latencies leave out the wait for a slot.")
-    elif rate is not None:
+    elif str(rate).lower() in ("inf", "infinity"):
         run.concurrency = limit or (run.ok or 0) + (run.failed or 0) or None
 
 

@@ -108,6 +108,8 @@ def reconcile(
     billed = _usage(sums, apart="uncached" in names or key_of(names.get("cached", "")) == "cachereadinputtokens")
     result = Reconciliation(file=str(path), rows=int(rows.sum()), period=period, billed=billed, counted=counted)
     amounts = sheet.numbers(names["cost"], choices.decimal, money=True)[rows] if "cost" in names else np.empty(0)
+    if 0 < (blank := int(np.isnan(amounts).sum())) < len(amounts):
+        file.notes.append(f"{path}: {blank:,} of the {len(amounts):,} rows have no amount.")
     amounts = amounts[~np.isnan(amounts)]
     rounding = 0.005 * len(amounts) * bool(np.allclose(amounts, amounts.round(2), rtol=0, atol=1e-9))
     _conclude(result, price(billed) if billed.input is not None and billed.output is not None else None, rounding)
@@ -170,6 +172,8 @@ def _of_models(
         seen = sorted({cell.strip() for cell, row in zip(cells, rows, strict=True) if row})
         fix = f"add --billing-only '{column}={seen[0][:80]}', or --billing-columns model=none"
         raise sheet.file.error(None, f"no row is of {', '.join(models)}: it has {', '.join(seen)[:200]}; {fix}")
+    if others := int((rows & ~kept).sum()):
+        sheet.file.notes.append(f"{sheet.file.path}: {others:,} of that period's rows are of other models.")
     return np.asarray(kept)
 
 
