@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from rich.text import Text
 
-    from trilemma.jobs.evidence import verify_pack
+    from trilemma.jobs.verification import verify_pack
     from trilemma.report.columns import Piece, aside, labelled, listed, paragraphs
     from trilemma.units import counted
 

@@ -148,6 +148,9 @@ def _settled(judgement: Judgement, summary: Summary, run: Imported) -> Judgement
             result.low, result.high, result.note = value, value, None
     if result.low is not None and result.high is not None and target.admits(result.low) == target.admits(result.high):
         result.verdict = Verdict.PASS if target.admits(result.low) else Verdict.FAIL
+    if result.verdict is Verdict.FAIL:
+        result.cause = "unexplained"
+        result.next_step = "A summary shows no cause. Save the tool's records too, or measure with `trilemma bench`."
     if run.flaw and result.measured is not None and result.verdict is not Verdict.FAIL:
         result.withhold(run.flaw)
     return result

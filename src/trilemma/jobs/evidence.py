@@ -1,29 +1,26 @@
-"""A pack for a reviewer, and its check. Every figure in it is computed from the pack's own copies of the records."""
+"""A pack for a reviewer. Every figure in it is computed from the pack's own copies of the records."""
 
 import contextlib
-import json
-import math
 import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
-from trilemma.errors import InputError, TrilemmaError
+from trilemma.errors import InputError
 from trilemma.importers.reading import is_a_result, result_files, split_choice, without_texts
 from trilemma.jobs.report import is_our_run
 from trilemma.jobs.restating import Aims, Restater, Terms
 from trilemma.jobs.stored import open_stored
 from trilemma.jobs.views import page_of
 from trilemma.records.comparisons import COMPARISON, comparison_folder, read_comparison
-from trilemma.records.documents import folder_with, read_document, write_document, write_whole
+from trilemma.records.documents import write_document, write_whole
 from trilemma.records.folder import MANIFEST, RECORDS, RunReader
-from trilemma.records.manifest import Notice
-from trilemma.records.packs import SUMS, broken_sums, digest_of, files_in, write_sums
+from trilemma.records.packs import SUMS, digest_of, files_in, write_sums
 from trilemma.records.record import Time
 from trilemma.records.scores import SCORES
 from trilemma.records.sweeps import SWEEP, read_sweep, sweep_folder
@@ -34,7 +31,7 @@ from trilemma.version import __version__
 
 FORMAT, FORMAT_VERSION, EVIDENCE, INDEX = "trilemma-evidence", 1, "evidence.json", "index.html"
 MOST_ITEMS, LARGEST_PLAN = 20, 20 * 10**6
-_PLAN_KINDS, _SHOWN_PLAN, _PROBLEMS_SHOWN = (".md", ".pdf", ".docx", ".toml", ".yaml", ".yml"), 200_000, 10
+_PLAN_KINDS, _SHOWN_PLAN = (".md", ".pdf", ".docx", ".toml", ".yaml", ".yml"), 200_000
 _Inside = Annotated[str, msgspec.Meta(pattern=r"^(?:\w[\w.-]*/){0,2}\w[\w.-]*(?:#\d+)?\Z")]
 
 
@@ -56,20 +53,6 @@ class EvidenceFile(msgspec.Struct, kw_only=True):
     items: Annotated[list[Item], msgspec.Meta(min_length=1, max_length=MOST_ITEMS)]
     degradation_plan: _Inside | None = None
     missing: list[str] = []
-
-
-class Verification(msgspec.Struct, kw_only=True):
-    """`digest` is that of the checksums' file, and so of the whole pack."""
-
-    verified: bool
-    exit_code: int
-    pack: str
-    digest: str | None
-    files: int
-    verdicts: list[str]  # as recomputed
-    problems: list[str]
-    missing: list[str]
-    warnings: list[Notice]
 
 
 def check_new(pack: Path, others: Sequence[Path], plan: Path | None) -> None:
@@ -103,7 +86,7 @@ def write_pack(pack: Path, paths: Sequence[Path], restate: Restater, plan: Path 
                     kind if (kind := plan.suffix.lower()) in _PLAN_KINDS else ".txt"
                 )
                 shutil.copyfile(plan, draft / file.degradation_plan)
-            computed, file.missing, _ = _computed(draft, file)
+            computed, file.missing, _ = computed_from(draft, file)
             for name, content in computed.items():
                 (draft / name).write_bytes(content)
             write_document(draft / EVIDENCE, file)
@@ -112,50 +95,6 @@ def write_pack(pack: Path, paths: Sequence[Path], restate: Restater, plan: Path 
     except OSError as error:
         raise InputError(f"cannot write the pack {pack}: {error.strerror}") from None
     return digest_of(pack / SUMS), file.missing
-
-
-def verify_pack(path: Path, digest: str | None = None) -> Verification:
-    if not (pack := folder_with(path, EVIDENCE)):
-        raise InputError(
-            f"{path} is not an evidence pack: it has no {EVIDENCE}; `trilemma report --evidence` writes one"
-        )
-    problems, warnings, worded = list(broken_sums(pack)), [], False
-    missing, verdicts = list[str](), list[str]()
-    found = digest_of(pack / SUMS) if (pack / SUMS).is_file() else None
-    problems += ["its digest is not the one that was given"] * (digest is not None and digest.lower() != found)
-    file = None
-    try:
-        file = read_document(pack / EVIDENCE, EvidenceFile, FORMAT, FORMAT_VERSION)
-    except InputError:
-        if not problems:
-            raise
-    if file and not problems:
-        try:
-            computed, missing, verdicts = _computed(pack, file)
-            problems = list(_differences(pack, computed, exactly=True))
-            problems += [f"{EVIDENCE} does not list what the records lack"] * (missing != file.missing)
-            if problems and file.trilemma_version != __version__:
-                problems, worded = list(_differences(pack, computed, exactly=False)), True
-                made = (
-                    f"The pack says that Trilemma {file.trilemma_version[:20]} made it, and this one words it otherwise"
-                )
-                warnings.append(
-                    Notice("other_version", f"{made}. Trust the verdicts here, or verify it with that one.")
-                )
-        except TrilemmaError as error:
-            problems = [f"its records cannot be recomputed: {error}"]
-    more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] * (len(problems) > _PROBLEMS_SHOWN)
-    return Verification(
-        verified=not problems and not worded,
-        exit_code=1 if problems else 3 * worded,
-        pack=str(pack),
-        digest=found,
-        files=len(files_in(pack)),
-        verdicts=verdicts,
-        problems=problems[:_PROBLEMS_SHOWN] + more,
-        missing=missing,
-        warnings=warnings,
-    )
 
 
 def _copy(path: Path, pack: Path, name: str) -> str:
@@ -182,7 +121,7 @@ def _copy(path: Path, pack: Path, name: str) -> str:
     return name + f"#{choice}" * bool(choice)
 
 
-def _computed(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], list[str], list[str]]:
+def computed_from(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], list[str], list[str]]:
     """The summaries and pages by their names, what the evidence lacks, and each result's verdict."""
     files, exhibits, plan = {}, [], None
     with contextlib.chdir(pack):  # so that no path outside the pack gets into it
@@ -207,31 +146,3 @@ def _computed(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], list[st
         gaps_in(exhibits, plan),
         [f"{own.page.word}. {own.page.sentence} {own.page.banner}".strip() for own in exhibits],
     )
-
-
-def _differences(pack: Path, computed: dict[str, bytes], *, exactly: bool) -> Iterator[str]:
-    for name, content in computed.items():
-        if not (pack / name).is_file():
-            yield f"{name} is missing"
-        elif name.endswith(".json"):
-            try:
-                yield from _unlike(json.loads((pack / name).read_bytes()), json.loads(content), name, words=exactly)
-            except (ValueError, RecursionError):
-                yield f"{name} is not JSON"
-        elif exactly and (pack / name).read_bytes() != content:
-            yield f"{name} is not the page that its records give"
-
-
-def _unlike(stored: Any, found: Any, place: str, *, words: bool) -> Iterator[str]:
-    """A later version may add keys, and reword messages."""
-    if isinstance(stored, dict) and isinstance(found, dict):
-        worded = () if words else ("warnings", "note", "next_step", "cause", "assumed", "disclosure", "prices")
-        for key in (key for key in (stored | found if words else stored) if key not in worded):
-            yield from _unlike(stored.get(key), found.get(key), f"{place}, {key}", words=words)
-    elif isinstance(stored, list) and isinstance(found, list) and len(stored) == len(found):
-        for number, pair in enumerate(zip(stored, found, strict=True)):
-            yield from _unlike(*pair, f"{place}, {number}", words=words)
-    elif stored != found:
-        numbers = all(isinstance(own, float) for own in (stored, found))
-        if not (numbers and math.isclose(stored, found, rel_tol=1e-6, abs_tol=2e-6)):
-            yield f"{place} is {str(stored)[:60]}, and the records give {str(found)[:60]}"

@@ -70,13 +70,13 @@ def _is_table(path: Path) -> bool:
 
 
 def _of_another_tool(path: Path, replicas: int, most_in_a_run: int, most: int) -> Iterator[Evidence]:
-    """Records with their times are replayed, unless their tool left out the requests around them. Others are rows."""
+    """Records with their times are replayed. Anything else is a row of a table."""
     rows, models, notes = {}, set(), []
     for number, (name, run) in enumerate(read_runs(path).items(), 1):
         table = mapping.table_of(run)
         summary, part = mapping.judged(run, table, manifest := mapping.manifest_of(run, table), [])
         pattern, row = mapping.figures_for_a_fit(run, summary, table)
-        if part and part.calls.is_timed and run.tool != "GuideLLM" and not manifest.settings.get("lacks"):
+        if part and part.calls.is_timed and not manifest.settings.get("lacks"):
             yield run_levels(table, manifest, name, replicas, most_in_a_run)
         elif run.flaw:
             notes.append(f"{name} is left out: {run.flaw}.")

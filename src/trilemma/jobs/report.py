@@ -38,7 +38,7 @@ def open_imported(name: str, run: Imported, restate: Restater) -> Opened[Summary
     summary, part = mapping.judged(run, table, manifest, [Target.parse(text) for text in manifest.targets])
     summary.run = name
     if part:
-        advise([own for own in summary.targets if own.low != own.high], part)
+        advise([own for own in summary.targets if not own.next_step], part)
     return Opened(summary, part)
 
 

@@ -11,10 +11,11 @@ from trilemma.judge.summary import Summary
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.size_result import Size
 from trilemma.plan.sweep_result import SweepSummary
-from trilemma.report import changes, exports, scoreboard, several, size, sweep, twin
+from trilemma.report import comparison, exports, history, scoreboard, several, size, sweep, twin
 from trilemma.report.columns import Piece
-from trilemma.report.pages import plans
-from trilemma.report.pages.changes import comparison_page, history_page
+from trilemma.report.pages import plans, sweeps
+from trilemma.report.pages.comparison import comparison_page
+from trilemma.report.pages.history import history_page
 from trilemma.report.pages.page import Page
 from trilemma.report.pages.run import run_page
 
@@ -34,9 +35,9 @@ def board_of(result: Result) -> list[Piece]:
         case Size():
             return size.size_board(result)
         case Comparison():
-            return changes.comparison_board(result)
+            return comparison.comparison_board(result)
         case History():
-            return changes.history_board(result)
+            return history.history_board(result)
 
 
 def page_of(opened: Opened[Result]) -> Page:
@@ -46,9 +47,9 @@ def page_of(opened: Opened[Result]) -> Page:
         case Summary():
             return run_page(result, opened.part, opened.timeline)
         case Several():
-            return plans.several_page(result)
+            return sweeps.several_page(result)
         case SweepSummary():
-            return plans.sweep_page(result)
+            return sweeps.sweep_page(result)
         case Size():
             return plans.size_page(result, opened.curve)
         case Comparison():

@@ -27,7 +27,7 @@ class _Miss(NamedTuple):
 
 
 def advise(judgements: Iterable[Judgement], run: Part) -> None:
-    for judgement in (own for own in judgements if own.verdict is Verdict.FAIL):
+    for judgement in (own for own in judgements if own.verdict is Verdict.FAIL and not own.declared):
         target = Target.parse(judgement.full_name)
         tenants = run.tenants.values() if target.is_a_tenants else ()
         part = next((own for own in (*run.segments, *tenants) if own.name == judgement.segment), run)
@@ -37,8 +37,6 @@ def advise(judgements: Iterable[Judgement], run: Part) -> None:
 
 def _advice(miss: _Miss) -> Advice:
     _, sample, target, judgement = miss
-    if judgement.declared:
-        return Advice("declared", "This figure was measured elsewhere, so this run holds no evidence of its cause.")
     by_failures = target.statistic is Statistic.MEAN and judgement.low is not None and target.admits(judgement.low)
     by_failures &= bool(sample.failed.sum() > TOLERATED_FAILURES * sample.sent.sum())
     if target.name == "errors" or by_failures or judgement.measured is None or not sample.ok.any():

@@ -45,6 +45,11 @@ def declare(judgements: Iterable[Judgement], declared: Sequence[Declared]) -> It
         judgement.measured = judgement.low = judgement.high = own.value
         judgement.verdict = Verdict.PASS if target.admits(own.value) else Verdict.FAIL
         judgement.declared, judgement.note = own.source, f"declared, not measured here ({own.source})"
+        if judgement.verdict is Verdict.FAIL:
+            judgement.cause, judgement.next_step = (
+                "declared",
+                "Look where it was measured: nothing here shows its cause.",
+            )
 
 
 def left_over(targets: Iterable[Target], declared: Sequence[Declared], note: str) -> list[Judgement]:

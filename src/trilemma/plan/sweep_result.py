@@ -153,6 +153,14 @@ def _total(target: Target, span: MaxRate, stages: Sequence[Stage]) -> Judgement:
     result.note = None
     if target.admits(result.low) == target.admits(result.high):
         result.verdict = Verdict.PASS if target.admits(result.low) else Verdict.FAIL
+    if result.verdict is Verdict.FAIL and target.metric == "cost":
+        result.cause, result.next_step = "load", "That is the bill at the highest rate; `trilemma bench` prices yours."
+    elif result.verdict is Verdict.FAIL:
+        times = format_number(target.limit / (result.measured or math.inf), 2)
+        result.cause, result.next_step = (
+            "capacity",
+            f"It needs {times} times this capacity; `trilemma size` gives the replicas.",
+        )
     return result
 
 

@@ -19,7 +19,7 @@ from trilemma.judge.targets import LATENCIES
 from trilemma.plan.size_result import Size
 from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.record import Failure, Phase
-from trilemma.report.changes import when
+from trilemma.report.names import when
 from trilemma.text import printable
 
 Row = dict[str, Any]

@@ -1,6 +1,10 @@
-"""Figures' names in plain words, for readers who do not type targets."""
+"""Figures' names and values in plain words, for readers who do not type targets."""
 
-from trilemma.judge.targets import Target
+import math
+import time
+
+from trilemma.judge.targets import PER_SECOND, Target
+from trilemma.units import format_number
 
 TITLES = {
     "ttft": "Time to first token",
@@ -51,3 +55,18 @@ def in_words(figure: Target) -> str:
     name, _, statistic = title_of(figure).partition(", ")
     usual = " ".join(filter(None, ("the", statistic.replace("p50", "median"), name.lower())))
     return _IN_A_SENTENCE.get(figure.name, usual) + f" for {scope_of(figure)}" * bool(scope_of(figure))
+
+
+def shown(figure: str, value: float) -> str:
+    unit = Target.of_figure(figure).unit
+    return f"{format_number(value)}/s" if unit is PER_SECOND else unit.show(value, 3)
+
+
+def as_change(ratio: float | None) -> str:
+    if ratio is None or math.isinf(ratio):
+        return "from 0"
+    return f"{ratio - 1:+,.0%}" if ratio >= 2 else f"{ratio - 1:+z.1%}"
+
+
+def when(started_unix: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started_unix)) if started_unix else ""

@@ -46,7 +46,7 @@ def sweep_board(summary: SweepSummary) -> list[Piece]:
     twin = twin_card(summary.twin, summary.twin_file or "") if summary.twin else []
     top, facts = [_headline(summary), *source_label(summary.source)], labelled(sweep_facts(summary))
     tables = ladder_tables(summary), rates_table(_complete(summary, Kind.LATENCY))
-    return paragraphs([top, facts, missed, next_steps(summary.out_of_reach), totals, *tables, twin])
+    return paragraphs([top, facts, missed, totals, next_steps([*summary.out_of_reach, *summary.totals]), *tables, twin])
 
 
 def ladder_tables(summary: SweepSummary) -> list[Piece]:

@@ -13,8 +13,8 @@ from trilemma.judge.targets import Target
 from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.disclosure import NOT_DISCLOSED
 from trilemma.report import accounts
-from trilemma.report.changes import when
 from trilemma.report.columns import Cell, aside, columns, heading, labelled
+from trilemma.report.names import when
 from trilemma.report.pages.page import Light, Link, Page, Part, Section, Verbatim
 from trilemma.report.sweep import sweep_facts
 from trilemma.report.traffic_tables import burst_sentence

@@ -13,8 +13,8 @@ from trilemma.judge.summary import Summary
 from trilemma.records.record import Failure
 from trilemma.records.timeline import Timeline
 from trilemma.report import accounts, money
-from trilemma.report.changes import when
 from trilemma.report.columns import aside, columns, heading, labelled, table
+from trilemma.report.names import when
 from trilemma.report.pages import run_charts
 from trilemma.report.pages.charts import Chart, Line, Rule, Strip, Strips, linear, usd_label
 from trilemma.report.pages.page import Light, Page, Section

@@ -7,8 +7,7 @@ from trilemma.judge.declared import Declared
 from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.summary import Summary
 from trilemma.judge.targets import LATENCIES, TENANT, Target
-from trilemma.report.changes import shown
-from trilemma.report.names import in_words, scope_of, title_of
+from trilemma.report.names import in_words, scope_of, shown, title_of
 from trilemma.report.pages.page import Gauge, Light, Tile
 from trilemma.report.scoreboard import figures_of, remark_on
 from trilemma.units import counted
