@@ -114,7 +114,7 @@ def study_history(setup: Setup, series: int, runs: int = 15, seed: int = 1) -> d
         found = (own for own in moved.series[0].changes if own.verdict is Outcome.WORSE)
         counts += (
             quiet.verdict is Outcome.WORSE,
-            bool(quiet.series[0].changes),
+            bool(quiet.series[0].changes) or quiet.verdict is not Outcome.UNCLEAR,
             any(abs(own.position - runs + 3) <= 1 for own in found),
         )
     return dict(zip(("false alarm", "either way", "power"), counts / series, strict=True))
