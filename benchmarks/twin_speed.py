@@ -17,9 +17,9 @@ import time
 from pathlib import Path
 
 from tests.virtual import scenario
-from trilemma.plan.balancers import Balancer
 from trilemma.plan.capacity import capacity
 from trilemma.plan.mix import mean_mix
+from trilemma.policy.balancing import Balancer
 from trilemma.twin.stored import read_twin
 
 LAPS, LOAD = 25, 0.7

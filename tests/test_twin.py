@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.virtual import bare, scenario, summary
 from trilemma.judge.statistics import Repeated, spread_of
-from trilemma.plan.balancers import Balancer
 from trilemma.plan.fleet import Fleet
+from trilemma.policy.balancing import Balancer
 from trilemma.sim.faults import Faults
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Batching, Twin

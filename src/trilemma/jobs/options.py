@@ -11,7 +11,7 @@ from trilemma.jobs.values import Shape, count_within, one_of, parse_name, parse_
 from trilemma.judge.declared import Declared
 from trilemma.judge.targets import Target
 from trilemma.net.url import Url
-from trilemma.plan.balancers import MOST_REPLICAS, Balancer
+from trilemma.policy.balancing import MOST_REPLICAS, Balancer
 from trilemma.records.disclosure import EXECUTOR
 from trilemma.wire.apis import APIS
 from trilemma.wire.template import ReplyPath

@@ -10,10 +10,10 @@ from trilemma.jobs.pricing import costs_for, prices_for
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.traffic import Workload
 from trilemma.judge.summary import Summary
-from trilemma.plan.balancers import Balancer
 from trilemma.plan.demand import Demand
 from trilemma.plan.prediction import Scenario, is_overloaded
 from trilemma.plan.simulation import Deployment
+from trilemma.policy.balancing import Balancer
 from trilemma.records.manifest import Ending, Manifest, Notice, SegmentEntry, Window
 from trilemma.twin.stored import Fitted
 from trilemma.version import __version__

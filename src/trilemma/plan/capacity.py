@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from trilemma.plan.balancers import Balancer
 from trilemma.plan.demand import OPENING
 from trilemma.plan.fleet import Fleet
 from trilemma.plan.mix import Call, Mix, Work
+from trilemma.policy.balancing import Balancer
 from trilemma.records.table import Floats
 from trilemma.twin.engine import Sequence
 from trilemma.twin.stored import Fitted

@@ -1,15 +1,13 @@
 """Replicas behind a balancer, on one virtual clock. Times are in milliseconds."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from heapq import heappop, heappush
 from math import inf
 
-from trilemma.plan.balancers import Balancer
+from trilemma.policy.balancing import Balancer, Chooser
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
 
-_AFFINITY_LOAD, _AFFINITY_SLACK = 1.25, 2
 _ROUNDING_MS = 1e-7
 
 
@@ -20,15 +18,14 @@ class Fleet:
         self.engines = [Engine(twin) for _ in range(replicas)]
         self.placed: list[int] = []  # the replica of each request, in the order of sending
         self.is_blind = replicas == 1 or balancer is Balancer.ROUND_ROBIN
-        self._twin, self._affine = twin, balancer is Balancer.PREFIX_AFFINITY
+        self._twin, self._chooser = twin, Chooser(balancer, range(replicas))
         self._loads, self._quiet = [0] * replicas, [inf] * replicas
         self._events: list[tuple[float, int, int, Sequence | None]] = []  # without a request, a replica's turn to run
-        self._homes: dict[Hashable, int] = {}
         self._open = OrderedDict[Sequence, int]()
         self._serial, self._soonest_deadline = 0, inf
 
     def send(self, sequence: Sequence) -> None:
-        number = len(self.placed) % len(self.engines) if self.is_blind else self._choose(sequence)
+        number = self._chooser.choose(self._loads, inf, sequence.chain) or 0
         self.placed.append(number)
         self._loads[number] += 1
         self._open[sequence] = number
@@ -96,15 +93,3 @@ class Fleet:
     def _push(self, moment_ms: float, number: int, sequence: Sequence | None) -> None:
         self._serial += 1
         heappush(self._events, (moment_ms, self._serial, number, sequence))
-
-    def _choose(self, sequence: Sequence) -> int:
-        """Ties are broken in turn."""
-        loads, after = self._loads, self.placed[-1] + 1 if self.placed else 0
-        least = min(loads)
-        number = loads.index(least, after if least in loads[after:] else 0)
-        if self._affine and sequence.chain:
-            home = next((self._homes[name] for name, _ in reversed(sequence.chain) if name in self._homes), number)
-            if loads[home] <= _AFFINITY_LOAD * sum(loads) / len(loads) + _AFFINITY_SLACK:
-                number = home
-            self._homes.update((name, number) for name, _ in sequence.chain)
-        return number

@@ -15,12 +15,12 @@ from trilemma.judge.summary import Summary, summarise
 from trilemma.judge.targets import LATENCIES, Target
 from trilemma.judge.verdicts import judge
 from trilemma.plan import ranges
-from trilemma.plan.balancers import Balancer
 from trilemma.plan.demand import Demand
 from trilemma.plan.extrapolation import batch_of, doubts, errors_at
 from trilemma.plan.nearby_errors import NearbyErrors, Reach
 from trilemma.plan.ranges import Range, Variants
 from trilemma.plan.simulation import Deployment, simulate
+from trilemma.policy.balancing import Balancer
 from trilemma.records.manifest import Manifest, Notice
 from trilemma.records.table import Table
 from trilemma.twin.stored import Fitted

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trilemma.errors import InputError
-from trilemma.plan.balancers import Balancer
 from trilemma.plan.clients import send
 from trilemma.plan.demand import Demand
 from trilemma.plan.fleet import Fleet
+from trilemma.policy.balancing import Balancer
 from trilemma.records.record import Failure
 from trilemma.records.table import Floats, Mask, Table, code_of
 from trilemma.twin.engine import Sequence

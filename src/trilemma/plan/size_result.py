@@ -12,12 +12,12 @@ from trilemma.errors import InputError
 from trilemma.judge.declared import Declared, left_over, mark_close
 from trilemma.judge.judgement import Judgement, Verdict, exit_code_of, overall, unjudged
 from trilemma.judge.targets import Target
-from trilemma.plan.balancers import MOST_REPLICAS
 from trilemma.plan.extrapolation import OUTSIDE
 from trilemma.plan.mix import Flow, Mix, Work
 from trilemma.plan.prediction import Prediction, Scenario, is_overloaded, predict
 from trilemma.plan.quota import Quota, Units, UnitTerms, quota_for, units_for
 from trilemma.plan.sizing import Minimum, Sizer, fails_too_often
+from trilemma.policy.balancing import MOST_REPLICAS
 from trilemma.prices.month import HOURS
 from trilemma.prices.rates import Prices
 from trilemma.records.costs import Charge

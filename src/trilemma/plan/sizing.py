@@ -13,13 +13,13 @@ from trilemma.judge.summary import Summary
 from trilemma.judge.targets import Target, targets_of
 from trilemma.judge.verdicts import TOLERATED_FAILURES
 from trilemma.plan import ranges
-from trilemma.plan.balancers import MOST_REPLICAS
 from trilemma.plan.capacity import capacity, work_on
 from trilemma.plan.demand import Demand
 from trilemma.plan.extrapolation import doubts, errors_at
 from trilemma.plan.mix import Flow, Mix, Work, mean_mix, peak_mix
 from trilemma.plan.nearby_errors import NearbyErrors
 from trilemma.plan.prediction import Scenario, is_overloaded
+from trilemma.policy.balancing import MOST_REPLICAS
 from trilemma.records.manifest import Notice
 from trilemma.twin.model import Batching
 
