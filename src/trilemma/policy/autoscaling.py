@@ -20,7 +20,10 @@ _EPSILON = 1e-6
 
 
 class Pace(NamedTuple):
-    """In each period the count may move by `replicas` or by `share` of itself, whichever is more. 0 is unused."""
+    """In each period the count may move by `replicas` or by `share` of itself, whichever is more.
+
+    0 is unused, and with both 0 the count never moves that way.
+    """
 
     replicas: int
     share: float
@@ -71,7 +74,8 @@ class Autoscaler:
         self._recent, self._sum = deque[tuple[float, float]](), 0.0
         self._trend = deque[tuple[float, float]]()
         self._recommended = deque([(now_s, replicas)])
-        self._moves = deque[tuple[float, int]]()
+        self._rises: list[tuple[float, int]] = []
+        self._falls: list[tuple[float, int]] = []
         self._active_s = now_s
 
     @property
@@ -100,10 +104,10 @@ class Autoscaler:
         if not least <= current <= scaling.most:
             desired = min(max(current, least), scaling.most)
         else:
-            proposals = (current if abs(1 - own / current) <= scaling.tolerance else _up(own) for own in wanted)
-            desired = min(max(self._paced(now_s, self._stable(now_s, max(proposals))), least), scaling.most)
+            proposal = max(map(self._proposal, wanted), default=least)
+            desired = min(max(self._paced(now_s, self._stable(now_s, proposal)), least), scaling.most)
         if desired != current:
-            self._moves.append((now_s, desired - current))
+            self._remember(now_s, desired - current)
         self.replicas = desired
         return desired
 
@@ -125,6 +129,11 @@ class Autoscaler:
         slope = sum((t - middle) * value for t, value in points) / sum((t - middle) ** 2 for t, _ in points)
         return max(0.0, level + slope * (now_s + self.scaling.horizon_s - middle))
 
+    def _proposal(self, wanted: float) -> int:
+        """A ratio exactly on the tolerance is within it."""
+        within = round(abs(1 - wanted / self.replicas), 9) <= self.scaling.tolerance
+        return self.replicas if within else math.ceil(round(wanted, 9))
+
     def _stable(self, now_s: float, proposal: int) -> int:
         scaling, earlier = self.scaling, self._recommended
         _forget(earlier, now_s - max(scaling.up_window_s, scaling.down_window_s))
@@ -135,16 +144,23 @@ class Autoscaler:
 
     def _paced(self, now_s: float, desired: int) -> int:
         scaling, current = self.scaling, self.replicas
-        _forget(self._moves, now_s - max(scaling.up_pace.period_s, scaling.down_pace.period_s))
         pace = scaling.up_pace if desired > current else scaling.down_pace
-        start = current - sum(change for at, change in self._moves if at > now_s - pace.period_s + _EPSILON)
+        if not pace.replicas and not pace.share:
+            return current
+        moves = self._rises + self._falls
+        start = current - sum(change for at, change in moves if at > now_s - pace.period_s + _EPSILON)
+        # Kubernetes rounds these products with their floating-point error: 10% more than 50 is 56.
         if desired > current:
-            return min(desired, max(current, start + pace.replicas, _up(start * (1 + pace.share))))
+            return min(desired, max(current, start + pace.replicas, math.ceil(start * (1 + pace.share))))
         return max(desired, min(current, start - pace.replicas, int(start * (1 - pace.share))))
 
-
-def _up(value: float) -> int:
-    return math.ceil(round(value, 9))
+    def _remember(self, now_s: float, change: int) -> None:
+        """As in Kubernetes, a move overwrites one that is past its own pace's period, even if the other pace, with a
+        longer period, would still count it."""
+        moves, pace = (self._rises, self.scaling.up_pace) if change > 0 else (self._falls, self.scaling.down_pace)
+        past = (index for index, (at, _) in enumerate(moves) if at <= now_s - pace.period_s + _EPSILON)
+        place = max(past, default=len(moves))
+        moves[place : place + 1] = [(now_s, change)]
 
 
 def _forget(events: deque[tuple[float, float]] | deque[tuple[float, int]], until_s: float) -> None:

@@ -1,0 +1,338 @@
+"""Gives Kubernetes' own HPA controller and our model of it the same signals, and compares every decision.
+
+    micromamba create -y -p FOLDER -c conda-forge kubernetes-server etcd
+    python -m benchmarks.real_hpa FOLDER/bin
+
+It starts etcd, the API server and the HPA controller on loopback, with no nodes, applies the files that we export, and
+serves their external metrics itself. It takes about 3 minutes, and needs the dev extra and Kubernetes 1.33 or later.
+
+The model runs free: it is never told the real count, so one difference may bring more. A few are to be expected. When a
+window or a period ends within milliseconds of a sync, the real controller's own delays decide which came first.
+"""
+
+import contextlib
+import http.client
+import json
+import operator
+import random
+import secrets
+import socket
+import ssl
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from base64 import b64encode
+from dataclasses import dataclass, field, replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import trustme
+
+from trilemma.policy.autoscaling import Autoscaler, Pace, Scaling, Shift
+from trilemma.report.autoscalers import FORMATS, Policy
+
+HOST, SYNC_S, SYNCS, START = "127.0.0.1", 2, 60, 10
+METRICS = "external.metrics.k8s.io"
+DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
+HPAS = "/apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers"
+
+# Kubernetes' defaults, with 2 s for each 15 s.
+DEFAULT = Scaling(
+    least=1,
+    most=200,
+    target=10,
+    sync_s=SYNC_S,
+    average_s=1,
+    down_window_s=20 * SYNC_S,
+    up_pace=Pace(4, 1.0, SYNC_S),
+    down_pace=Pace(0, 1.0, SYNC_S),
+)
+SETTINGS = {
+    "default": DEFAULT,
+    "slow": replace(DEFAULT, up_window_s=6, down_window_s=10, up_pace=Pace(3, 0, 8), down_pace=Pace(2, 0.2, 6)),
+    "percent": replace(DEFAULT, down_window_s=0, up_pace=Pace(0, 0.1, 2), down_pace=Pace(0, 0.8, 12)),
+    "uneven": replace(DEFAULT, down_window_s=0, up_pace=Pace(5, 0, 20), down_pace=Pace(2, 0, 4), tolerance=0.03),
+    "shift": replace(DEFAULT, least=3, most=40, down_window_s=4, schedule=(Shift(25, 7, 21),)),
+    "no-down": replace(DEFAULT, down_window_s=0, down_pace=Pace(0, 0, 15), up_pace=Pace(1, 0.5, 5), tolerance=0.25),
+}
+
+
+def signals():
+    """The total in flight at each sync. At the start, 100 is on target."""
+    draw = random.Random(2)
+    return {
+        "step": [100] * 3 + [1000] * 27 + [100] * 30,
+        "ramp": [100 + 20 * min(sync, SYNCS - sync) for sync in range(SYNCS)],
+        "noise": [round(100 * draw.uniform(1 - spread, 1 + spread), 1) for spread in [0.09] * 20 + [0.3] * 40],
+        "edge": [100, 110, 90] * 4 + [500] * 24 + [550, 450] * 3 + [551] * 18,  # exactly on the tolerance
+        "drop": [500] * 24 + [0] * 26 + [300] * 10,
+        "wild": [draw.randrange(600) for _ in range(SYNCS)],
+    }
+
+
+@dataclass
+class Case:
+    scaling: Scaling
+    signal: list[float]
+    times: list[float] = field(default_factory=list)  # of each sync
+    counts: list[int] = field(default_factory=list)  # as each sync found it, so the decision of the one before
+
+    def modelled(self, times):
+        model = Autoscaler(self.scaling, START)
+        for now_s, value in zip(times, self.signal, strict=False):
+            model.observe(now_s, value)
+            yield model.decide(now_s)
+
+    def margin_s(self, sync):
+        """How near this sync came to the end of a window or a period."""
+        own = self.scaling
+        spans = own.up_window_s, own.down_window_s, own.up_pace.period_s, own.down_pace.period_s
+        return min((abs(self.times[sync] - at - span) for at in self.times[:sync] for span in spans), default=SYNC_S)
+
+
+class Api:
+    def __init__(self, port, token, authority):
+        self.port, self.token, self.tls = port, token, ssl.create_default_context()
+        authority.configure_trust(self.tls)
+
+    @contextlib.contextmanager
+    def open(self, method, path, body=None, timeout_s=20):
+        kind = "merge-patch+json" if method == "PATCH" else "yaml" if isinstance(body, str) else "json"
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": f"application/{kind}"}
+        connection = http.client.HTTPSConnection(HOST, self.port, context=self.tls, timeout=timeout_s)
+        with contextlib.closing(connection):
+            connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
+            reply = connection.getresponse()
+            if reply.status >= 300:
+                raise OSError(f"{method} {path}: {reply.read().decode()}")
+            yield reply
+
+    def call(self, method, path, body=None):
+        with self.open(method, path, body) as reply:
+            return json.load(reply)
+
+    def create(self, path, body):
+        return self.call("POST", f"{path}?fieldValidation=Strict", body)
+
+    def wait_for(self, path):
+        deadline = time.monotonic() + 90
+        while True:
+            try:
+                with self.open("GET", path):
+                    return
+            except OSError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.5)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextlib.contextmanager
+def running(program, folder, flags):
+    log = folder / f"{program.name}.log"
+    with log.open("w") as out:
+        # With no environment, it finds no proxy, and no cluster of whoever runs this.
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        process = subprocess.Popen([program, *words], stdout=out, stderr=out, cwd=folder, env={})
+    try:
+        yield
+    finally:
+        if process.poll() is not None:
+            print(f"{program.name} ended early:\n{log.read_text()[-2000:]}", file=sys.stderr)
+        process.kill()
+        process.wait()
+
+
+@contextlib.contextmanager
+def cluster(binaries, authority):
+    """An API server, and a function that starts the HPA controller."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        port, *others = free_ports(3)
+        client, peer = (f"http://{HOST}:{own}" for own in others)
+        token, certificate = secrets.token_hex(), authority.issue_cert(HOST)
+        authority.cert_pem.write_to_path(folder / "ca.pem")
+        certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+        certificate.private_key_pem.write_to_path(folder / "key.pem")
+        (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+        server = {"server": f"https://{HOST}:{port}", "certificate-authority": "ca.pem"}
+        config = {
+            "clusters": [{"name": "own", "cluster": server}],
+            "users": [{"name": "own", "user": {"token": token}}],
+            "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}],
+            "current-context": "own",
+        }
+        (folder / "kubeconfig").write_text(json.dumps(config))
+        gate = {"feature-gates": "HPAConfigurableTolerance=true"}
+        etcd = {
+            "data-dir": "etcd",
+            "listen-client-urls": client,
+            "advertise-client-urls": client,
+            "listen-peer-urls": peer,
+            "initial-advertise-peer-urls": peer,
+            "initial-cluster": f"default={peer}",
+        }
+        apiserver = {
+            "etcd-servers": client,
+            "bind-address": HOST,
+            "advertise-address": HOST,
+            "secure-port": port,
+            "endpoint-reconciler-type": "none",
+            "tls-cert-file": "cert.pem",
+            "tls-private-key-file": "key.pem",
+            "anonymous-auth": "false",
+            "token-auth-file": "tokens.csv",
+            "service-account-issuer": server["server"],
+            "service-account-key-file": "key.pem",
+            "service-account-signing-key-file": "key.pem",
+            "service-cluster-ip-range": "127.1.0.0/24",
+        }
+        controller = {
+            "kubeconfig": "kubeconfig",
+            "secure-port": 0,  # it listens nowhere
+            "leader-elect": "false",
+            "controllers": "horizontal-pod-autoscaler-controller",
+            "horizontal-pod-autoscaler-sync-period": f"{SYNC_S}s",
+            "kube-api-qps": 500,
+            "kube-api-burst": 500,
+        }
+        stack.enter_context(running(binaries / "etcd", folder, etcd))
+        stack.enter_context(running(binaries / "kube-apiserver", folder, apiserver | gate))
+        api = Api(port, token, authority)
+        api.wait_for("/readyz")
+        yield api, lambda: stack.enter_context(running(binaries / "kube-controller-manager", folder, controller | gate))
+
+
+@contextlib.contextmanager
+def serving_metrics(api, authority, cases):
+    def value(metric):
+        if metric.endswith("-shift-1"):
+            case = cases[metric.removesuffix("-shift-1")]
+            (shift,) = case.scaling.schedule
+            return shift.replicas * shift.covers(case.times[-1] - case.times[0])
+        name = metric.removesuffix("-in-flight")
+        case = cases[name]
+        case.counts.append(api.call("GET", f"{DEPLOYMENTS}/{name}")["spec"]["replicas"])
+        case.times.append(time.monotonic())
+        return case.signal[min(len(case.times), SYNCS) - 1]
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path, body = self.path.partition("?")[0], {"apiVersion": f"{METRICS}/v1beta1"}
+            if path == f"/apis/{METRICS}/v1beta1":
+                resource = {"name": "any", "namespaced": True, "kind": "ExternalMetricValueList", "verbs": ["get"]}
+                body = {"kind": "APIResourceList", "groupVersion": body["apiVersion"], "resources": [resource]}
+            elif "/namespaces/" in path:
+                metric = path.rpartition("/")[2]
+                item = {"metricName": metric, "value": str(value(metric))}
+                body |= {"kind": "ExternalMetricValueList", "items": [item]}
+            else:
+                return self.send_error(404)
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(data := json.dumps(body).encode())))
+            self.end_headers()
+            return self.wfile.write(data)
+
+        def log_message(self, *_):
+            pass
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("metrics.default.svc").configure_cert(tls)
+    Handler.protocol_version, Handler.disable_nagle_algorithm = "HTTP/1.1", True
+    with ThreadingHTTPServer((HOST, 0), Handler) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            api.wait_for("/api/v1/namespaces/default")
+            service = {"metadata": {"name": "metrics"}, "spec": {"type": "ExternalName", "externalName": HOST}}
+            api.create("/api/v1/namespaces/default/services", service)
+            spec = {
+                "group": METRICS,
+                "version": "v1beta1",
+                "groupPriorityMinimum": 100,
+                "versionPriority": 100,
+                "service": {"namespace": "default", "name": "metrics", "port": server.server_port},
+                "caBundle": b64encode(authority.cert_pem.bytes()).decode(),
+            }
+            registered = {"metadata": {"name": f"v1beta1.{METRICS}"}, "spec": spec}
+            api.create("/apis/apiregistration.k8s.io/v1/apiservices", registered)
+            api.wait_for(f"/apis/{METRICS}/v1beta1")
+            yield
+        finally:
+            server.shutdown()
+
+
+def keep_status(api):
+    """In place of the controllers that make pods: the HPA divides by the replicas that exist."""
+    ended = contextlib.suppress(OSError, http.client.HTTPException)
+    with ended, api.open("GET", f"{DEPLOYMENTS}?watch=1", timeout_s=None) as events:
+        for line in events:
+            own = json.loads(line)["object"]
+            if (count := own["spec"]["replicas"]) != own["status"].get("replicas"):
+                api.call("PATCH", f"{DEPLOYMENTS}/{own['metadata']['name']}/status", {"status": {"replicas": count}})
+
+
+def apply(api, name, scaling):
+    labels = {"app": name}
+    template = {"metadata": {"labels": labels}, "spec": {"containers": [{"name": "none", "image": "none"}]}}
+    spec = {"replicas": START, "selector": {"matchLabels": labels}, "template": template}
+    api.create(DEPLOYMENTS, {"metadata": {"name": name}, "spec": spec})
+    api.call("PATCH", f"{DEPLOYMENTS}/{name}/status", {"status": {"replicas": START}})
+    unused = {"slots": None, "in_flight": scaling.target, "query": None, "prometheus": "none", "beside": ()}
+    api.create(HPAS, FORMATS["hpa"](Policy(name=name, scaling=scaling, replicas=START, **unused)).text)
+
+
+def report(cases):
+    """At the real times of the syncs, and at exact multiples of the period, as a simulation has them."""
+    agreed = exactly = moves = 0
+    for name, case in cases.items():
+        real = case.counts[1 : SYNCS + 1]
+        ours = list(case.modelled(at - case.times[0] for at in case.times))
+        agreed += sum(map(operator.eq, real, ours))
+        exactly += sum(map(operator.eq, real, case.modelled(range(0, SYNCS * SYNC_S, SYNC_S))))
+        moves += sum(map(operator.ne, real, case.counts))
+        if ours != real:
+            first = list(map(operator.eq, real, ours)).index(False)
+            print(
+                f"{name} differs at sync {first}, {1000 * case.margin_s(first):.1f} ms from a window's or period's end"
+            )
+            print(f"  real {real[first:]}\n  ours {ours[first:]}")
+    print(
+        f"{agreed} of {SYNCS * len(cases)} decisions agree, in {len(cases)} cases. The real count moved {moves} times."
+    )
+    print(f"With the model's syncs exactly {SYNC_S} s apart, {exactly} agree.")
+
+
+def main(binaries):
+    cases = {
+        f"{setting}-{shape}": Case(scaling, signal)
+        for setting, scaling in SETTINGS.items()
+        for shape, signal in signals().items()
+    }
+    authority = trustme.CA()
+    with cluster(binaries, authority) as (api, start_controller), serving_metrics(api, authority, cases):
+        print("Kubernetes", api.call("GET", "/version")["gitVersion"])
+        threading.Thread(target=keep_status, args=(api,), daemon=True).start()
+        start_controller()
+        for name, case in cases.items():
+            apply(api, name, case.scaling)
+            time.sleep(0.25)  # so that they do not all sync at once
+        deadline = time.monotonic() + 2 * SYNCS * SYNC_S
+        while any(len(case.times) <= SYNCS for case in cases.values()):
+            if time.monotonic() > deadline:
+                sys.exit("The controller did not ask for the metrics in time.")
+            time.sleep(1)
+    report(cases)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]).resolve())
