@@ -71,7 +71,7 @@ def test_any_text_is_a_target_or_an_input_error(opening, rest):
         (units.format_ms(1500), "1.50 s"),
         (units.format_ms(42.94), "42.9 ms"),
         (units.format_usd(0.0000021), "$0.00000210"),
-        (units.format_usd(12_000), "$12,000.00"),
+        (units.format_usd(12_000), "$12,000"),
         (units.format_share(0.0125), "1.25%"),
     ],
 )

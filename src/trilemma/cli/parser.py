@@ -21,6 +21,8 @@ _GROUPS = {
     "bill": "the monthly bill",
     "watch": "beside the load",
     "executor": "disclosure",
+    "techniques": "techniques and what-ifs",
+    "export": "the exported autoscaler",
     "quota": "a managed API, without a twin",
 }
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trilemma.cli.output import print_result, say
 from trilemma.cli.parser import add_json, typed
-from trilemma.jobs.outputs import FORMS, Outputs
+from trilemma.jobs.outputs import AUTOSCALERS, FORMS, Outputs
 from trilemma.jobs.values import parse_path
 
 if TYPE_CHECKING:
@@ -15,27 +15,30 @@ if TYPE_CHECKING:
     from trilemma.jobs.views import Result
 
 
-def add_reports(parser: argparse.ArgumentParser, *, requests: bool = False) -> None:
+def add_reports(parser: argparse.ArgumentParser, *, requests: bool = False, autoscalers: bool = False) -> None:
     add_json(parser)
     group = parser.add_argument_group("reports")
-    for form in (form for form in FORMS if requests or form != "requests_csv"):
-        group.add_argument(f"--{form.replace('_', '-')}", type=typed(parse_path), metavar="FILE", help=FORMS[form])
+    for form, about in (FORMS | AUTOSCALERS if autoscalers else FORMS).items():
+        if requests or form != "requests_csv":
+            group.add_argument(f"--{form.replace('_', '-')}", type=typed(parse_path), metavar="FILE", help=about)
 
 
 def outputs_of(options: argparse.Namespace, settings: "Settings", inputs: Iterable[object] = ()) -> Outputs:
     named = [own[key] for own in (settings, *settings.segments) for key in ("prompts", "trace", "ca")]
-    return Outputs(
-        {form: getattr(options, form, None) for form in FORMS}, [*inputs, *named, getattr(options, "out", None)]
-    )
+    paths = {form: getattr(options, form, None) for form in FORMS | AUTOSCALERS}
+    return Outputs(paths, [*inputs, *named, getattr(options, "out", None)])
 
 
 def deliver(opened: "Opened[Result]", outputs: Outputs, *, as_json: bool) -> int:
     """Gives the exit code. A terminal gets the result even if a file then cannot be written."""
+    flag = outputs.autoscaler_flag
     if as_json:
         outputs.write(opened)
     exit_code = print_result(opened.result, as_json=as_json)
     if not as_json:
         outputs.write(opened)
-    for path in outputs.paths.values():
-        say(f"Wrote {path}.")
+    for form, path in outputs.paths.items():
+        say(f"Wrote {path}." + " Its comments say what it needs, and what it leaves out." * (form in AUTOSCALERS))
+    if flag and not opened.policy:
+        say(f"No plan was found that has replicas and meets the targets, so {flag} wrote nothing.")
     return exit_code

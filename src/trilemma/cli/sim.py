@@ -10,7 +10,7 @@ from trilemma.cli.output import say
 from trilemma.cli.parser import typed
 from trilemma.cli.signals import on_stop_signal
 from trilemma.errors import InputError
-from trilemma.jobs.options import parse_span
+from trilemma.jobs.option import parse_span
 from trilemma.jobs.values import count_within, parse_path
 from trilemma.sim.faults import Faults
 from trilemma.twin.model import Twin

@@ -8,18 +8,19 @@ from typing import Any
 
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.keywords import Entries, texts_of
+from trilemma.jobs.option import TABLES
 from trilemma.jobs.options import OPTIONS
+from trilemma.jobs.plan_values import beside
 from trilemma.jobs.values import Shape, is_inline_json
 from trilemma.text import names_a_secret
 
 DEFAULT_PATH = Path("trilemma.toml")
 VERSION = 1
 LARGEST = 10**6
-_TABLES = ("segments", "variants")
-_SECTIONS = list(dict.fromkeys(option.section for option in OPTIONS if option.section not in ("", *_TABLES)))
+_SECTIONS = list(dict.fromkeys(option.section for option in OPTIONS if option.section not in ("", *TABLES)))
 _PLACES = {f"{option.section}.{option.file_key}".lstrip("."): option for option in OPTIONS}
-_PLACES |= {name: _PLACES.pop(f"{name}.{name}") for name in _TABLES}
-_FILES = ("ca", "prompts", "trace", "tokenizer", "request_template", "golden", "scorer")
+_PLACES |= {name: _PLACES.pop(f"{name}.{name}") for name in TABLES}
+_FILES = ("ca", "prompts", "trace", "tokenizer", "request_template", "golden", "scorer", "twin")
 _SET_AT_FIRST = ("targets", "url", "rate", "duration")
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _SEGMENTS = """
@@ -36,6 +37,19 @@ _SEGMENTS = """
 # [variants.current]
 # [variants.smaller]
 # model = "my-smaller-model"
+
+## A deployment's pools, in place of the one fleet. One of replicas may set anything of [fleet] and [autoscale].
+# [pools.gpu]
+# [pools.spill]
+# kind = "serverless"
+# cold_start = "20s"
+# price_input = 0.2
+# price_output = 0.6
+
+## Services that a request passes before the model.
+# [tiers.vector-store]
+# time = "20ms..60ms"
+# capacity = "200/s"
 """
 
 
@@ -88,17 +102,17 @@ def _unknown(place: str) -> str:
     if names_a_secret(key) and spelled.endswith(("key", "token")):
         return f"{place} is unknown; keep keys out of this file, and name a variable with endpoint.api_key_env"
     own = [option.file_key for option in OPTIONS if option.section == section]
-    return (
-        f"{place[:80]} is unknown; {suggestion(spelled, own if section else ['version', *own, *_SECTIONS, *_TABLES])}"
-    )
+    return f"{place[:80]} is unknown; {suggestion(spelled, own if section else ['version', *own, *_SECTIONS, *TABLES])}"
 
 
 def _beside(config: Path, entries: Entries) -> Entries:
     """A file's name counts from the config's folder."""
     for key, (_, texts) in entries.items():
         for number, text in enumerate(texts):
-            if key in _TABLES:
+            if key in TABLES:
                 _beside(config, text[1])
+            elif key in ("techniques", "what_if"):
+                texts[number] = beside(config.parent, text)
             elif key == "scorer" and ".py:" not in text:
                 continue
             elif (
@@ -110,11 +124,11 @@ def _beside(config: Path, entries: Entries) -> Entries:
 
 def template() -> str:
     lines = [
-        "# Settings for `trilemma bench`, `sweep`, `compare`, `predict` and `size`. A flag overrides its setting here.",
+        "# Settings for `trilemma bench`, `sweep`, `compare`, `predict`, `size` and `frontier`. A flag overrides one.",
         f"version = {VERSION}",
     ]
     section = ""
-    for option in (option for option in OPTIONS if option.key not in _TABLES):
+    for option in (option for option in OPTIONS if option.key not in TABLES):
         if option.section != section:
             section = option.section
             lines += ["", f"[{section}]"]

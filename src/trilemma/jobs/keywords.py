@@ -3,13 +3,14 @@
 import itertools
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date, timedelta
 from numbers import Real
 from typing import Any
 
 from trilemma.errors import InputError, suggestion
-from trilemma.jobs.options import BY_KEY, SEGMENT_OPTIONS, VARIANT_OPTIONS, Option
+from trilemma.jobs.option import TABLES, Option
+from trilemma.jobs.options import BY_KEY, PART_OPTIONS
 from trilemma.jobs.values import Shape, parse_segment_name
 from trilemma.workload.prompt_files import LIMITS
 
@@ -29,7 +30,7 @@ def entries_of(keywords: Mapping[str, Any], known: Collection[str]) -> Entries:
 
 def texts_of(option: Option, value: Any, where: str, *, python: bool = False) -> list[Any]:
     key, listed = option.key, isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    if key in ("segments", "variants"):
+    if key in TABLES:
         return _named_tables(key, value, where, python=python)
     if key == "scorer" and callable(value):
         return [value]
@@ -41,6 +42,10 @@ def texts_of(option: Option, value: Any, where: str, *, python: bool = False) ->
         return [list(itertools.islice(value, LIMITS.rows + 1))]
     if key == "headers" and isinstance(value, Mapping):
         return [f"{name}: {_text(inner, f'{where}.{name}')}" for name, inner in value.items()]
+    if key == "startup" and isinstance(value, Mapping):
+        return [",".join(f"{name}={_text(inner, f'{where}.{name}')}" for name, inner in value.items())]
+    if key == "vary" and isinstance(value, Mapping):
+        return list(_choices(value, where))
     if key == "trace_columns" and isinstance(value, Mapping):
         return [",".join(f"{role}={name}" for role, name in value.items())]
     if (key == "body" and isinstance(value, Mapping)) or (key == "request_template" and isinstance(value, dict | list)):
@@ -48,7 +53,7 @@ def texts_of(option: Option, value: Any, where: str, *, python: bool = False) ->
             return [json.dumps(value, default=str)]
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{where}: it cannot be sent as JSON: {error}") from None
-    if listed and key in ("stages", "calls", "gpus"):
+    if listed and key in ("stages", "calls", "gpus", "ladder"):
         return [",".join(_text(inner, where, option.example) for inner in value)]
     if listed and option.shape is Shape.MANY:
         return [_text(inner, where) for inner in value]
@@ -57,6 +62,15 @@ def texts_of(option: Option, value: Any, where: str, *, python: bool = False) ->
     if python and option.metavar == "TIME" and isinstance(value, Real) and not isinstance(value, bool):
         return [f"{value}s"]
     return [_text(value, where, option.example)]
+
+
+def _choices(table: Mapping[str, Any], where: str, owner: str = "") -> Iterator[str]:
+    for key, values in table.items():
+        if isinstance(values, Mapping) and not owner:
+            yield from _choices(values, where, f"{key}.")
+        else:
+            texts = (_text(own, f"{where}.{owner}{key}") for own in (values if isinstance(values, list) else [values]))
+            yield f"{owner}{key}={','.join(texts)}"
 
 
 def _text(value: Any, where: str, example: str | None = None) -> str:
@@ -86,13 +100,11 @@ def _named_tables(kind: str, value: Any, where: str, *, python: bool) -> list[tu
 
 
 def part_option(kind: str, key: str, where: str) -> Option:
-    """`kind` is segments or variants."""
-    spelled, options = (
-        key.lower().lstrip("-").replace("-", "_"),
-        SEGMENT_OPTIONS if kind == "segments" else VARIANT_OPTIONS,
-    )
-    if (option := options.get(spelled) or options.get(f"{spelled}s")) is None:
-        whole = "the whole run" if kind == "segments" else "every variant"
+    """`kind` is one of TABLES."""
+    spelled, options = key.lower().lstrip("-").replace("-", "_"), PART_OPTIONS[kind]
+    by_flag = (own for own in options.values() if own.flag == f"--{spelled}")
+    if (option := options.get(spelled) or next(by_flag, None)) is None:
+        whole = "every variant" if kind == "variants" else "the whole run"
         hint = f"it is the same for {whole}" if spelled in BY_KEY else suggestion(spelled, options)
         raise InputError(f"{where}: {key[:60]} is not a setting of a {kind[:-1]}; {hint}")
     return option

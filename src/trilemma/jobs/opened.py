@@ -14,18 +14,20 @@ from trilemma.records.loading import read_table
 from trilemma.records.manifest import Manifest
 from trilemma.records.scores import with_scores
 from trilemma.records.timeline import Timeline
+from trilemma.report.autoscalers import Policy
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 @dataclass(frozen=True)
 class Opened(Generic[T_co]):
-    """`curve` is a simulated fleet's summary at other rates."""
+    """`curve` is a simulated fleet's summary at other rates, and `policy` is how a plan scales."""
 
     result: T_co
     part: Part | None = None
     timeline: Timeline = field(default_factory=Timeline)
     curve: Sequence[tuple[float, Summary]] = ()
+    policy: Policy | None = None
 
 
 def open_folder(folder: Path, manifest: Manifest) -> Opened[Summary]:

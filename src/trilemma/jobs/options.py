@@ -1,12 +1,14 @@
 """Every setting of a run, once. Flags, trilemma.toml, its commented template and --help all come from this table."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
-from typing import Any, NamedTuple
 
 from trilemma import units
 from trilemma.jobs import money_values, values
 from trilemma.jobs.extras import parse_fields, parse_header
+from trilemma.jobs.option import Option, parse_delay, parse_hourly, parse_request_rate, parse_span
+from trilemma.jobs.plan_options import OF_A_POOL, OF_A_SEGMENT, OF_A_TIER, OF_REPLICAS, PLAN_OPTIONS
+from trilemma.jobs.presets import PRESETS
 from trilemma.jobs.values import Shape, count_within, one_of, parse_name, parse_path, parse_switch, within
 from trilemma.judge.declared import Declared
 from trilemma.judge.targets import Target
@@ -20,34 +22,6 @@ from trilemma.workload.lengths import Lengths, Pause
 from trilemma.workload.shapes import AskedBurst, parse_stages
 from trilemma.workload.trace_layout import SECONDS_IN, parse_columns
 
-_MONTH = 31 * 24 * 3600
-
-
-class Option(NamedTuple):
-    section: str
-    key: str
-    metavar: str
-    parse: Callable[[str], Any]
-    help: str
-    default: str | None = None
-    example: str | None = None  # as TOML, where the default is no example
-    shape: Shape = Shape.ONE
-
-    @property
-    def flag(self) -> str:
-        singular = {"url": "URL", "targets": "--target", "headers": "--header", "segments": "--segment"}
-        singular |= {"declared": "--declare", "variants": "--variant", "compared": "--metric"}
-        return singular.get(self.key, f"--{self.key.replace('_', '-')}")
-
-    @property
-    def file_key(self) -> str:
-        own = {"trace": "file", "request_template": "request", "golden": "file", "compared": "metrics"}
-        return own.get(self.key, self.key.removeprefix(f"{self.section.removesuffix('s')}_"))
-
-
-parse_span = within(units.parse_seconds, 1e-3, _MONTH, "a time from 1ms to 744h")
-_warmup = within(units.parse_seconds, 0, _MONTH, "a time from 0 to 744h")
-_rate = within(units.parse_rate, 1e-5, 1e6, "a rate above 0, up to 1M a second")
 _price = within(units.parse_usd, 0, 1e9, "dollars per million tokens")
 _spend = within(units.parse_usd, 1e-12, 1e12, "an amount above 0")
 _size = within(units.parse_bytes, 1000, 10**10, "a size from 1kB to 10GB")
@@ -55,7 +29,6 @@ _speed = within(units.parse_factor, 1e-3, 1e6, "a factor from 0.001 to 1M")
 _prefix = within(units.parse_share, 0, 0.99, "a share from 0% to 99%")
 _scrapes = within(units.parse_seconds, 0.1, 3600, "a time from 100ms to 1h")
 _weight = within(units.parse_factor, 0, 1e4, "a weight from 0 to 10k")
-_hourly = within(units.parse_usd, 0, 1e9, "dollars an hour")
 _unit = within(partial(units.parse_rate, unit_required=True), 1e-3, 1e12, "tokens a minute above 0, such as 3400/min")
 _amount = within(units.parse_number, 1e-9, 1e15, "a number above 0")
 _pue = within(units.parse_number, 1, 10, "a factor from 1 to 10")
@@ -67,6 +40,8 @@ _MANY, _SWITCH = Shape.MANY, Shape.SWITCH
 OPTIONS = (
     Option("", "targets", "TARGET", Target.parse, "a limit to judge, such as 'ttft.p95<1.5s', or "
            "'rag:ttft.p95<3s' for one segment; may be repeated", example='["ttft.p95<1.5s", "errors<1%"]', shape=_MANY),
+    Option("", "preset", "NAME", one_of(*PRESETS), f"a first set of targets, which your own replace one by one: "
+           f"{', '.join(PRESETS)}", example='"reference"'),
     Option("", "margin", "SHARE", _some, "a pass by less than this share of its limit is shown as close",
            example='"10%"'),
     Option("", "declared", "'FIGURE=VALUE from SOURCE'", Declared.parse, "a figure that was measured elsewhere, for "
@@ -111,7 +86,8 @@ OPTIONS = (
     Option("template", "reply_output_tokens", "PATH", ReplyPath.parse, "the count of output tokens",
            example='"usage.output"'),
 
-    Option("traffic", "rate", "R", _rate, "open loop: requests a second, whatever the server does", example="20"),
+    Option("traffic", "rate", "R", parse_request_rate, "open loop: requests a second, whatever the server does",
+           example="20"),
     Option("traffic", "arrival", "PATTERN", Arrival.parse, "with a rate: poisson, constant or gamma:CV", "poisson"),
     Option("traffic", "stages", "STAGES", parse_stages, "open loop of steps and ramps, such as '10 for 30s, 10..50 "
            "for 2m'", example='["10 for 30s", "10..50 for 2m"]'),
@@ -124,7 +100,7 @@ OPTIONS = (
     Option("traffic", "duration", "TIME", parse_span, "measure for this long (default: 60s, or all of a trace, "
            "stages or burst)", example='"60s"'),
     Option("traffic", "requests", "N", count_within(1, 10**9), "or this many requests, or tasks", example="1000"),
-    Option("traffic", "warmup", "TIME", _warmup, "load before measuring; 0 for none", "10s"),
+    Option("traffic", "warmup", "TIME", parse_delay, "load before measuring; 0 for none", "10s"),
     Option("traffic", "input_tokens", "N", Lengths.parse, "prompt length: a count, a range such as 100..300, or "
            "lognormal:MEAN:SD or normal:MEAN:SD (default: 200, or the prompt's own)", example="200"),
     Option("traffic", "output_tokens", "N", Lengths.parse, "reply length limit, likewise (default: 100, or the "
@@ -211,8 +187,8 @@ OPTIONS = (
            "100%"),
     Option("bill", "pay_for", "WHAT", one_of("tokens", "replicas"), "tokens or replicas; the other is the alternative "
            "(default: replicas if they have a price, unless the server is a provider's)", example='"replicas"'),
-    Option("bill", "replica_rate", "R", _rate, "the requests a second that one replica can carry, as a sweep finds it",
-           example="12"),
+    Option("bill", "replica_rate", "R", parse_request_rate, "the requests a second that one replica can carry, as a "
+           "sweep finds it", example="12"),
     Option("bill", "price_kwh", "USD", within(units.parse_usd, 0, 1e6, "dollars a kWh"), "what energy costs, if a "
            "replica's hour does not include it", example="0.15"),
     Option("bill", "replica_watts", "N", _amount, "what a replica draws (default: as read with --gpus or --process)",
@@ -263,7 +239,8 @@ OPTIONS = (
     Option("fleet", "balancer", "RULE", one_of(*Balancer), f"how they share it: {', '.join(Balancer)}", "round-robin"),
     Option("fleet", "headroom", "SHARE", units.parse_share, "capacity on top of the bare minimum", "20%"),
     Option("fleet", "spares", "N", count_within(0, MOST_REPLICAS), "replicas on top of that, for failures", "1"),
-    Option("fleet", "price_replica_hour", "USD", _hourly, "what a replica costs an hour", example="2.5"),
+    Option("fleet", "price_replica_hour", "USD", parse_hourly, "what a replica costs an hour", example="2.5"),
+    *PLAN_OPTIONS,
 
     Option("quota", "unit_tokens", "RATE", _unit, "the input tokens that a provisioned unit gives, such as 3400/min",
            example='"3400/min"'),
@@ -272,7 +249,7 @@ OPTIONS = (
     Option("quota", "cached_weight", "X", _weight, "a cached token counts as this many", "0"),
     Option("quota", "min_units", "N", count_within(1, 10**9), "the fewest units that are sold", "1"),
     Option("quota", "unit_step", "N", count_within(1, 10**9), "units are sold in multiples of this", "1"),
-    Option("quota", "price_unit_hour", "USD", _hourly, "what a unit costs an hour", example="1"),
+    Option("quota", "price_unit_hour", "USD", parse_hourly, "what a unit costs an hour", example="1"),
 
     Option("segments", "segments", "'NAME KEY=VALUE ...'", values.split_segment, "a part of the traffic with its own "
            "settings and verdict, such as 'rag share=30% input-tokens=2000'; may be repeated", shape=_MANY),
@@ -288,7 +265,7 @@ _OF_A_SEGMENT = (
     *(option.key for option in OPTIONS if option.section in ("tasks", "prices")),
 )
 SHARE = Option("segments", "share", "SHARE", values.parse_segment_share, "of the arrivals", example='"70%"')
-SEGMENT_OPTIONS = {"share": SHARE} | {key: BY_KEY[key] for key in _OF_A_SEGMENT}
+SEGMENT_OPTIONS = {own.key: own for own in (SHARE, *OF_A_SEGMENT)} | {key: BY_KEY[key] for key in _OF_A_SEGMENT}
 
 
 def keys_of(*names: str, without: Collection[str] = ()) -> list[str]:
@@ -303,8 +280,11 @@ WORKLOAD_KEYS = keys_of("", "traffic", "trace", "tasks", "prices", "segments")
 BENCH_KEYS = keys_of(*SERVER_KEYS, *WORKLOAD_KEYS, *_OF_A_MEASURED_BILL)
 NOT_OF_A_SWEEP = (*_LOADS, *keys_of("trace", "bill"), "price_replica_hour", "cold_starts", "idle", "keep_text")
 SWEEP_KEYS = keys_of(*BENCH_KEYS, "sweep", without=(*NOT_OF_A_SWEEP, *keys_of("golden")))
-PREDICT_KEYS = keys_of(*BENCH_KEYS, "balancer", without=("url", "cold_starts", "idle"))
-SIZE_KEYS = keys_of(*WORKLOAD_KEYS, "timeout", "fleet", "quota", "indirect", "hosting_cost", without=("replicas",))
+DEPLOYMENT_KEYS = keys_of(*OF_REPLICAS, "autoscale", "admission", "ladder", "failures", "pools", "tiers", "techniques")
+PREDICT_KEYS = keys_of(*BENCH_KEYS, *DEPLOYMENT_KEYS, "balancer", "export", without=("url", "cold_starts", "idle"))
+_OF_A_PLAN = keys_of(*WORKLOAD_KEYS, *DEPLOYMENT_KEYS, "timeout", "fleet", "export", "indirect", "hosting_cost")
+SIZE_KEYS = keys_of(*_OF_A_PLAN, "quota", without=("replicas",))
+FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", without=("headroom", "spares"))
 REPRICING_KEYS = keys_of("prices", *_OF_A_MEASURED_BILL)
 REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")
 NOT_OF_A_COMPARISON = ("stages", "burst", *keys_of("trace"), "cold_starts", "idle", "margin", "declared")
@@ -314,3 +294,9 @@ _OF_A_VARIANT = keys_of(
     *("input_tokens", "output_tokens", "batch_size", "shared_prefix", "prompts", "golden", "tokenizer"),
 )
 VARIANT_OPTIONS = {key: BY_KEY[key] for key in _OF_A_VARIANT}
+_SUPPLY = keys_of("replicas", "price_replica_hour", *OF_REPLICAS, "autoscale", without=("starts_at",))
+POOL_OPTIONS = {own.key: own for own in OF_A_POOL} | {
+    key: BY_KEY[key] for key in keys_of(*_SUPPLY, "balancer", "prices")
+}
+TIER_OPTIONS = {own.key: own for own in OF_A_TIER} | {key: BY_KEY[key] for key in _SUPPLY}
+PART_OPTIONS = {"segments": SEGMENT_OPTIONS, "variants": VARIANT_OPTIONS, "pools": POOL_OPTIONS, "tiers": TIER_OPTIONS}

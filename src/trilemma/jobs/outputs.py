@@ -18,6 +18,11 @@ FORMS = {
     "csv": "write the figures as a table",
     "requests_csv": "write a row for each request",
 }
+AUTOSCALERS = {
+    "hpa": "write the scaling policy as a Kubernetes HorizontalPodAutoscaler",
+    "keda": "as a KEDA ScaledObject",
+    "ray": "as a Ray Serve autoscaling block",
+}
 _NEVER_REPLACED = (".json", ".jsonl", ".toml", ".gz", ".py")
 
 
@@ -32,11 +37,18 @@ class Outputs:
                 raise InputError(f"--{form.replace('_', '-')}: {path} {problem}; name another file")
             taken.add(os.path.realpath(path))
 
+    @property
+    def autoscaler_flag(self) -> str | None:
+        return next((f"--{form}" for form in self.paths if form in AUTOSCALERS), None)
+
     def write(self, opened: "Opened[Result]") -> None:
+        """A result without a policy has no autoscaler's file."""
+        self.paths = {form: path for form, path in self.paths.items() if opened.policy or form not in AUTOSCALERS}
         if not self.paths:
             return
         from trilemma.jobs import views
         from trilemma.records.documents import write_whole
+        from trilemma.report.autoscalers import FORMATS
         from trilemma.report.pages.html import as_html
         from trilemma.report.pages.junit import as_junit
         from trilemma.report.pages.markdown import as_markdown
@@ -46,6 +58,8 @@ class Outputs:
         for form, path in self.paths.items():
             if page and form in writers:
                 content: Iterable[bytes] = [writers[form](page).encode()]
+            elif opened.policy and form in AUTOSCALERS:
+                content = [FORMATS[form](opened.policy).text.encode()]
             else:
                 content = views.csv_of(opened.result) if form == "csv" else views.requests_of(opened)
             try:

@@ -6,14 +6,15 @@ from dataclasses import replace
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.jobs.pricing import costs_for, prices_for
+from trilemma.jobs.pricing import charges_of, costs_for, prices_for
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.traffic import Workload
 from trilemma.judge.summary import Summary
 from trilemma.plan.demand import Demand
-from trilemma.plan.prediction import Scenario, is_overloaded
-from trilemma.plan.simulation import Deployment
+from trilemma.plan.scenario import Scenario, is_overloaded
+from trilemma.plan.simulation import Setup
 from trilemma.policy.balancing import Balancer
+from trilemma.records.costs import Costs
 from trilemma.records.manifest import Ending, Manifest, Notice, SegmentEntry, Window
 from trilemma.twin.stored import Fitted
 from trilemma.version import __version__
@@ -21,7 +22,10 @@ from trilemma.version import __version__
 _CURVE, _CURVE_CALLS = (0.25, 0.5, 0.75, 1.0, 1.15, 1.3, 1.6, 2.0), 10_000
 
 
-def scenario_of(fitted: Fitted, settings: Settings, *, one_model: bool = True, billed: bool = False) -> Scenario:
+def scenario_of(
+    fitted: Fitted, settings: Settings, *, one_model: bool = True, billed: bool = False, deployed: bool = False
+) -> Scenario:
+    """A deployment's pools bring their own prices."""
     server = fitted.server
     workload = Workload(settings, generates=server.generates)
     traffic, parts, notes = workload.traffic, workload.parts, workload.notes
@@ -35,6 +39,8 @@ def scenario_of(fitted: Fitted, settings: Settings, *, one_model: bool = True, b
     ]
     streamed = server.streams and settings["stream"]
     subject = {"model": server.model, "stream": streamed} | ({} if server.generates else {"api": "embeddings"})
+    costs = costs_for(settings, from_a_provider=False) if billed else None
+    costs = Costs(charges=charges_of(settings)) if deployed else costs
     manifest = Manifest(
         trilemma_version=__version__,
         source="simulated",
@@ -42,7 +48,7 @@ def scenario_of(fitted: Fitted, settings: Settings, *, one_model: bool = True, b
         window=traffic.window,
         settings=subject | workload.describe() | {"timeout_s": settings["timeout"]},
         prices=None if parts[0].name else prices[0],
-        costs=costs_for(settings, from_a_provider=False) if billed else None,
+        costs=costs,
         declared=[own.text for own in settings["declared"]],
         margin=settings["margin"],
         segments=[
@@ -56,19 +62,19 @@ def scenario_of(fitted: Fitted, settings: Settings, *, one_model: bool = True, b
         notices=[Notice("input_note", note) for note in notes],
         ending=Ending.COMPLETE,
     )
-    deployment = Deployment(
+    setup = Setup(
         replicas=settings["replicas"] or 1,
         balancer=Balancer(settings["balancer"]),
         timeout_s=settings["timeout"],
         streamed=streamed,
     )
-    return Scenario(fitted, Demand(traffic, server), manifest, settings["targets"], deployment)
+    return Scenario(fitted, Demand(traffic, server), manifest, settings["targets"], setup)
 
 
 def rate_curve(scenario: Scenario) -> list[tuple[float, Summary]]:
     """A steady load at other rates, each for the same short time, so that a chart shows how near the limit it is."""
     traffic = scenario.demand.traffic
-    if not (rate := traffic.rate) or traffic.stages:
+    if not (rate := traffic.rate) or traffic.stages or scenario.plan:
         return []
     calls_a_second = rate * traffic.typical.calls
     duration_s = min(traffic.window.duration_s or (traffic.window.requests or 0) / rate, _CURVE_CALLS / calls_a_second)

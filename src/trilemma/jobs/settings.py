@@ -9,7 +9,9 @@ from trilemma.errors import InputError
 from trilemma.jobs.config import read_config
 from trilemma.jobs.extras import secrets_in
 from trilemma.jobs.keywords import Entries, part_option
-from trilemma.jobs.options import BY_KEY, OPTIONS, SHARE
+from trilemma.jobs.option import TABLES
+from trilemma.jobs.options import BY_KEY, OPTIONS, PART_OPTIONS
+from trilemma.jobs.presets import PRESETS
 from trilemma.jobs.values import Shape
 from trilemma.records.disclosure import EXECUTOR, stated
 from trilemma.records.manifest import Fact
@@ -25,13 +27,14 @@ _LIST_PRICES = ("price_provider", "price_model", "price_tier", "price_date")
 # A flag from one side sets aside what the file says on the other.
 _RIVALS = (
     (("rate", "arrival", "max_in_flight", "stages", "burst", *_OF_A_TRACE), ("concurrency",)),
-    (("rate", "arrival", "stages", "burst"), _OF_A_TRACE),
+    (("rate", "arrival", "stages"), _OF_A_TRACE),
     (("rate", "duration", "requests"), ("stages",)),
     (("duration", "burst"), ("requests",)),
     (_OWN_PRICES, _LIST_PRICES),
 )
 _NEEDS = {
-    **dict.fromkeys(("arrival", "burst"), ("rate", "stages")),
+    "arrival": ("rate", "stages"),
+    "burst": ("rate", "stages", "trace"),
     **dict.fromkeys(_OF_A_TRACE[1:], ("trace",)),
     **dict.fromkeys(_OF_A_TEMPLATE[1:], ("request_template",)),
     **dict.fromkeys(_OWN_PRICES[1:], ("price_input",)),
@@ -51,7 +54,7 @@ _NEEDS_IN_SOME_SEGMENT = {
 }
 _SECRET_BEARING = ("api_key_env", "headers")
 _ADDED_UP = ("headers", "body")
-_OPTIONS = BY_KEY | {"share": SHARE}
+_OPTIONS = {key: option for options in (BY_KEY, *PART_OPTIONS.values()) for key, option in options.items()}
 
 
 def from_flags(flags: Mapping[str, list[str]]) -> Entries:
@@ -83,6 +86,8 @@ class Settings:
         self._check_segments()
         if "targets" not in given or "segments" in given:  # --target replaces all of the file's, its segments' too
             self._take_segments_targets()
+        if self["preset"]:
+            self._values["targets"] = PRESETS[self["preset"]].under(self["targets"])
 
     def __getitem__(self, key: str) -> Any:
         option = _OPTIONS[key]
@@ -97,10 +102,11 @@ class Settings:
         """As a flag or in the file."""
         return key in self._values
 
-    def changed(self, **values: Any) -> "Settings":
-        """With ready values, which are not checked. None is the default."""
+    def changed(self, places: Mapping[str, str] | None = None, /, **values: Any) -> "Settings":
+        """With ready values, which are not checked. None is the default. `places` say where they came from."""
         other = copy.copy(self)
         other._values = {key: value for key, value in (self._values | values).items() if value is not None}
+        other._places = {**self._places, **(places or {})}
         other.segments = [
             segment.changed(**{key: value for key, value in values.items() if not segment.has_own(key)})
             for segment in self.segments
@@ -114,6 +120,7 @@ class Settings:
         return stated({name: self[f"executor_{name}"] for name in EXECUTOR})
 
     def for_segment(self, name: str, entries: Entries) -> "Settings":
+        """Or for a pool."""
         segment = copy.copy(self)
         segment.name, segment.segments = name, []
         if "price_input" in entries:  # a model's prices go together
@@ -222,7 +229,7 @@ def _parsed(entries: Entries) -> dict[str, Any]:
         except InputError as error:
             names_itself = place in ("URL", "--target")
             raise InputError(str(error) if names_itself else f"{place}: {error}") from None
-        if key in ("segments", "variants"):
+        if key in TABLES:
             parsed = [(name, own if isinstance(own, dict) else _typed(key, name, own)) for name, own in parsed]
         values[key] = parsed if option.shape is Shape.MANY else parsed[-1]
     return values

@@ -11,8 +11,8 @@ from trilemma.jobs.scenario import rate_curve, scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.judge.targets import LATENCIES, Statistic
 from trilemma.plan.mix import PEAK_S, mean_mix
-from trilemma.plan.prediction import Scenario
 from trilemma.plan.quota import UnitTerms
+from trilemma.plan.scenario import Scenario
 from trilemma.plan.size_result import Size, Terms, size_fleet, size_quota
 from trilemma.plan.sizing import Sizer
 from trilemma.policy.balancing import Balancer

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from trilemma.workload.trace import Trace
 
 USUAL_DURATION_S = 60.0
-MOST_CALLS_IN_A_TASK = 10_000
+MOST_CALLS_IN_A_TASK, MOST_ADDED_ROWS = 10_000, 5_000_000
 
 
 class Workload:
@@ -55,8 +55,13 @@ class Workload:
             segments=segments,
             seed=settings["seed"],
         )
-        if settings["stages"] or settings["burst"]:
-            self._give_shape()
+        try:
+            if trace and settings["burst"]:
+                self._add_bursts(trace)
+            elif settings["stages"] or settings["burst"]:
+                self._give_shape()
+        except InputError as error:
+            raise InputError(f"{settings.place('burst')}: {error}") from None
         tenants = [part["tenant"] for part in self.parts if part["tenant"]]
         check_segments(settings["targets"], [part.name for part in self.parts if part.name], tenants)
 
@@ -110,14 +115,23 @@ class Workload:
         stages, bursts = settings["stages"], list[Burst]()
         duration_s = stages[-1].end_s if stages else settings["duration"]
         if settings["burst"]:
-            try:
-                bursts, duration_s = shapes.place_bursts(settings["burst"], duration_s)
-                stages = shapes.with_bursts(
-                    stages or [Stage(0, duration_s, settings["rate"], settings["rate"])], bursts
-                )
-            except InputError as error:
-                raise InputError(f"{settings.place('burst')}: {error}") from None
+            bursts, duration_s = shapes.place_bursts(settings["burst"], duration_s)
+            stages = shapes.with_bursts(stages or [Stage(0, duration_s, settings["rate"], settings["rate"])], bursts)
         self.traffic = replace(traffic, stages=stages, bursts=bursts, window=Window(settings["warmup"], duration_s))
+
+    def _add_bursts(self, trace: "Trace") -> None:
+        """A single one without a start goes where the trace is busiest."""
+        traffic, asked = self.traffic, list(self._settings["burst"])
+        length_s = traffic.window.duration_s or float(trace.times_s[-1])
+        last_s = length_s - asked[0].length_s - 2 * max(shapes.CALM_AFTER_S, asked[0].length_s)
+        if len(asked) == 1 and asked[0].start_s is None and last_s > shapes.CALM_BEFORE_S:
+            asked[0] = asked[0]._replace(start_s=trace.busiest(asked[0].length_s, shapes.CALM_BEFORE_S, last_s))
+        bursts, _ = shapes.place_bursts(asked, length_s or 1e-3)
+        if sum(map(trace.extra_rows, bursts)) > MOST_ADDED_ROWS:
+            raise InputError(f"bursts may add up to {MOST_ADDED_ROWS:,} requests to a trace")
+        trace = trace.with_bursts(bursts, traffic.seed_of("arrivals"))
+        window = traffic.window if traffic.window.duration_s else Window(traffic.window.warmup_s, None, len(trace))
+        self.traffic = replace(traffic, trace=trace, bursts=bursts, window=window)
 
     def _read_trace(self) -> "Trace":
         from trilemma.workload.trace_files import read_trace

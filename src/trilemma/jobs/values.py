@@ -72,7 +72,7 @@ def parse_switch(text: str) -> bool:
 
 def parse_segment_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w .+/-]{0,63}", text.strip()):
-        raise InputError(f"a segment needs a name of up to 64 letters, digits, spaces or _.+/-, not {text[:70]!r}")
+        raise InputError(f"expected a name of up to 64 letters, digits, spaces or _.+/-, not {text[:70]!r}")
     return text.strip()
 
 

@@ -51,7 +51,7 @@ def page_of(opened: Opened[Result]) -> Page:
         case SweepSummary():
             return sweeps.sweep_page(result)
         case Size():
-            return plans.size_page(result, opened.curve)
+            return plans.size_page(result, opened.part, opened.curve)
         case Comparison():
             return comparison_page(result)
         case History():

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trilemma.judge.judgement import Judgement, Verdict
+from trilemma.judge.operation_targets import advice_on_operation
 from trilemma.judge.parts import Part
 from trilemma.judge.quality import quality_of
 from trilemma.judge.sample import Sample
 from trilemma.judge.slowness import Advice, of_decoding, of_first_output, of_the_whole
-from trilemma.judge.targets import LATENCIES, Statistic, Target
+from trilemma.judge.targets import LATENCIES, OVER_TIME, Statistic, Target
 from trilemma.judge.verdicts import TOLERATED_FAILURES
 from trilemma.records.record import Failure
 from trilemma.units import counted, format_ms, format_number, format_share, format_usd
@@ -37,6 +38,13 @@ def advise(judgements: Iterable[Judgement], run: Part) -> None:
 
 def _advice(miss: _Miss) -> Advice:
     _, sample, target, judgement = miss
+    overloaded = target.name in OVER_TIME or target.metric in ("cost", "burst") or judgement.infinitely_slow
+    if (course := sample.table.course) and (overloaded or (target.name == "errors" and not course.losses)):
+        return advice_on_operation(miss.part.run or miss.part, course, target)
+    if target.name == "missed":
+        first, last = max(miss.part.missed or [(0.0, 0.0)], key=lambda span: span[1] - span[0])
+        seen = f"The longest miss lasted from {format_ms(first * 1000)} to {format_ms(last * 1000)} into the window."
+        return Advice("unexplained", f"{seen} Set the load at that time against the server's limit.")
     by_failures = target.statistic is Statistic.MEAN and judgement.low is not None and target.admits(judgement.low)
     by_failures &= bool(sample.failed.sum() > TOLERATED_FAILURES * sample.sent.sum())
     if target.name == "errors" or by_failures or judgement.measured is None or not sample.ok.any():

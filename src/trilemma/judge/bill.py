@@ -158,6 +158,8 @@ def per(total: float, count: float | None) -> float | None:
 
 
 def _basis(sample: Sample) -> str:
+    if sample.table.course:
+        return "each pool's prices"
     costs, prices = sample.spending.costs, sample.spending.prices or {}
     parts = list(dict.fromkeys(own.entry for own in prices.values())) if costs.pay_for == "tokens" else []
     if costs.pay_for == "replicas":

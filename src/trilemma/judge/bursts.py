@@ -1,4 +1,4 @@
-"""How long targets were missed from a burst's start on, and when they held again. Time is when requests started.
+"""When targets were missed, in a burst or anywhere, and when they held again. Time is when requests started.
 
 One slow request is no miss, since a percentile target allows a share of them. A miss is a stretch of consecutive
 requests in which more broke the limit than the target allows, by more than chance would. It is found with a running
@@ -21,6 +21,7 @@ from trilemma.records.table import Floats
 Span = tuple[float, float]
 _Miss = tuple[float, float, bool]
 
+FEWEST_FOR_A_MISS = 20
 _FALSE_ALARMS = 0.05  # in a whole run, where the target is only just met
 _SETTLED = 3.0  # a stretch is over once this many more requests could have broken the limit
 _LEAST_REACH_S = 5.0
@@ -64,6 +65,15 @@ def burst_outcomes(run: Sample, judged: Sequence[tuple[Sample, Target]]) -> list
     return outcomes
 
 
+def missed_spans(run: Sample, judged: Sequence[tuple[Sample, Target]]) -> list[Span] | None:
+    origin, end = run.window_s
+    series = [one for sample, target in judged if run.is_timed and (one := _Breaches.of(sample, target))]
+    if run.manifest.window.duration_s is None:  # the window then runs on through the last replies
+        end = float(run.table["start_s"][run.sent].max(initial=origin)) + 1e-3
+    found = [(round(a - origin, 3), round(b - origin, 3)) for own in series for a, b, _ in own.misses(origin, end)]
+    return _united(found) if series else None
+
+
 class _Breaches:
     """A score for each request, in order. Where a stretch's scores add up to more than 0, it misses the target.
 
@@ -76,7 +86,8 @@ class _Breaches:
 
     @classmethod
     def of(cls, sample: Sample, target: Target) -> "_Breaches | None":
-        rows, starts_s = sample.sent, sample.table["start_s"][sample.sent]
+        rows = sample.sent & (np.isnan(sample.table["tpot_ms"]) | (target.metric != "itl"))  # else its gaps are unknown
+        starts_s = sample.table["start_s"][rows]
         if target.name == "errors":
             return cls._of_shares(starts_s, sample.failed[rows].astype(np.float64), target.limit)
         values = sample.per_request(target.metric)
@@ -86,7 +97,8 @@ class _Breaches:
             if target.metric == "itl":
                 values = sample.table["gap_sum_ms"] / np.fmax(1, sample.table["gap_count"])
             scores = np.where(sample.succeeded, np.nan_to_num(values / max(target.limit, 1e-9)) - 1, 1.0)[rows]
-            return cls._of_distances(starts_s, scores, sample.window_s[0] + sample.manifest.bursts[0].start_s)
+            calm_s = min((burst.start_s for burst in sample.manifest.bursts), default=np.inf)
+            return cls._of_distances(starts_s, scores, sample.window_s[0] + calm_s)
         broken = sample.breaks(target).astype(np.float64)
         if target.metric == "itl" and target.statistic is Statistic.PERCENTILE:  # the share of each one's gaps
             counts = sample.table["gap_count"][sample.ok].astype(np.int64)

@@ -2,10 +2,11 @@
 
 import math
 
-from trilemma.judge.targets import LATENCIES, Statistic, Target
+from trilemma.judge.targets import EXCUSES, LATENCIES, Statistic, Target
 
 FEWEST = 10  # below this, correlation cannot be seen, so there is no upper bound
 TAIL = 0.025
+_FACTS = ("cost.total", "cost.idle", "autoscale.lag", "failover.recovery")
 
 
 def fewest_for_percentile(share: float) -> int:
@@ -27,13 +28,13 @@ def fewest_requests(target: Target, output_tokens: float) -> int:
 
 def as_observed(target: Target) -> bool:
     """A maximum, a total, or no errors or wrong answers at all: facts about this run, with no interval."""
-    flawless = (target.name, target.limit) in (("errors", 0), ("quality", 1))
-    return flawless or target.statistic is Statistic.MAX or target.name in ("cost.total", "burst.degraded")
+    flawless = (target.name, target.limit) in (("errors", 0), ("shed", 0), ("degraded", 0), ("quality", 1))
+    return flawless or target.statistic is Statistic.MAX or target.name in (*_FACTS, *EXCUSES)
 
 
 def unmeasured(target: Target, *, streamed: bool, priced: bool, golden: bool) -> str | None:
     """Why a run has no figure for this target."""
-    if target.metric == "cost":
+    if target.metric == "cost" and target.name != "cost.idle":
         return (
             None if priced else "the price is unknown; give --price-input and --price-output, or --price-replica-hour"
         )
@@ -43,6 +44,6 @@ def unmeasured(target: Target, *, streamed: bool, priced: bool, golden: bool) ->
         return None if streamed or target.metric == "e2e" else "only streamed replies have it"
     return (
         None
-        if target.metric in ("errors", "throughput", "cache", "burst")
+        if target.metric in ("errors", "throughput", "cache", "burst", "missed")
         else f"this run does not measure {target.name}; --declare states a figure from elsewhere"
     )

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from trilemma.judge import tasks, trends
-from trilemma.judge.bursts import BurstOutcome, burst_outcomes
+from trilemma.judge.bursts import BurstOutcome, Span, burst_outcomes, missed_spans
 from trilemma.judge.sample import Sample
 from trilemma.judge.targets import TENANT, Target, targets_of
 from trilemma.records.manifest import Manifest
@@ -72,9 +72,17 @@ class Part:
 
     @cached_property
     def bursts(self) -> list[BurstOutcome]:
+        return burst_outcomes(self.calls, self._service) if self.calls.manifest.bursts else []
+
+    @cached_property
+    def missed(self) -> list[Span] | None:
+        """When latency and errors targets were missed, anywhere in the window. None if there are none."""
+        return missed_spans(self.calls, self._service)
+
+    @property
+    def _service(self) -> list[tuple[Sample, Target]]:
         judged = [(leaf.view(t.scope), t) for leaf in self.leaves for t in leaf.targets if t.is_about_service]
-        pairs = [(sample, target) for sample, target in judged if sample is not None]
-        return burst_outcomes(self.calls, pairs) if self.calls.manifest.bursts else []
+        return [(sample, target) for sample, target in judged if sample is not None]
 
     @cached_property
     def growing_stages(self) -> dict[int, trends.Trend]:
@@ -99,10 +107,10 @@ class Part:
             return all(segment.judges_errors(scope) for segment in self.segments)
         return any(self.view(target.scope) for target in limited)
 
-    def outside_degradation(self, sample: Sample) -> Sample | None:
+    def outside_degradation(self, sample: Sample, *, anywhere: bool) -> Sample | None:
         """Without the requests of the time that counts as degraded. None if there was none."""
         starts, kept = sample.table["start_s"] - sample.window_s[0], np.ones(len(sample.table), np.bool_)
-        for first, last in (span for burst in self.bursts for span in burst.missed):
+        for first, last in self.missed or () if anywhere else (span for own in self.bursts for span in own.missed):
             kept &= (starts < first - 1e-3) | (starts >= last - 1e-3)  # the spans are rounded to a millisecond
         return None if kept.all() else sample.within(kept)
 

@@ -1,12 +1,13 @@
 """Takes each target to the view that it is about, and gives the verdicts of a run or a segment."""
 
+from trilemma.judge.bursts import FEWEST_FOR_A_MISS
 from trilemma.judge.judgement import Judgement, Verdict, unjudged
+from trilemma.judge.operation_targets import rule_on_operation
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
-from trilemma.judge.targets import LATENCIES, Target
+from trilemma.judge.targets import EXCUSES, LATENCIES, OVER_TIME, Target
 from trilemma.judge.verdicts import CUT_SHORT, judge
 
-FEWEST_IN_A_BURST = 20
 _NO_VIEW = {"cold": "the run has no cold starts", "task": "the run has no tasks", "turn": "the run has no tasks"}
 
 
@@ -31,14 +32,15 @@ def rule_on(part: Part, sample: Sample, target: Target, stage: int | None = None
 def _rule(part: Part, target: Target) -> Judgement:
     if target.name == "burst.degraded":
         return _of_bursts(part, target)
+    if target.name in OVER_TIME:
+        return rule_on_operation(part, target)
     if (sample := part.view(target.scope)) is None:
         return unjudged(target, _NO_VIEW[target.scope or ""])
-    # A limit on degradation allows the other targets to be missed for that long.
-    excused = target.is_about_service and any(other.name == "burst.degraded" for other in part.targets)
-    calm = part.outside_degradation(sample) if excused else None
+    excuses = [name for name in EXCUSES if target.is_about_service and any(o.name == name for o in part.targets)]
+    calm = part.outside_degradation(sample, anywhere="missed" in excuses) if excuses else None
     judgement = rule_on(part, calm or sample, target)
     if calm is not None:
-        judgement.note = "; ".join(filter(None, ["outside the time that burst.degraded counts", judgement.note]))
+        judgement.note = "; ".join(filter(None, [f"outside the time that {excuses[-1]} counts", judgement.note]))
     return judgement
 
 
@@ -54,8 +56,8 @@ def _of_bursts(part: Part, target: Target) -> Judgement:
         judgement.high, judgement.note = float("inf"), "no recovery was seen before the window ended"
         if judgement.verdict is Verdict.PASS:
             judgement.withhold(f"{judgement.note}; lengthen --duration")
-    elif judgement.verdict is Verdict.PASS and min(burst.requests for burst in part.bursts) < FEWEST_IN_A_BURST:
-        judgement.withhold(f"a miss cannot be told from chance in a burst of under {FEWEST_IN_A_BURST} requests")
+    elif judgement.verdict is Verdict.PASS and min(burst.requests for burst in part.bursts) < FEWEST_FOR_A_MISS:
+        judgement.withhold(f"a miss cannot be told from chance in a burst of under {FEWEST_FOR_A_MISS} requests")
     elif judgement.verdict is Verdict.PASS and not part.calls.is_whole:
         judgement.withhold(CUT_SHORT)
     return judgement

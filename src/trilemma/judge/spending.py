@@ -30,7 +30,8 @@ OUTPUT_WEIGHT = 4  # in input tokens: about the ratio of providers' prices
 class Spending:
     def __init__(self, sample: "Sample") -> None:
         self._sample: Sample = weakref.proxy(sample)  # a cycle would keep its table in memory
-        self.costs = sample.manifest.costs or Costs()
+        self._course = sample.table.course
+        self.costs = self._course.costs if self._course else sample.manifest.costs or Costs()
 
     @cached_property
     def prices(self) -> dict[str | None, Prices] | None:
@@ -45,12 +46,16 @@ class Spending:
 
     @property
     def is_priced(self) -> bool:
+        if self._course:
+            return not self._course.unpriced
         return self.costs.prices_a_replica if self.costs.pay_for == "replicas" else self.prices is not None
 
     @cached_property
     def by_kind(self) -> dict[str, Floats] | None:
         """Each request's tokens at their prices, whether or not that is how it is paid for."""
         sample, table = self._sample, self._sample.table
+        if self._course:
+            return {name: table[name] for name in self._course.token_usd} if self.is_priced else None
         uncounted = np.isnan(table["input_tokens"]) & np.isnan(table["output_tokens"])
         if self.prices is None or (uncounted & sample.succeeded).any():  # a function that gave no counts
             return None
@@ -98,7 +103,9 @@ class Spending:
 
     @cached_property
     def volume_source(self) -> Literal["stated", "rate", "measured"]:
-        return "stated" if self.costs.monthly_requests else "rate" if self._asked_rate else "measured"
+        if self.costs.monthly_requests:
+            return "stated"
+        return "rate" if self._asked_rate or self._course else "measured"  # a deployment's month is of just this load
 
     @cached_property
     def rate(self) -> float | None:

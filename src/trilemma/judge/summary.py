@@ -144,6 +144,8 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
             spending.served_rate,
             float(run.calls.ok.sum() / run.calls.sent.sum()),
         )
+    if summary.bill and run.calls.table.course:  # other volumes would scale it differently
+        summary.bill.what_if, summary.bill.assumed = [], ["A month is 730 hours of this load, over and over."]
     summary.generator.machine_busy = readings.client_busy_share(run.calls, timeline)
     summary.warnings += [
         *of_the_client(run.calls, summary.generator.machine_busy),

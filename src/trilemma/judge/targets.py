@@ -51,7 +51,14 @@ _FIGURES = {
     "burst.degraded": (MILLISECONDS, "<30s"),
     "autoscale.lag": (MILLISECONDS, "<30s"),
     "failover.lost": (COUNT, "<=0"),
+    "failover.recovery": (MILLISECONDS, "<60s"),
+    "missed": (MILLISECONDS, "<60s"),
+    "shed": (SHARE, "<1%"),
+    "degraded": (SHARE, "<5%"),
+    "cost.idle": (USD, "<2000usd"),
 }
+OVER_TIME = ("autoscale.lag", "failover.lost", "failover.recovery", "missed", "shed", "degraded", "cost.idle")
+EXCUSES = ("burst.degraded", "missed")  # a limit on these allows the other targets to be missed for that long
 _METRICS = list(dict.fromkeys([*LATENCIES, "cost", *(name.partition(".")[0] for name in _FIGURES)]))
 _STATISTICS = "mean, max, a percentile such as p95 or p999, or a trimmed mean such as tm99"
 
@@ -132,7 +139,7 @@ def targets_of(targets: Sequence[Target], segment: str | None) -> list[Target]:
     own = [target for target in targets if target.segment is not None and segment in (None, target.segment)]
     replaced = {(target.scope, target.name) for target in own}
     shared = [target for target in targets if target.segment is None]
-    passed_on = [target for target in shared if target.is_about_service or target.name == "burst.degraded"]
+    passed_on = [target for target in shared if target.is_about_service or target.name in EXCUSES]
     if segment is None:
         return [t for t in shared if t not in passed_on or (t.scope, t.name) not in replaced]
     return [*(target for target in passed_on if (target.scope, target.name) not in replaced), *own]
@@ -172,7 +179,7 @@ def _parse(text: str) -> Target:
         unit, example = (USD, "<0.02usd") if metric == "cost" else (MILLISECONDS, "<1.5s")
         if not tail:
             raise InputError(f"say which statistic is meant, as in {metric}.p95{sign}{value}; use {_STATISTICS}")
-        statistic, share = _statistic_of(tail, ", total or month" * (metric == "cost"))
+        statistic, share = _statistic_of(tail, ", total, month or idle" * (metric == "cost"))
     else:
         raise InputError(f"use {' or '.join(known for known in _FIGURES if known.startswith(metric))}")
     if sign[0] != example[0]:

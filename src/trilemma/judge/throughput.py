@@ -68,5 +68,5 @@ class Deliveries:
         clock = np.concatenate([[0.0], np.cumsum(self._table.gaps_of(rows), dtype=np.float64)])
         starts = np.cumsum(counts) - counts
         passed = np.searchsorted(clock, clock[starts] + (edge - self._first_s[rows]) * 1e6) - starts
-        shares: Floats = np.clip(passed, 1, counts) / (counts + 1)
-        return shares
+        evenly = (edge - self._first_s[rows]) * 1000 / np.fmax(self._table["gap_sum_ms"][rows], 1e-9)
+        return np.where(counts > 0, np.clip(passed, 1, counts) / (counts + 1), evenly)

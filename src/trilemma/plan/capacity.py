@@ -26,7 +26,7 @@ def capacity(fitted: Fitted, mix: Mix, balancer: Balancer) -> float:
     if not calls:
         return 0.0
     count = min(_MOST_CALLS, max(len(calls), _FEWEST_CALLS, _LIFETIMES * slots))
-    endless = _endless(_interleaved(calls, slots), sticky=balancer is Balancer.PREFIX_AFFINITY)
+    endless = endless_calls(_interleaved(calls, slots), sticky=balancer is Balancer.PREFIX_AFFINITY)
     sequences = list(itertools.islice(endless, count))
     Fleet(msgspec.structs.replace(twin, max_sequences=slots)).serve(sequences, math.inf)
     # From first tokens, leaving out the opening, when every slot was free. The end has no drain to leave out.
@@ -65,7 +65,7 @@ def _interleaved(calls: list[Call], slots: int) -> list[Call]:
     return [calls[number] for number in sorted(range(len(calls)), key=keys.__getitem__)]
 
 
-def _endless(calls: list[Call], *, sticky: bool) -> Iterator[Sequence]:
+def endless_calls(calls: list[Call], *, sticky: bool) -> Iterator[Sequence]:
     for lap in itertools.count():
         for call in calls:
             chain = [
@@ -73,4 +73,10 @@ def _endless(calls: list[Call], *, sticky: bool) -> Iterator[Sequence]:
                 for name, tokens in call.chain or ()
                 if (common := isinstance(name, tuple) and name[0] == OPENING) or sticky
             ]
-            yield Sequence(0.0, call.input_tokens, max(1, call.output_tokens), chain=chain)
+            yield Sequence(
+                0.0,
+                call.input_tokens,
+                max(1, call.output_tokens),
+                cached=call.cached,
+                chain=None if call.cached else chain,
+            )

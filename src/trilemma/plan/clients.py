@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import inf, nan
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from trilemma.plan.demand import Arrivals, Demand, check_size
-from trilemma.plan.fleet import Fleet
 from trilemma.records.record import Phase
 from trilemma.records.table import Floats, code_of
-from trilemma.twin.delays import jitters, own_delays_ms
+from trilemma.twin.delays import endless_jitters, jitters, own_delays_ms
 from trilemma.twin.engine import Sequence
 from trilemma.twin.model import Twin
 from trilemma.workload.request import Request
@@ -26,6 +25,16 @@ _COLUMNS = (
 _FIRST_COOLDOWN_S, _CHECK_EVERY = 2.0, 50_000
 
 
+class Servers(Protocol):
+    """A fleet, or a whole deployment."""
+
+    def send(self, sequence: Sequence, /) -> None: ...
+
+    def next_end(self, before_ms: float, /) -> tuple[float, Sequence] | None: ...
+
+    def serve(self, sequences: list[Sequence], until_ms: float, /) -> None: ...
+
+
 class Sent(NamedTuple):
     """Every call in the order of sending, and what its record needs besides."""
 
@@ -33,20 +42,21 @@ class Sent(NamedTuple):
     columns: dict[str, Floats]
 
 
-def send(demand: Demand, twin: Twin, fleet: Fleet, timeout_ms: float) -> Sent:
-    draws = np.random.default_rng(demand.traffic.seed_of("delays"))
+def send(demand: Demand, twin: Twin, fleet: Servers, timeout_ms: float) -> Sent:
+    seed = demand.traffic.seed_of("delays")
     if demand.is_fixed:
-        return _send_fixed(demand, twin, fleet, timeout_ms, draws)
-    return _Clients(demand, twin, fleet, timeout_ms, draws).run()
+        return _send_fixed(demand, twin, fleet, timeout_ms, np.random.default_rng(seed))
+    return _Clients(demand, twin, fleet, timeout_ms, seed).run()
 
 
-def _send_fixed(demand: Demand, twin: Twin, fleet: Fleet, timeout_ms: float, draws: np.random.Generator) -> Sent:
+def _send_fixed(demand: Demand, twin: Twin, fleet: Servers, timeout_ms: float, draws: np.random.Generator) -> Sent:
     def sequences_of(arrivals: Arrivals) -> list[Sequence]:
         inputs, due_ms = demand.counted(arrivals.inputs), arrivals.due_s * 1000
         lengths = (column.astype(int).tolist() for column in (inputs, np.maximum(1, arrivals.outputs)))
         delays = own_delays_ms(twin, inputs, jitters(draws, len(inputs))).tolist()
         rest = (delays, itertools.repeat(0), arrivals.chains.tolist(), (due_ms + timeout_ms).tolist())
-        return list(map(Sequence, (due_ms + twin.ttft_offset_ms).tolist(), *lengths, *rest))
+        segments = arrivals.segments.astype(int).tolist()
+        return list(map(Sequence, (due_ms + twin.ttft_offset_ms).tolist(), *lengths, *rest, segments))
 
     window, arrivals = demand.window, demand.opening
     sequences, opening = sequences_of(arrivals), len(arrivals)
@@ -93,9 +103,9 @@ class _Task:
 class _Clients:
     """For loads in which what is sent next depends on the replies: closed loops, --max-in-flight and tasks."""
 
-    def __init__(self, demand: Demand, twin: Twin, fleet: Fleet, timeout_ms: float, draws: np.random.Generator) -> None:
+    def __init__(self, demand: Demand, twin: Twin, fleet: Servers, timeout_ms: float, seed: int) -> None:
         self._demand, self._twin, self._fleet, self._timeout_ms = demand, twin, fleet, timeout_ms
-        self._jitters = itertools.chain.from_iterable(jitters(draws, 1024).tolist() for _ in itertools.count())
+        self._jitters = endless_jitters(seed)
         self._stream: Iterator[Request] = demand.requests()
         self._free = demand.concurrency or demand.max_in_flight or inf
         self._held = deque[tuple[Request, Phase]]()
@@ -168,7 +178,7 @@ class _Clients:
             delay = own_delays_ms(twin, float(given), next(self._jitters))
             deadline = max(now_ms, now_ms - held_ms + self._timeout_ms)
             sequence = Sequence(now_ms + twin.ttft_offset_ms, given, max(1, output), delay, 0, chain, deadline)
-            self._tasks[id(sequence)] = task
+            sequence.segment, self._tasks[id(sequence)] = request.segment, task
             self._sequences.append(sequence)
             self._fleet.send(sequence)
             row = (request.index, code_of(task.phase), held_ms, request.segment, asked, output, shared)

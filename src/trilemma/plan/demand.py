@@ -16,7 +16,7 @@ from trilemma.twin.stored import Server
 from trilemma.workload.request import Request
 from trilemma.workload.traffic import Traffic
 
-MOST_REQUESTS = 3_000_000
+MOST_REQUESTS, _OPENING_S = 3_000_000, 60.0
 OPENING = "opening"  # names the piece that all of a segment's requests share
 
 
@@ -61,6 +61,7 @@ class Demand:
             self.window = Window(self.window.warmup_s, None, max(1, round(self.window.requests * self.share)))
         check_size(sum(count or 0 for count in traffic.planned()) * self.share)
         self._drawn: Arrivals | None = None
+        self.origin_s = 0.0  # of an excerpt's window, in the whole one's
         self._stream, self._ended = self.requests(), False
 
     def requests(self) -> Iterator[Request]:
@@ -77,6 +78,16 @@ class Demand:
         count = len(self.between(0.0, window.warmup_s)) + (window.requests or 0)
         return self._draw(math.inf, count)[:count]
 
+    @cached_property
+    def opening_rate(self) -> float:
+        """Calls a second at the start. It is 0 for a closed loop, which asks for none."""
+        traffic = self.traffic
+        if traffic.trace:
+            span_s = max(1.0, min(_OPENING_S, *(own.start_s for own in traffic.bursts), traffic.trace.times_s[-1]))
+            return (traffic.trace.calm or traffic.trace).rows_before(span_s) / span_s * self.share
+        rate = traffic.stages[0].rate_from if traffic.stages else traffic.rate or 0.0
+        return rate * self.share * traffic.typical.calls
+
     def between(self, start_s: float, end_s: float) -> Arrivals:
         drawn = self._draw(end_s, math.inf)
         return drawn[slice(*np.searchsorted(drawn.due_s, [start_s, end_s]).tolist())]
@@ -88,6 +99,8 @@ class Demand:
         chosen = arrivals[first : first + count]
         part._drawn, part._ended = replace(chosen, due_s=chosen.due_s - chosen.due_s[0]), True
         part.window = Window(float(part._drawn.due_s[count // 10]), None, count)
+        part.origin_s = float(chosen.due_s[count // 10]) - self.window.warmup_s
+        part.opening_rate = count // 10 / (part.window.warmup_s or 1.0)
         return part
 
     def counted(self, asked: Floats) -> Floats:

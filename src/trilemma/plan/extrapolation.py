@@ -9,43 +9,51 @@ from trilemma.errors import InputError
 from trilemma.judge.sample import Sample
 from trilemma.plan.nearby_errors import NearbyErrors, Place
 from trilemma.records.manifest import Notice
+from trilemma.records.table import Floats
 from trilemma.twin.stored import Fitted, Seen
 from trilemma.units import format_number, format_share
 
 OUTSIDE = "outside_range"
 _NEAR, _FAR, _SAME_LENGTH = 1.2, 2.0, 1.5
-_MOMENTS, _PARTS = 200, 10
+_MOMENTS, _PARTS, _PART_S = 20, 10, 30.0
+Count = int | Floats  # of replicas, or their number in each second
 
 
 class Doubt(NamedTuple):
     notice: Notice
     is_far: bool = False  # no range can be trusted
+    only_slower: bool = False  # so a miss stands
 
 
-def batch_of(sample: Sample, replicas: int) -> tuple[float, float]:
-    """A replica's running requests and their KV tokens, on average in the busiest tenth of the window."""
-    table, rows = sample.table, sample.succeeded
-    moments = np.linspace(*sample.window_s, _MOMENTS, endpoint=False)
+def batch_of(sample: Sample, replicas: Count) -> tuple[float, float]:
+    """A replica's running requests and their KV tokens, on average in the busiest tenth of the window.
+
+    Where their number changes, a burst can swamp the first few, so there it is the busiest half minute.
+    """
+    table, rows, (first, last) = sample.table, sample.succeeded, sample.window_s
+    parts = _PARTS if isinstance(replicas, int) else max(_PARTS, int((last - first) / _PART_S))
+    moments = np.linspace(first, last, parts * _MOMENTS, endpoint=False)
+    sharing = replicas if isinstance(replicas, int) else np.interp(moments, np.arange(len(replicas)), replicas)
     began = (table["start_s"] + np.nan_to_num(table["ttft_ms"]) / 1000)[rows]
     tokens = (table["input_tokens"] + table["output_tokens"] / 2)[rows]
 
     def peak(weights: np.typing.NDArray[np.float64] | None) -> float:
         ins, outs = (
-            np.bincount(np.searchsorted(moments, at), weights, _MOMENTS + 1) for at in (began, sample.end_s[rows])
+            np.bincount(np.searchsorted(moments, at), weights, len(moments) + 1) for at in (began, sample.end_s[rows])
         )
-        return float(np.cumsum(ins - outs)[:-1].reshape(_PARTS, -1).mean(axis=1).max()) / replicas
+        return float((np.cumsum(ins - outs)[:-1] / np.maximum(1, sharing)).reshape(parts, -1).mean(axis=1).max())
 
     return peak(None), peak(tokens)
 
 
-def errors_at(fitted: Fitted, sample: Sample, replicas: int) -> NearbyErrors | None:
+def errors_at(fitted: Fitted, sample: Sample, replicas: Count) -> NearbyErrors | None:
     if fitted.held_out is None or not sample.ok.any():
         return None
     given, made = (float(sample.table[f"{side}_tokens"][sample.ok].mean()) for side in ("input", "output"))
     return NearbyErrors(fitted.held_out, Place(given, max(1.0, made), max(1.0, batch_of(sample, replicas)[0])))
 
 
-def doubts(fitted: Fitted, sample: Sample, replicas: int) -> Iterator[Doubt]:
+def doubts(fitted: Fitted, sample: Sample, replicas: Count) -> Iterator[Doubt]:
     seen, twin, table = fitted.seen, fitted.engine, sample.table
     if seen is None or fitted.held_out is None:
         message = (
@@ -69,6 +77,7 @@ def doubts(fitted: Fitted, sample: Sample, replicas: int) -> Iterator[Doubt]:
                     "A limit that it does not know would make the server slower. Add a run at this load to the fit.",
                 ),
                 load > _FAR * most,
+                only_slower=not isinstance(replicas, int),
             )
     shared = float(np.nansum(table["shared_tokens"][sample.ok]) / table["input_tokens"][sample.ok].sum())
     if shared > 0.1 and not seen.prefix_sharing:

@@ -8,7 +8,7 @@ from trilemma.policy.balancing import Balancer, Chooser
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
 
-_ROUNDING_MS = 1e-7
+ROUNDING_MS = 1e-7
 
 
 class Fleet:
@@ -74,7 +74,7 @@ class Fleet:
 
     def _run(self, number: int, moment_ms: float) -> None:
         engine = self.engines[number]
-        self._quiet[number] = quiet_ms = engine.advance(moment_ms + _ROUNDING_MS)
+        self._quiet[number] = quiet_ms = engine.advance(moment_ms + ROUNDING_MS)
         if quiet_ms < inf:
             self._push(quiet_ms, number, None)
         for ended in engine.finished:

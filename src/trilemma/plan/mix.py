@@ -22,6 +22,7 @@ class Call(NamedTuple):
     chain: Chain | None
     segment: int
     position: int = 0  # within its task
+    cached: int = 0
 
 
 class Flow(msgspec.Struct):

@@ -1,31 +1,28 @@
 """What a twin says of one load: a measured run's summary and verdict, with ranges that include the twin's error."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from trilemma.judge.advice import advise
 from trilemma.judge.judgement import Verdict, exit_code_of, overall
+from trilemma.judge.operation import Operation, operation_of
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
-from trilemma.judge.summary import Summary, summarise
+from trilemma.judge.summary import Summary, summary_of
 from trilemma.judge.targets import LATENCIES, Target
 from trilemma.judge.verdicts import judge
 from trilemma.plan import ranges
-from trilemma.plan.demand import Demand
-from trilemma.plan.extrapolation import batch_of, doubts, errors_at
+from trilemma.plan.extrapolation import Doubt, batch_of, doubts, errors_at
 from trilemma.plan.nearby_errors import NearbyErrors, Reach
 from trilemma.plan.ranges import Range, Variants
-from trilemma.plan.simulation import Deployment, simulate
+from trilemma.plan.scenario import Scenario, Served
 from trilemma.policy.balancing import Balancer
-from trilemma.records.manifest import Manifest, Notice
-from trilemma.records.table import Table
-from trilemma.twin.stored import Fitted
+from trilemma.records.manifest import Notice
 
-_EXCERPT, _EXCERPT_A_REPLICA, _WORTH_AN_EXCERPT = 8000, 1000, 6
 _CHANCE_FADES = 50_000  # requests, from which chance is left out of the ranges; a target's always has it
 _NO_REACH = Reach(0.0, 0.0)
 _RATES = ("requests", "output_tokens")
@@ -61,42 +58,36 @@ class Verified(msgspec.Struct):
     measured: Summary
 
 
+class Effect(msgspec.Struct, kw_only=True):
+    """Of a technique, or of none. `replica_rate` is what one replica can serve a second within the targets."""
+
+    name: str
+    basis: str | None = None
+    because: str | None = None
+    verdict: Verdict | None = None
+    latency_ms: dict[str, float | None] = {}
+    missed_s: float | None = None
+    replica_rate: float | None = None
+    replicas: float | None = None
+    month_usd: float | None = None
+
+
+class Drilled(msgspec.Struct):
+    """One figure in seconds. `error` is the prediction over the measurement, less 1."""
+
+    predicted: float | None
+    measured: float | None
+    error: float | None
+
+
 class Prediction(Summary, kw_only=True):
     ranges: Ranges
     fleet: SimulatedFleet
+    deployment: Operation | None = None
+    techniques: list[Effect] = msgspec.field(default_factory=list)
+    what_if: list[Effect] = msgspec.field(default_factory=list)
     verified: Verified | None = None
-
-
-@dataclass(frozen=True)
-class Scenario:
-    """All that a prediction is made from. The manifest describes the load as a measured run's would."""
-
-    fitted: Fitted
-    demand: Demand
-    manifest: Manifest
-    targets: Sequence[Target]
-    deployment: Deployment
-
-    def on(self, replicas: int) -> "Scenario":
-        return replace(self, deployment=replace(self.deployment, replicas=replicas))
-
-    def run(self, slower: float = 1.0) -> tuple[Summary, Table, int]:
-        """Also its records, and how often a request was preempted."""
-        table, preemptions = simulate(self.fitted.engine.slowed(slower), self.demand, self.deployment)
-        return summarise(table, self.manifest, self.targets), table, preemptions
-
-    def variants(self, usual: Summary, errors: NearbyErrors | None) -> Variants:
-        """Of a long run, the busiest stretch stands for all, which is quicker and errs on the wide side."""
-        if errors is None:
-            return Variants(usual, usual, usual)
-        scenario, count = self, max(_EXCERPT, _EXCERPT_A_REPLICA * self.deployment.replicas)
-        steady = self.demand.is_fixed and not self.manifest.stages and not is_overloaded(usual)
-        if steady and usual.requests.ok > _WORTH_AN_EXCERPT * count:
-            part = self.demand.excerpt(count)
-            scenario = replace(self, demand=part, manifest=msgspec.structs.replace(self.manifest, window=part.window))
-            usual = scenario.run()[0]
-        factor = math.exp(errors.speed)
-        return Variants(usual, scenario.run(factor)[0], scenario.run(1 / factor)[0])
+    drill: dict[str, Drilled] | None = None
 
 
 def predict(scenario: Scenario) -> Prediction:
@@ -104,19 +95,23 @@ def predict(scenario: Scenario) -> Prediction:
 
 
 def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
-    summary, table, preemptions = scenario.run()
-    fitted, deployment, part = scenario.fitted, scenario.deployment, Part(table, scenario.manifest, scenario.targets)
-    found = list(doubts(fitted, part.calls, deployment.replicas))
-    errors = errors_at(fitted, part.calls, deployment.replicas)
+    table, preemptions = scenario.records()
+    part, plan = Part(table, scenario.manifest, scenario.targets), scenario.plan
+    summary, twins = summary_of(part), scenario.twins(part.calls)
+    found = [doubt for own in twins for doubt in _doubts(own)]
+    errors = next(filter(None, (errors_at(*own[1:]) for own in twins)), None)
     variants = scenario.variants(summary, errors)
     spans = _ranges(summary, variants, part, errors)
     if errors:
         for judgement in summary.targets:
-            ranges.widen(judgement, variants, errors)
-    if any(doubt.is_far for doubt in found):
-        for judgement in (
-            own for own in summary.targets if not own.target.startswith("cost.mean") and not own.declared
-        ):
+            ranges.widen(judgement, variants, errors, only_a_twin=not plan)
+    if far := [doubt for doubt in found if doubt.is_far]:
+        misses_stand = all(doubt.only_slower for doubt in far)
+        for judgement in (own for own in summary.targets if not own.declared):
+            if (judgement.target.startswith("cost.mean") and not plan) or (
+                misses_stand and judgement.verdict == "fail"
+            ):
+                continue
             judgement.withhold("the load is far outside what the twin has seen")
             judgement.high = math.inf if judgement.unit == "ms" and judgement.high else judgement.high
         _unbound(spans)
@@ -127,9 +122,32 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
             stage.verdict = stage.verdict and Verdict.UNDECIDED
     advise(summary.targets, part)
     summary.warnings = [doubt.notice for doubt in found] + summary.warnings
-    sequences, kv_tokens = batch_of(part.calls, deployment.replicas)
-    fleet = SimulatedFleet(deployment.replicas, deployment.balancer, round(sequences, 2), round(kv_tokens), preemptions)
-    return Prediction(**msgspec.structs.asdict(summary), ranges=spans, fleet=fleet), part
+    sequences, kv_tokens = batch_of(twins[0].sample, twins[0].replicas) if twins else (0.0, 0.0)
+    fleet = SimulatedFleet(
+        scenario.setup.replicas, scenario.setup.balancer, round(sequences, 2), round(kv_tokens), preemptions
+    )
+    prediction = Prediction(**msgspec.structs.asdict(summary), ranges=spans, fleet=fleet)
+    if plan and table.course:
+        prediction.deployment = operation_of(part, table.course)
+        prediction.deployment.assumed = list(plan.assumed)
+        prediction.techniques = [Effect(name=name, basis=basis, because=why) for name, basis, why in plan.techniques]
+        fleet.replicas = (plan.main and prediction.deployment.components[plan.main.name].most) or 0
+        prediction.warnings += [
+            Notice("price_unknown", f"The price of {name} is unknown, so the bill is too.")
+            for name in table.course.unpriced
+        ] * (len(table.course.unpriced) < len(plan.pools))
+    if not np.isnan(table["tpot_ms"]).all():
+        prediction.warnings.append(
+            Notice("itl_sampled", "There were too many tokens to keep, so ITL is of a sample of the requests.")
+        )
+    return prediction, part
+
+
+def _doubts(served: Served) -> Iterator[Doubt]:
+    for doubt in doubts(*served[1:]):
+        yield doubt._replace(
+            notice=Notice(doubt.notice.code, f"Pool {served.pool}: " * bool(served.pool) + doubt.notice.message)
+        )
 
 
 def verify(prediction: Prediction, measured: Summary) -> None:
@@ -153,10 +171,6 @@ def verify(prediction: Prediction, measured: Summary) -> None:
     if missed := [key for key, check in figures.items() if not check.held]:
         message = f"Outside their ranges: {', '.join(missed)}. Add this run to the fit, and check --replicas."
         prediction.warnings.append(Notice("prediction_missed", message))
-
-
-def is_overloaded(summary: Summary) -> bool:
-    return any(warning.code == "queue_growing" for warning in summary.warnings)
 
 
 def _ranges(summary: Summary, variants: Variants, part: Part, errors: NearbyErrors | None) -> Ranges:

@@ -77,10 +77,10 @@ def widened(judgement: Judgement, variants: Variants, errors: NearbyErrors) -> R
     shifts = [0.0, *(other - usual for other in others if usual is not None and other is not None and other != usual)]
     if math.isinf(value):
         return Range(min([low, *(other for other in others if other is not None)]), high)
-    return Range(max(0.0, low + min(shifts)), high + max(shifts))
+    return Range(max(0.0, low + min(shifts)), min(high + max(shifts), 1 if judgement.unit == "share" else math.inf))
 
 
-def widen(judgement: Judgement, variants: Variants, errors: NearbyErrors) -> None:
+def widen(judgement: Judgement, variants: Variants, errors: NearbyErrors, *, only_a_twin: bool) -> None:
     if (span := widened(judgement, variants, errors)) is None:
         return
     target = Target.parse(judgement.target)
@@ -88,7 +88,7 @@ def widen(judgement: Judgement, variants: Variants, errors: NearbyErrors) -> Non
     open_by_chance = judgement.verdict is Verdict.UNDECIDED and (judgement.note or math.isinf(span.high))
     if not open_by_chance and target.admits(span.low) != target.admits(span.high):
         judgement.withhold(_SPANS_THE_LIMIT)
-    elif target.name == "errors" and not judgement.note and not as_observed(target):
+    elif only_a_twin and target.name == "errors" and not judgement.note and not as_observed(target):
         judgement.note = "a twin fails only by timeouts and by requests that are too long"
 
 

@@ -14,8 +14,9 @@ from trilemma.judge.judgement import Judgement, Verdict, exit_code_of, overall, 
 from trilemma.judge.targets import Target
 from trilemma.plan.extrapolation import OUTSIDE
 from trilemma.plan.mix import Flow, Mix, Work
-from trilemma.plan.prediction import Prediction, Scenario, is_overloaded, predict
+from trilemma.plan.prediction import Prediction, predict
 from trilemma.plan.quota import Quota, Units, UnitTerms, quota_for, units_for
+from trilemma.plan.scenario import Scenario, is_overloaded
 from trilemma.plan.sizing import Minimum, Sizer, fails_too_often
 from trilemma.policy.balancing import MOST_REPLICAS
 from trilemma.prices.month import HOURS

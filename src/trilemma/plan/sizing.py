@@ -18,7 +18,7 @@ from trilemma.plan.demand import Demand
 from trilemma.plan.extrapolation import doubts, errors_at
 from trilemma.plan.mix import Flow, Mix, Work, mean_mix, peak_mix
 from trilemma.plan.nearby_errors import NearbyErrors
-from trilemma.plan.prediction import Scenario, is_overloaded
+from trilemma.plan.scenario import Scenario, is_overloaded
 from trilemma.policy.balancing import MOST_REPLICAS
 from trilemma.records.manifest import Notice
 from trilemma.twin.model import Batching
@@ -91,7 +91,7 @@ class Sizer:
         )
 
     def minimum(self) -> Minimum:
-        fitted, balancer = self.scenario.fitted, self.scenario.deployment.balancer
+        fitted, balancer = self.scenario.fitted, self.scenario.setup.balancer
         peak = self.peak(work_on(fitted, self.mix))
         gives = capacity(fitted, peak, balancer)
         exact = (peak.per_s or 0.0) / gives if gives else 0.0
@@ -178,7 +178,7 @@ class Sizer:
         summary = self._run(replicas)
         in_flight = (summary.throughput.requests.per_s or 0) * (summary.latency_ms["e2e"].mean or 0) / 1000
         failed = summary.requests.failed or 0
-        timed_out = failed * self.scenario.deployment.timeout_s / (summary.throughput.window_s or 1)
+        timed_out = failed * self.scenario.setup.timeout_s / (summary.throughput.window_s or 1)
         return replicas >= min(MOST_REPLICAS, summary.requests.ok + failed) or in_flight + timed_out < _IDLE * replicas
 
 

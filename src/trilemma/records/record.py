@@ -42,6 +42,8 @@ class Failure(StrEnum):
     TIMEOUT = "timeout"
     RAISED = "raised"  # a measured function raised an exception
     GENERATOR = "generator"  # this machine ran out of files or ports
+    SHED = "shed"  # a simulated deployment refused it to protect the others
+    LOST = "lost"  # its simulated replica died
     CANCELLED = "cancelled"  # the run ended first: neither a success nor the server's failure
 
 

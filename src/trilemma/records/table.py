@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
+from trilemma.records.course import Course
 from trilemma.records.record import Failure, Phase, Record
 
 Floats = NDArray[np.float64]
@@ -65,6 +66,7 @@ class Table:
     shares_gaps: bool = False
     tenants: list[str | None] = field(default_factory=list)
     texts: list[str | None] = field(default_factory=lambda: [None])
+    course: Course | None = None
 
     def __len__(self) -> int:
         return len(self["start_s"])

@@ -87,6 +87,8 @@ def bill_table(bill: MonthlyBill) -> list[Piece]:
 
 
 def what_if_table(bill: MonthlyBill) -> list[Piece]:
+    if not bill.what_if:
+        return []
     other = bill.alternative
     rows = [["As it is", usd(bill.month), "", usd(other.month if other else None)]] + [
         [

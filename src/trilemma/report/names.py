@@ -24,6 +24,11 @@ TITLES = {
     "burst.degraded": "Degraded in a burst",
     "autoscale.lag": "Time to scale up",
     "failover.lost": "Lost in a failover",
+    "failover.recovery": "Time to recover",
+    "missed": "Time off target",
+    "shed": "Shed requests",
+    "degraded": "Degraded requests",
+    "cost.idle": "Idle cost a month",
 }
 _SCOPES = {"task": "whole tasks", "turn": "turns", "cold": "cold starts"}
 _IN_A_SENTENCE = {
@@ -31,6 +36,8 @@ _IN_A_SENTENCE = {
     "errors": "the share of failures",
     "cache.hits": "the cached share",
     "burst.degraded": "the degraded time",
+    "shed": "the share that is shed",
+    "degraded": "the share that is degraded",
     "failover.lost": "the loss in a failover",
     "throughput.requests": "throughput",
     "throughput.tokens": "token throughput",

@@ -10,6 +10,7 @@ from trilemma.plan.levels import STATISTICS
 from trilemma.plan.prediction import Prediction, Verified
 from trilemma.plan.ranges import Range
 from trilemma.report.columns import Piece, heading, labelled, listed, paragraphs, table
+from trilemma.report.deployment import deployment_blocks, drill_table
 from trilemma.report.money import money_blocks
 from trilemma.report.scoreboard import METRICS, headline, latency_table, next_steps, run_facts, target_table
 from trilemma.report.traffic_tables import traffic_tables
@@ -42,6 +43,7 @@ def prediction_board(prediction: Prediction) -> list[Piece]:
     blocks: list[list[Piece]] = [[headline(prediction), SIMULATED]]
     if prediction.targets and prediction.requests.ok:
         blocks += [target_table(prediction.targets, "Predicted", "Range"), next_steps(prediction.targets)]
+    blocks += deployment_blocks(prediction)
     if prediction.requests.ok:
         blocks += [*traffic_tables(prediction), list(latency_table(prediction)), range_table(prediction)]
     fleet, load = prediction.fleet, prediction.disclosure
@@ -51,13 +53,16 @@ def prediction_board(prediction: Prediction) -> list[Piece]:
     facts = [
         *run_facts(prediction),
         ("Load", f"{load['arrival'].value}; {load['concurrency'].value}"),
-        ("Fleet", f"{counted(fleet.replicas, 'replica')}{shared}" + f"; {each}" * bool(fleet.sequences)),
     ]
+    if not prediction.deployment:
+        facts.append(("Fleet", f"{counted(fleet.replicas, 'replica')}{shared}" + f"; {each}" * bool(fleet.sequences)))
     return paragraphs(
         [
             *blocks,
             labelled(facts),
             *money_blocks(prediction),
+            listed("Assumed", prediction.deployment.assumed if prediction.deployment else []),
+            drill_table(prediction.drill) if prediction.drill else [],
             verified_tables(prediction.verified) if prediction.verified else [],
         ]
     )

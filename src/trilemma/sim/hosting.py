@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.net.server import serve
+from trilemma.net.server import Call, serve
 from trilemma.sim.faults import Faults
 from trilemma.sim.service import Served, Service
 from trilemma.twin.model import Twin
@@ -30,13 +30,15 @@ def simulator(
     server: Server | None = None,
 ) -> Iterator[str]:
     """Gives its URL. It answers from that moment on."""
-    with (
-        _listen(host, port) as listener,
-        _log_to(log) as write,
-        asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner,
-    ):
+    with _log_to(log) as write, hosted(Service(twin, server or Server(), faults, write).handle, host, port) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def hosted(handle: Callable[[Call], None], host: str = "127.0.0.1", port: int = 0) -> Iterator[str]:
+    with _listen(host, port) as listener, asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         loop, stop = runner.get_loop(), asyncio.Event()
-        work = serve(listener, Service(twin, server or Server(), faults, write).handle, stop)
+        work = serve(listener, handle, stop)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         thread = threading.Thread(target=loop.run_until_complete, args=[work], daemon=True)
         thread.start()

@@ -20,8 +20,8 @@ from trilemma.twin.model import Twin
 from trilemma.twin.stored import Server
 from trilemma.wire.refusals import SIMULATED_HEADER
 
-_JSON = {"content-type": "application/json", SIMULATED_HEADER: "1"}
-_EVENTS = _JSON | {"content-type": "text/event-stream", "cache-control": "no-cache"}
+JSON = {"content-type": "application/json", SIMULATED_HEADER: "1"}
+_EVENTS = JSON | {"content-type": "text/event-stream", "cache-control": "no-cache"}
 _LIMITS = {"retry-after": "1", "x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "1s"}
 _ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}
 _CATCH_UP_S = 0.005  # a later step is not made up for, or tokens would come in a burst that no engine makes
@@ -65,11 +65,11 @@ class Service:
 
     def handle(self, call: Call) -> None:
         if call.method == "GET" and call.path in ("/v1/models", "/health"):
-            call.answer(200, _JSON, dialect.model_list() if call.path == "/v1/models" else b"{}")
+            call.answer(200, JSON, dialect.model_list() if call.path == "/v1/models" else b"{}")
         elif call.method == "POST" and call.path in _ROUTES:
             self._accept(call, next(self._numbers))
         else:
-            call.answer(404, _JSON, dialect.error(f"use POST {' or '.join(_ROUTES)}", "invalid_request_error"))
+            call.answer(404, JSON, dialect.error(f"use POST {' or '.join(_ROUTES)}", "invalid_request_error"))
 
     def _accept(self, call: Call, number: int) -> None:
         self._first_arrival = self._first_arrival or call.arrived
@@ -78,14 +78,14 @@ class Service:
             if not self._engine.twin.holds(ask.input_tokens + ask.output_tokens):
                 raise ValueError(f"input and output may hold {self._engine.twin.max_kv_tokens:,} tokens together")
         except ValueError as error:
-            call.answer(400, _JSON, dialect.error(str(error), "invalid_request_error"))
+            call.answer(400, JSON, dialect.error(str(error), "invalid_request_error"))
             self._log(_served(number, call, Outcome.REJECTED))
             return
         fate = self._faults.fate(number)
         if fate is Outcome.ERROR:
-            call.answer(500, _JSON, dialect.error("injected error", "server_error"))
+            call.answer(500, JSON, dialect.error("injected error", "server_error"))
         elif fate is Outcome.THROTTLED:
-            call.answer(429, _JSON | _LIMITS, dialect.error("injected rate limit", "rate_limit_error"))
+            call.answer(429, JSON | _LIMITS, dialect.error("injected rate limit", "rate_limit_error"))
         else:
             self._start(_Job(number, call, ask, fate, self._sequence_for(ask, call)))
             return
@@ -153,7 +153,7 @@ class Service:
         elif ask.stream:
             call.write(ask.token(position) + ask.closing(), last=True)
         else:
-            call.answer(200, _JSON, ask.whole())
+            call.answer(200, JSON, ask.whole())
         self._end(job, job.fate)
 
     def _break_off(self, job: _Job, token: bytes) -> None:
@@ -165,7 +165,7 @@ class Service:
         elif job.ask.stream:
             job.call.write(token + dialect.event(error) + dialect.DONE, last=True)
         else:
-            job.call.answer(500, _JSON, error)
+            job.call.answer(500, JSON, error)
 
     def _end(self, job: _Job, outcome: Outcome) -> None:
         if self._jobs.pop(job.sequence, None) is None:

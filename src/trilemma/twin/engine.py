@@ -32,6 +32,7 @@ class Sequence(msgspec.Struct, eq=False, gc=False):
     cached: int = 0
     chain: Chain | None = None
     deadline_ms: float = inf  # when its client leaves
+    segment: int = 0  # of the traffic; the engine does not read it
     first_ms: float = inf
     end_ms: float = inf
     first_step: int = 0  # the number of steps up to its first token

@@ -12,7 +12,7 @@ from trilemma.units import parse_number, parse_rate, parse_seconds
 
 HIGHEST_RATE = 1e6
 MOST_STAGES = 200
-_CALM_BEFORE_S, _CALM_AFTER_S = 30.0, 60.0
+CALM_BEFORE_S, CALM_AFTER_S = 30.0, 60.0
 
 
 def parse_stages(text: str) -> list[Stage]:
@@ -56,7 +56,7 @@ def place_bursts(asked: Sequence[AskedBurst], duration_s: float | None) -> tuple
     for factor, length_s, start_s in asked:
         free_s = bursts[-1].end_s if bursts else 0.0
         if start_s is None:
-            calm_s = max(_CALM_AFTER_S, length_s) if bursts else _CALM_BEFORE_S
+            calm_s = max(CALM_AFTER_S, length_s) if bursts else CALM_BEFORE_S
             start_s = free_s + min(calm_s, max(0.0, (duration_s or math.inf) - free_s - length_s) / 3)
         if start_s < free_s:
             raise InputError("the bursts overlap, or are out of order; give each a later start with 'at'")
@@ -64,7 +64,7 @@ def place_bursts(asked: Sequence[AskedBurst], duration_s: float | None) -> tuple
     last = bursts[-1]
     if duration_s is not None and last.end_s >= duration_s:
         raise InputError(f"the burst ends at {last.end_s:g} s, and the window at {duration_s:g} s; lengthen the window")
-    return bursts, duration_s or last.end_s + max(_CALM_AFTER_S, last.end_s - last.start_s)
+    return bursts, duration_s or last.end_s + max(CALM_AFTER_S, last.end_s - last.start_s)
 
 
 def with_bursts(stages: Sequence[Stage], bursts: Sequence[Burst]) -> list[Stage]:

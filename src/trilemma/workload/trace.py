@@ -3,12 +3,14 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from trilemma.records.manifest import Burst
 
 _BATCH = 1024
 
@@ -44,6 +46,7 @@ class Trace:
     blocks: Blocks | None = None
     speed: float = 1.0
     notes: list[str] = field(default_factory=list)
+    calm: "Trace | None" = None  # the one that bursts were added to
 
     def __len__(self) -> int:
         return len(self.times_s)
@@ -60,6 +63,40 @@ class Trace:
     def peak_rate(self, rows: int | None = None) -> float:
         """The most rows in any one second."""
         return float(np.unique(np.floor(self.times_s[:rows]), return_counts=True)[1].max())
+
+    def busiest(self, length_s: float, first_s: float, last_s: float) -> float:
+        """The start, between these two, of the stretch that has the most rows."""
+        starts = np.linspace(first_s, last_s, 2000).round()
+        return float(starts[np.argmax(self._counts(starts, starts + length_s))])
+
+    def extra_rows(self, burst: Burst) -> int:
+        return round((burst.factor - 1) * int(self._counts(burst.start_s, burst.end_s)))
+
+    def between(self, start_s: float, end_s: float) -> "Trace":
+        rows = np.arange(self.rows_before(start_s), self.rows_before(end_s))
+        return self._of_rows(rows, self.times_s[rows] - start_s)
+
+    def with_bursts(self, bursts: Sequence[Burst], seed: int) -> "Trace":
+        """The added requests come at random moments, are like any of its rows, and share no prefix block."""
+        draws = np.random.default_rng(seed)
+        added = np.concatenate([draws.uniform(own.start_s, own.end_s, self.extra_rows(own)) for own in bursts])
+        times_s = np.concatenate([self.times_s, added])
+        rows = np.concatenate([np.arange(len(self)), draws.integers(len(self), size=len(added))])
+        order = np.argsort(times_s, kind="stable")
+        trace = self._of_rows(rows[order], times_s[order])
+        if trace.blocks:
+            trace.blocks.ends = np.where(order < len(self), trace.blocks.ends, trace.blocks.starts)
+        return replace(trace, calm=self)
+
+    def _counts(self, starts_s: ArrayLike, ends_s: ArrayLike) -> NDArray[np.intp]:
+        return np.asarray(np.searchsorted(self.times_s, ends_s) - np.searchsorted(self.times_s, starts_s))
+
+    def _of_rows(self, rows: NDArray[np.intp], times_s: NDArray[np.float64]) -> "Trace":
+        given, made, segments = (
+            None if own is None else own[rows] for own in (self.input_tokens, self.output_tokens, self.segments)
+        )
+        blocks = self.blocks and replace(self.blocks, starts=self.blocks.starts[rows], ends=self.blocks.ends[rows])
+        return replace(self, times_s=times_s, input_tokens=given, output_tokens=made, segments=segments, blocks=blocks)
 
     def shares(self) -> list[float]:
         return [] if self.segments is None else [int(count) / len(self) for count in np.bincount(self.segments)]

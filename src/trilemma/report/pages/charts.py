@@ -56,6 +56,7 @@ class Chart:
     rules: list[Rule] = field(default_factory=list)
     bands: list[tuple[float, float, str]] = field(default_factory=list)
     caption: str = ""
+    stacked: bool = False  # it takes the whole width, so that it shares its x axis with its neighbours
 
     def path(self, line: Line) -> str:
         steps, pen = [], "M"
@@ -115,6 +116,11 @@ def linear(values: Iterable[float], label: Callable[[float], str] = format_count
     step = next(unit * own for own in (1, 2, 2.5, 5, 10) if unit * own * _TICKS >= most * (1 - 1e-9))
     high = most if exact else step * math.ceil(most * 1.02 / step)
     return Axis(0.0, high, [(n * step, label(n * step)) for n in range(int(high / step + 1e-9) + 1)])
+
+
+def whole_numbers(values: Iterable[float]) -> Axis:
+    axis = linear(values)
+    return axis._replace(ticks=[tick for tick in axis.ticks if tick[0] == int(tick[0])])
 
 
 def fitting(values: Iterable[float], label: Callable[[float], str] = time_label) -> Axis:

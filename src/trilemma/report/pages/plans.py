@@ -14,6 +14,7 @@ from trilemma.records.timeline import Timeline
 from trilemma.report import accounts, size, twin
 from trilemma.report.names import shown
 from trilemma.report.pages.charts import Rule
+from trilemma.report.pages.deployment import assumed_section, deployment_sections, operation_tiles
 from trilemma.report.pages.page import Light, Page, Section
 from trilemma.report.pages.rates import Level, rate_charts
 from trilemma.report.pages.run import run_page, subject_of
@@ -31,11 +32,16 @@ from trilemma.units import counted, format_ms, format_usd
 
 def prediction_page(prediction: Prediction, part: Part, curve: Sequence[tuple[float, Summary]]) -> Page:
     page = run_page(prediction, part, Timeline(), predicted=True)
-    page.facts.append(counted(prediction.fleet.replicas, "replica"))
+    if prediction.fleet.replicas:
+        page.facts.append("up to " * bool(prediction.deployment) + counted(prediction.fleet.replicas, "replica"))
     page.sections[0].parts.extend(twin.range_table(prediction))
     if curve:
         page.sections = [own for own in page.sections if own.title != "Latency against rate"]
         page.sections.insert(1, _curve_section(prediction, curve))
+    if found := prediction.deployment:
+        page.tiles += operation_tiles(found, prediction.requests.sent or 1, page.tiles)
+        *others, disclosure = (own for own in page.sections if own.title not in ("Over time", "Latency against rate"))
+        page.sections = [*deployment_sections(prediction, part), *others, assumed_section(found), disclosure]
     if prediction.verified:
         measured = run_page(prediction.verified.measured, None, Timeline())
         page.sections.insert(
@@ -49,7 +55,7 @@ def prediction_page(prediction: Prediction, part: Part, curve: Sequence[tuple[fl
     return page
 
 
-def size_page(result: Size, curve: Sequence[tuple[float, Summary]]) -> Page:
+def size_page(result: Size, part: Part | None, curve: Sequence[tuple[float, Summary]]) -> Page:
     prediction, cost = result.prediction, result.cost_usd
     tiles = target_tiles([*result.targets, *result.others], "Range")
     taken = {Target.parse(tile.name).figure for tile in tiles}
@@ -72,7 +78,9 @@ def size_page(result: Size, curve: Sequence[tuple[float, Summary]]) -> Page:
     sections = [Section("The fleet" if result.replicas else "The quota", [*size.size_tables(result)])]
     if prediction and prediction.requests.ok:
         lead = f"Simulated on {counted(prediction.fleet.replicas, 'replica')}, without the spares."
+        lead = "Simulated without the spares." if prediction.deployment else lead
         sections += [
+            *deployment_sections(prediction, part),
             _curve_section(prediction, curve),
             Section("Latency", [*latency_table(prediction), *twin.range_table(prediction)], lead),
         ]

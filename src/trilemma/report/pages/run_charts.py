@@ -12,11 +12,11 @@ from trilemma.judge.targets import Statistic, Target
 from trilemma.records.table import Floats
 from trilemma.records.timeline import Timeline
 from trilemma.report.names import TITLES
-from trilemma.report.pages.charts import Axis, Chart, Line, Rule, Strip, Strips, fitting, linear, tail_axis, time_label
+from trilemma.report.pages.charts import Chart, Line, Rule, Strip, Strips, fitting, linear, tail_axis, time_label
+from trilemma.report.pages.slices import A_SLICE, Slices
 from trilemma.units import format_ms
 
-_MOST_LINES, _TAIL_POINTS, _MOST_SLICES, _A_SLICE, _MOST_TICKS = 5, 120, 100, 20, 150
-_FEWEST_SLICES = 8
+_MOST_LINES, _TAIL_POINTS, _MOST_TICKS, _FEWEST_SLICES = 5, 120, 150, 8
 _PHASES = ("Held back", "Connecting", "Server's queue", "Waiting for output", "Reasoning", "Writing", "Not streamed")
 
 
@@ -48,55 +48,36 @@ def tail_charts(run: Part) -> Iterator[Chart]:
             yield Chart(TITLES[metric], "Percentile", x, y, [*lines, marks], limit_rules(targets))
 
 
-class _Slices:
-    """The window in equal parts."""
+def latency_charts(run: Part, slices: Slices) -> Iterator[Chart]:
+    sample = run.calls
+    for metric in ("ttft", "e2e"):
+        values = sample.per_request(metric)
+        if (rows := sample.ok & ~np.isnan(values)).any():
+            starts, shares = sample.table["start_s"][rows], {"p95": 0.95, "p50": 0.5}
+            found = {name: slices.percentiles(starts, values[rows], q) for name, q in shares.items()}
+            rules = limit_rules(limits_on(run, metric))
+            y = fitting([*found["p95"], *found["p50"], *(rule.value for rule in rules)])
+            yield slices.chart(TITLES[metric], y, [slices.line(n, found[n], int(n == "p95")) for n in found], rules)
 
-    def __init__(self, sample: Sample) -> None:
-        start, end = sample.window_s
-        self.start, count = start, max(4, min(_MOST_SLICES, int(sample.sent.sum()) // _A_SLICE))
-        self.edges, self.length = np.linspace(start, end + 1e-9, count + 1), (end - start) / count
-        self.middles: list[float] = (self.edges[:-1] + self.length / 2 - start).tolist()
-        unit = 3600 if end - start > 4 * 3600 else 60 if end - start > 600 else 1
-        ticks = linear([(end - start) / unit], exact=True).ticks
-        self.axis = Axis(0.0, end - start, [(value * unit, label) for value, label in ticks])
-        self.title = f"{ {1: 'Seconds', 60: 'Minutes', 3600: 'Hours'}[unit] } into the window"
-        self.bands = [(own.start_s, own.end_s, f"{own.factor:g}x burst") for own in sample.manifest.bursts]
 
-    def rates(self, moments: Floats) -> list[float]:
-        return list((np.histogram(moments, self.edges)[0] / self.length).tolist())
-
-    def percentiles(self, starts: Floats, values: Floats, share: float) -> list[float]:
-        parts = np.split(values, np.searchsorted(starts, self.edges[1:-1]))
-        return [float(np.partition(p, k := rank(len(p), share) - 1)[k]) if len(p) else math.nan for p in parts]
-
-    def line(self, name: str, values: Sequence[float], style: int | str) -> Line:
-        return Line(name, list(zip(self.middles, values, strict=True)), style)
-
-    def chart(self, title: str, y: Axis, lines: list[Line], rules: Sequence[Rule] = ()) -> Chart:
-        return Chart(title, self.title, self.axis, y, lines, list(rules), self.bands)
+def load_chart(sample: Sample, slices: Slices, *more: Line) -> Chart:
+    failed = ~sample.succeeded & ~sample.cancelled
+    moments: list[tuple[str, Floats, int | str]] = [
+        ("sent", sample.table["start_s"], 0),
+        ("served", sample.end_s[sample.succeeded], 1),
+    ]
+    moments += [("failed", sample.end_s[failed], "bad")] * bool(failed.any())
+    lines = [*(slices.line(name, slices.rates(own), style) for name, own, style in moments), *more]
+    return slices.chart("Requests a second", linear(y for line in lines for _, y in line.points), lines)
 
 
 def time_charts(run: Part, timeline: Timeline) -> Iterator[Chart]:
     sample = run.calls
     if sample.window_s[1] <= sample.window_s[0]:
         return
-    slices, table = _Slices(sample), sample.table
-    for metric in ("ttft", "e2e"):
-        values = sample.per_request(metric)
-        if (rows := sample.ok & ~np.isnan(values)).any():
-            shares = {"p95": 0.95, "p50": 0.5}
-            found = {name: slices.percentiles(table["start_s"][rows], values[rows], q) for name, q in shares.items()}
-            rules = limit_rules(limits_on(run, metric))
-            y = fitting([*found["p95"], *found["p50"], *(rule.value for rule in rules)])
-            yield slices.chart(TITLES[metric], y, [slices.line(n, found[n], int(n == "p95")) for n in found], rules)
-    failed = ~sample.succeeded & ~sample.cancelled
-    moments: list[tuple[str, Floats, int | str]] = [
-        ("sent", table["start_s"], 0),
-        ("served", sample.end_s[sample.succeeded], 1),
-    ]
-    moments += [("failed", sample.end_s[failed], "bad")] * bool(failed.any())
-    lines = [slices.line(name, slices.rates(own), style) for name, own, style in moments]
-    yield slices.chart("Requests a second", linear(y for line in lines for _, y in line.points), lines)
+    slices = Slices(sample)
+    yield from latency_charts(run, slices)
+    yield load_chart(sample, slices)
     lines = [slices.line("in flight", _in_flight(sample, slices.edges), 0)]
     for style, name in enumerate(("running", "waiting"), 1):
         levels = (timeline.levels(f"server_{name}", a, b) for a, b in zip(slices.edges, slices.edges[1:], strict=False))
@@ -108,9 +89,9 @@ def time_charts(run: Part, timeline: Timeline) -> Iterator[Chart]:
 def rate_charts(run: Part) -> Iterator[Chart]:
     """Each slice of the window is one point."""
     sample = run.calls
-    if sample.sent.sum() < _FEWEST_SLICES * _A_SLICE or sample.window_s[1] <= sample.window_s[0]:
+    if sample.sent.sum() < _FEWEST_SLICES * A_SLICE or sample.window_s[1] <= sample.window_s[0]:
         return
-    slices = _Slices(sample)
+    slices = Slices(sample)
     rates = slices.rates(sample.table["start_s"])
     for metric in ("ttft", "e2e"):
         values, targets = sample.per_request(metric), limits_on(run, metric)

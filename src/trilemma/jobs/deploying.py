@@ -1,0 +1,46 @@
+"""The load that a deployment is simulated under."""
+
+from pathlib import Path
+
+from trilemma.errors import InputError
+from trilemma.jobs.blueprints import Architect
+from trilemma.jobs.layout import Layout
+from trilemma.jobs.presets import PRESETS
+from trilemma.jobs.scenario import scenario_of
+from trilemma.jobs.settings import Settings
+from trilemma.twin.model import Twin
+from trilemma.twin.stored import Fitted, read_twin
+from trilemma.workload.shapes import AskedBurst, place_bursts
+
+_HOUR_S, _AFTER_S, _ENOUGH_CALLS = 3600.0, 600.0, 20_000
+
+
+def with_the_presets_burst(settings: Settings) -> Settings:
+    takes_one = any(settings[key] for key in ("rate", "stages", "trace")) and not settings["requests"]
+    if not settings["preset"] or settings["burst"] or not takes_one:
+        return settings
+    burst = PRESETS[settings["preset"]].burst
+    return settings.changed({"burst": f"the preset's burst, {burst}"}, burst=[AskedBurst.parse(burst)])
+
+
+def long_enough(settings: Settings) -> Settings:
+    """Where the user chose no window, it is an hour, or less for a heavy load. Replicas get time to come and go."""
+    if any(settings[key] for key in ("duration", "requests", "trace", "stages")):
+        return settings
+    try:
+        ends = [own.end_s for own in place_bursts(settings["burst"], None)[0]] if settings["burst"] else []
+    except InputError as error:
+        raise InputError(f"{settings.place('burst')}: {error}") from None
+    ends += [own.at_s + (own.for_s or 0.0) for own in settings["outages"]]
+    usual_s = min(_HOUR_S, _ENOUGH_CALLS / settings["rate"]) if settings["rate"] else _AFTER_S
+    return settings.changed(duration=round(max(60.0, usual_s, *(end_s + _AFTER_S for end_s in ends))))
+
+
+def architect_for(twin: Path | None, settings: Settings) -> tuple[Architect, Layout]:
+    """The load is counted as the first twin's server counts it."""
+    layout, fitted = Layout.of(settings), read_twin(twin) if twin else None
+    if fitted is None and not settings["pools"]:
+        raise InputError("name a twin, which `trilemma fit` writes, or describe pools that have their own speeds")
+    own = (read_twin(pool["twin"]) for pool in layout.pools.values() if pool["twin"] and not pool["small"])
+    scenario = scenario_of(fitted or next(own, Fitted(engine=Twin())), settings, deployed=True)
+    return Architect(scenario, fitted), layout

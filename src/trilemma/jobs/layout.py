@@ -1,0 +1,83 @@
+"""A deployment's pools and tiers, each with its settings, checked for what cannot go together."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trilemma.errors import InputError
+from trilemma.jobs.options import DEPLOYMENT_KEYS, POOL_OPTIONS, keys_of
+from trilemma.jobs.plan_values import AskedTechnique
+from trilemma.jobs.settings import Settings
+
+ONE_FLEET, MOST_PARTS = "fleet", 30
+_OF_ANY = ("kind", "twin", "rank", "small", "region", "slots")
+_BY_THE_TOKEN = (*_OF_ANY, "ttft", "tpot", *keys_of("prices"))
+_QUOTA = ("quota_requests", "quota_tokens", "quota_window", "refusal_time")
+_OF_KINDS = {
+    "api": (*_BY_THE_TOKEN, *_QUOTA),
+    "serverless": (*_BY_THE_TOKEN, "cold_start", "keep_warm", "max_replicas"),
+    "replicas": (*_OF_ANY, *keys_of("fleet", "autoscale")),
+}
+
+
+def is_a_deployment(settings: Settings) -> bool:
+    stated = any(
+        settings.is_given(key) for key in DEPLOYMENT_KEYS if key not in ("startup", "detect_after", "failover")
+    )
+    judged = any(target.name in ("cost.idle", "shed", "degraded") for target in settings["targets"])
+    return stated or judged or any(segment["priority"] for segment in settings.segments)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A pool has the run's settings under its own. A tier has only its own."""
+
+    run: Settings
+    pools: dict[str, Settings]
+    tiers: dict[str, Settings]
+    techniques: tuple[AskedTechnique, ...]
+
+    @classmethod
+    def of(cls, run: Settings) -> "Layout":
+        names = [name for name, _ in (*run["pools"], *run["tiers"])] + [ONE_FLEET] * (not run["pools"])
+        if len(set(names)) < len(names) or len(names) > MOST_PARTS or "answer cache" in names:
+            place = run.place("pools" if run["pools"] else "tiers")
+            raise InputError(f"{place}: expected up to {MOST_PARTS} pools and tiers, each with a name of its own")
+        pools = {name: _pool(run, name, entries) for name, entries in run["pools"] or [(ONE_FLEET, {})]}
+        blank = Settings({}).changed(outages=run["outages"] or None)
+        tiers = {name: blank.for_segment(name, entries) for name, entries in run["tiers"]}
+        return cls(run, pools, tiers, tuple(run["techniques"]))
+
+    @property
+    def main(self) -> str | None:
+        own = [name for name, pool in self.pools.items() if pool["kind"] == "replicas" and not pool["small"]]
+        return min(own, key=self.rank_of, default=None)
+
+    def rank_of(self, name: str) -> int:
+        """Replicas come first and together. The other pools follow one by one, as they are listed."""
+        pool = self.pools[name]
+        return int(pool["rank"] or (1 if pool["kind"] == "replicas" else 101 + list(self.pools).index(name)))
+
+    def changed(self, owner: str | None, **values: Any) -> "Layout":
+        """Of a pool or a tier, or else of the run."""
+        if owner is None:
+            return replace(self, run=self.run.changed(**values))
+        kind = "pools" if owner in self.pools else "tiers"
+        parts = getattr(self, kind)
+        return replace(self, **{kind: parts | {owner: parts[owner].changed(**values)}})
+
+    def without(self, name: str) -> "Layout":
+        return replace(self, pools={key: own for key, own in self.pools.items() if key != name})
+
+    def using(self, *techniques: AskedTechnique) -> "Layout":
+        """Each takes the place of any earlier one of its name."""
+        return replace(self, techniques=tuple({own.name: own for own in (*self.techniques, *techniques)}.values()))
+
+
+def _pool(run: Settings, name: str, entries: dict[str, Any]) -> Settings:
+    pool = run.for_segment(name, entries)
+    kind = pool["kind"]
+    if stray := next((key for key in entries if key not in _OF_KINDS[kind]), None):
+        fits = " or ".join(own for own, keys in _OF_KINDS.items() if stray in keys)
+        raise InputError(f"{pool.place(stray)} is for a pool of kind {fits}, and this one is of kind {kind}")
+    foreign = [key for key in POOL_OPTIONS if key in _OF_KINDS["replicas"] and key not in entries]
+    return pool if kind == "replicas" else pool.changed(**dict.fromkeys(foreign))

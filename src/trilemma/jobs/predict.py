@@ -1,0 +1,82 @@
+"""A prediction for a fleet or a whole deployment, with what each what-if would change."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from trilemma.errors import InputError
+from trilemma.jobs.deploying import architect_for, long_enough, with_the_presets_burst
+from trilemma.jobs.layout import is_a_deployment
+from trilemma.jobs.opened import Opened
+from trilemma.jobs.plan_values import AskedTechnique
+from trilemma.jobs.policies import check_exportable, policy_of
+from trilemma.jobs.scenario import rate_curve, scenario_of
+from trilemma.jobs.settings import Settings
+from trilemma.plan.prediction import Effect, Prediction, predict, predict_with_records
+from trilemma.plan.scenario import Scenario
+from trilemma.twin.stored import read_twin
+
+AS_IT_IS, _MOST_WHAT_IFS = "as it is", 12
+_SHOWN = (("ttft", "p50"), ("ttft", "p95"), ("tpot", "p50"), ("e2e", "p95"))
+
+
+class Predictor:
+    """With `is_real`, a server will get the same load, so nothing is added to it. `export` is a flag that asks for one."""
+
+    def __init__(
+        self,
+        twin: Path | None,
+        settings: Settings,
+        *,
+        is_real: bool = False,
+        drilled: bool = False,
+        export: str | None = None,
+    ) -> None:
+        self.settings = settings = settings if is_real else with_the_presets_burst(settings)
+        self._trials: list[tuple[str, Scenario]] = []
+        if twin and not (drilled or export or is_a_deployment(settings)):
+            self.scenario = scenario_of(read_twin(twin), settings, billed=True)
+            return
+        self.settings = settings if is_real else long_enough(settings)
+        architect, layout = architect_for(twin, self.settings)
+        check_exportable(layout.main, export)
+        self.scenario = architect.planned(layout)
+        self._trials = [(name, architect.planned(layout.using(*own))) for name, own in what_ifs(settings)]
+
+    def open(self, *, curve: bool = False) -> Opened[Prediction]:
+        usual = self.scenario
+        prediction, part = predict_with_records(usual)
+        if self._trials:
+            prediction.what_if = [effect_of(AS_IT_IS, usual, prediction, usual)]
+            prediction.what_if += [effect_of(name, own, predict(own), usual) for name, own in self._trials]
+        return Opened(
+            prediction, part, curve=rate_curve(usual) if curve else (), policy=policy_of(usual, self.settings)
+        )
+
+
+def what_ifs(settings: Settings) -> Iterator[tuple[str, tuple[AskedTechnique, ...]]]:
+    """Each by itself, and then all together, unless some are alternatives to each other."""
+    asked = settings["what_if"]
+    if len(asked) > _MOST_WHAT_IFS:
+        raise InputError(f"{settings.place('what_if')}: expected up to {_MOST_WHAT_IFS}")
+    yield from ((own.text, (own,)) for own in asked)
+    if len({own.name for own in asked}) == len(asked) > 1 and sum("twin" in own.figures for own in asked) < 2:
+        yield "all together", tuple(asked)
+
+
+def effect_of(name: str, scenario: Scenario, prediction: Prediction, usual: Scenario) -> Effect:
+    assert scenario.plan and usual.plan and prediction.deployment
+    added, main = [own for own in scenario.plan.techniques if own not in usual.plan.techniques], scenario.plan.main
+    effect = Effect(
+        name=name,
+        verdict=prediction.verdict,
+        latency_ms={f"{metric}.{key}": getattr(prediction.latency_ms[metric], key) for metric, key in _SHOWN},
+        missed_s=prediction.deployment.missed_s,
+        replica_rate=round(main.full_rate, 3) if main and main.full_rate else None,
+        replicas=prediction.deployment.components[main.name].mean if main else None,
+        month_usd=prediction.deployment.month_usd,
+    )
+    if len(added) == 1:
+        _, effect.basis, effect.because = added[0]
+    elif added:
+        effect.basis, effect.because = "assumed", "No twin was fitted to them together."
+    return effect

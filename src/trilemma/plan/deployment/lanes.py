@@ -1,0 +1,91 @@
+"""The pools of one model behind one queue. Times are in milliseconds."""
+
+import itertools
+from collections.abc import Callable
+from math import inf
+
+from trilemma.plan.deployment.passage import Clock, Passage
+from trilemma.plan.deployment.pools import Hosted, Managed
+from trilemma.plan.deployment.tiers import CROWDED
+from trilemma.policy.admission import Admission, Queue
+from trilemma.records.record import Failure
+
+
+class Lane:
+    """A call that only APIs could take is refused with their 429, unless a queue was asked for."""
+
+    def __init__(
+        self, pools: list[Hosted], admission: Admission, clock: Clock, refuse: Callable[[float, Passage, Failure], None]
+    ) -> None:
+        ordered = sorted(pools, key=lambda own: own.pool.rank)
+        self._ranks = [list(own) for _, own in itertools.groupby(ordered, key=lambda own: own.pool.rank)]
+        self.queue, self._clock, self._refuse = Queue[Passage](admission), clock, refuse
+        self._queues = admission != Admission() or not all(isinstance(own, Managed) for own in pools)
+        self._most_tokens, self._arrived = max((own.most_tokens for own in pools), default=0), 0
+        self._placed = [0] * len(self._ranks)  # in the last second
+        for own in pools:
+            own.freed = self.drain
+
+    def enter(self, now_ms: float, passage: Passage, *, sheds: bool) -> None:
+        queue = self.queue
+        self._arrived += 1
+        if passage.input_tokens + passage.output_tokens > self._most_tokens:
+            self._refuse(now_ms, passage, Failure.REJECTED)
+        elif (not queue.length or passage.priority > queue.first().priority) and self._place(now_ms, passage):
+            return
+        elif sheds or not self._queues:
+            self._refuse(now_ms, passage, Failure.QUOTA if passage.refusals and not sheds else Failure.SHED)
+        else:
+            passage.queue = queue
+            if refused := queue.offer(passage, passage.priority, now_ms / 1000):
+                refused.queue = None
+                self._refuse(now_ms, refused, Failure.SHED)
+            if queue.admission.wait_s < inf:
+                self._clock.at(now_ms + queue.admission.wait_s * 1000, self._expire)
+
+    def drain(self, now_ms: float) -> None:
+        queue = self.queue
+        while queue.length and self._place(now_ms, passage := queue.first()):
+            queue.remove(passage, passage.priority)
+            passage.queue = None
+
+    def observe(self, second: int) -> float:
+        """Gives the pressure on its first rank. Each pool scales for its share of all that no lower rank took."""
+        if self.queue.length:
+            self.drain(second * 1000.0)  # a quota has grown back
+        waiting, arrived, pressure = self.queue.length, self._arrived, None
+        beyond = waiting + sum([own.in_flight for rank in self._ranks for own in rank])
+        for number, rank in enumerate(self._ranks):
+            living = [own for own in rank if not own.is_down] if len(rank) > 1 else rank
+            held, room = sum([own.in_flight for own in rank]), sum([own.room() for own in rank])
+            use = (held + waiting) / room if room else CROWDED * bool(beyond)
+            strain = use
+            for own in rank:
+                share, own_use = (own in living) / (len(living) or 1), use
+                if isinstance(own, Managed):
+                    strain = max(strain, CROWDED if own.is_refusing else own.quota.used(second))
+                    own_use, own.asked_s, own.is_refusing = max(use, *own.asked_s), [0.0, 0.0], False
+                own.tick(second, own.in_flight + (beyond - held) * share, arrived * share, own_use)
+            pressure = strain if pressure is None else pressure
+            beyond, arrived = beyond - held, max(0, arrived - self._placed[number])
+        self._arrived, self._placed = 0, [0] * len(self._ranks)
+        return pressure or 0.0
+
+    def _place(self, now_ms: float, passage: Passage) -> bool:
+        tokens = passage.input_tokens + passage.output_tokens
+        for number, rank in enumerate(self._ranks):
+            for own in rank if len(rank) == 1 else sorted(rank, key=_fullness):
+                if tokens <= own.most_tokens and own.offer(now_ms, passage):
+                    self._placed[number] += 1
+                    return True
+        return False
+
+    def _expire(self, now_ms: float, _: None) -> None:
+        for passage in self.queue.overdue(now_ms / 1000 + 1e-9):
+            passage.queue = None
+            self._refuse(now_ms, passage, Failure.SHED)
+
+
+def _fullness(own: Hosted) -> tuple[float, int]:
+    room = own.room()
+    return (own.in_flight + 1) / room if room else inf, own.in_flight
