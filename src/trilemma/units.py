@@ -105,6 +105,8 @@ def format_number(value: float, digits: int = 3) -> str:
 
 
 def format_ms(value: float, digits: int = 3) -> str:
+    if not value:
+        return "0 ms"
     if abs(value) >= 1000:
         return f"{format_number(value / 1000, digits)} s"
     return f"{format_number(value, digits) if abs(value) >= 1 else f'{value:.{digits}f}'} ms"

@@ -15,8 +15,9 @@ COMMANDS = {
     "bench": "measure an endpoint at one load, and judge it against targets",
     "sweep": "find the highest load that meets the targets",
     "fit": "build a twin of one replica from runs, sweeps or a table",
-    "predict": "simulate a load on a twin, and judge it",
+    "predict": "simulate a load on a twin or a whole deployment, and judge it",
     "size": "find the replicas, or the quota, that a load needs",
+    "frontier": "search a deployment's choices for the best trade of latency, cost and bursts",
     "compare": "tell whether a change helped, from two runs or live",
     "history": "follow a folder of runs, and find where something changed",
     "report": "recompute a stored result or another tool's, and write reports of it",
@@ -82,6 +83,6 @@ def _dispatch(arguments: list[str]) -> int:
         raise InputError(f"the first word must be a command; {hint}")
     if word == "help" and arguments[1:]:
         return _dispatch([arguments[1], "--help"])
-    commands = "\n".join(f"  {name:9}{about}" for name, about in COMMANDS.items())
+    commands = "\n".join(f"  {name:10}{about}" for name, about in COMMANDS.items())
     print(f"trilemma {__version__}" if word == "--version" else _HELP.format(commands=commands))
     return 0

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.epilog = "trilemma size [TWIN] [flags]", _EXAMPLE
     parser.add_argument("twin", nargs="?", type=typed(parse_path), metavar="TWIN", help="a file that `fit` wrote")
     add_config(parser)
-    add_reports(parser)
+    add_reports(parser, autoscalers=True)
     add_options(
         parser, SIZE_KEYS, duration="simulate for this long (default: about 10,000 requests, or all of a trace)"
     )
@@ -31,4 +31,5 @@ def run(options: argparse.Namespace) -> int:
 
     settings = Settings(from_flags(given_flags(options)), config_of(options), say)
     outputs = outputs_of(options, settings, [options.twin])
-    return deliver(size(options.twin, settings, curve=bool(options.html)), outputs, as_json=options.json)
+    opened = size(options.twin, settings, curve=bool(options.html), export=outputs.autoscaler_flag)
+    return deliver(opened, outputs, as_json=options.json)

@@ -12,7 +12,7 @@ from trilemma.jobs.layout import Layout
 from trilemma.jobs.plan_values import AskedOutage, AskedTechnique
 from trilemma.jobs.pricing import prices_for
 from trilemma.jobs.settings import Settings
-from trilemma.jobs.supplies import Need, calm_rate, supply_of
+from trilemma.jobs.supplies import Need, calm_rate, rule_of, supply_of
 from trilemma.plan.deployment.blueprint import Blueprint, Outage, Pool, Standing, StatedSpeed, Tier
 from trilemma.plan.deployment.rating import Rating, rate_a_replica
 from trilemma.plan.deployment.system import MOST_SECONDS
@@ -190,7 +190,8 @@ class Architect:
         busy_s = 1 / capacity if capacity else (time.low_s + time.high_s) / 2
         life_s = busy_s + self._reply_s * holds
         rating = Rating((slots or 1) / life_s, slots or 1, ((1e3 * (slots or 1) / life_s, 1e3 * (slots or 1)),))
-        scaled = settings if holds or settings.is_given("scale_on") else settings.changed(scale_on="rate")
+        by_rate = not (holds or settings.is_given("scale_on") or rule_of(settings) == "none")
+        scaled = settings.changed(scale_on="rate", autoscale=rule_of(settings)) if by_rate else settings
         return Tier(
             name=name,
             supply=supply_of(scaled, rating, self.need, assume),

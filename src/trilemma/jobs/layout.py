@@ -52,6 +52,15 @@ class Layout:
         own = [name for name, pool in self.pools.items() if pool["kind"] == "replicas" and not pool["small"]]
         return min(own, key=self.rank_of, default=None)
 
+    @property
+    def sized(self) -> list[str]:
+        """That one, and those that share the load with it."""
+        own = [name for name, pool in self.pools.items() if pool["kind"] == "replicas" and not pool["small"]]
+        return [name for name in own if self.rank_of(name) == self.rank_of(str(self.main))]
+
+    def check_fits(self, name: str, key: str) -> None:
+        _check_fits(self.pools[name], key, key)
+
     def rank_of(self, name: str) -> int:
         """Replicas come first and together. The other pools follow one by one, as they are listed."""
         pool = self.pools[name]
@@ -75,9 +84,13 @@ class Layout:
 
 def _pool(run: Settings, name: str, entries: dict[str, Any]) -> Settings:
     pool = run.for_segment(name, entries)
-    kind = pool["kind"]
-    if stray := next((key for key in entries if key not in _OF_KINDS[kind]), None):
-        fits = " or ".join(own for own, keys in _OF_KINDS.items() if stray in keys)
-        raise InputError(f"{pool.place(stray)} is for a pool of kind {fits}, and this one is of kind {kind}")
+    for key in entries:
+        _check_fits(pool, key, pool.place(key))
     foreign = [key for key in POOL_OPTIONS if key in _OF_KINDS["replicas"] and key not in entries]
-    return pool if kind == "replicas" else pool.changed(**dict.fromkeys(foreign))
+    return pool if pool["kind"] == "replicas" else pool.changed(**dict.fromkeys(foreign))
+
+
+def _check_fits(pool: Settings, key: str, place: str) -> None:
+    if key not in _OF_KINDS[pool["kind"]]:
+        fits = " or ".join(own for own, keys in _OF_KINDS.items() if key in keys)
+        raise InputError(f"{place} is for a pool of kind {fits}, and this one is of kind {pool['kind']}")

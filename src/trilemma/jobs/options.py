@@ -284,7 +284,7 @@ DEPLOYMENT_KEYS = keys_of(*OF_REPLICAS, "autoscale", "admission", "ladder", "fai
 PREDICT_KEYS = keys_of(*BENCH_KEYS, *DEPLOYMENT_KEYS, "balancer", "export", without=("url", "cold_starts", "idle"))
 _OF_A_PLAN = keys_of(*WORKLOAD_KEYS, *DEPLOYMENT_KEYS, "timeout", "fleet", "export", "indirect", "hosting_cost")
 SIZE_KEYS = keys_of(*_OF_A_PLAN, "quota", without=("replicas",))
-FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", without=("headroom", "spares"))
+FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", "workers", without=("headroom", "spares", "concurrency"))
 REPRICING_KEYS = keys_of("prices", *_OF_A_MEASURED_BILL)
 REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")
 NOT_OF_A_COMPARISON = ("stages", "burst", *keys_of("trace"), "cold_starts", "idle", "margin", "declared")

@@ -1,6 +1,6 @@
 """A prediction for a fleet or a whole deployment, with what each what-if would change."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trilemma.errors import InputError
@@ -15,12 +15,12 @@ from trilemma.plan.prediction import Effect, Prediction, predict, predict_with_r
 from trilemma.plan.scenario import Scenario
 from trilemma.twin.stored import read_twin
 
-AS_IT_IS, _MOST_WHAT_IFS = "as it is", 12
+_MOST_WHAT_IFS = 12
 _SHOWN = (("ttft", "p50"), ("ttft", "p95"), ("tpot", "p50"), ("e2e", "p95"))
 
 
 class Predictor:
-    """With `is_real`, a server will get the same load, so nothing is added to it. `export` is a flag that asks for one."""
+    """With `is_real`, a server gets the same load, so nothing is added to it. `export` is an autoscaler's flag."""
 
     def __init__(
         self,
@@ -45,9 +45,7 @@ class Predictor:
     def open(self, *, curve: bool = False) -> Opened[Prediction]:
         usual = self.scenario
         prediction, part = predict_with_records(usual)
-        if self._trials:
-            prediction.what_if = [effect_of(AS_IT_IS, usual, prediction, usual)]
-            prediction.what_if += [effect_of(name, own, predict(own), usual) for name, own in self._trials]
+        prediction.what_if = _effects(usual, prediction, self._trials)
         return Opened(
             prediction, part, curve=rate_curve(usual) if curve else (), policy=policy_of(usual, self.settings)
         )
@@ -61,6 +59,11 @@ def what_ifs(settings: Settings) -> Iterator[tuple[str, tuple[AskedTechnique, ..
     yield from ((own.text, (own,)) for own in asked)
     if len({own.name for own in asked}) == len(asked) > 1 and sum("twin" in own.figures for own in asked) < 2:
         yield "all together", tuple(asked)
+
+
+def _effects(usual: Scenario, prediction: Prediction, trials: Sequence[tuple[str, Scenario]]) -> list[Effect]:
+    tried = [effect_of(name, own, predict(own), usual) for name, own in trials]
+    return [effect_of("as it is", usual, prediction, usual), *tried] if tried else []
 
 
 def effect_of(name: str, scenario: Scenario, prediction: Prediction, usual: Scenario) -> Effect:

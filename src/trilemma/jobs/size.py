@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trilemma.errors import InputError
+from trilemma.jobs.deploying import architect_for, long_enough, with_the_presets_burst
+from trilemma.jobs.layout import is_a_deployment
 from trilemma.jobs.opened import Opened
-from trilemma.jobs.options import keys_of
+from trilemma.jobs.options import DEPLOYMENT_KEYS, keys_of
+from trilemma.jobs.policies import check_exportable, policy_of
+from trilemma.jobs.predict import effect_of, what_ifs
 from trilemma.jobs.pricing import charges_of
 from trilemma.jobs.scenario import rate_curve, scenario_of
 from trilemma.jobs.settings import Settings
@@ -13,6 +17,7 @@ from trilemma.judge.targets import LATENCIES, Statistic
 from trilemma.plan.mix import PEAK_S, mean_mix
 from trilemma.plan.quota import UnitTerms
 from trilemma.plan.scenario import Scenario
+from trilemma.plan.size_deployment import size_deployment
 from trilemma.plan.size_result import Size, Terms, size_fleet, size_quota
 from trilemma.plan.sizing import Sizer
 from trilemma.policy.balancing import Balancer
@@ -21,13 +26,19 @@ from trilemma.twin.stored import Fitted, read_twin
 from trilemma.units import counted, format_number, format_share
 
 _ENOUGH_CALLS, _MOST_CALLS, _LIFETIMES = 10_000, 300_000, 5
+_MONTH = "A month is 730 hours of this load, over and over."
 _OTHER_LOADS = ("stages", "burst", "trace", "concurrency")
 
 
-def size(twin: Path | None, settings: Settings, *, curve: bool = False) -> Opened[Size]:
-    """With `curve`, the fleet is simulated at other rates too."""
+def size(twin: Path | None, settings: Settings, *, curve: bool = False, export: str | None = None) -> Opened[Size]:
+    """With `curve`, the fleet is simulated at other rates too. `export` is an autoscaler's flag."""
+    if twin or settings["pools"]:
+        settings = with_the_presets_burst(settings)
+    if (twin and (export or is_a_deployment(settings))) or settings["pools"]:
+        return _of_a_deployment(twin, settings)
+    check_exportable(twin, export)
     fitted = read_twin(twin) if twin else Fitted(engine=Twin())
-    foreign = keys_of("quota") if twin else keys_of("fleet", without=("headroom",))
+    foreign = keys_of("quota") if twin else keys_of("fleet", *DEPLOYMENT_KEYS, without=("headroom",))
     if flag := next((settings.place(key) for key in foreign if settings.has_own(key)), None):
         raise InputError(f"{flag} is for {'a managed API; leave out the twin' if twin else 'a fleet; name its twin'}")
     if not twin and settings["concurrency"]:
@@ -49,6 +60,37 @@ def size(twin: Path | None, settings: Settings, *, curve: bool = False) -> Opene
     result.unconfirmed = dict(_unconfirmed(result, scenario, settings))
     fleet = result.prediction and result.prediction.fleet.replicas
     return Opened(result, curve=rate_curve(scenario.on(fleet)) if curve and fleet else ())
+
+
+def _of_a_deployment(twin: Path | None, settings: Settings) -> Opened[Size]:
+    if flag := next((settings.place(key) for key in keys_of("quota") if settings.has_own(key)), None):
+        raise InputError(f"{flag} is for a managed API by itself; leave out the twin and the pools")
+    fitted = read_twin(twin) if twin else Fitted(engine=Twin())
+    loaded = long_enough(_with_the_targets_rate(fitted, settings))
+    architect, layout = architect_for(twin, loaded)
+    if not layout.sized:
+        raise InputError(
+            "size finds how many replicas to keep, and no pool has any; `trilemma predict` judges this plan"
+        )
+    for name in layout.sized:
+        layout = layout.changed(name, replicas=None)
+    trials = [(name, architect.planned(layout.using(*own))) for name, own in what_ifs(loaded)]
+    terms = Terms(headroom=settings["headroom"], spares=settings["spares"])
+    result, judged, part = size_deployment(architect.planned(layout), terms)
+    prediction = result.prediction
+    assert prediction and prediction.deployment and result.replicas
+    sizes = [(name, *size_deployment(own, terms)[:2]) for name, own in trials]
+    if sizes:
+        prediction.what_if = [effect_of("as it is", judged, prediction, judged)]
+        prediction.what_if += [
+            effect_of(name, own, found.prediction or prediction, judged) for name, found, own in sizes
+        ]
+        for effect, found in zip(prediction.what_if, (result, *(own[1] for own in sizes)), strict=True):
+            effect.needed = found.replicas.needed if found.replicas else None
+    spares = f"{counted(terms.spares, 'spare replica')}: paid for, and left out of the simulation."
+    result.assumed = [*prediction.deployment.assumed, *[spares] * bool(terms.spares), _MONTH]
+    result.unconfirmed = dict(_unconfirmed(result, judged, settings))
+    return Opened(result, part, policy=policy_of(judged, settings) if result.replicas.needed else None)
 
 
 def _managed_terms(settings: Settings) -> Terms:

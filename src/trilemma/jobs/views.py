@@ -8,18 +8,20 @@ from trilemma.jobs.opened import Opened
 from trilemma.judge.comparison import Comparison
 from trilemma.judge.history import History
 from trilemma.judge.summary import Summary
+from trilemma.plan.frontier import Frontier
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.size_result import Size
 from trilemma.plan.sweep_result import SweepSummary
-from trilemma.report import comparison, exports, history, scoreboard, several, size, sweep, twin
+from trilemma.report import comparison, exports, frontier, history, scoreboard, several, size, sweep, twin
 from trilemma.report.columns import Piece
 from trilemma.report.pages import plans, sweeps
 from trilemma.report.pages.comparison import comparison_page
+from trilemma.report.pages.frontier import frontier_page
 from trilemma.report.pages.history import history_page
 from trilemma.report.pages.page import Page
 from trilemma.report.pages.run import run_page
 
-Result = Summary | Several | SweepSummary | Size | Comparison | History
+Result = Summary | Several | SweepSummary | Size | Frontier | Comparison | History
 
 
 def board_of(result: Result) -> list[Piece]:
@@ -34,6 +36,8 @@ def board_of(result: Result) -> list[Piece]:
             return sweep.sweep_board(result)
         case Size():
             return size.size_board(result)
+        case Frontier():
+            return frontier.frontier_board(result)
         case Comparison():
             return comparison.comparison_board(result)
         case History():
@@ -52,6 +56,9 @@ def page_of(opened: Opened[Result]) -> Page:
             return sweeps.sweep_page(result)
         case Size():
             return plans.size_page(result, opened.part, opened.curve)
+        case Frontier():
+            assert opened.part
+            return frontier_page(result, opened.part)
         case Comparison():
             return comparison_page(result)
         case History():
@@ -72,6 +79,8 @@ def csv_of(result: Result) -> Iterable[bytes]:
             rows = exports.history_rows(result)
         case Size():
             rows = exports.size_rows(result)
+        case Frontier():
+            rows = exports.frontier_rows(result)
     return exports.as_csv(rows)
 
 

@@ -32,6 +32,10 @@ class Unit(NamedTuple):
     parse: Callable[[str], float]
     show: Callable[[float, int], str]
 
+    def __reduce__(self) -> str:
+        """Another process has the same five, and they are compared by identity."""
+        return next(name for name, own in globals().items() if own is self)
+
 
 MILLISECONDS = Unit("ms", lambda text: round(units.parse_seconds(text) * 1000, 9), units.format_ms)
 USD = Unit("usd", units.parse_usd, units.format_usd)

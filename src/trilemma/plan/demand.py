@@ -64,6 +64,9 @@ class Demand:
         self.origin_s = 0.0  # of an excerpt's window, in the whole one's
         self._stream, self._ended = self.requests(), False
 
+    def __reduce__(self) -> tuple[type["Demand"], tuple[Traffic, Server, int | None]]:
+        return Demand, (self.traffic, self.server, self.segment)
+
     def requests(self) -> Iterator[Request]:
         """They end where a trace does."""
         lasting = itertools.takewhile(lambda request: request.due_s != math.inf, self.traffic.requests())

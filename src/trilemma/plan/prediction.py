@@ -68,7 +68,8 @@ class Effect(msgspec.Struct, kw_only=True):
     latency_ms: dict[str, float | None] = {}
     missed_s: float | None = None
     replica_rate: float | None = None
-    replicas: float | None = None
+    replicas: float | None = None  # paid for, on average
+    needed: int | None = None  # as `size` finds it
     month_usd: float | None = None
 
 

@@ -50,6 +50,7 @@ class Replicas(msgspec.Struct, kw_only=True):
     latency_high: int | None = None
     headroom: int | None = None
     spares: int
+    pools: list[str] = []  # of a deployment: the counts are what each of these keeps at all times
 
 
 class Bill(msgspec.Struct):

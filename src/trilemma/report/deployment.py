@@ -39,9 +39,8 @@ def operation_facts(found: Operation, sent: int) -> Iterator[tuple[str, str]]:
         worst = max(found.components.values(), key=lambda own: own.lag_s or 0.0)
         yield "Autoscale lag", f"{seconds(found.lag_s)} at worst, of which {seconds(worst.lag_starting_s)} is start-up"
     if found.missed_s is not None:
-        spans = ", ".join(f"{first:,.0f} to {last:,.0f} s" for first, last in found.missed[:3])
-        more = f", and {len(found.missed) - 3:,} more" * (len(found.missed) > 3)
-        yield "Off target", f"{seconds(found.missed_s)} ({spans}{more})" if found.missed else "never"
+        span = f"between {found.missed[0][0]:,.0f} and {found.missed[-1][1]:,.0f} s" if found.missed else ""
+        yield "Off target", f"{seconds(found.missed_s)}, {span}" if span else "never"
     steps = ", ".join(f"{count:,} {name}" for name, count in found.reliefs.items() if count)
     yield "Shed", share(found.shed)
     yield from [("Degraded", share(found.degraded) + f": {steps}" * bool(steps))] * bool(found.reliefs)
@@ -104,11 +103,13 @@ def what_if_table(effects: Sequence[Effect]) -> list[Piece]:
             *("" if (ms := own.latency_ms[name]) is None else format_ms(ms) for name in _LATENCIES),
             seconds(own.missed_s),
             *("" if value is None else format_number(value) for value in (own.replica_rate, own.replicas)),
+            "" if own.needed is None else f"{own.needed:,}",
             usd(own.month_usd),
         ]
         for own in effects
     ]
-    names = ["What if", "Effect", "Verdict", *_LATENCIES.values(), "Off target", "A replica/s", "Replicas", "A month"]
+    names = ["What if", "Effect", "Verdict", *_LATENCIES.values(), "Off target", "A replica/s", "Replicas"]
+    names += ["Needed", "A month"]
     return [*table(names, rows), *(aside(_basis(own)) for own in effects if own.basis)]
 
 

@@ -16,6 +16,7 @@ from trilemma.judge.parts import Part
 from trilemma.judge.statistics import Spread
 from trilemma.judge.summary import Summary
 from trilemma.judge.targets import LATENCIES
+from trilemma.plan.frontier import Candidate, Frontier
 from trilemma.plan.size_result import Size
 from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.record import Failure, Phase
@@ -80,6 +81,16 @@ def size_rows(size: Size) -> list[Row]:
         for key, value in msgspec.structs.asdict(own).items()
     }
     return [{"verdict": size.verdict} | figures]
+
+
+def frontier_rows(found: Frontier) -> list[Row]:
+    def row(own: Candidate) -> Row:
+        listed = {"assumes": " | ".join(own.assumes), "misses": " ".join(miss.target for miss in own.misses)}
+        figures = {name: value for name, value in msgspec.structs.asdict(own).items() if name != "choices"}
+        choices = {key: " | ".join(value) if isinstance(value, list) else value for key, value in own.choices.items()}
+        return figures | listed | {"recommended": own is found.recommended} | choices
+
+    return list(map(row, found.candidates))
 
 
 def comparison_rows(comparison: Comparison) -> list[Row]:

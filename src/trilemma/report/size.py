@@ -8,6 +8,7 @@ from trilemma.plan.mix import Flow
 from trilemma.plan.size_result import ManagedPart, Replicas, Size
 from trilemma.plan.sizing import Minimum
 from trilemma.report.columns import Piece, heading, labelled, listed, paragraphs, table
+from trilemma.report.deployment import deployment_blocks
 from trilemma.report.scoreboard import next_steps, target_table
 from trilemma.report.traffic_tables import STYLES
 from trilemma.report.twin import SIMULATED
@@ -20,8 +21,10 @@ def size_board(size: Size) -> list[Piece]:
     top, judged = [Text.assemble(word, heading(printable(size_sentence(size)))), *[SIMULATED] * bool(size.replicas)], []
     if targets := [*size.targets, *(own for own in size.others if own.declared)]:
         count = counted(size.prediction.fleet.replicas, "replica") if size.prediction else None
+        count = count and ("this plan" if size.replicas and size.replicas.pools else count)
         judged = target_table(targets, f"With {count}" if count else "Computed", "Range")
-    return paragraphs([top, _facts(size), judged, next_steps(targets), _segments(size), *size_lists(size)])
+    deployed = deployment_blocks(size.prediction) if size.prediction else ()
+    return paragraphs([top, _facts(size), judged, next_steps(targets), *deployed, _segments(size), *size_lists(size)])
 
 
 def size_tables(size: Size) -> list[Piece]:
@@ -43,6 +46,8 @@ def size_sentence(size: Size) -> str:
         names = ", ".join(dict.fromkeys(own.target for own in size.out_of_reach)) or "this load within --timeout"
         text = f"no number of replicas {'meets' if size.out_of_reach else 'serves'} {names}"
         text += ", as the twin has it; its error leaves that open" * (size.exit_code == 3)
+    elif replicas and replicas.pools:
+        text = f"{counted(replicas.needed or 0, 'replica')} needed at all times{_where(replicas)}"
     elif replicas:
         text = f"{counted(replicas.needed or 0, 'replica')} needed; {replicas.binds} binds"
     elif size.units:
@@ -50,6 +55,10 @@ def size_sentence(size: Size) -> str:
     else:
         text = f"a quota of {size.quota.tokens_per_min if size.quota else 0:,} tokens a minute is needed"
     return text
+
+
+def _where(replicas: Replicas) -> str:
+    return f", in each of {', '.join(replicas.pools)}" * (len(replicas.pools) > 1)
 
 
 def _flow(flow: Flow) -> str:
@@ -68,10 +77,14 @@ def _of_a_fleet(size: Size, replicas: Replicas) -> Iterator[tuple[str, str]]:
     fewest = counted(replicas.throughput, "replica") + f" (up to {most:,} with the twin's error)" * (
         most > replicas.throughput
     )
+    if replicas.pools and replicas.throughput == 1:
+        fewest += "; the targets decide what else the peak needs"
     yield "For throughput", fewest if size.load else "a closed loop asks for no rate"
-    if replicas.latency is not None:
+    by = f", set by {replicas.binding_target}" * bool(replicas.binding_target)
+    if replicas.latency is not None and replicas.pools:
+        yield "For the targets", f"{counted(replicas.latency, 'replica')}, as the twin has it{by}"
+    elif replicas.latency is not None:
         high = "or more" if replicas.latency_high is None else f"to {replicas.latency_high:,}"
-        by = f", set by {replicas.binding_target}" * bool(replicas.binding_target)
         yield (
             "For latency",
             f"{counted(replicas.latency, 'replica')} ({replicas.latency_low} {high} with the twin's error){by}",

@@ -1,7 +1,6 @@
 """A deployment's simulation as records and a course, with what each request and each replica cost."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
 
 import numpy as np
 from msgspec.structs import replace
@@ -91,11 +90,12 @@ def operate(plan: Blueprint, demand: Demand, setup: Setup, manifest: Manifest) -
         losses=[incident.loss for incident in system.incidents],
         costs=_costs(manifest.costs or Costs(), components),
         token_usd=[f"{own.name} tokens" for own in priced],
-        unpriced=list(_unpriced(plan)),
+        unpriced=[own.name for own in plan.unpriced()],
         can_shed=plan.admission != Admission() or any(own.relief is Relief.SHED for own in plan.degradation.rungs),
     )
     for failure in (own for own in _SAID if (errors == code_of(own)).any()):
         table.messages |= {(name, failure): Counter([_SAID[failure]]) for name in table.segments}
+    system.dismantle()
     return table, preemptions_in(paused)
 
 
@@ -120,14 +120,15 @@ def _span_ms(demand: Demand, starts_ms: Floats) -> Span:
     return first_ms, max(first_ms + 1, float(starts_ms.max(initial=0.0)))
 
 
-def _mean_count(lives: Iterable[Span], span: Span) -> float:
-    return sum(max(0.0, min(stop, span[1]) - max(start, span[0])) for start, stop in lives) / (span[1] - span[0])
+def _mean_count(lives: list[Span] | Floats, span: Span) -> float:
+    within = np.clip(np.reshape(lives, (-1, 2)), *span)
+    return float(np.diff(within).sum()) / (span[1] - span[0])
 
 
 def _component(group: Group, span: Span, used_replicas: float | None, **more: object) -> Component:
     """A warm replica has its own price, apart from the time in which it starts."""
     supply, starts = group.supply, group.meter.starts if group.meter else []
-    running = _mean_count(((own.ordered_ms, own.stop_ms) for own in group.ever), span)
+    running = _mean_count([(own.ordered_ms, own.stop_ms) for own in group.ever], span)
     warming, price = _mean_count(group.warmings, span), supply.usd_an_hour
     warm_price = price if supply.warm_usd_an_hour is None else supply.warm_usd_an_hour
     hourly = (running + warming) * (price or 0) + max(0.0, supply.warm_pool - warming) * (warm_price or 0)
@@ -156,17 +157,10 @@ def _of_a_pool(own: Hosted, span: Span, calls: float) -> Component:
 
 
 def _of_a_tier(own: Stage, span: Span) -> Component:
-    return _component(own, span, _mean_count(own.busy_ms, span) / own.slots, waits_on_others=own.tier.holds)
+    return _component(own, span, _mean_count(np.array(own.busy_ms), span) / own.slots, waits_on_others=own.tier.holds)
 
 
 def _costs(stated: Costs, components: list[Component]) -> Costs:
     hosted = any(own.kind == "replicas" for own in components)
     charges = [Charge(f"{own.name} replica hours", own.month_usd, "month") for own in components if own.month_usd]
     return Costs(charges=charges + [replace(own, hosting=False) for own in stated.charges if hosted or not own.hosting])
-
-
-def _unpriced(plan: Blueprint) -> Iterator[str]:
-    """A tier without a price is taken to be paid for elsewhere."""
-    for pool in plan.pools:
-        if (pool.supply.usd_an_hour if pool.kind == "replicas" else pool.prices) is None:
-            yield pool.name

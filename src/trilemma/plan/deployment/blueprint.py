@@ -1,6 +1,7 @@
 """What describes a deployment. Times are in seconds, and prices in US dollars."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -155,6 +156,10 @@ class Blueprint:
         """That one, and those that share the load with it."""
         own = (pool for pool in self.pools if pool.kind == "replicas" and not pool.small)
         return [pool.name for pool in own if self.main and pool.rank == self.main.rank]
+
+    def unpriced(self) -> Iterator[Pool]:
+        """A tier without a price is taken to be paid for elsewhere."""
+        return (own for own in self.pools if (own.supply.usd_an_hour if own.kind == "replicas" else own.prices) is None)
 
     def keeping(self, count: int) -> "Blueprint":
         pools = (replace(p, supply=p.supply.keeping(count)) if p.name in self.sized else p for p in self.pools)

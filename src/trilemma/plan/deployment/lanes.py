@@ -63,8 +63,10 @@ class Lane:
             for own in rank:
                 share, own_use = (own in living) / (len(living) or 1), use
                 if isinstance(own, Managed):
-                    strain = max(strain, CROWDED if own.is_refusing else own.quota.used(second))
-                    own_use, own.asked_s, own.is_refusing = max(use, *own.asked_s), [0.0, 0.0], False
+                    drawn = own.quota.used(second)
+                    strain = max(strain, CROWDED if own.is_refusing else drawn)
+                    own_use = max(use, drawn, *own.asked_s * own.is_refusing)
+                    own.asked_s, own.is_refusing = [0.0, 0.0], False
                 own.tick(second, own.in_flight + (beyond - held) * share, arrived * share, own_use)
             pressure = strain if pressure is None else pressure
             beyond, arrived = beyond - held, max(0, arrived - self._placed[number])

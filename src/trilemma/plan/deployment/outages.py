@@ -29,17 +29,17 @@ class Incident:
         self._outage, self._groups, self._plan, self._streamed = outage, groups, plan, streamed
         self._retry, self._fail, self._at_ms = retry, fail, (warmup_s + outage.at_s) * 1000
         self._gone: list[list[Replica]] = []
-        self._touched: set[Passage] = set()
+        self.touched: set[Passage] = set()
         self._lost, self._restored_ms = 0, inf
         groups[0].clock.at(self._at_ms, self._strike)
 
     @property
     def loss(self) -> Loss:
         """A call that failed later, having lost its time here, is lost too."""
-        at_s, failed = self._at_ms / 1000, sum(passage.failure is not None for passage in self._touched)
+        at_s, failed = self._at_ms / 1000, sum(passage.failure is not None for passage in self.touched)
         restored_s = self._restored_ms / 1000 if self._restored_ms < inf else None
         by_chance = self._streamed or not self._plan.failover
-        lost, retried = self._lost + failed, len(self._touched) - failed
+        lost, retried = self._lost + failed, len(self.touched) - failed
         return Loss(self._outage.text, at_s, at_s + self._plan.detect_s, restored_s, lost, retried, by_chance)
 
     def _strike(self, now_ms: float, _: None) -> None:
@@ -62,7 +62,7 @@ class Incident:
         for replica in (replica for lost in self._gone for replica in lost):
             for key, passage in list(replica.open.items()):
                 if key in replica.open and self._plan.failover:
-                    self._touched.add(passage)
+                    self.touched.add(passage)
                     self._retry(now_ms, passage, replica)
                 elif key in replica.open:
                     self._lose(now_ms, passage)

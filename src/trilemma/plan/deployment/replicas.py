@@ -46,8 +46,8 @@ class Group:
         self.in_flight = self.outages = 0
         self.ever = [Replica(self, 0.0, 0.0) for _ in range(supply.replicas)]
         self.ready, self.starting, self.loads = list(self.ever), list[Replica](), list[int]()
-        self._scaler = supply.scaling and Autoscaler(supply.scaling, supply.replicas, 0.0, midnight_s)
-        self.meter = self._scaler and LagMeter(self._scaler)
+        self._scaler = Autoscaler(supply.scaling, supply.replicas, 0.0, midnight_s) if supply.scaling else None
+        self.meter = LagMeter(self._scaler) if self._scaler else None
         self._wanted, self._withheld = supply.replicas, 0
         self.warm = deque([0.0] * supply.warm_pool)  # when each became ready to be woken
         self.warmings: list[tuple[float, float]] = []  # of those that take a woken one's place

@@ -90,6 +90,14 @@ class System:
             send(asked)
         self.next_end(until_ms)
 
+    def dismantle(self) -> None:
+        """The collector does not look into passages, for speed, so it could never free a cycle through one."""
+        self.passages.clear()
+        self._oldest.clear()
+        self.clock.events.clear()
+        for incident in self.incidents:
+            incident.touched.clear()
+
     def _reshape(self, passage: Passage) -> None:
         shape = self.plan.reshaping
         if shape.cached_requests and self._draw() < shape.cached_requests:

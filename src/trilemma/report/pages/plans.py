@@ -104,8 +104,8 @@ def _size_sentence(result: Size) -> str:
     replicas, month = result.replicas, result.cost_usd.month
     if replicas and replicas.needed is None:
         return f"N{size.size_sentence(result)[1:]}."
-    need = counted(replicas.needed or 0, "replica") if replicas else size.size_sentence(result)
-    text = f"This load needs {need.removesuffix(' needed').removesuffix(' is')}"
+    need = counted(replicas.needed or 0, "replica") if replicas and not replicas.pools else size.size_sentence(result)
+    text = f"This load needs {need.replace(' needed', '', 1).removesuffix(' is')}"
     text += "." if month is None else f", at {format_usd(month)} a month."
     judged = [*result.targets, *(own for own in result.others if own.declared)]
     return f"{text} {verdict_sentence('That', judged, result.verdict, would=True)}" if result.verdict else text
