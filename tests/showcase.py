@@ -25,9 +25,23 @@ COMMANDS = {
     "history": "history runs",
     "prediction": "predict twin.json --rate 150 --duration 20s --output-tokens 11 --target ttft.p95<25ms",
     "plan": "size twin.json --rate 900 --output-tokens 11 --target ttft.p95<40ms --price-replica-hour 2",
+    "deployment": "predict twin.json --config plan.toml",
+    "sized deployment": "size twin.json --config plan.toml",
+    "frontier": "frontier twin.json --config plan.toml --vary min-replicas=1,4 --vary spill=on,off",
     "quota": "size --rate 10 --price-input 1 --price-output 2 --target cost.month<9usd",
     "import": f"report {SAMPLES}/peers/aiperf --target ttft.p50<1s",
 }
+PLAN = """
+targets = ["ttft.p95<200ms", "burst.degraded<10s"]
+traffic = { rate = 30, output_tokens = 11, duration = "80s", burst = "8x for 10s" }
+failures.outages = ["1 replica at 60s"]
+ladder.steps = ["cap-output 5", "shed"]
+techniques.what_if = ["quantization"]
+pools."<b>gpu".price_replica_hour = 2
+pools."<b>gpu".autoscale = "reactive"
+pools."<b>gpu".startup = "9s"
+pools.spill = { kind = "serverless", cold_start = "2s", price_input = 1, price_output = 2 }
+"""
 
 
 def hostile_run(folder, seed=0, slower=1.0):
@@ -60,4 +74,5 @@ def hostile_run(folder, seed=0, slower=1.0):
 def make_sources():
     for number, slower in enumerate((1, 1, 1.4), 1):
         hostile_run(f"runs/{number}", number, slower)
+    Path("plan.toml").write_text(PLAN)
     write_twin(Path("twin.json"), Fitted(engine=virtual.slots(8)))

@@ -14,6 +14,7 @@ from trilemma.twin.stored import Fitted, HeldOut, HeldOutStage, Seen, Server, wr
 
 SAMPLES = Path(__file__).parent / "samples"
 KEYS = [f"{metric}.{name}" for metric in ("ttft", "tpot", "e2e") for name in ("mean", "p50", "p90", "p95", "p99")]
+OF_A_DEPLOYMENT = ("deployment", "techniques", "what_if", "drill")
 ONE_SLOT = bare(step_ms=1, max_sequences=1)  # a reply of 100 tokens takes 100 ms, so it serves 10 a second
 
 
@@ -64,7 +65,7 @@ def test_it_takes_the_loads_of_bench_and_sends_the_same_requests(cli, bench, fla
     assert predicted.at("tokens.input") == measured.at("tokens.input") or "prompts" in flags
     for key in ("latency_ms", "throughput", "tasks", "turns", "requests"):
         assert shape_of(predicted.json[key]) == shape_of(measured.json[key])
-    assert set(predicted.json) - set(measured.json) == {"ranges", "fleet", "verified"}
+    assert set(predicted.json) - set(measured.json) == {"ranges", "fleet", "verified", *OF_A_DEPLOYMENT}
 
 
 def test_the_twins_error_decides_between_a_verdict_and_none(cli):

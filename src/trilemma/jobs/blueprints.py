@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 import msgspec
 
 from trilemma.errors import InputError, suggestion
+from trilemma.jobs.caveats import caveats, doubt_on_the_bill
 from trilemma.jobs.layout import Layout
 from trilemma.jobs.plan_values import AskedOutage, AskedTechnique
 from trilemma.jobs.pricing import prices_for
@@ -95,7 +96,8 @@ class Architect:
         if len(run["outages"]) > _MOST_OUTAGES:
             raise InputError(f"{run.place('outages')}: expected up to {_MOST_OUTAGES}")
         outages = tuple(self._outage(plan, own, run.place("outages")) for own in run["outages"])
-        return replace(plan, outages=outages, assumed=(*assumed, *_general(layout, plan)))
+        plan = replace(plan, outages=outages, doubt_on_the_bill=doubt_on_the_bill(plan, self.length_s))
+        return replace(plan, assumed=(*assumed, *caveats(layout, plan)))
 
     def rating(self, layout: Layout, name: str) -> Rating:
         settings, techniques = layout.pools[name], list(map(self._technique, layout.techniques))
@@ -115,7 +117,10 @@ class Architect:
         return (stated.get(name, run) for name in self._segments)
 
     def _technique(self, asked: AskedTechnique) -> Technique:
-        figures = {key: self._read(own) if key == "twin" else own for key, own in asked.figures.items()}
+        try:
+            figures = {key: self._read(own) if key == "twin" else own for key, own in asked.figures.items()}
+        except InputError as error:
+            raise InputError(f"{asked.text}: {error}") from None
         return replace(Technique(text=asked.text, name=asked.name), **figures)  # type: ignore[arg-type]
 
     def _speed(self, name: str, settings: Settings, techniques: list[Technique]) -> Fitted | StatedSpeed:
@@ -222,9 +227,8 @@ class Architect:
             raise refuse(f"there is no such {what}; {suggestion(name or '', known) if known else lacks}")
         if self.length_s and asked.at_s >= self.length_s:
             raise refuse(f"the load ends after {format_ms(self.length_s * 1000)}; lengthen it, or move the outage")
-        supplies = {own.name: own.supply for own in plan.pools} | {own.name: own.supply for own in plan.tiers}
         if asked.replicas and name:
-            supply = supplies[name]
+            supply = plan.supplies[name]
             if asked.replicas > (most := supply.scaling.most if supply.scaling else supply.replicas):
                 raise refuse(f"{name} has at most {most:,}")
         struck = [own.name for own in plan.pools if own.region == name] if asked.what == "region" else [str(name)]
@@ -259,20 +263,3 @@ def _degradation(layout: Layout) -> Degradation:
             raise InputError(f'{run.place("ladder")}: {relief} needs a tier with skipped_by = "{relief}"{other}')
     high, low, climb_s, calm_s = (run[f"ladder_{name}"] for name in ("high", "low", "climb", "calm"))
     return Degradation(rungs=rungs, high=high, low=low, climb_s=climb_s, calm_s=calm_s)
-
-
-def _general(layout: Layout, plan: Blueprint) -> Iterator[str]:
-    run = layout.run
-    if run["outages"] and not run.is_given("detect_after"):
-        yield f"A loss is noticed after {format_ms(plan.detect_s * 1000)} (detect_after)."
-    if unpriced := [own.name for own in plan.tiers if own.supply.usd_an_hour is None]:
-        yield f"The bill leaves out {', '.join(unpriced)}, for lack of a price_replica_hour."
-    if run.is_given("monthly_requests") or run.is_given("utilisation"):
-        yield "monthly_requests and utilisation are not used: a deployment's bill follows the load that is simulated."
-    if any(own.relief is Relief.NO_TOOLS for own in plan.degradation.rungs) and any(
-        p["calls"] for p in (run, *run.segments)
-    ):
-        yield "Under no-tools, an agent still makes all its calls."
-    if any(own.supply.scaling for own in plan.pools) or any(own.supply.scaling for own in plan.tiers):
-        yield "Had the load risen at another moment of the sync period, replicas would come that much sooner or later."
-    yield "No real cluster was measured. Balancing, admission and the ladder take no time."

@@ -144,6 +144,8 @@ class Space:
         layout, (owner, name, texts) = self._layout, varied
         try:
             if owner is None and (name in layout.pools or (name == "ladder" and set(texts) <= {"on", "off"})):
+                if name not in layout.pools and not layout.run["ladder"]:
+                    raise InputError("the plan has none; give its steps with --ladder")
                 off = Choice(f"no {name}", *([((None, name, None),)] if name not in layout.pools else [(), (name,)]))
                 return [Choice(name) if one_of("on", "off")(own) == "on" else off for own in texts]
             key = name.replace("-", "_")

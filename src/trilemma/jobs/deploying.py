@@ -8,11 +8,12 @@ from trilemma.jobs.layout import Layout
 from trilemma.jobs.presets import PRESETS
 from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
+from trilemma.policy.autoscaling import DAY_S
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted, read_twin
 from trilemma.workload.shapes import AskedBurst, place_bursts
 
-_HOUR_S, _AFTER_S, _ENOUGH_CALLS = 3600.0, 600.0, 20_000
+_HOUR_S, _AFTER_S, _ENOUGH_CALLS, _MOST_A_DAY = 3600.0, 600.0, 20_000, 1_000_000
 
 
 def with_the_presets_burst(settings: Settings) -> Settings:
@@ -24,7 +25,7 @@ def with_the_presets_burst(settings: Settings) -> Settings:
 
 
 def long_enough(settings: Settings) -> Settings:
-    """Where the user chose no window, it is an hour, or less for a heavy load. Replicas get time to come and go."""
+    """Where the user chose no window, it is an hour, less for a heavy load, or a day for a schedule."""
     if any(settings[key] for key in ("duration", "requests", "trace", "stages")):
         return settings
     try:
@@ -32,6 +33,11 @@ def long_enough(settings: Settings) -> Settings:
     except InputError as error:
         raise InputError(f"{settings.place('burst')}: {error}") from None
     ends += [own.at_s + (own.for_s or 0.0) for own in settings["outages"]]
+    parts = [dict(entries) for _, entries in (*settings["pools"], *settings["tiers"])]
+    if (settings["schedule"] or any("schedule" in own for own in parts)) and 0 < (
+        settings["rate"] or 0
+    ) <= _MOST_A_DAY / DAY_S:
+        return settings.changed(duration=max([DAY_S, *(end_s + _AFTER_S for end_s in ends)]))
     usual_s = min(_HOUR_S, _ENOUGH_CALLS / settings["rate"]) if settings["rate"] else _AFTER_S
     return settings.changed(duration=round(max(60.0, usual_s, *(end_s + _AFTER_S for end_s in ends))))
 

@@ -70,7 +70,7 @@ class Search:
                 found.append((self._named(candidate, entry), entry))
                 progress("Simulating candidates", len(found), self.count)
         found += self._refined(found)
-        found.sort(key=lambda pair: (float(f"{pair[0].month_usd:.3g}"), len(pair[0].assumes)))
+        found.sort(key=lambda pair: (float(f"{pair[0].month_usd:.3g}"), len(pair[0].assumes), len(pair[1].plan.pools)))
         candidates, plans = [own for own, _ in found], {id(own): entry.plan for own, entry in found}
         checked: list[tuple[Candidate, Prediction, Part]] = []
         nearest = min(candidates, key=lambda own: round(own.excess, 2))
@@ -123,6 +123,8 @@ class Search:
             own = unpriced.kind == "replicas"
             keys = "--price-replica-hour" if own else "its price_input and price_output"
             raise InputError(f"a frontier compares costs, and that of {unpriced.name} is unknown; give {keys}")
+        if plan.doubt_on_the_bill:
+            raise InputError(f"a frontier compares monthly bills, but {plan.doubt_on_the_bill}")
         if (bare := replace(plan, assumed=())) in self._seen:
             return None
         self._seen.append(bare)

@@ -39,9 +39,11 @@ class Layout:
     @classmethod
     def of(cls, run: Settings) -> "Layout":
         names = [name for name, _ in (*run["pools"], *run["tiers"])] + [ONE_FLEET] * (not run["pools"])
-        if len(set(names)) < len(names) or len(names) > MOST_PARTS or "answer cache" in names:
-            place = run.place("pools" if run["pools"] else "tiers")
-            raise InputError(f"{place}: expected up to {MOST_PARTS} pools and tiers, each with a name of its own")
+        place = run.place("pools" if run["pools"] else "tiers")
+        if len(names) > MOST_PARTS:
+            raise InputError(f"{place}: expected up to {MOST_PARTS} pools and tiers")
+        if taken := next((name for name in names if [*names, "answer cache"].count(name) > 1), None):
+            raise InputError(f"{place}: the name {taken} is taken; give each pool and tier a name of its own")
         pools = {name: _pool(run, name, entries) for name, entries in run["pools"] or [(ONE_FLEET, {})]}
         blank = Settings({}).changed(outages=run["outages"] or None)
         tiers = {name: blank.for_segment(name, entries) for name, entries in run["tiers"]}

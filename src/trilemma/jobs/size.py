@@ -76,10 +76,11 @@ def _of_a_deployment(twin: Path | None, settings: Settings) -> Opened[Size]:
         layout = layout.changed(name, replicas=None)
     trials = [(name, architect.planned(layout.using(*own))) for name, own in what_ifs(loaded)]
     terms = Terms(headroom=settings["headroom"], spares=settings["spares"])
-    result, judged, part = size_deployment(architect.planned(layout), terms)
+    most = layout.pools[layout.sized[0]]["max_replicas"]
+    result, judged, part = size_deployment(architect.planned(layout), terms, most)
     prediction = result.prediction
     assert prediction and prediction.deployment and result.replicas
-    sizes = [(name, *size_deployment(own, terms)[:2]) for name, own in trials]
+    sizes = [(name, *size_deployment(own, terms, most)[:2]) for name, own in trials]
     if sizes:
         prediction.what_if = [effect_of("as it is", judged, prediction, judged)]
         prediction.what_if += [

@@ -9,7 +9,7 @@ import numpy as np
 from trilemma.judge.bursts import Span
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
-from trilemma.records.course import Component, Course, Kind, Loss
+from trilemma.records.course import Component, Course, Kind, Lag
 from trilemma.records.record import Failure
 from trilemma.records.table import Floats, Mask
 
@@ -17,7 +17,10 @@ _PEAK_S, _REACH_S = 10, 5.0
 
 
 class Usage(msgspec.Struct, kw_only=True):
-    """Of a pool or a tier. `peak_use` is the work in hand over the room for it, in its worst ten seconds."""
+    """Of a pool or a tier. `peak_use` is the work in hand over the room for it, in its worst ten seconds.
+
+    It is infinite, and in JSON null, where there was work and no room at all.
+    """
 
     kind: Kind
     served: int | None
@@ -55,7 +58,7 @@ class Operation(msgspec.Struct, kw_only=True):
     reliefs: dict[str, int]
     month_usd: float | None
     idle_month_usd: float | None
-    limited_by: str
+    limited_by: str | None
     components: dict[str, Usage]
     failovers: list[Failover]
     assumed: list[str] = []
@@ -77,7 +80,7 @@ def operation_of(run: Part, course: Course) -> Operation:
         idle_month_usd=None if course.unpriced else round(sum(idle), 2),
         limited_by=_limit(sample, course),
         components=usages,
-        failovers=list(_failovers(run, course.losses)),
+        failovers=list(_failovers(run, course)),
     )
 
 
@@ -102,7 +105,8 @@ def _peak_use(sample: Sample, component: Component) -> float:
 
 def _usage(sample: Sample, course: Course, number: int) -> Usage:
     own = course.components[number]
-    ready, lag = in_window(sample, own.ready), max(own.lags, default=None)
+    lags = own.lags + [Lag(own.unanswered_s, 0.0)] * bool(own.unanswered_s)
+    ready, lag = in_window(sample, own.ready), max(lags, default=None)
     tokens = f"{own.name} tokens"
     by_token = sample.spending.monthly(sample.table[tokens]) if tokens in course.token_usd else None
     month = own.month_usd if by_token is None else by_token
@@ -122,28 +126,42 @@ def _usage(sample: Sample, course: Course, number: int) -> Usage:
     )
 
 
-def _limit(sample: Sample, course: Course) -> str:
+def _limit(sample: Sample, course: Course) -> str | None:
     """One that holds calls while the model answers fills up whenever anything after it is slow, so that comes first.
 
     Among pools the first is named, since the others only get what it cannot take.
     """
     uses = {own.name: _peak_use(sample, own) for own in course.components}
     over = [own for own in course.components if uses[own.name] > 1 and not own.waits_on_others]
-    return max(over or course.components, key=lambda own: uses[own.name]).name
+    return max(over or course.components, key=lambda own: uses[own.name]).name if any(uses.values()) else None
 
 
-def _failovers(run: Part, losses: list[Loss]) -> Iterator[Failover]:
-    origin_s, end_s = run.calls.window_s[0], float(run.calls.table["start_s"][run.calls.sent].max(initial=0.0))
-    for loss in losses:
-        held_s = loss.noticed_s if loss.lost or loss.retried else loss.at_s
-        for first, last in ((origin_s + first, origin_s + last) for first, last in run.missed or ()):
-            if last > loss.at_s and first <= max(held_s, loss.noticed_s, loss.restored_s or end_s) + _REACH_S:
+def _failovers(run: Part, course: Course) -> Iterator[Failover]:
+    sample = run.calls
+    origin_s, end_s = sample.window_s[0], float(sample.table["start_s"][sample.sent].max(initial=0.0))
+    stalled = np.flatnonzero(
+        (course.waiting > 0) & ~np.any([own.ready for own in course.components if own.kind != "tier"], 0)
+    )
+    missed = [(origin_s + first, origin_s + last) for first, last in run.missed or ()]
+    for loss in course.losses:
+        held_s, reach_s = loss.noticed_s if loss.lost or loss.retried else loss.at_s, loss.restored_s or end_s
+        for first, last in sorted([*missed, *((float(second), second + 1.0) for second in stalled)]):
+            if last > loss.at_s and first <= max(held_s, loss.noticed_s, reach_s) + _REACH_S:
                 held_s = max(held_s, last)
         yield Failover(
             outage=loss.text,
             at_s=round(loss.at_s - origin_s, 3),
-            lost=loss.lost,
+            lost=max(loss.lost, _failed_between(sample, loss.at_s, max(held_s, reach_s))),
             retried=loss.retried,
             recovery_s=round(held_s - loss.at_s, 3) if run.missed is not None and held_s < end_s - 1 else None,
             restored_s=loss.restored_s and round(loss.restored_s - loss.at_s, 3),
         )
+
+
+def _failed_between(sample: Sample, first_s: float, last_s: float) -> int:
+    """Beyond the share that failed before."""
+    during = sample.sent & (sample.end_s >= first_s) & (sample.table["start_s"] <= last_s)
+    before = sample.failed[sample.sent & (sample.end_s < first_s)]
+    return round(
+        int((during & sample.failed).sum()) - (float(before.mean()) if len(before) else 0.0) * int(during.sum())
+    )

@@ -35,7 +35,8 @@ def rule_on_operation(part: Part, target: Target) -> Judgement:
     elif target.name == "failover.lost":
         judgement.note = "it depends on how many replies are under way at that moment"
     elif target.name == "autoscale.lag":
-        judgement.note = "it depends on when in the sync period the load rises"
+        phase = "it depends on when in the sync period the load rises"
+        judgement.note = "a replica that the load called for was never ordered" if math.isinf(found.high) else phase
     elif math.isinf(found.high):
         judgement.note = "no recovery was seen before the window ended; lengthen --duration"
     if judgement.verdict is Verdict.PASS and target.name == "missed" and _misses_to_the_end(part):
@@ -57,19 +58,30 @@ def advice_on_operation(run: Part, course: Course, target: Target) -> Advice:
         seen = f"{name} took {deciding} to order a replica, and {starting} to start it."
         if starting_s > deciding_s:
             return Advice("start_up", f"{seen} Keep a warm pool, shorten the start-up, or scale on a schedule.")
-        return Advice("autoscaler", f"{seen} Raise scale_up, or shorten sync_period and average_over.")
+        return Advice("autoscaler", f"{seen} Raise scale_up, or shorten its window, sync_period and average_over.")
     if target.name == "failover.lost":
+        if not course.losses[0].fails_over:
+            return Advice("failover", "Turn failover on, so that requests which had no output yet are tried elsewhere.")
+        if max(own.lost for own in found.failovers) > 2 * max(own.lost for own in course.losses):
+            return Advice("failover", "Most failed for lack of room afterwards. Keep more replicas, or add a fallback.")
         step = "A reply that has begun cannot be moved, so only more replicas, each with fewer of them, lose less."
-        return Advice(
-            "failover", step + " Turn failover on for the others." * (not any(o.retried for o in found.failovers))
-        )
+        return Advice("failover", step)
     if target.name == "failover.recovery":
         return Advice("failover", "Keep enough replicas to carry the load after that loss, and shorten detect_after.")
     if target.metric == "cost":
         return _of_cost(found)
-    use = format_share(found.components[found.limited_by].peak_use, 2)
-    seen = f"{found.limited_by} limits the system, with {use} of what it has room for at the peak."
-    return Advice("queueing", f"{seen} Give it more capacity or a warm pool, or add a pool for the overflow.")
+    if found.limited_by is None:
+        return Advice("unexplained", "Nothing was full, so look at the speed of the pools and at any outage.")
+    step = "Give it more capacity or a warm pool, or add a pool for the overflow."
+    return Advice("queueing", f"The limit is {limit_in_words(found)}. {step}")
+
+
+def limit_in_words(found: Operation) -> str:
+    if found.limited_by is None:
+        return "nothing: no part has a limit that this load comes near"
+    if math.isinf(use := found.components[found.limited_by].peak_use):
+        return f"{found.limited_by}, which for a time had work and no room at all"
+    return f"{found.limited_by}, whose work is {format_share(use, 2)} of its room at the peak"
 
 
 def _of_cost(found: Operation) -> Advice:
@@ -118,7 +130,9 @@ def _lag(found: Operation, course: Course) -> Interval | str:
     periods = {own.name: own.sync_s for own in course.components if own.sync_s}
     lags = [(own, period) for name, period in periods.items() if (own := found.components[name]).lag_s is not None]
     if found.lag_s is None:
-        return "this load never made it scale up; add --burst" if periods else "nothing scales here"
+        return "it never scaled up; add --burst, or raise max_replicas" if periods else "nothing scales here"
+    if any(own.unanswered_s == found.lag_s for own in course.components if own.unanswered_s):
+        return Interval(found.lag_s * 1000, found.lag_s * 1000, math.inf)
     low = max(max(own.lag_starting_s or 0.0, (own.lag_s or 0.0) - period) for own, period in lags)
     high = max(own.lag_s + period if own.lag_s else 0.0 for own, period in lags)
     return Interval(found.lag_s * 1000, low * 1000, high * 1000)

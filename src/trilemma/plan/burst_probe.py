@@ -82,4 +82,9 @@ class BurstProbe:
         manifest = msgspec.structs.replace(
             scenario.manifest, window=traffic.window, stages=list(traffic.stages), bursts=[burst]
         )
-        return replace(scenario, demand=Demand(traffic, scenario.demand.server), manifest=manifest)
+        return replace(
+            scenario,
+            demand=Demand(traffic, scenario.demand.server),
+            manifest=manifest,
+            setup=replace(scenario.setup, repeats=False),
+        )

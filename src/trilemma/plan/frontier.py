@@ -35,7 +35,7 @@ class Candidate(msgspec.Struct, kw_only=True):
     shed_share: float
     degraded_share: float
     mean_replicas: float | None
-    limited_by: str
+    limited_by: str | None
     assumes: list[str]  # techniques whose effect was not measured
     misses: list[Miss]
     tightest: float

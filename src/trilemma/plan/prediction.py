@@ -116,6 +116,10 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
             judgement.withhold("the load is far outside what the twin has seen")
             judgement.high = math.inf if judgement.unit == "ms" and judgement.high else judgement.high
         _unbound(spans)
+    if plan and plan.doubt_on_the_bill:
+        for judgement in (own for own in summary.targets if own.unit == "usd" and not own.declared):
+            judgement.withhold("the bill is only of these hours of the day")
+        summary.warnings.append(Notice("bill_of_part_of_a_day", f"The bill may be far off: {plan.doubt_on_the_bill}."))
     for own in (summary, *summary.segments.values()):
         _settle(own)
     for number, stage in enumerate(summary.stages):
@@ -133,6 +137,11 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
         prediction.deployment.assumed = list(plan.assumed)
         prediction.techniques = [Effect(name=name, basis=basis, because=why) for name, basis, why in plan.techniques]
         fleet.replicas = (plan.main and prediction.deployment.components[plan.main.name].most) or 0
+        prediction.warnings += [
+            Notice("over_quota", f"This load asks more of {own.name} than its quota gives, so that starts used up.")
+            for own in table.course.components
+            if own.starts_spent
+        ]
         prediction.warnings += [
             Notice("price_unknown", f"The price of {name} is unknown, so the bill is too.")
             for name in table.course.unpriced

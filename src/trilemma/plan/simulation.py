@@ -26,6 +26,7 @@ class Setup:
     balancer: Balancer = Balancer.ROUND_ROBIN
     timeout_s: float = 600.0
     streamed: bool = True
+    repeats: bool = True  # the load stands for all time, and not for one moment
     most_steps: int = MOST_STEPS  # with more, the gaps between tokens are sampled
 
 

@@ -25,8 +25,11 @@ _SIZED = (*EXCUSES, "shed", "degraded", "failover.recovery")
 _AMPLE = 16  # times what the peak needs; more replicas than that mend nothing
 
 
-def size_deployment(scenario: Scenario, terms: Terms) -> tuple[Size, Scenario, Part]:
-    """The counts are of each pool that is sized. Also the plan as it was judged, and its records."""
+def size_deployment(scenario: Scenario, terms: Terms, most: int | None) -> tuple[Size, Scenario, Part]:
+    """The counts are of each pool that is sized. Also the plan as it was judged, and its records.
+
+    `most` is a limit on them that the user stated.
+    """
     plan = scenario.plan
     main = plan and plan.main
     assert plan and main and isinstance(main.speed, Fitted)
@@ -38,7 +41,7 @@ def size_deployment(scenario: Scenario, terms: Terms) -> tuple[Size, Scenario, P
     alone = not scaling and len([own for own in plan.pools if not own.small]) == len(plan.sized)
     timed = [own for own in scenario.targets if own.is_about_service or own.name in _SIZED]
     search = _Search(replace(scenario, targets=timed))
-    ample = min(MOST_REPLICAS, _AMPLE * at_the_peak + (scenario.demand.concurrency or 0))
+    ample = most or min(MOST_REPLICAS, _AMPLE * at_the_peak + (scenario.demand.concurrency or 0))
     fewest = search.fewest(max(1, scaling.least if scaling else 1), ample)
     throughput = at_the_peak if alone and not any(own.name in _SIZED for own in timed) else 1
     bare = max(throughput, fewest or 0)
@@ -74,7 +77,11 @@ def size_deployment(scenario: Scenario, terms: Terms) -> tuple[Size, Scenario, P
     size.verdict = overall(size.targets)
     if fewest:
         replicas.needed, replicas.headroom = working + terms.spares, working - bare
+        if most and replicas.needed > most:
+            said = f"Headroom and spares bring it above max_replicas, {most:,}. The verdict and any export raise that."
+            size.warnings.append(Notice("above_max_replicas", said))
     else:
+        size.warnings += [Notice("above_max_replicas", f"No more than max_replicas, {most}, were tried.")] * bool(most)
         size.out_of_reach = [own for own in size.targets if own.verdict is not Verdict.PASS and _is_in(own, timed)]
         size.verdict = Verdict.UNDECIDED if size.verdict is Verdict.UNDECIDED and size.out_of_reach else Verdict.FAIL
     size.exit_code = exit_code_of(size.verdict)

@@ -1,9 +1,10 @@
-"""A ladder of degradations. It climbs while pressure stays high, and comes down once it has stayed low.
+"""A ladder of degradations. It climbs while pressure stays high, and comes down once it has been low for a while.
 
 Pressure is the work in hand over the room for it, so above 1 something waits. Between the two marks nothing changes.
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -39,12 +40,21 @@ class Ladder:
     def __init__(self, degradation: Degradation) -> None:
         self._settings = degradation
         self.active: tuple[Rung, ...] = ()
-        self._side, self._since_s = 0, -math.inf
+        self._high_since_s, self._moved_s, self._recent = math.inf, -math.inf, deque[tuple[float, float]]()
 
     def update(self, now_s: float, pressure: float) -> None:
-        settings = self._settings
-        side = (pressure > settings.high) - (pressure < settings.low)
-        if side != self._side:
-            self._side, self._since_s = side, now_s
-        if side and now_s - self._since_s >= (settings.climb_s if side > 0 else settings.calm_s):
-            self.active, self._since_s = settings.rungs[: max(0, len(self.active) + side)], now_s
+        settings, recent = self._settings, self._recent
+        self._high_since_s = min(now_s, self._high_since_s) if pressure > settings.high else math.inf
+        recent.append((now_s, min(pressure, 2 * settings.high)))
+        while len(recent) > 1 and recent[0][0] <= now_s - settings.calm_s:
+            recent.popleft()
+        if now_s - self._high_since_s >= settings.climb_s:
+            self.active, self._high_since_s, self._moved_s = settings.rungs[: len(self.active) + 1], now_s, now_s
+        elif self.active and now_s - self._moved_s >= settings.calm_s and self._is_calm:
+            self.active, self._moved_s = self.active[:-1], now_s
+
+    @property
+    def _is_calm(self) -> bool:
+        """By the mean, since a single busy moment would otherwise keep a small pool degraded for ever."""
+        mean = sum(pressure for _, pressure in self._recent) / len(self._recent)
+        return mean < self._settings.low and self._high_since_s == math.inf

@@ -25,6 +25,7 @@ class Start:
 class LagMeter:
     def __init__(self, scaler: Autoscaler) -> None:
         self.starts: list[Start] = []
+        self.unanswered_s = 0.0  # the longest that a call went without an order, beyond the time to decide
         self._scaler = scaler
         self._since: list[float] = []  # for each replica that is called for now
         self._early: list[Start] = []
@@ -37,6 +38,10 @@ class LagMeter:
         called = min(scaler.scaling.most, math.ceil(max(value, scaler.average) / each))
         since[called:] = []
         since += [now_s] * (called - len(since))
+        if called > scaler.replicas and scaler.scaling.rule != "scheduled":
+            waited_s = now_s - since[scaler.replicas]
+            if waited_s > max(self.unanswered_s, scaler.scaling.average_s + scaler.scaling.sync_s):
+                self.unanswered_s = waited_s
         if self._early:
             for start in (own for own in self._early if own.number <= called):
                 start.called_s = now_s

@@ -14,9 +14,9 @@ class Limits:
 
 
 class Quota:
-    def __init__(self, limits: Limits, now_s: float = 0.0) -> None:
+    def __init__(self, limits: Limits, now_s: float = 0.0, spent: tuple[bool, bool] = (False, False)) -> None:
         self._limits = limits
-        self._full_s = [now_s, now_s]  # when each bucket will be full again
+        self._full_s = [now_s + limits.window_s * own for own in spent]  # when each bucket will be full again
 
     def take(self, now_s: float, tokens: int) -> bool:
         """A request that is larger than a bucket passes when that is full."""

@@ -21,7 +21,8 @@ class Lag(NamedTuple):
 
 @dataclass(kw_only=True)
 class Component:
-    """A pool or a tier. Its series have a value for each second; `use` is the work in hand over the room for it."""
+    """A pool or a tier. Its series have a value for each second; `use` is the work in hand over the room for it, which
+    is infinite where there is work and no room at all."""
 
     name: str
     kind: Kind
@@ -31,7 +32,9 @@ class Component:
     sync_s: int | None = None  # of its autoscaler
     waits_on_others: bool = False  # it holds a request while the model answers
     lags: list[Lag] = field(default_factory=list)
+    unanswered_s: float = 0.0  # the longest that the load called for a replica which was not ordered
     refused: int = 0
+    starts_spent: bool = False  # its quota
     cold_starts: int = 0
     mean_replicas: float | None = None
     month_usd: float | None = None  # of its replicas
@@ -45,6 +48,7 @@ class Loss(NamedTuple):
     restored_s: float | None
     lost: int
     retried: int
+    fails_over: bool
     by_chance: bool  # at another moment, another number may be lost
 
 

@@ -1,10 +1,12 @@
 """A simulated deployment as tables: its own figures, its parts, its losses, what-ifs and a drill."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
 from trilemma.judge.operation import Failover, Operation, Usage
+from trilemma.judge.operation_targets import limit_in_words
 from trilemma.plan.prediction import Drilled, Effect, Prediction
 from trilemma.report.columns import Cell, Piece, aside, labelled, listed, table
 from trilemma.report.money import usd
@@ -33,8 +35,7 @@ def operation_facts(found: Operation, sent: int) -> Iterator[tuple[str, str]]:
     def share(count: int) -> str:
         return f"{count:,} of {sent:,} requests ({format_share(count / (sent or 1), 2)})" if count else "none"
 
-    use = format_share(found.components[found.limited_by].peak_use, 2)
-    yield "Limited by", f"{found.limited_by}, whose work is {use} of its room at the peak"
+    yield "Limited by", limit_in_words(found)
     if found.lag_s is not None:
         worst = max(found.components.values(), key=lambda own: own.lag_s or 0.0)
         yield "Autoscale lag", f"{seconds(found.lag_s)} at worst, of which {seconds(worst.lag_starting_s)} is start-up"
@@ -64,7 +65,7 @@ def components_table(components: Mapping[str, Usage]) -> list[Piece]:
             "" if own.served is None else f"{own.served:,}",
             replicas(own),
             format_number(own.mean) if own.mean is not None and own.mean != own.most else "",
-            format_share(own.peak_use, 2),
+            "no room" if math.isinf(own.peak_use) else format_share(own.peak_use, 2),
             seconds(own.lag_s),
             *(f"{count:,}" * bool(count) for count in (own.refused, own.cold_starts)),
             usd(own.month_usd),
@@ -87,7 +88,7 @@ def failovers_table(failovers: Sequence[Failover]) -> list[Piece]:
         ]
         for own in failovers
     ]
-    return table(["Outage", "Requests lost", "Retried", "On target after", "Replicas back after"], rows)
+    return table(["Outage", "Failed through it", "Retried", "On target after", "Replicas back after"], rows)
 
 
 def techniques_list(effects: Sequence[Effect]) -> list[Piece]:

@@ -1,5 +1,6 @@
 """A deployment's simulation as records and a course, with what each request and each replica cost."""
 
+import dataclasses
 from collections import Counter
 
 import numpy as np
@@ -7,8 +8,8 @@ from msgspec.structs import replace
 
 from trilemma.plan.clients import send
 from trilemma.plan.demand import Demand
-from trilemma.plan.deployment.blueprint import Blueprint
-from trilemma.plan.deployment.pools import Hosted
+from trilemma.plan.deployment.blueprint import Blueprint, Pool
+from trilemma.plan.deployment.pools import Hosted, Managed
 from trilemma.plan.deployment.replicas import Group, Replica
 from trilemma.plan.deployment.system import System
 from trilemma.plan.deployment.tiers import Stage
@@ -19,7 +20,7 @@ from trilemma.policy.ladder import Relief
 from trilemma.prices.month import HOURS
 from trilemma.records.costs import Charge, Costs
 from trilemma.records.course import Component, Course, Lag
-from trilemma.records.manifest import Manifest
+from trilemma.records.manifest import Manifest, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Table, code_of
 from trilemma.twin.engine import Sequence
@@ -31,7 +32,7 @@ _SAID = {
     Failure.REJECTED: "no pool's KV memory holds it",
     Failure.QUOTA: "429: over the quota, with no pool left to take it",
     Failure.SHED: "no room, by the queue's limits or the ladder",
-    Failure.LOST: "its replica died",
+    Failure.LOST: "its replica or its pool was down",
 }
 Span = tuple[float, float]
 
@@ -41,6 +42,9 @@ def operate(plan: Blueprint, demand: Demand, setup: Setup, manifest: Manifest) -
     plan, streams = plan.opening(demand.opening_rate), setup.streamed and demand.server.generates
     system = System(plan, demand.window.warmup_s, demand.traffic.seed_of, streamed=streams)
     sequences, columns = sent = send(demand, _AT_THE_DOOR, system, setup.timeout_s * 1000)
+    if setup.repeats and (spent := _with_spent_quotas(system, demand.window, sequences)) != plan:
+        system.dismantle()
+        return operate(spent, demand, setup, manifest)
     passages = system.passages[: len(sequences)]
     served = [own.served or _UNSERVED for own in passages]
     first, end, delay, steps = (column(served, name) for name in ("first_ms", "end_ms", "delay_ms", "first_step"))
@@ -80,7 +84,11 @@ def operate(plan: Blueprint, demand: Demand, setup: Setup, manifest: Manifest) -
     span = _span_ms(demand, start_ms[measured])
     shares = np.where(ok & measured, (inputs + outputs) / (inputs + outputs)[measured].mean(), 0.0) if ok.any() else ok
     table = table_of(demand, sent, start_ms, streamed, gaps, (first, end, delay))
-    components = [_of_a_pool(own, span, float(shares[pools == own.number].sum())) for own in system.pools]
+    refusals = np.array([own.refusals for own in passages], np.int64)[measured]
+    components = [
+        _of_a_pool(own, span, float(shares[pools == own.number].sum()), int((refusals >> own.number & 1).sum()))
+        for own in system.pools
+    ]
     components += [_of_a_tier(own, span) for own in system.stages]
     table.course = Course(
         components=components,
@@ -97,6 +105,20 @@ def operate(plan: Blueprint, demand: Demand, setup: Setup, manifest: Manifest) -
         table.messages |= {(name, failure): Counter([_SAID[failure]]) for name in table.segments}
     system.dismantle()
     return table, preemptions_in(paused)
+
+
+def _with_spent_quotas(system: System, window: Window, sequences: list[Sequence]) -> Blueprint:
+    """A full bucket is a gift that comes once, so a load that asks for more than refills must do without."""
+    end_ms = max((window.warmup_s + (window.duration_s or 0.0)) * 1000, sequences[-1].arrival_ms if sequences else 0.0)
+
+    def spent(own: Hosted) -> Pool:
+        if not isinstance(own, Managed):
+            return own.pool
+        over = (asked_s > max(end_ms, own.last_asked_ms) / 1000 + 1 for asked_s in own.asked_ever_s)
+        requests, tokens = (was or is_over for was, is_over in zip(own.pool.starts_spent, over, strict=True))
+        return dataclasses.replace(own.pool, starts_spent=(requests, tokens))
+
+    return dataclasses.replace(system.plan, pools=tuple(map(spent, system.pools[: len(system.plan.pools)])))
 
 
 def _engines(system: System, longest: float) -> tuple[list[list[float]], dict[Replica | None, tuple[int, int]]]:
@@ -140,6 +162,7 @@ def _component(group: Group, span: Span, used_replicas: float | None, **more: ob
         **{name: np.array(values) for name, values in group.series.items()},  # type: ignore[arg-type]
         sync_s=supply.scaling.sync_s if supply.scaling else None,
         lags=[Lag(own.lag_s, own.ready_s - own.ordered_s) for own in starts if own.ordered_s * 1000 >= span[0]],
+        unanswered_s=group.meter.unanswered_s if group.meter else 0.0,
         mean_replicas=running,
         month_usd=None if price is None else hourly * HOURS,
         idle_share=None if used is None or not paid else max(0.0, 1 - used / paid),
@@ -148,12 +171,14 @@ def _component(group: Group, span: Span, used_replicas: float | None, **more: ob
     return component
 
 
-def _of_a_pool(own: Hosted, span: Span, calls: float) -> Component:
+def _of_a_pool(own: Hosted, span: Span, calls: float, refused: int) -> Component:
     """`calls` are those that it served, weighted by their tokens."""
     pool = own.pool
     used = calls / pool.full_rate / (span[1] - span[0]) * 1000 if pool.full_rate else None
     unowned = {} if pool.kind == "replicas" else {"mean_replicas": None, "idle_share": None}
-    return _component(own, span, used, kind=pool.kind, refused=own.refused, cold_starts=own.cold_starts, **unowned)
+    starts = [replica for replica in own.ever if span[0] <= replica.ordered_ms < min(span[1], replica.ready_ms)]
+    counts = {"refused": refused, "cold_starts": len(starts) * (pool.kind == "serverless")}
+    return _component(own, span, used, kind=pool.kind, starts_spent=any(pool.starts_spent), **counts, **unowned)
 
 
 def _of_a_tier(own: Stage, span: Span) -> Component:

@@ -76,6 +76,7 @@ class Pool:
     prices: Prices | None = None
     limits: Limits = Limits()
     refusal_s: float = 0.0
+    starts_spent: tuple[bool, bool] = (False, False)  # its quotas of requests and of tokens
     most_instances: int = 1
     cold_start_s: float = 0.0
     keep_warm_s: float = 0.0
@@ -144,6 +145,11 @@ class Blueprint:
     reshaping: Reshaping = Reshaping()
     assumed: tuple[str, ...] = ()
     techniques: tuple[Applied, ...] = ()
+    doubt_on_the_bill: str | None = None
+
+    @property
+    def supplies(self) -> dict[str, Supply]:
+        return {own.name: own.supply for own in self.pools} | {own.name: own.supply for own in self.tiers}
 
     @property
     def main(self) -> Pool | None:

@@ -6,7 +6,6 @@ from math import inf
 
 from trilemma.plan.deployment.passage import Clock, Passage
 from trilemma.plan.deployment.pools import Hosted, Managed
-from trilemma.plan.deployment.tiers import CROWDED
 from trilemma.policy.admission import Admission, Queue
 from trilemma.records.record import Failure
 
@@ -34,7 +33,9 @@ class Lane:
         elif (not queue.length or passage.priority > queue.first().priority) and self._place(now_ms, passage):
             return
         elif sheds or not self._queues:
-            self._refuse(now_ms, passage, Failure.QUOTA if passage.refusals and not sheds else Failure.SHED)
+            is_down = all(own.is_down for rank in self._ranks for own in rank)
+            cause = Failure.LOST if is_down else Failure.QUOTA if passage.refusals else Failure.SHED
+            self._refuse(now_ms, passage, Failure.SHED if sheds and not is_down else cause)
         else:
             passage.queue = queue
             if refused := queue.offer(passage, passage.priority, now_ms / 1000):
@@ -58,15 +59,17 @@ class Lane:
         for number, rank in enumerate(self._ranks):
             living = [own for own in rank if not own.is_down] if len(rank) > 1 else rank
             held, room = sum([own.in_flight for own in rank]), sum([own.room() for own in rank])
-            use = (held + waiting) / room if room else CROWDED * bool(beyond)
+            use = (held + waiting) / room if room else inf if beyond else 0.0
             strain = use
             for own in rank:
                 share, own_use = (own in living) / (len(living) or 1), use
                 if isinstance(own, Managed):
                     drawn = own.quota.used(second)
-                    strain = max(strain, CROWDED if own.is_refusing else drawn)
+                    strain = max(strain, inf if own.is_refusing else drawn)
                     own_use = max(use, drawn, *own.asked_s * own.is_refusing)
                     own.asked_s, own.is_refusing = [0.0, 0.0], False
+                elif own.pool.full_rate and own.ready:  # few are in flight until a replica is nearly full
+                    own_use = max(use, min(1.0, self._placed[number] * share / own.pool.full_rate / len(own.ready)))
                 own.tick(second, own.in_flight + (beyond - held) * share, arrived * share, own_use)
             pressure = strain if pressure is None else pressure
             beyond, arrived = beyond - held, max(0, arrived - self._placed[number])

@@ -40,7 +40,8 @@ class Incident:
         restored_s = self._restored_ms / 1000 if self._restored_ms < inf else None
         by_chance = self._streamed or not self._plan.failover
         lost, retried = self._lost + failed, len(self.touched) - failed
-        return Loss(self._outage.text, at_s, at_s + self._plan.detect_s, restored_s, lost, retried, by_chance)
+        noticed_s = at_s + self._plan.detect_s
+        return Loss(self._outage.text, at_s, noticed_s, restored_s, lost, retried, self._plan.failover, by_chance)
 
     def _strike(self, now_ms: float, _: None) -> None:
         outage, clock, detect_ms = self._outage, self._groups[0].clock, self._plan.detect_s * 1000

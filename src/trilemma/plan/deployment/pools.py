@@ -23,7 +23,6 @@ class Hosted(Group):
     def __init__(self, pool: Pool, number: int, clock: Clock, midnight_s: float, seed: int, ended: Ending) -> None:
         self.pool, self.number, self._ended = pool, number, ended
         self._chooser, self.slots = Chooser(pool.balancer), pool.slots or inf
-        self.refused = self.cold_starts = 0
         if isinstance(pool.speed, StatedSpeed):
             self.twin: Twin | None = None
             self._draws, self.tpot_ms = pool.speed.ttft.draws(seed), pool.speed.tpot_s * 1000
@@ -110,7 +109,7 @@ class Serverless(Hosted):
         else:
             cold = now_ms > self.warm_until_ms
             self.ever.append(replica := Replica(self, now_ms, now_ms + self.pool.cold_start_s * 1000 * cold))
-            replica.place, self.cold_starts = len(self.ready), self.cold_starts + cold
+            replica.place = len(self.ready)
             self.ready.append(replica)
             self.loads.append(0)
         self.begin(max(now_ms, replica.ready_ms), replica, passage)
@@ -132,9 +131,9 @@ class Managed(Hosted):
 
     def __init__(self, pool: Pool, number: int, clock: Clock, midnight_s: float, seed: int, ended: Ending) -> None:
         super().__init__(pool, number, clock, midnight_s, seed, ended)
-        self.quota = Quota(pool.limits)
+        self.quota = Quota(pool.limits, spent=pool.starts_spent)
         self.asked_s = [0.0, 0.0]  # of each limit's time, since the last tick
-        self.is_refusing = False
+        self.asked_ever_s, self.last_asked_ms, self.is_refusing = [0.0, 0.0], 0.0, False
 
     @staticmethod
     def _supply_of(pool: Pool) -> Supply:
@@ -148,7 +147,10 @@ class Managed(Hosted):
             return False
         tokens, is_new = passage.input_tokens + passage.output_tokens, not passage.refusals >> self.number & 1
         if is_new:
-            self.asked_s = [a + b for a, b in zip(self.asked_s, self.quota.costs_s(tokens), strict=True)]
+            self.last_asked_ms = now_ms
+            for number, cost_s in enumerate(self.quota.costs_s(tokens)):
+                self.asked_s[number] += cost_s
+                self.asked_ever_s[number] += cost_s
         if self.quota.take(now_ms / 1000, tokens):
             self.begin(now_ms, self.ready[0], passage)
             return True
@@ -156,7 +158,6 @@ class Managed(Hosted):
         if is_new:
             passage.refusals |= 1 << self.number
             passage.extra_ms += self.pool.refusal_s * 1000
-            self.refused += 1
         return False
 
 

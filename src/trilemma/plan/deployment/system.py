@@ -210,6 +210,7 @@ class System:
         if second > MOST_SECONDS:
             raise InputError("a deployment may be simulated for up to a week; shorten the load")
         pressure, *_ = [lane.observe(second) for lane in self._lanes]
+        self._answers.tick(second, 0, 0, 0)
         for stage in self.stages:
             pressure = max(pressure, stage.observe(second))
         if self.plan.degradation.rungs:

@@ -2,13 +2,12 @@
 
 from array import array
 from collections.abc import Callable
+from math import inf
 
 from trilemma.plan.deployment.blueprint import Tier
 from trilemma.plan.deployment.passage import Clock, Passage
 from trilemma.plan.deployment.replicas import Group, Replica
 from trilemma.policy.admission import Admission, Queue
-
-CROWDED = 2.0  # the use of something that has work and no room at all
 
 
 class Stage(Group):
@@ -40,7 +39,7 @@ class Stage(Group):
         """Gives its use. Calls are brief, so that is the last second's work and the backlog's, not a head count."""
         present, arrived, self._arrived = self.in_flight + self.queue.length, self._arrived, 0
         work = present if self.tier.holds else (arrived + self.queue.length) * self.tier.busy_s
-        use = work / self._servers if self._servers else CROWDED * bool(present)
+        use = work / self._servers if self._servers else inf if present else 0.0
         self.tick(second, present, arrived, use)
         return use
 
