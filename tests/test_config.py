@@ -27,6 +27,7 @@ def test_every_commented_line_of_the_template_is_valid():
     assert set(entries) == set(BY_KEY)
     assert [name for name, _ in entries.pop("segments")[1]] == ["chat", "rag"]
     assert [name for name, _ in entries.pop("variants")[1]] == ["current", "smaller"]
+    assert [name for key in ("pools", "tiers") for name, _ in entries.pop(key)[1]] == ["gpu", "spill", "vector-store"]
     assert None not in [BY_KEY[key].parse(text) for key, (_, texts) in entries.items() for text in texts]
 
 

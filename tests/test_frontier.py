@@ -11,7 +11,7 @@ import yaml
 
 from tests import plans
 from tests.test_deployments import API
-from tests.test_predict import ONE_SLOT, SAMPLES, twin
+from tests.test_predict import ONE_SLOT, twin
 
 LOAD = "--rate 4 --duration 150s --price-replica-hour 1 --target ttft.p95<500ms --target burst.degraded<5s"
 BURST = ("--burst", "7x for 20s")

@@ -12,8 +12,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from trilemma.errors import InputError
 from trilemma.jobs.bench import Bench
 from trilemma.jobs.keywords import Entries, entries_of
@@ -22,6 +20,7 @@ from trilemma.jobs.outputs import Outputs
 from trilemma.jobs.preparing import prepare
 from trilemma.jobs.settings import Settings
 from trilemma.load.function_results import Usage
+from trilemma.records.documents import encoded
 from trilemma.records.folder import RECORDS
 from trilemma.report.progress import Progress
 
@@ -41,7 +40,7 @@ class Result:
 
     def __init__(self, opened: "Opened[Document]") -> None:
         self._opened, self._summary = opened, opened.result
-        self.summary: dict[str, Any] = json.loads(msgspec.json.encode(opened.result))
+        self.summary: dict[str, Any] = json.loads(encoded(opened.result))
         self.verdict: str | None = self.summary["verdict"]
         self.exit_code: int = opened.result.exit_code
         self.folder = Path(self.summary["run"] or "").absolute()

@@ -5,9 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
-import msgspec
-
 from trilemma.errors import InputError, TrilemmaError
+from trilemma.records.documents import encoded
 from trilemma.text import printable
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ def writing_result() -> Iterator[None]:
 
 
 def print_json(document: Any) -> None:
-    text = msgspec.json.format(msgspec.json.encode(document)).decode()
+    text = encoded(document).decode().rstrip()
     if not text.isascii():  # a terminal acts on some characters that JSON lets through
         import json
 

@@ -18,7 +18,7 @@ from trilemma.jobs.restating import Aims, Restater, Terms
 from trilemma.jobs.stored import open_stored
 from trilemma.jobs.views import page_of
 from trilemma.records.comparisons import COMPARISON, comparison_folder, read_comparison
-from trilemma.records.documents import write_document, write_whole
+from trilemma.records.documents import encoded, write_document, write_whole
 from trilemma.records.folder import MANIFEST, RECORDS, RunReader
 from trilemma.records.packs import SUMS, digest_of, files_in, write_sums
 from trilemma.records.record import Time
@@ -128,7 +128,7 @@ def computed_from(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], lis
         for item in file.items:
             opened = open_stored(Path(item.records), Restater(None, item.aims, item.terms))
             exhibits.append(Exhibit(opened.result, page_of(opened), item.report, item.summary, item.records))
-            files[item.summary] = msgspec.json.format(msgspec.json.encode(opened.result)) + b"\n"
+            files[item.summary] = encoded(opened.result)
             files[item.report] = as_html(exhibits[-1].page, file.trilemma_version).encode()
         if file.degradation_plan:
             plan = PlanFile(file.degradation_plan, None)

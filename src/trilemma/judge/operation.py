@@ -145,7 +145,7 @@ def _failovers(run: Part, course: Course) -> Iterator[Failover]:
     missed = [(origin_s + first, origin_s + last) for first, last in run.missed or ()]
     for loss in course.losses:
         held_s, reach_s = loss.noticed_s if loss.lost or loss.retried else loss.at_s, loss.restored_s or end_s
-        for first, last in sorted([*missed, *((float(second), second + 1.0) for second in stalled)]):
+        for first, last in sorted([*missed, *((second, second + 1.0) for second in stalled.tolist())]):
             if last > loss.at_s and first <= max(held_s, loss.noticed_s, reach_s) + _REACH_S:
                 held_s = max(held_s, last)
         yield Failover(

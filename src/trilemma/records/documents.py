@@ -57,8 +57,13 @@ def damaged(file: Path, noun: str, error: Exception) -> InputError:
     return InputError(f"{file} is damaged, or is not a Trilemma {noun} in UTF-8: {error}")
 
 
+def encoded(document: Any) -> bytes:
+    """A number may still be NumPy's."""
+    return msgspec.json.format(msgspec.json.encode(document, enc_hook=lambda number: number.item())) + b"\n"
+
+
 def write_document(file: Path, document: Any) -> None:
-    write_whole(file, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    write_whole(file, encoded(document))
 
 
 def write_whole(file: Path, content: bytes | Iterable[bytes]) -> None:

@@ -1,0 +1,65 @@
+"""How fast a deployment and a frontier are simulated, and how near a prediction comes to a live drill.
+
+usage: python -m benchmarks.deployments speed TWIN.json AZURE_TRACE.csv
+       python -m benchmarks.deployments drills
+
+`speed` shows the machine's own speed beside each figure, as the time of a fixed Python loop. The drills run in real
+time on loopback, for about 10 minutes, and want a quiet machine.
+"""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.twin_speed import command, show
+from tests.test_predict import twin
+from trilemma.twin.model import Twin
+
+ROOT = Path(__file__).parent.parent
+DAY = "--rate 11.6 --duration 24h --input-tokens 500..1500 --output-tokens 100..300 --price-replica-hour 2.5"
+FLEETS = {
+    "50 fixed replicas and a queue": "--replicas 50 --queue-size 1000",
+    "50 to 100 scaled replicas, a burst and an outage": "--autoscale predictive --min-replicas 50 --max-replicas 100",
+}
+EVENTS = ("--burst", "10x for 60s at 2h", "--outage", "5 replicas at 12h")
+SCALING = "--scale-on rate --scale-target 7 --max-replicas 12 --slots 4 --input-tokens 200 --output-tokens 40"
+DRILLS = {
+    "5x, start-up 10 s": ("5x for 60s at 15s", "--startup 10s --average-over 5s --sync-period 5s"),
+    "10x, start-up 5 s": ("10x for 60s at 15s", "--startup 5s --average-over 3s --sync-period 3s"),
+    "5x, Kubernetes' pace": ("5x for 100s at 15s", "--startup 10s --duration 130s"),
+    "5x, predictive": ("5x for 60s at 15s", "--startup 10s --average-over 5s --sync-period 5s --autoscale predictive"),
+    "8x, a bounded queue": ("8x for 60s at 15s", "--startup 15s --average-over 5s --sync-period 5s --max-wait 2s"),
+}
+
+
+def speed(fitted, azure):
+    print("| What | Time | Rate | The fixed loop |\n|---|---|---|---|")
+    for name, fleet in FLEETS.items():
+        events = EVENTS if "outage" in name else ()
+        seconds, day = command("predict", fitted, *DAY.split(), *fleet.split(), *events, "--target", "ttft.p95<1.5s")
+        show(f"A day of {day['requests']['sent']:,} requests on {name}", seconds, day["requests"]["sent"])
+    plan = ("--config", ROOT / "examples/bursts.toml", "--trace", azure)
+    grid = ("min_replicas=1,2,3,4,5", "scale_target=40%,50%,60%,70%,80%", "autoscale=reactive,predictive")
+    varied = [word for own in (*grid, "provider=on,off", "sync_period=5s,15s") for word in ("--vary", own)]
+    for name, more in {"The worked example": [], "The same plan, varied": varied}.items():
+        seconds, found = command("frontier", fitted, *plan, *more)
+        show(f"{name}: {len(found['candidates'])} candidates", seconds)
+
+
+def drills():
+    twin(Twin(max_sequences=4))  # made up: a replica serves about 12 of these requests a second
+    print("| Burst | Lag, predicted | measured | Degraded, predicted | measured |\n|---|---|---|---|---|")
+    for seed, (name, (burst, flags)) in enumerate(DRILLS.items()):
+        load = f"--rate 5 --duration 90s --warmup 0 --seed {seed} {SCALING} {flags}".split()
+        targets = ("--target", "ttft.p95<1s", "--target", "burst.degraded<30s")
+        _, found = command("predict", "twin.json", *load, "--burst", burst, *targets, "--drill")
+        pairs = [found["drill"][key] for key in ("lag_s", "degraded_s")]
+        cells = [f"{own['predicted']:.1f} s | {own['measured']:.1f} s" for own in pairs]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    files = [Path(own).absolute() for own in sys.argv[2:]]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        {"speed": speed, "drills": drills}[sys.argv[1]](*files)
