@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
+from tests import traces
 from tests.servers import Scripted
 from trilemma.cli.main import main
 
@@ -71,3 +72,8 @@ def bench(cli):
 def serve():
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(Scripted(*args, **options))
+
+
+@pytest.fixture
+def explain(cli):
+    return lambda roots, *flags: cli(f"explain {traces.write(roots)} --json", *flags)

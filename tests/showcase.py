@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from tests import virtual
+from tests import traces, virtual
 from tests.made_up import noisy, stored
 from trilemma.prices.rates import Prices
 from trilemma.records.costs import Charge, Costs
@@ -28,6 +28,7 @@ COMMANDS = {
     "deployment": "predict twin.json --config plan.toml",
     "sized deployment": "size twin.json --config plan.toml",
     "frontier": "frontier twin.json --config plan.toml --vary min-replicas=1,4 --vary spill=on,off",
+    "explanation": "explain spans.jsonl --what-if guard=0.5x --target e2e.p95<99ms --target guard.p50<1s",
     "quota": "size --rate 10 --price-input 1 --price-output 2 --target cost.month<9usd",
     "import": f"report {SAMPLES}/peers/aiperf --target ttft.p50<1s",
 }
@@ -74,5 +75,6 @@ def hostile_run(folder, seed=0, slower=1.0):
 def make_sources():
     for number, slower in enumerate((1, 1, 1.4), 1):
         hostile_run(f"runs/{number}", number, slower)
+    traces.write(traces.assistant(HOSTILE), "spans.jsonl")
     Path("plan.toml").write_text(PLAN)
     write_twin(Path("twin.json"), Fitted(engine=virtual.slots(8)))

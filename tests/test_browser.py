@@ -103,3 +103,12 @@ def test_load_replicas_and_latency_share_one_time_axis(opened):
     assert titles[:4] == ["Requests a second", "Replicas of <b>gpu", "Instances of spill", "Time to first token"]
     bands = page.locator(".stacked .band").evaluate_all("all => all.map(own => own.getBoundingClientRect().left)")
     assert (len(bands), len(set(bands))) == (len(titles), 1)
+
+
+def test_a_waterfall_marks_the_critical_path_and_the_first_token(opened):
+    page, _ = opened("explanation.html", 1400)
+    rows = page.locator("figure:has(.thin)").first.locator(".thin")
+    boxes = rows.locator(".spath, .smodel").evaluate_all("all => all.map(own => own.getBoundingClientRect().width)")
+    model, mark = (rows.locator(own).first.bounding_box() for own in (".smodel", ".moment"))
+    assert sum(boxes) == pytest.approx(rows.first.locator("svg").bounding_box()["width"], abs=len(boxes) + 1)
+    assert model["x"] < mark["x"] < model["x"] + model["width"]

@@ -317,3 +317,53 @@ def test_settings_that_do_nothing_and_a_limit_that_size_passes_are_named(cli, pr
     assert "Nothing in this plan uses failover, look_ahead." in said
     sized = plans.run(cli, "size", "--rate 15 --duration 30s --max-replicas 2 --target ttft.p95<1s")
     assert (sized.at("replicas.latency"), "above_max_replicas" in sized.warnings) == (1, True)
+
+
+QUICK_API = "kind = 'api'\nttft = '50ms'\ntpot = '1ms'\nprice_input = 1\nprice_output = 1\n"
+
+
+def test_an_outage_does_not_lower_the_bill(predict):
+    config = "[pools.a]\nregion = 'east'\nreplicas = 2\n[pools.b]\nreplicas = 1"
+    found = predict("--rate 1 --duration 100s --price-replica-hour 1", config, "--outage", "region east at 10s")
+    assert found.at("deployment.month_usd") == 3 * 730
+
+
+def test_recovery_counts_the_time_without_a_replica_even_if_nobody_asks(predict):
+    flags = "--rate 0.01 --duration 2000s --startup 60s --target errors<5%"
+    assert predict(flags, "", "--outage", "1 replica at 110s").at("deployment.failovers.0.recovery_s") == 70
+
+
+def test_a_warm_pool_goes_with_its_region(predict):
+    config = "[pools.a]\nregion = 'east'\nreplicas = 1\nwarm_pool = 1\nstartup = '90s'"
+    found = predict("--rate 1 --duration 200s", config, "--outage", "region east at 10s for 20s")
+    assert found.at("deployment.failovers.0.restored_s") == 110
+
+
+def test_the_loss_of_a_pool_that_serves_nothing_loses_nothing(predict):
+    config = f"[pools.gpu]\n[pools.p]\n{QUICK_API}"
+    assert predict("--rate 1 --duration 60s --target failover.lost<=0", config, "--outage", "pool p at 30s").code == 0
+
+
+def test_the_ladder_climbs_where_nothing_may_wait(predict):
+    found = predict("--rate 30 --duration 30s --slots 1 --queue-size 0", "", "--ladder", "cap-output 10")
+    assert found.at("deployment.degraded") > found.at("deployment.shed") > 0
+
+
+def test_what_the_smaller_model_refuses_goes_to_the_usual_one(predict):
+    config = f"[pools.gpu]\nslots = 1\n[pools.mini]\n{QUICK_API}small = true\nquota_requests = '30/min'"
+    found = predict("--rate 12 --duration 30s --ladder smaller-model", config)
+    assert (found.at("requests.failed"), found.at("deployment.degraded")) == (
+        0,
+        found.at("deployment.components.mini.served"),
+    )
+
+
+def test_brief_requests_keep_the_last_replica(predict):
+    found = predict("--rate 0.0473 --duration 1000s --output-tokens 2 --min-replicas 0 --zero-after 60s")
+    assert found.at("deployment.components.fleet.fewest") == 1
+
+
+def test_pools_of_one_rank_are_used_by_their_size(predict):
+    config = "[pools.big]\nreplicas = 8\n[pools.one]\nreplicas = 1"
+    assert predict("--rate 25 --duration 30s", config).at("deployment.components.one.peak_use") < 0.6
+    assert "p needs slots" in predict("--rate 1", f"[pools.gpu]\n[pools.p]\n{QUICK_API}rank = 1").err

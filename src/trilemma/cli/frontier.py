@@ -6,6 +6,7 @@ from trilemma.cli.output import say
 from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
 from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.jobs.options import FRONTIER_KEYS
+from trilemma.jobs.outputs import AUTOSCALERS
 from trilemma.jobs.values import parse_path
 
 _EXAMPLE = """\
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "a file that `trilemma fit` wrote; pools with speeds of their own need none"
     parser.add_argument("twin", nargs="?", type=typed(parse_path), metavar="TWIN", help=about)
     add_config(parser)
-    add_reports(parser, autoscalers=True)
+    add_reports(parser, more=AUTOSCALERS)
     add_options(
         parser,
         FRONTIER_KEYS,

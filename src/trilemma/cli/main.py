@@ -18,6 +18,7 @@ COMMANDS = {
     "predict": "simulate a load on a twin or a whole deployment, and judge it",
     "size": "find the replicas, or the quota, that a load needs",
     "frontier": "search a deployment's choices for the best trade of latency, cost and bursts",
+    "explain": "find where a pipeline's time and money go, from its traces",
     "compare": "tell whether a change helped, from two runs or live",
     "history": "follow a folder of runs, and find where something changed",
     "report": "recompute a stored result or another tool's, and write reports of it",

@@ -20,6 +20,7 @@ _GROUPS = {
     "prices": "prices of tokens",
     "bill": "the monthly bill",
     "watch": "beside the load",
+    "explain": "traces and stages",
     "executor": "disclosure",
     "techniques": "techniques and what-ifs",
     "export": "the exported autoscaler",

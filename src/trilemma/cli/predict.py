@@ -9,6 +9,7 @@ from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.cli.signals import on_stop_signal
 from trilemma.errors import InputError
 from trilemma.jobs.options import BY_KEY, PREDICT_KEYS, SERVER_KEYS
+from trilemma.jobs.outputs import AUTOSCALERS
 from trilemma.jobs.values import parse_path
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     checks.add_argument("--drill", action="store_true", help=about)
     parser.add_argument("--out", type=path, metavar="RUN", help="a new folder for that run (default: runs/DATE_TIME)")
     add_config(parser)
-    add_reports(parser, requests=True, autoscalers=True)
+    add_reports(parser, requests=True, more=AUTOSCALERS)
     add_options(parser, PREDICT_KEYS)
 
 

@@ -1,12 +1,12 @@
 """The flags that write a result to files, and the way every result is given out."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from trilemma.cli.output import print_result, say
 from trilemma.cli.parser import add_json, typed
-from trilemma.jobs.outputs import AUTOSCALERS, FORMS, Outputs
+from trilemma.jobs.outputs import AUTOSCALERS, FORMS, WORKLOAD, Outputs
 from trilemma.jobs.values import parse_path
 
 if TYPE_CHECKING:
@@ -15,17 +15,17 @@ if TYPE_CHECKING:
     from trilemma.jobs.views import Result
 
 
-def add_reports(parser: argparse.ArgumentParser, *, requests: bool = False, autoscalers: bool = False) -> None:
+def add_reports(parser: argparse.ArgumentParser, *, requests: bool = False, more: Mapping[str, str] = {}) -> None:
     add_json(parser)
     group = parser.add_argument_group("reports")
-    for form, about in (FORMS | AUTOSCALERS if autoscalers else FORMS).items():
+    for form, about in (FORMS | dict(more)).items():
         if requests or form != "requests_csv":
             group.add_argument(f"--{form.replace('_', '-')}", type=typed(parse_path), metavar="FILE", help=about)
 
 
 def outputs_of(options: argparse.Namespace, settings: "Settings", inputs: Iterable[object] = ()) -> Outputs:
     named = [own[key] for own in (settings, *settings.segments) for key in ("prompts", "trace", "ca")]
-    paths = {form: getattr(options, form, None) for form in FORMS | AUTOSCALERS}
+    paths = {form: getattr(options, form, None) for form in FORMS | AUTOSCALERS | WORKLOAD}
     return Outputs(paths, [*inputs, *named, getattr(options, "out", None)])
 
 

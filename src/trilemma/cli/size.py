@@ -6,6 +6,7 @@ from trilemma.cli.output import say
 from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
 from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.jobs.options import SIZE_KEYS
+from trilemma.jobs.outputs import AUTOSCALERS
 from trilemma.jobs.values import parse_path
 
 _EXAMPLE = """\
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.epilog = "trilemma size [TWIN] [flags]", _EXAMPLE
     parser.add_argument("twin", nargs="?", type=typed(parse_path), metavar="TWIN", help="a file that `fit` wrote")
     add_config(parser)
-    add_reports(parser, autoscalers=True)
+    add_reports(parser, more=AUTOSCALERS)
     add_options(
         parser, SIZE_KEYS, duration="simulate for this long (default: about 10,000 requests, or all of a trace)"
     )

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -28,6 +28,7 @@ from trilemma.version import __version__
 
 if TYPE_CHECKING:
     from trilemma.jobs.opened import Opened
+    from trilemma.jobs.receiving import Receiver
     from trilemma.judge.summary import Summary
 
 
@@ -66,7 +67,7 @@ class Bench:
         staffing, subject = staffing_for(plan, salt, function)
         staffing = replace(staffing, grace_s=settings["timeout"] + 1) if drains else staffing
         self._watching = Watching(settings, plan.endpoint)
-        executor = self._executor()
+        executor, self._receiver = self._executor(), _receiver_for(plan)
         for note in (*plan.notes, *shortfalls(plan.forecast())):
             notify(note)
         manifest = Manifest(
@@ -115,7 +116,7 @@ class Bench:
 
     def run(self, on_pulse: Callable[[Pulse], None] = lambda _: None) -> None:
         try:
-            with self._watching.during(self._writer.path, self._writer.manifest) as watcher:
+            with self._receiving(), self._watching.during(self._writer.path, self._writer.manifest) as watcher:
                 ending = self._conductor.run(on_pulse, watcher.start)
             if self._settings["cold_starts"]:
                 self._probe_cold_starts(ending)
@@ -137,6 +138,19 @@ class Bench:
     def summary(self) -> "Summary":
         return self.opened().result
 
+    @contextlib.contextmanager
+    def _receiving(self) -> Iterator[None]:
+        with self._receiver.during(self.folder, self._writer.manifest) if self._receiver else contextlib.nullcontext():
+            yield
+            if self._receiver:
+                self._notify(f"Waiting for the last spans. Then: trilemma explain {self.folder}")
+                self._pause(self._settings["otlp_wait"])
+
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while not self._interrupted and (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
+
     def _executor(self) -> dict[str, Fact]:
         told = {name: Fact(text, "server") for name, text in self._plan.facts.items()}
         told |= {name: Fact(text, "machine") for name, text in self._watching.facts.items()}
@@ -151,9 +165,7 @@ class Bench:
         if ending is Ending.COMPLETE:
             self._notify(f"Probing cold starts: {count} x {format_ms(idle_s * 1000)} of idling, then one request.")
         for request in itertools.islice(self.traffic.probes(), count * (ending is Ending.COMPLETE)):
-            until = time.monotonic() + idle_s
-            while not self._interrupted and (left := until - time.monotonic()) > 0:
-                time.sleep(min(left, 0.1))
+            self._pause(idle_s)
             self._current = self._conductor.probe(request, done)
             if self._interrupted or self._current.run(lambda _: None) is not Ending.COMPLETE:
                 break
@@ -176,6 +188,16 @@ class Bench:
                 advice = endpoint.model_advice(list(filter(None, self._plan.models)))
             if advice:
                 advise(warning, advice)
+
+
+def _receiver_for(plan: Plan) -> "Receiver | None":
+    if (port := plan.settings["otlp_port"]) is None:
+        return None
+    if not plan.settings["traceparent"] or (plan.endpoint and "traceparent" in plan.endpoint.headers()):
+        raise InputError(f"{plan.settings.place('otlp_port')} needs each request's own traceparent; leave that on")
+    from trilemma.jobs.receiving import Receiver
+
+    return Receiver(port)
 
 
 def _budget_of(plan: Plan) -> Budget:

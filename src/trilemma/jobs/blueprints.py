@@ -81,6 +81,7 @@ class Architect:
             return lambda text: assumed.append(f"{name}: {text}")
 
         pools = tuple(self._pool(layout, name, techniques, about(name), guarded=guarded) for name in used)
+        _check_sharing(layout, pools)
         plan = Blueprint(
             pools=pools,
             tiers=tuple(self._tier(name, own, about(name)) for name, own in layout.tiers.items()),
@@ -237,6 +238,15 @@ class Architect:
 
 def _refusal(place: str, reason: str) -> InputError:
     return InputError(f"{place}: {reason}")
+
+
+def _check_sharing(layout: Layout, pools: tuple[Pool, ...]) -> None:
+    """Pools of one rank share by their room, so one without a bound would take everything."""
+    owned = {(own.rank, own.small) for own in pools if own.kind == "replicas"}
+    for own in (own for own in pools if own.kind != "replicas" and (own.rank, own.small) in owned):
+        settings, bound = layout.pools[own.name], "slots" if own.kind == "api" else "max_replicas"
+        if not settings.has_own(bound):
+            raise InputError(f"{settings.place('rank')}: to share a rank with replicas, {own.name} needs {bound}")
 
 
 def _is_tuned(settings: Settings) -> bool:

@@ -23,6 +23,8 @@ def caveats(layout: Layout, plan: Blueprint) -> Iterator[str]:
         yield f"The bill leaves out {', '.join(unpriced)}, for lack of a price_replica_hour."
     if run.is_given("monthly_requests") or run.is_given("utilisation"):
         yield "monthly_requests and utilisation are not used: a deployment's bill follows the load that is simulated."
+    for tier in (own for own in plan.tiers if not own.slots and own.busy_s > own.time.high_s):
+        yield f"{tier.name}: its capacity makes a call take {format_ms(tier.busy_s * 1000)}; slots would not."
     agents = any(own["calls"] for own in (run, *run.segments))
     if agents and any(own.relief is Relief.NO_TOOLS for own in plan.degradation.rungs):
         yield "Under no-tools, an agent still makes all its calls."

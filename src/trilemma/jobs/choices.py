@@ -109,7 +109,8 @@ class Space:
         layout, need = technique.on(self._layout), self._architect.need
         if (main := layout.main) is None:
             return []
-        pool, rate_each = layout.pools[main], self._architect.rating(layout, main).full_rate * len(layout.sized)
+        sharing = len(layout.sized) if all(own.replicas for own in layout.run["outages"]) else 1  # one may be left
+        pool, rate_each = layout.pools[main], self._architect.rating(layout, main).full_rate * sharing
         least = pool["min_replicas"] if pool.is_given("min_replicas") else 1
         most = pool["max_replicas"] or max(least, math.ceil(_SPARE * (need.rate or 0) / rate_each) + 1 + self._lost)
         rules = (

@@ -124,7 +124,8 @@ def _beside(config: Path, entries: Entries) -> Entries:
 
 def template() -> str:
     lines = [
-        "# Settings for `trilemma bench`, `sweep`, `compare`, `predict`, `size` and `frontier`. A flag overrides one.",
+        "# Settings for `trilemma bench`, `sweep`, `compare`, `predict`, `size`, `frontier` and `explain`.",
+        "# A flag overrides one.",
         f"version = {VERSION}",
     ]
     section = ""

@@ -11,6 +11,7 @@ from trilemma.jobs.preparing import prepare
 from trilemma.jobs.settings import Notify, Settings
 from trilemma.judge.operation import missed_seconds
 from trilemma.judge.summary import Summary
+from trilemma.net.hosting import listen, serving
 from trilemma.net.url import Url
 from trilemma.plan.deployment.blueprint import Blueprint, Reshaping
 from trilemma.plan.prediction import Drilled, Prediction
@@ -18,7 +19,6 @@ from trilemma.plan.scenario import Scenario
 from trilemma.policy.balancing import Balancer
 from trilemma.records.manifest import Ending, Notice
 from trilemma.sim.cluster import Cluster, Terms
-from trilemma.sim.hosting import hosted
 from trilemma.twin.stored import Fitted
 
 _KEPT = ("timeout", "stream", "workers", "label")
@@ -57,7 +57,7 @@ def drill(
     run: Callable[[Bench], None],
 ) -> None:
     """Sets the drill's figures beside the prediction's."""
-    with hosted(cluster.handle) as url:
+    with serving(listen(), cluster.handle) as url:
         aside = {key: None for key in (*SERVER_KEYS, "preset") if key not in _KEPT}
         bench = prepare(settings.changed(**aside | {"url": Url.parse(url)}), out, notify, simulated=True)
         run(bench)

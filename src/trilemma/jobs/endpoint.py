@@ -83,6 +83,7 @@ class Endpoint:
             retries=settings["retries"],
             largest_reply=settings["max_reply"],
             portable=settings["timestamps"] == "clock",
+            traced=settings["traceparent"] and "traceparent" not in self.headers(),
         )
 
     @cached_property

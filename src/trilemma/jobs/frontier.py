@@ -1,6 +1,7 @@
 """Searches a deployment's choices for the cheapest that meets the targets, and for those that nothing beats."""
 
 import contextlib
+import itertools
 import math
 import multiprocessing
 import signal
@@ -136,17 +137,41 @@ class Search:
         return candidate
 
     def _refined(self, found: Sequence[tuple[Candidate, _Entry]]) -> Iterator[tuple[Candidate, _Entry]]:
-        """The counts between the cheapest that meets the targets and the next lower that was tried."""
-        best = min((pair for pair in found if pair[0].meets), key=lambda pair: pair[0].month_usd, default=None)
-        if best is None or (fleet := best[1].fleet) is None:
-            return
-        alike = [own.fleet.replicas for own in self._entries if own.fleet and own.fleet.rule == fleet.rule]
+        """For each way to come by replicas, the counts below its fewest that meet the targets, if one could be best.
+
+        A way that assumes nothing need only beat others of its kind, since that figure is shown too.
+        """
+        families: dict[object, list[tuple[Fleet, Candidate, Choice]]] = {}
+        for candidate, (fleet, rest, _) in found:
+            if fleet:
+                way = fleet._replace(replicas=0, warm=bool(fleet.warm))
+                families.setdefault((way, rest.words), []).append((fleet, candidate, rest))
+        met, gaps = [own for own, _ in found if own.meets], []
+        for family in families.values():
+            for (fewer, missing, _), (fleet, meeting, rest) in itertools.pairwise(family):
+                if meeting.meets and not missing.meets:
+                    step = (meeting.month_usd - missing.month_usd) / (fleet.replicas - fewer.replicas)
+                    gaps.append(
+                        (
+                            min(meeting.month_usd * (fewer.replicas + 1) / fleet.replicas, missing.month_usd + step),
+                            fewer.replicas,
+                            fleet,
+                            meeting,
+                            rest,
+                        )
+                    )
+        for hope_usd, short, fleet, meeting, rest in sorted(gaps, key=lambda gap: gap[0]):
+            if hope_usd < min(own.month_usd for own in met if meeting.assumes or not own.assumes):
+                for pair in self._bisected(fleet, rest, short):
+                    met += [pair[0]] * pair[0].meets
+                    yield pair
+
+    def _bisected(self, fleet: Fleet, rest: Choice, short: int) -> Iterator[tuple[Candidate, _Entry]]:
         enough = fleet.replicas
-        short = max((count for count in alike if count < enough), default=enough)
         while enough - short > 1:
             middle = (enough + short) // 2
             warm = fleet.warm and fleet.warm + fleet.replicas - middle
-            if (entry := self._entry(fleet._replace(replicas=middle, warm=warm), best[1].rest)) is None:
+            if (entry := self._entry(fleet._replace(replicas=middle, warm=warm), rest)) is None:
                 return
             yield (candidate := self._named(self._assessor(entry.plan), entry)), entry
             short, enough = (short, middle) if candidate.meets else (middle, enough)

@@ -29,11 +29,20 @@ def parse_charge(text: str) -> Charge:
 def parse_tier(text: str) -> tuple[float | None, ...]:
     """The input tokens above which it applies, and then its prices."""
     above, *pairs = text.split() or [""]
+    prices = _prices(pairs, "a length and its prices, such as '200k input=6 output=22.5'")
+    return units.parse_count(above), *prices
+
+
+def parse_model_price(text: str) -> tuple[str, tuple[float | None, ...]]:
+    model, *pairs = text.split() or [""]
+    return model, _prices(pairs, "a model and its prices, such as 'my-8b input=0.1 output=0.4'")
+
+
+def _prices(pairs: list[str], expected: str) -> tuple[float | None, ...]:
     prices = {key.replace("_", "-"): value for key, _, value in (pair.partition("=") for pair in pairs)}
     if not {"input", "output"} <= set(prices) <= set(_OF_A_TIER):
-        example = "'200k input=6 output=22.5', with cached, cache-write and reasoning if they differ"
-        raise InputError(f"expected a length and its prices, such as {example}")
-    return units.parse_count(above), *(units.parse_usd(prices[key]) if key in prices else None for key in _OF_A_TIER)
+        raise InputError(f"expected {expected}, with cached, cache-write and reasoning if they differ")
+    return tuple(units.parse_usd(prices[key]) if key in prices else None for key in _OF_A_TIER)
 
 
 def parse_day(text: str) -> float:

@@ -21,13 +21,15 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True)
 class Opened(Generic[T_co]):
-    """`curve` is a simulated fleet's summary at other rates, and `policy` is how a plan scales."""
+    """`curve` is a simulated fleet's summary at other rates, `policy` is how a plan scales, and `calls` are
+    the workload in traces."""
 
     result: T_co
     part: Part | None = None
     timeline: Timeline = field(default_factory=Timeline)
     curve: Sequence[tuple[float, Summary]] = ()
     policy: Policy | None = None
+    calls: Sequence[dict[str, object]] = ()
 
 
 def open_folder(folder: Path, manifest: Manifest) -> Opened[Summary]:

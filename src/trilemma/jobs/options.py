@@ -4,6 +4,8 @@ from collections.abc import Collection
 from functools import partial
 
 from trilemma import units
+from trilemma.explain.asks import UNTIL, StageTimes, with_its_metric
+from trilemma.explain.formula import parse_formula
 from trilemma.jobs import money_values, values
 from trilemma.jobs.extras import parse_fields, parse_header
 from trilemma.jobs.option import Option, parse_delay, parse_hourly, parse_request_rate, parse_span
@@ -214,6 +216,12 @@ OPTIONS = (
     *(Option("executor", f"executor_{name}", "TEXT", parse_name, about, example=f'"{example}"')
       for name, (about, example) in EXECUTOR.items()),
 
+    Option("tracing", "traceparent", "", parse_switch, "send each request as a sampled W3C trace", "true",
+           shape=_SWITCH),
+    Option("tracing", "otlp_port", "PORT", count_within(1, 65535), "receive the server's spans over OTLP/HTTP on this "
+           "port of 127.0.0.1, and keep them with the run", example="4318"),
+    Option("tracing", "otlp_wait", "TIME", parse_delay, "how long after the load its last spans may take", "6s"),
+
     Option("run", "label", "TEXT", parse_name, "a name for the run in reports, such as a commit", example='"nightly"'),
     Option("run", "keep_text", "", parse_switch, "store prompts and answers in the run's folder", "false",
            shape=_SWITCH),
@@ -233,6 +241,23 @@ OPTIONS = (
            "be repeated", example='["ttft.p95", "quality"]', shape=_MANY),
     Option("compare", "blocks", "N", count_within(4, 1000), "in a live comparison, the turns that each variant gets",
            "10"),
+
+    Option("explain", "until", "END", one_of(*UNTIL), f"where a trace ends: {', '.join(UNTIL)}", "root"),
+    Option("explain", "group_by", "ATTRIBUTE", parse_name, "tell request types apart by this too, beside the root's "
+           "name", example='"http.route"'),
+    Option("explain", "ignore", "NAME", parse_name, "leave out such spans, or traces with such a root; * is any text; "
+           "may be repeated", example='["GET /health"]', shape=_MANY),
+    Option("explain", "model_stage", "NAME", parse_name, "a stage that is a model's time, though its spans do not say "
+           "so; may be repeated", example='["synthesis"]', shape=_MANY),
+    Option("explain", "model_price", "'MODEL input=USD output=USD'", money_values.parse_model_price, "one model's "
+           "prices per million tokens; may be repeated", example='["my-8b input=0.1 output=0.4"]', shape=_MANY),
+    Option("explain", "stage_targets", "TARGET", lambda text: Target.parse(with_its_metric(text)), "limits for single "
+           "stages", example='["rerank.p95<80ms"]', shape=_MANY),
+    Option("explain", "formula", "FORMULA", parse_formula, "in place of traces: stages joined by + and max",
+           example='"route + max(search, guard)"'),
+    Option("explain", "stage", "NAME=TIMES", StageTimes.parse, "each one's times: 20ms, 10ms..50ms, p50:30ms,p99:200ms "
+           "or mean:30ms,sd:10ms, and any ,share:40%",
+           example='["route=20ms", "search=p50:40ms,p99:200ms", "guard=10ms..50ms"]', shape=_MANY),
 
     Option("fleet", "replicas", "N", count_within(1, MOST_REPLICAS), "the replicas that share the load (default: 1)",
            example="4"),
@@ -275,10 +300,19 @@ def keys_of(*names: str, without: Collection[str] = ()) -> list[str]:
 
 _LOADS = ("rate", "stages", "burst", "max_in_flight", "concurrency", "duration", "requests", "warmup")
 _OF_A_MEASURED_BILL = keys_of("bill", "replicas", "price_replica_hour")
-SERVER_KEYS = keys_of("endpoint", "template", "watch", "executor", "run", "golden")
+SERVER_KEYS = keys_of("endpoint", "template", "watch", "executor", "tracing", "run", "golden")
 WORKLOAD_KEYS = keys_of("", "traffic", "trace", "tasks", "prices", "segments")
 BENCH_KEYS = keys_of(*SERVER_KEYS, *WORKLOAD_KEYS, *_OF_A_MEASURED_BILL)
-NOT_OF_A_SWEEP = (*_LOADS, *keys_of("trace", "bill"), "price_replica_hour", "cold_starts", "idle", "keep_text")
+_RECEIVING = ("otlp_port", "otlp_wait")
+NOT_OF_A_SWEEP = (
+    *_LOADS,
+    *_RECEIVING,
+    *keys_of("trace", "bill"),
+    "price_replica_hour",
+    "cold_starts",
+    "idle",
+    "keep_text",
+)
 SWEEP_KEYS = keys_of(*BENCH_KEYS, "sweep", without=(*NOT_OF_A_SWEEP, *keys_of("golden")))
 DEPLOYMENT_KEYS = keys_of(*OF_REPLICAS, "autoscale", "admission", "ladder", "failures", "pools", "tiers", "techniques")
 PREDICT_KEYS = keys_of(*BENCH_KEYS, *DEPLOYMENT_KEYS, "balancer", "export", without=("url", "cold_starts", "idle"))
@@ -286,8 +320,9 @@ _OF_A_PLAN = keys_of(*WORKLOAD_KEYS, *DEPLOYMENT_KEYS, "timeout", "fleet", "expo
 SIZE_KEYS = keys_of(*_OF_A_PLAN, "quota", without=("replicas",))
 FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", "workers", without=("headroom", "spares", "concurrency"))
 REPRICING_KEYS = keys_of("prices", *_OF_A_MEASURED_BILL)
+EXPLAIN_KEYS = keys_of("targets", "preset", "explain", "seed", "prices", without=("stage_targets",))
 REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")
-NOT_OF_A_COMPARISON = ("stages", "burst", *keys_of("trace"), "cold_starts", "idle", "margin", "declared")
+NOT_OF_A_COMPARISON = ("stages", "burst", *keys_of("trace"), "cold_starts", "idle", "margin", "declared", *_RECEIVING)
 COMPARE_KEYS = keys_of(*BENCH_KEYS, "compare", "variants", without=("url", *NOT_OF_A_COMPARISON))
 _OF_A_VARIANT = keys_of(
     *("endpoint", "template", "prices", "executor", "metrics", "process", "gpus", *_OF_A_MEASURED_BILL),

@@ -23,6 +23,7 @@ AUTOSCALERS = {
     "keda": "as a KEDA ScaledObject",
     "ray": "as a Ray Serve autoscaling block",
 }
+WORKLOAD = {"workload": "write the calls to models as a CSV trace, for --trace of bench, predict and size"}
 _NEVER_REPLACED = (".json", ".jsonl", ".toml", ".gz", ".py")
 
 
@@ -49,6 +50,7 @@ class Outputs:
         from trilemma.jobs import views
         from trilemma.records.documents import write_whole
         from trilemma.report.autoscalers import FORMATS
+        from trilemma.report.exports import as_csv
         from trilemma.report.pages.html import as_html
         from trilemma.report.pages.junit import as_junit
         from trilemma.report.pages.markdown import as_markdown
@@ -60,6 +62,8 @@ class Outputs:
                 content: Iterable[bytes] = [writers[form](page).encode()]
             elif opened.policy and form in AUTOSCALERS:
                 content = [FORMATS[form](opened.policy).text.encode()]
+            elif form in WORKLOAD:
+                content = as_csv(opened.calls)
             else:
                 content = views.csv_of(opened.result) if form == "csv" else views.requests_of(opened)
             try:

@@ -43,6 +43,7 @@ _NEEDS = {
     **dict.fromkeys(("judge_model", "judge_key_env", "judge_limit"), ("judge",)),
     "cold_starts": ("idle",),
     "idle": ("cold_starts",),
+    "otlp_wait": ("otlp_port",),
     **dict.fromkeys(("output_weight", "cached_weight", "min_units", "unit_step", "price_unit_hour"), ("unit_tokens",)),
 }
 _NEEDS_IN_SOME_SEGMENT = {

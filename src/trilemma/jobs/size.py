@@ -13,6 +13,7 @@ from trilemma.jobs.predict import effect_of, what_ifs
 from trilemma.jobs.pricing import charges_of
 from trilemma.jobs.scenario import rate_curve, scenario_of
 from trilemma.jobs.settings import Settings
+from trilemma.jobs.supplies import rule_of
 from trilemma.judge.targets import LATENCIES, Statistic
 from trilemma.plan.mix import PEAK_S, mean_mix
 from trilemma.plan.quota import UnitTerms
@@ -72,8 +73,9 @@ def _of_a_deployment(twin: Path | None, settings: Settings) -> Opened[Size]:
         raise InputError(
             "size finds how many replicas to keep, and no pool has any; `trilemma predict` judges this plan"
         )
+    lost = max((own.replicas or 0 for own in loaded["outages"]), default=0)
     for name in layout.sized:
-        layout = layout.changed(name, replicas=None)
+        layout = layout.changed(name, replicas=lost if lost and rule_of(layout.pools[name]) == "none" else None)
     trials = [(name, architect.planned(layout.using(*own))) for name, own in what_ifs(loaded)]
     terms = Terms(headroom=settings["headroom"], spares=settings["spares"])
     most = layout.pools[layout.sized[0]]["max_replicas"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from trilemma.errors import InputError
+from trilemma.explain.result import Explanation
 from trilemma.importers.several import Several
 from trilemma.jobs.opened import Opened
 from trilemma.judge.comparison import Comparison
@@ -12,16 +13,17 @@ from trilemma.plan.frontier import Frontier
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.size_result import Size
 from trilemma.plan.sweep_result import SweepSummary
-from trilemma.report import comparison, exports, frontier, history, scoreboard, several, size, sweep, twin
+from trilemma.report import comparison, explanation, exports, frontier, history, scoreboard, several, size, sweep, twin
 from trilemma.report.columns import Piece
 from trilemma.report.pages import plans, sweeps
 from trilemma.report.pages.comparison import comparison_page
+from trilemma.report.pages.explanation import explanation_page
 from trilemma.report.pages.frontier import frontier_page
 from trilemma.report.pages.history import history_page
 from trilemma.report.pages.page import Page
 from trilemma.report.pages.run import run_page
 
-Result = Summary | Several | SweepSummary | Size | Frontier | Comparison | History
+Result = Summary | Several | SweepSummary | Size | Frontier | Comparison | History | Explanation
 
 
 def board_of(result: Result) -> list[Piece]:
@@ -42,6 +44,8 @@ def board_of(result: Result) -> list[Piece]:
             return comparison.comparison_board(result)
         case History():
             return history.history_board(result)
+        case Explanation():
+            return explanation.explanation_board(result)
 
 
 def page_of(opened: Opened[Result]) -> Page:
@@ -63,6 +67,8 @@ def page_of(opened: Opened[Result]) -> Page:
             return comparison_page(result)
         case History():
             return history_page(result)
+        case Explanation():
+            return explanation_page(result)
 
 
 def csv_of(result: Result) -> Iterable[bytes]:
@@ -81,6 +87,8 @@ def csv_of(result: Result) -> Iterable[bytes]:
             rows = exports.size_rows(result)
         case Frontier():
             rows = exports.frontier_rows(result)
+        case Explanation():
+            rows = explanation.stage_rows(result)
     return exports.as_csv(rows)
 
 

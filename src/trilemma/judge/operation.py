@@ -9,7 +9,7 @@ import numpy as np
 from trilemma.judge.bursts import Span
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
-from trilemma.records.course import Component, Course, Kind, Lag
+from trilemma.records.course import ANSWER_CACHE, Component, Course, Kind, Lag
 from trilemma.records.record import Failure
 from trilemma.records.table import Floats, Mask
 
@@ -139,12 +139,17 @@ def _limit(sample: Sample, course: Course) -> str | None:
 def _failovers(run: Part, course: Course) -> Iterator[Failover]:
     sample = run.calls
     origin_s, end_s = sample.window_s[0], float(sample.table["start_s"][sample.sent].max(initial=0.0))
-    stalled = np.flatnonzero(
-        (course.waiting > 0) & ~np.any([own.ready for own in course.components if own.kind != "tier"], 0)
+    unserved = ~np.any([own.ready for own in course.components if own.kind != "tier" and own.name != ANSWER_CACHE], 0)
+    on_demand = any(own.kind == "serverless" for own in course.components)
+    blocked = np.any(
+        [unserved & (not on_demand), *(own.ready == 0 for own in course.components if own.kind == "tier")], 0
     )
+    seconds = np.arange(len(blocked))
     missed = [(origin_s + first, origin_s + last) for first, last in run.missed or ()]
     for loss in course.losses:
         held_s, reach_s = loss.noticed_s if loss.lost or loss.retried else loss.at_s, loss.restored_s or end_s
+        down = blocked & (seconds >= loss.at_s) & (seconds < (loss.restored_s or loss.noticed_s))
+        stalled = np.flatnonzero(down | (unserved & (course.waiting > 0)))
         for first, last in sorted([*missed, *((second, second + 1.0) for second in stalled.tolist())]):
             if last > loss.at_s and first <= max(held_s, loss.noticed_s, reach_s) + _REACH_S:
                 held_s = max(held_s, last)

@@ -11,9 +11,10 @@ from trilemma.load.messages import Calls
 from trilemma.net.connection import Connection, Pool
 from trilemma.net.poller import MS
 from trilemma.net.reader import LATE_NS, Reader
-from trilemma.net.response import Inflater, Response
+from trilemma.net.response import SERVER_TIMING, Inflater, Response
 from trilemma.net.route import NetError
 from trilemma.records.record import Failure
+from trilemma.records.tracing import server_timing
 from trilemma.text import quote
 from trilemma.wire import refusals
 from trilemma.wire.apis import Dialect
@@ -239,6 +240,8 @@ class Exchange:
             reply = self._reply
             note_reply(record, reply, self.started_at)
             record.finish_reason = reply.finish_reason and quote(reply.finish_reason, calls.secrets)
+            if SERVER_TIMING in self._headers:
+                record.server_timing = server_timing(self._headers[SERVER_TIMING], calls.secrets)
             self.answer = reply.answer if reply.kept else ""
         elif sent and record.status is None and kind in (Failure.TIMEOUT, Failure.CANCELLED, Failure.CUT):
             record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True

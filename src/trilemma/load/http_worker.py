@@ -16,6 +16,7 @@ from trilemma.load.signing import signer
 from trilemma.load.worker import MANY_STREAMS, Worker
 from trilemma.net.connection import Pool
 from trilemma.net.poller import MS
+from trilemma.records.tracing import ids_of
 from trilemma.wire.ask import Ask
 from trilemma.workload.request import Request
 
@@ -51,6 +52,10 @@ class HttpWorker(Worker):
         return b"%bcontent-length: %d\r\n\r\n%b" % (self._heads[request.segment], len(body), body)
 
     def _flight(self, call: Call) -> Exchange:
+        if self.calls.traced:
+            trace, span = ids_of(self._setup.salt, call.record, cold=self._setup.cold)
+            header = f"\r\ntraceparent: 00-{trace}-{span}-01\r\n\r\n".encode()
+            call = call._replace(payload=call.payload.replace(b"\r\n\r\n", header, 1))
         return Exchange(self, call, self._dialects[call.record.segment])
 
     def _nap(self, wait_ns: int) -> int:

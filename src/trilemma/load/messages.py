@@ -35,6 +35,7 @@ class Calls(msgspec.Struct, frozen=True, kw_only=True):
     retries: int = 0
     largest_reply: int = 64 * 10**6
     portable: bool = False
+    traced: bool = False
 
 
 class Setup(msgspec.Struct, kw_only=True, tag=True):

@@ -8,6 +8,7 @@ from trilemma.net.route import NetError
 from trilemma.records.record import Failure
 
 LARGEST_HEAD = 256 * 1024
+SERVER_TIMING = "server-timing"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -34,8 +35,12 @@ class Response:
             raise NetError(Failure.MALFORMED, "more bytes followed the reply")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:
-            self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+        """Server-Timing may come in several lines, and of a stream it comes as a trailer."""
+        key, text = name.decode("latin-1").lower(), value.decode("latin-1").strip()
+        if key == SERVER_TIMING:
+            self.headers[key] = f"{self.headers[key]},{text}"[:LARGEST_HEAD] if key in self.headers else text
+        elif not self.status:
+            self.headers[key] = text
 
     def on_headers_complete(self) -> None:
         self.status, self.keep_alive = self.parser.get_status_code(), self.parser.should_keep_alive()

@@ -16,9 +16,11 @@ _LARGEST_BACKLOG = 16 * 10**6  # a client that lets this much pile up is dropped
 class Call:
     """One request, and the means to answer it. Writes to a client that has left do nothing."""
 
-    def __init__(self, peer: "_Peer", method: str, path: str, body: bytes, *, keep_alive: bool) -> None:
+    def __init__(
+        self, peer: "_Peer", method: str, path: str, body: bytes, headers: dict[str, str], *, keep_alive: bool
+    ) -> None:
         self._peer, self._keep_alive = peer, keep_alive
-        self.method, self.path, self.body = method, path, body
+        self.method, self.path, self.body, self.headers = method, path, body, headers
         self.arrived = time.monotonic()
         self.on_left: Callable[[], None] = lambda: None
 
@@ -47,6 +49,7 @@ class _Peer(asyncio.Protocol):
         self._handle, self._peers = handle, peers
         self._parser = httptools.HttpRequestParser(self)
         self._url, self._body, self._size = b"", bytearray(), 0
+        self._headers: dict[str, str] = {}
         self._calls: list[Call] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -78,6 +81,7 @@ class _Peer(asyncio.Protocol):
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode("latin-1").lower()] = value.decode("latin-1")
         if name.lower() == b"expect" and not self._calls:
             self.put(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -86,8 +90,10 @@ class _Peer(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         method, path = self._parser.get_method().decode(), self._url.decode("latin-1").partition("?")[0]
-        self._calls.append(Call(self, method, path, bytes(self._body), keep_alive=self._parser.should_keep_alive()))
-        self._url, self._body = b"", bytearray()
+        self._calls.append(
+            Call(self, method, path, bytes(self._body), self._headers, keep_alive=self._parser.should_keep_alive())
+        )
+        self._url, self._body, self._headers = b"", bytearray(), {}
 
     def put(self, data: bytes) -> None:
         if self.transport.get_write_buffer_size() > _LARGEST_BACKLOG:
@@ -106,7 +112,9 @@ class _Peer(asyncio.Protocol):
 
     def _refuse(self, status: int, reason: str) -> None:
         if not self._calls:
-            Call(self, "", "", b"", keep_alive=False).answer(status, {"content-type": "text/plain"}, reason.encode())
+            Call(self, "", "", b"", {}, keep_alive=False).answer(
+                status, {"content-type": "text/plain"}, reason.encode()
+            )
         self.transport.close()
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trilemma.records.costs import Costs
 
 Kind = Literal["replicas", "serverless", "api", "tier"]
+ANSWER_CACHE = "answer cache"  # the component that the ladder adds
 _Series = NDArray[np.float64]
 
 

@@ -92,6 +92,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     server_prefill_ms: Time | None = None
     server_decode_ms: Time | None = None
     server_total_ms: Time | None = None
+    server_timing: dict[str, Time] | None = None
     cache_write_1h_tokens: Count | None = None
     segment: str | None = None
     tenant: str | None = None

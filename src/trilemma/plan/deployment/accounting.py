@@ -82,7 +82,11 @@ def operate(plan: Blueprint, demand: Demand, setup: Setup, manifest: Manifest) -
 
     measured = columns["phase"] == code_of(Phase.MEASURE)
     span = _span_ms(demand, start_ms[measured])
-    shares = np.where(ok & measured, (inputs + outputs) / (inputs + outputs)[measured].mean(), 0.0) if ok.any() else ok
+    shares = (
+        np.where(ok & measured, (inputs + outputs) / (inputs + outputs)[measured].mean(), 0.0)
+        if (ok & measured).any()
+        else ok & measured
+    )
     table = table_of(demand, sent, start_ms, streamed, gaps, (first, end, delay))
     refusals = np.array([own.refusals for own in passages], np.int64)[measured]
     components = [
@@ -150,7 +154,7 @@ def _mean_count(lives: list[Span] | Floats, span: Span) -> float:
 def _component(group: Group, span: Span, used_replicas: float | None, **more: object) -> Component:
     """A warm replica has its own price, apart from the time in which it starts."""
     supply, starts = group.supply, group.meter.starts if group.meter else []
-    running = _mean_count([(own.ordered_ms, own.stop_ms) for own in group.ever], span)
+    running = _mean_count([(own.ordered_ms, own.stop_ms) for own in group.ever] + group.absences, span)
     warming, price = _mean_count(group.warmings, span), supply.usd_an_hour
     warm_price = price if supply.warm_usd_an_hour is None else supply.warm_usd_an_hour
     hourly = (running + warming) * (price or 0) + max(0.0, supply.warm_pool - warming) * (warm_price or 0)

@@ -21,7 +21,7 @@ class Lane:
         self.queue, self._clock, self._refuse = Queue[Passage](admission), clock, refuse
         self._queues = admission != Admission() or not all(isinstance(own, Managed) for own in pools)
         self._most_tokens, self._arrived = max((own.most_tokens for own in pools), default=0), 0
-        self._placed = [0] * len(self._ranks)  # in the last second
+        self._placed, self._shed = dict.fromkeys(pools, 0), 0  # in the last second
         for own in pools:
             own.freed = self.drain
 
@@ -35,11 +35,12 @@ class Lane:
         elif sheds or not self._queues:
             is_down = all(own.is_down for rank in self._ranks for own in rank)
             cause = Failure.LOST if is_down else Failure.QUOTA if passage.refusals else Failure.SHED
+            self._shed += sheds
             self._refuse(now_ms, passage, Failure.SHED if sheds and not is_down else cause)
         else:
             passage.queue = queue
             if refused := queue.offer(passage, passage.priority, now_ms / 1000):
-                refused.queue = None
+                refused.queue, self._shed = None, self._shed + 1
                 self._refuse(now_ms, refused, Failure.SHED)
             if queue.admission.wait_s < inf:
                 self._clock.at(now_ms + queue.admission.wait_s * 1000, self._expire)
@@ -51,16 +52,16 @@ class Lane:
             passage.queue = None
 
     def observe(self, second: int) -> float:
-        """Gives the pressure on its first rank. Each pool scales for its share of all that no lower rank took."""
+        """Gives the pressure on its first rank, with what was shed. Each pool scales for its share of the rest."""
         if self.queue.length:
             self.drain(second * 1000.0)  # a quota has grown back
         waiting, arrived, pressure = self.queue.length, self._arrived, None
         beyond = waiting + sum([own.in_flight for rank in self._ranks for own in rank])
-        for number, rank in enumerate(self._ranks):
+        for rank in self._ranks:
             living = [own for own in rank if not own.is_down] if len(rank) > 1 else rank
             held, room = sum([own.in_flight for own in rank]), sum([own.room() for own in rank])
-            use = (held + waiting) / room if room else inf if beyond else 0.0
-            strain = use
+            use = (held + waiting + self._shed) / room if room else inf if beyond or self._shed else 0.0
+            strain, placed = use, sum([self._placed[own] for own in rank])
             for own in rank:
                 share, own_use = (own in living) / (len(living) or 1), use
                 if isinstance(own, Managed):
@@ -69,25 +70,26 @@ class Lane:
                     own_use = max(use, drawn, *own.asked_s * own.is_refusing)
                     own.asked_s, own.is_refusing = [0.0, 0.0], False
                 elif own.pool.full_rate and own.ready:  # few are in flight until a replica is nearly full
-                    own_use = max(use, min(1.0, self._placed[number] * share / own.pool.full_rate / len(own.ready)))
-                own.tick(second, own.in_flight + (beyond - held) * share, arrived * share, own_use)
+                    own_use = max(use, min(1.0, self._placed[own] / own.pool.full_rate / len(own.ready)))
+                meant = max(0.0, self._placed[own] + (arrived - placed) * share)
+                own.tick(second, own.in_flight + (beyond - held) * share, meant, own_use)
             pressure = strain if pressure is None else pressure
-            beyond, arrived = beyond - held, max(0, arrived - self._placed[number])
-        self._arrived, self._placed = 0, [0] * len(self._ranks)
+            beyond, arrived = beyond - held, max(0, arrived - placed)
+        self._arrived, self._shed, self._placed = 0, 0, dict.fromkeys(self._placed, 0)
         return pressure or 0.0
 
     def _place(self, now_ms: float, passage: Passage) -> bool:
         tokens = passage.input_tokens + passage.output_tokens
-        for number, rank in enumerate(self._ranks):
+        for rank in self._ranks:
             for own in rank if len(rank) == 1 else sorted(rank, key=_fullness):
                 if tokens <= own.most_tokens and own.offer(now_ms, passage):
-                    self._placed[number] += 1
+                    self._placed[own] += 1
                     return True
         return False
 
     def _expire(self, now_ms: float, _: None) -> None:
         for passage in self.queue.overdue(now_ms / 1000 + 1e-9):
-            passage.queue = None
+            passage.queue, self._shed = None, self._shed + 1
             self._refuse(now_ms, passage, Failure.SHED)
 
 

@@ -30,7 +30,7 @@ class Incident:
         self._retry, self._fail, self._at_ms = retry, fail, (warmup_s + outage.at_s) * 1000
         self._gone: list[list[Replica]] = []
         self.touched: set[Passage] = set()
-        self._lost, self._restored_ms = 0, inf
+        self._lost, self._restored_ms, self._was_used = 0, inf, False
         groups[0].clock.at(self._at_ms, self._strike)
 
     @property
@@ -38,7 +38,7 @@ class Incident:
         """A call that failed later, having lost its time here, is lost too."""
         at_s, failed = self._at_ms / 1000, sum(passage.failure is not None for passage in self.touched)
         restored_s = self._restored_ms / 1000 if self._restored_ms < inf else None
-        by_chance = self._streamed or not self._plan.failover
+        by_chance = self._was_used and (self._streamed or not self._plan.failover)
         lost, retried = self._lost + failed, len(self.touched) - failed
         noticed_s = at_s + self._plan.detect_s
         return Loss(self._outage.text, at_s, noticed_s, restored_s, lost, retried, self._plan.failover, by_chance)
@@ -46,7 +46,11 @@ class Incident:
     def _strike(self, now_ms: float, _: None) -> None:
         outage, clock, detect_ms = self._outage, self._groups[0].clock, self._plan.detect_s * 1000
         self._gone = [group.lose(now_ms, outage.replicas) for group in self._groups]
+        self._was_used = any(own.open or own.idle_ms > own.ready_ms for group in self._groups for own in group.ever)
+        returns = outage.replicas or outage.for_s is not None
+        back_ms = now_ms + max(detect_ms, (outage.for_s or 0.0) * 1000) if returns else inf
         for replica in (replica for lost in self._gone for replica in lost):
+            replica.owner.absences.append((now_ms, back_ms))
             if replica.engine:
                 replica.engine.advance(now_ms)
             for passage in list(replica.open.values()):
@@ -54,8 +58,8 @@ class Incident:
                 if not passage.done and (in_hand or (self._streamed and _has_begun(passage, now_ms))):
                     self._lose(now_ms, passage)
         clock.at(now_ms + detect_ms, self._notice)
-        if outage.replicas or outage.for_s is not None:
-            clock.at(now_ms + max(detect_ms, (outage.for_s or 0.0) * 1000), self._restore)
+        if returns:
+            clock.at(back_ms, self._restore)
 
     def _notice(self, now_ms: float, _: None) -> None:
         for group, lost in zip(self._groups, self._gone, strict=True):

@@ -51,6 +51,7 @@ class Group:
         self._wanted, self._withheld = supply.replicas, 0
         self.warm = deque([0.0] * supply.warm_pool)  # when each became ready to be woken
         self.warmings: list[tuple[float, float]] = []  # of those that take a woken one's place
+        self.absences: list[tuple[float, float]] = []  # of lost ones, which a usual month would pay for
         self.series = {name: array("d") for name in ("ready", "starting", "use")}
         self.renumber()
 
@@ -66,6 +67,7 @@ class Group:
     def tick(self, second: int, in_flight: float, arrived: float, use: float) -> None:
         """With the load that is meant for it, and the arrivals of the last second."""
         if (scaler := self._scaler) and self.meter:
+            in_flight = in_flight or _BRIEF * arrived  # a call between two readings is load all the same
             self.meter.observe(second, in_flight if scaler.scaling.signal == "in-flight" else arrived)
             if not second % scaler.scaling.sync_s and (wanted := scaler.decide(second)) != self._wanted:
                 self._wanted = wanted
@@ -89,6 +91,7 @@ class Group:
         lost = living[:count] if count else [own for own in self.ever if own.stop_ms == inf]
         self.outages += 1
         self._withheld += len(lost) if count else _ALL
+        self.warm = self.warm if count else deque([inf] * len(self.warm))
         for replica in lost:
             replica.is_lost, replica.stop_ms, replica.quiet_ms = True, now_ms, -inf
         return lost
@@ -102,6 +105,8 @@ class Group:
     def restore(self, now_ms: float, count: int | None) -> float:
         """Gives the time at which the replicas are back."""
         self._withheld -= _ALL if count is None else count
+        if count is None and not self.is_down:
+            self.warm = deque([now_ms + self.supply.startup_s * 1000] * len(self.warm))
         self._reconcile(now_ms, scaling=False)
         return max((replica.ready_ms for replica in self.starting), default=now_ms)
 
@@ -146,4 +151,4 @@ class Group:
             self.freed(now_ms)
 
 
-_ALL = 10**9
+_ALL, _BRIEF = 10**9, 1e-4

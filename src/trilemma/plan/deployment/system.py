@@ -21,12 +21,13 @@ from trilemma.plan.deployment.replicas import Group, Replica
 from trilemma.plan.deployment.tiers import Stage
 from trilemma.policy.ladder import Ladder, Relief
 from trilemma.prices.rates import Prices
+from trilemma.records.course import ANSWER_CACHE
 from trilemma.records.record import Failure
 from trilemma.twin.engine import Sequence
 from trilemma.workload.lengths import Pause
 
 MOST_SECONDS, _REFUSAL_MS = 8 * 86_400, 1.0
-ANSWERS = Pool(name="answer cache", kind="api", speed=StatedSpeed(Pause(0.01, 0.01), 1e-5), prices=Prices.flat(0, 0))
+ANSWERS = Pool(name=ANSWER_CACHE, kind="api", speed=StatedSpeed(Pause(0.01, 0.01), 1e-5), prices=Prices.flat(0, 0))
 
 
 class System:
@@ -162,7 +163,16 @@ class System:
             replica.owner.freed(now_ms)
 
     def _refuse(self, now_ms: float, passage: Passage, failure: Failure) -> None:
-        """It takes a moment, or a closed loop would ask again for ever at one instant."""
+        """It takes a moment, or a closed loop would ask again for ever at one instant.
+
+        What the smaller model cannot take goes to the usual one.
+        """
+        if passage.small and failure is not Failure.SHED:
+            rungs = enumerate(self.plan.degradation.rungs)
+            passage.reliefs &= ~sum(1 << bit for bit, own in rungs if own.relief is Relief.SMALLER_MODEL)
+            passage.small = False
+            self._go_on(now_ms, passage)
+            return
 
         def answer(at_ms: float, _: None) -> None:
             if not passage.done:

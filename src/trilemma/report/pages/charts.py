@@ -83,6 +83,7 @@ class Strip(NamedTuple):
     bars: Sequence[tuple[float, float, int | str]]
     ticks: Sequence[float] = ()
     dot: tuple[float, str] | None = None
+    indent: int | None = None  # in a tree, whose rows are thin
 
 
 @dataclass
@@ -93,6 +94,11 @@ class Strips:
     legend: list[tuple[str, int | str]] = field(default_factory=list)
     band: tuple[float, float] | None = None
     caption: str = ""
+    mark: tuple[float, str] | None = None  # a line through all rows, and its name
+
+    @property
+    def of_phases(self) -> bool:
+        return any(isinstance(style, int) for _, style in self.legend)
 
     @property
     def whole(self) -> Axis:

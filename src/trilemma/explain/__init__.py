@@ -1,0 +1,1 @@
+"""Where a pipeline spends its time and money, from its traces."""

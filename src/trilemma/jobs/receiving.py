@@ -1,0 +1,73 @@
+"""Receives a server's spans over OTLP/HTTP on loopback, while a run lasts."""
+
+import contextlib
+import itertools
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from trilemma.errors import InputError
+from trilemma.explain import otlp
+from trilemma.explain.attributes import KNOWN
+from trilemma.explain.documents import spans_in
+from trilemma.net.hosting import listen, serving
+from trilemma.net.response import Inflater
+from trilemma.net.route import NetError
+from trilemma.net.server import LARGEST_REQUEST, Call
+from trilemma.records.manifest import Manifest, Notice
+from trilemma.records.tracing import SPANS
+from trilemma.units import counted
+
+_TEXT = {"content-type": "text/plain"}
+
+
+class Receiver:
+    """Building one takes the port. Only names, times and what is known about a call are kept, so no prompt is."""
+
+    def __init__(self, port: int) -> None:
+        self._listener: socket.socket = listen("127.0.0.1", port, "--otlp-port")
+        self.url, self._count, self._refusals = f"http://127.0.0.1:{port}", 0, list[str]()
+
+    @contextlib.contextmanager
+    def during(self, folder: Path, manifest: Manifest) -> Iterator[None]:
+        try:
+            file = (folder / SPANS).open("ab", buffering=0)
+        except OSError as error:
+            raise InputError(f"cannot write {folder / SPANS}: {error.strerror}") from None
+        with file, serving(self._listener, lambda call: self._take(call, file)):
+            yield
+        if self._refusals:
+            said = f"{counted(len(self._refusals), 'batch')} of spans could not be kept: {self._refusals[0]}."
+            manifest.notices.append(Notice("spans_missing", said.replace("batchs", "batches")))
+        elif not self._count:
+            fix = (
+                f"Give the server OTEL_EXPORTER_OTLP_ENDPOINT={self.url} and OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
+            )
+            manifest.notices.append(Notice("spans_missing", f"No span arrived. {fix}; gRPC is not received."))
+
+    def _take(self, call: Call, file: IO[bytes]) -> None:
+        """A server sends its metrics and logs to the same address, and those are dropped without a fuss."""
+        if call.method != "POST" or not call.path.endswith(("/v1/traces", "/v1/metrics", "/v1/logs")):
+            call.answer(404, _TEXT, b"POST spans to /v1/traces")
+            return
+        is_json = "json" in call.headers.get("content-type", "")
+        try:
+            if call.path.endswith("/v1/traces"):
+                self._keep(call, file, is_json=is_json)
+        except (ValueError, OverflowError, RecursionError, NetError, OSError) as error:
+            self._refusals.append(str(error)[:200])
+            call.answer(400, _TEXT, self._refusals[-1].encode(errors="replace"))
+        else:
+            call.answer(
+                200, {"content-type": "application/json" if is_json else "application/x-protobuf"}, b"{}" * is_json
+            )
+
+    def _keep(self, call: Call, file: IO[bytes], *, is_json: bool) -> None:
+        body = call.body
+        packed = call.headers.get("content-encoding") in ("gzip", "deflate")
+        if packed and len(body := Inflater().inflate(body, LARGEST_REQUEST)) > LARGEST_REQUEST:
+            raise ValueError(f"it unpacks to over {LARGEST_REQUEST // 10**6} MB")
+        spans = [own for some in (spans_in if is_json else otlp.from_protobuf)(body, KNOWN) for own in some]
+        file.write(b"".join(otlp.as_json(list(own)) for _, own in itertools.groupby(spans, lambda span: span.service)))
+        self._count += len(spans)

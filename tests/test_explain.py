@@ -1,0 +1,395 @@
+"""`explain`, on traces whose right answers are known."""
+
+import csv
+import random
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.test_predict import ONE_SLOT, twin
+from tests.traces import CHAT, assistant, call, draws, lay, names_in, rooted, span, write
+from trilemma.errors import InputError
+from trilemma.explain.formula import evaluate, parse_formula, text_of
+
+THREE_PATHS = ("+", "socket", ("max", "route", ("+", "context", ("max", "cache", "guard"))), "plugin", "answer")
+
+
+def value_of(formula, ms):
+    return evaluate(parse_formula(formula), lambda name: ms.get(name, 0), lambda a, b: a + b, max)
+
+
+def figure(values, share):
+    return sorted(values)[-(-len(values) * round(share * 100) // 100) - 1]
+
+
+def stages(found):
+    return {own["stage"]: own for own in found.at("types.0.stages")}
+
+
+def path(found, group="all"):
+    return {own["stage"]: pytest.approx(own[group]["ms"], abs=0.01) for own in found.at("types.0.critical_path")}
+
+
+@st.composite
+def plans(draw, depth=3, numbers=None):
+    numbers = numbers or iter(range(1000))
+    kind = draw(st.sampled_from(["+", "max", *["leaf", "in"] * (depth < 3)])) if depth else "leaf"
+    if kind == "leaf":
+        return f"s{next(numbers)}"
+    parts = [draw(plans(depth - 1, numbers)) for _ in range(1 if kind == "in" else draw(st.integers(2, 3)))]
+    return ("in", f"p{next(numbers)}", *parts) if kind == "in" else (kind, *parts)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(plans(), st.integers(0, 99), st.sampled_from([0.0, 0.5, 2.0]), st.sampled_from([0.0, 0.01]))
+def test_any_series_parallel_pipeline_is_recovered_and_replayed(explain, plan, seed, factor, gap):
+    times, changed = draws(plan, 300, seed), random.Random(seed).choice(names_in(plan))
+    found = explain([rooted(plan, ms, gap) for ms in times], "--what-if", f"{changed}={factor}x")
+    lengths = [lay(plan, ms, gap=gap)[1] for ms in times]
+    assert [value_of(found.at("formula"), ms) for ms in times] == pytest.approx(lengths, abs=0.6)
+    after = [lay(plan, ms | {changed: ms[changed] * factor}, gap=gap)[1] for ms in times]
+    assert found.at("what_if.e2e_ms.p50") == pytest.approx(figure(after, 0.5), rel=0.01)
+    assert found.at("what_if.e2e_ms.mean") == pytest.approx(sum(after) / len(after), rel=0.01)
+    assert sum(own["all"]["ms"] for own in found.at("types.0.critical_path")) == pytest.approx(
+        found.at("e2e_ms.mean"), abs=0.01
+    )
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.randoms(use_true_random=False), st.integers(1, 25))
+def test_any_heap_of_spans_has_a_path_that_adds_up_and_replays_as_it_was(explain, luck, count):
+    def heap():
+        starts = [luck.choice([0, luck.randint(-20, 200)]) for _ in range(luck.randint(0, 12))]
+        loose = [
+            span(luck.choice("abcd"), at, at + luck.choice([0, 1, luck.randint(0, 150)]), id=luck.randint(2, 13))
+            | {"parent": luck.randint(1, 15), "service": luck.choice("xy"), "kind": luck.randint(1, 5)}
+            | {"attributes": luck.choice([{}, call(5, 5)])}
+            for at in starts
+        ]
+        return span("turn", 0, 200, *loose, id=1)
+
+    found = explain([heap() for _ in range(count)], "--what-if", "turn=1x", "--html", "page.html")
+    lines = found.at("types.0.critical_path")
+    assert (sum(own["all"]["ms"] for own in lines), found.at("traces")) == (pytest.approx(200), count)
+    assert min(own["all"]["ms"] for own in lines) > 0
+    assert (found.at("what_if.e2e_ms.max"), found.at("what_if.e2e_ms.mean")) == (200, 200)
+
+
+def test_the_formula_on_percentiles_stands_beside_the_true_figure(explain):
+    times = draws(THREE_PATHS, 500)
+    found = explain([rooted(THREE_PATHS, ms) for ms in times])
+    assert found.at("formula") == "socket + max(route, context + max(cache, guard)) + plugin + answer"
+    tails = {name: figure([ms[name] for ms in times], 0.99) for name in times[0]}
+    assert found.at("types.0.formula_ms.p99") == pytest.approx(lay(THREE_PATHS, tails)[1], abs=0.02)
+    assert found.at("e2e_ms.p99") == pytest.approx(figure([lay(THREE_PATHS, ms)[1] for ms in times], 0.99), abs=0.02)
+    lowest = sorted(ms["plugin"] for ms in times)[:450]
+    assert stages(found)["plugin"]["time_ms"]["tm90"] == pytest.approx(sum(lowest) / 450, abs=0.01)
+
+
+def test_the_slowest_have_their_own_path_and_uncovered_time_its_own_line(explain):
+    usual = span("turn", 0, 100, span("a", 0, 30), span("b", 0, 10), span("llm", 40, 100, attributes=CHAT))
+    slow = span("turn", 0, 1000, span("a", 0, 30), span("b", 0, 930), span("llm", 940, 1000, attributes=CHAT))
+    found = explain([usual] * 198 + [slow] * 2)
+    assert path(found, "typical") == {"a": 30, "b": 0, "llm": 60, "turn": 10}
+    assert path(found, "slowest") == {"a": 0, "b": 930, "llm": 60, "turn": 10}
+    assert [found.at(f"types.0.{side}.typical.share") for side in ("model", "orchestration", "uncovered")] == [
+        0.6,
+        0.4,
+        0.1,
+    ]
+    assert found.at("formula") == "max(a, b) + llm + turn_own"
+
+
+def test_optional_stages_loops_and_request_types_are_shown_as_such(explain):
+    def agent(number):
+        steps = ["plan", *["llm", "tool"] * (1 + number % 3), *["review"] * (number % 4 == 0)]
+        return span("agent", 0, 10 * len(steps), *(span(own, 10 * n, 10 * n + 10) for n, own in enumerate(steps)))
+
+    found = explain([*map(agent, range(120)), *[span("GET /health", 0, 1)] * 300])
+    assert [(own["name"], own["traces"]) for own in found.at("types")] == [("agent", 120), ("GET /health", 300)]
+    listed = stages(found)
+    assert (found.at("formula"), listed["llm"]["repeats"], listed["tool"]["most_repeats"]) == (
+        "plan + llm + tool + review",
+        2,
+        3,
+    )
+    assert [name for name, own in listed.items() if own["optional"]] == ["review"]
+    assert [(own["stages"], own["traces"]) for own in found.at("types.0.routes")] == [([], 90), (["review"], 30)]
+
+
+def test_a_fan_out_and_rounds_side_by_side_are_single_terms(explain):
+    luck = random.Random(0)
+
+    def turn():
+        spans = [span("search", 0, luck.uniform(10, 50)) for _ in range(luck.randint(2, 6))]
+        for _ in range(luck.randint(2, 6)):
+            at = max(own["end"] for own in spans)
+            spans += [span(name, at, at + luck.uniform(10, 90)) for name in "ab"]
+        return span("turn", 0, max(own["end"] for own in spans), *spans)
+
+    found = explain([turn() for _ in range(100)], "--what-if", "a=removed")
+    assert (found.at("formula"), found.at("types.0.formula_fit")) == ("search + a_and_b", 1)
+    left = sum(stages(found)[name]["time_ms"]["mean"] for name in ("search", "b"))
+    assert found.at("what_if.e2e_ms.mean") == pytest.approx(left, abs=0.1)
+
+
+def test_a_name_in_two_places_is_two_stages(explain):
+    plan = ("+", ("max", "guard", "search"), ("in", "a", "llm"), "x", ("in", "b", "y"))
+    roots = [rooted(plan, ms) for ms in draws(plan, 100)]
+    for root in roots:
+        root["children"][3]["name"], root["children"][4]["children"][0]["name"] = "guard", "llm"
+    found = explain(roots, "--what-if", "llm=0x", "--what-if", "b/llm=0x")
+    assert found.at("formula") == "max(guard, search) + a_llm + guard_2 + b_llm"
+    gains = [found.at("e2e_ms.mean") - own["e2e_ms"]["mean"] for own in found.at("what_if.each")]
+    means = [stages(found)[name]["time_ms"]["mean"] for name in ("a/llm", "b/llm")]
+    assert gains == pytest.approx([sum(means), means[1]], abs=0.01)
+
+
+def bridge(ms):
+    """c waits for a and b, and d for b alone."""
+    c, d = max(ms["a"], ms["b"]), ms["b"]
+    spans = [span("a", 0, ms["a"]), span("b", 0, d), span("c", c, c + ms["c"]), span("d", d, d + ms["d"])]
+    return span("turn", 0, max(own["end"] for own in spans), *spans)
+
+
+def test_no_formula_is_forced_and_what_ifs_need_none(explain):
+    times = draws(("+", *"abcd"), 300)
+    found = explain(map(bridge, times), "--what-if", "b=0.5x")
+    assert (found.at("formula"), "not series-parallel" in found.at("types.0.formula_notes.0")) == (None, True)
+    after = [bridge(ms | {"b": ms["b"] / 2})["end"] for ms in times]
+    assert found.at("what_if.e2e_ms.mean") == pytest.approx(sum(after) / 300, abs=0.05)
+    few = explain([rooted(THREE_PATHS, ms) for ms in draws(THREE_PATHS, 19)])
+    assert (few.at("formula"), "19 traces" in few.at("types.0.formula_notes.0")) == (None, True)
+
+
+def test_an_order_that_is_only_luck_does_not_spoil_the_formula(explain):
+    plan = ("max", ("+", "a", "b"), ("+", "c", "d"))
+    times = [ms | {"a": 1, "b": ms["b"] + 60, "c": ms["c"] + 10} for ms in draws(plan, 100)]
+    assert explain([rooted(plan, ms) for ms in times]).at("formula") == "max(a + b, c + d)"
+
+
+def test_one_abandoned_call_does_not_make_stages_parallel(explain):
+    plan = ("+", "a", "b", "c")
+    odd = span("turn", 0, 100, span("a", 0, 95), span("b", 50, 70), span("c", 70, 100))
+    assert explain([odd, *(rooted(plan, ms) for ms in draws(plan, 100))]).at("formula") == "a + b + c"
+
+
+def test_what_follows_a_stream_neither_hides_it_nor_caps_its_gain(explain):
+    writes = [span("send", at, at + 0.1) for at in range(120, 1001, 20)]
+    llm, reader = span("llm", 0, 1000, attributes=CHAT), span("queue.get", 1, 1001)
+    found = explain(
+        [span("turn", 0, 1002, llm, reader, span("POST / http receive", 0, 1002), *writes)], "--what-if", "llm=0.5x"
+    )
+    assert (found.at("types.0.model.all.ms"), found.at("what_if.e2e_ms.p50")) == (1000, pytest.approx(502, abs=1))
+    assert "queue.get" in found.warnings["listeners"]
+
+
+STEADY = span(
+    "turn",
+    0,
+    200,
+    span("guard", 0, 30),
+    span("find", 30, 90, span("search", 30, 50), span("rerank", 50, 90, attributes={"llm.cost.total": 0.25})),
+    span("llm", 100, 200, attributes=call(10, 10, **{"llm.cost.total": 1.0})),
+)
+
+
+@pytest.mark.parametrize(
+    ("changes", "mean_ms", "usd"),
+    [
+        ("rerank=0.5x", 180, 1.25),
+        ("find=2x", 260, 1.25),
+        ("rerank=5ms", 165, 1.25),
+        ("find=removed", 140, 1),
+        ("llm=cached:40%", 160, 0.85),
+        ("llm=cached:40%:10ms", 164, 0.85),
+        ("find=beside:guard", 170, 1.25),
+        ("guard=beside:search", 170, 1.25),
+        ("llm=beside:guard", 110, 1.25),
+        ("llm=beside:guard llm=0.1x", 90, 1.25),
+        ("turn_own=removed", 190, 1.25),
+        ("find=beside:guard guard=3x", 200, 1.25),
+        ("*r*=0x", 0, 1.25),
+    ],
+)
+def test_a_what_if(explain, changes, mean_ms, usd):
+    found = explain([STEADY] * 3, *(f"--what-if={own}" for own in changes.split()))
+    assert (found.at("what_if.e2e_ms.mean"), found.at("what_if.cost_usd")) == pytest.approx((mean_ms, usd))
+
+
+def test_gains_are_ranked_and_independence_is_a_question(explain):
+    found = explain([STEADY] * 3)
+    ranked = [(own["what_if"], own["side"], own["p50_ms"], own["at_most_p99_ms"]) for own in found.at("types.0.gains")]
+    assert ranked[:2] == [("llm=0.5x", "model", 50, 100), ("find=0.5x", "orchestration", 30, 60)]
+    assert ("turn_own=0.5x", "orchestration", 5, 10) in ranked
+    asked = {own["what_if"]: own["p50_ms"] for own in found.at("types.0.questions")}
+    assert asked == {"llm=beside:find": 60, "find=beside:guard": 30, "rerank=beside:search": 20}
+
+
+def test_calls_in_a_loop_can_go_side_by_side(explain):
+    root = span("turn", 0, 70, *(span("tool", at, at + 20) for at in (0, 20, 40)), span("end", 60, 70))
+    asked = explain([root]).at("types.0.questions.0")
+    assert (asked["what_if"], asked["p50_ms"]) == ("tool=beside:tool", 40)
+
+
+def test_nothing_is_counted_twice_between_parent_and_child(explain):
+    model = {"gen_ai.request.model": "m"}
+    wrapped = span(
+        "wrapper", 0, 40, span("http", 1, 39, attributes=call(100, 10, **model)), attributes=call(100, 10, **model)
+    )
+    old = {
+        "gen_ai.usage.prompt_tokens": "200",
+        "gen_ai.usage.completion_tokens": 20,
+        "gen_ai.usage.cache_read_input_tokens": 50,
+    }
+    total = {"openinference.span.kind": "AGENT", "llm.token_count.prompt": 400, "llm.token_count.completion": 30}
+    root = span("agent", 0, 100, wrapped, span("second", 50, 90, attributes=old | model), attributes=total | model)
+    found = explain([root] * 2, "--model-price", "m input=1000 output=2000 cached=0", "--workload", "calls.csv")
+    assert {name: (own["tokens"]["input"], own["cost_usd"]) for name, own in stages(found).items()} == {
+        "agent": (200, 0.2),
+        "wrapper": (None, None),
+        "http": (200, 0.24),
+        "second": (400, 0.38),
+    }
+    assert (found.at("tokens.input"), found.at("tokens.cached"), found.at("cost_usd.per_task.mean")) == (800, 100, 0.41)
+    assert [name for name, own in stages(found).items() if own["side"] == "model"] == ["http", "second"]
+    assert Path("calls.csv").read_text().splitlines()[:3] == [
+        "time_s,input_tokens,output_tokens,stage,model",
+        "0,100,10,http,m",
+        "0.049,200,20,second,m",
+    ]
+
+
+def test_a_price_is_the_users_or_the_spans_or_the_providers_or_unknown(explain):
+    def cost(*flags, above=None, **more):
+        inner = span("llm", 0, 9, attributes=call(1_000_000, 1, **{"gen_ai.request.model": "gpt-4o-mini"}, **more))
+        found = explain([span("turn", 0, 9, inner, attributes=above or {})], *flags)
+        return found.at("cost_usd.total") or found.warnings["price_unknown"]
+
+    assert "gpt-4o-mini is unknown" in cost()
+    assert cost(**{"gen_ai.system": "openai"}) == cost("--price-provider", "openai") == pytest.approx(0.15, rel=1e-4)
+    assert cost(above={"llm.cost.total": 0.1}, **{"gen_ai.system": "openai"}) == 0.1
+    assert cost(above={"llm.cost.total": 3.0}, **{"llm.cost.total": 3.0}) == 3
+    assert cost("--price-input", "7", "--price-output", "0", above={"llm.cost.total": 30.0}) == 7
+
+
+def test_traces_become_a_workload(explain, cli):
+    explain(assistant(count=50), "--workload", "calls.csv")
+    twin(ONE_SLOT)
+    found = cli("predict twin.json --trace calls.csv --trace-columns segment=stage --warmup 0 --json")
+    assert (found.at("segments.answer.requests.ok"), found.at("tokens.input"), found.at("tokens.output")) == (
+        50,
+        5000,
+        500,
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "verdict", "code"),
+    [
+        ("rerank.p50<60ms", "pass", 0),
+        ("rerank:e2e.p50<20ms", "fail", 1),
+        ("rerank.p99<9s", "undecided", 3),
+        ("ttft.p50<1s", "pass", 0),
+        ("answer:cost.mean<0.005usd", "fail", 1),
+        ("cost.total<2.01usd", "pass", 0),
+        ("errors<5%", "pass", 0),
+    ],
+)
+def test_stages_have_budgets(explain, target, verdict, code):
+    found = explain(assistant(), "--target", target)
+    assert (found.at("verdict"), found.code) == (verdict, code)
+
+
+def test_failed_traces_are_counted_and_are_infinitely_slow(explain):
+    roots = [span("turn", 0, 1, failed=True) if number % 5 == 0 else STEADY for number in range(200)]
+    found = explain(roots, "--target", "e2e.p95<1s")
+    assert (found.at("failed"), found.at("e2e_ms.mean"), found.at("targets.0.infinitely_slow"), found.code) == (
+        40,
+        200,
+        True,
+        1,
+    )
+    assert explain(roots[:1]).code == 4
+
+
+def test_a_missed_target_says_what_each_stage_may_take(explain):
+    found = explain([STEADY] * 100, "--target", "e2e.p50<165ms")
+    allowed = {own["stage"]: own["allowed_ms"] for own in found.at("types.0.budget")}
+    assert allowed == pytest.approx({"llm": 65, "find": 25, "rerank": 5, "guard": None, "search": None}, abs=0.3)
+    assert "take llm from 100 ms to 6" in found.at("targets.0.next_step")
+
+
+def test_the_first_token_can_be_the_end(explain):
+    roots = assistant()
+    whole, first = explain(roots), explain(roots, "--until", "first-token")
+    assert first.at("e2e_ms") == whole.at("ttft_ms")
+    assert path(first)["answer"] == path(whole)["answer"].expected / 2
+    assert "leaves the rest" in explain(roots, "--until", "first-token", "--target", "e2e.p50<1s").err
+
+
+def test_a_teams_file_gives_targets_and_passes_over_the_rest(explain):
+    Path("trilemma.toml").write_text(
+        'targets = ["e2e.p50<1s", "itl.p99<1s", "rag:e2e.p50<1ms"]\n[explain]\nstage_targets = ["guard.p50<1s"]\nignore = ["route"]'
+    )
+    found = explain(assistant())
+    assert [(own["segment"], own["verdict"]) for own in found.at("targets")] == [(None, "pass"), ("guard", "pass")]
+    assert ("route" in stages(found), "Not judged on traces: itl.p99<1s, rag:e2e.p50<1ms" in found.err) == (False, True)
+
+
+def test_the_terminal_shows_a_tree_and_names_stay_text(cli):
+    hostile = "=cmd()\x1b[31m[bold]<b>"
+    found = cli(f"explain {write(assistant(hostile))} --csv stages.csv --what-if guard=0.5x --what-if route=cached:50%")
+    assert re.search(r"├ retrieve .*\n│ ├ search .*\n│ └ =cmd\(\)\\x1b\[31m\[bold\]<b> ", found.out)
+    assert ("\x1b" in found.out, "+ search + cmd_31m_bold_b + answer" in found.out) == (False, True)
+    assert "'=cmd()\\x1b[31m[bold]<b>" in [row["stage"] for row in csv.DictReader(Path("stages.csv").open())]
+
+
+def test_a_typed_formula_gives_a_budget(cli):
+    flags = "--stage a=10ms --stage b=0ms..100ms --stage c=p50:20ms,p99:80ms,share:0% --target e2e.p90<100ms --json"
+    found = cli(f"explain {flags} --what-if b=0.5x", "--formula", "a + 5ms + max(b, c + 1)")
+    assert (found.at("source"), found.at("formula"), found.code) == ("simulated", "a + 5 + max(b, c + 1)", 1)
+    assert (found.at("e2e_ms.p90"), found.at("what_if.e2e_ms.p90")) == pytest.approx((105, 60), rel=0.01)
+    allowed = {own["stage"]: own["allowed_ms"] for own in found.at("types.0.budget")}
+    assert (allowed["a"], allowed["b"]) == pytest.approx((5, 85), abs=0.7)
+    law = cli("explain --formula c --stage c=p50:20ms,p99:80ms --json")
+    assert (law.at("e2e_ms.p50"), law.at("e2e_ms.p99")) == pytest.approx((20, 80), rel=0.04)
+
+
+@given(st.text("ab+max(), 1.5_\n", max_size=30) | st.text(max_size=10))
+@settings(derandomize=True, max_examples=300)
+def test_a_formula_is_parsed_or_refused(text):
+    try:
+        term = parse_formula(text)
+    except InputError as error:
+        assert "expected" in str(error) or "up to" in str(error)
+    else:
+        assert text_of(parse_formula(text_of(term))) == text_of(term)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--formula", "__import__('os').mkdir('x')"], "at character 11, expected \\+ or the end"),
+        (["--formula", "max(" * 60 + "a" + ")" * 60], "nested up to 50"),
+        (["--formula", "a * 2"], "at character 3"),
+        (["--formula", "a + b", "--stage", "a=1ms"], "has b, whose times are unknown"),
+        (["--formula", "a", "--stage", "a=p50:9ms,p99:1ms"], "the higher is the longer"),
+        (["--formula", "a", "--stage", "a=5"], "a time with a unit"),
+        ([], "name files of traces"),
+        (["traces.jsonl", "--what-if", "gaurd=0.5x"], "no stage gaurd; did you mean guard"),
+        (["traces.jsonl", "--what-if", "guard=0.5"], "expected STAGE=0.5x"),
+        (["traces.jsonl", "--what-if", "search=beside:find"], "one is inside the other"),
+        (["traces.jsonl", "--target", "gaurd.p95<1s"], "no such stage; did you mean guard"),
+        (["traces.jsonl", "--target", "tpot.p95<1s"], "cannot be judged here"),
+        (["traces.jsonl", "--until", "first-token"], "no trace says when"),
+        (["traces.jsonl", "--html", "traces.jsonl"], "also an input"),
+    ],
+)
+def test_bad_input_is_named(cli, flags, words):
+    write([STEADY])
+    found = cli("explain", *flags)
+    assert (found.code, bool(re.search(words, found.err)), Path("x").exists()) == (2, True, False), found.err
