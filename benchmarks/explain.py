@@ -45,7 +45,8 @@ def speed():
     roots = traces.assistant(count=TRACES)
     waiting = list(roots)
     while waiting:
-        (own := waiting.pop())["attributes"] = filler | own.get("attributes", {})
+        own = waiting.pop()
+        own["attributes"] = filler | own.get("attributes", {})
         waiting += own["children"]
     lines = Path(traces.write(roots))
     with lines.open() as source, Path("whole.json").open("w") as whole:

@@ -81,7 +81,7 @@ def test_any_heap_of_spans_has_a_path_that_adds_up_and_replays_as_it_was(explain
 def test_the_formula_on_percentiles_stands_beside_the_true_figure(explain):
     times = draws(THREE_PATHS, 500)
     found = explain([rooted(THREE_PATHS, ms) for ms in times])
-    assert found.at("formula") == "socket + max(route, context + max(cache, guard)) + plugin + answer"
+    assert found.at("formula") == "socket + max(context + max(cache, guard), route) + plugin + answer"
     tails = {name: figure([ms[name] for ms in times], 0.99) for name in times[0]}
     assert found.at("types.0.formula_ms.p99") == pytest.approx(lay(THREE_PATHS, tails)[1], abs=0.02)
     assert found.at("e2e_ms.p99") == pytest.approx(figure([lay(THREE_PATHS, ms)[1] for ms in times], 0.99), abs=0.02)
@@ -174,7 +174,7 @@ def test_an_order_that_is_only_luck_does_not_spoil_the_formula(explain):
 def test_one_abandoned_call_does_not_make_stages_parallel(explain):
     plan = ("+", "a", "b", "c")
     odd = span("turn", 0, 100, span("a", 0, 95), span("b", 50, 70), span("c", 70, 100))
-    assert explain([odd, *(rooted(plan, ms) for ms in draws(plan, 100))]).at("formula") == "a + b + c"
+    assert explain([odd, *(rooted(plan, ms) for ms in draws(plan, 100))]).at("formula") == "a + b + c + turn_own"
 
 
 def test_what_follows_a_stream_neither_hides_it_nor_caps_its_gain(explain):
@@ -333,7 +333,8 @@ def test_the_first_token_can_be_the_end(explain):
 
 def test_a_teams_file_gives_targets_and_passes_over_the_rest(explain):
     Path("trilemma.toml").write_text(
-        'targets = ["e2e.p50<1s", "itl.p99<1s", "rag:e2e.p50<1ms"]\n[explain]\nstage_targets = ["guard.p50<1s"]\nignore = ["route"]'
+        'targets = ["e2e.p50<1s", "itl.p99<1s", "rag:e2e.p50<1ms"]\n'
+        '[explain]\nstage_targets = ["guard.p50<1s"]\nignore = ["route"]'
     )
     found = explain(assistant())
     assert [(own["segment"], own["verdict"]) for own in found.at("targets")] == [(None, "pass"), ("guard", "pass")]
@@ -345,7 +346,9 @@ def test_the_terminal_shows_a_tree_and_names_stay_text(cli):
     found = cli(f"explain {write(assistant(hostile))} --csv stages.csv --what-if guard=0.5x --what-if route=cached:50%")
     assert re.search(r"├ retrieve .*\n│ ├ search .*\n│ └ =cmd\(\)\\x1b\[31m\[bold\]<b> ", found.out)
     assert ("\x1b" in found.out, "+ search + cmd_31m_bold_b + answer" in found.out) == (False, True)
-    assert "'=cmd()\\x1b[31m[bold]<b>" in [row["stage"] for row in csv.DictReader(Path("stages.csv").open())]
+    assert "'=cmd()\\x1b[31m[bold]<b>" in [
+        row["stage"] for row in csv.DictReader(Path("stages.csv").read_text().splitlines())
+    ]
 
 
 def test_a_typed_formula_gives_a_budget(cli):

@@ -30,6 +30,7 @@ TURN = span(
     span("find", 5, 30),
     span("llm", 30, 100, attributes=USAGE | {"gen_ai.response.time_to_first_chunk": 0.02}),
 )
+PRICES = ("--price-input", 1000, "--price-output", 0)
 TIMES = [("turn", 0, 100), ("find", 5, 30), ("llm", 30, 100)]
 
 
@@ -183,7 +184,7 @@ FAULTS = {
     ),
     "outlive_parents": (span("turn", 0, 100, span("start", 0, 2, span("job", 1, 95))), 1, {"turn": 6, "job": 94}),
     "outlive_roots": (span("turn", 0, 100, span("a", 0, 90), span("log", 95, 900)), 1, {"a": 90, "turn": 10}),
-    "too_deep": (chain(20_000), 19_900, {"deep/deep#99": 100}),
+    "too_deep": (chain(20_000), 19_900, {"deep/deep#98": 100}),
     "too_wide": (span("turn", 0, 100, *[span("a", 0, 1)] * 5001), 5001, {"turn": 100}),
 }
 
@@ -249,7 +250,8 @@ def test_a_run_joins_the_spans_of_an_app_with_the_real_sdk(bench, cli):
     with example_app(port := free_port()) as url:
         run = bench(
             url,
-            f"--rate 20 --requests 40 --otlp-port {port} --otlp-wait 1.5s --price-input 1000 --price-output 0 --out run",
+            f"--model demo --rate 20 --requests 40 --otlp-port {port} --otlp-wait 1.5s --out run",
+            *PRICES,
         )
     found = cli("explain run --json")
     assert (found.at("traces"), found.at("spans"), "secret" in Path("run/spans.jsonl").read_text()) == (40, 360, False)

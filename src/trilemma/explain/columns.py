@@ -18,7 +18,7 @@ Mask = NDArray[np.bool_]
 MOST_SPANS, LONGEST_NAME, _BATCH = 10_000_000, 200, 20_000
 _LATEST_NS = 2**63 - 1
 _ID = re.compile(
-    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b(?=[a-f]*\d)[0-9a-f]{16,}\b|(?<=/)\d+(?=/|$)|(?<=\?)\S*=\S*",
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b(?=[a-f]*\d)[0-9a-f]{16,}\b|(?<=/)\d+(?=[/?]|$)|(?<=\?)\S*=\S*",
     re.IGNORECASE,
 )
 _NO_PARENT = ("", "0" * 16)

@@ -29,7 +29,7 @@ def as_trees(spans: Spans, faults: Counter[str]) -> Columns:
 
 
 def _cut_cycles(columns: Columns, missing: Ints) -> int:
-    """Above the member that starts first, which is then as a span without a parent."""
+    """Above the member that starts first, which is then as a span whose parent is missing."""
     parent, count = columns.parent, 0
     top = nearest(parent, parent < 0)
     members = set(top[parent[top] >= 0].tolist())
@@ -39,7 +39,7 @@ def _cut_cycles(columns: Columns, missing: Ints) -> int:
             cycle.append(above)
         members.difference_update(cycle)
         head = min(cycle, key=lambda row: (columns.start[row], -columns.end[row]))
-        parent[head], missing[head], count = -1, 0, count + 1
+        parent[head], missing[head], count = -1, head + 1, count + 1
     return count
 
 

@@ -44,17 +44,16 @@ def stages_of(forest: Forest, name: str, models: Sequence[str], faults: Counter[
         key = of[spans.parent[rows]] * width + spans.name[rows] + 1
         key = _with_rare_names_merged(key, width, MOST_STAGES - len(stages))
         faults["merged_names"] += int((key % width == 0).sum())
-        found, number = np.unique(key * _MOST_PLACES + _places(forest, rows, key), return_inverse=True)
-        of[rows] = number + len(stages)
+        found, which = np.unique(key * _MOST_PLACES + _places(forest, rows, key), return_inverse=True)
+        of[rows] = which + len(stages)
         for own in found.tolist():
             (parent, code), place = divmod(own // _MOST_PLACES, width), own % _MOST_PLACES
             stages.append(Stage(forest.names[code - 1] if code else OTHERS, parent, place, stages[parent].depth + 1))
         if len(stages) > 2 * MOST_STAGES:
             raise InputError(f"{name} has over {2 * MOST_STAGES:,} different stages; leave some out with --ignore")
     begins = np.bincount(of, forest.spans.start - forest.spans.start[forest.spans.parent]) / np.bincount(of)
-    for number in np.argsort(begins, kind="stable").tolist():
-        if number:
-            stages[stages[number].parent].children.append(number)
+    for number in sorted(range(1, len(stages)), key=lambda own: (begins[own], stages[own].name)):
+        stages[stages[number].parent].children.append(number)
     _name(stages)
     _find_models(stages, of, forest.spans.role, models)
     return stages, of

@@ -46,7 +46,7 @@ def explain_files(
             ours = [own for own in read if any(own.trace in run.ids for run in runs)] if runs else read
             for run in runs:
                 run.joined.update(own.trace for own in ours if own.trace in run.ids)
-            faults["not_of_the_run"] += (len(read) - len(ours)) * (file.name != SPANS)
+            faults["not_of_the_run"] += (len(read) - len(ours)) * (file.parent not in folders.values())
             collector.add(ours)
     for run in runs:
         for made in run.spans():
