@@ -39,11 +39,15 @@ def speed(fitted, azure):
         events = EVENTS if "outage" in name else ()
         seconds, day = command("predict", fitted, *DAY.split(), *fleet.split(), *events, "--target", "ttft.p95<1.5s")
         show(f"A day of {day['requests']['sent']:,} requests on {name}", seconds, day["requests"]["sent"])
-    plan = ("--config", ROOT / "examples/bursts.toml", "--trace", azure)
-    grid = ("min_replicas=1,2,3,4,5", "scale_target=40%,50%,60%,70%,80%", "autoscale=reactive,predictive")
-    varied = [word for own in (*grid, "provider=on,off", "sync_period=5s,15s") for word in ("--vary", own)]
-    for name, more in {"The worked example": [], "The same plan, varied": varied}.items():
-        seconds, found = command("frontier", fitted, *plan, *more)
+    example = ["--config", ROOT / "examples/bursts.toml"]
+    grid = "min_replicas=1,2,3,4,5 scale_target=40%,50%,60%,70%,80% autoscale=reactive,predictive sync_period=5s,15s"
+    varied = [f"--vary={own}" for own in grid.split()]
+    searches = {
+        "One pool": ["--preset", "reference", "--price-replica-hour", 2.5, *varied, "--vary=startup=1m,2m"],
+        "With the worked example's provider and tier": [*example, *varied, "--vary=provider=on,off"],
+    }
+    for name, plan in searches.items():
+        seconds, found = command("frontier", fitted, "--trace", azure, *plan)
         show(f"{name}: {len(found['candidates'])} candidates", seconds)
 
 

@@ -367,3 +367,11 @@ def test_pools_of_one_rank_are_used_by_their_size(predict):
     config = "[pools.big]\nreplicas = 8\n[pools.one]\nreplicas = 1"
     assert predict("--rate 25 --duration 30s", config).at("deployment.components.one.peak_use") < 0.6
     assert "p needs slots" in predict("--rate 1", f"[pools.gpu]\n[pools.p]\n{QUICK_API}rank = 1").err
+
+
+def test_a_long_load_with_a_burst_takes_its_ranges_from_an_excerpt(predict, monkeypatch):
+    monkeypatch.setattr("trilemma.plan.scenario._EXCERPT_OF_A_DEPLOYMENT", 200)
+    found = predict(
+        "--rate 2 --duration 900s --queue-size 99 --target ttft.p50<1s", "", "--burst", "2x for 60s at 300s"
+    )
+    assert [own["verdict"] for own in found.at("stages")] == ["pass"] * 3

@@ -2,6 +2,7 @@
 
 import math
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 
@@ -67,11 +68,7 @@ class Facts(NamedTuple):
 
 
 def facts_of(attributes: dict[str, Any]) -> Facts:
-    found, ranks = dict[str, Any](), dict[str, int]()
-    for key, value in attributes.items():
-        field, rank = _FIELDS.get(key, ("", 0))
-        if value is not None and rank < ranks.get(field, 99):
-            found[field], ranks[field] = value, rank
+    found = {field: value for key, field in _plan(tuple(attributes)) if (value := attributes[key]) is not None}
     get = found.get
     given, made, cached, written = map(_number, (get("input"), get("output"), get("cached"), get("written")))
     if (held := (cached if cached > 0 else 0) + (written if written > 0 else 0)) > given:
@@ -85,6 +82,12 @@ def facts_of(attributes: dict[str, Any]) -> Facts:
     return Facts(
         role, *names, _number(get("first_token_s")), usd, given, made, cached, written, _number(get("reasoning"))
     )
+
+
+@lru_cache(maxsize=1024)
+def _plan(keys: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The known ones with their fields, the most trusted last."""
+    return [(key, _FIELDS[key][0]) for key in sorted(KNOWN.intersection(keys), key=_FIELDS.__getitem__, reverse=True)]
 
 
 def _number(value: Any) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -65,6 +65,7 @@ class Batch(msgspec.Struct, gc=False, rename="camel"):
     instrumentation_library_spans: list[_Scope] | None = None
 
 
+_trace_id, _parent_id = (lru_cache(1024)(partial(plain_id, digits=own)) for own in (32, 16))  # neighbours share them
 _value = msgspec.json.Decoder(_Value | None).decode
 _spans = msgspec.json.Decoder(list[_Span] | None, strict=False).decode
 
@@ -75,9 +76,9 @@ def from_json(batch: Batch, keys: Collection[str]) -> Iterator[list[Span]]:
         for text in in_parts(scope.spans):
             yield [
                 Span(
-                    plain_id(own.trace_id, 32),
-                    plain_id(own.span_id, 16),
-                    plain_id(own.parent_span_id, 16),
+                    _trace_id(own.trace_id),
+                    own.span_id.lower() if len(own.span_id) == 16 else plain_id(own.span_id, 16),
+                    _parent_id(own.parent_span_id),
                     own.name or "",
                     start := int(own.start_time_unix_nano or 0),
                     int(own.end_time_unix_nano or 0),
@@ -85,8 +86,8 @@ def from_json(batch: Batch, keys: Collection[str]) -> Iterator[list[Span]]:
                     kind_of(own.kind),
                     own.status is not None and own.status.code in _ERRORS,
                     with_first_token(_wanted(own.attributes, keys), start, own.events)
-                    if own.attributes or own.events
-                    else None,
+                    if own.events
+                    else (own.attributes and _wanted(own.attributes, keys)) or None,
                 )
                 for own in _spans(text) or ()
             ]

@@ -17,7 +17,7 @@ from trilemma.tables.files import Limits, TextFile
 LIMITS = Limits(file_bytes=16 * 10**9, row_bytes=2 * 10**9, rows=10 * 10**6)
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".pb", ".binpb", ".protobuf", ".otlp")
 _FORMATS = "OTLP (JSON, JSON Lines or protobuf), Jaeger, Tempo, Langfuse or the Python SDK's JSON"
-_LINE, _CONTENT = re.compile(rb"[^\n]*\n?"), re.compile(rb"\S")
+_CONTENT = re.compile(rb"\S")
 _PRINTED = re.compile(rb"^[}\]],?[ \t]*$", re.MULTILINE)  # where an indented document ends
 _TEXT = re.compile(rb"(?:\xef\xbb\xbf)?[\t\n\r -~]{0,64}\Z|\xff\xfe|\xfe\xff|\0\0\xfe\xff|(?:\0?[\t\n\r -~]\0?){8}")
 _PREFIX = 4  # the collector's file exporter puts each message's length before it
@@ -67,8 +67,12 @@ def _documents(file: TextFile) -> Iterator[tuple[int, memoryview]]:
                 by_line = _is_json(memoryview(held)[: held.index(b"\n", first.start())])
             if by_line:
                 block, held = held, held[end:]
-                yield from _split(block, [found.end() for found in _LINE.finditer(block, 0, end)], line)
-                line += block.count(b"\n")
+                start, view = 0, memoryview(block)
+                while start < end:
+                    stop = block.index(b"\n", start) + 1
+                    if _CONTENT.search(block, start, stop):
+                        yield line, view[start:stop]
+                    line, start = line + 1, stop
     several = by_line is False and not _is_json(memoryview(held))
     ends = [found.end() for found in _PRINTED.finditer(held)] if several else []
     yield from _split(held, [*ends, len(held)], line)

@@ -50,12 +50,12 @@ def kind_of(spelled: int | str | None) -> int:
 
 def plain_id(given: str | int | None, digits: int) -> str:
     """In lower-case hex, whether it came so, in base64 or as a number. Any other id stays as it is."""
+    if type(given) is str and len(given) == digits:
+        return given.lower()
     if not given:
         return ""
     if isinstance(given, int):
         return f"{given:0{digits}x}"
-    if len(given) == digits:
-        return given.lower()
     if given.endswith("="):
         with contextlib.suppress(ValueError):
             return base64.urlsafe_b64decode(given).hex()

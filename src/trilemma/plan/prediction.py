@@ -123,7 +123,8 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
     for own in (summary, *summary.segments.values()):
         _settle(own)
     for number, stage in enumerate(summary.stages):
-        if any(other.stages[number].verdict is not stage.verdict for other in variants) or any(d.is_far for d in found):
+        # An excerpt has no stages, so its verdict stands for each.
+        if len({(other.stages[number] if other.stages else other).verdict for other in variants}) > 1 or far:
             stage.verdict = stage.verdict and Verdict.UNDECIDED
     advise(summary.targets, part)
     summary.warnings = [doubt.notice for doubt in found] + summary.warnings
