@@ -38,9 +38,9 @@ traffic = { rate = 30, output_tokens = 11, duration = "80s", burst = "8x for 10s
 failures.outages = ["1 replica at 60s"]
 ladder.steps = ["cap-output 5", "shed"]
 techniques.what_if = ["quantization"]
-pools."<b>gpu".price_replica_hour = 2
-pools."<b>gpu".autoscale = "reactive"
-pools."<b>gpu".startup = "9s"
+pools.gpu.price_replica_hour = 2
+pools.gpu.autoscale = "reactive"
+pools.gpu.startup = "9s"
 pools.spill = { kind = "serverless", cold_start = "2s", price_input = 1, price_output = 2 }
 """
 

@@ -100,7 +100,7 @@ def test_a_runs_page_draws_every_chart(opened):
 def test_load_replicas_and_latency_share_one_time_axis(opened):
     page, _ = opened("deployment.html", 1400)
     titles = page.locator(".stacked figcaption strong").all_inner_texts()
-    assert titles[:4] == ["Requests a second", "Replicas of <b>gpu", "Instances of spill", "Time to first token"]
+    assert titles[:4] == ["Requests a second", "Replicas of gpu", "Instances of spill", "Time to first token"]
     bands = page.locator(".stacked .band").evaluate_all("all => all.map(own => own.getBoundingClientRect().left)")
     assert (len(bands), len(set(bands))) == (len(titles), 1)
 

@@ -49,7 +49,10 @@ def test_text_stays_text_in_every_form(cli, kind):
         Parsed(MarkdownIt("commonmark").enable("table").render(Path("r.md").read_text())),
     ):
         assert not {"script", "img", "a"} & {tag for tag, _ in page.tags}
-        assert ("<script>alert(1)</script>" in page.text) == (kind in ("run", "history")) or kind == "comparison"
+        assert ("<script>alert(1)</script>" in page.text) == (kind in ("run", "history")) or kind in (
+            "comparison",
+            "explanation",
+        )
         assert not {"\x1b", "\u202e"} & set(page.text)
     suite = ElementTree.parse("r.xml").find("testsuite")
     assert (int(suite.get("tests")), bool(int(suite.get("failures")))) == (

@@ -121,6 +121,10 @@ FORMATS = {
     "Langfuse": lambda: json.dumps({"trace": {"id": "t-1"}, "observations": langfuse(datetime.isoformat)}),
     "Langfuse's API": lambda: json.dumps({"data": langfuse(datetime.isoformat), "meta": {}}),
     "Langfuse in bulk": in_bulk,
+    "Langfuse, numbers as text": lambda: re.sub(r": (\d+)", r': "\1"', in_bulk()),
+    "NaN, half an emoji and commas": lambda: (
+        in_bulk().replace('"type"', '"a": NaN, "b": "\\ud83d", "type"').replace("\n", ",\n")
+    ),
 }
 
 

@@ -70,17 +70,17 @@ class Facts(NamedTuple):
 def facts_of(attributes: dict[str, Any]) -> Facts:
     found = {field: value for key, field in _plan(tuple(attributes)) if (value := attributes[key]) is not None}
     get = found.get
-    given, made, cached, written = map(_number, (get("input"), get("output"), get("cached"), get("written")))
+    given, made, cached, written = map(number_of, (get("input"), get("output"), get("cached"), get("written")))
     if (held := (cached if cached > 0 else 0) + (written if written > 0 else 0)) > given:
         given += held  # Anthropic's count, passed on as it came, leaves the cache out
     role = _ROLES.get(str(get("operation", "")).lower(), Role.STEP)
     if role is Role.UNKNOWN and "model" in found:
         role = Role.EMBEDDING if "embed" in str(found["model"]) else Role.MODEL
-    if math.isnan(usd := _number(get("usd"))) and "input_usd" in found:
-        usd = _number(found["input_usd"]) + _number(get("output_usd", 0))
+    if math.isnan(usd := number_of(get("usd"))) and "input_usd" in found:
+        usd = number_of(found["input_usd"]) + number_of(get("output_usd", 0))
     names = str(get("model", "")), str(get("provider", ""))
     return Facts(
-        role, *names, _number(get("first_token_s")), usd, given, made, cached, written, _number(get("reasoning"))
+        role, *names, number_of(get("first_token_s")), usd, given, made, cached, written, number_of(get("reasoning"))
     )
 
 
@@ -90,7 +90,7 @@ def _plan(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(key, _FIELDS[key][0]) for key in sorted(KNOWN.intersection(keys), key=_FIELDS.__getitem__, reverse=True)]
 
 
-def _number(value: Any) -> float:
+def number_of(value: Any) -> float:
     if value is None:
         return math.nan
     try:

@@ -113,8 +113,8 @@ def of_langfuse(observation: dict[str, Any], keys: Collection[str]) -> Span:
     found = {key: value for key, value in metadata.items() if key in keys} | _langfuse_tokens(own)
     found |= {named.OPERATION: kind, named.MODEL: own.get("model") or own.get("providedmodelname")}
     found["llm.provider"] = metadata.get("ls_provider")
-    costs = own.get("costdetails") or {}
-    if usd := costs.get("total") or sum(costs.values()) or next(filter(None, map(own.get, _LANGFUSE_COSTS)), None):
+    costs, totals = _numbers(own.get("costdetails")), _numbers({name: own.get(name) for name in _LANGFUSE_COSTS})
+    if usd := costs.get("total") or sum(costs.values()) or max(totals.values(), default=0):
         found[named.USD] = usd  # 0 is what it writes for a price that it does not know
     if "completionstarttime" in own:
         found[named.FIRST_TOKEN_S] = (_nanoseconds(own["completionstarttime"]) - start) / 1e9
@@ -132,10 +132,8 @@ def of_langfuse(observation: dict[str, Any], keys: Collection[str]) -> Span:
 
 def _langfuse_tokens(own: dict[str, Any]) -> dict[str, Any]:
     """Its kinds of tokens add up to the total, so cached and reasoning ones come on top, unless the total says not."""
-    usage = own.get("usagedetails") or own.get("usage") or {}
-    usage = {
-        name: count for name, count in usage.items() if isinstance(count, int | float) and "cost" not in name.lower()
-    }
+    usage = _numbers(own.get("usagedetails")) or _numbers(own.get("usage"))
+    usage = {name: count for name, count in usage.items() if "cost" not in name.lower()}
     if not any(usage.values()):
         return {}
 
@@ -147,6 +145,12 @@ def _langfuse_tokens(own: dict[str, Any]) -> dict[str, Any]:
         given, made = usage.get("input", 0), usage.get("output", 0)
     counts = (given, made, of("cache_read", "cached"), of("cache_creation", "cache_write"), of("reasoning"))
     return dict(zip((named.INPUT, named.OUTPUT, named.CACHED, named.WRITTEN, named.REASONING), counts, strict=True))
+
+
+def _numbers(given: Any) -> dict[str, float]:
+    """A warehouse may write numbers, or the whole object, as text."""
+    given = msgspec.json.decode(given) if isinstance(given, str) and given else given
+    return {name: number for name, own in (given or {}).items() if (number := named.number_of(own)) >= 0}
 
 
 def _nanoseconds(moment: Any) -> int:

@@ -1,6 +1,8 @@
 """Files of traces: JSON, JSON Lines or protobuf, plain or gzipped."""
 
 import gzip
+import itertools
+import json
 import re
 import zlib
 from collections import Counter
@@ -20,6 +22,7 @@ _FORMATS = "OTLP (JSON, JSON Lines or protobuf), Jaeger, Tempo, Langfuse or the 
 _CONTENT = re.compile(rb"\S")
 _PRINTED = re.compile(rb"^[}\]],?[ \t]*$", re.MULTILINE)  # where an indented document ends
 _TEXT = re.compile(rb"(?:\xef\xbb\xbf)?[\t\n\r -~]{0,64}\Z|\xff\xfe|\xfe\xff|\0\0\xfe\xff|(?:\0?[\t\n\r -~]\0?){8}")
+_LARGEST_LAX = 100 * 10**6
 _PREFIX = 4  # the collector's file exporter puts each message's length before it
 
 
@@ -41,7 +44,7 @@ def _from_json(file: TextFile, keys: Collection[str], faults: Counter[str]) -> I
         if broken:
             raise broken
         try:
-            yield from spans_in(text, keys)
+            yield from _spans_in(text, keys)
             whole += 1
         except (msgspec.ValidationError, OverflowError) as error:
             raise file.error(line, f"this is not {_FORMATS}: {str(error)[:200]}") from None
@@ -52,6 +55,29 @@ def _from_json(file: TextFile, keys: Collection[str], faults: Counter[str]) -> I
     if broken and not whole:
         raise broken
     faults["cut_off_lines"] += bool(broken)
+
+
+def _spans_in(text: memoryview, keys: Collection[str]) -> Iterator[list[Span]]:
+    given = 0
+    try:
+        for spans in spans_in(text, keys):
+            yield spans
+            given += 1
+    except msgspec.DecodeError as error:
+        if isinstance(error, msgspec.ValidationError) or (strict := _made_strict(text)) is None:
+            raise
+        yield from itertools.islice(spans_in(strict, keys), given, None)
+
+
+def _made_strict(text: memoryview) -> bytes | None:
+    """Python writes NaN, a text that was cut inside an emoji has half a pair, and a line may end in a comma."""
+    if len(text) > _LARGEST_LAX:
+        return None
+    try:
+        found = json.loads(bytes(text).rstrip(b", \t\n"), parse_constant=lambda _: None)
+        return json.dumps(found, ensure_ascii=False).encode(errors="replace")
+    except (ValueError, RecursionError):
+        return None
 
 
 def _documents(file: TextFile) -> Iterator[tuple[int, memoryview]]:
@@ -90,7 +116,7 @@ def _is_json(text: memoryview) -> bool:
     try:
         msgspec.json.decode(text, type=msgspec.Raw)
     except (ValueError, RecursionError):
-        return False
+        return _made_strict(text) is not None
     return True
 
 

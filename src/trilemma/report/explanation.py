@@ -120,7 +120,7 @@ def shown_stages(own: RequestType) -> list[StageFigures]:
     return [stage for stage in own.stages if stage.stage in kept]
 
 
-def tree(own: RequestType) -> list[Piece]:
+def tree(own: RequestType, blank: str = "  ") -> list[Piece]:
     """A stage's shares include those of the lines below it."""
     stages, rows = shown_stages(own), list[list[Cell]]()
     uncovered = {line.stage: line for line in own.critical_path if line.uncovered}
@@ -151,7 +151,7 @@ def tree(own: RequestType) -> list[Piece]:
         ]
         lines.append((stage.depth, short(stage.name), cells))
     close(0)
-    for (_, name, cells), stem in zip(lines, _stems([line[0] for line in lines]), strict=True):
+    for (_, name, cells), stem in zip(lines, _stems([line[0] for line in lines], blank), strict=True):
         rows.append([Text.assemble(stem, (name, "dim" * (name == "(no span)"))), *cells])
     names = ["Stage", "p50", "p99", "Typical", "Slowest 1%", "Tokens in + out", "Cost", ""]
     if own.traces == 1:
@@ -164,10 +164,10 @@ def tree(own: RequestType) -> list[Piece]:
     return [*table(names, rows), aside(note)]
 
 
-def _stems(depths: list[int]) -> list[str]:
+def _stems(depths: list[int], blank: str) -> list[str]:
     stems, goes_on = [], set[int]()
     for depth in reversed(depths):
-        above = ["\u2502 " if level in goes_on else "\u00a0\u00a0" for level in range(1, depth)][-_DEEPEST:]
+        above = ["\u2502 " if level in goes_on else blank for level in range(1, depth)][-_DEEPEST:]
         stems.append("".join(above) + ("\u251c " if depth in goes_on else "\u2514 ") * bool(depth))
         goes_on = {level for level in goes_on if level < depth} | {depth}
     return stems[::-1]

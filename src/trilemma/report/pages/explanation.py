@@ -53,13 +53,17 @@ def _sections(own: RequestType, found: Explanation) -> Iterator[Section]:
     of = f" of {words.short(own.name)}" * bool(found.types[1:])
     formula: list[Part] = [Verbatim(own.short_formula)] if own.short_formula else []
     formula += words.formula_lines(own)[bool(formula) :]
-    yield Section(f"The critical path{of}", [*_paths(own), *words.tree(own), *words.routes_table(own)])
+    yield Section(
+        f"The critical path{of}", [*formula, *_paths(own), *words.tree(own, "\u00b7 "), *words.routes_table(own)]
+    )
     yield Section(
         f"What would help{of.replace(' of ', ' in ', 1)}",
         [*words.gains_table(own), *words.questions(own), *words.budget_table(own)],
     )
     yield Section(f"Waterfalls{of}", [_waterfall(name, example) for name, example in own.examples.items()])
-    yield Section(f"The formula{of}", [*formula, *words.figures_table(own, words.length_name(found), stages=True)])
+    yield Section(
+        f"Percentiles and trimmed means{of}", [*words.figures_table(own, words.length_name(found), stages=True)]
+    )
 
 
 def _paths(own: RequestType) -> Iterator[Part]:
