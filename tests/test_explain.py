@@ -142,7 +142,7 @@ def test_a_name_in_two_places_is_two_stages(explain):
     for root in roots:
         root["children"][3]["name"], root["children"][4]["children"][0]["name"] = "guard", "llm"
     found = explain(roots, "--what-if", "llm=0x", "--what-if", "b/llm=0x")
-    assert found.at("formula") == "max(guard, search) + a_llm + guard_2 + b_llm"
+    assert found.at("formula") == "max(guard_1, search) + a_llm + guard_2 + b_llm"
     gains = [found.at("e2e_ms.mean") - own["e2e_ms"]["mean"] for own in found.at("what_if.each")]
     means = [stages(found)[name]["time_ms"]["mean"] for name in ("a/llm", "b/llm")]
     assert gains == pytest.approx([sum(means), means[1]], abs=0.01)
@@ -388,7 +388,7 @@ def test_a_formula_is_parsed_or_refused(text):
         (["traces.jsonl", "--what-if", "search=beside:find"], "one is inside the other"),
         (["traces.jsonl", "--target", "gaurd.p95<1s"], "no such stage; did you mean guard"),
         (["traces.jsonl", "--target", "tpot.p95<1s"], "cannot be judged here"),
-        (["traces.jsonl", "--until", "first-token"], "no trace says when"),
+        (["traces.jsonl", "--until", "first-token"], "no trace says when its last call"),
         (["traces.jsonl", "--html", "traces.jsonl"], "also an input"),
     ],
 )

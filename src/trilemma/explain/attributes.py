@@ -14,6 +14,7 @@ class Role(IntEnum):
 
 
 OPERATION, MODEL, USD = "gen_ai.operation.name", "gen_ai.request.model", "llm.cost.total"
+TRACE_NAME = "langfuse.trace.name"
 FIRST_TOKEN_S = "gen_ai.response.time_to_first_chunk"
 INPUT, OUTPUT = "gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"
 CACHED, WRITTEN = "gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_write.input_tokens"
@@ -48,7 +49,7 @@ _ROLES = dict.fromkeys(("llm", "chat", "generate_content", "text_completion", "c
 _ROLES |= dict.fromkeys(("unknown", "span", ""), Role.UNKNOWN)
 # fmt: on
 _FIELDS = {key: (field, rank) for field, keys in _SPELLINGS.items() for rank, key in enumerate(keys)}
-KNOWN = frozenset(_FIELDS)
+KNOWN = frozenset((*_FIELDS, TRACE_NAME))
 _LARGEST = 1e12
 
 
@@ -87,7 +88,7 @@ def facts_of(attributes: dict[str, Any]) -> Facts:
 @lru_cache(maxsize=1024)
 def _plan(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     """The known ones with their fields, the most trusted last."""
-    return [(key, _FIELDS[key][0]) for key in sorted(KNOWN.intersection(keys), key=_FIELDS.__getitem__, reverse=True)]
+    return [(key, _FIELDS[key][0]) for key in sorted(_FIELDS.keys() & keys, key=_FIELDS.__getitem__, reverse=True)]
 
 
 def number_of(value: Any) -> float:

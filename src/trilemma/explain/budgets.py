@@ -31,11 +31,20 @@ def why_not_judged(target: Target, until: str) -> str | None:
 
 
 def judgements_of(pipelines: Sequence[Pipeline], targets: Sequence[Target]) -> Iterator[Judgement]:
-    """A target without a stage is about all traces together. One with a stage is judged wherever that is found."""
+    """A target without a stage is about all traces together, which must not hide a type that misses it.
+
+    One with a stage is judged wherever that is found.
+    """
     errors_judged = any(own.name == "errors" for own in targets)
     for target in targets:
         if target.segment is None:
-            yield _judged(target, [(own, 0) for own in pipelines], errors_judged)
+            yield (blend := _judged(target, [(own, 0) for own in pipelines], errors_judged))
+            for own in (
+                pipelines if pipelines[1:] and target.is_about_service and blend.verdict is not Verdict.FAIL else ()
+            ):
+                if (part := _judged(target, [(own, 0)], errors_judged)).verdict is Verdict.FAIL:
+                    part.segment = own.name
+                    yield part
             continue
         if not (found := [(own, number) for own in pipelines for number in own.find(target.segment)]):
             known = suggestion(target.segment, dict.fromkeys(stage.label for own in pipelines for stage in own.stages))
@@ -50,11 +59,12 @@ def _judged(target: Target, stages: list[tuple[Pipeline, int]], errors_judged: b
     values, failed, numbers = map(np.concatenate, zip(*(_values(target, *own) for own in stages), strict=True))
     order = np.argsort(numbers, kind="stable")
     values, failed = values[order], failed[order]
-    if target.name == "cost.total":
-        values, failed = values.sum(keepdims=True), np.zeros(1, bool)
+    if target.metric == "cost":
+        values = values.sum(keepdims=True) if target.name == "cost.total" else values
+        failed = np.zeros(len(values), bool)
     if (unknown := np.isnan(values) & ~failed).all() or (unknown.any() and target.metric == "cost"):
         lacks = (
-            "the price is unknown" if target.metric == "cost" else "only a whole trace that says so has a first token"
+            "the cost is unknown" if target.metric == "cost" else "only a whole trace that says so has a first token"
         )
         return unjudged(target, lacks)
     judgement = judge_values(target, values[~failed & ~unknown], failed[~unknown], errors_judged=errors_judged)
@@ -62,7 +72,18 @@ def _judged(target: Target, stages: list[tuple[Pipeline, int]], errors_judged: b
         judgement.withhold(
             f"{format_share(float(unknown.mean()))} of the traces do not say when their first token came"
         )
+    allow_for_the_missing(judgement, stages)
     return judgement
+
+
+def allow_for_the_missing(judgement: Judgement, stages: Sequence[tuple[Pipeline, int]]) -> None:
+    """A span that never ended may be the slowest of all."""
+    left_out, names = stages[0][0].forest.left_out, {own.stages[number].name for own, number in stages}
+    names |= {own.forest.names[own.forest.spans.name[0]] for own, _ in stages}
+    missing = sum(left_out[name] for name in names)
+    share = missing / (missing + sum(len(own.times.ms[own.times.of(number)]) for own, number in stages))
+    if share > TOLERATED_FAILURES and judgement.verdict is Verdict.PASS:
+        judgement.withhold(f"{format_share(share, 2)} had to be left out, and may be the slow ones")
 
 
 def _values(target: Target, pipeline: Pipeline, number: int) -> tuple[Floats, Mask, Floats]:
@@ -88,7 +109,7 @@ def judge_values(target: Target, values: Floats, failed: Mask, *, errors_judged:
     elif not len(values):
         interval = Interval(math.inf, math.inf, math.inf)
     elif target.statistic is Statistic.PERCENTILE:
-        interval = percentile_interval(values, ordered, target.share, failed & (target.metric != "cost"))
+        interval = percentile_interval(values, ordered, target.share, failed)
     elif target.statistic is Statistic.MEAN:
         interval = mean_interval(values, ordered, target.share)
     else:

@@ -6,7 +6,7 @@ import numpy as np
 
 from trilemma.errors import InputError, suggestion
 from trilemma.explain.asks import Change
-from trilemma.explain.budgets import judge_values
+from trilemma.explain.budgets import allow_for_the_missing, judge_values
 from trilemma.explain.columns import Floats
 from trilemma.explain.figures import side_of, spread
 from trilemma.explain.pipeline import Pipeline
@@ -24,21 +24,28 @@ def outcome_of(pipelines: Sequence[Pipeline], changes: Sequence[Change], targets
     for change in changes:
         _check(pipelines, change)
     trials = [[applied for change in changes for applied in own.applied(change)] for own in pipelines]
-    draws = min(own.replay.draws for own in pipelines) if any(0 < own.share < 1 for own in changes) else 1
+    timed = [pair for pair in zip(pipelines, trials, strict=True) if not pair[0].failed.all()]
+    timed = timed or list(zip(pipelines, trials, strict=True))
+    draws = min(own.replay.draws for own, _ in timed) if any(0 < own.share < 1 for own in changes) else 1
     lengths = np.vstack(
         [
             own.replay.lengths_ms([trial] * draws) if trial else np.repeat(own.lengths_ms[:, None], draws, axis=1)
-            for own, trial in zip(pipelines, trials, strict=True)
+            for own, trial in timed
         ]
     )
     e2e, costs = spread(lengths), [_usd(own, trial) for own, trial in zip(pipelines, trials, strict=True)]
     e2e.count, priced = len(lengths), any(len(own.usage_rows[0]) for own in pipelines) and not np.isnan(sum(costs))
-    failed = np.concatenate([own.failed & ~own.counted for own in pipelines])
+    order = np.argsort(np.concatenate([own.timed.began_s for own, _ in timed]), kind="stable")
+    failed = np.concatenate([own.failed for own in pipelines])
+    failed = failed[np.argsort(np.concatenate([own.forest.began_s for own in pipelines]), kind="stable")]
+    judged = [judge_values(own, lengths[order[: (~failed).sum()], 0], failed, errors_judged=True) for own in targets]
+    for judgement in judged:
+        allow_for_the_missing(judgement, [(own, 0) for own in pipelines])
     return Outcome(
         changes=[own.text for own in changes],
         e2e_ms=e2e,
-        cost_usd=round(sum(costs) / len(lengths), 9) if priced else None,
-        targets=[judge_values(own, lengths[:, 0], failed, errors_judged=True) for own in targets],
+        cost_usd=round(sum(costs) / len(failed), 9) if priced else None,
+        targets=judged,
         each=[outcome_of(pipelines, [own], targets) for own in changes] if changes[1:] else [],
     )
 
@@ -62,8 +69,8 @@ def _usd(pipeline: Pipeline, trial: Sequence[Applied]) -> float:
         paid[own.stage] = 1 - own.change.share
     for number, stage in enumerate(pipeline.stages[1:], 1):
         paid[number] *= paid[stage.parent]
-    rows, stages, traces = pipeline.usage_rows
-    return float((pipeline.forest.usage.usd[rows] * paid[stages])[pipeline.counted[traces]].sum())
+    usage, (rows, stages, _) = pipeline.forest.usage, pipeline.usage_rows
+    return float(np.where(usage.pooled[rows] & (paid[stages] < 1), np.nan, usage.usd[rows] * paid[stages]).sum())
 
 
 class Ranking:
@@ -105,10 +112,9 @@ class Ranking:
     def questions(self) -> list[Gain]:
         """Of stages that wait for each other, which timing cannot tell from stages that merely come in turn."""
         pipeline, stages, ms = self._pipeline, self._pipeline.stages, self._ms
-        waits = (pipeline.triggers > 0) & ~pipeline.concurrent & (ms[:, None] > _WORTH_ASKING * ms[0])
-        waits &= ms > _WORTH_ASKING * ms[0]
-        pairs = sorted(np.argwhere(waits).tolist(), key=lambda pair: -min(ms[pair]))
-        pairs = [[a, b] for a, b in pairs if a == b or not waits[b, a]][:_MOST_QUESTIONS]
+        waits = {(a, b) for a, b in pipeline.in_turn if min(ms[a], ms[b]) > _WORTH_ASKING * ms[0]}
+        pairs = [(a, b) for a, b in sorted(waits) if a == b or (b, a) not in waits]
+        pairs = sorted(pairs, key=lambda pair: -min(ms[pair[0]], ms[pair[1]]))[:_MOST_QUESTIONS]
         trials = [Applied(Change(f"{stages[b].label}=beside:{stages[a].label}", ""), b, beside=a) for a, b in pairs]
         found = [
             Gain(
@@ -123,16 +129,21 @@ class Ranking:
         return sorted((own for own in found if self._worth(own) > _WORTH_ASKING), key=self._worth, reverse=True)
 
     def budget(self, target: Target) -> list[Allowance]:
-        """By halving, since a trace never gets shorter when a stage gets longer."""
+        """By halving, since a trace never gets shorter when a stage gets longer. Failures use up some room."""
         pipeline, numbers = self._pipeline, [number for number, own in self._parts if not own]
         figure = percentile if target.statistic is not Statistic.MEAN else trimmed_mean
+        share = (
+            target.share / ((~pipeline.failed).mean() or 1e-9)
+            if target.statistic is Statistic.PERCENTILE
+            else target.share
+        )
 
         def meets(factors: Floats) -> Floats:
             trials = [[self._scaled(n, False, f)] for n, f in zip(numbers, factors.tolist(), strict=True)]
             lengths = np.sort(pipeline.sample.lengths_ms(trials), axis=0)
-            return np.array([target.admits(figure(column, target.share)) for column in lengths.T])
+            return np.array([target.admits(figure(column, share)) for column in lengths.T])
 
-        if not numbers:
+        if not numbers or share > 1:
             return []
         low, high = np.zeros(len(numbers)), np.full(len(numbers), MOST_ROOM**0.5)
         possible = meets(low)
@@ -141,7 +152,10 @@ class Ranking:
             low, high = np.where(met, middle, low), np.where(met, high, middle)
         found = []
         for number, factor, is_possible in zip(numbers, (low**2).tolist(), possible.tolist(), strict=True):
-            now_ms = figure(np.sort(pipeline.times.ms[pipeline.times.of(number)]), target.share)
+            mine = pipeline.times.of(number)
+            now_ms = figure(
+                np.sort(pipeline.times.ms[mine][pipeline.counted[pipeline.times.trace[mine]]]), target.share
+            )
             found.append(
                 Allowance(
                     stage=pipeline.stages[number].label,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trilemma.errors import InputError
-from trilemma.explain.attributes import Facts, facts_of
+from trilemma.explain.attributes import TRACE_NAME, Facts, Role, facts_of
 from trilemma.explain.span import Span
 
 Ints = NDArray[np.int64]
@@ -73,11 +73,12 @@ class Spans:
     groups: dict[int, str]  # by trace, the value of the attribute that was asked for
     usage: Floats  # the stated dollars, then the counts of `Facts`
     sellers: list[tuple[str, str]]  # for each row of that, the provider and the model
+    titles: dict[int, str]  # by trace, where it has a name of its own
 
 
 class Collector:
     def __init__(self, group_by: str | None = None) -> None:
-        self._group_by, self._groups = group_by, dict[int, str]()
+        self._group_by, self._groups, self._titles = group_by, dict[int, str](), dict[int, str]()
         self._traces, self._names, self._services = Codes(), Codes(), Codes()
         self._waiting: list[Span] = []
         self._parts, self._usage = list[Ints](), list[Floats]()
@@ -99,7 +100,7 @@ class Collector:
         rest = (service, kind, failed > 0, placed > 0, role, first_token, usage)
         columns = Columns(trace, np.full(len(key), -1), name, start, end, *rest)
         tables = (list(names), list(self._traces), self._groups, np.concatenate(self._usage), self._sellers)
-        return Spans(columns, key, parent_key, *tables)
+        return Spans(columns, key, parent_key, *tables, self._titles)
 
     def _flush(self) -> None:
         spans, self._waiting = self._waiting, []
@@ -116,15 +117,16 @@ class Collector:
         part[8], part[9], part[10] = [own.failed for own in spans], [own.placed for own in spans], 0
         told = {row: own.attributes for row, own in enumerate(spans) if own.attributes}
         self._note_facts(part, np.fromiter(told, np.int64), list(map(facts_of, told.values())))
-        for row, attributes in told.items() if self._group_by else ():
-            if (value := attributes.get(self._group_by or "")) is not None:
-                self._groups.setdefault(traces[spans[row].trace], str(value)[:LONGEST_NAME])
+        for key, found in ((self._group_by, self._groups), (TRACE_NAME, self._titles)):
+            for row, attributes in told.items() if key else ():
+                if (value := attributes.get(key or "")) is not None:
+                    found.setdefault(traces[spans[row].trace], str(value)[:LONGEST_NAME])
         self._parts.append(part)
 
     def _note_facts(self, part: Ints, rows: Ints, facts: list[Facts]) -> None:
         numbers = np.array([own[3:] for own in facts], np.float64).reshape(-1, 7)
         part[10, rows], part[11, rows] = [own.role for own in facts], np.nan_to_num(numbers[:, 0] * 1e6, nan=-1).round()
-        using = np.flatnonzero(~np.isnan(numbers[:, 1:4]).all(axis=1))
+        using = np.flatnonzero(~np.isnan(numbers[:, 1:4]).all(axis=1) | (part[10, rows] == Role.MODEL))
         part[12, rows[using]] = np.arange(len(using)) + len(self._sellers)
         self._usage.append(numbers[using, 1:])
         sellers = ((facts[at].provider, facts[at].model) for at in using.tolist())

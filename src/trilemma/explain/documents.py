@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from trilemma.explain import exports, otlp
+from trilemma.explain.attributes import TRACE_NAME
 from trilemma.explain.span import Span
 
 Text = bytes | memoryview | Raw
@@ -26,6 +27,7 @@ class _Envelope(msgspec.Struct, gc=False):
     trace: Raw = _NONE
     traces: Raw = _NONE
     observations: Raw = _NONE
+    name: Raw = _NONE
     context: Raw = _NONE
     type: Raw = _NONE
     start_time: Raw = _NONE
@@ -53,8 +55,16 @@ def spans_in(text: Text, keys: Collection[str], depth: int = 0) -> Iterator[list
         if found.context is not _NONE or found.type is not _NONE:
             yield [_one(text, keys, of_the_sdk=found.context is not _NONE)]
         return
+    elif found.observations is not _NONE and depth < _DEEPEST:
+        trace = _decode(found.trace)
+        title = msgspec.json.decode((trace if isinstance(trace, _Envelope) else found).name)
+        for spans in spans_in(found.observations, keys, depth + 1):
+            for span in spans if title else ():
+                span.attributes = (span.attributes or {}) | {TRACE_NAME: title}
+            yield spans
+        return
     else:
-        inner = [found.data, found.result, found.trace, found.traces, found.observations, found.spans]
+        inner = [found.data, found.result, found.trace, found.traces, found.spans]
     for own in inner if depth < _DEEPEST else ():
         if own is not _NONE:
             yield from spans_in(own, keys, depth + 1)

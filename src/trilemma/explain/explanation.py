@@ -10,10 +10,11 @@ from trilemma.explain.asks import Change
 from trilemma.explain.budgets import judgements_of
 from trilemma.explain.changes import Ranking, outcome_of
 from trilemma.explain.columns import Codes, Spans
+from trilemma.explain.doubts import doubts_on, doubts_on_the_answer
 from trilemma.explain.examples import examples_of
 from trilemma.explain.figures import cost_of, figures_of, first_tokens_ms, spread, tokens_of
+from trilemma.explain.first_tokens import until_first_token, with_first_tokens
 from trilemma.explain.forest import Forest, forest_of, matching
-from trilemma.explain.inference import TOLERANCE
 from trilemma.explain.pipeline import Pipeline, Stated
 from trilemma.explain.repairs import notices_of
 from trilemma.explain.result import Explanation, RequestType
@@ -22,14 +23,15 @@ from trilemma.explain.usage import Pricing
 from trilemma.judge.judgement import Judgement, Verdict, exit_code_of, overall
 from trilemma.judge.targets import Target
 from trilemma.records.manifest import Notice
-from trilemma.units import counted, format_ms, format_share
+from trilemma.units import format_ms
 
-MOST_TYPES, _RANKED_TYPES, _ENOUGH_FOR_A_TAIL, _EXACT = 20, 5, 100, 0.95
+MOST_TYPES, _RANKED_TYPES = 20, 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Question:
     until: str = "root"
+    answer: str | None = None
     ignored: Sequence[str] = ()
     models: Sequence[str] = ()
     changes: Sequence[Change] = ()
@@ -41,7 +43,11 @@ class Question:
 def pipelines_of(spans: Spans, question: Question, faults: Counter[str]) -> list[Pipeline]:
     """The type with the most time in all comes first."""
     forest = forest_of(spans, question.pricing, faults, question.ignored, question.until)
-    return [Pipeline(own, name, question.models, faults, question.stated) for name, own in _types(forest, spans)]
+    forest = with_first_tokens(forest, question.answer)
+    forest = until_first_token(forest, question.answer, faults) if question.until == "first-token" else forest
+    return [
+        Pipeline(own, name, question.models, faults, question.stated) for name, own in _types(forest, spans, faults)
+    ]
 
 
 def explain(
@@ -51,7 +57,7 @@ def explain(
     length = "ttft" if question.until == "first-token" else "e2e"
     whole = [own for own in question.targets if own.segment is None and own.metric == length]
     judgements = list(judgements_of(pipelines, question.targets))
-    what_if = outcome_of(sound, question.changes, whole) if question.changes else None
+    what_if = outcome_of(pipelines, question.changes, whole) if question.changes else None
     types = [figures_of(own) for own in pipelines]
     for found, pipeline in zip(types[:_RANKED_TYPES], pipelines, strict=False):
         ranking = Ranking(pipeline)
@@ -81,24 +87,12 @@ def explain(
         repairs={code: int(count) for code, count in faults.items() if count},
         warnings=list(notices_of(faults)),
     )
-    result.warnings += _doubts(result, usage.unpriced)
-    if followers := [label for own in pipelines for label in own.listeners]:
-        named = ", ".join(own[-60:] for own in followers[:3]) + f" and {len(followers) - 3:,} more" * bool(
-            followers[3:]
-        )
-        said = "end with the model's work, and seem only to wait for it. They are kept off the critical path"
-        result.warnings.append(Notice("listeners", f"Spans of {named} {said}."))
-    names = [name for own in pipelines for stage in own.stages for name in (stage.name, stage.label)]
-    for flag, patterns, known in (
-        ("--ignore", question.ignored, spans.names),
-        ("--model-stage", question.models, names),
-    ):
-        idle = [own for own in patterns if not matching(known, [own]).any()]
-        result.warnings += [Notice("no_such_stage", f"{flag} {own[:80]} matches no span.") for own in idle]
+    result.warnings += [*doubts_on(result, pipelines), *_unused(spans, pipelines, question)]
+    result.warnings += doubts_on_the_answer(pipelines[0]) if question.answer is None else ()
     return result
 
 
-def _types(forest: Forest, spans: Spans) -> Iterator[tuple[str, Forest]]:
+def _types(forest: Forest, spans: Spans, faults: Counter[str]) -> Iterator[tuple[str, Forest]]:
     """By the root's name, and any attribute that the user named."""
     names, roots = Codes(), zip(forest.spans.name[: forest.count].tolist(), forest.numbers.tolist(), strict=True)
     kind = np.array([names[forest.names[name], spans.groups.get(number)] for name, number in roots])
@@ -107,7 +101,8 @@ def _types(forest: Forest, spans: Spans) -> Iterator[tuple[str, Forest]]:
         name, group = labels[code]
         yield name + f" [{group}]" * (group is not None), forest.of_traces(kind == code)
     if len(order) > MOST_TYPES:
-        yield OTHERS, forest.of_traces(np.isin(kind, order[MOST_TYPES:]))
+        faults["merged_names"] += int((rare := np.isin(kind, order[MOST_TYPES:])).sum())
+        yield OTHERS, forest.of_traces(rare)
 
 
 def _advise(judgement: Judgement, whole: list[Target], main: RequestType) -> None:
@@ -122,18 +117,11 @@ def _advise(judgement: Judgement, whole: list[Target], main: RequestType) -> Non
         judgement.cause, judgement.next_step = main.gains[0].stage, f"{lead}Start with {main.gains[0].stage}."
 
 
-def _doubts(result: Explanation, unpriced: list[str]) -> Iterator[Notice]:
-    if result.failed:
-        left = "The figures are of those." if result.exit_code == 4 else "Times cover the others."
-        yield Notice("failed_traces", f"{result.failed:,} of {counted(result.traces, 'trace')} failed. {left}")
-    if (count := result.types[0].e2e_ms.count or 0) < _ENOUGH_FOR_A_TAIL:
-        said = (
-            "the order of stages may be luck, and p99 is the largest value" if count > 1 else "it shows one case only"
-        )
-        yield Notice("few_traces", f"With {counted(count, 'trace')}, {said}.")
-    for own in (own for own in result.types if own.formula_fit is not None and own.formula_fit < _EXACT):
-        off = f"{format_share(1 - (own.formula_fit or 0), 2)} of the traces by over {TOLERANCE:.0%}"
-        yield Notice("formula_inexact", f"The formula of {own.name} misses {off}. The replayed figures do not use it.")
-    if unpriced:
-        fix = "give --model-price, --price-input and --price-output, or --price-provider"
-        yield Notice("price_unknown", f"The price of {', '.join(unpriced[:5])[:300]} is unknown; {fix}.")
+def _unused(spans: Spans, pipelines: list[Pipeline], question: Question) -> Iterator[Notice]:
+    names = [name for own in pipelines for stage in own.stages for name in (stage.name, stage.label)]
+    for flag, patterns, known in (
+        ("--ignore", question.ignored, spans.names),
+        ("--model-stage", question.models, names),
+    ):
+        idle = [own for own in patterns if not matching(known, [own]).any()]
+        yield from (Notice("no_such_stage", f"{flag} {own[:80]} matches no span.") for own in idle)

@@ -112,7 +112,7 @@ def of_langfuse(observation: dict[str, Any], keys: Collection[str]) -> Span:
     metadata = metadata if isinstance(metadata, dict) else {}
     found = {key: value for key, value in metadata.items() if key in keys} | _langfuse_tokens(own)
     found |= {named.OPERATION: kind, named.MODEL: own.get("model") or own.get("providedmodelname")}
-    found["llm.provider"] = metadata.get("ls_provider")
+    found |= {"llm.provider": metadata.get("ls_provider"), named.TRACE_NAME: own.get("tracename")}
     costs, totals = _numbers(own.get("costdetails")), _numbers({name: own.get(name) for name in _LANGFUSE_COSTS})
     if usd := costs.get("total") or sum(costs.values()) or max(totals.values(), default=0):
         found[named.USD] = usd  # 0 is what it writes for a price that it does not know

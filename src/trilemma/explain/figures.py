@@ -15,7 +15,7 @@ from trilemma.judge.statistics import Spread, rank, spread_of
 from trilemma.units import counted
 
 _TYPICAL, _SLOWEST, _NEGLIGIBLE = (0.4, 0.6), 0.99, 0.005
-_MOST_ROUTES, _MOST_OPTIONS = 6, 40
+_MOST_ROUTES, _MOST_OPTIONS, _ALIKE = 6, 40, 1.25
 
 
 def spread(values: Floats, digits: int = 3) -> Spread:
@@ -41,8 +41,8 @@ def cost_of(pipelines: Sequence[Pipeline]) -> Cost:
     costs = [own for own in known if own is not None]
     if not using or len(costs) < len(known):
         return Cost()
-    tasks = np.concatenate([usd[~own.failed] for usd, own in zip(costs, pipelines, strict=True)])
-    total = round(float(sum(map(np.sum, costs))), 9)
+    tasks = np.concatenate(costs)
+    total = round(float(tasks.sum()), 9)
     return Cost(total=total, per_task=spread(tasks, 9), sources=pipelines[0].forest.usage.sources)
 
 
@@ -96,6 +96,8 @@ def _groups(lengths_ms: Floats) -> list[Mask]:
     """The typical traces, the slowest, and all."""
     count, ranks = len(lengths_ms), np.argsort(np.argsort(lengths_ms, kind="stable")) + 1
     typical = (ranks >= rank(count, _TYPICAL[0])) & (ranks <= rank(count, _TYPICAL[1]))
+    median = lengths_ms[ranks == rank(count, 0.5)][0]  # between two kinds of request, p60 may be a hundred times p40
+    typical &= (lengths_ms <= median * _ALIKE) & (lengths_ms * _ALIKE >= median)
     return [typical, ranks > min(count - 1, rank(count, _SLOWEST)), ranks > 0]
 
 
@@ -113,10 +115,11 @@ def _stage_figures(pipeline: Pipeline, critical: list[Parts]) -> Iterator[StageF
     while waiting:
         stage, mine = stages[number := waiting.pop()], times.of(number)
         waiting += reversed(stage.children)
-        usd, own_rows = float(usage.usd[rows[using == number]].sum()), rows[using == number]
+        own_rows = rows[using == number]
+        usd = float(np.where(usage.pooled, np.nan, usage.usd)[own_rows].sum()) if len(own_rows) else 0.0
         yield StageFigures(
             stage=stage.label,
-            name=stage.name + f"#{stage.place + 1}" * bool(stage.place),
+            name=stage.numbered,
             identifier=stage.identifier,
             parent=stages[stage.parent].label if number else None,
             depth=stage.depth,

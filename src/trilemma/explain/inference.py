@@ -17,7 +17,7 @@ from trilemma.explain.stages import Stage
 from trilemma.explain.times import Times
 
 TOLERANCE, TOLERANCE_MS, _LEAST_FIT = 0.05, 1.0, 0.75
-_SELDOM = 0.005
+_SELDOM, _DEEPEST = 0.005, 24
 
 
 def arrangement(members: list[int], concurrent: Mask, triggers: Ints) -> Term | None:
@@ -87,6 +87,9 @@ class Inference:
             return stage.identifier
         if (arranged := self._arranged[number]) is None:
             self.whole[number] = "is not series-parallel"
+            return stage.identifier
+        if stage.depth > _DEEPEST:
+            self.whole[number] = "lies too deep"
             return stage.identifier
         own_ms = times.in_each_trace(number, self._own_ms)
 

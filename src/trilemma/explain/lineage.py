@@ -6,7 +6,7 @@ from dataclasses import fields
 import numpy as np
 
 from trilemma.explain.arrays import extremes, levels, nearest, opens
-from trilemma.explain.columns import Columns, Ints, Spans
+from trilemma.explain.columns import Codes, Columns, Ints, Mask, Spans, stage_name
 
 NO_ROOT = "(no root span)"
 _MOST_COMPARISONS = 5_000_000  # for one trace; beyond that its orphans go to the root
@@ -44,7 +44,10 @@ def _cut_cycles(columns: Columns, missing: Ints) -> int:
 
 
 def _with_roots(columns: Columns, missing: Ints, spans: Spans, faults: Counter[str]) -> tuple[Columns, Ints]:
-    """A trace's root is its only span without a parent, or else one that spans the rest, or else a new one."""
+    """A trace's root is its only span without a parent, or else one that spans the rest, or else a new one.
+
+    That one fails if the span that ends last does.
+    """
     tops, count = np.flatnonzero(columns.parent < 0), len(spans.trace_ids)
     trace, start, end, named = columns.trace[tops], columns.start[tops], columns.end[tops], missing[tops] != 0
     finished = end >= np.maximum(start, 0)
@@ -57,16 +60,16 @@ def _with_roots(columns: Columns, missing: Ints, spans: Spans, faults: Counter[s
         roots[trace[chosen]] = tops[chosen]
     if not len(lacking := np.flatnonzero(roots < 0)):
         return columns, roots
-    faults["missing_roots"] += len(lacking)
-    roots[lacking] = len(columns) + np.arange(len(lacking))
-    spans.names.append(NO_ROOT)
-    made: dict[str, Ints | int] = {
-        "trace": lacking,
-        "name": len(spans.names) - 1,
-        "start": first[lacking],
-        "end": last[lacking],
-    }
-    made |= {"waited": True, "failed": False, "role": 0}
+    titles = [stage_name(spans.titles.get(own, NO_ROOT)) for own in lacking.tolist()]
+    faults["missing_roots"] += titles.count(NO_ROOT)
+    roots[lacking], codes = (
+        len(columns) + np.arange(len(lacking)),
+        Codes((name, n) for n, name in enumerate(spans.names)),
+    )
+    made: dict[str, Ints | Mask | int] = {"trace": lacking, "name": np.array([codes[own] for own in titles])}
+    ends_badly = np.bincount(trace, columns.failed[tops] & (end == last[trace]), count)[lacking] > 0
+    made |= {"start": first[lacking], "end": last[lacking], "waited": True, "failed": ends_badly, "role": 0}
+    spans.names = list(codes)
     grown = {
         own.name: np.append(getattr(columns, own.name), np.broadcast_to(made.get(own.name, -1), len(lacking)))
         for own in fields(columns)

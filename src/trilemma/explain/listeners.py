@@ -8,7 +8,6 @@ import numpy as np
 from trilemma.explain.arrays import extremes
 from trilemma.explain.attributes import Role
 from trilemma.explain.columns import Columns, Ints, Mask
-from trilemma.explain.span import Kind
 from trilemma.explain.stages import Stage
 
 _AT_ONCE_US, _AT_ONCE, _LONG = 3000, 0.005, 20
@@ -18,7 +17,7 @@ _NEARLY_ALWAYS = 0.9
 def listeners(spans: Columns, of: Ints, stages: list[Stage]) -> Mask:
     """The spans of bare stages that are open beside a model's work for long, and nearly always close when that ends."""
     bare = np.array([not (own.children or own.has_model) for own in stages])
-    bare &= np.bincount(of, (spans.role != Role.UNKNOWN) | (spans.kind == Kind.CLIENT), len(stages)) == 0
+    bare &= np.bincount(of, spans.role != Role.UNKNOWN, len(stages)) == 0
     working = np.flatnonzero(np.array([own.has_model for own in stages])[of] & (spans.parent >= 0))
     begun, ended = extremes(spans.parent[working], len(spans), spans.start[working], spans.end[working])
     rows = np.flatnonzero(bare[of] & (spans.parent >= 0))

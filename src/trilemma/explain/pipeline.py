@@ -1,11 +1,13 @@
 """One type of request: its traces, its stages, and what waits for what."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 
+from trilemma.explain.arrays import extremes
 from trilemma.explain.asks import Change
 from trilemma.explain.columns import Floats, Ints, Mask
 from trilemma.explain.forest import Forest, matching
@@ -14,11 +16,11 @@ from trilemma.explain.listeners import listeners
 from trilemma.explain.replay import Applied, Replay
 from trilemma.explain.schedule import Schedule
 from trilemma.explain.siblings import Siblings
-from trilemma.explain.stages import Stage, stages_of
+from trilemma.explain.stages import FEWEST_TRACES, Stage, stages_of
 from trilemma.explain.times import Times
 
 Stated = Callable[[list[Stage]], Mask]  # which stages run side by side, where that is known
-_SAMPLE_SPANS = 120_000
+_SAMPLE_SPANS, _MOST_COUPLED, _TOGETHER = 120_000, 12, 0.25
 
 
 class Pipeline:
@@ -38,10 +40,11 @@ class Pipeline:
             kept &= ~self._listening
         self.timed = forest if kept.all() else forest.of_spans(kept)
         siblings = Siblings(self.timed.spans, self.of[kept], len(self.stages))
-        self.concurrent, self.triggers = stated(self.stages) if stated else siblings.concurrent(), siblings.triggers
+        self.concurrent, triggers = stated(self.stages) if stated else siblings.concurrent(), siblings.triggers()
         self.is_waited = np.bincount(siblings.of, minlength=len(self.stages)) > 0
         families = ((n, [c for c in own.children if self.is_waited[c]]) for n, own in enumerate(self.stages))
-        self._arranged = {n: arrangement(own, self.concurrent, self.triggers) for n, own in families if own}
+        self._arranged = {n: arrangement(own, self.concurrent, triggers) for n, own in families if own}
+        self.in_turn: list[list[int]] = np.argwhere((triggers > 0) & ~self.concurrent).tolist()
         self.schedule = Schedule(siblings, self.concurrent, self.timed.tiers)
         self.lengths_ms: Floats = self.timed.spans.end[: self.timed.count] / 1000
 
@@ -72,6 +75,28 @@ class Pipeline:
     @property
     def listeners(self) -> list[str]:
         return [self.stages[number].label for number in np.unique(self.of[self._listening]).tolist()]
+
+    def coupled(self) -> list[tuple[str, str]]:
+        """Stages side by side whose ends move together, though their lengths vary: a race, or a stream and its user."""
+        timed, of, found = self.timed, self.schedule.of, []
+        spent = np.bincount(of, timed.spans.end - timed.spans.start, len(self.stages)) * self.concurrent.any(axis=1)
+        ends, lengths = {}, {}
+        for number in (
+            own for own in np.argsort(-spent)[:_MOST_COUPLED].tolist() if spent[own] > self.lengths_ms.sum() * 50
+        ):
+            rows = of == number
+            first, ends[number] = extremes(
+                timed.spans.trace[rows], timed.count, timed.spans.start[rows], timed.spans.end[rows]
+            )
+            lengths[number] = ends[number] - first
+        for one, other in itertools.combinations(sorted(ends), 2):
+            if self.concurrent[one, other] and (both := (ends[one] >= 0) & (ends[other] >= 0)).sum() >= FEWEST_TRACES:
+                apart, *own = (
+                    np.ptp(np.percentile(us[both], (10, 90)))
+                    for us in (ends[one] - ends[other], lengths[one], lengths[other])
+                )
+                found += [(self.stages[one].label, self.stages[other].label)] * bool(apart < _TOGETHER * min(own))
+        return found
 
     def find(self, pattern: str) -> list[int]:
         """By label or identifier, or else by name. A stage inside another that is found is left out."""
@@ -124,5 +149,7 @@ class Pipeline:
         inside = np.arange(len(self.stages)) == stage
         for number in range(stage + 1, len(self.stages)):
             inside[number] = inside[self.stages[number].parent]
+        if stage and self.forest.usage.pooled[rows[inside[stages]]].any():
+            return None
         usd = np.bincount(traces, np.where(inside[stages], self.forest.usage.usd[rows], 0.0), self.forest.count)
         return None if not len(rows) or np.isnan(usd).any() else usd.astype(np.float64)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from trilemma.errors import InputError
 from trilemma.explain import otlp
 from trilemma.explain.documents import spans_in
 from trilemma.explain.span import Span
@@ -26,17 +27,23 @@ _LARGEST_LAX = 100 * 10**6
 _PREFIX = 4  # the collector's file exporter puts each message's length before it
 
 
+class NoSpansError(InputError):
+    """Among several files that is no reason to stop: a collector's newest may just have been opened."""
+
+
 def read_spans(path: Path, keys: Collection[str], faults: Counter[str]) -> Iterator[list[Span]]:
-    file, count = TextFile(path, LIMITS), 0
+    file, count = TextFile(path, LIMITS, may_be_cut=True), 0
     for spans in _from_protobuf(file, keys, faults) if _is_protobuf(path) else _from_json(file, keys, faults):
         count += len(spans)
         yield spans
     if not count:
-        raise file.error(None, f"it holds no span; expected {_FORMATS}")
+        raise NoSpansError(f"{path}: it holds no span; expected {_FORMATS}")
 
 
 def _from_json(file: TextFile, keys: Collection[str], faults: Counter[str]) -> Iterator[list[Span]]:
     """Only the last of several documents may be cut off."""
+    if all(own.isspace() for own in file.chunks()):
+        raise NoSpansError(f"{file.path}: the file is empty")
     if not file.opening().startswith(("{", "[")):
         raise file.error(None, f"expected {_FORMATS}")
     broken, whole = None, 0
@@ -53,8 +60,8 @@ def _from_json(file: TextFile, keys: Collection[str], faults: Counter[str]) -> I
         except ValueError as error:
             broken = file.error(line, f"this is not valid JSON, or it is cut short: {error}")
     if broken and not whole:
-        raise broken
-    faults["cut_off_lines"] += bool(broken)
+        raise NoSpansError(str(broken))
+    faults["cut_off_lines"] += bool(broken) or file.was_cut
 
 
 def _spans_in(text: memoryview, keys: Collection[str]) -> Iterator[list[Span]]:

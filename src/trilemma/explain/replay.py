@@ -64,11 +64,11 @@ class Replay:
     def _play(self, trials: Sequence[Sequence[Applied]], phases: Floats) -> Floats:
         schedule, of, shape = self._schedule, self._schedule.of, (self._stages, len(trials))
         factor, own, share, instead = np.ones(shape), np.ones(shape), np.zeros(shape), np.zeros(shape)
-        partners: dict[int, Ints] = {}
+        partners: dict[int, list[Ints]] = {}
         for column, trial in enumerate(trials):
             for change, stage, is_own, beside in trial:
                 if beside >= 0:
-                    self._pair(partners.setdefault(column, np.full(self._count, -1)), stage, beside)
+                    partners.setdefault(column, []).append(self._partners(stage, beside))
                 elif is_own:
                     own[stage, column] *= change.factor * (1 - change.share)
                 else:
@@ -86,16 +86,17 @@ class Replay:
             return np.where((self._luck[rows, None] + phases) % 1 < share[stages], instead[stages], taken)
 
         for level, steps in zip(reversed(schedule.tiers[1:]), reversed(self._steps), strict=True):
-            for rows, awaited, bounds, early in steps:
-                due = ends[awaited]
+            for step in steps:
+                rows, awaited, bounds, early = step
+                times = ends[awaited]
                 if early is not None:
-                    due[early > 0] -= early[early > 0, None] * length(awaited[early > 0])
-                due = due if len(awaited) == len(rows) else np.maximum.reduceat(due, bounds)
+                    times[early > 0] -= early[early > 0, None] * length(awaited[early > 0])
+                due = times if len(awaited) == len(rows) else np.maximum.reduceat(times, bounds)
                 ready = due.copy() if partners else due
-                for column, partner in partners.items():
-                    moved = np.flatnonzero(partner[rows] >= 0)
-                    ready[moved, column] = np.minimum(due[moved, column], readies[partner[rows[moved]], column])
-                    readies[rows, column] = ready[:, column]
+                for column, paired in partners.items():
+                    ready[:, column] = readies[rows, column] = self._freed(
+                        step, times[:, column], readies[:, column], paired
+                    )
                 lag = schedule.lag[rows, None] * own[of[schedule.spans.parent[rows]]]
                 end = np.maximum(0, ready + lag) + length(rows)
                 # What waited for a span that was moved still waits for what that had waited for.
@@ -104,13 +105,26 @@ class Replay:
             inner[schedule.spans.parent[level[heads]]] = np.maximum.reduceat(ends[level[0] : level[-1] + 1], heads)
         return length(schedule.tiers[0])
 
-    def _pair(self, partner: Ints, later: int, earlier: int) -> None:
-        """Each span of the one stage starts with the sibling of the other that began last before it.
+    def _partners(self, later: int, earlier: int) -> Ints:
+        """For each span of the one stage, the sibling of the other that began last before it; for other spans -1.
 
-        A stage beside itself has all its spans start with the first.
+        In a stage beside itself, only spans that come straight after each other are paired.
         """
         of, rows = self._schedule.of, np.arange(self._count)
-        recent = np.maximum.accumulate(np.where(of == earlier, rows, -1))
-        recent = np.append(-1, recent[:-1])
-        moved = (of == later) & (recent >= self._schedule.head)
-        partner[moved] = recent[moved]
+        recent = np.append(-1, np.maximum.accumulate(np.where(of == earlier, rows, -1))[:-1])
+        paired = (of == later) & (recent >= self._schedule.head) & ((recent == rows - 1) | (later != earlier))
+        return np.where(paired, recent, -1)
+
+    def _freed(self, step: _Step, times: Floats, readies: Floats, partners: list[Ints]) -> Floats:
+        """When each row is ready. In place of its partner and what follows that, it waits for what the partner did.
+
+        It still waits for other branches, and for earlier spans of its own stage.
+        """
+        waiter, awaited = np.repeat(step.rows, np.diff(step.bounds, append=len(times))), step.awaited
+        of, freed = self._schedule.of, times
+        stage = of[np.minimum(awaited, self._count - 1)]
+        for partner in (own[waiter] for own in partners):
+            follows = (awaited > partner) & ~self._schedule.concurrent[stage, of[partner]] & (stage != of[waiter])
+            dropped = (partner >= 0) & ((awaited == partner) | follows)
+            freed = np.where(dropped, np.minimum(freed, readies[partner]), freed)
+        return np.asarray(np.maximum.reduceat(freed, step.bounds))

@@ -20,7 +20,7 @@ class Tokens(msgspec.Struct):
 
 
 class Cost(msgspec.Struct, kw_only=True):
-    """`total` is of all traces, and `per_task` of those that succeeded."""
+    """Of all traces, since one that fails costs money too."""
 
     total: float | None = None
     per_task: Spread = msgspec.field(default_factory=Spread)

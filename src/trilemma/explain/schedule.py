@@ -1,8 +1,9 @@
 """What each span waited for, and so each trace's critical path.
 
-A span waits for the siblings that were done when it started, unless their stages run side by side. It starts a `lag`
-after the last of them, or after its parent's start. A parent ends a `tail` after its last child. A span that was set
-off from inside a sibling waits for the same share of that sibling's time.
+A span waits for the siblings that were done when it started, unless their stages run side by side. Even then it does if
+it starts as one ends, and nothing else explains its start. It starts a `lag` after the last of them, or after its
+parent's start, and a parent ends a `tail` after its last child. A span that was set off from inside a sibling waits for
+the same share of that sibling's time.
 """
 
 from functools import cached_property
@@ -13,7 +14,7 @@ from trilemma.explain.arrays import opens, reach_before
 from trilemma.explain.columns import Ints, Mask
 from trilemma.explain.siblings import Siblings
 
-_FARTHEST = 64
+_FARTHEST, _LONG_LAG_US, _PROMPT = 64, 2000, 20
 
 
 class Schedule:
@@ -29,10 +30,12 @@ class Schedule:
         children = np.flatnonzero(parent >= 0)
         self.blocker, self.last = self._latest(self.waiter, self.awaited), self._latest(parent[children], children)
         self.lag = start - np.where(self.blocker >= 0, end[self.blocker], start[parent]) * (parent >= 0)
-        source = siblings.sources()
+        self.concurrent, self.early = concurrent, np.zeros(len(start))
+        done, source = siblings.just_done(), siblings.sources()
+        rows = np.flatnonzero((done >= 0) & (self.lag > np.maximum(_LONG_LAG_US, _PROMPT * (start - end[done]))))
+        self._wait(rows, done[rows], start[rows] - end[done[rows]])
         rows = np.flatnonzero(source >= 0)
-        self.waiter, self.awaited = np.append(self.waiter, rows), np.append(self.awaited, source[rows])
-        self.blocker[rows], self.lag[rows], self.early = source[rows], 0, np.zeros(len(start))
+        self._wait(rows, source[rows], 0)
         self.early[rows] = (end[source[rows]] - start[rows]) / (end - start)[source[rows]]
         self.tail = end - np.where(self.last >= 0, end[self.last], start)
 
@@ -66,6 +69,10 @@ class Schedule:
             cut[self.blocker[rows]] = np.minimum(spans.end[self.blocker[rows]], spans.start[rows])
             rows = self.blocker[rows]
         return cut
+
+    def _wait(self, rows: Ints, blockers: Ints, lags: Ints | int) -> None:
+        self.waiter, self.awaited = np.append(self.waiter, rows), np.append(self.awaited, blockers)
+        self.blocker[rows], self.lag[rows] = blockers, lags
 
     def _less_children(self, whole: Ints, parts: Ints) -> Ints:
         return whole - np.bincount(self.spans.parent + 1, parts, len(whole) + 1)[1:].astype(np.int64)

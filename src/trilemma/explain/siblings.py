@@ -8,6 +8,7 @@ from trilemma.explain.arrays import laid_apart, opens, place_in_run, reach_befor
 from trilemma.explain.columns import Columns, Ints, Mask
 
 _SLACK_US, _SLACK_APART_US = 300, 5000  # on one clock, and between services
+_SLACK_ROUNDED_US = 1100
 _FARTHEST, _RARE = 256, 10
 _IDLE, _IDLE_US, _NEARLY_ALWAYS = 10, 5000, 0.9
 
@@ -25,21 +26,19 @@ class Siblings:
         self.head = rows - place_in_run(self.first)
         mixed = np.bincount(self.head, spans.service != spans.service[self.head], len(rows))[self.head] > 0
         slack = np.where(mixed, np.minimum(_SLACK_APART_US, length // 4), np.minimum(_SLACK_US, length // 10))
+        if not (spans.start % 1000).any() and (spans.end % 1000).any():  # Node's SDK keeps whole ms of a start
+            slack = np.maximum(slack, np.minimum(_SLACK_ROUNDED_US, length // 2))
         self.done, shift = spans.end - slack, laid_apart(self.first, spans.end)
         self.by_end = np.argsort(self.done + shift, kind="stable")
         place = np.empty_like(rows)
         place[self.by_end] = rows
         self.upto = np.minimum(place, np.searchsorted((self.done + shift)[self.by_end], spans.start + shift, "right"))
-        followers = np.flatnonzero(self.upto > self.head)
-        self.triggers = self._tally(self.by_end[self.upto[followers] - 1], followers)
 
     def concurrent(self) -> Mask:
         """Two stages that ever overlap are. But where one nearly always sets off the other, a trace in which they
         overlap is an accident, such as a timeout, and nothing is learnt from it."""
-        overlaps = self._overlaps(np.ones(len(self.of), bool))
-        rare = (overlaps > 0) & (
-            overlaps * _RARE <= np.minimum(self.triggers + self.triggers.T, self.spans.trace.max())
-        )
+        overlaps, triggers = self._overlaps(np.ones(len(self.of), bool)), self.triggers()
+        rare = (overlaps > 0) & (overlaps * _RARE <= np.minimum(triggers + triggers.T, self.spans.trace.max()))
         if rare.any():
             usual = np.ones(len(self.of), bool)
             for earlier, later in self._overlapping():
@@ -65,6 +64,10 @@ class Siblings:
             late &= (np.bincount(stage, np.bincount(run, late) > 0) > _NEARLY_ALWAYS * np.bincount(stage))[of]
         return np.where(late, source, -1)
 
+    def just_done(self) -> Ints:
+        """For each span the sibling that was done last before it started, or -1."""
+        return np.where(self.upto > self.head, self.by_end[self.upto - 1], -1)
+
     def _overlaps(self, counted: Mask) -> Ints:
         total = np.zeros((self._stages, self._stages), np.int64)
         for earlier, later in self._overlapping():
@@ -79,6 +82,8 @@ class Siblings:
                 return
             yield rows, rows + step
 
-    def _tally(self, earlier: Ints, later: Ints) -> Ints:
-        counts = np.bincount(self.of[earlier] * self._stages + self.of[later], minlength=self._stages**2)
+    def triggers(self) -> Ints:
+        """How often a span of one stage was the last to be done before one of another started."""
+        later = np.flatnonzero((earlier := self.just_done()) >= 0)
+        counts = np.bincount(self.of[earlier[later]] * self._stages + self.of[later], minlength=self._stages**2)
         return counts.reshape(self._stages, self._stages)

@@ -17,7 +17,7 @@ from trilemma.explain.forest import Forest, matching
 
 MOST_STAGES, MOST_BESIDE, FEWEST_TRACES = 2000, 100, 20
 OTHERS = "(other)"
-_MOST_PLACES, _LONGEST_LABEL = 4, 3
+_MOST_PLACES, _LONGEST_LABEL = 5, 3  # place 0 is that of a name which is one stage
 
 
 @dataclass
@@ -34,6 +34,10 @@ class Stage:
     own_identifier: str = ""
     is_model: bool = False  # a call that generates, or a part of one
     has_model: bool = False
+
+    @property
+    def numbered(self) -> str:
+        return self.name + f"#{self.place}" * bool(self.place)
 
 
 def stages_of(forest: Forest, name: str, models: Sequence[str], faults: Counter[str]) -> tuple[list[Stage], Ints]:
@@ -88,16 +92,14 @@ def _places(forest: Forest, rows: Ints, key: Ints) -> Ints:
     def share(flags: Ints | Mask) -> Floats:
         return np.bincount(number, flags) / np.bincount(number)
 
-    split = (most <= _MOST_PLACES) & (share(times == most[number]) > 0.95) & (share(on_itself) == 0)
-    return np.where((split & (share(crowded) > 0.1))[number], place, 0)
+    split = (most < _MOST_PLACES) & (share(times == most[number]) > 0.95) & (share(on_itself) == 0)
+    return np.where((split & (share(crowded) > 0.1) & (most > 1))[number], place + 1, 0)
 
 
 def _name(stages: list[Stage]) -> None:
     paths: list[list[str]] = []
     for own in stages:
-        paths.append(
-            [*(paths[own.parent][-2:] if own.parent >= 0 else ()), own.name + f"#{own.place + 1}" * bool(own.place)]
-        )
+        paths.append([*(paths[own.parent][-2:] if own.parent >= 0 else ()), own.numbered])
     lengths = range(1, _LONGEST_LABEL + 1)
     uses = Counter("/".join(path[-length:]) for path in paths[1:] for length in lengths if length <= len(path))
     uses[stages[0].name] += 1

@@ -8,7 +8,7 @@ from trilemma.explain.arrays import extremes
 from trilemma.explain.columns import Columns, Ints
 from trilemma.explain.span import Kind
 
-_ROUNDING_US, _SLIGHT = 1000, 0.05
+_ROUNDING_US, _SLIGHT, _SLIGHT_APART = 1000, 0.05, 0.25  # of a span's length: on one clock, and on two
 
 
 def nest(columns: Columns, tiers: list[Ints], faults: Counter[str]) -> None:
@@ -24,6 +24,13 @@ def nest(columns: Columns, tiers: list[Ints], faults: Counter[str]) -> None:
         _lift(columns, rows, faults)
         rows = rows[columns.waited[rows]]
         first, last = columns.start[columns.parent[rows]], columns.end[columns.parent[rows]]
+        ahead = (columns.service[rows] != columns.service[columns.parent[rows]]) & (
+            columns.kind[columns.parent[rows]] != Kind.CLIENT
+        )
+        back = np.maximum(0, np.minimum(columns.end[rows] - last, columns.start[rows] - first)) * ahead
+        for column in (columns.start, columns.end, shift):
+            column[rows] -= back
+        faults["skewed"] += int((back > _ROUNDING_US).sum())
         columns.start[rows], columns.end[rows] = (
             np.clip(own[rows], first, last) for own in (columns.start, columns.end)
         )
@@ -59,7 +66,8 @@ def _lift(columns: Columns, rows: Ints, faults: Counter[str]) -> None:
     start, end, parent = columns.start, columns.end, columns.parent
 
     def outlive(own: Ints, above: Ints) -> Ints:
-        allowed = np.maximum(_ROUNDING_US, _SLIGHT * (end[own] - start[own]))
+        slight = np.where(columns.service[own] == columns.service[above], _SLIGHT, _SLIGHT_APART)
+        allowed = np.maximum(_ROUNDING_US, slight * (end[own] - start[own]))
         return np.flatnonzero(end[own] - end[above] > allowed)
 
     rows = rows[outlive(rows, parent[rows])]

@@ -26,6 +26,7 @@ class Typed:
             raise InputError(f"--stage {stray} is not in the formula; {suggestion(stray, dict.fromkeys(names))[:300]}")
         self._count = min(_TRACES, _MOST_SPANS // len(list(leaves(term))))
         self._draws, self._uses, self._pairs = np.random.default_rng(seed), Counter[str](), set[tuple[str, str]]()
+        self._all = Counter(leaves(term))
         self._laid: dict[str, tuple[Ints, Ints, Mask]] = {}
         zero = np.zeros(self._count, np.int64)
         self._root = zero, self._lay(term, zero), zero == 0
@@ -38,7 +39,7 @@ class Typed:
             trace, none, name, start[rows], end[rows], none * 0, none * 0, none > 0, none < 0, none * 0, none, none
         )
         names, parents = ["(request)", *self._laid], np.where(name > 0, trace + 1, 0)
-        return Spans(columns, rows + 1, parents, names, [""] * self._count, {}, np.zeros((0, 6)), [])
+        return Spans(columns, rows + 1, parents, names, [""] * self._count, {}, np.zeros((0, 6)), [], {})
 
     def concurrent(self, stages: list[Stage]) -> Mask:
         return np.array([[(one.name, other.name) in self._pairs for other in stages] for one in stages])
@@ -64,5 +65,5 @@ class Typed:
         present = self._draws.random(self._count) < own.share
         end: Ints = start + (np.minimum(ms, _LONGEST_MS) * 1000 * present).round().astype(np.int64)
         self._uses[own.name] += 1
-        self._laid[own.name + f"#{self._uses[own.name]}" * (self._uses[own.name] > 1)] = start, end, present
+        self._laid[own.name + f"#{self._uses[own.name]}" * (self._all[leaf] > 1)] = start, end, present
         return end

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trilemma.explain.arrays import depths, levels, nearest
-from trilemma.explain.columns import Codes, Columns, Floats, Ints, Spans
+from trilemma.explain.attributes import Role
+from trilemma.explain.columns import Codes, Columns, Floats, Mask, Spans
 from trilemma.prices.rates import Prices
 
 INPUT, OUTPUT, CACHED, WRITTEN, REASONING = range(5)
@@ -20,51 +21,87 @@ class Pricing(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """A row for each span that reports any. `usd` is NaN where its tokens have no known price."""
+    """A row for each span that reports any, and for each call to a model. `usd` is NaN where it is unknown.
+
+    The dollars of a `pooled` row are in its ancestor's, with those of others. `silent` counts calls that tell nothing.
+    """
 
     tokens: Floats
     usd: Floats
+    pooled: Mask
     start_s: Floats
     models: list[str]
     sources: list[str]
     unpriced: list[str]
+    silent: int
+
+
+class _Ledger:
+    """The rows of the usage table as a tree. A copy of a span has no row of `columns`, and so no start."""
+
+    def __init__(self, spans: Spans, columns: Columns) -> None:
+        rows, count = np.flatnonzero(columns.usage >= 0), len(spans.usage)
+        table, parents = columns.usage[rows], columns.parent[rows]
+        self.above, self.start_s = np.full(count, -1), np.full(count, np.nan)
+        self.above[table] = np.where(
+            parents < 0, -1, columns.usage[nearest(columns.parent, columns.usage >= 0)[parents]]
+        )
+        self.start_s[table] = np.maximum(0, columns.start[rows]) / 1e6
+        self.tiers, self.children = levels(depths(self.above)), np.bincount(self.above + 1, minlength=count + 1)[1:]
+        self.is_a_call, self.failed = np.zeros(count, bool), np.zeros(count, bool)
+        self.is_a_call[table], self.failed[table] = columns.role[rows] == Role.MODEL, columns.failed[rows]
+        self.reported = np.where(np.isnan(self.start_s)[:, None], np.nan, spans.usage)
+
+    def excess(self, reported: Floats) -> Floats:
+        """What each reports beyond all that is reported below it."""
+        below = np.zeros_like(reported := np.nan_to_num(reported))
+        for tier in reversed(self.tiers[1:]):
+            np.add.at(below, self.above[tier], np.maximum(reported[tier], below[tier]))
+        return np.where(reported - below > 1e-6 * reported, reported - below, 0.0)
+
+    def own_tokens(self) -> Floats:
+        """A wrapper of one call has none, but may be the only one to say how many were cached."""
+        tokens = self.excess(self.reported[:, 1:])
+        wraps = tokens[:, INPUT] + tokens[:, OUTPUT] == 0
+        for tier in self.tiers[1:]:
+            tier = tier[wraps[self.above[tier]] & (self.children[self.above[tier]] == 1)]
+            tokens[tier] += tokens[self.above[tier]]
+        return np.where(wraps[:, None], 0.0, tokens)
+
+    def with_ancestors(self, flags: Mask) -> Mask:
+        for tier in reversed(self.tiers[1:]):
+            flags[self.above[tier[flags[tier]]]] = True
+        return flags
+
+    def silent(self) -> Mask:
+        reports = np.nansum(self.reported, axis=1) > 0
+        return np.asarray(self.is_a_call & ~self.failed & (self.children == 0) & ~reports[nearest(self.above, reports)])
 
 
 def own_usage(spans: Spans, columns: Columns, pricing: Pricing) -> Usage:
-    rows = np.flatnonzero(columns.usage >= 0)
-    table, parents = columns.usage[rows], columns.parent[rows]
-    above = np.full(len(spans.usage), -1)
-    above[table] = np.where(parents < 0, -1, columns.usage[nearest(columns.parent, columns.usage >= 0)[parents]])
-    start_s = np.full(len(above), np.nan)
-    start_s[table] = np.maximum(0, columns.start[rows]) / 1e6
-    tiers, stated = levels(depths(above)), spans.usage[:, 0]
-    tokens = _excess(np.nan_to_num(spans.usage[:, 1:]), above, tiers)
-    tokens[np.isnan(start_s) | ~tokens[:, [INPUT, OUTPUT]].any(axis=1)] = 0  # copies, and wrappers of a call
+    ledger, sellers = _Ledger(spans, columns), Codes()
+    tokens, stated, above, start_s = ledger.own_tokens(), ledger.reported[:, 0], ledger.above, ledger.start_s
+    seller, using = np.array([sellers[own] for own in spans.sellers], np.int64), tokens.sum(axis=1) > 0
+    own_prices = [pricing.own(model) for _, model in sellers]
+    overruled = ledger.with_ancestors(using & np.array([own is not None for own in own_prices], bool)[seller])
+    # A call that states only its cost has its tokens on the span above.
+    bare = ledger.is_a_call & ~np.isnan(stated) & (above >= 0) & (np.nansum(ledger.reported[:, 1:], axis=1) == 0)
+    bare &= using[above]
+    is_stated = ~np.isnan(stated) & ~overruled & ~(bare & overruled[above])
+    holder, usd = nearest(above, is_stated), ledger.excess(np.where(is_stated, stated, 0.0))
+    covered = is_stated[holder]
+    covered[above[bare & is_stated]] = True
+    pooled = using & is_stated[holder] & ~is_stated
+    alone = np.flatnonzero(pooled & (np.bincount(holder[using], minlength=len(above))[holder] == 1))
+    usd[alone], usd[holder[alone]], pooled[alone] = usd[holder[alone]], 0.0, False
 
-    sellers, is_stated = Codes(), ~np.isnan(stated)
-    seller = np.array([sellers[own] for own in spans.sellers], np.int64)
-    covered, using = is_stated[nearest(above, is_stated)], tokens.sum(axis=1) > 0
-    usd, overruled = np.zeros(len(above)), np.zeros(len(above), bool)
-    sources, unpriced = list[str](), list[str]()
-    for (provider, model), mine in zip(sellers, levels(seller) if len(seller) else (), strict=True):
-        prices, mine = pricing.own(model), mine[using[mine]]
-        overruled[mine] = prices is not None
-        if len(mine := mine if prices else mine[~covered[mine]]):
+    sources, unpriced = ["as the spans state it"] * bool(usd.any()), list[str]()
+    for (provider, model), prices, mine in zip(sellers, own_prices, levels(seller) if len(seller) else (), strict=True):
+        if len(mine := mine[using[mine] & ~covered[mine]]):
             prices = prices or pricing.listed(provider, model, start_s[mine].min(), start_s[mine].max())
             usd[mine] = prices.cost(start_s[mine], *tokens[mine].T) if prices else np.nan
             sources += [prices.entry] if prices else []
             unpriced += [] if prices else [model or "(no model)"]
-    for tier in reversed(tiers[1:]):
-        overruled[above[tier[overruled[tier]]]] = True
-    extra = np.where(overruled | np.isnan(start_s), 0.0, _excess(np.nan_to_num(stated), above, tiers))
-    sources += ["as the spans state it"] * bool(extra.any())
-    models = [model for _, model in spans.sellers]
-    return Usage(tokens, usd + extra, start_s, models, list(dict.fromkeys(sources)), list(dict.fromkeys(unpriced)))
-
-
-def _excess(reported: Floats, above: Ints, tiers: list[Ints]) -> Floats:
-    """What each reports beyond all that is reported below it."""
-    below = np.zeros_like(reported)
-    for tier in reversed(tiers[1:]):
-        np.add.at(below, above[tier], np.maximum(reported[tier], below[tier]))
-    return np.where(reported - below > 1e-6 * reported, reported - below, 0.0)
+    usd[silent := ledger.silent()] = np.nan
+    models, sources, unpriced = [own for _, own in spans.sellers], [*dict.fromkeys(sources)], [*dict.fromkeys(unpriced)]
+    return Usage(tokens, usd, pooled, start_s, models, sources, unpriced, int(silent.sum()))

@@ -15,9 +15,10 @@ from trilemma.explain.calls import calls_of
 from trilemma.explain.columns import Collector
 from trilemma.explain.explanation import Question, explain, pipelines_of
 from trilemma.explain.formula import text_of
-from trilemma.explain.reading import SUFFIXES, read_spans
+from trilemma.explain.reading import SUFFIXES, NoSpansError, read_spans
 from trilemma.explain.result import Explanation
 from trilemma.explain.runs import Run
+from trilemma.explain.span import Span
 from trilemma.explain.typed import Typed
 from trilemma.jobs.opened import Opened
 from trilemma.jobs.settings import Notify, Settings
@@ -41,19 +42,26 @@ def explain_files(
     files = [own for path in paths for own in (_received(folders[path]) if path in folders else _files_in(path))]
     question = replace(_question(settings, changes, notify), pricing=pricing_for(settings, [o.manifest for o in runs]))
     faults, collector = Counter[str](), Collector(settings["group_by"])
+    empty = list[NoSpansError]()
     for file in files:
-        for read in read_spans(file, KNOWN | {settings["group_by"] or ""}, faults):
-            ours = [own for own in read if any(own.trace in run.ids for run in runs)] if runs else read
-            for run in runs:
-                run.joined.update(own.trace for own in ours if own.trace in run.ids)
-            faults["not_of_the_run"] += (len(read) - len(ours)) * (file.parent not in folders.values())
-            collector.add(ours)
+        try:
+            for read in read_spans(file, KNOWN | {settings["group_by"] or ""}, faults):
+                ours = _joined(read, runs) if runs else read
+                faults["not_of_the_run"] += (len(read) - len(ours)) * (file.parent not in folders.values())
+                collector.add(ours)
+        except NoSpansError as error:
+            empty.append(error)
+    if len(empty) == len(files) and not runs:
+        raise empty[0]
     for run in runs:
         for made in run.spans():
             collector.add(made)
+    if changes and any(run.timed["overlapping"] > run.timed["laid"] for run in runs):
+        raise InputError("--what-if needs spans: this run has only durations, which overlap in an unknown way")
     spans, subject = collector.spans(), str(paths[0]) + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
     pipelines = pipelines_of(spans, question, faults)
     result = explain(spans, pipelines, question, faults, subject)
+    result.warnings += [Notice("no_spans", f"Left out: {own}.") for own in empty]
     if settings["group_by"] and not spans.groups:
         result.warnings.append(Notice("no_such_stage", f"No span has the attribute {settings['group_by']}."))
     for run in runs:
@@ -74,11 +82,18 @@ def explain_formula(settings: Settings, changes: Sequence[Change], notify: Notif
     return Opened(result)
 
 
+def _joined(spans: list[Span], runs: list[Run]) -> list[Span]:
+    for run in runs:
+        run.joined.update(own.trace for own in spans if own.trace in run.ids)
+    return [own for own in spans if any(own.trace in run.ids for run in runs)]
+
+
 def _question(settings: Settings, changes: Sequence[Change], notify: Notify) -> Question:
     if len(changes) > _MOST_CHANGES:
         raise InputError(f"--what-if may be given up to {_MOST_CHANGES} times")
     return Question(
         until=settings["until"],
+        answer=settings["answer_stage"],
         ignored=settings["ignore"],
         models=settings["model_stage"],
         changes=changes,
@@ -123,7 +138,8 @@ def _allow_for(run: Run, result: Explanation) -> None:
     result.source = "simulated" if run.manifest.source == "simulated" else result.source
     if run.timed.total():
         laid, overlapping = (counted(run.timed[key], "request") for key in ("laid", "overlapping"))
-        said = f"The server gave durations without starts. In {laid} they are taken to come in turn."
+        said = "The server gave durations without starts."
+        said += f" In {laid} they are taken to come in turn." * bool(run.timed["laid"])
         said += f" In {overlapping} they must overlap, and are on no path." * bool(run.timed["overlapping"])
         result.warnings.append(Notice("durations_only", f"{said} Spans, through bench --otlp-port, show the order."))
         for at, own in enumerate(result.types):
@@ -131,6 +147,10 @@ def _allow_for(run: Run, result: Explanation) -> None:
                 blank = dict.fromkeys(("formula", "short_formula", "formula_fit", "formula_ms"))
                 notes = ["No formula: durations alone do not show what runs side by side."]
                 result.types[at] = msgspec.structs.replace(own, **blank, formula_notes=notes, questions=[])
+                if run.timed["overlapping"] > run.timed["laid"]:
+                    result.types[at].gains, result.types[at].budget = [], []
+                    for judgement in result.targets:
+                        judgement.cause = judgement.next_step = None
         result.formula = result.types[0].formula
     elif not run.joined:
         said = "No span or Server-Timing header belongs to the run's requests. Run bench with --otlp-port, or name"

@@ -243,6 +243,8 @@ OPTIONS = (
            "10"),
 
     Option("explain", "until", "END", one_of(*UNTIL), f"where a trace ends: {', '.join(UNTIL)}", "root"),
+    Option("explain", "answer_stage", "NAME", parse_name, "the spans whose first token the user sees (default: the "
+           "root, or the last call to a model)", example='"synthesis"'),
     Option("explain", "group_by", "ATTRIBUTE", parse_name, "tell request types apart by this too, beside the root's "
            "name", example='"http.route"'),
     Option("explain", "ignore", "NAME", parse_name, "leave out such spans, or traces with such a root; * is any text; "

@@ -180,7 +180,7 @@ def _traits(stage: StageFigures, own: RequestType) -> Iterator[str]:
     if stage.most_repeats > 1:
         times = f"{stage.repeats:.3g} times" + f" (up to {stage.most_repeats:,})" * (stage.most_repeats > stage.repeats)
         yield times + " side by side" * (stage.stage in stage.beside)
-    yield from ["not waited for"] * (not stage.waited)
+    yield from ["on no path"] * (not stage.waited)
     yield from [f"{stage.failed:,} failed"] * bool(stage.failed)
 
 
@@ -259,7 +259,9 @@ def what_if_table(found: Explanation) -> list[Piece]:
                 (getattr(outcome.e2e_ms, n), getattr(found.e2e_ms, n)) for n in ("p50", "p99", "tm99")
             )
         ]
-        verdicts = Text(", ").join(Text(own.verdict, STYLES[own.verdict]) for own in outcome.targets)
+        verdicts = Text(", ").join(
+            Text(printable(f"{own.target} {own.verdict}"), STYLES[own.verdict]) for own in outcome.targets
+        )
         return [short(name), *cells, _usd(outcome.cost_usd), verdicts]
 
     if not (whole := found.what_if):

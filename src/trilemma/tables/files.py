@@ -41,6 +41,8 @@ class TextFile:
     path: Path
     limits: Limits
     notes: list[str] = field(default_factory=list)
+    may_be_cut: bool = False  # it may end inside a character or its compression, and then `was_cut`
+    was_cut: bool = False
 
     @property
     def kind(self) -> str:
@@ -96,7 +98,7 @@ class TextFile:
             yield from io.StringIO(block, newline="\n")
 
     def _decoded(self, source: IO[bytes] | gzip.GzipFile, stored_bytes: int) -> Iterator[str]:
-        data, size, line = source.read(_CHUNK), 0, 1
+        data, size, line = self._read(source), 0, 1
         encoding = self._encoding_of(data)
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
         while True:
@@ -104,6 +106,9 @@ class TextFile:
             try:
                 text = decoder.decode(data, final=not data)
             except UnicodeDecodeError as error:
+                if self.may_be_cut and not data:
+                    self.was_cut = True
+                    return
                 line += error.object[: error.start].count(b"\n")
                 raise self.error(line, "this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
             line += text.count("\n")
@@ -111,7 +116,16 @@ class TextFile:
                 yield text
             if not data:
                 return
-            data = source.read(_CHUNK)
+            data = self._read(source)
+
+    def _read(self, source: IO[bytes] | gzip.GzipFile) -> bytes:
+        if not (self.may_be_cut and isinstance(source, gzip.GzipFile)):
+            return source.read(_CHUNK)
+        try:
+            return source.read1(_CHUNK)  # a whole read would lose what came just before the cut
+        except EOFError:
+            self.was_cut = True
+            return b""
 
     def _encoding_of(self, start: bytes) -> str:
         for mark, what in _NOT_TEXT.items():

@@ -82,7 +82,7 @@ def _paths(own: RequestType) -> Iterator[Part]:
             if part.share >= 0.001
         ]
         yield from [Strips(title, None, rows, _legend(own.model is not None))] * bool(rows)
-    yield from [aside("The typical are those between p40 and p60.")] * (own.traces > 1)
+    yield from [aside("The typical are those between p40 and p60, near the median.")] * (own.traces > 1)
 
 
 def _legend(has_model: bool) -> list[tuple[str, int | str]]:
