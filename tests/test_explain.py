@@ -396,3 +396,101 @@ def test_bad_input_is_named(cli, flags, words):
     write([STEADY])
     found = cli("explain", *flags)
     assert (found.code, bool(re.search(words, found.err)), Path("x").exists()) == (2, True, False), found.err
+
+
+def test_starts_in_whole_milliseconds_make_nothing_parallel(explain):
+    plan = ("+", "a", "b", "c")
+    roots = [rooted(plan, ms) for ms in draws(plan, 100)]
+    for child in (own for root in roots for own in root["children"]):
+        child["start"] = int(child["start"])
+    assert explain(roots).at("formula") == "a + b + c"
+
+
+def test_stages_that_are_only_at_times_side_by_side_are_waited_for_in_the_rest(explain):
+    plans = [("+", ("max" if number % 8 == 0 else "+", "a", "b"), "c") for number in range(80)]
+    times = draws(plans[0], 80)
+    found = explain([rooted(plan, ms) for plan, ms in zip(plans, times, strict=True)], "--what-if", "a=removed")
+    assert (found.at("types.0.uncovered.all.ms"), found.at("formula")) == (0, None)
+    assert found.at("what_if.e2e_ms.mean") == pytest.approx(sum(ms["b"] + ms["c"] for ms in times) / 80, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("formula", "changes", "ms"),
+    [
+        ("max(a, b) + c", "c=beside:b", 400),
+        ("a + b + c", "c=beside:a c=beside:b", 300),
+        ("a + b + c", "c=beside:b c=beside:a", 300),
+        ("a + max(b, c) + a", "c=beside:a#1", 400),
+    ],
+)
+def test_a_stage_beside_another_still_waits_for_the_rest(cli, formula, changes, ms):
+    flags = [f"--what-if={own}" for own in changes.split()]
+    found = cli("explain --stage a=100ms --stage b=200ms --stage c=300ms --json --formula", formula, *flags)
+    assert found.at("what_if.e2e_ms.p50") == ms
+
+
+def test_an_agents_tools_go_side_by_side_only_within_their_round(explain):
+    steps = ["llm", "tool", "tool", "llm", "tool", "tool", "llm"]
+    root = span("turn", 0, 70, *(span(name, 10 * n, 10 * n + 10) for n, name in enumerate(steps)))
+    assert explain([root], "--what-if", "tool=beside:tool").at("what_if.e2e_ms.p50") == 50
+
+
+def test_stages_that_end_together_get_a_warning(explain):
+    roots = [span("turn", 0, ms["a"], span("a", 0, ms["a"]), span("b", 0, ms["a"])) for ms in draws("a", 50)]
+    assert "a and b end together" in explain(roots).warnings["coupled"]
+    assert "coupled" not in explain(assistant()).warnings
+
+
+def test_the_typical_are_like_the_median(explain):
+    found = explain([span("turn", 0, 5, span("cache", 0, 5))] * 54 + [STEADY] * 46)
+    assert found.at("types.0.model.typical.share") == 0
+
+
+def test_only_the_call_that_gives_the_first_token_is_waited_for_then(explain):
+    def told(seconds):
+        return CHAT | {"gen_ai.response.time_to_first_chunk": seconds}
+
+    calls = [span("llm", 0, 90, attributes=told(0.03)), span("judge", 90, 100, attributes=told(0.005))]
+    root = span("turn", 0, 100, span("moderate", 0, 60), *calls)
+    found = explain([root], "--until", "first-token", "--answer-stage", "llm", "--what-if", "llm=0.5x")
+    assert (path(found), found.at("what_if.e2e_ms.p50")) == ({"llm": 30}, 15)
+    assert "judge, llm each have" in explain([root]).warnings["several_first_tokens"]
+
+
+def test_what_is_left_out_or_blended_cannot_pass(explain):
+    hung = explain([STEADY] * 200 + [span("turn", 0, None)] * 20, "--target", "e2e.p50<1s", "--what-if", "llm=1x")
+    assert (hung.at("verdict"), hung.at("what_if.targets.0.verdict")) == ("undecided", "undecided")
+    blended = explain([STEADY] * 20 + [span("health", 0, 1)] * 500, "--target", "e2e.p50<100ms")
+    assert [(own["segment"], own["verdict"]) for own in blended.at("targets")] == [(None, "pass"), ("turn", "fail")]
+    broken = explain([STEADY, span("other", 0, 1, failed=True)] * 99, "--target", "e2e.p90<1s", "--what-if", "llm=1x")
+    assert broken.at("what_if.targets.0.verdict") == "fail"
+    assert explain([STEADY, span("turn", 0, 1, failed=True)] * 99, "--target", "e2e.p90<1s").at("types.0.budget") == []
+
+
+def test_a_cost_that_is_not_known_is_never_zero(explain):
+    def turn(first, second, **stated):
+        return [
+            span("turn", 0, 9, span("a", 0, 4, attributes=first), span("b", 4, 9, attributes=second), attributes=stated)
+        ]
+
+    small, big = (call(100, 10, **{"gen_ai.request.model": name}) for name in ("small", "big"))
+    silent = explain(turn(small, CHAT), "--price-input", "1", "--price-output", "1", "--target", "cost.max<1usd")
+    assert (silent.at("verdict"), silent.at("cost_usd.total"), "usage_missing" in silent.warnings) == (
+        "undecided",
+        None,
+        True,
+    )
+    roots = turn(small, big, **{"llm.cost.total": 5.0})
+    pooled = explain(roots, "--target", "b:cost.max<1usd", "--what-if", "b=removed")
+    assert (pooled.at("verdict"), pooled.at("cost_usd.total"), pooled.at("what_if.cost_usd")) == ("undecided", 5, None)
+    assert explain(roots, "--model-price", "small input=1 output=1").at("cost_usd.total") is None
+
+
+def test_a_wrapper_and_its_call_may_each_tell_a_part(explain):
+    def cost(outer, inner):
+        root = span("turn", 0, 9, span("wrapper", 0, 9, span("call", 0, 9, attributes=inner), attributes=outer))
+        return explain([root], "--price-provider", "openai", "--price-model", "gpt-4o-mini").at("cost_usd.total")
+
+    plain, cached = call(10**6, 1), call(10**6, 1, **{"gen_ai.usage.cache_read.input_tokens": 10**6})
+    assert cost(cached, plain) == cost({}, cached) < cost({}, plain)
+    assert cost(plain, {"llm.cost.total": 2.0}) == 2

@@ -339,3 +339,32 @@ def test_the_receiver_takes_gzipped_json_and_tells_of_what_it_cannot(bench, serv
         in bench(quiet.url, f"--requests 1 --otlp-port {port} --otlp-wait 0").warnings["spans_missing"]
     )
     assert "choose another --otlp-port" in bench(quiet.url, f"--requests 1 --otlp-port {quiet.port}").err
+
+
+@pytest.mark.parametrize("kinds", [(4, 5, 30), (1, 1, 30), (1, 1, 3000)])
+def test_a_worker_whose_clock_is_ahead_stays_on_the_path(explain, kinds):
+    outer, inner, ahead = kinds
+    work = span("work", 5 + ahead, 295 + ahead, kind=inner, service="worker")
+    found = explain([span("turn", 0, 300, span("send", 0, 2 if outer == 4 else 300, work, kind=outer))])
+    assert (path(found)["work"], found.at("repairs.skewed")) == (290, 1)
+
+
+def test_a_langfuse_trace_without_one_root_keeps_its_name_and_its_failure(cli):
+    rows = [own | {"parentObservationId": None, "level": "ERROR"} for own in langfuse(datetime.isoformat)[1:]]
+    Path("file").write_text(json.dumps({"name": "rag", "observations": rows}))
+    found = cli("explain file --json")
+    assert (found.at("types.0.name"), found.at("failed"), found.at("repairs")) == ("rag", 1, {})
+
+
+def test_a_collectors_folder_is_read_while_it_is_written(cli):
+    Path("out").mkdir()
+    lines = [json.dumps(document(span("\u691c" * 50, 0, 9), n), ensure_ascii=False).encode() + b"\n" for n in range(4)]
+    Path("out/a.jsonl").write_bytes(lines[0] + lines[1][: lines[1].index(b"\xe6") + 1])
+    Path("out/b.jsonl.gz").write_bytes(gzip.compress(lines[2] + lines[3], 0)[:-100])
+    Path("out/c.jsonl").touch()
+    found = cli("explain out --json")
+    assert (found.at("traces"), found.at("repairs"), "c.jsonl" in found.warnings["no_spans"]) == (
+        2,
+        {"cut_off_lines": 2},
+        True,
+    )

@@ -112,8 +112,9 @@ class Ranking:
     def questions(self) -> list[Gain]:
         """Of stages that wait for each other, which timing cannot tell from stages that merely come in turn."""
         pipeline, stages, ms = self._pipeline, self._pipeline.stages, self._ms
+        retried = set(pipeline.of[pipeline.forest.spans.failed].tolist())
         waits = {(a, b) for a, b in pipeline.in_turn if min(ms[a], ms[b]) > _WORTH_ASKING * ms[0]}
-        pairs = [(a, b) for a, b in sorted(waits) if a == b or (b, a) not in waits]
+        pairs = [(a, b) for a, b in sorted(waits) if (b, a) not in waits or (a == b and a not in retried)]
         pairs = sorted(pairs, key=lambda pair: -min(ms[pair[0]], ms[pair[1]]))[:_MOST_QUESTIONS]
         trials = [Applied(Change(f"{stages[b].label}=beside:{stages[a].label}", ""), b, beside=a) for a, b in pairs]
         found = [

@@ -45,7 +45,10 @@ def doubts_on_the_answer(pipeline: Pipeline) -> Iterator[Notice]:
     spans = pipeline.forest.spans
     telling = np.unique(pipeline.of[spans.first_token >= 0]).tolist()
     wrappers = {above for own in telling for above in pipeline.lineage(own)[1:]}
-    if len(calls := [pipeline.stages[own].label for own in telling if own not in wrappers]) > 1 and 0 not in telling:
+    if (
+        len(calls := sorted(pipeline.stages[own].label for own in telling if own not in wrappers)) > 1
+        and 0 not in telling
+    ):
         said = "each have a first token. That of the last call is taken; --answer-stage names another"
         yield Notice("several_first_tokens", f"{_some(calls)} {said}.")
 

@@ -89,7 +89,7 @@ class Pipeline:
                 timed.spans.trace[rows], timed.count, timed.spans.start[rows], timed.spans.end[rows]
             )
             lengths[number] = ends[number] - first
-        for one, other in itertools.combinations(sorted(ends), 2):
+        for one, other in itertools.combinations(sorted(ends, key=lambda own: self.stages[own].label), 2):
             if self.concurrent[one, other] and (both := (ends[one] >= 0) & (ends[other] >= 0)).sum() >= FEWEST_TRACES:
                 apart, *own = (
                     np.ptp(np.percentile(us[both], (10, 90)))

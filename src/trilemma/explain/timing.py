@@ -44,6 +44,8 @@ def _mend_skew(columns: Columns, rows: Ints, shift: Ints) -> int:
     start, end, parent, kind = columns.start, columns.end, columns.parent, columns.kind
     elsewhere = columns.service[rows] != columns.service[parent[rows]]
     answers = (kind[rows] == Kind.SERVER) & (elsewhere | (kind[parent[rows]] == Kind.CLIENT))
+    length, room = end[rows] - start[rows], end[parent[rows]] - start[parent[rows]]
+    answers |= elsewhere & (kind[rows] != Kind.CONSUMER) & (length <= room) & (2 * length > room)  # it fills the wait
     answers &= (kind[parent[rows]] != Kind.PRODUCER) & ~columns.failed[parent[rows]]
     early, late = start[rows] < start[parent[rows]] - _ROUNDING_US, end[rows] > end[parent[rows]] + _ROUNDING_US
     if not (off := early | (late & answers)).any():

@@ -85,8 +85,8 @@ def own_usage(spans: Spans, columns: Columns, pricing: Pricing) -> Usage:
     own_prices = [pricing.own(model) for _, model in sellers]
     overruled = ledger.with_ancestors(using & np.array([own is not None for own in own_prices], bool)[seller])
     # A call that states only its cost has its tokens on the span above.
-    bare = ledger.is_a_call & ~np.isnan(stated) & (above >= 0) & (np.nansum(ledger.reported[:, 1:], axis=1) == 0)
-    bare &= using[above]
+    bare = ~np.isnan(stated) & (above >= 0) & (np.nansum(ledger.reported[:, 1:], axis=1) == 0)
+    bare &= using[above] & (ledger.is_a_call | ledger.is_a_call[above])
     is_stated = ~np.isnan(stated) & ~overruled & ~(bare & overruled[above])
     holder, usd = nearest(above, is_stated), ledger.excess(np.where(is_stated, stated, 0.0))
     covered = is_stated[holder]
