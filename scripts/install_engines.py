@@ -1,4 +1,4 @@
-"""Installs Ollama, llama.cpp and a 135M model into a folder, for the tests against real servers.
+"""Installs Ollama, llama.cpp, Valkey and a 135M model into a folder, for the tests against real servers.
 
 usage: install_engines.py FOLDER        needs micromamba on the PATH; finished steps are skipped
 """
@@ -9,7 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-PACKAGES = {"ollama": ("ollama=*=cpu*", "ollama"), "llama": ("llama.cpp=*=cpu*", "llama-server")}
+PACKAGES = {
+    "ollama": ("ollama=*=cpu*", "ollama"),
+    "llama": ("llama.cpp=*=cpu*", "llama-server"),
+    "valkey": ("valkey-server", "valkey-server"),
+}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 
@@ -19,7 +23,7 @@ def install(folder: Path) -> None:
         if (folder / name / "bin" / program).exists():
             continue
         if not shutil.which("micromamba"):
-            sys.exit("micromamba is needed to install the model servers, and is not on the PATH")
+            sys.exit("micromamba is needed to install the servers, and is not on the PATH")
         channel = ["--override-channels", "-c", "conda-forge"]
         subprocess.run(["micromamba", "create", "-qy", "-p", folder / name, *channel, package], check=True)
 

@@ -46,10 +46,13 @@ class Result:
         self.folder = Path(self.summary["run"] or "").absolute()
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """One for each request, in the order in which they ended. A sweep's each have their `stage`."""
+        """One for each request, in the order in which they ended. In a folder of runs, each has its `stage`."""
         if self.summary.get("source", "imported") == "imported":
             raise InputError("only a run or a sweep of Trilemma's has records; `report --requests-csv` writes others'")
-        for stage in [own["run"] for own in self.summary["stages"]] if "max_rate" in self.summary else [""]:
+        stages = [own["run"] for own in self.summary["stages"]] if "max_rate" in self.summary else []
+        if "routes" in self.summary and not (self.folder / RECORDS).exists():
+            stages = sorted(own.parent.name for own in self.folder.glob(f"*/{RECORDS}"))
+        for stage in stages or [""] * ("max_rate" not in self.summary):
             with (self.folder / stage / RECORDS).open(encoding="utf-8-sig") as lines:
                 records = (json.loads(line) for line in lines if line.rstrip().endswith("}"))
                 yield from (record | {"stage": stage} if stage else record for record in records)

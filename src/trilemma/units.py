@@ -6,6 +6,7 @@ import re
 from trilemma.errors import InputError
 
 SECONDS_IN = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+SECONDS_IN |= {"d": 86_400.0, "day": 86_400.0}
 MONTH_S = 730 * 3600
 
 _NUMBER = r"((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)"

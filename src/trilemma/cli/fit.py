@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--replicas", type=typed(BY_KEY["replicas"].parse), metavar="N", help=about)
     about = "use only these rows of a table; may be repeated"
     parser.add_argument("--only", type=typed(parse_pair), action="append", metavar="COLUMN=VALUE", help=about)
+    about = "of a gateway's runs, the pool, back end or route to fit"
+    parser.add_argument("--route", metavar="NAME", help=about)
     about = "point or comma, if a table's numbers could have either"
     parser.add_argument("--decimal", type=typed(BY_KEY["decimal"].parse), metavar="MARK", help=about)
     parser.add_argument(
@@ -45,6 +47,7 @@ def run(options: argparse.Namespace) -> int:
         only=dict(options.only or ()),
         decimal=options.decimal,
         one_length=options.one_length,
+        route=options.route,
     )
     write_twin(options.out, fitted)
     if options.json:

@@ -23,9 +23,11 @@ COMMANDS = {
     "history": "follow a folder of runs, and find where something changed",
     "report": "recompute a stored result or another tool's, and write reports of it",
     "verify": "check an evidence pack by recomputing it",
+    "serve": "run a gateway that holds the target under overload",
+    "keys": "create, list and revoke a gateway's keys",
     "demo": "measure, sweep and size a simulated server",
     "sim": "serve a simulated, OpenAI-compatible model",
-    "init": "write a commented trilemma.toml",
+    "init": "write a commented trilemma.toml or gateway.toml",
 }
 _HELP = """\
 usage: trilemma COMMAND [flags] | --version

@@ -39,6 +39,10 @@ class Address:
         if api == "template":
             return cls(api, url, provider)
         path, named, model, whole = _without_route(url.path.rstrip("/"))
+        api = api or ("websocket" if url.is_socket else None)
+        if url.is_socket and api != "websocket":
+            raise InputError(f"the URL starts with ws, but the API is {api}; start it with http")
+        named = "websocket" if (named, api) == ("chat", "websocket") else named
         if named and api not in (None, named) and not (named in _SAME_ROUTES and api in _SAME_ROUTES):
             raise InputError(f"the URL ends at the {named} route, but --api is {api}; end the URL at the host")
         native = provider if provider in APIS and not re.search(r"/open(ai|api)\b", path) else None
@@ -63,6 +67,12 @@ class Address:
             model = model.removeprefix("models/")
             query = "&".join([*(p for p in query.split("&") if p and not p.startswith("alt=")), *["alt=sse"] * stream])
         return replace(self.base, path=path.replace("{model}", quote(model, safe="")), query=query)
+
+    def for_api(self, api: str, given: Url) -> "Address":
+        """Another of OpenAI's APIs on the same server. `given` is the URL that this address was made of."""
+        if not self.azure:
+            return Address(api, self.base, self.provider)
+        return Address.of(replace(given, path=_without_route(given.path.rstrip("/"))[0]), api)
 
     def listing(self) -> Url | None:
         """Where its models are listed."""

@@ -54,7 +54,7 @@ _SEGMENTS = """
 
 
 def read_config(path: Path) -> Entries:
-    document = _load(path)
+    document = load_toml(path)
     version = document.pop("version", VERSION)
     if type(version) is not int or not 1 <= version <= VERSION:
         raise InputError(f"{path}: this Trilemma reads version = {VERSION}; mend the version, or upgrade Trilemma")
@@ -72,7 +72,7 @@ def read_config(path: Path) -> Entries:
     return _beside(path, entries)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def load_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST + 1)
@@ -143,10 +143,10 @@ def template() -> str:
     return "\n".join(lines) + "\n" + _SEGMENTS
 
 
-def write_template(path: Path) -> None:
+def write_template(path: Path, text: str) -> None:
     try:
         with path.open("x", encoding="utf-8") as file:
-            file.write(template())
+            file.write(text)
     except FileExistsError:
         raise InputError(f"{path} already exists, and is left as it is; name another file") from None
     except OSError as error:

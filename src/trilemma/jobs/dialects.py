@@ -55,7 +55,7 @@ def check_segment(segment: Segment, dialect: Dialect, settings: Settings) -> Non
         messages, fields = prompt.parts()
         try:
             portable = prompt.api != "embeddings" and not prompt.has_media and set(fields) <= {"temperature", "top_p"}
-            if prompt.api not in (None, dialect.api) and not portable:
+            if prompt.api not in (None, dialect.api.replace("websocket", "chat")) and not portable:
                 raise InputError(f"this row was written for another API; give --api {prompt.api}")
             if not messages and APIS[dialect.api].prompt_field not in fields:
                 raise InputError(f"this row is in the form of another API than {dialect.api}; check --api")

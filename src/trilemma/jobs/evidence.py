@@ -23,6 +23,7 @@ from trilemma.records.folder import MANIFEST, RECORDS, RunReader
 from trilemma.records.packs import SUMS, digest_of, files_in, write_sums
 from trilemma.records.record import Time
 from trilemma.records.scores import SCORES
+from trilemma.records.served import served_runs
 from trilemma.records.sweeps import SWEEP, read_sweep, sweep_folder
 from trilemma.records.timeline import TIMELINE
 from trilemma.report.pages.evidence import Exhibit, PlanFile, evidence_page, gaps_in
@@ -104,6 +105,8 @@ def _copy(path: Path, pack: Path, name: str) -> str:
         inner += [entry.folder for entry in read_sweep(folder).stages]
     elif folder := comparison_folder(path):
         inner += [block for blocks in read_comparison(folder).rounds for block in blocks]
+    elif served := served_runs(path):
+        folder, inner = path, [run.path.name for run in served]
     elif is_our_run(path):
         folder = RunReader(path).path
     (pack / name).mkdir(parents=True)

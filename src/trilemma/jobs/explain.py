@@ -27,6 +27,7 @@ from trilemma.judge.targets import Target
 from trilemma.records.documents import folder_with
 from trilemma.records.folder import MANIFEST, RunReader
 from trilemma.records.manifest import Notice
+from trilemma.records.served import served_runs
 from trilemma.records.tracing import SPANS
 from trilemma.units import counted
 
@@ -37,6 +38,7 @@ def explain_files(
     paths: Sequence[Path], settings: Settings, changes: Sequence[Change], notify: Notify, *, workload: bool = False
 ) -> Opened[Explanation]:
     """With a run among them, only the spans of its measured requests count."""
+    paths = [own for path in paths for own in _spans_of_a_gateway(path) or [path]]
     folders = {path: folder for path in paths if (folder := folder_with(path, MANIFEST))}
     runs = [Run(folder, RunReader(folder).manifest) for folder in folders.values()]
     files = [own for path in paths for own in (_received(folders[path]) if path in folders else _files_in(path))]
@@ -126,6 +128,14 @@ def _files_in(path: Path) -> list[Path]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if not (files := [own for own in files if not own.name.startswith(".")]):
         raise InputError(f"{path} is not a run, and holds no file that ends in {', '.join(SUFFIXES)}")
+    return files
+
+
+def _spans_of_a_gateway(path: Path) -> list[Path]:
+    folder = folder_with(path, MANIFEST)
+    runs = [run for run in ([RunReader(folder)] if folder else served_runs(path)) if run.manifest.gateway]
+    if not (files := [file for run in runs for file in _received(run.path)]) and runs:
+        raise InputError(f"{path} has no spans; set record = true under [tracing] in the gateway's settings")
     return files
 
 

@@ -10,10 +10,10 @@ from trilemma.importers.reading import read_runs, split_choice
 from trilemma.jobs.report import is_our_run
 from trilemma.plan.evidence import Evidence
 from trilemma.plan.fitting import POOR_ERROR, WORK, fit, poor_statistics
-from trilemma.plan.level_runs import run_levels
+from trilemma.plan.level_runs import route_levels, run_levels
 from trilemma.plan.level_tables import LIMITS, levels_of, read_levels
-from trilemma.records.folder import MANIFEST, RunReader
-from trilemma.records.loading import read_table
+from trilemma.records.folder import MANIFEST
+from trilemma.records.served import read_runs_as_one
 from trilemma.records.sweeps import Kind, read_sweep, sweep_folder
 from trilemma.tables.files import TextFile
 from trilemma.twin.stored import Fitted
@@ -29,6 +29,7 @@ def fit_sources(
     only: Mapping[str, str] | None = None,
     decimal: str | None = None,
     one_length: bool = False,
+    route: str | None = None,
 ) -> tuple[Fitted, list[str]]:
     """Also notes on what was left out. Without `replicas`, a sweep has its own, and anything else 1."""
     sources = dict({own.resolve(): (own, count) for path in paths for own, count in _sources(path, replicas)}.values())
@@ -36,16 +37,23 @@ def fit_sources(
     if only and not tables:
         raise InputError("--only picks rows of a table, and none was given")
     evidence, most = list[Evidence](), max(_FEWEST_IN_A_RUN, min(_MOST_IN_A_RUN, WORK // 2 // len(sources)))
+    routed = all(map(is_our_run, sources))
     for path, count in sources.items():
         if path in tables:
             evidence.append(read_levels(path, count, only or {}, decimal, WORK // len(tables)))
         elif not is_our_run(path):
             evidence += _of_another_tool(path, count, most, WORK // len(sources))
         else:
-            run = RunReader(path)
-            evidence.append(run_levels(read_table(run.records_file), run.manifest, str(run.path), count, most))
-            for level in evidence[-1].levels if sweep_folder(run.path.parent) else ():
-                level.source = str(run.path.parent)
+            table, manifest, folder = read_runs_as_one(path)
+            if manifest.gateway:
+                evidence += route_levels(table, manifest, str(folder), route, count, most)
+                continue
+            evidence.append(run_levels(table, manifest, str(folder), count, most))
+            for level in evidence[-1].levels if sweep_folder(folder.parent) else ():
+                level.source = str(folder.parent)
+            routed = False
+    if route and not routed:
+        raise InputError("--route picks a back end in a gateway's runs, so give only those")
     notes = [note for own in evidence for note in own.notes]
     notes += [
         f"{own.source} ({name}) is left out: too many requests failed." for own in evidence for name in own.failing

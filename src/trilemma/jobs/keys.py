@@ -16,7 +16,7 @@ _USUAL = {
     "bedrock": ("AWS_BEARER_TOKEN_BEDROCK",),
 }
 _HEADERS = {"azure": "api-key", "anthropic": "x-api-key", "gemini": "x-goog-api-key"}
-_OPENAI_APIS = ("chat", "completions", "responses", "embeddings")
+_OPENAI_APIS = ("chat", "completions", "responses", "embeddings", "websocket")
 
 
 class Key(NamedTuple):
@@ -39,21 +39,37 @@ class Key(NamedTuple):
 
 
 def find_key(settings: Settings, address: Address) -> Key:
+    return key_for(address, settings["api_key_env"], settings.place("api_key_env"), settings.key_variable)
+
+
+def key_for(address: Address, named: str | None, place: str, first: str | None, *, to_loopback: bool = True) -> Key:
     """A provider's variable is set on many machines, so it goes only to that provider or to this machine."""
-    named, url = settings["api_key_env"], address.base
+    url = address.base
     if named is not None and not os.environ.get(named, "").strip():
         shown = named if re.fullmatch(r"[A-Z_][A-Z0-9_]{0,40}", named) else "that name"
         raise InputError(
-            f"{settings.place('api_key_env')}: no environment variable called {shown} is set; "
-            "give the variable's name, not the key"
+            f"{place}: no environment variable called {shown} is set; give the variable's name, not the key"
         )
-    style = "azure" if address.azure else "openai" if address.api in _OPENAI_APIS else address.api
-    owner = style if url.is_loopback else address.provider if url.secure and url.port == 443 else None
-    for variable in [named] if named else filter(None, [settings.key_variable, *_USUAL.get(owner or "", ())]):
+    owner = (
+        _style_of(address)
+        if url.is_loopback and to_loopback
+        else address.provider
+        if url.secure and url.port == 443
+        else None
+    )
+    for variable in [named] if named else filter(None, [first, *_USUAL.get(owner or "", ())]):
         if value := os.environ.get(variable, "").strip():
             if not (value.isascii() and value.isprintable()):
                 raise InputError(f"the key in {variable} holds a line break or another odd character; set it again")
-            # Servers that copy Anthropic's API differ on which header they read.
-            also = ("authorization",) * (style == "anthropic" and address.provider is None)
-            return Key(variable, value, (_HEADERS.get(style, "authorization"), *also))
-    return Key(looked_in=settings.key_variable)
+            return Key(variable, value, carriers_of(address))
+    return Key(looked_in=first)
+
+
+def carriers_of(address: Address) -> tuple[str, ...]:
+    """Servers that copy Anthropic's API differ on which header they read."""
+    also = ("authorization",) * (address.api == "anthropic" and address.provider is None)
+    return _HEADERS.get(_style_of(address), "authorization"), *also
+
+
+def _style_of(address: Address) -> str:
+    return "azure" if address.azure else "openai" if address.api in _OPENAI_APIS else address.api

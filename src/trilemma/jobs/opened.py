@@ -13,6 +13,7 @@ from trilemma.records.folder import RECORDS
 from trilemma.records.loading import read_table
 from trilemma.records.manifest import Manifest
 from trilemma.records.scores import with_scores
+from trilemma.records.table import Table
 from trilemma.records.timeline import Timeline
 from trilemma.report.autoscalers import Policy
 
@@ -32,10 +33,11 @@ class Opened(Generic[T_co]):
     calls: Sequence[dict[str, object]] = ()
 
 
-def open_folder(folder: Path, manifest: Manifest) -> Opened[Summary]:
+def open_folder(folder: Path, manifest: Manifest, table: Table | None = None) -> Opened[Summary]:
     """The manifest is passed in, since it may be restated, or a full disk may have left the stored one behind."""
     targets, timeline = [Target.parse(text) for text in manifest.targets], Timeline.read(folder)
-    part = part_of(with_scores(read_table(folder / RECORDS), folder), manifest, targets, timeline)
+    table = read_table(folder / RECORDS) if table is None else table
+    part = part_of(with_scores(table, folder), manifest, targets, timeline)
     summary = summary_of(part, timeline)
     summary.run = str(folder)
     advise(summary.targets, part)

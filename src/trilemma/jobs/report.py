@@ -13,12 +13,14 @@ from trilemma.jobs.restating import Restater
 from trilemma.judge.advice import advise
 from trilemma.judge.summary import Summary
 from trilemma.judge.targets import Target
-from trilemma.records.folder import MANIFEST, RECORDS, RunReader
+from trilemma.records.folder import MANIFEST, RECORDS
+from trilemma.records.served import read_runs_as_one, served_runs
 
 
 def is_our_run(path: Path) -> bool:
     try:
-        return path.name in (MANIFEST, RECORDS) or (path / MANIFEST).exists() or (path / RECORDS).exists()
+        alone = path.name in (MANIFEST, RECORDS) or (path / MANIFEST).exists() or (path / RECORDS).exists()
+        return alone or bool(served_runs(path))
     except OSError:
         return True  # its reader names the cause
 
@@ -26,8 +28,8 @@ def is_our_run(path: Path) -> bool:
 def open_runs(path: Path, restate: Restater) -> Iterator[Opened[Summary]]:
     """A run of ours, or each of those in another tool's file."""
     if is_our_run(path) or not split_choice(path)[0].exists():
-        run = RunReader(path)
-        yield open_folder(run.path, restate(run.manifest))
+        table, manifest, folder = read_runs_as_one(path)
+        yield open_folder(folder, restate(manifest), table)
     else:
         yield from (open_imported(name, run, restate) for name, run in read_runs(path).items())
 

@@ -89,6 +89,8 @@ def _terms(manifest: Manifest, settings: Settings) -> Terms:
 
 def _prices(manifest: Manifest, run: dict[str, Any], stored: dict[str, Any] | None, settings: Settings) -> Any:
     if not (asked := next(filter(settings.is_given, _PRICE_KEYS), None)):
+        if manifest.gateway and settings.is_given("price_discount"):
+            raise InputError(f"{settings.place('price_discount')}: a gateway's run needs new prices to go with it")
         with contextlib.suppress(msgspec.ValidationError):  # the summary names the damage
             if settings.is_given("price_discount"):
                 return msgspec.to_builtins(msgspec.convert(stored, Prices).discounted(settings["price_discount"]))

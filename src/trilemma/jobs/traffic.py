@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.settings import Settings
 from trilemma.judge.targets import check_segments
+from trilemma.records.documents import folder_with
+from trilemma.records.folder import MANIFEST, RECORDS
 from trilemma.records.manifest import Burst, Stage, Window
 from trilemma.tables.delimited import key_of
 from trilemma.units import counted, format_ms, format_share
@@ -134,6 +136,8 @@ class Workload:
         self.traffic = replace(traffic, trace=trace, bursts=bursts, window=window)
 
     def _read_trace(self) -> "Trace":
+        from trilemma.records.served import served_runs
+        from trilemma.workload.run_traces import trace_of_run
         from trilemma.workload.trace_files import read_trace
 
         settings, parts = self._settings, self.parts
@@ -149,7 +153,13 @@ class Workload:
             block_tokens=settings["trace_block_tokens"],
             optional=tuple(role for role, given in stand_ins.items() if given),
         )
-        trace = read_trace(settings["trace"], layout, settings["speed"])
+        path, speed = settings["trace"], settings["speed"]
+        is_run = (
+            folder_with(path, MANIFEST)
+            or (path.name == RECORDS and folder_with(path.parent, MANIFEST))
+            or served_runs(path)
+        )
+        trace = trace_of_run(path, speed) if is_run else read_trace(path, layout, speed)
         self.notes += trace.notes
         if trace.blocks and (own := next((p for p in parts if p["shared_prefix"] and not p["prompts"]), None)):
             fix = "remove it, or add --trace-columns blocks=none"

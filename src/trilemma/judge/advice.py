@@ -41,6 +41,10 @@ def _advice(miss: _Miss) -> Advice:
     overloaded = target.name in OVER_TIME or target.metric in ("cost", "burst") or judgement.infinitely_slow
     if (course := sample.table.course) and (overloaded or (target.name == "errors" and not course.losses)):
         return advice_on_operation(miss.part.run or miss.part, course, target)
+    if sample.manifest.gateway and (target.name in ("shed", "degraded") or _is_mostly_shed(miss)):
+        shed, sent = int((sample.table.ended_with(Failure.SHED) & sample.sent).sum()), int(sample.sent.sum())
+        seen = f"The gateway was overloaded, and shed {shed:,} of {sent:,}."
+        return Advice("queueing", f"{seen} Add replicas or a pool for the overflow; `trilemma size` says how many.")
     if target.name == "missed":
         first, last = max(miss.part.missed or [(0.0, 0.0)], key=lambda span: span[1] - span[0])
         seen = f"The longest miss lasted from {format_ms(first * 1000)} to {format_ms(last * 1000)} into the window."
@@ -53,6 +57,11 @@ def _advice(miss: _Miss) -> Advice:
         return _of_latency(miss)
     by_metric = {"cost": _of_cost, "throughput": _of_throughput, "cache": _of_cache, "quality": _of_quality}
     return by_metric.get(target.metric, _of_a_burst)(miss)
+
+
+def _is_mostly_shed(miss: _Miss) -> bool:
+    shed = miss.sample.table.ended_with(Failure.SHED)[miss.sample.failed]
+    return (miss.target.name == "errors" or miss.judgement.infinitely_slow) and bool(2 * shed.sum() > len(shed))
 
 
 def _of_failures(miss: _Miss) -> Advice:

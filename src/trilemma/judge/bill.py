@@ -162,6 +162,8 @@ def _basis(sample: Sample) -> str:
         return "each pool's prices"
     costs, prices = sample.spending.costs, sample.spending.prices or {}
     parts = list(dict.fromkeys(own.entry for own in prices.values())) if costs.pay_for == "tokens" else []
+    if (gateway := sample.manifest.gateway) and not prices and costs.pay_for == "tokens":
+        parts = list(dict.fromkeys(f"{own.pool}: {own.prices}" for own in gateway.routes.values() if own.prices))
     if costs.pay_for == "replicas":
         parts += [f"{format_usd(costs.replica_hour)} a replica hour"] if costs.replica_hour is not None else []
         parts += [f"${costs.kwh:g} a kWh"] if costs.kwh is not None else []

@@ -35,6 +35,8 @@ def _arrival(sample: Sample) -> str | None:
     manifest, settings = sample.manifest, sample.manifest.settings
     single, seed = np.isnan(sample.table["turn"]), f"; seed {settings.get('seed')}"
     what = "requests" if single.all() else "requests or tasks" if single.any() else "tasks"
+    if manifest.gateway:
+        return "as it came to a gateway"
     if settings.get("trace"):
         return f"as recorded in {settings['trace']}, at {settings.get('speed')}x speed"
     if manifest.stages:

@@ -21,6 +21,8 @@ _NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "total time"}
 
 def doubts_about(part: Part, server_hit_share: float | None = None) -> list[Notice]:
     sample = part.calls
+    if sample.manifest.gateway:  # its traffic is what it is, and was not meant to be anything else
+        return []
     return [*_of_trends(part), *_of_cache(sample, server_hit_share), *_of_inputs(sample), *_of_outputs(sample)]
 
 

@@ -1,4 +1,4 @@
-"""Summaries of a run's other units: tenants, tasks, turns, steps, stages of the load, and cold starts."""
+"""Summaries of a run's other units: tenants, routes, tasks, turns, steps, stages of the load, and cold starts."""
 
 from typing import Any
 
@@ -61,6 +61,11 @@ class ColdStarts(Group, kw_only=True):
 
 def tenant_summary(part: Part, verdict: Verdict | None) -> Tenant:
     return Tenant(verdict=verdict, bill_usd=cost_of(part), **_figures(part.calls))
+
+
+def route_summaries(sample: Sample) -> dict[str, Group]:
+    names = sorted(filter(None, sample.table.routes))
+    return {name: Group(**_figures(sample.within(sample.table.on_route(name)))) for name in names}
 
 
 def tasks_summary(part: Part) -> Tasks | None:

@@ -11,10 +11,12 @@ from trilemma.judge.judgement import Judgement, Verdict, unjudged
 from trilemma.judge.needs import TAIL, unmeasured
 from trilemma.judge.operation import Operation, missed_seconds, operation_of, shed
 from trilemma.judge.parts import Part
+from trilemma.judge.sample import Sample
 from trilemma.judge.slowness import Advice
 from trilemma.judge.targets import Target
 from trilemma.judge.verdicts import CUT_SHORT
 from trilemma.records.course import Course
+from trilemma.records.table import Mask
 from trilemma.units import format_ms, format_share, format_usd
 
 _NO_MISS = "it needs a latency or errors target to say what a miss is"
@@ -26,6 +28,8 @@ def rule_on_operation(part: Part, target: Target) -> Judgement:
         found = _NO_MISS if (seconds := missed_seconds(part)) is None else _exact(seconds * 1000)
     elif course is not None and part.calls.sent.any():
         found = _figure(part, course, target)
+    elif target.name in ("shed", "degraded") and part.calls.manifest.gateway and part.calls.sent.any():
+        found = _share(part.calls, target, part.calls.table["degraded"] > 0, possible=True)
     if not isinstance(found, Interval):
         return unjudged(target, found or unmeasured(target, streamed=True, priced=True, golden=True))
     judgement = unjudged(target, None)
@@ -100,9 +104,8 @@ def _of_cost(found: Operation) -> Advice:
 def _figure(part: Part, course: Course, target: Target) -> Interval | str:
     sample = part.calls
     if target.name in ("shed", "degraded"):
-        rows = (shed(sample) if target.name == "shed" else sample.ok & (sample.table["reliefs"] > 0))[sample.sent]
-        possible = course.can_shed if target.name == "shed" else set(course.reliefs) - {"shed"}
-        return intervals.share_interval(rows) if target.limit and (possible or rows.any()) else _exact(rows.mean())
+        possible = course.can_shed if target.name == "shed" else bool(set(course.reliefs) - {"shed"})
+        return _share(sample, target, sample.table["reliefs"] > 0, possible=possible)
     found = operation_of(part.run or part, course)
     if target.name == "cost.idle":
         idle = found.idle_month_usd
@@ -123,6 +126,11 @@ def _figure(part: Part, course: Course, target: Target) -> Interval | str:
     times = [length_s - sample.window_s[0] - o.at_s if o.recovery_s is None else o.recovery_s for o in found.failovers]
     unseen = any(own.recovery_s is None for own in found.failovers)
     return _exact(max(times) * 1000).joined(math.inf, math.inf if unseen else 0.0)
+
+
+def _share(sample: Sample, target: Target, degraded: Mask, *, possible: bool) -> Interval:
+    rows = (shed(sample) if target.name == "shed" else sample.ok & degraded)[sample.sent]
+    return intervals.share_interval(rows) if target.limit and (possible or rows.any()) else _exact(rows.mean())
 
 
 def _lag(found: Operation, course: Course) -> Interval | str:

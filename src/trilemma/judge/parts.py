@@ -9,7 +9,7 @@ import numpy as np
 from trilemma.judge import tasks, trends
 from trilemma.judge.bursts import BurstOutcome, Span, burst_outcomes, missed_spans
 from trilemma.judge.sample import Sample
-from trilemma.judge.targets import TENANT, Target, targets_of
+from trilemma.judge.targets import LATENCIES, TENANT, Target, targets_of
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Phase
 from trilemma.records.table import Table
@@ -31,7 +31,8 @@ class Part:
         self.is_tenant, self._all_targets = name is not None and name.startswith(TENANT), targets
         segment = None if self.is_tenant else name
         probes = table.in_phase(Phase.COLD)
-        load = table.select(~probes) if probes.any() else table
+        apart = probes | table.in_phase(Phase.UNROUTED)
+        load = table.select(~apart) if apart.any() else table
         self.calls: Sample = Sample(load, manifest, run.calls if run else None, segment=segment, stored=len(table))
         self.cold = Sample(table.select(probes), manifest, self.calls, phase=Phase.COLD) if probes.any() else None
         self.turns = tasks.turns_of(self.calls) if tasks.in_tasks(self.calls).any() else None
@@ -39,11 +40,13 @@ class Part:
         if self.tasks:
             self.calls.note_tasks(self.tasks)
         names = [entry.name for entry in manifest.segments] if run is None else []
+        if manifest.gateway and len(names) == 1 and not any(target.segment == names[0] for target in targets):
+            names = []  # its one model would only repeat the whole
         self.segments = [Part(table.select(table.in_segment(own)), manifest, targets, own, self) for own in names]
         self.targets = [
             target
             for target in targets_of(targets, name)
-            if target.segment or name is None or self._could_have(target.scope)
+            if (target.segment or name is None or self._could_have(target.scope)) and not self._never_streams(target)
         ]
 
     def view(self, scope: str | None) -> Sample | None:
@@ -64,11 +67,12 @@ class Part:
 
     @property
     def is_steady(self) -> bool:
-        return not self.calls.manifest.stages and not self.calls.manifest.settings.get("trace")
+        manifest = self.calls.manifest
+        return not (manifest.stages or manifest.settings.get("trace") or manifest.gateway)
 
     @cached_property
     def growing_queue(self) -> trends.Trend | None:
-        return None if self.calls.manifest.stages else trends.growing_queue(self.calls)
+        return None if self.calls.manifest.stages or self.calls.manifest.gateway else trends.growing_queue(self.calls)
 
     @cached_property
     def bursts(self) -> list[BurstOutcome]:
@@ -113,6 +117,13 @@ class Part:
         for first, last in self.missed or () if anywhere else (span for own in self.bursts for span in own.missed):
             kept &= (starts < first - 1e-3) | (starts >= last - 1e-3)  # the spans are rounded to a millisecond
         return None if kept.all() else sample.within(kept)
+
+    def _never_streams(self, target: Target) -> bool:
+        """A gateway's limit on TTFT says nothing about its model for embeddings."""
+        sample = self.calls
+        if not sample.manifest.gateway or self.run is None or target.segment or not sample.ok.any():
+            return False
+        return target.metric in LATENCIES and target.metric != "e2e" and bool(np.isnan(sample.table["ttft_ms"]).all())
 
     def _could_have(self, scope: str | None) -> bool:
         """A target for all tasks says nothing about a segment of single calls."""

@@ -80,6 +80,7 @@ class Sample:
         steady = not self.manifest.stages and not self.manifest.settings.get("trace")  # else the rest was different
         planned = self.manifest.ending is Ending.COMPLETE or (steady and self.manifest.ending is Ending.MAX_SPEND)
         cut = any((sample.in_window & sample.cancelled).any() for sample in (self, self._tasks) if sample)
+        cut = cut and not self.manifest.gateway  # there a client that left after too long a wait counts as a timeout
         return planned and not self.missing and not cut and (self._whole is None or self._whole.is_whole)
 
     @cached_property

@@ -34,8 +34,10 @@ def of_first_output(sample: Sample, slow: Mask, limit_ms: float, *, outrun: bool
     names = ("held", "connect", "tls", "rtt", "server_load", "server_queue", "server_prefill")
     held, connect, tls, rtt, load, queue, prefill = (_mean(table[f"{name}_ms"], slow) for name in names)
     of_it = f"of the slow requests' {format_ms(wait)}"
+    holder = ("Waiting for --max-in-flight", "Raise it, or add replicas.")
+    holder = ("The gateway's queue", "Shorten max_wait, or add replicas.") if sample.manifest.gateway else holder
     for cause, ms, seen, step in (
-        ("queueing", held, "Waiting for --max-in-flight", "Raise it, or add replicas."),
+        ("queueing", held, *holder),
         ("network", connect + tls + rtt, "The network", "Reuse connections, or serve from nearer to the client."),
         ("cold_start", load, "Loading the model", "Keep it loaded."),
         ("queueing", queue, "By its own account, the server's queue", _MORE_CAPACITY),

@@ -48,7 +48,18 @@ class Spending:
     def is_priced(self) -> bool:
         if self._course:
             return not self._course.unpriced
-        return self.costs.prices_a_replica if self.costs.pay_for == "replicas" else self.prices is not None
+        if self.costs.pay_for == "replicas":
+            return self.costs.prices_a_replica
+        return self.prices is not None or self.as_recorded is not None
+
+    @cached_property
+    def as_recorded(self) -> Floats | None:
+        """What a gateway charged for each request, unless other prices were given."""
+        table = self._sample.table
+        if not self._sample.manifest.gateway or self.prices is not None:
+            return None
+        unknown = np.isnan(table["cost_usd"])
+        return None if unknown.all() or (table["input_tokens"][unknown] > 0).any() else np.nan_to_num(table["cost_usd"])
 
     @cached_property
     def by_kind(self) -> dict[str, Floats] | None:
@@ -56,6 +67,8 @@ class Spending:
         sample, table = self._sample, self._sample.table
         if self._course:
             return {name: table[name] for name in self._course.token_usd} if self.is_priced else None
+        if self.as_recorded is not None:
+            return {"tokens": self.as_recorded}
         uncounted = np.isnan(table["input_tokens"]) & np.isnan(table["output_tokens"])
         if self.prices is None or (uncounted & sample.succeeded).any():  # a function that gave no counts
             return None

@@ -25,7 +25,7 @@ from trilemma.judge.targets import LATENCIES, Target, check_segments
 from trilemma.judge.throughput import Deliveries
 from trilemma.judge.warnings import failure_warnings, warnings_for
 from trilemma.prices.invoice import Reconciliation
-from trilemma.records.manifest import Ending, Fact, Manifest, Notice
+from trilemma.records.manifest import Ending, Fact, Gateway, Manifest, Notice
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Table
 from trilemma.records.timeline import Timeline
@@ -113,6 +113,7 @@ class Summary(msgspec.Struct, kw_only=True):
     warnings: list[Notice]
     segments: dict[str, "Summary"] = {}
     tenants: dict[str, groups.Tenant] = {}
+    routes: dict[str, groups.Group] | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has them
     disclosure: dict[str, Fact]
     settings: dict[str, Any]
 
@@ -123,10 +124,12 @@ def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timel
 
 def part_of(table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None) -> Part:
     names = [entry.name for entry in manifest.segments]
-    if strays := {name for name in table.segments if name not in names and (names or name is not None)}:
+    unnamed = not names or manifest.gateway is not None
+    if strays := {name for name in table.segments if name not in names and not (unnamed and name is None)}:
         raise InputError(f"some records are of a segment that run.json does not list: {str(strays.pop())[:80]}")
     run = Part(table, readings.with_power(table, manifest, timeline or Timeline()), targets)
-    check_segments(targets, names, filter(None, run.calls.table.tenants))
+    absent = manifest.gateway or Gateway()
+    check_segments(targets, [*names, *absent.models], [*filter(None, run.calls.table.tenants), *absent.tenants])
     return run
 
 
@@ -135,6 +138,8 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     saturation, server = health.saturation(run.calls), readings.server_view(run.calls, timeline)
     summary = _summary_of(run, saturation)
     summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
+    if manifest.gateway:
+        summary.routes = groups.route_summaries(run.calls)
     summary.label, summary.started_unix = manifest.label, manifest.started_unix or None
     summary.declared = [Declared.parse(text) for text in manifest.declared]
     if spending.month and run.calls.cost is not None and run.calls.ok.any():

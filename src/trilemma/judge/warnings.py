@@ -89,10 +89,12 @@ def failure_warnings(sample: Sample) -> Iterator[Notice]:
     total = counted(int(rows.sum()), "request" if measured else "warm-up request")
     counts = {kind: int((table.ended_with(kind) & rows).sum()) for kind in Failure}
     for kind in sorted(counts, key=lambda kind: -counts[kind]):
-        if counts[kind] and kind is not Failure.QUOTA:
-            message = f"{counts[kind]:,} of {total} failed ({kind}){_said(sample, kind)}. {_FIXES.get(kind, '')}"
+        if counts[kind] and (kind is not Failure.QUOTA or sample.manifest.gateway):
+            fix = "" if sample.manifest.gateway else _FIXES.get(kind, "")
+            message = f"{counts[kind]:,} of {total} failed ({kind}){_said(sample, kind)}. {fix}"
             yield Notice(kind.value, message.strip())
-    if throttled := max(counts[Failure.QUOTA], int(np.count_nonzero(table["throttled"][rows]))):
+    throttled = max(counts[Failure.QUOTA], int(np.count_nonzero(table["throttled"][rows])))
+    if throttled and not sample.manifest.gateway:
         limits = "; ".join(map(quote, (table.limit_headers or "").splitlines())) or "none were sent"
         yield Notice(
             "quota",

@@ -183,7 +183,7 @@ class Exchange:
 
     def _refused(self, at: int) -> None:
         record, status = self.record, self.record.status or 0
-        kind = refusals.failure_of(status)
+        kind = Failure.SHED if refusals.SHED_HEADER in self._headers else refusals.failure_of(status)
         if kind is Failure.QUOTA:
             record.throttled += 1
             lines = refusals.limit_headers(self._headers)
@@ -242,6 +242,8 @@ class Exchange:
             record.finish_reason = reply.finish_reason and quote(reply.finish_reason, calls.secrets)
             if SERVER_TIMING in self._headers:
                 record.server_timing = server_timing(self._headers[SERVER_TIMING], calls.secrets)
+            if self._headers.get(refusals.DEGRADED_HEADER, "none") != "none":
+                record.degraded = quote(self._headers[refusals.DEGRADED_HEADER], calls.secrets)
             self.answer = reply.answer if reply.kept else ""
         elif sent and record.status is None and kind in (Failure.TIMEOUT, Failure.CANCELLED, Failure.CUT):
             record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True

@@ -16,6 +16,7 @@ from trilemma.load.signing import signer
 from trilemma.load.worker import MANY_STREAMS, Worker
 from trilemma.net.connection import Pool
 from trilemma.net.poller import MS
+from trilemma.net.websocket import SocketConnection
 from trilemma.records.tracing import ids_of
 from trilemma.wire.ask import Ask
 from trilemma.workload.request import Request
@@ -36,7 +37,8 @@ class HttpWorker(Worker):
         assert setup.calls is not None
         self.calls, self.timeout_s = setup.calls, setup.timeout_s
         route = self.calls.route
-        self.pool = Pool(route, self._poller)
+        over_sockets = self.calls.destinations[0][1].api == "websocket"
+        self.pool = Pool(route, self._poller, SocketConnection if over_sockets else None)
         self._heads = [route.head("POST", url, self.calls.headers) for url, _ in self.calls.destinations]
         self._dialects = dict(zip(setup.segments, (dialect for _, dialect in self.calls.destinations), strict=True))
         # The load makes no cycles. The collector stays only as a safety net, with nothing old to scan.

@@ -6,8 +6,9 @@ It connects, opens a proxy tunnel and shakes hands as needed, then carries one r
 import errno
 import os
 import socket
+from collections.abc import Callable
 from time import perf_counter_ns as now
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import httptools
 
@@ -40,8 +41,8 @@ class Listener(Protocol):
 class Pool:
     """Reuses the connection that was freed last, and opens as many as are needed."""
 
-    def __init__(self, route: Route, poller: Poller) -> None:
-        self.route, self.poller = route, poller
+    def __init__(self, route: Route, poller: Poller, kind: "type[Connection] | None" = None) -> None:
+        self.route, self.poller, self._kind = route, poller, kind or Connection
         self.idle: dict[Connection, None] = {}
         self.sending: set[Connection] = set()  # their requests are not out yet, so any delay of ours is latency
         self.keeps_alive: bool | None = None  # some servers say that they do, and close after every reply
@@ -54,7 +55,7 @@ class Pool:
         if self.idle and not fresh:
             return self.idle.popitem()[0]
         try:
-            return Connection(self)
+            return self._kind(self)
         except OSError as error:
             raise _connect_error(self.route, error.errno or 0) from None
 
@@ -77,7 +78,7 @@ class Connection:
         self.reader = Reader(self._socket, pool.poller, self)
         self._fd = self._socket.fileno()
         self._response = Response()
-        self._parse = self._response.parser.feed_data
+        self._parse: Callable[[Any], None] = self._response.parser.feed_data
         self._tls = pool.new_session() if pool.route.url.secure else None
         self._tunnel_reply = b"" if pool.route.tunnels else None
         self._listener: Listener | None = None
@@ -98,7 +99,7 @@ class Connection:
         try:
             if self.ready_at is not None:
                 self._sent_at = self.reader.last_at = now()
-                self._put(self._tls.encrypt(request) if self._tls else request)
+                self._write_request(request)
                 return
             self._request, self._opened_at = request, now()
             if (code := self._socket.connect_ex(self._pool.route.address)) not in _UNDER_WAY:
@@ -237,7 +238,13 @@ class Connection:
 
     def _send_request(self) -> None:
         request, self._request, self.ready_at = self._request, b"", now()
-        self._put(self._tls.encrypt(request) if self._tls else request)
+        self._write_request(request)
+
+    def _write_request(self, request: bytes) -> None:
+        self._write(request)
+
+    def _write(self, data: bytes) -> None:
+        self._put(self._tls.encrypt(data) if self._tls else data)
 
     def _put(self, data: bytes) -> None:
         unsent = memoryview(bytes(self._unsent) + data) if data else self._unsent

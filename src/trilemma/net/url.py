@@ -22,6 +22,7 @@ class Url(msgspec.Struct, frozen=True):
     path: str = ""
     query: str = ""
     login: str | None = None  # user:password
+    is_socket: bool = False  # it was written with ws:// or wss://
 
     @classmethod
     def parse(cls, text: str) -> "Url":
@@ -29,7 +30,7 @@ class Url(msgspec.Struct, frozen=True):
         example = "write it like http://localhost:8000 or https://api.example.com/v1"
         try:
             parts = urlsplit(text.strip())
-            if parts.scheme not in ("http", "https") or not parts.netloc:
+            if parts.scheme not in ("http", "https", "ws", "wss") or not parts.netloc:
                 raise InputError(f"the URL must start with http:// or https:// and a host; {example}")
             host, port = (parts.hostname or "").encode("idna").decode(), parts.port
             path, query = quote(parts.path, _SAFE), quote(parts.query, _SAFE)
@@ -37,9 +38,9 @@ class Url(msgspec.Struct, frozen=True):
             host, port = "", 0
         if not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
             raise InputError(f"the URL's host or port is not valid; {example}")
-        secure = parts.scheme == "https"
+        secure = parts.scheme in ("https", "wss")
         login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}" if "@" in parts.netloc else None
-        return cls(secure, host, port or (443 if secure else 80), path, query, login)
+        return cls(secure, host, port or (443 if secure else 80), path, query, login, parts.scheme.startswith("ws"))
 
     def __str__(self) -> str:
         """Fit to store and show: the login is left out, and so are the query's values."""

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from trilemma.errors import InputError
 from trilemma.judge import health
 from trilemma.judge.sample import Sample
 from trilemma.plan.evidence import MOST_FAILED, Evidence
 from trilemma.plan.levels import Level, figures_of
 from trilemma.records.manifest import Manifest
-from trilemma.records.record import Phase
+from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
 from trilemma.twin.stored import Server
 
@@ -48,6 +49,28 @@ def run_levels(table: Table, manifest: Manifest, source: str, replicas: int, mos
     return evidence
 
 
+def route_levels(
+    table: Table, manifest: Manifest, source: str, wanted: str | None, replicas: int, most: int
+) -> list[Evidence]:
+    """Of a gateway's run. Each back end of a pool is taken as one more replica of the same kind."""
+    routes = manifest.gateway.routes if manifest.gateway else {}
+    picked = {
+        name: route
+        for name, route in routes.items()
+        if wanted in (name, route.backend, route.pool) or (wanted is None and route.generates)
+    }
+    if len({(route.pool, route.model) for route in picked.values()}) != 1:
+        names = ", ".join(repr(name) for name in list(picked or routes)[:20]) or "none"
+        raise InputError(f"a twin is of one model in one pool; name one with --route. {source} has: {names}")
+    found = []
+    for name, route in picked.items():
+        settings = {"model": route.model} | ({} if route.generates else {"api": "embeddings"})
+        own = msgspec.structs.replace(manifest, segments=[], settings=settings)
+        rows = table.on_route(name) & ~table.ended_with(Failure.REJECTED)
+        found.append(run_levels(table.select(rows), own, f"{source}, {name}", replicas, most // len(picked) + 1))
+    return found
+
+
 def _server(sample: Sample) -> Server:
     manifest = sample.manifest
     models = [manifest.settings.get("model"), *(entry.settings.get("model") for entry in manifest.segments)]
@@ -63,7 +86,7 @@ def _server(sample: Sample) -> Server:
 def _slices(sample: Sample) -> Iterator[Mask]:
     manifest, starts = sample.manifest, sample.table["start_s"]
     count = 1
-    if manifest.stages or manifest.settings.get("trace"):
+    if manifest.stages or manifest.settings.get("trace") or manifest.gateway:
         count = max(1, min(_MOST_SLICES, int(sample.ok.sum()) // _FEWEST_IN_A_SLICE))
     edges = np.linspace(starts[sample.ok].min(), starts[sample.ok].max() + 1e-6, count + 1)
     if 1 < len(manifest.stages) <= _MOST_SLICES and all(s.rate_from == s.rate_to for s in manifest.stages):

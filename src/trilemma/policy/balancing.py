@@ -1,5 +1,6 @@
 """How requests are shared among replicas."""
 
+import math
 from collections.abc import Hashable, Sequence
 from enum import StrEnum
 
@@ -16,9 +17,10 @@ class Balancer(StrEnum):
 class Chooser:
     """`members` names the replicas, in the order of their loads. Ties are broken in turn."""
 
-    def __init__(self, balancer: Balancer, members: Sequence[Hashable] = ()) -> None:
+    def __init__(self, balancer: Balancer, members: Sequence[Hashable] = (), most_prefixes: float = math.inf) -> None:
         self._in_turn, self._affine = balancer is Balancer.ROUND_ROBIN, balancer is Balancer.PREFIX_AFFINITY
         self._homes: dict[Hashable, Hashable] = {}
+        self._older_homes, self._most_prefixes = self._homes, most_prefixes
         self._next = 0
         self.enrol(members)
 
@@ -35,7 +37,10 @@ class Chooser:
             return None
         place = loads.index(least, after if least in loads[after:] else 0)
         if self._affine and chain:
-            known = (self._homes[name] for name, _ in reversed(chain) if name in self._homes)
+            if len(self._homes) > self._most_prefixes / 2:  # what is not used again before the next turn is forgotten
+                self._homes, self._older_homes = {}, self._homes
+            both = self._homes, self._older_homes
+            known = (homes[name] for name, _ in reversed(chain) for homes in both if name in homes)
             home = self._places.get(next(known, None), place)
             if loads[home] <= min(slots - 1, _AFFINITY_LOAD * sum(loads) / len(loads) + _AFFINITY_SLACK):
                 place = home

@@ -34,6 +34,11 @@ class Degradation:
     calm_s: float = 15.0
 
 
+def pressure_of(work: float, room: float) -> float:
+    """The work is what is in hand, what waits, and what was shed in the last second."""
+    return work / room if room else math.inf if work else 0.0
+
+
 class Ladder:
     """`active` are the rungs that apply now: the one that it stands on, and all below."""
 

@@ -89,6 +89,21 @@ class Prices(msgspec.Struct, frozen=True):
             "request fees": at("per_request", (input > 0) * 1e6),
         }
 
+    def cost_of_one(
+        self, at_unix: float, input: int, output: int, cached: int, written: int, reasoning: int, for_an_hour: int
+    ) -> float:
+        """As `cost`, which takes a hundred times as long for a single request."""
+        own = self.rates[0]
+        for later in self.rates[1:]:
+            if at_unix >= later.from_unix and input > later.above_input:
+                own = later
+        cached, reasoning = min(cached, input), min(reasoning, output)
+        written = min(written, input - cached)
+        for_an_hour = 0 if own.cache_write_1h is None else min(for_an_hour, written)
+        usd = (input - cached - written) * own.input + cached * own.cached + (written - for_an_hour) * own.cache_write
+        usd += for_an_hour * (own.cache_write_1h or 0) + (output - reasoning) * own.output + reasoning * own.reasoning
+        return (usd / 1e6 + own.per_request * (input > 0)) * (1 - self.discount)
+
     def ceiling(self, input: float, output: float) -> float:
         """The most that a request of this size can cost, at any time and however its tokens are classed."""
         return (1 - self.discount) * max(

@@ -60,7 +60,19 @@ class _Block(NamedTuple):
 
 
 def read_table(file: Path) -> Table:
-    builder, waiting = TableBuilder(), deque[_Block]()
+    return read_tables([(file, 0.0)])
+
+
+def read_tables(files: Sequence[tuple[Path, float]]) -> Table:
+    """As one. Each file comes with the time at which its own clock started."""
+    builder = TableBuilder()
+    for file, builder.shift_s in files:
+        _read_into(builder, file)
+    return builder.table()
+
+
+def _read_into(builder: TableBuilder, file: Path) -> None:
+    waiting = deque[_Block]()
     try:
         with file.open("rb") as source, ThreadPoolExecutor(1) as helper:
             size = file.stat().st_size
@@ -74,7 +86,6 @@ def read_table(file: Path) -> Table:
                 _add(builder, block, file, size)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
-    return builder.table()
 
 
 def _begin(start: int, text: bytes, helper: ThreadPoolExecutor) -> _Block:

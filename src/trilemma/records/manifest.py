@@ -60,6 +60,25 @@ class SegmentEntry(msgspec.Struct, kw_only=True):
     prices: dict[str, Any] | None = None
 
 
+class Route(msgspec.Struct, kw_only=True):
+    """One model on one back end. `prices` says where its rates came from."""
+
+    pool: str
+    backend: str
+    model: str
+    url: str
+    prices: str | None = None
+    generates: bool = True
+
+
+class Gateway(msgspec.Struct, kw_only=True):
+    """Of production traffic. A target may name these tenants and models, though they had no request in this run."""
+
+    routes: dict[str, Route] = {}
+    tenants: list[str] = []
+    models: list[str] = []
+
+
 class Fact(msgspec.Struct, frozen=True):
     value: str
     source: Literal["server", "machine", "user", "run", "none"]
@@ -123,6 +142,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     declared: list[str] = []
     margin: float | None = None
     segments: list[SegmentEntry] = []
+    gateway: Gateway | None = None
     stages: list[Stage] = []
     bursts: list[Burst] = []
     executor: dict[str, Fact] = {}

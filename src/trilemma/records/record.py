@@ -4,6 +4,7 @@ Times named `_s` count from the start of the run. Times named `_ms` count from t
 What is unknown is None, never 0.
 """
 
+import re
 from enum import StrEnum
 from itertools import repeat
 from typing import Annotated, TypeVar
@@ -16,6 +17,7 @@ TEMPLATE_TOKENS = 64  # what a chat template may add to the input that was asked
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
 T = TypeVar("T")
+_FILTERS = re.compile("filter|safety|refusal|guardrail|recitation|prohibited|blocklist|spii", re.IGNORECASE)
 
 
 class Phase(StrEnum):
@@ -23,6 +25,7 @@ class Phase(StrEnum):
     MEASURE = "measure"
     COOLDOWN = "cooldown"  # keeps the load up while the last measured requests finish
     COLD = "cold"  # sent alone after an idle period, once the load is over
+    UNROUTED = "unrouted"  # a gateway refused it as malformed, or for a model that it may not have
 
 
 class Failure(StrEnum):
@@ -42,9 +45,13 @@ class Failure(StrEnum):
     TIMEOUT = "timeout"
     RAISED = "raised"  # a measured function raised an exception
     GENERATOR = "generator"  # this machine ran out of files or ports
-    SHED = "shed"  # a simulated deployment refused it to protect the others
-    LOST = "lost"  # its simulated replica died
-    CANCELLED = "cancelled"  # the run ended first: neither a success nor the server's failure
+    SHED = "shed"  # a gateway or a simulated deployment refused it to protect the others
+    LOST = "lost"  # its simulated replica died, or a gateway's worker stopped
+    CANCELLED = "cancelled"  # the run ended first, or the client left: neither a success nor the server's failure
+
+
+def is_filtered(finish_reason: str | None) -> bool:
+    return bool(finish_reason and _FILTERS.search(finish_reason))
 
 
 def _always(default: T) -> T:
@@ -106,4 +113,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     branch: Count | None = None
     turn_calls: Count | None = None
     continues: bool = False
+    request_id: str | None = None
+    route: str | None = None
+    cost_usd: Time | None = None
+    degraded: str | None = None  # the ladder's steps, with commas between them
     gaps_us: list[Count] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807

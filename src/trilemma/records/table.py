@@ -1,7 +1,6 @@
 """A run's records as columns, in the order in which the requests started."""
 
 import itertools
-import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +12,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from trilemma.records.course import Course
-from trilemma.records.record import Failure, Phase, Record
+from trilemma.records.record import Failure, Phase, Record, is_filtered
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -25,23 +24,22 @@ _NUMBERS = (
     *("retries", "throttled", "reconnected", "blurred_events", "blur_ms", "ttft_blur_ms", "rtt_ms", "index"),
     *("server_queue_ms", "server_load_ms", "server_prefill_ms", "server_decode_ms", "server_total_ms"),
     *("cache_write_1h_tokens", "batch_size", "shared_tokens", "repeated", "turn", "turns", "step", "turn_calls"),
-    "tpot_ms",
+    *("tpot_ms", "cost_usd"),
 )
 _DERIVED = (
-    *("phase", "error", "segment", "tenant", "error_message", "finish_reason"),
+    *("phase", "error", "segment", "tenant", "route", "error_message", "finish_reason", "degraded"),
     *("gap_count", "gap_sum_ms", "gap_max_ms", "gap_start"),
 )
 _DEFAULTS = {field.name: field.default for field in structs.fields(Record)}  # for a batch that is read without some
 _PHASES = {phase: code for code, phase in enumerate(Phase)}
 _ERRORS = {error: code for code, error in enumerate((None, *Failure))}
 FILTERED = 2  # in the column `finish_reason`, where 0 is none and 1 is any other
-_FILTERS = re.compile("filter|safety|refusal|guardrail|recitation|prohibited|blocklist|spii", re.IGNORECASE)
 _BATCH = 1000
 _MOST_MESSAGES = 100
 
 
 def _finish_code(reason: str | None) -> int:
-    return FILTERED if reason and _FILTERS.search(reason) else int(bool(reason))
+    return FILTERED if is_filtered(reason) else int(bool(reason))
 
 
 def code_of(kind: Failure | Phase | None) -> int:
@@ -54,8 +52,8 @@ class Table:
     """Every column is float64 with NaN for unknown, and is never written to.
 
     The gaps of all requests lie end to end in `gaps_us`. In a simulated run they overlap, which is `shares_gaps`:
-    requests in one batch have the same gaps. The columns `segment`, `tenant` and `error_message` hold
-    positions in `segments`, `tenants` and `texts`.
+    requests in one batch have the same gaps. The columns `segment`, `tenant`, `route` and `error_message` hold
+    positions in `segments`, `tenants`, `routes` and `texts`.
     """
 
     columns: dict[str, Floats]
@@ -67,6 +65,7 @@ class Table:
     tenants: list[str | None] = field(default_factory=list)
     texts: list[str | None] = field(default_factory=lambda: [None])
     course: Course | None = None
+    routes: list[str | None] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self["start_s"])
@@ -82,6 +81,9 @@ class Table:
 
     def in_segment(self, name: str | None) -> Mask:
         return np.equal(self["segment"], self.segments.index(name) if name in self.segments else -1)
+
+    def on_route(self, name: str) -> Mask:
+        return np.equal(self["route"], self.routes.index(name) if name in self.routes else -1)
 
     def select(self, rows: Mask) -> "Table":
         """It shares this table's gaps."""
@@ -216,6 +218,7 @@ class TableBuilder:
         self._table = Table({}, np.empty(0, np.float32))
         self._gaps = _Growing(np.float32)
         self._texts: dict[str | None, int] = {None: 0}
+        self.shift_s = 0.0  # added to the start of each record from now on
         self._stores = {name: _Column() for name in (*_NUMBERS, *_DERIVED)}
 
     def add(self, batch: Sequence[Record], gaps: Gaps, share_done: float = 1.0) -> None:
@@ -228,13 +231,16 @@ class TableBuilder:
             map({name: _finish_code(name) for name in set(fields["finish_reason"])}.get, fields["finish_reason"])
         )
         starts = np.cumsum(gaps.counts) - gaps.counts + self._gaps.size
-        named = (_codes(fields["segment"], self._table.segments), _codes(fields["tenant"], self._table.tenants))
+        named = (_codes(fields[name], getattr(self._table, f"{name}s")) for name in ("segment", "tenant", "route"))
+        if self.shift_s:
+            fields["start_s"] = [start_s + self.shift_s for start_s in fields["start_s"]]
         derived = (
             list(phases),
             list(errors),
             *named,
             self._text_codes(fields["error_message"]),
             finished,
+            list(map(bool, fields["degraded"])),
             gaps.counts,
             gaps.sums_ms,
             gaps.longest_ms,

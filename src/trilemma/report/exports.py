@@ -120,7 +120,7 @@ def requests_csv(run: Part) -> Iterator[bytes]:
         "segment": table.segments or [None],
         "tenant": table.tenants or [None],
         "error_message": table.texts or [None],
-    }
+    } | ({"route": table.routes} if sample.manifest.gateway else {})
     numbers = {name: table[name] for name in ("index", "start_s")}
     numbers |= {"longest_gap_ms" if m == "itl" else f"{m}_ms": sample.per_request(m) for m in LATENCIES}
     numbers |= {"cost_usd": sample.per_request("cost")} | {n: table[n] for n in _OF_A_REQUEST if n in table.columns}

@@ -1,4 +1,4 @@
-"""The scoreboard's tables for the parts of the traffic: segments, tasks, turns, stages, bursts and cold starts."""
+"""The scoreboard's tables for the parts of the traffic: segments, routes, tasks, stages, bursts and cold starts."""
 
 from collections.abc import Iterable, Iterator
 
@@ -25,6 +25,10 @@ def traffic_tables(summary: Summary) -> Iterator[list[Piece]]:
     if summary.segments:
         rows = [[printable(name), *_of_calls(own), _verdict(own.verdict)] for name, own in summary.segments.items()]
         yield _table("Segment", rows, "Verdict")
+    if summary.routes:
+        yield _table("Route", [[printable(name), *_of(own)] for name, own in summary.routes.items()])
+        rows = [[printable(name), *_of(own), _verdict(own.verdict)] for name, own in summary.tenants.items()]
+        yield _table("Tenant", rows, "Verdict")
     for name, part in summary.segments.items() or [("", summary)]:
         if part.tasks and part.turns:
             yield _tasks(f"Tasks of {printable(name)}" if name else "Tasks", part)

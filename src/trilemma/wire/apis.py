@@ -36,8 +36,9 @@ _GOOGLE = Api(
     "generationConfig.maxOutputTokens",
     "/models/{model}:generateContent",
 )
+_CHAT = Api("/v1", "/chat/completions", openai.chat_fields, openai.OpenAIReply, "messages", "max_tokens")
 APIS = {
-    "chat": Api("/v1", "/chat/completions", openai.chat_fields, openai.OpenAIReply, "messages", "max_tokens"),
+    "chat": _CHAT,
     "completions": Api("/v1", "/completions", openai.completion_fields, openai.OpenAIReply, "prompt", "max_tokens"),
     "responses": Api("/v1", "/responses", responses.fields_of, responses.ResponsesReply, "input", "max_output_tokens"),
     "embeddings": Api("/v1", "/embeddings", embeddings.fields_of, embeddings.EmbeddingsReply, "input", None),
@@ -57,6 +58,7 @@ APIS = {
         "inferenceConfig.maxTokens",
         "/model/{model}/converse",
     ),
+    "websocket": _CHAT,  # as `trilemma serve` speaks it
     "template": Api("", "", template.fields_of, template.TemplateReply, None, None),
 }
 

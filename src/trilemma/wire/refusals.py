@@ -8,6 +8,7 @@ from trilemma.records.record import Failure
 from trilemma.wire.documents import error_text
 
 SIMULATED_HEADER = "x-trilemma-simulated"
+SHED_HEADER, DEGRADED_HEADER = "x-trilemma-shed", "x-trilemma-degraded"  # a gateway's
 _KINDS = {
     401: Failure.AUTH,
     402: Failure.QUOTA,

@@ -7,6 +7,7 @@ from math import inf
 from trilemma.plan.deployment.passage import Clock, Passage
 from trilemma.plan.deployment.pools import Hosted, Managed
 from trilemma.policy.admission import Admission, Queue
+from trilemma.policy.ladder import pressure_of
 from trilemma.records.record import Failure
 
 
@@ -60,7 +61,7 @@ class Lane:
         for rank in self._ranks:
             living = [own for own in rank if not own.is_down] if len(rank) > 1 else rank
             held, room = sum([own.in_flight for own in rank]), sum([own.room() for own in rank])
-            use = (held + waiting + self._shed) / room if room else inf if beyond or self._shed else 0.0
+            use = pressure_of((held + waiting if room else beyond) + self._shed, room)
             strain, placed = use, sum([self._placed[own] for own in rank])
             for own in rank:
                 share, own_use = (own in living) / (len(living) or 1), use

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from msgspec import UNSET
 from rich.text import Text
 
 from trilemma.judge.bill import MonthlyBill
@@ -33,7 +34,7 @@ def run_page(summary: Summary, part: Part | None, timeline: Timeline, *, predict
     light, word = overall_light(summary.verdict, tiles)
     subject = subject_of(summary)
     page = Page(
-        kind="Prediction" if predicted else "Load test",
+        kind="Prediction" if predicted else "Load test" if summary.routes is UNSET else "Production traffic",
         subject=subject,
         facts=[
             summary.label or "",

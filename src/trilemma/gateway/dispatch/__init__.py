@@ -1,0 +1,1 @@
+"""The dispatcher: limits, budgets, the queue, the ladder and the choice of a back end, for all workers."""

@@ -1,0 +1,350 @@
+"""Decides for each request whether, when and where it is served. It is told the time, and does no I/O.
+
+A ticket takes from its tenant's account, waits in the queue if no slot is free, takes a slot, and takes from that
+pool's account. `_give_up` is the one place that frees all of those, so that no way out can leak one.
+"""
+
+import math
+import random
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Protocol
+
+from trilemma.gateway.dispatch import refusals
+from trilemma.gateway.dispatch.fleet import Group, Member
+from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of
+from trilemma.gateway.dispatch.ledger import Ledger
+from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output, use_of
+from trilemma.gateway.dispatch.pressure import Pressure
+from trilemma.gateway.dispatch.tickets import Ticket, Try, account_of
+from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
+from trilemma.gateway.messages import Abandon, Ask, Began, Failed, Fault, Finished, Grant, Refusal, ToWorker
+from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
+from trilemma.gateway.setup import Pool, Setup, Tenant
+from trilemma.policy.allowance import Amount, Denial
+from trilemma.policy.fairness import FairQueue, Line, Share
+from trilemma.policy.ladder import Relief
+from trilemma.records.record import Failure, Phase, Record
+
+_MOST_LANES = 4096
+_RETRIES_FIRST = 1000  # added to the priority of a request that was admitted once
+
+
+class Observer(Protocol):
+    def finished(self, report: Finished, ticket: Ticket | None) -> None: ...
+
+
+class Dispatcher:
+    def __init__(
+        self, setup: Setup, ledger: Ledger, observer: Observer, say: Callable[[str], None], clock: Callable[[], float]
+    ) -> None:
+        self.ledger, self._observer, self._say, self._clock = ledger, observer, say, clock
+        self.tickets: dict[str, Ticket] = {}  # the oldest first
+        self.groups: dict[str, Group] = {}
+        self.queue, self.pressure = FairQueue[Ticket, Lane](setup.queue_size), Pressure(say)
+        self._shares: dict[str, Share] = {}
+        self._second_s, self._draw, self._is_serving = clock(), random.Random(0).random, False
+        self.configure(setup)
+
+    def configure(self, setup: Setup) -> None:
+        """Requests in flight keep their slots, and those that wait take their places under the new settings."""
+        self.setup, self.queue.size = setup, setup.queue_size
+        self._lanes: dict[tuple[str, str, str, bool], Lane] = {}
+        self._top_priority = max(tenant.priority for tenant in setup.tenants.values())
+        self.groups = {pool.name: self.groups.get(pool.name) or Group(pool) for pool in setup.pools}
+        for pool in setup.pools:
+            self.groups[pool.name].configure(pool)
+        for tenant in setup.tenants.values():
+            self._shares.setdefault(tenant.name, Share()).weight = tenant.weight
+        terms = {account_of(name): tenant.terms for name, tenant in setup.tenants.items()}
+        self.ledger.configure(terms | {group.account: group.pool.terms for group in self.groups.values()})
+        self.pressure.configure(setup.degradation, self.groups.values())
+        waiting = [ticket for ticket in self.tickets.values() if ticket in self.queue]
+        for ticket in waiting:
+            self.queue.remove(ticket)
+        for ticket in sorted(waiting, key=lambda own: -own.tenant.priority):
+            self._enter(ticket, anew=True)
+
+    def receive(self, worker: ToWorker, report: Ask | Began | Failed | Finished) -> None:
+        if isinstance(report, Ask):
+            self._open(worker, report)
+        elif isinstance(report, Finished):
+            self._finish(report)
+        elif (ticket := self.tickets.get(report.ticket)) and ticket.member:
+            if isinstance(report, Began):
+                note_first_output(ticket, self._clock(), self._say)
+            else:
+                self._fail_over(ticket, report.fault)
+            self._serve_the_queue()
+
+    def tick(self) -> None:
+        """Several times a second, since rests and deadlines end with time alone."""
+        self._serve_the_queue()
+        if (now_s := self._clock()) - self._second_s >= 1:
+            self._second_s = max(self._second_s + 1, now_s - 0.5)
+            queued = [(line.lane, len(tickets)) for line, tickets in self.queue.lines.items()]
+            self.pressure.observe(now_s, self.groups.values(), queued)
+
+    def note_health(self, member: Member, cause: str | None) -> None:
+        """Requests without output leave a back end that is down, where they have somewhere to go."""
+        if member.is_up != (cause is None):
+            member.is_up = cause is None
+            self._say(f"Back end {member.name} is " + (f"down: {cause}." if cause else "up."))
+            member.breaker.hasten()
+        for ticket in member.tickets if cause else ():
+            if not ticket.has_begun and self._has_other(ticket, member):
+                ticket.worker.tell(Abandon(ticket.ask.ticket, member.name))
+        self._serve_the_queue()
+
+    def forget(self, worker: ToWorker) -> None:
+        """It died. What its requests had used is unknown, so those that were sent are charged for their input."""
+        lost = [ticket for ticket in self.tickets.values() if ticket.worker is worker]
+        for ticket in sorted(lost, key=lambda own: own.member is not None):
+            ask = ticket.ask
+            record = Record(index=0, start_s=0.0, e2e_ms=round((self._clock() - ask.arrived_s) * 1000, 3))
+            record.error, record.error_message = Failure.LOST, "the gateway's worker died"
+            record.request_id, record.tenant = ask.ticket, ask.tenant or None
+            if ticket.member:
+                record.input_tokens, record.tokens_estimated = ask.input_tokens, True
+            self._finish(Finished(ask.ticket, record, ask.arrived_s))
+
+    def _open(self, worker: ToWorker, ask: Ask) -> None:
+        setup, tenant = self.setup, self.setup.tenants.get(ask.tenant)
+        if tenant is None or not (lane := self._lane(tenant, ask, smaller=False)).ranks:
+            known = tenant and setup.pools_of(ask.model)
+            problem = refusals.not_in_this_api(ask.model, ask.api) if known else no_such_model(ask.model)
+            worker.tell(Refusal(ask.ticket, problem if tenant else BAD_KEY))
+            return
+        self.tickets[ask.ticket] = ticket = Ticket(ask, worker, tenant, self._shares[tenant.name], lane)
+        if (rungs := self.pressure.rungs_at(lane.home)) and not tenant.exempt:
+            has_smaller = ask.model in setup.models and setup.models[ask.model].smaller and ask.api != "embeddings"
+            ticket.is_smaller = bool(has_smaller) and self._draw() < dict(rungs).get(Relief.SMALLER_MODEL, 0)
+            ticket.rungs, ticket.lane = rungs, self._lane(tenant, ask, smaller=ticket.is_smaller)
+        ticket.deadline_s = ask.arrived_s + allowed_wait_s(ticket)
+        wanted = self._wanted(ticket, ticket.lane.stops if tenant.terms.budgets else (), tenant)
+        if wanted is None:
+            self._refuse(ticket, refusals.UNPRICED)
+        else:
+            self.ledger.take(ticket.account, wanted, partial(self._admit, ticket, wanted))
+
+    def _lane(self, tenant: Tenant, ask: Ask, *, smaller: bool) -> Lane:
+        if (lane := self._lanes.get(key := (tenant.name, ask.api, ask.model, smaller))) is None:
+            if len(self._lanes) >= _MOST_LANES:
+                self._lanes.clear()
+            lane = self._lanes[key] = lane_of(self.setup, self.groups, tenant, ask.api, ask.model, smaller=smaller)
+        return lane
+
+    def _wanted(self, ticket: Ticket, stops: Iterable[Stop], owner: Tenant | Pool) -> Amount | None:
+        """The most that it may cost at any of these. None if a price is unknown."""
+        ask, usd = ticket.ask, 0.0
+        output = ask.choices * (self.setup.assumed_output if ask.output_tokens is None else ask.output_tokens)
+        for stop in stops:
+            if (prices := stop.group.prices_of(stop.model, self.ledger.unix())) is None:
+                return None
+            usd = max(usd, prices.ceiling(ask.input_tokens, output))
+        tokens = ask.input_tokens + output
+        if owner.terms.tokens and ask.output_tokens is None:  # our own assumption must not make it too large
+            tokens = max(ask.input_tokens, min(tokens, int(owner.terms.tokens.amount)))
+        return Amount(1, tokens, usd)
+
+    def _admit(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
+        if denial:
+            self._refuse(ticket, refusals.denied(denial, ticket.tenant.terms, wanted))
+        elif ticket.is_over:
+            self.ledger.settle(ticket.account, wanted, Amount())
+        else:
+            ticket.held = wanted
+            self._enter(ticket, anew=self.setup.tenants.get(ticket.tenant.name) is not ticket.tenant)
+
+    def _enter(self, ticket: Ticket, *, anew: bool) -> None:
+        """`anew` where the settings may have changed since its lane was found."""
+        now_s, ask = self._clock(), ticket.ask
+        if anew:
+            ticket.tenant = self.setup.tenants.get(ask.tenant, ticket.tenant)
+            lane = self._lane(ticket.tenant, ask, smaller=ticket.is_smaller and ask.model in self.setup.models)
+            ticket.lane = lane._replace(tried=ticket.lane.tried)
+        if found := self._find(ticket, now_s):
+            self._place(ticket, *found)
+            return
+        lane, is_retry = ticket.lane, bool(ticket.tries)
+        line = Line(ticket.tenant.priority + _RETRIES_FIRST * is_retry, ticket.share, lane)
+        serving, reopens_s = lane.serving(now_s), lane.reopens_s(now_s)
+        allowed_s = allowed_wait_s(ticket) if is_retry else ticket.deadline_s - now_s
+        if not serving and reopens_s - now_s > allowed_s:
+            self._refuse(ticket, None if is_retry else refusals.unavailable(reopens_s - now_s, closed=bool(lane.tried)))
+        elif is_retry:
+            self.queue.offer(ticket, line, math.inf)
+        elif any(rung.relief is Relief.SHED for rung in ticket.rungs):
+            self._shed(ticket, refusals.SHED)
+        elif (wait_s := min(expected_wait_s(self.queue, line, serving, now_s), reopens_s - now_s)) >= allowed_s:
+            self._shed(ticket, refusals.too_late(wait_s, ticket.deadline_s - ask.arrived_s))
+        elif pushed_out := self.queue.offer(ticket, line, ticket.deadline_s):
+            self._shed(pushed_out, refusals.QUEUE_FULL)
+
+    def _find(self, ticket: Ticket, now_s: float) -> tuple[Stop, Member] | None:
+        return ticket.lane.find(now_s, ticket.ask.prefixes, is_first_class=ticket.tenant.priority >= self._top_priority)
+
+    def _serve_the_queue(self) -> None:
+        if not self.queue.lines or self._is_serving:
+            return
+        now_s, self._is_serving = self._clock(), True
+        try:
+            for ticket in self.queue.overdue(now_s):
+                self._shed(ticket, refusals.too_late(0.0, ticket.deadline_s - ticket.ask.arrived_s))
+            while self._serve_one(now_s):
+                pass
+        finally:
+            self._is_serving = False
+
+    def _serve_one(self, now_s: float) -> bool:
+        full = set[Lane]()
+        for ticket, line in self.queue.heads():
+            if line.lane in full:
+                continue
+            if found := self._find(ticket, now_s):
+                ticket.charged_s = self.queue.serve(ticket, found[0].group.hold_s or 1.0)
+                self._place(ticket, *found)
+                return True
+            if (
+                ticket.tries
+                and not line.lane.serving(now_s)
+                and line.lane.reopens_s(now_s) - now_s > allowed_wait_s(ticket)
+            ):
+                self._refuse(ticket, None)
+                return True
+            if not ticket.tries:
+                full.add(line.lane)
+        return False
+
+    def _place(self, ticket: Ticket, stop: Stop, member: Member) -> None:
+        group, priority = stop.group, ticket.tenant.priority
+        ticket.stop, ticket.member, ticket.placed_s, ticket.is_probe = (
+            stop,
+            member,
+            self._clock(),
+            member.breaker.is_open,
+        )
+        member.tickets[ticket], group.by_priority[priority] = None, group.by_priority.get(priority, 0) + 1
+        member.breaker.probes += ticket.is_probe
+        if member.adaptive:
+            member.adaptive.note_load(len(member.tickets))
+        if group not in ticket.lane.home and not ticket.tries:
+            _turn_away(ticket.lane)
+        wanted = self._wanted(ticket, [stop] if group.pool.terms.budgets else (), group.pool)
+        if wanted is None:
+            self._grant(ticket, stop, member, Amount(), Denial("size", 0.0))
+        else:
+            self.ledger.take(group.account, wanted, partial(self._grant, ticket, stop, member, wanted))
+
+    def _grant(self, ticket: Ticket, stop: Stop, member: Member, wanted: Amount, denial: Denial | None) -> None:
+        group = stop.group
+        is_gone = self.groups.get(group.name) is not group or member not in group.members
+        if not denial and not ticket.is_over and not is_gone:
+            ticket.held_of_pool, group.is_capped = wanted, False
+            watched = member.adaptive is not None or ticket.is_probe
+            has_other = self._has_other(ticket, member)
+            ticket.worker.tell(
+                Grant(ticket.ask.ticket, member.name, stop.model, ticket.rungs, stop.is_smaller, has_other, watched)
+            )
+            return
+        if not denial:
+            self.ledger.settle(group.account, wanted, Amount())
+        if not ticket.is_over:
+            self._leave(ticket, Amount())
+            if denial:
+                self._heed(ticket, group, denial)
+            self._enter(ticket, anew=True)
+            self._serve_the_queue()
+
+    def _heed(self, ticket: Ticket, group: Group, denial: Denial) -> None:
+        """A request that is too large or too dear for a pool must not close it to smaller ones."""
+        if denial.lasts or denial.limit == "size":
+            ticket.lane = _without(ticket.lane, group.members)
+            if denial.limit == "budget" and not group.is_capped:
+                group.is_capped = True
+                self._say(f"Pool {group.name} has reached its spend_cap.")
+        else:
+            group.spent_until_s = self._clock() + min(max(denial.wait_s, 0.01), 60.0)
+
+    def _has_other(self, ticket: Ticket, member: Member) -> bool:
+        lane = ticket.lane
+        if (len(lane.ranks) == 1 == len(lane.ranks[0]) == len(member.group.members)) or self._is_out(ticket, 1):
+            return False
+        return any(own is not member and own.is_well and not own.group.is_capped for own in lane.left())
+
+    def _is_out(self, ticket: Ticket, more: int) -> bool:
+        """Of tries."""
+        return len(ticket.tries) + more >= (self.setup.attempts or math.inf)
+
+    def _fail_over(self, ticket: Ticket, fault: Fault) -> None:
+        member = ticket.member
+        assert member is not None
+        learn_from(ticket, fault, None, self._clock(), self._say)
+        unanswered = Record(index=0, start_s=0.0, e2e_ms=0.0, input_tokens=ticket.ask.input_tokens)
+        self._end_try(
+            ticket, fault.kind, use_of(ticket, unanswered if fault.kind is Failure.TIMEOUT else None, self.ledger)
+        )
+        ticket.lane = _without(ticket.lane, member.group.members if fault.of_the_pool else [member])
+        if self._is_out(ticket, 0):
+            self._refuse(ticket, None)
+        else:
+            self._enter(ticket, anew=True)
+
+    def _end_try(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
+        if ticket.member and ticket.stop:
+            if ticket.held_of_pool:
+                ticket.tries.append(Try(ticket.member, ticket.stop, ticket.placed_s, self._clock(), error))
+            self._leave(ticket, used)
+
+    def _leave(self, ticket: Ticket, used: Amount) -> None:
+        member, held = ticket.member, ticket.held_of_pool
+        assert member is not None
+        del member.tickets[ticket]
+        member.group.by_priority[ticket.tenant.priority] -= 1
+        member.breaker.probes -= ticket.is_probe
+        if ticket.charged_s is not None:
+            ticket.share.charge(self._clock() - ticket.placed_s - ticket.charged_s)
+        ticket.member = ticket.stop = ticket.held_of_pool = ticket.charged_s = None
+        ticket.is_probe = False
+        if held:
+            self.ledger.settle(member.group.account, held, used)
+
+    def _shed(self, ticket: Ticket, problem: Problem) -> None:
+        self.pressure.shed[ticket.lane.home] += 1
+        _turn_away(ticket.lane)
+        self._refuse(ticket, problem)
+
+    def _refuse(self, ticket: Ticket, problem: Problem | None) -> None:
+        if not ticket.is_over:
+            self._give_up(ticket, None, Amount())
+            ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
+
+    def _finish(self, report: Finished) -> None:
+        record = report.record
+        if (ticket := self.tickets.pop(report.ticket, None)) is None:
+            record.phase = Phase.UNROUTED
+        elif not ticket.is_over:
+            used = use_of(ticket, record, self.ledger)
+            if ticket.held_of_pool:
+                learn_from(ticket, report.fault, record, self._clock(), self._say)
+            self._give_up(ticket, record.error, used)
+        self._observer.finished(report, ticket)
+        self._serve_the_queue()
+
+    def _give_up(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
+        """A request that reached no back end is not counted against its tenant's rate."""
+        ticket.is_over, held, ticket.held = True, ticket.held, None
+        if ticket in self.queue:
+            self.queue.remove(ticket)
+        self._end_try(ticket, error, used)
+        if held:
+            self.ledger.settle(ticket.account, held, used._replace(requests=int(bool(ticket.tries))))
+
+
+def _without(lane: Lane, members: list[Member]) -> Lane:
+    return lane._replace(tried=lane.tried | {member.name for member in members})
+
+
+def _turn_away(lane: Lane) -> None:
+    for group in lane.home:
+        group.turned_away += 1 / len(lane.home)

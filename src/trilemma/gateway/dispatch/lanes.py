@@ -1,0 +1,94 @@
+"""Where a request can go: the pools of its model, rank by rank. No clock or I/O."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from trilemma.gateway.dispatch.fleet import Group, Member
+from trilemma.gateway.setup import Setup, Tenant
+
+
+class Stop(NamedTuple):
+    group: Group
+    model: str
+    is_smaller: bool
+
+
+class Lane(NamedTuple):
+    """`home` is the first rank of the usual model, which the ladder watches. `tried` are back ends to leave out."""
+
+    ranks: tuple[tuple[Stop, ...], ...]
+    home: tuple[Group, ...]
+    tried: frozenset[str] = frozenset()
+
+    @property
+    def stops(self) -> Iterator[Stop]:
+        return itertools.chain.from_iterable(self.ranks)
+
+    def left(self) -> list[Member]:
+        return [own for stop in self.stops for own in stop.group.members if own.name not in self.tried]
+
+    def find(self, now_s: float, prefixes: list[int], *, is_first_class: bool) -> tuple[Stop, Member] | None:
+        """A back end that is not well is used only if no other is left, however full the others are."""
+        is_any_well = False
+        for rank in self.ranks:
+            is_earlier_well = is_any_well
+            for stop in rank if len(rank) == 1 else sorted(rank, key=_fullness):
+                group = stop.group
+                if now_s < group.spent_until_s or (group.pool.standby and is_earlier_well):
+                    continue
+                member = group.choose(now_s, self.tried, prefixes, last_resort=False, is_first_class=is_first_class)
+                if member:
+                    return stop, member
+                is_any_well |= not stop.is_smaller and any(self._serves(own, now_s) for own in group.members)
+        for stop in () if is_any_well else self.stops:
+            if now_s >= stop.group.spent_until_s and (
+                member := stop.group.choose(now_s, self.tried, [], last_resort=True, is_first_class=is_first_class)
+            ):
+                return stop, member
+        return None
+
+    def serving(self, now_s: float) -> list[Member]:
+        """Those whose slots will come free for this lane."""
+        left = [own for own in self.left() if now_s >= max(own.group.spent_until_s, own.rests_until_s)]
+        well = [own for own in left if own.is_well]
+        usual = [own for own in well if not own.group.pool.standby]
+        return usual or well or [own for own in left if own.is_up or not own.breaker.is_open]
+
+    def reopens_s(self, now_s: float) -> float:
+        """When a back end that is resting, or a pool that is over its limits, will take requests again."""
+        times = (max(own.rests_until_s, own.group.spent_until_s) for own in self.left() if own.is_well)
+        return min((own for own in times if own > now_s), default=math.inf)
+
+    def competes(self, other: "Lane") -> bool:
+        return not set(self.home).isdisjoint(other.home)
+
+    def _serves(self, member: Member, now_s: float) -> bool:
+        return member.is_well and member.name not in self.tried and now_s >= member.rests_until_s
+
+
+def lane_of(setup: Setup, groups: Mapping[str, Group], tenant: Tenant, api: str, model: str, *, smaller: bool) -> Lane:
+    """What the smaller model has no room for goes to the usual one."""
+
+    def ranks_of(name: str | None, *, is_smaller: bool) -> tuple[tuple[Stop, ...], ...]:
+        stops = [
+            Stop(groups[pool.name], theirs, is_smaller)
+            for pool, theirs in (() if name is None else setup.pools_of(name))
+            if api in pool.backends[0].routes and (not tenant.regions or pool.region in tenant.regions)
+        ]
+        stops.sort(key=_rank)
+        return tuple(tuple(own) for _, own in itertools.groupby(stops, _rank))
+
+    usual, other = ranks_of(model, is_smaller=False), setup.models[model].smaller if smaller else None
+    home = tuple(stop.group for stop in usual[0]) if usual else ()
+    return Lane(ranks_of(other, is_smaller=True) + usual if usual else (), home)
+
+
+def _rank(stop: Stop) -> tuple[bool, int]:
+    return stop.group.pool.standby, stop.group.pool.rank
+
+
+def _fullness(stop: Stop) -> tuple[float, int]:
+    room, in_flight = stop.group.room, stop.group.in_flight
+    return (in_flight + 1) / room if room else math.inf, in_flight

@@ -1,0 +1,50 @@
+"""Why the dispatcher turns a request away, in words for its client."""
+
+import math
+
+from trilemma.gateway.problems import Problem, overloaded
+from trilemma.policy.allowance import Amount, Denial, Terms
+from trilemma.records.record import Failure
+from trilemma.units import format_ms, format_usd
+
+QUEUE_FULL = overloaded("queue_full", "The service is overloaded, and its queue is full.")
+SHED = overloaded("shed", "The service is overloaded, and takes nothing that would have to wait.")
+UNPRICED = Problem(403, "model_unpriced", "This key has a budget, and that model's price is unknown.", param="model")
+
+
+def too_late(wait_s: float, allowed_s: float) -> Problem:
+    message = f"The service is overloaded, and cannot begin this request within {format_ms(max(0, allowed_s) * 1000)}."
+    return overloaded("deadline", message, min(60.0, wait_s - allowed_s))
+
+
+def unavailable(wait_s: float, *, closed: bool) -> Problem:
+    """With a time, back ends have asked for a pause or reached their limits. A `closed` pool refused this request."""
+    if wait_s == math.inf and closed:
+        return overloaded("spend_cap", "This model's back ends have too little left of their cap or quota.", 60.0)
+    if wait_s == math.inf:
+        return Problem(503, "no_backend", "No back end of this model is up.", Failure.CONNECT, 1.0)
+    return Problem(429, "upstream_rate_limit", "This model's back ends are over their limits.", Failure.QUOTA, wait_s)
+
+
+def not_in_this_api(model: str, api: str) -> Problem:
+    message = f"No back end of {model!r} that this key may use speaks the {api} API."
+    return Problem(404, "api_not_served", message, Failure.NOT_FOUND, param="model")
+
+
+def denied(denial: Denial, terms: Terms, wanted: Amount) -> Problem:
+    limit, wait_s, lasts = denial
+    if limit == "ledger":
+        return Problem(503, "limits_unavailable", "The store of limits is down.", Failure.SERVER_ERROR, wait_s)
+    if limit == "size" and terms.tokens:
+        message = f"This request may take {wanted.tokens:,} tokens, and this key's limit is {terms.tokens.amount:,.0f}."
+        return Problem(429, "request_too_large", f"{message} Shorten it, or its output.", Failure.QUOTA, lasts=True)
+    if limit == "budget" and lasts:
+        message = f"This key's budget has too little left for a request that may cost {format_usd(wanted.usd)}."
+        return Problem(429, "insufficient_quota", message, Failure.QUOTA, wait_s, lasts=True)
+    words = {
+        "budget": "What is left of this key's budget is reserved for requests in flight.",
+        "in_flight": f"This key may have {terms.in_flight} requests at once.",
+    }
+    rate = terms.requests if limit == "requests" else terms.tokens
+    message = words.get(limit) or (f"This key may use {rate.amount:,g} {limit} in {rate.window_s:g} s." if rate else "")
+    return Problem(429, "rate_limit_exceeded", message, Failure.QUOTA, wait_s)

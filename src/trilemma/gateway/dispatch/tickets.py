@@ -1,0 +1,51 @@
+"""A request as the dispatcher knows it, with all that it holds."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from trilemma.gateway.messages import Ask, ToWorker
+from trilemma.gateway.setup import Tenant
+from trilemma.policy.allowance import Amount
+from trilemma.policy.fairness import Share
+from trilemma.policy.ladder import Rung
+from trilemma.records.record import Failure
+
+if TYPE_CHECKING:
+    from trilemma.gateway.dispatch.fleet import Member
+    from trilemma.gateway.dispatch.lanes import Lane, Stop
+
+
+class Try(NamedTuple):
+    member: "Member"
+    stop: "Stop"
+    began_s: float
+    ended_s: float
+    error: Failure | None
+
+
+class Ticket:
+    """`held` is what the tenant's account has reserved, and `held_of_pool` what its pool's has."""
+
+    __slots__ = (
+        *("ask", "charged_s", "deadline_s", "has_begun", "held", "held_of_pool", "is_over", "is_probe", "is_smaller"),
+        *("lane", "member", "placed_s", "rungs", "share", "stop", "tenant", "tries", "worker"),
+    )
+
+    def __init__(self, ask: Ask, worker: ToWorker, tenant: Tenant, share: Share, lane: "Lane") -> None:
+        self.ask, self.worker, self.tenant, self.share, self.lane = ask, worker, tenant, share, lane
+        self.rungs: tuple[Rung, ...] = ()
+        self.held: Amount | None = None
+        self.held_of_pool: Amount | None = None
+        self.member: Member | None = None
+        self.stop: Stop | None = None
+        self.charged_s: float | None = None
+        self.tries: list[Try] = []
+        self.placed_s = self.deadline_s = 0.0
+        self.is_over = self.is_probe = self.is_smaller = self.has_begun = False
+
+    @property
+    def account(self) -> str:
+        return account_of(self.tenant.name)
+
+
+def account_of(tenant: str) -> str:
+    return f"tenant:{tenant}"

@@ -1,0 +1,140 @@
+"""A client's request, checked as far as the gateway relies on it. What it does not need stays as bytes."""
+
+import re
+import zlib
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from trilemma.gateway.problems import invalid
+from trilemma.wire.documents import UNREADABLE
+
+DEEPEST, MOST_CONTAINERS, MOST_FIELDS = 64, 100_000, 256
+LONGEST_MODEL, MOST_CHOICES, MOST_OUTPUT = 256, 128, 10**7
+PROMPT_FIELDS = {"chat": "messages", "completions": "prompt", "responses": "input"}
+PROMPT_FIELDS |= {"embeddings": "input", "anthropic": "messages"}
+# The last of each is llama.cpp's, and overrides the others there.
+LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+_CHOICE_FIELDS = ("n", "best_of", "n_cmpl")
+_GUARDED = frozenset(("model", "stream", "stream_options", *LENGTH_FIELDS, *_CHOICE_FIELDS))
+_BYTES_A_TOKEN, _MEDIA_TOKENS = 4, 1000
+_BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data)": ?")[A-Za-z0-9+/\\]{1000,}')
+_OPENINGS, _MOST_PREFIXES = (256, 1024, 4096), 12
+
+
+class _StreamOptions(msgspec.Struct, gc=False):
+    include_usage: bool | None = None
+
+
+class _Known(msgspec.Struct, gc=False):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    background: bool | None = None
+
+
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_known = msgspec.json.Decoder(_Known).decode
+_decode_count = msgspec.json.Decoder(int | float | None).decode
+_decode_list = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Body:
+    """Building one raises ProblemError. `input_tokens` is an estimate."""
+
+    __slots__ = ("api", "choices", "fields", "input_tokens", "model", "output_tokens", "size", "stream", "wants_usage")
+
+    def __init__(self, api: str, data: bytes, *, streams: bool = False) -> None:
+        """`streams` is the default for a request that does not say."""
+        check_nesting(data)
+        try:
+            if not data.isascii():
+                data.decode()
+            self.fields: dict[str, Any] = _decode_fields(data)
+            known = _decode_known(data)
+        except UNREADABLE as error:
+            cause = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)[:200]
+            raise invalid(f"The body is not a valid request in JSON: {cause}.") from None
+        self.api, self.size, self.model = api, len(data), known.model or ""
+        self.stream = (streams if known.stream is None else known.stream) and api != "embeddings"
+        self.wants_usage = bool(known.stream_options and known.stream_options.include_usage)
+        self._check(known)
+        self.output_tokens = 0 if api == "embeddings" else self._largest(LENGTH_FIELDS, 0, MOST_OUTPUT)
+        self.choices = self._largest(_CHOICE_FIELDS, 1, MOST_CHOICES) or 1
+        if api == "completions":
+            self.choices *= _prompts_in(self.fields["prompt"])
+        media = [found.end() - found.start() for found in _MEDIA.finditer(data)] if b"base64" in data else ()
+        self.input_tokens = (len(data) - sum(media)) // _BYTES_A_TOKEN + _MEDIA_TOKENS * len(media) or 1
+        if self.stream and known.stream is None:
+            self.fields["stream"] = Raw(b"true")
+
+    def prefixes(self, tenant: str) -> list[int]:
+        """Of the first message's openings, and of the prompt up to the end of its first and last few messages."""
+        prompt = self.fields.get(PROMPT_FIELDS[self.api], b"")
+        messages = _decode_list(prompt) if bytes(memoryview(prompt)[:1]) == b"[" else [prompt]
+        parts = [self.fields[name] for name in ("system", "instructions") if name in self.fields] + messages[:1000]
+        digest = zlib.crc32(tenant.encode())
+        first = memoryview(parts[0] if parts else b"")
+        openings = [zlib.crc32(first[:size], digest) for size in _OPENINGS if size < len(first)]
+        ends = [digest := zlib.crc32(part, digest) for part in parts]
+        return openings + ends[:2] + ends[2:][-_MOST_PREFIXES:]
+
+    def _check(self, known: _Known) -> None:
+        fields, prompt = self.fields, PROMPT_FIELDS[self.api]
+        if len(fields) > MOST_FIELDS:
+            raise invalid(f"A request may have {MOST_FIELDS} fields.")
+        for name in fields:  # servers written in Go take a field in any case, and would obey one that we never saw
+            if name not in _GUARDED and name.casefold() in _GUARDED:
+                raise invalid(f"Write {name!r} in lower case.", name)
+        if len(self.model) > LONGEST_MODEL or not self.model.isprintable() or self.model in (".", ".."):
+            raise invalid(f"A model's name may have {LONGEST_MODEL} printable characters.", "model")
+        opening = bytes(memoryview(fields.get(prompt, b""))[:16])
+        if self.api != "responses" and opening in (b"", b"null"):
+            raise invalid(f"The request has no {prompt}.", prompt)
+        if prompt == "messages" and not (opening.startswith(b"[") and opening[1:].lstrip()[:1] in (b"{", b"")):
+            raise invalid("messages must be a list of one message or more.", prompt)
+        if known.background and self.api == "responses":
+            raise invalid("A response in the background cannot be metered, so the gateway takes none.", "background")
+
+    def _largest(self, names: tuple[str, ...], least: int, most: int) -> int | None:
+        largest = None
+        for name in names:
+            if name in self.fields:
+                try:
+                    count = _decode_count(self.fields[name])
+                except UNREADABLE:
+                    count = -2
+                if count is None or (count == -1 and not least):  # llama.cpp's way to say that there is no limit
+                    del self.fields[name]
+                elif not least <= count <= most or count != int(count):
+                    raise invalid(f"{name} must be a whole number from {least} to {most:,}.", name)
+                else:
+                    largest = max(largest or 0, int(count))
+        return largest
+
+
+def check_nesting(data: bytes) -> None:
+    """On the bytes alone, in time that grows only with their length."""
+    if data.count(b"[") + data.count(b"{") <= DEEPEST:
+        return
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE)
+    pieces = marks.replace(b'""', b"").split(b'"', 4 * MOST_CONTAINERS)
+    brackets = b"".join(pieces[::2])
+    if len(brackets) > 2 * MOST_CONTAINERS or len(pieces) > 4 * MOST_CONTAINERS:
+        raise invalid(f"A request may hold {MOST_CONTAINERS:,} objects and arrays.")
+    for _ in range(DEEPEST):
+        brackets, before = brackets.replace(b"[]", b""), len(brackets)
+        if len(brackets) == before and b"[" * DEEPEST not in brackets:
+            return
+    if brackets:
+        raise invalid(f"A request may be nested {DEEPEST} deep.")
+
+
+def _prompts_in(prompt: Raw) -> int:
+    """A list of numbers is one prompt, as tokens."""
+    if not re.match(rb'\[\s*["\[]', memoryview(prompt)):
+        return 1
+    return len(_decode_list(prompt))

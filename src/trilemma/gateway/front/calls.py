@@ -1,0 +1,93 @@
+"""One HTTP request, and the means to answer it."""
+
+from http import HTTPStatus
+from typing import Protocol
+
+from trilemma.gateway.problems import Problem
+
+_STATUS_LINES = {own.value: f"HTTP/1.1 {own.value} {own.phrase}\r\n" for own in HTTPStatus}
+_STREAM = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+class Listener(Protocol):
+    def on_left(self) -> None: ...
+
+    def on_caught_up(self) -> None: ...
+
+
+class Peer(Protocol):
+    is_behind: bool
+
+    @property
+    def is_last_call(self) -> bool: ...
+
+    def put(self, data: bytes) -> None: ...
+
+    def finish(self, call: "Call") -> None: ...
+
+    def drop(self) -> None: ...
+
+
+class Call:
+    """`api` is the one in whose shape errors are written. `more_headers` go into any answer."""
+
+    __slots__ = (
+        *("_peer", "api", "body", "headers", "is_chunked", "keeps_alive", "listener", "method", "more_headers", "path"),
+    )
+
+    def __init__(self, peer: Peer, method: str, path: str, headers: dict[str, str], *, is_chunked: bool) -> None:
+        self._peer, self.method, self.path, self.headers, self.is_chunked = peer, method, path, headers, is_chunked
+        self.api = "anthropic" if path.endswith("/messages") or "anthropic-version" in headers else "chat"
+        self.body, self.keeps_alive = b"", False
+        self.more_headers: dict[str, str] = {}
+        self.listener: Listener | None = None
+
+    @property
+    def key(self) -> str | None:
+        """Never from the URL, which ends up in logs."""
+        headers = self.headers
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        return (
+            headers.get("x-api-key") or headers.get("api-key") or (key.strip() if scheme.lower() == "bearer" else None)
+        )
+
+    def answer(self, status: int, headers: dict[str, str], body: bytes) -> None:
+        head = self._head(status, {"content-type": "application/json", "content-length": str(len(body))} | headers)
+        self._peer.put(head if self.method == "HEAD" else head + body)
+        self._peer.finish(self)
+
+    def refuse(self, problem: Problem, headers: dict[str, str]) -> None:
+        self.answer(problem.status, problem.headers | headers, problem.document(self.api))
+
+    def begin(self, headers: dict[str, str], data: bytes, *, last: bool) -> None:
+        if self.is_chunked:
+            headers["transfer-encoding"] = "chunked"
+        else:  # HTTP/1.0, which nginx speaks by default
+            self.keeps_alive = False
+        self._peer.put(self._head(200, _STREAM | headers) + self._framed(data, last=last))
+        if last:
+            self._peer.finish(self)
+
+    def write(self, data: bytes) -> bool:
+        peer = self._peer
+        peer.put(b"%x\r\n%b\r\n" % (len(data), data) if self.is_chunked else data)
+        return peer.is_behind
+
+    def end(self, data: bytes, problem: Problem | None) -> None:
+        self._peer.put(self._framed(data + problem.event(self.api) if problem else data, last=True))
+        self._peer.finish(self)
+
+    def drop(self) -> None:
+        self._peer.drop()
+
+    def _framed(self, data: bytes, *, last: bool) -> bytes:
+        if not self.is_chunked:
+            return data
+        return (b"%x\r\n%b\r\n" % (len(data), data) if data else b"") + b"0\r\n\r\n" * last
+
+    def _head(self, status: int, headers: dict[str, str]) -> bytes:
+        self.keeps_alive = self.keeps_alive and not self._peer.is_last_call
+        if not (self.keeps_alive and self.is_chunked):
+            headers["connection"] = "keep-alive" if self.keeps_alive else "close"
+        lines = [f"{name}: {text}\r\n" for name, text in (headers | self.more_headers).items()]
+        return "".join([_STATUS_LINES.get(status) or f"HTTP/1.1 {status} Error\r\n", *lines, "\r\n"]).encode("latin-1")

@@ -1,0 +1,70 @@
+"""What all requests of one worker share."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from trilemma.gateway.front.outbound import Destination
+from trilemma.gateway.keys import hashed
+from trilemma.gateway.messages import Abandon, Grant, Refusal, Renew, Report
+from trilemma.gateway.problems import BAD_KEY, Problem, ProblemError, overloaded
+from trilemma.gateway.setup import NOBODY, Access, Setup, Tenant
+from trilemma.gateway.upstream import Upstream
+from trilemma.policy.balancing import Balancer
+
+
+class Open(Protocol):
+    def obey(self, order: Grant | Refusal | Abandon) -> None: ...
+
+    def check_deadlines(self, now_s: float) -> None: ...
+
+    def refuse(self, problem: Problem) -> None: ...
+
+
+class Context:
+    def __init__(self, setup: Setup, send: Callable[[Report], None]) -> None:
+        self.send, self.passages = send, dict[str, Open]()
+        self.destinations: dict[str, Destination] = {}
+        self.buffered, self.is_draining = 0, False
+        self._renewal = Renew({}, {})
+        self.configure(setup)
+
+    def configure(self, setup: Setup) -> None:
+        """Connections to a back end that has not changed are kept."""
+        self.setup, before, self.destinations = setup, self.destinations, {}
+        self.wants_prefixes = any(pool.balancer is Balancer.PREFIX_AFFINITY for pool in setup.pools)
+        for pool, backend in ((own, backend) for own in setup.pools for backend in own.backends):
+            known = before.get(backend.name)
+            same = known and (known.backend.url, known.backend.proxy, known.pool.ca) == (
+                backend.url,
+                backend.proxy,
+                pool.ca,
+            )
+            upstream = before.pop(backend.name).upstream if same else Upstream(backend, pool.ca)
+            self.destinations[backend.name] = Destination(pool, backend, upstream, Access())
+        for gone in before.values():
+            gone.upstream.retire()
+
+    def renew(self, renewal: Renew) -> None:
+        self._renewal = renewal
+        for destination in self.destinations.values():
+            destination.renew(renewal.access[destination.pool.name])
+
+    def tenant_of(self, key: str | None) -> Tenant:
+        tenants = self.setup.tenants
+        if NOBODY in tenants:
+            return tenants[NOBODY]
+        if (name := self._renewal.keys.get(hashed((key or "").encode("latin-1")))) in tenants and name:
+            return tenants[name]
+        raise ProblemError(BAD_KEY)
+
+    def is_operator(self, key: str) -> bool:
+        return self._renewal.keys.get(hashed(key.encode("latin-1")), "") is None
+
+    def hold(self, size: int) -> None:
+        """Counts the bytes of requests that are being read, or that wait for output."""
+        if self.buffered + size > self.setup.bounds.max_buffered:
+            raise ProblemError(overloaded("gateway_overloaded", "The gateway holds too many large requests."))
+        self.buffered += size
+
+    def release(self, size: int) -> None:
+        self.buffered -= size

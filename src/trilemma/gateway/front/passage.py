@@ -1,0 +1,291 @@
+"""One request through the gateway, from its body to its record. Every way out of it goes through `_finish`.
+
+Until output has reached the client, any fault leads to another back end. After that it ends the stream with an error.
+"""
+
+import random
+import re
+from collections.abc import Mapping
+from time import monotonic
+from typing import Protocol
+
+from trilemma.errors import InputError
+from trilemma.gateway import messages
+from trilemma.gateway.front.attempt import Attempt
+from trilemma.gateway.front.bodies import Body
+from trilemma.gateway.front.context import Context
+from trilemma.gateway.front.degrading import cap, degrade
+from trilemma.gateway.front.faults import problem_of
+from trilemma.gateway.front.outbound import Destination
+from trilemma.gateway.front.relays import Relay, Translated, Verbatim
+from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Trace, span_id
+from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model
+from trilemma.gateway.setup import Model, Tenant
+from trilemma.gateway.translation.chat import ChatWriter
+from trilemma.load.call import note_reply
+from trilemma.policy.ladder import Relief
+from trilemma.records.record import Failure, Phase, Record
+from trilemma.text import quote
+from trilemma.units import parse_seconds
+from trilemma.wire.refusals import DEGRADED_HEADER, SIMULATED_HEADER
+
+MAX_WAIT_HEADER = "x-trilemma-max-wait"
+_PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta", "openai-beta")
+_TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
+
+
+class Sink(Protocol):
+    """Where the reply goes. One of `answer`, `refuse`, `end` and `drop` comes last."""
+
+    def answer(self, status: int, headers: dict[str, str], body: bytes) -> None: ...
+
+    def refuse(self, problem: Problem, headers: dict[str, str]) -> None: ...
+
+    def begin(self, headers: dict[str, str], data: bytes, *, last: bool) -> None: ...
+
+    def write(self, data: bytes) -> bool:
+        """Whether the client is behind. If so, it calls `on_caught_up` later."""
+
+    def end(self, data: bytes, problem: Problem | None) -> None: ...
+
+    def drop(self) -> None: ...
+
+
+class Passage:
+    __slots__ = (
+        *("_applied", "_arrived_s", "_attempt", "_behind_for_s", "_behind_since_s", "_body", "_context", "_fault"),
+        *("_grant", "_has_begun", "_passed_on", "_problem", "_sink", "_tenant", "_trace", "_tries", "ticket"),
+    )
+
+    def __init__(self, context: Context, sink: Sink, tenant: Tenant) -> None:
+        self._context, self._sink, self._tenant = context, sink, tenant
+        self.ticket, self._arrived_s = f"{random.getrandbits(63) + 1:016x}", monotonic()
+        self._body: Body | None = None
+        self._grant: Grant | None = None
+        self._attempt: Attempt | None = None
+        self._fault: Fault | None = None
+        self._problem: Problem | None = None
+        self._trace: Trace | None = None
+        self._passed_on: dict[str, str] = {}
+        self._applied: list[str] = []
+        self._has_begun, self._tries = False, 0
+        self._behind_since_s = self._behind_for_s = 0.0
+
+    def start(self, api: str, data: bytes, headers: Mapping[str, str], *, streams: bool = False) -> None:
+        context, tenant = self._context, self._tenant
+        context.passages[self.ticket] = self
+        try:
+            body, max_wait_s = Body(api, data, streams=streams), _max_wait_s(headers.get(MAX_WAIT_HEADER))
+            if not tenant.may_use(body.model):
+                raise ProblemError(no_such_model(body.model))
+            context.hold(body.size)
+        except ProblemError as error:
+            self.refuse(error.problem)
+            return
+        self._body, output_tokens = body, body.output_tokens
+        self._passed_on = {
+            name: headers[name] for name in _PASSED_ON if name in headers and headers[name].isprintable()
+        }
+        if tenant.max_output and api != "embeddings":
+            output_tokens = min(output_tokens or tenant.max_output, tenant.max_output)
+        ask = Ask(self.ticket, tenant.name, api, body.model, self._arrived_s, body.input_tokens, output_tokens)
+        ask.choices, ask.max_wait_s = body.choices, max_wait_s
+        if context.wants_prefixes:
+            ask.prefixes = body.prefixes(tenant.name)
+        if tracing := context.setup.tracing:
+            ask.trace = self._trace = _trace_of(headers.get("traceparent", ""), tracing.sample)
+        context.send(ask)
+
+    def obey(self, order: Grant | messages.Refusal | messages.Abandon) -> None:
+        if isinstance(order, Grant):
+            self._try(order)
+        elif isinstance(order, messages.Refusal):
+            problem = order.problem or self._problem
+            assert problem is not None
+            self.refuse(problem)
+        elif (attempt := self._attempt) and not self._has_begun and attempt.destination.backend.name == order.backend:
+            attempt.fail(Failure.TIMEOUT, "it stopped answering health checks")
+
+    def on_output(self, data: bytes) -> None:
+        if self._has_begun:
+            if self._sink.write(data) and self._attempt and self._attempt.connection and not self._behind_since_s:
+                self._behind_since_s = monotonic()
+                self._attempt.connection.transport.pause_reading()
+            return
+        self._has_begun = True
+        self._sink.begin(self._headers(), data, last=False)
+        self._let_go_of_the_body()
+        if self._grant and self._grant.watched:
+            self._context.send(Began(self.ticket))
+
+    def on_caught_up(self) -> None:
+        if self._behind_since_s and self._attempt and self._attempt.connection:
+            self._attempt.heard_s = now_s = monotonic()
+            self._behind_for_s, self._behind_since_s = self._behind_for_s + now_s - self._behind_since_s, 0.0
+            self._attempt.connection.transport.resume_reading()
+
+    def on_complete(self, data: bytes, *, is_empty: bool) -> None:
+        """The slot is freed first, or a client's very next request could meet its own limit."""
+        assert self._attempt is not None
+        streams, headers = self._attempt.relay.streams, {} if self._has_begun else self._headers()
+        self._finish(200, Failure.EMPTY if is_empty else None, "the reply held no output" * is_empty)
+        if self._has_begun:
+            self._sink.end(data, None)
+        elif streams:
+            self._sink.begin(headers, data, last=True)
+        else:
+            self._sink.answer(200, headers, data)
+
+    def on_fault(self, fault: Fault, unsent: bytes) -> None:
+        assert self._attempt is not None and self._body is not None
+        problem = problem_of(fault, self._attempt, self._body.api, discreet=self._context.setup.needs_keys)
+        self._fault = fault
+        if self._has_begun or not (fault.blames or fault.of_the_pool):
+            self.refuse(problem, unsent)
+        else:
+            self._go_elsewhere(fault, problem)
+
+    def on_left(self) -> None:
+        """One who gave up only after the target had passed was failed by us, and must not vanish from the figures."""
+        attempt, tenant, waited_s = self._attempt, self._tenant, monotonic() - self._arrived_s
+        if self.ticket not in self._context.passages:
+            return
+        if attempt and attempt.relay.reply.finish_reason and self._body and self._body.choices == 1 and self._has_begun:
+            self._finish(200, None, None)
+            return
+        awaits_first = not self._has_begun and self._body is not None and self._body.stream
+        limit_s = tenant.ttft_s if awaits_first and tenant.ttft_s else tenant.e2e_s
+        status = 200 if self._has_begun else None
+        if limit_s and waited_s > limit_s:
+            self._finish(status, Failure.TIMEOUT, "the client left, having waited for longer than the target")
+        else:
+            self._finish(status, Failure.CANCELLED, "the client left")
+
+    def check_deadlines(self, now_s: float) -> None:
+        bounds, attempt = self._context.setup.bounds, self._attempt
+        if now_s - self._arrived_s > bounds.timeout_s:
+            message = f"no complete reply within {bounds.timeout_s:g} s"
+            self._fault = Fault(Failure.TIMEOUT, message, blames=bool(attempt and not self._has_begun))
+            self.refuse(Problem(504, "timeout", f"There was {message}.", Failure.TIMEOUT))
+        elif self._behind_since_s:
+            if self._behind_for_s + now_s - self._behind_since_s > bounds.write_timeout_s:
+                self._finish(200, Failure.CANCELLED, "the client read too slowly")
+                self._sink.drop()
+        elif attempt and self._body and self._grant:
+            silent_s, pool = now_s - attempt.heard_s, attempt.destination.pool
+            if self._has_begun and silent_s > pool.stall_s:
+                attempt.fail(Failure.TIMEOUT, f"the stream stalled for {pool.stall_s:g} s")
+            elif not self._has_begun and self._body.stream and self._grant.has_other and silent_s > pool.first_output_s:
+                attempt.fail(Failure.TIMEOUT, f"no output within {pool.first_output_s:g} s")
+
+    def refuse(self, problem: Problem, unsent: bytes = b"") -> None:
+        if self.ticket not in self._context.passages:
+            return
+        fault, headers = self._fault, self._headers()
+        message = fault.message if fault and fault.kind is problem.kind else quote(problem.message)
+        self._finish(200 if self._has_begun else problem.status, problem.kind, message)
+        if self._has_begun:
+            self._sink.end(unsent, problem)
+        else:
+            self._sink.refuse(problem, headers)
+
+    def _try(self, grant: Grant) -> None:
+        context, body = self._context, self._body
+        assert body is not None
+        destination, fields = context.destinations[grant.backend], dict(body.fields)
+        self._grant, self._tries, self._fault = grant, self._tries + 1, None
+        self._applied = [Relief.SMALLER_MODEL.value] * grant.is_smaller
+        if self._tenant.max_output and body.api != "embeddings":
+            cap(fields, body.api, self._tenant.max_output, destination.pool.length_field)
+        if grant.rungs:
+            short_prompt = context.setup.models.get(body.model, Model()).short_prompt
+            self._applied += degrade(fields, body.api, grant.rungs, short_prompt, destination.pool.length_field)
+        if trace := self._trace:
+            self._passed_on["traceparent"] = f"00-{trace.id}-{span_id(self.ticket, self._tries)}-0{trace.sampled:d}"
+        try:
+            request = destination.request(body, fields, grant.model, self._passed_on)
+        except InputError as error:
+            fault = Fault(Failure.REJECTED, quote(str(error)), blames=False, of_the_pool=True)
+            self._go_elsewhere(fault, invalid(f"This request cannot be served: {fault.message}.").problem)
+            return
+        relay = self._relay(destination, body, grant.model)
+        self._attempt = Attempt(self, destination, request, relay, context.setup.bounds.max_reply)
+        self._attempt.start()
+
+    def _relay(self, destination: Destination, body: Body, model: str) -> Relay:
+        if destination.translates(body.api):
+            writer = ChatWriter(self.ticket, model, stream=body.stream, wants_usage=body.wants_usage)
+            return Translated(destination.pool.dialect, writer)
+        return Verbatim(body.api, hides_usage=not body.wants_usage)
+
+    def _go_elsewhere(self, fault: Fault, problem: Problem) -> None:
+        """A back end that failed says more than another's not having the model."""
+        if self._problem is None or not fault.of_the_pool:
+            self._fault, self._problem = fault, problem
+        self._attempt, self._applied = None, []
+        self._context.send(Failed(self.ticket, fault))
+
+    def _headers(self) -> dict[str, str]:
+        headers, attempt = {"x-request-id": self.ticket}, self._attempt
+        if attempt is not None:
+            held_ms, served_ms = (attempt.started_s - self._arrived_s) * 1000, (monotonic() - attempt.started_s) * 1000
+            headers["server-timing"] = f"admission;dur={held_ms:.3f}, upstream;dur={served_ms:.3f}"
+            headers["x-trilemma-pool"] = attempt.destination.pool.name
+            headers[DEGRADED_HEADER] = ",".join(self._applied) or "none"
+            if SIMULATED_HEADER in attempt.headers:
+                headers[SIMULATED_HEADER] = "1"
+        return headers
+
+    def _let_go_of_the_body(self) -> None:
+        if body := self._body:
+            self._context.release(body.size)
+            body.fields, body.size = {}, 0
+
+    def _finish(self, status: int | None, error: Failure | None, message: str | None) -> None:
+        attempt, body, now_s = self._attempt, self._body, monotonic()
+        del self._context.passages[self.ticket]
+        self._let_go_of_the_body()
+        e2e_ms = round((now_s - self._arrived_s) * 1000, 3)
+        record = Record(index=0, start_s=0.0, e2e_ms=e2e_ms, status=status, error=error, error_message=message or None)
+        record.request_id, record.tenant, record.retries = (
+            self.ticket,
+            self._tenant.name or None,
+            max(0, self._tries - 1),
+        )
+        record.held_ms = round((attempt.started_s - self._arrived_s) * 1000, 3) if attempt else e2e_ms
+        if body is None:
+            record.phase = Phase.UNROUTED
+        else:
+            record.asked_input_tokens, record.asked_output_tokens = body.input_tokens, body.output_tokens or None
+        if attempt is not None:
+            attempt.cancel()
+            self._attempt, record.degraded = None, ",".join(self._applied) or None
+            _note_use(record, attempt, self._arrived_s)
+        simulated = attempt is not None and SIMULATED_HEADER in attempt.headers
+        self._context.send(Finished(self.ticket, record, self._arrived_s, self._fault if attempt else None, simulated))
+
+
+def _note_use(record: Record, attempt: Attempt, arrived_s: float) -> None:
+    """A request that was cut short is still charged, as an estimate."""
+    reply = attempt.relay.reply
+    if 0 < attempt.status < 300:
+        note_reply(record, reply, int(arrived_s * 1e9))
+        record.finish_reason = reply.finish_reason and quote(reply.finish_reason, attempt.destination.secrets)
+    elif attempt.sent_s is not None and not attempt.status:
+        record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
+    if record.input_tokens is not None:
+        record.asked_input_tokens = None  # it was only our estimate
+
+
+def _max_wait_s(header: str | None) -> float | None:
+    try:
+        return None if header is None else parse_seconds(header[:32])
+    except InputError as error:
+        raise invalid(f"{MAX_WAIT_HEADER}: {error}.") from None
+
+
+def _trace_of(header: str, sample: float) -> Trace:
+    """A caller that is tracing this request has decided for us."""
+    if found := _TRACEPARENT.fullmatch(header):
+        return Trace(found[1], found[2], bool(int(found[3], 16) & 1))
+    return Trace(f"{random.getrandbits(127) + 1:032x}", "", random.random() < sample)

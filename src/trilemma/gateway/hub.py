@@ -1,0 +1,220 @@
+"""A running gateway: it starts the parts, passes their messages, reloads the settings, and drains."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from trilemma.errors import InputError, TrilemmaError
+from trilemma.gateway import crew
+from trilemma.gateway.dispatch.dispatcher import Dispatcher
+from trilemma.gateway.dispatch.health import Health
+from trilemma.gateway.dispatch.journal import Journal
+from trilemma.gateway.dispatch.ledger import Ledger
+from trilemma.gateway.keys import read_keys
+from trilemma.gateway.messages import Configure, Drain, Order, Query, Ready, Renew, Report, ToWorker, Turned
+from trilemma.gateway.observe.live import Live, is_ready, live_of
+from trilemma.gateway.observe.observer import Observer
+from trilemma.gateway.pages import Pages, refusal
+from trilemma.gateway.problems import OUR_FAULT
+from trilemma.gateway.setup import Loaded, Setup
+
+_TICK_S, _TICKS_A_ROUND = 0.05, 10
+_NEED_A_RESTART = {"server": "server", "sharing": "valkey", "recording": "records", "tracing": "tracing"}
+
+
+class Hub:
+    def __init__(self, loaded: Loaded, load_again: Callable[[], Loaded], say: Callable[[str], None]) -> None:
+        self.setup, self._access = loaded
+        self._load_again, self._say = load_again, say
+        self.is_stopping, self._is_drained = False, False
+        self._keys, self._keys_stamp = self._read_keys()
+        self._observer = Observer(self.setup, say)
+        budgets, sharing = self.setup.server.budgets, self.setup.sharing
+        self._journal = Journal(Path(budgets), say) if budgets else None
+        self._shared = None
+        if sharing:
+            from trilemma.gateway.dispatch.shared import SharedLedger
+
+            self._shared = SharedLedger(time.time, self._journal, sharing, say)
+        ledger = self._shared or Ledger(time.time, self._journal)
+        self.dispatcher = Dispatcher(self.setup, ledger, self._observer, say, time.monotonic)
+        self._health = Health(self.dispatcher)
+        self._pages = Pages(self.dispatcher, self._observer, self._health, self.live, lambda: self._is_ready)
+        self._workers, self._ready_workers = set[ToWorker](), set[ToWorker]()
+        self._renewal, self._reload_error = Renew({}, {}), ""
+        self._tasks, self._reloading, self.is_serving = set[asyncio.Task[None]](), asyncio.Lock(), asyncio.Event()
+
+    async def run(self, listener: socket.socket) -> None:
+        """Until it has been stopped, and has drained."""
+        self._listener, count = listener, self.setup.server.workers
+        self._renew()
+        self._health.start()
+        if self._shared:
+            await self._shared.exchange()
+            self._spawn(self._shared.run())
+        self._spawn(self._keep_time())
+        try:
+            work = crew.work_here if count == 1 else crew.work_elsewhere
+            await asyncio.gather(*(work(self, listener) for _ in range(count)))
+        finally:
+            await self._close()
+
+    def stop(self) -> None:
+        """Asked twice, it ends open requests at once."""
+        if self.is_stopping:
+            self._drain(at_once=True)
+            return
+        self.is_stopping, bounds = True, self.setup.bounds
+        self.say(f"Stopping. Open requests ({len(self.dispatcher.tickets):,}) have {bounds.drain_s:g} s to end.")
+        asyncio.get_running_loop().call_later(bounds.drain_delay_s, self._drain)
+
+    def reload(self) -> None:
+        self._spawn(self._reload())
+
+    def say(self, text: str) -> None:
+        self._say(text)
+
+    def live(self) -> Live:
+        live = live_of(self.dispatcher, time.monotonic())
+        live.ready, live.workers, live.reload_error = (
+            self._is_ready,
+            len(self._ready_workers),
+            self._reload_error or None,
+        )
+        live.records_lost = self._observer.recorder.lost
+        if self._shared:
+            live.valkey_up, live.gateways = self._shared.is_up, self._shared.gateways
+        return live
+
+    def enrol(self, worker: ToWorker) -> None:
+        self._workers.add(worker)
+        worker.tell(Configure(self.setup))
+        worker.tell(self._renewal)
+        if self._is_drained:
+            worker.tell(Drain())
+
+    def dismiss(self, worker: ToWorker) -> None:
+        self._workers.discard(worker)
+        self._ready_workers.discard(worker)
+        self.dispatcher.forget(worker)
+
+    def receive(self, worker: ToWorker, report: Report) -> None:
+        if not isinstance(report, Turned | Query | Ready):
+            self.dispatcher.receive(worker, report)
+        elif isinstance(report, Turned):
+            self._observer.metrics.turned_away[report.status] += 1
+        elif isinstance(report, Query):
+            self._spawn(self._answer(worker, report))
+        else:
+            self._ready_workers.add(worker)
+            if len(self._ready_workers) == self.setup.server.workers:
+                self.is_serving.set()
+
+    @property
+    def _is_ready(self) -> bool:
+        return is_ready(self.dispatcher) and not self.is_stopping
+
+    def _drain(self, *, at_once: bool = False) -> None:
+        self._is_drained = True
+        self._listener.close()
+        self._tell_all(Drain(at_once))
+
+    def _tell_all(self, order: Order) -> None:
+        for worker in self._workers:
+            worker.tell(order)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, worker: ToWorker, query: Query) -> None:
+        page = refusal(query, OUR_FAULT)
+        try:
+            page = await self._pages.answer(query)
+        finally:
+            worker.tell(page)
+
+    async def _keep_time(self) -> None:
+        """A fault in one round is reported, and must not stop the clock."""
+        ticks, loop = 0, asyncio.get_running_loop()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            ticks += 1
+            try:
+                self.dispatcher.tick()
+                self._observer.catch_up()
+                if not ticks % _TICKS_A_ROUND:
+                    self._flush()
+                    self._renew()
+            except Exception as error:
+                loop.call_exception_handler({"message": "the gateway's clock failed", "exception": error})
+
+    def _flush(self) -> None:
+        oldest, now_unix = next(iter(self.dispatcher.tickets.values()), None), time.time()
+        open_for_s = time.monotonic() - oldest.ask.arrived_s if oldest else 0.0
+        self._observer.recorder.flush(now_unix, now_unix - open_for_s)
+
+    def _read_keys(self) -> tuple[dict[str, str | None], object]:
+        stamp = _stamp_of(self.setup.keys)
+        return {key.sha256: key.tenant for key in read_keys(Path(self.setup.keys))} if self.setup.keys else {}, stamp
+
+    def _renew(self, *, always: bool = False) -> None:
+        """New and revoked keys count without a reload."""
+        if (stamp := _stamp_of(self.setup.keys)) != self._keys_stamp:
+            try:
+                self._keys, self._keys_stamp = self._read_keys()
+            except InputError as error:
+                self._keys_stamp = stamp
+                self.say(f"The keys stay as they were: {error}")
+        access = {name: get() for name, get in self._access.items()}
+        if always or access != self._renewal.access or self._keys is not self._renewal.keys:
+            self._renewal, self._health.access = Renew(access, self._keys), access
+            self._tell_all(self._renewal)
+
+    async def _reload(self) -> None:
+        async with self._reloading:
+            try:
+                setup, access = await asyncio.to_thread(self._load_again)
+                _check_changeable(self.setup, setup)
+            except TrilemmaError as error:
+                self._reload_error = str(error)
+                self.say(f"Not reloaded, so the settings stay as they were: {error}")
+                return
+            self._observer.catch_up()
+            self.setup, self._access, self._reload_error = setup, access, ""
+            self._tell_all(Configure(setup))
+            self._renew(always=True)
+            self._observer.configure(setup)
+            self.dispatcher.configure(setup)
+            self._health.start()
+            self.say("Reloaded.")
+
+    async def _close(self) -> None:
+        self._health.stop()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._observer.catch_up()
+        if self._shared:
+            await self._shared.close()
+        if self._journal:
+            self._journal.close()
+        self._observer.close()
+
+
+def _stamp_of(file: str | None) -> object:
+    try:
+        found = Path(file).stat() if file else None
+    except OSError:
+        return file
+    return found and (file, found.st_ino, found.st_mtime_ns, found.st_size)
+
+
+def _check_changeable(before: Setup, after: Setup) -> None:
+    for field, section in _NEED_A_RESTART.items():
+        if getattr(before, field) != getattr(after, field):
+            what = "the address, workers, TLS and budgets of [server]" if field == "server" else f"[{section}]"
+            raise InputError(f"only a restart can change {what}")

@@ -1,0 +1,149 @@
+"""What workers and the dispatcher tell each other. Times are `time.monotonic` seconds, which processes share.
+
+A worker opens a ticket with an Ask, and gets a Grant or a Refusal, as it does after each Failed. Whatever happens,
+it ends the ticket with one Finished, which frees all that the ticket holds.
+"""
+
+from typing import Protocol
+
+import msgspec
+
+from trilemma.gateway.problems import Problem
+from trilemma.gateway.setup import Access, Setup
+from trilemma.policy.ladder import Rung
+from trilemma.records.record import Failure, Record
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Trace(msgspec.Struct, array_like=True, gc=False):
+    id: str
+    parent: str
+    sampled: bool
+
+
+def span_id(ticket: str, number: int) -> str:
+    """Of a request's tries, from 1. The ticket is that of the request itself."""
+    return f"{int(ticket, 16) + number:016x}"
+
+
+class Ask(_Message):
+    """`input_tokens` is an estimate. `prefixes` name the prompt's openings, the shortest first."""
+
+    ticket: str
+    tenant: str
+    api: str
+    model: str
+    arrived_s: float
+    input_tokens: int
+    output_tokens: int | None
+    choices: int = 1
+    max_wait_s: float | None = None
+    prefixes: list[int] = []
+    trace: Trace | None = None
+
+
+class Fault(msgspec.Struct, array_like=True, gc=False):
+    """Why a try failed. It is not the back end's if it is `of_the_pool`: none there can take this request."""
+
+    kind: Failure
+    message: str
+    blames: bool = True
+    of_the_pool: bool = False
+    rest_s: float | None = None
+
+
+class Began(_Message):
+    ticket: str
+
+
+class Failed(_Message):
+    ticket: str
+    fault: Fault
+
+
+class Finished(_Message):
+    """A request that was refused before it could ask has only this."""
+
+    ticket: str
+    record: Record
+    arrived_s: float
+    fault: Fault | None = None
+    simulated: bool = False
+
+
+class Turned(_Message):
+    """A request without a valid key, or one that was not HTTP, was turned away."""
+
+    status: int
+
+
+class Query(_Message):
+    """For one of the operator's pages, or the list of models."""
+
+    number: int
+    page: str
+    tenant: str = ""
+
+
+class Ready(_Message):
+    pass
+
+
+class Grant(_Message):
+    """If it is `watched`, the dispatcher wants to hear when output begins."""
+
+    ticket: str
+    backend: str
+    model: str
+    rungs: tuple[Rung, ...] = ()
+    is_smaller: bool = False
+    has_other: bool = False
+    watched: bool = False
+
+
+class Refusal(_Message):
+    """Without a problem, that of the last try stands."""
+
+    ticket: str
+    problem: Problem | None
+
+
+class Abandon(_Message):
+    """This back end is down and another is not, so a try without output should fail now."""
+
+    ticket: str
+    backend: str
+
+
+class Page(_Message):
+    number: int
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class Configure(_Message):
+    setup: Setup
+
+
+class Renew(_Message):
+    """`keys` leads from a key's hash to its tenant, or to None for an operator's."""
+
+    access: dict[str, Access]
+    keys: dict[str, str | None]
+
+
+class Drain(_Message):
+    at_once: bool = False
+
+
+Report = Ask | Began | Failed | Finished | Turned | Query | Ready
+Order = Grant | Refusal | Abandon | Page | Configure | Renew | Drain
+
+
+class ToWorker(Protocol):
+    def tell(self, order: Order) -> None:
+        """The worker hears of it only after the caller has returned."""

@@ -1,0 +1,75 @@
+"""Takes each finished request to the recorder, the metrics and the spans, a few at a time and after its reply."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from trilemma.explain import otlp
+from trilemma.gateway.dispatch.tickets import Ticket
+from trilemma.gateway.messages import Finished
+from trilemma.gateway.observe.metrics import Metrics
+from trilemma.gateway.observe.recorder import Recorder
+from trilemma.gateway.observe.spans import Exporter, spans_of
+from trilemma.gateway.setup import Setup
+from trilemma.records.manifest import Route
+from trilemma.records.record import Record
+
+MOST_UNLISTED_MODELS, OTHER_MODELS = 64, "(other)"
+_BATCH = 32
+
+
+class Observer:
+    def __init__(self, setup: Setup, say: Callable[[str], None]) -> None:
+        self.recorder, self.metrics = Recorder(setup, say, time.time()), Metrics()
+        self._exporter = Exporter(setup.tracing) if setup.tracing and setup.tracing.url else None
+        self._finished: list[tuple[Finished, Ticket | None]] = []
+        self._unlisted = set[str]()
+        self.configure(setup)
+
+    def configure(self, setup: Setup) -> None:
+        self.recorder.setup, self._tracing, self._listed = setup, setup.tracing, set(setup.model_names)
+        self._routes: dict[str, Route] = {}
+
+    def finished(self, report: Finished, ticket: Ticket | None) -> None:
+        self._finished.append((report, ticket))
+        if len(self._finished) == _BATCH:
+            asyncio.get_running_loop().call_soon(self.catch_up)
+
+    def catch_up(self) -> None:
+        finished, self._finished, to_unix_s = self._finished, [], time.time() - time.monotonic()
+        for report, ticket in finished:
+            record, route, spans = report.record, None, b""
+            if ticket is not None:
+                route = self._name(record, ticket, report.arrived_s + to_unix_s)
+                if self._tracing and ticket.ask.trace and ticket.ask.trace.sampled:
+                    made = spans_of(ticket, record, to_unix_s, self._tracing.service)
+                    spans = otlp.as_json(made) if self._tracing.record else b""
+                    if self._exporter:
+                        self._exporter.send(made)
+            self.metrics.add(record, route.pool if route else "")
+            self.recorder.add(record, report.arrived_s + to_unix_s, route, spans, simulated=report.simulated)
+
+    def close(self) -> None:
+        self.recorder.close(time.time())
+        if self._exporter:
+            self._exporter.close()
+
+    def _name(self, record: Record, ticket: Ticket, at_unix: float) -> Route | None:
+        """Clients can make up any number of models, so only so many of those that were served get a name."""
+        model = ticket.ask.model
+        if model not in self._listed and record.error is None and len(self._unlisted) < MOST_UNLISTED_MODELS:
+            self._unlisted.add(model)
+        is_named = model in self._listed or model in self._unlisted
+        record.segment = (model or "(default)") if is_named else OTHER_MODELS
+        if not ticket.tries:
+            return None
+        member, stop, *_ = ticket.tries[-1]
+        theirs = stop.model if is_named and model else record.segment
+        record.route = name = f"{member.name} {theirs}"
+        if name not in self._routes:
+            prices, generates = stop.group.prices_of(stop.model, at_unix), ticket.ask.api != "embeddings"
+            url, entry = str(member.backend.url), prices.entry if prices else None
+            self._routes[name] = Route(
+                pool=stop.group.name, backend=member.name, model=theirs, url=url, prices=entry, generates=generates
+            )
+        return self._routes[name]

@@ -1,0 +1,143 @@
+"""The status page: the usual report of the last minutes, below the state of the gateway. It runs as a process."""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+from rich.text import Text
+
+from trilemma.gateway.observe.live import Live, Money
+from trilemma.gateway.observe.status import Pages, Snapshot
+from trilemma.judge.advice import advise
+from trilemma.judge.summary import Summary, part_of, summary_of
+from trilemma.judge.targets import Target
+from trilemma.records.documents import encoded
+from trilemma.records.manifest import Ending, Notice
+from trilemma.records.record import Phase, Record
+from trilemma.records.table import Table
+from trilemma.records.timeline import Timeline
+from trilemma.report.columns import labelled, table
+from trilemma.report.names import when
+from trilemma.report.pages.html import as_html
+from trilemma.report.pages.page import Light, Page, Section
+from trilemma.report.pages.run import run_page
+from trilemma.units import counted, format_ms, format_share, format_usd
+
+_MOST_OPEN = 0.05  # as a share of the requests that have ended
+_decode = msgspec.json.Decoder(Record).decode_lines
+
+
+def pages_of(snapshot: Snapshot) -> Pages:
+    live, manifest, records = snapshot.live, snapshot.manifest, list(_records(snapshot))
+    summary: Summary | None = None
+    page = Page(
+        kind="", subject="", facts=[], light=Light.NONE, word="No traffic", sentence="No request has ended yet."
+    )
+    if any(record.phase is Phase.MEASURE for record in records):
+        used = {record.segment for record in records}
+        manifest.segments = [entry for entry in manifest.segments if entry.name in used]
+        manifest.ending = Ending.UNFINISHED if live.open > _MOST_OPEN * len(records) else Ending.COMPLETE
+        manifest.stopped_s = manifest.window.duration_s
+        part = part_of(Table.of(records), manifest, [Target.parse(text) for text in manifest.targets])
+        summary = summary_of(part)
+        advise(summary.targets, part)
+        summary.warnings = [_still_open(live) if own.code == "run_incomplete" else own for own in summary.warnings]
+        for name, tenant in live.tenants.items():
+            own = summary.tenants[name].bill_usd if name in summary.tenants else None if name else summary.cost_usd
+            tenant.month_usd = own.month if own else 0.0
+        page = run_page(summary, part, Timeline())
+        page.sentence = page.sentence.replace("In this run,", f"In the last {_length(snapshot)},")
+    ended = manifest.started_unix + (manifest.window.duration_s or 0)
+    page = replace(page, kind="Gateway", subject="its models", facts=[when(ended), f"the last {_length(snapshot)}"])
+    page.sections[:0] = _sections(live, _length(snapshot))
+    page.warnings[:0] = _troubles(live)
+    return Pages(as_html(page).encode(), encoded({**msgspec.structs.asdict(live), "scoreboard": summary}))
+
+
+def _records(snapshot: Snapshot) -> Iterator[Record]:
+    for origin_unix, lines in snapshot.blocks:
+        for record in _decode(lines):
+            record.start_s += origin_unix - snapshot.manifest.started_unix
+            if record.start_s >= 0:
+                yield record
+
+
+def _length(snapshot: Snapshot) -> str:
+    seconds = snapshot.manifest.window.duration_s or 0
+    return f"{seconds / 60:.0f} minutes" if seconds >= 120 else format_ms(seconds * 1000, 2)
+
+
+def _still_open(live: Live) -> Notice:
+    return Notice(
+        "run_incomplete", f"With {counted(live.open, 'request')} still open and not counted, nothing passes yet."
+    )
+
+
+def _troubles(live: Live) -> Iterator[Notice]:
+    if live.reload_error:
+        yield Notice("reload_failed", f"The last reload failed, so the settings before it stand: {live.reload_error}")
+    if live.valkey_up is False:
+        yield Notice("valkey_down", "Valkey is down, so limits and budgets are not being shared.")
+    if live.records_lost:
+        yield Notice("records_missing", f"The disk was full or slow for {counted(live.records_lost, 'record')}.")
+
+
+def _sections(live: Live, length: str) -> list[Section]:
+    tenants = [
+        [name or "everyone", f"{own.in_flight:,}", f"{own.waiting:,}", _usd(own.month_usd), *_spent(own)]
+        for name, own in live.tenants.items()
+    ]
+    backends: list[list[Text | str]] = [
+        [
+            name,
+            Text(own.state, "green" if own.state == "up" else "red"),
+            f"{own.in_flight:,}",
+            f"{own.slots:,}" if own.slots else "no limit",
+            f"{own.faults:,}",
+        ]
+        for pool in live.pools.values()
+        for name, own in pool.backends.items()
+    ]
+    pools = [
+        [name, f"{own.demand:,.1f}", f"{own.desired_replicas or ''}", *_spent(own)] for name, own in live.pools.items()
+    ]
+    ladders = [
+        (name, f"{', '.join(own.steps) or 'not degraded'}; pressure {_pressure(own.pressure)}")
+        for name, own in live.ladders.items()
+    ]
+    lead = f"A run rate is a month at the pace of the last {length}. Spending counts tokens, in days and months of UTC."
+    return [
+        Section("Tenants", [*table(["Tenant", "Open", "Waiting", "Run rate", "Today", "This month"], tenants)], lead),
+        Section(
+            "Back ends",
+            [
+                *table(["Back end", "State", "In flight", "Slots", "Faults"], backends),
+                *table(["Pool", "Demand, in slots", "Desired replicas", "Today", "This month"], pools),
+                *labelled(ladders),
+            ],
+        ),
+    ]
+
+
+def _pressure(share: float | None) -> str:
+    return "without bound" if share is None else format_share(share, 2)
+
+
+def _usd(amount: float | None) -> str:
+    return "unknown" if amount is None else format_usd(amount)
+
+
+def _spent(money: Money) -> list[str]:
+    return [
+        _usd(usd) + (f" of {format_usd(money.budget_usd[period])}" if period in money.budget_usd else "")
+        for period, usd in money.spent_usd.items()
+    ]
+
+
+if __name__ == "__main__":
+    os.nice(10)
+    sys.stdout.buffer.write(
+        msgspec.msgpack.encode(pages_of(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Snapshot)))
+    )

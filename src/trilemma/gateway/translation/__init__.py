@@ -1,0 +1,1 @@
+"""OpenAI's chat API, served by back ends that speak another."""

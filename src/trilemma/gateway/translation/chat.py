@@ -1,0 +1,101 @@
+"""Writes a reply as OpenAI's chat API does: as events, or whole."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from trilemma.records.record import is_filtered
+from trilemma.wire.reply import Usage
+
+_LENGTH = ("max_tokens", "model_context_window_exceeded")
+
+
+class ChatWriter:
+    """What is ready for the client piles up in `out`."""
+
+    def __init__(self, request_id: str, model: str, *, stream: bool, wants_usage: bool) -> None:
+        self.out: list[bytes] = []
+        self.stream, self._wants_usage = stream, wants_usage
+        kind = "chat.completion.chunk" if stream else "chat.completion"
+        self._envelope = {"id": f"chatcmpl-{request_id}", "object": kind, "created": int(time.time()), "model": model}
+        self._role: dict[str, Any] = {"role": "assistant"}
+        self._texts: dict[str, list[str]] = {}
+        self._calls: list[dict[str, Any]] = []
+        self._is_in_call = self._has_arguments = False
+
+    def say(self, text: str | None, field: str = "content") -> None:
+        if text and self.stream:
+            self._delta({field: text})
+        elif text:
+            self._texts.setdefault(field, []).append(text)
+
+    def think(self, text: str | None) -> None:
+        self.say(text, "reasoning_content")
+
+    def open_call(self, call_id: str | None, name: str, more: dict[str, Any] | None = None) -> None:
+        self.close_call()
+        call_id = call_id or f"call_{self._envelope['id']}_{len(self._calls)}".replace("chatcmpl-", "")
+        self._calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}})
+        self._calls[-1] |= more or {}
+        self._is_in_call, self._has_arguments = True, False
+        if self.stream:
+            self._delta({"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]})
+
+    def add_arguments(self, piece: str | None) -> None:
+        """Those of a tool that the provider runs itself come outside any call, and are left out."""
+        if not piece or not self._is_in_call:
+            return
+        self._has_arguments = True
+        if self.stream:
+            self._delta({"tool_calls": [{"index": len(self._calls) - 1, "function": {"arguments": piece}}]})
+        else:
+            self._calls[-1]["function"]["arguments"] += piece
+
+    def close_call(self) -> None:
+        self.add_arguments("" if self._has_arguments else "{}")
+        self._is_in_call = False
+
+    def call(self, call_id: str | None, name: str, arguments: Any, more: dict[str, Any] | None = None) -> None:
+        self.open_call(call_id, name, more)
+        self.add_arguments(msgspec.json.encode(arguments or {}).decode())
+        self.close_call()
+
+    def finish(self, their_reason: str | None, usage: Usage) -> None:
+        self.close_call()
+        reason = "tool_calls" if self._calls else "stop"
+        reason = "length" if (their_reason or "").lower() in _LENGTH else reason
+        reason = "content_filter" if is_filtered(their_reason) else reason
+        counts = _counts(usage)
+        if self.stream:
+            self._delta({}, reason)
+            if self._wants_usage and counts:
+                self._event({"choices": [], **counts})
+            self.out.append(b"data: [DONE]\n\n")
+            return
+        message = self._role | {"content": None} | {field: "".join(texts) for field, texts in self._texts.items()}
+        message |= {"tool_calls": self._calls} if self._calls else {}
+        choice = {"index": 0, "message": message, "finish_reason": reason}
+        self.out.append(msgspec.json.encode(self._envelope | {"choices": [choice], **counts}))
+
+    def _delta(self, delta: dict[str, Any], reason: str | None = None) -> None:
+        self._event({"choices": [{"index": 0, "delta": self._role | delta, "finish_reason": reason}]})
+        self._role = {}
+
+    def _event(self, fields: dict[str, Any]) -> None:
+        self.out.append(b"data: %b\n\n" % msgspec.json.encode(self._envelope | fields))
+
+
+def _counts(usage: Usage) -> dict[str, Any]:
+    """What the back end did not count is left out."""
+    if usage.input is None:
+        return {}
+    output = usage.output or 0
+    counts: dict[str, Any] = {"prompt_tokens": usage.input, "completion_tokens": output}
+    counts["total_tokens"] = usage.input + output
+    cache = {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_write}
+    if known := {name: count for name, count in cache.items() if count is not None}:
+        counts["prompt_tokens_details"] = known
+    if usage.reasoning is not None:
+        counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning}
+    return {"usage": counts}

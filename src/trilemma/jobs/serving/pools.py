@@ -1,0 +1,229 @@
+"""[pools.NAME] of a gateway's settings."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from trilemma import units
+from trilemma.errors import InputError, needs_extra
+from trilemma.gateway.front.bodies import LONGEST_MODEL
+from trilemma.gateway.setup import ANY_MODEL, SERVED_APIS, Access, Backend, Listing, Pool
+from trilemma.jobs import cloud
+from trilemma.jobs.address import Address
+from trilemma.jobs.extras import DEEPEST
+from trilemma.jobs.option import parse_hourly, parse_span
+from trilemma.jobs.pricing import is_hosted
+from trilemma.jobs.serving.access import access_of
+from trilemma.jobs.serving.capacity import slots_from_sweep
+from trilemma.jobs.serving.sections import Section, given
+from trilemma.jobs.serving.terms import terms_of
+from trilemma.jobs.values import count_within, one_of, parse_name, within
+from trilemma.net.tls import client_context
+from trilemma.net.url import Url, proxy_for
+from trilemma.policy.balancing import MOST_REPLICAS, Balancer
+from trilemma.prices.rates import Prices, Tier
+from trilemma.tables.documents import depth_of
+
+DIALECTS = ("openai", "anthropic", "gemini", "vertex", "bedrock")
+_TRANSLATED = DIALECTS[1:]
+_price = within(units.parse_usd, 0, 1e9, "dollars per million tokens")
+_part = within(units.parse_share, 0, 0.95, "a share from 0% to 95%")
+_some = within(units.parse_share, 0.01, 1, "a share from 1% to 100%")
+
+
+def parse_model(text: str) -> str:
+    if len(parse_name(text)) > LONGEST_MODEL:
+        raise InputError(f"expected a name of up to {LONGEST_MODEL} characters")
+    return text
+
+
+def pool_of(name: str, section: Section, first_variable: str | None) -> tuple[Pool, Callable[[], Access]]:
+    urls, addresses = _addresses(section)
+    first, models = addresses[0], _models(section, addresses[0])
+    dialect: Any = first.api if first.api in _TRANSLATED else "openai"
+    kind: Literal["replicas", "api"] = "api" if first.provider or first.azure else "replicas"
+    kind = "api" if (section.get("kind", one_of("replicas", "api")) or kind) == "api" else "replicas"
+    health = section.get("health", _parse_health) or ("none" if kind == "api" else None)
+    apis = _apis(section, first)
+    backends = [_backend(name, *pair, apis, health) for pair in zip(urls, addresses, strict=True)]
+    if len({backend.name for backend in backends}) < len(backends):
+        raise section.error("urls", "one of them comes twice")
+    proxies = [backend.proxy for backend in backends if backend.proxy]
+    pool = Pool(
+        name=name,
+        backends=backends,
+        kind=kind,
+        dialect=dialect,
+        models=models,
+        rank=section.whole("rank", count_within(1, 100)) or (1 if kind == "replicas" else 2),
+        terms=terms_of(section, "spend_cap", counts_in_flight=False),
+        body=_body(section),
+        drop=section.many("drop", parse_name),
+        length_field="max_completion_tokens" if first.provider == "openai" or first.azure else "max_tokens",
+        ca=_ca(section),
+        **_capacity(section),
+        **_prices(section, first.base, models),
+        **given(
+            standby=section.switch("standby"),
+            region=section.get("region", parse_name),
+            balancer=section.get("balancer", lambda text: Balancer(one_of(*Balancer)(text))),
+            first_output_s=section.get("first_output_timeout", parse_span),
+            stall_s=section.get("stall_timeout", parse_span),
+            health_s=section.get("health_every", within(units.parse_seconds, 0.05, 3600, "a time from 50ms to 1h")),
+            scale_target=section.get("scale_target", _some),
+            min_replicas=section.whole("min_replicas", count_within(0, MOST_REPLICAS)),
+            max_replicas=section.whole("max_replicas", count_within(1, MOST_REPLICAS)),
+        ),
+    )
+    if pool.min_replicas > pool.max_replicas:
+        raise section.error("min_replicas", "it is above max_replicas")
+    if pool.terms.budgets and (model := next((own for own in models if not is_priced(pool, own)), None)):
+        raise section.error("spend_cap", f"the price of {model} is unknown; give price_input and price_output")
+    access = access_of(section, first, [*urls, *proxies], first_variable)
+    section.done()
+    return pool, access
+
+
+def is_priced(pool: Pool, model: str) -> bool:
+    """For any model, list prices are looked up when it is asked for."""
+    if not isinstance(pool.prices, Listing) or model == ANY_MODEL:
+        return pool.prices is not None
+    return pool.prices.look_up(pool.backends[0].url, pool.models[model], time.time(), 0) is not None
+
+
+def _addresses(section: Section) -> tuple[list[Url], list[Address]]:
+    key, urls = "urls" if "urls" in section else "url", section.many("url", Url.parse) + section.many("urls", Url.parse)
+    api = section.get("api", one_of(*DIALECTS, "chat"))
+    if not 0 < len(urls) <= MOST_REPLICAS:
+        raise section.error(key, f'expected 1 to {MOST_REPLICAS:,} back ends, as in url = "http://localhost:8000"')
+    try:
+        addresses = [Address.of(url, "chat" if api == "openai" else api) for url in urls]
+        addresses = [own.in_project(cloud.google_project()) if own.api == "vertex" else own for own in addresses]
+        if addresses[0].api == "bedrock":
+            with needs_extra("bedrock", "Bedrock"):
+                import botocore  # noqa: F401
+    except InputError as error:
+        raise section.error(key, str(error)) from None
+    if addresses[0].api not in (*SERVED_APIS, *DIALECTS):
+        raise section.error(key, "the gateway does not speak that API; end the URL at the host, for its OpenAI API")
+    if len({(own.api, own.provider, own.azure, own.base.secure, own.base.login) for own in addresses}) > 1:
+        raise section.error(key, "they share their keys, so they must be of one API, scheme and login; make two pools")
+    return urls, addresses
+
+
+def _apis(section: Section, address: Address) -> list[str]:
+    possible = (
+        ["chat", *["anthropic"] * (address.api == "anthropic")] if address.api in _TRANSLATED else list(SERVED_APIS)
+    )
+    if address.api not in _TRANSLATED and (address.azure or address.provider):
+        possible.remove("anthropic")
+    return section.many("apis", one_of(*possible)) or possible
+
+
+def _backend(pool: str, url: Url, address: Address, apis: list[str], health: str | None) -> Backend:
+    """A deployment in an Azure URL stands for whatever model is asked for."""
+    owners = {api: address if address.api in _TRANSLATED else address.for_api(api, url) for api in apis}
+    model = (address.model if address.azure else None) or "{model}"
+    listing = address.listing() if address.api != "gemini" else None
+    checked = (
+        None
+        if health == "none"
+        else msgspec.structs.replace(address.base, path=health)
+        if health
+        else address.listing()
+    )
+    return Backend(
+        name=f"{pool}@{url.authority}{url.path.rstrip('/').removesuffix('/v1') if address.provider is None else ''}",
+        url=address.base,
+        routes={api: (own.route(model, stream=False), own.route(model, stream=True)) for api, own in owners.items()},
+        proxy=proxy_for(url, os.environ),
+        listing=listing,
+        health=checked,
+    )
+
+
+def _parse_health(text: str) -> str:
+    if text != "none" and not (text.startswith("/") and text.isascii() and text.isprintable() and " " not in text):
+        raise InputError('expected a path such as "/health", or "none"')
+    return text
+
+
+def _models(section: Section, address: Address) -> dict[str, str]:
+    if not isinstance(section.raw("models"), dict):
+        names = section.many("models", parse_model) or [(not address.azure and address.model) or ANY_MODEL]
+        return {name: name for name in names}
+    if dotted := next((name for name, own in section.pairs("models").items() if isinstance(own, dict)), None):
+        raise section.error("models", f'put a name that has a dot in quotes, as in "{dotted[:60]}.1" = "..."')
+    models = {
+        section.parsed("models", name, parse_model): section.parsed("models", theirs, parse_model)
+        for name, theirs in section.pairs("models").items()
+    }
+    if not models or models.get(ANY_MODEL, ANY_MODEL) != ANY_MODEL:
+        raise section.error("models", 'expected names, as in { chat = "llama-8b" }; "*" can lead only to "*"')
+    return models
+
+
+def _body(section: Section) -> dict[str, Any]:
+    body = section.pairs("body")
+    if depth_of(body) > DEEPEST or {"model", "stream", "messages"} & set(body):
+        raise section.error("body", f"it may be nested {DEEPEST} deep, and cannot set model, stream or messages")
+    return dict(msgspec.json.decode(msgspec.json.encode(body)))
+
+
+def _ca(section: Section) -> str | None:
+    if ca := section.file("ca"):
+        try:
+            client_context(ca)
+        except InputError as error:
+            raise section.error("ca", str(error).removeprefix("--ca: ")) from None
+    return ca
+
+
+def _capacity(section: Section) -> dict[str, Any]:
+    adapts, sweep = section.raw("slots") == "adaptive", section.file("sweep")
+    slots = None if adapts else section.whole("slots", _parse_slots)
+    if sweep and "slots" in section:
+        raise section.error("sweep", "it and slots exclude each other; remove one")
+    if sweep:
+        slots = section.parsed("sweep", sweep, lambda text: slots_from_sweep(Path(text)))
+    if (reserved := section.get("reserved", _part)) and not (slots or adapts):
+        raise section.error("reserved", "it needs slots or sweep too")
+    return {"slots": slots, "adapts": adapts, "reserved": reserved or 0.0}
+
+
+def _parse_slots(text: str) -> float:
+    try:
+        return count_within(1, 10**6)(text)
+    except InputError:
+        raise InputError(f'expected a number from 1 to 1,000,000, or "adaptive", not {text[:60]!r}') from None
+
+
+def _prices(section: Section, url: Url, models: dict[str, str]) -> dict[str, Any]:
+    """Tokens or replicas are paid for, never both."""
+    kinds = ("input", "output", "cached", "cache_write", "reasoning")
+    input, output, *others = (section.get(f"price_{kind}", _price) for kind in kinds)
+    hourly, discount = section.get("price_replica_hour", parse_hourly), section.get("price_discount", units.parse_share)
+    provider, model = section.get("price_provider", parse_name), section.get("price_model", parse_name)
+    if len(ways := [key for key in ("price_input", "price_replica_hour", "price_provider") if key in section]) > 1:
+        raise section.error(ways[0], f"it and {ways[1]} exclude each other; remove one")
+    if (input is None) != (output is None) or (input is None and any(own is not None for own in others)):
+        raise section.error("price_input", "it and price_output are both needed, with any other price of tokens")
+    if input is not None and output is not None:
+        return {"prices": Prices.stated([Tier(-1, input, output, *others)]).discounted(discount or 0.0)}
+    if hourly is not None:
+        free = Prices(f"{units.format_usd(hourly)} a replica hour", Prices.flat(0, 0).rates)
+        return {"prices": free, "replica_hour": hourly}
+    if not (provider or is_hosted(url)):
+        return {}
+    from trilemma.prices.catalog import list_prices
+
+    for theirs in (own for own in models.values() if provider and (model or own != ANY_MODEL)):
+        try:
+            list_prices(model or theirs, url="", provider=provider, at_unix=time.time(), span_s=0)
+        except InputError as error:
+            raise section.error("price_provider", str(error).partition(": ")[2].replace("--price-", "price_")) from None
+    return {"prices": Listing(provider=provider, model=model, discount=discount or 0.0)}

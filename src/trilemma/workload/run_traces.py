@@ -1,0 +1,34 @@
+"""A stored run as a trace: when its requests arrived, and how long they were."""
+
+from pathlib import Path
+
+import numpy as np
+
+from trilemma.errors import InputError
+from trilemma.records.record import Phase
+from trilemma.records.served import read_runs_as_one
+from trilemma.units import counted
+from trilemma.workload.trace import Trace
+
+
+def trace_of_run(path: Path, speed: float) -> Trace:
+    """A request that failed or was shed is demand too. It gets the lengths of one that succeeded."""
+    table, _, folder = read_runs_as_one(path)
+    table = table.select(table.in_phase(Phase.MEASURE))
+    known = table.ended_with(None) & (table["input_tokens"] > 0) & (table["output_tokens"] > 0)
+    if not known.any():
+        raise InputError(f"{folder} has no request that succeeded with output, so its lengths are unknown")
+    kept = ~(table.ended_with(None) & (table["output_tokens"] == 0))
+    donors = np.where(known, np.arange(len(table)), np.random.default_rng(0).choice(np.flatnonzero(known), len(table)))
+    due_s = (table["start_s"] - np.nan_to_num(table["send_lag_ms"]) / 1000)[kept]
+    order = np.argsort(due_s, kind="stable")
+    inputs, outputs = (table[f"{side}_tokens"][donors[kept][order]].astype(np.int32) for side in ("input", "output"))
+    notes = [
+        f"{folder}: {text.format(counted(count, 'request'))}."
+        for count, text in (
+            (int((kept & ~known).sum()), "{} did not succeed, so each has the lengths of a random one that did"),
+            (int((~kept).sum()), "{} for embeddings or without output are left out"),
+        )
+        if count
+    ]
+    return Trace(str(folder), (due_s[order] - due_s.min()) / speed, inputs, outputs, speed=speed, notes=notes)
