@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
-from tests import traces
+from tests import gateways, traces
 from tests.servers import Scripted
 from trilemma.cli.main import main
 
@@ -72,6 +72,18 @@ def bench(cli):
 def serve():
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(Scripted(*args, **options))
+
+
+@pytest.fixture
+def started(serve):
+    """Whatever is handed to it is stopped at the end, before the back ends are."""
+    with contextlib.ExitStack() as stack:
+        yield lambda own: (stack.callback(own.stop), own)[1]
+
+
+@pytest.fixture
+def gateway(started):
+    return lambda *parts, **more: started(gateways.Threaded("".join(parts), **more))
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def get(url, body=None):
         return reply.read().decode()
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
@@ -44,7 +44,7 @@ def _running(command, ready_url, log, env=None):
 @contextlib.contextmanager
 def ollama(home):
     """Gives its URL, and the model file that it converted."""
-    address, program = f"127.0.0.1:{_free_port()}", FOLDER / "ollama/bin/ollama"
+    address, program = f"127.0.0.1:{free_port()}", FOLDER / "ollama/bin/ollama"
     env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     env |= {"OLLAMA_NUM_PARALLEL": "2", "OLLAMA_CONTEXT_LENGTH": "1024"}
     (home / "Modelfile").write_text(f"FROM {FOLDER / 'model'}\nPARAMETER num_thread 1\n")
@@ -57,7 +57,7 @@ def ollama(home):
 
 @contextlib.contextmanager
 def llama_cpp(home, model_file):
-    port = _free_port()
+    port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --offline --no-ui -c 2048 --parallel 2 -t 1 --cache-ram 0 --metrics"
     command = [FOLDER / "llama/bin/llama-server", "-m", model_file, *flags.split()]
     with _running(command, f"http://127.0.0.1:{port}/health", home / "llama.log"):

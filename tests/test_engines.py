@@ -5,9 +5,12 @@ import os
 import re
 from pathlib import Path
 
+import anthropic
+import openai
 import pytest
 
 from tests import engines
+from tests.gateways import HELLO, pool, section
 from trilemma.workload.prompts import Prompts
 
 pytestmark = pytest.mark.skipif(
@@ -173,3 +176,46 @@ def test_a_golden_set_is_scored_on_a_real_model(llama, cli):
         f"bench {llama} --golden golden.jsonl --body temperature=0 --output-tokens 24 --warmup 0 --requests 2 --json"
     )
     assert (run.at("quality.score"), run.at("quality.missed_cases.0.line")) == (0.5, 2)
+
+
+@pytest.fixture
+def door(llama, gateway):
+    prices = {"price_input": 1, "price_output": 1}
+    return gateway(
+        pool("llama", llama, models={"smol": "m"}, slots=2, **prices),
+        pool("as-claude", llama, api="anthropic", models={"translated": "m"}, **prices),
+        section("tenants.a", quota_tokens="1M/min", budget="1usd/day"),
+    )
+
+
+def test_openais_sdk_works_through_the_gateway(door, llama):
+    client = openai.OpenAI(base_url=f"{door.url}/v1", api_key=door.keys["a"], max_retries=0)
+    asked, before = {"model": "smol", "temperature": 0, "max_tokens": 8}, counters(llama)
+    whole = client.chat.completions.create(messages=HELLO, **asked).choices[0].message.content
+    for model in ("smol", "translated"):
+        chunks = client.chat.completions.create(messages=HELLO, stream=True, **asked | {"model": model})
+        assert "".join(own.choices[0].delta.content or "" for own in chunks) == whole != ""
+    assert client.completions.create(prompt="One, two,", **asked).choices[0].text
+    assert "".join(own.choices[0].text for own in client.completions.create(prompt="One, two,", stream=True, **asked))
+    assert client.responses.create(model="smol", input="hi", max_output_tokens=8).output_text
+    assert list(client.responses.create(model="smol", input="hi", max_output_tokens=8, stream=True))[-1].response.usage
+    assert [own.id for own in client.models.list()] == ["smol", "translated"]
+    with pytest.raises(openai.BadRequestError, match="context"):
+        client.chat.completions.create(model="smol", messages=[{"role": "user", "content": "hi " * 3000}])
+    *served, _ = door.stop()
+    assert [(own["error"], own["tokens_estimated"]) for own in served] == [(None, False)] * 7
+    assert sum(own["output_tokens"] for own in served) == counters(llama)[1] - before[1]
+
+
+def test_anthropics_sdk_works_through_the_gateway(door):
+    client = anthropic.Anthropic(base_url=door.url, api_key=door.keys["a"], max_retries=0)
+    asked = {"model": "smol", "messages": HELLO, "max_tokens": 8, "extra_body": {"temperature": 0}}
+    with client.messages.stream(**asked) as events:
+        assert events.get_final_text() == client.messages.create(**asked).content[0].text != ""
+    with pytest.raises(anthropic.AuthenticationError):
+        client.with_options(api_key="wrong").messages.create(**asked)
+
+
+def test_embeddings_from_ollama_pass_through_the_gateway(ollama, gateway):
+    client = openai.OpenAI(base_url=gateway(pool("p", ollama[0])).url + "/v1", api_key="none", max_retries=0)
+    assert [len(own.embedding) for own in client.embeddings.create(model="smol", input=["a", "b"]).data] == [576] * 2

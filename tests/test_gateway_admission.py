@@ -1,0 +1,244 @@
+"""The dispatcher's decisions, on a virtual clock."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.desk import MIDNIGHT, URLS, Desk, setup_of
+from tests.gateways import pool, section
+from trilemma.gateway.dispatch.ledger import Ledger
+from trilemma.gateway.messages import Fault
+from trilemma.policy.allowance import Account, Amount, Rate, Terms
+from trilemma.policy.balancing import Balancer, Chooser
+from trilemma.policy.breaker import Breaker
+from trilemma.prices.rates import Prices, Rates
+from trilemma.records.record import Failure
+
+TARGET = 'targets = ["ttft.p95<1s"]\n'
+CLASSES = section("tenants.high", priority=1, targets=["ttft.p95<500ms"]) + section("tenants.low")
+
+
+def varied(draw):
+    return draw.uniform(0.5, 1.5)
+
+
+def served(requests):
+    return [own for own in requests if own.ttft is not None]
+
+
+@pytest.mark.parametrize("slots", [16, "adaptive", None])
+def test_at_three_times_capacity_priority_keeps_its_target_only_with_admission(slots):
+    desk = Desk(TARGET, pool("p", URLS[0], **{"slots": slots} if slots else {}), CLASSES, true_slots=16)
+    desk.load("high", 4, 0, 200, varied)
+    desk.load("low", 44, 0, 200, varied)
+    desk.run(700)
+    high = [np.inf if own.ttft is None else own.ttft for own in desk.of("high", 50)]
+    good = sum(own.ttft < (0.5 if own.tenant == "high" else 1) for own in served(desk.of(since=50))) / 150
+    holds = np.quantile(high, 0.95, method="higher") < 0.5
+    assert (holds, good > 0.9 * 16) == (bool(slots), bool(slots))
+
+
+def test_what_cannot_be_served_in_time_is_mostly_refused_at_once():
+    desk = Desk(pool("p", URLS[0], slots=8), section("admission", max_wait="2s"))
+    desk.load("", 24, 0, 100, varied)
+    desk.run(110)
+    refused = [own for own in desk.of(since=5) if own.problem]
+    assert sum(own.ended == own.at for own in refused) > 0.95 * len(refused) > 1000
+    assert all(own.problem.retry_after_s >= 1 and own.ended - own.at < 2.06 for own in refused)
+    assert 1.5 < max(own.ttft for own in served(desk.of())) <= 2.05
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+def test_tenants_share_slot_time_by_weight_however_much_they_send(slots):
+    tenants = section("tenants.loud") + section("tenants.long") + section("tenants.double", weight=2)
+    desk = Desk(pool("p", URLS[0], slots=slots), tenants, section("admission", max_wait="30s"))
+    for name, rate, hold_s in (("loud", 10, 0.5), ("long", 1, 2.0), ("double", 2, 1.0)):
+        desk.load(name, rate * slots, 0, 300, lambda _, own=hold_s: own)
+    desk.run(300)
+    had = Counter()
+    for own in served(desk.of()):
+        had[own.tenant] += own.hold_s / 300 / slots
+    assert had == pytest.approx({"loud": 0.25, "long": 0.25, "double": 0.5}, abs=0.03)
+
+
+def test_a_quiet_tenant_is_not_held_up_by_a_flood_or_by_its_own_past():
+    desk = Desk(pool("p", URLS[0], slots=8), section("tenants.quiet"), section("tenants.flood"))
+    desk.load("quiet", 7, 0, 100)
+    desk.load("quiet", 1, 100, 200)
+    desk.load("flood", 100, 100, 200)
+    desk.run(220)
+    assert all(own.ttft is not None and own.ttft < 2.1 for own in desk.of("quiet", 103))
+
+
+def test_reserved_slots_are_free_for_the_highest_priority():
+    desk = Desk(pool("p", URLS[0], slots=8, reserved="25%"), CLASSES)
+    low = [desk.ask("low", 100) for _ in range(8)]
+    desk.run(1)
+    high = desk.ask("high")
+    desk.run(2)
+    assert (len(served(low)), high.ttft) == (6, pytest.approx(0.05))
+
+
+@pytest.mark.parametrize("true_slots", [1, 6, 50])
+def test_adaptive_slots_find_the_back_ends_own_and_follow_them(true_slots):
+    desk = Desk(pool("p", URLS[0], slots="adaptive"), true_slots=true_slots)
+    member = desk.dispatcher.groups["p"].members[0]
+    desk.load("", 6 * true_slots, 0, 1200 / true_slots**0.5, varied)
+    for third, truth in enumerate((true_slots, 2 * true_slots, true_slots), 1):
+        desk.true_slots, seen = truth, []
+        for share in np.linspace(third - 0.3, third, 20):
+            desk.run(400 * share / true_slots**0.5)
+            seen.append(member.slots)
+        assert 0.85 * truth <= np.median(seen) <= 1.3 * truth + 1
+
+
+def test_adaptive_slots_do_not_collapse_when_prompts_grow():
+    desk = Desk(pool("p", URLS[0], slots="adaptive"), true_slots=20)
+    desk.load("", 40, 0, 300, varied)
+    desk.run(100)
+    desk.first_s = 0.4
+    desk.run(300)
+    assert len(served(desk.of(since=200))) > 0.85 * 20 * 90
+
+
+def test_the_ladder_climbs_under_pressure_and_comes_down_after_it():
+    steps = section("ladder", steps=["no-tools", "cap-output 8", "shed"])
+    desk = Desk(pool("p", URLS[0], slots=8, models=["m"]), pool("other", URLS[1], slots=8, models=["o"]), steps)
+    desk.load("", 2, 0, 100)
+    desk.load("", 30, 10, 30)
+    rungs = []
+    for second in range(100):
+        desk.run(second)
+        rungs.append(len(desk.dispatcher.pressure.rungs_at((desk.dispatcher.groups["p"],))))
+        untouched = desk.ask(model="o")
+        desk.run(second + 0.1)
+        assert untouched.grant.rungs == ()
+    changes = [own for before, own in zip(rungs, rungs[1:], strict=False) if own != before]  # noqa: RUF007
+    assert (changes, rungs[10], rungs[20], rungs[40]) == ([1, 2, 3, 2, 1, 0], 0, 3, 3)
+    assert any(own.problem and own.problem.code == "shed" for own in desk.of())
+
+
+def test_desired_replicas_count_what_was_turned_away():
+    desk = Desk(pool("p", *URLS[:2], slots=8), section("admission", max_wait="100ms"))
+    desk.load("", 56, 0, 60)
+    desk.run(60)
+    assert desk.dispatcher.groups["p"].desired_replicas() in (10, 11)
+    desk.run(100)
+    assert desk.dispatcher.groups["p"].desired_replicas() == 1
+
+
+def test_a_request_that_was_admitted_is_not_shed_when_it_fails_over():
+    desk = Desk(pool("p", *URLS[:2], slots=1), section("admission", max_wait="10ms", queue_size=0))
+    desk.fault_of = lambda own: Fault(Failure.CUT, "") if own.grant.backend.endswith(":2") else None
+    first, second = desk.ask(hold_s=30), desk.ask()
+    desk.run(40)
+    assert (first.ended, second.ttft) == (30, pytest.approx(30.05))
+
+
+class Tardy(Ledger):
+    """It answers later, as a shared one does."""
+
+    desk = None
+
+    def take(self, name, wanted, then):
+        self.desk.at(self.desk.now + 0.02, Ledger.take, self, name, wanted, then)
+
+
+LIMITED = {"budget": "0.004usd/day", "max_in_flight": 4, "quota_requests": "5/s", "quota_tokens": "200/s"}
+
+
+def plan(variant):
+    prices = {"price_input": 10, "price_output": 10}
+    return (
+        pool("a", *URLS[variant : variant + 2], slots=2 - variant, **prices)
+        + pool("b", URLS[5], rank=2, slots="adaptive", spend_cap="0.001usd/day", quota_requests="2/s", **prices)
+        + pool(f"c{variant}", URLS[6], standby=True, slots=1, **prices)
+        + section("tenants.x", priority=variant, **LIMITED)
+        + section("tenants.y", weight=2)
+        + section("admission", queue_size=3, max_wait="1s")
+        + section("ladder", steps=["no-tools", "shed"], climb="0")
+    )
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
+@given(st.integers(0, 10**6), st.sampled_from([Ledger, Tardy]))
+def test_whatever_happens_limits_hold_and_nothing_leaks(seed, ledger):
+    draw, desk = random.Random(seed), Desk(plan(0), ledger=ledger)
+    dispatcher, desk.ledger.desk, plans = desk.dispatcher, desk, [setup_of(plan(own)) for own in (0, 1)]
+    faults = [Fault(Failure.CUT, ""), Fault(Failure.QUOTA, "", rest_s=0.5), Fault(Failure.NOT_FOUND, "", False, True)]
+    desk.fault_of, members = lambda _: draw.choice(faults) if draw.random() < 0.3 else None, set()
+    for _ in range(300):
+        members |= {member for group in dispatcher.groups.values() for member in group.members}
+        if (luck := draw.random()) < 0.6:
+            desk.ask(draw.choice("xy"), draw.uniform(0.01, 2))
+        elif luck < 0.8 and desk.requests:
+            desk.finish(draw.choice(desk.of()[-8:]), Failure.CANCELLED)
+        elif luck < 0.9:
+            dispatcher.note_health(draw.choice(sorted(members, key=lambda own: own.name)), draw.choice([None, "down"]))
+        elif luck < 0.93:
+            dispatcher.configure(draw.choice(plans))
+        desk.run(desk.now + draw.expovariate(15))
+        accounts = desk.ledger.accounts
+        assert accounts["tenant:x"].in_flight <= 4
+        assert all(len(own.tickets) <= 2 for own in members if own.group.name == "a")
+    desk.run(desk.now + 200)
+    assert desk.ledger.spent_usd("tenant:x")["day"] <= 0.004 + 1e-9
+    assert desk.ledger.spent_usd("pool:b")["day"] <= 0.001 + 1e-9
+    assert (dispatcher.tickets, len(dispatcher.queue), dispatcher.queue.lines) == ({}, 0, {})
+    assert not any(own.in_flight or own.reserved_usd for own in desk.ledger.accounts.values())
+    assert not any(own.tickets or own.breaker.probes or own.group.in_flight for own in members)
+
+
+def test_a_denied_request_takes_from_no_limit():
+    ledger, denials = Ledger(lambda: MIDNIGHT), []
+    ledger.configure({"t": Terms(requests=Rate(2, 60), tokens=Rate(100, 60))})
+    for tokens in (80, 80, 80, 20, 1):
+        ledger.take("t", Amount(1, tokens), denials.append)
+    assert [own and own.limit for own in denials] == [None, "tokens", "tokens", None, "requests"]
+    assert denials[1].wait_s == pytest.approx(36)
+
+
+def test_a_budget_starts_anew_with_its_period():
+    account = Account(Terms(budgets={"day": 1.0, "month": 1.5}))
+    account.spend(MIDNIGHT + 10, 1.0)
+    assert account.denial(MIDNIGHT + 400, Amount(1, 1, 0.1)) == ("budget", 86_000, True)
+    assert account.denial(MIDNIGHT + 86_400, Amount(1, 1, 0.5)) is None
+    assert account.denial(MIDNIGHT + 86_400, Amount(1, 1, 0.6)) == ("budget", 30 * 86_400, True)
+    assert account.denial(MIDNIGHT + 31 * 86_400, Amount(1, 1, 1.0)) is None
+
+
+def test_a_breaker_rests_longer_each_time_and_forgives_rare_failures():
+    breaker = Breaker()
+    for number in range(100):
+        breaker.succeed(probe=False) if number % 4 else breaker.fail(0, probe=False)
+    assert not breaker.is_open
+    for _ in range(5):
+        breaker.fail(0, probe=False)
+    assert [breaker.allows(own) for own in (1.9, 2)] == [False, True]
+    breaker.fail(2, probe=True)
+    breaker.succeed(probe=False)
+    assert [breaker.allows(own) for own in (5.9, 6)] == [False, True]
+    breaker.succeed(probe=True)
+    assert not breaker.is_open
+
+
+def test_the_memory_of_prefixes_is_bounded_and_keeps_those_in_use():
+    chooser = Chooser(Balancer.PREFIX_AFFINITY, "abc", most_prefixes=20)
+    homes = {
+        chooser.choose([0, 0, 0], 9, [("hot", 0)])
+        for number in range(500)
+        if chooser.choose([0, 0, 0], 9, [(number, 0)]) is not None
+    }
+    assert (len(homes), len(chooser._homes) + len(chooser._older_homes) <= 24) == (1, True)
+
+
+@given(st.lists(st.integers(0, 3000), min_size=6, max_size=6), st.sampled_from([0, 99, 100]), st.booleans())
+def test_the_cost_of_one_request_is_that_of_a_column(counts, at, for_an_hour):
+    base = {"input": 3, "output": 15, "cached": 0.3, "cache_write": 4, "reasoning": 20, "per_request": 0.01}
+    later = Rates(from_unix=100, above_input=1000, cache_write_1h=9 if for_an_hour else None, **base | {"input": 6})
+    prices = Prices("", [Rates(**base), later], 0.1)
+    assert prices.cost_of_one(at, *counts) == pytest.approx(float(prices.cost(at, *counts)))

@@ -1,0 +1,212 @@
+"""What a gateway tells of itself, and the other commands on its runs."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import msgspec
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+import trilemma
+from tests import virtual
+from tests.desk import MIDNIGHT, URLS, setup_of
+from tests.gateways import CHAT, Held, answer_of, pool, section, until
+from tests.made_up import record
+from tests.test_promises import SAMPLES
+from trilemma.errors import InputError
+from trilemma.gateway.dispatch.journal import Journal
+from trilemma.gateway.observe.recorder import Recorder
+from trilemma.records.folder import RunWriter
+from trilemma.records.manifest import Route
+from trilemma.records.record import Failure, Record
+
+TRACE = "00-" + "ab" * 16 + "-" + "cd" * 8 + "-01"
+
+
+@pytest.fixture
+def busy(serve, gateway):
+    """Tenant a has 40 cheap requests, and b has 20 dear ones, one that is malformed and one that is shed."""
+    held, vectors = Held(), {"data": [{"embedding": [1.0]}], "usage": {"prompt_tokens": 1}}
+    door = gateway(
+        'targets = ["ttft.p50<10s", "shed<50%", "@idle:errors<1%"]\n',
+        pool("cheap", serve(), models=["m"], price_input=1, price_output=2),
+        pool("dear", serve(held), models={"<b>big": "x"}, slots=1, price_input=10, price_output=20),
+        pool("vectors", serve(lambda call: call.answer(200, vectors)), models=["e"], price_input=0, price_output=0),
+        section("tenants.a", budget="5usd/month") + section("tenants.b", max_wait="0") + section("tenants.idle"),
+    )
+    first = door.open("b", model="<b>big")
+    until(lambda: held.open)
+    assert (door.chat("b", model="<b>big").status, door.send("POST", CHAT, b"{", "b").status) == (503, 400)
+    held.go.set()
+    answers = [answer_of(first), *(door.chat("b", model="<b>big") for _ in range(19))]
+    answers += [door.send("POST", "/v1/embeddings", {"model": "e", "input": "x"}, "a"), *(door.chat("a") for _ in range(40))]
+    assert {own.status for own in answers} == {200}
+    return door
+
+
+def test_report_judges_production_traffic(busy, cli):
+    records, run = busy.stop(), cli("report runs/gateway --json --html page.html --requests-csv all.csv")
+    assert (run.code, run.at("verdict"), run.at("requests.sent"), run.at("requests.failures")) == (0, "pass", 62, {"shed": 1})
+    assert run.at("cost_usd.total") == pytest.approx(sum(own.get("cost_usd", 0) for own in records))
+    assert [run.at(f"tenants.{name}.bill_usd.total") for name in "ab"] == pytest.approx([40 * 13e-6, 20 * 13e-5])
+    assert sorted(own["ok"] for own in run.at("routes").values()) == [1, 20, 40]
+    assert ("Production traffic" in Path("page.html").read_text(), "<b>big" in Path("page.html").read_text()) == (True, False)
+    assert "route" in Path("all.csv").read_text().splitlines()[0]
+    again = cli("report runs/gateway --json --price-input 0 --price-output 1 --target shed<0.01%")
+    assert (again.at("cost_usd.total"), again.at("targets.0.cause")) == (pytest.approx(180e-6), "queueing")
+    assert (cli("report runs/gateway --evidence pack").code, cli("verify pack").code) == (0, 0)
+    assert len(list(trilemma.open_run("runs/gateway").records())) == len(records) == 63
+    assert "Tenant" in cli("report runs/gateway").out
+
+
+def test_the_status_page_and_the_metrics_agree_with_the_records(busy):
+    status, page = busy.send("GET", "/status.json").json, busy.send("GET", "/status")
+    window_s, a = status["scoreboard"]["throughput"]["window_s"], status["tenants"]["a"]
+    assert (status["scoreboard"]["verdict"], status["scoreboard"]["requests"]["ok"]) == ("pass", 61)
+    assert a["month_usd"] == pytest.approx(40 * 13e-6 / window_s * 730 * 3600, rel=0.01)
+    assert (a["spent_usd"]["month"], a["budget_usd"], status["tenants"]["idle"]["month_usd"]) == (0.00052, {"month": 5}, 0)
+    assert (b"Run rate" in page.body, b"<b>big" in page.body, page.headers["refresh"]) == (True, False, "15")
+    assert (busy.metric("requests_total", outcome="ok"), busy.metric("tokens_total", kind="output")) == (61, 180)
+    assert (busy.metric("ttft_seconds_count"), busy.metric("desired_replicas", pool="dear")) == (60, 1)
+    assert busy.metric("cost_usd_total", tenant="b") == pytest.approx(20 * 13e-5)
+
+
+def test_an_unknown_price_is_not_zero_and_made_up_models_are_bounded(serve, gateway, cli):
+    door = gateway(pool("p", serve()))
+    assert door.send("GET", "/status.json").json["scoreboard"] is None
+    assert {door.chat(model=f"m{number}").status for number in range(70)} == {200}
+    assert door.send("GET", "/status.json").json["tenants"][""]["month_usd"] is None
+    door.stop()
+    run = cli("report runs/gateway --json")
+    assert (run.at("cost_usd.total"), len(run.at("segments")), run.at("segments")["(other)"]["requests"]["ok"]) == (None, 65, 6)
+
+
+def test_spans_reach_a_collector_and_explain(serve, gateway, cli):
+    collector, bad, good = serve(lambda call: call.answer(200, b"")), serve(lambda call: call.answer(500, {})), serve()
+    tracing = section("tracing", url=collector.url, record=True, headers={"x-team": "a"})
+    door = gateway(pool("a", bad), pool("b", good, rank=2, price_input=1, price_output=2), tracing)
+    answer = door.chat(headers={"traceparent": TRACE})
+    door.chat(headers={"traceparent": TRACE[:-1] + "0"})
+    door.stop()
+    (call,) = collector.calls
+    spans = ExportTraceServiceRequest.FromString(call.body).resource_spans[0].scope_spans[0].spans
+    assert [(own.name, own.status.code) for own in spans] == [
+        *(("gateway chat", 0), ("admission", 0), ("chat m", 2), ("admission", 0), ("chat m", 0))
+    ]
+    assert (spans[0].parent_span_id.hex(), spans[0].span_id.hex()) == ("cd" * 8, answer.headers["x-request-id"])
+    assert good.calls[0].headers["traceparent"] == f"00-{'ab' * 16}-{spans[-1].span_id.hex()}-01"
+    assert (call.target, call.headers["x-team"], b"hi" in call.body) == ("/v1/traces", "a", False)
+    explained = cli("explain runs/gateway --json")
+    assert (explained.at("traces"), "admission" in explained.at("formula")) == (1, True)
+
+
+def recorder_of(**records):
+    said = []
+    return Recorder(setup_of(pool("p", URLS[0], models=["m"]), section("records", **records)), said.append, MIDNIGHT), said
+
+
+def add(recorder, arrived_s, e2e_ms=1.0):
+    recorder.add(record(0, e2e_ms=e2e_ms, segment="m"), MIDNIGHT + arrived_s, None, b"", simulated=False)
+
+
+def flush(recorder, now_s, oldest_s):
+    recorder.flush(MIDNIGHT + now_s, MIDNIGHT + oldest_s)
+    recorder._job.result()
+    return {own.parent.name[-8:]: json.loads(own.read_text())["ending"] for own in Path("runs/gateway").glob("*/run.json")}
+
+
+def test_runs_rotate_once_their_requests_have_ended_and_old_ones_go(cli):
+    recorder, _ = recorder_of(rotate="1m", keep="3m")
+    add(recorder, 10)
+    add(recorder, 70)
+    assert flush(recorder, 80, 59) == {"00-00-00": "unfinished", "00-01-00": "unfinished"}
+    add(recorder, 59, 30_000)
+    assert flush(recorder, 90, 90) == {"00-00-00": "complete", "00-01-00": "unfinished"}
+    add(recorder, 250)
+    assert flush(recorder, 250, 250) == {"00-00-00": "complete", "00-01-00": "complete", "00-04-00": "unfinished"}
+    whole = cli("report runs/gateway --json")
+    assert (whole.at("requests.ok"), whole.at("throughput.window_s")) == (4, 250)
+    assert flush(recorder, 400, 400).keys() == {"00-01-00", "00-04-00"}
+    recorder.close(MIDNIGHT + 400)
+
+
+def test_a_full_disk_loses_records_and_says_so(cli, monkeypatch):
+    def full(self, lines):
+        raise OSError(28, "No space left on device")
+
+    recorder, said = recorder_of()
+    for second in range(4):
+        with monkeypatch.context() as patch:
+            if second in (1, 2):
+                patch.setattr(RunWriter, "append", full)
+            add(recorder, second)
+            flush(recorder, second, second)
+    recorder.close(MIDNIGHT + 5)
+    run = cli("report runs/gateway --json")
+    assert (len(said), recorder.lost, run.at("requests.ok"), "2 records" in run.warnings["run_incomplete"]) == (1, 2, 2, True)
+
+
+def test_fit_and_size_work_on_each_back_ends_traffic(cli):
+    recorder, _ = recorder_of()
+    for name, step_ms in (("fast", 5), ("slow", 20)):
+        load = {"rate": 5, "duration": 60, "warmup": 0, "input_tokens": "50..2000", "output_tokens": "10..200"}
+        table = virtual.scenario(virtual.bare(step_ms=step_ms, prefill_ms=0.02), **load).run()[1].calls.table
+        route = Route(pool=name, backend=f"{name}@h", model="m", url="http://h")
+        for row in range(len(table)):
+            own = {key: float(table[key][row]) for key in ("start_s", "ttft_ms", "e2e_ms", "input_tokens", "output_tokens")}
+            gaps = table.gaps_of(table["index"] == table["index"][row]).astype(int).tolist()
+            waited = {"held_ms": 300, "ttft_ms": own["ttft_ms"] + 300, "e2e_ms": own["e2e_ms"] + 300}
+            made = msgspec.convert(own | waited | {"index": 0, "gaps_us": gaps}, Record, strict=False)
+            made.segment, made.route = "m", f"{name}@h m"
+            recorder.add(made, MIDNIGHT + own["start_s"], route, b"", simulated=True)
+    recorder.add(Record(index=0, start_s=0, e2e_ms=1, error=Failure.SHED, segment="m"), MIDNIGHT, None, b"", simulated=True)
+    recorder.close(MIDNIGHT + 70)
+    assert "name one with --route" in cli("fit runs/gateway").err
+    for name, step_ms in (("fast", 5), ("slow", 20)):
+        assert cli(f"fit runs/gateway --route {name} --json").code == 0
+        alone = cli("predict twin.json --concurrency 1 --requests 20 --input-tokens 500 --output-tokens 50 --json")
+        assert alone.at("latency_ms.tpot.mean") == pytest.approx(step_ms, rel=0.1)
+        assert alone.at("latency_ms.ttft.mean") < 60
+    sized = cli("size twin.json --trace runs/gateway --target ttft.p95<1s --json")
+    assert (sized.at("replicas.needed") >= 1, "1 request did not succeed" in sized.err) == (True, True)
+
+
+def test_slots_come_from_a_sweep(cli):
+    sweep = cli(f"report {SAMPLES / 'sweep-v1'} --json")
+    (own,) = setup_of(pool("p", URLS[0], sweep=str(SAMPLES / "sweep-v1"))).pools
+    assert sweep.at("saturation.concurrency") / 2 <= own.slots <= sweep.at("saturation.concurrency")
+
+
+def test_the_journal_forgives_a_torn_line_and_nothing_else():
+    file = Path("budgets.jsonl")
+    journal = Journal(file, print)
+    for usd in (1.0, 2.0):
+        journal.note("tenant:a", {"2027-01": usd})
+    journal.close()
+    whole = file.read_bytes()
+    file.write_bytes(whole + b'{"account": "ten')
+    (journal := Journal(file, print)).close()
+    assert journal.spent == {"tenant:a": {"2027-01": 2.0}}
+    for damaged, words in ((whole.replace(b"1.0", b"x"), "line 2"), (whole.replace(b":1}", b":2}"), "upgrade")):
+        file.write_bytes(damaged)
+        with pytest.raises(InputError, match=words):
+            Journal(file, print)
+        assert file.read_bytes() == damaged
+
+
+def test_a_version_1_gateway_opens_whole(cli, monkeypatch):
+    from trilemma.gateway.keys import hashed, read_keys
+    from trilemma.jobs.serving.config import load
+
+    shutil.copytree(SAMPLES / "gateway-v1", "g")
+    setup = load(Path("g/gateway.toml"), {}).setup
+    assert ([own.name for own in setup.pools], setup.tenants["search"].terms.budgets) == (["main", "spill"], {"month": 500})
+    assert {own.sha256: own.tenant for own in read_keys(Path(setup.keys))}[hashed(b"tri-00000000-a-sample")] == "search"
+    (journal := Journal(Path(setup.server.budgets), print)).close()
+    run = cli("report g/runs/gateway --json")
+    assert journal.spent["tenant:search"][time.strftime("%Y-%m", time.gmtime(run.at("started_unix")))] == pytest.approx(
+        run.at("tenants.search.bill_usd.total")
+    )
+    assert (run.at("requests.ok"), len(run.at("routes")), cli("explain g/runs/gateway --json").at("traces")) == (6, 1, 6)

@@ -1,0 +1,192 @@
+"""Keys, limits, budgets, pools and the ladder, through real sockets."""
+
+import base64
+import json
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.gateways import CHAT, HELLO, Held, answer_of, pool, section, until
+from tests.servers import events_of
+
+KEY = "upstream-secret-0123456789"
+DEAR = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
+
+
+def test_keys_are_made_listed_and_revoked_while_it_runs(serve, gateway, cli):
+    door = gateway(pool("p", serve()), section("tenants.a"))
+    key = cli("keys create gateway.toml --tenant a --label", "ci \u2713").out.strip()
+    assert key[13:] not in Path("gateway-keys.json").read_text()
+    until(lambda: door.chat(key).status == 200)
+    assert door.chat(headers={"x-api-key": key}).status == door.chat(headers={"api-key": key}).status == 200
+    listed = cli("keys list gateway.toml --json").at("keys")[-1]
+    assert (listed["tenant"], listed["label"], listed["id"] in cli("keys list gateway.toml").out) == ("a", "ci \u2713", True)
+    assert cli(f"keys revoke gateway.toml {listed['id']}").code == 0
+    until(lambda: door.chat(key).status == 401)
+    assert {door.chat(own).status for own in (None, "wrong", door.keys[None], key[:12])} == {401}
+    assert door.send("POST", f"{CHAT}?key={door.keys['a']}", {"messages": HELLO}).status == 401
+    assert "has no [tenants.b]" in cli("keys create gateway.toml --tenant b").err
+    Path("gateway-keys.json").write_text("{")
+    until(lambda: any("keys stay as they were" in own for own in door.said))
+    assert door.chat("a").status == 200
+
+
+def test_a_tenant_has_only_its_own_models(serve, gateway):
+    server = serve()
+    pools = pool("p", server, models={"open": "theirs", "open-2": "x", "secret": "y"})
+    door = gateway(pools, section("tenants.a", models=["open*"]), section("tenants.b"))
+    assert [own["id"] for own in door.send("GET", "/v1/models", tenant="a").json["data"]] == ["open", "open-2"]
+    hidden, unknown = door.chat("a", model="secret"), door.chat("b", model="secreT")
+    assert (hidden.status, hidden.body.lower()) == (404, unknown.body.lower())
+    assert (door.send("GET", "/v1/models/secret", tenant="a").status, door.send("GET", "/v1/models").status) == (404, 401)
+    twice = b'{"model": "secret", "messages": [{}], "stream": true, "model": "open"}'
+    assert door.send("POST", CHAT, twice, "a").status == 200
+    assert (server.calls[0].body.count(b"model"), server.calls[0].json["model"]) == (1, "theirs")
+    assert (door.chat("a", model="open", Model="y").status, len(server.calls)) == (400, 1)
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 500, 200])
+def test_no_answer_or_record_holds_the_upstream_key_or_address(serve, gateway, monkeypatch, status):
+    def script(call):
+        said = {"error": {"message": f"{call.headers['authorization']} at {call.headers['host']}"}}
+        call.answer(status, said, x_echo=call.headers["authorization"], set_cookie="a=b")
+
+    monkeypatch.setenv("THEIRS", KEY)
+    door = gateway(pool("p", server := serve(script), api_key_env="THEIRS"), section("tenants.a"))
+    answer = door.chat("a")
+    assert not any(own in str(answer) for own in (KEY, f":{server.port}", "cookie"))
+    assert (answer.status, "error" in answer.json) == ({401: 502, 500: 502, 200: 502}.get(status, status), True)
+    door.stop()
+    stored = "".join(own.read_text() for own in Path("runs").rglob("*.json*")) + str(door.said)
+    assert (KEY in stored, door.keys["a"] in stored) == (False, False)
+
+
+def test_the_operators_pages_are_open_only_on_loopback(serve, gateway):
+    settings = pool("p", serve()) + section("tenants.a")
+    local, wide = gateway(settings), gateway(section("server", host="0.0.0.0"), settings, folder="wide")
+    assert (local.send("GET", "/metrics").status, local.send("GET", "/metrics", tenant="a").status) == (200, 401)
+    for header in ({"x_forwarded_for": "192.0.2.1"}, {"host": "rebound.example"}):
+        assert local.send("GET", "/status", **header).status == 401
+    for page in ("/metrics", "/status", "/status.json"):
+        assert [wide.send("GET", page, tenant=own).status for own in (None, "a")] == [401, 401]
+    login = base64.b64encode(f"me:{wide.keys[None]}".encode()).decode()
+    assert wide.send("GET", "/metrics", authorization=f"Basic {login}").status == 200
+    assert [wide.send("GET", page).status for page in ("/healthz", "/readyz")] == [200, 200]
+
+
+def test_a_web_page_needs_its_origin_to_be_listed(serve, gateway):
+    door = gateway(section("server", origins=["https://app.example"]), pool("p", serve()))
+    assert door.chat(headers={"origin": "https://evil.example"}).status == 403
+    asked = door.send("OPTIONS", CHAT, origin="https://app.example", access_control_request_headers="authorization")
+    served = door.chat(headers={"origin": "https://app.example"})
+    assert asked.headers["access-control-allow-headers"] == "authorization"
+    assert (served.status, served.headers["access-control-allow-origin"]) == (200, "https://app.example")
+
+
+def test_a_limit_on_requests_is_one_tenants_own(serve, gateway):
+    door = gateway(pool("p", serve()), section("tenants.a", quota_requests="3/h"), section("tenants.b"))
+    answers = [door.chat("a") for _ in range(4)]
+    assert ([own.status for own in answers], door.chat("b").status) == ([200, 200, 200, 429], 200)
+    assert 1100 < int(answers[-1].headers["retry-after"]) <= 1200
+
+
+def test_tokens_are_reserved_and_then_settled(serve, gateway):
+    door = gateway(pool("p", serve(held := Held())), section("tenants.a", quota_tokens="1000/d"))
+    first = door.open("a", max_tokens=600)
+    until(lambda: held.open)
+    assert (door.chat("a", max_tokens=600).code, door.chat("a", max_tokens=400, n=3).code) == (
+        "rate_limit_exceeded",
+        "request_too_large",
+    )
+    held.go.set()
+    assert [answer_of(first).status, *(door.chat("a", max_tokens=600).status for _ in range(5))] == [200] * 6
+
+
+def test_one_request_at_a_time_never_trips_over_itself(serve, gateway):
+    door = gateway(pool("p", serve(held := Held())), section("tenants.a", max_in_flight=1))
+    first = door.open("a")
+    until(lambda: held.open)
+    assert door.chat("a").status == 429
+    held.go.set()
+    answer_of(first)
+    client = openai.OpenAI(base_url=f"{door.url}/v1", api_key=door.keys["a"], max_retries=0)
+    for _ in range(20):
+        assert list(client.chat.completions.create(model="m", messages=HELLO, stream=True))
+    assert [own["error"] for own in door.stop()].count(None) == 21
+
+
+def test_a_budget_is_never_passed_and_survives_a_restart(serve, gateway):
+    settings = pool("p", server := serve(), **DEAR) + section("tenants.a", budget="0.15usd/month", max_output=3)
+    door = gateway(settings)
+    answers = [door.chat("a") for _ in range(5)]
+    assert ([own.status for own in answers], server.calls[0].json["max_tokens"]) == ([200] * 3 + [429] * 2, 3)
+    assert (answers[-1].code, answers[-1].headers["x-should-retry"]) == ("insufficient_quota", "false")
+    door.stop()
+    again = gateway(settings)
+    assert (again.chat("a").code, again.metric("spent_usd", name="a", period="month")) == ("insufficient_quota", 0.111)
+
+
+def test_overflow_stays_within_its_cap(serve, gateway):
+    own, paid = serve(held := Held()), serve()
+    spill = pool("spill", paid, kind="api", spend_cap="0.15usd/day", **DEAR)
+    door = gateway(pool("own", own, slots=1), spill, section("admission", max_wait="0"))
+    first = door.open()
+    until(lambda: held.open)
+    answers = [door.chat(max_tokens=3) for _ in range(5)]
+    assert [own.headers.get("x-trilemma-pool") or own.code for own in answers] == ["spill"] * 3 + ["deadline"] * 2
+    held.go.set()
+    assert answer_of(first).headers["x-trilemma-pool"] == door.chat().headers["x-trilemma-pool"] == "own"
+    assert (door.metric("spent_usd", name="spill", period="day"), len(paid.calls)) == (0.111, 3)
+
+
+def test_a_higher_priority_goes_first_and_a_full_queue_refuses_at_once(serve, gateway):
+    tenants = section("tenants.low") + section("tenants.high", priority=5)
+    door = gateway(pool("p", server := serve(held := Held()), slots=1), tenants, section("admission", queue_size=2))
+    opened = []
+    for tenant, name in (("low", "first"), ("low", "second"), ("low", "third")):
+        opened.append(door.open(tenant, messages=[{"role": "user", "content": name}]))
+        until(lambda: door.metric("in_flight") == len(opened))
+    refused = door.chat("low")
+    assert (refused.status, refused.code, refused.headers["retry-after"]) == (503, "queue_full", "1")
+    urgent = door.open("high", messages=[{"role": "user", "content": "urgent"}])
+    assert answer_of(opened.pop()).code == "queue_full"
+    assert door.chat("high", {"x-trilemma-max-wait": "0"}).code == "deadline"
+    held.go.set()
+    assert {answer_of(own).status for own in (*opened, urgent)} == {200}
+    assert [call.prompt for call in server.calls] == ["first", "urgent", "second"]
+
+
+def test_a_conversation_stays_on_its_back_end(serve, gateway):
+    servers = [serve() for _ in range(3)]
+    door = gateway(pool("p", *servers, balancer="prefix-affinity"))
+    for turn in range(1, 5):
+        for name in "abcd":
+            door.chat(messages=[{"role": "user", "content": name}] * turn)
+    assert sorted(name for own in servers for name in {call.prompt for call in own.calls}) == list("abcd")
+    assert all(own.calls for own in servers)
+
+
+def test_the_ladder_changes_requests_and_says_so(serve, gateway):
+    large, small = serve(held := Held()), serve(lambda call: call.stream(events_of()))
+    steps = ["smaller-model", "shorter-prompt 50%", "no-tools", "cap-output 8", "shed"]
+    door = gateway(
+        pool("large", large, slots=1, models=["m"]) + pool("small", small, models={"mini": "theirs"}),
+        section("models.m", smaller="mini") + section("ladder", steps=steps, climb="0", high="50%", low="10%"),
+        section("tenants.a") + section("tenants.vip", exempt=True),
+    )
+    first = door.open("a")
+    until(lambda: door.metric("ladder_step", pool="large") == 5)
+    system = {"role": "system", "content": "Be kind. Answer at great length, and with many examples."}
+    asked = {"messages": [system, *HELLO], "tools": [{"type": "function"}], "max_tokens": 100}
+    assert door.chat("a", **asked).headers["x-trilemma-degraded"] == "smaller-model,shorter-prompt,no-tools,cap-output"
+    sent = small.calls[0].json
+    assert (sent["model"], sent["messages"][0]["content"], sent["max_tokens"]) == ("theirs", "Be kind.", 8)
+    assert "tools" not in sent
+    assert door.chat("a", max_tokens=4).headers["x-trilemma-degraded"] == "smaller-model"
+    exempt = door.open("vip", **asked)
+    until(lambda: door.metric("waiting") == 1)
+    held.go.set()
+    assert answer_of(first).headers["x-trilemma-degraded"] == answer_of(exempt).headers["x-trilemma-degraded"] == "none"
+    assert json.loads(large.calls[-1].body).items() >= asked.items()
+    assert door.stop()[0]["degraded"].count(",") == 3

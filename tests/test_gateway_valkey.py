@@ -1,0 +1,122 @@
+"""Two gateways on one real Valkey."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import valkey
+
+from tests.gateways import Held, Spawned, Valkey, answer_of, pool, section, until
+
+pytestmark = pytest.mark.skipif(
+    not Valkey.PROGRAM.exists() and "TRILEMMA_ENGINES" not in os.environ,
+    reason="Valkey is not installed; `make engines` installs it",
+)
+DEAR = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037, and reserves about $0.056
+
+
+@pytest.fixture
+def store(started):
+    return started(Valkey())
+
+
+@pytest.fixture
+def pair(store, gateway):
+    def start(*parts, **more):
+        shared = section("valkey", url=store.url, **{"timeout": "5s"} | more)
+        doors = [gateway(*parts, shared, folder=name) for name in ("one", "two")]
+        until(lambda: all(own.hub.live().gateways == 2 for own in doors))
+        return doors
+
+    return start
+
+
+def statuses(doors, count, tenant="a"):
+    with ThreadPoolExecutor(8) as clients:
+        return [own.status for own in clients.map(lambda n: doors[n % 2].chat(tenant, max_tokens=3), range(count))]
+
+
+def spent(door):
+    return door.metric("spent_usd", name="a", period="month")
+
+
+def test_together_they_admit_exactly_the_limit(serve, pair):
+    tenants = section("tenants.a", quota_requests="25/d") + section("tenants.b", quota_tokens="200/d")
+    doors = pair(pool("p", server := serve()), tenants)
+    assert (statuses(doors, 100).count(200), len(server.calls)) == (25, 25)
+    assert [doors[n % 2].chat("b", max_tokens=3).status for n in range(30)].count(200) in (17, 18)
+    assert int(doors[0].chat("a").headers["retry-after"]) == pytest.approx(86_400 / 25, abs=60)
+
+
+def test_requests_at_once_are_counted_together(serve, pair):
+    doors = pair(pool("p", serve(held := Held())), section("tenants.a", max_in_flight=5))
+    streams = [doors[n % 2].open("a") for n in range(20)]
+    until(lambda: sum(own.metric("requests_total", outcome="quota") for own in doors) == 15)
+    until(lambda: held.open == 5)
+    held.go.set()
+    assert [answer_of(own).status for own in streams].count(200) == 5
+    assert {doors[0].chat("a").status for _ in range(20)} == {200}
+
+
+def test_a_budget_and_a_cap_are_shared(serve, pair):
+    pools = pool("p", server := serve(), spend_cap="0.6usd/day", **DEAR)
+    doors = pair(pools, section("tenants.a", budget="0.3usd/month"), section("tenants.b"))
+    admitted = statuses(doors, 40).count(200) + [doors[n % 2].chat("a", max_tokens=3).status for n in range(9)].count(200)
+    assert (admitted, doors[1].chat("a", max_tokens=3).code) == (7, "insufficient_quota")
+    until(lambda: statuses(doors, 2, "b") == [503, 503])
+    assert (doors[0].chat("b", max_tokens=3).code, len(server.calls)) == ("spend_cap", 15)
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_while_it_is_down_each_keeps_to_its_share_and_nothing_is_forgotten(serve, store, pair, blow):
+    tenant = section("tenants.a", quota_requests="24/d", budget="9usd/month")
+    doors = pair(pool("p", server := serve(), **DEAR), tenant, timeout="1s")
+    assert statuses(doors, 4) == [200] * 4
+    for door in doors:
+        door.hub._shared._refreshed_s = 0
+    until(lambda: [spent(own) for own in doors] == [0.148] * 2)
+    store.process.send_signal(blow)
+    assert (statuses(doors, 60).count(200), [own.metric("valkey_up") for own in doors]) == (20, [0, 0])
+    if blow == signal.SIGKILL:
+        store.stop()
+        store.start()
+    else:
+        store.process.send_signal(signal.SIGCONT)
+    until(lambda: [spent(own) for own in doors] == [0.888] * 2)
+    until(lambda: not any(own.hub._shared._is_alone for own in doors))
+    assert (statuses(doors, 10), len(server.calls)) == ([429] * 10, 24)
+    with valkey.Valkey(port=store.port) as client:
+        assert {own for key, own in client.hgetall("{trilemma}:tenant:a").items() if b"held" in key} == {b"0 0"}
+
+
+def test_it_can_refuse_instead(serve, store, pair):
+    tenants = section("tenants.a", quota_requests="100/s") + section("tenants.free")
+    door, _ = pair(pool("p", serve()), tenants, when_down="refuse")
+    store.stop()
+    assert (door.chat("a").code, door.chat("free").status) == ("limits_unavailable", 200)
+    assert door.send("GET", "/readyz").status == 503
+    store.start()
+    until(lambda: door.chat("a").status == 200)
+
+
+def test_what_a_dead_gateway_held_lapses(serve, store, started, gateway):
+    settings = pool("p", serve(held := Held())) + section("tenants.a", max_in_flight=1) + section("valkey", url=store.url)
+    doomed, other = started(Spawned(settings, folder="doomed")), gateway(settings)
+    stream = doomed.open("a")
+    until(lambda: held.open)
+    doomed.process.kill()
+    held.go.set()
+    stream.close()
+    assert other.chat("a").status == 429
+    with valkey.Valkey(port=store.port) as client:
+        client.zadd("{trilemma}:gateways", dict.fromkeys(client.zrange("{trilemma}:gateways", 0, -1), 1))
+    assert other.chat("a").status == 200
+
+
+def test_a_password_comes_from_the_environment(serve, started, gateway, monkeypatch):
+    store = started(Valkey("--requirepass", "right-password"))
+    for password, is_up in (("right-password", 1), ("wrong-password", 0)):
+        monkeypatch.setenv("SECRET", password)
+        door = gateway(pool("p", serve()), section("valkey", url=store.url, password_env="SECRET"), folder=password)
+        assert (door.metric("valkey_up"), password in str(door.said)) == (is_up, False)
