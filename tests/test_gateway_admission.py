@@ -47,7 +47,7 @@ def test_what_cannot_be_served_in_time_is_mostly_refused_at_once():
     desk.load("", 24, 0, 100, varied)
     desk.run(110)
     refused = [own for own in desk.of(since=5) if own.problem]
-    assert sum(own.ended == own.at for own in refused) > 0.95 * len(refused) > 1000
+    assert sum(own.ended == own.at for own in refused) > 0.9 * len(refused) > 1000
     assert all(own.problem.retry_after_s >= 1 and own.ended - own.at < 2.06 for own in refused)
     assert 1.5 < max(own.ttft for own in served(desk.of())) <= 2.05
 

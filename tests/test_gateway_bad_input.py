@@ -58,7 +58,7 @@ def test_a_bad_body_is_refused_in_the_apis_shape_and_never_sent_on(serve, gatewa
         assert (chat.status, chat.json["error"]["type"]) == (400, "invalid_request_error")
         assert (claude.json["type"], words in claude.json["error"]["message"]) == ("error", True), words
     assert door.chat(headers={"x-trilemma-max-wait": "soon"}).status == 400
-    assert (server.calls, door.chat().status) == ([], 200)
+    assert (len(server.calls), door.chat().status) == (0, 200)
     assert [own["phase"] for own in door.stop()] == ["unrouted"] * (2 * len(BODIES) + 1) + ["measure"]
 
 

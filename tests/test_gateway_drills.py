@@ -139,7 +139,7 @@ def test_a_real_back_end_is_killed_or_frozen_under_load(gateway, blow):
         victim.send_signal(blow)
         answers = [own.result() for own in asked]
         assert {own.status for own in answers} == {200}
-        assert door.metric("backend_faults") > 0
+        assert door.metric("backend_faults_total") > 0
         until(lambda: door.metric("backend_up") == 1)
         records = door.stop()
     assert all(own["error"] is None or own["ttft_ms"] is not None for own in records)

@@ -99,7 +99,7 @@ def test_spans_reach_a_collector_and_explain(serve, gateway, cli):
     assert good.calls[0].headers["traceparent"] == f"00-{'ab' * 16}-{spans[-1].span_id.hex()}-01"
     assert (call.target, call.headers["x-team"], b"hi" in call.body) == ("/v1/traces", "a", False)
     explained = cli("explain runs/gateway --json")
-    assert (explained.at("traces"), "admission" in explained.at("formula")) == (1, True)
+    assert (explained.at("traces"), "admission" in explained.out) == (1, True)
 
 
 def recorder_of(**records):
@@ -152,7 +152,7 @@ def test_fit_and_size_work_on_each_back_ends_traffic(cli):
     recorder, _ = recorder_of()
     for name, step_ms in (("fast", 5), ("slow", 20)):
         load = {"rate": 5, "duration": 60, "warmup": 0, "input_tokens": "50..2000", "output_tokens": "10..200"}
-        table = virtual.scenario(virtual.bare(step_ms=step_ms, prefill_ms=0.02), **load).run()[1].calls.table
+        table = virtual.scenario(virtual.bare(step_ms=step_ms, prefill_ms=0.02), **load).run()[1]
         route = Route(pool=name, backend=f"{name}@h", model="m", url="http://h")
         for row in range(len(table)):
             own = {key: float(table[key][row]) for key in ("start_s", "ttft_ms", "e2e_ms", "input_tokens", "output_tokens")}

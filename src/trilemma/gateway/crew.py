@@ -21,6 +21,7 @@ _RESPAWN_S = 0.5
 class Employer(Protocol):
     setup: Setup
     is_stopping: bool
+    is_serving: asyncio.Event
 
     def receive(self, worker: ToWorker, report: Report) -> None: ...
 
@@ -56,6 +57,8 @@ async def work_elsewhere(employer: Employer, listener: socket.socket) -> None:
         await link.closed.wait()
         employer.dismiss(link)
         code = await process.wait()
+        if not employer.is_serving.is_set() and not employer.is_stopping:
+            raise RuntimeError(f"a worker could not start, and ended with exit code {code}")
         if not employer.is_stopping:
             employer.say(f"A worker died, with exit code {code}. Its requests are lost, and another takes its place.")
             await asyncio.sleep(_RESPAWN_S)

@@ -64,7 +64,8 @@ class Pool(msgspec.Struct, frozen=True, kw_only=True):
     reserved: float = 0.0
     balancer: Balancer = Balancer.LEAST_LOADED
     terms: Terms = Terms()
-    prices: Prices | Listing | None = None
+    prices: Prices | None = None
+    list_prices: Listing | None = None
     replica_hour: float | None = None
     body: dict[str, Any] = {}
     drop: list[str] = []

@@ -10,14 +10,15 @@ import statistics
 from enum import Enum
 
 FIRST_SLOTS, MOST_SLOTS = 4, 4096
-_FEWEST_IN_A_ROUND, _ROUNDS_BETWEEN_DIPS = 12, 30
+_FEWEST_IN_A_ROUND, _ROUNDS_BETWEEN_DIPS, _ROUNDS_OF_REST = 12, 30, 4
+_FIRST_STEP, _LARGEST_STEP, _FAR_OFF = 0.02, 0.25, 5
 _CUT, _HELPED, _TOO_MANY_OFF_PACE = 0.75, 0.85, 0.1
 
 
 class Sign(Enum):
     """What a latency is of, with the factor and the seconds by which it may pass its best."""
 
-    FIRST_OUTPUT = (2.0, 0.01)
+    FIRST_OUTPUT = (1.5, 0.01)
     WHOLE_PER_TOKEN = (1.5, 0.001)
 
 
@@ -25,7 +26,8 @@ class AdaptiveSlots:
     def __init__(self) -> None:
         self.slots = FIRST_SLOTS
         self._best: dict[Sign, float] = {}
-        self._step, self._before = FIRST_SLOTS, FIRST_SLOTS
+        self.before = FIRST_SLOTS  # the slots in the round before
+        self._rises = 0  # in a row; below 0, rounds to wait before the next
         self._is_starting = True
         self._until_dip = _ROUNDS_BETWEEN_DIPS
         self._dipped_from: tuple[int, float] | None = None  # the slots and the median, before
@@ -76,11 +78,9 @@ class AdaptiveSlots:
             return self._dip(median)
         if self._peak < self.slots:
             return self.slots
-        if self._is_starting:
-            self._step = self.slots
-        elif self.slots > self._before:
-            self._step = min(2 * self._step, max(1, self.slots // 4))
-        return min(MOST_SLOTS, self.slots + self._step)
+        self._rises += 1
+        step = max(1, round(self.slots * min(_LARGEST_STEP, _FIRST_STEP * 2.0 ** min(self._rises - 2, 9))))
+        return min(MOST_SLOTS, self.slots + (self.slots if self._is_starting else step * (self._rises > 0)))
 
     def _dip(self, median: float) -> int:
         self._dipped_from, self._until_dip = (self.slots, median), _ROUNDS_BETWEEN_DIPS
@@ -88,15 +88,16 @@ class AdaptiveSlots:
 
     def _back_off(self, sign: Sign, median: float, *, off_pace: bool) -> int:
         self._until_dip = min(self._until_dip, 3) if self._is_starting else self._until_dip
-        self._is_starting, self._step = False, max(1, self._step // 2)
-        if self.slots > self._before:
-            return self._before
+        had_risen, self._is_starting, self._rises = self._rises > 0, False, -_ROUNDS_OF_REST
+        if had_risen and self.slots > self.before:
+            return self.before
         slots, slow = self._cut_from = self._cut_from or (self.slots, median)
         if not off_pace and (self.slots == 1 or (self.slots <= slots / 2 and median > _HELPED * slow)):
             self._best[sign], self._cut_from = median, None
             return slots if median > _HELPED * slow else self.slots
-        return self._lowered
+        is_far_off = off_pace or median > _FAR_OFF * self._best[sign]
+        return self._lowered if is_far_off else max(1, self.slots - max(1, self.slots // 16))
 
     def _move(self, slots: int, now_s: float) -> None:
-        self._before, self.slots, self._moved_s = self.slots, slots, now_s
+        self.before, self.slots, self._moved_s = self.slots, slots, now_s
         self._seen, self._peak, self._paced, self._off_pace = {}, 0, 0, 0

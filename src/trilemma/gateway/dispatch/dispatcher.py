@@ -11,7 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from trilemma.gateway.dispatch import refusals
-from trilemma.gateway.dispatch.fleet import Group, Member
+from trilemma.gateway.dispatch.fleet import Group, Member, Standing
 from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output, use_of
@@ -50,7 +50,8 @@ class Dispatcher:
         """Requests in flight keep their slots, and those that wait take their places under the new settings."""
         self.setup, self.queue.size = setup, setup.queue_size
         self._lanes: dict[tuple[str, str, str, bool], Lane] = {}
-        self._top_priority = max(tenant.priority for tenant in setup.tenants.values())
+        priorities = {tenant.priority for tenant in setup.tenants.values()}
+        self._standings = {max(priorities): Standing.HIGHEST if len(priorities) > 1 else Standing.EQUAL}
         self.groups = {pool.name: self.groups.get(pool.name) or Group(pool) for pool in setup.pools}
         for pool in setup.pools:
             self.groups[pool.name].configure(pool)
@@ -182,7 +183,8 @@ class Dispatcher:
             self._shed(pushed_out, refusals.QUEUE_FULL)
 
     def _find(self, ticket: Ticket, now_s: float) -> tuple[Stop, Member] | None:
-        return ticket.lane.find(now_s, ticket.ask.prefixes, is_first_class=ticket.tenant.priority >= self._top_priority)
+        standing = self._standings.get(ticket.tenant.priority, Standing.LOWER)
+        return ticket.lane.find(now_s, ticket.ask.prefixes, standing=standing)
 
     def _serve_the_queue(self) -> None:
         if not self.queue.lines or self._is_serving:

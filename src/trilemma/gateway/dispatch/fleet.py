@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection
+from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from trilemma.gateway.setup import Backend, Listing, Pool
+from trilemma.gateway.setup import Backend, Pool
 from trilemma.policy.adaptive import AdaptiveSlots
 from trilemma.policy.autoscaling import Autoscaler, Scaling
 from trilemma.policy.balancing import Chooser
@@ -17,6 +18,14 @@ if TYPE_CHECKING:
 _MEMORY = 0.05
 _MOST_PREFIXES, _MOST_PRICES = 100_000, 256
 _PRICES_LAST_S = 86_400.0
+
+
+class Standing(Enum):
+    """Of a tenant's priority among the others."""
+
+    LOWER = auto()
+    EQUAL = auto()
+    HIGHEST = auto()
 
 
 class Member:
@@ -36,6 +45,15 @@ class Member:
     @property
     def is_well(self) -> bool:
         return self.is_up and not self.breaker.is_open
+
+    def has_room(self, standing: Standing) -> bool:
+        """While adaptive slots shrink none comes free, so the highest priority goes by the number before."""
+        slots = self.slots
+        if standing is Standing.LOWER:
+            slots = max(1.0, slots * (1 - self.group.pool.reserved) + 1e-9)
+        elif standing is Standing.HIGHEST and self.adaptive:
+            slots = max(slots, self.adaptive.before)
+        return len(self.tickets) + 1 <= slots
 
     def state(self, now_s: float) -> str:
         if not self.is_well:
@@ -90,13 +108,12 @@ class Group:
         return min(max(wanted, pool.min_replicas), pool.max_replicas)
 
     def choose(
-        self, now_s: float, tried: Collection[str], prefixes: list[int], *, last_resort: bool, is_first_class: bool
+        self, now_s: float, tried: Collection[str], prefixes: list[int], *, last_resort: bool, standing: Standing
     ) -> Member | None:
-        share = 1.0 if is_first_class else 1 - self.pool.reserved
         free = [
             member
             for member in self.members
-            if len(member.tickets) + 1 <= max(1.0, member.slots * share + 1e-9)
+            if member.has_room(standing)
             and member.name not in tried
             and member.takes(now_s, last_resort=last_resort)
         ]
@@ -115,9 +132,8 @@ class Group:
         self.first_spread_s += _MEMORY * (abs(error) - self.first_spread_s)
 
     def prices_of(self, model: str, now_unix: float) -> Prices | None:
-        listing = self.pool.prices
-        if not isinstance(listing, Listing):
-            return listing
+        if (listing := self.pool.list_prices) is None:
+            return self.pool.prices
         if now_unix - self._priced_unix > _PRICES_LAST_S or len(self._prices) > _MOST_PRICES + len(self.pool.models):
             self._prices, self._priced_unix = {}, now_unix
         if model not in self._prices:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from trilemma.gateway.dispatch.fleet import Group, Member
+from trilemma.gateway.dispatch.fleet import Group, Member, Standing
 from trilemma.gateway.setup import Setup, Tenant
 
 
@@ -29,7 +29,7 @@ class Lane(NamedTuple):
     def left(self) -> list[Member]:
         return [own for stop in self.stops for own in stop.group.members if own.name not in self.tried]
 
-    def find(self, now_s: float, prefixes: list[int], *, is_first_class: bool) -> tuple[Stop, Member] | None:
+    def find(self, now_s: float, prefixes: list[int], *, standing: Standing) -> tuple[Stop, Member] | None:
         """A back end that is not well is used only if no other is left, however full the others are."""
         is_any_well = False
         for rank in self.ranks:
@@ -38,13 +38,13 @@ class Lane(NamedTuple):
                 group = stop.group
                 if now_s < group.spent_until_s or (group.pool.standby and is_earlier_well):
                     continue
-                member = group.choose(now_s, self.tried, prefixes, last_resort=False, is_first_class=is_first_class)
+                member = group.choose(now_s, self.tried, prefixes, last_resort=False, standing=standing)
                 if member:
                     return stop, member
                 is_any_well |= not stop.is_smaller and any(self._serves(own, now_s) for own in group.members)
         for stop in () if is_any_well else self.stops:
             if now_s >= stop.group.spent_until_s and (
-                member := stop.group.choose(now_s, self.tried, [], last_resort=True, is_first_class=is_first_class)
+                member := stop.group.choose(now_s, self.tried, [], last_resort=True, standing=standing)
             ):
                 return stop, member
         return None

@@ -8,12 +8,12 @@ from trilemma.gateway.dispatch.tickets import Ticket
 from trilemma.policy.fairness import FairQueue, Line
 
 USUAL_WAIT_S = 10.0
-_LEAST_SHARE, _MOST_SHARE, _SPREADS = 0.05, 0.5, 3
+_LEAST_SHARE, _MOST_SHARE, _SPREADS = 0.05, 0.75, 3
 _LEAST_LEFT_OVER = 0.1
 
 
 def allowed_wait_s(ticket: Ticket) -> float:
-    """Under a TTFT target, what a slow first output leaves of it, and at most half. A client may ask for less."""
+    """Under a TTFT target, what a slow first output leaves of it, up to three quarters. A client may ask for less."""
     tenant, asked_s = ticket.tenant, ticket.ask.max_wait_s
     if tenant.max_wait_s is not None:
         allowed_s = tenant.max_wait_s

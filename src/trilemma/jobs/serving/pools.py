@@ -90,9 +90,9 @@ def pool_of(name: str, section: Section, first_variable: str | None) -> tuple[Po
 
 def is_priced(pool: Pool, model: str) -> bool:
     """For any model, list prices are looked up when it is asked for."""
-    if not isinstance(pool.prices, Listing) or model == ANY_MODEL:
-        return pool.prices is not None
-    return pool.prices.look_up(pool.backends[0].url, pool.models[model], time.time(), 0) is not None
+    if pool.list_prices is None or model == ANY_MODEL:
+        return bool(pool.prices or pool.list_prices)
+    return pool.list_prices.look_up(pool.backends[0].url, pool.models[model], time.time(), 0) is not None
 
 
 def _addresses(section: Section) -> tuple[list[Url], list[Address]]:
@@ -226,4 +226,4 @@ def _prices(section: Section, url: Url, models: dict[str, str]) -> dict[str, Any
             list_prices(model or theirs, url="", provider=provider, at_unix=time.time(), span_s=0)
         except InputError as error:
             raise section.error("price_provider", str(error).partition(": ")[2].replace("--price-", "price_")) from None
-    return {"prices": Listing(provider=provider, model=model, discount=discount or 0.0)}
+    return {"list_prices": Listing(provider=provider, model=model, discount=discount or 0.0)}
