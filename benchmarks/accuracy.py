@@ -115,9 +115,9 @@ def climb(tool: Tool, url: str) -> int:
     return best
 
 
-def isolate() -> None:
+def isolate(module: str) -> None:
     if "--isolated" not in sys.argv:
-        again = [sys.executable, "-m", "benchmarks.accuracy", *sys.argv[1:], "--isolated"]
+        again = [sys.executable, "-m", module, *sys.argv[1:], "--isolated"]
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", *again])
     set_flags, up_and_running = 0x8914, 0x41
     with socket.socket() as sock:
@@ -134,7 +134,7 @@ def main() -> None:
     if chosen and not options.tokenizer:
         parser.error("the peers need --tokenizer")
     if chosen:
-        isolate()
+        isolate("benchmarks.accuracy")
     peers = [make(program, options.tokenizer, pinned=pinned) for make, program in chosen for pinned in (True, False)]
     command = ["taskset", "-c", str(CORES[0]), sys.executable, Path(__file__).with_name("truth_server.py")]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:

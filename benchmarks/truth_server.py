@@ -1,5 +1,7 @@
 """A chat server that knows what it really did: first token after 100 ms, then one every 10 ms. Linux only.
 
+usage: truth_server.py [TTFT_MS GAP_MS]
+
 A true TTFT runs from the kernel's receive time of the request to the writing of the first token.
 It shares no code with the product. It prints its port, and GET /truth gives its figures and forgets them.
 """
@@ -12,11 +14,12 @@ import resource
 import select
 import socket
 import struct
+import sys
 import time
 from array import array
 from collections import deque
 
-TTFT_NS, GAP_NS = 100_000_000, 10_000_000
+TTFT_NS, GAP_NS = (int(ms) * 1_000_000 for ms in sys.argv[1:] or (100, 10))
 IDLE_EXIT_S = 600
 SO_TIMESTAMPNS = 35
 

@@ -192,7 +192,8 @@ class Spawned(Door):
         with self.log.open("a") as log:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
         with self.process.stdout:
-            assert (line := self.process.stdout.readline()), self.log.read_text()
+            line = self.process.stdout.readline()
+        assert line, self.log.read_text()
         self.port = int(line.rpartition(":")[2])
 
     def stop(self):

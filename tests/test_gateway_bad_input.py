@@ -78,7 +78,9 @@ def test_depth_is_counted_right_whatever_the_strings_hold(document, wraps):
 def test_the_ladder_survives_any_request(fields, content):
     asked = Body("anthropic", body(**fields, messages=[{"role": "system", "content": content}]))
     rungs = [Rung(Relief.SHORTER_PROMPT, 0.5), Rung(Relief.NO_TOOLS), Rung(Relief.CAP_OUTPUT, 8)]
-    assert ("no-tools" in degrade(asked.fields, "anthropic", rungs, None, "")) == ("tools" in fields.keys() - asked.fields)
+    assert ("no-tools" in degrade(asked.fields, "anthropic", rungs, None, "")) == (
+        "tools" in fields.keys() - asked.fields
+    )
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,9 @@ def test_connections_and_buffered_bodies_are_bounded(serve, gateway):
 def test_pipelined_requests_are_answered_in_order(serve, gateway):
     door, data = gateway(pool("p", serve())), body(stream=True)
     with socket.create_connection(("127.0.0.1", door.port), timeout=20) as sock, sock.makefile("rb") as replies:
-        sock.sendall((POST + b"content-length: %d\r\n\r\n%b" % (len(data), data)) * 2 + b"GET /healthz HTTP/1.0\r\n\r\n")
+        sock.sendall(
+            (POST + b"content-length: %d\r\n\r\n%b" % (len(data), data)) * 2 + b"GET /healthz HTTP/1.0\r\n\r\n"
+        )
         assert re.findall(rb"DONE|alive", replies.read()) == [b"DONE", b"DONE", b"alive"]
 
 

@@ -51,7 +51,10 @@ def test_a_reload_drops_no_stream_and_a_bad_one_changes_nothing(serve, started, 
     until(lambda: held.open)
     waiting = door.open()
     until(lambda: door.metric("waiting"))
-    for text, words in ((server + pool("new", new, slots="x"), "pools.new.slots"), (pool("new", new) + "[valkey]\nurl='valkey://h'", "restart")):  # fmt: skip
+    for text, words in (
+        (server + pool("new", new, slots="x"), "pools.new.slots"),
+        (pool("new", new) + "[valkey]\nurl='valkey://h'", "restart"),
+    ):
         door.file.write_text(text)
         door.process.send_signal(signal.SIGHUP)
         until(lambda own=words: own in door.log.read_text())

@@ -41,18 +41,29 @@ def busy(serve, gateway):
     assert (door.chat("b", model="<b>big").status, door.send("POST", CHAT, b"{", "b").status) == (503, 400)
     held.go.set()
     answers = [answer_of(first), *(door.chat("b", model="<b>big") for _ in range(19))]
-    answers += [door.send("POST", "/v1/embeddings", {"model": "e", "input": "x"}, "a"), *(door.chat("a") for _ in range(40))]
+    answers += [
+        door.send("POST", "/v1/embeddings", {"model": "e", "input": "x"}, "a"),
+        *(door.chat("a") for _ in range(40)),
+    ]
     assert {own.status for own in answers} == {200}
     return door
 
 
 def test_report_judges_production_traffic(busy, cli):
     records, run = busy.stop(), cli("report runs/gateway --json --html page.html --requests-csv all.csv")
-    assert (run.code, run.at("verdict"), run.at("requests.sent"), run.at("requests.failures")) == (0, "pass", 62, {"shed": 1})
+    assert (run.code, run.at("verdict"), run.at("requests.sent"), run.at("requests.failures")) == (
+        0,
+        "pass",
+        62,
+        {"shed": 1},
+    )
     assert run.at("cost_usd.total") == pytest.approx(sum(own.get("cost_usd", 0) for own in records))
     assert [run.at(f"tenants.{name}.bill_usd.total") for name in "ab"] == pytest.approx([40 * 13e-6, 20 * 13e-5])
     assert sorted(own["ok"] for own in run.at("routes").values()) == [1, 20, 40]
-    assert ("Production traffic" in Path("page.html").read_text(), "<b>big" in Path("page.html").read_text()) == (True, False)
+    assert ("Production traffic" in Path("page.html").read_text(), "<b>big" in Path("page.html").read_text()) == (
+        True,
+        False,
+    )
     assert "route" in Path("all.csv").read_text().splitlines()[0]
     again = cli("report runs/gateway --json --price-input 0 --price-output 1 --target shed<0.01%")
     assert (again.at("cost_usd.total"), again.at("targets.0.cause")) == (pytest.approx(180e-6), "queueing")
@@ -66,7 +77,11 @@ def test_the_status_page_and_the_metrics_agree_with_the_records(busy):
     window_s, a = status["scoreboard"]["throughput"]["window_s"], status["tenants"]["a"]
     assert (status["scoreboard"]["verdict"], status["scoreboard"]["requests"]["ok"]) == ("pass", 61)
     assert a["month_usd"] == pytest.approx(40 * 13e-6 / window_s * 730 * 3600, rel=0.01)
-    assert (a["spent_usd"]["month"], a["budget_usd"], status["tenants"]["idle"]["month_usd"]) == (0.00052, {"month": 5}, 0)
+    assert (a["spent_usd"]["month"], a["budget_usd"], status["tenants"]["idle"]["month_usd"]) == (
+        0.00052,
+        {"month": 5},
+        0,
+    )
     assert (b"Run rate" in page.body, b"<b>big" in page.body, page.headers["refresh"]) == (True, False, "15")
     assert (busy.metric("requests_total", outcome="ok"), busy.metric("tokens_total", kind="output")) == (61, 180)
     assert (busy.metric("ttft_seconds_count"), busy.metric("desired_replicas", pool="dear")) == (60, 1)
@@ -80,7 +95,11 @@ def test_an_unknown_price_is_not_zero_and_made_up_models_are_bounded(serve, gate
     assert door.send("GET", "/status.json").json["tenants"][""]["month_usd"] is None
     door.stop()
     run = cli("report runs/gateway --json")
-    assert (run.at("cost_usd.total"), len(run.at("segments")), run.at("segments")["(other)"]["requests"]["ok"]) == (None, 65, 6)
+    assert (run.at("cost_usd.total"), len(run.at("segments")), run.at("segments")["(other)"]["requests"]["ok"]) == (
+        None,
+        65,
+        6,
+    )
 
 
 def test_spans_reach_a_collector_and_explain(serve, gateway, cli):
@@ -104,7 +123,9 @@ def test_spans_reach_a_collector_and_explain(serve, gateway, cli):
 
 def recorder_of(**records):
     said = []
-    return Recorder(setup_of(pool("p", URLS[0], models=["m"]), section("records", **records)), said.append, MIDNIGHT), said
+    return Recorder(
+        setup_of(pool("p", URLS[0], models=["m"]), section("records", **records)), said.append, MIDNIGHT
+    ), said
 
 
 def add(recorder, arrived_s, e2e_ms=1.0):
@@ -114,7 +135,9 @@ def add(recorder, arrived_s, e2e_ms=1.0):
 def flush(recorder, now_s, oldest_s):
     recorder.flush(MIDNIGHT + now_s, MIDNIGHT + oldest_s)
     recorder._job.result()
-    return {own.parent.name[-8:]: json.loads(own.read_text())["ending"] for own in Path("runs/gateway").glob("*/run.json")}
+    return {
+        own.parent.name[-8:]: json.loads(own.read_text())["ending"] for own in Path("runs/gateway").glob("*/run.json")
+    }
 
 
 def test_runs_rotate_once_their_requests_have_ended_and_old_ones_go(cli):
@@ -145,23 +168,32 @@ def test_a_full_disk_loses_records_and_says_so(cli, monkeypatch):
             flush(recorder, second, second)
     recorder.close(MIDNIGHT + 5)
     run = cli("report runs/gateway --json")
-    assert (len(said), recorder.lost, run.at("requests.ok"), "2 records" in run.warnings["run_incomplete"]) == (1, 2, 2, True)
+    assert (len(said), recorder.lost, run.at("requests.ok"), "2 records" in run.warnings["run_incomplete"]) == (
+        1,
+        2,
+        2,
+        True,
+    )
 
 
 def test_fit_and_size_work_on_each_back_ends_traffic(cli):
     recorder, _ = recorder_of()
     for name, step_ms in (("fast", 5), ("slow", 20)):
-        load = {"rate": 5, "duration": 60, "warmup": 0, "input_tokens": "50..2000", "output_tokens": "10..200"}
+        load = {"stages": "3..25 for 60s", "warmup": 0, "input_tokens": "lognormal:500:500", "output_tokens": "10..200"}
         table = virtual.scenario(virtual.bare(step_ms=step_ms, prefill_ms=0.02), **load).run()[1]
         route = Route(pool=name, backend=f"{name}@h", model="m", url="http://h")
         for row in range(len(table)):
-            own = {key: float(table[key][row]) for key in ("start_s", "ttft_ms", "e2e_ms", "input_tokens", "output_tokens")}
+            own = {
+                key: float(table[key][row]) for key in ("start_s", "ttft_ms", "e2e_ms", "input_tokens", "output_tokens")
+            }
             gaps = table.gaps_of(table["index"] == table["index"][row]).astype(int).tolist()
             waited = {"held_ms": 300, "ttft_ms": own["ttft_ms"] + 300, "e2e_ms": own["e2e_ms"] + 300}
             made = msgspec.convert(own | waited | {"index": 0, "gaps_us": gaps}, Record, strict=False)
             made.segment, made.route = "m", f"{name}@h m"
             recorder.add(made, MIDNIGHT + own["start_s"], route, b"", simulated=True)
-    recorder.add(Record(index=0, start_s=0, e2e_ms=1, error=Failure.SHED, segment="m"), MIDNIGHT, None, b"", simulated=True)
+    recorder.add(
+        Record(index=0, start_s=0, e2e_ms=1, error=Failure.SHED, segment="m"), MIDNIGHT, None, b"", simulated=True
+    )
     recorder.close(MIDNIGHT + 70)
     assert "name one with --route" in cli("fit runs/gateway").err
     for name, step_ms in (("fast", 5), ("slow", 20)):
@@ -202,11 +234,18 @@ def test_a_version_1_gateway_opens_whole(cli, monkeypatch):
 
     shutil.copytree(SAMPLES / "gateway-v1", "g")
     setup = load(Path("g/gateway.toml"), {}).setup
-    assert ([own.name for own in setup.pools], setup.tenants["search"].terms.budgets) == (["main", "spill"], {"month": 500})
+    assert ([own.name for own in setup.pools], setup.tenants["search"].terms.budgets) == (
+        ["main", "spill"],
+        {"month": 500},
+    )
     assert {own.sha256: own.tenant for own in read_keys(Path(setup.keys))}[hashed(b"tri-00000000-a-sample")] == "search"
     (journal := Journal(Path(setup.server.budgets), print)).close()
     run = cli("report g/runs/gateway --json")
     assert journal.spent["tenant:search"][time.strftime("%Y-%m", time.gmtime(run.at("started_unix")))] == pytest.approx(
         run.at("tenants.search.bill_usd.total")
     )
-    assert (run.at("requests.ok"), len(run.at("routes")), cli("explain g/runs/gateway --json").at("traces")) == (6, 1, 6)
+    assert (run.at("requests.ok"), len(run.at("routes")), cli("explain g/runs/gateway --json").at("traces")) == (
+        6,
+        1,
+        6,
+    )

@@ -68,7 +68,11 @@ def test_usage_is_asked_for_and_hidden_from_a_client_that_did_not(serve, gateway
         "stream_options": {"include_usage": True},
         "top_k": 3,
     }
-    assert (b"usage" in answer.body, answer.body.endswith(DONE), door.stop()[0]["tokens_estimated"]) == (False, True, False)
+    assert (b"usage" in answer.body, answer.body.endswith(DONE), door.stop()[0]["tokens_estimated"]) == (
+        False,
+        True,
+        False,
+    )
 
 
 @given(st.lists(st.integers(0, 1000), max_size=12), st.sampled_from([b"\n", b"\r\n", b"\r"]))
@@ -115,17 +119,25 @@ def test_chat_is_translated(translating, dialect, stream):
 CALLS = {
     "anthropic": [
         typed("message_start", message={"usage": {"input_tokens": 5}}),
-        typed("content_block_start", index=0, content_block={"type": "tool_use", "id": "a", "name": "look", "input": {}}),
+        typed(
+            "content_block_start", index=0, content_block={"type": "tool_use", "id": "a", "name": "look", "input": {}}
+        ),
         typed("content_block_delta", index=0, delta={"type": "input_json_delta", "partial_json": '{"q":'}),
         typed("content_block_delta", index=0, delta={"type": "input_json_delta", "partial_json": "1}"}),
         typed("content_block_stop", index=0),
-        typed("content_block_start", index=1, content_block={"type": "tool_use", "id": "b", "name": "look", "input": {}}),
+        typed(
+            "content_block_start", index=1, content_block={"type": "tool_use", "id": "b", "name": "look", "input": {}}
+        ),
         typed("content_block_stop", index=1),
         typed("message_delta", delta={"stop_reason": "tool_use"}, usage={"output_tokens": 9}),
         typed("message_stop"),
     ],
     "gemini": [
-        event(candidates=[{"content": {"parts": [{"functionCall": {"name": "look", "args": {"q": 1}}, "thoughtSignature": "s"}]}}]),
+        event(
+            candidates=[
+                {"content": {"parts": [{"functionCall": {"name": "look", "args": {"q": 1}}, "thoughtSignature": "s"}]}}
+            ]
+        ),
         event(candidates=[{"content": {"parts": [{"functionCall": {"name": "look"}}]}, "finishReason": "STOP"}]),
     ],
     "bedrock": [
@@ -136,7 +148,7 @@ CALLS = {
         frame("messageStop", {"stopReason": "tool_use"}),
         frame("metadata", {"usage": {"inputTokens": 5, "outputTokens": 9}}),
     ],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -150,7 +162,10 @@ def test_tool_calls_are_translated_there_and_back(translating, dialect, stream):
     else:
         (choice,) = chat.create(messages=HELLO, **asked).choices
     calls = choice.message.tool_calls
-    assert [(own.function.name, json.loads(own.function.arguments)) for own in calls] == [("look", {"q": 1}), ("look", {})]
+    assert [(own.function.name, json.loads(own.function.arguments)) for own in calls] == [
+        ("look", {"q": 1}),
+        ("look", {}),
+    ]
     assert (choice.finish_reason, len({own.id for own in calls})) == ("tool_calls", 2)
     results = [{"role": "tool", "tool_call_id": own.id, "content": "seen"} for own in calls]
     chat.create(messages=[*HELLO, choice.message.model_dump(exclude_none=True), *results], **asked)
@@ -176,7 +191,11 @@ def test_an_error_in_mid_stream_is_raised_by_the_sdk(serve, gateway, api):
     door = gateway(pool("p", serve(lambda call: call.stream([*STREAMS[api][:3], ERRORS[api]]))))
     asked, seen = {"model": "m", "stream": True} | PROMPTS[api], []
     claude = anthropic.Anthropic(base_url=door.url, api_key="k", max_retries=0)
-    calls = {"chat": client_of(door).chat.completions, "responses": client_of(door).responses, "anthropic": claude.messages}
+    calls = {
+        "chat": client_of(door).chat.completions,
+        "responses": client_of(door).responses,
+        "anthropic": claude.messages,
+    }
     with pytest.raises((openai.APIError, anthropic.APIError), match="engine died"):
         seen += calls[api].create(**asked)
     assert (len(seen) >= 3, door.stop()[0]["error"]) == (True, "stream_error")

@@ -21,7 +21,11 @@ def test_keys_are_made_listed_and_revoked_while_it_runs(serve, gateway, cli):
     until(lambda: door.chat(key).status == 200)
     assert door.chat(headers={"x-api-key": key}).status == door.chat(headers={"api-key": key}).status == 200
     listed = cli("keys list gateway.toml --json").at("keys")[-1]
-    assert (listed["tenant"], listed["label"], listed["id"] in cli("keys list gateway.toml").out) == ("a", "ci \u2713", True)
+    assert (listed["tenant"], listed["label"], listed["id"] in cli("keys list gateway.toml").out) == (
+        "a",
+        "ci \u2713",
+        True,
+    )
     assert cli(f"keys revoke gateway.toml {listed['id']}").code == 0
     until(lambda: door.chat(key).status == 401)
     assert {door.chat(own).status for own in (None, "wrong", door.keys[None], key[:12])} == {401}
@@ -39,7 +43,10 @@ def test_a_tenant_has_only_its_own_models(serve, gateway):
     assert [own["id"] for own in door.send("GET", "/v1/models", tenant="a").json["data"]] == ["open", "open-2"]
     hidden, unknown = door.chat("a", model="secret"), door.chat("b", model="secreT")
     assert (hidden.status, hidden.body.lower()) == (404, unknown.body.lower())
-    assert (door.send("GET", "/v1/models/secret", tenant="a").status, door.send("GET", "/v1/models").status) == (404, 401)
+    assert (door.send("GET", "/v1/models/secret", tenant="a").status, door.send("GET", "/v1/models").status) == (
+        404,
+        401,
+    )
     twice = b'{"model": "secret", "messages": [{}], "stream": true, "model": "open"}'
     assert door.send("POST", CHAT, twice, "a").status == 200
     assert (server.calls[0].body.count(b"model"), server.calls[0].json["model"]) == (1, "theirs")

@@ -62,7 +62,9 @@ def test_requests_at_once_are_counted_together(serve, pair):
 def test_a_budget_and_a_cap_are_shared(serve, pair):
     pools = pool("p", server := serve(), spend_cap="0.6usd/day", **DEAR)
     doors = pair(pools, section("tenants.a", budget="0.3usd/month"), section("tenants.b"))
-    admitted = statuses(doors, 40).count(200) + [doors[n % 2].chat("a", max_tokens=3).status for n in range(9)].count(200)
+    admitted = statuses(doors, 40).count(200) + [doors[n % 2].chat("a", max_tokens=3).status for n in range(9)].count(
+        200
+    )
     assert (admitted, doors[1].chat("a", max_tokens=3).code) == (7, "insufficient_quota")
     until(lambda: statuses(doors, 2, "b") == [503, 503])
     assert (doors[0].chat("b", max_tokens=3).code, len(server.calls)) == ("spend_cap", 15)
@@ -101,7 +103,9 @@ def test_it_can_refuse_instead(serve, store, pair):
 
 
 def test_what_a_dead_gateway_held_lapses(serve, store, started, gateway):
-    settings = pool("p", serve(held := Held())) + section("tenants.a", max_in_flight=1) + section("valkey", url=store.url)
+    settings = (
+        pool("p", serve(held := Held())) + section("tenants.a", max_in_flight=1) + section("valkey", url=store.url)
+    )
     doomed, other = started(Spawned(settings, folder="doomed")), gateway(settings)
     stream = doomed.open("a")
     until(lambda: held.open)

@@ -29,8 +29,8 @@ class Equations:
     def __init__(self, levels: Sequence[Level], twin: Twin) -> None:
         self.levels = levels
         self.inputs, self.outputs = np.array([level.lengths for level in levels]).T
-        hits = [level.hits(twin) for level in levels]
-        fresh = [level.inputs - own for level, own in zip(levels, hits, strict=True)]
+        hits = [level.hits(twin)[level.typical] for level in levels]
+        fresh = [level.inputs[level.typical] - own for level, own in zip(levels, hits, strict=True)]
         self._fresh = np.array([own.mean() for own in fresh])
         self._spread = np.array([np.quantile(own, _QUANTILES) for own in fresh]).T
         self._spread /= self._spread.mean(axis=0)

@@ -18,6 +18,7 @@ from trilemma.records.table import Floats, Mask, Table
 from trilemma.twin.stored import Server
 
 _FEWEST, _FEWEST_IN_A_SLICE, _MOST_SLICES = 3, 100, 8
+_SHORTEST_STRETCH, _MOST_STRETCHES = 25, 2000
 _LIFETIMES_BEFORE = 3
 _SPENT_CPU = 0.85
 _IDENTITY = ("model_size", "precision", "accelerator", "server", "batch_policy")
@@ -38,7 +39,7 @@ def run_levels(table: Table, manifest: Manifest, source: str, replicas: int, mos
         evidence.notes.append(f"{source} is left out: it has under {_FEWEST} measured requests.")
     else:
         run = _Run(sample, replicas)
-        slices = list(_slices(sample))
+        slices = list(_telling_stretches(sample) if manifest.gateway else _slices(sample))
         for number, rows in enumerate(slices, 1):
             name = source if len(slices) == 1 else f"{source}, part {number}"
             evidence.levels.append(run.level(name, source, rows, most))
@@ -64,7 +65,7 @@ def route_levels(
         raise InputError(f"a twin is of one model in one pool; name one with --route. {source} has: {names}")
     found = []
     for name, route in picked.items():
-        settings = {"model": route.model} | ({} if route.generates else {"api": "embeddings"})
+        settings = {"model": route.model, "url": route.url} | ({} if route.generates else {"api": "embeddings"})
         own = msgspec.structs.replace(manifest, segments=[], settings=settings)
         rows = table.on_route(name) & ~table.ended_with(Failure.REJECTED)
         found.append(run_levels(table.select(rows), own, f"{source}, {name}", replicas, most // len(picked) + 1))
@@ -86,7 +87,7 @@ def _server(sample: Sample) -> Server:
 def _slices(sample: Sample) -> Iterator[Mask]:
     manifest, starts = sample.manifest, sample.table["start_s"]
     count = 1
-    if manifest.stages or manifest.settings.get("trace") or manifest.gateway:
+    if manifest.stages or manifest.settings.get("trace"):
         count = max(1, min(_MOST_SLICES, int(sample.ok.sum()) // _FEWEST_IN_A_SLICE))
     edges = np.linspace(starts[sample.ok].min(), starts[sample.ok].max() + 1e-6, count + 1)
     if 1 < len(manifest.stages) <= _MOST_SLICES and all(s.rate_from == s.rate_to for s in manifest.stages):
@@ -94,6 +95,26 @@ def _slices(sample: Sample) -> Iterator[Mask]:
     for first, last in itertools.pairwise(edges):
         if (rows := sample.ok & (starts >= first) & (starts < last)).sum() >= _FEWEST:
             yield rows
+
+
+def _telling_stretches(sample: Sample) -> Iterator[Mask]:
+    """Production's mean load and lengths hardly move, so the short stretches at their extremes stand for it.
+
+    They are picked by what arrived, never by how it fared, which would bias the twin.
+    """
+    table, places = sample.table, np.flatnonzero(sample.ok)
+    size = max(_SHORTEST_STRETCH, len(places) // _MOST_STRETCHES)
+    if (count := len(places) // size) < 2:
+        yield sample.ok
+        return
+    stretches = places[: count * size].reshape(count, size)
+    inputs, outputs = (_known(table, side)[stretches].mean(axis=1) for side in ("input", "output"))
+    work = outputs / np.maximum(np.ptp(table["start_s"][stretches], axis=1), 1e-3)
+    marks = ((work, (0, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97, 1)), (inputs, (0, 0.05, 0.95, 1)))
+    for number in sorted({np.argsort(own)[round(share * (count - 1))] for own, shares in marks for share in shares}):
+        rows = np.zeros(len(table), np.bool_)
+        rows[stretches[number]] = True
+        yield rows
 
 
 class _Run:
@@ -133,6 +154,8 @@ class _Run:
             requests=int(rows.sum()),
             measured=figures_of(latencies | {"tpot": self._sample.per_request("tpot")[rows]}),
         )
+        if self._sample.manifest.gateway:  # its stretches are short, and those around them would blur their lengths
+            level.typical = slice(first, stop)
         level.most_decoding = _most_decoding(self._sample, around) if replicas == 1 else 0
         shared = np.nan_to_num(table["shared_tokens"][picked])
         if not np.isnan(table["cached_tokens"][picked]).all():
@@ -144,6 +167,13 @@ class _Run:
             level.rate = 1000 * (level.requests - 1) / span_ms / replicas
             if (drain_ms := float(np.ptp((sent_ms + table["e2e_ms"])[rows]))) > 1.1 * span_ms + life_ms / 2:
                 level.rate *= span_ms / drain_ms  # it was overloaded, and served fewer than arrived
+        if self._sample.manifest.gateway:  # a stretch may be shorter than its requests, so this is by Little's law
+            ends_ms = sent_ms + table["e2e_ms"] - table["held_ms"]
+            moments = np.sort((sent_ms + ends_ms)[rows] / 2)
+            others = np.searchsorted(np.sort(sent_ms[around]), moments) - np.searchsorted(
+                np.sort(ends_ms[around]), moments
+            )
+            level.rate = 1000 * max(0.01, float(others.mean()) - 1) / float(latencies["e2e"].mean()) / replicas
         return level
 
 

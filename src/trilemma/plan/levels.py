@@ -38,6 +38,7 @@ class Level:
     sends_ms: Floats | None = None
     most_requests: float = inf
     counted: tuple[int, float] = (0, inf)
+    typical: slice = field(default_factory=lambda: slice(None))  # the requests whose lengths stand for it
     cutoff_ms: float = inf
     rate: float | None = None  # offered, a second
     requests: int
@@ -46,13 +47,14 @@ class Level:
 
     @cached_property
     def lengths(self) -> tuple[float, float]:
-        return float(self.inputs.mean()), float(self.outputs.mean())
+        return float(self.inputs[self.typical].mean()), float(self.outputs[self.typical].mean())
 
     @cached_property
     def context(self) -> float:
         """Of a decoding request, on average over its steps."""
-        steps = self.outputs - 1 + 1e-9
-        return float(((self.inputs + self.outputs / 2) * steps).sum() / steps.sum())
+        inputs, outputs = self.inputs[self.typical], self.outputs[self.typical]
+        steps = outputs - 1 + 1e-9
+        return float(((inputs + outputs / 2) * steps).sum() / steps.sum())
 
     @cached_property
     def burstiness(self) -> float:

@@ -21,6 +21,10 @@ class Rate(msgspec.Struct, frozen=True):
     amount: float
     window_s: float
 
+    def wait_s(self, drawn: float, wanted: float) -> float:
+        over = drawn + min(wanted, self.amount) - self.amount
+        return over * self.window_s / self.amount if over > _ROUNDING else 0.0
+
 
 class Terms(msgspec.Struct, frozen=True, kw_only=True):
     requests: Rate | None = None
@@ -79,7 +83,7 @@ class Account:
         self.unshared_usd = 0.0  # spent since the others were last told
 
     def denial(self, now_unix: float, wanted: Amount, sharers: int = 1) -> Denial | None:
-        terms, found = self.terms, list[Denial]()
+        terms, found = self.terms, []
         if terms.tokens and wanted.tokens > terms.tokens.amount:
             return Denial("size", 0.0, lasts=True)
         self.refill(now_unix)
@@ -92,11 +96,11 @@ class Account:
                 found.append(Denial("budget", _SOON_S))
         if terms.in_flight and self.in_flight >= max(1, terms.in_flight // sharers):
             found.append(Denial("in_flight", _SOON_S))
-        limits: tuple[Limit, Limit] = ("requests", "tokens")
-        for limit, rate, drawn, amount in zip(limits, (terms.requests, terms.tokens), self.drawn, wanted, strict=False):
-            if rate and (over := drawn + min(amount * sharers, rate.amount) - rate.amount) > _ROUNDING:
-                found.append(Denial(limit, over * rate.window_s / rate.amount))
-        return max(found, key=lambda denial: denial.wait_s, default=None)
+        if terms.requests and (wait_s := terms.requests.wait_s(self.drawn[0], wanted.requests * sharers)):
+            found.append(Denial("requests", wait_s))
+        if terms.tokens and (wait_s := terms.tokens.wait_s(self.drawn[1], wanted.tokens * sharers)):
+            found.append(Denial("tokens", wait_s))
+        return max(found, key=lambda denial: denial.wait_s) if found else None
 
     def hold(self, wanted: Amount) -> None:
         self.in_flight += 1
@@ -116,6 +120,8 @@ class Account:
         self.unshared_usd += usd
 
     def refill(self, now_unix: float) -> None:
+        if now_unix == self.drawn_at:
+            return
         passed_s, self.drawn_at = max(0.0, now_unix - self.drawn_at), now_unix
         for number, rate in enumerate((self.terms.requests, self.terms.tokens)):
             self.drawn[number] = max(0.0, self.drawn[number] - passed_s * rate.amount / rate.window_s) if rate else 0.0

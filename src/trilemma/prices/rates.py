@@ -106,11 +106,12 @@ class Prices(msgspec.Struct, frozen=True):
 
     def ceiling(self, input: float, output: float) -> float:
         """The most that a request of this size can cost, at any time and however its tokens are classed."""
-        return (1 - self.discount) * max(
-            (input * max(r.input, r.cached, r.cache_write) + output * max(r.output, r.reasoning)) / 1e6 + r.per_request
-            for r in self.rates
-            if input > r.above_input
-        )
+        most = 0.0
+        for r in self.rates:
+            if input > r.above_input:
+                tokens = input * max(r.input, r.cached, r.cache_write) + output * max(r.output, r.reasoning)
+                most = max(most, tokens / 1e6 + r.per_request)
+        return (1 - self.discount) * most
 
 
 class Tier(NamedTuple):

@@ -144,6 +144,8 @@ class OpenAIReply(Reply):
             text = choice.text if delta is None else delta.content
             if self.first_answer_at is not None and text and type(text) is str and self.kept is None:
                 self.characters += len(text)
+            elif delta is not None and delta == _Message(text) and type(text) is str:
+                self._note_output(at, text, "", "")
             else:
                 self._read_output(choice, at)
             if choice.finish_reason or choice.error:

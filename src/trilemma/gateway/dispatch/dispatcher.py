@@ -26,7 +26,7 @@ from trilemma.policy.fairness import FairQueue, Line, Share
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
 
-_MOST_LANES = 4096
+_MOST_LANES, _UNLIMITED = 4096, Amount(1)
 _RETRIES_FIRST = 1000  # added to the priority of a request that was admitted once
 
 
@@ -121,8 +121,11 @@ class Dispatcher:
             has_smaller = ask.model in setup.models and setup.models[ask.model].smaller and ask.api != "embeddings"
             ticket.is_smaller = bool(has_smaller) and self._draw() < dict(rungs).get(Relief.SMALLER_MODEL, 0)
             ticket.rungs, ticket.lane = rungs, self._lane(tenant, ask, smaller=ticket.is_smaller)
-        ticket.deadline_s = ask.arrived_s + allowed_wait_s(ticket)
-        wanted = self._wanted(ticket, ticket.lane.stops if tenant.terms.budgets else (), tenant)
+        wanted = (
+            self._wanted(ticket, ticket.lane.stops if tenant.terms.budgets else (), tenant)
+            if tenant.terms.are_set
+            else _UNLIMITED
+        )
         if wanted is None:
             self._refuse(ticket, refusals.UNPRICED)
         else:
@@ -168,6 +171,7 @@ class Dispatcher:
             self._place(ticket, *found)
             return
         lane, is_retry = ticket.lane, bool(ticket.tries)
+        ticket.deadline_s = ticket.deadline_s or ask.arrived_s + allowed_wait_s(ticket)
         line = Line(ticket.tenant.priority + _RETRIES_FIRST * is_retry, ticket.share, lane)
         serving, reopens_s = lane.serving(now_s), lane.reopens_s(now_s)
         allowed_s = allowed_wait_s(ticket) if is_retry else ticket.deadline_s - now_s
@@ -232,7 +236,9 @@ class Dispatcher:
             member.adaptive.note_load(len(member.tickets))
         if group not in ticket.lane.home and not ticket.tries:
             _turn_away(ticket.lane)
-        wanted = self._wanted(ticket, [stop] if group.pool.terms.budgets else (), group.pool)
+        wanted: Amount | None = _UNLIMITED
+        if self.ledger.accounts[group.account].is_limited:
+            wanted = self._wanted(ticket, [stop] if group.pool.terms.budgets else (), group.pool)
         if wanted is None:
             self._grant(ticket, stop, member, Amount(), Denial("size", 0.0))
         else:

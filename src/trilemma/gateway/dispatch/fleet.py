@@ -113,9 +113,7 @@ class Group:
         free = [
             member
             for member in self.members
-            if member.has_room(standing)
-            and member.name not in tried
-            and member.takes(now_s, last_resort=last_resort)
+            if member.has_room(standing) and member.name not in tried and member.takes(now_s, last_resort=last_resort)
         ]
         if len(self.members) == 1 or not free:
             return free[0] if free else None

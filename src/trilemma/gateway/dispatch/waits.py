@@ -18,7 +18,9 @@ def allowed_wait_s(ticket: Ticket) -> float:
     if tenant.max_wait_s is not None:
         allowed_s = tenant.max_wait_s
     elif tenant.ttft_s:
-        slow_s = max((group.first_s + _SPREADS * group.first_spread_s for group in ticket.lane.home), default=0.0)
+        slow_s = 0.0
+        for group in ticket.lane.home:
+            slow_s = max(slow_s, group.first_s + _SPREADS * group.first_spread_s)
         allowed_s = min(max(tenant.ttft_s - slow_s, _LEAST_SHARE * tenant.ttft_s), _MOST_SHARE * tenant.ttft_s)
     else:
         allowed_s = USUAL_WAIT_S

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from time import monotonic, monotonic_ns
 from typing import Protocol
 
@@ -36,9 +37,9 @@ class Attempt:
         *("has_begun", "headers", "heard_s", "refusal", "relay", "sent_s", "started_s", "status"),
     )
 
-    def __init__(self, owner: Owner, destination: Destination, request: bytes, relay: Relay, max_reply: int) -> None:
+    def __init__(self, owner: Owner, destination: Destination, request: bytes, max_reply: int) -> None:
         self._owner: Owner | None = owner
-        self.destination, self.relay, self._request, self._limit = destination, relay, request, max_reply
+        self.destination, self._request, self._limit = destination, request, max_reply
         self.connection: Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._inflater: Inflater | None = None
@@ -48,11 +49,12 @@ class Attempt:
         self.headers: dict[str, str] = {}
         self.refusal, self.has_begun = b"", False
 
-    def start(self) -> None:
+    def start(self, make_relay: Callable[[], Relay]) -> None:
         if connection := self.destination.upstream.take():
             self._send(connection)
         else:
             self._connecting = asyncio.create_task(self._connect())
+        self.relay = make_relay()  # while the back end is already at work
 
     def cancel(self) -> None:
         self._owner = None

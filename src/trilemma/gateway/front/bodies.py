@@ -18,10 +18,10 @@ PROMPT_FIELDS |= {"embeddings": "input", "anthropic": "messages"}
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _CHOICE_FIELDS = ("n", "best_of", "n_cmpl")
 _GUARDED = frozenset(("model", "stream", "stream_options", *LENGTH_FIELDS, *_CHOICE_FIELDS))
-_BYTES_A_TOKEN, _MEDIA_TOKENS = 4, 1000
+_BYTES_A_TOKEN, _MEDIA_TOKENS, _LEAST_MEDIA = 4, 1000, 4000
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data)": ?")[A-Za-z0-9+/\\]{1000,}')
+_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data)": ?")[A-Za-z0-9+/\\]{%d,}' % _LEAST_MEDIA)
 _OPENINGS, _MOST_PREFIXES = (256, 1024, 4096), 12
 
 
@@ -66,8 +66,9 @@ class Body:
         self.choices = self._largest(_CHOICE_FIELDS, 1, MOST_CHOICES) or 1
         if api == "completions":
             self.choices *= _prompts_in(self.fields["prompt"])
-        media = [found.end() - found.start() for found in _MEDIA.finditer(data)] if b"base64" in data else ()
-        self.input_tokens = (len(data) - sum(media)) // _BYTES_A_TOKEN + _MEDIA_TOKENS * len(media) or 1
+        self.input_tokens = len(data) // _BYTES_A_TOKEN or 1
+        for found in _MEDIA.finditer(data) if len(data) > _LEAST_MEDIA and b"base64" in data else ():
+            self.input_tokens += _MEDIA_TOKENS - (found.end() - found.start()) // _BYTES_A_TOKEN
         if self.stream and known.stream is None:
             self.fields["stream"] = Raw(b"true")
 
@@ -86,7 +87,8 @@ class Body:
         fields, prompt = self.fields, PROMPT_FIELDS[self.api]
         if len(fields) > MOST_FIELDS:
             raise invalid(f"A request may have {MOST_FIELDS} fields.")
-        for name in fields:  # servers written in Go take a field in any case, and would obey one that we never saw
+        # Servers written in Go take a field in any case, and would obey one that we never saw.
+        for name in fields if (names := "".join(fields)) != names.casefold() else ():
             if name not in _GUARDED and name.casefold() in _GUARDED:
                 raise invalid(f"Write {name!r} in lower case.", name)
         if len(self.model) > LONGEST_MODEL or not self.model.isprintable() or self.model in (".", ".."):

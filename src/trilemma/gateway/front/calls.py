@@ -6,7 +6,8 @@ from typing import Protocol
 from trilemma.gateway.problems import Problem
 
 _STATUS_LINES = {own.value: f"HTTP/1.1 {own.value} {own.phrase}\r\n" for own in HTTPStatus}
-_STREAM = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_STREAM = "content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
+_CHUNKED_STREAM = _STREAM + "transfer-encoding: chunked\r\n"
 
 
 class Listener(Protocol):
@@ -32,24 +33,31 @@ class Call:
     """`api` is the one in whose shape errors are written. `more_headers` go into any answer."""
 
     __slots__ = (
-        *("_peer", "api", "body", "headers", "is_chunked", "keeps_alive", "listener", "method", "more_headers", "path"),
+        *(
+            "_peer",
+            "api",
+            "body",
+            "headers",
+            "is_chunked",
+            "keeps_alive",
+            "key",
+            "listener",
+            "method",
+            "more_headers",
+            "path",
+        ),
     )
 
     def __init__(self, peer: Peer, method: str, path: str, headers: dict[str, str], *, is_chunked: bool) -> None:
         self._peer, self.method, self.path, self.headers, self.is_chunked = peer, method, path, headers, is_chunked
         self.api = "anthropic" if path.endswith("/messages") or "anthropic-version" in headers else "chat"
+        scheme, _, key = headers.get("authorization", "").partition(" ")  # never from the URL, which ends up in logs
+        self.key = (
+            headers.get("x-api-key") or headers.get("api-key") or (key.strip() if scheme.lower() == "bearer" else None)
+        )
         self.body, self.keeps_alive = b"", False
         self.more_headers: dict[str, str] = {}
         self.listener: Listener | None = None
-
-    @property
-    def key(self) -> str | None:
-        """Never from the URL, which ends up in logs."""
-        headers = self.headers
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        return (
-            headers.get("x-api-key") or headers.get("api-key") or (key.strip() if scheme.lower() == "bearer" else None)
-        )
 
     def answer(self, status: int, headers: dict[str, str], body: bytes) -> None:
         head = self._head(status, {"content-type": "application/json", "content-length": str(len(body))} | headers)
@@ -60,11 +68,9 @@ class Call:
         self.answer(problem.status, problem.headers | headers, problem.document(self.api))
 
     def begin(self, headers: dict[str, str], data: bytes, *, last: bool) -> None:
-        if self.is_chunked:
-            headers["transfer-encoding"] = "chunked"
-        else:  # HTTP/1.0, which nginx speaks by default
-            self.keeps_alive = False
-        self._peer.put(self._head(200, _STREAM | headers) + self._framed(data, last=last))
+        self.keeps_alive &= self.is_chunked  # HTTP/1.0, which nginx speaks by default, has no other end
+        head = self._head(200, headers, _CHUNKED_STREAM if self.is_chunked else _STREAM)
+        self._peer.put(head + self._framed(data, last=last))
         if last:
             self._peer.finish(self)
 
@@ -85,9 +91,16 @@ class Call:
             return data
         return (b"%x\r\n%b\r\n" % (len(data), data) if data else b"") + b"0\r\n\r\n" * last
 
-    def _head(self, status: int, headers: dict[str, str]) -> bytes:
+    def _head(self, status: int, headers: dict[str, str], lines: str = "") -> bytes:
         self.keeps_alive = self.keeps_alive and not self._peer.is_last_call
         if not (self.keeps_alive and self.is_chunked):
             headers["connection"] = "keep-alive" if self.keeps_alive else "close"
-        lines = [f"{name}: {text}\r\n" for name, text in (headers | self.more_headers).items()]
-        return "".join([_STATUS_LINES.get(status) or f"HTTP/1.1 {status} Error\r\n", *lines, "\r\n"]).encode("latin-1")
+        if self.more_headers:
+            headers |= self.more_headers
+        for name, text in headers.items():
+            lines += f"{name}: {text}\r\n"
+        return f"{_STATUS_LINES.get(status) or _unknown(status)}{lines}\r\n".encode("latin-1")
+
+
+def _unknown(status: int) -> str:
+    return f"HTTP/1.1 {status} Error\r\n"

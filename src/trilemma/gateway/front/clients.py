@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections import deque
 from time import monotonic
 from typing import Protocol, cast
 
@@ -59,7 +58,7 @@ class Client(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._call: Call | None = None  # that is being answered
         self._reading: Call | None = None  # whose head is whole
-        self._ready: deque[Call] | None = None
+        self._ready: list[Call] = []
         self._upgraded: Upgraded | None = None
         self._url, self._headers, self._body = b"", dict[str, str](), bytearray()
         self._size = self._head_size = self._received = 0
@@ -143,9 +142,9 @@ class Client(asyncio.Protocol):
         if self._head_size + len(self._url) > LARGEST_HEAD or len(headers) > MOST_HEADERS:
             raise ProblemError(_HEAD_TOO_LARGE)
         self._door.screen(call)
-        if len(length := headers.get("content-length", "0").lstrip("0")) > 18 or int(length or 0) > bounds.max_body:
+        if float(headers.get("content-length", 0)) > bounds.max_body:
             raise ProblemError(too_large(bounds.max_body))
-        if headers.get("content-encoding", "identity").lower() != "identity":
+        if "content-encoding" in headers and headers["content-encoding"].lower() != "identity":
             raise ProblemError(_ENCODED)
         if "expect" in headers and modern and not self._call and not parser.should_upgrade():
             self.put(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -163,7 +162,6 @@ class Client(asyncio.Protocol):
             return
         call.body, self._size = bytes(self._body), 0
         self._forget_the_request()
-        self._ready = self._ready or deque()
         self._ready.append(call)
         if len(self._ready) > MOST_PIPELINED:
             raise invalid(f"A connection may have {MOST_PIPELINED} requests waiting.")
@@ -209,8 +207,7 @@ class Client(asyncio.Protocol):
     def _next(self) -> None:
         """Not while the client is behind, or it could pile up answers that it never reads."""
         if self._ready and not self._call and not self.is_behind:
-            self._call = call = self._ready.popleft()
-            self._ready = self._ready or None
+            self._call = call = self._ready.pop(0)
             self._context.release(len(call.body))
             self._door.handle(call)
 
@@ -245,8 +242,8 @@ class Client(asyncio.Protocol):
             call.refuse(problem, {})
 
     def _stop_reading(self) -> None:
-        self._context.release(self._size + sum(len(call.body) for call in self._ready or ()))
-        self._is_done, self._ready, self._size = True, None, 0
+        self._context.release(self._size + sum(len(call.body) for call in self._ready))
+        self._is_done, self._ready, self._size = True, [], 0
         self._forget_the_request()
 
     def _forget_the_request(self) -> None:

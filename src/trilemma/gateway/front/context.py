@@ -31,6 +31,7 @@ class Context:
     def configure(self, setup: Setup) -> None:
         """Connections to a back end that has not changed are kept."""
         self.setup, before, self.destinations = setup, self.destinations, {}
+        self._anyone, self._accepted = setup.tenants.get(NOBODY), dict[str | None, Tenant]()
         self.wants_prefixes = any(pool.balancer is Balancer.PREFIX_AFFINITY for pool in setup.pools)
         for pool, backend in ((own, backend) for own in setup.pools for backend in own.backends):
             known = before.get(backend.name)
@@ -45,17 +46,18 @@ class Context:
             gone.upstream.retire()
 
     def renew(self, renewal: Renew) -> None:
-        self._renewal = renewal
+        self._renewal, self._accepted = renewal, {}
         for destination in self.destinations.values():
             destination.renew(renewal.access[destination.pool.name])
 
     def tenant_of(self, key: str | None) -> Tenant:
-        tenants = self.setup.tenants
-        if NOBODY in tenants:
-            return tenants[NOBODY]
-        if (name := self._renewal.keys.get(hashed((key or "").encode("latin-1")))) in tenants and name:
-            return tenants[name]
-        raise ProblemError(BAD_KEY)
+        if tenant := self._anyone or self._accepted.get(key):
+            return tenant
+        name = self._renewal.keys.get(hashed((key or "").encode("latin-1")))
+        if not name or name not in self.setup.tenants:
+            raise ProblemError(BAD_KEY)
+        self._accepted[key] = tenant = self.setup.tenants[name]
+        return tenant
 
     def is_operator(self, key: str) -> bool:
         return self._renewal.keys.get(hashed(key.encode("latin-1")), "") is None

@@ -62,7 +62,9 @@ class Destination:
             raise InputError(f"it cannot be read: {error}") from None
         if api == "anthropic" or pool.dialect == "anthropic":
             passed_on = anthropic.HEADERS | (passed_on if api == "anthropic" else _only_tracing(passed_on))
-        lines = "".join([f"{n}: {text}\r\n" for n, text in passed_on.items() if n not in self._access.headers])
+        lines = ""
+        for name, text in passed_on.items():
+            lines += "" if name in self._access.headers else f"{name}: {text}\r\n"
         data, head = _encode(fields), self._head(api, body.stream, model)
         request = b"%b%bcontent-length: %d\r\n\r\n%b" % (head, lines.encode(), len(data), data)
         return self._sign(request) if self._sign else request
@@ -72,7 +74,7 @@ class Destination:
         if model:
             fields["model"] = model
         if body.stream and not body.wants_usage and body.api in ("chat", "completions"):
-            options = plain(fields.get("stream_options"))
+            options = "stream_options" in fields and plain(fields["stream_options"])
             fields["stream_options"] = options | {"include_usage": True} if options else _WITH_USAGE
 
     def _head(self, api: str, stream: bool, model: str) -> bytes:

@@ -75,7 +75,9 @@ class Passage:
         context, tenant = self._context, self._tenant
         context.passages[self.ticket] = self
         try:
-            body, max_wait_s = Body(api, data, streams=streams), _max_wait_s(headers.get(MAX_WAIT_HEADER))
+            body, max_wait_s = Body(api, data, streams=streams), None
+            if MAX_WAIT_HEADER in headers:
+                max_wait_s = _max_wait_s(headers[MAX_WAIT_HEADER])
             if not tenant.may_use(body.model):
                 raise ProblemError(no_such_model(body.model))
             context.hold(body.size)
@@ -83,9 +85,9 @@ class Passage:
             self.refuse(error.problem)
             return
         self._body, output_tokens = body, body.output_tokens
-        self._passed_on = {
-            name: headers[name] for name in _PASSED_ON if name in headers and headers[name].isprintable()
-        }
+        for name in _PASSED_ON:
+            if name in headers and headers[name].isprintable():
+                self._passed_on[name] = headers[name]
         if tenant.max_output and api != "embeddings":
             output_tokens = min(output_tokens or tenant.max_output, tenant.max_output)
         ask = Ask(self.ticket, tenant.name, api, body.model, self._arrived_s, body.input_tokens, output_tokens)
@@ -194,7 +196,7 @@ class Passage:
         assert body is not None
         destination, fields = context.destinations[grant.backend], dict(body.fields)
         self._grant, self._tries, self._fault = grant, self._tries + 1, None
-        self._applied = [Relief.SMALLER_MODEL.value] * grant.is_smaller
+        self._applied = [Relief.SMALLER_MODEL.value] if grant.is_smaller else []
         if self._tenant.max_output and body.api != "embeddings":
             cap(fields, body.api, self._tenant.max_output, destination.pool.length_field)
         if grant.rungs:
@@ -208,9 +210,8 @@ class Passage:
             fault = Fault(Failure.REJECTED, quote(str(error)), blames=False, of_the_pool=True)
             self._go_elsewhere(fault, invalid(f"This request cannot be served: {fault.message}.").problem)
             return
-        relay = self._relay(destination, body, grant.model)
-        self._attempt = Attempt(self, destination, request, relay, context.setup.bounds.max_reply)
-        self._attempt.start()
+        self._attempt = Attempt(self, destination, request, context.setup.bounds.max_reply)
+        self._attempt.start(lambda: self._relay(destination, body, grant.model))
 
     def _relay(self, destination: Destination, body: Body, model: str) -> Relay:
         if destination.translates(body.api):
@@ -277,9 +278,9 @@ def _note_use(record: Record, attempt: Attempt, arrived_s: float) -> None:
         record.asked_input_tokens = None  # it was only our estimate
 
 
-def _max_wait_s(header: str | None) -> float | None:
+def _max_wait_s(header: str) -> float:
     try:
-        return None if header is None else parse_seconds(header[:32])
+        return parse_seconds(header[:32])
     except InputError as error:
         raise invalid(f"{MAX_WAIT_HEADER}: {error}.") from None
 
