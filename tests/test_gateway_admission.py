@@ -242,3 +242,19 @@ def test_the_cost_of_one_request_is_that_of_a_column(counts, at, for_an_hour):
     later = Rates(from_unix=100, above_input=1000, cache_write_1h=9 if for_an_hour else None, **base | {"input": 6})
     prices = Prices("", [Rates(**base), later], 0.1)
     assert prices.cost_of_one(at, *counts) == pytest.approx(float(prices.cost(at, *counts)))
+
+
+def test_a_pools_quota_goes_by_priority_and_a_large_request_does_not_close_it():
+    desk = Desk(pool("p", URLS[0], quota_tokens="100k/min"), CLASSES)
+    asked = []
+    for tenant, tokens in (("low", 20_000), ("low", 49_000), ("high", 10)):
+        asked.append(desk.ask(tenant, 100, tokens=tokens))
+        desk.run(desk.now + 0.01)
+    assert ([bool(own.grant) for own in asked], round(asked[1].problem.retry_after_s)) == ([True, False, True], 23)
+    desk = Desk(pool("p", URLS[0], quota_requests="10/s"), CLASSES, true_slots=100)
+    desk.load("high", 2, 0, 60)
+    desk.load("low", 60, 0, 60)
+    desk.run(80)
+    waits = [own.ended - own.at for own in desk.of("low", 15) if own.problem]
+    assert (len(served(desk.of("high"))) > 0.95 * len(desk.of("high")), np.median(waits)) == (True, 0)
+    assert 600 <= len(served(desk.of())) <= 720

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from tests.gateways import CHAT, HELLO, Held, answer_of, pool, section, until
 from trilemma.gateway.front.bodies import DEEPEST, Body, check_nesting
-from trilemma.gateway.front.degrading import degrade
+from trilemma.gateway.front.degrading import degrade, plain
 from trilemma.gateway.problems import ProblemError
+from trilemma.gateway.translation.requests import translated
 from trilemma.policy.ladder import Relief, Rung
 from trilemma.tables.documents import depth_of
 
@@ -47,6 +48,7 @@ BODIES = {
     body(**{f"f{n}": 1 for n in range(300)}): "256 fields",
     body()[:-1] + b', "x": ' + b"[" * 64 + b"]" * 64 + b"}": "nested 64 deep",
     b"[" * 100_000: "nested 64 deep",
+    body(x=dict.fromkeys(range(200_001))): "200,000 keys",
     body(x=[[]] * 100_001): "100,000 objects",
 }
 
@@ -101,6 +103,20 @@ def test_a_step_leaves_alone_what_it_would_break(fields, applied):
 def test_an_image_is_not_counted_by_its_bytes():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 10**6}}
     assert 1000 < Body("chat", body(messages=[{"role": "user", "content": [image]}])).input_tokens < 1100
+    for text in (";base64," + "A" * 10**6, json.dumps(image)):
+        assert Body("chat", body(messages=[{"role": "user", "content": text}])).input_tokens > 250_000
+
+
+@pytest.mark.parametrize(("prompt", "count"), [("a", 1), ([1, 2], 1), (['a"[', "b\\"], 2), ([[1], [2], [3]], 3)])
+def test_each_prompt_of_a_batch_reserves_its_output(prompt, count):
+    assert Body("completions", body(prompt=prompt, n=2)).choices == 2 * count
+
+
+def test_a_shortened_request_can_still_be_translated():
+    asked = Body("chat", body(messages=[{"role": "system", "content": "Be kind. And long, and more."}, *HELLO]))
+    assert degrade(asked.fields, "chat", [Rung(Relief.SHORTER_PROMPT, 0.5)], None, "") == ["shorter-prompt"]
+    sent = translated({name: plain(own) for name, own in asked.fields.items()}, "anthropic", "m", stream=True)
+    assert (sent["system"][0]["text"], len(sent["messages"])) == ("Be kind.", 1)
 
 
 @pytest.mark.parametrize(
@@ -150,9 +166,9 @@ def test_pipelined_requests_are_answered_in_order(serve, gateway):
     door, data = gateway(pool("p", serve())), body(stream=True)
     with socket.create_connection(("127.0.0.1", door.port), timeout=20) as sock, sock.makefile("rb") as replies:
         sock.sendall(
-            (POST + b"content-length: %d\r\n\r\n%b" % (len(data), data)) * 2 + b"GET /healthz HTTP/1.0\r\n\r\n"
+            (POST + b"content-length: %d\r\n\r\n%b" % (len(data), data)) * 2 + b"GET /nowhere HTTP/1.1\r\n\r\n"
         )
-        assert re.findall(rb"DONE|alive", replies.read()) == [b"DONE", b"DONE", b"alive"]
+        assert re.findall(rb"DONE|no_such_route", replies.read()) == [b"DONE", b"DONE", b"no_such_route"]
 
 
 def test_mangled_requests_never_break_it(serve, gateway):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.gateways import Held, answer_of, pool, section, until
-from tests.replies import ERRORS
+from tests.replies import ERRORS, WHOLE
 from tests.servers import DONE, HEAD, chunk, closed_port, delta
 
 WORDS = " word" * 3
@@ -19,6 +19,7 @@ BEFORE_OUTPUT = {
     "500": lambda call: call.answer(500, {"error": "oops"}),
     "429": lambda call: call.answer(429, {"error": "slow down"}, retry_after=30),
     "401": lambda call: call.answer(401, {"error": "bad key"}),
+    "404": lambda call: call.answer(404, {"error": "no such model"}),
     "redirect": lambda call: call.answer(307, b"", location="http://192.0.2.1/"),
     "hangs up": lambda call: call.hang_up(),
     "not HTTP": lambda call: call.send(b"SSH-2.0\r\n"),
@@ -40,7 +41,8 @@ def test_any_fault_before_output_fails_over(serve, gateway, fault):
     answer = door.chat("t")
     assert (answer.text, answer.body.count(b"assistant"), answer.headers["x-trilemma-pool"]) == (WORDS, 1, "b")
     (record,) = door.stop()
-    assert (record["error"], record["retries"], record["cost_usd"], len(bad.calls)) == (None, 1, 13e-6, 1)
+    given_up = fault in ("silence", "keep-alives")  # such a try may still be billed
+    assert (record["error"], record["retries"], record["cost_usd"] > 13e-6, len(bad.calls)) == (None, 1, given_up, 1)
 
 
 @pytest.mark.parametrize(
@@ -204,3 +206,23 @@ def test_a_request_has_a_limit_on_its_time_and_its_reply(serve, gateway):
     limits = section("server", timeout="300ms", max_reply="1MB")
     door = gateway(limits, pool("p", serve(lambda call: flood(call) if call.number else Held()(call))))
     assert (door.chat(stream=False).status, door.chat().code) == (504, "reply_too_large")
+
+
+def test_a_replica_that_lacks_the_model_loses_no_request(serve, gateway):
+    door = gateway(pool("p", serve(BEFORE_OUTPUT["404"]), serve()))
+    assert ({door.chat().text for _ in range(4)}, door.metric("backend_faults_total") > 0) == ({WORDS}, True)
+
+
+def test_a_whole_reply_leaves_a_back_end_that_hangs_and_seems_well(serve, gateway):
+    whole = serve(lambda call: call.answer(200, WHOLE["chat"]))
+    door = gateway(pool("a", serve(Held()), first_output_timeout="100ms"), pool("b", whole, rank=2))
+    assert door.chat(stream=False, max_tokens=1).headers["x-trilemma-pool"] == "b"
+
+
+def test_one_tenants_failures_open_no_breaker_and_two_tenants_do(serve, gateway):
+    own = serve(lambda call: call.answer(500, {}) if call.json.get("user") else call.stream())
+    door = gateway(pool("own", own), pool("paid", serve(), rank=2), section("tenants.a"), section("tenants.b"))
+    assert {door.chat("b", user="bad").status for _ in range(10)} == {200}
+    assert door.chat("a").headers["x-trilemma-pool"] == "own"
+    assert {door.chat(name, user="bad").status for name in "ab" * 3} == {200}
+    assert door.metric("backend_up", pool="own") == 0

@@ -297,3 +297,11 @@ def test_bench_reads_server_timing_through_it(serve, gateway, bench):
     run = bench(gateway(pool("p", serve(lambda call: call.stream(gap=0.01)))).url)
     timing = run.records[0]["server_timing"]
     assert 20 <= timing["upstream"] <= timing["upstream"] + timing["admission"] <= run.records[0]["ttft_ms"]
+
+
+def test_half_a_character_breaks_neither_way(translating):
+    reply = WHOLE["anthropic"] | {"content": [{"type": "text", "text": "hi \ud83d"}]}
+    _, door = translating("anthropic", lambda call: call.answer(200, reply))
+    assert door.chat(stream=False).json["choices"][0]["message"]["content"] == "hi ?"
+    call = {"id": "a", "function": {"name": "f", "arguments": '{"a": "\\ud800"}'}}
+    assert door.chat(messages=[{"role": "assistant", "tool_calls": [call]}]).status == 400

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.gateways import CHAT, HELLO, Held, answer_of, pool, section, until
+from tests.replies import replying
 from tests.servers import events_of
 
 KEY = "upstream-secret-0123456789"
@@ -75,6 +76,8 @@ def test_the_operators_pages_are_open_only_on_loopback(serve, gateway):
     assert (local.send("GET", "/metrics").status, local.send("GET", "/metrics", tenant="a").status) == (200, 401)
     for header in ({"x_forwarded_for": "192.0.2.1"}, {"host": "rebound.example"}):
         assert local.send("GET", "/status", **header).status == 401
+    assert local.raw(b"GET /metrics HTTP/1.0\r\nhost: 127.0.0.1\r\n\r\n").status == 401
+    assert gateway(section("server", private=True), settings, folder="private").send("GET", "/metrics").status == 401
     for page in ("/metrics", "/status", "/status.json"):
         assert [wide.send("GET", page, tenant=own).status for own in (None, "a")] == [401, 401]
     login = base64.b64encode(f"me:{wide.keys[None]}".encode()).decode()
@@ -197,3 +200,31 @@ def test_the_ladder_changes_requests_and_says_so(serve, gateway):
     assert answer_of(first).headers["x-trilemma-degraded"] == answer_of(exempt).headers["x-trilemma-degraded"] == "none"
     assert json.loads(large.calls[-1].body).items() >= asked.items()
     assert door.stop()[0]["degraded"].count(",") == 3
+
+
+def test_near_the_end_of_a_budget_output_is_held_to_what_was_reserved(serve, gateway):
+    tenants = section("tenants.rich", budget="1000usd/day") + section("tenants.poor", budget="20usd/day")
+    door = gateway(pool("p", server := serve(), **DEAR), tenants)
+    notes = [door.chat(name, max_output_tokens=5000).headers["x-trilemma-degraded"] for name in ("rich", "poor")]
+    assert (notes, [own.json.get("max_tokens") for own in server.calls]) == (["none", "budget-cap"], [None, 1024])
+
+
+def test_a_stored_conversation_needs_leave(serve, gateway):
+    door = gateway(
+        pool("p", serve(replying("responses"))), section("tenants.a"), section("tenants.b", stored_responses=True)
+    )
+    asked = {"model": "m", "input": "hi", "previous_response_id": "resp_1", "stream": True}
+    assert [door.send("POST", "/v1/responses", asked, name).status for name in "ab"] == [400, 200]
+
+
+def test_neither_a_stranger_nor_one_tenant_can_fill_the_buffer(serve, gateway):
+    limits = section("server", max_body="100kB", max_buffered="200kB")
+    door = gateway(limits, pool("p", serve(held := Held())), section("tenants.a"), section("tenants.b"))
+    assert door.send("GET", "/healthz", b"x" * 1000).status == 400
+    first = door.open("a", pad="x" * 90_000)
+    until(lambda: held.open)
+    assert door.chat("a", pad="x" * 90_000).status == 503
+    other = door.open("b", pad="x" * 90_000)
+    until(lambda: held.open == 2)
+    held.go.set()
+    assert answer_of(first).status == answer_of(other).status == 200

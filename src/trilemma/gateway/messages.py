@@ -46,17 +46,24 @@ class Ask(_Message):
 
 
 class Fault(msgspec.Struct, array_like=True, gc=False):
-    """Why a try failed. It is not the back end's if it is `of_the_pool`: none there can take this request."""
+    """Why a try failed. A back end that `cannot_take` this request is not to blame, and another may take it."""
 
     kind: Failure
     message: str
     blames: bool = True
-    of_the_pool: bool = False
+    cannot_take: bool = False
     rest_s: float | None = None
 
 
 class Began(_Message):
     ticket: str
+
+
+class Silent(_Message):
+    """A try has had no output for too long."""
+
+    ticket: str
+    seconds: float
 
 
 class Failed(_Message):
@@ -86,6 +93,7 @@ class Query(_Message):
     number: int
     page: str
     tenant: str = ""
+    api: str = "chat"
 
 
 class Ready(_Message):
@@ -100,7 +108,7 @@ class Grant(_Message):
     model: str
     rungs: tuple[Rung, ...] = ()
     is_smaller: bool = False
-    has_other: bool = False
+    output_cap: int | None = None
     watched: bool = False
 
 
@@ -112,10 +120,11 @@ class Refusal(_Message):
 
 
 class Abandon(_Message):
-    """This back end is down and another is not, so a try without output should fail now."""
+    """This back end is down or silent and another is well, so a try without output should fail now."""
 
     ticket: str
     backend: str
+    cause: str
 
 
 class Page(_Message):
@@ -140,7 +149,7 @@ class Drain(_Message):
     at_once: bool = False
 
 
-Report = Ask | Began | Failed | Finished | Turned | Query | Ready
+Report = Ask | Began | Silent | Failed | Finished | Turned | Query | Ready
 Order = Grant | Refusal | Abandon | Page | Configure | Renew | Drain
 
 

@@ -73,4 +73,4 @@ class Pages:
 
 
 def refusal(query: Query, problem: Problem) -> Page:
-    return Page(query.number, problem.status, problem.headers, problem.document("chat"))
+    return Page(query.number, problem.status, problem.headers, problem.document(query.api))

@@ -97,6 +97,7 @@ class Tenant(msgspec.Struct, frozen=True, kw_only=True):
     weight: float = 1.0
     exempt: bool = False
     terms: Terms = Terms()
+    stored_responses: bool = False
     max_output: int | None = None
     max_wait_s: float | None = None
     ttft_s: float | None = None
@@ -161,6 +162,7 @@ class Sharing(msgspec.Struct, frozen=True, kw_only=True):
     password: str | None = None
     ca: str | None = None
     prefix: str = "trilemma"
+    gateways: int = 1
     timeout_s: float = 0.5
     when_down: Literal["share", "refuse"] = "share"
 
@@ -176,6 +178,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     bounds: Bounds = Bounds()
     origins: list[str] = []
     keys: str | None = None
+    is_private: bool = False
     queue_size: int = 1000
     attempts: int | None = None
     assumed_output: int = 1024

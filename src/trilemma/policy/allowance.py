@@ -102,6 +102,11 @@ class Account:
             found.append(Denial("tokens", wait_s))
         return max(found, key=lambda denial: denial.wait_s) if found else None
 
+    def left_usd(self, now_unix: float) -> float:
+        """Of its tightest budget, if all that is reserved were spent."""
+        spans, budgets = periods_at(now_unix), self.terms.budgets.items()
+        return min(usd - self.spent.get(spans[period].label, 0.0) for period, usd in budgets) - self.reserved_usd
+
     def hold(self, wanted: Amount) -> None:
         self.in_flight += 1
         self.reserved_usd += wanted.usd

@@ -56,19 +56,21 @@ class FairQueue(Generic[T, L]):
     def __contains__(self, item: T) -> bool:
         return item in self._places
 
-    def offer(self, item: T, line: Line[L], deadline_s: float) -> T | None:
+    def offer(self, item: T, line: Line[L], deadline_s: float, *, first: bool = False) -> T | None:
         """When it is full, the newest of the longest line of the lowest priority goes, which may be this one."""
         if not line.share.waiting:
             line.share.had_s = max(line.share.had_s, self._level_s.get(line.priority, 0.0))
         line.share.waiting += 1
         self.lines.setdefault(line, {})[item] = deadline_s
+        if first:
+            self.lines[line] = {item: deadline_s} | self.lines[line]
         self._places[item] = line
         if deadline_s == math.inf:
             return None
         if len(self._deadlines) > 2 * len(self) + 64:
             self._deadlines = sorted(own for own in self._deadlines if own[2] in self._places)
         heapq.heappush(self._deadlines, (deadline_s, next(self._order), item))
-        if len(self) <= self.size:
+        if len(self) <= self.size or first:
             return None
         mortal = (own for own, items in self.lines.items() if next(reversed(items.values())) < math.inf)
         longest = min(mortal, key=lambda own: (own.priority, -len(self.lines[own]) / own.share.weight, own != line))

@@ -6,7 +6,7 @@ pool's account. `_give_up` is the one place that frees all of those, so that no 
 
 import math
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -16,17 +16,18 @@ from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output, use_of
 from trilemma.gateway.dispatch.pressure import Pressure
+from trilemma.gateway.dispatch.reservations import output_cap, pause, wanted_of
 from trilemma.gateway.dispatch.tickets import Ticket, Try, account_of
 from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
-from trilemma.gateway.messages import Abandon, Ask, Began, Failed, Fault, Finished, Grant, Refusal, ToWorker
+from trilemma.gateway.messages import Abandon, Ask, Began, Failed, Fault, Finished, Grant, Refusal, Silent, ToWorker
 from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
-from trilemma.gateway.setup import Pool, Setup, Tenant
+from trilemma.gateway.setup import Setup, Tenant
 from trilemma.policy.allowance import Amount, Denial
 from trilemma.policy.fairness import FairQueue, Line, Share
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
 
-_MOST_LANES, _UNLIMITED = 4096, Amount(1)
+_MOST_LANES = 4096
 _RETRIES_FIRST = 1000  # added to the priority of a request that was admitted once
 
 
@@ -64,9 +65,10 @@ class Dispatcher:
         for ticket in waiting:
             self.queue.remove(ticket)
         for ticket in sorted(waiting, key=lambda own: -own.tenant.priority):
+            ticket.has_queued = False
             self._enter(ticket, anew=True)
 
-    def receive(self, worker: ToWorker, report: Ask | Began | Failed | Finished) -> None:
+    def receive(self, worker: ToWorker, report: Ask | Began | Silent | Failed | Finished) -> None:
         if isinstance(report, Ask):
             self._open(worker, report)
         elif isinstance(report, Finished):
@@ -74,6 +76,8 @@ class Dispatcher:
         elif (ticket := self.tickets.get(report.ticket)) and ticket.member:
             if isinstance(report, Began):
                 note_first_output(ticket, self._clock(), self._say)
+            elif isinstance(report, Silent):
+                self._abandon(ticket, ticket.member, f"no output within {report.seconds:.3g} s")
             else:
                 self._fail_over(ticket, report.fault)
             self._serve_the_queue()
@@ -93,8 +97,7 @@ class Dispatcher:
             self._say(f"Back end {member.name} is " + (f"down: {cause}." if cause else "up."))
             member.breaker.hasten()
         for ticket in member.tickets if cause else ():
-            if not ticket.has_begun and self._has_other(ticket, member):
-                ticket.worker.tell(Abandon(ticket.ask.ticket, member.name))
+            self._abandon(ticket, member, "it stopped answering health checks")
         self._serve_the_queue()
 
     def forget(self, worker: ToWorker) -> None:
@@ -121,11 +124,7 @@ class Dispatcher:
             has_smaller = ask.model in setup.models and setup.models[ask.model].smaller and ask.api != "embeddings"
             ticket.is_smaller = bool(has_smaller) and self._draw() < dict(rungs).get(Relief.SMALLER_MODEL, 0)
             ticket.rungs, ticket.lane = rungs, self._lane(tenant, ask, smaller=ticket.is_smaller)
-        wanted = (
-            self._wanted(ticket, ticket.lane.stops if tenant.terms.budgets else (), tenant)
-            if tenant.terms.are_set
-            else _UNLIMITED
-        )
+        wanted = wanted_of(self.ledger, ticket.account, ask, ticket.lane.stops, setup.assumed_output)
         if wanted is None:
             self._refuse(ticket, refusals.UNPRICED)
         else:
@@ -138,19 +137,6 @@ class Dispatcher:
             lane = self._lanes[key] = lane_of(self.setup, self.groups, tenant, ask.api, ask.model, smaller=smaller)
         return lane
 
-    def _wanted(self, ticket: Ticket, stops: Iterable[Stop], owner: Tenant | Pool) -> Amount | None:
-        """The most that it may cost at any of these. None if a price is unknown."""
-        ask, usd = ticket.ask, 0.0
-        output = ask.choices * (self.setup.assumed_output if ask.output_tokens is None else ask.output_tokens)
-        for stop in stops:
-            if (prices := stop.group.prices_of(stop.model, self.ledger.unix())) is None:
-                return None
-            usd = max(usd, prices.ceiling(ask.input_tokens, output))
-        tokens = ask.input_tokens + output
-        if owner.terms.tokens and ask.output_tokens is None:  # our own assumption must not make it too large
-            tokens = max(ask.input_tokens, min(tokens, int(owner.terms.tokens.amount)))
-        return Amount(1, tokens, usd)
-
     def _admit(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
         if denial:
             self._refuse(ticket, refusals.denied(denial, ticket.tenant.terms, wanted))
@@ -158,6 +144,7 @@ class Dispatcher:
             self.ledger.settle(ticket.account, wanted, Amount())
         else:
             ticket.held = wanted
+            self._serve_the_queue()  # a pause may have ended since the last tick, and those who wait go first
             self._enter(ticket, anew=self.setup.tenants.get(ticket.tenant.name) is not ticket.tenant)
 
     def _enter(self, ticket: Ticket, *, anew: bool) -> None:
@@ -176,12 +163,15 @@ class Dispatcher:
         serving, reopens_s = lane.serving(now_s), lane.reopens_s(now_s)
         allowed_s = allowed_wait_s(ticket) if is_retry else ticket.deadline_s - now_s
         if not serving and reopens_s - now_s > allowed_s:
-            self._refuse(ticket, None if is_retry else refusals.unavailable(reopens_s - now_s, closed=bool(lane.tried)))
+            wait_s = min(reopens_s - now_s, ticket.pool_wait_s)
+            self._refuse(ticket, None if is_retry else refusals.unavailable(wait_s, closed=bool(lane.tried)))
         elif is_retry:
             self.queue.offer(ticket, line, math.inf)
+        elif ticket.has_queued:  # its turn had come, and a pool's quota sent it back
+            self.queue.offer(ticket, line, ticket.deadline_s, first=True)
         elif any(rung.relief is Relief.SHED for rung in ticket.rungs):
             self._shed(ticket, refusals.SHED)
-        elif (wait_s := min(expected_wait_s(self.queue, line, serving, now_s), reopens_s - now_s)) >= allowed_s:
+        elif (wait_s := expected_wait_s(self.queue, line, serving, now_s)) >= allowed_s:
             self._shed(ticket, refusals.too_late(wait_s, ticket.deadline_s - ask.arrived_s))
         elif pushed_out := self.queue.offer(ticket, line, ticket.deadline_s):
             self._shed(pushed_out, refusals.QUEUE_FULL)
@@ -208,6 +198,7 @@ class Dispatcher:
             if line.lane in full:
                 continue
             if found := self._find(ticket, now_s):
+                ticket.has_queued = True
                 ticket.charged_s = self.queue.serve(ticket, found[0].group.hold_s or 1.0)
                 self._place(ticket, *found)
                 return True
@@ -224,21 +215,15 @@ class Dispatcher:
 
     def _place(self, ticket: Ticket, stop: Stop, member: Member) -> None:
         group, priority = stop.group, ticket.tenant.priority
-        ticket.stop, ticket.member, ticket.placed_s, ticket.is_probe = (
-            stop,
-            member,
-            self._clock(),
-            member.breaker.is_open,
-        )
+        ticket.stop, ticket.member, ticket.is_probe = stop, member, member.breaker.is_open
+        ticket.placed_s = self._clock()
         member.tickets[ticket], group.by_priority[priority] = None, group.by_priority.get(priority, 0) + 1
         member.breaker.probes += ticket.is_probe
         if member.adaptive:
             member.adaptive.note_load(len(member.tickets))
         if group not in ticket.lane.home and not ticket.tries:
             _turn_away(ticket.lane)
-        wanted: Amount | None = _UNLIMITED
-        if self.ledger.accounts[group.account].is_limited:
-            wanted = self._wanted(ticket, [stop] if group.pool.terms.budgets else (), group.pool)
+        wanted = wanted_of(self.ledger, group.account, ticket.ask, [stop], self.setup.assumed_output)
         if wanted is None:
             self._grant(ticket, stop, member, Amount(), Denial("size", 0.0))
         else:
@@ -250,9 +235,9 @@ class Dispatcher:
         if not denial and not ticket.is_over and not is_gone:
             ticket.held_of_pool, group.is_capped = wanted, False
             watched = member.adaptive is not None or ticket.is_probe
-            has_other = self._has_other(ticket, member)
+            cap = output_cap(self.ledger, ticket, stop, self.setup.assumed_output)
             ticket.worker.tell(
-                Grant(ticket.ask.ticket, member.name, stop.model, ticket.rungs, stop.is_smaller, has_other, watched)
+                Grant(ticket.ask.ticket, member.name, stop.model, ticket.rungs, stop.is_smaller, cap, watched)
             )
             return
         if not denial:
@@ -260,39 +245,43 @@ class Dispatcher:
         if not ticket.is_over:
             self._leave(ticket, Amount())
             if denial:
-                self._heed(ticket, group, denial)
+                self._heed(ticket, group, denial, wanted)
             self._enter(ticket, anew=True)
             self._serve_the_queue()
 
-    def _heed(self, ticket: Ticket, group: Group, denial: Denial) -> None:
+    def _heed(self, ticket: Ticket, group: Group, denial: Denial, wanted: Amount) -> None:
         """A request that is too large or too dear for a pool must not close it to smaller ones."""
-        if denial.lasts or denial.limit == "size":
+        now_s = self._clock()
+        allowed_s = allowed_wait_s(ticket) - (0.0 if ticket.tries else now_s - ticket.ask.arrived_s)
+        if denial.lasts or denial.limit == "size" or denial.wait_s > allowed_s:
             ticket.lane = _without(ticket.lane, group.members)
-            if denial.limit == "budget" and not group.is_capped:
+            ticket.pool_wait_s = min(ticket.pool_wait_s, math.inf if denial.lasts else denial.wait_s or math.inf)
+            if denial.limit == "budget" and denial.lasts and not group.is_capped:
                 group.is_capped = True
                 self._say(f"Pool {group.name} has reached its spend_cap.")
         else:
-            group.spent_until_s = self._clock() + min(max(denial.wait_s, 0.01), 60.0)
+            pause(group, denial, wanted, now_s)
 
-    def _has_other(self, ticket: Ticket, member: Member) -> bool:
-        lane = ticket.lane
-        if (len(lane.ranks) == 1 == len(lane.ranks[0]) == len(member.group.members)) or self._is_out(ticket, 1):
-            return False
-        return any(own is not member and own.is_well and not own.group.is_capped for own in lane.left())
+    def _abandon(self, ticket: Ticket, member: Member, cause: str) -> None:
+        """Only where it has somewhere else to go."""
+        others = (own for own in ticket.lane.left() if own is not member and own.is_well and not own.group.is_capped)
+        if not ticket.has_begun and not self._is_out(ticket, 1) and any(others):
+            ticket.worker.tell(Abandon(ticket.ask.ticket, member.name, cause))
 
     def _is_out(self, ticket: Ticket, more: int) -> bool:
         """Of tries."""
         return len(ticket.tries) + more >= (self.setup.attempts or math.inf)
 
     def _fail_over(self, ticket: Ticket, fault: Fault) -> None:
+        """A try that was given up on may still be billed, so its input is charged."""
         member = ticket.member
         assert member is not None
-        learn_from(ticket, fault, None, self._clock(), self._say)
+        learn_from(ticket, fault, None, self._clock(), self._say, is_shared=len(self.setup.tenants) > 1)
         unanswered = Record(index=0, start_s=0.0, e2e_ms=0.0, input_tokens=ticket.ask.input_tokens)
-        self._end_try(
-            ticket, fault.kind, use_of(ticket, unanswered if fault.kind is Failure.TIMEOUT else None, self.ledger)
-        )
-        ticket.lane = _without(ticket.lane, member.group.members if fault.of_the_pool else [member])
+        used = use_of(ticket, unanswered if fault.kind is Failure.TIMEOUT else None, self.ledger)
+        ticket.wasted_usd += used.usd
+        self._end_try(ticket, fault.kind, used)
+        ticket.lane = _without(ticket.lane, member.group.members if fault.kind is Failure.REJECTED else [member])
         if self._is_out(ticket, 0):
             self._refuse(ticket, None)
         else:
@@ -334,8 +323,12 @@ class Dispatcher:
         elif not ticket.is_over:
             used = use_of(ticket, record, self.ledger)
             if ticket.held_of_pool:
-                learn_from(ticket, report.fault, record, self._clock(), self._say)
+                learn_from(
+                    ticket, report.fault, record, self._clock(), self._say, is_shared=len(self.setup.tenants) > 1
+                )
             self._give_up(ticket, record.error, used)
+        if ticket and ticket.wasted_usd and (record.cost_usd is not None or record.input_tokens is None):
+            record.cost_usd, record.tokens_estimated = round((record.cost_usd or 0) + ticket.wasted_usd, 12), True
         self._observer.finished(report, ticket)
         self._serve_the_queue()
 
@@ -346,7 +339,9 @@ class Dispatcher:
             self.queue.remove(ticket)
         self._end_try(ticket, error, used)
         if held:
-            self.ledger.settle(ticket.account, held, used._replace(requests=int(bool(ticket.tries))))
+            self.ledger.settle(
+                ticket.account, held, Amount(int(bool(ticket.tries)), used.tokens, used.usd + ticket.wasted_usd)
+            )
 
 
 def _without(lane: Lane, members: list[Member]) -> Lane:

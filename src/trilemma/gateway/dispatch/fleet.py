@@ -37,6 +37,7 @@ class Member:
         self.breaker, self.adaptive = Breaker(), AdaptiveSlots() if group.pool.adapts else None
         self.is_up, self.rests_until_s, self.served_s = True, 0.0, -math.inf
         self.faults = 0
+        self.failed_for: dict[str, float] = {}  # the last two tenants whose requests it failed, and when
 
     @property
     def slots(self) -> float:
@@ -75,6 +76,7 @@ class Group:
     def __init__(self, pool: Pool) -> None:
         self.name, self.account, self.members = pool.name, f"pool:{pool.name}", list[Member]()
         self.spent_until_s, self.is_capped = 0.0, False
+        self.pace_s = 0.0  # between requests, while its quota is used up
         self.hold_s: float | None = None  # how long a request tends to keep a slot
         self.first_s = self.first_spread_s = 0.0  # and to take until its first output
         self.by_priority: dict[int, int] = {}  # the requests in flight

@@ -31,20 +31,21 @@ class Lane(NamedTuple):
 
     def find(self, now_s: float, prefixes: list[int], *, standing: Standing) -> tuple[Stop, Member] | None:
         """A back end that is not well is used only if no other is left, however full the others are."""
-        is_any_well = False
+        is_well = [False, False]  # whether the usual model has a back end that is, and the smaller one
         for rank in self.ranks:
-            is_earlier_well = is_any_well
+            is_earlier_well = is_well[rank[0].is_smaller]
             for stop in rank if len(rank) == 1 else sorted(rank, key=_fullness):
                 group = stop.group
                 if now_s < group.spent_until_s or (group.pool.standby and is_earlier_well):
                     continue
-                member = group.choose(now_s, self.tried, prefixes, last_resort=False, standing=standing)
-                if member:
+                if member := group.choose(now_s, self.tried, prefixes, last_resort=False, standing=standing):
                     return stop, member
-                is_any_well |= not stop.is_smaller and any(self._serves(own, now_s) for own in group.members)
-        for stop in () if is_any_well else self.stops:
-            if now_s >= stop.group.spent_until_s and (
-                member := stop.group.choose(now_s, self.tried, [], last_resort=True, standing=standing)
+                is_well[stop.is_smaller] |= any(self._serves(own, now_s) for own in group.members)
+        for stop in () if is_well[False] else self.stops:
+            if (
+                not stop.is_smaller
+                and now_s >= stop.group.spent_until_s
+                and (member := stop.group.choose(now_s, self.tried, [], last_resort=True, standing=standing))
             ):
                 return stop, member
         return None

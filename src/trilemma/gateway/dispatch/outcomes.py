@@ -11,6 +11,7 @@ from trilemma.policy.allowance import Amount
 from trilemma.records.record import Failure, Record
 
 Say = Callable[[str], None]
+_OF_A_REQUEST_MAYBE, _CONFIRMS_S = (Failure.SERVER_ERROR, Failure.STREAM_ERROR, Failure.MALFORMED, Failure.EMPTY), 30.0
 
 
 def use_of(ticket: Ticket, record: Record | None, ledger: Ledger) -> Amount:
@@ -37,27 +38,41 @@ def note_first_output(ticket: Ticket, now_s: float, say: Say) -> None:
         member.breaker.probes, ticket.is_probe = member.breaker.probes - 1, False
 
 
-def learn_from(ticket: Ticket, fault: Fault | None, record: Record | None, now_s: float, say: Say) -> None:
+def learn_from(
+    ticket: Ticket, fault: Fault | None, record: Record | None, now_s: float, say: Say, *, is_shared: bool
+) -> None:
+    """`is_shared` where there are several tenants."""
     member = ticket.member
     assert member is not None
     if fault and fault.blames:
-        _blame(ticket, member, fault, now_s, say)
+        _blame(ticket, member, fault, now_s, say, is_shared=is_shared)
     elif record and record.error in (None, Failure.EMPTY):
         _succeed(member, now_s, say, probe=ticket.is_probe)
         _note_times(ticket, member, record, now_s)
+        for own in ticket.tries:  # a 404 is a fault after all, if a sibling had the model
+            own.member.faults += own.error is Failure.NOT_FOUND and own.member.group is member.group
 
 
-def _blame(ticket: Ticket, member: Member, fault: Fault, now_s: float, say: Say) -> None:
+def _blame(ticket: Ticket, member: Member, fault: Fault, now_s: float, say: Say, *, is_shared: bool) -> None:
     member.faults += 1
     if member.adaptive and (fault.kind in (Failure.QUOTA, Failure.TIMEOUT) or fault.rest_s):
         member.adaptive.note_overload(ticket.placed_s, now_s)
     if fault.rest_s:
         member.rests_until_s = max(member.rests_until_s, now_s + fault.rest_s)
         return
+    if is_shared and fault.kind in _OF_A_REQUEST_MAYBE and not _is_confirmed(member, ticket.tenant.name, now_s):
+        return
     was_open = member.breaker.is_open
     member.breaker.fail(now_s, probe=ticket.is_probe)
     if member.breaker.is_open and not was_open:
         say(f"The breaker of {member.name} is open. The last fault was {fault.kind}: {fault.message}")
+
+
+def _is_confirmed(member: Member, tenant: str, now_s: float) -> bool:
+    """One tenant's requests may be what breaks it, and must not take it from the others."""
+    others = {name: at_s for name, at_s in member.failed_for.items() if name != tenant}
+    member.failed_for = dict([*others.items()][-1:]) | {tenant: now_s}
+    return member.breaker.is_open or any(now_s - at_s < _CONFIRMS_S for at_s in others.values())
 
 
 def _succeed(member: Member, now_s: float, say: Say, *, probe: bool) -> None:

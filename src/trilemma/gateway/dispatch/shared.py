@@ -52,7 +52,7 @@ class SharedLedger(Ledger):
         tls: dict[str, Any] = {"ssl_ca_certs": sharing.ca, "ssl_check_hostname": True} if secure else {}
         self._store = valkey.Valkey.from_url(sharing.url, password=sharing.password, retry=Retry(NoBackoff(), 0), **tls)
         self._script = self._store.register_script(files(__package__).joinpath("shared.lua").read_text())
-        self.is_up, self.gateways = True, 1
+        self.is_up, self.gateways = True, sharing.gateways
         self._shares_until_s = self._refreshed_s = 0.0
         self._asks: _Asks = {}
         self._told: dict[str, _Told] = {}

@@ -1,5 +1,6 @@
 """A request as the dispatcher knows it, with all that it holds."""
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from trilemma.gateway.messages import Ask, ToWorker
@@ -25,11 +26,6 @@ class Try(NamedTuple):
 class Ticket:
     """`held` is what the tenant's account has reserved, and `held_of_pool` what its pool's has."""
 
-    __slots__ = (
-        *("ask", "charged_s", "deadline_s", "has_begun", "held", "held_of_pool", "is_over", "is_probe", "is_smaller"),
-        *("lane", "member", "placed_s", "rungs", "share", "stop", "tenant", "tries", "worker"),
-    )
-
     def __init__(self, ask: Ask, worker: ToWorker, tenant: Tenant, share: Share, lane: "Lane") -> None:
         self.ask, self.worker, self.tenant, self.share, self.lane = ask, worker, tenant, share, lane
         self.rungs: tuple[Rung, ...] = ()
@@ -39,8 +35,9 @@ class Ticket:
         self.stop: Stop | None = None
         self.charged_s: float | None = None
         self.tries: list[Try] = []
-        self.placed_s = self.deadline_s = 0.0
-        self.is_over = self.is_probe = self.is_smaller = self.has_begun = False
+        self.placed_s = self.deadline_s = self.wasted_usd = 0.0
+        self.pool_wait_s = math.inf  # until a pool that had no quota for it will have
+        self.is_over = self.is_probe = self.is_smaller = self.has_begun = self.has_queued = False
 
     @property
     def account(self) -> str:

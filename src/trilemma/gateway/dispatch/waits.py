@@ -28,6 +28,16 @@ def allowed_wait_s(ticket: Ticket) -> float:
 
 
 def expected_wait_s(queue: FairQueue[Ticket, Lane], line: Line[Lane], serving: list[Member], now_s: float) -> float:
+    """For a slot, or for a pool that is resting or has used up its quota, whichever comes first."""
+    wait_s = _for_a_slot(queue, line, serving, now_s)
+    if (reopens_s := line.lane.reopens_s(now_s)) < math.inf:
+        paces = [stop.group.pace_s for stop in line.lane.stops if stop.group.spent_until_s > now_s]
+        ahead = queue.work_ahead_s(line, line.lane.competes, 1.0) / (line.share.hold_s or 1.0)
+        wait_s = min(wait_s, reopens_s - now_s + ahead * min(paces, default=0.0) / (len(paces) or 1))
+    return wait_s
+
+
+def _for_a_slot(queue: FairQueue[Ticket, Lane], line: Line[Lane], serving: list[Member], now_s: float) -> float:
     """Until the next slot frees, and those ahead have had theirs from the slots that higher priorities leave.
 
     Before any request has ended nothing is known, and then only the deadline itself refuses.

@@ -64,12 +64,12 @@ class Attempt:
             self.connection.close()
         self.connection = self._connecting = None
 
-    def fail(self, kind: Failure, message: str, *, of_the_pool: bool = False, rest_s: float | None = None) -> None:
+    def fail(self, kind: Failure, message: str, *, cannot_take: bool = False, rest_s: float | None = None) -> None:
         owner, unsent = self._owner, b"".join(self.relay.out) if self.has_begun else b""
         self.cancel()
         if owner is not None:
-            blames = not of_the_pool and kind not in (Failure.REJECTED, Failure.TOO_LARGE, Failure.GENERATOR)
-            owner.on_fault(Fault(kind, quote(message, self.destination.secrets), blames, of_the_pool, rest_s), unsent)
+            blames = not cannot_take and kind not in (Failure.REJECTED, Failure.TOO_LARGE, Failure.GENERATOR)
+            owner.on_fault(Fault(kind, quote(message, self.destination.secrets), blames, cannot_take, rest_s), unsent)
 
     def on_response(self, response: Response) -> None:
         parts, relay = response.parts, self.relay
@@ -146,7 +146,7 @@ class Attempt:
         kind, message = refusals.failure_of(self.status), refusals.describe(self.status, self.headers, self.refusal)
         rest_s = refusals.retry_after_s(self.headers, time.time()) if self.status in (429, 503, 529) else None
         if self.status in (404, 405, 501):
-            self.fail(Failure.NOT_FOUND, message, of_the_pool=True)
+            self.fail(Failure.NOT_FOUND, message, cannot_take=True)
         else:
             self.fail(kind, message, rest_s=rest_s and min(rest_s, _LONGEST_REST_S))
 

@@ -10,18 +10,21 @@ from msgspec import Raw
 from trilemma.gateway.problems import invalid
 from trilemma.wire.documents import UNREADABLE
 
-DEEPEST, MOST_CONTAINERS, MOST_FIELDS = 64, 100_000, 256
+DEEPEST, MOST_CONTAINERS, MOST_KEYS, MOST_FIELDS = 64, 100_000, 200_000, 256
+_SMALL = 500_000
 LONGEST_MODEL, MOST_CHOICES, MOST_OUTPUT = 256, 128, 10**7
 PROMPT_FIELDS = {"chat": "messages", "completions": "prompt", "responses": "input"}
 PROMPT_FIELDS |= {"embeddings": "input", "anthropic": "messages"}
 # The last of each is llama.cpp's, and overrides the others there.
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+HEEDED_LENGTHS = {"chat": LENGTH_FIELDS[:2], "responses": LENGTH_FIELDS[2:3], "embeddings": ()}
+HEEDED_LENGTHS |= dict.fromkeys(("completions", "anthropic"), LENGTH_FIELDS[:1])
 _CHOICE_FIELDS = ("n", "best_of", "n_cmpl")
 _GUARDED = frozenset(("model", "stream", "stream_options", *LENGTH_FIELDS, *_CHOICE_FIELDS))
 _BYTES_A_TOKEN, _MEDIA_TOKENS, _LEAST_MEDIA = 4, 1000, 4000
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data)": ?")[A-Za-z0-9+/\\]{%d,}' % _LEAST_MEDIA)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+_MEDIA = re.compile(rb'"(?:url|image_url|file_data|data)": ?"(?:data:[^",]{1,80};base64,)?(?:[A-Za-z0-9+/=]++|\\/)++"')
 _OPENINGS, _MOST_PREFIXES = (256, 1024, 4096), 12
 
 
@@ -63,20 +66,22 @@ class Body:
         self.wants_usage = bool(known.stream_options and known.stream_options.include_usage)
         self._check(known)
         self.output_tokens = 0 if api == "embeddings" else self._largest(LENGTH_FIELDS, 0, MOST_OUTPUT)
+        if self.output_tokens and self.fields.keys().isdisjoint(HEEDED_LENGTHS[api]):
+            self.output_tokens = None
         self.choices = self._largest(_CHOICE_FIELDS, 1, MOST_CHOICES) or 1
         if api == "completions":
             self.choices *= _prompts_in(self.fields["prompt"])
         self.input_tokens = len(data) // _BYTES_A_TOKEN or 1
         for found in _MEDIA.finditer(data) if len(data) > _LEAST_MEDIA and b"base64" in data else ():
-            self.input_tokens += _MEDIA_TOKENS - (found.end() - found.start()) // _BYTES_A_TOKEN
+            self.input_tokens -= max(0, (found.end() - found.start()) // _BYTES_A_TOKEN - _MEDIA_TOKENS)
         if self.stream and known.stream is None:
             self.fields["stream"] = Raw(b"true")
 
     def prefixes(self, tenant: str) -> list[int]:
         """Of the first message's openings, and of the prompt up to the end of its first and last few messages."""
         prompt = self.fields.get(PROMPT_FIELDS[self.api], b"")
-        messages = _decode_list(prompt) if bytes(memoryview(prompt)[:1]) == b"[" else [prompt]
-        parts = [self.fields[name] for name in ("system", "instructions") if name in self.fields] + messages[:1000]
+        messages = _first_messages(prompt)
+        parts = [self.fields[name] for name in ("system", "instructions") if name in self.fields] + messages
         digest = zlib.crc32(tenant.encode())
         first = memoryview(parts[0] if parts else b"")
         openings = [zlib.crc32(first[:size], digest) for size in _OPENINGS if size < len(first)]
@@ -120,11 +125,13 @@ class Body:
 
 def check_nesting(data: bytes) -> None:
     """On the bytes alone, in time that grows only with their length."""
-    if data.count(b"[") + data.count(b"{") <= DEEPEST:
+    if len(data) < _SMALL and data.count(b"[") + data.count(b"{") <= DEEPEST:
         return
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE)
     pieces = marks.replace(b'""', b"").split(b'"', 4 * MOST_CONTAINERS)
-    brackets = b"".join(pieces[::2])
+    outside = b"".join(pieces[::2])
+    if len(outside) - len(brackets := outside.replace(b":", b"")) > MOST_KEYS:
+        raise invalid(f"A request may hold {MOST_KEYS:,} keys.")
     if len(brackets) > 2 * MOST_CONTAINERS or len(pieces) > 4 * MOST_CONTAINERS:
         raise invalid(f"A request may hold {MOST_CONTAINERS:,} objects and arrays.")
     for _ in range(DEEPEST):
@@ -139,4 +146,13 @@ def _prompts_in(prompt: Raw) -> int:
     """A list of numbers is one prompt, as tokens."""
     if not re.match(rb'\[\s*["\[]', memoryview(prompt)):
         return 1
-    return len(_decode_list(prompt))
+    text = bytes(prompt).replace(b"\\\\", b"").replace(b'\\"', b"")
+    return max(1, text.count(b'"') // 2 or text.count(b"[") - 1)
+
+
+def _first_messages(prompt: Raw | bytes) -> list[Any]:
+    """What is no list, or may be a very long one, counts as one message."""
+    try:
+        return _decode_list(prompt)[:1000] if bytes(prompt).count(b",") < _SMALL // 10 else [prompt]
+    except UNREADABLE:
+        return [prompt]

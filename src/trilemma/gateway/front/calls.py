@@ -32,22 +32,6 @@ class Peer(Protocol):
 class Call:
     """`api` is the one in whose shape errors are written. `more_headers` go into any answer."""
 
-    __slots__ = (
-        *(
-            "_peer",
-            "api",
-            "body",
-            "headers",
-            "is_chunked",
-            "keeps_alive",
-            "key",
-            "listener",
-            "method",
-            "more_headers",
-            "path",
-        ),
-    )
-
     def __init__(self, peer: Peer, method: str, path: str, headers: dict[str, str], *, is_chunked: bool) -> None:
         self._peer, self.method, self.path, self.headers, self.is_chunked = peer, method, path, headers, is_chunked
         self.api = "anthropic" if path.endswith("/messages") or "anthropic-version" in headers else "chat"
@@ -55,7 +39,8 @@ class Call:
         self.key = (
             headers.get("x-api-key") or headers.get("api-key") or (key.strip() if scheme.lower() == "bearer" else None)
         )
-        self.body, self.keeps_alive = b"", False
+        self.body, self.keeps_alive, self.tenant = b"", False, ""
+        self.problem: Problem | None = None  # found while it was read
         self.more_headers: dict[str, str] = {}
         self.listener: Listener | None = None
 

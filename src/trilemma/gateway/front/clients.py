@@ -83,7 +83,7 @@ class Client(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._door.clients.discard(self)
-        self._stop_reading()
+        self._stop_answering()
         listener = self._upgraded or (self._call and self._call.listener)
         self._call = self._upgraded = None
         del self._parser  # it refers back to this object
@@ -152,7 +152,9 @@ class Client(asyncio.Protocol):
     def on_body(self, data: bytes) -> None:
         if self._size + len(data) > self._context.setup.bounds.max_body:
             raise ProblemError(too_large(self._context.setup.bounds.max_body))
-        self._context.hold(len(data))
+        if self._reading is None or self._reading.method != "POST":  # only those have shown a key
+            raise invalid("Only a POST may have a body.")
+        self._context.hold(self._reading.tenant, len(data))
         self._size += len(data)
         self._deadline_s += len(data) / LEAST_BYTES_A_SECOND
         self._body += data
@@ -185,7 +187,7 @@ class Client(asyncio.Protocol):
         if self._is_closed:
             return
         lingers = (lingering or self._is_done) and self.transport.can_write_eof() and not self.transport.is_closing()
-        self._stop_reading()
+        self._stop_answering()
         self._deadline_s = monotonic() + (_LINGER_S if lingers else self._context.setup.bounds.write_timeout_s)
         self._is_closed = True
         if lingers:
@@ -208,8 +210,11 @@ class Client(asyncio.Protocol):
         """Not while the client is behind, or it could pile up answers that it never reads."""
         if self._ready and not self._call and not self.is_behind:
             self._call = call = self._ready.pop(0)
-            self._context.release(len(call.body))
-            self._door.handle(call)
+            self._context.release(call.tenant, len(call.body))
+            if call.problem:
+                call.refuse(call.problem, {})
+            else:
+                self._door.handle(call)
 
     def _upgrade(self, rest: bytes) -> None:
         """Any but WebSocket is declined, and the request is read again without it. Java asks for HTTP/2 so."""
@@ -237,14 +242,20 @@ class Client(asyncio.Protocol):
         call = self._reading or Call(self, "", "", self._headers, is_chunked=True)
         self._context.send(Turned(problem.status))
         self._stop_reading()
-        if not self._call:
-            call.keeps_alive = False
-            call.refuse(problem, {})
+        call.keeps_alive, call.problem = False, problem
+        self._ready.append(call)
+        self._next()
 
     def _stop_reading(self) -> None:
-        self._context.release(self._size + sum(len(call.body) for call in self._ready))
-        self._is_done, self._ready, self._size = True, [], 0
+        self._context.release(self._reading.tenant if self._reading else "", self._size)
+        self._is_done, self._size = True, 0
         self._forget_the_request()
+
+    def _stop_answering(self) -> None:
+        self._stop_reading()
+        while self._ready:
+            call = self._ready.pop()
+            self._context.release(call.tenant, len(call.body))
 
     def _forget_the_request(self) -> None:
         self._reading, self._url, self._headers, self._is_reading = None, b"", {}, False

@@ -24,7 +24,7 @@ class Context:
     def __init__(self, setup: Setup, send: Callable[[Report], None]) -> None:
         self.send, self.passages = send, dict[str, Open]()
         self.destinations: dict[str, Destination] = {}
-        self.buffered, self.is_draining = 0, False
+        self.buffered, self._buffered_by, self.is_draining = 0, dict[str, int](), False
         self._renewal = Renew({}, {})
         self.configure(setup)
 
@@ -62,11 +62,15 @@ class Context:
     def is_operator(self, key: str) -> bool:
         return self._renewal.keys.get(hashed(key.encode("latin-1")), "") is None
 
-    def hold(self, size: int) -> None:
-        """Counts the bytes of requests that are being read, or that wait for output."""
-        if self.buffered + size > self.setup.bounds.max_buffered:
+    def hold(self, tenant: str, size: int) -> None:
+        """Counts the bytes of requests that are being read, or wait for output. One tenant of several gets half."""
+        bounds, own = self.setup.bounds, self._buffered_by.get(tenant, 0) + size
+        is_greedy = len(self.setup.tenants) > 1 and own > max(bounds.max_buffered / 2, bounds.max_body)
+        if is_greedy or self.buffered + size > bounds.max_buffered:
             raise ProblemError(overloaded("gateway_overloaded", "The gateway holds too many large requests."))
-        self.buffered += size
+        self.buffered, self._buffered_by[tenant] = self.buffered + size, own
 
-    def release(self, size: int) -> None:
-        self.buffered -= size
+    def release(self, tenant: str, size: int) -> None:
+        if size:
+            self.buffered -= size
+            self._buffered_by[tenant] -= size

@@ -7,14 +7,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from trilemma.gateway.front.bodies import LENGTH_FIELDS
+from trilemma.gateway.front.bodies import HEEDED_LENGTHS, LENGTH_FIELDS
 from trilemma.policy.ladder import Relief, Rung
 from trilemma.wire.ask import SYSTEM_ROLES, Fields, plain_text
 
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call", "max_tool_calls")
 _TOOL_IN_USE = re.compile(rb'"(?:tool_calls" ?: ?\[\s*\{|tool_use"|function_call_output"|tool_result")')
 _SENTENCE_END = re.compile(r"[.!?](?=\s)|[\u3002\n]")
-_OWN_LENGTH_FIELDS = {"responses": "max_output_tokens", "anthropic": "max_tokens", "completions": "max_tokens"}
 
 
 def degrade(fields: Fields, api: str, rungs: Sequence[Rung], short_prompt: str | None, length_field: str) -> list[str]:
@@ -35,7 +34,7 @@ def degrade(fields: Fields, api: str, rungs: Sequence[Rung], short_prompt: str |
 
 def cap(fields: Fields, api: str, most: float, length_field: str) -> bool:
     given = [name for name in LENGTH_FIELDS if name in fields]
-    own = _OWN_LENGTH_FIELDS.get(api, length_field)
+    own = length_field if api == "chat" else HEEDED_LENGTHS[api][0]
     heeded = own in given or (api == "chat" and "max_tokens" in given)
     limits = {name: plain(fields[name]) for name in given}
     fields |= {name: int(most) for name, limit in limits.items() if limit > most}
@@ -77,7 +76,7 @@ def _shorten(fields: Fields, share: float, short_prompt: str | None) -> bool:
     first = msgspec.json.decode(messages[0])
     if first.get("role") not in SYSTEM_ROLES or not (shorter := _shorter(first["content"], share, short_prompt)):
         return False
-    fields[name] = [first | {"content": shorter}, *messages[1:]]
+    fields[name] = Raw(msgspec.json.encode([first | {"content": shorter}, *messages[1:]]))
     return True
 
 

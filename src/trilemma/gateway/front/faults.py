@@ -21,14 +21,14 @@ def problem_of(fault: Fault, attempt: Attempt, api: str, *, discreet: bool) -> P
     """A back end's words on a bad request are passed on. Its others may hold anything, so a tenant is not told them."""
     destination = attempt.destination
     hidden = [*destination.secrets, *[destination.backend.url.authority] * discreet]
-    if fault.kind is Failure.REJECTED or (fault.of_the_pool and attempt.status < 500):
+    if fault.kind is Failure.REJECTED or (fault.cannot_take and attempt.status < 500):
         body: bytes | None = attempt.refusal
         for secret in sorted((own for own in hidden if len(own) >= SHORTEST_SECRET), key=len, reverse=True):
             for spelling in (secret, secret.replace("/", "\\/")):
                 body = body and body.replace(spelling.encode(), HIDDEN.encode())
         if destination.translates(api) or not (body and b'"error"' in body and is_json(body)):
             body = None
-        status, code = max(attempt.status, 400), "not_found" if fault.of_the_pool else "invalid_request"
+        status, code = max(attempt.status, 400), "not_found" if fault.cannot_take else "invalid_request"
         return Problem(status, code, f"The back end refused it: {quote(fault.message, hidden)}", fault.kind, body=body)
     status, code, words = _WORDS.get(fault.kind, (502, "upstream_error", "The back end failed"))
     status = 503 if attempt.status in (503, 529) else status

@@ -58,14 +58,15 @@ class Destination:
             if pool.body or pool.drop:
                 ours = {name: plain(fields[name]) for name in pool.body if name in fields}
                 fields = merged(fields | ours, pool.body | dict.fromkeys(pool.drop))
-        except UNREADABLE as error:
-            raise InputError(f"it cannot be read: {error}") from None
+            data = _encode(fields)
+        except UNREADABLE:
+            raise InputError("it holds text that is not valid Unicode, or a number out of range") from None
         if api == "anthropic" or pool.dialect == "anthropic":
             passed_on = anthropic.HEADERS | (passed_on if api == "anthropic" else _only_tracing(passed_on))
         lines = ""
         for name, text in passed_on.items():
             lines += "" if name in self._access.headers else f"{name}: {text}\r\n"
-        data, head = _encode(fields), self._head(api, body.stream, model)
+        head = self._head(api, body.stream, model)
         request = b"%b%bcontent-length: %d\r\n\r\n%b" % (head, lines.encode(), len(data), data)
         return self._sign(request) if self._sign else request
 

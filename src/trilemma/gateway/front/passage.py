@@ -3,6 +3,7 @@
 Until output has reached the client, any fault leads to another back end. After that it ends the stream with an error.
 """
 
+import math
 import random
 import re
 from collections.abc import Mapping
@@ -14,13 +15,13 @@ from trilemma.gateway import messages
 from trilemma.gateway.front.attempt import Attempt
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.context import Context
-from trilemma.gateway.front.degrading import cap, degrade
+from trilemma.gateway.front.degrading import cap, degrade, plain
 from trilemma.gateway.front.faults import problem_of
 from trilemma.gateway.front.outbound import Destination
 from trilemma.gateway.front.relays import Relay, Translated, Verbatim
-from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Trace, span_id
+from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Silent, Trace, span_id
 from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model
-from trilemma.gateway.setup import Model, Tenant
+from trilemma.gateway.setup import Model, Pool, Tenant
 from trilemma.gateway.translation.chat import ChatWriter
 from trilemma.load.call import note_reply
 from trilemma.policy.ladder import Relief
@@ -30,6 +31,8 @@ from trilemma.units import parse_seconds
 from trilemma.wire.refusals import DEGRADED_HEADER, SIMULATED_HEADER
 
 MAX_WAIT_HEADER = "x-trilemma-max-wait"
+_ASK_AGAIN_S, _SLOW_TOKEN_S = 1.0, 0.2
+_STORED_FIELDS = ("previous_response_id", "conversation")
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta", "openai-beta")
 _TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
 
@@ -52,11 +55,6 @@ class Sink(Protocol):
 
 
 class Passage:
-    __slots__ = (
-        *("_applied", "_arrived_s", "_attempt", "_behind_for_s", "_behind_since_s", "_body", "_context", "_fault"),
-        *("_grant", "_has_begun", "_passed_on", "_problem", "_sink", "_tenant", "_trace", "_tries", "ticket"),
-    )
-
     def __init__(self, context: Context, sink: Sink, tenant: Tenant) -> None:
         self._context, self._sink, self._tenant = context, sink, tenant
         self.ticket, self._arrived_s = f"{random.getrandbits(63) + 1:016x}", monotonic()
@@ -69,7 +67,7 @@ class Passage:
         self._passed_on: dict[str, str] = {}
         self._applied: list[str] = []
         self._has_begun, self._tries = False, 0
-        self._behind_since_s = self._behind_for_s = 0.0
+        self._behind_since_s = self._behind_for_s = self._asks_again_s = 0.0
 
     def start(self, api: str, data: bytes, headers: Mapping[str, str], *, streams: bool = False) -> None:
         context, tenant = self._context, self._tenant
@@ -80,7 +78,9 @@ class Passage:
                 max_wait_s = _max_wait_s(headers[MAX_WAIT_HEADER])
             if not tenant.may_use(body.model):
                 raise ProblemError(no_such_model(body.model))
-            context.hold(body.size)
+            if api == "responses" and not tenant.stored_responses and len(context.setup.tenants) > 1:
+                _refuse_stored(body)
+            context.hold(tenant.name, body.size)
         except ProblemError as error:
             self.refuse(error.problem)
             return
@@ -106,7 +106,7 @@ class Passage:
             assert problem is not None
             self.refuse(problem)
         elif (attempt := self._attempt) and not self._has_begun and attempt.destination.backend.name == order.backend:
-            attempt.fail(Failure.TIMEOUT, "it stopped answering health checks")
+            attempt.fail(Failure.TIMEOUT, order.cause)
 
     def on_output(self, data: bytes) -> None:
         if self._has_begun:
@@ -142,7 +142,7 @@ class Passage:
         assert self._attempt is not None and self._body is not None
         problem = problem_of(fault, self._attempt, self._body.api, discreet=self._context.setup.needs_keys)
         self._fault = fault
-        if self._has_begun or not (fault.blames or fault.of_the_pool):
+        if self._has_begun or not (fault.blames or fault.cannot_take):
             self.refuse(problem, unsent)
         else:
             self._go_elsewhere(fault, problem)
@@ -177,8 +177,16 @@ class Passage:
             silent_s, pool = now_s - attempt.heard_s, attempt.destination.pool
             if self._has_begun and silent_s > pool.stall_s:
                 attempt.fail(Failure.TIMEOUT, f"the stream stalled for {pool.stall_s:g} s")
-            elif not self._has_begun and self._body.stream and self._grant.has_other and silent_s > pool.first_output_s:
-                attempt.fail(Failure.TIMEOUT, f"no output within {pool.first_output_s:g} s")
+            elif not self._has_begun and silent_s > self._patience_s(self._body, pool) and now_s > self._asks_again_s:
+                self._asks_again_s = now_s + _ASK_AGAIN_S
+                self._context.send(Silent(self.ticket, silent_s))
+
+    def _patience_s(self, body: Body, pool: Pool) -> float:
+        """A whole reply shows nothing until it is written, so it also gets a slow model's time for that."""
+        if body.stream:
+            return pool.first_output_s
+        writing_s = math.inf if body.output_tokens is None else body.output_tokens * _SLOW_TOKEN_S
+        return max(pool.first_output_s, min(pool.first_output_s + writing_s, self._context.setup.bounds.timeout_s / 2))
 
     def refuse(self, problem: Problem, unsent: bytes = b"") -> None:
         if self.ticket not in self._context.passages:
@@ -199,6 +207,8 @@ class Passage:
         self._applied = [Relief.SMALLER_MODEL.value] if grant.is_smaller else []
         if self._tenant.max_output and body.api != "embeddings":
             cap(fields, body.api, self._tenant.max_output, destination.pool.length_field)
+        if grant.output_cap and cap(fields, body.api, grant.output_cap, destination.pool.length_field):
+            self._applied.append("budget-cap")
         if grant.rungs:
             short_prompt = context.setup.models.get(body.model, Model()).short_prompt
             self._applied += degrade(fields, body.api, grant.rungs, short_prompt, destination.pool.length_field)
@@ -207,7 +217,7 @@ class Passage:
         try:
             request = destination.request(body, fields, grant.model, self._passed_on)
         except InputError as error:
-            fault = Fault(Failure.REJECTED, quote(str(error)), blames=False, of_the_pool=True)
+            fault = Fault(Failure.REJECTED, quote(str(error)), blames=False, cannot_take=True)
             self._go_elsewhere(fault, invalid(f"This request cannot be served: {fault.message}.").problem)
             return
         self._attempt = Attempt(self, destination, request, context.setup.bounds.max_reply)
@@ -221,7 +231,7 @@ class Passage:
 
     def _go_elsewhere(self, fault: Fault, problem: Problem) -> None:
         """A back end that failed says more than another's not having the model."""
-        if self._problem is None or not fault.of_the_pool:
+        if self._problem is None or not fault.cannot_take:
             self._fault, self._problem = fault, problem
         self._attempt, self._applied = None, []
         self._context.send(Failed(self.ticket, fault))
@@ -239,7 +249,7 @@ class Passage:
 
     def _let_go_of_the_body(self) -> None:
         if body := self._body:
-            self._context.release(body.size)
+            self._context.release(self._tenant.name, body.size)
             body.fields, body.size = {}, 0
 
     def _finish(self, status: int | None, error: Failure | None, message: str | None) -> None:
@@ -276,6 +286,13 @@ def _note_use(record: Record, attempt: Attempt, arrived_s: float) -> None:
         record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
     if record.input_tokens is not None:
         record.asked_input_tokens = None  # it was only our estimate
+
+
+def _refuse_stored(body: Body) -> None:
+    """All tenants are one account to the back end, so it would let one go on with another's conversation."""
+    for name in _STORED_FIELDS:
+        if plain(body.fields.get(name)):
+            raise invalid(f"This key may not use {name}; send the whole conversation.", name)
 
 
 def _max_wait_s(header: str) -> float:

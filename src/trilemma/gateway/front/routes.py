@@ -22,7 +22,7 @@ _APIS = {root + APIS[api].route: api for api in SERVED_APIS for root in ("/v1", 
 _OPERATORS = ("/metrics", "/status", "/status.json")
 _PROBES = ("/healthz", "/readyz")
 _PROXIED = ("forwarded", "x-forwarded-for", "x-real-ip")
-_MOST_QUERIES = 256
+_MOST_QUERIES = 64  # of one kind, for one tenant
 _NO_ROUTE = Problem(
     404, "no_such_route", f"The routes are {', '.join(list(_APIS)[::2])} and /v1/models.", Failure.NOT_FOUND
 )
@@ -55,7 +55,7 @@ class Routes:
         if path in _OPERATORS:
             self._require_an_operator(call)
         elif path not in _PROBES:
-            self.context.tenant_of(key_of(call) if method == "GET" else call.key)
+            call.tenant = self.context.tenant_of(key_of(call) if method == "GET" else call.key).name
 
     def handle(self, call: Call) -> None:
         context = self.context
@@ -87,13 +87,16 @@ class Routes:
     def _query(self, call: Call) -> None:
         if call.path in _APIS:
             raise ProblemError(Problem(400, "invalid_request", "A WebSocket needs `Connection: Upgrade` too."))
-        if len(self._queries) >= _MOST_QUERIES:
+        if (
+            sum((own.tenant, own.path[:8]) == (call.tenant, call.path[:8]) for own in self._queries.values())
+            >= _MOST_QUERIES
+        ):
             raise ProblemError(overloaded("gateway_overloaded", "Too many pages are being made."))
         page, tenant = call.path, ""
         if _is_for_models(page):
             page, tenant = unquote(page.removeprefix("/v1")), self.context.tenant_of(call.key).name
         self._queries[number := next(self._numbers)] = call
-        self.context.send(Query(number, page, tenant))
+        self.context.send(Query(number, page, tenant, call.api))
 
     def _allow_origin(self, call: Call) -> None:
         """Without keys, any web page that the operator opens could otherwise spend through a gateway on loopback."""
@@ -111,10 +114,10 @@ class Routes:
         if scheme.lower() == "basic":
             with contextlib.suppress(ValueError):
                 key = base64.b64decode(login).decode("latin-1").partition(":")[2]
-        local = _is_loopback(f"http://{headers.get('host', 'localhost')}") and not any(
-            own in headers for own in _PROXIED
-        )
-        is_open = local and self.context.setup.server.is_loopback and not (key and self.context.setup.needs_keys)
+        setup = self.context.setup
+        is_proxied = not call.is_chunked or any(own in headers for own in _PROXIED)  # nginx speaks HTTP/1.0
+        is_local = setup.server.is_loopback and _is_loopback(f"http://{headers.get('host', 'localhost')}")
+        is_open = is_local and not (is_proxied or setup.is_private or (key and setup.needs_keys))
         if not is_open and not (key and self.context.is_operator(key)):
             call.more_headers["www-authenticate"] = 'Basic realm="Trilemma: any name, and an operator\'s key"'
             raise ProblemError(_NOT_AN_OPERATOR)

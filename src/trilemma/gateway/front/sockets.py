@@ -55,6 +55,7 @@ class Socket:
             raise invalid("Sec-WebSocket-Key is not valid.")
         self.context, self.client, self._key = context, client, key_of(call)
         self.open: dict[str | int, Passage] = {}
+        self._tenant = call.tenant
         self._limit = context.setup.bounds.max_body
         self._protocol = ServerProtocol(state=State.OPEN, max_size=self._limit, logger=_QUIET)
         self._message, self._held = bytearray(), 0
@@ -92,7 +93,7 @@ class Socket:
             self._flush()
 
     def on_left(self) -> None:
-        self.context.release(self._held)
+        self.context.release(self._tenant, self._held)
         passages, self.open, self._held = self.open, {}, 0
         for passage in passages.values():
             passage.on_left()
@@ -157,10 +158,10 @@ class Socket:
 
     def _account_for(self, unfinished: int) -> None:
         self._unfinished_s = (self._unfinished_s or self._active_s) * bool(unfinished)
-        self.context.release(self._held)
+        self.context.release(self._tenant, self._held)
         self._held = 0
         try:
-            self.context.hold(unfinished)
+            self.context.hold(self._tenant, unfinished)
             self._held = unfinished
         except ProblemError as error:
             self.say(_error(None, error.problem))

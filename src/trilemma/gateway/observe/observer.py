@@ -65,9 +65,10 @@ class Observer:
             return None
         member, stop, *_ = ticket.tries[-1]
         theirs = stop.model if is_named and model else record.segment
-        record.route = name = f"{member.name} {theirs}"
+        generates = ticket.ask.api != "embeddings"
+        record.route = name = f"{member.name} {theirs}" + " embeddings" * (not generates)
         if name not in self._routes:
-            prices, generates = stop.group.prices_of(stop.model, at_unix), ticket.ask.api != "embeddings"
+            prices = stop.group.prices_of(stop.model, at_unix)
             url, entry = str(member.backend.url), prices.entry if prices else None
             self._routes[name] = Route(
                 pool=stop.group.name, backend=member.name, model=theirs, url=url, prices=entry, generates=generates

@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from trilemma.gateway.translation.chat import ChatWriter
 from trilemma.records.record import Failure
 from trilemma.wire.anthropic import AnthropicReply
 from trilemma.wire.bedrock import BedrockReply
-from trilemma.wire.documents import ReplyError, excerpt
+from trilemma.wire.documents import UNREADABLE, ReplyError, excerpt
 from trilemma.wire.gemini import GeminiReply
 from trilemma.wire.reply import Reply
 
@@ -16,9 +18,19 @@ from trilemma.wire.reply import Reply
 def _copy(data: bytes, write: Callable[[ChatWriter, Any], None], writer: ChatWriter) -> None:
     if data.strip() not in (b"[DONE]", b""):
         try:
-            write(writer, json.loads(data))
+            write(writer, _decoded(data))
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
             raise ReplyError(Failure.MALFORMED, f"not the JSON that this API sends: {excerpt(data)}") from None
+
+
+def _decoded(data: bytes) -> Any:
+    """A token may be half a character, which cannot be written out again."""
+    try:
+        return msgspec.json.decode(data)
+    except UNREADABLE:
+        return json.loads(
+            json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False).encode(errors="replace")
+        )
 
 
 def _of_anthropic(writer: ChatWriter, event: Any) -> None:

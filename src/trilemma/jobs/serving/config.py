@@ -94,6 +94,7 @@ def load(file: Path | None, flags: Mapping[str, Flag]) -> Loaded:
         bounds=_bounds(server),
         origins=server.many("origins", _parse_origin),
         keys=keys_file(server) if file else None,
+        is_private=bool(server.switch("private")),
         degradation=_degradation(others["ladder"], pools, models),
         recording=recording,
         tracing=_tracing(others["tracing"], records=recording is not None),
@@ -220,6 +221,7 @@ def _sharing(section: Section) -> Sharing | None:
         **given(
             prefix=section.get("prefix", parse_name),
             timeout_s=section.get("timeout", parse_span),
+            gateways=section.whole("gateways", count_within(1, 10_000)),
             when_down=section.get("when_down", one_of("share", "refuse")),
         ),
     )

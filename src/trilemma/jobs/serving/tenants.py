@@ -40,6 +40,7 @@ def tenant_of(name: str, section: Section, targets: Sequence[Target], max_wait_s
             models=tuple(models) or None,
             priority=section.whole("priority", count_within(0, 100)),
             weight=section.get("weight", _weight),
+            stored_responses=section.switch("stored_responses"),
             exempt=section.switch("exempt"),
             max_output=section.whole("max_output", count_within(1, 10**7)),
         ),
