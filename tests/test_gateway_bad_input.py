@@ -15,6 +15,7 @@ from trilemma.gateway.front.bodies import DEEPEST, Body, check_nesting
 from trilemma.gateway.front.degrading import degrade, plain
 from trilemma.gateway.problems import ProblemError
 from trilemma.gateway.translation.requests import translated
+from trilemma.jobs.serving.sections import Section
 from trilemma.policy.ladder import Relief, Rung
 from trilemma.tables.documents import depth_of
 
@@ -261,3 +262,13 @@ def test_the_template_is_valid_also_with_all_of_it_turned_on(cli):
     Path("all.toml").write_text(re.sub(r"(?m)^# (?=\[|\w+ =)", "", Path("gateway.toml").read_text()))
     assert "Pool spill: 1 back end, rank 2" in cli("serve all.toml --check").err
     assert cli(f"serve --upstream {URL} --host 0.0.0.0 --allow-open --check").code == 0
+
+
+def test_the_manuals_examples_are_valid_and_it_names_every_setting(cli, monkeypatch):
+    manual, asked, done = Path(__file__).parent.parent / "docs", set(), Section.done
+    monkeypatch.setattr(Section, "done", lambda self: (asked.update(self._asked), done(self)))
+    examples = re.findall(r"(?s)```toml\n(.*?)```", (manual / "gateway.md").read_text())
+    for text in (*examples, ONE + section("valkey", url="valkey://h")):
+        Path("g.toml").write_text(text)
+        assert cli("serve g.toml --check").code == 0
+    assert asked - set(re.findall(r"[`\[](\w+)", (manual / "gateway-settings.md").read_text())) == set()

@@ -24,6 +24,9 @@ def test_an_install_is_light_and_runs_the_demo(source, tmp_path):
     assert sum(path.lstat().st_size for path in Path("env").rglob("*")) < 350e6
     without_extra = ["env/bin/trilemma", "bench", "http://127.0.0.1:9", "--api", "bedrock", "--dry-run"]
     assert "pip install '.[bedrock]'" in subprocess.run(without_extra, capture_output=True, text=True).stderr
+    without_extra = ["env/bin/trilemma", "serve", "--upstream", "http://127.0.0.1:9", "--check"]
+    assert "pip install '.[gateway]'" in subprocess.run(without_extra, capture_output=True, text=True).stderr
+    assert all(list(Path("env").rglob(name)) for name in ("shared.lua", "gateway.toml"))
     demo = subprocess.run(["env/bin/trilemma", "demo", "--json"], capture_output=True, text=True, timeout=240)
     summary = json.loads(demo.stdout)
     assert (summary["source"], summary["requests"]["failed"]) == ("simulated", 0)

@@ -35,13 +35,13 @@ class Connection(asyncio.Protocol):
     __slots__ = ("_feed", "_listener", "_upstream", "answered", "response", "reused", "transport")
 
     def __init__(self, upstream: "Upstream") -> None:
-        self._upstream, self.response = upstream, Response()
-        self._feed = self.response.parser.feed_data
+        self._upstream = upstream
         self._listener: Listener | None = None
         self.reused = self.answered = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        self.transport, self.response = cast(asyncio.Transport, transport), Response()
+        self._feed = self.response.parser.feed_data
 
     def send(self, request: bytes, listener: Listener) -> None:
         self._listener, self.answered = listener, False

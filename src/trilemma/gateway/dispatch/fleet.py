@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trilemma.gateway.dispatch.tickets import Ticket
 
 _MEMORY = 0.05
-_MOST_PREFIXES, _MOST_PRICES = 100_000, 256
+_MOST_PREFIXES, _MOST_PRICES = 40_000, 256
 _PRICES_LAST_S = 86_400.0
 
 

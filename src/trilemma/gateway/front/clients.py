@@ -85,6 +85,8 @@ class Client(asyncio.Protocol):
         self._door.clients.discard(self)
         self._stop_answering()
         listener = self._upgraded or (self._call and self._call.listener)
+        if self._call:
+            self._call.listener = None
         self._call = self._upgraded = None
         del self._parser  # it refers back to this object
         if listener:
