@@ -6,6 +6,7 @@ import pypdf
 import pytest
 
 from tests.browser import PROGRAM, chromium
+from tests.gateways import pool, section
 from tests.showcase import COMMANDS, make_sources
 from trilemma.cli.main import main
 
@@ -112,3 +113,14 @@ def test_a_waterfall_marks_the_critical_path_and_the_first_token(opened):
     model, mark = (rows.locator(own).first.bounding_box() for own in (".smodel", ".moment"))
     assert sum(boxes) == pytest.approx(rows.first.locator("svg").bounding_box()["width"], abs=len(boxes) + 1)
     assert model["x"] < mark["x"] < model["x"] + model["width"]
+
+
+def test_a_gateways_status_fits_a_phone_and_loads_nothing(serve, gateway):
+    door = gateway(pool("p", serve(), price_input=1, price_output=2), section("tenants.search", budget="5usd/month"))
+    assert {door.chat("search", model="<i>m").status for _ in range(5)} == {200}
+    with chromium() as browser:
+        page, asked = browser.new_page(viewport={"width": 375, "height": 800}), []
+        page.on("request", asked.append)
+        page.set_content(door.send("GET", "/status").body.decode())
+        assert (page.evaluate(OUTSIDE), asked, "<i>m" in page.inner_text("h1")) == ([], [], True)
+        assert "of $5.00" in page.inner_text("tr:has-text('search')")

@@ -92,7 +92,8 @@ def test_an_unknown_price_is_not_zero_and_made_up_models_are_bounded(serve, gate
     door = gateway(pool("p", serve()))
     assert door.send("GET", "/status.json").json["scoreboard"] is None
     assert {door.chat(model=f"m{number}").status for number in range(70)} == {200}
-    assert door.send("GET", "/status.json").json["tenants"][""]["month_usd"] is None
+    anyone = door.send("GET", "/status.json").json["tenants"][""]
+    assert (anyone["month_usd"], anyone["spent_usd"]) == (None, {"day": None, "month": None})
     door.stop()
     run = cli("report runs/gateway --json")
     assert (run.at("cost_usd.total"), len(run.at("segments")), run.at("segments")["(other)"]["requests"]["ok"]) == (
@@ -221,7 +222,11 @@ def test_the_journal_forgives_a_torn_line_and_nothing_else():
     file.write_bytes(whole + b'{"account": "ten')
     (journal := Journal(file, print)).close()
     assert journal.spent == {"tenant:a": {"2027-01": 2.0}}
-    for damaged, words in ((whole.replace(b"1.0", b"x"), "line 2"), (whole.replace(b":1}", b":2}"), "upgrade")):
+    for damaged, words in (
+        (whole.replace(b"1.0", b"x"), "line 2"),
+        (b"", "empty"),
+        (whole.replace(b":1}", b":2}"), "upgrade"),
+    ):
         file.write_bytes(damaged)
         with pytest.raises(InputError, match=words):
             Journal(file, print)

@@ -59,7 +59,9 @@ class Member:
     def state(self, now_s: float) -> str:
         if not self.is_well:
             return "breaker open" if self.is_up else "down"
-        return "resting" if now_s < self.rests_until_s else "up"
+        if now_s < self.rests_until_s:
+            return "resting"
+        return "up" if self.backend.health or self.served_s > -math.inf else "untried"
 
     def takes(self, now_s: float, *, last_resort: bool) -> bool:
         """With nowhere else to go, one sign of trouble is not enough: a tenant's bad requests can open a breaker."""

@@ -104,4 +104,6 @@ def _read(file: Path) -> dict[str, dict[str, float]]:
         except UNREADABLE as error:
             if not has_header or number < len(lines) or text.endswith(b"\n"):
                 raise InputError(f"{file}, line {number}, is damaged: {error}; mend or remove that line") from None
+    if not has_header:
+        raise InputError(f"{file} is empty; restore it, or remove it to start every budget anew")
     return spent

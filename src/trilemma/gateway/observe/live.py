@@ -1,6 +1,7 @@
 """The gateway as it is at this moment. The status page and the metrics both show this."""
 
 import math
+from collections.abc import Iterable
 
 import msgspec
 
@@ -9,12 +10,13 @@ from trilemma.gateway.dispatch.fleet import Group
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.pressure import name_of
 from trilemma.gateway.dispatch.tickets import account_of
+from trilemma.gateway.setup import Pool
 
 
 class Money(msgspec.Struct, kw_only=True):
-    """In US dollars, by the period."""
+    """In US dollars, by the period. Without any price, what was spent is unknown."""
 
-    spent_usd: dict[str, float]
+    spent_usd: dict[str, float | None]
     budget_usd: dict[str, float]
     reserved_usd: float
 
@@ -71,7 +73,9 @@ def live_of(dispatcher: Dispatcher, now_s: float) -> Live:
         ready=is_ready(dispatcher),
         open=len(dispatcher.tickets),
         waiting=len(dispatcher.queue),
-        tenants={name: _tenant(ledger, account_of(name), count) for name, count in waiting.items()},
+        tenants={
+            name: _tenant(ledger, account_of(name), count, dispatcher.setup.pools) for name, count in waiting.items()
+        },
         pools={name: _pool(ledger, group, now_s) for name, group in dispatcher.groups.items()},
         ladders={
             name_of(home): LadderNow(_finite(pressure.levels.get(home, 0.0)), [own.relief for own in ladder.active])
@@ -85,14 +89,15 @@ def is_ready(dispatcher: Dispatcher) -> bool:
     return is_any_up and dispatcher.ledger.can_serve
 
 
-def _money(ledger: Ledger, name: str) -> Money:
-    account, spent = ledger.accounts[name], {period: round(usd, 9) for period, usd in ledger.spent_usd(name).items()}
+def _money(ledger: Ledger, name: str, pools: Iterable[Pool]) -> Money:
+    account, is_priced = ledger.accounts[name], any(pool.prices or pool.list_prices for pool in pools)
+    spent = {period: round(usd, 9) if is_priced else None for period, usd in ledger.spent_usd(name).items()}
     budgets = {str(period): usd for period, usd in account.terms.budgets.items()}
     return Money(spent_usd=spent, budget_usd=budgets, reserved_usd=round(account.reserved_usd, 9))
 
 
-def _tenant(ledger: Ledger, name: str, waiting: int) -> TenantNow:
-    money = msgspec.structs.asdict(_money(ledger, name))
+def _tenant(ledger: Ledger, name: str, waiting: int, pools: Iterable[Pool]) -> TenantNow:
+    money = msgspec.structs.asdict(_money(ledger, name, pools))
     return TenantNow(in_flight=ledger.accounts[name].in_flight, waiting=waiting, **money)
 
 
@@ -106,7 +111,7 @@ def _pool(ledger: Ledger, group: Group, now_s: float) -> PoolNow:
         )
         for own in group.members
     }
-    money = msgspec.structs.asdict(_money(ledger, group.account))
+    money = msgspec.structs.asdict(_money(ledger, group.account, [group.pool]))
     return PoolNow(backends=backends, demand=group.demand.average, desired_replicas=group.desired_replicas(), **money)
 
 

@@ -107,7 +107,12 @@ def _gauges(live: Live) -> Iterator[Metric]:
         ("demand", "Slots that its traffic would fill, as a 30 s mean", ["pool"], [((n,), o.demand) for n, o in pools]),
         ("in_flight", "Admitted, and waiting or served", ["tenant"], [((n,), own.in_flight) for n, own in tenants]),
         ("waiting", "In the queue", ["tenant"], [((n,), own.waiting) for n, own in tenants]),
-        ("backend_up", "Whether it takes requests", at, [(labels, own.state == "up") for labels, own in backends]),
+        (
+            "backend_up",
+            "Whether it takes requests",
+            at,
+            [(labels, own.state in ("up", "untried")) for labels, own in backends],
+        ),
         ("backend_in_flight", "Its slots in use", at, [(labels, own.in_flight) for labels, own in backends]),
         ("backend_slots", "Its slots, if limited", at, [(labels, own.slots) for labels, own in backends]),
         ("ladder_step", "Steps in force", ["pool"], [((n,), len(own.steps)) for n, own in live.ladders.items()]),

@@ -50,7 +50,12 @@ def pages_of(snapshot: Snapshot) -> Pages:
         page = run_page(summary, part, Timeline())
         page.sentence = page.sentence.replace("In this run,", f"In the last {_length(snapshot)},")
     ended = manifest.started_unix + (manifest.window.duration_s or 0)
-    page = replace(page, kind="Gateway", subject="its models", facts=[when(ended), f"the last {_length(snapshot)}"])
+    page = replace(
+        page,
+        kind="Gateway",
+        subject=page.subject or "no model yet",
+        facts=[when(ended), f"the last {_length(snapshot)}"],
+    )
     page.sections[:0] = _sections(live, _length(snapshot))
     page.warnings[:0] = _troubles(live)
     return Pages(as_html(page).encode(), encoded({**msgspec.structs.asdict(live), "scoreboard": summary}))
@@ -92,7 +97,7 @@ def _sections(live: Live, length: str) -> list[Section]:
     backends: list[list[Text | str]] = [
         [
             name,
-            Text(own.state, "green" if own.state == "up" else "red"),
+            Text(own.state, {"up": "green", "untried": "dim"}.get(own.state, "red")),
             f"{own.in_flight:,}",
             f"{own.slots:,}" if own.slots else "no limit",
             f"{own.faults:,}",
@@ -107,7 +112,7 @@ def _sections(live: Live, length: str) -> list[Section]:
         (name, f"{', '.join(own.steps) or 'not degraded'}; pressure {_pressure(own.pressure)}")
         for name, own in live.ladders.items()
     ]
-    lead = f"A run rate is a month at the pace of the last {length}. Spending counts tokens, in days and months of UTC."
+    lead = f"A run rate is a month at the pace of the last {length}. Spending counts priced tokens, by UTC."
     return [
         Section("Tenants", [*table(["Tenant", "Open", "Waiting", "Run rate", "Today", "This month"], tenants)], lead),
         Section(
