@@ -60,7 +60,7 @@ def overload(name: str, slots: str, upstream: int, capacity: float, seconds: int
     )
 
 
-def main(seconds: str = "60") -> None:
+def main(seconds: str = "50") -> None:
     upstream = free_port()
     with running([*TRILEMMA, "sim", "--port", upstream, "--max-sequences", SLOTS], upstream):
         with tempfile.TemporaryDirectory() as folder:

@@ -14,13 +14,16 @@ from tests import virtual
 from tests.desk import MIDNIGHT, URLS, setup_of
 from tests.gateways import CHAT, Held, answer_of, pool, section, until
 from tests.made_up import record
+from tests.servers import events_of
 from tests.test_promises import SAMPLES
 from trilemma.errors import InputError
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.observe.recorder import Recorder
+from trilemma.policy.ladder import Relief, Rung
 from trilemma.records.folder import RunWriter
 from trilemma.records.manifest import Route
 from trilemma.records.record import Failure, Record
+from trilemma.workload.run_traces import trace_of_run
 
 TRACE = "00-" + "ab" * 16 + "-" + "cd" * 8 + "-01"
 
@@ -152,6 +155,7 @@ def test_runs_rotate_once_their_requests_have_ended_and_old_ones_go(cli):
     assert flush(recorder, 250, 250) == {"00-00-00": "complete", "00-01-00": "complete", "00-04-00": "unfinished"}
     whole = cli("report runs/gateway --json")
     assert (whole.at("requests.ok"), whole.at("throughput.window_s")) == (4, 250)
+    assert sum(len(own["runs"]) for own in cli("history runs/gateway --json").at("series")) == 3
     assert flush(recorder, 400, 400).keys() == {"00-01-00", "00-04-00"}
     recorder.close(MIDNIGHT + 400)
 
@@ -203,7 +207,24 @@ def test_fit_and_size_work_on_each_back_ends_traffic(cli):
         assert alone.at("latency_ms.tpot.mean") == pytest.approx(step_ms, rel=0.1)
         assert alone.at("latency_ms.ttft.mean") < 60
     sized = cli("size twin.json --trace runs/gateway --target ttft.p95<1s --json")
-    assert (sized.at("replicas.needed") >= 1, "1 request did not succeed" in sized.err) == (True, True)
+    assert (sized.at("replicas.needed") >= 1, "1 request failed or came back degraded" in sized.err) == (True, True)
+
+
+def test_degraded_replies_are_named_and_do_not_shrink_a_trace(serve, gateway, bench, cli):
+    server = serve(lambda call: call.stream(events_of(call.json["max_tokens"])))
+    door = gateway(pool("p", server), section("tenants.rich"))
+    assert door.chat("rich", max_tokens=50).status == 200
+    door.hub.dispatcher.pressure.ladders[door.hub.dispatcher.groups["p"],].active = (Rung(Relief.CAP_OUTPUT, 2),)
+    door.hub.dispatcher.pressure.observe = lambda *_: None
+    run = bench(door.url, "--requests 3 --output-tokens 50 --header", f"x-api-key: {door.keys['rich']}")
+    assert ("3 of 3 replies were degraded" in run.warnings["degraded"], "output_length" in run.warnings) == (
+        True,
+        False,
+    )
+    door.stop()
+    report = cli("report runs/gateway --json --target degraded<=0")
+    assert (report.code, "3 of 4" in report.warnings["degraded"]) == (1, True)
+    assert trace_of_run(Path("runs/gateway"), 1).output_tokens.tolist() == [50] * 4
 
 
 def test_slots_come_from_a_sweep(cli):

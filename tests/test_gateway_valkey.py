@@ -75,8 +75,6 @@ def test_while_it_is_down_each_keeps_to_its_share_and_nothing_is_forgotten(serve
     tenant = section("tenants.a", quota_requests="24/d", budget="9usd/month")
     doors = pair(pool("p", server := serve(), **DEAR), tenant, timeout="1s")
     assert statuses(doors, 4) == [200] * 4
-    for door in doors:
-        door.hub._shared._refreshed_s = 0
     until(lambda: [spent(own) for own in doors] == [0.148] * 2)
     store.process.send_signal(blow)
     assert (statuses(doors, 60).count(200), [own.metric("valkey_up") for own in doors]) == (20, [0, 0])

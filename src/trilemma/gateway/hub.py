@@ -184,13 +184,15 @@ class Hub:
                 self.say(f"Not reloaded, so the settings stay as they were: {error}")
                 return
             self._observer.catch_up()
+            gone = [name for name in self.setup.tenants if name and name not in setup.tenants]
             self.setup, self._access, self._reload_error = setup, access, ""
             self._tell_all(Configure(setup))
             self._renew(always=True)
             self._observer.configure(setup)
             self.dispatcher.configure(setup)
             self._health.start()
-            self.say("Reloaded.")
+            change = f" The keys of {', '.join(gone[:10])} no longer work." * bool(gone)
+            self.say("Reloaded." + (change if setup.needs_keys else " It has no tenants, so it needs no key."))
 
     async def _close(self) -> None:
         self._health.stop()
@@ -216,5 +218,7 @@ def _stamp_of(file: str | None) -> object:
 def _check_changeable(before: Setup, after: Setup) -> None:
     for field, section in _NEED_A_RESTART.items():
         if getattr(before, field) != getattr(after, field):
-            what = "the address, workers, TLS and budgets of [server]" if field == "server" else f"[{section}]"
+            old, new = before.server, after.server
+            keys = [f"server.{key}" for key in old.__struct_fields__ if getattr(old, key) != getattr(new, key)]
+            what = ", ".join(keys) or f"[{section}]"
             raise InputError(f"only a restart can change {what}")

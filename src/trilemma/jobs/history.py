@@ -6,13 +6,14 @@ from pathlib import Path
 from trilemma.errors import InputError
 from trilemma.importers.reading import UnknownFileError, natural_order, result_files
 from trilemma.jobs.compare import chosen_figures, side_of
-from trilemma.jobs.report import is_our_run, open_runs
+from trilemma.jobs.report import open_runs
 from trilemma.jobs.restating import Restater
 from trilemma.jobs.settings import Settings
 from trilemma.judge.comparison import Outcome
 from trilemma.judge.history import History, history_of, point_of
 from trilemma.records.comparisons import comparison_folder
 from trilemma.records.documents import folder_with
+from trilemma.records.folder import MANIFEST, RECORDS
 from trilemma.records.manifest import Notice
 from trilemma.records.sweeps import sweep_folder
 
@@ -24,7 +25,7 @@ def read_history(folder: Path, settings: Settings, last: int | None = None, *, s
 
     With `strict`, the exit code judges the latest run.
     """
-    if not folder.is_dir() or is_our_run(folder) or sweep_folder(folder):
+    if not folder.is_dir() or _is_one_run(folder) or sweep_folder(folder):
         raise InputError(f"{folder} is not a folder of runs; name the one that holds them, such as runs")
     restate, figures, points, warnings = Restater(settings), chosen_figures(settings), [], []
     unread_at = read_at = 0.0
@@ -66,6 +67,11 @@ def _exit_code(history: History, *, latest_unread: bool) -> int:
     return 3 if len(runs) == 1 < len(history.series) else int(history.verdict is Outcome.WORSE)
 
 
+def _is_one_run(path: Path) -> bool:
+    """A gateway's folder is followed run by run."""
+    return folder_with(path, MANIFEST) is not None or folder_with(path, RECORDS) is not None
+
+
 def _candidates(folder: Path, depth: int) -> Iterator[Path]:
     """Sweeps, live comparisons and packs hold runs of other loads, or copies, and are passed over."""
     files = result_files(folder)
@@ -74,7 +80,7 @@ def _candidates(folder: Path, depth: int) -> Iterator[Path]:
         return
     inner = [own for own in folder.iterdir() if own.is_dir() and not own.name.startswith(".")]
     for path in sorted([*files, *inner], key=lambda own: natural_order(own.name)):
-        if path in files or is_our_run(path):
+        if path in files or _is_one_run(path):
             yield path
         elif depth > 1 and not (sweep_folder(path) or comparison_folder(path) or folder_with(path, "evidence.json")):
             yield from _candidates(path, depth - 1)

@@ -44,7 +44,9 @@ def _advice(miss: _Miss) -> Advice:
     if sample.manifest.gateway and (target.name in ("shed", "degraded") or _is_mostly_shed(miss)):
         shed, sent = int((sample.table.ended_with(Failure.SHED) & sample.sent).sum()), int(sample.sent.sum())
         seen = f"The gateway was overloaded, and shed {shed:,} of {sent:,}."
-        return Advice("queueing", f"{seen} Add replicas or a pool for the overflow; `trilemma size` says how many.")
+        step = "Add replicas or a pool for the overflow; `trilemma size` says how many."
+        step += " If this tenant has the highest priority, keep some slots `reserved`." * miss.part.is_tenant
+        return Advice("queueing", f"{seen} {step}")
     if target.name == "missed":
         first, last = max(miss.part.missed or [(0.0, 0.0)], key=lambda span: span[1] - span[0])
         seen = f"The longest miss lasted from {format_ms(first * 1000)} to {format_ms(last * 1000)} into the window."

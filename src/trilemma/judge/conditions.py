@@ -52,6 +52,7 @@ def _concurrency(sample: Sample) -> str | None:
     settings, (start, end) = sample.manifest.settings, sample.window_s
     asked = f"{settings['concurrency']} at a time" if settings.get("concurrency") else "not limited"
     asked = f"at most {settings['max_in_flight']}" if settings.get("max_in_flight") else asked
+    asked = "as a gateway admitted, its queue apart" if sample.manifest.gateway else asked
     if end <= start:
         return asked
     began = np.sort(np.clip(sample.table["start_s"] + sample.table["held_ms"] / 1000, start, end))

@@ -132,7 +132,12 @@ def _of_inputs(sample: Sample) -> Iterator[Notice]:
 
 def _of_outputs(sample: Sample) -> Iterator[Notice]:
     table = sample.table
-    rows = sample.ok & ~sample.estimated & (table["asked_output_tokens"] > 0) & (table["output_tokens"] >= 0)
+    rows = (
+        sample.ok
+        & ~(sample.estimated | sample.degraded)
+        & (table["asked_output_tokens"] > 0)
+        & (table["output_tokens"] >= 0)
+    )
     asked, got, hidden = (table[f"{name}_tokens"][rows].sum() for name in ("asked_output", "output", "hidden"))
     if (
         asked

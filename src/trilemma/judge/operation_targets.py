@@ -29,7 +29,7 @@ def rule_on_operation(part: Part, target: Target) -> Judgement:
     elif course is not None and part.calls.sent.any():
         found = _figure(part, course, target)
     elif target.name in ("shed", "degraded") and part.calls.manifest.gateway and part.calls.sent.any():
-        found = _share(part.calls, target, part.calls.table["degraded"] > 0, possible=True)
+        found = _share(part.calls, target, part.calls.degraded, possible=True)
     if not isinstance(found, Interval):
         return unjudged(target, found or unmeasured(target, streamed=True, priced=True, golden=True))
     judgement = unjudged(target, None)

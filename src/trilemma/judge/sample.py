@@ -135,6 +135,11 @@ class Sample:
     def last_start_s(self) -> float:
         return float(self.table["start_s"].max(initial=0.0))
 
+    @property
+    def degraded(self) -> Mask:
+        """By a real gateway. A simulated deployment has the column `reliefs`."""
+        return np.greater(self.table.columns.get("degraded", np.zeros(len(self.table))), 0)
+
     @cached_property
     def unanswered(self) -> Mask:
         """Streamed successes that ended before their reasoning did."""

@@ -41,7 +41,7 @@ def advise(notice: Notice, advice: str) -> None:
 
 
 def warnings_for(sample: Sample, saturation: list[str]) -> list[Notice]:
-    others = (_of_ending, failure_warnings, _of_replies, _of_counts)
+    others = (_of_ending, failure_warnings, _of_degradation, _of_replies, _of_counts)
     return [*_of_generator(sample, saturation), *(notice for find in others for notice in find(sample))]
 
 
@@ -114,6 +114,15 @@ def failure_warnings(sample: Sample) -> Iterator[Notice]:
 def _said(sample: Sample, kind: Failure) -> str:
     messages = sum((seen for (_, error), seen in sample.table.messages.items() if error is kind), Counter[str]())
     return f": {quote(messages.most_common(1)[0][0]).rstrip('.')}" if messages else ""
+
+
+def _of_degradation(sample: Sample) -> Iterator[Notice]:
+    if count := int((sample.ok & sample.degraded).sum()):
+        yield Notice(
+            "degraded",
+            f"{count:,} of {int(sample.ok.sum()):,} replies were degraded by a gateway, so latency and cost look "
+            "better than those of full answers would. Each record's `degraded` names the steps.",
+        )
 
 
 def _of_replies(sample: Sample) -> Iterator[Notice]:

@@ -55,11 +55,8 @@ def route_levels(
 ) -> list[Evidence]:
     """Of a gateway's run. Each back end of a pool is taken as one more replica of the same kind."""
     routes = manifest.gateway.routes if manifest.gateway else {}
-    picked = {
-        name: route
-        for name, route in routes.items()
-        if wanted in (name, route.backend, route.pool) or (wanted is None and route.generates)
-    }
+    picked = {name: route for name, route in routes.items() if wanted in (None, name, route.backend, route.pool)}
+    picked = {name: route for name, route in picked.items() if route.generates} or picked
     if len({(route.pool, route.model) for route in picked.values()}) != 1:
         names = ", ".join(repr(name) for name in list(picked or routes)[:20]) or "none"
         raise InputError(f"a twin is of one model in one pool; name one with --route. {source} has: {names}")

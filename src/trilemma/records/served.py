@@ -18,9 +18,16 @@ def served_runs(folder: Path) -> list[RunReader]:
         inner = [] if (folder / MANIFEST).exists() else [own.parent for own in folder.glob(f"*/{MANIFEST}")]
     except OSError:
         return []
-    runs = [RunReader(own) for own in inner]
-    if not all(run.manifest.gateway for run in runs):
-        return []
+    runs, damage = [], None
+    for own in inner:
+        try:
+            runs.append(RunReader(own))
+        except InputError as error:
+            damage = error
+        if runs and not runs[-1].manifest.gateway:
+            return []
+    if runs and damage:
+        raise damage
     return sorted(runs, key=lambda run: run.manifest.started_unix)
 
 

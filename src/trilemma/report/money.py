@@ -40,7 +40,7 @@ def cost_facts(summary: Summary) -> Iterator[tuple[str, str]]:
         if known := [f"{usd(value)} {what}" for what, value in amounts.items() if value is not None]:
             yield name, ", ".join(known)
     if bill:
-        yield "", _month(bill, " a month")
+        yield "", _month(bill, " a month") + ", counting those that fail" * bool(summary.requests.failed)
     yield "", f"at {cost.prices}"
 
 

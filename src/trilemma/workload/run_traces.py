@@ -12,12 +12,15 @@ from trilemma.workload.trace import Trace
 
 
 def trace_of_run(path: Path, speed: float) -> Trace:
-    """A request that failed or was shed is demand too. It gets the lengths of one that succeeded."""
-    table, _, folder = read_runs_as_one(path)
+    """A request that failed, was shed or was degraded is demand too. It gets the lengths of one served whole."""
+    table, manifest, folder = read_runs_as_one(path)
     table = table.select(table.in_phase(Phase.MEASURE))
     known = table.ended_with(None) & (table["input_tokens"] > 0) & (table["output_tokens"] > 0)
+    known &= table["degraded"] == 0
     if not known.any():
-        raise InputError(f"{folder} has no request that succeeded with output, so its lengths are unknown")
+        raise InputError(
+            f"{folder} has no request that succeeded undegraded and with output, so its lengths are unknown"
+        )
     kept = ~(table.ended_with(None) & (table["output_tokens"] == 0))
     donors = np.where(known, np.arange(len(table)), np.random.default_rng(0).choice(np.flatnonzero(known), len(table)))
     due_s = (table["start_s"] - np.nan_to_num(table["send_lag_ms"]) / 1000)[kept]
@@ -26,9 +29,13 @@ def trace_of_run(path: Path, speed: float) -> Trace:
     notes = [
         f"{folder}: {text.format(counted(count, 'request'))}."
         for count, text in (
-            (int((kept & ~known).sum()), "{} did not succeed, so each has the lengths of a random one that did"),
+            (int((kept & ~known).sum()), "{} failed or came back degraded; each has the lengths of a random other"),
             (int((~kept).sum()), "{} for embeddings or without output are left out"),
         )
         if count
     ]
+    if manifest.gateway:
+        notes.append(
+            f"{folder}: give --slots as the gateway has them. `predict --trace` shows a burst of under a minute."
+        )
     return Trace(str(folder), (due_s[order] - due_s.min()) / speed, inputs, outputs, speed=speed, notes=notes)

@@ -40,9 +40,11 @@ def denied(denial: Denial, terms: Terms, wanted: Amount) -> Problem:
         return Problem(429, "request_too_large", f"{message} Shorten it, or its output.", Failure.QUOTA, lasts=True)
     if limit == "budget" and lasts:
         message = f"This key's budget has too little left for a request that may cost {format_usd(wanted.usd)}."
-        return Problem(429, "insufficient_quota", message, Failure.QUOTA, wait_s, lasts=True)
+        after_s = wait_s if wanted.usd <= min(terms.budgets.values(), default=0.0) else None
+        message += " A lower limit on its output would reserve less."
+        return Problem(429, "insufficient_quota", message, Failure.QUOTA, after_s, lasts=True)
     words = {
-        "budget": "What is left of this key's budget is reserved for requests in flight.",
+        "budget": "What is left of this key's budget is reserved, for requests in flight or for other gateways.",
         "in_flight": f"This key may have {terms.in_flight} requests at once.",
     }
     rate = terms.requests if limit == "requests" else terms.tokens

@@ -27,7 +27,7 @@ from trilemma.policy.allowance import Amount, Denial, Span, periods_at
 from trilemma.text import quote
 
 LEASE_S = 10.0
-_BEAT_S, _REFRESH_S, _REJOIN_S = 0.5, 10.0, 2.0
+_BEAT_S, _REJOIN_S, _REFRESHED_A_SECOND = 0.5, 2.0, 100
 _KEEP_S, _MOST_IN_A_BATCH = 62 * 86_400, 500
 _Asks = dict[str, list[tuple[Amount, Then]]]
 
@@ -108,7 +108,7 @@ class SharedLedger(Ledger):
                 await self._store.aclose()
 
     async def exchange(self) -> None:
-        if self._is_alone or monotonic() - self._refreshed_s > _REFRESH_S:
+        if self._is_alone or monotonic() - self._refreshed_s > max(_BEAT_S, len(self.accounts) / _REFRESHED_A_SECOND):
             self._changed, self._refreshed_s = set(self.accounts), monotonic()
         asks = {name: waiting[:_MOST_IN_A_BATCH] for name, waiting in self._asks.items()}
         self._asks = {name: rest for name, waiting in self._asks.items() if (rest := waiting[_MOST_IN_A_BATCH:])}

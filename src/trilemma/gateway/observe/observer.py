@@ -12,7 +12,7 @@ from trilemma.gateway.observe.recorder import Recorder
 from trilemma.gateway.observe.spans import Exporter, spans_of
 from trilemma.gateway.setup import Setup
 from trilemma.records.manifest import Route
-from trilemma.records.record import Record
+from trilemma.records.record import Failure, Phase, Record
 
 MOST_UNLISTED_MODELS, OTHER_MODELS = 64, "(other)"
 _BATCH = 32
@@ -57,6 +57,9 @@ class Observer:
     def _name(self, record: Record, ticket: Ticket, at_unix: float) -> Route | None:
         """Clients can make up any number of models, so only so many of those that were served get a name."""
         model = ticket.ask.model
+        if model not in self._listed and record.error is Failure.NOT_FOUND:  # the client named one that nobody has
+            record.phase = Phase.UNROUTED
+            return None
         if model not in self._listed and record.error is None and len(self._unlisted) < MOST_UNLISTED_MODELS:
             self._unlisted.add(model)
         is_named = model in self._listed or model in self._unlisted
