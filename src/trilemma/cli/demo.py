@@ -11,6 +11,7 @@ from trilemma.cli.sweep import search
 from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.outputs import Outputs
 from trilemma.jobs.values import parse_path
+from trilemma.records.documents import encoded
 
 _SHAPE = {"input_tokens": ["100..300"], "output_tokens": ["15..45"]}
 BENCH = _SHAPE | {"rate": ["20"], "duration": ["10s"], "warmup": ["1s"], "price_input": ["3"], "price_output": ["15"]}
@@ -65,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
         if not options.json:
             print_result(sized, as_json=False)
     if options.json:
-        print_json(msgspec.structs.asdict(summary) | {"sweep": swept, "size": sized})
+        print_json(msgspec.json.decode(encoded(summary)) | {"sweep": swept, "size": sized})
     return summary.exit_code or (0 if sized else 3)
 
 
