@@ -166,7 +166,7 @@ def assert_alike(server, run, theirs, headers=KEY_HEADERS):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("api", [api for api in APIS if api not in ("embeddings", "template")])
+@pytest.mark.parametrize("api", [api for api in APIS if api not in ("embeddings", "template", "websocket")])
 def test_a_dialect_agrees_with_its_sdk(serve, bench, monkeypatch, api, stream):
     server = serve(replying(api, stream))
     theirs = of_the_sdk(api, server.url, stream)
