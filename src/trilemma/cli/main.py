@@ -25,6 +25,9 @@ COMMANDS = {
     "verify": "check an evidence pack by recomputing it",
     "serve": "run a gateway that holds the target under overload",
     "keys": "create, list and revoke a gateway's keys",
+    "index": "index documents for an assistant to search",
+    "calibrate": "fit a semantic cache to a false-hit rate, on labelled pairs",
+    "router": "train the choice between a small and a large model, on your results",
     "demo": "measure, sweep and size a simulated server",
     "sim": "serve a simulated, OpenAI-compatible model",
     "init": "write a commented trilemma.toml or gateway.toml",
@@ -86,6 +89,6 @@ def _dispatch(arguments: list[str]) -> int:
         raise InputError(f"the first word must be a command; {hint}")
     if word == "help" and arguments[1:]:
         return _dispatch([arguments[1], "--help"])
-    commands = "\n".join(f"  {name:10}{about}" for name, about in COMMANDS.items())
+    commands = "\n".join(f"  {name:11}{about}" for name, about in COMMANDS.items())
     print(f"trilemma {__version__}" if word == "--version" else _HELP.format(commands=commands))
     return 0

@@ -1,0 +1,1 @@
+"""An assistant behind the gateway: its stages, and the order in which they run."""

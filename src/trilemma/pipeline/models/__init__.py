@@ -1,0 +1,1 @@
+"""Small local models: embedders, cross-encoders and classifiers, on ONNX Runtime."""

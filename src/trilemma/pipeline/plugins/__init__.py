@@ -1,0 +1,1 @@
+"""What an assistant consults before it answers."""

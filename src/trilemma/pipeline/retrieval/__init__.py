@@ -1,0 +1,1 @@
+"""An index of documents, and the search over it."""

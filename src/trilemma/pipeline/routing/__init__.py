@@ -1,0 +1,1 @@
+"""Which plugins and which model a question goes to."""
