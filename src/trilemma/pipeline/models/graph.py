@@ -104,7 +104,7 @@ class _Graph:
 
     def _normed(self, state: str, skipped: str, name: str) -> str:
         scale, bias = (self._constant(self._get(f"{name}.{part}")) for part in ("weight", "bias"))
-        return self._node("SkipLayerNormalization", state, skipped, scale, bias, domain=_FUSED, epsilon=self._epsilon)
+        return self._node("LayerNormalization", self._node("Add", state, skipped), scale, bias, epsilon=self._epsilon)
 
     def _get(self, name: str) -> NDArray[np.float32]:
         return self._tensors[name].astype(np.float32, copy=False)

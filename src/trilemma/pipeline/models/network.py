@@ -22,6 +22,7 @@ with needs_extra("pipeline", "A local model"):
     from trilemma.pipeline.models.graph import graph_of
 
 Vector = NDArray[np.float32]
+_SLOWER = ["SkipLayerNormFusion"]  # than the two steps that it joins
 _LONGEST, _MOST_CHARACTERS_A_TOKEN = 512, 24
 
 
@@ -82,7 +83,7 @@ class Network:
         if weights.name == files.TENSORS:
             quantizes = not self.name.endswith(FLOAT)
             graph = graph_of(self.config, load_file(weights), classifies=classifies, quantizes=quantizes)
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOWER)
 
 
 def _tokenizer_in(folder: Path) -> Any:
