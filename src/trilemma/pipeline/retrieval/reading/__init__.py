@@ -1,0 +1,1 @@
+"""From files to titled sections of text: one module a format."""
