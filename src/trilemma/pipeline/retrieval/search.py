@@ -76,7 +76,7 @@ class Index:
 
 def _scaled(scores: Scores) -> Scores:
     low, high = scores.min(), scores.max()
-    return (scores - low) / max(high - low, 1e-9)
+    return (scores - float(low)) / max(float(high - low), 1e-9)
 
 
 def _best(scores: Scores, count: int) -> NDArray[np.intp]:

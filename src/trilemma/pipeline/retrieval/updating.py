@@ -138,6 +138,9 @@ class _Run:
         }
         if not request.widen:
             _check_not_wider(list(near.values()), request.flags)
+        if request.flags.tenant and (shared := sum(not key.tenant for key in near)):
+            fact = f"{shared:,} of these documents were for every tenant, and are now only for {request.flags.tenant}"
+            self._outcome.warnings.append(("narrowed", fact))
         if gone := {key.file for key in self._before.keys() - near.keys() if is_gone(key.file)}:
             path = _path_of(min(gone), home)
             advice = f"the index still serves files that are gone ({len(gone):,}), such as {path}; --remove drops them"

@@ -1,11 +1,12 @@
 """The text that a page shows, without its scripts and menus. Nothing that it links to is fetched."""
 
+import contextlib
 import re
 from html.parser import HTMLParser
 from pathlib import Path
 
 from trilemma.errors import InputError
-from trilemma.pipeline.retrieval.reading.prose import Outline, Prose, name_from, text_of
+from trilemma.pipeline.retrieval.reading.prose import LARGEST_TEXT, Outline, Prose, name_from, text_of
 
 _UNSEEN = {"script", "style", "template", "noscript", "svg", "nav", "iframe", "select"}
 _HEADINGS = {f"h{level}": level for level in range(1, 7)}
@@ -15,18 +16,32 @@ _BLOCKS = {
 }
 _LINES = {"br", "li", "dt", "dd", "tr", "caption", "figcaption", "summary"}
 _MAY_STAY_OPEN = {"p", "li", "dt", "dd", "tr", "td", "th", "option", "input", "img", "br", "hr", "meta", "link"}
+_CHARSET = re.compile(rb"<meta[^>]+charset=[\"']?([\w-]+)", re.IGNORECASE)
 _SPACE = re.compile(r"\s+")
 
 
 def read_html(file: Path) -> Prose:
     page = _Page()
     try:
-        page.feed(text_of(file))
+        page.feed(_markup_of(file))
         page.close()
     except (AssertionError, ValueError) as error:  # how the parser refuses a declaration or a character's number
         raise InputError(f"it is not valid HTML: {str(error)[:100]}") from None
     page.end_block()
     return page.outline.finished()
+
+
+def _markup_of(file: Path) -> str:
+    """A page that is not Unicode may name its encoding."""
+    try:
+        return text_of(file)
+    except InputError:
+        with contextlib.suppress(OSError, LookupError, UnicodeError):
+            content = file.read_bytes()
+            if len(content) <= LARGEST_TEXT and b"\0" not in content and (named := _CHARSET.search(content[:1024])):
+                name = named[1].decode().lower()
+                return content.decode("cp1252" if name == "iso-8859-1" else name)  # as browsers do
+        raise
 
 
 class _Page(HTMLParser):
