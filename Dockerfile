@@ -2,11 +2,13 @@
 FROM python:3.12-slim AS build
 COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src
-RUN python -m venv /opt/trilemma && /opt/trilemma/bin/pip install --no-cache-dir '/source[gateway,bedrock,vertex]'
+# For assistants, build with --build-arg EXTRAS=pipeline,mcp,bedrock,vertex.
+ARG EXTRAS=gateway,bedrock,vertex
+RUN python -m venv /opt/trilemma && /opt/trilemma/bin/pip install --no-cache-dir "/source[$EXTRAS]"
 
 FROM python:3.12-slim
 COPY --from=build /opt/trilemma /opt/trilemma
-ENV PATH=/opt/trilemma/bin:$PATH
+ENV PATH=/opt/trilemma/bin:$PATH HF_HOME=/data/models
 RUN useradd --uid 10001 trilemma && install -d -o trilemma /data
 USER 10001
 # The settings, the keys, the budgets and the runs all live here.

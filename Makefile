@@ -3,10 +3,15 @@ PYTHON ?= python3
 ENGINES ?= $(or $(TRILEMMA_ENGINES),$(HOME)/.cache/trilemma/engines)
 BIN := .venv/bin
 
-.PHONY: demo test lint engines
+.PHONY: demo assistant test lint engines
 
 demo: .venv/base-installed
 	$(BIN)/trilemma demo
+
+# An assistant over these docs. With UPSTREAM=URL MODEL=NAME it uses your server, and else a tiny model, which needs micromamba.
+assistant: .venv/pipeline-installed
+	$(if $(UPSTREAM),,$(BIN)/python scripts/install_engines.py "$(ENGINES)" ollama)
+	$(BIN)/python examples/assistant/start.py $(if $(UPSTREAM),--upstream "$(UPSTREAM)" --model "$(MODEL)",--engines "$(ENGINES)")
 
 test: .venv/dev-installed
 	$(BIN)/pytest
@@ -29,6 +34,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
+.venv/pipeline-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[pipeline]'
+	@touch $@ .venv/base-installed
+
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	@touch $@ .venv/base-installed
+	@touch $@ .venv/base-installed .venv/pipeline-installed

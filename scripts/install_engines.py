@@ -1,6 +1,6 @@
 """Installs Ollama, llama.cpp, Valkey and a 135M model into a folder, for the tests against real servers.
 
-usage: install_engines.py FOLDER        needs micromamba on the PATH; finished steps are skipped
+usage: install_engines.py FOLDER [ollama|llama|valkey]...        needs micromamba on the PATH; finished steps are skipped
 """
 
 import os
@@ -18,8 +18,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 
 
-def install(folder: Path) -> None:
-    for name, (package, program) in PACKAGES.items():
+def install(folder: Path, names: list[str]) -> None:
+    for name in names:
+        package, program = PACKAGES[name]
         if (folder / name / "bin" / program).exists():
             continue
         if not shutil.which("micromamba"):
@@ -37,6 +38,6 @@ def install(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if not sys.argv[1:] or set(sys.argv[2:]) - set(PACKAGES):
         sys.exit(__doc__)
-    install(Path(sys.argv[1]).expanduser().resolve())
+    install(Path(sys.argv[1]).expanduser().resolve(), sys.argv[2:] or list(PACKAGES))

@@ -9,8 +9,8 @@ from tests.made_up import noisy, stored
 from trilemma.prices.rates import Prices
 from trilemma.records.costs import Charge, Costs
 from trilemma.records.manifest import Fact, SegmentEntry, Window
-from trilemma.records.record import Failure
-from trilemma.records.scores import Check, Score
+from trilemma.records.record import Check, Failure
+from trilemma.records.scores import Score
 from trilemma.twin.stored import Fitted, write_twin
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -10,8 +10,8 @@ from tests.servers import DONE, closed_port, delta, usage
 from trilemma.errors import InputError
 from trilemma.quality.golden import Case, Rules
 from trilemma.quality.judge import judge_mark
-from trilemma.records.record import Failure
-from trilemma.records.scores import Check, Score
+from trilemma.records.record import Check, Failure
+from trilemma.records.scores import Score
 
 
 def saying(answer_to):

@@ -42,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             group.add_argument(f"--{name}", dest=name, metavar=metavar, help=about)
     about = "a limit to judge, in place of the file's; one on TTFT also bounds the queue; may be repeated"
     parser.add_argument("--target", action="append", metavar="TARGET", help=about)
+    about = "answer repeated and reworded chat questions from a cache; it downloads a small model once"
+    parser.add_argument("--semantic-cache", action="store_true", help=about)
+    parser.add_argument("--serial", action="store_true", help="run assistants' stages one after another, to compare")
     parser.add_argument("--no-record", action="store_true", help="write no runs")
     parser.add_argument("--allow-open", action="store_true", help="listen beyond loopback without keys")
     parser.add_argument("--check", action="store_true", help="check the settings, and stop")
@@ -50,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if sys.platform == "win32":
         raise InputError("the gateway needs Linux or macOS; on Windows, run it in WSL or a container")
-    from trilemma.jobs.serving.config import Flag, load
+    from trilemma.jobs.serving.config import EACH, Flag, load
     from trilemma.jobs.serving.running import check, serve
 
     values = vars(options)
@@ -65,7 +68,15 @@ def run(options: argparse.Namespace) -> int:
     flags = {key: Flag(f"--{name}", values[name]) for name, key in keys.items() if values[name] is not None}
     flags |= {"records.enabled": Flag("--no-record", False)} if options.no_record else {}
     flags |= {"server.allow_open": Flag("--allow-open", True)} if options.allow_open else {}
+    if options.semantic_cache:
+        flags[f"assistants.{EACH if options.config else '*'}.cache.semantic"] = Flag("--semantic-cache", True)
+    flags |= {f"assistants.{EACH}.serial": Flag("--serial", True)} if options.serial else {}
     loaded = load(options.config, flags)
+    if options.semantic_cache and not loaded.setup.assistants:  # a file without any: it is for all its models
+        flags["assistants.*.cache.semantic"] = Flag("--semantic-cache", True)
+        loaded = load(options.config, flags)
+    if options.serial and not loaded.setup.assistants:
+        raise InputError("--serial is for assistants, and the settings have none")
     for note in list(check(loaded.setup)):
         say(note)
     if not options.check:

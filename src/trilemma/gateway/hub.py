@@ -13,8 +13,23 @@ from trilemma.gateway.dispatch.dispatcher import Dispatcher
 from trilemma.gateway.dispatch.health import Health
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger
+from trilemma.gateway.dispatch.visits import Visits
 from trilemma.gateway.keys import read_keys
-from trilemma.gateway.messages import Configure, Drain, Order, Query, Ready, Renew, Report, ToWorker, Turned
+from trilemma.gateway.messages import (
+    Concluded,
+    Configure,
+    Drain,
+    Enter,
+    Left,
+    Order,
+    Query,
+    Ready,
+    Renew,
+    Report,
+    Said,
+    ToWorker,
+    Turned,
+)
 from trilemma.gateway.observe.live import Live, is_ready, live_of
 from trilemma.gateway.observe.observer import Observer
 from trilemma.gateway.pages import Pages, refusal
@@ -22,6 +37,7 @@ from trilemma.gateway.problems import OUR_FAULT
 from trilemma.gateway.setup import Loaded, Setup
 
 _TICK_S, _TICKS_A_ROUND = 0.05, 10
+_NOT_OF_A_TICKET = (Turned, Query, Ready, Enter, Left, Concluded, Said)
 _NEED_A_RESTART = {"server": "server", "sharing": "valkey", "recording": "records", "tracing": "tracing"}
 
 
@@ -41,6 +57,7 @@ class Hub:
             self._shared = SharedLedger(time.time, self._journal, sharing, say)
         ledger = self._shared or Ledger(time.time, self._journal)
         self.dispatcher = Dispatcher(self.setup, ledger, self._observer, say, time.monotonic)
+        self.visits = Visits(self.dispatcher, self._observer.concluded, time.monotonic)
         self._health = Health(self.dispatcher)
         self._pages = Pages(self.dispatcher, self._observer, self._health, self.live, lambda: self._is_ready)
         self._workers, self._ready_workers = set[ToWorker](), set[ToWorker]()
@@ -68,7 +85,7 @@ class Hub:
             self._drain(at_once=True)
             return
         self.is_stopping, bounds = True, self.setup.bounds
-        self.say(f"Stopping. Open requests ({len(self.dispatcher.tickets):,}) have {bounds.drain_s:g} s to end.")
+        self.say(f"Stopping. Open requests ({self._open:,}) have {bounds.drain_s:g} s to end.")
         asyncio.get_running_loop().call_later(bounds.drain_delay_s, self._drain)
 
     def reload(self) -> None:
@@ -84,7 +101,7 @@ class Hub:
             len(self._ready_workers),
             self._reload_error or None,
         )
-        live.records_lost = self._observer.recorder.lost
+        live.records_lost, live.open = self._observer.recorder.lost, self._open
         if self._shared:
             live.valkey_up, live.gateways = self._shared.is_up, self._shared.gateways
         return live
@@ -100,10 +117,15 @@ class Hub:
         self._workers.discard(worker)
         self._ready_workers.discard(worker)
         self.dispatcher.forget(worker)
+        self.visits.forget(worker)
 
     def receive(self, worker: ToWorker, report: Report) -> None:
-        if not isinstance(report, Turned | Query | Ready):
+        if not isinstance(report, _NOT_OF_A_TICKET):
             self.dispatcher.receive(worker, report)
+        elif isinstance(report, Enter | Left | Concluded):
+            self.visits.receive(worker, report)
+        elif isinstance(report, Said):
+            self.say(report.text)
         elif isinstance(report, Turned):
             self._observer.metrics.turned_away[report.status] += 1
         elif isinstance(report, Query):
@@ -112,6 +134,10 @@ class Hub:
             self._ready_workers.add(worker)
             if len(self._ready_workers) == self.setup.server.workers:
                 self.is_serving.set()
+
+    @property
+    def _open(self) -> int:
+        return len(self.visits.open) + sum(not ticket.ask.inner for ticket in self.dispatcher.tickets.values())
 
     @property
     def _is_ready(self) -> bool:
@@ -154,7 +180,7 @@ class Hub:
 
     def _flush(self) -> None:
         oldest, now_unix = next(iter(self.dispatcher.tickets.values()), None), time.time()
-        open_for_s = time.monotonic() - oldest.ask.arrived_s if oldest else 0.0
+        open_for_s = max(time.monotonic() - oldest.ask.arrived_s if oldest else 0.0, self.visits.oldest_age_s)
         self._observer.recorder.flush(now_unix, now_unix - open_for_s)
 
     def _read_keys(self) -> tuple[dict[str, str | None], object]:

@@ -2,6 +2,9 @@
 
 A worker opens a ticket with an Ask, and gets a Grant or a Refusal, as it does after each Failed. Whatever happens,
 it ends the ticket with one Finished, which frees all that the ticket holds.
+
+A request to an assistant holds no slot. It begins with an Enter, and gets an Admit or a Refusal. Each of its calls to
+a model is a ticket of its own. Left frees what it holds, and Concluded comes once nothing more is done for it.
 """
 
 from typing import Protocol
@@ -10,6 +13,7 @@ import msgspec
 
 from trilemma.gateway.problems import Problem
 from trilemma.gateway.setup import Access, Setup
+from trilemma.pipeline.story import Story
 from trilemma.policy.ladder import Rung
 from trilemma.records.record import Failure, Record
 
@@ -29,6 +33,15 @@ def span_id(ticket: str, number: int) -> str:
     return f"{int(ticket, 16) + number:016x}"
 
 
+class Inner(msgspec.Struct, array_like=True, gc=False):
+    """Of an assistant's call: the request that it serves, and how long that had been waiting."""
+
+    parent: str
+    purpose: str
+    waited_s: float = 0.0
+    is_pinned: bool = False
+
+
 class Ask(_Message):
     """`input_tokens` is an estimate. `prefixes` name the prompt's openings, the shortest first."""
 
@@ -43,6 +56,7 @@ class Ask(_Message):
     max_wait_s: float | None = None
     prefixes: list[int] = []
     trace: Trace | None = None
+    inner: Inner | None = None
 
 
 class Fault(msgspec.Struct, array_like=True, gc=False):
@@ -79,6 +93,34 @@ class Finished(_Message):
     arrived_s: float
     fault: Fault | None = None
     simulated: bool = False
+    inner: Inner | None = None
+
+
+class Enter(_Message):
+    """`models` are those that may answer."""
+
+    ticket: str
+    tenant: str
+    name: str
+    models: list[str]
+    arrived_s: float
+    trace: Trace | None
+
+
+class Left(_Message):
+    ticket: str
+    record: Record
+
+
+class Concluded(_Message):
+    ticket: str
+    story: Story
+
+
+class Said(_Message):
+    """For the operator's log."""
+
+    text: str
 
 
 class Turned(_Message):
@@ -110,6 +152,11 @@ class Grant(_Message):
     is_smaller: bool = False
     output_cap: int | None = None
     watched: bool = False
+
+
+class Admit(_Message):
+    ticket: str
+    rungs: tuple[Rung, ...] = ()
 
 
 class Refusal(_Message):
@@ -149,8 +196,8 @@ class Drain(_Message):
     at_once: bool = False
 
 
-Report = Ask | Began | Silent | Failed | Finished | Turned | Query | Ready
-Order = Grant | Refusal | Abandon | Page | Configure | Renew | Drain
+Report = Ask | Began | Silent | Failed | Finished | Turned | Query | Ready | Enter | Left | Concluded | Said
+Order = Grant | Admit | Refusal | Abandon | Page | Configure | Renew | Drain
 
 
 class ToWorker(Protocol):

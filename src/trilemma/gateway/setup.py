@@ -7,6 +7,7 @@ import msgspec
 
 from trilemma.errors import InputError
 from trilemma.net.url import Url
+from trilemma.pipeline.settings import Settings as Assistant
 from trilemma.policy.allowance import Terms
 from trilemma.policy.balancing import Balancer
 from trilemma.policy.ladder import Degradation
@@ -93,6 +94,7 @@ class Tenant(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     models: tuple[str, ...] = (ANY_MODEL,)
     regions: list[str] = []
+    groups: list[str] = []
     priority: int = 0
     weight: float = 1.0
     exempt: bool = False
@@ -173,6 +175,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     pools: list[Pool]
     tenants: dict[str, Tenant] = msgspec.field(default_factory=lambda: {NOBODY: Tenant(name=NOBODY)})
     models: dict[str, Model] = {}
+    assistants: dict[str, Assistant] = {}
     targets: list[str] = []
     server: Server = Server()
     bounds: Bounds = Bounds()
@@ -193,7 +196,15 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def model_names(self) -> list[str]:
-        return list(dict.fromkeys(name for pool in self.pools for name in pool.models if name != ANY_MODEL))
+        names = (*self.assistants, *(name for pool in self.pools for name in pool.models))
+        return list(dict.fromkeys(name for name in names if name != ANY_MODEL))
+
+    def assistant_of(self, model: str, api: str) -> Assistant | None:
+        """The one for any model leaves other APIs alone, unless they would be a way around its guards."""
+        if own := self.assistants.get(model) if model != ANY_MODEL else None:
+            return own
+        own = self.assistants.get(ANY_MODEL)
+        return own if own and (api == "chat" or own.guards) else None
 
     def pools_of(self, model: str) -> list[tuple[Pool, str]]:
         """Each with its own name for the model. A pool for any model takes only those that no pool lists."""

@@ -1,10 +1,6 @@
 """Scores a run's answers once its load is over, so that no scorer or judge competes with what is being timed."""
 
-import contextlib
 import hashlib
-import importlib
-import runpy
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,10 +12,12 @@ from trilemma.jobs.bench import Bench
 from trilemma.jobs.keywords import Entries
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify, Settings
+from trilemma.quality.functions import function_named
 from trilemma.quality.golden import Case, Mark, Rules, Scorer
 from trilemma.quality.judge import judge_mark, judge_messages
 from trilemma.records.manifest import Manifest, Notice
-from trilemma.records.scores import Check, Score, write_scores
+from trilemma.records.record import Check
+from trilemma.records.scores import Score, write_scores
 from trilemma.units import counted
 from trilemma.wire.ask import text_of
 
@@ -139,21 +137,4 @@ def _rules(settings: Settings) -> Rules:
 
 
 def _scorer(name: str | Callable[..., object], place: str) -> Scorer:
-    if callable(name):
-        return name
-    source, _, function = name.rpartition(":")
-    if not source or not function.isidentifier():
-        raise InputError(f"{place}: expected a file or a module and a function in it, such as checks.py:score")
-    is_file = source.endswith(".py")
-    sys.path.insert(0, folder := str(Path(source).expanduser().parent.absolute() if is_file else Path.cwd()))
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            names = runpy.run_path(str(Path(source).expanduser())) if is_file else vars(importlib.import_module(source))
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{place}: cannot load {source}: {type(error).__name__}: {error}") from None
-    finally:
-        sys.path.remove(folder)
-    if not callable(found := names.get(function)):
-        raise InputError(f"{place}: {source} has no function {function}")
-    scorer: Scorer = found
-    return scorer
+    return name if callable(name) else function_named(name, place, takes=2)

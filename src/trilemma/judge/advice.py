@@ -177,6 +177,9 @@ def _of_quality(miss: _Miss) -> Advice:
     if quality.truncated * 2 >= quality.wrong:
         seen = f"{quality.truncated:,} of {counted(quality.wrong, 'wrong answer')} stopped at the length limit."
         return Advice("output_length", f"{seen} Raise --output-tokens.")
+    if not quality.missed_cases:
+        check = max(quality.missed_checks, key=quality.missed_checks.__getitem__, default="scorer")
+        return Advice("answers", f"Most wrong answers missed the check {check}; their records say which they were.")
     lines = ", ".join(str(case.line) for case in quality.missed_cases[:5])
     return Advice("answers", f"Start with the golden set's lines {lines}; --keep-text stores the answers to read.")
 

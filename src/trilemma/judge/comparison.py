@@ -142,6 +142,7 @@ class _Pair:
             one, other = (side.scores(figure) for side in self._sides)
             self._scores = np.array([(one[case], other[case]) for case in one if case in other]).reshape(-1, 2).T
             self._paired = bool(len(self._scores[0])) and self._same("golden_digest")
+            self._paired &= not any(own.calls.manifest.gateway for side in self._sides for own in side.parts)
             if self._paired:
                 self._before, self._after = (Estimate(float(own.mean())) for own in self._scores)
         self.obstacle = self._obstacle()

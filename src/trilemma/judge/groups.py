@@ -63,7 +63,8 @@ def tenant_summary(part: Part, verdict: Verdict | None) -> Tenant:
     return Tenant(verdict=verdict, bill_usd=cost_of(part), **_figures(part.calls))
 
 
-def route_summaries(sample: Sample) -> dict[str, Group]:
+def route_summaries(run: Part) -> dict[str, Group]:
+    sample = run.calls if run.of_back_ends is None else Sample(run.of_back_ends, run.calls.manifest, run.calls)
     names = sorted(filter(None, sample.table.routes))
     return {name: Group(**_figures(sample.within(sample.table.on_route(name)))) for name in names}
 

@@ -27,11 +27,12 @@ class Part:
         run: "Part | None" = None,
     ) -> None:
         self.name, self.run = name, run
+        self.of_back_ends = table.as_back_ends_saw_it() if run is None and "outcome" in table.columns else None
         table = _with_tenants(table, manifest) if run is None else table
         self.is_tenant, self._all_targets = name is not None and name.startswith(TENANT), targets
         segment = None if self.is_tenant else name
         probes = table.in_phase(Phase.COLD)
-        apart = probes | table.in_phase(Phase.UNROUTED)
+        apart = probes | table.in_phase(Phase.UNROUTED) | table.in_phase(Phase.INNER)
         load = table.select(~apart) if apart.any() else table
         self.calls: Sample = Sample(load, manifest, run.calls if run else None, segment=segment, stored=len(table))
         self.cold = Sample(table.select(probes), manifest, self.calls, phase=Phase.COLD) if probes.any() else None

@@ -13,7 +13,7 @@ import numpy as np
 from trilemma.judge.intervals import Interval, exact_share
 from trilemma.judge.sample import Sample
 from trilemma.records.manifest import Notice
-from trilemma.records.scores import Check
+from trilemma.records.record import Check
 from trilemma.records.table import Floats, Mask
 from trilemma.units import counted
 
@@ -87,6 +87,8 @@ def quality_interval(cases: Cases) -> Interval | None:
 
 
 def cases_in_set(sample: Sample) -> int:
+    if sample.manifest.gateway:  # each sampled request is a case
+        return int(golden_rows(sample).sum())
     segments = [own.settings for own in sample.manifest.segments if sample.segment in (None, own.name)]
     if sample.segment is None and sample.run is not sample:
         segments = [own.settings for own in sample.manifest.segments if sample.table.in_segment(own.name).any()]
@@ -100,6 +102,7 @@ def quality_of(sample: Sample) -> Quality | None:
     wrong = rows & sample.ok & (table["score"] < 1)
     checks = {check.value: int((table["missed"][wrong] == code).sum()) for code, check in enumerate(Check)}
     worst = [at for at in np.argsort(cases.scores, kind="stable")[:_SHOWN] if cases.scores[at] < 1]
+    worst = [] if sample.manifest.gateway else worst
     return Quality(
         score=round(interval.value, 6) if interval else None,
         low=round(interval.low, 6) if interval else 0.0,

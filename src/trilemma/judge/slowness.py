@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trilemma.judge.assistance import before_the_model
 from trilemma.judge.sample import Sample
 from trilemma.records.table import Floats, Mask
 from trilemma.units import format_ms, format_number, format_share
@@ -31,6 +32,9 @@ def of_first_output(sample: Sample, slow: Mask, limit_ms: float, *, outrun: bool
     wait = _mean(first, slow)
     if outrun:
         return Advice("queueing", f"A queue kept growing, since requests came faster than they ended. {_MORE_CAPACITY}")
+    if (before := before_the_model(sample, slow)) and before[0] > wait / 2:
+        seen = f"The assistant's stages took {format_ms(before[0])} of the slow requests' {format_ms(wait)}"
+        return Advice("stages", f"{seen}, and {before[1]} the longest. `trilemma explain` ranks what would help.")
     names = ("held", "connect", "tls", "rtt", "server_load", "server_queue", "server_prefill")
     held, connect, tls, rtt, load, queue, prefill = (_mean(table[f"{name}_ms"], slow) for name in names)
     of_it = f"of the slow requests' {format_ms(wait)}"

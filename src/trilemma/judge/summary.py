@@ -8,6 +8,7 @@ import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.judge import groups, health, readings
+from trilemma.judge.assistance import Assistance, assistance_of
 from trilemma.judge.bill import Cost, MonthlyBill, bill_of, cost_of, cost_warnings
 from trilemma.judge.breakdown import Breakdown, breakdown_of
 from trilemma.judge.bursts import BurstOutcome
@@ -114,6 +115,7 @@ class Summary(msgspec.Struct, kw_only=True):
     segments: dict[str, "Summary"] = {}
     tenants: dict[str, groups.Tenant] = {}
     routes: dict[str, groups.Group] | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has them
+    assistant: Assistance | msgspec.UnsetType = msgspec.UNSET
     disclosure: dict[str, Fact]
     settings: dict[str, Any]
 
@@ -139,7 +141,7 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     summary = _summary_of(run, saturation)
     summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
     if manifest.gateway:
-        summary.routes = groups.route_summaries(run.calls)
+        summary.routes = groups.route_summaries(run)
     summary.label, summary.started_unix = manifest.label, manifest.started_unix or None
     summary.declared = [Declared.parse(text) for text in manifest.declared]
     if spending.month and run.calls.cost is not None and run.calls.ok.any():
@@ -198,6 +200,7 @@ def _summary_of(part: Part, saturation: list[str]) -> Summary:
         warnings=warnings_for(sample, saturation) + (doubts_about(part) if part.name else []) + unused,
         segments=segments,
         tenants={name: groups.tenant_summary(part.tenants[name], overall(own)) for name, own in of_tenants.items()},
+        assistant=assistance_of(sample) or msgspec.UNSET,
         disclosure=disclosure_of(sample),
         settings=sample.settings,
     )

@@ -52,6 +52,8 @@ def _remark(sample: Sample, target: Target, result: Judgement) -> str | None:
         return f"{counted(failed, 'request')} failed, which only an errors target judges"
     if result.verdict is not Verdict.UNDECIDED:
         return None
+    if target.name == "quality" and sample.manifest.gateway:
+        return "a larger sample narrows the interval"
     if target.name == "quality":
         return "each case counts once, however often it is asked; a larger golden set narrows the interval"
     if target.metric == "throughput" and steady_share(sample) < 0.9:
@@ -69,6 +71,8 @@ def _why_unknown(sample: Sample, target: Target) -> str:
         return "the file does not hold it"
     if target.metric == "cost" and sample.spending.costs.lacks_power and not sample.spending.is_priced:
         return "the cost of energy is unknown; give --replica-watts"
+    if target.name == "quality" and sample.manifest.gateway and not golden:
+        return "no answer was scored; give an assistant a scoring section"
     if obstacle := unmeasured(target, streamed=streamed, priced=sample.spending.is_priced, golden=golden):
         return obstacle
     if target.name == "quality":

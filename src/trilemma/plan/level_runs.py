@@ -54,7 +54,7 @@ def route_levels(
     table: Table, manifest: Manifest, source: str, wanted: str | None, replicas: int, most: int
 ) -> list[Evidence]:
     """Of a gateway's run. Each back end of a pool is taken as one more replica of the same kind."""
-    routes = manifest.gateway.routes if manifest.gateway else {}
+    routes, table = manifest.gateway.routes if manifest.gateway else {}, table.as_back_ends_saw_it()
     picked = {name: route for name, route in routes.items() if wanted in (None, name, route.backend, route.pool)}
     picked = {name: route for name, route in picked.items() if route.generates} or picked
     if len({(route.pool, route.model) for route in picked.values()}) != 1:

@@ -38,6 +38,8 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Amount(NamedTuple):
+    """An assistant's calls to models are no requests: the one that they serve was counted."""
+
     requests: int = 0
     tokens: int = 0
     usd: float = 0.0
@@ -76,7 +78,7 @@ class Account:
 
     def __init__(self, terms: Terms) -> None:
         self.terms, self.is_limited = terms, terms.are_set
-        self.in_flight, self.reserved_usd = 0, 0.0
+        self.in_flight, self.holds, self.reserved_usd = 0, 0, 0.0
         self.spent: dict[str, float] = {}  # by the period's label
         self.drawn = [0.0, 0.0]  # from the buckets of requests and tokens
         self.drawn_at = 0.0
@@ -94,9 +96,13 @@ class Account:
                 return Denial("budget", span.ends_unix - now_unix, lasts=True)
             if (wanted.usd + self.reserved_usd) * sharers + self.unshared_usd * (sharers - 1) > left + _ROUNDING:
                 found.append(Denial("budget", _SOON_S))
-        if terms.in_flight and self.in_flight >= max(1, terms.in_flight // sharers):
+        if wanted.requests and terms.in_flight and self.in_flight >= max(1, terms.in_flight // sharers):
             found.append(Denial("in_flight", _SOON_S))
-        if terms.requests and (wait_s := terms.requests.wait_s(self.drawn[0], wanted.requests * sharers)):
+        if (
+            wanted.requests
+            and terms.requests
+            and (wait_s := terms.requests.wait_s(self.drawn[0], wanted.requests * sharers))
+        ):
             found.append(Denial("requests", wait_s))
         if terms.tokens and (wait_s := terms.tokens.wait_s(self.drawn[1], wanted.tokens * sharers)):
             found.append(Denial("tokens", wait_s))
@@ -108,12 +114,12 @@ class Account:
         return min(usd - self.spent.get(spans[period].label, 0.0) for period, usd in budgets) - self.reserved_usd
 
     def hold(self, wanted: Amount) -> None:
-        self.in_flight += 1
+        self.in_flight, self.holds = self.in_flight + wanted.requests, self.holds + 1
         self.reserved_usd += wanted.usd
 
     def release(self, held: Amount) -> None:
-        self.in_flight -= 1
-        self.reserved_usd = self.reserved_usd - held.usd if self.in_flight else 0.0
+        self.in_flight, self.holds = self.in_flight - held.requests, self.holds - 1
+        self.reserved_usd = self.reserved_usd - held.usd if self.holds else 0.0
 
     def draw(self, now_unix: float, requests: float, tokens: float) -> None:
         """Whatever is left. Less than 0 gives back."""

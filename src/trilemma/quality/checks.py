@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from trilemma.errors import InputError
-from trilemma.records.scores import Check
+from trilemma.records.record import Check
 
 Test = Callable[[str], bool]
 REGEX_TIMEOUT_S = 1.0

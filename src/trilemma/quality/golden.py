@@ -14,7 +14,7 @@ import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.quality.checks import Test, UnscorableError, test_for
-from trilemma.records.scores import Check
+from trilemma.records.record import Check
 from trilemma.tables.delimited import key_of
 
 Scorer = Callable[[str, dict[str, Any]], Any]

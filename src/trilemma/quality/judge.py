@@ -4,7 +4,7 @@ import json
 import re
 
 from trilemma.quality.golden import Mark
-from trilemma.records.scores import Check
+from trilemma.records.record import Check
 from trilemma.wire.ask import Fields
 
 LONGEST_TEXT = 50_000

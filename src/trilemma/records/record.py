@@ -16,6 +16,7 @@ TEMPLATE_TOKENS = 64  # what a chat template may add to the input that was asked
 # Checked when a record is read, so that a damaged file cannot give a figure.
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
+Signed = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 T = TypeVar("T")
 _FILTERS = re.compile("filter|safety|refusal|guardrail|recitation|prohibited|blocklist|spii", re.IGNORECASE)
 
@@ -26,6 +27,7 @@ class Phase(StrEnum):
     COOLDOWN = "cooldown"  # keeps the load up while the last measured requests finish
     COLD = "cold"  # sent alone after an idle period, once the load is over
     UNROUTED = "unrouted"  # a gateway refused it as malformed, or for a model that it may not have
+    INNER = "inner"  # an assistant's own call to a model; its request has a record too, with the cost of all its calls
 
 
 class Failure(StrEnum):
@@ -48,6 +50,33 @@ class Failure(StrEnum):
     SHED = "shed"  # a gateway or a simulated deployment refused it to protect the others
     LOST = "lost"  # its simulated replica died, or a gateway's worker stopped
     CANCELLED = "cancelled"  # the run ended first, or the client left: neither a success nor the server's failure
+
+
+class Check(StrEnum):
+    EXACT = "exact"
+    CONTAINS = "contains"
+    REGEX = "regex"
+    NUMBER = "number"
+    SCHEMA = "schema"
+    CITES = "cites"
+    AVOID = "avoid"
+    SCORER = "scorer"
+    JUDGE = "judge"
+
+
+class Outcome(StrEnum):
+    """How an assistant answered."""
+
+    ANSWERED = "answered"  # by its one model
+    SMALL = "small"
+    LARGE = "large"
+    ESCALATED = "escalated"  # by the large model, after the small one
+    SENSITIVE = "sensitive"
+    CACHED = "cached"
+    SIMILAR = "similar"  # from the cache, by meaning
+    SHARED = "shared"  # with an identical request in flight
+    BLOCKED = "blocked"
+    UNANSWERED = "unanswered"
 
 
 def is_filtered(finish_reason: str | None) -> bool:
@@ -117,4 +146,10 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     route: str | None = None
     cost_usd: Time | None = None
     degraded: str | None = None  # the ladder's steps, with commas between them
+    outcome: Outcome | None = None
+    stages: dict[str, tuple[Time, Time]] | None = None  # each one's start and length, in ms
+    effects: dict[str, tuple[Signed | None, ...]] | None = None  # ms added and saved, and dollars added and saved
+    sampled: bool = False  # for scoring
+    score: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    missed: Check | None = None
     gaps_us: list[Count] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807

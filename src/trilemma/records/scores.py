@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,20 +10,10 @@ import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.records.documents import write_whole
-from trilemma.records.record import Count
+from trilemma.records.record import Check, Count
 from trilemma.records.table import Table
 
 SCORES = "scores.jsonl"
-
-
-class Check(StrEnum):
-    EXACT = "exact"
-    CONTAINS = "contains"
-    REGEX = "regex"
-    NUMBER = "number"
-    SCHEMA = "schema"
-    SCORER = "scorer"
-    JUDGE = "judge"
 
 
 class Score(msgspec.Struct, gc=False, omit_defaults=True):

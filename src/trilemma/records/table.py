@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
+from trilemma.records.assisted import Assisted
 from trilemma.records.course import Course
 from trilemma.records.record import Failure, Phase, Record, is_filtered
 
@@ -84,6 +85,14 @@ class Table:
 
     def on_route(self, name: str) -> Mask:
         return np.equal(self["route"], self.routes.index(name) if name in self.routes else -1)
+
+    def as_back_ends_saw_it(self) -> "Table":
+        """An assistant's calls to models stand in place of its requests."""
+        if "outcome" not in self.columns:
+            return self
+        phases = np.where(self.in_phase(Phase.INNER), _PHASES[Phase.MEASURE], self["phase"])
+        table = replace(self, columns=self.columns | {"phase": phases}).select(np.isnan(self["outcome"]))
+        return replace(table, columns={name: table[name] for name in (*_NUMBERS, *_DERIVED)})
 
     def select(self, rows: Mask) -> "Table":
         """It shares this table's gaps."""
@@ -218,6 +227,7 @@ class TableBuilder:
         self._table = Table({}, np.empty(0, np.float32))
         self._gaps = _Growing(np.float32)
         self._texts: dict[str | None, int] = {None: 0}
+        self._assisted, self._count = Assisted(), 0
         self.shift_s = 0.0  # added to the start of each record from now on
         self._stores = {name: _Column() for name in (*_NUMBERS, *_DERIVED)}
 
@@ -249,6 +259,9 @@ class TableBuilder:
         for name, values in (*((name, fields[name]) for name in _NUMBERS), *zip(_DERIVED, derived, strict=True)):
             self._stores[name].extend(values, share_done)
         self._gaps.extend(gaps.values_us, share_done)
+        if any(fields["outcome"]):
+            self._assisted.add(batch, self._count)
+        self._count += len(batch)
         if any(fields["error"]) or any(fields["limit_headers"]):
             self._note_texts(batch, fields["segment"])
 
@@ -256,6 +269,7 @@ class TableBuilder:
         table, stores = self._table, self._stores
         order = np.argsort(stores["start_s"].in_order(slice(None)), kind="stable")
         table.columns = {name: stores.pop(name).in_order(order) for name in list(stores)}
+        table.columns |= {name: values[order] for name, values in self._assisted.columns(self._count)}
         table.gaps_us, table.texts = self._gaps.values, list(self._texts)
         return table
 

@@ -19,7 +19,7 @@ from trilemma.judge.targets import LATENCIES
 from trilemma.plan.frontier import Candidate, Frontier
 from trilemma.plan.size_result import Size
 from trilemma.plan.sweep_result import SweepSummary
-from trilemma.records.record import Failure, Phase
+from trilemma.records.record import Failure, Outcome, Phase
 from trilemma.report.names import when
 from trilemma.text import printable
 
@@ -121,6 +121,7 @@ def requests_csv(run: Part) -> Iterator[bytes]:
         "tenant": table.tenants or [None],
         "error_message": table.texts or [None],
     } | ({"route": table.routes} if sample.manifest.gateway else {})
+    named |= {"outcome": [None, *Outcome]} if "outcome" in table.columns else {}
     numbers = {name: table[name] for name in ("index", "start_s")}
     numbers |= {"longest_gap_ms" if m == "itl" else f"{m}_ms": sample.per_request(m) for m in LATENCIES}
     numbers |= {"cost_usd": sample.per_request("cost")} | {n: table[n] for n in _OF_A_REQUEST if n in table.columns}

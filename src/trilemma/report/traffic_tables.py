@@ -11,6 +11,7 @@ from trilemma.judge.judgement import Verdict
 from trilemma.judge.statistics import Spread
 from trilemma.judge.summary import Summary
 from trilemma.records.manifest import Stage
+from trilemma.report.assistance import effects_table, outcome_facts, stages_table
 from trilemma.report.columns import Piece, heading, table
 from trilemma.text import printable
 from trilemma.units import counted, format_ms, format_number, format_usd
@@ -21,7 +22,7 @@ _ROWS_SHOWN = 12
 _Row = list[Text | str]
 
 
-def traffic_tables(summary: Summary) -> Iterator[list[Piece]]:
+def traffic_tables(summary: Summary, *, with_assistant: bool = True) -> Iterator[list[Piece]]:
     if summary.segments:
         rows = [[printable(name), *_of_calls(own), _verdict(own.verdict)] for name, own in summary.segments.items()]
         yield _table("Segment", rows, "Verdict")
@@ -29,6 +30,8 @@ def traffic_tables(summary: Summary) -> Iterator[list[Piece]]:
         yield _table("Route", [[printable(name), *_of(own)] for name, own in summary.routes.items()])
         rows = [[printable(name), *_of(own), _verdict(own.verdict)] for name, own in summary.tenants.items()]
         yield _table("Tenant", rows, "Verdict")
+    if summary.assistant and with_assistant:
+        yield from (own(summary.assistant) for own in (outcome_facts, stages_table, effects_table))
     for name, part in summary.segments.items() or [("", summary)]:
         if part.tasks and part.turns:
             yield _tasks(f"Tasks of {printable(name)}" if name else "Tasks", part)

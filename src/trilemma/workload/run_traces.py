@@ -14,6 +14,7 @@ from trilemma.workload.trace import Trace
 def trace_of_run(path: Path, speed: float) -> Trace:
     """A request that failed, was shed or was degraded is demand too. It gets the lengths of one served whole."""
     table, manifest, folder = read_runs_as_one(path)
+    has_assistants, table = "outcome" in table.columns, table.as_back_ends_saw_it()
     table = table.select(table.in_phase(Phase.MEASURE))
     known = table.ended_with(None) & (table["input_tokens"] > 0) & (table["output_tokens"] > 0)
     known &= table["degraded"] == 0
@@ -34,6 +35,8 @@ def trace_of_run(path: Path, speed: float) -> Trace:
         )
         if count
     ]
+    if has_assistants:
+        notes.append(f"{folder}: an assistant counts by its calls to models, so its cache hits are no demand.")
     if manifest.gateway:
         notes.append(
             f"{folder}: give --slots as the gateway has them. `predict --trace` shows a burst of under a minute."

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from trilemma.gateway.dispatch import refusals
 from trilemma.gateway.dispatch.fleet import Group, Member, Standing
-from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of
+from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of, pinned
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output, use_of
 from trilemma.gateway.dispatch.pressure import Pressure
@@ -22,6 +22,7 @@ from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
 from trilemma.gateway.messages import Abandon, Ask, Began, Failed, Fault, Finished, Grant, Refusal, Silent, ToWorker
 from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
 from trilemma.gateway.setup import Setup, Tenant
+from trilemma.pipeline.hosts import ANSWER
 from trilemma.policy.allowance import Amount, Denial
 from trilemma.policy.fairness import FairQueue, Line, Share
 from trilemma.policy.ladder import Relief
@@ -110,7 +111,7 @@ class Dispatcher:
             record.request_id, record.tenant = ask.ticket, ask.tenant or None
             if ticket.member:
                 record.input_tokens, record.tokens_estimated = ask.input_tokens, True
-            self._finish(Finished(ask.ticket, record, ask.arrived_s))
+            self._finish(Finished(ask.ticket, record, ask.arrived_s, inner=ask.inner))
 
     def _open(self, worker: ToWorker, ask: Ask) -> None:
         setup, tenant = self.setup, self.setup.tenants.get(ask.tenant)
@@ -122,12 +123,18 @@ class Dispatcher:
         self.tickets[ask.ticket] = ticket = Ticket(ask, worker, tenant, self._shares[tenant.name], lane)
         if (rungs := self.pressure.rungs_at(lane.home)) and not tenant.exempt:
             has_smaller = ask.model in setup.models and setup.models[ask.model].smaller and ask.api != "embeddings"
+            if ask.inner and (ask.inner.is_pinned or ask.inner.purpose != ANSWER):
+                has_smaller, rungs = (
+                    False,
+                    tuple(r for r in rungs if ask.inner.purpose == ANSWER or r.relief is Relief.SHED),
+                )
             ticket.is_smaller = bool(has_smaller) and self._draw() < dict(rungs).get(Relief.SMALLER_MODEL, 0)
             ticket.rungs, ticket.lane = rungs, self._lane(tenant, ask, smaller=ticket.is_smaller)
         wanted = wanted_of(self.ledger, ticket.account, ask, ticket.lane.stops, setup.assumed_output)
         if wanted is None:
             self._refuse(ticket, refusals.UNPRICED)
         else:
+            wanted = wanted._replace(requests=0) if ask.inner else wanted
             self.ledger.take(ticket.account, wanted, partial(self._admit, ticket, wanted))
 
     def _lane(self, tenant: Tenant, ask: Ask, *, smaller: bool) -> Lane:
@@ -135,7 +142,7 @@ class Dispatcher:
             if len(self._lanes) >= _MOST_LANES:
                 self._lanes.clear()
             lane = self._lanes[key] = lane_of(self.setup, self.groups, tenant, ask.api, ask.model, smaller=smaller)
-        return lane
+        return pinned(lane) if ask.inner and ask.inner.is_pinned else lane
 
     def _admit(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
         if denial:
@@ -157,8 +164,8 @@ class Dispatcher:
         if found := self._find(ticket, now_s):
             self._place(ticket, *found)
             return
-        lane, is_retry = ticket.lane, bool(ticket.tries)
-        ticket.deadline_s = ticket.deadline_s or ask.arrived_s + allowed_wait_s(ticket)
+        lane, is_retry, waited_s = ticket.lane, bool(ticket.tries), ask.inner.waited_s if ask.inner else 0.0
+        ticket.deadline_s = ticket.deadline_s or ask.arrived_s + max(0.0, allowed_wait_s(ticket) - waited_s)
         line = Line(ticket.tenant.priority + _RETRIES_FIRST * is_retry, ticket.share, lane)
         serving, reopens_s = lane.serving(now_s), lane.reopens_s(now_s)
         allowed_s = allowed_wait_s(ticket) if is_retry else ticket.deadline_s - now_s
@@ -340,7 +347,9 @@ class Dispatcher:
         self._end_try(ticket, error, used)
         if held:
             self.ledger.settle(
-                ticket.account, held, Amount(int(bool(ticket.tries)), used.tokens, used.usd + ticket.wasted_usd)
+                ticket.account,
+                held,
+                Amount(held.requests * bool(ticket.tries), used.tokens, used.usd + ticket.wasted_usd),
             )
 
 

@@ -86,6 +86,11 @@ def lane_of(setup: Setup, groups: Mapping[str, Group], tenant: Tenant, api: str,
     return Lane(ranks_of(other, is_smaller=True) + usual if usual else (), home)
 
 
+def pinned(lane: Lane) -> Lane:
+    """Without overflow, standby or a smaller model."""
+    return lane._replace(ranks=tuple(rank for rank in lane.ranks if not rank[0].is_smaller)[:1])
+
+
 def _rank(stop: Stop) -> tuple[bool, int]:
     return stop.group.pool.standby, stop.group.pool.rank
 

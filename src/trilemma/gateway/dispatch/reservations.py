@@ -41,7 +41,7 @@ def output_cap(ledger: Ledger, ticket: Ticket, stop: Stop, assumed_output: int) 
         account = ledger.accounts[name]
         if account.terms.budgets and (prices := stop.group.prices_of(stop.model, now_unix := ledger.unix())):
             longest_usd = prices.ceiling(ask.input_tokens, LONGEST_LIKELY_OUTPUT * ask.choices)
-            if account.left_usd(now_unix) < longest_usd * account.in_flight:
+            if account.left_usd(now_unix) < longest_usd * account.holds:
                 return ask.output_tokens or assumed_output
     return None
 

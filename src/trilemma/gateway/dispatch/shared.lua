@@ -61,13 +61,14 @@ for place, report in ipairs(batch.reports) do
         deny('budget', 1)
       end
     end
-    if report.most_in_flight > 0 and in_flight >= report.most_in_flight then deny('in_flight', 1) end
+    if wanted[1] > 0 and report.most_in_flight > 0 and in_flight >= report.most_in_flight then deny('in_flight', 1) end
     for at, bucket in ipairs(report.buckets) do
       local over = drawn[at] + math.min(wanted[at], bucket.size) - bucket.size
-      if bucket.size > 0 and over > 1e-9 then deny(at == 1 and 'requests' or 'tokens', over / bucket.rate) end
+      if bucket.size > 0 and over > 1e-9 and wanted[at] > 0 then deny(at == 1 and 'requests' or 'tokens', over / bucket.rate) end
     end
     if limit == '' then
-      in_flight, reserved, held, held_usd = in_flight + 1, reserved + wanted[3], held + 1, held_usd + wanted[3]
+      in_flight, held = in_flight + wanted[1], held + wanted[1]
+      reserved, held_usd = reserved + wanted[3], held_usd + wanted[3]
       drawn[1], drawn[2] = drawn[1] + wanted[1], drawn[2] + wanted[2]
     end
     verdicts[number] = {limit, text(limit == 'spent' and wait - 1e9 or wait)}

@@ -15,14 +15,12 @@ from time import monotonic
 from typing import Any
 
 import msgspec
-import valkey.asyncio as valkey
-from valkey.asyncio.retry import Retry
-from valkey.backoff import NoBackoff
 from valkey.exceptions import ValkeyError
 
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger, Then
 from trilemma.gateway.setup import Sharing
+from trilemma.net.stores import client_of
 from trilemma.policy.allowance import Amount, Denial, Span, periods_at
 from trilemma.text import quote
 
@@ -48,9 +46,7 @@ class SharedLedger(Ledger):
     ) -> None:
         super().__init__(unix, journal)
         self._sharing, self._say, self._name = sharing, say, secrets.token_hex(6)
-        secure = sharing.url.startswith(("valkeys:", "rediss:"))
-        tls: dict[str, Any] = {"ssl_ca_certs": sharing.ca, "ssl_check_hostname": True} if secure else {}
-        self._store = valkey.Valkey.from_url(sharing.url, password=sharing.password, retry=Retry(NoBackoff(), 0), **tls)
+        self._store = client_of(sharing.url, sharing.password, sharing.ca)
         self._script = self._store.register_script(files(__package__).joinpath("shared.lua").read_text())
         self.is_up, self.gateways = True, sharing.gateways
         self._shares_until_s = self._refreshed_s = 0.0

@@ -123,6 +123,14 @@ class Body:
         return largest
 
 
+def model_in(data: bytes) -> str | None:
+    """None if it is no request that could be served."""
+    try:
+        return _decode_known(data).model or ""
+    except UNREADABLE:
+        return None
+
+
 def check_nesting(data: bytes) -> None:
     """On the bytes alone, in time that grows only with their length."""
     if len(data) < _SMALL and data.count(b"[") + data.count(b"{") <= DEEPEST:

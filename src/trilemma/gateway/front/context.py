@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from trilemma.gateway.front.assistants import Assistants
 from trilemma.gateway.front.outbound import Destination
 from trilemma.gateway.keys import hashed
-from trilemma.gateway.messages import Abandon, Grant, Refusal, Renew, Report
+from trilemma.gateway.messages import Abandon, Admit, Grant, Refusal, Renew, Report
 from trilemma.gateway.problems import BAD_KEY, Problem, ProblemError, overloaded
 from trilemma.gateway.setup import NOBODY, Access, Setup, Tenant
 from trilemma.gateway.upstream import Upstream
@@ -13,7 +14,7 @@ from trilemma.policy.balancing import Balancer
 
 
 class Open(Protocol):
-    def obey(self, order: Grant | Refusal | Abandon) -> None: ...
+    def obey(self, order: Grant | Admit | Refusal | Abandon) -> None: ...
 
     def check_deadlines(self, now_s: float) -> None: ...
 
@@ -25,7 +26,8 @@ class Context:
         self.send, self.passages = send, dict[str, Open]()
         self.destinations: dict[str, Destination] = {}
         self.buffered, self._buffered_by, self.is_draining = 0, dict[str, int](), False
-        self._renewal = Renew({}, {})
+        self.is_stopped = False  # the drain is over
+        self._renewal, self.assistants = Renew({}, {}), Assistants(send)
         self.configure(setup)
 
     def configure(self, setup: Setup) -> None:
@@ -42,6 +44,7 @@ class Context:
             )
             upstream = before.pop(backend.name).upstream if same else Upstream(backend, pool.ca)
             self.destinations[backend.name] = Destination(pool, backend, upstream, Access())
+        self.assistants.configure(setup.assistants)
         for gone in before.values():
             gone.upstream.retire()
 

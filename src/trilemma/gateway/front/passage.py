@@ -22,12 +22,13 @@ from trilemma.gateway.front.relays import Relay, Translated, Verbatim
 from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Silent, Trace, span_id
 from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model
 from trilemma.gateway.setup import Model, Pool, Tenant
-from trilemma.gateway.translation.chat import ChatWriter
 from trilemma.load.call import note_reply
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
 from trilemma.text import quote
 from trilemma.units import parse_seconds
+from trilemma.wire.ask import Fields
+from trilemma.wire.chat_writer import ChatWriter
 from trilemma.wire.refusals import DEGRADED_HEADER, SIMULATED_HEADER
 
 MAX_WAIT_HEADER = "x-trilemma-max-wait"
@@ -55,9 +56,11 @@ class Sink(Protocol):
 
 
 class Passage:
+    """An assistant's own calls change what `_check`, `_asked`, `_fitted` and `_reported` do."""
+
     def __init__(self, context: Context, sink: Sink, tenant: Tenant) -> None:
         self._context, self._sink, self._tenant = context, sink, tenant
-        self.ticket, self._arrived_s = f"{random.getrandbits(63) + 1:016x}", monotonic()
+        self.ticket, self._arrived_s = new_ticket(), monotonic()
         self._body: Body | None = None
         self._grant: Grant | None = None
         self._attempt: Attempt | None = None
@@ -75,11 +78,8 @@ class Passage:
         try:
             body, max_wait_s = Body(api, data, streams=streams), None
             if MAX_WAIT_HEADER in headers:
-                max_wait_s = _max_wait_s(headers[MAX_WAIT_HEADER])
-            if not tenant.may_use(body.model):
-                raise ProblemError(no_such_model(body.model))
-            if api == "responses" and not tenant.stored_responses and len(context.setup.tenants) > 1:
-                _refuse_stored(body)
+                max_wait_s = max_wait_s_in(headers[MAX_WAIT_HEADER])
+            self._check(body)
             context.hold(tenant.name, body.size)
         except ProblemError as error:
             self.refuse(error.problem)
@@ -95,17 +95,22 @@ class Passage:
         if context.wants_prefixes:
             ask.prefixes = body.prefixes(tenant.name)
         if tracing := context.setup.tracing:
-            ask.trace = self._trace = _trace_of(headers.get("traceparent", ""), tracing.sample)
-        context.send(ask)
+            ask.trace = self._trace = trace_of(headers.get("traceparent", ""), tracing.sample)
+        context.send(self._asked(ask))
 
-    def obey(self, order: Grant | messages.Refusal | messages.Abandon) -> None:
+    def obey(self, order: Grant | messages.Admit | messages.Refusal | messages.Abandon) -> None:
         if isinstance(order, Grant):
             self._try(order)
         elif isinstance(order, messages.Refusal):
             problem = order.problem or self._problem
             assert problem is not None
             self.refuse(problem)
-        elif (attempt := self._attempt) and not self._has_begun and attempt.destination.backend.name == order.backend:
+        elif (
+            isinstance(order, messages.Abandon)
+            and (attempt := self._attempt)
+            and not self._has_begun
+            and attempt.destination.backend.name == order.backend
+        ):
             attempt.fail(Failure.TIMEOUT, order.cause)
 
     def on_output(self, data: bytes) -> None:
@@ -148,7 +153,6 @@ class Passage:
             self._go_elsewhere(fault, problem)
 
     def on_left(self) -> None:
-        """One who gave up only after the target had passed was failed by us, and must not vanish from the figures."""
         attempt, tenant, waited_s = self._attempt, self._tenant, monotonic() - self._arrived_s
         if self.ticket not in self._context.passages:
             return
@@ -156,12 +160,7 @@ class Passage:
             self._finish(200, None, None)
             return
         awaits_first = not self._has_begun and self._body is not None and self._body.stream
-        limit_s = tenant.ttft_s if awaits_first and tenant.ttft_s else tenant.e2e_s
-        status = 200 if self._has_begun else None
-        if limit_s and waited_s > limit_s:
-            self._finish(status, Failure.TIMEOUT, "the client left, having waited for longer than the target")
-        else:
-            self._finish(status, Failure.CANCELLED, "the client left")
+        self._finish(200 if self._has_begun else None, *given_up(tenant, waited_s, awaits_first))
 
     def check_deadlines(self, now_s: float) -> None:
         bounds, attempt = self._context.setup.bounds, self._attempt
@@ -199,6 +198,21 @@ class Passage:
         else:
             self._sink.refuse(problem, headers)
 
+    def _check(self, body: Body) -> None:
+        if not self._tenant.may_use(body.model):
+            raise ProblemError(no_such_model(body.model))
+        if body.api == "responses" and not self._tenant.stored_responses and len(self._context.setup.tenants) > 1:
+            _refuse_stored(body)
+
+    def _asked(self, ask: Ask) -> Ask:
+        return ask
+
+    def _fitted(self, fields: Fields, pool: Pool, model: str) -> Fields:
+        return fields
+
+    def _reported(self, report: Finished) -> Finished:
+        return report
+
     def _try(self, grant: Grant) -> None:
         context, body = self._context, self._body
         assert body is not None
@@ -215,7 +229,9 @@ class Passage:
         if trace := self._trace:
             self._passed_on["traceparent"] = f"00-{trace.id}-{span_id(self.ticket, self._tries)}-0{trace.sampled:d}"
         try:
-            request = destination.request(body, fields, grant.model, self._passed_on)
+            request = destination.request(
+                body, self._fitted(fields, destination.pool, grant.model), grant.model, self._passed_on
+            )
         except InputError as error:
             fault = Fault(Failure.REJECTED, quote(str(error)), blames=False, cannot_take=True)
             self._go_elsewhere(fault, invalid(f"This request cannot be served: {fault.message}.").problem)
@@ -273,7 +289,20 @@ class Passage:
             self._attempt, record.degraded = None, ",".join(self._applied) or None
             _note_use(record, attempt, self._arrived_s)
         simulated = attempt is not None and SIMULATED_HEADER in attempt.headers
-        self._context.send(Finished(self.ticket, record, self._arrived_s, self._fault if attempt else None, simulated))
+        report = Finished(self.ticket, record, self._arrived_s, self._fault if attempt else None, simulated)
+        self._context.send(self._reported(report))
+
+
+def given_up(tenant: Tenant, waited_s: float, awaited_first: bool) -> tuple[Failure, str]:
+    """One who left only after the target had passed was failed by us, and must not vanish from the figures."""
+    limit_s = tenant.ttft_s if awaited_first and tenant.ttft_s else tenant.e2e_s
+    if limit_s and waited_s > limit_s:
+        return Failure.TIMEOUT, "the client left, having waited for longer than the target"
+    return Failure.CANCELLED, "the client left"
+
+
+def new_ticket() -> str:
+    return f"{random.getrandbits(63) + 1:016x}"
 
 
 def _note_use(record: Record, attempt: Attempt, arrived_s: float) -> None:
@@ -295,14 +324,14 @@ def _refuse_stored(body: Body) -> None:
             raise invalid(f"This key may not use {name}; send the whole conversation.", name)
 
 
-def _max_wait_s(header: str) -> float:
+def max_wait_s_in(header: str) -> float:
     try:
         return parse_seconds(header[:32])
     except InputError as error:
         raise invalid(f"{MAX_WAIT_HEADER}: {error}.") from None
 
 
-def _trace_of(header: str, sample: float) -> Trace:
+def trace_of(header: str, sample: float) -> Trace:
     """A caller that is tracing this request has decided for us."""
     if found := _TRACEPARENT.fullmatch(header):
         return Trace(found[1], found[2], bool(int(found[3], 16) & 1))

@@ -8,10 +8,10 @@ import re
 from array import array
 from typing import Protocol, cast
 
-from trilemma.gateway.translation.chat import ChatWriter
 from trilemma.gateway.translation.replies import reader_of
 from trilemma.records.record import Failure
 from trilemma.wire.apis import APIS
+from trilemma.wire.chat_writer import ChatWriter
 from trilemma.wire.documents import ReplyError
 from trilemma.wire.reply import LARGEST_EVENT, Reply
 

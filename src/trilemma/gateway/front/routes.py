@@ -9,7 +9,7 @@ from trilemma.errors import InputError
 from trilemma.gateway.front.calls import Call
 from trilemma.gateway.front.clients import Client
 from trilemma.gateway.front.context import Context
-from trilemma.gateway.front.passage import Passage
+from trilemma.gateway.front.conversation import handler_for
 from trilemma.gateway.front.sockets import Socket, key_of
 from trilemma.gateway.messages import Page, Query
 from trilemma.gateway.problems import Problem, ProblemError, overloaded
@@ -61,7 +61,7 @@ class Routes:
         context = self.context
         try:
             if call.method == "POST":
-                call.listener = passage = Passage(context, call, context.tenant_of(call.key))
+                call.listener = passage = handler_for(context, call, context.tenant_of(call.key), call.api, call.body)
                 body, headers, call.body, call.headers = call.body, call.headers, b"", {}
                 passage.start(call.api, body, headers)
             elif call.method == "OPTIONS":

@@ -16,6 +16,7 @@ from trilemma.gateway.front.bodies import check_nesting
 from trilemma.gateway.front.calls import Call
 from trilemma.gateway.front.clients import LEAST_BYTES_A_SECOND, Client
 from trilemma.gateway.front.context import Context
+from trilemma.gateway.front.conversation import Conversation, handler_for
 from trilemma.gateway.front.passage import Passage
 from trilemma.gateway.problems import STOPPING, Problem, ProblemError, invalid, too_large
 from trilemma.wire.documents import UNREADABLE
@@ -54,7 +55,7 @@ class Socket:
         if len(challenge := call.headers.get("sec-websocket-key", "")) != 24 or not challenge.isascii():
             raise invalid("Sec-WebSocket-Key is not valid.")
         self.context, self.client, self._key = context, client, key_of(call)
-        self.open: dict[str | int, Passage] = {}
+        self.open: dict[str | int, Passage | Conversation] = {}
         self._tenant = call.tenant
         self._limit = context.setup.bounds.max_body
         self._protocol = ServerProtocol(state=State.OPEN, max_size=self._limit, logger=_QUIET)
@@ -145,10 +146,11 @@ class Socket:
             raise ProblemError(STOPPING)
         if len(self.open) >= MOST_OPEN:
             raise ProblemError(Problem(429, "too_many_open", f"A socket may have {MOST_OPEN} open.", retry_after_s=1))
-        passage = Passage(self.context, _Reply(self, message.id), self.context.tenant_of(self._key))
+        request, tenant = bytes(message.request), self.context.tenant_of(self._key)
+        passage = handler_for(self.context, _Reply(self, message.id), tenant, "chat", request)
         self.open[message.id] = passage
         headers = {name.lower(): text for name, text in message.headers.items() if text.isascii() and len(text) < 1024}
-        passage.start("chat", bytes(message.request), headers, streams=True)
+        passage.start("chat", request, headers, streams=True)
 
     def _cancel(self, name: str | int) -> None:
         """One that has just ended is left at that."""

@@ -63,6 +63,7 @@ class Worker:
         """Until it is told to drain, and has."""
         context, clients, tls = self.context, self._routes.clients, server_context(self.context.setup.server)
         await self._has_keys.wait()
+        await context.assistants.wait_until_built()
         server = await asyncio.get_running_loop().create_server(
             lambda: Client(self._routes),
             sock=listener,
@@ -78,14 +79,16 @@ class Worker:
             self._sweep()
         context.is_draining = True
         server.close()
-        while clients and monotonic() < self._stop_by_s:
+        while (clients or context.passages) and monotonic() < self._stop_by_s:
             await asyncio.sleep(_SWEEP_S / 2)
             self._sweep()
             for client in [own for own in clients if own.is_idle]:
                 client.close()
+        context.is_stopped = True
         for passage in list(context.passages.values()):
             passage.refuse(STOPPING)
-        await asyncio.sleep(_LAST_WORDS_S * bool(clients))
+        await asyncio.sleep(_LAST_WORDS_S * bool(clients or context.passages))
+        await context.assistants.close()
         for client in list(clients):
             client.drop()
         for destination in context.destinations.values():

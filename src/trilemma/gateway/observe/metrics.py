@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.process_collector import ProcessCollector
 
 from trilemma.gateway.observe.live import Live
+from trilemma.pipeline.story import Story
 from trilemma.records.record import Record
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 60, 120, 300)
@@ -45,6 +46,7 @@ class Metrics:
     def __init__(self) -> None:
         self._tallies: dict[_Labels, _Tally] = {}
         self.turned_away = Counter[int]()
+        self._outcomes, self._stage_runs, self._stage_s = Counter[_Labels](), Counter[_Labels](), dict[_Labels, float]()
 
     def add(self, record: Record, pool: str) -> None:
         if (tally := self._tallies.get(labels := (record.tenant or "", record.segment or "", pool))) is None:
@@ -67,6 +69,16 @@ class Metrics:
                     tally.buckets[number][bisect_left(_SECONDS, ms / 1000)] += 1
                     tally.sums[number] += ms / 1000
 
+    def add_stages(self, record: Record, story: Story) -> None:
+        name = record.segment or ""
+        self._outcomes[record.tenant or "", name, str(record.outcome)] += 1
+        for own in story.spans:
+            self._stage_runs[
+                name, own.name, "failed" if own.failure else "cancelled" if own.was_cancelled else "ok"
+            ] += 1
+            seconds = (own.ended_s or own.began_s) - own.began_s
+            self._stage_s[name, own.name] = self._stage_s.get((name, own.name), 0.0) + seconds
+
     def page(self, live: Live) -> bytes:
         process = ProcessCollector(registry=None).collect()
         return generate_latest(_Page([*self._counters(), *self._histograms(), *_gauges(live), *process]))
@@ -82,6 +94,9 @@ class Metrics:
         yield _counter("failovers", "Tries after the first", by, {labels: own.retries for labels, own in tallies})
         steps = {(*labels, name): count for labels, own in tallies for name, count in own.steps.items()}
         yield _counter("degraded", "Requests that a step of the ladder changed", (*by, "step"), steps)
+        yield _counter("answers", "Of assistants, by how they came", ("tenant", "model", "outcome"), self._outcomes)
+        yield _counter("stage_runs", "Of an assistant's stages", ("model", "stage", "ending"), self._stage_runs)
+        yield _counter("stage_seconds", "In an assistant's stages", ("model", "stage"), self._stage_s)
         turned: dict[_Labels, int] = {(str(status),): count for status, count in self.turned_away.items()}
         yield _counter("turned_away", "Requests refused before their body was read whole", ("status",), turned)
 

@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable
 
 from trilemma.explain import otlp
+from trilemma.explain.span import Span
 from trilemma.gateway.dispatch.tickets import Ticket
+from trilemma.gateway.dispatch.visits import Visit
 from trilemma.gateway.messages import Finished
+from trilemma.gateway.observe.assisted import Call, Troubles, complete
 from trilemma.gateway.observe.metrics import Metrics
 from trilemma.gateway.observe.recorder import Recorder
-from trilemma.gateway.observe.spans import Exporter, spans_of
+from trilemma.gateway.observe.spans import Exporter, spans_of, spans_of_a_visit
 from trilemma.gateway.setup import Setup
 from trilemma.records.manifest import Route
 from trilemma.records.record import Failure, Phase, Record
@@ -23,7 +26,7 @@ class Observer:
         self.recorder, self.metrics = Recorder(setup, say, time.time()), Metrics()
         self._exporter = Exporter(setup.tracing) if setup.tracing and setup.tracing.url else None
         self._finished: list[tuple[Finished, Ticket | None]] = []
-        self._unlisted = set[str]()
+        self._unlisted, self._calls, self._troubles = set[str](), dict[str, list[Call]](), Troubles(say)
         self.configure(setup)
 
     def configure(self, setup: Setup) -> None:
@@ -31,6 +34,9 @@ class Observer:
         self._routes: dict[str, Route] = {}
 
     def finished(self, report: Finished, ticket: Ticket | None) -> None:
+        if report.inner:
+            self._calls.setdefault(report.inner.parent, []).append(Call(report, ticket))
+            return
         self._finished.append((report, ticket))
         if len(self._finished) == _BATCH:
             asyncio.get_running_loop().call_soon(self.catch_up)
@@ -42,29 +48,59 @@ class Observer:
             if ticket is not None:
                 route = self._name(record, ticket, report.arrived_s + to_unix_s)
                 if self._tracing and ticket.ask.trace and ticket.ask.trace.sampled:
-                    made = spans_of(ticket, record, to_unix_s, self._tracing.service)
-                    spans = otlp.as_json(made) if self._tracing.record else b""
-                    if self._exporter:
-                        self._exporter.send(made)
+                    spans = self._sent(spans_of(ticket, record, to_unix_s, self._tracing.service))
             self.metrics.add(record, route.pool if route else "")
             self.recorder.add(record, report.arrived_s + to_unix_s, route, spans, simulated=report.simulated)
+
+    def concluded(self, visit: Visit) -> None:
+        """A request to an assistant is written with its calls, which follow it."""
+        calls, to_unix_s, entry = self._calls.pop(visit.entry.ticket, []), time.time() - time.monotonic(), visit.entry
+        record, spans = complete(visit, calls), b""
+        routes = [
+            self._name(own.record, ticket, entry.arrived_s + to_unix_s) if ticket else None for own, ticket in calls
+        ]
+        self._name_the_model(record, entry.name)
+        if self._tracing and entry.trace and entry.trace.sampled:
+            spans = self._sent(spans_of_a_visit(visit, calls, to_unix_s, self._tracing.service))
+        pools = [route.pool for route, own in zip(routes, calls, strict=True) if route and own.answers]
+        self.metrics.add(record, pools[-1] if pools else "")
+        self.metrics.add_stages(record, visit.story)
+        self._troubles.note(entry.name if entry.name in self._listed else OTHER_MODELS, visit.story)
+        simulated = any(own.report.simulated for own in calls)
+        self.recorder.add(record, entry.arrived_s + to_unix_s, None, spans, simulated=simulated)
+        for (report, _), route in zip(calls, routes, strict=True):
+            report.record.phase, report.record.segment, report.record.request_id = (
+                Phase.INNER,
+                record.segment,
+                entry.ticket,
+            )
+            self.recorder.add(report.record, report.arrived_s + to_unix_s, route, b"", simulated=simulated)
 
     def close(self) -> None:
         self.recorder.close(time.time())
         if self._exporter:
             self._exporter.close()
 
-    def _name(self, record: Record, ticket: Ticket, at_unix: float) -> Route | None:
+    def _sent(self, spans: list[Span]) -> bytes:
+        """Gives what the run folder keeps of them."""
+        if self._exporter:
+            self._exporter.send(spans)
+        return otlp.as_json(spans) if self._tracing and self._tracing.record else b""
+
+    def _name_the_model(self, record: Record, model: str) -> bool:
         """Clients can make up any number of models, so only so many of those that were served get a name."""
-        model = ticket.ask.model
         if model not in self._listed and record.error is Failure.NOT_FOUND:  # the client named one that nobody has
             record.phase = Phase.UNROUTED
-            return None
+            return False
         if model not in self._listed and record.error is None and len(self._unlisted) < MOST_UNLISTED_MODELS:
             self._unlisted.add(model)
         is_named = model in self._listed or model in self._unlisted
         record.segment = (model or "(default)") if is_named else OTHER_MODELS
-        if not ticket.tries:
+        return is_named
+
+    def _name(self, record: Record, ticket: Ticket, at_unix: float) -> Route | None:
+        is_named = self._name_the_model(record, model := ticket.ask.model)
+        if record.segment is None or not ticket.tries:
             return None
         member, stop, *_ = ticket.tries[-1]
         theirs = stop.model if is_named and model else record.segment

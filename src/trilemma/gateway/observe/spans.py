@@ -6,7 +6,9 @@ from typing import Any
 from trilemma.explain import attributes as named
 from trilemma.explain.span import Kind, Span
 from trilemma.gateway.dispatch.tickets import Ticket, Try
+from trilemma.gateway.dispatch.visits import Visit
 from trilemma.gateway.messages import span_id
+from trilemma.gateway.observe.assisted import Call
 from trilemma.gateway.setup import Tracing
 from trilemma.records.record import Failure, Record
 
@@ -28,8 +30,7 @@ def spans_of(ticket: Ticket, record: Record, to_unix_s: float, service: str) -> 
 
     root = span(f"gateway {ask.api}", 0, ask.arrived_s, ended_s, Kind.SERVER, record.error)
     spans, free_s, root.parent = [root], ask.arrived_s, trace.parent
-    facts = {"trilemma.tenant": record.tenant, "trilemma.model": record.segment, "trilemma.degraded": record.degraded}
-    root.attributes = (root.attributes or {}) | facts | {"http.response.status_code": record.status}
+    root.attributes = (root.attributes or {}) | _of_the_request(record)
     for number, own in enumerate(ticket.tries, 1):
         spans.append(span("admission", _WAITS_FROM + number, free_s, own.began_s, Kind.INTERNAL, None))
         spans.append(
@@ -42,6 +43,38 @@ def spans_of(ticket: Ticket, record: Record, to_unix_s: float, service: str) -> 
     if not ticket.tries:
         spans.append(span("admission", _WAITS_FROM, free_s, ended_s, Kind.INTERNAL, record.error))
     return spans
+
+
+def spans_of_a_visit(visit: Visit, calls: list[Call], to_unix_s: float, service: str) -> list[Span]:
+    """A request to an assistant, its stages, and inside those their calls to models."""
+    entry, record, trace = visit.entry, visit.record, visit.entry.trace
+    assert trace is not None and record is not None
+    ended_s = entry.arrived_s + record.e2e_ms / 1000
+
+    def span(name: str, number: int, parent: str, began_s: float, until_s: float) -> Span:
+        began, until = (round((own + to_unix_s) * 1e6) * 1000 for own in (began_s, max(began_s, until_s)))
+        return Span(trace.id, span_id(entry.ticket, number), parent, name, began, until, service)
+
+    spans = [root := span(f"assistant {record.segment}", 0, trace.parent, entry.arrived_s, ended_s)]
+    root.kind, root.failed = Kind.SERVER, record.error not in (None, Failure.CANCELLED)
+    root.attributes = {"error.type": record.error and record.error.value, "trilemma.outcome": str(record.outcome)}
+    root.attributes |= _of_the_request(record) | {named.OPERATION: "invoke_agent"}
+    root.attributes[named.FIRST_TOKEN_S] = record.ttft_ms and round(record.ttft_ms / 1000, 6)
+    for number, own in enumerate(visit.story.spans, 1):
+        spans.append(span(own.name, number, span_id(entry.ticket, own.parent), own.began_s, own.ended_s or ended_s))
+        spans[-1].failed = own.failure is not None
+        spans[-1].attributes = {"trilemma.cancelled": True} if own.was_cancelled else None
+    for report, ticket in calls:
+        if ticket and ticket.ask.trace:
+            for inner in spans_of(ticket, report.record, to_unix_s, service)[1:]:
+                inner.parent = ticket.ask.trace.parent
+                spans.append(inner)
+    return spans
+
+
+def _of_the_request(record: Record) -> dict[str, Any]:
+    facts = {"trilemma.tenant": record.tenant, "trilemma.model": record.segment, "trilemma.degraded": record.degraded}
+    return facts | {"http.response.status_code": record.status}
 
 
 def _of_a_try(own: Try) -> Iterator[tuple[str, Any]]:

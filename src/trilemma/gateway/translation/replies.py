@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from trilemma.gateway.translation.chat import ChatWriter
 from trilemma.records.record import Failure
 from trilemma.wire.anthropic import AnthropicReply
 from trilemma.wire.bedrock import BedrockReply
+from trilemma.wire.chat_writer import ChatWriter
 from trilemma.wire.documents import UNREADABLE, ReplyError, excerpt
 from trilemma.wire.gemini import GeminiReply
 from trilemma.wire.reply import Reply

@@ -1,6 +1,7 @@
 """A gateway's settings, from its TOML file and its flags."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -24,6 +25,7 @@ from trilemma.jobs.config import load_toml
 from trilemma.jobs.option import parse_delay, parse_span
 from trilemma.jobs.plan_values import parse_ladder, parse_pressure, whole_seconds
 from trilemma.jobs.serving.access import headers_of
+from trilemma.jobs.serving.assistants import assistant_of
 from trilemma.jobs.serving.pools import parse_model, pool_of
 from trilemma.jobs.serving.sections import Section, given
 from trilemma.jobs.serving.tenants import anyone, check_tenant, own_targets, tenant_of
@@ -31,11 +33,11 @@ from trilemma.jobs.serving.terms import parse_variable
 from trilemma.jobs.values import count_within, one_of, parse_name, within
 from trilemma.judge.targets import Target, check_segments
 from trilemma.net.url import Url
+from trilemma.pipeline.settings import Settings as Assistant
 from trilemma.policy.ladder import Degradation, Relief
 
-VERSION = 1
+VERSION, EACH = 1, "?"
 _size = within(units.parse_bytes, 1000, 10**11, "a size from 1kB to 100GB")
-_OF_A_PIPELINE = (Relief.NO_RERANKING, Relief.CACHED_ANSWERS)
 
 
 class Flag(NamedTuple):
@@ -53,13 +55,18 @@ def read_section(file: Path | None, flags: Mapping[str, Flag]) -> Section:
     if {"endpoint", "traffic"} & set(document):
         raise InputError(f"{file} holds the settings of a load test; `trilemma init --gateway` writes a gateway's")
     for dotted, flag in flags.items():
-        *sections, key = dotted.split(".")
-        table = document
-        for name in sections:
-            table = table.setdefault(name, {}) if isinstance(table, dict) else table
-        if isinstance(table, dict):
-            table[key] = flag.value
+        _put(document, dotted.split("."), flag.value)
     return Section(document, file, {dotted: flag.name for dotted, flag in flags.items()})
+
+
+def _put(table: Any, keys: list[str], value: Any) -> None:
+    """The key EACH stands for every section that is there."""
+    if not isinstance(table, dict):
+        return
+    if not keys[1:]:
+        table[keys[0]] = value
+    for inner in () if not keys[1:] else table.values() if keys[0] == EACH else [table.setdefault(keys[0], {})]:
+        _put(inner, keys[1:], value)
 
 
 def keys_file(server: Section) -> str | None:
@@ -72,6 +79,7 @@ def load(file: Path | None, flags: Mapping[str, Flag]) -> Loaded:
     pool_sections, tenant_sections = dict(root.named("pools")), dict(root.named("tenants"))
     others = {name: root.section(name) for name in ("ladder", "tracing", "valkey")}
     targets, model_sections = root.many("targets", Target.parse), dict(root.named("models", any_name=True))
+    assistant_sections = dict(root.named("assistants", any_name=True))
     root.done()
     if not pool_sections:
         raise InputError(f'{file} names no back end; add [pools.main] with url = "http://localhost:8000"')
@@ -79,26 +87,32 @@ def load(file: Path | None, flags: Mapping[str, Flag]) -> Loaded:
     pools = [pool for pool, _ in made.values()]
     _check_models_are_stated(pools, pool_sections)
     models = {name: _model(name, own, pools) for name, own in model_sections.items()}
+    sharing = _sharing(others["valkey"])
+    assistants = {
+        root.parsed("assistants", name, parse_model): assistant_of(name, own, pools, sharing)
+        for name, own in assistant_sections.items()
+    }
     targets += [target for name, own in tenant_sections.items() for target in own_targets(name, own)]
     max_wait_s = admission.get("max_wait", parse_delay)
     tenants = {name: tenant_of(name, own, targets, max_wait_s) for name, own in tenant_sections.items()}
     for name, tenant in tenants.items():
-        check_tenant(tenant, tenant_sections[name], pools, models)
+        check_tenant(tenant, tenant_sections[name], pools, models, assistants)
     recording = _recording(records)
     setup = Setup(
         pools=pools,
         tenants=tenants or {NOBODY: anyone(targets, max_wait_s)},
         models=models,
+        assistants=assistants,
         targets=[target.full_text for target in targets],
         server=_server(server, keeps_budgets=file is not None),
         bounds=_bounds(server),
         origins=server.many("origins", _parse_origin),
         keys=keys_file(server) if file else None,
         is_private=bool(server.switch("private")),
-        degradation=_degradation(others["ladder"], pools, models),
+        degradation=_degradation(others["ladder"], pools, models, list(assistants.values())),
         recording=recording,
         tracing=_tracing(others["tracing"], records=recording is not None),
-        sharing=_sharing(others["valkey"]),
+        sharing=sharing,
         **given(
             queue_size=admission.whole("queue_size", count_within(0, 10**6)),
             attempts=admission.whole("attempts", count_within(1, 100)),
@@ -117,7 +131,22 @@ def load(file: Path | None, flags: Mapping[str, Flag]) -> Loaded:
         raise root.error(
             "targets", str(error).replace("segment", "model").replace("this run", "this gateway")
         ) from None
+    _try_out(assistants.values(), file, keeps_models=setup.server.workers == 1)
     return Loaded(setup, {name: access for name, (_, access) in made.items()})
+
+
+def _try_out(assistants: Iterable[Assistant], file: Path | None, *, keeps_models: bool) -> None:
+    """So that a missing model, index or function is found before any worker is told of it."""
+    for settings in assistants:
+        from trilemma.pipeline.assistant import built
+
+        try:
+            built(settings)
+        except InputError as error:
+            raise InputError(f"{file}: {error}" if file else str(error).partition(": ")[2]) from None
+    if not keeps_models and (encoders := sys.modules.get("trilemma.pipeline.models.encoders")):
+        encoders.embedder.cache_clear()
+        encoders.classifier.cache_clear()
 
 
 def _check_models_are_stated(pools: list[Pool], sections: Mapping[str, Section]) -> None:
@@ -173,10 +202,19 @@ def _parse_origin(text: str) -> str:
     return text if text == "*" else Url.parse(text).origin
 
 
-def _degradation(section: Section, pools: list[Pool], models: Mapping[str, Model]) -> Degradation:
-    rungs = section.parsed("steps", ",".join(section.many("steps", str)), parse_ladder)
-    if step := next((rung.relief for rung in rungs if rung.relief in _OF_A_PIPELINE), None):
-        raise section.error("steps", f"{step} skips a stage of a pipeline, and this gateway runs none")
+def _degradation(
+    section: Section, pools: list[Pool], models: Mapping[str, Model], assistants: list[Assistant]
+) -> Degradation:
+    # A simulation must be told what share has a cached answer, and here the cache knows.
+    steps = (
+        own + " 100%" * (own.strip().replace("_", "-") == Relief.CACHED_ANSWERS) for own in section.many("steps", str)
+    )
+    rungs = section.parsed("steps", ",".join(steps), parse_ladder)
+    reranks = any(plugin.retrieval and plugin.retrieval.reranker for own in assistants for plugin in own.plugins)
+    if Relief.NO_RERANKING in dict(rungs) and not reranks:
+        raise section.error("steps", "no-reranking needs an assistant with a plugin that reranks")
+    if Relief.CACHED_ANSWERS in dict(rungs) and not any(own.cache for own in assistants):
+        raise section.error("steps", "cached-answers needs an assistant with a cache")
     if rungs and not any(pool.slots or pool.adapts for pool in pools):
         raise section.error("steps", "a ladder follows how full the slots are; give a pool slots or a sweep")
     if Relief.SMALLER_MODEL in dict(rungs) and not any(model.smaller for model in models.values()):

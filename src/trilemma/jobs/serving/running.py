@@ -9,6 +9,7 @@ from pathlib import Path
 from trilemma.errors import needs_extra
 from trilemma.gateway.keys import read_keys
 from trilemma.gateway.setup import Loaded, Setup
+from trilemma.jobs.serving.assistants import notes_on
 from trilemma.load.http_worker import raise_file_limit
 from trilemma.net.hosting import listen
 from trilemma.net.url import Url
@@ -29,6 +30,11 @@ def check(setup: Setup) -> Iterator[str]:
     for pool in setup.pools:
         slots = "adaptive slots" if pool.adapts else counted(pool.slots, "slot") if pool.slots else "no limit on slots"
         yield f"Pool {pool.name}: {counted(len(pool.backends), 'back end')}, rank {pool.rank}, {slots}."
+    for assistant in setup.assistants.values():
+        yield from notes_on(assistant)
+        bare = (own for own in assistant.answering_models if assistant.guards and not setup.assistant_of(own, "chat"))
+        if model := next((own for own in bare if any(tenant.may_use(own) for tenant in setup.tenants.values())), None):
+            yield f"A client can ask {model} itself, past those guards; to stop that, give each tenant its models."
     if not setup.needs_keys:
         yield "It has no tenants, so it needs no key." + " Anyone who reaches it can use it." * (
             not setup.server.is_loopback

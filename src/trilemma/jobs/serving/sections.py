@@ -11,7 +11,7 @@ from trilemma.text import names_a_secret
 
 T = TypeVar("T")
 MOST_NAMED = 10_000
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
 class Section:
@@ -28,6 +28,17 @@ class Section:
 
     def __bool__(self) -> bool:
         return bool(self._table)
+
+    @property
+    def folder(self) -> Path:
+        return self._file.parent if self._file else Path()
+
+    @property
+    def written(self) -> str:
+        return repr(self._table)
+
+    def allow(self, *keys: str) -> None:
+        self._asked += keys
 
     def place(self, key: str) -> str:
         dotted = self._inner(key)
@@ -58,7 +69,7 @@ class Section:
     def file(self, key: str, usual: str | None = None) -> str | None:
         """It counts from the folder of the settings, unless a flag gave it."""
         path = self.get(key, parse_path) or (Path(usual) if usual else None)
-        folder = self._file.parent if self._file and self._inner(key) not in self._flags else Path()
+        folder = Path() if self._inner(key) in self._flags else self.folder
         return str(folder / path) if path else None
 
     def pairs(self, key: str) -> dict[str, Any]:
@@ -75,7 +86,7 @@ class Section:
         if len(tables._table) > MOST_NAMED:
             raise self.error(key, f"expected at most {MOST_NAMED:,}")
         for name in tables._table:
-            if not (any_name or _NAME.fullmatch(name)):
+            if not (any_name or NAME.fullmatch(name)):
                 raise tables.error(name, "a name has up to 64 letters, digits or _.-")
             yield name, tables.section(name)
 

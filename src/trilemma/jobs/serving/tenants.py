@@ -1,6 +1,6 @@
 """[tenants.NAME] of a gateway's settings, and the targets that they are held to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trilemma import units
@@ -12,6 +12,7 @@ from trilemma.jobs.serving.sections import Section, given
 from trilemma.jobs.serving.terms import terms_of
 from trilemma.jobs.values import count_within, parse_name, within
 from trilemma.judge.targets import TENANT, Target
+from trilemma.pipeline.settings import Settings as Assistant
 
 _weight = within(units.parse_factor, 0.001, 1000, "a weight from 0.001 to 1000")
 
@@ -33,6 +34,7 @@ def tenant_of(name: str, section: Section, targets: Sequence[Target], max_wait_s
     tenant = Tenant(
         name=name,
         regions=section.many("regions", parse_name),
+        groups=section.many("groups", parse_name),
         terms=terms_of(section, "budget", counts_in_flight=True),
         max_wait_s=max_wait_s if own_wait_s is None and "ttft_s" not in own_limits else own_wait_s,
         **_limits(targets, None) | own_limits,
@@ -49,8 +51,15 @@ def tenant_of(name: str, section: Section, targets: Sequence[Target], max_wait_s
     return tenant
 
 
-def check_tenant(tenant: Tenant, section: Section, pools: Sequence[Pool], models: dict[str, Model]) -> None:
+def check_tenant(
+    tenant: Tenant,
+    section: Section,
+    pools: Sequence[Pool],
+    models: dict[str, Model],
+    assistants: Mapping[str, Assistant],
+) -> None:
     names, regions = [name for pool in pools for name in pool.models], {pool.region for pool in pools if pool.region}
+    names += [name for name in assistants if name != ANY_MODEL]
     for name in tenant.models:
         if not name.endswith("*") and name not in names and ANY_MODEL not in names:
             raise section.error("models", f"no pool serves {name!r}; {suggestion(name, dict.fromkeys(names))}")
@@ -58,8 +67,14 @@ def check_tenant(tenant: Tenant, section: Section, pools: Sequence[Pool], models
         raise section.error("regions", f"no pool has the region {stray!r}")
     if not tenant.terms.budgets:
         return
-    smaller = {own.smaller for name, own in models.items() if tenant.may_use(name) and not tenant.exempt}
-    unlisted = any(own.endswith("*") or own not in names for own in tenant.models)
+    inner = {
+        model for name, own in assistants.items() if name == ANY_MODEL or tenant.may_use(name) for model in own.models
+    }
+    smaller = {
+        own.smaller for name, own in models.items() if (tenant.may_use(name) or name in inner) and not tenant.exempt
+    }
+    smaller |= inner
+    unlisted = any(own.endswith("*") or own not in names for own in (*tenant.models, *inner))
     for pool in (own for own in pools if not tenant.regions or own.region in tenant.regions):
         reached = (
             own for own in pool.models if (unlisted if own == ANY_MODEL else tenant.may_use(own) or own in smaller)

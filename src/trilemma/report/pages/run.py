@@ -17,6 +17,7 @@ from trilemma.report import accounts, money
 from trilemma.report.columns import aside, columns, heading, labelled, table
 from trilemma.report.names import when
 from trilemma.report.pages import run_charts
+from trilemma.report.pages.assistance import assistant_section
 from trilemma.report.pages.charts import Chart, Line, Rule, Strip, Strips, linear, usd_label
 from trilemma.report.pages.page import Light, Page, Section
 from trilemma.report.pages.page import Part as PagePart
@@ -95,10 +96,12 @@ def _sections(summary: Summary, part: Part | None, timeline: Timeline) -> Iterat
         if strips := run_charts.request_strips(part):
             explained = (summary.breakdown.parts["unattributed"].share or 0) < _MOSTLY
             yield Section("Where a request's time goes", [strips, *accounts.time_split(summary) * explained])
+    if summary.assistant:
+        yield assistant_section(summary.assistant, part.calls if part else None)
     if summary.requests.ok:
         yield Section(
             "Segments" if summary.segments else "Parts of the traffic",
-            [piece for block in traffic_tables(summary) for piece in block],
+            [piece for block in traffic_tables(summary, with_assistant=False) for piece in block],
         )
         yield Section("Cost", _cost(summary))
     yield Section("Quality", _quality(summary))
