@@ -13,7 +13,9 @@ from trilemma.pipeline.models.encoders import Embedder
 from trilemma.pipeline.models.network import Vector
 from trilemma.version import __version__
 
-Floats, Flags, Whole = NDArray[np.float64], NDArray[np.bool_], NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Whole = NDArray[np.int64]
 CONFIDENCE, FOLDS = 0.95, 5
 _FEWEST_HITS, _LEAST_RECALL = 30, 0.02  # a threshold that gives less is no use, and says nothing of the others
 _EXPECTED = {"closeness": 0.5, "cosine": 0.5, "any_weighty": -1.0}  # where few pairs leave the weights

@@ -10,6 +10,9 @@ from trilemma.pipeline.cache.order import is_swapped
 from trilemma.pipeline.cache.wording import Kind, Wording, key_of
 
 _MOST_TERMS = 12
+_OTHER_QUESTIONS = {("how", key_of(word)): "amount" for word in ("many", "much")}
+_OTHER_QUESTIONS |= {("who", word): "object" for word in ("do", "does", "did")}
+_CLAUSE_OPENERS = {"to", "and", "or", "but", "that", "if", "when", "who", "which"}
 _SIDES = [
     [{own for word in side.split("/") for own in (word, key_of(word))} for side in group] for group in known.OPPOSITES
 ]
@@ -38,15 +41,8 @@ def _has_telling_case(word: str) -> bool:
 
 
 def _negation(a: Wording, b: Wording) -> bool:
-    def scopes(own: Wording) -> list[tuple[str, str]]:
-        kept = [term for term in own.terms if term.kind is Kind.NEGATION or term.key in a.keys & b.keys]
-        return [
-            (term.key, kept[at + 1].key if kept[at + 1 :] else "")
-            for at, term in enumerate(kept)
-            if term.kind is Kind.NEGATION
-        ]
-
-    if scopes(a) != scopes(b):
+    ours, theirs = _negated(a, b), _negated(b, a)
+    if ours != theirs and not (len(ours) == len(theirs) == 1 and _asks_why_not(a, b)):
         return True
     for word in (term.written.lower() for term in a.terms if term.key not in b.keys):
         bare = [word.removeprefix(prefix) for prefix in known.NEGATING_PREFIXES if word.startswith(prefix)]
@@ -55,6 +51,20 @@ def _negation(a: Wording, b: Wording) -> bool:
         if word.startswith(("un", "non", "dis")) and not word.startswith(("under", "univ", "unit", "uniq", "discu")):
             return True
     return False
+
+
+def _negated(a: Wording, b: Wording) -> list[tuple[str, str]]:
+    """Each negation in `a`, with the first term after it that `b` has too."""
+    kept = [term for term in a.terms if term.kind is Kind.NEGATION or term.key in b.keys]
+    following = [*(term.key for term in kept[1:]), ""]
+    return [(term.key, key) for term, key in zip(kept, following, strict=False) if term.kind is Kind.NEGATION]
+
+
+def _asks_why_not(a: Wording, b: Wording) -> bool:
+    """In a single clause, `why doesn't it work` is `why does it not work`."""
+    ours, theirs = ([token.key for token in own.tokens] for own in (a, b))
+    is_plain = "not" in a.keys & b.keys and _CLAUSE_OPENERS.isdisjoint(ours + theirs)
+    return is_plain and any(keys[:3:2] == ["why", "not"] for keys in (ours, theirs))
 
 
 def _opposites(a: Wording, b: Wording) -> bool:
@@ -99,7 +109,8 @@ def _language(a: Wording, b: Wording) -> bool:
         return False
     if b.is_english:
         return bool(unshared(a, b) or unshared(b, a))
-    return [token.written.lower() for token in a.tokens] != [token.written.lower() for token in b.tokens]
+    ours, theirs = ([t.key if t.kind is Kind.EXACT else t.written.lower() for t in own.tokens] for own in (a, b))
+    return ours != theirs
 
 
 def _length(a: Wording, b: Wording) -> bool:
@@ -116,6 +127,9 @@ def _question(a: Wording, b: Wording) -> bool:
 def _asked(own: Wording) -> set[str]:
     words = [token.key for token in own.tokens if token.kind is Kind.GRAMMAR]
     asked = {known.QUESTION_WORDS[word] for word in words if word in known.QUESTION_WORDS}
+    for word, after in itertools.pairwise(token.key for token in own.tokens):
+        if (word, after) in _OTHER_QUESTIONS:
+            asked.add(_OTHER_QUESTIONS[word, after])
     if not asked and own.tokens and own.tokens[0].key in known.MODALS:
         return {known.MODALS[own.tokens[0].key]}
     return asked - {"what"}

@@ -16,7 +16,7 @@ _LONGEST_ITEM = 3
 
 
 def is_swapped(a: Wording, b: Wording) -> bool:
-    ours, theirs = _numbered(a.terms), _numbered(b.terms)
+    ours, theirs = (_numbered([t for t in own.terms if t.kind is not Kind.NEGATION]) for own in (a, b))
     places = {name: at for at, name in enumerate(theirs)}
     shared = [(term, theirs[name], places[name]) for name, term in ours.items() if name in theirs]
     if any(_changes_role(old.role, new.role) for old, new, _ in shared):
@@ -69,10 +69,8 @@ def _moves_freely(x: Term, y: Term, new_x: Term, new_y: Term) -> bool:
         return False
     if _becomes_compound(x, y, new_x, new_y) or _becomes_compound(new_y, new_x, y, x):
         return True
-    keeps_roles = (x.role, y.role) == (new_x.role, new_y.role)
-    return (
-        keeps_roles and x.role != y.role and not {"of", "'s", "than"} & {x.role, y.role} or _leads(x, new_x, y, new_y)
-    )
+    keeps_roles = x.role == new_x.role != new_y.role == y.role and not {"of", "'s", "than"} & {x.role, y.role}
+    return keeps_roles or _leads(x, new_x, y, new_y)
 
 
 def _leads(x: Term, new_x: Term, y: Term, new_y: Term) -> bool:

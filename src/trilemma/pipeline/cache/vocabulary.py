@@ -99,14 +99,15 @@ LIGHT = _words("""
     good best great most top well better main major basic real actual exact proper properly effective efficient easy
     simple possible available common general overall own personal whole entire particular specific certain various
     different way thing stuff kind type sort example list tip idea advice step reason fact people skill ability
-    one lot all many much now already yet else other able please help explain describe recommend start learn
+    easily few true one lot all many much now already yet else other able please help explain describe recommend start learn
     world life time opinion thought experience behind regard according option purpose process name call exist
 """)
 # Words that say the same in some questions. Whether they do in this one is for the embedder to say.
 NEAR = _groups("""
     good best great greatest top better favorite nice finest ideal, get find obtain acquire gain earn receive,
     make create build develop produce generate prepare, make earn, improve increase boost develop strengthen,
-    reduce decrease lower cut lessen minimize lose, stop overcome prevent end, stop control, eliminate stop overcome delete cure, deal handle cope manage,
+    reduce decrease lower cut lessen minimize lose, stop overcome prevent end,
+    stop control, eliminate stop overcome delete cure, deal handle cope manage,
     know tell determine identify check find detect, calculate compute determine find measure, learn study,
     speak talk, think opinion feel thought believe, fix solve resolve troubleshoot, problem issue trouble,
     change modify alter edit update switch, reset recover restore retrieve regain, forgot forget forgotten lose,
@@ -139,5 +140,6 @@ OPPOSITES = _groups("""
     arrive/arrival depart/departure/leave, birth/born die/death, north/northern south/southern east/eastern
     west/western, man/male/boy/he/him/his woman/female/girl/she/her, husband/boyfriend wife/girlfriend, father/dad
     mother/mom, son daughter, brother sister, child adult, all/every/always some/sometimes, and or, odd even,
-    difference same/similar/similarity, top bottom, front back, success failure, profit loss, friend enemy
+    difference same/similar/similarity, top bottom, front back, success failure, profit loss, friend enemy,
+    in up
 """)
