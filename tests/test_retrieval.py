@@ -12,7 +12,7 @@ import pytest
 from trilemma.errors import InputError
 from trilemma.pipeline.models.encoders import classifier
 from trilemma.pipeline.models.names import RERANKER
-from trilemma.pipeline.retrieval import store, stored
+from trilemma.pipeline.retrieval import search, store, stored
 from trilemma.pipeline.retrieval.passages import Passage, Reader
 from trilemma.pipeline.retrieval.reranking import rerank
 from trilemma.pipeline.retrieval.search import Index, version_of
@@ -146,11 +146,12 @@ def test_the_stored_sample_opens():
     assert all(own.title != "Contract" for own in ask(index, "notice"))
 
 
-def test_any_question_from_many_threads():
+def test_any_question_from_many_threads(monkeypatch):
     index, questions = Index(SAMPLE), ["", "the", "\ud800\0", "toner " * 10_000, "days off"] * 4
+    answers = [ask(index, own) for own in questions]
+    monkeypatch.setattr(search, "_WORTH_A_THREAD", 0)
     with ThreadPoolExecutor(4) as pool:
-        answers = list(pool.map(lambda own: ask(index, own), questions))
-    assert all(answers) and answers == answers[:5] * 4
+        assert all(answers) and list(pool.map(lambda own: ask(index, own), questions)) == answers
 
 
 def test_reranking_stops_when_it_is_late():

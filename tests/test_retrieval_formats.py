@@ -104,8 +104,9 @@ def test_html(chunks, content):
     ]
 
 
-def test_html_of_any_depth(chunks):
-    assert chunks("deep.html", "<div>" * 20_000 + "Bottom") == [("deep", "", "Bottom")]
+@pytest.mark.parametrize("end", ["", "<a " * 50_000], ids=["whole", "cut"])
+def test_html_of_any_depth(chunks, end):
+    assert chunks("deep.html", "<div>" * 20_000 + "R&D" + end) == [("deep", "", "R&D")]
 
 
 @pytest.mark.parametrize("password", [None, ""])
@@ -116,12 +117,14 @@ def test_pdf_keeps_its_pages(chunks, password):
 
 def test_a_pdf_that_is_partly_a_scan_is_named(cli):
     Path("a.pdf").write_bytes(pdf("Words.", ""))
-    assert "1 of its 2 pages" in cli("index a.pdf --out index --json").warnings["pages_without_text"]
+    assert "1 of its 2 pages" in cli("index a.pdf --out index --json").warnings["partly_read"]
     assert cli("index --out index --search words --json").at("passages.0.label") == "a (a.pdf, page 1)"
 
 
 def test_rows(chunks):
-    rows = b'{"_id": 7, "Title": "Tea", "text": "Hot.\\ud800", "url": null}\r\n\r\n{broken\n{"text": "Cold."}'
+    rows = (
+        b'{"_id": 7.0, "Title": "Tea", "text": "Hot.\\ud800", "url": null}\r\n\r\n{broken\n{"text": "\\u001b[1mCold."}'
+    )
     assert chunks("a.jsonl.gz", gzip.compress(rows)) == [("Tea", "", "Hot."), ("", "", "Cold.")]
 
 

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from trilemma.pipeline.models.encoders import Classifier
 
 DEPTH = 10
-_LONGEST, _WEIGHT = 256, 0.02
+_LONGEST = 256  # tokens of the question and the passage together
+_WEIGHT = 0.05  # of a logit, added to the fused score. The logits alone order no better than the fusion does
 
 
 def rerank(

@@ -1,5 +1,6 @@
 """Hybrid search over a snapshot of an index. What a reader gets depends on no document that they may not see."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ from trilemma.pipeline.retrieval.passages import Passage, Reader
 from trilemma.pipeline.retrieval.vectors import Vectors
 
 Scores = NDArray[np.float64]
-DENSE_SHARE = 0.5
+DENSE_SHARE = 0.6  # of the fused score. From 0.5 to 0.8 it matters little: see docs/retrieval.md
 _POOL, _LONGEST_QUESTION = 100, 4000
+_WORTH_A_THREAD = 10_000  # visible chunks; with fewer, handing over the dense search costs as much as it saves
+_helpers = ThreadPoolExecutor(2, "dense-search")
 
 
 def version_of(folder: Path) -> str:
@@ -46,8 +49,10 @@ class Index:
         numbers = np.flatnonzero(visible)
         if not len(numbers) or count < 1:
             return []
-        dense = self._vectors.scores(vector, numbers)
+        beside = _helpers.submit(self._vectors.scores, vector, numbers) if len(numbers) >= _WORTH_A_THREAD else None
         sparse = self._keywords.scores(question[:_LONGEST_QUESTION], visible).take(numbers)
+        # If the helpers are busy with other searches, this one does not wait for them.
+        dense = beside.result() if beside and not beside.cancel() else self._vectors.scores(vector, numbers)
         fused = dense_share * _scaled(dense) + (1 - dense_share) * _scaled(sparse)
         found: dict[tuple[str, str, str], Passage] = {}
         for place in _best(fused, max(_POOL, 4 * count)):

@@ -169,7 +169,7 @@ class _Run:
             self._outcome.removed += key in self._before
             return
         if prose.note:
-            self._outcome.warnings.append(("pages_without_text", f"{offer.file.path}: {prose.note}"))
+            self._outcome.warnings.append(("partly_read", f"{offer.file.path}: {prose.note}"))
         old, chunks = self._before.get(key), []
         vectors = (
             {(own.heading, own.text): own.vector for own in old.chunks} if old and old.title == prose.title else {}

@@ -23,12 +23,12 @@ _SPACE = re.compile(r"\s+")
 def read_html(file: Path) -> Prose:
     page = _Page()
     try:
-        page.feed(_markup_of(file))
-        page.close()
+        page.feed(_markup_of(file) + "\n")  # never closed: the parser takes quadratic time over what is left open
     except (AssertionError, ValueError) as error:  # how the parser refuses a declaration or a character's number
         raise InputError(f"it is not valid HTML: {str(error)[:100]}") from None
     page.end_block()
-    return page.outline.finished()
+    note = "it ends inside a tag, a comment or a script, and that part is left out" * bool(page.rawdata.strip())
+    return page.outline.finished()._replace(note=note)
 
 
 def _markup_of(file: Path) -> str:

@@ -9,6 +9,7 @@ from trilemma.tables.files import Limits, TextFile
 
 LARGEST_TEXT, LARGEST_FILE = 10 * 10**6, 100 * 10**6
 _LONGEST_NAME = 300
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")
 
 
@@ -59,7 +60,7 @@ class Outline:
 
 def cleaned(text: str) -> str:
     """Without the characters that act on a terminal, or that UTF-8 cannot hold."""
-    return _NOT_TEXT.sub(" ", text.replace("\r\n", "\n").replace("\r", "\n"))
+    return _NOT_TEXT.sub(" ", _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def name_from(text: str) -> str:

@@ -69,7 +69,7 @@ def checked_name(value: Any, what: str) -> str:
 
 def _fields_of(line: str) -> dict[str, Any]:
     try:
-        row = json.loads(line.removesuffix(","), object_pairs_hook=_unrepeated, strict=False)
+        row = json.loads(line.removesuffix(","), object_pairs_hook=_unrepeated, parse_float=_number, strict=False)
     except json.JSONDecodeError as error:
         raise InputError(f"it is not valid JSON: {error.msg.removesuffix(' at').lower()}") from None
     except (ValueError, RecursionError):
@@ -77,6 +77,11 @@ def _fields_of(line: str) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise InputError('expected an object, such as {"text": "..."}')
     return _unrepeated([("id" if key == "_id" else key.strip().lower(), value) for key, value in row.items()])
+
+
+def _number(text: str) -> int | float:
+    """A table's export writes the id 7 as 7.0."""
+    return int(text[:-2]) if text.endswith(".0") else float(text)
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
