@@ -112,7 +112,8 @@ def formula(folder: Path, head: str) -> None:
             ttft = measured(folder, staged("sleep", delays), load, *["--serial"] * (order == "serial"))[0][
                 "latency_ms"
             ]["ttft"]
-            cells = f"{ms + MODEL_MS} ms | {ttft['p50']:.1f} ms | {ttft['p95']:.1f} ms | {ttft['p50'] / (ms + MODEL_MS) - 1:+.1%}"
+            ms += MODEL_MS
+            cells = f"{ms} ms | {ttft['p50']:.1f} ms | {ttft['p95']:.1f} ms | {ttft['p50'] / ms - 1:+.1%}"
             print(f"| {', '.join(map(str, delays))} | {order} | {cells} |", flush=True)
     print("\n" + measured(folder, staged("vary", (120, 50, 60, 60, 80)), load.replace("100", "300"))[1]["formula"])
 
@@ -157,10 +158,8 @@ def overload(folder: Path, head: str) -> None:
             (requests["failed"] - shed) / requests["sent"],
             1 - own["degraded"] / requests["ok"],
         )
-        print(
-            f"| {rate} | {requests['ok'] / 15:.1f} | {' | '.join(f'{share:.0%}' for share in shares)} | {ttft['p50']:.0f} ms | {ttft['p95']:.0f} ms |",
-            flush=True,
-        )
+        cells = " | ".join([*(f"{share:.0%}" for share in shares), *(f"{ttft[q]:.0f} ms" for q in ("p50", "p95"))])
+        print(f"| {rate} | {requests['ok'] / 15:.1f} | {cells} |", flush=True)
 
 
 async def scripted(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

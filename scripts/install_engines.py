@@ -1,6 +1,6 @@
 """Installs Ollama, llama.cpp, Valkey and a 135M model into a folder, for the tests against real servers.
 
-usage: install_engines.py FOLDER [ollama|llama|valkey]...        needs micromamba on the PATH; finished steps are skipped
+usage: install_engines.py FOLDER [ollama|llama|valkey]...    needs micromamba on the PATH; finished steps are skipped
 """
 
 import os

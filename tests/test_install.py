@@ -26,6 +26,9 @@ def test_an_install_is_light_and_runs_the_demo(source, tmp_path):
     assert "pip install '.[bedrock]'" in subprocess.run(without_extra, capture_output=True, text=True).stderr
     without_extra = ["env/bin/trilemma", "serve", "--upstream", "http://127.0.0.1:9", "--check"]
     assert "pip install '.[gateway]'" in subprocess.run(without_extra, capture_output=True, text=True).stderr
+    for command in ("index . --out index", "calibrate pairs.csv --out c.json", "router results.csv --out r.json"):
+        refused = subprocess.run(["env/bin/trilemma", *command.split()], capture_output=True, text=True)
+        assert "pip install '.[pipeline]'" in refused.stderr
     assert all(list(Path("env").rglob(name)) for name in ("shared.lua", "gateway.toml"))
     demo = subprocess.run(["env/bin/trilemma", "demo", "--json"], capture_output=True, text=True, timeout=240)
     summary = json.loads(demo.stdout)

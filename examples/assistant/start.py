@@ -1,4 +1,4 @@
-"""Indexes Trilemma's docs, and serves an assistant over them. `make assistant` installs what it needs, and runs this."""
+"""Indexes Trilemma's docs, and serves an assistant over them. `make assistant` sets up for this, and runs it."""
 
 import argparse
 import contextlib
@@ -21,13 +21,14 @@ TEMPLATE """{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}}
 {{{{ end }}}}<|im_start|>assistant
 """
 PARAMETER stop <|im_end|>
-PARAMETER temperature 0
+PARAMETER num_thread {threads}
 PARAMETER num_predict 200
 '''
 HINT = """
 Once it serves, ask it:
-  curl {url}/v1/chat/completions -d '{{"model": "docs", "messages": [{{"role": "user", "content": "What is goodput?"}}]}}'
-After Ctrl-C, `trilemma report {folder}/runs/gateway` and `trilemma explain {folder}/runs/gateway` say where the time went.
+  curl {url}/v1/chat/completions \\
+    -d '{{"model": "docs", "messages": [{{"role": "user", "content": "How do I set a budget for a tenant?"}}]}}'
+To see where the time went, give {folder}/runs/gateway to `trilemma report` or `trilemma explain`.
 """
 
 
@@ -39,7 +40,8 @@ def tiny_model(engines: Path, folder: Path) -> Iterator[str]:
     program = engines / "ollama/bin/ollama"
     env = {"PATH": os.environ["PATH"], "HOME": str(folder.absolute()), "OLLAMA_HOST": f"127.0.0.1:{port}"}
     env |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NUM_PARALLEL": "2", "OLLAMA_CONTEXT_LENGTH": "2048"}
-    (modelfile := folder / "Modelfile").write_text(MODELFILE.format(model=engines / "model"))
+    threads = max(1, (os.cpu_count() or 1) // 2)  # the stages need cores too
+    (modelfile := folder / "Modelfile").write_text(MODELFILE.format(model=engines / "model", threads=threads))
     with (folder / "ollama.log").open("w") as log:
         quiet = {"env": env, "stdout": log, "stderr": log}
         with subprocess.Popen([program, "serve"], start_new_session=True, **quiet) as server:

@@ -135,7 +135,8 @@ def _of_replies(sample: Sample) -> Iterator[Notice]:
         (
             "filtered",
             sample.ok & (table["finish_reason"] == FILTERED),
-            "were stopped by a content filter; try other prompts",
+            "were stopped by a content filter"
+            + (" or a guardrail, and count as successes" if sample.manifest.gateway else "; try other prompts"),
         ),
         ("unanswered", sample.ok & sample.unanswered, "ended inside their reasoning; raise --output-tokens"),
         (

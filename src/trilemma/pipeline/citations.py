@@ -14,7 +14,7 @@ from trilemma.text import printable
 
 _CITED = re.compile(r"(?<![\w\]])(?:\[\d{1,3}(?:, ?\d{1,3})*\])+")
 _FINISHES = re.compile(rb'"finish_reason"\s*:\s*"(?:stop|length)"')
-_MARKUP = re.compile(r"([\[\]<>`*\\])")
+_MARKUP = re.compile(r"([\[\]<`*\\])")
 
 
 def sources_of(findings: Sequence[Finding]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from trilemma.gateway.dispatch.visits import Visit
 from trilemma.gateway.messages import span_id
 from trilemma.gateway.observe.assisted import Call
 from trilemma.gateway.setup import Tracing
+from trilemma.pipeline.hosts import SCORING
 from trilemma.records.record import Failure, Record
 
 _OPERATIONS = {"completions": "text_completion", "embeddings": "embeddings"}
@@ -61,6 +62,8 @@ def spans_of_a_visit(visit: Visit, calls: list[Call], to_unix_s: float, service:
     root.attributes |= _of_the_request(record) | {named.OPERATION: "invoke_agent"}
     root.attributes[named.FIRST_TOKEN_S] = record.ttft_ms and round(record.ttft_ms / 1000, 6)
     for number, own in enumerate(visit.story.spans, 1):
+        if own.name == SCORING and not any(call.purpose == SCORING for call in calls):
+            continue  # it comes after the request, so it is of interest only for its cost
         spans.append(span(own.name, number, span_id(entry.ticket, own.parent), own.began_s, own.ended_s or ended_s))
         spans[-1].failed = own.failure is not None
         spans[-1].attributes = {"trilemma.cancelled": True} if own.was_cancelled else None
