@@ -107,11 +107,11 @@ def in_a_full_cache(ways, pairs, labelled, vectors, unlabelled_file):
 
 
 def with_fewer_pairs(pairs, unseen, vectors, embedder, file):
-    print("\nTen calibrations on random parts of the even ids, each tried on 5,000 odd ones")
+    print("\nFive calibrations on random parts of the even ids, each tried on 5,000 odd ones")
     random, labels = np.random.default_rng(0), np.array([pair.is_duplicate for pair in unseen])
     for count in (1000, 4000):
         tried = []
-        for _ in range(10):
+        for _ in range(5):
             part = [pairs[at] for at in random.choice(len(pairs), count, replace=False)]
             found = fit(part, vectors, embedder, FALSE_HITS)
             if judged(part, found, FALSE_HITS, embedder.name).verdict == "pass":

@@ -127,7 +127,8 @@ def _curve(rankings: Mapping[str, Ranking], results: Results) -> list[Point]:
 
 def _chosen(goal: Goal, places: Floats, results: Results, groups: Whole) -> Chosen:
     def routed(both: Floats, share: float) -> Floats:
-        return np.where((places < share) | (share == 1), both[1], both[0])
+        values: Floats = np.where((places < share) | (share == 1), both[1], both[0])
+        return values
 
     share = goal.large_share
     if goal.keep_quality is not None:

@@ -18,7 +18,7 @@ FEATURES = (
 _SPARE_TOKENS = 8  # for the marks and the prompt that an embedder adds
 _FAR = 0.7
 _FAR_IF_POLITE = 0.4  # a greeting can outweigh a short question
-_CLOSE, _FAIRLY_CLOSE = 0.9, 0.85
+_VERY_CLOSE, _CLOSE, _FAIRLY_CLOSE = 0.93, 0.9, 0.85
 _SEVERAL = 3
 
 
@@ -88,9 +88,12 @@ def passes_rule(pair: Likeness, *, loose: bool = False) -> bool:
         return True
     if loose:
         return pair.cosine >= (_CLOSE if pair.weighty else _FAIRLY_CLOSE) and pair.weighty <= 1
-    # Small words decide less of a question that has several terms.
-    is_anchored = pair.near or (pair.shared >= _SEVERAL and not pair.changes_person)
-    return not pair.weighty and pair.cosine >= (_FAIRLY_CLOSE if is_anchored else _CLOSE)
+    if pair.weighty:
+        return False
+    # Small words decide much of a question with one term, or where only one is about a person.
+    if pair.changes_person or pair.shared <= 1:
+        return pair.cosine >= _VERY_CLOSE
+    return pair.cosine >= (_FAIRLY_CLOSE if pair.near or pair.shared >= _SEVERAL else _CLOSE)
 
 
 def _grammar_of(own: Wording) -> set[str]:

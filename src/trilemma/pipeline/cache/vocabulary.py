@@ -99,7 +99,8 @@ LIGHT = _words("""
     good best great most top well better main major basic real actual exact proper properly effective efficient easy
     simple possible available common general overall own personal whole entire particular specific certain various
     different way thing stuff kind type sort example list tip idea advice step reason fact people skill ability
-    easily few true one lot all many much now already yet else other able please help explain describe recommend start learn
+    easily few true one lot all many much now already yet else other able please help explain describe
+    recommend start learn
     world life time opinion thought experience behind regard according option purpose process name call exist
 """)
 # Words that say the same in some questions. Whether they do in this one is for the embedder to say.

@@ -21,7 +21,8 @@ _OPENING = regex.compile(
     r"|(?:ok|okay|so|sorry|excuse me|quick question)(?=[,.!:])|please|kindly"
     r"|(?:can|could|would|will) (?:you|someone|anyone|somebody|anybody)(?= (?:please|kindly|tell|explain|show|give|list"
     r"|describe|suggest|recommend|help|write|translate|summari[sz]e)\b)|(?:tell|show) me(?= (?:wh\w+|how|the)\b)"
-    r"|(?:i (?:want|need|would like)|i'd like) to know|i (?:was|am) wondering|(?:do you|does anyone) know(?= (?:wh|how))"
+    r"|(?:i (?:want|need|would like)|i'd like) to know|i (?:was|am) wondering"
+    r"|(?:do you|does anyone) know(?= (?:wh|how))"
     r"|explain(?: to me)?(?= (?:wh\w+|how)\b))\b[\s,.!:]*+)++",
     regex.IGNORECASE,
 )

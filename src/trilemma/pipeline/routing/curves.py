@@ -24,7 +24,7 @@ class Ranking:
         totals: Floats = np.interp(shares * counts[-1], counts, sums)
         return totals
 
-    def apgr(self, gains: Floats, weights: Floats) -> float:
+    def apgr(self, gains: Floats, weights: Floats | Whole) -> float:
         """The area under the share of the gap that is recovered. NaN without a gap."""
         counts, sums = np.bincount(self._ranks, weights), np.bincount(self._ranks, weights * gains)
         if (gap := sums.sum()) <= 1e-9:

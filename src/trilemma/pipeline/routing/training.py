@@ -31,7 +31,7 @@ def folds_of(groups: Sequence[str], seed: int = 0) -> Whole:
     for group in np.random.default_rng(seed).permutation(len(numbers)):
         folds[group] = fold = sizes.index(min(sizes))
         sizes[fold] += counts[group]
-    return folds[members]
+    return np.take(folds, members)
 
 
 def crossed(rows: Floats, gains: Floats, folds: Whole) -> Floats:
