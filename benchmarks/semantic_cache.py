@@ -107,7 +107,7 @@ def in_a_full_cache(ways, pairs, labelled, vectors, unlabelled_file):
 
 
 def with_fewer_pairs(pairs, unseen, vectors, embedder, file):
-    print("\nFive calibrations on random parts of the even ids, each tried on 5,000 odd ones")
+    print("\nFive calibrations on random parts of the even ids, each tried on 4,000 odd ones")
     random, labels = np.random.default_rng(0), np.array([pair.is_duplicate for pair in unseen])
     for count in (1000, 4000):
         tried = []
@@ -140,7 +140,7 @@ def main(data, kept):
     on_pairs("Quora", ways, odd, vectors)
     on_pairs("PAWS", ways, *halves(data, "paws", plain.embedder, kept)[1:])
     in_a_full_cache(ways, odd, even + odd, vectors, kept / "unlabelled.json")
-    with_fewer_pairs(even, odd[:5000], vectors, plain.embedder, kept / "smaller.json")
+    with_fewer_pairs(even, odd[:4000], vectors, plain.embedder, kept / "smaller.json")
 
 
 if __name__ == "__main__":

@@ -94,6 +94,7 @@ What is he doing in the film?|What is she doing in the film?
 How do I get a visa?|How do I use a visa?
 Can I return one item?|Can I return two items?
 I like tea but not coffee, what should I order?|I like coffee but not tea, what should I order?
+Am I fired?|Can I be fired?
 Is the shop open?|Is the shop closed?
 How do I send money to John?|How do I get money from John?
 What is the price for adults?|What is the price for children?

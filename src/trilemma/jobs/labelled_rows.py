@@ -1,6 +1,7 @@
 """The few columns that `calibrate` and `router` read, from a table or JSON Lines, by any of their usual names."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from trilemma.units import counted
 
 LIMITS = Limits(file_bytes=500 * 10**6, row_bytes=2 * 10**6, rows=100_000)
 _BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+_BIT = re.compile(r"([01])(?:[.,]0*)?(?:[eE][-+]?0+)?")
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "correct", "right", "pass", "duplicate", "same", "paraphrase"), "1")
 _TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "incorrect", "wrong", "fail", "notduplicate", "different"), "0")
 
@@ -76,12 +78,12 @@ class LabelledRows:
         return values
 
     def truths(self, role: str) -> list[bool | None]:
-        meanings = {"1": True, "1.0": True, "1,0": True, "0": False, "0.0": False, "0,0": False}
         cells = [_TRUTHS.get(key_of(cell), cell) for cell in self.texts(role)]
-        for line, cell in zip(self.lines, cells, strict=True):
-            if cell not in meanings and cell.lower() not in _BLANKS:
+        found = [_BIT.fullmatch(cell) for cell in cells]
+        for line, cell, bit in zip(self.lines, cells, found, strict=True):
+            if not bit and cell.lower() not in _BLANKS:
                 raise self.file.error(line, f"{self.name(role)} is {cell[:60]!r}; expected 1 or 0, or true or false")
-        return [meanings.get(cell) for cell in cells]
+        return [bit[1] == "1" if bit else None for bit in found]
 
     def note_left_out(self, positions: Sequence[int], why: str) -> None:
         if positions:

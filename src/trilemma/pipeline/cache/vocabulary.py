@@ -38,7 +38,7 @@ ABOUT_WORDING = _words("""
 """)
 
 QUESTION_WORDS = _by_first("what which, who whom, whose, when, where, why, how")
-MODALS = _by_first("should shall, must, is are can could may am was were do does did has have had will would might")
+MODALS = _by_first("should shall, must, is are am was were, do does did can could may has have had will would might")
 PRESENT = _words("is are am do does")
 PAST = _words("was were did had won lost wrote made built took gave got bought sold became began found said paid")
 PERSONS = _by_first("i me my mine myself we us our ourselves, you your yours yourself, they them their")

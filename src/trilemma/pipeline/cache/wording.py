@@ -15,7 +15,7 @@ _PLAIN = {
     for odds, plain in (("\u2018\u2019", "'"), ("“”„", '"'), ("\u2212\u2013\u2014", "-"))
     for odd in odds
 }
-_PLAIN |= {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)} | {ord("。"): ".", ord("、"): ","}
+_PLAIN |= {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)} | {0xA0: " ", ord("。"): ".", ord("、"): ","}
 _OPENING = regex.compile(
     r"^(?:\W*+(?:(?:hi|hello|hey)(?: there)?(?=[,.!]| (?:how|what|can|could|please)\b)"
     r"|(?:ok|okay|so|sorry|excuse me|quick question)(?=[,.!:])|please|kindly"
