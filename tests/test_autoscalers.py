@@ -78,7 +78,7 @@ def check_ray(document):
             model(**fields)
 
 
-CHECKS = {"hpa": check_hpa, "keda": check_keda, "ray": check_ray}
+CHECKS = {"hpa": check_hpa, "keda": check_keda, "ray_serve": check_ray}
 
 
 def export(form, own):
@@ -98,9 +98,9 @@ def export(form, own):
         ("keda", "stabilizationWindowSeconds", "stabilisationWindowSeconds"),
         ("keda", "maxReplicaCount", "max_replica_count"),
         ("keda", 'threshold: "12.5"', "threshold: 12.5"),
-        ("ray", "upscale_delay_s", "up_delay_s"),
-        ("ray", "max_ongoing_requests", "max_requests"),
-        ("ray", "max_replicas: 20", "max_replicas: 1"),
+        ("ray_serve", "upscale_delay_s", "up_delay_s"),
+        ("ray_serve", "max_ongoing_requests", "max_requests"),
+        ("ray_serve", "max_replicas: 20", "max_replicas: 1"),
     ],
 )
 def test_each_validator_refuses_a_wrong_document(form, right, wrong):
@@ -157,7 +157,7 @@ def test_cron_covers_all_of_a_shift(shift, spans):
 
 
 def test_ray_holds_the_policy():
-    document, *_ = export("ray", policy(name="LLMServer:chat", signal="rate", least=0, idle_s=900, slots=32))
+    document, *_ = export("ray_serve", policy(name="LLMServer:chat", signal="rate", least=0, idle_s=900, slots=32))
     config = {
         "min_replicas": 0,
         "max_replicas": 20,
@@ -197,11 +197,11 @@ def test_a_fixed_fleet_cannot_move(form):
         ("hpa keda", {"down_window_s": 2 * HOUR}, "cut to 3600 s"),
         ("hpa keda", {"up_pace": Pace(1, 0, HOUR)}, "period is 1800 s"),
         ("hpa keda", {"down_pace": Pace(0, 0.333, 60)}, "rounded to 33%"),
-        ("ray", {"rule": "predictive"}, "forecast is left out"),
-        ("ray", {"schedule": (NIGHT,)}, "6 from 22:00 to 06:30"),
-        ("ray", {"signal": "rate"}, "not on the request rate"),
-        ("ray", {"average_s": 5}, "over 11 s"),
-        ("ray", {"query": "up"}, "query is not used"),
+        ("ray_serve", {"rule": "predictive"}, "forecast is left out"),
+        ("ray_serve", {"schedule": (NIGHT,)}, "6 from 22:00 to 06:30"),
+        ("ray_serve", {"signal": "rate"}, "not on the request rate"),
+        ("ray_serve", {"average_s": 5}, "over 11 s"),
+        ("ray_serve", {"query": "up"}, "query is not used"),
     ],
 )
 def test_what_differs_is_noted_only_then(forms, change, words):
@@ -214,7 +214,7 @@ def test_what_differs_is_noted_only_then(forms, change, words):
 def test_text_stays_text(text):
     own = replace(policy(name=text, query=f"up{text}", beside=(text,)), prometheus=text)
     assert list(export("hpa", own)[0]) == ["apiVersion", "kind", "metadata", "spec"]
-    assert list(export("ray", own)[0]) == ["deployments"]
+    assert list(export("ray_serve", own)[0]) == ["deployments"]
     (trigger,) = export("keda", own)[0]["spec"]["triggers"]
     assert trigger["metadata"]["serverAddress"] == text.replace("\ud800", "?")
 
@@ -258,7 +258,7 @@ policies = st.builds(
 @settings(max_examples=60)
 @given(policies)
 def test_any_policy_makes_valid_files(own):
-    export("ray", own)
+    export("ray_serve", own)
     for form in ("hpa", "keda"):
         document, *_ = export(form, own)
         for name, longest in ((document["metadata"]["name"], 54), (document["spec"]["scaleTargetRef"]["name"], 253)):

@@ -209,7 +209,7 @@ def test_size_finds_the_fewest_replicas_to_keep(cli):
 
 
 def test_the_policy_is_exported_in_each_form(predict):
-    predict(f"{SCALED} --min-replicas 2 --max-replicas 7 --hpa h.yaml --keda k.yaml --ray r.yaml")
+    predict(f"{SCALED} --min-replicas 2 --max-replicas 7 --hpa h.yaml --keda k.yaml --ray-serve r.yaml")
     hpa, keda, ray = (yaml.safe_load(Path(f"{name}.yaml").read_text()) for name in "hkr")
     check_hpa(hpa), check_keda(keda), check_ray(ray)
     assert (hpa["spec"]["maxReplicas"], keda["spec"]["minReplicaCount"]) == (7, 2)

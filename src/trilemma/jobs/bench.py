@@ -15,7 +15,7 @@ from trilemma.errors import InputError
 from trilemma.jobs.answers import Answers
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify
-from trilemma.jobs.staffing import Measured, staffing_for
+from trilemma.jobs.staffing import Measured, on_a_cluster, staffing_for
 from trilemma.jobs.watching import Watching
 from trilemma.load.budget import Budget
 from trilemma.load.conductor import Conductor, Pulse
@@ -65,6 +65,7 @@ class Bench:
         self._budget = _budget_of(plan)
         salt = secrets.token_hex(8)
         staffing, subject = staffing_for(plan, salt, function)
+        staffing, self._remote = on_a_cluster(plan, staffing)
         staffing = replace(staffing, grace_s=settings["timeout"] + 1) if drains else staffing
         self._watching = Watching(settings, plan.endpoint)
         executor, self._receiver = self._executor(), _receiver_for(plan)
@@ -116,10 +117,11 @@ class Bench:
 
     def run(self, on_pulse: Callable[[Pulse], None] = lambda _: None) -> None:
         try:
-            with self._receiving(), self._watching.during(self._writer.path, self._writer.manifest) as watcher:
-                ending = self._conductor.run(on_pulse, watcher.start)
-            if self._settings["cold_starts"]:
-                self._probe_cold_starts(ending)
+            with self._remote.during(self._writer.manifest) if self._remote else contextlib.nullcontext():
+                with self._receiving(), self._watching.during(self._writer.path, self._writer.manifest) as watcher:
+                    ending = self._conductor.run(on_pulse, watcher.start)
+                if self._settings["cold_starts"]:
+                    self._probe_cold_starts(ending)
             if self._grading:
                 self._grading.grade(self._answers, self.folder, self._writer.manifest)
         finally:

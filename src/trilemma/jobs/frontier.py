@@ -178,6 +178,12 @@ class Search:
 
     @contextlib.contextmanager
     def _mapper(self) -> Iterator[Callable[[list[Blueprint]], Iterator[Candidate]]]:
+        if address := self._settings["ray"]:
+            from trilemma.load import cluster
+
+            cluster.connect(address)
+            yield lambda plans: cluster.mapped(self._assessor, plans, self._settings["workers"])
+            return
         worth = math.ceil(self.count * self._requests / _WORTH_PROCESSES)
         if (workers := min(self.count, self._settings["workers"] or min(usable_cores(), worth))) == 1:
             yield lambda plans: map(self._assessor, plans)

@@ -229,6 +229,8 @@ OPTIONS = (
     Option("run", "max_spend", "USD", _spend, "stop before the run costs more than this", example='"5usd"'),
     Option("run", "workers", "N", count_within(1, 1024), "worker processes (default: as many as the load needs)",
            example="2"),
+    Option("run", "ray", "ADDRESS", values.parse_cluster, "do the work on this Ray cluster: HOST:PORT, "
+           "ray://HOST:PORT or auto", example='"10.0.0.1:6379"'),
     Option("run", "timestamps", "SOURCE", one_of("kernel", "clock"), "kernel receive times where there are any, or "
            "always the clock", "kernel"),
 
@@ -320,7 +322,7 @@ DEPLOYMENT_KEYS = keys_of(*OF_REPLICAS, "autoscale", "admission", "ladder", "fai
 PREDICT_KEYS = keys_of(*BENCH_KEYS, *DEPLOYMENT_KEYS, "balancer", "export", without=("url", "cold_starts", "idle"))
 _OF_A_PLAN = keys_of(*WORKLOAD_KEYS, *DEPLOYMENT_KEYS, "timeout", "fleet", "export", "indirect", "hosting_cost")
 SIZE_KEYS = keys_of(*_OF_A_PLAN, "quota", without=("replicas",))
-FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", "workers", without=("headroom", "spares", "concurrency"))
+FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", "workers", "ray", without=("headroom", "spares", "concurrency"))
 REPRICING_KEYS = keys_of("prices", *_OF_A_MEASURED_BILL)
 EXPLAIN_KEYS = keys_of("targets", "preset", "explain", "seed", "prices", without=("stage_targets",))
 REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")

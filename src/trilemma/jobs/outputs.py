@@ -21,7 +21,7 @@ FORMS = {
 AUTOSCALERS = {
     "hpa": "write the scaling policy as a Kubernetes HorizontalPodAutoscaler",
     "keda": "as a KEDA ScaledObject",
-    "ray": "as a Ray Serve autoscaling block",
+    "ray_serve": "as a Ray Serve autoscaling block",
 }
 WORKLOAD = {"workload": "write the calls to models as a CSV trace, for --trace of bench, predict and size"}
 _NEVER_REPLACED = (".json", ".jsonl", ".toml", ".gz", ".py")
@@ -40,7 +40,7 @@ class Outputs:
 
     @property
     def autoscaler_flag(self) -> str | None:
-        return next((f"--{form}" for form in self.paths if form in AUTOSCALERS), None)
+        return next((f"--{form.replace('_', '-')}" for form in self.paths if form in AUTOSCALERS), None)
 
     def write(self, opened: "Opened[Result]") -> None:
         """A result without a policy has no autoscaler's file."""

@@ -22,7 +22,7 @@ from trilemma.workload.traffic import Traffic
 
 _OF_A_SERVER = [
     *(o.key for o in OPTIONS if o.section in ("endpoint", "template") and o.key not in ("model", "timeout")),
-    *("workers", "timestamps", "traceparent", "otlp_port", "otlp_wait"),
+    *("workers", "ray", "timestamps", "traceparent", "otlp_port", "otlp_wait"),
 ]
 
 

@@ -1,15 +1,18 @@
 """From a plan to its workers: processes that call a server, or a thread that calls a function."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from trilemma.errors import InputError
+from trilemma.errors import InputError, needs_extra
 from trilemma.jobs.plan import Plan
 from trilemma.load.conductor import Staffing
 from trilemma.load.messages import Setup
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+    from trilemma.load.remote import Remote
 
 Measured = tuple[Callable[..., Any], "AbstractEventLoop"]  # a function, and the loop for what it awaits
 
@@ -45,3 +48,15 @@ def staffing_for(plan: Plan, salt: str, function: Measured | None) -> tuple[Staf
     if not measured.takes_messages and any(prompt.message_count > 1 or prompt.has_media for prompt in prompts):
         plan.notes.append(f"{measured.name} has no parameter called messages, so it gets only each prompt's last text.")
     return Staffing(setup, thread_starter(measured, function[1]), workers=1), {"function": measured.name}
+
+
+def on_a_cluster(plan: Plan, staffing: Staffing) -> tuple[Staffing, "Remote | None"]:
+    if (address := plan.settings["ray"]) is None:
+        return staffing, None
+    with needs_extra("ray", "--ray"):
+        from trilemma.load.remote import LEAD_NS, Remote
+
+    remote = Remote(address, plan.traffic, staffing.workers, staffing.setup)
+    return replace(
+        staffing, start=remote.start, workers=remote.workers, offset_ns=remote.offset_ns, lead_ns=LEAD_NS
+    ), remote

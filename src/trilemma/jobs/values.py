@@ -66,6 +66,14 @@ def parse_path(text: str) -> Path:
         return Path(text)
 
 
+def parse_cluster(text: str) -> str:
+    found = re.fullmatch(r"(?:ray://)?(?:[\w.-]{1,253}|\[[0-9a-fA-F:]+\]):(\d{1,5})", text, re.ASCII)
+    if text != "auto" and not (found and 0 < int(found[1]) < 2**16):
+        examples = "10.0.0.1:6379, ray://10.0.0.1:10001 or auto"
+        raise InputError(f"expected a running cluster, such as {examples}, not {text[:60]!r}")
+    return text
+
+
 def parse_switch(text: str) -> bool:
     return one_of("true", "false")(text) == "true"
 

@@ -26,7 +26,7 @@ from trilemma.judge.targets import LATENCIES, Target, check_segments
 from trilemma.judge.throughput import Deliveries
 from trilemma.judge.warnings import failure_warnings, warnings_for
 from trilemma.prices.invoice import Reconciliation
-from trilemma.records.manifest import Ending, Fact, Gateway, Manifest, Notice
+from trilemma.records.manifest import Ending, Fact, Gateway, Manifest, NodeEntry, Notice
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Table
 from trilemma.records.timeline import Timeline
@@ -81,6 +81,7 @@ class GeneratorHealth(msgspec.Struct):
     send_lag_ms: Spread
     held_ms: Spread
     machine_busy: float | None = None
+    nodes: list[NodeEntry] = []
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -287,6 +288,7 @@ def _generator(sample: Sample, *, saturated: bool) -> GeneratorHealth:
         timestamps=generator.timestamps,
         workers=generator.workers,
         peak_cpu=generator.peak_cpu,
+        nodes=generator.nodes,
         late_reads=int(table["blurred_events"][sample.in_window].sum()),
         send_lag_ms=known_spread(table["send_lag_ms"][sample.in_window]),
         held_ms=known_spread(table["held_ms"][sample.in_window]),

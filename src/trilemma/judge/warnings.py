@@ -50,6 +50,7 @@ def _of_generator(sample: Sample, saturation: list[str]) -> Iterator[Notice]:
     if saturation:
         spare_cores = generator.cores is not None and generator.workers < generator.cores
         fix = f"Try --workers {generator.cores}" if spare_cores else "Use a machine with more free cores"
+        fix = "Add nodes to the cluster" if generator.nodes and not spare_cores else fix
         if "function" in sample.settings:
             fix = "A function shares the interpreter with it; serve the function over HTTP"
         yield Notice(

@@ -53,6 +53,8 @@ class Staffing:
     keys: Callable[[], Keys | None] = lambda: None
     grace_s: float = COOLDOWN_GRACE_S  # for the requests that are still running when the measured ones have ended
     on_answers: Callable[[list[Answer]], None] = lambda _: None
+    offset_ns: Callable[[int], int] = lambda _: 0  # a worker's clock less ours
+    lead_ns: int = _LEAD_NS
 
 
 class Conductor:
@@ -62,7 +64,8 @@ class Conductor:
         self._dealer, self._outlook = Dealer(traffic, budget), Outlook()
         slots, workers = traffic.concurrency or traffic.max_in_flight, staffing.workers
         asked = workers and min(workers, slots or workers)
-        self._first, self._most = asked or crew.first_workers(traffic), asked or crew.most_workers(traffic)
+        self._most = asked or crew.most_workers(traffic, crew.usable_cores())
+        self._first = asked or min(self._most, crew.needed_workers(traffic))
         self._members: list[Member] = []
         self._fresh: list[Record] = []
         self._origin = 0
@@ -122,9 +125,10 @@ class Conductor:
         if self._manifest.ending is Ending.WORKER_DIED:
             raise GeneratorError(f"the load could not start: {self._manifest.ending_detail}")
         if not self._origin:
-            self._origin, self._manifest.started_unix = now() + _LEAD_NS, time.time() + _LEAD_NS / 1e9
+            lead_ns = self._staffing.lead_ns
+            self._origin, self._manifest.started_unix = now() + lead_ns, time.time() + lead_ns / 1e9
         for member in self._members:
-            member.channel.send(Start(self._origin))
+            member.channel.send(Start(self._origin + self._staffing.offset_ns(member.number)))
         self._save_manifest()
 
     def _hire(self) -> None:
@@ -221,7 +225,7 @@ class Conductor:
     def _describe_generator(self) -> bool:
         """Gives whether any reply has been seen."""
         generator, reports = self._manifest.generator, [seat.report for seat in self._dealer.seats]
-        generator.workers, generator.cores = len(reports), crew.usable_cores()
+        generator.workers, generator.cores = len(reports), generator.cores or crew.usable_cores()
         generator.clock_steps = max((report.clock_steps for report in reports), default=0)
         stamped, unstamped = sum(r.stamped_replies for r in reports), sum(r.unstamped_replies for r in reports)
         if stamped or unstamped:

@@ -28,16 +28,16 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def most_workers(traffic: Traffic) -> int:
+def most_workers(traffic: Traffic, cores: int) -> int:
     by_slots = max(1, traffic.max_in_flight // _FEWEST_HELD_SLOTS) if traffic.max_in_flight else traffic.concurrency
-    return min(usable_cores(), by_slots or usable_cores())
+    return min(cores, by_slots or cores)
 
 
-def first_workers(traffic: Traffic) -> int:
+def needed_workers(traffic: Traffic) -> int:
     """Enough for the peak, since a burst does not wait for a worker to start."""
     each = max(traffic.typical.output_tokens / _TOKENS_A_SECOND, traffic.typical.calls / _REQUESTS_A_SECOND)
     needed = traffic.peak_rate * each if traffic.peak_rate else (traffic.concurrency or 1) / _STREAMS
-    return min(most_workers(traffic), math.ceil(needed))
+    return math.ceil(needed)
 
 
 Ender = Callable[[], str]  # ends a worker, and says how it went

@@ -89,6 +89,17 @@ class Notice(msgspec.Struct):
     message: str
 
 
+class NodeEntry(msgspec.Struct, kw_only=True):
+    """A cluster's node. Its wall clock was ahead of the conductor's by the offset, give or take the error."""
+
+    address: str
+    workers: list[int]
+    clock_offset_ms: float
+    clock_error_ms: float
+    clock_drift_ms: float | None = None  # over the run
+    lost: bool = False
+
+
 class Generator(msgspec.Struct, kw_only=True):
     """How the load generator fared."""
 
@@ -98,6 +109,7 @@ class Generator(msgspec.Struct, kw_only=True):
     peak_cpu: float | None = None
     clock_steps: int = 0
     lost_requests: int = 0
+    nodes: list[NodeEntry] = []
 
 
 class ReadSettings(TypedDict, total=False):

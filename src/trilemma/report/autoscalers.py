@@ -244,4 +244,4 @@ def _clock(time_s: float) -> str:
     return "{:02}:{:02}".format(*divmod(int(time_s % DAY_S // 60), 60))
 
 
-FORMATS: dict[str, Callable[[Policy], Exported]] = {"hpa": _hpa, "keda": _keda, "ray": _ray}
+FORMATS: dict[str, Callable[[Policy], Exported]] = {"hpa": _hpa, "keda": _keda, "ray_serve": _ray}

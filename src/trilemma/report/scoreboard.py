@@ -217,7 +217,11 @@ def _conditions(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _generator(summary: Summary) -> str:
     generator = summary.generator
-    parts = [counted(generator.workers, "worker")]
+    parts, nodes = [counted(generator.workers, "worker")], generator.nodes
+    if nodes:
+        lost = sum(own.lost for own in nodes)
+        parts[0] += f" on {counted(len(nodes), 'node')}" + f" ({lost} lost)" * bool(lost)
+        parts.append(f"clocks known within {format_ms(max(own.clock_error_ms for own in nodes), 2)}")
     if generator.peak_cpu is not None:
         parts.append(f"peak CPU {generator.peak_cpu:.0%}")
     if generator.send_lag_ms.p99 is not None:

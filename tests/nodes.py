@@ -1,0 +1,76 @@
+"""Real Ray nodes, each with its own network, processes and monotonic clock. No route leads out of their network."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.gateways import until
+
+HEAD, LIFETIME_S = "10.77.0.1", 900
+_BIN = Path(sys.executable).parent
+_OWN = ["--net", "--pid", "--mount", "--time"]
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_metrics_collection": "false", "RAY_AUTH_MODE": "disabled"}
+_QUIET |= {"RAY_enable_worker_prestart": "false", "RAY_prestart_worker_first_driver": "false"}
+
+
+def can_make_nodes():
+    tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
+    return tools and not subprocess.run(["unshare", *_OWN, "--fork", "true"], capture_output=True).returncode
+
+
+class Node:
+    """All that runs in it ends with it."""
+
+    def __init__(self, number, folder, head=None):
+        self.address, self.folder = f"10.77.0.{number}", folder
+        flags = ["--fork", "--kill-child", "--mount-proc", f"--monotonic={1000 * number}"]
+        self._holder = subprocess.Popen(["unshare", *_OWN, *flags, "sleep", str(LIFETIME_S)])
+        self.pid = until(
+            lambda: [own.pid for own in psutil.Process(self._holder.pid).children() if own.name() == "sleep"]
+        )[0]
+        if head:
+            head.ip(f"link add node{number} type veth peer name eth0 netns {self.pid}")
+            head.ip(f"link set node{number} master eth0 up")
+        else:
+            self.ip("link add eth0 address 02:00:00:00:00:01 type bridge")
+        for line in ("link set lo up", f"address add {self.address}/24 dev eth0", "link set eth0 up"):
+            self.ip(line)
+        assert self.start("mount", "-t", "tmpfs", "tmpfs", folder).wait() == 0
+
+    def ip(self, line):
+        subprocess.run(["nsenter", "-t", str(self.pid), "--net", "ip", *line.split()], check=True)
+
+    def start(self, *command, **more):
+        env = os.environ | _QUIET | {"RAY_TMPDIR": self.folder, "PATH": f"{_BIN}:{os.environ['PATH']}"}
+        inside = ["nsenter", "-t", str(self.pid), *_OWN, f"--wd={Path.cwd()}", *map(str, command)]
+        return subprocess.Popen(inside, env=env, text=True, **more)
+
+    def start_ray(self, *flags):
+        usual = ["--disable-usage-stats", f"--node-ip-address={self.address}", "--object-store-memory=100000000"]
+        return self.start("ray", "start", *usual, *flags, stdout=subprocess.DEVNULL)
+
+    def stop(self):
+        self._holder.kill()
+        self._holder.wait()
+
+
+class Cluster:
+    """A head that only conducts, and two nodes of one CPU."""
+
+    def __init__(self, stack):
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="n"))  # short, for the sockets in it
+        self.head = Node(1, folder)
+        stack.callback(self.head.stop)
+        flags = "--head", "--num-cpus=0", "--include-dashboard=false", "--ray-client-server-port=10001"
+        assert self.head.start_ray(*flags).wait(120) == 0
+        self.nodes = []
+        for number in (2, 3):
+            self.nodes.append(Node(number, folder, self.head))
+            stack.callback(self.nodes[-1].stop)
+        joining = [own.start_ray(f"--address={HEAD}:6379", "--num-cpus=1") for own in self.nodes]
+        assert [own.wait(120) for own in joining] == [0, 0]

@@ -1,0 +1,137 @@
+"""bench, sweep and frontier on a real Ray cluster. The last test kills a node, so their order counts."""
+
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import plans
+from tests.conftest import Outcome
+from tests.gateways import until
+from tests.nodes import HEAD, Cluster, can_make_nodes
+from tests.servers import closed_port
+from tests.test_frontier import BURST, LOAD
+from trilemma.load.remote import offset_of
+
+RAY, URL = f"--ray {HEAD}:6379", f"http://{HEAD}:8000"
+SHAPE = "--model m --input-tokens 20 --output-tokens 5"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if not can_make_nodes() and "TRILEMMA_TEST_CLUSTER" not in os.environ:
+        pytest.skip("a cluster's nodes need Linux namespaces, iproute2 and root")
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(stack)
+        cluster.log = tmp_path_factory.mktemp("sim") / "log.jsonl"
+        flags = "--host", HEAD, "--log", cluster.log, "--max-sequences", 4
+        with (server := cluster.head.start("trilemma", "sim", *flags, stdout=subprocess.PIPE)).stdout:
+            server.stdout.readline()
+        yield cluster
+
+
+def begin(cluster, line, *more):
+    return cluster.head.start(
+        "trilemma", *line.split(), *more, "--json", stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+
+
+def outcome_of(process):
+    out, err = process.communicate(timeout=200)
+    return Outcome(process.returncode, out, err)
+
+
+@given(st.integers(-(10**15), 10**15), st.lists(st.tuples(st.integers(1, 10**7), st.integers(1, 10**7)), min_size=1))
+def test_the_true_offset_lies_within_the_stated_error(truth, delays):
+    clock, trips = [0], iter(delays)
+
+    def read():
+        there, back = next(trips)
+        clock[0] += there + back
+        return clock[0] - back + truth, 0
+
+    offset = offset_of(read, len(delays), lambda: clock[0])
+    assert abs(offset.monotonic - truth) <= offset.error + 1 <= min(map(sum, delays)) // 2 + 1
+
+
+def test_a_bad_or_absent_cluster_is_named_at_once(bench, serve):
+    assert "expected a running cluster" in bench(serve().url, "--requests 1 --ray local").err
+    with closed_port() as port:
+        assert "connection refused" in bench(serve().url, f"--requests 1 --ray 127.0.0.1:{port}").err.lower()
+
+
+def test_the_nodes_have_no_way_out(cluster):
+    for node in (cluster.head, *cluster.nodes):
+        routes = node.start("ip", "route", stdout=subprocess.PIPE).communicate()[0]
+        assert [line.split()[0] for line in routes.splitlines()] == ["10.77.0.0/24"]
+
+
+def test_one_stream_of_arrivals_becomes_one_run(cluster, bench, serve):
+    load = "--rate 20 --requests 60 --seed 3"
+    run = outcome_of(begin(cluster, f"bench {URL} {SHAPE} --warmup 0 {load} {RAY}"))
+    assert run.at("requests.ok") == 60, run.err
+    records, nodes = sorted(run.records, key=lambda own: own["index"]), run.at("generator.nodes")
+    assert [(own["address"], own["workers"]) for own in nodes] == [("10.77.0.2", [0]), ("10.77.0.3", [1])]
+    assert all(abs(own["clock_offset_ms"]) <= own["clock_error_ms"] + 1 for own in nodes)  # they share the wall clock
+    assert [own["worker"] for own in records] == [0, 1] * 30
+    assert run.at("latency_ms.e2e.p50") == sorted(own["e2e_ms"] for own in records)[29]
+
+    def due_s(rows):
+        return [own["start_s"] - own["send_lag_ms"] / 1000 for own in sorted(rows, key=lambda own: own["index"])]
+
+    assert due_s(records) == pytest.approx(due_s(bench(serve().url, load).records), abs=1e-4)
+    seen = np.sort([json.loads(line)["arrived_unix"] for line in cluster.log.read_text().splitlines()][-60:])
+    apart = seen - np.sort([own["start_s"] for own in records])
+    assert np.ptp(apart) < 2  # the nodes' clocks are 1,000 s apart
+
+
+def test_a_closed_loop_from_outside_the_cluster_keeps_its_slots(cluster):
+    run = outcome_of(
+        begin(cluster, f"bench {URL} {SHAPE} --warmup 0 --concurrency 3 --requests 30 --ray ray://{HEAD}:10001")
+    )
+    assert (run.at("requests.ok"), {own["worker"] for own in run.records}) == (30, {0, 1}), run.err
+
+
+def test_what_the_nodes_cannot_do_is_refused(cluster):
+    lines = f"{URL} --workers 3", "http://127.0.0.1:9"
+    refused = [
+        outcome_of(own)
+        for own in [begin(cluster, f"bench {line} {SHAPE} --requests 4 --rate 9 {RAY}") for line in lines]
+    ]
+    assert ("has 2 CPUs" in refused[0].err, "loopback" in refused[1].err) == (True, True), refused
+
+
+def test_a_sweep_runs_its_stages_there(cluster):
+    sweep = outcome_of(begin(cluster, f"sweep {URL} {SHAPE} --target errors<50% --budget 15s --out sweep {RAY}"))
+    stages = [json.loads(own.read_text()) for own in Path("sweep").glob("*/run.json")]
+    assert len(stages) > 1 and all(own["generator"]["nodes"] for own in stages), sweep.err
+
+
+def test_a_frontier_is_the_same_as_on_one_machine(cluster, cli):
+    flags = f"{LOAD} --autoscale none"
+    here = plans.run(cli, "frontier", f"{flags} --workers 1", "", *BURST)
+    there = outcome_of(begin(cluster, f"frontier twin.json {plans.STEADY} {flags} {RAY}", *BURST))
+    assert there.at("candidates") == here.at("candidates") and len(here.at("candidates")) > 3, there.err
+
+
+def test_a_lost_node_leaves_a_partial_run_that_says_so(cluster, cli):
+    process = begin(
+        cluster, f"bench {URL} {SHAPE} --warmup 0 --rate 20 --duration 100s --target errors<50% --out run {RAY}"
+    )
+    until(lambda: (file := Path("run/requests.jsonl")).exists() and file.read_text().count("\n") > 30, 100)
+    cluster.head.ip("link set node3 down")  # as a machine that loses power says no goodbye
+    cluster.nodes[1].stop()
+    run = outcome_of(process)
+    assert (run.code, run.at("verdict"), run.at("ending")) == (3, "undecided", "worker_died"), run.err
+    assert "lost with its node, 10.77.0.3" in run.warnings["run_incomplete"]
+    assert [own["lost"] for own in run.at("generator.nodes")] == [False, True]
+    kept = {worker: len(list(own)) for worker, own in itertools.groupby(sorted(own["worker"] for own in run.records))}
+    assert kept[0] > kept[1] >= 10
+    assert cli("report run --json").warnings["run_incomplete"] == run.warnings["run_incomplete"]
