@@ -124,7 +124,11 @@ def _weights(table: _Table) -> Floats:
         chances = special.expit(rows @ weights)
         scaled = rows * np.sqrt(chances * (1 - chances))[:, None]
         slope = rows.T @ (chances - labels) + pull * (weights - expected)
-        weights -= np.linalg.solve(scaled.T @ scaled + np.diag(pull), slope)
+        if len(rows) < len(pull):  # the same step by Woodbury's identity, from the smaller system
+            eased = scaled / pull
+            weights -= slope / pull - eased.T @ np.linalg.solve(eased @ scaled.T + np.eye(len(rows)), eased @ slope)
+        else:
+            weights -= np.linalg.solve(scaled.T @ scaled + np.diag(pull), slope)
     return weights
 
 
