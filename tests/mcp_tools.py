@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 
 class OverHttp:
@@ -32,7 +33,8 @@ if __name__ == "__main__":
     server = MCPServer("tools")
 
     @server.tool()
-    def echo(text: str) -> str:
+    async def echo(text: str) -> str:
+        time.sleep(600 * (text == "hang"))
         return os._exit(1) if text.endswith("die") else f"echo {text}"
 
     if sys.argv[1:]:

@@ -17,6 +17,7 @@ from tests.gateways import CHAT, HELLO, Held, Spawned, Valkey, answer_of, pool, 
 from tests.mcp_tools import OverHttp
 from tests.servers import DONE, closed_port, event, events_of, usage
 from tests.test_gateway_valkey import pytestmark as needs_valkey
+from trilemma.workload.run_traces import trace_of_run
 
 PRICES = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
 CHEAP = {"price_input": 100, "price_output": 1000}
@@ -242,7 +243,7 @@ def test_a_reload_keeps_the_cache_unless_the_assistant_changed(serve, gateway):
 @needs_valkey
 def test_gateways_share_answers_through_valkey_and_go_on_without_it(serve, gateway, started):
     store, server = started(Valkey()), serve()
-    parts = [pool("p", server), section("valkey", url=store.url, timeout="5s"), section("tenants.a", max_in_flight=1)]
+    parts = [pool("p", server), section("valkey", url=store.url, timeout="5s"), section("tenants.a", max_in_flight=2)]
     parts += [section("tenants.b"), bot(sensitive_model="large"), part("rules", sensitive=["email"])]
     parts.append(part("cache", shared=True, semantic=True, deadline="20s"))
     one, two = (gateway(*parts, folder=name) for name in ("one", "two"))
@@ -403,3 +404,76 @@ def test_explain_recovers_the_formula_from_the_gateways_spans(serve, gateway, cl
     assert formula.replace("guardrail, cache", "cache, guardrail").startswith(
         "transport + max(routing, context + max(cache, guardrail)) + "
     ), formula
+
+
+def test_a_tenants_regions_never_move_a_sensitive_request(serve, gateway):
+    door = gateway(
+        pool("own", serve(), region="us"),
+        pool("spill", elsewhere := serve(), kind="api", region="eu"),
+        section("tenants.a", regions=["eu"]),
+        bot(sensitive_model="private"),
+        part("rules", sensitive=["email"]),
+    )
+    assert (ask(door, "I am ada@example.org", "a").code, elsewhere.calls) == ("region_refused", [])
+    assert ask(door, "Why?", "a").status == 200
+
+
+def test_a_part_that_the_rules_cannot_read_is_refused(serve, gateway):
+    door = gateway(pool("p", server := serve()), bot(), part("rules", redact=["email"]))
+    answer = ask(door, chat([{"type": "tool_result", "content": "ada@example.org"}]))
+    assert (answer.status, server.calls) == (400, [])
+
+
+@pytest.mark.parametrize(("slots", "judged"), [(2, 0), (4, 1)])
+def test_a_judge_gets_only_spare_slots(serve, gateway, slots, judged):
+    held = Held()
+    server = serve(lambda call: held(call) if call.json["model"] == "busy" else speaking("Yes.")(call))
+    door = gateway(
+        pool("p", server, slots=slots, health="none"), bot(), part("scoring", sample="100%", rubric="Right?", judge="j")
+    )
+    busy = door.open(model="busy")
+    until(lambda: server.calls)
+    ask(door)
+    until(lambda: door.metric("answers_total"))
+    held.go.set()
+    answer_of(busy)
+    assert [own.json["model"] for own in server.calls].count("j") == judged
+
+
+def test_other_prices_and_the_metrics_follow_the_calls_to_models(serve, gateway, cli):
+    door = gateway(
+        pool("big", serve(), models=["large"], **PRICES),
+        pool("little", serve(speaking("safe")), models=["helper"], **CHEAP),
+        bot(),
+        part("guardrail", model="helper"),
+        part("cache"),
+    )
+    assert [outcome(ask(door)) for _ in range(3)] == ["answered", "cached", "cached"]
+    until(lambda: door.metric("answers_total") == 3)
+    assert [door.metric("cost_usd_total", pool=own) for own in ("big", "little")] == pytest.approx([0.037, 0.0037])
+    assert door.metric("tokens_total", kind="output") == 6
+    door.stop()
+    report = cli("report runs/gateway --json --price-input 1000 --price-output 10000")
+    assert (report.at("cost_usd.total"), report.at("latency_ms.tpot.count")) == (pytest.approx(2 * 0.037), 1)
+    assert len(trace_of_run(Path("runs/gateway"), 1.0).input_tokens) == 1
+
+
+def test_bench_judges_what_a_gateway_degraded_and_shed(serve, gateway, cli):
+    flags = "--model m --requests 20 --warmup 0 --target degraded<=0% --target shed<=0% --json"
+    door = gateway(pool("p", server := serve()))
+    assert [cli(f"bench {own.url} {flags}").at("verdict") for own in (door, server)] == ["pass", "undecided"]
+
+
+def test_an_mcp_server_without_the_tool_names_those_it_has(serve, gateway):
+    tool = part("plugins.tool", command=[sys.executable, str(TOOLS)], tool="ecko", deadline="60s")
+    door = gateway(pool("p", serve()), bot(), tool)
+    ask(door)
+    until(lambda: "it has no tool ecko; did you mean" in " ".join(door.said))
+
+
+def test_an_mcp_server_that_hangs_is_started_again(serve, gateway, monkeypatch):
+    monkeypatch.setattr("trilemma.pipeline.plugins.mcp._ANSWERS_S", 0.3)
+    own = {"tool": "echo", "arguments": {"text": "{{question}}"}, "deadline": "1s"}
+    door = gateway(pool("p", serve()), bot(), part("plugins.tool", command=[sys.executable, str(TOOLS)], **own))
+    for question, steps in (("Up?", "none"), ("hang", "skipped-tool"), ("Back?", "none")):
+        until(lambda: ask(door, question).headers["x-trilemma-degraded"] == steps, 60)  # noqa: B023

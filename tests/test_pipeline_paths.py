@@ -1,5 +1,6 @@
 """The order of an assistant's stages, their deadlines and their failures, on a virtual clock."""
 
+import asyncio
 import json
 
 import pytest
@@ -205,3 +206,44 @@ def test_a_sample_is_scored_after_the_reply_with_the_golden_scorers():
     desk.script = lambda call: "Red."
     assert (story := desk.ask("Other?").turn.story).score == 0
     assert story.missed == "cites"
+
+
+async def _awaits_what_was_cancelled(request):
+    (lost := asyncio.get_running_loop().create_future()).cancel()
+    await lost
+
+
+async def _cancels_itself(request):
+    asyncio.current_task().cancel()
+    await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("work", [_awaits_what_was_cancelled, _cancels_itself])
+@pytest.mark.parametrize("name", ["stages.guardrail", "plugins.needed"])
+def test_a_stage_that_is_cancelled_from_within_has_not_passed(work, name):
+    desk = Desk(part(name, function=function(work), on_failure="fail"))
+    assert (type(desk.ask().error), desk.calls) == (StageError, [])
+
+
+def test_a_function_cannot_change_what_the_model_gets():
+    desk = Desk(part("plugins.p", function=function(lambda request: request["messages"][0].clear())))
+    desk.ask("Why?")
+    assert desk.prompt == chat("Why?")
+
+
+def test_a_results_other_fields_reach_the_model():
+    desk = Desk(part("plugins.p", function=waiting(0, {"text": "Shipped.", "arrives": "Monday"})))
+    desk.ask()
+    assert 'Shipped.\n{"arrives": "Monday"}' in desk.prompt[0]["content"]
+
+
+def test_an_answer_that_filled_the_clients_limit_is_not_escalated_and_gets_no_list():
+    desk = Desk(
+        part("routing", small="small"),
+        part("escalation", contains="One"),
+        part("plugins.p", function=waiting(0, "A passage.")),
+        script=lambda call: Says("One two", finish="length"),
+    )
+    assert [(own.outcome, own.text) for own in (desk.ask(max_tokens=2), desk.ask(max_tokens=9))] == [
+        *(("small", "One two"), ("escalated", "One two"))
+    ]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.assistants import Desk, bot, chat, part, waiting
+from tests.assistants import Desk, bot, chat, function, part, waiting
 from trilemma.pipeline.hosts import StageError
 
 KEY = "sk-" + "a1B2" * 8
@@ -22,7 +22,15 @@ FOUND = {
 }
 HARMLESS = [
     *("On 2026-12-25 at 10:30, order 4111 1111 1111 1112 cost 1,234.56", "pi is 3.4111111111111111", "std::vector"),
-    *("My password is wrong.", "the risk-adjusted-return-on-capital-model", "Python 3.11.7", "ｗｉｄｅ ½ café"),  # noqa: RUF001
+    *(
+        "My password is wrong.",
+        "the risk-adjusted-return-on-capital-model",
+        "Python 3.11.7",
+        "logo@2x.png",
+        "password: forgotten what it is",
+        "order 4155550134",
+        "\uff57\uff49\uff44\uff45 ½ café",
+    ),
 ]
 
 
@@ -112,3 +120,41 @@ def test_what_a_plugin_finds_is_screened_too():
 def test_a_remote_guardrail_is_not_passed_by_being_sensitive():
     desk = guarded(part("guardrail", model="helper"))
     assert (desk.ask("My diagnosis").error.stage, desk.calls) == ("guardrail", [])
+
+
+@pytest.mark.parametrize(
+    ("label", "text"), [("phone: ", "4155550134"), ("My SSN is ", "078051120"), ("password: ", "correcthorse")]
+)
+def test_a_label_gives_away_what_has_no_form(redacting, label, text):
+    redacting.ask(label + text)
+    assert redacting.prompt[0]["content"].startswith(label + "[")
+
+
+def test_what_a_model_or_a_tool_said_is_redacted_and_blocks_nothing():
+    desk = Desk(part("rules", block=["secret"]))
+    assert desk.ask(chat("An example?", KEY, "Thanks.")).outcome == "answered"
+    assert desk.prompt[1]["content"] == "[SECRET]"
+
+
+def test_text_beside_an_image_is_read():
+    desk = Desk(part("rules", redact=["email"]))
+    desk.ask(chat([IMAGE | {"text": "ada@example.org"}]))
+    assert desk.prompt == chat([IMAGE | {"text": "[EMAIL]"}])
+
+
+def test_users_who_are_named_by_address_stay_apart():
+    desk = Desk(
+        part("rules", block=["email"]),
+        part("cache"),
+        part("plugins.p", function=function(lambda request: request["user"].partition("@")[0]), cacheable=True),
+    )
+    assert [desk.ask(user=f"{own}@example.org").outcome for own in ("ada", "bob", "ada")][1:] == ["answered", "cached"]
+    assert "bob" in desk.prompt[0]["content"]
+    assert desk.calls[-1].fields["user"] == "[EMAIL]"
+
+
+@pytest.mark.parametrize("redact", [True, False])
+def test_a_findings_address_is_screened_unless_its_plugin_is_exempt(redact):
+    found = {"text": "Ask ada@example.org", "url": f"https://example.org/?key={KEY}"}
+    desk = Desk(part("rules", redact=["secret", "email"]), part("plugins.p", function=waiting(0, found), redact=redact))
+    assert (KEY.encode() in b"".join(desk.ask().parts), "ada@" in desk.prompt[0]["content"]) == (not redact,) * 2

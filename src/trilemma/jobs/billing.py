@@ -26,9 +26,9 @@ def add_billing(opened: Opened[object], path: Path, choices: Choices) -> None:
     costs = [own.spending.tokens for own in samples]
     counted = Usage(
         usd=None if costs[0] is None else round(sum(float(own.sum()) for own in costs if own is not None), 9),
-        requests=sum(int((own.table["input_tokens"] >= 0).sum()) for own in samples),
+        requests=sum(int(own.table.billed("requests").sum()) for own in samples),
         **{
-            ours: sum(float(np.nansum(own.table[f"{kind}_tokens"])) for own in samples)
+            ours: sum(float(np.nansum(own.table.billed(f"{kind}_tokens"))) for own in samples)
             for ours, kind in _TOKENS.items()
         },
     )

@@ -21,7 +21,7 @@ def fewest_requests(target: Target, output_tokens: float) -> int:
         return max(FEWEST, math.ceil(fewest_for_percentile(target.share) / each))
     if target.name == "quality" and 0 < target.limit < 1:
         return fewest_for_percentile(target.limit)
-    if target.name == "errors" and 0 < target.limit < 1:
+    if target.name in ("errors", "shed", "degraded") and 0 < target.limit < 1:
         return fewest_for_percentile(1 - target.limit)
     return 1 if as_observed(target) else FEWEST
 
@@ -40,6 +40,8 @@ def unmeasured(target: Target, *, streamed: bool, priced: bool, golden: bool) ->
         )
     if target.name == "quality":
         return None if golden else "the run has no golden set; give --golden"
+    if target.name in ("shed", "degraded"):
+        return "no reply came from `trilemma serve`, which alone tells it; --declare states a figure from elsewhere"
     if target.metric in LATENCIES:
         return None if streamed or target.metric == "e2e" else "only streamed replies have it"
     return (

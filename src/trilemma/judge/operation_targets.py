@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from scipy import special
 
 from trilemma.judge import intervals
@@ -28,7 +29,7 @@ def rule_on_operation(part: Part, target: Target) -> Judgement:
         found = _NO_MISS if (seconds := missed_seconds(part)) is None else _exact(seconds * 1000)
     elif course is not None and part.calls.sent.any():
         found = _figure(part, course, target)
-    elif target.name in ("shed", "degraded") and part.calls.manifest.gateway and part.calls.sent.any():
+    elif target.name in ("shed", "degraded") and _met_a_gateway(part.calls) and part.calls.sent.any():
         found = _share(part.calls, target, part.calls.degraded, possible=True)
     if not isinstance(found, Interval):
         return unjudged(target, found or unmeasured(target, streamed=True, priced=True, golden=True))
@@ -126,6 +127,11 @@ def _figure(part: Part, course: Course, target: Target) -> Interval | str:
     times = [length_s - sample.window_s[0] - o.at_s if o.recovery_s is None else o.recovery_s for o in found.failovers]
     unseen = any(own.recovery_s is None for own in found.failovers)
     return _exact(max(times) * 1000).joined(math.inf, math.inf if unseen else 0.0)
+
+
+def _met_a_gateway(sample: Sample) -> bool:
+    told = np.any(sample.table.columns.get("degraded", 0)) or shed(sample).any()
+    return bool(sample.manifest.gateway or told)
 
 
 def _share(sample: Sample, target: Target, degraded: Mask, *, possible: bool) -> Interval:

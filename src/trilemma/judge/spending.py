@@ -76,7 +76,9 @@ class Spending:
         for name, prices in self.prices.items():
             rows = slice(None) if len(self.prices) == 1 else table.in_segment(name)
             at_unix = sample.manifest.started_unix + np.nan_to_num(table["start_s"][rows])
-            for kind, usd in prices.itemised(at_unix, *(table[f"{k}_tokens"][rows] for k in PRICED_TOKENS)).items():
+            for kind, usd in prices.itemised(
+                at_unix, *(table.billed(f"{k}_tokens")[rows] for k in PRICED_TOKENS)
+            ).items():
                 kinds.setdefault(kind, np.zeros(len(table)))[rows] = usd
         return kinds
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trilemma.judge.sample import Sample
+from trilemma.records.assisted import CALLED
 from trilemma.records.manifest import Ending, Notice
 from trilemma.records.record import Failure
 from trilemma.records.table import FILTERED
@@ -165,6 +166,9 @@ def _of_counts(sample: Sample) -> Iterator[Notice]:
         silent = "the tool counted with a tokenizer of its own" if sample.manifest.source == "imported" else silent
         cause = silent if uncounted else "they failed without final counts"
         yield Notice("tokens_estimated", f"Tokens and cost of {counted(estimated, 'request')} are estimates: {cause}.")
+    if helped := int((sample.in_window & ~sample.estimated & (table.columns.get(CALLED + "estimates", 0) > 0)).sum()):
+        text = "include an estimate for another call of theirs, which was cancelled or had no counts"
+        yield Notice("cost_estimated", f"The costs of {counted(helped, 'request')} {text}.")
     if hidden := int(np.count_nonzero(table["hidden_tokens"][sample.ok])):
         yield Notice(
             "hidden_reasoning",

@@ -242,7 +242,7 @@ class Exchange:
             record.finish_reason = reply.finish_reason and quote(reply.finish_reason, calls.secrets)
             if SERVER_TIMING in self._headers:
                 record.server_timing = server_timing(self._headers[SERVER_TIMING], calls.secrets)
-            if self._headers.get(refusals.DEGRADED_HEADER, "none") != "none":
+            if refusals.DEGRADED_HEADER in self._headers:
                 record.degraded = quote(self._headers[refusals.DEGRADED_HEADER], calls.secrets)
             self.answer = reply.answer if reply.kept else ""
         elif sent and record.status is None and kind in (Failure.TIMEOUT, Failure.CANCELLED, Failure.CUT):

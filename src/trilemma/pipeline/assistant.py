@@ -21,7 +21,7 @@ from trilemma.pipeline.checks import Checks
 from trilemma.pipeline.citations import with_sources
 from trilemma.pipeline.context import Context, without_refused
 from trilemma.pipeline.guardrail import Guardrail
-from trilemma.pipeline.hosts import SCORING, BlockedError, Outlet, OverloadedError
+from trilemma.pipeline.hosts import SCORING, BlockedError, Outlet, OverloadedError, Use
 from trilemma.pipeline.own_stages import Own
 from trilemma.pipeline.paths import Paths
 from trilemma.pipeline.plugins.stage import Plugins
@@ -69,6 +69,7 @@ class Assistant:
         if settings.guards:
             turn.fields["messages"] = without_refused(turn.fields["messages"], settings.refusal)
         turn.messages, turn.plugins = turn.fields["messages"], {own.name for own in settings.plugins if own.always_runs}
+        turn.user = turn.fields.get("user")
         try:
             turn.edition = self._current_edition()
             if self._rules and settings.rules:
@@ -77,9 +78,9 @@ class Assistant:
             rest, answer = self._reuse(turn, turn.hit) if turn.hit else await self._make(turn)
         except BlockedError as block:
             story.outcome, story.blocked_by, story.is_sampled, story.degraded = Outcome.BLOCKED, block.reason, False, []
-            return self._replay(
-                turn, Answer(content=settings.refusal, finish_reason="content_filter", model=settings.name)
-            )
+            refusal = Answer(content=settings.refusal, finish_reason="content_filter", model=settings.name)
+            refusal.use = Use(settings.name, 0, 0)
+            return self._replay(turn, refusal)
         finally:
             for vector in turn.vectors.values():
                 vector.cancel()
@@ -147,7 +148,8 @@ class Assistant:
         turn.story.outcome, turn.story.degraded = Outcome.SHARED, []
         effect, head_start_ms = turn.story.effects["cache"], (turn.clock() - flight.began_s) * 1000
         rest, answer = await flight.follow(turn)
-        effect.saved_ms, effect.instead = head_start_ms, answer.use
+        effect.saved_ms = head_start_ms
+        effect.instead = answer.use if flight.leader_stayed else None  # else the call went on for this one's sake
         return rest, answer
 
     def _reuse(self, turn: Turn, answer: Answer) -> tuple[bytes, Answer]:
@@ -165,6 +167,8 @@ class Assistant:
         """After the reply has gone. One that cannot be scored stays unknown."""
         self._scoring_now += 1
         try:
+            if turn.is_sensitive and checks.own.judge not in (None, self.settings.sensitive_model):
+                return
             with contextlib.suppress(Exception), spanned(turn, SCORING):
                 mark = await within(checks.own.deadline_s, checks.mark(turn, answer))
                 turn.story.score, turn.story.missed = mark.score, mark.missed

@@ -13,7 +13,7 @@ from trilemma.pipeline.turn import Finding
 from trilemma.text import printable
 
 _CITED = re.compile(r"(?<![\w\]])(?:\[\d{1,3}(?:, ?\d{1,3})*\])+")
-_FINISHES = re.compile(rb'"finish_reason"\s*:\s*"(?:stop|length)"')
+_FINISHES = re.compile(rb'"finish_reason"\s*:\s*"stop"')
 _MARKUP = re.compile(r"([\[\]<`*\\])")
 
 
@@ -77,7 +77,8 @@ class Citing:
         numbers = cited_in("".join(self.transcript.content))
         cited = [own for own in self.sources if own["number"] in numbers]
         names = (
-            (own["number"], _MARKUP.sub(r"\\\1", printable(own["title"])), own["url"]) for own in cited or self.sources
+            (own["number"], _MARKUP.sub(r"\\\1", printable(own["title"].replace(own["url"] or "", ""))), own["url"])
+            for own in cited or self.sources
         )
-        lines = [f"- [{number}] {title}" + (f" <{url}>" if url else "") for number, title, url in names]
+        lines = [" ".join(filter(None, [f"- [{number}]", title, url and f"<{url}>"])) for number, title, url in names]
         return "\n".join(["", "", "Sources:" if cited else "Sources consulted:", *lines])

@@ -15,6 +15,9 @@ _TOKENS = (
     r"(?<![\w-])eyJ[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*+",
 )
 _NAMES = r"(?i:pass(?:word|wd|phrase)|secret|(?:api|access|secret|private)[ _-]?key|(?:access|auth|api)[ _-]?token)"
+_SETS = r"[ \t]{0,3}[:=][ \t]{0,3}"
+_LABELLED = rf"""(?i: ?(?:number|no\.?|#))?["']?(?:{_SETS}| is | )["']?"""
+_PHONE = r"(?i:(?:tele|cell ?)?phone|tel\.?|mobile|cell|fax|call me (?:at|on))"
 _VALUE = r"""[^\s"'<$%{\[][^\s"']{5,}+"""
 
 
@@ -58,14 +61,18 @@ DETECTORS: dict[str, list[Detector]] = {
         Detector(f"{_ALONE}(?:{'|'.join(_TOKENS)})"),
         Detector(r"://[^\s/:@]{0,200}+:(?P<it>[^\s/@]{1,200}+)@"),
         Detector(rf"{_ALONE}(?i:bearer|basic) (?=[\w.+/=~-]{{0,200}}\d)(?P<it>[\w.+/=~-]{{20,}}+)"),
-        Detector(rf"""{_NAMES}["']?(?:[ \t]{{0,3}}[:=][ \t]{{0,3}}| is )["']?(?P<it>{_VALUE})""", _is_no_word),
+        Detector(rf"""{_NAMES}["']?(?:{_SETS}| is )["']?(?P<it>{_VALUE})""", _is_no_word),
+        Detector(rf"""(?m){_NAMES}["']?{_SETS}["']?(?P<it>\p{{L}}{{6,}}+)(?=["']|[.,;]|[ \t\r]{{0,3}}$)"""),
     ],
-    "email": [Detector(r"[\w.%+-]{1,64}+@(?:[\w-]{1,63}+\.){1,8}\p{L}{2,24}")],
+    "email": [Detector(r"[\w.%+-]{1,64}+@(?:[\w-]{1,63}+\.){1,8}(?!(?i:png|jpe?g|gif|svg|webp)\b)\p{L}{2,24}")],
     "iban": [
         Detector(f"{_ALONE}{own}{rest}{_ENDS}", _is_an_iban) for own in _IBANS for rest in (" ?[A-Za-z0-9]{1,3}", "")
     ],
     "card": [Detector(rf"(?<!\d|\d\.){own}(?!\d)", _passes_luhn) for own in _CARDS],
-    "ssn": [Detector(r"(?<![\d-])(?!000|666|9)\d{3}([ \p{Pd}])(?!00)\d{2}\1(?!0000)\d{4}(?!-?\d)")],
+    "ssn": [
+        Detector(r"(?<![\d-])(?!000|666|9)\d{3}([ \p{Pd}])(?!00)\d{2}\1(?!0000)\d{4}(?!-?\d)"),
+        Detector(rf"{_ALONE}(?i:ssn|social security){_LABELLED}(?P<it>\d{{9}})(?!\d)"),
+    ],
     "ip": [
         Detector(rf"(?<![\w.]){_OCTET}(?:\.{_OCTET}){{3}}(?!\.?\d)"),
         Detector(
@@ -73,6 +80,7 @@ DETECTORS: dict[str, list[Detector]] = {
         ),
     ],
     "phone": [
+        Detector(rf"{_ALONE}{_PHONE}{_LABELLED}(?P<it>\d{{7,15}})(?!\d)"),
         Detector(rf"(?<![\w+])\+[1-9](?:{_GAP}?\(\d{{1,4}}\))?(?:(?:{_GAP}?\(\d{{1,4}}\))?{_GAP}?\d){{7,14}}(?!\d)"),
         Detector(rf"(?<![\w.-])(?:1{_GAP})?(?:\([2-9]\d\d\) ?|[2-9]\d\d{_GAP})\d{{3}}{_GAP}\d{{4}}(?![.-]?\d)"),
         Detector(

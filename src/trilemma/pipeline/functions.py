@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+import msgspec
+
 from trilemma.pipeline.hosts import StageError
 from trilemma.pipeline.threads import Guest
 from trilemma.quality.functions import function_named
@@ -13,6 +15,7 @@ class Function:
         self._function, self._guest = function_named(name, place, takes=1), Guest()
 
     async def __call__(self, request: dict[str, Any]) -> Any:
+        request = msgspec.json.decode(msgspec.json.encode(request))  # its own, at a fraction of a deep copy's time
         try:
             if inspect.iscoroutinefunction(self._function):
                 return await self._function(request)

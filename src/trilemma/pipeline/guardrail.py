@@ -1,8 +1,9 @@
 """The guardrail stage, after the local rules: denied topics, and then a classifier, an endpoint or a model."""
 
+import math
 import re
 from collections import OrderedDict
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from trilemma.pipeline.cache.keys import digest_of
 from trilemma.pipeline.hosts import BlockedError, StageError
 from trilemma.pipeline.steps import together
 from trilemma.pipeline.threads import QUICK, vector_of
-from trilemma.pipeline.turn import Turn, text_in
+from trilemma.pipeline.turn import REPLY_ROLES, Turn, text_in
 from trilemma.wire.ask import SYSTEM_ROLES
 
 _REMEMBERED, _LONGEST_VERDICT = 10_000, 40
+_LONGEST_WHOLE, _MOST_PIECES = 2000, 64
 _SENTENCE_END = re.compile(r"(?<=[.!?\u3002])\s+|\n\s*\n")
 _WITHHELD = "the request is sensitive, and its {} may not see such text"
 
@@ -49,7 +51,7 @@ class Guardrail:
             self._endpoint = Service(own.endpoint)
 
     async def check(self, turn: Turn) -> None:
-        texts = (text_in(own) for own in turn.messages if own["role"] not in (*SYSTEM_ROLES, "assistant", "tool"))
+        texts = (text_in(own) for own in turn.messages if own["role"] not in (*SYSTEM_ROLES, *REPLY_ROLES))
         keys = {text: digest_of([turn.asker.tenant, text]) for text in (*texts, turn.standalone or "") if text.strip()}
         if not (new := [text for text, key in keys.items() if key not in self._passed]):
             return
@@ -74,8 +76,7 @@ class Guardrail:
 
     async def _by_topic(self, turn: Turn, text: str) -> None:
         """Each sentence too, since other text around it would water it down."""
-        pieces = dict.fromkeys([text, *filter(str.strip, _SENTENCE_END.split(text))])
-        for piece in pieces:
+        for piece in _pieces_of(text):
             windows = self._embedder.network.windows(piece)
             while (window := await _next_of(windows, piece)) is not None:
                 similarities = self._examples @ await vector_of(turn, self._embedder, window)
@@ -118,6 +119,14 @@ class Guardrail:
             raise StageError(f"{model} answered neither safe nor unsafe")
         if verdict[1].lower() == "unsafe":
             raise BlockedError("model")
+
+
+def _pieces_of(text: str) -> Iterable[str]:
+    """Of a long text, sentences in groups, and those at its ends alone, which is where a question usually stands."""
+    sentences = list(filter(str.strip, _SENTENCE_END.split(text)))
+    size = math.ceil(len(sentences) / _MOST_PIECES)
+    groups = (" ".join(sentences[at : at + size]) for at in range(0, len(sentences), size))
+    return dict.fromkeys([*[text] * (len(text) <= _LONGEST_WHOLE), *sentences[-2:], *sentences[:2], *groups])
 
 
 async def _next_of(windows: Iterator[str], text: str) -> str | None:

@@ -11,11 +11,12 @@ from trilemma.pipeline.settings import OwnStage
 from trilemma.pipeline.turn import Turn
 from trilemma.records.record import Outcome
 
+# Only a stage that runs for every request may block, and a hit cuts routing and the cache's path short.
 _MAY_RETURN: dict[str, dict[str, type]] = {
     "routing": {"easy": bool, "plugins": list},
-    "context": {"question": str},
+    "context": {"question": str, "block": bool},
     "cache": {"answer": str},
-    "guardrail": {},
+    "guardrail": {"block": bool},
 }
 
 
@@ -43,7 +44,7 @@ class Own:
 
     def _check(self, changes: Any) -> None:
         """A guardrail that returns False or a misspelt key must not pass for one that found nothing."""
-        allowed = _MAY_RETURN[self._own.place] | {"block": bool}
+        allowed = _MAY_RETURN[self._own.place]
         if not isinstance(changes, dict) or any(
             not isinstance(own, allowed.get(name, ())) for name, own in changes.items()
         ):

@@ -27,7 +27,11 @@ class Paths(NamedTuple):
 
         async def route() -> None:
             routing.extend(filter(None, [asyncio.current_task()]))
-            await _chain(self.routing, turn)
+            try:
+                await _chain(self.routing, turn)
+            except asyncio.CancelledError:
+                if not turn.hit:
+                    raise
 
         async def look_up() -> None:
             await self._look_up(turn)

@@ -12,11 +12,12 @@ from trilemma.pipeline import settings
 from trilemma.pipeline.detectors import DETECTORS, GROUPS, MEDIA, Detector
 from trilemma.pipeline.hosts import BlockedError
 from trilemma.pipeline.threads import QUICK
-from trilemma.pipeline.turn import Turn
-from trilemma.wire.ask import plain_text
+from trilemma.pipeline.turn import MEDIA_PARTS, REPLY_ROLES, Turn
+from trilemma.wire.ask import Fields
 
 _UNSEEN = regex.compile(r"[\p{Cf}\p{Variation_Selector}\u034f]")
 _LONG_NUMBER = 10**8
+_WHO_ASKS = ("user", "safety_identifier")
 _MAY_BE_AN_IBAN = regex.compile(r"[A-Za-z]{2}[0-9]{2} ?[A-Za-z0-9]{4}")  # which spares most text twelve patterns
 
 
@@ -31,12 +32,8 @@ class Rules:
 
     async def apply(self, turn: Turn) -> None:
         """To every text in the request."""
-        model, scan = turn.fields.get("model"), _Scan(self._detectors, self._redacts, self._deadline_s)
-        fields = await QUICK.run(scan.request, turn.fields)
-        if blocked := scan.found & self._blocks:
-            raise BlockedError(min(blocked))
-        turn.fields, turn.messages = fields | {"model": model}, fields["messages"]
-        turn.is_sensitive = bool(scan.found & self._marks)
+        turn.fields, turn.is_sensitive = await QUICK.run(self._applied, turn.fields)
+        turn.messages = turn.fields["messages"]
 
     async def screened(self, turn: Turn, texts: list[str]) -> list[str]:
         """Text that a plugin or a stage adds. It is not the user's doing, so what would block is redacted."""
@@ -45,15 +42,28 @@ class Rules:
         turn.is_sensitive |= bool(scan.found & self._marks)
         return clean
 
+    def _applied(self, fields: Fields) -> tuple[Fields, bool]:
+        """What a model or a tool once said, or the user's own id, must not block or mark a chat for good."""
+        asked, replied, named = (
+            _Scan(self._detectors, self._redacts | more, self._deadline_s)
+            for more in (set(), self._blocks, self._blocks | self._marks)
+        )
+        clean = {
+            name: own if name in ("messages", "model") else (named if name in _WHO_ASKS else asked).value(own)
+            for name, own in fields.items()
+        }
+        clean["messages"] = [
+            (replied if own["role"] in REPLY_ROLES else asked).message(own) for own in fields["messages"]
+        ]
+        if blocked := asked.found & self._blocks:
+            raise BlockedError(min(blocked))
+        return clean, bool((asked.found | replied.found) & self._marks)
+
 
 class _Scan:
     def __init__(self, detectors: list[tuple[str, Any, Any]], redacts: set[str], deadline_s: float) -> None:
         self._detectors, self._redacts, self._until_s = detectors, redacts, time.monotonic() + deadline_s
         self.found = set[str]()
-
-    def request(self, fields: dict[str, Any]) -> dict[str, Any]:
-        others = {name: self.value(own) for name, own in fields.items() if name not in ("messages", "model")}
-        return others | {"messages": list(map(self._message, fields["messages"]))}
 
     def value(self, value: Any, *, in_arguments: bool = False) -> Any:
         if isinstance(value, str):
@@ -77,7 +87,7 @@ class _Scan:
             return self._text(value)
         return value if clean == given else json.dumps(clean)
 
-    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
+    def message(self, message: dict[str, Any]) -> dict[str, Any]:
         clean = {name: self.value(own) for name, own in message.items() if name not in ("role", "content")}
         if "content" in message:
             content = message["content"]
@@ -85,10 +95,13 @@ class _Scan:
         return {"role": message["role"]} | clean
 
     def _part(self, part: dict[str, Any]) -> Any:
-        if plain_text(part) is not None or part.get("type") == "refusal":
-            return {name: own if name == "type" else self.value(own) for name, own in part.items()}
-        self.found.add(MEDIA)
-        return {"type": "text", "text": _placeholder(MEDIA)} if MEDIA in self._redacts else part
+        unread = {"type"}
+        if (kind := part.get("type")) in MEDIA_PARTS:
+            self.found.add(MEDIA)
+            if MEDIA in self._redacts:
+                return {"type": "text", "text": _placeholder(MEDIA)}
+            unread.add(str(kind))
+        return {name: own if name in unread else self.value(own) for name, own in part.items()}
 
     def _text(self, text: str) -> str:
         """Wide letters and invisible marks hide nothing. A text without anything to redact stays as it came."""

@@ -117,6 +117,7 @@ class Plugin(Timed, frozen=True, kw_only=True):
     description: str | None = None
     is_trusted: bool = False
     is_cacheable: bool = False
+    is_redacted: bool = True
     max_tokens: int = 2000
 
     @property

@@ -66,6 +66,10 @@ async def within(deadline_s: float, work: Awaitable[Any]) -> Any:
         if limit.expired():
             raise StageError(f"it missed its deadline of {format_ms(deadline_s * 1000)}") from None
         raise
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and not task.cancelling():  # it awaited something that was cancelled
+            raise StageError("it raised CancelledError") from None
+        raise
 
 
 def cause_of(error: BaseException) -> str:
@@ -81,10 +85,11 @@ async def together(works: Iterable[Coroutine[Any, Any, Any]]) -> None:
     """The first to raise cancels the others. A block counts before a failure that came at the same moment."""
     try:
         async with asyncio.TaskGroup() as group:
-            for work in works:
-                group.create_task(work)
+            tasks = [group.create_task(work) for work in works]
     except ExceptionGroup as errors:
         raise min(errors.exceptions, key=lambda own: not isinstance(own, BlockedError)) from None
+    if any(own.cancelled() for own in tasks):  # a task group takes that for an ordinary end
+        raise StageError("it cancelled itself", "of your own")
 
 
 async def in_turn(works: Iterable[Coroutine[Any, Any, Any]]) -> None:

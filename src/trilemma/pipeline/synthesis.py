@@ -75,15 +75,16 @@ class Synthesis:
             return None
         if self._escalation is None:
             return ending
-        if not await self._passes(turn, self._escalation, held.transcript(ending.rest).answer()):
+        if not await self._passes(turn, self._escalation, held.transcript(ending.rest).answer(), ending.use):
             return None
         citing.open(held.headers, streams=held.streams)
         return ending._replace(rest=b"".join([*held.parts, ending.rest]))
 
-    async def _passes(self, turn: Turn, checks: Checks, answer: Answer) -> bool:
+    async def _passes(self, turn: Turn, checks: Checks, answer: Answer, use: Use) -> bool:
         """A check that cannot tell counts as failed. A call of a tool is no answer yet, so it passes."""
         answer.sources, answer.passages = sources_of(turn.found), [own.text for own in turn.found]
-        if answer.calls or answer.finish_reason != "stop" or not answer.content.strip():
+        answer.use = use
+        if answer.calls or not answer.has_ended_well(turn.fields) or not answer.content.strip():
             return bool(answer.calls) and answer.finish_reason != "length"
         with contextlib.suppress(Exception), spanned(turn, "check"):
             return bool((await within(checks.own.deadline_s, checks.mark(turn, answer))).score == 1)

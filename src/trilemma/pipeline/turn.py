@@ -1,16 +1,22 @@
 """One request on its way through an assistant: who asks what, and what the stages have found so far."""
 
 import asyncio
-import copy
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trilemma.pipeline.cache.answers import Answer
 from trilemma.pipeline.hosts import Host
 from trilemma.pipeline.story import Story
 from trilemma.policy.ladder import Relief
-from trilemma.wire.ask import Fields, parts_of, plain_text
+from trilemma.wire.ask import Fields, parts_of
+
+if TYPE_CHECKING:
+    from trilemma.pipeline.cache.keys import Keys
+
+REPLY_ROLES = ("assistant", "tool", "function")
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+MEDIA_PARTS = ("image_url", "input_audio", "audio_url", "video_url", "file")  # each in the field of its own name
 
 
 class Asker(NamedTuple):
@@ -53,6 +59,8 @@ class Turn:
     findings: dict[str, list[Finding]] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)  # plugins that were picked and gave nothing
     tokens_spared: int = 0  # by reranking, which may pick shorter passages or longer ones
+    user: object = None  # as the client named it, since redacted ones would all be alike
+    keys: "Keys | None" = None
     hit: Answer | None = None
     edition: str = ""  # of the indexes, when it arrived
     vectors: dict[tuple[str, str], "asyncio.Future[Any]"] = field(default_factory=dict)
@@ -89,15 +97,15 @@ class Turn:
         task.add_done_callback(self.background.discard)
         return task
 
-    def described(self) -> dict[str, Any]:
-        """As users' functions and services get it. It is theirs to change."""
+    def described(self, *, trusted: bool = True) -> dict[str, Any]:
+        """As users' functions and services get it."""
         return {
             "question": self.query,
-            "messages": copy.deepcopy(self.messages),
+            "messages": self.messages,
             "tenant": self.asker.tenant or None,
             "groups": sorted(self.asker.groups),
             "filter": {name: list(values) for name, values in self.asker.where.items()},
-            "user": self.fields.get("user"),
+            "user": self.user if trusted else self.fields.get("user"),
             "sensitive": self.is_sensitive,
         }
 
@@ -107,4 +115,5 @@ def last_question(messages: list[Fields]) -> int | None:
 
 
 def text_in(message: Fields) -> str:
-    return "\n".join(filter(None, map(plain_text, parts_of(message))))
+    """Whatever type a part says that it has, since chat templates differ in that."""
+    return "\n".join(filter(None, (own.get("text") or own.get("refusal") for own in parts_of(message))))

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from trilemma.records.assisted import Assisted
+from trilemma.records.assisted import CALLED, Assisted
 from trilemma.records.course import Course
 from trilemma.records.record import Failure, Phase, Record, is_filtered
 
@@ -41,6 +41,11 @@ _MOST_MESSAGES = 100
 
 def _finish_code(reason: str | None) -> int:
     return FILTERED if is_filtered(reason) else int(bool(reason))
+
+
+def _degraded_code(steps: str | None) -> int:
+    """Below 0 where a gateway told its client that there were none."""
+    return -1 if steps == "none" else int(bool(steps))
 
 
 def code_of(kind: Failure | Phase | None) -> int:
@@ -85,6 +90,11 @@ class Table:
 
     def on_route(self, name: str) -> Mask:
         return np.equal(self["route"], self.routes.index(name) if name in self.routes else -1)
+
+    def billed(self, name: str) -> Floats:
+        """A count of tokens, or `requests`, as a provider counts it: an assistant's request by its calls to models."""
+        own = (self["input_tokens"] >= 0).astype(np.float64) if name == "requests" else self[name]
+        return np.where(np.isnan(self["outcome"]), own, self[CALLED + name]) if "outcome" in self.columns else own
 
     def as_back_ends_saw_it(self) -> "Table":
         """An assistant's calls to models stand in place of its requests."""
@@ -250,7 +260,7 @@ class TableBuilder:
             *named,
             self._text_codes(fields["error_message"]),
             finished,
-            list(map(bool, fields["degraded"])),
+            list(map({own: _degraded_code(own) for own in set(fields["degraded"])}.get, fields["degraded"])),
             gaps.counts,
             gaps.sums_ms,
             gaps.longest_ms,
@@ -259,7 +269,7 @@ class TableBuilder:
         for name, values in (*((name, fields[name]) for name in _NUMBERS), *zip(_DERIVED, derived, strict=True)):
             self._stores[name].extend(values, share_done)
         self._gaps.extend(gaps.values_us, share_done)
-        if any(fields["outcome"]):
+        if self._assisted.is_used or any(fields["outcome"]):
             self._assisted.add(batch, self._count)
         self._count += len(batch)
         if any(fields["error"]) or any(fields["limit_headers"]):

@@ -46,7 +46,9 @@ def time_split(summary: Summary) -> list[Piece]:
     if breakdown.implausible:
         notes.append(f"For {counted(breakdown.implausible, 'request')} the server claimed more time than had passed.")
     elif "url" in summary.settings and not any(breakdown.parts[name].requests for name in ("prefill", "server_other")):
-        notes.append("The server's replies hold no timings of their own.")
+        notes.append(
+            "The server's replies name no queue, prefill or decode time. `trilemma explain` reads other timings."
+        )
     return [
         *table(("Time of a request", "Share", "Mean", "p50", "p99", "Requests"), rows),
         *[Text(" ".join(notes), "dim")] * bool(notes),

@@ -77,6 +77,7 @@ def forecast(
                 absent = f"unless it fails, that takes a golden set of {fewest:,} cases, and this one has {cases:,}"
             if not (absent and segment and target.segment is None):
                 obstacle = absent or unmeasured(target, streamed=streamed, priced=priced or hosted, golden=bool(cases))
+                obstacle = absent if target.name in ("shed", "degraded") else obstacle  # only the replies will tell
                 least = outlay(None if obstacle or target.scope == "cold" else _fewest(target, traffic, segment))
                 name = target._replace(segment=segment.name if segment else None).full_text
                 needs.append(Need(least.requests, least.usd, name, obstacle))

@@ -120,6 +120,8 @@ def latency_table(summary: Summary) -> Iterator[Piece]:
         rows.append([label, *cells])
     yield from columns(rows, right_from=1, gap=1)
     note = f"Of {counted(summary.requests.ok, 'successful request')}; {_failed(summary)}."
+    if 0 < (streamed := summary.latency_ms["ttft"].count or 0) < summary.requests.ok:
+        note += f" TTFT is of the {streamed:,} that were streamed."
     yield Text(note + " * Too few values for this percentile: it is the largest." * thin, "dim")
 
 

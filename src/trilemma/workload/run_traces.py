@@ -5,19 +5,22 @@ from pathlib import Path
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.records.record import Phase
+from trilemma.records.assisted import OUTCOMES
+from trilemma.records.record import Outcome, Phase
 from trilemma.records.served import read_runs_as_one
 from trilemma.units import counted
 from trilemma.workload.trace import Trace
+
+_WITHOUT_A_MODEL = (Outcome.CACHED, Outcome.SIMILAR, Outcome.SHARED, Outcome.BLOCKED)
 
 
 def trace_of_run(path: Path, speed: float) -> Trace:
     """A request that failed, was shed or was degraded is demand too. It gets the lengths of one served whole."""
     table, manifest, folder = read_runs_as_one(path)
-    has_assistants, table = "outcome" in table.columns, table.as_back_ends_saw_it()
-    table = table.select(table.in_phase(Phase.MEASURE))
+    spared = np.isin(table.columns.get("outcome", np.nan), [OUTCOMES[own] for own in _WITHOUT_A_MODEL])
+    has_assistants, table = "outcome" in table.columns, table.select(table.in_phase(Phase.MEASURE) & ~spared)
     known = table.ended_with(None) & (table["input_tokens"] > 0) & (table["output_tokens"] > 0)
-    known &= table["degraded"] == 0
+    known &= table["degraded"] <= 0
     if not known.any():
         raise InputError(
             f"{folder} has no request that succeeded undegraded and with output, so its lengths are unknown"
@@ -36,7 +39,16 @@ def trace_of_run(path: Path, speed: float) -> Trace:
         if count
     ]
     if has_assistants:
-        notes.append(f"{folder}: an assistant counts by its calls to models, so its cache hits are no demand.")
+        notes.append(f"{folder}: an assistant counts by the answers that it asked of a model, without its other calls.")
+    if (
+        len(
+            models := {own.model for own in manifest.gateway.routes.values() if own.generates}
+            if manifest.gateway
+            else ()
+        )
+        > 1
+    ):
+        notes.append(f"{folder}: it was served by {len(models)} models, and all of it counts as demand on one.")
     if manifest.gateway:
         notes.append(
             f"{folder}: give --slots as the gateway has them. `predict --trace` shows a burst of under a minute."

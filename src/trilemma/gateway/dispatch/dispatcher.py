@@ -22,7 +22,7 @@ from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
 from trilemma.gateway.messages import Abandon, Ask, Began, Failed, Fault, Finished, Grant, Refusal, Silent, ToWorker
 from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
 from trilemma.gateway.setup import Setup, Tenant
-from trilemma.pipeline.hosts import ANSWER
+from trilemma.pipeline.hosts import ANSWER, SCORING
 from trilemma.policy.allowance import Amount, Denial
 from trilemma.policy.fairness import FairQueue, Line, Share
 from trilemma.policy.ladder import Relief
@@ -118,6 +118,7 @@ class Dispatcher:
         if tenant is None or not (lane := self._lane(tenant, ask, smaller=False)).ranks:
             known = tenant and setup.pools_of(ask.model)
             problem = refusals.not_in_this_api(ask.model, ask.api) if known else no_such_model(ask.model)
+            problem = refusals.out_of_region(ask.model) if known and ask.inner and ask.inner.is_pinned else problem
             worker.tell(Refusal(ask.ticket, problem if tenant else BAD_KEY))
             return
         self.tickets[ask.ticket] = ticket = Ticket(ask, worker, tenant, self._shares[tenant.name], lane)
@@ -142,7 +143,7 @@ class Dispatcher:
             if len(self._lanes) >= _MOST_LANES:
                 self._lanes.clear()
             lane = self._lanes[key] = lane_of(self.setup, self.groups, tenant, ask.api, ask.model, smaller=smaller)
-        return pinned(lane) if ask.inner and ask.inner.is_pinned else lane
+        return pinned(lane, self.setup, ask.model) if ask.inner and ask.inner.is_pinned else lane
 
     def _admit(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
         if denial:
@@ -161,8 +162,12 @@ class Dispatcher:
             ticket.tenant = self.setup.tenants.get(ask.tenant, ticket.tenant)
             lane = self._lane(ticket.tenant, ask, smaller=ticket.is_smaller and ask.model in self.setup.models)
             ticket.lane = lane._replace(tried=ticket.lane.tried)
-        if found := self._find(ticket, now_s):
+        is_spare = bool(ask.inner and ask.inner.purpose == SCORING)
+        if (not is_spare or ticket.lane.has_spare_room) and (found := self._find(ticket, now_s)):
             self._place(ticket, *found)
+            return
+        if is_spare:  # which is no pressure, and no demand
+            self._refuse(ticket, refusals.SHED)
             return
         lane, is_retry, waited_s = ticket.lane, bool(ticket.tries), ask.inner.waited_s if ask.inner else 0.0
         ticket.deadline_s = ticket.deadline_s or ask.arrived_s + max(0.0, allowed_wait_s(ticket) - waited_s)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from trilemma.gateway.dispatch.fleet import Group, Member, Standing
 from trilemma.gateway.setup import Setup, Tenant
 
+_SPARE_BELOW = 0.5
+
 
 class Stop(NamedTuple):
     group: Group
@@ -62,6 +64,11 @@ class Lane(NamedTuple):
         times = (max(own.rests_until_s, own.group.spent_until_s) for own in self.left() if own.is_well)
         return min((own for own in times if own > now_s), default=math.inf)
 
+    @property
+    def has_spare_room(self) -> bool:
+        """For work that nobody waits for."""
+        return sum(own.in_flight for own in self.home) + 1 <= max(1, _SPARE_BELOW * sum(own.room for own in self.home))
+
     def competes(self, other: "Lane") -> bool:
         return not set(self.home).isdisjoint(other.home)
 
@@ -86,9 +93,10 @@ def lane_of(setup: Setup, groups: Mapping[str, Group], tenant: Tenant, api: str,
     return Lane(ranks_of(other, is_smaller=True) + usual if usual else (), home)
 
 
-def pinned(lane: Lane) -> Lane:
-    """Without overflow, standby or a smaller model."""
-    return lane._replace(ranks=tuple(rank for rank in lane.ranks if not rank[0].is_smaller)[:1])
+def pinned(lane: Lane, setup: Setup, model: str) -> Lane:
+    """Without overflow, standby or a smaller model, also where the tenant's regions leave it nothing else."""
+    first = min(((pool.standby, pool.rank) for pool, _ in setup.pools_of(model)), default=None)
+    return lane._replace(ranks=tuple(own for own in lane.ranks if not own[0].is_smaller and _rank(own[0]) == first))
 
 
 def _rank(stop: Stop) -> tuple[bool, int]:

@@ -31,6 +31,11 @@ def not_in_this_api(model: str, api: str) -> Problem:
     return Problem(404, "api_not_served", message, Failure.NOT_FOUND, param="model")
 
 
+def out_of_region(model: str) -> Problem:
+    message = f"This request is sensitive, and the first rank of {model!r} has no pool in this key's regions."
+    return Problem(403, "region_refused", message, Failure.AUTH)
+
+
 def denied(denial: Denial, terms: Terms, wanted: Amount) -> Problem:
     limit, wait_s, lasts = denial
     if limit == "ledger":

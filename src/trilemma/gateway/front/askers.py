@@ -8,7 +8,7 @@ from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.degrading import plain
 from trilemma.gateway.problems import Problem, ProblemError, invalid
 from trilemma.gateway.setup import Setup, Tenant
-from trilemma.pipeline.turn import Asker
+from trilemma.pipeline.turn import MEDIA_PARTS, TEXT_PARTS, Asker
 from trilemma.records.record import Failure
 from trilemma.wire.ask import Fields
 from trilemma.wire.documents import UNREADABLE
@@ -31,13 +31,13 @@ class _Message(msgspec.Struct):
     content: str | list[dict[str, Any]] | None = None
 
 
-def read(body: Body, tenant: Tenant, setup: Setup) -> tuple[Fields, Asker]:
+def read(body: Body, tenant: Tenant, setup: Setup, *, is_guarded: bool) -> tuple[Fields, Asker]:
     try:
         fields = {name: plain(own) for name, own in body.fields.items()}
     except UNREADABLE:
         raise invalid("The request holds text that is not valid Unicode, or a number out of range.") from None
     options = _converted(fields.pop(OUR_FIELD, None) or {}, _Options, OUR_FIELD)
-    _check_messages(fields["messages"])
+    _check_messages(fields["messages"], is_guarded=is_guarded)
     allowed, groups = (
         set(tenant.groups),
         set(tenant.groups) - {ANY_GROUP} if options.groups is None else set(options.groups),
@@ -51,7 +51,7 @@ def read(body: Body, tenant: Tenant, setup: Setup) -> tuple[Fields, Asker]:
     return fields, Asker(tenant.name, frozenset(groups), where, tenant.priority > lowest)
 
 
-def _check_messages(messages: Any) -> None:
+def _check_messages(messages: Any, *, is_guarded: bool) -> None:
     """A role or a field in another spelling would pass the guardrail unread, and some servers take any."""
     checked = _converted(
         messages, Annotated[list[_Message], msgspec.Meta(min_length=1, max_length=MOST_MESSAGES)], "messages"
@@ -65,8 +65,11 @@ def _check_messages(messages: Any) -> None:
         for name in own
     ):
         raise invalid("Write the fields of a message in lower case.", "messages")
-    if any(not isinstance(own.get("type", ""), str) or not isinstance(own.get("text", ""), str) for own in parts):
+    if any(not isinstance(own.get(name, ""), str) for own in parts for name in ("type", "text", "refusal")):
         raise invalid("A part's type and text must be texts.", "messages")
+    known = (*TEXT_PARTS, *MEDIA_PARTS)
+    if is_guarded and any(own.get("type") not in known for own in parts):
+        raise invalid(f"This assistant checks what it is sent, and reads parts of type {', '.join(known)}.", "messages")
 
 
 def _converted(value: Any, kind: Any, name: str) -> Any:

@@ -16,14 +16,15 @@ from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.inner import InnerCall
 from trilemma.gateway.front.passage import MAX_WAIT_HEADER, Passage, Sink, given_up, max_wait_s_in, new_ticket, trace_of
 from trilemma.gateway.messages import Abandon, Admit, Concluded, Enter, Grant, Inner, Left, Refusal, Trace, span_id
-from trilemma.gateway.problems import OUR_FAULT, STOPPING, Problem, ProblemError, overloaded
+from trilemma.gateway.problems import OUR_FAULT, STOPPING, Problem, ProblemError, no_such_model, overloaded
 from trilemma.gateway.setup import Tenant
 from trilemma.load.call import note_reply
 from trilemma.pipeline.hosts import ANSWER, SCORING, CallError, Ending, ModelCall, Outlet, OverloadedError, StageError
 from trilemma.pipeline.steps import open_span
 from trilemma.pipeline.story import Span, Story
 from trilemma.pipeline.turn import Turn
-from trilemma.records.record import Failure, Record
+from trilemma.policy.ladder import Relief
+from trilemma.records.record import Failure, Outcome, Record
 from trilemma.text import quote
 from trilemma.wire.documents import ReplyError
 from trilemma.wire.openai import OpenAIReply
@@ -61,7 +62,7 @@ class Conversation:
                 raise ProblemError(not_in_this_api(body.model, api))
             if MAX_WAIT_HEADER in headers:
                 max_wait_s_in(headers[MAX_WAIT_HEADER])
-            fields, asker = askers.read(body, tenant, context.setup)
+            fields, asker = askers.read(body, tenant, context.setup, is_guarded=self._hosted.settings.guards)
             context.hold(tenant.name, body.size)
         except ProblemError as error:
             passage = Passage(context, self._sink, tenant)
@@ -71,6 +72,7 @@ class Conversation:
         self._turn: Turn | None = Turn(self.ticket, asker, fields, self, monotonic, self._story)
         wishes = headers.get("cache-control", "").lower()
         self._turn.may_reuse, self._turn.may_store = "no-cache" not in wishes, "no-store" not in wishes
+        self._choices = body.choices
         self._size, self._wants_a_stream, context.passages[self.ticket] = body.size, body.stream, self
         self._passed_on = {
             name: headers[name] for name in (MAX_WAIT_HEADER, "tracestate", "traceparent") if name in headers
@@ -89,19 +91,20 @@ class Conversation:
             self._task.add_done_callback(self._conclude)
 
     async def call(self, call: ModelCall, outlet: Outlet) -> Ending:
-        """An answer's wait in the queue counts from the request's arrival. A judge never waits."""
+        """An answer's wait in the queue counts from the request's arrival."""
         if self._context.is_stopped:
             raise CallError("the gateway is stopping", STOPPING)
         waited_s = (monotonic() - self._arrived_s) * (call.purpose == ANSWER)
         inner, trace = Inner(self.ticket, call.purpose, waited_s, call.is_pinned), self._trace
         trace = trace and Trace(trace.id, span_id(self.ticket, open_span.get()), trace.sampled)
-        headers = self._passed_on | ({MAX_WAIT_HEADER: "0s"} if call.purpose == SCORING else {})
-        return await InnerCall(self._context, self._tenant, call, inner, trace, outlet).run(headers)
+        return await InnerCall(self._context, self._tenant, call, inner, trace, outlet).run(self._passed_on)
 
     def open(self, headers: Mapping[str, str], *, streams: bool) -> None:
         self._headers, self._streams = dict(headers), streams
         steps = headers.get(DEGRADED_HEADER, "none").split(",")
         self._story.degraded += [own for own in steps if own not in ("none", *self._story.degraded)]
+        if Relief.SMALLER_MODEL in steps and self._story.outcome is Outcome.LARGE:
+            self._story.outcome = Outcome.SMALL
 
     async def write(self, events: bytes) -> None:
         self._note(events)
@@ -122,7 +125,7 @@ class Conversation:
     def on_left(self) -> None:
         if self.ticket not in self._context.passages or self._has_ended:
             return
-        if self._has_begun and self._reply.finish_reason:  # it has all, and the call is about to end by itself
+        if self._has_begun and self._reply.finish_reason and self._choices == 1:  # the call is about to end by itself
             self._sink = _NOWHERE
             self._caught_up.set()
             return
@@ -157,7 +160,10 @@ class Conversation:
 
     async def _run(self, turn: Turn) -> None:
         try:
-            async with self._hosted.in_use() as assistant:
+            name = self._hosted.settings.name  # a reload may have come while it was being admitted
+            if (hosted := self._context.assistants.hosted.get(name)) is None:
+                raise ProblemError(no_such_model(name))
+            async with hosted.in_use() as assistant:
                 self._story.spans.append(Span("transport", 0, self._arrived_s, monotonic()))
                 rest = await assistant.answer(turn)
         except Exception as error:

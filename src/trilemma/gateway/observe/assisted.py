@@ -12,6 +12,7 @@ from trilemma.pipeline.story import Story
 from trilemma.records.record import Failure, Outcome, Record
 
 _REUSED = (Outcome.CACHED, Outcome.SIMILAR, Outcome.SHARED)
+_REPLAYED = (Outcome.CACHED, Outcome.SIMILAR, Outcome.BLOCKED)
 _QUIET_S = 30.0
 
 
@@ -45,7 +46,8 @@ def complete(visit: Visit, calls: list[Call]) -> Record:
         record.input_tokens = record.output_tokens = 0
     if record.cost_usd is None:
         record.input_tokens = record.input_tokens or sum(own.report.record.input_tokens or 0 for own in calls)
-    record.tokens_estimated |= any(own.report.record.tokens_estimated and own.report.record.cost_usd for own in calls)
+    if story.outcome in _REPLAYED:  # nothing was being written, so it has no pace
+        record.gaps_us = []
     ended_s = entry.arrived_s + record.e2e_ms / 1000
     record.stages = {
         own.name: (_ms(own.began_s - entry.arrived_s), _ms((own.ended_s or ended_s) - own.began_s))

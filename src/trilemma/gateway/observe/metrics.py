@@ -34,6 +34,14 @@ class _Tally:
         self.buckets = [[0] * (len(_SECONDS) + 1) for _ in _LATENCIES]
         self.sums = [0.0] * len(_LATENCIES)
 
+    def add_use(self, record: Record) -> None:
+        self.input += record.input_tokens or 0
+        self.output += record.output_tokens or 0
+        self.cached += record.cached_tokens or 0
+        self.retries += record.retries
+        if record.cost_usd is not None:
+            self.usd = (self.usd or 0.0) + record.cost_usd
+
 
 class _Page(NamedTuple):
     metrics: list[Metric]
@@ -49,18 +57,14 @@ class Metrics:
         self._outcomes, self._stage_runs, self._stage_s = Counter[_Labels](), Counter[_Labels](), dict[_Labels, float]()
 
     def add(self, record: Record, pool: str) -> None:
-        if (tally := self._tallies.get(labels := (record.tenant or "", record.segment or "", pool))) is None:
-            tally = self._tallies[labels] = _Tally()
+        """An assistant's use is added call by call, each at its own pool."""
+        tally = self._tally_of(record, pool)
         tally.outcomes[record.error or "ok"] += 1
-        tally.input += record.input_tokens or 0
-        tally.output += record.output_tokens or 0
-        tally.cached += record.cached_tokens or 0
-        tally.retries += record.retries
-        if record.cost_usd is not None:
-            tally.usd = (tally.usd or 0.0) + record.cost_usd
-        if record.degraded:
-            tally.steps.update(record.degraded.split(","))
+        if record.outcome is None:
+            tally.add_use(record)
         if record.error is None:
+            if record.degraded:
+                tally.steps.update(record.degraded.split(","))
             gaps = record.gaps_us
             steps = max((record.output_tokens or 0) - record.hidden_tokens - 1, len(gaps))
             tpot_ms = sum(gaps) / 1000 / steps if gaps else None
@@ -68,6 +72,9 @@ class Metrics:
                 if ms is not None:
                     tally.buckets[number][bisect_left(_SECONDS, ms / 1000)] += 1
                     tally.sums[number] += ms / 1000
+
+    def add_call(self, record: Record, pool: str) -> None:
+        self._tally_of(record, pool).add_use(record)
 
     def add_stages(self, record: Record, story: Story) -> None:
         name = record.segment or ""
@@ -83,6 +90,11 @@ class Metrics:
         process = ProcessCollector(registry=None).collect()
         return generate_latest(_Page([*self._counters(), *self._histograms(), *_gauges(live), *process]))
 
+    def _tally_of(self, record: Record, pool: str) -> _Tally:
+        if (tally := self._tallies.get(labels := (record.tenant or "", record.segment or "", pool))) is None:
+            tally = self._tallies[labels] = _Tally()
+        return tally
+
     def _counters(self) -> Iterator[Metric]:
         tallies, by = self._tallies.items(), ("tenant", "model", "pool")
         outcomes = {(*labels, name): count for labels, own in tallies for name, count in own.outcomes.items()}
@@ -93,7 +105,7 @@ class Metrics:
         yield _counter("cost_usd", "What tokens cost, where it is known", by, {n: own.usd for n, own in tallies})
         yield _counter("failovers", "Tries after the first", by, {labels: own.retries for labels, own in tallies})
         steps = {(*labels, name): count for labels, own in tallies for name, count in own.steps.items()}
-        yield _counter("degraded", "Requests that a step of the ladder changed", (*by, "step"), steps)
+        yield _counter("degraded", "Successes that a step of the ladder changed", (*by, "step"), steps)
         yield _counter("answers", "Of assistants, by how they came", ("tenant", "model", "outcome"), self._outcomes)
         yield _counter("stage_runs", "Of an assistant's stages", ("model", "stage", "ending"), self._stage_runs)
         yield _counter("stage_seconds", "In an assistant's stages", ("model", "stage"), self._stage_s)

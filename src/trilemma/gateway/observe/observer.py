@@ -69,12 +69,10 @@ class Observer:
         simulated = any(own.report.simulated for own in calls)
         self.recorder.add(record, entry.arrived_s + to_unix_s, None, spans, simulated=simulated)
         for (report, _), route in zip(calls, routes, strict=True):
-            report.record.phase, report.record.segment, report.record.request_id = (
-                Phase.INNER,
-                record.segment,
-                entry.ticket,
-            )
-            self.recorder.add(report.record, report.arrived_s + to_unix_s, route, b"", simulated=simulated)
+            call = report.record
+            call.phase, call.segment, call.request_id = Phase.INNER, record.segment, entry.ticket
+            self.metrics.add_call(call, route.pool if route else "")
+            self.recorder.add(call, report.arrived_s + to_unix_s, route, b"", simulated=simulated)
 
     def close(self) -> None:
         self.recorder.close(time.time())

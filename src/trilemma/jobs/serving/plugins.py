@@ -35,6 +35,7 @@ def plugin_of(name: str, section: Section) -> Plugin:
         description=section.get("description", values.parse_example),
         is_trusted=bool(retrieval or function) if (trusted := section.switch("trusted")) is None else trusted,
         is_cacheable=bool(retrieval) if is_cacheable is None else is_cacheable,
+        is_redacted=section.switch("redact") is not False,
         **values.limits(section, 5.0),
         **given(
             similarity=section.get("similarity", values.parse_cosine),

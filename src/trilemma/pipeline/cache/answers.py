@@ -32,6 +32,12 @@ class Answer(msgspec.Struct, kw_only=True):
     passages: list[str] = []  # only where answers are checked
     listed_from: int | None = None  # where our list of sources begins in the content
 
+    def has_ended_well(self, request: dict[str, Any]) -> bool:
+        """One that stopped at the client's own limit is all that was asked for."""
+        limits = [request[name] for name in ("max_tokens", "max_completion_tokens") if request.get(name)]
+        filled = bool(limits and self.use and (self.use.output or 0) >= min(limits)) and not self.calls
+        return self.finish_reason in ("stop", "tool_calls") or (self.finish_reason == "length" and filled)
+
     def written(self, request_id: str, *, streams: bool, wants_usage: bool) -> bytes:
         """Word by word, as any reply. All of its input counts as cached."""
         writer = ChatWriter(request_id, self.model, stream=streams, wants_usage=wants_usage)

@@ -15,6 +15,7 @@ class Flight:
 
     def __init__(self, leader: Turn, write: Writer, on_over: Callable[[], object]) -> None:
         self.story, self.began_s, self._on_over = leader.story, leader.clock(), on_over
+        self.leader_stayed = True
         self._head: tuple[Mapping[str, str], bool] | None = None
         self._parts, self._waiters, self._changed = list[bytes](), 0, asyncio.Event()
         self._end: tuple[bytes, Answer] | Exception | None = None
@@ -49,6 +50,7 @@ class Flight:
                     await self._changed.wait()
         finally:
             self._waiters -= 1
+            self.leader_stayed &= self._end is not None or turn.story is not self.story
             if not self._waiters and self._end is None:
                 self._on_over()
                 self._task.cancel()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from trilemma.pipeline.turn import Turn
+from trilemma.wire.ask import plain_text
 
 _OF_THE_WIRE = ("stream", "stream_options", "messages")
 
@@ -26,12 +27,12 @@ def keys_of(turn: Turn, digest: str) -> Keys:
     asker, (*earlier, last) = turn.asker, turn.fields["messages"]
     content = last.get("content")
     if isinstance(content, list) and len(content) == 1 and content[0].keys() == {"type", "text"}:
-        content = content[0]["text"]
+        content = plain_text(content[0])
     question = content if last["role"] == "user" and isinstance(content, str) else None
     whose = digest, turn.edition, asker.tenant, sorted(asker.groups), sorted(asker.where.items()), turn.is_sensitive
     fields = sorted((name, own) for name, own in turn.fields.items() if name not in _OF_THE_WIRE)
     messages = [sorted(own.items()) for own in (*earlier, last if question is None else last | {"content": None})]
-    scope = digest_of([whose, fields, messages])
+    scope = digest_of([whose, turn.user, fields, messages])
     return Keys(digest_of([scope, question]), scope, question)
 
 

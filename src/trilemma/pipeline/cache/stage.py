@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from trilemma.pipeline.cache.shared import Shared
 
 _SWEEP_S = 5.0
-_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
 
 
 class Cache:
@@ -52,7 +51,8 @@ class Cache:
         most, temperature = self._own.max_temperature, turn.fields.get("temperature")
         if most is not None and not (isinstance(temperature, int | float) and temperature <= most):
             return None
-        return keys_of(turn, self._digest)
+        turn.keys = turn.keys or keys_of(turn, self._digest)
+        return turn.keys
 
     async def look_up(self, turn: Turn) -> None:
         if not (keys := self.keys_of(turn)) or (turn.may_reuse and self.take_exact(turn, keys)):
@@ -82,7 +82,8 @@ class Cache:
 
     def keep(self, turn: Turn, keys: Keys, answer: Answer) -> None:
         """Only a whole, undegraded answer. A sensitive one stays in this process."""
-        if turn.story.degraded or not turn.may_store or not _is_whole(answer, turn.fields):
+        is_whole = answer.has_ended_well(turn.fields) and answer.is_exact and (answer.content.strip() or answer.calls)
+        if turn.story.degraded or not turn.may_store or not is_whole:
             return
         whose = turn.asker.tenant
         entry = Entry(
@@ -130,11 +131,3 @@ class _Meaning:
         candidates = [(own.question or "", vector_in(own)) for own in entries]
         place = self._matcher.best(keys.question or "", vector, candidates, loose=loose) if entries else None
         return None if place is None else entries[place]
-
-
-def _is_whole(answer: Answer, fields: dict[str, Any]) -> bool:
-    """One that stopped at the client's own limit is all that was asked for, and says so when it is served again."""
-    limits = [fields[name] for name in _LENGTH_FIELDS if fields.get(name)]
-    filled = bool(limits and answer.use and (answer.use.output or 0) >= min(limits)) and not answer.calls
-    ended = answer.finish_reason in ("stop", "tool_calls") or (answer.finish_reason == "length" and filled)
-    return ended and answer.is_exact and bool(answer.content.strip() or answer.calls)

@@ -1,4 +1,4 @@
-"""A tool on an MCP server, over stdio or HTTP. One session serves all requests, and is opened again if it ends."""
+"""A tool on an MCP server, over stdio or HTTP. One session serves all requests, until it ends or hangs."""
 
 import asyncio
 import contextlib
@@ -8,45 +8,47 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trilemma.errors import needs_extra
+from trilemma.errors import needs_extra, suggestion
 from trilemma.pipeline.hosts import StageError
 from trilemma.pipeline.plugins.results import findings_in
-from trilemma.pipeline.settings import Mcp, Service
+from trilemma.pipeline.settings import Mcp, Plugin
 from trilemma.pipeline.turn import Finding, Turn
 
 with needs_extra("mcp", "An MCP plugin"):
-    from mcp import Client, MCPError, StdioServerParameters
+    import jsonschema  # noqa: F401  # the SDK would load it in its first call, on the event loop
+    from mcp import Client, StdioServerParameters
     from mcp.client.streamable_http import streamable_http_client
-    from mcp.types import CONNECTION_CLOSED, TextContent
+    from mcp.types import TextContent
 
-_FIRST_REST_S, _LONGEST_REST_S, _OPENS_S = 0.2, 10.0, 60.0
+_FIRST_REST_S, _LONGEST_REST_S, _OPENS_S, _ANSWERS_S, _MOST_PAGES = 0.2, 10.0, 60.0, 10.0, 100
 _PLACEHOLDER = re.compile(r"\{\{(question|tenant|user|groups)\}\}")
 logging.getLogger("mcp").setLevel(logging.CRITICAL)  # its messages quote what was sent
 
 
 class Tool:
-    def __init__(self, name: str, own: Mcp, service: Service | None) -> None:
-        self._name, self._own, self._service = name, own, service
+    def __init__(self, plugin: Plugin, own: Mcp) -> None:
+        self._plugin, self._own, self._service = plugin, own, plugin.service
         self._client: Client | None = None
         self._cause = ""
-        self.has_tried, self._is_broken = asyncio.Event(), asyncio.Event()
+        self.has_tried, self._is_in_doubt = asyncio.Event(), asyncio.Event()
 
     async def consult(self, turn: Turn) -> list[Finding]:
         await self.has_tried.wait()
         if (client := self._client) is None:
             raise StageError(f"its MCP server cannot be used: {self._cause}")
+        arguments = _filled(self._own.arguments, turn.described(trusted=self._plugin.is_trusted))
         try:
-            result = await client.call_tool(self._own.tool, _filled(self._own.arguments, turn.described()))
+            result = await client.call_tool(self._own.tool, arguments)
+        except asyncio.CancelledError:
+            self._is_in_doubt.set()
+            raise
         except Exception as error:
-            if self._client is client and (
-                not isinstance(error, MCPError) or error.code == CONNECTION_CLOSED or self._service
-            ):
-                self._is_broken.set()
+            self._is_in_doubt.set()
             raise StageError(f"its MCP server gave no result ({type(error).__name__})") from None
         if result.is_error:
             raise StageError(f"its tool {self._own.tool} reported an error")
         texts = [own.text for own in result.content if isinstance(own, TextContent)]
-        return findings_in(texts or result.structured_content, self._name)
+        return findings_in(texts or result.structured_content, self._plugin.name)
 
     async def run(self) -> None:
         rest_s = _FIRST_REST_S
@@ -55,19 +57,40 @@ class Tool:
                 async with contextlib.AsyncExitStack() as stack:
                     async with asyncio.timeout(_OPENS_S):
                         client = await stack.enter_async_context(Client(await self._transport(stack)))
+                        await self._find_the_tool(client)
                     self._client, self._cause, rest_s = client, "its session ended", _FIRST_REST_S
                     self.has_tried.set()
-                    await self._is_broken.wait()
-                    self._client = None
+                    await self._watch(client)
             except Exception as error:
                 while isinstance(error, ExceptionGroup):
                     error = error.exceptions[0]
-                self._cause = (isinstance(error, OSError) and error.strerror) or type(error).__name__
+                known = str(error) if isinstance(error, StageError) else isinstance(error, OSError) and error.strerror
+                self._cause = known or type(error).__name__
             self._client = None
-            self._is_broken.clear()
             self.has_tried.set()
             await asyncio.sleep(rest_s)
             rest_s = min(2 * rest_s, _LONGEST_REST_S)
+
+    async def _watch(self, client: Client) -> None:
+        """Raises once a call has gone wrong and the server cannot even list its tools."""
+        try:
+            while True:
+                self._is_in_doubt.clear()
+                await self._is_in_doubt.wait()
+                async with asyncio.timeout(_ANSWERS_S):
+                    await self._find_the_tool(client)
+        finally:
+            self._client = None
+
+    async def _find_the_tool(self, client: Client) -> None:
+        names, cursor = list[str](), None
+        for _ in range(_MOST_PAGES):
+            page = await client.list_tools(cursor=cursor, cache_mode="refresh")
+            names += [own.name for own in page.tools]
+            if not (cursor := page.next_cursor):
+                break
+        if self._own.tool not in names:
+            raise StageError(f"it has no tool {self._own.tool}; {suggestion(self._own.tool, names)}")
 
     async def _transport(self, stack: contextlib.AsyncExitStack) -> Any:
         if self._service is None:

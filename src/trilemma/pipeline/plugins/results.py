@@ -18,13 +18,12 @@ def findings_in(result: Any, plugin: str) -> list[Finding]:
     if not all(isinstance(own.get("text") if isinstance(own, dict) else own, str | None) for own in items) or any(
         isinstance(own, dict) and "text" not in own for own in items
     ):
-        try:
-            items = [json.dumps(result, ensure_ascii=False, default=str)]
-        except (TypeError, ValueError, RecursionError):
-            raise StageError("what it returned cannot be written as JSON") from None
+        items = [_as_json(result)]
     rows = [own if isinstance(own, dict) else {"text": own} for own in items]
     return [
-        Finding(plugin, own["text"], str(own.get("title") or plugin), own.get("url")) for own in rows if own["text"]
+        Finding(plugin, text, str(own.get("title") or plugin), own.get("url"))
+        for own in rows
+        if (text := _text_of(own))
     ]
 
 
@@ -40,6 +39,18 @@ def bounded(findings: list[Finding], max_tokens: int) -> list[Finding]:
         kept.append(own._replace(text=text, title=_sound(own.title[:_LONGEST_TITLE]), url=url))
         room -= len(data)
     return kept
+
+
+def _text_of(row: dict[str, Any]) -> str:
+    others = {name: own for name, own in row.items() if name not in ("text", "title", "url")}
+    return "\n".join(filter(None, [row["text"], _as_json(others) if others else None]))
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str)
+    except (TypeError, ValueError, RecursionError):
+        raise StageError("what it returned cannot be written as JSON") from None
 
 
 def _sound(text: str) -> str:

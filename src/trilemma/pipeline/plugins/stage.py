@@ -52,9 +52,10 @@ class Plugins:
         if turn.is_sensitive and not plugin.is_trusted:
             raise StageError("the request is sensitive, and this plugin is not trusted")
         found = bounded(await self.sources[plugin.name].consult(turn), plugin.max_tokens + _NEAR_THE_CUT // 4)
-        texts = await self._screen(turn, [text for own in found for text in (own.text, own.title)])
-        clean = [own._replace(text=texts[2 * at], title=texts[2 * at + 1]) for at, own in enumerate(found)]
-        turn.findings[plugin.name] = bounded(clean, plugin.max_tokens)
+        given = [text or "" for own in found for text in (own.text, own.title, own.url, own.source)]
+        texts = await self._screen(turn, given)
+        clean = [_cleaned(own, *texts[4 * at : 4 * at + 4]) for at, own in enumerate(found)]
+        turn.findings[plugin.name] = bounded(clean if plugin.is_redacted else found, plugin.max_tokens)
 
     def _source_of(self, plugin: Plugin) -> Source:
         if plugin.retrieval:
@@ -65,15 +66,20 @@ class Plugins:
         if plugin.mcp:
             from trilemma.pipeline.plugins.mcp import Tool
 
-            return Tool(plugin.name, plugin.mcp, plugin.service)
+            return Tool(plugin, plugin.mcp)
         return _Called(plugin)
+
+
+def _cleaned(finding: Finding, text: str, title: str, url: str, source: str) -> Finding:
+    """An address with something redacted leads nowhere."""
+    return Finding(finding.plugin, text, title, url if url == finding.url else None, source or None)
 
 
 class _Called:
     """A function or an HTTP service. Both get the same description of the request."""
 
     def __init__(self, plugin: Plugin) -> None:
-        self._name, self._service = plugin.name, None
+        self._plugin, self._service = plugin, None
         if plugin.service:
             from trilemma.pipeline.services import Service
 
@@ -83,7 +89,7 @@ class _Called:
         )
 
     async def consult(self, turn: Turn) -> list[Finding]:
-        return findings_in(await self._call(turn.described()), self._name)
+        return findings_in(await self._call(turn.described(trusted=self._plugin.is_trusted)), self._plugin.name)
 
     async def run(self) -> None:
         if self._service:

@@ -67,7 +67,11 @@ class Routing:
             is_hard.append(await QUICK.run(self._router.needs_large, question, vector, self._own.large_share))
 
     async def _by_model(self, turn: Turn, is_hard: list[bool]) -> None:
-        if not (model := self._own.picker) or not may_see(turn, model, self._sensitive_model):
+        if not (model := self._own.picker):
+            return
+        if not may_see(turn, model, self._sensitive_model):
+            if self._described.keys() - turn.plugins:  # the answer may lack one that it would have picked
+                turn.degrade("skipped-routing")
             return
         asked = [text_in(own)[:_LONGEST_SHOWN] for own in turn.fields["messages"] if own["role"] == "user"][::-1]
         listing = "\n".join(f"- {name}: {about}" for name, about in self._described.items()) or "(none)"

@@ -1,5 +1,6 @@
 """Markdown, kept as it is written, and divided at its headings."""
 
+import difflib
 import re
 from pathlib import Path
 
@@ -11,14 +12,16 @@ with needs_extra("pipeline", "Reading Markdown"):
 
 _FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n((?:#.*\n)*[\"']?[\w-]+[\"']? *[:=](?s:.*?))\n\1[ \t]*(?:\n|$)")
 _FIELD = re.compile(r"^[\"']?([\w-]+)[\"']? *[:=](.*)", re.MULTILINE)
-_PERMISSIONS = ("tenant", "tenants", "groups")
+_PERMISSION = re.compile(
+    r"(?:allowed.?)?(?:tenant|group|role)s?(?:.?(?:id|name)s?)?|acl|access|permissions?|visibility"
+)
 
 
 def read_markdown(file: Path, ignored: frozenset[str] = frozenset()) -> Prose:
     text, fields = text_of(file), {}
     if front := _FRONT_MATTER.match(text):
         text, fields = text[front.end() :], {key.lower(): value for key, value in _FIELD.findall(front[2])}
-    if name := next((own for own in _PERMISSIONS if own in fields and own not in ignored), None):
+    if name := next((own for own in fields if _may_limit_access(own) and own not in ignored), None):
         raise InputError(
             f"its front matter has {name}, and permissions are not read from there; "
             f"give --tenant or --group, with --ignore-field {name}"
@@ -39,3 +42,7 @@ def read_markdown(file: Path, ignored: frozenset[str] = frozenset()) -> Prose:
                 outline.add_heading(int(token.tag[1]), "".join(plain))
     outline.add_paragraph("\n".join(lines[done:]))
     return outline.finished()
+
+
+def _may_limit_access(field: str) -> bool:
+    return bool(_PERMISSION.fullmatch(field) or difflib.get_close_matches(field, ("tenant", "groups"), cutoff=0.8))

@@ -43,6 +43,7 @@ def row_of(line: str, flags: Labels, ignored: frozenset[str]) -> Row:
     if (unknown := next((key for key in fields if key not in FIELDS), None)) is not None:
         hint = suggestion(unknown, FIELDS)
         fix = hint if hint.startswith("did") else f"move it into metadata, or give --ignore-field {unknown[:60]}"
+        fix = "if it holds the document, rename it to text" if "text" not in fields and "did" not in fix else fix
         raise InputError(f"the field {unknown[:60]!r} is unknown, and may be meant to limit access; {fix}")
     text, title, url = (_text(fields, key) for key in ("text", "title", "url"))
     if "text" not in fields or not (text.strip() or title.strip()):
