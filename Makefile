@@ -13,8 +13,10 @@ assistant: .venv/pipeline-installed
 	$(if $(UPSTREAM),,$(BIN)/python scripts/install_engines.py "$(ENGINES)" ollama)
 	$(BIN)/python examples/assistant/start.py $(if $(UPSTREAM),--upstream "$(UPSTREAM)" --model "$(MODEL)",--engines "$(ENGINES)")
 
-test: .venv/dev-installed
-	$(BIN)/pytest
+# ALL=1 adds the slow tests, which need micromamba, chromium, iproute2 and root.
+test: .venv/dev-installed $(if $(ALL),engines)
+	TRILEMMA_ENGINES="$(ENGINES)" OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(if $(ALL),--all)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -22,7 +24,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Real model servers for `make test`. This one also needs micromamba.
+# Real model servers and Valkey. This one also needs micromamba.
 engines: .venv/dev-installed
 	$(BIN)/python scripts/install_engines.py "$(ENGINES)"
 

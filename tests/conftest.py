@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 from pathlib import Path
@@ -13,6 +14,26 @@ from trilemma.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too, and fail where a server is missing")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The files with slow tests go first, so that no worker is left alone with one at the end."""
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    files = {item.path for item in slow}
+    items.sort(key=lambda item: item.path not in files)
+    gc.freeze()  # the SDKs' millions of objects would be walked in each collection
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--all"):
+        terminalreporter.write_line("Tests marked slow are left out; `make test ALL=1` runs them too.")
 
 
 @pytest.fixture(autouse=True)

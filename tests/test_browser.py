@@ -1,18 +1,15 @@
 import contextlib
 import io
-import os
 
 import pypdf
 import pytest
 
-from tests.browser import PROGRAM, chromium
+from tests.browser import chromium
 from tests.gateways import pool, section
 from tests.showcase import COMMANDS, make_sources
 from trilemma.cli.main import main
 
-pytestmark = pytest.mark.skipif(
-    not PROGRAM and not os.environ.get("TRILEMMA_TEST_BROWSER"), reason="chromium is not on the PATH"
-)
+pytestmark = pytest.mark.slow
 PAGES = [*(f"{kind}.html" for kind in COMMANDS), "pack/index.html"]
 A4_WIDTH = 703  # in CSS pixels, inside the page's margins
 OUTSIDE = """() => [...document.querySelectorAll('main *')]

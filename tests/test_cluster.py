@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -21,13 +20,13 @@ from tests.test_frontier import BURST, LOAD
 from trilemma.load.remote import offset_of
 
 RAY, URL = f"--ray {HEAD}:6379", f"http://{HEAD}:8000"
+pytestmark = pytest.mark.slow
 SHAPE = "--model m --input-tokens 20 --output-tokens 5"
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    if not can_make_nodes() and "TRILEMMA_TEST_CLUSTER" not in os.environ:
-        pytest.skip("a cluster's nodes need Linux namespaces, iproute2 and root")
+    assert can_make_nodes(), "a cluster's nodes need Linux namespaces, iproute2 and root"
     with contextlib.ExitStack() as stack:
         cluster = Cluster(stack)
         cluster.log = tmp_path_factory.mktemp("sim") / "log.jsonl"

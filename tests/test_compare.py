@@ -64,6 +64,7 @@ def test_fewer_figures_give_narrower_intervals(compare, cli):
 
 
 @pytest.mark.parametrize("same_seed", [True, False])
+@pytest.mark.slow
 def test_equal_loaded_queues_raise_few_false_alarms(same_seed):
     found = study(Setup(0.8, 1, 1000, same_seed), pairs=100)
     assert found["false alarm"] <= 0.05

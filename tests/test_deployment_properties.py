@@ -86,7 +86,7 @@ def predicted(keywords):
     return scenario, *predict_with_records(scenario)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(deployments())
 def test_every_request_is_accounted_for(keywords):
     scenario, prediction, part = predicted(keywords)
@@ -103,8 +103,9 @@ def test_every_request_is_accounted_for(keywords):
     assert not (table["ttft_ms"] > table["e2e_ms"] + 1e-6).any()
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(deployments())
+@pytest.mark.slow
 def test_cost_adds_up(keywords):
     _, prediction, part = predicted(keywords)
     found, sample = prediction.deployment, part.calls

@@ -48,6 +48,7 @@ def test_lag_is_the_wait_for_a_sync_and_the_start_up(predict):
     assert (lag["verdict"], lag["low"], lag["high"]) == ("undecided", 30_000, 54_000)
 
 
+@pytest.mark.slow
 def test_a_warm_pool_a_schedule_and_a_forecast_each_shorten_the_misses(predict):
     def missed_s(flags, *more):
         return predict(f"{flags} --target ttft.p95<1s", "", *more).at("deployment.missed_s")

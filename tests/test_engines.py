@@ -1,7 +1,6 @@
 """Against real llama.cpp and Ollama servers, whose own counts are read by another way than ours."""
 
 import json
-import os
 import re
 from pathlib import Path
 
@@ -13,10 +12,7 @@ from tests import engines
 from tests.gateways import HELLO, pool, section
 from trilemma.workload.prompts import Prompts
 
-pytestmark = pytest.mark.skipif(
-    not (engines.FOLDER / "ready").exists() and "TRILEMMA_ENGINES" not in os.environ,
-    reason="llama.cpp and Ollama are not installed; `make engines` installs them",
-)
+pytestmark = pytest.mark.slow
 LOAD = "--warmup 0 --concurrency 2 --requests 4 --input-tokens 30..40 --output-tokens 8..12 --json --out run"
 
 

@@ -114,7 +114,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(form, chunk):
             '{"timestamp": 0, "input_length": 9, "output_length": 1, "hash_ids": [[1]]}',
             "line 1: hash_ids must be a list",
         ),
-        (gzip.compress(table().encode())[:-9], "cut short"),
+        (gzip.compress(table().encode(), mtime=0)[:-9], "cut short"),
         (b"PK\x03\x04", "workbook"),
         (AZURE, "no rows"),
         ("\n\n", "empty"),
@@ -172,7 +172,7 @@ QUESTIONS = ['Why, "é"; how?', "a\u2028b"]
     ("name", "content"),
     [
         ("p.txt", "\r\n\r\n".join(QUESTIONS).encode("utf-16")),
-        ("p.txt.gz", gzip.compress("\n".join(QUESTIONS).encode())),
+        ("p.txt.gz", gzip.compress("\n".join(QUESTIONS).encode(), mtime=0)),
         ("p.CSV", 'Our questions\nid;Question\n1;"Why, ""é""; how?"\n\n2;a\u2028b'),
         ("p.csv", 'prompt\n"Why, ""é""; how?"\na\u2028b\n'),
         ("p.csv", "\n".join(["prompt", *QUESTIONS])),
@@ -239,7 +239,7 @@ def test_a_bad_prompt_names_the_line_and_the_cause(row, message):
         ("p.json", f'["a",\n"{"b" * 1500}"]', "line 2: the row passes"),
         ("p.csv", "prompt\n" + "a\n" * 11, "limit of 10 rows"),
         ("p.txt", "a\n" * 11, "10 rows"),
-        ("p.txt", gzip.compress(b"\n" * 6000), "limit of 0 MB"),
+        ("p.txt", gzip.compress(b"\n" * 6000, mtime=0), "limit of 0 MB"),
     ],
     ids=range(6),
 )

@@ -50,6 +50,7 @@ def errors(twin, truth, **load):
 
 
 @pytest.mark.parametrize("name", SERVERS)
+@pytest.mark.slow
 def test_a_sweep_gives_a_twin_that_predicts_other_lengths(name):
     (truth, (given, made)), found = SERVERS[name], []
     sweep = swept(truth, 600 if "CPU" in name else 150, for_a_fit=(given, made), found=found, **lengths(given, made))
@@ -165,6 +166,7 @@ def write_table(rows, **form):
         writer.writerows(rows)
 
 
+@pytest.mark.slow
 def test_a_table_gives_a_twin_however_it_was_saved(cli):
     write_table(table_rows())
     plain = cli("fit table.csv --json")

@@ -54,6 +54,7 @@ def test_nothing_beats_the_frontier_and_the_frontier_matches_all_else(frontier):
     assert all(any(is_as_good(own, other, 0.05) for own in front) for other in every)
 
 
+@pytest.mark.slow
 def test_a_long_peak_makes_an_autoscaler_the_cheapest(frontier):
     flags = "--price-replica-hour 1 --target ttft.p95<500ms --startup 5s --scale-on rate --scale-down-window 30s"
     flags += " --scale-target 70% --average-over 5s"
@@ -88,6 +89,7 @@ def test_a_plan_that_the_twins_error_leaves_open_gives_way_to_a_safer_one(cli):
     assert "3 fixed replicas" in found.warnings["cheaper_undecided"]
 
 
+@pytest.mark.slow
 def test_counts_between_the_steps_are_tried(frontier):
     flags = "--rate 120 --duration 10s --price-replica-hour 1 --target ttft.p95<50ms --output-tokens 10 --workers 1"
     found = frontier(f"{flags} {FIXED}", "", "--burst", "1.5x for 1s", engine=ONE_SLOT.slowed(10))

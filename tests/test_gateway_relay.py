@@ -188,7 +188,12 @@ def test_what_one_pool_cannot_carry_goes_to_another(serve, gateway):
 
 @pytest.mark.parametrize("api", ["chat", "responses", "anthropic"])
 def test_an_error_in_mid_stream_is_raised_by_the_sdk(serve, gateway, api):
-    door = gateway(pool("p", serve(lambda call: call.stream([*STREAMS[api][:3], ERRORS[api]]))))
+    def events():
+        yield from STREAMS[api][:3]
+        until(lambda: len(seen) >= 3)  # an error that comes with the first output is answered as one before it
+        yield ERRORS[api]
+
+    door = gateway(pool("p", serve(lambda call: call.stream(events()))))
     asked, seen = {"model": "m", "stream": True} | PROMPTS[api], []
     claude = anthropic.Anthropic(base_url=door.url, api_key="k", max_retries=0)
     calls = {

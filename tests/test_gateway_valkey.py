@@ -1,6 +1,5 @@
 """Two gateways on one real Valkey."""
 
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,7 @@ import valkey
 from tests.gateways import Held, Spawned, Valkey, answer_of, pool, section, until
 
 pytestmark = pytest.mark.skipif(
-    not Valkey.PROGRAM.exists() and "TRILEMMA_ENGINES" not in os.environ,
+    "not Valkey.PROGRAM.exists() and not config.getoption('--all')",
     reason="Valkey is not installed; `make engines` installs it",
 )
 DEAR = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037, and reserves about $0.056

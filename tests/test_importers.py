@@ -208,6 +208,7 @@ ODD = [None, -1, 0, 1e300, 10**40, float("nan"), "x", "", [], [None], {}, {"a": 
 
 @pytest.mark.parametrize("document", DOCUMENTS, ids=range(len(DOCUMENTS)))
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_odd_value_gives_a_report_or_a_message(tmp_path_factory, document, data):
     *path, last = data.draw(st.sampled_from(places_in(document)))
     changed = inner = copy.deepcopy(document)

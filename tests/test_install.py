@@ -1,7 +1,6 @@
-"""Installs the package as users do, away from the checkout. It needs a package index, so it runs only if asked."""
+"""Installs the package as users do, away from the checkout. It needs a package index."""
 
 import json
-import os
 import subprocess
 import sys
 import venv
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-pytestmark = pytest.mark.skipif(not os.environ.get("TRILEMMA_TEST_INSTALL"), reason="set TRILEMMA_TEST_INSTALL=1")
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

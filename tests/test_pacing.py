@@ -85,7 +85,7 @@ def test_an_open_loop_keeps_its_schedule_whatever_the_server_and_the_workers(joi
 def test_the_load_runs_from_warm_up_through_the_window_until_its_last_request_ends():
     traffic = Traffic(rate=10, arrival=Arrival(0), window=Window(warmup_s=2, duration_s=3))
     records, in_flight = play(traffic, lambda: 1000)
-    assert [sum(sent.phase is phase for sent in records) for phase in Phase] == [20, 30, 9, 0, 0]
+    assert [sum(sent.phase is phase for sent in records) for phase in Phase] == [20, 30, 9, 0, 0, 0]
     assert set(in_flight[1000:5900]) == {10}
 
 

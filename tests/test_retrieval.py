@@ -107,6 +107,7 @@ def test_a_document_that_became_unreadable_is_dropped(cli):
 
 
 @pytest.mark.parametrize(("call", "kept"), [(7, 1), (9, 1), (10, 2)])
+@pytest.mark.slow
 def test_after_kill_9_the_index_opens_and_keeps_its_work(cli, call, kept):
     assert subprocess.run([sys.executable, "-c", KILLED, str(call)], timeout=120).returncode == -9
     assert len(ask(Index(INDEX), "toner")) == kept

@@ -322,7 +322,7 @@ def test_the_receiver_takes_gzipped_json_and_tells_of_what_it_cannot(bench, serv
     def answer(asked):
         post(
             "/v1/traces",
-            gzip.compress(json.dumps(document(TURN, 0)).encode()),
+            gzip.compress(json.dumps(document(TURN, 0)).encode(), mtime=0),
             **{"content-type": "application/json", "content-encoding": "gzip"},
         )
         post("/v1/traces", b"\xff\xff")

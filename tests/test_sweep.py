@@ -83,6 +83,7 @@ def test_too_little_time_is_said_and_not_guessed():
     assert {"saturation_not_reached", "wide_interval"} <= {warning.code for warning in slow.warnings}
 
 
+@pytest.mark.slow
 def test_one_command_goes_from_a_url_to_a_twin(cli):
     with simulator(TWO_SLOTS, Faults()) as url:
         run = cli(f"sweep {url} {SMALL} --budget 35s --twin twin.json --out swept --json")
@@ -98,6 +99,7 @@ def test_one_command_goes_from_a_url_to_a_twin(cli):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_it_goes_on_after_an_interruption(cli, how):
     with simulator(TWO_SLOTS, Faults()) as url:
         line = f"sweep {url} {SMALL} --out swept --json --budget"
@@ -120,6 +122,7 @@ def test_it_goes_on_after_an_interruption(cli, how):
     assert len(set(done)) == len(done)
 
 
+@pytest.mark.slow
 def test_max_spend_bounds_the_whole_sweep(cli):
     with simulator(TWO_SLOTS, Faults(), log=Path("served.jsonl")) as url:
         run = cli(f"sweep {url} {SMALL} --price-input 1000 --price-output 1000 --max-spend 8usd --budget 30s --json")

@@ -178,7 +178,8 @@ def _traits(stage: StageFigures, own: RequestType) -> Iterator[str]:
     if stage.optional:
         yield f"in {format_share(stage.traces / own.traces, 2)}" if stage.traces < own.traces else "at times"
     if stage.most_repeats > 1:
-        times = f"{stage.repeats:.3g} times" + f" (up to {stage.most_repeats:,})" * (stage.most_repeats > stage.repeats)
+        times = "once" if round(stage.repeats, 2) == 1 else f"{stage.repeats:.3g} times"
+        times += f" (up to {stage.most_repeats:,})" * (stage.most_repeats > stage.repeats)
         yield times + " side by side" * (stage.stage in stage.beside)
     yield from ["on no path"] * (not stage.waited)
     yield from [f"{stage.failed:,} failed"] * bool(stage.failed)

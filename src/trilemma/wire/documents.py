@@ -1,6 +1,7 @@
 """JSON as servers really send it, and the words inside their error documents."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -11,6 +12,9 @@ from trilemma.records.record import Failure
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**38)] | None
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _LONGEST_MS = 1e11
+_ESCAPE = re.compile(
+    rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][\da-f]{2}"
+)  # sound ones, or half a character
 T = TypeVar("T")
 
 
@@ -34,8 +38,9 @@ def decoder_of(shape: type[T]) -> Callable[[bytes], T]:
 
 def decode_leniently(data: bytes, shape: type[T]) -> T:
     """For JSON that the fast decoder refused: half a character in a token, NaN, or a count written as 3.0."""
+    sound = _ESCAPE.sub(lambda found: found[1] or rb"\ufffd", data)
     try:
-        return msgspec.convert(json.loads(data.decode(errors="replace")), shape, strict=False)
+        return msgspec.convert(json.loads(sound.decode(errors="replace")), shape, strict=False)
     except (ValueError, RecursionError, msgspec.ValidationError):
         raise ReplyError(Failure.MALFORMED, f"not the JSON that this API sends: {excerpt(data)}") from None
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,8 @@ from trilemma.pipeline.turn import Finding, Turn
 
 with needs_extra("mcp", "An MCP plugin"):
     import jsonschema  # noqa: F401  # the SDK would load it in its first call, on the event loop
-    from mcp import Client, StdioServerParameters
+    from mcp import Client
+    from mcp.client.stdio import StdioServerParameters, stdio_client
     from mcp.client.streamable_http import streamable_http_client
     from mcp.types import TextContent
 
@@ -95,9 +97,10 @@ class Tool:
     async def _transport(self, stack: contextlib.AsyncExitStack) -> Any:
         if self._service is None:
             program, *arguments = self._own.command
-            return StdioServerParameters(
+            own = StdioServerParameters(
                 command=program, args=arguments, env=self._own.environment, cwd=self._own.folder
             )
+            return stdio_client(own, sys.__stderr__ or sys.stderr)  # a child needs a real file
         from trilemma.pipeline.services import client_of
 
         return streamable_http_client(

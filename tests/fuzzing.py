@@ -1,0 +1,184 @@
+"""What scripts/fuzz.py feeds, and what must hold for any input. Each target takes bytes, and has sound seeds."""
+
+import contextlib
+import io
+import json
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from tests import replies, test_importers, test_span_files, traces
+from trilemma.cli.main import _dispatch
+from trilemma.errors import TrilemmaError
+from trilemma.explain import formula
+from trilemma.gateway.front.bodies import Body
+from trilemma.gateway.front.relays import Translated, Verbatim
+from trilemma.gateway.problems import ProblemError
+from trilemma.gateway.translation.requests import translated
+from trilemma.judge.targets import Target
+from trilemma.load.call import note_reply
+from trilemma.pipeline.asking import Held
+from trilemma.pipeline.citations import Citing
+from trilemma.pipeline.turn import Finding
+from trilemma.records.record import Record
+from trilemma.wire.apis import APIS
+from trilemma.wire.chat_writer import ChatWriter
+from trilemma.wire.documents import UNREADABLE, ReplyError
+from trilemma.workload.trace_files import read_trace
+from trilemma.workload.trace_layout import Layout
+
+PEERS = Path(__file__).parent / "samples/peers"
+_APIS = [*replies.STREAMS, "embeddings"]
+
+
+def stream(data):
+    """Its first line names the API. However the bytes are cut into reads, a reply that succeeds reads the same."""
+    name, _, body = data.partition(b"\n")
+    if (api := name.decode("latin-1")) not in _APIS:
+        return
+    whole, in_parts = (_read(api, body, size) for size in (len(body) or 1, 7))
+    assert whole == in_parts
+    relays = [Verbatim(api, hides_usage=True)] * (api in ("chat", "responses", "anthropic"))
+    if api in ("anthropic", "gemini", "bedrock"):
+        relays.append(Translated(api, ChatWriter("1", "m", stream=bool(len(body) % 2), wants_usage=True)))
+    for relay in relays:
+        with contextlib.suppress(ReplyError):
+            relay.feed(body, 1)
+            relay.close(clean=True)
+        (citing := Citing(Held(), [Finding("p", "text", "title")], lists=True)).open({}, streams=relay.streams)
+        citing.changed(b"".join(relay.out))
+        if (answer := citing.transcript.answer()).is_exact:
+            answer.written("1", streams=True, wants_usage=True)
+
+
+def _read(api, body, size):
+    reply, record = APIS[api].reply(), Record(index=0, start_s=0.0, e2e_ms=0.0)
+    try:
+        for at in range(0, len(body), size):
+            reply.feed(body[at : at + size], 1000)
+        reply.close(clean=True)
+    except ReplyError:
+        return None
+    note_reply(record, reply, 0)
+    return msgspec.json.decode(msgspec.json.encode(record), type=Record)
+
+
+def target(data):
+    parsed = Target.parse(data.decode(errors="surrogateescape"))
+    assert Target.parse(parsed.full_text) == parsed
+    parsed.show(parsed.limit, 3)
+
+
+def formulas(data):
+    term = formula.parse_formula(data.decode(errors="surrogateescape"))
+    formula.evaluate(term, lambda leaf: 1.0 if isinstance(leaf, str) else leaf, float.__add__, max)
+    assert formula.text_of(formula.parse_formula(text := formula.text_of(term))) == text
+
+
+def request(data):
+    with contextlib.suppress(ProblemError):
+        (body := Body("chat", data)).prefixes("tenant")
+        for dialect in ("anthropic", "gemini", "bedrock"):
+            with contextlib.suppress(TrilemmaError, *UNREADABLE):
+                translated(json.loads(data), dialect, body.model, stream=body.stream)
+
+
+def load_trace(data):
+    trace = read_trace(_file(data), Layout())
+    assert (trace.times_s >= 0).all() and (trace.times_s < 1e12).all()
+
+
+def spans(data):
+    _command("explain", _file(data), "--price-input=1", "--price-output=1")
+
+
+def result(data):
+    _command("report", _file(data), "--target=ttft.p95<1s")
+
+
+def _file(data):
+    Path("fuzzed").write_bytes(data)
+    return Path("fuzzed")
+
+
+def _command(*words):
+    with contextlib.redirect_stdout(out := io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        _dispatch([*map(str, words), "--json", "--html=fuzzed.html"])
+    json.loads(out.getvalue(), parse_constant=int)
+
+
+def _streams():
+    yield from (f"{api}\n".encode() + b"".join(events) for api, events in replies.STREAMS.items())
+    yield from (f"{api}\n{json.dumps(whole)}".encode() for api, whole in replies.WHOLE.items())
+    yield from (f"{api}\n".encode() + error for api, error in replies.ERRORS.items())
+    yield 'embeddings\n{"data": [{"embedding": [0.5], "index": 0}], "usage": {"prompt_tokens": 3}}'
+
+
+def _spans():
+    yield from (make() for make in test_span_files.FORMATS.values())
+    yield "\n".join(json.dumps(traces.document(test_span_files.TURN, number)) for number in range(3))
+
+
+def _results():
+    yield from map(json.dumps, (test_importers.vllm(12), test_importers.sglang(2.0), test_importers.LLMPERF[:6]))
+    for file in sorted(PEERS.rglob("*.json*")):
+        yield b"".join(file.read_bytes().splitlines(True)[:4]) if file.suffix == ".jsonl" else file.read_bytes()
+
+
+_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+_REQUEST = {
+    "model": "m",
+    "stream": True,
+    "max_tokens": 5,
+    "n": 1,
+    "stop": "x",
+    "temperature": 1,
+    "tool_choice": "auto",
+} | {
+    "messages": [
+        {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]},
+        {"role": "assistant", "tool_calls": [_CALL]},
+        {"role": "tool", "tool_call_id": "1", "content": "x"},
+    ],
+    "tools": [_CALL],
+}
+_LOAD_TRACES = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n2023-11-16 18:15:50.99,396,109\n",
+    "time_ms;input tokens;output tokens\n0,5;1.200;3\n10,25;7;9\n",
+    '{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}\n' * 3,
+    '[{"created": "2026-01-02T03:04:05Z", "usage": {"prompt_tokens": 5, "completion_tokens": 2}}]',
+    "date,time,isl,osl\n31/01/2026,1:02:03 PM,5,6\n01/02/2026,1:02:03 AM,5,6\n",
+)
+_TARGETS = (
+    "ttft.p95<1.5s",
+    "chat:task.e2e.tm99.9<=3min",
+    "@a:cost.month<12000usd",
+    "throughput.tokens>100k/min",
+    "errors<1%",
+)
+
+
+class Fuzzed(NamedTuple):
+    work: object
+    seeds: object
+
+    def run(self, data):
+        """Only our own refusal may come out, and no sum may overflow in silence."""
+        with contextlib.suppress(TrilemmaError), warnings.catch_warnings(action="error", category=RuntimeWarning):
+            self.work(data)
+
+    def sound_inputs(self):
+        return [own.encode() if isinstance(own, str) else own for own in self.seeds()]
+
+
+TARGETS = {
+    "streams": Fuzzed(stream, _streams),
+    "targets": Fuzzed(target, lambda: _TARGETS),
+    "formulas": Fuzzed(formulas, lambda: ("a + max(b, c + 2.5, (d))", "max(1000, x_1)")),
+    "requests": Fuzzed(request, lambda: [json.dumps(_REQUEST)]),
+    "traces": Fuzzed(load_trace, lambda: _LOAD_TRACES),
+    "spans": Fuzzed(spans, _spans),
+    "results": Fuzzed(result, _results),
+}
