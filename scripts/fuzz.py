@@ -77,8 +77,13 @@ _seen: dict[Path, Path] = {}
 
 
 def main(name: str, seconds: str = "60") -> None:
+    sys.path.insert(0, str(FINDINGS.parent.parent))
+    os.chdir(folder := Path(tempfile.mkdtemp(prefix="fuzz")))
     with atheris.instrument_imports(include=["trilemma"]):
         from tests.fuzzing import TARGETS
+
+        for data in (seeds := TARGETS[name].sound_inputs()):  # commands import their work late
+            TARGETS[name].run(data)
 
     def run(data: bytes) -> None:
         try:
@@ -86,10 +91,8 @@ def main(name: str, seconds: str = "60") -> None:
         except Exception as error:
             keep(name, data, error)
 
-    sys.path.insert(0, str(Path.cwd()))
-    os.chdir(folder := Path(tempfile.mkdtemp(prefix="fuzz")))
     (corpus := folder / "corpus").mkdir()
-    for number, data in enumerate(TARGETS[name].sound_inputs()):
+    for number, data in enumerate(seeds):
         (corpus / str(number)).write_bytes(data)
     limits = [f"-max_total_time={int(seconds)}", "-timeout=20", "-rss_limit_mb=3000", "-print_final_stats=1"]
     atheris.Setup([sys.argv[0], *limits, str(corpus)], run, custom_mutator=mutated)

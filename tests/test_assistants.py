@@ -149,6 +149,7 @@ def test_a_cut_stream_ends_with_an_error_and_is_not_cached(serve, gateway):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "invalid_request"),
         ({"trilemma": {"group": ["hr"]}}, "invalid_request"),
         ({"trilemma": {"groups": ["board"]}}, "group_refused"),
+        ({"groups": []}, "invalid_request"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_stage(serve, gateway, fields, code):

@@ -275,3 +275,18 @@ def test_a_version_1_gateway_opens_whole(cli, monkeypatch):
         1,
         6,
     )
+
+
+def test_a_comparison_with_a_gateways_run_names_its_traffic_and_no_unknown_setting(serve, gateway, bench, cli):
+    door = gateway(pool("p", serve()))
+    run = bench(door.url, "--requests 25 --concurrency 2").json["run"]
+    door.stop()
+    found = {own["name"]: own for own in cli(f"compare {run} runs/gateway --json").at("comparisons.0.differences")}
+    assert found["traffic"]["second"].endswith("7 tokens in and 3 out")
+    assert not {"concurrency", "input_tokens", "timeout_s"} & set(found)
+
+
+@pytest.mark.parametrize("flags", ["", "--host 0.0.0.0 --allow-open"])
+def test_it_will_not_relay_to_itself(cli, flags):
+    refused = cli(f"serve --upstream http://localhost:8080 --check {flags}")
+    assert (refused.code, "own address" in refused.err) == (2, True)

@@ -1,5 +1,6 @@
 """What would help: the user's what-ifs, a ranking of the usual ones, and each stage's room within a target."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from trilemma.judge.targets import Statistic, Target
 
 _MOST_RANKED, _MOST_QUESTIONS, _WORTH_ASKING, _WRAPS = 20, 8, 0.01, 0.9
 MOST_ROOM, _HALVINGS = 100.0, 14
+_A_WAIT = re.compile(r"(?i)admission|queue")  # what follows it cannot start any sooner
 
 
 def outcome_of(pipelines: Sequence[Pipeline], changes: Sequence[Change], targets: Sequence[Target]) -> Outcome:
@@ -114,6 +116,7 @@ class Ranking:
         pipeline, stages, ms = self._pipeline, self._pipeline.stages, self._ms
         retried = set(pipeline.of[pipeline.forest.spans.failed].tolist())
         waits = {(a, b) for a, b in pipeline.in_turn if min(ms[a], ms[b]) > _WORTH_ASKING * ms[0]}
+        waits = {(a, b) for a, b in waits if not _A_WAIT.search(stages[a].name)}
         pairs = [(a, b) for a, b in sorted(waits) if (b, a) not in waits or (a == b and a not in retried)]
         pairs = sorted(pairs, key=lambda pair: -min(ms[pair[0]], ms[pair[1]]))[:_MOST_QUESTIONS]
         trials = [Applied(Change(f"{stages[b].label}=beside:{stages[a].label}", ""), b, beside=a) for a, b in pairs]

@@ -1,6 +1,7 @@
 """How the conditions of two runs differ."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,15 +53,30 @@ def conditions_of(summary: Summary) -> dict[str, Condition]:
     shape = [(stage.end_s, stage.rate_from, stage.rate_to) for stage in summary.stages]
     facts = {name: fact.value for name in EXECUTOR if (fact := summary.disclosure[name]) != NOT_DISCLOSED}
     found |= {name: Condition("set-up", facts.get(name)) for name in EXECUTOR}
+    if summary.routes is not msgspec.UNSET:
+        found["traffic"] = Condition("outcome", _traffic(summary))
     return found | {
         "stages": Condition("workload", _text(shape)),
         "prices": Condition("set-up", summary.cost_usd.prices),
     }
 
 
+def _traffic(summary: Summary) -> str:
+    """Nobody sets a gateway's load, so it is described as it came."""
+    requests, tokens = summary.requests, summary.tokens
+    rate = (requests.sent or 0) / (summary.throughput.window_s or math.inf)
+    lengths = ((own or 0) / (requests.ok or 1) for own in (tokens.input, tokens.output))
+    return "about {} a second, {} tokens in and {} out".format(
+        *(f"{float(f'{own:.2g}'):,g}" for own in (rate, *lengths))
+    )
+
+
 def changed(first: dict[str, Condition], second: dict[str, Condition]) -> list[Difference]:
     found = []
+    has_gateway = "traffic" in first | second
     for name, (kind, _) in (first | second).items():
+        if has_gateway and kind in ("workload", "method", "address") and name != "source":
+            continue  # a gateway does not know how its clients were set
         before, after = (own[name].text if name in own else None for own in (first, second))
         if before != after:
             found.append(Difference(name, kind, *(text and printable(text[:_LONGEST]) for text in (before, after))))

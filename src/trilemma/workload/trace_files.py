@@ -26,6 +26,7 @@ LIMITS = Limits(file_bytes=4 * 10**9, row_bytes=4 * 10**6, rows=50 * 10**6)
 _BATCH = 5000
 _DEEPEST_KEY = 4
 _LONG_PAUSE_S = 3600
+_LONGEST_S = 1e11
 
 
 def read_trace(path: Path, layout: Layout, speed: float = 1.0) -> Trace:
@@ -111,6 +112,9 @@ class _Builder:
         self._agree_on_decimal_mark()
         file, times = self._file, self._times()
         order = np.argsort(times, kind="stable")
+        if not (float(times.max()) - float(times.min())) / speed < _LONGEST_S:
+            odd = order[-1] if abs(times[order[-1]]) > abs(times[order[0]]) else order[0]
+            raise file.error(self._line_of(odd), "its time is centuries from another row's; check --trace-time-unit")
         if late := int((np.diff(times) < 0).sum()):
             file.notes.append(f"{file.path}: its times go backwards at {counted(late, 'row')}; the rows are sorted.")
         trace = Trace(str(file.path), (times[order] - times.min()) / speed, speed=speed, notes=file.notes)

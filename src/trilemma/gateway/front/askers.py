@@ -38,6 +38,8 @@ def read(body: Body, tenant: Tenant, setup: Setup, *, is_guarded: bool) -> tuple
         raise invalid("The request holds text that is not valid Unicode, or a number out of range.") from None
     options = _converted(fields.pop(OUR_FIELD, None) or {}, _Options, OUR_FIELD)
     _check_messages(fields["messages"], is_guarded=is_guarded)
+    if "groups" in fields and tenant.groups:  # left unread, it would give this person all that the key may see
+        raise invalid(f'Put groups inside the field {OUR_FIELD}, as in {{"{OUR_FIELD}": {{"groups": []}}}}.', "groups")
     allowed, groups = (
         set(tenant.groups),
         set(tenant.groups) - {ANY_GROUP} if options.groups is None else set(options.groups),

@@ -123,6 +123,9 @@ def load(file: Path | None, flags: Mapping[str, Flag]) -> Loaded:
         raise server.error(
             "host", "beyond loopback anyone could use it; add [tenants.NAME] and make keys, or give --allow-open"
         )
+    for pool in pools:
+        if any(_is_its_own(own.url, setup.server) for own in pool.backends):
+            raise pool_sections[pool.name].error("url", "that is the gateway's own address; give it another --port")
     for section in (server, admission, records, *others.values()):
         section.done()
     try:
@@ -133,6 +136,11 @@ def load(file: Path | None, flags: Mapping[str, Flag]) -> Loaded:
         ) from None
     _try_out(assistants.values(), file, keeps_models=setup.server.workers == 1)
     return Loaded(setup, {name: access for name, (_, access) in made.items()})
+
+
+def _is_its_own(url: Url, server: Server) -> bool:
+    host, its_own = (own.replace("localhost", "127.0.0.1") for own in (url.host, server.host))
+    return url.port == server.port and (host == its_own or (url.is_loopback and its_own in ("0.0.0.0", "::")))
 
 
 def _try_out(assistants: Iterable[Assistant], file: Path | None, *, keeps_models: bool) -> None:
