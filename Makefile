@@ -3,7 +3,7 @@ PYTHON ?= python3
 ENGINES ?= $(or $(TRILEMMA_ENGINES),$(HOME)/.cache/trilemma/engines)
 BIN := .venv/bin
 
-.PHONY: demo assistant test lint engines
+.PHONY: demo assistant test lint engines study-techniques study-reference
 
 demo: .venv/base-installed
 	$(BIN)/trilemma demo
@@ -27,6 +27,13 @@ lint: .venv/dev-installed
 # Real model servers and Valkey. This one also needs micromamba.
 engines: .venv/dev-installed
 	$(BIN)/python scripts/install_engines.py "$(ENGINES)"
+
+# Each writes its page in docs/ again, and its reports under runs/. They want a quiet machine.
+study-techniques: engines
+	TRILEMMA_ENGINES="$(ENGINES)" $(BIN)/python -m studies.techniques
+
+study-reference: .venv/pipeline-installed
+	$(BIN)/python -m studies.reference
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed; name one, as in: make PYTHON=python3.12")'

@@ -1,6 +1,7 @@
 """The error of Trilemma, AIPerf and GuideLLM against a server that knows the truth, as the load rises. Linux only.
 
 usage: python -m benchmarks.accuracy [--aiperf PROGRAM] [--guidellm PROGRAM] [--tokenizer FOLDER]
+       python -m benchmarks.accuracy [--tls] [--from TOKENS_A_SECOND]
 
 Each tool climbs the same ladder until it has failed two rungs in a row, with up to three tries a rung.
 The server has the first core. A peer runs both on the last core and unpinned, and its better result counts.
@@ -23,8 +24,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 TOKENS_A_REPLY = 100
-LADDER = (500, 1000, 2000, 3000, 5000, 10_000, 15_000, 20_000, 25_000, 30_000, 40_000, 60_000, 80_000, 120_000)
+LADDER = (500, 1000, 2000, 3000, 5000, 10_000, 15_000, 20_000, 25_000, 30_000, *range(40_000, 160_000, 10_000))
 SECONDS, FEWEST_REQUESTS, TRIES = 10, 100, 3
+SERVER_BEHIND_MS = 25  # with gaps this long it writes fewer tokens than the load calls for
 CORES = sorted(os.sched_getaffinity(0))
 PINNED = ["taskset", "-c", str(CORES[-1])]
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "NO_PROXY": "*"}
@@ -46,7 +48,7 @@ def trilemma() -> Tool:
     def figures(folder: Path) -> dict[str, float]:
         summary = json.loads((folder / "stdout").read_text())
         found = {f"{metric}_p99": summary["latency_ms"][metric]["p99"] for metric in ("ttft", "itl")}
-        return found | {"warned": summary["generator"]["saturated"]}
+        return found | {"warned": summary["generator"]["saturated"], "cpu": summary["generator"]["peak_cpu"]}
 
     return Tool("Trilemma, one core", 1.0, command, figures)
 
@@ -80,8 +82,8 @@ def guidellm(program: str, tokenizer: str, *, pinned: bool) -> Tool:
     return Tool(f"GuideLLM, {'one core' if pinned else 'unpinned'}", 5.0, command, figures, env)
 
 
-def try_once(tool: Tool, url: str, load: int) -> tuple[float, bool, bool]:
-    """Gives the error in ms, whether the load was really sent, and whether the tool warned."""
+def try_once(tool: Tool, url: str, load: int) -> tuple[float, list[str], str]:
+    """Gives the error in ms, what else spoils the try, and how busy the tool was."""
     rate = load / TOKENS_A_REPLY
     count = max(FEWEST_REQUESTS, int(rate * SECONDS))
     with tempfile.TemporaryDirectory() as name:
@@ -93,19 +95,21 @@ def try_once(tool: Tool, url: str, load: int) -> tuple[float, bool, bool]:
         except (OSError, ValueError):
             sys.exit(f"{tool.name} gave no result:\n{(done.stdout + done.stderr)[-3000:].decode(errors='replace')}")
     truth = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/truth"))
-    warned = bool(reported.pop("warned", False))
+    warned, cpu = bool(reported.pop("warned", False)), reported.pop("cpu", None)
     sent = truth["requests"] / truth["span_s"] / rate > 0.95 - 2 / math.sqrt(count)  # Poisson arrivals vary
-    return max(abs(value - truth[key]) for key, value in reported.items()), sent, warned
+    faults = {"rate not reached": not sent, "warned": warned, "server behind": truth["itl_p99"] > SERVER_BEHIND_MS}
+    error = max(abs(value - truth[key]) for key, value in reported.items())
+    return error, [name for name, holds in faults.items() if holds], f" at {cpu:.0%} of its core" if cpu else ""
 
 
-def climb(tool: Tool, url: str) -> int:
+def climb(tool: Tool, url: str, lowest: int) -> int:
     best, misses = 0, 0
-    for load in LADDER:
+    for load in (own for own in LADDER if own >= lowest):
         tries = []
         while len(tries) < TRIES:
-            error, sent, warned = try_once(tool, url, load)
-            tries.append(f"{error:.2f} ms{', rate not reached' * (not sent)}{', warned' * warned}")
-            held = error <= tool.limit_ms and sent and not warned
+            error, faults, busy = try_once(tool, url, load)
+            tries.append(", ".join([f"{error:.2f} ms{busy}", *faults]))
+            held = error <= tool.limit_ms and not faults
             if held or error > 20 * tool.limit_ms:
                 break
         print(f"| {tool.name} | {load:,} | {'; '.join(tries)} |", flush=True)
@@ -113,6 +117,16 @@ def climb(tool: Tool, url: str) -> int:
         if misses == 2:
             break
     return best
+
+
+def certified(folder: Path) -> Path:
+    """A key and a certificate for loopback, which this process and its children then trust."""
+    import trustme
+
+    (authority := trustme.CA()).cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    os.environ["SSL_CERT_FILE"] = str(folder / "ca.pem")
+    return folder / "server.pem"
 
 
 def isolate(module: str) -> None:
@@ -128,6 +142,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for flag in ("--aiperf", "--guidellm", "--tokenizer"):
         parser.add_argument(flag, type=lambda text: str(Path(text).absolute()))
+    parser.add_argument("--tls", action="store_true")
+    parser.add_argument("--from", dest="lowest", type=int, default=0)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     chosen = [(make, program) for make, program in ((aiperf, options.aiperf), (guidellm, options.guidellm)) if program]
@@ -137,11 +153,13 @@ def main() -> None:
         isolate("benchmarks.accuracy")
     peers = [make(program, options.tokenizer, pinned=pinned) for make, program in chosen for pinned in (True, False)]
     command = ["taskset", "-c", str(CORES[0]), sys.executable, Path(__file__).with_name("truth_server.py")]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+    folder = tempfile.TemporaryDirectory()
+    command += ["100", "10", certified(Path(folder.name))] if options.tls else []
+    with folder, subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
-            url = f"http://127.0.0.1:{int(server.stdout.readline())}"
+            url = f"http{'s' * options.tls}://127.0.0.1:{int(server.stdout.readline())}"
             print("| Tool | Tokens a second | Error at p99, each try |\n|---|---|---|")
-            ours, *theirs = (climb(tool, url) for tool in (trilemma(), *peers))
+            ours, *theirs = (climb(tool, url, options.lowest) for tool in (trilemma(), *peers))
         finally:
             server.terminate()
     print(f"\nTrilemma holds {ours:,} tokens a second within 1 ms.")

@@ -122,7 +122,7 @@ def with_questions(folder: Path, count: int) -> str:
     """Sentences of the docs, each once."""
     subprocess.run([*TRILEMMA, "index", DOCS, "--out", folder / "index"], check=True, capture_output=True)
     text = " ".join(own.read_text() for own in sorted(DOCS.glob("*.md")))
-    sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][a-zA-Z ,']{25,110}(?=\.)", text)))
+    sentences = sorted(set(re.findall(r"(?<![\w,] )(?<!\w)[A-Z][a-zA-Z ,']{25,140}(?=[.;:])", text)))
     rows = (json.dumps({"prompt": f"What does this mean: {own}?"}) for own in random.Random(0).sample(sentences, count))
     (folder / "questions.jsonl").write_text("\n".join(rows))
     return "--prompts questions.jsonl --output-tokens 5"
@@ -145,18 +145,16 @@ def real(folder: Path, head: str) -> None:
 
 
 def overload(folder: Path, head: str) -> None:
-    prompts = with_questions(folder, 600) + " --salt-prompts --duration 15s"
-    print(
-        "| Requests a second | Served | Shed | Other failures | Reranked whole | TTFT p50 | p95 |\n" + "|---" * 7 + "|"
-    )
+    prompts = with_questions(folder, 300) + " --salt-prompts --duration 15s"
+    print("| Requests a second | Served | Shed | Other failures | Not degraded | TTFT p50 | p95 |\n" + "|---" * 7 + "|")
     for rate in (1, 10, 40, 160):
-        seen, report = measured(folder, head + REAL, f"{prompts} --rate {rate}")
-        requests, ttft, own = seen["requests"], seen["latency_ms"]["ttft"], report["assistant"]
+        seen = measured(folder, head + REAL, f"{prompts} --rate {rate} --target degraded<50%")[0]
+        requests, ttft = seen["requests"], seen["latency_ms"]["ttft"]
         shed = requests["failures"].get("shed", 0)
         shares = (
             shed / requests["sent"],
             (requests["failed"] - shed) / requests["sent"],
-            1 - own["degraded"] / requests["ok"],
+            1 - seen["targets"][0]["measured"],
         )
         cells = " | ".join([*(f"{share:.0%}" for share in shares), *(f"{ttft[q]:.0f} ms" for q in ("p50", "p95"))])
         print(f"| {rate} | {requests['ok'] / 15:.1f} | {cells} |", flush=True)

@@ -1,6 +1,6 @@
 """A chat server that knows what it really did: first token after 100 ms, then one every 10 ms. Linux only.
 
-usage: truth_server.py [TTFT_MS GAP_MS]
+usage: truth_server.py [TTFT_MS GAP_MS [KEY_AND_CERTIFICATE.pem]]
 
 A true TTFT runs from the kernel's receive time of the request to the writing of the first token.
 It shares no code with the product. It prints its port, and GET /truth gives its figures and forgets them.
@@ -13,13 +13,14 @@ import re
 import resource
 import select
 import socket
+import ssl
 import struct
 import sys
 import time
 from array import array
 from collections import deque
 
-TTFT_NS, GAP_NS = (int(ms) * 1_000_000 for ms in sys.argv[1:] or (100, 10))
+TTFT_NS, GAP_NS = (int(ms) * 1_000_000 for ms in sys.argv[1:3] or (100, 10))
 IDLE_EXIT_S = 600
 SO_TIMESTAMPNS = 35
 
@@ -43,6 +44,28 @@ def closing(tokens: int) -> bytes:
     return LAST_TOKEN + chunk(counts) + b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
 
 
+class Secured:
+    """TLS on buffers, so that a request keeps the kernel's receive time."""
+
+    def __init__(self, sock: socket.socket, context: ssl.SSLContext) -> None:
+        self.sock, self.incoming, self.outgoing = sock, ssl.MemoryBIO(), ssl.MemoryBIO()
+        self.tls, self.close = context.wrap_bio(self.incoming, self.outgoing, server_side=True), sock.close
+
+    def send(self, data: bytes) -> None:
+        self.tls.write(data)
+        self.sock.send(self.outgoing.read())
+
+    def recvmsg(self, size: int, control_size: int) -> tuple:
+        data, *rest = self.sock.recvmsg(size, control_size)
+        self.incoming.write(data)
+        try:
+            return data and self.tls.read(size), *rest
+        except ssl.SSLWantReadError:
+            raise BlockingIOError from None
+        finally:
+            self.sock.send(self.outgoing.read())
+
+
 class Stream:
     __slots__ = ("due", "last", "left", "send", "tokens")
 
@@ -52,6 +75,9 @@ class Server:
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self.listener.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)  # accepted sockets inherit both
         self.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if sys.argv[3:] else None
+        if self.context:
+            self.context.load_cert_chain(sys.argv[3])
         self.poller = select.epoll()
         self.poller.register(self.listener, select.EPOLLIN)
         self.clients: dict[int, tuple[socket.socket, bytearray]] = {}
@@ -90,13 +116,15 @@ class Server:
     def accept(self) -> None:
         sock = self.listener.accept()[0]
         sock.setblocking(False)
-        self.clients[sock.fileno()] = sock, bytearray()
+        self.clients[sock.fileno()] = Secured(sock, self.context) if self.context else sock, bytearray()
         self.poller.register(sock, select.EPOLLIN)
 
     def read(self, fd: int) -> None:
         sock, request = self.clients[fd]
         try:
             data, control, _, _ = sock.recvmsg(65536, 32)
+        except BlockingIOError:
+            return
         except OSError:
             data = b""
         if not data:

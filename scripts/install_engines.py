@@ -14,7 +14,7 @@ PACKAGES = {
     "llama": ("llama.cpp=*=cpu*", "llama-server"),
     "valkey": ("valkey-server", "valkey-server"),
 }
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 
 
@@ -29,12 +29,17 @@ def install(folder: Path, names: list[str]) -> None:
         subprocess.run(["micromamba", "create", "-qy", "-p", folder / name, *channel, package], check=True)
 
     if not (folder / "ready").exists():
-        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        from huggingface_hub import hf_hub_download
-
-        for file in MODEL_FILES:
-            hf_hub_download(MODEL, file, local_dir=folder / "model")
+        download(MODEL, folder / "model")
         (folder / "ready").touch()
+
+
+def download(model: str, folder: Path) -> None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import hf_hub_download
+
+    for file in MODEL_FILES:
+        if not (folder / file).exists():
+            hf_hub_download(model, file, local_dir=folder)
 
 
 if __name__ == "__main__":

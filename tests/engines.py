@@ -42,23 +42,34 @@ def _running(command, ready_url, log, env=None):
 
 
 @contextlib.contextmanager
-def ollama(home):
-    """Gives its URL, and the model file that it converted."""
+def ollama_with(home, slots):
+    """Gives its URL, and a function that converts a model, and returns the file."""
     address, program = f"127.0.0.1:{free_port()}", FOLDER / "ollama/bin/ollama"
     env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
-    env |= {"OLLAMA_NUM_PARALLEL": "2", "OLLAMA_CONTEXT_LENGTH": "1024"}
-    (home / "Modelfile").write_text(f"FROM {FOLDER / 'model'}\nPARAMETER num_thread 1\n")
-    with _running([program, "serve"], f"http://{address}", home / "ollama.log", env):
-        create = [program, "create", "smol", "--quantize", "q8_0", "-f", home / "Modelfile"]
+    env |= {"OLLAMA_NUM_PARALLEL": str(slots), "OLLAMA_CONTEXT_LENGTH": "1024", "OLLAMA_KEEP_ALIVE": "1h"}
+
+    def convert(name, folder, settings, quantize="q8_0"):
+        (home / "Modelfile").write_text(f"FROM {FOLDER / folder}\n{settings}\n")
+        create = [program, "create", name, *(["--quantize", quantize] if quantize else []), "-f", home / "Modelfile"]
         subprocess.run(create, env=env, check=True, capture_output=True)
-        shown = subprocess.check_output([program, "show", "smol", "--modelfile"], env=env, text=True)
-        yield f"http://{address}", re.search(r"(?m)^FROM (.*)", shown)[1]
+        shown = subprocess.check_output([program, "show", name, "--modelfile"], env=env, text=True)
+        return re.search(r"(?m)^FROM (.*)", shown)[1]
+
+    with _running([program, "serve"], f"http://{address}", home / "ollama.log", env):
+        yield f"http://{address}", convert
 
 
 @contextlib.contextmanager
-def llama_cpp(home, model_file):
+def ollama(home):
+    """Gives its URL, and the model file that it converted."""
+    with ollama_with(home, 2) as (url, convert):
+        yield url, convert("smol", "model", "PARAMETER num_thread 1")
+
+
+@contextlib.contextmanager
+def llama_cpp(home, model_file, *more):
     port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --offline --no-ui -c 2048 --parallel 2 -t 1 --cache-ram 0 --metrics"
-    command = [FOLDER / "llama/bin/llama-server", "-m", model_file, *flags.split()]
-    with _running(command, f"http://127.0.0.1:{port}/health", home / "llama.log"):
+    command = [FOLDER / "llama/bin/llama-server", "-m", model_file, *flags.split(), *map(str, more)]
+    with _running(command, f"http://127.0.0.1:{port}/health", home / f"llama-{port}.log"):
         yield f"http://127.0.0.1:{port}"

@@ -47,6 +47,8 @@ def stream(data):
         with contextlib.suppress(ReplyError):
             relay.feed(body, 1)
             relay.close(clean=True)
+        if isinstance(relay, Verbatim) and api != "chat":
+            continue  # an assistant reads only chat
         (citing := Citing(Held(), [Finding("p", "text", "title")], lists=True)).open({}, streams=relay.streams)
         citing.changed(b"".join(relay.out))
         if (answer := citing.transcript.answer()).is_exact:

@@ -126,13 +126,13 @@ def _tokens_a_step(own: Technique) -> float:
 
 
 def _speculative(twin: Twin, own: Technique) -> Twin:
-    """Each drafted token is checked at a prompt token's cost, so the gain shrinks as the batch grows."""
+    """Checking a drafted token costs as a prompt's token or one more request does, whichever is more."""
     made = _tokens_a_step(own)
     factor = (1 + own.draft_tokens * own.draft_cost) / made
     times = {name: getattr(twin, name) * factor for name in ("step_ms", "batch_ms", "context_ms")}
     return replace(
         twin,
-        decode_ms=twin.decode_ms * factor + twin.prefill_ms * own.draft_tokens / made,
+        decode_ms=twin.decode_ms * factor + max(twin.prefill_ms, twin.decode_ms) * own.draft_tokens / made,
         prefill_step_ms=twin.prefill_step_ms + max(0.0, twin.step_ms * (1 - factor)),
         prefill_ms=twin.prefill_ms * (1 + own.draft_cost),
         **times,
