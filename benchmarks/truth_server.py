@@ -3,7 +3,8 @@
 usage: truth_server.py [TTFT_MS GAP_MS [KEY_AND_CERTIFICATE.pem]]
 
 A true TTFT runs from the kernel's receive time of the request to the writing of the first token.
-It shares no code with the product. It prints its port, and GET /truth gives its figures and forgets them.
+It shares no code with the product. It prints its port, and GET /truth/N gives its figures from the Nth request on, and
+forgets them all.
 """
 
 import gc
@@ -84,7 +85,7 @@ class Server:
         # Every wait has one of two lengths, so each queue is in order of due time.
         self.starting: deque[Stream] = deque()
         self.running: deque[Stream] = deque()
-        self.ttfts, self.gaps, self.arrivals = array("q"), array("q"), array("q")
+        self.ttfts, self.gaps, self.arrivals, self.gaps_before = (array("q") for _ in range(4))
 
     def run(self) -> None:
         while True:
@@ -137,7 +138,8 @@ class Server:
             return
         request.clear()
         if head.startswith(b"GET"):
-            reply = json.dumps(self.truth() if b"/truth" in head else {"data": [{"id": "truth"}]}).encode()
+            asked = re.search(rb"/truth/(\d+)", head)
+            reply = json.dumps(self.truth(int(asked[1])) if asked else {"data": [{"id": "truth"}]}).encode()
             sock.send(
                 b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(reply) + reply
             )
@@ -148,10 +150,14 @@ class Server:
         stream.due = stream.last + TTFT_NS
         stream.left = stream.tokens = int(re.search(rb'"max_(?:completion_)?tokens": *(\d+)', body)[1])
         self.arrivals.append(stream.last)
+        self.gaps_before.append(len(self.gaps))
         self.starting.append(stream)
         sock.send(OPENING)
 
-    def truth(self) -> dict[str, float]:
+    def truth(self, first: int) -> dict[str, float]:
+        if first:
+            del self.ttfts[:first], self.arrivals[:first], self.gaps[: self.gaps_before[first]]
+
         def p99(values: array) -> float:
             return sorted(values)[math.ceil(0.99 * len(values)) - 1] / 1e6 if values else math.nan
 
@@ -162,7 +168,7 @@ class Server:
             "ttft_p99": p99(self.ttfts),
             "itl_p99": p99(self.gaps),
         }
-        self.ttfts, self.gaps, self.arrivals = array("q"), array("q"), array("q")
+        self.ttfts, self.gaps, self.arrivals, self.gaps_before = (array("q") for _ in range(4))
         return figures
 
 

@@ -136,7 +136,7 @@ class Connection:
             self.reader.close()
 
     def relax(self) -> None:
-        self.reader.relax(chunked=self._tls is None and self._response.is_chunked)
+        self.reader.relax(chunked=self._response.is_chunked)
 
     def take_chunks(self, data: bytearray, times: list[int]) -> None:
         try:
@@ -151,7 +151,8 @@ class Connection:
         try:
             if not data:
                 raise EOFError
-            if tls is not None and not (data := self._read_secured(tls, data)):
+            if tls is not None and not tls.established:
+                self._shake_hands(tls, data)
                 return
             if response.status:
                 self._parse(data)
@@ -165,8 +166,6 @@ class Connection:
             return
         if self._listener is not None:
             self._listener.on_response(response, at)
-        if tls is not None and tls.ended and not self.closed:
-            self.fail(EOFError())
 
     def write(self) -> None:
         try:
@@ -195,21 +194,16 @@ class Connection:
         self._response.count_overhead(len(data))
         return self._response.status > 0
 
-    def _read_secured(self, tls: "TlsSession", data: bytes) -> bytes:
-        if tls.established:
-            plain = tls.decrypt(data)
-            if tls.ended and not plain:
-                raise EOFError
-            return plain
+    def _shake_hands(self, tls: "TlsSession", data: bytes) -> None:
         self._note_delay(self.reader.last_at if self.reader.stamped else self.reader.quiet_at)
         if self._tunnel_reply is not None:
             if not self._tunnel_is_open(self._tunnel_reply + data):
-                return b""
+                return
             data = b""
         self._put(tls.shake_hands(data))
         if tls.established:
+            self.reader.cipher = tls
             self._send_request()
-        return b""
 
     def _tunnel_is_open(self, reply: bytes) -> bool:
         self._tunnel_reply = reply

@@ -11,6 +11,7 @@ from time import perf_counter_ns as now
 from typing import Any, Protocol
 
 from trilemma.net.poller import MS, Poller, Turn
+from trilemma.net.route import NetError
 from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC
 from trilemma.net.tcp import segments_received
 
@@ -35,9 +36,15 @@ class Sink(Protocol):
     def fail(self, cause: Exception) -> None: ...
 
 
+class Cipher(Protocol):
+    ended: bool
+
+    def decrypt(self, data: bytes) -> bytes: ...
+
+
 class Reader:
     __slots__ = (
-        *("_aligned", "_merged", "_most_put_by", "_poller", "_reads", "_receive", "_sink", "_socket"),
+        *("_aligned", "_merged", "_most_put_by", "_poller", "_reads", "_receive", "_sink", "_socket", "cipher"),
         *("_bytes", "_sizes", "_stamps", "_turns", "_unread_segments", "last_at", "quiet_at", "stamped", "urgent"),
     )
 
@@ -56,6 +63,7 @@ class Reader:
         # Of the read that was handed on last: its time, whether that is the kernel's, and a time before it arrived.
         self.last_at, self.stamped, self.quiet_at = poller.quiet_at, False, 0
         self.urgent = True
+        self.cipher: Cipher | None = None  # once it is set, the sink gets plain text
 
     def relax(self, *, chunked: bool) -> None:
         """Output has begun, so the sink can wait to hear of more."""
@@ -81,12 +89,19 @@ class Reader:
         self._sink.write()
 
     def read(self) -> None:
-        receive = self._receive
+        receive, cipher = self._receive, self.cipher
         try:
             data, control, _, _ = receive(READ_BYTES, CONTROL_BYTES)
+            if cipher is not None and data:
+                data = cipher.decrypt(data)
+                if cipher.ended:
+                    self._most_put_by = 0
+                elif not data:  # a part of a record
+                    self._reads, self._merged = self._reads + 1, None
+                    return
         except BlockingIOError:
             return
-        except OSError as error:
+        except (OSError, NetError) as error:
             sink = self._sink
             self.catch_up()
             sink.fail(error)
@@ -104,6 +119,8 @@ class Reader:
         self.catch_up()
         if not sink.closed:
             self._hand_on(sink, data, control[0][2] if control else None, self._poller.current, read_at)
+        if cipher is not None and cipher.ended and not sink.closed:
+            sink.fail(EOFError())
 
     def catch_up(self, *, unless_read_after: int | None = None) -> None:
         """Hands on the reads that were put by."""
