@@ -41,7 +41,7 @@ def main(folder):
         predicted = trilemma("predict", twin, *load, "--verify", url, "--ignore-eos", "--out", folder / "mix")
     print(f"Saturation {swept['saturation_rps']:.3g}/s; highest rate {swept['max_rate']}; the mix at {load[1]}/s:")
     print("| Figure | Predicted | Range | Measured | Error |\n|---|---|---|---|---|")
-    for key, own in predicted["verified"]["figures"].items():
+    for key, own in predicted["verification"]["figures"].items():
         span = f"{own['low']:.4g} " + (f"to {own['high']:.4g}" if own["high"] else "or more")
         print(f"| {key} | {own['predicted']:.4g} | {span} | {own['measured']:.4g} | {own['error']:+.1%} |")
 

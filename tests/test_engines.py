@@ -158,8 +158,8 @@ def test_a_twin_of_llama_cpp_predicts_other_lengths(llama, cli):
     assert fitted.at("server.template_tokens") > 10
     load = "--concurrency 2 --requests 8 --warmup 0 --input-tokens 30..40 --output-tokens 4..8"
     run = cli(f"predict twin.json {load} --verify {llama} --ignore-eos --json")
-    assert run.at("tokens.input") == pytest.approx(run.at("verified.measured.tokens.input"), rel=0.05)
-    assert 1 / 3 < 1 + run.at("verified.figures")["e2e.mean"]["error"] < 3
+    assert run.at("tokens.input") == pytest.approx(run.at("verification.measured.tokens.input"), rel=0.05)
+    assert 1 / 3 < 1 + run.at("verification.figures")["e2e.mean"]["error"] < 3
 
 
 def test_a_golden_set_is_scored_on_a_real_model(llama, cli):

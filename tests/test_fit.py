@@ -11,7 +11,9 @@ import pytest
 
 from tests.virtual import bare, evidence, slots, summary, swept
 from trilemma.errors import InputError
+from trilemma.plan.evidence import Lengths
 from trilemma.plan.fitting import fit
+from trilemma.plan.level_runs import with_counting
 from trilemma.twin.model import Batching, Twin
 from trilemma.twin.stored import Fitted, Server
 
@@ -236,3 +238,16 @@ def test_a_version_1_sweep_gives_a_twin(cli):
     assert summary(msgspec.convert(run.json["engine"], Twin), output_tokens=8).latency_ms["tpot"].mean == pytest.approx(
         30, rel=0.15
     )
+
+
+def test_own_prompts_and_synthetic_ones_each_keep_their_own_count_of_tokens(cli):
+    rows = [Lengths(100, 10, 108, 10, False), Lengths(400, 10, 408, 10, False), Lengths(500, 10, 258, 10, True)]
+    server = with_counting(Server(), rows)
+    assert (server.token_ratio, server.template_tokens, server.text_ratio) == (1, 8, 0.5)
+    twin = {"format": "trilemma-twin", "format_version": 1, "engine": {}, "server": msgspec.to_builtins(server)}
+    Path("twin.json").write_text(json.dumps(twin))
+    Path("own.txt").write_text("abcd" * 200)
+    parts = "--segment", "own prompts=own.txt", "--segment", "plain input-tokens=200"
+    for load in ("--rate 5", "--concurrency 2"):
+        found = cli(f"predict twin.json {load} --requests 50 --json", *parts).at("segments")
+        assert [found[name]["tokens"]["per_request"]["input"] for name in ("own", "plain")] == [108, 208]

@@ -107,7 +107,7 @@ def test_tokens_are_reserved_and_then_settled(serve, gateway):
     until(lambda: held.open)
     assert (door.chat("a", max_tokens=600).code, door.chat("a", max_tokens=400, n=3).code) == (
         "rate_limit_exceeded",
-        "request_too_large",
+        "larger_than_quota",
     )
     held.go.set()
     assert [answer_of(first).status, *(door.chat("a", max_tokens=600).status for _ in range(5))] == [200] * 6

@@ -86,7 +86,7 @@ def test_while_it_is_down_each_keeps_to_its_share_and_nothing_is_forgotten(serve
     until(lambda: not any(own.hub._shared._is_alone for own in doors))
     assert (statuses(doors, 10), len(server.calls)) == ([429] * 10, 24)
     with valkey.Valkey(port=store.port) as client:
-        assert {own for key, own in client.hgetall("{trilemma}:tenant:a").items() if b"held" in key} == {b"0 0"}
+        assert {own for key, own in client.hgetall("{trilemma}:v1:tenant:a").items() if b"held" in key} == {b"0 0"}
 
 
 def test_it_can_refuse_instead(serve, store, pair):
@@ -111,7 +111,7 @@ def test_what_a_dead_gateway_held_lapses(serve, store, started, gateway):
     stream.close()
     assert other.chat("a").status == 429
     with valkey.Valkey(port=store.port) as client:
-        client.zadd("{trilemma}:gateways", dict.fromkeys(client.zrange("{trilemma}:gateways", 0, -1), 1))
+        client.zadd("{trilemma}:v1:gateways", dict.fromkeys(client.zrange("{trilemma}:v1:gateways", 0, -1), 1))
     assert other.chat("a").status == 200
 
 

@@ -65,7 +65,7 @@ def test_it_takes_the_loads_of_bench_and_sends_the_same_requests(cli, bench, fla
     assert predicted.at("tokens.input") == measured.at("tokens.input") or "prompts" in flags
     for key in ("latency_ms", "throughput", "tasks", "turns", "requests"):
         assert shape_of(predicted.json[key]) == shape_of(measured.json[key])
-    assert set(predicted.json) - set(measured.json) == {"ranges", "fleet", "verified", *OF_A_DEPLOYMENT}
+    assert set(predicted.json) - set(measured.json) == {"ranges", "fleet", "verification", *OF_A_DEPLOYMENT}
 
 
 def test_the_twins_error_decides_between_a_verdict_and_none(cli):
@@ -138,9 +138,9 @@ def test_verify_measures_the_same_point(cli):
     line = "predict twin.json --concurrency 4 --requests 12 --warmup 0 --output-tokens 10 --target e2e.p50<1s --verify"
     with simulator(engine.slowed(7), Faults()) as url:
         run, shown = cli(line, url, "--json"), cli(line, url)
-    check = run.at("verified.figures")["e2e.p50"]
-    assert (run.at("verdict"), run.at("verified.measured.verdict"), run.code) == ("pass", "fail", 1)
-    assert (check["held"], check["measured"]) == (False, run.at("verified.measured.latency_ms.e2e.p50"))
+    check = run.at("verification.figures")["e2e.p50"]
+    assert (run.at("verdict"), run.at("verification.measured.verdict"), run.code) == ("pass", "fail", 1)
+    assert (check["held"], check["measured"]) == (False, run.at("verification.measured.latency_ms.e2e.p50"))
     assert "prediction_missed" in run.warnings
     assert all(words in shown.out for words in ("SIMULATED", "Predicted", "Verified", "Measured"))
 
@@ -330,3 +330,15 @@ def test_size_gives_no_count_for_a_load_that_times_out(cli):
     twin(ONE_SLOT)
     run = cli("size twin.json --rate 5 --timeout 50ms --duration 60s --json")
     assert (run.code, run.at("replicas.needed")) == (1, None)
+
+
+def test_a_setting_that_would_change_nothing_is_named(cli):
+    line = f"predict {SAMPLES / 'twin-v1.json'} --rate 1 --duration 60s --input-tokens 50 --output-tokens 10 --json"
+    assert "--startup changes nothing" in cli(f"{line} --startup 30s").err
+    deployed = cli(f"{line} --autoscale reactive --price-replica-hour 2 --monthly-requests 30M")
+    assert "leaves out --monthly-requests" in deployed.warnings["input_note"]
+
+
+def test_cache_hits_that_a_technique_asks_for_are_no_surprise(cli):
+    line = f"predict {SAMPLES / 'twin-v1.json'} --rate 1 --duration 60s --input-tokens 100 --output-tokens 10 --json"
+    assert "unexpected_cache_hits" not in cli(line, "--technique", "prompt-cache hit=80%").warnings

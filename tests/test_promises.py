@@ -162,6 +162,5 @@ def test_a_version_1_comparison_opens_whole(cli):
 
 
 def test_a_version_1_evidence_pack_verifies(cli):
-    with mock.patch("trilemma.jobs.verification.__version__", "later"):
-        result = cli(f"verify {SAMPLES / 'evidence-v1'} --json")
+    result = cli(f"verify {SAMPLES / 'evidence-v1'} --json")
     assert (result.code in (0, 3), result.at("problems"), result.at("verdicts.0")[:4]) == (True, [], "Met.")

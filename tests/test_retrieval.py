@@ -52,7 +52,7 @@ def counts(outcome):
 def test_it_finds_by_meaning_and_by_keyword(cli):
     assert "3 added" in cli("index --out index", Path("docs").absolute()).out
     assert cli("index --out index --search", "How much vacation?").out.startswith("1. Leave > Holidays (docs/leave.md)")
-    best = cli("index --out index --search zx4471 --reranker --count 1 --json").at("passages")
+    best = cli("index --out index --search zx4471 --reranker --passages 1 --json").at("passages")
     assert [own["source"] for own in best] == ["docs/it/errors.txt"]
 
 

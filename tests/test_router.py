@@ -54,7 +54,7 @@ def test_no_row_is_scored_by_a_model_that_saw_it_or_its_group():
 
 def test_a_router_learns_what_is_hard_and_plots_quality_against_cost(cli):
     write((row | {"small_cost": 0.001, "large_cost": 0.011} for row in made_up_results()), "<b>.csv")
-    done = cli("router <b>.csv --group subject --html page.html --json")
+    done = cli("router <b>.csv --group-column subject --html page.html --json")
     assert (done.code, done.at("finding"), list(done.warnings)) == (0, "beats_length", ["few_groups"])
     assert (done.at("apgr.router.value"), done.at("apgr.length.value")) == pytest.approx((0.75, 0.25), abs=0.01)
     assert done.at("curve.10.quality") == pytest.approx({"router": 1, "length": 0.5, "random": 0.75})
@@ -130,7 +130,7 @@ def test_two_runs_of_a_golden_set_are_enough(cli, bench, serve):
         ("prompt,weak,strong\np,0.5,50\n", "", "one scale"),
         ("prompt,weak,strong\np,,1\n", "", "no row is left"),
         ("prompt,mini,strong\np,0,1\n", "", "--small-column"),
-        ("prompt,weak,strong,subject\np,0,1,x\n", "--group subjects", "did you mean subject"),
+        ("prompt,weak,strong,subject\np,0,1,x\n", "--group-column subjects", "did you mean subject"),
         ("prompt,weak,strong,weak_cost\np,0,1,1\n", "", "no column large_cost"),
         ("prompt,weak,strong,weak_cost,strong_cost\np,0,1,,1\n", "", "line 2: a cost"),
         ("", "--small-cost 1", "go together"),

@@ -40,7 +40,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, title: str, abouts: dict[s
             )
         elif name.endswith("_ms"):
             group.add_argument(
-                flag, type=typed(within(parse_number, 0, 10**7, "milliseconds up to 10M")), metavar="MS", help=about
+                flag, type=typed(within(_parse_ms, 0, 10**7, "milliseconds up to 10M")), metavar="MS", help=about
             )
         else:
             group.add_argument(flag, type=typed(count_within(1, 10**9)), metavar="N", help=about)
@@ -48,3 +48,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, title: str, abouts: dict[s
 
 def given_engine(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in (*TIMES, *SCHEDULER) if (value := getattr(options, name, None)) is not None}
+
+
+def _parse_ms(text: str) -> float:
+    return parse_number(text.removesuffix("ms"))

@@ -45,8 +45,9 @@ def run(options: argparse.Namespace) -> int:
 
     if options.files and (options.formula or options.stage):
         raise InputError("--formula and --stage take the place of traces; leave out the files, or those flags")
-    if options.workload and not options.files:
-        raise InputError("--workload needs traces")
+    for name in ("workload", "group_by", "price_input", "price_output"):
+        if getattr(options, name) is not None and not options.files:
+            raise InputError(f"--{name.replace('_', '-')} needs traces")
     options.targets = options.targets and [with_its_metric(own) for own in options.targets]
     settings = Settings(from_flags(given_flags(options)), config_of(options), say)
     outputs, changes = outputs_of(options, settings, options.files), options.changes or []

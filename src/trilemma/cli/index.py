@@ -22,8 +22,8 @@ examples:
 _SHOWN, _MOST_NAMED, _LONGEST_EXCERPT = 5, 20, 300
 _NOT_WITH = {
     "--search": ("remove", "embedder", "ignore_field", "widen"),
-    "--remove": ("group", "metadata", "embedder", "ignore_field", "widen", "count", "reranker"),
-    "indexing": ("count", "reranker"),
+    "--remove": ("group", "metadata", "embedder", "ignore_field", "widen", "passages", "reranker"),
+    "indexing": ("passages", "reranker"),
 }
 
 
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--remove", action="store_true", help="drop the paths' documents, of --tenant or else of all")
     add = parser.add_argument_group("trying a search").add_argument
     add("--search", metavar="QUESTION", help="as a reader with this --tenant, --group and --metadata")
-    add("--count", type=typed(count_within(1, 1000)), metavar="N", help=f"passages to show (default: {_SHOWN})")
+    add("--passages", type=typed(count_within(1, 1000)), metavar="N", help=f"passages to show (default: {_SHOWN})")
     add("--reranker", nargs="?", const="", metavar="MODEL", help="rerank them (default model: ms-marco-MiniLM-L6-v2)")
     add_json(parser)
 
@@ -129,7 +129,7 @@ def _search(options: argparse.Namespace, flags: "Labels") -> int:
     from trilemma.pipeline.retrieval.search import Index
     from trilemma.report.columns import aside, heading, paragraphs, show
 
-    index, question, count = Index(options.out), options.search, int(options.count or _SHOWN)
+    index, question, count = Index(options.out), options.search, int(options.passages or _SHOWN)
     where = {key: tuple(value for own, value in flags.metadata if own == key) for key, _ in flags.metadata}
     reader = Reader(flags.tenant, frozenset(flags.groups), where)
     found = index.search(question, index.embedder.embed(question), reader, max(count, DEPTH))

@@ -35,7 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=path, metavar="RUN", help="a new folder for that run (default: runs/DATE_TIME)")
     add_config(parser)
     add_reports(parser, requests=True, more=AUTOSCALERS)
-    add_options(parser, PREDICT_KEYS)
+    add_options(
+        parser,
+        PREDICT_KEYS,
+        duration="simulate for this long (default: 60s, up to an hour for a deployment, or all of a trace)",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "or send as few as keep this share of its quality"
     goal.add_argument("--keep-quality", type=share, metavar="SHARE", help=about)
     about = "hold out whole groups, such as subjects, to see how it does on new ones"
-    parser.add_argument("--group", type=typed(parse_name), metavar="COLUMN", help=about)
+    parser.add_argument("--group-column", type=typed(parse_name), metavar="COLUMN", help=about)
     about = "(default: %(default)s)"
     parser.add_argument("--embedder", type=typed(parse_model_name), default=EMBEDDER, metavar="MODEL", help=about)
     parser.add_argument("--prompt-column", type=typed(parse_name), metavar="NAME", help="if it is not called prompt")
@@ -66,14 +66,16 @@ def run(options: argparse.Namespace) -> int:
     if pricing.prices and (pricing.costs or runs):
         raise InputError(f"--small-price cannot be used with --small-{'run' if runs else 'cost'}; leave one pair out")
     columns = {role: getattr(options, f"{role}_column") for role in ("prompt", "small", "large")}
-    columns["group"] = options.group
+    columns["group"] = options.group_column
     if runs:
         results = results_of_runs(options.results, runs, columns, pricing)
     else:
         results = read_results(options.results, columns, pricing, options.decimal)
     goal = Goal(options.large_share, options.keep_quality)
     with Tally() as tally:
-        found = train_router(Job(options.results, options.out, options.embedder, goal, options.group), results, tally)
+        found = train_router(
+            Job(options.results, options.out, options.embedder, goal, options.group_column), results, tally
+        )
     if options.html:
         write_page(found, options.html)
     return print_document(found, lambda: router_view(found), as_json=options.json)

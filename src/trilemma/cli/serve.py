@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
     values = vars(options)
     if (options.config is None) == (options.upstream is None):
         raise InputError(
-            "give a file of settings or --upstream URL, and not both; `trilemma init --gateway` writes one"
+            "give either a file of settings or --upstream URL; `trilemma init --gateway` writes such a file"
         )
     if options.config and (stray := next((name for name in _OF_AN_UPSTREAM if values[name] is not None), None)):
         raise InputError(f"--{stray} goes with --upstream; in a file, write {_OF_AN_UPSTREAM[stray][0]} under the pool")

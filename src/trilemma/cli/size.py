@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_reports(parser, more=AUTOSCALERS)
     add_options(
-        parser, SIZE_KEYS, duration="simulate for this long (default: about 10,000 requests, or all of a trace)"
+        parser,
+        SIZE_KEYS,
+        duration="simulate for this long (default: 10,000 requests or so, an hour for a deployment, or a trace)",
     )
 
 

@@ -97,7 +97,7 @@ def _numbered(groups: list[str], column: str | None, warnings: list[Notice]) -> 
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     values = f"{column} has {counted(len(numbers), 'value')}"
     if len(numbers) < FOLDS:
-        raise InputError(f"--group: {values}, and the folds need {FOLDS}; name another column, or none")
+        raise InputError(f"--group-column: {values}, and the folds need {FOLDS}; name another column, or none")
     if len(numbers) < _FEW_GROUPS:
         warnings.append(Notice("few_groups", f"{values}. With under {_FEW_GROUPS}, the intervals are too narrow."))
     return np.array([numbers[group] for group in groups])

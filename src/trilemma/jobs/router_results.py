@@ -58,7 +58,7 @@ def read_results(source: Path, columns: Mapping[str, str | None], pricing: Prici
 def _wanted(columns: Mapping[str, str | None]) -> dict[str, Wanted]:
     wanted = {
         "prompt": Wanted(_PROMPTS, "--prompt-column", columns.get("prompt")),
-        "group": Wanted((), "--group", columns.get("group"), is_required=False),
+        "group": Wanted((), "--group-column", columns.get("group"), is_required=False),
         "contaminated": Wanted(["contaminated"], is_required=False),
     }
     for side, words in _SIDES.items():

@@ -67,5 +67,5 @@ def _outcomes(run: Path, cases: PromptSet) -> tuple[Floats, Floats]:
 def _groups(cases: PromptSet, column: str, kept: list[int]) -> list[str]:
     rows = [{key_of(str(name)): value for name, value in cases.rows[at].items()} for at in kept]
     if not any(key_of(column) in row for row in rows):
-        raise InputError(f"--group: {cases.source} has no column {column[:60]}")
+        raise InputError(f"--group-column: {cases.source} has no column {column[:60]}")
     return [str(row.get(key_of(column), "")) for row in rows]

@@ -21,6 +21,8 @@ from trilemma.version import __version__
 
 _CURVE, _CURVE_CALLS = (0.25, 0.5, 0.75, 1.0, 1.15, 1.3, 1.6, 2.0), 10_000
 
+_OF_A_RUNS_BILL = ("monthly_requests", "pay_for", "replica_rate", "utilisation")
+
 
 def scenario_of(
     fitted: Fitted, settings: Settings, *, one_model: bool = True, billed: bool = False, deployed: bool = False
@@ -33,6 +35,9 @@ def scenario_of(
         raise InputError(f"the segments use different models ({', '.join(named)[:200]}), and a twin is of one")
     if server.model and parts[0]["model"] not in (None, server.model):
         notes.append(f"The twin is of {server.model}, and the settings name {parts[0]['model']}.")
+    if not server.text_ratio and any(own.has_estimated_lengths for own in traffic.segments):
+        fix = "Give --tokenizer, or fit a twin to a run of these prompts"
+        notes.append(f"The prompts' lengths are estimated at 4 bytes a token, and so are time and cost. {fix}.")
     prices = [
         msgspec.to_builtins(prices_for(part, None, part["model"] or server.model, generates=server.generates))
         for part in parts
@@ -41,6 +46,10 @@ def scenario_of(
     subject = {"model": server.model, "stream": streamed} | ({} if server.generates else {"api": "embeddings"})
     costs = costs_for(settings, from_a_provider=False) if billed else None
     costs = Costs(charges=charges_of(settings)) if deployed else costs
+    if deployed and (unused := [settings.place(key) for key in _OF_A_RUNS_BILL if settings.is_given(key)]):
+        notes.append(f"A deployment is billed by its pools for this load, so the bill leaves out {', '.join(unused)}.")
+    if not deployed and (key := next(filter(settings.has_own, ("startup", "detect_after", "failover")), None)):
+        raise InputError(f"{settings.place(key)} changes nothing in a fixed fleet; add --autoscale or --outage")
     manifest = Manifest(
         trilemma_version=__version__,
         source="simulated",

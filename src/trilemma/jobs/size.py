@@ -188,6 +188,6 @@ def _unconfirmed(result: Size, scenario: Scenario, settings: Settings) -> Iterat
         yield "load_pattern", f"{pattern}{peak}. --trace has real ones, and --burst adds a peak."
     if result.cost_usd.month is None:
         flag = "--price-replica-hour" if result.replicas else "--price-unit-hour" if result.units else "--price-input"
-        yield "prices", f"None is known; give {flag}."
+        yield "prices", f"The monthly cost needs {flag}."
     if not settings.is_given("headroom"):
         yield "headroom", f"{format_share(settings['headroom'])} is the default; choose yours with --headroom."

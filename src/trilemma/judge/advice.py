@@ -72,7 +72,7 @@ def _of_failures(miss: _Miss) -> Advice:
     kind = max(counts, key=counts.__getitem__)
     seen = f"{int(sample.failed.sum()):,} of {int(sample.sent.sum()):,} failed, most of them with {kind}."
     if kind is Failure.QUOTA:
-        return Advice("quota", f"{seen} Raise the account's limit, or spread the load over more of them.")
+        return Advice("quota", f"{seen} Raise the quota or the budget that the warning names, or send less.")
     if kind in _OVERLOAD and miss.part.is_outrun():
         return Advice("queueing", f"{seen} A queue kept growing too. Add replicas, or lower the rate.")
     return Advice("failures", f"{seen} Mend that first: the warnings quote what the server said.")

@@ -51,7 +51,7 @@ def send(demand: Demand, twin: Twin, fleet: Servers, timeout_ms: float) -> Sent:
 
 def _send_fixed(demand: Demand, twin: Twin, fleet: Servers, timeout_ms: float, draws: np.random.Generator) -> Sent:
     def sequences_of(arrivals: Arrivals) -> list[Sequence]:
-        inputs, due_ms = demand.counted(arrivals.inputs), arrivals.due_s * 1000
+        inputs, due_ms = demand.counted(arrivals), arrivals.due_s * 1000
         lengths = (column.astype(int).tolist() for column in (inputs, np.maximum(1, arrivals.outputs)))
         delays = own_delays_ms(twin, inputs, jitters(draws, len(inputs))).tolist()
         rest = (delays, itertools.repeat(0), arrivals.chains.tolist(), (due_ms + timeout_ms).tolist())
@@ -168,12 +168,13 @@ class _Clients:
             place, calls, output = (step.turn, steps[-1].turn, task.in_turn, in_turn), step.calls, step.output_tokens
             asked, shared = task.history + step.input_tokens, task.history or shared
             task.history = asked + calls * output
-        given, opening = server.counts(asked), self._demand.chain(request)
+        ratio = self._demand.ratios[request.segment]
+        given, opening = server.counts(asked, ratio), self._demand.chain(request)
         held_ms = 0.0 if task.begun else task.held_ms
         for branch in range(calls):
             chain = opening
             if steps:  # the first call's text becomes the history; the others have only the earlier part in common
-                own = round((shared * bool(task.begun) if branch else asked + output) * server.token_ratio)
+                own = round((shared * bool(task.begun) if branch else asked + output) * ratio)
                 chain = [*opening, (("task", request.index), max(0, own - sum(tokens for _, tokens in opening)))]
             delay = own_delays_ms(twin, float(given), next(self._jitters))
             deadline = max(now_ms, now_ms - held_ms + self._timeout_ms)

@@ -52,6 +52,9 @@ class Demand:
 
     def __init__(self, traffic: Traffic, server: Server, segment: int | None = None) -> None:
         self.traffic, self.server, self.segment, self.window = traffic, server, segment, traffic.window
+        self.ratios = [
+            (own.has_estimated_lengths and server.text_ratio) or server.token_ratio for own in traffic.segments
+        ]
         self.share = 1.0 if segment is None else traffic.segments[segment].share
         self.concurrency = traffic.concurrency and max(1, round(traffic.concurrency * self.share))
         self.max_in_flight = traffic.max_in_flight and max(1, round(traffic.max_in_flight * self.share))
@@ -106,8 +109,9 @@ class Demand:
         part.opening_rate = count // 10 / (part.window.warmup_s or 1.0)
         return part
 
-    def counted(self, asked: Floats) -> Floats:
-        return np.maximum(1, np.round(asked * self.server.token_ratio + self.server.template_tokens))
+    def counted(self, arrivals: Arrivals) -> Floats:
+        ratios: Floats = np.take(self.ratios, arrivals.segments.astype(np.intp))
+        return np.maximum(1, np.round(arrivals.inputs * ratios + self.server.template_tokens))
 
     def chain(self, request: Request) -> list[tuple[Hashable, int]]:
         pieces: list[tuple[Hashable, int]] = []
@@ -119,7 +123,7 @@ class Demand:
             pieces.append(((OPENING, request.segment), request.shared_tokens))
         if request.prompts and not request.salted:
             pieces.append((hash(tuple(request.prompts)), left - request.shared_tokens))
-        return [(name, round(tokens * self.server.token_ratio)) for name, tokens in pieces if tokens > 0]
+        return [(name, round(tokens * self.ratios[request.segment])) for name, tokens in pieces if tokens > 0]
 
     def _draw(self, until_s: float, count: float) -> Arrivals:
         if self._drawn is None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,16 @@ FEWEST_LEVELS = 4
 _OTHER_LENGTH, _OTHER_LOAD, _ALIKE, _CONTRADICTION = 1.5, 2.0, 1.1, 1.5
 
 
+class Lengths(NamedTuple):
+    """Means, as asked for and as the server counted them. Those of the user's own text were asked for by estimate."""
+
+    asked: float
+    limit: float
+    given: float
+    made: float
+    is_text: bool
+
+
 @dataclass
 class Evidence:
     """From one run, sweep or table. `failing` names the levels that were left out for their failures."""
@@ -25,9 +36,7 @@ class Evidence:
     replicas: int = 1
     server: Server = field(default_factory=Server)
     url: str | None = None
-    lengths: list[tuple[float, float, float, float]] = field(
-        default_factory=list
-    )  # input and output asked for, then counted
+    lengths: list[Lengths] = field(default_factory=list)  # input and output asked for, then counted
     failing: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import msgspec
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from trilemma.errors import InputError
 from trilemma.judge import health
 from trilemma.judge.sample import Sample
-from trilemma.plan.evidence import MOST_FAILED, Evidence
+from trilemma.plan.evidence import MOST_FAILED, Evidence, Lengths
 from trilemma.plan.levels import Level, figures_of
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Failure, Phase
@@ -43,8 +43,7 @@ def run_levels(table: Table, manifest: Manifest, source: str, replicas: int, mos
         for number, rows in enumerate(slices, 1):
             name = source if len(slices) == 1 else f"{source}, part {number}"
             evidence.levels.append(run.level(name, source, rows, most))
-        asked = (np.nan_to_num(sample.table[f"asked_{side}_tokens"][sample.ok]).mean() for side in ("input", "output"))
-        evidence.lengths.append((*asked, run.inputs[sample.ok].mean(), run.outputs[sample.ok].mean()))
+        evidence.lengths += run.lengths()
         if (sample.estimated & sample.ok).any():
             evidence.assumed.append("The server gave no token counts for some replies, so theirs are estimates.")
     return evidence
@@ -123,6 +122,16 @@ class _Run:
         self._served = sample.succeeded | sample.cancelled | ~np.isnan(table["ttft_ms"])
         self._clients = sample.manifest.settings.get("concurrency") if np.isnan(table["turn"]).all() else None
 
+    def lengths(self) -> Iterator[Lengths]:
+        sample = self._sample
+        is_text = np.full(len(sample.table), _is_estimated(sample.manifest.settings))
+        for own in sample.manifest.segments:
+            is_text[sample.table.in_segment(own.name)] = _is_estimated(own.settings)
+        for kind in (False, True):
+            if (rows := sample.ok & (is_text == kind)).any():
+                asked, limit = (np.nan_to_num(sample.table[f"asked_{own}_tokens"][rows]) for own in ("input", "output"))
+                yield Lengths(asked.mean(), limit.mean(), self.inputs[rows].mean(), self.outputs[rows].mean(), kind)
+
     def level(self, name: str, source: str, rows: Mask, most: int) -> Level:
         """The requests around those that are measured are replayed too, since they shared the server."""
         table, sent_ms, replicas = self._sample.table, self._sent_ms, self._replicas
@@ -174,6 +183,10 @@ class _Run:
         return level
 
 
+def _is_estimated(settings: Mapping[str, object]) -> bool:
+    return bool(settings.get("prompts")) and not settings.get("tokenizer")
+
+
 def _most_decoding(sample: Sample, rows: Mask) -> int:
     """A token's time is left off either end, so that one request's last step is not taken for another's first."""
     table, rows = sample.table, rows & (sample.table["gap_count"] > 2)
@@ -187,17 +200,28 @@ def _known(table: Table, side: str) -> Floats:
     return np.asarray(np.fmax(1, np.where(np.isnan(counted), asked, counted)))
 
 
-def with_counting(server: Server, lengths: list[tuple[float, float, float, float]]) -> Server:
+def with_counting(server: Server, lengths: list[Lengths]) -> Server:
     """How the server's token counts follow from those that were asked for."""
-    if not (known := [row for row in lengths if row[0]]):
+    if not (known := [row for row in lengths if row.asked]):
         return server
-    asked, limits, given, made = np.array(known).T
+    asked, limits, given, made, is_text = np.array(known).T
+    text = is_text > 0
+    ratio, extra = (1.0, 0.0) if text.all() else _line(asked[~text], given[~text])
+    of_text = float(np.clip((given[text] - extra).sum() / asked[text].sum(), 0.01, 100)) if text.any() else None
+    share = float(made.sum() / limits.sum()) if limits.all() else 1.0
+    return msgspec.structs.replace(
+        server,
+        token_ratio=round(ratio, 4),
+        text_ratio=of_text and round(of_text, 4),
+        template_tokens=round(extra, 1) + 0.0,
+        output_share=math.ceil(share * 100) / 100,
+    )
+
+
+def _line(asked: Floats, given: Floats) -> tuple[float, float]:
     ratio, extra = 1.0, float((given - asked).mean())
     if asked.max() > 1.5 * asked.min():
         ratio, extra = np.polyfit(asked, given, 1).tolist()
     if not 0.2 < ratio < 5 or extra < -2:
         ratio, extra = float(np.clip(given.sum() / asked.sum(), 0.01, 100)), 0.0
-    share = float(made.sum() / limits.sum()) if limits.all() else 1.0
-    return msgspec.structs.replace(
-        server, token_ratio=round(ratio, 4), template_tokens=round(extra, 1), output_share=math.ceil(share * 100) / 100
-    )
+    return ratio, extra

@@ -58,7 +58,8 @@ def mean_mix(demand: Demand) -> Mix:
         opening = demand.chain(request)
         for position, (given, made) in enumerate(request.sizes()):
             history = [(("task", count), max(0, given + made - request.shared_tokens))] * bool(request.steps)
-            calls.append(Call(demand.server.counts(given), made, [*opening, *history], request.segment, position))
+            counted = demand.server.counts(given, demand.ratios[request.segment])
+            calls.append(Call(counted, made, [*opening, *history], request.segment, position))
         if len(calls) >= _CALLS:
             break
     rate = (traffic.planned()[1] or 0) / (traffic.window.duration_s or 1) if traffic.stages else traffic.rate
@@ -75,7 +76,7 @@ def peak_mix(demand: Demand, mean: Mix, work: Work) -> Mix:
     arrivals = _measured(demand)
     if not len(arrivals) or np.ptp(arrivals.due_s) <= PEAK_S:
         return mean
-    done = np.concatenate([[0.0], np.cumsum(work(demand.counted(arrivals.inputs), arrivals.outputs))])
+    done = np.concatenate([[0.0], np.cumsum(work(demand.counted(arrivals), arrivals.outputs))])
     ends = np.searchsorted(arrivals.due_s, arrivals.due_s + PEAK_S - 1e-9)
     first = int(np.argmax(done[ends] - done[:-1]))
     return _of_arrivals(demand, arrivals[first : int(ends[first])], (int(ends[first]) - first) / PEAK_S)
@@ -90,6 +91,6 @@ def _of_arrivals(demand: Demand, arrivals: Arrivals, per_s: float) -> Mix:
     if not len(arrivals):
         return Mix([], 0.0, 1.0, 1.0)
     some = arrivals[np.arange(len(arrivals)) // _STRETCH % math.ceil(len(arrivals) / _TRACED_CALLS) == 0]
-    given, made, segments = (c.astype(int).tolist() for c in (demand.counted(some.inputs), some.outputs, some.segments))
+    given, made, segments = (c.astype(int).tolist() for c in (demand.counted(some), some.outputs, some.segments))
     calls = list(map(Call, given, made, some.chains.tolist(), segments))
-    return Mix(calls, per_s, float(demand.counted(arrivals.inputs).mean()), float(arrivals.outputs.mean()))
+    return Mix(calls, per_s, float(demand.counted(arrivals).mean()), float(arrivals.outputs.mean()))

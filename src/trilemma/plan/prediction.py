@@ -87,7 +87,7 @@ class Prediction(Summary, kw_only=True):
     deployment: Operation | None = None
     techniques: list[Effect] = msgspec.field(default_factory=list)
     what_if: list[Effect] = msgspec.field(default_factory=list)
-    verified: Verified | None = None
+    verification: Verified | None = None
     drill: dict[str, Drilled] | None = None
 
 
@@ -177,7 +177,7 @@ def verify(prediction: Prediction, measured: Summary) -> None:
         if predicted and real and span:
             held = span.low <= real <= span.high
             figures[key] = Check(predicted, span.low, span.high, real, round(predicted / real - 1, 4), held)
-    prediction.verified, prediction.exit_code = Verified(figures, measured), measured.exit_code
+    prediction.verification, prediction.exit_code = Verified(figures, measured), measured.exit_code
     prediction.warnings += [Notice(own.code, f"Measured: {own.message}") for own in measured.warnings]
     if missed := [key for key, check in figures.items() if not check.held]:
         message = f"Outside their ranges: {', '.join(missed)}. Add this run to the fit, and check --replicas."

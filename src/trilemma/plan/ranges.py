@@ -84,8 +84,9 @@ def widen(judgement: Judgement, variants: Variants, errors: NearbyErrors, *, onl
     if (span := widened(judgement, variants, errors)) is None:
         return
     target = Target.parse(judgement.target)
+    is_as_wide = (judgement.low, judgement.high) == (span.low, span.high)
     judgement.low, judgement.high = span.low, span.high
-    open_by_chance = judgement.verdict is Verdict.UNDECIDED and (judgement.note or math.isinf(span.high))
+    open_by_chance = judgement.verdict is Verdict.UNDECIDED and (judgement.note or math.isinf(span.high) or is_as_wide)
     if not open_by_chance and target.admits(span.low) != target.admits(span.high):
         judgement.withhold(_SPANS_THE_LIMIT)
     elif only_a_twin and target.name == "errors" and not judgement.note and not as_observed(target):

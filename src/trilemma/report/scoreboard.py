@@ -73,6 +73,7 @@ def next_steps(judgements: Sequence[Judgement]) -> list[Piece]:
 
 def remark_on(judgement: Judgement) -> str:
     more = judgement.more_requests and f"needs about {counted(judgement.more_requests, 'more request')}"
+    more = more and more + " of its own" * bool(judgement.segment)
     return "; ".join(filter(None, (more or "", judgement.note, "close to the limit" * judgement.close)))
 
 

@@ -63,7 +63,7 @@ def prediction_board(prediction: Prediction) -> list[Piece]:
             *money_blocks(prediction),
             listed("Assumed", prediction.deployment.assumed if prediction.deployment else []),
             drill_table(prediction.drill) if prediction.drill else [],
-            verified_tables(prediction.verified) if prediction.verified else [],
+            verified_tables(prediction.verification) if prediction.verification else [],
         ]
     )
 

@@ -17,7 +17,10 @@ _Error = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
 class Server(msgspec.Struct, kw_only=True):
-    """The server counts `token_ratio` times the tokens that are asked for, and `template_tokens` more."""
+    """The server counts `token_ratio` times the tokens that are asked for, and `template_tokens` more.
+
+    Prompts of the user's, whose length is estimated from their bytes, have `text_ratio` in its place.
+    """
 
     model: str | None = None
     executor: dict[str, Fact] = {}
@@ -26,10 +29,11 @@ class Server(msgspec.Struct, kw_only=True):
     generates: bool = True
     template_tokens: Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)] = 0.0
     token_ratio: Annotated[float, msgspec.Meta(gt=0, le=100)] = 1.0
+    text_ratio: Annotated[float, msgspec.Meta(gt=0, le=100)] | None = None
     output_share: _Amount = 1.0  # of the length limit, to which replies ran
 
-    def counts(self, asked: int) -> int:
-        return max(1, round(asked * self.token_ratio + self.template_tokens))
+    def counts(self, asked: int, ratio: float | None = None) -> int:
+        return max(1, round(asked * (ratio or self.token_ratio) + self.template_tokens))
 
 
 class Seen(msgspec.Struct, kw_only=True):

@@ -46,6 +46,10 @@ class Segment:
         return _ROOM_TO_ANSWER if self.prompts and self.prompts.is_golden else USUAL_OUTPUT
 
     @property
+    def has_estimated_lengths(self) -> bool:
+        return self.prompts is not None and self.tokenizer is None
+
+    @property
     def has_tasks(self) -> bool:
         return self.turns is not None or self.calls is not None
 

@@ -42,7 +42,7 @@ def denied(denial: Denial, terms: Terms, wanted: Amount) -> Problem:
         return Problem(503, "limits_unavailable", "The store of limits is down.", Failure.SERVER_ERROR, wait_s)
     if limit == "size" and terms.tokens:
         message = f"This request may take {wanted.tokens:,} tokens, and this key's limit is {terms.tokens.amount:,.0f}."
-        return Problem(429, "request_too_large", f"{message} Shorten it, or its output.", Failure.QUOTA, lasts=True)
+        return Problem(429, "larger_than_quota", f"{message} Shorten it, or its output.", Failure.QUOTA, lasts=True)
     if limit == "budget" and lasts:
         message = f"This key's budget has too little left for a request that may cost {format_usd(wanted.usd)}."
         after_s = wait_s if wanted.usd <= min(terms.budgets.values(), default=0.0) else None

@@ -131,7 +131,7 @@ class SharedLedger(Ledger):
             self._wake.set()
 
     def _key(self, name: str) -> str:
-        return f"{{{self._sharing.prefix}}}:{name}"
+        return f"{{{self._sharing.prefix}}}:v1:{name}"  # another layout gets another number
 
     def _told_of(self, name: str) -> _Told:
         if name not in self._told:

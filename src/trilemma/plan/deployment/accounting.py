@@ -73,7 +73,7 @@ def operate(plan: Blueprint, demand: Demand, setup: Setup, manifest: Manifest) -
     if plan.reshaping.cached_requests or any(own.twin and own.twin.prefix_cache for own in system.pools):
         columns["cached_tokens"] = np.where(ok, cached, np.nan)
     if plan.reshaping.cached_requests:  # those hits are meant
-        columns["shared_tokens"] = np.fmax(columns["shared_tokens"], cached / demand.server.token_ratio)
+        columns["shared_tokens"] = np.fmax(columns["shared_tokens"], cached / min(demand.ratios))
     begun = ok | (first + delay <= left_ms)  # a reply that broke off is charged in full, since its length is unknown
     priced = [own for own in system.pools[: len(plan.pools)] if own.pool.prices]
     for own in priced:

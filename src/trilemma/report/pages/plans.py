@@ -42,10 +42,10 @@ def prediction_page(prediction: Prediction, part: Part, curve: Sequence[tuple[fl
         page.tiles += operation_tiles(found, prediction.requests.sent or 1, page.tiles)
         *others, disclosure = (own for own in page.sections if own.title not in ("Over time", "Latency against rate"))
         page.sections = [*deployment_sections(prediction, part), *others, assumed_section(found), disclosure]
-    if prediction.verified:
-        measured = run_page(prediction.verified.measured, None, Timeline())
+    if prediction.verification:
+        measured = run_page(prediction.verification.measured, None, Timeline())
         page.sections.insert(
-            0, Section("Verified", [Text(measured.sentence), *twin.verified_tables(prediction.verified)])
+            0, Section("Verified", [Text(measured.sentence), *twin.verified_tables(prediction.verification)])
         )
         page.light, page.word, page.broken = measured.light, measured.word, measured.broken
         page.sentence, page.tiles = f"Measured: {measured.sentence}", measured.tiles
