@@ -61,7 +61,7 @@ def __getattr__(name: str) -> object:
 
 def output_of(*command: object, folder: Path) -> dict:
     done = subprocess.run([*TRILEMMA, *map(str, command), "--json"], cwd=folder, capture_output=True, check=False)
-    return json.loads(done.stdout)
+    return json.loads(done.stdout) if done.stdout else sys.exit(done.stderr.decode())
 
 
 def measured(folder: Path, settings: str, load: str, *flags: str) -> tuple[dict, dict]:
@@ -146,7 +146,7 @@ def real(folder: Path, head: str) -> None:
 
 def overload(folder: Path, head: str) -> None:
     prompts = with_questions(folder, 300) + " --salt-prompts --duration 15s"
-    print("| Requests a second | Served | Shed | Other failures | Not degraded | TTFT p50 | p95 |\n" + "|---" * 7 + "|")
+    print("| Requests a second | Served | Shed | Other failures | Degraded | TTFT p50 | p95 |\n" + "|---" * 7 + "|")
     for rate in (1, 10, 40, 160):
         seen = measured(folder, head + REAL, f"{prompts} --rate {rate} --target degraded<50%")[0]
         requests, ttft = seen["requests"], seen["latency_ms"]["ttft"]
@@ -154,7 +154,7 @@ def overload(folder: Path, head: str) -> None:
         shares = (
             shed / requests["sent"],
             (requests["failed"] - shed) / requests["sent"],
-            1 - seen["targets"][0]["measured"],
+            seen["targets"][0]["measured"],
         )
         cells = " | ".join([*(f"{share:.0%}" for share in shares), *(f"{ttft[q]:.0f} ms" for q in ("p50", "p95"))])
         print(f"| {rate} | {requests['ok'] / 15:.1f} | {cells} |", flush=True)

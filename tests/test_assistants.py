@@ -465,6 +465,17 @@ def test_bench_judges_what_a_gateway_degraded_and_shed(serve, gateway, cli):
     assert [cli(f"bench {own.url} {flags}").at("verdict") for own in (door, server)] == ["pass", "undecided"]
 
 
+def test_a_missed_target_for_what_was_degraded_or_shed_has_a_next_step(serve, cli):
+    def script(call):
+        whole = {"choices": [{"message": {"content": "x"}, "finish_reason": "stop"}]}
+        own = (503, {"x-trilemma-shed": "deadline"}) if call.number % 2 else (200, {"x-trilemma-degraded": "no-tools"})
+        call.answer(own[0], whole, **own[1])
+
+    flags = "--model m --requests 20 --warmup 0 --target degraded<1% --target shed<1% --json"
+    found = cli(f"bench {serve(script).url} {flags}").at("targets")
+    assert [(own["verdict"], own["cause"]) for own in found] == [("fail", "capacity"), ("fail", "queueing")]
+
+
 def test_an_mcp_server_without_the_tool_names_those_it_has(serve, gateway):
     tool = part("plugins.tool", command=[sys.executable, str(TOOLS)], tool="ecko", deadline="60s")
     door = gateway(pool("p", serve()), bot(), tool)

@@ -41,7 +41,10 @@ def _advice(miss: _Miss) -> Advice:
     overloaded = target.name in OVER_TIME or target.metric in ("cost", "burst") or judgement.infinitely_slow
     if (course := sample.table.course) and (overloaded or (target.name == "errors" and not course.losses)):
         return advice_on_operation(miss.part.run or miss.part, course, target)
-    if sample.manifest.gateway and (target.name in ("shed", "degraded") or _is_mostly_shed(miss)):
+    if target.name == "degraded":
+        seen = "The gateway took steps of its ladder, or skipped stages; each record's `degraded` names them."
+        return Advice("capacity", f"{seen} Add capacity for those, or send less.")
+    if target.name == "shed" or (sample.manifest.gateway and _is_mostly_shed(miss)):
         shed, sent = int((sample.table.ended_with(Failure.SHED) & sample.sent).sum()), int(sample.sent.sum())
         seen = f"The gateway was overloaded, and shed {shed:,} of {sent:,}."
         step = "Add replicas or a pool for the overflow; `trilemma size` says how many."
@@ -58,7 +61,9 @@ def _advice(miss: _Miss) -> Advice:
     if target.metric in LATENCIES:
         return _of_latency(miss)
     by_metric = {"cost": _of_cost, "throughput": _of_throughput, "cache": _of_cache, "quality": _of_quality}
-    return by_metric.get(target.metric, _of_a_burst)(miss)
+    if advice := (by_metric | ({"burst": _of_a_burst} if miss.part.bursts else {})).get(target.metric):
+        return advice(miss)
+    return Advice("unexplained", "This run does not show why.")
 
 
 def _is_mostly_shed(miss: _Miss) -> bool:
