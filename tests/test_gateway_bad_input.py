@@ -243,7 +243,7 @@ def test_a_bad_setting_names_its_key(cli, text, words):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("", "give a file of settings or --upstream"),
+        ("", "give either a file of settings or --upstream"),
         ("nowhere.toml", "init --gateway"),
         ("g.toml --slots 3", "--slots goes with --upstream"),
         (f"--upstream {URL} --slots many", "--slots: expected"),

@@ -169,6 +169,7 @@ def test_a_twin_by_hand_says_that_its_error_is_unknown(cli):
 def test_a_version_1_twin_opens_whole(cli):
     stored = json.loads((SAMPLES / "twin-v1.json").read_text())
     opened = msgspec.to_builtins(msgspec.json.decode((SAMPLES / "twin-v1.json").read_bytes(), type=Fitted))
+    assert opened["server"].pop("text_ratio") is None
     assert all(opened[key] == json.loads(json.dumps(value)) or key == "seen" for key, value in stored.items())
     assert json.loads(json.dumps(opened["seen"])) == stored["seen"]
     run = cli("predict --input-tokens 20 --output-tokens 8 --json", SAMPLES / "twin-v1.json")
