@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 from functools import cache
 from pathlib import Path
@@ -11,10 +12,13 @@ import pytest
 
 from tests.virtual import bare, evidence, slots, summary, swept
 from trilemma.errors import InputError
+from trilemma.plan.equations import Equations
 from trilemma.plan.evidence import Lengths
 from trilemma.plan.fitting import fit
 from trilemma.plan.level_runs import with_counting
-from trilemma.twin.model import Batching, Twin
+from trilemma.plan.levels import replay
+from trilemma.plan.solving import solve
+from trilemma.twin.model import STEP_TIMES, Batching, Twin
 from trilemma.twin.stored import Fitted, Server
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -251,3 +255,15 @@ def test_own_prompts_and_synthetic_ones_each_keep_their_own_count_of_tokens(cli)
     for load in ("--rate 5", "--concurrency 2"):
         found = cli(f"predict twin.json {load} --requests 50 --json", *parts).at("segments")
         assert [found[name]["tokens"]["per_request"]["input"] for name in ("own", "plain")] == [108, 208]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("term", STEP_TIMES)
+def test_a_twin_with_only_one_of_its_times_can_be_solved_on(term):
+    """A noisy machine leads to such twins on the way."""
+    truth, start = SERVERS["a CPU"][0], bare(**{term: 5.0}, ttft_offset_ms=50)
+    levels = [closed(truth, clients, given, 8).levels[0] for clients, given in ((1, 40), (2, 40), (1, 100))]
+    equations = Equations(levels, start)
+    simulated = equations.state_of([replay(level, start).figures for level in levels])
+    solved, off = solve(equations, start, simulated)
+    assert all(map(math.isfinite, (*off, *(getattr(solved, name) for name in STEP_TIMES))))

@@ -26,6 +26,7 @@ _SHARED_ERROR = 0.5  # levels of one shape are measured together, and so share m
 _PAIR_SHARE, _PAIR_DOUBT = 1 / (6 * 4096), 0.7
 _TOKENS, _PAIRS = map(_NAMES.index, ("prefill_ms", "attention_ms"))
 _QUEUED_WEIGHT = 0.3  # the steps of such a level depend on the limits too, and hold preemptions
+_NO_TIME_MS = 1e-6
 _LONGEST_LAG = 1.5  # steps, for each of the two kinds
 
 
@@ -92,9 +93,9 @@ class _Residuals:
         waits = _against_the_quickest(equations) if simulated is None else equations.waits(twin, measured)
         if simulated is not None:
             step, inside, outside = equations.terms(twin, simulated)
-            self._step_factor = np.nan_to_num(simulated.tpot / step, nan=1.0)
+            self._step_factor = _factor(simulated.tpot, step)
             first = np.where(np.isnan(simulated.ttft), simulated.e2e - (equations.outputs - 1) * step, simulated.ttft)
-            self._inside_factor = np.clip(np.nan_to_num((first - outside) / inside, nan=1.0), 0.3, None)
+            self._inside_factor = np.maximum(_factor(first - outside, inside), 0.3)
             waits = np.fmax(waits, equations.waits(twin, simulated))
         calm = np.clip(1.5 / waits, 0.02, 1) ** np.where(np.isfinite(equations.clients), 1, 2)
         few, outside_share = 1 / equations.requests, np.full(count, 0.3)
@@ -126,6 +127,11 @@ class _Residuals:
         step, inside, outside = self._equations.terms(twin, self._state)
         step, first = step * self._step_factor, inside * self._inside_factor + outside
         return np.array([step, first, first + (self._equations.outputs - 1) * step])
+
+
+def _factor(simulated_ms: Floats, equated_ms: Floats) -> Floats:
+    """Noisy data can give a twin in which a part takes no time, such as a lone request's prefill."""
+    return np.asarray(np.nan_to_num(simulated_ms / np.where(equated_ms > _NO_TIME_MS, equated_ms, np.nan), nan=1.0))
 
 
 def _against_the_quickest(equations: Equations) -> Floats:
