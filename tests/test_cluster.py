@@ -5,6 +5,7 @@ import itertools
 import json
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,6 +67,17 @@ def test_a_bad_or_absent_cluster_is_named_at_once(bench, serve):
         assert "connection refused" in bench(serve().url, f"--requests 1 --ray 127.0.0.1:{port}").err.lower()
 
 
+@pytest.mark.parametrize(("words", "tries"), [("Starting Ray client server failed.", 4), ("Version mismatch", 1)])
+def test_only_a_head_that_lost_its_server_for_us_is_asked_again(bench, serve, monkeypatch, words, tries):
+    init = mock.Mock(side_effect=ConnectionAbortedError(f"Initialization failure from server:\n{words}"))
+    monkeypatch.setattr("ray.init", init)
+    url = serve().url
+    assert (words in bench(url, f"--requests 1 --ray {url.replace('http', 'ray')}").err, init.call_count) == (
+        True,
+        tries,
+    )
+
+
 def test_the_nodes_have_no_way_out(cluster):
     for node in (cluster.head, *cluster.nodes):
         routes = node.start("ip", "route", stdout=subprocess.PIPE).communicate()[0]
@@ -95,7 +107,8 @@ def test_a_closed_loop_from_outside_the_cluster_keeps_its_slots(cluster):
     run = outcome_of(
         begin(cluster, f"bench {URL} {SHAPE} --warmup 0 --concurrency 3 --requests 30 --ray ray://{HEAD}:10001")
     )
-    assert (run.at("requests.ok"), {own["worker"] for own in run.records}) == (30, {0, 1}), run.err
+    assert run.at("requests.ok") == 30, run.err
+    assert {own["worker"] for own in run.records} == {0, 1}
 
 
 def test_what_the_nodes_cannot_do_is_refused(cluster):

@@ -43,7 +43,7 @@ def connect(address: str) -> None:
         _knock(address)
     try:
         with _signals_kept(), contextlib.redirect_stdout(sys.stderr):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            _join(address)
     except Exception as error:  # Ray raises nothing narrower
         hint = "" if address.startswith("ray://") else " Run this on one of its nodes, or give ray://HOST:10001."
         raise InputError(f"--ray: cannot join the cluster at {address}: {quote(str(error))}{hint}") from None
@@ -96,6 +96,17 @@ def check_version(theirs: str) -> None:
 def _checked(work: Callable[[T], R], item: T, version: str) -> R:
     check_version(version)
     return work(item)
+
+
+def _join(address: str) -> None:
+    """The process that a head forks for a ray:// client dies at birth now and then, from a race in gRPC."""
+    for left in reversed(range(1 + _RETRIES)):
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            return
+        except ConnectionError as error:
+            if not left or "Starting Ray client server failed" not in str(error):
+                raise
 
 
 def _knock(address: str) -> None:
