@@ -1,5 +1,6 @@
 """Two gateways on one real Valkey."""
 
+import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 import valkey
 
 from tests.gateways import Held, Spawned, Valkey, answer_of, pool, section, until
+from trilemma.net.stores import client_of
 
 pytestmark = pytest.mark.skipif(
     "not Valkey.PROGRAM.exists() and not config.getoption('--all')",
@@ -121,3 +123,25 @@ def test_a_password_comes_from_the_environment(serve, started, gateway, monkeypa
         monkeypatch.setenv("SECRET", password)
         door = gateway(pool("p", serve()), section("valkey", url=store.url, password_env="SECRET"), folder=password)
         assert (door.metric("valkey_up"), password in str(door.said)) == (is_up, False)
+
+
+def test_the_client_ends_whenever_it_is_cancelled(store):
+    """Or a gateway that is told to stop would wait for it for ever."""
+
+    async def ends_after(turns):
+        client, is_wanted = client_of(store.url, None, None), True
+
+        async def keep_asking():
+            while is_wanted:
+                await client.ping()
+
+        await client.ping()
+        task = asyncio.create_task(keep_asking())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        is_wanted = not task.cancel()
+        await asyncio.wait([task])
+        await client.aclose()
+        return task.cancelled()
+
+    assert [turns for turns in range(30) if not asyncio.run(ends_after(turns))] == []

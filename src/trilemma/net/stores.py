@@ -11,4 +11,5 @@ def client_of(url: str, password: str | None, ca: str | None) -> Any:
     tls: dict[str, Any] = (
         {"ssl_ca_certs": ca, "ssl_check_hostname": True} if url.startswith(("valkeys:", "rediss:")) else {}
     )
-    return valkey.Valkey.from_url(url, password=password, retry=Retry(NoBackoff(), 0), **tls)
+    # With a timeout of its own it writes through asyncio.wait_for, which can swallow a cancellation in Python 3.11.
+    return valkey.Valkey.from_url(url, password=password, retry=Retry(NoBackoff(), 0), socket_timeout=None, **tls)
