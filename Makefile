@@ -2,6 +2,7 @@
 PYTHON ?= python3
 ENGINES ?= $(or $(TRILEMMA_ENGINES),$(HOME)/.cache/trilemma/engines)
 BIN := .venv/bin
+PYTEST = TRILEMMA_ENGINES="$(ENGINES)" OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
 .PHONY: demo assistant test lint engines study-techniques study-reference
 
@@ -15,8 +16,8 @@ assistant: .venv/pipeline-installed
 
 # ALL=1 adds the slow tests, which need micromamba, chromium, iproute2 and root.
 test: .venv/dev-installed $(if $(ALL),engines)
-	TRILEMMA_ENGINES="$(ENGINES)" OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(if $(ALL),--all)
+	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder $(if $(ALL),--all)
+	$(if $(ALL),$(PYTEST) --all -m alone)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -26,6 +26,8 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    if hasattr(config, "workerinput"):
+        items[:] = [item for item in items if not item.get_closest_marker("alone")]
     files = {item.path for item in slow}
     items.sort(key=lambda item: item.path not in files)
     gc.freeze()  # the SDKs' millions of objects would be walked in each collection
@@ -61,6 +63,7 @@ class Outcome(NamedTuple):
 
     @property
     def json(self):
+        assert self.out, self.err
         return json.loads(self.out)
 
     def at(self, path):

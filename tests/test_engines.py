@@ -148,13 +148,16 @@ def test_llama_cpps_closing_after_each_stream_is_learnt(llama, cli):
     assert (run.at("requests.ok"), sum(record["reconnected"] for record in run.records) <= 2) == (8, True)
 
 
+@pytest.mark.alone
 def test_a_twin_of_llama_cpp_predicts_other_lengths(llama, cli):
     """Only roughly, since this machine's speed may change meanwhile. benchmarks/real_twin.py measures the error."""
     loads = [(1, "8..12", "6..10"), (4, "8..12", "6..10"), (1, "60..80", "2..4"), (2, "60..80", "6..10")]
-    for number, (clients, given, made) in enumerate(loads):
-        shape = f"--input-tokens {given} --output-tokens {made} --out run{number}"
-        assert cli(f"bench {llama} --ignore-eos --warmup 0 --requests 8 --concurrency {clients} {shape}").code == 0
-    fitted = cli("fit run0 run1 run2 run3 --json")
+    for _ in range(3):  # fit refuses runs between which the speed changed, and asks for them again
+        shapes = (f"--concurrency {n} --input-tokens {given} --output-tokens {made}" for n, given, made in loads)
+        runs = [cli(f"bench {llama} --ignore-eos --warmup 0 --requests 8 --json {own}").at("run") for own in shapes]
+        if "while nothing else uses" not in (fitted := cli("fit --json", *runs)).err:
+            break
+    assert fitted.code == 0, fitted.err
     assert fitted.at("server.template_tokens") > 10
     load = "--concurrency 2 --requests 8 --warmup 0 --input-tokens 30..40 --output-tokens 4..8"
     run = cli(f"predict twin.json {load} --verify {llama} --ignore-eos --json")
