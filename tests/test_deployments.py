@@ -376,3 +376,8 @@ def test_a_long_load_with_a_burst_takes_its_ranges_from_an_excerpt(predict, monk
         "--rate 2 --duration 900s --queue-size 99 --target ttft.p50<1s", "", "--burst", "2x for 60s at 300s"
     )
     assert [own["verdict"] for own in found.at("stages")] == ["pass"] * 3
+
+
+def test_a_flag_that_could_have_no_effect_is_refused(cli):
+    assert "--export-name needs --hpa" in plans.run(cli, "predict", "--rate 1 --export-name chat").err
+    assert "--hosting-cost is for a fleet" in cli("size --rate 1 --hosting-cost upkeep=5usd/month").err

@@ -100,7 +100,7 @@ def test_counts_between_the_steps_are_tried(frontier):
 
 def test_a_recommendation_that_rests_on_an_assumption_says_so(frontier):
     found = frontier(f"{LOAD} {FIXED} --what-if", "", "quantization speedup=4", *BURST)
-    assert found.at("recommended.assumes") == ["quantization speedup=4"]
+    assert found.at("recommended.assumed") == ["quantization speedup=4"]
     assert "'3 fixed replicas' meets them" in found.warnings["effect_assumed"]
 
 

@@ -290,3 +290,10 @@ def test_a_comparison_with_a_gateways_run_names_its_traffic_and_no_unknown_setti
 def test_it_will_not_relay_to_itself(cli, flags):
     refused = cli(f"serve --upstream http://localhost:8080 --check {flags}")
     assert (refused.code, "own address" in refused.err) == (2, True)
+
+
+def test_an_unfinished_sweep_gives_no_slots():
+    file = Path(shutil.copytree(SAMPLES / "sweep-v1", "sweep"), "sweep.json").absolute()
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"ending": "interrupted"}))
+    with pytest.raises(InputError, match="did not finish"):
+        setup_of(pool("p", URLS[0], sweep=str(file.parent)))

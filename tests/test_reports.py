@@ -220,3 +220,9 @@ def test_another_tools_prompts_stay_out_of_a_pack(cli):
     cli(f"report {SAMPLES}/peers/inference-perf --evidence pack --include theirs.json")
     assert not any(b"a secret" in file.read_bytes() for file in Path("pack").rglob("*.*"))
     assert (cli("verify pack").code, cli("report theirs.json --evidence new --html new/index.html").code) == (0, 2)
+
+
+def test_new_targets_name_the_stored_ones_that_they_replace(cli):
+    run = Path(__file__).parent / "samples/run-v1"
+    assert "not judged: ttft.p50<1.5s, throughput.tokens>1k/min." in cli(f"report {run} --target errors<1%").err
+    assert "not judged" not in cli(f"report {run}").err

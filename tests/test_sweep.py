@@ -12,6 +12,7 @@ import pytest
 
 import trilemma
 from tests.virtual import bare, slots, summary, swept
+from trilemma.report.sweep import sweep_sentence
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
 from trilemma.twin.model import Twin
@@ -213,3 +214,11 @@ def test_a_steady_share_of_errors_does_not_end_it(cli):
     with simulator(TWO_SLOTS, Faults(errors=0.15)) as url:
         run = cli(f"sweep {url} --model m --input-tokens 20 --output-tokens 4 --budget 60s --max-concurrency 4 --json")
     assert (run.at("ending"), run.at("saturation.stopped_by")) == ("complete", "limit")
+
+
+def test_an_undecided_sweep_says_first_what_is_in_doubt():
+    found = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<60ms"]).max_rate
+    target = f"throughput.requests>{(found.low + found.high) / 2:.1f}/s"
+    sweep = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<60ms", target])
+    assert sweep.verdict == "undecided"
+    assert sweep_sentence(sweep).startswith(f"the data cannot decide {target}; apart from that, the targets")

@@ -294,3 +294,11 @@ def test_several_workers_send_each_prompt_once(serve, bench):
         'a body={"x": "y z"} share=1',
     )
     assert sorted((int(call.prompt), call.json["x"]) for call in server.calls) == [(n, "y z") for n in range(40)]
+
+
+@pytest.mark.parametrize(("second", "count"), [("b share=50% output-tokens=3", 1), ("b share=50%", 0)])
+def test_a_flag_that_reaches_no_segment_is_named_once(serve, bench, second, count):
+    segments = "--segment", "a share=50% output-tokens=2", "--segment", second
+    run = bench(serve().url, "--requests 2 --output-tokens 9", *segments)
+    note = "--output-tokens has no effect"
+    assert (run.err.count(note), note in run.warnings.get("input_note", "")) == (count, bool(count))

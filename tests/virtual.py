@@ -8,7 +8,7 @@ from trilemma.judge.needs import fewest_requests
 from trilemma.judge.targets import Target
 from trilemma.plan.level_runs import run_levels
 from trilemma.plan.stages import stage_of
-from trilemma.plan.sweep_result import summarise_sweep
+from trilemma.plan.sweep_result import is_searched, summarise_sweep
 from trilemma.plan.sweep_steps import START_S, Aim, Left, Planner
 from trilemma.records.sweeps import Kind, StageEntry, SweepEnding, SweepFile
 from trilemma.twin.model import Twin
@@ -45,7 +45,8 @@ def swept(twin, budget_s, *, seed=0, for_a_fit=None, found=None, **settings):
     """`found` collects each stage's evidence for a fit, whose lengths `for_a_fit` gives."""
     texts = settings.pop("targets", [])
     targets, stages, used_s = [Target.parse(text) for text in texts], [], 0.0
-    fewest = max((fewest_requests(target, 10) for target in targets), default=0)
+    texts = [text for text, target in zip(texts, targets, strict=True) if is_searched(target)]
+    fewest = max((fewest_requests(target, 10) for target in filter(is_searched, targets)), default=0)
     aim = Aim(budget_s=budget_s, max_concurrency=1024, fewest=fewest, fit_lengths=for_a_fit)
     while used_s < budget_s and (step := Planner(aim, stages).next_step(Left(budget_s - used_s))):
         window, name = step.window, f"{len(stages)}-{step.kind}"

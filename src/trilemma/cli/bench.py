@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from trilemma.cli.output import print_json, say, writing_result
+from trilemma.cli.output import Notes, print_json, say, writing_result
 from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
 from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.cli.signals import on_stop_signal
@@ -39,11 +39,12 @@ def run(options: argparse.Namespace) -> int:
     settings = Settings(from_flags(given_flags(options)), config_of(options), say)
     if options.dry_run:
         return _dry_run(settings, as_json=options.json)
-    outputs, bench = outputs_of(options, settings), prepare(settings, options.out, say)
+    outputs, notes = outputs_of(options, settings), Notes()
+    bench = prepare(settings, options.out, notes.say)
     with on_stop_signal(bench.interrupt):
         with Progress(bench.traffic.window) as progress:
             bench.run(progress)
-        return deliver(bench.opened(), outputs, as_json=options.json)
+        return deliver(bench.opened(), outputs, as_json=options.json, said=notes)
 
 
 def _dry_run(settings: "Settings", *, as_json: bool) -> int:

@@ -52,7 +52,9 @@ def run(options: argparse.Namespace) -> int:
     write_twin(options.out, fitted)
     if options.json:
         warnings = [{"code": "fit_note", "message": note} for note in notes]
-        print_json({"twin_file": str(options.out), **msgspec.structs.asdict(fitted), "warnings": warnings})
+        print_json(
+            {"twin_file": str(options.out), **msgspec.structs.asdict(fitted), "warnings": warnings, "exit_code": 0}
+        )
     else:
         with writing_result():
             show(twin_card(fitted, str(options.out)))

@@ -26,5 +26,5 @@ def run(options: argparse.Namespace) -> int:
     command = f"serve {path}" if options.gateway else "bench" + f" --config {path}" * (path != usual)
     say(f"Wrote {path}. Set your URL and targets in it, then run: trilemma {command}")
     if options.json:
-        print_json({"config": str(path)})
+        print_json({"exit_code": 0, "config": str(path)})
     return 0

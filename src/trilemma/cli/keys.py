@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
         keys = [key for key in read_keys(file) if options.tenant in (None, key.tenant)]
     if options.json:
         rows = [{name: getattr(key, name) for name in ("id", "tenant", "label", "created_unix")} for key in keys]
-        print_json({"keys": rows} | ({"key": secret} if secret else {}))
+        print_json({"exit_code": 0, "keys": rows} | ({"key": secret} if secret else {}))
         return 0
     with writing_result():
         if secret:

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trilemma.errors import InputError, TrilemmaError
@@ -22,6 +22,15 @@ if TYPE_CHECKING:
 def say(text: str) -> None:
     with contextlib.suppress(OSError):
         print(printable(text), file=sys.stderr, flush=True)
+
+
+class Notes(set[str]):
+    """Says each note once, and remembers it."""
+
+    def say(self, text: str) -> None:
+        if text not in self:
+            self.add(text)
+            say(text)
 
 
 @contextlib.contextmanager
@@ -52,8 +61,10 @@ def print_error(error: TrilemmaError, *, as_json: bool) -> None:
             print_json({"error": printable(str(error)), **nothing, "warnings": []})
 
 
-def print_document(document: "Judged", view: Callable[[], "list[Piece]"], *, as_json: bool) -> int:
-    """Gives the exit code."""
+def print_document(
+    document: "Judged", view: Callable[[], "list[Piece]"], *, as_json: bool, said: Container[str] = ()
+) -> int:
+    """Gives the exit code. A warning that was `said` before the run is not repeated."""
     if as_json:
         print_json(document)
     else:
@@ -61,17 +72,18 @@ def print_document(document: "Judged", view: Callable[[], "list[Piece]"], *, as_
 
         with writing_result():
             show(view())
-    if document.warnings and not as_json:
+    messages = [warning.message for warning in document.warnings if warning.message not in said]
+    if messages and not as_json:
         say("")
-    for warning in document.warnings:
-        say(f"warning: {warning.message}")
+    for message in messages:
+        say(f"warning: {message}")
     return document.exit_code
 
 
-def print_result(result: "Result", *, as_json: bool) -> int:
+def print_result(result: "Result", *, as_json: bool, said: Container[str] = ()) -> int:
     def view() -> "list[Piece]":
         from trilemma.jobs.views import board_of
 
         return board_of(result)
 
-    return print_document(result, view, as_json=as_json)
+    return print_document(result, view, as_json=as_json, said=said)

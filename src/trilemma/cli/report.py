@@ -72,6 +72,8 @@ def run(options: argparse.Namespace) -> int:
             raise InputError(f"{inside[0]} would change the pack; write it elsewhere")
         evidence.check_new(options.evidence, others, options.degradation_plan)
     opened = open_stored(options.run, restate := Restater(settings))
+    if restate.set_aside:
+        say(f"The new targets replace the stored ones, so these are not judged: {', '.join(restate.set_aside)}.")
     if options.billing_csv:
         from trilemma.jobs.billing import add_billing
         from trilemma.prices.invoice import Choices

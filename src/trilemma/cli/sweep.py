@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from trilemma.cli.output import print_json, say, writing_result
+from trilemma.cli.output import Notes, print_json, say, writing_result
 from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
 from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.cli.signals import on_stop_signal
@@ -48,11 +48,11 @@ def run(options: argparse.Namespace) -> int:
 
     settings = sweep_settings(from_flags(given_flags(options)), config_of(options), say)
     if not options.dry_run:
-        outputs = outputs_of(options, settings, [options.twin])
-        summary = search(Sweep(settings, options.out, say, twin=options.twin))
+        outputs, notes = outputs_of(options, settings, [options.twin]), Notes()
+        summary = search(Sweep(settings, options.out, notes.say, twin=options.twin))
         from trilemma.jobs.opened import Opened
 
-        return deliver(Opened(summary), outputs, as_json=options.json)
+        return deliver(Opened(summary), outputs, as_json=options.json, said=notes)
     plan = SweepPlan(settings, discover=False, for_a_twin=options.twin is not None)
     if options.json:
         print_json(plan.dry_run())

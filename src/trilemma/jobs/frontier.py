@@ -71,7 +71,7 @@ class Search:
                 found.append((self._named(candidate, entry), entry))
                 progress("Simulating candidates", len(found), self.count)
         found += self._refined(found)
-        found.sort(key=lambda pair: (float(f"{pair[0].month_usd:.3g}"), len(pair[0].assumes), len(pair[1].plan.pools)))
+        found.sort(key=lambda pair: (float(f"{pair[0].month_usd:.3g}"), len(pair[0].assumed), len(pair[1].plan.pools)))
         candidates, plans = [own for own, _ in found], {id(own): entry.plan for own, entry in found}
         checked: list[tuple[Candidate, Prediction, Part]] = []
         nearest = min(candidates, key=lambda own: round(own.excess, 2))
@@ -161,7 +161,7 @@ class Search:
                         )
                     )
         for hope_usd, short, fleet, meeting, rest in sorted(gaps, key=lambda gap: gap[0]):
-            if hope_usd < min(own.month_usd for own in met if meeting.assumes or not own.assumes):
+            if hope_usd < min(own.month_usd for own in met if meeting.assumed or not own.assumed):
                 for pair in self._bisected(fleet, rest, short):
                     met += [pair[0]] * pair[0].meets
                     yield pair
@@ -200,12 +200,12 @@ class Search:
         if chosen is not cheapest:
             said = f"'{cheapest.name}' costs {format_usd(cheapest.month_usd)} a month, and meets the targets"
             yield Notice("cheaper_undecided", f"{said} as the twin has it. The twin's error leaves that open.")
-        if chosen.meets and chosen.assumes:
-            plain = next((own for own in candidates if own.meets and not own.assumes), None)
+        if chosen.meets and chosen.assumed:
+            plain = next((own for own in candidates if own.meets and not own.assumed), None)
             other = (
                 f"'{plain.name}' meets them at {format_usd(plain.month_usd)} a month" if plain else "none meets them"
             )
-            said = f"The targets are met with an assumed effect of {'; '.join(chosen.assumes)}"
+            said = f"The targets are met with an assumed effect of {'; '.join(chosen.assumed)}"
             yield Notice("effect_assumed", f"{said}. Without such an assumption, {other}.")
         if self._refusals:
             left = counted(len(self._refusals), "combination")

@@ -47,7 +47,7 @@ class Restater:
 
     def __init__(self, settings: Settings | None = None, aims: Aims | None = None, terms: Iterable[Terms] = ()) -> None:
         self._settings, self._earlier, self.given = settings, iter(terms), list[Terms]()
-        self.aims = aims or Aims()
+        self.aims, self.set_aside = aims or Aims(), dict[str, None]()
         if settings:
             targets, declared = (
                 [own.full_text for own in settings["targets"]],
@@ -61,8 +61,13 @@ class Restater:
             self._settings = self._settings.changed(**dict.fromkeys(keys_of("bill", "replicas", "price_replica_hour")))
         return self
 
+    def over(self, stored: Aims) -> Aims:
+        aims = self.aims.over(stored)
+        self.set_aside |= dict.fromkeys(own for own in stored.targets if own not in aims.targets)
+        return aims
+
     def __call__(self, manifest: Manifest) -> Manifest:
-        aims = self.aims.over(Aims(manifest.targets, manifest.declared, manifest.margin))
+        aims = self.over(Aims(manifest.targets, manifest.declared, manifest.margin))
         manifest.targets, manifest.declared, manifest.margin = aims.targets, aims.declared, aims.margin
         if terms := _terms(manifest, self._settings) if self._settings else next(self._earlier, None):
             manifest.prices, manifest.costs, manifest.executor = terms.prices, terms.costs, terms.executor

@@ -1,7 +1,7 @@
 """Flags over trilemma.toml over defaults, parsed and checked together."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +116,12 @@ class Settings:
 
     def has_own(self, key: str) -> bool:
         return key in self._own
+
+    def overruled_by(self, parts: Sequence["Settings"]) -> list[str]:
+        """The flags that reach none of these segments."""
+        keys = [key for key in self._values if key in self._own and key not in (*_ADDED_UP, "targets")]
+        unused = [key for key in keys if all(own.name and (own.has_own(key) or not own.is_given(key)) for own in parts)]
+        return list(dict.fromkeys(map(self.place, unused)))
 
     def executor(self) -> dict[str, Fact]:
         return stated({name: self[f"executor_{name}"] for name in EXECUTOR})

@@ -39,7 +39,7 @@ def size(twin: Path | None, settings: Settings, *, curve: bool = False, export: 
         return _of_a_deployment(twin, settings)
     check_exportable(twin, export)
     fitted = read_twin(twin) if twin else Fitted(engine=Twin())
-    foreign = keys_of("quota") if twin else keys_of("fleet", *DEPLOYMENT_KEYS, without=("headroom",))
+    foreign = keys_of("quota") if twin else keys_of("fleet", "hosting_cost", *DEPLOYMENT_KEYS, without=("headroom",))
     if flag := next((settings.place(key) for key in foreign if settings.has_own(key)), None):
         raise InputError(f"{flag} is for {'a managed API; leave out the twin' if twin else 'a fleet; name its twin'}")
     if not twin and settings["concurrency"]:

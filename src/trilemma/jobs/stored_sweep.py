@@ -41,7 +41,7 @@ def sweep_summary(folder: Path, sweep: SweepFile, stages: Sequence[Stage], targe
 def recompute_sweep(folder: Path, restate: Restater) -> SweepSummary:
     """Stages that were placed for other targets may lie far from these, and the interval is then wide."""
     sweep = read_sweep(folder)
-    aims = restate.aims.over(Aims(sweep.targets, sweep.declared, sweep.margin))
+    aims = restate.over(Aims(sweep.targets, sweep.declared, sweep.margin))
     targets, sweep.declared, sweep.margin = list(map(Target.parse, aims.targets)), aims.declared, aims.margin
     stages = [
         read_stage(folder, entry, targets, sweep.replicas, restate) for entry in sweep.stages if has_run(folder, entry)

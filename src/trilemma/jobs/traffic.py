@@ -42,6 +42,9 @@ class Workload:
         trace = self._read_trace() if settings["trace"] else None
         shares = self._shares_in(trace) if trace and trace.segment_names else _shares(self.parts)
         segments = [self._segment(part, share) for part, share in zip(self.parts, shares, strict=True)]
+        self.notes += [
+            f"{flag} has no effect, since each segment has its own." for flag in settings.overruled_by(self.parts)
+        ]
         window = Window(
             settings["warmup"],
             None if settings["requests"] else settings["duration"] or USUAL_DURATION_S,

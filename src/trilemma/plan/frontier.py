@@ -36,7 +36,7 @@ class Candidate(msgspec.Struct, kw_only=True):
     degraded_share: float
     mean_replicas: float | None
     limited_by: str | None
-    assumes: list[str]  # techniques whose effect was not measured
+    assumed: list[str]  # techniques whose effect was not measured
     misses: list[Miss]
     tightest: float
     verdict: Verdict | None = None  # with the twin's error, where that was worked out
@@ -86,7 +86,7 @@ class Assessor:
             degraded_share=round(operation.degraded / sent, 6),
             mean_replicas=round(sum(counts), 3) if counts else None,
             limited_by=operation.limited_by,
-            assumes=[own.technique for own in plan.techniques if own.basis == "assumed"],
+            assumed=[own.technique for own in plan.techniques if own.basis == "assumed"],
             misses=found.misses,
             tightest=round(found.tightest, 4),
         )

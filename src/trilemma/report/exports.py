@@ -85,7 +85,7 @@ def size_rows(size: Size) -> list[Row]:
 
 def frontier_rows(found: Frontier) -> list[Row]:
     def row(own: Candidate) -> Row:
-        listed = {"assumes": " | ".join(own.assumes), "misses": " ".join(miss.target for miss in own.misses)}
+        listed = {"assumed": " | ".join(own.assumed), "misses": " ".join(miss.target for miss in own.misses)}
         figures = {name: value for name, value in msgspec.structs.asdict(own).items() if name != "choices"}
         choices = {key: " | ".join(value) if isinstance(value, list) else value for key, value in own.choices.items()}
         return figures | listed | {"recommended": own is found.recommended} | choices

@@ -71,7 +71,7 @@ def frontier_table(found: Frontier) -> list[Piece]:
     rows: list[list[Cell]] = [
         [
             Text(
-                ("> " if own is marked else "  ") + printable(own.name) + " *" * bool(own.assumes),
+                ("> " if own is marked else "  ") + printable(own.name) + " *" * bool(own.assumed),
                 "bold" * (own is marked),
             ),
             "fails" if math.isinf(own.latency_ms) else format_ms(own.latency_ms),
@@ -98,7 +98,7 @@ def frontier_table(found: Frontier) -> list[Piece]:
     ]
     notes = [
         f"Nothing beats these on all three. Latency is over all of the load. A burst lasts {found.burst_s:g} s.",
-        *["* It rests on an effect that was assumed, and not measured."] * any(own and own.assumes for own in listing),
+        *["* It rests on an effect that was assumed, and not measured."] * any(own and own.assumed for own in listing),
     ]
     return [*table(names, rows), *map(aside, notes)]
 

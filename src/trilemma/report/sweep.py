@@ -6,6 +6,7 @@ import msgspec
 from rich.text import Text
 
 from trilemma.judge.judgement import Verdict
+from trilemma.judge.warnings import SATURATED
 from trilemma.plan.rate_search import MaxRate, excess
 from trilemma.plan.saturation import Saturation
 from trilemma.plan.stages import Stage
@@ -129,7 +130,19 @@ def sweep_sentence(summary: SweepSummary) -> str:
         text = f"the targets are surely met at {sure} a second" + f", and likely up to about {likely}" * (
             sure != likely
         )
+        text = (
+            f"{doubt}; apart from that, {text}" if verdict is Verdict.UNDECIDED and (doubt := _doubt(summary)) else text
+        )
     return text
+
+
+def _doubt(summary: SweepSummary) -> str:
+    """What leaves a sweep undecided though some rate passed."""
+    if any(own.code == SATURATED for own in summary.warnings):
+        return "the load generator could not keep up, so the limit may be higher"
+    judged = [*summary.totals, *(own for own in summary.others if own.declared)]
+    names = [own.full_name for own in judged if own.verdict is Verdict.UNDECIDED]
+    return f"the data cannot decide {', '.join(names)}" if names else ""
 
 
 def counts_tasks(summary: SweepSummary) -> bool:

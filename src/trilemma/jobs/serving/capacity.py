@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from trilemma.errors import InputError
-from trilemma.records.sweeps import sweep_folder
+from trilemma.records.sweeps import SweepEnding, sweep_folder
 
 
 def slots_from_sweep(path: Path) -> int:
@@ -18,6 +18,8 @@ def slots_from_sweep(path: Path) -> int:
     if (folder := sweep_folder(path)) is None:
         raise InputError(f"{path} is not a sweep; name a folder that `trilemma sweep` wrote")
     sweep = recompute_sweep(folder, Restater())
+    if sweep.ending not in (SweepEnding.COMPLETE, SweepEnding.MAX_SPEND):
+        raise InputError(f"{path} is a sweep that did not finish; the same command with --out {path} goes on with it")
     knee, rate = sweep.saturation.concurrency if sweep.saturation else None, sweep.max_rate.value
     limits = [knee / sweep.replicas] if knee else []
     timed = [(own.sent_rps, ms) for own in sweep.stages if own.latency_ms and (ms := own.latency_ms["e2e"].mean)]
