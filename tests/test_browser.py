@@ -25,6 +25,12 @@ CLASHES = """() => [...document.querySelectorAll('svg.plot')].flatMap(plot => {
     return boxes.filter(([, a], n) => a.width && boxes.slice(0, n).some(([, b]) => !apart(a, b)))
         .map(([name]) => name);
 })"""
+UNDRAWN_KEYS = """() => [...document.querySelectorAll('figure')].flatMap(figure => {
+    const colour = e => getComputedStyle(e).getPropertyValue('--series');
+    const drawn = [...figure.querySelectorAll('.plot .line, .plot .dot, .strip .bar')].map(colour);
+    return [...figure.querySelectorAll('.key :is(.line, .dot, .bar)')]
+        .filter(e => !drawn.includes(colour(e))).map(e => e.closest('.key').textContent);
+})"""
 SMALLEST = """() => Math.min(...[...document.querySelectorAll('p, td, th, text, dd, li')]
     .map(e => parseFloat(getComputedStyle(e).fontSize)))"""
 
@@ -71,6 +77,20 @@ def test_a_page_loads_nothing_and_fits_a_phone_a_desk_and_paper(folder, opened, 
     assert "Latency" in first
 
 
+@pytest.mark.parametrize("name", PAGES)
+def test_every_colour_of_a_legend_is_drawn(opened, name):
+    assert opened(name, 1400)[0].evaluate(UNDRAWN_KEYS) == []
+
+
+def test_a_frontiers_dots_have_the_outcomes_of_its_table(opened):
+    page, _ = opened("frontier.html", 1400)
+    words = ("met", "undecided", "missed")
+    listed = page.locator("table", has_text="The frontier").locator("td:last-child").all_inner_texts()
+    plot = page.locator("figure", has_text="Burst held").locator(".plot")
+    assert set(listed) == set(words)
+    assert [plot.locator(f".dot.s{word}").count() for word in words] == [listed.count(word) for word in words]
+
+
 def test_the_lights_differ_without_colour(opened):
     page, _ = opened("run.html", 1400)
     words = [page.locator(f".tile.{light} .word").first for light in ("green", "amber", "red")]
@@ -101,6 +121,7 @@ def test_load_replicas_and_latency_share_one_time_axis(opened):
     assert titles[:4] == ["Requests a second", "Replicas of gpu", "Instances of spill", "Time to first token"]
     bands = page.locator(".stacked .band").evaluate_all("all => all.map(own => own.getBoundingClientRect().left)")
     assert (len(bands), len(set(bands))) == (len(titles), 1)
+    assert page.locator("h1").inner_text().startswith("With an 8x burst")
 
 
 def test_a_waterfall_marks_the_critical_path_and_the_first_token(opened):

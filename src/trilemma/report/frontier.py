@@ -125,8 +125,12 @@ def as_toml(candidate: Candidate) -> Iterator[str]:
         yield from (section, *lines)
 
 
-def _outcome(candidate: Candidate) -> Text:
+def outcome_of(candidate: Candidate) -> str:
     if not candidate.meets:
-        return Text("missed", STYLES[Verdict.FAIL])
-    verdict = candidate.verdict or Verdict.PASS
-    return Text("met" if verdict is Verdict.PASS else "undecided", STYLES[verdict])
+        return "missed"
+    return "met" if candidate.verdict in (None, Verdict.PASS) else "undecided"
+
+
+def _outcome(candidate: Candidate) -> Text:
+    verdict = (candidate.verdict or Verdict.PASS) if candidate.meets else Verdict.FAIL
+    return Text(outcome_of(candidate), STYLES[verdict])

@@ -43,9 +43,8 @@ def _timeline(own: Assistance) -> Iterator[Strips]:
         rows += [Strip(name, text, [(stage.start_ms, stage.start_ms + ms, style)], indent=0)] * (name != "scoring")
     if rows:
         x = linear((row.bars[0][1] for row in rows), time_label, exact=True)
-        yield Strips(
-            "The stages' timeline", x, rows, caption="Each bar is a median, over the requests that had the stage."
-        )
+        caption = "Each bar is a median, over the requests that had the stage."
+        yield Strips("The stages' timeline", x, rows, caption=caption, tall=True)
 
 
 def _net(amount: float, show: Callable[[float], str]) -> str:

@@ -95,10 +95,7 @@ class Strips:
     band: tuple[float, float] | None = None
     caption: str = ""
     mark: tuple[float, str] | None = None  # a line through all rows, and its name
-
-    @property
-    def of_phases(self) -> bool:
-        return any(isinstance(style, int) for _, style in self.legend)
+    tall: bool = False  # a row's text is long, and stands under its bars
 
     @property
     def whole(self) -> Axis:

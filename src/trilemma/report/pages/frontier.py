@@ -37,21 +37,24 @@ def frontier_page(found: Frontier, part: Part) -> Page:
 def _charts(found: Frontier, chosen: Candidate) -> Iterator[Chart]:
     priced = [own for own in found.candidates if math.isfinite(own.month_usd)]
     beaten = [own for own in priced if not own.on_frontier]
-    groups = [
-        ("beaten", beaten[:: len(beaten) // _MOST_DOTS + 1], "beaten"),
-        ("frontier, missed", [own for own in priced if own.on_frontier and not own.meets], "missed"),
-        ("frontier, met", [own for own in priced if own.on_frontier and own.meets], "met"),
+    groups = [("beaten", beaten[:: len(beaten) // _MOST_DOTS + 1], "beaten")]
+    groups += [
+        (f"frontier, {word}", [own for own in priced if own.on_frontier and frontier.outcome_of(own) == word], word)
+        for word in ("missed", "undecided", "met")
     ]
     x = linear((own.month_usd for own in priced), usd_label)
     mark = Rule(chosen.month_usd, "recommended" if chosen.meets else "nearest miss", upright=True, style="mark")
 
     def chart(title: str, y: Axis, value: Callable[[Candidate], float]) -> Chart:
         lines = [
-            Line(name, [(own.month_usd, value(own)) for own in members], style, dots=True, joined=False)
+            Line(name, points, style, dots=True, joined=False)
             for name, members, style in groups
-            if members
+            if (points := [(own.month_usd, value(own)) for own in members if math.isfinite(value(own))])
         ]
-        return Chart(title, "A month", x, y, lines, [mark] * math.isfinite(mark.value))
+        caption = "A plan whose failures leave no such figure is not drawn." * any(
+            not math.isfinite(value(own)) for own in priced
+        )
+        return Chart(title, "A month", x, y, lines, [mark] * math.isfinite(mark.value), caption=caption)
 
     yield chart(
         full_title(Target.of_figure(found.latency)),

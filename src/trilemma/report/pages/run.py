@@ -67,7 +67,9 @@ def subject_of(summary: Summary) -> str:
 def _opening(summary: Summary, subject: str) -> str:
     settings, unit = summary.settings, "task" if summary.tasks else "request"
     if summary.bursts:
-        return f"With a {max(own.factor for own in summary.bursts):g}x burst, {subject}"
+        factor = max(own.factor for own in summary.bursts)
+        article = "an" if str(factor).startswith(("8", "11.", "18.")) else "a"
+        return f"With {article} {factor:g}x burst, {subject}"
     if summary.stages:
         return (
             f"At up to {max(max(own.rate_from, own.rate_to) for own in summary.stages):g} {unit}s a second, {subject}"

@@ -18,6 +18,7 @@ from trilemma.units import format_ms
 
 _MOST_LINES, _TAIL_POINTS, _MOST_TICKS, _FEWEST_SLICES = 5, 120, 150, 8
 _PHASES = ("Held back", "Connecting", "Server's queue", "Waiting for output", "Reasoning", "Writing", "Not streamed")
+_STYLES = [f"phase{number}" for number in range(len(_PHASES))]
 
 
 def limits_on(run: Part, metric: str) -> list[Target]:
@@ -112,13 +113,14 @@ def request_strips(run: Part) -> Strips | None:
     order = rows[np.argsort(table["ttft_ms" if by_first else "e2e_ms"][rows], kind="stable")]
     slow = "Slow (p99)" if len(order) >= 100 else "Slowest"
     strips = [_strip(sample, name, int(order[rank(len(order), q) - 1])) for name, q in (("Typical", 0.5), (slow, 0.99))]
-    used = sorted({int(style) for strip in strips for _, _, style in strip.bars})
+    used = {style for strip in strips for _, _, style in strip.bars}
     return Strips(
         f"Two requests, picked by {'time to first token' if by_first else 'total time'}",
         linear([strip.bars[-1][1] for strip in strips], time_label, exact=True),
         strips,
-        [(_PHASES[style], f"phase{style}") for style in used],
+        [(phase, style) for phase, style in zip(_PHASES, _STYLES, strict=True) if style in used],
         caption="Thin lines mark output events." * any(strip.ticks for strip in strips),
+        tall=True,
     )
 
 
@@ -129,14 +131,14 @@ def _strip(sample: Sample, name: str, row: int) -> Strip:
     )
     ends = [held, held + connect + tls, held + connect + tls + queue, first, answer, total * bool(first), total]
     ends = np.maximum.accumulate(np.minimum(ends, [first or total] * 4 + [total] * 3)).tolist()
-    bars = [(a, b, style) for style, (a, b) in enumerate(zip([0.0, *ends], ends, strict=False)) if b > a] or [(0, 0, 6)]
+    bars = [(a, b, style) for a, b, style in zip([0.0, *ends], ends, _STYLES, strict=False) if b > a]
     gaps = sample.table.gaps_of(np.arange(len(sample.table)) == row).astype(np.float64) / 1000
     events = (first + np.cumsum(gaps))[:: max(1, math.ceil(len(gaps) / _MOST_TICKS))]
     given, made = (sample.table[f"{side}_tokens"][row] for side in ("input", "output"))
     facts = [f"{format_ms(total)} in all", *[f"first token at {format_ms(first)}"] * bool(first)]
     facts += [f"longest gap {format_ms(float(gaps.max()))}"] if len(gaps) else []
     facts += [f"{given:,.0f} tokens in, {made:,.0f} out"] if given >= 0 and made >= 0 else []
-    return Strip(name, ", ".join(facts), bars, events.tolist())
+    return Strip(name, ", ".join(facts), bars or [(0, 0, _STYLES[-1])], events.tolist())
 
 
 def _in_flight(sample: Sample, edges: Floats) -> list[float]:
