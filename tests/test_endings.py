@@ -65,6 +65,15 @@ def url(serve):
     return serve(lambda call: call.stream(gap=0.005)).url
 
 
+@pytest.fixture
+def hangups():
+    """Under nohup a child would inherit that SIGHUP is ignored. A handler is not inherited."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.usefixtures("hangups")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_keeps_and_reports_what_was_measured(url, number):
     with benching(url) as process:
