@@ -29,6 +29,7 @@ CHATML = '''TEMPLATE """{{ range .Messages }}<|im_start|>{{ .Role }}
 PARAMETER stop <|im_end|>
 '''
 STAGES = ((1, 20, 24), (1, 130, 6), (2, 60, 12), (4, 20, 24), (4, 100, 6))  # at a time, tokens in, tokens out
+STRETCHES = 1, 1.5, 0.7  # of the prompts, in each round of those stages
 
 
 class Trial(NamedTuple):
@@ -81,11 +82,16 @@ def warm(*server: object, slots: int = 1) -> None:
 
 
 def fitted(name: str, *server: object) -> dict:
-    runs = []
-    for together, given, made in STAGES:
-        load = f"--concurrency {together} --requests 12 --warmup 0 --input-tokens {given} --output-tokens {made}"
-        runs.append(trilemma("bench", *server, *load.split())["run"])
-    return trilemma("fit", *runs, "--prefix-cache", "--max-sequences", SLOTS, "--out", f"{name}.twin.json")
+    """On cores whose speed drifts, `fit` may refuse so few runs. It then gets more, with other lengths."""
+    runs, flags = [], ("--prefix-cache", "--max-sequences", SLOTS, "--out", f"{name}.twin.json")
+    for stretch in STRETCHES:
+        for together, given, made in STAGES:
+            lengths = "--input-tokens", round(given * stretch), "--output-tokens", made
+            load = "--concurrency", together, "--requests", 12, "--warmup", 0
+            runs.append(trilemma("bench", *server, *load, *lengths)["run"])
+        if "error" not in (twin := trilemma("fit", *runs, *flags, may_refuse=stretch != STRETCHES[-1])):
+            break
+    return twin
 
 
 def acceptance(url: str) -> dict:

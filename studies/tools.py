@@ -14,9 +14,9 @@ DOCS = Path(__file__).absolute().parent.parent / "docs"
 _RESULTS = re.compile(r"(?s)(?<=<!-- results -->\n).*(?=<!-- end of results -->)")
 
 
-def trilemma(*words: object) -> dict:
+def trilemma(*words: object, may_refuse: bool = False) -> dict:
     done = subprocess.run([sys.executable, "-m", "trilemma", *map(str, words), "--json"], stdout=subprocess.PIPE)
-    if done.returncode not in (0, 1, 3):
+    if done.returncode not in (0, 1, 3) and not (may_refuse and done.returncode == 2):
         sys.exit(f"`trilemma {words[0]}` ended with {done.returncode}, so the study stops")
     return json.loads(done.stdout)
 
