@@ -121,7 +121,8 @@ def test_what_the_nodes_cannot_do_is_refused(cluster):
 
 
 def test_a_sweep_runs_its_stages_there(cluster):
-    sweep = outcome_of(begin(cluster, f"sweep {URL} {SHAPE} --target errors<50% --budget 15s --out sweep {RAY}"))
+    """It ends at --max-concurrency. The budget is ample, since a busy machine takes long to start a stage."""
+    sweep = outcome_of(begin(cluster, f"sweep {URL} {SHAPE} --max-concurrency 2 --budget 180s --out sweep {RAY}"))
     stages = [json.loads(own.read_text()) for own in Path("sweep").glob("*/run.json")]
     assert len(stages) > 1 and all(own["generator"]["nodes"] for own in stages), sweep.err
 

@@ -39,6 +39,13 @@ def test_it_finds_a_known_queues_limits_within_its_budget():
     assert sum(sweep.max_rate.low <= TRUE_RATE <= sweep.max_rate.high for sweep in sweeps) >= 7
 
 
+@pytest.mark.parametrize("start_s", [3, 8])
+def test_stages_that_are_slow_to_start_still_end_within_the_budget(start_s):
+    for seed in range(4):
+        sweep = swept(slots(8), 120, seed=seed, start_s=start_s, output_tokens=11, targets=["ttft.p95<60ms"])
+        assert (sweep.elapsed_s <= 120, sweep.stages[-1].kind) == (True, "latency")
+
+
 def test_saturation_gives_no_latency():
     sweep = swept(slots(8), 30, output_tokens=11)
     assert (sweep.verdict, sweep.max_rate.value, sweep.saturation.reached) == (None, None, True)
@@ -139,6 +146,13 @@ def test_a_dry_run_sends_nothing(cli, serve):
     assert cli(f"{line} --json").at("most_requests") == 333
     assert "nothing was sent" in cli(line).out
     assert (server.calls + server.gets, Path("runs").exists()) == ([], False)
+
+
+def test_a_budget_that_ends_before_any_answer_is_named(cli):
+    with simulator(bare(step_ms=10, ttft_offset_ms=600_000), Faults()) as url:
+        spent, unanswered = (cli(f"sweep {url} {SMALL} --budget {budget} --json") for budget in ("1s", "6s"))
+    assert "ran out before the first request was sent" in spent.warnings["budget"]
+    assert (spent.code, unanswered.code, "--budget ran out" in unanswered.warnings["budget"]) == (3, 3, True)
 
 
 def test_a_server_that_refuses_everything(cli):

@@ -41,7 +41,7 @@ def evidence(twin, name="run", assumed_replicas=1, **settings):
     return run_levels(planned.run()[1], planned.manifest, name, assumed_replicas, 1000)
 
 
-def swept(twin, budget_s, *, seed=0, for_a_fit=None, found=None, **settings):
+def swept(twin, budget_s, *, seed=0, for_a_fit=None, found=None, start_s=START_S, **settings):
     """`found` collects each stage's evidence for a fit, whose lengths `for_a_fit` gives."""
     texts = settings.pop("targets", [])
     targets, stages, used_s = [Target.parse(text) for text in texts], [], 0.0
@@ -58,7 +58,7 @@ def swept(twin, budget_s, *, seed=0, for_a_fit=None, found=None, **settings):
         alone = step.kind is Kind.SATURATION and step.concurrency == 1
         planned = scenario(twin, **settings | own, targets=texts if step.kind is Kind.LATENCY or alone else None)
         result, table, _ = planned.run()
-        wall_s = START_S + float((table["start_s"] + table["e2e_ms"] / 1000).max())
+        wall_s = start_s + float((table["start_s"] + table["e2e_ms"] / 1000).max())
         entry = StageEntry(folder=name, kind=step.kind, label=step.label, wall_s=wall_s)
         stages.append(stage_of(entry, table, planned.manifest, result))
         if found is not None and step.kind is not Kind.PROBE:

@@ -43,6 +43,7 @@ class Stage(msgspec.Struct, kw_only=True):
     label: str | None = None
     complete: bool
     wall_s: float
+    load_s: float  # until its last request ended; the rest of wall_s went to starting and judging it
     window_s: float
     concurrency: int | None
     batch_size: int | None
@@ -91,13 +92,15 @@ def stage_of(entry: StageEntry, table: Table, manifest: Manifest, summary: Summa
     given, made = (summary.tokens.per_request[side] for side in ("input", "output"))
     window_s, spent_cpu = summary.throughput.window_s or 0.0, (manifest.generator.peak_cpu or 0) > _SPENT_CPU
     sent = len(np.unique(part.calls.table["index"][part.calls.sent]))
+    load_s = round(float(part.calls.end_s.max(initial=0.0)), 3)
     return Stage(
         kind=entry.kind,
         run=entry.folder,
         source=manifest.source,
         label=entry.label,
         complete=manifest.ending in (Ending.COMPLETE, Ending.HOPELESS) and not entry.void,
-        wall_s=entry.wall_s or round(float(part.calls.end_s.max(initial=0.0)), 3),
+        wall_s=entry.wall_s or load_s,
+        load_s=load_s,
         window_s=window_s,
         concurrency=manifest.settings.get("concurrency"),
         batch_size=manifest.settings.get("batch_size"),

@@ -193,8 +193,8 @@ def _warnings(summary: SweepSummary, search: RateSearch | None) -> Iterator[Noti
             f"Throughput was still rising before a concurrency of {last[0].concurrency:,}, and "
             f"{_STOPS[saturation.stopped_by]}. The server may take over {format_number(saturation.value)} a second.",
         )
-    elif saturation is None and any(stage.ok for stage in summary.stages) and summary.ending is SweepEnding.COMPLETE:
-        yield Notice("budget", "--budget or --max-spend is too small for one stage on this server; raise it.")
+    elif saturation is None and summary.ending is SweepEnding.COMPLETE:
+        yield from _of_no_stage(summary.stages)
     if search and search.generator_limit:
         rate = format_number(search.generator_limit)
         yield Notice(
@@ -216,6 +216,14 @@ def _warnings(summary: SweepSummary, search: RateSearch | None) -> Iterator[Noti
             ):
                 said.add(own.code)
                 yield Notice(own.code, own.message if own.code in _PASSED_ON else f"In {stage.run}, {own.message}")
+
+
+def _of_no_stage(stages: Sequence[Stage]) -> Iterator[Notice]:
+    if any(stage.ok for stage in stages):
+        yield Notice("budget", "--budget or --max-spend is too small for one stage on this server; raise it.")
+    elif not any(stage.failed for stage in stages):
+        what = "the server answered" if any(stage.unsettled for stage in stages) else "the first request was sent"
+        yield Notice("budget", f"--budget ran out before {what}; raise it.")
 
 
 def _of_the_interval(summary: SweepSummary) -> Iterator[Notice]:

@@ -13,7 +13,7 @@ from trilemma.records.manifest import Window
 from trilemma.records.sweeps import Kind
 
 MOST_BATCH, MOST_STAGES = 4096, 200
-START_S = 0.8  # to start a stage's workers, and to judge it
+START_S = 0.8  # the least that is set aside to start a stage's workers, and to judge it
 PROBE = Step(kind=Kind.PROBE, concurrency=1, window=Window(requests=2))
 _SATURATION_SHARE, _FIT_SHARE = 0.5, 0.3
 _WINDOW_SHARE, _SCOUT_SHARE, _DECIDER_SHARE = 0.018, 0.07, 0.125
@@ -47,6 +47,9 @@ class Planner:
         self._done = {kind: [own for own in stages if own.kind is kind and own.complete] for kind in Kind}
         self.batches = Ladder(self._done[Kind.BATCH], of_batches=True, most=MOST_BATCH)
         self.loads = Ladder(self._done[Kind.SATURATION], of_batches=False, most=aim.max_concurrency)
+        # On a cluster it takes seconds, and a stage that outlasts the budget is lost. A probe's includes one-off costs.
+        latest = [own for own in stages if own.complete and own.kind is not Kind.PROBE][-3:]
+        self._start_s = max([START_S, *(own.wall_s - own.load_s for own in latest)])
 
     @property
     def search(self) -> RateSearch | None:
@@ -86,7 +89,7 @@ class Planner:
         warmup_s = max(0.3, life_s)
         wanted_s = max(1.6 * life_s, min(15.0, _WINDOW_SHARE * aim.budget_s), 0.5)
         wanted_s = max(wanted_s, min(_STEADY_COUNT * life_s / clients, _LONGEST_WINDOW_SHARE * aim.budget_s))
-        duration_s = min(wanted_s, allowed_s - START_S - warmup_s - (2 if clients > 1 else 1) * life_s)
+        duration_s = min(wanted_s, allowed_s - self._start_s - warmup_s - (2 if clients > 1 else 1) * life_s)
         if duration_s < max(0.2, 1.2 * life_s):
             return None
         kind, window = Kind.BATCH if of_batches else Kind.SATURATION, Window(round(warmup_s, 3), round(duration_s, 3))
@@ -108,7 +111,7 @@ class Planner:
             least = max(4, 2 * clients)
             count = min(allowed_s / len(wanted) / each_s, share * left.requests / len(wanted) / longer, _MOST_FOR_A_FIT)
             count = max(least, count)
-            if START_S + least * each_s < room_s and least * longer < left.requests:
+            if self._start_s + least * each_s < room_s and least * longer < left.requests:
                 window = Window(requests=int(count))
                 return Step(
                     kind=Kind.FIT,
@@ -173,7 +176,7 @@ class Planner:
             life_s, spare = self._life_at(tried), max(0.01, 1 - tried / top)
             settling_s = _SETTLING / spare**2 / tried
             warmup_s = max(0.5, 2 * life_s, 0.08 * min(seconds, left.seconds), settling_s / 4)
-            most_s = min(0.98 * left.seconds - START_S, 0.9 * left.requests / tried) - warmup_s - 3 * life_s
+            most_s = min(0.98 * left.seconds - self._start_s, 0.9 * left.requests / tried) - warmup_s - 3 * life_s
             if settling_s <= min(most_s, _MOST_STRETCH * seconds):
                 break
         least_s = max(2 * life_s, _FEWEST_IN_A_STAGE / tried, 0.3 * min(seconds, _SCOUT_SHARE * self._aim.budget_s))

@@ -66,6 +66,8 @@ def stage_line(stage: Stage) -> str:
         worst = max(stage.targets, key=lambda own: excess(own, own.measured), default=None)
         judged = f": {stage.verdict}, with {figure_of(worst)} for {worst.target}" if worst else ""
         return f"Latency at {format_number(stage.rate or 0)}/s for {format_number(stage.window_s)} s{judged}{failed}"
+    if stage.kind is Kind.PROBE and not stage.ok + stage.failed:
+        return "Stopped before any request was answered"
     if stage.kind is Kind.PROBE:
         return f"The server answered {stage.ok} of {stage.ok + stage.failed} single requests"
     if stage.kind is Kind.FIT:
