@@ -72,10 +72,8 @@ def test_only_a_head_that_lost_its_server_for_us_is_asked_again(bench, serve, mo
     init = mock.Mock(side_effect=ConnectionAbortedError(f"Initialization failure from server:\n{words}"))
     monkeypatch.setattr("ray.init", init)
     url = serve().url
-    assert (words in bench(url, f"--requests 1 --ray {url.replace('http', 'ray')}").err, init.call_count) == (
-        True,
-        tries,
-    )
+    said = bench(url, f"--requests 1 --ray {url.replace('http', 'ray')}").err
+    assert (words in said, init.call_count, "GRPC_ENABLE_FORK_SUPPORT=0" in said) == (True, tries, tries > 1)
 
 
 def test_the_nodes_have_no_way_out(cluster):

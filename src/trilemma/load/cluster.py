@@ -24,6 +24,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 _CONNECT_S, _RETRIES = 5.0, 3
 _FIX = "install the same Trilemma on every node, with pip install '.[ray]'"
+_LOST_SERVER = "Starting Ray client server failed"
 _connected: list[str] = []
 
 
@@ -46,6 +47,8 @@ def connect(address: str) -> None:
             _join(address)
     except Exception as error:  # Ray raises nothing narrower
         hint = "" if address.startswith("ray://") else " Run this on one of its nodes, or give ray://HOST:10001."
+        if _LOST_SERVER in str(error):
+            hint = " Start the head with GRPC_ENABLE_FORK_SUPPORT=0, or run this on one of its nodes."
         raise InputError(f"--ray: cannot join the cluster at {address}: {quote(str(error))}{hint}") from None
     _connected[:] = [address]
 
@@ -105,7 +108,7 @@ def _join(address: str) -> None:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             return
         except ConnectionError as error:
-            if not left or "Starting Ray client server failed" not in str(error):
+            if not left or _LOST_SERVER not in str(error):
                 raise
 
 
