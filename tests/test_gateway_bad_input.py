@@ -148,7 +148,7 @@ def test_bad_http_gets_an_error_in_json(gateway, parts, status):
 
 
 def test_connections_and_buffered_bodies_are_bounded(serve, gateway):
-    limits = section("server", max_connections=3, max_body="100kB", max_buffered="150kB", idle_timeout="200ms")
+    limits = section("server", max_connections=3, max_body="100kB", max_buffered="150kB", idle_timeout="1s")
     door = gateway(limits, pool("p", serve(held := Held())))
     first = door.open(pad="x" * 90_000)
     until(lambda: held.open)

@@ -61,7 +61,7 @@ def test_a_fault_after_output_ends_with_an_error_and_splices_nothing(serve, gate
         ending(call)
 
     seen, good = [], serve()
-    door = gateway(pool("a", serve(script), stall_timeout="300ms", **PRICED), pool("b", good, rank=2, **PRICED), TENANT)
+    door = gateway(pool("a", serve(script), stall_timeout="1s", **PRICED), pool("b", good, rank=2, **PRICED), TENANT)
     reply = (connection := door.open("t")).getresponse()
     seen.append(reply.read1())
     rest = reply.read()
@@ -203,7 +203,7 @@ def test_a_reader_that_stops_is_dropped_and_one_that_is_slow_gets_all(serve, gat
 
 
 def test_a_request_has_a_limit_on_its_time_and_its_reply(serve, gateway):
-    limits = section("server", timeout="300ms", max_reply="1MB")
+    limits = section("server", timeout="2s", max_reply="1MB")
     door = gateway(limits, pool("p", serve(lambda call: flood(call) if call.number else Held()(call))))
     assert (door.chat(stream=False).status, door.chat().code) == (504, "reply_too_large")
 

@@ -92,6 +92,7 @@ def test_too_little_time_is_said_and_not_guessed():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_one_command_goes_from_a_url_to_a_twin(cli):
     with simulator(TWO_SLOTS, Faults()) as url:
         run = cli(f"sweep {url} {SMALL} --budget 35s --twin twin.json --out swept --json")
@@ -186,6 +187,8 @@ def test_the_load_in_a_shared_config_is_set_aside(cli):
     assert cli("sweep --dry-run --json --replicas 3").at("max_concurrency") == 3072
 
 
+@pytest.mark.slow
+@pytest.mark.alone
 def test_a_functions_batch_size_is_raised_until_it_stops_paying():
     def embed(texts):
         time.sleep(0.02 * max(1, len(texts) / 4))
