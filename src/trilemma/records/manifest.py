@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from trilemma.records.costs import Costs
+from trilemma.records.engine import EngineInfo
 from trilemma.records.record import Phase, Time
 
 FORMAT = "trilemma-run"
@@ -158,6 +159,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     stages: list[Stage] = []
     bursts: list[Burst] = []
     executor: dict[str, Fact] = {}
+    engine: EngineInfo | None = None
     dns_ms: Time | None = None
     unwatched: dict[str, str] = {}  # why the timeline lacks a figure
     notices: list[Notice] = []  # warnings that the records cannot show
