@@ -175,7 +175,7 @@ def _path(place: _Place | None) -> Path | None:
 
 def _benching(bench: Bench, progress: bool) -> "_Job":
     def work() -> Result:
-        with Progress(bench.traffic.window) if progress else contextlib.nullcontext() as shown:
+        with Progress() if progress else contextlib.nullcontext() as shown:
             bench.run(shown or (lambda _: None))
         return Result(bench.opened())
 

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     outputs, notes = outputs_of(options, settings), Notes()
     bench = prepare(settings, options.out, notes.say)
     with on_stop_signal(bench.interrupt):
-        with Progress(bench.traffic.window) as progress:
+        with Progress() as progress:
             bench.run(progress)
         return deliver(bench.opened(), outputs, as_json=options.json, said=notes)
 
@@ -56,6 +56,7 @@ def _dry_run(settings: "Settings", *, as_json: bool) -> int:
     from trilemma.report.forecast import shortfalls
 
     planned = Plan(settings, discover=False)
+    planned.choose_length()
     grading_for(planned, say, contacts=False)
     plan = planned.forecast()
     if as_json:

@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
         bench = prepare(Settings(from_flags({"url": [url], **BENCH})), options.out, say, simulated=True)
         say("A simulated server is running, with made-up speeds and prices. For a real one, put its URL in.")
         _announce("Does it meet the target at this load?", "bench", url, flags=BENCH)
-        with on_stop_signal(bench.interrupt), Progress(bench.traffic.window) as progress:
+        with on_stop_signal(bench.interrupt), Progress() as progress:
             bench.run(progress)
         summary = (opened := bench.opened()).result
         if not options.json:

@@ -75,5 +75,5 @@ def run(options: argparse.Namespace) -> int:
 def _measure(bench: "Bench") -> None:
     from trilemma.report.progress import Progress
 
-    with on_stop_signal(bench.interrupt), Progress(bench.traffic.window) as progress:
+    with on_stop_signal(bench.interrupt), Progress() as progress:
         bench.run(progress)

@@ -119,7 +119,7 @@ class Bench:
         try:
             with self._remote.during(self._writer.manifest) if self._remote else contextlib.nullcontext():
                 with self._receiving(), self._watching.during(self._writer.path, self._writer.manifest) as watcher:
-                    ending = self._conductor.run(on_pulse, watcher.start)
+                    ending = self._run_load(on_pulse, watcher.start)
                 if self._settings["cold_starts"]:
                     self._probe_cold_starts(ending)
             if self._grading:
@@ -127,6 +127,21 @@ class Bench:
         finally:
             with contextlib.suppress(OSError):  # the last saved manifest stands
                 self._writer.close()
+
+    def _run_load(self, on_pulse: Callable[[Pulse], None], on_start: Callable[[int], None]) -> Ending:
+        if (budget_s := self.traffic.budget_s) is None:
+            return self._conductor.run(on_pulse, on_start)
+        from trilemma.jobs.steering import Steering
+
+        warmup_s = self.traffic.window.warmup_s if self._settings.is_given("warmup") else None
+        steering = Steering(self._conductor, self.folder, self._writer.manifest, budget_s, warmup_s)
+
+        def steer(pulse: Pulse) -> None:
+            steering.steer(pulse)
+            on_pulse(replace(pulse, open_targets=steering.open_targets))
+
+        with contextlib.closing(steering):
+            return self._conductor.run(steer, on_start)
 
     def opened(self) -> "Opened[Summary]":
         """From the folder, as `report` computes it. The statistics load only now, to keep the start quick."""

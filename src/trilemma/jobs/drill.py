@@ -58,8 +58,11 @@ def drill(
 ) -> None:
     """Sets the drill's figures beside the prediction's."""
     with serving(listen(), cluster.handle) as url:
-        aside = {key: None for key in (*SERVER_KEYS, "preset") if key not in _KEPT}
-        bench = prepare(settings.changed(**aside | {"url": Url.parse(url)}), out, notify, simulated=True)
+        aside: dict[str, object] = {key: None for key in (*SERVER_KEYS, "preset") if key not in _KEPT}
+        aside |= {"url": Url.parse(url), "budget": None}
+        if not any(settings[key] for key in ("duration", "requests", "stages", "burst", "trace")):
+            aside["duration"] = prediction.throughput.window_s  # it must not size itself
+        bench = prepare(settings.changed(**aside), out, notify, simulated=True)
         run(bench)
     opened, found = bench.opened(), prediction.deployment
     assert found and opened.part

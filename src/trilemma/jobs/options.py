@@ -99,10 +99,11 @@ OPTIONS = (
            "many; the wait counts in latency", example="100"),
     Option("traffic", "concurrency", "N", count_within(1, 10**6), "closed loop: this many requests at a time "
            "(default without a rate: 1)", example="8"),
-    Option("traffic", "duration", "TIME", parse_span, "measure for this long (default: 60s, or all of a trace, "
-           "stages or burst)", example='"60s"'),
+    Option("traffic", "duration", "TIME", parse_span, "measure for this long (default: until the targets are "
+           "decided, else 60s; all of a trace, stages or burst)", example='"60s"'),
     Option("traffic", "requests", "N", count_within(1, 10**9), "or this many requests, or tasks", example="1000"),
-    Option("traffic", "warmup", "TIME", parse_delay, "load before measuring; 0 for none", "10s"),
+    Option("traffic", "warmup", "TIME", parse_delay, "load before measuring; 0 for none (default: until the server "
+           "is steady if the run sizes itself, else a sixth of the window)", example='"10s"'),
     Option("traffic", "input_tokens", "N", Lengths.parse, "prompt length: a count, a range such as 100..300, or "
            "lognormal:MEAN:SD or normal:MEAN:SD (default: 200, or the prompt's own)", example="200"),
     Option("traffic", "output_tokens", "N", Lengths.parse, "reply length limit, likewise (default: 100, or the "
@@ -234,7 +235,11 @@ OPTIONS = (
     Option("run", "timestamps", "SOURCE", one_of("kernel", "clock"), "kernel receive times where there are any, or "
            "always the clock", "kernel"),
 
-    Option("sweep", "budget", "TIME", parse_span, "the time for a whole sweep", "5m"),
+    Option("bench", "bench_budget", "TIME", parse_span, "the longest that a run sends for while it sizes itself "
+           "(default: 10m)", example='"10m"'),
+
+    Option("sweep", "budget", "TIME", parse_span, "the most time for a sweep, or for a run that sizes itself "
+           "(default: up to 10m)", "5m"),
     Option("sweep", "max_concurrency", "N", count_within(1, 10**6), "the most requests at a time that a sweep tries "
            "(default: 1,024 for each replica)", example="256"),
 
@@ -306,7 +311,7 @@ _LOADS = ("rate", "stages", "burst", "max_in_flight", "concurrency", "duration",
 _OF_A_MEASURED_BILL = keys_of("bill", "replicas", "price_replica_hour")
 SERVER_KEYS = keys_of("endpoint", "template", "watch", "executor", "tracing", "run", "golden")
 WORKLOAD_KEYS = keys_of("", "traffic", "trace", "tasks", "prices", "segments")
-BENCH_KEYS = keys_of(*SERVER_KEYS, *WORKLOAD_KEYS, *_OF_A_MEASURED_BILL)
+BENCH_KEYS = keys_of(*SERVER_KEYS, *WORKLOAD_KEYS, *_OF_A_MEASURED_BILL, "budget")
 _RECEIVING = ("otlp_port", "otlp_wait")
 NOT_OF_A_SWEEP = (
     *_LOADS,
@@ -327,7 +332,7 @@ REPRICING_KEYS = keys_of("prices", *_OF_A_MEASURED_BILL)
 EXPLAIN_KEYS = keys_of("targets", "preset", "explain", "seed", "prices", without=("stage_targets",))
 REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")
 NOT_OF_A_COMPARISON = ("stages", "burst", *keys_of("trace"), "cold_starts", "idle", "margin", "declared", *_RECEIVING)
-COMPARE_KEYS = keys_of(*BENCH_KEYS, "compare", "variants", without=("url", *NOT_OF_A_COMPARISON))
+COMPARE_KEYS = keys_of(*BENCH_KEYS, "compare", "variants", without=("url", "budget", *NOT_OF_A_COMPARISON))
 _OF_A_VARIANT = keys_of(
     *("endpoint", "template", "prices", "executor", "metrics", "process", "gpus", *_OF_A_MEASURED_BILL),
     *("input_tokens", "output_tokens", "batch_size", "shared_prefix", "prompts", "golden", "tokenizer"),

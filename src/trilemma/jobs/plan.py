@@ -11,6 +11,7 @@ from trilemma.jobs.dialects import check_segment
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.options import OPTIONS
 from trilemma.jobs.pricing import costs_for, is_a_providers, prices_for
+from trilemma.jobs.run_length import budget_of, sized_by_itself, with_counted_warmup
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.traffic import Workload
 from trilemma.judge.targets import Target
@@ -50,6 +51,14 @@ class Plan:
             msgspec.to_builtins(next(iter(self.prices.values()))),
         )
         self.costs = costs_for(settings, from_a_provider=is_a_providers(url, prices))
+
+    def choose_length(self) -> None:
+        """For a run by itself: it sizes itself if it has targets and no length, and warms up in proportion."""
+        if budget_s := budget_of(self.settings):
+            self.traffic = sized_by_itself(self.traffic, self.settings, budget_s)
+        else:
+            self.traffic = with_counted_warmup(self.traffic, self.settings)
+        self.workload.traffic = self.traffic
 
     @cached_property
     def facts(self) -> dict[str, str]:

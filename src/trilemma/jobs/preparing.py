@@ -20,6 +20,7 @@ def prepare(
     if out is not None:
         check_unused(out)
     plan = Plan(settings, discover=True, function=function is not None)
+    plan.choose_length()
     return Bench(plan, out, notify, simulated=simulated, function=function, grading=grading_for(plan, notify))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.settings import Settings
+from trilemma.judge.needs import USUAL_DURATION_S, WARMUP_SHARE
 from trilemma.judge.targets import check_segments
 from trilemma.records.documents import folder_with
 from trilemma.records.folder import MANIFEST, RECORDS
@@ -27,7 +28,8 @@ from trilemma.workload.traffic import Traffic
 if TYPE_CHECKING:
     from trilemma.workload.trace import Trace
 
-USUAL_DURATION_S = 60.0
+_USUAL_WARMUP_S = 10.0
+_LONGEST_WARMUP_S = 120.0
 MOST_CALLS_IN_A_TASK, MOST_ADDED_ROWS = 10_000, 5_000_000
 
 
@@ -45,18 +47,13 @@ class Workload:
         self.notes += [
             f"{flag} has no effect, since each segment has its own." for flag in settings.overruled_by(self.parts)
         ]
-        window = Window(
-            settings["warmup"],
-            None if settings["requests"] else settings["duration"] or USUAL_DURATION_S,
-            settings["requests"],
-        )
         self.traffic = Traffic(
             rate=settings["rate"],
             arrival=settings["arrival"],
             trace=trace,
             concurrency=None if settings["rate"] or settings["stages"] or trace else settings["concurrency"] or 1,
             max_in_flight=settings["max_in_flight"],
-            window=self._window_of(trace) if trace else window,
+            window=self._window_of(trace) if trace else self._steady_window(),
             segments=segments,
             seed=settings["seed"],
         )
@@ -80,6 +77,7 @@ class Workload:
             "warmup_s": _plain(window.warmup_s),
             "duration_s": window.duration_s and _plain(window.duration_s),
             "requests": window.requests,
+            **({"budget_s": _plain(traffic.budget_s)} if traffic.budget_s else {}),
             "seed": traffic.seed,
             **(
                 {"trace": Path(trace.source).name, "trace_digest": trace.digest, "speed": _plain(trace.speed)}
@@ -122,7 +120,8 @@ class Workload:
         if settings["burst"]:
             bursts, duration_s = shapes.place_bursts(settings["burst"], duration_s)
             stages = shapes.with_bursts(stages or [Stage(0, duration_s, settings["rate"], settings["rate"])], bursts)
-        self.traffic = replace(traffic, stages=stages, bursts=bursts, window=Window(settings["warmup"], duration_s))
+        window = Window(self._warmup_s(duration_s, _USUAL_WARMUP_S), duration_s)
+        self.traffic = replace(traffic, stages=stages, bursts=bursts, window=window)
 
     def _add_bursts(self, trace: "Trace") -> None:
         """A single one without a start goes where the trace is busiest."""
@@ -180,8 +179,25 @@ class Workload:
                 )
         return trace
 
+    def _warmup_s(self, window_s: float, longest_s: float) -> float:
+        """The user's, or one in proportion to the window. A load that changes warms up on its opening, so briefly."""
+        if self._settings.is_given("warmup"):
+            return float(self._settings["warmup"])
+        return round(min(longest_s, window_s * WARMUP_SHARE), 6)
+
+    def _steady_window(self) -> Window:
+        settings = self._settings
+        if not settings["requests"]:
+            duration_s = settings["duration"] or USUAL_DURATION_S
+            return Window(self._warmup_s(duration_s, _LONGEST_WARMUP_S), duration_s)
+        expected_s = settings["requests"] / settings["rate"] if settings["rate"] else USUAL_DURATION_S
+        return Window(self._warmup_s(expected_s, _LONGEST_WARMUP_S), None, settings["requests"])
+
     def _window_of(self, trace: "Trace") -> Window:
-        warmup_s, duration_s, requests = (self._settings[key] for key in ("warmup", "duration", "requests"))
+        duration_s = self._settings["duration"]
+        requests = self._settings["requests"]
+        last_s = float(trace.times_s[min(requests or len(trace), len(trace)) - 1])
+        warmup_s = self._warmup_s(min(duration_s or last_s, last_s), _USUAL_WARMUP_S)
         if duration_s and duration_s <= trace.times_s[-1]:
             return Window(warmup_s, duration_s)
         if duration_s or (requests or 0) > len(trace):

@@ -11,7 +11,7 @@ from trilemma.judge.parts import Part
 from trilemma.judge.quality import quality_of
 from trilemma.judge.sample import Sample
 from trilemma.judge.slowness import Advice, of_decoding, of_first_output, of_the_whole
-from trilemma.judge.targets import LATENCIES, OVER_TIME, Statistic, Target
+from trilemma.judge.targets import LATENCIES, OVER_TIME, PER_SECOND, Statistic, Target
 from trilemma.judge.verdicts import TOLERATED_FAILURES
 from trilemma.records.record import Failure
 from trilemma.units import counted, format_ms, format_number, format_share, format_usd
@@ -60,6 +60,8 @@ def _advice(miss: _Miss) -> Advice:
         return _of_failures(miss)
     if target.metric in LATENCIES:
         return _of_latency(miss)
+    if target.name == "goodput":
+        return _of_goodput(miss)
     by_metric = {"cost": _of_cost, "throughput": _of_throughput, "cache": _of_cache, "quality": _of_quality}
     if advice := (by_metric | ({"burst": _of_a_burst} if miss.part.bursts else {})).get(target.metric):
         return advice(miss)
@@ -161,6 +163,22 @@ def _of_throughput(miss: _Miss) -> Advice:
     seen = "A closed loop sends only as fast as replies come" if closed else "The server kept up with all that was sent"
     flag = "--concurrency" if closed else "the rate"
     return Advice("load", f"{seen}. Try {factor} times {flag}, or find the limit with `trilemma sweep`.")
+
+
+def _of_goodput(miss: _Miss) -> Advice:
+    """The advice for the limit that most requests broke, or for the load if nearly all were good."""
+    sample = miss.sample
+    limits = [target for target in miss.part.targets if target.metric in LATENCIES and target.scope is None]
+    broken = {target: int((sample.ok & sample.breaks(target)).sum()) for target in limits}
+    worst = max(limits, key=broken.__getitem__, default=None)
+    slow = broken[worst] if worst else 0
+    failed = int(sample.failed.sum())
+    if miss.target.unit is PER_SECOND and slow + failed < TOLERATED_FAILURES * sample.sent.sum():
+        return _of_throughput(miss)
+    if worst is None or failed > slow:
+        return _of_failures(miss) if failed else Advice("unexplained", "See each segment's latency targets.")
+    cause, step = _of_latency(miss._replace(target=worst))
+    return Advice(cause, f"{counted(slow, 'request')} broke the limit of {worst.text}. {step}")
 
 
 def _of_cache(miss: _Miss) -> Advice:

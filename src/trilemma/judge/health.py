@@ -1,7 +1,10 @@
 """Whether the generator kept up, judged from the records alone, so that `report` agrees with `bench`.
 
-Being late now and then happens on any machine. It is saturation only if it could have changed a figure.
+Being late now and then happens on any machine, and only widens intervals. A run has no verdict if the load was not
+delivered. Delays that may have moved a figure of the latency table get a warning.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +18,38 @@ LAG_LIMITS_MS = {0.95: 10.0, 0.99: 100.0}
 _WATCHED = (0.5, 0.9, 0.99)
 _FEWEST_LATE = 10  # fewer than this is one hiccup
 _MOST_BLURRED = 0.05
+_MOST_UNDELIVERED = 0.05
 _BATCH = 20_000
 
 
-def saturation(sample: Sample) -> list[str]:
-    """What shows that it did not keep up; nothing if it did."""
-    signs = (_out_of_sockets(sample), _late_sends(sample), _late_first_reads(sample), _late_reads(sample))
-    return [sign for sign in signs if sign]
+class Lateness(NamedTuple):
+    """What shows that the load was not delivered, and what shows that the generator was late."""
+
+    undelivered: list[str]
+    late: list[str]
+
+
+def lateness_of(sample: Sample) -> Lateness:
+    undelivered = (_out_of_sockets(sample), _fell_behind(sample))
+    late = (_late_sends(sample), _late_first_reads(sample), _late_reads(sample))
+    return Lateness([sign for sign in undelivered if sign], [sign for sign in late if sign])
+
+
+def _fell_behind(sample: Sample) -> str | None:
+    """A closed loop loses the time that its clients stand idle. An open one loses what it never catches up on."""
+    table = sample.table
+    lags_ms = table["send_lag_ms"][sample.in_window]
+    if not _late_sends(sample):
+        return None
+    if sample.manifest.settings.get("concurrency"):
+        lost = float(lags_ms.sum() / (lags_ms.sum() + table["e2e_ms"][sample.in_window].sum()))
+    else:
+        start_s, end_s = sample.window_s
+        behind_ms = percentile(np.sort(lags_ms), 0.95)
+        lost = min(1.0, behind_ms / max(1.0, (end_s - start_s) * 1000))
+    if lost <= _MOST_UNDELIVERED:
+        return None
+    return f"it fell {format_share(lost, 2)} short of the load that was asked for"
 
 
 def _tolerance(value_ms: float) -> float:

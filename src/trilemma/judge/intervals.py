@@ -6,9 +6,11 @@ A series is in the order in which its requests started. Each interval is the uni
 2. Sectioning: the same statistic in ten consecutive parts, and Student's t on their logarithms.
 3. An allowance for correlation. A run that happened to miss the rare long busy periods looks both fast and
    steady, which fools 2. Its values still follow each other, and that is measured on the whole series,
-   which is far more stable than anything measured in the tail.
+   which is far more stable than anything measured in the tail. A percentile whose tail is a wait for a slot gets
+   the bounds of `steady_bounds` in its place.
 
-The allowance's constants were chosen on simulated queues; benchmarks/interval_coverage.py measures the result.
+`tail` is the chance that the truth lies beyond either end. The allowance's constants were chosen on simulated
+queues; benchmarks/interval_coverage.py measures the result.
 """
 
 import math
@@ -39,20 +41,30 @@ class Interval(NamedTuple):
         return Interval(self.value, min(self.low, low), max(self.high, high))
 
 
-def percentile_interval(series: Series, ordered: Ordered, share: float, failed: NDArray[np.bool_]) -> Interval:
+def percentile_interval(
+    series: Series,
+    ordered: Ordered,
+    share: float,
+    failed: NDArray[np.bool_],
+    tail: float = TAIL,
+    *,
+    allowance: bool = True,
+) -> Interval:
     """`failed` has a flag for each request. Each failure adds one infinite value to those in `series`."""
     count = len(ordered) + (failures := int(failed.sum()))
 
     def at_rank(position: int) -> float:
         return 0.0 if position < 1 else math.inf if position > len(ordered) else float(ordered[position - 1])
 
-    lowest, highest = (_binomial_quantile(tail, count, share) for tail in (TAIL, 1 - TAIL))
+    lowest, highest = (_binomial_quantile(chance, count, share) for chance in (tail, 1 - tail))
     interval = Interval(at_rank(rank(count, share)), at_rank(lowest), at_rank(highest + 1))
     if len(series) >= FEWEST and math.isfinite(interval.value):
         among_successes = min(share * count / len(ordered), 1 - 0.5 / len(ordered))
-        interval = interval.joined(*_correlated_percentile(series, ordered, among_successes, interval.value))
+        interval = interval.joined(*_sectioned_percentile(series, among_successes, interval.value, tail))
+        if allowance:
+            interval = interval.joined(*_percentile_allowance(series, ordered, among_successes, interval.value, tail))
     if failures and len(ordered):
-        _, fewest, most = share_interval(failed).scaled(len(failed) / count)
+        _, fewest, most = share_interval(failed, tail).scaled(len(failed) / count)
         if most >= 1 - share:
             interval = interval.joined(math.inf, math.inf)
         if fewest < 1 - share and math.isinf(interval.value):
@@ -60,7 +72,7 @@ def percentile_interval(series: Series, ordered: Ordered, share: float, failed: 
     return interval if len(failed) >= FEWEST else interval.joined(math.inf, math.inf)
 
 
-def mean_interval(series: Series, ordered: Ordered, share: float = 1.0) -> Interval:
+def mean_interval(series: Series, ordered: Ordered, share: float = 1.0, tail: float = TAIL) -> Interval:
     """Of the mean of the lowest `share`. That varies as the mean of the values capped at the percentile does."""
     count, value, cap = len(series), trimmed_mean(ordered, share), percentile(ordered, share)
     if count < 3:
@@ -75,15 +87,15 @@ def mean_interval(series: Series, ordered: Ordered, share: float = 1.0) -> Inter
     variance = float(moments[:, 1].sum()) / (count - 1)
     if variance <= (1e-12 * value) ** 2:
         return Interval(value, value, value if count >= FEWEST else math.inf)
-    error, t = math.sqrt(variance / count), _student(count - 1)
+    error, t = math.sqrt(variance / count), _student(count - 1, tail)
     lean = float(moments[:, 2].sum()) / count / variance**1.5 * (2 * t * t + 1) / (6 * math.sqrt(count))  # Johnson
     interval = Interval(value, max(0.0, value - (t - min(0.0, lean)) * error), value + (t + max(0.0, lean)) * error)
     if count < FEWEST:
         return interval.joined(math.inf, math.inf)
     sections = [value + float(deviations(part).mean()) for part in np.array_split(series, _SECTIONS)]
     excess = _inflation(moments[:, 0], count, variance) - 1
-    allowance = _MEAN_ALLOWANCE * _student(len(parts) - 1) * error * math.sqrt(excess)
-    return interval.joined(*_sectioned(value, sections)).joined(*_allowed(value, allowance))
+    allowance = _MEAN_ALLOWANCE * _student(len(parts) - 1, tail) * error * math.sqrt(excess)
+    return interval.joined(*_sectioned(value, sections, tail)).joined(*_allowed(value, allowance))
 
 
 def share_interval(flags: NDArray[np.bool_], tail: float = TAIL) -> Interval:
@@ -108,20 +120,25 @@ def exact_share(hits: float, count: float, tail: float = TAIL) -> Interval:
     return Interval(hits / count, float(low), float(high))
 
 
-def rate_interval(slices: Series) -> Interval:
+def rate_interval(slices: Series, tail: float = TAIL) -> Interval:
     """Of a rate, from its value in equal slices of time."""
     value = float(slices.mean())
-    reach = _student(len(slices) - 1) * float(slices.std(ddof=1)) / math.sqrt(len(slices))
+    reach = _student(len(slices) - 1, tail) * float(slices.std(ddof=1)) / math.sqrt(len(slices))
     return Interval(value, max(0.0, value - reach), value + reach)
 
 
-def _correlated_percentile(series: Series, ordered: Ordered, share: float, value: float) -> tuple[float, float]:
+def _sectioned_percentile(series: Series, share: float, value: float, tail: float) -> tuple[float, float]:
     count = len(series)
     sections = [float(np.partition(p, k := rank(len(p), share) - 1)[k]) for p in np.array_split(series, _SECTIONS)]
     # A section too short to hold the percentile gives its maximum, which lies low: take only their scatter.
     short = count / _SECTIONS * (1 - share) < 1
-    interval = Interval(value, *_sectioned(value, sections, about_their_mean=short))
+    return _sectioned(value, sections, tail, about_their_mean=short)
 
+
+def _percentile_allowance(
+    series: Series, ordered: Ordered, share: float, value: float, tail: float
+) -> tuple[float, float]:
+    count = len(series)
     grid = ordered[(np.arange(0.5, 200) * len(ordered) / 200).astype(np.int64)]
     ranks = np.searchsorted(grid, grid) / len(grid)
     parts = np.array_split(series, _batches(count))
@@ -134,15 +151,17 @@ def _correlated_percentile(series: Series, ordered: Ordered, share: float, value
     else:
         scale = (percentile(ordered, 0.75) - percentile(ordered, 0.25)) / math.log(3)
     error = scale * math.sqrt(excess * share / (count * (1 - share)))
-    return interval.joined(*_allowed(value, _PERCENTILE_ALLOWANCE * _student(len(parts) - 1) * error))[1:]
+    return _allowed(value, _PERCENTILE_ALLOWANCE * _student(len(parts) - 1, tail) * error)
 
 
-def _sectioned(value: float, sections: list[float], *, about_their_mean: bool = False) -> tuple[float, float]:
+def _sectioned(
+    value: float, sections: list[float], tail: float, *, about_their_mean: bool = False
+) -> tuple[float, float]:
     figures = np.array(sections)
     positive = value > 0 and bool(figures.min() > value / 1000)
     away = np.log(figures / value) if positive else figures - value
     away -= away.mean() * about_their_mean
-    reach = _student(len(away) - 1) * math.sqrt(float(away @ away) / (len(away) - 1) / len(away))
+    reach = _student(len(away) - 1, tail) * math.sqrt(float(away @ away) / (len(away) - 1) / len(away))
     return (value / math.exp(reach), value * math.exp(reach)) if positive else (max(0.0, value - reach), value + reach)
 
 
@@ -159,8 +178,8 @@ def _batches(count: int) -> int:
     return min(40, max(4, count // 50), count)
 
 
-def _student(freedom: int) -> float:
-    return float(special.stdtrit(freedom, 1 - TAIL))
+def _student(freedom: int, tail: float) -> float:
+    return float(special.stdtrit(freedom, 1 - tail))
 
 
 def _binomial_quantile(probability: float, count: int, share: float) -> int:

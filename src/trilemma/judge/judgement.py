@@ -27,6 +27,7 @@ class Judgement(msgspec.Struct, kw_only=True):
     high: float | None = None
     infinitely_slow: bool = False
     more_requests: int | None = None
+    more_seconds: float | None = None
     note: str | None = None
     close: bool = False  # it passed by less than the user's margin
     declared: str | None = None  # the source of a figure that was measured elsewhere
@@ -38,7 +39,12 @@ class Judgement(msgspec.Struct, kw_only=True):
         return self.target if self.segment is None else f"{self.segment}:{self.target}"
 
     def withhold(self, reason: str) -> None:
-        self.verdict, self.note, self.more_requests, self.close = Verdict.UNDECIDED, reason, None, False
+        """Makes it undecided, for a reason that more requests would not remove."""
+        self.verdict = Verdict.UNDECIDED
+        self.note = reason
+        self.more_requests = None
+        self.more_seconds = None
+        self.close = False
 
 
 def overall(judgements: Iterable[Judgement]) -> Verdict | None:

@@ -8,7 +8,9 @@ import numpy as np
 
 from trilemma.judge import tasks, trends
 from trilemma.judge.bursts import BurstOutcome, Span, burst_outcomes, missed_spans
+from trilemma.judge.needs import TAIL
 from trilemma.judge.sample import Sample
+from trilemma.judge.steady import SteadyState, steady_state_of
 from trilemma.judge.targets import LATENCIES, TENANT, Target, targets_of
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Phase
@@ -25,16 +27,19 @@ class Part:
         targets: Sequence[Target],
         name: str | None = None,
         run: "Part | None" = None,
+        tail: float = TAIL,
     ) -> None:
         self.name, self.run = name, run
         self.of_back_ends = table.as_back_ends_saw_it() if run is None and "outcome" in table.columns else None
         table = _with_tenants(table, manifest) if run is None else table
-        self.is_tenant, self._all_targets = name is not None and name.startswith(TENANT), targets
+        self.is_tenant, self.all_targets = name is not None and name.startswith(TENANT), targets
         segment = None if self.is_tenant else name
         probes = table.in_phase(Phase.COLD)
         apart = probes | table.in_phase(Phase.UNROUTED) | table.in_phase(Phase.INNER)
         load = table.select(~apart) if apart.any() else table
-        self.calls: Sample = Sample(load, manifest, run.calls if run else None, segment=segment, stored=len(table))
+        self.calls: Sample = Sample(
+            load, manifest, run.calls if run else None, segment=segment, stored=len(table), tail=tail
+        )
         self.cold = Sample(table.select(probes), manifest, self.calls, phase=Phase.COLD) if probes.any() else None
         self.turns = tasks.turns_of(self.calls) if tasks.in_tasks(self.calls).any() else None
         self.tasks = tasks.tasks_of(self.turns) if self.turns else None
@@ -57,7 +62,7 @@ class Part:
     def tenants(self) -> dict[str, "Part"]:
         table, manifest = self.calls.table, self.calls.manifest
         return {
-            name: Part(table.select(table["tenant"] == code), manifest, self._all_targets, TENANT + name, self)
+            name: Part(table.select(table["tenant"] == code), manifest, self.all_targets, TENANT + name, self)
             for code, name in enumerate(table.tenants)
             if name is not None and self.run is None
         }
@@ -72,20 +77,28 @@ class Part:
         return not (manifest.stages or manifest.settings.get("trace") or manifest.gateway)
 
     @cached_property
+    def steady_state(self) -> SteadyState | None:
+        """What the whole run shows of its load's steady state. None for a load that changes, which has none."""
+        if self.run is not None:
+            return self.run.steady_state
+        return steady_state_of(self.calls)
+
+    @cached_property
     def growing_queue(self) -> trends.Trend | None:
         return None if self.calls.manifest.stages or self.calls.manifest.gateway else trends.growing_queue(self.calls)
 
     @cached_property
     def bursts(self) -> list[BurstOutcome]:
-        return burst_outcomes(self.calls, self._service) if self.calls.manifest.bursts else []
+        return burst_outcomes(self.calls, self.service) if self.calls.manifest.bursts else []
 
     @cached_property
     def missed(self) -> list[Span] | None:
         """When latency and errors targets were missed, anywhere in the window. None if there are none."""
-        return missed_spans(self.calls, self._service)
+        return missed_spans(self.calls, self.service)
 
     @property
-    def _service(self) -> list[tuple[Sample, Target]]:
+    def service(self) -> list[tuple[Sample, Target]]:
+        """Each latency and errors target, with the view that it is judged on."""
         judged = [(leaf.view(t.scope), t) for leaf in self.leaves for t in leaf.targets if t.is_about_service]
         return [(sample, target) for sample, target in judged if sample is not None]
 

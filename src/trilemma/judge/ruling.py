@@ -6,6 +6,7 @@ from trilemma.judge.operation_targets import rule_on_operation
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.judge.targets import EXCUSES, LATENCIES, OVER_TIME, Target
+from trilemma.judge.timing_error import blurs_the_limit
 from trilemma.judge.verdicts import CUT_SHORT, judge
 
 _NO_VIEW = {"cold": "the run has no cold starts", "task": "the run has no tasks", "turn": "the run has no tasks"}
@@ -16,13 +17,14 @@ def rule(part: Part, *, saturated: bool) -> list[Judgement]:
     for judgement in judgements:
         judgement.segment = part.name
         if saturated and not judgement.target.startswith("quality"):
-            judgement.withhold("the generator could not keep up")
+            judgement.withhold("the generator did not deliver the load")
     return judgements
 
 
 def rule_on(part: Part, sample: Sample, target: Target, stage: int | None = None) -> Judgement:
-    judgement = judge(sample, target, errors_judged=part.judges_errors(target.scope))
-    timed = target.metric in LATENCIES and target.scope != "cold"
+    errors_judged = part.judges_errors(target.scope)
+    judgement = judge(sample, target, errors_judged=errors_judged, steady=part.steady_state, limits=part.all_targets)
+    timed = target.metric in (*LATENCIES, "goodput") and target.scope != "cold"
     timed |= target.metric == "cost" and bool(sample.run.spending.fixed_a_weight)  # they are shared by all that arrive
     if timed and judgement.verdict is Verdict.PASS and part.is_outrun(stage):
         judgement.withhold("a queue kept growing, so a longer run would be slower")
@@ -30,10 +32,11 @@ def rule_on(part: Part, sample: Sample, target: Target, stage: int | None = None
 
 
 def _rule(part: Part, target: Target) -> Judgement:
-    if target.name == "burst.degraded":
-        return _of_bursts(part, target)
-    if target.name in OVER_TIME:
-        return rule_on_operation(part, target)
+    if target.name in (*OVER_TIME, *EXCUSES):
+        judgement = _of_bursts(part, target) if target.name == "burst.degraded" else rule_on_operation(part, target)
+        if target.name in EXCUSES and _has_blurred_misses(part):
+            judgement.withhold("the generator's own delays blur which requests missed their limits")
+        return judgement
     if (sample := part.view(target.scope)) is None:
         return unjudged(target, _NO_VIEW[target.scope or ""])
     excuses = [name for name in EXCUSES if target.is_about_service and any(o.name == name for o in part.targets)]
@@ -42,6 +45,10 @@ def _rule(part: Part, target: Target) -> Judgement:
     if calm is not None:
         judgement.note = "; ".join(filter(None, [f"outside the time that {excuses[-1]} counts", judgement.note]))
     return judgement
+
+
+def _has_blurred_misses(part: Part) -> bool:
+    return any(blurs_the_limit(sample, target) for sample, target in part.service if target.metric in LATENCIES)
 
 
 def _of_bursts(part: Part, target: Target) -> Judgement:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trilemma.judge.needs import TAIL
 from trilemma.judge.spending import Spending
 from trilemma.judge.statistics import Ordered, Repeated, Series
 from trilemma.judge.targets import Target
@@ -19,7 +20,10 @@ _MOST_GAPS, _FEWEST_KEPT = 5_000_000, 5000
 
 
 class Sample:
-    """One that is part of a `whole` shares its window. `stored` counts the records, where the table holds fewer."""
+    """One that is part of a `whole` shares its window. `stored` counts the records, where the table holds fewer.
+
+    `tail` is the chance that the truth lies beyond either end of an interval.
+    """
 
     def __init__(
         self,
@@ -30,9 +34,11 @@ class Sample:
         segment: str | None = None,
         phase: Phase = Phase.MEASURE,
         stored: int = 0,
+        tail: float = TAIL,
     ) -> None:
         self.table, self.manifest, self._whole, self._stored = table, manifest, whole, stored or len(table)
         self.segment: str | None = segment or (whole.segment if whole else None)
+        self.tail: float = whole.tail if whole else tail
         self.succeeded = table.ended_with(None)
         self.cancelled = table.ended_with(Failure.CANCELLED)
         self.estimated: Mask = np.equal(table["tokens_estimated"], 1)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.judge import groups, health, readings
+from trilemma.judge import groups, readings
 from trilemma.judge.assistance import Assistance, assistance_of
 from trilemma.judge.bill import Cost, MonthlyBill, bill_of, cost_of, cost_warnings
 from trilemma.judge.breakdown import Breakdown, breakdown_of
@@ -16,15 +16,18 @@ from trilemma.judge.conditions import disclosure_of
 from trilemma.judge.declared import Declared, declare, mark_close
 from trilemma.judge.doubts import doubts_about, of_cold_starts, of_the_client
 from trilemma.judge.groups import known_spread
+from trilemma.judge.health import Lateness, lateness_of
 from trilemma.judge.judgement import Judgement, Verdict, overall
+from trilemma.judge.needs import TAIL
 from trilemma.judge.parts import Part
 from trilemma.judge.quality import Quality, quality_of, quality_warnings
 from trilemma.judge.ruling import rule
 from trilemma.judge.sample import Sample, scale_of
 from trilemma.judge.statistics import Spread, spread_of
+from trilemma.judge.steady import SteadyView
 from trilemma.judge.targets import LATENCIES, Target, check_segments
 from trilemma.judge.throughput import Deliveries
-from trilemma.judge.warnings import failure_warnings, warnings_for
+from trilemma.judge.warnings import budget_warnings, failure_warnings, warnings_for
 from trilemma.prices.invoice import Reconciliation
 from trilemma.records.manifest import Ending, Fact, Gateway, Manifest, NodeEntry, Notice
 from trilemma.records.record import Failure, Phase
@@ -73,6 +76,8 @@ class Throughput(msgspec.Struct):
 
 
 class GeneratorHealth(msgspec.Struct):
+    """It is `saturated` if it did not deliver the load, and `late` if its delays may have moved a latency."""
+
     saturated: bool
     timestamps: str | None
     workers: int
@@ -80,6 +85,7 @@ class GeneratorHealth(msgspec.Struct):
     late_reads: int
     send_lag_ms: Spread
     held_ms: Spread
+    late: bool = False
     machine_busy: float | None = None
     nodes: list[NodeEntry] = []
 
@@ -109,6 +115,7 @@ class Summary(msgspec.Struct, kw_only=True):
     stages: list[groups.StageSummary]
     bursts: list[BurstOutcome]
     cold_starts: groups.ColdStarts | None
+    steady_state: SteadyView | None = None
     server: readings.ServerView | None = None
     resources: readings.Resources | None = None
     generator: GeneratorHealth
@@ -125,12 +132,14 @@ def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timel
     return summary_of(part_of(table, manifest, targets, timeline), timeline)
 
 
-def part_of(table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None) -> Part:
+def part_of(
+    table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None, tail: float = TAIL
+) -> Part:
     names = [entry.name for entry in manifest.segments]
     unnamed = not names or manifest.gateway is not None
     if strays := {name for name in table.segments if name not in names and not (unnamed and name is None)}:
         raise InputError(f"some records are of a segment that run.json does not list: {str(strays.pop())[:80]}")
-    run = Part(table, readings.with_power(table, manifest, timeline or Timeline()), targets)
+    run = Part(table, readings.with_power(table, manifest, timeline or Timeline()), targets, tail=tail)
     absent = manifest.gateway or Gateway()
     check_segments(targets, [*names, *absent.models], [*filter(None, run.calls.table.tenants), *absent.tenants])
     return run
@@ -138,8 +147,9 @@ def part_of(table: Table, manifest: Manifest, targets: Sequence[Target], timelin
 
 def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     manifest, spending, timeline = run.calls.manifest, run.calls.spending, timeline or Timeline()
-    saturation, server = health.saturation(run.calls), readings.server_view(run.calls, timeline)
-    summary = _summary_of(run, saturation)
+    server = readings.server_view(run.calls, timeline)
+    summary = _summary_of(run, lateness_of(run.calls))
+    summary.steady_state = run.steady_state.view() if run.steady_state else None
     summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
     if manifest.gateway:
         summary.routes = groups.route_summaries(run)
@@ -160,6 +170,7 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
         *of_cold_starts(run),
         *cost_warnings(run.calls),
         *quality_warnings(summary.quality),
+        *budget_warnings(manifest, summary.targets),
         *manifest.notices,
     ]
     for notice in failure_warnings(run.cold) if run.cold else ():
@@ -169,9 +180,9 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     return summary
 
 
-def _summary_of(part: Part, saturation: list[str]) -> Summary:
-    sample, manifest, saturated = part.calls, part.calls.manifest, bool(saturation)
-    segments = {str(segment.name): _summary_of(segment, saturation) for segment in part.segments}
+def _summary_of(part: Part, lateness: Lateness) -> Summary:
+    sample, manifest, saturated = part.calls, part.calls.manifest, bool(lateness.undelivered)
+    segments = {str(segment.name): _summary_of(segment, lateness) for segment in part.segments}
     judgements = rule(part, saturated=saturated) + [own for segment in segments.values() for own in segment.targets]
     of_tenants = {name: rule(tenant, saturated=saturated) for name, tenant in part.tenants.items()}
     judgements += [own for listed in of_tenants.values() for own in listed]
@@ -197,8 +208,8 @@ def _summary_of(part: Part, saturation: list[str]) -> Summary:
         stages=groups.stage_summaries(part, saturated=saturated),
         bursts=part.bursts,
         cold_starts=groups.cold_starts(part),
-        generator=_generator(sample, saturated=saturated),
-        warnings=warnings_for(sample, saturation) + (doubts_about(part) if part.name else []) + unused,
+        generator=_generator(sample, lateness),
+        warnings=warnings_for(sample, lateness) + (doubts_about(part) if part.name else []) + unused,
         segments=segments,
         tenants={name: groups.tenant_summary(part.tenants[name], overall(own)) for name, own in of_tenants.items()},
         assistant=assistance_of(sample) or msgspec.UNSET,
@@ -281,10 +292,11 @@ def _throughput(part: Part) -> Throughput:
     return Throughput(round(end - start, 6), *map(rate, kinds))
 
 
-def _generator(sample: Sample, *, saturated: bool) -> GeneratorHealth:
+def _generator(sample: Sample, lateness: Lateness) -> GeneratorHealth:
     generator, table = sample.manifest.generator, sample.table
     return GeneratorHealth(
-        saturated=saturated,
+        saturated=bool(lateness.undelivered),
+        late=bool(lateness.late),
         timestamps=generator.timestamps,
         workers=generator.workers,
         peak_cpu=generator.peak_cpu,

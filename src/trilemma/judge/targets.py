@@ -50,6 +50,7 @@ _FIGURES = {
     "cost.month": (USD, "<12000usd"),
     "throughput.tokens": (PER_SECOND, ">100k/min"),
     "throughput.requests": (PER_SECOND, ">500/s"),
+    "goodput": (PER_SECOND, ">500/s"),  # or a share of the requests
     "cache.hits": (SHARE, ">40%"),
     "quality": (SHARE, ">90%"),
     "burst.degraded": (MILLISECONDS, "<30s"),
@@ -179,6 +180,8 @@ def _parse(text: str) -> Target:
         raise InputError(f"{metric!r} is not a metric; {suggestion(metric, _METRICS)}")
     if name in _FIGURES:
         (unit, example), statistic, share = _FIGURES[name], Statistic.OTHER, 1.0
+        if name == "goodput":
+            unit = _goodput_unit(value)
     elif metric in (*LATENCIES, "cost"):
         unit, example = (USD, "<0.02usd") if metric == "cost" else (MILLISECONDS, "<1.5s")
         if not tail:
@@ -192,6 +195,14 @@ def _parse(text: str) -> Target:
     if (sign, limit) == ("<", 0):
         raise InputError(f"nothing is below 0; write {name}<=0")
     return Target(f"{name}{sign}{value}", name, statistic, share, sign, limit, unit)
+
+
+def _goodput_unit(value: str) -> Unit:
+    if value.endswith("%"):
+        return SHARE
+    if "/" not in value:
+        raise InputError("goodput is a rate or a share of the requests, as in goodput>20/s or goodput>95%")
+    return PER_SECOND
 
 
 def _statistic_of(text: str, others: str) -> tuple[Statistic, float]:

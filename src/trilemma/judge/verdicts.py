@@ -1,16 +1,21 @@
 """Judges a run against targets: pass or fail when the 95% interval lies on one side of the limit, else undecided."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from trilemma.judge.goodput import goodput_interval
 from trilemma.judge.intervals import Interval
 from trilemma.judge.judgement import Judgement, Verdict, unjudged
 from trilemma.judge.measures import measure, steady_share
 from trilemma.judge.needs import FEWEST, as_observed, fewest_requests, unmeasured
 from trilemma.judge.quality import cases_in_set, cases_of
 from trilemma.judge.sample import Sample
-from trilemma.judge.targets import LATENCIES, Statistic, Target
+from trilemma.judge.steady import SteadyState, is_steady_load
+from trilemma.judge.steady_bounds import depends_on_load, queue_explains_tail, shortfall, why_wider, widened
+from trilemma.judge.targets import LATENCIES, PER_SECOND, Statistic, Target
+from trilemma.judge.timing_error import with_timing_error
 from trilemma.records.manifest import Ending
 from trilemma.units import counted, format_share
 
@@ -20,29 +25,87 @@ _MOST_UNSERVED = 0.1
 _MOST_MORE = 10**9
 
 
-def judge(sample: Sample, target: Target, *, errors_judged: bool) -> Judgement:
-    result = unjudged(target, None)
-    interval = measure(sample, target)
-    if interval is None:
-        result.note = _why_unknown(sample, target)
+def judge(
+    sample: Sample,
+    target: Target,
+    *,
+    errors_judged: bool,
+    steady: SteadyState | None = None,
+    limits: Sequence[Target] = (),
+) -> Judgement:
+    """With `steady`, a pass must hold for the load's steady state. `limits` are the targets that define goodput."""
+    if not depends_on_load(target):
+        steady = None
+    if target.name == "goodput":
+        interval = goodput_interval(sample, target, limits)
     else:
-        result.measured, result.low, result.high = (float(f"{figure:.12g}") for figure in interval)
-        result.infinitely_slow = math.isinf(interval.value)
-        if target.admits(interval.low) == target.admits(interval.high):
-            result.verdict = Verdict.PASS if target.admits(interval.low) else Verdict.FAIL
-        else:
-            result.more_requests = _more_requests(sample, target, interval)
-        result.note = _remark(sample, target, result)
-        if doubt := _doubt(sample, target, result.verdict):
-            result.withhold(doubt)
+        interval = measure(sample, target, allowance=not (steady and queue_explains_tail(sample, target, steady)))
+    if interval is None:
+        result = unjudged(target, _why_unknown(sample, target))
+    else:
+        result = _judge_interval(sample, target, interval, steady)
 
     failed = sample.failed.sum() / max(1, sample.sent.sum())
     if target.statistic is Statistic.MEAN and not errors_judged and failed > TOLERATED_FAILURES:
-        result.verdict, result.more_requests = Verdict.FAIL, None
-        result.note = (
+        result.withhold(
             f"a mean covers only successes, and {format_share(failed)} failed; an errors target can allow that"
         )
+        result.verdict = Verdict.FAIL
     return result
+
+
+def _verdict_of(interval: Interval, target: Target) -> Verdict:
+    if target.admits(interval.low) != target.admits(interval.high):
+        return Verdict.UNDECIDED
+    return Verdict.PASS if target.admits(interval.low) else Verdict.FAIL
+
+
+def _judge_interval(sample: Sample, target: Target, sampled: Interval, steady: SteadyState | None) -> Judgement:
+    """The sampling interval is widened by the generator's timing error, and then for the steady state."""
+    timed = with_timing_error(sampled, sample, target)
+    interval = widened(timed, sample, target, steady) if steady else timed
+    result = unjudged(target, None)
+    result.measured, result.low, result.high = (float(f"{figure:.12g}") for figure in interval)
+    result.infinitely_slow = math.isinf(interval.value)
+    result.verdict = _verdict_of(interval, target)
+    result.note = _remark(sample, target, result)
+    as_if_steady = _verdict_of(timed, target)
+    if doubt := _doubt(sample, target, as_if_steady):
+        result.withhold(doubt)
+        return result
+
+    if result.verdict is Verdict.UNDECIDED:
+        _ask_for_more(result, sample, _more_requests(sample, target, interval))
+    if as_if_steady is Verdict.UNDECIDED and _verdict_of(sampled, target) is not Verdict.UNDECIDED:
+        result.note = "the generator's own delays reach across the limit; give it a quieter machine"
+    if steady and as_if_steady is Verdict.PASS and result.verdict is Verdict.UNDECIDED:
+        result.note = why_wider(steady)
+    if as_if_steady is Verdict.FAIL and result.verdict is Verdict.UNDECIDED:
+        result.note = "the run's queues may have been unusually long for this load"
+    short = shortfall(target, steady) if steady and target.admits(interval.value) else None
+    if short and short.more_s > (result.more_seconds or 0):
+        result.withhold(short.reason)
+        _ask_for_more(result, sample, _rounded_up(short.more_s * _sent_per_s(sample)))
+    return result
+
+
+def _ask_for_more(result: Judgement, sample: Sample, requests: int | None) -> None:
+    result.more_requests = requests
+    if requests and is_steady_load(sample.manifest) and (per_s := _sent_per_s(sample)):
+        result.more_seconds = float(_rounded_up(requests / per_s))
+
+
+def _sent_per_s(sample: Sample) -> float:
+    start_s, end_s = sample.window_s
+    if end_s <= start_s:
+        return 0.0
+    return float(sample.sent.sum()) / (end_s - start_s)
+
+
+def _rounded_up(estimate: float) -> int:
+    """To two significant digits."""
+    step = 10 ** max(0, math.floor(math.log10(max(1.0, estimate))) - 1)
+    return int(max(1, math.ceil(estimate / step)) * step)
 
 
 def _remark(sample: Sample, target: Target, result: Judgement) -> str | None:
@@ -75,6 +138,8 @@ def _why_unknown(sample: Sample, target: Target) -> str:
         return "no answer was scored; give an assistant a scoring section"
     if obstacle := unmeasured(target, streamed=streamed, priced=sample.spending.is_priced, golden=golden):
         return obstacle
+    if target.name == "goodput":
+        return "the run has no times for its requests, or lacks a latency that defines goodput"
     if target.name == "quality":
         return "too few answers were scored"
     if not sample.is_timed and (target.metric == "throughput" or sample.spending.tokens is not None):
@@ -86,7 +151,7 @@ def _why_unknown(sample: Sample, target: Target) -> str:
 
 def _doubt(sample: Sample, target: Target, verdict: Verdict) -> str | None:
     """What the interval does not cover."""
-    if not sample.is_whole and (verdict is Verdict.PASS or target.metric == "throughput"):
+    if not sample.is_whole and (verdict is Verdict.PASS or target.unit is PER_SECOND):
         return CUT_SHORT
     costs = sample.spending.costs
     if target.metric == "cost" and verdict is Verdict.FAIL and sample.spending.outgrows_the_run:

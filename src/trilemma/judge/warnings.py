@@ -1,17 +1,20 @@
 """Warnings about what went wrong in a run. Each gives what was seen and the next step."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from trilemma.judge.health import Lateness
+from trilemma.judge.judgement import Judgement
 from trilemma.judge.sample import Sample
 from trilemma.records.assisted import CALLED
-from trilemma.records.manifest import Ending, Notice
+from trilemma.records.manifest import Ending, Manifest, Notice
 from trilemma.records.record import Failure
 from trilemma.records.table import FILTERED
 from trilemma.text import quote
-from trilemma.units import counted, format_share, format_usd
+from trilemma.units import counted, format_ms, format_share, format_usd
 
 SATURATED = "generator_saturated"
 
@@ -41,24 +44,41 @@ def advise(notice: Notice, advice: str) -> None:
     notice.message = notice.message.removesuffix(_FIXES[Failure(notice.code)]) + advice
 
 
-def warnings_for(sample: Sample, saturation: list[str]) -> list[Notice]:
+def warnings_for(sample: Sample, lateness: Lateness) -> list[Notice]:
     others = (_of_ending, failure_warnings, _of_degradation, _of_replies, _of_counts)
-    return [*_of_generator(sample, saturation), *(notice for find in others for notice in find(sample))]
+    return [*_of_generator(sample, lateness), *(notice for find in others for notice in find(sample))]
 
 
-def _of_generator(sample: Sample, saturation: list[str]) -> Iterator[Notice]:
+def budget_warnings(manifest: Manifest, judgements: Sequence[Judgement]) -> Iterator[Notice]:
+    """For a run that sized itself, and ended with a target that more time could decide."""
+    budget_s = manifest.settings.get("budget_s")
+    more_s = max((judgement.more_seconds or 0.0 for judgement in judgements), default=0.0)
+    sent_s = manifest.window.warmup_s + (manifest.window.duration_s or 0.0)
+    if budget_s and more_s and manifest.ending is Ending.COMPLETE and math.isclose(sent_s, budget_s, rel_tol=1e-3):
+        yield Notice(
+            "budget_spent",
+            f"The budget of {format_ms(budget_s * 1000)} ended before every target was decided. "
+            f"Try --budget {math.ceil((budget_s + more_s) / 60)}m.",
+        )
+
+
+def _of_generator(sample: Sample, lateness: Lateness) -> Iterator[Notice]:
     generator = sample.manifest.generator
-    if saturation:
+    if lateness.undelivered or lateness.late:
         spare_cores = generator.cores is not None and generator.workers < generator.cores
         fix = f"Try --workers {generator.cores}" if spare_cores else "Use a machine with more free cores"
         fix = "Add nodes to the cluster" if generator.nodes and not spare_cores else fix
         if "function" in sample.settings:
             fix = "A function shares the interpreter with it; serve the function over HTTP"
-        yield Notice(
-            SATURATED,
-            f"The load generator could not keep up: {'; '.join(saturation)}. These figures include its own delay, "
-            f"so there is no verdict. {fix}, or lower the load.",
-        )
+        signs = "; ".join([*lateness.undelivered, *lateness.late])
+        if lateness.undelivered:
+            seen = f"The load generator could not keep up: {signs}. The load was not delivered, so there is no verdict"
+        else:
+            seen = (
+                f"The load generator was late at times: {signs}. The latency table includes that delay, and the "
+                "targets' intervals allow for it"
+            )
+        yield Notice(SATURATED, f"{seen}. {fix}, or lower the load.")
     if generator.clock_steps:
         steps = counted(generator.clock_steps, "time")
         yield Notice(

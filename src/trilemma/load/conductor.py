@@ -5,8 +5,9 @@ However it ends, everything that a living worker has measured reaches the run fo
 
 import contextlib
 import itertools
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter_ns as now
 
@@ -22,7 +23,7 @@ from trilemma.load.outlook import Outlook
 from trilemma.net.poller import MS, Poller
 from trilemma.records.folder import RunWriter
 from trilemma.records.manifest import Ending, Generator, Window
-from trilemma.records.record import Record
+from trilemma.records.record import Phase, Record
 from trilemma.workload.request import Request
 from trilemma.workload.traffic import Traffic
 
@@ -34,13 +35,20 @@ _decode_lines = msgspec.json.Decoder(Record).decode_lines
 
 @dataclass
 class Pulse:
-    """The run at one moment, with the records that came since the last pulse."""
+    """The run at one moment, with the records that came since the last pulse.
+
+    Every call that began before `finished_until_s` has ended. `open_targets` are those of a run that sizes itself.
+    """
 
     now_s: float
     in_flight: int
     workers: int
     spent_usd: float
     records: list[Record] = field(default_factory=list)
+    finished_until_s: float = 0.0
+    window: Window = field(default_factory=Window)
+    budget_s: float | None = None
+    open_targets: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,7 @@ class Conductor:
         """For one more request, alone, on this run's clock. How that ends does not change how the run ended."""
         setup = msgspec.structs.replace(self._staffing.setup, window=Window(requests=1), cold=True)
         traffic = replace(self._traffic, window=setup.window, concurrency=1, rate=None, stages=(), trace=None)
+        traffic = replace(traffic, budget_s=None)
         request = msgspec.structs.replace(request, index=self._dealer.drawn + number)
         probe = Conductor(replace(self._staffing, setup=setup, workers=1), traffic, self._budget, self._writer)
         probe._dealer, probe._origin = Dealer(traffic, self._budget, itertools.repeat(request)), self._origin
@@ -97,8 +106,7 @@ class Conductor:
                 self._turn()
                 if not self._stopping:
                     self._steer()
-                in_flight = sum(seat.report.in_flight for seat in self._dealer.seats)
-                on_pulse(Pulse(self._now_s, in_flight, len(self._dealer.seats), self._budget.spent_usd, self._fresh))
+                on_pulse(self._pulse())
                 self._fresh = []
         finally:
             for member in self._members:
@@ -107,6 +115,57 @@ class Conductor:
             self._describe_generator()
             self._save_manifest()
         return self._manifest.ending
+
+    def end_warmup(self) -> None:
+        """Opens the window as soon as it can. Its end stays where it is."""
+        window = self._manifest.window
+        opens_s = self._next_free_moment_s()
+        if opens_s < window.warmup_s and window.duration_s is not None:
+            self._move_window(Window(opens_s, round(window.warmup_s + window.duration_s - opens_s, 6)))
+
+    def end_window(self) -> None:
+        """Closes the window as soon as it can. The run then ends as any does, when the measured requests have."""
+        window = self._manifest.window
+        duration_s = round(self._next_free_moment_s() - window.warmup_s, 6)
+        if window.duration_s is not None and duration_s < window.duration_s:
+            self._move_window(Window(window.warmup_s, duration_s))
+
+    def _next_free_moment_s(self) -> float:
+        """The first whole tenth of a second for which nothing has been dealt."""
+        return math.floor((self._now_s + AHEAD_S) * 10 + 1) / 10
+
+    def _move_window(self, window: Window) -> None:
+        if not self._stopping:
+            self._dealer.move_window(window)
+            self._store_window(window)
+
+    def _store_window(self, window: Window) -> None:
+        self._manifest.window = window
+        self._manifest.settings |= {"warmup_s": window.warmup_s, "duration_s": window.duration_s}
+        self._save_manifest()
+
+    def _note_counted_warmup(self, records: list[Record]) -> None:
+        """After a warm-up of a number of requests, the window opens when the first measured one starts."""
+        window = self._manifest.window
+        if not window.warmup_requests:
+            return
+        first_s = min((record.start_s for record in records if record.phase is Phase.MEASURE), default=math.inf)
+        if first_s < (window.warmup_s or math.inf):
+            self._store_window(msgspec.structs.replace(window, warmup_s=first_s))
+
+    def _pulse(self) -> Pulse:
+        reports = [seat.report for seat in self._dealer.seats]
+        ends_s = [report.now_s if report.oldest_start_s is None else report.oldest_start_s for report in reports]
+        return Pulse(
+            now_s=self._now_s,
+            in_flight=sum(report.in_flight for report in reports),
+            workers=len(reports),
+            spent_usd=self._budget.spent_usd,
+            records=self._fresh,
+            finished_until_s=min(ends_s, default=0.0),
+            window=self._manifest.window,
+            budget_s=self._traffic.budget_s,
+        )
 
     @property
     def _now_s(self) -> float:
@@ -196,6 +255,7 @@ class Conductor:
         records, generator = _decode_lines(report.records), self._manifest.generator
         self._dealer.settle(member.seat, report, records)
         self._fresh += records
+        self._note_counted_warmup(records)
         if report.answers:
             self._staffing.on_answers(report.answers)
         for record in records:

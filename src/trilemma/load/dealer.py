@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from trilemma.load.budget import Budget
 from trilemma.load.messages import Deal, Report
+from trilemma.records.manifest import Window
 from trilemma.records.record import Phase, Record
 from trilemma.workload.request import Request
 from trilemma.workload.traffic import Traffic
@@ -29,7 +30,7 @@ class Seat:
     slots: int = 0
     quota: int = 0
     per_second: float = 0.0
-    terms: tuple[int | None, int | None, bool] | None = None
+    terms: tuple[int | None, int | None, bool, Window | None] | None = None
 
 
 class Dealer:
@@ -43,6 +44,8 @@ class Dealer:
         ahead = 2 * AHEAD_S * (traffic.peak_rate or 0) + (self._slots or 0)
         self._most_unsent = math.ceil(ahead + min(_BACKLOG_REQUESTS, _BACKLOG_BYTES / traffic.typical.bytes))
         self._measured_dealt = self._measured_done = 0
+        self._warmups_left = traffic.window.warmup_requests
+        self._moved_window: Window | None = None
         self.seats: list[Seat] = []
         self.out_of_money = False
 
@@ -52,11 +55,18 @@ class Dealer:
         hands = self._deal_closed(now_s) if self._traffic.concurrency else self._deal_open(now_s)
         deals: list[Deal | None] = []
         for seat, hand in zip(self.seats, hands, strict=True):
-            terms = (seat.slots if self._slots else None, seat.quota if self._counted else None, len(self.seats) == 1)
+            slots = seat.slots if self._slots else None
+            quota = seat.quota if self._counted else None
+            terms = (slots, quota, len(self.seats) == 1, self._moved_window)
             deals.append(Deal(hand, *terms) if hand or terms != seat.terms else None)
             seat.terms = terms
             seat.outstanding += len(hand)
         return deals
+
+    def move_window(self, window: Window) -> None:
+        """Whatever changes must lie more than `AHEAD_S` in the future, so that no dealt request changes its phase."""
+        self._window = window
+        self._moved_window = window
 
     def settle(self, seat: Seat, report: Report, records: list[Record]) -> None:
         ended = [record for record in records if not record.continues]
@@ -65,6 +75,7 @@ class Dealer:
         seat.report = report
         seat.outstanding -= len(ended)
         self._measured_done += sum(record.phase in (Phase.MEASURE, Phase.COLD) for record in ended)
+        self._warmups_left -= sum(1 for record in ended if record.phase is Phase.WARMUP)
         self._budget.settle(records)
 
     @property
@@ -107,6 +118,8 @@ class Dealer:
             due_s = self._next.due_s or 0.0
             if due_s > now_s + AHEAD_S or self._measured_dealt == self._window.requests:
                 break
+            if due_s >= (self._traffic.budget_s or math.inf):
+                break
             if (request := self._draw()) is None:
                 # Requests in flight may yet cost less than was set aside for them.
                 self.out_of_money |= due_s < now_s + _LAST_CALL_S
@@ -139,7 +152,7 @@ class Dealer:
         """How many requests it can have a use for, those in flight included."""
         if not self._counted or self._window.phase_at(max(0.0, now_s)) is Phase.WARMUP:
             return math.inf
-        return seat.quota - seat.report.measured_started + seat.report.in_flight
+        return seat.quota - seat.report.measured_started + seat.report.in_flight + max(0, self._warmups_left)
 
     def _share_slots(self) -> None:
         """A new worker gets a slot only once another has let go of it, so the total is never passed."""

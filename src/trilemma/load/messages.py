@@ -57,6 +57,7 @@ class Deal(msgspec.Struct, tag=True):
     slots: int | None = None  # how many it may have in flight
     quota: int | None = None  # how many measured requests it may start in all
     alone: bool = False
+    window: Window | None = None  # if it has moved
 
 
 class Start(msgspec.Struct, tag=True):

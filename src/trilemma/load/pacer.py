@@ -49,6 +49,8 @@ class Pacer:
         for request in deal.requests:
             self.add(request, payload_of(request))
         self.quota, self.alone = deal.quota, deal.alone
+        if deal.window is not None:
+            self._window = deal.window
         if deal.slots is not None:
             self.set_slots(deal.slots)
 
@@ -76,6 +78,8 @@ class Pacer:
             return None
         due, request, payload = self._queue[0]
         phase = self._window.phase_at(now / 1e9 if request.due_s is None else request.due_s)
+        if request.index < self._window.warmup_requests:
+            phase = Phase.WARMUP
         if phase is Phase.MEASURE and self.measured_started == self.quota:
             return None
         if phase is Phase.COOLDOWN and self.alone and not self.measured_open:

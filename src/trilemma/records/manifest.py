@@ -29,6 +29,7 @@ class Window(msgspec.Struct, frozen=True):
     warmup_s: Time = 0.0
     duration_s: Time | None = None
     requests: int | None = None
+    warmup_requests: int = 0  # if it is not 0, `warmup_s` is how long these took to leave
 
     def phase_at(self, moment_s: float) -> Phase:
         if moment_s < self.warmup_s:
@@ -133,6 +134,7 @@ class ReadSettings(TypedDict, total=False):
     metrics: str
     idle_s: Time | None
     max_spend_usd: float | None
+    budget_s: Time
     tenant: str
     golden_cases: int
     lacks: list[str]

@@ -5,12 +5,15 @@ from rich.text import Text
 from trilemma.report.columns import Piece, columns
 from trilemma.report.forecast import Forecast, Outlay
 from trilemma.text import printable
-from trilemma.units import format_number, format_usd
+from trilemma.units import format_ms, format_number, format_usd
 
 
 def dry_run(plan: Forecast) -> list[Piece]:
     rows: list[list[Text | str]] = [[Text(name, "bold") for name in ("", "Requests", "Price")]]
-    rows += [["Warm-up", *_cells(plan.warmup)], ["Measured", *_cells(plan.measured)]]
+    if plan.most:
+        rows.append(["At most", *_cells(plan.most)])
+    else:
+        rows += [["Warm-up", *_cells(plan.warmup)], ["Measured", *_cells(plan.measured)]]
     if plan.for_verdict:
         rows.append(["Fewest for a verdict", *_cells(plan.for_verdict)])
         rows += [[f"  {printable(need.target)}", *_cells(need)] for need in plan.targets]
@@ -22,7 +25,10 @@ def dry_run(plan: Forecast) -> list[Piece]:
         ]
     if None in (plan.warmup.requests, plan.measured.requests):
         notes.append("In a closed loop the server's speed sets how many requests fit in a time; --max-spend bounds it.")
-    if plan.window_s and plan.measured.requests:
+    if plan.budget_s:
+        budget = format_ms(plan.budget_s * 1000)
+        notes.append(f"The run sizes itself: it stops when every target is decided, or after {budget} (--budget).")
+    elif plan.window_s and plan.measured.requests:
         rate = format_number(plan.measured.requests / plan.window_s)
         notes.append(f"The window lasts {format_number(plan.window_s)} s, at {rate} requests a second on average.")
     if plan.calls_per_request > 1:

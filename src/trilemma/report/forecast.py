@@ -31,7 +31,8 @@ class Need(Outlay):
 class Forecast(msgspec.Struct, kw_only=True):
     """Prices assume the asked lengths, with every reply running to its limit and nothing cached.
 
-    Where there are tasks, a request here is a whole task.
+    Where there are tasks, a request here is a whole task. A run with a `budget_s` sizes itself, so its warm-up, its
+    window and `most` are what it sends if it uses all of that.
     """
 
     dry_run: bool = True
@@ -40,6 +41,8 @@ class Forecast(msgspec.Struct, kw_only=True):
     max_spend_usd: float | None
     warmup: Outlay
     measured: Outlay
+    budget_s: float | None = None
+    most: Outlay | None = None
     for_verdict: Outlay | None
     targets: list[Need]
     calls_per_request: float
@@ -65,6 +68,11 @@ def forecast(
     def outlay(requests: int | None) -> Outlay:
         return Outlay(requests, None if each is None or requests is None else round(each * requests, 12))
 
+    most = None
+    if traffic.budget_s:
+        most = outlay(None if warmup is None or measured is None else warmup + measured)
+        if max_spend_usd is not None:
+            most.usd = min(max_spend_usd, math.inf if most.usd is None else most.usd)
     needs = []
     named = [segment for segment in traffic.segments if segment.name]
     for segment in (None, *named):
@@ -87,6 +95,8 @@ def forecast(
         max_spend_usd=max_spend_usd,
         warmup=outlay(warmup),
         measured=outlay(measured),
+        budget_s=traffic.budget_s,
+        most=most,
         for_verdict=outlay(max((need.requests for need in needs if need.requests), default=None)) if needs else None,
         targets=needs,
         calls_per_request=traffic.typical.calls,
@@ -131,8 +141,9 @@ def shortfalls(plan: Forecast) -> Iterator[str]:
         if need.obstacle:
             yield f"{need.target} will be undecided: {need.obstacle}."
         elif need.requests and planned is not None and planned < need.requests:
-            yield f"{need.target} can pass only with {counted(need.requests, 'request')}; this run plans {planned:,}."
+            plans = f"its --budget allows {planned:,}" if plan.budget_s else f"this run plans {planned:,}"
+            yield f"{need.target} can pass only with {counted(need.requests, 'request')}; {plans}."
     cost = (plan.warmup.usd or 0) + (plan.measured.usd or 0)
-    if limit is not None and cost > limit:
+    if limit is not None and cost > limit and not plan.budget_s:
         warmup = ", or spend less on --warmup" if plan.warmup.usd and plan.warmup.usd > limit / 2 else ""
         yield f"The whole run may cost {format_usd(cost)}. To see its end, raise --max-spend{warmup}."

@@ -3,12 +3,13 @@
 import contextlib
 import sys
 from collections import deque
+from collections.abc import Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 from trilemma.load.conductor import Pulse
-from trilemma.records.manifest import Window
 from trilemma.records.record import Failure, Phase
+from trilemma.text import printable
 from trilemma.units import format_ms, format_usd
 
 if TYPE_CHECKING:
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
 
 _LIVE_EVERY_S, _PLAIN_EVERY_S = 0.25, 10.0
 _RECENT = 500
+_TARGETS_SHOWN = 3
 
 
 class Progress:
-    def __init__(self, window: Window) -> None:
-        self._window = window
-        self._ok = self._failed = self._measured = 0
+    def __init__(self) -> None:
+        self._ok = self._failed = self._measured = self._warmed_up = 0
         self._recent: deque[float] = deque(maxlen=_RECENT)
         self._metric = "TTFT"
         self._shown_s = 0.0
@@ -45,6 +46,8 @@ class Progress:
     def __call__(self, pulse: Pulse) -> None:
         for record in pulse.records:
             self._measured += record.phase is Phase.MEASURE and not record.continues
+            if record.phase is Phase.WARMUP and not record.continues:
+                self._warmed_up += 1
             self._ok += record.error is None
             self._failed += record.error not in (None, Failure.CANCELLED)
             if record.error is None:
@@ -56,12 +59,14 @@ class Progress:
                 self._show(pulse)
 
     def _show(self, pulse: Pulse) -> None:
-        stage, share = self._stage(pulse.now_s)
+        stage, share = self._stage(pulse)
         figures = f"{self._ok:,} ok, {self._failed:,} failed, {pulse.in_flight:,} in flight"
         if recent := sorted(self._recent):
             figures += f"; recent median {self._metric} {format_ms(recent[len(recent) // 2])}"
         if pulse.spent_usd:
             figures += f"; {format_usd(pulse.spent_usd)} spent"
+        if pulse.open_targets:
+            figures += f"; still open: {printable(_listed(pulse.open_targets))}"
         if self._live is None:
             print(f"{stage}: {figures}", file=sys.stderr, flush=True)
             return
@@ -71,8 +76,18 @@ class Progress:
 
         self._live.update(Group(Text(stage, "bold"), Text(figures), ProgressBar(1, share, width=60)), refresh=True)
 
-    def _stage(self, now_s: float) -> tuple[str, float]:
-        warmup_s, duration_s, requests = self._window.warmup_s, self._window.duration_s, self._window.requests
+    def _stage(self, pulse: Pulse) -> tuple[str, float]:
+        """What the run is doing, and the share of that which is done."""
+        now_s = pulse.now_s
+        warmup_s = pulse.window.warmup_s
+        duration_s = pulse.window.duration_s
+        requests = pulse.window.requests
+        if self._warmed_up < pulse.window.warmup_requests and not self._measured:
+            count = pulse.window.warmup_requests
+            return f"Warming up, {self._warmed_up:,} of {count:,} requests", self._warmed_up / count
+        if pulse.budget_s and now_s < warmup_s + (duration_s or 0.0):
+            doing = "Warming up until the server is steady" if now_s < warmup_s else "Measuring"
+            return f"{doing}, {now_s:.0f} s of at most {pulse.budget_s:g} s", now_s / pulse.budget_s
         if now_s < warmup_s:
             return f"Warming up, {now_s:.0f} of {warmup_s:g} s", now_s / warmup_s
         if duration_s is None:
@@ -80,3 +95,10 @@ class Progress:
         if now_s < warmup_s + duration_s:
             return f"Measuring, {now_s - warmup_s:.0f} of {duration_s:g} s", (now_s - warmup_s) / duration_s
         return "Waiting for the last requests", 1.0
+
+
+def _listed(targets: Sequence[str]) -> str:
+    listed = ", ".join(targets[:_TARGETS_SHOWN])
+    if len(targets) > _TARGETS_SHOWN:
+        listed += f" and {len(targets) - _TARGETS_SHOWN} more"
+    return listed

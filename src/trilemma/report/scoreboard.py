@@ -72,9 +72,19 @@ def next_steps(judgements: Sequence[Judgement]) -> list[Piece]:
 
 
 def remark_on(judgement: Judgement) -> str:
-    more = judgement.more_requests and f"needs about {counted(judgement.more_requests, 'more request')}"
-    more = more and more + " of its own" * bool(judgement.segment)
-    return "; ".join(filter(None, (more or "", judgement.note, "close to the limit" * judgement.close)))
+    remarks = []
+    if judgement.more_requests:
+        more = f"needs about {counted(judgement.more_requests, 'more request')}"
+        if judgement.segment:
+            more += " of its own"
+        if judgement.more_seconds:
+            more += f" ({format_ms(judgement.more_seconds * 1000)} longer)"
+        remarks.append(more)
+    if judgement.note:
+        remarks.append(judgement.note)
+    if judgement.close:
+        remarks.append("close to the limit")
+    return "; ".join(remarks)
 
 
 def figure_of(judgement: Judgement) -> str:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _Slot = tuple[float | None, int | None, int | None, str | None, list[str] | None]  # as a trace's row
 _SAMPLED, _SAMPLED_BYTES = 1000, 20 * 10**6
 _STEP_BYTES = 500
+_MOST_COUNTED = 50_000
 _REMEMBERED_BLOCKS = 2_000_000
 
 
@@ -46,6 +47,7 @@ class Traffic:
     concurrency: int | None = None
     max_in_flight: int | None = None
     window: Window
+    budget_s: float | None = None  # of a run that sizes itself; an open loop sends nothing after it
     segments: Sequence[Segment] = (Segment(),)
     seed: int = 0
     block: int = 0  # of a live comparison: each has its own luck, and goes on in the same prompts
@@ -96,9 +98,20 @@ class Traffic:
             return warmup, window.requests or self.trace.rows_before(window.duration_s or 0.0)
         if self.stages:
             return round(self.stages[0].rate_from * window.warmup_s), round(requests_in(self.stages))
+        if self.rate and self.budget_s:
+            warmup = self._most_arrivals(self.rate, window.warmup_s)
+            return warmup, self._most_arrivals(self.rate, self.budget_s) - warmup
         if self.rate:
             return round(self.rate * window.warmup_s), window.requests or round(self.rate * (window.duration_s or 0))
-        return None if window.warmup_s else 0, window.requests
+        return None if window.warmup_s else window.warmup_requests, window.requests
+
+    def _most_arrivals(self, rate: float, seconds: float) -> int:
+        """Exactly those of the seeded schedule, or for a long one five standard deviations over their mean."""
+        mean = rate * seconds
+        if mean > _MOST_COUNTED:
+            return math.ceil(mean + 5 * self.arrival.cv * math.sqrt(mean))
+        offsets = self.arrival.offsets(rate, self.seed_of("arrivals"))
+        return sum(1 for _ in itertools.takewhile(lambda due_s: due_s < seconds, offsets))
 
     @cached_property
     def peak_rate(self) -> float | None:

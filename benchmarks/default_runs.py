@@ -1,0 +1,272 @@
+"""How often a default `bench` passes wrongly, and how often it passes when it should, on a virtual clock.
+
+Each run is steered by the stopping rule that ships, and judged as `report` judges it. A cell is a server, a reply time,
+a coefficient of variation of the reply's length, and a load. Its truth comes from one long simulation.
+
+usage: python -m benchmarks.default_runs [--runs 100] [--metric ttft] [--cells all|tuning|held-out] [--csv FILE]
+"""
+
+import argparse
+import csv
+import heapq
+import itertools
+import math
+import statistics
+import zlib
+from concurrent.futures import ProcessPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from trilemma.judge.judgement import Verdict
+from trilemma.judge.needs import USUAL_BUDGET_S, longest_warmup_s
+from trilemma.judge.parts import Part
+from trilemma.judge.ruling import rule
+from trilemma.judge.stopping import Moment, StoppingRule
+from trilemma.judge.targets import Target
+from trilemma.load.dealer import AHEAD_S
+from trilemma.records.manifest import Ending, Manifest, Window
+from trilemma.records.record import Phase
+from trilemma.records.table import Table, code_of
+from trilemma.twin.engine import Engine, Sequence
+from trilemma.twin.model import Twin
+
+ENGINE = 0  # in place of a number of slots
+SERVERS = (1, 8, 64, 256, ENGINE)
+REPLIES_S = (0.2, 2.0, 10.0, 30.0)
+VARIATIONS = (0.0, 1.0, 1.5)
+LOADS = (0.5, 0.8, 0.9, 0.98)
+TOO_LOW = 0.8
+GENEROUS = 2.0
+FIRST_TOKEN_S = 0.1
+TOKEN_S = 0.02
+# A step takes 10 ms alone and 20 ms with a full batch, and a prompt adds 25 ms to one.
+BATCHING_ENGINE = Twin(
+    step_ms=10, decode_ms=0.15, context_ms=0, prefill_ms=0.05, attention_ms=0, max_sequences=64, max_kv_tokens=None
+)
+PROMPT_TOKENS = 500
+TICK_S = 0.5
+
+
+class Cell(NamedTuple):
+    slots: int
+    reply_s: float
+    cv: float
+    load: float
+
+    @property
+    def is_for_tuning(self):
+        """The rule's few constants were chosen with these cells in view, and the others were only run afterwards."""
+        return self.slots in (1, 64) and self.cv in (0.0, 1.0)
+
+    @property
+    def seed(self):
+        return zlib.crc32(repr(tuple(self)).encode())
+
+
+class Requests(NamedTuple):
+    start_s: np.ndarray
+    first_s: np.ndarray
+    end_s: np.ndarray
+    tokens: np.ndarray
+
+    def latencies_s(self, metric):
+        if metric == "tpot":
+            return (self.end_s - self.first_s) / (self.tokens - 1)
+        return (self.first_s if metric == "ttft" else self.end_s) - self.start_s
+
+
+class Server:
+    """Poisson arrivals with lognormal lengths, at a cell's share of the capacity."""
+
+    def __init__(self, cell):
+        self.cell = cell
+
+    @cached_property
+    def rate(self):
+        tokens = self.lengths(np.random.default_rng(0), 2_000_000)
+        if self.cell.slots != ENGINE:
+            return self.cell.load * self.cell.slots / (FIRST_TOKEN_S + (tokens.mean() - 1) * TOKEN_S)
+        backlog = self.serve(np.zeros(20_000), tokens[:20_000])
+        admitted_s = backlog.first_s[-1] - backlog.first_s[1000]
+        return self.cell.load * tokens[1000:20_000].sum() / admitted_s / tokens.mean()
+
+    def lengths(self, rng, count):
+        mean = 1 + (self.cell.reply_s - FIRST_TOKEN_S) / TOKEN_S
+        variance = math.log(1 + self.cell.cv**2)
+        return np.maximum(2, np.round(rng.lognormal(math.log(mean) - variance / 2, math.sqrt(variance), count)))
+
+    def play(self, seed, seconds):
+        """A longer run with the same seed begins with the same requests."""
+        count = int(self.rate * seconds + 6 * math.sqrt(self.rate * seconds) + 10)
+        gaps_s = np.random.default_rng([self.cell.seed, seed, 1]).exponential(1 / self.rate, count)
+        start_s = np.cumsum(gaps_s) - gaps_s[0]
+        start_s = start_s[start_s < seconds]
+        return self.serve(start_s, self.lengths(np.random.default_rng([self.cell.seed, seed, 2]), len(start_s)))
+
+    def serve(self, start_s, tokens):
+        if self.cell.slots == ENGINE:
+            return _on_the_engine(start_s, tokens)
+        service_s = FIRST_TOKEN_S + (tokens - 1) * TOKEN_S
+        free_s = [0.0] * self.cell.slots
+        ends = []
+        for arrival, service in zip(start_s.tolist(), service_s.tolist(), strict=True):
+            end = (arrival if arrival > free_s[0] else free_s[0]) + service
+            heapq.heapreplace(free_s, end)
+            ends.append(end)
+        end_s = np.array(ends)
+        return Requests(start_s, end_s - service_s + FIRST_TOKEN_S, end_s, tokens)
+
+    def true_p95_s(self, metric, requests=None):
+        usual = 300_000 if self.cell.load < 0.85 else 1_500_000
+        endless = self.play(0, (requests or usual) / self.rate)
+        latencies_s = endless.latencies_s(metric)
+        return float(np.quantile(latencies_s[len(latencies_s) // 50 :], 0.95))
+
+
+def _on_the_engine(start_s, tokens):
+    engine = Engine(BATCHING_ENGINE)
+    arrivals = zip(start_s.tolist(), tokens.tolist(), strict=True)
+    sequences = [Sequence(start * 1000, PROMPT_TOKENS, int(count)) for start, count in arrivals]
+    engine.waiting.extend(sequences)
+    engine.advance(math.inf)
+    first_s = np.array([sequence.first_ms for sequence in sequences]) / 1000
+    end_s = np.array([sequence.end_ms for sequence in sequences]) / 1000
+    return Requests(start_s, first_s, end_s, tokens)
+
+
+def table_of(requests, rows, window):
+    start_s, first_s, end_s, tokens = (column[rows] for column in requests)
+    phases = np.where(start_s < window.warmup_s, code_of(Phase.WARMUP), code_of(Phase.MEASURE))
+    phases = np.where(start_s >= window.warmup_s + window.duration_s, code_of(Phase.COOLDOWN), phases)
+    zeros = np.zeros(len(start_s))
+    columns = {
+        "index": np.flatnonzero(rows).astype(float),
+        "phase": phases.astype(float),
+        "start_s": start_s,
+        "ttft_ms": (first_s - start_s) * 1000,
+        "first_answer_ms": (first_s - start_s) * 1000,
+        "e2e_ms": (end_s - start_s) * 1000,
+        "tpot_ms": (end_s - first_s) * 1000 / (tokens - 1),
+        "output_tokens": tokens,
+        **dict.fromkeys(("error", "segment", "gap_count", "gap_start", "gap_sum_ms", "gap_max_ms"), zeros),
+    }
+    return Table.of_columns(columns, np.empty(0, np.float32), [None])
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    seconds: float  # until the last measured request ended
+
+
+def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
+    """Stands in for the conductor: it tells the rule the time, and moves the window when the rule says so."""
+    rule_of_stopping = StoppingRule([target], budget_s)
+    window = Window(longest_warmup_s(budget_s), budget_s - longest_warmup_s(budget_s))
+    settings = {"rate": server.rate, "arrival": "poisson"}
+    manifest = Manifest(trilemma_version="", started_unix=0, window=window, settings=settings)
+    played_s = 0.0
+    for now_s in np.arange(TICK_S, budget_s, TICK_S).tolist():
+        if now_s + 2 * AHEAD_S > played_s and played_s < budget_s:
+            played_s = min(budget_s, max(4 * played_s, 5000 / server.rate, 30.0))
+            requests = server.play(seed, played_s)
+            latest_end_s = np.maximum.accumulate(requests.end_s)
+            ends_s = np.sort(requests.end_s)
+        oldest_open = np.searchsorted(latest_end_s, now_s)
+        finished_until_s = min([now_s, *requests.start_s[oldest_open : oldest_open + 1]])
+        in_flight = int(np.searchsorted(requests.start_s, now_s) - np.searchsorted(ends_s, now_s))
+        moment = Moment(now_s, finished_until_s, in_flight)
+        if not rule_of_stopping.is_due(moment, window):
+            continue
+        in_warmup = rule_of_stopping.is_warming_up(moment, window)
+        if not rule_of_stopping.look(moment, table_of(requests, requests.end_s <= now_s, window), manifest):
+            continue
+        if in_warmup:
+            opens_s = min(window.warmup_s, now_s + AHEAD_S)
+            window = manifest.window = Window(opens_s, budget_s - opens_s)
+        else:
+            window = manifest.window = Window(window.warmup_s, min(budget_s, now_s + AHEAD_S) - window.warmup_s)
+            break
+    closes_s = window.warmup_s + window.duration_s
+    last_s = float(requests.end_s[requests.start_s < closes_s].max())
+    table = table_of(requests, requests.start_s < last_s, window)
+    run = Part(table, msgspec.structs.replace(manifest, ending=Ending.COMPLETE), [target])
+    return Outcome(rule(run, saturated=False)[0].verdict, max(closes_s, last_s))
+
+
+class Result(NamedTuple):
+    """The last three are None above 80% load."""
+
+    cell: Cell
+    requests_in_budget: int
+    true_p95_s: float
+    wrong_passes: float
+    right_passes: float | None
+    wrong_fails: float | None
+    median_s: float | None
+
+
+def study(cell, runs, metric="ttft", truth_requests=None):
+    server = Server(cell)
+    truth_s = server.true_p95_s(metric, truth_requests)
+
+    def outcomes(factor):
+        target = Target.parse(f"{metric}.p95<{factor * truth_s * 1000:.3f}ms")
+        return [default_run(server, seed, target) for seed in range(1, runs + 1)]
+
+    def share(found, verdict):
+        return sum(outcome.verdict is verdict for outcome in found) / runs
+
+    head = (cell, round(server.rate * USUAL_BUDGET_S), truth_s, share(outcomes(TOO_LOW), Verdict.PASS))
+    if cell.load > 0.8:
+        return Result(*head, None, None, None)
+    generous = outcomes(GENEROUS)
+    median_s = statistics.median(outcome.seconds for outcome in generous)
+    return Result(*head, share(generous, Verdict.PASS), share(generous, Verdict.FAIL), median_s)
+
+
+def all_cells():
+    return [Cell(*values) for values in itertools.product(SERVERS, REPLIES_S, VARIATIONS, LOADS)]
+
+
+def _row(results):
+    worst = max(result.wrong_passes for result in results)
+    cells = [f"{worst:.0%}"]
+    for load in (0.5, 0.8):
+        alike = [result for result in results if result.cell.load == load]
+        if alike:
+            passes = ", ".join(f"{result.right_passes:.0%}" for result in alike)
+            seconds = ", ".join(f"{result.median_s:.0f}" for result in alike)
+            cells += [passes, seconds]
+    return " | ".join(cells)
+
+
+def print_table(results):
+    print("| Server | Reply | Most wrong passes | Passes at 50% | Seconds | Passes at 80% | Seconds |")
+    print("|---" * 7 + "|")
+    for (slots, reply_s), group in itertools.groupby(results, lambda result: result.cell[:2]):
+        name = "Batching engine" if slots == ENGINE else f"{slots} slot{'s' if slots > 1 else ''}"
+        print(f"| {name} | {reply_s:g} s | {_row(list(group))} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=100)
+    parser.add_argument("--metric", choices=("ttft", "tpot", "e2e"), default="ttft")
+    parser.add_argument("--cells", choices=("all", "tuning", "held-out"), default="all")
+    parser.add_argument("--processes", type=int)
+    parser.add_argument("--csv", type=Path, help="also write each cell's figures here")
+    options = parser.parse_args()
+    chosen = [
+        cell for cell in all_cells() if options.cells == "all" or cell.is_for_tuning == (options.cells == "tuning")
+    ]
+    with ProcessPoolExecutor(options.processes) as pool:
+        found = list(pool.map(partial(study, runs=options.runs, metric=options.metric), chosen))
+    print_table(found)
+    if options.csv:
+        with options.csv.open("w", newline="") as file:
+            rows = [(*result.cell, *result[1:]) for result in found]
+            csv.writer(file).writerows([(*Cell._fields, *Result._fields[1:]), *rows])

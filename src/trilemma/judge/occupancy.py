@@ -1,0 +1,183 @@
+"""Reads from a run's records how many requests the server served at once, and fits the least capable queue to them.
+
+A server that was never seen to serve more than `n` requests at once may have exactly `n` slots. So the queue has only
+the slots that the run demonstrated, and a demand at the upper end of what the measured service times allow.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from trilemma.judge.queueing import Queue
+from trilemma.judge.sample import Sample
+from trilemma.records.table import Floats
+
+_ROUNDING_S = 1e-5
+_LEAST_PEAKEDNESS = 0.01
+_MODEL_ERROR = 0.01  # Erlang's chance of a wait is a little too high for services of equal length
+_SURE_SLOPE = 3.0  # standard errors
+
+
+class Occupancy(NamedTuple):
+    """`likely` has the measured demand, and `best` and `worst` have the ends of its interval."""
+
+    likely: Queue
+    best: Queue
+    worst: Queue
+    peak_in_flight: int
+    slowdown: float  # how many times slower tokens come in the worst queue than they did in the run
+
+
+class _Levels(NamedTuple):
+    """Step functions of time. Each level holds from its moment to the next."""
+
+    moments_s: Floats
+    in_flight: Floats
+    served: Floats
+
+
+def occupancy_of(calls: Sample, rate: float) -> Occupancy:
+    """`rate` is the calls a second that were asked for, which chance may have moved the run's own away from."""
+    table = calls.table
+    ok = calls.ok
+    served_from_s = _served_from_s(calls)
+    levels = _levels(table["start_s"], served_from_s, calls.end_s)
+    service_s = np.maximum(calls.end_s - served_from_s, 1e-6)[ok]
+
+    company = _mean_served(levels, served_from_s[ok], service_s)
+    mean_served = float(np.average(company, weights=service_s))
+    slope = _relative_slowdown(calls, service_s, company - mean_served)
+    slope = min(slope, 1 / mean_served)  # no more than in proportion to the batch
+    demands_s = service_s / np.maximum(0.1, 1 + slope * (company - mean_served))
+    mean_s = float(demands_s.mean())
+
+    slots = _slots_shown(levels, calls.window_s[1], mean_s)
+    scale = max(1.0, 1 / slots)  # under one slot, part of each service was taken for a wait
+    arrival_variation = _arrival_variation(calls)
+    slowdown_s = mean_s * slope
+    likely = Queue(
+        rate=rate * float(ok.sum() / calls.sent.sum()),
+        slots=slots * scale,
+        service_s=scale * (mean_s - slowdown_s * mean_served),
+        slowdown_s=slowdown_s,
+        arrival_variation=arrival_variation,
+        service_variation=float(demands_s.var()) / mean_s**2,
+        peakedness=_peakedness(arrival_variation, demands_s),
+    )
+    least, most = _demand_bounds(demands_s / mean_s, calls.tail)
+    worst = likely.slowed(most)
+    slowdown = max(1.0, 1 + slope * (worst.mean_batch - mean_served))
+    return Occupancy(likely, likely.slowed(least * (1 - _MODEL_ERROR)), worst, int(levels.in_flight.max()), slowdown)
+
+
+def _served_from_s(calls: Sample) -> Floats:
+    """When each request's service began: before its first output, by the time that one takes without any wait.
+
+    A reply that came whole does not show its wait, so all of its time counts. One that failed without output had none.
+    """
+    table = calls.table
+    first_s = table["start_s"] + table["ttft_ms"] / 1000
+    streamed = ~np.isnan(first_s)
+    from_s = np.where(calls.succeeded, table["start_s"] + table["held_ms"] / 1000, calls.end_s)
+    if not streamed.any():
+        return from_s
+    began = np.arange(1, streamed.sum() + 1)
+    ended = np.searchsorted(np.sort(calls.end_s[streamed]), np.sort(first_s[streamed]) + _ROUNDING_S)
+    found_a_slot = calls.ok & (calls.in_flight < max(1, (began - ended).max()))
+    for name in table.segments:
+        rows = streamed & table.in_segment(name)
+        if (rows & found_a_slot).any():
+            from_s[rows] = first_s[rows] - table["ttft_ms"][rows & found_a_slot].mean() / 1000
+        elif rows.any():
+            from_s[rows] = first_s[rows] - table["ttft_ms"][rows].min() / 1000
+    return from_s
+
+
+def _levels(starts_s: Floats, served_from_s: Floats, ends_s: Floats) -> _Levels:
+    count = len(starts_s)
+    moments_s = np.concatenate([starts_s, served_from_s, ends_s])
+    order = np.argsort(moments_s, kind="stable")
+    kinds = order // count
+    in_flight = np.cumsum(np.array([1.0, 0.0, -1.0])[kinds])
+    served = np.cumsum(np.array([0.0, 1.0, -1.0])[kinds])
+    return _Levels(moments_s[order], in_flight, served)
+
+
+def _mean_served(levels: _Levels, from_s: Floats, service_s: Floats) -> Floats:
+    """For each request, the mean number that were served while it was, itself included."""
+    areas = np.concatenate([[0.0], np.cumsum(levels.served[:-1] * np.diff(levels.moments_s))])
+    area = np.interp(from_s + service_s, levels.moments_s, areas) - np.interp(from_s, levels.moments_s, areas)
+    means: Floats = np.maximum(1.0, area / service_s)
+    return means
+
+
+def _slots_shown(levels: _Levels, until_s: float, service_s: float) -> float:
+    """The most that were served at once, as a mean over the time with at least as many in flight.
+
+    The start of a service is only estimated, so a plain maximum would count some overlap that never was. Where the
+    server spent long with more in flight than it ever served, the mean over that time is its limit.
+    """
+    lengths_s = np.diff(np.minimum(levels.moments_s, until_s))
+    in_flight = levels.in_flight[:-1].astype(np.int64)
+    time_s = np.cumsum(np.bincount(in_flight, lengths_s)[::-1])[::-1]
+    served_s = np.cumsum(np.bincount(in_flight, lengths_s * levels.served[:-1])[::-1])[::-1]
+    seen = time_s > 0
+    shown = np.minimum(np.flatnonzero(seen), served_s[seen] / time_s[seen])
+    queueing_level = int(levels.served[:-1][lengths_s > _ROUNDING_S].max(initial=0)) + 1
+    if queueing_level < len(shown) and time_s[queueing_level] > service_s:
+        return max(0.01, float(shown[queueing_level]))
+    return max(0.01, float(shown.max(initial=0.0)))
+
+
+def _relative_slowdown(calls: Sample, service_s: Floats, extra_company: Floats) -> float:
+    """The share by which one more request in the batch lengthens a service, or 0 if the run does not show any."""
+    paces = calls.per_request("tpot")[calls.ok]
+    known = paces > 0
+    if known.sum() < 3:
+        return 0.0
+    weights = service_s[known]
+    spread = extra_company[known] - np.average(extra_company[known], weights=weights)
+    leverage = float(weights @ spread**2)
+    if leverage <= 0:
+        return 0.0
+    relative = paces[known] / np.average(paces[known], weights=weights) - 1
+    slope = float(weights @ (spread * relative)) / leverage
+    error = math.sqrt(float(np.sum((weights * spread * (relative - slope * spread)) ** 2))) / leverage
+    if slope < _SURE_SLOPE * error:
+        return 0.0
+    return slope
+
+
+def _arrival_variation(calls: Sample) -> float:
+    """That of Poisson arrivals is known. Of any others, the gaps between the measured calls show it."""
+    settings = calls.manifest.settings
+    if settings.get("arrival") == "poisson" and np.isnan(calls.table["turn"]).all():
+        return 1.0
+    gaps_s = np.diff(calls.table["start_s"][calls.in_window])
+    if not gaps_s.any():
+        return 1.0
+    return float(gaps_s.var() / gaps_s.mean() ** 2)
+
+
+def _peakedness(arrival_variation: float, service_s: Floats) -> float:
+    """In heavy traffic it is 1 + (arrival variation - 1) E[the shorter of two services] / E[a service]."""
+    count = len(service_s)
+    chances = (2 * (count - np.arange(count)) - 1) / count**2
+    overlap = float(chances @ np.sort(service_s) / service_s.mean())
+    return max(_LEAST_PEAKEDNESS, 1 + (arrival_variation - 1) * overlap)
+
+
+def _demand_bounds(relative_demands: Floats, tail: float) -> tuple[float, float]:
+    """The true demand as a multiple of the measured one. The upper end has Johnson's correction for skew."""
+    count = len(relative_demands)
+    deviations = relative_demands - 1
+    variance = float(deviations @ deviations) / (count - 1)
+    reach = float(special.stdtrit(count - 1, 1 - tail))
+    lean = 0.0
+    if variance > 1e-12:
+        skew = float(np.mean(deviations**3)) / variance**1.5
+        lean = max(0.0, skew) * (2 * reach**2 + 1) / (6 * math.sqrt(count))
+    error = math.sqrt(variance / count)
+    return math.exp(-reach * error), 1 + (reach + lean) * error
