@@ -188,7 +188,7 @@ def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
             opens_s = min(window.warmup_s, now_s + AHEAD_S)
             window = manifest.window = Window(opens_s, budget_s - opens_s)
         else:
-            window = manifest.window = Window(window.warmup_s, min(budget_s, now_s + AHEAD_S) - window.warmup_s)
+            window = manifest.window = rule_of_stopping.decided_window
             break
     closes_s = window.warmup_s + window.duration_s
     last_s = float(requests.end_s[requests.start_s < closes_s].max())

@@ -182,7 +182,7 @@ MERGED = {"gaps_us": [10_000, 20_000, 0, 10_000], "blurred_events": 1, "blur_ms"
 
 @pytest.mark.judges_the_generator
 @pytest.mark.parametrize(
-    ("records", "saturated"),
+    ("records", "late"),
     [
         (_with(steady(2000), 10, send_lag_ms=50), True),
         (_with(steady(2000), 100, send_lag_ms=50), False),
@@ -191,14 +191,13 @@ MERGED = {"gaps_us": [10_000, 20_000, 0, 10_000], "blurred_events": 1, "blur_ms"
         (_with(steady(2000), 15, **MERGED), True),
         (_with(steady(2000), 100, **MERGED), False),
         (_with(steady(2000), 2, gaps_us=[10_000, 20_000, 0, 10_000]), False),
-        (_with(steady(2000), 1000, error=Failure.GENERATOR), True),
     ],
 )
-def test_lateness_is_saturation_only_if_it_could_move_a_figure(records, saturated):
-    summary = summary_of(records, "ttft.p95<20ms")
-    assert ("generator_saturated" in codes(summary)) == saturated
-    assert (summary.verdict, summary.exit_code) == (("undecided", 3) if saturated else ("fail", 1))
-    assert summary_of(records).exit_code == 3 * saturated
+def test_lateness_that_could_move_a_figure_gets_a_warning_and_leaves_an_obvious_verdict(records, late):
+    summary = summary_of(records, "ttft.p95<20ms", "ttft.p95<2s")
+    assert ("generator_saturated" in codes(summary)) == summary.generator.late == late
+    assert [target.verdict for target in summary.targets] == ["fail", "pass"]
+    assert summary_of(records).exit_code == 0
 
 
 def test_the_order_of_records_in_the_file_does_not_matter():

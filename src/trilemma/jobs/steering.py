@@ -69,5 +69,5 @@ class Steering:
     def _act_on(self, should_end: bool) -> None:
         if should_end and self._looked_in_warmup:
             self._conductor.end_warmup()
-        elif should_end:
-            self._conductor.end_window()
+        elif should_end and self._rule.decided_window is not None:
+            self._conductor.end_with(self._rule.decided_window)

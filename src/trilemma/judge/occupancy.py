@@ -5,6 +5,7 @@ the slots that the run demonstrated, and a demand at the upper end of what the m
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -66,8 +67,10 @@ def occupancy_of(calls: Sample, rate: float) -> Occupancy:
         service_variation=float(demands_s.var()) / mean_s**2,
         peakedness=_peakedness(arrival_variation, demands_s),
     )
-    least, most = _demand_bounds(demands_s / mean_s, calls.tail)
-    worst = likely.slowed(most)
+    least, _ = _demand_bounds(demands_s / mean_s, calls.tail)
+    cautious = _with_one_unseen(demands_s / mean_s)
+    _, most = _demand_bounds(cautious, calls.tail)
+    worst = replace(likely.slowed(most), service_variation=float(cautious.var() / cautious.mean() ** 2))
     slowdown = max(1.0, 1 + slope * (worst.mean_batch - mean_served))
     return Occupancy(likely, likely.slowed(least * (1 - _MODEL_ERROR)), worst, int(levels.in_flight.max()), slowdown)
 
@@ -172,7 +175,8 @@ def _peakedness(arrival_variation: float, service_s: Floats) -> float:
 def _demand_bounds(relative_demands: Floats, tail: float) -> tuple[float, float]:
     """The true demand as a multiple of the measured one. The upper end has Johnson's correction for skew."""
     count = len(relative_demands)
-    deviations = relative_demands - 1
+    mean = float(relative_demands.mean())
+    deviations = relative_demands - mean
     variance = float(deviations @ deviations) / (count - 1)
     reach = float(special.stdtrit(count - 1, 1 - tail))
     lean = 0.0
@@ -180,4 +184,16 @@ def _demand_bounds(relative_demands: Floats, tail: float) -> tuple[float, float]
         skew = float(np.mean(deviations**3)) / variance**1.5
         lean = max(0.0, skew) * (2 * reach**2 + 1) / (6 * math.sqrt(count))
     error = math.sqrt(variance / count)
-    return math.exp(-reach * error), 1 + (reach + lean) * error
+    return mean * math.exp(-reach * error / mean), mean + (reach + lean) * error
+
+
+def _with_one_unseen(demands: Floats) -> Floats:
+    """A short run misses the rarest long requests, and so has too low a mean, variance and skew all at once.
+
+    The next request would be the longest yet with a chance of one in their number. So one such is added, as far
+    beyond the longest as the longest twentieth lie beyond their threshold on average.
+    """
+    ordered = np.sort(demands)
+    count = max(2, len(ordered) // 20)
+    excess = float(ordered[-count:].mean() - ordered[-count - 1])
+    return np.append(ordered, ordered[-1] + excess)

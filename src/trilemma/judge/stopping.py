@@ -2,8 +2,9 @@
 
 Looking at a verdict again and again would sooner or later find a lucky one. So the looks are fixed before the run, at
 lengths that grow by a constant factor, and together they share one tail of error (Bonferroni). A run goes on to its
-budget unless a look decides every target at that stricter level. The stored run is then judged like any other. A wrong
-verdict needs a wrong look or a wrong interval at the budget's end, so its chance is at most two tails, which is 5%.
+budget unless a look decides every target at that stricter level. That look's window is stored, and judged like any
+other. A wrong verdict needs a wrong look or a wrong interval at the budget's end, so its chance is at most two tails,
+which is 5%.
 """
 
 import math
@@ -57,23 +58,23 @@ class StoppingRule:
         self._next_warmup_look_s = min(_SHORTEST_WARMUP_S, longest_warmup_s(budget_s) / 2)
         self._is_warm = warmup_s is not None
         self._looks_taken = 0
-        self._is_over = False
         lengths_s = [min(_SHORTEST_WINDOW_S, budget_s / 4)]
         while lengths_s[-1] * _WINDOW_GROWTH < budget_s:
-            lengths_s.append(lengths_s[-1] * _WINDOW_GROWTH)
+            lengths_s.append(round(lengths_s[-1] * _WINDOW_GROWTH, 6))
         self._lengths_s = lengths_s
         self._tail = TAIL / len(lengths_s)
         self.open_targets: list[Judgement] = []
+        self.decided_window: Window | None = None
 
     def is_due(self, moment: Moment, window: Window) -> bool:
-        if self._is_over or moment.now_s >= self._budget_s:
+        if self.decided_window is not None or moment.now_s >= self._budget_s:
             return False
         if self.is_warming_up(moment, window):
             return moment.now_s >= self._next_warmup_look_s
         return self._looks_ready(moment, window) > self._looks_taken
 
     def look(self, moment: Moment, table: Table, manifest: Manifest, timeline: Timeline | None = None) -> bool:
-        """Whether the phase that the run is in, its warm-up or its window, should end now."""
+        """Whether the warm-up should end now, or after that whether the run should, with `decided_window`."""
         if self.is_warming_up(moment, manifest.window):
             self._next_warmup_look_s = moment.now_s * _WARMUP_GROWTH
             self._is_warm = _has_settled(Sample(table, manifest), moment)
@@ -83,8 +84,9 @@ class StoppingRule:
         so_far = msgspec.structs.replace(manifest, window=window, ending=Ending.COMPLETE, records=None)
         run = part_of(_cut_to(table, window), so_far, self._targets, timeline, tail=self._tail)
         self.open_targets = _open_targets(run)
-        self._is_over = not self.open_targets
-        return self._is_over
+        if not self.open_targets:
+            self.decided_window = window
+        return not self.open_targets
 
     def is_warming_up(self, moment: Moment, window: Window) -> bool:
         return not self._is_warm and moment.now_s < window.warmup_s

@@ -17,6 +17,8 @@ from trilemma.judge.targets import LATENCIES, Statistic, Target
 from trilemma.records.table import Floats
 
 _CUTS = 24
+_EQUAL = 1e-6
+_DEVIATIONS = 3
 _TOLERATED_FLIPS = 0.01
 
 
@@ -39,8 +41,8 @@ def with_timing_error(interval: Interval, sample: Sample, target: Target) -> Int
         high = interval.high + float(too_short.sizes_ms @ too_short.counts) / kept
     else:
         scale = scale_of(target.metric)
-        low = _moved(interval.low, ordered, scale, too_long, -1)
-        high = _moved(interval.high, ordered, scale, too_short, 1)
+        low = _moved(interval.low, ordered, scale, target.share, too_long, -1)
+        high = _moved(interval.high, ordered, scale, target.share, too_short, 1)
     return interval.joined(max(0.0, low), high)
 
 
@@ -92,7 +94,7 @@ def _crowding_ms(sample: Sample) -> Floats:
     return crowding_ms
 
 
-def _moved(end_ms: float, ordered: Ordered, scale: float, errors: _Errors, direction: int) -> float:
+def _moved(end_ms: float, ordered: Ordered, scale: float, share: float, errors: _Errors, direction: int) -> float:
     """The furthest that the errors can move a percentile at this end of its interval.
 
     For any size, the errors up to it move the percentile by at most that size, and each larger one by at most one
@@ -101,9 +103,7 @@ def _moved(end_ms: float, ordered: Ordered, scale: float, errors: _Errors, direc
     largest_ms = float(errors.sizes_ms[errors.counts > 0].max(initial=0.0))
     if not largest_ms or math.isinf(end_ms):
         return end_ms
-    position = int(ordered.searchsorted(np.float32(end_ms / scale) if scale != 1 else end_ms))
-    if direction > 0:
-        position = int(ordered.searchsorted(np.float32(end_ms / scale + 0.5) if scale != 1 else end_ms + 1e-9)) - 1
+    position = _position_of(end_ms / scale, ordered, share, direction)
     shift_ms = largest_ms
     for cut_ms in (0.0, *(largest_ms / 2 ** np.arange(0.5, _CUTS / 2, 0.5))):
         reached = position + direction * int(errors.counts[errors.sizes_ms > cut_ms].sum())
@@ -111,6 +111,17 @@ def _moved(end_ms: float, ordered: Ordered, scale: float, errors: _Errors, direc
             by_rank_ms = max(0.0, direction * (float(ordered[reached]) * scale - end_ms))
             shift_ms = min(shift_ms, by_rank_ms + cut_ms)
     return end_ms + direction * shift_ms
+
+
+def _position_of(end: float, ordered: Ordered, share: float, direction: int) -> int:
+    """Where an interval's end lies among the values. Among equal ones, it is where the order statistic would be."""
+    count = len(ordered)
+    first = int(ordered.searchsorted(np.float32(end * (1 - _EQUAL))))
+    last = int(ordered.searchsorted(np.float32(end * (1 + _EQUAL)))) - 1
+    if last < first:
+        return last if direction > 0 else first
+    expected = round(count * share + direction * (_DEVIATIONS * math.sqrt(count * share * (1 - share)) + 1))
+    return min(last, max(first, expected))
 
 
 def _of_throughput(interval: Interval, sample: Sample) -> Interval:

@@ -76,6 +76,7 @@ class Conductor:
         self._first = asked or min(self._most, crew.needed_workers(traffic))
         self._members: list[Member] = []
         self._fresh: list[Record] = []
+        self._final_window: Window | None = None
         self._origin = 0
         self._hired_at_s = 0.0
         self._interrupted = self._stopping = self._unwritable = False
@@ -112,6 +113,8 @@ class Conductor:
             for member in self._members:
                 member.end()
             self._poller.close()
+            if self._final_window is not None:
+                self._close_window(self._final_window)
             self._describe_generator()
             self._save_manifest()
         return self._manifest.ending
@@ -119,24 +122,24 @@ class Conductor:
     def end_warmup(self) -> None:
         """Opens the window as soon as it can. Its end stays where it is."""
         window = self._manifest.window
-        opens_s = self._next_free_moment_s()
-        if opens_s < window.warmup_s and window.duration_s is not None:
-            self._move_window(Window(opens_s, round(window.warmup_s + window.duration_s - opens_s, 6)))
-
-    def end_window(self) -> None:
-        """Closes the window as soon as it can. The run then ends as any does, when the measured requests have."""
-        window = self._manifest.window
-        duration_s = round(self._next_free_moment_s() - window.warmup_s, 6)
-        if window.duration_s is not None and duration_s < window.duration_s:
-            self._move_window(Window(window.warmup_s, duration_s))
-
-    def _next_free_moment_s(self) -> float:
-        """The first whole tenth of a second for which nothing has been dealt."""
-        return math.floor((self._now_s + AHEAD_S) * 10 + 1) / 10
-
-    def _move_window(self, window: Window) -> None:
-        if not self._stopping:
+        opens_s = math.floor((self._now_s + AHEAD_S) * 10 + 1) / 10  # nothing has been dealt for this moment yet
+        if opens_s < window.warmup_s and window.duration_s is not None and not self._stopping:
+            window = Window(opens_s, round(window.warmup_s + window.duration_s - opens_s, 6))
             self._dealer.move_window(window)
+            self._store_window(window)
+
+    def end_with(self, window: Window) -> None:
+        """Ends the run with a window that lies in the past, all of whose requests have ended."""
+        if not self._stopping:
+            self._final_window = window
+            self._stop(Ending.COMPLETE, grace_s=self._staffing.grace_s)
+
+    def _close_window(self, window: Window) -> None:
+        try:
+            self._writer.close_window_at(window.warmup_s + (window.duration_s or 0.0))
+        except OSError as error:
+            self._stop(Ending.WRITE_FAILED, f"cannot write to {self._writer.path}: {error.strerror}")
+        else:
             self._store_window(window)
 
     def _store_window(self, window: Window) -> None:
@@ -163,7 +166,7 @@ class Conductor:
             spent_usd=self._budget.spent_usd,
             records=self._fresh,
             finished_until_s=min(ends_s, default=0.0),
-            window=self._manifest.window,
+            window=self._final_window or self._manifest.window,
             budget_s=self._traffic.budget_s,
         )
 

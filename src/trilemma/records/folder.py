@@ -1,6 +1,7 @@
 """A run on disk: run.json, and requests.jsonl with one record a line.
 
-Lines are appended as requests finish and never rewritten, so a killed run lacks only its last moments.
+Lines are appended as requests finish, so a killed run lacks only its last moments. A run that sizes itself learns only
+afterwards where its window closed, and then replaces the file once, in one step, to mark the later requests.
 """
 
 import contextlib
@@ -8,7 +9,9 @@ import errno
 import itertools
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -88,6 +91,23 @@ class RunWriter:
             self._size += written
             self.records += lines.count(b"\n", 0, written)
 
+    def close_window_at(self, closes_s: float) -> None:
+        """Moves the requests and tasks that began at this time or later into the cool-down."""
+        file = self.path / RECORDS
+        marked = self.path / f".{RECORDS}.next"
+        try:
+            with file.open("rb") as source, marked.open("wb") as target:
+                target.writelines(_cooling_down(source, closes_s))
+                target.flush()
+                os.fsync(target.fileno())
+            self._file.close()
+            marked.replace(file)
+        finally:
+            marked.unlink(missing_ok=True)
+            if self._file.closed:
+                self._file = file.open("r+b", buffering=0)
+                self._size = self._file.seek(0, os.SEEK_END)
+
     def save_manifest(self) -> None:
         size = self._replace_manifest()
         # Claims room for the next version now, so that a full disk can still be recorded as the cause.
@@ -107,6 +127,24 @@ class RunWriter:
             spare.truncate()
         self._spare.replace(self.path / MANIFEST)
         return len(text)
+
+
+class _Arrival(msgspec.Struct):
+    index: int
+    start_s: float
+    turn: int | None = None
+
+
+def _cooling_down(lines: BinaryIO, closes_s: float) -> Iterator[bytes]:
+    decode = msgspec.json.Decoder(_Arrival).decode
+    earlier_tasks = {call.index for call in map(decode, lines) if call.turn and call.start_s < closes_s}
+    lines.seek(0)
+    for line in lines:
+        call = decode(line)
+        if call.start_s >= closes_s and call.index not in earlier_tasks:
+            yield line.replace(b'"phase":"measure"', b'"phase":"cooldown"', 1)
+        else:
+            yield line
 
 
 class RunReader:
