@@ -135,7 +135,9 @@ def warm_at_s(ttft_s_at, life_s):
     for now_s in np.arange(0.5, 150, 0.5).tolist():
         ended = requests.end_s <= now_s
         moment = Moment(now_s, 0.0, int((start_s <= now_s).sum() - ended.sum()))
-        if rule.is_due(moment, window) and rule.look(moment, table_of(requests, ended, window), manifest_of([])):
+        if rule.is_due(moment, window) and rule.look(
+            moment, table_of(requests, ended, window), manifest_of([], window=window)
+        ):
             return now_s
     return 150
 
