@@ -21,6 +21,22 @@ from trilemma.units import counted
 
 _TEXT = {"content-type": "text/plain"}
 
+_TRACING_FLAGS = {"vLLM": "--otlp-traces-endpoint", "SGLang": "--enable-trace --otlp-traces-endpoint"}
+
+
+def _no_span_advice(url: str, manifest: Manifest) -> str:
+    """vLLM and SGLang ignore OpenTelemetry's general variables, and add no path to the address that they get."""
+    protocol = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf"
+    engine = manifest.engine.name if manifest.engine else None
+    if engine in _TRACING_FLAGS:
+        fix = f"Start {engine} with {_TRACING_FLAGS[engine]} {url}/v1/traces, and with {protocol} in its environment"
+    else:
+        fix = (
+            f"Give the server OTEL_EXPORTER_OTLP_ENDPOINT={url} and {protocol}. vLLM and SGLang take the address as "
+            f"--otlp-traces-endpoint {url}/v1/traces, and SGLang needs --enable-trace too"
+        )
+    return f"No span arrived. {fix}; gRPC is not received."
+
 
 class Receiver:
     """Building one takes the port. Only names, times and what is known about a call are kept, so no prompt is."""
@@ -41,10 +57,7 @@ class Receiver:
             said = f"{counted(len(self._refusals), 'batch')} of spans could not be kept: {self._refusals[0]}."
             manifest.notices.append(Notice("spans_missing", said.replace("batchs", "batches")))
         elif not self._count:
-            fix = (
-                f"Give the server OTEL_EXPORTER_OTLP_ENDPOINT={self.url} and OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
-            )
-            manifest.notices.append(Notice("spans_missing", f"No span arrived. {fix}; gRPC is not received."))
+            manifest.notices.append(Notice("spans_missing", _no_span_advice(self.url, manifest)))
 
     def _take(self, call: Call, file: IO[bytes]) -> None:
         """A server sends its metrics and logs to the same address, and those are dropped without a fuss."""

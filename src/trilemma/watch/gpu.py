@@ -20,11 +20,19 @@ class Gpus:
         self._nvml, self._process_ids = pynvml, process_ids
         try:
             pynvml.nvmlInit()
-            self._devices = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
+            count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             raise UnreadableError(f"NVML cannot be used ({error})") from None
-        if numbers and max(numbers) >= len(self._devices):
-            raise InputError(f"--gpus: there is no GPU {max(numbers)}; this machine has {len(self._devices)}, from 0")
+        if numbers and max(numbers) >= count:
+            raise InputError(f"--gpus: there is no GPU {max(numbers)}; this machine has {count}, from 0")
+        self._devices = {}
+        for number in numbers or range(count):
+            try:
+                self._devices[number] = pynvml.nvmlDeviceGetHandleByIndex(number)
+            except pynvml.NVMLError as error:
+                # A shared machine may deny us other users' GPUs, which matters only for one that was named.
+                if numbers:
+                    raise UnreadableError(f"GPU {number} cannot be read ({error})") from None
         self._named, self._used = bool(numbers), set(numbers or ())
         self._energy_mj: dict[int, int] = {}
         self._joules: float | None = None
@@ -34,7 +42,7 @@ class Gpus:
     def __call__(self) -> dict[str, float]:
         self._find_used()
         if not self._used:
-            raise UnreadableError("the process is on no GPU, or a container hides its id; name them with --gpus")
+            raise UnreadableError("the process is on no readable GPU, or a container hides its id; give --gpus")
         nvml, elapsed, readings = self._nvml, monotonic() - self._read_at, {}
         self._read_at += elapsed
         devices = {number: self._devices[number] for number in self._used}
@@ -61,7 +69,7 @@ class Gpus:
         return {}
 
     def _find_used(self) -> None:
-        for number, device in () if self._named else enumerate(self._devices):
+        for number, device in () if self._named else self._devices.items():
             with contextlib.suppress(self._nvml.NVMLError):
                 if any(
                     user.pid in self._process_ids() for user in self._nvml.nvmlDeviceGetComputeRunningProcesses(device)
