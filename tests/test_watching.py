@@ -141,11 +141,16 @@ def test_only_the_gpus_that_a_process_is_on_are_read(monkeypatch):
     def unsupported(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
+    def handle(number):
+        if number == 2:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return number
+
     stand_ins = {
         "nvmlInit": lambda: None,
         "nvmlSystemGetDriverVersion": lambda: "570.1",
-        "nvmlDeviceGetCount": lambda: 2,
-        "nvmlDeviceGetHandleByIndex": lambda number: number,
+        "nvmlDeviceGetCount": lambda: 3,
+        "nvmlDeviceGetHandleByIndex": handle,
         "nvmlDeviceGetName": lambda _: "H100",
         "nvmlDeviceGetComputeRunningProcesses": lambda number: [SimpleNamespace(pid=40 + number)],
         "nvmlDeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=75),
@@ -162,6 +167,9 @@ def test_only_the_gpus_that_a_process_is_on_are_read(monkeypatch):
     assert gpus.facts() == {"accelerator": "1 x H100", "driver": "NVIDIA 570.1"}
     with pytest.raises(UnreadableError, match="--gpus"):
         Gpus(lambda: {1})()
+    assert Gpus(set, [0]).facts()["accelerator"] == "1 x H100"
+    with pytest.raises(UnreadableError, match="GPU 2 cannot be read"):
+        Gpus(set, [1, 2])
 
 
 def sglang(call):
@@ -176,7 +184,10 @@ def test_the_disclosure_takes_the_servers_word_then_the_users_and_marks_the_rest
     facts = {name: tuple(fact.values()) for name, fact in run.at("disclosure").items()}
     assert (facts["server"], facts["precision"]) == (("SGLang 0.5", "server"), ("fp8 (stated: BF16)", "server"))
     assert (facts["accelerator"], facts["driver"]) == (("1 x L4", "user"), ("not disclosed", "none"))
-    assert {"model", *EXECUTOR, "concurrency", "arrival", "percentiles", "warmup", "window"} == set(facts)
+    of_the_engine = {"kv_cache", "kv_dtype", "prefix_caching", "context_length", "batch_limits"}
+    of_the_run = {"model", "concurrency", "arrival", "percentiles", "warmup", "window"}
+    assert {*of_the_run, *EXECUTOR, *of_the_engine} == set(facts)
+    assert (facts["prefix_caching"], facts["batch_limits"]) == (("unknown", "none"), ("64 sequences", "server"))
     assert cli(f"report {run.at('run')}").out.count("not disclosed") == 4
 
 

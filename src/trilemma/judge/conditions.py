@@ -4,10 +4,13 @@ import numpy as np
 
 from trilemma.judge.sample import Sample
 from trilemma.records.disclosure import EXECUTOR, NOT_DISCLOSED
+from trilemma.records.engine import EngineInfo
 from trilemma.records.manifest import Fact, Stage
 from trilemma.units import counted, format_number
 
 _STAGES_SHOWN = 8
+_UNKNOWN = Fact("unknown", "none")
+_ON_OR_OFF = {True: "on", False: "off", None: None}
 _PERCENTILES = "the value at rank ceil(q x n), of successes; a verdict counts a failure as infinitely slow"
 
 
@@ -24,7 +27,31 @@ def disclosure_of(sample: Sample) -> dict[str, Fact]:
         "window": f"{format_number(end - start)} s, {counted(int(sample.sent.sum()), 'request')}",
     }
     facts = {name: Fact(text, "run") if text else NOT_DISCLOSED for name, text in known.items()}
-    return {"model": facts["model"]} | {name: manifest.executor.get(name, NOT_DISCLOSED) for name in EXECUTOR} | facts
+    executor = {name: manifest.executor.get(name, NOT_DISCLOSED) for name in EXECUTOR}
+    return {"model": facts["model"]} | executor | engine_facts(manifest.engine) | facts
+
+
+def engine_facts(engine: EngineInfo | None) -> dict[str, Fact]:
+    """The settings of an engine that was recognised. Only the server can tell them, so one that it hides is no gap."""
+    if engine is None or engine.name is None:
+        return {}
+    kv_cache = _listed((engine.kv_tokens, "{:,} tokens"))
+    if kv_cache and engine.block_tokens:
+        kv_cache += f", in blocks of {engine.block_tokens:,}"
+    if kv_cache and engine.data_parallel and engine.data_parallel > 1:
+        kv_cache += f", over {engine.data_parallel:,} data-parallel engines"
+    texts = {
+        "kv_cache": kv_cache,
+        "kv_dtype": engine.kv_dtype,
+        "prefix_caching": _ON_OR_OFF[engine.prefix_caching],
+        "context_length": _listed((engine.context_tokens, "{:,} tokens")),
+        "batch_limits": _listed((engine.max_sequences, "{:,} sequences"), (engine.max_batch_tokens, "{:,} tokens")),
+    }
+    return {name: Fact(text, "server") if text else _UNKNOWN for name, text in texts.items()}
+
+
+def _listed(*figures: tuple[int | None, str]) -> str:
+    return ", ".join(wording.format(count) for count, wording in figures if count)
 
 
 def rate_of(stage: Stage) -> str:

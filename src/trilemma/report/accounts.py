@@ -111,7 +111,7 @@ def disclosure(summary: Summary) -> list[Piece]:
 def facts_table(facts: Mapping[str, Fact], indent: str = "") -> list[Piece]:
     rows = [
         [
-            Text(indent + name.replace("_", " ").replace("warmup", "warm-up").capitalize()),
+            Text(indent + name.replace("_", " ").replace("warmup", "warm-up").capitalize().replace("Kv ", "KV ")),
             Text.assemble(
                 (printable(fact.value), "yellow" if fact == NOT_DISCLOSED else ""),
                 (f"  ({_TOLD_BY[fact.source]})" if fact.source in _TOLD_BY else "", "dim"),

@@ -1,82 +1,155 @@
-"""A model server's Prometheus metrics, under one set of names for vLLM, SGLang, TGI and llama.cpp."""
+"""A model server's Prometheus page, under one set of names for vLLM, SGLang, TGI, llama.cpp and TensorRT-LLM."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from trilemma.net.fetch import fetch
-from trilemma.net.route import NetError, Route
 from trilemma.watch.watcher import UnreadableError
 
-_TIMEOUT_S = 4.0
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "tgi": "TGI", "llamacpp": "llama.cpp", "trtllm": "TensorRT-LLM"}
+_MOST_PARSED_CHARACTERS = 1_000_000
+_LARGEST_VALUE = 1e15
 _PREFILL_STAGE = "sglang_per_stage_req_latency_seconds"
-# Ours, and theirs with _ for any colon. The first that a server has is used, and `a+b` is a sum.
+_START_TIME = "process_start_time_seconds"
+_RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
+_TOTALLED_OVER_PRIORITIES = ("sglang_num_running_reqs", "sglang_num_queue_reqs")
+# Our name, and the engines' names with _ for any colon. The first that a server has is used, and `a+b` is a sum.
 _FIGURES = {
-    "running": "vllm_num_requests_running sglang_num_running_reqs tgi_batch_current_size llamacpp_requests_processing",
-    "waiting": "vllm_num_requests_waiting sglang_num_queue_reqs tgi_queue_size llamacpp_requests_deferred",
-    "kv_use": "vllm_kv_cache_usage_perc vllm_gpu_cache_usage_perc sglang_token_usage llamacpp_kv_cache_usage_ratio",
-    "preemptions_total": "vllm_num_preemptions",
+    "running": "vllm_num_requests_running sglang_num_running_reqs tgi_batch_current_size llamacpp_requests_processing "
+    "trtllm_num_requests_running",
+    "waiting": "vllm_num_requests_waiting sglang_num_queue_reqs tgi_queue_size llamacpp_requests_deferred "
+    "trtllm_num_requests_waiting",
+    "kv_use": "vllm_kv_cache_usage_perc vllm_gpu_cache_usage_perc sglang_token_usage llamacpp_kv_cache_usage_ratio "
+    "trtllm_kv_cache_utilization",
+    "preemptions_total": "vllm_num_preemptions sglang_num_retracted_requests",
     "cache_hits_total": "vllm_prefix_cache_hits vllm_gpu_prefix_cache_hits sglang_cached_tokens "
-    "llamacpp_prompt_tokens_cached",
+    "llamacpp_prompt_tokens_cached trtllm_prompt_cached_tokens",
     "cache_queries_total": "vllm_prefix_cache_queries vllm_gpu_prefix_cache_queries sglang_prompt_tokens "
-    "llamacpp_prompt_tokens_cached+llamacpp_prompt_tokens",
+    "llamacpp_prompt_tokens_cached+llamacpp_prompt_tokens trtllm_prompt_tokens",
     "prefill_s_total": "tgi_batch_inference_duration_sum.prefill llamacpp_prompt_seconds",
     "decode_s_total": "tgi_batch_inference_duration_sum.decode llamacpp_tokens_predicted_seconds",
 }
 _HISTOGRAMS = {
-    "queue": "vllm_request_queue_time_seconds sglang_queue_time_seconds tgi_request_queue_duration",
-    "prefill": f"vllm_request_prefill_time_seconds {_PREFILL_STAGE}",
-    "decode": "vllm_request_decode_time_seconds",
-    "ttft": "vllm_time_to_first_token_seconds sglang_time_to_first_token_seconds",
-    "itl": "vllm_inter_token_latency_seconds vllm_time_per_output_token_seconds sglang_inter_token_latency_seconds",
+    "queue": "vllm_request_queue_time_seconds sglang_queue_time_seconds tgi_request_queue_duration "
+    "trtllm_request_queue_time_seconds",
+    "prefill": f"vllm_request_prefill_time_seconds {_PREFILL_STAGE} trtllm_request_prefill_time_seconds",
+    "decode": "vllm_request_decode_time_seconds trtllm_request_decode_time_seconds",
+    "ttft": "vllm_time_to_first_token_seconds sglang_time_to_first_token_seconds trtllm_time_to_first_token_seconds",
+    "itl": "vllm_inter_token_latency_seconds vllm_time_per_output_token_seconds sglang_inter_token_latency_seconds "
+    "trtllm_time_per_output_token_seconds",
 }
-_SOURCES = {ours: theirs.split() for ours, theirs in _FIGURES.items()}
-for _ours, _theirs in _HISTOGRAMS.items():
-    for _our_end, _their_end in (("s", "sum"), ("count", "count")):
-        _SOURCES.setdefault(f"{_ours}_{_our_end}_total", []).extend(f"{name}_{_their_end}" for name in _theirs.split())
-_NAMES = {re.sub(r"\..*", "", name) for sums in _SOURCES.values() for total in sums for name in total.split("+")}
-_WANTED_LINE = re.compile(
-    rf"^(?:{'|'.join(name.replace('_', '[_:]', 1) for name in sorted(_NAMES))})(?:_total)?[{{ \t].*", re.MULTILINE
+_OTHER_NAMES = (
+    _START_TIME,
+    "vllm_cache_config_info",
+    "sglang_max_total_num_tokens",
+    "sglang_page_size",
+    "sglang_context_len",
+    "trtllm_model_config_info",
+    "trtllm_kv_cache_config_info",
+    "trtllm_kv_cache_max_blocks",
+    "trtllm_kv_cache_tokens_per_block",
+    "trtllm_max_batch_size_static",
+    "trtllm_max_num_tokens_runtime",
+    "trtllm_prompt_cached_tokens_per_request_count",
 )
+# These engines show their counter of hits only after the first hit. The named series shows that they count them.
+_COUNTS_HITS = ("sglang_prompt_tokens", "trtllm_prompt_cached_tokens_per_request_count")
+
+
+def _sources() -> dict[str, list[list[str]]]:
+    """For each of our names, the alternative lists of series that add up to it."""
+    sources = {ours: [total.split("+") for total in theirs.split()] for ours, theirs in _FIGURES.items()}
+    for step, theirs in _HISTOGRAMS.items():
+        for name in theirs.split():
+            sources.setdefault(f"{step}_s_total", []).append([f"{name}_sum"])
+            sources.setdefault(f"{step}_count_total", []).append([f"{name}_count"])
+    return sources
+
+
+def _wanted_line() -> re.Pattern[str]:
+    names = {name.partition(".")[0] for totals in _SOURCES.values() for total in totals for name in total}
+    choices = "|".join(name.replace("_", "[_:]", 1) for name in sorted(names.union(_OTHER_NAMES)))
+    return re.compile(rf"\n((?:{choices})(?:_total)?[{{ \t].*)")
+
+
+_SOURCES = _sources()
+_WANTED_LINE = _wanted_line()
+
+
+class Series(NamedTuple):
+    labels: dict[str, str]
+    value: float
+
+
+class MetricsPage:
+    """The series that we use. If the page labels some with one of `models`, other models' series are left out."""
+
+    def __init__(self, text: str, models: Collection[str] = ()) -> None:
+        self.series = _of_models(_parse(text), models)
+        shown = (name for prefix, name in ENGINES.items() if re.search(rf"\n{prefix}[_:]", "\n" + text))
+        self.engine = next(shown, None)
+
+    @property
+    def process_start(self) -> tuple[float, ...]:
+        """Tells one replica from another, where the server publishes it."""
+        return tuple(sorted(series.value for series in self.series.get(_START_TIME, ())))
+
+    def values(self, name: str) -> list[float]:
+        """One value for each engine and each other label. The ranks of one engine repeat each other."""
+        found = self.series.get(name, [])
+        if name in _TOTALLED_OVER_PRIORITIES:
+            found = [series for series in found if not series.labels.get("priority")] or found
+        largest: dict[frozenset[tuple[str, str]], float] = {}
+        for labels, value in found:
+            key = frozenset(pair for pair in labels.items() if pair[0] not in _RANK_LABELS)
+            largest[key] = max(value, largest.get(key, value))
+        return list(largest.values())
+
+    def readings(self) -> dict[str, float]:
+        """Series are summed over their labels, except that the fullest KV cache stands for all."""
+        readings = {}
+        for ours, totals in _SOURCES.items():
+            names = next((total for total in totals if all(name in self.series for name in total)), [])
+            values = [value for name in names for value in self.values(name)]
+            if values:
+                readings[f"server_{ours}"] = max(values) if ours == "kv_use" else sum(values)
+        if any(name in self.series for name in _COUNTS_HITS):
+            readings.setdefault("server_cache_hits_total", 0.0)
+        return readings
 
 
 def readings_in(text: str) -> dict[str, float]:
-    """Series are summed over their labels, and the fullest KV cache stands for all. Ranks repeat each other."""
-    series = defaultdict[str, list[float]](list)
-    # The parser is slow, and most of a page is histogram buckets.
-    for family in text_string_to_metric_families("\n".join(_WANTED_LINE.findall(text)) + "\n"):
-        for name, labels, value, *_ in family.samples:
-            name = name.replace(":", "_").removesuffix("_total")
-            repeated = any(labels.get(rank, "0") != "0" for rank in ("tp_rank", "pp_rank")) and "dp_rank" not in labels
-            other_stage = name.startswith(_PREFILL_STAGE) and labels.get("stage") != "prefill_forward"
-            if abs(value) < 1e15 and not repeated and not other_stage:
-                series[f"{name}.{labels.get('method')}" if "batch_inference" in name else name].append(value)
-    readings = {}
-    for ours, sums in _SOURCES.items():
-        if names := next((total.split("+") for total in sums if set(total.split("+")) <= set(series)), None):
-            values = [value for name in names for value in series[name]]
-            readings[f"server_{ours}"] = max(values) if ours == "kv_use" else sum(values)
-    return readings
+    return MetricsPage(text).readings()
 
 
-class Scraper:
-    def __init__(self, route: Route, headers: Mapping[str, str]) -> None:
-        self._route, self._headers = route, {**headers, "accept": "text/plain"}
-        self.may_fill_later = False  # TGI shows a metric only once it has been used
+def _parse(text: str) -> dict[str, list[Series]]:
+    # The parser is slow, and most of a page is histogram buckets, so it gets only the lines that we use.
+    wanted = "\n".join(_WANTED_LINE.findall("\n" + text))
+    if len(wanted) > _MOST_PARSED_CHARACTERS:
+        raise UnreadableError("the page has over 1 MB of the series that are read")
+    try:
+        samples = [sample for family in text_string_to_metric_families(wanted + "\n") for sample in family.samples]
+    except (ValueError, IndexError, OverflowError):
+        raise UnreadableError("the page is not in Prometheus's text format") from None
+    found = defaultdict[str, list[Series]](list)
+    for sample in samples:
+        name = sample.name.replace(":", "_").removesuffix("_total")
+        if name.startswith(_PREFILL_STAGE) and sample.labels.get("stage") != "prefill_forward":
+            continue
+        if name.startswith("tgi_batch_inference"):
+            name = f"{name}.{sample.labels.get('method')}"
+        if 0 <= sample.value < _LARGEST_VALUE:
+            found[name].append(Series(sample.labels, sample.value))
+    return dict(found)
 
-    def __call__(self) -> dict[str, float]:
-        try:
-            page = fetch(self._route, self._route.url, self._headers, _TIMEOUT_S)
-        except NetError as error:
-            raise UnreadableError(error.message) from None
-        if page.status != 200:
-            raise UnreadableError(f"HTTP {page.status}; SGLang needs --enable-metrics, and llama.cpp --metrics")
-        text = page.body.decode(errors="replace")
-        self.may_fill_later = not text.strip() or "tgi_" in text
-        try:
-            readings = readings_in(text)
-        except (ValueError, IndexError):
-            raise UnreadableError("the page is not in Prometheus's text format") from None
-        return readings
+
+def _of_models(found: dict[str, list[Series]], models: Collection[str]) -> dict[str, list[Series]]:
+    labelled = {series.labels.get("model_name") for listed in found.values() for series in listed}
+    if not models or not labelled.issuperset(models):  # an alias or an adapter is counted under another name
+        return found
+    wanted = {None, *models}
+    kept = {name: [one for one in listed if one.labels.get("model_name") in wanted] for name, listed in found.items()}
+    return {name: listed for name, listed in kept.items() if listed}
