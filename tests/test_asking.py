@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import socket
 from pathlib import Path
 
 import msgspec
@@ -78,6 +79,14 @@ def test_a_bad_page_is_asked_for_once_and_leaves_settings_unknown(serve, bench, 
     assert (engine_in(run)["prefix_caching"], engine_in(run)["version"]) == (None, "0.33.0")
     assert paths_asked(server).count("/metrics") == 1
     assert "/elsewhere" not in paths_asked(server)
+
+
+def test_a_slow_page_gives_its_settings_and_is_not_read_again(serve, bench, monkeypatch):
+    monkeypatch.setattr("trilemma.watch.scraper.monotonic", itertools.count(step=1.5).__next__)
+    vllm = Vllm()
+    server = serve(vllm.post, models=vllm.get)
+    run = bench(server.url)
+    assert (engine_in(run)["kv_tokens"], run.at("server"), paths_asked(server).count("/metrics")) == (40000, None, 1)
 
 
 def test_a_page_that_fails_during_the_run_gets_no_warning(serve, bench):
@@ -231,3 +240,20 @@ def test_a_damaged_page_is_read_or_called_unreadable(edits):
         return
     assert all(0 <= value < 1e16 for value in readings.values())
     assert settings_on(MetricsPage(text)).name == "vLLM"
+
+
+def test_the_advice_on_spans_fits_the_engine(serve, bench):
+    vllm = Vllm()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    run = bench(serve(vllm.post, models=vllm.get).url, f"--requests 1 --otlp-port {port} --otlp-wait 0")
+    assert f"vLLM with --otlp-traces-endpoint http://127.0.0.1:{port}/v1/traces" in run.warnings["spans_missing"]
+    assert "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf" in run.warnings["spans_missing"]
+
+
+def test_a_comparisons_blocks_ask_for_the_settings_once(serve, cli):
+    vllm = Vllm(pages={"/metrics": BAD_PAGES["missing"]})
+    server = serve(vllm.post, models=vllm.get)
+    cli(f"compare {server.url} --model m --requests 8 --blocks 4 --warmup 0", "--variant", "other output-tokens=9")
+    assert vllm.served >= 16
+    assert [paths_asked(server).count(path) for path in ("/version", "/metrics")] == [2, 2]

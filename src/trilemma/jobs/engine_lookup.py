@@ -29,6 +29,7 @@ from trilemma.watch.watcher import UnreadableError
 from trilemma.wire.documents import UNREADABLE
 
 _TIMEOUT_S = 2.0
+_SLOWEST_WATCHED_S = 1.0  # every run waits for a reading before it starts
 _LARGEST_PAGE = 4 * 10**6
 _WITHOUT_METRICS = ("library", "trilemma", "gateway")  # the owners that Ollama, our simulator and our gateway list
 
@@ -41,6 +42,7 @@ class ServerInfo:
     engine: EngineInfo = field(default_factory=EngineInfo)
     metrics_url: Url | None = None
     no_metrics: str | None = None
+    scrape_s: float = 0.0  # how long that reading took
 
 
 def is_self_hosted(endpoint: Endpoint) -> bool:
@@ -98,15 +100,19 @@ def _ask(endpoint: Endpoint, models: tuple[str, ...], *, scrapes: bool) -> Serve
         return document if isinstance(document, dict) else {}
 
     url = _metrics_url(endpoint, lookup.owner_of(listed)) if scrapes else None
+    scraper = quiet_scraper(endpoint, url, models) if url else None
     with ThreadPoolExecutor(1) as pool:
-        scrape = pool.submit(_first_page, endpoint, url, models)
+        scrape = pool.submit(_first_page, scraper)
         facts = lookup.facts_of(listed, models, info_page)
         engine = lookup.engine_of(listed, models, info_page)
     page = scrape.result()
     secrets = endpoint.secrets()
     facts = {name: quote(text, secrets) for name, text in facts.items()}
-    if isinstance(page, MetricsPage) and (page.engine or engine.name == "TGI"):  # TGI's page starts blank
-        return ServerInfo(facts, printable_engine(engine.filled_from(settings_on(page)), secrets), url)
+    if scraper and isinstance(page, MetricsPage) and (page.engine or engine.name == "TGI"):  # TGI's page starts blank
+        engine = printable_engine(engine.filled_from(settings_on(page)), secrets)
+        if scraper.took_s > _SLOWEST_WATCHED_S:
+            return ServerInfo(facts, engine, None, f"the page took over {_SLOWEST_WATCHED_S:g} s to read")
+        return ServerInfo(facts, engine, url, scrape_s=scraper.took_s)
     reason = quote(page, secrets) if isinstance(page, str) and engine.name else None
     return ServerInfo(facts, printable_engine(engine, secrets), None, reason)
 
@@ -127,12 +133,12 @@ def _is_private(endpoint: Endpoint) -> bool:
         return False
 
 
-def _first_page(endpoint: Endpoint, url: Url | None, models: tuple[str, ...]) -> MetricsPage | str | None:
+def _first_page(scraper: Scraper | None) -> MetricsPage | str | None:
     """The page, or why it could not be read."""
-    if url is None:
+    if scraper is None:
         return None
     try:
-        return quiet_scraper(endpoint, url, models).page()
+        return scraper.page()
     except UnreadableError as error:
         return str(error)
 

@@ -27,8 +27,11 @@ from trilemma.watch.watcher import Schedule, UnreadableError, Watcher
 
 _CLIENT_EVERY_S = 1.0
 _NAMED_PAGE_TIMEOUT_S = 4.0
-# A page that the user did not name is read less often, takes at most a twentieth of the time, and holds nothing up.
-_FOUND_PAGE_EVERY_S = 1.0
+# An engine's streams stall while it renders its page. One that the user did not name is therefore read so seldom that
+# this takes about 0.5% of the time, which is less than a p99 leaves out, and more seldom still when it gets slow.
+_FOUND_PAGE_TIME_SHARE = 0.005
+_FOUND_PAGE_SHORTEST_S = 1.0
+_FOUND_PAGE_LONGEST_S = 3.0
 _FOUND_PAGE_BACKOFF = 20.0
 _FOUND_PAGE_LAST_READING_S = 1.0
 _MIXED = (
@@ -55,7 +58,7 @@ class Watching:
         if settings["metrics"]:
             self._watch_named_page(settings, endpoint, models)
         elif endpoint and server.metrics_url:
-            self._watch_found_page(settings, quiet_scraper(endpoint, server.metrics_url, models))
+            self._watch_found_page(settings, quiet_scraper(endpoint, server.metrics_url, models), server.scrape_s)
             self._found_url = replace(server.metrics_url, query="")
         elif server.no_metrics:
             self._absent["metrics"] = server.no_metrics
@@ -112,8 +115,10 @@ class Watching:
         except UnreadableError as error:
             self._absent[gauge] = str(error)
 
-    def _watch_found_page(self, settings: Settings, scraper: Scraper) -> None:
-        every_s = settings["watch_every"] if settings.is_given("watch_every") else _FOUND_PAGE_EVERY_S
+    def _watch_found_page(self, settings: Settings, scraper: Scraper, scrape_s: float) -> None:
+        every_s = min(max(scrape_s / _FOUND_PAGE_TIME_SHARE, _FOUND_PAGE_SHORTEST_S), _FOUND_PAGE_LONGEST_S)
+        if settings.is_given("watch_every"):
+            every_s = settings["watch_every"]
         self._scraper = scraper
         self._schedules["metrics"] = Schedule(scraper, every_s, _FOUND_PAGE_BACKOFF, _FOUND_PAGE_LAST_READING_S)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from trilemma.judge.cache_hits import cache_warnings, cost_basis
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.judge.spending import OUTPUT_WEIGHT
@@ -136,6 +137,7 @@ def bill_of(month: Month, volume: str, seen_rate: float | None, served: float = 
 
 def cost_warnings(sample: Sample) -> Iterator[Notice]:
     spending, costs = sample.spending, sample.spending.costs
+    yield from cache_warnings(sample)
     if costs.lacks_power:
         yield Notice(
             "energy_unknown",
@@ -167,6 +169,8 @@ def _basis(sample: Sample) -> str:
     if costs.pay_for == "replicas":
         parts += [f"{format_usd(costs.replica_hour)} a replica hour"] if costs.replica_hour is not None else []
         parts += [f"${costs.kwh:g} a kWh"] if costs.kwh is not None else []
+    if cached := cost_basis(sample):
+        parts.append(cached)
     return "; ".join(parts + ["with indirect costs"] * bool(costs.charges))
 
 

@@ -5,16 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from trilemma.judge import trends
+from trilemma.judge.cache_counters import expected_cached_tokens
+from trilemma.judge.cache_hits import counted_share
 from trilemma.judge.parts import Part
 from trilemma.judge.quality import cases_in_set
+from trilemma.judge.readings import ServerView
 from trilemma.judge.sample import Sample
 from trilemma.records.manifest import Notice
 from trilemma.records.record import TEMPLATE_TOKENS
-from trilemma.units import format_ms, format_share
+from trilemma.units import counted, format_ms, format_share
 
 BUSY_MACHINE = 0.9
 _FAR = 0.2
-_UNEXPECTED_SHARE, _CACHE_BLOCK = 0.1, 16
+_FULL_KV_CACHE = 0.95
+_UNEXPECTED_SHARE = 0.1
 _FEWEST_FOR_MISSES, _COLD_RATIO = 20, 1.25
 _NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "total time"}
 
@@ -33,6 +37,29 @@ def of_the_client(sample: Sample, busy_share: float | None) -> Iterator[Notice]:
             "client_busy",
             f"This machine's cores were {busy_share:.0%} busy during the window, which can delay requests and any "
             "server that shares them. Stop other work here, or send the load from another machine.",
+        )
+
+
+def of_the_kv_cache(sample: Sample, server: ServerView | None) -> Iterator[Notice]:
+    if server is None:
+        return
+    engine = sample.manifest.engine
+    size = f" of {engine.kv_tokens:,} tokens" if engine and engine.kv_tokens else ""
+    fix = (
+        "Lower the load or the lengths, or give the KV cache more room: more GPU memory, an FP8 cache or another "
+        "replica."
+    )
+    if server.kv_use.max is not None and server.kv_use.max >= _FULL_KV_CACHE:
+        yield Notice(
+            "kv_cache_full",
+            f"The server's KV cache{size} was up to {format_share(server.kv_use.max, 2)} full. When it is full, new "
+            f"requests wait for memory and cached prefixes are evicted. {fix}",
+        )
+    if server.preemptions:
+        yield Notice(
+            "preemptions",
+            f"The server made {counted(server.preemptions, 'preemption')}, which it does when its KV cache{size} runs "
+            f"out. Each stalls a reply until its tokens are computed again. {fix}",
         )
 
 
@@ -81,19 +108,24 @@ def _of_cache(sample: Sample, server_hit_share: float | None) -> Iterator[Notice
             f"The prompts ran out, so {repeated:,} of {int(sample.sent.sum()):,} requests repeated one, which a cache "
             "may have answered sooner than it would real traffic. Give more prompts, or add --salt-prompts.",
         )
-    given, asked = table["input_tokens"][rows], np.nan_to_num(table["asked_input_tokens"][rows])
-    if not np.nansum(given) or not asked.all():
+    total = float(np.nansum(table["input_tokens"][rows]))
+    if not total or not np.nan_to_num(table["asked_input_tokens"][rows]).all():
         return
-    shared = np.nan_to_num(table["shared_tokens"][rows])
-    # What the server counts beyond our prompt is its template, which every request shares.
-    expected = np.maximum(shared + np.maximum(0, given - asked), given * shared / asked) + _CACHE_BLOCK
-    cached, total = table["cached_tokens"][rows], float(np.nansum(given))
+    expected = expected_cached_tokens(table)[rows]
+    cached = table["cached_tokens"][rows]
     if not np.isnan(cached).all():
-        seen, surplus = float(np.nansum(cached)) / total, float(np.nansum(np.maximum(0, cached - expected))) / total
+        seen = most = float(np.nansum(cached)) / total
+        surplus = float(np.nansum(np.maximum(0, cached - expected))) / total
+    elif share := counted_share(sample):
+        seen, least, most = share
+        surplus = least - float(expected.sum()) / total
+    elif server_hit_share is not None and sample.manifest.engine is None:
+        seen = most = server_hit_share
+        surplus = seen - float(expected.sum()) / total
     else:
-        seen, surplus = server_hit_share or 0.0, (server_hit_share or 0.0) - float(np.nansum(expected)) / total
-    meant, reported = float(shared.sum()) / total, server_hit_share is not None or not np.isnan(cached).all()
-    if reported and len(given) >= _FEWEST_FOR_MISSES and meant > 2 * _UNEXPECTED_SHARE and seen < meant / 4:
+        return
+    meant = float(np.nansum(table["shared_tokens"][rows])) / total
+    if len(cached) >= _FEWEST_FOR_MISSES and meant > 2 * _UNEXPECTED_SHARE and most < meant / 4:
         yield Notice(
             "cache_misses",
             f"{format_share(meant, 2)} of the input had been sent before, and {format_share(seen, 2)} was cached. "

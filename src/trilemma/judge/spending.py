@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from trilemma.errors import InputError
+from trilemma.judge.cache_counters import CACHEABLE, cached_tokens
 from trilemma.prices.month import Month, per_request_charges
 from trilemma.prices.rates import PRICED_TOKENS, Prices
 from trilemma.records.costs import Costs
@@ -72,13 +73,26 @@ class Spending:
         uncounted = np.isnan(table["input_tokens"]) & np.isnan(table["output_tokens"])
         if self.prices is None or (uncounted & sample.succeeded).any():  # a function that gave no counts
             return None
+        return self._itemised(self.prices, cached_tokens(table))
+
+    @cached_property
+    def cache_savings(self) -> Floats | None:
+        """What each request would save if all its cacheable tokens were cached, where its reply has no count."""
+        table = self._sample.table
+        if CACHEABLE not in table.columns or self.prices is None or self.by_kind is None:
+            return None
+        uncached = sum(self._itemised(self.prices, np.zeros(len(table))).values())
+        cached = sum(self._itemised(self.prices, table[CACHEABLE]).values())
+        return np.round(uncached - cached, 14)
+
+    def _itemised(self, by_segment: dict[str | None, Prices], cached: Floats) -> dict[str, Floats]:
+        table = self._sample.table
+        counts = [cached if kind == "cached" else table.billed(f"{kind}_tokens") for kind in PRICED_TOKENS]
         kinds: dict[str, Floats] = {}
-        for name, prices in self.prices.items():
-            rows = slice(None) if len(self.prices) == 1 else table.in_segment(name)
-            at_unix = sample.manifest.started_unix + np.nan_to_num(table["start_s"][rows])
-            for kind, usd in prices.itemised(
-                at_unix, *(table.billed(f"{k}_tokens")[rows] for k in PRICED_TOKENS)
-            ).items():
+        for name, prices in by_segment.items():
+            rows = slice(None) if len(by_segment) == 1 else table.in_segment(name)
+            at_unix = self._sample.manifest.started_unix + np.nan_to_num(table["start_s"][rows])
+            for kind, usd in prices.itemised(at_unix, *(column[rows] for column in counts)).items():
                 kinds.setdefault(kind, np.zeros(len(table)))[rows] = usd
         return kinds
 

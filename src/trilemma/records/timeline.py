@@ -47,14 +47,18 @@ class Timeline:
         times, values = self._series.get(name, np.empty((2, 0)))
         return np.asarray(values[(times >= start_s) & (times <= end_s)])
 
-    def rise(self, name: str, start_s: float, end_s: float) -> float | None:
-        """None unless it was read on both sides of the span, or nearly so. One that fell was started anew."""
+    def counter(self, name: str) -> tuple[Floats, Floats]:
+        """The times of a counter's readings, and its rise since the first. One that fell was started anew."""
         times, values = self._series.get(name, np.empty((2, 0)))
+        steps = np.diff(values, prepend=values[:1])
+        return times, np.cumsum(np.where(steps < 0, values, steps))
+
+    def rise(self, name: str, start_s: float, end_s: float) -> float | None:
+        """None unless it was read on both sides of the span, or nearly so."""
+        times, total = self.counter(name)
         slack = 0.02 * (end_s - start_s) + 0.05
         if len(times) < 2 or times[0] > start_s + slack or times[-1] < end_s - slack:
             return None
-        steps = np.diff(values)
-        total = np.concatenate([[0.0], np.cumsum(np.where(steps < 0, values[1:], steps))])
         first, last = np.interp([start_s, end_s], times, total)
         return float(last - first)
 

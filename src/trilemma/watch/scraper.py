@@ -1,6 +1,7 @@
 """Reads a server's metrics page again and again, and notices when the pages are not from one process."""
 
 from collections.abc import Collection, Mapping
+from time import monotonic
 
 from trilemma.net.fetch import LARGEST_BODY, fetch
 from trilemma.net.route import NetError, Route
@@ -37,6 +38,7 @@ class Scraper:
         self._previous: MetricsPage | None = None
         self.mixed = False
         self.blank = False
+        self.took_s = 0.0
 
     def __call__(self) -> dict[str, float]:
         try:
@@ -57,11 +59,13 @@ class Scraper:
         too_large = UnreadableError(f"the page is larger than {self._largest_bytes // 10**6} MB")
         if self._too_large:
             raise too_large
+        began = monotonic()
         try:
             reply = fetch(self._route, self._url, self._headers, self._timeout_s)
         except NetError as error:
             self._too_large = error.kind is Failure.TOO_LARGE
             raise UnreadableError(error.message) from None
+        self.took_s = monotonic() - began
         if len(reply.body) > self._largest_bytes:
             self._too_large = True
             raise too_large
