@@ -59,6 +59,8 @@ def test_every_command_in_the_manual_parses():
 def test_every_flag_that_the_manual_names_exists():
     known = {flag for command in COMMANDS for flag in parser_of(command)._option_string_actions}
     of_other_programs = {"--enable-metrics", "--enable-per-request-metrics", "--no-cont-batching"}
+    of_other_programs |= {"--enable-trace", "--otlp-traces-endpoint"}
+    of_other_programs |= {"--enable-prompt-tokens-details", "--enable-cache-report"}
     named = {flag for page in PAGES for flag in re.findall(r"`(--[a-z-]+[a-z])[` ]", page.read_text())}
     assert named - known == of_other_programs
 

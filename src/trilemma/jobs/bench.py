@@ -67,7 +67,7 @@ class Bench:
         staffing, subject = staffing_for(plan, salt, function)
         staffing, self._remote = on_a_cluster(plan, staffing)
         staffing = replace(staffing, grace_s=settings["timeout"] + 1) if drains else staffing
-        self._watching = Watching(settings, plan.endpoint)
+        self._watching = Watching(settings, plan.endpoint, plan.models)
         executor, self._receiver = self._executor(), _receiver_for(plan)
         for note in (*plan.notes, *shortfalls(plan.forecast())):
             notify(note)

@@ -15,7 +15,7 @@ from trilemma.jobs.address import Address
 from trilemma.jobs.dialects import dialect_of, sends_length
 from trilemma.jobs.extras import fill_header, secrets_in, without_secrets
 from trilemma.jobs.keys import find_key
-from trilemma.jobs.lookup import facts_of, models_in
+from trilemma.jobs.lookup import models_in
 from trilemma.jobs.settings import Settings
 from trilemma.load.messages import Calls, Keys
 from trilemma.net.fetch import fetch
@@ -28,7 +28,7 @@ from trilemma.wire import anthropic, refusals
 from trilemma.wire.apis import Dialect
 from trilemma.wire.documents import UNREADABLE
 
-_LOOK_UP_S, _DETAILS_S = 10.0, 2.0
+_LOOK_UP_S = 10.0
 _MODELS_SHOWN = 12
 _LONG_VALUE = 12  # any header this long is treated as a key, whatever its name
 
@@ -154,16 +154,6 @@ class Endpoint:
             raise InputError(f"name the model with --model: the server lists {self._some(names)}")
         return names[0]
 
-    def facts(self, models: Sequence[str]) -> dict[str, str]:
-        """A look-up that fails leaves gaps, and stops nothing."""
-        if self.address.provider:
-            return {"server": f"hosted API at {self.url.host}"}
-        try:
-            told = facts_of(self._models(_DETAILS_S), models, self._page)
-        except NetError:
-            return {}
-        return {name: quote(text, self.secrets()) for name, text in told.items()}
-
     def model_advice(self, models: Sequence[str]) -> str | None:
         """If the server does not list one of these."""
         try:
@@ -191,12 +181,6 @@ class Endpoint:
         if self._listed is None:
             raise NetError(Failure.NOT_FOUND, "its reply is not a list of models")
         return self._listed
-
-    def _page(self, path: str) -> dict[str, Any]:
-        with contextlib.suppress(NetError):
-            if isinstance(page := self._get(self.address.beside(path), _DETAILS_S), dict):
-                return page
-        return {}
 
     def _get(self, url: Url, timeout_s: float) -> Any:
         reply = fetch(self.route, url, self.headers(), min(timeout_s, self._settings["timeout"]))

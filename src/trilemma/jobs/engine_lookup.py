@@ -62,6 +62,8 @@ def ask_server(settings: Settings, endpoint: Endpoint | None, models: Iterable[s
         return ServerInfo()
     if not is_self_hosted(endpoint):
         return ServerInfo({"server": f"hosted API at {endpoint.url.host}"})
+    if not settings["ask_server"]:
+        return ServerInfo()
     return _ask(endpoint, tuple(sorted(set(filter(None, models)))), scrapes=not settings["metrics"])
 
 

@@ -202,13 +202,15 @@ OPTIONS = (
     Option("bill", "hosting_cost", "NAME=USD/PERIOD", money_values.parse_charge, "one that only your own replicas have",
            example='["upkeep=3000usd/month"]', shape=_MANY),
 
-    Option("watch", "metrics", "URL", Url.parse, "scrape the server's Prometheus metrics from here",
+    Option("watch", "ask_server", "", parse_switch, "read a self-hosted engine's metrics and info routes", "true",
+           shape=_SWITCH),
+    Option("watch", "metrics", "URL", Url.parse, "scrape the server's Prometheus metrics from here instead",
            example='"http://localhost:8000/metrics"'),
     Option("watch", "process", "NAME|ID", parse_name, "read the CPU time, memory and GPU use of this local process and "
            "its children", example='"llama-server"'),
     Option("watch", "gpus", "N,N,...", values.parse_gpus, "read these GPUs (default: those that the process is on)",
            example="[0, 1]"),
-    Option("watch", "watch_every", "TIME", _scrapes, "how often both are read", "500ms"),
+    Option("watch", "watch_every", "TIME", _scrapes, "how often the metrics and the process are read", "500ms"),
     Option("watch", "cold_starts", "N", count_within(1, 1000), "after the load, send this many single requests, each "
            "after an idle period", example="5"),
     Option("watch", "idle", "TIME", parse_span, "that idle period; make it longer than the server keeps a model loaded",
@@ -334,7 +336,7 @@ REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")
 NOT_OF_A_COMPARISON = ("stages", "burst", *keys_of("trace"), "cold_starts", "idle", "margin", "declared", *_RECEIVING)
 COMPARE_KEYS = keys_of(*BENCH_KEYS, "compare", "variants", without=("url", "budget", *NOT_OF_A_COMPARISON))
 _OF_A_VARIANT = keys_of(
-    *("endpoint", "template", "prices", "executor", "metrics", "process", "gpus", *_OF_A_MEASURED_BILL),
+    *("endpoint", "template", "prices", "executor", "ask_server", "metrics", "process", "gpus", *_OF_A_MEASURED_BILL),
     *("input_tokens", "output_tokens", "batch_size", "shared_prefix", "prompts", "golden", "tokenizer"),
 )
 VARIANT_OPTIONS = {key: BY_KEY[key] for key in _OF_A_VARIANT}

@@ -9,6 +9,7 @@ import msgspec
 from trilemma.errors import InputError
 from trilemma.jobs.dialects import check_segment
 from trilemma.jobs.endpoint import Endpoint
+from trilemma.jobs.engine_lookup import ask_server
 from trilemma.jobs.options import OPTIONS
 from trilemma.jobs.pricing import costs_for, is_a_providers, prices_for
 from trilemma.jobs.run_length import budget_of, sized_by_itself, with_counted_warmup
@@ -63,7 +64,7 @@ class Plan:
     @cached_property
     def facts(self) -> dict[str, str]:
         """What the server tells of itself."""
-        return self.endpoint.facts(list(filter(None, self.models))) if self.endpoint else {}
+        return ask_server(self.settings, self.endpoint, self.models).facts
 
     def with_traffic(self, traffic: Traffic, settings: Settings, *, asks: bool = True) -> "Plan":
         """For another load on the same server, without reading or asking again. It may have fewer segments."""

@@ -27,7 +27,8 @@ def read_stage(
     manifest, table = restate(run.manifest) if restate else run.manifest, read_table(run.records_file)
     alone = entry.kind is Kind.SATURATION and manifest.settings.get("concurrency") == replicas
     judged = [target for target in targets if is_searched(target)] if entry.kind is Kind.LATENCY or alone else []
-    summary = summary_of(part := part_of(table, manifest, judged), Timeline.read(run.path))
+    timeline = Timeline.read(run.path)
+    summary = summary_of(part := part_of(table, manifest, judged, timeline), timeline)
     advise(summary.targets, part)
     return stage_of(entry, table, manifest, summary)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trilemma.judge.cache_counters import cached_tokens
 from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.operation_targets import advice_on_operation
 from trilemma.judge.parts import Part
@@ -138,7 +139,7 @@ def _of_cost(miss: _Miss) -> Advice:
         return Advice("utilisation", f"{seen}{largest} {step}")
     if kind == "charges for each request":
         return Advice("indirect", f"{seen} Lower those.")
-    cached = np.nansum(calls.table["cached_tokens"][calls.ok]) / (np.nansum(calls.table["input_tokens"][calls.ok]) or 1)
+    cached = np.nansum(cached_tokens(calls.table)[calls.ok]) / (np.nansum(calls.table["input_tokens"][calls.ok]) or 1)
     if cached < 0.5:
         hits = f"Only {format_share(float(cached), 2)} of the input was cached."
         return Advice(

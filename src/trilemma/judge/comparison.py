@@ -25,6 +25,7 @@ from trilemma.records.record import Failure
 
 _PASSED_ON = (*Failure, "queue_growing", "run_incomplete", "max_spend", "records_missing", "unscored", "imported")
 _PASSED_ON_TOO = ("unexpected_cache_hits", "golden_truncated", "energy_unknown", "volume_untested", "tokens_estimated")
+_OF_THE_SERVER = ("cached_share_unknown", "kv_cache_full", "preemptions")
 _WHOLE = (Ending.COMPLETE, Ending.MAX_SPEND)
 
 
@@ -241,7 +242,7 @@ def _of_sides(sides: Sequence[Side]) -> Iterator[Notice]:
     for side in sides:
         said = {own.code: own.message for summary in reversed(side.summaries) for own in summary.warnings}
         where = f"{side.name}{', in a block' * (len(side.summaries) > 1)}"
-        for code in (code for code in said if code in (SATURATED, *_PASSED_ON, *_PASSED_ON_TOO)):
+        for code in (code for code in said if code in (SATURATED, *_PASSED_ON, *_PASSED_ON_TOO, *_OF_THE_SERVER)):
             yield Notice(code, f"{where}: {said[code]}")
 
 

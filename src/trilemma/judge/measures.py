@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trilemma.judge import intervals
+from trilemma.judge import cache_hits, intervals
 from trilemma.judge.intervals import Interval
 from trilemma.judge.needs import FEWEST, as_observed
 from trilemma.judge.quality import cases_of, quality_interval
@@ -22,7 +22,7 @@ def measure(sample: Sample, target: Target, *, allowance: bool = True) -> Interv
     if not sample.sent.any():
         return None
     if target.metric == "cost":
-        return _of_cost(sample, target)
+        return cache_hits.cost_interval(sample, target, _of_cost(sample, target))
     if target.statistic is not Statistic.OTHER:
         interval = _of_distribution(sample, target, allowance=allowance)
         return _narrowed_by_stages(sample, target, interval) if interval and sample.manifest.stages else interval
@@ -37,7 +37,7 @@ def measure(sample: Sample, target: Target, *, allowance: bool = True) -> Interv
     if target.name == "quality":
         return _of_quality(sample, target)
     if target.name == "cache.hits":
-        return _of_cache(sample)
+        return _of_cache(sample) or cache_hits.hits_interval(sample)
     if (deliveries := Deliveries.of(sample)) is None:
         return None
     uncounted = sample.ok.any() and np.isnan(sample.table["output_tokens"][sample.ok]).all()

@@ -18,7 +18,7 @@ _QUICKEST, _LINKED, _UNLINKED = 0.02, 0.25, 0.1
 _FEWEST_HITS, _CROWDED, _LONGER, _STALL = 5, 1.1, 1.25, 3.0
 _MORE_CAPACITY = "Add replicas or lower the rate; `trilemma sweep` finds the rate that holds."
 _LESS_PREFILL = "Shorten the prompts, cache their common opening, or use faster hardware."
-_UNSEEN = "Give --metrics to see the server's own queue, and look for other traffic on it."
+_UNSEEN = "Look at the server's own queue in its metrics (see --metrics), and for other traffic on it."
 
 
 class Advice(NamedTuple):

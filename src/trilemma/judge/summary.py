@@ -12,9 +12,10 @@ from trilemma.judge.assistance import Assistance, assistance_of
 from trilemma.judge.bill import Cost, MonthlyBill, bill_of, cost_of, cost_warnings
 from trilemma.judge.breakdown import Breakdown, breakdown_of
 from trilemma.judge.bursts import BurstOutcome
+from trilemma.judge.cache_counters import with_cache_hits
 from trilemma.judge.conditions import disclosure_of
 from trilemma.judge.declared import Declared, declare, mark_close
-from trilemma.judge.doubts import doubts_about, of_cold_starts, of_the_client
+from trilemma.judge.doubts import doubts_about, of_cold_starts, of_the_client, of_the_kv_cache
 from trilemma.judge.groups import known_spread
 from trilemma.judge.health import Lateness, lateness_of
 from trilemma.judge.judgement import Judgement, Verdict, overall
@@ -139,6 +140,7 @@ def part_of(
     unnamed = not names or manifest.gateway is not None
     if strays := {name for name in table.segments if name not in names and not (unnamed and name is None)}:
         raise InputError(f"some records are of a segment that run.json does not list: {str(strays.pop())[:80]}")
+    table = with_cache_hits(table, manifest, timeline or Timeline())
     run = Part(table, readings.with_power(table, manifest, timeline or Timeline()), targets, tail=tail)
     absent = manifest.gateway or Gateway()
     check_segments(targets, [*names, *absent.models], [*filter(None, run.calls.table.tenants), *absent.tenants])
@@ -167,6 +169,7 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     summary.generator.machine_busy = readings.client_busy_share(run.calls, timeline)
     summary.warnings += [
         *of_the_client(run.calls, summary.generator.machine_busy),
+        *of_the_kv_cache(run.calls, server),
         *of_cold_starts(run),
         *cost_warnings(run.calls),
         *quality_warnings(summary.quality),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trilemma.judge.cache_hits import cache_note
 from trilemma.judge.goodput import goodput_interval
 from trilemma.judge.intervals import Interval
 from trilemma.judge.judgement import Judgement, Verdict, unjudged
@@ -44,6 +45,7 @@ def judge(
         result = unjudged(target, _why_unknown(sample, target))
     else:
         result = _judge_interval(sample, target, interval, steady)
+        result.note = result.note or cache_note(sample, target)
 
     failed = sample.failed.sum() / max(1, sample.sent.sum())
     if target.statistic is Statistic.MEAN and not errors_judged and failed > TOLERATED_FAILURES:

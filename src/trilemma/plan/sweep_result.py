@@ -27,6 +27,10 @@ _PASSED_ON = (
     "input_length",
     "unexpected_cache_hits",
     "cache_misses",
+    "cached_share_unknown",
+    "metrics_mixed",
+    "kv_cache_full",
+    "preemptions",
     "prompts_repeated",
     "input_note",
 )
