@@ -198,7 +198,7 @@ def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
 
 
 class Result(NamedTuple):
-    """The last three are None above 80% load."""
+    """The last four are None above 80% load."""
 
     cell: Cell
     requests_in_budget: int
@@ -207,6 +207,29 @@ class Result(NamedTuple):
     right_passes: float | None
     wrong_fails: float | None
     median_s: float | None
+    ceiling: float | None
+
+
+def ceiling(server, truth_s, metric):
+    """The most right passes that any rule could have in the budget, or None where this argument sets no limit.
+
+    Replies that are longer by some factor would put the true p95 where a pass is wrong. A rule that passes those at
+    most 5% of the time cannot tell the two apart better than the best test of a lognormal mean does (Neyman and
+    Pearson), even if it knows everything else about the server.
+    """
+    cell = server.cell
+    if not cell.cv or cell.slots == ENGINE or metric != "ttft":
+        return None
+    low, high = cell.load, 1.0
+    for _ in range(7):
+        load = (low + high) / 2
+        busier_s = Server(cell._replace(load=load)).true_p95_s(metric, 200_000) * load / cell.load
+        if busier_s < GENEROUS / TOO_LOW * truth_s:
+            low = load
+        else:
+            high = load
+    distance = math.log(high / cell.load) * math.sqrt(server.rate * USUAL_BUDGET_S / math.log(1 + cell.cv**2))
+    return statistics.NormalDist().cdf(distance - statistics.NormalDist().inv_cdf(0.95))
 
 
 def study(cell, runs, metric="ttft", truth_requests=None):
@@ -222,10 +245,12 @@ def study(cell, runs, metric="ttft", truth_requests=None):
 
     head = (cell, round(server.rate * USUAL_BUDGET_S), truth_s, share(outcomes(TOO_LOW), Verdict.PASS))
     if cell.load > 0.8:
-        return Result(*head, None, None, None)
+        return Result(*head, None, None, None, None)
     generous = outcomes(GENEROUS)
     median_s = statistics.median(outcome.seconds for outcome in generous)
-    return Result(*head, share(generous, Verdict.PASS), share(generous, Verdict.FAIL), median_s)
+    passes = share(generous, Verdict.PASS)
+    most = ceiling(server, truth_s, metric) if passes < 0.9 else None
+    return Result(*head, passes, share(generous, Verdict.FAIL), median_s, most)
 
 
 def all_cells():
