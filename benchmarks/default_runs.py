@@ -12,6 +12,7 @@ import heapq
 import itertools
 import math
 import statistics
+import sys
 import zlib
 from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property, partial
@@ -48,7 +49,8 @@ BATCHING_ENGINE = Twin(
     step_ms=10, decode_ms=0.15, context_ms=0, prefill_ms=0.05, attention_ms=0, max_sequences=64, max_kv_tokens=None
 )
 PROMPT_TOKENS = 500
-TICK_S = 0.5
+TICK_S = 1.0
+MANY_REQUESTS = 50_000  # cells with more in their budget take long, and get two fifths of the runs
 
 
 class Cell(NamedTuple):
@@ -162,6 +164,13 @@ class Outcome(NamedTuple):
     seconds: float  # until the last measured request ended
 
 
+def _moments(requests, ticks_s):
+    oldest_open = np.searchsorted(np.maximum.accumulate(requests.end_s), ticks_s)
+    finished_until_s = np.minimum(ticks_s, np.append(requests.start_s, math.inf)[oldest_open])
+    in_flight = np.searchsorted(requests.start_s, ticks_s) - np.searchsorted(np.sort(requests.end_s), ticks_s)
+    return list(map(Moment, ticks_s.tolist(), finished_until_s.tolist(), in_flight.tolist()))
+
+
 def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
     """Stands in for the conductor: it tells the rule the time, and moves the window when the rule says so."""
     rule_of_stopping = StoppingRule([target], budget_s)
@@ -169,16 +178,13 @@ def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
     settings = {"rate": server.rate, "arrival": "poisson"}
     manifest = Manifest(trilemma_version="", started_unix=0, window=window, settings=settings)
     played_s = 0.0
-    for now_s in np.arange(TICK_S, budget_s, TICK_S).tolist():
+    ticks_s = np.arange(TICK_S, budget_s, TICK_S)
+    for tick, now_s in enumerate(ticks_s.tolist()):
         if now_s + 2 * AHEAD_S > played_s and played_s < budget_s:
-            played_s = min(budget_s, max(4 * played_s, 5000 / server.rate, 30.0))
+            played_s = min(budget_s, max(4 * played_s, 5000 / server.rate, 25.0))
             requests = server.play(seed, played_s)
-            latest_end_s = np.maximum.accumulate(requests.end_s)
-            ends_s = np.sort(requests.end_s)
-        oldest_open = np.searchsorted(latest_end_s, now_s)
-        finished_until_s = min([now_s, *requests.start_s[oldest_open : oldest_open + 1]])
-        in_flight = int(np.searchsorted(requests.start_s, now_s) - np.searchsorted(ends_s, now_s))
-        moment = Moment(now_s, finished_until_s, in_flight)
+            moments = _moments(requests, ticks_s)
+        moment = moments[tick]
         if not rule_of_stopping.is_due(moment, window):
             continue
         in_warmup = rule_of_stopping.is_warming_up(moment, window)
@@ -201,6 +207,7 @@ class Result(NamedTuple):
     """The last four are None above 80% load."""
 
     cell: Cell
+    runs: int
     requests_in_budget: int
     true_p95_s: float
     wrong_passes: float
@@ -235,6 +242,8 @@ def ceiling(server, truth_s, metric):
 def study(cell, runs, metric="ttft", truth_requests=None):
     server = Server(cell)
     truth_s = server.true_p95_s(metric, truth_requests)
+    if server.rate * USUAL_BUDGET_S > MANY_REQUESTS:
+        runs = math.ceil(0.4 * runs)
 
     def outcomes(factor):
         target = Target.parse(f"{metric}.p95<{factor * truth_s * 1000:.3f}ms")
@@ -243,7 +252,7 @@ def study(cell, runs, metric="ttft", truth_requests=None):
     def share(found, verdict):
         return sum(outcome.verdict is verdict for outcome in found) / runs
 
-    head = (cell, round(server.rate * USUAL_BUDGET_S), truth_s, share(outcomes(TOO_LOW), Verdict.PASS))
+    head = (cell, runs, round(server.rate * USUAL_BUDGET_S), truth_s, share(outcomes(TOO_LOW), Verdict.PASS))
     if cell.load > 0.8:
         return Result(*head, None, None, None, None)
     generous = outcomes(GENEROUS)
@@ -289,7 +298,10 @@ if __name__ == "__main__":
         cell for cell in all_cells() if options.cells == "all" or cell.is_for_tuning == (options.cells == "tuning")
     ]
     with ProcessPoolExecutor(options.processes) as pool:
-        found = list(pool.map(partial(study, runs=options.runs, metric=options.metric), chosen))
+        found = []
+        for result in pool.map(partial(study, runs=options.runs, metric=options.metric), chosen):
+            print(*result.cell, *result[1:], file=sys.stderr, flush=True)
+            found.append(result)
     print_table(found)
     if options.csv:
         with options.csv.open("w", newline="") as file:

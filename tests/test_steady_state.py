@@ -12,6 +12,7 @@ from trilemma.errors import InputError
 from trilemma.judge.advice import advise
 from trilemma.judge.queueing import Queue
 from trilemma.judge.steady import memory_s_of, warmup_s_for
+from trilemma.judge.steady_bounds import _percentile_with_waits
 from trilemma.judge.summary import part_of, summarise
 from trilemma.judge.summary import summary_of as summary_of_part
 from trilemma.judge.targets import Target
@@ -44,6 +45,15 @@ def test_the_queue_agrees_with_the_textbook_formulas():
     assert queue(50, 500).relaxation_s == pytest.approx(1)
     assert queue(100, 1000).in_flight_at(0.95) == 117
     assert queue(1, 1).wait_s == math.inf
+
+
+@pytest.mark.parametrize(("wait_chance", "share"), [(0.0, 0.95), (0.03, 0.95), (0.3, 0.5), (1.0, 0.99)])
+def test_a_percentile_with_waits_agrees_with_a_simulation(wait_chance, share):
+    rng = np.random.default_rng(0)
+    unqueued_ms = np.sort(rng.lognormal(5, 0.5, 1001))
+    waits_ms = rng.exponential(300, 400_000) * (rng.random(400_000) < wait_chance)
+    simulated_ms = np.quantile(rng.choice(unqueued_ms, 400_000) + waits_ms, share)
+    assert _percentile_with_waits(unqueued_ms, wait_chance, 300, share) == pytest.approx(simulated_ms, rel=0.015)
 
 
 def test_lives_give_the_time_to_build_up_and_the_length_of_a_period():

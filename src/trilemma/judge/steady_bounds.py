@@ -19,7 +19,6 @@ _WAITING_METRICS = ("ttft", "first_answer", "e2e")
 _PACE_METRICS = ("tpot", "itl", "e2e")
 _UNSEEN_SHARE = 0.05  # of the steady state that a mean may leave unseen
 _UNEXPLAINED = 0.25
-_GRID = 400
 
 
 class Shortfall(NamedTuple):
@@ -117,7 +116,7 @@ def _with_waits_ms(sample: Sample, target: Target, queue: Queue, slowdown: float
     known = sample.ok & ~np.isnan(latencies_ms)
     unqueued = known & (sample.in_flight < queue.slots)
     if unqueued.any():
-        unqueued_ms = np.quantile(latencies_ms[unqueued], (np.arange(_GRID) + 0.5) / _GRID, method="inverted_cdf")
+        unqueued_ms = np.sort(latencies_ms[unqueued])
     else:
         unqueued_ms = latencies_ms[known].min(keepdims=True)
     if target.metric == "e2e":
@@ -135,18 +134,17 @@ def _with_waits_ms(sample: Sample, target: Target, queue: Queue, slowdown: float
 
 
 def _percentile_with_waits(unqueued_ms: Floats, wait_chance: float, wait_ms: float, share: float) -> float:
-    """By bisection, for an exponential wait that a share of the requests meet."""
-    low = 0.0
-    high = float(unqueued_ms.max()) - wait_ms * math.log(1 - share)
-    for _ in range(40):
-        middle = (low + high) / 2
-        room_ms = middle - unqueued_ms
-        above = np.where(room_ms < 0, 1.0, wait_chance * np.exp(-np.maximum(0, room_ms) / wait_ms))
-        if above.mean() > 1 - share:
-            low = middle
-        else:
-            high = middle
-    return high
+    """Of these values in rising order, after a share of them get an exponential wait.
+
+    Between two neighbours, the share above x is that of the higher values, plus a sum of exponentials that falls as
+    exp(-x / wait). Each stretch is solved for x, and the first solution inside its own stretch is the percentile.
+    """
+    count = len(unqueued_ms)
+    room = (1 - share) - np.arange(count - 1, -1, -1) / count
+    log_waiting = np.logaddexp.accumulate(unqueued_ms / wait_ms) + math.log(max(1e-300, wait_chance / count))
+    solutions_ms = np.maximum(unqueued_ms, wait_ms * (log_waiting - np.log(np.maximum(1e-300, room))))
+    inside = (room > 0) & (solutions_ms <= np.append(unqueued_ms[1:], math.inf))
+    return float(solutions_ms[inside][0])
 
 
 def _priority(sample: Sample, queue: Queue) -> float:
