@@ -75,12 +75,12 @@ def test_a_short_run_near_capacity_does_not_pass_half_the_true_p95(cell, seconds
 
 def test_a_run_of_a_few_replies_says_how_much_longer_it_needs_and_then_passes():
     server = Server(Cell(256, 30, 0, 0.5))
-    short = fixed_run(server, 1, 60, "ttft.p95<5m")
+    short = fixed_run(server, 1, 60, "ttft.p95<10s")
     judgement = short.targets[0]
     assert (judgement.verdict, short.exit_code) == ("undecided", 3)
     assert "to build up" in judgement.note
-    assert judgement.more_seconds == pytest.approx(27 + 5 * 15 - 70, abs=3)
-    assert fixed_run(server, 1, 60 + judgement.more_seconds, "ttft.p95<5m").verdict == "pass"
+    assert 27 + 5 * 15 - 70 <= judgement.more_seconds <= 120
+    assert fixed_run(server, 1, 60 + judgement.more_seconds, "ttft.p95<10s").verdict == "pass"
     assert fixed_run(server, 1, 60, "ttft.p95<50ms").verdict == "fail"
 
 

@@ -56,6 +56,7 @@ class SteadyState:
     built_up_s: float
     period_s: float
     occupancy: Occupancy | None
+    refuses: bool  # the server turned requests away at the run's highest concurrency
     is_trusted: bool  # the run met the server's limit often enough to need no model
 
     @property
@@ -114,18 +115,23 @@ def steady_state_of(calls: Sample) -> SteadyState | None:
         closes_s = min(closes_s, float(calls.arrived_s[calls.in_window].max()))
     period_s = memory_s_of(lives_s)
     occupancy = None
+    refuses = False
     is_trusted = True
     if not manifest.settings.get("concurrency"):
         occupancy = _occupancy(calls, len(lives_s))
-        is_trusted = _refuses_at_its_peak(calls) or _independent_waits(calls, occupancy) >= _TRUSTED_WAITS
+        refuses = _refuses_at_its_peak(calls)
+        is_trusted = refuses or _independent_waits(calls, occupancy) >= _TRUSTED_WAITS
         if not is_trusted and occupancy.likely.is_stable:
-            period_s = max(period_s, occupancy.likely.relaxation_s)
+            # The relaxation time is that of exponential lives. More even ones are forgotten sooner.
+            evenness = min(1.0, period_s / float(lives_s.mean()))
+            period_s = max(period_s, occupancy.likely.relaxation_s * evenness)
     return SteadyState(
         opens_s=opens_s,
         closes_s=closes_s,
         built_up_s=warmup_s_for(lives_s),
         period_s=period_s,
         occupancy=occupancy,
+        refuses=refuses,
         is_trusted=is_trusted,
     )
 

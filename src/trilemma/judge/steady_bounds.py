@@ -12,7 +12,7 @@ from trilemma.judge.queueing import Queue
 from trilemma.judge.sample import Sample
 from trilemma.judge.steady import FEWEST_PERIODS, SteadyState
 from trilemma.judge.targets import Statistic, Target
-from trilemma.records.table import Floats
+from trilemma.records.table import Floats, Mask
 from trilemma.units import format_ms, format_number
 
 _WAITING_METRICS = ("ttft", "first_answer", "e2e")
@@ -33,13 +33,13 @@ def depends_on_load(target: Target) -> bool:
 
 
 def queue_explains_tail(sample: Sample, target: Target, steady: SteadyState) -> bool:
-    """Whether nearly all of the tail comes from waiting for a slot, which `widened` bounds."""
+    """Whether nearly all of the tail comes from waiting for a slot, which `widened` bounds until the run is trusted."""
     occupancy = steady.occupancy
-    if occupancy is None or steady.is_trusted or target.scope is not None or target.metric not in _WAITING_METRICS:
+    if occupancy is None or steady.refuses or target.scope is not None or target.metric not in _WAITING_METRICS:
         return False
     latencies_ms = sample.per_request(target.metric)
     known = sample.ok & ~np.isnan(latencies_ms)
-    unqueued = known & (sample.in_flight < occupancy.likely.slots)
+    unqueued = known & _found_a_slot(sample, occupancy.likely)
     if unqueued.sum() < FEWEST:
         return False
     median_ms, tail_ms = np.quantile(latencies_ms[unqueued], [0.5, 0.95])
@@ -93,6 +93,10 @@ def why_wider(steady: SteadyState) -> str:
     return "the run has met too few busy periods to rule out longer queues"
 
 
+def _found_a_slot(sample: Sample, queue: Queue) -> Mask:
+    return np.less(sample.in_flight, round(queue.slots))
+
+
 def _left_out(target: Target) -> float:
     """The share of requests that the target allows to be worse than its limit."""
     if target.statistic is Statistic.PERCENTILE:
@@ -114,7 +118,7 @@ def _with_waits_ms(sample: Sample, target: Target, queue: Queue, slowdown: float
         return math.inf
     latencies_ms = sample.per_request(target.metric)
     known = sample.ok & ~np.isnan(latencies_ms)
-    unqueued = known & (sample.in_flight < queue.slots)
+    unqueued = known & _found_a_slot(sample, queue)
     if unqueued.any():
         unqueued_ms = np.sort(latencies_ms[unqueued])
     else:
@@ -151,7 +155,7 @@ def _priority(sample: Sample, queue: Queue) -> float:
     """The share of a full wait that a segment was seen to have. It is small for one that goes ahead of the others."""
     firsts_ms = sample.table["ttft_ms"]
     streamed = sample.ok & ~np.isnan(firsts_ms)
-    queued = streamed & (sample.in_flight >= queue.slots)
+    queued = streamed & ~_found_a_slot(sample, queue)
     if sample.segment is None or queued.sum() < FEWEST:
         return 1.0
     in_turn_ms = float(np.mean(sample.in_flight[queued] - queue.slots + 1)) / queue.capacity * 1000
