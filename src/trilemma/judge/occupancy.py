@@ -18,6 +18,7 @@ from trilemma.records.table import Floats
 _ROUNDING_S = 1e-5
 _LEAST_PEAKEDNESS = 0.01
 _MODEL_ERROR = 0.01  # Erlang's chance of a wait is a little too high for services of equal length
+_LEAST_SPREAD = 0.01  # requests in the batch; less is rounding
 _SURE_SLOPE = 3.0  # standard errors
 
 
@@ -143,7 +144,7 @@ def _relative_slowdown(calls: Sample, service_s: Floats, extra_company: Floats) 
     weights = service_s[known]
     spread = extra_company[known] - np.average(extra_company[known], weights=weights)
     leverage = float(weights @ spread**2)
-    if leverage <= 0:
+    if leverage <= _LEAST_SPREAD**2 * weights.sum():
         return 0.0
     relative = paces[known] / np.average(paces[known], weights=weights) - 1
     slope = float(weights @ (spread * relative)) / leverage

@@ -64,10 +64,11 @@ class Queue:
 
     @property
     def wait_chance(self) -> float:
-        """The share of requests that find every slot taken."""
+        """The share of requests that find every slot taken. A part of a slot is taken in proportion."""
         if not self.is_stable:
             return 1.0
-        return float(self._shares[-1])
+        lacking = math.ceil(self.slots) - self.slots
+        return float(self._shares[-1] + lacking * self._shares[-2])
 
     @property
     def wait_s(self) -> float:
@@ -93,8 +94,8 @@ class Queue:
         levels = np.arange(len(self._shares), dtype=np.float64)
         levels[-1] += queue_length
         mean = float(self._shares @ levels)
-        variance = float(self._shares @ (levels - mean) ** 2) + self.wait_chance * queue_length * (queue_length + 1)
-        return variance / self.rate / max(1.0, self._variability)
+        variance = float(self._shares @ (levels - mean) ** 2) + self._shares[-1] * queue_length * (queue_length + 1)
+        return float(variance) / self.rate / max(1.0, self._variability)
 
     def share_above(self, in_flight: float) -> float:
         """The share of requests that find at least this many in flight, for a number that is not below the slots."""

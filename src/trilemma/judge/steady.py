@@ -31,7 +31,7 @@ from trilemma.records.table import Floats
 BUILT_UP = 0.9
 # All of five independent periods are quieter than the median one in 1 of 32 runs, which is under 5%.
 FEWEST_PERIODS = 5
-_TRUSTED_WAITS = 50
+_TRUSTED_WAITS = 400  # then a twentieth of them, those behind a p95, are two for each section of the run
 _REFUSALS = (Failure.QUOTA, Failure.SHED, Failure.SERVER_ERROR)
 _NEAR_THE_PEAK = 0.9
 
