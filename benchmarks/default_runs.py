@@ -29,7 +29,7 @@ from trilemma.judge.ruling import rule
 from trilemma.judge.stopping import Moment, StoppingRule
 from trilemma.judge.targets import Target
 from trilemma.load.dealer import AHEAD_S
-from trilemma.records.manifest import Ending, Manifest, Window
+from trilemma.records.manifest import AskedLengths, Ending, Manifest, Window
 from trilemma.records.record import Phase
 from trilemma.records.table import Table, code_of
 from trilemma.twin.engine import Engine, Sequence
@@ -84,8 +84,17 @@ class Requests(NamedTuple):
 class Server:
     """Poisson arrivals with lognormal lengths, at a cell's share of the capacity."""
 
-    def __init__(self, cell):
+    def __init__(self, cell, natural_lengths=False):
+        """With `natural_lengths` the model ends each reply by itself, so the run does not know their distribution."""
         self.cell = cell
+        self.natural_lengths = natural_lengths
+
+    @cached_property
+    def asked_lengths(self):
+        if self.natural_lengths:
+            return None
+        tokens = self.lengths(np.random.default_rng(0), 2_000_000)
+        return AskedLengths(float(tokens.mean()), float(tokens.std()))
 
     @cached_property
     def rate(self):
@@ -153,6 +162,7 @@ def table_of(requests, rows, window):
         "first_answer_ms": (first_s - start_s) * 1000,
         "e2e_ms": (end_s - start_s) * 1000,
         "tpot_ms": (end_s - first_s) * 1000 / (tokens - 1),
+        "asked_output_tokens": tokens,
         "output_tokens": tokens,
         **dict.fromkeys(("error", "segment", "gap_count", "gap_start", "gap_sum_ms", "gap_max_ms"), zeros),
     }
@@ -177,6 +187,7 @@ def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
     window = Window(longest_warmup_s(budget_s), budget_s - longest_warmup_s(budget_s))
     settings = {"rate": server.rate, "arrival": "poisson"}
     manifest = Manifest(trilemma_version="", started_unix=0, window=window, settings=settings)
+    manifest.asked_output_tokens = server.asked_lengths
     played_s = 0.0
     ticks_s = np.arange(TICK_S, budget_s, TICK_S)
     for tick, now_s in enumerate(ticks_s.tolist()):
@@ -204,7 +215,7 @@ def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
 
 
 class Result(NamedTuple):
-    """The last four are None above 80% load."""
+    """The last three are None above 80% load."""
 
     cell: Cell
     runs: int
@@ -214,33 +225,10 @@ class Result(NamedTuple):
     right_passes: float | None
     wrong_fails: float | None
     median_s: float | None
-    ceiling: float | None
 
 
-def ceiling(server, truth_s, metric):
-    """The most right passes that any rule could have in the budget, or None where this argument sets no limit.
-
-    Replies that are longer by some factor would put the true p95 where a pass is wrong. A rule that passes those at
-    most 5% of the time cannot tell the two apart better than the best test of a lognormal mean does (Neyman and
-    Pearson), even if it knows everything else about the server.
-    """
-    cell = server.cell
-    if not cell.cv or cell.slots == ENGINE or metric != "ttft":
-        return None
-    low, high = cell.load, 1.0
-    for _ in range(7):
-        load = (low + high) / 2
-        busier_s = Server(cell._replace(load=load)).true_p95_s(metric, 200_000) * load / cell.load
-        if busier_s < GENEROUS / TOO_LOW * truth_s:
-            low = load
-        else:
-            high = load
-    distance = math.log(high / cell.load) * math.sqrt(server.rate * USUAL_BUDGET_S / math.log(1 + cell.cv**2))
-    return statistics.NormalDist().cdf(distance - statistics.NormalDist().inv_cdf(0.95))
-
-
-def study(cell, runs, metric="ttft", truth_requests=None):
-    server = Server(cell)
+def study(cell, runs, metric="ttft", truth_requests=None, natural_lengths=False):
+    server = Server(cell, natural_lengths)
     truth_s = server.true_p95_s(metric, truth_requests)
     if server.rate * USUAL_BUDGET_S > MANY_REQUESTS:
         runs = math.ceil(0.4 * runs)
@@ -254,12 +242,10 @@ def study(cell, runs, metric="ttft", truth_requests=None):
 
     head = (cell, runs, round(server.rate * USUAL_BUDGET_S), truth_s, share(outcomes(TOO_LOW), Verdict.PASS))
     if cell.load > 0.8:
-        return Result(*head, None, None, None, None)
+        return Result(*head, None, None, None)
     generous = outcomes(GENEROUS)
     median_s = statistics.median(outcome.seconds for outcome in generous)
-    passes = share(generous, Verdict.PASS)
-    most = ceiling(server, truth_s, metric) if passes < 0.9 else None
-    return Result(*head, passes, share(generous, Verdict.FAIL), median_s, most)
+    return Result(*head, share(generous, Verdict.PASS), share(generous, Verdict.FAIL), median_s)
 
 
 def all_cells():
@@ -291,6 +277,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--metric", choices=("ttft", "tpot", "e2e"), default="ttft")
     parser.add_argument("--cells", choices=("all", "tuning", "held-out"), default="all")
+    parser.add_argument("--natural-lengths", action="store_true", help="the model chooses each reply's length")
     parser.add_argument("--processes", type=int)
     parser.add_argument("--csv", type=Path, help="also write each cell's figures here")
     options = parser.parse_args()
@@ -299,7 +286,9 @@ if __name__ == "__main__":
     ]
     with ProcessPoolExecutor(options.processes) as pool:
         found = []
-        for result in pool.map(partial(study, runs=options.runs, metric=options.metric), chosen):
+        for result in pool.map(
+            partial(study, runs=options.runs, metric=options.metric, natural_lengths=options.natural_lengths), chosen
+        ):
             print(*result.cell, *result[1:], file=sys.stderr, flush=True)
             found.append(result)
     print_table(found)

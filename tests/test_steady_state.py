@@ -11,12 +11,13 @@ from tests.made_up import manifest_of, record, summary_of
 from trilemma.errors import InputError
 from trilemma.judge.advice import advise
 from trilemma.judge.queueing import Queue
+from trilemma.judge.service_demand import demand_of
 from trilemma.judge.steady import memory_s_of, warmup_s_for
 from trilemma.judge.steady_bounds import _percentile_with_waits
 from trilemma.judge.summary import part_of, summarise
 from trilemma.judge.summary import summary_of as summary_of_part
 from trilemma.judge.targets import Target
-from trilemma.records.manifest import SegmentEntry, Window
+from trilemma.records.manifest import AskedLengths, SegmentEntry, Window
 from trilemma.records.record import Failure
 from trilemma.records.table import Table
 
@@ -99,6 +100,19 @@ def test_prompts_of_varied_lengths_do_not_hide_how_full_the_slots_are():
     assert run.steady_state.occupancy.likely.utilisation == pytest.approx(0.95, abs=0.02)
 
 
+def test_the_lengths_that_were_asked_for_take_the_luck_out_of_the_demand():
+    lengths = AskedLengths(500, 750)
+    rng = np.random.default_rng(2)
+    asked = rng.lognormal(math.log(500) - 0.589, 1.086, 100)
+    service_s = 0.1 + 0.02 * asked
+    known = demand_of(service_s / service_s.mean(), asked, lengths, 0.025)
+    assert abs(service_s.mean() / 10.1 - 1) > 0.05
+    assert [bound * service_s.mean() for bound in known[:3]] == pytest.approx([10.1] * 3)
+    stopped_early_s = 0.1 + 0.02 * np.minimum(asked, rng.uniform(20, 200, 100))
+    unknown = demand_of(stopped_early_s / stopped_early_s.mean(), asked, lengths, 0.025)
+    assert unknown.least < unknown.likely == 1 < unknown.most
+
+
 def test_a_hosted_api_whose_first_token_varies_by_itself_is_not_taken_for_a_queue():
     passes = 0
     for seed in range(10):
@@ -161,8 +175,9 @@ def test_one_wave_of_a_closed_loop_cannot_pass():
 @pytest.mark.parametrize(
     "cell", [Cell(8, 2, 1.5, 0.98), Cell(64, 10, 1, 0.9), Cell(1, 2, 0, 0.98), Cell(ENGINE, 10, 1, 0.9)], ids=str
 )
-def test_default_runs_near_capacity_seldom_pass_wrongly(cell):
-    assert default_runs.study(cell, 20, truth_requests=100_000).wrong_passes <= 0.05
+@pytest.mark.parametrize("natural_lengths", [False, True])
+def test_default_runs_near_capacity_seldom_pass_wrongly(cell, natural_lengths):
+    assert default_runs.study(cell, 20, truth_requests=100_000, natural_lengths=natural_lengths).wrong_passes <= 0.05
 
 
 @pytest.mark.parametrize("cell", [Cell(8, 0.2, 1, 0.8), Cell(256, 10, 1, 0.5), Cell(ENGINE, 2, 1.5, 0.5)], ids=str)

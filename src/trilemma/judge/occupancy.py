@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from trilemma.judge.queueing import Queue
 from trilemma.judge.sample import Sample
+from trilemma.judge.service_demand import demand_of
 from trilemma.records.table import Floats
 
 _ROUNDING_S = 1e-5
@@ -59,21 +59,23 @@ def occupancy_of(calls: Sample, rate: float) -> Occupancy:
     scale = max(1.0, 1 / slots)  # under one slot, part of each service was taken for a wait
     arrival_variation = _arrival_variation(calls)
     slowdown_s = mean_s * slope
-    likely = Queue(
+    demand = demand_of(
+        demands_s / mean_s, table["asked_output_tokens"][ok], calls.manifest.asked_output_tokens, calls.tail
+    )
+    measured = Queue(
         rate=rate * float(ok.sum() / calls.sent.sum()),
         slots=slots * scale,
         service_s=scale * (mean_s - slowdown_s * mean_served),
         slowdown_s=slowdown_s,
         arrival_variation=arrival_variation,
-        service_variation=float(demands_s.var()) / mean_s**2,
+        service_variation=demand.variation,
         peakedness=_peakedness(arrival_variation, demands_s),
     )
-    least, _ = _demand_bounds(demands_s / mean_s, calls.tail)
-    cautious = _with_one_unseen(demands_s / mean_s)
-    _, most = _demand_bounds(cautious, calls.tail)
-    worst = replace(likely.slowed(most), service_variation=float(cautious.var() / cautious.mean() ** 2))
+    likely = measured.slowed(demand.likely)
+    best = measured.slowed(demand.least * (1 - _MODEL_ERROR))
+    worst = replace(measured.slowed(demand.most), service_variation=demand.cautious_variation)
     slowdown = max(1.0, 1 + slope * (worst.mean_batch - mean_served))
-    return Occupancy(likely, likely.slowed(least * (1 - _MODEL_ERROR)), worst, int(levels.in_flight.max()), slowdown)
+    return Occupancy(likely, best, worst, int(levels.in_flight.max()), slowdown)
 
 
 def _served_from_s(calls: Sample) -> Floats:
@@ -171,30 +173,3 @@ def _peakedness(arrival_variation: float, service_s: Floats) -> float:
     chances = (2 * (count - np.arange(count)) - 1) / count**2
     overlap = float(chances @ np.sort(service_s) / service_s.mean())
     return max(_LEAST_PEAKEDNESS, 1 + (arrival_variation - 1) * overlap)
-
-
-def _demand_bounds(relative_demands: Floats, tail: float) -> tuple[float, float]:
-    """The true demand as a multiple of the measured one. The upper end has Johnson's correction for skew."""
-    count = len(relative_demands)
-    mean = float(relative_demands.mean())
-    deviations = relative_demands - mean
-    variance = float(deviations @ deviations) / (count - 1)
-    reach = float(special.stdtrit(count - 1, 1 - tail))
-    lean = 0.0
-    if variance > 1e-12:
-        skew = float(np.mean(deviations**3)) / variance**1.5
-        lean = max(0.0, skew) * (2 * reach**2 + 1) / (6 * math.sqrt(count))
-    error = math.sqrt(variance / count)
-    return mean * math.exp(-reach * error / mean), mean + (reach + lean) * error
-
-
-def _with_one_unseen(demands: Floats) -> Floats:
-    """A short run misses the rarest long requests, and so has too low a mean, variance and skew all at once.
-
-    The next request would be the longest yet with a chance of one in their number. So one such is added, as far
-    beyond the longest as the longest twentieth lie beyond their threshold on average.
-    """
-    ordered = np.sort(demands)
-    count = max(2, len(ordered) // 20)
-    excess = float(ordered[-count:].mean() - ordered[-count - 1])
-    return np.append(ordered, ordered[-1] + excess)

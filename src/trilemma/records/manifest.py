@@ -39,6 +39,13 @@ class Window(msgspec.Struct, frozen=True):
         return Phase.MEASURE
 
 
+class AskedLengths(msgspec.Struct, frozen=True):
+    """The distribution from which the workload draws its output lengths, of which a run is only a sample."""
+
+    mean: Time
+    deviation: Time
+
+
 class Stage(msgspec.Struct, frozen=True):
     """A stretch of the window over which the rate goes evenly from one value to another."""
 
@@ -151,6 +158,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     window: Window
     settings: dict[str, Any] = {}
     seeds: dict[str, int | str] = {}
+    asked_output_tokens: AskedLengths | None = None
     prices: dict[str, Any] | None = None
     costs: Costs | None = None
     targets: list[str] = []
