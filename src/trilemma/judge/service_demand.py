@@ -15,6 +15,7 @@ from trilemma.records.manifest import AskedLengths
 from trilemma.records.table import Floats
 
 _LEAST_EXPLAINED = 0.9  # of the variance; with less, the model chose its own lengths
+_HEAVY_TAIL = 1.4  # lognormal services give waits a longer tail than the exponential one that the queue assumes
 
 
 class ServiceDemand(NamedTuple):
@@ -57,7 +58,7 @@ def _from_asked_lengths(
     error = math.sqrt(float(np.sum((residuals * (1 / count + luck * spread / leverage)) ** 2)))
     reach = float(special.stdtrit(count - 2, 1 - tail)) * error
     variation = ((slope * lengths.deviation) ** 2 + float(residuals.var())) / likely**2
-    return ServiceDemand(likely * math.exp(-reach / likely), likely, likely + reach, variation, variation)
+    return ServiceDemand(likely * math.exp(-reach / likely), likely, likely + reach, variation, _HEAVY_TAIL * variation)
 
 
 def _mean_bounds(demands: Floats, tail: float) -> tuple[float, float]:

@@ -119,9 +119,8 @@ def _with_waits_ms(sample: Sample, target: Target, queue: Queue, slowdown: float
     latencies_ms = sample.per_request(target.metric)
     known = sample.ok & ~np.isnan(latencies_ms)
     unqueued = known & _found_a_slot(sample, queue)
-    if unqueued.any():
-        unqueued_ms = np.sort(latencies_ms[unqueued])
-    else:
+    unqueued_ms = np.sort(latencies_ms[unqueued])
+    if not len(unqueued_ms):
         unqueued_ms = latencies_ms[known].min(keepdims=True)
     if target.metric == "e2e":
         unqueued_ms = unqueued_ms * slowdown
