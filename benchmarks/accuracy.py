@@ -1,10 +1,14 @@
-"""The error of Trilemma, AIPerf and GuideLLM against a server that knows the truth, as the load rises. Linux only.
+"""The error of Trilemma and its peers against a server that knows the truth, as the load rises. Linux only.
 
 usage: python -m benchmarks.accuracy [--aiperf PROGRAM] [--guidellm PROGRAM] [--tokenizer FOLDER]
        python -m benchmarks.accuracy [--tls] [--from TOKENS_A_SECOND]
+       python -m benchmarks.accuracy --vllm-rs PROGRAM --tokenizer FOLDER
+       python -m benchmarks.accuracy --pauses
 
 Each tool climbs the same ladder until it has failed two rungs in a row, with up to three tries a rung.
 The server has the first core. A peer runs both on the last core and unpinned, and its better result counts.
+With --vllm-rs, Trilemma and vLLM's Rust client take turns at fixed loads, with and without pauses, for at most six
+minutes. --pauses gives the same table for Trilemma alone.
 With peers, everything runs in a new network namespace that has only loopback, so that they can reach nothing else.
 """
 
@@ -22,6 +26,8 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+from benchmarks import side_by_side
 
 TOKENS_A_REPLY = 100
 LADDER = (500, 1000, 2000, 3000, 5000, 10_000, 15_000, 20_000, 25_000, 30_000, *range(40_000, 160_000, 10_000))
@@ -147,17 +153,25 @@ def isolate(module: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag in ("--aiperf", "--guidellm", "--tokenizer"):
+    for flag in ("--aiperf", "--guidellm", "--vllm-rs", "--tokenizer"):
         parser.add_argument(flag, type=lambda text: str(Path(text).absolute()))
     parser.add_argument("--tls", action="store_true")
+    parser.add_argument("--pauses", action="store_true")
     parser.add_argument("--from", dest="lowest", type=int, default=0)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     chosen = [(make, program) for make, program in ((aiperf, options.aiperf), (guidellm, options.guidellm)) if program]
-    if chosen and not options.tokenizer:
-        parser.error("the peers need --tokenizer")
-    if chosen:
+    is_side_by_side = options.vllm_rs or options.pauses
+    if is_side_by_side and (chosen or options.tls or options.lowest):
+        parser.error("--vllm-rs and --pauses have fixed loads; run the other peers, --tls and --from without them")
+    if chosen or options.vllm_rs:
+        if not options.tokenizer:
+            parser.error("the peers need --tokenizer")
         isolate("benchmarks.accuracy")
+    if is_side_by_side:
+        os.environ.update(QUIET)
+        side_by_side.compare(options.vllm_rs, options.tokenizer)
+        return
     peers = [make(program, options.tokenizer, pinned=pinned) for make, program in chosen for pinned in (True, False)]
     command = ["taskset", "-c", str(CORES[0]), sys.executable, Path(__file__).with_name("truth_server.py")]
     folder = tempfile.TemporaryDirectory()

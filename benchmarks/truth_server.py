@@ -1,10 +1,10 @@
-"""A chat server that knows what it really did: first token after 100 ms, then one every 10 ms. Linux only.
+"""A chat and completions server that knows what it really did: first token after 100 ms, then one every 10 ms.
 
 usage: truth_server.py [TTFT_MS GAP_MS [KEY_AND_CERTIFICATE.pem]]
 
 A true TTFT runs from the kernel's receive time of the request to the writing of the first token.
-It shares no code with the product. It prints its port, and GET /truth/N gives its figures from the Nth request on, and
-forgets them all.
+It shares no code with the product, and runs only on Linux. It prints its port, and then a line when a load begins.
+GET /truth/N gives its figures from the Nth request on, and forgets them all.
 """
 
 import gc
@@ -24,6 +24,7 @@ from collections import deque
 TTFT_NS, GAP_NS = (int(ms) * 1_000_000 for ms in sys.argv[1:3] or (100, 10))
 IDLE_EXIT_S = 600
 SO_TIMESTAMPNS = 35
+QUANTILES = 500  # few enough for the answer to fit in one write
 
 
 def chunk(rest: str) -> bytes:
@@ -35,14 +36,25 @@ def choice(delta: str, finish: str = "null") -> bytes:
     return chunk(f'"choices":[{{"index":0,"delta":{delta},"finish_reason":{finish}}}]')
 
 
-OPENING = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-OPENING += choice('{"role":"assistant","content":""}')
+HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+NOT_FOUND = b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n"
+OPENING = HEAD + choice('{"role":"assistant","content":""}')
 TOKEN, LAST_TOKEN = choice('{"content":" the"}'), choice('{"content":" the"}', '"length"')
+TEXT = chunk('"choices":[{"index":0,"text":" the","finish_reason":null}]')
+LAST_TEXT = chunk('"choices":[{"index":0,"text":" the","finish_reason":"length"}]')
 
 
-def closing(tokens: int) -> bytes:
+def closing(tokens: int, last_token: bytes = LAST_TOKEN) -> bytes:
     counts = f'"choices":[],"usage":{{"prompt_tokens":200,"completion_tokens":{tokens},"total_tokens":{200 + tokens}}}'
-    return LAST_TOKEN + chunk(counts) + b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
+    return last_token + chunk(counts) + b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
+
+
+def quantiles(values_ns: array) -> list[float]:
+    """In milliseconds, at the middle of each of QUANTILES equal shares."""
+    ordered = sorted(values_ns)
+    if not ordered:
+        return []
+    return [round(ordered[int((n + 0.5) * len(ordered) / QUANTILES)] / 1e6, 3) for n in range(QUANTILES)]
 
 
 class Secured:
@@ -68,7 +80,7 @@ class Secured:
 
 
 class Stream:
-    __slots__ = ("due", "last", "left", "send", "tokens")
+    __slots__ = ("closing", "due", "last", "left", "send", "token")
 
 
 class Server:
@@ -106,7 +118,7 @@ class Server:
             stream = queue.popleft()
             stream.left -= 1
             try:
-                stream.send(TOKEN if stream.left else closing(stream.tokens))
+                stream.send(stream.token if stream.left else stream.closing)
             except OSError:
                 continue
             measured.append(now - stream.last)
@@ -144,17 +156,25 @@ class Server:
                 b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(reply) + reply
             )
             return
+        if head.startswith(b"POST /tokenize"):  # vLLM's client asks, and does without
+            sock.send(NOT_FOUND)
+            return
+        if not self.arrivals:
+            print("a load has begun", flush=True)
+        is_chat = not head.startswith(b"POST /v1/completions")
         seconds, nanoseconds = struct.unpack("ll", control[0][2]) if control else divmod(time.time_ns(), 10**9)
         stream = Stream()
         stream.send, stream.last = sock.send, seconds * 10**9 + nanoseconds
         stream.due = stream.last + TTFT_NS
-        stream.left = stream.tokens = int(re.search(rb'"max_(?:completion_)?tokens": *(\d+)', body)[1])
+        stream.left = int(re.search(rb'"max_(?:completion_)?tokens": *(\d+)', body)[1])
+        stream.token = TOKEN if is_chat else TEXT
+        stream.closing = closing(stream.left, LAST_TOKEN if is_chat else LAST_TEXT)
         self.arrivals.append(stream.last)
         self.gaps_before.append(len(self.gaps))
         self.starting.append(stream)
-        sock.send(OPENING)
+        sock.send(OPENING if is_chat else HEAD)
 
-    def truth(self, first: int) -> dict[str, float]:
+    def truth(self, first: int) -> dict[str, object]:
         if first:
             del self.ttfts[:first], self.arrivals[:first], self.gaps[: self.gaps_before[first]]
 
@@ -167,6 +187,8 @@ class Server:
             "span_s": span_s,
             "ttft_p99": p99(self.ttfts),
             "itl_p99": p99(self.gaps),
+            "ttft_quantiles": quantiles(self.ttfts),
+            "itl_quantiles": quantiles(self.gaps),
         }
         self.ttfts, self.gaps, self.arrivals, self.gaps_before = (array("q") for _ in range(4))
         return figures

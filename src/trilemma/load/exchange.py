@@ -3,14 +3,15 @@
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter_ns as now
 from typing import Protocol
 
 from trilemma.load.call import Call, Flight, as_ms, note_reply
+from trilemma.load.lateness import Lateness
 from trilemma.load.messages import Calls
 from trilemma.net.connection import Connection, Pool
-from trilemma.net.poller import MS
-from trilemma.net.reader import LATE_NS, Reader
+from trilemma.net.poller import LATE_NS, MS
 from trilemma.net.response import SERVER_TIMING, Inflater, Response
 from trilemma.net.route import NetError
 from trilemma.records.record import Failure
@@ -48,7 +49,7 @@ class Exchange:
         self._owner, self._call, self._dialect = owner, call, dialect
         self._limit = owner.calls.largest_reply
         self.record, self.answer = call.record, ""
-        self.started_at = self._attempt_at = self._end_marked_at = self._ended_at = self._size = 0
+        self.started_at = self._attempt_at = self._end_marked_at = self._ended_at = self._closed_after = self._size = 0
         self.over = False
         self._connection: Connection | None = None
         self._reply: Reply | None = None
@@ -56,13 +57,15 @@ class Exchange:
         self._headers: dict[str, str] = {}
         self._refusal = b""
         self._ends_by_closing = False
+        self._lateness = Lateness()
 
-    def attempt(self, *, fresh: bool = False) -> None:
+    def attempt(self, *, fresh: bool = False, due_at: int | None = None) -> None:
+        """`due_at` is for a further try, whose clock is running already."""
         if self.over:  # while it waited for a retry
             return
         request = self._owner.sign(self._call.payload) if self._owner.sign else self._call.payload
         self._reply, self._inflater, self._refusal, self._size, self.record.status = None, None, b"", 0, None
-        self._end_marked_at = self._ended_at = 0
+        self._end_marked_at = self._ended_at = self._closed_after = 0
         try:
             self._connection = connection = self._owner.pool.take(fresh=fresh)
         except NetError as error:
@@ -71,9 +74,14 @@ class Exchange:
             return
         self._attempt_at = now()
         self.started_at = self.started_at or self._attempt_at - self._call.held_ns
-        connection.send(request, self)
+        if due_at is not None:
+            self._lateness.note_delay(self._attempt_at - due_at)
+        connection.send(request, self, started_at=self._attempt_at)
 
     def on_response(self, response: Response, at: int) -> None:
+        connection = self._connection
+        assert connection is not None
+        reader = connection.reader
         parts = response.parts
         try:
             if self.record.status is None:
@@ -84,10 +92,12 @@ class Exchange:
             if reply is None:
                 self._read_refusal(response, at)
                 return
-            events = reply.events
-            for part in parts:
-                self._size += len(part)
-                reply.feed(part, at)
+            self._size += sum(map(len, parts))
+            if at - reader.earliest_at > LATE_NS:
+                self._lateness.feed_late_read(reader, response, reply, compressed=self._inflater is not None)
+            else:
+                for part in parts:
+                    reply.feed(part, at)
             parts.clear()
             if self._size > self._limit:
                 raise ReplyError(
@@ -98,12 +108,6 @@ class Exchange:
             return
         if reply.end_marked:
             self._end_marked_at = self._end_marked_at or at
-        connection = self._connection
-        assert connection is not None
-        # A stamp is exact for the last segment of a read, so a read of one event needs no second look.
-        reader = connection.reader
-        if at - reader.quiet_at > LATE_NS and (reply.events - events > 1 or not reader.stamped):
-            self._note_blur(reader, reply, at, response.ended)
         if response.ended:
             self._ended_at = at
             self._close_reply(reply, at, None, clean=True)
@@ -124,10 +128,15 @@ class Exchange:
 
     def on_closed(self, error: NetError | None, at: int) -> None:
         connection, reply = self._connection, self._reply
+        quiet_at = max(self._owner.pool.poller.quiet_at, self._attempt_at)
         if connection and connection.was_stale:
             self.record.reconnected = True
-            self.attempt(fresh=True)
-        elif reply is not None:
+            self._lateness.note_delay(connection.delay_ns)
+            self.attempt(fresh=True, due_at=quiet_at)
+            return
+        if reply is None or not reply.complete:
+            self._closed_after = quiet_at  # a close has no stamp
+        if reply is not None:
             clean = error is None and self._ends_by_closing
             self._close_reply(reply, self._end_marked_at if reply.complete else at, error, clean=clean)
         elif self.record.status is not None:
@@ -199,23 +208,6 @@ class Exchange:
         else:
             self._end(at, None, None)
 
-    def _note_blur(self, reader: Reader, reply: Reply, at: int, ended: bool) -> None:
-        """We were late to this read. Counts the output events in it whose time may therefore be too late."""
-        times, record = reply.output_times, self.record
-        fresh = 0
-        while fresh < len(times) and times[-1 - fresh] == at:
-            fresh += 1
-        blurred, blur_ms = fresh, as_ms(at - reader.quiet_at)
-        if reader.stamped:
-            blurred -= not (ended or reply.finish_reason)
-            if blurred <= 0 or not reader.was_merged():
-                return
-        if fresh == len(times) and (fresh or ended):
-            record.ttft_blur_ms = blur_ms
-        if blurred:
-            record.blurred_events += blurred
-            record.blur_ms = max(record.blur_ms, blur_ms)
-
     def _end(self, at: int, kind: Failure | None, message: str | None) -> None:
         connection, self._connection = self._connection, None
         record, calls = self.record, self._owner.calls
@@ -227,10 +219,13 @@ class Exchange:
         if at > deadline and kind in (None, Failure.TIMEOUT):
             at, kind, message = deadline, Failure.TIMEOUT, self._timeout_message()
         wait_s = self._retry_wait_s(kind) if kind and record.retries < calls.retries else None
+        unnoticed_ns = at - self._closed_after if self._closed_after else 0
         if wait_s is not None and at + wait_s * 1e9 < deadline:
             record.retries += 1
             self._reply, record.status = None, None
-            self._owner.call_at(at + int(wait_s * 1e9), self.attempt)
+            self._lateness.note_delay(unnoticed_ns)
+            due_at = at + int(wait_s * 1e9)
+            self._owner.call_at(due_at, partial(self.attempt, due_at=due_at))
             return
         record.error, record.error_message = kind, message and quote(message, calls.secrets)
         record.start_s = round(max(0, self.started_at - self._owner.origin) / 1e9, 6)
@@ -247,6 +242,8 @@ class Exchange:
             self.answer = reply.answer if reply.kept else ""
         elif sent and record.status is None and kind in (Failure.TIMEOUT, Failure.CANCELLED, Failure.CUT):
             record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
+        self._lateness.note_late_end(unnoticed_ns)
+        self._lateness.write_to(record)
         self.over = True
         # An end that had to be noticed frees its slot only now, and that wait is not send lag.
         self._owner.finished(self, self._ended_at or now())
@@ -271,8 +268,8 @@ class Exchange:
         record = self.record
         if connection.round_trip_ms is not None:
             record.rtt_ms = connection.round_trip_ms
-        if connection.delay_ns:
-            record.ttft_blur_ms = round(record.ttft_blur_ms + connection.delay_ns / MS, 3)
+        self._lateness.note_delay(connection.delay_ns)
+        self._lateness.note_held_up(connection.reader)
         if not connection.reused and connection.connected_at:
             record.connect_ms = as_ms(connection.connected_at - self._attempt_at)
             if connection.ready_at and self._owner.calls.route.url.secure:

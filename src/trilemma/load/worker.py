@@ -30,6 +30,7 @@ from trilemma.workload.request import Request
 HEARTBEAT_NS = 50 * MS
 MANY_STREAMS = 64
 _CHECK_NS = 25 * MS
+_READ_NS = 20_000  # about what serving one socket costs
 _REPORT_BYTES = 2**17
 _RECONNECT_PAUSE_NS = 50 * MS  # keeps a closed loop from spinning on a server that is down
 _LENGTH_LIMITS = ("length", "max_tokens", "max_output_tokens", "incomplete")
@@ -117,17 +118,18 @@ class Worker(ABC):
         self._report.answers.append(answer)
 
     def _send_due(self) -> int:
-        """Gives how long to wait. Sending yields to reading after a millisecond."""
+        """Gives how long to wait. When both are behind, sending gets about as much time as reading took."""
         pacer, origin, timers = self._pacer, self.origin, self._timers
         began, wait = now(), self.longest_wait_ns
         while timers and timers[0][0] <= began:
             heapq.heappop(timers)[2]()
         moment = now()
+        yield_at = began + MS + _READ_NS * self._poller.ready_count
         while (next_at := pacer.next_at()) is not None:
             if next_at + origin > moment:
                 wait = min(wait, next_at + origin - moment)
                 break
-            if moment - began > MS:
+            if moment > yield_at:
                 return 0
             if (departure := pacer.take(moment - origin)) is None:
                 break

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import httptools
 
-from trilemma.net.poller import MS, Poller
-from trilemma.net.reader import LATE_NS, READ_BYTES, Reader
+from trilemma.net import stamps
+from trilemma.net.poller import LATE_NS, MS, Poller
+from trilemma.net.reader import READ_BYTES, Reader
 from trilemma.net.response import Response
 from trilemma.net.route import NetError, Route
 from trilemma.net.tcp import peer_read_everything, round_trip_ms
@@ -76,6 +77,9 @@ class Connection:
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.reader = Reader(self._socket, pool.poller, self)
+        if pool.poller.stamping:
+            stamps.stamp_sends(self._socket)
+        self._send_stamp: stamps.Control = []
         self._fd = self._socket.fileno()
         self._response = Response()
         self._parse: Callable[[Any], None] = self._response.parser.feed_data
@@ -93,18 +97,21 @@ class Connection:
         self.was_stale = False  # the server closed it as idle just as we wrote, and never took the request
         self.delay_ns = 0  # the most that our own lateness can have added before the request was out
 
-    def send(self, request: bytes, listener: Listener) -> None:
-        """The listener may be called before this returns."""
+    def send(self, request: bytes, listener: Listener, *, started_at: int | None = None) -> None:
+        """The listener may be called before this returns. `started_at` is when the request's clock started."""
         self._listener = listener
+        started_at = started_at or now()
         try:
             if self.ready_at is not None:
-                self._sent_at = self.reader.last_at = now()
+                self._sent_at = self.reader.last_at = started_at
                 self._write_request(request)
-                return
-            self._request, self._opened_at = request, now()
-            if (code := self._socket.connect_ex(self._pool.route.address)) not in _UNDER_WAY:
-                raise _connect_error(self._pool.route, code)
-            self._finish_connecting()  # on loopback it is already done
+            else:
+                self._request = request
+                self._opened_at = started_at
+                if (code := self._socket.connect_ex(self._pool.route.address)) not in _UNDER_WAY:
+                    raise _connect_error(self._pool.route, code)
+                self._finish_connecting()  # on loopback it is already done
+            self._note_delay(started_at)
         except (OSError, NetError) as error:
             self.fail(error)
 
@@ -153,6 +160,7 @@ class Connection:
                 raise EOFError
             if tls is not None and not tls.established:
                 self._shake_hands(tls, data)
+                self._note_delay(at if self.reader.stamped else self.reader.earliest_at)
                 return
             if response.status:
                 self._parse(data)
@@ -168,13 +176,14 @@ class Connection:
             self._listener.on_response(response, at)
 
     def write(self) -> None:
+        self._drop_send_stamps()
         try:
             if self.connected_at is None:
-                self._note_delay(self._poller.quiet_at)
                 self._finish_connecting()
-            elif self._unsent:
                 self._note_delay(self._poller.quiet_at)
+            elif self._unsent:
                 self._put(b"")
+                self._note_delay(self._poller.quiet_at)
         except (OSError, NetError) as error:
             self.fail(error)
 
@@ -195,7 +204,6 @@ class Connection:
         return self._response.status > 0
 
     def _shake_hands(self, tls: "TlsSession", data: bytes) -> None:
-        self._note_delay(self.reader.last_at if self.reader.stamped else self.reader.quiet_at)
         if self._tunnel_reply is not None:
             if not self._tunnel_is_open(self._tunnel_reply + data):
                 return
@@ -244,6 +252,8 @@ class Connection:
         unsent = memoryview(bytes(self._unsent) + data) if data else self._unsent
         try:
             self._unsent = unsent[self._socket.send(unsent) :]
+            if self._poller.stamping:
+                self._send_stamp = stamps.take_send_stamp(self._socket)
         except BlockingIOError:
             self._unsent = unsent
         except ConnectionError:
@@ -257,8 +267,23 @@ class Connection:
             self._poller.watch(self._fd, self.reader, writing=writing)
 
     def _note_delay(self, since: int) -> None:
-        if (delay := now() - since) > LATE_NS:
-            self.delay_ns += delay
+        """We could have taken the last step towards sending the request at `since`."""
+        until = now()
+        stamp = self._send_stamp
+        self._send_stamp = []
+        if until - since <= LATE_NS:
+            return
+        # A write often wakes the server, which takes our core. That delays us, and not the request.
+        offset = self._poller.current[2]
+        if stamp and offset is not None and since <= stamps.wall_time_of(stamp) - offset <= until:
+            until = stamps.wall_time_of(stamp) - offset
+        if until - since > LATE_NS:
+            self.delay_ns += until - since
+
+    def _drop_send_stamps(self) -> None:
+        """Those of writes that left later, or were sent again."""
+        while self._poller.stamping and stamps.take_send_stamp(self._socket):
+            pass
 
     def fail(self, cause: Exception) -> None:
         listener, error = self._listener, self._explain(cause)
@@ -274,6 +299,7 @@ class Connection:
         """A bare reset may also come from a server that read the request and crashed, so it must come at once."""
         round_trip = (self.connected_at or 0) - self._opened_at
         waited = self._poller.quiet_at - self._sent_at - 2 * round_trip
+        self._drop_send_stamps()  # they poll as a reset does
         read = waited >= _STALE_NS or (peer_read_everything(self._socket) if orderly else None)
         return waited < _STALE_RESET_NS if read is None else not read
 

@@ -7,14 +7,18 @@ reading can be, which is how the generator knows that it is falling behind.
 import select
 import selectors
 import sys
-from time import perf_counter_ns
+from time import perf_counter_ns, thread_time_ns
 from typing import Protocol
 
 from trilemma.net import stamps
 
 MS = 1_000_000
+LATE_NS = 3 * MS // 2  # a reader that keeps up looks at every socket more often than this
 _READ, _WRITE = 1, 4  # epoll's values
 _CROWD, _BEHIND_NS = 24, 3 * MS
+_STALE_NS = MS // 5
+_BUSY_SHARE, _BUSY_WINDOW_NS, _BUSY_BEHIND_NS = 0.6, 100 * MS, 8 * MS
+_NEVER = 2**63
 _LAST_SELECTABLE = 1023
 
 Turn = tuple[int, int, int | None]  # when the wait ended, `quiet_at`, and the wall clock's offset if it is sure
@@ -39,6 +43,12 @@ class Poller:
         self.wall = stamps.WallClock()
         self.now = self.quiet_at = self._next_quiet_at = perf_counter_ns()
         self.current: Turn = (self.now, self.now, None)
+        self.ready_count = 0  # how many sockets the last turn served
+        # From these moments on, a backlog is worth taking apart: for an urgent handler, and for any other.
+        self.late_after = self.behind_after = _NEVER
+        self._patience_ns = LATE_NS
+        self._window_began = self.now
+        self._window_cpu_ns = thread_time_ns()
 
     def watch(self, fd: int, handler: Handler, *, writing: bool = False) -> None:
         self._backend.watch(fd, writing, known=fd in self._handlers)
@@ -51,19 +61,39 @@ class Poller:
     def turn(self, wait_ns: int) -> None:
         """Returns after one round of handlers, or after at most `wait_ns`. Short waits keep `quiet_at` tight."""
         handlers = self._handlers
-        latest = perf_counter_ns() + wait_ns
+        looked_at = perf_counter_ns()
         events = self._backend.wait(wait_ns, len(handlers) + 1)
-        self.now = now = perf_counter_ns()
-        # Being descheduled right after the wait must not pass for quiet time.
-        self.quiet_at, self._next_quiet_at = self._next_quiet_at, now if now < latest else latest
-        self.current = (now, self.quiet_at, self.wall.offset_at(now))
-        if len(events) > _CROWD and now - self.quiet_at > _BEHIND_NS:
+        now = perf_counter_ns()
+        # A list from some moment of a long wait may be out of date, as when we were descheduled just after it.
+        if wait_ns and now - looked_at > _STALE_NS and len(events) <= _CROWD:
+            looked_at = now
+            events = self._backend.wait(0, len(handlers) + 1)
+            now = perf_counter_ns()
+        self.now = now
+        self.quiet_at = quiet_at = self._next_quiet_at
+        self._next_quiet_at = looked_at
+        self.current = (now, quiet_at, self.wall.offset_at(now))
+        self.ready_count = len(events)
+        if self.stamping:
+            if now - self._window_began > _BUSY_WINDOW_NS:
+                self._adjust_patience(now)
+            self.late_after = quiet_at + LATE_NS
+            self.behind_after = quiet_at + self._patience_ns
+        if len(events) > _CROWD and now - quiet_at > _BEHIND_NS:
             events.sort(key=lambda event: not handlers[event[0]].urgent)
         for fd, mask in events:
             if mask != _READ and fd in handlers:
                 handlers[fd].write()
             if mask != _WRITE and fd in handlers:
                 handlers[fd].read()
+
+    def _adjust_patience(self, now: int) -> None:
+        """Looking for a backlog costs a system call, which a busy thread spends only when one is likely."""
+        cpu_ns = thread_time_ns()
+        is_busy = cpu_ns - self._window_cpu_ns > _BUSY_SHARE * (now - self._window_began)
+        self._patience_ns = _BUSY_BEHIND_NS if is_busy else LATE_NS
+        self._window_began = now
+        self._window_cpu_ns = cpu_ns
 
     def close(self) -> None:
         self._backend.close()

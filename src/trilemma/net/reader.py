@@ -1,4 +1,4 @@
-"""Reads a socket, and works out when each read arrived.
+"""Reads a socket, and works out when each read arrived and how far off that time can be.
 
 `read` runs once for every token, so it does little. A stamp keeps, so in the middle of a stream reads are put by
 and handed on in runs, which costs a fraction of parsing each one between two system calls.
@@ -10,15 +10,16 @@ import socket
 from time import perf_counter_ns as now
 from typing import Any, Protocol
 
-from trilemma.net.poller import MS, Poller, Turn
+from trilemma.net import backlog, tcp
+from trilemma.net.poller import LATE_NS, Poller, Turn
 from trilemma.net.route import NetError
-from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC
-from trilemma.net.tcp import segments_received
+from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC, Control
 
-LATE_NS = 3 * MS // 2  # a reader that keeps up looks at every socket more often than this
 READ_BYTES = 65536
+_HALF_WINDOW_BYTES = 32768  # with this much unread, TCP may have made the server wait
 _RUN = 128
 _MID_STREAM = b"\n\n\r\n"  # ends an event and its chunk, and never a body
+_LINE_ENDS = (b"\n\n", b"\n\r\n")
 _quiet_of = operator.itemgetter(1)
 
 
@@ -44,8 +45,9 @@ class Cipher(Protocol):
 
 class Reader:
     __slots__ = (
-        *("_aligned", "_merged", "_most_put_by", "_poller", "_reads", "_receive", "_sink", "_socket", "cipher"),
-        *("_bytes", "_sizes", "_stamps", "_turns", "_unread_segments", "last_at", "quiet_at", "stamped", "urgent"),
+        *("_bytes", "_counted_reads", "_merged_before", "_merged_segments", "_most_put_by", "_poller", "_reads"),
+        *("_receive", "_sink", "_sizes", "_socket", "_stamps", "_tail", "_turns", "cipher", "earliest_at"),
+        *("held_up_before_output_ns", "held_up_ns", "last_at", "stamped", "urgent"),
     )
 
     def __init__(self, sock: socket.socket, poller: Poller, sink: Sink) -> None:
@@ -57,70 +59,66 @@ class Reader:
         self._bytes, self._stamps = bytearray(), bytearray()
         self._sizes: list[int] = []
         self._turns: list[Turn] = []
-        self._most_put_by = self._reads = self._unread_segments = 0
-        self._merged: bool | None = None
-        self._aligned = False
+        self._most_put_by = self._reads = self._counted_reads = self._merged_segments = self._merged_before = 0
         # Of the read that was handed on last: its time, whether that is the kernel's, and a time before it arrived.
-        self.last_at, self.stamped, self.quiet_at = poller.quiet_at, False, 0
+        self.last_at = self.earliest_at = poller.quiet_at
+        self.stamped = False
+        self._tail = b""
+        # The longest that the server can have waited for us to make room, in this reply.
+        self.held_up_ns = self.held_up_before_output_ns = 0
         self.urgent = True
         self.cipher: Cipher | None = None  # once it is set, the sink gets plain text
 
     def relax(self, *, chunked: bool) -> None:
         """Output has begun, so the sink can wait to hear of more."""
-        self.urgent, self._most_put_by = False, _RUN * (chunked and self.stamped)
+        self.urgent = False
+        if self.stamped:
+            self._count_segments()
+            self._most_put_by = _RUN if chunked else 0
 
     def expect_reply(self) -> None:
-        self.urgent, self._most_put_by, self._merged = True, 0, None
-        self.was_merged()
+        self.urgent = True
+        self._most_put_by = self.held_up_ns = self.held_up_before_output_ns = 0
+        if self.stamped:
+            self._count_segments()
 
     def close(self) -> None:
         """The sink and this object refer to each other, and the collector is kept from running."""
         del self._sink
 
-    def was_merged(self) -> bool:
-        """Whether segments outnumber reads since the last look. Merged segments keep only the last one's stamp."""
-        if self._merged is None:
-            segments, before = segments_received(self._socket), self._unread_segments
-            self._unread_segments = (segments or 0) - self._reads
-            self._merged = segments is None or self._unread_segments > before
-        return self._merged
+    @property
+    def ends_with_a_line(self) -> bool:
+        """Whether the last read ends with a whole line of the body, and not with the start of a chunk."""
+        return self._tail.endswith(_LINE_ENDS)
+
+    def may_be_merged(self) -> bool:
+        """Whether the last read may hold several segments, which then all have the last one's stamp."""
+        self._count_segments()
+        return self.last_at <= self._merged_before
+
+    def may_hold_the_close(self) -> bool:
+        """Whether the last read's stamp may be that of the server's close, which merges as a segment does."""
+        return tcp.is_established(self._socket) is not True
 
     def write(self) -> None:
         self._sink.write()
 
     def read(self) -> None:
-        receive, cipher = self._receive, self.cipher
+        poller = self._poller
         try:
-            data, control, _, _ = receive(READ_BYTES, CONTROL_BYTES)
-            if cipher is not None and data:
-                data = cipher.decrypt(data)
-                if cipher.ended:
-                    self._most_put_by = 0
-                elif not data:  # a part of a record
-                    self._reads, self._merged = self._reads + 1, None
-                    return
+            if now() > (poller.late_after if self.urgent else poller.behind_after):
+                self._read_backlog()
+                return
+            data, control, _, _ = self._receive(READ_BYTES, CONTROL_BYTES)
         except BlockingIOError:
             return
-        except (OSError, NetError) as error:
-            sink = self._sink
-            self.catch_up()
-            sink.fail(error)
+        except OSError as error:
+            self._fail(error)
             return
-        if self._most_put_by and control and data[-4:] == _MID_STREAM:
-            self._bytes += data
-            self._stamps += control[0][2]
-            self._sizes.append(len(data))
-            self._turns.append(self._poller.current)
-            if len(self._turns) >= self._most_put_by:
-                self.catch_up()
-            return
-        sink, read_at = self._sink, now()
-        self._reads, self._merged = self._reads + 1, None
-        self.catch_up()
-        if not sink.closed:
-            self._hand_on(sink, data, control[0][2] if control else None, self._poller.current, read_at)
-        if cipher is not None and cipher.ended and not sink.closed:
-            sink.fail(EOFError())
+        self._reads += 1
+        if len(data) >= _HALF_WINDOW_BYTES:
+            self._note_large_read(len(data))
+        self._accept(data, control)
 
     def catch_up(self, *, unless_read_after: int | None = None) -> None:
         """Hands on the reads that were put by."""
@@ -129,7 +127,6 @@ class Reader:
             return
         sink, data, stamps, sizes = self._sink, self._bytes, self._stamps, self._sizes
         self._bytes, self._stamps, self._sizes, self._turns = bytearray(), bytearray(), [], []
-        self._reads, self._merged = self._reads + len(turns), None
         if self._hand_on_run(sink, data, stamps, turns):
             return
         ends, size, first = [0, *itertools.accumulate(sizes)], TIMESPEC.size, 0
@@ -142,28 +139,102 @@ class Reader:
                 if not sink.closed:
                     self._hand_on(sink, bytes(data[ends[n] : ends[n + 1]]), stamps[n * size :], turns[n], turns[n][0])
 
+    def _read_backlog(self) -> None:
+        sink = self._sink
+        find_ends = backlog.event_ends if self.cipher is None else backlog.tls_record_ends
+        reads = backlog.read_apart(self._socket, READ_BYTES, find_ends)
+        self._reads += len(reads)
+        size = sum(len(data) for data, _ in reads)
+        if size >= _HALF_WINDOW_BYTES:
+            self._note_large_read(size)
+        for data, control in reads:
+            if not sink.closed:
+                self._accept(data, control)
+
+    def _note_large_read(self, size: int) -> None:
+        if size >= READ_BYTES:
+            self._reads -= 1  # it may end inside a segment, which the next read then counts
+        lateness = now() - self._poller.quiet_at
+        if lateness > LATE_NS:
+            self.held_up_ns += lateness
+            if self.urgent:
+                self.held_up_before_output_ns = self.held_up_ns
+
+    def _accept(self, data: bytes, control: Control) -> None:
+        """Puts a read by, or hands it on after those that were."""
+        cipher = self.cipher
+        if cipher is not None and data:
+            try:
+                data = cipher.decrypt(data)
+            except NetError as error:
+                self._fail(error)
+                return
+            if cipher.ended:
+                self._most_put_by = 0
+            elif not data:  # a part of a record
+                return
+        if self._most_put_by and control and data[-4:] == _MID_STREAM:
+            self._bytes += data
+            self._stamps += control[0][2]
+            self._sizes.append(len(data))
+            self._turns.append(self._poller.current)
+            if len(self._turns) >= self._most_put_by:
+                self.catch_up()
+            return
+        sink = self._sink
+        read_at = now()
+        self.catch_up()
+        if not sink.closed:
+            self._hand_on(sink, data, control[0][2] if control else None, self._poller.current, read_at)
+        if cipher is not None and cipher.ended and not sink.closed:
+            sink.fail(EOFError())
+
+    def _fail(self, error: Exception) -> None:
+        sink = self._sink
+        self.catch_up()
+        sink.fail(error)
+
+    def _count_segments(self) -> None:
+        """If segments have outnumbered reads since the last count, any read so far may be a merged one."""
+        if self._counted_reads == self._reads:
+            return
+        self._counted_reads = self._reads
+        segments = tcp.segments_received(self._socket)
+        if segments is None:
+            self._merged_before = now()
+        elif segments - self._reads > self._merged_segments:
+            self._merged_before = now()
+            # Segments that are still unread would hide as many later merges.
+            if not tcp.has_unread_bytes(self._socket):
+                self._merged_segments = segments - self._reads
+
     def _hand_on(self, sink: Sink, data: bytes, stamp: bytes | bytearray | None, turn: Turn, read_at: int) -> None:
-        _, self.quiet_at, offset = turn
+        _, quiet_at, offset = turn
+        # Bytes arrive in order, so these came after the last stamp.
+        self.earliest_at = max(quiet_at, self.last_at) if self.stamped else quiet_at
         self.stamped = False
         if stamp is not None and offset is not None:
             seconds, nanoseconds = TIMESPEC.unpack_from(stamp)
             at = seconds * 1_000_000_000 + nanoseconds - offset
             # A stamp that is too old belongs to bytes that waited for a lost segment before them.
-            self.stamped = max(self.last_at, self.quiet_at - LATE_NS) <= at <= now()
+            self.stamped = max(self.last_at, quiet_at - LATE_NS) <= at <= now()
         self.last_at = at if self.stamped else max(read_at, self.last_at)
-        self._aligned = data[-4:] == _MID_STREAM
+        self._tail = data[-4:]
         sink.take(data, self.last_at)
 
     def _hand_on_run(self, sink: Sink, data: bytearray, stamps: bytearray, turns: list[Turn]) -> bool:
         """As `_hand_on` for each, if every read is one chunk with a sound stamp."""
         offset = turns[0][2]
-        if not self._aligned or data.count(13) != 2 * len(turns) or offset is None or offset is not turns[-1][2]:
+        if self._tail != _MID_STREAM or data.count(13) != 2 * len(turns):
+            return False
+        if offset is None or offset is not turns[-1][2]:
             return False
         times = [seconds * 1_000_000_000 + rest - offset for seconds, rest in TIMESPEC.iter_unpack(stamps)]
         quiet = map(_quiet_of, turns)
         sound = self.last_at <= times[0] and times[-1] <= now() and max(map(operator.sub, quiet, times)) <= LATE_NS
         if not sound or times != sorted(times):
             return False
-        self.last_at, self.stamped, self.quiet_at = times[-1], True, turns[-1][1]
+        self.last_at = self.earliest_at = times[-1]
+        self.stamped = True
         sink.take_chunks(data, times)
         return True

@@ -1,8 +1,9 @@
-"""The kernel's receive times, moved from the wall clock to the monotonic one.
+"""The kernel's receive and send times, moved from the wall clock to the monotonic one.
 
 A stamp says when bytes arrived, however late they are read, so the reader's own delay stays out of a latency.
 """
 
+import contextlib
 import socket
 import struct
 import sys
@@ -13,6 +14,10 @@ SO_TIMESTAMPNS = 35  # Linux; the socket module does not export it
 TIMESPEC = struct.Struct("@ll")
 CONTROL_BYTES = 32
 STEP_NS = 100_000
+_SO_TIMESTAMPING = 37
+_SEND_STAMPS = 1 << 8 | 1 << 11  # SOF_TIMESTAMPING_TX_SCHED and SOF_TIMESTAMPING_OPT_TSONLY
+
+Control = list[tuple[int, int, bytes]]  # as `recvmsg` gives it: the stamp, if there is one
 
 
 class WallClock:
@@ -37,6 +42,26 @@ class WallClock:
         tries = [(self._monotonic(), self._wall(), self._monotonic()) for _ in range(5)]
         before, wall, after = min(tries, key=lambda read: read[2] - read[0])
         return wall - (before + after) // 2
+
+
+def wall_time_of(control: Control) -> int:
+    seconds, nanoseconds = TIMESPEC.unpack_from(control[0][2])
+    return int(seconds * 1_000_000_000 + nanoseconds)
+
+
+def stamp_sends(sock: socket.socket) -> None:
+    """From now on the socket polls as having an error whenever `take_send_stamp` has something to take."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPING, _SEND_STAMPS)
+
+
+def take_send_stamp(sock: socket.socket) -> Control:
+    """The time at which a write went to the network device. They come oldest first, and then there is none."""
+    try:
+        control = sock.recvmsg(0, CONTROL_BYTES, socket.MSG_ERRQUEUE)[1]
+    except OSError:
+        return []
+    return control if control and control[0][1] == SO_TIMESTAMPNS else []
 
 
 def switch_on() -> socket.socket | None:

@@ -8,11 +8,25 @@ import sys
 _SEGMENTS_IN = struct.Struct("@152xI")  # tcp_info.tcpi_data_segs_in
 _UNACKNOWLEDGED = struct.Struct("@24xI")  # tcp_info.tcpi_unacked
 _LEAST_ROUND_TRIP = struct.Struct("@148xI")  # tcp_info.tcpi_min_rtt; the smoothed one includes delayed ACKs
+_STATE = struct.Struct("@B")  # tcp_info.tcpi_state
+_ESTABLISHED = 1
 _RESET_WAIT_MS = 5
 
 
 def segments_received(sock: socket.socket) -> int | None:
     return _field(sock, _SEGMENTS_IN)
+
+
+def is_established(sock: socket.socket) -> bool | None:
+    state = _field(sock, _STATE)
+    return None if state is None else state == _ESTABLISHED
+
+
+def has_unread_bytes(sock: socket.socket) -> bool:
+    """Or an end or error that a read would bring. It leaves either for that read."""
+    readable = select.poll()
+    readable.register(sock, select.POLLIN)
+    return bool(readable.poll(0))
 
 
 def round_trip_ms(sock: socket.socket) -> float | None:
