@@ -128,14 +128,15 @@ class Exchange:
 
     def on_closed(self, error: NetError | None, at: int) -> None:
         connection, reply = self._connection, self._reply
-        quiet_at = max(self._owner.pool.poller.quiet_at, self._attempt_at)
-        if connection and connection.was_stale:
+        assert connection is not None
+        closed_after = max(connection.reader.earliest_at, self._attempt_at)  # a close has no stamp
+        if connection.was_stale:
             self.record.reconnected = True
             self._lateness.note_delay(connection.delay_ns)
-            self.attempt(fresh=True, due_at=quiet_at)
+            self.attempt(fresh=True, due_at=closed_after)
             return
         if reply is None or not reply.complete:
-            self._closed_after = quiet_at  # a close has no stamp
+            self._closed_after = closed_after
         if reply is not None:
             clean = error is None and self._ends_by_closing
             self._close_reply(reply, self._end_marked_at if reply.complete else at, error, clean=clean)

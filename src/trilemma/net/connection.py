@@ -185,6 +185,7 @@ class Connection:
                 self._put(b"")
                 self._note_delay(self._poller.quiet_at)
         except (OSError, NetError) as error:
+            self.reader.earliest_at = self._poller.quiet_at
             self.fail(error)
 
     def _not_http(self, error: Exception) -> None:

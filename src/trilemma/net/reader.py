@@ -46,7 +46,7 @@ class Cipher(Protocol):
 class Reader:
     __slots__ = (
         *("_bytes", "_counted_reads", "_merged_before", "_merged_segments", "_most_put_by", "_poller", "_reads"),
-        *("_receive", "_sink", "_sizes", "_socket", "_stamps", "_tail", "_turns", "cipher", "earliest_at"),
+        *("_receive", "_sink", "_sizes", "_socket", "_stamps", "_tail", "_turn_at", "_turns", "cipher", "earliest_at"),
         *("held_up_before_output_ns", "held_up_ns", "last_at", "stamped", "urgent"),
     )
 
@@ -64,6 +64,7 @@ class Reader:
         self.last_at = self.earliest_at = poller.quiet_at
         self.stamped = False
         self._tail = b""
+        self._turn_at = 0
         # The longest that the server can have waited for us to make room, in this reply.
         self.held_up_ns = self.held_up_before_output_ns = 0
         self.urgent = True
@@ -192,7 +193,14 @@ class Reader:
     def _fail(self, error: Exception) -> None:
         sink = self._sink
         self.catch_up()
+        self.earliest_at = self._earliest_close(self._poller.quiet_at)
         sink.fail(error)
+
+    def _earliest_close(self, quiet_at: int) -> int:
+        """A close is read one turn after the bytes before it, although it may have come with them."""
+        if self._turn_at < quiet_at:
+            return quiet_at
+        return self.last_at if self.stamped else self.earliest_at
 
     def _count_segments(self) -> None:
         """If segments have outnumbered reads since the last count, any read so far may be a merged one."""
@@ -209,9 +217,14 @@ class Reader:
                 self._merged_segments = segments - self._reads
 
     def _hand_on(self, sink: Sink, data: bytes, stamp: bytes | bytearray | None, turn: Turn, read_at: int) -> None:
-        _, quiet_at, offset = turn
-        # Bytes arrive in order, so these came after the last stamp.
-        self.earliest_at = max(quiet_at, self.last_at) if self.stamped else quiet_at
+        turn_at, quiet_at, offset = turn
+        if not data:
+            self.earliest_at = self._earliest_close(quiet_at)
+        elif self.stamped:
+            self.earliest_at = max(quiet_at, self.last_at)  # bytes arrive in order
+        else:
+            self.earliest_at = quiet_at
+        self._turn_at = turn_at
         self.stamped = False
         if stamp is not None and offset is not None:
             seconds, nanoseconds = TIMESPEC.unpack_from(stamp)
@@ -236,5 +249,6 @@ class Reader:
             return False
         self.last_at = self.earliest_at = times[-1]
         self.stamped = True
+        self._turn_at = turns[-1][0]
         sink.take_chunks(data, times)
         return True
