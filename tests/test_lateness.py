@@ -7,6 +7,7 @@ compared only with other readings of the same clock, and a busy machine only add
 import contextlib
 import itertools
 import random
+import select
 import socket
 import ssl
 import sys
@@ -384,3 +385,37 @@ def test_a_whole_reply_read_late_by_the_clock_has_bounds_and_no_blurred_events(r
     record = rig.exchange.record
     assert (record.error, record.ttft_ms, record.blurred_events) == (None, None, 0)
     assert record.ttft_blur_ms == record.blur_ms >= record.e2e_ms - rig.since_start(rig.last_write[1])
+
+
+def test_a_token_that_merged_with_a_later_ping_is_blurred(rig_for):
+    rig = rig_for()
+    rig.begin()
+    for data, outputs in ((WORD, 1), (PING, 0)):
+        rig.acknowledge(at_once=True)
+        rig.write(chunk(data), outputs)
+        time.sleep(PAUSE_S)
+    rig.read()
+    rig.write(chunk(delta("stop")) + LAST_CHUNK)
+    assert rig.finish().blurred_events == 1
+
+
+def test_after_a_pause_every_socket_is_read_before_any_reply_is_parsed(rig_for):
+    rig = rig_for()
+    streams = []
+    for _ in range(40):
+        rig.begin()
+        rig.write(chunk(WORD), 1)
+        rig.read()
+        streams.append((rig.exchange, rig.server, rig.written))
+    sockets = [exchange._connection._socket for exchange, _, _ in streams]
+    unread_at_each_end = []
+    rig.finished = lambda *_: unread_at_each_end.append(len(select.select(sockets, [], [], 0)[0]))
+    for rig.exchange, rig.server, rig.written in streams:
+        rig.write(chunk(WORD), 1)
+        rig.write(chunk(LAST_WORD) + LAST_CHUNK, 1)
+    time.sleep(PAUSE_S)
+    for rig.exchange, rig.server, rig.written in streams:
+        rig.last_write = rig.written[-1]
+        rig.finish()
+    assert unread_at_each_end == [0] * 40
+    assert len(rig.pool.idle) == 40

@@ -60,10 +60,17 @@ class HttpWorker(Worker):
             call = call._replace(payload=call.payload.replace(b"\r\n\r\n", header, 1))
         return Exchange(self, call, self._dialects[call.record.segment])
 
+    def _prepare_to_send(self) -> None:
+        """A reply whose parsing was put off frees a connection, and a new one would add to the request's latency."""
+        if self._poller.put_off and not self.pool.idle:
+            self._poller.do_oldest_put_off_work()
+
     def _nap(self, wait_ns: int) -> int:
         """With many streams, waking for each token costs more than reading it."""
         if len(self._open) < MANY_STREAMS or self.pool.sending or not self._report.stamped_replies:
             return wait_ns
+        if self._poller.put_off:
+            return 0
         began = now()
         if (nap_ns := min(wait_ns, self._poller.now + _NAP_NS - began)) <= 0:
             return wait_ns

@@ -30,7 +30,7 @@ from trilemma.workload.request import Request
 HEARTBEAT_NS = 50 * MS
 MANY_STREAMS = 64
 _CHECK_NS = 25 * MS
-_READ_NS = 20_000  # about what serving one socket costs
+_READS_A_SEND = 16  # a send, with the parsing of the reply that frees its connection, takes about as long
 _REPORT_BYTES = 2**17
 _RECONNECT_PAUSE_NS = 50 * MS  # keeps a closed loop from spinning on a server that is down
 _LENGTH_LIMITS = ("length", "max_tokens", "max_output_tokens", "incomplete")
@@ -63,6 +63,9 @@ class Worker(ABC):
     def _nap(self, wait_ns: int) -> int:
         """May sleep for some of the wait, and gives what is left of it."""
         return wait_ns
+
+    def _prepare_to_send(self) -> None:  # noqa: B027
+        """A request is due, and may leave next."""
 
     def _take_keys(self, keys: Keys) -> None:  # noqa: B027
         """Only a worker that signs has a use for them."""
@@ -118,22 +121,24 @@ class Worker(ABC):
         self._report.answers.append(answer)
 
     def _send_due(self) -> int:
-        """Gives how long to wait. When both are behind, sending gets about as much time as reading took."""
+        """Gives how long to wait. Sending yields to reading after a millisecond, once it has had its share."""
         pacer, origin, timers = self._pacer, self.origin, self._timers
         began, wait = now(), self.longest_wait_ns
         while timers and timers[0][0] <= began:
             heapq.heappop(timers)[2]()
         moment = now()
-        yield_at = began + MS + _READ_NS * self._poller.ready_count
+        share = self._poller.ready_count // _READS_A_SEND
         while (next_at := pacer.next_at()) is not None:
             if next_at + origin > moment:
                 wait = min(wait, next_at + origin - moment)
                 break
-            if moment > yield_at:
+            if share <= 0 and moment - began > MS:
                 return 0
+            self._prepare_to_send()
             if (departure := pacer.take(moment - origin)) is None:
                 break
             self._depart(departure)
+            share -= 1
             moment = now()
         return max(0, min(wait, timers[0][0] - moment)) if timers else wait
 

@@ -1,12 +1,15 @@
 """Waits for sockets and calls their handlers. All times are nanoseconds of `perf_counter_ns`.
 
 It also keeps `quiet_at`: whatever is read in this turn arrived after that moment. That bounds how late a
-reading can be, which is how the generator knows that it is falling behind.
+reading can be, which is how the generator knows that it is falling behind. Then the order of work matters, since a
+stamp is lost when the next segment comes: urgent handlers go first, and work that can wait is put off.
 """
 
 import select
 import selectors
 import sys
+from collections import deque
+from collections.abc import Callable
 from time import perf_counter_ns, thread_time_ns
 from typing import Protocol
 
@@ -17,6 +20,7 @@ LATE_NS = 3 * MS // 2  # a reader that keeps up looks at every socket more often
 _READ, _WRITE = 1, 4  # epoll's values
 _CROWD, _BEHIND_NS = 24, 3 * MS
 _STALE_NS = MS // 5
+_PUT_OFF_SLICE_NS, _LONGEST_PUT_OFF_NS = MS, 100 * MS
 _BUSY_SHARE, _BUSY_WINDOW_NS, _BUSY_BEHIND_NS = 0.6, 100 * MS, 8 * MS
 _NEVER = 2**63
 _LAST_SELECTABLE = 1023
@@ -44,6 +48,8 @@ class Poller:
         self.now = self.quiet_at = self._next_quiet_at = perf_counter_ns()
         self.current: Turn = (self.now, self.now, None)
         self.ready_count = 0  # how many sockets the last turn served
+        self.is_behind = False
+        self.put_off: deque[tuple[int, Callable[[], None]]] = deque()  # since when, and what
         # From these moments on, a backlog is worth taking apart: for an urgent handler, and for any other.
         self.late_after = self.behind_after = _NEVER
         self._patience_ns = LATE_NS
@@ -61,6 +67,8 @@ class Poller:
     def turn(self, wait_ns: int) -> None:
         """Returns after one round of handlers, or after at most `wait_ns`. Short waits keep `quiet_at` tight."""
         handlers = self._handlers
+        if self.put_off:
+            wait_ns = 0
         looked_at = perf_counter_ns()
         events = self._backend.wait(wait_ns, len(handlers) + 1)
         now = perf_counter_ns()
@@ -79,13 +87,28 @@ class Poller:
                 self._adjust_patience(now)
             self.late_after = quiet_at + LATE_NS
             self.behind_after = quiet_at + self._patience_ns
-        if len(events) > _CROWD and now - quiet_at > _BEHIND_NS:
+        self.is_behind = len(events) > _CROWD and now - quiet_at > _BEHIND_NS
+        if self.is_behind:
             events.sort(key=lambda event: not handlers[event[0]].urgent)
         for fd, mask in events:
             if mask != _READ and fd in handlers:
                 handlers[fd].write()
             if mask != _WRITE and fd in handlers:
                 handlers[fd].read()
+        if self.put_off:
+            self._do_some_put_off_work()
+
+    def do_oldest_put_off_work(self) -> None:
+        self.put_off.popleft()[1]()
+
+    def _do_some_put_off_work(self) -> None:
+        """A slice of it between two rounds of reads, and all that has waited too long."""
+        began = perf_counter_ns()
+        while self.put_off:
+            is_overdue = began - self.put_off[0][0] > _LONGEST_PUT_OFF_NS
+            if not is_overdue and perf_counter_ns() - began > _PUT_OFF_SLICE_NS:
+                return
+            self.do_oldest_put_off_work()
 
     def _adjust_patience(self, now: int) -> None:
         """Looking for a backlog costs a system call, which a busy thread spends only when one is likely."""

@@ -18,7 +18,9 @@ from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC, Control
 READ_BYTES = 65536
 _HALF_WINDOW_BYTES = 32768  # with this much unread, TCP may have made the server wait
 _RUN = 128
+_RETURNS_A_CHUNK = 2
 _MID_STREAM = b"\n\n\r\n"  # ends an event and its chunk, and never a body
+_LAST_CHUNK = b"0\r\n\r\n"
 _LINE_ENDS = (b"\n\n", b"\n\r\n")
 _quiet_of = operator.itemgetter(1)
 
@@ -45,9 +47,9 @@ class Cipher(Protocol):
 
 class Reader:
     __slots__ = (
-        *("_bytes", "_counted_reads", "_merged_before", "_merged_segments", "_most_put_by", "_poller", "_reads"),
-        *("_receive", "_sink", "_sizes", "_socket", "_stamps", "_tail", "_turn_at", "_turns", "cipher", "earliest_at"),
-        *("held_up_before_output_ns", "held_up_ns", "last_at", "stamped", "urgent"),
+        *("_bytes", "_counted_reads", "_last_read", "_merged_before", "_merged_segments", "_most_put_by", "_poller"),
+        *("_reads", "_receive", "_sink", "_sizes", "_socket", "_stamps", "_tail", "_turn_at", "_turns", "cipher"),
+        *("earliest_at", "held_up_before_output_ns", "held_up_ns", "last_at", "stamped", "urgent"),
     )
 
     def __init__(self, sock: socket.socket, poller: Poller, sink: Sink) -> None:
@@ -59,6 +61,7 @@ class Reader:
         self._bytes, self._stamps = bytearray(), bytearray()
         self._sizes: list[int] = []
         self._turns: list[Turn] = []
+        self._last_read: tuple[bytes, bytes, Turn, int] | None = None  # of a body, if that was put by too
         self._most_put_by = self._reads = self._counted_reads = self._merged_segments = self._merged_before = 0
         # Of the read that was handed on last: its time, whether that is the kernel's, and a time before it arrived.
         self.last_at = self.earliest_at = poller.quiet_at
@@ -86,6 +89,8 @@ class Reader:
     def close(self) -> None:
         """The sink and this object refer to each other, and the collector is kept from running."""
         del self._sink
+        self._turns = []
+        self._last_read = None
 
     @property
     def ends_with_a_line(self) -> bool:
@@ -124,21 +129,44 @@ class Reader:
     def catch_up(self, *, unless_read_after: int | None = None) -> None:
         """Hands on the reads that were put by."""
         turns = self._turns
-        if not turns or (unless_read_after is not None and turns[-1][0] > unless_read_after):
+        if turns and unless_read_after is not None and turns[-1][0] > unless_read_after:
             return
-        sink, data, stamps, sizes = self._sink, self._bytes, self._stamps, self._sizes
+        if turns:
+            self._hand_on_put_by()
+        self._hand_on_last_read()
+
+    def _hand_on_put_by(self) -> None:
+        """Reads of one chunk each go in runs, and others one by one."""
+        sink, data, stamps, sizes, turns = self._sink, self._bytes, self._stamps, self._sizes, self._turns
         self._bytes, self._stamps, self._sizes, self._turns = bytearray(), bytearray(), [], []
         if self._hand_on_run(sink, data, stamps, turns):
             return
-        ends, size, first = [0, *itertools.accumulate(sizes)], TIMESPEC.size, 0
-        for single, group in itertools.groupby(data.count(13, *span) == 2 for span in itertools.pairwise(ends)):
-            run = range(first, first := first + len(list(group)))
-            part = data[ends[run.start] : ends[run.stop]], stamps[run.start * size : run.stop * size]
-            if sink.closed or (single and self._hand_on_run(sink, *part, turns[run.start : run.stop])):
-                continue
-            for n in run:
-                if not sink.closed:
-                    self._hand_on(sink, bytes(data[ends[n] : ends[n + 1]]), stamps[n * size :], turns[n], turns[n][0])
+        ends = [0, *itertools.accumulate(sizes)]
+        stamp_bytes = TIMESPEC.size
+        stop = 0
+        for returns, group in itertools.groupby(map(data.count, itertools.repeat(b"\r"), ends, ends[1:])):
+            start = stop
+            stop += len(list(group))
+            if returns == _RETURNS_A_CHUNK and not sink.closed:
+                run_stamps = stamps[start * stamp_bytes : stop * stamp_bytes]
+                if self._hand_on_run(sink, data[ends[start] : ends[stop]], run_stamps, turns[start:stop]):
+                    continue
+            for n in range(start, stop):
+                if sink.closed:
+                    return
+                stamp = stamps[n * stamp_bytes : (n + 1) * stamp_bytes]
+                self._hand_on(sink, bytes(data[ends[n] : ends[n + 1]]), stamp, turns[n], turns[n][0])
+
+    def _finish_reply(self) -> None:
+        """The work that was put off, unless something has made us catch up since."""
+        if self._last_read is not None:
+            self.catch_up()
+
+    def _hand_on_last_read(self) -> None:
+        last_read = self._last_read
+        if last_read is not None:
+            self._last_read = None
+            self._hand_on(self._sink, *last_read)
 
     def _read_backlog(self) -> None:
         sink = self._sink
@@ -184,6 +212,12 @@ class Reader:
             return
         sink = self._sink
         read_at = now()
+        if self._poller.is_behind and self._most_put_by and control and data.endswith(_LAST_CHUNK):
+            # Parsing a reply takes as long as dozens of reads, and those cannot wait.
+            self._last_read = (data, control[0][2], self._poller.current, read_at)
+            self._most_put_by = 0
+            self._poller.put_off.append((read_at, self._finish_reply))
+            return
         self.catch_up()
         if not sink.closed:
             self._hand_on(sink, data, control[0][2] if control else None, self._poller.current, read_at)
@@ -238,7 +272,7 @@ class Reader:
     def _hand_on_run(self, sink: Sink, data: bytearray, stamps: bytearray, turns: list[Turn]) -> bool:
         """As `_hand_on` for each, if every read is one chunk with a sound stamp."""
         offset = turns[0][2]
-        if self._tail != _MID_STREAM or data.count(13) != 2 * len(turns):
+        if self._tail != _MID_STREAM or data.count(b"\r") != _RETURNS_A_CHUNK * len(turns):
             return False
         if offset is None or offset is not turns[-1][2]:
             return False
