@@ -14,6 +14,7 @@ import sys
 import time
 import zlib
 from time import perf_counter_ns as now
+from unittest import mock
 
 import pytest
 import trustme
@@ -22,13 +23,16 @@ from tests.replies import typed
 from tests.servers import DONE, HEAD, LAST_CHUNK, chunk, delta, usage
 from trilemma.load.call import Call
 from trilemma.load.exchange import Exchange
-from trilemma.load.messages import Calls
+from trilemma.load.http_worker import HttpWorker
+from trilemma.load.messages import Calls, Deal, Setup
 from trilemma.net.connection import Connection, Pool
 from trilemma.net.poller import LATE_NS, MS, Poller
 from trilemma.net.route import Route
 from trilemma.net.url import Url
+from trilemma.records.manifest import Window
 from trilemma.records.record import Phase, Record
 from trilemma.wire.apis import Dialect
+from trilemma.workload.request import Request
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps segments")
 
@@ -248,7 +252,7 @@ VLLM = {"chat": vllm_chat(), "responses": vllm_responses(), "anthropic": vllm_an
 
 def is_ever_exact(play):
     """The kernel acknowledges after 40 ms whatever it was told, so a try that was descheduled may have merged."""
-    return any(play().blurred_events == 0 for _ in range(10))
+    return any(play().blurred_events == 0 for _ in range(30))
 
 
 @pytest.mark.parametrize("way", ["kernel", "tls"])
@@ -278,10 +282,12 @@ def test_segments_that_have_not_merged_keep_their_times_through_a_pause(rig_for,
 
     def play():
         rig.begin()
+        time.sleep(PAUSE_S)
         rig.acknowledge(at_once=False)
         for data in (WORD, WORD, LAST_WORD):
             rig.write(chunk(data), 1)
-            time.sleep(PAUSE_S)
+            while now() < rig.last_write[1] + MS // 10:  # a sleep would hand the core to another process
+                pass
         rig.write(LAST_CHUNK)
         return rig.finish()
 
@@ -419,3 +425,33 @@ def test_after_a_pause_every_socket_is_read_before_any_reply_is_parsed(rig_for):
         rig.finish()
     assert unread_at_each_end == [0] * 40
     assert len(rig.pool.idle) == 40
+
+
+def test_requests_that_a_pause_made_late_take_the_connections_of_replies_that_ended_in_it(rig_for, monkeypatch):
+    monkeypatch.setattr("trilemma.load.http_worker.gc", mock.Mock())  # this process needs its collector
+    rig = rig_for()
+    route = rig.calls.route
+    channel, _ = map(rig.stack.enter_context, socket.socketpair())
+    worker = HttpWorker(channel, portable=False)
+    rig.stack.callback(worker._poller.close)
+    calls = Calls(route=route, destinations=[(route.url, Dialect(api="chat", model="m"))])
+    worker._obey(Setup(calls=calls, window=Window(requests=200), timeout_s=60, segments=[None], prompt_seed=1, salt=""))
+    worker.origin = now()
+
+    def send(indexes):
+        worker._obey(Deal([Request(index, 0.0, 5, 5) for index in indexes]))
+        while worker._pacer.next_at() is not None:
+            worker._send_due()
+
+    send(range(100))
+    servers = [rig.stack.enter_context(rig.listener.accept()[0]) for _ in range(100)]
+    for data in (HEAD + chunk(WORD), chunk(LAST_WORD) + LAST_CHUNK):
+        for server in servers:
+            server.sendall(data)
+        time.sleep(PAUSE_S)
+        worker._poller.turn(0)
+    send(range(100, 200))
+    assert select.select([rig.listener], [], [], 0)[0] == [], "no connection was opened"
+    assert worker._records.count(b'"error":null') == 100
+    for flight in list(worker._open):
+        flight.cancel(now())

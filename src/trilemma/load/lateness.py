@@ -62,8 +62,8 @@ class Lateness:
             first_ns = any_ns
             blurred = 0
         record.blurred_events = blurred
-        record.blur_ms = as_ms(self._delay_ns + any_ns)
-        record.ttft_blur_ms = as_ms(self._delay_ns + first_ns)
+        record.blur_ms = min(as_ms(self._delay_ns + any_ns), record.e2e_ms)
+        record.ttft_blur_ms = min(as_ms(self._delay_ns + first_ns), record.ttft_ms or record.e2e_ms)
 
 
 def _feed(reply: Reply, parts: list[bytes], at: int) -> bool:

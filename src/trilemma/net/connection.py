@@ -89,7 +89,7 @@ class Connection:
         self._request = b""
         self._unsent = memoryview(b"")
         self._writing: bool | None = None  # None until the poller knows the socket
-        self._opened_at = self._sent_at = self._released_at = 0
+        self._opened_at = self._sent_at = self._released_at = self._last_step_at = 0
         self.connected_at: int | None = None
         self.ready_at: int | None = None
         self.round_trip_ms: float | None = None
@@ -160,7 +160,7 @@ class Connection:
                 raise EOFError
             if tls is not None and not tls.established:
                 self._shake_hands(tls, data)
-                self._note_delay(at if self.reader.stamped else self.reader.earliest_at)
+                self._note_delay_since_read()
                 return
             if response.status:
                 self._parse(data)
@@ -269,7 +269,8 @@ class Connection:
 
     def _note_delay(self, since: int) -> None:
         """We could have taken the last step towards sending the request at `since`."""
-        until = now()
+        since = max(since, self._last_step_at)
+        self._last_step_at = until = now()
         stamp = self._send_stamp
         self._send_stamp = []
         if until - since <= LATE_NS:
@@ -277,9 +278,13 @@ class Connection:
         # A write often wakes the server, which takes our core. That delays us, and not the request.
         offset = self._poller.current[2]
         if stamp and offset is not None and since <= stamps.wall_time_of(stamp) - offset <= until:
-            until = stamps.wall_time_of(stamp) - offset
+            self._last_step_at = until = stamps.wall_time_of(stamp) - offset
         if until - since > LATE_NS:
             self.delay_ns += until - since
+
+    def _note_delay_since_read(self) -> None:
+        reader = self.reader
+        self._note_delay(reader.last_at if reader.stamped else reader.earliest_at)
 
     def _drop_send_stamps(self) -> None:
         """Those of writes that left later, or were sent again."""

@@ -111,10 +111,10 @@ class Reader:
 
     def read(self) -> None:
         poller = self._poller
+        if now() > (poller.late_after if self.urgent else poller.behind_after):
+            self._read_backlog()
+            return
         try:
-            if now() > (poller.late_after if self.urgent else poller.behind_after):
-                self._read_backlog()
-                return
             data, control, _, _ = self._receive(READ_BYTES, CONTROL_BYTES)
         except BlockingIOError:
             return
@@ -171,7 +171,13 @@ class Reader:
     def _read_backlog(self) -> None:
         sink = self._sink
         find_ends = backlog.event_ends if self.cipher is None else backlog.tls_record_ends
-        reads = backlog.read_apart(self._socket, READ_BYTES, find_ends)
+        try:
+            reads = backlog.read_apart(self._socket, READ_BYTES, find_ends)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._fail(error)
+            return
         self._reads += len(reads)
         size = sum(len(data) for data, _ in reads)
         if size >= _HALF_WINDOW_BYTES:
@@ -212,6 +218,8 @@ class Reader:
             return
         sink = self._sink
         read_at = now()
+        if not data:
+            self._reads -= 1  # a close is not counted as a segment
         if self._poller.is_behind and self._most_put_by and control and data.endswith(_LAST_CHUNK):
             # Parsing a reply takes as long as dozens of reads, and those cannot wait.
             self._last_read = (data, control[0][2], self._poller.current, read_at)

@@ -158,6 +158,12 @@ class SocketConnection(Connection):
         self._response = self._messages = _Messages(self._write)
         self._parse = self._messages.feed
 
+    def take(self, data: bytes, at: int) -> None:
+        was_waiting = bool(self._messages.waiting)
+        super().take(data, at)
+        if was_waiting and not self._messages.waiting:
+            self._note_delay_since_read()
+
     def _write_request(self, request: bytes) -> None:
         """It comes as an HTTP request, whose head serves for the handshake."""
         head, _, body = request.partition(b"\r\n\r\n")
