@@ -50,6 +50,8 @@ class Worker(ABC):
         self._records = bytearray()
         self._report = Report()
         self._report_at = self._check_at = 0
+        self._sending_ended_at = now()
+        self._last_round_ns = 0
         self._stop_at: int | None = None
         self.origin = 0
 
@@ -121,26 +123,36 @@ class Worker(ABC):
         self._report.answers.append(answer)
 
     def _send_due(self) -> int:
-        """Gives how long to wait. Sending yields to reading after a millisecond, once it has had its share."""
+        """Gives how long to wait. Sending yields to reading once it has had its share of time and of requests."""
         pacer, origin, timers = self._pacer, self.origin, self._timers
         began, wait = now(), self.longest_wait_ns
         while timers and timers[0][0] <= began:
             heapq.heappop(timers)[2]()
         moment = now()
         share = self._poller.ready_count // _READS_A_SEND
+        yield_at = began + self._sending_time_ns(began)
         while (next_at := pacer.next_at()) is not None:
             if next_at + origin > moment:
                 wait = min(wait, next_at + origin - moment)
                 break
-            if share <= 0 and moment - began > MS:
-                return 0
+            if share <= 0 and moment > yield_at:
+                wait = 0
+                break
             self._prepare_to_send()
             if (departure := pacer.take(moment - origin)) is None:
                 break
             self._depart(departure)
             share -= 1
             moment = now()
+        self._sending_ended_at = moment
         return max(0, min(wait, timers[0][0] - moment)) if timers else wait
+
+    def _sending_time_ns(self, began: int) -> int:
+        """As long as a round of reads takes, or sends would fall ever further behind. One long round is a pause."""
+        round_ns = began - self._sending_ended_at
+        usual_ns = min(round_ns, self._last_round_ns)
+        self._last_round_ns = round_ns
+        return max(MS, usual_ns)
 
     def _depart(self, departure: Departure) -> None:
         request, payload, phase, ready_at, held_ns = departure

@@ -1,0 +1,67 @@
+"""How a worker that is behind shares its time between sending and reading, on a virtual clock."""
+
+import socket
+
+import pytest
+
+from trilemma.load import worker as worker_module
+from trilemma.load.messages import Deal, Setup
+from trilemma.net.poller import MS
+from trilemma.records.manifest import Window
+from trilemma.workload.request import Request
+
+SEND_NS = MS // 2
+
+
+class SlowSender(worker_module.Worker):
+    """Each send takes half a millisecond, and a request is due every two."""
+
+    def __init__(self, channel):
+        super().__init__(channel, portable=True)
+        self.clock = self.origin = self._sending_ended_at = 1
+        self.lags_ms = []
+        self._obey(
+            Setup(calls=None, window=Window(requests=5000), timeout_s=60, segments=[None], prompt_seed=1, salt="")
+        )
+        self._obey(Deal([Request(index, index * 0.002, 1, 1) for index in range(5000)]))
+
+    def _payload(self, request, ask):
+        return None
+
+    def _flight(self, call):
+        raise AssertionError
+
+    def _depart(self, departure):
+        self.lags_ms.append((self.clock - departure.ready_at) / MS)
+        self.clock += SEND_NS
+
+    def send_after_reading_for(self, milliseconds):
+        """Gives how many milliseconds the sending took."""
+        self.clock += milliseconds * MS
+        began = self.clock
+        self._send_due()
+        return (self.clock - began) / MS
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        worker = SlowSender(ours)
+        monkeypatch.setattr(worker_module, "now", lambda: worker.clock)
+        yield worker
+        worker._poller.close()
+
+
+def test_sends_keep_up_when_every_round_of_reads_is_long(worker):
+    for _ in range(100):
+        worker.send_after_reading_for(20)
+    assert len(worker.lags_ms) > 1000
+    assert max(worker.lags_ms[-500:]) <= 20
+
+
+def test_after_one_pause_overdue_sends_do_not_keep_the_reads_waiting(worker):
+    for _ in range(10):
+        worker.send_after_reading_for(1)
+    assert max(worker.send_after_reading_for(milliseconds) for milliseconds in (200, *[1] * 100)) <= 1.5
+    assert worker.lags_ms[-1] <= 1
