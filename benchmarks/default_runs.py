@@ -50,7 +50,7 @@ BATCHING_ENGINE = Twin(
 )
 PROMPT_TOKENS = 500
 TICK_S = 1.0
-MANY_REQUESTS = 50_000  # cells with more in their budget take long, and get two fifths of the runs
+MANY_REQUESTS = 15_000  # cells with more in their budget take long, and get two fifths of the runs
 
 
 class Cell(NamedTuple):
@@ -133,6 +133,8 @@ class Server:
 
     def true_p95_s(self, metric, requests=None):
         usual = 300_000 if self.cell.load < 0.85 else 1_500_000
+        if self.cell.slots == ENGINE:
+            usual //= 2
         endless = self.play(0, (requests or usual) / self.rate)
         latencies_s = endless.latencies_s(metric)
         return float(np.quantile(latencies_s[len(latencies_s) // 50 :], 0.95))

@@ -22,17 +22,17 @@ _MOST_UNDELIVERED = 0.05
 _BATCH = 20_000
 
 
-class Lateness(NamedTuple):
+class Findings(NamedTuple):
     """What shows that the load was not delivered, and what shows that the generator was late."""
 
     undelivered: list[str]
     late: list[str]
 
 
-def lateness_of(sample: Sample) -> Lateness:
+def findings_of(sample: Sample) -> Findings:
     undelivered = (_out_of_sockets(sample), _fell_behind(sample))
     late = (_late_sends(sample), _late_first_reads(sample), _late_reads(sample))
-    return Lateness([sign for sign in undelivered if sign], [sign for sign in late if sign])
+    return Findings([sign for sign in undelivered if sign], [sign for sign in late if sign])
 
 
 def _fell_behind(sample: Sample) -> str | None:

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from scipy import special
 
-from trilemma.judge.health import lateness_of
+from trilemma.judge.health import findings_of
 from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.needs import TAIL, USUAL_DURATION_S, as_observed, longest_warmup_s
 from trilemma.judge.parts import Part
@@ -143,7 +143,7 @@ def _cut_to(table: Table, window: Window) -> Table:
 
 def _open_targets(run: Part) -> list[Judgement]:
     """Those that a longer run could still decide. None are left once a target fails under a growing queue."""
-    saturated = bool(lateness_of(run.calls).undelivered)
+    saturated = bool(findings_of(run.calls).undelivered)
     parts = [run, *run.segments, *run.tenants.values()]
     judged = [(part, judgement) for part in parts for judgement in rule(part, saturated=saturated)]
     if run.is_outrun() and any(judgement.verdict is Verdict.FAIL for _, judgement in judged):

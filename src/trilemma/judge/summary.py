@@ -17,7 +17,7 @@ from trilemma.judge.conditions import disclosure_of
 from trilemma.judge.declared import Declared, declare, mark_close
 from trilemma.judge.doubts import doubts_about, of_cold_starts, of_the_client, of_the_kv_cache
 from trilemma.judge.groups import known_spread
-from trilemma.judge.health import Lateness, lateness_of
+from trilemma.judge.health import Findings, findings_of
 from trilemma.judge.judgement import Judgement, Verdict, overall
 from trilemma.judge.needs import TAIL
 from trilemma.judge.parts import Part
@@ -150,7 +150,7 @@ def part_of(
 def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     manifest, spending, timeline = run.calls.manifest, run.calls.spending, timeline or Timeline()
     server = readings.server_view(run.calls, timeline)
-    summary = _summary_of(run, lateness_of(run.calls))
+    summary = _summary_of(run, findings_of(run.calls))
     summary.steady_state = run.steady_state.view() if run.steady_state else None
     summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
     if manifest.gateway:
@@ -183,9 +183,9 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     return summary
 
 
-def _summary_of(part: Part, lateness: Lateness) -> Summary:
-    sample, manifest, saturated = part.calls, part.calls.manifest, bool(lateness.undelivered)
-    segments = {str(segment.name): _summary_of(segment, lateness) for segment in part.segments}
+def _summary_of(part: Part, findings: Findings) -> Summary:
+    sample, manifest, saturated = part.calls, part.calls.manifest, bool(findings.undelivered)
+    segments = {str(segment.name): _summary_of(segment, findings) for segment in part.segments}
     judgements = rule(part, saturated=saturated) + [own for segment in segments.values() for own in segment.targets]
     of_tenants = {name: rule(tenant, saturated=saturated) for name, tenant in part.tenants.items()}
     judgements += [own for listed in of_tenants.values() for own in listed]
@@ -211,8 +211,8 @@ def _summary_of(part: Part, lateness: Lateness) -> Summary:
         stages=groups.stage_summaries(part, saturated=saturated),
         bursts=part.bursts,
         cold_starts=groups.cold_starts(part),
-        generator=_generator(sample, lateness),
-        warnings=warnings_for(sample, lateness) + (doubts_about(part) if part.name else []) + unused,
+        generator=_generator(sample, findings),
+        warnings=warnings_for(sample, findings) + (doubts_about(part) if part.name else []) + unused,
         segments=segments,
         tenants={name: groups.tenant_summary(part.tenants[name], overall(own)) for name, own in of_tenants.items()},
         assistant=assistance_of(sample) or msgspec.UNSET,
@@ -295,11 +295,11 @@ def _throughput(part: Part) -> Throughput:
     return Throughput(round(end - start, 6), *map(rate, kinds))
 
 
-def _generator(sample: Sample, lateness: Lateness) -> GeneratorHealth:
+def _generator(sample: Sample, findings: Findings) -> GeneratorHealth:
     generator, table = sample.manifest.generator, sample.table
     return GeneratorHealth(
-        saturated=bool(lateness.undelivered),
-        late=bool(lateness.late),
+        saturated=bool(findings.undelivered),
+        late=bool(findings.late),
         timestamps=generator.timestamps,
         workers=generator.workers,
         peak_cpu=generator.peak_cpu,

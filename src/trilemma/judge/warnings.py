@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trilemma.judge.health import Lateness
+from trilemma.judge.health import Findings
 from trilemma.judge.judgement import Judgement
 from trilemma.judge.sample import Sample
 from trilemma.records.assisted import CALLED
@@ -44,9 +44,9 @@ def advise(notice: Notice, advice: str) -> None:
     notice.message = notice.message.removesuffix(_FIXES[Failure(notice.code)]) + advice
 
 
-def warnings_for(sample: Sample, lateness: Lateness) -> list[Notice]:
+def warnings_for(sample: Sample, findings: Findings) -> list[Notice]:
     others = (_of_ending, failure_warnings, _of_degradation, _of_replies, _of_counts)
-    return [*_of_generator(sample, lateness), *(notice for find in others for notice in find(sample))]
+    return [*_of_generator(sample, findings), *(notice for find in others for notice in find(sample))]
 
 
 def budget_warnings(manifest: Manifest, judgements: Sequence[Judgement]) -> Iterator[Notice]:
@@ -62,16 +62,16 @@ def budget_warnings(manifest: Manifest, judgements: Sequence[Judgement]) -> Iter
         )
 
 
-def _of_generator(sample: Sample, lateness: Lateness) -> Iterator[Notice]:
+def _of_generator(sample: Sample, findings: Findings) -> Iterator[Notice]:
     generator = sample.manifest.generator
-    if lateness.undelivered or lateness.late:
+    if findings.undelivered or findings.late:
         spare_cores = generator.cores is not None and generator.workers < generator.cores
         fix = f"Try --workers {generator.cores}" if spare_cores else "Use a machine with more free cores"
         fix = "Add nodes to the cluster" if generator.nodes and not spare_cores else fix
         if "function" in sample.settings:
             fix = "A function shares the interpreter with it; serve the function over HTTP"
-        signs = "; ".join([*lateness.undelivered, *lateness.late])
-        if lateness.undelivered:
+        signs = "; ".join([*findings.undelivered, *findings.late])
+        if findings.undelivered:
             seen = f"The load generator could not keep up: {signs}. The load was not delivered, so there is no verdict"
         else:
             seen = (

@@ -33,7 +33,7 @@ def run_levels(table: Table, manifest: Manifest, source: str, replicas: int, mos
         evidence.notes.append(f"{source} is left out: its segments use different models, and a twin is of one.")
     elif sample.failed.sum() > MOST_FAILED * sample.sent.sum() or (len(table) and not sample.succeeded.any()):
         evidence.failing.append(f"{int(sample.failed.sum()):,} of {int(sample.sent.sum()):,}")
-    elif (manifest.generator.peak_cpu or 0) > _SPENT_CPU and any(health.lateness_of(sample)):
+    elif (manifest.generator.peak_cpu or 0) > _SPENT_CPU and any(health.findings_of(sample)):
         evidence.notes.append(f"{source} is left out: the load generator could not keep up.")
     elif sample.ok.sum() < _FEWEST:
         evidence.notes.append(f"{source} is left out: it has under {_FEWEST} measured requests.")
