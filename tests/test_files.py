@@ -70,7 +70,8 @@ SAME_TRACE = {
     "epoch ms": table(when=lambda t: f"{1.7e12 + 1000 * seconds(t):.0f}"),
     "burstgpt": table("Timestamp,Request tokens,Response tokens", lambda t: str(5 + seconds(t))),
     "mooncake": "".join(
-        json.dumps({"timestamp": t * 1000, "input_length": a, "output_length": b}) + "\n\n" for t, a, b in ROWS
+        json.dumps({"timestamp": t * 1000, "input_length": a, "output_length": b, "hash_ids": []}) + "\n\n"
+        for t, a, b in ROWS
     ),
     "date and time apart": table("Date,Time,isl,osl", "{:%d/%m/%Y,%H:%M:%S.%f}".format),
     "nested keys": "\n".join(

@@ -47,6 +47,7 @@ class Trace:
     speed: float = 1.0
     notes: list[str] = field(default_factory=list)
     calm: "Trace | None" = None  # the one that bursts were added to
+    from_rates: bool = False  # its times were drawn to follow a table of rates
 
     def __len__(self) -> int:
         return len(self.times_s)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -17,37 +17,73 @@ from trilemma.tables.delimited import Batch, Delimited, key_of
 from trilemma.tables.documents import documents
 from trilemma.tables.files import Limits, TextFile
 from trilemma.tables.moments import is_time_of_day, looks_like_a_moment, moment_readings
-from trilemma.units import counted, format_ms, format_number
+from trilemma.units import counted, format_number
+from trilemma.workload.rate_documents import series_in_json
+from trilemma.workload.rate_series import Series
+from trilemma.workload.rate_tables import Rows, holds_rates, may_hold_rates, series_in_rows
+from trilemma.workload.rate_traces import Replay, trace_of_rates
 from trilemma.workload.segments import MOST_SEGMENTS
 from trilemma.workload.trace import Blocks, Trace
-from trilemma.workload.trace_layout import SECONDS_IN, Layout
+from trilemma.workload.trace_layout import NONE, RATE_TIMES, SECONDS_IN, Layout
+from trilemma.workload.trace_times import format_length, inferred_unit, stated_unit, unit_question
 
 LIMITS = Limits(file_bytes=4 * 10**9, row_bytes=4 * 10**6, rows=50 * 10**6)
 _BATCH = 5000
 _DEEPEST_KEY = 4
 _LONG_PAUSE_S = 3600
 _LONGEST_S = 1e11
+_EVEN_ROWS = 10
+_EVEN_STEP_S = 10
 
 
-def read_trace(path: Path, layout: Layout, speed: float = 1.0) -> Trace:
+def read_trace(
+    path: Path, layout: Layout, speed: float = 1.0, *, seed: int = 0, duration_s: float | None = None
+) -> Trace:
+    """A table of rates needs `seed` for its arrivals, and draws them only a little past `duration_s`."""
     file = TextFile(path, LIMITS)
-    if file.kind not in ("json", "jsonl", "ndjson") and not file.opening().startswith(("{", "[")):
-        table = Delimited(file, layout.is_wanted)
-        return _Builder(file, layout, table.names, table.header_line, table.separator).build(table.batches(), speed)
-    file.opening()
+    replay = Replay(speed, seed, duration_s)
+    if file.kind in ("json", "jsonl", "ndjson") or file.opening().startswith(("{", "[")):
+        return _of_json(file, layout, replay)
+    table = Delimited(file, lambda name: layout.is_wanted(name) or key_of(name) in RATE_TIMES)
+    if series := _rates_in(file, table.names, table.separator, table.batches, layout):
+        return trace_of_rates(file, series, layout, replay)
+    return _Builder(file, layout, table.names, table.header_line, table.separator).build(table.batches(), speed)
+
+
+def _rates_in(
+    file: TextFile, names: Sequence[str], separator: str, batches: Callable[[], Iterator[Batch]], layout: Layout
+) -> list[Series] | None:
+    """None if each row is a request."""
+    if not may_hold_rates(names, layout):
+        return None
+    sample = Rows.of(file, names, separator, itertools.islice(batches(), 1))
+    if not holds_rates(sample, layout):
+        return None
+    series = series_in_rows(Rows.of(file, names, separator, batches()), layout)
+    if not series:
+        raise file.error(None, "it is a table of rates without a column of numbers")
+    return series
+
+
+def _of_json(file: TextFile, layout: Layout, replay: Replay) -> Trace:
+    if layout.columns.get("rate") != NONE and (series := series_in_json(file)) is not None:
+        return trace_of_rates(file, series, layout, replay)
+    speed = replay.speed
     opening = list(itertools.islice(documents(file), _BATCH // 5))
     if not opening or not isinstance(opening[0][1], dict):
         raise file.error(opening[0][0] if opening else None, "expected an object for each request")
     line = opening[0][0]
     first = list({key_of(name): name for _, row in opening if isinstance(row, dict) for name in _flat(row)}.values())
+    if series := _rates_in(file, first, "", lambda: _any_json(file, first), layout):
+        return trace_of_rates(file, series, layout, replay)
     names = [name for name in first if layout.is_wanted(name)]
     _Builder(file, layout, first, line)  # its message about a missing column lists them all
     # Whatever the quick way stumbles on is read again by the way that knows every line.
     with contextlib.suppress(InputError, msgspec.DecodeError, RecursionError, ValueError):
-        builder = _Builder(file, layout, names, line)
+        builder = _Builder(file, layout, names, line, all_names=first)
         return builder.build(_plain_lines(file, names, builder.positions.get("blocks")), speed)
     file.notes.clear()
-    return _Builder(file, layout, names, line).build(_any_json(file, names), speed)
+    return _Builder(file, layout, names, line, all_names=first).build(_any_json(file, names), speed)
 
 
 def _plain_lines(file: TextFile, names: list[str], blocks_at: int | None) -> Iterator[Batch]:
@@ -84,7 +120,18 @@ def _any_json(file: TextFile, names: list[str]) -> Iterator[Batch]:
 
 
 class _Builder:
-    def __init__(self, file: TextFile, layout: Layout, names: Sequence[str], line: int, separator: str = "") -> None:
+    """`names` are those of the columns that it is given, which may be a part of the file's `all_names`."""
+
+    def __init__(
+        self,
+        file: TextFile,
+        layout: Layout,
+        names: Sequence[str],
+        line: int,
+        separator: str = "",
+        all_names: Sequence[str] = (),
+    ) -> None:
+        self._all_names = all_names or names
         self._file, self._layout, self._names, self._separator = file, layout, names, separator
         try:
             self.positions = layout.positions(names)
@@ -197,6 +244,11 @@ class _Builder:
             notes.append(
                 f"{trace.source}: nothing is sent for {hours} hours before line {line}. Check the times there."
             )
+        elif len(pauses_s) >= _EVEN_ROWS and np.ptp(pauses_s) < 1e-3 and pauses_s[0] * trace.speed >= _EVEN_STEP_S:
+            notes.append(
+                f"{trace.source}: its rows are all {format_length(pauses_s[0] * trace.speed)} apart, as in a table of "
+                "totals, yet each is sent as one request. --trace-columns rate=NAME names a column of requests."
+            )
 
     def _agree_on_decimal_mark(self) -> None:
         numbers = [column for role, column in self._columns.items() if role != "time" or not self._dated]
@@ -207,14 +259,24 @@ class _Builder:
             column.keep_only(marks)
 
     def _times(self) -> Any:
-        times, name = self._columns["time"].values(), self._names[self.positions["time"]]
-        unit = "s" if self._dated else self._layout.unit_of(name, self._names, float(np.median(times)))
-        if unit is None:
-            like_mooncake = "inputlength" in map(key_of, self._names) and not (times % 1).any()
-            unit, word = ("ms", "milliseconds") if like_mooncake else ("s", "seconds")
-            lasts = format_ms(np.ptp(times) * SECONDS_IN[unit] * 1000)
-            fix = "--trace-time-unit names another unit"
-            self._file.notes.append(f"{self._file.path}: {name} is taken as {word}, so the trace lasts {lasts}; {fix}.")
+        times = self._columns["time"].values()
+        name = self._names[self.positions["time"]]
+        if self._dated or times.min() == times.max():
+            return times
+        if unit := stated_unit(self._layout, name, times):
+            return times * SECONDS_IN[unit]
+        if not float(times.max()) - float(times.min()) < _LONGEST_S * 1e9:
+            return times  # too far apart in any unit, which the caller reports
+        inferred = inferred_unit(self._layout, self._all_names, times)
+        if inferred is None:
+            raise self._file.error(self._line_of(times.argmax()), unit_question(name, times, ("s", "ms", "us")))
+        unit, reason = inferred
+        word = "seconds" if unit == "s" else "milliseconds"
+        lasts = format_length(np.ptp(times) * SECONDS_IN[unit])
+        self._file.notes.append(
+            f"{self._file.path}: {name} is taken as {word}, {reason}, so the trace lasts {lasts}; "
+            "--trace-time-unit names another unit."
+        )
         return times * SECONDS_IN[unit]
 
     def _counts(self, role: str) -> Any:

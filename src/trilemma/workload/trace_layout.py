@@ -1,25 +1,23 @@
 """Which column of a trace means what: Azure's, Mooncake's and BurstGPT's names, the usual others, or the user's."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from trilemma.errors import InputError, suggestion
 from trilemma.tables.delimited import key_of
+from trilemma.workload.rate_names import RateUnit
 
 _TIMES = ("timestamp", "time", "arrivaltime", "arrivedat", "arrival", "starttime", "start", "ts", "datetime")
-_UNITS = {
-    "s": "s",
-    "sec": "s",
-    "seconds": "s",
-    "ms": "ms",
-    "millis": "ms",
-    "milliseconds": "ms",
-    "us": "us",
-    "ns": "ns",
+UNIT_WORDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "s"),
+    **dict.fromkeys(("ms", "millis", "milliseconds"), "ms"),
+    **dict.fromkeys(("us", "micros", "microseconds"), "us"),
+    **dict.fromkeys(("ns", "nanos", "nanoseconds"), "ns"),
+    **dict.fromkeys(("min", "minute", "minutes"), "min"),
+    **dict.fromkeys(("hour", "hours"), "h"),
 }
 KNOWN = {
-    "time": (*(name + unit for unit in ("", *_UNITS) for name in _TIMES), "createdat", "created", "offset", "t"),
+    "time": (*(name + unit for unit in ("", *UNIT_WORDS) for name in _TIMES), "createdat", "created", "offset", "t"),
     "input": (
         *("contexttokens", "inputlength", "requesttokens", "inputtokens", "prompttokens", "numprefilltokens"),
         *("promptlength", "promptlen", "inputlen", "isl", "usageprompttokens", "usageinputtokens"),
@@ -32,7 +30,10 @@ KNOWN = {
     "blocks": ("hashids",),
     "segment": (),
 }
-SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0}
+RATE_ROLES = ("rate", "input_total", "output_total")
+RATE_TIMES = (*UNIT_WORDS, "timebucket", "bucket", "label")  # CloudWatch writes Label above its times
+MOONCAKE_BLOCK_TOKENS = 512
 NONE = "none"
 
 
@@ -43,8 +44,14 @@ class Layout(NamedTuple):
     time_unit: str | None = None
     date_order: str | None = None
     decimal: str | None = None
-    block_tokens: int = 512
+    block_tokens: int = MOONCAKE_BLOCK_TOKENS
     optional: tuple[str, ...] = ()
+    rate_unit: RateUnit | None = None
+
+    @property
+    def says_rates(self) -> bool:
+        """Whether the user has said that the file is a table of rates."""
+        return self.rate_unit is not None or any(self.columns.get(role, NONE) != NONE for role in RATE_ROLES)
 
     def is_wanted(self, name: str) -> bool:
         return any(key_of(name) in self._keys(role) for role in KNOWN)
@@ -69,15 +76,6 @@ class Layout(NamedTuple):
                 found[role] = matches[0]
         return found
 
-    def unit_of(self, time_name: str, names: Sequence[str], first: float) -> str | None:
-        """Of times that are numbers. None where nothing tells."""
-        keys, last_word = set(map(key_of, names)), re.findall(r"[A-Z]?[a-z]+|[A-Z]+|$", time_name)[-2:][0].lower()
-        if self.time_unit or last_word in _UNITS:
-            return self.time_unit or _UNITS[last_word]
-        since_1970 = (unit for unit, seconds in SECONDS_IN.items() if 1e9 <= first * seconds < 4e9)
-        published = "ms" if {"timestamp", "hashids"} <= keys else "s" if "requesttokens" in keys else None
-        return next(since_1970, published)
-
     def _keys(self, role: str) -> tuple[str, ...]:
         named = self.columns.get(role)
         return KNOWN[role] if named is None else () if named == NONE else (key_of(named),)
@@ -87,9 +85,9 @@ def parse_columns(text: str) -> dict[str, str]:
     columns = {}
     for part in text.split(","):
         role, equals, name = (word.strip() for word in part.partition("="))
-        if not equals or not key_of(name):
+        if not equals or not (key_of(name) or (role, name) == ("rate", "*")):
             raise InputError(f"expected pairs such as 'time=ts,input=prompt_len', not {part[:60]!r}")
-        if role not in KNOWN:
-            raise InputError(f"{role[:40]!r} is not something that a column can be; {suggestion(role, KNOWN)}")
+        if role not in (roles := [*KNOWN, *RATE_ROLES]):
+            raise InputError(f"{role[:40]!r} is not something that a column can be; {suggestion(role, roles)}")
         columns[role] = name
     return columns

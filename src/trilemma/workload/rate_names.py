@@ -1,0 +1,152 @@
+"""What the name of a dashboard's series says: whether it counts requests, and per what."""
+
+import re
+from typing import NamedTuple
+
+from trilemma.errors import InputError
+from trilemma.units import parse_seconds
+
+_PERIOD_WORDS = {
+    1.0: "s|sec|second",
+    60.0: "m|min|minute",
+    3600.0: "h|hr|hour",
+    86_400.0: "d|day",
+}
+_ABBREVIATIONS = {"rps": 1.0, "qps": 1.0, "reqps": 1.0, "rpm": 60.0, "qpm": 60.0, "reqpm": 60.0, "rph": 3600.0}
+_REQUESTS = frozenset(("request", "requests", "req", "reqs", "queries", "calls", "hits", "invocations", "arrivals"))
+_LOAD = frozenset(("count", "rate", "traffic", "throughput", "load"))
+_OTHER_QUANTITIES = frozenset(
+    "latency duration ttft tpot itl e2e ms bytes size token tokens length len cpu gpu memory utilization usage cost "  # noqa: SIM905
+    "usd percent pct ratio error errors failed failures throttles throttled running waiting active concurrent "
+    "concurrency inflight flight queue queued replicas pods users id status code index".split()
+)
+_VIEWS = frozenset(
+    "avg average mean median max maximum minimum peak p50 p90 p95 p99 offset timeshift previous last ago yesterday "  # noqa: SIM905
+    "limit quota threshold capacity forecast".split()
+)
+
+
+class RateUnit(NamedTuple):
+    """Values are requests per `period_s`. Without one, they count each row's interval, or all requests so far."""
+
+    period_s: float | None = None
+    cumulative: bool = False
+
+    def __str__(self) -> str:
+        if self.cumulative:
+            return "a running total of requests"
+        if self.period_s is None:
+            return "requests per interval"
+        names = {1.0: "second", 60.0: "minute", 3600.0: "hour", 86_400.0: "day"}
+        return f"requests per {names.get(self.period_s, f'{self.period_s:g} s')}"
+
+
+PER_INTERVAL = RateUnit()
+RUNNING_TOTAL = RateUnit(cumulative=True)
+
+
+def parse_rate_unit(text: str) -> RateUnit:
+    word = text.strip().lower().removeprefix("/")
+    if word == "interval":
+        return PER_INTERVAL
+    if word == "total":
+        return RUNNING_TOTAL
+    if period_s := _period_s(word):
+        return RateUnit(period_s)
+    raise InputError(f"expected s, min, h, a time such as 5m, interval or total, not {text[:60]!r}")
+
+
+def unit_in(name: str) -> RateUnit | None:
+    """The unit that a name, a query or a cell's suffix states outright."""
+    text = _without_labels(name)
+    lower = text.lower()
+    if re.search(r"\b(i?rate|increase)\(", lower):
+        return _unit_of_promql(lower)
+    spaced = " ".join(_words(text.replace("/", " per ")))
+    if (match := re.search(r"\bper (\d* ?[a-z]+)\b", spaced)) and (period_s := _period_s(match[1])):
+        return RateUnit(period_s)
+    if re.search(r"[*/] *\d", lower):
+        return None
+    if ".as_rate()" in lower:
+        return RateUnit(1.0)
+    if ".as_count()" in lower or "per interval" in spaced:
+        return PER_INTERVAL
+    for word in spaced.split():
+        if word in _ABBREVIATIONS:
+            return RateUnit(_ABBREVIATIONS[word])
+    return None
+
+
+def names_requests(name: str) -> bool:
+    """Whether the name is that of a request rate or a count of requests."""
+    if names_another_quantity(name):
+        return False
+    return unit_in(name) is not None or bool((_REQUESTS | _LOAD).intersection(_words(_without_labels(name))))
+
+
+def names_a_count(name: str) -> bool:
+    words = set(_words(_without_labels(name)))
+    if words & {"rate", "throughput", "per", *_VIEWS} or "(" in name.partition(" ")[0].removeprefix("count("):
+        return False
+    return bool(words & {"count", *_REQUESTS})
+
+
+def names_a_counter(name: str) -> bool:
+    """Prometheus ends the name of a running total in _total or _count."""
+    return bool(re.search(r"_(total|count)\b|^cumulative", _without_labels(name).lower()))
+
+
+def names_another_quantity(name: str) -> bool:
+    """A histogram's count is of requests, whatever the histogram measures."""
+    text = _without_labels(name)
+    if re.search(r"_(seconds|milliseconds|tokens)_count\b", text) or re.search(r"(?i)requests?_?count", text):
+        return False
+    words = _words(text)
+    if any(word in _ABBREVIATIONS for word in words) and not {"error", "errors", "failed"}.intersection(words):
+        return False
+    return "%" in text or bool(_OTHER_QUANTITIES.intersection(words)) or words[-2:] == ["response", "time"]
+
+
+def names_a_view(name: str) -> bool:
+    """Whether it is a statistic, a limit or another week of some series, which must not be added to that series."""
+    text = re.sub(r"^\w+:", "", _without_labels(name))  # Datadog's aggregator, as in avg:
+    words = _words(text)
+    return bool(_VIEWS.intersection(words)) or words[:1] == ["min"]
+
+
+def _unit_of_promql(query: str) -> RateUnit | None:
+    """rate() is per second, and increase() is per its range. Any arithmetic but a change of unit leaves it unknown."""
+    period_s = 1.0
+    if "increase(" in query:
+        window = re.search(r"\[(\w+)\]", query)
+        period_s = _period_s(window[1]) if window else 0.0
+    operations = re.findall(r"[*/]", query)
+    factor = re.search(r"\* *(60|3600)\s*\)*\s*$|^\s*(60|3600) *\*", query)
+    if factor and len(operations) == 1:
+        period_s *= float(factor[1] or factor[2])
+    elif operations:
+        return None
+    return RateUnit(period_s) if period_s else None
+
+
+def _period_s(text: str) -> float:
+    """The seconds in `min`, `5m` or `5 minutes`, or 0 for anything else."""
+    for seconds, words in _PERIOD_WORDS.items():
+        if text != "ms" and (match := re.fullmatch(rf"(\d{{0,9}}) ?(?:{words})", text.removesuffix("s") or "s")):
+            return seconds * int(match[1] or 1)
+    try:
+        return parse_seconds(text)
+    except InputError:
+        return 0.0
+
+
+def _without_labels(name: str) -> str:
+    """A label's value, such as a path or a status, says nothing about the quantity."""
+    name = name[:1000]
+    metric = re.search(r'__name__="([^"]*)"', name)
+    bare = re.sub(r"\{[^{}]*\}|\b(?:by|without) *\([^()]*\)", "", name)
+    return f"{metric[1]} {bare}" if metric else bare
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
