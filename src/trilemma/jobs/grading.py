@@ -13,13 +13,15 @@ from trilemma.jobs.keywords import Entries
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify, Settings
 from trilemma.quality.functions import function_named
-from trilemma.quality.golden import Case, Mark, Rules, Scorer
+from trilemma.quality.golden import Case, Mark, Rules, Scorer, number_texts
 from trilemma.quality.judge import judge_mark, judge_messages
+from trilemma.quality.numbers import AmbiguousNumberError, decimal_mark
 from trilemma.records.manifest import Manifest, Notice
 from trilemma.records.record import Check
 from trilemma.records.scores import Score, write_scores
 from trilemma.units import counted
 from trilemma.wire.ask import text_of
+from trilemma.workload.prompt_files import PromptSet
 
 JUDGE_VARIABLE = "TRILEMMA_JUDGE_API_KEY"
 _JUDGE_LOAD = {"concurrency": "4", "warmup": "0", "retries": "3", "timeout": "120s", "output_tokens": "2000"}
@@ -39,6 +41,7 @@ class Grading:
         for part, segment in zip(plan.parts, plan.traffic.segments, strict=True):
             if part["golden"] is not None and (prompts := segment.prompts):
                 rules = _rules(part)
+                rules = rules._replace(decimal=part["decimal"] or _decimal_mark(prompts, rules.check))
                 rules_seen.append((rules.check, rules.ignore_case, getattr(rules.scorer, "__name__", None)))
                 for number, (prompt, row) in enumerate(zip(prompts.prompts, prompts.rows, strict=True)):
                     try:
@@ -127,6 +130,15 @@ def _mark_of(own: Given, marks: dict[_Key, Mark]) -> Mark:
     if own.text is None:
         return Mark(0.0) if own.failed else Mark(None, problem="the answers passed the limit of 500 MB")
     return marks[own.segment, own.case, own.text]
+
+
+def _decimal_mark(prompts: PromptSet, check: Check) -> str:
+    rows = zip(prompts.prompts, prompts.rows, strict=True)
+    cells = ((prompt.line, text) for prompt, row in rows for text in number_texts(row, check))
+    try:
+        return decimal_mark(cells, prompts.separator)
+    except AmbiguousNumberError as error:
+        raise prompts.error(error.line, error) from None
 
 
 def _rules(settings: Settings) -> Rules:

@@ -5,18 +5,14 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
 from trilemma.errors import InputError
+from trilemma.quality.numbers import last_number, last_number_readings, read_number
 from trilemma.records.record import Check
 
 Test = Callable[[str], bool]
 REGEX_TIMEOUT_S = 1.0
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212]\$?)?(?<![A-Za-z0-9^])"  # not the 2 of km2, and 3-4 has no minus
-    r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?"
-)
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
 
 
@@ -24,7 +20,9 @@ class UnscorableError(Exception):
     """The check itself failed, so the answer is neither right nor wrong."""
 
 
-def test_for(check: Check, expected: Any, *, ignore_case: bool = False, tolerance: Any = None) -> Test:
+def test_for(
+    check: Check, expected: Any, *, ignore_case: bool = False, tolerance: Any = None, decimal: str = "point"
+) -> Test:
     def plain(text: str) -> str:
         return " ".join(unicodedata.normalize("NFC", text.casefold() if ignore_case else text).split())
 
@@ -36,12 +34,7 @@ def test_for(check: Check, expected: Any, *, ignore_case: bool = False, toleranc
         return lambda answer: all(text in plain(answer) for text in needed)
     if check is Check.REGEX:
         return _matches(expected, ignore_case=ignore_case)
-    return _is_near(expected, tolerance) if check is Check.NUMBER else _fits(expected)
-
-
-def last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text[-10_000:])
-    return Decimal(re.sub(r"[,$]", "", found[-1]).replace("\u2212", "-")) if found else None
+    return _is_near(expected, tolerance, decimal) if check is Check.NUMBER else _fits(expected)
 
 
 def _texts(expected: Any) -> list[str]:
@@ -73,15 +66,27 @@ def _matches(pattern: Any, *, ignore_case: bool) -> Test:
     return test
 
 
-def _is_near(expected: Any, tolerance: Any) -> Test:
-    text = str(expected).rpartition("####")[2].strip()  # as GSM8K ends a worked answer
-    if not _NUMBER.fullmatch(text.removeprefix("$").removesuffix("%")):
-        raise InputError(f"expected a number such as 42 or 1234.5, not {text[:60]!r}")
-    value, allowed = last_number(text) or Decimal(), str(tolerance or 0).strip()
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d{1,2})?\s*%?", allowed):
+def number_text(expected: Any) -> str:
+    return str(expected).rpartition("####")[2].strip()  # as GSM8K ends a worked answer
+
+
+def _is_near(expected: Any, tolerance: Any, decimal: str) -> Test:
+    """`decimal` is the mark of numbers that are written as text."""
+    value = read_number(number_text(expected), decimal if isinstance(expected, str) else "point")
+    if value is None:
+        example = "1234.5" if decimal == "point" else "1234,5"
+        raise InputError(f"expected a number such as 42 or {example}, not {number_text(expected)[:60]!r}")
+    allowed = str(tolerance or 0).strip()
+    stated = read_number(allowed, decimal if isinstance(tolerance, str) else "point")
+    if stated is None or stated < 0:
         raise InputError(f"expected a tolerance such as 0.01 or 2%, not {allowed[:60]!r}")
-    reach = Decimal(allowed.rstrip("% ")) * (abs(value) / 100 if "%" in allowed else 1)
-    return lambda answer: (found := last_number(answer)) is not None and abs(found - value) <= reach
+    reach = stated * abs(value) / 100 if "%" in allowed else stated
+
+    def test(answer: str) -> bool:
+        readings = last_number_readings(answer) if decimal == "comma" else [last_number(answer)]
+        return any(found is not None and abs(found - value) <= reach for found in readings)
+
+    return test
 
 
 def _fits(schema: Any) -> Test:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.quality.checks import Test, UnscorableError, test_for
+from trilemma.quality.checks import Test, UnscorableError, number_text, test_for
 from trilemma.records.record import Check
 from trilemma.tables.delimited import key_of
 
@@ -36,6 +36,7 @@ class Rules(NamedTuple):
     ignore_case: bool = False
     scorer: Scorer | None = None
     has_judge: bool = False
+    decimal: str = "point"
 
 
 class Mark(NamedTuple):
@@ -83,6 +84,14 @@ class Case:
         return _by_function(self.scorer, answer, self.row) if self.scorer else Mark(1.0)
 
 
+def number_texts(row: dict[str, Any], check: Check) -> list[str]:
+    """The texts in a row that are read as numbers."""
+    keys = [*_STATED[Check.NUMBER], "tolerance"]
+    if check is Check.NUMBER:
+        keys += _EXPECTED
+    return [number_text(value) for name, value in row.items() if isinstance(value, str) and key_of(str(name)) in keys]
+
+
 @lru_cache(maxsize=256)
 def _meant(key: str) -> str | None:
     """A misspelt check would pass every answer in silence."""
@@ -92,7 +101,8 @@ def _meant(key: str) -> str | None:
 
 def _test(check: Check, expected: Any, cells: Mapping[str, Any], rules: Rules) -> Test:
     try:
-        return test_for(check, expected, ignore_case=rules.ignore_case, tolerance=cells.get("tolerance"))
+        tolerance = cells.get("tolerance")
+        return test_for(check, expected, ignore_case=rules.ignore_case, tolerance=tolerance, decimal=rules.decimal)
     except InputError as error:
         raise InputError(f"{check}: {error}") from None
 

@@ -68,6 +68,7 @@ class PromptSet:
     has_conversations: bool = False
     rows: list[dict[str, Any]] = field(default_factory=list)  # of a golden set, each prompt's as it was written
     is_golden: bool = False
+    separator: str = ""  # of a table
 
     def case_of(self, number: int) -> int:
         """A case is known by its line, or by its position where several share one."""
@@ -94,17 +95,16 @@ def read_prompts(
         listed = enumerate(source, 1)
         return _gather(PromptSet("prompts", is_golden=golden), listed, Path(), count, column)
     file = TextFile(source, LIMITS)
+    found = PromptSet(str(source), notes=file.notes, is_golden=golden)
     if (
         not 1 < sum(chunk.count("\n") for chunk in file.chunks()) < LIMITS.rows
     ):  # counting is quick, and the rest is not
-        file.check_rows(sum(1 for _ in itertools.islice(_rows(file, column), LIMITS.rows + 1)))
+        file.check_rows(sum(1 for _ in itertools.islice(_rows(file, column, found), LIMITS.rows + 1)))
         file.notes.clear()
-    return _gather(
-        PromptSet(str(source), notes=file.notes, is_golden=golden), _rows(file, column), source.parent, count, column
-    )
+    return _gather(found, _rows(file, column, found), source.parent, count, column)
 
 
-def _rows(file: TextFile, column: str | None) -> Iterator[tuple[int, Any]]:
+def _rows(file: TextFile, column: str | None, found: PromptSet) -> Iterator[tuple[int, Any]]:
     opening, kind = file.opening(), file.kind
     if kind in _MARKUP:
         raise file.error(None, f"a .{kind} file is not read; save the prompts as text, CSV or JSON Lines")
@@ -114,7 +114,7 @@ def _rows(file: TextFile, column: str | None) -> Iterator[tuple[int, Any]]:
     if kind in ("csv", "tsv") or column or (set(names) & set(TEXT_KEYS) and max(map(len, names)) <= _LONGEST_NAME):
         if kind not in ("csv", "tsv") and not column:
             file.notes.append(f"{file.path}: its first line is taken as a header, and the rest as a table.")
-        return _table_rows(file, column)
+        return _table_rows(file, column, found)
     return ((number, line.strip()) for number, line in enumerate(file.lines(), 1) if line.strip())
 
 
@@ -133,9 +133,10 @@ def _opens_as_json(opening: str, kind: str) -> bool:
     return kind != "txt" and "".join(opening[:1000].split())[:2] in ('{"', "[{", '["')
 
 
-def _table_rows(file: TextFile, column: str | None) -> Iterator[tuple[int, Any]]:
+def _table_rows(file: TextFile, column: str | None, found: PromptSet) -> Iterator[tuple[int, Any]]:
     wanted = {key_of(column)} if column else {*TEXT_KEYS, *NESTED_KEYS}
     table = Delimited(file, lambda name: key_of(name) in wanted)
+    found.separator = table.separator
     keys = [key_of(name) for name in table.names]
     if not wanted & set(keys):
         what = f"called {column}" if column else "called prompt; name the right one with --prompt-column"
