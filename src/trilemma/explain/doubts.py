@@ -36,6 +36,9 @@ def doubts_on(result: Explanation, pipelines: Sequence[Pipeline]) -> Iterator[No
     if usage.silent:
         said = "reported no tokens, so the cost is unknown, and token totals and --workload lack that part"
         yield Notice("usage_missing", f"{counted(usage.silent, 'call')} to a model {said}.")
+    if usage.disagreeing:
+        said = "reported fewer input or output tokens than the calls below. The calls' tokens are used"
+        yield Notice("usage_disagrees", f"{counted(usage.disagreeing, 'span')} {said}.")
     if usage.unpriced:
         fix = "give --model-price, --price-input and --price-output, or --price-provider"
         yield Notice("price_unknown", f"The price of {_some(usage.unpriced)} is unknown; {fix}.")

@@ -1,5 +1,6 @@
 """Spans as Jaeger, Langfuse and OpenTelemetry's Python SDK write them."""
 
+import math
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -10,9 +11,16 @@ from msgspec import Raw
 from trilemma.explain import attributes as named
 from trilemma.explain.otlp import in_parts, with_first_token
 from trilemma.explain.span import Kind, Span, kind_of, plain_id
+from trilemma.explain.token_counts import counts_in
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_LANGFUSE_COSTS = ("calculatedtotalcost", "totalcost")
+_LANGFUSE_COUNTS = ("inputusage", "outputusage", "totalusage", "prompttokens", "completiontokens", "totaltokens")
+_LANGFUSE_COSTS = (
+    ("calculatedtotalcost",),
+    ("totalcost",),
+    ("calculatedinputcost", "calculatedoutputcost"),
+    ("inputcost", "outputcost"),
+)
 
 
 class _Event(NamedTuple):
@@ -110,12 +118,11 @@ def of_langfuse(observation: dict[str, Any], keys: Collection[str]) -> Span:
     own = {name.replace("_", "").lower(): value for name, value in observation.items() if value is not None}
     start, kind, metadata = _nanoseconds(own.get("starttime")), str(own.get("type", "")).lower(), own.get("metadata")
     metadata = metadata if isinstance(metadata, dict) else {}
-    found = {key: value for key, value in metadata.items() if key in keys} | _langfuse_tokens(own)
+    found = {key: value for key, value in metadata.items() if key in keys} | _langfuse_tokens(own, metadata)
     found |= {named.OPERATION: kind, named.MODEL: own.get("model") or own.get("providedmodelname")}
     found |= {"llm.provider": metadata.get("ls_provider"), named.TRACE_NAME: own.get("tracename")}
-    costs, totals = _numbers(own.get("costdetails")), _numbers({name: own.get(name) for name in _LANGFUSE_COSTS})
-    if usd := costs.get("total") or sum(costs.values()) or max(totals.values(), default=0):
-        found[named.USD] = usd  # 0 is what it writes for a price that it does not know
+    if usd := _langfuse_usd(own):
+        found[named.USD] = usd
     if "completionstarttime" in own:
         found[named.FIRST_TOKEN_S] = (_nanoseconds(own["completionstarttime"]) - start) / 1e9
     return Span(
@@ -130,27 +137,35 @@ def of_langfuse(observation: dict[str, Any], keys: Collection[str]) -> Span:
     )
 
 
-def _langfuse_tokens(own: dict[str, Any]) -> dict[str, Any]:
-    """Its kinds of tokens add up to the total, so cached and reasoning ones come on top, unless the total says not."""
-    usage = _numbers(own.get("usagedetails")) or _numbers(own.get("usage"))
-    usage = {name: count for name, count in usage.items() if "cost" not in name.lower()}
-    if not any(usage.values()):
+def _langfuse_tokens(fields: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
+    """From the first place that has any. Langfuse keeps the attributes of a span that it received in its metadata."""
+    places = (
+        _object(fields.get("usagedetails")),
+        _object(fields.get("providedusagedetails")),
+        _object(fields.get("usage")),
+        {name: fields[name] for name in _LANGFUSE_COUNTS if name in fields},
+    )
+    counts = next((found for found in map(counts_in, places) if found.input > 0 or found.output > 0), None)
+    if counts is None:
         return {}
-
-    def of(*words: str) -> float:
-        return float(sum(count for name, count in usage.items() if any(word in name for word in words)))
-
-    given, made = of("input", "prompt"), of("output", "completion")
-    if usage.get("input", 0) + usage.get("output", 0) == usage.get("total"):
-        given, made = usage.get("input", 0), usage.get("output", 0)
-    counts = (given, made, of("cache_read", "cached"), of("cache_creation", "cache_write"), of("reasoning"))
-    return dict(zip((named.INPUT, named.OUTPUT, named.CACHED, named.WRITTEN, named.REASONING), counts, strict=True))
+    if isinstance(attributes := metadata.get("attributes"), dict):
+        received = named.facts_of(attributes)
+        if math.isnan(counts.cached) and math.isnan(counts.written) and received.input >= counts.input:
+            counts = counts._replace(input=received.input, cached=received.cached, written=received.written)
+    names = (named.INPUT, named.OUTPUT, named.CACHED, named.WRITTEN, named.REASONING, named.TOTAL)
+    return {name: count for name, count in zip(names, counts, strict=True) if not math.isnan(count)}
 
 
-def _numbers(given: Any) -> dict[str, float]:
-    """A warehouse may write numbers, or the whole object, as text."""
-    given = msgspec.json.decode(given) if isinstance(given, str) and given else given
-    return {name: number for name, own in (given or {}).items() if (number := named.number_of(own)) >= 0}
+def _langfuse_usd(fields: dict[str, Any]) -> float | None:
+    places = [_object(fields.get("costdetails"))]
+    places += ({name: fields.get(name) for name in names} for names in _LANGFUSE_COSTS)
+    return next((usd for usd in map(named.usd_in, places) if usd > 0), None)
+
+
+def _object(value: Any) -> dict[str, Any]:
+    """A warehouse may write a whole object as text."""
+    decoded = msgspec.json.decode(value) if isinstance(value, str) and value else value
+    return dict(decoded or {})
 
 
 def _nanoseconds(moment: Any) -> int:

@@ -23,7 +23,8 @@ class Pricing(NamedTuple):
 class Usage(NamedTuple):
     """A row for each span that reports any, and for each call to a model. `usd` is NaN where it is unknown.
 
-    The dollars of a `pooled` row are in its ancestor's, with those of others. `silent` counts calls that tell nothing.
+    The dollars of a `pooled` row are in its ancestor's, with those of others. `silent` counts calls that tell nothing,
+    and `disagreeing` spans that report fewer tokens than the calls below them.
     """
 
     tokens: Floats
@@ -34,6 +35,7 @@ class Usage(NamedTuple):
     sources: list[str]
     unpriced: list[str]
     silent: int
+    disagreeing: int
 
 
 class _Ledger:
@@ -51,22 +53,50 @@ class _Ledger:
         self.is_a_call, self.failed = np.zeros(count, bool), np.zeros(count, bool)
         self.is_a_call[table], self.failed[table] = columns.role[rows] == Role.MODEL, columns.failed[rows]
         self.reported = np.where(np.isnan(self.start_s)[:, None], np.nan, spans.usage)
+        self.disagreeing = self._drop_disagreeing()
+
+    def below(self, reported: Floats) -> Floats:
+        """For each, all that is reported below it."""
+        reported = np.nan_to_num(reported)
+        below = np.zeros_like(reported)
+        for tier in reversed(self.tiers[1:]):
+            np.add.at(below, self.above[tier], np.maximum(reported[tier], below[tier]))
+        return below
 
     def excess(self, reported: Floats) -> Floats:
         """What each reports beyond all that is reported below it."""
-        below = np.zeros_like(reported := np.nan_to_num(reported))
-        for tier in reversed(self.tiers[1:]):
-            np.add.at(below, self.above[tier], np.maximum(reported[tier], below[tier]))
-        return np.where(reported - below > 1e-6 * reported, reported - below, 0.0)
+        beyond = np.nan_to_num(reported) - self.below(reported)
+        return np.where(beyond > 1e-6 * np.nan_to_num(reported), beyond, 0.0)
 
     def own_tokens(self) -> Floats:
-        """A wrapper of one call has none, but may be the only one to say how many were cached."""
+        """A wrapper has none, but may be the only one to say how many were cached. Its calls share those by size."""
         tokens = self.excess(self.reported[:, 1:])
         wraps = tokens[:, INPUT] + tokens[:, OUTPUT] == 0
+        below = self.below(self.reported[:, 1:])
+        sizes = np.fmax(self.reported[:, 1:], below)
         for tier in self.tiers[1:]:
-            tier = tier[wraps[self.above[tier]] & (self.children[self.above[tier]] == 1)]
-            tokens[tier] += tokens[self.above[tier]]
+            tier = tier[wraps[self.above[tier]]]
+            parents = self.above[tier]
+            for kind, whole in ((CACHED, INPUT), (WRITTEN, INPUT), (REASONING, OUTPUT)):
+                tokens[tier, kind] += tokens[parents, kind] * sizes[tier, whole] / np.maximum(1, below[parents, whole])
         return np.where(wraps[:, None], 0.0, tokens)
+
+    def _drop_disagreeing(self) -> int:
+        """Counts the spans with fewer input or output tokens than their calls. The calls are believed.
+
+        Such a span does not include its calls, so what it has beyond them on the other side is not its own either.
+        """
+        counts = self.reported[:, 1:3]
+        below = np.zeros_like(counts)
+        disagreeing = 0
+        for tier in reversed(self.tiers):
+            has_fewer = ((counts[tier] > 0) & (counts[tier] < below[tier])).any(axis=1)
+            has_more = (counts[tier] > below[tier]).any(axis=1)
+            self.reported[tier[has_fewer & has_more]] = np.nan
+            disagreeing += int(has_fewer.sum())
+            children = tier[self.above[tier] >= 0]
+            np.add.at(below, self.above[children], np.fmax(counts[children], below[children]))
+        return disagreeing
 
     def with_ancestors(self, flags: Mask) -> Mask:
         for tier in reversed(self.tiers[1:]):
@@ -104,4 +134,4 @@ def own_usage(spans: Spans, columns: Columns, pricing: Pricing) -> Usage:
             unpriced += [] if prices else [model or "(no model)"]
     usd[silent := ledger.silent()] = np.nan
     models, sources, unpriced = [own for _, own in spans.sellers], [*dict.fromkeys(sources)], [*dict.fromkeys(unpriced)]
-    return Usage(tokens, usd, pooled, start_s, models, sources, unpriced, int(silent.sum()))
+    return Usage(tokens, usd, pooled, start_s, models, sources, unpriced, int(silent.sum()), ledger.disagreeing)

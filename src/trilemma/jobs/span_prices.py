@@ -13,13 +13,22 @@ from trilemma.jobs.settings import Settings
 from trilemma.prices.rates import Prices, Tier
 from trilemma.records.manifest import Manifest
 
-_PROVIDERS = {  # GenAI's and OpenInference's names, where the price list has another
+_PROVIDERS = {  # the instrumentations' names, where the price list has another
     **dict.fromkeys(("gcp.gemini", "gcp.vertex_ai", "gcp.gen_ai", "gemini", "vertex_ai", "vertexai"), "google"),
     **dict.fromkeys(("azure.ai.openai", "az.ai.openai"), "azure"),
     **dict.fromkeys(("mistral_ai", "mistralai"), "mistral"),
     **dict.fromkeys(("x_ai", "xai"), "x-ai"),
-    "aws.bedrock": "aws",
+    **dict.fromkeys(("google_vertexai", "google_genai"), "google"),
+    "azure_openai": "azure",
+    **dict.fromkeys(("aws.bedrock", "amazon-bedrock", "amazon_bedrock", "bedrock"), "aws"),
 }
+
+
+def _provider_of(written: str) -> str:
+    """Vercel's SDK adds the API to the name, as in openai.chat."""
+    name = written.lower()
+    company = name.partition(".")[0]
+    return _PROVIDERS.get(name) or _PROVIDERS.get(company, company)
 
 
 def pricing_for(settings: Settings, runs: Sequence[Manifest]) -> Pricing:
@@ -41,7 +50,7 @@ def pricing_for(settings: Settings, runs: Sequence[Manifest]) -> Pricing:
         return msgspec.structs.replace(prices, entry=f"{model}, {prices.entry}")
 
     def listed(provider: str, model: str, first_unix: float, last_unix: float) -> Prices | None:
-        provider = settings["price_provider"] or _PROVIDERS.get(provider.lower(), provider.lower())
+        provider = settings["price_provider"] or _provider_of(provider)
         with contextlib.suppress(InputError, msgspec.ValidationError):
             if model in stored and not settings["price_provider"]:
                 return msgspec.convert(stored[model], Prices)
