@@ -10,7 +10,13 @@ from trilemma.cli.output import print_json, say, writing_result
 from trilemma.cli.parser import add_json, typed
 from trilemma.jobs.money_values import parse_pair
 from trilemma.jobs.options import BY_KEY
-from trilemma.jobs.values import parse_path
+from trilemma.jobs.values import one_of, parse_path
+
+
+def _parse_columns(text: str) -> dict[str, str]:
+    from trilemma.plan.level_columns import parse_columns
+
+    return parse_columns(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--route", metavar="NAME", help=about)
     about = "point or comma, if a table's numbers could have either"
     parser.add_argument("--decimal", type=typed(BY_KEY["decimal"].parse), metavar="MARK", help=about)
+    about = "a table's names for our columns, as in input_mean=prompt,ttft_mean_ms=first"
+    parser.add_argument("--columns", type=typed(_parse_columns), metavar="OURS=NAME,...", help=about)
+    about = "s, ms or us, for a table's latencies whose names have no unit"
+    parser.add_argument("--time-unit", type=typed(one_of("s", "ms", "us")), metavar="UNIT", help=about)
     parser.add_argument(
         "--one-length", action="store_true", help="accept one length, for a twin that predicts no other"
     )
@@ -35,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from trilemma.jobs.fit import fit_sources
+    from trilemma.plan.level_columns import TableLayout
     from trilemma.report.columns import show
     from trilemma.report.twin import twin_card
     from trilemma.twin.stored import check_replaceable, write_twin
@@ -48,6 +59,7 @@ def run(options: argparse.Namespace) -> int:
         decimal=options.decimal,
         one_length=options.one_length,
         route=options.route,
+        layout=TableLayout(options.columns or {}, options.time_unit),
     )
     write_twin(options.out, fitted)
     if options.json:

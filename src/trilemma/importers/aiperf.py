@@ -31,7 +31,8 @@ def is_summary(document: Document) -> bool:
 
 
 def is_record(document: Document) -> bool:
-    return isinstance(document.get("metrics"), dict) and "worker_id" in str(document.get("metadata"))
+    facts = document.get("metadata")
+    return isinstance(document.get("metrics"), dict) and isinstance(facts, dict) and "worker_id" in facts
 
 
 def read_summaries(documents: list[Document]) -> list[Imported]:

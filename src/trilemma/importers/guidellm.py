@@ -50,7 +50,11 @@ def _run(stage: Document) -> Imported:
         run.concurrency = count(strategy, "streams") or 1
     for ours, (theirs, scale) in _METRICS.items():
         figures = inner(metrics, theirs, "successful")
-        run.state(ours, {"p50": figures.get("median")} | figures | inner(figures, "percentiles"), _STATISTICS, scale)
+        percentiles = inner(figures, "percentiles")
+        stated = {name: percentiles.get(name, figures.get(name)) for name in _STATISTICS.values()}
+        if stated["p50"] is None:
+            stated["p50"] = figures.get("median")
+        run.state(ours, stated, _STATISTICS, scale)
     rates = {"requests": "requests_per_second", "output_tokens": "output_tokens_per_second"}
     run.per_s = {ours: number(inner(metrics, theirs, "successful"), "mean") for ours, theirs in rates.items()}
     run.mean_in_flight = number(inner(metrics, "request_concurrency", "successful"), "mean")

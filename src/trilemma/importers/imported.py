@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trilemma.errors import InputError
+from trilemma.records.manifest import Stage
 from trilemma.records.record import LARGEST_COUNT, Failure, Record
 from trilemma.text import quote
 from trilemma.wire.refusals import failure_of
@@ -14,6 +15,14 @@ from trilemma.wire.refusals import failure_of
 Document = dict[str, Any]
 Figures = dict[str, float]  # by our names of statistics, with min and std
 _LONGEST_MS = 1e11
+_FAILURES = {
+    "timeout": Failure.TIMEOUT,
+    "timed out": Failure.TIMEOUT,
+    "too many requests": Failure.QUOTA,
+    "connect": Failure.CONNECT,
+    "bad request": Failure.REJECTED,
+    "unauthorized": Failure.AUTH,
+}
 
 
 @dataclass(kw_only=True)
@@ -32,6 +41,10 @@ class Imported:
     arrival: str | None = None
     rate: float | None = None
     concurrency: int | None = None
+    varying_load: str | None = None  # in words, for a load with no one rate or concurrency
+    stages: list[Stage] = field(default_factory=list)  # of such a load, where they are known
+    most_in_flight: int | None = None  # that the client allowed an open loop
+    held_back: str | None = None  # how that limit kept the stated load from the server
     duration_s: float | None = None
     ok: int | None = None
     failed: int | None = None
@@ -109,6 +122,11 @@ def listed(source: Document, key: str, kind: type = object) -> list[Any]:
     return found
 
 
+def numbers(source: Document, key: str) -> list[float]:
+    """A list of them, with 0 for one that is missing."""
+    return [number({key: value}, key) or 0.0 for value in listed(source, key)]
+
+
 def gaps_us(gaps: Any, key: str, scale: float) -> list[int]:
     try:
         found = [round(gap * scale) for gap in gaps]
@@ -123,6 +141,9 @@ def failure(status: Any, message: str) -> Failure:
     """Most files keep only a message, so a failure of no known kind is put down to the server."""
     if isinstance(status, int) and 300 <= status < 600:
         return failure_of(status)
-    words = {"timeout": Failure.TIMEOUT, "timed out": Failure.TIMEOUT, "too many requests": Failure.QUOTA}
-    words |= {"connect": Failure.CONNECT, "bad request": Failure.REJECTED, "unauthorized": Failure.AUTH}
-    return next((kind for word, kind in words.items() if word in message.lower()), Failure.SERVER_ERROR)
+    return _FAILURES.get(failure_words(message), Failure.SERVER_ERROR)
+
+
+def failure_words(message: str) -> str:
+    """The words of a message that tell the kind of failure, if it has any."""
+    return next((words for words in _FAILURES if words in message.lower()), "")

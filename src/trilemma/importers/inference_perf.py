@@ -26,7 +26,7 @@ def is_summary(document: Document) -> bool:
 
 
 def is_record(document: Document) -> bool:
-    return {"start_time", "end_time", "info", "error"} <= set(document)
+    return all(key in document for key in ("start_time", "end_time", "info", "error"))
 
 
 def read_summaries(documents: list[Document]) -> list[Imported]:

@@ -61,8 +61,11 @@ def manifest_of(run: Imported, table: Table) -> Manifest:
         window=window,
         settings={key: value for key, value in (settings | {"concurrency": run.concurrency}).items() if value},
         notices=[Notice("imported", note) for note in run.notes],
+        stages=run.stages,
         ending=Ending.COMPLETE,
     )
+    if run.varying_load and not run.stages:
+        manifest.settings["trace"] = "that it replayed"
     sample, lacks = Sample(table, manifest), list(run.lacks)
     for metric, figures in run.stated.items():
         series = sample.series(metric).astype(np.float64) / (1000 if metric == "itl" else 1)
@@ -91,12 +94,20 @@ def judged(run: Imported, table: Table, manifest: Manifest, targets: Sequence[Ta
     summary.breakdown.parts = {name: Slice() for name in summary.breakdown.parts}
     summary.generator.send_lag_ms = summary.generator.held_ms = Spread()
     summary.targets = [_settled(own, summary, run) for own in summary.targets]
+    if run.held_back:
+        _withhold_latency_passes(summary.targets, run.held_back)
     summary.warnings += [*_caveats(run, part.calls), *declare(summary.targets, summary.declared)]
     mark_close(summary.targets, manifest.margin)
     summary.verdict = overall(summary.targets)
     summary.exit_code = exit_code_of(summary.verdict) if summary.requests.ok else 4 if summary.requests.failed else 3
     summary.disclosure |= _disclosure(run, summary, part.calls)
     return summary, part if len(table) else None
+
+
+def _withhold_latency_passes(judgements: Sequence[Judgement], reason: str) -> None:
+    for judgement in judgements:
+        if judgement.verdict is Verdict.PASS and Target.parse(judgement.full_name).metric in LATENCIES:
+            judgement.withhold(reason)
 
 
 def _from_totals(summary: Summary, run: Imported, empty: Sample) -> None:
@@ -180,7 +191,7 @@ def _disclosure(run: Imported, summary: Summary, sample: Sample) -> dict[str, Fa
         "percentiles": stated if run.stated else ours,
         "arrival": f"{run.arrival or 'open loop'}, {run.rate:.6g} requests/s"
         if run.rate
-        else run.concurrency and "closed loop",
+        else run.varying_load or (run.concurrency and "closed loop"),
         "concurrency": run.concurrency and f"{run.concurrency:,} at a time",
         "warmup": requests.warmup and counted(requests.warmup, "request"),
         "window": f"{format_number(window_s or 0)} s, " * bool(window_s)
@@ -211,7 +222,9 @@ def figures_for_a_fit(run: Imported, summary: Summary, table: Table) -> tuple[st
         "sent_rps": run.per_s.get("sent"),
         "achieved_rps": summary.throughput.requests.per_s,
     }
-    row |= {"client_max_concurrency": run.concurrency, "concurrency_mean": run.mean_in_flight}
+    row["client_max_concurrency"] = run.concurrency
+    row["concurrency_mean"] = run.mean_in_flight
     row |= {"duration_s": run.duration_s, "completed": summary.requests.ok, "errored": summary.requests.failed}
     row["incomplete"] = run.cancelled
+    row["most_in_flight"] = run.most_in_flight
     return run.arrival or "closed" * bool(run.concurrency), {k: float(v) for k, v in row.items() if v is not None}

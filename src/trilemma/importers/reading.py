@@ -1,6 +1,6 @@
 """Finds which tool wrote a file or a folder, and reads its runs."""
 
-import json
+import contextlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,23 +10,15 @@ from trilemma.errors import InputError
 from trilemma.importers import aiperf, guidellm, inference_perf, llmperf, serving
 from trilemma.importers.imported import Document, Imported
 from trilemma.records.record import Phase
-from trilemma.tables.documents import DEEPEST, depth_of, documents
+from trilemma.tables.documents import documents
 from trilemma.tables.files import Limits, TextFile
+from trilemma.tables.result_forms import described
 
 LIMITS = Limits(file_bytes=500 * 10**6, row_bytes=500 * 10**6, rows=10**6)
 MOST_RUNS, MOST_REQUESTS = 1000, 10**8
 TOOLS = "vLLM's or SGLang's benchmark, GuideLLM, AIPerf, inference-perf or LLMPerf"
-_TEXTS = (
-    "prompt",
-    "request",
-    "request_args",
-    "output",
-    "reasoning_output",
-    "tool_calls",
-    "response",
-    "response_chunks",
-    "generated_texts",
-)
+_EXPECTED = f"expected a run's folder, or a JSON result of {TOOLS}"
+_MOST_LOOKED_AT = 20
 _FILES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
@@ -82,18 +74,26 @@ def natural_order(name: str) -> str:
 
 
 def read_file(path: Path) -> list[Imported]:
-    file, expected = TextFile(path, LIMITS), f"expected a run's folder, or a JSON result of {TOOLS}"
-    if not file.opening().startswith(("{", "[")):
-        raise UnknownFileError(f"{path} is not JSON; {expected}")
-    rows = documents(file)
+    file = TextFile(path, LIMITS)
+    if not re.match(r'\{|\[\s*([{\[\]"]|$)', file.opening()):  # a log may begin with a bracket too
+        raise _unknown(file, "is not JSON")
+    return runs_in(file, documents(file))
+
+
+def _unknown(file: TextFile, finding: str) -> UnknownFileError:
+    if form := described(file.opening()):
+        return UnknownFileError(f"{file.path}: {form}")
+    return UnknownFileError(f"{file.path} {finding}; {_EXPECTED}")
+
+
+def runs_in(file: TextFile, rows: Iterator[tuple[int, Any]]) -> list[Imported]:
+    """`rows` are the file's documents, each with its line."""
     line, first = next(rows, (1, None))
-    if not isinstance(first, dict) or not (known := next((own for own in _FORMATS if own.recognises(first)), None)):
-        keys = (
-            f"has the keys {', '.join(list(first)[:8])[:200]}"
-            if first and isinstance(first, dict)
-            else "holds no result"
-        )
-        raise UnknownFileError(f"{path} {keys}; {expected}")
+    if not first or not isinstance(first, dict):
+        raise _unknown(file, "holds no result")
+    known = next((form for form in _FORMATS if form.recognises(first)), None)
+    if known is None:
+        raise _unknown(file, f"has the keys {', '.join(list(first)[:8])[:200]}")
     found = [first]
     for line, document in rows:
         if not isinstance(document, dict) or not known.recognises(document):
@@ -115,20 +115,6 @@ def is_a_result(path: Path) -> bool:
         return bool(read_file(path))
     except UnknownFileError:
         return False
-
-
-def without_texts(path: Path) -> Iterator[bytes]:
-    """The file as JSON Lines, without the prompts and answers that some tools keep."""
-
-    def stripped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: stripped(own) for key, own in value.items() if key not in _TEXTS or isinstance(own, dict)}
-        return list(map(stripped, value)) if isinstance(value, list) else value
-
-    for line, document in documents(file := TextFile(path, LIMITS)):
-        if depth_of(document) > DEEPEST:
-            raise file.error(line, f"it is nested more than {DEEPEST} deep")
-        yield json.dumps(stripped(document), separators=(",", ":")).encode() + b"\n"
 
 
 def _of_a_folder(folder: Path) -> list[Imported]:
@@ -155,8 +141,17 @@ def _of_a_folder(folder: Path) -> list[Imported]:
     if staged and any(own.name.startswith("summary_lifecycle") for own in files) and summaries:
         summaries[0].notes.append("The folder's stages are read, and not its summary, which blends them.")
     if not runs:
-        raise UnknownFileError(f"{folder} is not a run: it has no run.json, and no JSON result of {TOOLS}")
+        finding = f"{folder} is not a run: it has no run.json, and no JSON result of {TOOLS}"
+        raise UnknownFileError(finding + _other_form_in(folder))
     return summaries or lists
+
+
+def _other_form_in(folder: Path) -> str:
+    for path in sorted(folder.iterdir())[:_MOST_LOOKED_AT]:
+        with contextlib.suppress(InputError):
+            if form := described(TextFile(path, LIMITS).opening()):
+                return f". As for {path.name}, {form}"
+    return ""
 
 
 def _same_mean(summary: Imported, listed: Imported) -> bool:

@@ -5,14 +5,16 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.importers.reading import is_a_result, result_files, split_choice, without_texts
+from trilemma.importers.excerpts import excerpt_of
+from trilemma.importers.first_rules import copy_as_first_read
+from trilemma.importers.reading import is_a_result, result_files, split_choice
 from trilemma.jobs.report import is_our_run
 from trilemma.jobs.restating import Aims, Restater, Terms
 from trilemma.jobs.stored import open_stored
@@ -31,6 +33,7 @@ from trilemma.report.pages.html import as_html
 from trilemma.version import __version__
 
 FORMAT, FORMAT_VERSION, EVIDENCE, INDEX = "trilemma-evidence", 1, "evidence.json", "index.html"
+IMPORT_RULES = 2
 MOST_ITEMS, LARGEST_PLAN = 20, 20 * 10**6
 _PLAN_KINDS, _SHOWN_PLAN = (".md", ".pdf", ".docx", ".toml", ".yaml", ".yml"), 200_000
 _Inside = Annotated[str, msgspec.Meta(pattern=r"^(?:\w[\w.-]*/){0,2}\w[\w.-]*(?:#\d+)?\Z")]
@@ -54,6 +57,7 @@ class EvidenceFile(msgspec.Struct, kw_only=True):
     items: Annotated[list[Item], msgspec.Meta(min_length=1, max_length=MOST_ITEMS)]
     degradation_plan: _Inside | None = None
     missing: list[str] = []
+    import_rules: int = 1  # which say what is read of another tool's file
 
 
 def check_new(pack: Path, others: Sequence[Path], plan: Path | None) -> None:
@@ -82,6 +86,7 @@ def write_pack(pack: Path, paths: Sequence[Path], restate: Restater, plan: Path 
             ]
             items[0].aims, items[0].terms = restate.aims, restate.given
             file = EvidenceFile(trilemma_version=__version__, made_unix=round(time.time()), items=items)
+            file.import_rules = IMPORT_RULES
             if plan:
                 file.degradation_plan = "degradation-plan" + (
                     kind if (kind := plan.suffix.lower()) in _PLAN_KINDS else ".txt"
@@ -111,10 +116,10 @@ def _copy(path: Path, pack: Path, name: str) -> str:
         folder = RunReader(path).path
     (pack / name).mkdir(parents=True)
     if folder is None and path.is_file():
-        write_whole(pack / (name := f"{name}/result.jsonl"), without_texts(path))
+        write_whole(pack / (name := f"{name}/result.jsonl"), excerpt_of(path))
     elif folder is None:
         for file in filter(is_a_result, result_files(path)):
-            write_whole(pack / name / re.sub(r"[^\w.-]", "_", file.name.removesuffix(".gz")), without_texts(file))
+            write_whole(pack / name / re.sub(r"[^\w.-]", "_", file.name.removesuffix(".gz")), excerpt_of(file))
     for own in (
         Path(part, file) for part in inner for file in (SWEEP, COMPARISON, MANIFEST, RECORDS, TIMELINE, SCORES)
     ):
@@ -124,12 +129,28 @@ def _copy(path: Path, pack: Path, name: str) -> str:
     return name + f"#{choice}" * bool(choice)
 
 
+@contextlib.contextmanager
+def _as_it_was_read(item: Item, import_rules: int) -> Iterator[None]:
+    """Within a pack. Its figures are checked against the fields that were read when it was made."""
+    path = split_choice(Path(item.records))[0]
+    is_ours = is_our_run(path) or sweep_folder(path) or comparison_folder(path)
+    if import_rules >= IMPORT_RULES or is_ours or not path.exists():
+        yield
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for source in result_files(path) if path.is_dir() else [path]:
+            copy_as_first_read(source, Path(scratch, source))
+        with contextlib.chdir(scratch):
+            yield
+
+
 def computed_from(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], list[str], list[str]]:
     """The summaries and pages by their names, what the evidence lacks, and each result's verdict."""
     files, exhibits, plan = {}, [], None
     with contextlib.chdir(pack):  # so that no path outside the pack gets into it
         for item in file.items:
-            opened = open_stored(Path(item.records), Restater(None, item.aims, item.terms))
+            with _as_it_was_read(item, file.import_rules):
+                opened = open_stored(Path(item.records), Restater(None, item.aims, item.terms))
             exhibits.append(Exhibit(opened.result, page_of(opened), item.report, item.summary, item.records))
             files[item.summary] = encoded(opened.result)
             files[item.report] = as_html(exhibits[-1].page, file.trilemma_version).encode()

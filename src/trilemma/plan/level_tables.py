@@ -9,45 +9,80 @@ from scipy import special
 
 from trilemma.errors import InputError
 from trilemma.plan.evidence import MOST_FAILED, Evidence
-from trilemma.plan.levels import METRICS, STATISTICS, Figures, Level
+from trilemma.plan.level_columns import LATENCIES, LOADS, MS_IN, NUMBERS, OURS, THEIRS, TableLayout, meaning_of, unit_in
+from trilemma.plan.levels import METRICS, Figures, Level
 from trilemma.records.table import Floats
 from trilemma.tables.delimited import key_of
 from trilemma.tables.files import Limits, TextFile
+from trilemma.tables.result_forms import described
 from trilemma.tables.sheet import Sheet
 from trilemma.units import counted
-from trilemma.workload.arrivals import Arrival
+from trilemma.workload.arrivals import Arrival, pattern_of_burstiness
 
 LIMITS = Limits(file_bytes=50 * 10**6, row_bytes=10**6, rows=100_000)
-_LATENCIES = {f"{metric}_{name}_ms": f"{metric}.{name}" for metric in METRICS for name in STATISTICS}
-_SIZES = [f"{side}_{part}" for side in ("input", "output") for part in ("mean", "min", "max", "std")]
-_LOADS = ("offered_rps", "sent_rps", "achieved_rps", "client_max_concurrency", "concurrency_mean")
-_NUMBERS = (*_LATENCIES, *_SIZES, *_LOADS, "duration_s", "completed", "incomplete", "errored", "cached_mean")
-_OTHER_NAMES = {"input_tokens": "input_mean", "output_tokens": "output_mean", "concurrency": "client_max_concurrency"}
-_OTHER_NAMES |= {"rate": "offered_rps", **{f"{metric}_ms": f"{metric}_mean_ms" for metric in METRICS}}
-_KNOWN = {key_of(name): own for name, own in (_OTHER_NAMES | {name: name for name in (*_NUMBERS, "arrival")}).items()}
-_SERVER_COLUMNS = ("server", "serverid", "model", "gpu", "engine", "engineversion", "precision", "tpsize")
+_SERVER_COLUMNS = ("server", "serverid", "model", "modelid", "gpu", "engine", "engineversion", "precision", "tpsize")
+_UNLIMITED = ("inf", "infinity")
+_LOAD_WORDS = (*_UNLIMITED, "trace")
 _USUAL_REQUESTS, _LIFETIMES, _MOST_IN_FLIGHT, _LONGEST = 200, 6.0, 20_000, 10**7
 _USUAL_SPREAD = {"input": 0.1, "output": 0.3}  # equal outputs would end together, and send a closed loop in waves
 _QUICKEST_TOKEN_MS, _MEAN_OVER_P99 = 0.1, 100
+_FULL = 0.9  # of a client's limit on requests in flight, from which the limit sets the pace
 _Row = dict[str, float]
 
 
-def read_levels(path: Path, replicas: int, only: Mapping[str, str], decimal: str | None, most: int) -> Evidence:
+def read_levels(
+    path: Path,
+    replicas: int,
+    only: Mapping[str, str],
+    decimal: str | None,
+    most: int,
+    layout: TableLayout | None = None,
+) -> Evidence:
     """`most` requests in all are what a simulation of the levels should take."""
+    layout = layout or TableLayout()
     file = TextFile(path, LIMITS)
-    sheet = Sheet(file, _KNOWN, only, "--only")
-    columns = _columns(sheet)
-    numbers = {name: sheet.numbers(columns[name], decimal) for name in _NUMBERS if name in columns}
-    _check_columns(file, numbers)
-    patterns = sheet.cells(columns["arrival"]) if "arrival" in columns else [""] * len(sheet.lines)
-    rows = {
-        f"line {line}": (pattern, {name: float(own[at]) for name, own in numbers.items() if not np.isnan(own[at])})
-        for at, (line, pattern) in enumerate(zip(sheet.lines, patterns, strict=True))
-    }
+    if form := described(file.opening(), with_tables=False):
+        raise file.error(None, form)
+    sheet = Sheet(file, {*OURS, *THEIRS, *map(key_of, layout.columns.values())}, only, "--only")
+    columns = _columns(sheet, layout)
+    numbers = _numbers(sheet, columns, layout, decimal)
+    _check_columns(sheet, numbers)
+    texts = {name: [cell.strip().lower() for cell in sheet.cells(column)] for name, column in columns.items()}
+    rows = {}
+    for at, line in enumerate(sheet.lines):
+        row = {name: float(values[at]) for name, values in numbers.items() if not np.isnan(values[at])}
+        words = {name: cells[at] for name, cells in texts.items()}
+        is_ramp = words.get("ramp_up_strategy") in ("linear", "exponential")
+        if is_ramp or words.get("offered_rps") == "trace" or words.get("dataset_name") == "mooncake":
+            file.notes.append(f"{path}: line {line} is left out, since a ramp or a trace has no one load.")
+        else:
+            rows[f"line {line}"] = (_as_our_row(row, words), row)
     evidence = levels_of(path, rows, replicas, most)
     evidence.notes[:0] = file.notes
     evidence.server.model = sheet.cells(columns["model"])[0].strip() if "model" in columns else None
     return evidence
+
+
+def _as_our_row(row: _Row, words: Mapping[str, str]) -> str:
+    """Works the totals and the load of a row of vLLM's or SGLang's into our columns. Gives its arrival pattern."""
+    for side in ("input", "output"):
+        if row.get(f"{side}_total") and row.get("completed"):
+            row[f"{side}_mean"] = row[f"{side}_total"] / row["completed"]  # replies may stop short of the asked length
+    if "requests" in row and "completed" in row:
+        row.setdefault("errored", max(0, row["requests"] - row["completed"] - row.get("incomplete", 0)))
+    if words.get("offered_rps") in _UNLIMITED:
+        if everyone := row.get("requests") or row.get("completed"):
+            row.setdefault("client_max_concurrency", everyone)
+        return "closed"
+    if "arrival" in words:
+        return words["arrival"]
+    if row.get("offered_rps") and row.get("client_max_concurrency"):
+        row["most_in_flight"] = row["client_max_concurrency"]
+    if row.get("offered_rps") and words.get("burstiness") in _UNLIMITED:
+        return "constant"
+    if row.get("offered_rps") and row.get("burstiness", 0) > 0:
+        return pattern_of_burstiness(row["burstiness"])
+    return ""
 
 
 def levels_of(path: Path, rows: Mapping[str, tuple[str, _Row]], replicas: int, most: int) -> Evidence:
@@ -71,29 +106,77 @@ def levels_of(path: Path, rows: Mapping[str, tuple[str, _Row]], replicas: int, m
     return evidence
 
 
-def _columns(sheet: Sheet) -> dict[str, str]:
-    """The table's own name for each column that it has."""
-    found: dict[str, str] = {}
-    for position, name in enumerate(sheet.names):
-        key, values = key_of(name), sheet.at(position)
-        if key in _SERVER_COLUMNS and len(kinds := sorted({value.strip() for value in values})) > 1:
-            mixed = f"its rows are of {len(kinds)} servers ({name}: {', '.join(kinds[:4])[:200]})"
-            raise sheet.file.error(None, f"{mixed}, and a twin is of one; add --only '{name}={kinds[0][:80]}'")
-        if key in _KNOWN and _KNOWN[key] in found and sheet.at(sheet.names.index(found[_KNOWN[key]])) != values:
-            raise sheet.file.error(sheet.header_line, f"two columns give {_KNOWN[key]}, and they differ; remove one")
-        found.setdefault(_KNOWN.get(key, key), name)
+def _columns(sheet: Sheet, layout: TableLayout) -> dict[str, str]:
+    """The table's name for each column that it has. The user's choice comes first, then our names, then others'."""
+    _check_one_server(sheet)
+    found = {column: sheet.require(name, "--columns") for column, name in layout.columns.items()}
+    candidates: dict[str, list[str]] = {}
+    has_limit = sheet.find("max_concurrency") is not None
+    for name in sheet.names:
+        meaning = meaning_of(name)
+        if meaning is None or name in found.values():
+            continue
+        # Beside max_concurrency, SGLang's concurrency is the mean that it measured.
+        column = "concurrency_mean" if has_limit and key_of(name) == "concurrency" else meaning.column
+        candidates.setdefault(column, []).append(name)
+    for column, names in candidates.items():
+        if column in found:
+            continue
+        with_units = [name for name in names if column in LATENCIES and _unit_of(name)]
+        best = [name for name in names if key_of(name) in OURS] or with_units or names
+        if any(sheet.cells(name) != sheet.cells(best[0]) for name in best):
+            fix = f"remove one, or add --columns '{column}={best[0]}'"
+            raise sheet.file.error(sheet.header_line, f"two columns give {column}, and they differ; {fix}")
+        found[column] = best[0]
     return found
 
 
-def _check_columns(file: TextFile, numbers: Mapping[str, Floats]) -> None:
+def _check_one_server(sheet: Sheet) -> None:
+    for position, name in enumerate(sheet.names):
+        kinds = sorted({value.strip() for value in sheet.at(position)})
+        if key_of(name) in _SERVER_COLUMNS and len(kinds) > 1:
+            mixed = f"its rows are of {len(kinds)} servers ({name}: {', '.join(kinds[:4])[:200]})"
+            raise sheet.file.error(None, f"{mixed}, and a twin is of one; add --only '{name}={kinds[0][:80]}'")
+
+
+def _unit_of(name: str) -> str | None:
+    meaning = meaning_of(name)
+    return (meaning and meaning.unit) or unit_in(name)
+
+
+def _numbers(sheet: Sheet, columns: Mapping[str, str], layout: TableLayout, decimal: str | None) -> dict[str, Floats]:
+    """Latencies are in milliseconds. One without a unit is passed over if its metric has other columns."""
+    units = {column: _unit_of(name) or layout.time_unit for column, name in columns.items() if column in LATENCIES}
+    timed = {column.partition("_")[0] for column, unit in units.items() if unit}
+    is_enough = "e2e" in timed or {"ttft", "tpot"} <= timed
+    numbers = {}
+    for column, name in columns.items():
+        if column not in NUMBERS:
+            continue
+        if column not in LATENCIES:
+            words = _LOAD_WORDS if column in ("offered_rps", "burstiness") else ()
+            numbers[column] = sheet.numbers(name, decimal, also_blank=words)
+        elif unit := units[column]:
+            numbers[column] = sheet.numbers(name, decimal) * MS_IN[unit]
+        elif is_enough and column not in layout.columns:
+            sheet.file.notes.append(f"{sheet.file.path}: {name} is not read, since it has no unit; see --time-unit.")
+        else:
+            cause = f"{name} is {sheet.cells(name)[0][:60]!r}, and nothing gives its unit"
+            raise sheet.file.error(sheet.lines[0], f"{cause}; add --time-unit ms or --time-unit s")
+    return numbers
+
+
+def _check_columns(sheet: Sheet, numbers: Mapping[str, Floats]) -> None:
     needs = {
-        "input_mean": ("input_mean", "input_max"),
-        "output_mean": ("output_mean", "output_max"),
-        "offered_rps or concurrency": _LOADS,
-        "ttft_mean_ms and tpot_mean_ms, or e2e_mean_ms": list(_LATENCIES),
+        "input_mean": ("input_mean", "input_max", "input_total"),
+        "output_mean": ("output_mean", "output_max", "output_total"),
+        "offered_rps or concurrency": LOADS,
+        "ttft_mean_ms and tpot_mean_ms, or e2e_mean_ms": list(LATENCIES),
     }
     if absent := [what for what, names in needs.items() if not any(name in numbers for name in names)]:
-        raise file.error(None, f"a table of load levels needs the columns {'; '.join(absent)}")
+        example = f"--columns {absent[0].split()[0]}=NAME"
+        fix = f"if it has them under other names ({', '.join(sheet.names)[:200]}), say so, as in {example}"
+        raise sheet.file.error(None, f"a table of load levels needs the columns {'; '.join(absent)}; {fix}")
 
 
 def _ended(row: _Row) -> float:
@@ -104,7 +187,7 @@ def _drop_impossible(row: _Row) -> Iterator[str]:
     """Tools do write such values, as when one request's clock was wrong."""
     for name, value in list(row.items()):
         most = row.get(name.replace("_mean_", "_p99_"), math.inf) * _MEAN_OVER_P99 if "_mean_" in name else math.inf
-        if value < 0 or (name in _LATENCIES and not 0 < value < min(1e9, most if most > 0 else math.inf)):
+        if value < 0 or (name in LATENCIES and not 0 < value < min(1e9, most if most > 0 else math.inf)):
             del row[name]
             yield name
 
@@ -115,7 +198,7 @@ class _Shape:
     def __init__(self, row: _Row, pattern: str, replicas: int) -> None:
         self._row, self.assumed = row, list[str]()
         self._means = [self._mean(side) for side in ("input", "output")]
-        figures: Figures = {key: row[name] for name, key in _LATENCIES.items() if name in row}
+        figures: Figures = {key: row[name] for name, key in LATENCIES.items() if name in row}
         ttft, tpot, e2e = (figures.get(f"{metric}.mean") or figures.get(f"{metric}.p50") for metric in METRICS)
         if e2e and max(ttft or 0, tpot or 0) > 1.5 * e2e:
             raise InputError("its E2E is less than its TTFT or TPOT; all three must be in milliseconds")
@@ -188,6 +271,9 @@ class _Shape:
         """A client that could not send at its rate was a closed loop too."""
         row, offered = self._row, self._row.get("offered_rps")
         by_little = row.get("achieved_rps", 0) * self._life_ms / 1000
+        limit = row.get("most_in_flight")
+        if offered and limit and offered * self._life_ms / 1000 >= _FULL * limit:
+            return max(1, round(min(limit, by_little or limit)))
         if offered and pattern != "closed":
             return max(1, round(by_little)) if by_little and row.get("sent_rps", offered) < 0.95 * offered else None
         if pattern not in ("", "closed") and row.get("achieved_rps"):

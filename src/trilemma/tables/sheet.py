@@ -56,10 +56,13 @@ class Sheet:
             raise self.file.error(self.header_line, f"two columns are called {name}, and they differ; remove one")
         return first
 
-    def numbers(self, name: str, decimal: str | None, *, money: bool = False) -> Floats:
+    def numbers(
+        self, name: str, decimal: str | None, *, money: bool = False, also_blank: Collection[str] = ()
+    ) -> Floats:
         """NaN where a cell is blank."""
         cells = list(map(_without_dollars, self.cells(name))) if money else self.cells(name)
-        filled = [position for position, cell in enumerate(cells) if cell.strip().lower() not in _BLANKS]
+        blanks = {*_BLANKS, *also_blank}
+        filled = [position for position, cell in enumerate(cells) if cell.strip().lower() not in blanks]
         values = np.full(len(cells), np.nan)
         if filled:
             readings = number_readings(counts=False, decimal=decimal, separator=self._separator)

@@ -11,6 +11,14 @@ from trilemma.errors import InputError
 CV_RANGE = (0.01, 10.0)
 
 
+def pattern_of_burstiness(burstiness: float) -> str:
+    """Our name for vLLM's burstiness, which is the shape of a gamma distribution of gaps. Infinity makes them even."""
+    if burstiness == 1:
+        return "poisson"
+    cv = burstiness**-0.5
+    return "constant" if cv < CV_RANGE[0] else f"gamma:{cv:.3g}"
+
+
 class Arrival(msgspec.Struct, frozen=True):
     """Gaps are gamma distributed with this coefficient of variation: 1 is Poisson, 0 is constant."""
 
