@@ -74,6 +74,9 @@ EXPORTS = {
     "a query times 60": table(f'"Time","{QUERY} * 60"', lambda t, r: f"{t * 1000},{r * 60}"),
     "an increase": table("Time,sum(increase(http_requests_total[5m]))", lambda t, r: f"{t * 1000},{r * 300}"),
     "series": table("Time,pod-a,pod-b", lambda t, r: f"{stamp(t)},{r - 1} req/s,1 req/s"),
+    "a series called code": table("Time,chat,code", lambda t, r: f"{stamp(t)},{r - 1} req/s,1000 mreq/s"),
+    "by outcome": table("Time,success,error", lambda t, r: f"{stamp(t)},{r - 1} req/s,1 req/s"),
+    "a last row of totals": table("Time,requests", lambda t, r: f"{stamp(t)},{r * 60}") + "Total,1320\n",
     "a named total": table("Time,a rps,total rps", lambda t, r: f"{stamp(t)},1,{r}"),
     "an unnamed total": table("Time,a rps,b rps,c rps", lambda t, r: f"{stamp(t)},1,{r},{r - 1}"),
     "other quantities": table("Time,rps,p95 latency,errors/s,x", lambda t, r: f"{stamp(t)},{r},300,1,20 ms"),
@@ -127,6 +130,7 @@ def test_every_export_gives_the_same_load(name):
     [
         (table("Time,Value", lambda t, r: f"{stamp(t)},{r}"), "s", "line 5: Value is 8"),
         (table("Time,api-1,api-2", lambda t, r: f"{stamp(t)},{r * 30},{r * 30}"), "min", "line 5: api-1 is 240"),
+        (table("Time,requests_s", lambda t, r: f"{stamp(t)},{r}"), "s", "line 5: requests_s is 8"),
         (table("Time,rate", lambda t, r: f"{stamp(t)},{r * 300}"), "5m", "line 5: rate is 2400"),
         (table("Time,requests", lambda t, r: f"{stamp(t)},{r / 2}"), "0.5s", "line 5: requests is 4"),
         (table(f"Time,{QUERY} / 2", lambda t, r: f"{stamp(t)},{r * 60}"), "interval", "line 5"),
@@ -166,6 +170,12 @@ def test_a_missing_count_is_no_traffic_and_a_missing_rate_goes_on_briefly():
     assert per_minute(rates)[4:] == [60, 60, *[0] * 9, 180]
     assert "2 gaps of 11 minutes" in counts.notes[0]
     assert "1 gap of 2 minutes" in rates.notes[0]
+
+
+def test_uneven_rows_are_a_schedule_of_rates_or_counts_without_their_zeros():
+    rates = read("minute,rps\n0,1\n1,2\n10,3\n12,0\n")
+    assert [rates.rows_before(60 * minute) for minute in (1, 10, 12)] == [60, 1140, 1500]
+    assert per_minute(read("minute,requests\n0,50\n2,60\n5,70\n")) == [50, 0, 60, 0, 0, 70]
 
 
 def test_a_series_that_ends_adds_nothing():

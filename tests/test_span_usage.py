@@ -19,6 +19,12 @@ SPELLINGS = {
     },
     "Vercel 5": {"ai.usage.inputTokens": 1000, "ai.usage.outputTokens": 50, "ai.usage.cachedInputTokens": 800},
     "Vercel 6": GENAI | {"ai.usage.inputTokenDetails.cacheReadTokens": 800},
+    "Vercel 4": GENAI | {"ai.response.providerMetadata": '{"openai": {"cachedPromptTokens": 800}}'},
+    "Langfuse with an attribute passed on": {
+        "langfuse.observation.usage_details": json.dumps(
+            {"input": 1000, "output": 50, "prompt_details.cache_read": 800, "total": 1850}
+        )
+    },
     "MLflow": {"mlflow.chat.tokenUsage": json.dumps(INCLUSIVE | {"cache_read_input_tokens": 800})},
     "Langfuse": {
         "langfuse.observation.usage_details": json.dumps({"input": 200, "input_cached_tokens": 800, "output": 50})

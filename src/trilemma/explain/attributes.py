@@ -45,6 +45,7 @@ _SPELLINGS = {  # the most trusted first
                "gen_ai.usage.details.cache_read_input_tokens", "gen_ai.usage.details.cached_tokens",
                "gen_ai.usage.details.cached_content_tokens", "llm.usage.cache_read_input_tokens",
                "ai.usage.inputTokenDetails.cacheReadTokens", "ai.usage.cachedInputTokens",
+               "gen_ai.usage.input_cached_tokens",
                "gen_ai.aggregated_usage.cache_read.input_tokens"),
     "written": (WRITTEN, "gen_ai.usage.cache_creation.input_tokens", "gen_ai.usage.cache_creation_input_tokens",
                 "llm.token_count.prompt_details.cache_write", "gen_ai.usage.cache_write_input_tokens",
@@ -63,7 +64,8 @@ _SPELLINGS = {  # the most trusted first
                      "langsmith.metadata.usage_metadata"),
     "input_object": ("gen_ai.usage.input_token_details",),
     "output_object": ("gen_ai.usage.output_token_details",),
-    "usd": (USD, "gen_ai.usage.cost", "gen_ai.cost.total_cost", "operation.cost"),
+    "provider_object": ("ai.response.providerMetadata",),
+    "usd": (USD, "gen_ai.usage.cost", "gen_ai.cost.total_cost", "operation.cost", "gen_ai.usage.total_cost"),
     "input_usd": ("gen_ai.usage.input_cost", "llm.cost.prompt"),
     "output_usd": ("gen_ai.usage.output_cost", "llm.cost.completion"),
     "usd_object": ("langfuse.observation.cost_details", "mlflow.llm.cost"),
@@ -81,7 +83,7 @@ _ROLES |= dict.fromkeys(("unknown", "span", ""), Role.UNKNOWN)
 # fmt: on
 _FIELDS = {key: (field, rank) for field, keys in _SPELLINGS.items() for rank, key in enumerate(keys)}
 KNOWN = frozenset((*_FIELDS, TRACE_NAME))
-_OBJECTS = ("usage_object", "input_object", "output_object")
+_OBJECTS = ("usage_object", "input_object", "output_object", "provider_object")
 _LONGEST_OBJECT = 10_000
 
 
@@ -124,7 +126,8 @@ def usd_in(costs: dict[str, Any]) -> float:
 def _counts(found: dict[str, Any]) -> Counts:
     counts = Counts(*[number_of(found.get(field)) for field in Counts._fields])
     if not found.keys().isdisjoint(_OBJECTS):
-        details = {field: _object(found[field]) for field in _OBJECTS[1:] if field in found}
+        details = {field: _object(found.get(field)) for field in ("input_object", "output_object")}
+        details |= _object(found.get("provider_object"))
         inner = counts_in(_object(found.get("usage_object")) | details)
         counts = Counts(*[other if math.isnan(count) else count for count, other in zip(counts, inner, strict=True)])
     return counts.inclusive()
@@ -147,8 +150,10 @@ def _text(value: Any) -> str:
 def _object(value: Any) -> dict[str, Any]:
     """An attribute holds an object as JSON, or, from LangSmith, as Python prints it. Empty if it is neither."""
     if isinstance(value, str) and len(value) <= _LONGEST_OBJECT:
+        if value.startswith("{'"):
+            value = value.replace("'", '"').replace(": None", ": null")
         try:
-            value = json.loads(value.replace("'", '"').replace(": None", ": null"))
+            value = json.loads(value)
         except (ValueError, RecursionError):
             return {}
     return value if isinstance(value, dict) else {}

@@ -53,8 +53,12 @@ def number_of(value: Any) -> float:
 
 def counts_in(usage: dict[str, Any]) -> Counts:
     """Langfuse's own kinds of tokens come on top of its `input` and `output`, unless the total says otherwise."""
-    flat = _numbers(usage)
-    details = {}
+    flat = _numbers({name: value for name, value in usage.items() if "." not in name})
+    # Langfuse passes on a span's attribute that it does not know, such as prompt_details.cache_read. That is a part
+    # of the input or output, although Langfuse's total adds it.
+    details = _numbers({name: value for name, value in usage.items() if "." in name})
+    if details and 2 * flat.get("total", 0) == sum(flat.values()) + sum(details.values()):
+        flat.pop("total", None)
     for name, inner in usage.items():
         if isinstance(inner, dict):
             details |= {_plain(name) + kind: count for kind, count in _numbers(inner).items()}

@@ -142,7 +142,7 @@ def _of_grafana(document: Any) -> Iterator[_Points]:
         frames = [frame for result in document["results"].values() for frame in result["frames"]]
     for frame in frames:
         columns = list(zip(frame["schema"]["fields"], frame["data"]["values"], strict=True))
-        times = next((values for field, values in columns if field.get("type") == "time"), [])
+        times: list[Any] = next((values for field, values in columns if field.get("type") == "time"), [])
         executed = str(frame["schema"].get("meta", {}).get("executedQueryString", ""))
         query = executed.partition("\n")[0].removeprefix("Expr: ")
         for field, values in columns:

@@ -15,15 +15,18 @@ _PERIOD_WORDS = {
 _ABBREVIATIONS = {"rps": 1.0, "qps": 1.0, "reqps": 1.0, "rpm": 60.0, "qpm": 60.0, "reqpm": 60.0, "rph": 3600.0}
 _REQUESTS = frozenset(("request", "requests", "req", "reqs", "queries", "calls", "hits", "invocations", "arrivals"))
 _LOAD = frozenset(("count", "rate", "traffic", "throughput", "load"))
-_OTHER_QUANTITIES = frozenset(
-    "latency duration ttft tpot itl e2e ms bytes size token tokens length len cpu gpu memory utilization usage cost "  # noqa: SIM905
-    "usd percent pct ratio error errors failed failures throttles throttled running waiting active concurrent "
-    "concurrency inflight flight queue queued replicas pods users id status code index".split()
+_OTHER_QUANTITIES = re.compile(
+    r"latency|duration|ttft|tpot|itl|e2e|ms|bytes|size|tokens?|len|length|cpu|gpu|memory|utilization|usage|cost|usd"
+    r"|percent|pct|ratio|running|waiting|active|concurrent|concurrency|inflight|flight|queued?|replicas|pods|users"
+    r"|id|status|code|index"
 )
-_VIEWS = frozenset(
-    "avg average mean median max maximum minimum peak p50 p90 p95 p99 offset timeshift previous last ago yesterday "  # noqa: SIM905
-    "limit quota threshold capacity forecast".split()
+_FAILURES = frozenset(("error", "errors", "failed", "failures", "throttles", "throttled"))
+_SUCCESSES = frozenset(("success", "successes", "successful", "succeeded", "ok", "2xx"))
+_VIEWS = re.compile(
+    r"avg|average|mean|median|max|maximum|minimum|peak|p\d\d|offset|timeshift|previous|last|ago|yesterday"
+    r"|limit|quota|threshold|capacity|forecast"
 )
+_NOT_OF_A_COUNT = re.compile(r"rate|throughput|per|k|thousands?|millions?|\d*(s|sec|second|m|min|minute|h|hour)")
 
 
 class RateUnit(NamedTuple):
@@ -85,33 +88,49 @@ def names_requests(name: str) -> bool:
 
 
 def names_a_count(name: str) -> bool:
-    words = set(_words(_without_labels(name)))
-    if words & {"rate", "throughput", "per", *_VIEWS} or "(" in name.partition(" ")[0].removeprefix("count("):
+    """Whether it names requests with no hint of a unit, a statistic or a function."""
+    words = _words(_without_labels(name))
+    if any(_NOT_OF_A_COUNT.fullmatch(word) or _VIEWS.fullmatch(word) for word in words):
         return False
-    return bool(words & {"count", *_REQUESTS})
+    if "(" in name.partition(" ")[0].removeprefix("count("):
+        return False
+    return bool({"count", *_REQUESTS}.intersection(words))
 
 
 def names_a_counter(name: str) -> bool:
-    """Prometheus ends the name of a running total in _total or _count."""
-    return bool(re.search(r"_(total|count)\b|^cumulative", _without_labels(name).lower()))
+    """Prometheus ends the name of a running total in _total, or in _count for a histogram."""
+    text = _without_labels(name).lower()
+    if re.search(r"_total\b|_seconds_count\b|cumulative", text):
+        return True
+    return bool(re.search(r"_count\b", text)) and (":" in text or "{" in name)
 
 
 def names_another_quantity(name: str) -> bool:
     """A histogram's count is of requests, whatever the histogram measures."""
     text = _without_labels(name)
-    if re.search(r"_(seconds|milliseconds|tokens)_count\b", text) or re.search(r"(?i)requests?_?count", text):
-        return False
     words = _words(text)
-    if any(word in _ABBREVIATIONS for word in words) and not {"error", "errors", "failed"}.intersection(words):
+    if names_failures(name):
+        return True
+    if re.search(r"_(seconds|milliseconds|tokens)_count\b|(?i:requests?_?count|\breq(uest)?s?(/| per ))", text):
         return False
-    return "%" in text or bool(_OTHER_QUANTITIES.intersection(words)) or words[-2:] == ["response", "time"]
+    if any(word in _ABBREVIATIONS for word in words):
+        return False
+    return "%" in text or any(map(_OTHER_QUANTITIES.fullmatch, words)) or words[-2:] == ["response", "time"]
+
+
+def names_failures(name: str) -> bool:
+    return bool(_FAILURES.intersection(_words(_without_labels(name))))
+
+
+def names_successes(name: str) -> bool:
+    return bool(_SUCCESSES.intersection(_words(_without_labels(name))))
 
 
 def names_a_view(name: str) -> bool:
     """Whether it is a statistic, a limit or another week of some series, which must not be added to that series."""
     text = re.sub(r"^\w+:", "", _without_labels(name))  # Datadog's aggregator, as in avg:
     words = _words(text)
-    return bool(_VIEWS.intersection(words)) or words[:1] == ["min"]
+    return any(map(_VIEWS.fullmatch, words)) or words[:1] == ["min"]
 
 
 def _unit_of_promql(query: str) -> RateUnit | None:

@@ -1,5 +1,6 @@
 """The series of a dashboard's export: which of them are the load, and in what unit."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -31,6 +32,7 @@ class Series:
     lines: list[int]
     label: str = ""
     unit: RateUnit | None = None  # where the export states it apart from the name
+    has_formatted_cells: bool = False
     is_other_quantity: bool = False  # its cells have a unit such as ms
     segment: str | None = None
     input_tokens: Floats | None = None  # the mean of a request
@@ -56,15 +58,13 @@ def load_series(file: TextFile, found: list[Series], layout: Layout) -> list[Ser
         raise file.error(None, "it is a table of rates without a value")
     if "rate" in layout.columns:
         return _named(file, found, layout.columns["rate"])
-    chosen = [
-        series
-        for series in found
-        if not series.is_other_quantity and not rate_names.names_another_quantity(series.quantity)
-    ]
+    chosen = list(filter(_may_be_load, found))
     if not chosen:
         fix = "name one with --trace-columns rate=NAME, or add --trace-columns rate=none if each row is a request"
         raise file.error(found[0].lines[0], f"none of its series ({listed(found)}) counts requests; {fix}")
     chosen = [series for series in chosen if series.unit or rate_names.names_requests(series.quantity)] or chosen
+    if all(rate_names.names_successes(series.quantity) for series in chosen):
+        chosen += [series for series in found if _are_failures(series, chosen[0])]
     chosen = _without_double_counting(chosen, layout)
     quantities = {series.quantity for series in chosen}
     units = {series.unit or rate_names.unit_in(series.name) for series in chosen}
@@ -80,30 +80,44 @@ def load_series(file: TextFile, found: list[Series], layout: Layout) -> list[Ser
 def unit_of(file: TextFile, series: Series, layout: Layout) -> RateUnit:
     if unit := layout.rate_unit or series.unit or rate_names.unit_in(series.quantity):
         return unit
-    if unit := rate_names.unit_in(series.label.rpartition("/")[2] if series.label.count("/") > 1 else series.label):
+    if not series.label.startswith("/") and (unit := rate_names.unit_in(series.label)):
         return unit
-    order = np.argsort(series.times_s)
-    values = series.values[order][~np.isnan(series.values[order])]
-    is_whole = not (values % 1).any()
-    if rate_names.names_a_counter(series.name):
-        changes = np.diff(values)
-        falls = changes < 0
-        only_restarts = falls.sum() <= len(changes) / 5 and (values[1:][falls] < values[:-1][falls] / 2).all()
-        if is_whole and only_restarts and (":" in series.name or "{" in series.name or "_total" in series.name):
+    values = series.values[np.argsort(series.times_s)]
+    values = values[~np.isnan(values)]
+    if not (values % 1).any():
+        if not rate_names.names_a_counter(series.name):
+            if rate_names.names_a_count(series.name):
+                return PER_INTERVAL
+        elif _only_rises_or_restarts(values):
             return RUNNING_TOTAL
-        if (
-            is_whole
-            and "{" not in series.name
-            and "_total" not in series.name
-            and rate_names.names_a_count(series.name)
-        ):
-            return PER_INTERVAL
-    elif is_whole and rate_names.names_a_count(series.name):
-        return PER_INTERVAL
     choices = "s (requests per second), min, interval (each row's count) or total (a running total)"
     row = int(np.nanargmax(series.values))
     fix = f"add --trace-rate-unit {choices}. If each row is one request, add --trace-columns rate=none"
     raise series.error(file, row, f", and nothing gives its unit; {fix}")
+
+
+def _only_rises_or_restarts(values: Floats) -> bool:
+    falls = np.diff(values) < 0
+    return bool(falls.sum() <= len(falls) / 5 and (values[1:][falls] < values[:-1][falls] / 2).all())
+
+
+def _may_be_load(series: Series) -> bool:
+    """Failures are a part of the requests in another series. Cells in req/s count requests under any other name."""
+    if series.is_other_quantity or rate_names.names_failures(series.quantity):
+        return False
+    if series.unit and series.has_formatted_cells:
+        return "token" not in series.quantity.lower()
+    return not rate_names.names_another_quantity(series.quantity)
+
+
+def _are_failures(series: Series, successes: Series) -> bool:
+    """Whether it holds the rest of the requests, in the same unit as the successes."""
+    if series.is_other_quantity or not rate_names.names_failures(series.quantity):
+        return False
+    if re.search("%|pct|percent|ratio|error.rate", series.quantity.lower()):
+        return False
+    unit = series.unit or rate_names.unit_in(series.quantity)
+    return unit == (successes.unit or rate_names.unit_in(successes.quantity))
 
 
 def _named(file: TextFile, found: list[Series], names: str) -> list[Series]:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +25,9 @@ MOST_CELLS = 5_000_000
 _BLANKS = frozenset(("", "-", "na", "n/a", "nan", "null", "none", "undefined", "no data"))
 _CELL = re.compile(
     r"(?P<number>[-+]?[\d.,](?:[\d.,\s'\u2019]*\d)?(?:[eE][-+]?\d+)?)\s*"
-    r"(?P<multiple>(?:Mil|[kKM])(?![a-zB])|[kKM](?=req|ops))?\s*(?P<unit>(?:[^\W\d]|[%/])[^\d]*)?"
+    r"(?P<multiple>(?:Mil|[kKM])(?![a-zB])|[kKMm](?=req|ops))?\s*(?P<unit>(?:[^\W\d]|[%/])[^\d]*)?"
 )
-_MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6}
+_MULTIPLES = {"m": 1e-3, "k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6}
 _BOUNDS = ("endtime", "end", "stop", "endtimeiso", "starttimeiso", *KNOWN["time"], *KNOWN["date"])
 _LABELS = ("status", "statuscode", "code", "id", "series", "group", "tenant", "pod", "replica", "shard", "table")
 _VALUES = ("value", "values", "y")
@@ -117,6 +117,9 @@ def series_in_rows(rows: Rows, layout: Layout) -> list[Series]:
         raise file.error(None, f"of {', '.join(rows.names)[:200]}, no column is known as the time; {fix}")
     if not rows.lines:
         raise file.error(None, "it has a header and no rows")
+    if key_of(rows.columns[time_at][-1]) in ("total", "sum", "grandtotal") and len(rows.lines) > 1:
+        file.notes.append(f"{file.path}: line {rows.lines[-1]} sums up other rows, and is not read.")
+        rows = replace(rows, lines=rows.lines[:-1], columns=[cells[:-1] for cells in rows.columns])
     times_s = _times_s(rows, time_at, layout)
     value_positions, label_positions = _roles(rows, time_at, layout)
     numbers = _numbers(rows, value_positions, layout)
@@ -174,6 +177,7 @@ def _roles(rows: Rows, time_at: int, layout: Layout) -> tuple[list[int], list[in
     segment_at = _segment_position(rows, layout)
     named = key_of(layout.columns.get("rate", ""))
     has_value_column = rows.find(_VALUES) is not None
+    times_repeat = len(set(rows.columns[time_at])) < len(rows.lines)
     values = []
     labels = []
     for position, name in enumerate(rows.names):
@@ -182,14 +186,14 @@ def _roles(rows: Rows, time_at: int, layout: Layout) -> tuple[list[int], list[in
         is_row_number = not name and first in ("0", "1")
         if position == time_at or key in _BOUNDS or is_row_number or re.fullmatch(r"\d{4}\D\d\d\D\d\d.\d\d:.*", first):
             continue
-        is_label = key in _LABELS or position == segment_at or not rows.is_numeric(position)
+        is_label = (times_repeat and key in _LABELS) or position == segment_at or not rows.is_numeric(position)
         if has_value_column and key in ("query", "metric", "name", "instance", "le"):
             is_label = True
         if is_label and not (key and key == named):
             labels.append(position)
         else:
             values.append(position)
-    if len(np.unique(rows.columns[time_at])) == len(rows.lines) and segment_at is None:
+    if not times_repeat and segment_at is None:
         # With one row for each time, text that varies is a remark, and names no series.
         labels = [position for position in labels if len(set(rows.columns[position])) == 1]
     return values, labels
@@ -311,6 +315,7 @@ def _give_unit(file: TextFile, series: Series, written: list[str]) -> None:
         row = max(units.values())
         raise series.error(file, row, f" {written[row]}, and earlier rows have another unit; export it unformatted")
     series.unit = next(iter(units), None)
+    series.has_formatted_cells = bool(units)
 
 
 def _length_column(rows: Rows, side: str, positions: list[int], layout: Layout) -> tuple[int, bool] | None:

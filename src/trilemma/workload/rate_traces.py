@@ -18,6 +18,7 @@ from trilemma.workload.trace_times import format_length
 
 MOST_REQUESTS = 50_000_000
 _MOST_CELLS = 20_000_000
+_STEADY_ROWS = 5
 _JITTER = 0.1  # of an interval, by which a poller's rows may be early or late
 _LONGEST_HELD_S = 300.0  # as long as Prometheus itself keeps a series' last value
 _LONGEST_S = 10 * 366 * 86_400
@@ -67,7 +68,7 @@ def regular_step(times: Floats) -> float | None:
 def trace_of_rates(file: TextFile, found: list[Series], layout: Layout, replay: Replay) -> Trace:
     chosen = load_series(file, found, layout)
     units = [unit_of(file, series, layout) for series in chosen]
-    grid = _grid_of(file, found, len(chosen))
+    grid = _grid_of(file, found, units)
     expected = np.array([_requests(file, series, unit, grid) for series, unit in zip(chosen, units, strict=True)])
     lengths_s = grid.lengths_s
     if any(unit.cumulative for unit in units):
@@ -96,24 +97,35 @@ def trace_of_rates(file: TextFile, found: list[Series], layout: Layout, replay: 
     return trace
 
 
-def _grid_of(file: TextFile, found: list[Series], series_count: int) -> _Grid:
+def _grid_of(file: TextFile, found: list[Series], units: list[RateUnit]) -> _Grid:
+    """`units` are those of the series that are the load."""
     starts_s = np.unique(np.concatenate([series.times_s for series in found]))
     if len(starts_s) < 2:
-        raise file.error(found[0].lines[0], "a table of rates needs two times or more; for one rate, give --rate")
+        raise file.error(None, "a table of rates needs two times or more; for one rate, give --rate")
     if np.ptp(starts_s) > _LONGEST_S:
         raise file.error(None, "its times are over ten years apart; check them, and --trace-time-unit")
-    if len(starts_s) * series_count > _MOST_CELLS:
+    if len(starts_s) * len(units) > _MOST_CELLS:
         raise file.error(None, "it passes the limit of 20 million values; add its series up in the query")
-    grid = _Grid(starts_s, regular_step(starts_s))
+    pauses_s = np.diff(starts_s)
+    step_s = regular_step(starts_s)
+    _check_steps(file, found, step_s, len(starts_s))
+    if all(unit.period_s for unit in units):
+        if step_s and np.median(pauses_s) > 1.5 * step_s:
+            step_s = None  # a schedule, in which each rate holds until the next
+    elif step_s is None and not (pauses_s % 60).any():
+        step_s = float(np.gcd.reduce(pauses_s.astype(np.int64)))  # few counts, with the zeros left out
+    return _Grid(starts_s, step_s)
+
+
+def _check_steps(file: TextFile, found: list[Series], step_s: float | None, rows: int) -> None:
+    """A series with a steady step of its own would seem to be missing from the others' rows."""
     for series in found:
-        step_s = regular_step(np.unique(series.times_s))
-        is_offset = grid.step_s is None or (
-            step_s and step_s > 1.5 * grid.step_s and np.ptp(np.diff(series.times_s)) == 0
-        )
-        if step_s and is_offset and 10 <= len(series.times_s) < len(starts_s):
+        pauses_s = np.diff(np.unique(series.times_s))
+        if not _STEADY_ROWS <= len(series.times_s) < rows or not len(pauses_s) or np.ptp(pauses_s) > 1e-3:
+            continue
+        if step_s is None or pauses_s[0] > 1.5 * step_s:
             fix = "export them at one step, joined by time"
             raise file.error(series.lines[0], f"{series.name[:200]} has other times than the other series; {fix}")
-    return grid
 
 
 def _requests(file: TextFile, series: Series, unit: RateUnit, grid: _Grid) -> Floats:
@@ -131,7 +143,7 @@ def _requests(file: TextFile, series: Series, unit: RateUnit, grid: _Grid) -> Fl
         return _increases(values, grid)
     if unit.period_s is None:
         return values
-    return values / unit.period_s * grid.lengths_s
+    return np.asarray(values / unit.period_s * grid.lengths_s)
 
 
 def _increases(totals: Floats, grid: _Grid) -> Floats:

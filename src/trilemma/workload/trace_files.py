@@ -269,7 +269,7 @@ class _Builder:
             return times  # too far apart in any unit, which the caller reports
         inferred = inferred_unit(self._layout, self._all_names, times)
         if inferred is None:
-            raise self._file.error(self._line_of(times.argmax()), unit_question(name, times, ("s", "ms", "us")))
+            raise self._file.error(self._line_of(int(times.argmax())), unit_question(name, times, ("s", "ms", "us")))
         unit, reason = inferred
         word = "seconds" if unit == "s" else "milliseconds"
         lasts = format_length(np.ptp(times) * SECONDS_IN[unit])
