@@ -124,8 +124,12 @@ def test_a_table_in_doubt_names_the_flag(text, message):
 @pytest.mark.parametrize(
     ("text", "what", "instead"),
     [
-        ("[INFO] up\n==== Serving Benchmark Result ====\nSuccessful requests: 9", "vLLM's benchmark", "--save-result"),
-        ("==== Serving Benchmark Result ====\nTraffic request rate: inf", "SGLang's benchmark", "--output-file"),
+        (
+            "[INFO] Traffic request rate: 4\n==== Serving Benchmark Result ====\nSuccessful requests: 9",
+            "vLLM's benchmark",
+            "--save-result",
+        ),
+        ("==== Serving Benchmark Result ====\nBackend: sglang", "SGLang's benchmark", "--output-file"),
         ('[{"benchmark": {"name": "vLLM benchmark", "extra_info": {}}}]', "PyTorch", "--save-result"),
         ('{"elapsed_time": 3, "total_num_tokens": 9}', "offline throughput", "vllm bench serve"),
         (",completed,mean_ttft_ms\n0,9,80\n", "a table of results", "trilemma fit"),

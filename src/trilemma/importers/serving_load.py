@@ -60,7 +60,7 @@ def _ramp(run: Imported, document: Document, strategy: str, sent: int) -> None:
         start_s = 0.0
         for low, high in itertools.pairwise(spaced(first, last, _RAMP_PIECES + 1).tolist()):
             end_s = start_s + sent / _RAMP_PIECES / ((low + high) / 2)
-            run.stages.append(Stage(start_s, end_s, low, high))
+            run.stages.append(Stage(round(start_s, 3), round(end_s, 3), round(low, 3), round(high, 3)))
             start_s = end_s
     run.notes.append(f"Its load was {run.varying_load}, so its figures blend those rates and hold for none of them.")
 

@@ -26,7 +26,7 @@ def _keys(*names: str) -> tuple[str, ...]:
 
 
 _FORMS = (
-    _Form("what SGLang's benchmark prints", _SGLANG, ("Serving Benchmark Result", "Traffic request rate:")),
+    _Form("what SGLang's benchmark prints", _SGLANG, (r"Serving Benchmark Result.*\nBackend:",)),
     _Form("what vLLM's benchmark prints", _VLLM, ("Serving Benchmark Result",)),
     _Form("vLLM's export for PyTorch's dashboard", _VLLM, ('"vLLM benchmark"', *_keys("benchmark", "extra_info"))),
     _Form("a result of vLLM's offline throughput benchmark", _VLLM, _keys("elapsed_time", "total_num_tokens")),

@@ -162,6 +162,8 @@ def _fill_gaps(file: TextFile, expected: Floats, grid: _Grid, *, holds: bool) ->
     """
     lengths_s = grid.lengths_s
     known = np.flatnonzero(~np.isnan(expected).all(axis=0))
+    if at_the_ends := len(lengths_s) - (known[-1] - known[0] + 1):
+        file.notes.append(f"{file.path}: left out {counted(int(at_the_ends), 'row')} without a value at its ends.")
     gaps_s = np.diff(grid.starts_s[known]) - lengths_s[known[:-1]]
     is_gap = gaps_s > 1e-3
     is_held = is_gap & (gaps_s <= _LONGEST_HELD_S) & holds

@@ -30,9 +30,10 @@ KNOWN = {
     "blocks": ("hashids",),
     "segment": (),
 }
-SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0}
+SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86_400.0}
 RATE_ROLES = ("rate", "input_total", "output_total")
-RATE_TIMES = (*UNIT_WORDS, "timebucket", "bucket", "label")  # CloudWatch writes Label above its times
+# CloudWatch writes Label above its times.
+RATE_TIMES = ("second", "seconds", "minute", "minutes", "hour", "hours", "timebucket", "bucket", "label")
 MOONCAKE_BLOCK_TOKENS = 512
 NONE = "none"
 

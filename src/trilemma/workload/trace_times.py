@@ -12,6 +12,8 @@ from trilemma.workload.trace_layout import MOONCAKE_BLOCK_TOKENS, SECONDS_IN, UN
 
 _EARLIEST_UNIX_S = 1e9
 _LATEST_UNIX_S = 4e9
+_EARLIEST_DAY = 40_000
+_LATEST_DAY = 60_000
 
 
 def stated_unit(layout: Layout, time_name: str, times: Floats) -> str | None:
@@ -45,6 +47,8 @@ def inferred_unit(layout: Layout, names: Sequence[str], times: Floats) -> tuple[
             return "ms", "as in Mooncake's traces"
         if not has_fractions:
             return None
+    if _may_be_days(times):
+        return None
     if too_fast_for_ms:
         return "s", "since milliseconds would mean over 1,000 requests a second"
     if has_fractions and span < 1000:
@@ -55,8 +59,15 @@ def inferred_unit(layout: Layout, names: Sequence[str], times: Floats) -> tuple[
 def unit_question(time_name: str, times: Floats, units: Sequence[str]) -> str:
     """What to say about the latest time when its unit is unknown."""
     span = float(np.ptp(times))
+    if _may_be_days(times):
+        units = [*units, "d"]
     choices = [f"--trace-time-unit {unit} (it lasts {format_length(span * SECONDS_IN[unit])})" for unit in units]
     return f"{time_name} is {times.max():.15g}, and nothing gives its unit; add {' or '.join(choices)}"
+
+
+def _may_be_days(times: Floats) -> bool:
+    """A spreadsheet saves a date as days since 1900, with the time as a fraction."""
+    return bool(times.min() > _EARLIEST_DAY and times.max() < _LATEST_DAY and (times % 1).any())
 
 
 def format_length(seconds: float) -> str:
