@@ -274,7 +274,7 @@ def test_a_time_unit_is_taken_where_something_settles_it(rows, layout, length_s)
     [
         (requests([0, 3000, 7200]), {}),
         (requests([0, 3000.5, 7200], hash_ids=[1]), {}),
-        (requests([0, 3000, 7200], hash_ids=[1]), {"block_tokens": 16}),
+        (requests([0, 30, 72], hash_ids=[1]), {"block_tokens": 16}),
         (requests([0, 0, 1, 1, 2], hash_ids=[1]), {}),
         (requests([46095.25, 46095.5]), {}),  # a spreadsheet's days
         (requests([5e8, 1.8e9, 3.6e9]), {}),  # microseconds of an hour, most of them as large as Unix times

@@ -42,8 +42,10 @@ def inferred_unit(layout: Layout, names: Sequence[str], times: Floats) -> tuple[
     if {"timestamp", "requesttokens", "responsetokens"} <= keys and keys & {"model", "totaltokens", "logtype"}:
         return "s", "as in BurstGPT's traces"
     if {"timestamp", "hashids"} <= keys:
-        # Others use Mooncake's names for seconds, so the numbers and the blocks must look like Mooncake's too.
-        if not has_fractions and not too_fast_for_ms and layout.block_tokens == MOONCAKE_BLOCK_TOKENS:
+        # Others use Mooncake's names for seconds, so the numbers must fit too, and the blocks or the pace.
+        too_slow_for_s = span > 60 * (len(times) - 1)
+        fits = layout.block_tokens == MOONCAKE_BLOCK_TOKENS or too_slow_for_s
+        if fits and not has_fractions and not too_fast_for_ms:
             return "ms", "as in Mooncake's traces"
         if not has_fractions:
             return None
