@@ -151,7 +151,8 @@ def test_a_traces_prefix_sharing_is_kept_and_its_warm_up_uses_no_row(serve, benc
     rows = [(0, 25, [0, 1, 2]), (50, 30, [0, 1, 3]), (100, 10, [4]), (150, 9, [5])]
     write("t.jsonl", [{"timestamp": t, "input_length": n, "output_length": 3, "hash_ids": ids} for t, n, ids in rows])
     server = serve(counting)
-    run = bench(server.url, "--trace t.jsonl --trace-block-tokens 10 --requests 3 --warmup 500ms --speed 0.5")
+    trace = "--trace t.jsonl --trace-block-tokens 10 --trace-time-unit ms"
+    run = bench(server.url, f"{trace} --requests 3 --warmup 500ms --speed 0.5")
     measured = sorted((r for r in run.records if r["phase"] == "measure"), key=lambda record: record["index"])
     assert [(r["input_tokens"], r.get("shared_tokens")) for r in measured] == [(25, None), (30, 20), (10, None)]
     assert [r["start_s"] - r["send_lag_ms"] / 1000 for r in measured] == pytest.approx([0.5, 0.6, 0.7], abs=1e-4)
