@@ -57,7 +57,7 @@ def main(azure, table, folder):
     with azure.open() as source:
         rows = [(row["ContextTokens"], row["GeneratedTokens"]) for row in csv.DictReader(source)] * LAPS
     lines = [f"{(clock := clock + draw.expovariate(rate)):.6f},{given},{made}" for given, made in rows]
-    long_trace.write_text("\n".join(["time,input_tokens,output_tokens", *lines]))
+    long_trace.write_text("\n".join(["time_s,input_tokens,output_tokens", *lines]))
     planned = scenario(fitted, trace=long_trace, targets=targets[1::2])
     start = time.perf_counter()
     summary = planned.run()[0]

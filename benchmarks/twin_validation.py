@@ -174,7 +174,9 @@ def overload(folder, name):
             f"{at / 1000},{given[n]:.0f},{made[n]:.0f},{'early' if n < 150 else 'late'}"
             for n, at in enumerate(sends_ms)
         )
-        (trace := Path(scratch, "trace.csv")).write_text("\n".join(["time,input_tokens,output_tokens,segment", *rows]))
+        (trace := Path(scratch, "trace.csv")).write_text(
+            "\n".join(["time_s,input_tokens,output_tokens,segment", *rows])
+        )
         prediction = predict(
             scenario(
                 Fitted(engine=found.twin, held_out=held_out(found)[0]),
