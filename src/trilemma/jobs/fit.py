@@ -10,6 +10,7 @@ from trilemma.importers.reading import read_runs, split_choice
 from trilemma.jobs.report import is_our_run
 from trilemma.plan.evidence import Evidence
 from trilemma.plan.fitting import POOR_ERROR, WORK, fit, poor_statistics
+from trilemma.plan.level_columns import TableLayout
 from trilemma.plan.level_runs import route_levels, run_levels
 from trilemma.plan.level_tables import LIMITS, levels_of, read_levels
 from trilemma.records.folder import MANIFEST
@@ -30,6 +31,7 @@ def fit_sources(
     decimal: str | None = None,
     one_length: bool = False,
     route: str | None = None,
+    layout: TableLayout | None = None,
 ) -> tuple[Fitted, list[str]]:
     """Also notes on what was left out. Without `replicas`, a sweep has its own, and anything else 1."""
     sources = dict({own.resolve(): (own, count) for path in paths for own, count in _sources(path, replicas)}.values())
@@ -40,7 +42,7 @@ def fit_sources(
     routed = all(map(is_our_run, sources))
     for path, count in sources.items():
         if path in tables:
-            evidence.append(read_levels(path, count, only or {}, decimal, WORK // len(tables)))
+            evidence.append(read_levels(path, count, only or {}, decimal, WORK // len(tables), layout))
         elif not is_our_run(path):
             evidence += _of_another_tool(path, count, most, WORK // len(sources))
         else:
@@ -88,6 +90,8 @@ def _of_another_tool(path: Path, replicas: int, most_in_a_run: int, most: int) -
             yield run_levels(table, manifest, name, replicas, most_in_a_run)
         elif run.flaw:
             notes.append(f"{name} is left out: {run.flaw}.")
+        elif run.varying_load:
+            notes.append(f"{name} is left out: its load was {run.varying_load}, and it lacks each request's times.")
         elif not (run.rate or run.concurrency or run.mean_in_flight):
             notes.append(f"{name} is left out: it does not say what the load was.")
         else:

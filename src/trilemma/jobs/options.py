@@ -21,6 +21,7 @@ from trilemma.wire.apis import APIS
 from trilemma.wire.template import ReplyPath
 from trilemma.workload.arrivals import Arrival
 from trilemma.workload.lengths import Lengths, Pause
+from trilemma.workload.rate_names import parse_rate_unit
 from trilemma.workload.shapes import AskedBurst, parse_stages
 from trilemma.workload.trace_layout import SECONDS_IN, parse_columns
 
@@ -125,19 +126,21 @@ OPTIONS = (
            "for a bill by tenant", example='"acme"'),
     Option("traffic", "seed", "N", units.parse_count, "fixes arrivals and lengths", "0"),
 
-    Option("trace", "trace", "FILE", parse_path, "open loop: replay the times and lengths in a CSV or JSON Lines file",
-           example='"trace.csv"'),
+    Option("trace", "trace", "FILE", parse_path, "open loop: replay the times and lengths in a CSV or JSON file, "
+           "or follow a dashboard's rates over time", example='"trace.csv"'),
     Option("trace", "speed", "X", _speed, "replay it this many times as fast", "1"),
     Option("trace", "trace_columns", "ROLE=NAME,...", parse_columns, "its columns for time, date, input, output, "
-           "segment and blocks (default: Azure's, Mooncake's, BurstGPT's or the usual ones)",
+           "segment, blocks and rate (default: Azure's, Mooncake's, BurstGPT's or the usual ones)",
            example='{ time = "ts" }'),
-    Option("trace", "trace_time_unit", "UNIT", one_of(*SECONDS_IN), "s, ms, us or ns, for times that are numbers "
-           "(default: by the column's name or the file's kind, else s)", example='"ms"'),
+    Option("trace", "trace_time_unit", "UNIT", one_of(*SECONDS_IN), "s, ms, us, ns, min, h or d, for times that "
+           "are numbers, if the file does not show it", example='"ms"'),
+    Option("trace", "trace_rate_unit", "UNIT", parse_rate_unit, "what a table of rates holds: requests per s, min or "
+           "a time such as 5m, each row's count (interval), or a running total (total)", example='"min"'),
     Option("trace", "trace_block_tokens", "N", count_within(1, 10**6), "the length of a prefix block", "512"),
     Option("trace", "date_order", "ORDER", one_of("day-first", "month-first"), "day-first or month-first, if its dates "
            "could be either", example='"day-first"'),
-    Option("trace", "decimal", "MARK", one_of("point", "comma"), "point or comma, if its numbers could have either",
-           example='"comma"'),
+    Option("trace", "decimal", "MARK", one_of("point", "comma"), "point or comma, if the numbers of a trace or a "
+           "golden set could have either", example='"comma"'),
 
     Option("tasks", "turns", "N", values.parse_turns, "make each arrival a conversation of this many turns, a range, "
            "or all that were recorded", example="4"),
@@ -333,7 +336,8 @@ FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", "workers", "ray", without=("hea
 REPRICING_KEYS = keys_of("prices", *_OF_A_MEASURED_BILL)
 EXPLAIN_KEYS = keys_of("targets", "preset", "explain", "seed", "prices", without=("stage_targets",))
 REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")
-NOT_OF_A_COMPARISON = ("stages", "burst", *keys_of("trace"), "cold_starts", "idle", "margin", "declared", *_RECEIVING)
+_OF_A_TRACE = keys_of("trace", without=("decimal",))
+NOT_OF_A_COMPARISON = ("stages", "burst", *_OF_A_TRACE, "cold_starts", "idle", "margin", "declared", *_RECEIVING)
 COMPARE_KEYS = keys_of(*BENCH_KEYS, "compare", "variants", without=("url", "budget", *NOT_OF_A_COMPARISON))
 _OF_A_VARIANT = keys_of(
     *("endpoint", "template", "prices", "executor", "ask_server", "metrics", "process", "gpus", *_OF_A_MEASURED_BILL),

@@ -19,7 +19,7 @@ from trilemma.workload.segments import MOST_SEGMENTS
 
 Notify = Callable[[str], None]
 
-_OF_A_TRACE = tuple(option.key for option in OPTIONS if option.section == "trace")
+_OF_A_TRACE = tuple(option.key for option in OPTIONS if option.section == "trace" and option.key != "decimal")
 _OF_A_TEMPLATE = tuple(option.key for option in OPTIONS if option.section == "template")
 _OF_A_GOLDEN_SET = tuple(option.key for option in OPTIONS if option.section == "golden")
 _OWN_PRICES = ("price_input", "price_output", "price_cached", "price_cache_write", "price_reasoning", "price_above")

@@ -84,6 +84,7 @@ class Workload:
                 if trace
                 else {}
             ),
+            **({"trace_of_rates": True} if trace and trace.from_rates else {}),
             **({} if traffic.segments[0].name else self.describe_segment(0)),
         }
 
@@ -150,6 +151,7 @@ class Workload:
         layout = Layout(
             columns=settings["trace_columns"] or {},
             time_unit=settings["trace_time_unit"],
+            rate_unit=settings["trace_rate_unit"],
             date_order=settings["date_order"],
             decimal=settings["decimal"],
             block_tokens=settings["trace_block_tokens"],
@@ -161,7 +163,10 @@ class Workload:
             or (path.name == RECORDS and folder_with(path.parent, MANIFEST))
             or served_runs(path)
         )
-        trace = trace_of_run(path, speed) if is_run else read_trace(path, layout, speed)
+        if is_run:
+            trace = trace_of_run(path, speed)
+        else:
+            trace = read_trace(path, layout, speed, seed=settings["seed"], duration_s=settings["duration"])
         self.notes += trace.notes
         if trace.blocks and (own := next((p for p in parts if p["shared_prefix"] and not p["prompts"]), None)):
             fix = "remove it, or add --trace-columns blocks=none"

@@ -64,6 +64,8 @@ def _arrival(sample: Sample) -> str | None:
     what = "requests" if single.all() else "requests or tasks" if single.any() else "tasks"
     if manifest.gateway:
         return "as it came to a gateway"
+    if settings.get("trace_of_rates"):
+        return f"at random, following the rates in {settings['trace']}, at {settings.get('speed')}x speed"
     if settings.get("trace"):
         return f"as recorded in {settings['trace']}, at {settings.get('speed')}x speed"
     if manifest.stages:
