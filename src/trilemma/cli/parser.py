@@ -2,13 +2,17 @@
 
 import argparse
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from trilemma.cli.output import say
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.values import Shape, parse_path
+
+if TYPE_CHECKING:
+    from trilemma.jobs.settings import Config
 
 _GROUPS = {
     "": "targets",
@@ -63,7 +67,9 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_config(parser: argparse.ArgumentParser, *, automatic: bool = True) -> None:
-    about = "settings (default: trilemma.toml, if it is here)" if automatic else "settings, in place of the stored ones"
+    about = "settings, in place of the stored ones"
+    if automatic:
+        about = "settings (default: trilemma.toml, if it is here; that one asks before it uses a key or runs code)"
     parser.add_argument("--config", type=typed(parse_path), metavar="FILE", help=about)
 
 
@@ -94,10 +100,16 @@ def given_flags(options: argparse.Namespace, keys: Iterable[str] = BY_KEY) -> di
     }
 
 
-def config_of(options: argparse.Namespace) -> Path | None:
+def config_of(options: argparse.Namespace) -> "Config":
+    """The file that --config names, or else the one in this folder, which may need the user's approval."""
     from trilemma.jobs.config import DEFAULT_PATH
 
-    if options.config is None and DEFAULT_PATH.exists():
-        say(f"Using {DEFAULT_PATH}.")
-        return DEFAULT_PATH
-    return None if options.config is None else Path(options.config)
+    if options.config is not None:
+        return Path(options.config)
+    if not DEFAULT_PATH.exists():
+        return None
+    from trilemma.cli.approval import require_approval
+    from trilemma.jobs.settings import FoundConfig
+
+    say(f"Using {DEFAULT_PATH}.")
+    return FoundConfig(DEFAULT_PATH, partial(require_approval, DEFAULT_PATH, options))

@@ -3,8 +3,9 @@
 import codecs
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.keywords import Entries, texts_of
@@ -51,6 +52,24 @@ _SEGMENTS = """
 # time = "20ms..60ms"
 # capacity = "200/s"
 """
+
+
+class FileSetting(NamedTuple):
+    """One setting as the file has it. `place` is how messages name it, and is unique."""
+
+    key: str
+    place: str
+    texts: list[Any]
+
+
+def file_settings_in(entries: Entries) -> Iterator[FileSetting]:
+    """Every setting, including those inside segments, variants, pools and tiers."""
+    for key, (place, texts) in entries.items():
+        if key in TABLES:
+            for _, table in texts:
+                yield from file_settings_in(table)
+        else:
+            yield FileSetting(key, place, list(texts))
 
 
 def read_config(path: Path) -> Entries:

@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trilemma.errors import InputError
-from trilemma.jobs.config import read_config
-from trilemma.jobs.extras import secrets_in
+from trilemma.jobs.config import FileSetting, file_settings_in, read_config
+from trilemma.jobs.extras import remove_secrets
 from trilemma.jobs.keywords import Entries, part_option
 from trilemma.jobs.option import TABLES
 from trilemma.jobs.options import BY_KEY, OPTIONS, PART_OPTIONS
@@ -58,6 +58,16 @@ _ADDED_UP = ("headers", "body")
 _OPTIONS = {key: option for options in (BY_KEY, *PART_OPTIONS.values()) for key, option in options.items()}
 
 
+class FoundConfig(NamedTuple):
+    """A file that the user did not name. `require_approval` raises unless its settings may be used."""
+
+    path: Path
+    require_approval: Callable[["Settings", Sequence[FileSetting]], None]
+
+
+Config = Path | FoundConfig | None
+
+
 def from_flags(flags: Mapping[str, list[str]]) -> Entries:
     return {key: (BY_KEY[key].flag, list(texts)) for key, texts in flags.items()}
 
@@ -67,12 +77,14 @@ class Settings:
 
     key_variable: str | None = "TRILEMMA_API_KEY"  # where its server's key is looked for first
 
-    def __init__(self, given: Entries, config: Path | None = None, notify: Notify = print) -> None:
-        filed = read_config(config) if config else {}
+    def __init__(self, given: Entries, config: Config = None, notify: Notify = print) -> None:
+        path = config.path if isinstance(config, FoundConfig) else config
+        filed = read_config(path) if path else {}
+        file_settings = list(file_settings_in(filed))
         flag_values, file_values = _parsed(given), _parsed(filed)
         elsewhere = "url" in given and "url" in filed and flag_values["url"].origin != file_values["url"].origin
-        if elsewhere and _drop_secrets(file_values):
-            notify(f"The keys and headers in {config} are for another server, and are not sent to this one.")
+        if elsewhere and (dropped := _drop_secrets(file_values)):
+            notify(f"The keys and headers in {path} are for another server, and are not sent to this one: {dropped}.")
         if "judge" in given and "judge" in filed and flag_values["judge"].origin != file_values["judge"].origin:
             file_values.pop("judge_key_env", None)
         file_values, filed = _golden_as_prompts(file_values, filed)
@@ -89,6 +101,8 @@ class Settings:
             self._take_segments_targets()
         if self["preset"]:
             self._values["targets"] = PRESETS[self["preset"]].under(self["targets"])
+        if isinstance(config, FoundConfig):
+            config.require_approval(self, file_settings)
 
     def __getitem__(self, key: str) -> Any:
         option = _OPTIONS[key]
@@ -143,8 +157,9 @@ class Settings:
         variant._values = {key: value for key, value in variant._values.items() if key not in aside}
         if (url := values.get("url")) and keys_go_to not in (None, url.origin):
             variant.key_variable = None
-            if _drop_secrets(variant._values):
-                notify(f"The shared keys and headers are not sent to {url.origin}; give its variant an api-key-env.")
+            if dropped := _drop_secrets(variant._values):
+                fix = "give its variant its own api-key-env, header or body"
+                notify(f"The shared keys and headers are not sent to {url.origin} ({dropped}); {fix}.")
         variant._override(values, entries)
         variant.segments = [variant.for_segment(name, own) for name, own in variant["segments"]]
         variant._check_segments()
@@ -207,24 +222,25 @@ def _golden_as_prompts(values: dict[str, Any], entries: Entries) -> tuple[dict[s
     return values | {"prompts": values["golden"]}, entries | {"prompts": entries["golden"]}
 
 
-def _drop_secrets(values: dict[str, Any]) -> bool:
-    dropped = [values.pop(key) for key in _SECRET_BEARING if key in values]
-    bodies = [*values.get("body", ()), values.get("request_template")]
-    at_home = [entries for _, entries in values.get("variants", ()) if "url" not in entries]
-    dropped += [entries.pop(key) for entries in at_home for key in _SECRET_BEARING if key in entries]
-    for entries in (*at_home, *(entries for _, entries in values.get("segments", ()))):
+def _drop_secrets(values: dict[str, Any]) -> str:
+    """Takes out the key's variable, the headers and the secret body fields. Returns their names, for a message."""
+    variants_at_home = [entries for _, entries in values.get("variants", ()) if "url" not in entries]
+    segments = [entries for _, entries in values.get("segments", ())]
+    dropped = []
+    for table in (values, *variants_at_home):
+        for key in _SECRET_BEARING:
+            if table.pop(key, None) is not None:
+                dropped.append(key)
+    bodies = [values.get("body"), values.get("request_template")]
+    for entries in (*variants_at_home, *segments):
         if "request_template" in entries:
             entries["request_template"] = entries["request_template"][0], [_parsed(entries)["request_template"]]
-            bodies += entries["request_template"][1]
+            bodies.append(entries["request_template"][1])
         if "body" in entries:
             entries["body"] = entries["body"][0], _parsed(entries)["body"]
-            bodies += entries["body"][1]
-    while bodies:
-        if isinstance(fields := bodies.pop(), dict):
-            dropped += [fields.pop(name) for name in list(fields) if any(secrets_in({name: fields[name]}))]
-        elif isinstance(fields, list):
-            bodies += fields
-    return bool(dropped)
+            bodies.append(entries["body"][1])
+    dropped += [f"the body field {name[:60]}" for name in remove_secrets(bodies)]
+    return ", ".join(dict.fromkeys(dropped))
 
 
 def _parsed(entries: Entries) -> dict[str, Any]:
