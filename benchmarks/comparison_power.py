@@ -1,17 +1,19 @@
 """False alarms and power of `compare` and `history`, on simulated queues.
 
-usage: python -m benchmarks.comparison_power [--pairs 1000]
+usage: python -m benchmarks.comparison_power [--pairs 200]
 
 Each comparison goes through the product's own records, summary and verdict, with its usual figures.
 """
 
 import argparse
 import heapq
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from trilemma.jobs.settings import Settings
 from trilemma.judge.comparison import Outcome, compare
 from trilemma.judge.history import history_of, point_of
 from trilemma.judge.sides import Side
@@ -20,6 +22,8 @@ from trilemma.records.manifest import Ending, Manifest, Window
 from trilemma.records.table import Table
 
 WARMUP, SERVICE_MS, GAPS, LEAST_CHANGE, BLOCKS = 500, 200.0, 4, 0.05, 10
+PREFILL_MS = 10.0
+DEFAULT_DRIFT = Settings({})["drift"]
 
 
 class Setup(NamedTuple):
@@ -27,6 +31,8 @@ class Setup(NamedTuple):
 
     Runs with the same seed share arrivals and lengths, as two `bench` runs do. `drift` is the deviation of the
     server's speed from one run to the next, which in a live comparison wanders from block to block.
+    `allowed` is the --drift that is given. With `batching`, all requests run at once, and each adds 1 / `servers` of
+    an empty step to the time of a step.
     """
 
     load: float
@@ -35,25 +41,62 @@ class Setup(NamedTuple):
     same_seed: bool
     drift: float = 0.0
     live: bool = False
+    allowed: float = DEFAULT_DRIFT
+    batching: bool = False
+
+
+def queue_ends(arrivals: list[float], services: list[float], servers: int) -> list[float]:
+    free = [0.0] * servers
+    ends = []
+    for arrival, service in zip(arrivals, services, strict=True):
+        ends.append(max(arrival, free[0]) + service)
+        heapq.heapreplace(free, ends[-1])
+    return ends
+
+
+def batch_ends(arrivals: list[float], services: list[float], servers: int) -> list[float]:
+    """Every running request advances at one pace, so each ends when the engine's progress reaches its own mark."""
+    ends = [0.0] * len(arrivals)
+    running: list[tuple[float, int]] = []
+    now = progress = 0.0
+    for number, arrival in enumerate([*arrivals, math.inf]):
+        while running:
+            stretch = 1 + len(running) / servers
+            end = now + (running[0][0] - progress) * stretch
+            if end > arrival:
+                progress += (arrival - now) / stretch
+                break
+            progress, ended = heapq.heappop(running)
+            now = ends[ended] = end
+        if number < len(arrivals):
+            now = arrival
+            heapq.heappush(running, (progress + services[number], number))
+    return ends
 
 
 def run(setup: Setup, count: int, workload: int, slower: float, rng: np.random.Generator):
     own, rate = np.random.default_rng(workload), setup.load * setup.servers / SERVICE_MS
     warmup = WARMUP // (BLOCKS if setup.live else 1)
     arrivals = np.cumsum(own.exponential(1 / rate, count + warmup))
-    services = own.exponential(SERVICE_MS, count + warmup) * rng.lognormal(-0.005, 0.1, count + warmup) * slower
-    free, ends = [0.0] * setup.servers, []
-    for arrival, service in zip(arrivals.tolist(), services.tolist(), strict=True):
-        ends.append(max(arrival, free[0]) + service)
-        heapq.heapreplace(free, ends[-1])
-    total, writing = np.array(ends) - arrivals, 0.8 * services
+    lengths = own.exponential(SERVICE_MS, count + warmup)
+    if setup.batching:
+        lengths = PREFILL_MS + lengths * (1 - PREFILL_MS / SERVICE_MS)
+    services = lengths * rng.lognormal(-0.005, 0.1, count + warmup) * slower
+    ends = (batch_ends if setup.batching else queue_ends)(arrivals.tolist(), services.tolist(), setup.servers)
+    total = np.array(ends) - arrivals
+    writing = 0.8 * services
+    tokens = np.maximum(np.round(lengths), GAPS + 1)  # each is 1 ms of work
+    if setup.batching:
+        tokens = np.maximum(tokens - PREFILL_MS, GAPS + 1)
+        writing = total * tokens / (tokens + PREFILL_MS)
     columns = {"start_s": arrivals / 1000, "e2e_ms": total, "ttft_ms": total - writing, "gap_sum_ms": writing}
     columns |= {
         "first_answer_ms": total - writing,
+        "output_tokens": tokens,
         "gap_max_ms": writing / GAPS,
         "phase": np.arange(len(total)) >= warmup,
     }
-    constants = {"error": 0, "segment": 0, "gap_count": GAPS, "input_tokens": 100, "output_tokens": GAPS + 1}
+    constants = {"error": 0, "segment": 0, "gap_count": GAPS, "input_tokens": 100}
     columns |= {name: np.full(len(total), value) for name, value in constants.items()}
     columns |= {"index": np.arange(len(total)), "gap_start": np.arange(len(total)) * GAPS}
     gaps_us = np.repeat(writing / GAPS * 1000, GAPS).astype(np.float32)
@@ -81,25 +124,28 @@ def outcome(setup: Setup, slower: float, rng: np.random.Generator) -> Outcome:
             speed = speeds[2 * number + turn] * (slower if variant else 1)
             workload = seeds[0 if setup.same_seed else variant]
             runs[variant].append(run(setup, setup.requests // blocks, workload, speed, rng))
-    return compare([side("a", runs[0]), side("b", runs[1])], [], LEAST_CHANGE, live=setup.live).verdict
+    sides = [side("a", runs[0]), side("b", runs[1])]
+    return compare(sides, [], LEAST_CHANGE, live=setup.live, drift=0 if setup.live else setup.allowed).verdict
 
 
 def study(setup: Setup, pairs: int, seed: int = 1) -> dict[str, float]:
-    """The share of equal pairs that exit 1, that get any verdict at all, and of pairs 10% apart that exit 1."""
+    """The share of equal pairs that exit 1, that get any verdict at all, and of pairs 10% or 25% apart that exit 1."""
     rng = np.random.default_rng(seed)
     same = [outcome(setup, 1.0, rng) for _ in range(pairs)]
     slower = [outcome(setup, 1.1, rng) for _ in range(pairs // 2)]
+    much_slower = [outcome(setup, 1.25, rng) for _ in range(pairs // 2)]
     return {
         "false alarm": same.count(Outcome.WORSE) / pairs,
         "either way": 1 - same.count(Outcome.UNCLEAR) / pairs,
         "power": slower.count(Outcome.WORSE) / len(slower),
+        "power at 25%": much_slower.count(Outcome.WORSE) / len(much_slower),
     }
 
 
 def study_history(setup: Setup, series: int, runs: int = 15, seed: int = 1) -> dict[str, float]:
     """Of series of equal runs, the share whose last raises an alarm, and that show any change. Then the share in
-    which a step of 10% is found, within one run of its place, three runs from the end."""
-    rng, counts = np.random.default_rng(seed), np.zeros(3)
+    which a step of 10% or 25% is found, within one run of its place, three runs from the end."""
+    rng, counts = np.random.default_rng(seed), np.zeros(4)
 
     def point(workload: int, slower: float):
         workload = workload if setup.same_seed else rng.integers(2**62)
@@ -107,41 +153,47 @@ def study_history(setup: Setup, series: int, runs: int = 15, seed: int = 1) -> d
             side("run", [run(setup, setup.requests, workload, slower * rng.lognormal(0, setup.drift), rng)]), []
         )
 
+    def finds_step(same: list, workload: int, slower: float) -> bool:
+        stepped = same[:-3] + [point(workload, slower) for _ in range(3)]
+        changes = history_of("", stepped, LEAST_CHANGE, []).series[0].changes
+        return any(step.verdict is Outcome.WORSE and abs(step.position - runs + 3) <= 1 for step in changes)
+
     for workload in rng.integers(2**62, size=series):
         same = [point(workload, 1.0) for _ in range(runs)]
-        stepped = same[:-3] + [point(workload, 1.1) for _ in range(3)]
-        quiet, moved = (history_of("", points, LEAST_CHANGE, []) for points in (same, stepped))
-        found = (own for own in moved.series[0].changes if own.verdict is Outcome.WORSE)
+        quiet = history_of("", same, LEAST_CHANGE, [])
         counts += (
             quiet.verdict is Outcome.WORSE,
             bool(quiet.series[0].changes) or quiet.verdict is not Outcome.UNCLEAR,
-            any(abs(own.position - runs + 3) <= 1 for own in found),
+            finds_step(same, workload, 1.1),
+            finds_step(same, workload, 1.25),
         )
-    return dict(zip(("false alarm", "either way", "power"), counts / series, strict=True))
+    return dict(zip(("false alarm", "either way", "power", "power at 25%"), counts / series, strict=True))
 
 
 SETUPS = {
-    "1 server at 80%, 2,000 requests": Setup(0.8, 1, 2000, same_seed=True),
-    "8 servers at 80%, 2,000 requests": Setup(0.8, 8, 2000, same_seed=True),
-    "8 servers at 80%, 300 requests": Setup(0.8, 8, 300, same_seed=True),
-    "1 server at 80%, 2,000 requests, different seeds": Setup(0.8, 1, 2000, same_seed=False),
-    "8 servers at 80%, 2,000 requests, different seeds": Setup(0.8, 8, 2000, same_seed=False),
-    "8 servers at 80%, 20,000 requests, different seeds": Setup(0.8, 8, 20_000, same_seed=False),
-    "1 server at 90%, 2,000 requests": Setup(0.9, 1, 2000, same_seed=True),
-    "1 server at 90%, 2,000 requests, different seeds": Setup(0.9, 1, 2000, same_seed=False),
-    "8 servers at 80%, 2,000 requests, speed drifts 3%": Setup(0.8, 8, 2000, same_seed=True, drift=0.03),
-    "The same, live in 10 blocks": Setup(0.8, 8, 2000, same_seed=True, drift=0.03, live=True),
+    "8 servers at 30%": Setup(0.3, 8, 2000, same_seed=True, drift=0.03),
+    "8 servers at 80%": Setup(0.8, 8, 2000, same_seed=True, drift=0.03),
+    "8 servers at 80%, 300 requests": Setup(0.8, 8, 300, same_seed=True, drift=0.03),
+    "8 servers at 80%, different seeds": Setup(0.8, 8, 2000, same_seed=False, drift=0.03),
+    "8 servers at 110%": Setup(1.1, 8, 2000, same_seed=True, drift=0.03),
+    "1 server at 90%": Setup(0.9, 1, 2000, same_seed=True, drift=0.03),
+    "64 servers at 80%": Setup(0.8, 64, 2000, same_seed=True, drift=0.03),
+    "Batching engine at 50%": Setup(0.5, 64, 2000, same_seed=True, drift=0.03, batching=True),
+    "Batching engine at 80%": Setup(0.8, 16, 2000, same_seed=True, drift=0.03, batching=True),
+    "8 servers at 80%, `--drift 0`": Setup(0.8, 8, 2000, same_seed=True, drift=0.03, allowed=0),
+    "8 servers at 80%, live in 10 blocks": Setup(0.8, 8, 2000, same_seed=True, drift=0.03, live=True),
+    "8 steady servers at 80%": Setup(0.8, 8, 2000, same_seed=True),
+    "8 steady servers at 80%, `--drift 0`": Setup(0.8, 8, 2000, same_seed=True, allowed=0),
 }
 HISTORIES = {
-    "History of 15, 8 servers at 80%, 2,000 requests": Setup(0.8, 8, 2000, same_seed=True),
-    "The same, speed drifts 3%": Setup(0.8, 8, 2000, same_seed=True, drift=0.03),
+    "History of 15, 8 servers at 80%": Setup(0.8, 8, 2000, same_seed=True, drift=0.03),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=1000)
+    parser.add_argument("--pairs", type=int, default=200)
     pairs = parser.parse_args().pairs
-    print("| Queue | False alarm | Any verdict | Sees a 10% slower server |\n|---|---|---|---|")
+    print("| Queue | False alarm | Any verdict | Sees 10% slower | Sees 25% slower |\n|---|---|---|---|---|")
     for name, setup in (SETUPS | HISTORIES).items():
-        shares = study(setup, pairs // (4 if setup.live else 1)) if name in SETUPS else study_history(setup, pairs // 5)
+        shares = study(setup, pairs // (2 if setup.live else 1)) if name in SETUPS else study_history(setup, pairs // 2)
         print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares.values())} |", flush=True)

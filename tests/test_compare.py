@@ -53,7 +53,7 @@ def test_a_change_must_be_significant_and_large(compare, slower, flags, code, ve
 
 
 def test_a_real_change_that_is_small_is_no_regression(compare):
-    result = compare(noisy(5000, seed=1), noisy(5000, seed=2, slower=1.03))
+    result = compare(noisy(5000, seed=1), noisy(5000, seed=2, slower=1.03), "--drift 0")
     assert (result.code, result.json["changes"]["ttft.p50"]["low"] > 1) == (0, True)
 
 
@@ -66,7 +66,7 @@ def test_fewer_figures_give_narrower_intervals(compare, cli):
 @pytest.mark.parametrize("same_seed", [True, False])
 @pytest.mark.slow
 def test_equal_loaded_queues_raise_few_false_alarms(same_seed):
-    found = study(Setup(0.8, 1, 1000, same_seed), pairs=100)
+    found = study(Setup(0.8, 1, 1000, same_seed, allowed=0), pairs=100)
     assert found["false alarm"] <= 0.05
     assert found["power"] > (0.9 if same_seed else 0.05)
 

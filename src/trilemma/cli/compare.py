@@ -21,9 +21,10 @@ examples:
   trilemma compare http://localhost:8000 --variant 'large model=70b' --variant 'small model=8b' --golden golden.jsonl
 
 It exits with 1 only for a regression that is both significant and past --least-change.
-Stored runs take the flags under compare, and new prices. The others are for a live comparison.
+Stored runs allow for --drift in the server's speed, so compare live to see a change of under about 15%.
+They take the flags under compare, and new prices. The others are for a live comparison.
 """
-_OF_STORED_RUNS = ("least_change", "compared", "targets", *REPRICING_KEYS)
+_OF_STORED_RUNS = ("least_change", "drift", "compared", "targets", *REPRICING_KEYS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

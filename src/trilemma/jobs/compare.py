@@ -31,6 +31,12 @@ def chosen_figures(settings: Settings) -> list[Target]:
     return figures
 
 
+def refuse_drift_flag(settings: Settings) -> None:
+    """A config file's value is left alone, since the same file may serve for stored runs."""
+    if settings.is_given("drift") and settings.place("drift") == "--drift":
+        raise InputError("--drift is for stored runs; in a live comparison drift cancels, so leave it out")
+
+
 def side_of(name: str, blocks: Sequence[Opened[Summary]]) -> Side:
     return Side(name, [own.result for own in blocks], [own.part for own in blocks if own.part])
 
@@ -38,6 +44,7 @@ def side_of(name: str, blocks: Sequence[Opened[Summary]]) -> Side:
 def compare_stored(paths: Sequence[Path], settings: Settings) -> Comparison:
     restate, figures = Restater(settings), chosen_figures(settings)
     if len(paths) == 1 and (folder := comparison_folder(paths[0])):
+        refuse_drift_flag(settings)
         least = settings["least_change"] if settings.is_given("least_change") else None
         return recompute_comparison(folder, restate, figures, least)
     if not 2 <= len(paths) <= MOST_SIDES:
@@ -46,7 +53,7 @@ def compare_stored(paths: Sequence[Path], settings: Settings) -> Comparison:
         raise InputError(f"{whole} holds several runs; name one of the folders inside it")
     short = len({path.name for path in paths}) == len(paths) and all(path.name for path in paths)
     sides = [side_of(path.name if short else str(path), [open_one(path, restate)]) for path in paths]
-    return _checked(compare(sides, figures, settings["least_change"]), figures)
+    return _checked(compare(sides, figures, settings["least_change"], drift=settings["drift"]), figures)
 
 
 def recompute_comparison(

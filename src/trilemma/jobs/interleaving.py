@@ -10,7 +10,7 @@ from msgspec import structs
 
 from trilemma.errors import InputError
 from trilemma.jobs.bench import Bench, UnaffordableError
-from trilemma.jobs.compare import MOST_SIDES, chosen_figures
+from trilemma.jobs.compare import MOST_SIDES, chosen_figures, refuse_drift_flag
 from trilemma.jobs.keywords import Entries
 from trilemma.jobs.options import NOT_OF_A_COMPARISON
 from trilemma.jobs.plan import Plan
@@ -35,6 +35,7 @@ def turns(count: int, number: int) -> list[int]:
 
 
 def variants_of(settings: Settings, urls: Sequence[str], notify: Notify) -> dict[str, Settings]:
+    refuse_drift_flag(settings)
     named: list[tuple[str, Entries]] = settings["variants"]
     if len(urls) > 1:
         if settings.has_own("variants"):

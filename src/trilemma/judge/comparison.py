@@ -1,7 +1,8 @@
 """Whether a change helped: each figure's ratio, second over first, and a verdict that may be unclear.
 
 A figure is better or worse only if its interval leaves out 1 and its ratio is past the least change. The intervals
-hold together at 95% (Bonferroni), so testing more figures does not raise more false alarms.
+hold together at 95% (Bonferroni), so testing more figures does not raise more false alarms. Between stored runs
+they also allow for drift in the server's speed, which judge/drift.py works out for each figure.
 """
 
 import math
@@ -13,6 +14,7 @@ import numpy as np
 
 from trilemma.judge import ratios
 from trilemma.judge.differences import LOAD, Difference, differences
+from trilemma.judge.drift import SlowerRun, slowdown_of, widened
 from trilemma.judge.health import TOLERANCE_MS
 from trilemma.judge.intervals import Interval, exact_share, share_interval
 from trilemma.judge.needs import TAIL
@@ -27,6 +29,8 @@ _PASSED_ON = (*Failure, "queue_growing", "run_incomplete", "max_spend", "records
 _PASSED_ON_TOO = ("unexpected_cache_hits", "golden_truncated", "energy_unknown", "volume_untested", "tokens_estimated")
 _OF_THE_SERVER = ("cached_share_unknown", "kv_cache_full", "preemptions")
 _WHOLE = (Ending.COMPLETE, Ending.MAX_SPEND)
+_WITHIN_DRIFT = "drift could explain it"
+_FIGURES_NAMED = 4
 
 
 class Outcome(StrEnum):
@@ -71,6 +75,7 @@ class Comparison(msgspec.Struct, kw_only=True):
     run: str | None = None
     blocks: int | None
     least_change: float
+    drift: float | msgspec.UnsetType = msgspec.UNSET  # that was allowed for between stored runs
     figures_tested: int
     sides: list[Compared]
     changes: dict[str, Change]  # the second side's
@@ -78,9 +83,12 @@ class Comparison(msgspec.Struct, kw_only=True):
     warnings: list[Notice]
 
 
-def compare(sides: Sequence[Side], figures: Sequence[Target], least_change: float, *, live: bool = False) -> Comparison:
-    """Without `figures`, it tests the usual ones."""
+def compare(
+    sides: Sequence[Side], figures: Sequence[Target], least_change: float, *, live: bool = False, drift: float = 0.0
+) -> Comparison:
+    """Without `figures`, it tests the usual ones. `drift` is the standard deviation of speed between stored runs."""
     first, *others = sides
+    slower_first, *slower_others = [SlowerRun(side, slowdown_of(drift)) for side in sides]
     wanted = {own.figure: own for own in figures or [own for side in sides for own in side.usual_figures()]}
     estimates = [{name: side.estimate(own) for name, own in wanted.items()} for side in sides]
     pairs = [
@@ -92,12 +100,14 @@ def compare(sides: Sequence[Side], figures: Sequence[Target], least_change: floa
         for side, own in zip(others, estimates[1:], strict=True)
     ]
     tested = sum(pair.obstacle is None for listed in pairs for pair in listed)
-    contrasts = [
-        _contrast(first, side, {pair.figure.figure: pair.change(TAIL / max(1, tested), least_change) for pair in own})
-        for side, own in zip(others, pairs, strict=True)
-    ]
+    tail = TAIL / max(1, tested)
+    contrasts = []
+    for side, slower_side, side_pairs in zip(others, slower_others, pairs, strict=True):
+        slower_runs = (slower_first, slower_side) if drift else None
+        changes = {pair.figure.figure: pair.change(tail, least_change, slower_runs) for pair in side_pairs}
+        contrasts.append(_contrast(first, side, changes))
     verdict = _overall([contrast.verdict for contrast in contrasts])
-    warnings = [*_of_conditions(first, contrasts, live=live), *_of_sides(sides)]
+    warnings = [*_of_conditions(first, contrasts, live=live), *_of_sides(sides), *_of_drift(contrasts, drift)]
     if absent := [own.figure for own in figures if not all(own.figure in c.changes for c in contrasts)]:
         warnings.append(Notice("not_compared", f"Not every run has {', '.join(absent)}."))
     elif lost := [name for name, own in estimates[0].items() if own and not all(name in c.changes for c in contrasts)]:
@@ -112,6 +122,7 @@ def compare(sides: Sequence[Side], figures: Sequence[Target], least_change: floa
         exit_code=exit_code,
         blocks=len(first.summaries) if live else None,
         least_change=least_change,
+        drift=msgspec.UNSET if live else drift,
         figures_tested=tested,
         sides=[
             Compared(
@@ -148,22 +159,36 @@ class _Pair:
                 self._before, self._after = (Estimate(float(own.mean())) for own in self._scores)
         self.obstacle = self._obstacle()
 
-    def change(self, tail: float, least_change: float) -> Change:
+    def change(self, tail: float, least_change: float, slower_runs: tuple[SlowerRun, SlowerRun] | None) -> Change:
         before, after = self._before.value, self._after.value
         ratio = _plain(after / before) if before else None
         change = Change(first=_plain(before), second=_plain(after), unit=self.figure.unit.name, ratio=ratio)
         if self.obstacle:
             change.note = self.obstacle
             return change
-        _, low, high = self._interval(tail)
+        within_runs = self._interval(tail)
+        _, low, high = self._with_drift(within_runs, *slower_runs) if slower_runs else within_runs
         change.low, change.high = _plain(low), _plain(high)
         change.small = low >= 1 - least_change and high <= 1 + least_change
         if not low <= 1 <= high:
             change.verdict = outcome_of(self.figure, before, after, least_change)
             change.note = "real, but too small to count" if change.verdict is Outcome.UNCLEAR else None
+        elif not within_runs.low <= 1 <= within_runs.high:
+            would_count = outcome_of(self.figure, before, after, least_change) is not Outcome.UNCLEAR
+            change.note = _WITHIN_DRIFT if would_count else None
         if self.figure.name == "quality" and not self._paired:
             change.note = "the golden sets differ, so their cases are not paired"
         return change
+
+    def _with_drift(self, interval: Interval, slower_first: SlowerRun, slower_second: SlowerRun) -> Interval:
+        """The second run is worse only if it is worse than the first would be on a slow day, and the reverse."""
+        of_first = slower_first.factor(self.figure, self._before.value)
+        of_second = slower_second.factor(self.figure, self._after.value)
+        if of_first == of_second == 1:
+            return interval
+        if self.figure.metric == "throughput":
+            return widened(interval, down=of_second, up=of_first)
+        return widened(interval, down=of_first, up=of_second)
 
     def _interval(self, tail: float) -> Interval:
         if self.figure.name == "errors":
@@ -236,6 +261,22 @@ def _of_conditions(first: Side, contrasts: Sequence[Contrast], *, live: bool) ->
             more = f" and {len(found) - 6} more" * (len(found) > 6)
             message = f"{first.name} and {contrast.name} differ in {', '.join(found[:6])}{more}"
             yield Notice("conditions_differ", f"{message}. A change may come from any of these.")
+
+
+def _of_drift(contrasts: Sequence[Contrast], drift: float) -> Iterator[Notice]:
+    for contrast in contrasts:
+        names = [name for name, change in contrast.changes.items() if change.note == _WITHIN_DRIFT]
+        if not names or contrast.verdict is Outcome.WORSE:
+            continue
+        figures = ", ".join(names[:_FIGURES_NAMED])
+        if len(names) > _FIGURES_NAMED:
+            figures += f" and {len(names) - _FIGURES_NAMED} more"
+        yield Notice(
+            "within_drift",
+            f"{contrast.name} differs in {figures}, but a drift of {drift * 100:g}% in the server's speed could "
+            "explain that. To see so small a change, compare live: `trilemma compare URL URL`, or with --variant. "
+            "If you know that your machine is steadier, give --drift.",
+        )
 
 
 def _of_sides(sides: Sequence[Side]) -> Iterator[Notice]:

@@ -4,6 +4,7 @@ from rich.text import Text
 
 from trilemma.judge.comparison import Change, Comparison, Contrast, Outcome
 from trilemma.judge.targets import SHARE, Target
+from trilemma.judge.warnings import SATURATED
 from trilemma.report.columns import Cell, Piece, aside, columns, heading, labelled, paragraphs, table
 from trilemma.report.names import as_change, in_words, shown
 from trilemma.report.scoreboard import source_label
@@ -32,9 +33,14 @@ def remark_on(change: Change, least_change: float) -> str:
 def comparison_sentence(comparison: Comparison) -> str:
     if empty := [side.name for side in comparison.sides if not side.ok]:
         return f"No request to {empty[0]} succeeded, so there is nothing to compare."
-    if comparison.exit_code == 3:
+    codes = {warning.code for warning in comparison.warnings}
+    if comparison.exit_code == 3 and SATURATED in codes:
         return "The load generator could not keep up, so latency and throughput cannot be compared."
-    return " ".join(_sentence(comparison, contrast) for contrast in comparison.comparisons)
+    sentences = [_sentence(comparison, contrast) for contrast in comparison.comparisons]
+    if comparison.exit_code == 3 and comparison.blocks:
+        blocks = counted(comparison.blocks, "block")
+        sentences.insert(0, f"The comparison stopped early, after {blocks}, so it cannot rule out a regression.")
+    return " ".join(sentences)
 
 
 def _sentence(comparison: Comparison, contrast: Contrast) -> str:
@@ -78,6 +84,11 @@ def comparison_method(comparison: Comparison) -> str:
     rule = f"{tested}, and a change counts from {comparison.least_change * 100:g}%."
     if comparison.blocks:
         return f"{rule} The variants took turns in {comparison.blocks} blocks of the same workload, so drift cancels."
+    if comparison.drift:
+        return (
+            f"{rule} They allow for a drift of {comparison.drift * 100:g}% in the server's speed between runs, "
+            "and for the queueing that it would add. A live comparison can see smaller changes."
+        )
     return f"{rule} They cover what varies within the runs, not what else changed between them."
 
 
