@@ -91,10 +91,15 @@ class Address:
             if project is None:
                 example = "/v1/projects/PROJECT/locations/LOCATION"
                 raise InputError(f"Vertex AI needs a project: end the URL with {example}, or set GOOGLE_CLOUD_PROJECT")
-            regional = re.match(r"([\w-]+)-aiplatform\.", self.base.host)
-            path += f"/projects/{quote(project, safe='')}/locations/{regional[1] if regional else 'global'}"
+            path += f"/projects/{quote(project, safe='')}/locations/{_vertex_location(self.base.host)}"
         path += "" if "/publishers/" in path else "/publishers/google"
         return Address(self.api, replace(self.base, path=path), self.provider, self.model, self.whole)
+
+
+def _vertex_location(host: str) -> str:
+    """A host is `REGION-aiplatform.googleapis.com`, or `aiplatform.eu.rep.googleapis.com` for several regions."""
+    named = re.match(r"([\w-]+)-aiplatform\.", host) or re.match(r"aiplatform\.([\w-]+)\.rep\.", host)
+    return named[1] if named else "global"
 
 
 def _without_route(path: str) -> tuple[str, str | None, str | None, bool]:

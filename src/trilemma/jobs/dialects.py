@@ -1,5 +1,6 @@
 """From settings to what each request's body is made of, checked before anything is sent."""
 
+from dataclasses import replace
 from typing import Any
 
 from trilemma.errors import InputError
@@ -9,6 +10,7 @@ from trilemma.wire.apis import APIS, Dialect
 from trilemma.wire.ask import Ask, Fields, merged
 from trilemma.wire.template import PROMPTS, ReplyPaths, placeholders_in
 from trilemma.workload.segments import Segment
+from trilemma.workload.traffic import Traffic
 
 _PROMPT_FIELDS = ("messages", "prompt", "input", "contents")
 
@@ -67,6 +69,22 @@ def check_segment(segment: Segment, dialect: Dialect, settings: Settings) -> Non
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             cause = f"its images, tools or format are not in OpenAI's form ({type(error).__name__}: {error})"
             raise segment.prompts.error(prompt.line, cause[:300]) from None
+
+
+def with_least_output(traffic: Traffic, least: int, notes: list[str]) -> Traffic:
+    """The traffic with no limit on output under `least`. If it may have had one, a note says so."""
+    if least <= 1:
+        return traffic
+    if traffic.trace or any(_may_ask_for_less(segment, least) for segment in traffic.segments):
+        notes.append(f"This API refuses a limit on output under {least} tokens, so any lower one is raised to {least}.")
+    return replace(traffic, segments=[replace(segment, least_output=least) for segment in traffic.segments])
+
+
+def _may_ask_for_less(segment: Segment, least: int) -> bool:
+    if segment.output_tokens:
+        return segment.output_tokens.low < least
+    prompts = segment.prompts.prompts if segment.prompts else []
+    return any(prompt.later_turns or (prompt.output_tokens or least) < least for prompt in prompts)
 
 
 def _extra_fields(settings: Settings, api: str, length_field: str | None) -> Fields:

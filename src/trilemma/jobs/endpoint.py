@@ -15,7 +15,7 @@ from trilemma.jobs.address import Address
 from trilemma.jobs.dialects import dialect_of, sends_length
 from trilemma.jobs.extras import fill_header, secrets_in, without_secrets
 from trilemma.jobs.keys import find_key
-from trilemma.jobs.lookup import models_in
+from trilemma.jobs.model_pages import all_models
 from trilemma.jobs.settings import Settings
 from trilemma.load.messages import Calls, Keys
 from trilemma.net.fetch import fetch
@@ -24,12 +24,14 @@ from trilemma.net.url import Url, proxy_for
 from trilemma.records.record import Failure
 from trilemma.text import HIDDEN, names_a_secret, quote
 from trilemma.version import __version__
-from trilemma.wire import anthropic, refusals
+from trilemma.wire import anthropic, refusals, responses
 from trilemma.wire.apis import Dialect
 from trilemma.wire.documents import UNREADABLE
 
 _LOOK_UP_S = 10.0
+_QUICK_LOOK_UP_S = 2.0
 _MODELS_SHOWN = 12
+_SELF_HOSTED_OWNERS = ("vllm", "sglang", "llamacpp", "library")  # as their lists of models name them
 _LONG_VALUE = 12  # any header this long is treated as a key, whatever its name
 
 
@@ -66,6 +68,16 @@ class Endpoint:
 
     def dialect(self, settings: Settings, model: str | None) -> Dialect:
         return dialect_of(settings, self.address, model or "", stream=self.stream)
+
+    def least_output(self, *, asks: bool) -> int:
+        """The lowest limit on output that it takes. A proxy may lead to OpenAI, so only a known engine is exempt."""
+        if self.api != "responses" or self._settings["ignore_eos"]:
+            return 1
+        if asks and self.address.provider is None:
+            with contextlib.suppress(NetError):
+                if any(entry.get("owned_by") in _SELF_HOSTED_OWNERS for entry in self._models(_QUICK_LOOK_UP_S).values()):
+                    return 1
+        return responses.LEAST_OUTPUT
 
     def url_for(self, settings: Settings, model: str | None) -> Url:
         """A deployment in an Azure URL stands, since --model may name the model behind it for its price."""
@@ -176,10 +188,11 @@ class Endpoint:
         return (", ".join(quote(name, self.secrets()) for name in names[:_MODELS_SHOWN]) or "none") + more
 
     def _models(self, timeout_s: float) -> dict[str, dict[str, Any]]:
-        if self._listed is None and (listing := self.address.listing()):
-            self._listed = models_in(self._get(listing, timeout_s))
         if self._listed is None:
-            raise NetError(Failure.NOT_FOUND, "its reply is not a list of models")
+            listing = self.address.listing()
+            if listing is None:
+                raise NetError(Failure.NOT_FOUND, "it has no list of models")
+            self._listed = all_models(listing, self._get, timeout_s)
         return self._listed
 
     def _get(self, url: Url, timeout_s: float) -> Any:

@@ -1,11 +1,13 @@
 """Providers' list prices, from the copy that ships inside genai-prices. Nothing is downloaded."""
 
+import re
 from datetime import UTC, datetime
 from typing import Any
 
 import genai_prices
 from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelPrice, TieredPrices
+from msgspec.structs import replace
 
 from trilemma.errors import InputError, suggestion
 from trilemma.prices.rates import Prices, Rates
@@ -13,6 +15,18 @@ from trilemma.prices.rates import Prices, Rates
 # Prices change at midnight and, for off-peak rates, on the quarter hour. A longer run keeps the last rates.
 _STEP_S = 15 * 60
 _HORIZON_S, _LONGEST_S = 7 * 24 * 3600, 400 * 24 * 3600
+# Regional, FIPS and private hosts, each with the public host whose prices it has.
+_PUBLIC_HOSTS = {
+    r"https://[\w-]+\.api\.openai\.com": "https://api.openai.com",
+    r"https://(?:[\w-]+\.)?bedrock-runtime(?:-fips)?\.([\w-]+)\.(?:vpce\.amazonaws\.com|amazonaws\.com|api\.aws)": (
+        r"https://bedrock-runtime.\1.amazonaws.com"
+    ),
+    r"https://([\w-]+)\.privatelink\.((?:openai|cognitiveservices|services\.ai)\.azure\.com)": r"https://\1.\2",
+}
+# OpenAI charges more at its regional hosts for the models that it has released since March 2026.
+_REGIONAL_UPLIFT = 0.1
+_FIRST_UPLIFTED_GPT = (5, 4)
+_TOKEN_RATES = ("input", "output", "cached", "cache_write", "cache_write_1h", "reasoning")
 
 
 def list_prices(
@@ -27,7 +41,7 @@ def list_prices(
     """None if the provider or the model is unknown. A model's name alone never decides the provider."""
     snapshot = get_snapshot()
     try:
-        seller, entry = snapshot.find_provider_model(model, None, provider, None if provider else url)
+        seller, entry = snapshot.find_provider_model(model, None, provider, None if provider else _public_url(url))
     except LookupError:
         if provider is None:
             return None
@@ -56,7 +70,26 @@ def list_prices(
         name += (
             f", {service_tier} tier" if listed else f", standard rates (none listed for the {service_tier} tier then)"
         )
+    if provider is None and seller.id == "openai" and _public_url(url) != url:
+        return _regional_prices(name, rates, entry.id)
     return Prices(name, rates)
+
+
+def _public_url(url: str) -> str:
+    for pattern, public_host in _PUBLIC_HOSTS.items():
+        url = re.sub(f"^{pattern}(?=/|$)", public_host, url)
+    return url
+
+
+def _regional_prices(name: str, rates: list[Rates], model: str) -> Prices:
+    version = re.match(r"gpt-(\d+)(?:\.(\d+))?", model)
+    if version is None or (int(version[1]), int(version[2] or 0)) < _FIRST_UPLIFTED_GPT:
+        return Prices(f"{name}, at its global rates", rates)
+    raised = []
+    for tier in rates:
+        prices = {kind: getattr(tier, kind) for kind in _TOKEN_RATES}
+        raised.append(replace(tier, **{kind: usd * (1 + _REGIONAL_UPLIFT) for kind, usd in prices.items() if usd}))
+    return Prices(f"{name}, plus {_REGIONAL_UPLIFT:.0%} for regional processing", raised)
 
 
 def _tiers_of(price: ModelPrice, from_unix: float) -> list[Rates]:

@@ -7,6 +7,7 @@ import msgspec
 from trilemma.errors import InputError
 from trilemma.records.record import Failure
 from trilemma.wire import ask as asks
+from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields
 from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, first_known
 from trilemma.wire.reply import Reply
@@ -135,6 +136,7 @@ class AnthropicReply(Reply):
                 self.take_output(max([named_at, *self.output_times[-1:]]), call=name)
             self._named_call, self.finish_reason = None, block.stop_reason or self.finish_reason
             self._count(event.usage, final=True)
+            finishes.check_finish(self.finish_reason, finishes.ANTHROPIC)
         elif kind == "message_stop":
             self.end_marked = True
         elif kind == "error" or event.error:
@@ -148,6 +150,7 @@ class AnthropicReply(Reply):
             self.take_output(0, block.text or "", block.thinking or "", f"{block.name}{block.input}" * bool(block.name))
         self.finish_reason = message.stop_reason
         self._count(message.usage, final=True)
+        finishes.check_finish(self.finish_reason, finishes.ANTHROPIC)
 
     def _count(self, theirs: _Usage | None, *, final: bool) -> None:
         """The opening event's output count is a placeholder. Cached input is counted beside the rest."""

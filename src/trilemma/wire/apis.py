@@ -21,6 +21,7 @@ class Api(NamedTuple):
     prompt_field: str | None
     length_field: str | None
     whole_route: str | None = None  # for a reply that is not streamed, where that differs
+    adapt_to_model: Callable[[Fields, Ask, str], None] | None = None  # edits a body for what only some models take
 
     @property
     def model_in_route(self) -> bool:
@@ -35,6 +36,7 @@ _GOOGLE = Api(
     "contents",
     "generationConfig.maxOutputTokens",
     "/models/{model}:generateContent",
+    gemini.sign_calls,
 )
 _CHAT = Api("/v1", "/chat/completions", openai.chat_fields, openai.OpenAIReply, "messages", "max_tokens")
 APIS = {
@@ -57,6 +59,7 @@ APIS = {
         "messages",
         "inferenceConfig.maxTokens",
         "/model/{model}/converse",
+        bedrock.mark_prefix,
     ),
     "websocket": _CHAT,  # as `trilemma serve` speaks it
     "template": Api("", "", template.fields_of, template.TemplateReply, None, None),
@@ -77,6 +80,8 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     def body(self, ask: Ask) -> bytes:
         api = APIS[self.api]
         fields = api.fields(ask, self.stream)
+        if api.adapt_to_model:
+            api.adapt_to_model(fields, ask, self.model)
         if self.paths is not None:
             document = template.filled(self.template, ask, self.model)
             if not isinstance(document, dict):

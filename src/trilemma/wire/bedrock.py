@@ -1,6 +1,7 @@
 """Amazon Bedrock's Converse API. A stream's binary frames are taken apart by botocore."""
 
 import json
+import re
 import struct
 from typing import Any
 
@@ -8,13 +9,16 @@ import msgspec
 
 from trilemma.records.record import Failure
 from trilemma.wire import ask as asks
+from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields
 from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, milliseconds
 from trilemma.wire.reply import Reply, Usage
 
 _SAMPLING = {"temperature": "temperature", "top_p": "topP", "stop": "stopSequences"}
 _CHOICES = {"auto": "auto", "required": "any"}
-_FAILED_FINISHES = ("malformed_model_output", "malformed_tool_use")
+_CACHING_MODELS = re.compile(
+    r"amazon\.nova-|anthropic\.claude-(?!v\d|instant|3-(opus|sonnet|haiku)|3-5-sonnet-20240620)"
+)
 
 
 def fields_of(ask: Ask, stream: bool) -> Fields:
@@ -36,6 +40,18 @@ def fields_of(ask: Ask, stream: bool) -> Fields:
     if others:
         fields["messages"] = asks.joined_by_role(list(map(_message, others)), "content")
     return asks.merged(fields, {"inferenceConfig": config})
+
+
+def mark_prefix(body: Fields, ask: Ask, model: str) -> None:
+    """Bedrock caches only up to a cache point, and refuses one for a model that has no cache."""
+    if not ask.shared_characters or not _CACHING_MODELS.search(model):
+        return
+    blocks = body["messages"][0]["content"]
+    text = blocks[0]["text"]
+    marked: list[Fields] = [{"text": text[: ask.shared_characters]}, {"cachePoint": {"type": "default"}}]
+    if (rest := text[ask.shared_characters :]).strip():
+        marked.append({"text": rest})
+    blocks[:1] = marked
 
 
 def _tool(tool: Any) -> Any:
@@ -150,8 +166,7 @@ class BedrockReply(Reply):
         if event.usage:
             self._count(event.usage)
             self.timing.total, self.end_marked = milliseconds(event.metrics, "latencyMs"), bool(self.finish_reason)
-        if self.finish_reason in _FAILED_FINISHES:
-            raise ReplyError(Failure.STREAM_ERROR, f"the reply ended with {self.finish_reason}")
+        finishes.check_finish(self.finish_reason, finishes.BEDROCK)
 
     def read_whole(self, data: bytes) -> None:
         self.read_event(data, 0)

@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 
 from trilemma.records.record import is_filtered
+from trilemma.wire import finishes
 from trilemma.wire.reply import Usage
-
-_LENGTH = ("max_tokens", "model_context_window_exceeded")
 
 
 class ChatWriter:
@@ -63,9 +62,7 @@ class ChatWriter:
 
     def finish(self, their_reason: str | None, usage: Usage) -> None:
         self.close_call()
-        reason = "tool_calls" if self._calls else "stop"
-        reason = "length" if (their_reason or "").lower() in _LENGTH else reason
-        reason = "content_filter" if is_filtered(their_reason) else reason
+        reason = self._reason_for(their_reason)
         counts = _counts(usage)
         if self.stream:
             self._delta({}, reason)
@@ -77,6 +74,15 @@ class ChatWriter:
         message |= {"tool_calls": self._calls} if self._calls else {}
         choice = {"index": 0, "message": message, "finish_reason": reason}
         self.out.append(msgspec.json.encode(self._envelope | {"choices": [choice], **counts}))
+
+    def _reason_for(self, their_reason: str | None) -> str:
+        """In OpenAI's words. An unknown reason is passed on, since `stop` would call a fragment complete."""
+        reason = (their_reason or "stop").lower()
+        if reason in finishes.COMPLETE:
+            return "tool_calls" if self._calls else "stop"
+        if reason in finishes.SHORTENED:
+            return "length"
+        return "content_filter" if is_filtered(reason) else reason
 
     def _delta(self, delta: dict[str, Any], reason: str | None = None) -> None:
         self._event({"choices": [{"index": 0, "delta": self._role | delta, "finish_reason": reason}]})

@@ -7,6 +7,7 @@ import msgspec
 
 from trilemma.records.record import Failure
 from trilemma.wire import ask as asks
+from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields
 from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, first_known
 from trilemma.wire.reply import Reply, Usage
@@ -21,7 +22,7 @@ _SAMPLING = {
     "frequency_penalty": "frequencyPenalty",
 }
 _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
-_FAILED_FINISHES = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL")
+_UNSIGNED = "skip_thought_signature_validator"
 
 
 def fields_of(ask: Ask, stream: bool) -> Fields:
@@ -44,6 +45,17 @@ def fields_of(ask: Ask, stream: bool) -> Fields:
         names = {call.id: call.name for message in others for call in asks.calls_of(message)}
         fields["contents"] = asks.joined_by_role([_content(message, names) for message in others], "parts")
     return asks.merged(fields, {"generationConfig": config})
+
+
+def sign_calls(body: Fields, ask: Ask, model: str) -> None:
+    """Gemini 3 refuses an earlier call without the signature that it came with, or the mark for having none."""
+    needs_signatures = not model.removeprefix("models/").startswith(("gemini-1", "gemini-2"))
+    calls = (call for message in ask.messages for call in message.get("tool_calls") or ())
+    parts = (part for content in body.get("contents", ()) for part in content["parts"] if "functionCall" in part)
+    for call, part in zip(calls, parts, strict=False):
+        signature = (call.get("extra_content") or {}).get("google", {}).get("thought_signature")
+        if signature or needs_signatures:
+            part["thoughtSignature"] = signature or _UNSIGNED
 
 
 def _declaration(function: Fields) -> Fields:
@@ -143,8 +155,7 @@ class GeminiReply(Reply):
             if candidate.finish_reason != "FINISH_REASON_UNSPECIFIED":
                 self.finish_reason = candidate.finish_reason or self.finish_reason
         self.take_output(at, text, reasoning, call)
-        if self.finish_reason in _FAILED_FINISHES:
-            raise ReplyError(Failure.STREAM_ERROR, f"the reply ended with {self.finish_reason}")
+        finishes.check_finish(self.finish_reason, finishes.GEMINI)
 
     def _count(self, latest: _Usage) -> None:
         """Thoughts are counted beside the output, and a tool's prompt beside the input."""

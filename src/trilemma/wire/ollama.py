@@ -7,6 +7,7 @@ import msgspec
 from trilemma.errors import InputError
 from trilemma.records.record import Failure
 from trilemma.wire import ask as asks
+from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields
 from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, milliseconds
 from trilemma.wire.reply import Reply, Timing
@@ -85,6 +86,7 @@ class OllamaReply(Reply):
             self.usage.input, self.usage.output = line.prompt_eval_count or None, line.eval_count or None
             fields, steps = msgspec.structs.asdict(line), ("load", "prompt_eval", "eval", "total")
             self.timing = Timing(None, *(milliseconds(fields, f"{step}_duration", 1e-6) for step in steps))
+            finishes.check_finish(self.finish_reason, finishes.OLLAMA)
 
     def read_whole(self, data: bytes) -> None:
         self.read_event(data, 0)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from trilemma.records.record import Failure
+from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields, text_of
 from trilemma.wire.documents import (
     UNREADABLE,
@@ -20,7 +21,7 @@ from trilemma.wire.documents import (
 )
 from trilemma.wire.reply import Reply, Timing, Usage
 
-_FAILED_FINISHES = frozenset({"error", "abort", "aborted", "insufficient_system_resource"})
+_NOT_FINISHED = ("null", "none", "not_finished", "finish_reason_unspecified")  # some servers' words for null
 _TEXT_VALUE = re.compile(rb'"(?:content|text)": ?"((?:[^"\\]|\\.)*)"')
 
 
@@ -184,12 +185,16 @@ class OpenAIReply(Reply):
         )
 
     def _read_finish(self, choice: _Choice, data: bytes) -> None:
-        self.finish_reason = choice.finish_reason or self.finish_reason
+        if choice.finish_reason and choice.finish_reason.lower() not in _NOT_FINISHED:
+            self.finish_reason = choice.finish_reason
         if choice.error:
             raise ReplyError(Failure.STREAM_ERROR, error_text(json.dumps(choice.error).encode()))
-        if choice.finish_reason in _FAILED_FINISHES:
-            detail = f": {error_text(data)}" if b'"error":' in data else ""
-            raise ReplyError(Failure.STREAM_ERROR, f"finish reason {choice.finish_reason}{detail}")
+        try:
+            finishes.check_finish(self.finish_reason, finishes.OPENAI)
+        except ReplyError as error:
+            if b'"error":' in data:
+                error.message += f": {error_text(data)}"
+            raise
 
     def _read_envelope(self, chunk: _Chunk, data: bytes) -> None:
         groq = chunk.x_groq or _Groq()

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Mapping
 
 from trilemma.records.record import Failure
@@ -20,6 +21,7 @@ _KINDS = {
     429: Failure.QUOTA,
 }
 _MOST_LIMIT_HEADERS = 20
+_RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"(\d{1,9}(?:\.\d{1,9})?)s"')
 
 
 def failure_of(status: int) -> Failure:
@@ -44,13 +46,15 @@ def may_retry(status: int, headers: Mapping[str, str], body: bytes) -> bool:
     return (status in (408, 409, 429) or status >= 500) and b"insufficient_quota" not in body
 
 
-def retry_after_s(headers: Mapping[str, str], now_unix: float) -> float | None:
+def retry_after_s(headers: Mapping[str, str], now_unix: float, body: bytes = b"") -> float | None:
+    """How long the server asks us to wait. Google says it in the body, as the `retryDelay` of a RetryInfo."""
     for name, scale in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
         with contextlib.suppress(KeyError, ValueError):
             if math.isfinite(wait := float(headers[name]) * scale):
                 return max(0.0, wait)
     if "retry-after" not in headers:
-        return None
+        delay = _RETRY_DELAY.search(body)
+        return float(delay[1]) if delay else None
     from email.utils import parsedate_to_datetime
 
     try:

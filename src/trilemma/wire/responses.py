@@ -7,14 +7,25 @@ from typing import Any
 import msgspec
 
 from trilemma.records.record import Failure
+from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields, calls_of, function_of, image_of, plain_text, take_format, text_of
 from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text
 from trilemma.wire.openai import timing_of
 from trilemma.wire.reply import Reply, Usage
 
+LEAST_OUTPUT = 16  # OpenAI and Azure refuse a lower max_output_tokens
 _TEXT = "response.output_text.delta"
 _REASONING = {f"response.{kind}.delta" for kind in ("reasoning_text", "reasoning_summary_text", "reasoning")}
-_CALLS = {f"response.{kind}.delta" for kind in ("refusal", "function_call_arguments", "custom_tool_call_input")}
+_CALLS = {
+    f"response.{kind}.delta"
+    for kind in ("refusal", "function_call_arguments", "custom_tool_call_input", "shell_call_command")
+}
+_PARTIAL_IMAGE = "response.image_generation_call.partial_image"
+# Items that are an answer by themselves, though they hold no text.
+_ANSWERING_ITEMS = (
+    *("shell_call", "local_shell_call", "apply_patch_call", "computer_call", "image_generation_call"),
+    "mcp_approval_request",
+)
 _ENDS = {f"response.{status}" for status in ("completed", "incomplete", "failed", "cancelled")}
 
 
@@ -93,10 +104,16 @@ class _Response(msgspec.Struct, gc=False):
     incomplete_details: _Details | None = None
     error: Any = None
     timings: Any = None
+    metrics: Any = None
+
+
+class _ItemType(msgspec.Struct, gc=False):
+    type: str = ""
 
 
 class _Event(msgspec.Struct, gc=False):
     type: str = ""
+    item: _ItemType | None = None
     delta: Any = None
     response: _Response | None = None
     error: Any = None
@@ -120,6 +137,11 @@ class ResponsesReply(Reply):
             self.take_output(at, reasoning=delta)
         elif kind in _CALLS:
             self.take_output(at, call=delta)
+        elif kind == _PARTIAL_IMAGE:
+            self.take_output(at, call="[image]")
+        elif kind == "response.output_item.done":
+            if event.item and event.item.type in _ANSWERING_ITEMS and self.first_answer_at is None:
+                self.take_output(at, call=f"[{event.item.type}]")
         elif kind in _ENDS:
             response = event.response or _Response()
             response.status, response.timings = kind.removeprefix("response."), event.timings or response.timings
@@ -142,7 +164,7 @@ class ResponsesReply(Reply):
             )
             if input and output:
                 self.usage.unexplained = max(0, (usage.total_tokens or 0) - input - output)
-        self.timing = timing_of(response.timings) or self.timing
+        self.timing = timing_of(response.timings, response.metrics) or self.timing
         if response.error or response.status not in (None, "completed", "incomplete"):
             cause = error_text(data) if response.error else f"the response's status is {response.status}"
             raise ReplyError(Failure.STREAM_ERROR, cause)
@@ -152,11 +174,15 @@ class ResponsesReply(Reply):
             self.forget_times()
         self.finish_reason = (response.incomplete_details or _Details()).reason or response.status or "completed"
         self.end_marked = True
+        finishes.check_finish(self.finish_reason, finishes.RESPONSES)
 
     def _read_item(self, item: _Item) -> None:
         parts = [*(item.content or ()), *(item.summary or ())]
         text = "".join(part.text or part.refusal or "" for part in parts)
         if item.type == "reasoning":
             self.take_output(0, reasoning=text)
-        else:
-            self.take_output(0, text, call=(item.name or "") + str(item.arguments or item.input or ""))
+            return
+        call = (item.name or "") + str(item.arguments or item.input or "")
+        if not call and (item.type in _ANSWERING_ITEMS or item.type.endswith("_call")):
+            call = f"[{item.type}]"
+        self.take_output(0, text, call=call)

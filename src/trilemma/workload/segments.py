@@ -28,6 +28,7 @@ class Segment:
     share: float = 1.0
     input_tokens: Lengths | None = None
     output_tokens: Lengths | None = None
+    least_output: int = 1  # a lower limit on output is raised to this, since the API would refuse it
     generates: bool = True
     batch_size: int | None = None
     shared_prefix: float = 0.0
@@ -101,15 +102,16 @@ class Drawer:
         else:
             request.input_tokens = (input_tokens or next(self._inputs)) * texts
             request.prefix_tokens = request.shared_tokens = round(request.input_tokens * segment.shared_prefix)
-        request.output_tokens = segment.generates * (
-            output_tokens or self._output(own[0].output_tokens if own else None)
-        )
+        if not output_tokens:
+            output_tokens = self._output(own[0].output_tokens if own else None)
+        request.output_tokens = max(output_tokens, segment.least_output) if segment.generates else 0
         if segment.has_tasks:
             request.steps = list(self._steps(request, own[0] if own else None))
         return request
 
     def _output(self, recorded: int | None) -> int:
-        return recorded if recorded and self._segment.output_tokens is None else next(self._outputs)
+        tokens = recorded if recorded and self._segment.output_tokens is None else next(self._outputs)
+        return max(tokens, self._segment.least_output)
 
     def _next_prompt(self) -> Prompt:
         prompt, segment = self._prompts[self._order[self._drawn % len(self._order)]], self._segment

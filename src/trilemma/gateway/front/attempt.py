@@ -144,7 +144,9 @@ class Attempt:
             self.connection.release()
             self.connection = None
         kind, message = refusals.failure_of(self.status), refusals.describe(self.status, self.headers, self.refusal)
-        rest_s = refusals.retry_after_s(self.headers, time.time()) if self.status in (429, 503, 529) else None
+        rest_s = (
+            refusals.retry_after_s(self.headers, time.time(), self.refusal) if self.status in (429, 503, 529) else None
+        )
         if self.status in (404, 405, 501):
             self.fail(Failure.NOT_FOUND, message, cannot_take=True)
         else:

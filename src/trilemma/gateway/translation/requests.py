@@ -1,7 +1,5 @@
 """A chat request in another API's form. Fields that neither API is known to have pass through."""
 
-from typing import Any
-
 from trilemma.errors import InputError
 from trilemma.wire import ask as asks
 from trilemma.wire.apis import APIS, nested
@@ -15,7 +13,6 @@ _HINTS = (
 _ONLY_GOOGLE = ("seed", "presence_penalty", "frequency_penalty")
 # Leaving one of these out would change the answer's meaning or its shape.
 _IMPOSSIBLE = ("logprobs", "top_logprobs", "logit_bias", "audio", "functions", "function_call", "web_search_options")
-_UNSIGNED = "skip_thought_signature_validator"
 
 
 def translated(fields: Fields, dialect: str, model: str, *, stream: bool) -> Fields:
@@ -34,13 +31,14 @@ def translated(fields: Fields, dialect: str, model: str, *, stream: bool) -> Fie
         APIS[dialect],
     )
     try:
-        body = api.fields(Ask(messages, 0, fields), stream)
+        ask = Ask(messages, 0, fields)
+        body = api.fields(ask, stream)
         if limits or dialect == "anthropic":
             body = asks.merged(body, nested(api.length_field or "", min(limits, default=ANTHROPIC_OUTPUT)))
         if dialect == "anthropic":
             return _for_anthropic(body, one_at_a_time=one_at_a_time) | {"model": model}
-        if is_google:
-            _sign_calls(body, messages, model)
+        if api.adapt_to_model:
+            api.adapt_to_model(body, ask, model)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
         raise InputError("its messages, tools or response_format are not in the form of OpenAI's chat API") from None
     return body
@@ -52,13 +50,3 @@ def _for_anthropic(body: Fields, *, one_at_a_time: bool) -> Fields:
     if one_at_a_time and body.get("tools") and body.get("tool_choice") != {"type": "none"}:
         body["tool_choice"] = body.get("tool_choice", {"type": "auto"}) | {"disable_parallel_tool_use": True}
     return body
-
-
-def _sign_calls(body: Fields, messages: list[Any], model: str) -> None:
-    """Gemini 3 refuses an earlier call without the signature that it came with, or the mark for having none."""
-    calls = (call for message in messages for call in message.get("tool_calls") or ())
-    parts = (part for content in body.get("contents", ()) for part in content["parts"] if "functionCall" in part)
-    for call, part in zip(calls, parts, strict=False):
-        signature = (call.get("extra_content") or {}).get("google", {}).get("thought_signature")
-        if signature or not model.removeprefix("models/").startswith(("gemini-1", "gemini-2")):
-            part["thoughtSignature"] = signature or _UNSIGNED

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from trilemma.pipeline.hosts import Use
+from trilemma.wire import finishes
 from trilemma.wire.chat_writer import ChatWriter
 from trilemma.wire.reply import Usage
 
@@ -36,7 +37,7 @@ class Answer(msgspec.Struct, kw_only=True):
         """One that stopped at the client's own limit is all that was asked for."""
         limits = [request[name] for name in ("max_tokens", "max_completion_tokens") if request.get(name)]
         filled = bool(limits and self.use and (self.use.output or 0) >= min(limits)) and not self.calls
-        return self.finish_reason in ("stop", "tool_calls") or (self.finish_reason == "length" and filled)
+        return (self.finish_reason or "").lower() in finishes.COMPLETE or (self.finish_reason == "length" and filled)
 
     def written(self, request_id: str, *, streams: bool, wants_usage: bool) -> bytes:
         """Word by word, as any reply. All of its input counts as cached."""
@@ -50,7 +51,7 @@ class Answer(msgspec.Struct, kw_only=True):
             writer.open_call(None, name)
             writer.add_arguments(arguments)
         given, made = (self.use.input, self.use.output) if self.use else (None, None)
-        writer.finish("max_tokens" if self.finish_reason == "length" else self.finish_reason, Usage(given, made, given))
+        writer.finish(self.finish_reason, Usage(given, made, given))
         return b"".join(writer.out)
 
 
