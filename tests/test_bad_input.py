@@ -118,7 +118,7 @@ def test_no_secret_reaches_a_file_or_the_screen(serve, cli, monkeypatch, tmp_pat
     def echo(call):
         said = f"{call.headers['authorization']} {call.headers['x-api-key']} {call.target} {call.json['meta']}"
         if status == 200:
-            return call.stream([delta(KEY, content="a"), event(error={"message": said})])
+            return call.stream([delta(f"stop: {KEY}", content="a"), event(error={"message": said})])
         return call.answer(status, {"error": said}, x_ratelimit_key=KEY)
 
     flags = ["--header", f"x-api-key: {secrets[1]}", "--body", f'meta={{"api_key": "{secrets[3]}"}}']
