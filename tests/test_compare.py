@@ -145,7 +145,7 @@ def test_other_conditions_are_warned_of(compare):
     assert "load" in result.json["changes"]["throughput.requests"]["note"]
 
 
-@pytest.mark.parametrize(("fields", "code"), [({"send_lag_ms": 500}, 3), ({"error": Failure.CONNECT}, 4)])
+@pytest.mark.parametrize(("fields", "code"), [({"send_lag_ms": 5000}, 3), ({"error": Failure.CONNECT}, 4)])
 @pytest.mark.judges_the_generator
 def test_a_run_without_a_result_is_not_compared(compare, fields, code):
     result = compare(noisy(), noisy(slower=2, **fields))

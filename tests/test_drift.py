@@ -82,6 +82,15 @@ def test_prices_and_failures_that_speed_does_not_cause_get_no_allowance(cli):
         assert default[name] == steady[name] and default[name]["verdict"] == "worse"
 
 
+@pytest.mark.judges_the_generator
+@pytest.mark.parametrize(("slower", "code"), [(1.3, 0), (3.0, 1)])
+def test_late_reads_hide_only_a_change_that_they_could_have_made(cli, slower, code):
+    stored("a", noisy(1000, seed=1))
+    stored("b", noisy(1000, seed=2, slower=slower, ttft_blur_ms=30.0))
+    result = cli("compare a b --metric ttft.p50 --metric ttft.p95 --json")
+    assert result.code == code and "generator_saturated" in result.warnings
+
+
 def test_a_live_comparison_takes_no_drift_and_says_when_it_stopped_early(cli, serve):
     line = f"compare {serve().url} --variant other --model m --warmup 0 --blocks 4 --requests 8"
     assert "--drift is for stored runs" in cli(f"{line} --drift 1%").err

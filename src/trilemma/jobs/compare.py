@@ -75,7 +75,9 @@ def recompute_comparison(
     if len(rounds) < stored.planned_rounds:
         done = f"after {counted(len(rounds), 'block')} of {stored.planned_rounds} ({stored.ending.replace('_', ' ')})"
         result.warnings.append(Notice("run_incomplete", f"The comparison stopped {done}, so its intervals are wider."))
-        result.exit_code = result.exit_code or 3
+        if result.exit_code == 0:
+            result.exit_code = 3
+            result.stopped_early = True
     firsts = [own.parts[0].calls for own in sides if own.parts[0].calls.ok.any()]
     longest_ms = max((float(np.median(own.table["e2e_ms"][own.ok])) for own in firsts), default=0.0)
     if firsts and 0 < firsts[0].manifest.window.warmup_s * 1000 < longest_ms:

@@ -74,6 +74,7 @@ class Comparison(msgspec.Struct, kw_only=True):
     exit_code: int
     run: str | None = None
     blocks: int | None
+    stopped_early: bool | msgspec.UnsetType = msgspec.UNSET  # if that alone leaves it undecided
     least_change: float
     drift: float | msgspec.UnsetType = msgspec.UNSET  # that was allowed for between stored runs
     figures_tested: int
@@ -166,7 +167,7 @@ class _Pair:
         if self.obstacle:
             change.note = self.obstacle
             return change
-        within_runs = self._interval(tail)
+        within_runs = self._with_timing_error(self._interval(tail))
         _, low, high = self._with_drift(within_runs, *slower_runs) if slower_runs else within_runs
         change.low, change.high = _plain(low), _plain(high)
         change.small = low >= 1 - least_change and high <= 1 + least_change
@@ -179,6 +180,12 @@ class _Pair:
         if self.figure.name == "quality" and not self._paired:
             change.note = "the golden sets differ, so their cases are not paired"
         return change
+
+    def _with_timing_error(self, interval: Interval) -> Interval:
+        """A late generator biases a run's figure, so its bounds apply in full."""
+        first, second = (side.timing_bounds(self.figure) for side in self._sides)
+        high = interval.high * second.high / first.low if first.low else math.inf
+        return Interval(interval.value, interval.low * second.low / first.high, high)
 
     def _with_drift(self, interval: Interval, slower_first: SlowerRun, slower_second: SlowerRun) -> Interval:
         """The second run is worse only if it is worse than the first would be on a slow day, and the reverse."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trilemma.judge import ratios
+from trilemma.judge.intervals import Interval
 from trilemma.judge.parts import Part
 from trilemma.judge.quality import cases_of
 from trilemma.judge.ratios import Estimate
@@ -16,6 +17,7 @@ from trilemma.judge.statistics import Ordered, Series
 from trilemma.judge.summary import Summary
 from trilemma.judge.targets import LATENCIES, Statistic, Target
 from trilemma.judge.throughput import Deliveries
+from trilemma.judge.timing_error import with_timing_error
 from trilemma.records.table import Floats, Mask
 
 _USUAL = (
@@ -75,6 +77,27 @@ class Side:
             return Estimate(float(np.mean(list(scores.values())))) if scores else None
         found = _of_throughput(samples, figure) if figure.metric == "throughput" else _of_values(samples, figure)
         return found or self._stated(figure)
+
+    def timing_bounds(self, figure: Target) -> Interval:
+        """The factors between which the true figure lies, relative to the measured one, if the generator was late."""
+        exact = Interval(1.0, 1.0, 1.0)
+        is_timed = figure.metric in LATENCIES or figure.metric == "throughput"
+        if not is_timed or not any(summary.generator.late for summary in self.summaries):
+            return exact
+        lows = []
+        highs = []
+        for sample in self.samples(figure):
+            estimate = Estimate(1.0) if figure.metric == "throughput" else _of_values([sample], figure)
+            if estimate and estimate.value > 0:
+                measured = Interval(estimate.value, estimate.value, estimate.value)
+                bounds = with_timing_error(measured, sample, figure)
+                lows.append(bounds.low / estimate.value)
+                highs.append(bounds.high / estimate.value)
+        if not lows:
+            return exact
+        if figure.statistic is Statistic.PERCENTILE and figure.share > 0.5:  # one block can make the whole tail
+            return Interval(1.0, min(lows), max(highs))
+        return Interval(1.0, float(np.mean(lows)), float(np.mean(highs)))
 
     def failures(self, figure: Target) -> Mask:
         """A summary has no order, so its failures are taken as one burst, which gives the widest interval."""

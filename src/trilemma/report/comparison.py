@@ -4,7 +4,6 @@ from rich.text import Text
 
 from trilemma.judge.comparison import Change, Comparison, Contrast, Outcome
 from trilemma.judge.targets import SHARE, Target
-from trilemma.judge.warnings import SATURATED
 from trilemma.report.columns import Cell, Piece, aside, columns, heading, labelled, paragraphs, table
 from trilemma.report.names import as_change, in_words, shown
 from trilemma.report.scoreboard import source_label
@@ -33,12 +32,11 @@ def remark_on(change: Change, least_change: float) -> str:
 def comparison_sentence(comparison: Comparison) -> str:
     if empty := [side.name for side in comparison.sides if not side.ok]:
         return f"No request to {empty[0]} succeeded, so there is nothing to compare."
-    codes = {warning.code for warning in comparison.warnings}
-    if comparison.exit_code == 3 and SATURATED in codes:
+    if comparison.exit_code == 3 and not comparison.stopped_early:
         return "The load generator could not keep up, so latency and throughput cannot be compared."
     sentences = [_sentence(comparison, contrast) for contrast in comparison.comparisons]
-    if comparison.exit_code == 3 and comparison.blocks:
-        blocks = counted(comparison.blocks, "block")
+    if comparison.stopped_early:
+        blocks = counted(comparison.blocks or 0, "block")
         sentences.insert(0, f"The comparison stopped early, after {blocks}, so it cannot rule out a regression.")
     return " ".join(sentences)
 
