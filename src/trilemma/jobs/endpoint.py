@@ -73,9 +73,10 @@ class Endpoint:
         """The lowest limit on output that it takes. A proxy may lead to OpenAI, so only a known engine is exempt."""
         if self.api != "responses" or self._settings["ignore_eos"]:
             return 1
-        if asks and self.address.provider is None:
+        if asks and self._settings["ask_server"] and self.address.provider is None:
             with contextlib.suppress(NetError):
-                if any(entry.get("owned_by") in _SELF_HOSTED_OWNERS for entry in self._models(_QUICK_LOOK_UP_S).values()):
+                listed = self._models(_QUICK_LOOK_UP_S).values()
+                if any(entry.get("owned_by") in _SELF_HOSTED_OWNERS for entry in listed):
                     return 1
         return responses.LEAST_OUTPUT
 

@@ -30,6 +30,7 @@ _PASSED_ON_TOO = ("unexpected_cache_hits", "golden_truncated", "energy_unknown",
 _OF_THE_SERVER = ("cached_share_unknown", "kv_cache_full", "preemptions")
 _WHOLE = (Ending.COMPLETE, Ending.MAX_SPEND)
 _WITHIN_DRIFT = "drift could explain it"
+_WITHIN_LATENESS = "the generator's delays could explain it"
 _FIGURES_NAMED = 4
 
 
@@ -116,6 +117,9 @@ def compare(
     if not tested and all(side.total("ok") and not _is_saturated(side) for side in sides):
         warnings.append(Notice("nothing_tested", "No figure has an interval, so not even a large change can be seen."))
     exit_code = 3 if any(map(_is_saturated, sides)) else int(verdict is Outcome.WORSE)
+    changes = [change for contrast in contrasts for change in contrast.changes.values()]
+    if exit_code == 0 and any(change.note == _WITHIN_LATENESS for change in changes):
+        exit_code = 3  # a regression may be hidden, so CI must not pass
     if empty := [side for side in sides if not side.total("ok")]:
         exit_code = 4 if any(side.total("failed") or side.summary.exit_code == 4 for side in empty) else 3
     return Comparison(
@@ -167,16 +171,19 @@ class _Pair:
         if self.obstacle:
             change.note = self.obstacle
             return change
-        within_runs = self._with_timing_error(self._interval(tail))
-        _, low, high = self._with_drift(within_runs, *slower_runs) if slower_runs else within_runs
+        within_runs = self._interval(tail)
+        as_timed = self._with_drift(within_runs, *slower_runs) if slower_runs else within_runs
+        _, low, high = self._with_timing_error(as_timed)
         change.low, change.high = _plain(low), _plain(high)
         change.small = low >= 1 - least_change and high <= 1 + least_change
+        outcome = outcome_of(self.figure, before, after, least_change)
         if not low <= 1 <= high:
-            change.verdict = outcome_of(self.figure, before, after, least_change)
-            change.note = "real, but too small to count" if change.verdict is Outcome.UNCLEAR else None
-        elif not within_runs.low <= 1 <= within_runs.high:
-            would_count = outcome_of(self.figure, before, after, least_change) is not Outcome.UNCLEAR
-            change.note = _WITHIN_DRIFT if would_count else None
+            change.verdict = outcome
+            change.note = "real, but too small to count" if outcome is Outcome.UNCLEAR else None
+        elif outcome is Outcome.WORSE and not as_timed.low <= 1 <= as_timed.high:
+            change.note = _WITHIN_LATENESS
+        elif outcome is not Outcome.UNCLEAR and as_timed.low <= 1 <= as_timed.high:
+            change.note = None if within_runs.low <= 1 <= within_runs.high else _WITHIN_DRIFT
         if self.figure.name == "quality" and not self._paired:
             change.note = "the golden sets differ, so their cases are not paired"
         return change
