@@ -117,8 +117,8 @@ def compare(
     if not tested and all(side.total("ok") and not _is_saturated(side) for side in sides):
         warnings.append(Notice("nothing_tested", "No figure has an interval, so not even a large change can be seen."))
     exit_code = 3 if any(map(_is_saturated, sides)) else int(verdict is Outcome.WORSE)
-    changes = [change for contrast in contrasts for change in contrast.changes.values()]
-    if exit_code == 0 and any(change.note == _WITHIN_LATENESS for change in changes):
+    notes = {change.note for contrast in contrasts for change in contrast.changes.values()}
+    if exit_code == 0 and _WITHIN_LATENESS in notes:
         exit_code = 3  # a regression may be hidden, so CI must not pass
     if empty := [side for side in sides if not side.total("ok")]:
         exit_code = 4 if any(side.total("failed") or side.summary.exit_code == 4 for side in empty) else 3
