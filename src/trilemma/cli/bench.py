@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _EXAMPLE = """\
 example:
-  trilemma bench http://localhost:8000 --rate 20 --duration 60s \\
+  trilemma bench http://localhost:8000 --rate 20 \\
       --price-input 3 --price-output 15 \\
       --target 'ttft.p95<1.5s' --target 'cost.mean<0.02usd'
 """

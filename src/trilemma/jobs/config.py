@@ -22,7 +22,7 @@ _SECTIONS = list(dict.fromkeys(option.section for option in OPTIONS if option.se
 _PLACES = {f"{option.section}.{option.file_key}".lstrip("."): option for option in OPTIONS}
 _PLACES |= {name: _PLACES.pop(f"{name}.{name}") for name in TABLES}
 _FILES = ("ca", "prompts", "trace", "tokenizer", "request_template", "golden", "scorer", "twin")
-_SET_AT_FIRST = ("targets", "url", "rate", "duration")
+_SET_AT_FIRST = ("targets", "url", "rate")
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _SEGMENTS = """
 ## Segments split the traffic, and each gets its own verdict. One may set its share, model, body, targets, prompts,

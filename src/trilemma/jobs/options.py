@@ -249,6 +249,8 @@ OPTIONS = (
            "(default: 1,024 for each replica)", example="256"),
 
     Option("compare", "least_change", "SHARE", units.parse_share, "a smaller change is neither better nor worse", "5%"),
+    Option("compare", "drift", "SHARE", within(units.parse_share, 0, 0.5, "a share from 0% to 50%"), "how much the "
+           "server's speed varies between stored runs, as a standard deviation", "3%"),
     Option("compare", "compared", "FIGURE", Target.of_figure, "test only this, such as ttft.p95 or rag:cost.mean; may "
            "be repeated", example='["ttft.p95", "quality"]', shape=_MANY),
     Option("compare", "blocks", "N", count_within(4, 1000), "in a live comparison, the turns that each variant gets",

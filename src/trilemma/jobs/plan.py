@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.jobs.dialects import check_segment
+from trilemma.jobs.dialects import check_segment, with_least_output
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.engine_lookup import ask_server
 from trilemma.jobs.options import OPTIONS
@@ -42,6 +42,8 @@ class Plan:
         if endpoint := self.endpoint:
             for part, segment, model in zip(self.parts, self.traffic.segments, self.models, strict=True):
                 check_segment(segment, endpoint.dialect(part, model), part)
+            least = endpoint.least_output(asks=discover)
+            self.traffic = self.workload.traffic = with_least_output(self.traffic, least, self.notes)
         self.prices = self._prices(generates=generates)
         if discover and self.endpoint and self.endpoint.needs_model and None in self.models:
             found = self.endpoint.discover_model()

@@ -1,7 +1,6 @@
 """From a sweep's settings to its aim, and from each of its steps to a run's plan."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,7 +9,7 @@ from trilemma.errors import InputError
 from trilemma.jobs.keywords import Entries
 from trilemma.jobs.options import NOT_OF_A_SWEEP
 from trilemma.jobs.plan import Plan
-from trilemma.jobs.settings import Notify, Settings
+from trilemma.jobs.settings import Config, Notify, Settings
 from trilemma.plan.stages import Step
 from trilemma.plan.sweep_result import is_searched
 from trilemma.plan.sweep_steps import Aim
@@ -27,7 +26,7 @@ _MAY_CHANGE = (
 )
 
 
-def sweep_settings(given: Entries, config: Path | None, notify: Notify) -> Settings:
+def sweep_settings(given: Entries, config: Config, notify: Notify) -> Settings:
     """A sweep chooses its own loads, so those of a file that `bench` shares are set aside."""
     settings = Settings(given | {"rate": ("--rate", ["1"])}, config, notify)
     return settings.changed(**dict.fromkeys(key for key in NOT_OF_A_SWEEP if key != "rate"))

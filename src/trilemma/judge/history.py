@@ -110,7 +110,7 @@ def point_of(side: Side, figures: Sequence[Target]) -> Point:
         failed=summary.requests.failed,
         figures=values,
     )
-    if summary.generator.saturated:
+    if summary.generator.saturated or summary.generator.late:
         entry.left_out = "the generator could not keep up"
     elif summary.ending not in (Ending.COMPLETE, Ending.MAX_SPEND, Ending.HOPELESS):
         entry.left_out = "it was cut short"

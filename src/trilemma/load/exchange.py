@@ -255,7 +255,7 @@ class Exchange:
         if status >= 300:
             if not refusals.may_retry(status, self._headers, self._refusal):
                 return None
-            if (asked := refusals.retry_after_s(self._headers, time.time())) is not None:
+            if (asked := refusals.retry_after_s(self._headers, time.time(), self._refusal)) is not None:
                 return asked
         elif kind not in _TRANSIENT or (self._reply is not None and self._reply.characters):
             return None
