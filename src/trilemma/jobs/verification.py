@@ -16,6 +16,11 @@ from trilemma.records.packs import SUMS, broken_sums, digest_of, files_in
 from trilemma.version import __version__
 
 _PROBLEMS_SHOWN = 10
+# Keys that another version may fill otherwise from the same records.
+_WORDING = ("warnings", "note", "next_step", "cause", "assumed", "disclosure", "prices")
+_JUDGEMENTS = ("verdict", "exit_code", "low", "high", "more_requests", "more_seconds", "close", "saturated")
+_ESTIMATES_OF_A_SWEEP = ("saturation", "saturation_rps", "max_rate", "throughput_rps", "throughput_low", "throughput_high")
+_BY_ANOTHER_RULE = (*_WORDING, *_JUDGEMENTS, *_ESTIMATES_OF_A_SWEEP)
 
 
 class Verification(msgspec.Struct, kw_only=True):
@@ -54,9 +59,8 @@ def verify_pack(path: Path, digest: str | None = None) -> Verification:
             problems += [f"{EVIDENCE} does not list what the records lack"] * (missing != file.missing)
             if problems and file.trilemma_version != __version__:
                 problems, worded = list(_differences(pack, computed, exactly=False)), True
-                made = (
-                    f"The pack says that Trilemma {file.trilemma_version[:20]} made it, and this one words it otherwise"
-                )
+                version = file.trilemma_version[:20]
+                made = f"The pack says that Trilemma {version} made it, and this one words or judges it otherwise"
                 warnings.append(
                     Notice("other_version", f"{made}. Trust the verdicts here, or verify it with that one.")
                 )
@@ -90,9 +94,9 @@ def _differences(pack: Path, computed: dict[str, bytes], *, exactly: bool) -> It
 
 
 def _unlike(stored: Any, found: Any, place: str, *, words: bool) -> Iterator[str]:
-    """A later version may add keys, and reword messages."""
+    """A later version may add keys, reword messages, and judge the same figures by a better rule."""
     if isinstance(stored, dict) and isinstance(found, dict):
-        worded = () if words else ("warnings", "note", "next_step", "cause", "assumed", "disclosure", "prices")
+        worded = () if words else _BY_ANOTHER_RULE
         for key in (key for key in (stored | found if words else stored) if key not in worded):
             yield from _unlike(stored.get(key), found.get(key), f"{place}, {key}", words=words)
     elif isinstance(stored, list) and isinstance(found, list) and len(stored) == len(found):
