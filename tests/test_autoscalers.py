@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import re
 import warnings
 from dataclasses import replace
@@ -124,6 +125,31 @@ def test_an_hpa_holds_the_policy():
         "scaleDown": {"stabilizationWindowSeconds": 600, "selectPolicy": "Disabled"},
     }
     assert "# chat-in-flight: avg_over_time((sum(vllm:num_requests_running{" in text
+
+
+def pod_names(deployment, draws):
+    """As the Deployment controller, the ReplicaSet controller and the API server make them, for hashes of any length."""
+    alphabet = "bcdfghjklmnpqrstvwxz2456789"
+    for digits in range(1, 11):
+        number = str(draws.randrange(10 ** (digits - 1), min(10**digits, 2**32)))
+        template_hash = "".join(alphabet[ord(digit) % len(alphabet)] for digit in number)
+        replica_set = f"{deployment[: 252 - len(template_hash)]}-{template_hash}"
+        yield f"{replica_set}-"[:58] + "".join(draws.choices(alphabet, k=5))
+
+
+def test_the_query_finds_the_pods_of_a_deployment_with_a_name_of_any_length():
+    draws = random.Random(0)
+    for length in range(1, 254):
+        name = ("chat.v2-llama" * 20)[: length - 1] + "a"
+        document, notes, _ = export("keda", policy(name=name))
+        pattern = re.search('pod=~"([^"]+)"', document["spec"]["triggers"][0]["metadata"]["query"])[1]
+        assert all(re.fullmatch(pattern, pod) for pod in pod_names(name, draws)), name
+        neighbours = [f"{name}-alt", f"{name}-canary", f"{name}s", name.replace(".", "x", 1) + "o", f"x{name}"]
+        strays = [pod for other in neighbours for pod in pod_names(other, draws) if re.fullmatch(pattern, pod)]
+        if length <= 55:
+            assert not strays
+        if strays:
+            assert "cuts the pod names" in notes
 
 
 def test_an_hpa_takes_a_tolerance_and_a_schedule():

@@ -14,9 +14,11 @@ from trilemma.report.manifests import (
     cron,
     crons,
     decimal,
+    has_cut_pod_names,
     kubernetes_name,
     one_line,
     over,
+    pod_pattern,
     rounded_target,
     scaling_rules,
     shift_metric,
@@ -211,8 +213,13 @@ def _load_metrics(policy: Policy, scaling: Scaling, notes: list[str]) -> list[Me
 
 
 def _vllm_query(policy: Policy, scaling: Scaling, notes: list[str]) -> str:
-    # Just two suffixes, so that "chat" does not count the pods of "chat-large".
-    pods = f'{{pod=~"{kubernetes_name(policy.name).replace(".", "[.]")}-[a-z0-9]+-[a-z0-9]+"}}'
+    deployment = kubernetes_name(policy.name)
+    pods = f'{{pod=~"{pod_pattern(deployment)}"}}'
+    if has_cut_pod_names(deployment):
+        notes.append(
+            "Kubernetes cuts the pod names of a Deployment with so long a name. If another one's name starts the same "
+            "way, the query may count its pods too; then give a query on a label of your own."
+        )
     notes.append("The query finds vLLM's metrics by their pod label, in any namespace. Check that it returns a value.")
     if policy.slots is not None:
         notes.append("vLLM's metrics miss the requests that wait in a gateway. Give a query on the gateway's own.")

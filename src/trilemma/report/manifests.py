@@ -13,6 +13,9 @@ from trilemma.text import printable
 Document = dict[str, object]
 _WIDTH = 118
 _LONGEST_WINDOW_S, _LONGEST_PERIOD_S = 3600, 1800  # the API server refuses more
+_POD_STEM_LENGTH = 58  # the API server cuts a generated name here, and adds five random characters
+_LONGEST_TEMPLATE_HASH = 10
+_GENERATED_CHARACTER = "[bcdfghjklmnpqrstvwxz2456789]"  # of both the hash and the random characters
 _STRING_OR_GAP = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)|(?:\s|#[^\r\n]*)+""")
 
 
@@ -47,6 +50,28 @@ def kubernetes_name(text: str, longest: int = 253) -> str:
     """A DNS subdomain. One that is valid already is kept."""
     parts = (re.sub(r"[^a-z0-9-]+", "-", part).strip("-") for part in text.lower().split("."))
     return ".".join(filter(None, parts))[:longest].rstrip("-.") or "pool"
+
+
+def pod_pattern(deployment: str) -> str:
+    """Returns a regular expression for the whole names of a Deployment's pods.
+
+    A pod is named NAME-HASH- and five random characters, with all before those cut to 58 characters. The pattern allows
+    only these forms, so that "chat" does not count the pods of "chat-large".
+    """
+    stem = f"{deployment}-"[:_POD_STEM_LENGTH]
+    room = _POD_STEM_LENGTH - len(stem)
+    endings = []
+    if room >= 2:
+        longest_hash = min(_LONGEST_TEMPLATE_HASH, room - 1)
+        endings.append(f"{_GENERATED_CHARACTER}{{1,{longest_hash}}}-{_GENERATED_CHARACTER}{{5}}")
+    if has_cut_pod_names(deployment):
+        endings.append(f"{_GENERATED_CHARACTER}{{{room + 5}}}")
+    return f"{stem.replace('.', '[.]')}({'|'.join(endings)})"
+
+
+def has_cut_pod_names(deployment: str) -> bool:
+    """Returns whether a Deployment's name is so long that Kubernetes may cut the names of its pods."""
+    return len(f"{deployment}-") + _LONGEST_TEMPLATE_HASH >= _POD_STEM_LENGTH
 
 
 def one_line(query: str) -> str:
