@@ -19,6 +19,7 @@ from trilemma.plan.deployment.rating import Rating, rate_a_replica
 from trilemma.plan.deployment.system import MOST_SECONDS
 from trilemma.plan.deployment.techniques import Technique, reshaped, reshaping_of
 from trilemma.plan.mix import Mix, mean_mix, peak_mix
+from trilemma.plan.rating_targets import rating_targets
 from trilemma.plan.scenario import Scenario
 from trilemma.policy.admission import Admission
 from trilemma.policy.balancing import Balancer
@@ -108,7 +109,8 @@ class Architect:
         engine = msgspec.structs.replace(speed.engine, max_sequences=slots)
         if (key := (engine, settings["twin"], shape[:4])) not in self._ratings:
             fitted, mix = msgspec.structs.replace(speed, engine=engine), reshaped(self.mix, shape)
-            if (found := rate_a_replica(fitted, mix, self.scenario.targets, self._segments)) is None:
+            targets = rating_targets(self.scenario, fitted, mix, shape)
+            if (found := rate_a_replica(fitted, mix, targets)) is None:
                 raise InputError(f"pool {name}: its twin serves none of this load; no request fits in its KV memory")
             self._ratings[key] = found
         return self._ratings[key]
@@ -149,7 +151,7 @@ class Architect:
         if isinstance(speed, StatedSpeed):
             assume("its speed is as stated, however busy it is.")
         if kind != "api" and not slots and (guarded or kind != "replicas" or max(map(layout.rank_of, peers)) > rank):
-            slots = self.rating(layout, name).room if isinstance(speed, Fitted) else 1
+            slots = self.rating(layout, name).slots if isinstance(speed, Fitted) else 1
             assume(f"{'a replica' if kind == 'replicas' else 'an instance'} is sent up to {slots:,} at once (slots).")
         if kind == "replicas":
             rating, prices = self.rating(layout, name), [own.price for own in techniques if own.price is not None]
@@ -195,7 +197,8 @@ class Architect:
             raise InputError(f"{settings.place('only_for')}: there is no segment {stray[:60]}; {known}")
         busy_s = 1 / capacity if capacity else (time.low_s + time.high_s) / 2
         life_s = busy_s + self._reply_s * holds
-        rating = Rating((slots or 1) / life_s, slots or 1, ((1e3 * (slots or 1) / life_s, 1e3 * (slots or 1)),))
+        room = slots or 1
+        rating = Rating(room / life_s, room, room, ((1e3 * room / life_s, 1e3 * room),))
         by_rate = not (holds or settings.is_given("scale_on") or rule_of(settings) == "none")
         scaled = settings.changed(scale_on="rate", autoscale=rule_of(settings)) if by_rate else settings
         return Tier(

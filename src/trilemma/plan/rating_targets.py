@@ -1,0 +1,73 @@
+"""Turns a load's targets into those that one replica is rated on."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import msgspec
+
+from trilemma.judge.targets import TENANT, Target, targets_of
+from trilemma.plan.demand import Demand
+from trilemma.plan.deployment.blueprint import Blueprint, Pool, Reshaping, Standing
+from trilemma.plan.deployment.rating import CallTarget, RatingTargets
+from trilemma.plan.mix import Mix
+from trilemma.plan.scenario import Scenario
+from trilemma.plan.screening import Miss, screen
+from trilemma.records.manifest import Window
+from trilemma.twin.stored import Fitted
+
+_TASKS = 600
+_WARMUP_TASKS = 100
+_LONGEST_TRIAL_S = 86_400.0
+
+
+def rating_targets(scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: Reshaping) -> RatingTargets:
+    """As in a verdict, a run's target holds in each segment too, unless that has its own for the same figure."""
+    targets = [target for target in scenario.targets if target.is_about_service]
+    if not (scenario.setup.streamed and scenario.demand.server.generates):
+        targets = [target for target in targets if target.metric in ("e2e", "errors")]
+    of_calls = [target for target in targets if target.scope is None]
+    names = [segment.name for segment in scenario.demand.traffic.segments]
+    call_targets = [CallTarget(target, tuple(range(len(names)))) for target in targets_of(of_calls, None)]
+    for number, name in enumerate(names):
+        if name is not None:
+            call_targets += [CallTarget(target, (number,)) for target in targets_of(of_calls, name)]
+    for target in of_calls:
+        if target.is_a_tenants:
+            call_targets.append(CallTarget(target, _segments_of_tenant(scenario, target)))
+    of_tasks = [target for target in targets if target.scope is not None]
+    task_checks = _task_checks(replace(scenario, targets=of_tasks), fitted, mix, reshaping)
+    return RatingTargets(call_targets, task_checks, scenario.setup.timeout_s)
+
+
+def _segments_of_tenant(scenario: Scenario, target: Target) -> tuple[int, ...]:
+    manifest = scenario.manifest
+    settings = [manifest.settings | entry.settings for entry in manifest.segments] or [manifest.settings]
+    return tuple(number for number, each in enumerate(settings) if f"{TENANT}{each.get('tenant')}" == target.segment)
+
+
+def _task_checks(scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: Reshaping) -> list[Callable[[float], bool]]:
+    """A task's calls wait for each other, so these trials send whole tasks to a deployment of one replica."""
+    if not scenario.demand.has_tasks:
+        return []
+    traffic = scenario.demand.traffic
+    plan = Blueprint(
+        pools=(Pool(name="replica", speed=fitted),),
+        standings=tuple(Standing() for _ in traffic.segments),
+        reshaping=reshaping._replace(small_share=0.0),
+    )
+
+    @cache
+    def misses_at(calls_per_s: float) -> list[Miss]:
+        rate = max(calls_per_s / mix.calls_per_arrival, _TASKS / _LONGEST_TRIAL_S)
+        window = Window(_WARMUP_TASKS / rate, _TASKS / rate)
+        steady = replace(
+            traffic, rate=rate, trace=None, stages=[], bursts=[], concurrency=None, max_in_flight=None, window=window
+        )
+        manifest = msgspec.structs.replace(scenario.manifest, window=window, stages=[], bursts=[])
+        return screen(replace(scenario, demand=Demand(steady, fitted.server), manifest=manifest, plan=plan)).misses
+
+    def check_of(target: Target) -> Callable[[float], bool]:
+        return lambda calls_per_s: not any(miss.target.endswith(target.text) for miss in misses_at(calls_per_s))
+
+    return [check_of(target) for target in scenario.targets]

@@ -1,0 +1,77 @@
+"""What a replica is rated for, held against a far longer simulation of the same replica."""
+
+import pytest
+import yaml
+
+from tests.test_predict import twin
+from trilemma.twin.model import Twin
+
+# A prefill stalls every reply in the batch, so single gaps are far longer than their mean.
+STALLING = Twin(step_ms=20, decode_ms=0.2, prefill_ms=0.16, max_sequences=32, max_batch_tokens=2048)
+SHAPE = "--input-tokens 500..1500 --output-tokens lognormal:80:80 --json"
+SEGMENTS = ("--segment", "chat share=30% tenant=acme", "--segment", "batch share=70% output-tokens=10")
+
+
+def rated(cli, target, *more):
+    twin(STALLING)
+    flags = f"{SHAPE} --rate 1 --duration 20s --target {target}"
+    return cli(f"predict twin.json {flags} --what-if quantization", *more).at("what_if.0.replica_rate")
+
+
+def share_of_the_limit(cli, target, load, *more):
+    run = cli(f"predict twin.json {SHAPE} {load} --warmup 100s --requests 6000 --seed 7 --target {target}", *more)
+    return max(judgement["measured"] / judgement["limit"] for judgement in run.at("targets") if judgement["measured"])
+
+
+@pytest.mark.parametrize(
+    ("target", "more"),
+    [
+        ("itl.p95<60ms", ()),
+        ("itl.p99<60ms", ()),
+        ("itl.mean<30ms", ()),
+        ("itl.tm99<28ms", ()),
+        ("tpot.p95<45ms", ()),
+        ("ttft.p90<450ms", ()),
+        ("first_answer.mean<260ms", ()),
+        ("e2e.p50<2s", ()),
+        ("e2e.p50<2s", SEGMENTS),
+        ("@acme:e2e.p50<2s", SEGMENTS),
+    ],
+)
+def test_a_replica_is_rated_on_the_figure_of_its_target(cli, target, more):
+    rate = rated(cli, target, *more)
+    assert share_of_the_limit(cli, target, f"--rate {0.85 * rate}", *more) < 1
+    assert share_of_the_limit(cli, target, f"--rate {1.25 * rate}", *more) > 1
+
+
+@pytest.mark.slow
+def test_a_replica_is_rated_on_whole_tasks(cli):
+    target = "task.e2e.p50<5s"
+    tasks = ("--turns", "2", "--think-time", "0")
+    tasks_per_s = rated(cli, target, *tasks) / 2
+    assert share_of_the_limit(cli, target, f"--rate {0.8 * tasks_per_s}", *tasks) < 1
+    assert share_of_the_limit(cli, target, f"--rate {1.3 * tasks_per_s}", *tasks) > 1
+
+
+def test_replies_of_one_token_do_not_lower_tpot(cli):
+    mixed = ("--segment", "yes-no share=60% output-tokens=1", "--segment", "chat share=40%")
+    rate = rated(cli, "tpot.p50<30ms", *mixed)
+    assert share_of_the_limit(cli, "tpot.p50<30ms", f"--rate {0.85 * rate}", *mixed) < 1
+
+
+@pytest.mark.parametrize("target", ["itl.p95<60ms", "tpot.mean<30ms"])
+def test_default_slots_hold_the_target_in_overload(cli, target):
+    twin(STALLING)
+    run = cli(f"predict twin.json {SHAPE} --rate 10 --duration 600s --queue-size 5 --target {target}")
+    metric, statistic = target.partition("<")[0].split(".")
+    assert run.at("deployment.shed") > 1000
+    assert run.at(f"latency_ms.{metric}.{statistic}") < run.at("targets.0.limit")
+
+
+def test_an_exported_autoscaler_holds_an_itl_target(cli, tmp_path):
+    twin(STALLING)
+    flags = f"{SHAPE} --rate 12 --duration 600s --autoscale reactive --target itl.p95<60ms"
+    run = cli(f"predict twin.json {flags} --ray-serve {tmp_path}/ray.yaml")
+    scaling = yaml.safe_load((tmp_path / "ray.yaml").read_text())["deployments"][0]["autoscaling_config"]
+    assert run.at("latency_ms.itl.p95") < 60
+    assert share_of_the_limit(cli, "itl.p95<60ms", f"--concurrency {round(scaling['target_ongoing_requests'])}") < 1
