@@ -128,7 +128,7 @@ def test_an_hpa_holds_the_policy():
 
 
 def pod_names(deployment, draws):
-    """As the Deployment controller, the ReplicaSet controller and the API server make them, for hashes of any length."""
+    """As Kubernetes' controllers and its API server make them, for hashes of every length."""
     alphabet = "bcdfghjklmnpqrstvwxz2456789"
     for digits in range(1, 11):
         number = str(draws.randrange(10 ** (digits - 1), min(10**digits, 2**32)))

@@ -13,7 +13,9 @@ from tests import plans
 from tests.test_deployments import API
 from tests.test_predict import ONE_SLOT, twin
 
-LOAD = "--rate 4 --duration 150s --price-replica-hour 1 --target ttft.p95<500ms --target burst.degraded<5s"
+TRAFFIC = "--rate 4 --duration 150s --price-replica-hour 1 --target ttft.p95<500ms --target burst.degraded<5s"
+BARE = "--headroom 0% --spares 0"
+LOAD = f"{TRAFFIC} {BARE}"
 BURST = ("--burst", "7x for 20s")
 FIXED = "--autoscale none"
 
@@ -58,7 +60,7 @@ def test_nothing_beats_the_frontier_and_the_frontier_matches_all_else(frontier):
 def test_a_long_peak_makes_an_autoscaler_the_cheapest(frontier):
     flags = "--price-replica-hour 1 --target ttft.p95<500ms --startup 5s --scale-on rate --scale-down-window 30s"
     flags += " --scale-target 70% --average-over 5s"
-    found = frontier(f"{flags} --workers 1", "", "--stages", "1 for 200s, 1..25 for 150s, 1 for 100s")
+    found = frontier(f"{flags} {BARE} --workers 1", "", "--stages", "1 for 200s, 1..25 for 150s, 1 for 100s")
     assert found.at("recommended.name").startswith(("reactive", "predictive"))
     assert found.at("recommended.month_usd") < 3 * 730
 
@@ -69,7 +71,7 @@ def test_the_printed_settings_give_the_same_prediction(cli, frontier):
     shown = cli(f"frontier twin.json {plans.STEADY} {flags}", "shorter-outputs by=10%", *BURST).out
     config = shown.partition("for trilemma.toml\n")[2].partition("\n\n")[0]
     assert (len(found.at("candidates")), tomllib.loads(config)["autoscale"]["min_replicas"]) == (8, 3)
-    again = plans.run(cli, "predict", LOAD, config, *BURST)
+    again = plans.run(cli, "predict", TRAFFIC, config, *BURST)
     assert again.at("latency_ms") == found.at("prediction.latency_ms")
     assert again.at("deployment.month_usd") == found.at("recommended.month_usd")
 
@@ -92,7 +94,7 @@ def test_a_plan_that_the_twins_error_leaves_open_gives_way_to_a_safer_one(cli):
 @pytest.mark.slow
 def test_counts_between_the_steps_are_tried(frontier):
     flags = "--rate 120 --duration 10s --price-replica-hour 1 --target ttft.p95<50ms --output-tokens 10 --workers 1"
-    found = frontier(f"{flags} {FIXED}", "", "--burst", "1.5x for 1s", engine=ONE_SLOT.slowed(10))
+    found = frontier(f"{flags} {FIXED} {BARE}", "", "--burst", "1.5x for 1s", engine=ONE_SLOT.slowed(10))
     counts = {own["mean_replicas"]: own["meets"] for own in found.at("candidates")}
     fewest = min(count for count, meets in counts.items() if meets)
     assert (len(counts) > 10, counts[fewest - 1]) == (True, False)
@@ -108,7 +110,7 @@ def test_two_processes_find_the_same_as_one(frontier):
     config = f"[pools.gpu]\n{API}[tiers.store]\ntime = '9ms'\ncapacity = '20/s'\n[ladder]\nsteps = ['shed']\n"
     config += "[frontier.vary]\nreplicas = [1, 3]\nladder = ['on', 'off']\napi = ['on', 'off']\nstore.replicas = [1, 2]"
     one, two = (frontier(f"{LOAD} --workers {count}", config, *BURST) for count in (1, 2))
-    assert (len(one.at("candidates")), one.at("candidates")) == (16, two.at("candidates"))
+    assert (len(one.at("candidates")), one.at("candidates")) == (16 + 1, two.at("candidates"))  # and the API alone
 
 
 def test_a_preset_gives_targets_and_a_burst_and_your_own_replace_its(frontier):

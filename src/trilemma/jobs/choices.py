@@ -14,8 +14,11 @@ from trilemma.jobs.option import Option
 from trilemma.jobs.options import BY_KEY, POOL_OPTIONS, TIER_OPTIONS, keys_of
 from trilemma.jobs.plan_values import AskedTechnique, Varied
 from trilemma.jobs.predict import what_ifs
+from trilemma.jobs.settings import Settings
+from trilemma.jobs.supplies import rule_of
 from trilemma.jobs.values import Shape, one_of
 from trilemma.plan.deployment.rating import CALM
+from trilemma.plan.sizing import Reserve
 from trilemma.units import counted
 
 _OF_THE_RUN = {key: BY_KEY[key] for key in keys_of("admission", "ladder", "detect_after", "failover")}
@@ -34,9 +37,7 @@ class Choice(NamedTuple):
     def on(self, layout: Layout) -> Layout:
         for owner, key, text in self.settings:
             layout = layout.changed(owner, **{key: None if text is None else _option(key).parse(text)})
-        for name in self.without:
-            layout = layout.without(name)
-        return layout.using(*self.techniques)
+        return layout.without(*self.without).using(*self.techniques)
 
     def as_keys(self, layout: Layout) -> dict[str, Any]:
         """Of trilemma.toml. None is one to take out."""
@@ -45,12 +46,35 @@ class Choice(NamedTuple):
             kind = "tiers" if owner in layout.tiers else "pools" if owner and layout.run["pools"] else None
             place = f"{kind}.{owner}.{key}" if kind else f"{BY_KEY[key].section}.{BY_KEY[key].file_key}"
             keys[place] = int(text) if text and text.isdigit() else text
-        used = [own.text for own in layout.using(*self.techniques).techniques]
-        return (
-            keys
-            | {f"pools.{name}": None for name in self.without}
-            | ({"techniques.use": used} if self.techniques else {})
-        )
+        keys |= {f"pools.{name}": None for name, _ in layout.run["pools"] if name in self.without}
+        chosen = self.on(layout)
+        if chosen.run["outages"] != layout.run["outages"]:
+            keys["failures.outages"] = [outage.text for outage in chosen.run["outages"]] or None
+        if self.techniques or chosen.techniques != layout.techniques:
+            keys["techniques.use"] = [technique.text for technique in chosen.techniques] or None
+        return keys
+
+
+class Fleet(NamedTuple):
+    """One way to come by the replicas."""
+
+    rule: str
+    target: str | None = None
+    fast: bool = False
+    warm: int = 0
+
+
+class Family(NamedTuple):
+    """Candidates that differ only in how many replicas they keep.
+
+    With a `fleet`, the count that the sizing rule gives is one of them, beside `counts`. Without, there is one
+    candidate, whose count the user chose or which has no replicas.
+    """
+
+    rest: Choice
+    fleet: Fleet | None = None
+    counts: tuple[int, ...] = ()
+    is_optional: bool = False  # nobody asked for it, so nothing is said if it cannot be built
 
 
 def together(choices: Sequence[Choice]) -> Choice:
@@ -61,83 +85,145 @@ def together(choices: Sequence[Choice]) -> Choice:
 class Space:
     """Each dimension is a list of choices, the plainest first."""
 
-    def __init__(self, architect: Architect, layout: Layout) -> None:
-        self._architect, self._layout, run = architect, layout, layout.run
-        self.is_automatic = not run["vary"]
-        tried = [Choice(name, techniques=own) for name, own in what_ifs(run)]
-        others = self._switches() if self.is_automatic else map(self._varied, run["vary"])
-        self._others = [[Choice(), *tried], *others]
-        varied = [(owner, key) for own in self._others for owner, key, _ in own[-1].settings]
+    def __init__(self, architect: Architect, layout: Layout, reserve: Reserve) -> None:
+        self._architect = architect
+        self._layout = layout
+        self._reserve = reserve
+        run = layout.run
+        self._is_automatic = not run["vary"]
+        self._techniques = [Choice(), *(Choice(name, techniques=asked) for name, asked in what_ifs(run))]
+        self._others = list(self._switches() if self._is_automatic else map(self._varied, run["vary"]))
+        varied = [(owner, key) for choices in self._others for owner, key, _ in choices[-1].settings]
         if len(set(varied)) < len(varied):
             raise InputError(f"{run.place('vary')}: a setting is varied twice")
 
     @property
     def size(self) -> int:
-        """At most."""
-        fleets = max(len(self._fleets(own)) for own in self._others[0]) if self.is_automatic else 1
-        return fleets * math.prod(map(len, self._others))
+        """About how many candidates there are, without building any."""
+        each = len(self._techniques)
+        if self._is_automatic and self._layout.main:
+            families = (family for technique in self._techniques for family in self._usual(technique))
+            each = sum(len(family.counts) + 1 for family in families)
+        return each * math.prod(map(len, self._others))
 
-    def __iter__(self) -> Iterator[tuple["Fleet | None", Choice]]:
-        for technique, *switches in itertools.product(*self._others):
-            fleets: Sequence[Fleet | None] = (self.is_automatic and self._fleets(technique)) or [None]
-            yield from ((fleet, together([*switches, technique])) for fleet in fleets)
+    def __iter__(self) -> Iterator[Family]:
+        for technique, *switches in itertools.product(self._techniques, *self._others):
+            rest = together([*switches, technique])
+            if self._is_automatic and self._layout.main:
+                yield from self._usual(rest)
+            else:
+                yield self._as_stated(rest)
+        for pools, technique in itertools.product(self._by_the_token_only(), self._techniques):
+            yield Family(together([pools, technique]), is_optional=bool(technique.techniques))
 
-    def choice_of(self, fleet: "Fleet | None", rest: Choice) -> Choice:
-        if fleet is None:
-            return rest._replace(words=rest.words or "as it is")
+    def self_hosted(self) -> Family | None:
+        """Returns the plan as it is stated, without any pool that is paid by the token."""
+        if not self._layout.main:
+            return None
+        return self._as_stated(Choice("self-hosted only", without=tuple(self._paid_by_the_token())))
+
+    def choice_of(self, family: Family, count: int | None) -> Choice:
+        fleet = family.fleet
+        if fleet is None or count is None:
+            return family.rest._replace(words=family.rest.words or "as it is")
+        keys: dict[str, str | None] = {"autoscale": fleet.rule}
         if fleet.rule == "none":
-            words, keys = counted(fleet.replicas, "fixed replica"), {"replicas": str(fleet.replicas), "warm_pool": None}
+            words = counted(count, "fixed replica")
+            keys |= {"replicas": str(count), "warm_pool": None}
         else:
-            words = f"{fleet.rule} from {counted(fleet.replicas, 'replica')}" + f" at {fleet.target}" * bool(
-                fleet.target
-            )
-            words += ", fast" * fleet.fast + f", {fleet.warm:,} warm" * bool(fleet.warm)
-            keys = {"replicas": None, "min_replicas": str(fleet.replicas)} | (_FAST if fleet.fast else {})
-            keys |= ({"scale_target": fleet.target} if fleet.target else {}) | (
-                {"warm_pool": str(fleet.warm)} if fleet.warm else {}
-            )
-        own = [
+            words = f"{fleet.rule} from {counted(count, 'replica')}"
+            keys |= {"replicas": None, "min_replicas": str(count)}
+        if fleet.target:
+            words += f" at {fleet.target}"
+            keys["scale_target"] = fleet.target
+        if fleet.fast:
+            words += ", fast"
+            keys |= _FAST
+        if fleet.warm:
+            words += f", {fleet.warm:,} warm"
+            keys["warm_pool"] = str(fleet.warm)
+        settings = [
             (name, key, text)
             for name in self._layout.sized
-            for key, text in ({"autoscale": fleet.rule} | keys).items()
+            for key, text in keys.items()
             if text is not None or self._layout.pools[name].is_given(key)
         ]
-        return together([Choice(words, tuple(own)), rest])
+        return together([Choice(words, tuple(settings)), family.rest])
 
-    def _fleets(self, technique: Choice) -> list["Fleet"]:
+    def bounds_of(self, family: Family) -> tuple[int, int | None]:
+        """Returns the least and the most replicas that the user allows."""
+        layout = family.rest.on(self._layout)
+        if layout.main is None:
+            return 0, None
+        pool = layout.pools[layout.main]
+        least = pool["min_replicas"]
+        if family.fleet and family.fleet.rule == "none":
+            least = max(1, least, self._lost)
+        return least, pool["max_replicas"]
+
+    def _as_stated(self, rest: Choice) -> Family:
+        """A count that the user neither stated nor varied is left to the sizing rule."""
+        layout = rest.on(self._layout)
+        if layout.main is None or layout.sized != self._layout.sized:
+            return Family(rest)
+        rule = rule_of(layout.pools[layout.main])
+        keys = ("replicas", "warm_pool") if rule == "none" else ("min_replicas", "replicas")
+        if any(layout.pools[name].is_given(key) for name in layout.sized for key in keys):
+            return Family(rest)
+        return Family(rest, Fleet(rule))
+
+    def _usual(self, rest: Choice) -> Iterator[Family]:
         """What the user stated stays, apart from the count, which keeps within their least and most."""
-        layout, need = technique.on(self._layout), self._architect.need
-        if (main := layout.main) is None:
-            return []
-        sharing = len(layout.sized) if all(own.replicas for own in layout.run["outages"]) else 1  # one may be left
-        pool, rate_each = layout.pools[main], self._architect.rating(layout, main).full_rate * sharing
-        least = pool["min_replicas"] if pool.is_given("min_replicas") else 1
-        most = pool["max_replicas"] or max(least, math.ceil(_SPARE * (need.rate or 0) / rate_each) + 1 + self._lost)
-        rules = (
-            [pool["autoscale"]]
-            if pool["autoscale"]
-            else ["none", "reactive", "predictive", *["scheduled"] * bool(pool["schedule"])]
-        )
-        fleets = [Fleet("none", count) for count in _spread(max(1, least), most, _FIXED_COUNTS) if "none" in rules]
-        targets = [None] if pool.is_given("scale_target") else [f"{CALM:.0%}", "40%"]
-        paces = [False] if any(map(pool.is_given, _FAST)) else [False, True]
-        warms = pool["price_warm_hour"] is not None and not pool.is_given("warm_pool")
-        kept = _spread(least, max(least, most - 1), _KEPT_COUNTS)
-        for rule, count in itertools.product((own for own in rules if own != "none"), kept):
-            ways = itertools.product(*([[None], [False]] if rule == "scheduled" else [targets, paces]))
-            sleepers = sorted({0, (most - count) * warms})
-            fleets += [Fleet(rule, count, target, fast, warm) for target, fast in ways for warm in sleepers]
-        return fleets
+        layout = Choice(techniques=rest.techniques).on(self._layout)
+        assert layout.main
+        pool = layout.pools[layout.main]
+        rate_each = self._architect.rating(layout, layout.main).full_rate
+        if all(outage.replicas for outage in layout.run["outages"]):  # else one pool may be left with all of the load
+            rate_each *= len(layout.sized)
+        least = pool["min_replicas"]
+        at_the_peak = math.ceil(_SPARE * (self._architect.need.rate or 0) / rate_each) + 1 + self._lost
+        most = pool["max_replicas"] or max(least, self._reserve.working(at_the_peak) + self._reserve.spares)
+        rules = [pool["autoscale"]] if pool["autoscale"] else ["none", "reactive", "predictive"]
+        if pool["schedule"] and not pool["autoscale"]:
+            rules.append("scheduled")
+        if "none" in rules:
+            fewest = min(most, max(least, 1 + self._reserve.spares))
+            yield Family(rest, Fleet("none"), _spread(fewest, most, _FIXED_COUNTS))
+        warm_pools = [0]
+        if pool["price_warm_hour"] is not None and not pool.is_given("warm_pool"):
+            usually = math.ceil((self._architect.mix.per_s or 0) / rate_each)
+            warm_pools.append(max(1, min(most, at_the_peak) - usually))
+        floors = _spread(least, max(least, most - 1), _KEPT_COUNTS)
+        for rule in rules:
+            if rule != "none":
+                yield from (Family(rest, fleet, floors) for fleet in _scaled_fleets(rule, pool, warm_pools))
 
     @property
     def _lost(self) -> int:
-        return max((own.replicas or 0 for own in self._layout.run["outages"]), default=0)
+        return max((outage.replicas or 0 for outage in self._layout.run["outages"]), default=0)
+
+    def _paid_by_the_token(self) -> list[str]:
+        return [name for name, pool in self._layout.pools.items() if pool["kind"] != "replicas" and not pool["small"]]
+
+    def _by_the_token_only(self) -> Iterator[Choice]:
+        """Yields each API or serverless pool by itself, and all of them together."""
+        names = self._paid_by_the_token()
+        groups = [[name] for name in names]
+        if len(names) > 1:
+            groups.append(names)
+        for group in groups:
+            others = [name for name, pool in self._layout.pools.items() if name not in group and not pool["small"]]
+            if others:
+                yield Choice(f"{' + '.join(group)} only", without=tuple(others))
 
     def _switches(self) -> Iterator[list[Choice]]:
         layout = self._layout
-        first = min((layout.rank_of(name) for name, own in layout.pools.items() if not own["small"]), default=0)
-        later = [name for name, own in layout.pools.items() if not own["small"] and layout.rank_of(name) > first]
-        yield from ([Choice(without=(name,)), Choice(name)] for name in later)
+        names = [name for name, pool in layout.pools.items() if not pool["small"]]
+        first_rank = min(map(layout.rank_of, names), default=0)
+        always = layout.sized or [name for name in names if layout.rank_of(name) == first_rank]
+        for name in names:
+            if name not in always:
+                yield [Choice(without=(name,)), Choice(name)]
         if layout.run["ladder"]:
             yield [Choice(settings=((None, "ladder", None),)), Choice("the ladder")]
 
@@ -174,19 +260,20 @@ class Space:
         return [owner] if owner or key in _OF_THE_RUN else layout.sized
 
 
-class Fleet(NamedTuple):
-    """One way to come by the replicas. `replicas` is the fixed number, or the least."""
-
-    rule: str
-    replicas: int
-    target: str | None = None
-    fast: bool = False
-    warm: int = 0
+def _scaled_fleets(rule: str, pool: Settings, warm_pools: list[int]) -> Iterator[Fleet]:
+    targets: list[str | None] = [None]
+    paces = [False]
+    if rule != "scheduled" and not pool.is_given("scale_target"):
+        targets = [f"{CALM:.0%}", "40%"]
+    if rule != "scheduled" and not any(map(pool.is_given, _FAST)):
+        paces.append(True)
+    for target, fast, warm in itertools.product(targets, paces, warm_pools):
+        yield Fleet(rule, target, fast, warm)
 
 
 def _option(key: str) -> Option:
     return (BY_KEY | POOL_OPTIONS | TIER_OPTIONS)[key]
 
 
-def _spread(low: int, high: int, most: int) -> list[int]:
-    return sorted({round(own) for own in np.linspace(low, high, most).tolist()})
+def _spread(low: int, high: int, most: int) -> tuple[int, ...]:
+    return tuple(sorted({round(count) for count in np.linspace(low, high, most).tolist()}))

@@ -33,20 +33,27 @@ def long_enough(settings: Settings) -> Settings:
     except InputError as error:
         raise InputError(f"{settings.place('burst')}: {error}") from None
     ends += [own.at_s + (own.for_s or 0.0) for own in settings["outages"]]
-    parts = [dict(entries) for _, entries in (*settings["pools"], *settings["tiers"])]
-    if (settings["schedule"] or any("schedule" in own for own in parts)) and 0 < (
-        settings["rate"] or 0
-    ) <= _MOST_A_DAY / DAY_S:
+    if has_a_schedule(settings) and 0 < (settings["rate"] or 0) <= _MOST_A_DAY / DAY_S:
         return settings.changed(duration=max([DAY_S, *(end_s + _AFTER_S for end_s in ends)]))
     usual_s = min(_HOUR_S, _ENOUGH_CALLS / settings["rate"]) if settings["rate"] else _AFTER_S
     return settings.changed(duration=round(max(60.0, usual_s, *(end_s + _AFTER_S for end_s in ends))))
 
 
+def has_a_schedule(settings: Settings) -> bool:
+    parts = [dict(entries) for _, entries in (*settings["pools"], *settings["tiers"])]
+    return bool(settings["schedule"]) or any("schedule" in part for part in parts)
+
+
+def reference_twin(twin: Path | None, layout: Layout) -> Fitted:
+    """Returns the twin whose server counts the load: the command's, or else that of the first pool that has one."""
+    paths = [twin, *(pool["twin"] for pool in layout.pools.values() if not pool["small"])]
+    path = next(filter(None, paths), None)
+    return read_twin(path) if path else Fitted(engine=Twin())
+
+
 def architect_for(twin: Path | None, settings: Settings) -> tuple[Architect, Layout]:
-    """The load is counted as the first twin's server counts it."""
-    layout, fitted = Layout.of(settings), read_twin(twin) if twin else None
-    if fitted is None and not settings["pools"]:
+    layout = Layout.of(settings)
+    if twin is None and not settings["pools"]:
         raise InputError("name a twin, which `trilemma fit` writes, or describe pools that have their own speeds")
-    own = (read_twin(pool["twin"]) for pool in layout.pools.values() if pool["twin"] and not pool["small"])
-    scenario = scenario_of(fitted or next(own, Fitted(engine=Twin())), settings, deployed=True)
-    return Architect(scenario, fitted), layout
+    fitted = reference_twin(twin, layout)
+    return Architect(scenario_of(fitted, settings, deployed=True), fitted if twin else None), layout

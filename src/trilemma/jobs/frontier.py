@@ -1,41 +1,57 @@
-"""Searches a deployment's choices for the cheapest that meets the targets, and for those that nothing beats."""
+"""Searches a deployment's choices for the cheapest that meets the targets, and for those that nothing beats.
 
-import contextlib
-import itertools
+Each family of plans is sized by the sizing rule, and then simulated at that count and at others around it. The
+recommendation is taken from those that nothing beats, and judged with the twin's error.
+"""
+
 import math
-import multiprocessing
-import signal
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
-from trilemma.errors import GeneratorError, InputError
-from trilemma.jobs.choices import Choice, Fleet, Space
-from trilemma.jobs.deploying import architect_for, long_enough, with_the_presets_burst
+from trilemma.errors import InputError
+from trilemma.jobs.choices import Choice, Family, Space
+from trilemma.jobs.deploying import architect_for, with_the_presets_burst
+from trilemma.jobs.frontier_workers import Workers
+from trilemma.jobs.layout import Layout
 from trilemma.jobs.opened import Opened
 from trilemma.jobs.policies import check_exportable, policy_of
 from trilemma.jobs.settings import Settings
+from trilemma.jobs.sizing_load import may_lengthen, reserve_of, sizing_load
+from trilemma.jobs.supplies import hourly_price
 from trilemma.judge.judgement import Verdict, exit_code_of
-from trilemma.judge.parts import Part
-from trilemma.load.crew import usable_cores
 from trilemma.plan.deployment.blueprint import Blueprint
-from trilemma.plan.frontier import Assessor, Candidate, Frontier, safer_than, unbeaten
-from trilemma.plan.prediction import Prediction, predict_with_records
+from trilemma.plan.frontier import (
+    Assessor,
+    Candidate,
+    Frontier,
+    Proposal,
+    pays_for,
+    recommendable,
+    safer_than,
+    unbeaten,
+)
+from trilemma.plan.prediction import Prediction
+from trilemma.plan.size_verdict import Judged, judge_plan, raised
+from trilemma.plan.sizing import Sizing
 from trilemma.records.manifest import Notice
 from trilemma.units import counted, format_count, format_usd
 
 MOST_SIMULATED = 200_000_000  # requests, over a whole search
-_MOST_CHECKED, _WORTH_PROCESSES = 8, 300_000
-_assessor: Assessor | None = None  # a worker's
+_MOST_CHECKED = 8
+_REQUESTS_WORTH_A_PROCESS = 300_000
+Progress = Callable[[str, int, int], None]
 
 
-class _Entry(NamedTuple):
-    fleet: Fleet | None
-    rest: Choice
-    plan: Blueprint
+@dataclass
+class _Entry:
+    """One plan of the search. Its candidate comes once it is simulated, and few are then judged."""
+
+    family: Family
+    choice: Choice
+    proposal: Proposal
+    candidate: Candidate
+    judged: Judged | None = None
 
 
 class Search:
@@ -46,66 +62,71 @@ class Search:
             raise InputError("a frontier needs arrivals that do not wait for replies; give --rate, --stages or --trace")
         if not any(target.is_about_service for target in settings["targets"]):
             raise InputError("a frontier needs a latency or errors target; give --target, or --preset reference")
-        self._settings = settings = long_enough(with_the_presets_burst(settings))
-        self._architect, self._layout = architect_for(twin, settings)
+        self._settings = with_the_presets_burst(settings)
+        self._notices: list[Notice] = []
+        self._architect, stated = architect_for(twin, sizing_load(twin, self._settings))
+        self._layout = self._with_self_hosting(twin, stated)
         check_exportable(self._layout.main, export)
-        self._space, self._assessor = Space(self._architect, self._layout), Assessor(self._architect.scenario)
+        self._reserve = reserve_of(settings)
+        self._space = Space(self._architect, self._layout, self._reserve)
+        self._assessor = Assessor(self._architect.scenario, self._reserve)
         traffic = self._architect.scenario.demand.traffic
-        self._requests = sum(own or 0 for own in traffic.planned()) * traffic.typical.calls
+        self._requests = sum(count or 0 for count in traffic.planned()) * traffic.typical.calls
         self._requests += self._assessor.probe.most_requests
         self._check_size(self._space.size)
         self._refusals: list[InputError] = []
-        self._seen: list[Blueprint] = []
-        self._entries = list(filter(None, (self._entry(*own) for own in self._space)))
-        if not self._entries:
-            raise self._refusals[0]
+        self._entries: list[_Entry] = []
+        self._families = self._buildable_families()
 
-    @property
-    def count(self) -> int:
-        return len(self._entries)
-
-    def run(self, progress: Callable[[str, int, int], None]) -> Opened[Frontier]:
-        found: list[tuple[Candidate, _Entry]] = []
-        with self._mapper() as assess:
-            for entry, candidate in zip(self._entries, assess([own.plan for own in self._entries]), strict=True):
-                found.append((self._named(candidate, entry), entry))
-                progress("Simulating candidates", len(found), self.count)
-        found += self._refined(found)
-        found.sort(key=lambda pair: (float(f"{pair[0].month_usd:.3g}"), len(pair[0].assumed), len(pair[1].plan.pools)))
-        candidates, plans = [own for own, _ in found], {id(own): entry.plan for own, entry in found}
-        checked: list[tuple[Candidate, Prediction, Part]] = []
-        nearest = min(candidates, key=lambda own: round(own.excess, 2))
-        following: Candidate | None = nearest
-        while following and len(checked) < _MOST_CHECKED:
-            progress("Adding the twin's error", len(checked), len(checked) + 1)
-            prediction, part = predict_with_records(replace(self._architect.scenario, plan=plans[id(following)]))
-            following.verdict = prediction.verdict
-            checked.append((following, prediction, part))
-            following = None if _passes(prediction) else safer_than([own[0] for own in checked], candidates)
-        chosen, prediction, part = checked[-1] if _passes(checked[-1][1]) and nearest.meets else checked[0]
-        front = unbeaten([chosen] * chosen.meets + candidates)
-        for own in front:
-            own.on_frontier = True
+    def run(self, progress: Progress) -> Opened[Frontier]:
+        worth = math.ceil(self._space.size * self._requests / _REQUESTS_WORTH_A_PROCESS)
+        workers = Workers(self._assessor, self._settings, worth)
+        with workers.started():
+            self._simulate(workers, self._sizings(workers, progress), progress)
+        cheapest, chosen = self._choose(progress)
+        assert chosen.judged
+        marked = chosen.candidate
+        candidates = [*self._candidates(), *self._by_the_token()]
+        candidates.sort(key=lambda candidate: _rounded(candidate.month_usd))
+        front = unbeaten([marked, *candidates] if marked.meets else candidates)
+        for candidate in front:
+            candidate.on_frontier = True
+        prediction = chosen.judged.prediction
+        if prediction.deployment and self._reserve.spares and marked.replicas is not None:
+            spares = counted(self._reserve.spares, "spare replica")
+            prediction.deployment.assumed.append(f"{spares}: paid for, and left out of the simulation.")
         verdict = prediction.verdict or Verdict.UNDECIDED
-        verdict = verdict if chosen.meets or verdict is not Verdict.PASS else Verdict.FAIL
+        if verdict is Verdict.PASS and not marked.meets:
+            verdict = Verdict.FAIL
         result = Frontier(
             verdict=verdict,
             exit_code=exit_code_of(verdict),
             latency=self._assessor.latency.figure,
             burst_s=self._assessor.probe.length_s,
             highest_burst=self._assessor.probe.factors[-1],
-            recommended=chosen if chosen.meets else None,
-            nearest_miss=None if chosen.meets else chosen,
+            recommended=marked if marked.meets else None,
+            nearest_miss=None if marked.meets else marked,
             frontier=front,
             candidates=candidates,
-            warnings=[*self._warnings(chosen, nearest, candidates), *prediction.warnings],
+            warnings=[*self._warnings(marked, cheapest.candidate, candidates), *prediction.warnings],
             prediction=prediction,
         )
-        scenario = replace(self._architect.scenario, plan=plans[id(chosen)])
-        return Opened(result, part, policy=policy_of(scenario, self._settings) if chosen.meets else None)
+        scenario = replace(self._architect.scenario, plan=chosen.proposal.plan)
+        return Opened(result, chosen.judged.part, policy=policy_of(scenario, self._settings) if marked.meets else None)
+
+    def _with_self_hosting(self, twin: Path | None, layout: Layout) -> Layout:
+        """Pools that are all paid by the token leave the twin's own fleet to be compared with."""
+        if twin is None or layout.main is not None:
+            return layout
+        if hourly_price(layout.run) is None:
+            message = "Self-hosting the twin is not among the candidates, since it has no price"
+            self._notices.append(Notice("not_searched", f"{message}; give --price-replica-hour."))
+            return layout
+        return layout.with_a_fleet()
 
     def _check_size(self, count: int) -> None:
-        settings, fix = self._settings, "vary fewer settings or values with --vary"
+        settings = self._settings
+        fix = "vary fewer settings or values with --vary"
         if count > settings["max_candidates"]:
             limit = f"{settings.place('max_candidates')} is {settings['max_candidates']:,}"
             raise InputError(f"this search has {count:,} candidates, and {limit}; raise that, or {fix}")
@@ -113,100 +134,176 @@ class Search:
             total = f"{format_count(count * self._requests)} requests, and the limit is {format_count(MOST_SIMULATED)}"
             raise InputError(f"this search would simulate {total}; shorten the load, or {fix}")
 
-    def _entry(self, fleet: Fleet | None, rest: Choice) -> _Entry | None:
-        """None for choices that contradict each other, or that change nothing."""
+    def _buildable_families(self) -> list[tuple[Family, Blueprint]]:
+        """Returns each family with its smallest plan."""
+        families = [(family, plan) for family in self._space if (plan := self._smallest(family))]
+        if not families or (self._layout.main and not any(plan.main for _, plan in families)):
+            raise self._refusals[0]
+        hosted = self._space.self_hosted()
+        is_there = any(pays_for(plan) == "replicas" for _, plan in families)
+        if hosted and not is_there and (plan := self._smallest(hosted)):
+            families.append((hosted, plan))
+        return families
+
+    def _smallest(self, family: Family) -> Blueprint | None:
+        least, _ = self._space.bounds_of(family)
+        return self._plan(family, self._space.choice_of(family, least))
+
+    def _plan(self, family: Family, choice: Choice) -> Blueprint | None:
+        """Returns None for choices that contradict each other."""
         try:
-            plan = self._architect.blueprint(self._space.choice_of(fleet, rest).on(self._layout))
+            plan = self._architect.blueprint(choice.on(self._layout))
         except InputError as error:
-            self._refusals.append(error)
+            if not family.is_optional:
+                self._refusals.append(error)
             return None
         if unpriced := next(plan.unpriced(), None):
-            own = unpriced.kind == "replicas"
-            keys = "--price-replica-hour" if own else "its price_input and price_output"
+            keys = "--price-replica-hour" if unpriced.kind == "replicas" else "its price_input and price_output"
             raise InputError(f"a frontier compares costs, and that of {unpriced.name} is unknown; give {keys}")
         if plan.doubt_on_the_bill:
             raise InputError(f"a frontier compares monthly bills, but {plan.doubt_on_the_bill}")
-        if (bare := replace(plan, assumed=())) in self._seen:
-            return None
-        self._seen.append(bare)
-        return _Entry(fleet, rest, plan)
+        return plan
 
-    def _named(self, candidate: Candidate, entry: _Entry) -> Candidate:
-        choice = self._space.choice_of(entry.fleet, entry.rest)
-        candidate.name, candidate.choices = choice.words, choice.as_keys(self._layout)
-        return candidate
+    def _sizings(self, workers: Workers, progress: Progress) -> list[Sizing | None]:
+        """Returns the size of each family. Those that differ only in their counts are sized once."""
+        jobs: list[tuple[Blueprint, int | None]] = []
+        numbers: list[int | None] = []
+        for family, plan in self._families:
+            if plan.kept is None:
+                numbers.append(None)
+                continue
+            job = (replace(plan.keeping(min(1, plan.kept)), assumed=()), self._space.bounds_of(family)[1])
+            if job not in jobs:
+                jobs.append(job)
+            numbers.append(jobs.index(job))
+        sizings = []
+        for sizing in workers.map(Assessor.size, jobs):
+            sizings.append(sizing)
+            progress("Sizing each kind of plan", len(sizings), len(jobs))
+        return [None if number is None else sizings[number] for number in numbers]
 
-    def _refined(self, found: Sequence[tuple[Candidate, _Entry]]) -> Iterator[tuple[Candidate, _Entry]]:
-        """For each way to come by replicas, the counts below its fewest that meet the targets, if one could be best.
+    def _counts(self, family: Family, sizing: Sizing | None) -> list[int | None]:
+        if family.fleet is None or sizing is None:
+            return [None]
+        least, most = self._space.bounds_of(family)
+        sized = max(least, sizing.working + self._reserve.spares)
+        sized = min(sized, most or sized)
+        counts = {count for count in family.counts if count >= least}
+        if family.fleet.rule != "none" and sizing.needed is not None:  # fixed fleets show what too few would do
+            counts = {count for count in counts if count > sized}
+        return [*sorted(counts | {sized})]
 
-        A way that assumes nothing need only beat others of its kind, since that figure is shown too.
+    def _simulate(self, workers: Workers, sizings: list[Sizing | None], progress: Progress) -> None:
+        planned: list[tuple[Family, Choice, Proposal]] = []
+        seen: list[Blueprint] = []
+        for (family, _), sizing in zip(self._families, sizings, strict=True):
+            for count in self._counts(family, sizing):
+                choice = self._space.choice_of(family, count)
+                plan = self._plan(family, choice)
+                if plan is not None and replace(plan, assumed=()) not in seen:
+                    seen.append(replace(plan, assumed=()))
+                    planned.append((family, choice, Proposal(plan, sizing)))
+        candidates = workers.map(Assessor.assess, [proposal for _, _, proposal in planned])
+        for (family, choice, proposal), candidate in zip(planned, candidates, strict=True):
+            self._add(_Entry(family, choice, proposal, candidate))
+            progress("Simulating candidates", len(self._entries), len(planned))
+
+    def _add(self, entry: _Entry) -> None:
+        entry.candidate.name = entry.choice.words
+        entry.candidate.choices = entry.choice.as_keys(self._layout)
+        self._entries.append(entry)
+
+    def _candidates(self) -> list[Candidate]:
+        """Returns the cheapest first. Of those that cost the same, the one that assumes and needs the least leads."""
+
+        def order(entry: _Entry) -> tuple[float, int, int]:
+            return _rounded(entry.candidate.month_usd), len(entry.candidate.assumed), len(entry.proposal.plan.pools)
+
+        return [entry.candidate for entry in sorted(self._entries, key=order)]
+
+    def _entry_of(self, candidate: Candidate) -> _Entry:
+        return next(entry for entry in self._entries if entry.candidate is candidate)
+
+    def _choose(self, progress: Progress) -> tuple[_Entry, _Entry]:
+        """Returns the cheapest that meets the targets as the twin has it, and the one to recommend.
+
+        Where none meets them, both are the nearest miss.
         """
-        families: dict[object, list[tuple[Fleet, Candidate, Choice]]] = {}
-        for candidate, (fleet, rest, _) in found:
-            if fleet:
-                way = fleet._replace(replicas=0, warm=bool(fleet.warm))
-                families.setdefault((way, rest.words), []).append((fleet, candidate, rest))
-        met, gaps = [own for own, _ in found if own.meets], []
-        for family in families.values():
-            for (fewer, missing, _), (fleet, meeting, rest) in itertools.pairwise(family):
-                if meeting.meets and not missing.meets:
-                    step = (meeting.month_usd - missing.month_usd) / (fleet.replicas - fewer.replicas)
-                    gaps.append(
-                        (
-                            min(meeting.month_usd * (fewer.replicas + 1) / fleet.replicas, missing.month_usd + step),
-                            fewer.replicas,
-                            fleet,
-                            meeting,
-                            rest,
-                        )
-                    )
-        for hope_usd, short, fleet, meeting, rest in sorted(gaps, key=lambda gap: gap[0]):
-            if hope_usd < min(own.month_usd for own in met if meeting.assumed or not own.assumed):
-                for pair in self._bisected(fleet, rest, short):
-                    met += [pair[0]] * pair[0].meets
-                    yield pair
+        options = recommendable(self._candidates())
+        if not options:
+            nearest = self._entry_of(min(self._candidates(), key=lambda candidate: round(candidate.excess, 2)))
+            self._judge(nearest)
+            return nearest, nearest
+        cheapest = self._entry_of(options[0])
+        tried: list[Candidate] = []
+        following: Candidate | None = options[0]
+        while following and not following.confirmed and len(tried) < _MOST_CHECKED:
+            progress("Adding the twin's error", len(tried), len(tried) + 1)
+            entry = self._entry_of(following)
+            self._judge(entry)
+            self._raise(entry)
+            tried.append(following)
+            following = safer_than(tried, recommendable(self._candidates()))
+        judged = [option for option in recommendable(self._candidates()) if self._entry_of(option).judged]
+        chosen = next((option for option in judged if option.confirmed), judged[0])
+        return cheapest, self._entry_of(chosen)
 
-    def _bisected(self, fleet: Fleet, rest: Choice, short: int) -> Iterator[tuple[Candidate, _Entry]]:
-        enough = fleet.replicas
-        while enough - short > 1:
-            middle = (enough + short) // 2
-            warm = fleet.warm and fleet.warm + fleet.replicas - middle
-            if (entry := self._entry(fleet._replace(replicas=middle, warm=warm), rest)) is None:
+    def _judge(self, entry: _Entry, judged: Judged | None = None) -> None:
+        """Gives an entry its verdict with the twin's error. `judged` is that, if it is known already."""
+        if judged is None:
+            sizing = entry.proposal.sizing
+            scenario = self._assessor.without_spares(entry.proposal)
+            minimum = sizing.minimum if sizing else None
+            judged = judge_plan(scenario, minimum, may_lengthen=may_lengthen(self._settings))
+        entry.judged = judged
+        entry.candidate.verdict = judged.prediction.verdict
+        entry.candidate.confirmed = entry.candidate.meets and _passes(judged.prediction)
+
+    def _raise(self, entry: _Entry) -> None:
+        """Where a size does not hold with the twin's error, this adds the larger one that `size` would give."""
+        sizing = entry.proposal.sizing
+        assert entry.judged
+        if entry.family.fleet is None or sizing is None or entry.candidate.replicas != sizing.needed:
+            return
+        judged = raised(entry.judged, sizing)
+        count = judged.working + self._reserve.spares
+        _, most = self._space.bounds_of(entry.family)
+        if judged is entry.judged or count > (most or count):
+            return
+        choice = self._space.choice_of(entry.family, count)
+        larger = next((other for other in self._entries if other.choice == choice), None)
+        if larger is None:
+            plan = self._plan(entry.family, choice)
+            if plan is None:
                 return
-            yield (candidate := self._named(self._assessor(entry.plan), entry)), entry
-            short, enough = (short, middle) if candidate.meets else (middle, enough)
+            proposal = Proposal(plan, sizing)
+            larger = _Entry(entry.family, choice, proposal, self._assessor.assess(proposal))
+            self._add(larger)
+        self._judge(larger, judged)
 
-    @contextlib.contextmanager
-    def _mapper(self) -> Iterator[Callable[[list[Blueprint]], Iterator[Candidate]]]:
-        if address := self._settings["ray"]:
-            from trilemma.load import cluster
-
-            cluster.connect(address)
-            yield lambda plans: cluster.mapped(self._assessor, plans, self._settings["workers"])
-            return
-        worth = math.ceil(self.count * self._requests / _WORTH_PROCESSES)
-        if (workers := min(self.count, self._settings["workers"] or min(usable_cores(), worth))) == 1:
-            yield lambda plans: map(self._assessor, plans)
-            return
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _begin, (self._assessor,))
-        try:
-            yield lambda plans: pool.map(_assess, plans)
-        except BrokenProcessPool:
-            raise GeneratorError("a worker process died, perhaps for lack of memory; lower --workers") from None
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def _by_the_token(self) -> list[Candidate]:
+        """Token prices without a pool still price an API."""
+        if any(pool["kind"] != "replicas" and not pool["small"] for pool in self._layout.pools.values()):
+            return []
+        candidate = self._assessor.by_the_token()
+        return [candidate] if candidate else []
 
     def _warnings(self, chosen: Candidate, cheapest: Candidate, candidates: list[Candidate]) -> Iterator[Notice]:
         if chosen is not cheapest:
             said = f"'{cheapest.name}' costs {format_usd(cheapest.month_usd)} a month, and meets the targets"
             yield Notice("cheaper_undecided", f"{said} as the twin has it. The twin's error leaves that open.")
         if chosen.meets and chosen.assumed:
-            plain = next((own for own in candidates if own.meets and not own.assumed), None)
-            other = (
-                f"'{plain.name}' meets them at {format_usd(plain.month_usd)} a month" if plain else "none meets them"
-            )
+            plain = next((candidate for candidate in candidates if candidate.meets and not candidate.assumed), None)
+            other = "none meets them"
+            if plain:
+                other = f"'{plain.name}' meets them at {format_usd(plain.month_usd)} a month"
             said = f"The targets are met with an assumed effect of {'; '.join(chosen.assumed)}"
             yield Notice("effect_assumed", f"{said}. Without such an assumption, {other}.")
+        for candidate in candidates:
+            if candidate.has_unknown_speed and candidate.month_usd < chosen.month_usd:
+                said = f"An API would cost {format_usd(candidate.month_usd)} a month, but its speed is unknown"
+                yield Notice("api_not_judged", f"{said}. Describe it as a pool of kind api, with its ttft and tpot.")
+        yield from self._notices
         if self._refusals:
             left = counted(len(self._refusals), "combination")
             yield Notice("not_searched", f"{left} could not be built. The first: {self._refusals[0]}")
@@ -214,15 +311,11 @@ class Search:
 
 def _passes(prediction: Prediction) -> bool:
     """A target that nothing simulated can judge is no reason to pay more."""
-    return all(own.verdict is Verdict.PASS or own.measured is None or own.declared for own in prediction.targets)
+    return all(
+        judgement.verdict is Verdict.PASS or judgement.measured is None or judgement.declared
+        for judgement in prediction.targets
+    )
 
 
-def _begin(assessor: Assessor) -> None:
-    global _assessor
-    _assessor = assessor
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
-
-
-def _assess(plan: Blueprint) -> Candidate:
-    assert _assessor
-    return _assessor(plan)
+def _rounded(usd: float) -> float:
+    return float(f"{usd:.3g}")

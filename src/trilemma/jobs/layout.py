@@ -5,10 +5,11 @@ from typing import Any
 
 from trilemma.errors import InputError
 from trilemma.jobs.options import DEPLOYMENT_KEYS, POOL_OPTIONS, keys_of
-from trilemma.jobs.plan_values import AskedTechnique
+from trilemma.jobs.plan_values import AskedOutage, AskedTechnique
 from trilemma.jobs.settings import Settings
 
 ONE_FLEET, MOST_PARTS = "fleet", 30
+_OF_AN_ENGINE = ("speculative", "quantization", "continuous-batching", "hardware")
 _OF_ANY = ("kind", "twin", "rank", "small", "region", "slots")
 _BY_THE_TOKEN = (*_OF_ANY, "ttft", "tpot", *keys_of("prices"))
 _QUOTA = ("quota_requests", "quota_tokens", "quota_window", "refusal_time")
@@ -76,8 +77,31 @@ class Layout:
         parts = getattr(self, kind)
         return replace(self, **{kind: parts | {owner: parts[owner].changed(**values)}})
 
-    def without(self, name: str) -> "Layout":
-        return replace(self, pools={key: own for key, own in self.pools.items() if key != name})
+    def without(self, *names: str) -> "Layout":
+        """Returns the layout without these pools, and without the outages and techniques that only they had."""
+        if not names:
+            return self
+        rest = replace(self, pools={name: pool for name, pool in self.pools.items() if name not in names})
+        outages = [outage for outage in self.run["outages"] if rest._has(outage) or not self._has(outage)]
+        techniques = self.techniques
+        if rest.main is None:
+            techniques = tuple(technique for technique in techniques if technique.name not in _OF_AN_ENGINE)
+        return replace(rest, run=self.run.changed(outages=outages), techniques=techniques)
+
+    def with_a_fleet(self) -> "Layout":
+        """Returns the layout with a pool of the command's twin, set by the run's settings, if it has no replicas."""
+        if self.main is not None:
+            return self
+        name = ONE_FLEET
+        while name in self.pools or name in self.tiers:
+            name = f"own-{name}"
+        return replace(self, pools={name: _pool(self.run, name, {})} | self.pools)
+
+    def _has(self, outage: AskedOutage) -> bool:
+        """Returns whether what an outage strikes is here."""
+        if outage.what == "region":
+            return any(pool["region"] == outage.name for pool in self.pools.values())
+        return (outage.name or self.main) in (*self.pools, *self.tiers)
 
     def using(self, *techniques: AskedTechnique) -> "Layout":
         """Each takes the place of any earlier one of its name."""

@@ -21,7 +21,7 @@ _USUAL_SEQUENCES = 1024
 
 def capacity(fitted: Fitted, mix: Mix, balancer: Balancer) -> float:
     """Calls a second. Only prefix affinity brings a conversation, or a trace's block, back to where it is cached."""
-    twin, slots = fitted.engine, _slots(fitted, mix)
+    twin, slots = fitted.engine, slots_of(fitted, mix)
     calls = [call for call in mix.calls if twin.holds(call.input_tokens + call.output_tokens)]
     if not calls:
         return 0.0
@@ -39,7 +39,7 @@ def capacity(fitted: Fitted, mix: Mix, balancer: Balancer) -> float:
 
 def work_on(fitted: Fitted, mix: Mix) -> Work:
     """Roughly a call's share of a full replica's time, to find a trace's hardest minute by."""
-    twin, slots = fitted.engine, _slots(fitted, mix)
+    twin, slots = fitted.engine, slots_of(fitted, mix)
 
     def work(inputs: Floats, outputs: Floats) -> Floats:
         context = inputs + outputs / 2
@@ -50,7 +50,8 @@ def work_on(fitted: Fitted, mix: Mix) -> Work:
     return work
 
 
-def _slots(fitted: Fitted, mix: Mix) -> int:
+def slots_of(fitted: Fitted, mix: Mix) -> int:
+    """Returns the most requests that a replica is given at once."""
     twin, seen = fitted.engine, fitted.seen
     if twin.max_sequences or seen is None:
         return twin.max_sequences or _USUAL_SEQUENCES

@@ -1,4 +1,4 @@
-"""A quick look at one deployment, for searches: its figures as the twin has them, without the twin's error."""
+"""A quick look at one fleet or deployment, for searches: its figures as the twin has them, without the twin's error."""
 
 import math
 from collections.abc import Iterator
@@ -34,8 +34,9 @@ class Screening(msgspec.Struct, kw_only=True):
     latency_ms: float | None
     per_request_usd: float | None
     sent: int
+    mean_in_flight: float
     holds_bursts: bool
-    operation: Operation
+    operation: Operation | None  # of a deployment
 
     @property
     def excess(self) -> float:
@@ -53,7 +54,6 @@ def screen(scenario: Scenario, latency: Target | None = None) -> Screening:
     """`latency` names a figure to take over all of the load, with failures as infinitely slow."""
     run = run_lightly(scenario)
     sample, parts = run.calls, (run, *run.segments, *run.tenants.values())
-    assert sample.table.course
     declared = {Target.of_figure(text.partition("=")[0]).figure for text in scenario.manifest.declared}
     found = [(own, Target.parse(own.full_name)) for part in parts for own in rule(part, saturated=False)]
     found = [(own, target) for own, target in found if own.measured is not None and target.figure not in declared]
@@ -63,14 +63,16 @@ def screen(scenario: Scenario, latency: Target | None = None) -> Screening:
     )
     view = timed.view(latency.scope) if latency else None
     good = int(sample.ok.sum())
+    opens_s, closes_s = sample.window_s
     return Screening(
         misses=sorted([*misses, *_untargeted(run)], key=lambda own: -own.excess),
         tightest=max((_ratio(own, target) for own, target in found if target.metric != "cost"), default=0.0),
         latency_ms=judge(view, latency, errors_judged=True).measured if view and latency else None,
         per_request_usd=float(sample.cost[sample.in_window].sum()) / good if sample.cost is not None and good else None,
         sent=int(sample.sent.sum()),
+        mean_in_flight=float(sample.table["e2e_ms"][sample.sent].sum()) / 1000 / max(1e-3, closes_s - opens_s),
         holds_bursts=holds_bursts(run),
-        operation=operation_of(run, sample.table.course),
+        operation=operation_of(run, sample.table.course) if sample.table.course else None,
     )
 
 

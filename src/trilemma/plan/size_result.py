@@ -1,8 +1,8 @@
-"""From bare minimums to what is needed: headroom, spares and the monthly bill, for a fleet or a managed API."""
+"""A size with its verdict and its monthly bill, for a plain fleet or a managed API."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import msgspec
@@ -11,13 +11,16 @@ import numpy as np
 from trilemma.errors import InputError
 from trilemma.judge.declared import Declared, left_over, mark_close
 from trilemma.judge.judgement import Judgement, Verdict, exit_code_of, overall, unjudged
-from trilemma.judge.targets import Target
+from trilemma.judge.targets import EXCUSES, Target
 from trilemma.plan.extrapolation import OUTSIDE
-from trilemma.plan.mix import Flow, Mix, Work
-from trilemma.plan.prediction import Prediction, predict
+from trilemma.plan.mix import Flow, Mix
+from trilemma.plan.prediction import Prediction
 from trilemma.plan.quota import Quota, Units, UnitTerms, quota_for, units_for
 from trilemma.plan.scenario import Scenario, is_overloaded
-from trilemma.plan.sizing import Minimum, Sizer, fails_too_often
+from trilemma.plan.size_load import Load, is_promised_throughput, segment_alone
+from trilemma.plan.size_range import latency_range
+from trilemma.plan.size_verdict import Judged, computed, confirm, fails_too_often, raised_notice, speed_doubt
+from trilemma.plan.sizing import Minimum, Reserve, Sizing, is_sized_for, size_replicas
 from trilemma.policy.balancing import MOST_REPLICAS
 from trilemma.prices.month import HOURS
 from trilemma.prices.rates import Prices
@@ -29,8 +32,7 @@ from trilemma.units import MONTH_S, counted, format_usd
 
 @dataclass(frozen=True, kw_only=True)
 class Terms:
-    headroom: float
-    spares: int = 0
+    reserve: Reserve
     usd_an_hour: float | None = None  # of a replica, or of a unit
     unit: UnitTerms | None = None
     cached_share: float = 0.0
@@ -88,95 +90,146 @@ class Size(msgspec.Struct, kw_only=True):
     prediction: Prediction | None = None  # with the headroom, and the spares lost
 
 
-def size_fleet(scenario: Scenario, terms: Terms) -> Size:
-    sizer, twin = Sizer(scenario), scenario.fitted.engine
-    if too_long := [call for call in sizer.mix.calls if not twin.holds(call.input_tokens + call.output_tokens)]:
-        raise InputError(
-            f"no number of replicas serves this load: {len(too_long) / len(sizer.mix.calls):.1%} of its requests do "
-            f"not fit in a replica's KV memory of {twin.max_kv_tokens:,} tokens; shorten them, or use a larger replica"
-        )
-    if sizer.mix.per_s is None and not sizer.promised and not sizer.scenario.targets:
-        raise InputError("a closed loop asks for no rate, so any fleet carries it; give a latency target, or --rate")
-    least = sizer.minimum()
+def replicas_of(sizing: Sizing, judged: Judged, reserve: Reserve) -> Replicas:
+    minimum = sizing.minimum
     replicas = Replicas(
-        throughput=least.throughput,
-        latency=least.latency,
+        throughput=minimum.throughput,
+        latency=minimum.latency,
         needed=None,
-        binds=least.binds,
-        binding_target=least.binding_target,
-        spares=terms.spares,
+        binds=minimum.binds,
+        binding_target=minimum.binding_target,
+        spares=reserve.spares,
     )
-    size = Size(source="simulated", replicas=replicas, load=least.load, replica=least.replica)
-    size.out_of_reach = least.out_of_reach
-    working = math.ceil(round(max(least.throughput, least.latency or 0) * (1 + terms.headroom), 6))
-    if working > MOST_REPLICAS:
+    if sizing.needed is not None:
+        replicas.needed = judged.working + reserve.spares
+        replicas.headroom = judged.working - max(minimum.throughput, minimum.latency or 0)
+    return replicas
+
+
+def size_fleet(scenario: Scenario, terms: Terms, *, may_lengthen: bool) -> Size:
+    load = Load(scenario)
+    _check_sizable(load)
+    sized = replace(scenario, targets=[target for target in scenario.targets if _is_simulated(target)])
+    sizing = size_replicas(sized, terms.reserve)
+    if sizing.working > MOST_REPLICAS or sizing.minimum.throughput > MOST_REPLICAS:
         raise InputError(f"this load needs over {MOST_REPLICAS:,} replicas, the most that are simulated; size a part")
-    size.segments = {entry.name: sizer.of_segment(n).minimum() for n, entry in enumerate(scenario.manifest.segments)}
-    size.prediction = predict(sizer.scenario.on(working if least.binds else sizer.nearest))
-    size.warnings, size.targets = list(size.prediction.warnings), list(size.prediction.targets)
-    if least.binds is None or fails_too_often(size.prediction):
+    judged = confirm(sized, sizing, terms.reserve.spares, may_lengthen=may_lengthen)
+    prediction = judged.prediction
+    replicas = replicas_of(sizing, judged, terms.reserve)
+    size = Size(
+        source="simulated",
+        replicas=replicas,
+        load=sizing.minimum.load,
+        replica=sizing.minimum.replica,
+        targets=list(prediction.targets),
+        warnings=[*prediction.warnings, *raised_notice(sizing, judged)],
+        prediction=prediction,
+    )
+    size.segments = {
+        entry.name: size_replicas(segment_alone(sized, number), terms.reserve).minimum
+        for number, entry in enumerate(scenario.manifest.segments)
+    }
+    is_failing = fails_too_often(prediction) and not any(target.name in EXCUSES for target in sized.targets)
+    if replicas.needed is None or is_failing:
+        replicas.needed = replicas.headroom = replicas.binds = None
+        size.out_of_reach = [target for target in size.targets if target.full_name in sizing.minimum.out_of_reach]
         # The twin's error may leave it open, and then the verdict says so.
-        size.out_of_reach = [own for own in size.targets if any(_same(own, other) for other in least.out_of_reach)]
-        is_open = size.prediction.verdict is Verdict.UNDECIDED and not fails_too_often(size.prediction)
+        is_open = prediction.verdict is Verdict.UNDECIDED and not is_failing
         size.verdict = Verdict.UNDECIDED if is_open else Verdict.FAIL
-        replicas.binds, size.exit_code = None, 1 if size.verdict is Verdict.FAIL else 3
+        size.exit_code = exit_code_of(size.verdict)
         return size
-    replicas.needed, replicas.headroom = working + terms.spares, working - max(least.throughput, least.latency or 0)
-    if least.latency is not None:
-        replicas.latency_low, replicas.latency_high = sizer.latency_range(least.latency)
-        if any(math.isinf(own.high or 0.0) for own in size.targets):
-            replicas.latency_high = None
-        size.warnings += _of_the_minimum(sizer, least.latency, replicas, size.warnings)
-    doubt = math.exp(scenario.fitted.held_out.speed if scenario.fitted.held_out else 0.0)
-    replicas.throughput_high = max(least.throughput, math.ceil(least.exact_throughput * doubt))
-    if least.load:
-        size.targets += _throughputs(scenario, sizer, working * least.replica.requests_per_min / 60, doubt)
-    _bill(size, scenario, sizer.mix, terms, replicas.needed)
-    if is_overloaded(size.prediction) and size.verdict is not Verdict.FAIL:
-        size.verdict, size.exit_code = Verdict.UNDECIDED, 3
-    if sizer.scenario.targets and sizer.promised > 1.05 * (sizer.mix.per_s or math.inf):
+    _add_ranges(size, replicas, sized, sizing)
+    _bill(size, scenario, load.mix, terms, replicas.needed)
+    if is_overloaded(prediction) and size.verdict is not Verdict.FAIL:
+        size.verdict = Verdict.UNDECIDED
+        size.exit_code = exit_code_of(size.verdict)
+    if replicas.latency is not None and load.promised > 1.05 * (load.mix.per_s or math.inf):
         size.warnings.append(Notice("not_judged", "Latency is judged at the load given, not at the throughput target."))
     return size
 
 
 def size_quota(scenario: Scenario, terms: Terms) -> Size:
     """Nothing is simulated: a managed API's latency can only be measured."""
-
-    def part(sizer: Sizer) -> ManagedPart:
-        """A trace's requests, its input and its output may each peak in another minute."""
-        works: tuple[Work, ...] = (lambda given, _: np.ones_like(given), lambda given, _: given, lambda _, made: made)
-        load = Flow(*(msgspec.structs.astuple(sizer.peak(work).flow())[n] for n, work in enumerate(works)))
-        units = None
-        if unit := terms.unit:
-            weighted = sizer.peak(partial(unit.weighted, cached_share=terms.cached_share)).flow()
-            units = units_for(weighted, terms.cached_share, unit, terms.headroom)
-        return ManagedPart(load, quota_for(load, terms.headroom), units)
-
-    whole = part(sizer := Sizer(scenario))
+    load = Load(scenario)
+    whole = _managed_part(load, terms)
     size = Size(source="computed", load=whole.load, quota=whole.quota, units=whole.units)
-    size.segments = {entry.name: part(sizer.of_segment(n)) for n, entry in enumerate(scenario.manifest.segments)}
+    size.segments = {
+        entry.name: _managed_part(Load(segment_alone(scenario, number)), terms)
+        for number, entry in enumerate(scenario.manifest.segments)
+    }
     size.warnings = list(scenario.manifest.notices)
-    _bill(size, scenario, sizer.mix, terms, whole.units.needed if whole.units else None)
+    for target in load.throughput_targets:
+        most_calls_per_s = whole.quota.requests_per_min / 60
+        judgement = computed(target, target.limit * most_calls_per_s / (load.calls_for(target) or 1))
+        judgement.verdict = Verdict.PASS  # even with no headroom, when the figure is the limit itself
+        judgement.note = "the quota is sized for it"
+        size.targets.append(judgement)
+    _bill(size, scenario, load.mix, terms, whole.units.needed if whole.units else None)
     return size
 
 
-def _throughputs(scenario: Scenario, sizer: Sizer, calls_per_s: float, doubt: float) -> Iterator[Judgement]:
-    """What the fleet can give, which is not what this load takes of it."""
-    for target in (target for target in scenario.targets if target.metric == "throughput" and Sizer.takes(target)):
-        figure = target.limit * calls_per_s / (sizer.calls_for(target) or 1)
-        judgement = _judged(target, figure)
-        judgement.segment, judgement.low, judgement.high = target.segment, figure / doubt, figure * doubt
-        judgement.note = "at saturation"
-        if not target.admits(figure / doubt):
-            judgement.withhold("the twin's error reaches across the limit")
-        yield judgement
+def month_by_token(scenario: Scenario, mix: Mix, charges: Sequence[Charge]) -> float | None:
+    """Returns what a month of an open loop costs at the run's token prices, or None if it has none."""
+    return _month_by_token(_token_price(scenario, mix, 0.0), (mix.per_s or 0.0) * MONTH_S, charges)
 
 
-def _same(one: Judgement, other: Judgement) -> bool:
-    return (one.target, one.segment) == (other.target, other.segment)
+def _month_by_token(call_usd: float | None, calls: float, charges: Sequence[Charge]) -> float | None:
+    if call_usd is None:
+        return None
+    return round(call_usd * calls + _indirect([charge for charge in charges if not charge.hosting], calls), 2)
 
 
-def _of_the_minimum(sizer: Sizer, latency: int, replicas: Replicas, said: Sequence[Notice]) -> Iterator[Notice]:
+def _indirect(charges: Sequence[Charge], calls: float) -> float:
+    return sum(charge.usd if charge.per == "month" else charge.usd * calls for charge in charges)
+
+
+def _managed_part(load: Load, terms: Terms) -> ManagedPart:
+    """A trace's requests, its input and its output may each peak in another minute."""
+    peak = Flow(
+        load.peak(lambda inputs, _: np.ones_like(inputs)).flow().requests_per_min,
+        load.peak(lambda inputs, _: inputs).flow().input_tokens_per_min,
+        load.peak(lambda _, outputs: outputs).flow().output_tokens_per_min,
+    )
+    units = None
+    if terms.unit:
+        weighted = load.peak(partial(terms.unit.weighted, cached_share=terms.cached_share)).flow()
+        units = units_for(weighted, terms.cached_share, terms.unit, terms.reserve.headroom)
+    return ManagedPart(peak, quota_for(peak, terms.reserve.headroom), units)
+
+
+def _is_simulated(target: Target) -> bool:
+    return is_sized_for(target) or is_promised_throughput(target)
+
+
+def _check_sizable(load: Load) -> None:
+    twin = load.scenario.fitted.engine
+    calls = load.mix.calls
+    if too_long := [call for call in calls if not twin.holds(call.input_tokens + call.output_tokens)]:
+        raise InputError(
+            f"no number of replicas serves this load: {len(too_long) / len(calls):.1%} of its requests do "
+            f"not fit in a replica's KV memory of {twin.max_kv_tokens:,} tokens; shorten them, or use a larger replica"
+        )
+    if load.mix.per_s is None and not any(map(_is_simulated, load.scenario.targets)):
+        raise InputError("a closed loop asks for no rate, so any fleet carries it; give a latency target, or --rate")
+
+
+def _add_ranges(size: Size, replicas: Replicas, scenario: Scenario, sizing: Sizing) -> None:
+    """Adds the counts with the twin's error, and the warnings that follow from them."""
+    exact = sizing.minimum.exact_throughput
+    replicas.throughput_high = max(replicas.throughput, math.ceil(exact * speed_doubt(scenario)))
+    if replicas.latency is None:
+        return
+    span = latency_range(scenario, sizing.lowest_tried, replicas.latency)
+    replicas.latency_low = span.low
+    replicas.latency_high = span.high
+    if any(math.isinf(judgement.high or 0.0) and judgement.unit == "ms" for judgement in size.targets):
+        replicas.latency_high = None
+    if not any(notice.code == OUTSIDE for notice in size.warnings):
+        size.warnings += [notice for notice in span.doubts if notice.code == OUTSIDE]
+    size.warnings += _about_the_headroom(scenario, replicas)
+
+
+def _about_the_headroom(scenario: Scenario, replicas: Replicas) -> Iterator[Notice]:
     working = (replicas.needed or 0) - replicas.spares
     if replicas.latency_high and replicas.latency_high > working:
         yield Notice(
@@ -184,44 +237,53 @@ def _of_the_minimum(sizer: Sizer, latency: int, replicas: Replicas, said: Sequen
             f"With the twin's error, latency may need up to {counted(replicas.latency_high, 'replica')}, and the "
             f"headroom gives {working:,}. Raise --headroom, or settle it with `trilemma predict --verify`.",
         )
-    if sizer.scenario.fitted.engine.batching is not Batching.CONTINUOUS:
+    if scenario.fitted.engine.batching is not Batching.CONTINUOUS:
         yield Notice("batches_wait", "This server waits to fill its batches, so headroom and spares can slow it down.")
-    if not any(notice.code == OUTSIDE for notice in said):
-        yield from (own for own in sizer.doubts_at(latency) if own.code == OUTSIDE)
 
 
 def _bill(size: Size, scenario: Scenario, mix: Mix, terms: Terms, count: int | None) -> None:
-    """A month is 730 hours of the mean load. Capacity is paid for all of them, at the size that the peak needs."""
-    bill, per_s = size.cost_usd, mix.per_s
+    """Adds the bill and the verdict. A month is 730 hours of the mean load, on the capacity that the peak needs."""
+    bill = size.cost_usd
+    per_s = mix.per_s
     if per_s is None and size.prediction:
         per_s = size.prediction.throughput.requests.per_s
     calls = (per_s or 0.0) * MONTH_S
-
-    def indirect(*, hosted: bool) -> float:
-        return sum(own.usd * (1 if own.per == "month" else calls) for own in terms.charges if hosted or not own.hosting)
-
     if count is not None and terms.usd_an_hour is not None:
-        bill.month = round(count * terms.usd_an_hour * HOURS + indirect(hosted=size.replicas is not None), 2)
-    if (each := _token_price(scenario, mix, terms.cached_share)) is not None:
-        bill.month_by_token = round(each * calls + indirect(hosted=False), 2)
+        charges = [charge for charge in terms.charges if size.replicas is not None or not charge.hosting]
+        bill.month = round(count * terms.usd_an_hour * HOURS + _indirect(charges, calls), 2)
+    bill.month_by_token = _month_by_token(_token_price(scenario, mix, terms.cached_share), calls, terms.charges)
     if size.replicas is None and terms.unit is None:
         bill.month = bill.month_by_token
-    bill.per_request = float(f"{bill.month / calls:.6g}") if bill.month is not None and calls else None
+    if bill.month is not None and calls:
+        bill.per_request = float(f"{bill.month / calls:.6g}")
+
     figures = {"cost.month": bill.month, "cost.mean": bill.per_request}
-    priced = [target for target in scenario.targets if target.name in figures and not (target.segment or target.scope)]
-    size.targets += [_judged(target, figures[target.name]) for target in priced]
-    sized = (lambda target: target.metric == "throughput") if size.replicas is None else Sizer.takes
+    is_judged = is_promised_throughput if size.replicas is None else _is_simulated
+    rest = []
+    for target in scenario.targets:
+        if target.name in figures and not target.segment and not target.scope:
+            size.targets.append(_judged_cost(target, figures[target.name], size))
+        elif not is_judged(target):
+            rest.append(target)
     size.declared = list(map(Declared.parse, scenario.manifest.declared))
-    rest = [target for target in scenario.targets if target not in priced and not sized(target)]
     size.others = left_over(rest, size.declared, "sizing does not judge it")
     mark_close([*size.targets, *size.others], scenario.manifest.margin)
-    for own in (own for own in size.targets if own.verdict is Verdict.FAIL and own.unit == "usd"):
-        own.cause, own.next_step = "capacity", _cheaper(size)
-    if others := [own.full_name for own in size.others if not own.declared]:
+    if names := [judgement.full_name for judgement in size.others if not judgement.declared]:
         how = "`trilemma sweep` measures a managed API's latency" if size.replicas is None else "`trilemma predict` may"
-        size.warnings.append(Notice("not_judged", f"This does not judge {', '.join(others)}; {how}."))
-    size.verdict = overall([*size.targets, *(own for own in size.others if own.declared)])
+        message = f"This does not judge {', '.join(names)}; {how}. --declare gives a figure from elsewhere."
+        size.warnings.append(Notice("not_judged", message))
+    size.verdict = overall([*size.targets, *size.others])
     size.exit_code = exit_code_of(size.verdict)
+
+
+def _judged_cost(target: Target, figure: float | None, size: Size) -> Judgement:
+    if figure is None:
+        return unjudged(target, "the price is unknown")
+    judgement = computed(target, figure)
+    if judgement.verdict is Verdict.FAIL:
+        judgement.cause = "capacity"
+        judgement.next_step = _cheaper(size)
+    return judgement
 
 
 def _cheaper(size: Size) -> str:
@@ -246,11 +308,3 @@ def _token_price(scenario: Scenario, mix: Mix, cached_share: float) -> float | N
         msgspec.convert(own, Prices).cost(manifest.started_unix, given, made, given * cached_share) for own in stored
     )
     return sum(float(cost[segments == number].sum()) for number, cost in enumerate(costs)) / len(given)
-
-
-def _judged(target: Target, figure: float | None) -> Judgement:
-    judgement = unjudged(target, "the price is unknown" if figure is None else None)
-    if figure is not None:
-        judgement.measured = judgement.low = judgement.high = figure
-        judgement.verdict = Verdict.PASS if target.admits(figure) else Verdict.FAIL
-    return judgement

@@ -1,29 +1,46 @@
-"""The fewest replicas that throughput needs, and the fewest that latency needs."""
+"""The sizing rule. Every command that says how many replicas a load needs gets the count from `size_replicas`.
+
+    minimum = the larger of what throughput needs and the fewest replicas whose simulation meets the targets
+    working = the minimum plus the headroom, rounded up
+    needed  = the working replicas plus the spares
+
+For a pool that scales, the counts are those that it keeps at all times. `size_verdict.confirm` then judges the working
+replicas with the twin's error.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
-from trilemma.judge.judgement import Judgement
-from trilemma.judge.sample import Sample
-from trilemma.judge.summary import Summary
-from trilemma.judge.targets import Target, targets_of
-from trilemma.judge.verdicts import TOLERATED_FAILURES
-from trilemma.plan import ranges
+from trilemma.judge.targets import EXCUSES, Target
 from trilemma.plan.capacity import capacity, work_on
-from trilemma.plan.demand import Demand
-from trilemma.plan.extrapolation import doubts, errors_at
-from trilemma.plan.mix import Flow, Mix, Work, mean_mix, peak_mix
-from trilemma.plan.nearby_errors import NearbyErrors
-from trilemma.plan.scenario import Scenario, is_overloaded
+from trilemma.plan.deployment.blueprint import Blueprint, Pool, Reshaping
+from trilemma.plan.deployment.techniques import reshaped
+from trilemma.plan.mix import Flow
+from trilemma.plan.scenario import Scenario
+from trilemma.plan.screening import Miss, Screening, screen
+from trilemma.plan.size_load import Load
 from trilemma.policy.balancing import MOST_REPLICAS
-from trilemma.records.manifest import Notice
 from trilemma.twin.model import Batching
+from trilemma.twin.stored import Fitted
 
 _IDLE = 0.02  # requests in flight on a replica, below which more replicas change nothing
+_AMPLE = 16  # times what the peak needs; a deployment is not tried with more
+_OF_A_DEPLOYMENT = ("shed", "degraded", "failover.recovery")
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """What is kept beyond the bare minimum."""
+
+    headroom: float
+    spares: int
+
+    def working(self, minimum: int) -> int:
+        return math.ceil(round(minimum * (1 + self.headroom), 6))
 
 
 class Minimum(msgspec.Struct, kw_only=True):
@@ -36,153 +53,234 @@ class Minimum(msgspec.Struct, kw_only=True):
     load: Flow | None
     replica: Flow
     binding_target: str | None = None
-    out_of_reach: list[Judgement] = []
+    out_of_reach: list[str] = []
 
 
-class Sizer:
-    """For one pool: the whole traffic, or one segment by itself."""
+class Sizing(NamedTuple):
+    """Where no number of replicas meets the targets, `needed` is None and `working` is the count that came nearest."""
+
+    minimum: Minimum
+    working: int
+    needed: int | None
+    lowest_tried: int
+
+    def at_least(self, count: int) -> "Sizing":
+        """Returns this size with the headroom raised, if it needs fewer than a floor that the user stated."""
+        if self.needed is None or self.needed >= count:
+            return self
+        return self._replace(working=self.working + count - self.needed, needed=count)
+
+
+def size_replicas(scenario: Scenario, reserve: Reserve, most: int | None = None) -> Sizing:
+    """Sizes a plain fleet, or each pool that a deployment sizes. `most` is the user's limit on the minimum."""
+    throughput = _Throughput(scenario)
+    trials = _Trials(scenario, throughput.at_the_peak, most)
+    minimum = throughput.minimum()
+    bare = minimum.throughput
+    if trials.has_targets or scenario.plan:
+        fewest = trials.fewest(throughput.for_the_mean)
+        if fewest is None:
+            minimum.binds = None
+            minimum.out_of_reach = [miss.target for miss in trials.misses(trials.nearest)]
+            return Sizing(minimum, trials.nearest, None, throughput.for_the_mean)
+        minimum.binding_target = trials.worst_miss(fewest - 1)
+        fewest = _held_by_the_autoscaler(scenario, fewest, trials)
+        bare = max(bare, fewest)
+        if trials.has_targets:
+            minimum.latency = fewest
+        if trials.has_targets and fewest > minimum.throughput:
+            minimum.binds = "latency"
+    working = reserve.working(bare)
+    return Sizing(minimum, working, working + reserve.spares, throughput.for_the_mean)
+
+
+def is_sized_for(target: Target) -> bool:
+    """Returns whether more replicas can mend a miss of this target, so that the search must meet it."""
+    return target.is_about_service or target.name in (*EXCUSES, *_OF_A_DEPLOYMENT, "goodput")
+
+
+def fewest_that_meet(meets: Callable[[int], bool], least: int, is_last: Callable[[int], bool], most: int) -> int | None:
+    """Searches up from `least` in growing steps, and then bisects. It gives up at a miss that `is_last`."""
+    short = least - 1
+    enough = min(least, most)
+    step = max(1, least // 4)
+    while not meets(enough):
+        if enough >= most or is_last(enough):
+            return None
+        short = enough
+        enough = min(most, enough + step)
+        step *= 3
+    return bisected(meets, short, enough)
+
+
+def bisected(meets: Callable[[int], bool], short: int, enough: int) -> int:
+    """Returns the fewest that meet the targets, given one count that does not and one that does."""
+    while enough - short > 1:
+        middle = (enough + short) // 2
+        if meets(middle):
+            enough = middle
+        else:
+            short = middle
+    return enough
+
+
+def as_plain_fleet(scenario: Scenario) -> Scenario:
+    """Returns a deployment of only one fixed pool as the plain fleet that it is, and any other unchanged.
+
+    A plain fleet is quicker to simulate, and its count then cannot depend on which command asked.
+    """
+    plan = scenario.plan
+    if plan is None or len(plan.pools) > 1 or plan.tiers or plan.outages or plan.reshaping != Reshaping():
+        return scenario
+    pool = plan.pools[0]
+    if pool.kind != "replicas" or pool.slots or pool.supply.scaling or not isinstance(pool.speed, Fitted):
+        return scenario
+    if any(target.name in _OF_A_DEPLOYMENT for target in scenario.targets):
+        return scenario
+    setup = replace(scenario.setup, balancer=pool.balancer, replicas=pool.supply.replicas)
+    return replace(scenario, fitted=pool.speed, setup=setup, plan=None)
+
+
+class _Throughput:
+    """The replicas that carry the load when they are never idle."""
 
     def __init__(self, scenario: Scenario) -> None:
-        self._rates = [target for target in scenario.targets if target.metric == "throughput"]
-        timed = [target for target in scenario.targets if self.takes(target) and target not in self._rates]
-        self.scenario, self.mix = replace(scenario, targets=timed), mean_mix(scenario.demand)
-        self._runs: dict[int, Summary] = {}
-        self._doubts: dict[int, list[Notice]] = {}
-        self._errors: dict[int, NearbyErrors | None] = {}
-        self._least = 1
+        plan = scenario.plan
+        fitted = _sized_twin(scenario)
+        balancer = scenario.setup.balancer
+        load = Load(scenario)
+        mean = load.mix
+        self._peak = load.peak(work_on(fitted, mean))
+        same_calls = self._peak.calls is mean.calls
+        share = 1.0
+        if plan and plan.main:
+            balancer = plan.main.balancer
+            mean = reshaped(mean, plan.reshaping)
+            self._peak = reshaped(self._peak, plan.reshaping)
+            share = (1 - plan.reshaping.small_share) / len(plan.sized)
+        self._peak_capacity = capacity(fitted, self._peak, balancer)
+        mean_capacity = self._peak_capacity if same_calls else capacity(fitted, mean, balancer)
+        self._exact = _exact_count(share * (self._peak.per_s or 0.0), self._peak_capacity)
+        self.at_the_peak = _whole(self._exact)
+        # With fewer than the mean load needs, a queue grows without end, however a short run looks.
+        self.for_the_mean = _whole(_exact_count(share * (mean.per_s or 0.0), mean_capacity))
+        if plan and _has_other_ways(plan, scenario):
+            self._exact = 0.0
+            self.for_the_mean = _lowest_count(plan)
+        elif any(target.name in EXCUSES for target in scenario.targets):
+            self._exact = _exact_count(share * max(mean.per_s or 0.0, load.promised), mean_capacity)
 
-    @staticmethod
-    def takes(target: Target) -> bool:
-        sized = target.is_about_service or target.name == "burst.degraded" or target.metric == "throughput"
-        return sized and not target.is_a_tenants
+    def minimum(self) -> Minimum:
+        return Minimum(
+            throughput=_whole(self._exact) if self._exact else self.for_the_mean,
+            exact_throughput=round(self._exact, 3),
+            load=self._peak.flow() if self._peak.per_s else None,
+            replica=self._peak.flow(self._peak_capacity),
+            binds="throughput",
+        )
+
+
+class _Trials:
+    """Simulates one scenario with different counts, as the twin has it, and keeps the results."""
+
+    def __init__(self, scenario: Scenario, at_the_peak: int, most: int | None) -> None:
+        targets = [target for target in scenario.targets if is_sized_for(target)]
+        self.has_targets = bool(targets)
+        self._scenario = as_plain_fleet(replace(scenario, targets=targets))
+        self._screenings: dict[int, Screening] = {}
+        self._most = most or MOST_REPLICAS
+        if self._scenario.plan and not most:
+            self._most = min(MOST_REPLICAS, _AMPLE * at_the_peak + (scenario.demand.concurrency or 0))
 
     @property
     def nearest(self) -> int:
-        """The one that came nearest to the targets."""
-        return min(sorted(self._runs, reverse=True), key=self._worst_excess, default=1)
+        """The fewest of those that came nearest to the targets."""
+        return min(sorted(self._screenings), key=lambda count: round(self._screenings[count].excess, 2))
 
-    @property
-    def promised(self) -> float:
-        """The calls a second that the throughput targets ask for."""
-        return max(map(self.calls_for, self._rates), default=0.0)
+    def screening(self, count: int) -> Screening:
+        if count not in self._screenings:
+            self._screenings[count] = screen(self._scenario.on(count))
+        return self._screenings[count]
 
-    def peak(self, work: Work) -> Mix:
-        """The load's, or what the throughput targets ask for if that is more work."""
-        mixes = (peak_mix(self.scenario.demand, self.mix, work), self.mix._replace(per_s=self.promised))
-        return max(
-            mixes,
-            key=lambda mix: (mix.per_s or 0.0) * float(work(*np.array([[mix.input_tokens], [mix.output_tokens]]))[0]),
-        )
+    def misses(self, count: int) -> list[Miss]:
+        return self.screening(count).misses
 
-    def doubts_at(self, replicas: int) -> list[Notice]:
-        return self._doubts[replicas]
-
-    def of_segment(self, number: int) -> "Sizer":
-        whole, entry = self.scenario, self.scenario.manifest.segments[number]
-        demand = Demand(whole.demand.traffic, whole.demand.server, number)
-        own = [t._replace(segment=entry.name) for t in targets_of([*whole.targets, *self._rates], entry.name)]
-        return Sizer(
-            replace(
-                whole,
-                demand=demand,
-                targets=own,
-                manifest=msgspec.structs.replace(whole.manifest, window=demand.window),
-            )
-        )
-
-    def minimum(self) -> Minimum:
-        fitted, balancer = self.scenario.fitted, self.scenario.setup.balancer
-        peak = self.peak(work_on(fitted, self.mix))
-        gives = capacity(fitted, peak, balancer)
-        exact = (peak.per_s or 0.0) / gives if gives else 0.0
-        found = Minimum(
-            throughput=max(1, math.ceil(round(exact, 6))),
-            exact_throughput=round(exact, 3),
-            load=peak.flow() if peak.per_s else None,
-            replica=peak.flow(gives),
-            binds="throughput",
-        )
-        if self.scenario.targets:
-            # With fewer than the mean load needs, a queue grows without end, however a short run looks.
-            usually = gives if peak.calls is self.mix.calls else capacity(fitted, self.mix, balancer)
-            self._least = max(1, math.ceil(round((self.mix.per_s or 0.0) / usually, 6))) if usually else 1
-            found.latency = self._fewest(self._least, lambda judgement: judgement.measured)
-            if found.latency is None:
-                found.binds, found.out_of_reach = None, self._misses(self.nearest, lambda own: own.measured)
-            elif found.latency > self._least:
-                missed = self._misses(found.latency - 1, lambda judgement: judgement.measured)
-                found.binding_target = missed[0].full_name if missed else None
-                found.binds = "latency" if found.latency > found.throughput else "throughput"
-        return found
-
-    def latency_range(self, replicas: int) -> tuple[int, int | None]:
-        """With the twin's error and chance at their kindest, and at their harshest."""
-        usual, errors = self._run(replicas), self._errors[replicas]
-        variants = self.scenario.on(replicas).variants(usual, errors)
-
-        def end(side: str) -> Callable[[Judgement], float | None]:
-            return lambda own: getattr((errors and ranges.widened(own, variants, errors)) or own, side)
-
-        return min(replicas, self._fewest(self._least, end("low")) or replicas), self._fewest(replicas, end("high"))
-
-    def calls_for(self, target: Target) -> float:
-        mix, demand = self.mix, self.scenario.demand
-        tokens = mix.output_tokens if demand.server.generates else mix.input_tokens
-        segments = {segment.name: segment.share for segment in demand.traffic.segments}
-        if target.segment and demand.segment is None:  # the mix keeps its shares, so the whole grows with the part
-            return self.of_segment(list(segments).index(target.segment)).calls_for(target) / segments[target.segment]
-        return target.limit / (tokens if target.name == "throughput.tokens" else 1)
-
-    def _run(self, replicas: int) -> Summary:
-        if replicas not in self._runs:
-            self._runs[replicas], table, _ = self.scenario.on(replicas).run()
-            fitted, sample = self.scenario.fitted, Sample(table, self.scenario.manifest)
-            self._doubts[replicas] = [doubt.notice for doubt in doubts(fitted, sample, replicas)]
-            self._errors[replicas] = errors_at(fitted, sample, replicas)
-        return self._runs[replicas]
-
-    def _worst_excess(self, replicas: int) -> float:
-        return round(max((own.measured or 0.0) / (own.limit or 1) for own in self._runs[replicas].targets), 2)
-
-    def _misses(self, replicas: int, figure: Callable[[Judgement], float | None]) -> list[Judgement]:
-        """The worst first."""
-        known = [(own, value) for own in self._run(replicas).targets if (value := figure(own)) is not None]
-        missed = [(own, value) for own, value in known if not Target.parse(own.target).admits(value)]
-        return [own for own, value in sorted(missed, key=lambda pair: -pair[1] / (pair[0].limit or 1))]
-
-    def _fewest(self, least: int, figure: Callable[[Judgement], float | None]) -> int | None:
-        """With continuous batching, more replicas never hurt. Earlier runs narrow the search."""
-
-        def meets(replicas: int) -> bool:
-            summary = self._run(replicas)
-            return not (self._misses(replicas, figure) or is_overloaded(summary) or fails_too_often(summary))
-
-        if least > MOST_REPLICAS:
+    def worst_miss(self, count: int) -> str | None:
+        """Returns None for a count that was not tried."""
+        if count not in self._screenings or not self.misses(count):
             return None
-        if self.scenario.fitted.engine.batching is not Batching.CONTINUOUS:  # too many leave batches waiting to fill
-            some = range(least, min(MOST_REPLICAS, 2 * least + 3), max(1, least // 8))
-            next(filter(meets, some), None)
-        enough = min((count for count in self._runs if count >= least and meets(count)), default=None)
-        short = max((count for count in self._runs if least <= count < (enough or math.inf)), default=least - 1)
-        while enough is None:
-            if short >= least and self._is_idle(short):
-                return None
-            trial = min(MOST_REPLICAS, least if short < least else short * (2 if short < 4 * least else 4))
-            enough, short = (trial, short) if meets(trial) else (None, trial)
-        while enough - short > 1:
-            middle = (enough + short) // 2
-            enough, short = (middle, short) if meets(middle) else (enough, middle)
-        return enough
+        return self.misses(count)[0].target
 
-    def _is_idle(self, replicas: int) -> bool:
-        summary = self._run(replicas)
-        in_flight = (summary.throughput.requests.per_s or 0) * (summary.latency_ms["e2e"].mean or 0) / 1000
-        failed = summary.requests.failed or 0
-        timed_out = failed * self.scenario.setup.timeout_s / (summary.throughput.window_s or 1)
-        return replicas >= min(MOST_REPLICAS, summary.requests.ok + failed) or in_flight + timed_out < _IDLE * replicas
+    def fewest(self, least: int) -> int | None:
+        if _sized_twin(self._scenario).engine.batching is not Batching.CONTINUOUS:
+            # Too many replicas leave batches waiting to fill, so a long step could pass over every count that meets.
+            short = least - 1
+            for count in range(least, min(self._most, 2 * least + 3), max(1, least // 8)):
+                if self._meets(count):
+                    return bisected(self._meets, short, count)
+                short = count
+        return fewest_that_meet(self._meets, least, self._is_idle, self._most)
+
+    def _meets(self, count: int) -> bool:
+        return not self.misses(count)
+
+    def _is_idle(self, count: int) -> bool:
+        screening = self.screening(count)
+        return count >= screening.sent or screening.mean_in_flight < _IDLE * count
 
 
-def fails_too_often(summary: Summary) -> bool:
-    """Unless a target says how many may."""
-    limited = any(Target.parse(own.target).name == "errors" for own in summary.targets)
-    return not limited and (summary.requests.failed or 0) > TOLERATED_FAILURES * (summary.requests.sent or 0)
+def _held_by_the_autoscaler(scenario: Scenario, floor: int, trials: _Trials) -> int:
+    """Returns the minimum of a pool that may scale, given the lowest floor that meets the targets.
+
+    A floor that the autoscaler never comes down to shows nothing, and headroom on top of it would add no replica. The
+    minimum is then the fewest that the autoscaler held, or a fixed fleet's if that is less.
+    """
+    plan = scenario.plan
+    if plan is None or plan.main is None or plan.main.supply.scaling is None:
+        return floor
+    operation = trials.screening(floor).operation
+    assert operation
+    held = operation.components[plan.main.name].fewest or 0
+    if held <= floor:
+        return floor
+    fixed = replace(plan, pools=tuple(_fixed(pool) if pool.name in plan.sized else pool for pool in plan.pools))
+    sizing = size_replicas(replace(scenario, plan=fixed), Reserve(headroom=0.0, spares=0), held)
+    if sizing.needed is None:
+        return held
+    return max(floor, min(held, sizing.needed))
+
+
+def _fixed(pool: Pool) -> Pool:
+    return replace(pool, supply=replace(pool.supply, scaling=None, calm_rate=None, warm_pool=0))
+
+
+def _has_other_ways(plan: Blueprint, scenario: Scenario) -> bool:
+    """Returns whether fewer replicas than the load needs can do, by scaling, overflow, degrading or shedding."""
+    assert plan.main
+    has_overflow = len([pool for pool in plan.pools if not pool.small]) > len(plan.sized)
+    may_shed = any(target.name in ("shed", "degraded") for target in scenario.targets)
+    may_degrade = bool(plan.degradation.rungs) and any(target.is_about_service for target in scenario.targets)
+    return plan.main.supply.scaling is not None or has_overflow or may_shed or may_degrade
+
+
+def _lowest_count(plan: Blueprint) -> int:
+    scaling = plan.main.supply.scaling if plan.main else None
+    if scaling and scaling.least == 0:
+        return 0
+    return 1
+
+
+def _sized_twin(scenario: Scenario) -> Fitted:
+    if scenario.plan is None:
+        return scenario.fitted
+    main = scenario.plan.main
+    assert main and isinstance(main.speed, Fitted)
+    return main.speed
+
+
+def _exact_count(calls_per_s: float, replica_calls_per_s: float) -> float:
+    return calls_per_s / replica_calls_per_s if replica_calls_per_s else 0.0
+
+
+def _whole(exact: float) -> int:
+    return max(1, math.ceil(round(exact, 6)))

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from trilemma.judge.judgement import Verdict
 from trilemma.judge.targets import Target
-from trilemma.plan.frontier import Candidate, Frontier
+from trilemma.plan.frontier import RESERVE, Candidate, Frontier
 from trilemma.plan.screening import QUEUE, Miss
 from trilemma.report.columns import Cell, Piece, aside, heading, listed, paragraphs, table
 from trilemma.report.deployment import deployment_blocks, seconds
@@ -55,6 +55,8 @@ def frontier_sentence(found: Frontier) -> str:
 def what_gives(miss: Miss) -> str:
     if miss.target == QUEUE:
         return "The load would have to be lower: a queue keeps growing."
+    if miss.target == RESERVE:
+        return f"--headroom or --spares would have to be lower: with them, it needs {miss.measured:,.0f} replicas."
     target = Target.parse(miss.target)
     if miss.measured is None or math.isinf(miss.measured):
         return f"{miss.target} would have to go: too many requests fail."
@@ -64,43 +66,55 @@ def what_gives(miss: Miss) -> str:
 
 
 def frontier_table(found: Frontier) -> list[Piece]:
+    """Lists the frontier, the marked candidate, and the cheapest of each way to pay where it is on neither."""
     marked = found.recommended or found.nearest_miss
-    listing = sorted(
-        [*found.frontier, *[marked] * (marked not in found.frontier)], key=lambda own: own.month_usd if own else 0
-    )
-    rows: list[list[Cell]] = [
-        [
-            Text(
-                ("> " if own is marked else "  ") + printable(own.name) + " *" * bool(own.assumed),
-                "bold" * (own is marked),
-            ),
-            "fails" if math.isinf(own.latency_ms) else format_ms(own.latency_ms),
-            usd(own.month_usd) if math.isfinite(own.month_usd) else "unknown",
-            burst_words(own, found),
-            seconds(own.missed_s),
-            *(format_share(share, 2) * bool(share) for share in (own.shed_share, own.degraded_share)),
-            "" if own.mean_replicas is None else format_number(own.mean_replicas),
-            _outcome(own),
-        ]
-        for own in listing
-        if own
+    assert marked
+    beaten = [candidate for candidate in (marked, *_cheapest_each_way(found)) if not candidate.on_frontier]
+    listing = list({id(candidate): candidate for candidate in (*found.frontier, *beaten)}.values())
+    listing.sort(key=lambda candidate: candidate.month_usd)
+    rows = [_row(candidate, found, is_marked=candidate is marked) for candidate in listing]
+    names = ["The frontier", found.latency, "A month", "Burst held", "Off target", "Shed", "Degraded", "Replicas"]
+    notes = [f"Nothing beats these on all three. Latency is over all of the load. A burst lasts {found.burst_s:g} s."]
+    if beaten:
+        notes.append("One in brackets is beaten, and is listed for comparison.")
+    if any(miss.target == RESERVE for candidate in listing for miss in candidate.misses):
+        notes.append("A plan that is short of replicas for its headroom and spares counts as missed.")
+    if any(candidate.assumed for candidate in listing):
+        notes.append("* It rests on an effect that was assumed, and not measured.")
+    return [*table([*names, "Short by", "Targets"], rows), *map(aside, notes)]
+
+
+def _cheapest_each_way(found: Frontier) -> Iterator[Candidate]:
+    """Yields the cheapest of self-hosting and of APIs alone. It is the nearest miss where none meets the targets."""
+    for way in ("replicas", "tokens"):
+        group = [candidate for candidate in found.candidates if candidate.pays_for == way]
+        if group and not any(candidate.on_frontier and candidate.meets for candidate in group):
+            yield min(group, key=lambda candidate: candidate.excess)
+
+
+def _row(candidate: Candidate, found: Frontier, *, is_marked: bool) -> list[Cell]:
+    name = printable(candidate.name)
+    if not candidate.on_frontier and not is_marked:
+        name = f"({name})"
+    if candidate.assumed:
+        name += " *"
+    latency = format_ms(candidate.latency_ms) if math.isfinite(candidate.latency_ms) else "fails"
+    burst = burst_words(candidate, found)
+    if candidate.has_unknown_speed:
+        latency = burst = "unknown"
+    shortfall = (candidate.replicas_needed or 0) - (candidate.replicas or 0)
+    return [
+        Text(f"> {name}", "bold") if is_marked else Text(f"  {name}"),
+        latency,
+        usd(candidate.month_usd) if math.isfinite(candidate.month_usd) else "unknown",
+        burst,
+        "" if candidate.has_unknown_speed else seconds(candidate.missed_s),
+        format_share(candidate.shed_share, 2) if candidate.shed_share else "",
+        format_share(candidate.degraded_share, 2) if candidate.degraded_share else "",
+        "" if candidate.mean_replicas is None else format_number(candidate.mean_replicas),
+        f"{shortfall:,}" if shortfall > 0 else "",
+        _outcome(candidate),
     ]
-    names = [
-        "The frontier",
-        found.latency,
-        "A month",
-        "Burst held",
-        "Off target",
-        "Shed",
-        "Degraded",
-        "Replicas",
-        "Targets",
-    ]
-    notes = [
-        f"Nothing beats these on all three. Latency is over all of the load. A burst lasts {found.burst_s:g} s.",
-        *["* It rests on an effect that was assumed, and not measured."] * any(own and own.assumed for own in listing),
-    ]
-    return [*table(names, rows), *map(aside, notes)]
 
 
 def burst_words(candidate: Candidate, found: Frontier) -> str:
@@ -126,11 +140,14 @@ def as_toml(candidate: Candidate) -> Iterator[str]:
 
 
 def outcome_of(candidate: Candidate) -> str:
+    if candidate.has_unknown_speed:
+        return "undecided"
     if not candidate.meets:
         return "missed"
     return "met" if candidate.verdict in (None, Verdict.PASS) else "undecided"
 
 
 def _outcome(candidate: Candidate) -> Text:
-    verdict = (candidate.verdict or Verdict.PASS) if candidate.meets else Verdict.FAIL
-    return Text(outcome_of(candidate), STYLES[verdict])
+    outcome = outcome_of(candidate)
+    verdicts = {"met": Verdict.PASS, "undecided": Verdict.UNDECIDED, "missed": Verdict.FAIL}
+    return Text(outcome, STYLES[verdicts[outcome]])

@@ -19,7 +19,7 @@ from trilemma.units import counted, format_number, format_usd
 def size_board(size: Size) -> list[Piece]:
     word = Text(f"{size.verdict.upper()}  ", STYLES[size.verdict]) if size.verdict else Text()
     top, judged = [Text.assemble(word, heading(printable(size_sentence(size)))), *[SIMULATED] * bool(size.replicas)], []
-    if targets := [*size.targets, *(own for own in size.others if own.declared)]:
+    if targets := [*size.targets, *size.others]:
         count = counted(size.prediction.fleet.replicas, "replica") if size.prediction else None
         count = count and ("this plan" if size.replicas and size.replicas.pools else count)
         judged = target_table(targets, f"With {count}" if count else "Computed", "Range")
@@ -77,7 +77,7 @@ def _of_a_fleet(size: Size, replicas: Replicas) -> Iterator[tuple[str, str]]:
     fewest = counted(replicas.throughput, "replica") + f" (up to {most:,} with the twin's error)" * (
         most > replicas.throughput
     )
-    if replicas.pools and replicas.throughput == 1:
+    if replicas.pools and replicas.throughput <= 1:
         fewest += "; the targets decide what else the peak needs"
     yield "For throughput", fewest if size.load else "a closed loop asks for no rate"
     by = f", set by {replicas.binding_target}" * bool(replicas.binding_target)

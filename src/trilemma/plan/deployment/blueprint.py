@@ -49,6 +49,11 @@ class Supply:
         planned = (own.replicas for own in scaling.schedule if own.covers(time_of_day_s))
         return replace(self, replicas=min(scaling.most, max(scaling.least, needed, *planned)))
 
+    @property
+    def kept(self) -> int:
+        """The replicas that are there at all times."""
+        return self.scaling.least if self.scaling else self.replicas
+
     def keeping(self, count: int) -> "Supply":
         """With at least this many at all times."""
         if self.scaling is None:
@@ -169,6 +174,21 @@ class Blueprint:
 
     def keeping(self, count: int) -> "Blueprint":
         pools = (replace(p, supply=p.supply.keeping(count)) if p.name in self.sized else p for p in self.pools)
+        return replace(self, pools=tuple(pools))
+
+    @property
+    def kept(self) -> int | None:
+        """The fewest replicas that any sized pool keeps at all times. None for a plan without such a pool."""
+        return min((pool.supply.kept for pool in self.pools if pool.name in self.sized), default=None)
+
+    def keeping_fewer(self, count: int) -> "Blueprint":
+        """Returns the plan with this many fewer replicas kept in each sized pool."""
+        if not count:
+            return self
+        pools = [
+            replace(pool, supply=pool.supply.keeping(pool.supply.kept - count)) if pool.name in self.sized else pool
+            for pool in self.pools
+        ]
         return replace(self, pools=tuple(pools))
 
     def slowed(self, factor: float) -> "Blueprint":

@@ -66,7 +66,7 @@ class CallTarget(NamedTuple):
 
 
 class RatingTargets(NamedTuple):
-    """`of_tasks` has a test for each target on turns or tasks: whether one replica meets it at so many calls a second."""
+    """`of_tasks` tells, for each target on turns or tasks, whether one replica meets it at so many calls a second."""
 
     of_calls: Sequence[CallTarget]
     of_tasks: Sequence[Callable[[float], bool]] = ()

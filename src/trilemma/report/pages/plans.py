@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from trilemma.judge.judgement import Verdict
 from trilemma.judge.parts import Part
 from trilemma.judge.summary import Summary
 from trilemma.judge.targets import Target
@@ -15,7 +14,7 @@ from trilemma.report import accounts, size, twin
 from trilemma.report.names import shown
 from trilemma.report.pages.charts import Rule
 from trilemma.report.pages.deployment import assumed_section, deployment_sections, operation_tiles
-from trilemma.report.pages.page import Light, Page, Section
+from trilemma.report.pages.page import Page, Section
 from trilemma.report.pages.rates import Level, rate_charts
 from trilemma.report.pages.run import run_page, subject_of
 from trilemma.report.pages.tiles import (
@@ -73,8 +72,6 @@ def size_page(result: Size, part: Part | None, curve: Sequence[tuple[float, Summ
         tiles.append(plain_tile("throughput.requests", f"{count:,}", "Found", title=title))
     tiles += declared_tiles(result.declared, tiles)
     light, word = overall_light(result.verdict, tiles)
-    if light is Light.GREEN and any(own.verdict is Verdict.UNDECIDED for own in result.others):
-        light, word = Light.AMBER, "Partly judged"
     sections = [Section("The fleet" if result.replicas else "The quota", [*size.size_tables(result)])]
     if prediction and prediction.requests.ok:
         lead = f"Simulated on {counted(prediction.fleet.replicas, 'replica')}, without the spares."
@@ -107,7 +104,7 @@ def _size_sentence(result: Size) -> str:
     need = counted(replicas.needed or 0, "replica") if replicas and not replicas.pools else size.size_sentence(result)
     text = f"This load needs {need.replace(' needed', '', 1).removesuffix(' is')}"
     text += "." if month is None else f", at {format_usd(month)} a month."
-    judged = [*result.targets, *(own for own in result.others if own.declared)]
+    judged = [*result.targets, *result.others]
     return f"{text} {verdict_sentence('That', judged, result.verdict, would=True)}" if result.verdict else text
 
 

@@ -1,0 +1,164 @@
+"""The one sizing rule, as `size` and `frontier` both use it."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from tests import plans
+from tests.test_predict import ONE_SLOT, twin
+from trilemma.twin.model import Twin
+
+LOAD = "--rate 24 --duration 40s --price-replica-hour 1 --target ttft.p95<500ms"  # 2.4 replicas are always busy
+FIXED = "--autoscale none --workers 1"
+DEAR_API = "[pools.api]\nkind = 'api'\nttft = '100ms'\ntpot = '1ms'\nprice_input = 3\nprice_output = 15\n"
+CHEAP_API = DEAR_API.replace("= 3", "= 0.01").replace("= 15", "= 0.01")
+
+
+def cheapest_that_meets(found, pays_for):
+    return next(each for each in found.at("candidates") if each["meets"] and each["pays_for"] == pays_for)
+
+
+def beats(one, other):
+    def axes(candidate):
+        return candidate["latency_ms"] or 1e18, candidate["month_usd"], -candidate["burst_held"]
+
+    no_worse = all(ours <= theirs for ours, theirs in zip(axes(one), axes(other), strict=True))
+    return one["meets"] and no_worse and axes(one) != axes(other)
+
+
+@pytest.mark.parametrize(
+    ("flags", "needed"),
+    [
+        ("", 5),
+        ("--headroom 0% --spares 0", 3),
+        ("--headroom 100% --spares 3", 9),
+        ("--target throughput.requests>55/s", 9),
+    ],
+)
+def test_size_and_frontier_give_the_same_replicas_and_the_same_bill(cli, flags, needed):
+    sized = plans.run(cli, "size", f"{LOAD} {flags}")
+    found = plans.run(cli, "frontier", f"{LOAD} {flags} {FIXED}")
+    assert (sized.code, sized.at("replicas.needed"), sized.at("cost_usd.month")) == (0, needed, needed * 730)
+    assert (found.code, found.at("recommended.replicas")) == (0, needed)
+    assert found.at("recommended.month_usd") == found.at("prediction.deployment.month_usd") == needed * 730
+    assert found.at("prediction.fleet.replicas") == sized.at("prediction.fleet.replicas")
+
+
+def test_an_autoscaler_that_never_scales_down_does_not_save_the_headroom(cli):
+    flags = f"{LOAD} --rate 54 --autoscale reactive --scale-target 95% --average-over 5s"
+    found = plans.run(cli, "frontier", f"{flags} --workers 1")
+    fixed = plans.run(cli, "size", f"{LOAD} --rate 54").at("replicas.needed")
+    assert found.at("recommended.replicas") == plans.run(cli, "size", flags).at("replicas.needed") == fixed == 9
+
+
+def test_a_stated_floor_gets_no_headroom_of_its_own(cli):
+    assert plans.run(cli, "size", f"{LOAD} --min-replicas 7").at("replicas.needed") == 7
+
+
+def test_both_add_the_same_replicas_where_the_twins_error_leaves_the_verdict_open(cli):
+    twin(ONE_SLOT, error=0.15)
+    flags = f"twin.json {plans.STEADY} {LOAD} --rate 29 --headroom 0% --json"
+    sized = cli(f"size {flags}")
+    found = cli(f"frontier {flags} {FIXED}")
+    assert (sized.code, sized.at("replicas.latency"), sized.at("replicas.needed")) == (0, 3, 5)
+    assert "headroom_raised" in sized.warnings
+    assert (found.code, found.at("recommended.replicas"), found.at("recommended.on_frontier")) == (0, 5, True)
+
+
+def test_too_few_replicas_for_the_spares_is_a_miss(cli):
+    found = plans.run(cli, "frontier", f"{LOAD} --vary replicas=3,4")
+    assert (found.code, found.at("nearest_miss.replicas"), found.at("nearest_miss.replicas_needed")) == (1, 4, 5)
+    shown = cli(f"frontier twin.json {plans.STEADY} {LOAD} --vary replicas=3,4").out
+    assert "--headroom or --spares would have to be lower" in shown
+
+
+def test_a_count_that_is_not_varied_is_sized(cli):
+    found = plans.run(cli, "frontier", f"{LOAD} --vary balancer=round-robin,least-loaded")
+    assert [candidate["replicas"] for candidate in found.at("candidates")] == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (DEAR_API, FIXED),
+        ("[pools.gpu]\n" + DEAR_API, FIXED),
+        ("[pools.gpu]\n" + DEAR_API + "rank = 1\nslots = 2\n", FIXED),
+        ("[pools.gpu]\n" + DEAR_API + "[failures]\noutages = ['pool api at 10s for 5s']\n", FIXED),
+        (DEAR_API, "--vary api.ttft=100ms,200ms"),
+    ],
+)
+def test_self_hosting_and_an_api_alone_are_always_candidates(cli, config, flags):
+    found = plans.run(cli, "frontier", f"{LOAD} {flags}", config)
+    assert cheapest_that_meets(found, "replicas")["month_usd"] == 5 * 730
+    by_the_token = 24 * 3600 * 730 * (200 * 3 + 100 * 15) / 1e6
+    alone = next(candidate for candidate in found.at("candidates") if candidate["pays_for"] == "tokens")
+    assert alone["month_usd"] == pytest.approx(by_the_token, rel=0.15)
+    assert found.at("recommended.month_usd") <= 5 * 730
+
+
+def test_an_api_alone_needs_none_of_what_only_replicas_have(cli):
+    config = f"[pools.gpu]\n{CHEAP_API}[failures]\noutages = ['1 replica at 10s']\n[techniques]\nuse = ['quantization']"
+    found = plans.run(cli, "frontier", f"{LOAD} {FIXED} --hpa hpa.yaml", config)
+    assert (found.code, found.at("recommended.name"), Path("hpa.yaml").exists()) == (0, "api only", False)
+    assert found.at("recommended.choices") == {"pools.gpu": None, "failures.outages": None, "techniques.use": None}
+
+
+def test_token_prices_alone_give_a_candidate_that_is_never_recommended(cli):
+    flags = f"{LOAD} --price-input 0.01 --price-output 0.01"
+    found = plans.run(cli, "frontier", f"{flags} {FIXED}")
+    assert found.at("candidates.0.month_usd") == plans.run(cli, "size", flags).at("cost_usd.month_by_token")
+    assert (found.at("candidates.0.meets"), found.at("recommended.replicas")) == (False, 5)
+    assert "its speed is unknown" in found.warnings["api_not_judged"]
+    shown = cli(f"frontier twin.json {plans.STEADY} {flags} {FIXED} --html f.html --csv f.csv")
+    assert (shown.code, "an API only" in shown.out) == (0, True)
+
+
+def test_a_twin_without_a_price_is_named_as_left_out(cli):
+    found = plans.run(cli, "frontier", "--rate 4 --duration 40s --target ttft.p95<500ms", DEAR_API)
+    assert "give --price-replica-hour" in found.warnings["not_searched"]
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))])
+def test_the_recommendation_lies_on_the_frontier_and_self_hosting_has_the_size_of_size(cli, seed):
+    draws = random.Random(seed)
+    engine = Twin(step_ms=draws.uniform(5, 20), decode_ms=draws.uniform(0, 1), max_sequences=draws.choice([1, 2, 8]))
+    twin(engine, error=draws.choice([0.01, 0.05, 0.2]))
+    flags = f"twin.json --json --seed {seed} --rate {draws.uniform(2, 6):.2f} --duration 100s --price-replica-hour 1"
+    flags += f" --output-tokens lognormal:50:{draws.choice([10, 50])} --target ttft.p90<{draws.randint(150, 900)}ms"
+    flags += f" --headroom {draws.choice([0, 20, 50])}% --spares {draws.choice([0, 1, 2])}"
+    price = draws.choice([0.1, 2, 20])
+    api = f"api kind=api ttft={draws.randint(50, 200)}ms tpot=10ms price-input={price} price-output={price}"
+    rule = draws.choice(["--autoscale none", "--autoscale reactive --scale-target 70% --average-over 5s"])
+    found = cli(f"frontier {flags} {rule} --workers 1", "--pool", api)
+    best = found.at("recommended")
+    assert best["on_frontier"] and best in found.at("frontier")
+    rivals = [other for other in found.at("candidates") if other["confirmed"] >= best["confirmed"]]
+    assert not any(beats(other, best) for other in rivals)
+    assert best["verdict"] != "pass" or not any(beats(other, best) for other in rivals if other["verdict"] is None)
+    sized = cli(f"size {flags} {rule.replace('--autoscale none', '')}")
+    if "headroom_raised" not in sized.warnings:
+        assert cheapest_that_meets(found, "replicas")["replicas"] == sized.at("replicas.needed")
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("size --rate 10 --target ttft.p95<1s", 3),
+        ("size --rate 10 --target errors<1% --target cost.month<1e9usd --price-input 1 --price-output 1", 3),
+        ("size --rate 10 --target ttft.p95<1s --declare ttft.p95=400ms", 0),
+        ("size --rate 10 --target throughput.requests>20/s --headroom 0%", 0),
+        ("size twin.json --rate 5 --duration 40s --target quality>90%", 3),
+        ("size twin.json --rate 5 --duration 40s --target ttft.p95<1s --target cache.hits>10%", 3),
+        ("size twin.json --rate 5 --duration 40s --target ttft.p95<1s --target missed<5s", 0),
+        ("size twin.json --rate 5 --duration 40s --autoscale reactive --target quality>90%", 3),
+        ("size twin.json --rate 5 --duration 40s --autoscale reactive --target throughput.requests>20/s", 0),
+        ("size twin.json --trace trace.csv --autoscale reactive --target throughput.requests>90/s", 3),
+    ],
+)
+def test_size_exits_0_only_if_it_judged_every_target(cli, line, code):
+    twin(ONE_SLOT)
+    Path("trace.csv").write_text("time,input_tokens,output_tokens\n" + "".join(f"{n / 5},9,9\n" for n in range(200)))
+    run = cli(f"{line} --json")
+    judged = [judgement["verdict"] for judgement in (*run.at("targets"), *run.at("others"))]
+    assert (run.code, len(judged), set(judged) == {"pass"}) == (code, line.count("--target"), code == 0)
