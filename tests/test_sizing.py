@@ -9,10 +9,15 @@ from tests import plans
 from tests.test_predict import ONE_SLOT, twin
 from trilemma.twin.model import Twin
 
-LOAD = "--rate 24 --duration 40s --price-replica-hour 1 --target ttft.p95<500ms"  # 2.4 replicas are always busy
+SLOW = ONE_SLOT.slowed(10)  # a replica serves one request a second
+LOAD = "--rate 2.4 --duration 200s --price-replica-hour 1 --target ttft.p95<3s"
 FIXED = "--autoscale none --workers 1"
 DEAR_API = "[pools.api]\nkind = 'api'\nttft = '100ms'\ntpot = '1ms'\nprice_input = 3\nprice_output = 15\n"
 CHEAP_API = DEAR_API.replace("= 3", "= 0.01").replace("= 15", "= 0.01")
+
+
+def run(cli, command, flags, config=""):
+    return plans.run(cli, command, flags, config, engine=SLOW)
 
 
 def cheapest_that_meets(found, pays_for):
@@ -33,12 +38,12 @@ def beats(one, other):
         ("", 5),
         ("--headroom 0% --spares 0", 3),
         ("--headroom 100% --spares 3", 9),
-        ("--target throughput.requests>55/s", 9),
+        ("--target throughput.requests>5.5/s", 9),
     ],
 )
 def test_size_and_frontier_give_the_same_replicas_and_the_same_bill(cli, flags, needed):
-    sized = plans.run(cli, "size", f"{LOAD} {flags}")
-    found = plans.run(cli, "frontier", f"{LOAD} {flags} {FIXED}")
+    sized = run(cli, "size", f"{LOAD} {flags}")
+    found = run(cli, "frontier", f"{LOAD} {flags} {FIXED}")
     assert (sized.code, sized.at("replicas.needed"), sized.at("cost_usd.month")) == (0, needed, needed * 730)
     assert (found.code, found.at("recommended.replicas")) == (0, needed)
     assert found.at("recommended.month_usd") == found.at("prediction.deployment.month_usd") == needed * 730
@@ -46,19 +51,19 @@ def test_size_and_frontier_give_the_same_replicas_and_the_same_bill(cli, flags, 
 
 
 def test_an_autoscaler_that_never_scales_down_does_not_save_the_headroom(cli):
-    flags = f"{LOAD} --rate 54 --autoscale reactive --scale-target 95% --average-over 5s"
-    found = plans.run(cli, "frontier", f"{flags} --workers 1")
-    fixed = plans.run(cli, "size", f"{LOAD} --rate 54").at("replicas.needed")
-    assert found.at("recommended.replicas") == plans.run(cli, "size", flags).at("replicas.needed") == fixed == 9
+    flags = f"{LOAD} --rate 5.4 --autoscale reactive --scale-target 95% --average-over 5s"
+    found = run(cli, "frontier", f"{flags} --workers 1")
+    fixed = run(cli, "size", f"{LOAD} --rate 5.4").at("replicas.needed")
+    assert found.at("recommended.replicas") == run(cli, "size", flags).at("replicas.needed") == fixed == 9
 
 
 def test_a_stated_floor_gets_no_headroom_of_its_own(cli):
-    assert plans.run(cli, "size", f"{LOAD} --min-replicas 7").at("replicas.needed") == 7
+    assert run(cli, "size", f"{LOAD} --min-replicas 7").at("replicas.needed") == 7
 
 
 def test_both_add_the_same_replicas_where_the_twins_error_leaves_the_verdict_open(cli):
-    twin(ONE_SLOT, error=0.15)
-    flags = f"twin.json {plans.STEADY} {LOAD} --rate 29 --headroom 0% --json"
+    twin(SLOW, error=0.15)
+    flags = f"twin.json {plans.STEADY} {LOAD} --rate 2.9 --headroom 0% --json"
     sized = cli(f"size {flags}")
     found = cli(f"frontier {flags} {FIXED}")
     assert (sized.code, sized.at("replicas.latency"), sized.at("replicas.needed")) == (0, 3, 5)
@@ -67,14 +72,14 @@ def test_both_add_the_same_replicas_where_the_twins_error_leaves_the_verdict_ope
 
 
 def test_too_few_replicas_for_the_spares_is_a_miss(cli):
-    found = plans.run(cli, "frontier", f"{LOAD} --vary replicas=3,4")
+    found = run(cli, "frontier", f"{LOAD} --vary replicas=3,4")
     assert (found.code, found.at("nearest_miss.replicas"), found.at("nearest_miss.replicas_needed")) == (1, 4, 5)
     shown = cli(f"frontier twin.json {plans.STEADY} {LOAD} --vary replicas=3,4").out
     assert "--headroom or --spares would have to be lower" in shown
 
 
 def test_a_count_that_is_not_varied_is_sized(cli):
-    found = plans.run(cli, "frontier", f"{LOAD} --vary balancer=round-robin,least-loaded")
+    found = run(cli, "frontier", f"{LOAD} --vary balancer=round-robin,least-loaded")
     assert [candidate["replicas"] for candidate in found.at("candidates")] == [5, 5]
 
 
@@ -89,9 +94,9 @@ def test_a_count_that_is_not_varied_is_sized(cli):
     ],
 )
 def test_self_hosting_and_an_api_alone_are_always_candidates(cli, config, flags):
-    found = plans.run(cli, "frontier", f"{LOAD} {flags}", config)
+    found = run(cli, "frontier", f"{LOAD} {flags}", config)
     assert cheapest_that_meets(found, "replicas")["month_usd"] == 5 * 730
-    by_the_token = 24 * 3600 * 730 * (200 * 3 + 100 * 15) / 1e6
+    by_the_token = 2.4 * 3600 * 730 * (200 * 3 + 100 * 15) / 1e6
     alone = next(candidate for candidate in found.at("candidates") if candidate["pays_for"] == "tokens")
     assert alone["month_usd"] == pytest.approx(by_the_token, rel=0.15)
     assert found.at("recommended.month_usd") <= 5 * 730
@@ -99,15 +104,15 @@ def test_self_hosting_and_an_api_alone_are_always_candidates(cli, config, flags)
 
 def test_an_api_alone_needs_none_of_what_only_replicas_have(cli):
     config = f"[pools.gpu]\n{CHEAP_API}[failures]\noutages = ['1 replica at 10s']\n[techniques]\nuse = ['quantization']"
-    found = plans.run(cli, "frontier", f"{LOAD} {FIXED} --hpa hpa.yaml", config)
+    found = run(cli, "frontier", f"{LOAD} {FIXED} --hpa hpa.yaml", config)
     assert (found.code, found.at("recommended.name"), Path("hpa.yaml").exists()) == (0, "api only", False)
     assert found.at("recommended.choices") == {"pools.gpu": None, "failures.outages": None, "techniques.use": None}
 
 
 def test_token_prices_alone_give_a_candidate_that_is_never_recommended(cli):
     flags = f"{LOAD} --price-input 0.01 --price-output 0.01"
-    found = plans.run(cli, "frontier", f"{flags} {FIXED}")
-    assert found.at("candidates.0.month_usd") == plans.run(cli, "size", flags).at("cost_usd.month_by_token")
+    found = run(cli, "frontier", f"{flags} {FIXED}")
+    assert found.at("candidates.0.month_usd") == run(cli, "size", flags).at("cost_usd.month_by_token")
     assert (found.at("candidates.0.meets"), found.at("recommended.replicas")) == (False, 5)
     assert "its speed is unknown" in found.warnings["api_not_judged"]
     shown = cli(f"frontier twin.json {plans.STEADY} {flags} {FIXED} --html f.html --csv f.csv")
@@ -115,7 +120,7 @@ def test_token_prices_alone_give_a_candidate_that_is_never_recommended(cli):
 
 
 def test_a_twin_without_a_price_is_named_as_left_out(cli):
-    found = plans.run(cli, "frontier", "--rate 4 --duration 40s --target ttft.p95<500ms", DEAR_API)
+    found = run(cli, "frontier", "--rate 4 --duration 40s --target ttft.p95<500ms", DEAR_API)
     assert "give --price-replica-hour" in found.warnings["not_searched"]
 
 
@@ -124,7 +129,7 @@ def test_the_recommendation_lies_on_the_frontier_and_self_hosting_has_the_size_o
     draws = random.Random(seed)
     engine = Twin(step_ms=draws.uniform(5, 20), decode_ms=draws.uniform(0, 1), max_sequences=draws.choice([1, 2, 8]))
     twin(engine, error=draws.choice([0.01, 0.05, 0.2]))
-    flags = f"twin.json --json --seed {seed} --rate {draws.uniform(2, 6):.2f} --duration 100s --price-replica-hour 1"
+    flags = f"twin.json --json --seed {seed} --rate {draws.uniform(1, 2):.2f} --duration 200s --price-replica-hour 1"
     flags += f" --output-tokens lognormal:50:{draws.choice([10, 50])} --target ttft.p90<{draws.randint(150, 900)}ms"
     flags += f" --headroom {draws.choice([0, 20, 50])}% --spares {draws.choice([0, 1, 2])}"
     price = draws.choice([0.1, 2, 20])
@@ -159,6 +164,6 @@ def test_the_recommendation_lies_on_the_frontier_and_self_hosting_has_the_size_o
 def test_size_exits_0_only_if_it_judged_every_target(cli, line, code):
     twin(ONE_SLOT)
     Path("trace.csv").write_text("time,input_tokens,output_tokens\n" + "".join(f"{n / 5},9,9\n" for n in range(200)))
-    run = cli(f"{line} --json")
-    judged = [judgement["verdict"] for judgement in (*run.at("targets"), *run.at("others"))]
-    assert (run.code, len(judged), set(judged) == {"pass"}) == (code, line.count("--target"), code == 0)
+    sized = cli(f"{line} --json")
+    judged = [judgement["verdict"] for judgement in (*sized.at("targets"), *sized.at("others"))]
+    assert (sized.code, len(judged), set(judged) == {"pass"}) == (code, line.count("--target"), code == 0)
