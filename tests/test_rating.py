@@ -53,6 +53,14 @@ def test_a_replica_is_rated_on_whole_tasks(cli):
     assert share_of_the_limit(cli, target, f"--rate {1.3 * tasks_per_s}", *tasks) > 1
 
 
+def test_a_replica_is_rated_on_goodput(cli):
+    targets = ("--target", "goodput>97%")
+    rate = rated(cli, "ttft.p50<600ms", *targets)
+    line = f"predict twin.json {SHAPE} --warmup 100s --requests 6000 --seed 7 --target ttft.p50<600ms"
+    below, above = (cli(f"{line} --rate {factor * rate}", *targets).at("targets.1.measured") for factor in (0.85, 1.25))
+    assert below > 0.97 > above
+
+
 def test_replies_of_one_token_do_not_lower_tpot(cli):
     mixed = ("--segment", "yes-no share=60% output-tokens=1", "--segment", "chat share=40%")
     rate = rated(cli, "tpot.p50<30ms", *mixed)

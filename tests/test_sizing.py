@@ -167,3 +167,23 @@ def test_size_exits_0_only_if_it_judged_every_target(cli, line, code):
     sized = cli(f"{line} --json")
     judged = [judgement["verdict"] for judgement in (*sized.at("targets"), *sized.at("others"))]
     assert (sized.code, len(judged), set(judged) == {"pass"}) == (code, line.count("--target"), code == 0)
+
+
+@pytest.mark.parametrize("goodput", ["goodput>99%", "goodput>2.2/s"])
+def test_goodput_sets_the_size(cli, goodput):
+    flags = "--rate 2.4 --duration 2000s --arrival poisson --price-replica-hour 1 --target ttft.p50<200ms"
+    loose = run(cli, "size", flags)
+    sized = run(cli, "size", f"{flags} --target {goodput}")
+    assert (sized.code, sized.at("replicas.binding_target")) == (0, goodput)
+    assert sized.at("replicas.latency") > loose.at("replicas.latency")
+    found = run(cli, "frontier", f"{flags} --target {goodput} --vary balancer=round-robin")
+    assert (found.code, found.at("recommended.replicas")) == (0, sized.at("replicas.needed"))
+
+
+def test_a_default_size_for_long_heavy_tailed_replies_holds_in_a_far_longer_run(cli):
+    twin(Twin(step_ms=200, decode_ms=1, max_sequences=16))  # the mean reply takes over 20 s
+    flags = "twin.json --rate 3 --output-tokens lognormal:100:150:1..2000 --target ttft.p95<2s --json"
+    sized = cli(f"size {flags} --headroom 0%")
+    working = sized.at("replicas.needed") - sized.at("replicas.spares")
+    longer = cli(f"predict {flags} --replicas {working} --seed 9 --warmup 1h --duration 10h")
+    assert (sized.code, longer.at("latency_ms.ttft.p95") < 2000) == (0, True)

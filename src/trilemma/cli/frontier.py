@@ -15,6 +15,7 @@ examples:
   trilemma frontier twin.json --rate 20 --preset free-chat --price-replica-hour 2.5 --vary min-replicas=1,2,4,8
 
 Without --vary it searches fixed and scaled fleets, each with and without every overflow pool, ladder and what-if.
+Each is sized as `size` does it, with --headroom and --spares.
 """
 
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser,
         FRONTIER_KEYS,
         workers="processes that simulate (default: one a core)",
-        duration="simulate for this long (default: all of a trace, else up to an hour)",
+        duration="simulate for this long (default: long enough for a verdict, or all of a trace)",
     )
 
 

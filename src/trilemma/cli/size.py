@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(
         parser,
         SIZE_KEYS,
-        duration="simulate for this long (default: 10,000 requests or so, an hour for a deployment, or a trace)",
+        duration="simulate for this long (default: long enough for a verdict, or all of a trace)",
     )
 
 

@@ -9,6 +9,7 @@ from trilemma.jobs.deploying import has_a_schedule, long_enough, reference_twin
 from trilemma.jobs.layout import Layout
 from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
+from trilemma.judge.steady import FEWEST_PERIODS, memory_s_of
 from trilemma.plan.capacity import capacity, slots_of
 from trilemma.plan.mix import Mix
 from trilemma.plan.size_load import Load, is_promised_throughput
@@ -25,7 +26,7 @@ _USUAL_CALLS = 20_000
 _FEWEST_CALLS = 10_000
 _MOST_CALLS = 300_000
 _WARMUP_PERIODS = 4  # a period is the mean time that a request in flight still has to run
-_WINDOW_PERIODS = 10
+_WINDOW_PERIODS = 2 * FEWEST_PERIODS
 
 
 def reserve_of(settings: Settings) -> Reserve:
@@ -96,5 +97,4 @@ def _period_s(fitted: Fitted, mix: Mix, layout: Layout) -> float:
         lives_s.append(min(slots_of(fitted, mix), room) / saturation)
     lives_s += [pool["tpot"] * mix.output_tokens for pool in layout.pools.values() if pool["tpot"]]
     outputs = np.array([max(1, call.output_tokens) for call in mix.calls], np.float64)
-    spread = float(np.mean(outputs**2) / np.mean(outputs) ** 2)
-    return max(lives_s) * mix.calls_per_arrival * spread / 2
+    return memory_s_of(max(lives_s) * mix.calls_per_arrival * outputs / outputs.mean())

@@ -1,12 +1,12 @@
 """Turns a load's targets into those that one replica is rated on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 
 import msgspec
 
-from trilemma.judge.targets import TENANT, Target, targets_of
+from trilemma.judge.targets import SHARE, TENANT, Target, targets_of
 from trilemma.plan.demand import Demand
 from trilemma.plan.deployment.blueprint import Blueprint, Pool, Reshaping, Standing
 from trilemma.plan.deployment.rating import CallTarget, RatingTargets
@@ -35,9 +35,26 @@ def rating_targets(scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: Resh
     for target in of_calls:
         if target.is_a_tenants:
             call_targets.append(CallTarget(target, _segments_of_tenant(scenario, target)))
+    call_targets += _goodput_shares(scenario, mix)
     of_tasks = [target for target in targets if target.scope is not None]
     task_checks = _task_checks(replace(scenario, targets=of_tasks), fitted, mix, reshaping)
     return RatingTargets(call_targets, task_checks, scenario.setup.timeout_s)
+
+
+def _goodput_shares(scenario: Scenario, mix: Mix) -> Iterator[CallTarget]:
+    """A goodput rate is the whole fleet's, so one replica is held to the share of the load that the rate is."""
+    segments = scenario.demand.traffic.segments
+    for target in scenario.targets:
+        if target.name != "goodput":
+            continue
+        numbers = tuple(number for number, segment in enumerate(segments) if target.segment in (None, segment.name))
+        if target.is_a_tenants:
+            numbers = _segments_of_tenant(scenario, target)
+        offered = (mix.per_s or 0.0) * sum(segments[number].share for number in numbers)
+        if target.unit is SHARE:
+            yield CallTarget(target, numbers)
+        elif offered:
+            yield CallTarget(target._replace(limit=target.limit / offered, unit=SHARE), numbers)
 
 
 def _segments_of_tenant(scenario: Scenario, target: Target) -> tuple[int, ...]:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trilemma.judge.statistics import Ordered, Repeated
-from trilemma.judge.targets import Statistic, Target
+from trilemma.judge.targets import LATENCIES, Statistic, Target
 from trilemma.plan.capacity import capacity, endless_calls
 from trilemma.plan.fleet import Fleet
-from trilemma.plan.gaps import gaps_of
+from trilemma.plan.gaps import Gaps, gaps_of
 from trilemma.plan.mix import Call, Mix
 from trilemma.plan.simulation import column
 from trilemma.policy.balancing import Balancer
@@ -59,7 +59,7 @@ class Rating(NamedTuple):
 
 
 class CallTarget(NamedTuple):
-    """A latency or errors target, with the numbers of the segments whose calls it is about."""
+    """A latency or errors target, or goodput as a share, with the numbers of the segments whose calls it is about."""
 
     target: Target
     segments: tuple[int, ...]
@@ -192,14 +192,14 @@ class _Bench:
 
     def _trial(self, fleet: Fleet, sequences: list[engine.Sequence]) -> "_Trial":
         segments = np.resize([call.segment for call in self._calls], len(sequences))
-        return _Trial(self._twin, fleet, sequences, segments, self._targets.timeout_s)
+        return _Trial(self._twin, fleet, sequences, segments, self._targets)
 
 
 class _Trial:
     """The latencies of one simulation."""
 
     def __init__(
-        self, twin: Twin, fleet: Fleet, sequences: list[engine.Sequence], segments: Floats, timeout_s: float
+        self, twin: Twin, fleet: Fleet, sequences: list[engine.Sequence], segments: Floats, targets: RatingTargets
     ) -> None:
         count = len(sequences)
         first_ms = column(sequences, "first_ms")
@@ -214,7 +214,8 @@ class _Trial:
         e2e_ms = end_ms + delay_ms - due_ms
         tpot_ms = decoding_ms / np.where(gap_counts > 0, gap_counts, np.nan)
         self._latencies_ms = {"ttft": ttft_ms, "first_answer": ttft_ms, "tpot": tpot_ms, "e2e": e2e_ms}
-        self._timed_out = e2e_ms > timeout_s * 1000
+        self._timed_out = e2e_ms > targets.timeout_s * 1000
+        self._limits = [limit for limit in targets.of_calls if limit.target.metric in LATENCIES]
         self._segments = segments
 
         unsettled = int(_UNSETTLED_SHARE * count)
@@ -239,6 +240,8 @@ class _Trial:
             return True
         if target.name == "errors":
             return target.admits(float(self._timed_out[rows].mean()))
+        if target.name == "goodput":
+            return target.admits(float(self._within_every_limit()[rows].mean()))
         if target.metric == "itl":
             gaps_us = self._ordered_gaps_us(rows)
             return not len(gaps_us) or target.admits(_statistic(gaps_us, target) / 1000)
@@ -248,11 +251,23 @@ class _Trial:
         values = np.sort(values[~np.isnan(values)])
         return not len(values) or target.admits(_statistic(values, target))
 
-    def _ordered_gaps_us(self, rows: Mask) -> Ordered:
-        """Requests in one batch share a step, which counts once for each of them."""
+    def _within_every_limit(self) -> Mask:
+        good = ~self._timed_out
+        for target, segments in self._limits:
+            values = (
+                self._gaps(self._measured).longest_ms if target.metric == "itl" else self._latencies_ms[target.metric]
+            )
+            good &= ~(np.isin(self._segments, segments) & (values >= target.limit))
+        return good
+
+    def _gaps(self, rows: Mask) -> Gaps:
         counts = np.where(rows, self._gap_counts, 0.0)
         paused = [(row, pauses) for row, pauses in self._paused if counts[row]]
-        gaps = gaps_of([self._runs], np.zeros(len(rows), np.int64), self._first_steps, counts, paused)
+        return gaps_of([self._runs], np.zeros(len(rows), np.int64), self._first_steps, counts, paused)
+
+    def _ordered_gaps_us(self, rows: Mask) -> Ordered:
+        """Requests in one batch share a step, which counts once for each of them."""
+        gaps = self._gaps(rows)
         size = len(gaps.values_us) + 1
         opened = np.bincount(gaps.starts.astype(np.int64), minlength=size)
         closed = np.bincount((gaps.starts + gaps.counts).astype(np.int64), minlength=size)
