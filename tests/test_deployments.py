@@ -317,7 +317,7 @@ def test_settings_that_do_nothing_and_a_limit_that_size_passes_are_named(cli, pr
     said = predict("--rate 1 --duration 10s --look-ahead 1m --no-failover").at("deployment.assumed")
     assert "Nothing in this plan uses failover, look_ahead." in said
     sized = plans.run(cli, "size", "--rate 15 --duration 30s --max-replicas 2 --target ttft.p95<1s")
-    assert (sized.at("replicas.latency"), "above_max_replicas" in sized.warnings) == (1, True)
+    assert (sized.at("replicas.latency"), "above_max_replicas" in sized.warnings) == (2, True)
 
 
 QUICK_API = "kind = 'api'\nttft = '50ms'\ntpot = '1ms'\nprice_input = 1\nprice_output = 1\n"
