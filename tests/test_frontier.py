@@ -92,12 +92,11 @@ def test_a_plan_that_the_twins_error_leaves_open_gives_way_to_a_safer_one(cli):
 
 
 @pytest.mark.slow
-def test_counts_between_the_steps_are_tried(frontier):
+def test_a_burst_that_no_target_excuses_needs_replicas_for_its_peak(frontier):
     flags = "--rate 120 --duration 10s --price-replica-hour 1 --target ttft.p95<50ms --output-tokens 10 --workers 1"
     found = frontier(f"{flags} {FIXED} {BARE}", "", "--burst", "1.5x for 1s", engine=ONE_SLOT.slowed(10))
     counts = {own["mean_replicas"]: own["meets"] for own in found.at("candidates")}
-    fewest = min(count for count, meets in counts.items() if meets)
-    assert (len(counts) > 10, counts[fewest - 1]) == (True, False)
+    assert min(count for count, meets in counts.items() if meets) == found.at("recommended.replicas") == 18
 
 
 def test_a_recommendation_that_rests_on_an_assumption_says_so(frontier):
