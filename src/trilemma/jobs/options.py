@@ -334,7 +334,7 @@ DEPLOYMENT_KEYS = keys_of(*OF_REPLICAS, "autoscale", "admission", "ladder", "fai
 PREDICT_KEYS = keys_of(*BENCH_KEYS, *DEPLOYMENT_KEYS, "balancer", "export", without=("url", "cold_starts", "idle"))
 _OF_A_PLAN = keys_of(*WORKLOAD_KEYS, *DEPLOYMENT_KEYS, "timeout", "fleet", "export", "indirect", "hosting_cost")
 SIZE_KEYS = keys_of(*_OF_A_PLAN, "quota", without=("replicas",))
-FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", "workers", "ray", without=("headroom", "spares", "concurrency"))
+FRONTIER_KEYS = keys_of(*_OF_A_PLAN, "frontier", "workers", "ray", without=("concurrency",))
 REPRICING_KEYS = keys_of("prices", *_OF_A_MEASURED_BILL)
 EXPLAIN_KEYS = keys_of("targets", "preset", "explain", "seed", "prices", without=("stage_targets",))
 REPORT_KEYS = keys_of("", *REPRICING_KEYS, "strict", "executor")

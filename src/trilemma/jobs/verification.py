@@ -19,7 +19,14 @@ _PROBLEMS_SHOWN = 10
 # Keys that another version may fill otherwise from the same records.
 _WORDING = ("warnings", "note", "next_step", "cause", "assumed", "disclosure", "prices")
 _JUDGEMENTS = ("verdict", "exit_code", "low", "high", "more_requests", "more_seconds", "close", "saturated")
-_ESTIMATES_OF_A_SWEEP = ("saturation", "saturation_rps", "max_rate", "throughput_rps", "throughput_low", "throughput_high")
+_ESTIMATES_OF_A_SWEEP = (
+    "saturation",
+    "saturation_rps",
+    "max_rate",
+    "throughput_rps",
+    "throughput_low",
+    "throughput_high",
+)
 _BY_ANOTHER_RULE = (*_WORDING, *_JUDGEMENTS, *_ESTIMATES_OF_A_SWEEP)
 
 
