@@ -108,7 +108,6 @@ def test_outside_what_it_has_seen_it_warns_and_far_outside_it_does_not_judge(cli
     ]
     assert "--input-tokens 5000" in far.warnings["outside_range"]
     assert far.at("ranges.latency_ms.e2e.p50.high") is None
-    assert "prefix_cache_unknown" in cli(f"{line} --rate 5 --shared-prefix 50%").warnings
 
 
 @pytest.mark.parametrize("load", ["--rate 30", "--rate 30 --replicas 2 --balancer least-loaded", "--concurrency 40"])
@@ -170,6 +169,8 @@ def test_a_version_1_twin_opens_whole(cli):
     stored = json.loads((SAMPLES / "twin-v1.json").read_text())
     opened = msgspec.to_builtins(msgspec.json.decode((SAMPLES / "twin-v1.json").read_bytes(), type=Fitted))
     assert opened["server"].pop("text_ratio") is None
+    assert (opened["engine"].pop("max_context_tokens"), opened["engine"].pop("block_tokens")) == (None, 1)
+    assert opened["seen"].pop("least_repeated") == 0
     assert all(opened[key] == json.loads(json.dumps(value)) or key == "seen" for key, value in stored.items())
     assert json.loads(json.dumps(opened["seen"])) == stored["seen"]
     run = cli("predict --input-tokens 20 --output-tokens 8 --json", SAMPLES / "twin-v1.json")

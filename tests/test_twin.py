@@ -30,6 +30,7 @@ TWINS = st.builds(
     max_sequences=st.integers(1, 5),
     max_batch_tokens=st.integers(1, 50),
     max_kv_tokens=st.sampled_from([60, 90, None]),
+    block_tokens=st.sampled_from([1, 8]),
     chunked_prefill=st.booleans(),
     prefix_cache=st.booleans(),
     batching=st.sampled_from([Batching.CONTINUOUS, Batching.DYNAMIC]),
@@ -73,7 +74,7 @@ def test_jumping_gives_what_single_steps_give_and_keeps_the_limits(twin, request
         engine.advance(engine.clock_ms if engine.decoding else due_ms)
         advanced = [*engine.decoding.values(), *engine.finished]
         assert len(advanced) <= min(twin.max_sequences, twin.max_batch_tokens)
-        assert engine.kv_tokens <= (twin.max_kv_tokens or math.inf)
+        assert engine.kv_tokens <= (twin.max_kv_tokens or math.inf) + twin.block_tokens // 2
         for sequence in advanced:
             tokens[sequence] += 1
         engine.finished.clear()
@@ -138,11 +139,38 @@ def test_a_dynamic_batch_admits_nobody_until_its_longest_reply_ends():
 
 def test_a_prefix_cache_forgets_what_was_used_longest_ago():
     cache, one, other = PrefixCache(), [("a", 10), ("b", 10)], [("c", 15)]
-    cache.hold(one, 100)
+    cache.hold(one)
     assert (cache.look_up([("a", 10), ("b", 4)]), cache.look_up([("x", 1), ("b", 10)])) == ((14, 14), (0, 0))
-    cache.release(one)
-    cache.hold(other, 12)
-    assert cache.look_up(one) == (10, 0)
+    cache.release(one, computed=20)
+    cache.hold(other)
+    cache.release(other, computed=15)
+    cache.evict(free_tokens=27)
+    assert (cache.look_up(one), cache.look_up(other)) == ((12, 0), (15, 0))
+
+
+@pytest.mark.parametrize(("between", "cached"), [(700, 200), (900, 100), (1000, 0)])
+def test_text_that_never_repeats_pushes_a_prefix_out(between, cached):
+    twin = bare(step_ms=1, max_kv_tokens=1001, prefix_cache=True)
+    opening = [("system", 200)]
+    unrelated = [Sequence(10 + 10 * number, 100, 1) for number in range(between // 100)]
+    again = served(twin, Sequence(0, 200, 1, chain=opening), *unrelated, Sequence(500, 250, 1, chain=opening))[-1]
+    assert again.cached == pytest.approx(cached, abs=1)
+
+
+def test_only_whole_blocks_are_cached():
+    twin = bare(step_ms=1, prefix_cache=True, block_tokens=16)
+    sequences = served(twin, *(Sequence(10 * number, 200, 1, chain=[("system", 100)]) for number in range(2)))
+    assert [sequence.cached for sequence in sequences] == [0, 96]
+
+
+def test_a_preempted_request_recomputes_only_what_the_cache_has_lost():
+    ends_ms = []
+    for prefix_cache in (False, True):
+        twin = bare(step_ms=1, prefill_ms=1, max_kv_tokens=1000, prefix_cache=prefix_cache)
+        _, preempted = served(twin, Sequence(0, 480, 30), Sequence(0, 480, 30))
+        assert (preempted.preemptions, preempted.cached) == (1, 0)
+        ends_ms.append(preempted.end_ms)
+    assert ends_ms[0] - ends_ms[1] == pytest.approx(490, abs=2)  # the other's last 10 tokens took the rest
 
 
 def test_a_conversation_pays_only_for_what_is_new():
@@ -150,7 +178,7 @@ def test_a_conversation_pays_only_for_what_is_new():
     runs = [summary(bare(prefill_ms=1, free_tokens=0, prefix_cache=on), **load) for on in (False, True)]
     assert [[round(turn.latency_ms["ttft"].mean) for turn in run.turns.by_turn] for run in runs] == [
         [100, 220, 340],
-        [100, 100, 100],
+        [100, 101, 101],  # a reply's last token never went through the model
     ]
 
 

@@ -20,6 +20,8 @@ SCHEDULER = {
     "max_sequences": "requests running at once",
     "max_batch_tokens": "tokens in one step",
     "max_kv_tokens": "tokens in the KV cache",
+    "max_context_tokens": "tokens in one request, input and output together",
+    "block_tokens": "tokens in a block of the KV cache",
     "batching": ", ".join(Batching),
     "batch_wait_ms": "how long a dynamic batch waits to fill",
     "chunked_prefill": "split a long prompt over several steps",

@@ -16,6 +16,7 @@ from trilemma.plan.level_tables import LIMITS, levels_of, read_levels
 from trilemma.records.folder import MANIFEST
 from trilemma.records.served import read_runs_as_one
 from trilemma.records.sweeps import Kind, read_sweep, sweep_folder
+from trilemma.records.timeline import Timeline
 from trilemma.tables.files import TextFile
 from trilemma.twin.stored import Fitted
 
@@ -50,7 +51,7 @@ def fit_sources(
             if manifest.gateway:
                 evidence += route_levels(table, manifest, str(folder), route, count, most)
                 continue
-            evidence.append(run_levels(table, manifest, str(folder), count, most))
+            evidence.append(run_levels(table, manifest, str(folder), count, most, Timeline.read(folder)))
             for level in evidence[-1].levels if sweep_folder(folder.parent) else ():
                 level.source = str(folder.parent)
             routed = False

@@ -9,7 +9,7 @@ import numpy as np
 
 from trilemma.judge.statistics import PERCENTILES, percentile
 from trilemma.plan.equations import QUEUED, Equations
-from trilemma.plan.evidence import in_flight
+from trilemma.plan.evidence import has_other_lengths, in_flight
 from trilemma.plan.levels import METRICS, STATISTICS, Level, Replay, replay
 from trilemma.plan.limits import LimitSearch, misfit
 from trilemma.plan.nearby_errors import reach_of
@@ -18,9 +18,11 @@ from trilemma.records.table import Floats, Mask
 from trilemma.twin.model import Batching, Twin
 from trilemma.twin.stored import HeldOut, HeldOutStage, Miss
 
-_UNKNOWN: dict[str, Any] = {"max_sequences": None, "max_kv_tokens": None, "max_batch_tokens": 8192}
+_UNKNOWN: dict[str, Any] = dict.fromkeys(("max_sequences", "max_kv_tokens", "prefix_cache"))
+_TELLING_GAP = math.log(1.25)  # what a cache must change in a level's time to show there
+_FARTHEST_YARDSTICK = 4.0  # times the longest prompts that did not repeat
 _FOLDS, _TRIAL_WORK = 8, 15_000
-_POOR_FIT, _CLEARLY, _LEAST_GAIN, _CROWDED = 0.5, 0.75, 0.7, 1.3
+_POOR_FIT, _CLEARLY, _CROWDED = 0.5, 0.75, 1.3
 _KEYS = [f"{metric}.{name}" for metric in METRICS for name in STATISTICS]
 _STRAINED = 3.0  # a step this many times as long as an idle one magnifies every error
 
@@ -36,14 +38,10 @@ class Calibration(NamedTuple):
 
 
 def calibrate(levels: Sequence[Level], stated: Mapping[str, Any]) -> Calibration:
-    """`stated` are settings of the engine that the user knows."""
+    """`stated` are the settings of the engine that are known, from the user or from the server."""
+    if "prefix_cache" not in stated:
+        stated = {**stated, "prefix_cache": _prefix_cache_from_times(levels, stated)}
     found = _calibrated(levels, stated)
-    sharing = [n for n, level in enumerate(levels) if level.shared is not None and level.cached is None]
-    if sharing and "prefix_cache" not in stated:
-        cached = _calibrated(levels, {**stated, "prefix_cache": True})
-        gain = found.misfit - cached.misfit
-        found = cached if gain > max(_LEAST_GAIN, 0.1 * found.misfit * len(sharing) / len(levels)) else found
-    stated = {**stated, "prefix_cache": found.twin.prefix_cache}
     some = levels[:: math.ceil(sum(own.work for own in found.replays) / _TRIAL_WORK)]
     for change in _other_schedulers(found):
         if found.misfit > _POOR_FIT * len(levels) and not set(change) & set(stated):
@@ -81,6 +79,43 @@ def held_out(found: Calibration) -> tuple[HeldOut, Floats]:
     known = speeds[~np.isnan(speeds)]
     speed = round(math.expm1(max(reach_of(known, np.ones(len(known))))), 4)
     return HeldOut(speed=speed, statistics=statistics, stages=[stages[n] for n in sorted(stages)]), speeds
+
+
+def _prefix_cache_from_times(levels: Sequence[Level], stated: Mapping[str, Any]) -> bool | None:
+    """Returns whether the levels that repeat their input were as quick as a cache makes them, or None if that is open.
+
+    The yardstick is a twin of the other levels alone. One that was fitted to all of them would explain a cache away as
+    cheap prefill, and its errors at the other levels would drown what the few sharing ones show.
+    """
+    sharing = [level for level in levels if level.shares_prefixes]
+    others = [level for level in levels if not level.shares_prefixes]
+    if not sharing or not others:
+        return None
+    yardstick = _calibrated(others, stated).twin
+    longest_input = max(level.lengths[0] for level in others)
+    votes = []
+    for level in sharing:
+        key = next((key for key in ("ttft.mean", "e2e.mean") if level.measured.get(key)), None)
+        if key is None or level.lengths[0] > _FARTHEST_YARDSTICK * longest_input:
+            continue
+        measured = math.log(level.measured[key])
+        cached = _log_of_replayed(level, yardstick, key, prefix_cache=True)
+        uncached = _log_of_replayed(level, yardstick, key, prefix_cache=False)
+        if uncached - cached > _TELLING_GAP:
+            votes.append((uncached - measured) / (uncached - cached))  # 1 if it ran as with a cache, and 0 if without
+    if not votes:
+        return None
+    vote = float(np.median(votes))
+    if vote > 0.6:
+        return True
+    if vote < 0.3 and has_other_lengths(others):  # one length cannot tell prefill from delays that no cache shortens
+        return False
+    return None
+
+
+def _log_of_replayed(level: Level, twin: Twin, key: str, *, prefix_cache: bool) -> float:
+    figures = replay(level, msgspec.structs.replace(twin, prefix_cache=prefix_cache)).figures
+    return math.log(max(figures.get(key, math.inf), 1e-9))
 
 
 def _other_schedulers(found: Calibration) -> Iterator[dict[str, Any]]:

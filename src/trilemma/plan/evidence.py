@@ -9,6 +9,7 @@ import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.plan.levels import Level
+from trilemma.records.engine import EngineInfo
 from trilemma.twin.stored import Server
 from trilemma.units import counted
 
@@ -36,6 +37,7 @@ class Evidence:
     replicas: int = 1
     server: Server = field(default_factory=Server)
     url: str | None = None
+    engine: EngineInfo | None = None
     lengths: list[Lengths] = field(default_factory=list)  # input and output asked for, then counted
     failing: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -11,10 +11,11 @@ from trilemma.plan.nearby_errors import NearbyErrors, Place
 from trilemma.records.manifest import Notice
 from trilemma.records.table import Floats
 from trilemma.twin.stored import Fitted, Seen
-from trilemma.units import format_number, format_share
+from trilemma.units import format_number
 
 OUTSIDE = "outside_range"
-_NEAR, _FAR, _SAME_LENGTH = 1.2, 2.0, 1.5
+NEAR = 1.2  # a load up to this many times what was seen counts as seen
+_FAR, _SAME_LENGTH = 2.0, 1.5
 _MOMENTS, _PARTS, _PART_S = 20, 10, 30.0
 Count = int | Floats  # of replicas, or their number in each second
 
@@ -23,6 +24,13 @@ class Doubt(NamedTuple):
     notice: Notice
     is_far: bool = False  # no range can be trusted
     only_slower: bool = False  # so a miss stands
+
+
+class PassedLimit(NamedTuple):
+    setting: str
+    what: str
+    load: float
+    seen: float
 
 
 def batch_of(sample: Sample, replicas: Count) -> tuple[float, float]:
@@ -53,8 +61,25 @@ def errors_at(fitted: Fitted, sample: Sample, replicas: Count) -> NearbyErrors |
     return NearbyErrors(fitted.held_out, Place(given, max(1.0, made), max(1.0, batch_of(sample, replicas)[0])))
 
 
+def unknown_limits_passed(fitted: Fitted, sample: Sample, replicas: Count) -> Iterator[PassedLimit]:
+    """Yields each limit that the twin does not know, if this run goes clearly beyond the most that it has seen."""
+    seen = fitted.seen
+    twin = fitted.engine
+    if seen is None:
+        return
+    sequences, kv_tokens = batch_of(sample, replicas)
+    running = min(sequences, twin.max_sequences or sequences)  # replies that are not streamed hide their waiting
+    if running <= 1.5:
+        return
+    kv_tokens *= running / sequences
+    if twin.max_sequences is None and running > NEAR * seen.sequences:
+        yield PassedLimit("max_sequences", "requests at once", running, seen.sequences)
+    if twin.max_kv_tokens is None and kv_tokens > NEAR * seen.kv_tokens:
+        yield PassedLimit("max_kv_tokens", "tokens in KV memory", kv_tokens, seen.kv_tokens)
+
+
 def doubts(fitted: Fitted, sample: Sample, replicas: Count) -> Iterator[Doubt]:
-    seen, twin, table = fitted.seen, fitted.engine, sample.table
+    seen = fitted.seen
     if seen is None or fitted.held_out is None:
         message = (
             "This twin was not fitted, so its error is unknown and no range includes it. `trilemma fit` makes one."
@@ -63,30 +88,14 @@ def doubts(fitted: Fitted, sample: Sample, replicas: Count) -> Iterator[Doubt]:
     if seen is None or not sample.ok.any():
         return
     yield from _of_lengths(seen, sample, generates=fitted.server.generates)
-    sequences, kv_tokens = batch_of(sample, replicas)
-    running = min(sequences, twin.max_sequences or sequences)  # replies that are not streamed hide their waiting
-    for what, load, most, limit in (
-        ("requests at once", running, seen.sequences, twin.max_sequences),
-        ("tokens in KV memory", kv_tokens * running / (sequences or 1), seen.kv_tokens, twin.max_kv_tokens),
-    ):
-        if load > _NEAR * most and limit is None and running > 1.5:
-            yield Doubt(
-                Notice(
-                    OUTSIDE,
-                    f"A replica holds {format_number(load)} {what} here, and the twin has seen {format_number(most)}. "
-                    "A limit that it does not know would make the server slower. Add a run at this load to the fit.",
-                ),
-                load > _FAR * most,
-                only_slower=not isinstance(replicas, int),
-            )
-    shared = float(np.nansum(table["shared_tokens"][sample.ok]) / table["input_tokens"][sample.ok].sum())
-    if shared > 0.1 and not seen.prefix_sharing:
-        taken = "has a prefix cache whose effect was never measured" if twin.prefix_cache else "caches none of it"
+    for limit in unknown_limits_passed(fitted, sample, replicas):
         message = (
-            f"{format_share(shared, 2)} of the input repeats, and the twin {taken}. Fit a run with --shared-prefix."
+            f"A replica holds {format_number(limit.load)} {limit.what} here, and the twin has seen "
+            f"{format_number(limit.seen)}. A limit that it does not know would make the server slower. "
+            "Add a run at this load to the fit."
         )
-        yield Doubt(Notice("prefix_cache_unknown", message))
-    if fitted.server.output_share < 1 / _NEAR:
+        yield Doubt(Notice(OUTSIDE, message), limit.load > _FAR * limit.seen, only_slower=not isinstance(replicas, int))
+    if fitted.server.output_share < 1 / NEAR:
         yield Doubt(
             Notice(
                 "output_length",
@@ -106,7 +115,7 @@ def _of_lengths(seen: Seen, sample: Sample, *, generates: bool) -> Iterator[Doub
                 f"this twin has seen only {side}s of about {seen.only_lengths[number]:,.0f} tokens, and these have "
                 f"{mean:,.0f}. Add runs with --{side}-tokens {mean:.0f} at a low and a high load, and fit again"
             )
-        if long > _NEAR * high or mean < low / _FAR:
+        if long > NEAR * high or mean < low / _FAR:
             reach = f"reach {long:,.0f}" if long > high else f"average {mean:,.0f}"
             yield Doubt(
                 Notice(

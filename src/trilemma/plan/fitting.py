@@ -14,8 +14,9 @@ from trilemma.plan.equations import QUEUED
 from trilemma.plan.evidence import Evidence
 from trilemma.plan.level_runs import with_counting
 from trilemma.plan.levels import Level
+from trilemma.plan.published import memory_hides_the_sequence_limit, published_settings
 from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted, HeldOut, Seen
+from trilemma.twin.stored import CACHE_NOT_SHOWN, Fitted, HeldOut, Seen
 from trilemma.units import counted, format_share
 from trilemma.version import __version__
 
@@ -23,6 +24,7 @@ WORK = 50_000  # the requests in one simulation of all levels, where the levels 
 MOST_LEVELS = 160
 _WORST_ERRORS = {"speed": 0.3, "e2e.mean": 0.4, "ttft.mean": 0.6}  # for most stages
 POOR_ERROR = 0.25
+_MOST_REPEATED = 0.99
 
 
 def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: bool = False) -> Fitted:
@@ -33,8 +35,11 @@ def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: 
     levels = given if len(given) <= MOST_LEVELS else [given[n * len(given) // MOST_LEVELS] for n in range(MOST_LEVELS)]
     checks.check_consistent(levels)
     _check_stated(levels, stated)
-    stated = _cache_evidence(levels) | dict(stated)
-    found = calibrate(levels, stated)
+    published = published_settings(used, levels)
+    known = published.settings | dict(stated)
+    if "max_kv_tokens" in known and memory_hides_the_sequence_limit(levels):
+        known.setdefault("max_sequences", None)
+    found = calibrate(levels, known)
     errors, speeds = held_out(found)
     _check_explained(levels, speeds, errors)
     server = msgspec.structs.replace(
@@ -47,7 +52,8 @@ def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: 
     assumed = [
         *_about_replicas(used),
         *(text for own in used for text in own.assumed),
-        *_unknowns(found.twin, seen, stated),
+        *published.notes,
+        *_unknowns(found.twin, seen, known),
     ]
     if len(levels) < len(given):
         assumed.append(f"Of {len(given):,} stages, {MOST_LEVELS} evenly spaced ones stand for all.")
@@ -59,34 +65,22 @@ def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: 
         held_out=errors,
         replicas=used[0].replicas,
         sources=list(dict.fromkeys(own.source for own in used)),
+        published=[name for name in published.settings if name not in stated],
         assumed=list(dict.fromkeys(assumed)),
     )
 
 
 def _check_stated(levels: Sequence[Level], stated: Mapping[str, Any]) -> None:
     longest = int(max((level.inputs + level.outputs).max() for level in levels))
-    if stated.get("max_kv_tokens", longest) < longest:
-        raise InputError(f"--max-kv-tokens is less than a request that was served, of {longest:,} tokens; raise it")
+    for setting, flag in (("max_kv_tokens", "--max-kv-tokens"), ("max_context_tokens", "--max-context-tokens")):
+        if stated.get(setting, longest) < longest:
+            raise InputError(f"{flag} is less than a request that was served, of {longest:,} tokens; raise it")
     if stated.get("max_sequences", math.inf) < 0.9 * (most := max(level.most_decoding for level in levels)):
         raise InputError(
             f"--max-sequences is less than the {most} requests that ran at once; raise it, or give --replicas"
         )
     if stated.get("batching") == "static" and "max_sequences" not in stated:
         raise InputError("--batching static needs --max-sequences too, which is the size of a batch")
-
-
-def _cache_evidence(levels: Sequence[Level]) -> dict[str, bool]:
-    """Where the server counted its cached tokens, they tell whether it has a cache. Elsewhere the times do."""
-    told = [
-        (level.cached.sum(), level.shared.sum())
-        for level in levels
-        if _shares(level) and level.cached is not None and level.shared is not None
-    ]
-    return {"prefix_cache": bool(sum(hit for hit, _ in told) > 0.4 * sum(meant for _, meant in told))} if told else {}
-
-
-def _shares(level: Level) -> bool:
-    return level.shared is not None and level.shared.sum() > 0.2 * level.inputs.sum()
 
 
 def poor_statistics(fitted: Fitted) -> list[str]:
@@ -126,7 +120,8 @@ def _seen(found: Calibration) -> Seen:
         sequences=round(float(batches.max()), 1),
         kv_tokens=round(float((batches * equations.context).max())),
         saturation=bool((equations.waits(twin, equations.measured) > QUEUED).any()),
-        prefix_sharing=any(map(_shares, levels)),
+        prefix_sharing=any(level.shares_prefixes for level in levels),
+        least_repeated=round(min(_MOST_REPEATED, *(level.repeated_share for level in levels)), 2),
         only_lengths=None if checks.has_other_lengths(levels) else (inputs, outputs),
     )
 
@@ -141,13 +136,17 @@ def _about_replicas(used: Sequence[Evidence]) -> Iterator[str]:
 
 def _unknowns(twin: Twin, seen: Seen, stated: Mapping[str, Any]) -> Iterator[str]:
     if twin.max_sequences is None:
-        yield f"No limit on sequences showed, up to {seen.sequences:,.0f}; the twin has none (--max-sequences)."
+        yield f"No limit on sequences showed, up to {seen.sequences:,.0f}, so it is unknown (--max-sequences)."
     if twin.max_kv_tokens is None:
-        yield f"No limit on KV memory showed, up to {seen.kv_tokens:,.0f} tokens; the twin has none (--max-kv-tokens)."
+        yield f"No limit on KV memory showed, up to {seen.kv_tokens:,.0f} tokens, so it is unknown (--max-kv-tokens)."
+    if twin.max_context_tokens is None:
+        yield "The context length is unknown (--max-context-tokens)."
     if "max_batch_tokens" not in stated:
         yield f"A step takes up to {twin.max_batch_tokens:,} tokens, which load tests barely show (--max-batch-tokens)."
-    if not seen.prefix_sharing and "prefix_cache" not in stated:
-        yield "No stage shared prefixes, so the twin has no prefix cache (--prefix-cache)."
+    if twin.prefix_cache is None and seen.prefix_sharing:
+        yield "The stages' times do not show whether there is a prefix cache, so that is unknown (--prefix-cache)."
+    elif twin.prefix_cache is None:
+        yield CACHE_NOT_SHOWN
     if seen.only_lengths:
         yield "All stages had the same lengths, so the twin predicts no others."
 

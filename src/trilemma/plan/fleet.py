@@ -23,6 +23,7 @@ class Fleet:
         self._events: list[tuple[float, int, int, Sequence | None]] = []  # without a request, a replica's turn to run
         self._open = OrderedDict[Sequence, int]()
         self._serial, self._soonest_deadline = 0, inf
+        self._longest_request = twin.longest_request
 
     def send(self, sequence: Sequence) -> None:
         number = self._chooser.choose(self._loads, inf, sequence.chain) or 0
@@ -31,7 +32,7 @@ class Fleet:
         self._open[sequence] = number
         if sequence.deadline_ms < self._soonest_deadline:
             self._soonest_deadline = sequence.deadline_ms
-        if not self._twin.holds(sequence.input_tokens + sequence.output_tokens):
+        if sequence.input_tokens + sequence.output_tokens > self._longest_request:
             self._push(sequence.arrival_ms, number, sequence)
             return
         self.engines[number].waiting.append(sequence)
@@ -64,7 +65,7 @@ class Fleet:
             while self.next_end(until_ms):
                 pass
             return
-        count, first, limit = len(self.engines), len(self.placed), self._twin.max_kv_tokens or inf
+        count, first, limit = len(self.engines), len(self.placed), self._longest_request
         self.placed += [number % count for number in range(first, first + len(sequences))]
         for number, engine in enumerate(self.engines):
             own = sequences[(number - first) % count :: count]

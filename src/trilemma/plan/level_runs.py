@@ -15,19 +15,25 @@ from trilemma.plan.levels import Level, figures_of
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
+from trilemma.records.timeline import Timeline
 from trilemma.twin.stored import Server
 
 _FEWEST, _FEWEST_IN_A_SLICE, _MOST_SLICES = 3, 100, 8
 _SHORTEST_STRETCH, _MOST_STRETCHES = 25, 2000
 _LIFETIMES_BEFORE = 3
 _SPENT_CPU = 0.85
+_SAME_TRAFFIC = 1.25  # the server's count of input tokens is within this factor of ours, if it counted only this run
+_TEMPLATE_SHARE = 0.05  # a chat template's tokens hit the cache too
 _IDENTITY = ("model_size", "precision", "accelerator", "server", "batch_policy")
 
 
-def run_levels(table: Table, manifest: Manifest, source: str, replicas: int, most: int) -> Evidence:
+def run_levels(
+    table: Table, manifest: Manifest, source: str, replicas: int, most: int, timeline: Timeline | None = None
+) -> Evidence:
     """`most` requests are what a simulation of each level should take."""
     sample = Sample(table.select(~table.in_phase(Phase.COLD)), manifest)
     evidence = Evidence(source, replicas=replicas, server=_server(sample), url=manifest.settings.get("url"))
+    evidence.engine = manifest.engine
     models = {entry.settings.get("model") for entry in manifest.segments}
     if len(models) > 1:
         evidence.notes.append(f"{source} is left out: its segments use different models, and a twin is of one.")
@@ -38,7 +44,7 @@ def run_levels(table: Table, manifest: Manifest, source: str, replicas: int, mos
     elif sample.ok.sum() < _FEWEST:
         evidence.notes.append(f"{source} is left out: it has under {_FEWEST} measured requests.")
     else:
-        run = _Run(sample, replicas)
+        run = _Run(sample, replicas, timeline or Timeline())
         slices = list(_telling_stretches(sample) if manifest.gateway else _slices(sample))
         for number, rows in enumerate(slices, 1):
             name = source if len(slices) == 1 else f"{source}, part {number}"
@@ -114,13 +120,40 @@ def _telling_stretches(sample: Sample) -> Iterator[Mask]:
 
 
 class _Run:
-    def __init__(self, sample: Sample, replicas: int) -> None:
+    def __init__(self, sample: Sample, replicas: int, timeline: Timeline) -> None:
         table = sample.table
         self._sample, self._replicas = sample, replicas
         self.inputs, self.outputs = (_known(table, side) for side in ("input", "output"))
         self._sent_ms = table["start_s"] * 1000 + table["held_ms"]
         self._served = sample.succeeded | sample.cancelled | ~np.isnan(table["ttft_ms"])
         self._clients = sample.manifest.settings.get("concurrency") if np.isnan(table["turn"]).all() else None
+        self._timeline = timeline
+        self._openings = _openings(sample)
+        self._shared = _cacheable(sample, self._openings)
+        self._cached = table["cached_tokens"]
+        if np.isnan(self._cached).all():
+            self._cached = self._counted_hits()
+
+    def _rise(self, counter: str, start_s: float, end_s: float) -> float | None:
+        """Returns how much one of the server's counters rose. Behind a balancer, each reading may be another's."""
+        if self._replicas > 1:
+            return None
+        return self._timeline.rise(counter, *self._timeline.widened(counter, start_s, end_s))
+
+    def _counted_hits(self) -> Floats:
+        """Deals the hits on the server's counter out to the requests, or returns NaN if it did not count this run."""
+        end_s = float(self._sample.end_s[self._served].max())
+        hits = self._rise("server_cache_hits_total", 0.0, end_s)
+        queries = self._rise("server_cache_queries_total", 0.0, end_s)
+        sent = float(self.inputs[self._served].sum())
+        if hits is None or not queries or not 1 / _SAME_TRAFFIC < queries / sent < _SAME_TRAFFIC:
+            return np.full(len(self.inputs), np.nan)
+        hits *= sent / queries
+        possible = float(self._shared[self._served].sum())
+        if hits <= possible + _TEMPLATE_SHARE * sent:
+            return self._shared * min(1.0, hits / max(1.0, possible))
+        rest = self.inputs - self._shared  # the prompts repeated in a way that their records do not tell
+        return self._shared + rest * min(1.0, (hits - possible) / (sent - possible))
 
     def lengths(self) -> Iterator[Lengths]:
         sample = self._sample
@@ -162,11 +195,16 @@ class _Run:
         )
         if self._sample.manifest.gateway:  # its stretches are short, and those around them would blur their lengths
             level.typical = slice(first, stop)
-        level.most_decoding = _most_decoding(self._sample, around) if replicas == 1 else 0
-        shared = np.nan_to_num(table["shared_tokens"][picked])
-        if not np.isnan(table["cached_tokens"][picked]).all():
-            level.cached = np.nan_to_num(table["cached_tokens"][picked])
-        level.shared = shared if shared.any() else None
+        if replicas == 1:
+            unshared = self.inputs - np.fmax(np.nan_to_num(table["shared_tokens"]), self._cached)
+            level.most_decoding, level.most_kv_tokens = _fullest_batch(self._sample, around, unshared, self.outputs)
+        preemptions = self._rise("server_preemptions_total", opens / 1000, float(self._sample.end_s[rows].max()))
+        level.was_preempted = bool(preemptions)
+        if not np.isnan(self._cached[picked]).all():
+            level.cached = np.nan_to_num(self._cached[picked])
+        if self._shared[picked].any():
+            level.shared = self._shared[picked]
+            level.openings = self._openings[picked]
         if not clients:
             level.sends_ms = sent_ms[picked] - sent_ms[picked[0]]
             span_ms = max(closes - opens, life_ms if closes == opens else 0, 1e-3)
@@ -187,12 +225,41 @@ def _is_estimated(settings: Mapping[str, object]) -> bool:
     return bool(settings.get("prompts")) and not settings.get("tokenizer")
 
 
-def _most_decoding(sample: Sample, rows: Mask) -> int:
-    """A token's time is left off either end, so that one request's last step is not taken for another's first."""
+def _openings(sample: Sample) -> Floats:
+    """Returns the segment of each request whose shared tokens are that segment's opening, and NaN for the others."""
+    table = sample.table
+    if sample.manifest.settings.get("trace"):  # its blocks are shared in any pattern
+        return np.full(len(table), np.nan)
+    is_opening = np.isnan(table["turn"]) & (table["shared_tokens"] > 0)
+    return np.where(is_opening, np.nan_to_num(table["segment"]), np.nan)
+
+
+def _cacheable(sample: Sample, openings: Floats) -> Floats:
+    """Returns the tokens that each request could find cached. Of an opening, that is what earlier requests sent."""
+    shared = np.nan_to_num(sample.table["shared_tokens"])
+    order = np.argsort(sample.table["start_s"], kind="stable")
+    for opening in np.unique(openings[~np.isnan(openings)]):
+        rows = order[openings[order] == opening]
+        sent_before = np.concatenate([[0.0], np.maximum.accumulate(shared[rows])[:-1]])
+        shared[rows] = np.minimum(shared[rows], sent_before)
+    return shared
+
+
+def _fullest_batch(sample: Sample, rows: Mask, inputs: Floats, outputs: Floats) -> tuple[int, int]:
+    """Returns the most requests that decoded at one moment, and about the most tokens that they held.
+
+    A token's time is left off either end, so that one request's last step is not taken for another's first.
+    """
     table, rows = sample.table, rows & (sample.table["gap_count"] > 2)
     first_ms, gap_ms = (table["start_s"] * 1000 + table["ttft_ms"])[rows], sample.per_request("tpot")[rows]
-    began, ended = np.sort(first_ms + gap_ms), np.sort(first_ms + table["gap_sum_ms"][rows] - gap_ms)
-    return int((np.arange(1, len(began) + 1) - np.searchsorted(ended, began)).max(initial=0))
+    began = first_ms + gap_ms
+    ended = first_ms + table["gap_sum_ms"][rows] - gap_ms
+    order = np.argsort(np.concatenate([began, ended]), kind="stable")
+
+    def peak(weights: Floats) -> int:
+        return round(float(np.cumsum(np.concatenate([weights, -weights])[order]).max(initial=0)))
+
+    return peak(np.ones(len(began))), peak((inputs + outputs / 2)[rows])
 
 
 def _known(table: Table, side: str) -> Floats:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import inf
+from math import inf, isnan
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -14,10 +14,12 @@ from trilemma.records.table import Floats
 from trilemma.twin.delays import jitters, own_delays_ms
 from trilemma.twin.engine import Sequence
 from trilemma.twin.model import Twin
+from trilemma.twin.prefixes import Chain
 
 Figures = dict[str, float]  # such as "ttft.p99" in milliseconds, and "rate" a second
 METRICS = ("ttft", "tpot", "e2e")
 STATISTICS = ("mean", "p50", "p90", "p95", "p99")
+_CLEAR_SHARE = 0.2
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,7 +27,8 @@ class Level:
     """A closed loop has a `concurrency` and goes round its lengths. An open one has a time for each request.
 
     Requests count if their positions are within `counted` and they end by `cutoff_ms`. `cached` is what the
-    server said it had cached; where it did not say, `shared` is what it could have.
+    server said it had cached; where it did not say, `shared` is what it could have. A request whose shared
+    tokens open all the prompts of its segment has that segment's number in `openings`, and any other has NaN.
     """
 
     name: str
@@ -34,6 +37,7 @@ class Level:
     outputs: Floats
     cached: Floats | None = None
     shared: Floats | None = None
+    openings: Floats | None = None
     concurrency: int | None = None
     sends_ms: Floats | None = None
     most_requests: float = inf
@@ -43,6 +47,8 @@ class Level:
     rate: float | None = None  # offered, a second
     requests: int
     most_decoding: int = 0  # seen at one moment, where records tell
+    most_kv_tokens: int = 0  # likewise, without the tokens that requests may have shared
+    was_preempted: bool = False  # by the server's own counter
     measured: Figures = field(default_factory=dict)
 
     @cached_property
@@ -63,6 +69,22 @@ class Level:
             return 1.0
         return min(1.0, float(gaps.var() / gaps.mean() ** 2))
 
+    @cached_property
+    def repeated_share(self) -> float:
+        """The share of the input that a prefix cache could have held."""
+        return 0.0 if self.shared is None else float(self.shared.sum() / self.inputs.sum())
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.repeated_share > _CLEAR_SHARE
+
+    def chains(self, hits: list[int]) -> list[Chain | None]:
+        """Names each request's cached opening, so that a replay keeps it in memory once."""
+        if self.openings is None:
+            return [None] * len(hits)
+        pairs = zip(self.openings.tolist(), hits, strict=True)
+        return [[(opening, hit)] if hit and not isnan(opening) else None for opening, hit in pairs]
+
     def hits(self, twin: Twin) -> Floats:
         known = self.cached if self.cached is not None else self.shared if twin.prefix_cache else None
         return np.zeros(len(self.inputs)) if known is None else np.minimum(known, self.inputs - 1)
@@ -81,12 +103,13 @@ def replay(level: Level, twin: Twin) -> Replay:
     draws = jitters(np.random.default_rng(0), len(level.inputs))
     delays = own_delays_ms(twin, level.inputs, draws).tolist()
     inputs, outputs, hits = (column.astype(int).tolist() for column in (level.inputs, level.outputs, level.hits(twin)))
+    chains = level.chains(hits)
     fleet, offset = Fleet(twin), twin.ttft_offset_ms
     if level.sends_ms is not None:
-        sent = list(map(Sequence, (level.sends_ms + offset).tolist(), inputs, outputs, delays, hits))
+        sent = list(map(Sequence, (level.sends_ms + offset).tolist(), inputs, outputs, delays, hits, chains))
         fleet.serve(sent, level.cutoff_ms)
     else:
-        sent = _in_a_closed_loop(level, fleet, offset, list(zip(inputs, outputs, delays, hits, strict=True)))
+        sent = _in_a_closed_loop(level, fleet, offset, list(zip(inputs, outputs, delays, hits, chains, strict=True)))
     arrival, first, end, delay, tokens = (
         np.fromiter(map(attrgetter(name), sent), np.float64, len(sent))
         for name in ("arrival_ms", "first_ms", "end_ms", "delay_ms", "output_tokens")
@@ -113,7 +136,7 @@ def figures_of(values: dict[str, Floats]) -> Figures:
 
 
 def _in_a_closed_loop(
-    level: Level, fleet: Fleet, offset_ms: float, requests: list[tuple[int, int, float, int]]
+    level: Level, fleet: Fleet, offset_ms: float, requests: list[tuple[int, int, float, int, Chain | None]]
 ) -> list[Sequence]:
     sent: list[Sequence] = []
 

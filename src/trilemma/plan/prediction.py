@@ -1,7 +1,6 @@
 """What a twin says of one load: a measured run's summary and verdict, with ranges that include the twin's error."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -20,6 +19,7 @@ from trilemma.plan.extrapolation import Doubt, batch_of, doubts, errors_at
 from trilemma.plan.nearby_errors import NearbyErrors, Reach
 from trilemma.plan.ranges import Range, Variants
 from trilemma.plan.scenario import Scenario, Served
+from trilemma.plan.unknowns import alternatives, cover
 from trilemma.policy.balancing import Balancer
 from trilemma.records.manifest import Notice
 
@@ -99,14 +99,18 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
     table, preemptions = scenario.records()
     part, plan = Part(table, scenario.manifest, scenario.targets), scenario.plan
     summary, twins = summary_of(part), scenario.twins(part.calls)
-    found = [doubt for own in twins for doubt in _doubts(own)]
-    errors = next(filter(None, (errors_at(*own[1:]) for own in twins)), None)
-    variants = scenario.variants(summary, errors)
-    spans = _ranges(summary, variants, part, errors)
-    if errors:
-        for judgement in summary.targets:
-            ranges.widen(judgement, variants, errors, only_a_twin=not plan)
-    if far := [doubt for doubt in found if doubt.is_far]:
+    found = [_of_pool(served.pool, doubt) for served in twins for doubt in doubts(*served[1:])]
+    variants, spans = _allow_for_error(scenario, summary, part, twins)
+    far = [doubt for doubt in found if doubt.is_far]
+    others = [variants.slow, variants.fast]
+    for served in twins:
+        for alternative in alternatives(served.fitted, scenario.demand, served.sample, served.replicas):
+            if alternative.notice:
+                found.append(_of_pool(served.pool, Doubt(alternative.notice)))
+            if alternative.notice or not far:  # far beyond a limit that is unknown, there is no verdict anyway
+                other = scenario.with_engine(served.pool, alternative.engine)
+                others.append(_cover_alternative(summary, spans, other, alternative.unknown))
+    if far:
         misses_stand = all(doubt.only_slower for doubt in far)
         for judgement in (own for own in summary.targets if not own.declared):
             if (judgement.target.startswith("cost.mean") and not plan) or (
@@ -124,11 +128,14 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
         _settle(own)
     for number, stage in enumerate(summary.stages):
         # An excerpt has no stages, so its verdict stands for each.
-        if len({(other.stages[number] if other.stages else other).verdict for other in variants}) > 1 or far:
+        verdicts = {(other.stages[number] if other.stages else other).verdict for other in (variants.usual, *others)}
+        if len(verdicts) > 1 or far:
             stage.verdict = stage.verdict and Verdict.UNDECIDED
     advise(summary.targets, part)
     summary.warnings = [doubt.notice for doubt in found] + summary.warnings
     sequences, kv_tokens = batch_of(twins[0].sample, twins[0].replicas) if twins else (0.0, 0.0)
+    if twins:  # a shared prefix is counted for each request that holds it
+        kv_tokens = min(kv_tokens, twins[0].fitted.engine.max_kv_tokens or kv_tokens)
     fleet = SimulatedFleet(
         scenario.setup.replicas, scenario.setup.balancer, round(sequences, 2), round(kv_tokens), preemptions
     )
@@ -154,11 +161,44 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
     return prediction, part
 
 
-def _doubts(served: Served) -> Iterator[Doubt]:
-    for doubt in doubts(*served[1:]):
-        yield doubt._replace(
-            notice=Notice(doubt.notice.code, f"Pool {served.pool}: " * bool(served.pool) + doubt.notice.message)
-        )
+def _of_pool(pool: str, doubt: Doubt) -> Doubt:
+    if not pool:
+        return doubt
+    return doubt._replace(notice=Notice(doubt.notice.code, f"Pool {pool}: {doubt.notice.message}"))
+
+
+def _allow_for_error(scenario: Scenario, summary: Summary, part: Part, twins: list[Served]) -> tuple[Variants, Ranges]:
+    """Widens the summary's targets by the twin's error, and returns the ranges of its figures."""
+    errors = next(filter(None, (errors_at(*served[1:]) for served in twins)), None)
+    variants = scenario.variants(summary, errors)
+    spans = _ranges(summary, variants, part, errors)
+    if errors:
+        for judgement in summary.targets:
+            ranges.widen(judgement, variants, errors, only_a_twin=not scenario.plan)
+    return variants, spans
+
+
+def _cover_alternative(summary: Summary, spans: Ranges, scenario: Scenario, unknown: str) -> Summary:
+    """Simulates the load under another assumption, widens the targets and ranges to cover that, and returns it."""
+    part = Part(scenario.records()[0], scenario.manifest, scenario.targets)
+    other = summary_of(part)
+    _, other_spans = _allow_for_error(scenario, other, part, scenario.twins(part.calls))
+    by_name = {judgement.full_name: judgement for judgement in other.targets}
+    for judgement in summary.targets:
+        if judgement.full_name in by_name:
+            cover(judgement, by_name[judgement.full_name], unknown)
+    _cover_ranges(spans, other_spans)
+    return other
+
+
+def _cover_ranges(spans: Ranges, others: Ranges) -> None:
+    groups = [(spans.throughput, others.throughput)]
+    groups += [(statistics, others.latency_ms.get(metric, {})) for metric, statistics in spans.latency_ms.items()]
+    for group, other in groups:
+        for name in group.keys() & other.keys():
+            group[name] = Range(min(group[name].low, other[name].low), max(group[name].high, other[name].high))
+    for name in spans.segments.keys() & others.segments.keys():
+        _cover_ranges(spans.segments[name], others.segments[name])
 
 
 def verify(prediction: Prediction, measured: Summary) -> None:

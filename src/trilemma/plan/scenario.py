@@ -20,6 +20,7 @@ from trilemma.plan.ranges import Variants
 from trilemma.plan.simulation import Setup, simulate
 from trilemma.records.manifest import Burst, Manifest
 from trilemma.records.table import Table
+from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted
 
 _EXCERPT, _EXCERPT_A_REPLICA, _WORTH_AN_EXCERPT = 8000, 1000, 6
@@ -49,6 +50,16 @@ class Scenario:
     def on(self, replicas: int) -> "Scenario":
         plan = self.plan and self.plan.keeping(replicas)
         return replace(self, setup=replace(self.setup, replicas=replicas), plan=plan)
+
+    def with_engine(self, pool: str, engine: Twin) -> "Scenario":
+        """Returns it with another engine in this pool, or in the fleet if there is no deployment."""
+        if self.plan is None:
+            return replace(self, fitted=msgspec.structs.replace(self.fitted, engine=engine))
+        pools = list(self.plan.pools)
+        for number, candidate in enumerate(pools):
+            if candidate.name == pool and isinstance(candidate.speed, Fitted):
+                pools[number] = replace(candidate, speed=msgspec.structs.replace(candidate.speed, engine=engine))
+        return replace(self, plan=replace(self.plan, pools=tuple(pools)))
 
     def records(self, slower: float = 1.0) -> tuple[Table, int]:
         """Also how often a request was preempted."""

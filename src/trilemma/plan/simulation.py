@@ -36,7 +36,7 @@ def simulate(twin: Twin, demand: Demand, setup: Setup) -> tuple[Table, int]:
     sequences, columns = sent = send(demand, twin, fleet, setup.timeout_s * 1000)
     arrival, first, end, delay, deadline, inputs, outputs, steps = (column(sequences, name) for name in _READ)
     start_ms = arrival - twin.ttft_offset_ms - columns["held_ms"]
-    rejected = inputs + outputs > (twin.max_kv_tokens or np.inf)
+    rejected = inputs + outputs > twin.longest_request
     ok = end + delay <= deadline
     streamed = ok & setup.streamed & demand.server.generates
     paused = [(row, own.pauses) for row, own in enumerate(sequences) if own.pauses and streamed[row]]
@@ -52,7 +52,7 @@ def simulate(twin: Twin, demand: Demand, setup: Setup) -> tuple[Table, int]:
         columns["cached_tokens"] = np.where(ok, column(sequences, "cached"), np.nan)
     table = table_of(demand, sent, start_ms, streamed, gaps, (first, end, delay))
     for name in table.segments if rejected.any() else ():
-        table.messages[name, Failure.REJECTED] = Counter([f"the twin's KV memory holds {twin.max_kv_tokens:,} tokens"])
+        table.messages[name, Failure.REJECTED] = Counter([f"longer than the twin's {twin.length_limit}"])
     return table, preemptions_in(paused)
 
 

@@ -110,6 +110,8 @@ def _twin_facts(fitted: Fitted, path: str) -> Iterator[tuple[str, str]]:
     speed = f"{format_ms(twin.step_ms + twin.decode_ms)} a step for one request"
     yield "Speed", speed + (f"; prefill at {format_number(1000 / twin.prefill_ms)} tokens/s" if twin.prefill_ms else "")
     yield "Scheduler", "; ".join(_scheduler(twin))
+    if fitted.published:
+        yield "From the server", ", ".join(fitted.published)
     if seen:
         spans = (f"{low:,.0f} to {high:,.0f}" for low, high in (seen.input_tokens, seen.output_tokens))
         load = f"up to {counted(round(seen.sequences), 'request')} at once, with {seen.kv_tokens:,.0f} KV tokens"
@@ -123,6 +125,9 @@ def _scheduler(twin: Twin) -> Iterator[str]:
     yield f"{twin.batching} batching" + f", waiting {format_ms(twin.batch_wait_ms)}" * (
         twin.batching is Batching.DYNAMIC
     )
-    limits = {"sequence": twin.max_sequences, "KV token": twin.max_kv_tokens, "batch token": twin.max_batch_tokens}
-    yield from (counted(limit, what) for what, limit in limits.items() if limit)
-    yield f"{'a' if twin.prefix_cache else 'no'} prefix cache"
+    yield counted(twin.max_sequences, "sequence") if twin.max_sequences else "sequence limit unknown"
+    yield counted(twin.max_kv_tokens, "KV token") if twin.max_kv_tokens else "KV size unknown"
+    if twin.max_batch_tokens:
+        yield counted(twin.max_batch_tokens, "batch token")
+    yield counted(twin.max_context_tokens, "context token") if twin.max_context_tokens else "context length unknown"
+    yield {True: "a prefix cache", False: "no prefix cache", None: "prefix cache unknown"}[twin.prefix_cache]

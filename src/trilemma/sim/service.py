@@ -76,7 +76,7 @@ class Service:
         try:
             ask = Ask(call.body, number, self._server, chat=_ROUTES[call.path])
             if not self._engine.twin.holds(ask.input_tokens + ask.output_tokens):
-                raise ValueError(f"input and output may hold {self._engine.twin.max_kv_tokens:,} tokens together")
+                raise ValueError(f"input and output may hold {self._engine.twin.longest_request:,} tokens together")
         except ValueError as error:
             call.answer(400, JSON, dialect.error(str(error), "invalid_request_error"))
             self._log(_served(number, call, Outcome.REJECTED))

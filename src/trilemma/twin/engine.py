@@ -1,7 +1,8 @@
 """One replica's scheduler as arithmetic. It has no clock: whoever drives it says how far to go.
 
 Decoding requests go first, and prompts are prefilled with the batch tokens that are left. The step that ends a prefill
-gives the first token. When KV memory is full, the newest request is preempted and later recomputed.
+gives the first token. When KV memory is full, the newest request is preempted, and later recomputes what the prefix
+cache has not kept of it. These are vLLM's rules, and tests/test_vllm_scheduler.py holds the engine to vLLM's own code.
 
 Between two events the steps' times form an arithmetic series, so the engine jumps from event to event. The whole loop
 is one generator, which keeps its state in local variables: that is what makes 50,000 requests a second possible.
@@ -38,6 +39,7 @@ class Sequence(msgspec.Struct, eq=False, gc=False):
     first_step: int = 0  # the number of steps up to its first token
     generated: int = 0  # kept only across a preemption
     pauses: list[int] | None = None  # the step counts at which it was preempted and gave a token again, in turn
+    preemptions: int = 0  # also those in the middle of its prompt, which are no pauses
 
 
 class Engine:
@@ -71,12 +73,15 @@ class Engine:
             limit or _NO_LIMIT for limit in (twin.max_sequences, twin.max_batch_tokens, twin.max_kv_tokens)
         )
         slots = min(slots, batch_tokens)
+        block = twin.block_tokens
+        slack = (block - 1) // 2  # a request's last block is half empty on average
+        kv_limit += slack  # so that any request that the twin holds can run alone
         per_context, per_token, free, per_prefill = (
             twin.context_ms, twin.prefill_ms, twin.free_tokens, twin.prefill_step_ms
         )  # fmt: skip
         per_pair, lag_each, lag_steps = twin.attention_ms / 2, twin.ttft_request_ms, twin.ttft_steps
         chunked, turnaround, batched = twin.chunked_prefill, twin.turnaround_ms, twin.batching != Batching.CONTINUOUS
-        cache = PrefixCache() if twin.prefix_cache else None
+        cache = PrefixCache(slack) if twin.prefix_cache else None
         finish, log, base = self.finished.append, self.runs.extend, _BaseTimes(twin)
         ends: list[int] = []
         resting = deque[float]()  # when slots come free again
@@ -89,24 +94,31 @@ class Engine:
             if clock >= expiry:
                 for key, victim in [pair for pair in decoding.items() if pair[1].deadline_ms <= clock]:
                     finish(decoding.pop(key))
-                    decoders, apart = decoders - 1, apart + _let_go(victim, cache)
-                    context -= victim.input_tokens + victim.output_tokens - (key >> _SERIAL_BITS) + step
+                    tokens = victim.input_tokens + victim.output_tokens - (key >> _SERIAL_BITS) + step
+                    apart += _release(cache, victim, tokens - 1, kv_limit - context - apart) - slack
+                    decoders -= 1
+                    context -= tokens
                 if partial is not None and partial.deadline_ms <= clock:
                     finish(partial)
-                    apart, partial = apart - length + _let_go(partial, cache), None
+                    apart += _release(cache, partial, done, kv_limit - context - apart) - slack - length
+                    partial = None
                 expiry = min((own.deadline_ms for own in (*decoding.values(), partial) if own), default=inf)
 
-            # KV memory in use is `context` + `apart`: a prompt under way, less what requests share.
+            # KV memory in use is `context` + `apart`: a prompt under way and unfilled blocks, less what is shared.
             while decoders and context + apart + decoders > kv_limit and clock <= until:
+                free_tokens = kv_limit - context - apart
                 if partial is not None:
                     victim, partial = partial, None
                     apart -= length
+                    computed = done
                 else:
                     key, victim = decoding.popitem()
                     victim.generated = victim.output_tokens - (key >> _SERIAL_BITS) + step
                     victim.pauses = [*(victim.pauses or ()), step]
                     decoders, context = decoders - 1, context - victim.input_tokens - victim.generated
-                apart += _let_go(victim, cache)
+                    computed = victim.input_tokens + victim.generated - 1
+                victim.preemptions += 1
+                apart += _release(cache, victim, computed, free_tokens, returns=True) - slack
                 waiting.appendleft(victim)
 
             ready = inf  # when the next prompt can begin, as things stand
@@ -114,7 +126,7 @@ class Engine:
                 ready = clock
             elif waiting and decoders < slots:
                 head = waiting[0]
-                needed = head.input_tokens + head.generated + 1
+                needed = head.input_tokens + head.generated + 1 + slack
                 if cache and head.chain:
                     needed -= cache.look_up(head.chain)[1]
                 if context + apart + decoders + needed <= kv_limit or not decoders:
@@ -175,13 +187,19 @@ class Engine:
                             joining -= batched
                             continue
                         length, done, shared = head.input_tokens + head.generated, head.cached, 0
-                        if cache and head.chain:
-                            done, shared = cache.look_up(head.chain)
+                        if cache and (head.chain or head.preemptions):
+                            cache.evict(kv_limit - context - apart)
+                            found, shared = cache.look_up(head.chain or (), head)
+                            if found >= length:  # the last token is always computed, since it gives the next
+                                found = length - 1
+                            found -= found % block
+                            if found > done or head.preemptions:
+                                done = found
                         if done >= length:
                             done = length - 1
                         if tokens > rows and (
                             decoders + len(resting) >= slots
-                            or context + apart + length - shared + 1 > kv_limit
+                            or context + apart + length - shared + 1 + slack > kv_limit
                             or not (chunked or tokens + length - done <= batch_tokens)
                         ):
                             break
@@ -189,9 +207,11 @@ class Engine:
                         joining -= batched
                         if head.deadline_ms < expiry:
                             expiry = head.deadline_ms
-                        if cache and head.chain:
-                            apart -= cache.hold(head.chain, kv_limit - context - apart - length)
-                            head.cached = head.cached if head.generated else done
+                        apart += slack
+                        if cache and (head.chain or head.preemptions):
+                            apart -= cache.hold(head.chain or (), head)
+                            if not head.preemptions:
+                                head.cached = done
                     else:
                         head, partial = partial, None
                         apart -= length
@@ -233,9 +253,11 @@ class Engine:
                         finish(ended)
                         decoders -= 1
                         padding += batched
-                        context -= ended.input_tokens + ended.output_tokens
-                        if cache:
-                            apart += _let_go(ended, cache)
+                        tokens = ended.input_tokens + ended.output_tokens
+                        if cache and (ended.chain or cache.idle):
+                            apart += _release(cache, ended, tokens - 1, kv_limit - context - apart)
+                        context -= tokens
+                        apart -= slack
                         if turnaround:
                             resting.append(clock + turnaround)
                 continue
@@ -259,9 +281,14 @@ class _BaseTimes(dict[int, float]):
         return self[rows]
 
 
-def _let_go(sequence: Sequence, cache: PrefixCache | None) -> int:
-    """Gives the memory that sharing its prefix had saved."""
-    return cache.release(sequence.chain) if cache and sequence.chain else 0
+def _release(
+    cache: PrefixCache | None, sequence: Sequence, computed: int, free_tokens: int, *, returns: bool = False
+) -> int:
+    """Leaves a request's computed tokens to the cache, and returns the memory that sharing its prefix had saved."""
+    if cache is None:
+        return 0
+    cache.evict(free_tokens)
+    return cache.release(sequence.chain or (), computed, sequence if returns else None)
 
 
 def _batch_start(twin: Twin, waiting: deque[Sequence], size: int) -> float:

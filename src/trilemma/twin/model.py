@@ -8,6 +8,7 @@ B is the number of decoding requests. docs/twin.md gives the reason for each ter
 """
 
 from enum import StrEnum
+from math import inf
 from typing import Annotated
 
 import msgspec
@@ -26,7 +27,11 @@ class Batching(StrEnum):
 
 
 class Twin(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The defaults are made up, on the scale of a small model on one GPU. A limit of None is no limit."""
+    """The defaults are made up, on the scale of a small model on one GPU.
+
+    None is unknown. The engine runs without a limit or a prefix cache that is unknown, and plan/unknowns.py finds out
+    what else they could mean for a prediction.
+    """
 
     step_ms: _Time = 7.0
     decode_ms: _Time = 0.02
@@ -45,8 +50,10 @@ class Twin(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_sequences: _Limit = 256
     max_batch_tokens: _Limit = 8192
     max_kv_tokens: _Limit = 400_000
+    max_context_tokens: _Limit = None  # of one request, input and output together
+    block_tokens: Annotated[int, msgspec.Meta(ge=1, le=10**9)] = 1  # KV memory is handed out and cached in blocks
     chunked_prefill: bool = True
-    prefix_cache: bool = False
+    prefix_cache: bool | None = False
     batching: Batching = Batching.CONTINUOUS
     batch_wait_ms: _Time = 0.0
 
@@ -59,6 +66,17 @@ class Twin(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         times = {name: getattr(self, name) * factor for name in (*STEP_TIMES, "turnaround_ms")}
         return msgspec.structs.replace(self, **times)
 
+    @property
+    def longest_request(self) -> float:
+        """The most tokens that a request may have, input and output together."""
+        return min(self.max_kv_tokens or inf, self.max_context_tokens or inf)
+
+    @property
+    def length_limit(self) -> str:
+        """Names the limit behind `longest_request`, for a message."""
+        what = "context length" if self.longest_request == self.max_context_tokens else "KV memory"
+        return f"{what} of {self.longest_request:,} tokens"
+
     def holds(self, tokens: int) -> bool:
         """Whether a request of this many tokens, input and output together, can be served at all."""
-        return self.max_kv_tokens is None or tokens <= self.max_kv_tokens
+        return tokens <= self.longest_request

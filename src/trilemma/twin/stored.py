@@ -12,6 +12,9 @@ from trilemma.twin.model import Twin
 
 FORMAT = "trilemma-twin"
 FORMAT_VERSION = 1
+# Twins once had no way to say "unknown", and wrote false with this sentence.
+_CACHE_NEVER_SHOWED = "No stage shared prefixes, so the twin has no prefix cache (--prefix-cache)."
+CACHE_NOT_SHOWN = "No stage shared prefixes, so whether there is a prefix cache is unknown (--prefix-cache)."
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _Error = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
@@ -46,6 +49,9 @@ class Seen(msgspec.Struct, kw_only=True):
     saturation: bool
     prefix_sharing: bool
     only_lengths: tuple[_Amount, _Amount] | None = None  # the mean input and output, if there were no others
+    least_repeated: Annotated[float, msgspec.Meta(ge=0, lt=1)] = (
+        0.0  # the least share of its input that a stage repeated
+    )
 
 
 class Miss(msgspec.Struct):
@@ -86,6 +92,7 @@ class Fitted(msgspec.Struct, kw_only=True):
     held_out: HeldOut | None = None
     replicas: int = 1
     sources: list[str] = []
+    published: list[str] = []  # the engine's settings that the server published, or that its counters proved
     assumed: list[str] = []
 
 
@@ -95,7 +102,11 @@ def read_twin(path: Path) -> Fitted:
             "a folder; `trilemma fit` makes a twin of runs" if path.is_dir() else "missing; `trilemma fit` writes one"
         )
         raise InputError(f"expected a twin's file, and {path} is {what}")
-    return read_document(path, Fitted, FORMAT, FORMAT_VERSION)
+    fitted = read_document(path, Fitted, FORMAT, FORMAT_VERSION)
+    if fitted.engine.prefix_cache is False and _CACHE_NEVER_SHOWED in fitted.assumed:
+        fitted.engine = msgspec.structs.replace(fitted.engine, prefix_cache=None)
+        fitted.assumed[fitted.assumed.index(_CACHE_NEVER_SHOWED)] = CACHE_NOT_SHOWN
+    return fitted
 
 
 def check_replaceable(path: Path) -> None:
