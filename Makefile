@@ -4,7 +4,7 @@ ENGINES ?= $(or $(TRILEMMA_ENGINES),$(HOME)/.cache/trilemma/engines)
 BIN := .venv/bin
 PYTEST = TRILEMMA_ENGINES="$(ENGINES)" OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
-.PHONY: demo assistant test lint engines study-techniques study-reference
+.PHONY: demo assistant test lint engines vllm study-techniques study-reference
 
 demo: .venv/base-installed
 	$(BIN)/trilemma demo
@@ -15,7 +15,7 @@ assistant: .venv/pipeline-installed
 	$(BIN)/python examples/assistant/start.py $(if $(UPSTREAM),--upstream "$(UPSTREAM)" --model "$(MODEL)",--engines "$(ENGINES)")
 
 # ALL=1 adds the slow tests, which need micromamba, chromium, iproute2 and root.
-test: .venv/dev-installed $(if $(ALL),engines)
+test: .venv/dev-installed $(if $(ALL),engines vllm)
 	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder $(if $(ALL),--all)
 	$(if $(ALL),$(PYTEST) --all -m alone)
 
@@ -28,6 +28,10 @@ lint: .venv/dev-installed
 # Real model servers and Valkey. This one also needs micromamba.
 engines: .venv/dev-installed
 	$(BIN)/python scripts/install_engines.py "$(ENGINES)"
+
+# vLLM's official wheel, for the test bed in tests/vllm_bed. It needs Linux, and no GPU.
+vllm: .venv/dev-installed
+	$(BIN)/python scripts/install_vllm.py "$(ENGINES)"
 
 # Each writes its page in docs/ again, and its reports under runs/. They want a quiet machine.
 study-techniques: engines

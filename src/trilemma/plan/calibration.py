@@ -19,7 +19,7 @@ from trilemma.twin.model import Batching, Twin
 from trilemma.twin.stored import HeldOut, HeldOutStage, Miss
 
 _UNKNOWN: dict[str, Any] = dict.fromkeys(("max_sequences", "max_kv_tokens", "prefix_cache"))
-_TELLING_GAP = math.log(1.25)  # what a cache must change in a level's time to show there
+_TELLING_RATIO = 1.25  # by which a cache must shorten a level's time to show there
 _FARTHEST_YARDSTICK = 4.0  # times the longest prompts that did not repeat
 _FOLDS, _TRIAL_WORK = 8, 15_000
 _POOR_FIT, _CLEARLY, _CROWDED = 0.5, 0.75, 1.3
@@ -95,14 +95,15 @@ def _prefix_cache_from_times(levels: Sequence[Level], stated: Mapping[str, Any])
     longest_input = max(level.lengths[0] for level in others)
     votes = []
     for level in sharing:
-        key = next((key for key in ("ttft.mean", "e2e.mean") if level.measured.get(key)), None)
+        # The first request finds nothing cached, and would sway the mean of a few.
+        key = next((key for key in ("ttft.p50", "ttft.mean", "e2e.p50", "e2e.mean") if level.measured.get(key)), None)
         if key is None or level.lengths[0] > _FARTHEST_YARDSTICK * longest_input:
             continue
-        measured = math.log(level.measured[key])
-        cached = _log_of_replayed(level, yardstick, key, prefix_cache=True)
-        uncached = _log_of_replayed(level, yardstick, key, prefix_cache=False)
-        if uncached - cached > _TELLING_GAP:
-            votes.append((uncached - measured) / (uncached - cached))  # 1 if it ran as with a cache, and 0 if without
+        cached = replay(level, msgspec.structs.replace(yardstick, prefix_cache=True)).figures.get(key, math.inf)
+        uncached = replay(level, yardstick).figures.get(key, 0.0)
+        if uncached > _TELLING_RATIO * cached:
+            saved = uncached - level.measured[key]
+            votes.append(saved / (uncached - cached))  # 1 if it ran as with a cache, and 0 if as without
     if not votes:
         return None
     vote = float(np.median(votes))
@@ -111,11 +112,6 @@ def _prefix_cache_from_times(levels: Sequence[Level], stated: Mapping[str, Any])
     if vote < 0.3 and has_other_lengths(others):  # one length cannot tell prefill from delays that no cache shortens
         return False
     return None
-
-
-def _log_of_replayed(level: Level, twin: Twin, key: str, *, prefix_cache: bool) -> float:
-    figures = replay(level, msgspec.structs.replace(twin, prefix_cache=prefix_cache)).figures
-    return math.log(max(figures.get(key, math.inf), 1e-9))
 
 
 def _other_schedulers(found: Calibration) -> Iterator[dict[str, Any]]:
