@@ -170,7 +170,7 @@ def test_a_version_1_twin_opens_whole(cli):
     opened = msgspec.to_builtins(msgspec.json.decode((SAMPLES / "twin-v1.json").read_bytes(), type=Fitted))
     assert opened["server"].pop("text_ratio") is None
     assert (opened["engine"].pop("max_context_tokens"), opened["engine"].pop("block_tokens")) == (None, 1)
-    assert opened["seen"].pop("least_repeated") == 0
+    assert opened["seen"].pop("always_repeated") == 0
     assert all(opened[key] == json.loads(json.dumps(value)) or key == "seen" for key, value in stored.items())
     assert json.loads(json.dumps(opened["seen"])) == stored["seen"]
     run = cli("predict --input-tokens 20 --output-tokens 8 --json", SAMPLES / "twin-v1.json")

@@ -11,6 +11,8 @@ from tests.virtual import bare, scenario
 from trilemma.errors import InputError
 from trilemma.plan.fitting import fit
 from trilemma.plan.level_runs import run_levels
+from trilemma.plan.levels import replay
+from trilemma.plan.published import published_settings
 from trilemma.records.engine import EngineInfo
 from trilemma.records.timeline import Timeline
 from trilemma.report.twin import _scheduler
@@ -54,9 +56,10 @@ def test_published_settings_go_into_the_twin_unless_the_user_states_others():
 
 def test_a_published_size_that_the_runs_exceeded_is_not_used():
     """That is how a fleet looks whose metrics are of one replica."""
-    fitted = fit(plain_runs(SERVER, engine=EngineInfo(kv_tokens=8000)), {})
-    assert fitted.engine.max_kv_tokens is None
-    assert "The server gave its KV size as 8,000" in " ".join(fitted.assumed)
+    run = measured(SERVER, engine=EngineInfo(kv_tokens=8000), concurrency=6, requests=24, input_tokens=3000)
+    published = published_settings([run], run.levels)
+    assert published.settings == {}
+    assert "The server gave its KV size as 8,000" in published.notes[0]
 
 
 def test_runs_with_different_published_settings_are_of_different_servers():
@@ -89,7 +92,7 @@ def test_where_every_stage_shared_its_prefix_a_cache_looks_like_quick_prefill(cl
     load = {"rate": 1, "requests": 300, "input_tokens": 3000, "output_tokens": 50}
     run = cli("predict twin.json --json", *(f"--{key.replace('_', '-')}={value}" for key, value in load.items()))
     truth = scenario(SERVER, **load).run()[0].latency_ms["ttft"].p50
-    assert run.at("latency_ms.ttft.p50") < 0.5 * truth < run.at("ranges.latency_ms.ttft.p50.high") / 2
+    assert 2 * run.at("latency_ms.ttft.p50") < truth < run.at("ranges.latency_ms.ttft.p50.high")
     assert "Every stage of the fit repeated" in run.warnings["prefix_cache_unknown"]
 
 
@@ -104,9 +107,10 @@ def test_preemptions_give_the_size_of_memory_and_no_limit_on_sequences():
 def test_a_busy_run_with_a_shared_prefix_is_replayed_with_one_copy_of_it():
     engine = EngineInfo(prefix_caching=True, kv_tokens=40_000)
     load = {"concurrency": 40, "requests": 300, "input_tokens": 3000, "shared_prefix": "90%"}
-    fitted = fit([*plain_runs(SERVER), measured(SERVER, engine=engine, counters=True, **load)], {})
-    assert fitted.engine.max_kv_tokens == 40_000
-    assert abs(fitted.held_out.stages[-1].errors["e2e.mean"]) < 0.1
+    run = measured(SERVER, engine=engine, counters=True, **load)
+    assert published_settings([run], run.levels).settings["max_kv_tokens"] == 40_000
+    (level,) = run.levels
+    assert replay(level, SERVER).figures["e2e.mean"] == pytest.approx(level.measured["e2e.mean"], rel=0.02)
 
 
 def test_a_stored_twin_whose_cache_never_showed_opens_as_unknown():

@@ -121,9 +121,15 @@ def _seen(found: Calibration) -> Seen:
         kv_tokens=round(float((batches * equations.context).max())),
         saturation=bool((equations.waits(twin, equations.measured) > QUEUED).any()),
         prefix_sharing=any(level.shares_prefixes for level in levels),
-        least_repeated=round(min(_MOST_REPEATED, *(level.repeated_share for level in levels)), 2),
+        always_repeated=_always_repeated(levels),
         only_lengths=None if checks.has_other_lengths(levels) else (inputs, outputs),
     )
+
+
+def _always_repeated(levels: Sequence[Level]) -> float:
+    if not all(level.shares_prefixes for level in levels):
+        return 0.0
+    return round(min(_MOST_REPEATED, max(level.repeated_share for level in levels)), 2)
 
 
 def _about_replicas(used: Sequence[Evidence]) -> Iterator[str]:

@@ -53,7 +53,7 @@ def with_a_cache(fitted: Fitted) -> Twin:
     If every stage of the fit repeated some of its input, that cache made prefill look quicker than it is.
     """
     twin = fitted.engine
-    fresh_share = 1 - (fitted.seen.least_repeated if fitted.seen else 0.0)
+    fresh_share = 1 - (fitted.seen.always_repeated if fitted.seen else 0.0)
     return replace(
         twin, prefix_cache=True, prefill_ms=twin.prefill_ms / fresh_share, attention_ms=twin.attention_ms / fresh_share
     )
@@ -75,8 +75,8 @@ def _with_a_cache(fitted: Fitted, demand: Demand, sample: Sample) -> Alternative
     repeated = _repeated_share(demand, sample)
     if repeated > _FEW_REPEATS:
         cause = f"{format_share(repeated, 2)} of the input repeats"
-    elif fitted.seen and fitted.seen.least_repeated > _FEW_REPEATS:
-        cause = f"Every stage of the fit repeated {format_share(fitted.seen.least_repeated, 2)} of its input or more"
+    elif fitted.seen and fitted.seen.always_repeated > _FEW_REPEATS:
+        cause = f"Every stage of the fit repeated up to {format_share(fitted.seen.always_repeated, 2)} of its input"
     else:
         return None
     message = (

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 _CACHE_NEVER_SHOWED = "No stage shared prefixes, so the twin has no prefix cache (--prefix-cache)."
 CACHE_NOT_SHOWN = "No stage shared prefixes, so whether there is a prefix cache is unknown (--prefix-cache)."
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+_Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 _Error = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
@@ -49,9 +50,7 @@ class Seen(msgspec.Struct, kw_only=True):
     saturation: bool
     prefix_sharing: bool
     only_lengths: tuple[_Amount, _Amount] | None = None  # the mean input and output, if there were no others
-    least_repeated: Annotated[float, msgspec.Meta(ge=0, lt=1)] = (
-        0.0  # the least share of its input that a stage repeated
-    )
+    always_repeated: _Share = 0.0  # the largest share of its input that a stage repeated, if all repeated theirs
 
 
 class Miss(msgspec.Struct):
