@@ -344,3 +344,24 @@ def test_a_setting_that_would_change_nothing_is_named(cli):
 def test_cache_hits_that_a_technique_asks_for_are_no_surprise(cli):
     line = f"predict {SAMPLES / 'twin-v1.json'} --rate 1 --duration 60s --input-tokens 100 --output-tokens 10 --json"
     assert "unexpected_cache_hits" not in cli(line, "--technique", "prompt-cache hit=80%").warnings
+
+
+def test_without_a_length_it_simulates_until_the_targets_are_decided(cli):
+    """A reply takes 10 s, so a minute has 30 requests."""
+    twin(bare(step_ms=100, max_sequences=12))
+    line = "predict twin.json --json --rate 0.5 --output-tokens 100 --target ttft.p99<2s"
+    fixed = cli(f"{line} --duration 60s")
+    free = cli(line)
+    assert (fixed.code, fixed.at("settings.duration_s")) == (3, 60)
+    assert (free.code, free.at("requests.ok")) == (0, pytest.approx(20_000, rel=0.5))
+
+
+@pytest.mark.slow
+def test_a_verification_sizes_itself_and_is_compared_over_the_same_window(cli):
+    twin(engine := bare(step_ms=1))
+    with simulator(engine, Faults()) as url:
+        run = cli(f"predict twin.json --json --rate 40 --output-tokens 5 --target e2e.p50<9s --verify {url}")
+    measured = run.at("verification.measured")
+    assert (measured["verdict"], measured["settings"]["budget_s"]) == ("pass", 600)
+    assert run.at("verification.figures")["throughput.requests"]["error"] == pytest.approx(0, abs=0.03)
+    assert "needs --verify" in cli("predict twin.json --budget 1m --target e2e.p50<9s").err

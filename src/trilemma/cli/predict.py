@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(
         parser,
         PREDICT_KEYS,
-        duration="simulate for this long (default: 60s, up to an hour for a deployment, or all of a trace)",
+        duration="simulate for this long (default: 60s or until the targets are decided, up to an hour for a "
+        "deployment, or all of a trace)",
     )
 
 
@@ -49,7 +50,8 @@ def run(options: argparse.Namespace) -> int:
 
     is_real = options.verify is not None
     flags = given_flags(options) | ({"url": [options.verify]} if is_real else {})
-    idle = [BY_KEY[key].flag for key in SERVER_KEYS if key in flags and key not in ("timeout", "stream", "model")]
+    of_a_server = [key for key in (*SERVER_KEYS, "budget") if key not in ("timeout", "stream", "model")]
+    idle = [BY_KEY[key].flag for key in of_a_server if key in flags]
     if not is_real and (idle or (options.out and not options.drill)):
         raise InputError(f"{idle[0] if idle else '--out'} is for a real server, so it needs --verify URL too")
     settings = Settings(from_flags(flags), config_of(options), say).changed(cold_starts=None, idle=None)
@@ -68,7 +70,11 @@ def run(options: argparse.Namespace) -> int:
         from trilemma.jobs.preparing import prepare
 
         _measure(bench := prepare(settings, options.out, say))
-        verify(opened.result, bench.summary())
+        measured = bench.opened()
+        alike = opened.result
+        if bench.traffic.budget_s and measured.part:
+            alike = predictor.over(measured.part.calls.manifest.window)
+        verify(opened.result, measured.result, alike)
     return deliver(opened, outputs, as_json=options.json)
 
 

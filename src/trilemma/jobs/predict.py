@@ -9,13 +9,22 @@ from trilemma.jobs.layout import is_a_deployment
 from trilemma.jobs.opened import Opened
 from trilemma.jobs.plan_values import AskedTechnique
 from trilemma.jobs.policies import check_exportable, policy_of
+from trilemma.jobs.run_length import budget_of
 from trilemma.jobs.scenario import rate_curve, scenario_of
 from trilemma.jobs.settings import Settings
+from trilemma.judge.judgement import Verdict
+from trilemma.judge.needs import WARMUP_SHARE
 from trilemma.plan.prediction import Effect, Prediction, predict, predict_with_records
 from trilemma.plan.scenario import Scenario
+from trilemma.records.manifest import Window
 from trilemma.twin.stored import read_twin
 
 _MOST_WHAT_IFS = 12
+_AMPLE_REQUESTS = 20_000  # with these, the twin's error outweighs chance, unless a target asks for more
+_MOST_REQUESTS = 500_000
+_LONGEST_S = 2 * 86_400.0
+_MARGIN = 1.5  # on the requests that a target asks for, which is a rough guess
+_MOST_GROWTH = 8.0
 _SHOWN = (("ttft", "p50"), ("ttft", "p95"), ("tpot", "p50"), ("e2e", "p95"))
 
 
@@ -32,9 +41,12 @@ class Predictor:
         export: str | None = None,
     ) -> None:
         self.settings = settings = settings if is_real else with_the_presets_burst(settings)
+        self._twin = twin
+        self._may_lengthen = False
         self._trials: list[tuple[str, Scenario]] = []
         if twin and not (drilled or export or is_a_deployment(settings)):
             self.scenario = scenario_of(read_twin(twin), settings, billed=True)
+            self._may_lengthen = budget_of(settings) is not None
             return
         self.settings = settings if is_real else long_enough(settings)
         architect, layout = architect_for(twin, self.settings)
@@ -43,12 +55,37 @@ class Predictor:
         self._trials = [(name, architect.planned(layout.using(*own))) for name, own in what_ifs(settings)]
 
     def open(self, *, curve: bool = False) -> Opened[Prediction]:
+        prediction, part = predict_with_records(self.scenario)
+        while self._may_lengthen and (duration_s := _longer_s(self.scenario, prediction)):
+            warmup_s = self.settings["warmup"] if self.settings.is_given("warmup") else WARMUP_SHARE * duration_s
+            longer = self.settings.changed(warmup=round(warmup_s, 3), duration=duration_s)
+            self.scenario = scenario_of(self.scenario.fitted, longer, billed=True)
+            prediction, part = predict_with_records(self.scenario)
         usual = self.scenario
-        prediction, part = predict_with_records(usual)
         prediction.what_if = _effects(usual, prediction, self._trials)
         return Opened(
             prediction, part, curve=rate_curve(usual) if curve else (), policy=policy_of(usual, self.settings)
         )
+
+    def over(self, window: Window) -> Prediction:
+        """Predicts the very requests of a measured run that chose its own window."""
+        settings = self.settings.changed(warmup=window.warmup_s, duration=window.duration_s, budget=None)
+        return predict(Predictor(self._twin, settings, is_real=True).scenario)
+
+
+def _longer_s(scenario: Scenario, prediction: Prediction) -> float | None:
+    """Returns a longer window if that could decide an open target. Simulated time is cheap, so it is generous."""
+    duration_s = scenario.demand.window.duration_s
+    sent = max(1, prediction.requests.sent or 0)
+    undecided = [target for target in prediction.targets if target.verdict is Verdict.UNDECIDED]
+    if prediction.verdict is not Verdict.UNDECIDED or not duration_s:
+        return None
+    asked = sent + _MARGIN * max(target.more_requests or 0 for target in undecided)
+    wanted = max(_AMPLE_REQUESTS, min(asked, _MOST_GROWTH * sent))
+    if asked > sent:
+        wanted = max(wanted, 2 * sent)
+    longer_s = min(_LONGEST_S, duration_s * min(wanted, _MOST_REQUESTS) / sent)
+    return round(longer_s) if longer_s > _MARGIN * duration_s else None
 
 
 def what_ifs(settings: Settings) -> Iterator[tuple[str, tuple[AskedTechnique, ...]]]:

@@ -201,18 +201,18 @@ def _cover_ranges(spans: Ranges, others: Ranges) -> None:
         _cover_ranges(spans.segments[name], others.segments[name])
 
 
-def verify(prediction: Prediction, measured: Summary) -> None:
-    """Sets what was measured beside it. The measurement decides the exit code."""
+def verify(prediction: Prediction, measured: Summary, alike: Prediction) -> None:
+    """Sets what was measured beside `alike`, a prediction of the same window. The measurement decides the exit code."""
     figures = {}
     pairs: list[tuple[str, Any, Any, Range | None]] = [
-        (f"{metric}.{name}", getattr(prediction.latency_ms[metric], name), getattr(spread, name), own.get(name))
+        (f"{metric}.{name}", getattr(alike.latency_ms[metric], name), getattr(spread, name), own.get(name))
         for metric, spread in measured.latency_ms.items()
-        if metric != "first_answer" and (own := prediction.ranges.latency_ms.get(metric))
+        if metric != "first_answer" and (own := alike.ranges.latency_ms.get(metric))
         for name in ("mean", "p50", "p95", "p99")
     ]
     for name in _RATES:
-        rates = (getattr(summary.throughput, name).per_s for summary in (prediction, measured))
-        pairs.append((f"throughput.{name}", next(rates), next(rates), prediction.ranges.throughput.get(name)))
+        rates = (getattr(summary.throughput, name).per_s for summary in (alike, measured))
+        pairs.append((f"throughput.{name}", next(rates), next(rates), alike.ranges.throughput.get(name)))
     for key, predicted, real, span in pairs:
         if predicted and real and span:
             held = span.low <= real <= span.high
