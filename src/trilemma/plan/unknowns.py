@@ -47,6 +47,11 @@ def alternatives(fitted: Fitted, demand: Demand, sample: Sample, replicas: Count
             yield alternative
 
 
+def depends_on_the_cache(fitted: Fitted, demand: Demand, sample: Sample) -> bool:
+    """Returns whether the twin's prefix cache is unknown, and matters to this load."""
+    return bool(sample.ok.any()) and _with_a_cache(fitted, demand, sample) is not None
+
+
 def with_a_cache(fitted: Fitted) -> Twin:
     """Returns the engine as it would be if the server has a prefix cache.
 
