@@ -62,6 +62,13 @@ def test_a_published_size_that_the_runs_exceeded_is_not_used():
     assert "The server gave its KV size as 8,000" in published.notes[0]
 
 
+def test_data_parallel_engines_are_taken_as_one():
+    run = measured(SERVER, engine=EngineInfo(kv_tokens=80_000, max_batch_tokens=2048, data_parallel=2), **SHARING)
+    published = published_settings([run], run.levels)
+    assert published.settings == {"max_kv_tokens": 80_000}
+    assert "2 data-parallel engines" in published.notes[0]
+
+
 def test_runs_with_different_published_settings_are_of_different_servers():
     runs = [*plain_runs(SERVER, engine=EngineInfo(prefix_caching=True))]
     runs.append(measured(SERVER, engine=EngineInfo(prefix_caching=False), **SHARING))

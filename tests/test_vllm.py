@@ -71,7 +71,9 @@ def test_times_lie_between_vllms_own_and_a_little_more(counted):
     for ours, theirs in (("ttft", "time_to_first_token_seconds"), ("e2e", "e2e_request_latency_seconds")):
         theirs_ms = 1000 * rise[f"{theirs}_sum"] / rise[f"{theirs}_count"]
         assert 400 < theirs_ms <= run.at(f"latency_ms.{ours}.mean") < 1.5 * theirs_ms
-    assert run.at("server.time.ttft.mean_ms") == pytest.approx(1000 * rise["time_to_first_token_seconds_sum"] / 8, rel=0.01)
+    assert run.at("server.time.ttft.mean_ms") == pytest.approx(
+        1000 * rise["time_to_first_token_seconds_sum"] / 8, rel=0.01
+    )
 
 
 def test_cache_hits_match_vllms_counters(counted):

@@ -48,6 +48,10 @@ def published_settings(evidence: Sequence[Evidence], levels: Sequence[Level]) ->
             )
         else:
             published.settings[setting] = value
+    engines = _agreed_value(evidence, "data_parallel", "number of data-parallel engines") or 1
+    if engines > 1:
+        published.settings.pop("max_batch_tokens", None)  # each engine's, while the other limits are their sums
+        published.notes.append(f"The server runs {engines:,} data-parallel engines, which the twin takes as one.")
     return published
 
 
