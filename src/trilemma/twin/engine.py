@@ -188,7 +188,8 @@ class Engine:
                             continue
                         length, done, shared = head.input_tokens + head.generated, head.cached, 0
                         if cache and (head.chain or head.preemptions):
-                            cache.evict(kv_limit - context - apart)
+                            if cache.idle:
+                                cache.evict(kv_limit - context - apart)
                             found, shared = cache.look_up(head.chain or (), head)
                             if found >= length:  # the last token is always computed, since it gives the next
                                 found = length - 1
@@ -287,7 +288,8 @@ def _release(
     """Leaves a request's computed tokens to the cache, and returns the memory that sharing its prefix had saved."""
     if cache is None:
         return 0
-    cache.evict(free_tokens)
+    if cache.idle:
+        cache.evict(free_tokens)
     return cache.release(sequence.chain or (), computed, sequence if returns else None)
 
 

@@ -21,15 +21,16 @@ class _HeldPiece:
     holders: int = 0
     longest: int = 0
     claimed: int = 0  # the tokens that its holders could share, added up
+    saved: int = 0  # by keeping one copy of those
 
-    def saved(self, slack: int) -> int:
-        return max(0, self.claimed - max(0, self.longest - slack))
-
-    def saved_by_another(self, tokens: int, slack: int) -> int:
-        """Returns how much more memory would be saved with one more holder, of this many tokens."""
-        claimed = self.claimed + max(0, tokens - slack)
-        copy = max(0, max(self.longest, tokens) - slack)
-        return max(0, claimed - copy) - self.saved(slack)
+    def saved_with(self, tokens: int, slack: int) -> int:
+        """Returns the memory that would be saved with one more holder, of this many tokens."""
+        if tokens <= slack:
+            return self.saved
+        if tokens >= self.longest:  # the others then share the newcomer's copy
+            return self.claimed
+        saved = self.claimed + tokens - self.longest
+        return saved if saved > 0 else 0
 
 
 class _Unshared:
@@ -57,28 +58,33 @@ class PrefixCache:
         for name, tokens in chain:
             piece = self._held.get(name)
             if piece is None:
-                found = min(tokens, self.idle.get(name, 0))
+                stored = self.idle.get(name, 0)
             else:
-                found = min(tokens, max(piece.computed, piece.longest))
-                shared += piece.saved_by_another(tokens, self._slack)
-            cached += found
-            if found < tokens:
-                return cached, shared
+                stored = piece.longest if piece.longest > piece.computed else piece.computed
+                shared += piece.saved_with(tokens, self._slack) - piece.saved
+            if stored < tokens:
+                return cached + stored, shared
+            cached += tokens
         return cached + self.idle.get(owner, 0), shared
 
     def hold(self, chain: Chain, owner: Hashable = None) -> int:
         """Takes a request's pieces out of the queue, and returns the memory that sharing them saves."""
-        self._idle_tokens -= self.idle.pop(owner, 0)
+        if owner in self.idle:
+            self._idle_tokens -= self.idle.pop(owner)
         saved = 0
         for name, tokens in chain:
             piece = self._held.get(name)
             if piece is None:
                 piece = self._held[name] = _HeldPiece(self.idle.pop(name, 0))
                 self._idle_tokens -= piece.computed
-            saved += piece.saved_by_another(tokens, self._slack)
+            saved -= piece.saved
+            piece.saved = piece.saved_with(tokens, self._slack)
+            saved += piece.saved
             piece.holders += 1
-            piece.claimed += max(0, tokens - self._slack)
-            piece.longest = max(piece.longest, tokens)
+            if tokens > self._slack:
+                piece.claimed += tokens - self._slack
+            if tokens > piece.longest:
+                piece.longest = tokens
         return saved
 
     def release(self, chain: Chain, computed: int, owner: Hashable = None) -> int:
@@ -89,17 +95,22 @@ class PrefixCache:
         start = 0
         for _, tokens in chain:
             start += tokens
-        if computed > start:
-            self._queue(_Unshared() if owner is None else owner, computed - start)
+        if computed > start and owner is not None:
+            self._queue(owner, computed - start)
+        elif computed > start and self.idle:  # at the queue's oldest end, it would be as good as free
+            self._queue(_Unshared(), computed - start)
         lost = 0
         for name, tokens in reversed(chain):
             start -= tokens
             piece = self._held[name]
-            piece.computed = max(piece.computed, min(tokens, computed - start))
-            lost += piece.saved(self._slack)
+            if tokens > piece.computed:
+                piece.computed = max(piece.computed, min(tokens, computed - start))
             piece.holders -= 1
-            piece.claimed -= max(0, tokens - self._slack)
-            lost -= piece.saved(self._slack)
+            if tokens > self._slack:
+                piece.claimed -= tokens - self._slack
+                no_longer_saved = min(piece.saved, tokens - self._slack)
+                piece.saved -= no_longer_saved
+                lost += no_longer_saved
             if not piece.holders:
                 del self._held[name]
                 self._queue(name, piece.computed)
