@@ -3,7 +3,7 @@
 usage: install_vllm.py FOLDER
 
 It needs Linux and no GPU. vLLM's GPU kernels are left out, since the bed's worker only sleeps. Either build of PyTorch
-works. The bed takes 3 GB with the CPU build, and more than twice that with the CUDA build, which is pip's default.
+works. The bed takes 3 GB with the CPU build, and 6 GB with the CUDA build, which is pip's default.
 """
 
 import fcntl
