@@ -189,3 +189,21 @@ def test_prompts_over_the_context_length_fail_and_over_an_unknown_one_have_no_ve
     assert [run.at("verdict") for run in runs] == ["pass", "fail", "undecided"]
     assert "context length of 4,096 tokens" in runs[1].warnings["rejected"]
     assert "--max-context-tokens" in runs[2].warnings["context_length_unknown"]
+
+
+def test_size_and_frontier_say_what_an_unknown_cache_would_change(cli):
+    load = "twin.json --json --rate 8 --duration 30s --input-tokens 3000 --shared-prefix 90% --output-tokens 20"
+    load += " --target ttft.p50<2s --price-replica-hour 2 --headroom 0% --spares 0"
+    write(step_ms=5, prefill_ms=0.1, prefix_cache=True)
+    with_a_cache = cli(f"size {load}").at("replicas.needed")
+    write(step_ms=5, prefill_ms=0.1, prefix_cache=None)
+    unknown = cli(f"size {load}")
+    assert unknown.at("replicas.needed") > 2 * with_a_cache
+    assert f"the count is {with_a_cache} in place" in unknown.warnings["size_depends_on_cache"]
+    assert "size_depends_on_cache" in cli(f"frontier {load} --autoscale none --workers 1").warnings
+
+
+def test_a_deployment_refuses_prompts_over_the_context_length(cli):
+    write(step_ms=1, max_context_tokens=2000)
+    run = cli("predict twin.json --json --rate 5 --duration 60s --input-tokens 1000..3000 --autoscale reactive")
+    assert 0.4 < run.at("requests.failures.rejected") / run.at("requests.sent") < 0.7

@@ -111,7 +111,7 @@ class Architect:
             fitted, mix = msgspec.structs.replace(speed, engine=engine), reshaped(self.mix, shape)
             targets = rating_targets(self.scenario, fitted, mix, shape)
             if (found := rate_a_replica(fitted, mix, targets)) is None:
-                raise InputError(f"pool {name}: its twin serves none of this load; no request fits in its KV memory")
+                raise InputError(f"pool {name}: its twin serves none of this load; every request is too long for it")
             self._ratings[key] = found
         return self._ratings[key]
 

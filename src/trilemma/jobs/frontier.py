@@ -20,6 +20,7 @@ from trilemma.jobs.settings import Settings
 from trilemma.jobs.sizing_load import may_lengthen, reserve_of, sizing_load
 from trilemma.jobs.supplies import hourly_price
 from trilemma.judge.judgement import Verdict, exit_code_of
+from trilemma.judge.sample import Sample
 from trilemma.plan.deployment.blueprint import Blueprint
 from trilemma.plan.frontier import (
     Assessor,
@@ -34,7 +35,9 @@ from trilemma.plan.frontier import (
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.size_verdict import Judged, judge_plan, raised
 from trilemma.plan.sizing import Sizing
+from trilemma.plan.unknowns import depends_on_the_cache
 from trilemma.records.manifest import Notice
+from trilemma.twin.stored import Fitted
 from trilemma.units import counted, format_count, format_usd
 
 MOST_SIMULATED = 200_000_000  # requests, over a whole search
@@ -98,6 +101,7 @@ class Search:
         verdict = prediction.verdict or Verdict.UNDECIDED
         if verdict is Verdict.PASS and not marked.meets:
             verdict = Verdict.FAIL
+        self._notices += self._about_unknown_caches(chosen.judged.part.calls)
         result = Frontier(
             verdict=verdict,
             exit_code=exit_code_of(verdict),
@@ -113,6 +117,19 @@ class Search:
         )
         scenario = replace(self._architect.scenario, plan=chosen.proposal.plan)
         return Opened(result, chosen.judged.part, policy=policy_of(scenario, self._settings) if marked.meets else None)
+
+    def _about_unknown_caches(self, sample: Sample) -> list[Notice]:
+        """A twin that was sized without a cache that it may have can lose to a plan that costs more."""
+        demand = self._architect.scenario.demand
+        speeds = [pool.speed for entry in self._entries for pool in entry.proposal.plan.pools]
+        twins = {id(speed.engine): speed for speed in speeds if isinstance(speed, Fitted)}
+        if not any(depends_on_the_cache(twin, demand, sample) for twin in twins.values()):
+            return []
+        message = (
+            "The self-hosted candidates assume no prefix cache, since the twin does not know of one. With a cache, "
+            "their costs and the recommendation may change. Give `fit` --prefix-cache or --no-prefix-cache."
+        )
+        return [Notice("size_depends_on_cache", message)]
 
     def _with_self_hosting(self, twin: Path | None, layout: Layout) -> Layout:
         """Pools that are all paid by the token leave the twin's own fleet to be compared with."""

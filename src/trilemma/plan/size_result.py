@@ -21,6 +21,7 @@ from trilemma.plan.size_load import Load, is_promised_throughput, segment_alone
 from trilemma.plan.size_range import latency_range
 from trilemma.plan.size_verdict import Judged, computed, confirm, fails_too_often, raised_notice, speed_doubt
 from trilemma.plan.sizing import Minimum, Reserve, Sizing, is_sized_for, size_replicas
+from trilemma.plan.unknowns import depends_on_the_cache, with_a_cache
 from trilemma.policy.balancing import MOST_REPLICAS
 from trilemma.prices.month import HOURS
 from trilemma.prices.rates import Prices
@@ -139,6 +140,8 @@ def size_fleet(scenario: Scenario, terms: Terms, *, may_lengthen: bool) -> Size:
         size.exit_code = exit_code_of(size.verdict)
         return size
     _add_ranges(size, replicas, sized, sizing)
+    if depends_on_the_cache(sized.fitted, sized.demand, judged.part.calls):
+        _add_the_count_with_a_cache(size, replicas, sized, terms.reserve)
     _bill(size, scenario, load.mix, terms, replicas.needed)
     if is_overloaded(prediction) and size.verdict is not Verdict.FAIL:
         size.verdict = Verdict.UNDECIDED
@@ -207,7 +210,7 @@ def _check_sizable(load: Load) -> None:
     if too_long := [call for call in calls if not twin.holds(call.input_tokens + call.output_tokens)]:
         raise InputError(
             f"no number of replicas serves this load: {len(too_long) / len(calls):.1%} of its requests do "
-            f"not fit in a replica's KV memory of {twin.max_kv_tokens:,} tokens; shorten them, or use a larger replica"
+            f"not fit in a replica's {twin.length_limit}; shorten them, or use a larger replica"
         )
     if load.mix.per_s is None and not any(map(_is_simulated, load.scenario.targets)):
         raise InputError("a closed loop asks for no rate, so any fleet carries it; give a latency target, or --rate")
@@ -227,6 +230,20 @@ def _add_ranges(size: Size, replicas: Replicas, scenario: Scenario, sizing: Sizi
     if not any(notice.code == OUTSIDE for notice in size.warnings):
         size.warnings += [notice for notice in span.doubts if notice.code == OUTSIDE]
     size.warnings += _about_the_headroom(scenario, replicas)
+
+
+def _add_the_count_with_a_cache(size: Size, replicas: Replicas, scenario: Scenario, reserve: Reserve) -> None:
+    """The twin does not know whether the server has a prefix cache, and was sized without one."""
+    cached = size_replicas(scenario.with_engine("", with_a_cache(scenario.fitted)), reserve)
+    if cached.needed is None or cached.needed == replicas.needed:
+        return
+    if replicas.latency_low is not None and cached.minimum.latency is not None:
+        replicas.latency_low = min(replicas.latency_low, cached.minimum.latency)
+    message = (
+        f"This size assumes that the server has no prefix cache. If it has one, the count is {cached.needed:,} in "
+        f"place of {replicas.needed:,}. Settle that before you pay for them."
+    )
+    size.warnings.append(Notice("size_depends_on_cache", message))
 
 
 def _about_the_headroom(scenario: Scenario, replicas: Replicas) -> Iterator[Notice]:

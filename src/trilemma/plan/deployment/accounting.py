@@ -29,7 +29,7 @@ from trilemma.twin.model import Twin
 _AT_THE_DOOR = Twin(ttft_offset_ms=0, max_kv_tokens=None)  # each pool adds its own delays and limits
 _UNSERVED = Sequence(0.0, 0, 0)
 _SAID = {
-    Failure.REJECTED: "no pool's KV memory holds it",
+    Failure.REJECTED: "it is longer than any pool's KV memory or context length",
     Failure.QUOTA: "429: over the quota, with no pool left to take it",
     Failure.SHED: "no room, by the queue's limits or the ladder",
     Failure.LOST: "its replica or its pool was down",

@@ -28,7 +28,7 @@ class Hosted(Group):
             self._draws, self.tpot_ms = pool.speed.ttft.draws(seed), pool.speed.tpot_s * 1000
         else:
             self.twin, self._draws, self.tpot_ms = pool.speed.engine, endless_jitters(seed), 0.0
-        self.most_tokens = (self.twin and self.twin.max_kv_tokens) or inf
+        self.most_tokens = self.twin.longest_request if self.twin else inf
         super().__init__(pool.name, self._supply_of(pool), clock, midnight_s)
 
     @staticmethod
