@@ -135,9 +135,20 @@ class Server:
         usual = 300_000 if self.cell.load < 0.85 else 1_500_000
         if self.cell.slots == ENGINE:
             usual //= 2
-        endless = self.play(0, (requests or usual) / self.rate)
-        latencies_s = endless.latencies_s(metric)
-        return float(np.quantile(latencies_s[len(latencies_s) // 50 :], 0.95))
+        latencies_s = self._steady_latencies_s(0, metric, requests or usual)
+        if requests is None and metric == "ttft" and self.is_on_the_edge:
+            more = [self._steady_latencies_s(10_000 + number, metric, 1_000_000) for number in range(6)]
+            latencies_s = np.concatenate([latencies_s, *more])
+        return float(np.quantile(latencies_s, 0.95))
+
+    @property
+    def is_on_the_edge(self):
+        """Where about a twentieth of the requests wait, the p95 jumps with that share, so its truth takes more."""
+        return (self.cell.slots, self.cell.load) in ((8, 0.5), (64, 0.8), (256, 0.9))
+
+    def _steady_latencies_s(self, seed, metric, requests):
+        latencies_s = self.play(seed, requests / self.rate).latencies_s(metric)
+        return latencies_s[len(latencies_s) // 50 :]
 
 
 def _on_the_engine(start_s, tokens):
