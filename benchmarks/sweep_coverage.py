@@ -1,53 +1,221 @@
-"""How near a sweep comes to the true highest rate, and how often its interval holds it, on simulated servers.
+"""How near default sweeps come to a simulated server's true limits, and how often their intervals hold them.
 
-    python -m benchmarks.sweep_coverage [SWEEPS]
+    python -m benchmarks.sweep_coverage [SWEEPS] [WORD ...]
 
-The truth is found by bisection on runs of 100,000 requests. Nothing is sent anywhere.
+The real sweep loop runs on a virtual clock, and nothing is sent anywhere. Words pick the cells whose names hold one.
+A plain queue's truth comes from a recursion that shares no code with the product, and an engine's from long runs.
 """
 
+import heapq
+import math
 import sys
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
 
 import numpy as np
 
-from tests.virtual import slots, summary, swept
-from trilemma.judge.targets import Target
+from tests.virtual import bare, scenario
+from tests.virtual_sweep import swept
 from trilemma.twin.model import Twin
+from trilemma.workload.lengths import Lengths
 
-CHAT = {"input_tokens": "500..1500", "output_tokens": "50..150"}
-CPU = Twin(step_ms=30, decode_ms=15, prefill_ms=8, max_sequences=4)
-CASES = {
-    "8 slots of 40 ms": (slots(8), 90, "ttft.p95<60ms", {"output_tokens": 11}),
-    "2 slots of 40 ms": (slots(2), 90, "ttft.p95<60ms", {"output_tokens": 11}),
-    "GPU, tight TPOT": (Twin(), 300, "tpot.p95<20ms", CHAT),
-    "GPU, loose TTFT": (Twin(), 300, "ttft.p99<1s", CHAT),
-    "CPU, 1 request/s": (CPU, 1200, "e2e.p90<4s", {"input_tokens": "30..90", "output_tokens": "10..30"}),
-}
+TOKENS = 100
+LOWEST_LOAD = 0.6  # at which a plain queue's target is just met
+FIRST_SEED = 100  # constants were chosen on lower seeds
 
 
-def true_rate(twin, target, shape, top):
-    low, high = top / 10, top
-    for _ in range(8):
-        rate = (low + high) / 2
-        run = summary(twin, rate=rate, requests=100_000, warmup=5000 / rate, seed=77, targets=[target], **shape)
-        low, high = (rate, high) if Target.parse(target).admits(run.targets[0].measured) else (low, rate)
+def lengths_of(mean, cv):
+    return f"lognormal:{mean}:{mean * cv:g}" if cv else str(mean)
+
+
+@dataclass(frozen=True)
+class SlotQueue:
+    """A first-come queue whose slots each give a token at a fixed pace."""
+
+    slots: int
+    reply_s: float
+    cv: float
+
+    @property
+    def name(self):
+        return f"{self.slots} slot{'s' if self.slots > 1 else ''}, {self.reply_s:g} s, CV {self.cv:g}"
+
+    @property
+    def twin(self):
+        return bare(step_ms=1000 * self.reply_s / TOKENS, max_sequences=self.slots)
+
+    @property
+    def settings(self):
+        target = f"ttft.p95<{1000 * self.reply_s * _limit(self.slots, self.cv):.0f}ms"
+        return {"output_tokens": lengths_of(TOKENS, self.cv), "targets": [target]}
+
+    def truth(self):
+        """Saturation, and the highest rate that meets the target."""
+        saturation = self.slots / self.reply_s
+        return saturation, saturation * _highest_load(self.slots, self.cv)
+
+
+@cache
+def _limit(slots, cv):
+    """In reply times: a quarter, or the p95 at 60% load where a few slots make that longer."""
+    return max(0.25, _ttft_p95(slots, cv, LOWEST_LOAD))
+
+
+@cache
+def _highest_load(slots, cv):
+    if _limit(slots, cv) > 0.25:
+        return LOWEST_LOAD
+    return _bisect(lambda load: _ttft_p95(slots, cv, load) < 0.25, LOWEST_LOAD, 1.0, 7)
+
+
+def _ttft_p95(slots, cv, load):
+    """In reply times. Each request takes the slot that comes free first."""
+    lives = _lives(cv)
+    arrivals = np.random.default_rng(7).exponential(1 / (slots * load), len(lives)).cumsum()
+    free_at = [0.0] * slots
+    waits = []
+    for arrival, life in zip(arrivals.tolist(), lives, strict=True):
+        start = max(arrival, free_at[0])
+        heapq.heapreplace(free_at, start + life)
+        waits.append(start - arrival)
+    return float(np.quantile(waits, 0.95)) + 1 / TOKENS
+
+
+@cache
+def _lives(cv, count=400_000):
+    lives = np.fromiter(islice(Lengths.parse(lengths_of(TOKENS, cv)).draws(7), count), float)
+    return (lives / lives.mean()).tolist()
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A continuous-batching engine, whose requests slow each other down."""
+
+    name: str
+    twin: Twin
+    input_tokens: str
+    output_tokens: str
+    target: str
+
+    @property
+    def settings(self):
+        return {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens, "targets": [self.target]}
+
+    def truth(self, count=30_000):
+        """An overloaded open loop gives saturation. Its first and last requests meet a server that is not full."""
+        table = self._records(10_000, count)
+        firsts_s = table["start_s"] + table["ttft_ms"] / 1000
+        first, last = count // 10, count - 1
+        mean_tokens = np.mean(list(islice(Lengths.parse(self.output_tokens).draws(1), 10 * count)))
+        saturation = table["output_tokens"][first:last].sum() / (firsts_s[last] - firsts_s[first]) / mean_tokens
+        metric, limit_ms = self.target.removesuffix("ms").split(".p95<")
+
+        def meets(rate):
+            table = self._records(rate * mean_tokens / lucky_tokens, count)
+            tpot_ms = table["gap_sum_ms"] / np.maximum(1, table["gap_count"])
+            values_ms = tpot_ms if metric == "tpot" else table[f"{metric}_ms"]
+            return np.quantile(values_ms[first:], 0.95) < float(limit_ms)
+
+        lucky_tokens = table["output_tokens"].mean()
+        return saturation, _bisect(meets, 0.0, saturation, 7)
+
+    def _records(self, rate, count):
+        load = {"rate": rate, "requests": count, "warmup": 0, "seed": 7, "timeout": "24h"}
+        return scenario(self.twin, **self.settings, **load).records()[0]
+
+
+def _bisect(meets, low, high, steps):
+    for _ in range(steps):
+        middle = (low + high) / 2
+        if meets(middle):
+            low = middle
+        else:
+            high = middle
     return (low + high) / 2
 
 
-def main(sweeps=60):
-    print("| Server | Budget | Target | Mean error | Worst | Interval held | Its median width | Widest |")
-    print("|---|---|---|---|---|---|---|---|")
-    for name, (twin, budget_s, target, shape) in CASES.items():
-        found = [swept(twin, budget_s, seed=seed, targets=[target], **shape) for seed in range(sweeps)]
-        truth = true_rate(twin, target, shape, 1.1 * found[0].saturation_rps)
-        rates = [(own.max_rate.value or 0, own.max_rate.low or 0, own.max_rate.high or np.inf) for own in found]
-        values, lows, highs = np.array(rates).T / truth
-        errors, widths, held = np.abs(values - 1), highs - lows, np.mean((lows <= 1) & (highs >= 1))
-        print(
-            f"| {name} | {budget_s} s | `{target}` | {errors.mean():.1%} | {errors.max():.1%} | {held:.0%} "
-            f"| {np.median(widths):.0%} | {widths.max():.0%} |",
-            flush=True,
-        )
+def _engines():
+    gpu = Twin(step_ms=15, decode_ms=0.1, prefill_ms=0.05, max_batch_tokens=2048, max_kv_tokens=None)
+    small = Twin(
+        step_ms=15, decode_ms=0.2, context_ms=0, prefill_ms=0.05, attention_ms=0,
+        max_sequences=64, max_batch_tokens=2048, max_kv_tokens=40_000,
+    )  # fmt: skip
+    full = Twin(step_ms=20, decode_ms=0.1, prefill_ms=0.05, max_batch_tokens=2048, max_kv_tokens=100_000)
+    prompts = "500..1500"
+    return [
+        Engine("Engine, 64 sequences, KV full, 3 s, CV 0.3", small, prompts, "100..300", "ttft.p95<1000ms"),
+        Engine("Engine, 256 sequences, 1 s, CV 1", gpu, prompts, lengths_of(60, 1), "ttft.p95<1000ms"),
+        Engine("Engine, 256 sequences, 10 s, CV 0.5", gpu, prompts, lengths_of(600, 0.5), "ttft.p95<1000ms"),
+        Engine("Engine, 256 sequences, 10 s, CV 1, TPOT", gpu, prompts, lengths_of(600, 1), "tpot.p95<30ms"),
+        Engine("Engine, KV full, 10 s, CV 1", full, prompts, lengths_of(500, 1) + ":1..8000", "ttft.p95<2000ms"),
+        Engine("Engine, KV full, 10 s, CV 1.5", full, prompts, lengths_of(500, 1.5) + ":1..8000", "ttft.p95<2000ms"),
+    ]
+
+
+CELLS = [
+    *(SlotQueue(slots, 0.2, cv) for slots, cv in ((1, 1), (8, 0), (16, 1.5))),
+    *(SlotQueue(slots, 2, cv) for slots, cv in ((1, 0.5), (4, 1.5), (16, 1), (256, 1))),
+    *(SlotQueue(slots, 10, cv) for slots, cv in ((1, 1), (4, 0.5), (8, 0), (8, 1), (16, 0.5), (16, 1), (16, 1.5))),
+    *(SlotQueue(slots, 10, cv) for slots, cv in ((32, 1), (64, 0), (64, 1.5), (256, 0.5), (256, 1.5))),
+    *(SlotQueue(slots, 30, cv) for slots, cv in ((1, 1), (16, 0.5), (64, 1), (256, 1.5))),
+    *_engines(),
+]
+
+
+@dataclass
+class Outcome:
+    """Rates are shares of the truth, with a row for each sweep: value, low and high."""
+
+    saturation: np.ndarray
+    max_rate: np.ndarray
+    decided: np.ndarray
+    elapsed_s: np.ndarray
+
+
+def measure(cell, seeds):
+    true_saturation, true_rate = cell.truth()
+    sweeps = [swept(cell.twin, seed=seed, **cell.settings) for seed in seeds]
+    return Outcome(
+        saturation=np.array([_row(sweep.saturation) for sweep in sweeps]) / true_saturation,
+        max_rate=np.array([_row(sweep.max_rate) for sweep in sweeps]) / true_rate,
+        decided=np.array([sweep.verdict == "pass" for sweep in sweeps]),
+        elapsed_s=np.array([sweep.elapsed_s for sweep in sweeps]),
+    )
+
+
+def _row(found):
+    if found is None:
+        return math.nan, 0.0, math.inf
+    return found.value or math.nan, found.low or 0.0, found.high or math.inf
+
+
+def held(rows):
+    """The share of intervals that hold the truth."""
+    return float(np.mean((rows[:, 1] <= 1) & (rows[:, 2] >= 1)))
+
+
+def main(sweeps="20", *words):
+    columns = ("Server", "Saturation within 4%", "Worst", "Held", "Verdict", "Rate's error", "Held", "Interval", "Time")
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for cell in CELLS:
+        if words and not any(word in cell.name for word in words):
+            continue
+        outcome = measure(cell, range(FIRST_SEED, FIRST_SEED + int(sweeps)))
+        errors = outcome.saturation[:, 0] - 1
+        rates = outcome.max_rate[outcome.decided]
+        figures = [
+            f"{np.mean(np.abs(errors) <= 0.04):.0%}",
+            f"{max(errors, key=abs):+.1%}",
+            f"{held(outcome.saturation):.0%}",
+            f"{outcome.decided.mean():.0%}",
+            f"{np.abs(rates[:, 0] - 1).mean():.0%}" if len(rates) else "",
+            f"{held(outcome.max_rate):.0%}",
+            f"{np.median(rates[:, 1]):.2f} to {np.median(rates[:, 2]):.2f}" if len(rates) else "",
+            f"{np.median(outcome.elapsed_s):.0f} s",
+        ]
+        print(f"| {cell.name} | {' | '.join(figures)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.virtual import bare, evidence, slots, summary, swept
+from tests.virtual import bare, evidence, slots, summary
+from tests.virtual_sweep import swept
 from trilemma.errors import InputError
 from trilemma.plan.equations import Equations
 from trilemma.plan.evidence import Lengths

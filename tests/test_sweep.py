@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import trilemma
-from tests.virtual import bare, slots, summary, swept
+from tests.virtual import bare, slots, summary
+from tests.virtual_sweep import swept
 from trilemma.report.sweep import sweep_sentence
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator

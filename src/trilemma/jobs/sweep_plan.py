@@ -12,14 +12,15 @@ from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Config, Notify, Settings
 from trilemma.plan.stages import Step
 from trilemma.plan.sweep_result import is_searched
-from trilemma.plan.sweep_steps import Aim
-from trilemma.records.sweeps import Kind
+from trilemma.plan.sweep_aim import LONGEST_DEFAULT_S, Aim
+from trilemma.records.sweeps import Kind, SweepFile
 from trilemma.report.sweep import SweepForecast
+from trilemma.version import __version__
 from trilemma.workload.lengths import Lengths
+from trilemma.workload.mean_lengths import mean_lengths
 from trilemma.workload.segments import Segment
 
 _CONCURRENCY_A_REPLICA = 1024
-_FIT_SHARE, _LONGEST_FIT_S = 0.05, 20.0
 _MAY_CHANGE = (
     *("rate", "warmup_s", "duration_s", "requests", "concurrency", "max_in_flight", "max_spend_usd"),
     *("metrics", "gpus", "api_key_env", "headers", "proxy", "timeout_s"),
@@ -46,9 +47,15 @@ class SweepPlan:
         if for_a_twin and len(set(plan.models)) > 1:
             raise InputError("--twin: the segments use different models, and a twin is of one; sweep each by itself")
         first, replicas = plan.traffic.segments[0], settings["replicas"] or 1
-        fit_s = min(_LONGEST_FIT_S, _FIT_SHARE * settings["budget"]) * for_a_twin
+        self.budget_s: float | None = settings["budget"] if settings.is_given("budget") else None
+        lengths = mean_lengths(plan.traffic)
+        # A function's thread cannot be stopped, and a provider may bill all of a reply that was given up.
+        can_hang_up = plan.endpoint is not None and plan.endpoint.stream and not settings["max_spend"]
         self.aim = Aim(
-            budget_s=settings["budget"] - fit_s,
+            budget_s=self.budget_s or LONGEST_DEFAULT_S,
+            targets=self._searched,
+            lengths=lengths,
+            may_cut=can_hang_up and lengths is not None and lengths.output_tokens > 1,
             replicas=replicas,
             max_concurrency=settings["max_concurrency"] or _CONCURRENCY_A_REPLICA * replicas,
             fewest=(self.forecast.for_verdict and self.forecast.for_verdict.requests) or len(self._searched),
@@ -67,11 +74,27 @@ class SweepPlan:
         }
         return dict(msgspec.json.decode(msgspec.json.encode(described | ({"segments": segments} if segments else {}))))
 
+    def new_file(self) -> SweepFile:
+        """Of a sweep that has no stages yet."""
+        settings = self.settings
+        return SweepFile(
+            trilemma_version=__version__,
+            settings=self.describe(),
+            replicas=self.aim.replicas,
+            max_concurrency=self.aim.max_concurrency,
+            targets=[target.full_text for target in settings["targets"]],
+            declared=[figure.text for figure in settings["declared"]],
+            margin=settings["margin"],
+            lengths=self.aim.lengths,
+            budget_s=self.aim.budget_s,
+        )
+
     def dry_run(self) -> SweepForecast:
         own = self.forecast
         limit, each = self.settings["max_spend"], own.per_request_usd
         return SweepForecast(
-            budget_s=self.settings["budget"],
+            budget_s=self.aim.budget_s,
+            budget_is_given=self.budget_s is not None,
             replicas=self.aim.replicas,
             max_concurrency=self.aim.max_concurrency,
             batches=self.aim.batches,

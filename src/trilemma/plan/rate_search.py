@@ -56,10 +56,11 @@ def excess(judgement: Judgement, figure: float | None) -> float:
 
 
 class RateSearch:
-    def __init__(
-        self, stages: Sequence[Stage], saturation: Saturation, replicas: int, missed_alone: Sequence[str]
-    ) -> None:
-        self._missed_alone = missed_alone
+    """`alone` is the stage that had one request at a time on each replica."""
+
+    def __init__(self, stages: Sequence[Stage], saturation: Saturation, replicas: int, alone: Stage) -> None:
+        self._alone = alone
+        self._missed_alone = alone.missed_alone
         self._top, self._saturation, self._replicas = saturation.value, saturation, replicas
         self._points = sorted((_point(own) for own in stages if not own.generator_saturated), key=lambda p: p.rate)
         self._pole = 1.03 * max([self._top, *(point.rate for point in self._points)])
@@ -67,7 +68,7 @@ class RateSearch:
         beyond = sorted(own.rate or 0.0 for own in stages if own.generator_saturated)
         beyond = [rate for rate in beyond if all(rate > point.rate for point in self._points)]
         self.generator_limit = beyond[0] if len(beyond) > 1 else None
-        self._ceiling = min(_HIGHEST * self._top, 0.8 * (self.generator_limit or math.inf))
+        self.ceiling = min(_HIGHEST * self._top, 0.8 * (self.generator_limit or math.inf))
 
     @cached_property
     def found(self) -> MaxRate:
@@ -92,6 +93,18 @@ class RateSearch:
         return MaxRate(*(None if own in (None, math.inf) else float(f"{own:.6g}") for own in (value, low, high)))
 
     @property
+    def is_missed_alone(self) -> bool:
+        return bool(self._missed_alone)
+
+    @property
+    def highest_met(self) -> float | None:
+        """The highest rate whose figures kept every limit, with a verdict or without."""
+        return max((point.rate for point in self._points if point.score <= 0), default=None)
+
+    def lowest_missed_above(self, rate: float) -> float | None:
+        return min((point.rate for point in self._points if point.score > 0 and point.rate > rate), default=None)
+
+    @property
     def is_contradictory(self) -> bool:
         verdicts = [point.stage.verdict for point in self._points]
         return Verdict.FAIL in verdicts and Verdict.PASS in verdicts[verdicts.index(Verdict.FAIL) :]
@@ -105,27 +118,42 @@ class RateSearch:
     @property
     def out_of_reach(self) -> list[Judgement]:
         """What fails even where a lower rate would not help."""
-        if not self._points or self.found.value is not None or not self._is_at_the_bottom:
+        if not self._points or self.found.value is not None:
             return []
-        failed = [own for own in self._points[0].stage.targets if own.verdict is Verdict.FAIL]
-        return [own for own in failed if own.full_name in self._missed_alone] or failed
+        slowest = self._points[0].stage
+        failed = [judgement for judgement in slowest.targets if judgement.verdict is Verdict.FAIL]
+        if not self._is_at_the_bottom:
+            return [judgement for judgement in failed if self._replies_are_too_long(slowest, judgement)]
+        return [judgement for judgement in failed if judgement.full_name in self._missed_alone] or failed
+
+    def _replies_are_too_long(self, stage: Stage, judgement: Judgement) -> bool:
+        """Whether an e2e target would fail even with no wait for a first token, and at an idle server's pace."""
+        target = Target.parse(judgement.target)
+        idle_ms = self._alone.pace.token_ms
+        if target.metric != "e2e" or target.scope or stage.failed or not (idle_ms and stage.latency_ms):
+            return False
+        longest_wait_ms = stage.latency_ms["ttft"].max
+        slowest_ms = stage.latency_ms["tpot"].max
+        if longest_wait_ms is None or not slowest_ms or judgement.low is None:
+            return False
+        return (judgement.low - longest_wait_ms) * min(1.0, idle_ms / slowest_ms) > target.limit
 
     def scout(self) -> float | None:
         """The next rate for a short stage, until the crossing is roughly known."""
         if not self._points:
-            return min(self._ceiling, _FIRST * self._top)
-        met = max((point.rate for point in self._points if point.score <= 0), default=None)
+            return min(self.ceiling, _FIRST * self._top)
+        met = self.highest_met
         if met is None:
             return (
                 None
                 if self._is_at_the_bottom
                 else self._points[0].rate / (4 if self._points[0].score > 1 or self._missed_alone else 2)
             )
-        missed = min((point.rate for point in self._points if point.score > 0 and point.rate > met), default=None)
+        missed = self.lowest_missed_above(met)
         if len(self._points) >= _MOST_SCOUTS:
             return None
         if missed is None:
-            return min(self._ceiling, (met + self._top) / 2) if met < 0.93 * self._ceiling else None
+            return min(self.ceiling, (met + self._top) / 2) if met < 0.93 * self.ceiling else None
         return math.sqrt(met * missed) if missed > _BRACKETED * met else None
 
     def decider(self, seconds: float, *, can_pass: bool, is_last: bool) -> float | None:
@@ -136,17 +164,17 @@ class RateSearch:
         if found.value is None:
             return self._points[0].rate
         value, low, high = found.value, found.low or 0.0, found.high or math.inf
-        can_fail = any(point.score > -2 * _LEAST_STRADDLE for point in self._points) and value < self._ceiling
-        above = min(high, self._ceiling) - value if can_fail else 0.0
-        if min(high, self._ceiling) - low < PRECISE * value and len(self._points) >= _FEWEST_TO_END:
+        can_fail = any(point.score > -2 * _LEAST_STRADDLE for point in self._points) and value < self.ceiling
+        above = min(high, self.ceiling) - value if can_fail else 0.0
+        if min(high, self.ceiling) - low < PRECISE * value and len(self._points) >= _FEWEST_TO_END:
             return None
-        if can_pass and low and not can_fail and value < 0.97 * self._ceiling and value - low < self._ceiling - value:
-            return min(self._ceiling, (value + self._top) / 2)
+        if can_pass and low and not can_fail and value < 0.97 * self.ceiling and value - low < self.ceiling - value:
+            return min(self.ceiling, (value + self._top) / 2)
         if not can_pass and above < PRECISE * value:
-            return min(value, self._ceiling)
+            return min(value, self.ceiling)
         is_stuck = not low and (is_last or len(self._points) > _FEWEST_TO_END)  # then a sure pass comes first
         if can_pass and can_fail and not is_stuck and (rate := self._for_the_line(value)):
-            return min(self._ceiling, rate)
+            return min(self.ceiling, rate)
         near = min(self._points, key=lambda point: abs(point.rate - value) / point.stage.window_s**0.5)
         narrowing = math.sqrt(near.stage.window_s / seconds)
         unsure = [
@@ -157,7 +185,7 @@ class RateSearch:
             aim = self._crossing(-(reach if reach < _FAR else _USUAL_DOUBT)) or 0.6 * self._points[0].rate
             edge = min([value, *(rate for rate in unsure if rate > low)])
             floor = low or 0.3 * edge
-            return min(self._ceiling, float(np.clip(aim, floor + 0.3 * (edge - floor), edge - 0.2 * (edge - floor))))
+            return min(self.ceiling, float(np.clip(aim, floor + 0.3 * (edge - floor), edge - 0.2 * (edge - floor))))
         reach, roof = _BOLDNESS * (near.score - near.lowest) * narrowing, value + above
         aim = self._crossing(reach if reach < _FAR else _USUAL_DOUBT) or roof
         edge = max([value, *(rate for rate in unsure if rate < roof)])

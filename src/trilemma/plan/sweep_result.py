@@ -12,15 +12,17 @@ from trilemma.judge.targets import LATENCIES, Statistic, Target
 from trilemma.judge.warnings import SATURATED
 from trilemma.plan.rate_search import MaxRate, RateSearch, excess
 from trilemma.plan.saturation import Saturation
-from trilemma.plan.stages import Stage
-from trilemma.plan.sweep_steps import Aim, Planner
+from trilemma.plan.stages import Stage, StageRun, stage_of
+from trilemma.plan.sweep_aim import Aim
+from trilemma.plan.sweep_steps import Planner
 from trilemma.records.manifest import Fact, Notice
 from trilemma.records.record import Failure
 from trilemma.records.sweeps import Kind, SweepEnding, SweepFile
 from trilemma.twin.stored import Fitted
-from trilemma.units import MONTH_S, counted, format_number
+from trilemma.units import MONTH_S, counted, format_ms, format_number
 
 _WIDE = 0.3
+_ROOM_TO_PASS = 2
 _OF_A_STAGE = ("concurrency", "arrival", "warmup", "window")
 _PASSED_ON = (
     "output_length",
@@ -95,10 +97,24 @@ def is_total(target: Target) -> bool:
     return target.segment is None and (target.metric == "throughput" or target.name == "cost.month")
 
 
-def summarise_sweep(sweep: SweepFile, stages: Sequence[Stage], targets: Sequence[Target]) -> SweepSummary:
-    planner = Planner(
-        Aim(budget_s=sweep.budget_s, replicas=sweep.replicas, max_concurrency=sweep.max_concurrency), stages
+def judge_stage(run: StageRun, sweep: SweepFile, earlier: Sequence[Stage], targets: Sequence[Target]) -> Stage:
+    """Targets are judged in latency stages, and in the one that has a single request at a time on each replica."""
+    kind = run.entry.kind
+    alone = kind is Kind.SATURATION and run.manifest.settings.get("concurrency") == sweep.replicas
+    judged = [target for target in targets if is_searched(target) and (kind is Kind.LATENCY or alone)]
+    server = _planner(sweep, earlier).server if kind is Kind.LATENCY else None
+    return stage_of(run, judged, sweep.lengths, server.inform if server else None)
+
+
+def _planner(sweep: SweepFile, stages: Sequence[Stage]) -> Planner:
+    aim = Aim(
+        budget_s=sweep.budget_s, replicas=sweep.replicas, max_concurrency=sweep.max_concurrency, lengths=sweep.lengths
     )
+    return Planner(aim, stages)
+
+
+def summarise_sweep(sweep: SweepFile, stages: Sequence[Stage], targets: Sequence[Target]) -> SweepSummary:
+    planner = _planner(sweep, stages)
     saturation, searched = planner.loads.result(), any(map(is_searched, targets))
     search = planner.search if searched else None
     found, spent = search.found if search else MaxRate(), [stage.spent_usd for stage in stages]
@@ -125,9 +141,9 @@ def summarise_sweep(sweep: SweepFile, stages: Sequence[Stage], targets: Sequence
         worst = max(stage.targets, key=lambda own: excess(own, own.measured))
         if excess(worst, worst.measured) > 0:
             summary.binding_target = worst.full_name
-    if saturation:
+    if saturation and (best := planner.loads.best):
         span = found if searched else MaxRate(saturation.value, saturation.low, saturation.high)
-        summary.totals = [_total(target, span, stages) for target in targets if is_total(target)]
+        summary.totals = [_total(target, span, best) for target in targets if is_total(target)]
     summary.declared = list(map(Declared.parse, sweep.declared))
     others = [target for target in targets if not is_searched(target) and not is_total(target)]
     summary.others = left_over(others, summary.declared, "a sweep does not judge it")
@@ -135,16 +151,16 @@ def summarise_sweep(sweep: SweepFile, stages: Sequence[Stage], targets: Sequence
     for last in stages[-1:]:
         summary.label, summary.started_unix = last.run_label, stages[0].started_unix
         summary.disclosure = {name: fact for name, fact in last.disclosure.items() if name not in _OF_A_STAGE}
-    summary.warnings = list(_warnings(summary, search))
+    summary.warnings = list(_warnings(summary, search, sweep.pass_s))
     _conclude(summary, searched=searched)
     for stage in stages:
         stage.warnings = [own for own in stage.warnings if stage.kind is Kind.LATENCY or own.code in list(Failure)]
     return summary
 
 
-def _total(target: Target, span: MaxRate, stages: Sequence[Stage]) -> Judgement:
+def _total(target: Target, span: MaxRate, stage: Stage) -> Judgement:
+    """`stage` is the one that gave saturation."""
     result = unjudged(target, "no rate was found")
-    stage = max((own for own in stages if own.kind is Kind.SATURATION), key=lambda own: own.throughput_rps)
     each: float | None = 1.0
     if target.name == "throughput.tokens":
         each = (stage.output_tokens_per_s or stage.input_tokens_per_s or math.nan) / stage.throughput_rps
@@ -184,7 +200,7 @@ def _conclude(summary: SweepSummary, *, searched: bool) -> None:
         summary.exit_code = 3
 
 
-def _warnings(summary: SweepSummary, search: RateSearch | None) -> Iterator[Notice]:
+def _warnings(summary: SweepSummary, search: RateSearch | None, pass_s: float | None) -> Iterator[Notice]:
     saturation, found = summary.saturation, summary.max_rate
     if summary.ending in _ENDINGS:
         code = "max_spend" if summary.ending is SweepEnding.MAX_SPEND else "run_incomplete"
@@ -209,7 +225,7 @@ def _warnings(summary: SweepSummary, search: RateSearch | None) -> Iterator[Noti
             "unsteady", "A rate passed above one that failed, so the server's speed changed. The interval spans both."
         )
     if search and not summary.out_of_reach:
-        yield from _of_the_interval(summary)
+        yield from _of_the_interval(summary, pass_s)
     if others := [own.full_name for own in summary.others if not own.declared]:
         yield Notice("not_judged", f"A sweep does not judge {', '.join(others)}; `trilemma bench` does.")
     said: set[str] = set()
@@ -230,19 +246,41 @@ def _of_no_stage(stages: Sequence[Stage]) -> Iterator[Notice]:
         yield Notice("budget", f"--budget ran out before {what}; raise it.")
 
 
-def _of_the_interval(summary: SweepSummary) -> Iterator[Notice]:
-    flag = "--max-spend" if summary.ending is SweepEnding.MAX_SPEND else "--budget"
-    found, more = summary.max_rate, f"Give a larger {flag} with the same --out to go on."
+def _of_the_interval(summary: SweepSummary, pass_s: float | None) -> Iterator[Notice]:
+    found = summary.max_rate
     timed = [stage for stage in summary.stages if stage.kind is Kind.LATENCY]
-    if found.value is None:
-        what = "No rate that was tried met the targets, and a lower one might" if timed else "No rate was tried"
-        yield Notice("wide_interval", f"{what}. {more}")
-    elif found.low is None:
-        most = max(stage.ok for stage in timed)
-        needs = [
-            own.more_requests + s.ok for s in timed for own in s.targets if own.more_requests and own.high == math.inf
-        ]
-        need = f"; a stage needs {counted(min(needs), 'request')} or more" if needs and min(needs) > most else ""
-        yield Notice("wide_interval", f"No rate passed for sure{need}. {more}")
-    elif found.high is not None and found.high - found.low > _WIDE * found.value:
-        yield Notice("wide_interval", f"The interval is wide. {more}")
+    flag = "--max-spend" if summary.ending is SweepEnding.MAX_SPEND else "--budget"
+    more = f"Give a larger {flag} with the same --out to go on."
+    if found.low is not None:
+        if found.value and found.high is not None and found.high - found.low > _WIDE * found.value:
+            yield Notice("wide_interval", f"The interval is wide. {more}")
+        return
+    if found.value is not None:
+        what = f"No rate passed for sure{_why_no_pass(timed)}."
+    elif timed:
+        what = "No rate that was tried met the targets, and a lower one might."
+    else:
+        what = "No rate was tried."
+    if pass_s and summary.ending is SweepEnding.COMPLETE:
+        minutes = math.ceil(max(summary.elapsed_s + _ROOM_TO_PASS * pass_s, 1.5 * summary.budget_s) / 60)
+        more = (
+            f"At this server's speed, a stage that can pass takes about {format_ms(pass_s * 1000)}. "
+            f"Give --budget {minutes}m with the same --out to go on."
+        )
+    yield Notice("wide_interval", f"{what} {more}")
+
+
+def _why_no_pass(timed: Sequence[Stage]) -> str:
+    """From the stage that had the most requests among those whose figures kept the limits."""
+    kept = [stage for stage in timed if all(excess(target, target.measured) <= 0 for target in stage.targets)]
+    if not kept:
+        return ""
+    stage = max(kept, key=lambda stage: stage.ok)
+    for judgement in stage.targets:
+        if judgement.verdict is not Verdict.UNDECIDED:
+            continue
+        if judgement.note:
+            return f": at {format_number(stage.rate or 0)}/s, {judgement.note}"
+        if judgement.more_requests:
+            return f"; a stage needs {counted(stage.ok + judgement.more_requests, 'request')} or more"
+    return ""

@@ -13,6 +13,7 @@ FORMAT = "trilemma-sweep"
 FORMAT_VERSION = 1
 SWEEP = "sweep.json"
 FolderName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")]
+Size = Annotated[float, msgspec.Meta(ge=0, le=1e20)]
 
 
 class Kind(StrEnum):
@@ -39,6 +40,23 @@ class StageEntry(msgspec.Struct, kw_only=True):
     label: str | None = None
     wall_s: Time = 0.0
     void: bool = False  # the server was down afterwards, so its failures say nothing about the load
+    cut_s: Time | None = None  # when the sweep planned to hang up on the requests that were still open
+
+
+class MeanLengths(msgspec.Struct, frozen=True):
+    """What the average request of a sweep's workload asks for."""
+
+    input_tokens: Size
+    output_tokens: Size
+    squared_output: Size
+    context: Size  # the tokens before each output token, summed over a reply
+
+    @property
+    def variability(self) -> float:
+        """The mean length of the replies that are open at any moment, over that of all replies. It is 1 + CV²."""
+        if not self.output_tokens:
+            return 1.0
+        return max(1.0, self.squared_output / self.output_tokens**2)
 
 
 class SweepFile(msgspec.Struct, kw_only=True):
@@ -51,8 +69,10 @@ class SweepFile(msgspec.Struct, kw_only=True):
     targets: list[str] = []
     declared: list[str] = []
     margin: float | None = None
+    lengths: MeanLengths | None = None
     budget_s: Time
     elapsed_s: Time = 0.0
+    pass_s: Time | None = None  # the least time in which a stage is likely to pass these targets on this server
     stages: list[StageEntry] = []
     ending: SweepEnding = SweepEnding.UNFINISHED
 

@@ -10,6 +10,7 @@ from trilemma.judge.warnings import SATURATED
 from trilemma.plan.rate_search import MaxRate, excess
 from trilemma.plan.saturation import Saturation
 from trilemma.plan.stages import Stage
+from trilemma.plan.sweep_aim import SHORTEST_DEFAULT_S
 from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.sweeps import Kind
 from trilemma.report.columns import Piece, heading, labelled, paragraphs, table
@@ -27,7 +28,8 @@ class SweepForecast(msgspec.Struct, kw_only=True):
     """A sweep's rates follow from the server's speed, so only its bounds are known before it starts."""
 
     dry_run: bool = True
-    budget_s: float
+    budget_s: float  # the most that it can take
+    budget_is_given: bool
     replicas: int
     max_concurrency: int
     batches: bool
@@ -67,7 +69,7 @@ def stage_line(stage: Stage) -> str:
         judged = f": {stage.verdict}, with {figure_of(worst)} for {worst.target}" if worst else ""
         return f"Latency at {format_number(stage.rate or 0)}/s for {format_number(stage.window_s)} s{judged}{failed}"
     if stage.kind is Kind.PROBE and not stage.ok + stage.failed:
-        return "Stopped before any request was answered"
+        return "No answer yet" if stage.complete else "Stopped before any request was answered"
     if stage.kind is Kind.PROBE:
         return f"The server answered {stage.ok} of {stage.ok + stage.failed} single requests"
     if stage.kind is Kind.FIT:
@@ -75,12 +77,21 @@ def stage_line(stage: Stage) -> str:
     if stage.kind is Kind.BATCH:
         inputs = format_number(stage.throughput_rps * (stage.batch_size or 1))
         return f"Batches of {stage.batch_size}: {inputs} inputs/s{failed}"
-    return f"Saturation at concurrency {stage.concurrency}: {format_number(stage.throughput_rps)}/s{failed}"
+    return f"Saturation at concurrency {stage.concurrency}: {_throughput(stage)}/s{failed}"
+
+
+def _throughput(stage: Stage) -> str:
+    if stage.rough:
+        return f"about {format_number(stage.throughput_rps, 2)}"
+    return format_number(stage.throughput_rps)
 
 
 def sweep_dry_run(plan: SweepForecast) -> list[Piece]:
     ladder = f"{'batch size, then ' * plan.batches}concurrency from {plan.replicas:,} up to {plan.max_concurrency:,}"
-    facts = [("Budget", format_ms(plan.budget_s * 1000)), ("Saturation", f"{ladder}, until throughput stops rising")]
+    budget = format_ms(plan.budget_s * 1000)
+    if not plan.budget_is_given:
+        budget = f"{format_ms(SHORTEST_DEFAULT_S * 1000)} for quick replies, and up to {budget} for slow ones"
+    facts = [("Budget", budget), ("Saturation", f"{ladder}, until throughput stops rising")]
     if plan.fit_lengths:
         facts.append(
             ("For the twin", f"up to 5 stages, with prompts of up to about {4 * plan.fit_lengths[0]:,} tokens")
@@ -206,14 +217,14 @@ def _ladder(stages: Sequence[Stage], size: str) -> list[Piece]:
     rows = [
         [
             f"{stage.batch_size if batches else stage.concurrency:,}",
-            format_number(stage.throughput_rps),
+            _throughput(stage),
             format_number(stage.throughput_rps * (stage.batch_size or 1)) if batches else "",
             format_number(stage.output_tokens_per_s) if stage.output_tokens_per_s else "",
             f"{stage.failed:,}" * bool(stage.failed),
         ]
         for stage in stages
     ]
-    return table([size, "Completed/s", "Inputs/s", "Output tokens/s", "Failed"], rows) if rows else []
+    return table([size, "Requests/s", "Inputs/s", "Output tokens/s", "Failed"], rows) if rows else []
 
 
 def rates_table(stages: Sequence[Stage]) -> list[Piece]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from trilemma.importers.several import Several
 from trilemma.judge.judgement import Verdict
 from trilemma.judge.targets import Target
+from trilemma.plan.rate_search import MaxRate
 from trilemma.plan.stages import Stage
 from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.sweeps import Kind
@@ -37,7 +38,7 @@ def sweep_page(summary: SweepSummary) -> Page:
         tile.scope = ", ".join(filter(None, (tile.scope, f"at {format_number(stage.rate or 0)}/s" if stage else "")))
     tiles += [tile_of(own) for own in (*summary.totals, *summary.others)]
     tiles += [*_sweep_figures(summary, stage), *declared_tiles(summary.declared, tiles)]
-    marks = [Rule(found.value, "highest rate", upright=True, style="mark")] if found.value else []
+    marks = [Rule(found.value, "highest rate", upright=True, style="mark")] if found.value and found.low else []
     curves = rate_charts([Level(own.rate or 0, own.targets, own.latency_ms or {}) for own in timed], marks)
     beyond = [
         (own.full_name, f"at {format_number(s.rate or 0)}/s: {own.next_step}")
@@ -94,21 +95,27 @@ def _sweep_figures(summary: SweepSummary, stage: Stage | None) -> Iterator[Tile]
         next((own.usd_each for own in (stage, *summary.stages[::-1]) if own and own.usd_each), None),
     )
     if found.value:
-        span = f"95% interval: {sweep.span_of(found)}"
-        yield plain_tile(
-            "throughput.requests",
-            f"{format_number(found.value)}/s",
-            "Found",
-            title="Highest rate that meets the targets",
-            span=span,
-        )
+        yield _highest_rate_tile(found)
     if saturation := summary.saturation:
-        value = "at least " * (not saturation.reached) + f"{format_number(saturation.value)}/s"
-        yield plain_tile("throughput.requests", value, "Found", title="Saturation")
+        value = f"{format_number(saturation.value)}/s"
+        if saturation.reached:
+            yield plain_tile("throughput.requests", value, "Measured", title="Saturation")
+        else:
+            yield plain_tile("throughput.requests", f"at least {value}", "Not reached", title="Saturation")
     if each and not any(own.unit == "usd" for own in (*(stage.targets if stage else ()), *summary.totals)):
         yield plain_tile("cost.mean", format_usd(each))
         if found.value:
             yield plain_tile("cost.month", format_usd(each * found.value * MONTH_S), scope="at the highest rate")
+
+
+def _highest_rate_tile(found: MaxRate) -> Tile:
+    """It is found only if some rate surely met the targets."""
+    value = f"{format_number(found.value or 0)}/s"
+    span = f"95% interval: {sweep.span_of(found)}"
+    if found.low is None:
+        title = "Highest rate that may meet the targets"
+        return plain_tile("throughput.requests", f"about {value}", "Undecided", title=title, span=span)
+    return plain_tile("throughput.requests", value, "Found", title="Highest rate that meets the targets", span=span)
 
 
 def _ladder_charts(summary: SweepSummary) -> Iterator[Chart]:
