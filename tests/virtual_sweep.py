@@ -10,6 +10,7 @@ from trilemma.jobs.sweep_loop import SweepLoop
 from trilemma.jobs.sweep_plan import SweepPlan, sweep_settings
 from trilemma.plan.demand import Demand
 from trilemma.plan.level_runs import run_levels
+from trilemma.plan.open_replies import measured_until_the_first_open
 from trilemma.plan.simulation import Setup, simulate
 from trilemma.plan.stages import StageRun
 from trilemma.plan.sweep_aim import START_S
@@ -134,6 +135,9 @@ def swept(twin, budget_s=None, *, seed=0, for_a_fit=None, found=None, start_s=ST
     stages = []
     SweepLoop(plan, runner, file, stages).run(lambda _: None)
     if found is not None:
-        runs = [run for run in runner.runs if run.entry.kind is not Kind.PROBE]
-        found += [run_levels(run.table, run.manifest, run.entry.folder, 1, 1000) for run in runs]
+        runs = [run for run in runner.runs if run.entry.kind is not Kind.PROBE and not run.entry.rough]
+        found += [
+            run_levels(measured_until_the_first_open(run.table), run.manifest, run.entry.folder, 1, 1000)
+            for run in runs
+        ]
     return summarise_sweep(file, stages, plan.settings["targets"])

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trilemma.errors import InputError, TrilemmaError
@@ -53,12 +53,13 @@ def print_json(document: Any) -> None:
         print(text.replace("\x7f", "\\u007f"), flush=True)
 
 
-def print_error(error: TrilemmaError, *, as_json: bool) -> None:
+def print_error(error: TrilemmaError, *, as_json: bool, unknown: Sequence[str] = ()) -> None:
+    """`unknown` are the command's own keys that a script may read without looking for `error` first."""
     say(f"error: {error}")
     if as_json:
         nothing = {"verdict": None, "exit_code": error.exit_code, "requests": {"sent": 0, "ok": 0, "failed": 0}}
         with contextlib.suppress(InputError):
-            print_json({"error": printable(str(error)), **nothing, "warnings": []})
+            print_json({"error": printable(str(error)), **nothing, **dict.fromkeys(unknown), "warnings": []})
 
 
 def print_document(

@@ -3,10 +3,11 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from trilemma.cli.output import Notes, print_json, say, writing_result
+from trilemma.cli.output import Notes, print_error, print_json, say, writing_result
 from trilemma.cli.parser import add_config, add_options, config_of, given_flags, typed
 from trilemma.cli.reports import add_reports, deliver, outputs_of
 from trilemma.cli.signals import on_stop_signal
+from trilemma.errors import TrilemmaError
 from trilemma.jobs.options import SWEEP_KEYS
 from trilemma.jobs.values import parse_path
 
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser,
         SWEEP_KEYS,
         arrival="of the latency stages: poisson, constant or gamma:CV",
+        budget="the time for the whole sweep (default: 5m to 10m, by how long replies take)",
         replicas="the replicas behind the URL (default: 1)",
         max_spend="stop before the whole sweep costs more than this",
         salt_prompts="open each of your prompts with words of its own, since the stages repeat them (default: true)",
@@ -40,6 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    try:
+        return _run(options)
+    except TrilemmaError as error:
+        print_error(error, as_json=options.json, unknown=("saturation_rps", "max_rate"))
+        return error.exit_code
+
+
+def _run(options: argparse.Namespace) -> int:
     from trilemma.jobs.settings import from_flags
     from trilemma.jobs.sweep import Sweep
     from trilemma.jobs.sweep_plan import SweepPlan, sweep_settings

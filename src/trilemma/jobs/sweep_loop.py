@@ -130,6 +130,7 @@ class SweepLoop:
         stage = judge_stage(run, self._file, self._stages, self._plan.settings["targets"])
         self._stages.append(stage)
         stage.wall_s = entry.wall_s = round(self._runner.elapsed_s() - started_s, 3)
+        entry.rough = stage.rough
         if not stage.ok:
             self._runner.advise(stage.warnings)
         return stage

@@ -28,6 +28,7 @@ _LIGHT_LOAD = 0.2
 _MANY_STAGES = 7
 _WORTH_A_STAGE = 1.03  # times a rate that is already known
 _NEARLY = 0.87
+_FEW_REQUESTS = 5  # times the least with which a stage can pass
 _ENOUGH_TO_LOOK, _GLANCE_SHARE = 30, 0.13
 _SHORT_REPLY_S = 1.0
 
@@ -124,6 +125,8 @@ class LatencyPlanner:
         rate = self._rate_that_fits(rate, _NEARLY * left.seconds)
         if not self._done and (glance := self._glance(rate, left)):
             return glance
+        if rate * left.seconds < _FEW_REQUESTS * self._aim.fewest:  # then a single queue can spoil it
+            rate = min(rate, self._server.highest_rate(self._aim.targets, _SAFE_RISK / 5) or rate)
         enough_rate = (self._aim.fewest + 2 * math.sqrt(self._aim.fewest)) / max(1e-6, self._room_s(rate, left))
         if enough_rate < self._search.ceiling and not any(stage.verdict is Verdict.FAIL for stage in self._done):
             rate = max(rate, enough_rate)

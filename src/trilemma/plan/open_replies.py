@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from trilemma.judge.targets import Statistic, Target
-from trilemma.records.record import Failure
+from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table, code_of
 
 _AT_THE_LIMIT = 0.1  # a reply within this share of the length that was asked for ran to its limit
@@ -123,3 +123,17 @@ def as_if_finished(table: Table) -> Table:
     }
     columns = {name: np.where(rows, values, table[name]) for name, values in projected.items()}
     return replace(table, columns=table.columns | columns)
+
+
+def measured_until_the_first_open(table: Table) -> Table:
+    """For a fit, which needs whole replies. Those sent after an open one are not measured, since only short ones ended."""
+    cancelled = table.ended_with(Failure.CANCELLED)
+    measured = table.in_phase(Phase.MEASURE)
+    if not (cancelled & measured).any():
+        return table
+    later = measured & (table["start_s"] >= table["start_s"][cancelled & measured].min())
+    changed = {
+        "phase": np.where(later, code_of(Phase.COOLDOWN), table["phase"]),
+        "output_tokens": np.where(cancelled, np.round(expected_tokens(table)), table["output_tokens"]),
+    }
+    return replace(table, columns=table.columns | changed)

@@ -15,7 +15,7 @@ from trilemma.judge.parts import Part
 from trilemma.judge.queueing import Queue
 from trilemma.judge.steady import FEWEST_PERIODS, memory_s_of, warmup_s_for
 from trilemma.judge.targets import LATENCIES, Statistic, Target
-from trilemma.plan.saturation import Ladder
+from trilemma.plan.saturation import LEAST_BAND, Ladder
 from trilemma.plan.stages import Pace
 from trilemma.records.table import Floats
 
@@ -112,7 +112,8 @@ class ServerQueue:
         period_s = memory_s_of(np.maximum(1e-6, part.calls.table["e2e_ms"][part.calls.sent] / 1000))
         if likely.is_stable:
             period_s = max(period_s, likely.relaxation_s)
-        occupancy = state.occupancy._replace(likely=likely, worst=worst)
+        best = likely.slowed(1 / (1 + LEAST_BAND))
+        occupancy = state.occupancy._replace(likely=likely, best=best, worst=worst)
         part.steady_state = replace(state, occupancy=occupancy, period_s=period_s)
 
     def _stable_at(self, rate: float) -> Queue:

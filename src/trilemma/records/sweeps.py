@@ -41,6 +41,7 @@ class StageEntry(msgspec.Struct, kw_only=True):
     wall_s: Time = 0.0
     void: bool = False  # the server was down afterwards, so its failures say nothing about the load
     cut_s: Time | None = None  # when the sweep planned to hang up on the requests that were still open
+    rough: bool = False  # too few of its replies ended for a fit
 
 
 class MeanLengths(msgspec.Struct, frozen=True):
