@@ -36,6 +36,7 @@ class SlotQueue:
     slots: int
     reply_s: float
     cv: float
+    requests: int = 400_000  # that the truth rests on
 
     @property
     def name(self):
@@ -47,31 +48,31 @@ class SlotQueue:
 
     @property
     def settings(self):
-        target = f"ttft.p95<{1000 * self.reply_s * _limit(self.slots, self.cv):.0f}ms"
+        target = f"ttft.p95<{1000 * self.reply_s * _limit(self.slots, self.cv, self.requests):.0f}ms"
         return {"output_tokens": lengths_of(TOKENS, self.cv), "targets": [target]}
 
     def truth(self):
         """Saturation, and the highest rate that meets the target."""
         saturation = self.slots / self.reply_s
-        return saturation, saturation * _highest_load(self.slots, self.cv)
+        return saturation, saturation * _highest_load(self.slots, self.cv, self.requests)
 
 
 @cache
-def _limit(slots, cv):
+def _limit(slots, cv, requests):
     """In reply times: a quarter, or the p95 at 60% load where a few slots make that longer."""
-    return max(0.25, _ttft_p95(slots, cv, LOWEST_LOAD))
+    return max(0.25, _ttft_p95(slots, cv, requests, LOWEST_LOAD))
 
 
 @cache
-def _highest_load(slots, cv):
-    if _limit(slots, cv) > 0.25:
+def _highest_load(slots, cv, requests):
+    if _limit(slots, cv, requests) > 0.25:
         return LOWEST_LOAD
-    return _bisect(lambda load: _ttft_p95(slots, cv, load) < 0.25, LOWEST_LOAD, 1.0, 7)
+    return _bisect(lambda load: _ttft_p95(slots, cv, requests, load) < 0.25, LOWEST_LOAD, 1.0, 7)
 
 
-def _ttft_p95(slots, cv, load):
+def _ttft_p95(slots, cv, requests, load):
     """In reply times. Each request takes the slot that comes free first."""
-    lives = _lives(cv)
+    lives = _lives(cv, requests)
     arrivals = np.random.default_rng(7).exponential(1 / (slots * load), len(lives)).cumsum()
     free_at = [0.0] * slots
     waits = []
@@ -83,7 +84,7 @@ def _ttft_p95(slots, cv, load):
 
 
 @cache
-def _lives(cv, count=400_000):
+def _lives(cv, count):
     lives = np.fromiter(islice(Lengths.parse(lengths_of(TOKENS, cv)).draws(7), count), float)
     return (lives / lives.mean()).tolist()
 

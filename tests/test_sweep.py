@@ -13,6 +13,9 @@ import pytest
 import trilemma
 from tests.virtual import bare, slots, summary
 from tests.virtual_sweep import swept
+from trilemma.jobs.settings import from_flags
+from trilemma.jobs.sweep import Sweep
+from trilemma.jobs.sweep_plan import sweep_settings
 from trilemma.report.sweep import sweep_sentence
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
@@ -147,6 +150,7 @@ def test_a_dry_run_sends_nothing(cli, serve):
     line = f"sweep {server.url} {SMALL} --price-input 1000 --price-output 1000 --max-spend 8usd --dry-run"
     assert cli(f"{line} --json").at("most_requests") == 333
     assert "nothing was sent" in cli(line).out
+    assert [cli(f"{line} --json {flag}").at("budget_s") for flag in ("", "--budget 90s")] == [600, 90]
     assert (server.calls + server.gets, Path("runs").exists()) == ([], False)
 
 
@@ -240,3 +244,26 @@ def test_an_undecided_sweep_says_first_what_is_in_doubt():
     sweep = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<60ms", target])
     assert sweep.verdict == "undecided"
     assert sweep_sentence(sweep).startswith(f"the data cannot decide {target}; apart from that, the targets")
+
+
+def test_a_second_sweep_may_not_write_a_folder_that_one_is_writing(cli):
+    with simulator(TWO_SLOTS, Faults(), log=Path("served.jsonl")) as url:
+        flags = {"url": [url], "model": ["m"], "budget": ["1s"]}
+        first = Sweep(sweep_settings(from_flags(flags), None, print), Path("swept"), print)
+        before = Path("swept/sweep.json").read_bytes()
+        line = f"sweep {url} --model m --budget 1s --out swept --json"
+        second = cli(line)
+        assert (second.code, "another sweep is still writing" in second.err) == (2, True)
+        assert (second.json["saturation_rps"], Path("swept/sweep.json").read_bytes()) == (None, before)
+        first.run()
+        assert cli(line).code == 3
+
+
+@pytest.mark.slow
+def test_it_hangs_up_on_long_replies_and_recomputes_the_same(cli):
+    with simulator(bare(step_ms=50, max_sequences=4), Faults()) as url:
+        run = cli(f"sweep {url} --model m --input-tokens 20 --output-tokens lognormal:30:30 --out swept --json")
+    assert run.at("saturation_rps") == pytest.approx(4 / 1.5, rel=0.1)
+    assert (run.code, run.at("saturation.reached"), run.at("ending")) == (0, True, "complete")
+    assert any(stage["still_streaming"] for stage in run.at("stages"))
+    assert cli("report swept --json").json["stages"] == run.json["stages"]

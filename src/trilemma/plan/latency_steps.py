@@ -1,8 +1,8 @@
 """Plans the open-loop stages that find the highest rate. No clock or I/O.
 
-Every stage is long enough to pass, if the time that is left allows it. Where the budget holds many such stages, the
-search closes in on the limit from both sides. Where it holds only a few, the first goes to a rate at which the server's
-queue should pass with room to spare, so that there is a verdict before there is precision.
+Every stage is long enough to pass, if the time that is left allows it. The first goes to a rate at which the server's
+queue should pass with room to spare, so that there is a verdict before there is precision. Where the budget holds many
+stages, the search then closes in on the limit from both sides. Where it holds only a few, the queue places them.
 """
 
 import math
@@ -24,7 +24,7 @@ _SETTLING, _MOST_STRETCH = 3.0, 2.0  # a queue settles in about this many reques
 _FEWEST_IN_A_STAGE = 10
 _SPARE_TIME, _SPARE_REQUESTS = 1.3, 1.4  # over the least with which a stage can pass
 _SAFE_RISK = 0.1  # of the share of slow requests that a target allows
-_LIGHT_LOAD = 0.2
+_LIGHT_LOAD, _TYPICAL_LOAD = 0.2, 0.8
 _MANY_STAGES = 7
 _WORTH_A_STAGE = 1.03  # times a rate that is already known
 _NEARLY = 0.87
@@ -56,8 +56,12 @@ class LatencyPlanner:
             return self._for_a_fit(whole_s, left)
         if self._search.out_of_reach:
             return None
-        if whole_s < _MANY_STAGES * self.stage_s(self.safe_rate) and left.requests == math.inf:
-            return self._one_of_few(left)
+        if left.requests == math.inf:
+            typical_rate = min(self.safe_rate, _TYPICAL_LOAD * self._saturation.value)
+            if whole_s < _MANY_STAGES * self.stage_s(typical_rate):
+                return self._one_of_few(left)
+            if self._search.found.low is None:
+                return self._first_of_many(whole_s, left)
         return self._scout(whole_s, left) or self._decider(whole_s, left)
 
     def stage_s(self, rate: float) -> float:
@@ -79,6 +83,16 @@ class LatencyPlanner:
         if not self._aim.fit_lengths or not loads:
             return None
         return self._step(loads[0] * self._saturation.value, min(60.0, whole_s / 3), left)
+
+    def _first_of_many(self, whole_s: float, left: Left) -> Step | None:
+        """Each try that kept the limits and still did not pass is followed by a longer one."""
+        rate = min(self._next_safe_rate(), self._search.ceiling)
+        rate = self._rate_that_fits(rate, max(_DECIDER_SHARE * whole_s, self.stage_s(rate) if self._done else 0.0))
+        tries = sum(stage.verdict is Verdict.UNDECIDED for stage in self._done)
+        seconds = max(_SCOUT_SHARE * whole_s, min(self._passing_s(rate), left.seconds / 2))
+        if self._search.highest_met is None and self._done:  # a fail takes less time than a pass
+            seconds = max(_SCOUT_SHARE * whole_s, min(seconds, left.seconds / 6))
+        return self._step(rate, seconds * 1.3**tries, left, may_lower=False)
 
     def _one_of_few(self, left: Left) -> Step | None:
         found = self._search.found
@@ -166,8 +180,9 @@ class LatencyPlanner:
         rate = self._search.scout()
         if rate is None:
             return None
-        if not self._done:
-            rate = min(self._search.ceiling, self._server.highest_rate(self._aim.targets, 0.5) or rate)
+        expected = self._server.highest_rate(self._aim.targets, 1.0)
+        if len(self._done) < 2 and expected and expected > _WORTH_A_STAGE * (self._search.highest_met or math.inf):
+            rate = min(self._search.ceiling, expected)
         seconds = max(_SCOUT_SHARE * whole_s, min(self._passing_s(rate), left.seconds / 4))
         return self._step(rate, seconds, Left(left.seconds, max(left.requests / 6, min(left.requests, 60))))
 
