@@ -43,7 +43,7 @@ class StageRunner(Protocol):
 
 
 class SweepLoop:
-    """It adds to `file` and `stages`, which may hold an earlier sweep's. A default budget is `least_budget_s` or more."""
+    """It adds to `file` and `stages`, which may hold earlier stages. A default budget is at least `least_budget_s`."""
 
     def __init__(
         self, plan: SweepPlan, runner: StageRunner, file: SweepFile, stages: list[Stage], least_budget_s: float = 0.0

@@ -11,8 +11,8 @@ from trilemma.jobs.options import NOT_OF_A_SWEEP
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Config, Notify, Settings
 from trilemma.plan.stages import Step
-from trilemma.plan.sweep_result import is_searched
 from trilemma.plan.sweep_aim import LONGEST_DEFAULT_S, Aim
+from trilemma.plan.sweep_result import is_searched
 from trilemma.records.sweeps import Kind, SweepFile
 from trilemma.report.sweep import SweepForecast
 from trilemma.version import __version__

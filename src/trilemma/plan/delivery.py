@@ -120,7 +120,7 @@ def _kinds_of_work(sample: Sample, per_s: dict[str, Floats], lengths: MeanLength
     }
     if lengths is None:
         _, arrivals = np.unique(table["index"][rows], return_inverse=True)
-        means = {name: _mean(np.bincount(arrivals, values)) for name, values in counted.items()}
+        means = {name: _mean(np.asarray(np.bincount(arrivals, values), np.float64)) for name, values in counted.items()}
     else:
         means = {
             "requests": (1.0, 0.0),

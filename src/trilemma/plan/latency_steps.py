@@ -171,7 +171,7 @@ class LatencyPlanner:
         return self._step(rate, seconds, left, may_lower=False)
 
     def _rate_that_fits(self, rate: float, seconds: float) -> float:
-        """The highest up to this one at which a stage of this time can pass, or else the one with the shortest stage."""
+        """The highest rate up to this one that can pass in this time, or else the one with the shortest stage."""
         rates = [rate * 0.96**step for step in range(25)]
         fitting = (lower for lower in rates if self.stage_s(lower) <= seconds)
         return next(fitting, None) or min(rates, key=self.stage_s)

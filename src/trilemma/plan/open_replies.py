@@ -126,7 +126,7 @@ def as_if_finished(table: Table) -> Table:
 
 
 def measured_until_the_first_open(table: Table) -> Table:
-    """For a fit, which needs whole replies. Those sent after an open one are not measured, since only short ones ended."""
+    """For a fit, which needs whole replies. Of those sent after an open one, only the short ones ended."""
     cancelled = table.ended_with(Failure.CANCELLED)
     measured = table.in_phase(Phase.MEASURE)
     if not (cancelled & measured).any():
