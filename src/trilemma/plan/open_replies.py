@@ -121,6 +121,10 @@ def as_if_finished(table: Table) -> Table:
         "gap_sum_ms": decoding_ms,
         "e2e_ms": np.maximum(table["e2e_ms"], table["ttft_ms"] + decoding_ms),
     }
+    cache_known = table.ended_with(None) & ~np.isnan(table["cached_tokens"]) & (table["input_tokens"] > 0)
+    if cache_known.any():
+        cached_share = table["cached_tokens"][cache_known].sum() / table["input_tokens"][cache_known].sum()
+        projected["cached_tokens"] = np.round(cached_share * projected["input_tokens"])
     columns = {name: np.where(rows, values, table[name]) for name, values in projected.items()}
     return replace(table, columns=table.columns | columns)
 

@@ -12,7 +12,7 @@ from trilemma.judge.judgement import Judgement, Verdict, overall
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.judge.statistics import Spread
-from trilemma.judge.summary import Summary, part_of, summary_of
+from trilemma.judge.summary import Summary, part_of, summarise, summary_of
 from trilemma.judge.targets import Target
 from trilemma.plan import open_replies
 from trilemma.plan.delivery import delivered, service_times_s
@@ -136,7 +136,7 @@ def stage_of(
     seen = Part(run.table, manifest, []).calls
     failed_late = open_replies.has_late_failures(run.table)
     finishes = entry.cut_s is not None and manifest.ending is Ending.COMPLETE and not failed_late
-    part = part_of(open_replies.as_if_finished(run.table) if finishes else run.table, manifest, targets)
+    part = part_of(open_replies.as_if_finished(run.table) if finishes else run.table, manifest, targets, run.timeline)
     if inform is not None:
         inform(part)
     summary = summary_of(part, run.timeline)
@@ -165,7 +165,9 @@ def stage_of(
         failed = int((~part.calls.succeeded & ~part.calls.cancelled).sum())
         streaming = open_replies.streaming_rows(seen.table)
     rough = run.was_cut and seen.window_s[1] < STEADY_REPLIES * pace.reply_s
-    spent = summary_of(Part(run.table, manifest, [])).cost_usd if finishes and summary.cost_usd.spent else None
+    spent_usd = summary.cost_usd.spent
+    if spent_usd and finishes:  # only for the tokens that came
+        spent_usd = summarise(run.table, manifest, [], run.timeline).cost_usd.spent
     return Stage(
         kind=entry.kind,
         run=entry.folder,
@@ -190,7 +192,7 @@ def stage_of(
         pace=pace,
         output_tokens_per_s=work.output_tokens_per_s,
         input_tokens_per_s=work.input_tokens_per_s,
-        spent_usd=(spent or summary.cost_usd).spent,
+        spent_usd=spent_usd,
         usd_each=summary.cost_usd.per_request and summary.cost_usd.per_request * calls_each,
         unsettled=int((seen.cancelled | seen.table.ended_with(Failure.TIMEOUT)).sum()),
         generator_saturated=_generator_saturated(summary, manifest, timed=timed),

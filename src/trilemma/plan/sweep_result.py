@@ -232,7 +232,7 @@ def _warnings(summary: SweepSummary, search: RateSearch | None, pass_s: float | 
     for stage in summary.stages:
         for own in stage.warnings:
             if own.code not in said and (
-                own.code in list(Failure) or (own.code in _PASSED_ON and stage.kind is not Kind.FIT)
+                own.code in list(Failure) or (own.code in _PASSED_ON and stage.kind is not Kind.FIT and not stage.rough)
             ):
                 said.add(own.code)
                 yield Notice(own.code, own.message if own.code in _PASSED_ON else f"In {stage.run}, {own.message}")
