@@ -26,6 +26,7 @@ _SPARE_TIME, _SPARE_REQUESTS = 1.3, 1.4  # over the least with which a stage can
 _SAFE_RISK = 0.1  # of the share of slow requests that a target allows
 _LIGHT_LOAD, _TYPICAL_LOAD = 0.2, 0.8
 _MANY_STAGES = 7
+_LATE = 0.45  # of the time for latency stages
 _WORTH_A_STAGE = 1.03  # times a rate that is already known
 _NEARLY = 0.87
 _FEW_REQUESTS = 5  # times the least with which a stage can pass
@@ -192,6 +193,9 @@ class LatencyPlanner:
         seconds = max(_DECIDER_SHARE * whole_s, _SPARE_REQUESTS * fewest / value, 8 * self._server.reply_s(value))
         if left.seconds < 1.6 * seconds:
             seconds = left.seconds
+        is_late = left.seconds < _LATE * whole_s and left.requests == math.inf
+        if is_late and (failing := self._search.surely_failing()):
+            return self._step(failing, seconds, left, may_lower=False)
         can_pass = min(left.seconds * value, left.requests) > 1.2 * fewest
         is_last = seconds >= left.seconds
         rate = self._search.decider(min(seconds, left.requests / value), can_pass=can_pass, is_last=is_last)

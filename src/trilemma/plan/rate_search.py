@@ -156,6 +156,17 @@ class RateSearch:
             return min(self.ceiling, (met + self._top) / 2) if met < 0.93 * self.ceiling else None
         return math.sqrt(met * missed) if missed > _BRACKETED * met else None
 
+    def surely_failing(self) -> float | None:
+        """A rate well above the crossing, if limits were missed and still only saturation bounds the interval."""
+        found = self.found
+        if found.value is None or (found.high or math.inf) < self.ceiling:
+            return None
+        if all(point.score <= 0 for point in self._points):
+            return None
+        fastest = max(point.rate for point in self._points)
+        rate = min(self.ceiling, max(0.4 * found.value + 0.6 * self._top, (fastest + self._top) / 2))
+        return rate if rate > max(fastest, (1 + PRECISE) * found.value) else None
+
     def decider(self, seconds: float, *, can_pass: bool, is_last: bool) -> float | None:
         """The next rate for a stage this long, as near the crossing as a verdict is likely. None if none is needed."""
         found = self.found
@@ -174,7 +185,7 @@ class RateSearch:
             return min(value, self.ceiling)
         is_stuck = not low and (is_last or len(self._points) > _FEWEST_TO_END)  # then a sure pass comes first
         if can_pass and can_fail and not is_stuck and (rate := self._for_the_line(value)):
-            return min(self.ceiling, rate)
+            return min(self.ceiling, max(rate, (1 - PRECISE) * low))
         near = min(self._points, key=lambda point: abs(point.rate - value) / point.stage.window_s**0.5)
         narrowing = math.sqrt(near.stage.window_s / seconds)
         unsure = [
