@@ -131,3 +131,10 @@ def test_a_page_calls_no_rate_found_that_did_not_surely_pass():
     page = sweep_page(sweep)
     assert page.sentence.startswith("No rate surely meets")
     assert "Found" not in [tile.word for tile in page.tiles]
+
+
+@pytest.mark.parametrize("slots", [1, 16])
+def test_a_server_that_goes_on_with_abandoned_replies_is_waited_for(slots):
+    sweep = swept(bare(step_ms=50, max_sequences=slots), output_tokens="80..120", keeps_working=True)
+    assert (sweep.saturation_rps, sweep.saturation.reached) == (pytest.approx(slots / 5, rel=0.04), True)
+    assert sweep.stages[-1].unsettled == 0

@@ -27,13 +27,16 @@ _NOWHERE = {"url": "http://127.0.0.1:1", "model": "twin"}  # nothing is sent
 class VirtualRunner:
     """Each stage starts on an empty twin, and takes `start_s` besides its load.
 
-    `stops_at` gives the lengths at which the model ends its replies by itself, for a count of them.
+    `stops_at` gives the lengths at which the model ends its replies by itself, one for each request.
+    A twin that `keeps_working` finishes the requests that were hung up on before it begins on the next stage's.
     """
 
-    def __init__(self, twin, start_s=START_S, stops_at=None):
+    def __init__(self, twin, start_s=START_S, stops_at=None, keeps_working=False):
         self.twin = twin
         self.start_s = start_s
         self.stops_at = stops_at
+        self.keeps_working = keeps_working
+        self.backlog_s = 0.0
         self.interrupted = False
         self.runs = []
         self.now_s = 0.0
@@ -69,6 +72,8 @@ class VirtualRunner:
         )
         stop_s = manifest.stopped_s if entry.cut_s else min(limit_s, float(ends_s.max(initial=0.0)))
         self.now_s += stop_s + 1e-6
+        if self.keeps_working:
+            self.backlog_s = max(0.0, ends_s[table["start_s"] < stop_s].max(initial=0.0) - stop_s - self.start_s)
         self.runs.append(StageRun(entry=entry, table=hung_up(table, stop_s), manifest=manifest))
         return self.runs[-1]
 
@@ -79,13 +84,18 @@ class VirtualRunner:
             # Only warm-up, so that the simulation need not keep the load up until the longest reply has ended.
             traffic = replace(traffic, window=Window(cut_s, 1e-6))
         demand = Demand(traffic, Server())
+        asked = {}
         if self.stops_at:
             demand.requests = lambda: self._ending_early(traffic.requests(), asked)
-            asked = {}
             demand._stream = demand.requests()
         table, _ = simulate(self.twin, demand, Setup(streamed=plan.endpoint.stream, timeout_s=10**6))
         if self.stops_at:
             table.columns["asked_output_tokens"] = np.array([asked[index] for index in table["index"]], np.float64)
+        if self.backlog_s and traffic.concurrency:
+            delay_s = np.where(table["index"] < traffic.concurrency, self.backlog_s, 0.0)
+            table.columns["start_s"] = table["start_s"] + self.backlog_s - delay_s
+            table.columns["ttft_ms"] = table["ttft_ms"] + 1000 * delay_s
+            table.columns["e2e_ms"] = table["e2e_ms"] + 1000 * delay_s
         if traffic.window is not window:
             phases = [window.phase_at(start_s + 1e-9) for start_s in table["start_s"]]
             table.columns["phase"] = np.array([code_of(phase) for phase in phases], np.float64)
@@ -123,14 +133,15 @@ def hung_up(table, stop_s):
     return replace(table, columns=columns)
 
 
-def swept(twin, budget_s=None, *, seed=0, for_a_fit=None, found=None, start_s=START_S, stops_at=None, **settings):
+def swept(twin, budget_s=None, *, seed=0, for_a_fit=None, found=None, **settings):
     """A sweep's summary. With `for_a_fit`, it has the stages for a twin, and `found` collects each one's evidence."""
+    server = {name: settings.pop(name) for name in ("start_s", "stops_at", "keeps_working") if name in settings}
     if budget_s is not None:
         settings["budget"] = budget_s
     entries = entries_of(_NOWHERE | settings | {"seed": seed * 1000}, BY_KEY)
     plan = SweepPlan(sweep_settings(entries, None, print), discover=False, for_a_twin=bool(for_a_fit))
     plan.plan.facts = {}
-    runner = VirtualRunner(twin, start_s, stops_at)
+    runner = VirtualRunner(twin, **server)
     file = plan.new_file()
     stages = []
     SweepLoop(plan, runner, file, stages).run(lambda _: None)

@@ -205,12 +205,12 @@ def _warnings(summary: SweepSummary, search: RateSearch | None, pass_s: float | 
     if summary.ending in _ENDINGS:
         code = "max_spend" if summary.ending is SweepEnding.MAX_SPEND else "run_incomplete"
         yield Notice(code, f"{_ENDINGS[summary.ending]} The same command with --out and its folder goes on from here.")
-    last = [stage for stage in summary.stages if stage.kind is Kind.SATURATION and stage.complete][-1:]
+    sizes = [stage.concurrency or 1 for stage in summary.stages if stage.kind is Kind.SATURATION and stage.complete]
     if saturation and not saturation.reached:
         server_bound = search is not None and found.high is not None
         yield Notice(
             SATURATED if saturation.stopped_by == "generator" and not server_bound else "saturation_not_reached",
-            f"Throughput was still rising before a concurrency of {last[0].concurrency:,}, and "
+            f"Throughput was still rising before a concurrency of {max(sizes):,}, and "
             f"{_STOPS[saturation.stopped_by]}. The server may take over {format_number(saturation.value)} a second.",
         )
     elif saturation is None and summary.ending is SweepEnding.COMPLETE:

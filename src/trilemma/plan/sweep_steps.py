@@ -1,6 +1,8 @@
 """Decides a sweep's next stage from those so far and from what is left, so a sweep can go on after any stage."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from trilemma.plan.fit_steps import FitPlanner
@@ -17,13 +19,16 @@ from trilemma.records.sweeps import Kind
 MOST_BATCH, MOST_STAGES = 4096, 200
 PROBE = Step(kind=Kind.PROBE, concurrency=1, window=Window(requests=2))
 _QUICK_PROBE = Step(kind=Kind.PROBE, concurrency=1, window=Window(requests=2), cut_s=4.0)
+_SLOW_PREFILL, _HELD_UP_REPLIES = 10, 0.25
 
 
 class Planner:
     def __init__(self, aim: Aim, stages: Sequence[Stage]) -> None:
-        self._aim = aim
+        self._held_up = _held_up(stages)
+        self._aim = replace(aim, may_cut=False) if self._held_up else aim
         self._all = stages
-        self._done = {kind: [stage for stage in stages if stage.kind is kind and stage.complete] for kind in Kind}
+        counted = [stage for stage in stages if stage.complete and stage.run not in self._held_up]
+        self._done = {kind: [stage for stage in counted if stage.kind is kind] for kind in Kind}
         self.batches = Ladder(self._done[Kind.BATCH], of_batches=True, most=MOST_BATCH)
         self.loads = Ladder(self._done[Kind.SATURATION], of_batches=False, most=aim.max_concurrency)
 
@@ -52,6 +57,8 @@ class Planner:
             return _QUICK_PROBE if aim.may_cut and not self._all else PROBE
         if len(self._all) >= MOST_STAGES:
             return None
+        if self._all[-1].run in self._held_up:
+            return PROBE  # it waits behind the work that is left
         if aim.batches and (
             step := LadderPlanner(aim, self._all, self.batches, probe, of_batches=True).next_step(left)
         ):
@@ -68,3 +75,18 @@ class Planner:
 
 def _shows_the_pace(probe: Stage) -> bool:
     return probe.ok > probe.still_streaming or (probe.ok > 0 and probe.pace.token_ms is not None)
+
+
+def _held_up(stages: Sequence[Stage]) -> set[str]:
+    """The saturation stages that found the server still at work on requests that the sweep had hung up on."""
+    probe = next((stage for stage in stages if stage.kind is Kind.PROBE and stage.pace.first_token_s), None)
+    if probe is None:
+        return set()
+    limit_s = _SLOW_PREFILL * (probe.pace.first_token_s or 0.0) + _HELD_UP_REPLIES * probe.pace.reply_s
+    held_up = set()
+    for before, stage in itertools.pairwise(stages):
+        if stage.kind is not Kind.SATURATION or not stage.complete or stage.failed or not before.still_streaming:
+            continue
+        if not stage.throughput_rps or (stage.pace.first_token_s or 0.0) > limit_s:
+            held_up.add(stage.run)
+    return held_up
