@@ -11,7 +11,7 @@ from trilemma.plan.stages import Stage
 
 LEAST_BAND, _WIDEST_BAND = 0.04, 0.15
 _NEARLY_LINEAR, _MOST_FAILED = 0.6, 0.05
-_LEAST_QUEUED = 0.1  # of the clients
+_LEAST_QUEUED, _SURELY_QUEUED = 0.1, 0.4  # of the clients
 _SLOWER_FIRST_TOKEN = 3  # how much a busy server may stretch a prefill, with no queue
 Stop = Literal["plateau", "failures", "generator", "limit", "budget"]
 
@@ -75,11 +75,15 @@ class Ladder:
     def stop(self) -> Stop | None:
         """Why no larger size is tried. A plateau of rough stages counts only once a steady one has confirmed it."""
         stop = self.climb_stop
-        if stop in ("failures", "generator") or not any(stage.rough for stage in self.climb[-2:]):
+        if stop in ("failures", "generator") or not self.stages:
+            return stop
+        if stop is not None and not any(stage.rough for stage in self.climb[-2:]):
             return stop
         later = self.stages[len(self.climb) - 1 :]
+        # Without a plateau, the few who wait may only be a wave of prefills.
+        queued = _LEAST_QUEUED if stop == "plateau" else _SURELY_QUEUED
         for stage in later:
-            if not stage.rough and (self.has_queue(stage) or self._gained_nothing(stage)):
+            if not stage.rough and (self.has_queue(stage, queued) or (stop and self._gained_nothing(stage))):
                 return "plateau"
         if (trouble := self._trouble(later[-1])) is not None:
             return trouble
@@ -87,13 +91,13 @@ class Ladder:
             return "limit"
         return None
 
-    def has_queue(self, stage: Stage) -> bool:
-        """Whether a good share of its clients were always waiting for the server to begin."""
+    def has_queue(self, stage: Stage, share: float = _LEAST_QUEUED) -> bool:
+        """Whether this share of its clients were always waiting for the server to begin."""
         first_token_s = self.stages[0].pace.first_token_s
         if self._of_batches or stage.pace.decoding is None or first_token_s is None:
             return False
         prefilling = _SLOWER_FIRST_TOKEN * first_token_s * stage.throughput_rps
-        return self.size(stage) - stage.pace.decoding - prefilling > _LEAST_QUEUED * self.size(stage)
+        return self.size(stage) - stage.pace.decoding - prefilling > share * self.size(stage)
 
     def next_size(self, first: int) -> tuple[int, float]:
         """The climb's next size, and the power of the size with which throughput last grew."""

@@ -281,6 +281,6 @@ def _why_no_pass(timed: Sequence[Stage]) -> str:
             continue
         if judgement.note:
             return f": at {format_number(stage.rate or 0)}/s, {judgement.note}"
-        if judgement.more_requests:
+        if judgement.more_requests and judgement.high == math.inf:
             return f"; a stage needs {counted(stage.ok + judgement.more_requests, 'request')} or more"
     return ""
