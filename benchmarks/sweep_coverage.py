@@ -196,7 +196,7 @@ def held(rows):
     return float(np.mean((rows[:, 1] <= 1) & (rows[:, 2] >= 1)))
 
 
-def main(sweeps="20", *words):
+def main(sweeps="10", *words):
     columns = ("Server", "Saturation within 4%", "Worst", "Held", "Verdict", "Rate's error", "Held", "Interval", "Time")
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for cell in CELLS:

@@ -7,6 +7,7 @@ takes at once. A single run must assume that there are no more slots than it hap
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import special
@@ -75,9 +76,12 @@ class ServerQueue:
     def lives_s(self, rate: float) -> Floats:
         """Evenly spaced quantiles of a request's time, taken as lognormal."""
         queue = self._stable_at(rate)
+        return self.reply_s(rate) * self._relative_lives + queue.wait_chance * queue.wait_s
+
+    @cached_property
+    def _relative_lives(self) -> Floats:
         variance = math.log1p(self.variation)
-        lives_s = self.reply_s(rate) * np.exp(math.sqrt(variance) * special.ndtri(_SHARES) - variance / 2)
-        return np.asarray(lives_s + queue.wait_chance * queue.wait_s)
+        return np.asarray(np.exp(math.sqrt(variance) * special.ndtri(_SHARES) - variance / 2))
 
     def warmup_s(self, rate: float) -> float:
         return warmup_s_for(self.lives_s(rate))
