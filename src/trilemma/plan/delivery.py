@@ -22,6 +22,7 @@ from trilemma.records.table import Floats, Mask
 
 _SECTIONS, _SLICES_PER_SECTION = 10, 4
 _LEAST_ERROR = 0.005
+_DOUBT_OF_WEIGHTS = 0.5
 _UNQUEUED = 0.1  # the quickest share of requests, whose time is taken to hold no queueing
 _FEWEST_FOR_A_SLOPE = 5
 
@@ -171,5 +172,7 @@ def _steadiest_blend(kinds: list[_Work]) -> Interval:
     weights /= weights.sum()
     value, _, high = rate_interval((rates @ weights).reshape(_SECTIONS, -1).mean(axis=1))
     length_error = float(weights @ [kind.error for kind in kinds])
-    reach = math.hypot(high - value, 2 * length_error * value, _LEAST_ERROR * value)
+    # Where the blended rates still differ, the result is only as good as their weights.
+    blend_error = _DOUBT_OF_WEIGHTS * float(weights @ np.abs(rates.mean(axis=0) - value))
+    reach = math.hypot(high - value, 2 * length_error * value, blend_error, _LEAST_ERROR * value)
     return Interval(value, max(0.0, value - reach), value + reach)

@@ -23,13 +23,12 @@ _SCOUT_SHARE, _DECIDER_SHARE = 0.07, 0.125
 _SETTLING, _MOST_STRETCH = 3.0, 2.0  # a queue settles in about this many requests, over its spare share squared
 _FEWEST_IN_A_STAGE = 10
 _SPARE_TIME, _SPARE_REQUESTS = 1.3, 1.4  # over the least with which a stage can pass
-_SAFE_RISK = 0.1  # of the share of slow requests that a target allows
+_SAFE_RISK, _LAST_TRY_RISK = 0.1, 0.02  # of the share of slow requests that a target allows
 _LIGHT_LOAD, _TYPICAL_LOAD = 0.2, 0.8
 _MANY_STAGES = 7
 _LATE = 0.45  # of the time for latency stages
 _WORTH_A_STAGE = 1.03  # times a rate that is already known
 _NEARLY = 0.87
-_FEW_REQUESTS = 5  # times the least with which a stage can pass
 _ENOUGH_TO_LOOK, _GLANCE_SHARE = 30, 0.13
 _SHORT_REPLY_S = 1.0
 
@@ -137,11 +136,10 @@ class LatencyPlanner:
         if quicker > _NEARLY * rate and self.stage_s(quicker) <= left.seconds / 2:
             return self._step(quicker, max(self._passing_s(quicker), left.seconds / 4), left, may_lower=False)
         # There is time for one stage, so a glance first shows what the queue does not, such as slow prefills.
+        rate = min(rate, self._server.highest_rate(self._aim.targets, _LAST_TRY_RISK) or rate)
         rate = self._rate_that_fits(rate, _NEARLY * left.seconds)
         if not self._done and (glance := self._glance(rate, left)):
             return glance
-        if rate * left.seconds < _FEW_REQUESTS * self._aim.fewest:  # then a single queue can spoil it
-            rate = min(rate, self._server.highest_rate(self._aim.targets, _SAFE_RISK / 5) or rate)
         enough_rate = (self._aim.fewest + 2 * math.sqrt(self._aim.fewest)) / max(1e-6, self._room_s(rate, left))
         if enough_rate < self._search.ceiling and not any(stage.verdict is Verdict.FAIL for stage in self._done):
             rate = max(rate, enough_rate)

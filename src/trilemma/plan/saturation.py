@@ -12,6 +12,7 @@ from trilemma.plan.stages import Stage
 LEAST_BAND, _WIDEST_BAND = 0.04, 0.15
 _NEARLY_LINEAR, _MOST_FAILED = 0.6, 0.05
 _LEAST_QUEUED, _SURELY_QUEUED = 0.1, 0.4  # of the clients
+_ROOM_TO_PREFILL = 1.25
 _SLOWER_FIRST_TOKEN = 3  # how much a busy server may stretch a prefill, with no queue
 Stop = Literal["plateau", "failures", "generator", "limit", "budget"]
 
@@ -130,6 +131,9 @@ class Ladder:
         # A rough stage may flatter a size that is below the number that the server was seen to decode at once.
         served = (best.pace.decoding or 0.0) / (1 + self.band) if self.has_queue(best) else 0.0
         knee = self.knee([stage for stage in self.stages if not stage.rough or self.size(stage) >= served], value)
+        concurrency = knee.concurrency
+        if concurrency and served and self.stages[0].rough:  # and it may slight the size that first filled the server
+            concurrency = min(concurrency, math.ceil(_ROOM_TO_PREFILL * served))
         return Saturation(
             value=round(value, 6),
             low=round(best.throughput_low * scale, 6),
@@ -137,7 +141,7 @@ class Ladder:
             reached=reached,
             stopped_by=self.stop or "budget",
             noise_band=round(self.band, 4),
-            concurrency=knee.concurrency,
+            concurrency=concurrency,
             batch_size=knee.batch_size,
             output_tokens_per_min=_per_minute(best.output_tokens_per_s),
             input_tokens_per_min=_per_minute(best.input_tokens_per_s),

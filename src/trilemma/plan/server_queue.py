@@ -23,6 +23,7 @@ from trilemma.records.table import Floats
 _SHARES = (np.arange(2000) + 0.5) / 2000
 _USUAL_SHARE = 0.95  # stands in for the percentile of a target that has none
 _HIGHEST_LOAD = 0.97
+_SAFE_SLOWDOWN = 0.6  # of what a limit on the pace allows, since the interval of a pace is wide
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +133,9 @@ class ServerQueue:
         batch = min(self.slots, max(1.0, queue.in_flight_at(1 - allowed) or self.slots))
         stretch = queue.service_s_at(batch) / queue.service_s_at(1)
         if target.metric in ("tpot", "itl"):
-            return (self.alone.token_ms or 0.0) * stretch <= target.limit
+            idle_ms = self.alone.token_ms or 0.0
+            usable = 1.0 if risk >= 1 else _SAFE_SLOWDOWN
+            return idle_ms * (stretch - 1) <= usable * (target.limit - idle_ms)
         unqueued_s = (self.alone.first_token_s or 0.0) * stretch
         if target.metric == "e2e":
             unqueued_s = float(

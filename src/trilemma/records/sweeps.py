@@ -55,7 +55,7 @@ class MeanLengths(msgspec.Struct, frozen=True):
     @property
     def variability(self) -> float:
         """The mean length of the replies that are open at any moment, over that of all replies. It is 1 + CV²."""
-        if not self.output_tokens:
+        if self.output_tokens < 1:
             return 1.0
         return max(1.0, self.squared_output / self.output_tokens**2)
 
