@@ -22,7 +22,7 @@ from trilemma.workload.lengths import Lengths
 
 TOKENS = 100
 LOWEST_LOAD = 0.6  # at which a plain queue's target is just met
-FIRST_SEED = 100  # constants were chosen on lower seeds
+FIRST_SEED = 200  # constants were chosen on lower seeds
 
 
 def lengths_of(mean, cv):

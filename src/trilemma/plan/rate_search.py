@@ -25,6 +25,7 @@ PRECISE, _FEWEST_TO_END = 0.05, 6  # an interval this narrow, as a share of the 
 _FIRST, _HIGHEST = 0.7, 0.97  # of saturation
 _BRACKETED, _MOST_SCOUTS, _BOLDNESS = 1.5, 4, 1.3
 _NEAR, _LEAST_STRADDLE, _WIDEST_STRADDLE = 0.9, 0.12, 0.55
+_LOWEST_STRADDLE, _STRAIGHT_FROM = 0.83, 0.75  # of the crossing's rate; further down, the scores level off
 _QUEUE_CYCLE = 8.0  # requests, over the spare share of saturation squared
 _FAR, _OUTRUN, _USUAL_DOUBT = 3.0, 0.5, 0.3
 _IDLE_IN_FLIGHT, _NO_BETTER, _LIGHT = 0.1, 0.05, 0.25
@@ -185,7 +186,7 @@ class RateSearch:
             return min(value, self.ceiling)
         is_stuck = not low and (is_last or len(self._points) > _FEWEST_TO_END)  # then a sure pass comes first
         if can_pass and can_fail and not is_stuck and (rate := self._for_the_line(value)):
-            return min(self.ceiling, max(rate, (1 - PRECISE) * low))
+            return min(self.ceiling, max(rate, (1 - PRECISE) * low, _LOWEST_STRADDLE * value))
         near = min(self._points, key=lambda point: abs(point.rate - value) / point.stage.window_s**0.5)
         narrowing = math.sqrt(near.stage.window_s / seconds)
         unsure = [
@@ -236,6 +237,8 @@ class RateSearch:
     def _line(self) -> Crossing | None:
         """Through the stages that are near the limit, and long enough to have passed."""
         near = [p for p in self._points if abs(p.score) < _NEAR and p.highest - p.lowest < math.inf and _is_smooth(p)]
+        lowest = _STRAIGHT_FROM * (self._crossing(0.0) or 0.0)
+        near = [p for p in near if p.rate >= lowest]
         rows = [(self._stretched(p.rate), p.score, p.stage.window_s, p.highest - p.lowest) for p in near]
         return crossing(*np.array(rows).reshape(-1, 4).T)
 
