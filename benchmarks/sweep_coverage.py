@@ -197,7 +197,17 @@ def held(rows):
 
 
 def main(sweeps="10", *words):
-    columns = ("Server", "Saturation within 4%", "Worst", "Held", "Verdict", "Rate's error", "Held", "Interval", "Time")
+    columns = (
+        "Server",
+        "Saturation within 4%",
+        "Worst",
+        "Held",
+        "Verdict",
+        "Rate's mean error",
+        "Held",
+        "Interval",
+        "Time",
+    )
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for cell in CELLS:
         if words and not any(word in cell.name for word in words):
