@@ -13,6 +13,7 @@ from trilemma.plan.fitting import POOR_ERROR, WORK, fit, poor_statistics
 from trilemma.plan.level_columns import TableLayout
 from trilemma.plan.level_runs import route_levels, run_levels
 from trilemma.plan.level_tables import LIMITS, levels_of, read_levels
+from trilemma.plan.open_replies import measured_until_the_first_open
 from trilemma.records.folder import MANIFEST
 from trilemma.records.served import read_runs_as_one
 from trilemma.records.sweeps import Kind, read_sweep, sweep_folder
@@ -48,6 +49,8 @@ def fit_sources(
             evidence += _of_another_tool(path, count, most, WORK // len(sources))
         else:
             table, manifest, folder = read_runs_as_one(path)
+            if sweep_folder(folder.parent):
+                table = measured_until_the_first_open(table)
             if manifest.gateway:
                 evidence += route_levels(table, manifest, str(folder), route, count, most)
                 continue
@@ -108,7 +111,8 @@ def _of_another_tool(path: Path, replicas: int, most_in_a_run: int, most: int) -
 def _sources(path: Path, replicas: int | None) -> Iterator[tuple[Path, int]]:
     if folder := sweep_folder(path):
         sweep = read_sweep(folder)
-        stages = (folder / entry.folder for entry in sweep.stages if entry.kind is not Kind.PROBE and not entry.void)
+        entries = [entry for entry in sweep.stages if entry.kind is not Kind.PROBE and not (entry.void or entry.rough)]
+        stages = (folder / entry.folder for entry in entries)
         yield from ((stage, replicas or sweep.replicas) for stage in stages if (stage / MANIFEST).exists())
     else:
         yield path, replicas or 1

@@ -20,12 +20,9 @@ _PROBLEMS_SHOWN = 10
 _WORDING = ("warnings", "note", "next_step", "cause", "assumed", "disclosure", "prices")
 _JUDGEMENTS = ("verdict", "exit_code", "low", "high", "more_requests", "more_seconds", "close", "saturated")
 _ESTIMATES_OF_A_SWEEP = (
-    "saturation",
-    "saturation_rps",
-    "max_rate",
-    "throughput_rps",
-    "throughput_low",
-    "throughput_high",
+    *("saturation", "saturation_rps", "batch_saturation", "max_rate", "totals", "binding_target", "out_of_reach"),
+    *("throughput_rps", "throughput_low", "throughput_high", "output_tokens_per_s", "input_tokens_per_s"),
+    *("missed_alone", "generator_saturated"),
 )
 _BY_ANOTHER_RULE = (*_WORDING, *_JUDGEMENTS, *_ESTIMATES_OF_A_SWEEP)
 
