@@ -130,9 +130,12 @@ class Bench:
 
     def _run_load(self, on_pulse: Callable[[Pulse], None], on_start: Callable[[int], None]) -> Ending:
         if (budget_s := self.traffic.budget_s) is None:
-            return self._conductor.run(on_pulse, on_start)
+            ending = self._conductor.run(on_pulse, on_start)
+            self._note_asked_lengths()
+            return ending
         from trilemma.jobs.steering import Steering
 
+        self._note_asked_lengths()
         warmup_s = self.traffic.window.warmup_s if self._settings.is_given("warmup") else None
         steering = Steering(self._conductor, self.folder, self._writer.manifest, budget_s, warmup_s)
 
@@ -142,6 +145,12 @@ class Bench:
 
         with contextlib.closing(steering):
             return self._conductor.run(steer, on_start)
+
+    def _note_asked_lengths(self) -> None:
+        """It loads the statistics, so a run that does not need it sooner calls it after its load."""
+        from trilemma.workload.mean_lengths import asked_output_lengths
+
+        self._writer.manifest.asked_output_tokens = asked_output_lengths(self.traffic)
 
     def opened(self) -> "Opened[Summary]":
         """From the folder, as `report` computes it. The statistics load only now, to keep the start quick."""

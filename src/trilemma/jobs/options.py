@@ -244,7 +244,7 @@ OPTIONS = (
            "(default: 10m)", example='"10m"'),
 
     Option("sweep", "budget", "TIME", parse_span, "the most time for a sweep, or for a run that sizes itself "
-           "(default: up to 10m)", "5m"),
+           "(default: up to 10m)", example='"10m"'),
     Option("sweep", "max_concurrency", "N", count_within(1, 10**6), "the most requests at a time that a sweep tries "
            "(default: 1,024 for each replica)", example="256"),
 

@@ -18,6 +18,7 @@ from trilemma.records.costs import Costs
 from trilemma.records.manifest import Ending, Manifest, Notice, SegmentEntry, Window
 from trilemma.twin.stored import Fitted
 from trilemma.version import __version__
+from trilemma.workload.mean_lengths import asked_output_lengths
 
 _CURVE, _CURVE_CALLS = (0.25, 0.5, 0.75, 1.0, 1.15, 1.3, 1.6, 2.0), 10_000
 
@@ -56,6 +57,7 @@ def scenario_of(
         started_unix=time.time(),
         window=traffic.window,
         settings=subject | workload.describe() | {"timeout_s": settings["timeout"]},
+        asked_output_tokens=asked_output_lengths(traffic),
         prices=None if parts[0].name else prices[0],
         costs=costs,
         declared=[own.text for own in settings["declared"]],

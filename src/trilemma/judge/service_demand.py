@@ -15,6 +15,7 @@ from trilemma.records.manifest import AskedLengths
 from trilemma.records.table import Floats
 
 _LEAST_EXPLAINED = 0.9  # of the variance; with less, the model chose its own lengths
+_MOST_LUCK = 5  # standard errors; beyond that, these requests were not drawn from the whole workload
 _HEAVY_TAIL = 1.4  # lognormal services give waits a longer tail than the exponential one that the queue assumes
 
 
@@ -53,7 +54,7 @@ def _from_asked_lengths(
         return None
     luck = lengths.mean - float(asked_tokens.mean())
     likely = 1 + slope * luck
-    if likely <= 0:
+    if likely <= 0 or abs(luck) > _MOST_LUCK * lengths.deviation / math.sqrt(count):
         return None
     error = math.sqrt(float(np.sum((residuals * (1 / count + luck * spread / leverage)) ** 2)))
     reach = float(special.stdtrit(count - 2, 1 - tail)) * error

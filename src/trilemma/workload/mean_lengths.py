@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
+from trilemma.records.manifest import AskedLengths
 from trilemma.records.sweeps import MeanLengths
 from trilemma.records.table import Floats
 from trilemma.workload.lengths import Lengths
@@ -29,6 +30,14 @@ def mean_lengths(traffic: Traffic) -> MeanLengths | None:
         rows.append((input_tokens, output_tokens, squared_output, context_tokens))
     shares = [segment.share for segment in traffic.segments]
     return MeanLengths(*np.average(rows, axis=0, weights=shares).tolist())
+
+
+def asked_output_lengths(traffic: Traffic) -> AskedLengths | None:
+    """The mean and deviation of the output lengths that a steady rate asks for. None for any other load."""
+    if not traffic.rate or (lengths := mean_lengths(traffic)) is None:
+        return None
+    variance = lengths.squared_output - lengths.output_tokens**2
+    return AskedLengths(round(lengths.output_tokens, 6), round(math.sqrt(max(0.0, variance)), 6))
 
 
 def _mean_input(segment: Segment, sample: Sequence[Request]) -> float:
