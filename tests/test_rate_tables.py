@@ -283,3 +283,13 @@ def test_a_time_unit_is_taken_where_something_settles_it(rows, layout, length_s)
 def test_a_time_unit_is_never_guessed(rows, layout):
     with pytest.raises(InputError, match=r"line \d+: timestamp is .*--trace-time-unit s .* or --trace-time-unit ms"):
         read(rows, **layout)
+
+
+def test_an_increase_over_grafanas_interval_is_a_count_for_each_row():
+    def export(window):
+        header = f'"Time","sum(increase(http_requests_total[{window}]))"'
+        return table(header, lambda unix, count: f"{stamp(unix)},{count}", COUNTS)
+
+    assert len(read(export("$__interval"))) == len(read(export("1m")))
+    with pytest.raises(InputError, match="--trace-rate-unit"):
+        read(export("$__rate_interval"))

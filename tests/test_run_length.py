@@ -8,11 +8,13 @@ import pytest
 
 import trilemma
 from benchmarks.default_runs import Requests, table_of
-from tests.made_up import manifest_of
+from tests.made_up import manifest_of, noisy, record, stored
 from trilemma.judge.stopping import Moment, StoppingRule
 from trilemma.judge.targets import Target
 from trilemma.load.conductor import Pulse
 from trilemma.records.manifest import Window
+from trilemma.records.record import Failure
+from trilemma.records.table import Table
 from trilemma.report.progress import Progress
 
 NOWHERE = "http://127.0.0.1:9 --model m"
@@ -22,14 +24,14 @@ def phases_follow_the_window(run):
     window = json.loads(Path(run.at("run"), "run.json").read_text())["window"]
     closes_s = window["warmup_s"] + window["duration_s"]
     arrivals = {}
-    for record in sorted(run.records, key=lambda record: record["start_s"]):
-        arrivals.setdefault(record["index"], record)
-    late_s = max(record["send_lag_ms"] for record in run.records) / 1000 + 0.25
-    for record in run.records:
-        start_s = arrivals[record["index"]]["start_s"]
-        if record["phase"] == "measure":
+    for call in sorted(run.records, key=lambda call: call["start_s"]):
+        arrivals.setdefault(call["index"], call)
+    late_s = max(call["send_lag_ms"] for call in run.records) / 1000 + 0.25
+    for call in run.records:
+        start_s = arrivals[call["index"]]["start_s"]
+        if call["phase"] == "measure":
             assert window["warmup_s"] - late_s <= start_s < closes_s + late_s
-        elif record["phase"] == "cooldown":
+        elif call["phase"] == "cooldown":
             assert start_s >= closes_s - late_s
     return window
 
@@ -146,6 +148,39 @@ def test_the_warm_up_follows_the_reply_time_and_a_server_that_is_still_getting_q
     assert warm_at_s(lambda start_s: 0.1, 0.5) == 5
     assert 40 <= warm_at_s(lambda start_s: 0.1, 20) <= 50
     assert 25 <= warm_at_s(lambda start_s: 0.1 + np.exp(-start_s / 10), 0.5) <= 60
+
+
+def stops_at_the_first_look(records, target):
+    rule = StoppingRule([Target.parse(target)], 600, warmup_s=0)
+    manifest = manifest_of(records, window=Window(0, 600), settings={"rate": 5, "arrival": "constant"})
+    return rule.look(Moment(16, 15.5, 1), Table.of(records), manifest)
+
+
+@pytest.mark.judges_the_generator
+def test_one_failure_or_one_pause_does_not_end_a_run_at_its_first_look():
+    calm = [record(n, start_s=n / 5) for n in range(78)]
+    one_failure = [*calm[:30], record(30, start_s=6, error=Failure.CUT), *calm[31:]]
+    paused = [record(n, start_s=9, send_lag_ms=9000 - n * 200) if 30 <= n < 45 else calm[n] for n in range(78)]
+    assert stops_at_the_first_look(calm, "e2e.mean<10s")
+    assert not stops_at_the_first_look(one_failure, "e2e.mean<10s")
+    assert not stops_at_the_first_look(paused, "e2e.mean<10s")
+
+
+def test_a_dry_run_counts_only_what_max_spend_allows(cli):
+    flags = "--rate 4 --target ttft.p95<1s --price-input 3 --price-output 15 --max-spend 0.01usd"
+    plan = cli(f"bench {NOWHERE} {flags} --dry-run --json")
+    assert plan.at("most") == {"requests": 4, "usd": 0.01}
+    assert "raise --max-spend" in plan.err
+
+
+@pytest.mark.parametrize("target", ["goodput>80%", "goodput>1/s", "goodput>1000/s"])
+def test_every_report_shows_a_goodput_target(cli, target):
+    stored("run", noisy(), "ttft.p95<1s", target)
+    run = cli("report run --html a.html --junit a.xml --markdown a.md --csv a.csv --evidence pack")
+    assert run.code == (1 if target == "goodput>1000/s" else 0)
+    assert all("Good requests" in Path(name).read_text() for name in ("a.html", "a.md"))
+    assert cli("verify pack").code == 0
+    assert cli("compare run run --html b.html").code == 0
 
 
 def test_progress_names_what_is_still_open(capsys):

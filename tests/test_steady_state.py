@@ -19,7 +19,7 @@ from trilemma.judge.summary import summary_of as summary_of_part
 from trilemma.judge.targets import Target
 from trilemma.records.manifest import AskedLengths, SegmentEntry, Window
 from trilemma.records.record import Failure
-from trilemma.records.table import Table
+from trilemma.records.table import Table, code_of
 
 
 def queue(rate, slots, **fields):
@@ -143,6 +143,32 @@ def test_a_server_that_refuses_at_its_limit_builds_no_queue():
             ends_s.append(start_s + 2)
     load = {"settings": {"rate": 5.5, "arrival": "poisson"}, "window": Window(0, 270)}
     assert summary_of(records, "ttft.p90<110ms", **load).verdict == "pass"
+
+
+def test_errors_that_come_at_any_load_are_not_taken_for_the_servers_limit():
+    server = Server(Cell(256, 10, 1, 0.95))
+    requests = server.play(1, 90)
+    window = Window(10, 80)
+    table = table_of(requests, np.ones(len(requests.start_s), bool), window)
+    table.columns["error"] = np.where(table["index"] % 50 == 0, float(code_of(Failure.SERVER_ERROR)), 0.0)
+    run = part_of(table, manifest_of([], window=window, settings={"rate": server.rate, "arrival": "poisson"}), [])
+    assert not run.steady_state.is_trusted
+
+
+def test_a_long_first_token_that_does_not_depend_on_load_is_no_wait():
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        start_s = np.cumsum(rng.exponential(1 / 20, 2800))
+        first_s = start_s + rng.lognormal(math.log(3), 0.5, len(start_s))  # its p95 is 6.8 s
+        requests = Requests(start_s, first_s, first_s + 0.1, np.full(len(start_s), 6.0))
+        assert judged(requests, 20, Window(15, 120), "ttft.p95<10s").verdict == "pass"
+
+
+def test_goodput_does_not_pass_on_a_run_that_missed_its_queue():
+    server = Server(Cell(16, 2, 1, 0.65))  # 95.5% of its requests start within 300 ms
+    goodputs = [fixed_run(server, seed, 80, "ttft.p50<300ms", "goodput>97%").targets[1] for seed in range(1, 61)]
+    assert sum(goodput.measured > 0.99 for goodput in goodputs) >= 5
+    assert sum(goodput.verdict == "pass" for goodput in goodputs) <= 1
 
 
 def test_a_segment_that_goes_first_is_not_charged_with_the_others_waits():

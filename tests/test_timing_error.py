@@ -60,7 +60,7 @@ def test_a_closed_loops_idle_time_raises_the_upper_end_of_its_throughput():
     closed = {"settings": {"concurrency": 1}, "window": Window(1, 140)}
     late = [record(n, start_s=n * 0.145, send_lag_ms=5.0) for n in range(1000)]
     punctual = [record(n, start_s=n * 0.145) for n in range(1000)]
-    assert verdicts(late, "throughput.requests>7.1/s", **closed) == ["undecided"]
+    assert verdicts(late, "throughput.requests>7.1/s", "goodput>7.1/s", **closed) == ["undecided", "undecided"]
     assert verdicts(punctual, "throughput.requests>7.1/s", **closed) == ["fail"]
 
 

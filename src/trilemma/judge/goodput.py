@@ -10,6 +10,8 @@ from trilemma.judge.intervals import Interval
 from trilemma.judge.measures import delivery_interval
 from trilemma.judge.needs import FEWEST, as_observed
 from trilemma.judge.sample import Sample
+from trilemma.judge.steady import SteadyState
+from trilemma.judge.steady_bounds import WAITING_METRICS, steady_good_share
 from trilemma.judge.targets import LATENCIES, SHARE, Target, targets_of
 from trilemma.judge.throughput import Deliveries
 from trilemma.judge.timing_error import latency_bounds_ms
@@ -24,6 +26,22 @@ def goodput_interval(sample: Sample, target: Target, limits: Sequence[Target]) -
     if good is None or surely_good is None or maybe_good is None:
         return None
     return good.joined(surely_good.low, maybe_good.high)
+
+
+def with_steady_waits(interval: Interval, sample: Sample, limits: Sequence[Target], steady: SteadyState) -> Interval:
+    """The interval, reaching down to the goodput that the worst queue's waits would leave."""
+    marks = _good_requests(sample, limits)
+    if marks is None or not marks[0][sample.sent].any():
+        return interval
+    good = marks[0]
+    room_ms = np.where(good, math.inf, -1.0)
+    for segment in sample.table.segments:
+        rows = sample.table.in_segment(segment) & good
+        for limit in targets_of(limits, segment):
+            if limit.metric in WAITING_METRICS and limit.scope is None:
+                room_ms[rows] = np.fmin(room_ms, limit.limit - sample.per_request(limit.metric))[rows]
+    kept = steady_good_share(sample, room_ms, steady) / float(good[sample.sent].mean())
+    return interval.joined(interval.value * kept, interval.value)
 
 
 def _good_requests(sample: Sample, limits: Sequence[Target]) -> tuple[Mask, Mask, Mask] | None:

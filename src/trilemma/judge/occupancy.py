@@ -13,12 +13,14 @@ import numpy as np
 from trilemma.judge.queueing import Queue
 from trilemma.judge.sample import Sample
 from trilemma.judge.service_demand import demand_of
-from trilemma.records.table import Floats
+from trilemma.records.table import Floats, Mask
 
 _ROUNDING_S = 1e-5
 _LEAST_PEAKEDNESS = 0.01
 _MODEL_ERROR = 0.01  # Erlang's chance of a wait is a little too high for services of equal length
 _LEAST_SPREAD = 0.01  # requests in the batch; less is rounding
+_UNRELATED = 0.05
+_LOOSELY_RELATED = 0.5
 _SURE_SLOPE = 3.0  # standard errors
 
 
@@ -94,11 +96,25 @@ def _served_from_s(calls: Sample) -> Floats:
     found_a_slot = calls.ok & (calls.in_flight < max(1, (began - ended).max()))
     for name in table.segments:
         rows = streamed & table.in_segment(name)
-        if (rows & found_a_slot).any():
-            from_s[rows] = first_s[rows] - table["ttft_ms"][rows & found_a_slot].mean() / 1000
-        elif rows.any():
-            from_s[rows] = first_s[rows] - table["ttft_ms"][rows].min() / 1000
+        if rows.any() and (own_ms := _unqueued_ttft_ms(calls, rows, found_a_slot)) is not None:
+            from_s[rows] = first_s[rows] - own_ms / 1000
     return from_s
+
+
+def _unqueued_ttft_ms(calls: Sample, rows: Mask, found_a_slot: Mask) -> float | None:
+    """The mean time to a first output without any wait. None if that time does not rise with the load at all."""
+    ttft_ms = calls.table["ttft_ms"]
+    measured = rows & calls.ok
+    unqueued = rows & found_a_slot
+    if measured.any() and np.ptp(ttft_ms[measured]) and np.ptp(calls.in_flight[measured]):
+        correlation = np.corrcoef(calls.in_flight[measured], ttft_ms[measured])[0, 1]
+        if correlation < _UNRELATED + 1 / math.sqrt(measured.sum()):
+            return None
+        if correlation < _LOOSELY_RELATED:  # most of it is the request's own, as with hidden reasoning
+            unqueued |= measured & (calls.in_flight <= np.quantile(calls.in_flight[measured], 0.25))
+    if unqueued.any():
+        return float(ttft_ms[unqueued].mean())
+    return float(ttft_ms[rows].min())
 
 
 def _levels(starts_s: Floats, served_from_s: Floats, ends_s: Floats) -> _Levels:

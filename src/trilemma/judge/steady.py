@@ -34,6 +34,7 @@ FEWEST_PERIODS = 5
 _TRUSTED_WAITS = 400  # then a twentieth of them, those behind a p95, are two for each section of the run
 _REFUSALS = (Failure.QUOTA, Failure.SHED, Failure.SERVER_ERROR)
 _NEAR_THE_PEAK = 0.9
+_MOSTLY = 0.5
 
 
 class SteadyView(msgspec.Struct, kw_only=True):
@@ -175,4 +176,6 @@ def _refuses_at_its_peak(calls: Sample) -> bool:
     if refused.sum() < FEWEST:
         return False
     in_flight = calls.in_flight
-    return bool(np.median(in_flight[refused]) >= math.floor(_NEAR_THE_PEAK * in_flight.max()))
+    level = np.median(in_flight[refused])
+    is_a_limit = refused[calls.sent & (in_flight >= level)].mean() > _MOSTLY  # and not errors that come at any load
+    return bool(is_a_limit and level >= math.floor(_NEAR_THE_PEAK * in_flight.max()))

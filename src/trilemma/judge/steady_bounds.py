@@ -11,11 +11,11 @@ from trilemma.judge.occupancy import Occupancy
 from trilemma.judge.queueing import Queue
 from trilemma.judge.sample import Sample
 from trilemma.judge.steady import FEWEST_PERIODS, SteadyState
-from trilemma.judge.targets import Statistic, Target
+from trilemma.judge.targets import SHARE, Statistic, Target
 from trilemma.records.table import Floats, Mask
 from trilemma.units import format_ms, format_number
 
-_WAITING_METRICS = ("ttft", "first_answer", "e2e")
+WAITING_METRICS = ("ttft", "first_answer", "e2e")
 _PACE_METRICS = ("tpot", "itl", "e2e")
 _UNSEEN_SHARE = 0.05  # of the steady state that a mean may leave unseen
 _UNEXPLAINED = 0.25
@@ -35,7 +35,7 @@ def depends_on_load(target: Target) -> bool:
 def queue_explains_tail(sample: Sample, target: Target, steady: SteadyState) -> bool:
     """Whether nearly all of the tail comes from waiting for a slot, which `widened` bounds until the run is trusted."""
     occupancy = steady.occupancy
-    if occupancy is None or steady.refuses or target.scope is not None or target.metric not in _WAITING_METRICS:
+    if occupancy is None or steady.refuses or target.scope is not None or target.metric not in WAITING_METRICS:
         return False
     latencies_ms = sample.per_request(target.metric)
     known = sample.ok & ~np.isnan(latencies_ms)
@@ -55,11 +55,25 @@ def widened(interval: Interval, sample: Sample, target: Target, steady: SteadySt
         return interval.joined(interval.value, _refused_share(occupancy))
     if target.metric in _PACE_METRICS:
         interval = interval.joined(interval.value, interval.value * occupancy.slowdown)
-    if target.metric in _WAITING_METRICS and len(sample.ordered(target.metric)):
+    if target.metric in WAITING_METRICS and len(sample.ordered(target.metric)):
         least_ms = _with_waits_ms(sample, target, occupancy.best, 1.0)
         most_ms = _with_waits_ms(sample, target, occupancy.worst, occupancy.slowdown)
         interval = interval.joined(least_ms if math.isfinite(interval.low) else math.inf, most_ms)
     return interval
+
+
+def steady_good_share(sample: Sample, room_ms: Floats, steady: SteadyState) -> float:
+    """The share of good requests in the worst queue. `room_ms` is how long each could have waited and still be good."""
+    occupancy = steady.occupancy
+    if occupancy is None or steady.is_trusted:
+        return 1.0
+    queue = occupancy.worst
+    room_ms = room_ms[sample.sent & _found_a_slot(sample, queue)]
+    if not queue.is_stable or not len(room_ms):
+        return 0.0
+    wait_ms = max(1e-6, queue.wait_s * 1000 * _priority(sample, queue))
+    chances = 1 - queue.wait_chance * np.exp(-np.maximum(0, room_ms) / wait_ms)
+    return float(np.mean(np.where(room_ms < 0, 0.0, chances)))
 
 
 def shortfall(target: Target, steady: SteadyState) -> Shortfall | None:
@@ -73,7 +87,7 @@ def shortfall(target: Target, steady: SteadyState) -> Shortfall | None:
             reason = f"the load takes {format_ms(steady.built_up_s * 1000)} to build up; after that, {reason}"
         return Shortfall(reason, steady.missing_s)
     occupancy = steady.occupancy
-    is_bounded = target.scope is None and (target.metric in _WAITING_METRICS or target.name == "errors")
+    is_bounded = target.scope is None and (target.metric in WAITING_METRICS or target.name == "errors")
     if occupancy is None or steady.is_trusted or is_bounded:
         return None
     if occupancy.worst.share_above(occupancy.peak_in_flight + 1) > _left_out(target):
@@ -101,6 +115,8 @@ def _left_out(target: Target) -> float:
     """The share of requests that the target allows to be worse than its limit."""
     if target.statistic is Statistic.PERCENTILE:
         return 1 - target.share
+    if target.unit is SHARE:
+        return 1 - target.limit if target.name == "goodput" else target.limit
     return _UNSEEN_SHARE
 
 

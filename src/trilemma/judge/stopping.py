@@ -17,6 +17,7 @@ import numpy as np
 from scipy import special
 
 from trilemma.judge.health import findings_of
+from trilemma.judge.intervals import share_interval
 from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.needs import TAIL, USUAL_DURATION_S, as_observed, longest_warmup_s
 from trilemma.judge.parts import Part
@@ -25,7 +26,8 @@ from trilemma.judge.ruling import rule
 from trilemma.judge.sample import Sample
 from trilemma.judge.steady import warmup_s_for
 from trilemma.judge.summary import part_of
-from trilemma.judge.targets import Target
+from trilemma.judge.targets import Statistic, Target
+from trilemma.judge.verdicts import TOLERATED_FAILURES
 from trilemma.records.manifest import Ending, Manifest, Window
 from trilemma.records.record import Phase
 from trilemma.records.table import Floats, Table, code_of
@@ -113,15 +115,16 @@ def _has_settled(warmup: Sample, moment: Moment) -> bool:
 
 
 def _change(latencies_ms: Floats) -> int:
-    """-1 if the last third is clearly quicker than the middle one, 1 if it is clearly slower, and else 0."""
+    """-1 if latency has fallen and the last third is still quicker than the middle one, 1 if it is rising, else 0."""
     if len(latencies_ms) < _FEWEST_FOR_A_TREND:
         return 0
-    _, middle, last = np.array_split(latencies_ms, 3)
+    first, middle, last = np.array_split(latencies_ms, 3)
     before_ms = float(np.median(middle))
     after_ms = float(np.median(last))
     above = float(np.mean(last > before_ms))
     by_chance = float(special.ndtri(1 - TAIL)) * math.sqrt(0.5 / len(last))
-    if after_ms * _LEAST_CHANGE < before_ms and above < 0.5 - by_chance / 2:
+    fell_from_ms = max(before_ms, float(np.median(first)))
+    if after_ms * _LEAST_CHANGE < fell_from_ms and above < 0.5 - by_chance / 2:
         return -1
     if after_ms > before_ms * _LEAST_CHANGE and above > 0.5 + by_chance / 2:
         return 1
@@ -146,9 +149,23 @@ def _open_targets(run: Part) -> list[Judgement]:
     saturated = bool(findings_of(run.calls).undelivered)
     parts = [run, *run.segments, *run.tenants.values()]
     judged = [(part, judgement) for part in parts for judgement in rule(part, saturated=saturated)]
+    if saturated and _window_s(run) < USUAL_DURATION_S:  # one pause of the host weighs less in a longer window
+        return [judgement for _, judgement in judged]
     if run.is_outrun() and any(judgement.verdict is Verdict.FAIL for _, judgement in judged):
         return []
     return [judgement for part, judgement in judged if _is_open(part, judgement)]
+
+
+def _window_s(part: Part) -> float:
+    return part.calls.manifest.window.duration_s or 0.0
+
+
+def _may_fail_by_chance(sample: Sample) -> bool:
+    """A mean fails on a share of failed requests. Once there are any, that share must be sure to lie on one side."""
+    if not sample.failed.any():
+        return False
+    failures = share_interval(sample.failed[sample.sent], sample.tail)
+    return failures.low <= TOLERATED_FAILURES < failures.high
 
 
 def _is_open(part: Part, judgement: Judgement) -> bool:
@@ -158,12 +175,14 @@ def _is_open(part: Part, judgement: Judgement) -> bool:
         return False
     if target.name == "quality":  # answers are scored after the load, so it only has to ask every case
         return any(leaf.calls.sent.sum() < cases_in_set(leaf.calls) for leaf in part.leaves)
+    view = part.view(target.scope) or calls
+    if target.statistic is Statistic.MEAN and not part.judges_errors(target.scope) and _may_fail_by_chance(view):
+        return True
     if judgement.verdict is Verdict.FAIL:
         return False
     if as_observed(target) and judgement.measured is not None:
-        return (calls.manifest.window.duration_s or 0.0) < USUAL_DURATION_S
+        return _window_s(part) < USUAL_DURATION_S
     if judgement.verdict is Verdict.PASS:
         return False
-    view = part.view(target.scope) or calls
     is_at_the_limit = judgement.measured == judgement.limit and judgement.note is None
     return bool(judgement.more_requests or is_at_the_limit or part.is_outrun() or not view.sent.any())

@@ -13,7 +13,7 @@ import numpy as np
 from trilemma.judge.intervals import Interval
 from trilemma.judge.sample import Sample, scale_of
 from trilemma.judge.statistics import Ordered
-from trilemma.judge.targets import LATENCIES, Statistic, Target
+from trilemma.judge.targets import LATENCIES, PER_SECOND, Statistic, Target
 from trilemma.records.table import Floats
 
 _CUTS = 24
@@ -30,7 +30,7 @@ class _Errors(NamedTuple):
 
 
 def with_timing_error(interval: Interval, sample: Sample, target: Target) -> Interval:
-    if target.metric == "throughput":
+    if target.unit is PER_SECOND:
         return _of_throughput(interval, sample)
     if target.metric not in LATENCIES or not len(ordered := sample.ordered(target.metric)):
         return interval

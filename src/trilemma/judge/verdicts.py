@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trilemma.judge.cache_hits import cache_note
-from trilemma.judge.goodput import goodput_interval
+from trilemma.judge.goodput import goodput_interval, with_steady_waits
 from trilemma.judge.intervals import Interval
 from trilemma.judge.judgement import Judgement, Verdict, unjudged
 from trilemma.judge.measures import measure, steady_share
@@ -44,7 +44,7 @@ def judge(
     if interval is None:
         result = unjudged(target, _why_unknown(sample, target))
     else:
-        result = _judge_interval(sample, target, interval, steady)
+        result = _judge_interval(sample, target, interval, steady, limits)
         result.note = result.note or cache_note(sample, target)
 
     failed = sample.failed.sum() / max(1, sample.sent.sum())
@@ -62,10 +62,14 @@ def _verdict_of(interval: Interval, target: Target) -> Verdict:
     return Verdict.PASS if target.admits(interval.low) else Verdict.FAIL
 
 
-def _judge_interval(sample: Sample, target: Target, sampled: Interval, steady: SteadyState | None) -> Judgement:
+def _judge_interval(
+    sample: Sample, target: Target, sampled: Interval, steady: SteadyState | None, limits: Sequence[Target]
+) -> Judgement:
     """The sampling interval is widened by the generator's timing error, and then for the steady state."""
     timed = with_timing_error(sampled, sample, target)
     interval = widened(timed, sample, target, steady) if steady else timed
+    if steady and target.name == "goodput":
+        interval = with_steady_waits(interval, sample, limits, steady)
     result = unjudged(target, None)
     result.measured, result.low, result.high = (float(f"{figure:.12g}") for figure in interval)
     result.infinitely_slow = math.isinf(interval.value)

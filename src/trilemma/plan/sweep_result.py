@@ -8,7 +8,7 @@ import msgspec
 
 from trilemma.judge.declared import Declared, left_over, mark_close
 from trilemma.judge.judgement import Judgement, Verdict, unjudged
-from trilemma.judge.targets import LATENCIES, Statistic, Target
+from trilemma.judge.targets import LATENCIES, SHARE, Statistic, Target
 from trilemma.judge.warnings import SATURATED
 from trilemma.plan.rate_search import MaxRate, RateSearch, excess
 from trilemma.plan.saturation import Saturation
@@ -90,7 +90,8 @@ class SweepSummary(msgspec.Struct, kw_only=True):
 def is_searched(target: Target) -> bool:
     """Whether each stage is judged by it. A lower rate never makes such a target harder."""
     each = target.metric == "cost" and target.statistic is not Statistic.OTHER
-    return target.scope != "cold" and (target.metric in LATENCIES or target.name in ("errors", "cache.hits") or each)
+    is_a_share = target.name in ("errors", "cache.hits", "goodput") and target.unit is SHARE
+    return target.scope != "cold" and (target.metric in LATENCIES or is_a_share or each)
 
 
 def is_total(target: Target) -> bool:

@@ -72,7 +72,7 @@ def forecast(
     if traffic.budget_s:
         most = outlay(None if warmup is None or measured is None else warmup + measured)
         if max_spend_usd is not None:
-            most.usd = min(max_spend_usd, math.inf if most.usd is None else most.usd)
+            most = _within(most, max_spend_usd, each)
     needs = []
     named = [segment for segment in traffic.segments if segment.name]
     for segment in (None, *named):
@@ -103,6 +103,12 @@ def forecast(
         window_s=traffic.window.duration_s
         or (float(traffic.trace.times_s[(measured or 1) - 1]) if traffic.trace else None),
     )
+
+
+def _within(outlay: Outlay, max_spend_usd: float, each_usd: float | None) -> Outlay:
+    if outlay.usd is not None and outlay.usd <= max_spend_usd:
+        return outlay
+    return Outlay(int(max_spend_usd / each_usd) if each_usd else outlay.requests, max_spend_usd)
 
 
 def _mean_cost(traffic: Traffic, prices: list[Prices], rows: int | None) -> float:
@@ -143,6 +149,9 @@ def shortfalls(plan: Forecast) -> Iterator[str]:
         elif need.requests and planned is not None and planned < need.requests:
             plans = f"its --budget allows {planned:,}" if plan.budget_s else f"this run plans {planned:,}"
             yield f"{need.target} can pass only with {counted(need.requests, 'request')}; {plans}."
+    fewest_usd = plan.for_verdict.usd if plan.for_verdict else None
+    if plan.budget_s and limit is not None and fewest_usd is not None and fewest_usd > limit:
+        yield f"The fewest requests for a pass may cost {format_usd(fewest_usd)}; raise --max-spend."
     cost = (plan.warmup.usd or 0) + (plan.measured.usd or 0)
     if limit is not None and cost > limit and not plan.budget_s:
         warmup = ", or spend less on --warmup" if plan.warmup.usd and plan.warmup.usd > limit / 2 else ""

@@ -21,6 +21,7 @@ TITLES = {
     "errors": "Failed requests",
     "throughput.requests": "Requests served",
     "throughput.tokens": "Tokens served",
+    "goodput": "Good requests",
     "burst.degraded": "Degraded in a burst",
     "autoscale.lag": "Time to scale up",
     "failover.lost": "Lost in a failover",
@@ -41,6 +42,7 @@ _IN_A_SENTENCE = {
     "failover.lost": "the loss in a failover",
     "throughput.requests": "throughput",
     "throughput.tokens": "token throughput",
+    "goodput": "goodput",
 }
 
 

@@ -100,6 +100,8 @@ def names_a_count(name: str) -> bool:
 def names_a_counter(name: str) -> bool:
     """Prometheus ends the name of a running total in _total, or in _count for a histogram."""
     text = _without_labels(name).lower()
+    if re.search(r"\b(i?rate|increase)\(", text):
+        return False
     if re.search(r"_total\b|_seconds_count\b|cumulative", text):
         return True
     return bool(re.search(r"_count\b", text)) and (":" in text or "{" in name)
@@ -136,6 +138,8 @@ def names_a_view(name: str) -> bool:
 def _unit_of_promql(query: str) -> RateUnit | None:
     """rate() is per second, and increase() is per its range. Any arithmetic but a change of unit leaves it unknown."""
     period_s = 1.0
+    if "increase(" in query and re.search(r"\[\$\{?__interval\}?\]", query):  # Grafana's name for the rows' step
+        return None if re.search(r"[*/]", query) else PER_INTERVAL
     if "increase(" in query:
         window = re.search(r"\[(\w+)\]", query)
         period_s = _period_s(window[1]) if window else 0.0
