@@ -187,3 +187,10 @@ def test_a_default_size_for_long_heavy_tailed_replies_holds_in_a_far_longer_run(
     working = sized.at("replicas.needed") - sized.at("replicas.spares")
     longer = cli(f"predict {flags} --replicas {working} --seed 9 --warmup 1h --duration 10h")
     assert (sized.code, longer.at("latency_ms.ttft.p95") < 2000) == (0, True)
+
+
+def test_they_agree_where_the_load_is_beyond_what_the_twin_has_seen(cli):
+    line = (
+        f"{Path(__file__).parent / 'samples/twin-v1.json'} --rate 5 --price-replica-hour 1 --target ttft.p95<1s --json"
+    )
+    assert cli(f"size {line} --autoscale none").at("replicas.needed") == cli(f"size {line}").at("replicas.needed")

@@ -40,6 +40,7 @@ _WINDOW_GROWTH = 1.4
 _FEWEST_LIVES = 3
 _FEWEST_FOR_A_TREND = 15
 _LEAST_CHANGE = 1.2
+_STILL_FALLING = 1.1
 
 
 class Moment(NamedTuple):
@@ -124,7 +125,8 @@ def _change(latencies_ms: Floats) -> int:
     above = float(np.mean(last > before_ms))
     by_chance = float(special.ndtri(1 - TAIL)) * math.sqrt(0.5 / len(last))
     fell_from_ms = max(before_ms, float(np.median(first)))
-    if after_ms * _LEAST_CHANGE < fell_from_ms and above < 0.5 - by_chance / 2:
+    has_fallen = after_ms * _LEAST_CHANGE < fell_from_ms and after_ms * _STILL_FALLING < before_ms
+    if has_fallen and above < 0.5 - by_chance / 2:
         return -1
     if after_ms > before_ms * _LEAST_CHANGE and above > 0.5 + by_chance / 2:
         return 1

@@ -76,7 +76,7 @@ class Scenario:
         if self.plan is None or (course := sample.table.course) is None:
             return [Served("", self.fitted, sample, self.setup.replicas)]
         found = [
-            Served(pool.name, pool.speed, sample.within(rows), np.asarray(course.components[number].ready))
+            Served(pool.name, pool.speed, sample.within(rows), _count_of(course.components[number].ready))
             for number, pool in enumerate(self.plan.pools)
             if isinstance(pool.speed, Fitted) and (rows := sample.ok & (sample.table["pool"] == number)).any()
         ]
@@ -104,6 +104,14 @@ class Scenario:
         return replace(
             self, demand=part, manifest=manifest, plan=self.plan and self.plan.from_moment(start_s, length_s)
         )
+
+
+def _count_of(ready: Sequence[float]) -> Count:
+    """A pool whose size never changes is judged as the plain fleet that it is, so that every command agrees on it."""
+    counts = np.asarray(ready)
+    if len(counts) and counts[0] >= 1 and not np.ptp(counts):
+        return round(float(counts[0]))
+    return counts
 
 
 def is_overloaded(summary: Summary) -> bool:
