@@ -36,7 +36,7 @@ from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
 
 ENGINE = 0  # in place of a number of slots
-SERVERS = (1, 8, 64, 256, ENGINE)
+SERVERS = (ENGINE, 1, 8, 64, 256)
 REPLIES_S = (0.2, 2.0, 10.0, 30.0)
 VARIATIONS = (0.0, 1.0, 1.5)
 LOADS = (0.5, 0.8, 0.9, 0.98)
@@ -62,7 +62,9 @@ class Cell(NamedTuple):
     @property
     def is_for_tuning(self):
         """The rule's few constants were chosen with these cells in view, and the others were only run afterwards."""
-        return self.slots in (1, 64) and self.cv in (0.0, 1.0)
+        if self.slots == ENGINE:
+            return self.reply_s < 30
+        return self.slots < 256 and not (self.reply_s == 30 and self.cv == 1.5)
 
     @property
     def seed(self):

@@ -19,7 +19,7 @@ def test_a_run_is_judged_priced_and_recomputed(serve, bench, cli):
     assert run.at("cost_usd.total") == pytest.approx(80 * (7 * 3 + 3 * 15) / 1e6)
     assert (run.code, run.at("verdict"), run.at("source")) == (0, "pass", "measured")
     assert cli(f"report {run.at('run')} --json").json == run.json
-    assert cli(f"report {run.at('run')} --target e2e.p50<1us").code == 1
+    assert cli(f"report {run.at('run')} --target cost.mean<0.00001usd").code == 1
     repriced = cli(f"report {run.at('run')} --price-input 6 --price-output 30 --json")
     assert repriced.at("cost_usd.total") == pytest.approx(2 * run.at("cost_usd.total"))
 

@@ -39,7 +39,7 @@ def phases_follow_the_window(run):
 @pytest.mark.parametrize("load", ["--rate 40", "--concurrency 2", "--rate 20 --turns 2 --think-time 100ms"])
 def test_a_run_stops_when_its_targets_are_decided(serve, cli, load):
     server = serve(lambda call: call.stream(gap=0.002))
-    run = cli(f"bench {server.url} {load} --budget 24s --target ttft.p50<10s --target e2e.p50<1us --json")
+    run = cli(f"bench {server.url} {load} --budget 24s --target ttft.p50<10s --target throughput.requests>1M/s --json")
     assert [target["verdict"] for target in run.at("targets")] == ["pass", "fail"]
     window = phases_follow_the_window(run)
     assert window["warmup_s"] + window["duration_s"] < 24

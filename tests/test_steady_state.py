@@ -100,6 +100,16 @@ def test_prompts_of_varied_lengths_do_not_hide_how_full_the_slots_are():
     assert run.steady_state.occupancy.likely.utilisation == pytest.approx(0.95, abs=0.02)
 
 
+@pytest.mark.parametrize("reply_s", [0.2, 2])
+def test_an_engines_capacity_is_read_from_how_its_requests_slowed_each_other(reply_s):
+    server = Server(Cell(ENGINE, reply_s, 0, 0.9))
+    requests = server.play(1, 260)
+    window = Window(30, 200)
+    manifest = manifest_of([], window=window, settings={"rate": server.rate, "arrival": "poisson"})
+    run = part_of(table_of(requests, np.ones(len(requests.start_s), bool), window), manifest, [])
+    assert run.steady_state.occupancy.likely.utilisation == pytest.approx(0.9, abs=0.025)
+
+
 def test_the_lengths_that_were_asked_for_take_the_luck_out_of_the_demand():
     lengths = AskedLengths(500, 750)
     rng = np.random.default_rng(2)

@@ -5,7 +5,6 @@ the slots that the run demonstrated, and a demand at the upper end of what the m
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +12,15 @@ import numpy as np
 from trilemma.judge.queueing import Queue
 from trilemma.judge.sample import Sample
 from trilemma.judge.service_demand import demand_of
+from trilemma.judge.sharing import sharing_of
 from trilemma.records.table import Floats, Mask
 
 _ROUNDING_S = 1e-5
 _LEAST_PEAKEDNESS = 0.01
 _MODEL_ERROR = 0.01  # Erlang's chance of a wait is a little too high for services of equal length
-_LEAST_SPREAD = 0.01  # requests in the batch; less is rounding
 _UNRELATED = 0.05
 _LOOSELY_RELATED = 0.5
-_SURE_SLOPE = 3.0  # standard errors
+_ENGINE_ERROR = 0.04  # an engine that works in steps has somewhat larger batches than the queue gives it
 
 
 class Occupancy(NamedTuple):
@@ -50,33 +49,33 @@ def occupancy_of(calls: Sample, rate: float) -> Occupancy:
     levels = _levels(table["start_s"], served_from_s, calls.end_s)
     service_s = np.maximum(calls.end_s - served_from_s, 1e-6)[ok]
 
-    company = _mean_served(levels, served_from_s[ok], service_s)
-    mean_served = float(np.average(company, weights=service_s))
-    slope = _relative_slowdown(calls, service_s, company - mean_served)
-    slope = min(slope, 1 / mean_served)  # no more than in proportion to the batch
-    demands_s = service_s / np.maximum(0.1, 1 + slope * (company - mean_served))
-    mean_s = float(demands_s.mean())
-
+    mean_s = float(service_s.mean())
     slots = _slots_shown(levels, calls.window_s[1], mean_s)
+    mean_served = _mean_batch(calls, service_s, slots)
+    sharing = sharing_of(calls, _mean_served(levels, served_from_s[ok], service_s), service_s, mean_served)
+    demands_s = service_s / sharing.stretches
     scale = max(1.0, 1 / slots)  # under one slot, part of each service was taken for a wait
     arrival_variation = _arrival_variation(calls)
-    slowdown_s = mean_s * slope
-    demand = demand_of(
-        demands_s / mean_s, table["asked_output_tokens"][ok], calls.manifest.asked_output_tokens, calls.tail
-    )
-    measured = Queue(
-        rate=rate * float(ok.sum() / calls.sent.sum()),
-        slots=slots * scale,
-        service_s=scale * (mean_s - slowdown_s * mean_served),
-        slowdown_s=slowdown_s,
-        arrival_variation=arrival_variation,
-        service_variation=demand.variation,
-        peakedness=_peakedness(arrival_variation, demands_s),
-    )
-    likely = measured.slowed(demand.likely)
-    best = measured.slowed(demand.least * (1 - _MODEL_ERROR))
-    worst = replace(measured.slowed(demand.most), service_variation=demand.cautious_variation)
-    slowdown = max(1.0, 1 + slope * (worst.mean_batch - mean_served))
+    asked_tokens = table["asked_output_tokens"][ok]
+    demand = demand_of(demands_s / demands_s.mean(), asked_tokens, calls.manifest.asked_output_tokens, calls.tail)
+    peakedness = _peakedness(arrival_variation, demands_s)
+
+    def queue_with(shared: float, factor: float, variation: float) -> Queue:
+        return Queue(
+            rate=rate * float(ok.sum() / calls.sent.sum()),
+            slots=slots * scale,
+            service_s=factor * scale * mean_s * (1 - shared),
+            slowdown_s=factor * mean_s * shared / mean_served,
+            arrival_variation=arrival_variation,
+            service_variation=variation,
+            peakedness=peakedness,
+        )
+
+    model_error = _MODEL_ERROR * (1 + sharing.share)
+    likely = queue_with(sharing.share, demand.likely, demand.variation)
+    best = queue_with(sharing.share, demand.least * (1 - model_error), demand.variation)
+    worst = queue_with(sharing.most, demand.most * (1 + _ENGINE_ERROR * sharing.share), demand.cautious_variation)
+    slowdown = max(1.0, 1 + sharing.most * (worst.mean_batch / mean_served - 1))
     return Occupancy(likely, best, worst, int(levels.in_flight.max()), slowdown)
 
 
@@ -135,6 +134,14 @@ def _mean_served(levels: _Levels, from_s: Floats, service_s: Floats) -> Floats:
     return means
 
 
+def _mean_batch(calls: Sample, service_s: Floats, slots: float) -> float:
+    """The mean batch that a request joins: those being served (Little's law), and itself if it finds a slot."""
+    starts_s = calls.table["start_s"][calls.ok]
+    span_s = max(float(np.ptp(starts_s)), float(service_s.mean()))
+    served = float(service_s.sum()) / span_s
+    return max(1.0, min(slots, served + float(np.mean(calls.in_flight[calls.ok] < round(slots)))))
+
+
 def _slots_shown(levels: _Levels, until_s: float, service_s: float) -> float:
     """The most that were served at once, as a mean over the time with at least as many in flight.
 
@@ -151,25 +158,6 @@ def _slots_shown(levels: _Levels, until_s: float, service_s: float) -> float:
     if queueing_level < len(shown) and time_s[queueing_level] > service_s:
         return max(0.01, float(shown[queueing_level]))
     return max(0.01, float(shown.max(initial=0.0)))
-
-
-def _relative_slowdown(calls: Sample, service_s: Floats, extra_company: Floats) -> float:
-    """The share by which one more request in the batch lengthens a service, or 0 if the run does not show any."""
-    paces = calls.per_request("tpot")[calls.ok]
-    known = paces > 0
-    if known.sum() < 3:
-        return 0.0
-    weights = service_s[known]
-    spread = extra_company[known] - np.average(extra_company[known], weights=weights)
-    leverage = float(weights @ spread**2)
-    if leverage <= _LEAST_SPREAD**2 * weights.sum():
-        return 0.0
-    relative = paces[known] / np.average(paces[known], weights=weights) - 1
-    slope = float(weights @ (spread * relative)) / leverage
-    error = math.sqrt(float(np.sum((weights * spread * (relative - slope * spread)) ** 2))) / leverage
-    if slope < _SURE_SLOPE * error:
-        return 0.0
-    return slope
 
 
 def _arrival_variation(calls: Sample) -> float:

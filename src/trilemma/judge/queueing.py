@@ -79,11 +79,10 @@ class Queue:
 
     @property
     def mean_batch(self) -> float:
-        """The mean number that are served beside a request, itself included."""
+        """The mean batch that a request joins or ends in, itself included."""
         if not self.is_stable:
             return self.slots
-        served = np.minimum(np.arange(len(self._shares)), self.slots)
-        return float(self._shares @ served**2) / max(1e-12, float(self._shares @ served))
+        return float(self._shares @ np.minimum(np.arange(len(self._shares)) + 1, self.slots))
 
     @property
     def relaxation_s(self) -> float:

@@ -138,8 +138,7 @@ def _with_waits_ms(sample: Sample, target: Target, queue: Queue, slowdown: float
     unqueued_ms = np.sort(latencies_ms[unqueued])
     if not len(unqueued_ms):
         unqueued_ms = latencies_ms[known].min(keepdims=True)
-    if target.metric == "e2e":
-        unqueued_ms = unqueued_ms * slowdown
+    unqueued_ms = unqueued_ms * slowdown
     wait_ms = max(1e-6, queue.wait_s * 1000 * _priority(sample, queue))
     if target.statistic is Statistic.MEAN and target.share == 1:
         return float(unqueued_ms.mean()) + queue.wait_chance * wait_ms
