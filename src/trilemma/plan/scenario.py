@@ -19,7 +19,7 @@ from trilemma.plan.nearby_errors import NearbyErrors
 from trilemma.plan.ranges import Variants
 from trilemma.plan.simulation import Setup, simulate
 from trilemma.records.manifest import Burst, Manifest
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Table
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted
 
@@ -106,12 +106,11 @@ class Scenario:
         )
 
 
-def _count_of(ready: Sequence[float]) -> Count:
+def _count_of(ready: Floats) -> Count:
     """A pool whose size never changes is judged as the plain fleet that it is, so that every command agrees on it."""
-    counts = np.asarray(ready)
-    if len(counts) and counts[0] >= 1 and not np.ptp(counts):
-        return round(float(counts[0]))
-    return counts
+    if len(ready) and ready[0] >= 1 and not np.ptp(ready):
+        return round(float(ready[0]))
+    return ready
 
 
 def is_overloaded(summary: Summary) -> bool:
