@@ -82,12 +82,15 @@ def test_every_colour_of_a_legend_is_drawn(opened, name):
     assert opened(name, 1400)[0].evaluate(UNDRAWN_KEYS) == []
 
 
-def test_a_frontiers_dots_have_the_outcomes_of_its_table(opened):
-    page, _ = opened("frontier.html", 1400)
+@pytest.mark.parametrize(("limit", "outcome"), [("200ms", "met"), ("20.8ms", "undecided")])
+def test_a_frontiers_dots_have_the_outcomes_of_its_table(folder, opened, limit, outcome):
+    with contextlib.chdir(folder):
+        main([*COMMANDS["frontier"].split(), "--target", f"ttft.p95<{limit}", "--json", "--html", "limited.html"])
+    page, _ = opened("limited.html", 1400)
     words = ("met", "undecided", "missed")
     listed = page.locator("table", has_text="The frontier").locator("td:last-child").all_inner_texts()
     plot = page.locator("figure", has_text="Burst held").locator(".plot")
-    assert set(listed) == set(words)
+    assert set(listed) == {outcome, "missed"}
     assert [plot.locator(f".dot.s{word}").count() for word in words] == [listed.count(word) for word in words]
 
 

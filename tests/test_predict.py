@@ -134,7 +134,7 @@ def test_the_servers_own_counting_is_predicted(cli):
 @pytest.mark.slow
 def test_verify_measures_the_same_point(cli):
     twin(engine := bare(step_ms=20, ttft_offset_ms=100), 0.2)
-    line = "predict twin.json --concurrency 4 --requests 12 --warmup 0 --output-tokens 10 --target e2e.p50<1s --verify"
+    line = "predict twin.json --concurrency 4 --requests 24 --warmup 0 --output-tokens 10 --target e2e.p50<1s --verify"
     with simulator(engine.slowed(7), Faults()) as url:
         run, shown = cli(line, url, "--json"), cli(line, url)
     check = run.at("verification.figures")["e2e.p50"]
