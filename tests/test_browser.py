@@ -88,7 +88,8 @@ def test_a_frontiers_dots_have_the_outcomes_of_its_table(folder, opened, limit, 
         main([*COMMANDS["frontier"].split(), "--target", f"ttft.p95<{limit}", "--json", "--html", "limited.html"])
     page, _ = opened("limited.html", 1400)
     words = ("met", "undecided", "missed")
-    listed = page.locator("table", has_text="The frontier").locator("td:last-child").all_inner_texts()
+    unbeaten = page.locator("table", has_text="The frontier").locator("tr", has_not_text="(spill only)")
+    listed = unbeaten.locator("td:last-child").all_inner_texts()
     plot = page.locator("figure", has_text="Burst held").locator(".plot")
     assert set(listed) == {outcome, "missed"}
     assert [plot.locator(f".dot.s{word}").count() for word in words] == [listed.count(word) for word in words]
