@@ -187,6 +187,7 @@ def table_of(requests, rows, window):
 class Outcome(NamedTuple):
     verdict: Verdict
     seconds: float  # until the last measured request ended
+    stopped_early: bool
 
 
 def _moments(requests, ticks_s):
@@ -226,17 +227,19 @@ def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
     last_s = float(requests.end_s[requests.start_s < closes_s].max())
     table = table_of(requests, requests.start_s < last_s, window)
     run = Part(table, msgspec.structs.replace(manifest, ending=Ending.COMPLETE), [target])
-    return Outcome(rule(run, saturated=False)[0].verdict, max(closes_s, last_s))
+    stopped_early = rule_of_stopping.decided_window is not None
+    return Outcome(rule(run, saturated=False)[0].verdict, max(closes_s, last_s), stopped_early)
 
 
 class Result(NamedTuple):
-    """The last three are None above 80% load."""
+    """The last three are None above 80% load. `early_undecided` runs stopped before the budget with no verdict."""
 
     cell: Cell
     runs: int
     requests_in_budget: int
     true_p95_s: float
     wrong_passes: float
+    early_undecided: int
     right_passes: float | None
     wrong_fails: float | None
     median_s: float | None
@@ -255,10 +258,12 @@ def study(cell, runs, metric="ttft", truth_requests=None, natural_lengths=False)
     def share(found, verdict):
         return sum(outcome.verdict is verdict for outcome in found) / runs
 
-    head = (cell, runs, round(server.rate * USUAL_BUDGET_S), truth_s, share(outcomes(TOO_LOW), Verdict.PASS))
-    if cell.load > 0.8:
+    strict = outcomes(TOO_LOW)
+    generous = outcomes(GENEROUS) if cell.load <= 0.8 else []
+    early_undecided = sum(run.stopped_early and run.verdict is Verdict.UNDECIDED for run in strict + generous)
+    head = (cell, runs, round(server.rate * USUAL_BUDGET_S), truth_s, share(strict, Verdict.PASS), early_undecided)
+    if not generous:
         return Result(*head, None, None, None)
-    generous = outcomes(GENEROUS)
     median_s = statistics.median(outcome.seconds for outcome in generous)
     return Result(*head, share(generous, Verdict.PASS), share(generous, Verdict.FAIL), median_s)
 

@@ -110,6 +110,24 @@ def test_an_engines_capacity_is_read_from_how_its_requests_slowed_each_other(rep
     assert run.steady_state.occupancy.likely.utilisation == pytest.approx(0.9, abs=0.025)
 
 
+@pytest.mark.parametrize("first_waiting", [10, 300], ids=["in the warm-up", "in the window"])
+def test_a_few_requests_that_waited_do_not_count_as_slots(first_waiting):
+    start_s = np.arange(4000) * 0.5 + np.random.default_rng(0).uniform(0, 0.3, 4000)
+    start_s[first_waiting : first_waiting + 4] = start_s[first_waiting] + np.arange(4) * 0.01
+    requests = Server(Cell(8, 3.2, 0, 0.8)).serve(start_s, np.full(len(start_s), 156.0))
+    assert 0 < np.sum(requests.latencies_s("ttft") > 0.11) < 10
+    assert judged(requests, 2, Window(30, 1900), "ttft.p95<1s").steady_state.slots_shown == 8
+
+
+def test_a_run_on_an_engine_that_stops_early_keeps_the_verdict_that_stopped_it():
+    """A look has no records of the requests that are still open, although they slowed the measured ones down."""
+    server = Server(Cell(ENGINE, 2, 0, 0.8))
+    target = Target.parse("ttft.p95<264ms")
+    outcomes = [default_runs.default_run(server, seed, target) for seed in range(1, 21)]
+    assert {outcome.verdict for outcome in outcomes} == {"pass"}
+    assert sum(outcome.stopped_early for outcome in outcomes) >= 15
+
+
 def test_the_lengths_that_were_asked_for_take_the_luck_out_of_the_demand():
     lengths = AskedLengths(500, 750)
     rng = np.random.default_rng(2)
@@ -209,7 +227,9 @@ def test_one_wave_of_a_closed_loop_cannot_pass():
 
 
 @pytest.mark.parametrize(
-    "cell", [Cell(8, 2, 1.5, 0.98), Cell(64, 10, 1, 0.9), Cell(1, 2, 0, 0.98), Cell(ENGINE, 10, 1, 0.9)], ids=str
+    "cell",
+    [Cell(8, 2, 1.5, 0.98), Cell(64, 10, 1, 0.9), Cell(64, 10, 0, 0.9), Cell(1, 2, 0, 0.98), Cell(ENGINE, 10, 1, 0.9)],
+    ids=str,
 )
 @pytest.mark.parametrize("natural_lengths", [False, True])
 def test_default_runs_near_capacity_seldom_pass_wrongly(cell, natural_lengths):

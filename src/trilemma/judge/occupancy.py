@@ -95,25 +95,30 @@ def _served_from_s(calls: Sample) -> Floats:
     found_a_slot = calls.ok & (calls.in_flight < max(1, (began - ended).max()))
     for name in table.segments:
         rows = streamed & table.in_segment(name)
-        if rows.any() and (own_ms := _unqueued_ttft_ms(calls, rows, found_a_slot)) is not None:
-            from_s[rows] = first_s[rows] - own_ms / 1000
+        if not rows.any():
+            continue
+        unqueued_ms, is_load_related = _unqueued_ttfts_ms(calls, rows, found_a_slot)
+        if is_load_related:
+            from_s[rows] = first_s[rows] - unqueued_ms.mean() / 1000
+        else:  # the time is each request's own, but a few may still have waited, also outside the window
+            from_s[rows] = np.maximum(from_s[rows], first_s[rows] - unqueued_ms.max() / 1000)
     return from_s
 
 
-def _unqueued_ttft_ms(calls: Sample, rows: Mask, found_a_slot: Mask) -> float | None:
-    """The mean time to a first output without any wait. None if that time does not rise with the load at all."""
+def _unqueued_ttfts_ms(calls: Sample, rows: Mask, found_a_slot: Mask) -> tuple[Floats, bool]:
+    """The times to a first output of the requests that did not wait, and whether that time rises with the load."""
     ttft_ms = calls.table["ttft_ms"]
     measured = rows & calls.ok
     unqueued = rows & found_a_slot
+    is_load_related = True
     if measured.any() and np.ptp(ttft_ms[measured]) and np.ptp(calls.in_flight[measured]):
         correlation = np.corrcoef(calls.in_flight[measured], ttft_ms[measured])[0, 1]
-        if correlation < _UNRELATED + 1 / math.sqrt(measured.sum()):
-            return None
-        if correlation < _LOOSELY_RELATED:  # most of it is the request's own, as with hidden reasoning
+        is_load_related = bool(correlation >= _UNRELATED + 1 / math.sqrt(measured.sum()))
+        if not is_load_related or correlation < _LOOSELY_RELATED:  # as with hidden reasoning
             unqueued |= measured & (calls.in_flight <= np.quantile(calls.in_flight[measured], 0.25))
     if unqueued.any():
-        return float(ttft_ms[unqueued].mean())
-    return float(ttft_ms[rows].min())
+        return ttft_ms[unqueued], is_load_related
+    return ttft_ms[rows].min(keepdims=True), is_load_related
 
 
 def _levels(starts_s: Floats, served_from_s: Floats, ends_s: Floats) -> _Levels:

@@ -1,5 +1,6 @@
 """A run, or one segment or tenant of it, with every view that a target can be about."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +29,7 @@ class Part:
         name: str | None = None,
         run: "Part | None" = None,
         tail: float = TAIL,
+        recorded_until_s: float = math.inf,
     ) -> None:
         self.name, self.run = name, run
         self.of_back_ends = table.as_back_ends_saw_it() if run is None and "outcome" in table.columns else None
@@ -38,7 +40,13 @@ class Part:
         apart = probes | table.in_phase(Phase.UNROUTED) | table.in_phase(Phase.INNER)
         load = table.select(~apart) if apart.any() else table
         self.calls: Sample = Sample(
-            load, manifest, run.calls if run else None, segment=segment, stored=len(table), tail=tail
+            load,
+            manifest,
+            run.calls if run else None,
+            segment=segment,
+            stored=len(table),
+            tail=tail,
+            recorded_until_s=recorded_until_s,
         )
         self.cold = Sample(table.select(probes), manifest, self.calls, phase=Phase.COLD) if probes.any() else None
         self.turns = tasks.turns_of(self.calls) if tasks.in_tasks(self.calls).any() else None

@@ -1,5 +1,6 @@
 """A run's records, sorted out: which requests count, and each one's latencies."""
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -22,7 +23,8 @@ _MOST_GAPS, _FEWEST_KEPT = 5_000_000, 5000
 class Sample:
     """One that is part of a `whole` shares its window. `stored` counts the records, where the table holds fewer.
 
-    `tail` is the chance that the truth lies beyond either end of an interval.
+    `tail` is the chance that the truth lies beyond either end of an interval. While a run goes on, requests that began
+    after `recorded_until_s` may still be open, and so have no record yet.
     """
 
     def __init__(
@@ -35,10 +37,12 @@ class Sample:
         phase: Phase = Phase.MEASURE,
         stored: int = 0,
         tail: float = TAIL,
+        recorded_until_s: float = math.inf,
     ) -> None:
         self.table, self.manifest, self._whole, self._stored = table, manifest, whole, stored or len(table)
         self.segment: str | None = segment or (whole.segment if whole else None)
         self.tail: float = whole.tail if whole else tail
+        self.recorded_until_s = recorded_until_s
         self.succeeded = table.ended_with(None)
         self.cancelled = table.ended_with(Failure.CANCELLED)
         self.estimated: Mask = np.equal(table["tokens_estimated"], 1)

@@ -32,12 +32,14 @@ def sharing_of(calls: Sample, company: Floats, service_s: Floats, mean_batch: fl
     """`company` is the mean batch of each measured success. Where the run shows no slowdown, the share is 0."""
     nothing = Sharing(0.0, 0.0, np.ones(len(service_s)))
     paces_s = calls.per_request("tpot")[calls.ok] / 1000
-    known = paces_s > 0
+    is_paced = paces_s > 0
+    known = is_paced & (calls.end_s[calls.ok] <= calls.recorded_until_s)  # later ones had company without a record
     if known.sum() < FEWEST:
         return nothing
+    decoding_s = (calls.table["e2e_ms"] - calls.table["ttft_ms"])[calls.ok] / 1000
+    mean_steps = float(np.maximum(1, decoding_s[is_paced] / paces_s[is_paced]).mean())
     paces_s = paces_s[known]
-    decoding_s = (calls.table["e2e_ms"] - calls.table["ttft_ms"])[calls.ok][known] / 1000
-    steps = np.maximum(1, decoding_s / paces_s)
+    steps = np.maximum(1, decoding_s[known] / paces_s)
     weights = steps / steps.sum()
     predictors = np.column_stack([company[known], _prompts_read(calls)[known] / steps])
     means = weights @ predictors
@@ -49,7 +51,7 @@ def sharing_of(calls: Sample, company: Floats, service_s: Floats, mean_batch: fl
     fitted_s = spreads @ (influence @ slower_s)
 
     # One more request in the batch adds to each of another's steps, and its prompt is read once.
-    to_share = np.array([steps.mean(), 1.0]) * mean_batch / service_s.mean()
+    to_share = np.array([mean_steps, 1.0]) * mean_batch / service_s.mean()
     share = float(to_share @ influence @ slower_s)
     error = math.sqrt(float(np.sum((to_share @ influence * (slower_s - fitted_s)) ** 2)))
     if share < max(_SURE * error, _LEAST_SPREAD):

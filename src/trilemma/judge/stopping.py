@@ -24,7 +24,8 @@ from trilemma.judge.parts import Part
 from trilemma.judge.quality import cases_in_set
 from trilemma.judge.ruling import rule
 from trilemma.judge.sample import Sample
-from trilemma.judge.steady import warmup_s_for
+from trilemma.judge.steady import FEWEST_PERIODS, warmup_s_for
+from trilemma.judge.steady_bounds import depends_on_load
 from trilemma.judge.summary import part_of
 from trilemma.judge.targets import Statistic, Target
 from trilemma.judge.verdicts import TOLERATED_FAILURES
@@ -41,6 +42,7 @@ _FEWEST_LIVES = 3
 _FEWEST_FOR_A_TREND = 15
 _LEAST_CHANGE = 1.2
 _STILL_FALLING = 1.1
+_SPARE_PERIODS = 1.1
 
 
 class Moment(NamedTuple):
@@ -85,7 +87,8 @@ class StoppingRule:
         self._looks_taken = self._looks_ready(moment, manifest.window)
         window = Window(manifest.window.warmup_s, self._lengths_s[self._looks_taken - 1])
         so_far = msgspec.structs.replace(manifest, window=window, ending=Ending.COMPLETE, records=None)
-        run = part_of(_cut_to(table, window), so_far, self._targets, timeline, tail=self._tail)
+        table = _cut_to(table, window)
+        run = part_of(table, so_far, self._targets, timeline, tail=self._tail, recorded_until_s=moment.finished_until_s)
         self.open_targets = _open_targets(run)
         if not self.open_targets:
             self.decided_window = window
@@ -170,6 +173,12 @@ def _may_fail_by_chance(sample: Sample) -> bool:
     return failures.low <= TOLERATED_FAILURES < failures.high
 
 
+def _has_no_periods_to_spare(part: Part) -> bool:
+    """The requests that are still open will change a period's length a little, which must not undo the pass."""
+    steady = part.steady_state
+    return steady is not None and steady.periods < _SPARE_PERIODS * FEWEST_PERIODS
+
+
 def _is_open(part: Part, judgement: Judgement) -> bool:
     target = Target.parse(judgement.target)
     calls = part.calls
@@ -185,6 +194,6 @@ def _is_open(part: Part, judgement: Judgement) -> bool:
     if as_observed(target) and judgement.measured is not None:
         return _window_s(part) < USUAL_DURATION_S
     if judgement.verdict is Verdict.PASS:
-        return False
+        return depends_on_load(target) and _has_no_periods_to_spare(part)
     is_at_the_limit = judgement.measured == judgement.limit and judgement.note is None
     return bool(judgement.more_requests or is_at_the_limit or part.is_outrun() or not view.sent.any())

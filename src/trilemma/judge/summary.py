@@ -1,5 +1,6 @@
 """The one function that turns records into a summary. Every view renders what it gives."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -134,14 +135,21 @@ def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timel
 
 
 def part_of(
-    table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None, tail: float = TAIL
+    table: Table,
+    manifest: Manifest,
+    targets: Sequence[Target],
+    timeline: Timeline | None = None,
+    *,
+    tail: float = TAIL,
+    recorded_until_s: float = math.inf,
 ) -> Part:
     names = [entry.name for entry in manifest.segments]
     unnamed = not names or manifest.gateway is not None
     if strays := {name for name in table.segments if name not in names and not (unnamed and name is None)}:
         raise InputError(f"some records are of a segment that run.json does not list: {str(strays.pop())[:80]}")
     table = with_cache_hits(table, manifest, timeline or Timeline())
-    run = Part(table, readings.with_power(table, manifest, timeline or Timeline()), targets, tail=tail)
+    powered = readings.with_power(table, manifest, timeline or Timeline())
+    run = Part(table, powered, targets, tail=tail, recorded_until_s=recorded_until_s)
     absent = manifest.gateway or Gateway()
     check_segments(targets, [*names, *absent.models], [*filter(None, run.calls.table.tenants), *absent.tenants])
     return run
