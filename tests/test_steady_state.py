@@ -128,6 +128,15 @@ def test_a_run_on_an_engine_that_stops_early_keeps_the_verdict_that_stopped_it()
     assert sum(outcome.stopped_early for outcome in outcomes) >= 15
 
 
+def test_a_run_whose_worst_queue_is_almost_full_goes_on_and_names_a_sane_length():
+    server = Server(Cell(ENGINE, 10, 1.5, 0.5), natural_lengths=True)
+    outcomes = [default_runs.default_run(server, seed, Target.parse("ttft.p95<136ms")) for seed in range(1, 9)]
+    assert not any(outcome.stopped_early and outcome.verdict == "undecided" for outcome in outcomes)
+    short = [fixed_run(server, seed, 150, "ttft.p95<136ms").targets[0] for seed in range(1, 9)]
+    assert any(1000 < judgement.high < math.inf for judgement in short)
+    assert all(judgement.more_seconds < 5000 for judgement in short if judgement.verdict == "undecided")
+
+
 def test_the_lengths_that_were_asked_for_take_the_luck_out_of_the_demand():
     lengths = AskedLengths(500, 750)
     rng = np.random.default_rng(2)

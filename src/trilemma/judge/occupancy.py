@@ -5,6 +5,7 @@ the slots that the run demonstrated, and a demand at the upper end of what the m
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,18 @@ class Occupancy(NamedTuple):
     worst: Queue
     peak_in_flight: int
     slowdown: float  # how many times slower tokens come in the worst queue than they did in the run
+
+    def after_a_longer_run(self, times: float) -> "Occupancy":
+        """What a run that is so many times as long would show, if its demand and its slots stayed the same."""
+        kept = 1 / math.sqrt(times)
+
+        def nearer(queue: Queue) -> Queue:
+            service_s = kept * queue.service_s + (1 - kept) * self.likely.service_s
+            slowdown_s = kept * queue.slowdown_s + (1 - kept) * self.likely.slowdown_s
+            return replace(queue, service_s=service_s, slowdown_s=slowdown_s)
+
+        slowdown = 1 + kept * (self.slowdown - 1)
+        return self._replace(best=nearer(self.best), worst=nearer(self.worst), slowdown=slowdown)
 
 
 class _Levels(NamedTuple):

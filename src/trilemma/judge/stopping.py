@@ -195,5 +195,5 @@ def _is_open(part: Part, judgement: Judgement) -> bool:
         return _window_s(part) < USUAL_DURATION_S
     if judgement.verdict is Verdict.PASS:
         return depends_on_load(target) and _has_no_periods_to_spare(part)
-    is_at_the_limit = judgement.measured == judgement.limit and judgement.note is None
+    is_at_the_limit = judgement.note is None  # so near it that no number of requests could be named
     return bool(judgement.more_requests or is_at_the_limit or part.is_outrun() or not view.sent.any())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,6 +25,7 @@ TOLERATED_FAILURES = TOLERATED_ESTIMATES = 0.01
 CUT_SHORT = "the run was cut short, so its slowest requests are missing"
 _MOST_UNSERVED = 0.1
 _MOST_MORE = 10**9
+_LONGER_RUNS = (1.5, 2, 3, 5, 10, 30)
 
 
 def judge(
@@ -67,9 +69,7 @@ def _judge_interval(
 ) -> Judgement:
     """The sampling interval is widened by the generator's timing error, and then for the steady state."""
     timed = with_timing_error(sampled, sample, target)
-    interval = widened(timed, sample, target, steady) if steady else timed
-    if steady and target.name == "goodput":
-        interval = with_steady_waits(interval, sample, limits, steady)
+    interval = _in_steady_state(timed, sample, target, steady, limits) if steady else timed
     result = unjudged(target, None)
     result.measured, result.low, result.high = (float(f"{figure:.12g}") for figure in interval)
     result.infinitely_slow = math.isinf(interval.value)
@@ -81,7 +81,10 @@ def _judge_interval(
         return result
 
     if result.verdict is Verdict.UNDECIDED:
-        _ask_for_more(result, sample, _more_requests(sample, target, interval))
+        needs = [_more_to_bound_the_queue(timed.value, sample, target, steady, limits)]
+        if as_if_steady is Verdict.UNDECIDED:
+            needs.append(_more_requests(sample, target, timed))
+        _ask_for_more(result, sample, max(filter(None, needs), default=None))
     if as_if_steady is Verdict.UNDECIDED and _verdict_of(sampled, target) is not Verdict.UNDECIDED:
         result.note = "the generator's own delays reach across the limit; give it a quieter machine"
     if steady and as_if_steady is Verdict.PASS and result.verdict is Verdict.UNDECIDED:
@@ -93,6 +96,34 @@ def _judge_interval(
         result.withhold(short.reason)
         _ask_for_more(result, sample, _rounded_up(short.more_s * _sent_per_s(sample)))
     return result
+
+
+def _in_steady_state(
+    interval: Interval, sample: Sample, target: Target, steady: SteadyState, limits: Sequence[Target]
+) -> Interval:
+    interval = widened(interval, sample, target, steady)
+    if target.name == "goodput":
+        return with_steady_waits(interval, sample, limits, steady)
+    return interval
+
+
+def _more_to_bound_the_queue(
+    value: float, sample: Sample, target: Target, steady: SteadyState | None, limits: Sequence[Target]
+) -> int | None:
+    """The requests after which the best and the worst queue lie on one side of the limit. None if they do already.
+
+    Waits grow much faster than the demand, so it is the demand's interval that narrows with the root of the count.
+    Where that would not do, the run must meet a higher concurrency or longer queues, and the guess is as many again.
+    """
+    if steady is None or steady.occupancy is None:
+        return None
+    sent = int(sample.sent.sum())
+    for times in (1, *_LONGER_RUNS):
+        later = replace(steady, occupancy=steady.occupancy.after_a_longer_run(times))
+        interval = _in_steady_state(Interval(value, value, value), sample, target, later, limits)
+        if _verdict_of(interval, target) is not Verdict.UNDECIDED:
+            return _rounded_up(sent * (times - 1)) if times > 1 else None
+    return sent
 
 
 def _ask_for_more(result: Judgement, sample: Sample, requests: int | None) -> None:
