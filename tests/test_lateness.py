@@ -25,6 +25,7 @@ from trilemma.load.call import Call
 from trilemma.load.exchange import Exchange
 from trilemma.load.http_worker import HttpWorker
 from trilemma.load.messages import Calls, Deal, Setup
+from trilemma.net import backlog
 from trilemma.net.connection import Connection, Pool
 from trilemma.net.poller import LATE_NS, MS, Poller
 from trilemma.net.route import Route
@@ -227,6 +228,26 @@ def test_the_bounds_hold_for_a_body_that_ends_by_closing(rig_for, way):
         rig.close()
         time.sleep(PAUSE_S)
         rig.finish()
+
+
+@pytest.mark.parametrize(("late_by_gaps", "looks"), [(0.5, 0), (3, 1)])
+def test_a_late_reader_looks_for_a_backlog_only_once_a_second_event_is_due(rig_for, late_by_gaps, looks):
+    rig = rig_for()
+    rig.begin()
+    for _ in range(4):
+        rig.write(chunk(WORD), 1)
+        rig.read()
+        time.sleep(PAUSE_S)
+    (first, _), _, (third, _) = rig.written[1:]
+    rig.write(chunk(WORD), 1)
+    gap_ns = (third - first) / 2
+    with (
+        mock.patch("trilemma.net.reader.now", return_value=third + (1 + late_by_gaps) * gap_ns),
+        mock.patch("trilemma.net.backlog.read_apart", wraps=backlog.read_apart) as read_apart,
+    ):
+        rig.poller.behind_after = 0
+        rig.exchange._connection.reader.read()
+    assert read_apart.call_count == looks
 
 
 def vllm_chat():

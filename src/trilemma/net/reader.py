@@ -18,6 +18,7 @@ from trilemma.net.stamps import CONTROL_BYTES, SO_TIMESTAMPNS, TIMESPEC, Control
 READ_BYTES = 65536
 _HALF_WINDOW_BYTES = 32768  # with this much unread, TCP may have made the server wait
 _RUN = 128
+_BACKLOG_GAPS = 1.8  # a little under two, since a server's pace is not exact
 _RETURNS_A_CHUNK = 2
 _MID_STREAM = b"\n\n\r\n"  # ends an event and its chunk, and never a body
 _LAST_CHUNK = b"0\r\n\r\n"
@@ -111,7 +112,7 @@ class Reader:
 
     def read(self) -> None:
         poller = self._poller
-        if now() > (poller.late_after if self.urgent else poller.behind_after):
+        if now() > (poller.late_after if self.urgent else poller.behind_after) and self._may_have_a_backlog():
             self._read_backlog()
             return
         try:
@@ -167,6 +168,21 @@ class Reader:
         if last_read is not None:
             self._last_read = None
             self._hand_on(self._sink, *last_read)
+
+    def _may_have_a_backlog(self) -> bool:
+        """Whether a second event is due by now, at the pace of the reads that were put by.
+
+        Looking for a backlog doubles a read's cost. Done for every stream, it would keep a busy reader behind.
+        """
+        gaps = len(self._turns) - 1
+        offset = self._poller.current[2]
+        if gaps < 1 or offset is None:
+            return True
+        first_seconds, first_rest = TIMESPEC.unpack_from(self._stamps)
+        last_seconds, last_rest = TIMESPEC.unpack_from(self._stamps, gaps * TIMESPEC.size)
+        first_at: int = first_seconds * 1_000_000_000 + first_rest
+        last_at: int = last_seconds * 1_000_000_000 + last_rest
+        return now() + offset - last_at > _BACKLOG_GAPS * (last_at - first_at) / gaps
 
     def _read_backlog(self) -> None:
         sink = self._sink
