@@ -4,6 +4,7 @@ Each run is steered by the stopping rule that ships, and judged as `report` judg
 a coefficient of variation of the reply's length, and a load. Its truth comes from one long simulation.
 
 usage: python -m benchmarks.default_runs [--runs 100] [--metric ttft] [--cells all|tuning|held-out] [--csv FILE]
+                                         [--natural-lengths] [--processes N]
 """
 
 import argparse
@@ -61,7 +62,7 @@ class Cell(NamedTuple):
 
     @property
     def is_for_tuning(self):
-        """The rule's few constants were chosen with these cells in view, and the others were only run afterwards."""
+        """The rule's few constants were chosen on these cells, and on no others."""
         if self.slots == ENGINE:
             return self.reply_s < 30
         return self.slots < 256 and not (self.reply_s == 30 and self.cv == 1.5)
