@@ -38,11 +38,16 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Amount(NamedTuple):
-    """An assistant's calls to models are no requests: the one that they serve was counted."""
+    """What is reserved or used. An assistant's calls to models are no requests: the one that they serve was counted.
+
+    A reservation may pass a budget by `overdraft_usd`. Beside other reservations it must leave `headroom_usd` free.
+    """
 
     requests: int = 0
     tokens: int = 0
     usd: float = 0.0
+    overdraft_usd: float = 0.0
+    headroom_usd: float = 0.0
 
 
 class Denial(NamedTuple):
@@ -91,9 +96,11 @@ class Account:
         self.refill(now_unix)
         for period, usd in terms.budgets.items():
             span = periods_at(now_unix)[period]
-            left = usd - self.spent.get(span.label, 0.0)
+            left = usd + wanted.overdraft_usd - self.spent.get(span.label, 0.0)
             if left <= 0 or wanted.usd > left + _ROUNDING:
                 return Denial("budget", span.ends_unix - now_unix, lasts=True)
+            if self.reserved_usd > _ROUNDING:
+                left -= wanted.headroom_usd
             if (wanted.usd + self.reserved_usd) * sharers + self.unshared_usd * (sharers - 1) > left + _ROUNDING:
                 found.append(Denial("budget", _SOON_S))
         if wanted.requests and terms.in_flight and self.in_flight >= max(1, terms.in_flight // sharers):

@@ -9,7 +9,7 @@ from trilemma.records.record import Failure
 from trilemma.wire import ask as asks
 from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields
-from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, first_known
+from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, first_known, stream_error
 from trilemma.wire.reply import Reply
 
 HEADERS = {"anthropic-version": "2023-06-01"}  # later versions refuse temperature, top_p and top_k
@@ -140,12 +140,14 @@ class AnthropicReply(Reply):
         elif kind == "message_stop":
             self.end_marked = True
         elif kind == "error" or event.error:
-            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+            raise stream_error(data)
 
     def read_whole(self, data: bytes) -> None:
         message = _decode_message(data)
         if message.error or message.content is None:
-            raise ReplyError(Failure.STREAM_ERROR if message.error else Failure.MALFORMED, error_text(data))
+            if message.error:
+                raise stream_error(data)
+            raise ReplyError(Failure.MALFORMED, error_text(data))
         for block in message.content:
             self.take_output(0, block.text or "", block.thinking or "", f"{block.name}{block.input}" * bool(block.name))
         self.finish_reason = message.stop_reason

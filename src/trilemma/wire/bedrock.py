@@ -182,7 +182,7 @@ class BedrockReply(Reply):
         if headers.get(":message-type") in ("exception", "error"):
             name = str(headers.get(":exception-type") or headers.get(":error-code"))
             kind = Failure.QUOTA if "throttling" in name.lower() else Failure.STREAM_ERROR
-            raise ReplyError(kind, f"{name}: {headers.get(':error-message') or error_text(payload)}")
+            raise ReplyError(kind, f"{name}: {headers.get(':error-message') or error_text(payload)}", payload, name)
         self._read_line(payload, at)
 
     def _read_block(self, block: _Block, at: int) -> None:

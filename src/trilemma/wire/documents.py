@@ -19,8 +19,13 @@ T = TypeVar("T")
 
 
 class ReplyError(Exception):
-    def __init__(self, kind: Failure, message: str) -> None:
-        self.kind, self.message = kind, message
+    """A reply failed. `document` is the server's own error, and `code` its name where that came apart from it."""
+
+    def __init__(self, kind: Failure, message: str, document: bytes = b"", code: str = "") -> None:
+        self.kind = kind
+        self.message = message
+        self.document = document
+        self.code = code
         self.at: int | None = None
 
 
@@ -84,3 +89,8 @@ def error_text(body: bytes) -> str:
             keys = ("error", "message", "Message", "detail", "msg", "response")
             found = next((found[key] for key in keys if found.get(key)), None)
     return found if isinstance(found, str) else excerpt(body)
+
+
+def stream_error(document: bytes) -> ReplyError:
+    """Returns the failure for an error document that came inside a reply with status 200."""
+    return ReplyError(Failure.STREAM_ERROR, error_text(document), document)

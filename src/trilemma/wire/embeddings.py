@@ -7,7 +7,7 @@ import msgspec
 
 from trilemma.records.record import Failure
 from trilemma.wire.ask import Ask, Fields
-from trilemma.wire.documents import UNREADABLE, Count, ReplyError, error_text, excerpt
+from trilemma.wire.documents import UNREADABLE, Count, ReplyError, error_text, excerpt, stream_error
 from trilemma.wire.reply import Reply
 
 
@@ -49,7 +49,7 @@ class EmbeddingsReply(Reply):
         except UNREADABLE:
             reply = _Embeddings()
         if reply.error:
-            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+            raise stream_error(data)
         if reply.data is None:
             raise ReplyError(Failure.MALFORMED, f"the reply has no embeddings: {error_text(data)}")
         if reply.usage:

@@ -9,7 +9,7 @@ from trilemma.records.record import Failure
 from trilemma.wire import ask as asks
 from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields
-from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, first_known
+from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, first_known, stream_error
 from trilemma.wire.reply import Reply, Usage
 
 _SAMPLING = {
@@ -143,7 +143,7 @@ class GeminiReply(Reply):
         if chunk.usage_metadata:
             self._count(chunk.usage_metadata)
         if chunk.error:
-            raise ReplyError(Failure.STREAM_ERROR, error_text(msgspec.json.encode(chunk.error)))
+            raise stream_error(msgspec.json.encode(chunk.error))
         if chunk.prompt_feedback and chunk.prompt_feedback.block_reason:
             raise ReplyError(Failure.REJECTED, f"the prompt was blocked: {chunk.prompt_feedback.block_reason}")
         text = reasoning = call = ""

@@ -9,7 +9,7 @@ from trilemma.records.record import Failure
 from trilemma.wire import ask as asks
 from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields
-from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, milliseconds
+from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, milliseconds, stream_error
 from trilemma.wire.reply import Reply, Timing
 
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "stop", "presence_penalty", "frequency_penalty")
@@ -76,7 +76,7 @@ class OllamaReply(Reply):
     def read_event(self, data: bytes, at: int) -> None:
         line = _decode(data)
         if line.error:
-            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+            raise stream_error(data)
         if line.done is None and line.message is None and line.response is None:
             raise ReplyError(Failure.MALFORMED, f"not the JSON that this API sends: {error_text(data)}")
         message = line.message or _Message(line.response, line.thinking)

@@ -18,6 +18,7 @@ from trilemma.wire.documents import (
     error_text,
     first_known,
     milliseconds,
+    stream_error,
 )
 from trilemma.wire.reply import Reply, Timing, Usage
 
@@ -188,7 +189,7 @@ class OpenAIReply(Reply):
         if choice.finish_reason and choice.finish_reason.lower() not in _NOT_FINISHED:
             self.finish_reason = choice.finish_reason
         if choice.error:
-            raise ReplyError(Failure.STREAM_ERROR, error_text(json.dumps(choice.error).encode()))
+            raise stream_error(json.dumps(choice.error).encode())
         try:
             finishes.check_finish(self.finish_reason, finishes.OPENAI)
         except ReplyError as error:
@@ -202,7 +203,7 @@ class OpenAIReply(Reply):
             _update(self.usage, usage)
         self.timing = timing_of(chunk.timings, chunk.metrics, usage) or self.timing
         if chunk.error or (chunk.message and re.search(rb'"(object|type)"\s*:\s*"error"', data)):
-            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+            raise stream_error(data)
         if groq.error:
             raise ReplyError(Failure.STREAM_ERROR, str(groq.error))
 

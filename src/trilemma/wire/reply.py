@@ -12,7 +12,7 @@ from itertools import repeat
 import msgspec
 
 from trilemma.records.record import Failure
-from trilemma.wire.documents import ReplyError, error_text, excerpt, is_json, milliseconds
+from trilemma.wire.documents import ReplyError, excerpt, is_json, milliseconds, stream_error
 
 LARGEST_EVENT = 8 * 10**6
 _BOM = b"\xef\xbb\xbf"
@@ -263,7 +263,7 @@ class Reply(ABC):
         data, self._size = b"\n".join(self._data), 0
         self._data.clear()
         if self._event_name == b"error":
-            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+            raise stream_error(data)
         if data:
             self.events += 1
             self.read_event(data, at)
@@ -279,7 +279,7 @@ class Reply(ABC):
         if name == b"event":
             self._event_name = value.strip()
         elif name == b"error":  # older llama.cpp; an SSE parser would drop it
-            raise ReplyError(Failure.STREAM_ERROR, error_text(value))
+            raise stream_error(value)
         elif line.startswith(b"{") and b'"error"' in line and is_json(line):
             self.read_event(line, at)
         elif self._stray or line.startswith((b"{", b"[")):  # Gemini's errors come so, over several lines
@@ -291,9 +291,9 @@ class Reply(ABC):
         if self._is_lines and is_json(leftover):
             self._read_line(leftover, self._last_at)
         elif self._event_name == b"error" or _ERROR.match(leftover):
-            raise ReplyError(Failure.STREAM_ERROR, error_text(leftover))
+            raise stream_error(leftover)
         elif _ERROR.match(self._stray):
-            raise ReplyError(Failure.STREAM_ERROR, error_text(self._stray + leftover))
+            raise stream_error(self._stray + leftover)
         elif leftover.startswith(b"{") and not self.complete and not is_json(leftover):
             raise ReplyError(Failure.CUT, "the stream ended in the middle of an event")
         elif leftover and not self.events and not leftover.startswith((b"{", b":")):

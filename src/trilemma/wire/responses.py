@@ -9,7 +9,7 @@ import msgspec
 from trilemma.records.record import Failure
 from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields, calls_of, function_of, image_of, plain_text, take_format, text_of
-from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text
+from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, stream_error
 from trilemma.wire.openai import timing_of
 from trilemma.wire.reply import Reply, Usage
 
@@ -147,7 +147,7 @@ class ResponsesReply(Reply):
             response.status, response.timings = kind.removeprefix("response."), event.timings or response.timings
             self._read_final(response, data)
         elif kind in ("error", "response.error") or event.error:
-            raise ReplyError(Failure.STREAM_ERROR, error_text(data))
+            raise stream_error(data)
 
     def read_whole(self, data: bytes) -> None:
         response = _decode_response(data)
@@ -167,7 +167,7 @@ class ResponsesReply(Reply):
         self.timing = timing_of(response.timings, response.metrics) or self.timing
         if response.error or response.status not in (None, "completed", "incomplete"):
             cause = error_text(data) if response.error else f"the response's status is {response.status}"
-            raise ReplyError(Failure.STREAM_ERROR, cause)
+            raise ReplyError(Failure.STREAM_ERROR, cause, msgspec.json.encode({"error": response.error}))
         if not self.characters:  # nothing was streamed, so the final event is not a repeat
             for item in response.output or ():
                 self._read_item(item)

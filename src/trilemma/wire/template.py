@@ -13,7 +13,7 @@ import msgspec
 from trilemma.errors import InputError, suggestion
 from trilemma.records.record import Failure
 from trilemma.wire.ask import Ask, Fields
-from trilemma.wire.documents import ReplyError, error_text, excerpt
+from trilemma.wire.documents import ReplyError, excerpt, stream_error
 from trilemma.wire.reply import Reply
 
 PROMPTS = ("prompt", "prompts", "messages", "history")
@@ -146,7 +146,7 @@ class TemplateReply(Reply):
     def _read_document(self, document: Any, name: str, at: int) -> None:
         paths = self._paths
         if (paths.error or ReplyPath(("error",))).holds(document, name):
-            raise ReplyError(Failure.STREAM_ERROR, error_text(self._last))
+            raise stream_error(self._last)
         if paths.when is None or paths.when.holds(document, name):
             found = paths.text.find(document)
             self.take_output(at, "".join(_as_text(value) for value in found if value not in ([], {})))

@@ -11,10 +11,11 @@ from functools import partial
 from typing import Protocol
 
 from trilemma.gateway.dispatch import refusals
+from trilemma.gateway.dispatch.charges import use_of
 from trilemma.gateway.dispatch.fleet import Group, Member, Standing
 from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of, pinned
 from trilemma.gateway.dispatch.ledger import Ledger
-from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output, use_of
+from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output
 from trilemma.gateway.dispatch.pressure import Pressure
 from trilemma.gateway.dispatch.reservations import output_cap, pause, wanted_of
 from trilemma.gateway.dispatch.tickets import Ticket, Try, account_of

@@ -54,10 +54,11 @@ for place, report in ipairs(batch.reports) do
     local limit, wait = '', 0
     local function deny(name, seconds) if limit == '' or seconds > wait then limit, wait = name, seconds end end
     for at, period in ipairs(report.periods) do
-      local left = period.budget - totals[at]
+      local left = period.budget + wanted[4] - totals[at]
+      local headroom = reserved > 1e-9 and wanted[5] or 0
       if period.budget >= 0 and (left <= 0 or wanted[3] > left + 1e-9) then
         deny('spent', period.left_s + 1e9)
-      elseif period.budget >= 0 and wanted[3] + reserved > left + 1e-9 then
+      elseif period.budget >= 0 and wanted[3] + reserved + headroom > left + 1e-9 then
         deny('budget', 1)
       end
     end
