@@ -5,7 +5,19 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from trilemma.wire import anthropic, bedrock, embeddings, gemini, ollama, openai, responses, template
+from trilemma.wire import (
+    anthropic,
+    anthropic_request,
+    bedrock,
+    bedrock_request,
+    embeddings,
+    gemini,
+    gemini_request,
+    ollama,
+    openai,
+    responses,
+    template,
+)
 from trilemma.wire.ask import Ask, Fields, merged
 from trilemma.wire.reply import Reply
 from trilemma.wire.template import ReplyPaths
@@ -31,12 +43,12 @@ class Api(NamedTuple):
 _GOOGLE = Api(
     "/v1beta",
     "/models/{model}:streamGenerateContent",
-    gemini.fields_of,
+    gemini_request.fields_of,
     gemini.GeminiReply,
     "contents",
     "generationConfig.maxOutputTokens",
     "/models/{model}:generateContent",
-    gemini.sign_calls,
+    gemini_request.sign_calls,
 )
 _CHAT = Api("/v1", "/chat/completions", openai.chat_fields, openai.OpenAIReply, "messages", "max_tokens")
 APIS = {
@@ -44,7 +56,9 @@ APIS = {
     "completions": Api("/v1", "/completions", openai.completion_fields, openai.OpenAIReply, "prompt", "max_tokens"),
     "responses": Api("/v1", "/responses", responses.fields_of, responses.ResponsesReply, "input", "max_output_tokens"),
     "embeddings": Api("/v1", "/embeddings", embeddings.fields_of, embeddings.EmbeddingsReply, "input", None),
-    "anthropic": Api("/v1", "/messages", anthropic.fields_of, anthropic.AnthropicReply, "messages", "max_tokens"),
+    "anthropic": Api(
+        "/v1", "/messages", anthropic_request.fields_of, anthropic.AnthropicReply, "messages", "max_tokens"
+    ),
     "gemini": _GOOGLE,
     "vertex": _GOOGLE._replace(root="/v1"),
     "ollama": Api("", "/api/chat", ollama.chat_fields, ollama.OllamaReply, "messages", "options.num_predict"),
@@ -54,12 +68,12 @@ APIS = {
     "bedrock": Api(
         "",
         "/model/{model}/converse-stream",
-        bedrock.fields_of,
+        bedrock_request.fields_of,
         bedrock.BedrockReply,
         "messages",
         "inferenceConfig.maxTokens",
         "/model/{model}/converse",
-        bedrock.mark_prefix,
+        bedrock_request.mark_prefix,
     ),
     "websocket": _CHAT,  # as `trilemma serve` speaks it
     "template": Api("", "", template.fields_of, template.TemplateReply, None, None),
