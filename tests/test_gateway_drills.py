@@ -28,7 +28,9 @@ BEFORE_OUTPUT = {
     "an error event": lambda call: call.stream([ROLE, ERRORS["chat"], DONE]),
     "a cut": lambda call: (call.stream([ROLE], end=False), call.hang_up()),
     "silence": lambda call: call.wait_for_client_to_leave(),
-    "keep-alives": lambda call: call.stream([b": wait\n\n"] * 3000, gap=0.02),
+    "no credit": lambda call: call.answer(400, {"error": {"message": "Your credit balance is too low."}}),
+    "424": lambda call: call.answer(424, {"message": "The model failed."}),
+    "a full queue": lambda call: call.answer(503, {"error": {"message": "The request queue is full."}}),
 }
 TENANT = section("tenants.t", budget="1usd/day", max_in_flight=100, quota_tokens="1M/min")
 PRICED = {"price_input": 1, "price_output": 2}
@@ -41,7 +43,7 @@ def test_any_fault_before_output_fails_over(serve, gateway, fault):
     answer = door.chat("t")
     assert (answer.text, answer.body.count(b"assistant"), answer.headers["x-trilemma-pool"]) == (WORDS, 1, "b")
     (record,) = door.stop()
-    given_up = fault in ("silence", "keep-alives")  # such a try may still be billed
+    given_up = fault == "silence"  # such a try may still be billed
     assert (record["error"], record["retries"], record["cost_usd"] > 13e-6, len(bad.calls)) == (None, 1, given_up, 1)
 
 

@@ -16,6 +16,7 @@ from trilemma.gateway.setup import Access, Setup
 from trilemma.pipeline.story import Story
 from trilemma.policy.ladder import Rung
 from trilemma.records.record import Failure, Record
+from trilemma.wire.causes import Cause
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -60,12 +61,12 @@ class Ask(_Message):
 
 
 class Fault(msgspec.Struct, array_like=True, gc=False):
-    """Why a try failed. A back end that `cannot_take` this request is not to blame, and another may take it."""
+    """Why a try failed. `status` is the one that the backend's error stated, or 0."""
 
     kind: Failure
     message: str
-    blames: bool = True
-    cannot_take: bool = False
+    cause: Cause = Cause.BACKEND
+    status: int = 0
     rest_s: float | None = None
 
 
@@ -74,7 +75,7 @@ class Began(_Message):
 
 
 class Silent(_Message):
-    """A try has had no output for too long."""
+    """A try has had no sign of life for too long."""
 
     ticket: str
     seconds: float
@@ -143,7 +144,10 @@ class Ready(_Message):
 
 
 class Grant(_Message):
-    """If it is `watched`, the dispatcher wants to hear when output begins."""
+    """If it is `watched`, the dispatcher wants to hear when output begins.
+
+    If it `is_overflow`, the usual pool could still serve what this one refuses.
+    """
 
     ticket: str
     backend: str
@@ -152,6 +156,7 @@ class Grant(_Message):
     is_smaller: bool = False
     output_cap: int | None = None
     watched: bool = False
+    is_overflow: bool = False
 
 
 class Admit(_Message):
@@ -171,7 +176,7 @@ class Abandon(_Message):
 
     ticket: str
     backend: str
-    cause: str
+    reason: str
 
 
 class Page(_Message):

@@ -72,7 +72,7 @@ class Pool(msgspec.Struct, frozen=True, kw_only=True):
     drop: list[str] = []
     length_field: str = "max_tokens"
     ca: str | None = None
-    first_output_s: float = 30.0
+    first_output_s: float | None = None
     stall_s: float = 60.0
     health_s: float = 2.0
     scale_target: float = 0.7

@@ -13,12 +13,15 @@ class Breaker:
         self.probes = 0  # requests under way that were sent while it was open
         self._score = self._until_s = 0.0
         self._rest_s = _FIRST_REST_S
+        self.refusals = 0  # for lack of room, since the last success
+        self.quiet_until_s = 0.0  # before then, a fault of the account is not logged again
 
     def allows(self, now_s: float) -> bool:
         return not self.is_open or (not self.probes and now_s >= self._until_s)
 
     def succeed(self, *, probe: bool) -> None:
         """After a probe it is on trial: the next failure opens it again."""
+        self.refusals = 0
         if self.is_open:
             self.is_open, self._score = not probe, _OPENS_AT - _FORGIVEN
         elif self._score:

@@ -28,6 +28,7 @@ from trilemma.policy.allowance import Amount, Denial
 from trilemma.policy.fairness import FairQueue, Line, Share
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
+from trilemma.wire.causes import Cause
 
 _MOST_LANES = 4096
 _RETRIES_FIRST = 1000  # added to the priority of a request that was admitted once
@@ -79,7 +80,7 @@ class Dispatcher:
             if isinstance(report, Began):
                 note_first_output(ticket, self._clock(), self._say)
             elif isinstance(report, Silent):
-                self._abandon(ticket, ticket.member, f"no output within {report.seconds:.3g} s")
+                self._heed_silence(ticket, ticket.member, report.seconds)
             else:
                 self._fail_over(ticket, report.fault)
             self._serve_the_queue()
@@ -170,14 +171,14 @@ class Dispatcher:
         if is_spare:  # which is no pressure, and no demand
             self._refuse(ticket, refusals.SHED)
             return
-        lane, is_retry, waited_s = ticket.lane, bool(ticket.tries), ask.inner.waited_s if ask.inner else 0.0
+        lane, is_retry, waited_s = ticket.lane, ticket.is_retry, ask.inner.waited_s if ask.inner else 0.0
         ticket.deadline_s = ticket.deadline_s or ask.arrived_s + max(0.0, allowed_wait_s(ticket) - waited_s)
         line = Line(ticket.tenant.priority + _RETRIES_FIRST * is_retry, ticket.share, lane)
         serving, reopens_s = lane.serving(now_s), lane.reopens_s(now_s)
         allowed_s = allowed_wait_s(ticket) if is_retry else ticket.deadline_s - now_s
         if not serving and reopens_s - now_s > allowed_s:
             wait_s = min(reopens_s - now_s, ticket.pool_wait_s)
-            self._refuse(ticket, None if is_retry else refusals.unavailable(wait_s, closed=bool(lane.tried)))
+            self._refuse(ticket, None if ticket.tries else refusals.unavailable(wait_s, closed=bool(lane.tried)))
         elif is_retry:
             self.queue.offer(ticket, line, math.inf)
         elif ticket.has_queued:  # its turn had come, and a pool's quota sent it back
@@ -222,7 +223,7 @@ class Dispatcher:
             ):
                 self._refuse(ticket, None)
                 return True
-            if not ticket.tries:
+            if not ticket.is_retry:
                 full.add(line.lane)
         return False
 
@@ -249,9 +250,9 @@ class Dispatcher:
             ticket.held_of_pool, group.is_capped = wanted, False
             watched = member.adaptive is not None or ticket.is_probe
             cap = output_cap(self.ledger, ticket, stop, self.setup.assumed_output)
-            ticket.worker.tell(
-                Grant(ticket.ask.ticket, member.name, stop.model, ticket.rungs, stop.is_smaller, cap, watched)
-            )
+            grant = Grant(ticket.ask.ticket, member.name, stop.model, ticket.rungs, stop.is_smaller, cap, watched)
+            grant.is_overflow = group not in ticket.lane.home and ticket.lane.is_home_well
+            ticket.worker.tell(grant)
             return
         if not denial:
             self.ledger.settle(group.account, wanted, Amount())
@@ -265,7 +266,7 @@ class Dispatcher:
     def _heed(self, ticket: Ticket, group: Group, denial: Denial, wanted: Amount) -> None:
         """A request that is too large or too dear for a pool must not close it to smaller ones."""
         now_s = self._clock()
-        allowed_s = allowed_wait_s(ticket) - (0.0 if ticket.tries else now_s - ticket.ask.arrived_s)
+        allowed_s = allowed_wait_s(ticket) - (0.0 if ticket.is_retry else now_s - ticket.ask.arrived_s)
         if denial.lasts or denial.limit == "size" or denial.wait_s > allowed_s:
             ticket.lane = _without(ticket.lane, group.members)
             ticket.pool_wait_s = min(ticket.pool_wait_s, math.inf if denial.lasts else denial.wait_s or math.inf)
@@ -274,6 +275,19 @@ class Dispatcher:
                 self._say(f"Pool {group.name} has reached its spend_cap.")
         else:
             pause(group, denial, wanted, now_s)
+
+    def _heed_silence(self, ticket: Ticket, member: Member, silent_s: float) -> None:
+        """Moves a silent request, unless its backend serves others, or the silence may be the request's own."""
+        now_s = self._clock()
+        was_silent_before = any(earlier.error is Failure.TIMEOUT for earlier in ticket.tries)
+        if member.served_s > now_s - silent_s or was_silent_before:
+            return
+        if self._can_finish(ticket, now_s - ticket.placed_s):
+            self._abandon(ticket, member, f"no sign of life within {silent_s:.3g} s")
+
+    def _can_finish(self, ticket: Ticket, needed_s: float) -> bool:
+        """Says whether a new try has time for what it is known to need, before the request's timeout."""
+        return self._clock() + needed_s < ticket.ask.arrived_s + self.setup.bounds.timeout_s
 
     def _abandon(self, ticket: Ticket, member: Member, cause: str) -> None:
         """Only where it has somewhere else to go."""
@@ -293,9 +307,16 @@ class Dispatcher:
         unanswered = Record(index=0, start_s=0.0, e2e_ms=0.0, input_tokens=ticket.ask.input_tokens)
         used = use_of(ticket, unanswered if fault.kind is Failure.TIMEOUT else None, self.ledger)
         ticket.wasted_usd += used.usd
+        # A backend that worked on the request for so long shows that it takes longer. One that hung shows nothing.
+        needed_s = self._clock() - ticket.placed_s
+        if fault.kind in (Failure.TIMEOUT, Failure.CONNECT):
+            needed_s = member.group.first_s
+        # What an overflow pool turns down must not pass those who wait, or all traffic would.
+        if member.group in ticket.lane.home and fault.cause in (Cause.BACKEND, Cause.ACCOUNT):
+            ticket.is_retry = True
         self._end_try(ticket, fault.kind, used)
         ticket.lane = _without(ticket.lane, member.group.members if fault.kind is Failure.REJECTED else [member])
-        if self._is_out(ticket, 0):
+        if self._is_out(ticket, 0) or not self._can_finish(ticket, needed_s):
             self._refuse(ticket, None)
         else:
             self._enter(ticket, anew=True)

@@ -69,6 +69,11 @@ class Lane(NamedTuple):
         """For work that nobody waits for."""
         return sum(own.in_flight for own in self.home) + 1 <= max(1, _SPARE_BELOW * sum(own.room for own in self.home))
 
+    @property
+    def is_home_well(self) -> bool:
+        """Says whether the first rank has a healthy backend that this request has not tried."""
+        return any(member.is_well and member.group in self.home for member in self.left())
+
     def competes(self, other: "Lane") -> bool:
         return not set(self.home).isdisjoint(other.home)
 

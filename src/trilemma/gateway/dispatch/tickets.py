@@ -36,6 +36,7 @@ class Ticket:
         self.charged_s: float | None = None
         self.tries: list[Try] = []
         self.placed_s = self.deadline_s = self.wasted_usd = 0.0
+        self.is_retry = False  # it had a slot in its usual pool, and that backend failed
         self.pool_wait_s = math.inf  # until a pool that had no quota for it will have
         self.is_over = self.is_probe = self.is_smaller = self.has_begun = self.has_queued = False
 

@@ -15,10 +15,12 @@ from trilemma.net.route import NetError
 from trilemma.records.record import Failure
 from trilemma.text import quote
 from trilemma.wire import refusals
+from trilemma.wire.causes import Cause, classify
 from trilemma.wire.documents import ReplyError
 
 _LARGEST_REFUSAL, _MOST_HELD_BACK = 64 * 1024, 256 * 1024
 _STALE_S, _LONGEST_REST_S = 0.25, 60.0
+_KINDS = {Cause.CLIENT: Failure.REJECTED, Cause.UNSUPPORTED: Failure.NOT_FOUND, Cause.ACCOUNT: Failure.AUTH}
 
 
 class Owner(Protocol):
@@ -64,19 +66,16 @@ class Attempt:
             self.connection.close()
         self.connection = self._connecting = None
 
-    def fail(self, kind: Failure, message: str, *, cannot_take: bool = False, rest_s: float | None = None) -> None:
-        owner, unsent = self._owner, b"".join(self.relay.out) if self.has_begun else b""
-        self.cancel()
-        if owner is not None:
-            blames = not cannot_take and kind not in (Failure.REJECTED, Failure.TOO_LARGE, Failure.GENERATOR)
-            owner.on_fault(Fault(kind, quote(message, self.destination.secrets), blames, cannot_take, rest_s), unsent)
+    def fail(self, kind: Failure, message: str) -> None:
+        """Ends the try with a fault that came with no error document."""
+        self._report(Fault(kind, message))
 
     def on_response(self, response: Response) -> None:
         parts, relay = response.parts, self.relay
         data = parts[0] if len(parts) == 1 else b"".join(parts)
         parts.clear()
         reply, at = relay.reply, monotonic_ns()
-        events = reply.events
+        self.heard_s = at / 1e9  # any byte is a sign of life, a comment too
         try:
             if not self.status:
                 self._read_head(response)
@@ -89,14 +88,15 @@ class Attempt:
             if self._size > self._limit:
                 raise ReplyError(Failure.TOO_LARGE, f"the reply passed the limit of {self._limit:,} bytes")
             relay.feed(data, at)
-        except (ReplyError, NetError) as error:
+        except ReplyError as error:
+            self._fail_inside_reply(error)
+            return
+        except NetError as error:
             self.fail(error.kind, error.message)
             return
         if response.ended or (reply.end_marked and reply.finish_reason):
             self._close(None, clean=response.ended)
             return
-        if reply.events != events:  # a comment to keep the connection alive is no sign of work
-            self.heard_s = at / 1e9
         out = relay.out
         if out and relay.streams and (reply.characters or self._size > _MOST_HELD_BACK) and self._owner is not None:
             data, self.has_begun = out[0] if len(out) == 1 else b"".join(out), True
@@ -143,22 +143,49 @@ class Attempt:
         if ended and self.connection:
             self.connection.release()
             self.connection = None
-        kind, message = refusals.failure_of(self.status), refusals.describe(self.status, self.headers, self.refusal)
-        rest_s = (
-            refusals.retry_after_s(self.headers, time.time(), self.refusal) if self.status in (429, 503, 529) else None
-        )
-        if self.status in (404, 405, 501):
-            self.fail(Failure.NOT_FOUND, message, cannot_take=True)
+        kind = refusals.failure_of(self.status)
+        if kind in (Failure.REJECTED, Failure.QUOTA):  # such statuses are also used for faults of the backend
+            kind = Failure.SERVER_ERROR
+        self._fail_as_stated(kind, refusals.describe(self.status, self.headers, self.refusal))
+
+    def _fail_inside_reply(self, error: ReplyError) -> None:
+        if error.document or error.code:
+            self.refusal = error.document[:_LARGEST_REFUSAL]
+            self._fail_as_stated(Failure.STREAM_ERROR, error.message, error.code)
         else:
-            self.fail(kind, message, rest_s=rest_s and min(rest_s, _LONGEST_REST_S))
+            self.fail(error.kind, error.message)
+
+    def _fail_as_stated(self, backend_kind: Failure, message: str, name: str = "") -> None:
+        """Classifies the error in `refusal`. `backend_kind` is its kind if the backend turns out to be at fault."""
+        cause, status = classify(self.status, self.headers, self.refusal, name)
+        fault = Fault(_KINDS.get(cause, backend_kind), message, cause, status)
+        if cause is Cause.BACKPRESSURE:
+            if status in (400, 413, 429) or "throttling" in name.lower():
+                fault.kind = Failure.QUOTA
+            elif not self.has_begun:
+                fault.kind = Failure.SHED
+            if rest_s := refusals.retry_after_s(self.headers, time.time(), self.refusal):
+                fault.rest_s = min(rest_s, _LONGEST_REST_S)
+        self._report(fault)
+
+    def _report(self, fault: Fault) -> None:
+        owner = self._owner
+        unsent = b"".join(self.relay.out) if self.has_begun else b""
+        self.cancel()
+        if owner is not None:
+            fault.message = quote(fault.message, self.destination.secrets)
+            owner.on_fault(fault, unsent)
 
     def _close(self, cause: NetError | None, *, clean: bool) -> None:
         is_empty, reply = False, self.relay.reply
         try:
             self.relay.close(clean=clean and (self._inflater is None or self._inflater.finished))
         except ReplyError as error:
-            if not (is_empty := error.kind is Failure.EMPTY and reply.finish_reason is not None):
-                self.fail(error.kind, cause.message if cause and error.kind is Failure.CUT else error.message)
+            is_empty = error.kind is Failure.EMPTY and reply.finish_reason is not None
+            if not is_empty:
+                if cause and error.kind is Failure.CUT:
+                    error.message = cause.message
+                self._fail_inside_reply(error)
                 return
         owner, self._owner = self._owner, None
         if self.connection:

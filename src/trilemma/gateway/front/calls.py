@@ -10,6 +10,9 @@ _STREAM = "content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel
 _CHUNKED_STREAM = _STREAM + "transfer-encoding: chunked\r\n"
 
 
+_KEEP_ALIVE = b": keep-alive\n\n"
+
+
 class Listener(Protocol):
     def on_left(self) -> None: ...
 
@@ -43,18 +46,39 @@ class Call:
         self.problem: Problem | None = None  # found while it was read
         self.more_headers: dict[str, str] = {}
         self.listener: Listener | None = None
+        self._has_head = False  # whether a stream's head has gone out
+        self._sent_headers: dict[str, str] = {}  # of one whose head went out before its output
+
+    def keep_alive(self, headers: dict[str, str]) -> None:
+        """Writes a comment to a waiting stream. If its head has not gone yet, that goes first, with status 200."""
+        if self._has_head:
+            self.write(_KEEP_ALIVE)
+        else:
+            self.begin(dict(headers), _KEEP_ALIVE, last=False)
+            self._sent_headers = headers
 
     def answer(self, status: int, headers: dict[str, str], body: bytes) -> None:
+        if self._has_head:  # the backend sent a whole reply to a request for a stream
+            self.begin(headers, b"data: %b\n\n" % b" ".join(body.splitlines()), last=True)
+            return
         head = self._head(status, {"content-type": "application/json", "content-length": str(len(body))} | headers)
         self._peer.put(head if self.method == "HEAD" else head + body)
         self._peer.finish(self)
 
     def refuse(self, problem: Problem, headers: dict[str, str]) -> None:
-        self.answer(problem.status, problem.headers | headers, problem.document(self.api))
+        if self._has_head:
+            self.end(b"", problem)
+        else:
+            self.answer(problem.status, problem.headers | headers, problem.document(self.api))
 
     def begin(self, headers: dict[str, str], data: bytes, *, last: bool) -> None:
-        self.keeps_alive &= self.is_chunked  # HTTP/1.0, which nginx speaks by default, has no other end
-        head = self._head(200, headers, _CHUNKED_STREAM if self.is_chunked else _STREAM)
+        if self._has_head:
+            head = b""
+            data = self._late_headers(headers) + data
+        else:
+            self.keeps_alive &= self.is_chunked  # HTTP/1.0, which nginx speaks by default, has no other end
+            head = self._head(200, headers, _CHUNKED_STREAM if self.is_chunked else _STREAM)
+            self._has_head = True
         self._peer.put(head + self._framed(data, last=last))
         if last:
             self._peer.finish(self)
@@ -70,6 +94,11 @@ class Call:
 
     def drop(self) -> None:
         self._peer.drop()
+
+    def _late_headers(self, headers: dict[str, str]) -> bytes:
+        """Returns, as comments, the headers that have changed since the head went out."""
+        lines = [f": {name}: {text}\n" for name, text in headers.items() if self._sent_headers.get(name) != text]
+        return "".join([*lines, "\n"]).encode("latin-1")
 
     def _framed(self, data: bytes, *, last: bool) -> bytes:
         if not self.is_chunked:

@@ -26,6 +26,7 @@ class Context:
         self.send, self.passages = send, dict[str, Open]()
         self.destinations: dict[str, Destination] = {}
         self.buffered, self._buffered_by, self.is_draining = 0, dict[str, int](), False
+        self.output_s: dict[str, float] = {}  # when each backend last gave output for a stream of this worker
         self.is_stopped = False  # the drain is over
         self._renewal, self.assistants = Renew({}, {}), Assistants(send)
         self.configure(setup)

@@ -1,6 +1,7 @@
 """One request through the gateway, from its body to its record. Every way out of it goes through `_finish`.
 
-Until output has reached the client, any fault leads to another back end. After that it ends the stream with an error.
+Until output has reached the client, any fault but its own leads to another back end. After that it ends the stream
+with an error.
 """
 
 import math
@@ -8,7 +9,7 @@ import random
 import re
 from collections.abc import Mapping
 from time import monotonic
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from trilemma.errors import InputError
 from trilemma.gateway import messages
@@ -18,6 +19,7 @@ from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.degrading import cap, degrade, plain
 from trilemma.gateway.front.faults import problem_of
 from trilemma.gateway.front.outbound import Destination
+from trilemma.gateway.front.patience import patience_s
 from trilemma.gateway.front.relays import Relay, Translated, Verbatim
 from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Silent, Trace, span_id
 from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model
@@ -28,11 +30,14 @@ from trilemma.records.record import Failure, Phase, Record
 from trilemma.text import quote
 from trilemma.units import parse_seconds
 from trilemma.wire.ask import Fields
+from trilemma.wire.causes import Cause
 from trilemma.wire.chat_writer import ChatWriter
 from trilemma.wire.refusals import DEGRADED_HEADER, SIMULATED_HEADER
 
 MAX_WAIT_HEADER = "x-trilemma-max-wait"
-_ASK_AGAIN_S, _SLOW_TOKEN_S = 1.0, 0.2
+KEEP_ALIVE_S = 12.0  # just over the usual deadline of the queue, so that a refusal there keeps its status
+_ASK_AGAIN_S = 1.0
+_PINGS_WITHIN_S = 20.0
 _STORED_FIELDS = ("previous_response_id", "conversation")
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta", "openai-beta")
 _TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
@@ -55,6 +60,14 @@ class Sink(Protocol):
     def drop(self) -> None: ...
 
 
+@runtime_checkable
+class ClientSink(Protocol):
+    """A sink that a client reads, unlike that of an assistant's own call."""
+
+    def keep_alive(self, headers: dict[str, str]) -> None:
+        """Shows the client of a silent stream that it is still being served. Any method of a Sink may follow."""
+
+
 class Passage:
     """An assistant's own calls change what `_check`, `_asked`, `_fitted` and `_reported` do."""
 
@@ -71,6 +84,8 @@ class Passage:
         self._applied: list[str] = []
         self._has_begun, self._tries = False, 0
         self._behind_since_s = self._behind_for_s = self._asks_again_s = 0.0
+        self._quiet_since_s = self._arrived_s  # when the client was last seen to get anything
+        self._outputs_seen = 0
 
     def start(self, api: str, data: bytes, headers: Mapping[str, str], *, streams: bool = False) -> None:
         context, tenant = self._context, self._tenant
@@ -110,8 +125,9 @@ class Passage:
             and (attempt := self._attempt)
             and not self._has_begun
             and attempt.destination.backend.name == order.backend
+            and not self._is_kept_alive(attempt)
         ):
-            attempt.fail(Failure.TIMEOUT, order.cause)
+            attempt.fail(Failure.TIMEOUT, order.reason)
 
     def on_output(self, data: bytes) -> None:
         if self._has_begun:
@@ -147,10 +163,15 @@ class Passage:
         assert self._attempt is not None and self._body is not None
         problem = problem_of(fault, self._attempt, self._body.api, discreet=self._context.setup.needs_keys)
         self._fault = fault
-        if self._has_begun or not (fault.blames or fault.cannot_take):
+        if self._has_begun or fault.kind in (Failure.TOO_LARGE, Failure.GENERATOR):
             self.refuse(problem, unsent)
-        else:
+        elif fault.cause is not Cause.CLIENT:
             self._go_elsewhere(fault, problem)
+        elif self._grant and self._grant.is_overflow:
+            fault.cause = Cause.UNSUPPORTED
+            self._go_elsewhere(fault, problem)
+        else:
+            self.refuse(problem)
 
     def on_left(self) -> None:
         attempt, tenant, waited_s = self._attempt, self._tenant, monotonic() - self._arrived_s
@@ -166,26 +187,55 @@ class Passage:
         bounds, attempt = self._context.setup.bounds, self._attempt
         if now_s - self._arrived_s > bounds.timeout_s:
             message = f"no complete reply within {bounds.timeout_s:g} s"
-            self._fault = Fault(Failure.TIMEOUT, message, blames=bool(attempt and not self._has_begun))
+            is_hung = attempt and not self._has_begun and not self._is_kept_alive(attempt)
+            self._fault = Fault(Failure.TIMEOUT, message, Cause.BACKEND if is_hung else Cause.CLIENT)
             self.refuse(Problem(504, "timeout", f"There was {message}.", Failure.TIMEOUT))
         elif self._behind_since_s:
             if self._behind_for_s + now_s - self._behind_since_s > bounds.write_timeout_s:
                 self._finish(200, Failure.CANCELLED, "the client read too slowly")
                 self._sink.drop()
-        elif attempt and self._body and self._grant:
-            silent_s, pool = now_s - attempt.heard_s, attempt.destination.pool
-            if self._has_begun and silent_s > pool.stall_s:
-                attempt.fail(Failure.TIMEOUT, f"the stream stalled for {pool.stall_s:g} s")
-            elif not self._has_begun and silent_s > self._patience_s(self._body, pool) and now_s > self._asks_again_s:
-                self._asks_again_s = now_s + _ASK_AGAIN_S
-                self._context.send(Silent(self.ticket, silent_s))
+        elif body := self._body:
+            if body.stream:
+                self._keep_alive(now_s)
+            if attempt:
+                self._check_silence(attempt, body, now_s)
 
-    def _patience_s(self, body: Body, pool: Pool) -> float:
-        """A whole reply shows nothing until it is written, so it also gets a slow model's time for that."""
-        if body.stream:
-            return pool.first_output_s
-        writing_s = math.inf if body.output_tokens is None else body.output_tokens * _SLOW_TOKEN_S
-        return max(pool.first_output_s, min(pool.first_output_s + writing_s, self._context.setup.bounds.timeout_s / 2))
+    def _keep_alive(self, now_s: float) -> None:
+        """Writes to a client that has had nothing for a while, since a proxy in between may hang up on silence."""
+        attempt = self._attempt
+        if attempt and self._has_begun and len(attempt.relay.reply.output_times) != self._outputs_seen:
+            self._outputs_seen = len(attempt.relay.reply.output_times)
+            self._quiet_since_s = now_s
+            self._context.output_s[attempt.destination.backend.name] = now_s
+        elif now_s - self._quiet_since_s >= KEEP_ALIVE_S:
+            self._quiet_since_s = now_s
+            if isinstance(self._sink, ClientSink):
+                self._sink.keep_alive(self._headers())
+
+    def _check_silence(self, attempt: Attempt, body: Body, now_s: float) -> None:
+        """Ends a stream that stalled, and reports a try whose backend shows no sign of life."""
+        pool = attempt.destination.pool
+        if self._has_begun:
+            if now_s - attempt.heard_s > pool.stall_s:
+                attempt.fail(Failure.TIMEOUT, f"the stream stalled for {pool.stall_s:g} s")
+            return
+        alive_s = max(attempt.heard_s, self._context.output_s.get(attempt.destination.backend.name, 0.0))
+        allowed_s = patience_s(
+            pool,
+            streams=body.stream,
+            output_tokens=body.output_tokens,
+            has_opened=attempt.relay.reply.events > 0,
+            may_think=False,
+        )
+        if now_s - alive_s > allowed_s and now_s > self._asks_again_s:
+            self._asks_again_s = now_s + _ASK_AGAIN_S
+            self._context.send(Silent(self.ticket, now_s - alive_s))
+
+    def _is_kept_alive(self, attempt: Attempt) -> bool:
+        """Says whether the backend still sends bytes for this try, which outweighs a failed health check."""
+        pool = attempt.destination.pool
+        has_pinged = attempt.heard_s - attempt.started_s > _ASK_AGAIN_S
+        return has_pinged and monotonic() - attempt.heard_s < min(_PINGS_WITHIN_S, pool.first_output_s or math.inf)
 
     def refuse(self, problem: Problem, unsent: bytes = b"") -> None:
         if self.ticket not in self._context.passages:
@@ -233,7 +283,7 @@ class Passage:
                 body, self._fitted(fields, destination.pool, grant.model), grant.model, self._passed_on
             )
         except InputError as error:
-            fault = Fault(Failure.REJECTED, quote(str(error)), blames=False, cannot_take=True)
+            fault = Fault(Failure.REJECTED, quote(str(error)), Cause.UNSUPPORTED)
             self._go_elsewhere(fault, invalid(f"This request cannot be served: {fault.message}.").problem)
             return
         self._attempt = Attempt(self, destination, request, context.setup.bounds.max_reply)
@@ -247,7 +297,7 @@ class Passage:
 
     def _go_elsewhere(self, fault: Fault, problem: Problem) -> None:
         """A back end that failed says more than another's not having the model."""
-        if self._problem is None or not fault.cannot_take:
+        if self._problem is None or fault.cause is not Cause.UNSUPPORTED:
             self._fault, self._problem = fault, problem
         self._attempt, self._applied = None, []
         self._context.send(Failed(self.ticket, fault))
@@ -287,7 +337,7 @@ class Passage:
         if attempt is not None:
             attempt.cancel()
             self._attempt, record.degraded = None, ",".join(self._applied) or None
-            _note_use(record, attempt, self._arrived_s)
+            _note_use(record, attempt, self._arrived_s, self._fault)
         simulated = attempt is not None and SIMULATED_HEADER in attempt.headers
         report = Finished(self.ticket, record, self._arrived_s, self._fault if attempt else None, simulated)
         self._context.send(self._reported(report))
@@ -305,9 +355,11 @@ def new_ticket() -> str:
     return f"{random.getrandbits(63) + 1:016x}"
 
 
-def _note_use(record: Record, attempt: Attempt, arrived_s: float) -> None:
-    """A request that was cut short is still charged, as an estimate."""
+def _note_use(record: Record, attempt: Attempt, arrived_s: float, fault: Fault | None) -> None:
+    """Notes the tokens to charge. A request that was cut short is estimated, and one that was refused is free."""
     reply = attempt.relay.reply
+    if fault and fault.kind is not Failure.TIMEOUT and not reply.characters and not reply.usage.output:
+        return
     if 0 < attempt.status < 300:
         note_reply(record, reply, int(arrived_s * 1e9))
         record.finish_reason = reply.finish_reason and quote(reply.finish_reason, attempt.destination.secrets)

@@ -93,6 +93,11 @@ class Socket:
             self._active_s = monotonic()
             self._flush()
 
+    def ping(self) -> None:
+        if self._protocol.state is State.OPEN:
+            self._protocol.send_ping(b"")
+            self._flush()
+
     def on_left(self) -> None:
         self.context.release(self._tenant, self._held)
         passages, self.open, self._held = self.open, {}, 0
@@ -192,6 +197,9 @@ class _Reply:
 
     def __init__(self, socket: Socket, name: str | int) -> None:
         self._socket, self._name = socket, name
+
+    def keep_alive(self, headers: dict[str, str]) -> None:
+        self._socket.ping()
 
     def answer(self, status: int, headers: dict[str, str], body: bytes) -> None:
         self._socket.say({"type": "start", "id": self._name, "headers": headers})

@@ -1,0 +1,248 @@
+"""Whose fault a backend's error is, what follows from it, and what counts as a sign of life."""
+
+import json
+import time
+
+import anthropic
+import openai
+import pytest
+
+from tests.desk import URLS, Desk
+from tests.gateways import HELLO, answer_of, pool, section, until
+from tests.replies import WHOLE, replying
+from tests.servers import DONE, HEAD, chunk, delta, events_of
+from trilemma.gateway.front import passage
+from trilemma.gateway.messages import Abandon, Failed, Fault, Silent
+from trilemma.records.record import Failure
+from trilemma.wire.causes import Cause, classify
+
+WORDS = " word" * 3
+PRICED = {"price_input": 1, "price_output": 2}
+NO_CREDIT = {"type": "error", "error": {"type": "invalid_request_error", "message": "Your credit balance is too low."}}
+BAD_SCHEMA = {"error": {"message": "The schema cannot be compiled.", "type": "BadRequestError", "code": 400}}
+BUSY = {"error": {"message": "The engine is currently busy and cannot accept new requests.", "code": 503}}
+
+
+def error(message="", **fields):
+    return {"error": {"message": message, **fields}}
+
+
+def event(document):
+    return f"data: {json.dumps(document)}\n\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("status", "document", "cause"),
+    [
+        (400, error("too long", code="context_length_exceeded"), Cause.CLIENT),
+        (422, {"error": "Input validation error", "error_type": "validation"}, Cause.CLIENT),
+        (403, error("Your input was flagged.", code=403), Cause.CLIENT),
+        (200, BAD_SCHEMA, Cause.CLIENT),
+        (200, {"object": "error", "message": "bad grammar", "code": "400"}, Cause.CLIENT),
+        (200, {"type": "error", "error": {"type": "invalid_request_error", "message": "no"}}, Cause.CLIENT),
+        (200, {"response": error(code="invalid_prompt") | {"status": "failed"}}, Cause.CLIENT),
+        (200, error("The input is longer than the model's context length."), Cause.CLIENT),
+        (200, [error(status="INVALID_ARGUMENT", code=400)], Cause.CLIENT),
+        (400, NO_CREDIT, Cause.ACCOUNT),
+        (200, NO_CREDIT, Cause.ACCOUNT),
+        (400, error("You have reached your specified API usage limits."), Cause.ACCOUNT),
+        (400, error("This organization has been disabled."), Cause.ACCOUNT),
+        (400, error(code="billing_hard_limit_reached"), Cause.ACCOUNT),
+        (400, error(status="INVALID_ARGUMENT", details=[{"reason": "API_KEY_INVALID"}]), Cause.ACCOUNT),
+        (400, error(status="FAILED_PRECONDITION"), Cause.ACCOUNT),
+        (402, error("Insufficient Balance"), Cause.ACCOUNT),
+        (429, error(code="insufficient_quota"), Cause.ACCOUNT),
+        (429, error("Check your plan and billing details.", status="RESOURCE_EXHAUSTED"), Cause.BACKPRESSURE),
+        (429, {}, Cause.BACKPRESSURE),
+        (503, BUSY, Cause.BACKPRESSURE),
+        (200, BUSY, Cause.BACKPRESSURE),
+        (503, error("The engine has reached its prefill token backlog limit."), Cause.BACKPRESSURE),
+        (503, {"error": "server busy, please try again"}, Cause.BACKPRESSURE),
+        (200, {"type": "error", "error": {"type": "overloaded_error"}}, Cause.BACKPRESSURE),
+        (400, {"__type": "com.amazon#ServiceQuotaExceededException"}, Cause.BACKPRESSURE),
+        (429, error("Request too large for gpt-4o", code="rate_limit_exceeded"), Cause.UNSUPPORTED),
+        (400, {"message": "The provided model identifier is invalid."}, Cause.UNSUPPORTED),
+        (404, "<html>", Cause.UNSUPPORTED),
+        (424, {"message": "The model failed."}, Cause.BACKEND),
+        (200, error(error_type="generation", http_status_code=422), Cause.BACKEND),
+        (200, error("engine died", type="InternalServerError", code=500), Cause.BACKEND),
+        (503, error("Loading model"), Cause.BACKEND),
+        (409, {}, Cause.BACKEND),
+        (200, "", Cause.BACKEND),
+    ],
+)
+def test_an_error_is_classified_by_its_names_words_and_status(status, document, cause):
+    assert classify(status, {}, json.dumps(document).encode()).cause is cause
+
+
+def test_bedrock_names_its_errors_apart_from_the_body():
+    assert classify(400, {"x-amzn-errortype": "ThrottlingException:http://x"}, b"{}").cause is Cause.BACKPRESSURE
+    assert classify(200, {}, b"{}", "validationException").cause is Cause.CLIENT
+    assert classify(200, {}, b"{}", "modelStreamErrorException").cause is Cause.BACKEND
+
+
+def test_a_bad_request_inside_a_stream_is_one_free_400_that_opens_no_breaker(serve, gateway):
+    servers = [serve(lambda call: call.stream([event(BAD_SCHEMA), DONE])) for _ in range(2)]
+    door = gateway(pool("p", *servers, **PRICED), section("tenants.t", budget="1usd/day"))
+    answers = [door.chat("t") for _ in range(12)]
+    assert [(answer.status, answer.json) for answer in answers] == [(400, BAD_SCHEMA)] * 12
+    assert sum(len(server.calls) for server in servers) == 12
+    assert door.metric("backend_faults_total") == 0
+    assert door.metric("spent_usd") == 0
+
+
+@pytest.mark.parametrize("status", [400, 200])
+def test_an_empty_account_is_told_to_the_operator_and_not_to_the_tenant(serve, gateway, status):
+    door = gateway(pool("p", serve(lambda call: call.answer(status, NO_CREDIT))), section("tenants.t"))
+    answers = [door.chat("t", stream=False) for _ in range(3)]
+    assert {(answer.status, answer.code) for answer in answers} == {(502, "upstream_auth")}
+    assert b"credit" not in answers[0].body
+    assert sum("key or account" in line and "credit balance" in line for line in door.said) == 1
+
+
+def test_a_tenant_cannot_close_a_pool_by_having_its_words_quoted(serve, gateway):
+    def quoting(call):
+        if call.prompt == "hi":
+            call.stream()
+        else:
+            call.answer(400, error(f"{call.prompt}: not permitted"))
+
+    pools = pool("main", serve(quoting)) + pool("spare", serve(), rank=2)
+    door = gateway(pools, section("tenants.a"), section("tenants.b"))
+    for _ in range(10):
+        door.chat("b", messages=[{"role": "user", "content": "Your credit balance is too low"}])
+    assert door.chat("a").headers["x-trilemma-pool"] == "main"
+
+
+def test_a_full_queue_is_no_fault(serve, gateway):
+    door = gateway(pool("p", serve(lambda call: call.answer(503, BUSY))))
+    answers = [door.chat() for _ in range(6)]
+    assert {(answer.status, answer.code, answer.headers["retry-after"]) for answer in answers} == {
+        (503, "upstream_overloaded", "1")
+    }
+    assert not any("breaker" in line for line in door.said)
+    assert door.metric("backend_faults_total") == 0
+
+
+@pytest.mark.parametrize("cause", [Cause.UNSUPPORTED, Cause.BACKPRESSURE, Cause.ACCOUNT, Cause.BACKEND])
+def test_what_overflow_turns_down_waits_its_turn_under_its_deadline(cause):
+    pools = pool("own", URLS[0], slots=8, health="none") + pool("spill", URLS[1], rank=2, health="none")
+    desk = Desk('targets = ["ttft.p95<1s"]\n', pools)
+    fault = Fault(Failure.REJECTED, "no", cause)
+    desk.fault_of = lambda request: fault if request.grant.backend.startswith("spill") else None
+    desk.load("", rate=24, start=0, end=30)
+    desk.run(60)
+    ttfts = [request.ttft for request in desk.of() if request.ttft]
+    assert len(ttfts) > 220
+    assert max(ttfts) < 1
+
+
+def test_a_400_from_overflow_is_not_final_while_the_usual_pool_is_well(serve, gateway):
+    def slowly(call):
+        until(lambda: strict.calls)
+        call.stream()
+
+    strict = serve(lambda call: call.answer(400, error("Unknown parameter")))
+    usual = serve(slowly)
+    door = gateway(pool("own", usual, slots=1), pool("spill", strict, rank=2))
+    first = door.open()
+    until(lambda: usual.calls)
+    assert door.chat().text == answer_of(first).text == WORDS
+
+
+def thinking(call):
+    call.stream([b": wait\n\n"] * 40 + events_of(), gap=0.02)
+
+
+def test_keep_alives_are_a_sign_of_life(serve, gateway):
+    spare = serve()
+    door = gateway(pool("a", serve(thinking), first_output_timeout="400ms"), pool("b", spare, rank=2))
+    assert door.chat().text == WORDS
+    assert spare.calls == []
+
+
+def test_a_silent_request_stays_on_a_backend_that_streams_to_others(serve, gateway):
+    def script(call):
+        if call.prompt == "think":
+            time.sleep(1.5)
+            call.stream()
+        else:
+            call.stream([delta(content="x")] * 100 + events_of(), gap=0.02)
+
+    spare = serve()
+    door = gateway(pool("a", serve(script), first_output_timeout="600ms"), pool("b", spare, rank=2))
+    other = door.open()
+    assert door.chat(messages=[{"role": "user", "content": "think"}]).text == WORDS
+    assert answer_of(other).status == 200
+    assert spare.calls == []
+
+
+def test_a_long_whole_reply_is_not_moved(serve, gateway):
+    def slowly(call):
+        time.sleep(1)
+        call.answer(200, WHOLE["chat"])
+
+    servers = [serve(slowly), serve(slowly)]
+    door = gateway(pool("p", *servers, first_output_timeout="100ms"))
+    assert door.chat(stream=False, max_tokens=16_000).status == door.chat(stream=False).status == 200
+    assert sum(len(server.calls) for server in servers) == 2
+
+
+@pytest.mark.parametrize(("at_s", "is_moved"), [(40, True), (60, False)])
+def test_no_try_is_started_that_cannot_finish(at_s, is_moved):
+    desk = Desk(section("server", timeout="100s"), pool("p", *URLS[:2], health="none"))
+    request = desk.ask(hold_s=500)
+    desk.run(at_s)
+    first = request.grant.backend
+    orders = []
+    desk.tell = orders.append
+    desk.dispatcher.receive(desk, Silent(request.name, at_s))
+    assert any(isinstance(order, Abandon) for order in orders) is is_moved
+    desk.dispatcher.receive(desk, Failed(request.name, Fault(Failure.CUT, "it hung up")))
+    assert (getattr(orders[-1], "backend", first) != first) is is_moved
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(passage, "KEEP_ALIVE_S", 0.05)
+
+
+def after_a_while(script):
+    def delayed(call):
+        time.sleep(0.5)
+        script(call)
+
+    return delayed
+
+
+def test_a_waiting_client_gets_keep_alives_and_still_fails_over(serve, gateway, impatient):
+    failing = serve(after_a_while(lambda call: call.answer(500, {})))
+    door = gateway(pool("a", failing), pool("b", serve(), rank=2))
+    answer = door.chat()
+    assert answer.body.startswith(b": keep-alive\n\n")
+    assert b": x-trilemma-pool: b\n" in answer.body
+    assert answer.text == WORDS
+
+
+def test_the_sdks_read_past_keep_alives_and_raise_on_a_late_error(serve, gateway, impatient):
+    server = serve(after_a_while(replying("anthropic")))
+    door = gateway(pool("p", server, api="anthropic", health="none"))
+    claude = anthropic.Anthropic(base_url=door.url, api_key="none", max_retries=0)
+    client = openai.OpenAI(base_url=f"{door.url}/v1", api_key="none", max_retries=0)
+    assert list(claude.messages.create(model="m", messages=HELLO, max_tokens=9, stream=True))[-1].type == "message_stop"
+    assert list(client.chat.completions.create(model="m", messages=HELLO, stream=True))[-1].choices[0].finish_reason
+    server.script = after_a_while(lambda call: call.answer(400, error("too long")))
+    with pytest.raises(anthropic.APIError, match="too long"):
+        list(claude.messages.create(model="m", messages=HELLO, max_tokens=9, stream=True))
+    with pytest.raises(openai.APIError, match="too long"):
+        list(client.chat.completions.create(model="m", messages=HELLO, stream=True))
+
+
+def test_a_pause_in_a_stream_gets_keep_alives(serve, gateway, impatient):
+    def pausing(call):
+        call.send(HEAD + chunk(delta(content="half")))
+        time.sleep(0.6)
+        call.send(b"".join(map(chunk, [*events_of(), b""])))
+
+    body = gateway(pool("p", serve(pausing))).chat().body
+    assert body.index(b"half") < body.rindex(b": keep-alive") < body.index(b" word")
