@@ -1,1 +1,1 @@
-"""OpenAI's chat API, served by back ends that speak another."""
+"""Adapts a request to what a backend's API and model accept, and its reply back to the client's API."""
