@@ -58,6 +58,7 @@ class Ask(_Message):
     prefixes: list[int] = []
     trace: Trace | None = None
     inner: Inner | None = None
+    holders: tuple[str, ...] = ()  # if any, only these backends hold the stored things that it names
 
 
 class Fault(msgspec.Struct, array_like=True, gc=False):
@@ -195,6 +196,7 @@ class Renew(_Message):
 
     access: dict[str, Access]
     keys: dict[str, str | None]
+    secret: str = ""  # from which cache salts and the seals on ids are derived
 
 
 class Drain(_Message):

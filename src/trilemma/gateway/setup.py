@@ -15,6 +15,7 @@ from trilemma.prices.rates import Prices
 
 SERVED_APIS = ("chat", "completions", "embeddings", "responses", "anthropic")
 ANY_MODEL = "*"
+ANY_POOL = "*"
 MODEL_MARK = "%7Bmodel%7D"  # in a route
 NOBODY = ""  # the tenant of a gateway without keys
 Dialect = Literal["openai", "anthropic", "gemini", "vertex", "bedrock"]
@@ -71,6 +72,7 @@ class Pool(msgspec.Struct, frozen=True, kw_only=True):
     body: dict[str, Any] = {}
     drop: list[str] = []
     length_field: str = "max_tokens"
+    salt_field: str | None = "cache_salt"  # the request field that carries a tenant's prefix-cache salt
     ca: str | None = None
     first_output_s: float | None = None
     stall_s: float = 60.0
@@ -95,11 +97,14 @@ class Tenant(msgspec.Struct, frozen=True, kw_only=True):
     models: tuple[str, ...] = (ANY_MODEL,)
     regions: list[str] = []
     groups: list[str] = []
+    default_groups: list[str] = []  # for a request that names none
     priority: int = 0
     weight: float = 1.0
     exempt: bool = False
     terms: Terms = Terms()
     stored_responses: bool = False
+    stored_ids: dict[str, list[str]] = {}  # the ids granted to it, by pool name or ANY_POOL
+    shared_cache: str | None = None  # tenants with the same name here share a prefix-cache salt
     max_output: int | None = None
     max_wait_s: float | None = None
     ttft_s: float | None = None
