@@ -70,7 +70,7 @@ def test_limits_and_slots_hold_across_workers_and_a_dead_one_leaks_nothing(serve
     tenant = section("tenants.a", max_in_flight=12, quota_requests="30/h")
     door = started(Spawned(section("server", workers=3) + pool("p", serve(held := Held()), slots=5) + tenant))
     streams = [door.open("a") for _ in range(20)]
-    until(lambda: door.metric("requests_total", outcome="quota") == 8)
+    until(lambda: door.metric("requests_total", outcome="tenant_limit") == 8)
     until(lambda: (held.open, door.metric("waiting")) == (5, 7))
     for worker in psutil.Process(door.process.pid).children():
         worker.kill()

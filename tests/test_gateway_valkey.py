@@ -53,7 +53,7 @@ def test_together_they_admit_exactly_the_limit(serve, pair):
 def test_requests_at_once_are_counted_together(serve, pair):
     doors = pair(pool("p", serve(held := Held())), section("tenants.a", max_in_flight=5))
     streams = [doors[n % 2].open("a") for n in range(20)]
-    until(lambda: sum(own.metric("requests_total", outcome="quota") for own in doors) == 15)
+    until(lambda: sum(own.metric("requests_total", outcome="tenant_limit") for own in doors) == 15)
     until(lambda: held.open == 5)
     held.go.set()
     assert [answer_of(own).status for own in streams].count(200) == 5

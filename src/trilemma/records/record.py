@@ -50,6 +50,7 @@ class Failure(StrEnum):
     SHED = "shed"  # a gateway or a simulated deployment refused it to protect the others
     LOST = "lost"  # its simulated replica died, or a gateway's worker stopped
     CANCELLED = "cancelled"  # the run ended first, or the client left: neither a success nor the server's failure
+    TENANT_LIMIT = "tenant_limit"  # in a gateway's own records: its tenant's quota or budget refused or ended it
 
 
 class Check(StrEnum):
@@ -146,6 +147,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     route: str | None = None
     cost_usd: Time | None = None
     degraded: str | None = None  # the ladder's steps, with commas between them
+    client_fault: bool = False  # a gateway's backend rejected it as invalid, which is not the service's failure
     outcome: Outcome | None = None
     stages: dict[str, tuple[Time, Time]] | None = None  # each one's start and length, in ms
     effects: dict[str, tuple[Signed | None, ...]] | None = None  # ms added and saved, and dollars added and saved

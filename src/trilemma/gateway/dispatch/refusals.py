@@ -42,16 +42,17 @@ def denied(denial: Denial, terms: Terms, wanted: Amount) -> Problem:
         return Problem(503, "limits_unavailable", "The store of limits is down.", Failure.SERVER_ERROR, wait_s)
     if limit == "size" and terms.tokens:
         message = f"This request may take {wanted.tokens:,} tokens, and this key's limit is {terms.tokens.amount:,.0f}."
-        return Problem(429, "larger_than_quota", f"{message} Shorten it, or its output.", Failure.QUOTA, lasts=True)
+        message += " Shorten it, or its output."
+        return Problem(429, "larger_than_quota", message, Failure.TENANT_LIMIT, lasts=True)
     if limit == "budget" and lasts:
         message = f"This key's budget has too little left for a request that may cost {format_usd(wanted.usd)}."
         after_s = wait_s if wanted.usd <= min(terms.budgets.values(), default=0.0) else None
         message += " A lower limit on its output would reserve less."
-        return Problem(429, "insufficient_quota", message, Failure.QUOTA, after_s, lasts=True)
+        return Problem(429, "insufficient_quota", message, Failure.TENANT_LIMIT, after_s, lasts=True)
     words = {
         "budget": "What is left of this key's budget is reserved, for requests in flight or for other gateways.",
         "in_flight": f"This key may have {terms.in_flight} requests at once.",
     }
     rate = terms.requests if limit == "requests" else terms.tokens
     message = words.get(limit) or (f"This key may use {rate.amount:,g} {limit} in {rate.window_s:g} s." if rate else "")
-    return Problem(429, "rate_limit_exceeded", message, Failure.QUOTA, wait_s)
+    return Problem(429, "rate_limit_exceeded", message, Failure.TENANT_LIMIT, wait_s)
