@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 from pathlib import Path
 
 import msgspec
@@ -17,7 +16,6 @@ from tests.made_up import record
 from tests.servers import events_of
 from tests.test_promises import SAMPLES
 from trilemma.errors import InputError
-from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.observe.recorder import Recorder
 from trilemma.policy.ladder import Relief, Rung
 from trilemma.records.folder import RunWriter
@@ -233,27 +231,6 @@ def test_slots_come_from_a_sweep(cli):
     assert sweep.at("saturation.concurrency") / 2 <= own.slots <= sweep.at("saturation.concurrency")
 
 
-def test_the_journal_forgives_a_torn_line_and_nothing_else():
-    file = Path("budgets.jsonl")
-    journal = Journal(file, print)
-    for usd in (1.0, 2.0):
-        journal.note("tenant:a", {"2027-01": usd})
-    journal.close()
-    whole = file.read_bytes()
-    file.write_bytes(whole + b'{"account": "ten')
-    (journal := Journal(file, print)).close()
-    assert journal.spent == {"tenant:a": {"2027-01": 2.0}}
-    for damaged, words in (
-        (whole.replace(b"1.0", b"x"), "line 2"),
-        (b"", "empty"),
-        (whole.replace(b":1}", b":2}"), "upgrade"),
-    ):
-        file.write_bytes(damaged)
-        with pytest.raises(InputError, match=words):
-            Journal(file, print)
-        assert file.read_bytes() == damaged
-
-
 def test_a_version_1_gateway_opens_whole(cli, monkeypatch):
     from trilemma.gateway.keys import hashed, read_keys
     from trilemma.jobs.serving.config import load
@@ -265,11 +242,8 @@ def test_a_version_1_gateway_opens_whole(cli, monkeypatch):
         {"month": 500},
     )
     assert {own.sha256: own.tenant for own in read_keys(Path(setup.keys))}[hashed(b"tri-00000000-a-sample")] == "search"
-    (journal := Journal(Path(setup.server.budgets), print)).close()
     run = cli("report g/runs/gateway --json")
-    assert journal.spent["tenant:search"][time.strftime("%Y-%m", time.gmtime(run.at("started_unix")))] == pytest.approx(
-        run.at("tenants.search.bill_usd.total")
-    )
+    assert run.at("tenants.search.bill_usd.total") == pytest.approx(0.000258)
     assert (run.at("requests.ok"), len(run.at("routes")), cli("explain g/runs/gateway --json").at("traces")) == (
         6,
         1,

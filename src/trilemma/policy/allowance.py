@@ -87,7 +87,7 @@ class Account:
         self.spent: dict[str, float] = {}  # by the period's label
         self.drawn = [0.0, 0.0]  # from the buckets of requests and tokens
         self.drawn_at = 0.0
-        self.unshared_usd = 0.0  # spent since the others were last told
+        self.unshared_usd: dict[str, float] = {}  # the part of `spent` that other gateways have not been told
 
     def denial(self, now_unix: float, wanted: Amount, sharers: int = 1) -> Denial | None:
         terms, found = self.terms, []
@@ -101,7 +101,8 @@ class Account:
                 return Denial("budget", span.ends_unix - now_unix, lasts=True)
             if self.reserved_usd > _ROUNDING:
                 left -= wanted.headroom_usd
-            if (wanted.usd + self.reserved_usd) * sharers + self.unshared_usd * (sharers - 1) > left + _ROUNDING:
+            unshared_usd = self.unshared_usd.get(span.label, 0.0)
+            if (wanted.usd + self.reserved_usd) * sharers + unshared_usd * (sharers - 1) > left + _ROUNDING:
                 found.append(Denial("budget", _SOON_S))
         if wanted.requests and terms.in_flight and self.in_flight >= max(1, terms.in_flight // sharers):
             found.append(Denial("in_flight", _SOON_S))
@@ -134,8 +135,9 @@ class Account:
         self.drawn = [max(0.0, self.drawn[0] + requests), max(0.0, self.drawn[1] + tokens)]
 
     def spend(self, now_unix: float, usd: float) -> None:
-        self.spent = {span.label: self.spent.get(span.label, 0.0) + usd for span in periods_at(now_unix).values()}
-        self.unshared_usd += usd
+        for span in periods_at(now_unix).values():
+            self.spent[span.label] = self.spent.get(span.label, 0.0) + usd
+            self.unshared_usd[span.label] = self.unshared_usd.get(span.label, 0.0) + usd
 
     def refill(self, now_unix: float) -> None:
         if now_unix == self.drawn_at:

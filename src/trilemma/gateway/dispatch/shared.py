@@ -168,7 +168,7 @@ class SharedLedger(Ledger):
         spent = {label: told.known.get(label, 0.0) + since.get(label, 0.0) for label in (*told.known, *since)}
         if self.journal and any(usd > account.spent.get(label, 0.0) + 1e-9 for label, usd in spent.items()):
             self.journal.note(name, spent)
-        account.spent, account.unshared_usd = spent, since.get(spans[-1].label, 0.0)
+        account.spent, account.unshared_usd = spent, since
         if drawn is not None:
             account.drawn, account.drawn_at = list(map(float, drawn)), self.unix()
 
