@@ -7,6 +7,7 @@ from typing import Protocol, cast
 
 import httptools
 
+from trilemma.gateway.front.arrivals import FULL_WINDOW, ReadDelay
 from trilemma.gateway.front.calls import Call
 from trilemma.gateway.front.context import Context
 from trilemma.gateway.messages import Turned
@@ -51,9 +52,11 @@ class Client(asyncio.Protocol):
         *("_call", "_context", "_deadline_s", "_door", "_head_size", "_headers", "_is_done", "_is_reading", "_parser"),
         *("_body", "_reading", "_ready", "_received", "_size", "_upgraded", "_url", "is_behind", "transport"),
         "_is_closed",
+        "_delay",
     )
 
-    def __init__(self, door: Door) -> None:
+    def __init__(self, door: Door, delay: ReadDelay) -> None:
+        self._delay = delay
         self._door, self._context = door, door.context
         self._parser = httptools.HttpRequestParser(self)
         self._call: Call | None = None  # that is being answered
@@ -77,6 +80,7 @@ class Client(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(LARGEST_BACKLOG)
+        self._delay.note_connected()
         self._door.clients.add(self)
         if len(self._door.clients) > self._context.setup.bounds.max_connections:
             self._turn_away(overloaded("gateway_overloaded", "The gateway has too many connections."))
@@ -103,6 +107,8 @@ class Client(asyncio.Protocol):
             self._next()
 
     def data_received(self, data: bytes) -> None:
+        if len(data) >= FULL_WINDOW:
+            self._delay.note_read()
         if self._upgraded:
             self._upgraded.take(data)
             return
@@ -124,7 +130,12 @@ class Client(asyncio.Protocol):
         if self._ready and not self._call:
             self._next()
 
+    def take_read_delay_s(self) -> float:
+        """Returns how long the request that has just been read whole had waited for the gateway to read it."""
+        return self._delay.take()
+
     def on_message_begin(self) -> None:
+        self._delay.note_request_start()
         self._is_reading, self._deadline_s = True, monotonic() + self._context.setup.bounds.read_timeout_s
 
     def on_url(self, part: bytes) -> None:
@@ -149,6 +160,7 @@ class Client(asyncio.Protocol):
         if "content-encoding" in headers and headers["content-encoding"].lower() != "identity":
             raise ProblemError(_ENCODED)
         if "expect" in headers and modern and not self._call and not parser.should_upgrade():
+            self._delay.note_read()
             self.put(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, data: bytes) -> None:
@@ -165,6 +177,7 @@ class Client(asyncio.Protocol):
         if (call := self._reading) is None or self._parser.should_upgrade():
             return
         call.body, self._size = bytes(self._body), 0
+        call.waited_s = self.take_read_delay_s()
         self._forget_the_request()
         self._ready.append(call)
         if len(self._ready) > MOST_PIPELINED:

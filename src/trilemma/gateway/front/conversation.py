@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Mapping
 from time import monotonic, monotonic_ns
 
+from trilemma.gateway.dispatch.lateness import READ_TOO_LATE, is_read_too_late
 from trilemma.gateway.dispatch.refusals import not_in_this_api
 from trilemma.gateway.front import askers
 from trilemma.gateway.front.assistants import Hosted
@@ -35,18 +36,23 @@ _BUSY = overloaded("assistant_overloaded", "The assistant's own models have too 
 _MOST_TIMINGS = 24
 
 
-def handler_for(context: Context, sink: Sink, tenant: Tenant, api: str, data: bytes) -> "Passage | Conversation":
-    """What a passage would refuse anyway goes to one."""
+def handler_for(
+    context: Context, sink: Sink, tenant: Tenant, api: str, data: bytes, waited_s: float
+) -> "Passage | Conversation":
+    """Picks the handler of a request that waited `waited_s` to be read. What a passage would refuse goes to one."""
     model = model_in(data) if context.setup.assistants else None
     if model is not None and tenant.may_use(model) and (settings := context.setup.assistant_of(model, api)):
-        return Conversation(context, sink, tenant, context.assistants.hosted[settings.name])
-    return Passage(context, sink, tenant)
+        return Conversation(context, sink, tenant, context.assistants.hosted[settings.name], waited_s)
+    return Passage(context, sink, tenant, waited_s)
 
 
 class Conversation:
-    def __init__(self, context: Context, sink: Sink, tenant: Tenant, hosted: Hosted) -> None:
+    def __init__(self, context: Context, sink: Sink, tenant: Tenant, hosted: Hosted, waited_s: float) -> None:
         self._context, self._sink, self._tenant, self._hosted = context, sink, tenant, hosted
-        self.ticket, self._arrived_s, self._story, self._reply = new_ticket(), monotonic(), Story(), OpenAIReply()
+        self.ticket = new_ticket()
+        self._arrived_s = monotonic() - waited_s
+        self._story = Story()
+        self._reply = OpenAIReply()
         self._trace: Trace | None = None
         self._task: asyncio.Task[None] | None = None
         self._headers: dict[str, str] = {}
@@ -160,6 +166,8 @@ class Conversation:
 
     async def _run(self, turn: Turn) -> None:
         try:
+            if is_read_too_late(self._tenant, monotonic() - self._arrived_s):
+                raise ProblemError(READ_TOO_LATE)
             name = self._hosted.settings.name  # a reload may have come while it was being admitted
             if (hosted := self._context.assistants.hosted.get(name)) is None:
                 raise ProblemError(no_such_model(name))

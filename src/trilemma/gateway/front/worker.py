@@ -5,9 +5,11 @@ import contextlib
 import socket
 import ssl
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from trilemma.errors import InputError
+from trilemma.gateway.front.accepting import Acceptor
 from trilemma.gateway.front.clients import Client
 from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.routes import Routes
@@ -64,13 +66,8 @@ class Worker:
         context, clients, tls = self.context, self._routes.clients, server_context(self.context.setup.server)
         await self._has_keys.wait()
         await context.assistants.wait_until_built()
-        server = await asyncio.get_running_loop().create_server(
-            lambda: Client(self._routes),
-            sock=listener,
-            backlog=BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=context.setup.bounds.read_timeout_s if tls else None,
-        )
+        listener.listen(BACKLOG)
+        acceptor = Acceptor(listener, partial(Client, self._routes), tls, context.setup.bounds.read_timeout_s)
         context.send(Ready())
         while not self._stop.is_set():
             with contextlib.suppress(TimeoutError):
@@ -78,13 +75,14 @@ class Worker:
                     await self._stop.wait()
             self._sweep()
         context.is_draining = True
-        server.close()
+        acceptor.close()
         while (clients or context.passages) and monotonic() < self._stop_by_s:
             await asyncio.sleep(_SWEEP_S / 2)
             self._sweep()
             for client in [own for own in clients if own.is_idle]:
                 client.close()
         context.is_stopped = True
+        await acceptor.abort_handshakes()
         for passage in list(context.passages.values()):
             passage.refuse(STOPPING)
         await asyncio.sleep(_LAST_WORDS_S * bool(clients or context.passages))
