@@ -14,6 +14,7 @@ from trilemma.gateway.dispatch import refusals
 from trilemma.gateway.dispatch.charges import use_of
 from trilemma.gateway.dispatch.fleet import Group, Member, Standing
 from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of, pinned
+from trilemma.gateway.dispatch.lateness import READ_TOO_LATE, is_read_too_late
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output
 from trilemma.gateway.dispatch.pressure import Pressure
@@ -124,6 +125,9 @@ class Dispatcher:
             worker.tell(Refusal(ask.ticket, problem if tenant else BAD_KEY))
             return
         self.tickets[ask.ticket] = ticket = Ticket(ask, worker, tenant, self._shares[tenant.name], lane)
+        if is_read_too_late(tenant, self._clock() - ask.arrived_s):
+            self._refuse(ticket, READ_TOO_LATE)
+            return
         if (rungs := self.pressure.rungs_at(lane.home)) and not tenant.exempt:
             has_smaller = ask.model in setup.models and setup.models[ask.model].smaller and ask.api != "embeddings"
             if ask.inner and (ask.inner.is_pinned or ask.inner.purpose != ANSWER):

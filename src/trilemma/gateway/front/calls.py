@@ -43,6 +43,7 @@ class Call:
             headers.get("x-api-key") or headers.get("api-key") or (key.strip() if scheme.lower() == "bearer" else None)
         )
         self.body, self.keeps_alive, self.tenant = b"", False, ""
+        self.waited_s = 0.0  # for the gateway to accept and read it
         self.problem: Problem | None = None  # found while it was read
         self.more_headers: dict[str, str] = {}
         self.listener: Listener | None = None

@@ -71,9 +71,10 @@ class ClientSink(Protocol):
 class Passage:
     """An assistant's own calls change what `_check`, `_asked`, `_fitted` and `_reported` do."""
 
-    def __init__(self, context: Context, sink: Sink, tenant: Tenant) -> None:
+    def __init__(self, context: Context, sink: Sink, tenant: Tenant, waited_s: float = 0.0) -> None:
         self._context, self._sink, self._tenant = context, sink, tenant
-        self.ticket, self._arrived_s = new_ticket(), monotonic()
+        self.ticket = new_ticket()
+        self._arrived_s = monotonic() - waited_s
         self._body: Body | None = None
         self._grant: Grant | None = None
         self._attempt: Attempt | None = None

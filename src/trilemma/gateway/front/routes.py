@@ -61,7 +61,8 @@ class Routes:
         context = self.context
         try:
             if call.method == "POST":
-                call.listener = passage = handler_for(context, call, context.tenant_of(call.key), call.api, call.body)
+                tenant = context.tenant_of(call.key)
+                call.listener = passage = handler_for(context, call, tenant, call.api, call.body, call.waited_s)
                 body, headers, call.body, call.headers = call.body, call.headers, b"", {}
                 passage.start(call.api, body, headers)
             elif call.method == "OPTIONS":

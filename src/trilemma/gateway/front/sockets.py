@@ -152,7 +152,8 @@ class Socket:
         if len(self.open) >= MOST_OPEN:
             raise ProblemError(Problem(429, "too_many_open", f"A socket may have {MOST_OPEN} open.", retry_after_s=1))
         request, tenant = bytes(message.request), self.context.tenant_of(self._key)
-        passage = handler_for(self.context, _Reply(self, message.id), tenant, "chat", request)
+        waited_s = self.client.take_read_delay_s()
+        passage = handler_for(self.context, _Reply(self, message.id), tenant, "chat", request, waited_s)
         self.open[message.id] = passage
         headers = {name.lower(): text for name, text in message.headers.items() if text.isascii() and len(text) < 1024}
         passage.start("chat", request, headers, streams=True)
