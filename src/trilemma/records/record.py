@@ -11,6 +11,8 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from trilemma.records.billing import Billing
+
 LARGEST_COUNT = 2**40
 TEMPLATE_TOKENS = 64  # what a chat template may add to the input that was asked for
 # Checked when a record is read, so that a damaged file cannot give a figure.
@@ -145,7 +147,10 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     continues: bool = False
     request_id: str | None = None
     route: str | None = None
+    billing: Billing | None = None
     cost_usd: Time | None = None
+    unpriced: tuple[str, ...] | None = None  # what a gateway could not price, so `cost_usd` lacks it
+    replica_usd: Time | None = None  # its share of a replica's time, which budgets count and `cost_usd` leaves out
     degraded: str | None = None  # the ladder's steps, with commas between them
     client_fault: bool = False  # a gateway's backend rejected it as invalid, which is not the service's failure
     outcome: Outcome | None = None
