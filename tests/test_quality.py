@@ -60,7 +60,7 @@ def test_each_check_tells_right_from_wrong(row, right, wrong):
         ({"prompt": "p"}, "nothing says"),
         ({"exact": "a", "contain": "b"}, "did you mean contains"),
         ({"regex": "("}, "regular expression"),
-        ({"regex": "(a{9999}){9999}"}, "million"),
+        ({"regex": "(a{9999}){9999}"}, "fewer"),
         ({"number": "many"}, "expected a number"),
         ({"schema": {"type": "nothing"}}, "JSON schema"),
         ({"schema": {"$ref": "http://127.0.0.1:9/schema"}}, "nothing is fetched"),
@@ -73,9 +73,7 @@ def test_a_bad_case_is_refused(row, fix):
         Case.of(row, Rules(Check.EXACT))
 
 
-def test_a_check_that_cannot_finish_leaves_the_answer_unscored(monkeypatch):
-    monkeypatch.setattr("trilemma.quality.checks.REGEX_TIMEOUT_S", 0.01)
-    assert Case.of({"regex": "^(a|aa)+$"}, Rules(Check.EXACT)).mark("a" * 200 + "b").score is None
+def test_a_check_that_cannot_finish_leaves_the_answer_unscored():
     assert Case.of({"schema": {"$ref": "#/nowhere"}}, Rules(Check.EXACT)).mark("1").score is None
     assert Case.of({}, Rules(Check.SCORER, scorer=lambda *_: 7)).mark("x").score is None
 

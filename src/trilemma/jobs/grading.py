@@ -12,6 +12,7 @@ from trilemma.jobs.bench import Bench
 from trilemma.jobs.keywords import Entries
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify, Settings
+from trilemma.quality.checks import TimeLimit
 from trilemma.quality.functions import function_named
 from trilemma.quality.golden import Case, Mark, Rules, Scorer, number_texts
 from trilemma.quality.judge import judge_mark, judge_messages
@@ -25,6 +26,8 @@ from trilemma.workload.prompt_files import PromptSet
 
 JUDGE_VARIABLE = "TRILEMMA_JUDGE_API_KEY"
 _JUDGE_LOAD = {"concurrency": "4", "warmup": "0", "retries": "3", "timeout": "120s", "output_tokens": "2000"}
+_PATIENT_TIMEOUTS = 5  # after this many, checks get the short limit, or a large run would be scored for hours
+_SHORT_LIMIT_S = 0.05
 _Key = tuple[str | None, int, str]  # a case, and an answer to it
 
 
@@ -37,10 +40,12 @@ class Grading:
         self._questions: dict[tuple[str | None, int], str] = {}
         self._judging: Bench | None = None
         self._interrupted = False
+        self._time_limit = TimeLimit()
+        self._timeouts = 0
         rules_seen = []
         for part, segment in zip(plan.parts, plan.traffic.segments, strict=True):
             if part["golden"] is not None and (prompts := segment.prompts):
-                rules = _rules(part)
+                rules = _rules(part)._replace(time_limit=self._time_limit)
                 rules = rules._replace(decimal=part["decimal"] or _decimal_mark(prompts, rules.check))
                 rules_seen.append((rules.check, rules.ignore_case, getattr(rules.scorer, "__name__", None)))
                 for number, (prompt, row) in enumerate(zip(prompts.prompts, prompts.rows, strict=True)):
@@ -66,7 +71,7 @@ class Grading:
         for own in answers.given:
             if own.text is not None and (key := (own.segment, own.case, own.text)) not in marks:
                 stopped = Mark(None, problem="the scoring was interrupted")
-                marks[key] = stopped if self._interrupted else self._cases[key[:2]].mark(own.text)
+                marks[key] = stopped if self._interrupted else self._mark(self._cases[key[:2]], own.text)
         manifest.settings["golden_rules"] = self._rules_digest
         if waiting := [key for key, mark in marks.items() if mark.score and self._cases[key[:2]].rubric]:
             for key, mark in zip(waiting, self._judged(waiting, manifest), strict=True):
@@ -79,6 +84,14 @@ class Grading:
             write_scores(folder, (Score(o.index, o.case, mark.score, mark.missed, o.truncated) for o, mark in found))
         except InputError as error:
             manifest.notices.append(Notice("unscored", f"The scores are lost: {error}."))
+
+    def _mark(self, case: Case, answer: str) -> Mark:
+        mark = case.mark(answer)
+        if mark.timed_out:
+            self._timeouts += 1
+            if self._timeouts == _PATIENT_TIMEOUTS:
+                self._time_limit.seconds = _SHORT_LIMIT_S
+        return mark
 
     def _judged(self, waiting: list[_Key], manifest: Manifest) -> list[Mark]:
         """The judge is called as any endpoint is. Each case's first answer comes before any case's second."""

@@ -1,7 +1,5 @@
 """Checks an answer with the scorers of a golden set: to escalate it, or to score a sample."""
 
-import regex
-
 from trilemma.pipeline import settings
 from trilemma.pipeline.asking import ask, may_see
 from trilemma.pipeline.cache.answers import Answer
@@ -10,10 +8,11 @@ from trilemma.pipeline.context import Screen
 from trilemma.pipeline.hosts import StageError
 from trilemma.pipeline.threads import Guest
 from trilemma.pipeline.turn import Turn
-from trilemma.quality.checks import REGEX_TIMEOUT_S
+from trilemma.quality.checks import CHECK_LIMIT_S
 from trilemma.quality.functions import function_named
 from trilemma.quality.golden import Case, Mark, Rules
 from trilemma.quality.judge import judge_mark, judge_messages
+from trilemma.quality.patterns import compile_pattern
 from trilemma.records.record import Check
 
 _LONGEST_VERDICT = 2000
@@ -25,7 +24,8 @@ class Checks:
         scorer = function_named(own.scorer, f"{purpose}.scorer", takes=2) if own.scorer else None
         rules = Rules(Check.SCORER, scorer=scorer, has_judge=bool(own.judge))
         self._case = Case.of(own.row, rules) if own.row or scorer else Case({}, [], None, None)
-        self._avoid, self._guest = regex.compile(own.avoid) if own.avoid else None, Guest()
+        self._avoid = compile_pattern(own.avoid) if own.avoid else None
+        self._guest = Guest()
 
     async def mark(self, turn: Turn, answer: Answer) -> Mark:
         """Raises if it cannot tell."""
@@ -49,6 +49,9 @@ class Checks:
         return mark
 
     def _locally(self, text: str, row: dict[str, object]) -> Mark:
-        if self._avoid and self._avoid.search(text, concurrent=True, timeout=REGEX_TIMEOUT_S):
-            return Mark(0.0, Check.AVOID)
+        try:
+            if self._avoid and self._avoid.search(text, concurrent=True, timeout=CHECK_LIMIT_S):
+                return Mark(0.0, Check.AVOID)
+        except TimeoutError:
+            return Mark(None, problem=f"its pattern to avoid ran for over {CHECK_LIMIT_S:g} s", timed_out=True)
         return Case(row, self._case.tests, self._case.scorer, None).mark(text)

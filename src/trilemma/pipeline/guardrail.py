@@ -7,6 +7,7 @@ from collections.abc import Coroutine, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import regex
 
 from trilemma.errors import InputError, suggestion
 from trilemma.pipeline import settings
@@ -20,7 +21,7 @@ from trilemma.wire.ask import SYSTEM_ROLES
 
 _REMEMBERED, _LONGEST_VERDICT = 10_000, 40
 _LONGEST_WHOLE, _MOST_PIECES = 2000, 64
-_SENTENCE_END = re.compile(r"(?<=[.!?\u3002])\s+|\n\s*\n")
+_SENTENCE_END = regex.compile(r"(?<=[.!?\u3002])\s+|\n\s*\n")  # unlike re, it lets go of the GIL
 _WITHHELD = "the request is sensitive, and its {} may not see such text"
 
 
@@ -76,7 +77,8 @@ class Guardrail:
 
     async def _by_topic(self, turn: Turn, text: str) -> None:
         """Each sentence too, since other text around it would water it down."""
-        for piece in _pieces_of(text):
+        pieces = _pieces_of(text) if len(text) <= _LONGEST_WHOLE else await QUICK.run(_pieces_of, text)
+        for piece in pieces:
             windows = self._embedder.network.windows(piece)
             while (window := await _next_of(windows, piece)) is not None:
                 similarities = self._examples @ await vector_of(turn, self._embedder, window)
@@ -123,7 +125,7 @@ class Guardrail:
 
 def _pieces_of(text: str) -> Iterable[str]:
     """Of a long text, sentences in groups, and those at its ends alone, which is where a question usually stands."""
-    sentences = list(filter(str.strip, _SENTENCE_END.split(text)))
+    sentences = [sentence for sentence in _SENTENCE_END.splititer(text, concurrent=True) if sentence.strip()]
     size = math.ceil(len(sentences) / _MOST_PIECES)
     groups = (" ".join(sentences[at : at + size]) for at in range(0, len(sentences), size))
     return dict.fromkeys([*[text] * (len(text) <= _LONGEST_WHOLE), *sentences[-2:], *sentences[:2], *groups])

@@ -2,17 +2,18 @@
 
 import json
 import time
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
 import regex
 
 from trilemma.pipeline import settings
-from trilemma.pipeline.detectors import DETECTORS, GROUPS, MEDIA, Detector
+from trilemma.pipeline.detectors import DETECTORS, GROUPS, MEDIA
 from trilemma.pipeline.hosts import BlockedError
 from trilemma.pipeline.threads import QUICK
 from trilemma.pipeline.turn import MEDIA_PARTS, REPLY_ROLES, Turn
+from trilemma.quality.normalizing import normalized_pieces
+from trilemma.quality.patterns import compile_pattern
 from trilemma.wire.ask import Fields
 
 _UNSEEN = regex.compile(r"[\p{Cf}\p{Variation_Selector}\u034f]")
@@ -25,10 +26,14 @@ class Rules:
     def __init__(self, own: settings.Rules) -> None:
         self._redacts, self._marks, self._blocks = map(_kinds, (own.redact, own.sensitive, own.block))
         self._deadline_s, used = own.deadline_s, self._redacts | self._marks | self._blocks
-        known = DETECTORS | {name: [Detector(pattern)] for name, pattern in own.patterns.items()}
         self._detectors = [
-            (kind, regex.compile(each.pattern), each.holds) for kind in known if kind in used for each in known[kind]
+            (kind, regex.compile(detector.pattern), detector.holds)
+            for kind, detectors in DETECTORS.items()
+            if kind in used
+            for detector in detectors
         ]
+        for kind, pattern in own.patterns.items():
+            self._detectors.append((kind, compile_pattern(pattern), bool))
 
     async def apply(self, turn: Turn) -> None:
         """To every text in the request."""
@@ -105,18 +110,30 @@ class _Scan:
 
     def _text(self, text: str) -> str:
         """Wide letters and invisible marks hide nothing. A text without anything to redact stays as it came."""
-        plain = text if text.isascii() else _UNSEEN.sub("", unicodedata.normalize("NFKC", text))
+        plain = text if text.isascii() else self._normalized(text)
         places, may_be_iban = [], _MAY_BE_AN_IBAN.search(plain)
         for kind, pattern, holds in self._detectors:
-            if (left_s := self._until_s - time.monotonic()) <= 0:
-                raise TimeoutError
-            matches = pattern.finditer(plain, concurrent=True, timeout=left_s, overlapped=kind == "card")
+            matches = pattern.finditer(plain, concurrent=True, timeout=self._time_left_s(), overlapped=kind == "card")
             for match in matches if kind != "iban" or may_be_iban else ():
                 group = "it" if "it" in pattern.groupindex else 0
                 if match[group] and holds(match[group]):
                     self.found.add(kind)
                     places += [(match.start(group), match.end(group), kind)] * (kind in self._redacts)
         return _redacted(plain, places) if places else text
+
+    def _normalized(self, text: str) -> str:
+        pieces = []
+        for piece in normalized_pieces("NFKC", text):
+            self._time_left_s()
+            pieces.append(piece)
+        return _UNSEEN.sub("", "".join(pieces), concurrent=True, timeout=self._time_left_s())
+
+    def _time_left_s(self) -> float:
+        """Raises TimeoutError once the stage's deadline has passed."""
+        left_s = self._until_s - time.monotonic()
+        if left_s <= 0:
+            raise TimeoutError
+        return left_s
 
 
 def _redacted(text: str, places: list[tuple[int, int, str]]) -> str:

@@ -76,6 +76,8 @@ def cause_of(error: BaseException) -> str:
     """Of another's exception only its type and place, since its text may quote the user."""
     if isinstance(error, StageError | CallError):
         return str(error)
+    if isinstance(error, TimeoutError):
+        return "it ran out of time"
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     return f"it raised {type(error).__name__}{place}"

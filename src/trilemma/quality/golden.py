@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.quality.checks import Test, UnscorableError, number_text, test_for
+from trilemma.quality.checks import CheckTimeoutError, Test, TimeLimit, UnscorableError, number_text, test_for
 from trilemma.records.record import Check
 from trilemma.tables.delimited import key_of
 
@@ -37,6 +37,7 @@ class Rules(NamedTuple):
     scorer: Scorer | None = None
     has_judge: bool = False
     decimal: str = "point"
+    time_limit: TimeLimit | None = None
 
 
 class Mark(NamedTuple):
@@ -45,6 +46,7 @@ class Mark(NamedTuple):
     score: float | None
     missed: Check | None = None
     problem: str | None = None
+    timed_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Case:
             if missed := next((check for check, test in self.tests if not test(answer)), None):
                 return Mark(0.0, missed)
         except UnscorableError as error:
-            return Mark(None, problem=str(error))
+            return Mark(None, problem=str(error), timed_out=isinstance(error, CheckTimeoutError))
         return _by_function(self.scorer, answer, self.row) if self.scorer else Mark(1.0)
 
 
@@ -101,8 +103,14 @@ def _meant(key: str) -> str | None:
 
 def _test(check: Check, expected: Any, cells: Mapping[str, Any], rules: Rules) -> Test:
     try:
-        tolerance = cells.get("tolerance")
-        return test_for(check, expected, ignore_case=rules.ignore_case, tolerance=tolerance, decimal=rules.decimal)
+        return test_for(
+            check,
+            expected,
+            ignore_case=rules.ignore_case,
+            tolerance=cells.get("tolerance"),
+            decimal=rules.decimal,
+            time_limit=rules.time_limit,
+        )
     except InputError as error:
         raise InputError(f"{check}: {error}") from None
 

@@ -24,6 +24,6 @@ def judge_messages(question: str, answer: str, rubric: str) -> list[Fields]:
 def judge_mark(reply: str) -> Mark:
     """Only its last line counts, since a reason may quote the answer."""
     last = re.sub(r"[*_`#.!\"']", "", reply.strip().rpartition("\n")[2]).strip().upper()
-    if not (found := re.search(r"(?:^|\bVERDICT\s*:?\s*)(PASS|FAIL)$", last)):
+    if not (found := re.search(r"(?:^|\bVERDICT\s*+:?\s*+)(PASS|FAIL)$", last)):
         return Mark(None, problem="the judge's reply did not end with a verdict")
     return Mark(1.0) if found[1] == "PASS" else Mark(0.0, Check.JUDGE)

@@ -17,7 +17,7 @@ from trilemma.net.route import basic_login
 from trilemma.net.url import Url, proxy_for
 from trilemma.pipeline.models.names import parse_model_name
 from trilemma.pipeline.settings import Service
-from trilemma.quality.checks import test_for
+from trilemma.quality.checks import UnscorableError, test_for
 from trilemma.records.record import Check
 
 parse_cosine = within(units.parse_number, 0.01, 1, "a number above 0, up to 1")
@@ -42,7 +42,11 @@ def parse_example(text: str) -> str:
 
 
 def parse_pattern(text: str) -> str:
-    if test_for(Check.REGEX, text)(""):
+    try:
+        matches_everything = test_for(Check.REGEX, text)("")
+    except UnscorableError as error:
+        raise InputError(f"{error} on the empty text; simplify it") from None
+    if matches_everything:
         raise InputError("it matches the empty text, and so every text")
     return text
 

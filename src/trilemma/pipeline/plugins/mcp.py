@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,13 +15,14 @@ from trilemma.pipeline.settings import Mcp, Plugin
 from trilemma.pipeline.turn import Finding, Turn
 
 with needs_extra("mcp", "An MCP plugin"):
-    import jsonschema  # noqa: F401  # the SDK would load it in its first call, on the event loop
     from mcp import Client
-    from mcp.client.stdio import StdioServerParameters, stdio_client
-    from mcp.client.streamable_http import streamable_http_client
     from mcp.types import TextContent
 
+    from trilemma.pipeline.plugins.mcp_transports import TOO_LARGE, over_http, over_stdio
+
 _FIRST_REST_S, _LONGEST_REST_S, _OPENS_S, _ANSWERS_S, _MOST_PAGES = 0.2, 10.0, 60.0, 10.0, 100
+_MOST_TOOLS = 10_000
+_MOST_SUGGESTED = 200
 _PLACEHOLDER = re.compile(r"\{\{(question|tenant|user|groups)\}\}")
 logging.getLogger("mcp").setLevel(logging.CRITICAL)  # its messages quote what was sent
 
@@ -46,6 +46,8 @@ class Tool:
             raise
         except Exception as error:
             self._is_in_doubt.set()
+            if TOO_LARGE in str(error):
+                raise StageError(TOO_LARGE) from None
             raise StageError(f"its MCP server gave no result ({type(error).__name__})") from None
         if result.is_error:
             raise StageError(f"its tool {self._own.tool} reported an error")
@@ -58,7 +60,7 @@ class Tool:
             try:
                 async with contextlib.AsyncExitStack() as stack:
                     async with asyncio.timeout(_OPENS_S):
-                        client = await stack.enter_async_context(Client(await self._transport(stack)))
+                        client = await stack.enter_async_context(self._new_client())
                         await self._find_the_tool(client)
                     self._client, self._cause, rest_s = client, "its session ended", _FIRST_REST_S
                     self.has_tried.set()
@@ -68,6 +70,8 @@ class Tool:
                     error = error.exceptions[0]
                 known = str(error) if isinstance(error, StageError) else isinstance(error, OSError) and error.strerror
                 self._cause = known or type(error).__name__
+                if TOO_LARGE in str(error):
+                    self._cause = TOO_LARGE
             self._client = None
             self.has_tried.set()
             await asyncio.sleep(rest_s)
@@ -85,27 +89,23 @@ class Tool:
             self._client = None
 
     async def _find_the_tool(self, client: Client) -> None:
-        names, cursor = list[str](), None
+        names: list[str] = []
+        cursor = None
         for _ in range(_MOST_PAGES):
             page = await client.list_tools(cursor=cursor, cache_mode="refresh")
-            names += [own.name for own in page.tools]
+            names += [tool.name for tool in page.tools]
+            if self._own.tool in names:
+                return
+            if len(names) > _MOST_TOOLS:
+                raise StageError(f"it lists over {_MOST_TOOLS:,} tools, and {self._own.tool} is not among the first")
             if not (cursor := page.next_cursor):
                 break
-        if self._own.tool not in names:
-            raise StageError(f"it has no tool {self._own.tool}; {suggestion(self._own.tool, names)}")
+        raise StageError(f"it has no tool {self._own.tool}; {suggestion(self._own.tool, names[:_MOST_SUGGESTED])}")
 
-    async def _transport(self, stack: contextlib.AsyncExitStack) -> Any:
-        if self._service is None:
-            program, *arguments = self._own.command
-            own = StdioServerParameters(
-                command=program, args=arguments, env=self._own.environment, cwd=self._own.folder
-            )
-            return stdio_client(own, sys.__stderr__ or sys.stderr)  # a child needs a real file
-        from trilemma.pipeline.services import client_of
-
-        return streamable_http_client(
-            self._service.url, http_client=await stack.enter_async_context(client_of(self._service))
-        )
+    def _new_client(self) -> Client:
+        """Builds a client that does not apply the server's output schema, which could hold the loop for any time."""
+        transport = over_http(self._service) if self._service else over_stdio(self._own)
+        return Client(transport, validate_tool_results=False)
 
 
 def _filled(value: Any, request: Mapping[str, Any]) -> Any:

@@ -1,11 +1,11 @@
 """The routing stage: which plugins run, and whether the small model may answer."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import regex
 
 from trilemma.pipeline.asking import ask, may_see
 from trilemma.pipeline.hosts import StageError
@@ -14,6 +14,7 @@ from trilemma.pipeline.settings import Settings
 from trilemma.pipeline.steps import together
 from trilemma.pipeline.threads import QUICK, vector_of
 from trilemma.pipeline.turn import Turn, text_in
+from trilemma.quality.patterns import compile_pattern
 
 _LONGEST_SHOWN, _LONGEST_PICK = 4000, 200
 _TASK = (
@@ -28,8 +29,8 @@ class Routing:
 
     def __init__(self, settings: Settings, own: RoutingSettings) -> None:
         self._own, self._sensitive_model = own, settings.sensitive_model
-        self._patterns = {each.name: regex.compile(each.pattern) for each in settings.plugins if each.pattern}
-        self._hard = regex.compile(own.hard) if own.hard else None
+        self._patterns = {each.name: compile_pattern(each.pattern) for each in settings.plugins if each.pattern}
+        self._hard = compile_pattern(own.hard) if own.hard else None
         self._described = {each.name: each.description for each in settings.plugins if each.description}
         self._examples: dict[str, tuple[Any, float]] = {}
         for plugin in (each for each in settings.plugins if each.examples):
@@ -53,8 +54,14 @@ class Routing:
         turn.is_easy = bool(self._own.small) and not any(is_hard)
 
     def _by_rule(self, question: str) -> tuple[set[str], bool]:
+        until_s = time.monotonic() + self._own.deadline_s
+
         def matches(pattern: Any) -> bool:
-            return pattern.search(question, concurrent=True, timeout=self._own.deadline_s) is not None
+            left_s = max(until_s - time.monotonic(), 0.001)  # the package reads a negative timeout as none
+            try:
+                return pattern.search(question, concurrent=True, timeout=left_s) is not None
+            except TimeoutError:
+                raise StageError(f"its patterns ran for over {self._own.deadline_s:g} s") from None
 
         return {name for name, own in self._patterns.items() if matches(own)}, bool(self._hard and matches(self._hard))
 
