@@ -15,7 +15,17 @@ from trilemma.gateway.front.assistants import Hosted
 from trilemma.gateway.front.bodies import Body, model_in
 from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.inner import InnerCall
-from trilemma.gateway.front.passage import MAX_WAIT_HEADER, Passage, Sink, given_up, max_wait_s_in, new_ticket, trace_of
+from trilemma.gateway.front.passage import (
+    KEEP_ALIVE_S,
+    MAX_WAIT_HEADER,
+    ClientSink,
+    Passage,
+    Sink,
+    given_up,
+    max_wait_s_in,
+    new_ticket,
+    trace_of,
+)
 from trilemma.gateway.messages import Abandon, Admit, Concluded, Enter, Grant, Inner, Left, Refusal, Trace, span_id
 from trilemma.gateway.problems import OUR_FAULT, STOPPING, Problem, ProblemError, no_such_model, overloaded
 from trilemma.gateway.setup import Tenant
@@ -51,6 +61,7 @@ class Conversation:
         self._context, self._sink, self._tenant, self._hosted = context, sink, tenant, hosted
         self.ticket = new_ticket()
         self._arrived_s = monotonic() - waited_s
+        self._quiet_since_s = self._arrived_s
         self._story = Story()
         self._reply = OpenAIReply()
         self._trace: Trace | None = None
@@ -116,6 +127,7 @@ class Conversation:
         self._note(events)
         if self._has_ended:
             return
+        self._quiet_since_s = monotonic()
         if not self._has_begun:
             self._has_begun = True
             self._sink.begin(self._head(), events, last=False)
@@ -151,6 +163,14 @@ class Conversation:
         elif self._behind_since_s and self._behind_for_s + now_s - self._behind_since_s > bounds.write_timeout_s:
             self._end(200, Failure.CANCELLED, "the client read too slowly")
             self._sink.drop()
+        elif self._wants_a_stream and not self._behind_since_s:
+            self._keep_alive(now_s)
+
+    def _keep_alive(self, now_s: float) -> None:
+        """Writes to a client that has had nothing for a while. The outcome is not known yet, so it comes later."""
+        if now_s - self._quiet_since_s >= KEEP_ALIVE_S and isinstance(self._sink, ClientSink):
+            self._quiet_since_s = now_s
+            self._sink.keep_alive({"x-request-id": self.ticket})
 
     def refuse(self, problem: Problem) -> None:
         if self._has_ended:
