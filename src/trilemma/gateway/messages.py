@@ -1,7 +1,7 @@
 """What workers and the dispatcher tell each other. Times are `time.monotonic` seconds, which processes share.
 
-A worker opens a ticket with an Ask, and gets a Grant or a Refusal, as it does after each Failed. Whatever happens,
-it ends the ticket with one Finished, which frees all that the ticket holds.
+A worker opens a ticket with an Ask, and gets a Grant or a Refusal, as it does after each Failed or Recap. Whatever
+happens, it ends the ticket with one Finished, which frees all that the ticket holds.
 
 A request to an assistant holds no slot. It begins with an Enter, and gets an Admit or a Refusal. Each of its calls to
 a model is a ticket of its own. Left frees what it holds, and Concluded comes once nothing more is done for it.
@@ -59,6 +59,10 @@ class Ask(_Message):
     trace: Trace | None = None
     inner: Inner | None = None
     holders: tuple[str, ...] = ()  # if any, only these backends hold the stored things that it names
+    most_input_tokens: int = 0  # an upper estimate
+    reads_more: bool = False  # the backend may read input that is not in the body
+    streams: bool = False
+    tier: str | None = None  # the service tier or speed that it asks for
 
 
 class Fault(msgspec.Struct, array_like=True, gc=False):
@@ -87,6 +91,20 @@ class Failed(_Message):
     fault: Fault
 
 
+class Metered(_Message):
+    """A metered stream has written about so many tokens."""
+
+    ticket: str
+    output_tokens: int
+
+
+class Recap(_Message):
+    """A try needs another limit on output. With a `record`, its reply reached ours, and else the backend refused it."""
+
+    ticket: str
+    record: Record | None
+
+
 class Finished(_Message):
     """A request that was refused before it could ask has only this."""
 
@@ -96,6 +114,7 @@ class Finished(_Message):
     fault: Fault | None = None
     simulated: bool = False
     inner: Inner | None = None
+    seen_tokens: int = 0  # an estimate of the output that was streamed
 
 
 class Enter(_Message):
@@ -158,6 +177,8 @@ class Grant(_Message):
     output_cap: int | None = None
     watched: bool = False
     is_overflow: bool = False
+    is_provisional: bool = False  # the budget could pay for more than `output_cap`
+    meter_step: int = 0  # if above 0, the tokens between two Metered
 
 
 class Admit(_Message):
@@ -203,7 +224,8 @@ class Drain(_Message):
     at_once: bool = False
 
 
-Report = Ask | Began | Silent | Failed | Finished | Turned | Query | Ready | Enter | Left | Concluded | Said
+TicketReport = Ask | Began | Silent | Failed | Metered | Recap | Finished
+Report = TicketReport | Turned | Query | Ready | Enter | Left | Concluded | Said
 Order = Grant | Admit | Refusal | Abandon | Page | Configure | Renew | Drain
 
 

@@ -102,7 +102,8 @@ class Account:
             if self.reserved_usd > _ROUNDING:
                 left -= wanted.headroom_usd
             unshared_usd = self.unshared_usd.get(span.label, 0.0)
-            if (wanted.usd + self.reserved_usd) * sharers + unshared_usd * (sharers - 1) > left + _ROUNDING:
+            claimed_usd = (wanted.usd + self.reserved_usd) * sharers + unshared_usd * (sharers - 1)
+            if wanted.usd and claimed_usd > left + _ROUNDING:
                 found.append(Denial("budget", _SOON_S))
         if wanted.requests and terms.in_flight and self.in_flight >= max(1, terms.in_flight // sharers):
             found.append(Denial("in_flight", _SOON_S))
@@ -116,10 +117,14 @@ class Account:
             found.append(Denial("tokens", wait_s))
         return max(found, key=lambda denial: denial.wait_s) if found else None
 
-    def left_usd(self, now_unix: float) -> float:
-        """Of its tightest budget, if all that is reserved were spent."""
-        spans, budgets = periods_at(now_unix), self.terms.budgets.items()
-        return min(usd - self.spent.get(spans[period].label, 0.0) for period, usd in budgets) - self.reserved_usd
+    def left_usd(self, now_unix: float, sharers: int = 1) -> float:
+        """Returns this gateway's share of what is left of the tightest budget, with what is reserved still in it."""
+        shares = []
+        for period, usd in self.terms.budgets.items():
+            label = periods_at(now_unix)[period].label
+            left = usd - self.spent.get(label, 0.0) - self.unshared_usd.get(label, 0.0) * (sharers - 1)
+            shares.append(left / sharers)
+        return min(shares)
 
     def hold(self, wanted: Amount) -> None:
         self.in_flight, self.holds = self.in_flight + wanted.requests, self.holds + 1

@@ -12,9 +12,7 @@ from trilemma.records.record import Failure
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**38)] | None
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _LONGEST_MS = 1e11
-_ESCAPE = re.compile(
-    rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][\da-f]{2}"
-)  # sound ones, or half a character
+_HALF_CHARACTER = re.compile(rb"(?i)\\ud(?:[89ab][\da-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f][\da-f]{2})")
 T = TypeVar("T")
 
 
@@ -43,11 +41,20 @@ def decoder_of(shape: type[T]) -> Callable[[bytes], T]:
 
 def decode_leniently(data: bytes, shape: type[T]) -> T:
     """For JSON that the fast decoder refused: half a character in a token, NaN, or a count written as 3.0."""
-    sound = _ESCAPE.sub(lambda found: found[1] or rb"\ufffd", data)
+    sound = without_half_characters(data)
     try:
         return msgspec.convert(json.loads(sound.decode(errors="replace")), shape, strict=False)
     except (ValueError, RecursionError, msgspec.ValidationError):
         raise ReplyError(Failure.MALFORMED, f"not the JSON that this API sends: {excerpt(data)}") from None
+
+
+def without_half_characters(data: bytes) -> bytes:
+    """Replaces each lone surrogate in JSON, as cutting a string in JavaScript leaves one, by U+FFFD."""
+    if b"\\ud" not in data and b"\\uD" not in data:
+        return data
+    unambiguous = data.replace(b"\\\\", b"\\u005c")  # so that every backslash starts an escape
+    mended, count = _HALF_CHARACTER.subn(rb"\\ufffd", unambiguous)
+    return mended if count else data
 
 
 def is_json(data: bytes) -> bool:

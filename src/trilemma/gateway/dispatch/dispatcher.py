@@ -1,7 +1,8 @@
 """Decides for each request whether, when and where it is served. It is told the time, and does no I/O.
 
-A ticket takes from its tenant's account, waits in the queue if no slot is free, takes a slot, and takes from that
-pool's account. `_give_up` is the one place that frees all of those, so that no way out can leak one.
+A ticket takes from its tenant's account, waits in the queue if no slot is free, takes a slot, reserves that
+try's money, and takes from the pool's account. `_give_up` is the one place that frees all of those, so that no way out
+can leak one.
 """
 
 import math
@@ -11,6 +12,8 @@ from functools import partial
 from typing import Protocol
 
 from trilemma.gateway.dispatch import refusals
+from trilemma.gateway.dispatch.budget_plans import Plan
+from trilemma.gateway.dispatch.budgets import Budgets
 from trilemma.gateway.dispatch.charges import use_of
 from trilemma.gateway.dispatch.fleet import Group, Member, Standing
 from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of, pinned
@@ -18,10 +21,23 @@ from trilemma.gateway.dispatch.lateness import READ_TOO_LATE, is_read_too_late
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output
 from trilemma.gateway.dispatch.pressure import Pressure
-from trilemma.gateway.dispatch.reservations import output_cap, pause, wanted_of
+from trilemma.gateway.dispatch.reservations import pause, wanted_of
 from trilemma.gateway.dispatch.tickets import Ticket, Try, account_of
 from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
-from trilemma.gateway.messages import Abandon, Ask, Began, Failed, Fault, Finished, Grant, Refusal, Silent, ToWorker
+from trilemma.gateway.messages import (
+    Abandon,
+    Ask,
+    Began,
+    Fault,
+    Finished,
+    Grant,
+    Metered,
+    Recap,
+    Refusal,
+    Silent,
+    TicketReport,
+    ToWorker,
+)
 from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
 from trilemma.gateway.setup import Setup, Tenant
 from trilemma.pipeline.hosts import ANSWER, SCORING
@@ -32,6 +48,7 @@ from trilemma.records.record import Failure, Phase, Record
 from trilemma.wire.causes import Cause
 
 _MOST_LANES = 4096
+_WOKEN_A_TICK = 8  # of the requests that wait for one budget
 _RETRIES_FIRST = 1000  # added to the priority of a request that was admitted once
 
 
@@ -47,6 +64,7 @@ class Dispatcher:
         self.tickets: dict[str, Ticket] = {}  # the oldest first
         self.groups: dict[str, Group] = {}
         self.queue, self.pressure = FairQueue[Ticket, Lane](setup.queue_size), Pressure(say)
+        self.budgets = Budgets(ledger)
         self._shares: dict[str, Share] = {}
         self._second_s, self._draw, self._is_serving = clock(), random.Random(0).random, False
         self.configure(setup)
@@ -72,7 +90,7 @@ class Dispatcher:
             ticket.has_queued = False
             self._enter(ticket, anew=True)
 
-    def receive(self, worker: ToWorker, report: Ask | Began | Silent | Failed | Finished) -> None:
+    def receive(self, worker: ToWorker, report: TicketReport) -> None:
         if isinstance(report, Ask):
             self._open(worker, report)
         elif isinstance(report, Finished):
@@ -82,6 +100,10 @@ class Dispatcher:
                 note_first_output(ticket, self._clock(), self._say)
             elif isinstance(report, Silent):
                 self._heed_silence(ticket, ticket.member, report.seconds)
+            elif isinstance(report, Metered):
+                self.budgets.meter(ticket, report.output_tokens, partial(self._end_stream, ticket))
+            elif isinstance(report, Recap):
+                self._recap(ticket, report.record)
             else:
                 self._fail_over(ticket, report.fault)
             self._serve_the_queue()
@@ -89,6 +111,7 @@ class Dispatcher:
     def tick(self) -> None:
         """Several times a second, since rests and deadlines end with time alone."""
         self._serve_the_queue()
+        self._wake_for_budgets()
         if (now_s := self._clock()) - self._second_s >= 1:
             self._second_s = max(self._second_s + 1, now_s - 0.5)
             queued = [(line.lane, len(tickets)) for line, tickets in self.queue.lines.items()]
@@ -182,7 +205,8 @@ class Dispatcher:
         allowed_s = allowed_wait_s(ticket) if is_retry else ticket.deadline_s - now_s
         if not serving and reopens_s - now_s > allowed_s:
             wait_s = min(reopens_s - now_s, ticket.pool_wait_s)
-            self._refuse(ticket, None if ticket.tries else refusals.unavailable(wait_s, closed=bool(lane.tried)))
+            problem = None if ticket.tries else refusals.unavailable(wait_s, closed=bool(lane.tried))
+            self._refuse(ticket, ticket.budget_problem or problem)
         elif is_retry:
             self.queue.offer(ticket, line, math.inf)
         elif ticket.has_queued:  # its turn had come, and a pool's quota sent it back
@@ -241,20 +265,81 @@ class Dispatcher:
             member.adaptive.note_load(len(member.tickets))
         if group not in ticket.lane.home and not ticket.tries:
             _turn_away(ticket.lane)
-        wanted = wanted_of(self.ledger, group.account, ticket.ask, [stop], self.setup.assumed_output)
-        if wanted is None:
-            self._grant(ticket, stop, member, Amount(), Denial("size", 0.0))
-        else:
-            self.ledger.take(group.account, wanted, partial(self._grant, ticket, stop, member, wanted))
+        funded = partial(self._take_from_pool, ticket, stop, member)
+        self.budgets.reserve(ticket, stop, self.setup.assumed_output, funded, partial(self._unfunded, ticket, group))
 
-    def _grant(self, ticket: Ticket, stop: Stop, member: Member, wanted: Amount, denial: Denial | None) -> None:
+    def _take_from_pool(self, ticket: Ticket, stop: Stop, member: Member, plan: Plan | None) -> None:
+        account = stop.group.account
+        wanted = wanted_of(self.ledger, account, ticket.ask, [stop], self.setup.assumed_output)
+        if wanted is None:
+            self._grant(ticket, stop, member, plan, Amount(), Denial("size", 0.0))
+        else:
+            self.ledger.take(account, wanted, partial(self._grant, ticket, stop, member, plan, wanted))
+
+    def _unfunded(self, ticket: Ticket, group: Group, account: str, denial: Denial) -> None:
+        """Gives the slot back. The request waits for the money, or looks for a pool that can be paid for."""
+        self._leave(ticket, Amount())
+        if account == group.account:
+            ticket.least_output = ticket.least_output or 0
+            self._heed(ticket, group, denial, Amount())
+            self._enter(ticket, anew=True)
+        else:
+            ticket.budget_problem = refusals.denied(denial, ticket.tenant.terms, Amount())
+            if denial.lasts:
+                ticket.lane = _without(ticket.lane, group.members)
+                self._enter(ticket, anew=True)
+            elif denial.limit != "budget" or not self.budgets.wait(ticket, self.setup.queue_size):
+                self._refuse(ticket, ticket.budget_problem)
+        self._serve_the_queue()
+
+    def _wake_for_budgets(self) -> None:
+        """Lets the oldest requests that wait for money try again. Their time in the queue begins anew."""
+        now_s = self._clock()
+        for waiting in list(self.budgets.waiting.values()):
+            idle = [ticket for ticket in waiting if not ticket.member and ticket not in self.queue]
+            for number, ticket in enumerate(idle):
+                allowed_s = self.setup.bounds.timeout_s / 2
+                if ticket.ask.max_wait_s is not None:
+                    allowed_s = min(allowed_s, ticket.ask.max_wait_s)
+                if now_s - ticket.ask.arrived_s > allowed_s:
+                    self._refuse(ticket, ticket.budget_problem)
+                elif number < _WOKEN_A_TICK:
+                    ticket.deadline_s = now_s + allowed_wait_s(ticket)
+                    ticket.budget_problem = None
+                    self._enter(ticket, anew=True)
+
+    def _end_stream(self, ticket: Ticket, account: str, denial: Denial) -> None:
+        """Has the worker end a stream whose next tokens cannot be paid for. It then reports what was used."""
+        if denial.limit == "budget":
+            problem = refusals.BUDGET_SPENT if account == ticket.account else refusals.CAP_SPENT
+            ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
+
+    def _recap(self, ticket: Ticket, record: Record | None) -> None:
+        """Tries again with a higher limit on output, or with none of ours. A reply that reached it is charged."""
+        if record is None:
+            self.budgets.note_cap_refused(ticket)
+        else:
+            self.budgets.note_outgrown(ticket)
+        used = use_of(ticket, record, self.ledger)
+        ticket.wasted_usd += used.usd
+        ticket.is_retry = True
+        self._end_try(ticket, None, used)
+        self._enter(ticket, anew=True)
+
+    def _grant(
+        self, ticket: Ticket, stop: Stop, member: Member, plan: Plan | None, wanted: Amount, denial: Denial | None
+    ) -> None:
         group = stop.group
         is_gone = self.groups.get(group.name) is not group or member not in group.members
         if not denial and not ticket.is_over and not is_gone:
             ticket.held_of_pool, group.is_capped = wanted, False
             watched = member.adaptive is not None or ticket.is_probe
-            cap = output_cap(self.ledger, ticket, stop, self.setup.assumed_output)
-            grant = Grant(ticket.ask.ticket, member.name, stop.model, ticket.rungs, stop.is_smaller, cap, watched)
+            grant = Grant(ticket.ask.ticket, member.name, stop.model, ticket.rungs, stop.is_smaller, watched=watched)
+            if plan:
+                grant.output_cap = plan.output_cap
+                grant.is_provisional = plan.is_provisional
+                grant.meter_step = plan.meter_step
+            self.budgets.stop_waiting(ticket)
             grant.is_overflow = group not in ticket.lane.home and ticket.lane.is_home_well
             ticket.worker.tell(grant)
             return
@@ -301,7 +386,8 @@ class Dispatcher:
 
     def _is_out(self, ticket: Ticket, more: int) -> bool:
         """Of tries."""
-        return len(ticket.tries) + more >= (self.setup.attempts or math.inf)
+        failed = [earlier for earlier in ticket.tries if earlier.error]
+        return len(failed) + more >= (self.setup.attempts or math.inf)
 
     def _fail_over(self, ticket: Ticket, fault: Fault) -> None:
         """A try that was given up on may still be billed, so its input is charged."""
@@ -343,6 +429,7 @@ class Dispatcher:
         ticket.is_probe = False
         if held:
             self.ledger.settle(member.group.account, held, used)
+        self.budgets.release(ticket, used.usd)
 
     def _shed(self, ticket: Ticket, problem: Problem) -> None:
         self.pressure.shed[ticket.lane.home] += 1
@@ -360,6 +447,7 @@ class Dispatcher:
             record.phase = Phase.UNROUTED
         elif not ticket.is_over:
             used = use_of(ticket, record, self.ledger)
+            self.budgets.learn(ticket, record, report.seen_tokens)
             if ticket.held_of_pool:
                 learn_from(
                     ticket, report.fault, record, self._clock(), self._say, is_shared=len(self.setup.tenants) > 1
@@ -375,13 +463,11 @@ class Dispatcher:
         ticket.is_over, held, ticket.held = True, ticket.held, None
         if ticket in self.queue:
             self.queue.remove(ticket)
+        self.budgets.stop_waiting(ticket)
         self._end_try(ticket, error, used)
         if held:
-            self.ledger.settle(
-                ticket.account,
-                held,
-                Amount(held.requests * bool(ticket.tries), used.tokens, used.usd + ticket.wasted_usd),
-            )
+            requests = held.requests if ticket.tries else 0
+            self.ledger.settle(ticket.account, held, Amount(requests, used.tokens, ticket.owed_usd))
 
 
 def _without(lane: Lane, members: list[Member]) -> Lane:

@@ -5,10 +5,12 @@ import math
 from trilemma.gateway.problems import Problem, overloaded
 from trilemma.policy.allowance import Amount, Denial, Terms
 from trilemma.records.record import Failure
-from trilemma.units import format_ms, format_usd
+from trilemma.units import format_ms
 
 QUEUE_FULL = overloaded("queue_full", "The service is overloaded, and its queue is full.")
 SHED = overloaded("shed", "The service is overloaded, and takes nothing that would have to wait.")
+BUDGET_SPENT = Problem(429, "insufficient_quota", "This key's budget ran out.", Failure.TENANT_LIMIT, lasts=True)
+CAP_SPENT = overloaded("spend_cap", "This model's back end reached its spending cap.", 60.0)
 UNPRICED = Problem(403, "model_unpriced", "This key has a budget, and that model's price is unknown.", param="model")
 
 
@@ -45,10 +47,8 @@ def denied(denial: Denial, terms: Terms, wanted: Amount) -> Problem:
         message += " Shorten it, or its output."
         return Problem(429, "larger_than_quota", message, Failure.TENANT_LIMIT, lasts=True)
     if limit == "budget" and lasts:
-        message = f"This key's budget has too little left for a request that may cost {format_usd(wanted.usd)}."
-        after_s = wait_s if wanted.usd <= min(terms.budgets.values(), default=0.0) else None
-        message += " A lower limit on its output would reserve less."
-        return Problem(429, "insufficient_quota", message, Failure.TENANT_LIMIT, after_s, lasts=True)
+        message = "This key's budget has too little left for this request."
+        return Problem(429, "insufficient_quota", message, Failure.TENANT_LIMIT, wait_s, lasts=True)
     words = {
         "budget": "What is left of this key's budget is reserved, for requests in flight or for other gateways.",
         "in_flight": f"This key may have {terms.in_flight} requests at once.",

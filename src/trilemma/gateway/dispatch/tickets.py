@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from trilemma.gateway.messages import Ask, ToWorker
+from trilemma.gateway.problems import Problem
 from trilemma.gateway.setup import Tenant
 from trilemma.policy.allowance import Amount
 from trilemma.policy.fairness import Share
@@ -37,6 +38,10 @@ class Ticket:
         self.tries: list[Try] = []
         self.placed_s = self.deadline_s = self.wasted_usd = 0.0
         self.is_retry = False  # it had a slot in its usual pool, and that backend failed
+        self.owed_usd = 0.0  # what its tries cost, and its tenant has not yet been charged
+        self.least_output: int | None = None  # the lowest provisional limit that its next try may get
+        self.refused_cap: int | None = None
+        self.budget_problem: Problem | None = None  # why its tenant's budget did not pay for it
         self.pool_wait_s = math.inf  # until a pool that had no quota for it will have
         self.is_over = self.is_probe = self.is_smaller = self.has_begun = self.has_queued = False
 

@@ -7,11 +7,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from trilemma.gateway.front.inputs import size_input
 from trilemma.gateway.problems import invalid
-from trilemma.wire.documents import UNREADABLE
+from trilemma.wire.documents import UNREADABLE, without_half_characters
 
 DEEPEST, MOST_CONTAINERS, MOST_KEYS, MOST_FIELDS = 64, 100_000, 200_000, 256
 _SMALL = 500_000
+_LONGEST_TIER = 32
 LONGEST_MODEL, MOST_CHOICES, MOST_OUTPUT = 256, 128, 10**7
 PROMPT_FIELDS = {"chat": "messages", "completions": "prompt", "responses": "input"}
 PROMPT_FIELDS |= {"embeddings": "input", "anthropic": "messages"}
@@ -21,10 +23,8 @@ HEEDED_LENGTHS = {"chat": LENGTH_FIELDS[:2], "responses": LENGTH_FIELDS[2:3], "e
 HEEDED_LENGTHS |= dict.fromkeys(("completions", "anthropic"), LENGTH_FIELDS[:1])
 _CHOICE_FIELDS = ("n", "best_of", "n_cmpl")
 _GUARDED = frozenset(("model", "stream", "stream_options", *LENGTH_FIELDS, *_CHOICE_FIELDS))
-_BYTES_A_TOKEN, _MEDIA_TOKENS, _LEAST_MEDIA = 4, 1000, 4000
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
-_MEDIA = re.compile(rb'"(?:url|image_url|file_data|data)": ?"(?:data:[^",]{1,80};base64,)?(?:[A-Za-z0-9+/=]++|\\/)++"')
 _OPENINGS, _MOST_PREFIXES = (256, 1024, 4096), 12
 
 
@@ -37,6 +37,8 @@ class _Known(msgspec.Struct, gc=False):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     background: bool | None = None
+    service_tier: Any = None
+    speed: Any = None
 
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -48,11 +50,15 @@ _decode_list = msgspec.json.Decoder(list[Raw]).decode
 class Body:
     """Building one raises ProblemError. `input_tokens` is an estimate."""
 
-    __slots__ = ("api", "choices", "fields", "input_tokens", "model", "output_tokens", "size", "stream", "wants_usage")
+    __slots__ = (
+        *("api", "choices", "fields", "input_tokens", "model", "most_input_tokens", "output_tokens", "reads_more"),
+        *("size", "stream", "tier", "wants_usage"),
+    )
 
     def __init__(self, api: str, data: bytes, *, streams: bool = False) -> None:
         """`streams` is the default for a request that does not say."""
         check_nesting(data)
+        data = without_half_characters(data)
         try:
             if not data.isascii():
                 data.decode()
@@ -65,15 +71,16 @@ class Body:
         self.stream = (streams if known.stream is None else known.stream) and api != "embeddings"
         self.wants_usage = bool(known.stream_options and known.stream_options.include_usage)
         self._check(known)
-        self.output_tokens = 0 if api == "embeddings" else self._largest(LENGTH_FIELDS, 0, MOST_OUTPUT)
-        if self.output_tokens and self.fields.keys().isdisjoint(HEEDED_LENGTHS[api]):
-            self.output_tokens = None
-        self.choices = self._largest(_CHOICE_FIELDS, 1, MOST_CHOICES) or 1
+        self.output_tokens = 0 if api == "embeddings" else self._output_limit()
+        self.choices = max(self._counts(_CHOICE_FIELDS, 1, MOST_CHOICES), default=1)
         if api == "completions":
             self.choices *= _prompts_in(self.fields["prompt"])
-        self.input_tokens = len(data) // _BYTES_A_TOKEN or 1
-        for found in _MEDIA.finditer(data) if len(data) > _LEAST_MEDIA and b"base64" in data else ():
-            self.input_tokens -= max(0, (found.end() - found.start()) // _BYTES_A_TOKEN - _MEDIA_TOKENS)
+        size = size_input(data, self.fields, PROMPT_FIELDS[api])
+        self.input_tokens = size.tokens.likely
+        self.most_input_tokens = size.tokens.most
+        self.reads_more = size.reads_more
+        tier = known.speed or known.service_tier
+        self.tier = tier[:_LONGEST_TIER] if isinstance(tier, str) else None
         if self.stream and known.stream is None:
             self.fields["stream"] = Raw(b"true")
 
@@ -106,8 +113,19 @@ class Body:
         if known.background and self.api == "responses":
             raise invalid("A response in the background cannot be metered, so the gateway takes none.", "background")
 
-    def _largest(self, names: tuple[str, ...], least: int, most: int) -> int | None:
-        largest = None
+    def _output_limit(self) -> int | None:
+        """Returns the limit on output that every backend would keep to.
+
+        Some take 0 for no limit, and any may ignore a field of another API.
+        """
+        limits = self._counts(LENGTH_FIELDS, 0, MOST_OUTPUT)
+        if not limits or 0 in limits or self.fields.keys().isdisjoint(HEEDED_LENGTHS[self.api]):
+            return None
+        return max(limits)
+
+    def _counts(self, names: tuple[str, ...], least: int, most: int) -> list[int]:
+        """Checks and returns these fields' whole numbers. A field that says "none" is removed."""
+        counts = []
         for name in names:
             if name in self.fields:
                 try:
@@ -119,14 +137,14 @@ class Body:
                 elif not least <= count <= most or count != int(count):
                     raise invalid(f"{name} must be a whole number from {least} to {most:,}.", name)
                 else:
-                    largest = max(largest or 0, int(count))
-        return largest
+                    counts.append(int(count))
+        return counts
 
 
 def model_in(data: bytes) -> str | None:
     """None if it is no request that could be served."""
     try:
-        return _decode_known(data).model or ""
+        return _decode_known(without_half_characters(data)).model or ""
     except UNREADABLE:
         return None
 

@@ -1,5 +1,6 @@
 """The ladder's steps that change a request, in whichever API it came. Each says whether it changed anything."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -33,10 +34,14 @@ def degrade(fields: Fields, api: str, rungs: Sequence[Rung], short_prompt: str |
 
 
 def cap(fields: Fields, api: str, most: float, length_field: str) -> bool:
+    """Limits a request's output to `most` tokens, and says whether that is lower than the request's own limit."""
     given = [name for name in LENGTH_FIELDS if name in fields]
     own = length_field if api == "chat" else HEEDED_LENGTHS[api][0]
     heeded = own in given or (api == "chat" and "max_tokens" in given)
     limits = {name: plain(fields[name]) for name in given}
+    if 0 in limits.values():  # some servers take it for no limit, and with `echo` it asks only to score the prompt
+        most = 1 if plain(fields.get("echo")) else most
+        limits = {name: limit or math.inf for name, limit in limits.items()}
     fields |= {name: int(most) for name, limit in limits.items() if limit > most}
     if not heeded:  # a limit under a name that this back end may ignore would be none
         fields[own] = int(min([most, *limits.values()]))

@@ -18,12 +18,14 @@ from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.degrading import cap, degrade, plain
 from trilemma.gateway.front.faults import problem_of
+from trilemma.gateway.front.meter import Meter, ended_by_length, refuses_a_large_limit
 from trilemma.gateway.front.outbound import Destination
 from trilemma.gateway.front.patience import patience_s
 from trilemma.gateway.front.relays import Relay, Translated, Verbatim
-from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Silent, Trace, span_id
-from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model
+from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Metered, Recap, Silent, Trace, span_id
+from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model, overloaded
 from trilemma.gateway.setup import Model, Pool, Tenant
+from trilemma.gateway.translation.capabilities import output_traits
 from trilemma.load.call import note_reply
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
@@ -38,6 +40,8 @@ MAX_WAIT_HEADER = "x-trilemma-max-wait"
 KEEP_ALIVE_S = 12.0  # just over the usual deadline of the queue, so that a refusal there keeps its status
 _ASK_AGAIN_S = 1.0
 _PINGS_WITHIN_S = 20.0
+_BUDGET_CAP = "budget-cap"
+_NO_SECOND_TRY = overloaded("no_backend", "The request needed a second try, and no back end could take it.")
 _STORED_FIELDS = ("previous_response_id", "conversation")
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta", "openai-beta")
 _TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
@@ -87,6 +91,7 @@ class Passage:
         self._behind_since_s = self._behind_for_s = self._asks_again_s = 0.0
         self._quiet_since_s = self._arrived_s  # when the client was last seen to get anything
         self._outputs_seen = 0
+        self._meter: Meter | None = None
 
     def start(self, api: str, data: bytes, headers: Mapping[str, str], *, streams: bool = False) -> None:
         context, tenant = self._context, self._tenant
@@ -108,6 +113,10 @@ class Passage:
             output_tokens = min(output_tokens or tenant.max_output, tenant.max_output)
         ask = Ask(self.ticket, tenant.name, api, body.model, self._arrived_s, body.input_tokens, output_tokens)
         ask.choices, ask.max_wait_s = body.choices, max_wait_s
+        ask.most_input_tokens = body.most_input_tokens
+        ask.reads_more = body.reads_more
+        ask.streams = body.stream
+        ask.tier = body.tier
         if context.wants_prefixes:
             ask.prefixes = body.prefixes(tenant.name)
         if tracing := context.setup.tracing:
@@ -131,6 +140,8 @@ class Passage:
             attempt.fail(Failure.TIMEOUT, order.reason)
 
     def on_output(self, data: bytes) -> None:
+        if self._meter and self._meter.is_due():
+            self._context.send(Metered(self.ticket, self._meter.count()))
         if self._has_begun:
             if self._sink.write(data) and self._attempt and self._attempt.connection and not self._behind_since_s:
                 self._behind_since_s = monotonic()
@@ -150,7 +161,15 @@ class Passage:
 
     def on_complete(self, data: bytes, *, is_empty: bool) -> None:
         """The slot is freed first, or a client's very next request could meet its own limit."""
-        assert self._attempt is not None
+        assert self._attempt is not None and self._body is not None
+        if _BUDGET_CAP in self._applied:
+            if not ended_by_length(self._attempt.relay.reply):
+                self._applied.remove(_BUDGET_CAP)
+            elif self._grant and self._grant.is_provisional and not self._has_begun:
+                record = Record(index=0, start_s=0.0, e2e_ms=0.0, asked_input_tokens=self._body.input_tokens)
+                _note_use(record, self._attempt, self._arrived_s, None)
+                self._recap(record)
+                return
         streams, headers = self._attempt.relay.streams, {} if self._has_begun else self._headers()
         self._finish(200, Failure.EMPTY if is_empty else None, "the reply held no output" * is_empty)
         if self._has_begun:
@@ -168,6 +187,8 @@ class Passage:
             self.refuse(problem, unsent)
         elif fault.cause is not Cause.CLIENT:
             self._go_elsewhere(fault, problem)
+        elif _BUDGET_CAP in self._applied and refuses_a_large_limit(fault.message):
+            self._recap(None)
         elif self._grant and self._grant.is_overflow:
             fault.cause = Cause.UNSUPPORTED
             self._go_elsewhere(fault, problem)
@@ -226,7 +247,7 @@ class Passage:
             streams=body.stream,
             output_tokens=body.output_tokens,
             has_opened=attempt.relay.reply.events > 0,
-            may_think=False,
+            may_think=self._grant is not None and output_traits(pool, self._grant.model).hides_reasoning,
         )
         if now_s - alive_s > allowed_s and now_s > self._asks_again_s:
             self._asks_again_s = now_s + _ASK_AGAIN_S
@@ -273,7 +294,7 @@ class Passage:
         if self._tenant.max_output and body.api != "embeddings":
             cap(fields, body.api, self._tenant.max_output, destination.pool.length_field)
         if grant.output_cap and cap(fields, body.api, grant.output_cap, destination.pool.length_field):
-            self._applied.append("budget-cap")
+            self._applied.append(_BUDGET_CAP)
         if grant.rungs:
             short_prompt = context.setup.models.get(body.model, Model()).short_prompt
             self._applied += degrade(fields, body.api, grant.rungs, short_prompt, destination.pool.length_field)
@@ -289,6 +310,14 @@ class Passage:
             return
         self._attempt = Attempt(self, destination, request, context.setup.bounds.max_reply)
         self._attempt.start(lambda: self._relay(destination, body, grant.model))
+        self._meter = Meter(self._attempt.relay.reply, grant.meter_step) if grant.meter_step else None
+
+    def _recap(self, record: Record | None) -> None:
+        """Asks for another try, since the budget's limit on output was too low for the reply or too high to send."""
+        self._attempt = None
+        self._fault = None
+        self._problem = _NO_SECOND_TRY
+        self._context.send(Recap(self.ticket, record))
 
     def _relay(self, destination: Destination, body: Body, model: str) -> Relay:
         if destination.translates(body.api):
@@ -339,8 +368,12 @@ class Passage:
             attempt.cancel()
             self._attempt, record.degraded = None, ",".join(self._applied) or None
             _note_use(record, attempt, self._arrived_s, self._fault)
+            if self._meter and record.tokens_estimated and attempt.relay.reply.characters:
+                record.output_tokens = self._meter.count()
         simulated = attempt is not None and SIMULATED_HEADER in attempt.headers
         report = Finished(self.ticket, record, self._arrived_s, self._fault if attempt else None, simulated)
+        if attempt and body and body.stream:
+            report.seen_tokens = max(1, attempt.relay.reply.estimated_output_tokens())
         self._context.send(self._reported(report))
 
 

@@ -19,7 +19,7 @@ from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.conversation import Conversation, handler_for
 from trilemma.gateway.front.passage import Passage
 from trilemma.gateway.problems import STOPPING, Problem, ProblemError, invalid, too_large
-from trilemma.wire.documents import UNREADABLE
+from trilemma.wire.documents import UNREADABLE, without_half_characters
 
 MOST_OPEN, LONGEST_ID = 16, 128
 PROTOCOL, KEY_PROTOCOL = "trilemma.chat", "trilemma.key."  # a browser can send a key in no other header
@@ -128,7 +128,7 @@ class Socket:
         name = None
         try:
             try:
-                message = _decode(data)
+                message = _decode(without_half_characters(data))
             except UNREADABLE as error:
                 check_nesting(data)
                 raise invalid(f"A message is JSON with a type and an id: {str(error)[:200]}.") from None
