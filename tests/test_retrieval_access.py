@@ -11,6 +11,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.gateways import pool, section
+from tests.servers import DONE, delta
 from trilemma.errors import InputError
 from trilemma.pipeline.models import encoders
 from trilemma.pipeline.retrieval.passages import Reader
@@ -216,3 +218,28 @@ def test_a_link_out_of_the_folder_is_not_followed(cli):
     Path("acme/loop.txt").symlink_to("loop.txt")
     assert len(cli("index acme --out index --tenant acme --json").at("skipped")) == 3
     assert seen("acme") == {"pay"}
+
+
+def test_a_request_that_names_no_groups_reads_only_its_tenants_default_groups(serve, gateway, cli):
+    write(Path("pay.jsonl"), [{"text": "An engineer earns 91,337.", "groups": ["hr"]}, {"text": "An engineer builds."}])
+    assert cli("index pay.jsonl --out index").code == 0
+    server = serve(lambda call: call.stream([delta(content=call.prompt), delta("stop"), DONE]))
+    door = gateway(
+        pool("p", server),
+        section("tenants.portal", groups=["hr"]),
+        section("tenants.payroll", groups=["hr", "board"], default_groups=["hr"]),
+        section("assistants.help", model="m"),
+        section("assistants.help.cache"),
+        section("assistants.help.plugins.docs", index="index", rerank=False, deadline="60s"),
+    )
+
+    def reads_pay(tenant, **options):
+        question = [{"role": "user", "content": "What does an engineer earn?"}]
+        answer = door.chat(tenant, model="help", messages=question, trilemma=options)
+        assert answer.status == 200
+        return "91,337" in answer.text
+
+    assert reads_pay("portal", groups=["hr"])  # which also fills the cache
+    assert not any([reads_pay("portal"), reads_pay("portal", groups=None), reads_pay("portal", groups=[])])
+    assert reads_pay("payroll")
+    assert not any([reads_pay("payroll", groups=[]), reads_pay("payroll", groups=["board"])])

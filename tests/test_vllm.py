@@ -4,6 +4,7 @@ The tests compare counts, and times that were taken of the same requests, so the
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -111,3 +112,16 @@ def test_a_sweeps_twin_knows_the_server_and_predicts_shared_prefixes(trilemma):
     for name in ("ttft.p50", "tpot.mean", "e2e.p50"):
         assert 0.5 < figures[name]["predicted"] / figures[name]["measured"] < 2, figures
     assert trilemma(f"size twin.json {load} --target ttft.p95<2s --headroom 0% --spares 0").at("replicas.needed") == 1
+
+
+@pytest.mark.slow
+def test_through_the_gateway_a_tenant_hits_only_its_own_prefixes(vllm):
+    command = vllm.inside(sys.executable, "-m", "tests.vllm_bed.tenants")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(launch.HERE.parents[1]), *sys.path])}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    hits_by_api = json.loads(done.stdout)
+    assert list(hits_by_api) == ["chat/completions", "completions", "responses", "messages"]
+    for hits in hits_by_api.values():
+        assert hits["first"] == hits["other tenant"] == hits["own salt"] == hits["first sharer"] == 0
+        assert min(hits["again"], hits["own salt again"], hits["second sharer"]) >= 200

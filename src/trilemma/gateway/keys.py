@@ -1,4 +1,4 @@
-"""Clients' keys. Only their hashes are stored.
+"""Clients' keys, of which only the hashes are stored, and the secret that keeps their tenants apart.
 
 A key is 256 random bits, so no list of guesses can reach it, and a fast hash is as safe as a slow one.
 """
@@ -6,19 +6,22 @@ A key is 256 random bits, so no list of guesses can reach it, and a fast hash is
 import contextlib
 import fcntl
 import hashlib
+import os
 import secrets
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.records.documents import read_document, write_document
+from trilemma.records.documents import encoded, read_document
 
 FORMAT, FORMAT_VERSION = "trilemma-keys", 1
 _PREFIX = "tri-"
+_OWNER_ONLY = 0o600
 
 
 class Key(msgspec.Struct, kw_only=True):
@@ -35,6 +38,14 @@ class _KeyFile(msgspec.Struct, kw_only=True):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     keys: list[Key]
+    secret: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")] | None = None
+
+
+class Keyring(NamedTuple):
+    """`tenants` leads from a key's hash to its tenant, or to None for an operator's."""
+
+    tenants: dict[str, str | None]
+    secret: str
 
 
 def hashed(key: bytes) -> str:
@@ -42,10 +53,13 @@ def hashed(key: bytes) -> str:
 
 
 def read_keys(file: Path) -> list[Key]:
-    try:
-        return read_document(file, _KeyFile, FORMAT, FORMAT_VERSION).keys
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    return _read(file).keys
+
+
+def read_keyring(file: Path) -> Keyring:
+    """Returns what a running gateway needs. It never writes, since the file may be a read-only copy."""
+    stored = _read(file)
+    return Keyring({key.sha256: key.tenant for key in stored.keys}, stored.secret or _derived_secret(stored.keys))
 
 
 def create_key(file: Path, tenant: str | None, label: str | None) -> tuple[Key, str]:
@@ -77,5 +91,45 @@ def _changing(file: Path) -> Iterator[list[Key]]:
         raise InputError(f"cannot write {file}: {error.strerror}") from None
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield (keys := read_keys(file))
-        write_document(file, _KeyFile(keys=keys))
+        stored = _read(file)
+        secret = stored.secret or _first_secret(stored.keys)
+        yield stored.keys
+        _write(file, _KeyFile(keys=stored.keys, secret=secret))
+
+
+def _read(file: Path) -> _KeyFile:
+    try:
+        return read_document(file, _KeyFile, FORMAT, FORMAT_VERSION)
+    except (FileNotFoundError, NotADirectoryError):
+        return _KeyFile(keys=[])
+
+
+def _write(file: Path, document: _KeyFile) -> None:
+    """Replaces the file and keeps its permissions. A new file is for its owner alone."""
+    draft = file.with_name(f".{file.name}.next")
+    try:
+        draft.unlink(missing_ok=True)
+        draft.touch(_OWNER_ONLY)
+        draft.write_bytes(encoded(document))
+        with contextlib.suppress(FileNotFoundError):
+            before = file.stat()
+            draft.chmod(stat.S_IMODE(before.st_mode))
+            with contextlib.suppress(PermissionError):
+                os.chown(draft, before.st_uid, before.st_gid)
+        draft.replace(file)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise InputError(f"cannot write {file}: {error.strerror}") from None
+
+
+def _derived_secret(keys: list[Key]) -> str:
+    """Stands in where a file has no secret. Working it out takes every key in the file."""
+    return hashed(" ".join(["secret", *sorted(key.sha256 for key in keys)]).encode())
+
+
+def _first_secret(keys: list[Key]) -> str:
+    """Keeps the derived secret, and so the ids sealed with it, unless one tenant holds every key and could know it."""
+    if len({key.tenant for key in keys}) > 1:
+        return _derived_secret(keys)
+    return secrets.token_hex(32)

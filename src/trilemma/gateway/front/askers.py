@@ -38,12 +38,10 @@ def read(body: Body, tenant: Tenant, setup: Setup, *, is_guarded: bool) -> tuple
         raise invalid("The request holds text that is not valid Unicode, or a number out of range.") from None
     options = _converted(fields.pop(OUR_FIELD, None) or {}, _Options, OUR_FIELD)
     _check_messages(fields["messages"], is_guarded=is_guarded)
-    if "groups" in fields and tenant.groups:  # left unread, it would give this person all that the key may see
+    if "groups" in fields and tenant.groups:  # left unread, it would give this person the key's default groups
         raise invalid(f'Put groups inside the field {OUR_FIELD}, as in {{"{OUR_FIELD}": {{"groups": []}}}}.', "groups")
-    allowed, groups = (
-        set(tenant.groups),
-        set(tenant.groups) - {ANY_GROUP} if options.groups is None else set(options.groups),
-    )
+    allowed = set(tenant.groups)
+    groups = set(tenant.default_groups if options.groups is None else options.groups)
     if setup.needs_keys and ANY_GROUP not in allowed and not groups <= allowed:
         message = f"This key is not in the group {min(groups - allowed)!r}."
         raise ProblemError(Problem(403, "group_refused", message, Failure.AUTH, param=OUR_FIELD))

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trilemma import units
-from trilemma.errors import suggestion
-from trilemma.gateway.setup import ANY_MODEL, NOBODY, Model, Pool, Tenant
+from trilemma.errors import InputError, suggestion
+from trilemma.gateway.front.askers import ANY_GROUP
+from trilemma.gateway.setup import ANY_MODEL, ANY_POOL, NOBODY, Model, Pool, Tenant
 from trilemma.jobs.option import parse_delay
 from trilemma.jobs.serving.pools import is_priced, parse_model
 from trilemma.jobs.serving.sections import Section, given
@@ -31,10 +32,14 @@ def tenant_of(name: str, section: Section, targets: Sequence[Target], max_wait_s
     models = section.many("models", parse_model)
     if "models" in section and not models:
         raise section.error("models", "it is empty; leave it out to allow every model")
+    groups = section.many("groups", parse_name)
     tenant = Tenant(
         name=name,
         regions=section.many("regions", parse_name),
-        groups=section.many("groups", parse_name),
+        groups=groups,
+        default_groups=_default_groups(section, groups),
+        stored_ids=_stored_ids(section),
+        shared_cache=section.get("shared_cache", parse_name),
         terms=terms_of(section, "budget", counts_in_flight=True),
         max_wait_s=max_wait_s if own_wait_s is None and "ttft_s" not in own_limits else own_wait_s,
         **_limits(targets, None) | own_limits,
@@ -65,6 +70,10 @@ def check_tenant(
             raise section.error("models", f"no pool serves {name!r}; {suggestion(name, dict.fromkeys(names))}")
     if stray := next((own for own in tenant.regions if own not in regions), None):
         raise section.error("regions", f"no pool has the region {stray!r}")
+    pool_names = [pool.name for pool in pools]
+    for name in tenant.stored_ids:
+        if name != ANY_POOL and name not in pool_names:
+            raise section.error("stored_ids", f"there is no pool {name[:80]!r}; {suggestion(name, pool_names)}")
     if not tenant.terms.budgets:
         return
     inner = {
@@ -84,6 +93,31 @@ def check_tenant(
             raise section.error(
                 "budget", f"the price of {'its models' if model == ANY_MODEL else model} is unknown; {fix}"
             )
+
+
+def _default_groups(section: Section, groups: list[str]) -> list[str]:
+    default_groups = section.many("default_groups", parse_name)
+    if ANY_GROUP in default_groups:
+        raise section.error("default_groups", f'name each group; "{ANY_GROUP}" is only for groups')
+    for group in default_groups:
+        if group not in groups and ANY_GROUP not in groups:
+            raise section.error("default_groups", f"{group!r} is not among this tenant's groups")
+    return default_groups
+
+
+def _stored_ids(section: Section) -> dict[str, list[str]]:
+    """Reads a list of ids for every pool, or a table with a list for each pool."""
+    if isinstance(section.raw("stored_ids"), dict):
+        by_pool = section.section("stored_ids")
+        return {pool: by_pool.many(pool, _parse_stored_id) for pool in section.pairs("stored_ids")}
+    ids = section.many("stored_ids", _parse_stored_id)
+    return {ANY_POOL: ids} if ids else {}
+
+
+def _parse_stored_id(text: str) -> str:
+    if not text or not text.isprintable() or "*" in text[:-1]:
+        raise InputError(f'expected an id such as "vs_123", which may end in *, not {text[:60]!r}')
+    return text
 
 
 def _limits(targets: Sequence[Target], owner: str | None) -> dict[str, Any]:
