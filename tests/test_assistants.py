@@ -320,7 +320,7 @@ def test_retrieval_keeps_to_permissions_and_a_new_index_empties_the_cache(serve,
         return outcome(answer), [own for own in ("nine", "4711", "Oslo") if own in answer.text]
 
     index()
-    tenants = section("tenants.a", groups=["staff"]), section("tenants.b", groups=["staff"])
+    tenants = section("tenants.a", groups=["staff"], default_groups=["staff"]), section("tenants.b", groups=["staff"])
     docs = part("plugins.docs", index="index", rerank_budget="30s", deadline="60s")
     door = gateway(pool("p", serve(speaking(lambda call: call.prompt))), *tenants, bot(), part("cache"), docs)
     assert [seen("a"), seen("a")] == [("answered", ["nine", "4711"]), ("cached", ["nine", "4711"])]

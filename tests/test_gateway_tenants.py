@@ -8,7 +8,6 @@ import openai
 import pytest
 
 from tests.gateways import CHAT, HELLO, Held, answer_of, pool, section, until
-from tests.replies import replying
 from tests.servers import events_of
 
 KEY = "upstream-secret-0123456789"
@@ -200,14 +199,6 @@ def test_the_ladder_changes_requests_and_says_so(serve, gateway):
     assert answer_of(first).headers["x-trilemma-degraded"] == answer_of(exempt).headers["x-trilemma-degraded"] == "none"
     assert json.loads(large.calls[-1].body).items() >= asked.items()
     assert door.stop()[0]["degraded"].count(",") == 3
-
-
-def test_a_stored_conversation_needs_leave(serve, gateway):
-    door = gateway(
-        pool("p", serve(replying("responses"))), section("tenants.a"), section("tenants.b", stored_responses=True)
-    )
-    asked = {"model": "m", "input": "hi", "previous_response_id": "resp_1", "stream": True}
-    assert [door.send("POST", "/v1/responses", asked, name).status for name in "ab"] == [400, 200]
 
 
 def test_neither_a_stranger_nor_one_tenant_can_fill_the_buffer(serve, gateway):

@@ -14,7 +14,7 @@ from trilemma.gateway.dispatch.health import Health
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.visits import Visits
-from trilemma.gateway.keys import read_keys
+from trilemma.gateway.keys import Keyring, read_keyring
 from trilemma.gateway.messages import (
     Concluded,
     Configure,
@@ -183,9 +183,11 @@ class Hub:
         open_for_s = max(time.monotonic() - oldest.ask.arrived_s if oldest else 0.0, self.visits.oldest_age_s)
         self._observer.recorder.flush(now_unix, now_unix - open_for_s)
 
-    def _read_keys(self) -> tuple[dict[str, str | None], object]:
+    def _read_keys(self) -> tuple[Keyring, object]:
         stamp = _stamp_of(self.setup.keys)
-        return {key.sha256: key.tenant for key in read_keys(Path(self.setup.keys))} if self.setup.keys else {}, stamp
+        if not self.setup.keys:
+            return Keyring({}, ""), stamp
+        return read_keyring(Path(self.setup.keys)), stamp
 
     def _renew(self, *, always: bool = False) -> None:
         """New and revoked keys count without a reload."""
@@ -196,8 +198,9 @@ class Hub:
                 self._keys_stamp = stamp
                 self.say(f"The keys stay as they were: {error}")
         access = {name: get() for name, get in self._access.items()}
-        if always or access != self._renewal.access or self._keys is not self._renewal.keys:
-            self._renewal, self._health.access = Renew(access, self._keys), access
+        if always or access != self._renewal.access or self._keys.tenants is not self._renewal.keys:
+            self._renewal = Renew(access, self._keys.tenants, self._keys.secret)
+            self._health.access = access
             self._tell_all(self._renewal)
 
     async def _reload(self) -> None:

@@ -102,7 +102,7 @@ class Tenant(msgspec.Struct, frozen=True, kw_only=True):
     weight: float = 1.0
     exempt: bool = False
     terms: Terms = Terms()
-    stored_responses: bool = False
+    stored_responses: bool = True
     stored_ids: dict[str, list[str]] = {}  # the ids granted to it, by pool name or ANY_POOL
     shared_cache: str | None = None  # tenants with the same name here share a prefix-cache salt
     max_output: int | None = None

@@ -16,7 +16,7 @@ from trilemma.gateway.dispatch.budget_plans import Plan
 from trilemma.gateway.dispatch.budgets import Budgets
 from trilemma.gateway.dispatch.charges import use_of
 from trilemma.gateway.dispatch.fleet import Group, Member, Standing
-from trilemma.gateway.dispatch.lanes import Lane, Stop, lane_of, pinned
+from trilemma.gateway.dispatch.lanes import Lane, Stop, held_by, lane_of, pinned
 from trilemma.gateway.dispatch.lateness import READ_TOO_LATE, is_read_too_late
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output
@@ -141,7 +141,7 @@ class Dispatcher:
 
     def _open(self, worker: ToWorker, ask: Ask) -> None:
         setup, tenant = self.setup, self.setup.tenants.get(ask.tenant)
-        if tenant is None or not (lane := self._lane(tenant, ask, smaller=False)).ranks:
+        if tenant is None or not (lane := self._usual_lane(tenant, ask, smaller=False)).ranks:
             known = tenant and setup.pools_of(ask.model)
             problem = refusals.not_in_this_api(ask.model, ask.api) if known else no_such_model(ask.model)
             problem = refusals.out_of_region(ask.model) if known and ask.inner and ask.inner.is_pinned else problem
@@ -160,6 +160,9 @@ class Dispatcher:
                 )
             ticket.is_smaller = bool(has_smaller) and self._draw() < dict(rungs).get(Relief.SMALLER_MODEL, 0)
             ticket.rungs, ticket.lane = rungs, self._lane(tenant, ask, smaller=ticket.is_smaller)
+        if ask.holders and not self._pin(ticket):
+            self._refuse(ticket, refusals.HOLDER_OUT_OF_REACH)
+            return
         wanted = wanted_of(self.ledger, ticket.account, ask, ticket.lane.stops, setup.assumed_output)
         if wanted is None:
             self._refuse(ticket, refusals.UNPRICED)
@@ -167,7 +170,20 @@ class Dispatcher:
             wanted = wanted._replace(requests=0) if ask.inner else wanted
             self.ledger.take(ticket.account, wanted, partial(self._admit, ticket, wanted))
 
+    def _pin(self, ticket: Ticket) -> bool:
+        """Keeps a ticket to its holders, and says whether any is left. What a smaller model made, it must continue."""
+        ask = ticket.ask
+        ticket.lane = self._lane(ticket.tenant, ask, smaller=ticket.is_smaller)
+        if not ticket.lane.ranks and ask.model in self.setup.models:
+            ticket.is_smaller = True
+            ticket.lane = self._lane(ticket.tenant, ask, smaller=True)
+        return bool(ticket.lane.ranks)
+
     def _lane(self, tenant: Tenant, ask: Ask, *, smaller: bool) -> Lane:
+        lane = self._usual_lane(tenant, ask, smaller=smaller)
+        return held_by(lane, ask.holders) if ask.holders else lane
+
+    def _usual_lane(self, tenant: Tenant, ask: Ask, *, smaller: bool) -> Lane:
         if (lane := self._lanes.get(key := (tenant.name, ask.api, ask.model, smaller))) is None:
             if len(self._lanes) >= _MOST_LANES:
                 self._lanes.clear()
@@ -190,7 +206,7 @@ class Dispatcher:
         if anew:
             ticket.tenant = self.setup.tenants.get(ask.tenant, ticket.tenant)
             lane = self._lane(ticket.tenant, ask, smaller=ticket.is_smaller and ask.model in self.setup.models)
-            ticket.lane = lane._replace(tried=ticket.lane.tried)
+            ticket.lane = lane._replace(tried=lane.tried | ticket.lane.tried)
         is_spare = bool(ask.inner and ask.inner.purpose == SCORING)
         if (not is_spare or ticket.lane.has_spare_room) and (found := self._find(ticket, now_s)):
             self._place(ticket, *found)
@@ -205,8 +221,10 @@ class Dispatcher:
         allowed_s = allowed_wait_s(ticket) if is_retry else ticket.deadline_s - now_s
         if not serving and reopens_s - now_s > allowed_s:
             wait_s = min(reopens_s - now_s, ticket.pool_wait_s)
-            problem = None if ticket.tries else refusals.unavailable(wait_s, closed=bool(lane.tried))
-            self._refuse(ticket, ticket.budget_problem or problem)
+            problem = refusals.unavailable(wait_s, closed=bool(lane.tried))
+            if ask.holders and wait_s == math.inf and not any(stop.group.is_capped for stop in lane.stops):
+                problem = refusals.HOLDER_DOWN
+            self._refuse(ticket, ticket.budget_problem or (None if ticket.tries else problem))
         elif is_retry:
             self.queue.offer(ticket, line, math.inf)
         elif ticket.has_queued:  # its turn had come, and a pool's quota sent it back

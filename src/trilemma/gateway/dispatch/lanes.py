@@ -104,6 +104,14 @@ def pinned(lane: Lane, setup: Setup, model: str) -> Lane:
     return lane._replace(ranks=tuple(own for own in lane.ranks if not own[0].is_smaller and _rank(own[0]) == first))
 
 
+def held_by(lane: Lane, holders: tuple[str, ...]) -> Lane:
+    """Returns the lane with only these backends, for a request that names things that they hold."""
+    others = {member.name for member in lane.left() if member.name not in holders}
+    groups = {member.group for member in lane.left() if member.name in holders}
+    ranks = (tuple(stop for stop in rank if stop.group in groups) for rank in lane.ranks)
+    return Lane(tuple(rank for rank in ranks if rank), lane.home, lane.tried | others)
+
+
 def _rank(stop: Stop) -> tuple[bool, int]:
     return stop.group.pool.standby, stop.group.pool.rank
 

@@ -11,6 +11,12 @@ QUEUE_FULL = overloaded("queue_full", "The service is overloaded, and its queue 
 SHED = overloaded("shed", "The service is overloaded, and takes nothing that would have to wait.")
 BUDGET_SPENT = Problem(429, "insufficient_quota", "This key's budget ran out.", Failure.TENANT_LIMIT, lasts=True)
 CAP_SPENT = overloaded("spend_cap", "This model's back end reached its spending cap.", 60.0)
+HOLDER_DOWN = Problem(
+    503, "no_backend", "The backend that holds what this request names is down.", Failure.CONNECT, 1.0
+)
+HOLDER_OUT_OF_REACH = Problem(
+    400, "holder_gone", "The backend that holds what this request names may not serve it. Send the content itself."
+)
 UNPRICED = Problem(403, "model_unpriced", "This key has a budget, and that model's price is unknown.", param="model")
 
 

@@ -5,8 +5,9 @@ from typing import Protocol
 
 from trilemma.gateway.front.assistants import Assistants
 from trilemma.gateway.front.outbound import Destination
+from trilemma.gateway.isolation.tenants import Isolation
 from trilemma.gateway.keys import hashed
-from trilemma.gateway.messages import Abandon, Admit, Grant, Refusal, Renew, Report
+from trilemma.gateway.messages import Abandon, Admit, Grant, Refusal, Renew, Report, Said
 from trilemma.gateway.problems import BAD_KEY, Problem, ProblemError, overloaded
 from trilemma.gateway.setup import NOBODY, Access, Setup, Tenant
 from trilemma.gateway.upstream import Upstream
@@ -35,6 +36,7 @@ class Context:
         """Connections to a back end that has not changed are kept."""
         self.setup, before, self.destinations = setup, self.destinations, {}
         self._anyone, self._accepted = setup.tenants.get(NOBODY), dict[str | None, Tenant]()
+        self.isolation = Isolation(setup, self._renewal.secret, self._say)
         self.wants_prefixes = any(pool.balancer is Balancer.PREFIX_AFFINITY for pool in setup.pools)
         for pool, backend in ((own, backend) for own in setup.pools for backend in own.backends):
             known = before.get(backend.name)
@@ -50,6 +52,8 @@ class Context:
             gone.upstream.retire()
 
     def renew(self, renewal: Renew) -> None:
+        if renewal.secret != self._renewal.secret:
+            self.isolation = Isolation(self.setup, renewal.secret, self._say)
         self._renewal, self._accepted = renewal, {}
         for destination in self.destinations.values():
             destination.renew(renewal.access[destination.pool.name])
@@ -78,3 +82,6 @@ class Context:
         if size:
             self.buffered -= size
             self._buffered_by[tenant] -= size
+
+    def _say(self, text: str) -> None:
+        self.send(Said(text))

@@ -26,6 +26,7 @@ from trilemma.gateway.front.passage import (
     new_ticket,
     trace_of,
 )
+from trilemma.gateway.isolation.requests import isolate
 from trilemma.gateway.messages import Abandon, Admit, Concluded, Enter, Grant, Inner, Left, Refusal, Trace, span_id
 from trilemma.gateway.problems import OUR_FAULT, STOPPING, Problem, ProblemError, no_such_model, overloaded
 from trilemma.gateway.setup import Tenant
@@ -80,6 +81,7 @@ class Conversation:
             if MAX_WAIT_HEADER in headers:
                 max_wait_s_in(headers[MAX_WAIT_HEADER])
             fields, asker = askers.read(body, tenant, context.setup, is_guarded=self._hosted.settings.guards)
+            isolate(context.isolation, tenant, api, body.model, body.fields, data)  # refuses before any stage runs
             context.hold(tenant.name, body.size)
         except ProblemError as error:
             passage = Passage(context, self._sink, tenant)

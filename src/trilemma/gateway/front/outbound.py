@@ -45,7 +45,9 @@ class Destination:
     def translates(self, api: str) -> bool:
         return api == "chat" and self.pool.dialect != "openai"
 
-    def request(self, body: Body, fields: Fields, model: str, passed_on: dict[str, str]) -> bytes:
+    def request(
+        self, body: Body, fields: Fields, model: str, passed_on: dict[str, str], salt: Fields | None = None
+    ) -> bytes:
         """Raises InputError if this back end's API cannot carry it. `fields` are the caller's own copy."""
         api, pool = body.api, self.pool
         try:
@@ -58,6 +60,8 @@ class Destination:
             if pool.body or pool.drop:
                 ours = {name: plain(fields[name]) for name in pool.body if name in fields}
                 fields = merged(fields | ours, pool.body | dict.fromkeys(pool.drop))
+            if salt:  # last, so that neither translation nor the pool's `body` can undo it
+                fields |= salt
             data = _encode(fields)
         except UNREADABLE:
             raise InputError("it holds text that is not valid Unicode, or a number out of range") from None

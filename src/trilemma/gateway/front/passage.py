@@ -16,12 +16,14 @@ from trilemma.gateway import messages
 from trilemma.gateway.front.attempt import Attempt
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.context import Context
-from trilemma.gateway.front.degrading import cap, degrade, plain
+from trilemma.gateway.front.degrading import cap, degrade
 from trilemma.gateway.front.faults import problem_of
 from trilemma.gateway.front.meter import Meter, ended_by_length, refuses_a_large_limit
 from trilemma.gateway.front.outbound import Destination
 from trilemma.gateway.front.patience import patience_s
 from trilemma.gateway.front.relays import Relay, Translated, Verbatim
+from trilemma.gateway.front.sealing import SealingRelay
+from trilemma.gateway.isolation.requests import IsolatedRequest, isolate
 from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Metered, Recap, Silent, Trace, span_id
 from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model, overloaded
 from trilemma.gateway.setup import Model, Pool, Tenant
@@ -42,7 +44,6 @@ _ASK_AGAIN_S = 1.0
 _PINGS_WITHIN_S = 20.0
 _BUDGET_CAP = "budget-cap"
 _NO_SECOND_TRY = overloaded("no_backend", "The request needed a second try, and no back end could take it.")
-_STORED_FIELDS = ("previous_response_id", "conversation")
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta", "openai-beta")
 _TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
 
@@ -80,6 +81,7 @@ class Passage:
         self.ticket = new_ticket()
         self._arrived_s = monotonic() - waited_s
         self._body: Body | None = None
+        self._isolated: IsolatedRequest | None = None
         self._grant: Grant | None = None
         self._attempt: Attempt | None = None
         self._fault: Fault | None = None
@@ -101,6 +103,7 @@ class Passage:
             if MAX_WAIT_HEADER in headers:
                 max_wait_s = max_wait_s_in(headers[MAX_WAIT_HEADER])
             self._check(body)
+            self._isolated = isolate(context.isolation, tenant, api, body.model, body.fields, data)
             context.hold(tenant.name, body.size)
         except ProblemError as error:
             self.refuse(error.problem)
@@ -117,8 +120,10 @@ class Passage:
         ask.reads_more = body.reads_more
         ask.streams = body.stream
         ask.tier = body.tier
+        if self._isolated:
+            ask.holders = self._isolated.holders
         if context.wants_prefixes:
-            ask.prefixes = body.prefixes(tenant.name)
+            ask.prefixes = body.prefixes(tenant.shared_cache or tenant.name)
         if tracing := context.setup.tracing:
             ask.trace = self._trace = trace_of(headers.get("traceparent", ""), tracing.sample)
         context.send(self._asked(ask))
@@ -148,6 +153,8 @@ class Passage:
                 self._attempt.connection.transport.pause_reading()
             return
         self._has_begun = True
+        if self._isolated:
+            self._isolated.note_served(monotonic())
         self._sink.begin(self._headers(), data, last=False)
         self._let_go_of_the_body()
         if self._grant and self._grant.watched:
@@ -170,6 +177,8 @@ class Passage:
                 _note_use(record, self._attempt, self._arrived_s, None)
                 self._recap(record)
                 return
+        if self._isolated and not self._has_begun:
+            self._isolated.note_served(monotonic())
         streams, headers = self._attempt.relay.streams, {} if self._has_begun else self._headers()
         self._finish(200, Failure.EMPTY if is_empty else None, "the reply held no output" * is_empty)
         if self._has_begun:
@@ -182,6 +191,13 @@ class Passage:
     def on_fault(self, fault: Fault, unsent: bytes) -> None:
         assert self._attempt is not None and self._body is not None
         problem = problem_of(fault, self._attempt, self._body.api, discreet=self._context.setup.needs_keys)
+        if self._isolated and self._grant and not self._has_begun:
+            is_listed = self._grant.backend in self._context.destinations  # a reload may have removed it
+            if is_listed and self._isolated.retries_without_salt(self._attempt.status, self._attempt.refusal):
+                self._tries -= 1
+                self._try(self._grant)
+                return
+            problem = self._isolated.explain(problem)
         self._fault = fault
         if self._has_begun or fault.kind in (Failure.TOO_LARGE, Failure.GENERATOR):
             self.refuse(problem, unsent)
@@ -273,8 +289,6 @@ class Passage:
     def _check(self, body: Body) -> None:
         if not self._tenant.may_use(body.model):
             raise ProblemError(no_such_model(body.model))
-        if body.api == "responses" and not self._tenant.stored_responses and len(self._context.setup.tenants) > 1:
-            _refuse_stored(body)
 
     def _asked(self, ask: Ask) -> Ask:
         return ask
@@ -291,6 +305,10 @@ class Passage:
         destination, fields = context.destinations[grant.backend], dict(body.fields)
         self._grant, self._tries, self._fault = grant, self._tries + 1, None
         self._applied = [Relief.SMALLER_MODEL.value] if grant.is_smaller else []
+        salt = None
+        if self._isolated:
+            self._isolated.rewrite(fields, grant.backend)
+            salt = self._isolated.salt_for(destination.pool, grant.backend, grant.model, monotonic())
         if self._tenant.max_output and body.api != "embeddings":
             cap(fields, body.api, self._tenant.max_output, destination.pool.length_field)
         if grant.output_cap and cap(fields, body.api, grant.output_cap, destination.pool.length_field):
@@ -302,7 +320,7 @@ class Passage:
             self._passed_on["traceparent"] = f"00-{trace.id}-{span_id(self.ticket, self._tries)}-0{trace.sampled:d}"
         try:
             request = destination.request(
-                body, self._fitted(fields, destination.pool, grant.model), grant.model, self._passed_on
+                body, self._fitted(fields, destination.pool, grant.model), grant.model, self._passed_on, salt
             )
         except InputError as error:
             fault = Fault(Failure.REJECTED, quote(str(error)), Cause.UNSUPPORTED)
@@ -323,7 +341,10 @@ class Passage:
         if destination.translates(body.api):
             writer = ChatWriter(self.ticket, model, stream=body.stream, wants_usage=body.wants_usage)
             return Translated(destination.pool.dialect, writer)
-        return Verbatim(body.api, hides_usage=not body.wants_usage)
+        relay = Verbatim(body.api, hides_usage=not body.wants_usage)
+        if self._isolated and (sealer := self._isolated.reply_sealer(destination.backend.name)):
+            return SealingRelay(relay, sealer)
+        return relay
 
     def _go_elsewhere(self, fault: Fault, problem: Problem) -> None:
         """A back end that failed says more than another's not having the model."""
@@ -401,13 +422,6 @@ def _note_use(record: Record, attempt: Attempt, arrived_s: float, fault: Fault |
         record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
     if record.input_tokens is not None:
         record.asked_input_tokens = None  # it was only our estimate
-
-
-def _refuse_stored(body: Body) -> None:
-    """All tenants are one account to the back end, so it would let one go on with another's conversation."""
-    for name in _STORED_FIELDS:
-        if plain(body.fields.get(name)):
-            raise invalid(f"This key may not use {name}; send the whole conversation.", name)
 
 
 def max_wait_s_in(header: str) -> float:

@@ -64,6 +64,7 @@ def pool_of(name: str, section: Section, first_variable: str | None) -> tuple[Po
         body=_body(section),
         drop=section.many("drop", parse_name),
         length_field="max_completion_tokens" if first.provider == "openai" or first.azure else "max_tokens",
+        salt_field=_salt_field(section, first, kind),
         ca=_ca(section),
         **_capacity(section),
         **_prices(section, first.base, models),
@@ -172,6 +173,23 @@ def _body(section: Section) -> dict[str, Any]:
     if depth_of(body) > DEEPEST or {"model", "stream", "messages"} & set(body):
         raise section.error("body", f"it may be nested {DEEPEST} deep, and cannot set model, stream or messages")
     return dict(msgspec.json.decode(msgspec.json.encode(body)))
+
+
+def _salt_field(section: Section, address: Address, kind: str) -> str | None:
+    fields = one_of("cache_salt", "prompt_cache_key", "prompt_cache_isolation_key", "none")
+    field = section.get("salt_field", fields) or _usual_salt_field(address, kind)
+    return None if field == "none" or field in section.many("drop", parse_name) else field
+
+
+def _usual_salt_field(address: Address, kind: str) -> str:
+    """Returns the field for tenants' cache salts. A server that may be vLLM or SGLang is offered theirs."""
+    if address.provider == "openai" or address.azure:
+        return "prompt_cache_key"
+    if address.provider or address.api in ("gemini", "vertex", "bedrock"):
+        return "none"
+    if address.api == "anthropic" and kind == "api":
+        return "none"
+    return "cache_salt"
 
 
 def _ca(section: Section) -> str | None:
