@@ -34,6 +34,7 @@ from trilemma.version import __version__
 
 FORMAT, FORMAT_VERSION, EVIDENCE, INDEX = "trilemma-evidence", 1, "evidence.json", "index.html"
 IMPORT_RULES = 2
+GATEWAY_RULES = 2
 MOST_ITEMS, LARGEST_PLAN = 20, 20 * 10**6
 _PLAN_KINDS, _SHOWN_PLAN = (".md", ".pdf", ".docx", ".toml", ".yaml", ".yml"), 200_000
 _Inside = Annotated[str, msgspec.Meta(pattern=r"^(?:\w[\w.-]*/){0,2}\w[\w.-]*(?:#\d+)?\Z")]
@@ -58,6 +59,7 @@ class EvidenceFile(msgspec.Struct, kw_only=True):
     degradation_plan: _Inside | None = None
     missing: list[str] = []
     import_rules: int = 1  # which say what is read of another tool's file
+    gateway_rules: int = 1  # which say what counts in a gateway's run
 
 
 def check_new(pack: Path, others: Sequence[Path], plan: Path | None) -> None:
@@ -87,6 +89,7 @@ def write_pack(pack: Path, paths: Sequence[Path], restate: Restater, plan: Path 
             items[0].aims, items[0].terms = restate.aims, restate.given
             file = EvidenceFile(trilemma_version=__version__, made_unix=round(time.time()), items=items)
             file.import_rules = IMPORT_RULES
+            file.gateway_rules = GATEWAY_RULES
             if plan:
                 file.degradation_plan = "degradation-plan" + (
                     kind if (kind := plan.suffix.lower()) in _PLAN_KINDS else ".txt"
@@ -149,8 +152,10 @@ def computed_from(pack: Path, file: EvidenceFile) -> tuple[dict[str, bytes], lis
     files, exhibits, plan = {}, [], None
     with contextlib.chdir(pack):  # so that no path outside the pack gets into it
         for item in file.items:
+            restate = Restater(None, item.aims, item.terms)
+            restate.reads_as_written = file.gateway_rules < GATEWAY_RULES
             with _as_it_was_read(item, file.import_rules):
-                opened = open_stored(Path(item.records), Restater(None, item.aims, item.terms))
+                opened = open_stored(Path(item.records), restate)
             exhibits.append(Exhibit(opened.result, page_of(opened), item.report, item.summary, item.records))
             files[item.summary] = encoded(opened.result)
             files[item.report] = as_html(exhibits[-1].page, file.trilemma_version).encode()

@@ -28,7 +28,7 @@ def is_our_run(path: Path) -> bool:
 def open_runs(path: Path, restate: Restater) -> Iterator[Opened[Summary]]:
     """A run of ours, or each of those in another tool's file."""
     if is_our_run(path) or not split_choice(path)[0].exists():
-        table, manifest, folder = read_runs_as_one(path)
+        table, manifest, folder = read_runs_as_one(path, as_written=restate.reads_as_written)
         yield open_folder(folder, restate(manifest), table)
     else:
         yield from (open_imported(name, run, restate) for name, run in read_runs(path).items())

@@ -48,6 +48,7 @@ class Restater:
     def __init__(self, settings: Settings | None = None, aims: Aims | None = None, terms: Iterable[Terms] = ()) -> None:
         self._settings, self._earlier, self.given = settings, iter(terms), list[Terms]()
         self.aims, self.set_aside = aims or Aims(), dict[str, None]()
+        self.reads_as_written = False  # for a pack that was made before a gateway's runs had gaps
         if settings:
             targets, declared = (
                 [own.full_text for own in settings["targets"]],

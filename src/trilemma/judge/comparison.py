@@ -28,6 +28,7 @@ from trilemma.records.record import Failure
 _PASSED_ON = (*Failure, "queue_growing", "run_incomplete", "max_spend", "records_missing", "unscored", "imported")
 _PASSED_ON_TOO = ("unexpected_cache_hits", "golden_truncated", "energy_unknown", "volume_untested", "tokens_estimated")
 _OF_THE_SERVER = ("cached_share_unknown", "kv_cache_full", "preemptions")
+_NEGLIGIBLE_GAPS = 0.01
 _WHOLE = (Ending.COMPLETE, Ending.MAX_SPEND)
 _WITHIN_DRIFT = "drift could explain it"
 _WITHIN_LATENESS = "the generator's delays could explain it"
@@ -248,7 +249,7 @@ def _contrast(first: Side, second: Side, changes: dict[str, Change]) -> Contrast
     """Latency and cost cover successes, so a side that failed more, or was cut short, looks better than it is."""
     errors = changes["errors"].verdict if "errors" in changes else None
     for flattered, side, opposite in ((Outcome.BETTER, second, Outcome.WORSE), (Outcome.WORSE, first, Outcome.BETTER)):
-        cut = any(own.ending not in _WHOLE for own in side.summaries)
+        cut = any(map(_was_cut_short, side.summaries))
         for name, change in changes.items() if cut or errors is opposite else ():
             if change.verdict is flattered and Target.of_figure(name).metric in LATENCIES:
                 change.verdict = Outcome.UNCLEAR
@@ -257,6 +258,14 @@ def _contrast(first: Side, second: Side, changes: dict[str, Change]) -> Contrast
                 )
     verdict = _overall([change.verdict for change in changes.values()])
     return Contrast(name=second.name, verdict=verdict, changes=changes, differences=differences(first, second))
+
+
+def _was_cut_short(summary: Summary) -> bool:
+    """Tells whether a side lacks slow requests. Gaps that hold very few of a gateway's requests do not count."""
+    if not summary.gaps:
+        return summary.ending not in _WHOLE
+    in_gaps = sum(gap.recorded + (gap.missing or 0) for gap in summary.gaps)
+    return in_gaps > _NEGLIGIBLE_GAPS * (summary.requests.sent or 0)
 
 
 def _overall(outcomes: Sequence[Outcome]) -> Outcome:

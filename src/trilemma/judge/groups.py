@@ -29,6 +29,8 @@ class Group(msgspec.Struct, kw_only=True):
     cost_usd: Spread
     input_tokens: float | None
     output_tokens: float | None
+    tenant_limited: int | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has these two
+    client_faults: int | msgspec.UnsetType = msgspec.UNSET
 
 
 class Tasks(Group, kw_only=True):
@@ -106,6 +108,16 @@ def cold_starts(part: Part) -> ColdStarts | None:
     return ColdStarts(idle_s=idle_s, breakdown=breakdown, opening_request_ms=opening, **_figures(part.cold))
 
 
+def excused_counts(sample: Sample) -> dict[str, int]:
+    """Counts the requests of a gateway's run that are not the service's failures."""
+    if not sample.manifest.gateway:
+        return {}
+    return {
+        "tenant_limited": int((sample.tenant_limited & sample.in_window).sum()),
+        "client_faults": int((sample.client_faults & sample.in_window).sum()),
+    }
+
+
 def known_spread(values: Floats) -> Spread:
     return spread_of(np.sort(values[~np.isnan(values)]))
 
@@ -130,4 +142,5 @@ def _figures(sample: Sample) -> dict[str, Any]:
         "cost_usd": spread_of(sample.ordered("cost"), digits=12),
         "input_tokens": _mean(sample, "input_tokens"),
         "output_tokens": _mean(sample, "output_tokens"),
+        **excused_counts(sample),
     }

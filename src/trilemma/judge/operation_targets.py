@@ -1,12 +1,14 @@
 """Verdicts and next steps for the targets that are about a deployment over time."""
 
 import math
+from functools import partial
 
 import numpy as np
 from scipy import special
 
 from trilemma.judge import intervals
 from trilemma.judge.bursts import FEWEST_FOR_A_MISS
+from trilemma.judge.gaps import judge_around_gaps
 from trilemma.judge.intervals import Interval
 from trilemma.judge.judgement import Judgement, Verdict, unjudged
 from trilemma.judge.needs import TAIL, unmeasured
@@ -24,13 +26,19 @@ _NO_MISS = "it needs a latency or errors target to say what a miss is"
 
 
 def rule_on_operation(part: Part, target: Target) -> Judgement:
+    if target.name in ("shed", "degraded"):
+        return judge_around_gaps(part.calls, target, partial(_rule_on, part))
+    return _rule_on(part, part.calls, target)
+
+
+def _rule_on(part: Part, sample: Sample, target: Target) -> Judgement:
     course, found = part.calls.table.course, None
     if target.name == "missed":
         found = _NO_MISS if (seconds := missed_seconds(part)) is None else _exact(seconds * 1000)
     elif course is not None and part.calls.sent.any():
         found = _figure(part, course, target)
-    elif target.name in ("shed", "degraded") and _met_a_gateway(part.calls) and part.calls.sent.any():
-        found = _share(part.calls, target, part.calls.degraded, possible=True)
+    elif target.name in ("shed", "degraded") and _met_a_gateway(sample) and sample.sent.any():
+        found = _share(sample, target, sample.degraded, possible=True)
     if not isinstance(found, Interval):
         return unjudged(target, found or unmeasured(target, streamed=True, priced=True, golden=True))
     judgement = unjudged(target, None)
@@ -48,7 +56,7 @@ def rule_on_operation(part: Part, target: Target) -> Judgement:
         judgement.withhold("targets were still missed when the window ended; lengthen --duration")
     elif judgement.verdict is Verdict.PASS and not part.calls.is_whole:
         judgement.withhold(CUT_SHORT)
-    elif judgement.verdict is Verdict.PASS and part.calls.sent.sum() < FEWEST_FOR_A_MISS:
+    elif judgement.verdict is Verdict.PASS and sample.sent.sum() < FEWEST_FOR_A_MISS:
         judgement.withhold(f"a miss cannot be told from chance in under {FEWEST_FOR_A_MISS} requests")
     return judgement
 

@@ -62,17 +62,23 @@ class Part:
             for target in targets_of(targets, name)
             if (target.segment or name is None or self._could_have(target.scope)) and not self._never_streams(target)
         ]
+        if run is not None and self.calls.excused.any() and not self.calls.sent.any():
+            self.targets = []  # the service was asked nothing, as for a tenant without traffic
 
     def view(self, scope: str | None) -> Sample | None:
         return {None: self.calls, "task": self.tasks, "turn": self.turns, "cold": self.cold}[scope]
 
     @cached_property
     def tenants(self) -> dict[str, "Part"]:
-        table, manifest = self.calls.table, self.calls.manifest
+        table = self.calls.table
+        if self.run is not None or not any(table.tenants):
+            return {}
+        order = np.argsort(table["tenant"], kind="stable")
+        rows_by_tenant = np.split(order, np.searchsorted(table["tenant"][order], np.arange(1, len(table.tenants))))
         return {
-            name: Part(table.select(table["tenant"] == code), manifest, self.all_targets, TENANT + name, self)
-            for code, name in enumerate(table.tenants)
-            if name is not None and self.run is None
+            name: Part(table.take(rows), self.calls.manifest, self.all_targets, TENANT + name, self)
+            for name, rows in zip(table.tenants, rows_by_tenant, strict=True)
+            if name is not None
         }
 
     @property

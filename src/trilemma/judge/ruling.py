@@ -1,6 +1,9 @@
 """Takes each target to the view that it is about, and gives the verdicts of a run or a segment."""
 
+from functools import partial
+
 from trilemma.judge.bursts import FEWEST_FOR_A_MISS
+from trilemma.judge.gaps import judge_around_gaps
 from trilemma.judge.judgement import Judgement, Verdict, unjudged
 from trilemma.judge.operation_targets import rule_on_operation
 from trilemma.judge.parts import Part
@@ -23,7 +26,8 @@ def rule(part: Part, *, saturated: bool) -> list[Judgement]:
 
 def rule_on(part: Part, sample: Sample, target: Target, stage: int | None = None) -> Judgement:
     errors_judged = part.judges_errors(target.scope)
-    judgement = judge(sample, target, errors_judged=errors_judged, steady=part.steady_state, limits=part.all_targets)
+    judge_sample = partial(judge, errors_judged=errors_judged, steady=part.steady_state, limits=part.all_targets)
+    judgement = judge_around_gaps(sample, target, judge_sample)
     timed = target.metric in (*LATENCIES, "goodput") and target.scope != "cold"
     timed |= target.metric == "cost" and bool(sample.run.spending.fixed_a_weight)  # they are shared by all that arrive
     if timed and judgement.verdict is Verdict.PASS and part.is_outrun(stage):

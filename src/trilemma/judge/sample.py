@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trilemma.judge.coverage import Coverage
 from trilemma.judge.needs import TAIL
 from trilemma.judge.spending import Spending
 from trilemma.judge.statistics import Ordered, Repeated, Series
@@ -25,6 +26,9 @@ class Sample:
 
     `tail` is the chance that the truth lies beyond either end of an interval. While a run goes on, requests that began
     after `recorded_until_s` may still be open, and so have no record yet.
+
+    In a gateway's run, a request is `excused` if its tenant's own limit stopped it or its client sent it wrong. Like
+    a cancelled one, it is neither a success nor the service's failure.
     """
 
     def __init__(
@@ -45,13 +49,16 @@ class Sample:
         self.recorded_until_s = recorded_until_s
         self.succeeded = table.ended_with(None)
         self.cancelled = table.ended_with(Failure.CANCELLED)
+        self.tenant_limited = table.ended_with(Failure.TENANT_LIMIT)
+        self.client_faults: Mask = np.equal(table["client_fault"], 1) & ~self.succeeded
+        self.excused = self.tenant_limited | self.client_faults
         self.estimated: Mask = np.equal(table["tokens_estimated"], 1)
         self.end_s = table["end_s"] if "end_s" in table.columns else table["start_s"] + table["e2e_ms"] / 1000
         self._tasks: Sample | None = None
         self._lacks = manifest.settings.get("lacks", ())  # what an imported run's records only seem to have
         self._ordered: dict[str, Ordered] = {}
         self._phase, self.in_window = phase, table.in_phase(phase)
-        self.sent = self.in_window & ~self.cancelled
+        self.sent = self.in_window & ~self.cancelled & ~self.excused
         self.ok = self.in_window & self.succeeded
         self.failed = self.sent & ~self.succeeded
 
@@ -86,12 +93,44 @@ class Sample:
 
     @property
     def is_whole(self) -> bool:
-        """A run that was cut short lacks its slowest requests, which were still running."""
+        """A run that was cut short lacks its slowest requests. One with gaps is whole outside them."""
+        if self.table.recording_gaps:
+            return True
         steady = not self.manifest.stages and not self.manifest.settings.get("trace")  # else the rest was different
         planned = self.manifest.ending is Ending.COMPLETE or (steady and self.manifest.ending is Ending.MAX_SPEND)
         cut = any((sample.in_window & sample.cancelled).any() for sample in (self, self._tasks) if sample)
         cut = cut and not self.manifest.gateway  # there a client that left after too long a wait counts as a timeout
         return planned and not self.missing and not cut and (self._whole is None or self._whole.is_whole)
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        return self._whole.coverage if self._whole else Coverage(self.table.recording_gaps)
+
+    @property
+    def outside_gaps(self) -> "Sample":
+        """The requests that arrived outside every gap."""
+        return self._without_gaps or self
+
+    @cached_property
+    def _without_gaps(self) -> "Sample | None":
+        covered = self.coverage.covers(self.table["start_s"])
+        return None if covered.all() else self.within(covered)
+
+    @cached_property
+    def rate_coverage(self) -> Coverage | None:
+        """The gaps that rates leave out. None if there are none, or if they hold most of the run's requests."""
+        if self._whole is not None:
+            return self._whole.rate_coverage
+        if not self.table.recording_gaps:
+            return None
+        covered = self.coverage.covers(self.table["start_s"][self.in_window])
+        return self.coverage if 2 * covered.sum() > len(covered) else None
+
+    @property
+    def rate_window_s(self) -> float:
+        """The length of the time over which rates are taken."""
+        start_s, end_s = self.rate_coverage.without_gaps(self.window_s) if self.rate_coverage else self.window_s
+        return end_s - start_s
 
     @cached_property
     def arrived_s(self) -> Floats:
@@ -169,7 +208,7 @@ class Sample:
 
     def longest_seen(self, metric: str) -> float:
         """Among measured requests that did not succeed, counting a wait that was still going on at a timeout."""
-        table, rows = self.table, self.in_window & ~self.succeeded
+        table, rows = self.table, self.in_window & ~self.succeeded & ~self.excused
         seen, waited = self.per_request(metric), table["e2e_ms"]
         if metric == "itl":
             waited = waited - table["ttft_ms"] - table["gap_sum_ms"]

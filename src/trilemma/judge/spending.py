@@ -173,7 +173,13 @@ class Spending:
     @property
     def served_rate(self) -> float:
         """Successes a second."""
-        return (self.rate or 0) * self.kept_up * int(self._sample.ok.sum()) / max(1, int(self._sample.sent.sum()))
+        return (self.rate or 0) * self.kept_up * self.served_share
+
+    @property
+    def served_share(self) -> float:
+        """The share of successes among the requests that were not cancelled."""
+        sample = self._sample
+        return int(sample.ok.sum()) / max(1, int((sample.in_window & ~sample.cancelled).sum()))
 
     @property
     def _asked_rate(self) -> float | None:
@@ -207,9 +213,14 @@ class Spending:
         paced = not sample.manifest.settings.get("concurrency") and sample.manifest.source != "imported"
         if window.duration_s is None and paced and len(starts) > 1 and np.ptp(starts) > (last - first) / 2:
             first, last = starts.min(), starts.min() + np.ptp(starts) * len(starts) / (len(starts) - 1)
+        arrived_s = sample.arrived_s
+        if coverage := sample.rate_coverage:
+            first, last = coverage.without_gaps((first, last))
+            rows = rows & coverage.covers(arrived_s)
+            arrived_s = arrived_s - coverage.skipped_s(arrived_s)
         if last <= first or not math.isfinite(last):
             return None
-        totals: Floats = np.histogram(sample.arrived_s[rows], SLICES, (first, last + 1e-9), weights=amounts[rows])[0]
+        totals: Floats = np.histogram(arrived_s[rows], SLICES, (first, last + 1e-9), weights=amounts[rows])[0]
         return totals / ((last - first) / SLICES)
 
 

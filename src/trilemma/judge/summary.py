@@ -17,6 +17,7 @@ from trilemma.judge.cache_counters import with_cache_hits
 from trilemma.judge.conditions import disclosure_of
 from trilemma.judge.declared import Declared, declare, mark_close
 from trilemma.judge.doubts import doubts_about, of_cold_starts, of_the_client, of_the_kv_cache
+from trilemma.judge.gaps import GapSummary, gap_summaries, gap_warnings
 from trilemma.judge.groups import known_spread
 from trilemma.judge.health import Findings, findings_of
 from trilemma.judge.judgement import Judgement, Verdict, overall
@@ -51,6 +52,8 @@ class Requests(msgspec.Struct):
     retried: int
     warmup: int
     cooldown: int
+    tenant_limited: int | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has these two
+    client_faults: int | msgspec.UnsetType = msgspec.UNSET
 
 
 class Tokens(msgspec.Struct):
@@ -125,6 +128,7 @@ class Summary(msgspec.Struct, kw_only=True):
     segments: dict[str, "Summary"] = {}
     tenants: dict[str, groups.Tenant] = {}
     routes: dict[str, groups.Group] | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has them
+    gaps: list[GapSummary] | msgspec.UnsetType = msgspec.UNSET  # likewise
     assistant: Assistance | msgspec.UnsetType = msgspec.UNSET
     disclosure: dict[str, Fact]
     settings: dict[str, Any]
@@ -163,15 +167,12 @@ def summary_of(run: Part, timeline: Timeline | None = None) -> Summary:
     summary.server, summary.resources = server, readings.resources_of(run.calls, timeline)
     if manifest.gateway:
         summary.routes = groups.route_summaries(run)
+        summary.gaps = gap_summaries(run.calls)
+        summary.warnings[:0] = gap_warnings(summary.gaps)
     summary.label, summary.started_unix = manifest.label, manifest.started_unix or None
     summary.declared = [Declared.parse(text) for text in manifest.declared]
     if spending.month and run.calls.cost is not None and run.calls.ok.any():
-        summary.bill = bill_of(
-            spending.month,
-            spending.volume_source,
-            spending.served_rate,
-            float(run.calls.ok.sum() / run.calls.sent.sum()),
-        )
+        summary.bill = bill_of(spending.month, spending.volume_source, spending.served_rate, spending.served_share)
     if summary.bill and run.calls.table.course:  # other volumes would scale it differently
         summary.bill.what_if, summary.bill.assumed = [], ["A month is 730 hours of this load, over and over."]
     summary.generator.machine_busy = readings.client_busy_share(run.calls, timeline)
@@ -244,13 +245,14 @@ def _doubts(run: Part, server_hit_share: float | None) -> list[Notice]:
 
 def _exit_code(sample: Sample, verdict: Verdict | None, *, saturated: bool) -> int:
     if not sample.ok.any():
-        only_failures = not sample.succeeded.any() and not sample.cancelled.all()
+        only_failures = not sample.succeeded.any() and not (sample.cancelled | sample.excused).all()
         return 4 if sample.failed.any() or only_failures or sample.manifest.ending is Ending.HOPELESS else 3
     if saturated:
         return 3
     if verdict is Verdict.FAIL:
         return 1
-    return 3 if verdict is Verdict.UNDECIDED or sample.manifest.ending in _BROKEN else 0
+    broke_off = sample.manifest.ending in _BROKEN and not sample.table.recording_gaps
+    return 3 if verdict is Verdict.UNDECIDED or broke_off else 0
 
 
 def _requests(sample: Sample) -> Requests:
@@ -265,6 +267,7 @@ def _requests(sample: Sample) -> Requests:
         retried=int(np.count_nonzero(table["retries"][sample.sent])),
         warmup=int(table.in_phase(Phase.WARMUP).sum()),
         cooldown=int(table.in_phase(Phase.COOLDOWN).sum()),
+        **groups.excused_counts(sample),
     )
 
 
@@ -290,9 +293,10 @@ def _throughput(part: Part) -> Throughput:
     def rate(slices: Floats | None) -> Rate:
         return Rate() if slices is None else Rate(*(round(float(slices.mean()) * unit, 6) for unit in (1, 60)))
 
-    sample, (start, end) = part.calls, part.calls.window_s
+    sample = part.calls
+    window_s = round(sample.rate_window_s, 6)
     if (given := Deliveries.of(sample)) is None:
-        return Throughput(round(end - start, 6), *(Rate() for _ in range(6)))
+        return Throughput(window_s, *(Rate() for _ in range(6)))
     goods = [own.good_requests(leaf.targets) for leaf in part.leaves if (own := Deliveries.of(leaf.calls))]
     known = [good for good in goods if good is not None]
     uncounted = sample.ok.any() and np.isnan(sample.table["output_tokens"][sample.ok]).all()
@@ -300,7 +304,7 @@ def _throughput(part: Part) -> Throughput:
     tasks = part.tasks and Deliveries.of(part.tasks)
     good = np.sum(known, axis=0) if known and len(known) == len(goods) else None
     kinds = (given.requests(), good, *tokens, given.inputs(), tasks.requests() if tasks else None)
-    return Throughput(round(end - start, 6), *map(rate, kinds))
+    return Throughput(window_s, *map(rate, kinds))
 
 
 def _generator(sample: Sample, findings: Findings) -> GeneratorHealth:

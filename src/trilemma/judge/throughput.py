@@ -1,7 +1,7 @@
 """What was delivered inside the window, whenever its request began.
 
 A request is credited when it ends, its input when its output begins, and each output token at its own event.
-Failed requests deliver nothing.
+Failed requests deliver nothing. The gaps in a gateway's records are left out, with the requests that arrived in them.
 """
 
 from collections.abc import Sequence
@@ -18,27 +18,36 @@ class Deliveries:
     """Each method gives a rate per second in each of ten equal slices of the window."""
 
     def __init__(self, sample: Sample, start: float, end: float) -> None:
-        self._sample, self._table = sample, sample.table
+        table = sample.table
+        self._sample = sample
+        self._table = table
+        self._succeeded = sample.succeeded
+        self._delivering = sample.succeeded | ((sample.cancelled | sample.tenant_limited) & ~np.isnan(table["ttft_ms"]))
+        self._first_s = table["start_s"] + np.fmin(table["ttft_ms"], table["e2e_ms"]) / 1000
+        self._end_s = sample.end_s
+        if coverage := sample.rate_coverage:
+            covered = coverage.covers(table["start_s"])
+            skipped_s = coverage.skipped_s(table["start_s"])
+            self._succeeded = self._succeeded & covered
+            self._delivering = self._delivering & covered
+            self._first_s = self._first_s - skipped_s
+            self._end_s = self._end_s - skipped_s
         self._edges = np.linspace(start, end + 1e-9, SLICES + 1)
         self._slice_s = (end - start) / SLICES
-        self._delivering = sample.succeeded | (sample.cancelled & ~np.isnan(self._table["ttft_ms"]))
-        self._first_s = self._table["start_s"] + np.fmin(self._table["ttft_ms"], self._table["e2e_ms"]) / 1000
 
     @classmethod
     def of(cls, sample: Sample, span_s: tuple[float, float] | None = None) -> "Deliveries | None":
         start, end = span_s or sample.window_s
+        if sample.rate_coverage:
+            start, end = sample.rate_coverage.without_gaps((start, end))
         return cls(sample, start, end) if end > start and sample.sent.any() else None
 
     def requests(self, rows: Mask | None = None) -> Floats:
-        return self._rates(self._sample.end_s, self._sample.succeeded if rows is None else rows)
+        return self._rates(self._end_s, self._succeeded if rows is None else self._succeeded & rows)
 
     def inputs(self) -> Floats | None:
         sizes = self._table["batch_size"]
-        return (
-            None
-            if np.isnan(sizes).all()
-            else self._rates(self._sample.end_s, self._sample.succeeded, np.fmax(sizes, 1))
-        )
+        return None if np.isnan(sizes).all() else self._rates(self._end_s, self._succeeded, np.fmax(sizes, 1))
 
     def good_requests(self, targets: Sequence[Target]) -> Floats | None:
         good = self._sample.within_limits(own for own in targets if own.metric in LATENCIES and own.scope is None)

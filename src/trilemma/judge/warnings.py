@@ -12,11 +12,12 @@ from trilemma.judge.sample import Sample
 from trilemma.records.assisted import CALLED
 from trilemma.records.manifest import Ending, Manifest, Notice
 from trilemma.records.record import Failure
-from trilemma.records.table import FILTERED
+from trilemma.records.table import FILTERED, Mask
 from trilemma.text import quote
 from trilemma.units import counted, format_ms, format_share, format_usd
 
 SATURATED = "generator_saturated"
+_TENANTS_NAMED = 3
 
 _FIXES = {
     Failure.CONNECT: "Check the URL, and that the server is running.",
@@ -45,7 +46,7 @@ def advise(notice: Notice, advice: str) -> None:
 
 
 def warnings_for(sample: Sample, findings: Findings) -> list[Notice]:
-    others = (_of_ending, failure_warnings, _of_degradation, _of_replies, _of_counts)
+    others = (_of_ending, failure_warnings, _of_excused, _of_degradation, _of_replies, _of_counts)
     return [*_of_generator(sample, findings), *(notice for find in others for notice in find(sample))]
 
 
@@ -88,6 +89,8 @@ def _of_generator(sample: Sample, findings: Findings) -> Iterator[Notice]:
 
 def _of_ending(sample: Sample) -> Iterator[Notice]:
     manifest = sample.manifest
+    if sample.table.recording_gaps:  # their own warnings say more
+        return
     if manifest.ending is not Ending.COMPLETE:
         message = _ENDINGS[manifest.ending].format(detail=quote(manifest.ending_detail or "no cause was recorded"))
         if lost := manifest.generator.lost_requests:
@@ -107,7 +110,7 @@ def _of_ending(sample: Sample) -> Iterator[Notice]:
 def failure_warnings(sample: Sample) -> Iterator[Notice]:
     table = sample.table
     measured = sample.sent.any()
-    rows = sample.sent if measured else ~sample.cancelled
+    rows = sample.sent if measured else ~sample.cancelled & ~sample.excused
     total = counted(int(rows.sum()), "request" if measured else "warm-up request")
     counts = {kind: int((table.ended_with(kind) & rows).sum()) for kind in Failure}
     for kind in sorted(counts, key=lambda kind: -counts[kind]):
@@ -131,6 +134,36 @@ def failure_warnings(sample: Sample) -> Iterator[Notice]:
             f"The server closed an idle connection as {resent:,} of {total} were written to it. "
             "Each went out again on a new one, with its clock still running.",
         )
+
+
+def _of_excused(sample: Sample) -> Iterator[Notice]:
+    limited = sample.tenant_limited & sample.in_window
+    if limited.any():
+        yield Notice(
+            "tenant_limited",
+            f"{_share_of_all(sample, limited)} met their tenant's own limit{_by_tenant(sample, limited)}"
+            f"{_said(sample, Failure.TENANT_LIMIT)}. They do not count against the service.",
+        )
+    invalid = sample.client_faults & sample.in_window
+    if invalid.any():
+        yield Notice(
+            "client_faults",
+            f"{_share_of_all(sample, invalid)} were rejected as invalid{_by_tenant(sample, invalid)}"
+            f"{_said(sample, Failure.REJECTED)}. They do not count against the service.",
+        )
+
+
+def _share_of_all(sample: Sample, rows: Mask) -> str:
+    return f"{int(rows.sum()):,} of {counted(int(sample.in_window.sum()), 'request')}"
+
+
+def _by_tenant(sample: Sample, rows: Mask) -> str:
+    """Names the tenants that have the most of these requests."""
+    table = sample.table
+    counts = np.bincount(table["tenant"][rows].astype(np.int64))
+    most = np.argsort(-counts, kind="stable")[:_TENANTS_NAMED]
+    named = [f"{counts[code]:,} of {quote(name)}" for code in most if counts[code] and (name := table.tenants[code])]
+    return f" ({', '.join(named)})" if named else ""
 
 
 def _said(sample: Sample, kind: Failure) -> str:

@@ -21,24 +21,49 @@ class Assisted:
     def __init__(self) -> None:
         self._cells: dict[str, tuple[array[int], array[float]]] = {}
         self._stages, self.is_used = set[str](), False
+        self._last_request_id: str | None = None
+        self._id_hashes = array("q")  # of each request, in the order of its cells
+        self._stray_calls: dict[int, list[Record]] = {}  # by the hash of their request's id
 
     def add(self, batch: Sequence[Record], first_row: int) -> None:
+        """Takes in a batch. A call usually follows its request, but a rotation may have put it in a later file."""
         for row, record in enumerate(batch, first_row):
-            if record.phase is Phase.INNER and self.is_used:  # it follows its request
-                for name, amount in _use_of(record):
-                    self._cells[CALLED + name][1][-1] += amount
-            self.is_used |= record.outcome is not None
-            for name, value in self._cells_of(record, row) if record.outcome else ():
-                if name not in self._cells:
-                    self._cells[name] = array("q"), array("d")
-                self._cells[name][0].append(row)
-                self._cells[name][1].append(np.nan if value is None else value)
+            if record.outcome is not None:
+                self._add_request(record, row)
+            elif record.phase is Phase.INNER and self.is_used:
+                if record.request_id == self._last_request_id:
+                    self._add_call(record, -1)
+                else:
+                    self._stray_calls.setdefault(hash(record.request_id), []).append(record)
 
     def columns(self, count: int) -> Iterator[tuple[str, NDArray[np.float64]]]:
+        self._place_stray_calls()
         for name, (rows, values) in self._cells.items():
             column = np.full(count, np.nan)
             column[np.asarray(rows)] = values
             yield name, column
+
+    def _add_request(self, record: Record, row: int) -> None:
+        self.is_used = True
+        self._last_request_id = record.request_id
+        self._id_hashes.append(hash(record.request_id))
+        for name, value in self._cells_of(record, row):
+            if name not in self._cells:
+                self._cells[name] = array("q"), array("d")
+            self._cells[name][0].append(row)
+            self._cells[name][1].append(np.nan if value is None else value)
+
+    def _add_call(self, call: Record, request_position: int) -> None:
+        for name, amount in _use_of(call):
+            self._cells[CALLED + name][1][request_position] += amount
+
+    def _place_stray_calls(self) -> None:
+        """Adds each to its request. One whose request is in a run that was not read belongs to none of these."""
+        if not self._stray_calls:
+            return
+        for position, id_hash in enumerate(self._id_hashes):
+            for call in self._stray_calls.pop(id_hash, ()):
+                self._add_call(call, position)
 
     def _cells_of(self, record: Record, row: int) -> Iterator[tuple[str, float | None]]:
         yield "outcome", OUTCOMES[record.outcome or Outcome.ANSWERED]

@@ -8,6 +8,7 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,31 +60,52 @@ class _Block(NamedTuple):
     numbers: Future[NDArray[np.int64]] | None
 
 
+@dataclass
+class _Progress:
+    """Counts the bytes read of all the files together, from which the table's final size is estimated."""
+
+    total_bytes: int
+    read_bytes: int = 0
+
+    def advance(self, size: int) -> float:
+        """Gives the share that has been read. A file may grow while it is read."""
+        self.read_bytes += size
+        return self.read_bytes / max(self.read_bytes, self.total_bytes)
+
+
 def read_table(file: Path) -> Table:
     return read_tables([(file, 0.0)])
 
 
 def read_tables(files: Sequence[tuple[Path, float]]) -> Table:
-    """As one. Each file comes with the time at which its own clock started."""
+    """Reads several files as one table. Each file comes with the time at which its own clock started."""
     builder = TableBuilder()
-    for file, builder.shift_s in files:
-        _read_into(builder, file)
+    progress = _Progress(total_bytes=sum(_size_of(file) for file, _ in files))
+    for file, shift_s in files:
+        builder.begin_file(shift_s)
+        _read_into(builder, file, progress)
     return builder.table()
 
 
-def _read_into(builder: TableBuilder, file: Path) -> None:
+def _size_of(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _read_into(builder: TableBuilder, file: Path, progress: _Progress) -> None:
     waiting = deque[_Block]()
     try:
         with file.open("rb") as source, ThreadPoolExecutor(1) as helper:
-            size = file.stat().st_size
             if source.read(3) != b"\xef\xbb\xbf":
                 source.seek(0)
             while text := source.read(_BLOCK):
                 waiting.append(_begin(source.tell() - len(text), text + source.readline(LONGEST_LINE), helper))
                 if len(waiting) > _AHEAD:
-                    _add(builder, waiting.popleft(), file, size)
+                    _add(builder, waiting.popleft(), file, progress)
             for block in waiting:
-                _add(builder, block, file, size)
+                _add(builder, block, file, progress)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
 
@@ -100,8 +122,8 @@ def _begin(start: int, text: bytes, helper: ThreadPoolExecutor) -> _Block:
     return _Block(start, text, records, helper.submit(np.fromstring, lists.translate(_TO_SPACES), np.int64, sep=" "))
 
 
-def _add(builder: TableBuilder, block: _Block, file: Path, size: int) -> None:
-    share_done = (end := block.start + len(block.text)) / max(end, size)
+def _add(builder: TableBuilder, block: _Block, file: Path, progress: _Progress) -> None:
+    share_done = progress.advance(len(block.text))
     if block.numbers and (numbers := block.numbers.result()).max() <= LARGEST_COUNT:
         is_gap = numbers >= 0
         counts = np.diff(np.flatnonzero(~is_gap), prepend=-1) - 1

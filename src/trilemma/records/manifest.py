@@ -7,7 +7,7 @@ import msgspec
 
 from trilemma.records.costs import Costs
 from trilemma.records.engine import EngineInfo
-from trilemma.records.record import Phase, Time
+from trilemma.records.record import Count, Phase, Time
 
 FORMAT = "trilemma-run"
 FORMAT_VERSION = 1
@@ -80,12 +80,25 @@ class Route(msgspec.Struct, kw_only=True):
     generates: bool = True
 
 
+class Checkpoint(msgspec.Struct, kw_only=True):
+    """How far a gateway's run had come at `at_s`. Every request that arrived before `oldest_open_s` had ended.
+
+    `records` counts the records that it had made, whether or not they reached the disk.
+    """
+
+    at_s: Time
+    oldest_open_s: Time
+    open_requests: Count | None
+    records: Count
+
+
 class Gateway(msgspec.Struct, kw_only=True):
     """Of production traffic. A target may name these tenants and models, though they had no request in this run."""
 
     routes: dict[str, Route] = {}
     tenants: list[str] = []
     models: list[str] = []
+    checkpoint: Checkpoint | None = None
 
 
 class Fact(msgspec.Struct, frozen=True):

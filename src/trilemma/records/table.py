@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trilemma.records.assisted import CALLED, Assisted
 from trilemma.records.course import Course
+from trilemma.records.gaps import Gap
 from trilemma.records.record import Failure, Phase, Record, is_filtered
 
 Floats = NDArray[np.float64]
@@ -25,7 +26,7 @@ _NUMBERS = (
     *("retries", "throttled", "reconnected", "blurred_events", "blur_ms", "ttft_blur_ms", "rtt_ms", "index"),
     *("server_queue_ms", "server_load_ms", "server_prefill_ms", "server_decode_ms", "server_total_ms"),
     *("cache_write_1h_tokens", "batch_size", "shared_tokens", "repeated", "turn", "turns", "step", "turn_calls"),
-    *("tpot_ms", "cost_usd"),
+    *("tpot_ms", "cost_usd", "client_fault"),
 )
 _DERIVED = (
     *("phase", "error", "segment", "tenant", "route", "error_message", "finish_reason", "degraded"),
@@ -37,6 +38,8 @@ _ERRORS = {error: code for code, error in enumerate((None, *Failure))}
 FILTERED = 2  # in the column `finish_reason`, where 0 is none and 1 is any other
 _BATCH = 1000
 _MOST_MESSAGES = 100
+_MOST_GROWTH = 64
+FILE = "file"  # the column that says from which of several files each record came
 
 
 def _finish_code(reason: str | None) -> int:
@@ -59,7 +62,8 @@ class Table:
 
     The gaps of all requests lie end to end in `gaps_us`. In a simulated run they overlap, which is `shares_gaps`:
     requests in one batch have the same gaps. The columns `segment`, `tenant`, `route` and `error_message` hold
-    positions in `segments`, `tenants`, `routes` and `texts`.
+    positions in `segments`, `tenants`, `routes` and `texts`. `recording_gaps` are the times for which a gateway's
+    records are incomplete.
     """
 
     columns: dict[str, Floats]
@@ -72,6 +76,7 @@ class Table:
     texts: list[str | None] = field(default_factory=lambda: [None])
     course: Course | None = None
     routes: list[str | None] = field(default_factory=list)
+    recording_gaps: Sequence[Gap] = ()
 
     def __len__(self) -> int:
         return len(self["start_s"])
@@ -106,12 +111,19 @@ class Table:
 
     def select(self, rows: Mask) -> "Table":
         """It shares this table's gaps."""
-        count = int(rows.sum())
-        columns = {name: values[rows] if values.strides[0] else values[:count] for name, values in self.columns.items()}
-        present = {name for name in self.segments if (self.in_segment(name) & rows).any()}
-        return replace(
-            self, columns=columns, messages={k: seen for k, seen in self.messages.items() if k[0] in present}
-        )
+        return self.take(np.flatnonzero(rows))
+
+    def take(self, positions: NDArray[np.intp]) -> "Table":
+        """Gives the rows at these positions, which must be in rising order."""
+        count = len(positions)
+        columns = {
+            name: values[positions] if values.strides[0] else values[:count] for name, values in self.columns.items()
+        }
+        messages = {}
+        if self.messages:
+            present = {self.segments[int(code)] for code in np.unique(columns["segment"])}
+            messages = {key: seen for key, seen in self.messages.items() if key[0] in present}
+        return replace(self, columns=columns, messages=messages)
 
     def gaps_of(self, rows: Mask) -> NDArray[np.float32]:
         """A copy of these requests' gaps, in microseconds, request after request."""
@@ -191,11 +203,18 @@ class _Growing:
         return self._room[: self.size]
 
     def extend(self, values: NDArray[Any], share_done: float) -> None:
+        """Appends values, after which `share_done` of the whole input has been read.
+
+        The start of the input may be unlike the rest, so room never grows by more than a fixed factor at once.
+        """
         end = self.size + len(values)
         if end > len(self._room):
-            old, self._room = self.values, np.empty(max(2 * self.size, int(1.25 * end / share_done)), self._room.dtype)
-            self._room[: self.size] = old
-        self._room[self.size : end], self.size = values, end
+            expected = int(1.25 * end / share_done)
+            room = np.empty(min(max(expected, 3 * self.size // 2), _MOST_GROWTH * end), self._room.dtype)
+            room[: self.size] = self.values
+            self._room = room
+        self._room[self.size : end] = values
+        self.size = end
 
 
 class _Column:
@@ -238,8 +257,14 @@ class TableBuilder:
         self._gaps = _Growing(np.float32)
         self._texts: dict[str | None, int] = {None: 0}
         self._assisted, self._count = Assisted(), 0
-        self.shift_s = 0.0  # added to the start of each record from now on
+        self._shift_s = 0.0
+        self._first_rows: list[int] = []
         self._stores = {name: _Column() for name in (*_NUMBERS, *_DERIVED)}
+
+    def begin_file(self, shift_s: float) -> None:
+        """Notes that the next records are another file's, whose clock started at `shift_s`."""
+        self._shift_s = shift_s
+        self._first_rows.append(self._count)
 
     def add(self, batch: Sequence[Record], gaps: Gaps, share_done: float = 1.0) -> None:
         """`share_done` of all records are in with these, so that room can be taken once."""
@@ -252,8 +277,8 @@ class TableBuilder:
         )
         starts = np.cumsum(gaps.counts) - gaps.counts + self._gaps.size
         named = (_codes(fields[name], getattr(self._table, f"{name}s")) for name in ("segment", "tenant", "route"))
-        if self.shift_s:
-            fields["start_s"] = [start_s + self.shift_s for start_s in fields["start_s"]]
+        if self._shift_s:
+            fields["start_s"] = [start_s + self._shift_s for start_s in fields["start_s"]]
         derived = (
             list(phases),
             list(errors),
@@ -280,6 +305,8 @@ class TableBuilder:
         order = np.argsort(stores["start_s"].in_order(slice(None)), kind="stable")
         table.columns = {name: stores.pop(name).in_order(order) for name in list(stores)}
         table.columns |= {name: values[order] for name, values in self._assisted.columns(self._count)}
+        if len(self._first_rows) > 1:
+            table.columns[FILE] = np.searchsorted(self._first_rows, order, side="right") - 1.0
         table.gaps_us, table.texts = self._gaps.values, list(self._texts)
         return table
 

@@ -125,6 +125,8 @@ def requests_csv(run: Part) -> Iterator[bytes]:
     numbers = {name: table[name] for name in ("index", "start_s")}
     numbers |= {"longest_gap_ms" if m == "itl" else f"{m}_ms": sample.per_request(m) for m in LATENCIES}
     numbers |= {"cost_usd": sample.per_request("cost")} | {n: table[n] for n in _OF_A_REQUEST if n in table.columns}
+    if sample.manifest.gateway:
+        numbers["client_fault"] = table["client_fault"]
     if sample.manifest.source == "imported":
         numbers = {
             name: values for name, values in numbers.items() if name not in ("send_lag_ms", "held_ms", "retries")

@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
+from trilemma.judge.gaps import GapSummary, gap_in_words
 from trilemma.judge.judgement import Judgement, Verdict
 from trilemma.judge.needs import as_observed
 from trilemma.judge.statistics import PERCENTILES, TRIMMED
@@ -20,6 +21,7 @@ from trilemma.units import counted, format_ms, format_number, format_share, form
 
 METRICS = {"ttft": "TTFT", "first_answer": "First answer", "tpot": "TPOT", "itl": "ITL", "e2e": "Total"}
 _FIGURES = ("mean", *PERCENTILES, "max", *TRIMMED)
+_GAPS_SHOWN = 5
 _SOURCES = {"simulated": "SIMULATED: no real model was measured", "imported": "Imported from another tool"}
 
 
@@ -147,12 +149,15 @@ def load_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in requests.failures.items())
     extras = {"cancelled": requests.cancelled, "in warm-up": requests.warmup, "after the window": requests.cooldown}
     extras["after idling"] = summary.cold_starts.sent if summary.cold_starts else 0
+    extras["over their tenant's own limit"] = requests.tenant_limited or 0
+    extras["rejected as invalid"] = requests.client_faults or 0
     apart = ", ".join(f"{count:,} {what}" for what, count in extras.items() if count)
     sent, failed = (
         f"{requests.sent or 0:,} sent, " * (requests.sent is not None),
         _failed(summary) + f" ({kinds})" * bool(kinds),
     )
     yield "Requests", f"{sent}{requests.ok:,} ok, {failed}" + f"; not counted: {apart}" * bool(apart)
+    yield from _gap_facts(summary.gaps or [])
     if requests.ok:
         window = f", over {format_number(throughput.window_s)} s" if throughput.window_s else ""
         yield "Throughput", f"{_rate(throughput.requests, 'requests')}{window}"
@@ -164,6 +169,13 @@ def load_facts(summary: Summary) -> Iterator[tuple[str, str]]:
         if timed and throughput.goodput.per_s is not None:
             yield "Goodput", f"{_rate(throughput.goodput, 'requests')} within every latency limit"
         yield "Tokens", _tokens(summary)
+
+
+def _gap_facts(gaps: Sequence[GapSummary]) -> Iterator[tuple[str, str]]:
+    for gap in gaps[-_GAPS_SHOWN:]:
+        yield "Gap", gap_in_words(gap)
+    if len(gaps) > _GAPS_SHOWN:
+        yield "", f"and {counted(len(gaps) - _GAPS_SHOWN, 'earlier gap')}"
 
 
 def quality_facts(summary: Summary) -> Iterator[tuple[str, str]]:

@@ -28,8 +28,11 @@ def traffic_tables(summary: Summary, *, with_assistant: bool = True) -> Iterator
         yield _table("Segment", rows, "Verdict")
     if summary.routes:
         yield _table("Route", [[printable(name), *_of(own)] for name, own in summary.routes.items()])
-        rows = [[printable(name), *_of(own), _verdict(own.verdict)] for name, own in summary.tenants.items()]
-        yield _table("Tenant", rows, "Verdict")
+        rows = [
+            [printable(name), *_of(tenant), *_excused(tenant), _verdict(tenant.verdict)]
+            for name, tenant in summary.tenants.items()
+        ]
+        yield _table("Tenant", rows, "Over own limit", "Invalid", "Verdict")
     if summary.assistant and with_assistant:
         yield from (own(summary.assistant) for own in (outcome_facts, stages_table, effects_table))
     for name, part in summary.segments.items() or [("", summary)]:
@@ -107,6 +110,10 @@ def _of(group: Group) -> _Row:
     return _cells(
         (group.ok, group.failed, group.input_tokens, group.output_tokens), group.latency_ms, group.cost_usd.mean
     )
+
+
+def _excused(group: Group) -> _Row:
+    return [f"{count:,}" if count else "" for count in (group.tenant_limited, group.client_faults)]
 
 
 def _of_calls(summary: Summary) -> _Row:

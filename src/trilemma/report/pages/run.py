@@ -107,7 +107,7 @@ def _sections(summary: Summary, part: Part | None, timeline: Timeline) -> Iterat
         )
         yield Section("Cost", _cost(summary))
     yield Section("Quality", _quality(summary))
-    yield Section("Failures", _failures(summary, part))
+    yield Section("Failures", [*_failures(summary, part), *_excused(summary)])
     facts = labelled([*load_facts(summary), *origin_facts(summary)])
     yield Section("Disclosure", [*accounts.disclosure(summary)[1:], *facts], "What was measured, on what, and how.")
 
@@ -149,6 +149,16 @@ def _quality(summary: Summary) -> list[PagePart]:
         for own in quality.missed_cases
     ]
     return [*labelled(quality_facts(summary)), *table(["The worst cases", "Right"], rows)]
+
+
+def _excused(summary: Summary) -> list[PagePart]:
+    """Lists the requests of a gateway that are not the service's failures."""
+    counts = {
+        "Over their tenant's own limit": summary.requests.tenant_limited,
+        "Rejected as invalid": summary.requests.client_faults,
+    }
+    rows = [[reason, f"{count:,}"] for reason, count in counts.items() if count]
+    return [*table(["Not counted against the service", "Requests"], rows)]
 
 
 def _failures(summary: Summary, part: Part | None) -> list[PagePart]:

@@ -62,7 +62,7 @@ def latency_charts(run: Part, slices: Slices) -> Iterator[Chart]:
 
 
 def load_chart(sample: Sample, slices: Slices, *more: Line) -> Chart:
-    failed = ~sample.succeeded & ~sample.cancelled
+    failed = ~sample.succeeded & ~sample.cancelled & ~sample.excused
     moments: list[tuple[str, Floats, int | str]] = [
         ("sent", sample.table["start_s"], 0),
         ("served", sample.end_s[sample.succeeded], 1),
