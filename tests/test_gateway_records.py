@@ -77,8 +77,8 @@ def test_the_status_page_and_the_metrics_agree_with_the_records(busy):
     status, page = busy.send("GET", "/status.json").json, busy.send("GET", "/status")
     window_s, a = status["scoreboard"]["throughput"]["window_s"], status["tenants"]["a"]
     assert (status["scoreboard"]["verdict"], status["scoreboard"]["requests"]["ok"]) == ("pass", 61)
-    assert a["month_usd"] == pytest.approx(40 * 13e-6 / window_s * 730 * 3600, rel=0.01)
-    assert (a["spent_usd"]["month"], a["budget_usd"], status["tenants"]["idle"]["month_usd"]) == (
+    assert a["projected_month_usd"] == pytest.approx(40 * 13e-6 / window_s * 730 * 3600, rel=0.01)
+    assert (a["spent_usd"]["month"], a["budget_usd"], status["tenants"]["idle"]["projected_month_usd"]) == (
         0.00052,
         {"month": 5},
         0,
@@ -94,7 +94,7 @@ def test_an_unknown_price_is_not_zero_and_made_up_models_are_bounded(serve, gate
     assert door.send("GET", "/status.json").json["scoreboard"] is None
     assert {door.chat(model=f"m{number}").status for number in range(70)} == {200}
     anyone = door.send("GET", "/status.json").json["tenants"][""]
-    assert (anyone["month_usd"], anyone["spent_usd"]) == (None, {"day": None, "month": None})
+    assert (anyone["projected_month_usd"], anyone["spent_usd"]) == (None, {"day": None, "month": None})
     door.stop()
     run = cli("report runs/gateway --json")
     assert (run.at("cost_usd.total"), len(run.at("segments")), run.at("segments")["(other)"]["requests"]["ok"]) == (
@@ -134,8 +134,8 @@ def add(recorder, arrived_s, e2e_ms=1.0):
     recorder.add(record(0, e2e_ms=e2e_ms, segment="m"), MIDNIGHT + arrived_s, None, b"", simulated=False)
 
 
-def flush(recorder, now_s, oldest_s):
-    recorder.flush(MIDNIGHT + now_s, MIDNIGHT + oldest_s)
+def flush(recorder, now_s, *open_s):
+    recorder.flush(MIDNIGHT + now_s, [MIDNIGHT + arrived_s for arrived_s in open_s])
     recorder._job.result()
     return {
         own.parent.name[-8:]: json.loads(own.read_text())["ending"] for own in Path("runs/gateway").glob("*/run.json")
@@ -148,13 +148,13 @@ def test_runs_rotate_once_their_requests_have_ended_and_old_ones_go(cli):
     add(recorder, 70)
     assert flush(recorder, 80, 59) == {"00-00-00": "unfinished", "00-01-00": "unfinished"}
     add(recorder, 59, 30_000)
-    assert flush(recorder, 90, 90) == {"00-00-00": "complete", "00-01-00": "unfinished"}
+    assert flush(recorder, 90) == {"00-00-00": "complete", "00-01-00": "unfinished"}
     add(recorder, 250)
-    assert flush(recorder, 250, 250) == {"00-00-00": "complete", "00-01-00": "complete", "00-04-00": "unfinished"}
+    assert flush(recorder, 250) == {"00-00-00": "complete", "00-01-00": "complete", "00-04-00": "unfinished"}
     whole = cli("report runs/gateway --json")
-    assert (whole.at("requests.ok"), whole.at("throughput.window_s")) == (4, 250)
+    assert (whole.at("requests.ok"), whole.at("throughput.window_s")) == (4, pytest.approx(250, abs=0.01))
     assert sum(len(own["runs"]) for own in cli("history runs/gateway --json").at("series")) == 3
-    assert flush(recorder, 400, 400).keys() == {"00-01-00", "00-04-00"}
+    assert flush(recorder, 400).keys() == {"00-01-00", "00-04-00"}
     recorder.close(MIDNIGHT + 400)
 
 
@@ -168,7 +168,7 @@ def test_a_full_disk_loses_records_and_says_so(cli, monkeypatch):
             if second in (1, 2):
                 patch.setattr(RunWriter, "append", full)
             add(recorder, second)
-            flush(recorder, second, second)
+            flush(recorder, second)
     recorder.close(MIDNIGHT + 5)
     run = cli("report runs/gateway --json")
     assert (len(said), recorder.lost, run.at("requests.ok"), "2 records" in run.warnings["run_incomplete"]) == (

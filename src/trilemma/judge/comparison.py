@@ -20,6 +20,7 @@ from trilemma.judge.intervals import Interval, exact_share, share_interval
 from trilemma.judge.needs import TAIL
 from trilemma.judge.ratios import Estimate
 from trilemma.judge.sides import Side
+from trilemma.judge.summary import Summary
 from trilemma.judge.targets import LATENCIES, Target
 from trilemma.judge.warnings import SATURATED
 from trilemma.records.manifest import Ending, Notice

@@ -34,11 +34,15 @@ class Gap(NamedTuple):
 
 
 class StoredRun(NamedTuple):
-    """One run's manifest, and the index and end time of each of its records. Its clock starts at `origin_s`."""
+    """One run's manifest, and each record's index, start and end. Its clock starts at `origin_s`.
+
+    The start of an assistant's own call is NaN, since that is no request.
+    """
 
     manifest: Manifest
     origin_s: float
     indexes: _Floats
+    starts_s: _Floats
     ends_s: _Floats
 
     @property
@@ -102,9 +106,10 @@ def _unfinished_end(run: StoredRun, until_s: float, longest_s: float) -> Iterato
         yield Gap(min(from_s, until_s), until_s, Cause.UNFINISHED, None)
         return
     at_s = min(run.origin_s + checkpoint.at_s, until_s)
-    oldest_open_s = run.origin_s + checkpoint.oldest_open_s
-    if oldest_open_s < at_s:
-        yield Gap(max(run.origin_s, oldest_open_s - _ROUNDING_S), at_s, Cause.UNFINISHED, checkpoint.open_requests)
+    ended_since = int(((run.indexes >= checkpoint.records) & (run.starts_s < at_s)).sum())
+    if checkpoint.open_requests > ended_since:
+        from_s = run.origin_s + max(0.0, checkpoint.oldest_open_s - _ROUNDING_S)
+        yield Gap(min(from_s, at_s), at_s, Cause.UNFINISHED, checkpoint.open_requests - ended_since)
     yield Gap(at_s, until_s, Cause.UNFINISHED, None)
 
 

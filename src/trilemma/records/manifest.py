@@ -88,7 +88,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
 
     at_s: Time
     oldest_open_s: Time
-    open_requests: Count | None
+    open_requests: Count
     records: Count
 
 

@@ -12,7 +12,7 @@ from trilemma.records.folder import MANIFEST, RunReader
 from trilemma.records.gaps import StoredRun, gaps_of
 from trilemma.records.loading import read_tables
 from trilemma.records.manifest import Ending, Gateway, Manifest, Window
-from trilemma.records.record import Failure
+from trilemma.records.record import Failure, Phase
 from trilemma.records.table import FILE, Table, code_of
 
 _TENANT_LIMIT_MESSAGES = (
@@ -78,10 +78,11 @@ def _find_gaps(table: Table, manifests: Sequence[Manifest]) -> float:
     rows_by_file = np.split(order, np.searchsorted(files[order], np.arange(1, len(manifests))))
     durations_s = table["e2e_ms"] / 1000
     ends_s = table["start_s"] + durations_s
-    runs = [
-        StoredRun(manifest, manifest.started_unix - manifests[0].started_unix, table["index"][rows], ends_s[rows])
-        for manifest, rows in zip(manifests, rows_by_file, strict=True)
-    ]
+    starts_s = np.where(table.in_phase(Phase.INNER), np.nan, table["start_s"])
+    runs = []
+    for manifest, rows in zip(manifests, rows_by_file, strict=True):
+        origin_s = manifest.started_unix - manifests[0].started_unix
+        runs.append(StoredRun(manifest, origin_s, table["index"][rows], starts_s[rows], ends_s[rows]))
     table.recording_gaps = gaps_of(runs, longest_s=float(durations_s.max(initial=0.0)))
     return max(run.end_s for run in runs)
 

@@ -306,7 +306,7 @@ class TableBuilder:
         table.columns = {name: stores.pop(name).in_order(order) for name in list(stores)}
         table.columns |= {name: values[order] for name, values in self._assisted.columns(self._count)}
         if len(self._first_rows) > 1:
-            table.columns[FILE] = np.searchsorted(self._first_rows, order, side="right") - 1.0
+            table.columns[FILE] = np.searchsorted(self._first_rows[1:], order, side="right").astype(np.float64)
         table.gaps_us, table.texts = self._gaps.values, list(self._texts)
         return table
 

@@ -1,7 +1,7 @@
 """The gateway as it is at this moment. The status page and the metrics both show this."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -22,11 +22,11 @@ class Money(msgspec.Struct, kw_only=True):
 
 
 class TenantNow(Money, kw_only=True):
-    """`month_usd` is its run rate, at the pace of the scoreboard's window."""
+    """`projected_month_usd` is what a month would cost at the pace of the scoreboard's window."""
 
     in_flight: int
     waiting: int
-    month_usd: float | None = None
+    projected_month_usd: float | None = None
 
 
 class BackendNow(msgspec.Struct, kw_only=True):
@@ -64,24 +64,30 @@ class Live(msgspec.Struct, kw_only=True):
 
 
 def live_of(dispatcher: Dispatcher, now_s: float) -> Live:
+    """Gives all but the tenants, which may be too many to read at once."""
     ledger, pressure = dispatcher.ledger, dispatcher.pressure
-    waiting = dict.fromkeys(dispatcher.setup.tenants, 0)
-    for tickets in dispatcher.queue.lines.values():
-        name = next(iter(tickets)).tenant.name
-        waiting[name] = waiting.get(name, 0) + len(tickets)
     return Live(
         ready=is_ready(dispatcher),
         open=len(dispatcher.tickets),
         waiting=len(dispatcher.queue),
-        tenants={
-            name: _tenant(ledger, account_of(name), count, dispatcher.setup.pools) for name, count in waiting.items()
-        },
+        tenants={},
         pools={name: _pool(ledger, group, now_s) for name, group in dispatcher.groups.items()},
         ladders={
             name_of(home): LadderNow(_finite(pressure.levels.get(home, 0.0)), [own.relief for own in ladder.active])
             for home, ladder in pressure.ladders.items()
         },
     )
+
+
+def tenants_of(dispatcher: Dispatcher) -> Iterator[tuple[str, TenantNow]]:
+    """Reads one tenant at a time. Requests and reloads may come between two of them."""
+    pools = dispatcher.setup.pools
+    waiting = dict.fromkeys(dispatcher.setup.tenants, 0)
+    for tickets in dispatcher.queue.lines.values():
+        name = next(iter(tickets)).tenant.name
+        waiting[name] = waiting.get(name, 0) + len(tickets)
+    for name, count in waiting.items():
+        yield name, _tenant(dispatcher.ledger, account_of(name), count, pools)
 
 
 def is_ready(dispatcher: Dispatcher) -> bool:

@@ -1,16 +1,15 @@
-"""Prometheus metrics. Counting is plain arithmetic, since it runs for every request; the library writes the page."""
+"""Prometheus metrics. Counting is plain arithmetic, since it runs for every request."""
 
-import itertools
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.process_collector import ProcessCollector
 
-from trilemma.gateway.observe.live import Live
+from trilemma.gateway.observe.exposition import Series, counter, gauge, histogram, labels
+from trilemma.gateway.observe.live import Live, Money, TenantNow
+from trilemma.gateway.observe.pacing import in_slices
 from trilemma.pipeline.story import Story
 from trilemma.records.record import Record
 
@@ -27,7 +26,9 @@ _Labels = tuple[str, ...]
 class _Tally:
     """Of one tenant, model and pool."""
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: str, model: str, pool: str) -> None:
+        self._names = {"tenant": tenant, "model": model, "pool": pool}
+        self.labels = labels(**self._names)
         self.outcomes, self.steps = Counter[str](), Counter[str]()
         self.input = self.output = self.cached = self.retries = 0
         self.usd: float | None = None
@@ -42,12 +43,13 @@ class _Tally:
         if record.cost_usd is not None:
             self.usd = (self.usd or 0.0) + record.cost_usd
 
+    def labelled(self, name: str, counts: dict[str, int]) -> list[Series]:
+        """Gives a series for each count, with its key as one more label."""
+        return [(labels(**self._names, **{name: key}), count) for key, count in counts.items()]
 
-class _Page(NamedTuple):
-    metrics: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.metrics
+    @property
+    def tokens(self) -> dict[str, int]:
+        return {"input": self.input, "output": self.output, "cached": self.cached}
 
 
 class Metrics:
@@ -86,85 +88,112 @@ class Metrics:
             seconds = (own.ended_s or own.began_s) - own.began_s
             self._stage_s[name, own.name] = self._stage_s.get((name, own.name), 0.0) + seconds
 
-    def page(self, live: Live) -> bytes:
-        process = ProcessCollector(registry=None).collect()
-        return generate_latest(_Page([*self._counters(), *self._histograms(), *_gauges(live), *process]))
+    async def page(self, live: Live, tenants: Iterable[tuple[str, TenantNow]]) -> list[bytes]:
+        """Writes the page in parts. Requests go on meanwhile, so each series is of its own moment."""
+        async for batch in in_slices(tenants):
+            live.tenants.update(batch)
+        parts = ["".join(lines).encode() async for lines in in_slices(self._lines(live))]
+        return [*parts, generate_latest(ProcessCollector(registry=None))]
 
     def _tally_of(self, record: Record, pool: str) -> _Tally:
-        if (tally := self._tallies.get(labels := (record.tenant or "", record.segment or "", pool))) is None:
-            tally = self._tallies[labels] = _Tally()
+        key = (record.tenant or "", record.segment or "", pool)
+        if (tally := self._tallies.get(key)) is None:
+            tally = _Tally(*key)
+            self._tallies[key] = tally
         return tally
 
-    def _counters(self) -> Iterator[Metric]:
-        tallies, by = self._tallies.items(), ("tenant", "model", "pool")
-        outcomes = {(*labels, name): count for labels, own in tallies for name, count in own.outcomes.items()}
-        yield _counter("requests", "Requests that ended, by ok or the kind of failure", (*by, "outcome"), outcomes)
-        kinds = ("input", "output", "cached")
-        tokens = {(*labels, kind): getattr(own, kind) for labels, own in tallies for kind in kinds}
-        yield _counter("tokens", "Tokens; input includes cached", (*by, "kind"), tokens)
-        yield _counter("cost_usd", "What tokens cost, where it is known", by, {n: own.usd for n, own in tallies})
-        yield _counter("failovers", "Tries after the first", by, {labels: own.retries for labels, own in tallies})
-        steps = {(*labels, name): count for labels, own in tallies for name, count in own.steps.items()}
-        yield _counter("degraded", "Successes that a step of the ladder changed", (*by, "step"), steps)
-        yield _counter("answers", "Of assistants, by how they came", ("tenant", "model", "outcome"), self._outcomes)
-        yield _counter("stage_runs", "Of an assistant's stages", ("model", "stage", "ending"), self._stage_runs)
-        yield _counter("stage_seconds", "In an assistant's stages", ("model", "stage"), self._stage_s)
-        turned: dict[_Labels, int] = {(str(status),): count for status, count in self.turned_away.items()}
-        yield _counter("turned_away", "Requests refused before their body was read whole", ("status",), turned)
-
-    def _histograms(self) -> Iterator[Metric]:
-        bounds = [*map(str, map(float, _SECONDS)), "+Inf"]
+    def _lines(self, live: Live) -> Iterator[str]:
+        tallies = list(self._tallies.values())
+        yield from _of_requests(tallies)
+        yield from self._of_assistants()
+        turned_away = [(labels(status=str(status)), count) for status, count in self.turned_away.items()]
+        yield from counter("turned_away", "Requests refused before their body was read whole", turned_away)
         for number, (name, about) in enumerate(_LATENCIES.items()):
-            family = HistogramMetricFamily(f"trilemma_{name}_seconds", about, labels=("tenant", "model", "pool"))
-            for labels, own in self._tallies.items():
-                if any(counts := own.buckets[number]):
-                    family.add_metric(
-                        labels, list(zip(bounds, itertools.accumulate(counts), strict=True)), own.sums[number]
-                    )
-            yield family
+            series = ((tally.labels, tally.buckets[number], tally.sums[number]) for tally in tallies)
+            yield from histogram(f"{name}_seconds", about, _SECONDS, series)
+        yield from _of_pools(live)
+        yield from _of_accounts(live)
+        yield from _of_the_gateway(live)
+
+    def _of_assistants(self) -> Iterator[str]:
+        answers = _named(("tenant", "model", "outcome"), self._outcomes)
+        yield from counter("answers", "Of assistants, by how they came", answers)
+        runs = _named(("model", "stage", "ending"), self._stage_runs)
+        yield from counter("stage_runs", "Of an assistant's stages", runs)
+        yield from counter("stage_seconds", "In an assistant's stages", _named(("model", "stage"), self._stage_s))
 
 
-def _gauges(live: Live) -> Iterator[Metric]:
-    tenants, pools = live.tenants.items(), live.pools.items()
-    backends = [((pool, name), own) for pool, group in pools for name, own in group.backends.items()]
-    accounts = [*((("tenant", name), own) for name, own in tenants), *((("pool", name), own) for name, own in pools)]
-    at = ("pool", "backend")
-    for name, about, by, values in (
-        ("desired_replicas", "For an autoscaler", ["pool"], [((n,), own.desired_replicas) for n, own in pools]),
-        ("demand", "Slots that its traffic would fill, as a 30 s mean", ["pool"], [((n,), o.demand) for n, o in pools]),
-        ("in_flight", "Admitted, and waiting or served", ["tenant"], [((n,), own.in_flight) for n, own in tenants]),
-        ("waiting", "In the queue", ["tenant"], [((n,), own.waiting) for n, own in tenants]),
-        (
-            "backend_up",
-            "Whether it takes requests",
-            at,
-            [(labels, own.state in ("up", "untried")) for labels, own in backends],
-        ),
-        ("backend_in_flight", "Its slots in use", at, [(labels, own.in_flight) for labels, own in backends]),
-        ("backend_slots", "Its slots, if limited", at, [(labels, own.slots) for labels, own in backends]),
-        ("ladder_step", "Steps in force", ["pool"], [((n,), len(own.steps)) for n, own in live.ladders.items()]),
-        ("pressure", "Work over room", ["pool"], [((n,), own.pressure) for n, own in live.ladders.items()]),
-        ("reserved_usd", "For requests in flight", ("of", "name"), [(n, own.reserved_usd) for n, own in accounts]),
-        ("ready", "What /readyz says", (), [((), live.ready)]),
-        ("workers", "That are running", (), [((), live.workers)]),
-        ("valkey_up", "Whether limits are being shared", (), [((), live.valkey_up)]),
-        ("config_ok", "Whether the last reload worked", (), [((), live.reload_error is None)]),
-    ):
-        yield _filled(GaugeMetricFamily(f"trilemma_{name}", about, labels=by), values)
-    for field, about in (("spent_usd", "In this day or month, UTC"), ("budget_usd", "A budget or a spend_cap")):
-        amounts = [((*labels, period), usd) for labels, own in accounts for period, usd in getattr(own, field).items()]
-        yield _filled(GaugeMetricFamily(f"trilemma_{field}", about, labels=("of", "name", "period")), amounts)
-    yield _counter("backend_faults", "Tries that it failed", at, {labels: own.faults for labels, own in backends})
-    yield _counter("records_lost", "For a disk that was full or slow", (), {(): live.records_lost})
+def _named(names: _Labels, values: Mapping[_Labels, float]) -> Iterator[Series]:
+    for key in list(values):
+        yield labels(**dict(zip(names, key, strict=True))), values[key]
 
 
-def _counter(name: str, about: str, by: Sequence[str], values: Mapping[_Labels, float | None]) -> Metric:
-    return _filled(CounterMetricFamily(f"trilemma_{name}", about, labels=by), values.items())
+def _of_requests(tallies: list[_Tally]) -> Iterator[str]:
+    outcomes = (series for tally in tallies for series in tally.labelled("outcome", tally.outcomes))
+    yield from counter("requests", "Requests that ended, by ok or the kind of failure", outcomes)
+    tokens = (series for tally in tallies for series in tally.labelled("kind", tally.tokens))
+    yield from counter("tokens", "Tokens; input includes cached", tokens)
+    costs = ((tally.labels, tally.usd) for tally in tallies)
+    yield from counter("cost_usd", "What tokens cost, where it is known", costs)
+    yield from counter("failovers", "Tries after the first", ((tally.labels, tally.retries) for tally in tallies))
+    steps = (series for tally in tallies if tally.steps for series in tally.labelled("step", tally.steps))
+    yield from counter("degraded", "Successes that a step of the ladder changed", steps)
 
 
-def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Iterable[tuple[_Labels, float | None]]) -> Metric:
-    """What is unknown has no series."""
-    for labels, value in values:
-        if value is not None:
-            family.add_metric(labels, float(value))
-    return family
+def _of_pools(live: Live) -> Iterator[str]:
+    pools = [(labels(pool=name), pool) for name, pool in live.pools.items()]
+    yield from gauge("desired_replicas", "For an autoscaler", ((key, pool.desired_replicas) for key, pool in pools))
+    demands = ((key, pool.demand) for key, pool in pools)
+    yield from gauge("demand", "Slots that its traffic would fill, as a 30 s mean", demands)
+
+    ladders = [(labels(pool=name), ladder) for name, ladder in live.ladders.items()]
+    yield from gauge("ladder_step", "Steps in force", ((key, len(ladder.steps)) for key, ladder in ladders))
+    yield from gauge("pressure", "Work over room", ((key, ladder.pressure) for key, ladder in ladders))
+
+    backends = [
+        (labels(pool=pool_name, backend=name), backend)
+        for pool_name, pool in live.pools.items()
+        for name, backend in pool.backends.items()
+    ]
+    states = ((key, backend.state in ("up", "untried")) for key, backend in backends)
+    yield from gauge("backend_up", "Whether it takes requests", states)
+    yield from gauge("backend_in_flight", "Its slots in use", ((key, backend.in_flight) for key, backend in backends))
+    yield from gauge("backend_slots", "Its slots, if limited", ((key, backend.slots) for key, backend in backends))
+    yield from counter("backend_faults", "Tries that it failed", ((key, backend.faults) for key, backend in backends))
+
+
+def _of_accounts(live: Live) -> Iterator[str]:
+    in_flight = ((labels(tenant=name), tenant.in_flight) for name, tenant in live.tenants.items())
+    yield from gauge("in_flight", "Admitted, and waiting or served", in_flight)
+    waiting = ((labels(tenant=name), tenant.waiting) for name, tenant in live.tenants.items())
+    yield from gauge("waiting", "In the queue", waiting)
+
+    reserved = ((labels(of=kind, name=name), money.reserved_usd) for kind, name, money in _accounts(live))
+    yield from gauge("reserved_usd", "For requests in flight", reserved)
+    spent = (
+        (labels(of=kind, name=name, period=period), usd)
+        for kind, name, money in _accounts(live)
+        for period, usd in money.spent_usd.items()
+    )
+    yield from gauge("spent_usd", "In this day or month, UTC", spent)
+    budgets = (
+        (labels(of=kind, name=name, period=period), usd)
+        for kind, name, money in _accounts(live)
+        for period, usd in money.budget_usd.items()
+    )
+    yield from gauge("budget_usd", "A budget or a spend_cap", budgets)
+
+
+def _accounts(live: Live) -> Iterator[tuple[str, str, Money]]:
+    for name, tenant in live.tenants.items():
+        yield "tenant", name, tenant
+    for name, pool in live.pools.items():
+        yield "pool", name, pool
+
+
+def _of_the_gateway(live: Live) -> Iterator[str]:
+    yield from gauge("ready", "What /readyz says", [("", live.ready)])
+    yield from gauge("workers", "That are running", [("", live.workers)])
+    yield from gauge("valkey_up", "Whether limits are being shared", [("", live.valkey_up)])
+    yield from gauge("config_ok", "Whether the last reload worked", [("", live.reload_error is None)])
+    yield from counter("records_lost", "For a disk that was full or slow", [("", live.records_lost)])

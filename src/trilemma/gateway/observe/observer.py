@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 
 from trilemma.explain import otlp
 from trilemma.explain.span import Span
@@ -30,7 +31,9 @@ class Observer:
         self.configure(setup)
 
     def configure(self, setup: Setup) -> None:
-        self.recorder.setup, self._tracing, self._listed = setup, setup.tracing, set(setup.model_names)
+        self.recorder.configure(setup)
+        self._tracing = setup.tracing
+        self._listed = set(setup.model_names)
         self._routes: dict[str, Route] = {}
 
     def finished(self, report: Finished, ticket: Ticket | None) -> None:
@@ -45,6 +48,7 @@ class Observer:
         finished, self._finished, to_unix_s = self._finished, [], time.time() - time.monotonic()
         for report, ticket in finished:
             record, route, spans = report.record, None, b""
+            record.client_fault = _is_the_clients_fault(record)
             if ticket is not None:
                 route = self._name(record, ticket, report.arrived_s + to_unix_s)
                 if self._tracing and ticket.ask.trace and ticket.ask.trace.sampled:
@@ -56,6 +60,7 @@ class Observer:
         """A request to an assistant is written with its calls, which follow it."""
         calls, to_unix_s, entry = self._calls.pop(visit.entry.ticket, []), time.time() - time.monotonic(), visit.entry
         record, spans = complete(visit, calls), b""
+        record.client_fault = _is_the_clients_fault(record)
         routes = [
             self._name(own.record, ticket, entry.arrived_s + to_unix_s) if ticket else None for own, ticket in calls
         ]
@@ -67,12 +72,14 @@ class Observer:
         self.metrics.add_stages(record, visit.story)
         self._troubles.note(entry.name if entry.name in self._listed else OTHER_MODELS, visit.story)
         simulated = any(own.report.simulated for own in calls)
-        self.recorder.add(record, entry.arrived_s + to_unix_s, None, spans, simulated=simulated)
+        arrived_unix = entry.arrived_s + to_unix_s
+        self.recorder.add(record, arrived_unix, None, spans, simulated=simulated)
         for (report, _), route in zip(calls, routes, strict=True):
             call = report.record
             call.phase, call.segment, call.request_id = Phase.INNER, record.segment, entry.ticket
             self.metrics.add_call(call, route.pool if route else "")
-            self.recorder.add(call, report.arrived_s + to_unix_s, route, b"", simulated=simulated)
+            called_unix = report.arrived_s + to_unix_s
+            self.recorder.add(call, called_unix, route, b"", simulated=simulated, request_arrived_unix=arrived_unix)
 
     def close(self) -> None:
         self.recorder.close(time.time())
@@ -90,7 +97,8 @@ class Observer:
         if model not in self._listed and record.error is Failure.NOT_FOUND:  # the client named one that nobody has
             record.phase = Phase.UNROUTED
             return False
-        if model not in self._listed and record.error is None and len(self._unlisted) < MOST_UNLISTED_MODELS:
+        has_room = len(self._unlisted) < MOST_UNLISTED_MODELS
+        if model not in self._listed and record.error is None and has_room and model.isprintable():
             self._unlisted.add(model)
         is_named = model in self._listed or model in self._unlisted
         record.segment = (model or "(default)") if is_named else OTHER_MODELS
@@ -111,3 +119,8 @@ class Observer:
                 pool=stop.group.name, backend=member.name, model=theirs, url=url, prices=entry, generates=generates
             )
         return self._routes[name]
+
+
+def _is_the_clients_fault(record: Record) -> bool:
+    """A 403 of this kind is for a model without a price, which only the operator can mend."""
+    return record.error is Failure.REJECTED and record.status != HTTPStatus.FORBIDDEN
