@@ -1,6 +1,7 @@
 """A running gateway: it starts the parts, passes their messages, reloads the settings, and drains."""
 
 import asyncio
+import itertools
 import socket
 import time
 from collections.abc import Callable, Coroutine
@@ -59,7 +60,9 @@ class Hub:
         self.dispatcher = Dispatcher(self.setup, ledger, self._observer, say, time.monotonic)
         self.visits = Visits(self.dispatcher, self._observer.concluded, time.monotonic)
         self._health = Health(self.dispatcher)
-        self._pages = Pages(self.dispatcher, self._observer, self._health, self.live, lambda: self._is_ready)
+        self._pages = Pages(
+            self.dispatcher, self._observer, self._health, self.live, lambda: self._is_ready, self._open_unix
+        )
         self._workers, self._ready_workers = set[ToWorker](), set[ToWorker]()
         self._renewal, self._reload_error = Renew({}, {}), ""
         self._tasks, self._reloading, self.is_serving = set[asyncio.Task[None]](), asyncio.Lock(), asyncio.Event()
@@ -157,31 +160,33 @@ class Hub:
         task.add_done_callback(self._tasks.discard)
 
     async def _answer(self, worker: ToWorker, query: Query) -> None:
-        page = refusal(query, OUR_FAULT)
+        parts = [refusal(query, OUR_FAULT)]
         try:
-            page = await self._pages.answer(query)
+            parts = await self._pages.answer(query)
         finally:
-            worker.tell(page)
+            worker.tell(parts[0])
+        for part in parts[1:]:
+            await asyncio.sleep(0)
+            worker.tell(part)
 
     async def _keep_time(self) -> None:
-        """A fault in one round is reported, and must not stop the clock."""
-        ticks, loop = 0, asyncio.get_running_loop()
-        while True:
+        for ticks in itertools.count(1):
             await asyncio.sleep(_TICK_S)
-            ticks += 1
-            try:
-                self.dispatcher.tick()
-                self._observer.catch_up()
-                if not ticks % _TICKS_A_ROUND:
-                    self._flush()
-                    self._renew()
-            except Exception as error:
-                loop.call_exception_handler({"message": "the gateway's clock failed", "exception": error})
+            _run_chore(self.dispatcher.tick)
+            _run_chore(self._observer.catch_up)
+            if not ticks % _TICKS_A_ROUND:
+                _run_chore(self._flush)
+                _run_chore(self._renew)
 
     def _flush(self) -> None:
-        oldest, now_unix = next(iter(self.dispatcher.tickets.values()), None), time.time()
-        open_for_s = max(time.monotonic() - oldest.ask.arrived_s if oldest else 0.0, self.visits.oldest_age_s)
-        self._observer.recorder.flush(now_unix, now_unix - open_for_s)
+        self._observer.recorder.flush(time.time(), self._open_unix())
+
+    def _open_unix(self) -> list[float]:
+        """Lists the arrival times of the requests that have no record yet."""
+        to_unix_s = time.time() - time.monotonic()
+        asks = (ticket.ask for ticket in self.dispatcher.tickets.values())
+        relayed = [ask.arrived_s + to_unix_s for ask in asks if not ask.inner]
+        return relayed + [visit.entry.arrived_s + to_unix_s for visit in self.visits.open.values()]
 
     def _read_keys(self) -> tuple[Keyring, object]:
         stamp = _stamp_of(self.setup.keys)
@@ -234,6 +239,14 @@ class Hub:
         if self._journal:
             self._journal.close()
         self._observer.close()
+
+
+def _run_chore(chore: Callable[[], None]) -> None:
+    """Reports a fault in one chore of the clock, which must stop neither the clock nor the other chores."""
+    try:
+        chore()
+    except Exception as error:
+        asyncio.get_running_loop().call_exception_handler({"message": "the gateway's clock failed", "exception": error})
 
 
 def _stamp_of(file: str | None) -> object:

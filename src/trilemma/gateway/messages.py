@@ -202,10 +202,13 @@ class Abandon(_Message):
 
 
 class Page(_Message):
+    """The answer to a Query, or one part of it. A page in parts gives its whole length in its headers."""
+
     number: int
     status: int
     headers: dict[str, str]
     body: bytes
+    is_last: bool = True
 
 
 class Configure(_Message):

@@ -36,10 +36,6 @@ class Visits:
         self._dispatcher, self._conclude, self._clock = dispatcher, conclude, clock
         self.open: dict[str, Visit] = {}  # the oldest first
 
-    @property
-    def oldest_age_s(self) -> float:
-        return next((self._clock() - own.entry.arrived_s for own in self.open.values()), 0.0)
-
     def receive(self, worker: ToWorker, report: Enter | Left | Concluded) -> None:
         if isinstance(report, Enter):
             self.open[report.ticket] = visit = Visit(report, worker)

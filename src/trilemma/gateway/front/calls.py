@@ -47,6 +47,7 @@ class Call:
         self.problem: Problem | None = None  # found while it was read
         self.more_headers: dict[str, str] = {}
         self.listener: Listener | None = None
+        self._has_parts = False
         self._has_head = False  # whether a stream's head has gone out
         self._sent_headers: dict[str, str] = {}  # of one whose head went out before its output
 
@@ -65,6 +66,17 @@ class Call:
         head = self._head(status, {"content-type": "application/json", "content-length": str(len(body))} | headers)
         self._peer.put(head if self.method == "HEAD" else head + body)
         self._peer.finish(self)
+
+    def answer_part(self, status: int, headers: dict[str, str], part: bytes, *, is_last: bool) -> None:
+        """Sends the next part of an answer. Unless it is the only one, `headers` give the length of them all."""
+        if not self._has_parts:
+            self._has_parts = True
+            usual = {"content-type": "application/json", "content-length": str(len(part))}
+            self._peer.put(self._head(status, usual | headers))
+        if self.method != "HEAD":
+            self._peer.put(part)
+        if is_last:
+            self._peer.finish(self)
 
     def refuse(self, problem: Problem, headers: dict[str, str]) -> None:
         if self._has_head:

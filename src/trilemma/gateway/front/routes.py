@@ -82,8 +82,12 @@ class Routes:
         return Socket(self.context, client, call)
 
     def take(self, page: Page) -> None:
-        if call := self._queries.pop(page.number, None):
-            call.answer(page.status, page.headers, page.body)
+        call = self._queries.get(page.number)
+        if call is None:
+            return
+        if page.is_last:
+            del self._queries[page.number]
+        call.answer_part(page.status, page.headers, page.body, is_last=page.is_last)
 
     def _query(self, call: Call) -> None:
         if call.path in _APIS:
