@@ -8,7 +8,7 @@ import pytest
 import valkey
 
 from tests.gateways import Held, Spawned, Valkey, answer_of, pool, section, until
-from trilemma.net.stores import client_of
+from trilemma.net.stores import Store
 
 pytestmark = pytest.mark.skipif(
     "not Valkey.PROGRAM.exists() and not config.getoption('--all')",
@@ -129,19 +129,19 @@ def test_the_client_ends_whenever_it_is_cancelled(store):
     """Or a gateway that is told to stop would wait for it for ever."""
 
     async def ends_after(turns):
-        client, is_wanted = client_of(store.url, None, None), True
+        client, is_wanted = Store(store.url, None, None, 5), True
 
         async def keep_asking():
             while is_wanted:
-                await client.ping()
+                await client.execute(["PING"])
 
-        await client.ping()
+        await client.execute(["PING"])
         task = asyncio.create_task(keep_asking())
         for _ in range(turns):
             await asyncio.sleep(0)
         is_wanted = not task.cancel()
         await asyncio.wait([task])
-        await client.aclose()
+        await client.close()
         return task.cancelled()
 
     assert [turns for turns in range(30) if not asyncio.run(ends_after(turns))] == []

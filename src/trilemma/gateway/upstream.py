@@ -11,6 +11,7 @@ from typing import Protocol, cast
 import httptools
 
 from trilemma.gateway.setup import Backend
+from trilemma.net.dialing import Dialer
 from trilemma.net.response import Response
 from trilemma.net.route import NetError, Route
 from trilemma.net.tls import client_context
@@ -113,6 +114,7 @@ class Upstream:
         self.lingering: dict[Connection, float] = {}
         self.idle_s = _IDLE_SECURE_S if backend.url.secure else _IDLE_S
         self._context = client_context(ca) if backend.url.secure else None
+        self._dialer = Dialer()
 
     def take(self) -> Connection | None:
         return self.idle.popitem()[0] if self.idle else None
@@ -123,11 +125,10 @@ class Upstream:
         peer, name = route.proxy or url, url.host if self._context else None
         try:
             async with asyncio.timeout(CONNECT_S):
+                sock = await self._dialer.connect(peer.host, peer.port, CONNECT_S)
                 if route.tunnels:
-                    sock = await self._tunnel(peer)
-                    made = await loop.create_connection(self._new, sock=sock, ssl=self._context, server_hostname=name)
-                else:
-                    made = await loop.create_connection(self._new, peer.host, peer.port, ssl=self._context)
+                    sock = await self._tunnel(sock)
+                made = await loop.create_connection(self._new, sock=sock, ssl=self._context, server_hostname=name)
         except ssl.SSLError as error:
             cause = error.verify_message if isinstance(error, ssl.SSLCertVerificationError) else error.reason
             raise NetError(Failure.TLS, f"the TLS handshake with {url.host_and_port} failed: {cause}") from None
@@ -170,8 +171,8 @@ class Upstream:
     def _new(self) -> Connection:
         return Connection(self)
 
-    async def _tunnel(self, proxy: Url) -> socket.socket:
-        reader, writer = await asyncio.open_connection(proxy.host, proxy.port)
+    async def _tunnel(self, to_proxy: socket.socket) -> socket.socket:
+        reader, writer = await asyncio.open_connection(sock=to_proxy)
         try:
             writer.write(self.route.tunnel_request())
             status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode("latin-1")

@@ -1,20 +1,72 @@
 -- One gateway's report and its requests, as one atomic step. policy/allowance.py has the same rules for one machine.
 -- KEYS[1] holds each living gateway with the end of its lease. The others are accounts, in the order of the reports.
+-- exchanges.py describes the batch and the reply. Each key's name has the version of its layout.
 local batch = cjson.decode(ARGV[1])
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local function text(number) return string.format('%.17g', number) end
 
+-- A store that lacks the last batch that it answered has been emptied, restored, or replaced by a lagging replica.
+-- It keeps saying so until the gateway starts over, because this reply may be lost.
+local batches_key = batch.prefix .. ':v2:batches:' .. batch.run
+local last_batch = tonumber(redis.call('GET', batches_key)) or 0
+if batch.number <= last_batch then return redis.error_reply('ERR the connection broke before the answer') end
+local is_behind = last_batch < batch.confirmed
+if not is_behind then redis.call('SET', batches_key, text(batch.number), 'EX', batch.keep_s) end
+
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', text(now))
-local is_new = redis.call('ZADD', KEYS[1], text(now + batch.lease_s), batch.gateway)
+local is_new = redis.call('ZADD', KEYS[1], text(now + batch.lease_s), batch.run)
 redis.call('EXPIRE', KEYS[1], batch.keep_s)
 local living, gateways = {}, redis.call('ZRANGE', KEYS[1], 0, -1)
-for _, name in ipairs(gateways) do living[name] = true end
+local active_runs = {'v1'}  -- those whose counters can still rise
+for _, run in ipairs(gateways) do
+  living[run] = true
+  table.insert(active_runs, run)
+end
+
+-- Merges a period's counters, each by its maximum, so that a report that is sent twice counts once.
+-- Returns their total, and the counters that the gateway may lack.
+local function merge_spending(account, period)
+  local key = batch.prefix .. ':v2:spent:' .. account .. ':' .. period.label
+  local version_1_total = redis.call('HGET', batch.prefix .. ':v1:' .. account .. ':' .. period.label, 'total')
+  if version_1_total then
+    period.counters.v1 = math.max(period.counters.v1 or 0, tonumber(version_1_total))
+  end
+
+  local total = tonumber(redis.call('HGET', key, 'total')) or 0
+  for run, usd in pairs(period.counters) do
+    local before = tonumber(redis.call('HGET', key, run)) or 0
+    if usd > before then
+      total = total + (usd - before)
+      redis.call('HSET', key, run, text(usd), 'total', text(total))
+    end
+  end
+
+  local counters = {}
+  if period.is_complete then
+    local fields = redis.call('HGETALL', key)
+    total = 0
+    for at = 1, #fields, 2 do
+      if fields[at] ~= 'total' then
+        table.insert(counters, {fields[at], fields[at + 1]})
+        total = total + fields[at + 1]
+      end
+    end
+    if #fields > 0 then redis.call('HSET', key, 'total', text(total)) end
+  elseif math.abs(total - period.known_usd) > 1e-10 then
+    for _, run in ipairs(active_runs) do
+      local usd = redis.call('HGET', key, run)
+      if usd then table.insert(counters, {run, usd}) end
+    end
+  end
+  redis.call('EXPIRE', key, batch.keep_s)
+  return total, counters
+end
 
 local answers = {}
 for place, report in ipairs(batch.reports) do
   local key = KEYS[place + 1]
-  local own = 'held:' .. batch.gateway
+  local held_field = 'held:' .. batch.run
   local stored, flat = {}, redis.call('HGETALL', key)
   for at = 1, #flat, 2 do stored[flat[at]] = flat[at + 1] end
 
@@ -24,23 +76,17 @@ for place, report in ipairs(batch.reports) do
     local gateway = string.match(field, '^held:(.*)')
     if gateway and not living[gateway] then
       redis.call('HDEL', key, field)
-    elseif gateway and field ~= own then
+    elseif gateway and field ~= held_field then
       local count, usd = string.match(value, '(%S+) (%S+)')
       in_flight, reserved = in_flight + count, reserved + usd
     end
   end
 
-  -- Spending is a running total for each gateway, so a report that is sent twice counts once.
-  local totals = {}
+  local totals, periods = {}, {}
   for number, period in ipairs(report.periods) do
-    local spent = key .. ':' .. period.label
-    local before = redis.call('HMGET', spent, 'total', batch.gateway)
-    local counted = math.max(tonumber(before[2]) or 0, period.told)
-    totals[number] = math.max(tonumber(before[1]) or 0, period.known) + math.max(0, period.own - counted)
-    if totals[number] > (tonumber(before[1]) or 0) or period.own > counted then
-      redis.call('HSET', spent, 'total', text(totals[number]), batch.gateway, text(period.own))
-      redis.call('EXPIRE', spent, batch.keep_s)
-    end
+    local total, counters = merge_spending(report.account, period)
+    totals[number] = math.max(total, period.known_usd)
+    periods[number] = {text(total), counters}
   end
 
   local passed, drawn = math.max(0, now - (tonumber(stored.at) or now)), {}
@@ -75,9 +121,9 @@ for place, report in ipairs(batch.reports) do
     verdicts[number] = {limit, text(limit == 'spent' and wait - 1e9 or wait)}
   end
 
-  redis.call('HSET', key, own, text(held) .. ' ' .. text(held_usd), 'at', text(now),
+  redis.call('HSET', key, held_field, text(held) .. ' ' .. text(held_usd), 'at', text(now),
     'drawn1', text(drawn[1]), 'drawn2', text(drawn[2]))
   redis.call('EXPIRE', key, batch.keep_s)
-  answers[place] = {verdicts, {text(totals[1]), text(totals[2])}, {text(drawn[1]), text(drawn[2])}}
+  answers[place] = {verdicts, periods, {text(drawn[1]), text(drawn[2])}}
 end
-return {is_new, #gateways, answers}
+return {is_new, is_behind and 1 or 0, #gateways, answers}

@@ -1,58 +1,81 @@
-"""The accounts, shared among gateways through Valkey or Redis.
+"""Shares the accounts among gateways through Valkey or Redis.
 
-One script runs at a time, with all that has piled up since the last. While the store is down, each gateway keeps to
-its share of what was left, or refuses. What it spent meanwhile is added when the store is back, even if that came back
-empty.
+One script runs at a time, with all that has piled up since the last. While Valkey is down, each gateway keeps to its
+share of what was left, or refuses.
+
+Valkey is not trusted to remember. Every gateway keeps every counter of spending in its own journal. Usually it sends
+only its own counter. It sends all of an account's counters, and gets all of Valkey's, when it starts, when Valkey has
+lost a batch that it answered, and whenever the two sums differ.
 """
 
 import asyncio
 import contextlib
-import secrets
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable
 from importlib.resources import files
-from time import monotonic
-from typing import Any
 
 import msgspec
-from valkey.exceptions import ValkeyError
 
+from trilemma.gateway.dispatch.exchanges import (
+    Answer,
+    Batch,
+    BucketReport,
+    PeriodAnswer,
+    PeriodReport,
+    Reply,
+    Report,
+    read_reply,
+)
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger, Then
 from trilemma.gateway.setup import Sharing
-from trilemma.net.stores import client_of
-from trilemma.policy.allowance import Amount, Denial, Span, periods_at
+from trilemma.net.stores import STORE_ERRORS, Store
+from trilemma.policy.allowance import Amount, Denial, periods_at
 from trilemma.text import quote
 
 LEASE_S = 10.0
-_BEAT_S, _REJOIN_S, _REFRESHED_A_SECOND = 0.5, 2.0, 100
-_KEEP_S, _MOST_IN_A_BATCH = 62 * 86_400, 500
+_BEAT_S = 0.5
+_REJOIN_S = 2.0
+_REFRESHED_A_SECOND = 100
+_KEEP_S = 62 * 86_400
+_MOST_ASKS_IN_A_BATCH = 500  # of one account
+_MOST_REPORTS_IN_A_BATCH = 50  # beside those that have asks
+_MOST_COUNTERS_IN_A_BATCH = 5_000
+_ROUNDING = 1e-9
+_SCRIPT = files(__package__).joinpath("shared.lua").read_text()
 _Asks = dict[str, list[tuple[Amount, Then]]]
-
-
-@dataclass
-class _Told:
-    """Of one account, by the period's label: what this process spent, how much of that the store has, and its total."""
-
-    own: dict[str, float] = field(default_factory=dict)
-    told: dict[str, float] = field(default_factory=dict)
-    known: dict[str, float] = field(default_factory=dict)
-    changes: tuple[int, int] = (0, 0)  # to the buckets
 
 
 class SharedLedger(Ledger):
     def __init__(
-        self, unix: Callable[[], float], journal: Journal | None, sharing: Sharing, say: Callable[[str], None]
+        self,
+        unix: Callable[[], float],
+        journal: Journal | None,
+        sharing: Sharing,
+        say: Callable[[str], None],
+        *,
+        clock: Callable[[], float] = time.monotonic,
+        store: Store | None = None,
     ) -> None:
         super().__init__(unix, journal)
-        self._sharing, self._say, self._name = sharing, say, secrets.token_hex(6)
-        self._store = client_of(sharing.url, sharing.password, sharing.ca)
-        self._script = self._store.register_script(files(__package__).joinpath("shared.lua").read_text())
-        self.is_up, self.gateways = True, sharing.gateways
-        self._shares_until_s = self._refreshed_s = 0.0
+        self._sharing = sharing
+        self._say = say
+        self._clock = clock
+        self._store = store or Store(sharing.url, sharing.password, sharing.ca, sharing.timeout_s)
+        self._prefix = f"{{{sharing.prefix}}}"  # the braces put every key in one slot of a cluster
+        self.is_up = True
+        self.gateways = max(sharing.gateways, journal.gateways if journal else 1)
+        self._shares_until_s = -math.inf
+        self._refreshed_s = -math.inf
+        self._batches = 0
+        self._confirmed_batch = 0
         self._asks: _Asks = {}
-        self._told: dict[str, _Told] = {}
-        self._changed, self._wake = set[str](), asyncio.Event()
+        self._due: dict[str, None] = {}  # the accounts to report, the longest waiting first
+        self._reconciled: set[str] = set()  # the accounts of which Valkey and this gateway have the same counters
+        self._bucket_changes: dict[str, tuple[int, int]] = {}
+        self._wake = asyncio.Event()
 
     @property
     def can_serve(self) -> bool:
@@ -60,31 +83,34 @@ class SharedLedger(Ledger):
 
     @property
     def _is_alone(self) -> bool:
-        """Also just after an outage, until the others have had time to say what they hold."""
-        return not self.is_up or monotonic() < self._shares_until_s
+        """Is also true just after an outage, until the others have had time to say what they spent and hold."""
+        return not self.is_up or self._clock() < self._shares_until_s
+
+    @property
+    def _sharers(self) -> int:
+        return max(self.gateways, self._sharing.gateways)
 
     def take(self, name: str, wanted: Amount, then: Then) -> None:
         account = self.accounts[name]
-        self._changed.add(name)
+        self._due[name] = None
         if not account.is_limited or (account.terms.tokens and wanted.tokens > account.terms.tokens.amount):
             then(self._take_here(account, wanted, 1))
         elif not self.can_serve:
             then(Denial("ledger", 1.0))
         elif self._is_alone:
-            then(self._take_here(account, wanted, self.gateways))
+            then(self._take_here(account, wanted, self._sharers))
         else:
             self._asks.setdefault(name, []).append((wanted, then))
             self._wake.set()
 
     def settle(self, name: str, held: Amount, used: Amount) -> None:
-        told = self._told_of(name)
-        self._settle_here(name, held, used, self.gateways if self._is_alone else 1)
-        if used.usd:
-            told.own = {own.label: told.own.get(own.label, 0.0) + used.usd for own in periods_at(self.unix()).values()}
-        if not self._is_alone:
-            requests, tokens = told.changes
-            told.changes = requests + used.requests - held.requests, tokens + used.tokens - held.tokens
-        self._changed.add(name)
+        if self._is_alone:
+            self._settle_here(name, held, used, self._sharers)
+        else:
+            self._settle_here(name, held, used, 1)
+            requests, tokens = self._bucket_changes.get(name, (0, 0))
+            self._bucket_changes[name] = (requests + used.requests - held.requests, tokens + used.tokens - held.tokens)
+        self._due[name] = None
         if self.is_up and self.accounts[name].is_limited:
             self._wake.set()
 
@@ -97,96 +123,193 @@ class SharedLedger(Ledger):
             await self.exchange()
 
     async def close(self) -> None:
-        await self.exchange()
-        with contextlib.suppress(ValkeyError, OSError):
-            async with asyncio.timeout(self._sharing.timeout_s):
-                await self._store.zrem(self._key("gateways"), self._name)
-                await self._store.aclose()
+        """Tells Valkey what it has not yet got, and gives up the lease."""
+        for _ in range(len(self.accounts) + 1):  # every batch takes at least one account
+            await self.exchange()
+            if not (self.is_up and self._due):
+                break
+        with contextlib.suppress(*STORE_ERRORS):
+            await self._store.execute(("ZREM", self._gateways_key, self._run))
+        await self._store.close()
 
     async def exchange(self) -> None:
-        if self._is_alone or monotonic() - self._refreshed_s > max(_BEAT_S, len(self.accounts) / _REFRESHED_A_SECOND):
-            self._changed, self._refreshed_s = set(self.accounts), monotonic()
-        asks = {name: waiting[:_MOST_IN_A_BATCH] for name, waiting in self._asks.items()}
-        self._asks = {name: rest for name, waiting in self._asks.items() if (rest := waiting[_MOST_IN_A_BATCH:])}
-        names, self._changed, spans = list(self._changed | set(asks)), set(), list(periods_at(self.unix()).values())
-        was_alone, reports = self._is_alone, [self._report(name, asks.get(name, [])) for name in names]
-        batch = {"gateway": self._name, "lease_s": LEASE_S, "keep_s": _KEEP_S, "reports": reports}
+        """Sends one batch, and answers the asks in it."""
+        self._refresh()
+        asks = self._next_asks()
+        batch = self._next_batch(asks)
+        has_backlog = bool(self._due)
+        was_alone = self._is_alone
+        reply = None
         try:
-            async with asyncio.timeout(self._sharing.timeout_s):
-                keys = [self._key("gateways"), *map(self._key, names)]
-                is_new, gateways, answers = await self._script(keys, [msgspec.json.encode(batch)])
-        except (ValkeyError, OSError) as error:
+            keys = [self._gateways_key, *(f"{self._prefix}:v1:{report.account}" for report in batch.reports)]
+            answered = await self._store.run_script(_SCRIPT, keys, msgspec.json.encode(batch))
+            reply = read_reply(answered)
+        except (*STORE_ERRORS, msgspec.ValidationError) as error:
             self._go_down(error, asks)
             return
-        self._come_up(gateways, is_new=bool(is_new))
-        for name, report, (_, totals, drawn) in zip(names, reports, answers, strict=True):
-            self._learn(name, report, spans, totals, None if was_alone else drawn)
-        for name, (verdicts, _, _) in zip(names, answers, strict=True):
-            for (wanted, then), (limit, wait_s) in zip(asks.get(name, ()), verdicts, strict=True):
-                if not limit:
-                    self.accounts[name].hold(wanted)
-                lasts = limit == b"spent"
-                then(Denial("budget" if lasts else limit.decode(), float(wait_s), lasts) if limit else None)
-        if self._asks:
+        finally:
+            if reply is None:
+                self._report_later(report.account for report in batch.reports)
+        self._confirmed_batch = batch.number
+        self._reconciled.update(report.account for report in batch.reports)
+        self._come_up(reply)
+        for report, answer in zip(batch.reports, reply.answers, strict=True):
+            self._learn(report, answer, was_alone=was_alone)
+        for report, answer in zip(batch.reports, reply.answers, strict=True):
+            for (wanted, then), verdict in zip(asks.get(report.account, ()), answer.verdicts, strict=True):
+                if verdict.denial is None:
+                    self.accounts[report.account].hold(wanted)
+                then(verdict.denial)
+        if self._asks or has_backlog or not self._reconciled.issuperset(self._due):
             self._wake.set()
 
-    def _key(self, name: str) -> str:
-        return f"{{{self._sharing.prefix}}}:v1:{name}"  # another layout gets another number
+    @property
+    def _gateways_key(self) -> str:
+        return f"{self._prefix}:v1:gateways"
 
-    def _told_of(self, name: str) -> _Told:
-        if name not in self._told:
-            self._told[name] = _Told(known=dict(self.accounts[name].spent))
-        return self._told[name]
+    def _report_later(self, names: Iterable[str]) -> None:
+        self._due.update(dict.fromkeys(names))
 
-    def _report(self, name: str, asks: list[tuple[Amount, Then]]) -> dict[str, Any]:
-        account, told, now_unix = self.accounts[name], self._told_of(name), self.unix()
-        terms, changes, told.changes = account.terms, told.changes, (0, 0)
+    def _refresh(self) -> None:
+        """Reports every account now and then, to learn what the others have spent."""
+        every_s = _BEAT_S if self._is_alone else max(_BEAT_S, len(self.accounts) / _REFRESHED_A_SECOND)
+        if self._clock() - self._refreshed_s >= every_s:
+            self._refreshed_s = self._clock()
+            self._report_later(self.accounts)
+            self._drop_expired(self.unix())
+
+    def _next_asks(self) -> _Asks:
+        asks = {name: waiting[:_MOST_ASKS_IN_A_BATCH] for name, waiting in self._asks.items()}
+        self._asks = {name: rest for name, waiting in self._asks.items() if (rest := waiting[_MOST_ASKS_IN_A_BATCH:])}
+        return asks
+
+    def _next_batch(self, asks: _Asks) -> Batch:
+        """Limits a batch's size, so that it neither stalls the event loop nor outlasts the timeout."""
+        reports = [self._report(name, [wanted for wanted, _ in waiting]) for name, waiting in asks.items()]
+        counters = 0
+        for name in list(itertools.islice(self._due, _MOST_REPORTS_IN_A_BATCH)):
+            if counters >= _MOST_COUNTERS_IN_A_BATCH:
+                break
+            reports.append(self._report(name, []))
+            counters += sum(len(period.counters) for period in reports[-1].periods)
+        self._batches += 1
+        return Batch(
+            prefix=self._prefix,
+            run=self._run,
+            number=self._batches,
+            confirmed=self._confirmed_batch,
+            lease_s=LEASE_S,
+            keep_s=_KEEP_S,
+            reports=reports,
+        )
+
+    def _report(self, name: str, wanted: list[Amount]) -> Report:
+        self._due.pop(name, None)
+        account = self.accounts[name]
+        now_unix = self.unix()
         account.refill(now_unix)
-        return {
-            "in_flight": account.in_flight,
-            "reserved_usd": account.reserved_usd,
-            "most_in_flight": terms.in_flight or 0,
-            "wanted": [wanted for wanted, _ in asks],
-            "buckets": [
-                {"size": rate.amount if rate else 0, "rate": rate.amount / rate.window_s if rate else 0}
-                | {"change": change, "least": drawn * self._is_alone}
-                for rate, change, drawn in zip((terms.requests, terms.tokens), changes, account.drawn, strict=True)
-            ],
-            "periods": [
-                {"label": span.label, "left_s": span.ends_unix - now_unix, "budget": terms.budgets.get(period, -1)}
-                | {kind: getattr(told, kind).get(span.label, 0.0) for kind in ("own", "told", "known")}
-                for period, span in periods_at(now_unix).items()
-            ],
-        }
+        periods = [
+            self._report_period(name, span.label, span.ends_unix - now_unix, account.terms.budgets.get(period, -1))
+            for period, span in periods_at(now_unix).items()
+        ]
+        return Report(
+            account=name,
+            in_flight=account.in_flight,
+            reserved_usd=account.reserved_usd,
+            most_in_flight=account.terms.in_flight or 0,
+            wanted=wanted,
+            buckets=self._report_buckets(name),
+            periods=periods,
+        )
 
-    def _learn(self, name: str, report: Any, spans: list[Span], totals: list[bytes], drawn: list[bytes] | None) -> None:
-        """More may have been spent here since the report left."""
-        account, told = self.accounts[name], self._told[name]
-        told.told = {period["label"]: period["own"] for period in report["periods"]}
-        told.known = {label: float(total) for label, total in zip(told.told, totals, strict=True)}
-        since = {label: usd - told.told.get(label, 0.0) for label, usd in told.own.items()}
-        spent = {label: told.known.get(label, 0.0) + since.get(label, 0.0) for label in (*told.known, *since)}
-        if self.journal and any(usd > account.spent.get(label, 0.0) + 1e-9 for label, usd in spent.items()):
-            self.journal.note(name, spent)
-        account.spent, account.unshared_usd = spent, since
-        if drawn is not None:
-            account.drawn, account.drawn_at = list(map(float, drawn)), self.unix()
+    def _report_period(self, name: str, label: str, left_s: float, budget: float) -> PeriodReport:
+        tally = self._spending.tally(name, label)
+        is_complete = name not in self._reconciled
+        runs = tally.counters.keys() if is_complete else tally.counters.keys() & {self._run}
+        return PeriodReport(
+            label=label,
+            left_s=left_s,
+            budget=budget,
+            known_usd=tally.spent_usd,
+            counters={run: tally.counters[run].spent_usd for run in runs},
+            is_complete=is_complete,
+        )
+
+    def _report_buckets(self, name: str) -> list[BucketReport]:
+        account = self.accounts[name]
+        rates = (account.terms.requests, account.terms.tokens)
+        changes = self._bucket_changes.pop(name, (0, 0))
+        return [
+            BucketReport(
+                size=rate.amount if rate else 0,
+                rate=rate.amount / rate.window_s if rate else 0,
+                change=change,
+                least=drawn if self._is_alone else 0,
+            )
+            for rate, change, drawn in zip(rates, changes, account.drawn, strict=True)
+        ]
+
+    def _learn(self, report: Report, answer: Answer, *, was_alone: bool) -> None:
+        name = report.account
+        for period_report, period_answer in zip(report.periods, answer.periods, strict=True):
+            self._merge(name, period_report, period_answer)
+        self._update_spent(name)
+        if not self._is_alone:  # until then, the others may have spent their shares without having said so
+            self._update_unshared(name)
+        if not was_alone and not self._is_alone:
+            account = self.accounts[name]
+            account.drawn = answer.drawn
+            account.drawn_at = self.unix()
+
+    def _merge(self, name: str, report: PeriodReport, answer: PeriodAnswer) -> None:
+        tally = self._spending.tally(name, report.label)
+        values = [*report.counters.items(), *answer.counters]
+        changed = [counter for run, usd in values if (counter := tally.confirm(run, usd))]
+        if self.journal:
+            self.journal.save_soon(changed)
+        agrees = math.isclose(tally.shared_usd, answer.total_usd, rel_tol=_ROUNDING, abs_tol=_ROUNDING)
+        if not agrees and not report.is_complete:
+            self._reconciled.discard(name)
+            self._due[name] = None
 
     def _go_down(self, error: Exception, asks: _Asks) -> None:
         if self.is_up:
             cause = quote(str(error), [self._sharing.password or ""]).rstrip(".") or "it did not answer in time"
-            share = f"this gateway keeps to 1/{self.gateways} of each limit"
+            share = f"this gateway keeps to 1/{self._sharers} of each limit"
             course = share if self._sharing.when_down == "share" else "requests that have a limit are refused"
             self._say(f"Valkey is down: {cause}. Until it is back, {course}.")
-        self.is_up, later, self._asks = False, self._asks, {}
+        self._start_sharing_out()
+        self.is_up = False
+        later = self._asks
+        self._asks = {}
         for name, waiting in (*asks.items(), *later.items()):
             for wanted, then in waiting:
                 self.take(name, wanted, then)
 
-    def _come_up(self, gateways: int, *, is_new: bool) -> None:
+    def _come_up(self, reply: Reply) -> None:
+        if not self.is_up or reply.is_behind:
+            self._start_sharing_out()
+            self._shares_until_s = self._clock() + _REJOIN_S
+            self._report_later(self.accounts)
         if not self.is_up:
             self._say("Valkey is back.")
-            self.is_up, self._shares_until_s = True, monotonic() + _REJOIN_S
-        if is_new:
-            self._changed = set(self.accounts)
-        self.gateways = max(self.gateways, gateways) if self._is_alone else gateways
+            self.is_up = True
+        if reply.is_behind:
+            self._say("Valkey has lost data, so this gateway restores the spending that it knows.")
+            self._confirmed_batch = 0
+            self._reconciled.clear()
+        if reply.is_new:
+            self._report_later(self.accounts)
+        self.gateways = max(self.gateways, reply.gateways) if self._is_alone else reply.gateways
+        if self.journal and self.journal.gateways != self.gateways:
+            self.journal.gateways = self.gateways
+            self.journal.save([])
+
+    def _start_sharing_out(self) -> None:
+        """Fixes the point from which this gateway's share is counted, in memory and on disk."""
+        if self._is_alone:
+            return
+        for name in self.accounts:
+            self._update_unshared(name)
+        if self.journal:
+            self.journal.save([])

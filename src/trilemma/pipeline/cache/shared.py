@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable
 
 import msgspec
-from valkey.exceptions import ValkeyError
 
-from trilemma.net.stores import client_of
+from trilemma.net.stores import STORE_ERRORS, Command, Store
 from trilemma.pipeline.cache.store import Entry
 from trilemma.pipeline.settings import Cache, Valkey
 
@@ -20,12 +19,12 @@ _decode = msgspec.msgpack.Decoder(Entry).decode
 
 
 class Shared:
-    def __init__(self, own: Cache, store: Valkey, name: str, take: Callable[[Entry], object]) -> None:
-        self._own, self._timeout_s, self._take = own, store.timeout_s, take
-        self._client, self._key = (
-            client_of(store.url, store.password, store.ca),
-            f"{store.prefix}:answers{_VERSION}:{name}",
-        )
+    def __init__(self, settings: Cache, valkey: Valkey, name: str, take: Callable[[Entry], object]) -> None:
+        self._settings = settings
+        self._timeout_s = valkey.timeout_s
+        self._take = take
+        self._store = Store(valkey.url, valkey.password, valkey.ca, valkey.timeout_s)
+        self._key = f"{valkey.prefix}:answers{_VERSION}:{name}"
         self._last, self._rests_until_s, self._unsent = b"0", 0.0, list[Entry]()
         self._wake, self._next = asyncio.Event(), asyncio.Event()
 
@@ -47,7 +46,7 @@ class Shared:
                 try:
                     await self._exchange()
                     self._rests_until_s = 0.0
-                except (ValkeyError, OSError):
+                except STORE_ERRORS:
                     self._rests_until_s = time.monotonic() + _REST_S + 2 * self._timeout_s
                     done.set()
                     self._next.set()
@@ -58,25 +57,28 @@ class Shared:
                     async with asyncio.timeout(1):
                         await self._wake.wait()
         finally:
-            with contextlib.suppress(ValkeyError, OSError):
-                async with asyncio.timeout(self._timeout_s):
-                    await self._client.aclose()
+            await self._store.close()
 
     async def _exchange(self) -> None:
-        kept_s = self._own.ttl_s + self._own.stale_s
         while True:
-            batch, unsent, self._unsent = self._client.pipeline(transaction=False), self._unsent, []
-            for entry in unsent:
-                batch.xadd(self._key, {"entry": msgspec.msgpack.encode(entry)}, maxlen=self._own.max_entries)
-            if unsent:
-                batch.xtrim(self._key, minid=max(0, int((time.time() - kept_s) * 1000)), approximate=False)
-                batch.expire(self._key, int(kept_s) + 1)
-            batch.xread({self._key: self._last}, count=_BATCH)
-            async with asyncio.timeout(self._timeout_s):
-                streams = (await batch.execute())[-1]
+            unsent = self._unsent
+            self._unsent = []
+            read = ("XREAD", "COUNT", _BATCH, "STREAMS", self._key, self._last)
+            *_, streams = await self._store.execute(*self._commands_to_add(unsent), read)
             items = streams[0][1] if streams else []
             for self._last, fields in items:
-                with contextlib.suppress(msgspec.DecodeError, KeyError, UnicodeError):
-                    self._take(_decode(fields[b"entry"]))
+                with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                    self._take(_decode(fields[1]))
             if len(items) < _BATCH:
                 return
+
+    def _commands_to_add(self, entries: list[Entry]) -> list[Command]:
+        if not entries:
+            return []
+        kept_s = self._settings.ttl_s + self._settings.stale_s
+        add = ("XADD", self._key, "MAXLEN", "~", self._settings.max_entries, "*", "entry")
+        return [
+            *((*add, msgspec.msgpack.encode(entry)) for entry in entries),
+            ("XTRIM", self._key, "MINID", max(0, int((time.time() - kept_s) * 1000))),
+            ("EXPIRE", self._key, int(kept_s) + 1),
+        ]
