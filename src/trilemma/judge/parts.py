@@ -1,7 +1,7 @@
 """A run, or one segment or tenant of it, with every view that a target can be about."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -32,6 +32,7 @@ class Part:
         recorded_until_s: float = math.inf,
     ) -> None:
         self.name, self.run = name, run
+        self.only_tenants: Collection[str] | None = None  # set before `tenants` is read, to leave the others out
         self.of_back_ends = table.as_back_ends_saw_it() if run is None and "outcome" in table.columns else None
         table = _with_tenants(table, manifest) if run is None else table
         self.is_tenant, self.all_targets = name is not None and name.startswith(TENANT), targets
@@ -78,7 +79,7 @@ class Part:
         return {
             name: Part(table.take(rows), self.calls.manifest, self.all_targets, TENANT + name, self)
             for name, rows in zip(table.tenants, rows_by_tenant, strict=True)
-            if name is not None
+            if name is not None and (self.only_tenants is None or name in self.only_tenants)
         }
 
     @property

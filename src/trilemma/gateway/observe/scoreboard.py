@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 from rich.text import Text
 
-from trilemma.gateway.observe.live import Live, Money
+from trilemma.gateway.observe.live import Live, Money, TenantNow
 from trilemma.gateway.observe.status import Snapshot, read_snapshot, write_pages
 from trilemma.judge.advice import advise
 from trilemma.judge.parts import Part
 from trilemma.judge.summary import Summary, part_of, summary_of
-from trilemma.judge.targets import Target
+from trilemma.judge.targets import TENANT, Target
 from trilemma.records.documents import encoded
 from trilemma.records.gaps import Cause, Gap
 from trilemma.records.manifest import Ending, Notice
@@ -28,6 +28,7 @@ from trilemma.report.pages.run import run_page
 from trilemma.units import counted, format_ms, format_share, format_usd
 
 _MOST_OVERDUE = 0.05  # as a share of the requests that have ended
+_MOST_TENANTS = 200
 _decode = msgspec.json.Decoder(Record).decode_lines
 
 
@@ -42,8 +43,9 @@ def pages_of(snapshot: Snapshot) -> tuple[bytes, bytes]:
         used = {record.segment for record in records}
         manifest.segments = [entry for entry in manifest.segments if entry.name in used]
         summary, part = _judged(snapshot, Table.of(records))
+        projections = _projected_months_usd(summary, part)
         for name, tenant in live.tenants.items():
-            tenant.projected_month_usd = _projected_month_usd(summary, name)
+            tenant.projected_month_usd = projections.get(name, 0.0)
         page = run_page(summary, part, Timeline())
         page.sentence = page.sentence.replace("In this run,", f"In the last {_length(snapshot)},")
     ended = manifest.started_unix + (manifest.window.duration_s or 0)
@@ -77,7 +79,11 @@ def _judged(snapshot: Snapshot, records: Table) -> tuple[Summary, Part]:
         records.recording_gaps = [Gap(float(open_s.min()), now_s, Cause.UNFINISHED, len(open_s))]
 
     part = part_of(records, manifest, [Target.parse(text) for text in manifest.targets])
+    part.only_tenants = _tenants_in_detail(part)
     summary = summary_of(part)
+    if (active := sum(name is not None for name in records.tenants)) > len(summary.tenants):
+        message = f"The scoreboard shows {len(summary.tenants):,} of {active:,} tenants; `trilemma report` shows all."
+        summary.warnings.append(Notice("tenants_left_out", message))
     advise(summary.targets, part)
     for notice in summary.warnings:
         if notice.code == "run_incomplete":
@@ -85,12 +91,28 @@ def _judged(snapshot: Snapshot, records: Table) -> tuple[Summary, Part]:
     return summary, part
 
 
-def _projected_month_usd(summary: Summary, tenant: str) -> float | None:
-    if not tenant:
-        return summary.cost_usd.month
-    if tenant in summary.tenants:
-        return summary.tenants[tenant].bill_usd.month
-    return 0.0
+def _tenants_in_detail(part: Part) -> set[str]:
+    """Names the busiest tenants and those that have a target. A summary for each of thousands takes too long."""
+    records = part.calls.table
+    counts = np.bincount(records["tenant"].astype(np.int64))
+    busiest = {records.tenants[code] for code in np.argsort(-counts, kind="stable")[:_MOST_TENANTS]}
+    targeted = {str(target.segment).removeprefix(TENANT) for target in part.all_targets if target.is_a_tenants}
+    return set(filter(None, busiest)) | targeted
+
+
+def _projected_months_usd(summary: Summary, part: Part) -> dict[str | None, float | None]:
+    """Projects a month's cost for each tenant with traffic. A gateway without tenants has one with an empty name."""
+    sample = part.calls
+    names = sample.table.tenants
+    months: dict[str | None, float | None] = dict.fromkeys(names)
+    if sample.cost is not None and summary.cost_usd.month is not None:
+        codes = sample.table["tenant"][sample.in_window].astype(np.int64)
+        costs = np.bincount(codes, sample.cost[sample.in_window], len(names))
+        shares = costs / (costs.sum() or 1.0)
+        months.update(zip(names, np.round(shares * summary.cost_usd.month, 6).tolist(), strict=True))
+    months |= {name: tenant.bill_usd.month for name, tenant in summary.tenants.items()}
+    months[""] = summary.cost_usd.month
+    return months
 
 
 def _records(snapshot: Snapshot) -> Iterator[Record]:
@@ -129,7 +151,7 @@ def _troubles(live: Live) -> Iterator[Notice]:
 def _sections(live: Live, length: str) -> list[Section]:
     tenants = [
         [name or "everyone", f"{own.in_flight:,}", f"{own.waiting:,}", *_spent(own), _usd(own.projected_month_usd)]
-        for name, own in live.tenants.items()
+        for name, own in _tenants_listed(live)
     ]
     backends: list[list[Text | str]] = [
         [
@@ -150,6 +172,8 @@ def _sections(live: Live, length: str) -> list[Section]:
         for name, own in live.ladders.items()
     ]
     lead = f"Spending is by UTC. The run rate is a projection: a month at the pace of the last {length}."
+    if len(tenants) < len(live.tenants):
+        lead += f" These are the busiest {len(tenants):,} of {len(live.tenants):,}; /status.json has them all."
     headings = ["Tenant", "Open", "Waiting", "Spent today", "Spent this month", "Run rate, projected"]
     return [
         Section("Tenants", [*table(headings, tenants)], lead),
@@ -162,6 +186,13 @@ def _sections(live: Live, length: str) -> list[Section]:
             ],
         ),
     ]
+
+
+def _tenants_listed(live: Live) -> list[tuple[str, TenantNow]]:
+    tenants = list(live.tenants.items())
+    if len(tenants) > _MOST_TENANTS:
+        tenants.sort(key=lambda pair: (pair[1].in_flight, pair[1].projected_month_usd or 0.0), reverse=True)
+    return tenants[:_MOST_TENANTS]
 
 
 def _pressure(share: float | None) -> str:
