@@ -88,6 +88,8 @@ _LOCATIONS = frozenset(
     )
 )
 _URL_OBJECTS = _LOCATIONS | {"source", "file", "audio", "inputaudio", "inputvideo"}
+_TELLING_NAMES = frozenset((*_ID_FIELDS, *_ROLES, *_TRANSFERS, *_LOCATIONS, "id", "url"))
+_CONTAINERS = (dict, list)
 _CLIENT_DATA = frozenset(
     (
         *("parameters", "parametersjsonschema", "inputschema", "outputschema", "inputexamples", "schema", "jsonschema"),
@@ -177,7 +179,7 @@ def _is_plain(name: str, value: Raw) -> bool:
             return not _OBJECT.search(value)
         return True
     spelling = _normalized(name)
-    if spelling in _ID_FIELDS or spelling in _ROLES or spelling in _LOCATIONS:
+    if spelling in _TELLING_NAMES:
         return False
     return spelling in _CLIENT_DATA or not _OBJECT.search(value)
 
@@ -229,19 +231,24 @@ class _Search:
     def __init__(self) -> None:
         self.places: list[Place] = []
         self._values = 0
+        self._names: dict[str, str] = {}  # each key, normalized
 
     def visit_object(self, parent: Fields, under: str, path: str) -> None:
         for key, value in parent.items():
-            if value is None and _normalized(key) not in _ROLES:
+            name = self._names.get(key)
+            if name is None:
+                name = self._names[key] = _normalized(key)
+            if name not in _TELLING_NAMES and not isinstance(value, _CONTAINERS):
+                continue
+            if value is None and name not in _ROLES:
                 continue
             inner_path = f"{path}.{key[:64]}" if path else key[:64]
             if under == "variables":  # a prompt template's, whose names the client chose
                 self._visit(value, "", inner_path)
             else:
-                self._visit_field(parent, key, under, inner_path)
+                self._visit_field(parent, key, name, under, inner_path)
 
-    def _visit_field(self, parent: Fields, key: str, under: str, path: str) -> None:
-        name = _normalized(key)
+    def _visit_field(self, parent: Fields, key: str, name: str, under: str, path: str) -> None:
         value = parent[key]
         if name in _ROLES:
             self._add(parent, key, _ROLES[name], Kind.EXTERNAL, path)
@@ -276,7 +283,7 @@ class _Search:
         elif isinstance(value, list):
             self._count(value)
             for index, item in enumerate(value):
-                if isinstance(item, dict | list):
+                if isinstance(item, _CONTAINERS):
                     self._visit(item, under, f"{path}[{index}]")
 
     def _count(self, values: list[Any]) -> None:
