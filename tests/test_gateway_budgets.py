@@ -273,3 +273,33 @@ def test_a_prompt_with_half_a_character_is_served(serve, gateway):
     body = b'{"model": "m", "stream": true, "messages": [{"role": "user", "content": "cut \\ud83d"}]}'
     assert gateway(pool("p", server)).send("POST", CHAT, body).status == 200
     assert server.calls[0].prompt == "cut \ufffd"
+
+
+def test_a_client_that_leaves_before_the_counts_is_charged_by_them(serve, gateway):
+    def counting_late(call):
+        call.send(HEAD + chunk(delta(content="fine") + delta("stop")))
+        until(lambda: has_left)
+        time.sleep(0.1)
+        call.send(chunk(usage(10, 5000) + DONE) + LAST_CHUNK)
+
+    has_left = False
+    door = budgeted(gateway, serve(counting_late), 1000)
+    connection = door.open("t")
+    reply = connection.getresponse()
+    reply.read1()
+    reply.close()
+    connection.close()
+    has_left = True
+    door.assert_nothing_is_held()
+    assert door.metric("spent_usd", name="t", period="day") == pytest.approx(10 * 3e-6 + 5000 * 15e-6)
+
+
+def test_a_failed_try_is_charged_for_what_its_backend_counted(serve, gateway):
+    choice = {"index": 0, "message": {"content": ""}, "finish_reason": "error"}
+    counts = {"prompt_tokens": 1000, "completion_tokens": 1000}
+    failing = serve(lambda call: call.answer(200, {"choices": [choice], "usage": counts}))
+    model = Model()
+    pools = pool("a", failing, **PRICES) + pool("b", serve(model), rank=2, **PRICES)
+    door = gateway(pools, section("tenants.t", budget="1000usd/day"))
+    assert is_whole(door.chat("t", length=5, stream=False))
+    assert door.metric("spent_usd", name="t", period="day") == pytest.approx(0.018 + model.billed_usd)

@@ -43,6 +43,15 @@ class Inner(msgspec.Struct, array_like=True, gc=False):
     is_pinned: bool = False
 
 
+class Surcharges(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What a request asks for that may cost more than text at the standard prices."""
+
+    tier: str | None = None
+    region: str | None = None
+    media: bool = False
+    long_cache: bool = False
+
+
 class Ask(_Message):
     """`input_tokens` is an estimate. `prefixes` name the prompt's openings, the shortest first."""
 
@@ -62,7 +71,7 @@ class Ask(_Message):
     most_input_tokens: int = 0  # an upper estimate
     reads_more: bool = False  # the backend may read input that is not in the body
     streams: bool = False
-    tier: str | None = None  # the service tier or speed that it asks for
+    surcharges: Surcharges = Surcharges()
 
 
 class Fault(msgspec.Struct, array_like=True, gc=False):
@@ -87,8 +96,11 @@ class Silent(_Message):
 
 
 class Failed(_Message):
+    """A try failed before any output went to the client. It has a `record` if the backend may bill for it."""
+
     ticket: str
     fault: Fault
+    record: Record | None = None
 
 
 class Metered(_Message):

@@ -40,6 +40,7 @@ class Quote(NamedTuple):
     prices: Prices
     ask: Ask
     most_input_tokens: int
+    pool_tier: str | None = None  # the service tier that the pool's settings put in every request
 
     def usd(self, output_tokens: int) -> float:
         """Returns the most that the body's input and this much output for each choice can cost."""
@@ -49,7 +50,8 @@ class Quote(NamedTuple):
         """Also allows for what the backend may read beyond the body."""
         if not self.ask.reads_more:
             return self.usd(output_tokens)
-        return self._price(self.most_input_tokens + _UNSEEN_INPUT, output_tokens)
+        tools_usd = _UNSEEN_TOOL_CALLS * self.prices.tool_call_ceiling()
+        return self._price(self.most_input_tokens + _UNSEEN_INPUT, output_tokens) + tools_usd
 
     def affordable(self, balance: Balance, longest: int) -> int:
         """Returns the most output, up to `longest`, that the balance can pay for. It is -1 if the input is too dear."""
@@ -68,7 +70,15 @@ class Quote(NamedTuple):
         return bisect.bisect_right(range(1, longest + 1), self.usd(0) + usd, key=self.usd)
 
     def _price(self, input_tokens: int, output_tokens: int) -> float:
-        return self.prices.ceiling(input_tokens, output_tokens * self.ask.choices)
+        surcharges = self.ask.surcharges
+        return self.prices.ceiling(
+            input_tokens,
+            output_tokens * self.ask.choices,
+            tier=self.pool_tier or surcharges.tier,
+            region=surcharges.region,
+            media=surcharges.media,
+            long_cache=surcharges.long_cache,
+        )
 
 
 class Plan(NamedTuple):

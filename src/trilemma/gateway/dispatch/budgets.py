@@ -83,7 +83,8 @@ class Budgets:
             return
         ask = ticket.ask
         usage = self._usage[ticket.account]
-        quote = Quote(prices, ask, int(max(ask.input_tokens, ask.most_input_tokens) * usage.input_factor))
+        most_input_tokens = int(max(ask.input_tokens, ask.most_input_tokens) * usage.input_factor)
+        quote = Quote(prices, ask, most_input_tokens, stop.group.pool.body.get("service_tier"))
         model = self._model(stop)
         balances = [self._balance(name) for name in accounts]
         plan = self._plan(ticket, stop, quote, model, balances)

@@ -105,7 +105,7 @@ class Dispatcher:
             elif isinstance(report, Recap):
                 self._recap(ticket, report.record)
             else:
-                self._fail_over(ticket, report.fault)
+                self._fail_over(ticket, report.fault, report.record)
             self._serve_the_queue()
 
     def tick(self) -> None:
@@ -407,13 +407,12 @@ class Dispatcher:
         failed = [earlier for earlier in ticket.tries if earlier.error]
         return len(failed) + more >= (self.setup.attempts or math.inf)
 
-    def _fail_over(self, ticket: Ticket, fault: Fault) -> None:
-        """A try that was given up on may still be billed, so its input is charged."""
+    def _fail_over(self, ticket: Ticket, fault: Fault, record: Record | None) -> None:
+        """Charges what a failed try used, and looks for another backend."""
         member = ticket.member
         assert member is not None
         learn_from(ticket, fault, None, self._clock(), self._say, is_shared=len(self.setup.tenants) > 1)
-        unanswered = Record(index=0, start_s=0.0, e2e_ms=0.0, input_tokens=ticket.ask.input_tokens)
-        used = use_of(ticket, unanswered if fault.kind is Failure.TIMEOUT else None, self.ledger)
+        used = use_of(ticket, record, self.ledger)
         ticket.wasted_usd += used.usd
         # A backend that worked on the request for so long shows that it takes longer. One that hung shows nothing.
         needed_s = self._clock() - ticket.placed_s

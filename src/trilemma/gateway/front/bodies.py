@@ -8,12 +8,13 @@ import msgspec
 from msgspec import Raw
 
 from trilemma.gateway.front.inputs import size_input
+from trilemma.gateway.messages import Surcharges
 from trilemma.gateway.problems import invalid
 from trilemma.wire.documents import UNREADABLE, without_half_characters
 
 DEEPEST, MOST_CONTAINERS, MOST_KEYS, MOST_FIELDS = 64, 100_000, 200_000, 256
 _SMALL = 500_000
-_LONGEST_TIER = 32
+_LONGEST_NAME = 32
 LONGEST_MODEL, MOST_CHOICES, MOST_OUTPUT = 256, 128, 10**7
 PROMPT_FIELDS = {"chat": "messages", "completions": "prompt", "responses": "input"}
 PROMPT_FIELDS |= {"embeddings": "input", "anthropic": "messages"}
@@ -39,6 +40,7 @@ class _Known(msgspec.Struct, gc=False):
     background: bool | None = None
     service_tier: Any = None
     speed: Any = None
+    inference_geo: Any = None
 
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -52,7 +54,7 @@ class Body:
 
     __slots__ = (
         *("api", "choices", "fields", "input_tokens", "model", "most_input_tokens", "output_tokens", "reads_more"),
-        *("size", "stream", "tier", "wants_usage"),
+        *("size", "stream", "surcharges", "wants_usage"),
     )
 
     def __init__(self, api: str, data: bytes, *, streams: bool = False) -> None:
@@ -79,8 +81,12 @@ class Body:
         self.input_tokens = size.tokens.likely
         self.most_input_tokens = size.tokens.most
         self.reads_more = size.reads_more
-        tier = known.speed or known.service_tier
-        self.tier = tier[:_LONGEST_TIER] if isinstance(tier, str) else None
+        self.surcharges = Surcharges(
+            tier=_name(known.speed if known.speed == "fast" else known.service_tier),
+            region=_name(known.inference_geo),
+            media=size.has_media or "modalities" in self.fields,
+            long_cache=b'"ttl"' in data,
+        )
         if self.stream and known.stream is None:
             self.fields["stream"] = Raw(b"true")
 
@@ -166,6 +172,10 @@ def check_nesting(data: bytes) -> None:
             return
     if brackets:
         raise invalid(f"A request may be nested {DEEPEST} deep.")
+
+
+def _name(value: Any) -> str | None:
+    return value[:_LONGEST_NAME] if isinstance(value, str) else None
 
 
 def _prompts_in(prompt: Raw) -> int:

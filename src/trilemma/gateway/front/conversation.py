@@ -18,14 +18,13 @@ from trilemma.gateway.front.inner import InnerCall
 from trilemma.gateway.front.passage import (
     KEEP_ALIVE_S,
     MAX_WAIT_HEADER,
-    ClientSink,
     Passage,
-    Sink,
     given_up,
     max_wait_s_in,
     new_ticket,
     trace_of,
 )
+from trilemma.gateway.front.sinks import NOWHERE, ClientSink, Sink
 from trilemma.gateway.isolation.requests import isolate
 from trilemma.gateway.messages import Abandon, Admit, Concluded, Enter, Grant, Inner, Left, Refusal, Trace, span_id
 from trilemma.gateway.problems import OUR_FAULT, STOPPING, Problem, ProblemError, no_such_model, overloaded
@@ -146,7 +145,7 @@ class Conversation:
         if self.ticket not in self._context.passages or self._has_ended:
             return
         if self._has_begun and self._reply.finish_reason and self._choices == 1:  # the call is about to end by itself
-            self._sink = _NOWHERE
+            self._sink = NOWHERE
             self._caught_up.set()
             return
         awaited_first = self._wants_a_stream and not self._has_begun
@@ -258,24 +257,6 @@ class Conversation:
         self._context.release(self._tenant.name, self._size)
         self._turn = self._task = None
         self._context.send(Concluded(self.ticket, self._story))
-
-
-class _Nowhere:
-    def answer(self, status: int, headers: dict[str, str], body: bytes) -> None: ...
-
-    def refuse(self, problem: Problem, headers: dict[str, str]) -> None: ...
-
-    def begin(self, headers: dict[str, str], data: bytes, *, last: bool) -> None: ...
-
-    def write(self, data: bytes) -> bool:
-        return False
-
-    def end(self, data: bytes, problem: Problem | None) -> None: ...
-
-    def drop(self) -> None: ...
-
-
-_NOWHERE = _Nowhere()
 
 
 def _problem_of(error: Exception) -> Problem:

@@ -15,6 +15,7 @@ class InputSize(NamedTuple):
 
     tokens: TokenEstimate
     reads_more: bool
+    has_media: bool = False
 
 
 _IMAGE = TokenEstimate(1000, 5000)
@@ -51,7 +52,7 @@ def size_input(data: bytes, fields: dict[str, Any], prompt_field: str) -> InputS
     media.take_out(prompt)
     text = estimate_tokens(msgspec.json.encode(fields | {prompt_field: prompt}))
     tokens = TokenEstimate(text.likely + media.likely, text.most + media.most)
-    return InputSize(tokens, reads_more or media.is_elsewhere)
+    return InputSize(tokens, reads_more or media.is_elsewhere, has_media=media.most > 0)
 
 
 class _Media:

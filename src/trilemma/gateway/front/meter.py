@@ -6,6 +6,8 @@ from trilemma.gateway.front.tokens import estimate_tokens
 from trilemma.wire.reply import Reply
 
 _BYTES_A_TOKEN = 4
+_NEARLY = 0.95
+_LARGE_CAP = 16_384  # many models write less, and each server has its own words for that
 _LENGTH_FINISHES = ("length", "max_tokens", "max_output_tokens")
 _TOO_LARGE = re.compile(
     r"context (length|size|window|limit)|max_model_len|max\w*tokens.{0,120}(too large|must be <|less than|at most"
@@ -47,10 +49,14 @@ class Meter:
         return max(reply.usage.output or 0, len(reply.output_times), from_text)
 
 
-def ended_by_length(reply: Reply) -> bool:
-    return (reply.finish_reason or "").lower() in _LENGTH_FINISHES
+def reached_cap(reply: Reply, cap: int) -> bool:
+    """Says whether a reply was ended by this limit on output, and not by a lower one."""
+    is_shortened = (reply.finish_reason or "").lower() in _LENGTH_FINISHES
+    return is_shortened and (reply.usage.output is None or reply.usage.output >= cap * _NEARLY)
 
 
-def refuses_a_large_limit(message: str) -> bool:
-    """Says whether a backend's error is about a limit on output above what the model could write."""
-    return bool(_TOO_LARGE.search(message)) and not _TOO_SMALL.search(message)
+def may_refuse_cap(message: str, cap: int) -> bool:
+    """Says whether a backend's refusal may be about this limit being above what the model can write."""
+    if _TOO_SMALL.search(message):
+        return False
+    return cap > _LARGE_CAP or bool(_TOO_LARGE.search(message))

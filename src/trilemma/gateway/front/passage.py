@@ -9,7 +9,6 @@ import random
 import re
 from collections.abc import Mapping
 from time import monotonic
-from typing import Protocol, runtime_checkable
 
 from trilemma.errors import InputError
 from trilemma.gateway import messages
@@ -18,11 +17,12 @@ from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.degrading import cap, degrade
 from trilemma.gateway.front.faults import problem_of
-from trilemma.gateway.front.meter import Meter, ended_by_length, refuses_a_large_limit
+from trilemma.gateway.front.meter import Meter, may_refuse_cap, reached_cap
 from trilemma.gateway.front.outbound import Destination
 from trilemma.gateway.front.patience import patience_s
 from trilemma.gateway.front.relays import Relay, Translated, Verbatim
 from trilemma.gateway.front.sealing import SealingRelay
+from trilemma.gateway.front.sinks import NOWHERE, ClientSink, Sink
 from trilemma.gateway.isolation.requests import IsolatedRequest, isolate
 from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Metered, Recap, Silent, Trace, span_id
 from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model, overloaded
@@ -46,31 +46,6 @@ _BUDGET_CAP = "budget-cap"
 _NO_SECOND_TRY = overloaded("no_backend", "The request needed a second try, and no back end could take it.")
 _PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta", "openai-beta")
 _TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
-
-
-class Sink(Protocol):
-    """Where the reply goes. One of `answer`, `refuse`, `end` and `drop` comes last."""
-
-    def answer(self, status: int, headers: dict[str, str], body: bytes) -> None: ...
-
-    def refuse(self, problem: Problem, headers: dict[str, str]) -> None: ...
-
-    def begin(self, headers: dict[str, str], data: bytes, *, last: bool) -> None: ...
-
-    def write(self, data: bytes) -> bool:
-        """Whether the client is behind. If so, it calls `on_caught_up` later."""
-
-    def end(self, data: bytes, problem: Problem | None) -> None: ...
-
-    def drop(self) -> None: ...
-
-
-@runtime_checkable
-class ClientSink(Protocol):
-    """A sink that a client reads, unlike that of an assistant's own call."""
-
-    def keep_alive(self, headers: dict[str, str]) -> None:
-        """Shows the client of a silent stream that it is still being served. Any method of a Sink may follow."""
 
 
 class Passage:
@@ -119,7 +94,7 @@ class Passage:
         ask.most_input_tokens = body.most_input_tokens
         ask.reads_more = body.reads_more
         ask.streams = body.stream
-        ask.tier = body.tier
+        ask.surcharges = body.surcharges
         if self._isolated:
             ask.holders = self._isolated.holders
         if context.wants_prefixes:
@@ -169,13 +144,11 @@ class Passage:
     def on_complete(self, data: bytes, *, is_empty: bool) -> None:
         """The slot is freed first, or a client's very next request could meet its own limit."""
         assert self._attempt is not None and self._body is not None
-        if _BUDGET_CAP in self._applied:
-            if not ended_by_length(self._attempt.relay.reply):
+        if budget_cap := self._budget_cap:
+            if not reached_cap(self._attempt.relay.reply, budget_cap):
                 self._applied.remove(_BUDGET_CAP)
             elif self._grant and self._grant.is_provisional and not self._has_begun:
-                record = Record(index=0, start_s=0.0, e2e_ms=0.0, asked_input_tokens=self._body.input_tokens)
-                _note_use(record, self._attempt, self._arrived_s, None)
-                self._recap(record)
+                self._recap(self._record_of_try(None))
                 return
         if self._isolated and not self._has_begun:
             self._isolated.note_served(monotonic())
@@ -203,7 +176,7 @@ class Passage:
             self.refuse(problem, unsent)
         elif fault.cause is not Cause.CLIENT:
             self._go_elsewhere(fault, problem)
-        elif _BUDGET_CAP in self._applied and refuses_a_large_limit(fault.message):
+        elif self._budget_cap and may_refuse_cap(fault.message, self._budget_cap):
             self._recap(None)
         elif self._grant and self._grant.is_overflow:
             fault.cause = Cause.UNSUPPORTED
@@ -216,7 +189,11 @@ class Passage:
         if self.ticket not in self._context.passages:
             return
         if attempt and attempt.relay.reply.finish_reason and self._body and self._body.choices == 1 and self._has_begun:
-            self._finish(200, None, None)
+            if attempt.relay.reply.usage.output is None:  # the counts are about to come, and the bill needs them
+                self._sink = NOWHERE
+                self.on_caught_up()
+            else:
+                self._finish(200, None, None)
             return
         awaits_first = not self._has_begun and self._body is not None and self._body.stream
         self._finish(200 if self._has_begun else None, *given_up(tenant, waited_s, awaits_first))
@@ -330,6 +307,19 @@ class Passage:
         self._attempt.start(lambda: self._relay(destination, body, grant.model))
         self._meter = Meter(self._attempt.relay.reply, grant.meter_step) if grant.meter_step else None
 
+    @property
+    def _budget_cap(self) -> int | None:
+        """Returns the budget's limit on this try's output, if that is below the request's own."""
+        return self._grant.output_cap if self._grant and _BUDGET_CAP in self._applied else None
+
+    def _record_of_try(self, fault: Fault | None) -> Record | None:
+        """Returns what a try that is not the last has used, or None if it costs nothing."""
+        if self._attempt is None or self._body is None:
+            return None
+        record = Record(index=0, start_s=0.0, e2e_ms=0.0, asked_input_tokens=self._body.input_tokens)
+        _note_use(record, self._attempt, self._arrived_s, fault)
+        return None if record.input_tokens is None else record
+
     def _recap(self, record: Record | None) -> None:
         """Asks for another try, since the budget's limit on output was too low for the reply or too high to send."""
         self._attempt = None
@@ -350,8 +340,9 @@ class Passage:
         """A back end that failed says more than another's not having the model."""
         if self._problem is None or fault.cause is not Cause.UNSUPPORTED:
             self._fault, self._problem = fault, problem
+        record = self._record_of_try(fault)
         self._attempt, self._applied = None, []
-        self._context.send(Failed(self.ticket, fault))
+        self._context.send(Failed(self.ticket, fault, record))
 
     def _headers(self) -> dict[str, str]:
         headers, attempt = {"x-request-id": self.ticket}, self._attempt
