@@ -308,6 +308,15 @@ def test_salts_and_ids_hold_across_workers_restarts_gateways_and_new_keys(serve,
     assert respond(stranger, "hr").status == 200 and len(set(salts(server))) == 2
 
 
+def test_only_its_owner_may_use_an_id_as_the_backend_spelled_it(serve, started):
+    stores = [Store(), Store()]
+    door = started(Spawned(pool("p", *map(serve, stores)) + TENANTS + section("server", workers=2)))
+    respond(door, "hr")
+    [made] = [name for store in stores for name in store.ids if name.startswith("resp_")]
+    assert {respond(door, "hr", previous_response_id=made).status for _ in range(8)} == {200}
+    assert {respond(door, "shop", previous_response_id=made).code for _ in range(8)} == {"unknown_id"}
+
+
 def test_a_file_of_keys_without_a_secret_gives_one_that_no_single_tenant_knows():
     file = Path(shutil.copy(SAMPLE_KEYS, "keys.json"))
     stored = json.loads(file.read_text())

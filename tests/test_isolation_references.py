@@ -13,6 +13,7 @@ from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.relays import Verbatim
 from trilemma.gateway.front.sealing import SealingRelay
 from trilemma.gateway.isolation import references
+from trilemma.gateway.isolation.recent import RecentIds
 from trilemma.gateway.isolation.requests import isolate
 from trilemma.gateway.isolation.tenants import Isolation
 from trilemma.gateway.problems import ProblemError
@@ -26,7 +27,7 @@ def isolation(tmp_path_factory):
     file = Path(tmp_path_factory.mktemp("isolation"), "gateway.toml")
     tenants = section("tenants.a") + section("tenants.b", stored_ids=["s3://docs/b/*", "file-granted"])
     file.write_text(pool("p", "http://127.0.0.1:1") + tenants)
-    return Isolation(load(file, {}).setup, "secret", print)
+    return Isolation(load(file, {}).setup, "secret", print, RecentIds(lambda made: None))
 
 
 def isolated(isolation, data, tenant="a"):

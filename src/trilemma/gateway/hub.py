@@ -22,6 +22,7 @@ from trilemma.gateway.messages import (
     Drain,
     Enter,
     Left,
+    Made,
     Order,
     Query,
     Ready,
@@ -38,7 +39,7 @@ from trilemma.gateway.problems import OUR_FAULT
 from trilemma.gateway.setup import Loaded, Setup
 
 _TICK_S, _TICKS_A_ROUND = 0.05, 10
-_NOT_OF_A_TICKET = (Turned, Query, Ready, Enter, Left, Concluded, Said)
+_NOT_OF_A_TICKET = (Turned, Query, Ready, Enter, Left, Concluded, Said, Made)
 _NEED_A_RESTART = {"server": "server", "sharing": "valkey", "recording": "records", "tracing": "tracing"}
 
 
@@ -129,6 +130,9 @@ class Hub:
             self.visits.receive(worker, report)
         elif isinstance(report, Said):
             self.say(report.text)
+        elif isinstance(report, Made):
+            for other in self._workers - {worker}:
+                other.tell(report)
         elif isinstance(report, Turned):
             self._observer.metrics.turned_away[report.status] += 1
         elif isinstance(report, Query):

@@ -156,6 +156,16 @@ class Said(_Message):
     text: str
 
 
+class Made(_Message):
+    """A tenant's reply named a new stored thing, on the backend with these tags. Every other worker is told too."""
+
+    tenant: str
+    id: str
+    kind: str
+    address: str
+    pool: str
+
+
 class Turned(_Message):
     """A request without a valid key, or one that was not HTTP, was turned away."""
 
@@ -240,8 +250,8 @@ class Drain(_Message):
 
 
 TicketReport = Ask | Began | Silent | Failed | Metered | Recap | Finished
-Report = TicketReport | Turned | Query | Ready | Enter | Left | Concluded | Said
-Order = Grant | Admit | Refusal | Abandon | Page | Configure | Renew | Drain
+Report = TicketReport | Turned | Query | Ready | Enter | Left | Concluded | Said | Made
+Order = Grant | Admit | Refusal | Abandon | Page | Configure | Renew | Drain | Made
 
 
 class ToWorker(Protocol):

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from trilemma.gateway.front.assistants import Assistants
 from trilemma.gateway.front.outbound import Destination
+from trilemma.gateway.isolation.recent import RecentIds
 from trilemma.gateway.isolation.tenants import Isolation
 from trilemma.gateway.keys import hashed
 from trilemma.gateway.messages import Abandon, Admit, Grant, Refusal, Renew, Report, Said
@@ -28,6 +29,7 @@ class Context:
         self.destinations: dict[str, Destination] = {}
         self.buffered, self._buffered_by, self.is_draining = 0, dict[str, int](), False
         self.output_s: dict[str, float] = {}  # when each backend last gave output for a stream of this worker
+        self.recent_ids = RecentIds(send)
         self.is_stopped = False  # the drain is over
         self._renewal, self.assistants = Renew({}, {}), Assistants(send)
         self.configure(setup)
@@ -36,7 +38,7 @@ class Context:
         """Connections to a back end that has not changed are kept."""
         self.setup, before, self.destinations = setup, self.destinations, {}
         self._anyone, self._accepted = setup.tenants.get(NOBODY), dict[str | None, Tenant]()
-        self.isolation = Isolation(setup, self._renewal.secret, self._say)
+        self.isolation = Isolation(setup, self._renewal.secret, self._say, self.recent_ids)
         self.wants_prefixes = any(pool.balancer is Balancer.PREFIX_AFFINITY for pool in setup.pools)
         for pool, backend in ((own, backend) for own in setup.pools for backend in own.backends):
             known = before.get(backend.name)
@@ -53,7 +55,7 @@ class Context:
 
     def renew(self, renewal: Renew) -> None:
         if renewal.secret != self._renewal.secret:
-            self.isolation = Isolation(self.setup, renewal.secret, self._say)
+            self.isolation = Isolation(self.setup, renewal.secret, self._say, self.recent_ids)
         self._renewal, self._accepted = renewal, {}
         for destination in self.destinations.values():
             destination.renew(renewal.access[destination.pool.name])

@@ -13,7 +13,7 @@ from trilemma.gateway.front.accepting import Acceptor
 from trilemma.gateway.front.clients import Client
 from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.routes import Routes
-from trilemma.gateway.messages import Configure, Drain, Order, Page, Ready, Renew, Report
+from trilemma.gateway.messages import Configure, Drain, Made, Order, Page, Ready, Renew, Report
 from trilemma.gateway.problems import OUR_FAULT, STOPPING
 from trilemma.gateway.setup import Server, Setup
 
@@ -49,6 +49,8 @@ class Worker:
         elif isinstance(order, Renew):
             self.context.renew(order)
             self._has_keys.set()
+        elif isinstance(order, Made):
+            self.context.recent_ids.add(order)
         elif isinstance(order, Drain):
             self._stop_by_s = min(
                 self._stop_by_s, monotonic() + self.context.setup.bounds.drain_s * (not order.at_once)

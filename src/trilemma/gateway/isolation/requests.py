@@ -183,7 +183,7 @@ class IsolatedRequest:
         """Returns the backend or the pools that the id binds the request to, if any."""
         scope = self._scope
         client_id = place.value if isinstance(place.value, str) else ""
-        if unsealed := scope.sealer.unseal(client_id, place.kind):
+        if unsealed := scope.sealer.unseal(client_id, place.kind) or self._recently_made(client_id, place.kind):
             self._client_ids[unsealed.id, place.kind] = client_id
             place.parent[place.key] = unsealed.id
             if place.role is Role.LABEL:
@@ -200,6 +200,10 @@ class IsolatedRequest:
             self._remove(place)
             return None
         raise ProblemError(_unknown_id(place.path))
+
+    def _recently_made(self, backend_id: str, kind: Kind) -> Unsealed | None:
+        holder = self._isolation.recent_ids.holder_of(self._scope.tenant.name, backend_id, kind)
+        return None if holder is None else Unsealed(backend_id, holder)
 
     def _pin(self, holding: Holder | tuple[str, ...], path: str) -> None:
         pools = self._isolation.pools_serving(self._model)
@@ -235,6 +239,7 @@ class IsolatedRequest:
         # A client knows a file that was made elsewhere by the backend's id, and matches citations against that.
         if kind is Kind.FILE and (self._scope.is_trusted or self._scope.granting_pools(backend_id)):
             return backend_id
+        self._isolation.recent_ids.note(self._scope.tenant.name, backend_id, kind, holder)
         return self._scope.sealer.seal(backend_id, kind, holder)
 
 

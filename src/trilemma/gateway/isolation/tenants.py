@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
+from trilemma.gateway.isolation.recent import RecentIds
 from trilemma.gateway.isolation.salts import SaltSupport, salt_of
 from trilemma.gateway.isolation.seals import Holder, Sealer, digest, holder_of
 from trilemma.gateway.setup import ANY_POOL, Pool, Setup, Tenant
@@ -56,8 +57,9 @@ class _Grants(NamedTuple):
 class Isolation:
     """It is made anew when the settings or the secret change. `say` writes to the operator's log."""
 
-    def __init__(self, setup: Setup, secret: str, say: Callable[[str], None]) -> None:
+    def __init__(self, setup: Setup, secret: str, say: Callable[[str], None], recent_ids: RecentIds) -> None:
         self.setup = setup
+        self.recent_ids = recent_ids
         self.salt_support = SaltSupport()
         self._secret = secret if setup.needs_keys else ""  # an operator's new key must not void the ids
         self._say = say
