@@ -64,8 +64,8 @@ class Assistant:
         """Writes the reply but for its last part, which it returns. Raises StageError, CallError or OverloadedError."""
         settings, story = self.settings, turn.story
         story.is_sampled = random.random() < settings.scored_share
-        if settings.needs_local_work and QUICK.backlog_s > settings.max_backlog_s * (1 + turn.asker.goes_first):
-            raise OverloadedError
+        if settings.needs_local_work:
+            self._admit(turn)
         if settings.guards:
             turn.fields["messages"] = without_refused(turn.fields["messages"], settings.refusal)
         turn.messages, turn.plugins = turn.fields["messages"], {own.name for own in settings.plugins if own.always_runs}
@@ -89,6 +89,18 @@ class Assistant:
         if story.is_sampled and self._scoring and self._scoring_now < MOST_SCORING:
             turn.go_on(self._score(turn, answer, self._scoring))
         return rest
+
+    def _admit(self, turn: Turn) -> None:
+        """Raises OverloadedError if the local models are behind, or leave the loop too little CPU to read in time."""
+        allowed_s = self.settings.max_backlog_s
+        if turn.asker.goes_first:
+            allowed_s *= 2
+        delay_s = QUICK.backlog_s
+        if QUICK.is_busy:
+            delay_s += turn.waited_s
+        if delay_s > allowed_s:
+            raise OverloadedError
+        QUICK.announce()
 
     def _steps(self) -> Iterator[tuple[str, Step]]:
         settings = self.settings

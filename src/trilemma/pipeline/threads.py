@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,19 +22,44 @@ T = TypeVar("T")
 MOST_CALLS = 64
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _WEIGHT = 0.1
+_TURNS_TO_SUBMIT = 2
+_NICENESS = 5  # a third of the loop's share. With less, a thread that holds the GIL would keep the loop waiting
+
+
+def _lower_priority() -> None:
+    """Lets the event loop go first when cores are short. Only on Linux does a thread have its own priority."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.nice(_NICENESS)
 
 
 class Pool:
     """Work that is cancelled before it starts is never done."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._threads = size, ThreadPoolExecutor(size)
+        self._size, self._threads = size, ThreadPoolExecutor(size, initializer=_lower_priority)
         self._open, self.usual_s = set[Future[Any]](), 0.0
+        self._announced = 0
 
     @property
     def backlog_s(self) -> float:
         """About how long new work would wait."""
-        return max(0, len(self._open) + 1 - self._size) * self.usual_s / self._size
+        return max(0, len(self._open) + self._announced + 1 - self._size) * self.usual_s / self._size
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open)
+
+    def announce(self) -> None:
+        """Counts a job that is a few turns of the loop away, or a burst of requests would all see no backlog."""
+        self._announced += 1
+        self._withdraw(_TURNS_TO_SUBMIT)
+
+    def _withdraw(self, turns: int) -> None:
+        if turns:
+            asyncio.get_running_loop().call_soon(self._withdraw, turns - 1)
+        else:
+            self._announced -= 1
 
     def run(self, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
         self._open.add(job := self._threads.submit(self._timed, work, *arguments))

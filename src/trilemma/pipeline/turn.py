@@ -49,6 +49,7 @@ class Turn:
     clock: Callable[[], float]
     story: Story
     reliefs: frozenset[Relief] = frozenset()
+    waited_s: float = 0.0  # from its arrival until the assistant got it
     may_reuse: bool = True
     may_store: bool = True
     messages: list[Fields] = field(default_factory=list)

@@ -187,7 +187,8 @@ class Conversation:
 
     async def _run(self, turn: Turn) -> None:
         try:
-            if is_read_too_late(self._tenant, monotonic() - self._arrived_s):
+            turn.waited_s = monotonic() - self._arrived_s
+            if is_read_too_late(self._tenant, turn.waited_s):
                 raise ProblemError(READ_TOO_LATE)
             name = self._hosted.settings.name  # a reload may have come while it was being admitted
             if (hosted := self._context.assistants.hosted.get(name)) is None:
