@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import socket
 import time
 
+import psutil
 import pytest
 import trustme
 import uvloop
@@ -16,6 +18,7 @@ from tests.gateways import Valkey, pool, section, until
 from tests.test_gateway_valkey import pytestmark as needs_valkey
 from trilemma.gateway.upstream import Upstream
 from trilemma.jobs.serving.config import load
+from trilemma.net.dialing import Dialer
 from trilemma.net.route import NetError
 from trilemma.net.stores import STORE_ERRORS, Store
 from trilemma.pipeline import settings
@@ -89,6 +92,39 @@ def test_a_backend_without_a_live_address_is_an_error(tmp_path, monkeypatch, por
         with pytest.raises(NetError) as raised:
             uvloop.run(upstream.connect())
         assert words in raised.value.message
+
+
+def test_a_race_leaves_no_socket_and_no_reference_cycle_however_it_ends(ports, silent_port):
+    async def dial(turns):
+        task = asyncio.create_task(Dialer().connect("localhost", 1, 0.002))
+        for turn in range(turns):
+            await asyncio.sleep(0.001 if turn > 15 else 0)
+        was_cancelled = task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() == was_cancelled
+        if not was_cancelled and task.exception() is None:
+            task.result().close()
+
+    async def count_leftovers(live_port):
+        closed_port = free_port()
+        await asyncio.sleep(0.01)
+        descriptors = psutil.Process().num_fds()
+        gc.collect()
+        for listed in ([closed_port], [closed_port] * 2, [silent_port] * 2, [silent_port, closed_port, live_port]):
+            ports[:] = listed
+            for turns in range(25):
+                await dial(turns)
+        await asyncio.sleep(0.01)
+        return psutil.Process().num_fds() - descriptors, gc.collect()
+
+    gc.disable()
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            sockets, garbage = uvloop.run(count_leftovers(listener.getsockname()[1]))
+    finally:
+        gc.enable()
+    assert sockets <= 1  # the loop keeps one descriptor in reserve from its first connection on
+    assert garbage == 0
 
 
 @needs_valkey

@@ -147,7 +147,8 @@ class BudgetFile:
         for offset in (*freed, *range(end, end + blank_slots * SLOT_BYTES, SLOT_BYTES)):
             if not content.startswith(_BLANK_SLOT, offset):
                 return
-        self._fd = os.open(self.path, os.O_WRONLY)
+        with contextlib.suppress(PermissionError):  # a read-only file can still be replaced
+            self._fd = os.open(self.path, os.O_WRONLY)
         self._places = places
         self._freed[SLOT_BYTES] = freed
         self._end = end

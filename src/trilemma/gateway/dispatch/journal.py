@@ -94,9 +94,8 @@ class Journal:
 
     def write_changes(self) -> None:
         """Writes what has changed. It runs in the writer's thread."""
-        self._collect()
         try:
-            self._write_unsaved()
+            self._write(self._collect())
         except OSError as error:
             self._note_failure(error)
 
@@ -143,17 +142,21 @@ class Journal:
             self._note_failure(error)
         self._top_up_reserve()
 
-    def _collect(self) -> None:
+    def _collect(self) -> list[Counter]:
+        """Moves the counters that have changed to the writer's backlog, and returns them."""
+        changed: dict[Counter, None] = {}
         while self._changed:
             counter = self._changed.popleft()
             self._queued.discard(counter)  # before its value is read, so that no later change is missed
-            self._counters[counter] = None
-            self._unsaved[counter] = None
+            changed[counter] = None
+        self._counters.update(changed)
+        self._unsaved.update(changed)
+        return list(changed)
 
-    def _write_unsaved(self) -> None:
+    def _write(self, counters: list[Counter]) -> None:
         """Writes every line that it can, because one that has no room must not hold back those that have a place."""
         failure = None
-        for counter in list(self._unsaved):
+        for counter in counters:
             try:
                 self._file.write(counter)
             except OSError as error:
@@ -172,7 +175,7 @@ class Journal:
         if self._file.is_in_place():
             with contextlib.suppress(OSError):
                 self._erase_expired()
-                self._write_unsaved()
+                self._write(list(self._unsaved))
                 if not self._sync_has_failed:
                     return
         self._file.rewrite(self._counters, self.gateways)

@@ -42,7 +42,7 @@ _REFRESHED_A_SECOND = 100
 _KEEP_S = 62 * 86_400
 _MOST_ASKS_IN_A_BATCH = 500  # of one account
 _MOST_REPORTS_IN_A_BATCH = 50  # beside those that have asks
-_MOST_COUNTERS_IN_A_BATCH = 5_000
+_MOST_COMPLETE_IN_A_BATCH = 5  # of those, since each may have thousands of counters
 _ROUNDING = 1e-9
 _SCRIPT = files(__package__).joinpath("shared.lua").read_text()
 _Asks = dict[str, list[tuple[Amount, Then]]]
@@ -186,12 +186,13 @@ class SharedLedger(Ledger):
     def _next_batch(self, asks: _Asks) -> Batch:
         """Limits a batch's size, so that it neither stalls the event loop nor outlasts the timeout."""
         reports = [self._report(name, [wanted for wanted, _ in waiting]) for name, waiting in asks.items()]
-        counters = 0
+        complete = 0
         for name in list(itertools.islice(self._due, _MOST_REPORTS_IN_A_BATCH)):
-            if counters >= _MOST_COUNTERS_IN_A_BATCH:
+            if name not in self._reconciled:
+                complete += 1
+            if complete > _MOST_COMPLETE_IN_A_BATCH:
                 break
             reports.append(self._report(name, []))
-            counters += sum(len(period.counters) for period in reports[-1].periods)
         self._batches += 1
         return Batch(
             prefix=self._prefix,
