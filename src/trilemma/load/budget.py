@@ -1,15 +1,14 @@
 """Keeps a run under --max-spend: a request or a whole task is dealt only if its worst case still fits."""
 
 from collections.abc import Mapping
-from operator import attrgetter
 
-from trilemma.prices.rates import PRICED_TOKENS, Prices
+from trilemma.prices.charging import price_of_record
+from trilemma.prices.rates import Prices
 from trilemma.records.record import TEMPLATE_TOKENS, Record
 from trilemma.workload.request import Request
 
 # Until a server has counted a prompt, allow for its chat template and for words that it splits.
 _INPUT_MARGIN = 1.1
-_counts_of = attrgetter(*(f"{kind}_tokens" for kind in PRICED_TOKENS))
 
 
 class Budget:
@@ -52,11 +51,11 @@ class Budget:
         return self.committed_usd + self._reserved_usd * self._overrun > self._limit * (1 + 1e-9)
 
     def settle(self, records: list[Record]) -> None:
-        for segment, prices in self._prices.items():
-            if prices is not None and (own := [record for record in records if record.segment == segment]):
-                rows = [(self._started_unix + record.start_s, *(n or 0 for n in _counts_of(record))) for record in own]
-                for record, cost in zip(own, prices.cost(*zip(*rows, strict=True)).tolist(), strict=True):
-                    self._settle(record, cost)
+        for record in records:
+            prices = self._prices.get(record.segment)
+            priced = price_of_record(prices, self._started_unix + record.start_s, record)
+            if priced is not None:
+                self._settle(record, priced.usd)
 
     def _settle(self, record: Record, cost: float) -> None:
         worst, earlier = self._reserved.pop(record.index, (0.0, 0.0))

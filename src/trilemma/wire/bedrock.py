@@ -9,7 +9,7 @@ from trilemma.records.record import Failure
 from trilemma.wire import finishes
 from trilemma.wire.ask import Fields
 from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, milliseconds
-from trilemma.wire.reply import Reply, Usage
+from trilemma.wire.reply import Reply, Usage, converted
 
 
 class _Piece(msgspec.Struct, gc=False, rename="camel"):
@@ -41,9 +41,24 @@ class _CacheDetail(msgspec.Struct, gc=False, rename="camel"):
 class _Usage(msgspec.Struct, gc=False, rename="camel"):
     input_tokens: Count = None
     output_tokens: Count = None
+    total_tokens: Count = None
     cache_read_input_tokens: Count = None
     cache_write_input_tokens: Count = None
     cache_details: list[_CacheDetail] | None = None
+
+
+class _Service(msgspec.Struct, gc=False):
+    type: Any = None
+    latency: Any = None
+
+
+class _Router(msgspec.Struct, gc=False, rename="camel"):
+    invoked_model_id: str = ""
+
+
+class _Trace(msgspec.Struct, gc=False, rename="camel"):
+    guardrail: Any = None
+    prompt_router: _Router | None = None
 
 
 class _Event(msgspec.Struct, gc=False, rename="camel"):
@@ -53,7 +68,10 @@ class _Event(msgspec.Struct, gc=False, rename="camel"):
     start: _Block | None = None
     output: _Output | None = None
     stop_reason: str | None = None
-    usage: _Usage | None = None
+    usage: dict[str, Any] | None = None
+    service_tier: _Service | None = None
+    performance_config: _Service | None = None
+    trace: _Trace | None = None
     metrics: Any = None
 
 
@@ -99,8 +117,10 @@ class BedrockReply(Reply):
             (named_at, name), self._named_call = self._named_call, None
             self.take_output(max([named_at, *self.output_times[-1:]]), call=name)
         self.finish_reason = event.stop_reason or self.finish_reason
-        if event.usage:
-            self._count(event.usage)
+        if event.usage is not None:
+            self._count(converted(event.usage, _Usage))
+            self.served.note_usage(event.usage)
+            self._note_service(event)
             self.timing.total, self.end_marked = milliseconds(event.metrics, "latencyMs"), bool(self.finish_reason)
         finishes.check_finish(self.finish_reason, finishes.BEDROCK)
 
@@ -127,9 +147,22 @@ class BedrockReply(Reply):
         self._named_call = None if call else self._named_call
         self.take_output(at, block.text or "", (reasoning.reasoning_text or reasoning).text or "", call)
 
+    def _note_service(self, event: _Event) -> None:
+        served = self.served
+        if event.service_tier:
+            served.tier = event.service_tier.type
+        if event.performance_config:
+            served.speed = event.performance_config.latency
+        if event.trace and event.trace.prompt_router:
+            served.model = event.trace.prompt_router.invoked_model_id.rpartition("/")[2]
+        if event.trace and event.trace.guardrail:
+            served.count_tool("guardrail_checks")
+
     def _count(self, theirs: _Usage) -> None:
         """Cached input is counted beside the rest."""
         cached, written = theirs.cache_read_input_tokens, theirs.cache_write_input_tokens
         hour = sum(detail.input_tokens or 0 for detail in theirs.cache_details or () if detail.ttl == "1h")
         input = (theirs.input_tokens or 0) + (cached or 0) + (written or 0)
         self.usage = Usage(input or None, theirs.output_tokens or None, cached, written, hour or None)
+        if input and theirs.output_tokens:
+            self.usage.unexplained = max(0, (theirs.total_tokens or 0) - input - theirs.output_tokens)

@@ -8,7 +8,7 @@ import msgspec
 from trilemma.records.record import Failure
 from trilemma.wire.ask import Ask, Fields
 from trilemma.wire.documents import UNREADABLE, Count, ReplyError, error_text, excerpt, stream_error
-from trilemma.wire.reply import Reply
+from trilemma.wire.reply import Reply, converted
 
 
 def fields_of(ask: Ask, stream: bool) -> Fields:
@@ -26,7 +26,8 @@ class _Usage(msgspec.Struct, gc=False):
 
 class _Embeddings(msgspec.Struct, gc=False):
     data: list[_Item] | None = None
-    usage: _Usage | None = None
+    usage: dict[str, Any] | None = None
+    model: Any = None
     error: Any = None
 
 
@@ -52,8 +53,11 @@ class EmbeddingsReply(Reply):
             raise stream_error(data)
         if reply.data is None:
             raise ReplyError(Failure.MALFORMED, f"the reply has no embeddings: {error_text(data)}")
+        self.served.model = reply.model
         if reply.usage:
-            self.usage.input = reply.usage.prompt_tokens or reply.usage.total_tokens or None
+            counts = converted(reply.usage, _Usage)
+            self.usage.input = counts.prompt_tokens or counts.total_tokens or None
+            self.served.note_usage(reply.usage)
         self.characters = vectors = sum(map(_is_vector, reply.data))
         if vectors and vectors != (inputs := self._inputs or len(reply.data)):
             raise ReplyError(Failure.MALFORMED, f"the reply holds {vectors:,} embeddings for {inputs:,} inputs")

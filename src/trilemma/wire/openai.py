@@ -12,15 +12,14 @@ from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields, text_of
 from trilemma.wire.documents import (
     UNREADABLE,
-    Count,
     ReplyError,
     decode_leniently,
     error_text,
-    first_known,
     milliseconds,
     stream_error,
 )
-from trilemma.wire.reply import Reply, Timing, Usage
+from trilemma.wire.openai_usage import update_usage
+from trilemma.wire.reply import Reply, Timing
 
 _NOT_FINISHED = ("null", "none", "not_finished", "finish_reason_unspecified")  # some servers' words for null
 _TEXT_VALUE = re.compile(rb'"(?:content|text)": ?"((?:[^"\\]|\\.)*)"')
@@ -66,38 +65,21 @@ class _Choice(msgspec.Struct, gc=False):
     error: Any = None
 
 
-class _Details(msgspec.Struct, gc=False):
-    cached_tokens: Count = None
-    cache_write_tokens: Count = None
-    reasoning_tokens: Count = None
-
-
-class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    total_tokens: Count = None
-    prompt_cache_hit_tokens: Count = None
-    reasoning_tokens: Count = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
-    queue_time: Any = None
-    prompt_time: Any = None
-    completion_time: Any = None
-
-
 class _Groq(msgspec.Struct, gc=False):
-    usage: _Usage | None = None
+    usage: dict[str, Any] | None = None
     error: Any = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: dict[str, Any] | None = None
     error: Any = None
     message: Any = None
     x_groq: _Groq | None = None
     timings: Any = None
     metrics: Any = None
+    model: Any = None
+    service_tier: Any = None
 
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
@@ -148,9 +130,12 @@ class OpenAIReply(Reply):
                 self.characters += len(text)
             elif delta is not None and delta == _Message(text) and type(text) is str:
                 self._note_output(at, text, "", "")
+                self._note_service(chunk)
             else:
                 self._read_output(choice, at)
+                self._note_service(chunk)
             if choice.finish_reason or choice.error:
+                self._note_service(chunk)
                 self._read_finish(choice, data)
         if self.characters != before:
             self.output_times.append(at)
@@ -197,10 +182,17 @@ class OpenAIReply(Reply):
                 error.message += f": {error_text(data)}"
             raise
 
+    def _note_service(self, chunk: _Chunk) -> None:
+        served = self.served
+        served.model = chunk.model or served.model
+        served.tier = chunk.service_tier or served.tier
+
     def _read_envelope(self, chunk: _Chunk, data: bytes) -> None:
+        self._note_service(chunk)
         groq = chunk.x_groq or _Groq()
         if usage := chunk.usage or groq.usage:
-            _update(self.usage, usage)
+            update_usage(self.usage, usage)
+            self.served.note_usage(usage)
         self.timing = timing_of(chunk.timings, chunk.metrics, usage) or self.timing
         if chunk.error or (chunk.message and re.search(rb'"(object|type)"\s*:\s*"error"', data)):
             raise stream_error(data)
@@ -235,31 +227,14 @@ def _words_of(function: _Function | None) -> str:
     return (function.name or "") + str(function.arguments or "") if function else ""
 
 
-def timing_of(timings: Any, metrics: Any = None, usage: _Usage | None = None) -> Timing | None:
+def timing_of(timings: Any, metrics: Any = None, usage: dict[str, Any] | None = None) -> Timing | None:
     """As llama.cpp, vLLM and Groq report it."""
     if timings:
         return Timing(prefill=milliseconds(timings, "prompt_ms"), decode=milliseconds(timings, "predicted_ms"))
     if metrics:
         queue, prefill = milliseconds(metrics, "queue_time_ms"), milliseconds(metrics, "time_to_first_token_ms")
         return Timing(queue=queue, prefill=prefill, decode=milliseconds(metrics, "generation_time_ms"))
-    if usage and usage.completion_time is not None:
-        seconds = msgspec.structs.asdict(usage)
-        queue, prefill, decode = (milliseconds(seconds, f"{n}_time", 1000) for n in ("queue", "prompt", "completion"))
+    if usage and usage.get("completion_time") is not None:
+        queue, prefill, decode = (milliseconds(usage, f"{n}_time", 1000) for n in ("queue", "prompt", "completion"))
         return Timing(queue=queue, prefill=prefill, decode=decode)
     return None
-
-
-def _update(ours: Usage, theirs: _Usage) -> None:
-    """Streamed counts are running totals, so the latest of each field stands."""
-    prompt, completion = theirs.prompt_tokens_details or _Details(), theirs.completion_tokens_details or _Details()
-    output, reasoning = theirs.completion_tokens, first_known(completion.reasoning_tokens, theirs.reasoning_tokens)
-    if reasoning and output is not None and theirs.total_tokens == (theirs.prompt_tokens or 0) + output + reasoning:
-        output += reasoning  # xAI counts reasoning beside the completion, as its total shows
-    # No request has 0 tokens in, and no output has 0 out: some servers send zeros for "not counted".
-    ours.input = theirs.prompt_tokens or ours.input
-    ours.output = output or ours.output
-    ours.cached = first_known(prompt.cached_tokens, theirs.prompt_cache_hit_tokens, ours.cached)
-    ours.cache_write = first_known(prompt.cache_write_tokens, ours.cache_write)
-    ours.reasoning = first_known(reasoning, ours.reasoning)
-    if theirs.total_tokens and ours.input and ours.output:
-        ours.unexplained = max(0, theirs.total_tokens - ours.input - ours.output)

@@ -8,11 +8,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from itertools import repeat
+from typing import Any, TypeVar
 
 import msgspec
 
 from trilemma.records.record import Failure
 from trilemma.wire.documents import ReplyError, excerpt, is_json, milliseconds, stream_error
+from trilemma.wire.usage_fields import Served
 
 LARGEST_EVENT = 8 * 10**6
 _BOM = b"\xef\xbb\xbf"
@@ -21,6 +23,7 @@ _ERROR = re.compile(rb'error:|\[?\s*\{\s*"error"\s*:\s*["{]')
 _BYTES_A_TOKEN = 4
 _MARKER_TOKENS = 8
 _THINK, _END_THINK = "<think>", "</think>"
+T = TypeVar("T")
 
 
 class Usage(msgspec.Struct, gc=False):
@@ -45,6 +48,14 @@ class Timing(msgspec.Struct, gc=False):
     total: float | None = None
 
 
+def converted(fields: dict[str, Any], shape: type[T]) -> T:
+    """Checks the known fields of a reply's usage. A count may be written as 3.0."""
+    try:
+        return msgspec.convert(fields, shape, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ReplyError(Failure.MALFORMED, f"not the JSON that this API sends: in its usage, {error}") from None
+
+
 class Reply(ABC):
     """Times are whatever the caller passes as `at`. `feed` and `close` raise ReplyError on a failed reply."""
 
@@ -54,7 +65,7 @@ class Reply(ABC):
         *("_data", "_event_name", "_is_lines", "_is_stream", "_last_at", "_opening", "_pending", "_plain", "_size"),
         *("_skip_newline", "_stray", "_thinking", "characters", "end_marked", "events", "finish_reason"),
         *("first_answer_at", "kept", "output_times", "reasoning_bytes", "reasoning_events", "saw_reasoning"),
-        *("timing", "usage"),
+        *("served", "timing", "usage"),
     )
 
     def __init__(self) -> None:
@@ -65,6 +76,7 @@ class Reply(ABC):
         self.characters = 0
         self.events = 0
         self.usage, self.timing = Usage(), Timing()
+        self.served = Served()
         self.finish_reason: str | None = None
         self.end_marked = False
         self.kept: list[str] | None = None  # set it to a list, and the answer's text is kept

@@ -1,17 +1,20 @@
 """OpenAI's Responses API."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from trilemma.records.record import Failure
+from trilemma.records import billing
+from trilemma.records.record import LARGEST_COUNT, Failure
 from trilemma.wire import finishes
 from trilemma.wire.ask import Ask, Fields, calls_of, function_of, image_of, plain_text, take_format, text_of
-from trilemma.wire.documents import Count, ReplyError, decoder_of, error_text, stream_error
+from trilemma.wire.documents import ReplyError, decoder_of, error_text, stream_error
 from trilemma.wire.openai import timing_of
-from trilemma.wire.reply import Reply, Usage
+from trilemma.wire.openai_usage import update_usage
+from trilemma.wire.reply import Reply
 
 LEAST_OUTPUT = 16  # OpenAI and Azure refuse a lower max_output_tokens
 _TEXT = "response.output_text.delta"
@@ -25,6 +28,19 @@ _PARTIAL_IMAGE = "response.image_generation_call.partial_image"
 _ANSWERING_ITEMS = (
     *("shell_call", "local_shell_call", "apply_patch_call", "computer_call", "image_generation_call"),
     "mcp_approval_request",
+)
+_BILLED_ITEMS = {
+    "web_search_call": billing.WEB_SEARCHES,
+    "file_search_call": billing.FILE_SEARCHES,
+    "code_interpreter_call": billing.CODE_EXECUTIONS,
+    "image_generation_call": "image_generations",
+}
+_FREE_ACTIONS = ("open_page", "find_in_page", "find")
+_IMAGE_OUTPUT = "image_generation_output_tokens"
+_COUNTED_TOOLS = (  # in `tool_usage`: the tool, our unit, and its field
+    ("web_search", billing.WEB_SEARCHES, "num_requests"),
+    ("image_gen", "image_generation_input_tokens", "input_tokens"),
+    ("image_gen", _IMAGE_OUTPUT, "output_tokens"),
 )
 _ENDS = {f"response.{status}" for status in ("completed", "incomplete", "failed", "cancelled")}
 
@@ -69,18 +85,7 @@ def _part(part: Fields, role: str) -> Fields:
 
 
 class _Details(msgspec.Struct, gc=False):
-    cached_tokens: Count = None
-    cache_write_tokens: Count = None
-    reasoning_tokens: Count = None
     reason: str | None = None
-
-
-class _Usage(msgspec.Struct, gc=False):
-    input_tokens: Count = None
-    output_tokens: Count = None
-    total_tokens: Count = None
-    input_tokens_details: _Details | None = None
-    output_tokens_details: _Details | None = None
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -95,12 +100,18 @@ class _Item(msgspec.Struct, gc=False):
     name: str | None = None
     arguments: Any = None
     input: Any = None
+    status: Any = None
+    action: Any = None
+    environment: Any = None
 
 
 class _Response(msgspec.Struct, gc=False):
     status: str | None = None
     output: list[_Item] | None = None
-    usage: _Usage | None = None
+    usage: dict[str, Any] | None = None
+    tool_usage: Any = None
+    model: Any = None
+    service_tier: Any = None
     incomplete_details: _Details | None = None
     error: Any = None
     timings: Any = None
@@ -109,6 +120,9 @@ class _Response(msgspec.Struct, gc=False):
 
 class _ItemType(msgspec.Struct, gc=False):
     type: str = ""
+    status: Any = None
+    action: Any = None
+    environment: Any = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -139,7 +153,11 @@ class ResponsesReply(Reply):
             self.take_output(at, call=delta)
         elif kind == _PARTIAL_IMAGE:
             self.take_output(at, call="[image]")
+        elif kind == "response.created" and event.response:
+            self._note_service(event.response)
         elif kind == "response.output_item.done":
+            if event.item and (unit := _billed_unit(event.item)):
+                self.served.count_tool(unit)
             if event.item and event.item.type in _ANSWERING_ITEMS and self.first_answer_at is None:
                 self.take_output(at, call=f"[{event.item.type}]")
         elif kind in _ENDS:
@@ -156,14 +174,11 @@ class ResponsesReply(Reply):
         self._read_final(response, data)
 
     def _read_final(self, response: _Response, data: bytes) -> None:
-        if usage := response.usage:
-            given, made = usage.input_tokens_details or _Details(), usage.output_tokens_details or _Details()
-            input, output = usage.input_tokens or None, usage.output_tokens or None
-            self.usage = Usage(
-                input, output, given.cached_tokens, given.cache_write_tokens, None, made.reasoning_tokens
-            )
-            if input and output:
-                self.usage.unexplained = max(0, (usage.total_tokens or 0) - input - output)
+        self._note_service(response)
+        self._count_tools(response)
+        if response.usage:
+            update_usage(self.usage, response.usage)
+            self.served.note_usage(response.usage)
         self.timing = timing_of(response.timings, response.metrics) or self.timing
         if response.error or response.status not in (None, "completed", "incomplete"):
             cause = error_text(data) if response.error else f"the response's status is {response.status}"
@@ -176,6 +191,27 @@ class ResponsesReply(Reply):
         self.end_marked = True
         finishes.check_finish(self.finish_reason, finishes.RESPONSES)
 
+    def _note_service(self, response: _Response) -> None:
+        served = self.served
+        served.model = response.model or served.model
+        served.tier = response.service_tier or served.tier
+
+    def _count_tools(self, response: _Response) -> None:
+        """The final output repeats the items that were streamed. OpenAI's own count of searches comes before both."""
+        tools = Counter(filter(None, map(_billed_unit, response.output or ())))
+        counts: dict[str, float] = (self.served.tools or {}) | dict(tools)
+        tool_usage = response.tool_usage if isinstance(response.tool_usage, dict) else {}
+        for name, unit, field in _COUNTED_TOOLS:
+            count = tool_usage[name].get(field) if isinstance(tool_usage.get(name), dict) else None
+            if type(count) is int and 0 <= count <= LARGEST_COUNT:
+                counts[unit] = count
+        if counts.get(_IMAGE_OUTPUT):
+            counts.pop(_BILLED_ITEMS["image_generation_call"], None)
+        self.served.tools = counts or None
+        known = {name for name, _, _ in _COUNTED_TOOLS}
+        if others := {name: value for name, value in tool_usage.items() if name not in known}:
+            self.served.note_usage({"tool_usage": others})
+
     def _read_item(self, item: _Item) -> None:
         parts = [*(item.content or ()), *(item.summary or ())]
         text = "".join(part.text or part.refusal or "" for part in parts)
@@ -186,3 +222,14 @@ class ResponsesReply(Reply):
         if not call and (item.type in _ANSWERING_ITEMS or item.type.endswith("_call")):
             call = f"[{item.type}]"
         self.take_output(0, text, call=call)
+
+
+def _billed_unit(item: _Item | _ItemType) -> str | None:
+    """Returns the unit in which a tool that the provider ran is billed. Opening a page that a search found is free."""
+    if item.status == "failed":
+        return None
+    if item.type == "web_search_call" and isinstance(item.action, dict) and item.action.get("type") in _FREE_ACTIONS:
+        return None
+    if item.type == "shell_call" and isinstance(item.environment, dict):
+        return billing.CODE_EXECUTIONS if str(item.environment.get("type")).startswith("container") else None
+    return _BILLED_ITEMS.get(item.type)
