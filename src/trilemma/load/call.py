@@ -47,7 +47,8 @@ def new_record(request: Request, phase: Phase, segment: str | None) -> Record:
 
 def note_reply(record: Record, reply: Reply, started_at: int, asked_model: str | None = None) -> None:
     """Puts a reply's times and counts in its record. The record's `error` is set already."""
-    usage, timing = reply.usage, reply.timing
+    usage = reply.usage.billed()
+    timing = reply.timing
     # Rounding the times and not the gaps keeps each event's time exact to a microsecond.
     times_us = [(at - started_at) // 1000 for at in reply.output_times]
     if times_us:
@@ -60,7 +61,7 @@ def note_reply(record: Record, reply: Reply, started_at: int, asked_model: str |
     record.input_tokens, record.output_tokens = usage.input or record.asked_input_tokens, usage.output
     record.cached_tokens, record.cache_write_tokens = usage.cached, usage.cache_write
     record.cache_write_1h_tokens, record.reasoning_tokens = usage.cache_write_1h, usage.reasoning
-    record.hidden_tokens, record.unexplained_tokens = reply.hidden_tokens(), usage.unexplained
+    record.hidden_tokens = reply.hidden_tokens()
     record.billing = reply.served.billing(asked_model)
     if usage.output is None:
         record.output_tokens = reply.estimated_output_tokens()

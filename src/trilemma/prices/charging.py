@@ -59,7 +59,7 @@ def price_of(prices: Prices | None, at_unix: Amounts, tokens: Tokens, billing: B
         return _price_of_call(prices, billing.model, billing.tiers, at_unix, tokens, units)
 
     # Each iteration has its own model, and its own length for a tier. Tools are billed once, for the reply.
-    calls = [_price_of_call(prices, billing.model, billing.tiers, at_unix, Tokens(0), units)]
+    calls = [_price_of_call(prices, billing.model, billing.tiers, at_unix, _tokens_in(Iteration(), at_unix), units)]
     for iteration in billing.iterations:
         model = iteration.model or billing.model
         calls.append(_price_of_call(prices, model, billing.tiers, at_unix, _tokens_in(iteration, at_unix), {}))
@@ -81,15 +81,21 @@ def price_of_record(prices: Prices | None, at_unix: float, record: Record) -> Pr
         record.reasoning_tokens or 0,
         record.cache_write_1h_tokens or 0,
     )
-    if record.unexplained_tokens:
-        tokens = tokens.with_unexplained(record.unexplained_tokens)
     return price_of(prices, at_unix, tokens, record.billing or NO_BILLING)
 
 
 def price_of_rows(
-    prices: Prices | None, at_unix: Floats, tokens: Tokens, codes: Floats, billings: Sequence[Billing | None]
+    prices: Prices | None,
+    at_unix: Floats,
+    tokens: Tokens,
+    codes: Floats,
+    billings: Sequence[Billing | None],
+    stated_usd: Floats | None = None,
 ) -> PricedRows:
-    """Prices columns of counts without NaN. Each row's code is the position of its billing in `billings`."""
+    """Prices columns of counts without NaN. Each row's code is the position of its billing in `billings`.
+
+    `stated_usd` has each row's own stated charge, where rows with different charges share a billing.
+    """
     count = len(at_unix)
     result = PricedRows({}, {}, np.zeros(count, np.bool_))
     columns = [np.broadcast_to(column, count) for column in tokens]
@@ -104,12 +110,23 @@ def price_of_rows(
         for kind, usd in priced.lines.items():
             if kind not in result.lines:
                 result.lines[kind] = np.zeros(count)
-            result.lines[kind][rows] = usd
+            result.lines[kind][rows] = stated_usd[rows] if kind == STATED and stated_usd is not None else usd
         for name in priced.unpriced:
             if name not in result.unpriced:
                 result.unpriced[name] = np.zeros(count, np.bool_)
             result.unpriced[name][rows] = True
     return result
+
+
+def how_to_price(name: str, *, tier_key: str, usage_key: str) -> str:
+    """Returns a sentence that says how to give a price to one of the names in `unpriced`."""
+    kind, _, rest = name.partition(":")
+    if kind == "tier":
+        return f"Give {tier_key} {rest}=FACTOR."
+    if kind == "model":
+        return "The price list lacks that model; update genai-prices, or give your own prices."
+    unit = "a million" if name.lower().endswith("tokens") else "each"
+    return f"Give {usage_key} {name}=USD, for {unit}; 0 if it is free."
 
 
 def _rows_by_value(values: Floats) -> Iterator[tuple[int, slice | int | NDArray[np.intp]]]:
@@ -144,7 +161,11 @@ def _price_of_call(
     if prices.most_searches is not None and units.get(names.WEB_SEARCHES, 0) > prices.most_searches:
         units = units | {names.WEB_SEARCHES: prices.most_searches}
     unpriced += [name for name in units if name not in _PRICED_AS_TEXT and _lacks_price(schedule, name)]
-    if _is_used(tokens.cache_write_1h) and _lacks_price(schedule, names.CACHE_WRITE_1H):
+    if (
+        names.CACHE_WRITE_1H not in units
+        and _is_used(tokens.cache_write_1h)
+        and _lacks_price(schedule, names.CACHE_WRITE_1H)
+    ):
         unpriced.append(names.CACHE_WRITE_1H)
     return Priced(itemise(schedule, at_unix, tokens, units, 1 - prices.discount), tuple(unpriced))
 

@@ -38,10 +38,6 @@ class Tokens(NamedTuple):
     reasoning: Amounts = 0
     cache_write_1h: Amounts = 0
 
-    def with_unexplained(self, count: Amounts) -> "Tokens":
-        """Adds tokens that are only in a reply's total. Providers that count so mean reasoning."""
-        return self._replace(output=self.output + count, reasoning=self.reasoning + count)
-
 
 class Rates(msgspec.Struct, frozen=True, kw_only=True):
     """US dollars per million tokens, for requests from `from_unix` on whose input is above `above_input` tokens.
@@ -228,9 +224,17 @@ class Prices(msgspec.Struct, frozen=True, omit_defaults=True):
         def extended(schedule: list[Rates]) -> list[Rates]:
             return [replace(rates, units=rates.units | extras.units) for rates in schedule]
 
-        tiers = {name: extended(schedule) for name, schedule in self.tiers.items()}
-        factors = self.factors | extras.factors
-        return replace(self, rates=extended(self.rates), tiers=tiers, factors=factors, extras=extras)
+        earlier = self.extras or Extras()
+        prices = replace(
+            self,
+            rates=extended(self.rates),
+            tiers={name: extended(schedule) for name, schedule in self.tiers.items()},
+            factors=self.factors | extras.factors,
+            extras=Extras(factors=earlier.factors | extras.factors, units=earlier.units | extras.units),
+            tier_is_fixed=False,
+            models={name: other and other.with_extras(extras) for name, other in self.models.items()},
+        )
+        return prices.asking(self.asked_tier, fixed=self.tier_is_fixed)
 
     def asking(self, tier: str | None, *, fixed: bool = False) -> "Prices":
         """Returns these prices for requests that ask for a tier. Unless it is `fixed`, the reply's own tier wins."""
@@ -238,7 +242,8 @@ class Prices(msgspec.Struct, frozen=True, omit_defaults=True):
             return self
         schedule, _ = self.rates_of([tier])
         tiers = {STANDARD: self.standard_rates} | self.tiers
-        return replace(self, rates=schedule, tiers=tiers, asked_tier=tier, tier_is_fixed=fixed)
+        models = {name: other and other.asking(tier, fixed=fixed) for name, other in self.models.items()}
+        return replace(self, rates=schedule, tiers=tiers, asked_tier=tier, tier_is_fixed=fixed, models=models)
 
     def rates_of(self, tiers: Sequence[str]) -> tuple[list[Rates], list[str]]:
         """Returns the rates for a tier, a speed and a region together, and those names that have no price."""
@@ -347,8 +352,14 @@ class Tier(NamedTuple):
     def rates(self) -> Rates:
         cached, written = (self.input if price is None else price for price in (self.cached, self.written))
         reasoning = self.output if self.reasoning is None else self.reasoning
-        known = {"input": self.input, "output": self.output, "cached": cached, "reasoning": reasoning}
-        return Rates(above_input=self.above, cache_write=written, **known)
+        return Rates(
+            above_input=self.above,
+            input=self.input,
+            output=self.output,
+            cached=cached,
+            cache_write=written,
+            reasoning=reasoning,
+        )
 
     def __str__(self) -> str:
         words = zip(self[1:], ("in", "out", "cached", "written", "reasoning"), strict=True)

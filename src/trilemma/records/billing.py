@@ -1,7 +1,9 @@
 """What a reply says about its own bill, beyond the counts of tokens that every record has."""
 
 import re
-from typing import Annotated
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import msgspec
 
@@ -83,6 +85,28 @@ def tier_name(spelled: object) -> str | None:
     if not isinstance(spelled, str) or spelled.lower() in _NO_TIER:
         return None
     return _TIER_SPELLINGS.get(spelled.lower()) or plain_name(spelled.lower())
+
+
+def tier_asked_in(body: Mapping[str, Any]) -> str | None:
+    """Returns the tier or speed that a request's body asks for, in any of the APIs."""
+    names = []
+    for field in ("speed", "service_tier", "serviceTier"):
+        value = body.get(field)
+        if name := tier_name(value.get("type") if isinstance(value, dict) else value):
+            names.append(name)
+    return next((name for name in names if name != STANDARD), STANDARD) if names else None
+
+
+def merged(billings: Sequence[Billing]) -> Billing | None:
+    """Sums the units of a request's several calls. The tier is the last one's."""
+    units = Counter[str]()
+    unknown = Counter[str]()
+    for billing in billings:
+        units.update(billing.units or {})
+        unknown.update(billing.unknown or {})
+    tiers = billings[-1].tiers if billings else ()
+    total = Billing(tiers=tiers, units=dict(units) or None, unknown=dict(unknown) or None)
+    return None if total == NO_BILLING else total
 
 
 def plain_name(text: str) -> str:

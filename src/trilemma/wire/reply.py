@@ -37,6 +37,14 @@ class Usage(msgspec.Struct, gc=False):
     reasoning: int | None = None
     unexplained: int = 0  # in the server's total, and in neither input nor output
 
+    def billed(self) -> "Usage":
+        """Counts tokens that are only in the total as reasoning, which is what the providers that count so mean."""
+        if not self.unexplained:
+            return self
+        output = (self.output or 0) + self.unexplained
+        reasoning = (self.reasoning or 0) + self.unexplained
+        return msgspec.structs.replace(self, output=output, reasoning=reasoning, unexplained=0)
+
 
 class Timing(msgspec.Struct, gc=False):
     """The server's own account of a request, in milliseconds. `total` includes the others."""
@@ -183,7 +191,7 @@ class Reply(ABC):
 
     def hidden_tokens(self) -> int:
         """Reasoning that was counted and not streamed: all of it, or what a streamed summary is too short to hold."""
-        counted = self.usage.reasoning or 0
+        counted = self.usage.billed().reasoning or 0
         if not self.saw_reasoning:
             return counted
         could_hold = max(2 * self.reasoning_events, self.reasoning_bytes * 2 // 3) + _MARKER_TOKENS
