@@ -6,6 +6,7 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from trilemma.explain.span_billing import BILLING_KEYS
 from trilemma.explain.token_counts import Counts, counts_in, number_of
 
 
@@ -82,7 +83,7 @@ _ROLES |= dict.fromkeys(("chat_model", "dogenerate", "dostream"), Role.MODEL) | 
 _ROLES |= dict.fromkeys(("unknown", "span", ""), Role.UNKNOWN)
 # fmt: on
 _FIELDS = {key: (field, rank) for field, keys in _SPELLINGS.items() for rank, key in enumerate(keys)}
-KNOWN = frozenset((*_FIELDS, TRACE_NAME))
+KNOWN = frozenset((*_FIELDS, TRACE_NAME, *BILLING_KEYS))
 _OBJECTS = ("usage_object", "input_object", "output_object", "provider_object")
 _LONGEST_OBJECT = 10_000
 
@@ -130,7 +131,8 @@ def _counts(found: dict[str, Any]) -> Counts:
         details |= _object(found.get("provider_object"))
         inner = counts_in(_object(found.get("usage_object")) | details)
         counts = Counts(*[other if math.isnan(count) else count for count, other in zip(counts, inner, strict=True)])
-    return counts.inclusive()
+        return counts.inclusive()
+    return counts.inclusive().with_the_total()
 
 
 def _usd(found: dict[str, Any]) -> float:

@@ -1,8 +1,9 @@
 """Spans as columns, so that a million are a few arrays. Times are whole microseconds."""
 
 import re
+import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from trilemma.errors import InputError
 from trilemma.explain.attributes import TRACE_NAME, Facts, Role, facts_of
 from trilemma.explain.span import Span
+from trilemma.explain.span_billing import billing_text
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -74,6 +76,7 @@ class Spans:
     usage: Floats  # the stated dollars, then the counts of `Facts`
     sellers: list[tuple[str, str]]  # for each row of that, the provider and the model
     titles: dict[int, str]  # by trace, where it has a name of its own
+    billings: dict[int, str] = field(default_factory=dict)  # by row of `usage`, where it has a tier or other units
 
 
 class Collector:
@@ -83,6 +86,7 @@ class Collector:
         self._waiting: list[Span] = []
         self._parts, self._usage = list[Ints](), list[Floats]()
         self._sellers, self._same = list[tuple[str, str]](), dict[tuple[str, str], tuple[str, str]]()
+        self._billings: dict[int, str] = {}
         self._count = 0
 
     def add(self, spans: Iterable[Span]) -> None:
@@ -100,7 +104,7 @@ class Collector:
         rest = (service, kind, failed > 0, placed > 0, role, first_token, usage)
         columns = Columns(trace, np.full(len(key), -1), name, start, end, *rest)
         tables = (list(names), list(self._traces), self._groups, np.concatenate(self._usage), self._sellers)
-        return Spans(columns, key, parent_key, *tables, self._titles)
+        return Spans(columns, key, parent_key, *tables, self._titles, self._billings)
 
     def _flush(self) -> None:
         spans, self._waiting = self._waiting, []
@@ -117,6 +121,9 @@ class Collector:
         part[8], part[9], part[10] = [own.failed for own in spans], [own.placed for own in spans], 0
         told = {row: own.attributes for row, own in enumerate(spans) if own.attributes}
         self._note_facts(part, np.fromiter(told, np.int64), list(map(facts_of, told.values())))
+        for row, attributes in told.items():
+            if (billing := billing_text(attributes)) and part[12, row] >= 0:
+                self._billings[int(part[12, row])] = sys.intern(billing)
         for key, found in ((self._group_by, self._groups), (TRACE_NAME, self._titles)):
             for row, attributes in told.items() if key else ():
                 if (value := attributes.get(key or "")) is not None:

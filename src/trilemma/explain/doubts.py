@@ -7,6 +7,7 @@ import numpy as np
 from trilemma.explain.inference import TOLERANCE
 from trilemma.explain.pipeline import Pipeline
 from trilemma.explain.result import Explanation
+from trilemma.prices.charging import how_to_price
 from trilemma.records.manifest import Notice
 from trilemma.units import counted, format_share
 
@@ -42,6 +43,10 @@ def doubts_on(result: Explanation, pipelines: Sequence[Pipeline]) -> Iterator[No
     if usage.unpriced:
         fix = "give --model-price, --price-input and --price-output, or --price-provider"
         yield Notice("price_unknown", f"The price of {_some(usage.unpriced)} is unknown; {fix}.")
+    if usage.unpriced_usage:
+        fix = how_to_price(usage.unpriced_usage[0], tier_key="--price-tier-factor", usage_key="--price-usage")
+        said = f"Calls reported usage that has no price, so their cost is unknown: {_some(usage.unpriced_usage)}."
+        yield Notice("usage_unpriced", f"{said} {fix}")
 
 
 def doubts_on_the_answer(pipeline: Pipeline) -> Iterator[Notice]:

@@ -9,6 +9,7 @@ import msgspec
 from trilemma.errors import InputError
 from trilemma.explain import attributes as named
 from trilemma.explain.span import Kind, Span
+from trilemma.explain.span_billing import BILLING, billing_attribute
 from trilemma.records.folder import RECORDS
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Failure, Phase, Record
@@ -68,6 +69,7 @@ class Run:
             found |= {named.INPUT: record.input_tokens, named.OUTPUT: record.output_tokens}
             found |= {named.CACHED: record.cached_tokens, named.WRITTEN: record.cache_write_tokens}
             found[named.REASONING] = record.reasoning_tokens
+            found[BILLING] = billing_attribute(record)
         return found
 
     def _durations(self, root: Span, record: Record) -> Iterator[Span]:

@@ -40,6 +40,13 @@ class Counts(NamedTuple):
             output_tokens += reasoning
         return self._replace(input=input_tokens, output=output_tokens)
 
+    def with_the_total(self) -> "Counts":
+        """Counts tokens that are only in the total as reasoning, as is done for a reply."""
+        beyond = self.total - self.input - self.output
+        if not (beyond > 0 and self.input > 0 and self.output > 0):
+            return self
+        return self._replace(output=self.output + beyond, reasoning=_or_zero(self.reasoning) + beyond)
+
 
 def number_of(value: Any) -> float:
     if value is None:

@@ -7,8 +7,11 @@ import numpy as np
 
 from trilemma.explain.arrays import depths, levels, nearest
 from trilemma.explain.attributes import Role
-from trilemma.explain.columns import Codes, Columns, Floats, Mask, Spans
-from trilemma.prices.rates import Prices
+from trilemma.explain.columns import Codes, Columns, Floats, Ints, Mask, Spans
+from trilemma.explain.span_billing import parse_billing
+from trilemma.prices.charging import STATED, PricedRows, price_of_rows
+from trilemma.prices.rates import Prices, Tokens
+from trilemma.records.billing import CACHE_WRITE_1H
 
 INPUT, OUTPUT, CACHED, WRITTEN, REASONING = range(5)
 
@@ -24,7 +27,8 @@ class Usage(NamedTuple):
     """A row for each span that reports any, and for each call to a model. `usd` is NaN where it is unknown.
 
     The dollars of a `pooled` row are in its ancestor's, with those of others. `silent` counts calls that tell nothing,
-    and `disagreeing` spans that report fewer tokens than the calls below them.
+    and `disagreeing` spans that report fewer tokens than the calls below them. `unpriced` names models, and
+    `unpriced_usage` the tiers and units that have no price.
     """
 
     tokens: Floats
@@ -36,6 +40,7 @@ class Usage(NamedTuple):
     unpriced: list[str]
     silent: int
     disagreeing: int
+    unpriced_usage: list[str]
 
 
 class _Ledger:
@@ -108,6 +113,27 @@ class _Ledger:
         return np.asarray(self.is_a_call & ~self.failed & (self.children == 0) & ~reports[nearest(self.above, reports)])
 
 
+class _Billings:
+    """Each row's tier and units. A wrapper may be the only one to name those of the one call below it."""
+
+    def __init__(self, spans: Spans, ledger: _Ledger, using: Mask) -> None:
+        texts = Codes({"": 0})
+        self._codes = np.zeros(len(using))
+        for row, text in spans.billings.items():
+            self._codes[row] = texts[text]
+        for tier in ledger.tiers[1:] if spans.billings else ():
+            parents = ledger.above[tier]
+            inherits = (self._codes[tier] == 0) & ~using[parents] & (ledger.children[parents] == 1)
+            self._codes[tier[inherits]] = self._codes[parents[inherits]]
+        self._billings = list(map(parse_billing, texts))
+        self._written_1h = np.array([(billing.units or {}).get(CACHE_WRITE_1H, 0.0) for billing in self._billings])
+
+    def price(self, prices: Prices | None, rows: Ints, at_unix: Floats, counts: Floats) -> PricedRows:
+        codes = self._codes[rows]
+        tokens = Tokens(*counts.T)._replace(cache_write_1h=self._written_1h[codes.astype(np.int64)])
+        return price_of_rows(prices, at_unix, tokens, codes, self._billings)
+
+
 def own_usage(spans: Spans, columns: Columns, pricing: Pricing) -> Usage:
     ledger, sellers = _Ledger(spans, columns), Codes()
     tokens, stated, above, start_s = ledger.own_tokens(), ledger.reported[:, 0], ledger.above, ledger.start_s
@@ -126,12 +152,33 @@ def own_usage(spans: Spans, columns: Columns, pricing: Pricing) -> Usage:
     usd[alone], usd[holder[alone]], pooled[alone] = usd[holder[alone]], 0.0, False
 
     sources, unpriced = ["as the spans state it"] * bool(usd.any()), list[str]()
+    billings = _Billings(spans, ledger, using)
+    unpriced_usage: dict[str, None] = {}
     for (provider, model), prices, mine in zip(sellers, own_prices, levels(seller) if len(seller) else (), strict=True):
         if len(mine := mine[using[mine] & ~covered[mine]]):
             prices = prices or pricing.listed(provider, model, start_s[mine].min(), start_s[mine].max())
-            usd[mine] = prices.cost(start_s[mine], *tokens[mine].T) if prices else np.nan
-            sources += [prices.entry] if prices else []
-            unpriced += [] if prices else [model or "(no model)"]
+            priced = billings.price(prices, mine, start_s[mine], tokens[mine])
+            usd[mine] = np.where(priced.known, sum(priced.lines.values()), np.nan)
+            for name, rows in priced.unpriced.items():
+                usd[mine[rows]] = np.nan
+                unpriced_usage[name] = None
+            if STATED in priced.lines:
+                sources.append("as the replies state it")
+            if prices:
+                sources.append(prices.entry)
+            elif not priced.known.all():
+                unpriced.append(model or "(no model)")
     usd[silent := ledger.silent()] = np.nan
     models, sources, unpriced = [own for _, own in spans.sellers], [*dict.fromkeys(sources)], [*dict.fromkeys(unpriced)]
-    return Usage(tokens, usd, pooled, start_s, models, sources, unpriced, int(silent.sum()), ledger.disagreeing)
+    return Usage(
+        tokens,
+        usd,
+        pooled,
+        start_s,
+        models,
+        sources,
+        unpriced,
+        int(silent.sum()),
+        ledger.disagreeing,
+        list(unpriced_usage),
+    )
