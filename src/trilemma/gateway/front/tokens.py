@@ -1,7 +1,7 @@
 """Estimates the tokens in a text from the kinds of its bytes, without a tokenizer.
 
 Four bytes a token holds only for English prose: numbers, ids and base64 take up to four times as many. The weights
-were fitted to four tokenizers on 54 kinds of text, which docs/gateway-budgets.md describes.
+were fitted to four tokenizers on 53 kinds of text, which docs/gateway-budgets.md describes.
 """
 
 import math
