@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import resource
 import socket
 import ssl
 import sys
@@ -16,7 +17,7 @@ import uvloop
 from websockets.sync.client import connect
 
 from tests.assistants import bot
-from tests.gateways import CHAT, HELLO, Held, answer_of, pool, section, until
+from tests.gateways import CHAT, HELLO, Held, Spawned, answer_of, pool, section, until
 from trilemma.gateway.front.accepting import Acceptor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells when data arrived")
@@ -175,3 +176,25 @@ def test_connections_that_have_waited_are_accepted_in_one_turn():
         return turns
 
     assert uvloop.run(turns_to_accept(100)) < 10
+
+
+def test_a_failed_tls_handshake_ends_only_its_own_connection(serve, gateway):
+    door, connection = secure_gateway(serve, gateway)
+    with socket.create_connection(("127.0.0.1", door.port), timeout=30) as plain, contextlib.suppress(OSError):
+        plain.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
+        while plain.recv(1000):
+            pass
+    with socket.create_connection(("127.0.0.1", door.port)):  # a handshake that is still open at the stop
+        connection.request("POST", CHAT, body_of())
+        assert answer_of(connection).status == 200
+        assert len(door.stop()) == 1
+
+
+def test_a_worker_that_ran_out_of_files_accepts_again(serve, started):
+    door = started(Spawned(pool("p", serve())))
+    limits = resource.prlimit(door.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(door.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    connection = door.open()
+    time.sleep(STALL_S)
+    resource.prlimit(door.process.pid, resource.RLIMIT_NOFILE, limits)
+    assert record_of(door, answer_of(connection))["ttft_ms"] > LEAST_MS
