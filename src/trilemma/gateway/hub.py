@@ -238,6 +238,7 @@ class Hub:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._observer.catch_up()
+        self.dispatcher.replica_hours.bill()
         if self._shared:
             await self._shared.close()
         if self._journal:

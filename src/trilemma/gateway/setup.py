@@ -11,7 +11,7 @@ from trilemma.pipeline.settings import Settings as Assistant
 from trilemma.policy.allowance import Terms
 from trilemma.policy.balancing import Balancer
 from trilemma.policy.ladder import Degradation
-from trilemma.prices.rates import Prices
+from trilemma.prices.rates import Extras, Prices
 
 SERVED_APIS = ("chat", "completions", "embeddings", "responses", "anthropic")
 ANY_MODEL = "*"
@@ -38,6 +38,7 @@ class Listing(msgspec.Struct, frozen=True, kw_only=True):
     provider: str | None = None
     model: str | None = None
     discount: float = 0.0
+    extras: Extras | None = None
 
     def look_up(self, url: Url, model: str, now_unix: float, span_s: float) -> Prices | None:
         from trilemma.prices.catalog import list_prices
@@ -47,7 +48,9 @@ class Listing(msgspec.Struct, frozen=True, kw_only=True):
             found = list_prices(name, url=place, provider=self.provider, at_unix=now_unix, span_s=span_s)
         except InputError:
             return None
-        return found and found.discounted(self.discount)
+        if found and self.model:  # the operator named the model, so the reply's does not count
+            found = msgspec.structs.replace(found, listed=None)
+        return found and found.with_extras(self.extras).discounted(self.discount)
 
 
 class Pool(msgspec.Struct, frozen=True, kw_only=True):

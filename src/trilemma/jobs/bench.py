@@ -125,6 +125,7 @@ class Bench:
             if self._grading:
                 self._grading.grade(self._answers, self.folder, self._writer.manifest)
         finally:
+            self._keep_prices()
             with contextlib.suppress(OSError):  # the last saved manifest stands
                 self._writer.close()
 
@@ -145,6 +146,13 @@ class Bench:
 
         with contextlib.closing(steering):
             return self._conductor.run(steer, on_start)
+
+    def _keep_prices(self) -> None:
+        """Stores the prices again, since they now hold those of the models that replies have named."""
+        manifest = self._writer.manifest
+        manifest.prices = msgspec.to_builtins(self._plan.prices.get(None))
+        for entry in manifest.segments:
+            entry.prices = msgspec.to_builtins(self._plan.prices[entry.name])
 
     def _note_asked_lengths(self) -> None:
         """It loads the statistics, so a run that does not need it sooner calls it after its load."""

@@ -44,7 +44,12 @@ def add_billing(opened: Opened[object], path: Path, choices: Choices) -> None:
 
     def of_totals(billed: Usage) -> float | None:
         """As requests of this run's mean length, so that a sum does not reach a higher tier."""
-        if not entries or any(own != entries[0] for own in entries) or not billed.input or not counted.input:
+        if (
+            not entries
+            or any(other.entry != entries[0].entry for other in entries)
+            or not billed.input
+            or not counted.input
+        ):
             return None
         count = billed.requests or billed.input / counted.input * (counted.requests or 1)
         totals = (billed.input, billed.output, billed.cached, billed.written, 0, billed.written_1h)

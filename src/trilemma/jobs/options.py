@@ -7,6 +7,7 @@ from trilemma import units
 from trilemma.explain.asks import UNTIL, StageTimes, with_its_metric
 from trilemma.explain.formula import parse_formula
 from trilemma.jobs import money_values, values
+from trilemma.jobs.extra_prices import parse_tier_factor, parse_usage_price
 from trilemma.jobs.extras import parse_fields, parse_header
 from trilemma.jobs.option import Option, parse_delay, parse_hourly, parse_request_rate, parse_span
 from trilemma.jobs.plan_options import OF_A_POOL, OF_A_SEGMENT, OF_A_TIER, OF_REPLICAS, PLAN_OPTIONS
@@ -181,9 +182,13 @@ OPTIONS = (
     Option("prices", "price_model", "NAME", parse_name, "those of this model (default: the one that is called)",
            example='"gpt-4o-mini"'),
     Option("prices", "price_tier", "TIER", one_of("batch", "flex", "priority", "default"), "those of batch, flex or "
-           "priority (default: the body's service_tier)", example='"batch"'),
+           "priority (default: the tier that served it)", example='"batch"'),
     Option("prices", "price_date", "DATE", money_values.parse_day, "those of this day (default: of each request's)",
            example='"2026-03-31"'),
+    Option("prices", "price_tier_factor", "TIER=FACTOR", parse_tier_factor, "what tokens cost in a tier that a reply "
+           "names, over their standard price; may be repeated", example='["priority=2"]', shape=_MANY),
+    Option("prices", "price_usage", "NAME=USD", parse_usage_price, "the price of a tool call, or of a million tokens "
+           "of another kind; may be repeated", example='["web_searches=0.01"]', shape=_MANY),
     Option("prices", "price_discount", "SHARE", units.parse_share, "off every token price, as agreed or for a batch",
            "0%"),
 

@@ -8,16 +8,18 @@ import msgspec
 
 from trilemma.errors import InputError
 from trilemma.jobs.options import keys_of
-from trilemma.jobs.pricing import costs_for, is_a_providers, prices_for
+from trilemma.jobs.pricing import amended, costs_for, is_a_providers, prices_for
 from trilemma.jobs.settings import Settings
 from trilemma.judge.declared import Declared
 from trilemma.net.url import Url
 from trilemma.prices.rates import Prices
+from trilemma.records.billing import tier_asked_in
 from trilemma.records.costs import Costs
 from trilemma.records.disclosure import combined, refuse_gaps
 from trilemma.records.manifest import Fact, Manifest
 
-_PRICE_KEYS = keys_of("prices", without=("price_discount",))
+_AMENDING_KEYS = ("price_discount", "price_tier_factor", "price_usage")
+_PRICE_KEYS = keys_of("prices", without=_AMENDING_KEYS)
 _A_WEEK_S = 7 * 24 * 3600.0
 
 
@@ -95,11 +97,12 @@ def _terms(manifest: Manifest, settings: Settings) -> Terms:
 
 def _prices(manifest: Manifest, run: dict[str, Any], stored: dict[str, Any] | None, settings: Settings) -> Any:
     if not (asked := next(filter(settings.is_given, _PRICE_KEYS), None)):
-        if manifest.gateway and settings.is_given("price_discount"):
-            raise InputError(f"{settings.place('price_discount')}: a gateway's run needs new prices to go with it")
+        amending = next(filter(settings.is_given, _AMENDING_KEYS), None)
+        if manifest.gateway and amending:
+            raise InputError(f"{settings.place(amending)}: a gateway's run needs new prices to go with it")
         with contextlib.suppress(msgspec.ValidationError):  # the summary names the damage
-            if settings.is_given("price_discount"):
-                return msgspec.to_builtins(msgspec.convert(stored, Prices).discounted(settings["price_discount"]))
+            if amending:
+                return msgspec.to_builtins(amended(msgspec.convert(stored, Prices), settings))
         return stored
     began, body = manifest.started_unix, run.get("body")
     prices = prices_for(
@@ -108,7 +111,7 @@ def _prices(manifest: Manifest, run: dict[str, Any], stored: dict[str, Any] | No
         run.get("model"),
         generates=run.get("api") != "embeddings",
         span_unix=(began, began + (manifest.stopped_s or _A_WEEK_S)) if began else None,
-        tier=body.get("service_tier") if isinstance(body, dict) else None,
+        tier=tier_asked_in(body) if isinstance(body, dict) else None,
     )
     if prices is None:
         needed = "--price-model" if settings["price_provider"] else "--price-provider"

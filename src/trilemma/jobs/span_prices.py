@@ -8,7 +8,7 @@ import msgspec
 from trilemma.errors import InputError
 from trilemma.explain.forest import matching
 from trilemma.explain.usage import Pricing
-from trilemma.jobs.pricing import own_prices, prices_for
+from trilemma.jobs.pricing import extra_prices, own_prices, prices_for
 from trilemma.jobs.settings import Settings
 from trilemma.prices.rates import Prices, Tier
 from trilemma.records.manifest import Manifest
@@ -46,14 +46,18 @@ def pricing_for(settings: Settings, runs: Sequence[Manifest]) -> Pricing:
         stated = (numbers for pattern, numbers in reversed(settings["model_price"]) if matching([model], [pattern])[0])
         if (numbers := next(stated, None)) is None:
             return general
-        prices = Prices.stated([Tier(-1, *numbers)]).discounted(settings["price_discount"])
+        prices = (
+            Prices.stated([Tier(-1, *numbers)])
+            .with_extras(extra_prices(settings))
+            .discounted(settings["price_discount"])
+        )
         return msgspec.structs.replace(prices, entry=f"{model}, {prices.entry}")
 
     def listed(provider: str, model: str, first_unix: float, last_unix: float) -> Prices | None:
         provider = settings["price_provider"] or _provider_of(provider)
         with contextlib.suppress(InputError, msgspec.ValidationError):
             if model in stored and not settings["price_provider"]:
-                return msgspec.convert(stored[model], Prices)
+                return msgspec.convert(stored[model], Prices).with_extras(extra_prices(settings))
             named = settings.changed(price_provider=provider or None)
             return prices_for(named, None, model or None, span_unix=(first_unix, last_unix))
         return None

@@ -11,6 +11,7 @@ from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
 from trilemma.judge.spending import OUTPUT_WEIGHT
 from trilemma.judge.targets import LATENCIES, TENANT
+from trilemma.prices.charging import STATED, how_to_price
 from trilemma.prices.month import Month
 from trilemma.records.costs import PayFor
 from trilemma.records.manifest import Notice
@@ -18,6 +19,7 @@ from trilemma.units import MONTH_S, format_number, format_share, format_usd
 
 _VOLUMES, _PRICES = (0.5, 2.0, 10.0), (0.8, 1.2)
 _MOST_STEPS, _SERVED = 30, 0.9
+_MOST_NAMED = 5
 _UNSERVED = "Over a tenth of the requests failed. Serving them all may take more replicas than this."
 
 
@@ -138,6 +140,8 @@ def bill_of(month: Month, volume: str, seen_rate: float | None, served: float = 
 def cost_warnings(sample: Sample) -> Iterator[Notice]:
     spending, costs = sample.spending, sample.spending.costs
     yield from cache_warnings(sample)
+    if spending.unpriced:
+        yield _unpriced_warning(spending.unpriced, is_recorded=spending.as_recorded is not None)
     if costs.lacks_power:
         yield Notice(
             "energy_unknown",
@@ -149,6 +153,21 @@ def cost_warnings(sample: Sample) -> Iterator[Notice]:
             f"The month has more traffic than this run, so it is priced with {spending.month.replicas:,} replicas, "
             "each as busy as these were. Fewer may do: give --replica-rate, which `trilemma sweep` finds.",
         )
+
+
+def _unpriced_warning(counts: dict[str, int], *, is_recorded: bool) -> Notice:
+    names = sorted(counts, key=counts.__getitem__, reverse=True)
+    listed = ", ".join(f"{name} ({counts[name]:,})" for name in names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    if is_recorded:
+        fix = how_to_price(names[0], tier_key="its pool price_tier_factor", usage_key="its pool price_usage")
+    else:
+        fix = how_to_price(names[0], tier_key="--price-tier-factor", usage_key="--price-usage")
+    return Notice(
+        "usage_unpriced",
+        f"Replies reported usage that has no price: {listed}. The cost lacks it, so no cost target can pass. {fix}",
+    )
 
 
 def rounded(value: float | None) -> float | None:
@@ -166,6 +185,8 @@ def _basis(sample: Sample) -> str:
     parts = list(dict.fromkeys(own.entry for own in prices.values())) if costs.pay_for == "tokens" else []
     if (gateway := sample.manifest.gateway) and not prices and costs.pay_for == "tokens":
         parts = list(dict.fromkeys(f"{own.pool}: {own.prices}" for own in gateway.routes.values() if own.prices))
+    if costs.pay_for == "tokens" and STATED in (sample.spending.by_kind or {}):
+        parts.insert(0, "as the replies state it")
     if costs.pay_for == "replicas":
         parts += [f"{format_usd(costs.replica_hour)} a replica hour"] if costs.replica_hour is not None else []
         parts += [f"${costs.kwh:g} a kWh"] if costs.kwh is not None else []

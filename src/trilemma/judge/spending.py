@@ -16,8 +16,10 @@ import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.judge.cache_counters import CACHEABLE, cached_tokens
+from trilemma.judge.token_costs import as_stated, priced_table, unpriced_as_recorded
+from trilemma.prices.charging import PricedRows
 from trilemma.prices.month import Month, per_request_charges
-from trilemma.prices.rates import PRICED_TOKENS, Prices
+from trilemma.prices.rates import Prices
 from trilemma.records.costs import Costs
 from trilemma.records.table import Floats
 
@@ -33,6 +35,10 @@ class Spending:
         self._sample: Sample = weakref.proxy(sample)  # a cycle would keep its table in memory
         self._course = sample.table.course
         self.costs = self._course.costs if self._course else sample.manifest.costs or Costs()
+        if self.costs.replica_changes:
+            first_s, last_s = sample.window_s
+            started_unix = sample.manifest.started_unix
+            self.costs = self.costs.between(started_unix + first_s, started_unix + last_s)
 
     @cached_property
     def prices(self) -> dict[str | None, Prices] | None:
@@ -51,7 +57,7 @@ class Spending:
             return not self._course.unpriced
         if self.costs.pay_for == "replicas":
             return self.costs.prices_a_replica
-        return self.prices is not None or self.as_recorded is not None
+        return self.prices is not None or self.as_recorded is not None or self._priced_rows is not None
 
     @cached_property
     def as_recorded(self) -> Floats | None:
@@ -71,9 +77,30 @@ class Spending:
         if self.as_recorded is not None:
             return {"tokens": self.as_recorded}
         uncounted = np.isnan(table["input_tokens"]) & np.isnan(table["output_tokens"])
-        if self.prices is None or (uncounted & sample.succeeded).any():  # a function that gave no counts
+        if self._priced_rows is None or (uncounted & sample.succeeded).any():  # a function that gave no counts
             return None
-        return self._itemised(self.prices, cached_tokens(table))
+        return self._priced_rows.lines
+
+    @cached_property
+    def unpriced(self) -> dict[str, int]:
+        """Counts the measured requests that reported each thing which their cost lacks."""
+        sample = self._sample
+        if "cost" in sample.table.columns:  # a turn or a task has the costs of several calls
+            return sample.run.spending.unpriced
+        if self._course or self.costs.pay_for == "replicas":
+            return {}
+        if self.as_recorded is not None:
+            found = unpriced_as_recorded(sample.table)
+        else:
+            found = self._priced_rows.unpriced if self._priced_rows else {}
+        return {name: count for name, rows in found.items() if (count := int((rows & sample.in_window).sum()))}
+
+    @cached_property
+    def _priced_rows(self) -> PricedRows | None:
+        sample = self._sample
+        if self.prices is None:
+            return as_stated(sample.table, sample.succeeded)
+        return priced_table(sample.table, self.prices, sample.manifest.started_unix, cached_tokens(sample.table))
 
     @cached_property
     def cache_savings(self) -> Floats | None:
@@ -86,15 +113,7 @@ class Spending:
         return np.round(uncached - cached, 14)
 
     def _itemised(self, by_segment: dict[str | None, Prices], cached: Floats) -> dict[str, Floats]:
-        table = self._sample.table
-        counts = [cached if kind == "cached" else table.billed(f"{kind}_tokens") for kind in PRICED_TOKENS]
-        kinds: dict[str, Floats] = {}
-        for name, prices in by_segment.items():
-            rows = slice(None) if len(by_segment) == 1 else table.in_segment(name)
-            at_unix = self._sample.manifest.started_unix + np.nan_to_num(table["start_s"][rows])
-            for kind, usd in prices.itemised(at_unix, *(column[rows] for column in counts)).items():
-                kinds.setdefault(kind, np.zeros(len(table)))[rows] = usd
-        return kinds
+        return priced_table(self._sample.table, by_segment, self._sample.manifest.started_unix, cached).lines
 
     @cached_property
     def tokens(self) -> Floats | None:

@@ -203,6 +203,8 @@ def _doubt(sample: Sample, target: Target, verdict: Verdict) -> str | None:
             golden = [own.settings for own in sample.manifest.segments if own.settings.get("golden_cases")]
             if as_observed(target) or not all(own.get("shuffle") for own in golden or [sample.settings]):
                 return "only a part of the golden set was asked"
+        if target.metric == "cost" and sample.spending.unpriced:
+            return "replies reported usage that has no price"
         stopped_early = sample.manifest.ending is not Ending.COMPLETE and not sample.table.recording_gaps
         if target.name == "cost.total" and stopped_early:
             return "the run stopped before its planned end"

@@ -234,7 +234,7 @@ class Exchange:
         record.send_lag_ms, record.e2e_ms = as_ms(lag), as_ms(at - self.started_at)
         if self._reply is not None:
             reply = self._reply
-            note_reply(record, reply, self.started_at)
+            note_reply(record, reply, self.started_at, self._dialect.model)
             record.finish_reason = reply.finish_reason and quote(reply.finish_reason, calls.secrets)
             if SERVER_TIMING in self._headers:
                 record.server_timing = server_timing(self._headers[SERVER_TIMING], calls.secrets)

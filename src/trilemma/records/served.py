@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trilemma.errors import InputError
+from trilemma.records.costs import joined_costs
 from trilemma.records.folder import MANIFEST, RunReader
 from trilemma.records.gaps import StoredRun, gaps_of
 from trilemma.records.loading import read_tables
@@ -68,7 +69,10 @@ def read_runs_as_one(path: Path, *, as_written: bool = False) -> tuple[Table, Ma
         _mark_tenant_limits(table)
         end_s = _find_gaps(table, manifests)
     table.columns.pop(FILE, None)
-    return table, _joined(manifests, table, end_s), path
+    joined = _joined(manifests, table, end_s)
+    if not as_written:
+        joined.costs = joined_costs((manifest.started_unix, manifest.costs) for manifest in manifests)
+    return table, joined, path
 
 
 def _find_gaps(table: Table, manifests: Sequence[Manifest]) -> float:

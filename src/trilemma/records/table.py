@@ -12,6 +12,8 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from trilemma.records.assisted import CALLED, Assisted
+from trilemma.records.billing import Billing
+from trilemma.records.billing_columns import BillingColumns
 from trilemma.records.course import Course
 from trilemma.records.gaps import Gap
 from trilemma.records.record import Failure, Phase, Record, is_filtered
@@ -77,6 +79,8 @@ class Table:
     course: Course | None = None
     routes: list[str | None] = field(default_factory=list)
     recording_gaps: Sequence[Gap] = ()
+    billings: Sequence[Billing | None] = (None,)
+    unpriced: Sequence[tuple[str, ...]] = ((),)
 
     def __len__(self) -> int:
         return len(self["start_s"])
@@ -255,6 +259,7 @@ class TableBuilder:
     def __init__(self) -> None:
         self._table = Table({}, np.empty(0, np.float32))
         self._gaps = _Growing(np.float32)
+        self._billing = BillingColumns()
         self._texts: dict[str | None, int] = {None: 0}
         self._assisted, self._count = Assisted(), 0
         self._shift_s = 0.0
@@ -296,6 +301,7 @@ class TableBuilder:
         self._gaps.extend(gaps.values_us, share_done)
         if self._assisted.is_used or any(fields["outcome"]):
             self._assisted.add(batch, self._count)
+        self._billing.add(fields["billing"], fields["unpriced"], self._count)
         self._count += len(batch)
         if any(fields["error"]) or any(fields["limit_headers"]):
             self._note_texts(batch, fields["segment"])
@@ -303,7 +309,10 @@ class TableBuilder:
     def table(self) -> Table:
         table, stores = self._table, self._stores
         order = np.argsort(stores["start_s"].in_order(slice(None)), kind="stable")
+        table.billings = self._billing.billings
+        table.unpriced = self._billing.unpriced
         table.columns = {name: stores.pop(name).in_order(order) for name in list(stores)}
+        table.columns |= {name: values[order] for name, values in self._billing.columns(self._count)}
         table.columns |= {name: values[order] for name, values in self._assisted.columns(self._count)}
         if len(self._first_rows) > 1:
             table.columns[FILE] = np.searchsorted(self._first_rows[1:], order, side="right").astype(np.float64)

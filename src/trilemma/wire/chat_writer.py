@@ -1,13 +1,18 @@
 """Writes a reply as OpenAI's chat API does: as events, or whole."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from trilemma.records import billing as names
+from trilemma.records.billing import NO_BILLING, Billing
 from trilemma.records.record import is_filtered
 from trilemma.wire import finishes
 from trilemma.wire.reply import Usage
+
+_TIERS = {names.STANDARD: "default", "flex": "flex", "priority": "priority", "fast": "fast"}
 
 
 class ChatWriter:
@@ -60,10 +65,12 @@ class ChatWriter:
         self.add_arguments(msgspec.json.encode(arguments or {}).decode())
         self.close_call()
 
-    def finish(self, their_reason: str | None, usage: Usage) -> None:
+    def finish(self, their_reason: str | None, usage: Usage, billing: Billing | None = None) -> None:
         self.close_call()
+        billing = billing or NO_BILLING
+        self._envelope |= _service_tier(billing)
         reason = self._reason_for(their_reason)
-        counts = _counts(usage)
+        counts = _counts(usage.billed(), billing.units or {})
         if self.stream:
             self._delta({}, reason)
             if self._wants_usage and counts:
@@ -92,16 +99,36 @@ class ChatWriter:
         self.out.append(b"data: %b\n\n" % msgspec.json.encode(self._envelope | fields))
 
 
-def _counts(usage: Usage) -> dict[str, Any]:
-    """What the back end did not count is left out."""
+def _service_tier(billing: Billing) -> dict[str, str]:
+    """Names the tier that served the reply, if chat has a word for it."""
+    return next(({"service_tier": _TIERS[name]} for name in billing.tiers if name in _TIERS), {})
+
+
+def _counts(usage: Usage, units: dict[str, float]) -> dict[str, Any]:
+    """What the back end did not count is left out. Searches and writes for an hour go where proxies put them."""
     if usage.input is None:
         return {}
     output = usage.output or 0
+    input_details = {
+        "cached_tokens": usage.cached,
+        "cache_write_tokens": usage.cache_write,
+        "audio_tokens": units.get(names.INPUT_AUDIO),
+        "image_tokens": units.get(names.INPUT_IMAGE),
+    }
+    output_details = {
+        "reasoning_tokens": usage.reasoning,
+        "audio_tokens": units.get(names.OUTPUT_AUDIO),
+        "image_tokens": units.get(names.OUTPUT_IMAGE),
+    }
+    groups: dict[str, Mapping[str, float | None]] = {
+        "prompt_tokens_details": input_details,
+        "completion_tokens_details": output_details,
+        "cache_creation": {"ephemeral_1h_input_tokens": usage.cache_write_1h},
+        "server_tool_use": {"web_search_requests": units.get(names.WEB_SEARCHES)},
+    }
     counts: dict[str, Any] = {"prompt_tokens": usage.input, "completion_tokens": output}
     counts["total_tokens"] = usage.input + output
-    cache = {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_write}
-    if known := {name: count for name, count in cache.items() if count is not None}:
-        counts["prompt_tokens_details"] = known
-    if usage.reasoning is not None:
-        counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning}
+    for group, fields in groups.items():
+        if known := {name: count for name, count in fields.items() if count is not None}:
+            counts[group] = known
     return {"usage": counts}

@@ -21,6 +21,7 @@ from trilemma.gateway.dispatch.lateness import READ_TOO_LATE, is_read_too_late
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output
 from trilemma.gateway.dispatch.pressure import Pressure
+from trilemma.gateway.dispatch.replica_hours import ReplicaHours
 from trilemma.gateway.dispatch.reservations import pause, wanted_of
 from trilemma.gateway.dispatch.tickets import Ticket, Try, account_of
 from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
@@ -63,6 +64,7 @@ class Dispatcher:
         self.ledger, self._observer, self._say, self._clock = ledger, observer, say, clock
         self.tickets: dict[str, Ticket] = {}  # the oldest first
         self.groups: dict[str, Group] = {}
+        self.replica_hours = ReplicaHours(ledger, clock)
         self.queue, self.pressure = FairQueue[Ticket, Lane](setup.queue_size), Pressure(say)
         self.budgets = Budgets(ledger)
         self._shares: dict[str, Share] = {}
@@ -82,6 +84,7 @@ class Dispatcher:
             self._shares.setdefault(tenant.name, Share()).weight = tenant.weight
         terms = {account_of(name): tenant.terms for name, tenant in setup.tenants.items()}
         self.ledger.configure(terms | {group.account: group.pool.terms for group in self.groups.values()})
+        self.replica_hours.configure((group.account, group.pool) for group in self.groups.values())
         self.pressure.configure(setup.degradation, self.groups.values())
         waiting = [ticket for ticket in self.tickets.values() if ticket in self.queue]
         for ticket in waiting:
@@ -114,6 +117,7 @@ class Dispatcher:
         self._wake_for_budgets()
         if (now_s := self._clock()) - self._second_s >= 1:
             self._second_s = max(self._second_s + 1, now_s - 0.5)
+            self.replica_hours.bill()
             queued = [(line.lane, len(tickets)) for line, tickets in self.queue.lines.items()]
             self.pressure.observe(now_s, self.groups.values(), queued)
 
@@ -277,6 +281,7 @@ class Dispatcher:
         group, priority = stop.group, ticket.tenant.priority
         ticket.stop, ticket.member, ticket.is_probe = stop, member, member.breaker.is_open
         ticket.placed_s = self._clock()
+        ticket.replica_share = self.replica_hours.join(member.name)
         member.tickets[ticket], group.by_priority[priority] = None, group.by_priority.get(priority, 0) + 1
         member.breaker.probes += ticket.is_probe
         if member.adaptive:
@@ -444,8 +449,13 @@ class Dispatcher:
             ticket.share.charge(self._clock() - ticket.placed_s - ticket.charged_s)
         ticket.member = ticket.stop = ticket.held_of_pool = ticket.charged_s = None
         ticket.is_probe = False
+        used_of_pool = used
+        if ticket.replica_share:
+            ticket.replica_share.leave()
+            ticket.replica_share = None
+            used_of_pool = used._replace(usd=0.0)  # the pool pays for its replicas' time as that passes
         if held:
-            self.ledger.settle(member.group.account, held, used)
+            self.ledger.settle(member.group.account, held, used_of_pool)
         self.budgets.release(ticket, used.usd)
 
     def _shed(self, ticket: Ticket, problem: Problem) -> None:

@@ -13,6 +13,8 @@ Then = Callable[[Denial | None], None]
 class Ledger:
     """Every `take` that is not denied must be followed by one `settle`."""
 
+    gateways = 1  # that share these accounts
+
     def __init__(self, unix: Callable[[], float], journal: Journal | None = None) -> None:
         self.unix = unix
         self.journal = journal

@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+from trilemma.gateway.dispatch.replica_hours import ReplicaShare
 from trilemma.gateway.messages import Ask, ToWorker
 from trilemma.gateway.problems import Problem
 from trilemma.gateway.setup import Tenant
@@ -34,6 +35,7 @@ class Ticket:
         self.held_of_pool: Amount | None = None
         self.member: Member | None = None
         self.stop: Stop | None = None
+        self.replica_share: ReplicaShare | None = None
         self.charged_s: float | None = None
         self.tries: list[Try] = []
         self.placed_s = self.deadline_s = self.wasted_usd = 0.0

@@ -105,6 +105,6 @@ class Translated:
             self.reply.close(clean=clean)
         except ReplyError as error:
             if error.kind is Failure.EMPTY:  # with a finish reason, that is still the model's answer
-                self._writer.finish(self.reply.finish_reason, self.reply.usage)
+                self._writer.finish(self.reply.finish_reason, self.reply.usage, self.reply.served.billing())
             raise
-        self._writer.finish(self.reply.finish_reason, self.reply.usage)
+        self._writer.finish(self.reply.finish_reason, self.reply.usage, self.reply.served.billing())

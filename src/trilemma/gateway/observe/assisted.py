@@ -9,6 +9,7 @@ from trilemma.gateway.dispatch.visits import Visit
 from trilemma.gateway.messages import Finished
 from trilemma.pipeline.hosts import ANSWER
 from trilemma.pipeline.story import Story
+from trilemma.records.billing import merged
 from trilemma.records.record import Failure, Outcome, Record
 
 _REUSED = (Outcome.CACHED, Outcome.SIMILAR, Outcome.SHARED)
@@ -34,6 +35,7 @@ def complete(visit: Visit, calls: list[Call]) -> Record:
     record, story, entry = visit.record, visit.story, visit.entry
     assert record is not None
     record.request_id, record.tenant, record.cost_usd = entry.ticket, entry.tenant or None, _cost_of(calls)
+    _add_billing(record, [call.report.record for call in calls])
     record.outcome = story.outcome if record.error in (None, Failure.EMPTY) else Outcome.UNANSWERED
     record.sampled, record.score, record.missed = story.is_sampled, story.score, story.missed
     if answers := [own.report.record for own in calls if own.answers]:
@@ -73,6 +75,12 @@ def _cost_of(calls: Iterable[Call]) -> float | None:
     if any(own.cost_usd is None and own.input_tokens for own in records):
         return None
     return round(sum(own.cost_usd or 0.0 for own in records), 12)
+
+
+def _add_billing(record: Record, calls: list[Record]) -> None:
+    record.billing = merged([call.billing for call in calls if call.billing])
+    record.unpriced = tuple(dict.fromkeys(name for call in calls for name in call.unpriced or ())) or None
+    record.replica_usd = round(sum(call.replica_usd or 0.0 for call in calls), 12) or None
 
 
 def _copy_counts(call: Record, record: Record) -> None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import generate_latest
 from prometheus_client.process_collector import ProcessCollector
@@ -10,6 +10,7 @@ from prometheus_client.process_collector import ProcessCollector
 from trilemma.gateway.observe.exposition import Series, counter, gauge, histogram, labels
 from trilemma.gateway.observe.live import Live, Money, TenantNow
 from trilemma.gateway.observe.pacing import in_slices
+from trilemma.gateway.observe.unpriced import UnpricedUsage
 from trilemma.pipeline.story import Story
 from trilemma.records.record import Record
 
@@ -53,7 +54,8 @@ class _Tally:
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None] = lambda _: None) -> None:
+        self._unpriced = UnpricedUsage(say)
         self._tallies: dict[_Labels, _Tally] = {}
         self.turned_away = Counter[int]()
         self._outcomes, self._stage_runs, self._stage_s = Counter[_Labels](), Counter[_Labels](), dict[_Labels, float]()
@@ -64,6 +66,7 @@ class Metrics:
         tally.outcomes[record.error or "ok"] += 1
         if record.outcome is None:
             tally.add_use(record)
+            self._unpriced.add(record, pool)
         if record.error is None:
             if record.degraded:
                 tally.steps.update(record.degraded.split(","))
@@ -77,6 +80,7 @@ class Metrics:
 
     def add_call(self, record: Record, pool: str) -> None:
         self._tally_of(record, pool).add_use(record)
+        self._unpriced.add(record, pool)
 
     def add_stages(self, record: Record, story: Story) -> None:
         name = record.segment or ""
@@ -105,6 +109,8 @@ class Metrics:
     def _lines(self, live: Live) -> Iterator[str]:
         tallies = list(self._tallies.values())
         yield from _of_requests(tallies)
+        unpriced = _named(("pool", "usage"), self._unpriced.counts)
+        yield from counter("unpriced_replies", "Replies with usage that has no price, so the cost lacks it", unpriced)
         yield from self._of_assistants()
         turned_away = [(labels(status=str(status)), count) for status, count in self.turned_away.items()]
         yield from counter("turned_away", "Requests refused before their body was read whole", turned_away)

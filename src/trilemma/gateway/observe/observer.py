@@ -24,7 +24,7 @@ _BATCH = 32
 
 class Observer:
     def __init__(self, setup: Setup, say: Callable[[str], None]) -> None:
-        self.recorder, self.metrics = Recorder(setup, say, time.time()), Metrics()
+        self.recorder, self.metrics = Recorder(setup, say, time.time()), Metrics(say)
         self._exporter = Exporter(setup.tracing) if setup.tracing and setup.tracing.url else None
         self._finished: list[tuple[Finished, Ticket | None]] = []
         self._unlisted, self._calls, self._troubles = set[str](), dict[str, list[Call]](), Troubles(say)
@@ -35,6 +35,7 @@ class Observer:
         self._tracing = setup.tracing
         self._listed = set(setup.model_names)
         self._routes: dict[str, Route] = {}
+        self.recorder.replicas.note(setup.pools, time.time())
 
     def finished(self, report: Finished, ticket: Ticket | None) -> None:
         if report.inner:

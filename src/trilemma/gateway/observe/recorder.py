@@ -12,11 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import msgspec
 
 from trilemma.gateway.observe.folders import Batch, Folders
+from trilemma.gateway.observe.replica_log import ReplicaLog
 from trilemma.gateway.setup import Setup
-from trilemma.records.costs import Charge, Costs
 from trilemma.records.manifest import Checkpoint, Ending, Gateway, Manifest, Route, SegmentEntry, Window
 from trilemma.records.record import Record
-from trilemma.units import MONTH_S
 from trilemma.version import __version__
 
 RECENT_S, RECENT_BYTES = 900.0, 16 * 10**6
@@ -60,6 +59,8 @@ class Recorder:
     def __init__(self, setup: Setup, say: Callable[[str], None], now_unix: float) -> None:
         self.started_unix = now_unix
         self._say = say
+        self.replicas = ReplicaLog()
+        self.replicas.note(setup.pools, now_unix)
         self._recent = deque[tuple[float, float, bytes]]()  # when each block was made, its clock's start, its lines
         self._recent_since_unix, self._dropped = now_unix, 0
         self._all = _Period(now_unix, math.inf)  # for its names alone
@@ -191,18 +192,13 @@ class Recorder:
 
     def _manifest(self, run: _Period, ends_unix: float, *, is_over: bool) -> Manifest:
         setup = self.setup
-        charges = [
-            Charge(f"replicas of {pool.name}", pool.replica_hour * len(pool.backends) * MONTH_S / 3600, "month")
-            for pool in setup.pools
-            if pool.replica_hour
-        ]
         return Manifest(
             trilemma_version=__version__,
             source="simulated" if run.is_simulated else "measured",
             started_unix=run.started_unix,
             window=Window(duration_s=round(max(ends_unix - run.started_unix, 1e-3), 6)),
             targets=setup.targets,
-            costs=Costs(charges=charges) if charges else None,
+            costs=self.replicas.costs(run.started_unix, ends_unix),
             segments=[SegmentEntry(name=name, settings={"model": name}) for name in run.segments],
             gateway=Gateway(
                 routes=dict(run.routes), tenants=self._tenants, models=self._models, checkpoint=run.checkpoint

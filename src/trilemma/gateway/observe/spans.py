@@ -5,6 +5,7 @@ from typing import Any
 
 from trilemma.explain import attributes as named
 from trilemma.explain.span import Kind, Span
+from trilemma.explain.span_billing import BILLING, billing_attribute
 from trilemma.gateway.dispatch.tickets import Ticket, Try
 from trilemma.gateway.dispatch.visits import Visit
 from trilemma.gateway.messages import span_id
@@ -87,7 +88,9 @@ def _of_a_try(own: Try) -> Iterator[tuple[str, Any]]:
 
 
 def _of_the_reply(record: Record, began_ms: float) -> Iterator[tuple[str, Any]]:
-    yield from ((named.INPUT, record.input_tokens), (named.OUTPUT, record.output_tokens), (named.USD, record.cost_usd))
+    yield from ((named.INPUT, record.input_tokens), (named.OUTPUT, record.output_tokens))
+    yield named.USD, None if record.unpriced else record.cost_usd
+    yield BILLING, billing_attribute(record)
     yield from ((named.CACHED, record.cached_tokens), (named.WRITTEN, record.cache_write_tokens))
     yield named.REASONING, record.reasoning_tokens
     if record.ttft_ms is not None:

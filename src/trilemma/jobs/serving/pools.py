@@ -1,7 +1,6 @@
 """[pools.NAME] of a gateway's settings."""
 
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -11,26 +10,24 @@ import msgspec
 from trilemma import units
 from trilemma.errors import InputError, needs_extra
 from trilemma.gateway.front.bodies import LONGEST_MODEL
-from trilemma.gateway.setup import ANY_MODEL, SERVED_APIS, Access, Backend, Listing, Pool
+from trilemma.gateway.setup import ANY_MODEL, SERVED_APIS, Access, Backend, Pool
 from trilemma.jobs import cloud
 from trilemma.jobs.address import Address
 from trilemma.jobs.extras import DEEPEST
-from trilemma.jobs.option import parse_hourly, parse_span
-from trilemma.jobs.pricing import is_hosted
+from trilemma.jobs.option import parse_span
 from trilemma.jobs.serving.access import access_of
 from trilemma.jobs.serving.capacity import slots_from_sweep
+from trilemma.jobs.serving.pool_prices import is_priced, price_fields
 from trilemma.jobs.serving.sections import Section, given
 from trilemma.jobs.serving.terms import terms_of
 from trilemma.jobs.values import count_within, one_of, parse_name, within
 from trilemma.net.tls import client_context
 from trilemma.net.url import Url, proxy_for
 from trilemma.policy.balancing import MOST_REPLICAS, Balancer
-from trilemma.prices.rates import Prices, Tier
 from trilemma.tables.documents import depth_of
 
 DIALECTS = ("openai", "anthropic", "gemini", "vertex", "bedrock")
 _TRANSLATED = DIALECTS[1:]
-_price = within(units.parse_usd, 0, 1e9, "dollars per million tokens")
 _part = within(units.parse_share, 0, 0.95, "a share from 0% to 95%")
 _some = within(units.parse_share, 0.01, 1, "a share from 1% to 100%")
 
@@ -67,7 +64,7 @@ def pool_of(name: str, section: Section, first_variable: str | None) -> tuple[Po
         salt_field=_salt_field(section, first, kind),
         ca=_ca(section),
         **_capacity(section),
-        **_prices(section, first.base, models),
+        **price_fields(section, first.base, models),
         **given(
             standby=section.switch("standby"),
             region=section.get("region", parse_name),
@@ -87,13 +84,6 @@ def pool_of(name: str, section: Section, first_variable: str | None) -> tuple[Po
     access = access_of(section, first, [*urls, *proxies], first_variable)
     section.done()
     return pool, access
-
-
-def is_priced(pool: Pool, model: str) -> bool:
-    """For any model, list prices are looked up when it is asked for."""
-    if pool.list_prices is None or model == ANY_MODEL:
-        return bool(pool.prices or pool.list_prices)
-    return pool.list_prices.look_up(pool.backends[0].url, pool.models[model], time.time(), 0) is not None
 
 
 def _addresses(section: Section) -> tuple[list[Url], list[Address]]:
@@ -218,30 +208,3 @@ def _parse_slots(text: str) -> float:
         return count_within(1, 10**6)(text)
     except InputError:
         raise InputError(f'expected a number from 1 to 1,000,000, or "adaptive", not {text[:60]!r}') from None
-
-
-def _prices(section: Section, url: Url, models: dict[str, str]) -> dict[str, Any]:
-    """Tokens or replicas are paid for, never both."""
-    kinds = ("input", "output", "cached", "cache_write", "reasoning")
-    input, output, *others = (section.get(f"price_{kind}", _price) for kind in kinds)
-    hourly, discount = section.get("price_replica_hour", parse_hourly), section.get("price_discount", units.parse_share)
-    provider, model = section.get("price_provider", parse_name), section.get("price_model", parse_name)
-    if len(ways := [key for key in ("price_input", "price_replica_hour", "price_provider") if key in section]) > 1:
-        raise section.error(ways[0], f"it and {ways[1]} exclude each other; remove one")
-    if (input is None) != (output is None) or (input is None and any(own is not None for own in others)):
-        raise section.error("price_input", "it and price_output are both needed, with any other price of tokens")
-    if input is not None and output is not None:
-        return {"prices": Prices.stated([Tier(-1, input, output, *others)]).discounted(discount or 0.0)}
-    if hourly is not None:
-        free = Prices(f"{units.format_usd(hourly)} a replica hour", Prices.flat(0, 0).rates)
-        return {"prices": free, "replica_hour": hourly}
-    if not (provider or is_hosted(url)):
-        return {}
-    from trilemma.prices.catalog import list_prices
-
-    for theirs in (own for own in models.values() if provider and (model or own != ANY_MODEL)):
-        try:
-            list_prices(model or theirs, url="", provider=provider, at_unix=time.time(), span_s=0)
-        except InputError as error:
-            raise section.error("price_provider", str(error).partition(": ")[2].replace("--price-", "price_")) from None
-    return {"list_prices": Listing(provider=provider, model=model, discount=discount or 0.0)}

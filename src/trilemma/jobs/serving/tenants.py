@@ -8,7 +8,8 @@ from trilemma.errors import InputError, suggestion
 from trilemma.gateway.front.askers import ANY_GROUP
 from trilemma.gateway.setup import ANY_MODEL, ANY_POOL, NOBODY, Model, Pool, Tenant
 from trilemma.jobs.option import parse_delay
-from trilemma.jobs.serving.pools import is_priced, parse_model
+from trilemma.jobs.serving.pool_prices import is_priced
+from trilemma.jobs.serving.pools import parse_model
 from trilemma.jobs.serving.sections import Section, given
 from trilemma.jobs.serving.terms import terms_of
 from trilemma.jobs.values import count_within, parse_name, within
