@@ -127,7 +127,9 @@ class AnthropicReply(Reply):
             self.served.model = fallback.model or self.served.model
             # A model that declined before any output is not billed.
             iterations = [entry for entry in iterations if entry.output_tokens or entry.type != "message"]
-        if fallback or len(iterations) > 1 or iterations[0].type != "message":
+        elif not any(entry.type == "message" for entry in iterations):
+            iterations = [*iterations, converted(self.served.usage or {}, _Usage)]
+        if fallback or len(iterations) > 1:
             self.served.iterations = tuple(_iteration_of(entry, self.served.model) for entry in iterations)
 
     def _count(self, fields: dict[str, Any] | None, *, final: bool) -> None:

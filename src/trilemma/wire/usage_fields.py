@@ -115,14 +115,15 @@ class Served(msgspec.Struct, gc=False):
         """Returns what the record must keep for the price. None for a reply with only plain tokens."""
         usage = self.usage or {}
         model = plain_name(self.model) if self.model and isinstance(self.model, str) else None
-        is_plain = self.tier is None and self.speed is None and self.tools is None and not self.iterations
-        if is_plain and self.model in (None, asked_model) and _is_plain(usage) and "-search-" not in (model or ""):
-            return None
+        other_model = None if self.model == asked_model else model
+        is_search_model = model is not None and _SEARCH_MODEL.search(model) is not None
+        if not (self.tier or self.speed or self.tools or self.iterations or is_search_model) and _is_plain(usage):
+            return Billing(model=other_model) if other_model else None
         units, unknown = self._counts(usage)
-        if model and _SEARCH_MODEL.search(model):
+        if is_search_model:
             units.setdefault(billing.WEB_SEARCHES, 1)
         found = Billing(
-            model=None if self.model == asked_model else model,
+            model=other_model,
             tiers=self._tiers(usage),
             units=units or None,
             unknown=unknown or None,
