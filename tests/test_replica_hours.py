@@ -8,7 +8,6 @@ import pytest
 from tests.desk import MIDNIGHT, URLS, Desk, setup_of
 from tests.gateways import pool, section, until
 from tests.made_up import record
-from trilemma.gateway.dispatch.charges import replica_second_ceiling
 from trilemma.gateway.observe.recorder import Recorder
 
 TENANTS = section("tenants.a") + section("tenants.b")
@@ -30,7 +29,6 @@ def test_requests_divide_a_replicas_seconds_and_the_pool_pays_for_all_of_them():
     desk.run(20)
     desk.dispatcher.replica_hours.bill()
     assert [spent(desk, name) for name in ("tenant:a", "tenant:b", "pool:gpu")] == pytest.approx([3, 5, 20])
-    assert replica_second_ceiling(desk.dispatcher.setup.pools[0]) == 1
 
 
 def test_a_reload_starts_and_stops_a_replicas_hours_and_shares_stay_within_them():
@@ -61,6 +59,14 @@ def test_a_tenants_budget_binds():
     desk.run(110)
     assert spent(desk, "tenant:a") == pytest.approx(30, rel=0.05)
     assert all(request.problem for request in desk.of(since=50))
+
+
+def test_one_long_request_cannot_pass_a_tenants_budget():
+    desk = Desk(replicas(1), section("tenants.a", budget="30usd/day"))
+    request = desk.ask("a", hold_s=300)
+    desk.run(400)
+    assert request.problem.code == "insufficient_quota"
+    assert 30 <= spent(desk, "tenant:a") <= 31.5
 
 
 def test_a_spend_cap_sends_requests_to_the_next_pool():

@@ -20,7 +20,7 @@ _PLENTY = 8
 _SHARE = 8
 _LEAST_WHOLE_OUTPUT = 8192
 _LEAST_STREAMED_OUTPUT = 32_000  # a stream that has begun cannot be asked for again
-_STEP_OF_BUDGET = 0.0002
+STEP_OF_BUDGET = 0.0002
 _LEAST_STEP = 8
 _LARGEST_STEP = 2048
 
@@ -107,7 +107,7 @@ def plan_try(
         if affordable < min(1, longest):
             return number
     if is_visible:
-        step_usd = _STEP_OF_BUDGET * min(balance.budget_usd for balance in balances)
+        step_usd = STEP_OF_BUDGET * min(balance.budget_usd for balance in balances)
         step = max(_LEAST_STEP, quote.output_for(step_usd, _LARGEST_STEP) * quote.ask.choices)
         cap = affordable if affordable < longest else None
         first_tokens = min(affordable, max(1, step // quote.ask.choices))

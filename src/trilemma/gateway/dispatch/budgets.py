@@ -8,7 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from trilemma.gateway.dispatch.budget_plans import LONGEST_OUTPUT, OVERDRAFT, Balance, Plan, Quote, has_plenty, plan_try
+from trilemma.gateway.dispatch.budget_plans import (
+    LONGEST_OUTPUT,
+    OVERDRAFT,
+    STEP_OF_BUDGET,
+    Balance,
+    Plan,
+    Quote,
+    has_plenty,
+    plan_try,
+)
+from trilemma.gateway.dispatch.charges import asked_tier
 from trilemma.gateway.dispatch.lanes import Stop
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.tickets import Ticket
@@ -68,6 +78,7 @@ class Budgets:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._funds: dict[Ticket, _Funds] = {}
+        self._timed: dict[Ticket, float] = {}  # tries that pay for a replica's time, each with its step in dollars
         self._usage = defaultdict[str, _Usage](_Usage)
         self._models: dict[tuple[str, str], _Model] = {}
         self.waiting: dict[str, dict[Ticket, None]] = {}  # by account, the oldest first, until they are granted
@@ -84,7 +95,7 @@ class Budgets:
         ask = ticket.ask
         usage = self._usage[ticket.account]
         most_input_tokens = int(max(ask.input_tokens, ask.most_input_tokens) * usage.input_factor)
-        quote = Quote(prices, ask, most_input_tokens, stop.group.pool.body.get("service_tier"))
+        quote = Quote(prices, ask, most_input_tokens, asked_tier(ticket, stop.group.pool))
         model = self._model(stop)
         balances = [self._balance(name) for name in accounts]
         plan = self._plan(ticket, stop, quote, model, balances)
@@ -97,6 +108,8 @@ class Budgets:
             expected_usd = max(0.0, quote.usd(min(usual_tokens, ask.output_tokens or usual_tokens)) - plan.usd)
         funds = _Funds(quote, plan, model, accounts, plan.usd, expected_usd)
         self._funds[ticket] = funds
+        if ticket.replica_share and accounts[0] == ticket.account:
+            self._timed[ticket] = STEP_OF_BUDGET * balances[0].budget_usd
         wanted = []
         for name, balance in zip(accounts, balances, strict=True):
             self._usage[name].tries += 1
@@ -112,21 +125,19 @@ class Budgets:
         if funds is None:
             return
         tokens_a_choice = -(-(output_tokens + funds.plan.meter_step) // ticket.ask.choices)
-        more_usd = funds.quote.usd(tokens_a_choice) - funds.covered_usd
-        if more_usd <= 0:
-            return
-        funds.covered_usd += more_usd
-        self._expect_less(funds, min(more_usd, funds.expected_usd))
-        wanted = [
-            (name, Amount(0, 0, more_usd, _STREAM_OVERDRAFT * self._balance(name).budget_usd))
-            for name in funds.accounts
-            if self._ledger.accounts[name].terms.budgets
-        ]
-        self._take(ticket, funds, wanted, lambda: None, denied)
+        self._extend(ticket, funds, funds.quote.usd(tokens_a_choice), funds.accounts, denied)
+
+    def meter_replica_time(self, denied: Callable[[Ticket, str, Denial], None]) -> None:
+        """Reserves from each tenant what its tries' shares of replicas have come to. Pools pay for theirs anyway."""
+        for ticket, step_usd in list(self._timed.items()):
+            funds = self._funds[ticket]
+            if ticket.replica_share and (usd := ticket.replica_share.usd()) >= funds.covered_usd + step_usd:
+                self._extend(ticket, funds, usd, [ticket.account], partial(denied, ticket))
 
     def release(self, ticket: Ticket, used_usd: float) -> None:
         """Frees a try's money. What it cost is charged to its tenant now, or else noted as owed."""
         funds = self._funds.pop(ticket, None)
+        self._timed.pop(ticket, None)
         if funds is not None:
             self._expect_less(funds, funds.expected_usd)
             for name in funds.accounts:
@@ -204,6 +215,20 @@ class Budgets:
         if isinstance(plan, Plan) and plan.output_cap in model_limits:
             return plan._replace(output_cap=None)
         return plan
+
+    def _extend(self, ticket: Ticket, funds: _Funds, usd: float, accounts: list[str], denied: Denied) -> None:
+        """Raises what a try has reserved to `usd`."""
+        more_usd = usd - funds.covered_usd
+        if more_usd <= 0:
+            return
+        funds.covered_usd = usd
+        self._expect_less(funds, min(more_usd, funds.expected_usd))
+        wanted = [
+            (name, Amount(0, 0, more_usd, _STREAM_OVERDRAFT * self._balance(name).budget_usd))
+            for name in accounts
+            if self._ledger.accounts[name].terms.budgets
+        ]
+        self._take(ticket, funds, wanted, lambda: None, denied)
 
     def _take(
         self, ticket: Ticket, funds: _Funds, wanted: list[tuple[str, Amount]], then: Callable[[], None], denied: Denied

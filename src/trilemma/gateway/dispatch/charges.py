@@ -34,11 +34,6 @@ def use_of(ticket: Ticket, record: Record | None, ledger: Ledger) -> Amount:
     return Amount(1, tokens, usd)
 
 
-def replica_second_ceiling(pool: Pool) -> float:
-    """Returns the most that one second of a try can cost on a pool: that of a replica which it has to itself."""
-    return (pool.replica_hour or 0.0) / 3600
-
-
 def asked_tier(ticket: Ticket, pool: Pool) -> str | None:
     """Returns the tier or speed that a try asks its backend for. A pool's own `body` comes before the client's."""
     if pool.body and (tier := tier_asked_in(pool.body)):

@@ -115,6 +115,7 @@ class Dispatcher:
         """Several times a second, since rests and deadlines end with time alone."""
         self._serve_the_queue()
         self._wake_for_budgets()
+        self.budgets.meter_replica_time(self._end_stream)
         if (now_s := self._clock()) - self._second_s >= 1:
             self._second_s = max(self._second_s + 1, now_s - 0.5)
             self.replica_hours.bill()
