@@ -65,6 +65,7 @@ class Recorder:
         self._recent_since_unix, self._dropped = now_unix, 0
         self._all = _Period(now_unix, math.inf)  # for its names alone
         self._runs: dict[int, _Period] = {}
+        self._ended = deque[int](maxlen=100)
         self._every_s = setup.recording.rotate_s if setup.recording else 3600.0
         self._recent_bytes = self._waiting_bytes = 0
         self._waiting: list[Batch] = []
@@ -145,7 +146,11 @@ class Recorder:
         return self._manifest(self._all, now_unix, is_over=True), [*(own[1:] for own in self._recent), *unwritten]
 
     def _number_at(self, unix: float) -> int:
-        return int(max(unix, self.started_unix) // self._every_s)
+        """Finds the period of an arrival. A request that was read only after its run had ended goes into the next."""
+        number = int(max(unix, self.started_unix) // self._every_s)
+        while number not in self._runs and number in self._ended:
+            number += 1
+        return number
 
     def _period(self, number: int) -> _Period:
         if number not in self._runs:
@@ -170,6 +175,7 @@ class Recorder:
         run.spans = []
         if is_over:
             del self._runs[number]
+            self._ended.append(number)
 
     def _submit(self) -> None:
         if self._waiting and self._folders:
