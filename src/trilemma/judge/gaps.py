@@ -5,6 +5,7 @@ must also hold without them, or else with every missing request counted as a mis
 requests alike.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -97,7 +98,7 @@ def gap_warnings(gaps: Sequence[GapSummary]) -> Iterator[Notice]:
 
 
 def gap_in_words(gap: GapSummary) -> str:
-    text = f"from {_utc(gap.from_unix)} to {_utc(gap.to_unix)} UTC"
+    text = f"from {_utc(gap.from_unix)} to {_utc(math.ceil(gap.to_unix))} UTC"
     if gap.missing:
         text += f", which lacks at least {counted(gap.missing, 'record')}"
     return text

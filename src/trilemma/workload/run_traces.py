@@ -6,7 +6,7 @@ import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.records.assisted import OUTCOMES
-from trilemma.records.record import Outcome, Phase
+from trilemma.records.record import Failure, Outcome, Phase
 from trilemma.records.served import read_runs_as_one
 from trilemma.units import counted
 from trilemma.workload.trace import Trace
@@ -18,7 +18,9 @@ def trace_of_run(path: Path, speed: float) -> Trace:
     """A request that failed, was shed or was degraded is demand too. It gets the lengths of one served whole."""
     table, manifest, folder = read_runs_as_one(path)
     spared = np.isin(table.columns.get("outcome", np.nan), [OUTCOMES[own] for own in _WITHOUT_A_MODEL])
-    has_assistants, table = "outcome" in table.columns, table.select(table.in_phase(Phase.MEASURE) & ~spared)
+    limited = table.ended_with(Failure.TENANT_LIMIT) & table.in_phase(Phase.MEASURE) & np.isnan(table["ttft_ms"])
+    has_assistants = "outcome" in table.columns
+    table = table.select(table.in_phase(Phase.MEASURE) & ~spared & ~limited)
     known = table.ended_with(None) & (table["input_tokens"] > 0) & (table["output_tokens"] > 0)
     known &= table["degraded"] <= 0
     if not known.any():
@@ -35,6 +37,7 @@ def trace_of_run(path: Path, speed: float) -> Trace:
         for count, text in (
             (int((kept & ~known).sum()), "{} failed or came back degraded; each has the lengths of a random other"),
             (int((~kept).sum()), "{} for embeddings or without output are left out"),
+            (int(limited.sum()), "{} that their tenant's own limit refused are left out"),
         )
         if count
     ]

@@ -49,7 +49,7 @@ class Observer:
         finished, self._finished, to_unix_s = self._finished, [], time.time() - time.monotonic()
         for report, ticket in finished:
             record, route, spans = report.record, None, b""
-            record.client_fault = _is_the_clients_fault(record)
+            record.client_fault = _is_the_clients_fault(report, ticket)
             if ticket is not None:
                 route = self._name(record, ticket, report.arrived_s + to_unix_s)
                 if self._tracing and ticket.ask.trace and ticket.ask.trace.sampled:
@@ -61,7 +61,8 @@ class Observer:
         """A request to an assistant is written with its calls, which follow it."""
         calls, to_unix_s, entry = self._calls.pop(visit.entry.ticket, []), time.time() - time.monotonic(), visit.entry
         record, spans = complete(visit, calls), b""
-        record.client_fault = _is_the_clients_fault(record)
+        if record.error is Failure.REJECTED:  # the assistant's other calls are of its own making
+            record.client_fault = any(call.answers and _is_the_clients_fault(*call) for call in calls)
         routes = [
             self._name(own.record, ticket, entry.arrived_s + to_unix_s) if ticket else None for own, ticket in calls
         ]
@@ -122,6 +123,14 @@ class Observer:
         return self._routes[name]
 
 
-def _is_the_clients_fault(record: Record) -> bool:
-    """A 403 of this kind is for a model without a price, which only the operator can mend."""
-    return record.error is Failure.REJECTED and record.status != HTTPStatus.FORBIDDEN
+def _is_the_clients_fault(report: Finished, ticket: Ticket | None) -> bool:
+    """Tells whether a request was rejected as invalid, and would have been by a healthy service too."""
+    record = report.record
+    if record.error is not Failure.REJECTED or ticket is None:
+        return False
+    if report.fault is not None:  # a backend found it invalid
+        return True
+    if record.status == HTTPStatus.FORBIDDEN:  # its model has no price, which only the operator can mend
+        return False
+    could_have_gone_elsewhere = bool(ticket.tries and ticket.lane.left())
+    return not could_have_gone_elsewhere
