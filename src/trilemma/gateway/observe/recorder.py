@@ -5,6 +5,7 @@ the status page. An open run's manifest has a recent checkpoint, which tells its
 """
 
 import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -120,9 +121,7 @@ class Recorder:
 
         A run ends once every request of its period has.
         """
-        open_by_period: dict[int, list[float]] = {}
-        for arrived_unix in open_unix:
-            open_by_period.setdefault(self._number_at(arrived_unix), []).append(arrived_unix)
+        open_by_period = self._by_period(open_unix)
         for number in sorted({*self._runs, *open_by_period}):
             still_open = open_by_period.get(number, [])
             is_over = not still_open and self._period(number).ends_unix + _STRAGGLERS_S < now_unix
@@ -151,6 +150,17 @@ class Recorder:
         while number not in self._runs and number in self._ended:
             number += 1
         return number
+
+    def _by_period(self, times_unix: Sequence[float]) -> dict[int, list[float]]:
+        """Splits times by their period, without a step of Python for each."""
+        rest = sorted(times_unix)
+        by_period = {}
+        while rest:
+            number = self._number_at(rest[0])
+            count = bisect_right(rest, number, key=self._number_at)
+            by_period[number] = rest[:count]
+            rest = rest[count:]
+        return by_period
 
     def _period(self, number: int) -> _Period:
         if number not in self._runs:
