@@ -131,6 +131,19 @@ def test_the_first_to_return_after_an_outage_leaves_the_others_their_shares(clie
     World(".", client, accounts=FIVE_A_DAY).run(scenario)
 
 
+def test_the_rest_of_a_share_can_be_spent_while_the_others_report(client):
+    async def scenario(world):
+        one, two = await start_two(world)
+        world.is_valkey_up = False
+        await spend(one, 2.0)
+        await spend(two, 2.0)
+        world.is_valkey_up = True
+        await asyncio.sleep(1.2)
+        assert (shown(one), one.ledger.sharers, await spend(one)) == (4.0, 2, 0.5)
+
+    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+
+
 def test_a_share_is_never_larger_than_the_settings_allow(client):
     async def scenario(world):
         world.sharing = Sharing(url=world.sharing.url, gateways=2)

@@ -27,6 +27,11 @@ class Ledger:
     def can_serve(self) -> bool:
         return True
 
+    @property
+    def sharers(self) -> int:
+        """Returns the number of gateways that divide each limit, because they cannot ask each other."""
+        return 1
+
     def configure(self, terms: Mapping[str, Terms]) -> None:
         """Adds accounts and changes their terms. One that is gone stays, since it may have requests in flight."""
         for name, account_terms in terms.items():

@@ -32,7 +32,7 @@ from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger, Then
 from trilemma.gateway.setup import Sharing
 from trilemma.net.stores import STORE_ERRORS, Store
-from trilemma.policy.allowance import Amount, Denial, periods_at
+from trilemma.policy.allowance import Account, Amount, Denial, periods_at
 from trilemma.text import quote
 
 LEASE_S = 10.0
@@ -87,8 +87,8 @@ class SharedLedger(Ledger):
         return not self.is_up or self._clock() < self._shares_until_s
 
     @property
-    def _sharers(self) -> int:
-        return max(self.gateways, self._sharing.gateways)
+    def sharers(self) -> int:
+        return max(self.gateways, self._sharing.gateways) if self._is_alone else 1
 
     def take(self, name: str, wanted: Amount, then: Then) -> None:
         account = self.accounts[name]
@@ -98,16 +98,14 @@ class SharedLedger(Ledger):
         elif not self.can_serve:
             then(Denial("ledger", 1.0))
         elif self._is_alone:
-            then(self._take_here(account, wanted, self._sharers))
+            then(self._take_here(account, wanted, self.sharers))
         else:
             self._asks.setdefault(name, []).append((wanted, then))
             self._wake.set()
 
     def settle(self, name: str, held: Amount, used: Amount) -> None:
-        if self._is_alone:
-            self._settle_here(name, held, used, self._sharers)
-        else:
-            self._settle_here(name, held, used, 1)
+        self._settle_here(name, held, used, self.sharers)
+        if not self._is_alone:
             requests, tokens = self._bucket_changes.get(name, (0, 0))
             self._bucket_changes[name] = (requests + used.requests - held.requests, tokens + used.tokens - held.tokens)
         self._due[name] = None
@@ -254,13 +252,26 @@ class SharedLedger(Ledger):
         name = report.account
         for period_report, period_answer in zip(report.periods, answer.periods, strict=True):
             self._merge(name, period_report, period_answer)
+        account = self.accounts[name]
+        spent_before = account.spent
         self._update_spent(name)
-        if not self._is_alone:  # until then, the others may have spent their shares without having said so
-            self._update_unshared(name)
-        if not was_alone and not self._is_alone:
-            account = self.accounts[name]
+        if self._is_alone:
+            self._discount_reported(account, spent_before)
+            return
+        self._update_unshared(name)
+        if not was_alone:
             account.drawn = answer.drawn
             account.drawn_at = self.unix()
+
+    def _discount_reported(self, account: Account, spent_before: dict[str, float]) -> None:
+        """Keeps this gateway's share as it was, while the others report what they spent of theirs.
+
+        A share assumes that each of the others has spent `unshared_usd` too. What they report replaces that assumption.
+        """
+        others = max(1, self.sharers - 1)
+        for label, unshared_usd in account.unshared_usd.items():
+            reported_usd = account.spent.get(label, 0.0) - spent_before.get(label, 0.0)
+            account.unshared_usd[label] = max(0.0, unshared_usd - reported_usd / others)
 
     def _merge(self, name: str, report: PeriodReport, answer: PeriodAnswer) -> None:
         tally = self._spending.tally(name, report.label)
@@ -274,13 +285,14 @@ class SharedLedger(Ledger):
             self._due[name] = None
 
     def _go_down(self, error: Exception, asks: _Asks) -> None:
-        if self.is_up:
-            cause = quote(str(error), [self._sharing.password or ""]).rstrip(".") or "it did not answer in time"
-            share = f"this gateway keeps to 1/{self._sharers} of each limit"
-            course = share if self._sharing.when_down == "share" else "requests that have a limit are refused"
-            self._say(f"Valkey is down: {cause}. Until it is back, {course}.")
+        was_up = self.is_up
         self._start_sharing_out()
         self.is_up = False
+        if was_up:
+            cause = quote(str(error), [self._sharing.password or ""]).rstrip(".") or "it did not answer in time"
+            share = f"this gateway keeps to 1/{self.sharers} of each limit"
+            course = share if self._sharing.when_down == "share" else "requests that have a limit are refused"
+            self._say(f"Valkey is down: {cause}. Until it is back, {course}.")
         later = self._asks
         self._asks = {}
         for name, waiting in (*asks.items(), *later.items()):
