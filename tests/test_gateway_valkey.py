@@ -91,6 +91,15 @@ def test_while_it_is_down_each_keeps_to_its_share_and_nothing_is_forgotten(serve
         assert {own for key, own in client.hgetall("{trilemma}:v1:tenant:a").items() if b"held" in key} == {b"0 0"}
 
 
+def test_while_it_is_down_requests_are_planned_within_the_gateways_share(serve, store, pair):
+    gateway, _ = pair(pool("p", server := serve(), **DEAR), section("tenants.a", budget="3.65usd/month"))
+    store.stop()
+    until(lambda: gateway.metric("valkey_up") == 0)
+    for _ in range(55):
+        gateway.chat("a", max_tokens=3)
+    assert len(server.calls) == 49  # half the budget pays for 49.3
+
+
 def test_it_can_refuse_instead(serve, store, pair):
     tenants = section("tenants.a", quota_requests="100/s") + section("tenants.free")
     door, _ = pair(pool("p", serve()), tenants, when_down="refuse")

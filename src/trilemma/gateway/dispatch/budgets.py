@@ -258,7 +258,7 @@ class Budgets:
 
     def _balance(self, name: str) -> Balance:
         account = self._ledger.accounts[name]
-        left_usd = account.left_usd(self._ledger.unix())
+        left_usd = account.left_usd(self._ledger.unix(), self._ledger.sharers)
         budget_usd = min(account.terms.budgets.values())
         return Balance(budget_usd, left_usd, account.reserved_usd, self._usage[name].tries)
 
