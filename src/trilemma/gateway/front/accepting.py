@@ -1,7 +1,8 @@
 """Accepts a worker's connections.
 
 uvloop's own server accepts one connection in each turn of the loop, so a worker whose turns have become long leaves
-new clients waiting in the kernel, where they cannot even be refused. This one catches up within a turn.
+new clients waiting in the kernel, where they cannot even be refused. This one accepts several while
+connections are waiting.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from time import monotonic
 
 from trilemma.gateway.front.arrivals import ReadDelay, age_of_data_s
 
-_MOST_IN_A_TURN = 256
+_MOST_IN_A_TURN = 16  # their requests are handled in one later turn, during which open streams wait
 _RETRY_S = 0.1
 
 
