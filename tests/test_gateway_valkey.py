@@ -8,13 +8,14 @@ import pytest
 import valkey
 
 from tests.gateways import Held, Spawned, Valkey, answer_of, pool, section, until
+from tests.test_gateway_budgets import PRICES, Model, is_whole, read_in_step
 from trilemma.net.stores import Store
 
 pytestmark = pytest.mark.skipif(
     "not Valkey.PROGRAM.exists() and not config.getoption('--all')",
     reason="Valkey is not installed; `make engines` installs it",
 )
-DEAR = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037, and reserves about $0.056
+DEAR = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
 
 
 @pytest.fixture
@@ -48,6 +49,21 @@ def test_together_they_admit_exactly_the_limit(serve, pair):
     assert (statuses(doors, 100).count(200), len(server.calls)) == (25, 25)
     assert [doors[n % 2].chat("b", max_tokens=3).status for n in range(30)].count(200) in (17, 18)
     assert int(doors[0].chat("a").headers["retry-after"]) == pytest.approx(86_400 / 25, abs=60)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_together_they_serve_what_a_budget_can_pay_for_and_no_more(serve, pair, stream):
+    doors = pair(pool("p", serve(Model(pause_s=0.05)), **PRICES), section("tenants.t", budget="0.2usd/day"))
+
+    def send(length, count):
+        with ThreadPoolExecutor(count) as clients:
+            fields = {"length": length, "stream": stream}
+            return list(clients.map(lambda number: read_in_step(doors[number % 2], fields), range(count)))
+
+    assert all(map(is_whole, send(500, 12)))
+    assert not any(map(is_whole, send(50_000, 4)))
+    until(lambda: doors[0].metric("spent_usd", name="t", period="day") > 0.19)
+    assert sum(record["cost_usd"] for door in doors for record in door.stop() if "cost_usd" in record) <= 0.21
 
 
 def test_requests_at_once_are_counted_together(serve, pair):

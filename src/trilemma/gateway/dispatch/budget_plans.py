@@ -91,6 +91,7 @@ class Plan(NamedTuple):
     output_cap: int | None = None
     is_provisional: bool = False
     meter_step: int = 0
+    most_output: int | None = None  # of a metered stream that has a limit
 
 
 def plan_try(
@@ -111,7 +112,8 @@ def plan_try(
         step = max(_LEAST_STEP, quote.output_for(step_usd, _LARGEST_STEP) * quote.ask.choices)
         cap = affordable if affordable < longest else None
         first_tokens = min(affordable, max(1, step // quote.ask.choices))
-        return Plan(_reserved_usd(quote, first_tokens, balances), cap, meter_step=step)
+        first_usd = _reserved_usd(quote, first_tokens, balances)
+        return Plan(first_usd, cap, meter_step=step, most_output=cap or quote.ask.output_tokens)
     output = affordable
     if least_output is not None:
         free_usd = min(balance.left_usd - balance.reserved_usd for balance in balances)

@@ -30,6 +30,7 @@ Denied = Callable[[str, Denial], None]  # is told the account that denied
 
 _STREAM_OVERDRAFT = 0.02
 _HEADROOM = 0.25  # of what is left, kept from new tries so that streams in flight can go on
+_ESTIMATE_ERROR = 1.03  # a stream further beyond its limit than this is not keeping to it
 _MEMORY = 0.1
 _LEAST_TELLING_INPUT = 1000  # below this, a chat template outweighs the text
 _HIDDEN_FACTOR = 1.5
@@ -116,7 +117,7 @@ class Budgets:
             self._usage[name].expected_usd += expected_usd
             overdraft_usd = OVERDRAFT * balance.budget_usd
             headroom_usd = overdraft_usd + max(_HEADROOM * balance.left_usd, self._usage[name].expected_usd)
-            wanted.append((name, Amount(0, 0, plan.usd, overdraft_usd, headroom_usd)))
+            wanted.append((name, self._amount(plan.usd, overdraft_usd, headroom_usd)))
         self._take(ticket, funds, wanted, partial(then, plan), denied)
 
     def meter(self, ticket: Ticket, output_tokens: int, denied: Denied) -> None:
@@ -125,6 +126,9 @@ class Budgets:
         if funds is None:
             return
         tokens_a_choice = -(-(output_tokens + funds.plan.meter_step) // ticket.ask.choices)
+        limit = funds.plan.most_output
+        if limit and output_tokens <= (limit * _ESTIMATE_ERROR + 1) * ticket.ask.choices:
+            tokens_a_choice = min(tokens_a_choice, limit)
         self._extend(ticket, funds, funds.quote.usd(tokens_a_choice), funds.accounts, denied)
 
     def meter_replica_time(self, denied: Callable[[Ticket, str, Denial], None]) -> None:
@@ -182,7 +186,7 @@ class Budgets:
 
     def wait(self, ticket: Ticket, most_waiting: int) -> bool:
         """Lists a request as waiting, if there is room and some reservation may yet give money back."""
-        is_reserved = self._ledger.accounts[ticket.account].reserved_usd > 0
+        is_reserved = self._ledger.accounts[ticket.account].reserved_usd > 0 or self._ledger.sees_other_gateways
         waiting = self.waiting.get(ticket.account, {})
         if not is_reserved or (ticket not in waiting and len(waiting) >= most_waiting):
             return False
@@ -224,7 +228,7 @@ class Budgets:
         funds.covered_usd = usd
         self._expect_less(funds, min(more_usd, funds.expected_usd))
         wanted = [
-            (name, Amount(0, 0, more_usd, _STREAM_OVERDRAFT * self._balance(name).budget_usd))
+            (name, self._amount(more_usd, _STREAM_OVERDRAFT * self._balance(name).budget_usd))
             for name in accounts
             if self._ledger.accounts[name].terms.budgets
         ]
@@ -251,6 +255,11 @@ class Budgets:
 
         self._ledger.take(name, amount, answered)
 
+    def _amount(self, usd: float, overdraft_usd: float, headroom_usd: float = 0.0) -> Amount:
+        """Returns a reservation. A balance is this gateway's share, and the ledger's margins are the whole budget's."""
+        sharers = self._ledger.sharers
+        return Amount(0, 0, usd, overdraft_usd * sharers, headroom_usd * sharers)
+
     def _expect_less(self, funds: _Funds, usd: float) -> None:
         funds.expected_usd -= usd
         for name in funds.accounts:
@@ -259,7 +268,7 @@ class Budgets:
     def _balance(self, name: str) -> Balance:
         account = self._ledger.accounts[name]
         left_usd = account.left_usd(self._ledger.unix(), self._ledger.sharers)
-        budget_usd = min(account.terms.budgets.values())
+        budget_usd = min(account.terms.budgets.values()) / self._ledger.sharers
         return Balance(budget_usd, left_usd, account.reserved_usd, self._usage[name].tries)
 
     def _exhausted(self, name: str, usd: float) -> Denial:

@@ -32,6 +32,11 @@ class Ledger:
         """Returns the number of gateways that divide each limit, because they cannot ask each other."""
         return 1
 
+    @property
+    def sees_other_gateways(self) -> bool:
+        """Says whether what other gateways reserve counts here too."""
+        return False
+
     def configure(self, terms: Mapping[str, Terms]) -> None:
         """Adds accounts and changes their terms. One that is gone stays, since it may have requests in flight."""
         for name, account_terms in terms.items():

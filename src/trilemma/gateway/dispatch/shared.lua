@@ -104,7 +104,7 @@ for place, report in ipairs(batch.reports) do
       local headroom = reserved > 1e-9 and wanted[5] or 0
       if period.budget >= 0 and (left <= 0 or wanted[3] > left + 1e-9) then
         deny('spent', period.left_s + 1e9)
-      elseif period.budget >= 0 and wanted[3] + reserved + headroom > left + 1e-9 then
+      elseif period.budget >= 0 and wanted[3] > 0 and wanted[3] + reserved + headroom > left + 1e-9 then
         deny('budget', 1)
       end
     end

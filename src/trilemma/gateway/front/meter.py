@@ -6,6 +6,7 @@ from trilemma.gateway.front.tokens import estimate_tokens
 from trilemma.wire.reply import Reply
 
 _BYTES_A_TOKEN = 4
+_BLOCK_CHARACTERS = 1000  # each estimate is rounded up, so those of shorter texts are not added up
 _NEARLY = 0.95
 _LARGE_CAP = 16_384  # many models write less, and each server has its own words for that
 _LENGTH_FINISHES = ("length", "max_tokens", "max_output_tokens")
@@ -42,10 +43,13 @@ class Meter:
     def count(self) -> int:
         """Returns the output so far: the backend's running count, its events or its text, whichever is most."""
         reply = self._reply
-        self._text_tokens += estimate_tokens("".join(self._text).encode(errors="replace")).likely
-        self._text.clear()
+        latest = "".join(self._text)
+        text_tokens = self._text_tokens + estimate_tokens(latest.encode(errors="replace")).likely
+        if len(latest) >= _BLOCK_CHARACTERS:
+            self._text_tokens = text_tokens
+            self._text.clear()
         self._counted_characters = reply.characters
-        from_text = self._text_tokens + reply.reasoning_bytes // _BYTES_A_TOKEN
+        from_text = text_tokens + reply.reasoning_bytes // _BYTES_A_TOKEN
         return max(reply.usage.output or 0, len(reply.output_times), from_text)
 
 
