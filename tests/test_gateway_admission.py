@@ -30,16 +30,17 @@ def served(requests):
     return [own for own in requests if own.ttft is not None]
 
 
-@pytest.mark.parametrize("slots", [16, "adaptive", None])
+@pytest.mark.parametrize("slots", [16, "adaptive", "unlimited"])
 def test_at_three_times_capacity_priority_keeps_its_target_only_with_admission(slots):
-    desk = Desk(TARGET, pool("p", URLS[0], **{"slots": slots} if slots else {}), CLASSES, true_slots=16)
+    desk = Desk(TARGET, pool("p", URLS[0], slots=slots), CLASSES, true_slots=16)
     desk.load("high", 4, 0, 200, varied)
     desk.load("low", 44, 0, 200, varied)
     desk.run(700)
     high = [np.inf if own.ttft is None else own.ttft for own in desk.of("high", 50)]
     good = sum(own.ttft < (0.5 if own.tenant == "high" else 1) for own in served(desk.of(since=50))) / 150
     holds = np.quantile(high, 0.95, method="higher") < 0.5
-    assert (holds, good > 0.9 * 16) == (bool(slots), bool(slots))
+    is_limited = slots != "unlimited"
+    assert (holds, good > 0.9 * 16) == (is_limited, is_limited)
 
 
 def test_what_cannot_be_served_in_time_is_mostly_refused_at_once():

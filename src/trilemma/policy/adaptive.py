@@ -1,103 +1,151 @@
-"""Finds from latency how many requests a back end takes at once before they queue inside it.
+"""Finds how many requests a backend takes at once. There is no limit until something shows that it is full.
 
-The slots move once a round: about as many replies as there are slots, all sent since the last move. They grow while
-they are all in use and the median stays near the best that was seen, and step back when it does not. Now and then
-they dip, to see whether that best was itself measured under load. If halving them does not help, the requests have
-become heavier, and that latency is the new best.
+Four things can show that, and the lowest limit holds: streams that do not start, tokens that come slower than their
+target, replies that take longer without adding throughput, and what the backend publishes about itself.
 """
 
-import statistics
-from enum import Enum
+import math
+from typing import NamedTuple
 
-FIRST_SLOTS, MOST_SLOTS = 4, 4096
-_FEWEST_IN_A_ROUND, _ROUNDS_BETWEEN_DIPS, _ROUNDS_OF_REST = 12, 30, 4
-_FIRST_STEP, _LARGEST_STEP, _FAR_OFF = 0.02, 0.25, 5
-_CUT, _HELPED, _TOO_MANY_OFF_PACE = 0.75, 0.85, 0.1
+from trilemma.policy.baseline import Baseline
+from trilemma.policy.latency_limit import LatencyLimit, Sample
+from trilemma.policy.start_limit import StartLimit
+from trilemma.policy.start_tracker import Sent
+
+_TOLERATED_SHARE = 0.15  # of the time that a request has for its first output
+_LEAST_TOLERANCE_S = 0.05
+_MISSES_FOR_PROBES = 0.3  # of those that a target allows
+_LEAST_PROBE_SHARE = 0.002
+_READING_LASTS_S = 5.0
+_ARRIVES_WITHIN_S = 0.25
+_OF_ONE_REPLICA = 0.7  # a page that shows less than this share of our requests does not cover them all
+_ALONE = 0.9
+_PRIORITY_HEADROOM = 1.25
+_KV_TELLS_FROM = 0.5
+_KV_FULL = 0.97
+_SHORTEST_S = 1e-6
 
 
-class Sign(Enum):
-    """What a latency is of, with the factor and the seconds by which it may pass its best."""
+class Reading(NamedTuple):
+    """What a backend's metrics showed, of all its clients' requests."""
 
-    FIRST_OUTPUT = (1.5, 0.01)
-    WHOLE_PER_TOKEN = (1.5, 0.001)
+    running: float
+    waiting: float
+    kv_use: float = 0.0
 
 
 class AdaptiveSlots:
     def __init__(self) -> None:
-        self.slots = FIRST_SLOTS
-        self._best: dict[Sign, float] = {}
-        self.before = FIRST_SLOTS  # the slots in the round before
-        self._rises = 0  # in a row; below 0, rounds to wait before the next
-        self._is_starting = True
-        self._until_dip = _ROUNDS_BETWEEN_DIPS
-        self._dipped_from: tuple[int, float] | None = None  # the slots and the median, before
-        self._cut_from: tuple[int, float] | None = None
-        self._seen: dict[Sign, list[float]] = {}
-        self._moved_s, self._peak, self._paced, self._off_pace = 0.0, 0, 0, 0
-
-    def note_load(self, in_flight: int) -> None:
-        self._peak = max(self._peak, in_flight)
-
-    def note_pace(self, sent_s: float, *, missed: bool) -> None:
-        """Whether a reply's tokens came slower than a target allows."""
-        if sent_s >= self._moved_s:
-            self._paced, self._off_pace = self._paced + 1, self._off_pace + missed
-
-    def note_overload(self, sent_s: float, now_s: float) -> None:
-        """The back end refused a request as too many, or left it unanswered."""
-        if sent_s >= self._moved_s and self._is_busy:
-            self._is_starting = False
-            self._move(self._lowered, now_s)
-
-    def note_latency(self, sent_s: float, now_s: float, sign: Sign, seconds: float) -> None:
-        if sent_s >= self._moved_s:
-            (seen := self._seen.setdefault(sign, [])).append(seconds)
-            if len(seen) >= max(_FEWEST_IN_A_ROUND, self.slots):
-                self._move(self._next(sign, statistics.median(seen)), now_s)
+        self.starts = StartLimit()
+        self._pace = LatencyLimit()
+        self._replies = LatencyLimit()
+        self._embeddings = LatencyLimit()
+        self._lengths = Baseline()  # of streams, in tokens
+        self._kv_limit = math.inf
+        self._latency_limit = math.inf
+        self._read_s = -math.inf
+        self._waited_before = 0.0
+        self._shared_capacity = 0.0  # what it ran when it was last full, if other clients had some of that
+        self.forget_targets()
 
     @property
-    def _is_busy(self) -> bool:
-        return self._peak >= _CUT * self.slots
+    def slots(self) -> float:
+        """Returns the most requests that it is sent at once, which is infinite until it has been found full."""
+        return min(self.starts.limit, self._latency_limit, self._kv_limit)
 
     @property
-    def _lowered(self) -> int:
-        return max(1, min(self.slots - 1, round(self.slots * _CUT)))
+    def most_served(self) -> int:
+        """Returns the most requests that it is known to have run at once."""
+        return self.starts.tracker.most_running
 
-    def _next(self, sign: Sign, median: float) -> int:
-        best = self._best[sign] = min(self._best.get(sign, median), median)
-        off_pace = self._off_pace > _TOO_MANY_OFF_PACE * max(self._paced, _FEWEST_IN_A_ROUND)
-        dipped_from, self._dipped_from = self._dipped_from, None
-        if not self._is_busy:
-            return dipped_from[0] if dipped_from else self.slots
-        if dipped_from:
-            return self._dip(median) if median < _HELPED * dipped_from[1] and self.slots > 1 else dipped_from[0]
-        if off_pace or median > best * sign.value[0] + sign.value[1]:
-            return self._back_off(sign, median, off_pace=off_pace)
-        self._cut_from, self._until_dip = None, self._until_dip - 1
-        if self._until_dip <= 0 and self.slots > 1:
-            return self._dip(median)
-        if self._peak < self.slots:
-            return self.slots
-        self._rises += 1
-        step = max(1, round(self.slots * min(_LARGEST_STEP, _FIRST_STEP * 2.0 ** min(self._rises - 2, 9))))
-        return min(MOST_SLOTS, self.slots + (self.slots if self._is_starting else step * (self._rises > 0)))
+    @property
+    def is_exploring(self) -> bool:
+        """Says whether it should be filled, to find a capacity that is unknown or may have grown."""
+        if self.slots == self.starts.limit:
+            return not self.starts.is_settled
+        learners = (self._pace, self._replies, self._embeddings)
+        return all(learner.wants_more for learner in learners if learner.limit == self.slots) and (
+            self.slots < self._kv_limit
+        )
 
-    def _dip(self, median: float) -> int:
-        self._dipped_from, self._until_dip = (self.slots, median), _ROUNDS_BETWEEN_DIPS
-        return self._lowered
+    @property
+    def is_growing(self) -> bool:
+        """Says whether more slots than it has are likely to be found soon."""
+        return self.slots == self.starts.limit and self.starts.is_growing
 
-    def _back_off(self, sign: Sign, median: float, *, off_pace: bool) -> int:
-        self._until_dip = min(self._until_dip, 3) if self._is_starting else self._until_dip
-        had_risen, self._is_starting, self._rises = self._rises > 0, False, -_ROUNDS_OF_REST
-        if had_risen and self.slots > self.before:
-            return self.before
-        slots, slow = self._cut_from = self._cut_from or (self.slots, median)
-        if not off_pace and (self.slots == 1 or (self.slots <= slots / 2 and median > _HELPED * slow)):
-            self._best[sign], self._cut_from = median, None
-            return slots if median > _HELPED * slow else self.slots
-        is_far_off = off_pace or median > _FAR_OFF * self._best[sign]
-        return self._lowered if is_far_off else max(1, self.slots - max(1, self.slots // 16))
+    def allows(self, now_s: float, *, can_wait: bool, goes_first: bool) -> bool:
+        """Says whether to send one more request now. While a limit shrinks, only one that `goes_first` gets a slot."""
+        if now_s > self._read_s + _READING_LASTS_S:
+            self._kv_limit = math.inf
+        in_flight = self.starts.tracker.in_flight
+        latency_limit = self._latency_limit * _PRIORITY_HEADROOM if goes_first else self._latency_limit
+        if in_flight + 1 > latency_limit or in_flight >= self._kv_limit:
+            return False
+        return self.starts.allows(now_s, can_wait=can_wait)
 
-    def _move(self, slots: int, now_s: float) -> None:
-        self.before, self.slots, self._moved_s = self.slots, slots, now_s
-        self._seen, self._peak, self._paced, self._off_pace = {}, 0, 0, 0
+    def forget_targets(self) -> None:
+        self._first_output_s = math.inf
+        self._miss_share = 1.0
+
+    def heed_target(self, first_output_s: float, miss_share: float) -> None:
+        """Tightens its margins for a request's target. All requests share one queue inside the backend."""
+        if first_output_s < self._first_output_s:
+            self._first_output_s = first_output_s
+            tolerance_s = max(_LEAST_TOLERANCE_S, _TOLERATED_SHARE * first_output_s)
+            self.starts.tracker.tolerance_s = tolerance_s
+            self._replies.tolerance_s = tolerance_s
+            self._embeddings.tolerance_s = tolerance_s
+        if miss_share < self._miss_share:
+            self._miss_share = miss_share
+            self.starts.probes.share = max(_LEAST_PROBE_SHARE, _MISSES_FOR_PROBES * miss_share)
+
+    def note_pace(self, token_s: float, target_s: float | None, e2e_s: float | None) -> None:
+        """Learns from the time between a stream's tokens, which also tells how long a long reply would take."""
+        share = token_s / (target_s or math.inf)
+        if e2e_s:
+            longest_s = self.starts.tracker.usual_s + token_s * self._lengths.quantile(1 - self._miss_share)
+            share = max(share, longest_s / e2e_s)
+        self._note(self._pace, Sample(max(1, self.starts.tracker.running), max(_SHORTEST_S, token_s), 1, share))
+
+    def note_reply(self, request: Sent, now_s: float, tokens: int | None, e2e_s: float | None) -> None:
+        """Learns from a complete reply, which has no `tokens` if it is of embeddings."""
+        if request.has_begun:
+            if e2e_s and tokens:
+                self._lengths.add(tokens)
+            return
+        has_metrics = now_s <= self._read_s + _READING_LASTS_S
+        self.starts.note_whole_reply(request, has_metrics=has_metrics)
+        hold_s = max(_SHORTEST_S, now_s - request.sent_s)
+        learner = self._embeddings if tokens is None else self._replies
+        learner.finds_queues = not has_metrics
+        self._note(learner, Sample(request.ahead + 1, hold_s, tokens or 1, hold_s / (e2e_s or math.inf)))
+
+    def note_reading(self, reading: Reading, asked_s: float) -> None:
+        """Learns from the backend's metrics, which were asked for at `asked_s`."""
+        starts = self.starts
+        arriving = starts.tracker.sent_since(asked_s - _ARRIVES_WITHIN_S)
+        ours = starts.tracker.in_flight - arriving
+        total = reading.running + reading.waiting
+        if total < _OF_ONE_REPLICA * ours or (ours and not reading.running):
+            self._waited_before = 0.0
+            return
+        self._read_s = asked_s
+        our_share = min(1.0, starts.tracker.in_flight / total) if total else 1.0
+        self._kv_limit = math.inf
+        if reading.kv_use > _KV_TELLS_FROM:
+            fitting = reading.running * _KV_FULL / reading.kv_use
+            self._kv_limit = max(1, math.ceil(max(our_share * fitting, fitting - (1 - our_share) * total)))
+        waiting = max(0.0, reading.waiting - arriving)
+        lasting = min(waiting, self._waited_before)
+        self._waited_before = waiting
+        if not reading.waiting and total >= ours:
+            starts.note_no_queue(asked_s - _ARRIVES_WITHIN_S)
+            if self._shared_capacity and reading.kv_use < _KV_FULL:
+                starts.raise_to(ours + int(self._shared_capacity - reading.running) // 2)
+        elif lasting > starts.harmless_queue and starts.tracker.in_flight:
+            starts.note_queue(math.ceil(our_share * reading.running))
+            self._shared_capacity = reading.running if our_share < _ALONE else 0.0
+
+    def _note(self, learner: LatencyLimit, sample: Sample) -> None:
+        learner.note(sample)
+        self._latency_limit = min(self._pace.limit, self._replies.limit, self._embeddings.limit)

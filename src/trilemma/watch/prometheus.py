@@ -75,6 +75,14 @@ def _wanted_line() -> re.Pattern[str]:
     return re.compile(rf"\n((?:{choices})(?:_total)?[{{ \t].*)")
 
 
+def _load_line() -> re.Pattern[bytes]:
+    """Matches a line of the gauges that show an engine's load, after its newline."""
+    names = {name for figure in ("running", "waiting", "kv_use") for name in _FIGURES[figure].split()}
+    choices = "|".join(name.replace("_", "[_:]", 1) for name in sorted(names))
+    return re.compile(rf"\n((?:{choices})[{{ \t].{{1,500}})(?!.)".encode())
+
+
+LOAD_LINE = _load_line()
 _SOURCES = _sources()
 _WANTED_LINE = _wanted_line()
 

@@ -1,0 +1,181 @@
+"""The adaptive limit from a cold start, in front of simulated backends on a virtual clock.
+
+usage: python -m benchmarks.admission [SEEDS]
+
+The gateway has a target and no other setting. It takes about ten minutes with the usual three seeds.
+"""
+
+import math
+import random
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks.admission_rig import POOL, EngineServer, Request, Rig, RoundRobin, SlotServer
+from trilemma.twin.model import Twin
+
+TTFT_S = 1.5
+TARGET = f'targets = ["ttft.p95<{TTFT_S}s"]\n'
+GRID = [(1, 10), (8, 0.6), (8, 60), (16, 20), (64, 0.2), (64, 2), (64, 10), (64, 60), (512, 2), (512, 10), (512, 60)]
+THINKING_S = 40.0
+# The vLLM test bed's step times.
+ENGINE = {"step_ms": 15, "decode_ms": 0.2, "prefill_ms": 0.05, "context_ms": 0, "attention_ms": 0}
+
+Make = Callable[[random.Random], Request]
+
+
+class Outcome(NamedTuple):
+    """`late` is the share of the admitted that missed the TTFT target. The rates are of requests a second."""
+
+    shed: float
+    late: float
+    goodput: float
+    throughput: float
+
+
+def lognormal(draw: random.Random, sigma: float) -> float:
+    """Returns a factor whose mean is 1."""
+    return draw.lognormvariate(-(sigma**2) / 2, sigma)
+
+
+def timed(draw: random.Random, reply_s: float = 10.0, thinking: float = 0.0, **fields: object) -> Request:
+    """Returns a request that holds a slot for `reply_s` on average. The share `thinking` is first silent for 40 s."""
+    silent_s = min(0.2, reply_s / 4)
+    length = lognormal(draw, 0.6)
+    request = Request(silent_s * draw.uniform(0.5, 1.5), (reply_s - silent_s) * length, **fields)
+    request.output_tokens = 2 + round(200 * length)
+    if draw.random() < thinking:
+        request.silent_s = THINKING_S
+    return request
+
+
+def sized(draw: random.Random, input_tokens: int = 200, sigma: float = 0.5, **fields: object) -> Request:
+    """Returns a request of about 300 output tokens, for an engine."""
+    request = Request(**fields)
+    request.input_tokens = min(7000, 1 + round(input_tokens * lognormal(draw, sigma)))
+    request.output_tokens = min(4000, 2 + round(300 * lognormal(draw, sigma)))
+    return request
+
+
+def outcome_of(requests: Sequence[Request], start_s: float, end_s: float) -> Outcome:
+    """Judges the requests that arrived in that time. One that thinks in silence, or is not streamed, is never late."""
+    arrived = [request for request in requests if start_s <= request.arrived_s < end_s]
+    admitted = [request for request in arrived if not request.is_shed]
+    late = [
+        request for request in admitted if request.streams and request.silent_s < TTFT_S and request.ttft_s > TTFT_S
+    ]
+    ended = [request for request in requests if start_s <= request.ended_s < end_s]
+    return Outcome(
+        shed=1 - len(admitted) / len(arrived),
+        late=len(late) / max(1, len(admitted)),
+        goodput=(len(admitted) - len(late)) / (end_s - start_s),
+        throughput=len(ended) / (end_s - start_s),
+    )
+
+
+def driven(build: Callable, make: Make, rate: float, seconds: float, settings: str = TARGET + POOL, **options) -> Rig:
+    """Returns a rig that has served that load to its end, with the server that `build(rig)` gives."""
+    rig = Rig(settings, **options)
+    rig.server = build(rig)
+    rig.load(rate, 0, seconds, make)
+    rig.run(seconds)
+    rig.drain()
+    return rig
+
+
+def slots_of(count: int) -> Callable[[Rig], SlotServer]:
+    return partial(SlotServer, slots=count)
+
+
+def engine_of(**limits: float | None) -> Callable[[Rig], EngineServer]:
+    return partial(EngineServer, twin=Twin(max_batch_tokens=2048, **ENGINE | limits))
+
+
+def four_replicas(rig: Rig) -> RoundRobin:
+    return RoundRobin(rig, [SlotServer(rig, 32) for _ in range(4)])
+
+
+def capacity_of(build: Callable, make: Make) -> float:
+    """Measures what an engine ends in a second, when it always has 256 requests."""
+    rig = driven(build, make, 40, 400, POOL + 'slots = 256\n[admission]\nmax_wait = "1s"\n')
+    return outcome_of(rig.requests, 100, 400).throughput
+
+
+def mean_outcome(build: Callable, make: Make, rate: float, seconds: float, seeds: int, **options) -> Outcome:
+    rigs = (driven(build, make, rate, seconds, seed=seed, **options) for seed in range(seeds))
+    outcomes = [outcome_of(rig.requests, 0, seconds) for rig in rigs]
+    return Outcome(*(sum(column) / seeds for column in zip(*outcomes, strict=True)))
+
+
+def cells(build: Callable, make: Make, capacity: float, seconds: float, seeds: int, **options) -> str:
+    half, busy, over = (mean_outcome(build, make, load * capacity, seconds, seeds, **options) for load in (0.5, 0.8, 3))
+    return f"{half.shed:.1%} | {busy.shed:.1%} | {over.late:.1%} | {over.goodput / capacity:.0%}"
+
+
+def print_head(*names: str) -> None:
+    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
+
+
+def print_grid(seeds: int) -> None:
+    figures = ("Shed at 0.5", "Shed at 0.8", "Late at 3", "Goodput at 3")
+    print_head("Slots", "Reply", *figures, "With metrics", "With the true `slots`")
+    for slots, reply_s in GRID:
+        seconds = max(10 * reply_s, 300 * reply_s / slots, 20)
+        run = partial(cells, slots_of(slots), partial(timed, reply_s=reply_s), slots / reply_s, seconds, seeds)
+        others = [run(has_metrics=True), run(settings=f"{TARGET}{POOL}slots = {slots}\n")]
+        short = " | ".join(found.replace(" | ", ", ") for found in others)
+        print(f"| {slots} | {reply_s} s | {run()} | {short} |", flush=True)
+
+
+def print_hard_cases(seeds: int) -> None:
+    print_head("Backend and traffic", "Shed at 0.5", "Shed at 0.8", "Late at 3", "Goodput at 3", "With metrics")
+    small_kv = engine_of(max_kv_tokens=40_000)
+    slow_prefill = engine_of(max_kv_tokens=100_000, prefill_ms=0.1)
+    heavy = partial(sized, input_tokens=1000, sigma=1.1)
+    cases = [
+        ("64 slots; a fifth think in silence for 40 s", slots_of(64), partial(timed, thinking=0.2), 64 / 17.96),
+        ("One address, round robin over 4 replicas of 32", four_replicas, timed, 12.8),
+        ("An engine whose KV cache fills", small_kv, sized, capacity_of(small_kv, sized)),
+        ("The same, with heavy-tailed lengths", slow_prefill, heavy, capacity_of(slow_prefill, heavy)),
+    ]
+    for name, build, make, capacity in cases:
+        run = partial(cells, build, make, capacity, 400, seeds)
+        print(f"| {name} | {run()} | {run(has_metrics=True).replace(' | ', ', ')} |", flush=True)
+
+
+def print_whole_replies(seeds: int) -> None:
+    print_head("Slots", "Reply", "Metrics", "Shed at 0.5", "Longest wait at 3", "Later median", "Later throughput")
+    for slots, reply_s in ((4, 10), (64, 2), (64, 60)):
+        make = partial(timed, reply_s=reply_s, streams=False)
+        capacity = slots / reply_s
+        seconds = max(60, 600 / slots) * reply_s
+        for has_metrics in (False, True):
+            half = mean_outcome(slots_of(slots), make, capacity / 2, seconds, seeds, has_metrics=has_metrics)
+            run = partial(driven, slots_of(slots), make, 3 * capacity, seconds, has_metrics=has_metrics)
+            served = [request for seed in range(seeds) for request in run(seed=seed).requests if not request.is_shed]
+            longest_s = max(map(waited_s, served))
+            later_s = sorted(waited_s(request) for request in served if request.arrived_s > seconds / 2)
+            throughput = outcome_of(served, seconds / 2, seconds).throughput / seeds
+            waits = f"{longest_s:.1f} s | {later_s[len(later_s) // 2]:.1f} s"
+            shown = "yes" if has_metrics else "no"
+            print(f"| {slots} | {reply_s} s | {shown} | {half.shed:.1%} | {waits} | {throughput / capacity:.0%} |")
+
+
+def waited_s(request: Request) -> float:
+    """Returns how long it waited for a `SlotServer`'s slot, in the gateway and in the backend."""
+    return max(0.0, request.ttft_s - request.silent_s)
+
+
+def quantile(values: Sequence[float], share: float) -> float:
+    return sorted(values)[math.ceil(share * len(values)) - 1]
+
+
+def main(seeds: str = "3") -> None:
+    print_grid(int(seeds))
+    print_hard_cases(int(seeds))
+    print_whole_replies(int(seeds))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

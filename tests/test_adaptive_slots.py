@@ -1,0 +1,258 @@
+"""The adaptive limit from a cold start, with the real dispatcher and simulated backends on a virtual clock."""
+
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.admission import (
+    TARGET,
+    driven,
+    engine_of,
+    four_replicas,
+    outcome_of,
+    quantile,
+    sized,
+    slots_of,
+    timed,
+    waited_s,
+)
+from benchmarks.admission_rig import POOL, Request, Rig, SlotServer
+from tests.gateways import section
+from trilemma.policy.adaptive import AdaptiveSlots, Reading
+from trilemma.policy.start_tracker import Sent
+
+
+def rig_of(slots, *parts, **options):
+    rig = Rig("".join(parts or (TARGET, POOL)), **options)
+    rig.server = SlotServer(rig, slots)
+    return rig
+
+
+def admitted(rig, since_s=0.0):
+    return [request for request in rig.requests if not request.is_shed and request.arrived_s >= since_s]
+
+
+def constant(_draw, **fields):
+    return Request(0.2, 10.0, **fields)
+
+
+@pytest.mark.parametrize("has_metrics", [False, True])
+@pytest.mark.parametrize(("slots", "reply_s"), [(8, 0.6), (32, 60), (32, 0.2), (64, 10), (256, 10)])
+def test_it_sheds_nothing_at_half_capacity_and_holds_the_target_at_three_times(slots, reply_s, has_metrics):
+    capacity = slots / reply_s
+    seconds = max(6 * reply_s, 400 / capacity, 8)
+    run = partial(driven, slots_of(slots), partial(timed, reply_s=reply_s), has_metrics=has_metrics)
+    half = outcome_of(run(0.5 * capacity, seconds).requests, 0, seconds)
+    over = outcome_of(run(3 * capacity, seconds).requests, 0, seconds)
+    assert half.shed < 0.01
+    assert over.late < 0.05
+    assert over.goodput > 0.9 * capacity
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_replies_of_one_length_that_end_in_waves_do_not_make_it_overshoot(seed):
+    rig = driven(slots_of(64), constant, 19, 100, seed=seed)
+    assert quantile([request.ttft_s for request in admitted(rig)], 0.95) < 1.5
+    assert rig.member.slots in (64, 65)
+
+
+def test_a_single_slot_is_found():
+    rig = driven(slots_of(1), constant, 0.3, 3000)
+    assert outcome_of(rig.requests, 0, 3000).late < 0.05
+
+
+def test_a_jump_in_load_or_a_burst_is_not_shed_while_there_is_room():
+    rig = rig_of(512)
+    rig.load(20_000, 0, 0.01, timed)
+    rig.load(1, 1, 60, timed)
+    rig.load(40, 60, 90, timed)
+    rig.run(95)
+    assert outcome_of(rig.requests, 0, 90)[:2] == (0, 0)
+
+
+def test_a_burst_is_not_poured_into_a_small_backend():
+    rig = rig_of(32)
+    rig.load(40_000, 0, 0.01, timed)
+    rig.run(3)
+    assert 32 <= len(admitted(rig)) <= 64 < len(rig.requests) / 5
+
+
+@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize("thinking", [0.2, 0.5, 1.0])
+def test_thinking_in_silence_is_not_taken_for_a_queue(thinking, streams):
+    rig = driven(slots_of(200), partial(timed, thinking=thinking, streams=streams), 2, 300)
+    assert outcome_of(rig.requests, 0, 300).shed < 0.01
+
+
+def test_thinking_models_that_arrive_later_are_not_shed():
+    rig = rig_of(128)
+    rig.load(3, 0, 100, timed)
+    rig.load(3, 100, 300, partial(timed, thinking=0.3))
+    rig.run(305)
+    assert outcome_of(rig.requests, 100, 300).shed < 0.01
+
+
+def test_quick_requests_keep_the_target_beside_thinking_ones_under_overload():
+    over = outcome_of(driven(slots_of(64), partial(timed, thinking=0.2), 10.5, 200).requests, 0, 200)
+    assert over.late < 0.05
+    assert over.goodput > 0.9 * 64 / 18
+
+
+@pytest.mark.parametrize("has_metrics", [False, True])
+def test_an_engine_whose_kv_cache_fills_keeps_the_target(has_metrics):
+    run = partial(driven, engine_of(max_kv_tokens=40_000), sized, has_metrics=has_metrics)
+    over = outcome_of(run(21, 200).requests, 0, 200)
+    assert outcome_of(run(3.6, 100).requests, 0, 100).shed == 0
+    assert over.late < 0.05
+    assert over.goodput > 0.9 * 7.2
+
+
+@pytest.mark.parametrize("target", ["tpot.p95<50ms", "itl.p95<50ms"])
+def test_an_engine_without_a_limit_is_held_to_its_pace(target):
+    engine = engine_of(max_sequences=None, max_kv_tokens=None)
+    rig = driven(engine, sized, 28, 100, f'targets = ["{target}"]\n' + POOL)
+    assert quantile([request.tpot_s for request in admitted(rig)], 0.95) < 0.05
+    assert outcome_of(rig.requests, 40, 100).throughput > 6.5
+
+
+def test_an_e2e_target_limits_an_engine_that_slows():
+    engine = engine_of(max_sequences=None, max_kv_tokens=None)
+    rig = driven(engine, partial(sized, sigma=0.1), 28, 220, 'targets = ["e2e.p95<18s"]\n' + POOL)
+    assert quantile([request.e2e_s for request in admitted(rig, 120)], 0.95) < 18
+    assert outcome_of(rig.requests, 120, 220).throughput > 6
+
+
+@pytest.mark.parametrize(("streams", "has_metrics"), [(True, False), (False, True), (False, False)])
+def test_an_e2e_target_alone_bounds_the_wait(streams, has_metrics):
+    make = partial(timed, reply_s=1, streams=streams)
+    rig = driven(slots_of(32), make, 96, 60, 'targets = ["e2e.p95<4s"]\n' + POOL, has_metrics=has_metrics)
+    assert quantile([request.e2e_s for request in admitted(rig, 25)], 0.95) < 4
+    assert outcome_of(rig.requests, 25, 60).throughput > 0.9 * 32
+
+
+@pytest.mark.parametrize("target", ["ttft.p95<5ms", "tpot.p95<5ms", "e2e.p95<1s"])
+def test_a_target_that_the_idle_backend_misses_sheds_nothing_at_half_capacity(target):
+    rig = driven(engine_of(), sized, 4.5, 100, f'targets = ["{target}"]\n' + POOL)
+    assert outcome_of(rig.requests, 0, 100).shed < 0.01
+
+
+def test_a_target_that_the_idle_backend_misses_still_fills_it_under_overload():
+    rig = driven(slots_of(64), lambda draw: Request(draw.uniform(2, 4), draw.uniform(5, 9)), 19, 150)
+    assert outcome_of(rig.requests, 50, 150).throughput > 0.9 * 6.4
+    assert quantile([waited_s(request) for request in admitted(rig, 50)], 0.95) < 3
+
+
+def test_it_recovers_when_every_prompt_becomes_slower():
+    rig = rig_of(64)
+    rig.load(3, 0, 60, timed)
+    rig.load(2.5, 60, 200, lambda draw: Request(draw.uniform(1.5, 3.5), draw.uniform(5, 15)))
+    rig.run(205)
+    assert outcome_of(rig.requests, 100, 200).shed == 0
+
+
+@pytest.mark.parametrize("has_metrics", [False, True])
+def test_it_leaves_room_for_another_client_and_takes_it_back(has_metrics):
+    rig = rig_of(64, has_metrics=has_metrics)
+    rig.load(3, 60, 200, timed, direct=True)
+    rig.load(12, 0, 320, timed)
+    rig.run(320)
+    rig.drain()
+    assert outcome_of(rig.requests, 0, 320).late < 0.05
+    assert outcome_of(rig.requests, 100, 200).goodput > 0.8 * 3.4
+    assert outcome_of(rig.requests, 260, 320).goodput > 0.9 * 6.4
+
+
+def test_one_replicas_metrics_are_not_taken_for_those_of_all_behind_an_address():
+    without, with_metrics = (driven(four_replicas, timed, 38, 100, has_metrics=shown) for shown in (False, True))
+    over = outcome_of(with_metrics.requests, 30, 100)
+    assert over == outcome_of(without.requests, 30, 100)
+    assert over.late < 0.08
+    assert over.goodput > 0.8 * 12.8
+
+
+def test_metrics_limit_whole_replies_before_the_first_has_ended():
+    rig = rig_of(32, has_metrics=True)
+    rig.load(10, 0, 9, partial(constant, streams=False))
+    rig.run(9)
+    assert rig.member.slots == 32
+    assert len(rig.member.tickets) < 48
+
+
+@pytest.mark.parametrize("slots", [1, 64])
+def test_whole_replies_without_metrics_stop_queueing_without_end(slots):
+    seconds = max(400, 2000 / slots)
+    rig = driven(slots_of(slots), partial(timed, streams=False), 0.3 * slots, seconds)
+    assert quantile([waited_s(request) for request in admitted(rig, seconds / 2)], 0.5) < 15
+    assert outcome_of(rig.requests, seconds / 2, seconds).throughput > 0.09 * slots
+
+
+def test_embeddings_of_very_different_sizes_are_limited_only_under_overload():
+    def make(draw):
+        return Request(0.0, 0.2 * draw.lognormvariate(-0.5, 1), streams=False, api="embeddings", output_tokens=0)
+
+    over = driven(slots_of(8), make, 120, 50)
+    assert outcome_of(driven(slots_of(8), make, 20, 50).requests, 0, 50).shed == 0
+    assert quantile([request.e2e_s for request in admitted(over, 25)], 0.95) < 3
+    assert outcome_of(over.requests, 25, 50).throughput > 0.9 * 40
+
+
+def test_reserved_slots_keep_a_tighter_target_and_do_not_hide_new_capacity():
+    tenants = section("tenants.high", priority=1, targets=["ttft.p95<500ms"]) + section("tenants.low")
+    rig = rig_of(16, TARGET, POOL, 'reserved = "25%"\n', tenants)
+    rig.load(1, 0, 200, partial(timed, reply_s=2, tenant="high"))
+    rig.load(30, 0, 200, partial(timed, reply_s=2, tenant="low"))
+    rig.at(60, rig.server.resize, 32)
+    rig.run(205)
+    high = [request.ttft_s for request in rig.requests if request.tenant == "high"]
+    assert quantile(high, 0.95) < 0.5
+    assert 30 <= rig.member.slots <= 36
+
+
+def test_the_ladder_and_desired_replicas_follow_the_limit_that_was_found():
+    rig = rig_of(32, TARGET, POOL, section("ladder", steps=["no-tools"]))
+    group = rig.member.group
+    rig.load(1.2, 0, 100, timed)
+    rig.load(9.6, 100, 200, timed)
+    rig.run(100)
+    assert (group.desired_replicas(), rig.dispatcher.pressure.rungs_at((group,))) == (1, ())
+    rig.run(200)
+    assert group.desired_replicas() in (4, 5, 6)
+    assert len(rig.dispatcher.pressure.rungs_at((group,))) == 1
+
+
+EVENTS = st.tuples(st.integers(0, 7), st.integers(0, 40), st.sampled_from([0, 0.001, 0.1, 1, 30]))
+
+
+@settings(max_examples=40)
+@given(st.lists(EVENTS, min_size=100, max_size=300))
+def test_whatever_it_is_told_an_empty_backend_takes_a_request(events):
+    adaptive = AdaptiveSlots()
+    adaptive.heed_target(1.0, 0.05)
+    starts = adaptive.starts
+    in_flight = []
+    now_s = 0.0
+    for kind, number, pause_s in events:
+        now_s += pause_s
+        adaptive.allows(now_s, can_wait=True, goes_first=False)
+        request = in_flight[number % len(in_flight)] if in_flight else None
+        if kind < 3 or request is None:
+            in_flight.append(Sent(now_s, now_s + 1, streams=number % 3 > 0))
+            starts.note_sent(in_flight[-1])
+        elif kind == 3:
+            adaptive.note_reading(Reading(number, number % 5, number / 40), now_s)
+        elif kind == 4 and request.streams and not request.has_begun:
+            starts.note_first_output(request, now_s - request.sent_s)
+            adaptive.note_pace(number / 100, 0.05, 10.0)
+        else:
+            if kind == 5:
+                starts.note_refusal(request)
+            elif kind == 6:
+                adaptive.note_reply(request, now_s, number or None, 10.0)
+            starts.tracker.remove(request, now_s)
+            in_flight.remove(request)
+        assert adaptive.slots >= 1
+    for request in in_flight:
+        starts.tracker.remove(request, now_s)
+    assert adaptive.allows(now_s, can_wait=True, goes_first=False)

@@ -1,0 +1,166 @@
+"""What a target alone turns on, and the gateway's reading of backends' metrics over real sockets."""
+
+import asyncio
+import time
+
+import pytest
+
+from tests.desk import URLS, Desk, setup_of
+from tests.gateways import Held, pool, section, until
+from tests.servers import events_of
+from trilemma.errors import InputError
+from trilemma.gateway.dispatch import scrapes
+from trilemma.policy.adaptive import Reading
+
+TARGET = 'targets = ["ttft.p95<1s"]\n'
+TWO_MODELS = pool("p", URLS[0], slots=1, models=["m", "other"])
+PAGE = b'vllm:num_requests_running{model_name="m"} %d\nvllm:num_requests_waiting{model_name="m"} %d\n'
+
+
+def targets(*texts):
+    return f"targets = {list(texts)}\n"
+
+
+@pytest.mark.parametrize(
+    ("top", "tenant", "adapts"),
+    [
+        (["ttft.p95<1s"], [], True),
+        (["e2e.p99<20s"], [], True),
+        (["tpot.p95<50ms"], [], True),
+        (["itl.p99<80ms"], [], True),
+        (["goodput>95%"], [], True),
+        (["m:ttft.p95<1s"], [], True),
+        ([], ["ttft.p95<1s"], True),
+        (["errors<1%"], [], False),
+        ([], [], False),
+    ],
+)
+def test_any_target_on_latency_gives_replicas_adaptive_slots(top, tenant, adapts):
+    setup = setup_of(targets(*top), pool("p", URLS[0], models=["m"]), section("tenants.a", targets=tenant))
+    assert setup.pools[0].adapts is adapts
+
+
+def test_stated_slots_and_hosted_apis_are_left_as_they_are():
+    stated = [pool("a", URLS[0], slots=4), pool("b", URLS[1], slots="unlimited"), pool("c", URLS[2], kind="api")]
+    pools = setup_of(TARGET, *stated, pool("d", URLS[3] + "/team/v1", reserved="10%")).pools
+    assert [(found.slots, found.adapts) for found in pools] == [(4, False), (None, False), (None, False), (None, True)]
+    assert pools[2].backends[0].metrics is None
+    assert str(pools[3].backends[0].metrics) == URLS[3] + "/team/metrics"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"metrics": URLS[1] + "/metrics"}, "pools.p.metrics: expected a path"),
+        ({"slots": "off"}, '"adaptive" or "unlimited"'),
+        ({"slots": "unlimited", "reserved": "10%"}, "pools.p.reserved: it needs slots"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        setup_of(TARGET, pool("p", URLS[0], **settings))
+
+
+@pytest.mark.parametrize(
+    ("top", "tenant", "model", "deadline_s"),
+    [
+        ([], [], "m", 10),
+        (["ttft.p95<4s"], [], "m", 3),
+        (["e2e.p95<20s"], [], "m", 2),
+        (["m:ttft.p95<2s"], [], "m", 1.5),
+        (["m:ttft.p95<2s"], [], "other", 10),
+        (["ttft.p95<1s", "m:ttft.p95<8s"], [], "m", 6),
+        (["m:ttft.p95<8s"], ["ttft.p95<4s"], "m", 3),
+        (["m:ttft.p95<2s"], ["ttft.p95<4s"], "m", 1.5),
+    ],
+)
+def test_the_targets_of_a_request_set_its_deadline(top, tenant, model, deadline_s):
+    desk = Desk(targets(*top), TWO_MODELS, section("tenants.a", targets=tenant))
+    desk.ask("a", hold_s=100, model=model)
+    waiting = desk.ask("a", model=model)
+    desk.run(20)
+    assert waiting.problem.code == "deadline"
+    assert waiting.ended == pytest.approx(deadline_s, abs=0.06)
+
+
+def test_a_backend_that_only_may_be_full_causes_no_overflow_and_no_refusal():
+    for others in (pool("spill", URLS[1], kind="api"), section("admission", max_wait="0")):
+        desk = Desk(TARGET, pool("p", URLS[0]), others, true_slots=100)
+        burst = [desk.ask() for _ in range(80)]
+        desk.run(0.01)
+        assert {request.grant.backend for request in burst} == {"p@127.0.0.1:1"}
+
+
+@pytest.mark.parametrize(
+    ("page", "reading"),
+    [
+        (PAGE % (3, 1) + b'vllm:kv_cache_usage_perc{engine="0"} 0.5', Reading(3, 1, 0.5)),
+        (b"sglang:num_running_reqs 3\r\nsglang:num_queue_reqs 1\r\nsglang:token_usage 0.5\r\n", Reading(3, 1, 0.5)),
+        (b"tgi_batch_current_size 3\ntgi_queue_size 1\n", Reading(3, 1)),
+        (b"llamacpp:requests_processing 3\nllamacpp:requests_deferred 1\n", Reading(3, 1)),
+        (b'other_bucket{le="1"} 5\n' * 100_000 + PAGE % (3, 1), Reading(3, 1)),
+        (PAGE % (3, 1) * 1000, None),
+        (b"vllm:num_requests_running NaN\nvllm:num_requests_waiting -1\n", None),
+        (b"vllm:num_requests_running{\xff 3\n", None),
+        (b'{"data": []}', None),
+        (b"", None),
+    ],
+    ids=range(10),
+)
+def test_the_load_is_read_from_each_engines_page(page, reading):
+    assert asyncio.run(scrapes.reading_in(page)) == reading
+
+
+def publishing(page, owner="vllm"):
+    def answer(call):
+        is_metrics = call.target.endswith("/metrics")
+        call.answer(200, page if is_metrics else {"data": [{"id": "m", "owned_by": owner}]})
+
+    return answer
+
+
+def scraped(server):
+    return [call.target for call in server.gets if call.target.endswith("metrics")]
+
+
+@pytest.mark.parametrize(("owner", "path"), [("vllm", "/metrics"), ("tensorrt_llm", "/prometheus/metrics")])
+def test_a_queue_in_the_backends_metrics_sets_the_limit(gateway, serve, owner, path):
+    held = Held()
+    server = serve(held, publishing(PAGE % (2, 3), owner))
+    door = gateway(TARGET, pool("p", server))
+    connections = [door.open(stream=False) for _ in range(5)]
+    until(lambda: door.metric("backend_slots") == 2)
+    assert door.chat().code == "deadline"
+    assert set(scraped(server)) == {path}
+    for connection in connections:
+        connection.close()
+
+
+def test_scrapes_go_only_where_they_can_help(gateway, serve, monkeypatch):
+    monkeypatch.setattr(scrapes, "_EVERY_S", 0.02)
+    held = Held()
+    idle, off, fixed, without = (serve(held) for _ in range(4))
+    door = gateway(
+        TARGET,
+        pool("idle", idle, models=["idle"]),
+        pool("off", off, models=["off"], metrics="none"),
+        pool("fixed", fixed, models=["fixed"], slots=4),
+        pool("without", without, models=["without"]),
+    )
+    connections = [door.open(model=name) for name in ("off", "fixed", "without")]
+    until(lambda: len(scraped(without)) >= 2)
+    time.sleep(0.5)
+    assert scraped(idle) == scraped(off) == scraped(fixed) == []
+    assert len(scraped(without)) <= 4
+    assert not any("metrics" in line for line in door.said)
+    for connection in connections:
+        connection.close()
+
+
+def test_a_stream_reports_its_pace_before_it_ends(gateway, serve, monkeypatch):
+    gaps_s = []
+    monkeypatch.setattr("trilemma.gateway.dispatch.dispatcher.note_pace", lambda *told: gaps_s.append(told[2]))
+    door = gateway(targets("tpot.p95<1s"), pool("p", serve(lambda call: call.stream(events_of(40), gap=0.05))))
+    assert door.chat().status == 200
+    assert len(gaps_s) == 1
+    assert gaps_s[0] > 0.02
