@@ -52,7 +52,7 @@ class Desk:
         name = f"{len(self.requests) + 1:x}"
         self.requests[name] = request = SimpleNamespace(name=name, tenant=tenant, hold_s=hold_s, at=self.now)
         request.ttft = request.ended = request.problem = request.grant = None
-        self.dispatcher.receive(self, Ask(name, tenant, "chat", model, self.now, tokens, tokens))
+        self.dispatcher.receive(self, Ask(name, tenant, "chat", model, self.now, tokens, tokens, streams=True))
         return request
 
     def of(self, tenant=None, since=0.0):

@@ -11,7 +11,7 @@ from trilemma.jobs.values import parse_path
 
 _EXAMPLE = """\
 examples:
-  trilemma serve --upstream http://localhost:8000 --slots adaptive --target 'ttft.p95<1.5s'
+  trilemma serve --upstream http://localhost:8000 --target 'ttft.p95<1.5s'
   trilemma init --gateway && trilemma serve gateway.toml
 """
 # Each flag's key in the file, the name of its value, and what it is.
@@ -26,7 +26,7 @@ _OF_AN_UPSTREAM = {
     "api": ("api", "API", "openai, anthropic, gemini, vertex or bedrock (default: by the URL)"),
     "api-key-env": ("api_key_env", "VARIABLE", "the variable with its key (default: TRILEMMA_API_KEY)"),
     "ca": ("ca", "FILE", "trust these PEM certificates in place of the system's"),
-    "slots": ("slots", "N", "the most requests that it is sent at once, or adaptive (default: no limit)"),
+    "slots": ("slots", "N", "the most requests at once, adaptive or unlimited (default: adaptive with a target)"),
     "price-input": ("price_input", "USD", "per million input tokens"),
     "price-output": ("price_output", "USD", "per million output tokens"),
 }
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for group, flags in ((parser, _OF_ANY), (parser.add_argument_group("without a file"), _OF_AN_UPSTREAM)):
         for name, (_, metavar, about) in flags.items():
             group.add_argument(f"--{name}", dest=name, metavar=metavar, help=about)
-    about = "a limit to judge, in place of the file's; one on TTFT also bounds the queue; may be repeated"
+    about = "a limit to judge, in place of the file's; one on latency is also held; may be repeated"
     parser.add_argument("--target", action="append", metavar="TARGET", help=about)
     about = "answer repeated and reworded chat questions from a cache; it downloads a small model once"
     parser.add_argument("--semantic-cache", action="store_true", help=about)

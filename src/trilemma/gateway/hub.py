@@ -14,6 +14,7 @@ from trilemma.gateway.dispatch.dispatcher import Dispatcher
 from trilemma.gateway.dispatch.health import Health
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger
+from trilemma.gateway.dispatch.scrapes import Scrapes
 from trilemma.gateway.dispatch.visits import Visits
 from trilemma.gateway.keys import Keyring, read_keyring
 from trilemma.gateway.messages import (
@@ -61,6 +62,7 @@ class Hub:
         self.dispatcher = Dispatcher(self.setup, ledger, self._observer, say, time.monotonic)
         self.visits = Visits(self.dispatcher, self._observer.concluded, time.monotonic)
         self._health = Health(self.dispatcher)
+        self._scrapes = Scrapes(self.dispatcher, lambda: self._renewal.access)
         self._pages = Pages(
             self.dispatcher, self._observer, self._health, self.live, lambda: self._is_ready, self._open_unix
         )
@@ -73,6 +75,7 @@ class Hub:
         self._listener, count = listener, self.setup.server.workers
         self._renew()
         self._health.start()
+        self._scrapes.start()
         if self._shared:
             await self._shared.exchange()
             self._spawn(self._shared.run())
@@ -229,11 +232,13 @@ class Hub:
             self._observer.configure(setup)
             self.dispatcher.configure(setup)
             self._health.start()
+            self._scrapes.start()
             change = f" The keys of {', '.join(gone[:10])} no longer work." * bool(gone)
             self.say("Reloaded." + (change if setup.needs_keys else " It has no tenants, so it needs no key."))
 
     async def _close(self) -> None:
         self._health.stop()
+        self._scrapes.stop()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

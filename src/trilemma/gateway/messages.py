@@ -88,6 +88,13 @@ class Began(_Message):
     ticket: str
 
 
+class Paced(_Message):
+    """A watched stream has run for a second, with this mean gap between its outputs."""
+
+    ticket: str
+    gap_s: float
+
+
 class Silent(_Message):
     """A try has had no sign of life for too long."""
 
@@ -249,7 +256,7 @@ class Drain(_Message):
     at_once: bool = False
 
 
-TicketReport = Ask | Began | Silent | Failed | Metered | Recap | Finished
+TicketReport = Ask | Began | Paced | Silent | Failed | Metered | Recap | Finished
 Report = TicketReport | Turned | Query | Ready | Enter | Left | Concluded | Said | Made
 Order = Grant | Admit | Refusal | Abandon | Page | Configure | Renew | Drain | Made
 

@@ -18,6 +18,7 @@ ANY_MODEL = "*"
 ANY_POOL = "*"
 MODEL_MARK = "%7Bmodel%7D"  # in a route
 NOBODY = ""  # the tenant of a gateway without keys
+USUAL_METRICS_PATH = "/metrics"
 Dialect = Literal["openai", "anthropic", "gemini", "vertex", "bedrock"]
 
 
@@ -30,6 +31,7 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True):
     proxy: Url | None = None
     listing: Url | None = None
     health: Url | None = None
+    metrics: Url | None = None
 
 
 class Listing(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,6 +95,21 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
     secrets: list[str] = []
 
 
+class LatencyLimits(msgspec.Struct, frozen=True, kw_only=True):
+    """The tightest targets on a request. `miss_share` of the requests may miss them."""
+
+    ttft_s: float | None = None
+    e2e_s: float | None = None
+    tpot_s: float | None = None
+    itl_s: float | None = None
+    miss_share: float = 0.05
+
+    @property
+    def has_pace(self) -> bool:
+        """Says whether a target depends on how fast tokens come."""
+        return bool(self.tpot_s or self.itl_s or self.e2e_s)
+
+
 class Tenant(msgspec.Struct, frozen=True, kw_only=True):
     """`ttft_s`, `e2e_s` and `tpot_s` are the limits of its tightest targets on those."""
 
@@ -113,6 +130,10 @@ class Tenant(msgspec.Struct, frozen=True, kw_only=True):
     ttft_s: float | None = None
     e2e_s: float | None = None
     tpot_s: float | None = None
+    latency_limits: dict[str, LatencyLimits] = msgspec.field(default_factory=lambda: {ANY_MODEL: LatencyLimits()})
+
+    def limits_for(self, model: str) -> LatencyLimits:
+        return self.latency_limits.get(model) or self.latency_limits[ANY_MODEL]
 
     def may_use(self, model: str) -> bool:
         return any(own == model or (own.endswith("*") and model.startswith(own[:-1])) for own in self.models)

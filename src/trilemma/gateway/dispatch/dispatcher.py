@@ -24,6 +24,7 @@ from trilemma.gateway.dispatch.pressure import Pressure
 from trilemma.gateway.dispatch.replica_hours import ReplicaHours
 from trilemma.gateway.dispatch.reservations import pause, wanted_of
 from trilemma.gateway.dispatch.tickets import Ticket, Try, account_of
+from trilemma.gateway.dispatch.timings import note_left, note_pace, note_sent
 from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
 from trilemma.gateway.messages import (
     Abandon,
@@ -33,6 +34,7 @@ from trilemma.gateway.messages import (
     Finished,
     Grant,
     Metered,
+    Paced,
     Recap,
     Refusal,
     Silent,
@@ -101,6 +103,8 @@ class Dispatcher:
         elif (ticket := self.tickets.get(report.ticket)) and ticket.member:
             if isinstance(report, Began):
                 note_first_output(ticket, self._clock(), self._say)
+            elif isinstance(report, Paced):
+                note_pace(ticket, ticket.member, report.gap_s)
             elif isinstance(report, Silent):
                 self._heed_silence(ticket, ticket.member, report.seconds)
             elif isinstance(report, Metered):
@@ -241,8 +245,11 @@ class Dispatcher:
         elif pushed_out := self.queue.offer(ticket, line, ticket.deadline_s):
             self._shed(pushed_out, refusals.QUEUE_FULL)
 
-    def _find(self, ticket: Ticket, now_s: float) -> tuple[Stop, Member] | None:
+    def _find(self, ticket: Ticket, now_s: float, *, is_last_chance: bool = False) -> tuple[Stop, Member] | None:
+        """Finds a free slot. A backend that only may be full is no reason to shed a request, or to overflow."""
         standing = self._standings.get(ticket.tenant.priority, Standing.LOWER)
+        if is_last_chance or len(ticket.lane.ranks) > 1:
+            standing |= Standing.URGENT
         return ticket.lane.find(now_s, ticket.ask.prefixes, standing=standing)
 
     def _serve_the_queue(self) -> None:
@@ -285,8 +292,7 @@ class Dispatcher:
         ticket.replica_share = self.replica_hours.join(member.name)
         member.tickets[ticket], group.by_priority[priority] = None, group.by_priority.get(priority, 0) + 1
         member.breaker.probes += ticket.is_probe
-        if member.adaptive:
-            member.adaptive.note_load(len(member.tickets))
+        note_sent(ticket, member)
         if group not in ticket.lane.home and not ticket.tries:
             _turn_away(ticket.lane)
         funded = partial(self._take_from_pool, ticket, stop, member)
@@ -444,6 +450,7 @@ class Dispatcher:
         member, held = ticket.member, ticket.held_of_pool
         assert member is not None
         del member.tickets[ticket]
+        note_left(ticket, member, self._clock())
         member.group.by_priority[ticket.tenant.priority] -= 1
         member.breaker.probes -= ticket.is_probe
         if ticket.charged_s is not None:
@@ -460,6 +467,10 @@ class Dispatcher:
         self.budgets.release(ticket, used.usd)
 
     def _shed(self, ticket: Ticket, problem: Problem) -> None:
+        is_held_back = any(group.is_holding_back for group in ticket.lane.home)
+        if is_held_back and (found := self._find(ticket, self._clock(), is_last_chance=True)):
+            self._place(ticket, *found)
+            return
         self.pressure.shed[ticket.lane.home] += 1
         _turn_away(ticket.lane)
         self._refuse(ticket, problem)

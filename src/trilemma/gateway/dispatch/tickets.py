@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from trilemma.gateway.dispatch.replica_hours import ReplicaShare
 from trilemma.gateway.messages import Ask, ToWorker
 from trilemma.gateway.problems import Problem
-from trilemma.gateway.setup import Tenant
+from trilemma.gateway.setup import LatencyLimits, Tenant
 from trilemma.policy.allowance import Amount
 from trilemma.policy.fairness import Share
 from trilemma.policy.ladder import Rung
@@ -46,6 +46,11 @@ class Ticket:
         self.budget_problem: Problem | None = None  # why its tenant's budget did not pay for it
         self.pool_wait_s = math.inf  # until a pool that had no quota for it will have
         self.is_over = self.is_probe = self.is_smaller = self.has_begun = self.has_queued = False
+        self.has_paced = False
+
+    @property
+    def limits(self) -> LatencyLimits:
+        return self.tenant.limits_for(self.ask.model)
 
     @property
     def account(self) -> str:

@@ -24,7 +24,20 @@ from trilemma.gateway.front.relays import Relay, Translated, Verbatim
 from trilemma.gateway.front.sealing import SealingRelay
 from trilemma.gateway.front.sinks import NOWHERE, ClientSink, Sink
 from trilemma.gateway.isolation.requests import IsolatedRequest, isolate
-from trilemma.gateway.messages import Ask, Began, Failed, Fault, Finished, Grant, Metered, Recap, Silent, Trace, span_id
+from trilemma.gateway.messages import (
+    Ask,
+    Began,
+    Failed,
+    Fault,
+    Finished,
+    Grant,
+    Metered,
+    Paced,
+    Recap,
+    Silent,
+    Trace,
+    span_id,
+)
 from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model, overloaded
 from trilemma.gateway.setup import Model, Pool, Tenant
 from trilemma.gateway.translation.capabilities import output_traits
@@ -41,6 +54,7 @@ from trilemma.wire.refusals import DEGRADED_HEADER, SIMULATED_HEADER
 MAX_WAIT_HEADER = "x-trilemma-max-wait"
 KEEP_ALIVE_S = 12.0  # just over the usual deadline of the queue, so that a refusal there keeps its status
 _ASK_AGAIN_S = 1.0
+_PACED_FOR_S = 1.0
 _PINGS_WITHIN_S = 20.0
 _BUDGET_CAP = "budget-cap"
 _NO_SECOND_TRY = overloaded("no_backend", "The request needed a second try, and no back end could take it.")
@@ -69,6 +83,7 @@ class Passage:
         self._quiet_since_s = self._arrived_s  # when the client was last seen to get anything
         self._outputs_seen = 0
         self._meter: Meter | None = None
+        self._owes_pace = False
 
     def start(self, api: str, data: bytes, headers: Mapping[str, str], *, streams: bool = False) -> None:
         context, tenant = self._context, self._tenant
@@ -134,6 +149,7 @@ class Passage:
         self._let_go_of_the_body()
         if self._grant and self._grant.watched:
             self._context.send(Began(self.ticket))
+            self._owes_pace = self._body is not None and self._tenant.limits_for(self._body.model).has_pace
 
     def on_caught_up(self) -> None:
         if self._behind_since_s and self._attempt and self._attempt.connection:
@@ -212,8 +228,16 @@ class Passage:
         elif body := self._body:
             if body.stream:
                 self._keep_alive(now_s)
+            if attempt and self._owes_pace:
+                self._report_pace(attempt.relay.reply.output_times)
             if attempt:
                 self._check_silence(attempt, body, now_s)
+
+    def _report_pace(self, times_ns: list[int]) -> None:
+        """Tells the dispatcher once how fast a stream runs, which its end would tell far later."""
+        if len(times_ns) > 1 and (span_s := (times_ns[-1] - times_ns[0]) / 1e9) >= _PACED_FOR_S:
+            self._owes_pace = False
+            self._context.send(Paced(self.ticket, span_s / (len(times_ns) - 1)))
 
     def _keep_alive(self, now_s: float) -> None:
         """Writes to a client that has had nothing for a while, since a proxy in between may hang up on silence."""

@@ -26,6 +26,8 @@ from trilemma.jobs.option import parse_delay, parse_span
 from trilemma.jobs.plan_values import parse_ladder, parse_pressure, whole_seconds
 from trilemma.jobs.serving.access import headers_of
 from trilemma.jobs.serving.assistants import assistant_of
+from trilemma.jobs.serving.capacity import with_admission
+from trilemma.jobs.serving.latency_limits import with_latency_limits
 from trilemma.jobs.serving.pools import parse_model, pool_of
 from trilemma.jobs.serving.sections import Section, given
 from trilemma.jobs.serving.tenants import anyone, check_tenant, own_targets, tenant_of
@@ -93,6 +95,7 @@ def load(file: Path | None, flags: Mapping[str, Flag]) -> Loaded:
         for name, own in assistant_sections.items()
     }
     targets += [target for name, own in tenant_sections.items() for target in own_targets(name, own)]
+    pools = with_admission(pools, pool_sections, targets)
     max_wait_s = admission.get("max_wait", parse_delay)
     tenants = {name: tenant_of(name, own, targets, max_wait_s) for name, own in tenant_sections.items()}
     for name, tenant in tenants.items():
@@ -100,7 +103,7 @@ def load(file: Path | None, flags: Mapping[str, Flag]) -> Loaded:
     recording = _recording(records)
     setup = Setup(
         pools=pools,
-        tenants=tenants or {NOBODY: anyone(targets, max_wait_s)},
+        tenants=with_latency_limits(tenants or {NOBODY: anyone(targets, max_wait_s)}, targets, assistants),
         models=models,
         assistants=assistants,
         targets=[target.full_text for target in targets],
@@ -224,7 +227,9 @@ def _degradation(
     if Relief.CACHED_ANSWERS in dict(rungs) and not any(own.cache for own in assistants):
         raise section.error("steps", "cached-answers needs an assistant with a cache")
     if rungs and not any(pool.slots or pool.adapts for pool in pools):
-        raise section.error("steps", "a ladder follows how full the slots are; give a pool slots or a sweep")
+        raise section.error(
+            "steps", "a ladder follows how full the slots are; give a target on latency, or a pool slots"
+        )
     if Relief.SMALLER_MODEL in dict(rungs) and not any(model.smaller for model in models.values()):
         raise section.error("steps", 'smaller-model needs one; under [models.NAME], write smaller = "OTHER"')
     marks = {name: section.get(name, parse_pressure) for name in ("high", "low")}

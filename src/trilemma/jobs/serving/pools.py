@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -16,7 +15,7 @@ from trilemma.jobs.address import Address
 from trilemma.jobs.extras import DEEPEST
 from trilemma.jobs.option import parse_span
 from trilemma.jobs.serving.access import access_of
-from trilemma.jobs.serving.capacity import slots_from_sweep
+from trilemma.jobs.serving.capacity import capacity_of
 from trilemma.jobs.serving.pool_prices import is_priced, price_fields
 from trilemma.jobs.serving.sections import Section, given
 from trilemma.jobs.serving.terms import terms_of
@@ -28,7 +27,6 @@ from trilemma.tables.documents import depth_of
 
 DIALECTS = ("openai", "anthropic", "gemini", "vertex", "bedrock")
 _TRANSLATED = DIALECTS[1:]
-_part = within(units.parse_share, 0, 0.95, "a share from 0% to 95%")
 _some = within(units.parse_share, 0.01, 1, "a share from 1% to 100%")
 
 
@@ -63,7 +61,7 @@ def pool_of(name: str, section: Section, first_variable: str | None) -> tuple[Po
         length_field="max_completion_tokens" if first.provider == "openai" or first.azure else "max_tokens",
         salt_field=_salt_field(section, first, kind),
         ca=_ca(section),
-        **_capacity(section),
+        **capacity_of(section),
         **price_fields(section, first.base, models),
         **given(
             standby=section.switch("standby"),
@@ -189,22 +187,3 @@ def _ca(section: Section) -> str | None:
         except InputError as error:
             raise section.error("ca", str(error).removeprefix("--ca: ")) from None
     return ca
-
-
-def _capacity(section: Section) -> dict[str, Any]:
-    adapts, sweep = section.raw("slots") == "adaptive", section.file("sweep")
-    slots = None if adapts else section.whole("slots", _parse_slots)
-    if sweep and "slots" in section:
-        raise section.error("sweep", "it and slots exclude each other; remove one")
-    if sweep:
-        slots = section.parsed("sweep", sweep, lambda text: slots_from_sweep(Path(text)))
-    if (reserved := section.get("reserved", _part)) and not (slots or adapts):
-        raise section.error("reserved", "it needs slots or sweep too")
-    return {"slots": slots, "adapts": adapts, "reserved": reserved or 0.0}
-
-
-def _parse_slots(text: str) -> float:
-    try:
-        return count_within(1, 10**6)(text)
-    except InputError:
-        raise InputError(f'expected a number from 1 to 1,000,000, or "adaptive", not {text[:60]!r}') from None
