@@ -7,6 +7,7 @@ from trilemma.wire import ask as asks
 from trilemma.wire.ask import Ask, Fields
 
 _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
+_MAX_TITLE_LENGTH = 500
 
 
 def fields_of(ask: Ask, stream: bool) -> Fields:
@@ -42,21 +43,34 @@ def _mark_prefix(blocks: list[Fields], length: int) -> None:
 def _tool(tool: Any) -> Any:
     if (function := asks.function_of(tool)) is None:
         return tool
-    strict = {"strict": True} if function.get("strict") else {}
-    return asks.described(function) | {"input_schema": function.get("parameters") or {"type": "object"}} | strict
+    adapted = asks.described(function) | {"input_schema": function.get("parameters") or {"type": "object"}}
+    if function.get("strict"):
+        adapted["strict"] = True
+    return adapted | _cache_mark(tool)
 
 
 def _message(message: Fields) -> Fields:
     blocks = list(map(_block, asks.parts_of(message)))
     if message["role"] == "tool":
         result = {"type": "tool_result", "tool_use_id": message.get("tool_call_id"), "content": blocks}
-        return {"role": "user", "content": [result]}
-    calls = [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in asks.calls_of(message)]
-    return {"role": message["role"], "content": blocks + calls}
+        return {"role": "user", "content": [result | _cache_mark(message)]}
+    for call, given in zip(asks.calls_of(message), message.get("tool_calls") or (), strict=True):
+        blocks.append(
+            {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} | _cache_mark(given)
+        )
+    return {"role": message["role"], "content": blocks}
 
 
 def _block(part: Fields) -> Fields:
+    if file := asks.file_of(part):
+        source = {"type": "base64", "media_type": file.media_type, "data": file.data}
+        title = {"title": file.name[:_MAX_TITLE_LENGTH]} if file.name else {}
+        return {"type": "document", "source": source} | title | _cache_mark(part)
     if (image := asks.image_of(part)) is None:
         return part
     inline = {"type": "base64", "media_type": image.media_type, "data": image.data}
-    return {"type": "image", "source": inline if image.data else {"type": "url", "url": image.url}}
+    return {"type": "image", "source": inline if image.data else {"type": "url", "url": image.url}} | _cache_mark(part)
+
+
+def _cache_mark(holder: Fields) -> Fields:
+    return {"cache_control": holder["cache_control"]} if "cache_control" in holder else {}

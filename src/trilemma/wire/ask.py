@@ -15,6 +15,7 @@ from trilemma.errors import InputError
 
 Fields = dict[str, Any]
 SYSTEM_ROLES = ("system", "developer")
+_DATA_URL = re.compile(r"data:([^;,]{0,200}+)[^,]{0,200};base64,")
 
 
 class Ask(msgspec.Struct, gc=False):
@@ -45,6 +46,14 @@ class Image(NamedTuple):
         return self.data
 
 
+class File(NamedTuple):
+    """A file that a prompt holds. `data` is base64."""
+
+    name: str
+    media_type: str
+    data: str
+
+
 class ToolCall(NamedTuple):
     id: str
     name: str
@@ -73,8 +82,20 @@ def image_of(part: Fields) -> Image | None:
     if part.get("type") != "image_url":
         return None
     url = part["image_url"]["url"] if isinstance(part["image_url"], dict) else part["image_url"]
-    inline = re.match(r"data:([^;,]+)[^,]*;base64,", url)
-    return Image(url, inline[1], url[inline.end() :]) if inline else Image(url, None, None)
+    return Image(url, *split_data_url(url) or (None, None))
+
+
+def file_of(part: Fields) -> File | None:
+    """Returns the file in a part of OpenAI's form, if it came as a data: URL."""
+    file = part.get("file") if part.get("type") == "file" else None
+    inline = file and split_data_url(file.get("file_data") or "")
+    return File(file.get("filename") or "", *inline) if file and inline else None
+
+
+def split_data_url(url: str) -> tuple[str, str] | None:
+    """Returns the media type and the base64 of a data: URL."""
+    inline = _DATA_URL.match(url)
+    return (inline[1], url[inline.end() :]) if inline else None
 
 
 def calls_of(message: Fields) -> Iterator[ToolCall]:
@@ -95,9 +116,9 @@ def joined_by_role(messages: list[Fields], content: str) -> list[Fields]:
     joined: list[Fields] = []
     for message in messages:
         if joined and joined[-1]["role"] == message["role"]:
-            joined[-1][content] = joined[-1][content] + message[content]
+            joined[-1][content] += message[content]
         else:
-            joined.append(message)
+            joined.append(message | {content: list(message[content])})
     return joined
 
 

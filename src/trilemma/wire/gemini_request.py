@@ -66,8 +66,15 @@ def _content(message: Fields, names: dict[str, str]) -> Fields:
 
 
 def _part(part: Fields) -> Fields:
+    if file := asks.file_of(part):
+        return {"inlineData": {"mimeType": file.media_type, "data": file.data}}
     if (image := asks.image_of(part)) is None:
         return part if (text := asks.plain_text(part)) is None else {"text": text}
     if image.data:
         return {"inlineData": {"mimeType": image.media_type, "data": image.data}}
-    return {"fileData": {"mimeType": mimetypes.guess_type(image.url)[0] or "image/jpeg", "fileUri": image.url}}
+    return {
+        "fileData": {
+            "mimeType": mimetypes.guess_type(image.url.partition("?")[0])[0] or "image/jpeg",
+            "fileUri": image.url,
+        }
+    }

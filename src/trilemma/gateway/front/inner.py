@@ -12,7 +12,9 @@ from trilemma.gateway.front.passage import Passage
 from trilemma.gateway.messages import Ask, Finished, Inner, Trace
 from trilemma.gateway.problems import Problem
 from trilemma.gateway.setup import Pool, Tenant
-from trilemma.pipeline.hosts import CallError, Ending, ModelCall, Outlet, Use
+from trilemma.gateway.translation.capabilities import capabilities_of
+from trilemma.gateway.translation.stage_calls import REASONING_ROOM, fitted_stage_call, needs_reasoning_room
+from trilemma.pipeline.hosts import ANSWER, CallError, Ending, ModelCall, Outlet, Use
 from trilemma.pipeline.prompts import with_cache_markers
 from trilemma.records.record import Failure, Record
 from trilemma.wire.ask import Fields
@@ -31,7 +33,7 @@ class InnerCall(Passage):
 
     async def run(self, headers: Mapping[str, str]) -> Ending:
         call = self._call
-        self.start("chat", msgspec.json.encode(call.fields | ({"model": call.model} if call.model else {})), headers)
+        self.start("chat", msgspec.json.encode(self._request()), headers)
         try:
             result = await self._ended
         finally:
@@ -46,6 +48,18 @@ class InnerCall(Passage):
             result, Use(call.model, record.input_tokens, record.output_tokens), tuple(filter(None, degraded)), first_s
         )
 
+    def _request(self) -> Fields:
+        """Returns the call's body. Room for reasoning is added here, so that budgets and quotas count it."""
+        call = self._call
+        fields = dict(call.fields)
+        if call.model:
+            fields["model"] = call.model
+        if call.purpose != ANSWER and "max_tokens" in fields:
+            pools = self._context.setup.pools_of(call.model)
+            if any(needs_reasoning_room(capabilities_of(pool, model)) for pool, model in pools):
+                fields["max_tokens"] += REASONING_ROOM
+        return fields
+
     def _check(self, body: Body) -> None:
         """The tenant may use the assistant, and so its models."""
 
@@ -54,9 +68,12 @@ class InnerCall(Passage):
         return ask
 
     def _fitted(self, fields: Fields, pool: Pool, model: str) -> Fields:
-        if not self._call.marks_prefixes or pool.dialect == "openai":
-            return fields
-        return fields | {"messages": with_cache_markers(plain(fields["messages"]), pool.dialect, model)}
+        capabilities = capabilities_of(pool, model)
+        if self._call.purpose != ANSWER:
+            return fitted_stage_call(fields, capabilities)
+        if self._call.marks_prefixes and "messages" in capabilities.family.cache_marks:
+            return fields | {"messages": with_cache_markers(plain(fields["messages"]))}
+        return fields
 
     def _reported(self, report: Finished) -> Finished:
         self._record, report.inner = report.record, self._inner

@@ -11,7 +11,12 @@ from trilemma.errors import InputError
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.degrading import plain
 from trilemma.gateway.setup import MODEL_MARK, Access, Backend, Pool
-from trilemma.gateway.translation.requests import translated
+from trilemma.gateway.translation.adaptation import Adaptation
+from trilemma.gateway.translation.capabilities import Capabilities, capabilities_of
+from trilemma.gateway.translation.native import adapt_native
+from trilemma.gateway.translation.parameters import LIMIT_FIELDS
+from trilemma.gateway.translation.requests import adapted_chat
+from trilemma.gateway.translation.table import SELF_HOSTED
 from trilemma.gateway.upstream import Upstream
 from trilemma.load.messages import Keys
 from trilemma.load.signing import signer
@@ -23,6 +28,7 @@ from trilemma.wire.documents import UNREADABLE
 _HEADERS = {"user-agent": f"trilemma/{__version__}", "content-type": "application/json", "accept-encoding": "identity"}
 _WITH_USAGE = Raw(b'{"include_usage":true}')
 _MOST_HEADS = 256
+_REASONING_FIELDS = ("thinking", "reasoning_effort")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -30,6 +36,7 @@ class Destination:
     def __init__(self, pool: Pool, backend: Backend, upstream: Upstream, access: Access) -> None:
         self.pool, self.backend, self.upstream = pool, backend, upstream
         self.secrets: list[str] = []
+        self._capabilities: dict[str, Capabilities | None] = {}
         self.renew(access)
 
     def renew(self, access: Access) -> None:
@@ -46,20 +53,26 @@ class Destination:
         return api == "chat" and self.pool.dialect != "openai"
 
     def request(
-        self, body: Body, fields: Fields, model: str, passed_on: dict[str, str], salt: Fields | None = None
+        self,
+        body: Body,
+        fields: Fields,
+        model: str,
+        passed_on: dict[str, str],
+        salt: Fields | None,
+        adaptation: Adaptation,
     ) -> bytes:
-        """Raises InputError if this back end's API cannot carry it. `fields` are the caller's own copy."""
-        api, pool = body.api, self.pool
+        """Returns the HTTP request, and notes in `adaptation` what had to change. `fields` are the caller's own copy.
+
+        Raises InputError if this backend cannot take the request.
+        """
+        api = body.api
+        pool = self.pool
         try:
-            if self.translates(api):
-                fields = translated(
-                    {n: plain(own) for n, own in fields.items()}, pool.dialect, model, stream=body.stream
-                )
-            else:
-                self._adapt(body, fields, model)
+            self._adapt(body, fields, model)
+            if (capabilities := self._capabilities_of(model)) is not None:
+                fields = self._fitted(body, fields, model, capabilities, adaptation)
             if pool.body or pool.drop:
-                ours = {name: plain(fields[name]) for name in pool.body if name in fields}
-                fields = merged(fields | ours, pool.body | dict.fromkeys(pool.drop))
+                fields = self._with_pool_settings(body, fields, adaptation)
             if salt:  # last, so that neither translation nor the pool's `body` can undo it
                 fields |= salt
             data = _encode(fields)
@@ -67,10 +80,57 @@ class Destination:
             raise InputError("it holds text that is not valid Unicode, or a number out of range") from None
         if api == "anthropic" or pool.dialect == "anthropic":
             passed_on = anthropic.HEADERS | (passed_on if api == "anthropic" else _only_tracing(passed_on))
+        return self._http(self._head(api, body.stream, model), passed_on, data)
+
+    def count_request(self, body: Body, model: str, passed_on: dict[str, str]) -> bytes:
+        """Returns the HTTP request that asks a backend of Anthropic's API to count the body's tokens."""
+        url = self.backend.routes["anthropic"][0]
+        url = replace(url, path=f"{url.path}/count_tokens")
+        head = self.upstream.route.head("POST", url, _HEADERS | self._access.headers)
+        fields = body.fields | {"model": model} if model else body.fields
+        return self._http(head, anthropic.HEADERS | passed_on, _encode(fields))
+
+    def _capabilities_of(self, model: str) -> Capabilities | None:
+        """Returns None for a self-hosted engine, which gets a request as it came."""
+        if model not in self._capabilities:
+            if len(self._capabilities) >= _MOST_HEADS:
+                self._capabilities.clear()
+            capabilities = capabilities_of(self.pool, model)
+            is_engine = capabilities.api is SELF_HOSTED and self.pool.kind != "api"
+            self._capabilities[model] = None if is_engine else capabilities
+        return self._capabilities[model]
+
+    def _fitted(
+        self, body: Body, fields: Fields, model: str, capabilities: Capabilities, adaptation: Adaptation
+    ) -> Fields:
+        adaptation.start()
+        for name in self.pool.drop:
+            if name not in LIMIT_FIELDS:  # a limit is still sent, under the backend's own name for it
+                fields.pop(name, None)
+        if body.api != "chat" or capabilities.api.name in ("self-hosted", "hosted"):
+            adapt_native(fields, body.api, capabilities, adaptation)
+            return fields
+        request = {name: plain(value) for name, value in fields.items()}
+        for name in _REASONING_FIELDS:  # the rest of the request has to fit the pool's own setting
+            if name in self.pool.body:
+                request[name] = self.pool.body[name]
+        return adapted_chat(request, capabilities, model, adaptation, stream=body.stream)
+
+    def _with_pool_settings(self, body: Body, fields: Fields, adaptation: Adaptation) -> Fields:
+        pool = self.pool
+        for name in pool.drop:
+            if name in body.fields:
+                adaptation.note(name)
+        decoded = {name: plain(fields[name]) for name in pool.body if name in fields}
+        fields = merged(fields | decoded, pool.body | dict.fromkeys(pool.drop))
+        if pool.provider in ("openai", "azure") and "max_tokens" in fields and "max_completion_tokens" in fields:
+            fields["max_completion_tokens"] = fields.pop("max_tokens")  # they refuse the two together
+        return fields
+
+    def _http(self, head: bytes, passed_on: dict[str, str], data: bytes) -> bytes:
         lines = ""
         for name, text in passed_on.items():
             lines += "" if name in self._access.headers else f"{name}: {text}\r\n"
-        head = self._head(api, body.stream, model)
         request = b"%b%bcontent-length: %d\r\n\r\n%b" % (head, lines.encode(), len(data), data)
         return self._sign(request) if self._sign else request
 

@@ -10,6 +10,7 @@ from trilemma.gateway.front.calls import Call
 from trilemma.gateway.front.clients import Client
 from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.conversation import handler_for
+from trilemma.gateway.front.counting import TokenCounts
 from trilemma.gateway.front.sockets import Socket, key_of
 from trilemma.gateway.messages import Page, Query
 from trilemma.gateway.problems import Problem, ProblemError, overloaded
@@ -19,12 +20,16 @@ from trilemma.records.record import Failure
 from trilemma.wire.apis import APIS
 
 _APIS = {root + APIS[api].route: api for api in SERVED_APIS for root in ("/v1", "")}
+_COUNTING = ("/v1/messages/count_tokens", "/messages/count_tokens")
 _OPERATORS = ("/metrics", "/status", "/status.json")
 _PROBES = ("/healthz", "/readyz")
 _PROXIED = ("forwarded", "x-forwarded-for", "x-real-ip")
 _MOST_QUERIES = 64  # of one kind, for one tenant
 _NO_ROUTE = Problem(
-    404, "no_such_route", f"The routes are {', '.join(list(_APIS)[::2])} and /v1/models.", Failure.NOT_FOUND
+    404,
+    "no_such_route",
+    f"The routes are {', '.join(list(_APIS)[::2])}, {_COUNTING[0]} and /v1/models.",
+    Failure.NOT_FOUND,
 )
 _NOT_AN_OPERATOR = Problem(
     401, "invalid_api_key", "This needs an operator's key, from `trilemma keys create --operator`.", Failure.AUTH
@@ -36,6 +41,7 @@ class Routes:
     def __init__(self, context: Context) -> None:
         self.context, self.clients = context, set[Client]()
         self._queries, self._numbers = dict[int, Call](), itertools.count()
+        self._token_counts = TokenCounts(context)
 
     def screen(self, call: Call) -> None:
         path, headers = call.path, call.headers
@@ -43,6 +49,9 @@ class Routes:
             self._allow_origin(call)
         if (api := _APIS.get(path)) is not None:
             call.api, method = api, "GET" if api == "chat" and _wants_a_socket(call) else "POST"
+        elif path in _COUNTING:
+            call.api = "anthropic"
+            method = "POST"
         elif path in _OPERATORS or path in _PROBES or _is_for_models(path):
             method = "GET"
         else:
@@ -60,7 +69,9 @@ class Routes:
     def handle(self, call: Call) -> None:
         context = self.context
         try:
-            if call.method == "POST":
+            if call.method == "POST" and call.path in _COUNTING:
+                self._token_counts.start(call, context.tenant_of(call.key))
+            elif call.method == "POST":
                 tenant = context.tenant_of(call.key)
                 call.listener = passage = handler_for(context, call, tenant, call.api, call.body, call.waited_s)
                 body, headers, call.body, call.headers = call.body, call.headers, b"", {}

@@ -5,11 +5,11 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from trilemma.gateway.setup import Pool
+from trilemma.gateway.setup import ANY_MODEL, Pool
 from trilemma.gateway.translation import table
 from trilemma.gateway.translation.rules import ApiRules, Family, Reasoning
 
-AS_WRITTEN = "none"  # the `family` of a pool whose models the table should not be applied to
+NO_FAMILY = "none"  # as a pool's `family`, it says that its models' names mean nothing
 _DEPLOYMENT = re.compile(r"/deployments/([^/]+)")
 
 
@@ -32,15 +32,25 @@ class OutputTraits(NamedTuple):
 
 
 _SELF_HOSTED = Capabilities(table.SELF_HOSTED, table.SELF_HOSTED.unknown_family)
+_HOSTED = Capabilities(table.HOSTED, table.HOSTED.unknown_family)
 
 
 def capabilities_of(pool: Pool, model: str) -> Capabilities:
     """Returns the table's rows for `model`, which is the backend's own name for it."""
+    stated = pool.families.get(model) or pool.families.get(ANY_MODEL)
+    names = [stated] if stated else _names_of(pool, model)
     if pool.dialect != "openai":
-        return _first_known(table.TRANSLATED_APIS[pool.dialect], _names_of(pool, model))
-    if pool.length_field == "max_completion_tokens":
-        return _first_known(table.AZURE, _names_of(pool, model))
-    return _SELF_HOSTED
+        return look_up(table.TRANSLATED_APIS[pool.dialect], names)
+    if stated == NO_FAMILY:
+        return _SELF_HOSTED
+    if pool.provider in ("openai", "azure"):
+        return look_up(table.AZURE if pool.provider == "azure" else table.OPENAI, names)
+    # An engine may be given any name, such as gpt-4o, for the sake of its clients. So a name alone is weak evidence.
+    openai = look_up(table.OPENAI, names)
+    is_listed_reasoner = openai.family.reasoning is not Reasoning.NONE and model in pool.models.values()
+    if openai.is_known and (stated or pool.kind == "api" or is_listed_reasoner):
+        return openai
+    return _HOSTED if pool.backends[0].url.host.endswith(table.HOSTED_DOMAINS) else _SELF_HOSTED
 
 
 def output_traits(pool: Pool, model: str) -> OutputTraits:
@@ -68,18 +78,14 @@ def _names_of(pool: Pool, model: str) -> list[str]:
     return [*names, model]
 
 
-def _first_known(api: ApiRules, names: list[str]) -> Capabilities:
+def look_up(api: ApiRules, names: list[str]) -> Capabilities:
+    """Returns the rows for the first of these names of a model that the table knows."""
     for name in names:
         if family := _family_named(api, name):
             return Capabilities(api, family)
     return Capabilities(api, api.unknown_family)
 
 
+@functools.lru_cache(maxsize=1024)
 def _family_named(api: ApiRules, name: str) -> Family | None:
-    lowered = name.lower()
-    return next((family for family in api.families if _compiled(family.pattern).search(lowered)), None)
-
-
-@functools.cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern)
+    return next((family for family in api.families if re.search(family.pattern, name.lower())), None)

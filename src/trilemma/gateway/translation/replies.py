@@ -12,6 +12,7 @@ from trilemma.wire.bedrock import BedrockReply
 from trilemma.wire.chat_writer import ChatWriter
 from trilemma.wire.documents import UNREADABLE, ReplyError, excerpt
 from trilemma.wire.gemini import GeminiReply
+from trilemma.wire.openai import OpenAIReply
 from trilemma.wire.reply import Reply
 
 
@@ -74,6 +75,37 @@ def _of_bedrock(writer: ChatWriter, event: Any) -> None:
             writer.add_arguments(tool.get("input"))
 
 
+def _of_openai(writer: ChatWriter, chunk: Any) -> None:
+    for choice in (chunk.get("choices") or ())[:1]:
+        message = choice.get("delta") or choice.get("message") or {}
+        writer.think(message.get("reasoning_content") or message.get("reasoning"))
+        writer.say(message.get("content"))
+        writer.say(message.get("refusal"), "refusal")
+        for call in message.get("tool_calls") or ():
+            function = call.get("function") or {}
+            if function.get("name"):
+                writer.open_call(call.get("id"), function["name"])
+            writer.add_arguments(function.get("arguments"))
+
+
+class _OpenAI(OpenAIReply):
+    """Is used only where a reply has to be changed. Any other goes to the client as it came."""
+
+    writer: ChatWriter
+
+    def read_event(self, data: bytes, at: int) -> None:
+        super().read_event(data, at)
+        _copy(data, _of_openai, self.writer)
+
+    def read_whole(self, data: bytes) -> None:
+        super().read_whole(data)
+        _copy(data, _of_openai, self.writer)
+
+    def count_text(self, events: list[bytes]) -> int:
+        """Declines the shortcut that would keep events from `read_event`."""
+        return 0
+
+
 class _Anthropic(AnthropicReply):
     writer: ChatWriter
 
@@ -108,7 +140,8 @@ class _Bedrock(BedrockReply):
         _copy(data, _of_bedrock, self.writer)
 
 
-_READERS: dict[str, type[_Anthropic | _Gemini | _Bedrock]] = {
+_READERS: dict[str, type[_OpenAI | _Anthropic | _Gemini | _Bedrock]] = {
+    "openai": _OpenAI,
     "anthropic": _Anthropic,
     "gemini": _Gemini,
     "vertex": _Gemini,

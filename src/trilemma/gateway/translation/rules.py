@@ -34,6 +34,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     pattern: str
     source: str
     max_output_tokens: int | None = None
+    needs_limit_on_bedrock: bool = False  # whose default limit for it is below its maximum
     max_temperature: float = 2.0
     sampling: Sampling = Sampling.ALWAYS
     temperature_with_top_p: bool = True
@@ -43,6 +44,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     reasoning: Reasoning = Reasoning.NONE
     efforts: tuple[str, ...] = ()  # in rising order; "none" if reasoning can be turned off
     reasons_by_default: bool = False
+    thinking_budget: bool = False  # whether it takes Anthropic's `budget_tokens`
     tools: bool = True
     streamed_tools: bool = True
     tools_with_reasoning: bool = True
@@ -50,6 +52,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     forced_choices: tuple[str, ...] = ("required", "named")
     tool_id_pattern: str | None = None  # where it is narrower than the API's
     schema_root_keywords: frozenset[str] | None = None  # where only some may stand at the top of a tool's schema
+    simple_property_names: bool = False  # whether it restricts the names of a tool's arguments
     structured_output: bool = True  # `strict` and a JSON schema for the answer
     system_prompt: bool = True
     prefill: bool = True  # whether the last message may be the assistant's
@@ -60,8 +63,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     hour_cache: bool = False
 
 
-class ApiRules(msgspec.Struct, frozen=True, kw_only=True):
-    """What an API accepts, whatever the model."""
+class ApiRules(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """What an API accepts, whatever the model. It is hashed by identity, so that look-ups can be cached."""
 
     name: Literal["self-hosted", "hosted", "openai", "anthropic", "gemini", "bedrock"]
     source: str
@@ -70,13 +73,13 @@ class ApiRules(msgspec.Struct, frozen=True, kw_only=True):
     fields: frozenset[str] = frozenset()  # of a chat request, that reach it as they are or translated
     native_fields: frozenset[str] = frozenset()  # its own, which a client may add to a chat request
     native_parts: frozenset[str] = frozenset()
-    native_tools: frozenset[str] = frozenset()
+    native_tools: frozenset[str] = frozenset()  # in lower case, without underscores
     max_temperature: float = 2.0
     max_stop_sequences: int = 4
     blank_stop_sequences: bool = True
     tool_id_pattern: str = r"(?s).+"
     tool_name_pattern: str = r"[a-zA-Z0-9_-]{1,64}"
-    max_tools: int | None = None
+    max_tools: int = 2048  # the gateway's own bound, where the API states none
     image_types: frozenset[str] = frozenset(("image/png", "image/jpeg", "image/gif", "image/webp"))
     image_schemes: tuple[str, ...] = ("http", "https")
     document_types: frozenset[str] = frozenset(("application/pdf",))

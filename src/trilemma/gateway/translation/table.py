@@ -46,7 +46,6 @@ _OPENAI_FAMILIES = (
     _GPT_5_1,
     _GPT_5_2,
     _GPT_5_4,
-    replace(_GPT_5_4, pattern=r"gpt-5\.5", reasons_by_default=True, tools_with_reasoning=True),
     _GPT_5_6,
     _GPT_6,
     replace(_GPT_4, pattern=r"gpt-4\.1", max_output_tokens=32_768),
@@ -62,8 +61,10 @@ _CLAUDE_3 = Family(
     pattern=r"claude-3",
     source="https://platform.claude.com/docs/en/about-claude/models/overview",
     max_output_tokens=4096,
+    needs_limit_on_bedrock=True,
     max_temperature=1.0,
     top_k_path="top_k",
+    simple_property_names=True,
     structured_output=False,
     cache_marks=("tools", "messages"),
 )
@@ -74,6 +75,7 @@ _CLAUDE_4 = replace(
     max_output_tokens=64_000,
     sampling=Sampling.WITHOUT_REASONING,
     reasoning=Reasoning.CLAUDE_BUDGET,
+    thinking_budget=True,
     efforts=("none", "minimal", *_LOW_TO_HIGH),
 )
 _CLAUDE_4_5 = replace(
@@ -97,6 +99,7 @@ _CLAUDE_4_7 = replace(
     pattern=r"claude-[a-z]+-4[-.][7-9]",
     source="https://platform.claude.com/docs/en/models/sonnet-5/migration-guide",
     sampling=Sampling.NEVER,
+    thinking_budget=False,
     efforts=("none", *_LOW_TO_HIGH, "xhigh", "max"),
 )
 _CLAUDE_5 = replace(
@@ -275,12 +278,10 @@ ANTHROPIC = ApiRules(
     name="anthropic",
     source="the anthropic SDK's MessageCreateParams",
     families=_CLAUDE_FAMILIES,
-    unknown_family=replace(
-        _CLAUDE_4_5, pattern="", max_output_tokens=None, sampling=Sampling.WITHOUT_REASONING, hour_cache=True
-    ),
+    unknown_family=replace(_CLAUDE_4_5, pattern="", max_output_tokens=None),
     fields=_TRANSLATED_FIELDS | _names("parallel_tool_calls cache_control"),
     native_fields=_names(
-        """system thinking output_config stop_sequences container diagnostics inference_geo speed context_management
+        """system output_config stop_sequences container diagnostics inference_geo speed context_management
         mcp_servers"""
     ),
     native_parts=_names("image document search_result thinking redacted_thinking tool_use tool_result"),
@@ -297,7 +298,7 @@ GEMINI = ApiRules(
     fields=_TRANSLATED_FIELDS | _names("seed presence_penalty frequency_penalty"),
     native_fields=_names("generationConfig safetySettings systemInstruction toolConfig cachedContent"),
     native_parts=_names("inlineData fileData functionCall functionResponse executableCode codeExecutionResult"),
-    native_tools=_names("functionDeclarations googleSearch googleMaps codeExecution urlContext fileSearch retrieval"),
+    native_tools=_names("functiondeclarations googlesearch googlemaps codeexecution urlcontext filesearch retrieval"),
     max_stop_sequences=5,
     tool_name_pattern=r"[a-zA-Z_][a-zA-Z0-9_.:-]{0,63}",
     max_tools=512,
@@ -319,10 +320,10 @@ BEDROCK = ApiRules(
     fields=_TRANSLATED_FIELDS | _names("cache_control"),
     native_fields=_names(
         """system inferenceConfig toolConfig guardrailConfig additionalModelRequestFields promptVariables
-        additionalModelResponseFieldPaths requestMetadata performanceConfig serviceTier outputConfig thinking"""
+        additionalModelResponseFieldPaths requestMetadata performanceConfig serviceTier outputConfig"""
     ),
     native_parts=_names("image document video audio guardContent reasoningContent toolUse toolResult"),
-    native_tools=_names("toolSpec systemTool"),
+    native_tools=_names("toolspec systemtool"),
     max_temperature=1.0,
     blank_stop_sequences=False,
     tool_id_pattern=r"[a-zA-Z0-9_-]{1,64}",
@@ -338,12 +339,12 @@ TRANSLATED_APIS = {"anthropic": ANTHROPIC, "gemini": GEMINI, "vertex": VERTEX, "
 
 # The fields of a request, by what is lost without them
 
-TUNING_FIELDS = _names(
-    """temperature top_p top_k min_p typical_p seed presence_penalty frequency_penalty repetition_penalty
-    repeat_penalty length_penalty reasoning_effort verbosity prediction user store metadata parallel_tool_calls
-    prompt_cache_key prompt_cache_retention safety_identifier"""
+OPTIONAL_FIELDS = (
+    *("top_p", "temperature", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("reasoning_effort", "verbosity", "prediction", "parallel_tool_calls", "prompt_cache_key", "ignore_eos"),
+    *("prompt_cache_retention", "safety_identifier", "chat_template_kwargs", "min_tokens", "stop_token_ids"),
 )
-"""Without one of these, the answer is still an answer to the same request."""
+"""If a provider refuses one of these by name, it is asked again without. The first that it names goes first."""
 
 ENGINE_FIELDS = _names(
     """top_k min_p typical_p repetition_penalty repeat_penalty length_penalty min_tokens ignore_eos stop_token_ids
