@@ -16,7 +16,10 @@ from trilemma.explain import formula
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.relays import Translated, Verbatim
 from trilemma.gateway.problems import ProblemError
-from trilemma.gateway.translation.requests import translated
+from trilemma.gateway.translation.adaptation import Adaptation
+from trilemma.gateway.translation.capabilities import look_up
+from trilemma.gateway.translation.requests import adapted_chat
+from trilemma.gateway.translation.table import OPENAI, TRANSLATED_APIS
 from trilemma.judge.targets import Target
 from trilemma.load.call import note_reply
 from trilemma.pipeline.asking import Held
@@ -82,9 +85,9 @@ def formulas(data):
 def request(data):
     with contextlib.suppress(ProblemError):
         (body := Body("chat", data)).prefixes("tenant")
-        for dialect in ("anthropic", "gemini", "bedrock"):
+        for api in (OPENAI, *TRANSLATED_APIS.values()):
             with contextlib.suppress(TrilemmaError, *UNREADABLE):
-                translated(json.loads(data), dialect, body.model, stream=body.stream)
+                adapted_chat(json.loads(data), look_up(api, [body.model]), body.model, Adaptation(), stream=body.stream)
 
 
 def load_trace(data):

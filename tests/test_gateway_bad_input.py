@@ -14,7 +14,10 @@ from tests.gateways import CHAT, HELLO, Held, answer_of, pool, section, until
 from trilemma.gateway.front.bodies import DEEPEST, Body, check_nesting
 from trilemma.gateway.front.degrading import degrade, plain
 from trilemma.gateway.problems import ProblemError
-from trilemma.gateway.translation.requests import translated
+from trilemma.gateway.translation.adaptation import Adaptation
+from trilemma.gateway.translation.capabilities import look_up
+from trilemma.gateway.translation.requests import adapted_chat
+from trilemma.gateway.translation.table import ANTHROPIC
 from trilemma.jobs.serving.sections import Section
 from trilemma.policy.ladder import Relief, Rung
 from trilemma.tables.documents import depth_of
@@ -116,7 +119,8 @@ def test_each_prompt_of_a_batch_reserves_its_output(prompt, count):
 def test_a_shortened_request_can_still_be_translated():
     asked = Body("chat", body(messages=[{"role": "system", "content": "Be kind. And long, and more."}, *HELLO]))
     assert degrade(asked.fields, "chat", [Rung(Relief.SHORTER_PROMPT, 0.5)], None, "") == ["shorter-prompt"]
-    sent = translated({name: plain(own) for name, own in asked.fields.items()}, "anthropic", "m", stream=True)
+    request = {name: plain(value) for name, value in asked.fields.items()}
+    sent = adapted_chat(request, look_up(ANTHROPIC, ["m"]), "m", Adaptation(), stream=True)
     assert (sent["system"][0]["text"], len(sent["messages"])) == ("Be kind.", 1)
 
 

@@ -111,8 +111,8 @@ def test_chat_is_translated(translating, dialect, stream):
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (TEXT, "stop")
     assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, usage.completion_tokens) == (100, 60, 9)
     assert "theirs" in call.target + call.json.get("model", "")
-    assert (call.json["odd"], any(KEY in value for value in call.headers.values())) == (1, True)
-    assert not {"seed", "user", "stop", "max_completion_tokens", "stream_options"} & set(call.json)
+    assert any(KEY in value for value in call.headers.values())
+    assert not {"odd", "seed", "user", "stop", "max_completion_tokens", "stream_options"} & set(call.json)
     assert b'okens":9' in call.body
 
 
@@ -306,7 +306,8 @@ def test_bench_reads_server_timing_through_it(serve, gateway, bench):
 
 def test_half_a_character_breaks_neither_way(translating):
     reply = WHOLE["anthropic"] | {"content": [{"type": "text", "text": "hi \ud83d"}]}
-    _, door = translating("anthropic", lambda call: call.answer(200, reply))
+    server, door = translating("anthropic", lambda call: call.answer(200, reply))
     assert door.chat(stream=False).json["choices"][0]["message"]["content"] == "hi ?"
     call = {"id": "a", "function": {"name": "f", "arguments": '{"a": "\\ud800"}'}}
-    assert door.chat(messages=[{"role": "assistant", "tool_calls": [call]}]).status == 400
+    assert door.chat(messages=[{"role": "assistant", "tool_calls": [call]}]).status == 200
+    assert server.calls[1].json["messages"][1]["content"][0]["input"] == {"a": "\ufffd"}

@@ -182,15 +182,10 @@ def test_a_long_chat_seldom_changes_the_opening_of_its_prompt():
     assert len(openings) <= 11
 
 
-def test_cache_markers_go_only_where_a_provider_needs_them():
-    messages = [{"role": "system", "content": "s"}, *chat("q", "a", "last")]
-    marked = with_cache_markers(messages, "anthropic", "claude")
-    assert ["cache_control" in str(own) for own in marked] == [True, False, True, False]
-    assert with_cache_markers(marked, "anthropic", "claude") == marked
-    assert str(with_cache_markers(messages, "bedrock", "us.anthropic.claude")).count("cachePoint") == 2
-    assert (
-        with_cache_markers(messages, "bedrock", "meta.llama") == with_cache_markers(messages, "gemini", "g") == messages
-    )
+def test_cache_markers_follow_the_instructions_and_the_history():
+    marked = with_cache_markers([{"role": "system", "content": "s"}, *chat("q", "a", "last")])
+    assert ["cache_control" in message for message in marked] == [True, False, True, False]
+    assert with_cache_markers(marked[1:]) == marked[1:]
 
 
 def test_a_sample_is_scored_after_the_reply_with_the_golden_scorers():

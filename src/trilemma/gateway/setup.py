@@ -76,6 +76,8 @@ class Pool(msgspec.Struct, frozen=True, kw_only=True):
     replica_hour: float | None = None
     body: dict[str, Any] = {}
     drop: list[str] = []
+    provider: str | None = None  # whose host or routes it has
+    families: dict[str, str] = {}  # from a backend's name for a model, or ANY_MODEL, to a name that tells its family
     length_field: str = "max_tokens"
     salt_field: str | None = "cache_salt"  # the request field that carries a tenant's prefix-cache salt
     ca: str | None = None

@@ -40,7 +40,9 @@ from trilemma.gateway.messages import (
 )
 from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model, overloaded
 from trilemma.gateway.setup import Model, Pool, Tenant
+from trilemma.gateway.translation.adaptation import DROPPED_HEADER, Adaptation, UnsupportedError
 from trilemma.gateway.translation.capabilities import output_traits
+from trilemma.gateway.translation.writer import AdaptedWriter
 from trilemma.load.call import note_reply
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
@@ -48,7 +50,6 @@ from trilemma.text import quote
 from trilemma.units import parse_seconds
 from trilemma.wire.ask import Fields
 from trilemma.wire.causes import Cause
-from trilemma.wire.chat_writer import ChatWriter
 from trilemma.wire.refusals import DEGRADED_HEADER, SIMULATED_HEADER
 
 MAX_WAIT_HEADER = "x-trilemma-max-wait"
@@ -71,6 +72,7 @@ class Passage:
         self._arrived_s = monotonic() - waited_s
         self._body: Body | None = None
         self._isolated: IsolatedRequest | None = None
+        self._adaptation = Adaptation()
         self._grant: Grant | None = None
         self._attempt: Attempt | None = None
         self._fault: Fault | None = None
@@ -120,6 +122,8 @@ class Passage:
 
     def obey(self, order: Grant | messages.Admit | messages.Refusal | messages.Abandon) -> None:
         if isinstance(order, Grant):
+            if self._tries:
+                self._adaptation = Adaptation()
             self._try(order)
         elif isinstance(order, messages.Refusal):
             problem = order.problem or self._problem
@@ -179,6 +183,10 @@ class Passage:
 
     def on_fault(self, fault: Fault, unsent: bytes) -> None:
         assert self._attempt is not None and self._body is not None
+        if self._grant and self._may_adapt_again(fault, self._attempt):
+            self._tries -= 1
+            self._try(self._grant)
+            return
         problem = problem_of(fault, self._attempt, self._body.api, discreet=self._context.setup.needs_keys)
         if self._isolated and self._grant and not self._has_begun:
             is_listed = self._grant.backend in self._context.destinations  # a reload may have removed it
@@ -199,6 +207,13 @@ class Passage:
             self._go_elsewhere(fault, problem)
         else:
             self.refuse(problem)
+
+    def _may_adapt_again(self, fault: Fault, attempt: Attempt) -> bool:
+        """Says whether the backend refused only a setting that the request can do without."""
+        if self._has_begun or fault.status not in (400, 422) or fault.cause not in (Cause.CLIENT, Cause.UNSUPPORTED):
+            return False
+        is_listed = attempt.destination.backend.name in self._context.destinations  # a reload may have removed it
+        return is_listed and self._adaptation.learn_from(attempt.refusal)
 
     def on_left(self) -> None:
         attempt, tenant, waited_s = self._attempt, self._tenant, monotonic() - self._arrived_s
@@ -320,12 +335,12 @@ class Passage:
         if trace := self._trace:
             self._passed_on["traceparent"] = f"00-{trace.id}-{span_id(self.ticket, self._tries)}-0{trace.sampled:d}"
         try:
-            request = destination.request(
-                body, self._fitted(fields, destination.pool, grant.model), grant.model, self._passed_on, salt
-            )
+            fields = self._fitted(fields, destination.pool, grant.model)
+            request = destination.request(body, fields, grant.model, self._passed_on, salt, self._adaptation)
         except InputError as error:
             fault = Fault(Failure.REJECTED, quote(str(error)), Cause.UNSUPPORTED)
-            self._go_elsewhere(fault, invalid(f"This request cannot be served: {fault.message}.").problem)
+            field = error.field if isinstance(error, UnsupportedError) else None
+            self._go_elsewhere(fault, invalid(f"This request cannot be served: {fault.message}.", field).problem)
             return
         self._attempt = Attempt(self, destination, request, context.setup.bounds.max_reply)
         self._attempt.start(lambda: self._relay(destination, body, grant.model))
@@ -352,8 +367,10 @@ class Passage:
         self._context.send(Recap(self.ticket, record))
 
     def _relay(self, destination: Destination, body: Body, model: str) -> Relay:
-        if destination.translates(body.api):
-            writer = ChatWriter(self.ticket, model, stream=body.stream, wants_usage=body.wants_usage)
+        if destination.translates(body.api) or self._adaptation.rewrites_reply:
+            writer = AdaptedWriter(
+                self.ticket, model, self._adaptation, stream=body.stream, wants_usage=body.wants_usage
+            )
             return Translated(destination.pool.dialect, writer)
         relay = Verbatim(body.api, hides_usage=not body.wants_usage)
         if self._isolated and (sealer := self._isolated.reply_sealer(destination.backend.name)):
@@ -375,6 +392,8 @@ class Passage:
             headers["server-timing"] = f"admission;dur={held_ms:.3f}, upstream;dur={served_ms:.3f}"
             headers["x-trilemma-pool"] = attempt.destination.pool.name
             headers[DEGRADED_HEADER] = ",".join(self._applied) or "none"
+            if self._adaptation.changed:
+                headers[DROPPED_HEADER] = self._adaptation.header()
             if SIMULATED_HEADER in attempt.headers:
                 headers[SIMULATED_HEADER] = "1"
         return headers

@@ -10,6 +10,7 @@ from trilemma import units
 from trilemma.errors import InputError, needs_extra
 from trilemma.gateway.front.bodies import LONGEST_MODEL
 from trilemma.gateway.setup import ANY_MODEL, SERVED_APIS, Access, Backend, Pool
+from trilemma.gateway.translation.capabilities import NO_FAMILY, is_family
 from trilemma.jobs import cloud
 from trilemma.jobs.address import Address
 from trilemma.jobs.extras import DEEPEST
@@ -58,6 +59,8 @@ def pool_of(name: str, section: Section, first_variable: str | None) -> tuple[Po
         terms=terms_of(section, "spend_cap", counts_in_flight=False),
         body=_body(section),
         drop=section.many("drop", parse_name),
+        provider="azure" if first.azure else first.provider,
+        families=_families(section, models),
         length_field="max_completion_tokens" if first.provider == "openai" or first.azure else "max_tokens",
         salt_field=_salt_field(section, first, kind),
         ca=_ca(section),
@@ -154,6 +157,25 @@ def _models(section: Section, address: Address) -> dict[str, str]:
     if not models or models.get(ANY_MODEL, ANY_MODEL) != ANY_MODEL:
         raise section.error("models", 'expected names, as in { chat = "llama-8b" }; "*" can lead only to "*"')
     return models
+
+
+def _families(section: Section, models: dict[str, str]) -> dict[str, str]:
+    """Reads `family`: one for all of the pool's models, or a table by the backend's own names for them."""
+    if not isinstance(section.raw("family"), dict):
+        family = section.get("family", _parse_family)
+        return {ANY_MODEL: family} if family else {}
+    families = {name: section.parsed("family", text, _parse_family) for name, text in section.pairs("family").items()}
+    unknown = families.keys() - {ANY_MODEL, *models.values()}
+    if unknown and ANY_MODEL not in models:
+        raise section.error("family", f"{min(unknown)[:60]!r} is not the backend's name for one of the pool's models")
+    return families
+
+
+def _parse_family(text: str) -> str:
+    if text != NO_FAMILY and not is_family(text):
+        examples = '"gpt-5.4" or "claude-haiku-4-5"'
+        raise InputError(f'expected the name of a known model, such as {examples}, or "none", not {text[:60]!r}')
+    return text
 
 
 def _body(section: Section) -> dict[str, Any]:
