@@ -152,8 +152,13 @@ def _problem_of(reply: _Reply, destination: Destination) -> Problem | None:
 
 
 def _names_stored_things(body: Body) -> bool:
+    """Says whether the request names anything stored. It rewrites what it searched, so no repeated key hides an id."""
     found = find_places(body.fields)
-    return found is not None and any(place.role is Role.REFERENCE for place in found.places)
+    if found is None:
+        return False
+    for name, value in found.fields.items():
+        body.fields[name] = msgspec.Raw(msgspec.json.encode(value))
+    return any(place.role is not Role.SALT for place in found.places)
 
 
 def _answer_with_estimate(call: Call, body: Body) -> None:
