@@ -161,6 +161,12 @@ class Threaded(Door):
         self._loop.call_soon_threadsafe(self.hub.reload)
         return until(lambda: next((own for own in self.said[before:] if "eloaded" in own), None))
 
+    def take_exceptions(self):
+        """Returns and forgets those that the gateway has reported, which would otherwise fail the test."""
+        exceptions = [context["exception"] for context in self._faults]
+        self._faults.clear()
+        return exceptions
+
     def stop(self):
         """Gives the records."""
         if self._thread.is_alive():

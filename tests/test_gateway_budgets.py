@@ -303,3 +303,32 @@ def test_a_failed_try_is_charged_for_what_its_backend_counted(serve, gateway):
     door = gateway(pools, section("tenants.t", budget="1000usd/day"))
     assert is_whole(door.chat("t", length=5, stream=False))
     assert door.metric("spent_usd", name="t", period="day") == pytest.approx(0.018 + model.billed_usd)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_answers_that_a_pools_cap_can_pay_for_wait_for_it_beyond_their_deadline(serve, gateway, stream):
+    capped = pool("p", serve(Model(pause_s=0.1)), spend_cap="0.2usd/day", **PRICES)
+    door = gateway(capped, section("tenants.t", max_wait="10ms"))
+    assert all(map(is_whole, at_once(door, [{"length": 300, "stream": stream}] * 8)))
+
+
+@pytest.mark.parametrize(("thinking", "code"), [(20_000, None), (90_000, "insufficient_quota")])
+def test_a_limit_of_ours_below_a_budget_for_thinking_is_raised_if_there_is_money(serve, gateway, thinking, code):
+    def script(call):
+        if "length" not in call.json:
+            held(call)
+        elif call.json["max_tokens"] <= thinking:
+            call.answer(400, {"error": {"message": "max_tokens must be greater than thinking.budget_tokens"}})
+        else:
+            Model()(call)
+
+    held = Held()
+    door = budgeted(gateway, serve(script), 1)
+    other = door.open("t", max_tokens=100)
+    until(lambda: held.open)
+    if code:
+        threading.Timer(0.3, held.go.set).start()
+    answer = door.chat("t", length=100, stream=False, max_tokens=100_000)
+    assert answer.json.get("error", {}).get("code") == code
+    held.go.set()
+    answer_of(other)

@@ -11,7 +11,7 @@ from tests.desk import URLS, Desk
 from tests.gateways import HELLO, answer_of, pool, section, until
 from tests.replies import WHOLE, replying
 from tests.servers import DONE, HEAD, chunk, delta, events_of
-from trilemma.gateway.front import passage
+from trilemma.gateway.front import liveness
 from trilemma.gateway.messages import Abandon, Failed, Fault, Silent
 from trilemma.records.record import Failure
 from trilemma.wire.causes import Cause, classify
@@ -204,7 +204,7 @@ def test_no_try_is_started_that_cannot_finish(at_s, is_moved):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(passage, "KEEP_ALIVE_S", 0.05)
+    monkeypatch.setattr(liveness, "KEEP_ALIVE_S", 0.05)
 
 
 def after_a_while(script):
@@ -246,3 +246,10 @@ def test_a_pause_in_a_stream_gets_keep_alives(serve, gateway, impatient):
 
     body = gateway(pool("p", serve(pausing))).chat().body
     assert body.index(b"half") < body.rindex(b": keep-alive") < body.index(b" word")
+
+
+def test_an_exception_of_ours_ends_the_request_at_once(serve, gateway, monkeypatch):
+    monkeypatch.setattr("trilemma.gateway.front.relays.Verbatim.close", lambda *_, **__: 1 / 0)
+    door = gateway(pool("p", serve(lambda call: call.answer(200, WHOLE["chat"]))))
+    assert door.chat(stream=False).code == "internal_error"
+    assert isinstance(door.take_exceptions()[0], ZeroDivisionError)

@@ -118,10 +118,11 @@ class Metered(_Message):
 
 
 class Recap(_Message):
-    """A try needs another limit on output. With a `record`, its reply reached ours, and else the backend refused it."""
+    """The budget's limit on a try's output was too low or too high. It has a `record` if a reply reached it."""
 
     ticket: str
-    record: Record | None
+    was_too_low: bool
+    record: Record | None = None
 
 
 class Finished(_Message):

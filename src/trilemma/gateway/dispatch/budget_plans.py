@@ -18,6 +18,7 @@ _UNSEEN_INPUT = 200_000  # tokens that a backend may read beyond the body
 _UNSEEN_TOOL_CALLS = 10
 _PLENTY = 8
 _SHARE = 8
+_LEAST_RESPONSES_OUTPUT = 16  # OpenAI refuses a lower limit
 _LEAST_WHOLE_OUTPUT = 8192
 _LEAST_STREAMED_OUTPUT = 32_000  # a stream that has begun cannot be asked for again
 STEP_OF_BUDGET = 0.0002
@@ -102,10 +103,11 @@ def plan_try(
     `longest` is the request's limit on output, or else the model's. `least_output` is None for a request that has the
     accounts to itself, and otherwise the lowest provisional limit that it may get.
     """
+    shortest = _LEAST_RESPONSES_OUTPUT if quote.ask.api == "responses" else 1
     affordable = longest
     for number, balance in enumerate(balances):
         affordable = quote.affordable(balance, affordable)
-        if affordable < min(1, longest):
+        if affordable < min(shortest, longest):
             return number
     if is_visible:
         step_usd = STEP_OF_BUDGET * min(balance.budget_usd for balance in balances)

@@ -31,6 +31,7 @@ Denied = Callable[[str, Denial], None]  # is told the account that denied
 _STREAM_OVERDRAFT = 0.02
 _HEADROOM = 0.25  # of what is left, kept from new tries so that streams in flight can go on
 _ESTIMATE_ERROR = 1.03  # a stream further beyond its limit than this is not keeping to it
+_GROWTH = 4
 _MEMORY = 0.1
 _LEAST_TELLING_INPUT = 1000  # below this, a chat template outweighs the text
 _HIDDEN_FACTOR = 1.5
@@ -176,29 +177,38 @@ class Budgets:
         if funds.model.refused_cap and record.output_tokens > funds.model.refused_cap * ask.choices:
             funds.model.refused_cap = None
 
-    def note_outgrown(self, ticket: Ticket) -> None:
-        """The reply reached its provisional limit, so the next try gets four times as much."""
-        ticket.least_output = 4 * (self._funds[ticket].plan.output_cap or 0)
+    def change_cap(self, ticket: Ticket, *, was_too_low: bool) -> bool:
+        """Notes that a try's limit on output was wrong, and says whether the next try can have a better one.
 
-    def note_cap_refused(self, ticket: Ticket) -> None:
-        """The backend refused our limit as above its own, so its own limit already bounds the reply."""
-        ticket.refused_cap = self._funds[ticket].plan.output_cap
+        If the backend refused it as above its own, then its own limit already bounds the reply.
+        """
+        plan = self._funds[ticket].plan
+        if not was_too_low:
+            ticket.refused_cap = plan.output_cap
+            return True
+        ticket.least_output = _GROWTH * (plan.output_cap or 0)
+        return plan.is_provisional
 
-    def wait(self, ticket: Ticket, most_waiting: int) -> bool:
+    def wait(self, ticket: Ticket, account: str, most_waiting: int) -> bool:
         """Lists a request as waiting, if there is room and some reservation may yet give money back."""
-        is_reserved = self._ledger.accounts[ticket.account].reserved_usd > 0 or self._ledger.sees_other_gateways
-        waiting = self.waiting.get(ticket.account, {})
-        if not is_reserved or (ticket not in waiting and len(waiting) >= most_waiting):
+        if ticket.waits_for == account:
+            return self._may_be_refunded(account)
+        self.stop_waiting(ticket)
+        if not self._may_be_refunded(account) or len(self.waiting.get(account, ())) >= most_waiting:
             return False
-        waiting[ticket] = None
-        self.waiting[ticket.account] = waiting
+        self.waiting.setdefault(account, {})[ticket] = None
+        ticket.waits_for = account
         return True
 
     def stop_waiting(self, ticket: Ticket) -> None:
-        if waiting := self.waiting.get(ticket.account):
-            waiting.pop(ticket, None)
-            if not waiting:
-                del self.waiting[ticket.account]
+        if ticket.waits_for is not None:
+            del self.waiting[ticket.waits_for][ticket]
+            if not self.waiting[ticket.waits_for]:
+                del self.waiting[ticket.waits_for]
+            ticket.waits_for = None
+
+    def _may_be_refunded(self, account: str) -> bool:
+        return self._ledger.accounts[account].reserved_usd > 0 or self._ledger.sees_other_gateways
 
     def _plan(self, ticket: Ticket, stop: Stop, quote: Quote, model: _Model, balances: list[Balance]) -> Plan | int:
         ask = ticket.ask
@@ -210,7 +220,8 @@ class Budgets:
         # A backend may not keep to the request's limit under the name that the client gave it.
         if has_plenty(balances, quote.worst_usd(max(longest, model_longest) if longest else 0)):
             return Plan(quote.worst_usd(longest))
-        is_alone = not self.waiting.get(ticket.account) and not any(balance.reserved_usd for balance in balances)
+        is_alone = self.waiting.keys().isdisjoint((ticket.account, stop.group.account))
+        is_alone = is_alone and not any(balance.reserved_usd for balance in balances)
         least_output = ticket.least_output
         if least_output is None and not is_alone:
             least_output = 0

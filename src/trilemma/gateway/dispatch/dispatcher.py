@@ -11,18 +11,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from trilemma.gateway.dispatch import refusals
+from trilemma.gateway.dispatch import failover, refusals
 from trilemma.gateway.dispatch.budget_plans import Plan
 from trilemma.gateway.dispatch.budgets import Budgets
 from trilemma.gateway.dispatch.charges import use_of
 from trilemma.gateway.dispatch.fleet import Group, Member, Standing
-from trilemma.gateway.dispatch.lanes import Lane, Stop, held_by, lane_of, pinned
+from trilemma.gateway.dispatch.lanes import Lane, Stop
 from trilemma.gateway.dispatch.lateness import READ_TOO_LATE, is_read_too_late
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output
 from trilemma.gateway.dispatch.pressure import Pressure
 from trilemma.gateway.dispatch.replica_hours import ReplicaHours
 from trilemma.gateway.dispatch.reservations import pause, wanted_of
+from trilemma.gateway.dispatch.routing import Lanes
 from trilemma.gateway.dispatch.tickets import Ticket, Try, account_of
 from trilemma.gateway.dispatch.timings import note_left, note_pace, note_sent
 from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
@@ -42,15 +43,13 @@ from trilemma.gateway.messages import (
     ToWorker,
 )
 from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
-from trilemma.gateway.setup import Setup, Tenant
+from trilemma.gateway.setup import Setup
 from trilemma.pipeline.hosts import ANSWER, SCORING
 from trilemma.policy.allowance import Amount, Denial
 from trilemma.policy.fairness import FairQueue, Line, Share
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
-from trilemma.wire.causes import Cause
 
-_MOST_LANES = 4096
 _WOKEN_A_TICK = 8  # of the requests that wait for one budget
 _RETRIES_FIRST = 1000  # added to the priority of a request that was admitted once
 
@@ -76,12 +75,12 @@ class Dispatcher:
     def configure(self, setup: Setup) -> None:
         """Requests in flight keep their slots, and those that wait take their places under the new settings."""
         self.setup, self.queue.size = setup, setup.queue_size
-        self._lanes: dict[tuple[str, str, str, bool], Lane] = {}
         priorities = {tenant.priority for tenant in setup.tenants.values()}
         self._standings = {max(priorities): Standing.HIGHEST if len(priorities) > 1 else Standing.EQUAL}
         self.groups = {pool.name: self.groups.get(pool.name) or Group(pool) for pool in setup.pools}
         for pool in setup.pools:
             self.groups[pool.name].configure(pool)
+        self._lanes = Lanes(setup, self.groups)
         for tenant in setup.tenants.values():
             self._shares.setdefault(tenant.name, Share()).weight = tenant.weight
         terms = {account_of(name): tenant.terms for name, tenant in setup.tenants.items()}
@@ -106,11 +105,12 @@ class Dispatcher:
             elif isinstance(report, Paced):
                 note_pace(ticket, ticket.member, report.gap_s)
             elif isinstance(report, Silent):
-                self._heed_silence(ticket, ticket.member, report.seconds)
+                if failover.is_hung(ticket, ticket.member, report.seconds, self.setup, self._clock()):
+                    self._abandon(ticket, ticket.member, f"no sign of life within {report.seconds:.3g} s")
             elif isinstance(report, Metered):
                 self.budgets.meter(ticket, report.output_tokens, partial(self._end_stream, ticket))
             elif isinstance(report, Recap):
-                self._recap(ticket, report.record)
+                self._recap(ticket, report)
             else:
                 self._fail_over(ticket, report.fault, report.record)
             self._serve_the_queue()
@@ -150,7 +150,7 @@ class Dispatcher:
 
     def _open(self, worker: ToWorker, ask: Ask) -> None:
         setup, tenant = self.setup, self.setup.tenants.get(ask.tenant)
-        if tenant is None or not (lane := self._usual_lane(tenant, ask, smaller=False)).ranks:
+        if tenant is None or not (lane := self._lanes.usual(tenant, ask, smaller=False)).ranks:
             known = tenant and setup.pools_of(ask.model)
             problem = refusals.not_in_this_api(ask.model, ask.api) if known else no_such_model(ask.model)
             problem = refusals.out_of_region(ask.model) if known and ask.inner and ask.inner.is_pinned else problem
@@ -168,8 +168,8 @@ class Dispatcher:
                     tuple(r for r in rungs if ask.inner.purpose == ANSWER or r.relief is Relief.SHED),
                 )
             ticket.is_smaller = bool(has_smaller) and self._draw() < dict(rungs).get(Relief.SMALLER_MODEL, 0)
-            ticket.rungs, ticket.lane = rungs, self._lane(tenant, ask, smaller=ticket.is_smaller)
-        if ask.holders and not self._pin(ticket):
+            ticket.rungs, ticket.lane = rungs, self._lanes.of(tenant, ask, smaller=ticket.is_smaller)
+        if ask.holders and not self._lanes.pin(ticket):
             self._refuse(ticket, refusals.HOLDER_OUT_OF_REACH)
             return
         wanted = wanted_of(self.ledger, ticket.account, ask, ticket.lane.stops, setup.assumed_output)
@@ -178,26 +178,6 @@ class Dispatcher:
         else:
             wanted = wanted._replace(requests=0) if ask.inner else wanted
             self.ledger.take(ticket.account, wanted, partial(self._admit, ticket, wanted))
-
-    def _pin(self, ticket: Ticket) -> bool:
-        """Keeps a ticket to its holders, and says whether any is left. What a smaller model made, it must continue."""
-        ask = ticket.ask
-        ticket.lane = self._lane(ticket.tenant, ask, smaller=ticket.is_smaller)
-        if not ticket.lane.ranks and ask.model in self.setup.models:
-            ticket.is_smaller = True
-            ticket.lane = self._lane(ticket.tenant, ask, smaller=True)
-        return bool(ticket.lane.ranks)
-
-    def _lane(self, tenant: Tenant, ask: Ask, *, smaller: bool) -> Lane:
-        lane = self._usual_lane(tenant, ask, smaller=smaller)
-        return held_by(lane, ask.holders) if ask.holders else lane
-
-    def _usual_lane(self, tenant: Tenant, ask: Ask, *, smaller: bool) -> Lane:
-        if (lane := self._lanes.get(key := (tenant.name, ask.api, ask.model, smaller))) is None:
-            if len(self._lanes) >= _MOST_LANES:
-                self._lanes.clear()
-            lane = self._lanes[key] = lane_of(self.setup, self.groups, tenant, ask.api, ask.model, smaller=smaller)
-        return pinned(lane, self.setup, ask.model) if ask.inner and ask.inner.is_pinned else lane
 
     def _admit(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
         if denial:
@@ -214,7 +194,7 @@ class Dispatcher:
         now_s, ask = self._clock(), ticket.ask
         if anew:
             ticket.tenant = self.setup.tenants.get(ask.tenant, ticket.tenant)
-            lane = self._lane(ticket.tenant, ask, smaller=ticket.is_smaller and ask.model in self.setup.models)
+            lane = self._lanes.of(ticket.tenant, ask, smaller=ticket.is_smaller and ask.model in self.setup.models)
             ticket.lane = lane._replace(tried=lane.tried | ticket.lane.tried)
         is_spare = bool(ask.inner and ask.inner.purpose == SCORING)
         if (not is_spare or ticket.lane.has_spare_room) and (found := self._find(ticket, now_s)):
@@ -309,16 +289,20 @@ class Dispatcher:
     def _unfunded(self, ticket: Ticket, group: Group, account: str, denial: Denial) -> None:
         """Gives the slot back. The request waits for the money, or looks for a pool that can be paid for."""
         self._leave(ticket, Amount())
-        if account == group.account:
-            ticket.least_output = ticket.least_output or 0
+        ticket.least_output = ticket.least_output or 0
+        is_reserved = denial.limit == "budget" and not denial.lasts
+        has_other_pools = any(member.group is not group for member in ticket.lane.left())
+        if account == group.account and (has_other_pools or not is_reserved):
             self._heed(ticket, group, denial, Amount())
             self._enter(ticket, anew=True)
         else:
-            ticket.budget_problem = refusals.denied(denial, ticket.tenant.terms, Amount())
+            ticket.budget_problem = refusals.CAP_SPENT
+            if account == ticket.account:
+                ticket.budget_problem = refusals.denied(denial, ticket.tenant.terms, Amount())
             if denial.lasts:
                 ticket.lane = _without(ticket.lane, group.members)
                 self._enter(ticket, anew=True)
-            elif denial.limit != "budget" or not self.budgets.wait(ticket, self.setup.queue_size):
+            elif not is_reserved or not self.budgets.wait(ticket, account, self.setup.queue_size):
                 self._refuse(ticket, ticket.budget_problem)
         self._serve_the_queue()
 
@@ -344,17 +328,17 @@ class Dispatcher:
             problem = refusals.BUDGET_SPENT if account == ticket.account else refusals.CAP_SPENT
             ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
 
-    def _recap(self, ticket: Ticket, record: Record | None) -> None:
-        """Tries again with a higher limit on output, or with none of ours. A reply that reached it is charged."""
-        if record is None:
-            self.budgets.note_cap_refused(ticket)
-        else:
-            self.budgets.note_outgrown(ticket)
-        used = use_of(ticket, record, self.ledger)
-        ticket.wasted_usd += used.usd
+    def _recap(self, ticket: Ticket, recap: Recap) -> None:
+        """Tries again with a higher limit on output, or with none of ours."""
+        may_try_again = self.budgets.change_cap(ticket, was_too_low=recap.was_too_low)
         ticket.is_retry = True
-        self._end_try(ticket, None, used)
-        self._enter(ticket, anew=True)
+        self._waste_try(ticket, None, recap.record)
+        if may_try_again:
+            self._enter(ticket, anew=True)
+        elif self.ledger.accounts[ticket.account].terms.budgets:
+            self._refuse(ticket, refusals.BUDGET_SPENT)
+        else:
+            self._refuse(ticket, refusals.CAP_SPENT)
 
     def _grant(
         self, ticket: Ticket, stop: Stop, member: Member, plan: Plan | None, wanted: Amount, denial: Denial | None
@@ -395,50 +379,32 @@ class Dispatcher:
         else:
             pause(group, denial, wanted, now_s)
 
-    def _heed_silence(self, ticket: Ticket, member: Member, silent_s: float) -> None:
-        """Moves a silent request, unless its backend serves others, or the silence may be the request's own."""
-        now_s = self._clock()
-        was_silent_before = any(earlier.error is Failure.TIMEOUT for earlier in ticket.tries)
-        if member.served_s > now_s - silent_s or was_silent_before:
-            return
-        if self._can_finish(ticket, now_s - ticket.placed_s):
-            self._abandon(ticket, member, f"no sign of life within {silent_s:.3g} s")
-
-    def _can_finish(self, ticket: Ticket, needed_s: float) -> bool:
-        """Says whether a new try has time for what it is known to need, before the request's timeout."""
-        return self._clock() + needed_s < ticket.ask.arrived_s + self.setup.bounds.timeout_s
-
-    def _abandon(self, ticket: Ticket, member: Member, cause: str) -> None:
-        """Only where it has somewhere else to go."""
-        others = (own for own in ticket.lane.left() if own is not member and own.is_well and not own.group.is_capped)
-        if not ticket.has_begun and not self._is_out(ticket, 1) and any(others):
-            ticket.worker.tell(Abandon(ticket.ask.ticket, member.name, cause))
-
-    def _is_out(self, ticket: Ticket, more: int) -> bool:
-        """Of tries."""
-        failed = [earlier for earlier in ticket.tries if earlier.error]
-        return len(failed) + more >= (self.setup.attempts or math.inf)
+    def _abandon(self, ticket: Ticket, member: Member, reason: str) -> None:
+        if failover.may_move(ticket, member, self.setup):
+            ticket.worker.tell(Abandon(ticket.ask.ticket, member.name, reason))
 
     def _fail_over(self, ticket: Ticket, fault: Fault, record: Record | None) -> None:
-        """Charges what a failed try used, and looks for another backend."""
+        """Ends a failed try, and looks for another backend."""
         member = ticket.member
         assert member is not None
-        learn_from(ticket, fault, None, self._clock(), self._say, is_shared=len(self.setup.tenants) > 1)
-        used = use_of(ticket, record, self.ledger)
-        ticket.wasted_usd += used.usd
-        # A backend that worked on the request for so long shows that it takes longer. One that hung shows nothing.
-        needed_s = self._clock() - ticket.placed_s
-        if fault.kind in (Failure.TIMEOUT, Failure.CONNECT):
-            needed_s = member.group.first_s
-        # What an overflow pool turns down must not pass those who wait, or all traffic would.
-        if member.group in ticket.lane.home and fault.cause in (Cause.BACKEND, Cause.ACCOUNT):
+        now_s = self._clock()
+        learn_from(ticket, fault, None, now_s, self._say, is_shared=len(self.setup.tenants) > 1)
+        may_try_again = failover.may_try_again(ticket, member, fault, self.setup, now_s)
+        if failover.goes_first(ticket, member, fault):
             ticket.is_retry = True
-        self._end_try(ticket, fault.kind, used)
+        self._waste_try(ticket, fault.kind, record)
         ticket.lane = _without(ticket.lane, member.group.members if fault.kind is Failure.REJECTED else [member])
-        if self._is_out(ticket, 0) or not self._can_finish(ticket, needed_s):
-            self._refuse(ticket, None)
-        else:
+        if may_try_again:
             self._enter(ticket, anew=True)
+        else:
+            self._refuse(ticket, None)
+
+    def _waste_try(self, ticket: Ticket, error: Failure | None, record: Record | None) -> None:
+        """Ends a try whose reply the client will not get, and charges what it used."""
+        used = use_of(ticket, record, self.ledger)
+        if record and record.cost_usd:
+            ticket.wasted_usd += record.cost_usd
+        self._end_try(ticket, error, used)
 
     def _end_try(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
         if ticket.member and ticket.stop:

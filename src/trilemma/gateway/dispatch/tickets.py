@@ -43,7 +43,8 @@ class Ticket:
         self.owed_usd = 0.0  # what its tries cost, and its tenant has not yet been charged
         self.least_output: int | None = None  # the lowest provisional limit that its next try may get
         self.refused_cap: int | None = None
-        self.budget_problem: Problem | None = None  # why its tenant's budget did not pay for it
+        self.waits_for: str | None = None  # the account whose money other requests have reserved
+        self.budget_problem: Problem | None = None  # why a budget did not pay for it
         self.pool_wait_s = math.inf  # until a pool that had no quota for it will have
         self.is_over = self.is_probe = self.is_smaller = self.has_begun = self.has_queued = False
         self.has_paced = False

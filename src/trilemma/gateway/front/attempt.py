@@ -9,6 +9,7 @@ from typing import Protocol
 from trilemma.gateway.front.outbound import Destination
 from trilemma.gateway.front.relays import Relay
 from trilemma.gateway.messages import Fault
+from trilemma.gateway.problems import OUR_FAULT, Problem
 from trilemma.gateway.upstream import Connection
 from trilemma.net.response import Inflater, Response
 from trilemma.net.route import NetError
@@ -29,6 +30,8 @@ class Owner(Protocol):
     def on_complete(self, data: bytes, *, is_empty: bool) -> None: ...
 
     def on_fault(self, fault: Fault, unsent: bytes) -> None: ...
+
+    def refuse(self, problem: Problem) -> None: ...
 
 
 class Attempt:
@@ -71,6 +74,20 @@ class Attempt:
         self._report(Fault(kind, message))
 
     def on_response(self, response: Response) -> None:
+        owner = self._owner
+        try:
+            self._read(response)
+        except Exception as error:
+            _end_after_bug(owner, error)
+
+    def on_closed(self, error: NetError | None) -> None:
+        owner = self._owner
+        try:
+            self._read_close(error)
+        except Exception as bug:
+            _end_after_bug(owner, bug)
+
+    def _read(self, response: Response) -> None:
         parts, relay = response.parts, self.relay
         data = parts[0] if len(parts) == 1 else b"".join(parts)
         parts.clear()
@@ -103,7 +120,7 @@ class Attempt:
             out.clear()
             self._owner.on_output(data)
 
-    def on_closed(self, error: NetError | None) -> None:
+    def _read_close(self, error: NetError | None) -> None:
         connection, self.connection = self.connection, None
         assert connection is not None and self.sent_s is not None
         if connection.reused and not connection.answered and monotonic() - self.sent_s < _STALE_S:
@@ -193,3 +210,10 @@ class Attempt:
             self.connection = None
         if owner is not None:
             owner.on_complete(b"".join(self.relay.out), is_empty=is_empty)
+
+
+def _end_after_bug(owner: Owner | None, error: Exception) -> None:
+    """Reports an exception of ours, and ends the request, which would otherwise hang until its timeout."""
+    asyncio.get_running_loop().call_exception_handler({"message": "a request failed", "exception": error})
+    if owner is not None:
+        owner.refuse(OUR_FAULT)

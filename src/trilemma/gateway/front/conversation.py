@@ -14,16 +14,11 @@ from trilemma.gateway.front import askers
 from trilemma.gateway.front.assistants import Hosted
 from trilemma.gateway.front.bodies import Body, model_in
 from trilemma.gateway.front.context import Context
+from trilemma.gateway.front.endings import given_up
 from trilemma.gateway.front.inner import InnerCall
-from trilemma.gateway.front.passage import (
-    KEEP_ALIVE_S,
-    MAX_WAIT_HEADER,
-    Passage,
-    given_up,
-    max_wait_s_in,
-    new_ticket,
-    trace_of,
-)
+from trilemma.gateway.front.liveness import KEEP_ALIVE_S
+from trilemma.gateway.front.passage import Passage, new_ticket
+from trilemma.gateway.front.request_headers import MAX_WAIT_HEADER, max_wait_s_in, trace_of
 from trilemma.gateway.front.sinks import NOWHERE, ClientSink, Sink
 from trilemma.gateway.isolation.requests import isolate
 from trilemma.gateway.messages import Abandon, Admit, Concluded, Enter, Grant, Inner, Left, Refusal, Trace, span_id

@@ -15,6 +15,7 @@ _TOO_LARGE = re.compile(
     r"|exceed|above maximum|> \d|range)",
     re.IGNORECASE,
 )
+_ABOUT_LENGTH = re.compile(r"token|length|limit|max", re.IGNORECASE)
 _TOO_SMALL = re.compile(r"min_tokens|budget_tokens")
 
 
@@ -59,8 +60,15 @@ def reached_cap(reply: Reply, cap: int) -> bool:
     return is_shortened and (reply.usage.output is None or reply.usage.output >= cap * _NEARLY)
 
 
+def refuses_cap_as_too_low(message: str) -> bool:
+    """Says whether a backend refused a limit on output as below the request's minimum, or its budget for thinking."""
+    return bool(_TOO_SMALL.search(message))
+
+
 def may_refuse_cap(message: str, cap: int) -> bool:
     """Says whether a backend's refusal may be about this limit being above what the model can write."""
-    if _TOO_SMALL.search(message):
+    if refuses_cap_as_too_low(message):
         return False
-    return cap > _LARGE_CAP or bool(_TOO_LARGE.search(message))
+    if cap > _LARGE_CAP and (str(cap) in message or _ABOUT_LENGTH.search(message)):
+        return True
+    return bool(_TOO_LARGE.search(message))

@@ -4,9 +4,7 @@ Until output has reached the client, any fault but its own leads to another back
 with an error.
 """
 
-import math
 import random
-import re
 from collections.abc import Mapping
 from time import monotonic
 
@@ -16,11 +14,13 @@ from trilemma.gateway.front.attempt import Attempt
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.context import Context
 from trilemma.gateway.front.degrading import cap, degrade
+from trilemma.gateway.front.endings import given_up, note_use
 from trilemma.gateway.front.faults import problem_of
-from trilemma.gateway.front.meter import Meter, may_refuse_cap, reached_cap
+from trilemma.gateway.front.liveness import Liveness, is_kept_alive
+from trilemma.gateway.front.meter import Meter, may_refuse_cap, reached_cap, refuses_cap_as_too_low
 from trilemma.gateway.front.outbound import Destination
-from trilemma.gateway.front.patience import patience_s
 from trilemma.gateway.front.relays import Relay, Translated, Verbatim
+from trilemma.gateway.front.request_headers import MAX_WAIT_HEADER, max_wait_s_in, passed_on, trace_of
 from trilemma.gateway.front.sealing import SealingRelay
 from trilemma.gateway.front.sinks import NOWHERE, ClientSink, Sink
 from trilemma.gateway.isolation.requests import IsolatedRequest, isolate
@@ -41,26 +41,17 @@ from trilemma.gateway.messages import (
 from trilemma.gateway.problems import Problem, ProblemError, invalid, no_such_model, overloaded
 from trilemma.gateway.setup import Model, Pool, Tenant
 from trilemma.gateway.translation.adaptation import DROPPED_HEADER, Adaptation, UnsupportedError
-from trilemma.gateway.translation.capabilities import output_traits
 from trilemma.gateway.translation.writer import AdaptedWriter
-from trilemma.load.call import note_reply
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
 from trilemma.text import quote
-from trilemma.units import parse_seconds
 from trilemma.wire.ask import Fields
 from trilemma.wire.causes import Cause
 from trilemma.wire.refusals import DEGRADED_HEADER, SIMULATED_HEADER
 
-MAX_WAIT_HEADER = "x-trilemma-max-wait"
-KEEP_ALIVE_S = 12.0  # just over the usual deadline of the queue, so that a refusal there keeps its status
-_ASK_AGAIN_S = 1.0
 _PACED_FOR_S = 1.0
-_PINGS_WITHIN_S = 20.0
 _BUDGET_CAP = "budget-cap"
 _NO_SECOND_TRY = overloaded("no_backend", "The request needed a second try, and no back end could take it.")
-_PASSED_ON = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta", "openai-beta")
-_TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
 
 
 class Passage:
@@ -81,9 +72,8 @@ class Passage:
         self._passed_on: dict[str, str] = {}
         self._applied: list[str] = []
         self._has_begun, self._tries = False, 0
-        self._behind_since_s = self._behind_for_s = self._asks_again_s = 0.0
-        self._quiet_since_s = self._arrived_s  # when the client was last seen to get anything
-        self._outputs_seen = 0
+        self._behind_since_s = self._behind_for_s = 0.0
+        self._liveness = Liveness(self._arrived_s, context.output_s)
         self._meter: Meter | None = None
         self._owes_pace = False
 
@@ -101,9 +91,7 @@ class Passage:
             self.refuse(error.problem)
             return
         self._body, output_tokens = body, body.output_tokens
-        for name in _PASSED_ON:
-            if name in headers and headers[name].isprintable():
-                self._passed_on[name] = headers[name]
+        self._passed_on = passed_on(headers)
         if tenant.max_output and api != "embeddings":
             output_tokens = min(output_tokens or tenant.max_output, tenant.max_output)
         ask = Ask(self.ticket, tenant.name, api, body.model, self._arrived_s, body.input_tokens, output_tokens)
@@ -134,7 +122,7 @@ class Passage:
             and (attempt := self._attempt)
             and not self._has_begun
             and attempt.destination.backend.name == order.backend
-            and not self._is_kept_alive(attempt)
+            and not is_kept_alive(attempt, monotonic())
         ):
             attempt.fail(Failure.TIMEOUT, order.reason)
 
@@ -168,7 +156,7 @@ class Passage:
             if not reached_cap(self._attempt.relay.reply, budget_cap):
                 self._applied.remove(_BUDGET_CAP)
             elif self._grant and self._grant.is_provisional and not self._has_begun:
-                self._recap(self._record_of_try(None))
+                self._recap(Recap(self.ticket, was_too_low=True, record=self._record_of_try(None)))
                 return
         if self._isolated and not self._has_begun:
             self._isolated.note_served(monotonic())
@@ -201,7 +189,9 @@ class Passage:
         elif fault.cause is not Cause.CLIENT:
             self._go_elsewhere(fault, problem)
         elif self._budget_cap and may_refuse_cap(fault.message, self._budget_cap):
-            self._recap(None)
+            self._recap(Recap(self.ticket, was_too_low=False))
+        elif self._budget_cap and self._grant and refuses_cap_as_too_low(fault.message):
+            self._recap(Recap(self.ticket, was_too_low=True))
         elif self._grant and self._grant.is_overflow:
             fault.cause = Cause.UNSUPPORTED
             self._go_elsewhere(fault, problem)
@@ -233,7 +223,7 @@ class Passage:
         bounds, attempt = self._context.setup.bounds, self._attempt
         if now_s - self._arrived_s > bounds.timeout_s:
             message = f"no complete reply within {bounds.timeout_s:g} s"
-            is_hung = attempt and not self._has_begun and not self._is_kept_alive(attempt)
+            is_hung = attempt and not self._has_begun and not is_kept_alive(attempt, monotonic())
             self._fault = Fault(Failure.TIMEOUT, message, Cause.BACKEND if is_hung else Cause.CLIENT)
             self.refuse(Problem(504, "timeout", f"There was {message}.", Failure.TIMEOUT))
         elif self._behind_since_s:
@@ -241,55 +231,28 @@ class Passage:
                 self._finish(200, Failure.CANCELLED, "the client read too slowly")
                 self._sink.drop()
         elif body := self._body:
-            if body.stream:
-                self._keep_alive(now_s)
+            is_quiet = body.stream and self._liveness.needs_keep_alive(attempt, now_s)
+            if is_quiet and isinstance(self._sink, ClientSink):
+                self._sink.keep_alive(self._headers())
             if attempt and self._owes_pace:
                 self._report_pace(attempt.relay.reply.output_times)
             if attempt:
                 self._check_silence(attempt, body, now_s)
+
+    def _check_silence(self, attempt: Attempt, body: Body, now_s: float) -> None:
+        """Ends a stream that stalled, and reports a try whose backend shows no sign of life."""
+        stall_s = attempt.destination.pool.stall_s
+        if self._has_begun:
+            if now_s - attempt.heard_s > stall_s:
+                attempt.fail(Failure.TIMEOUT, f"the stream stalled for {stall_s:g} s")
+        elif self._grant and (silent_s := self._liveness.silence_to_report_s(attempt, body, self._grant.model, now_s)):
+            self._context.send(Silent(self.ticket, silent_s))
 
     def _report_pace(self, times_ns: list[int]) -> None:
         """Tells the dispatcher once how fast a stream runs, which its end would tell far later."""
         if len(times_ns) > 1 and (span_s := (times_ns[-1] - times_ns[0]) / 1e9) >= _PACED_FOR_S:
             self._owes_pace = False
             self._context.send(Paced(self.ticket, span_s / (len(times_ns) - 1)))
-
-    def _keep_alive(self, now_s: float) -> None:
-        """Writes to a client that has had nothing for a while, since a proxy in between may hang up on silence."""
-        attempt = self._attempt
-        if attempt and self._has_begun and len(attempt.relay.reply.output_times) != self._outputs_seen:
-            self._outputs_seen = len(attempt.relay.reply.output_times)
-            self._quiet_since_s = now_s
-            self._context.output_s[attempt.destination.backend.name] = now_s
-        elif now_s - self._quiet_since_s >= KEEP_ALIVE_S:
-            self._quiet_since_s = now_s
-            if isinstance(self._sink, ClientSink):
-                self._sink.keep_alive(self._headers())
-
-    def _check_silence(self, attempt: Attempt, body: Body, now_s: float) -> None:
-        """Ends a stream that stalled, and reports a try whose backend shows no sign of life."""
-        pool = attempt.destination.pool
-        if self._has_begun:
-            if now_s - attempt.heard_s > pool.stall_s:
-                attempt.fail(Failure.TIMEOUT, f"the stream stalled for {pool.stall_s:g} s")
-            return
-        alive_s = max(attempt.heard_s, self._context.output_s.get(attempt.destination.backend.name, 0.0))
-        allowed_s = patience_s(
-            pool,
-            streams=body.stream,
-            output_tokens=body.output_tokens,
-            has_opened=attempt.relay.reply.events > 0,
-            may_think=self._grant is not None and output_traits(pool, self._grant.model).hides_reasoning,
-        )
-        if now_s - alive_s > allowed_s and now_s > self._asks_again_s:
-            self._asks_again_s = now_s + _ASK_AGAIN_S
-            self._context.send(Silent(self.ticket, now_s - alive_s))
-
-    def _is_kept_alive(self, attempt: Attempt) -> bool:
-        """Says whether the backend still sends bytes for this try, which outweighs a failed health check."""
-        pool = attempt.destination.pool
-        has_pinged = attempt.heard_s - attempt.started_s > _ASK_AGAIN_S
-        return has_pinged and monotonic() - attempt.heard_s < min(_PINGS_WITHIN_S, pool.first_output_s or math.inf)
 
     def refuse(self, problem: Problem, unsent: bytes = b"") -> None:
         if self.ticket not in self._context.passages:
@@ -356,15 +319,15 @@ class Passage:
         if self._attempt is None or self._body is None:
             return None
         record = Record(index=0, start_s=0.0, e2e_ms=0.0, asked_input_tokens=self._body.input_tokens)
-        _note_use(record, self._attempt, self._arrived_s, fault)
+        note_use(record, self._attempt, self._arrived_s, fault)
         return None if record.input_tokens is None else record
 
-    def _recap(self, record: Record | None) -> None:
-        """Asks for another try, since the budget's limit on output was too low for the reply or too high to send."""
+    def _recap(self, recap: Recap) -> None:
+        """Asks for another try, since the budget's limit on output was too low or too high."""
         self._attempt = None
         self._fault = None
         self._problem = _NO_SECOND_TRY
-        self._context.send(Recap(self.ticket, record))
+        self._context.send(recap)
 
     def _relay(self, destination: Destination, body: Body, model: str) -> Relay:
         if destination.translates(body.api) or self._adaptation.rewrites_reply:
@@ -422,7 +385,7 @@ class Passage:
         if attempt is not None:
             attempt.cancel()
             self._attempt, record.degraded = None, ",".join(self._applied) or None
-            _note_use(record, attempt, self._arrived_s, self._fault)
+            note_use(record, attempt, self._arrived_s, self._fault)
             if self._meter and record.tokens_estimated and attempt.relay.reply.characters:
                 record.output_tokens = self._meter.count()
         simulated = attempt is not None and SIMULATED_HEADER in attempt.headers
@@ -432,41 +395,5 @@ class Passage:
         self._context.send(self._reported(report))
 
 
-def given_up(tenant: Tenant, waited_s: float, awaited_first: bool) -> tuple[Failure, str]:
-    """One who left only after the target had passed was failed by us, and must not vanish from the figures."""
-    limit_s = tenant.ttft_s if awaited_first and tenant.ttft_s else tenant.e2e_s
-    if limit_s and waited_s > limit_s:
-        return Failure.TIMEOUT, "the client left, having waited for longer than the target"
-    return Failure.CANCELLED, "the client left"
-
-
 def new_ticket() -> str:
     return f"{random.getrandbits(63) + 1:016x}"
-
-
-def _note_use(record: Record, attempt: Attempt, arrived_s: float, fault: Fault | None) -> None:
-    """Notes the tokens to charge. A request that was cut short is estimated, and one that was refused is free."""
-    reply = attempt.relay.reply
-    if fault and fault.kind is not Failure.TIMEOUT and not reply.characters and not reply.usage.output:
-        return
-    if 0 < attempt.status < 300:
-        note_reply(record, reply, int(arrived_s * 1e9))
-        record.finish_reason = reply.finish_reason and quote(reply.finish_reason, attempt.destination.secrets)
-    elif attempt.sent_s is not None and not attempt.status:
-        record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
-    if record.input_tokens is not None:
-        record.asked_input_tokens = None  # it was only our estimate
-
-
-def max_wait_s_in(header: str) -> float:
-    try:
-        return parse_seconds(header[:32])
-    except InputError as error:
-        raise invalid(f"{MAX_WAIT_HEADER}: {error}.") from None
-
-
-def trace_of(header: str, sample: float) -> Trace:
-    """A caller that is tracing this request has decided for us."""
-    if found := _TRACEPARENT.fullmatch(header):
-        return Trace(found[1], found[2], bool(int(found[3], 16) & 1))
-    return Trace(f"{random.getrandbits(127) + 1:032x}", "", random.random() < sample)

@@ -154,7 +154,7 @@ def _for_gemini(
     gemini_request.sign_calls(body, ask, model)
     if "thinkingConfig" not in config:
         body = merged(body, setting.fields)
-    return body if limit is None else merged(body, nested("generationConfig.maxOutputTokens", limit))
+    return _with_limit(body, "generationConfig", "maxOutputTokens", limit)
 
 
 def _for_bedrock(
@@ -168,7 +168,17 @@ def _for_bedrock(
         _complete_tool_config(body["toolConfig"], fields["tools"])
     if model_fields:
         body = merged({"additionalModelRequestFields": model_fields}, body)
-    return body if limit is None else merged(body, nested("inferenceConfig.maxTokens", limit))
+    return _with_limit(body, "inferenceConfig", "maxTokens", limit)
+
+
+def _with_limit(body: Fields, section: str, name: str, limit: int | None) -> Fields:
+    """Sets the limit on output, unless the client gave a lower one in the backend's own form."""
+    if limit is None:
+        return body
+    given = body.get(section, {}).get(name)
+    if isinstance(given, int) and 0 < given < limit:
+        return body
+    return merged(body, {section: {name: limit}})
 
 
 def _complete_tool_config(config: Fields, declared: list[Fields]) -> None:
