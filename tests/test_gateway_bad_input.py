@@ -276,3 +276,11 @@ def test_the_manuals_examples_are_valid_and_it_names_every_setting(cli, monkeypa
         Path("g.toml").write_text(text)
         assert cli("serve g.toml --check").code == 0
     assert asked - set(re.findall(r"[`\[](\w+)", (manual / "gateway-settings.md").read_text())) == set()
+
+
+def test_a_huge_schema_is_refused_by_name_before_it_is_translated(serve, gateway):
+    server = serve()
+    door = gateway(pool("p", server, api="anthropic", health="none"))
+    schema = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(5000)}}
+    answer = door.chat(tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}])
+    assert (answer.status, answer.json["error"]["param"], server.calls) == (400, "tools", [])

@@ -16,6 +16,7 @@ from trilemma.gateway.translation.capabilities import Capabilities, capabilities
 from trilemma.gateway.translation.native import adapt_native
 from trilemma.gateway.translation.parameters import LIMIT_FIELDS
 from trilemma.gateway.translation.requests import adapted_chat
+from trilemma.gateway.translation.schemas import check_schema_sizes
 from trilemma.gateway.translation.table import SELF_HOSTED
 from trilemma.gateway.upstream import Upstream
 from trilemma.load.messages import Keys
@@ -110,6 +111,7 @@ class Destination:
         if body.api != "chat" or capabilities.api.name in ("self-hosted", "hosted"):
             adapt_native(fields, body.api, capabilities, adaptation)
             return fields
+        check_schema_sizes(fields)
         request = {name: plain(value) for name, value in fields.items()}
         for name in _REASONING_FIELDS:  # the rest of the request has to fit the pool's own setting
             if name in self.pool.body:

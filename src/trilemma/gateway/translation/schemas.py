@@ -9,8 +9,11 @@ from typing import Any
 
 import msgspec
 
+from trilemma.gateway.translation.adaptation import UnsupportedError
 from trilemma.wire.ask import Fields
 
+MAX_OBJECTS = 5000
+_SCHEMA_FIELDS = ("tools", "response_format", "guided_json", "json_schema", "structured_outputs")
 _MAPS = ("properties", "$defs", "definitions")
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SINGLES = ("items", "additionalProperties")
@@ -29,6 +32,16 @@ _NOT_IN_OPENAI_STRICT = frozenset(
     )
 )
 _NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "enum", "not")
+
+
+def check_schema_sizes(fields: Fields) -> None:
+    """Raises UnsupportedError for schemas that would take long to rewrite, since that holds up every stream."""
+    objects = 0
+    for name in _SCHEMA_FIELDS:
+        if name in fields:
+            objects += msgspec.json.encode(fields[name]).count(b"{")
+            if objects > MAX_OBJECTS:
+                raise UnsupportedError(name, f"may hold {MAX_OBJECTS:,} objects for this backend")
 
 
 def as_tool_input(schema: Fields, root_keywords: frozenset[str] | None) -> Fields:
