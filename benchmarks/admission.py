@@ -2,7 +2,7 @@
 
 usage: python -m benchmarks.admission [SEEDS]
 
-The gateway has a target and no other setting. It takes about ten minutes with the usual three seeds.
+The gateway has a target and no other setting. It takes about five minutes with the usual three seeds.
 """
 
 import math
@@ -102,9 +102,16 @@ def capacity_of(build: Callable, make: Make) -> float:
     return outcome_of(rig.requests, 100, 400).throughput
 
 
+def cold_outcome(rig: Rig, seconds: float) -> Outcome:
+    """Judges a whole run. Its rates leave out the first quarter, when an empty backend takes more than it can end."""
+    whole = outcome_of(rig.requests, 0, seconds)
+    later = outcome_of(rig.requests, seconds / 4, seconds)
+    return later._replace(shed=whole.shed, late=whole.late)
+
+
 def mean_outcome(build: Callable, make: Make, rate: float, seconds: float, seeds: int, **options) -> Outcome:
     rigs = (driven(build, make, rate, seconds, seed=seed, **options) for seed in range(seeds))
-    outcomes = [outcome_of(rig.requests, 0, seconds) for rig in rigs]
+    outcomes = [cold_outcome(rig, seconds) for rig in rigs]
     return Outcome(*(sum(column) / seeds for column in zip(*outcomes, strict=True)))
 
 

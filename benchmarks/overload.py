@@ -1,80 +1,98 @@
-"""The gateway at three times a back end's capacity, with admission and without.
+"""The gateway with a target and no other setting, at half and at three times the capacity of a real vLLM.
 
 usage: python -m benchmarks.overload [SECONDS]
 
-The back end is `trilemma sim` with 16 sequences; the gateway, the sockets and the load are real. Its capacity is
-measured first, with 32 clients. A quarter of that then comes from a tenant with priority, and the rest from another.
-A request is good if it met its own tenant's TTFT target.
+It starts the vLLM test bed (`make vllm` installs it) with the scheduler's defaults, and takes about nine minutes.
+Replies take about 10 s, and the KV cache is what fills. The capacity is measured without the gateway, by more clients
+than fit. Each load then meets a new gateway, and counts from its first request.
 """
 
 import json
-import os
+import math
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks.gateways import TRILEMMA, configured, free_port, running
+from benchmarks.gateways import TRILEMMA, free_port, running
+from tests.vllm_bed.launch import MODEL, URL, Hardware, serving, why_missing
 
-SLOTS, TARGETS = 16, {"high": "ttft.p95<500ms", "low": "ttft.p95<2s"}
-SHAPE = "--model m --input-tokens 100..300 --output-tokens 40..120 --workers 1 --warmup 15s --timeout 30s --json"
-SETTINGS = """
-[pools.p]
-url = "http://127.0.0.1:{upstream}"
-{slots}
-[tenants.high]
-priority = 1
-targets = ["{high}"]
-[tenants.low]
-targets = ["{low}"]
-"""
+HARDWARE = Hardware(step_ms=50, kv_tokens=20_000)
+TTFT_MS = 1500
+SHAPE = f"--model {MODEL} --input-tokens 100..300 --output-tokens 100..220 --workers 1 --warmup 0 --timeout 120s"
+CLIENTS = 96
+FILLED_AFTER_S = 30  # rates leave out the start, when an empty server takes requests faster than it can end them
 
 
-def bench(port: int, flags: str, folder: Path, key: str = "") -> subprocess.Popen:
-    command = [*TRILEMMA, "bench", f"http://127.0.0.1:{port}", *SHAPE.split(), *flags.split()]
-    env = os.environ | {"TRILEMMA_API_KEY": key}
-    return subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-
-
-def overload(name: str, slots: str, upstream: int, capacity: float, seconds: int) -> None:
+def bench(url: str, flags: str) -> list[dict]:
+    """Runs a load, and returns its records."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = SETTINGS.format(upstream=upstream, slots=slots, **TARGETS)
-        command, port, keys = configured(Path(folder), settings, *TARGETS)
-        with running(command, port):
-            loads = [
-                bench(
-                    port,
-                    f"--rate {capacity * share} --duration {seconds}s --seed {seed} --target {target}",
-                    Path(folder),
-                    key,
-                )
-                for seed, (share, target, key) in enumerate(zip((0.25, 2.75), TARGETS.values(), keys, strict=True))
-            ]
-            high, low = (json.loads(own.communicate()[0]) for own in loads)
-    good = sum(own["throughput"]["goodput"]["per_s"] or 0 for own in (high, low))
-    judged, failed = high["targets"][0], [own["requests"]["failed"] / own["requests"]["sent"] for own in (high, low)]
-    p95 = f"{judged['measured']:,.0f} ms" if judged["measured"] else "failed"
-    print(
-        f"| {name} | {p95}, {judged['verdict']} | {failed[0]:.1%} | {failed[1]:.1%} | {good / capacity:.1%} |",
-        flush=True,
-    )
+        command = [*TRILEMMA, "bench", url, *SHAPE.split(), *flags.split(), "--out", "run"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        records = Path(folder, "run/requests.jsonl")
+        if not records.exists():
+            sys.exit(done.stderr)
+        return [json.loads(line) for line in records.read_text().splitlines()]
 
 
-def main(seconds: str = "50") -> None:
-    upstream = free_port()
-    with running([*TRILEMMA, "sim", "--port", upstream, "--max-sequences", SLOTS], upstream):
-        with tempfile.TemporaryDirectory() as folder:
-            measured = json.loads(
-                bench(upstream, f"--concurrency {2 * SLOTS} --duration 30s", Path(folder)).communicate()[0]
-            )
-        print(f"Capacity: {(capacity := measured['throughput']['requests']['per_s']):.1f} requests a second\n")
-        print(
-            "| Slots | Priority TTFT p95 | Priority failed | Others failed | Goodput over capacity |\n"
-            + "|---" * 5
-            + "|"
-        )
-        for name, slots in (("16", f"slots = {SLOTS}"), ("adaptive", 'slots = "adaptive"'), ("no admission", "")):
-            overload(name, slots, upstream, capacity, int(seconds))
+def ended_per_s(records: list[dict], seconds: int) -> float:
+    ends_s = [record["start_s"] + record["e2e_ms"] / 1000 for record in records]
+    return sum(1 for end_s in ends_s if FILLED_AFTER_S <= end_s < seconds) / (seconds - FILLED_AFTER_S)
+
+
+def successes(records: list[dict]) -> list[dict]:
+    return [record for record in records if not record.get("error")]
+
+
+def percentile(records: list[dict], field: str, share: float) -> float:
+    return sorted(record[field] for record in records)[math.ceil(share * len(records)) - 1]
+
+
+def print_row(load: float, capacity: float, seconds: int, seed: int) -> None:
+    port = free_port()
+    serve = [*TRILEMMA, "serve", "--upstream", URL, "--target", f"ttft.p95<{TTFT_MS}ms", "--port", port, "--no-record"]
+    with running(serve, port):
+        records = bench(f"http://127.0.0.1:{port}", f"--rate {load * capacity:.4g} --duration {seconds}s --seed {seed}")
+    records = [record for record in records if record.get("phase") != "cooldown"]
+    served = successes(records)
+    shed = [record for record in records if record.get("status") == 503]
+    good = [record for record in served if record["ttft_ms"] < TTFT_MS]
+    cells = [
+        f"{load:g}",
+        f"{len(records):,}",
+        f"{len(shed) / len(records):.1%}",
+        f"{len(records) - len(served) - len(shed):,}",
+        f"{percentile(served, 'ttft_ms', 0.95):,.0f} ms",
+        f"{1 - len(good) / len(served):.1%}",
+        f"{percentile(served, 'e2e_ms', 0.5) / 1000:.1f} s",
+        f"{ended_per_s(good, seconds) / capacity:.1%}",
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def measure(seconds: int) -> None:
+    """Runs beside the server, in its network namespace."""
+    capacity_s = FILLED_AFTER_S + seconds // 2
+    direct = bench(URL, f"--concurrency {CLIENTS} --duration {capacity_s}s --seed 1")
+    capacity = ended_per_s(successes(direct), capacity_s)
+    print(f"Capacity: {capacity:.2f} requests a second\n")
+    names = ["Load over capacity", "Sent", "Shed", "Other failures", "Admitted: TTFT p95", "Over the target"]
+    names += ["Median reply", "Goodput over capacity"]
+    print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|", flush=True)
+    for seed, load in enumerate((0.5, 3), 2):
+        time.sleep(2)
+        print_row(load, capacity, seconds, seed)
+
+
+def main(seconds: str = "150", place: str = "outside") -> None:
+    if place == "inside":
+        measure(int(seconds))
+        return
+    if reason := why_missing():
+        sys.exit(reason)
+    with tempfile.TemporaryDirectory() as home, serving(Path(home), HARDWARE) as server:
+        sys.exit(subprocess.call(server.inside(sys.executable, "-m", "benchmarks.overload", seconds, "inside")))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.admission import (
     TARGET,
+    cold_outcome,
     driven,
     engine_of,
     four_replicas,
@@ -19,9 +20,13 @@ from benchmarks.admission import (
     waited_s,
 )
 from benchmarks.admission_rig import POOL, Request, Rig, SlotServer
+from tests.desk import Desk
 from tests.gateways import section
+from trilemma.gateway.messages import Fault
 from trilemma.policy.adaptive import AdaptiveSlots, Reading
 from trilemma.policy.start_tracker import Sent
+from trilemma.records.record import Failure
+from trilemma.wire.causes import Cause
 
 
 def rig_of(slots, *parts, **options):
@@ -45,7 +50,7 @@ def test_it_sheds_nothing_at_half_capacity_and_holds_the_target_at_three_times(s
     seconds = max(6 * reply_s, 400 / capacity, 8)
     run = partial(driven, slots_of(slots), partial(timed, reply_s=reply_s), has_metrics=has_metrics)
     half = outcome_of(run(0.5 * capacity, seconds).requests, 0, seconds)
-    over = outcome_of(run(3 * capacity, seconds).requests, 0, seconds)
+    over = cold_outcome(run(3 * capacity, seconds), seconds)
     assert half.shed < 0.01
     assert over.late < 0.05
     assert over.goodput > 0.9 * capacity
@@ -142,6 +147,26 @@ def test_a_target_that_the_idle_backend_misses_still_fills_it_under_overload():
     rig = driven(slots_of(64), lambda draw: Request(draw.uniform(2, 4), draw.uniform(5, 9)), 19, 150)
     assert outcome_of(rig.requests, 50, 150).throughput > 0.9 * 6.4
     assert quantile([waited_s(request) for request in admitted(rig, 50)], 0.95) < 3
+
+
+@pytest.mark.parametrize("stall_s", [2, 20])
+def test_it_recovers_soon_from_a_stall(stall_s):
+    rig = rig_of(64)
+    rig.load(19, 0, 30, timed)
+    rig.load(3.2, 30, 200, timed)
+    rig.at(80, rig.server.resize, 0)
+    rig.at(80 + stall_s, rig.server.resize, 64)
+    rig.run(205)
+    assert outcome_of(rig.requests, 85 + stall_s, 200).shed < 0.01
+
+
+def test_it_recovers_soon_from_a_spell_of_refusals():
+    desk = Desk(TARGET, POOL, true_slots=64)
+    refusal = Fault(Failure.QUOTA, "", Cause.BACKPRESSURE)
+    desk.fault_of = lambda _: refusal if 60 < desk.now < 120 else None
+    desk.load("", 3.2, 0, 200, lambda draw: draw.uniform(5, 15))
+    desk.run(205)
+    assert all(request.grant for request in desk.of(since=135))
 
 
 def test_it_recovers_when_every_prompt_becomes_slower():

@@ -20,7 +20,6 @@ _READING_LASTS_S = 5.0
 _ARRIVES_WITHIN_S = 0.25
 _OF_ONE_REPLICA = 0.7  # a page that shows less than this share of our requests does not cover them all
 _ALONE = 0.9
-_PRIORITY_HEADROOM = 1.25
 _KV_TELLS_FROM = 0.5
 _KV_FULL = 0.97
 _SHORTEST_S = 1e-6
@@ -43,6 +42,8 @@ class AdaptiveSlots:
         self._lengths = Baseline()  # of streams, in tokens
         self._kv_limit = math.inf
         self._latency_limit = math.inf
+        self._load_at_cut = 0
+        self._shrunk_after_ends = 0
         self._read_s = -math.inf
         self._waited_before = 0.0
         self._shared_capacity = 0.0  # what it ran when it was last full, if other clients had some of that
@@ -63,10 +64,10 @@ class AdaptiveSlots:
         """Says whether it should be filled, to find a capacity that is unknown or may have grown."""
         if self.slots == self.starts.limit:
             return not self.starts.is_settled
+        if self.slots == self._kv_limit:
+            return False
         learners = (self._pace, self._replies, self._embeddings)
-        return all(learner.wants_more for learner in learners if learner.limit == self.slots) and (
-            self.slots < self._kv_limit
-        )
+        return all(learner.wants_more for learner in learners if learner.limit == self.slots)
 
     @property
     def is_growing(self) -> bool:
@@ -78,8 +79,10 @@ class AdaptiveSlots:
         if now_s > self._read_s + _READING_LASTS_S:
             self._kv_limit = math.inf
         in_flight = self.starts.tracker.in_flight
-        latency_limit = self._latency_limit * _PRIORITY_HEADROOM if goes_first else self._latency_limit
-        if in_flight + 1 > latency_limit or in_flight >= self._kv_limit:
+        latency_limit = self._latency_limit
+        if goes_first and self.starts.tracker.ends < self._shrunk_after_ends:
+            latency_limit = max(latency_limit, self._load_at_cut)
+        if in_flight >= latency_limit or in_flight >= self._kv_limit:
             return False
         return self.starts.allows(now_s, can_wait=can_wait)
 
@@ -148,4 +151,8 @@ class AdaptiveSlots:
 
     def _note(self, learner: LatencyLimit, sample: Sample) -> None:
         learner.note(sample)
-        self._latency_limit = min(self._pace.limit, self._replies.limit, self._embeddings.limit)
+        limit = min(self._pace.limit, self._replies.limit, self._embeddings.limit)
+        if limit < self._latency_limit:
+            self._load_at_cut = self.starts.tracker.in_flight
+            self._shrunk_after_ends = self.starts.tracker.ends + self._load_at_cut
+        self._latency_limit = limit

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 _SMALLEST_ROUND = 12
 _LARGEST_ROUND = 240
+_MOST_TURNS = 6  # of every slot, in one round
 _LARGEST_ERROR = 0.08  # relative, at which a round may end early
 _DIFFERENT_LOAD = 1.2
 _FIRST_GROWTH = 0.02
@@ -23,8 +24,8 @@ _INELASTIC = 0.08
 _LEAST_ELASTICITY = 0.3
 _SATURATED = 0.75
 _SAME_THROUGHPUT = 0.9
-_SHORTEST_STREAK = 4
-_LONGEST_STREAK = 12
+_FEWEST_IN_A_SURGE = 4
+_FAR_SLOWER = 2.0
 _SLOW_REPLY_S = 1.0
 
 
@@ -53,32 +54,29 @@ class _Surge:
 
     def __init__(self) -> None:
         self._levels: dict[int, deque[Sample]] = {}  # the newest samples at each power of two of the load
-        self._streak: list[Sample] = []
-        self._needed = _SHORTEST_STREAK
 
-    def note(self, sample: Sample) -> Round | None:
-        """Returns a far lighter load that gave about as much throughput, once several samples in a row have one."""
+    def note(self, sample: Sample) -> tuple[Round, Round] | None:
+        """Returns the samples at a far lighter load and at this one, if those gave about as much throughput."""
         level = sample.load.bit_length()
-        self._levels.setdefault(level, deque(maxlen=_SMALLEST_ROUND)).append(sample)
+        samples = self._levels.setdefault(level, deque(maxlen=_SMALLEST_ROUND))
+        samples.append(sample)
         earlier = self._levels.get(level - 2)
-        if not earlier or sample.seconds < _SLOW_REPLY_S:
-            self._streak = []
+        if not earlier or len(samples) < _FEWEST_IN_A_SURGE or sample.seconds < _SLOW_REPLY_S:
             return None
         lighter = _round_of(earlier)
-        if _elasticity_of(lighter, _round_of([sample])) > _SATURATED:
-            self._streak.append(sample)
-            return lighter if len(self._streak) >= self._needed else None
-        self._needed = max(self._needed, min(_LONGEST_STREAK, _SHORTEST_STREAK + 2 * len(self._streak)))
-        self._streak = []
-        return None
-
-    def take_streak(self) -> list[Sample]:
-        streak = self._streak
-        self._streak = []
-        return streak
+        heavier = _round_of(samples)
+        is_slower = heavier.quick_token_s > _FAR_SLOWER * lighter.token_s
+        takes_longer = heavier.token_s * heavier.tokens > _FAR_SLOWER * lighter.token_s * lighter.tokens
+        if not is_slower or not takes_longer or _elasticity_of(lighter, heavier) < _SATURATED:
+            return None
+        at_least_as_loaded = (other for at, kept in self._levels.items() if at >= level for other in kept)
+        if any(other.seconds / other.tokens < _QUEUED * lighter.token_s for other in at_least_as_loaded):
+            return None  # a queue would have held that one up too
+        samples.clear()
+        return lighter, heavier
 
     def rounds_below(self, load: float) -> list[Round]:
-        rounds = (_round_of(self._levels[level]) for level in sorted(self._levels))
+        rounds = (_round_of(self._levels[level]) for level in sorted(self._levels) if self._levels[level])
         return [found for found in rounds if found.load <= load]
 
 
@@ -101,8 +99,8 @@ class LatencyLimit:
         """Adds a sample. Under a limit, a round lasts until every slot has had one."""
         if sample.load > self.limit:
             return
-        if self.finds_queues and (lighter := self._surge.note(sample)):
-            self._cut_to(lighter, _round_of(self._surge.take_streak()))
+        if self.finds_queues and (surge := self._surge.note(sample)):
+            self._cut_to(*surge)
             return
         samples = self._samples
         samples.append(sample)
@@ -110,11 +108,15 @@ class LatencyLimit:
         if len(samples) % _SMALLEST_ROUND or len(samples) < wanted:
             return
         latest = _round_of(samples)
-        if latest.error_s > _LARGEST_ERROR * latest.token_s and len(samples) < _LARGEST_ROUND:
+        if latest.error_s > _LARGEST_ERROR * latest.token_s and len(samples) < self._largest_round:
             return
         self._samples = []
         self.limit = self._next_limit(latest)
         self._keep(latest)
+
+    @property
+    def _largest_round(self) -> float:
+        return min(_LARGEST_ROUND, max(2 * _SMALLEST_ROUND, _MOST_TURNS * self.limit))
 
     def _cut_to(self, lighter: Round, slow: Round) -> None:
         self._before_cut = (self.limit, slow)

@@ -56,6 +56,10 @@ class ProbeBudget:
         self.step = min(capacity, max(self.step, 2 * gain))
         self._credit = max(1.0, self._credit)
 
+    def grant_probe(self) -> None:
+        self._credit = max(1.0, self._credit)
+        self._debt = min(_FREE_DEBT, self._debt)
+
     def note_doubt(self) -> None:
         """Allows a probe, since the capacity is not what it was thought to be."""
         if self._credit >= 0:

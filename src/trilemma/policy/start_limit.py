@@ -22,6 +22,7 @@ _FAR_LESS = 0.45
 _FEW_TIMES = 8
 _ENOUGH_TIMES = 20
 _QUICK_TESTS = 4
+_LONGEST_PAUSE_S = 2.0
 _FEWEST_ROUNDS = 3
 _COMMON_SILENCE = 0.03
 _TURNS = 50  # of every slot, after which the capacity may have changed unseen
@@ -47,12 +48,14 @@ class StartLimit:
         self._is_confirmed = False
         self._full_at = math.inf  # the highest capacity since it was first found full
         self._full_after_ends = 0
+        self._best = 0.0  # the most that it has run, which failed probes discredit
+        self._hastens_after_s = 0.0
         self._calm_capacity = math.inf  # at the last start that was on time
         self._alarm_s: float | None = None
         self._spell: _LateSpell | None = None
         self._late_surprise = 0.0  # of the latest starts
         self._short_waits = 0.0
-        self._last_start_s = -math.inf
+        self._last_start_s = -math.inf  # of a stream that was not overtaken
 
     @property
     def limit(self) -> float:
@@ -89,31 +92,28 @@ class StartLimit:
             return self._allows_in_alarm(now_s)
         self._alarm_s = None
         if tracker.in_flight >= self.limit:
+            self._hasten_recovery(now_s)
             return False
         if tracker.in_flight >= self.capacity:
             return surprise < SUSPICIOUS and not self._hides_queues(now_s)
         if self.capacity < math.inf or not can_wait or not tracker.unproven:
             return True
-        is_burst = tracker.in_flight >= _BURST_GROWTH * tracker.most_running + _BURST_START
-        if is_burst and next(reversed(tracker.unproven)).streams:
-            return False
-        return tracker.surprise_of_silence(now_s, JITTER_S) < SUSPICIOUS
+        return not self._holds_back(now_s)
 
     def note_sent(self, request: Sent) -> None:
         request.is_probe = self.tracker.in_flight >= self.capacity
         request.had_room = self.tracker.in_flight < _LIGHT_LOAD * self._full_at
         self.tracker.add(request)
+        self._best = max(self._best, self.tracker.running)
 
     def note_first_output(self, request: Sent, first_s: float) -> None:
         """Learns from a stream whose output began `first_s` after it was sent."""
         tracker = self.tracker
         request.has_begun = True
-        self._last_start_s = request.sent_s + first_s
         has_waited = tracker.surprise_of_start(first_s, JITTER_S) > SUSPICIOUS
-        has_missed = has_waited and self._last_start_s > request.due_s
+        has_missed = has_waited and request.sent_s + first_s > request.due_s
         if request.is_probe and has_waited:
-            self.probes.note_failed_probe(has_missed=has_missed)
-            self._full_after_ends = tracker.ends
+            self._note_failed_probe(has_missed=has_missed)
         elif not has_missed:
             self.probes.note_on_time()
         if request in tracker.unproven:
@@ -125,6 +125,7 @@ class StartLimit:
             elif has_missed and self._is_confirmed:  # it may have queued on one of several replicas
                 self.capacity = max(1, self.capacity - 1)
                 self.probes.step = 1
+                self.probes.note_miss(0.5)
 
     def note_whole_reply(self, request: Sent, *, has_metrics: bool) -> None:
         """Learns from a reply that was not streamed. Without streams or metrics, it counts as served in time."""
@@ -139,7 +140,7 @@ class StartLimit:
         """Learns from a request that the backend refused as one too many."""
         self._lower_to(max(request.ahead, self.tracker.most_running // 2))
         if request.is_probe:
-            self.probes.note_failed_probe(has_missed=True)
+            self.probes.note_failed_probe(has_missed=False)
 
     def note_no_queue(self, sent_before_s: float) -> None:
         """Learns that all the requests sent before that time are running."""
@@ -151,7 +152,7 @@ class StartLimit:
         if running < self.capacity < math.inf:
             self.probes.note_doubt()
         elif self.tracker.in_flight > self.capacity and self.probes.can_probe:
-            self.probes.note_failed_probe(has_missed=True)
+            self._note_failed_probe(has_missed=True)
         self._is_confirmed = True
         self._spell = None
         self._lower_to(running)
@@ -167,6 +168,29 @@ class StartLimit:
         self.capacity = self._full_at = self.tracker.most_running = lowered
         self._full_after_ends = self.tracker.ends
         self.probes.step = 1
+
+    def _holds_back(self, now_s: float) -> bool:
+        """Says whether to wait a moment, for a silent stream or a burst to show whether the backend has room."""
+        tracker = self.tracker
+        oldest = next(iter(tracker.unproven))
+        newest = next(reversed(tracker.unproven))
+        recent_s = now_s - 2 * tracker.tolerance_s
+        is_burst = tracker.in_flight >= _BURST_GROWTH * tracker.most_running + _BURST_START
+        if is_burst and newest.streams and oldest.sent_s > recent_s:
+            return True
+        return newest.sent_s > recent_s and tracker.surprise_of_silence(now_s, JITTER_S) >= SUSPICIOUS
+
+    def _hasten_recovery(self, now_s: float) -> None:
+        """Probes by the clock while the capacity is far below what it was, since a stall or an outage passes."""
+        if self.capacity >= _NEARLY * self._best or now_s < self._hastens_after_s:
+            return
+        self.probes.grant_probe()
+        self._hastens_after_s = now_s + max(1.0, self.tracker.hold_s / 4)
+
+    def _note_failed_probe(self, *, has_missed: bool) -> None:
+        self.probes.note_failed_probe(has_missed=has_missed)
+        self._best *= _LIGHT_LOAD
+        self._full_after_ends = self.tracker.ends
 
     def _allows_in_alarm(self, now_s: float) -> bool:
         """Lets a request through now and then, if the silence may be the requests' own."""
@@ -184,10 +208,10 @@ class StartLimit:
         if is_doubtful and has_few_times and has_idled:
             self.note_no_queue(now_s)
             return True
-        may_think = is_doubtful and (self.probes.has_plenty or tracker.count_thinking(now_s) > 0)
+        may_think = tracker.count_thinking(now_s) > 0 or (is_doubtful and self.probes.has_plenty)
         pause_s = tracker.tolerance_s
         if not may_think or tracker.sent_since(self._alarm_s) >= _QUICK_TESTS:
-            pause_s += newest.sent_s - oldest.sent_s
+            pause_s += min(newest.sent_s - oldest.sent_s, _LONGEST_PAUSE_S if may_think else math.inf)
         if now_s - newest.sent_s < pause_s:
             return False
         freed = tracker.ended_ahead(oldest, now_s - tracker.usual_s - tracker.tolerance_s)
@@ -216,9 +240,9 @@ class StartLimit:
 
     def _note_start_in_order(self, request: Sent, first_s: float, *, has_waited: bool) -> None:
         tracker = self.tracker
-        now_s = request.sent_s + first_s
+        now_s = self._last_start_s = request.sent_s + first_s
         surprise = tracker.surprise_of_start(first_s, tracker.tolerance_s)
-        is_on_time = surprise < SLOW or not (has_waited or first_s > tracker.long_silence_s)
+        is_on_time = surprise < SLOW or not has_waited
         overtaken = tracker.prove_up_to(request)
         started_s = now_s - tracker.baseline.quantile(0.0)
         ended_ahead = tracker.ended_ahead(request, started_s + JITTER_S / 2)

@@ -95,9 +95,12 @@ async def reading_in(page: bytes) -> Reading | None:
         start = end
         await asyncio.sleep(0)
     try:
-        readings = MetricsPage(b"\n".join(lines).decode(errors="replace")).readings()
+        gauges = MetricsPage(b"\n".join(lines).decode(errors="replace"))
     except UnreadableError:
         return None
+    readings = gauges.readings()
+    if gauges.engine == "llama.cpp":  # its KV gauge also counts what idle slots keep
+        readings.pop("server_kv_use", None)
     if "server_running" not in readings or "server_waiting" not in readings:
         return None
     return Reading(readings["server_running"], readings["server_waiting"], min(1.0, readings.get("server_kv_use", 0.0)))

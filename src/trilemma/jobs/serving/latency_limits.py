@@ -1,5 +1,6 @@
 """The latency that each tenant's requests for each model are held to, from the gateway's targets."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from trilemma.judge.targets import LATENCIES, SHARE, TENANT, Statistic, Target
 from trilemma.pipeline.settings import Settings as Assistant
 
 _USUAL_MISS_SHARE = 0.05
+_BEFORE_REASONING = 0.25  # the share of a first answer's time that may pass before any output
 
 
 def with_latency_limits(
@@ -36,8 +38,11 @@ def with_latency_limits(
 def _limits(general: Sequence[Target], specific: Sequence[Target]) -> LatencyLimits:
     replaced = {target.metric for target in specific}
     targets = [*specific, *(target for target in general if target.metric not in replaced)]
+    ttft_s = _tightest_s(targets, "ttft")
+    if first_answer_s := _tightest_s(targets, "first_answer"):
+        ttft_s = min(ttft_s or math.inf, _BEFORE_REASONING * first_answer_s)
     return LatencyLimits(
-        ttft_s=_tightest_s(targets, "ttft", "first_answer"),
+        ttft_s=ttft_s,
         e2e_s=_tightest_s(targets, "e2e"),
         tpot_s=_tightest_s(targets, "tpot"),
         itl_s=_tightest_s(targets, "itl"),
@@ -45,12 +50,12 @@ def _limits(general: Sequence[Target], specific: Sequence[Target]) -> LatencyLim
     )
 
 
-def _tightest_s(targets: Sequence[Target], *metrics: str) -> float | None:
-    return min((target.limit / 1000 for target in targets if target.metric in metrics and target.limit), default=None)
+def _tightest_s(targets: Sequence[Target], metric: str) -> float | None:
+    return min((target.limit / 1000 for target in targets if target.metric == metric and target.limit), default=None)
 
 
 def _miss_share(target: Target) -> float:
-    """Returns the share of requests that may miss it. A few long waits would spoil a mean or a median's tail too."""
+    """Returns the share of requests that may miss it, which is at most that of a p95 target."""
     if _is_share_of_goodput(target):
         return min(_USUAL_MISS_SHARE, 1 - target.limit)
     if target.statistic is Statistic.MEAN and target.share == 1:
