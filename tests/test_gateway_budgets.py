@@ -11,10 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.gateways import CHAT, Answer, Held, answer_of, pool, section, until
+from tests.desk import URLS, Desk
+from tests.gateways import CHAT, Answer, pool, section, until
 from tests.servers import DONE, HEAD, LAST_CHUNK, chunk, delta, usage
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.tokens import estimate_tokens
+from trilemma.gateway.messages import Ask, Finished
+from trilemma.records.record import Failure, Record
 from trilemma.wire.documents import without_half_characters
 
 PRICES = {"price_input": 3, "price_output": 15}
@@ -128,25 +131,62 @@ def test_a_budget_with_plenty_left_changes_nothing(serve, gateway):
 
 
 def test_a_reply_that_reaches_a_provisional_limit_is_asked_for_again(serve, gateway):
-    held = Held()
     model = Model()
-    server = serve(lambda call: model(call) if "length" in call.json else held(call))
+    server = serve(model)
     door = budgeted(gateway, server, 1)
-    other = door.open("t", max_tokens=100)
-    until(lambda: held.open)
+    door.chat("t", length=100, stream=False)
     assert is_whole(door.chat("t", length=20_000, stream=False))
     first, second = (call.json["max_tokens"] for call in server.calls[1:])
     assert first < 20_000 < second
     assert door.metric("spent_usd", name="t", period="day") == pytest.approx(model.billed_usd)
-    held.go.set()
-    answer_of(other)
+
+
+def test_short_whole_replies_run_together_on_a_small_budget(serve, gateway):
+    def script(call):
+        if call.number:
+            together.wait(20)
+        Model()(call)
+
+    together = threading.Barrier(10)
+    door = budgeted(gateway, serve(script), 0.25)
+    door.chat("t", length=100, stream=False)
+    assert all(map(is_whole, at_once(door, [{"length": 100, "stream": False}] * 10)))
+
+
+def test_long_whole_replies_waste_nothing_near_the_end(serve, gateway):
+    server = serve(Model(pause_s=0.1))
+    door = budgeted(gateway, server, 0.6)
+    assert all(map(is_whole, at_once(door, [{"length": 9000, "stream": False}] * 4)))
+    assert len(server.calls) == 4
+
+
+def test_a_whole_reply_that_is_given_up_is_charged_at_its_models_pace():
+    desk = Desk(pool("p", URLS[0], **PRICES), section("tenants.t", budget="1000usd/day"))
+    for name, output_tokens, error in (("a", 500, None), ("b", None, Failure.CANCELLED)):
+        start_s = desk.now
+        desk.tell = lambda order: None
+        desk.dispatcher.receive(desk, Ask(name, "t", "chat", "m", start_s, 10, None))
+        desk.run(start_s + (4 if error else 10))
+        record = Record(index=0, start_s=0.0, e2e_ms=(desk.now - start_s) * 1000, input_tokens=10, error=error)
+        record.output_tokens = output_tokens
+        record.tokens_estimated = error is not None
+        desk.dispatcher.receive(desk, Finished(name, record, start_s))
+    assert record.output_tokens == 200
+
+
+@pytest.mark.parametrize("settings", [{"body": {"max_tokens": 20_000}}, {"drop": ["max_tokens"]}])
+def test_a_pools_own_settings_do_not_undo_the_budgets_limit(serve, gateway, settings):
+    server = serve(Model())
+    budgeted(gateway, server, 0.1, **settings).chat("t", length=5, max_tokens=10, stream=False)
+    [limit] = [value for name, value in server.calls[0].json.items() if name.startswith("max_")]
+    assert 6000 < limit < 6667
 
 
 def test_a_limit_of_ours_never_makes_a_backend_refuse_a_request(serve, gateway):
     server = serve(Model(context=8192))
     door = budgeted(gateway, server, 5)
-    assert all(is_whole(door.chat("t", length=100, stream=False)) for _ in range(3))
-    assert ["max_tokens" in call.json for call in server.calls] == [True, False, False, False]
+    assert all(is_whole(door.chat("t", length=100, stream=False)) for _ in range(5))
+    assert ["max_tokens" in call.json for call in server.calls] == [True, False, True, False, False, False, False]
     assert door.chat("t", length=100, stream=False, max_tokens=9000).status == 400
 
 
@@ -312,23 +352,56 @@ def test_answers_that_a_pools_cap_can_pay_for_wait_for_it_beyond_their_deadline(
     assert all(map(is_whole, at_once(door, [{"length": 300, "stream": stream}] * 8)))
 
 
-@pytest.mark.parametrize(("thinking", "code"), [(20_000, None), (90_000, "insufficient_quota")])
-def test_a_limit_of_ours_below_a_budget_for_thinking_is_raised_if_there_is_money(serve, gateway, thinking, code):
-    def script(call):
-        if "length" not in call.json:
-            held(call)
-        elif call.json["max_tokens"] <= thinking:
-            call.answer(400, {"error": {"message": "max_tokens must be greater than thinking.budget_tokens"}})
-        else:
-            Model()(call)
+@pytest.mark.parametrize(("budget", "is_lowered"), [(1, False), (0.2, True)])
+def test_a_limit_of_ours_is_never_below_a_budget_for_thinking(serve, gateway, budget, is_lowered):
+    server = serve(Model(pause_s=0.1))
+    door = budgeted(gateway, server, budget)
+    thinking = {"type": "enabled", "budget_tokens": 20_000}
+    request = {"length": 100, "stream": False, "max_tokens": 100_000, "thinking": thinking}
+    assert all(map(is_whole, at_once(door, [request] * 3)))
+    for call in server.calls:
+        assert call.json["thinking"]["budget_tokens"] < call.json["max_tokens"]
+        assert (call.json["thinking"] != thinking) is is_lowered
 
-    held = Held()
-    door = budgeted(gateway, serve(script), 1)
-    other = door.open("t", max_tokens=100)
-    until(lambda: held.open)
-    if code:
-        threading.Timer(0.3, held.go.set).start()
-    answer = door.chat("t", length=100, stream=False, max_tokens=100_000)
-    assert answer.json.get("error", {}).get("code") == code
-    held.go.set()
-    answer_of(other)
+
+@pytest.mark.parametrize("field", ["include_reasoning", "tools"])
+def test_a_request_that_hides_its_output_is_held_on_a_model_that_is_metered(serve, gateway, field):
+    shown = Model()
+    hidden = Model(hides=True, pause_s=0.05)
+    server = serve(lambda call: hidden(call) if field in call.json else shown(call))
+    door = budgeted(gateway, server, 0.3)
+    door.chat("t", length=100)
+    at_once(door, [{"length": 6000, field: False}] * 8)
+    assert 0.27 < shown.billed_usd + hidden.billed_usd <= 0.315
+
+
+def test_a_limit_that_one_pool_refused_still_binds_in_another(serve, gateway):
+    def small(call):
+        if "max_tokens" in call.json:
+            Model(context=4096)(call)
+        else:
+            call.answer(429, {})
+
+    large = Model()
+    pools = pool("a", serve(small), **PRICES) + pool("b", serve(large), rank=2, **PRICES)
+    gateway(pools, section("tenants.t", budget="0.3usd/day")).chat("t", length=60_000, stream=False)
+    assert 0.29 < large.billed_usd <= 0.315
+
+
+def test_a_quota_that_is_overdrawn_does_not_stop_the_metering(serve, gateway):
+    tenant = section("tenants.t", budget="0.2usd/day", quota_tokens="5000/h")
+    door = gateway(pool("p", serve(Model()), **PRICES), tenant)
+    door.chat("t", length=100)
+    at_once(door, [{"length": 4500}, {"length": 50_000}, {"length": 50_000}])
+    assert 0.19 <= door.metric("spent_usd", name="t", period="day") <= 0.21
+
+
+def test_a_request_that_needs_all_of_a_budget_is_not_starved_by_small_ones():
+    desk = Desk(pool("p", URLS[0], **PRICES), section("tenants.t", budget="0.6usd/day"))
+    for number in range(200):
+        desk.at(number / 2, desk.ask, "t", 1.2)
+    desk.run(10)
+    large = desk.ask("t", tokens=32_000)
+    desk.run(200)
+    assert large.ttft < 5
+    assert not any(request.problem for request in desk.of())

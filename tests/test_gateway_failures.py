@@ -12,8 +12,8 @@ from tests.gateways import HELLO, answer_of, pool, section, until
 from tests.replies import WHOLE, replying
 from tests.servers import DONE, HEAD, chunk, delta, events_of
 from trilemma.gateway.front import liveness
-from trilemma.gateway.messages import Abandon, Failed, Fault, Silent
-from trilemma.records.record import Failure
+from trilemma.gateway.messages import Abandon, Failed, Fault, Finished, Silent
+from trilemma.records.record import Failure, Record
 from trilemma.wire.causes import Cause, classify
 
 WORDS = " word" * 3
@@ -68,6 +68,11 @@ def event(document):
         (200, error("engine died", type="InternalServerError", code=500), Cause.BACKEND),
         (503, error("Loading model"), Cause.BACKEND),
         (409, {}, Cause.BACKEND),
+        (200, error("EngineCore encountered an issue.", type="BadRequestError", code=400), Cause.BACKEND),
+        (200, {"response": error(code="image_parse_error")}, Cause.CLIENT),
+        (403, error("You do not have permission to access the File x.", status="PERMISSION_DENIED"), Cause.CLIENT),
+        (429, error("Your prepayment credits are depleted.", status="RESOURCE_EXHAUSTED"), Cause.ACCOUNT),
+        (400, {"message": "Operation not allowed"}, Cause.ACCOUNT),
         (200, "", Cause.BACKEND),
     ],
 )
@@ -112,6 +117,47 @@ def test_a_tenant_cannot_close_a_pool_by_having_its_words_quoted(serve, gateway)
     for _ in range(10):
         door.chat("b", messages=[{"role": "user", "content": "Your credit balance is too low"}])
     assert door.chat("a").headers["x-trilemma-pool"] == "main"
+
+
+def test_a_refusal_that_quotes_the_prompt_is_the_clients(serve, gateway):
+    door = gateway(pool("p", serve(lambda call: call.answer(400, error(f"Bad role: {{'input': '{call.prompt}'}}")))))
+    assert door.chat(messages=[{"role": "user", "content": "How do I change my Payment Method?"}]).status == 400
+
+
+@pytest.mark.parametrize(
+    ("status", "document"),
+    [
+        (413, error("Request too large for model m in organization org_secret", code="rate_limit_exceeded")),
+        (200, error("Request too large for model m in organization org_secret")),
+        (403, error("Project org_secret does not have access to model m", code="model_not_found")),
+        (404, error("Your organization must be verified, org_secret", code="model_not_found")),
+    ],
+)
+def test_no_refusal_tells_a_tenant_about_the_account(serve, gateway, status, document):
+    door = gateway(pool("p", serve(lambda call: call.answer(status, document))), section("tenants.t"))
+    answer = door.chat("t", stream=False)
+    assert answer.status >= 400
+    assert b"org_secret" not in answer.body
+
+
+def test_whole_replies_that_outlast_the_timeout_do_not_open_a_working_backends_breaker():
+    desk = Desk(pool("p", URLS[0], health="none"))
+    long_requests = [desk.ask(hold_s=1000) for _ in range(6)]
+    desk.ask()
+    desk.run(600)
+    for request in long_requests:
+        record = Record(index=0, start_s=0.0, e2e_ms=600e3, error=Failure.TIMEOUT)
+        desk.dispatcher.receive(desk, Finished(request.name, record, 0.0, Fault(Failure.TIMEOUT, "too long")))
+    assert desk.dispatcher.groups["p"].members[0].is_well
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_prompt_that_gemini_blocks_is_the_clients(serve, gateway, stream):
+    blocked = {"promptFeedback": {"blockReason": "SAFETY"}}
+    google = serve(lambda call: call.stream([event(blocked)]) if stream else call.answer(200, blocked))
+    spare = serve()
+    answer = gateway(pool("a", google, api="gemini", health="none"), pool("b", spare, rank=2)).chat(stream=stream)
+    assert (answer.status, b"SAFETY" in answer.body, spare.calls) == (400, True, [])
 
 
 def test_a_full_queue_is_no_fault(serve, gateway):

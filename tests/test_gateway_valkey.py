@@ -66,6 +66,13 @@ def test_together_they_serve_what_a_budget_can_pay_for_and_no_more(serve, pair, 
     assert sum(record["cost_usd"] for door in doors for record in door.stop() if "cost_usd" in record) <= 0.21
 
 
+def test_a_denial_that_comes_after_the_money_was_freed_refuses_nothing(serve, store, gateway):
+    shared = section("valkey", url=store.url, timeout="5s")
+    door = gateway(pool("p", serve(Model()), **PRICES), section("tenants.t", budget="0.5usd/day"), shared)
+    with ThreadPoolExecutor(2) as clients:
+        assert all(clients.map(lambda _: is_whole(door.chat("t", length=1, stream=False)), range(100)))
+
+
 def test_requests_at_once_are_counted_together(serve, pair):
     doors = pair(pool("p", serve(held := Held())), section("tenants.a", max_in_flight=5))
     streams = [doors[n % 2].open("a") for n in range(20)]

@@ -71,6 +71,10 @@ class Ask(_Message):
     most_input_tokens: int = 0  # an upper estimate
     reads_more: bool = False  # the backend may read input that is not in the body
     streams: bool = False
+    has_tools: bool = False
+    may_hide_output: bool = False  # it has a setting with which output is billed and not streamed
+    least_output_tokens: int = 1  # a lower limit on its output would be refused
+    thinking_tokens: int = 0  # its budget for thinking
     surcharges: Surcharges = Surcharges()
 
 
@@ -118,10 +122,9 @@ class Metered(_Message):
 
 
 class Recap(_Message):
-    """The budget's limit on a try's output was too low or too high. It has a `record` if a reply reached it."""
+    """A budget's limit on output was wrong. With a `record` a reply reached it, and else it was too high."""
 
     ticket: str
-    was_too_low: bool
     record: Record | None = None
 
 

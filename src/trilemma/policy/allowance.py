@@ -113,7 +113,7 @@ class Account:
             and (wait_s := terms.requests.wait_s(self.drawn[0], wanted.requests * sharers))
         ):
             found.append(Denial("requests", wait_s))
-        if terms.tokens and (wait_s := terms.tokens.wait_s(self.drawn[1], wanted.tokens * sharers)):
+        if wanted.tokens and terms.tokens and (wait_s := terms.tokens.wait_s(self.drawn[1], wanted.tokens * sharers)):
             found.append(Denial("tokens", wait_s))
         return max(found, key=lambda denial: denial.wait_s) if found else None
 

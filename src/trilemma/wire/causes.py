@@ -8,6 +8,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -58,13 +59,15 @@ _CLIENT_NAMES = {
     *("invalidrequest", "badrequest", "validation", "invalidargument", "contextlengthexceeded", "invalidprompt"),
     *("exceedcontextsize", "requesttoolarge", "contentfilter", "contentpolicyviolation", "unprocessableentity"),
     *("invalidimage", "invalidimageurl", "invalidimageformat", "invalidbase64image", "imagetoolarge"),
+    *("imagetoosmall", "imageparse", "imagecontentpolicyviolation", "failedtodownloadimage", "invalidimagemode"),
+    *("unsupportedimagemediatype", "emptyimagefile", "imagefilenotfound", "imagefiletoolarge"),
 }
 _ACCOUNT_WORDS = re.compile(
     r"credit balance|(insufficient|out of|not enough|more) (credits?|balance|funds)|(usage|spend(ing)?) limit"
     r"|billing (hard limit|account|details|is not|has not)|(enable|requires) billing|payment (required|method)"
     r"|(organization|account|project) (has been|is|was) (disabled|suspended|deactivated)"
     r"|organization must be verified|api key (not valid|expired)|(incorrect|invalid) api key"
-    r"|location is not supported|have access to the model|use case details",
+    r"|location is not supported|have access to the model|use case details|^(\w+: )?operation not allowed",
     re.IGNORECASE,
 )
 _BUSY_WORDS = re.compile(
@@ -77,7 +80,11 @@ _UNSUPPORTED_WORDS = re.compile(
     r"|model version has reached the end",
     re.IGNORECASE,
 )
-_FLAGGED_WORDS = re.compile(r"\bflagged\b|requires moderation", re.IGNORECASE)
+_NO_CREDIT_WORDS = re.compile(r"credits are depleted|exceeded its (monthly )?spending cap", re.IGNORECASE)
+_DEAD_ENGINE_WORDS = re.compile(
+    r"enginecore encountered|enginedead|background loop (has|is)|out of memory", re.IGNORECASE
+)
+_FORBIDDEN_INPUT_WORDS = re.compile(r"\bflagged\b|requires moderation|access the file", re.IGNORECASE)
 _TOO_LONG_WORDS = re.compile(r"(maximum|model's) context (length|size)|prompt is too long", re.IGNORECASE)
 _NAME_FIELDS = ("code", "type", "status", "reason", "error_type", "error_code", "__type")
 _STATUS_FIELDS = ("code", "status", "status_code", "http_status_code")
@@ -86,8 +93,13 @@ _DEEPEST = 3
 _LONGEST_MESSAGE = 500
 
 
-def classify(status: int, headers: Mapping[str, str], document: bytes, name: str = "") -> Classified:
-    """Returns whose fault an error is. `name` is the error's own, where it came apart from the document."""
+def classify(
+    status: int, headers: Mapping[str, str], document: bytes, name: str = "", request: bytes = b""
+) -> Classified:
+    """Returns whose fault an error is. `name` is the error's own, where it came apart from the document.
+
+    An error may quote the `request`, so words that are also in that say nothing about the account.
+    """
     parts: list[dict[str, Any]] = []
     with contextlib.suppress(*UNREADABLE):
         parts = list(_parts(msgspec.json.decode(document), _DEEPEST))
@@ -99,20 +111,25 @@ def classify(status: int, headers: Mapping[str, str], document: bytes, name: str
             if isinstance(part.get(field), str):
                 names.add(_plain(part[field]))
     message = error_text(document)[:_LONGEST_MESSAGE]
-    return Classified(_cause(status, headers, names, message), status)
+    return Classified(_cause(status, headers, names, message, request), status)
 
 
-def _cause(status: int, headers: Mapping[str, str], names: set[str], message: str) -> Cause:
-    if _UNSUPPORTED_WORDS.search(message):
+def _cause(status: int, headers: Mapping[str, str], names: set[str], message: str, request: bytes) -> Cause:
+    if _says(_UNSUPPORTED_WORDS, message, request):
         return Cause.UNSUPPORTED
+    if _says(_DEAD_ENGINE_WORDS, message, request):  # older versions of vLLM call this a bad request
+        return Cause.BACKEND
+    if status == 403 and _FORBIDDEN_INPUT_WORDS.search(message):
+        return Cause.CLIENT
+    if _says(_NO_CREDIT_WORDS, message, request):  # Google names this as it does a rate limit
+        return Cause.ACCOUNT
+    is_rate_limit = not names.isdisjoint(_NAMES[Cause.BACKPRESSURE])
+    if status < 500 and not is_rate_limit and _says(_ACCOUNT_WORDS, message, request):
+        return Cause.ACCOUNT
     for cause, known in _NAMES.items():
         if not names.isdisjoint(known):
             return cause
-    if status == 403 and _FLAGGED_WORDS.search(message):
-        return Cause.CLIENT
     if status in (401, 402, 403):
-        return Cause.ACCOUNT
-    if status < 500 and _ACCOUNT_WORDS.search(message):
         return Cause.ACCOUNT
     if status in (429, 498, 529):
         return Cause.BACKPRESSURE
@@ -129,6 +146,11 @@ def _cause(status: int, headers: Mapping[str, str], names: set[str], message: st
     if status in (0, 500) and _TOO_LONG_WORDS.search(message):
         return Cause.CLIENT
     return Cause.BACKEND
+
+
+def _says(words: re.Pattern[str], message: str, request: bytes) -> bool:
+    """Says whether the message has such words of its own."""
+    return any(found[0].lower().encode() not in request.lower() for found in islice(words.finditer(message), 4))
 
 
 def _parts(value: Any, depth: int) -> Iterator[dict[str, Any]]:

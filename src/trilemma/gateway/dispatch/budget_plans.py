@@ -3,7 +3,7 @@
 While the budget could pay for the longest reply many times over, the try reserves that and is left alone. Nearer the
 end, a stream whose output can be seen is metered: it reserves a small step at a time. Any other try is bounded: it
 gets a limit on output, and reserves all of that. Beside other requests its limit is a share of what is free, and a
-reply that reaches such a provisional limit is asked for again with more.
+reply that reaches such a provisional limit is asked for again with all that is affordable.
 """
 
 import bisect
@@ -17,9 +17,10 @@ OVERDRAFT = 0.04  # the share of a budget that covers the error of estimates
 _UNSEEN_INPUT = 200_000  # tokens that a backend may read beyond the body
 _UNSEEN_TOOL_CALLS = 10
 _PLENTY = 8
-_SHARE = 8
-_LEAST_RESPONSES_OUTPUT = 16  # OpenAI refuses a lower limit
-_LEAST_WHOLE_OUTPUT = 8192
+_SHARE = 16
+_UNSEEN_CALL_TOKENS = 8192  # many backends send a tool call only once it is whole
+_MOST_WASTED = 0.25
+_LEAST_WHOLE_OUTPUT = 1024
 _LEAST_STREAMED_OUTPUT = 32_000  # a stream that has begun cannot be asked for again
 STEP_OF_BUDGET = 0.0002
 _LEAST_STEP = 8
@@ -96,32 +97,44 @@ class Plan(NamedTuple):
 
 
 def plan_try(
-    quote: Quote, balances: list[Balance], *, longest: int, is_visible: bool, least_output: int | None
+    quote: Quote, balances: list[Balance], *, longest: int, is_visible: bool, long_reply: int | None
 ) -> Plan | int:
     """Returns the plan for a budget that is near its end, or the index of a balance that cannot pay for the request.
 
-    `longest` is the request's limit on output, or else the model's. `least_output` is None for a request that has the
-    accounts to itself, and otherwise the lowest provisional limit that it may get.
+    `longest` is the request's limit on output, or else the model's. `long_reply` is the length of a long one for
+    this tenant, or None if the request is to get all that the budget can pay for.
     """
-    shortest = _LEAST_RESPONSES_OUTPUT if quote.ask.api == "responses" else 1
     affordable = longest
     for number, balance in enumerate(balances):
         affordable = quote.affordable(balance, affordable)
-        if affordable < min(shortest, longest):
+        if affordable < min(quote.ask.least_output_tokens, longest):
             return number
     if is_visible:
         step_usd = STEP_OF_BUDGET * min(balance.budget_usd for balance in balances)
         step = max(_LEAST_STEP, quote.output_for(step_usd, _LARGEST_STEP) * quote.ask.choices)
         cap = affordable if affordable < longest else None
         first_tokens = min(affordable, max(1, step // quote.ask.choices))
+        if quote.ask.has_tools:
+            first_tokens = min(affordable, _UNSEEN_CALL_TOKENS)
         first_usd = _reserved_usd(quote, first_tokens, balances)
-        return Plan(first_usd, cap, meter_step=step, most_output=cap or quote.ask.output_tokens)
+        return Plan(first_usd, cap, meter_step=step, most_output=affordable if cap or quote.ask.output_tokens else None)
     output = affordable
-    if least_output is not None:
-        free_usd = min(balance.left_usd - balance.reserved_usd for balance in balances)
-        floor = _LEAST_STREAMED_OUTPUT if quote.ask.streams else _LEAST_WHOLE_OUTPUT
-        output = min(affordable, max(floor, least_output, quote.output_for(free_usd / _SHARE, affordable)))
+    if long_reply is not None:
+        output = _provisional_output(quote, balances, affordable, long_reply)
     return Plan(_reserved_usd(quote, output, balances), output or None, is_provisional=output < affordable)
+
+
+def _provisional_output(quote: Quote, balances: list[Balance], affordable: int, long_reply: int) -> int:
+    """Returns a share of what is free, or all that is affordable if a wasted try would use up much of the rest."""
+    ask = quote.ask
+    least = _LEAST_STREAMED_OUTPUT if ask.streams else max(_LEAST_WHOLE_OUTPUT, long_reply)
+    least = max(least + ask.thinking_tokens, ask.least_output_tokens)
+    if not ask.streams and quote.usd(least) > _MOST_WASTED * min(balance.left_usd for balance in balances):
+        return affordable
+    free_usd = min(balance.left_usd - balance.reserved_usd for balance in balances)
+    share = quote.output_for(free_usd / _SHARE, affordable)
+    # Rounded down to a power of two, so that a backend that refuses it is not offered one just below it next.
+    return min(affordable, max(least, 2 ** share.bit_length() // 2))
 
 
 def has_plenty(balances: list[Balance], usd: float) -> bool:

@@ -1,7 +1,4 @@
-"""Reserves each try's money from its tenant's budget and its pool's cap, and extends that as a stream flows.
-
-A request that the budget could pay for, but for what others have reserved, waits here without a slot.
-"""
+"""Reserves each try's money from its tenant's budget and its pool's cap, and extends that as a stream flows."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,49 +15,27 @@ from trilemma.gateway.dispatch.budget_plans import (
     has_plenty,
     plan_try,
 )
+from trilemma.gateway.dispatch.budget_queue import BudgetQueue
 from trilemma.gateway.dispatch.charges import asked_tier
 from trilemma.gateway.dispatch.lanes import Stop
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.tickets import Ticket
+from trilemma.gateway.dispatch.usage import AccountUsage, ModelUsage
+from trilemma.gateway.messages import Ask
+from trilemma.gateway.setup import Pool
 from trilemma.gateway.translation.capabilities import output_traits
+from trilemma.gateway.translation.parameters import LIMIT_FIELDS
 from trilemma.policy.allowance import Amount, Denial
-from trilemma.records.record import Record
+from trilemma.records.record import Failure, Record
 
 Denied = Callable[[str, Denial], None]  # is told the account that denied
 
 _STREAM_OVERDRAFT = 0.02
 _HEADROOM = 0.25  # of what is left, kept from new tries so that streams in flight can go on
 _ESTIMATE_ERROR = 1.03  # a stream further beyond its limit than this is not keeping to it
-_GROWTH = 4
-_MEMORY = 0.1
-_LEAST_TELLING_INPUT = 1000  # below this, a chat template outweighs the text
-_HIDDEN_FACTOR = 1.5
-_HIDDEN_TOKENS = 64
+_NEARLY = 1.005
+_RESERVED = Denial("budget", 1.0)
 _MOST_MODELS = 1024
-
-
-@dataclass
-class _Model:
-    """What replies have shown about one model in one pool."""
-
-    hides_output: bool = False
-    seen_tokens: int = 0  # in streams whose count matched what could be seen of them
-    refused_cap: int | None = None  # a limit on output that is above its own
-
-    @property
-    def streams_all_output(self) -> bool:
-        """Says whether streams have shown that metering them would see all that is billed."""
-        return self.seen_tokens >= _HIDDEN_TOKENS and not self.hides_output
-
-
-@dataclass
-class _Usage:
-    """What one account's requests tend to use, and what its metered streams are still expected to."""
-
-    output_tokens: float | None = None
-    input_factor: float = 1.0  # by which its prompts pass their upper estimate
-    tries: int = 0
-    expected_usd: float = 0.0
 
 
 @dataclass
@@ -69,7 +44,8 @@ class _Funds:
 
     quote: Quote
     plan: Plan
-    model: _Model
+    route: tuple[str, str]  # its pool and model
+    model: ModelUsage
     accounts: list[str]
     covered_usd: float
     expected_usd: float
@@ -81,9 +57,9 @@ class Budgets:
         self._ledger = ledger
         self._funds: dict[Ticket, _Funds] = {}
         self._timed: dict[Ticket, float] = {}  # tries that pay for a replica's time, each with its step in dollars
-        self._usage = defaultdict[str, _Usage](_Usage)
-        self._models: dict[tuple[str, str], _Model] = {}
-        self.waiting: dict[str, dict[Ticket, None]] = {}  # by account, the oldest first, until they are granted
+        self._usage = defaultdict[str, AccountUsage](AccountUsage)
+        self._models: dict[tuple[str, str], ModelUsage] = {}
+        self.waiting = BudgetQueue()
 
     def reserve(
         self, ticket: Ticket, stop: Stop, assumed_output: int, then: Callable[[Plan | None], None], denied: Denied
@@ -104,11 +80,15 @@ class Budgets:
         if isinstance(plan, int):
             denied(accounts[plan], self._exhausted(accounts[plan], quote.usd(1)))
             return
+        for name in accounts:
+            if self.waiting.blocks(ticket, name, ticket.placed_s):
+                denied(name, _RESERVED)
+                return
         expected_usd = 0.0
         if plan.meter_step:
-            usual_tokens = int(usage.output_tokens or assumed_output)
+            usual_tokens = int(usage.usual_output or assumed_output)
             expected_usd = max(0.0, quote.usd(min(usual_tokens, ask.output_tokens or usual_tokens)) - plan.usd)
-        funds = _Funds(quote, plan, model, accounts, plan.usd, expected_usd)
+        funds = _Funds(quote, plan, (stop.group.name, stop.model), model, accounts, plan.usd, expected_usd)
         self._funds[ticket] = funds
         if ticket.replica_share and accounts[0] == ticket.account:
             self._timed[ticket] = STEP_OF_BUDGET * balances[0].budget_usd
@@ -119,7 +99,13 @@ class Budgets:
             overdraft_usd = OVERDRAFT * balance.budget_usd
             headroom_usd = overdraft_usd + max(_HEADROOM * balance.left_usd, self._usage[name].expected_usd)
             wanted.append((name, self._amount(plan.usd, overdraft_usd, headroom_usd)))
-        self._take(ticket, funds, wanted, partial(then, plan), denied)
+        self._take(ticket, funds, wanted, partial(then, plan), partial(self._plan_denied, denied))
+
+    def _plan_denied(self, denied: Denied, account: str, denial: Denial) -> None:
+        """Passes a denial on. If the account has changed since the plan was made, a new plan may fit."""
+        if denial.limit == "budget" and self._ledger.answers_late:
+            denial = _RESERVED
+        denied(account, denial)
 
     def meter(self, ticket: Ticket, output_tokens: int, denied: Denied) -> None:
         """Reserves a stream's next step, beyond the output that it has written."""
@@ -161,74 +147,70 @@ class Budgets:
         if funds is None or record.tokens_estimated or record.input_tokens is None or record.output_tokens is None:
             return
         ask = ticket.ask
-        usage = self._usage[ticket.account]
-        if ask.output_tokens != 0:
-            tokens = record.output_tokens / ask.choices
-            usage.output_tokens = tokens + (1 - _MEMORY) * ((usage.output_tokens or tokens) - tokens)
-        if ask.most_input_tokens >= _LEAST_TELLING_INPUT and not ask.reads_more:
-            usage.input_factor = max(1.0, record.input_tokens / ask.most_input_tokens, usage.input_factor * 0.9)
-        if seen_tokens and record.output_tokens > _HIDDEN_FACTOR * seen_tokens + _HIDDEN_TOKENS:
-            funds.model.hides_output = True
-        else:
-            funds.model.seen_tokens += min(seen_tokens, record.output_tokens)
+        self._usage[ticket.account].learn(ask, record.input_tokens, record.output_tokens)
+        model = funds.model
+        if record.e2e_ms > record.held_ms:
+            model.note_pace(record.output_tokens / (record.e2e_ms - record.held_ms) * 1000)
+        if seen_tokens and not ask.may_hide_output:
+            model.note_stream(seen_tokens, record.output_tokens)
+        refused_cap = ticket.refused_caps.get(funds.route)
         # After a long prompt, a refused limit says little about other requests.
-        if ticket.refused_cap and record.input_tokens < ticket.refused_cap * OVERDRAFT:
-            funds.model.refused_cap = ticket.refused_cap
-        if funds.model.refused_cap and record.output_tokens > funds.model.refused_cap * ask.choices:
-            funds.model.refused_cap = None
+        if refused_cap and record.input_tokens < refused_cap * OVERDRAFT:
+            model.refused_cap = refused_cap
+        if model.refused_cap and record.output_tokens > model.refused_cap * ask.choices:
+            model.refused_cap = None
 
-    def change_cap(self, ticket: Ticket, *, was_too_low: bool) -> bool:
-        """Notes that a try's limit on output was wrong, and says whether the next try can have a better one.
+    def estimate_unseen(self, ticket: Ticket, record: Record, now_s: float) -> None:
+        """Puts in the record what a whole reply that was given up had probably written, at its model's usual pace."""
+        funds = self._funds.get(ticket)
+        ask = ticket.ask
+        if funds is None or ask.streams or record.input_tokens is None or record.output_tokens:
+            return
+        if record.tokens_estimated and record.error in (Failure.CANCELLED, Failure.TIMEOUT) and ask.output_tokens != 0:
+            most = ask.choices * (funds.plan.output_cap or ask.output_tokens or LONGEST_OUTPUT)
+            written = int(funds.model.tokens_a_second * (now_s - ticket.placed_s))
+            record.output_tokens = min(most, written) or record.output_tokens
 
-        If the backend refused it as above its own, then its own limit already bounds the reply.
-        """
-        plan = self._funds[ticket].plan
-        if not was_too_low:
-            ticket.refused_cap = plan.output_cap
-            return True
-        ticket.least_output = _GROWTH * (plan.output_cap or 0)
-        return plan.is_provisional
+    def note_outgrown(self, ticket: Ticket, record: Record) -> None:
+        """Notes that a reply reached its provisional limit, so that neither it nor the next like it does again."""
+        ticket.has_outgrown_cap = True
+        usage = self._usage[ticket.account]
+        usage.longest_output = max(usage.longest_output or 0.0, 2 * (record.output_tokens or 0) / ticket.ask.choices)
 
-    def wait(self, ticket: Ticket, account: str, most_waiting: int) -> bool:
-        """Lists a request as waiting, if there is room and some reservation may yet give money back."""
-        if ticket.waits_for == account:
-            return self._may_be_refunded(account)
-        self.stop_waiting(ticket)
-        if not self._may_be_refunded(account) or len(self.waiting.get(account, ())) >= most_waiting:
-            return False
-        self.waiting.setdefault(account, {})[ticket] = None
-        ticket.waits_for = account
-        return True
+    def note_cap_refused(self, ticket: Ticket) -> None:
+        """Notes that a backend refused our limit as above its own, which then bounds the reply there."""
+        funds = self._funds[ticket]
+        if funds.plan.output_cap:
+            ticket.refused_caps[funds.route] = funds.plan.output_cap
 
-    def stop_waiting(self, ticket: Ticket) -> None:
-        if ticket.waits_for is not None:
-            del self.waiting[ticket.waits_for][ticket]
-            if not self.waiting[ticket.waits_for]:
-                del self.waiting[ticket.waits_for]
-            ticket.waits_for = None
+    def may_be_refunded(self, account: str) -> bool:
+        """Says whether a request that was denied for what others hold could get its money later."""
+        is_reserved = self._ledger.accounts[account].reserved_usd > 0
+        return is_reserved or self._ledger.answers_late or account in self.waiting.lines
 
-    def _may_be_refunded(self, account: str) -> bool:
-        return self._ledger.accounts[account].reserved_usd > 0 or self._ledger.sees_other_gateways
-
-    def _plan(self, ticket: Ticket, stop: Stop, quote: Quote, model: _Model, balances: list[Balance]) -> Plan | int:
+    def _plan(self, ticket: Ticket, stop: Stop, quote: Quote, model: ModelUsage, balances: list[Balance]) -> Plan | int:
         ask = ticket.ask
         traits = output_traits(stop.group.pool, stop.model)
-        refused_cap = ticket.refused_cap or model.refused_cap
-        model_limits = [limit for limit in (refused_cap, traits.max_output_tokens) if limit]
+        refused_cap = ticket.refused_caps.get((stop.group.name, stop.model)) or model.refused_cap
+        model_limits = [tokens for tokens in (refused_cap, traits.max_output_tokens) if tokens]
         model_longest = min(model_limits, default=LONGEST_OUTPUT)
-        longest = model_longest if ask.output_tokens is None else min([ask.output_tokens, *model_limits])
+        limit = _limit_in(stop.group.pool, ask)
+        longest = model_longest if limit is None else min([limit, *model_limits])
         # A backend may not keep to the request's limit under the name that the client gave it.
         if has_plenty(balances, quote.worst_usd(max(longest, model_longest) if longest else 0)):
             return Plan(quote.worst_usd(longest))
-        is_alone = self.waiting.keys().isdisjoint((ticket.account, stop.group.account))
-        is_alone = is_alone and not any(balance.reserved_usd for balance in balances)
-        least_output = ticket.least_output
-        if least_output is None and not is_alone:
-            least_output = 0
-        is_visible = ask.streams and model.streams_all_output and not traits.hides_reasoning
-        plan = plan_try(quote, balances, longest=longest, is_visible=is_visible, least_output=least_output)
-        if isinstance(plan, Plan) and plan.output_cap in model_limits:
-            return plan._replace(output_cap=None)
+        has_company = any(balance.reserved_usd for balance in balances)
+        has_company |= not self.waiting.lines.keys().isdisjoint((ticket.account, stop.group.account))
+        usage = self._usage[ticket.account]
+        # A whole reply can be asked for again, so once the tenant's lengths are known it leaves room for others.
+        is_predictable = not ask.streams and usage.longest_output is not None
+        long_reply = None
+        if (has_company or is_predictable) and not ticket.has_outgrown_cap:
+            long_reply = usage.long_reply
+        is_visible = ask.streams and model.streams_all_output and not (traits.hides_reasoning or ask.may_hide_output)
+        plan = plan_try(quote, balances, longest=longest, is_visible=is_visible, long_reply=long_reply)
+        if isinstance(plan, Plan) and model_limits and (plan.output_cap or 0) * _NEARLY >= model_longest:
+            return plan._replace(output_cap=None)  # the model's own limit is as good
         return plan
 
     def _extend(self, ticket: Ticket, funds: _Funds, usd: float, accounts: list[str], denied: Denied) -> None:
@@ -289,7 +271,17 @@ class Budgets:
             return denial._replace(lasts=True)
         return Denial("budget", 1.0, lasts=True)
 
-    def _model(self, stop: Stop) -> _Model:
+    def _model(self, stop: Stop) -> ModelUsage:
         if len(self._models) >= _MOST_MODELS:
             self._models.clear()
-        return self._models.setdefault((stop.group.name, stop.model), _Model())
+        return self._models.setdefault((stop.group.name, stop.model), ModelUsage())
+
+
+def _limit_in(pool: Pool, ask: Ask) -> int | None:
+    """Returns a request's limit on output once the pool's `body` and `drop` have changed it."""
+    if ask.output_tokens == 0 or not (pool.body or pool.drop):
+        return ask.output_tokens
+    stated = [tokens for name, tokens in pool.body.items() if name in LIMIT_FIELDS and isinstance(tokens, int)]
+    if stated:
+        return max(stated) if min(stated) > 0 else None
+    return None if any(name in pool.drop for name in LIMIT_FIELDS) else ask.output_tokens

@@ -50,7 +50,6 @@ from trilemma.policy.fairness import FairQueue, Line, Share
 from trilemma.policy.ladder import Relief
 from trilemma.records.record import Failure, Phase, Record
 
-_WOKEN_A_TICK = 8  # of the requests that wait for one budget
 _RETRIES_FIRST = 1000  # added to the priority of a request that was admitted once
 
 
@@ -110,7 +109,7 @@ class Dispatcher:
             elif isinstance(report, Metered):
                 self.budgets.meter(ticket, report.output_tokens, partial(self._end_stream, ticket))
             elif isinstance(report, Recap):
-                self._recap(ticket, report)
+                self._recap(ticket, report.record)
             else:
                 self._fail_over(ticket, report.fault, report.record)
             self._serve_the_queue()
@@ -144,7 +143,7 @@ class Dispatcher:
             record = Record(index=0, start_s=0.0, e2e_ms=round((self._clock() - ask.arrived_s) * 1000, 3))
             record.error, record.error_message = Failure.LOST, "the gateway's worker died"
             record.request_id, record.tenant = ask.ticket, ask.tenant or None
-            if ticket.member:
+            if ticket.held_of_pool:
                 record.input_tokens, record.tokens_estimated = ask.input_tokens, True
             self._finish(Finished(ask.ticket, record, ask.arrived_s, inner=ask.inner))
 
@@ -273,8 +272,6 @@ class Dispatcher:
         member.tickets[ticket], group.by_priority[priority] = None, group.by_priority.get(priority, 0) + 1
         member.breaker.probes += ticket.is_probe
         note_sent(ticket, member)
-        if group not in ticket.lane.home and not ticket.tries:
-            _turn_away(ticket.lane)
         funded = partial(self._take_from_pool, ticket, stop, member)
         self.budgets.reserve(ticket, stop, self.setup.assumed_output, funded, partial(self._unfunded, ticket, group))
 
@@ -289,56 +286,49 @@ class Dispatcher:
     def _unfunded(self, ticket: Ticket, group: Group, account: str, denial: Denial) -> None:
         """Gives the slot back. The request waits for the money, or looks for a pool that can be paid for."""
         self._leave(ticket, Amount())
-        ticket.least_output = ticket.least_output or 0
-        is_reserved = denial.limit == "budget" and not denial.lasts
-        has_other_pools = any(member.group is not group for member in ticket.lane.left())
-        if account == group.account and (has_other_pools or not is_reserved):
+        is_cap = account == group.account and denial.limit == "budget"
+        problem = refusals.CAP_SPENT if is_cap else refusals.denied(denial, ticket.tenant.terms, Amount())
+        has_other_pools = any(member.group is not group and member.is_well for member in ticket.lane.left())
+        if is_cap and denial.lasts:
             self._heed(ticket, group, denial, Amount())
             self._enter(ticket, anew=True)
+        elif denial.lasts or (account == group.account and has_other_pools):
+            ticket.budget_problem = problem
+            ticket.lane = _without(ticket.lane, group.members)
+            self._enter(ticket, anew=True)
         else:
-            ticket.budget_problem = refusals.CAP_SPENT
-            if account == ticket.account:
-                ticket.budget_problem = refusals.denied(denial, ticket.tenant.terms, Amount())
-            if denial.lasts:
-                ticket.lane = _without(ticket.lane, group.members)
-                self._enter(ticket, anew=True)
-            elif not is_reserved or not self.budgets.wait(ticket, account, self.setup.queue_size):
-                self._refuse(ticket, ticket.budget_problem)
+            ticket.budget_problem = problem
+            may_wait = denial.limit == "budget" and self.budgets.may_be_refunded(account)
+            if not (may_wait and self.budgets.waiting.add(ticket, account, self._clock(), self.setup.queue_size)):
+                self._refuse(ticket, problem)
         self._serve_the_queue()
 
     def _wake_for_budgets(self) -> None:
         """Lets the oldest requests that wait for money try again. Their time in the queue begins anew."""
         now_s = self._clock()
-        for waiting in list(self.budgets.waiting.values()):
-            idle = [ticket for ticket in waiting if not ticket.member and ticket not in self.queue]
-            for number, ticket in enumerate(idle):
-                allowed_s = self.setup.bounds.timeout_s / 2
-                if ticket.ask.max_wait_s is not None:
-                    allowed_s = min(allowed_s, ticket.ask.max_wait_s)
-                if now_s - ticket.ask.arrived_s > allowed_s:
-                    self._refuse(ticket, ticket.budget_problem)
-                elif number < _WOKEN_A_TICK:
-                    ticket.deadline_s = now_s + allowed_wait_s(ticket)
-                    ticket.budget_problem = None
-                    self._enter(ticket, anew=True)
+        for ticket in self.budgets.waiting.overdue(now_s, self.setup.bounds.timeout_s / 2):
+            self._refuse(ticket, ticket.budget_problem)
+        for ticket in self.budgets.waiting.wake():
+            ticket.deadline_s = now_s + allowed_wait_s(ticket)
+            ticket.budget_problem = None
+            self._enter(ticket, anew=True)
 
     def _end_stream(self, ticket: Ticket, account: str, denial: Denial) -> None:
         """Has the worker end a stream whose next tokens cannot be paid for. It then reports what was used."""
-        if denial.limit == "budget":
-            problem = refusals.BUDGET_SPENT if account == ticket.account else refusals.CAP_SPENT
-            ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
+        problem = refusals.BUDGET_SPENT if account == ticket.account else refusals.CAP_SPENT
+        if denial.limit != "budget":
+            problem = refusals.denied(denial, ticket.tenant.terms, Amount())
+        ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
 
-    def _recap(self, ticket: Ticket, recap: Recap) -> None:
+    def _recap(self, ticket: Ticket, record: Record | None) -> None:
         """Tries again with a higher limit on output, or with none of ours."""
-        may_try_again = self.budgets.change_cap(ticket, was_too_low=recap.was_too_low)
-        ticket.is_retry = True
-        self._waste_try(ticket, None, recap.record)
-        if may_try_again:
-            self._enter(ticket, anew=True)
-        elif self.ledger.accounts[ticket.account].terms.budgets:
-            self._refuse(ticket, refusals.BUDGET_SPENT)
+        if record is None:
+            self.budgets.note_cap_refused(ticket)
         else:
-            self._refuse(ticket, refusals.CAP_SPENT)
+            self.budgets.note_outgrown(ticket, record)
+        ticket.is_retry = True
+        self._waste_try(ticket, None, record)
+        self._enter(ticket, anew=True)
 
     def _grant(
         self, ticket: Ticket, stop: Stop, member: Member, plan: Plan | None, wanted: Amount, denial: Denial | None
@@ -353,7 +343,10 @@ class Dispatcher:
                 grant.output_cap = plan.output_cap
                 grant.is_provisional = plan.is_provisional
                 grant.meter_step = plan.meter_step
-            self.budgets.stop_waiting(ticket)
+            self.budgets.waiting.remove(ticket)
+            ticket.budget_problem = None
+            if group not in ticket.lane.home and not ticket.tries:
+                _turn_away(ticket.lane)
             grant.is_overflow = group not in ticket.lane.home and ticket.lane.is_home_well
             ticket.worker.tell(grant)
             return
@@ -402,6 +395,7 @@ class Dispatcher:
     def _waste_try(self, ticket: Ticket, error: Failure | None, record: Record | None) -> None:
         """Ends a try whose reply the client will not get, and charges what it used."""
         used = use_of(ticket, record, self.ledger)
+        ticket.wasted_tokens += used.tokens
         if record and record.cost_usd:
             ticket.wasted_usd += record.cost_usd
         self._end_try(ticket, error, used)
@@ -451,6 +445,7 @@ class Dispatcher:
         if (ticket := self.tickets.pop(report.ticket, None)) is None:
             record.phase = Phase.UNROUTED
         elif not ticket.is_over:
+            self.budgets.estimate_unseen(ticket, record, self._clock())
             used = use_of(ticket, record, self.ledger)
             self.budgets.learn(ticket, record, report.seen_tokens)
             if ticket.held_of_pool:
@@ -468,11 +463,13 @@ class Dispatcher:
         ticket.is_over, held, ticket.held = True, ticket.held, None
         if ticket in self.queue:
             self.queue.remove(ticket)
-        self.budgets.stop_waiting(ticket)
+        self.budgets.waiting.remove(ticket)
         self._end_try(ticket, error, used)
         if held:
             requests = held.requests if ticket.tries else 0
-            self.ledger.settle(ticket.account, held, Amount(requests, used.tokens, ticket.owed_usd))
+            self.ledger.settle(
+                ticket.account, held, Amount(requests, used.tokens + ticket.wasted_tokens, ticket.owed_usd)
+            )
 
 
 def _without(lane: Lane, members: list[Member]) -> Lane:

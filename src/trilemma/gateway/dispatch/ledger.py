@@ -33,8 +33,8 @@ class Ledger:
         return 1
 
     @property
-    def sees_other_gateways(self) -> bool:
-        """Says whether what other gateways reserve counts here too."""
+    def answers_late(self) -> bool:
+        """Says whether another store decides, so that an account may have changed when its denial comes."""
         return False
 
     def configure(self, terms: Mapping[str, Terms]) -> None:

@@ -57,6 +57,8 @@ def _back_off(ticket: Ticket, member: Member, fault: Fault, now_s: float) -> Non
 
 def _blame(ticket: Ticket, member: Member, fault: Fault, now_s: float, say: Say, *, is_shared: bool) -> None:
     member.faults += 1
+    if fault.kind is Failure.TIMEOUT and member.served_s > ticket.placed_s:
+        return  # it served others meanwhile, so the trouble is this reply's
     if fault.kind is Failure.TIMEOUT:
         note_backpressure(ticket, member, now_s)
     may_be_the_requests = fault.kind in _OF_A_REQUEST_MAYBE

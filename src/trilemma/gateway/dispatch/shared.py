@@ -91,8 +91,8 @@ class SharedLedger(Ledger):
         return max(self.gateways, self._sharing.gateways) if self._is_alone else 1
 
     @property
-    def sees_other_gateways(self) -> bool:
-        return self.gateways > 1 and not self._is_alone
+    def answers_late(self) -> bool:
+        return not self._is_alone
 
     def take(self, name: str, wanted: Amount, then: Then) -> None:
         account = self.accounts[name]

@@ -41,8 +41,10 @@ class Ticket:
         self.placed_s = self.deadline_s = self.wasted_usd = 0.0
         self.is_retry = False  # it had a slot in its usual pool, and that backend failed
         self.owed_usd = 0.0  # what its tries cost, and its tenant has not yet been charged
-        self.least_output: int | None = None  # the lowest provisional limit that its next try may get
-        self.refused_cap: int | None = None
+        self.wasted_tokens = 0
+        self.has_outgrown_cap = False  # a reply reached its provisional limit
+        self.refused_caps: dict[tuple[str, str], int] = {}  # limits on output that were too high, by pool and model
+        self.is_idle = False  # it waits for money, and not for a slot
         self.waits_for: str | None = None  # the account whose money other requests have reserved
         self.budget_problem: Problem | None = None  # why a budget did not pay for it
         self.pool_wait_s = math.inf  # until a pool that had no quota for it will have

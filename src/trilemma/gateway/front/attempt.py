@@ -71,7 +71,8 @@ class Attempt:
 
     def fail(self, kind: Failure, message: str) -> None:
         """Ends the try with a fault that came with no error document."""
-        self._report(Fault(kind, message))
+        cause = Cause.CLIENT if kind is Failure.REJECTED else Cause.BACKEND  # such as a prompt that Gemini blocked
+        self._report(Fault(kind, message, cause))
 
     def on_response(self, response: Response) -> None:
         owner = self._owner
@@ -118,6 +119,7 @@ class Attempt:
         if out and relay.streams and (reply.characters or self._size > _MOST_HELD_BACK) and self._owner is not None:
             data, self.has_begun = out[0] if len(out) == 1 else b"".join(out), True
             out.clear()
+            self._request = b""
             self._owner.on_output(data)
 
     def _read_close(self, error: NetError | None) -> None:
@@ -148,7 +150,8 @@ class Attempt:
         connection.send(self._request, self)
 
     def _read_head(self, response: Response) -> None:
-        self.status, self.headers, self._request = response.status, response.headers, b""
+        self.status = response.status
+        self.headers = response.headers
         self.relay.reply.read_headers(response.headers)
         if "content-encoding" in response.headers:
             self._inflater = Inflater.for_response(response)
@@ -174,7 +177,7 @@ class Attempt:
 
     def _fail_as_stated(self, backend_kind: Failure, message: str, name: str = "") -> None:
         """Classifies the error in `refusal`. `backend_kind` is its kind if the backend turns out to be at fault."""
-        cause, status = classify(self.status, self.headers, self.refusal, name)
+        cause, status = classify(self.status, self.headers, self.refusal, name, self._request)
         fault = Fault(_KINDS.get(cause, backend_kind), message, cause, status)
         if cause is Cause.BACKPRESSURE:
             if status in (400, 413, 429) or "throttling" in name.lower():

@@ -15,6 +15,11 @@ from trilemma.wire.documents import UNREADABLE, without_half_characters
 DEEPEST, MOST_CONTAINERS, MOST_KEYS, MOST_FIELDS = 64, 100_000, 200_000, 256
 _SMALL = 500_000
 _LONGEST_NAME = 32
+LEAST_THINKING = 1024  # Anthropic refuses a lower budget
+_LEAST_RESPONSES_OUTPUT = 16  # OpenAI refuses a lower limit
+_HIDING_FIELDS = frozenset(
+    ("include_reasoning", "reasoning", "reasoning_effort", "reasoning_format", "stream_reasoning", "thinking")
+) | frozenset(("best_of", "prediction", "use_beam_search"))
 LONGEST_MODEL, MOST_CHOICES, MOST_OUTPUT = 256, 128, 10**7
 PROMPT_FIELDS = {"chat": "messages", "completions": "prompt", "responses": "input"}
 PROMPT_FIELDS |= {"embeddings": "input", "anthropic": "messages"}
@@ -40,6 +45,8 @@ class _Known(msgspec.Struct, gc=False):
     background: bool | None = None
     service_tier: Any = None
     speed: Any = None
+    thinking: Any = None
+    min_tokens: Any = None
     inference_geo: Any = None
 
 
@@ -53,8 +60,9 @@ class Body:
     """Building one raises ProblemError. `input_tokens` is an estimate."""
 
     __slots__ = (
-        *("api", "choices", "fields", "input_tokens", "model", "most_input_tokens", "output_tokens", "reads_more"),
-        *("size", "stream", "surcharges", "wants_usage"),
+        *("api", "choices", "fields", "input_tokens", "least_output_tokens", "may_hide_output", "model"),
+        *("most_input_tokens", "output_tokens", "reads_more", "size", "stream", "surcharges", "thinking_tokens"),
+        "wants_usage",
     )
 
     def __init__(self, api: str, data: bytes, *, streams: bool = False) -> None:
@@ -81,6 +89,13 @@ class Body:
         self.input_tokens = size.tokens.likely
         self.most_input_tokens = size.tokens.most
         self.reads_more = size.reads_more
+        self.may_hide_output = not _HIDING_FIELDS.isdisjoint(self.fields)
+        self.thinking_tokens = _whole(known.thinking.get("budget_tokens")) if isinstance(known.thinking, dict) else 0
+        self.least_output_tokens = max(1, _whole(known.min_tokens))
+        if self.thinking_tokens:
+            self.least_output_tokens = max(self.least_output_tokens, LEAST_THINKING + 1)
+        elif api == "responses":
+            self.least_output_tokens = max(self.least_output_tokens, _LEAST_RESPONSES_OUTPUT)
         self.surcharges = Surcharges(
             tier=_name(known.speed if known.speed == "fast" else known.service_tier),
             region=_name(known.inference_geo),
@@ -172,6 +187,11 @@ def check_nesting(data: bytes) -> None:
             return
     if brackets:
         raise invalid(f"A request may be nested {DEEPEST} deep.")
+
+
+def _whole(value: Any) -> int:
+    """Returns a count that the backend will judge, or 0 if it is none."""
+    return min(value, MOST_OUTPUT) if isinstance(value, int) and value > 0 else 0
 
 
 def _name(value: Any) -> str | None:

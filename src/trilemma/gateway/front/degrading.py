@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from trilemma.gateway.front.bodies import HEEDED_LENGTHS, LENGTH_FIELDS
+from trilemma.gateway.front.bodies import HEEDED_LENGTHS, LEAST_THINKING, LENGTH_FIELDS
 from trilemma.policy.ladder import Relief, Rung
 from trilemma.wire.ask import SYSTEM_ROLES, Fields, plain_text
 
@@ -46,6 +46,13 @@ def cap(fields: Fields, api: str, most: float, length_field: str) -> bool:
     if not heeded:  # a limit under a name that this back end may ignore would be none
         fields[own] = int(min([most, *limits.values()]))
     return not limits or max(limits.values()) > most
+
+
+def fit_thinking(fields: Fields, limit: int) -> None:
+    """Lowers a budget for thinking to half of a lower limit on output, since Anthropic refuses one above that limit."""
+    thinking = plain(fields["thinking"])
+    if thinking["budget_tokens"] >= limit:
+        fields["thinking"] = thinking | {"budget_tokens": max(LEAST_THINKING, limit // 2)}
 
 
 def plain(value: Any) -> Any:

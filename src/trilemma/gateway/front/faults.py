@@ -20,15 +20,20 @@ _WORDS = {
 _ACCOUNT = Problem(
     502, "upstream_auth", "The back end refused the gateway's own key or account.", Failure.AUTH, lasts=True
 )
+_UNSUPPORTED = Problem(
+    404, "not_found", "The back end lacks this model, or something that the request names.", Failure.NOT_FOUND
+)
 
 
 def problem_of(fault: Fault, attempt: Attempt, api: str, *, discreet: bool) -> Problem:
     """Returns the client's error. A `discreet` gateway passes on a backend's words only for a bad request."""
     if fault.cause is Cause.ACCOUNT:
         return _ACCOUNT
-    if fault.cause is Cause.UNSUPPORTED and fault.status == 429:  # its words describe the operator's quota
+    if fault.cause is Cause.UNSUPPORTED and fault.status in (413, 429):  # its words describe the operator's quota
         message = "This request is larger than the back end's rate limit allows."
         return Problem(429, "upstream_rate_limit", message, Failure.QUOTA, lasts=True)
+    if fault.cause is Cause.UNSUPPORTED and fault.status != 501 and discreet:  # its words may name the account
+        return _UNSUPPORTED
     if fault.kind in (Failure.REJECTED, Failure.NOT_FOUND) and fault.cause is not Cause.BACKEND and fault.status != 501:
         return _refusal(fault, attempt, api, discreet=discreet)
     status, code, words = _WORDS.get(fault.kind, _FAILED)

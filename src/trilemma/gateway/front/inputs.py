@@ -32,14 +32,14 @@ _PART_TYPES = {
 _MEDIUM_OF = {part_type: medium for medium, part_types in _PART_TYPES.items() for part_type in part_types}
 _PAYLOAD_FIELDS = (*_MEDIUM_OF, "url", "data", "file_data", "source")
 _MAY_HOLD_MEDIA = re.compile(rb'"type"\s*:\s*"(?:input_[aifv]|image|audio|video|file|document|computer_|item_ref)')
-_READS_MORE_FIELDS = frozenset(("previous_response_id", "conversation", "web_search_options", "mcp_servers"))
+_READS_MORE_FIELDS = ("previous_response_id", "conversation", "web_search_options", "mcp_servers")
 _SERVER_TOOL = re.compile(rb'"type"\s*:\s*"(?:web_|file_search|code_|image_generation|mcp)|"google_?[sS]earch"')
 _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
 
 
 def size_input(data: bytes, fields: dict[str, Any], prompt_field: str) -> InputSize:
     """Sizes the body `data`, whose `fields` are still JSON."""
-    reads_more = not _READS_MORE_FIELDS.isdisjoint(fields)
+    reads_more = any(name in fields and bytes(fields[name]) != b"null" for name in _READS_MORE_FIELDS)
     if "tools" in fields and _SERVER_TOOL.search(fields["tools"]):
         reads_more = True
     if prompt_field not in fields or not _MAY_HOLD_MEDIA.search(fields[prompt_field]):

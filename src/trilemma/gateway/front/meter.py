@@ -16,6 +16,7 @@ _TOO_LARGE = re.compile(
     re.IGNORECASE,
 )
 _ABOUT_LENGTH = re.compile(r"token|length|limit|max", re.IGNORECASE)
+_ENDED_BY_LENGTH = re.compile(rb'"finish_reason"\s*:\s*"length"')
 _TOO_SMALL = re.compile(r"min_tokens|budget_tokens")
 
 
@@ -54,20 +55,15 @@ class Meter:
         return max(reply.usage.output or 0, len(reply.output_times), from_text)
 
 
-def reached_cap(reply: Reply, cap: int) -> bool:
-    """Says whether a reply was ended by this limit on output, and not by a lower one."""
-    is_shortened = (reply.finish_reason or "").lower() in _LENGTH_FINISHES
+def reached_cap(reply: Reply, data: bytes, cap: int) -> bool:
+    """Says whether any choice of a reply, which ends with `data`, was ended by this limit and not by a lower one."""
+    is_shortened = (reply.finish_reason or "").lower() in _LENGTH_FINISHES or _ENDED_BY_LENGTH.search(data) is not None
     return is_shortened and (reply.usage.output is None or reply.usage.output >= cap * _NEARLY)
-
-
-def refuses_cap_as_too_low(message: str) -> bool:
-    """Says whether a backend refused a limit on output as below the request's minimum, or its budget for thinking."""
-    return bool(_TOO_SMALL.search(message))
 
 
 def may_refuse_cap(message: str, cap: int) -> bool:
     """Says whether a backend's refusal may be about this limit being above what the model can write."""
-    if refuses_cap_as_too_low(message):
+    if _TOO_SMALL.search(message):
         return False
     if cap > _LARGE_CAP and (str(cap) in message or _ABOUT_LENGTH.search(message)):
         return True

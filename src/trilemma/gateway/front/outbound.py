@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from trilemma.errors import InputError
 from trilemma.gateway.front.bodies import Body
-from trilemma.gateway.front.degrading import plain
+from trilemma.gateway.front.degrading import cap, plain
 from trilemma.gateway.setup import MODEL_MARK, Access, Backend, Pool
 from trilemma.gateway.translation.adaptation import Adaptation
 from trilemma.gateway.translation.capabilities import Capabilities, capabilities_of
@@ -61,6 +61,7 @@ class Destination:
         passed_on: dict[str, str],
         salt: Fields | None,
         adaptation: Adaptation,
+        output_cap: int | None = None,
     ) -> bytes:
         """Returns the HTTP request, and notes in `adaptation` what had to change. `fields` are the caller's own copy.
 
@@ -74,6 +75,9 @@ class Destination:
                 fields = self._fitted(body, fields, model, capabilities, adaptation)
             if pool.body or pool.drop:
                 fields = self._with_pool_settings(body, fields, adaptation)
+                if output_cap and pool.dialect in ("openai", "anthropic"):  # a budget's limit comes before those
+                    name = "max_completion_tokens" if "max_tokens" in pool.drop else pool.length_field
+                    cap(fields, api, output_cap, name)
             if salt:  # last, so that neither translation nor the pool's `body` can undo it
                 fields |= salt
             data = _encode(fields)

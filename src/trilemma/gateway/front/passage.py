@@ -13,11 +13,11 @@ from trilemma.gateway import messages
 from trilemma.gateway.front.attempt import Attempt
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.context import Context
-from trilemma.gateway.front.degrading import cap, degrade
+from trilemma.gateway.front.degrading import cap, degrade, fit_thinking
 from trilemma.gateway.front.endings import given_up, note_use
 from trilemma.gateway.front.faults import problem_of
 from trilemma.gateway.front.liveness import Liveness, is_kept_alive
-from trilemma.gateway.front.meter import Meter, may_refuse_cap, reached_cap, refuses_cap_as_too_low
+from trilemma.gateway.front.meter import Meter, may_refuse_cap, reached_cap
 from trilemma.gateway.front.outbound import Destination
 from trilemma.gateway.front.relays import Relay, Translated, Verbatim
 from trilemma.gateway.front.request_headers import MAX_WAIT_HEADER, max_wait_s_in, passed_on, trace_of
@@ -51,6 +51,7 @@ from trilemma.wire.refusals import DEGRADED_HEADER, SIMULATED_HEADER
 
 _PACED_FOR_S = 1.0
 _BUDGET_CAP = "budget-cap"
+_UNLIKELY_OUTPUT = 32_000
 _NO_SECOND_TRY = overloaded("no_backend", "The request needed a second try, and no back end could take it.")
 
 
@@ -99,6 +100,10 @@ class Passage:
         ask.most_input_tokens = body.most_input_tokens
         ask.reads_more = body.reads_more
         ask.streams = body.stream
+        ask.has_tools = "tools" in body.fields or "functions" in body.fields
+        ask.may_hide_output = body.may_hide_output
+        ask.least_output_tokens = body.least_output_tokens
+        ask.thinking_tokens = body.thinking_tokens
         ask.surcharges = body.surcharges
         if self._isolated:
             ask.holders = self._isolated.holders
@@ -153,10 +158,10 @@ class Passage:
         """The slot is freed first, or a client's very next request could meet its own limit."""
         assert self._attempt is not None and self._body is not None
         if budget_cap := self._budget_cap:
-            if not reached_cap(self._attempt.relay.reply, budget_cap):
+            if not reached_cap(self._attempt.relay.reply, data, budget_cap):
                 self._applied.remove(_BUDGET_CAP)
-            elif self._grant and self._grant.is_provisional and not self._has_begun:
-                self._recap(Recap(self.ticket, was_too_low=True, record=self._record_of_try(None)))
+            elif self._grant and self._grant.is_provisional and self._may_start_over(self._attempt):
+                self._recap(self._record_of_try(None))
                 return
         if self._isolated and not self._has_begun:
             self._isolated.note_served(monotonic())
@@ -189,9 +194,7 @@ class Passage:
         elif fault.cause is not Cause.CLIENT:
             self._go_elsewhere(fault, problem)
         elif self._budget_cap and may_refuse_cap(fault.message, self._budget_cap):
-            self._recap(Recap(self.ticket, was_too_low=False))
-        elif self._budget_cap and self._grant and refuses_cap_as_too_low(fault.message):
-            self._recap(Recap(self.ticket, was_too_low=True))
+            self._recap(None)
         elif self._grant and self._grant.is_overflow:
             fault.cause = Cause.UNSUPPORTED
             self._go_elsewhere(fault, problem)
@@ -292,6 +295,8 @@ class Passage:
             cap(fields, body.api, self._tenant.max_output, destination.pool.length_field)
         if grant.output_cap and cap(fields, body.api, grant.output_cap, destination.pool.length_field):
             self._applied.append(_BUDGET_CAP)
+            if body.thinking_tokens:
+                fit_thinking(fields, grant.output_cap)
         if grant.rungs:
             short_prompt = context.setup.models.get(body.model, Model()).short_prompt
             self._applied += degrade(fields, body.api, grant.rungs, short_prompt, destination.pool.length_field)
@@ -299,7 +304,9 @@ class Passage:
             self._passed_on["traceparent"] = f"00-{trace.id}-{span_id(self.ticket, self._tries)}-0{trace.sampled:d}"
         try:
             fields = self._fitted(fields, destination.pool, grant.model)
-            request = destination.request(body, fields, grant.model, self._passed_on, salt, self._adaptation)
+            request = destination.request(
+                body, fields, grant.model, self._passed_on, salt, self._adaptation, grant.output_cap
+            )
         except InputError as error:
             fault = Fault(Failure.REJECTED, quote(str(error)), Cause.UNSUPPORTED)
             field = error.field if isinstance(error, UnsupportedError) else None
@@ -314,6 +321,12 @@ class Passage:
         """Returns the budget's limit on this try's output, if that is below the request's own."""
         return self._grant.output_cap if self._grant and _BUDGET_CAP in self._applied else None
 
+    def _may_start_over(self, attempt: Attempt) -> bool:
+        """Says whether the client has had no output, and there is time for a reply twice as long as this one."""
+        now_s = monotonic()
+        ends_s = now_s + 2 * (now_s - attempt.started_s)
+        return not self._has_begun and ends_s < self._arrived_s + self._context.setup.bounds.timeout_s
+
     def _record_of_try(self, fault: Fault | None) -> Record | None:
         """Returns what a try that is not the last has used, or None if it costs nothing."""
         if self._attempt is None or self._body is None:
@@ -322,12 +335,12 @@ class Passage:
         note_use(record, self._attempt, self._arrived_s, fault)
         return None if record.input_tokens is None else record
 
-    def _recap(self, recap: Recap) -> None:
+    def _recap(self, record: Record | None) -> None:
         """Asks for another try, since the budget's limit on output was too low or too high."""
         self._attempt = None
         self._fault = None
         self._problem = _NO_SECOND_TRY
-        self._context.send(recap)
+        self._context.send(Recap(self.ticket, record))
 
     def _relay(self, destination: Destination, body: Body, model: str) -> Relay:
         if destination.translates(body.api) or self._adaptation.rewrites_reply:
@@ -342,7 +355,7 @@ class Passage:
 
     def _go_elsewhere(self, fault: Fault, problem: Problem) -> None:
         """A back end that failed says more than another's not having the model."""
-        if self._problem is None or fault.cause is not Cause.UNSUPPORTED:
+        if self._problem in (None, _NO_SECOND_TRY) or fault.cause is not Cause.UNSUPPORTED:
             self._fault, self._problem = fault, problem
         record = self._record_of_try(fault)
         self._attempt, self._applied = None, []
@@ -354,12 +367,18 @@ class Passage:
             held_ms, served_ms = (attempt.started_s - self._arrived_s) * 1000, (monotonic() - attempt.started_s) * 1000
             headers["server-timing"] = f"admission;dur={held_ms:.3f}, upstream;dur={served_ms:.3f}"
             headers["x-trilemma-pool"] = attempt.destination.pool.name
-            headers[DEGRADED_HEADER] = ",".join(self._applied) or "none"
+            headers[DEGRADED_HEADER] = ",".join(self._applied_so_far(attempt)) or "none"
             if self._adaptation.changed:
                 headers[DROPPED_HEADER] = self._adaptation.header()
             if SIMULATED_HEADER in attempt.headers:
                 headers[SIMULATED_HEADER] = "1"
         return headers
+
+    def _applied_so_far(self, attempt: Attempt) -> list[str]:
+        """Leaves out a budget's limit that a stream is unlikely to reach, since its head goes before that is known."""
+        if (self._budget_cap or 0) >= _UNLIKELY_OUTPUT and not attempt.relay.reply.finish_reason:
+            return [name for name in self._applied if name != _BUDGET_CAP]
+        return self._applied
 
     def _let_go_of_the_body(self) -> None:
         if body := self._body:
