@@ -56,6 +56,9 @@ class ProbeBudget:
         self.step = min(capacity, max(self.step, 2 * gain))
         self._credit = max(1.0, self._credit)
 
+    def spend_credit(self) -> None:
+        self._credit = min(0.0, self._credit)
+
     def grant_probe(self) -> None:
         self._credit = max(1.0, self._credit)
         self._debt = min(_FREE_DEBT, self._debt)

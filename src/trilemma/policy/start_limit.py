@@ -306,8 +306,10 @@ class StartLimit:
             self.probes.note_doubt()
         if spell.was_confirmed and request.sent_s + first_s > request.due_s:
             self.probes.note_miss(1 / len(spell.times_s))
-        if took_a_slot and running_then >= _NEARLY * self._full_at:
+        if not self._is_confirmed and took_a_slot and running_then >= _NEARLY * self._full_at:
             self._is_confirmed = True
+            if running_then == self.capacity:
+                self.probes.spend_credit()
         self.capacity = running_then if self._is_confirmed else max(running_then, math.ceil(_NEARLY * self.capacity))
         self._full_after_ends = self.tracker.ends
         self.probes.step = 1
