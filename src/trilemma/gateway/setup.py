@@ -113,7 +113,7 @@ class LatencyLimits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Tenant(msgspec.Struct, frozen=True, kw_only=True):
-    """`ttft_s`, `e2e_s` and `tpot_s` are the limits of its tightest targets on those."""
+    """`ttft_s` and `e2e_s` are the limits of its tightest targets on those."""
 
     name: str
     models: tuple[str, ...] = (ANY_MODEL,)
@@ -131,7 +131,6 @@ class Tenant(msgspec.Struct, frozen=True, kw_only=True):
     max_wait_s: float | None = None
     ttft_s: float | None = None
     e2e_s: float | None = None
-    tpot_s: float | None = None
     latency_limits: dict[str, LatencyLimits] = msgspec.field(default_factory=lambda: {ANY_MODEL: LatencyLimits()})
 
     def limits_for(self, model: str) -> LatencyLimits:

@@ -123,5 +123,5 @@ def _parse_stored_id(text: str) -> str:
 
 def _limits(targets: Sequence[Target], owner: str | None) -> dict[str, Any]:
     own = [target for target in targets if target.segment == owner and target.scope is None]
-    limits = {f"{metric}_s": [t.limit / 1000 for t in own if t.metric == metric] for metric in ("ttft", "e2e", "tpot")}
+    limits = {f"{metric}_s": [t.limit / 1000 for t in own if t.metric == metric] for metric in ("ttft", "e2e")}
     return {name: min(found) for name, found in limits.items() if found}
