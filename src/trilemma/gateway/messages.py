@@ -52,6 +52,17 @@ class Surcharges(msgspec.Struct, array_like=True, frozen=True, gc=False):
     long_cache: bool = False
 
 
+class Needs(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What a budget must know of a request beyond its likely input and its limit on output."""
+
+    most_input_tokens: int = 0  # an upper estimate
+    reads_more: bool = False  # the backend may read input that is not in the body
+    has_tools: bool = False
+    may_hide_output: bool = False  # it has a setting with which output is billed and not streamed
+    least_output_tokens: int = 1  # a lower limit on its output would be refused
+    thinking_tokens: int = 0  # its budget for thinking
+
+
 class Ask(_Message):
     """`input_tokens` is an estimate. `prefixes` name the prompt's openings, the shortest first."""
 
@@ -68,13 +79,8 @@ class Ask(_Message):
     trace: Trace | None = None
     inner: Inner | None = None
     holders: tuple[str, ...] = ()  # if any, only these backends hold the stored things that it names
-    most_input_tokens: int = 0  # an upper estimate
-    reads_more: bool = False  # the backend may read input that is not in the body
     streams: bool = False
-    has_tools: bool = False
-    may_hide_output: bool = False  # it has a setting with which output is billed and not streamed
-    least_output_tokens: int = 1  # a lower limit on its output would be refused
-    thinking_tokens: int = 0  # its budget for thinking
+    needs: Needs = Needs()
     surcharges: Surcharges = Surcharges()
 
 

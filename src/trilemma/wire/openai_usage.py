@@ -44,6 +44,7 @@ class _Usage(msgspec.Struct, gc=False):
     output_tokens_details: _Details | None = None
 
 
+_PLAIN_FIELDS = frozenset(("prompt_tokens", "completion_tokens", "total_tokens"))
 _NO_DETAILS = _Details()
 _NO_WRITES = _Writes()
 
@@ -51,6 +52,11 @@ _NO_WRITES = _Writes()
 def update_usage(usage: Usage, fields: dict[str, Any]) -> None:
     """Takes in a reply's counts. Streamed counts are running totals, so the latest of each field stands."""
     reported = converted(fields, _Usage)
+    if fields.keys() <= _PLAIN_FIELDS and reported.prompt_tokens and reported.completion_tokens:
+        usage.input = reported.prompt_tokens
+        usage.output = reported.completion_tokens
+        usage.unexplained = max(0, (reported.total_tokens or 0) - usage.input - usage.output)
+        return
     input_details = reported.prompt_tokens_details or reported.input_tokens_details or _NO_DETAILS
     output_details = reported.completion_tokens_details or reported.output_tokens_details or _NO_DETAILS
     input_tokens = reported.prompt_tokens or reported.input_tokens or 0

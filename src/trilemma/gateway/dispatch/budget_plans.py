@@ -50,7 +50,7 @@ class Quote(NamedTuple):
 
     def worst_usd(self, output_tokens: int) -> float:
         """Also allows for what the backend may read beyond the body."""
-        if not self.ask.reads_more:
+        if not self.ask.needs.reads_more:
             return self.usd(output_tokens)
         tools_usd = _UNSEEN_TOOL_CALLS * self.prices.tool_call_ceiling()
         return self._price(self.most_input_tokens + _UNSEEN_INPUT, output_tokens) + tools_usd
@@ -107,14 +107,14 @@ def plan_try(
     affordable = longest
     for number, balance in enumerate(balances):
         affordable = quote.affordable(balance, affordable)
-        if affordable < min(quote.ask.least_output_tokens, longest):
+        if affordable < min(quote.ask.needs.least_output_tokens, longest):
             return number
     if is_visible:
         step_usd = STEP_OF_BUDGET * min(balance.budget_usd for balance in balances)
         step = max(_LEAST_STEP, quote.output_for(step_usd, _LARGEST_STEP) * quote.ask.choices)
         cap = affordable if affordable < longest else None
         first_tokens = min(affordable, max(1, step // quote.ask.choices))
-        if quote.ask.has_tools:
+        if quote.ask.needs.has_tools:
             first_tokens = min(affordable, _UNSEEN_CALL_TOKENS)
         first_usd = _reserved_usd(quote, first_tokens, balances)
         return Plan(first_usd, cap, meter_step=step, most_output=affordable if cap or quote.ask.output_tokens else None)
@@ -128,7 +128,7 @@ def _provisional_output(quote: Quote, balances: list[Balance], affordable: int, 
     """Returns a share of what is free, or all that is affordable if a wasted try would use up much of the rest."""
     ask = quote.ask
     least = _LEAST_STREAMED_OUTPUT if ask.streams else max(_LEAST_WHOLE_OUTPUT, long_reply)
-    least = max(least + ask.thinking_tokens, ask.least_output_tokens)
+    least = max(least + ask.needs.thinking_tokens, ask.needs.least_output_tokens)
     if not ask.streams and quote.usd(least) > _MOST_WASTED * min(balance.left_usd for balance in balances):
         return affordable
     free_usd = min(balance.left_usd - balance.reserved_usd for balance in balances)

@@ -72,7 +72,7 @@ class Budgets:
             return
         ask = ticket.ask
         usage = self._usage[ticket.account]
-        most_input_tokens = int(max(ask.input_tokens, ask.most_input_tokens) * usage.input_factor)
+        most_input_tokens = int(max(ask.input_tokens, ask.needs.most_input_tokens) * usage.input_factor)
         quote = Quote(prices, ask, most_input_tokens, asked_tier(ticket, stop.group.pool))
         model = self._model(stop)
         balances = [self._balance(name) for name in accounts]
@@ -151,7 +151,7 @@ class Budgets:
         model = funds.model
         if record.e2e_ms > record.held_ms:
             model.note_pace(record.output_tokens / (record.e2e_ms - record.held_ms) * 1000)
-        if seen_tokens and not ask.may_hide_output:
+        if seen_tokens and not ask.needs.may_hide_output:
             model.note_stream(seen_tokens, record.output_tokens)
         refused_cap = ticket.refused_caps.get(funds.route)
         # After a long prompt, a refused limit says little about other requests.
@@ -207,7 +207,9 @@ class Budgets:
         long_reply = None
         if (has_company or is_predictable) and not ticket.has_outgrown_cap:
             long_reply = usage.long_reply
-        is_visible = ask.streams and model.streams_all_output and not (traits.hides_reasoning or ask.may_hide_output)
+        is_visible = (
+            ask.streams and model.streams_all_output and not (traits.hides_reasoning or ask.needs.may_hide_output)
+        )
         plan = plan_try(quote, balances, longest=longest, is_visible=is_visible, long_reply=long_reply)
         if isinstance(plan, Plan) and model_limits and (plan.output_cap or 0) * _NEARLY >= model_longest:
             return plan._replace(output_cap=None)  # the model's own limit is as good

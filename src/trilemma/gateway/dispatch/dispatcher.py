@@ -272,6 +272,9 @@ class Dispatcher:
         member.tickets[ticket], group.by_priority[priority] = None, group.by_priority.get(priority, 0) + 1
         member.breaker.probes += ticket.is_probe
         note_sent(ticket, member)
+        if not (ticket.tenant.terms.budgets or group.pool.terms.budgets):
+            self._take_from_pool(ticket, stop, member, None)
+            return
         funded = partial(self._take_from_pool, ticket, stop, member)
         self.budgets.reserve(ticket, stop, self.setup.assumed_output, funded, partial(self._unfunded, ticket, group))
 

@@ -60,6 +60,6 @@ class AccountUsage:
             self.usual_output = tokens + (1 - _MEMORY) * ((self.usual_output or tokens) - tokens)
             self.longest_output = max(tokens, (self.longest_output or 0.0) * (1 - _MEMORY / 10))
         self.input_factor = max(1.0, self.input_factor * (1 - _MEMORY))
-        if ask.most_input_tokens >= _LEAST_TELLING_INPUT and not ask.reads_more:
-            factor = min(_LARGEST_INPUT_FACTOR, input_tokens / ask.most_input_tokens)
+        if ask.needs.most_input_tokens >= _LEAST_TELLING_INPUT and not ask.needs.reads_more:
+            factor = min(_LARGEST_INPUT_FACTOR, input_tokens / ask.needs.most_input_tokens)
             self.input_factor = max(self.input_factor, factor)

@@ -8,12 +8,16 @@ import msgspec
 from msgspec import Raw
 
 from trilemma.gateway.front.inputs import size_input
-from trilemma.gateway.messages import Surcharges
+from trilemma.gateway.messages import Needs, Surcharges
 from trilemma.gateway.problems import invalid
 from trilemma.wire.documents import UNREADABLE, without_half_characters
 
 DEEPEST, MOST_CONTAINERS, MOST_KEYS, MOST_FIELDS = 64, 100_000, 200_000, 256
 _SMALL = 500_000
+_SHORT = 2000
+_BYTES_A_TOKEN = 4
+_NO_NEEDS = Needs()
+_NO_SURCHARGES = Surcharges()
 _LONGEST_NAME = 32
 LEAST_THINKING = 1024  # Anthropic refuses a lower budget
 _LEAST_RESPONSES_OUTPUT = 16  # OpenAI refuses a lower limit
@@ -60,13 +64,15 @@ class Body:
     """Building one raises ProblemError. `input_tokens` is an estimate."""
 
     __slots__ = (
-        *("api", "choices", "fields", "input_tokens", "least_output_tokens", "may_hide_output", "model"),
-        *("most_input_tokens", "output_tokens", "reads_more", "size", "stream", "surcharges", "thinking_tokens"),
-        "wants_usage",
+        *("api", "choices", "fields", "input_tokens", "model", "needs", "output_tokens", "size", "stream"),
+        *("surcharges", "wants_usage"),
     )
 
-    def __init__(self, api: str, data: bytes, *, streams: bool = False) -> None:
-        """`streams` is the default for a request that does not say."""
+    def __init__(self, api: str, data: bytes, *, streams: bool = False, is_limited: bool = True) -> None:
+        """`streams` is the default for a request that does not say.
+
+        A short request is sized with care only if it `is_limited` in tokens or money, since that takes time.
+        """
         check_nesting(data)
         data = without_half_characters(data)
         try:
@@ -85,23 +91,11 @@ class Body:
         self.choices = max(self._counts(_CHOICE_FIELDS, 1, MOST_CHOICES), default=1)
         if api == "completions":
             self.choices *= _prompts_in(self.fields["prompt"])
-        size = size_input(data, self.fields, PROMPT_FIELDS[api])
-        self.input_tokens = size.tokens.likely
-        self.most_input_tokens = size.tokens.most
-        self.reads_more = size.reads_more
-        self.may_hide_output = not _HIDING_FIELDS.isdisjoint(self.fields)
-        self.thinking_tokens = _whole(known.thinking.get("budget_tokens")) if isinstance(known.thinking, dict) else 0
-        self.least_output_tokens = max(1, _whole(known.min_tokens))
-        if self.thinking_tokens:
-            self.least_output_tokens = max(self.least_output_tokens, LEAST_THINKING + 1)
-        elif api == "responses":
-            self.least_output_tokens = max(self.least_output_tokens, _LEAST_RESPONSES_OUTPUT)
-        self.surcharges = Surcharges(
-            tier=_name(known.speed if known.speed == "fast" else known.service_tier),
-            region=_name(known.inference_geo),
-            media=size.has_media or "modalities" in self.fields,
-            long_cache=b'"ttl"' in data,
-        )
+        self.input_tokens = len(data) // _BYTES_A_TOKEN
+        self.needs = _NO_NEEDS
+        self.surcharges = _NO_SURCHARGES
+        if is_limited or len(data) > _SHORT or known.service_tier or known.speed:
+            self._size_up(data, known)
         if self.stream and known.stream is None:
             self.fields["stream"] = Raw(b"true")
 
@@ -133,6 +127,31 @@ class Body:
             raise invalid("messages must be a list of one message or more.", prompt)
         if known.background and self.api == "responses":
             raise invalid("A response in the background cannot be metered, so the gateway takes none.", "background")
+
+    def _size_up(self, data: bytes, known: _Known) -> None:
+        """Estimates the input, and finds the settings that bear on the request's cost."""
+        size = size_input(data, self.fields, PROMPT_FIELDS[self.api])
+        thinking_tokens = _whole(known.thinking.get("budget_tokens")) if isinstance(known.thinking, dict) else 0
+        least_output_tokens = 1
+        if thinking_tokens:
+            least_output_tokens = LEAST_THINKING + 1
+        elif self.api == "responses":
+            least_output_tokens = _LEAST_RESPONSES_OUTPUT
+        self.input_tokens = size.tokens.likely
+        self.needs = Needs(
+            most_input_tokens=size.tokens.most,
+            reads_more=size.reads_more,
+            has_tools="tools" in self.fields or "functions" in self.fields,
+            may_hide_output=not _HIDING_FIELDS.isdisjoint(self.fields),
+            least_output_tokens=max(least_output_tokens, _whole(known.min_tokens)),
+            thinking_tokens=thinking_tokens,
+        )
+        self.surcharges = Surcharges(
+            tier=_name(known.speed if known.speed == "fast" else known.service_tier),
+            region=_name(known.inference_geo),
+            media=size.has_media or "modalities" in self.fields,
+            long_cache=b'"ttl"' in data,
+        )
 
     def _output_limit(self) -> int | None:
         """Returns the limit on output that every backend would keep to.

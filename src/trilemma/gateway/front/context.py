@@ -39,6 +39,8 @@ class Context:
         self.setup, before, self.destinations = setup, self.destinations, {}
         self._anyone, self._accepted = setup.tenants.get(NOBODY), dict[str | None, Tenant]()
         self.isolation = Isolation(setup, self._renewal.secret, self._say, self.recent_ids)
+        all_terms = [tenant.terms for tenant in setup.tenants.values()] + [pool.terms for pool in setup.pools]
+        self.limits_tokens = any(terms.tokens or terms.budgets for terms in all_terms)
         self.wants_prefixes = any(pool.balancer is Balancer.PREFIX_AFFINITY for pool in setup.pools)
         for pool, backend in ((own, backend) for own in setup.pools for backend in own.backends):
             known = before.get(backend.name)

@@ -82,7 +82,7 @@ class Passage:
         context, tenant = self._context, self._tenant
         context.passages[self.ticket] = self
         try:
-            body, max_wait_s = Body(api, data, streams=streams), None
+            body, max_wait_s = Body(api, data, streams=streams, is_limited=context.limits_tokens), None
             if MAX_WAIT_HEADER in headers:
                 max_wait_s = max_wait_s_in(headers[MAX_WAIT_HEADER])
             self._check(body)
@@ -97,13 +97,8 @@ class Passage:
             output_tokens = min(output_tokens or tenant.max_output, tenant.max_output)
         ask = Ask(self.ticket, tenant.name, api, body.model, self._arrived_s, body.input_tokens, output_tokens)
         ask.choices, ask.max_wait_s = body.choices, max_wait_s
-        ask.most_input_tokens = body.most_input_tokens
-        ask.reads_more = body.reads_more
         ask.streams = body.stream
-        ask.has_tools = "tools" in body.fields or "functions" in body.fields
-        ask.may_hide_output = body.may_hide_output
-        ask.least_output_tokens = body.least_output_tokens
-        ask.thinking_tokens = body.thinking_tokens
+        ask.needs = body.needs
         ask.surcharges = body.surcharges
         if self._isolated:
             ask.holders = self._isolated.holders
@@ -295,7 +290,7 @@ class Passage:
             cap(fields, body.api, self._tenant.max_output, destination.pool.length_field)
         if grant.output_cap and cap(fields, body.api, grant.output_cap, destination.pool.length_field):
             self._applied.append(_BUDGET_CAP)
-            if body.thinking_tokens:
+            if body.needs.thinking_tokens:
                 fit_thinking(fields, grant.output_cap)
         if grant.rungs:
             short_prompt = context.setup.models.get(body.model, Model()).short_prompt
@@ -376,7 +371,7 @@ class Passage:
 
     def _applied_so_far(self, attempt: Attempt) -> list[str]:
         """Leaves out a budget's limit that a stream is unlikely to reach, since its head goes before that is known."""
-        if (self._budget_cap or 0) >= _UNLIKELY_OUTPUT and not attempt.relay.reply.finish_reason:
+        if self._applied and (self._budget_cap or 0) >= _UNLIKELY_OUTPUT and not attempt.relay.reply.finish_reason:
             return [name for name in self._applied if name != _BUDGET_CAP]
         return self._applied
 
