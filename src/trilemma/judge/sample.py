@@ -208,7 +208,8 @@ class Sample:
 
     def longest_seen(self, metric: str) -> float:
         """Among measured requests that did not succeed, counting a wait that was still going on at a timeout."""
-        table, rows = self.table, self.in_window & ~self.succeeded & ~self.excused
+        table = self.table
+        rows = self.in_window & ~self.succeeded & ~self.excused
         seen, waited = self.per_request(metric), table["e2e_ms"]
         if metric == "itl":
             waited = waited - table["ttft_ms"] - table["gap_sum_ms"]

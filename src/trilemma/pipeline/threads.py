@@ -37,7 +37,8 @@ class Pool:
     """Work that is cancelled before it starts is never done."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._threads = size, ThreadPoolExecutor(size, initializer=_lower_priority)
+        self._size = size
+        self._threads = ThreadPoolExecutor(size, initializer=_lower_priority)
         self._open, self.usual_s = set[Future[Any]](), 0.0
         self._announced = 0
 

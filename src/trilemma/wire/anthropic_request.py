@@ -37,7 +37,9 @@ def _mark_prefix(blocks: list[Fields], length: int) -> None:
     """This API caches only up to a marked block."""
     text = blocks[0]["text"]
     marked = {"type": "text", "text": text[:length], "cache_control": {"type": "ephemeral"}}
-    blocks[:1] = [marked, *[blocks[0] | {"text": text[length:]}] * bool(text[length:].strip())]
+    if text[length:].strip():
+        blocks.insert(1, blocks[0] | {"text": text[length:]})
+    blocks[0] = marked
 
 
 def _tool(tool: Any) -> Any:

@@ -167,7 +167,8 @@ class Dispatcher:
                     tuple(r for r in rungs if ask.inner.purpose == ANSWER or r.relief is Relief.SHED),
                 )
             ticket.is_smaller = bool(has_smaller) and self._draw() < dict(rungs).get(Relief.SMALLER_MODEL, 0)
-            ticket.rungs, ticket.lane = rungs, self._lanes.of(tenant, ask, smaller=ticket.is_smaller)
+            ticket.rungs = rungs
+            ticket.lane = self._lanes.of(tenant, ask, smaller=ticket.is_smaller)
         if ask.holders and not self._lanes.pin(ticket):
             self._refuse(ticket, refusals.HOLDER_OUT_OF_REACH)
             return
@@ -202,7 +203,9 @@ class Dispatcher:
         if is_spare:  # which is no pressure, and no demand
             self._refuse(ticket, refusals.SHED)
             return
-        lane, is_retry, waited_s = ticket.lane, ticket.is_retry, ask.inner.waited_s if ask.inner else 0.0
+        lane = ticket.lane
+        is_retry = ticket.is_retry
+        waited_s = ask.inner.waited_s if ask.inner else 0.0
         ticket.deadline_s = ticket.deadline_s or ask.arrived_s + max(0.0, allowed_wait_s(ticket) - waited_s)
         line = Line(ticket.tenant.priority + _RETRIES_FIRST * is_retry, ticket.share, lane)
         serving, reopens_s = lane.serving(now_s), lane.reopens_s(now_s)

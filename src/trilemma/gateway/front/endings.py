@@ -25,6 +25,7 @@ def note_use(record: Record, attempt: Attempt, arrived_s: float, fault: Fault | 
         note_reply(record, reply, int(arrived_s * 1e9))
         record.finish_reason = reply.finish_reason and quote(reply.finish_reason, attempt.destination.secrets)
     elif attempt.sent_s is not None and not attempt.status:
-        record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
+        record.input_tokens = record.asked_input_tokens
+        record.tokens_estimated = True
     if record.input_tokens is not None:
         record.asked_input_tokens = None  # it was only our estimate

@@ -12,6 +12,8 @@ from trilemma.wire.documents import is_json
 
 _FAILED = (502, "upstream_error", "The back end failed")
 _WORDS = {
+    Failure.QUOTA: (429, "upstream_rate_limit", "The back end is over its rate limit"),
+    Failure.SHED: (503, "upstream_overloaded", "The back end has no room for this request"),
     Failure.TIMEOUT: (504, "upstream_timeout", "The back end did not answer in time"),
     Failure.CONNECT: (502, "upstream_unreachable", "The back end cannot be reached"),
     Failure.TOO_LARGE: (502, "reply_too_large", "The back end's reply is too large"),
@@ -37,11 +39,7 @@ def problem_of(fault: Fault, attempt: Attempt, api: str, *, discreet: bool) -> P
     if fault.kind in (Failure.REJECTED, Failure.NOT_FOUND) and fault.cause is not Cause.BACKEND and fault.status != 501:
         return _refusal(fault, attempt, api, discreet=discreet)
     status, code, words = _WORDS.get(fault.kind, _FAILED)
-    if fault.kind is Failure.QUOTA:
-        status, code, words = 429, "upstream_rate_limit", "The back end is over its rate limit"
-    elif fault.cause is Cause.BACKPRESSURE:
-        status, code, words = 503, "upstream_overloaded", "The back end has no room for this request"
-    elif fault.status == 503:
+    if fault.status == 503:
         status = 503
     detail = f" ({fault.kind})." if discreet else f": {fault.message}"
     retry_after_s = None
