@@ -84,6 +84,7 @@ def test_a_torn_last_line_is_forgiven_and_other_damage_is_not():
     for damaged, words in (
         (whole.replace(b"2.5", b"x.5"), "line 2, is damaged"),
         (whole.replace(b"2.5", b"-25"), "negative"),
+        (whole.replace(b'"period":"', b'"period":"1/'), "period"),
         (b"", "empty"),
         (whole.replace(b'version":2', b'version":3'), "upgrade"),
     ):

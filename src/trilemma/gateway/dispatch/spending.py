@@ -6,6 +6,7 @@ a gateway that starts from a copied or restored file never writes to another gat
 """
 
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
 
@@ -20,7 +21,7 @@ class Counter(msgspec.Struct, eq=False, gc=False):
     """What one run charged to one account in one day or month. `shared_usd` is how much of it Valkey has confirmed."""
 
     account: str
-    period: str
+    period: Annotated[str, msgspec.Meta(pattern=r"^\d{4}-\d{2}(-\d{2})?$")]  # checked in a file that was edited
     run: str
     spent_usd: float = 0.0
     shared_usd: float = 0.0
