@@ -132,7 +132,7 @@ def test_it_goes_on_after_an_interruption(cli, how):
         stage["concurrency"] for stage in resumed.at("stages") if stage["kind"] == "saturation" and stage["complete"]
     ]
     assert done[:2] == [1, 4]
-    assert len(set(done)) == len(done)
+    assert done.count(1) == 1  # a later stage may repeat one whose figure was rough, but the climb does not start over
 
 
 @pytest.mark.slow
