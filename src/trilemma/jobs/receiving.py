@@ -11,10 +11,10 @@ from trilemma.errors import InputError
 from trilemma.explain import otlp
 from trilemma.explain.attributes import KNOWN
 from trilemma.explain.documents import spans_in
-from trilemma.net.hosting import listen, serving
+from trilemma.net.listener import listen
 from trilemma.net.response import Inflater
 from trilemma.net.route import NetError
-from trilemma.net.server import LARGEST_REQUEST, Call
+from trilemma.net.server import DEFAULT_MAX_BODY, HttpRequest, serve_in_thread
 from trilemma.records.manifest import Manifest, Notice
 from trilemma.records.tracing import SPANS
 from trilemma.units import counted
@@ -51,7 +51,7 @@ class Receiver:
             file = (folder / SPANS).open("ab", buffering=0)
         except OSError as error:
             raise InputError(f"cannot write {folder / SPANS}: {error.strerror}") from None
-        with file, serving(self._listener, lambda call: self._take(call, file)):
+        with file, serve_in_thread(self._listener, lambda call: self._take(call, file)):
             yield
         if self._refusals:
             said = f"{counted(len(self._refusals), 'batch')} of spans could not be kept: {self._refusals[0]}."
@@ -59,10 +59,10 @@ class Receiver:
         elif not self._count:
             manifest.notices.append(Notice("spans_missing", _no_span_advice(self.url, manifest)))
 
-    def _take(self, call: Call, file: IO[bytes]) -> None:
+    def _take(self, call: HttpRequest, file: IO[bytes]) -> None:
         """A server sends its metrics and logs to the same address, and those are dropped without a fuss."""
         if call.method != "POST" or not call.path.endswith(("/v1/traces", "/v1/metrics", "/v1/logs")):
-            call.answer(404, _TEXT, b"POST spans to /v1/traces")
+            call.respond(404, _TEXT, b"POST spans to /v1/traces")
             return
         is_json = "json" in call.headers.get("content-type", "")
         try:
@@ -70,17 +70,17 @@ class Receiver:
                 self._keep(call, file, is_json=is_json)
         except (ValueError, OverflowError, RecursionError, NetError, OSError) as error:
             self._refusals.append(str(error)[:200])
-            call.answer(400, _TEXT, self._refusals[-1].encode(errors="replace"))
+            call.respond(400, _TEXT, self._refusals[-1].encode(errors="replace"))
         else:
-            call.answer(
+            call.respond(
                 200, {"content-type": "application/json" if is_json else "application/x-protobuf"}, b"{}" * is_json
             )
 
-    def _keep(self, call: Call, file: IO[bytes], *, is_json: bool) -> None:
+    def _keep(self, call: HttpRequest, file: IO[bytes], *, is_json: bool) -> None:
         body = call.body
         packed = call.headers.get("content-encoding") in ("gzip", "deflate")
-        if packed and len(body := Inflater().inflate(body, LARGEST_REQUEST)) > LARGEST_REQUEST:
-            raise ValueError(f"it unpacks to over {LARGEST_REQUEST // 10**6} MB")
+        if packed and len(body := Inflater().inflate(body, DEFAULT_MAX_BODY)) > DEFAULT_MAX_BODY:
+            raise ValueError(f"it unpacks to over {DEFAULT_MAX_BODY // 10**6} MB")
         spans = [own for some in (spans_in if is_json else otlp.from_protobuf)(body, KNOWN) for own in some]
         file.write(b"".join(otlp.as_json(list(own)) for _, own in itertools.groupby(spans, lambda span: span.service)))
         self._count += len(spans)

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from trilemma.net.server import Call
+from trilemma.net.server import HttpRequest
 from trilemma.policy.admission import Admission, Queue
 from trilemma.policy.autoscaling import Autoscaler, Scaling
 from trilemma.policy.balancing import Balancer, Chooser
@@ -47,27 +47,27 @@ class Cluster:
         self._ready, self._starting = [self._replica() for _ in range(terms.replicas)], list[_Replica]()
         self._front, self._chooser = self._replica().service, Chooser(terms.balancer, self._ready)
         self._scaler = Autoscaler(terms.scaling, terms.replicas, 0.0, terms.midnight_s)
-        self._meter, self._queue = LagMeter(self._scaler), Queue[Call](terms.admission)
-        self._waiting, self._in_flight, self._arrived = set[Call](), 0, 0
+        self._meter, self._queue = LagMeter(self._scaler), Queue[HttpRequest](terms.admission)
+        self._waiting, self._in_flight, self._arrived = set[HttpRequest](), 0, 0
 
     @property
     def starts(self) -> list[Start]:
         """Of replicas that came up, or would have."""
         return self._meter.starts
 
-    def handle(self, call: Call) -> None:
+    def handle(self, call: HttpRequest) -> None:
         if call.method != "POST":
             self._front.handle(call)
             return
         if self._origin == math.inf:
-            self._origin = call.arrived - self._terms.first_due_s
+            self._origin = call.received_s - self._terms.first_due_s
             for second in range(due := math.ceil(self._terms.first_due_s)):
                 self._look(second)
             self._plan_tick(due)
         self._arrived += 1
         if self._queue.length or not self._place(call):
             self._waiting.add(call)
-            call.on_left = partial(self._leave, call)
+            call.on_disconnect = partial(self._leave, call)
             if refused := self._queue.offer(call, 0, self._now_s):
                 self._shed(refused)
             if self._terms.admission.wait_s < math.inf:
@@ -86,13 +86,13 @@ class Cluster:
         self._made += 1
         return _Replica(self, self._terms.fitted, self._made)
 
-    def _place(self, call: Call) -> bool:
+    def _place(self, call: HttpRequest) -> bool:
         place = self._chooser.choose([own.load for own in self._ready], self._terms.slots or math.inf)
         if place is None:
             return False
         self._ready[place].load += 1
         self._in_flight += 1
-        call.arrived = time.monotonic()  # or its engine would start on it in the past
+        call.received_s = time.monotonic()  # or its engine would start on it in the past
         self._ready[place].service.handle(call)
         return True
 
@@ -100,7 +100,7 @@ class Cluster:
         while self._queue.length and self._place(call := self._queue.first()):
             self._leave(call)
 
-    def _leave(self, call: Call) -> None:
+    def _leave(self, call: HttpRequest) -> None:
         if call in self._waiting:
             self._waiting.remove(call)
             self._queue.remove(call, 0)
@@ -109,9 +109,9 @@ class Cluster:
         for call in self._queue.overdue(self._now_s):
             self._shed(call)
 
-    def _shed(self, call: Call) -> None:
+    def _shed(self, call: HttpRequest) -> None:
         self._waiting.remove(call)
-        call.answer(503, JSON, dialect.error("shed: no room", "overloaded_error"))
+        call.respond(503, JSON, dialect.error("shed: no room", "overloaded_error"))
 
     def _plan_tick(self, second: int) -> None:
         asyncio.get_running_loop().call_later(second - self._now_s, self._tick, second)

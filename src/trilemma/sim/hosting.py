@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.net.hosting import listen, serving
+from trilemma.net.listener import listen
+from trilemma.net.server import serve_in_thread
 from trilemma.sim.faults import Faults
 from trilemma.sim.service import Served, Service
 from trilemma.twin.model import Twin
@@ -28,7 +29,9 @@ def simulator(
     """Gives its URL. It answers from that moment on."""
     with (
         _log_to(log) as write,
-        serving(listen(host, port, "--host or --port"), Service(twin, server or Server(), faults, write).handle) as url,
+        serve_in_thread(
+            listen(host, port, "--host or --port"), Service(twin, server or Server(), faults, write).handle
+        ) as url,
     ):
         yield url
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
-from trilemma.net.server import Call
+from trilemma.net.server import HttpRequest
 from trilemma.sim import dialect
 from trilemma.sim.dialect import Ask
 from trilemma.sim.faults import Faults, Outcome
@@ -21,7 +21,6 @@ from trilemma.twin.stored import Server
 from trilemma.wire.refusals import SIMULATED_HEADER
 
 JSON = {"content-type": "application/json", SIMULATED_HEADER: "1"}
-_EVENTS = JSON | {"content-type": "text/event-stream", "cache-control": "no-cache"}
 _LIMITS = {"retry-after": "1", "x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "1s"}
 _ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}
 _CATCH_UP_S = 0.005  # a later step is not made up for, or tokens would come in a burst that no engine makes
@@ -44,7 +43,7 @@ class Served(msgspec.Struct, kw_only=True):
 @dataclass(eq=False)
 class _Job:
     number: int
-    call: Call
+    call: HttpRequest
     ask: Ask
     fate: Outcome
     sequence: Sequence
@@ -63,48 +62,46 @@ class Service:
         self._alarm: asyncio.TimerHandle | None = None
         self._latest_ms = 0.0
 
-    def handle(self, call: Call) -> None:
+    def handle(self, call: HttpRequest) -> None:
         if call.method == "GET" and call.path in ("/v1/models", "/health"):
-            call.answer(200, JSON, dialect.model_list() if call.path == "/v1/models" else b"{}")
+            call.respond(200, JSON, dialect.model_list() if call.path == "/v1/models" else b"{}")
         elif call.method == "POST" and call.path in _ROUTES:
             self._accept(call, next(self._numbers))
         else:
-            call.answer(404, JSON, dialect.error(f"use POST {' or '.join(_ROUTES)}", "invalid_request_error"))
+            call.respond(404, JSON, dialect.error(f"use POST {' or '.join(_ROUTES)}", "invalid_request_error"))
 
-    def _accept(self, call: Call, number: int) -> None:
-        self._first_arrival = self._first_arrival or call.arrived
+    def _accept(self, call: HttpRequest, number: int) -> None:
+        self._first_arrival = self._first_arrival or call.received_s
         try:
             ask = Ask(call.body, number, self._server, chat=_ROUTES[call.path])
             if not self._engine.twin.holds(ask.input_tokens + ask.output_tokens):
                 raise ValueError(f"input and output may hold {self._engine.twin.longest_request:,} tokens together")
         except ValueError as error:
-            call.answer(400, JSON, dialect.error(str(error), "invalid_request_error"))
+            call.respond(400, JSON, dialect.error(str(error), "invalid_request_error"))
             self._log(_served(number, call, Outcome.REJECTED))
             return
         fate = self._faults.fate(number)
         if fate is Outcome.ERROR:
-            call.answer(500, JSON, dialect.error("injected error", "server_error"))
+            call.respond(500, JSON, dialect.error("injected error", "server_error"))
         elif fate is Outcome.THROTTLED:
-            call.answer(429, JSON | _LIMITS, dialect.error("injected rate limit", "rate_limit_error"))
+            call.respond(429, JSON | _LIMITS, dialect.error("injected rate limit", "rate_limit_error"))
         else:
             self._start(_Job(number, call, ask, fate, self._sequence_for(ask, call)))
             return
         self._log(_served(number, call, fate))
 
-    def _sequence_for(self, ask: Ask, call: Call) -> Sequence:
+    def _sequence_for(self, ask: Ask, call: HttpRequest) -> Sequence:
         twin = self._engine.twin
-        self._latest_ms = max(self._latest_ms, (call.arrived - self._origin) * 1000 + twin.ttft_offset_ms)
+        self._latest_ms = max(self._latest_ms, (call.received_s - self._origin) * 1000 + twin.ttft_offset_ms)
         delay_ms = own_delays_ms(twin, float(ask.input_tokens), float(jitters(self._draws, 1)[0]))
         chain = ask.chain(self._server.token_ratio) if twin.prefix_cache else None
         return Sequence(self._latest_ms, ask.input_tokens, ask.output_tokens, delay_ms, chain=chain)
 
     def _start(self, job: _Job) -> None:
         self._jobs[job.sequence] = job
-        job.call.on_left = lambda: self._end(job, Outcome.CLIENT_LEFT)
+        job.call.on_disconnect = lambda: self._end(job, Outcome.CLIENT_LEFT)
         if job.ask.stream:
-            job.call.begin(_EVENTS)
-            if opening := job.ask.opening():
-                job.call.write(opening)
+            job.call.start_stream({SIMULATED_HEADER: "1"}, job.ask.opening())
         self._engine.waiting.append(job.sequence)
         if not self._stepping:
             self._plan_step()
@@ -151,9 +148,9 @@ class Service:
                 call.write(ask.token(position))
             return
         elif ask.stream:
-            call.write(ask.token(position) + ask.closing(), last=True)
+            call.end_stream(ask.token(position) + ask.closing())
         else:
-            call.answer(200, JSON, ask.whole())
+            call.respond(200, JSON, ask.whole())
         self._end(job, job.fate)
 
     def _break_off(self, job: _Job, token: bytes) -> None:
@@ -161,11 +158,11 @@ class Service:
         if job.fate is Outcome.CUT:
             if job.ask.stream:
                 job.call.write(token)
-            job.call.hang_up()
+            job.call.close_connection()
         elif job.ask.stream:
-            job.call.write(token + dialect.event(error) + dialect.DONE, last=True)
+            job.call.end_stream(token + dialect.event(error) + dialect.DONE)
         else:
-            job.call.answer(500, JSON, error)
+            job.call.respond(500, JSON, error)
 
     def _end(self, job: _Job, outcome: Outcome) -> None:
         if self._jobs.pop(job.sequence, None) is None:
@@ -181,10 +178,10 @@ class Service:
         self._log(line)
 
 
-def _ms_since(call: Call) -> float:
-    return round((time.monotonic() - call.arrived) * 1000, 3)
+def _ms_since(call: HttpRequest) -> float:
+    return round((time.monotonic() - call.received_s) * 1000, 3)
 
 
-def _served(number: int, call: Call, outcome: Outcome) -> Served:
+def _served(number: int, call: HttpRequest, outcome: Outcome) -> Served:
     e2e_ms = _ms_since(call)
     return Served(number=number, arrived_unix=round(time.time() - e2e_ms / 1000, 6), outcome=outcome, e2e_ms=e2e_ms)
