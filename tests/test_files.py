@@ -84,7 +84,7 @@ SAME_TRACE = {
 @pytest.mark.parametrize("chunk", [2**20, 16])
 @pytest.mark.parametrize("form", SAME_TRACE)
 def test_a_trace_reads_the_same_however_it_was_saved(form, chunk):
-    with mock.patch("trilemma.tables.files._CHUNK", chunk):
+    with mock.patch("trilemma.files.text.CHUNK_BYTES", chunk):
         assert rows_of(read_trace(saved(SAME_TRACE[form]), Layout())) == ROWS
 
 
@@ -101,7 +101,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(form, chunk):
         (table().replace("59.2500000", "59.25Z"), "line 3: TIMESTAMP"),
         (table(when="{:%H:%M:%S}".format), "line 4: .* pass midnight"),
         (table() + "Total,13861,2154\n", "line 6: TIMESTAMP is 'Total'"),
-        (table().encode().replace(b"109", b"\xe9"), "line 3: this is not UTF-8"),
+        (table().encode().replace(b"109", b"\x81"), "line 3: this is not UTF-8"),
         (table("TIMESTAMP,a,GeneratedTokens"), "line 1: .* --trace-columns input=NAME"),
         (table("TIMESTAMP,time,GeneratedTokens"), "could each be the time"),
         ("time;isl;osl\n1,250;1;1\n2,500;1;1\n", "line 2: .* add --decimal point or --decimal comma"),
@@ -158,7 +158,7 @@ def test_json_rows_keep_their_lines_wherever_the_reads_fall(tmp_path_factory, ro
     text = data.draw(st.sampled_from(["\n".join(texts), "[" + ",\n".join(texts) + "]"]))
     path = saved(text, tmp_path_factory.mktemp("json") / "rows.json")
     lines = itertools.accumulate((one.count("\n") + 1 for one in texts), initial=1)
-    with mock.patch("trilemma.tables.files._CHUNK", data.draw(st.integers(8, 40))):
+    with mock.patch("trilemma.files.text.CHUNK_BYTES", data.draw(st.integers(8, 40))):
         assert list(documents(TextFile(path, Limits(10**6, 10**6, 99)))) == list(zip(lines, rows, strict=False))
 
 
@@ -247,7 +247,7 @@ def test_a_bad_prompt_names_the_line_and_the_cause(row, message):
 def test_limits_hold(name, content, message):
     with (
         mock.patch("trilemma.workload.prompt_files.LIMITS", Limits(5000, 1000, 10)),
-        mock.patch("trilemma.tables.files._CHUNK", 256),
+        mock.patch("trilemma.files.text.CHUNK_BYTES", 256),
         pytest.raises(InputError, match=message),
     ):
         prompts_in(content, name)

@@ -1,12 +1,13 @@
-"""Text from outside, made safe to store and to show."""
+"""Makes text from servers and users safe to store and to show: no control characters, and no secrets."""
 
 import re
 from collections.abc import Iterable
 
 HIDDEN = "[hidden]"
-SHORTEST_SECRET = 4  # hiding every "1" or "x" would garble a message and protect nothing
-LONGEST_QUOTE = 300
-# These match a name's words, in lower case and joined by _.
+MIN_SECRET_CHARS = 4  # hiding every "1" or "x" would garble a message and protect nothing
+MAX_QUOTE_CHARS = 300
+
+# These patterns match a name in snake case.
 _CREDENTIAL_NAME = re.compile(
     r"""(^|_)(
         secrets? | pass(word|wd|phrase)s? | pwd | credentials? | auth(ori[sz]ation|entication)? | cookies?
@@ -17,7 +18,9 @@ _CREDENTIAL_NAME = re.compile(
     )(_\d+|_id|_value|_header|_b64|_base64|_json)?$""",
     re.VERBOSE,
 )
-_DOUBTFUL_NAME = re.compile(r"(key|token|signature)(_\d+)?$|^(sig|code)$|api_?key|access_token|secret|passw|credential")
+_POSSIBLE_SECRET_NAME = re.compile(
+    r"(key|token|signature)(_\d+)?$|^(sig|code)$|api_?key|access_token|secret|passw|credential"
+)
 _ORDINARY_NAME = re.compile(
     r"""(^|_)(
         (cache|routing|route|affinity|partition|shard|sort|group|idempotency|dedup|foreign|lookup|index)_key
@@ -30,35 +33,63 @@ _ORDINARY_NAME = re.compile(
 
 
 def printable(text: str) -> str:
-    """One line, with control, format and surrogate characters spelled out, so that none can act on a terminal."""
+    """Returns the text as one line that cannot act on a terminal.
+
+    Control, format and surrogate characters are written as escapes.
+    """
     line = " ".join(text.split())
     if line.isprintable():
         return line
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in line)
 
 
 def quote(text: str, secrets: Iterable[str] = ()) -> str:
-    """A server's words, short and without the secrets that it may have echoed."""
+    """Returns a server's text as one short printable line, without the secrets that it may have echoed."""
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= SHORTEST_SECRET:
-            text = text.replace(secret, HIDDEN).replace(secret.replace("/", "\\/"), HIDDEN)
-    line = printable(text[: 20 * LONGEST_QUOTE])
-    return line if len(line) <= LONGEST_QUOTE else line[: LONGEST_QUOTE - 3] + "..."
+        if len(secret) >= MIN_SECRET_CHARS:
+            escaped_as_json = secret.replace("/", "\\/")
+            text = text.replace(secret, HIDDEN).replace(escaped_as_json, HIDDEN)
+    line = printable(text[: 20 * MAX_QUOTE_CHARS])
+    return line if len(line) <= MAX_QUOTE_CHARS else line[: MAX_QUOTE_CHARS - 3] + "..."
 
 
-def names_a_credential(name: str) -> bool:
-    """Whether the name alone shows that its value is a secret, as with `api_key` or `clientSecret`."""
-    return bool(_CREDENTIAL_NAME.search(_words_of(name)))
+def is_credential_name(name: str) -> bool:
+    """Returns whether the name alone shows that its value is a secret, as with `api_key` or `clientSecret`."""
+    return bool(_CREDENTIAL_NAME.search(_to_snake_case(name)))
 
 
-def names_a_secret(name: str) -> bool:
-    """Whether its value may be one. That includes `app_token`, and not `prompt_cache_key`, `eos_token` or `author`."""
-    if names_a_credential(name):
+def is_secret_name(name: str) -> bool:
+    """Returns whether the value under this name may be a secret.
+
+    That includes `app_token`, but not `prompt_cache_key`, `eos_token` or `author`.
+    """
+    if is_credential_name(name):
         return True
-    words = _words_of(name)
-    return bool(_DOUBTFUL_NAME.search(words)) and not _ORDINARY_NAME.search(words)
+    words = _to_snake_case(name)
+    return bool(_POSSIBLE_SECRET_NAME.search(words)) and not _ORDINARY_NAME.search(words)
 
 
-def _words_of(name: str) -> str:
+def _to_snake_case(name: str) -> str:
     """Turns `xAPIKey` and `X-Api-Key` alike into `x_api_key`."""
     return "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    SHORTEST_SECRET = MIN_SECRET_CHARS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    names_a_secret = is_secret_name  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    names_a_credential = is_credential_name  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'SHORTEST_SECRET': ('trilemma.text', 'MIN_SECRET_CHARS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'names_a_secret': ('trilemma.text', 'is_secret_name'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'names_a_credential': ('trilemma.text', 'is_credential_name'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -140,8 +140,8 @@ def _in_period(
         what = "it has no column of dates" if span else "the run has no date"
         sheet.file.notes.append(f"{sheet.file.path}: {what}, so all of its rows count.")
         return np.ones(len(sheet.lines), np.bool_), None
-    starts = sheet.moments(names["start"], choices.date_order)
-    ends = sheet.moments(names["end"], choices.date_order) if "end" in names else starts + _bucket_s(starts)
+    starts = sheet.unix_times(names["start"], choices.date_order)
+    ends = sheet.unix_times(names["end"], choices.date_order) if "end" in names else starts + _bucket_s(starts)
     slack = _CLOCK_SLACK_S * (ends == starts)
     if not (rows := (starts - slack <= span[1]) & (ends + slack > span[0])).any():
         covered = f"it covers {_period(starts.min(), ends.max())}"

@@ -280,7 +280,7 @@ def _numbers(rows: Rows, positions: list[int], layout: Layout) -> dict[int, _Num
                 units[row] = match["unit"] or ""
         column = _number_column(rows, position, layout)
         column.add(texts, [rows.lines[row] for row in filled])
-        marks &= column.readings
+        marks &= column.options
         parsed[position] = (column, filled, multiples, units)
     if not marks:
         raise rows.file.error(None, "its columns differ on the decimal mark; --decimal point or comma shows where")

@@ -252,7 +252,7 @@ class _Builder:
 
     def _agree_on_decimal_mark(self) -> None:
         numbers = [column for role, column in self._columns.items() if role != "time" or not self._dated]
-        marks = {"point", "comma"}.intersection(*(column.readings for column in numbers))
+        marks = {"point", "comma"}.intersection(*(column.options for column in numbers))
         if not marks:
             raise self._file.error(None, "its columns differ on the decimal mark; --decimal point or comma shows where")
         for column in numbers:
