@@ -1,7 +1,6 @@
 """A run's money: each unit's cost, the month's bill, the other way of paying, and what would move them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -9,18 +8,13 @@ import numpy as np
 from trilemma.judge.cache_hits import cache_warnings, cost_basis
 from trilemma.judge.parts import Part
 from trilemma.judge.sample import Sample
-from trilemma.judge.spending import OUTPUT_WEIGHT
 from trilemma.judge.targets import LATENCIES, TENANT
 from trilemma.prices.charging import STATED, how_to_price
-from trilemma.prices.month import Month
-from trilemma.records.costs import PayFor
+from trilemma.pricing.monthly import round_cost, unit_cost
 from trilemma.records.manifest import Notice
-from trilemma.units import MONTH_S, format_number, format_share, format_usd
+from trilemma.units import format_usd
 
-_VOLUMES, _PRICES = (0.5, 2.0, 10.0), (0.8, 1.2)
-_MOST_STEPS, _SERVED = 30, 0.9
 _MOST_NAMED = 5
-_UNSERVED = "Over a tenth of the requests failed. Serving them all may take more replicas than this."
 
 
 class Cost(msgspec.Struct):
@@ -35,57 +29,6 @@ class Cost(msgspec.Struct):
     month: float | None = None
 
 
-class BillLine(msgspec.Struct):
-    name: str
-    month: float
-    share: float
-    fixed: bool
-
-
-class Alternative(msgspec.Struct):
-    pay_for: PayFor
-    month: float
-    replicas: int | None
-
-
-class BreakEven(msgspec.Struct):
-    """Null where hosting never wins. It is `shown` if the replicas are known to carry that much."""
-
-    monthly_requests: float | None = None
-    requests_per_s: float | None = None
-    always_from: float | None = None
-    replicas: int | None = None
-    shown: bool = False
-
-
-class WhatIf(msgspec.Struct):
-    change: str
-    month: float
-    alternative_month: float | None
-
-
-class BothWays(msgspec.Struct):
-    monthly_requests: float
-    tokens: float
-    replicas: float
-
-
-class MonthlyBill(msgspec.Struct, kw_only=True):
-    pay_for: PayFor
-    month: float
-    monthly_requests: float
-    volume: str
-    utilisation: float
-    replicas: int | None
-    capacity_used: float | None
-    lines: list[BillLine]
-    alternative: Alternative | None
-    break_even: BreakEven | None
-    what_if: list[WhatIf]
-    curve: list[BothWays]
-    assumed: list[str]
-
-
 def cost_of(part: Part) -> Cost:
     sample, cost = part.calls, part.calls.cost
     if cost is None:
@@ -94,46 +37,15 @@ def cost_of(part: Part) -> Cost:
     given, made = (float(np.nansum(sample.table[f"{side}_tokens"][sample.ok])) for side in ("input", "output"))
     tasks = part.tasks.series("cost") if part.tasks else np.empty(0)
     return Cost(
-        total=rounded(total),
-        per_request=rounded(float(cost[sample.ok].mean())) if sample.ok.any() else None,
-        spent=rounded(float(cost.sum()) + (0.0 if probes is None else float(probes.sum()))),
+        total=round_cost(total),
+        per_request=round_cost(float(cost[sample.ok].mean())) if sample.ok.any() else None,
+        spent=round_cost(float(cost.sum()) + (0.0 if probes is None else float(probes.sum()))),
         prices=_basis(sample),
-        per_task=rounded(float(tasks.mean())) if len(tasks) else None,
-        per_good_request=per(total, _good_requests(part)),
-        per_million_tokens=per(total, (given + made) / 1e6),
-        per_million_output_tokens=per(total, made / 1e6),
-        month=rounded(sample.spending.monthly(cost)),
-    )
-
-
-def bill_of(month: Month, volume: str, seen_rate: float | None, served: float = 1.0) -> MonthlyBill:
-    """`seen_rate` is of successes, and `served` their share of the requests."""
-    costs, own = month.costs, month.costs.pay_for
-    other: PayFor = "tokens" if own == "replicas" else "replicas"
-    both = costs.can_host and not costs.lacks_power and month.token_usd is not None
-    total, hosted = month.total(own), own == "replicas"
-    lines = [BillLine(o.name, round(o.usd, 6), round(o.usd / (total or 1), 6), o.fixed) for o in month.lines(own)]
-    used = month.requests / (month.replicas * costs.replica_rate * MONTH_S) if hosted and costs.replica_rate else None
-    crossing = _break_even(month, seen_rate) if both else None
-    return MonthlyBill(
-        pay_for=own,
-        month=round(total, 6),
-        monthly_requests=round(month.requests, 3),
-        volume=volume,
-        utilisation=costs.utilisation,
-        replicas=month.replicas if hosted else None,
-        capacity_used=rounded(used),
-        lines=sorted(lines, key=lambda line: -line.month),
-        alternative=Alternative(other, round(month.total(other), 6), None if hosted else month.replicas)
-        if both
-        else None,
-        break_even=crossing,
-        curve=list(_curve(month, crossing)) if crossing else [],
-        what_if=[
-            WhatIf(change, round(changed.total(own), 6), round(changed.total(other), 6) if both else None)
-            for change, changed in _changes(month, both=both)
-        ],
-        assumed=[*_assumptions(month, volume), *[_UNSERVED] * (hosted and served < _SERVED)],
+        per_task=round_cost(float(tasks.mean())) if len(tasks) else None,
+        per_good_request=unit_cost(total, _good_requests(part)),
+        per_million_tokens=unit_cost(total, (given + made) / 1e6),
+        per_million_output_tokens=unit_cost(total, made / 1e6),
+        month=round_cost(sample.spending.monthly(cost)),
     )
 
 
@@ -170,14 +82,6 @@ def _unpriced_warning(counts: dict[str, int], *, is_recorded: bool) -> Notice:
     )
 
 
-def rounded(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.13g}")
-
-
-def per(total: float, count: float | None) -> float | None:
-    return rounded(total / count) if count else None
-
-
 def _basis(sample: Sample) -> str:
     if sample.table.course:
         return "each pool's prices"
@@ -210,70 +114,24 @@ def _good_requests(part: Part) -> int | None:
     return count
 
 
-def _break_even(month: Month, seen_rate: float | None) -> BreakEven:
-    """A load that was merely seen is no limit, so it must not rule hosting out."""
-    costs = month.costs
-    if (found := replace(month, replica_rate=costs.replica_rate).break_even()) is None:
-        return BreakEven(shown=True)
-    busy_rate = found.first / MONTH_S / costs.utilisation
-    shown = costs.replica_rate is not None or (costs.pay_for == "replicas" and busy_rate <= (seen_rate or 0))
-    always = round(found.always, 3) if costs.replica_rate else None
-    return BreakEven(round(found.first, 3), rounded(busy_rate), always, found.replicas, shown)
-
-
-def _curve(month: Month, crossing: BreakEven) -> Iterator[BothWays]:
-    """On the same terms as the break-even, with a point on each side of every step."""
-    month, end = (
-        replace(month, replica_rate=month.costs.replica_rate),
-        1.6 * max(month.requests, crossing.monthly_requests or 0),
-    )
-    steps = int(end / month.capacity)
-    edges = (
-        [n * month.capacity * side for n in range(1, steps + 1) for side in (1, 1 + 1e-5)]
-        if steps <= _MOST_STEPS
-        else []
-    )
-    for requests in (0.0, *edges, end):
-        own = replace(month, requests=requests)
-        yield BothWays(round(requests, 3), round(own.total("tokens"), 6), round(own.total("replicas"), 6))
-
-
-def _changes(month: Month, *, both: bool) -> Iterator[tuple[str, Month]]:
-    costs = month.costs
-    for factor in _VOLUMES:
-        yield f"volume x{factor:g}", replace(month, requests=month.requests * factor)
-    for factor in _PRICES if month.token_usd and (both or costs.pay_for == "tokens") else ():
-        prices = {kind: usd * factor for kind, usd in (month.token_usd or {}).items()}
-        yield f"token prices {factor - 1:+.0%}", replace(month, token_usd=prices)
-    for factor in _PRICES if costs.replica_hour and (both or costs.pay_for == "replicas") else ():
-        dearer = msgspec.structs.replace(costs, replica_hour=(costs.replica_hour or 0) * factor)
-        yield f"replica price {factor - 1:+.0%}", replace(month, costs=dearer)
-
-
-def _assumptions(month: Month, volume: str) -> Iterator[str]:
-    costs = month.costs
-    hours = "730 hours" if costs.utilisation == 1 else f"{format_share(costs.utilisation)} of 730 hours"
-    if volume == "stated":
-        yield f"A month has the stated {month.requests:,.0f} requests, like this run's and spread over {hours}."
-    else:
-        yield f"A month is {hours} of this load; --monthly-requests or --utilisation states your own."
-    if month.fixed:
-        yield f"Fixed costs fall on the successes by their tokens, an output token counting as {OUTPUT_WEIGHT}."
-    if not costs.can_host:
-        return
-    yield f"Replicas are paid for all month, and at least {costs.replicas:,} of them."
-    if costs.replica_rate:
-        yield f"A replica carries {costs.replica_rate:g} requests a second, as stated."
-    elif month.replica_rate:
-        yield (
-            f"A replica carries the {format_number(month.replica_rate)} requests a second that it did here. If it "
-            "can carry more, larger volumes are priced high; --replica-rate states its limit."
-        )
-    else:
-        yield "Nothing says that these replicas can carry the load; --replica-rate states what one can."
-    if costs.kwh is not None and costs.replica_watts is not None:
-        origin = "as its GPUs and CPU did in this run" if costs.watts_measured else "as stated"
-        watts = format_number(costs.replica_watts)
-        yield f"A replica draws {watts} W all month, {origin}, times a PUE of {costs.pue:g}."
-    if month.token_usd is not None:
-        yield "Tokens and replicas are compared on cost alone, for the same token counts, speed and quality."
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.pricing.monthly import build_bill as bill_of  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.pricing.monthly import unit_cost as per  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.pricing.monthly import round_cost as rounded  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.pricing.monthly import MonthlyBill as MonthlyBill  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'bill_of': ('trilemma.pricing.monthly', 'build_bill'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'per': ('trilemma.pricing.monthly', 'unit_cost'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'rounded': ('trilemma.pricing.monthly', 'round_cost'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'MonthlyBill': ('trilemma.pricing.monthly', 'MonthlyBill'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

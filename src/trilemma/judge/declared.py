@@ -1,65 +1,22 @@
-"""What the user adds to a verdict: figures that were measured elsewhere, and a margin within which a pass is close."""
-
-import re
-from collections.abc import Iterable, Iterator, Sequence
-
-import msgspec
-
-from trilemma.errors import InputError
-from trilemma.judge.judgement import Judgement, Verdict, unjudged
-from trilemma.judge.targets import Target
-from trilemma.records.manifest import Notice
-from trilemma.text import printable
-
-_NO_SOURCE = "no source given"
-
-
-class Declared(msgspec.Struct, frozen=True):
-    figure: str
-    value: float
-    unit: str
-    source: str
-    text: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Declared":
-        match = re.fullmatch(r"\s*([^=<>]+?)\s*=\s*(.+?)(?:\s+from\s+(.{1,200}?))?\s*", printable(text[:500]))
-        if not match:
-            raise InputError(
-                "expected a figure, its value and its source, such as 'autoscale.lag=25s from May's drill'"
-            )
-        target = Target.of_figure(match[1], match[2])
-        return cls(target.figure, target.limit, target.unit.name, match[3] or _NO_SOURCE, match[0].strip())
-
-
-def declare(judgements: Iterable[Judgement], declared: Sequence[Declared]) -> Iterator[Notice]:
-    """A declared figure is judged as it stands, and only where nothing was measured."""
-    by_figure = {own.figure: own for own in declared}
-    for judgement in judgements if declared else ():
-        target = Target.parse(judgement.full_name)
-        if (own := by_figure.get(target.figure)) is None or judgement.declared:
-            continue
-        if judgement.measured is not None:
-            yield Notice("declared_unused", f"{own.figure} was measured here, so its declared value is not judged.")
-            continue
-        judgement.measured = judgement.low = judgement.high = own.value
-        judgement.verdict = Verdict.PASS if target.admits(own.value) else Verdict.FAIL
-        judgement.declared, judgement.note = own.source, f"declared, not measured here ({own.source})"
-        if judgement.verdict is Verdict.FAIL:
-            judgement.cause, judgement.next_step = (
-                "declared",
-                "Look where it was measured: nothing here shows its cause.",
-            )
-
-
-def left_over(targets: Iterable[Target], declared: Sequence[Declared], note: str) -> list[Judgement]:
-    """For targets that a command does not judge: undecided, unless their figures are declared."""
-    judgements = [msgspec.structs.replace(unjudged(target, note), segment=target.segment) for target in targets]
-    list(declare(judgements, declared))
-    return judgements
-
-
-def mark_close(judgements: Iterable[Judgement], margin: float | None) -> None:
-    for own in judgements:
-        near = margin and own.measured is not None and abs(own.measured - own.limit) < margin * own.limit
-        own.close = bool(near) and own.verdict is Verdict.PASS
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.analysis.verdict import apply_declared as declare  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import mark_close_passes as mark_close  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import DeclaredFigure as Declared  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import judge_unmeasured as left_over  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'declare': ('trilemma.analysis.verdict', 'apply_declared'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'mark_close': ('trilemma.analysis.verdict', 'mark_close_passes'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Declared': ('trilemma.analysis.verdict', 'DeclaredFigure'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'left_over': ('trilemma.analysis.verdict', 'judge_unmeasured'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,61 +1,34 @@
-"""What a target needs before it can be decided. It loads no statistics library, so it can be asked at start-up."""
-
-import math
-
-from trilemma.judge.targets import EXCUSES, LATENCIES, SHARE, Statistic, Target
-
-FEWEST = 10  # below this, correlation cannot be seen, so there is no upper bound
-TAIL = 0.025
-USUAL_DURATION_S = 60.0
-USUAL_BUDGET_S = 600.0
-WARMUP_SHARE = 1 / 6  # of the window
-_FACTS = ("cost.total", "cost.idle", "autoscale.lag", "failover.recovery")
-
-
-def longest_warmup_s(budget_s: float) -> float:
-    """Of a run that sizes itself."""
-    return budget_s / 4
-
-
-def fewest_for_percentile(share: float) -> int:
-    """With fewer values, even the largest is not 97.5% sure to lie above the true percentile."""
-    return max(FEWEST, math.ceil(math.log(TAIL) / math.log(share)))
-
-
-def fewest_requests(target: Target, output_tokens: float) -> int:
-    """That could pass the target, if all were well inside it."""
-    if target.statistic is Statistic.PERCENTILE:
-        each = max(1.0, output_tokens - 1) if target.metric == "itl" else 1.0
-        return max(FEWEST, math.ceil(fewest_for_percentile(target.share) / each))
-    if target.name in ("quality", "goodput") and target.unit is SHARE and 0 < target.limit < 1:
-        return fewest_for_percentile(target.limit)
-    if target.name in ("errors", "shed", "degraded") and 0 < target.limit < 1:
-        return fewest_for_percentile(1 - target.limit)
-    return 1 if as_observed(target) else FEWEST
-
-
-def as_observed(target: Target) -> bool:
-    """A maximum, a total, or no errors or wrong answers at all: facts about this run, with no interval."""
-    flawless = (target.name, target.limit) in (("errors", 0), ("shed", 0), ("degraded", 0), ("quality", 1))
-    if target.name == "goodput" and target.unit is SHARE:
-        return target.limit == 1
-    return flawless or target.statistic is Statistic.MAX or target.name in (*_FACTS, *EXCUSES)
-
-
-def unmeasured(target: Target, *, streamed: bool, priced: bool, golden: bool) -> str | None:
-    """Why a run has no figure for this target."""
-    if target.metric == "cost" and target.name != "cost.idle":
-        return (
-            None if priced else "the price is unknown; give --price-input and --price-output, or --price-replica-hour"
-        )
-    if target.name == "quality":
-        return None if golden else "the run has no golden set; give --golden"
-    if target.name in ("shed", "degraded"):
-        return "no reply came from `trilemma serve`, which alone tells it; --declare states a figure from elsewhere"
-    if target.metric in LATENCIES:
-        return None if streamed or target.metric == "e2e" else "only streamed replies have it"
-    return (
-        None
-        if target.metric in ("errors", "throughput", "goodput", "cache", "burst", "missed")
-        else f"this run does not measure {target.name}; --declare states a figure from elsewhere"
-    )
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.analysis.verdict import min_requests_to_pass as fewest_requests  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import is_judged_as_observed as as_observed  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import WARMUP_SHARE as WARMUP_SHARE  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import DEFAULT_TIME_BUDGET_S as USUAL_BUDGET_S  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import max_warmup_s as longest_warmup_s  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import DEFAULT_WINDOW_S as USUAL_DURATION_S  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import MIN_SAMPLE_SIZE as FEWEST  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import TAIL_PROBABILITY as TAIL  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import why_unmeasurable as unmeasured  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.verdict import min_values_for_percentile as fewest_for_percentile  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'fewest_requests': ('trilemma.analysis.verdict', 'min_requests_to_pass'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'as_observed': ('trilemma.analysis.verdict', 'is_judged_as_observed'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'WARMUP_SHARE': ('trilemma.analysis.verdict', 'WARMUP_SHARE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'USUAL_BUDGET_S': ('trilemma.analysis.verdict', 'DEFAULT_TIME_BUDGET_S'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'longest_warmup_s': ('trilemma.analysis.verdict', 'max_warmup_s'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'USUAL_DURATION_S': ('trilemma.analysis.verdict', 'DEFAULT_WINDOW_S'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'FEWEST': ('trilemma.analysis.verdict', 'MIN_SAMPLE_SIZE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'TAIL': ('trilemma.analysis.verdict', 'TAIL_PROBABILITY'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'unmeasured': ('trilemma.analysis.verdict', 'why_unmeasurable'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'fewest_for_percentile': ('trilemma.analysis.verdict', 'min_values_for_percentile'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,0 +1,15 @@
+"""Turns request records into a summary, and judges it against SLO targets. It uses no clock and no network.
+
+Start at `summary.summarise`, which load runs, the simulator, the importers and the gateway all call:
+
+1. `run_view` splits the records into segments and tenants, and each of those into calls, turns, tasks and cold starts.
+2. Each such set of rows is a `sample.Sample`, which knows which requests count and gives each one's metrics.
+3. `measures` gives the figure that a target is about, with a 95% confidence interval from `statistics`.
+4. `generator` widens the interval by the load generator's timing error, and `steady_state` by the queues that a short
+   run has not met yet.
+5. `evaluation` hands the interval to `verdict.decide`, and withholds a pass that the interval alone cannot support.
+6. `summary` joins the verdicts with the figures of `sections` and with the `warnings`. `advice` explains each miss.
+
+`targets` has the target grammar and the table of metrics. `comparison` and `history` set runs against each other, and
+`stopping` decides when a run has measured enough. `targets` and `verdict` import no numpy, because `--help` loads them.
+"""
