@@ -106,7 +106,7 @@ def test_the_quick_reader_gives_the_table_that_the_records_do(tmp_path_factory, 
     ]
     file = tmp_path_factory.mktemp("run") / "requests.jsonl"
     file.write_text("".join(json.dumps(msgspec.to_builtins(r), separators=separators) + "\r\n" for r in records))
-    with mock.patch("trilemma.records.loading._BLOCK", 1500):
+    with mock.patch("trilemma.records.jsonl._BLOCK_BYTES", 1500):
         read, built = read_table(file), Table.of(records)
     np.testing.assert_equal((read.columns, read.gaps_us), (built.columns, built.gaps_us))
 

@@ -1,114 +1,62 @@
-"""What a reply says about its own bill, beyond the counts of tokens that every record has."""
-
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
-
-import msgspec
-
-STANDARD = "standard"
-REGION_PREFIX = "geo-"
-
-# Parts of the input, output, cached or written tokens that may have a price of their own.
-INPUT_AUDIO = "input_audio_tokens"
-INPUT_IMAGE = "input_image_tokens"
-INPUT_VIDEO = "input_video_tokens"
-CACHED_AUDIO = "cached_audio_tokens"
-CACHED_IMAGE = "cached_image_tokens"
-CACHED_VIDEO = "cached_video_tokens"
-OUTPUT_AUDIO = "output_audio_tokens"
-OUTPUT_IMAGE = "output_image_tokens"
-OUTPUT_VIDEO = "output_video_tokens"
-CACHE_WRITE_1H = "cache_write_1h_tokens"
-CACHE_WRITE_12H = "cache_write_12h_tokens"
-
-# These come on top of the tokens.
-WEB_SEARCHES = "web_searches"
-FILE_SEARCHES = "file_searches"
-CODE_EXECUTIONS = "code_executions"
-CITATION_TOKENS = "citation_tokens"
-
-_LONGEST_NAME = 100
-_ODD_CHARACTERS = re.compile(r"[^\w.:/@-]", re.ASCII)
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
-_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
-
-
-class Iteration(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """One of several calls that a provider made for one request. `model` is set where it is not the reply's."""
-
-    model: str | None = None
-    input_tokens: _Count = 0
-    output_tokens: _Count = 0
-    cached_tokens: _Count = 0
-    cache_write_tokens: _Count = 0
-    reasoning_tokens: _Count = 0
-    cache_write_1h_tokens: _Count = 0
-
-
-class Billing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """`tiers` names the service tier, the speed and the region. `usd` is a charge that the reply stated.
-
-    `units` are counts that we know, and `unknown` are usage fields that we do not. Where there are `iterations`, they
-    are billed in place of the record's own tokens.
-    """
-
-    model: str | None = None
-    tiers: tuple[str, ...] = ()
-    units: dict[str, _Amount] | None = None
-    unknown: dict[str, _Amount] | None = None
-    iterations: tuple[Iteration, ...] = ()
-    usd: _Amount | None = None
-
-    @property
-    def names_a_tier(self) -> bool:
-        return any(not name.startswith(REGION_PREFIX) for name in self.tiers)
-
-
-NO_BILLING = Billing()
-
-_TIER_SPELLINGS = {
-    "default": STANDARD,
-    "on_demand": STANDARD,
-    "standard_only": STANDARD,
-    "on_demand_priority": "priority",
-    "on_demand_flex": "flex",
-    "on_demand_offpeak": "offpeak",
-    "provisioned_throughput": "provisioned",
-}
-_NO_TIER = ("", "auto", "unspecified", "traffic_type_unspecified", "service_tier_unspecified")
-
-
-def tier_name(spelled: object) -> str | None:
-    """Returns our name for a tier or speed as an API spells it. None if the value leaves the choice open."""
-    if not isinstance(spelled, str) or spelled.lower() in _NO_TIER:
-        return None
-    return _TIER_SPELLINGS.get(spelled.lower()) or plain_name(spelled.lower())
-
-
-def tier_asked_in(body: Mapping[str, Any]) -> str | None:
-    """Returns the tier or speed that a request's body asks for, in any of the APIs."""
-    names = []
-    for field in ("speed", "service_tier", "serviceTier"):
-        value = body.get(field)
-        if name := tier_name(value.get("type") if isinstance(value, dict) else value):
-            names.append(name)
-    return next((name for name in names if name != STANDARD), STANDARD) if names else None
-
-
-def merged(billings: Sequence[Billing]) -> Billing | None:
-    """Sums the units of a request's several calls. The tier is the last one's."""
-    units = Counter[str]()
-    unknown = Counter[str]()
-    for billing in billings:
-        units.update(billing.units or {})
-        unknown.update(billing.unknown or {})
-    tiers = billings[-1].tiers if billings else ()
-    total = Billing(tiers=tiers, units=dict(units) or None, unknown=dict(unknown) or None)
-    return None if total == NO_BILLING else total
-
-
-def plain_name(text: str) -> str:
-    """Makes a name from a reply fit for a record, a log line and a metric's label."""
-    return _ODD_CHARACTERS.sub("_", text[:_LONGEST_NAME])
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.records.record import NO_BILLING as NO_BILLING  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import Billing as Billing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import normalize_tier as tier_name  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import INPUT_IMAGE as INPUT_IMAGE  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import OUTPUT_IMAGE as OUTPUT_IMAGE  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import INPUT_AUDIO as INPUT_AUDIO  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import OUTPUT_AUDIO as OUTPUT_AUDIO  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import CACHED_AUDIO as CACHED_AUDIO  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import WEB_SEARCHES as WEB_SEARCHES  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import CACHE_WRITE_1H as CACHE_WRITE_1H  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import requested_tier as tier_asked_in  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import merge_billings as merged  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import STANDARD_TIER as STANDARD  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import INPUT_VIDEO as INPUT_VIDEO  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import CACHED_IMAGE as CACHED_IMAGE  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import CACHED_VIDEO as CACHED_VIDEO  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import OUTPUT_VIDEO as OUTPUT_VIDEO  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import CITATION_TOKENS as CITATION_TOKENS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import FILE_SEARCHES as FILE_SEARCHES  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import REGION_PREFIX as REGION_PREFIX  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import BilledIteration as Iteration  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import CACHE_WRITE_12H as CACHE_WRITE_12H  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import sanitize_name as plain_name  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.record import CODE_EXECUTIONS as CODE_EXECUTIONS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'NO_BILLING': ('trilemma.records.record', 'NO_BILLING'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Billing': ('trilemma.records.record', 'Billing'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'tier_name': ('trilemma.records.record', 'normalize_tier'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'INPUT_IMAGE': ('trilemma.records.record', 'INPUT_IMAGE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OUTPUT_IMAGE': ('trilemma.records.record', 'OUTPUT_IMAGE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'INPUT_AUDIO': ('trilemma.records.record', 'INPUT_AUDIO'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OUTPUT_AUDIO': ('trilemma.records.record', 'OUTPUT_AUDIO'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'CACHED_AUDIO': ('trilemma.records.record', 'CACHED_AUDIO'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'WEB_SEARCHES': ('trilemma.records.record', 'WEB_SEARCHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'CACHE_WRITE_1H': ('trilemma.records.record', 'CACHE_WRITE_1H'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'tier_asked_in': ('trilemma.records.record', 'requested_tier'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'merged': ('trilemma.records.record', 'merge_billings'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'STANDARD': ('trilemma.records.record', 'STANDARD_TIER'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'INPUT_VIDEO': ('trilemma.records.record', 'INPUT_VIDEO'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'CACHED_IMAGE': ('trilemma.records.record', 'CACHED_IMAGE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'CACHED_VIDEO': ('trilemma.records.record', 'CACHED_VIDEO'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OUTPUT_VIDEO': ('trilemma.records.record', 'OUTPUT_VIDEO'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'CITATION_TOKENS': ('trilemma.records.record', 'CITATION_TOKENS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'FILE_SEARCHES': ('trilemma.records.record', 'FILE_SEARCHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'REGION_PREFIX': ('trilemma.records.record', 'REGION_PREFIX'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Iteration': ('trilemma.records.record', 'BilledIteration'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'CACHE_WRITE_12H': ('trilemma.records.record', 'CACHE_WRITE_12H'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'plain_name': ('trilemma.records.record', 'sanitize_name'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'CODE_EXECUTIONS': ('trilemma.records.record', 'CODE_EXECUTIONS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,40 +1,24 @@
-"""A live comparison on disk: comparison.json, and an ordinary run's folder for each block."""
-
-from pathlib import Path
-from typing import Annotated
-
-import msgspec
-
-from trilemma.records.documents import folder_with, read_document, write_document
-from trilemma.records.manifest import Ending
-from trilemma.records.sweeps import FolderName
-
-FORMAT = "trilemma-comparison"
-FORMAT_VERSION = 1
-COMPARISON = "comparison.json"
-
-
-class ComparisonFile(msgspec.Struct, kw_only=True):
-    """Each round has the folder of a block for each variant, in the variants' order. It is listed before it starts."""
-
-    format: str = FORMAT
-    format_version: int = FORMAT_VERSION
-    trilemma_version: str
-    variants: Annotated[list[str], msgspec.Meta(min_length=2)]
-    planned_rounds: int
-    least_change: Annotated[float, msgspec.Meta(ge=0, le=1)]
-    figures: list[str] = []
-    rounds: list[list[FolderName]] = []
-    ending: Ending = Ending.UNFINISHED
-
-
-def comparison_folder(path: Path) -> Path | None:
-    return folder_with(path, COMPARISON)
-
-
-def read_comparison(folder: Path) -> ComparisonFile:
-    return read_document(folder / COMPARISON, ComparisonFile, FORMAT, FORMAT_VERSION)
-
-
-def write_comparison(folder: Path, comparison: ComparisonFile) -> None:
-    write_document(folder / COMPARISON, comparison)
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.records.storage import comparison_folder as comparison_folder  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.storage import read_comparison as read_comparison  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.storage import COMPARISON_FILE as COMPARISON  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.storage import ComparisonFile as ComparisonFile  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.storage import write_comparison as write_comparison  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'comparison_folder': ('trilemma.records.storage', 'comparison_folder'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'read_comparison': ('trilemma.records.storage', 'read_comparison'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'COMPARISON': ('trilemma.records.storage', 'COMPARISON_FILE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ComparisonFile': ('trilemma.records.storage', 'ComparisonFile'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'write_comparison': ('trilemma.records.storage', 'write_comparison'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

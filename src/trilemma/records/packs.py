@@ -1,54 +1,24 @@
-"""An evidence pack's checksums, in the form that `sha256sum --check` reads."""
-
-import hashlib
-import os
-import re
-from collections.abc import Iterator
-from pathlib import Path
-
-from trilemma.errors import InputError
-
-SUMS = "SHA256SUMS"
-_LEFT_BY_DESKTOPS = (".DS_Store", "Thumbs.db")
-_LARGEST = 16 * 10**6
-
-
-def digest_of(file: Path) -> str:
-    try:
-        with file.open("rb") as source:
-            return hashlib.file_digest(source, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-
-
-def files_in(folder: Path) -> list[str]:
-    """Links are listed, and never followed."""
-    found = [
-        Path(home, name)
-        for home, folders, files in os.walk(folder)
-        for name in (*files, *(own for own in folders if Path(home, own).is_symlink()))
-    ]
-    return sorted(name for own in found if (name := own.relative_to(folder).as_posix()) != SUMS)
-
-
-def write_sums(folder: Path) -> None:
-    (folder / SUMS).write_text("".join(f"{digest_of(folder / name)}  {name}\n" for name in files_in(folder)), "utf-8")
-
-
-def broken_sums(folder: Path) -> Iterator[str]:
-    if not (file := folder / SUMS).is_file() or file.stat().st_size > _LARGEST:
-        yield f"{SUMS} is missing"
-        return
-    lines = file.read_bytes().decode("utf-8-sig", "replace").splitlines()
-    entries = [re.fullmatch(r"([0-9a-f]{64}) [ *](.+)", line) for line in lines if line.strip()]
-    if not all(entries):
-        yield f"{SUMS} has a line that is not a checksum and a file's name"
-    listed, present = {entry[2]: entry[1] for entry in entries if entry}, files_in(folder)
-    yield from (f"{name} is missing" for name in sorted(set(listed) - set(present)))
-    for name in present:
-        if (folder / name).is_symlink() or not (folder / name).is_file():
-            yield f"{name} is a link or a device"
-        elif name not in listed:
-            yield from [f"{name} was added"] * (Path(name).name not in _LEFT_BY_DESKTOPS)
-        elif digest_of(folder / name) != listed[name]:
-            yield f"{name} has changed"
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.records.storage import CHECKSUMS_FILE as SUMS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.storage import sha256_digest as digest_of  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.storage import list_pack_files as files_in  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.storage import write_checksums as write_sums  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.records.storage import verify_checksums as broken_sums  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'SUMS': ('trilemma.records.storage', 'CHECKSUMS_FILE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'digest_of': ('trilemma.records.storage', 'sha256_digest'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'files_in': ('trilemma.records.storage', 'list_pack_files'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'write_sums': ('trilemma.records.storage', 'write_checksums'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'broken_sums': ('trilemma.records.storage', 'verify_checksums'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa
