@@ -1,12 +1,8 @@
 """What `calibrate` found, as a document and as a view."""
 
-from typing import Literal
-
-import msgspec
 from rich.text import Text
 
-from trilemma.judge.intervals import Interval
-from trilemma.records.manifest import Notice
+from trilemma.assistant.training_results import CalibrationResult, IntervalEstimate
 from trilemma.report.columns import Piece, aside, heading, labelled, paragraphs, table
 from trilemma.text import printable
 from trilemma.units import counted, format_share
@@ -19,47 +15,7 @@ _WAYS = {
 }
 
 
-class Estimate(msgspec.Struct):
-    """With its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, interval: Interval) -> "Estimate":
-        return cls(*map(float, interval))
-
-    def shown(self, form: str) -> str:
-        return f"{self.value:{form}} ({self.low:{form}} to {self.high:{form}})"
-
-
-class Hits(msgspec.Struct):
-    hits: int
-    false_hits: int
-    precision: Estimate | None
-    recall: Estimate
-
-
-class Calibrated(msgspec.Struct, kw_only=True):
-    """`reachable` is the lowest false-hit rate that these pairs show with confidence."""
-
-    verdict: Literal["pass", "fail", "undecided"]
-    exit_code: int
-    sentence: str
-    calibration_file: str | None
-    embedder: str
-    false_hits: float
-    reachable: float | None
-    pairs: int
-    duplicates: int
-    duplicates_past_guards: int
-    held_out: dict[str, Hits]
-    precision_by_duplicate_share: dict[str, float]
-    warnings: list[Notice]
-
-
-def calibration_view(found: Calibrated) -> list[Piece]:
+def calibration_view(found: CalibrationResult) -> list[Piece]:
     share = format_share(found.duplicates / found.pairs)
     facts = [
         ("Pairs", f"{found.pairs:,}, with {counted(found.duplicates, 'duplicate')} ({share})"),
@@ -67,7 +23,12 @@ def calibration_view(found: Calibrated) -> list[Piece]:
         ("Embedder", found.embedder),
     ]
     rows = [
-        [_WAYS[way], f"{own.hits:,}", own.precision.shown(".1%") if own.precision else "-", own.recall.shown(".1%")]
+        [
+            _WAYS[way],
+            f"{own.hits:,}",
+            with_interval(own.precision, ".1%") if own.precision else "-",
+            with_interval(own.recall, ".1%"),
+        ]
         for way, own in found.held_out.items()
     ]
     figures = table(["On held-out pairs", "Hits", "Precision (95% interval)", "Recall (95% interval)"], rows)
@@ -77,3 +38,28 @@ def calibration_view(found: Calibrated) -> list[Piece]:
     use = f"Wrote {found.calibration_file}. Name it as `calibration` under [assistants.NAME.cache]."
     written = [Text(printable(use))] if found.calibration_file else []
     return paragraphs([[heading(printable(found.sentence))], labelled(facts), [*figures, aside(caveat)], written])
+
+
+def with_interval(estimate: IntervalEstimate, form: str) -> str:
+    return f"{estimate.value:{form}} ({estimate.low:{form}} to {estimate.high:{form}})"
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.assistant.training_results import CalibrationResult as Calibrated  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.training_results import IntervalEstimate as Estimate  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.training_results import CacheHits as Hits  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'Calibrated': ('trilemma.assistant.training_results', 'CalibrationResult'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Estimate': ('trilemma.assistant.training_results', 'IntervalEstimate'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Hits': ('trilemma.assistant.training_results', 'CacheHits'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-import msgspec
 from rich.text import Text
 
 from trilemma.judge.judgement import Verdict
 from trilemma.judge.warnings import SATURATED
+from trilemma.loadgen.forecast import SweepForecast
 from trilemma.plan.rate_search import MaxRate, excess
 from trilemma.plan.saturation import Saturation
 from trilemma.plan.stages import Stage
@@ -14,7 +14,6 @@ from trilemma.plan.sweep_aim import SHORTEST_DEFAULT_S
 from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.sweeps import Kind
 from trilemma.report.columns import Piece, heading, labelled, paragraphs, table
-from trilemma.report.forecast import Need, Outlay
 from trilemma.report.scoreboard import figure_of, next_steps, source_label, target_table
 from trilemma.report.traffic_tables import STYLES
 from trilemma.report.twin import twin_card
@@ -22,24 +21,6 @@ from trilemma.text import printable
 from trilemma.units import counted, format_ms, format_number, format_usd
 
 _TARGETS_SHOWN = 4
-
-
-class SweepForecast(msgspec.Struct, kw_only=True):
-    """A sweep's rates follow from the server's speed, so only its bounds are known before it starts."""
-
-    dry_run: bool = True
-    budget_s: float  # the most that it can take
-    budget_is_given: bool
-    replicas: int
-    max_concurrency: int
-    batches: bool
-    fit_lengths: tuple[int, int] | None
-    per_request_usd: float | None
-    prices: str | None
-    max_spend_usd: float | None
-    most_requests: int | None
-    for_verdict: Outlay | None
-    targets: list[Need]
 
 
 def sweep_board(summary: SweepSummary) -> list[Piece]:
@@ -249,3 +230,20 @@ def rates_table(stages: Sequence[Stage]) -> list[Piece]:
         for stage in sorted(stages, key=lambda stage: stage.rate or 0)
     ]
     return table(["Rate/s", "Seconds", "Ok", "Failed", *(names[number] for number in shown), "Verdict"], rows)
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.loadgen.forecast import SweepForecast as SweepForecast  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'SweepForecast': ('trilemma.loadgen.forecast', 'SweepForecast'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -14,8 +14,8 @@ from cloudcoil.models.keda.v1alpha1 import ScaledObject
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS, AutoscalerPolicy
 from trilemma.policy.autoscaling import DAY_S, Pace, Scaling, Shift
-from trilemma.report.autoscalers import FORMATS, Policy
 
 HOUR = 3600
 NIGHT = Shift(6, 22 * HOUR, 6.5 * HOUR)
@@ -24,7 +24,7 @@ HOSTILE = ["", "-", "no", "1e3", 'a"\nkind: Secret', "a\n---\nb: 1", "x\x85y: 1\
 
 
 def policy(*, fixed=False, name="chat", replicas=2, slots=None, query=None, beside=(), **scaling):
-    return Policy(
+    return AutoscalerPolicy(
         name=name,
         scaling=None if fixed else Scaling(**{"least": 2, "most": 20, "target": 12.5} | scaling),
         replicas=replicas,
@@ -40,7 +40,7 @@ def check_behavior(behavior):
     """The API server's limits, which its schema gives only in words."""
     for rules in behavior.values():
         assert 0 <= rules["stabilizationWindowSeconds"] <= 3600
-        assert all(own["value"] > 0 and 0 < own["periodSeconds"] <= 1800 for own in rules.get("policies", []))
+        assert all(pace["value"] > 0 and 0 < pace["periodSeconds"] <= 1800 for pace in rules.get("policies", []))
 
 
 def check_hpa(document, version="1.33"):
@@ -55,7 +55,8 @@ def check_keda(document):
         raise ValueError("not all in KEDA's schema")
     spec = document["spec"]
     assert spec["triggers"]
-    assert all(own["metadata"]["start"] != own["metadata"]["end"] for own in spec["triggers"] if own["type"] == "cron")
+    crons = [trigger["metadata"] for trigger in spec["triggers"] if trigger["type"] == "cron"]
+    assert all(cron["start"] != cron["end"] for cron in crons)
     if "advanced" in spec:
         check_behavior(spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"])
 
@@ -82,8 +83,8 @@ def check_ray(document):
 CHECKS = {"hpa": check_hpa, "keda": check_keda, "ray_serve": check_ray}
 
 
-def export(form, own):
-    text, notes = FORMATS[form](own)
+def export(form, exported):
+    text, notes = AUTOSCALER_EXPORTERS[form](exported)
     document = yaml.safe_load(text.encode())
     CHECKS[form](document)
     head = "".join(line[1:] for line in text.splitlines() if line.startswith("#"))
@@ -111,8 +112,8 @@ def test_each_validator_refuses_a_wrong_document(form, right, wrong):
 
 
 def test_an_hpa_holds_the_policy():
-    own = policy(up_window_s=30, down_window_s=600, up_pace=Pace(2, 0.5, 60), down_pace=Pace(0, 0, 15))
-    document, _, text = export("hpa", own)
+    exported = policy(up_window_s=30, down_window_s=600, up_pace=Pace(2, 0.5, 60), down_pace=Pace(0, 0, 15))
+    document, _, text = export("hpa", exported)
     check_hpa(document, "1.25")
     spec = document["spec"]
     assert (spec["scaleTargetRef"]["name"], spec["minReplicas"], spec["maxReplicas"]) == ("chat", 2, 20)
@@ -179,7 +180,7 @@ def test_keda_holds_a_forecast_a_schedule_and_zero():
 )
 def test_cron_covers_all_of_a_shift(shift, spans):
     triggers = export("keda", policy(rule="scheduled", schedule=(shift,)))[0]["spec"]["triggers"]
-    assert [(own["metadata"]["start"][:-6], own["metadata"]["end"][:-6]) for own in triggers] == spans
+    assert [(cron["metadata"]["start"][:-6], cron["metadata"]["end"][:-6]) for cron in triggers] == spans
 
 
 def test_ray_holds_the_policy():
@@ -198,7 +199,7 @@ def test_ray_holds_the_policy():
     assert document == {"deployments": [deployment]}
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", AUTOSCALER_EXPORTERS)
 def test_a_fixed_fleet_cannot_move(form):
     *_, text = export(form, policy(fixed=True, replicas=7, beside=("Keep 2 replicas warm.",)))
     assert re.findall(r"(min|max)_?[rR]eplica\w+: (\d+)", text) == [("min", "7"), ("max", "7")]
@@ -233,16 +234,21 @@ def test_a_fixed_fleet_cannot_move(form):
 def test_what_differs_is_noted_only_then(forms, change, words):
     for form in forms.split():
         assert words in export(form, policy(**change))[1]
-        assert words not in " ".join(FORMATS[form](policy()).notes)
+        assert words not in " ".join(AUTOSCALER_EXPORTERS[form](policy()).notes)
 
 
 @pytest.mark.parametrize("text", HOSTILE, ids=range(len(HOSTILE)))
 def test_text_stays_text(text):
-    own = replace(policy(name=text, query=f"up{text}", beside=(text,)), prometheus=text)
-    assert list(export("hpa", own)[0]) == ["apiVersion", "kind", "metadata", "spec"]
-    assert list(export("ray_serve", own)[0]) == ["deployments"]
-    (trigger,) = export("keda", own)[0]["spec"]["triggers"]
+    exported = replace(policy(name=text, query=f"up{text}", beside=(text,)), prometheus=text)
+    assert list(export("hpa", exported)[0]) == ["apiVersion", "kind", "metadata", "spec"]
+    assert list(export("ray_serve", exported)[0]) == ["deployments"]
+    (trigger,) = export("keda", exported)[0]["spec"]["triggers"]
     assert trigger["metadata"]["serverAddress"] == text.replace("\ud800", "?")
+
+
+@pytest.mark.parametrize("name", ["y", "1e3", "0o7"])
+def test_a_name_is_quoted_even_where_only_kubernetes_would_misread_it(name):
+    assert f'name: "{name}"' in export("hpa", policy(name=name))[2]
 
 
 texts = st.text() | st.sampled_from(HOSTILE)
@@ -269,7 +275,7 @@ scalings = st.builds(
     idle_s=seconds,
 )
 policies = st.builds(
-    Policy,
+    AutoscalerPolicy,
     name=texts,
     scaling=st.one_of(scalings, st.none()),
     replicas=st.integers(0, 2000),
@@ -283,10 +289,10 @@ policies = st.builds(
 
 @settings(max_examples=60)
 @given(policies)
-def test_any_policy_makes_valid_files(own):
-    export("ray_serve", own)
+def test_any_policy_makes_valid_files(exported):
+    export("ray_serve", exported)
     for form in ("hpa", "keda"):
-        document, *_ = export(form, own)
+        document, *_ = export(form, exported)
         for name, longest in ((document["metadata"]["name"], 54), (document["spec"]["scaleTargetRef"]["name"], 253)):
             assert NAME.fullmatch(name)
             assert len(name) <= longest
