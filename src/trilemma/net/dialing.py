@@ -1,6 +1,7 @@
 """Opens a TCP connection to a host that may have several addresses, some of which never answer.
 
-This is the race of RFC 8305. uvloop does not have it, and the libraries that do make reference cycles when a try fails.
+This is the race of RFC 8305 (Happy Eyeballs). uvloop does not have it, and the libraries that do make reference cycles
+when an attempt fails.
 """
 
 import asyncio
@@ -8,66 +9,67 @@ import socket
 from collections import deque
 from typing import Any
 
-Address = tuple[Any, ...]
+SocketAddress = tuple[Any, ...]
 _HEAD_START_S = 0.25  # before the next address is tried too
-_AVOID_FOR_S = 30.0
+_COOLDOWN_S = 30.0
 
 
 class Dialer:
-    """Races a host's addresses, and for a while puts those that failed last."""
+    """Races a host's addresses. One that failed is tried last until its cooldown ends."""
 
     def __init__(self) -> None:
-        self._failed_at_s: dict[Address, float] = {}
+        self._failed_at_s: dict[SocketAddress, float] = {}
 
-    async def connect(self, host: str, port: int, within_s: float) -> socket.socket:
-        """Looks the host up, and starts on every address in the first half of `within_s`. Raises OSError."""
+    async def connect(self, host: str, port: int, timeout_s: float) -> socket.socket:
+        """Returns a connected socket or raises OSError. Every address is started within half of `timeout_s`."""
         loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        since_s = loop.time() - _AVOID_FOR_S
-        self._failed_at_s = {address: at_s for address, at_s in self._failed_at_s.items() if at_s > since_s}
-        choices = [(int(family), address) for family, _, _, _, address in found]
-        choices.sort(key=lambda choice: self._failed_at_s.get(choice[1][:2], since_s))
-        if len(choices) == 1:
-            return await _connect(*choices[0])
-        return await self._race(deque(choices), min(_HEAD_START_S, within_s / 2 / len(choices)))
+        results = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        cutoff_s = loop.time() - _COOLDOWN_S
+        self._failed_at_s = {address: at_s for address, at_s in self._failed_at_s.items() if at_s > cutoff_s}
+        candidates = [(int(family), address) for family, _, _, _, address in results]
+        candidates.sort(key=lambda candidate: self._failed_at_s.get(candidate[1][:2], cutoff_s))
+        if len(candidates) == 1:
+            return await _connect(*candidates[0])
+        return await self._race(deque(candidates), min(_HEAD_START_S, timeout_s / 2 / len(candidates)))
 
-    def avoid(self, address: Address) -> None:
+    def avoid(self, address: SocketAddress) -> None:
         """Puts an address last, such as one that accepted a connection and then was of no use."""
         self._failed_at_s[address[:2]] = asyncio.get_running_loop().time()
 
-    async def _race(self, choices: deque[tuple[int, Address]], head_start_s: float) -> socket.socket:
+    async def _race(self, candidates: deque[tuple[int, SocketAddress]], head_start_s: float) -> socket.socket:
         """Returns the first socket to connect. If none does, it raises the error of the first to fail."""
-        tries: dict[asyncio.Task[socket.socket], Address] = {}
+        attempts: dict[asyncio.Task[socket.socket], SocketAddress] = {}
         failures = []
         try:
-            while choices or tries:
-                if choices:
-                    family, address = choices.popleft()
-                    tries[asyncio.create_task(_connect(family, address))] = address
-                timeout_s = head_start_s if choices else None
-                done, _ = await asyncio.wait(tries, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+            while candidates or attempts:
+                if candidates:
+                    family, address = candidates.popleft()
+                    attempts[asyncio.create_task(_connect(family, address))] = address
+                timeout_s = head_start_s if candidates else None
+                done, _ = await asyncio.wait(attempts, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
                 for task in done:
                     error = task.exception()
                     if error is None:
-                        self._avoid_those_before(task, tries)
-                        del tries[task]
+                        self._avoid_overtaken(task, attempts)
+                        del attempts[task]
                         return task.result()
-                    self.avoid(tries.pop(task))
+                    self.avoid(attempts.pop(task))
                     failures.append(error.args)
         finally:
-            for task in tries:
+            for task in attempts:
                 task.cancel()
-                task.add_done_callback(_discard)
+                task.add_done_callback(_close_late_socket)
         raise OSError(*failures[0])
 
-    def _avoid_those_before(self, winner: object, tries: dict[asyncio.Task[socket.socket], Address]) -> None:
-        for task, address in tries.items():
+    def _avoid_overtaken(self, winner: object, attempts: dict[asyncio.Task[socket.socket], SocketAddress]) -> None:
+        """Puts last the addresses that started before the winner and have not connected."""
+        for task, address in attempts.items():
             if task is winner:
                 return
             self.avoid(address)
 
 
-async def _connect(family: int, address: Address) -> socket.socket:
+async def _connect(family: int, address: SocketAddress) -> socket.socket:
     sock = socket.socket(family)
     try:
         sock.setblocking(False)
@@ -79,6 +81,7 @@ async def _connect(family: int, address: Address) -> socket.socket:
     return sock
 
 
-def _discard(task: asyncio.Task[socket.socket]) -> None:
+def _close_late_socket(task: asyncio.Task[socket.socket]) -> None:
+    """Closes the socket of an attempt that lost the race, but connected before it could be cancelled."""
     if not task.cancelled() and task.exception() is None:
         task.result().close()

@@ -1,21 +1,37 @@
-"""URLs as users type them, and the proxy that the environment names for one."""
+"""URLs as users type them, and the route to a server: its address, looked up once, and any proxy on the way."""
 
+import base64
 import contextlib
 import ipaddress
 import re
+import socket
 from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
-from trilemma.errors import InputError
+from trilemma.errors import InputError, UnreachableError
+from trilemma.records.record import Failure
 from trilemma.text import HIDDEN
 
-_SAFE = "/%:@!$&'()*+,;=?~"
-_OPEN_QUERIES = ("api-version=", "alt=")
+_UNESCAPED_CHARACTERS = "/%:@!$&'()*+,;=?~"
+_PUBLIC_PARAMETERS = ("api-version=", "alt=")  # any other query parameter may be a key
+_PROBE_TIMEOUT_S = 3.0
+
+
+class NetError(Exception):
+    """A request failed below the API: in connecting, the proxy, TLS or HTTP."""
+
+    def __init__(self, kind: Failure, message: str) -> None:
+        self.kind = kind
+        self.message = message
 
 
 class Url(msgspec.Struct, frozen=True):
+    """A parsed HTTP or WebSocket URL. `str` gives a form without its secrets."""
+
     secure: bool
     host: str
     port: int
@@ -26,45 +42,58 @@ class Url(msgspec.Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> "Url":
-        """A message never repeats the URL, which may hold a key."""
+        """Parses a URL or raises InputError, whose message never repeats the URL, since that may hold a key."""
         example = "write it like http://localhost:8000 or https://api.example.com/v1"
+        invalid = f"the URL's host or port is not valid; {example}"
         try:
             parts = urlsplit(text.strip())
             if parts.scheme not in ("http", "https", "ws", "wss") or not parts.netloc:
                 raise InputError(f"the URL must start with http:// or https:// and a host; {example}")
-            host, port = (parts.hostname or "").encode("idna").decode(), parts.port
-            path, query = quote(parts.path, _SAFE), quote(parts.query, _SAFE)
+            host = (parts.hostname or "").encode("idna").decode()
+            port = parts.port
+            path = quote(parts.path, _UNESCAPED_CHARACTERS)
+            query = quote(parts.query, _UNESCAPED_CHARACTERS)
         except ValueError:
-            host, port = "", 0
+            raise InputError(invalid) from None
         if not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
-            raise InputError(f"the URL's host or port is not valid; {example}")
+            raise InputError(invalid)
         secure = parts.scheme in ("https", "wss")
+        default_port = 443 if secure else 80
         login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}" if "@" in parts.netloc else None
-        return cls(secure, host, port or (443 if secure else 80), path, query, login, parts.scheme.startswith("ws"))
+        return cls(secure, host, port or default_port, path, query, login, is_socket=parts.scheme.startswith("ws"))
 
     def __str__(self) -> str:
-        """Fit to store and show: the login is left out, and so are the query's values."""
-        query = "&".join(pair if pair.startswith(_OPEN_QUERIES) else _hide(pair) for pair in self.query.split("&"))
-        return f"{self.origin}{self.path}{'?' + query if self.query else ''}"
+        """Returns the URL in a form that is safe to store and show: without the login and the query's values."""
+        if not self.query:
+            return f"{self.origin}{self.path}"
+        query = "&".join(map(_redact_parameter, self.query.split("&")))
+        return f"{self.origin}{self.path}?{query}"
 
     @property
     def host_and_port(self) -> str:
+        """`host:port`, with brackets around an IPv6 address."""
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
     def authority(self) -> str:
+        """The value of the Host header, which leaves out a default port."""
         return self.host_and_port.removesuffix(":443" if self.secure else ":80")
 
     @property
     def origin(self) -> str:
-        return f"http{'s' * self.secure}://{self.authority}"
+        """The HTTP scheme and the authority."""
+        scheme = "https" if self.secure else "http"
+        return f"{scheme}://{self.authority}"
 
     @property
     def target(self) -> str:
-        return f"{self.path or '/'}{'?' * bool(self.query)}{self.query}"
+        """The path and query, as a request line has them."""
+        path = self.path or "/"
+        return f"{path}?{self.query}" if self.query else path
 
     @property
     def is_loopback(self) -> bool:
+        """Whether the host is this machine."""
         try:
             address = ipaddress.ip_address(self.host)
         except ValueError:
@@ -72,32 +101,132 @@ class Url(msgspec.Struct, frozen=True):
         return address.is_loopback or address.is_unspecified
 
     def secrets(self) -> list[str]:
-        values = [pair.split("=", 1)[-1] for pair in self.query.split("&") if not pair.startswith(_OPEN_QUERIES)]
-        return [*values, *map(unquote, values), *(self.login or "").split(":", 1)[-1:]]
+        """Returns the strings to hide in any output: the query's values, both escaped and not, and the password."""
+        parameters = self.query.split("&")
+        values = [pair.split("=", 1)[-1] for pair in parameters if not pair.startswith(_PUBLIC_PARAMETERS)]
+        password = (self.login or "").split(":", 1)[-1]
+        return [*values, *map(unquote, values), password]
 
 
-def _hide(pair: str) -> str:
+def _redact_parameter(pair: str) -> str:
+    if pair.startswith(_PUBLIC_PARAMETERS):
+        return pair
     name, equals, _ = pair.partition("=")
     return f"{name}={HIDDEN}" if equals else HIDDEN
 
 
-def proxy_for(url: Url, environ: Mapping[str, str]) -> Url | None:
-    """Plain HTTP to this machine never goes through a proxy: it would reach the proxy's own loopback."""
-    name = "https_proxy" if url.secure else "http_proxy"
-    text = environ.get(name) or environ.get(name.upper())
-    exempt = environ.get("no_proxy") or environ.get("NO_PROXY") or ""
-    if not text or (url.is_loopback and not url.secure) or any(_covers(e, url) for e in re.split(r"[,\s]+", exempt)):
+def find_proxy(url: Url, environ: Mapping[str, str]) -> Url | None:
+    """Returns the proxy that the environment names for a URL.
+
+    Plain HTTP to this machine never goes through a proxy, since it would reach the proxy's own loopback.
+    """
+    variable = "https_proxy" if url.secure else "http_proxy"
+    text = environ.get(variable) or environ.get(variable.upper())
+    if not text or (url.is_loopback and not url.secure):
+        return None
+    no_proxy = environ.get("no_proxy") or environ.get("NO_PROXY") or ""
+    if any(_matches_no_proxy(entry, url) for entry in re.split(r"[,\s]+", no_proxy)):
         return None
     with contextlib.suppress(InputError):
-        if not (proxy := Url.parse(text if "://" in text else f"http://{text}")).secure:
+        proxy = Url.parse(text if "://" in text else f"http://{text}")
+        if not proxy.secure:
             return proxy
-    raise InputError(
-        f"{name.upper()} must look like http://HOST:PORT; mend it, or add {url.host} to NO_PROXY to connect directly"
-    )
+    advice = f"mend it, or add {url.host} to NO_PROXY to connect directly"
+    raise InputError(f"{variable.upper()} must look like http://HOST:PORT; {advice}")
 
 
-def _covers(entry: str, url: Url) -> bool:
+def _matches_no_proxy(entry: str, url: Url) -> bool:
+    """Returns whether one entry of NO_PROXY covers the URL: a network, a domain with or without a port, or `*`."""
+    if entry == "*":
+        return True
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(url.host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
-    name = entry.lower().lstrip("*.")
-    return entry == "*" or any(f".{own}".endswith(f".{name}") for own in (url.host, url.host_and_port) if name)
+    domain = entry.lower().lstrip("*.")
+    return bool(domain) and any(f".{name}".endswith(f".{domain}") for name in (url.host, url.host_and_port))
+
+
+class ServerRoute(msgspec.Struct, frozen=True):
+    """How to connect to a server. `address` is the proxy's if there is one, and `ca` is the trusted certificates."""
+
+    url: Url
+    family: int
+    address: tuple[Any, ...]
+    proxy: Url | None = None
+    ca: str | None = None
+    look_up_ms: float = 0.0
+
+    @classmethod
+    def find(cls, url: Url, proxy: Url | None = None, ca: str | None = None) -> "ServerRoute":
+        """Resolves the server's name, or the proxy's. Raises UnreachableError if that fails."""
+        peer = proxy or url
+        started_s = perf_counter()
+        try:
+            results = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_STREAM)
+        except OSError as error:
+            role = "the proxy" if proxy else "the host"
+            raise UnreachableError(f"cannot look up {role} {peer.host}: {error.strerror}; check its name") from None
+        look_up_ms = round((perf_counter() - started_s) * 1000, 3)
+        candidates = list(dict.fromkeys((int(family), address) for family, _, _, _, address in results))
+        family, address = _choose_address(candidates)
+        return cls(url, family, address, proxy, ca, look_up_ms)
+
+    @property
+    def tunnels(self) -> bool:
+        """Whether requests go through a proxy's CONNECT tunnel."""
+        return self.proxy is not None and self.url.secure
+
+    def head(self, method: str, url: Url, headers: Mapping[str, str]) -> bytes:
+        """Returns a request's line and headers, without the blank line that ends them."""
+        headers = {"host": url.authority, **headers}
+        if self.proxy is None or self.tunnels:
+            return _encode_headers(method, url.target, headers)
+        return _encode_headers(method, url.origin + url.target, headers | self._proxy_headers())
+
+    def tunnel_request(self) -> bytes:
+        """Returns the whole CONNECT request that opens a tunnel."""
+        target = self.url.host_and_port
+        return _encode_headers("CONNECT", target, {"host": target, **self._proxy_headers()}) + b"\r\n"
+
+    def _proxy_headers(self) -> dict[str, str]:
+        return {"proxy-authorization": basic_auth(self.proxy.login)} if self.proxy and self.proxy.login else {}
+
+
+def basic_auth(login: str) -> str:
+    """Returns the value of an Authorization header for `user:password`."""
+    return f"Basic {base64.b64encode(login.encode()).decode()}"
+
+
+def _encode_headers(method: str, target: str, headers: Mapping[str, str]) -> bytes:
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"{method} {target} HTTP/1.1\r\n{lines}".encode()
+
+
+def _choose_address(candidates: list[tuple[int, Any]]) -> tuple[int, Any]:
+    """Returns the first family and address that accepts a connection, or else one of IPv4 if there is any.
+
+    localhost is often both ::1 and 127.0.0.1, with the server on only one.
+    """
+    if len(candidates) > 1:
+        for family, address in candidates:
+            with contextlib.suppress(OSError), socket.socket(family) as probe:
+                probe.settimeout(_PROBE_TIMEOUT_S)
+                probe.connect(address)
+                return family, address
+    return min(candidates, key=lambda candidate: candidate[0])
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    proxy_for = find_proxy  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'proxy_for': ('trilemma.net.url', 'find_proxy'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

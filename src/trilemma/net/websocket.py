@@ -1,31 +1,65 @@
-"""The gateway's chat over WebSocket, made to look like HTTP, so that it is timed and judged by the same code.
+"""The gateway's chat over WebSocket, made to look like HTTP, so that the same code times and judges it.
 
-A socket carries one request at a time. Its handshake counts in the first one's latency, as connecting does.
+A socket carries one request at a time. Its handshake counts in the first request's latency, as connecting does. The
+framing is the `websockets` library's, without I/O, so reads keep their kernel timestamps. The library is imported only
+by a run that uses it.
 """
 
-import base64
-import hashlib
-import os
+import importlib
 import re
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from trilemma.net.connection import Connection, Pool
-from trilemma.net.response import LARGEST_HEAD, Response
-from trilemma.net.route import NetError
+from trilemma.net.connection import MAX_HEADER_BYTES, ConnectionPool, MeasuringConnection, ParsedResponse
+from trilemma.net.url import NetError, Url
+from trilemma.protocols.failures import JSON_ERRORS, excerpt
 from trilemma.records.record import Failure
-from trilemma.wire.documents import UNREADABLE, excerpt
 
-LARGEST_MESSAGE = 128 * 10**6
-_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
-_TEXT, _CLOSE, _PING, _PONG = 1, 8, 9, 10
-_OF_A_REQUEST = re.compile(rb"\r\n(traceparent|x-trilemma-[\w-]+): ([^\r]*)")
-_OF_A_BODY = re.compile(rb"\r\ncontent-(?:length|type): [^\r]*")
+MAX_MESSAGE_BYTES = 128 * 10**6
+_CLOSE = 8  # opcodes: those below this one carry a message
+_PER_REQUEST_HEADERS = re.compile(rb"\r\n(traceparent|x-trilemma-[\w-]+): ([^\r]*)")
+_BODY_HEADERS = re.compile(rb"\r\ncontent-(?:length|type): [^\r]*")
+_UPGRADE_HEADERS = b"upgrade: websocket\r\nconnection: upgrade\r\nsec-websocket-version: 13\r\nsec-websocket-key: %b"
 
 
-class _Message(msgspec.Struct, gc=False):
+class WebSocketConnection(MeasuringConnection):
+    """A connection that takes HTTP chat requests, and sends each as a message of the gateway's WebSocket chat."""
+
+    def __init__(self, pool: ConnectionPool) -> None:
+        super().__init__(pool)
+        self._response.release()
+        self._chat = _WebSocketResponse(pool.route.url, self._encrypt_and_send)
+        self._response = self._chat
+        self._parse = self._chat.feed
+
+    @classmethod
+    def import_dependencies(cls) -> None:
+        """Imports the `websockets` library, which would otherwise delay the first request."""
+        importlib.import_module("websockets.client")
+
+    def receive(self, data: bytes, at: int) -> None:
+        """Parses one read. If it completed the handshake, any delay in sending the request is noted."""
+        was_open = self._chat.is_open
+        super().receive(data, at)
+        if self._chat.is_open and not was_open:
+            self._note_delay_since_read()
+
+    def _write_request(self, request: bytes) -> None:
+        """Sends an HTTP request's body as a message. The first request's headers also serve for the handshake."""
+        header_block, _, body = request.partition(b"\r\n\r\n")
+        headers = {name.decode(): value.decode() for name, value in _PER_REQUEST_HEADERS.findall(header_block)}
+        self._chat.send(b'{"type":"chat","id":1,"headers":%b,"request":%b}' % (msgspec.json.encode(headers), body))
+        if not self._chat.is_open:
+            target_and_headers = _BODY_HEADERS.sub(b"", header_block).removeprefix(b"POST")
+            upgrade = _UPGRADE_HEADERS % self._chat.key.encode()
+            self._encrypt_and_send(b"GET%b\r\n%b\r\n\r\n" % (target_and_headers, upgrade))
+
+
+class _WebSocketChatMessage(msgspec.Struct, gc=False):
+    """A message from the gateway. Each type has only some of these fields."""
+
     type: str
     chunk: msgspec.Raw = msgspec.Raw()
     reply: msgspec.Raw = msgspec.Raw()
@@ -34,32 +68,30 @@ class _Message(msgspec.Struct, gc=False):
     headers: dict[str, str] = {}
 
 
-_decode = msgspec.json.Decoder(_Message).decode
+_decode_message = msgspec.json.Decoder(_WebSocketChatMessage).decode
 
 
-def _frame(opcode: int, payload: bytes) -> bytes:
-    size, mask = len(payload), os.urandom(4)
-    length = (
-        bytes([128 | size])
-        if size < 126
-        else b"\xfe" + size.to_bytes(2)
-        if size < 2**16
-        else b"\xff" + size.to_bytes(8)
-    )
-    masked = int.from_bytes(payload) ^ int.from_bytes((mask * (size // 4 + 1))[:size])
-    return bytes([128 | opcode]) + length + mask + masked.to_bytes(size)
+class _WebSocketResponse(ParsedResponse):
+    """Presents the gateway's messages as an HTTP response. A refused handshake is a plain HTTP response already."""
 
+    __slots__ = ("_fragments", "_handshake", "_is_refused", "_is_streamed", "_protocol", "_write", "is_open", "key")
 
-class _Messages(Response):
-    """Until the handshake has been accepted, it is a plain HTTP response."""
+    def __init__(self, url: Url, write: Callable[[bytes], None]) -> None:
+        from websockets.client import ClientProtocol
+        from websockets.protocol import State
+        from websockets.uri import WebSocketURI
 
-    __slots__ = ("_is_refused", "_is_whole", "_message", "_unread", "accept", "is_open", "waiting", "write")
-
-    def __init__(self, write: Callable[[bytes], None]) -> None:
         super().__init__()
-        self.write, self.accept, self.waiting = write, b"", b""
-        self._unread, self._message = bytearray(), b""
-        self.is_open = self._is_refused = self._is_whole = False
+        # The library starts after the handshake, which needs this package's proxies and HTTP error bodies.
+        uri = WebSocketURI(url.secure, url.host, url.port, url.path, url.query)
+        self._protocol = ClientProtocol(uri, state=State.OPEN, max_size=MAX_MESSAGE_BYTES)
+        self._write = write
+        self._handshake = b""  # the server's answer so far
+        self._fragments: list[Any] = []  # of an unfinished message
+        self._is_refused = False
+        self._is_streamed = True
+        self.is_open = False
+        self.key = self._protocol.key
 
     @property
     def ends_by_closing(self) -> bool:
@@ -70,110 +102,119 @@ class _Messages(Response):
             super().count_overhead(size)
 
     def release(self) -> None:
+        """Also breaks the cycles with the connection, and those between the library's parser and its protocol."""
         super().release()
-        del self.write
+        del self._write
+        self._protocol.parser.close()
+        self._protocol.parser_exc = None
+
+    def send(self, message: bytes) -> None:
+        """Sends a text message, at once or when the handshake is done."""
+        self._protocol.send_text(message)
+        if self.is_open:
+            self._flush()
 
     def feed(self, data: bytes) -> None:
-        if self._is_refused:
+        """Parses the server's next bytes."""
+        if self.is_open:
+            self._read_frames(data)
+        elif self._is_refused:
             self.parser.feed_data(data)
             self.keep_alive = False
-            return
-        self._unread += data
-        if not self.is_open:
-            self._read_handshake()
-        while self.is_open and (frame := self._next_frame()):
-            self._read_frame(*frame)
+        else:
+            self._read_handshake(data)
 
-    def _read_handshake(self) -> None:
-        head, whole, rest = bytes(self._unread).partition(b"\r\n\r\n")
-        if not whole and len(head) < LARGEST_HEAD:
+    def _flush(self) -> None:
+        if frames := self._protocol.data_to_send():
+            self._write(b"".join(frames))
+
+    def _read_handshake(self, data: bytes) -> None:
+        from websockets.utils import accept_key
+
+        self._handshake += data
+        header_block, blank_line, frames = self._handshake.partition(b"\r\n\r\n")
+        if not blank_line and len(header_block) < MAX_HEADER_BYTES:
             return
-        if head[8:13] != b" 101 ":
+        if not header_block.startswith(b" 101 ", len(b"HTTP/1.1")):
             self._is_refused = True
-            self.feed(bytes(self._unread))
+            self.feed(self._handshake)
             if 0 < self.status < 300:
                 raise NetError(Failure.NOT_FOUND, "the server opened no WebSocket; `trilemma serve` does")
-        elif self.accept not in head:
+        elif accept_key(self.key).encode() not in header_block:
             raise NetError(Failure.MALFORMED, "the server's answer to the WebSocket handshake is wrong")
         else:
-            self.is_open, self._unread = True, bytearray(rest)
-            self.write(self.waiting)
-            self.waiting = b""
+            self.is_open = True
+            self._flush()
+            self._read_frames(frames)
 
-    def _next_frame(self) -> tuple[int, bytes] | None:
-        unread = self._unread
-        if len(unread) < 2:
-            return None
-        start = {126: 4, 127: 10}.get(size := unread[1], 2)
-        size = int.from_bytes(unread[2:start]) if start > 2 else size
-        if unread[1] > 127 or len(self._message) + size > LARGEST_MESSAGE:
-            raise NetError(Failure.MALFORMED, "a WebSocket frame is masked, or too large")
-        if len(unread) < start + size:
-            return None
-        frame = unread[0], bytes(unread[start : start + size])
-        del unread[: start + size]
-        return frame
-
-    def _read_frame(self, first: int, payload: bytes) -> None:
-        opcode = first & 15
-        if opcode == _PING:
-            self.write(_frame(_PONG, payload))
-        elif opcode == _CLOSE:
-            self.keep_alive = False
-            if not self.ended:
-                raise EOFError
-        elif opcode != _PONG:
-            self._message += payload
-            if first > 127:
-                message, self._message = self._message, b""
-                self._read_message(message)
+    def _read_frames(self, data: bytes) -> None:
+        protocol = self._protocol
+        protocol.receive_data(data)
+        frames: list[Any] = protocol.events_received()
+        for frame in frames:
+            if frame.opcode < _CLOSE:
+                self._fragments.append(frame.data)
+                if frame.fin:
+                    self._read_message(b"".join(self._fragments))
+                    self._fragments.clear()
+            elif frame.opcode == _CLOSE:
+                self.keep_alive = False
+                if not self.ended:
+                    raise EOFError
+            else:
+                self._flush()  # the library has queued the answer to a ping
+        if protocol.parser_exc is not None:
+            raise NetError(Failure.MALFORMED, f"a WebSocket frame is invalid or too large: {protocol.parser_exc}")
 
     def _read_message(self, data: bytes) -> None:
         try:
-            message = _decode(data)
-        except UNREADABLE:
+            message = _decode_message(data)
+        except JSON_ERRORS:
             raise NetError(Failure.MALFORMED, f"not a message of the gateway's chat: {excerpt(data)}") from None
         if message.type == "chunk":
             self.parts.append(b"data: %b\n\n" % message.chunk)
         elif message.type == "start":
-            self.status, self.headers, self._is_whole = 200, message.headers, False
+            self.status = 200
+            self.headers = message.headers
+            self._is_streamed = True
         elif message.type == "reply":
-            self._is_whole = True
+            self._is_streamed = False
             self.parts.append(bytes(message.reply))
         elif message.type == "done":
-            self.parts += [b"data: [DONE]\n\n"] * (not self._is_whole)
-            self.ended = self.keep_alive = True
+            if self._is_streamed:
+                self.parts.append(b"data: [DONE]\n\n")
+            self._end()
         elif message.type == "error":
-            error = msgspec.json.encode({"error": message.error})
-            self.parts.append(b"data: %b\n\n" % error if self.status else error)
-            if not self.status:
-                self.status, self.headers = max(400, message.status), message.headers
-            self.ended = self.keep_alive = True
+            self._read_error(message)
+            self._end()
+
+    def _read_error(self, message: _WebSocketChatMessage) -> None:
+        """Presents an error as an event if the reply has started, and otherwise as an HTTP error."""
+        document = msgspec.json.encode({"error": message.error})
+        if self.status:
+            self.parts.append(b"data: %b\n\n" % document)
+        else:
+            self.status = max(400, message.status)
+            self.headers = message.headers
+            self.parts.append(document)
+
+    def _end(self) -> None:
+        self.ended = True
+        self.keep_alive = True
 
 
-class SocketConnection(Connection):
-    def __init__(self, pool: Pool) -> None:
-        super().__init__(pool)
-        self._response.release()
-        self._response = self._messages = _Messages(self._write)
-        self._parse = self._messages.feed
-
-    def take(self, data: bytes, at: int) -> None:
-        was_waiting = bool(self._messages.waiting)
-        super().take(data, at)
-        if was_waiting and not self._messages.waiting:
-            self._note_delay_since_read()
-
-    def _write_request(self, request: bytes) -> None:
-        """It comes as an HTTP request, whose head serves for the handshake."""
-        head, _, body = request.partition(b"\r\n\r\n")
-        headers = msgspec.json.encode({name.decode(): text.decode() for name, text in _OF_A_REQUEST.findall(head)})
-        frame = _frame(_TEXT, b'{"type":"chat","id":1,"headers":%b,"request":%b}' % (headers, body))
-        if self._messages.is_open:
-            self._write(frame)
-            return
-        key = base64.b64encode(os.urandom(16))
-        self._messages.waiting = frame
-        self._messages.accept = base64.b64encode(hashlib.sha1(key + _GUID, usedforsecurity=False).digest())
-        upgrade = b"upgrade: websocket\r\nconnection: upgrade\r\nsec-websocket-version: 13\r\nsec-websocket-key: " + key
-        self._write(b"GET%b\r\n%b\r\n\r\n" % (_OF_A_BODY.sub(b"", head).removeprefix(b"POST"), upgrade))
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    SocketConnection = WebSocketConnection  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'SocketConnection': ('trilemma.net.websocket', 'WebSocketConnection'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

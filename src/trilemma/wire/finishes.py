@@ -1,45 +1,32 @@
-"""The reasons for which each API's reply may end. Any other reason, an unknown one included, fails the reply.
-
-Reasons are compared in lower case. A filtered reply counts as answered, and a run warns of it.
-"""
-
-from trilemma.records.record import Failure
-from trilemma.wire.documents import ReplyError
-
-# The model said all that it had to say. TGI and Together end with eos_token, eos and stop_sequence.
-COMPLETE = frozenset(
-    {"stop", "eos", "eos_token", "stop_sequence", "end_turn", "complete", "completed"}
-    | {"tool_calls", "tool_call", "tool_use", "function_call"}
-)
-# A limit or a pause that the request allowed for ended it, so the text is a fragment.
-SHORTENED = frozenset(
-    {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded", "max_messages"}
-    | {"incomplete", "repetition", "pause_turn", "compaction", "continuation"}
-)
-
-ANTHROPIC = frozenset(
-    {"end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded", "pause_turn", "compaction"}
-    | {"refusal"}
-    | {"stop", "length", "tool_calls"}  # from servers that copy this API over OpenAI's
-)
-GEMINI = frozenset(
-    {"stop", "max_tokens", "continuation"}
-    | {"safety", "recitation", "blocklist", "prohibited_content", "spii"}
-    | {"image_safety", "image_prohibited_content", "image_recitation"}
-)
-BEDROCK = frozenset(
-    {"end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"}
-    | {"guardrail_intervened", "content_filtered"}
-)
-RESPONSES = frozenset(
-    {"completed", "incomplete", "max_output_tokens", "max_tokens", "length", "max_messages", "content_filter"}
-)
-OLLAMA = frozenset({"stop", "length"})
-# Proxies that speak OpenAI's API pass on other providers' reasons.
-OPENAI = COMPLETE | SHORTENED | ANTHROPIC | GEMINI | BEDROCK | RESPONSES
-
-
-def check_finish(reason: str | None, accepted: frozenset[str]) -> None:
-    """A detail may follow the reason, as in Google's `content_filter: SAFETY`."""
-    if reason and reason.partition(":")[0].lower() not in accepted:
-        raise ReplyError(Failure.STREAM_ERROR, f"the reply ended with finish reason {reason}")
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.protocols.reply import COMPLETE_FINISHES as COMPLETE  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.reply import BEDROCK_FINISHES as BEDROCK  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.reply import GEMINI_FINISHES as GEMINI  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.reply import ANTHROPIC_FINISHES as ANTHROPIC  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.reply import TRUNCATED_FINISHES as SHORTENED  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.reply import RESPONSES_FINISHES as RESPONSES  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.reply import OLLAMA_FINISHES as OLLAMA  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.reply import OPENAI_FINISHES as OPENAI  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.reply import check_finish as check_finish  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'COMPLETE': ('trilemma.protocols.reply', 'COMPLETE_FINISHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'BEDROCK': ('trilemma.protocols.reply', 'BEDROCK_FINISHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'GEMINI': ('trilemma.protocols.reply', 'GEMINI_FINISHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ANTHROPIC': ('trilemma.protocols.reply', 'ANTHROPIC_FINISHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'SHORTENED': ('trilemma.protocols.reply', 'TRUNCATED_FINISHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'RESPONSES': ('trilemma.protocols.reply', 'RESPONSES_FINISHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OLLAMA': ('trilemma.protocols.reply', 'OLLAMA_FINISHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OPENAI': ('trilemma.protocols.reply', 'OPENAI_FINISHES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'check_finish': ('trilemma.protocols.reply', 'check_finish'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,63 +1,30 @@
-"""Replies whose HTTP status is not a success: what kind of failure each is, and when to try again."""
-
-import contextlib
-import math
-import re
-from collections.abc import Mapping
-
-from trilemma.records.record import Failure
-from trilemma.wire.documents import error_text
-
-SIMULATED_HEADER = "x-trilemma-simulated"
-SHED_HEADER, DEGRADED_HEADER = "x-trilemma-shed", "x-trilemma-degraded"  # a gateway's
-_KINDS = {
-    401: Failure.AUTH,
-    402: Failure.QUOTA,
-    403: Failure.AUTH,
-    404: Failure.NOT_FOUND,
-    405: Failure.NOT_FOUND,
-    407: Failure.PROXY,
-    408: Failure.TIMEOUT,
-    429: Failure.QUOTA,
-}
-_MOST_LIMIT_HEADERS = 20
-_RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"(\d{1,9}(?:\.\d{1,9})?)s"')
-
-
-def failure_of(status: int) -> Failure:
-    if 300 <= status < 400:
-        return Failure.NOT_FOUND  # a redirect is never followed: it leads to a place that the user did not name
-    return _KINDS.get(status, Failure.SERVER_ERROR if status >= 500 else Failure.REJECTED)
-
-
-def describe(status: int, headers: Mapping[str, str], body: bytes) -> str:
-    detail = f"redirected to {headers['location']}" if "location" in headers else error_text(body)
-    return f"HTTP {status}: {detail}" if detail else f"HTTP {status}"
-
-
-def limit_headers(headers: Mapping[str, str]) -> list[str]:
-    wanted = (name for name in headers if "ratelimit" in name.replace("-", "") or name.startswith("retry-after"))
-    return [f"{name}: {headers[name]}" for name in wanted][:_MOST_LIMIT_HEADERS]
-
-
-def may_retry(status: int, headers: Mapping[str, str], body: bytes) -> bool:
-    if advice := headers.get("x-should-retry"):
-        return advice == "true"
-    return (status in (408, 409, 429) or status >= 500) and b"insufficient_quota" not in body
-
-
-def retry_after_s(headers: Mapping[str, str], now_unix: float, body: bytes = b"") -> float | None:
-    """How long the server asks us to wait. Google says it in the body, as the `retryDelay` of a RetryInfo."""
-    for name, scale in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
-        with contextlib.suppress(KeyError, ValueError):
-            if math.isfinite(wait := float(headers[name]) * scale):
-                return max(0.0, wait)
-    if "retry-after" not in headers:
-        delay = _RETRY_DELAY.search(body)
-        return float(delay[1]) if delay else None
-    from email.utils import parsedate_to_datetime
-
-    try:
-        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - now_unix)
-    except (ValueError, OverflowError):
-        return None
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.protocols.failures import status_to_failure as failure_of  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.failures import describe_http_error as describe  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.failures import retry_after_s as retry_after_s  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.failures import DEGRADED_HEADER as DEGRADED_HEADER  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.failures import SIMULATED_HEADER as SIMULATED_HEADER  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.failures import SHED_HEADER as SHED_HEADER  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.failures import rate_limit_headers as limit_headers  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.failures import may_retry as may_retry  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'failure_of': ('trilemma.protocols.failures', 'status_to_failure'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'describe': ('trilemma.protocols.failures', 'describe_http_error'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'retry_after_s': ('trilemma.protocols.failures', 'retry_after_s'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'DEGRADED_HEADER': ('trilemma.protocols.failures', 'DEGRADED_HEADER'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'SIMULATED_HEADER': ('trilemma.protocols.failures', 'SIMULATED_HEADER'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'SHED_HEADER': ('trilemma.protocols.failures', 'SHED_HEADER'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'limit_headers': ('trilemma.protocols.failures', 'rate_limit_headers'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'may_retry': ('trilemma.protocols.failures', 'may_retry'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

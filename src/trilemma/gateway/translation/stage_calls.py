@@ -1,27 +1,20 @@
-"""Fits the short questions of an assistant's stages to whichever model may answer them."""
-
-from trilemma.gateway.translation.capabilities import Capabilities
-from trilemma.wire.ask import Fields
-
-REASONING_ROOM = 2048  # tokens
-
-
-def needs_reasoning_room(capabilities: Capabilities) -> bool:
-    """Says whether the model may reason whatever it is told, and so use up a short limit before it answers."""
-    if not capabilities.is_known:
-        return capabilities.api.name in ("openai", "gemini")
-    return capabilities.family.reasons_by_default and "none" not in capabilities.family.efforts
-
-
-def fitted_stage_call(fields: Fields, capabilities: Capabilities) -> Fields:
-    """Returns the call with as little reasoning as the model allows, and without what it may refuse."""
-    api, family = capabilities
-    fitted = dict(fields)
-    if family.reasons_by_default:
-        fitted["reasoning_effort"] = "none"
-    if api.name == "openai" and not capabilities.is_known:
-        fitted.pop("temperature", None)
-    can_use_a_tool = api.name != "openai" and family.tools and family.forced_choices
-    if not (family.structured_output or can_use_a_tool):  # a stage also asks for its format in words
-        fitted.pop("response_format", None)
-    return fitted
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.protocols.translation.requests import REASONING_ALLOWANCE_TOKENS as REASONING_ROOM  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.requests import adapt_stage_call as fitted_stage_call  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.requests import always_reasons as needs_reasoning_room  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'REASONING_ROOM': ('trilemma.protocols.translation.requests', 'REASONING_ALLOWANCE_TOKENS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'fitted_stage_call': ('trilemma.protocols.translation.requests', 'adapt_stage_call'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'needs_reasoning_room': ('trilemma.protocols.translation.requests', 'always_reasons'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,367 +1,42 @@
-"""The capability table: what each API and each family of models accepts, with the source of each row.
-
-A name that is newer than the table gets the rules of its maker's latest family, which are the strictest.
-"""
-
-from msgspec.structs import replace
-
-from trilemma.gateway.translation.rules import ApiRules, Family, Reasoning, Sampling
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_LOW_TO_HIGH = ("low", "medium", "high")
-
-# OpenAI's models
-
-_OPENAI_MODELS = "https://developers.openai.com/api/docs/models"
-_GPT_4 = Family(pattern=r"gpt-4o", source=_OPENAI_MODELS, max_output_tokens=16_384)
-_O_SERIES = Family(
-    pattern=r"(^|[^a-z0-9])o[134]($|[^a-z0-9])",
-    source="https://developers.openai.com/api/docs/guides/reasoning",
-    max_output_tokens=100_000,
-    sampling=Sampling.WITHOUT_REASONING,
-    stop_sequences=False,
-    reasoning=Reasoning.OPENAI_EFFORT,
-    efforts=_LOW_TO_HIGH,
-    reasons_by_default=True,
-)
-_GPT_5 = replace(_O_SERIES, pattern=r"gpt-5(?![.\d])", max_output_tokens=128_000, efforts=("minimal", *_LOW_TO_HIGH))
-_GPT_5_1 = replace(_GPT_5, pattern=r"gpt-5\.1(?!\d)", efforts=("none", *_LOW_TO_HIGH), reasons_by_default=False)
-_GPT_5_2 = replace(_GPT_5_1, pattern=r"gpt-5\.[23](?!\d)", efforts=("none", *_LOW_TO_HIGH, "xhigh"))
-_GPT_5_4 = replace(
-    _GPT_5_2,
-    pattern=r"gpt-5\.4",
-    source="https://developers.openai.com/api/docs/guides/deployment-checklist",
-    tools_with_reasoning=False,
-)
-_GPT_5_6 = replace(_GPT_5_4, pattern=r"gpt-(5\.\d|6-(sol|luna)|6\.1-terra)", reasons_by_default=True)
-_GPT_6 = replace(_GPT_5_6, pattern=r"gpt-[6-9]", efforts=(*_LOW_TO_HIGH, "xhigh"))
-_OPENAI_FAMILIES = (
-    replace(_GPT_4, pattern=r"gpt-5-chat", stop_sequences=False),
-    replace(_GPT_5, pattern=r"gpt-5\.\d-chat", source=_OPENAI_MODELS, max_output_tokens=16_384, efforts=("medium",)),
-    _GPT_5,
-    _GPT_5_1,
-    _GPT_5_2,
-    _GPT_5_4,
-    _GPT_5_6,
-    _GPT_6,
-    replace(_GPT_4, pattern=r"gpt-4\.1", max_output_tokens=32_768),
-    replace(_GPT_4, pattern=r"gpt-4o-2024-05-13", max_output_tokens=4096, structured_output=False),
-    _GPT_4,
-    replace(_GPT_4, pattern=r"gpt-(4-turbo|3\.?5-turbo)", max_output_tokens=4096, structured_output=False),
-    _O_SERIES,
-)
-
-# Anthropic's models
-
-_CLAUDE_3 = Family(
-    pattern=r"claude-3",
-    source="https://platform.claude.com/docs/en/about-claude/models/overview",
-    max_output_tokens=4096,
-    needs_limit_on_bedrock=True,
-    max_temperature=1.0,
-    top_k_path="top_k",
-    simple_property_names=True,
-    structured_output=False,
-    cache_marks=("tools", "messages"),
-)
-_CLAUDE_4 = replace(
-    _CLAUDE_3,
-    pattern=r"claude-(3[-.]7|sonnet-4|4-sonnet)",
-    source="https://platform.claude.com/docs/en/build-with-claude/extended-thinking",
-    max_output_tokens=64_000,
-    sampling=Sampling.WITHOUT_REASONING,
-    reasoning=Reasoning.CLAUDE_BUDGET,
-    thinking_budget=True,
-    efforts=("none", "minimal", *_LOW_TO_HIGH),
-)
-_CLAUDE_4_5 = replace(
-    _CLAUDE_4,
-    pattern=r"claude-[a-z]+-4[-.]5",
-    source="https://platform.claude.com/docs/en/about-claude/models/migrating-to-claude-4",
-    temperature_with_top_p=False,
-    structured_output=True,
-    hour_cache=True,
-)
-_CLAUDE_4_6 = replace(
-    _CLAUDE_4_5,
-    pattern=r"claude-[a-z]+-4[-.]6",
-    max_output_tokens=128_000,
-    reasoning=Reasoning.CLAUDE_ADAPTIVE,
-    efforts=("none", *_LOW_TO_HIGH, "max"),
-    prefill=False,
-)
-_CLAUDE_4_7 = replace(
-    _CLAUDE_4_6,
-    pattern=r"claude-[a-z]+-4[-.][7-9]",
-    source="https://platform.claude.com/docs/en/models/sonnet-5/migration-guide",
-    sampling=Sampling.NEVER,
-    thinking_budget=False,
-    efforts=("none", *_LOW_TO_HIGH, "xhigh", "max"),
-)
-_CLAUDE_5 = replace(
-    _CLAUDE_4_7, pattern=r"claude-((opus|sonnet)-5(?![-.]\d(?!\d))|haiku-5[-.]5)", reasons_by_default=True
-)
-_CLAUDE_5_5 = replace(
-    _CLAUDE_5,
-    pattern=r"claude-([a-z]+-[5-9]|mythos)",
-    source="https://platform.claude.com/docs/en/models/opus-5-5/migration-guide",
-    efforts=(*_LOW_TO_HIGH, "xhigh", "max"),
-    forced_choices=(),
-)
-_CLAUDE_FAMILIES = (
-    _CLAUDE_4_5,
-    _CLAUDE_4_6,
-    _CLAUDE_4_7,
-    _CLAUDE_5,
-    replace(_CLAUDE_5_5, pattern=r"claude-(fable|mythos)-5(?![-.]\d(?!\d))", forced_choices=("required", "named")),
-    _CLAUDE_5_5,
-    replace(_CLAUDE_4, pattern=r"claude-opus-4[-.]1", max_output_tokens=32_000, temperature_with_top_p=False),
-    replace(_CLAUDE_4, pattern=r"claude-(opus-4|4-opus)", max_output_tokens=32_000),
-    _CLAUDE_4,
-    replace(_CLAUDE_3, pattern=r"claude-3[-.]5", max_output_tokens=8192),
-    _CLAUDE_3,
-)
-
-# Google's models
-
-_GEMINI_2 = Family(
-    pattern=r"gemini-(1\.5|2\.0)",
-    source="https://ai.google.dev/gemini-api/docs/models",
-    max_output_tokens=8192,
-    tools_with_format=False,
-)
-_GEMINI_2_5 = replace(
-    _GEMINI_2,
-    pattern=r"gemini-2\.5",
-    source="https://ai.google.dev/gemini-api/docs/thinking",
-    max_output_tokens=65_536,
-    penalties=False,
-    reasoning=Reasoning.GEMINI_BUDGET,
-    efforts=("none", "minimal", *_LOW_TO_HIGH),
-    reasons_by_default=True,
-)
-_GEMINI_3 = replace(
-    _GEMINI_2_5,
-    pattern=r"gemini-3(-flash|\.1-flash|\.5-flash)",
-    reasoning=Reasoning.GEMINI_LEVEL,
-    efforts=("minimal", *_LOW_TO_HIGH),
-    tools_with_format=True,
-)
-_GEMINI_3_6 = replace(
-    _GEMINI_3,
-    pattern=r"gemini-3\.(6|5-flash-lite)",
-    source="https://ai.google.dev/gemini-api/docs/whats-new-gemini-3.6",
-    sampling=Sampling.NEVER,
-    prefill=False,
-)
-_GEMINI_FAMILIES = (
-    _GEMINI_2,
-    replace(_GEMINI_2_5, pattern=r"gemini-2\.5-pro", efforts=("minimal", *_LOW_TO_HIGH)),
-    replace(_GEMINI_2_5, pattern=r"gemini-2\.5-flash-lite", reasons_by_default=False),
-    _GEMINI_2_5,
-    _GEMINI_3_6,
-    _GEMINI_3,
-    replace(_GEMINI_3, pattern=r"gemini-3-pro", efforts=("low", "high")),
-    replace(_GEMINI_3, pattern=r"gemini-3\.1-pro", efforts=_LOW_TO_HIGH),
-    replace(_GEMINI_3_6, pattern=r"gemini-(3\.\d|(flash|flash-lite|pro)-latest)", efforts=_LOW_TO_HIGH),
-    replace(_GEMINI_3_6, pattern=r"gemini-[4-9]", max_output_tokens=None, efforts=_LOW_TO_HIGH),
-)
-
-# Other models on Bedrock
-
-_CONVERSE_MODELS = (
-    "https://docs.aws.amazon.com/bedrock/latest/userguide/conversation-inference-supported-models-features.html"
-)
-_ON_BEDROCK = Family(pattern="", source=_CONVERSE_MODELS, prefill=False)
-_NOVA = Family(
-    pattern=r"nova-(lite|pro|premier)",
-    source="https://docs.aws.amazon.com/nova/latest/userguide/complete-request-schema.html",
-    max_output_tokens=10_000,
-    top_k_path="inferenceConfig.topK",
-    schema_root_keywords=_names("type properties required $defs definitions"),
-    structured_output=False,
-    cache_marks=("messages",),
-)
-_LLAMA = replace(
-    _ON_BEDROCK,
-    pattern=r"llama3-[13]",
-    max_output_tokens=4096,
-    stop_sequences=False,
-    streamed_tools=False,
-    forced_choices=(),
-    structured_output=False,
-    text_beside_tool_results=False,
-    images=False,
-)
-_MISTRAL = replace(
-    _LLAMA,
-    pattern=r"mistral-(large|small)-24",
-    stop_sequences=True,
-    forced_choices=("required",),
-    tool_id_pattern=r"[a-zA-Z0-9]{9}|tooluse_[\w-]{22}",
-)
-_BEDROCK_FAMILIES = (
-    replace(
-        _CLAUDE_3,
-        pattern=r"claude-3-(opus|sonnet|haiku|5-sonnet-20240620)",
-        source="https://docs.aws.amazon.com/bedrock/latest/userguide/prompt-caching.html",
-        cache_marks=(),
-    ),
-    *_CLAUDE_FAMILIES,
-    _NOVA,
-    replace(_NOVA, pattern=r"nova-micro", images=False, documents=False),
-    replace(
-        _NOVA,
-        pattern=r"nova-[2-9]",
-        source="https://docs.aws.amazon.com/nova/latest/nova2-userguide/extended-thinking.html",
-        max_output_tokens=64_000,
-        reasoning=Reasoning.NOVA_EFFORT,
-        efforts=("none", "low", "medium"),  # "high" takes no limit on output
-    ),
-    _LLAMA,
-    replace(_LLAMA, pattern=r"llama3-2-(11|90)b", images=True),
-    replace(_LLAMA, pattern=r"llama(2|3-2-[13]b|3-(8|70)b)", max_output_tokens=2048, tools=False),
-    replace(_LLAMA, pattern=r"llama4", max_output_tokens=8192, images=True),
-    _MISTRAL,
-    replace(_MISTRAL, pattern=r"mistral-7b|mixtral", tools=False, system_prompt=False),
-    replace(_MISTRAL, pattern=r"pixtral", max_output_tokens=16_384, streamed_tools=True, images=True),
-    replace(
-        _ON_BEDROCK,
-        pattern=r"mistral-large-3|ministral|magistral|devstral",
-        stop_sequences=False,
-        tool_id_pattern=_MISTRAL.tool_id_pattern,
-    ),
-    replace(_LLAMA, pattern=r"deepseek\.r1", max_output_tokens=None, stop_sequences=True, tools=False),
-    replace(_LLAMA, pattern=r"titan-text", max_output_tokens=None, tools=False, system_prompt=False),
-    replace(_ON_BEDROCK, pattern=r"(deepseek|qwen|google|zai|openai)\.", stop_sequences=False),
-)
-
-# The APIs
-
-_VLLM_DOCS = "https://docs.vllm.ai/en/latest/serving/openai_compatible_server.html"
-_ANY_MODEL = Family(pattern="", source=_VLLM_DOCS)
-_TRANSLATED_FIELDS = _names("messages temperature top_p top_k stop tools tool_choice response_format reasoning_effort")
-
-SELF_HOSTED = ApiRules(name="self-hosted", source=_VLLM_DOCS, unknown_family=_ANY_MODEL)
-"""vLLM, SGLang, llama.cpp, Ollama and other OpenAI-compatible servers get a request as it came."""
-
-HOSTED = ApiRules(name="hosted", source="https://console.groq.com/docs/openai", unknown_family=_ANY_MODEL)
-"""OpenAI-compatible services that refuse the fields of self-hosted engines."""
-
-HOSTED_DOMAINS = (".groq.com", ".mistral.ai", ".cerebras.ai", ".googleapis.com")
-
-OPENAI = ApiRules(
-    name="openai",
-    source="the openai SDK's CompletionCreateParams",
-    families=_OPENAI_FAMILIES,
-    unknown_family=Family(pattern="", source=_OPENAI_MODELS),
-    fields=_names(
-        """messages audio frequency_penalty function_call functions logit_bias logprobs metadata modalities moderation
-        n parallel_tool_calls prediction presence_penalty prompt_cache_key prompt_cache_options prompt_cache_retention
-        reasoning_effort response_format safety_identifier seed service_tier stop store temperature tool_choice tools
-        top_logprobs top_p user verbosity web_search_options"""
-    ),
-    tool_id_pattern=r"(?s).{1,40}",
-    max_tools=128,
-    audio=True,
-)
-AZURE = replace(
-    OPENAI,
-    source="https://learn.microsoft.com/azure/ai-foundry/openai/reference",
-    native_fields=_names("data_sources user_security_context"),
-)
-ANTHROPIC = ApiRules(
-    name="anthropic",
-    source="the anthropic SDK's MessageCreateParams",
-    families=_CLAUDE_FAMILIES,
-    unknown_family=replace(_CLAUDE_4_5, pattern="", max_output_tokens=None),
-    fields=_TRANSLATED_FIELDS | _names("parallel_tool_calls cache_control"),
-    native_fields=_names(
-        """system output_config stop_sequences container diagnostics inference_geo speed context_management
-        mcp_servers"""
-    ),
-    native_parts=_names("image document search_result thinking redacted_thinking tool_use tool_result"),
-    max_temperature=1.0,
-    max_stop_sequences=8191,
-    blank_stop_sequences=False,
-    tool_id_pattern=r"[a-zA-Z0-9_-]+",
-)
-GEMINI = ApiRules(
-    name="gemini",
-    source="the google-genai SDK's types",
-    families=_GEMINI_FAMILIES,
-    unknown_family=Family(pattern="", source=_GEMINI_2.source, penalties=False),
-    fields=_TRANSLATED_FIELDS | _names("seed presence_penalty frequency_penalty"),
-    native_fields=_names("generationConfig safetySettings systemInstruction toolConfig cachedContent"),
-    native_parts=_names("inlineData fileData functionCall functionResponse executableCode codeExecutionResult"),
-    native_tools=_names("functiondeclarations googlesearch googlemaps codeexecution urlcontext filesearch retrieval"),
-    max_stop_sequences=5,
-    tool_name_pattern=r"[a-zA-Z_][a-zA-Z0-9_.:-]{0,63}",
-    max_tools=512,
-    image_types=_names("image/png image/jpeg image/webp image/heic image/heif"),
-    audio=True,
-    video=True,
-)
-VERTEX = replace(
-    GEMINI,
-    source="https://cloud.google.com/vertex-ai/generative-ai/docs/model-reference/inference",
-    native_fields=GEMINI.native_fields | _names("labels modelArmorConfig"),
-    image_schemes=("http", "https", "gs"),
-)
-BEDROCK = ApiRules(
-    name="bedrock",
-    source="botocore's model of Converse",
-    families=_BEDROCK_FAMILIES,
-    unknown_family=replace(_ON_BEDROCK, temperature_with_top_p=False, prefill=True),
-    fields=_TRANSLATED_FIELDS | _names("cache_control"),
-    native_fields=_names(
-        """system inferenceConfig toolConfig guardrailConfig additionalModelRequestFields promptVariables
-        additionalModelResponseFieldPaths requestMetadata performanceConfig serviceTier outputConfig"""
-    ),
-    native_parts=_names("image document video audio guardContent reasoningContent toolUse toolResult"),
-    native_tools=_names("toolspec systemtool"),
-    max_temperature=1.0,
-    blank_stop_sequences=False,
-    tool_id_pattern=r"[a-zA-Z0-9_-]{1,64}",
-    tool_name_pattern=r"[a-zA-Z][a-zA-Z0-9_-]{0,63}",
-    image_schemes=(),
-    document_types=_names(
-        """application/pdf application/msword application/vnd.ms-excel
-        application/vnd.openxmlformats-officedocument.wordprocessingml.document
-        application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"""
-    ),
-)
-TRANSLATED_APIS = {"anthropic": ANTHROPIC, "gemini": GEMINI, "vertex": VERTEX, "bedrock": BEDROCK}
-
-# The fields of a request, by what is lost without them
-
-OPTIONAL_FIELDS = (
-    *("top_p", "temperature", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("reasoning_effort", "verbosity", "prediction", "parallel_tool_calls", "prompt_cache_key", "ignore_eos"),
-    *("prompt_cache_retention", "safety_identifier", "chat_template_kwargs", "min_tokens", "stop_token_ids"),
-)
-"""If a provider refuses one of these by name, it is asked again without. The first that it names goes first."""
-
-ENGINE_FIELDS = _names(
-    """top_k min_p typical_p repetition_penalty repeat_penalty length_penalty min_tokens ignore_eos stop_token_ids
-    skip_special_tokens spaces_between_special_tokens include_stop_str_in_output chat_template_kwargs priority
-    cache_salt cache_prompt mm_processor_kwargs guided_decoding_backend truncate_prompt_tokens separate_reasoning
-    add_special_tokens request_id vllm_xargs"""
-)
-"""Hints that only self-hosted engines take."""
-
-ENGINE_CONSTRAINTS = _names(
-    """guided_json guided_regex guided_choice guided_grammar structured_outputs structural_tag grammar json_schema
-    regex ebnf allowed_token_ids bad_words prompt_logprobs return_token_ids use_beam_search chat_template documents
-    lora_path continue_final_message"""
-)
-"""Fields of self-hosted engines that decide what the answer is, or what the reply holds."""
-
-ESSENTIAL_FIELDS = ENGINE_CONSTRAINTS | _names(
-    "logprobs top_logprobs logit_bias audio functions web_search_options data_sources moderation echo"
-)
-"""A request that uses one of these cannot be served without it."""
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.protocols.translation.capabilities import SELF_HOSTED as SELF_HOSTED  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import OPENAI as OPENAI  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import TRANSLATED_APIS as TRANSLATED_APIS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import ANTHROPIC as ANTHROPIC  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import BEDROCK as BEDROCK  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import GEMINI as GEMINI  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import VERTEX as VERTEX  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import HOSTED as HOSTED  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import HOSTED_DOMAINS as HOSTED_DOMAINS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import AZURE as AZURE  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import OPTIONAL_FIELDS as OPTIONAL_FIELDS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import ENGINE_FIELDS as ENGINE_FIELDS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import ENGINE_CONSTRAINTS as ENGINE_CONSTRAINTS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.protocols.translation.capabilities import ESSENTIAL_FIELDS as ESSENTIAL_FIELDS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'SELF_HOSTED': ('trilemma.protocols.translation.capabilities', 'SELF_HOSTED'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OPENAI': ('trilemma.protocols.translation.capabilities', 'OPENAI'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'TRANSLATED_APIS': ('trilemma.protocols.translation.capabilities', 'TRANSLATED_APIS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ANTHROPIC': ('trilemma.protocols.translation.capabilities', 'ANTHROPIC'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'BEDROCK': ('trilemma.protocols.translation.capabilities', 'BEDROCK'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'GEMINI': ('trilemma.protocols.translation.capabilities', 'GEMINI'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'VERTEX': ('trilemma.protocols.translation.capabilities', 'VERTEX'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'HOSTED': ('trilemma.protocols.translation.capabilities', 'HOSTED'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'HOSTED_DOMAINS': ('trilemma.protocols.translation.capabilities', 'HOSTED_DOMAINS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'AZURE': ('trilemma.protocols.translation.capabilities', 'AZURE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OPTIONAL_FIELDS': ('trilemma.protocols.translation.capabilities', 'OPTIONAL_FIELDS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ENGINE_FIELDS': ('trilemma.protocols.translation.capabilities', 'ENGINE_FIELDS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ENGINE_CONSTRAINTS': ('trilemma.protocols.translation.capabilities', 'ENGINE_CONSTRAINTS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ESSENTIAL_FIELDS': ('trilemma.protocols.translation.capabilities', 'ESSENTIAL_FIELDS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa
