@@ -10,25 +10,24 @@ from typing import NamedTuple
 import msgspec
 
 from tests import replies, test_importers, test_span_files, traces
+from trilemma.analysis.targets import Target
 from trilemma.cli.main import _dispatch
 from trilemma.errors import TrilemmaError
 from trilemma.explain import formula
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.relays import Translated, Verbatim
 from trilemma.gateway.problems import ProblemError
-from trilemma.gateway.translation.adaptation import Adaptation
-from trilemma.gateway.translation.capabilities import look_up
-from trilemma.gateway.translation.requests import adapted_chat
-from trilemma.gateway.translation.table import OPENAI, TRANSLATED_APIS
-from trilemma.judge.targets import Target
 from trilemma.load.call import note_reply
 from trilemma.pipeline.asking import Held
 from trilemma.pipeline.citations import Citing
 from trilemma.pipeline.turn import Finding
+from trilemma.protocols.apis import APIS
+from trilemma.protocols.failures import JSON_ERRORS, ReplyError
+from trilemma.protocols.openai import ChatWriter
+from trilemma.protocols.translation.adaptation import Adaptation
+from trilemma.protocols.translation.capabilities import OPENAI, TRANSLATED_APIS, find_capabilities
+from trilemma.protocols.translation.requests import translate_chat
 from trilemma.records.record import Record
-from trilemma.wire.apis import APIS
-from trilemma.wire.chat_writer import ChatWriter
-from trilemma.wire.documents import UNREADABLE, ReplyError
 from trilemma.workload.trace_files import read_trace
 from trilemma.workload.trace_layout import Layout
 
@@ -43,7 +42,7 @@ def stream(data):
         return
     whole, in_parts = (_read(api, body, size) for size in (len(body) or 1, 7))
     assert whole == in_parts
-    relays = [Verbatim(api, hides_usage=True)] * (api in ("chat", "responses", "anthropic"))
+    relays = [Verbatim(api, hides_usage=True)] if api in ("chat", "responses", "anthropic") else []
     if api in ("anthropic", "gemini", "bedrock"):
         relays.append(Translated(api, ChatWriter("1", "m", stream=bool(len(body) % 2), wants_usage=True)))
     for relay in relays:
@@ -59,7 +58,8 @@ def stream(data):
 
 
 def _read(api, body, size):
-    reply, record = APIS[api].reply(), Record(index=0, start_s=0.0, e2e_ms=0.0)
+    reply = APIS[api].reply()
+    record = Record(index=0, start_s=0.0, e2e_ms=0.0)
     try:
         for at in range(0, len(body), size):
             reply.feed(body[at : at + size], 1000)
@@ -86,8 +86,10 @@ def request(data):
     with contextlib.suppress(ProblemError):
         (body := Body("chat", data)).prefixes("tenant")
         for api in (OPENAI, *TRANSLATED_APIS.values()):
-            with contextlib.suppress(TrilemmaError, *UNREADABLE):
-                adapted_chat(json.loads(data), look_up(api, [body.model]), body.model, Adaptation(), stream=body.stream)
+            with contextlib.suppress(TrilemmaError, *JSON_ERRORS):
+                translate_chat(
+                    json.loads(data), find_capabilities(api, [body.model]), body.model, Adaptation(), stream=body.stream
+                )
 
 
 def load_trace(data):
@@ -175,7 +177,7 @@ class Fuzzed(NamedTuple):
             self.work(data)
 
     def sound_inputs(self):
-        return [own.encode() if isinstance(own, str) else own for own in self.seeds()]
+        return [seed.encode() if isinstance(seed, str) else seed for seed in self.seeds()]
 
 
 TARGETS = {

@@ -40,7 +40,10 @@ class HangUpError(Exception):
 
 class Call:
     def __init__(self, sock, line, headers, body, number):
-        self.sock, self.headers, self.body, self.number = sock, headers, body, number
+        self.sock = sock
+        self.headers = headers
+        self.body = body
+        self.number = number
         self.method, self.target, _ = line.split()
         self.send = sock.sendall
 
@@ -74,7 +77,9 @@ class Call:
 
 
 class _Threads(socketserver.ThreadingTCPServer):
-    daemon_threads, block_on_close, request_queue_size = True, False, 512
+    daemon_threads = True
+    block_on_close = False
+    request_queue_size = 512
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), None)
@@ -109,10 +114,16 @@ class Scripted(_Threads):
 
     def __init__(self, script=Call.stream, models=("m",), tls=None):
         super().__init__()
-        self.script, self.models, self.tls = script, models, tls
-        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.port}"
-        self.calls, self.gets = [], []
-        self.connections = self.in_flight = self.peak = 0
+        self.script = script
+        self.models = models
+        self.tls = tls
+        scheme = "https" if tls else "http"
+        self.url = f"{scheme}://127.0.0.1:{self.port}"
+        self.calls = []
+        self.gets = []
+        self.connections = 0
+        self.in_flight = 0
+        self.peak = 0
 
     def converse(self, sock):
         self.connections += 1
@@ -147,7 +158,9 @@ class Proxy(_Threads):
 
     def __init__(self, to_port, status=200):
         super().__init__()
-        self.to_port, self.status, self.seen = to_port, status, []
+        self.to_port = to_port
+        self.status = status
+        self.seen = []
 
     def converse(self, sock):
         with sock.makefile("rb") as source:

@@ -10,20 +10,18 @@ from hypothesis import strategies as st
 
 from tests.chat_requests import chat_requests
 from tests.provider_checks import check_anthropic, check_bedrock, check_gemini, check_openai
-from trilemma.gateway.translation import table
-from trilemma.gateway.translation.adaptation import Adaptation, UnsupportedError
-from trilemma.gateway.translation.capabilities import look_up
-from trilemma.gateway.translation.requests import adapted_chat
-from trilemma.gateway.translation.writer import AdaptedWriter
-from trilemma.wire.reply import Usage
+from trilemma.protocols.translation.adaptation import Adaptation, AdaptedWriter, UnsupportedError
+from trilemma.protocols.translation.capabilities import ANTHROPIC, BEDROCK, GEMINI, OPENAI, VERTEX, find_capabilities
+from trilemma.protocols.translation.requests import translate_chat
+from trilemma.protocols.usage import TokenUsage
 
 TARGETS = [
-    (table.OPENAI, check_openai, ["gpt-4o", "gpt-5", "gpt-6-luna"]),
-    (table.ANTHROPIC, check_anthropic, ["claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-5", "claude-opus-5-5"]),
-    (table.GEMINI, check_gemini, ["gemini-2.5-pro", "gemini-3.8-flash"]),
-    (table.VERTEX, check_gemini, ["gemini-2.5-flash"]),
+    (OPENAI, check_openai, ["gpt-4o", "gpt-5", "gpt-6-luna"]),
+    (ANTHROPIC, check_anthropic, ["claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-5", "claude-opus-5-5"]),
+    (GEMINI, check_gemini, ["gemini-2.5-pro", "gemini-3.8-flash"]),
+    (VERTEX, check_gemini, ["gemini-2.5-flash"]),
     (
-        table.BEDROCK,
+        BEDROCK,
         check_bedrock,
         [
             "us.anthropic.claude-haiku-4-5-20251001-v1:0",
@@ -34,7 +32,7 @@ TARGETS = [
         ],
     ),
 ]
-MODELS = [(look_up(api, [model]), check, model) for api, check, models in TARGETS for model in models]
+MODELS = [(find_capabilities(api, [model]), check, model) for api, check, models in TARGETS for model in models]
 # The field that a refusal may name, for the requests that `chat_requests` makes.
 REFUSABLE = re.compile(
     r"n|logprobs|guided_json|response_format|tool_choice|tools|stop|messages"
@@ -54,17 +52,18 @@ def texts_of(request):
                 yield text
 
 
-def test_each_translation_is_valid_or_refused_by_name():
+@pytest.mark.parametrize("examples", [40, pytest.param(200, marks=pytest.mark.slow)])
+def test_each_translation_is_valid_or_refused_by_name(examples):
     outcomes = []
 
-    @settings(max_examples=200, phases=[Phase.generate])
+    @settings(max_examples=examples, phases=[Phase.generate])
     @given(chat_requests())
     def translate(request):
         for capabilities, check, model in MODELS:
             adaptation = Adaptation()
             before = copy.deepcopy(request)
             try:
-                body = adapted_chat(request, capabilities, model, adaptation, stream=False)
+                body = translate_chat(request, capabilities, model, adaptation, stream=False)
             except UnsupportedError as error:
                 assert REFUSABLE.fullmatch(error.field), error
                 assert "not in the form" not in str(error)
@@ -82,7 +81,7 @@ def test_each_translation_is_valid_or_refused_by_name():
 
     translate()
     for _, _, model in MODELS:
-        assert outcomes.count((model, True)) > 50, model
+        assert outcomes.count((model, True)) > examples / 4, model
 
 
 JSON = st.recursive(
@@ -108,7 +107,7 @@ def test_a_malformed_request_is_sent_or_refused_and_never_crashes(request, place
     parent[key] = junk
     for capabilities, _, model in MODELS:
         try:
-            assert adapted_chat(request, capabilities, model, Adaptation(), stream=True)
+            assert translate_chat(request, capabilities, model, Adaptation(), stream=True)
         except UnsupportedError as error:
             assert re.match(r"\w+", error.field)[0] in request
 
@@ -121,9 +120,9 @@ def test_the_gateway_stops_a_reply_wherever_its_pieces_are_split(stream, pieces,
     writer = AdaptedWriter("1", "m", adaptation, stream=stream, wants_usage=False)
     for piece in pieces:
         writer.say(piece)
-    writer.finish("max_tokens", Usage())
+    writer.finish("max_tokens", TokenUsage())
     documents = [json.loads(data.removeprefix(b"data: ")) for data in writer.out if b"[DONE]" not in data]
     choices = [document["choices"][0] for document in documents]
-    said = "".join((choice.get("delta") or choice.get("message", {})).get("content") or "" for choice in choices)
+    content = "".join((choice.get("delta") or choice.get("message", {})).get("content") or "" for choice in choices)
     expected, *cut_off = re.split("|".join(stops), "".join(pieces))
-    assert (said, choices[-1]["finish_reason"]) == (expected, "stop" if cut_off else "length")
+    assert (content, choices[-1]["finish_reason"]) == (expected, "stop" if cut_off else "length")

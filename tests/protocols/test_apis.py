@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from tests.replies import ERRORS, STREAMS, TEXT, WHOLE, frame, line, typed
 from tests.servers import DONE, delta, event
 from trilemma.errors import InputError
+from trilemma.protocols.apis import Dialect, ReplyPath, ReplyPaths
+from trilemma.protocols.failures import ReplyError
+from trilemma.protocols.request import ModelRequest
+from trilemma.protocols.usage import ReportedTiming
 from trilemma.records.record import Failure
-from trilemma.wire.apis import Dialect
-from trilemma.wire.ask import Ask
-from trilemma.wire.documents import ReplyError
-from trilemma.wire.reply import Timing
-from trilemma.wire.template import ReplyPath, ReplyPaths
 
 SHAPES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3), st.lists, max_leaves=3
@@ -110,19 +109,19 @@ def test_other_endings():
 @pytest.mark.parametrize(
     ("api", "ending", "timing"),
     [
-        ("chat", event(choices=[], timings={"prompt_ms": 5, "predicted_ms": 7}), Timing(prefill=5, decode=7)),
+        ("chat", event(choices=[], timings={"prompt_ms": 5, "predicted_ms": 7}), ReportedTiming(prefill=5, decode=7)),
         (
             "chat",
             event(choices=[], metrics={"queue_time_ms": 1, "time_to_first_token_ms": 2, "generation_time_ms": 3}),
-            Timing(queue=1, prefill=2, decode=3),
+            ReportedTiming(queue=1, prefill=2, decode=3),
         ),
         (
             "chat",
             event(choices=[], x_groq={"usage": {"queue_time": 0.1, "prompt_time": 0.2, "completion_time": 0.3}}),
-            Timing(queue=100, prefill=200, decode=300),
+            ReportedTiming(queue=100, prefill=200, decode=300),
         ),
-        ("chat", event(choices=[], timings={"prompt_ms": -1, "predicted_ms": "soon"}), Timing()),
-        ("ollama", line(done=True, load_duration=2e6, total_duration=9e6), Timing(load=2, total=9)),
+        ("chat", event(choices=[], timings={"prompt_ms": -1, "predicted_ms": "soon"}), ReportedTiming()),
+        ("ollama", line(done=True, load_duration=2e6, total_duration=9e6), ReportedTiming(load=2, total=9)),
     ],
 )
 def test_a_servers_own_timings(api, ending, timing):
@@ -165,12 +164,14 @@ def test_a_templates_failures_name_the_path_or_the_error():
 def test_a_prompt_stays_text_inside_a_template(prompt):
     template = {"q": "Ask: {{prompt}}", "n": "{{max_tokens}}", "all": ["{{ messages }}"]}
     messages = [{"role": "user", "content": prompt}]
-    body = Dialect(api="template", model="m", template=template, paths=ReplyPaths(ReplyPath(()))).body(Ask(messages, 5))
+    body = Dialect(api="template", model="m", template=template, paths=ReplyPaths(ReplyPath(()))).body(
+        ModelRequest(messages, 5)
+    )
     assert json.loads(body) == {"q": f"Ask: {prompt}", "n": 5, "all": [messages]}
 
 
 def test_what_an_api_cannot_carry_is_refused():
-    picture = Ask(
+    picture = ModelRequest(
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "https://a.example/b"}}]}], 1
     )
     for api in ("completions", "embeddings", "ollama", "bedrock"):
@@ -179,6 +180,6 @@ def test_what_an_api_cannot_carry_is_refused():
 
 
 def test_a_shared_prefix_is_marked_for_anthropics_cache():
-    ask = Ask([{"role": "user", "content": "shared own"}], 1, shared_characters=6)
+    ask = ModelRequest([{"role": "user", "content": "shared own"}], 1, shared_characters=6)
     marked, rest = json.loads(Dialect(api="anthropic", model="m").body(ask))["messages"][0]["content"]
     assert (marked["text"], marked["cache_control"], rest["text"]) == ("shared", {"type": "ephemeral"}, " own")

@@ -25,14 +25,13 @@ from trilemma.load.call import Call
 from trilemma.load.exchange import Exchange
 from trilemma.load.http_worker import HttpWorker
 from trilemma.load.messages import Calls, Deal, Setup
-from trilemma.net import backlog
-from trilemma.net.connection import Connection, Pool
+from trilemma.net.connection import ConnectionPool, MeasuringConnection
 from trilemma.net.poller import LATE_NS, MS, Poller
-from trilemma.net.route import Route
-from trilemma.net.url import Url
+from trilemma.net.reader import split_backlog
+from trilemma.net.url import ServerRoute, Url
+from trilemma.protocols.apis import Dialect
 from trilemma.records.manifest import Window
 from trilemma.records.record import Phase, Record
-from trilemma.wire.apis import Dialect
 from trilemma.workload.request import Request
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps segments")
@@ -64,9 +63,9 @@ class Rig:
             authority.cert_pem.write_to_path("ca.pem")
         scheme = "https" if self.context else "http"
         url = Url.parse(f"{scheme}://127.0.0.1:{self.listener.getsockname()[1]}")
-        route = Route.find(url, ca="ca.pem" if self.context else None)
+        route = ServerRoute.find(url, ca="ca.pem" if self.context else None)
         self.calls = Calls(route=route, destinations=[], retries=retries)
-        self.pool = stack.enter_context(contextlib.closing(Pool(route, self.poller)))
+        self.pool = stack.enter_context(contextlib.closing(ConnectionPool(route, self.poller)))
         self.origin = now()
         self.timers = []
         if way != "clock":
@@ -243,11 +242,11 @@ def test_a_late_reader_looks_for_a_backlog_only_once_a_second_event_is_due(rig_f
     gap_ns = (third - first) / 2
     with (
         mock.patch("trilemma.net.reader.now", return_value=third + (1 + late_by_gaps) * gap_ns),
-        mock.patch("trilemma.net.backlog.read_apart", wraps=backlog.read_apart) as read_apart,
+        mock.patch("trilemma.net.reader.split_backlog", wraps=split_backlog) as splitting,
     ):
         rig.poller.behind_after = 0
         rig.exchange._connection.reader.read()
-    assert read_apart.call_count == looks
+    assert splitting.call_count == looks
 
 
 def vllm_chat():
@@ -369,7 +368,7 @@ def test_a_pause_in_sending_counts_only_if_it_delayed_the_request(rig_for, monke
         rig.begin()
         rig.write(chunk(LAST_WORD) + LAST_CHUNK, 1)
         rig.finish()
-    write_request = Connection._write_request
+    write_request = MeasuringConnection._write_request
     out_at = []
 
     def write_with_a_pause(self, request):
@@ -378,7 +377,7 @@ def test_a_pause_in_sending_counts_only_if_it_delayed_the_request(rig_for, monke
         out_at.append(now())
         time.sleep(0.02 if moment == "after" else 0)
 
-    monkeypatch.setattr(Connection, "_write_request", write_with_a_pause)
+    monkeypatch.setattr(MeasuringConnection, "_write_request", write_with_a_pause)
     rig.begin()
     rig.write(chunk(LAST_WORD) + LAST_CHUNK, 1)
     record = rig.finish()

@@ -7,22 +7,22 @@ import pytest
 
 from tests.assistants import bot, chat, part
 from tests.gateways import pool
+from tests.protocols.test_apis import failure, read
 from tests.servers import DONE, delta
-from tests.test_dialects import failure, read
 from trilemma.jobs.address import Address
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.model_pages import MOST_PAGES, all_models
 from trilemma.jobs.settings import Settings, from_flags
-from trilemma.net.route import NetError
-from trilemma.net.url import Url
+from trilemma.net.url import NetError, Url
 from trilemma.pipeline.cache.answers import Transcript
 from trilemma.prices.catalog import list_prices
+from trilemma.protocols.apis import Dialect
+from trilemma.protocols.failures import retry_after_s
+from trilemma.protocols.openai import ChatWriter
+from trilemma.protocols.reply import ANTHROPIC_FINISHES, BEDROCK_FINISHES, GEMINI_FINISHES
+from trilemma.protocols.request import ModelRequest
+from trilemma.protocols.usage import ReportedTiming, TokenUsage
 from trilemma.records.record import Failure
-from trilemma.wire import finishes, refusals
-from trilemma.wire.apis import Dialect
-from trilemma.wire.ask import Ask
-from trilemma.wire.chat_writer import ChatWriter
-from trilemma.wire.reply import Timing, Usage
 
 JULY_2026 = 1_783_000_000
 MESSAGE = {"type": "message", "content": [{"type": "output_text", "text": "Hi"}]}
@@ -83,9 +83,9 @@ def test_the_good_finishes_are_the_sdks_own():
     from google.genai.types import FinishReason
 
     bedrock = Session().get_service_model("bedrock-runtime").shape_for("StopReason").enum
-    assert set(bedrock) >= finishes.BEDROCK
-    assert {reason.value.lower() for reason in FinishReason} >= finishes.GEMINI
-    assert {*typing.get_args(BetaStopReason), "stop", "length", "tool_calls"} >= finishes.ANTHROPIC
+    assert set(bedrock) >= BEDROCK_FINISHES
+    assert {reason.value.lower() for reason in FinishReason} >= GEMINI_FINISHES
+    assert {*typing.get_args(BetaStopReason), "stop", "length", "tool_calls"} >= ANTHROPIC_FINISHES
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_the_good_finishes_are_the_sdks_own():
 def test_a_translated_fragment_is_never_fit_for_the_cache(reason, is_cached):
     writer = ChatWriter("1", "m", stream=True, wants_usage=False)
     writer.say("Half an")
-    writer.finish(reason, Usage())
+    writer.finish(reason, TokenUsage())
     transcript = Transcript(streams=True)
     transcript.read(b"".join(writer.out))
     assert transcript.answer().has_ended_well({}) is is_cached
@@ -120,7 +120,7 @@ def test_vllms_timings_are_read_on_the_responses_api():
     metrics = {"queue_time_ms": 4.0, "time_to_first_token_ms": 30.0, "generation_time_ms": 900.0}
     response = {"status": "completed", "output": [MESSAGE], "metrics": metrics}
     for parts in ([json.dumps(response).encode()], [sse(type="response.completed", response=response)]):
-        assert read("responses", parts).timing == Timing(queue=4, prefill=30, decode=900)
+        assert read("responses", parts).timing == ReportedTiming(queue=4, prefill=30, decode=900)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_the_responses_api_is_asked_for_no_less_than_it_takes(bench, serve, owne
 
 
 @pytest.mark.parametrize(
-    ("model", "given", "sent"),
+    ("model", "signature", "sent"),
     [
         ("gemini-3-pro", None, "skip_thought_signature_validator"),
         ("gemini-3-pro", "c2ln", "c2ln"),
@@ -167,16 +167,16 @@ def test_the_responses_api_is_asked_for_no_less_than_it_takes(bench, serve, owne
     ],
 )
 @pytest.mark.parametrize("api", ["gemini", "vertex"])
-def test_gemini_3_gets_a_signature_on_each_earlier_call(api, model, given, sent):
+def test_gemini_3_gets_a_signature_on_each_earlier_call(api, model, signature, sent):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    if given:
-        call["extra_content"] = {"google": {"thought_signature": given}}
+    if signature:
+        call["extra_content"] = {"google": {"thought_signature": signature}}
     messages = [
         {"role": "user", "content": "Go"},
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "Done"},
     ]
-    body = json.loads(Dialect(api=api, model=model).body(Ask(messages, 10)))
+    body = json.loads(Dialect(api=api, model=model).body(ModelRequest(messages, 10)))
     assert body["contents"][1]["parts"][0].get("thoughtSignature") == sent
 
 
@@ -187,9 +187,9 @@ def test_googles_retry_delay_is_read_from_the_body():
     detail = any_pb2.Any()
     detail.Pack(RetryInfo(retry_delay={"seconds": 41, "nanos": 500_000_000}))
     body = json.dumps({"error": {"code": 429, "details": [json_format.MessageToDict(detail)]}}, indent=2).encode()
-    assert refusals.retry_after_s({}, 0, body) == 41.5
-    assert refusals.retry_after_s({"retry-after": "2"}, 0, body) == 2
-    assert refusals.retry_after_s({}, 0, b'{"retryDelay": "soon"}') is None
+    assert retry_after_s({}, 0, body) == 41.5
+    assert retry_after_s({"retry-after": "2"}, 0, body) == 2
+    assert retry_after_s({}, 0, b'{"retryDelay": "soon"}') is None
 
 
 def test_a_retry_delay_beyond_the_timeout_is_respected(bench, serve):
@@ -221,7 +221,7 @@ def test_a_shared_prefix_gets_a_cache_point_on_bedrock(model, is_marked):
     from botocore.session import Session
     from botocore.validate import validate_parameters
 
-    ask = Ask([{"role": "user", "content": "shared own"}], 10, shared_characters=6)
+    ask = ModelRequest([{"role": "user", "content": "shared own"}], 10, shared_characters=6)
     body = json.loads(Dialect(api="bedrock", model=model).body(ask))
     marked = [{"text": "shared"}, {"cachePoint": {"type": "default"}}, {"text": " own"}]
     assert body["messages"][0]["content"] == (marked if is_marked else [{"text": "shared own"}])

@@ -13,11 +13,18 @@ from tests.replies import replying, typed
 from tests.servers import DONE, delta, usage
 from trilemma.errors import InputError
 from trilemma.gateway.front import counting
-from trilemma.gateway.translation import table
-from trilemma.gateway.translation.adaptation import Adaptation, UnsupportedError
-from trilemma.gateway.translation.capabilities import capabilities_of, look_up, output_traits
-from trilemma.gateway.translation.requests import adapted_chat
+from trilemma.gateway.model_capabilities import pool_capabilities, pool_output_traits
 from trilemma.jobs.serving.config import load
+from trilemma.protocols.translation.adaptation import Adaptation, UnsupportedError
+from trilemma.protocols.translation.capabilities import (
+    ANTHROPIC,
+    BEDROCK,
+    GEMINI,
+    OPENAI,
+    TRANSLATED_APIS,
+    find_capabilities,
+)
+from trilemma.protocols.translation.requests import translate_chat
 
 DROPPED = "x-trilemma-dropped"
 COUNT = "/v1/messages/count_tokens"
@@ -44,7 +51,9 @@ def tool(name="look", **function):
 
 def adapt(api, model, **fields):
     adaptation = Adaptation()
-    body = adapted_chat({"messages": HELLO} | fields, look_up(api, [model]), model, adaptation, stream=False)
+    body = translate_chat(
+        {"messages": HELLO} | fields, find_capabilities(api, [model]), model, adaptation, stream=False
+    )
     return body, list(adaptation.changed)
 
 
@@ -86,8 +95,8 @@ def claude_calls(name, arguments):
 def test_a_pools_models_are_found_in_the_table(tmp_path, settings, api, traits):
     found = pool_from(tmp_path, f'[pools.p]\napi_key_env = "THEIRS"\n{settings}')
     model = found.models.get("m", "m")
-    assert capabilities_of(found, model).api.name == api
-    assert output_traits(found, model) == traits
+    assert pool_capabilities(found, model).api.name == api
+    assert pool_output_traits(found, model) == traits
 
 
 @pytest.mark.parametrize("family", ['"gpt"', '{ other = "gpt-5" }', "[1]"])
@@ -99,58 +108,58 @@ def test_a_wrong_family_is_an_error_in_the_settings(tmp_path, family):
 def test_every_current_model_of_the_sdks_has_a_row_with_a_source():
     claudes = anthropic.types.Model.__args__[0].__args__
     gpts = [name for name in openai.types.ChatModel.__args__ if name.startswith(("o", "gpt-5", "gpt-6", "gpt-4o"))]
-    for api, models in ((table.ANTHROPIC, claudes), (table.BEDROCK, claudes), (table.OPENAI, gpts)):
-        assert all(look_up(api, [model]).is_known for model in models)
-    for api in (table.OPENAI, *table.TRANSLATED_APIS.values()):
+    for api, models in ((ANTHROPIC, claudes), (BEDROCK, claudes), (OPENAI, gpts)):
+        assert all(find_capabilities(api, [model]).is_known for model in models)
+    for api in (OPENAI, *TRANSLATED_APIS.values()):
         assert all(family.source.startswith("https://") for family in api.families)
 
 
 @pytest.mark.parametrize(
     ("api", "model", "fields", "expected", "changed"),
     [
-        (table.ANTHROPIC, HAIKU, {}, {"max_tokens": 64_000}, []),
-        (table.ANTHROPIC, HAIKU, {"max_tokens": 10**5}, {"max_tokens": 64_000}, ["max_tokens"]),
-        (table.ANTHROPIC, HAIKU, {"temperature": 0.7, "top_p": 1}, {"temperature": 0.7, "top_p": None}, ["top_p"]),
-        (table.ANTHROPIC, HAIKU, {"temperature": 1, "top_p": 0.5}, {"top_p": 0.5}, ["temperature"]),
-        (table.ANTHROPIC, "claude-opus-9", {"temperature": 0}, {"temperature": None}, ["temperature"]),
+        (ANTHROPIC, HAIKU, {}, {"max_tokens": 64_000}, []),
+        (ANTHROPIC, HAIKU, {"max_tokens": 10**5}, {"max_tokens": 64_000}, ["max_tokens"]),
+        (ANTHROPIC, HAIKU, {"temperature": 0.7, "top_p": 1}, {"temperature": 0.7, "top_p": None}, ["top_p"]),
+        (ANTHROPIC, HAIKU, {"temperature": 1, "top_p": 0.5}, {"top_p": 0.5}, ["temperature"]),
+        (ANTHROPIC, "claude-opus-9", {"temperature": 0}, {"temperature": None}, ["temperature"]),
         (
-            table.ANTHROPIC,
+            ANTHROPIC,
             HAIKU,
             {"reasoning_effort": "high", "max_tokens": 6000},
             {"thinking": {"type": "enabled", "budget_tokens": 3000}},
             [],
         ),
         (
-            table.ANTHROPIC,
+            ANTHROPIC,
             HAIKU,
             {"reasoning_effort": "high", "tools": [tool()], "tool_choice": "required"},
             {"thinking": None, "tool_choice": {"type": "any"}},
             ["reasoning_effort"],
         ),
         (
-            table.ANTHROPIC,
+            ANTHROPIC,
             "claude-opus-4-7",
             {"thinking": {"type": "enabled", "budget_tokens": 2000}},
             {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}},
             ["thinking"],
         ),
         (
-            table.GEMINI,
+            GEMINI,
             "gemini-2.5-flash",
             {"chat_template_kwargs": {"enable_thinking": False}},
             {"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}}},
             ["chat_template_kwargs"],
         ),
         (
-            table.BEDROCK,
+            BEDROCK,
             "amazon.nova-pro-v1:0",
             {"top_k": 5},
             {"additionalModelRequestFields": {"inferenceConfig": {"topK": 5}}},
             [],
         ),
-        (table.OPENAI, "gpt-5.1", {"temperature": 0}, {"temperature": 0}, []),
-        (table.OPENAI, "gpt-5", {"reasoning_effort": "none"}, {"reasoning_effort": "minimal"}, ["reasoning_effort"]),
-        (table.OPENAI, "gpt-4o", {"top_k": 3, "seed": 1}, {"top_k": None, "seed": 1}, ["top_k"]),
+        (OPENAI, "gpt-5.1", {"temperature": 0}, {"temperature": 0}, []),
+        (OPENAI, "gpt-5", {"reasoning_effort": "none"}, {"reasoning_effort": "minimal"}, ["reasoning_effort"]),
+        (OPENAI, "gpt-4o", {"top_k": 3, "seed": 1}, {"top_k": None, "seed": 1}, ["top_k"]),
     ],
 )
 def test_settings_are_adapted_to_the_model(api, model, fields, expected, changed):
@@ -161,7 +170,7 @@ def test_settings_are_adapted_to_the_model(api, model, fields, expected, changed
 
 def test_strict_is_kept_and_what_it_cannot_enforce_is_described():
     schema = {"type": "object", "properties": {"age": {"type": "integer", "minimum": 0}}}
-    body, changed = adapt(table.BEDROCK, BEDROCK_HAIKU, tools=[tool(parameters=schema, strict=True)])
+    body, changed = adapt(BEDROCK, BEDROCK_HAIKU, tools=[tool(parameters=schema, strict=True)])
     sent = body["toolConfig"]["tools"][0]["toolSpec"]
     assert sent["strict"] is True
     assert sent["inputSchema"]["json"]["properties"]["age"] == {
@@ -169,10 +178,10 @@ def test_strict_is_kept_and_what_it_cannot_enforce_is_described():
         "description": 'It must also satisfy {"minimum":0}',
     }
     assert changed == ["tools.parameters"]
-    assert adapt(table.GEMINI, "gemini-2.5-pro", tools=[tool(parameters=CLOSED, strict=True)])[1] == ["tools.strict"]
+    assert adapt(GEMINI, "gemini-2.5-pro", tools=[tool(parameters=CLOSED, strict=True)])[1] == ["tools.strict"]
 
 
-@pytest.mark.parametrize(("api", "model"), [(table.ANTHROPIC, HAIKU), (table.BEDROCK, BEDROCK_HAIKU)])
+@pytest.mark.parametrize(("api", "model"), [(ANTHROPIC, HAIKU), (BEDROCK, BEDROCK_HAIKU)])
 def test_the_first_cache_mark_and_the_last_three_are_kept(api, model):
     messages = [{"role": ("user", "assistant")[turn % 2], "content": str(turn), **MARK} for turn in range(5)]
     body, changed = adapt(api, model, messages=messages, tools=[tool() | MARK])
@@ -186,13 +195,13 @@ def test_a_pdf_reaches_each_api_in_its_own_form():
     data = url.partition(",")[2]
     messages = [{"role": "user", "content": [{"type": "file", "file": {"filename": "a.pdf", "file_data": url}}]}]
     source = {"type": "base64", "media_type": "application/pdf", "data": data}
-    assert adapt(table.ANTHROPIC, HAIKU, messages=messages)[0]["messages"][0]["content"] == [
+    assert adapt(ANTHROPIC, HAIKU, messages=messages)[0]["messages"][0]["content"] == [
         {"type": "document", "source": source, "title": "a.pdf"}
     ]
-    assert adapt(table.GEMINI, "m", messages=messages)[0]["contents"][0]["parts"] == [
+    assert adapt(GEMINI, "m", messages=messages)[0]["contents"][0]["parts"] == [
         {"inlineData": {"mimeType": "application/pdf", "data": data}}
     ]
-    assert adapt(table.BEDROCK, "m", messages=messages)[0]["messages"][0]["content"][0] == {
+    assert adapt(BEDROCK, "m", messages=messages)[0]["messages"][0]["content"][0] == {
         "document": {"format": "pdf", "name": "a pdf", "source": {"bytes": data}}
     }
 
@@ -200,18 +209,18 @@ def test_a_pdf_reaches_each_api_in_its_own_form():
 @pytest.mark.parametrize(
     ("api", "model", "fields", "field"),
     [
-        (table.ANTHROPIC, "claude-opus-5-5", {"tools": [tool()], "tool_choice": "required"}, "tool_choice"),
-        (table.ANTHROPIC, "claude-opus-5-5", {"response_format": {"type": "json_object"}}, "response_format"),
-        (table.ANTHROPIC, "claude-opus-4-6", {"messages": [*HELLO, {"role": "assistant", "content": "A"}]}, "messages"),
-        (table.ANTHROPIC, HAIKU, {"temperature": "hot"}, "temperature"),
-        (table.OPENAI, "gpt-4o", {"guided_choice": ["a", "b"]}, "guided_choice"),
-        (table.ANTHROPIC, HAIKU, {"messages": [{"role": "user", "content": ["a"] * 20_000}]}, "messages"),
-        (table.OPENAI, "gpt-4o", {"tools": [tool(f"f{number}") for number in range(129)]}, "tools"),
-        (table.OPENAI, "o3", {"logprobs": True}, "logprobs"),
-        (table.OPENAI, "gpt-6-astra", {"tools": [tool()]}, "tools"),
-        (table.BEDROCK, "meta.llama3-8b-instruct-v1:0", {"tools": [tool()]}, "tools"),
+        (ANTHROPIC, "claude-opus-5-5", {"tools": [tool()], "tool_choice": "required"}, "tool_choice"),
+        (ANTHROPIC, "claude-opus-5-5", {"response_format": {"type": "json_object"}}, "response_format"),
+        (ANTHROPIC, "claude-opus-4-6", {"messages": [*HELLO, {"role": "assistant", "content": "A"}]}, "messages"),
+        (ANTHROPIC, HAIKU, {"temperature": "hot"}, "temperature"),
+        (OPENAI, "gpt-4o", {"guided_choice": ["a", "b"]}, "guided_choice"),
+        (ANTHROPIC, HAIKU, {"messages": [{"role": "user", "content": ["a"] * 20_000}]}, "messages"),
+        (OPENAI, "gpt-4o", {"tools": [tool(f"f{number}") for number in range(129)]}, "tools"),
+        (OPENAI, "o3", {"logprobs": True}, "logprobs"),
+        (OPENAI, "gpt-6-astra", {"tools": [tool()]}, "tools"),
+        (BEDROCK, "meta.llama3-8b-instruct-v1:0", {"tools": [tool()]}, "tools"),
         (
-            table.GEMINI,
+            GEMINI,
             "gemini-2.5-pro",
             {"generationConfig": {"candidateCount": 8}},
             "generationConfig.candidateCount",

@@ -1,3 +1,5 @@
+"""The HTTP client against servers that misbehave in every way, through `trilemma bench`."""
+
 import gzip
 import itertools
 import json
@@ -13,7 +15,7 @@ import pytest
 import trustme
 
 from tests.servers import DONE, HEAD, LAST_CHUNK, Call, Proxy, chunk, closed_port, delta, event, events_of
-from trilemma.net.url import Url, proxy_for
+from trilemma.net.url import Url, find_proxy
 
 BODY = b"".join(events_of())
 WORD = delta(content="word")
@@ -21,7 +23,8 @@ WORD = delta(content="word")
 
 @pytest.fixture
 def tls(tmp_path):
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority = trustme.CA()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1", "llm.test").configure_cert(context)
     return context
@@ -61,6 +64,18 @@ GOOD = {
 }
 
 
+@pytest.mark.parametrize("way", ["kernel", "clock", "tls"])
+def test_every_good_reply_succeeds_in_one_run(serve, bench, tls, way):
+    scripts = list(GOOD.values())
+    server = serve(lambda call: scripts[call.number](call), tls=tls if way == "tls" else None)
+    flags = "--ca ca.pem" if way == "tls" else f"--timestamps {way}"
+    records = bench(server.url, f"--requests {len(scripts)} {flags}").records
+    outcomes = [(record["error"], record["output_tokens"], len(record["gaps_us"])) for record in records]
+    assert dict(zip(GOOD, outcomes, strict=True)) == dict.fromkeys(GOOD, (None, 3, 2))
+    assert len(server.calls) == len(scripts)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GOOD)
 @pytest.mark.parametrize("way", ["kernel", "clock", "tls"])
 def test_replies_that_succeed(serve, bench, tls, name, way):
@@ -103,6 +118,19 @@ BAD = {
 }
 
 
+def test_every_bad_reply_fails_by_its_cause_in_one_run(serve, bench):
+    """A good reply comes before each, so that the run does not stop early."""
+    scripts = []
+    for script, _ in BAD.values():
+        scripts += [then_hang_up(HEAD + chunk(BODY)), script]
+    server = serve(lambda call: scripts[call.number](call))
+    errors = [record["error"] for record in bench(server.url, f"--requests {len(scripts)} --max-reply 200kB").records]
+    assert errors[::2] == [None] * len(BAD)
+    assert dict(zip(BAD, errors[1::2], strict=True)) == {name: error for name, (_, error) in BAD.items()}
+    assert len(server.calls) == len(scripts)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BAD)
 def test_replies_that_fail(serve, bench, name):
     server = serve(BAD[name][0])
@@ -177,7 +205,7 @@ def test_no_event_is_timed_before_it_was_written_or_out_of_place(serve, bench, t
     run = bench(server.url, "--requests 1 " + ("--ca ca.pem" if way == "tls" else f"--timestamps {way}"))
     [record] = run.records
     seen = list(itertools.accumulate((gap / 1000 for gap in record["gaps_us"]), initial=record["ttft_ms"]))
-    assert all(ours >= theirs for ours, theirs in zip(seen, written, strict=True))
+    assert all(seen_ms >= written_ms for seen_ms, written_ms in zip(seen, written, strict=True))
     assert record["gaps_us"].index(max(record["gaps_us"])) == 49
     assert run.at("generator.timestamps") == ("kernel" if way != "clock" and sys.platform == "linux" else "clock")
 
@@ -214,9 +242,9 @@ def test_https_goes_through_the_proxy(serve, cli, tls, monkeypatch, tmp_path):
 
 def test_a_proxy_that_refuses_or_is_down_is_named(serve, bench, monkeypatch):
     with Proxy(serve().port, status=407) as proxy, closed_port() as down:
-        for port, said in ((proxy.port, "407"), (down, "cannot connect to the proxy")):
+        for port, message in ((proxy.port, "407"), (down, "cannot connect to the proxy")):
             monkeypatch.setenv("HTTPS_PROXY", f"127.0.0.1:{port}")
-            assert said in bench("https://llm.test").warnings["proxy"]
+            assert message in bench("https://llm.test").warnings["proxy"]
 
 
 @pytest.mark.parametrize(
@@ -234,4 +262,4 @@ def test_a_proxy_that_refuses_or_is_down_is_named(serve, bench, monkeypatch):
 )
 def test_which_urls_use_the_proxy(url, no_proxy, proxied):
     environ = {"https_proxy": "http://proxy:1", "HTTP_PROXY": "proxy:1", "NO_PROXY": no_proxy}
-    assert (proxy_for(Url.parse(url), environ) is not None) == proxied
+    assert (find_proxy(Url.parse(url), environ) is not None) == proxied

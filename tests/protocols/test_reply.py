@@ -7,15 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.servers import DONE, delta, event, events_of, usage
+from trilemma.protocols.apis import Dialect
+from trilemma.protocols.failures import ReplyError, retry_after_s
+from trilemma.protocols.openai import OpenAIReply
+from trilemma.protocols.reply import MAX_EVENT_BYTES
+from trilemma.protocols.request import ModelRequest
 from trilemma.records.record import Failure
-from trilemma.wire import refusals
-from trilemma.wire.apis import Dialect
-from trilemma.wire.ask import Ask
-from trilemma.wire.documents import ReplyError
-from trilemma.wire.openai import OpenAIReply
-from trilemma.wire.reply import LARGEST_EVENT
 
-WORD, STOP = delta(content="word"), delta("stop")
+WORD = delta(content="word")
+STOP = delta("stop")
 
 
 def read(parts, clean=True):
@@ -70,7 +70,7 @@ def test_reasoning_starts_the_clock_and_is_not_the_answer(opening, answer_at):
         ([b'{"status": "ok"}'], True, Failure.MALFORMED),
         ([b"data: nonsense\n\n"], True, Failure.MALFORMED),
         ([b"data: " + b"[" * 100_000 + b"\n\n"], True, Failure.MALFORMED),
-        ([b"data: " + b"x" * (LARGEST_EVENT + 1)], True, Failure.TOO_LARGE),
+        ([b"data: " + b"x" * (MAX_EVENT_BYTES + 1)], True, Failure.TOO_LARGE),
     ],
 )
 def test_a_reply_that_did_not_end_properly_fails(parts, clean, kind):
@@ -153,7 +153,9 @@ def test_any_json_is_read_or_fails_as_a_reply(value, name):
 
 def test_extra_fields_merge_and_null_removes():
     def body(**extra):
-        return json.loads(Dialect(api="chat", model="m", extra=extra).body(Ask([{"role": "user", "content": "hi"}], 5)))
+        return json.loads(
+            Dialect(api="chat", model="m", extra=extra).body(ModelRequest([{"role": "user", "content": "hi"}], 5))
+        )
 
     assert body(stream_options={"more": 1})["stream_options"] == {"include_usage": True, "more": 1}
     assert "stream_options" not in body(stream_options=None)
@@ -170,4 +172,4 @@ def test_extra_fields_merge_and_null_removes():
     ],
 )
 def test_retry_after(headers, wait):
-    assert refusals.retry_after_s(headers, now_unix=10) == wait
+    assert retry_after_s(headers, now_unix=10) == wait
