@@ -1,5 +1,6 @@
 """What each model is sent for a client's request, and what the client is told of it, through a real gateway."""
 
+import base64
 import json
 
 import anthropic
@@ -439,3 +440,10 @@ def test_a_prompt_is_not_sent_for_counting_where_it_could_not_be_sent_for_an_ans
     assert [answer.json.get("estimated") for answer in answers] == [True] * 3
     assert server.calls == []
     assert count(door, "a").json == {"input_tokens": 8}
+
+
+@pytest.mark.parametrize("size", [5, 100, 101, 102])
+def test_a_text_file_may_be_base64_that_is_wrapped_in_lines(size):
+    file = {"file_data": "data:text/plain;base64," + base64.encodebytes(b"a" * size).decode()}
+    body, _ = adapt(ANTHROPIC, HAIKU, messages=[{"role": "user", "content": [{"type": "file", "file": file}]}])
+    assert body["messages"][0]["content"] == [{"type": "text", "text": "a" * size}]

@@ -304,9 +304,11 @@ def _detect_media_type(stated_type: str, data: str, path: str) -> str:
 
 
 def _decode_base64(data: str, path: str) -> bytes:
-    padding = "=" * (-len(data) % 4)
+    """Decodes base64 that may be wrapped in lines, and may lack its padding."""
+    unwrapped = data.replace("\r", "").replace("\n", "")
+    padding = "=" * (-len(unwrapped) % 4)
     try:
-        return base64.b64decode(data.replace("\r", "").replace("\n", "") + padding, validate=True)
+        return base64.b64decode(unwrapped + padding, validate=True)
     except ValueError:
         raise UnsupportedError(path, "must hold its data in base64") from None
 
