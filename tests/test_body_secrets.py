@@ -7,6 +7,7 @@ import pytest
 
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.settings import Settings, from_flags
+from trilemma.loadgen.key_isolation import apply_variant
 
 SCHEMA = {"type": "object", "properties": {"password": {"type": "string"}, "api_key": {"enum": ["left", "right"]}}}
 ORDINARY = [
@@ -43,7 +44,7 @@ def settings_with(body):
 
 
 def at_another_host(settings, notes):
-    return settings.for_variant(from_flags({"url": ["http://127.0.0.1:7"]}), settings["url"].origin, notes.append)
+    return apply_variant(settings, from_flags({"url": ["http://127.0.0.1:7"]}), settings["url"].origin, notes.append)
 
 
 @pytest.mark.parametrize("body", ORDINARY)

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from tests.engines import free_port
-from trilemma.cli.main import COMMANDS
+from trilemma.cli.command import _build_parser
+from trilemma.cli.main import COMMANDS, load_command
 from trilemma.cli.parser import Parser
-from trilemma.jobs.config import read_config
+from trilemma.project import read_project_file
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,7 +28,10 @@ def blocks(page, *kinds):
 
 
 def parser_of(command):
-    importlib.import_module(f"trilemma.cli.{command}").add_arguments(parser := Parser(prog=command))
+    module = importlib.import_module(f"trilemma.cli.{COMMANDS[command].module}")
+    if hasattr(module, command.upper()):
+        return _build_parser(command, load_command(command), show_all=True)
+    module.add_arguments(parser := Parser(prog=command))
     return parser
 
 
@@ -52,7 +56,7 @@ def test_every_command_in_the_manual_parses():
     text = "".join(text for page in PAGES for _, text in blocks(page, "sh")).replace("\\\n", " ")
     lines = [shlex.split(line.rstrip("& "), comments=True) for line in re.findall(r"(?m)^trilemma (.*)", text)]
     for command, *words in lines:
-        parser_of(command).parse_known(["http://localhost:1" if word == "URL" else word for word in words])
+        parser_of(command).parse_intermixed_args(["http://localhost:1" if word == "URL" else word for word in words])
     assert len(lines) > 50
 
 
@@ -73,7 +77,7 @@ def test_every_setting_in_the_manual_is_read(cli):
         if any("url" in pool or "urls" in pool for pool in pools):
             assert cli("serve own.toml --check").code == 0, text
         else:
-            read_config(Path("own.toml"))
+            read_project_file(Path("own.toml"))
     assert len(texts) > 10
 
 

@@ -16,9 +16,11 @@ from tests.virtual_sweep import swept
 from trilemma.jobs.settings import from_flags
 from trilemma.jobs.sweep import Sweep
 from trilemma.jobs.sweep_plan import sweep_settings
+from trilemma.project import load_settings
 from trilemma.report.sweep import sweep_sentence
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
+from trilemma.sweep.settings import SweepSettings
 from trilemma.twin.model import Twin
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -249,7 +251,7 @@ def test_an_undecided_sweep_says_first_what_is_in_doubt():
 def test_a_second_sweep_may_not_write_a_folder_that_one_is_writing(cli):
     with simulator(TWO_SLOTS, Faults(), log=Path("served.jsonl")) as url:
         flags = {"url": [url], "model": ["m"], "budget": ["1s"]}
-        first = Sweep(sweep_settings(from_flags(flags), None, print), Path("swept"), print)
+        first = Sweep(sweep_settings(load_settings(SweepSettings, from_flags(flags))), Path("swept"), print)
         before = Path("swept/sweep.json").read_bytes()
         line = f"sweep {url} --model m --budget 1s --out swept --json"
         second = cli(line)

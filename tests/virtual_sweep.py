@@ -15,10 +15,12 @@ from trilemma.plan.simulation import Setup, simulate
 from trilemma.plan.stages import StageRun
 from trilemma.plan.sweep_aim import START_S
 from trilemma.plan.sweep_result import summarise_sweep
+from trilemma.project import load_settings
 from trilemma.records.manifest import Ending, Manifest, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.records.sweeps import Kind
 from trilemma.records.table import code_of
+from trilemma.sweep.settings import SweepSettings
 from trilemma.twin.stored import Server
 
 _NOWHERE = {"url": "http://127.0.0.1:1", "model": "twin"}  # nothing is sent
@@ -139,7 +141,7 @@ def swept(twin, budget_s=None, *, seed=0, for_a_fit=None, found=None, **settings
     if budget_s is not None:
         settings["budget"] = budget_s
     entries = entries_of(_NOWHERE | settings | {"seed": seed * 1000}, BY_KEY)
-    plan = SweepPlan(sweep_settings(entries, None, print), discover=False, for_a_twin=bool(for_a_fit))
+    plan = SweepPlan(sweep_settings(load_settings(SweepSettings, entries)), discover=False, for_a_twin=bool(for_a_fit))
     plan.plan.facts = {}
     runner = VirtualRunner(twin, **server)
     file = plan.new_file()

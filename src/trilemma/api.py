@@ -12,17 +12,18 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trilemma.analysis.settings import REPORT_FIELDS, AnalysisSettings
+from trilemma.config.schema import Layer, SettingField
 from trilemma.errors import InputError
 from trilemma.jobs.bench import Bench
-from trilemma.jobs.keywords import Entries, entries_of
-from trilemma.jobs.options import BENCH_KEYS, REPORT_KEYS, SWEEP_KEYS
 from trilemma.jobs.outputs import Outputs
 from trilemma.jobs.preparing import prepare
-from trilemma.jobs.settings import Settings
 from trilemma.load.function_results import Usage
-from trilemma.records.documents import encoded
-from trilemma.records.folder import RECORDS
+from trilemma.loadgen.settings import BENCH_FIELDS, RunSettings
+from trilemma.project import load_settings, read_keywords
+from trilemma.records.storage import RECORDS_FILE, encode_document
 from trilemma.report.progress import Progress
+from trilemma.sweep.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings
 
 if TYPE_CHECKING:
     from trilemma.jobs.opened import Opened
@@ -40,7 +41,7 @@ class Result:
 
     def __init__(self, opened: "Opened[Document]") -> None:
         self._opened, self._summary = opened, opened.result
-        self.summary: dict[str, Any] = json.loads(encoded(opened.result))
+        self.summary: dict[str, Any] = json.loads(encode_document(opened.result))
         self.verdict: str | None = self.summary["verdict"]
         self.exit_code: int = opened.result.exit_code
         self.folder = Path(self.summary["run"] or "").absolute()
@@ -50,10 +51,10 @@ class Result:
         if self.summary.get("source", "imported") == "imported":
             raise InputError("only a run or a sweep of Trilemma's has records; `report --requests-csv` writes others'")
         stages = [own["run"] for own in self.summary["stages"]] if "max_rate" in self.summary else []
-        if "routes" in self.summary and not (self.folder / RECORDS).exists():
-            stages = sorted(own.parent.name for own in self.folder.glob(f"*/{RECORDS}"))
+        if "routes" in self.summary and not (self.folder / RECORDS_FILE).exists():
+            stages = sorted(own.parent.name for own in self.folder.glob(f"*/{RECORDS_FILE}"))
         for stage in stages or [""] * ("max_rate" not in self.summary):
-            with (self.folder / stage / RECORDS).open(encoding="utf-8-sig") as lines:
+            with (self.folder / stage / RECORDS_FILE).open(encoding="utf-8-sig") as lines:
                 records = (json.loads(line) for line in lines if line.rstrip().endswith("}"))
                 yield from (record | {"stage": stage} if stage else record for record in records)
 
@@ -132,7 +133,15 @@ def sweep(
     from trilemma.jobs.sweep_plan import sweep_settings
     from trilemma.report.sweep import stage_line
 
-    given = sweep_settings(_entries(subject, settings, SWEEP_KEYS), _path(config), _log.warning)
+    given = sweep_settings(
+        load_settings(
+            SweepSettings,
+            _entries(subject, settings, SWEEP_FIELDS),
+            _path(config),
+            _log.warning,
+            ignored=IGNORED_BY_SWEEP,
+        )
+    )
     with _own_loop() if callable(subject) else contextlib.nullcontext() as loop:
         function = (subject, loop) if callable(subject) and loop else None
         search = Sweep(given, _path(out), _log.warning, twin=_path(twin), function=function)
@@ -149,7 +158,7 @@ def open_run(folder: _Place, /, *, targets: str | Iterable[str] | None = None, *
     from trilemma.jobs.restating import Restater
     from trilemma.jobs.stored import open_stored
 
-    settings = Settings(entries_of({"targets": targets, **others}, REPORT_KEYS))
+    settings = load_settings(AnalysisSettings, read_keywords({"targets": targets, **others}, REPORT_FIELDS))
     return Result(open_stored(Path(folder), Restater(settings)))
 
 
@@ -160,13 +169,13 @@ def _prepared(
     keywords: dict[str, Any],
     loop: asyncio.AbstractEventLoop | None,
 ) -> Bench:
-    settings = Settings(_entries(subject, keywords, BENCH_KEYS), _path(config), _log.warning)
+    settings = load_settings(RunSettings, _entries(subject, keywords, BENCH_FIELDS), _path(config), _log.warning)
     function = (subject, loop) if callable(subject) and loop else None
     return prepare(settings, _path(out), _log.warning, function=function)
 
 
-def _entries(subject: _Subject, keywords: dict[str, Any], known: list[str]) -> Entries:
-    return entries_of(keywords if callable(subject) or subject is None else keywords | {"url": subject}, known)
+def _entries(subject: _Subject, keywords: dict[str, Any], known: list[SettingField]) -> Layer:
+    return read_keywords(keywords if callable(subject) or subject is None else keywords | {"url": subject}, known)
 
 
 def _path(place: _Place | None) -> Path | None:

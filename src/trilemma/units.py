@@ -113,6 +113,19 @@ def format_ms(value: float, digits: int = 3) -> str:
     return f"{format_number(value, digits) if abs(value) >= 1 else f'{value:.{digits}f}'} ms"
 
 
+def format_duration(seconds: float) -> str:
+    """Formats a time as it would be typed, such as 500ms, 90s or 10m."""
+    if not seconds:
+        return "0"
+    if seconds < 1:
+        return f"{seconds * 1000:g}ms"
+    if seconds % 3600 == 0:
+        return f"{seconds / 3600:g}h"
+    if seconds % 60 == 0 and seconds > 60:
+        return f"{seconds / 60:g}m"
+    return f"{seconds:g}s"
+
+
 def format_usd(value: float, digits: int = 3) -> str:
     if value >= 10**digits:
         return f"${value:,.0f}"

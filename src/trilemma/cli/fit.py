@@ -8,7 +8,7 @@ import msgspec
 from trilemma.cli.engine_flags import SCHEDULER, add_engine_flags, given_engine
 from trilemma.cli.output import print_json, say, writing_result
 from trilemma.cli.parser import add_json, typed
-from trilemma.jobs.money_values import parse_pair
+from trilemma.config.values import parse_pair
 from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.values import one_of, parse_path
 
@@ -25,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", type=path, metavar="RUN", help=about)
     parser.add_argument("--out", type=path, default=Path("twin.json"), metavar="FILE", help="(default: %(default)s)")
     about = "the replicas that shared the measured load (default: a sweep's own, else 1)"
-    parser.add_argument("--replicas", type=typed(BY_KEY["replicas"].parse), metavar="N", help=about)
+    parser.add_argument("--replicas", type=typed(BY_KEY["replicas"].option.type.parse), metavar="N", help=about)
     about = "use only these rows of a table; may be repeated"
     parser.add_argument("--only", type=typed(parse_pair), action="append", metavar="COLUMN=VALUE", help=about)
     about = "of a gateway's runs, the pool, back end or route to fit"
     parser.add_argument("--route", metavar="NAME", help=about)
     about = "point or comma, if a table's numbers could have either"
-    parser.add_argument("--decimal", type=typed(BY_KEY["decimal"].parse), metavar="MARK", help=about)
+    parser.add_argument("--decimal", type=typed(BY_KEY["decimal"].option.type.parse), metavar="MARK", help=about)
     about = "a table's names for our columns, as in input_mean=prompt,ttft_mean_ms=first"
     parser.add_argument("--columns", type=typed(_parse_columns), metavar="OURS=NAME,...", help=about)
     about = "s, ms or us, for a table's latencies whose names have no unit"

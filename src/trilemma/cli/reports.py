@@ -25,7 +25,7 @@ def add_reports(parser: argparse.ArgumentParser, *, requests: bool = False, more
             group.add_argument(f"--{form.replace('_', '-')}", type=typed(parse_path), metavar="FILE", help=about)
 
 
-def outputs_of(options: argparse.Namespace, settings: "Settings", inputs: Iterable[object] = ()) -> Outputs:
+def outputs_of(options: object, settings: "Settings", inputs: Iterable[object] = ()) -> Outputs:
     named = [own[key] for own in (settings, *settings.segments) for key in ("prompts", "trace", "ca")]
     paths = {form: getattr(options, form, None) for form in FORMS | AUTOSCALERS | WORKLOAD}
     outputs = Outputs(paths, [*inputs, *named, getattr(options, "out", None)])

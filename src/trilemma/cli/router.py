@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--embedder", type=typed(parse_model_name), default=EMBEDDER, metavar="MODEL", help=about)
     parser.add_argument("--prompt-column", type=typed(parse_name), metavar="NAME", help="if it is not called prompt")
     about = "point or comma, if a table's numbers could have either"
-    parser.add_argument("--decimal", type=typed(BY_KEY["decimal"].parse), metavar="MARK", help=about)
+    parser.add_argument("--decimal", type=typed(BY_KEY["decimal"].option.type.parse), metavar="MARK", help=about)
     add_json(parser)
     for side in ("small", "large"):
         group = parser.add_argument_group(f"the {side} model")

@@ -188,7 +188,7 @@ class Bench:
     def _executor(self) -> dict[str, Fact]:
         told = {name: Fact(text, "server") for name, text in self._plan.facts.items()}
         told |= {name: Fact(text, "machine") for name, text in self._watching.facts.items()}
-        facts = combined(told, self._settings.executor())
+        facts = combined(told, self._settings.executor.facts())
         if self._settings["strict"]:
             refuse_gaps(facts, model_known=None not in self._plan.models)
         return facts

@@ -7,10 +7,10 @@ from functools import cache, cached_property, partial
 
 import msgspec
 
+from trilemma.capacity.syntax import AskedOutage, AskedTechnique
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.caveats import caveats, doubt_on_the_bill
 from trilemma.jobs.layout import Layout
-from trilemma.jobs.plan_values import AskedOutage, AskedTechnique
 from trilemma.jobs.pricing import prices_for
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.supplies import Need, calm_rate, rule_of, supply_of

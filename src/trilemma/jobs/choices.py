@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trilemma.capacity.syntax import AskedTechnique, Varied
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.blueprints import Architect
 from trilemma.jobs.layout import Layout
-from trilemma.jobs.option import Option
 from trilemma.jobs.options import BY_KEY, POOL_OPTIONS, TIER_OPTIONS, keys_of
-from trilemma.jobs.plan_values import AskedTechnique, Varied
 from trilemma.jobs.predict import what_ifs
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.supplies import rule_of
-from trilemma.jobs.values import Shape, one_of
+from trilemma.jobs.values import one_of
 from trilemma.plan.deployment.rating import CALM
 from trilemma.plan.sizing import Reserve
 from trilemma.units import counted
@@ -36,7 +35,7 @@ class Choice(NamedTuple):
 
     def on(self, layout: Layout) -> Layout:
         for owner, key, text in self.settings:
-            layout = layout.changed(owner, **{key: None if text is None else _option(key).parse(text)})
+            layout = layout.changed(owner, **{key: None if text is None else _option(key).option.type.parse(text)})
         return layout.without(*self.without).using(*self.techniques)
 
     def as_keys(self, layout: Layout) -> dict[str, Any]:
@@ -44,7 +43,7 @@ class Choice(NamedTuple):
         keys: dict[str, Any] = {}
         for owner, key, text in self.settings:
             kind = "tiers" if owner in layout.tiers else "pools" if owner and layout.run["pools"] else None
-            place = f"{kind}.{owner}.{key}" if kind else f"{BY_KEY[key].section}.{BY_KEY[key].file_key}"
+            place = f"{kind}.{owner}.{key}" if kind else f"{BY_KEY[key].section}.{BY_KEY[key].key}"
             keys[place] = int(text) if text and text.isdigit() else text
         keys |= {f"pools.{name}": None for name, _ in layout.run["pools"] if name in self.without}
         chosen = self.on(layout)
@@ -239,7 +238,7 @@ class Space:
             owners = self._owners(owner, "autoscale" if key == "rule" else key)
             key = "autoscale" if key == "rule" else key
             for text in texts:
-                _option(key).parse(text)
+                _option(key).option.type.parse(text)
         except InputError as error:
             raise InputError(f"{layout.run.place('vary')}: {f'{owner}.' * bool(owner)}{name[:60]}: {error}") from None
         label = f"{owner}." * bool(owner) + name
@@ -250,7 +249,7 @@ class Space:
         if owner is not None and owner not in (parts := layout.pools | layout.tiers):
             raise InputError(f"there is no such pool or tier; {suggestion(owner, parts)}")
         known = TIER_OPTIONS if owner in layout.tiers else POOL_OPTIONS | ({} if owner else _OF_THE_RUN)
-        single = [name for name, own in known.items() if own.shape is not Shape.MANY and name not in ("kind", "small")]
+        single = [name for name, own in known.items() if not own.option.repeated and name not in ("kind", "small")]
         if key not in single:
             raise InputError(f"it cannot be varied; {suggestion(key, single)}"[:300])
         if owner is None and key not in _OF_THE_RUN and not layout.sized:
@@ -271,7 +270,7 @@ def _scaled_fleets(rule: str, pool: Settings, warm_pools: list[int]) -> Iterator
         yield Fleet(rule, target, fast, warm)
 
 
-def _option(key: str) -> Option:
+def _option(key: str) -> Any:
     return (BY_KEY | POOL_OPTIONS | TIER_OPTIONS)[key]
 
 

@@ -40,7 +40,7 @@ def long_enough(settings: Settings) -> Settings:
 
 
 def has_a_schedule(settings: Settings) -> bool:
-    parts = [dict(entries) for _, entries in (*settings["pools"], *settings["tiers"])]
+    parts = [{field.name for field in entries} for _, entries in (*settings["pools"], *settings["tiers"])]
     return bool(settings["schedule"]) or any("schedule" in part for part in parts)
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from trilemma.errors import InputError, TrilemmaError
 from trilemma.jobs.answers import Answers, Given
 from trilemma.jobs.bench import Bench
-from trilemma.jobs.keywords import Entries
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify, Settings
+from trilemma.loadgen.settings import JUDGE_KEY_VARIABLE, EndpointSettings, RunSettings
 from trilemma.quality.checks import TimeLimit
 from trilemma.quality.functions import function_named
 from trilemma.quality.golden import Case, Mark, Rules, Scorer, number_texts
@@ -22,13 +22,14 @@ from trilemma.records.record import Check
 from trilemma.records.scores import Score, write_scores
 from trilemma.units import counted
 from trilemma.wire.ask import text_of
+from trilemma.workload.lengths import Lengths
 from trilemma.workload.prompt_files import PromptSet
+from trilemma.workload.settings import GoldenSetSettings, TrafficSettings
 
-JUDGE_VARIABLE = "TRILEMMA_JUDGE_API_KEY"
-_JUDGE_LOAD = {"concurrency": "4", "warmup": "0", "retries": "3", "timeout": "120s", "output_tokens": "2000"}
 _PATIENT_TIMEOUTS = 5  # after this many, checks get the short limit, or a large run would be scored for hours
 _SHORT_LIMIT_S = 0.05
 _Key = tuple[str | None, int, str]  # a case, and an answer to it
+_JUDGE_RETRIES = 3
 
 
 class Grading:
@@ -128,15 +129,19 @@ class Grading:
         return marks
 
     def _judge_settings(self, prompts: Sequence[object]) -> Settings:
-        own = self._settings
-        texts = {"url": own["judge"], "model": self._judge_model, "api_key_env": own["judge_key_env"]} | _JUDGE_LOAD
-        entries: Entries = {key: (f"--judge-{key}", [text]) for key, text in texts.items() if text is not None}
-        entries |= {"golden": ("--judge", [prompts]), "requests": ("--judge", [len(prompts)])}
-        if own["judge_key_env"]:
-            entries["api_key_env"] = own.place("judge_key_env"), [own["judge_key_env"]]
-        settings = Settings(entries)
-        settings.key_variable = JUDGE_VARIABLE
-        return settings
+        golden = self._settings.golden
+        endpoint = EndpointSettings(url=golden.judge, model=self._judge_model, retries=_JUDGE_RETRIES, timeout_s=120.0)
+        traffic = {
+            TrafficSettings.concurrency: 4,
+            TrafficSettings.warmup_s: 0.0,
+            TrafficSettings.output_tokens: Lengths(2000, 2000),
+            TrafficSettings.requests: len(prompts),
+            GoldenSetSettings.file: prompts,
+        }
+        settings = RunSettings(endpoint=endpoint, default_key_variable=JUDGE_KEY_VARIABLE)
+        key_label = self._settings.display_name(GoldenSetSettings.judge_key_env)
+        settings = settings.with_values({EndpointSettings.api_key_env: golden.judge_key_env}, label=key_label)
+        return settings.with_values(traffic, label="--judge")
 
 
 def _mark_of(own: Given, marks: dict[_Key, Mark]) -> Mark:

@@ -8,15 +8,17 @@ from pathlib import Path
 
 from msgspec import structs
 
+from trilemma.config.schema import Layer
+from trilemma.config.values import Origin, Scope, ValueSource
 from trilemma.errors import InputError
 from trilemma.jobs.bench import Bench, UnaffordableError
 from trilemma.jobs.compare import MOST_SIDES, chosen_figures, refuse_drift_flag
-from trilemma.jobs.keywords import Entries
-from trilemma.jobs.options import NOT_OF_A_COMPARISON
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.preparing import grading_for
 from trilemma.jobs.settings import Notify, Settings
 from trilemma.load.conductor import Pulse
+from trilemma.loadgen.key_isolation import apply_variant
+from trilemma.loadgen.settings import IGNORED_BY_COMPARISON, EndpointSettings
 from trilemma.net.url import Url
 from trilemma.records.comparisons import ComparisonFile, write_comparison
 from trilemma.records.folder import check_unused, made_folder
@@ -34,17 +36,25 @@ def turns(count: int, number: int) -> list[int]:
     return order[::-1] if number % 2 else order
 
 
-def variants_of(settings: Settings, urls: Sequence[str], notify: Notify) -> dict[str, Settings]:
+def variants_of(settings: Settings, urls: Sequence[Url], notify: Notify) -> dict[str, Settings]:
     refuse_drift_flag(settings)
-    named: list[tuple[str, Entries]] = settings["variants"]
+    named: list[tuple[str, Layer]] = settings["variants"]
     if len(urls) > 1:
         if settings.has_own("variants"):
             raise InputError("give several URLs or --variant, not both; a variant can have a url of its own")
-        hosts = [Url.parse(url).host_and_port for url in urls]
+        hosts = [url.host_and_port for url in urls]
         names = hosts if len(set(hosts)) == len(hosts) else [f"{host} ({n})" for n, host in enumerate(hosts, 1)]
-        named = [(name, {"url": ("URL", [url])}) for name, url in zip(names, urls, strict=True)]
+        named = [
+            (
+                name,
+                Layer(scope=Scope.VARIANT).with_value(
+                    EndpointSettings.url, url, ValueSource("URL", Origin.FLAG, Scope.VARIANT)
+                ),
+            )
+            for name, url in zip(names, urls, strict=True)
+        ]
     elif len(named) == 1:
-        named = [("baseline", {}), *named]
+        named = [("baseline", Layer()), *named]
     if not 2 <= len(dict(named)) == len(named) <= MOST_SIDES:
         raise InputError(
             f"name from 2 to {MOST_SIDES} runs, URLs or variants, each with a name of its own, as in "
@@ -52,10 +62,10 @@ def variants_of(settings: Settings, urls: Sequence[str], notify: Notify) -> dict
         )
     if key := next((key for key in ("stages", "burst", "trace") if settings[key]), None):
         raise InputError(f"{settings.place(key)}: blocks need a steady load; give --rate or --concurrency")
-    settings = settings.changed(**dict.fromkeys(NOT_OF_A_COMPARISON))
-    if (home := settings["url"] or settings.for_variant(named[0][1], None, notify)["url"]) is None:
+    settings = settings.without(*IGNORED_BY_COMPARISON)
+    if (home := settings["url"] or named[0][1].get(EndpointSettings.url)) is None:
         raise InputError("name the server, or give each variant a url")
-    return {name: settings.for_variant(entries, home.origin, notify) for name, entries in named}
+    return {name: apply_variant(settings, entries, home.origin, notify) for name, entries in named}
 
 
 class Interleaving:

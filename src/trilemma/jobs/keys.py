@@ -39,7 +39,7 @@ class Key(NamedTuple):
 
 
 def find_key(settings: Settings, address: Address) -> Key:
-    return key_for(address, settings["api_key_env"], settings.place("api_key_env"), settings.key_variable)
+    return key_for(address, settings["api_key_env"], settings.place("api_key_env"), settings.default_key_variable)
 
 
 def key_for(address: Address, named: str | None, place: str, first: str | None, *, to_loopback: bool = True) -> Key:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trilemma.capacity.syntax import AskedOutage, AskedTechnique
 from trilemma.errors import InputError
 from trilemma.jobs.options import DEPLOYMENT_KEYS, POOL_OPTIONS, keys_of
-from trilemma.jobs.plan_values import AskedOutage, AskedTechnique
 from trilemma.jobs.settings import Settings
 
 ONE_FLEET, MOST_PARTS = "fleet", 30
@@ -108,8 +108,9 @@ class Layout:
         return replace(self, techniques=tuple({own.name: own for own in (*self.techniques, *techniques)}.values()))
 
 
-def _pool(run: Settings, name: str, entries: dict[str, Any]) -> Settings:
+def _pool(run: Settings, name: str, entries: Any) -> Settings:
     pool = run.for_segment(name, entries)
+    entries = [field.name for field in entries]
     for key in entries:
         _check_fits(pool, key, pool.place(key))
     foreign = [key for key in POOL_OPTIONS if key in _OF_KINDS["replicas"] and key not in entries]

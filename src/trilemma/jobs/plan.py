@@ -10,7 +10,7 @@ from trilemma.errors import InputError
 from trilemma.jobs.dialects import check_segment, with_least_output
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.engine_lookup import ask_server
-from trilemma.jobs.options import OPTIONS
+from trilemma.jobs.options import keys_of
 from trilemma.jobs.pricing import costs_for, is_a_providers, prices_for
 from trilemma.jobs.run_length import budget_of, sized_by_itself, with_counted_warmup
 from trilemma.jobs.settings import Settings
@@ -23,7 +23,7 @@ from trilemma.workload.segments import Segment
 from trilemma.workload.traffic import Traffic
 
 _OF_A_SERVER = [
-    *(o.key for o in OPTIONS if o.section in ("endpoint", "template") and o.key not in ("model", "timeout")),
+    *keys_of("endpoint", "template", without=("model", "timeout")),
     *("workers", "ray", "timestamps", "traceparent", "otlp_port", "otlp_wait"),
 ]
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from trilemma.capacity.syntax import AskedTechnique
 from trilemma.errors import InputError
 from trilemma.jobs.deploying import architect_for, long_enough, with_the_presets_burst
 from trilemma.jobs.layout import is_a_deployment
 from trilemma.jobs.opened import Opened
-from trilemma.jobs.plan_values import AskedTechnique
 from trilemma.jobs.policies import check_exportable, policy_of
 from trilemma.jobs.run_length import budget_of
 from trilemma.jobs.scenario import rate_curve, scenario_of

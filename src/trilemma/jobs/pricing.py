@@ -36,7 +36,7 @@ def own_prices(settings: Settings, *, generates: bool = True) -> Prices | None:
         raise InputError(f"{settings.place('price_input')} needs --price-output too")
     others = (settings[f"price_{kind}"] for kind in ("cached", "cache_write", "reasoning"))
     base = Tier(-1, settings["price_input"], settings["price_output"] or 0.0, *others)
-    higher = [Tier(*numbers).over(base) for numbers in settings["price_above"]]
+    higher = [Tier(length, *prices).over(base) for length, prices in settings["price_above"]]
     return Prices.stated([base, *higher]).with_extras(extra_prices(settings)).discounted(settings["price_discount"])
 
 

@@ -81,7 +81,10 @@ class Restater:
 
 
 def _terms(manifest: Manifest, settings: Settings) -> Terms:
-    executor, own = combined(manifest.executor, settings.executor()), {part.name: part for part in settings.segments}
+    executor, own = (
+        combined(manifest.executor, settings.executor.facts()),
+        {part.name: part for part in settings.segments},
+    )
     if settings["strict"]:
         models = [entry.settings.get("model") for entry in manifest.segments] or [manifest.settings.get("model")]
         refuse_gaps(executor, model_known=all(models))

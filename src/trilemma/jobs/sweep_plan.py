@@ -6,10 +6,8 @@ from typing import Any
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.jobs.keywords import Entries
-from trilemma.jobs.options import NOT_OF_A_SWEEP
 from trilemma.jobs.plan import Plan
-from trilemma.jobs.settings import Config, Notify, Settings
+from trilemma.jobs.settings import Settings
 from trilemma.plan.stages import Step
 from trilemma.plan.sweep_aim import LONGEST_DEFAULT_S, Aim
 from trilemma.plan.sweep_result import is_searched
@@ -27,10 +25,9 @@ _MAY_CHANGE = (
 )
 
 
-def sweep_settings(given: Entries, config: Config, notify: Notify) -> Settings:
-    """A sweep chooses its own loads, so those of a file that `bench` shares are set aside."""
-    settings = Settings(given | {"rate": ("--rate", ["1"])}, config, notify)
-    return settings.changed(**dict.fromkeys(key for key in NOT_OF_A_SWEEP if key != "rate"))
+def sweep_settings(settings: Settings) -> Settings:
+    """A sweep chooses its own loads, so its plan is made at any rate."""
+    return settings.changed(rate=1.0)
 
 
 class SweepPlan:

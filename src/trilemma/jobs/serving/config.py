@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from trilemma import units
+from trilemma.config.loading import read_toml
+from trilemma.config.values import whole_seconds
 from trilemma.errors import InputError, suggestion
 from trilemma.gateway.setup import (
     ANY_MODEL,
@@ -21,9 +23,7 @@ from trilemma.gateway.setup import (
     Sharing,
     Tracing,
 )
-from trilemma.jobs.config import load_toml
 from trilemma.jobs.option import parse_delay, parse_span
-from trilemma.jobs.plan_values import parse_ladder, parse_pressure, whole_seconds
 from trilemma.jobs.serving.access import headers_of
 from trilemma.jobs.serving.assistants import assistant_of
 from trilemma.jobs.serving.capacity import with_admission
@@ -37,6 +37,7 @@ from trilemma.judge.targets import Target, check_segments
 from trilemma.net.url import Url
 from trilemma.pipeline.settings import Settings as Assistant
 from trilemma.policy.ladder import Degradation, Relief
+from trilemma.policy.settings import parse_ladder, parse_unbounded_share
 
 VERSION, EACH = 1, "?"
 _size = within(units.parse_bytes, 1000, 10**11, "a size from 1kB to 100GB")
@@ -51,7 +52,7 @@ def read_section(file: Path | None, flags: Mapping[str, Flag]) -> Section:
     """`flags` stand in for the keys that they are filed under."""
     if file and not file.exists():
         raise InputError(f"{file} does not exist; `trilemma init --gateway` writes one, or give --upstream URL")
-    document = load_toml(file) if file else {}
+    document = read_toml(file)[0] if file else {}
     if type(version := document.pop("version", VERSION)) is not int or not 1 <= version <= VERSION:
         raise InputError(f"{file}: this Trilemma reads version = {VERSION}; mend the version, or upgrade Trilemma")
     if {"endpoint", "traffic"} & set(document):
@@ -232,8 +233,8 @@ def _degradation(
         )
     if Relief.SMALLER_MODEL in dict(rungs) and not any(model.smaller for model in models.values()):
         raise section.error("steps", 'smaller-model needs one; under [models.NAME], write smaller = "OTHER"')
-    marks = {name: section.get(name, parse_pressure) for name in ("high", "low")}
-    times = {f"{name}_s": section.get(name, whole_seconds(0, 3600)) for name in ("climb", "calm")}
+    marks = {name: section.get(name, parse_unbounded_share) for name in ("high", "low")}
+    times = {f"{name}_s": section.get(name, whole_seconds(0, 3600).parse) for name in ("climb", "calm")}
     if (degradation := Degradation(rungs=rungs, **given(**marks, **times))).low >= degradation.high:
         raise section.error("low", "it must be below high")
     return degradation
@@ -243,7 +244,7 @@ def _recording(section: Section) -> Recording | None:
     recording = Recording(
         folder=section.file("folder", "runs/gateway") or "",
         keep_s=section.get("keep", within(units.parse_seconds, 1, 1e9, "a time of 1s or more, such as 30d")),
-        **given(rotate_s=section.get("rotate", whole_seconds(1, 31 * 86_400))),
+        **given(rotate_s=section.get("rotate", whole_seconds(1, 31 * 86_400).parse)),
     )
     return None if section.switch("enabled") is False else recording
 

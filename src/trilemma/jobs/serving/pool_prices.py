@@ -6,13 +6,13 @@ from typing import Any
 from trilemma import units
 from trilemma.errors import InputError
 from trilemma.gateway.setup import ANY_MODEL, Listing, Pool
-from trilemma.jobs.extra_prices import parse_tier_factor, parse_usage_price
 from trilemma.jobs.option import parse_hourly
 from trilemma.jobs.pricing import extras_of, is_hosted
 from trilemma.jobs.serving.sections import Section
 from trilemma.jobs.values import parse_name, within
 from trilemma.net.url import Url
 from trilemma.prices.rates import Prices, Tier
+from trilemma.pricing.settings import parse_tier_factor, parse_usage_price
 
 _parse_price = within(units.parse_usd, 0, 1e9, "dollars per million tokens")
 

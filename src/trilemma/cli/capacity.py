@@ -1,0 +1,296 @@
+"""The commands that simulate a twin: `predict`, `size` and `frontier`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from trilemma.analysis.settings import SloSettings
+from trilemma.capacity.settings import (
+    DEPLOYMENT_FIELDS,
+    AutoscalerExportSettings,
+    AutoscaleSettings,
+    CapacitySettings,
+    FailureSettings,
+    FleetSettings,
+    FrontierSettings,
+    QuotaSettings,
+    TechniqueSettings,
+)
+from trilemma.cli.arguments import AUTOSCALER_FLAGS, COMMON_REPORT_FLAGS, REPORT_FLAGS, OutputArguments, RunArguments
+from trilemma.cli.command import Command
+from trilemma.cli.measuring import measure
+from trilemma.cli.output import say
+from trilemma.cli.reports import deliver, outputs_of
+from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
+from trilemma.config.values import FLAG, PATH, Origin, ValueSource
+from trilemma.errors import InputError
+from trilemma.loadgen.settings import BENCH_FIELDS, SERVER_FIELDS, EndpointSettings, ExecutionSettings, WatchSettings
+from trilemma.net.url import Url
+from trilemma.pricing.settings import BillSettings, PriceSettings
+from trilemma.workload.settings import URL, GoldenSetSettings, TraceSettings, TrafficSettings, WorkloadSettings
+
+
+class TwinArguments(Settings, frozen=True):
+    """The twin that is simulated."""
+
+    twin: Annotated[
+        Path | None,
+        Option(
+            PATH,
+            "A twin that `fit` or `sweep --twin` wrote. Pools that state their own speed need none.",
+            flag="TWIN",
+            positional=True,
+        ),
+    ] = None
+
+
+class PredictArguments(TwinArguments, frozen=True):
+    """The ways to check a prediction."""
+
+    verify: Annotated[Url | None, Option(URL, "Then measure the same load at this URL, and show both.")] = None
+    drill: Annotated[
+        bool,
+        Option(FLAG, "Then send the load in real time to simulated replicas that scale by the same policy."),
+    ] = False
+
+    def validate(self) -> None:
+        """Refuses both checks at once."""
+        if self.verify and self.drill:
+            raise InputError("--drill: not allowed with --verify; remove one")
+
+
+_COMMON_FLAGS = [
+    TwinArguments.twin,
+    RunArguments.config,
+    SloSettings.targets,
+    SloSettings.preset,
+    TrafficSettings.rate,
+    TrafficSettings.burst,
+    TrafficSettings.input_tokens,
+    TrafficSettings.output_tokens,
+    TraceSettings.file,
+    BillSettings.price_replica_hour,
+    FleetSettings.startup,
+    AutoscaleSettings.rule,
+    AutoscaleSettings.min_replicas,
+    AutoscaleSettings.max_replicas,
+    FailureSettings.outages,
+    CapacitySettings.pool_overrides,
+    *COMMON_REPORT_FLAGS,
+]
+_COLD_START_FIELDS = select_fields(WatchSettings.cold_starts, WatchSettings.idle_s)
+_PREDICT_FIELDS = select_fields(
+    *BENCH_FIELDS,
+    *DEPLOYMENT_FIELDS,
+    FleetSettings.balancer,
+    AutoscalerExportSettings,
+    without=[EndpointSettings.url, *_COLD_START_FIELDS],
+)
+_REAL_SERVER_FIELDS = select_fields(
+    *SERVER_FIELDS,
+    ExecutionSettings.budget_s,
+    without=[EndpointSettings.timeout_s, EndpointSettings.stream, EndpointSettings.model],
+)
+_SIZING_FIELDS = select_fields(
+    SloSettings,
+    WorkloadSettings,
+    PriceSettings,
+    BillSettings.replicas,
+    BillSettings.price_replica_hour,
+    BillSettings.indirect,
+    BillSettings.hosting_cost,
+    FleetSettings,
+    *DEPLOYMENT_FIELDS,
+    EndpointSettings.timeout_s,
+    AutoscalerExportSettings,
+    without=[GoldenSetSettings],
+)
+_SIZING_DURATION = "long enough for a verdict, or all of a trace"
+
+
+def run_predict(arguments: Layer) -> int:
+    """Simulates a load, checks the prediction if asked to, and prints it."""
+    from trilemma.jobs.predict import Predictor
+    from trilemma.plan.prediction import verify
+
+    options = load_layer(PredictArguments, arguments)
+    output = load_layer(OutputArguments, arguments)
+    out = arguments.get(RunArguments.out)
+    settings = _load_prediction_settings(arguments, options)
+    outputs = outputs_of(output, settings, [options.twin, out])
+    predictor = Predictor(
+        options.twin,
+        settings,
+        is_real=options.verify is not None,
+        drilled=options.drill,
+        export=outputs.autoscaler_flag,
+    )
+    if options.drill:
+        from trilemma.jobs.drill import cluster_for, drill
+
+        cluster = cluster_for(predictor.scenario)
+    opened = predictor.open(curve=bool(output.html))
+    if options.drill:
+        drill(cluster, opened.result, predictor.settings, out, say, measure)
+    elif options.verify:
+        from trilemma.jobs.preparing import prepare
+
+        bench = prepare(settings, out, say)
+        measure(bench)
+        measured = bench.opened()
+        same_window = opened.result
+        if bench.traffic.budget_s and measured.part:
+            same_window = predictor.over(measured.part.calls.manifest.window)
+        verify(opened.result, measured.result, same_window)
+    return deliver(opened, outputs, as_json=output.json)
+
+
+def _load_prediction_settings(arguments: Layer, options: PredictArguments) -> CapacitySettings:
+    """Loads the settings. Those for a real server are refused as flags, and unused in a file, without `--verify`."""
+    from trilemma.cli.approval import load_approved_settings
+
+    if options.verify:
+        arguments = arguments.with_value(EndpointSettings.url, options.verify, ValueSource("--verify", Origin.FLAG))
+        used = select_fields(*_PREDICT_FIELDS, EndpointSettings.url)
+    else:
+        refused = _REAL_SERVER_FIELDS if options.drill else select_fields(*_REAL_SERVER_FIELDS, RunArguments.out)
+        for setting in refused:
+            if setting in arguments:
+                raise InputError(f"{setting.flag} is for a real server, so it needs --verify URL too")
+        used = select_fields(*_PREDICT_FIELDS, without=SERVER_FIELDS)
+        if options.drill:
+            used += select_fields(GoldenSetSettings.scorer)
+    return load_approved_settings(CapacitySettings, arguments, used, ignored=_COLD_START_FIELDS)
+
+
+PREDICT = Command(
+    usage="TWIN [flags]",
+    description="Simulate a load on a fleet or a whole deployment, and judge it against SLO\ntargets.",
+    examples="""\
+examples:
+  trilemma predict twin.json --rate 40 --replicas 3 \\
+      --input-tokens 500..1500 --target 'ttft.p95<1.5s'
+  trilemma predict twin.json --rate 10 --preset reference \\
+      --autoscale reactive --price-replica-hour 2.5
+""",
+    flags=select_fields(
+        PredictArguments,
+        RunArguments.config,
+        RunArguments.out,
+        *_PREDICT_FIELDS,
+        *REPORT_FLAGS,
+        OutputArguments.requests_csv,
+        *AUTOSCALER_FLAGS,
+    ),
+    common=[
+        *_COMMON_FLAGS,
+        PredictArguments.verify,
+        TrafficSettings.concurrency,
+        TrafficSettings.duration_s,
+        BillSettings.replicas,
+        TechniqueSettings.what_if,
+        OutputArguments.keda,
+    ],
+    help={
+        RunArguments.out: "Keep the run of --verify or --drill in this new folder.",
+        TrafficSettings.duration_s: "Simulate for this long.",
+    },
+    defaults={
+        TrafficSettings.duration_s: "60s or until the targets are decided, up to 1h for a deployment, or all of a trace"
+    },
+    run=run_predict,
+)
+
+_SIZE_FIELDS = select_fields(*_SIZING_FIELDS, QuotaSettings, without=[BillSettings.replicas])
+
+
+def run_size(arguments: Layer) -> int:
+    """Finds the replicas or the quota that a load needs, and prints them."""
+    from trilemma.cli.approval import load_approved_settings
+    from trilemma.jobs.size import size
+
+    twin = load_layer(TwinArguments, arguments).twin
+    output = load_layer(OutputArguments, arguments)
+    settings = load_approved_settings(CapacitySettings, arguments, used=_SIZE_FIELDS)
+    outputs = outputs_of(output, settings, [twin])
+    opened = size(twin, settings, curve=bool(output.html), export=outputs.autoscaler_flag)
+    return deliver(opened, outputs, as_json=output.json)
+
+
+SIZE = Command(
+    usage="[TWIN] [flags]",
+    description="Find the replicas that a load needs. Without a twin, find a managed API's quota\nand units.",
+    examples="""\
+examples:
+  trilemma size twin.json --rate 200 --input-tokens 500..1500 \\
+      --target 'tpot.p95<12ms' --price-replica-hour 2.5
+  trilemma size --rate 1000/min --input-tokens 100 --output-tokens 50 \\
+      --unit-tokens 3400/min --output-weight 8
+""",
+    flags=select_fields(TwinArguments, RunArguments.config, *_SIZE_FIELDS, *REPORT_FLAGS, *AUTOSCALER_FLAGS),
+    common=[
+        *_COMMON_FLAGS,
+        FleetSettings.headroom,
+        FleetSettings.spares,
+        QuotaSettings.unit_tokens,
+        QuotaSettings.output_weight,
+        QuotaSettings.price_unit_hour,
+    ],
+    help={TrafficSettings.duration_s: "Simulate for this long."},
+    defaults={TrafficSettings.duration_s: _SIZING_DURATION},
+    run=run_size,
+)
+
+_FRONTIER_FIELDS = select_fields(
+    FrontierSettings,
+    *_SIZING_FIELDS,
+    ExecutionSettings.workers,
+    ExecutionSettings.ray,
+    without=[TrafficSettings.concurrency],
+)
+
+
+def run_frontier(arguments: Layer) -> int:
+    """Searches a deployment's choices, and prints the best ones."""
+    from trilemma.cli.approval import load_approved_settings
+    from trilemma.jobs.frontier import Search
+    from trilemma.report.tally import Tally
+
+    twin = load_layer(TwinArguments, arguments).twin
+    output = load_layer(OutputArguments, arguments)
+    settings = load_approved_settings(CapacitySettings, arguments, used=_FRONTIER_FIELDS)
+    outputs = outputs_of(output, settings, [twin])
+    search = Search(twin, settings, outputs.autoscaler_flag)
+    with Tally() as tally:
+        opened = search.run(tally)
+    return deliver(opened, outputs, as_json=output.json)
+
+
+FRONTIER = Command(
+    usage="TWIN [flags]",
+    description="Search a deployment's choices for the best trade of latency, cost and the burst\nthat it holds.",
+    examples="""\
+examples:
+  trilemma frontier twin.json --trace trace.csv --preset reference \\
+      --price-replica-hour 2.5 --keda scaler.yaml
+  trilemma frontier twin.json --rate 20 --preset free-chat \\
+      --price-replica-hour 2.5 --vary min-replicas=1,2,4,8
+
+Without --vary, it tries fixed and autoscaled fleets, each with and without
+every overflow pool, ladder and what-if. It sizes each as `size` does.
+""",
+    flags=select_fields(TwinArguments, RunArguments.config, *_FRONTIER_FIELDS, *REPORT_FLAGS, *AUTOSCALER_FLAGS),
+    common=[
+        *_COMMON_FLAGS,
+        FrontierSettings.vary,
+        FleetSettings.headroom,
+        FleetSettings.spares,
+        TechniqueSettings.what_if,
+        OutputArguments.keda,
+    ],
+    help={
+        ExecutionSettings.workers: "The number of processes that simulate.",
+        TrafficSettings.duration_s: "Simulate for this long.",
+    },
+    defaults={ExecutionSettings.workers: "one for each core", TrafficSettings.duration_s: _SIZING_DURATION},
+    run=run_frontier,
+)
