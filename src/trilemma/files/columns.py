@@ -205,7 +205,7 @@ class SmallTable:
             is_milliseconds = values > 100 * MAX_UNIX_TIME_S
             values = np.where(is_milliseconds, values / 1000, values)
         else:
-            cells = [cell if ":" in cell or not cell else f"{cell} 00:00" for cell in cells]
+            cells = [with_midnight(cell) for cell in cells]
             column = ColumnParser(self.file, name, datetime_parsers(cells[0], order), "--date-order")
             column.add(cells, self.lines)
             values = column.values()
@@ -271,6 +271,15 @@ def number_parsers(*, counts: bool, decimal: str | None, separator: str) -> dict
         "comma": partial(_parse_numbers, mark=",", counts=counts, bare_groups=separator == ";" or bool(decimal)),
     }
     return {decimal: parsers[decimal]} if decimal else parsers
+
+
+def agree_on_decimal_mark(file: TextFile, columns: Sequence[ColumnParser]) -> None:
+    """Keeps only the decimal marks that explain all of a file's columns of numbers."""
+    marks = {"point", "comma"}.intersection(*(column.options for column in columns))
+    if not marks:
+        raise file.error(None, "its columns differ on the decimal mark; --decimal point or comma shows where")
+    for column in columns:
+        column.keep_only(marks)
 
 
 def are_valid_numbers(values: Floats, *, counts: bool) -> bool:
@@ -361,6 +370,11 @@ def is_time_of_day(cell: str) -> bool:
     """Returns whether a cell is a time without a date."""
     match = _DATETIME.fullmatch(cell[:_MAX_DATETIME_CHARS])
     return match is not None and not _datetime_form(match).has_date
+
+
+def with_midnight(cell: str) -> str:
+    """Adds the time 00:00 to a date that has no time."""
+    return cell if ":" in cell or not cell else f"{cell} 00:00"
 
 
 def datetime_parsers(first_cell: str, order: str | None) -> dict[str, CellParser]:

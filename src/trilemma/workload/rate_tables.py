@@ -1,349 +1,463 @@
-"""Series from rows: a column for each series, or a row for each series and time. Also tells them from requests."""
+"""Tells a table of rates from a log of requests, and reads its series.
+
+A table has either a column for each series, or a row for each series and time, with columns of labels that name the
+series. `read_rate_table` is the entry point.
+"""
 
 import contextlib
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.tables.columns import Column, Floats, as_text, number_readings
-from trilemma.tables.delimited import Batch, key_of
-from trilemma.tables.files import TextFile
-from trilemma.tables.moments import is_time_of_day, looks_like_a_moment, moment_readings
-from trilemma.workload import rate_names
-from trilemma.workload.rate_names import RateUnit
-from trilemma.workload.rate_series import MOST_SERIES, Series
-from trilemma.workload.rate_traces import regular_step
-from trilemma.workload.trace_layout import KNOWN, NONE, RATE_TIMES, SECONDS_IN, Layout
-from trilemma.workload.trace_times import stated_unit, unit_question
-
-MOST_CELLS = 5_000_000
-_BLANKS = frozenset(("", "-", "na", "n/a", "nan", "null", "none", "undefined", "no data"))
-_CELL = re.compile(
-    r"(?P<number>[-+]?[\d.,](?:[\d.,\s'\u2019]*\d)?(?:[eE][-+]?\d+)?)\s*"
-    r"(?P<multiple>(?:Mil|[kKM])(?![a-zB])|[kKMm](?=req|ops))?\s*(?P<unit>(?:[^\W\d]|[%/])[^\d]*)?"
+from trilemma.files.columns import (
+    ColumnParser,
+    Floats,
+    agree_on_decimal_mark,
+    cell_text,
+    datetime_parsers,
+    is_time_of_day,
+    looks_like_datetime,
+    number_parsers,
+    with_midnight,
 )
-_MULTIPLES = {"m": 1e-3, "k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6}
-_BOUNDS = ("endtime", "end", "stop", "endtimeiso", "starttimeiso", *KNOWN["time"], *KNOWN["date"])
-_LABELS = ("status", "statuscode", "code", "id", "series", "group", "tenant", "pod", "replica", "shard", "table")
-_VALUES = ("value", "values", "y")
-_SIDES = {"input": "input|prompt|context|isl", "output": "output|completion|generat|osl"}
+from trilemma.files.tables import RowBatch, normalize_name
+from trilemma.files.text import TextFile
+from trilemma.workload.rate_series import MAX_SERIES, MAX_STEP_RATIO, TOO_MANY_SERIES, RateSeries, find_regular_step
+from trilemma.workload.trace_layout import (
+    COLUMN_NAMES,
+    NO_COLUMN,
+    RATE_TIME_NAMES,
+    SECONDS_PER_UNIT,
+    RateUnit,
+    TraceLayout,
+    find_rate_unit,
+    is_requests_name,
+    stated_time_unit,
+    unknown_time_unit_message,
+)
 
+MAX_CELLS = 5_000_000
 
-class _Numbers(NamedTuple):
-    values: Floats
-    units: list[str]  # as the cells write them
+_BLANK_CELLS = frozenset(("", "-", "na", "n/a", "nan", "null", "none", "undefined", "no data"))
+# Grafana writes cells as it shows them, such as `1.2K req/s`.
+_FORMATTED_NUMBER = re.compile(
+    r"(?P<number>[-+]?[\d.,](?:[\d.,\s'\u2019]*\d)?(?:[eE][-+]?\d+)?)\s*"
+    r"(?P<prefix>(?:Mil|[kKM])(?![a-zB])|[kKMm](?=req|ops))?\s*(?P<unit>(?:[^\W\d]|[%/])[^\d]*)?"
+)
+_PREFIX_FACTORS = {"m": 1e-3, "k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6}
+_MAX_NUMBER_CHARS = 80
+_TYPE_SAMPLE_CELLS = 1000
+
+# Names of columns, as `normalize_name` gives them.
+_TIME_KEYS = ("endtime", "end", "stop", "endtimeiso", "starttimeiso", *COLUMN_NAMES["time"], *COLUMN_NAMES["date"])
+_LABEL_KEYS = ("status", "statuscode", "code", "id", "series", "group", "tenant", "pod", "replica", "shard", "table")
+_VALUE_KEYS = ("value", "values", "y")
+_LABEL_KEYS_BESIDE_VALUE = ("query", "metric", "name", "instance", "le")
+_QUANTITY_KEYS = ("query", "metric", "metricname", "name", "series")
+_REQUEST_COUNT_KEY = re.compile(
+    r"(n|num|numberof|total|sum|nummodel)?(requests|reqs|calls|hits|invocations|arrivals|queries|count|rate)"
+    r"|.*(request|req|arrival|query|call)s?(count|rate|total)(sum)?"
+)
+_LENGTH_WORDS = {"input": "input|prompt|context|isl", "output": "output|completion|generat|osl"}
 
 
 @dataclass
-class Rows:
-    """A table as text. `separator` is empty for JSON."""
+class _TextTable:
+    """A table's cells as text, by column."""
 
     file: TextFile
     names: Sequence[str]
-    separator: str
+    separator: str  # empty for JSON
     lines: list[int]
     columns: list[list[str]]
 
     @classmethod
-    def of(cls, file: TextFile, names: Sequence[str], separator: str, batches: Iterable[Batch]) -> "Rows":
-        rows = cls(file, names, separator, [], [[] for _ in names])
+    def read(cls, file: TextFile, names: Sequence[str], separator: str, batches: Iterable[RowBatch]) -> "_TextTable":
+        """Collects batches of rows, up to `MAX_CELLS`."""
+        table = cls(file, names, separator, lines=[], columns=[[] for _ in names])
         for batch in batches:
-            rows.lines += batch.lines
-            for column, cells in zip(rows.columns, batch.columns, strict=True):
-                column += (as_text(cell).strip() for cell in cells)
-            if len(rows.lines) * len(names) > MOST_CELLS:
+            table.lines += batch.lines
+            for column, cells in zip(table.columns, batch.columns, strict=True):
+                column.extend(cell_text(cell).strip() for cell in cells)
+            if len(table.lines) * len(names) > MAX_CELLS:
                 raise file.error(None, "a table of rates may have up to 5 million cells; export it at a longer step")
-        return rows
+        return table
 
     def find(self, keys: Iterable[str]) -> int | None:
-        """The position of the column with the first of these keys that any has."""
-        present = [key_of(name) for name in self.names]
+        """Returns the position of a column, trying the normalized names in `keys` in their order."""
+        present = [normalize_name(name) for name in self.names]
         return next((present.index(key) for key in keys if key in present), None)
 
     def is_numeric(self, position: int) -> bool:
-        """Most cells decide, so that one bad cell is an error and does not make the column a label."""
-        filled = [cell for cell in self.columns[position][:1000] if cell.lower() not in _BLANKS]
-        numbers = sum(bool(_CELL.fullmatch(cell[:80])) and cell.count(".") < 3 for cell in filled)
-        return 2 * numbers >= len(filled)
+        """Returns whether most cells are numbers, so that one bad cell is an error and does not make a label."""
+        filled = [cell for cell in self.columns[position][:_TYPE_SAMPLE_CELLS] if not _is_blank(cell)]
+        # A cell with three points is an IP address.
+        numbers = [cell for cell in filled if _match_number(cell) and cell.count(".") < 3]
+        return 2 * len(numbers) >= len(filled)
 
 
-def may_hold_rates(names: Sequence[str], layout: Layout) -> bool:
-    """By the header alone, so that a usual trace of requests costs no more reading."""
-    if layout.columns.get("rate") == NONE:
+class _NumberColumn(NamedTuple):
+    """A column's values, with the unit that each cell had after its number."""
+
+    values: Floats
+    units: list[str]
+
+
+class _LengthColumn(NamedTuple):
+    """A column of tokens: all of a row's if `is_total`, and otherwise the mean of a request."""
+
+    position: int
+    is_total: bool
+
+
+def read_rate_table(
+    file: TextFile,
+    names: Sequence[str],
+    separator: str,
+    read_batches: Callable[[], Iterator[RowBatch]],
+    layout: TraceLayout,
+) -> list[RateSeries] | None:
+    """Returns a table's series, or None if each of its rows is a request. `separator` is empty for JSON."""
+    if not _header_allows_rates(names, layout):
+        return None
+    sample = _TextTable.read(file, names, separator, itertools.islice(read_batches(), 1))
+    if not _holds_rates(sample, layout):
+        return None
+    all_series = _read_series(_TextTable.read(file, names, separator, read_batches()), layout)
+    if not all_series:
+        raise file.error(None, "it is a table of rates without a column of numbers")
+    return all_series
+
+
+# Whether the rows are rates.
+
+
+def _header_allows_rates(names: Sequence[str], layout: TraceLayout) -> bool:
+    """Decides by the header alone, so that a usual trace of requests costs no more reading."""
+    if layout.columns.get("rate") == NO_COLUMN:
         return False
-    return layout.says_rates or not _has_lengths(names, layout) or any(map(_names_the_load, names))
+    return layout.declares_rates or not _has_lengths(names, layout) or any(map(_is_load_column_name, names))
 
 
-def holds_rates(sample: Rows, layout: Layout) -> bool:
-    """Whether the first rows are of rates: a column is named so, or numbers come once a step for each series."""
-    if layout.says_rates:
+def _holds_rates(sample: _TextTable, layout: TraceLayout) -> bool:
+    """Returns whether the first rows are rates: a column is named so, or numbers come once a step for each series."""
+    if layout.declares_rates:
         return True
-    time_at = _time_position(sample, layout)
-    if time_at is None or not sample.lines:
+    time_position = _find_time_column(sample, layout)
+    if time_position is None or not sample.lines:
         return False
-    value_positions, label_positions = _roles(sample, time_at, layout)
+    value_positions, label_positions = _classify_columns(sample, time_position, layout)
     if not value_positions:
         return False
-    value_names = [sample.names[position] for position in value_positions]
     has_lengths = _has_lengths(sample.names, layout)
-    is_named = any(map(_names_the_load, value_names))
-    if is_named and not has_lengths:
+    names_the_load = any(_is_load_column_name(sample.names[position]) for position in value_positions)
+    if names_the_load and not has_lengths:
         return True
-    times = _sample_times(sample, time_at, layout)
-    if times is None or (has_lengths and not is_named):
+    if has_lengths and not names_the_load:
         return False
-    distinct = np.unique(times)
-    step = regular_step(distinct)
-    groups = _groups(sample, label_positions)
-    if step is None or step < 1 or any(len(np.unique(times[rows])) < len(rows) for rows in groups.values()):
+    times = _parse_sample_times(sample, time_position, layout)
+    if times is None:
         return False
-    if is_named:
+    distinct_times = np.unique(times)
+    step = find_regular_step(distinct_times)
+    groups = _group_rows(sample, label_positions)
+    repeats_a_time = any(len(np.unique(times[rows])) < len(rows) for rows in groups.values())
+    if step is None or step < 1 or repeats_a_time:
+        return False
+    if names_the_load:
         return len(groups) < len(times)
-    # A log of requests in whole seconds lies on a grid too, but it skips some of them.
-    is_full = np.median(np.diff(distinct)) < 1.5 * step and (step > 1 or np.ptp(distinct) < 1.1 * len(distinct))
-    return bool(len(distinct) >= 3 and 2 * len(groups) <= len(times) and (is_full or step >= 10))
-
-
-def series_in_rows(rows: Rows, layout: Layout) -> list[Series]:
-    file = rows.file
-    time_at = _time_position(rows, layout)
-    if time_at is None:
-        fix = "name it with --trace-columns time=NAME"
-        raise file.error(None, f"of {', '.join(rows.names)[:200]}, no column is known as the time; {fix}")
-    if not rows.lines:
-        raise file.error(None, "it has a header and no rows")
-    if key_of(rows.columns[time_at][-1]) in ("total", "sum", "grandtotal") and len(rows.lines) > 1:
-        file.notes.append(f"{file.path}: line {rows.lines[-1]} sums up other rows, and is not read.")
-        rows = replace(rows, lines=rows.lines[:-1], columns=[cells[:-1] for cells in rows.columns])
-    times_s = _times_s(rows, time_at, layout)
-    value_positions, label_positions = _roles(rows, time_at, layout)
-    numbers = _numbers(rows, value_positions, layout)
-    groups = _groups(rows, label_positions)
-    if len(groups) * len(numbers) > MOST_SERIES:
-        raise file.error(None, f"it passes the limit of {MOST_SERIES:,} series; add them up in the query")
-    lengths = {side: found for side in _SIDES if (found := _length_column(rows, side, value_positions, layout))}
-    segment_at = _segment_position(rows, layout)
-    found_series = []
-    for position, column in numbers.items():
-        if any(position == length_at for length_at, _ in lengths.values()):
-            continue
-        for labels, members in groups.items():
-            series = Series(rows.names[position], times_s[members], column.values[members], [])
-            series.lines = [rows.lines[row] for row in members]
-            _name(series, labels, [rows.names[at] for at in label_positions])
-            _give_unit(file, series, [column.units[row] for row in members])
-            if segment_at is not None:
-                series.segment = rows.columns[segment_at][members[0]]
-            means = {side: _means(series, numbers[at].values[members], total) for side, (at, total) in lengths.items()}
-            series.input_tokens = means.get("input")
-            series.output_tokens = means.get("output")
-            found_series.append(series)
-    if lengths:
-        names = " and ".join(rows.names[position] for position, _ in lengths.values())
-        file.notes.append(f"{file.path}: by {names}, each request has its row's mean length; real lengths vary more.")
-    return found_series
-
-
-def _has_lengths(names: Sequence[str], layout: Layout) -> bool:
-    named = {key_of(layout.columns[role]) for role in ("input", "output") if role in layout.columns}
-    return bool({*KNOWN["input"], *KNOWN["output"], *KNOWN["blocks"], *named}.intersection(map(key_of, names)))
-
-
-def _names_the_load(name: str) -> bool:
-    """Stricter than a series' name must be, since a log of requests has columns such as retry_count."""
-    if not rate_names.names_requests(name):
+    if len(distinct_times) < 3 or 2 * len(groups) > len(times):
         return False
-    plain = r"(n|num|numberof|total|sum|nummodel)?(requests|reqs|calls|hits|invocations|arrivals|queries|count|rate)"
-    counted = r"(request|req|arrival|query|call)s?(count|rate|total)(sum)?"
-    return rate_names.unit_in(name) is not None or bool(re.fullmatch(f"{plain}|.*{counted}", key_of(name)))
+    return step >= 10 or _fills_grid(distinct_times, step)
 
 
-def _time_position(rows: Rows, layout: Layout) -> int | None:
-    if "time" in layout.columns:
-        return rows.find([key_of(layout.columns["time"])])
-    position = rows.find([*KNOWN["time"], *KNOWN["date"], *RATE_TIMES])
-    if position is not None and key_of(rows.names[position]) != "label":
-        return position
-    return next((at for at, cells in enumerate(rows.columns) if cells and looks_like_a_moment(cells[0])), None)
+def _fills_grid(distinct_times: Floats, step: float) -> bool:
+    """A log of requests in whole seconds lies on a grid too, but it skips some of them."""
+    if np.median(np.diff(distinct_times)) >= MAX_STEP_RATIO * step:
+        return False
+    return bool(step > 1 or np.ptp(distinct_times) < 1.1 * len(distinct_times))
 
 
-def _roles(rows: Rows, time_at: int, layout: Layout) -> tuple[list[int], list[int]]:
-    """The positions of the columns with values, and of those whose text tells series apart."""
-    segment_at = _segment_position(rows, layout)
-    named = key_of(layout.columns.get("rate", ""))
-    has_value_column = rows.find(_VALUES) is not None
-    times_repeat = len(set(rows.columns[time_at])) < len(rows.lines)
+def _has_lengths(names: Sequence[str], layout: TraceLayout) -> bool:
+    length_keys = {*COLUMN_NAMES["input"], *COLUMN_NAMES["output"], *COLUMN_NAMES["blocks"]}
+    length_keys.update(normalize_name(layout.columns[role]) for role in ("input", "output") if role in layout.columns)
+    return any(normalize_name(name) in length_keys for name in names)
+
+
+def _is_load_column_name(name: str) -> bool:
+    """Is stricter than `is_requests_name`, since a log of requests has columns such as retry_count."""
+    if not is_requests_name(name):
+        return False
+    return find_rate_unit(name) is not None or bool(_REQUEST_COUNT_KEY.fullmatch(normalize_name(name)))
+
+
+# From rows to series.
+
+
+def _read_series(table: _TextTable, layout: TraceLayout) -> list[RateSeries]:
+    """Returns a series for each column of values and each combination of labels."""
+    file = table.file
+    time_position = _find_time_column(table, layout)
+    if time_position is None:
+        fix = "name it with --trace-columns time=NAME"
+        raise file.error(None, f"of {', '.join(table.names)[:200]}, no column is known as the time; {fix}")
+    if not table.lines:
+        raise file.error(None, "it has a header and no rows")
+    table = _drop_total_row(table, time_position)
+    times_s = _parse_times_s(table, time_position, layout)
+    value_positions, label_positions = _classify_columns(table, time_position, layout)
+    numbers = _parse_number_columns(table, value_positions, layout)
+    groups = _group_rows(table, label_positions)
+    if len(groups) * len(numbers) > MAX_SERIES:
+        raise file.error(None, TOO_MANY_SERIES)
+    input_column = _find_length_column(table, "input", value_positions, layout)
+    output_column = _find_length_column(table, "output", value_positions, layout)
+    length_positions = [column.position for column in (input_column, output_column) if column]
+    segment_position = _find_segment_column(table, layout)
+    label_names = [table.names[position] for position in label_positions]
+
+    all_series = []
+    for position, column in numbers.items():
+        if position in length_positions:
+            continue
+        for labels, rows in groups.items():
+            lines = [table.lines[row] for row in rows]
+            series = RateSeries(table.names[position], times_s[rows], column.values[rows], lines)
+            _apply_labels(series, dict(zip(label_names, labels, strict=True)))
+            _apply_cell_units(file, series, [column.units[row] for row in rows])
+            if segment_position is not None:
+                series.segment = table.columns[segment_position][rows[0]]
+            series.input_tokens = _mean_tokens(series, input_column, numbers, rows)
+            series.output_tokens = _mean_tokens(series, output_column, numbers, rows)
+            all_series.append(series)
+    if length_positions:
+        names = " and ".join(table.names[position] for position in length_positions)
+        file.notes.append(f"{file.path}: by {names}, each request has its row's mean length; real lengths vary more.")
+    return all_series
+
+
+def _drop_total_row(table: _TextTable, time_position: int) -> _TextTable:
+    last_time = normalize_name(table.columns[time_position][-1])
+    if len(table.lines) == 1 or last_time not in ("total", "sum", "grandtotal"):
+        return table
+    table.file.notes.append(f"{table.file.path}: line {table.lines[-1]} sums up other rows, and is not read.")
+    return replace(table, lines=table.lines[:-1], columns=[cells[:-1] for cells in table.columns])
+
+
+def _classify_columns(table: _TextTable, time_position: int, layout: TraceLayout) -> tuple[list[int], list[int]]:
+    """Returns the positions of the columns with values, and of the labels, whose text tells series apart."""
+    segment_position = _find_segment_column(table, layout)
+    rate_key = normalize_name(layout.columns.get("rate", ""))
+    has_value_column = table.find(_VALUE_KEYS) is not None
+    times_repeat = len(set(table.columns[time_position])) < len(table.lines)
     values = []
     labels = []
-    for position, name in enumerate(rows.names):
-        key = key_of(name)
-        first = next(filter(None, rows.columns[position]), "")
-        is_row_number = not name and first in ("0", "1")
-        if position == time_at or key in _BOUNDS or is_row_number or re.fullmatch(r"\d{4}\D\d\d\D\d\d.\d\d:.*", first):
+    for position, name in enumerate(table.names):
+        key = normalize_name(name)
+        first_cell = next(filter(None, table.columns[position]), "")
+        is_row_number = not name and first_cell in ("0", "1")
+        is_time = position == time_position or key in _TIME_KEYS or re.fullmatch(r"\d{4}\D\d\d\D\d\d.\d\d:.*", first_cell)
+        if is_row_number or is_time:
             continue
-        is_label = (times_repeat and key in _LABELS) or position == segment_at or not rows.is_numeric(position)
-        if has_value_column and key in ("query", "metric", "name", "instance", "le"):
-            is_label = True
-        if is_label and not (key and key == named):
+        is_label = (
+            position == segment_position
+            or (times_repeat and key in _LABEL_KEYS)
+            or (has_value_column and key in _LABEL_KEYS_BESIDE_VALUE)
+            or not table.is_numeric(position)
+        )
+        is_named_as_rate = key and key == rate_key
+        if is_label and not is_named_as_rate:
             labels.append(position)
         else:
             values.append(position)
-    if not times_repeat and segment_at is None:
+    if not times_repeat and segment_position is None:
         # With one row for each time, text that varies is a remark, and names no series.
-        labels = [position for position in labels if len(set(rows.columns[position])) == 1]
+        labels = [position for position in labels if len(set(table.columns[position])) == 1]
     return values, labels
 
 
-def _segment_position(rows: Rows, layout: Layout) -> int | None:
+def _find_segment_column(table: _TextTable, layout: TraceLayout) -> int | None:
     name = layout.columns.get("segment")
     if name is None:
         return None
-    position = rows.find([key_of(name)])
-    if position is None and key_of(name) != "series" and layout.says_rates:
-        raise rows.file.error(None, f"no column is called {name[:60]}; segment=series makes a segment of each series")
+    position = table.find([normalize_name(name)])
+    if position is None and normalize_name(name) != "series" and layout.declares_rates:
+        raise table.file.error(None, f"no column is called {name[:60]}; segment=series makes a segment of each series")
     return position
 
 
-def _groups(rows: Rows, label_positions: list[int]) -> dict[tuple[str, ...], list[int]]:
+def _group_rows(table: _TextTable, label_positions: list[int]) -> dict[tuple[str, ...], list[int]]:
+    """Returns the rows that have each combination of labels."""
     groups = defaultdict(list)
-    for row in range(len(rows.lines)):
-        groups[tuple(rows.columns[position][row] for position in label_positions)].append(row)
+    for row in range(len(table.lines)):
+        groups[tuple(table.columns[position][row] for position in label_positions)].append(row)
     return groups
 
 
-def _raw_times(rows: Rows, time_at: int, layout: Layout) -> tuple[Floats, bool]:
-    """Also whether they were dates, and so are in seconds."""
-    cells = rows.columns[time_at]
-    date_at = rows.find([key_of(layout.columns["date"])] if "date" in layout.columns else KNOWN["date"])
-    if date_at is not None and date_at != time_at and is_time_of_day(cells[0]):
-        cells = [f"{date} {time}" for date, time in zip(rows.columns[date_at], cells, strict=True)]
-    is_dated = looks_like_a_moment(cells[0])
-    if is_dated:
-        cells = [cell if ":" in cell or not cell else f"{cell} 00:00" for cell in cells]
-        readings = moment_readings(cells[0], layout.date_order)
-        column = Column(rows.file, rows.names[time_at], readings, "--date-order", relative=True)
-    else:
-        column = _number_column(rows, time_at, layout)
-    column.add(cells, rows.lines)
-    return column.values(), is_dated
+def _apply_labels(series: RateSeries, labels: dict[str, str]) -> None:
+    """Names a series. Beside a column that is only called `value`, the query or the metric says what is measured."""
+    if normalize_name(series.quantity) in _VALUE_KEYS:
+        source = next((name for name, text in labels.items() if text and normalize_name(name) in _QUANTITY_KEYS), None)
+        if source is not None:
+            series.quantity = labels.pop(source)
+    series.label = " ".join(filter(None, labels.values()))
 
 
-def _sample_times(sample: Rows, time_at: int, layout: Layout) -> Floats | None:
-    """Any reading shows whether they are evenly spaced."""
+def _apply_cell_units(file: TextFile, series: RateSeries, cell_units: list[str]) -> None:
+    """Sets a series' unit from what its cells have after their numbers."""
+    first_rows: dict[RateUnit | None, int] = {}
+    for text in dict.fromkeys(filter(None, cell_units)):
+        is_bytes_or_tokens = re.match(r"[kKMGT]?i?[bB]/|tok", text)
+        if is_bytes_or_tokens or not is_requests_name(text):
+            series.is_other_quantity = True
+        first_rows.setdefault(find_rate_unit(text), cell_units.index(text))
+    if len(first_rows) > 1 and not series.is_other_quantity:
+        row = max(first_rows.values())
+        raise series.error(file, row, f" {cell_units[row]}, and earlier rows have another unit; export it unformatted")
+    series.unit = next(iter(first_rows), None)
+    series.has_formatted_cells = bool(first_rows)
+
+
+# Times.
+
+
+def _find_time_column(table: _TextTable, layout: TraceLayout) -> int | None:
+    if "time" in layout.columns:
+        return table.find([normalize_name(layout.columns["time"])])
+    position = table.find([*COLUMN_NAMES["time"], *COLUMN_NAMES["date"], *RATE_TIME_NAMES])
+    if position is not None and normalize_name(table.names[position]) != "label":
+        return position
+    dated = (position for position, cells in enumerate(table.columns) if cells and looks_like_datetime(cells[0]))
+    return next(dated, None)
+
+
+def _parse_times_s(table: _TextTable, position: int, layout: TraceLayout) -> Floats:
+    times, unit = _parse_times(table, position, layout)
+    if unit is None:
+        message = unknown_time_unit_message(table.names[position], times, ("s", "min", "ms"))
+        raise table.file.error(table.lines[times.argmax()], message)
+    return times * SECONDS_PER_UNIT[unit]
+
+
+def _parse_sample_times(sample: _TextTable, position: int, layout: TraceLayout) -> Floats | None:
+    """Parses times in any way that works, since each shows whether they are evenly spaced."""
     for date_order, decimal in (("day-first", "point"), ("month-first", "comma")):
         with contextlib.suppress(InputError):
             assumed = layout._replace(date_order=layout.date_order or date_order, decimal=layout.decimal or decimal)
-            times, is_dated = _raw_times(sample, time_at, assumed)
-            unit = None if is_dated else stated_unit(layout, sample.names[time_at], times)
-            return times * SECONDS_IN[unit or "s"]
+            times, unit = _parse_times(sample, position, assumed)
+            return times * SECONDS_PER_UNIT[unit or "s"]
     return None
 
 
-def _times_s(rows: Rows, time_at: int, layout: Layout) -> Floats:
-    times, is_dated = _raw_times(rows, time_at, layout)
-    if is_dated:
-        return times
-    unit = stated_unit(layout, rows.names[time_at], times)
-    if unit is None:
-        raise rows.file.error(rows.lines[times.argmax()], unit_question(rows.names[time_at], times, ("s", "min", "ms")))
-    return times * SECONDS_IN[unit]
+def _parse_times(table: _TextTable, position: int, layout: TraceLayout) -> tuple[Floats, str | None]:
+    """Returns the times, and their unit if it is known."""
+    name = table.names[position]
+    cells = table.columns[position]
+    date_keys = [normalize_name(layout.columns["date"])] if "date" in layout.columns else COLUMN_NAMES["date"]
+    date_position = table.find(date_keys)
+    if date_position is not None and date_position != position and is_time_of_day(cells[0]):
+        cells = [f"{date} {time}" for date, time in zip(table.columns[date_position], cells, strict=True)]
+    if looks_like_datetime(cells[0]):
+        cells = [with_midnight(cell) for cell in cells]
+        parsers = datetime_parsers(cells[0], layout.date_order)
+        column = ColumnParser(table.file, name, parsers, "--date-order", relative=True)
+        column.add(cells, table.lines)
+        return column.values(), "s"
+    column = _new_number_parser(table, position, layout)
+    column.add(cells, table.lines)
+    times = column.values()
+    return times, stated_time_unit(layout, name, times)
 
 
-def _number_column(rows: Rows, position: int, layout: Layout) -> Column:
-    decimal = layout.decimal if rows.separator else "point"
-    readings = number_readings(counts=False, decimal=decimal, separator=rows.separator)
-    return Column(rows.file, rows.names[position], readings, "--decimal")
+# Numbers.
 
 
-def _numbers(rows: Rows, positions: list[int], layout: Layout) -> dict[int, _Numbers]:
-    """Grafana writes cells as it shows them, such as `1.2K req/s`. One decimal mark holds for the whole table."""
-    parsed = {}
-    marks = {"point", "comma"}
+def _is_blank(cell: str) -> bool:
+    return cell.lower() in _BLANK_CELLS
+
+
+def _match_number(cell: str) -> re.Match[str] | None:
+    return _FORMATTED_NUMBER.fullmatch(cell[:_MAX_NUMBER_CHARS])
+
+
+def _new_number_parser(table: _TextTable, position: int, layout: TraceLayout) -> ColumnParser:
+    decimal = layout.decimal if table.separator else "point"
+    parsers = number_parsers(counts=False, decimal=decimal, separator=table.separator)
+    return ColumnParser(table.file, table.names[position], parsers, "--decimal")
+
+
+def _parse_number_columns(table: _TextTable, positions: list[int], layout: TraceLayout) -> dict[int, _NumberColumn]:
+    """Parses the columns that have any value. One decimal mark holds for the whole table."""
+    parsers = {}
+    columns = {}
     for position in positions:
-        cells = rows.columns[position]
-        filled = [row for row, cell in enumerate(cells) if cell.lower() not in _BLANKS]
-        if not filled:
-            continue
+        # Until the decimal mark is known, each value is only the factor of its cell's prefix.
+        factors = np.full(len(table.lines), np.nan)
+        units = [""] * len(table.lines)
         texts = []
-        multiples = np.ones(len(cells))
-        units = [""] * len(cells)
-        for row in filled:
-            match = _CELL.fullmatch(cells[row][:80])
-            texts.append(match["number"] if match else cells[row])
-            if match:
-                multiples[row] = _MULTIPLES.get(match["multiple"], 1.0)
+        lines = []
+        for row, cell in enumerate(table.columns[position]):
+            if _is_blank(cell):
+                continue
+            lines.append(table.lines[row])
+            if match := _match_number(cell):
+                texts.append(match["number"])
+                factors[row] = _PREFIX_FACTORS.get(match["prefix"], 1.0)
                 units[row] = match["unit"] or ""
-        column = _number_column(rows, position, layout)
-        column.add(texts, [rows.lines[row] for row in filled])
-        marks &= column.options
-        parsed[position] = (column, filled, multiples, units)
-    if not marks:
-        raise rows.file.error(None, "its columns differ on the decimal mark; --decimal point or comma shows where")
-    numbers = {}
-    for position, (column, filled, multiples, units) in parsed.items():
-        column.keep_only(marks)
-        values = np.full(len(rows.lines), np.nan)
-        values[filled] = column.values()
-        numbers[position] = _Numbers(values * multiples, units)
-    return numbers
+            else:
+                texts.append(cell)
+                factors[row] = 1.0
+        if texts:
+            parsers[position] = _new_number_parser(table, position, layout)
+            parsers[position].add(texts, lines)
+            columns[position] = _NumberColumn(factors, units)
+    agree_on_decimal_mark(table.file, list(parsers.values()))
+    for position, column in columns.items():
+        column.values[~np.isnan(column.values)] *= parsers[position].values()
+    return columns
 
 
-def _name(series: Series, labels: tuple[str, ...], label_names: list[str]) -> None:
-    """Beside a column that is only called `value`, the query or the metric says what is measured."""
-    texts = dict(zip(label_names, labels, strict=True))
-    if key_of(series.quantity) in _VALUES:
-        for name in label_names:
-            if key_of(name) in ("query", "metric", "metricname", "name", "series") and texts[name]:
-                series.quantity = texts.pop(name)
-                break
-    series.label = " ".join(filter(None, texts.values()))
-
-
-def _give_unit(file: TextFile, series: Series, written: list[str]) -> None:
-    units: dict[RateUnit | None, int] = {}
-    for text in dict.fromkeys(filter(None, written)):
-        unit = rate_names.unit_in(text)
-        is_of_requests = rate_names.names_requests(text) and not re.match(r"[kKMGT]?i?[bB]/|tok", text)
-        series.is_other_quantity |= not is_of_requests
-        units.setdefault(unit, written.index(text))
-    if len(units) > 1 and not series.is_other_quantity:
-        row = max(units.values())
-        raise series.error(file, row, f" {written[row]}, and earlier rows have another unit; export it unformatted")
-    series.unit = next(iter(units), None)
-    series.has_formatted_cells = bool(units)
-
-
-def _length_column(rows: Rows, side: str, positions: list[int], layout: Layout) -> tuple[int, bool] | None:
-    """The column that gives the requests' lengths, and whether it holds all of a row's tokens."""
+def _find_length_column(
+    table: _TextTable, side: str, value_positions: list[int], layout: TraceLayout
+) -> _LengthColumn | None:
+    """Returns the column that gives the requests' `input` or `output` lengths, if there is one."""
     for role, is_total in ((side, False), (f"{side}_total", True)):
-        if (name := layout.columns.get(role)) == NONE:
+        name = layout.columns.get(role)
+        if name == NO_COLUMN:
             return None
         if name is not None:
-            position = rows.find([key_of(name)])
-            if position is None or position not in positions or not any(rows.columns[position]):
-                raise rows.file.error(None, f"--trace-columns: no column of numbers is called {name[:60]}")
-            return position, is_total
-    for position in positions:
-        name = rows.names[position]
-        key = key_of(name)
-        is_length = key in KNOWN[side] or (re.search(_SIDES[side], key) and re.search("token|len", key))
-        if not is_length or "cache" in key or not any(cell.lower() not in _BLANKS for cell in rows.columns[position]):
+            position = table.find([normalize_name(name)])
+            if position is None or position not in value_positions or not any(table.columns[position]):
+                raise table.file.error(None, f"--trace-columns: no column of numbers is called {name[:60]}")
+            return _LengthColumn(position, is_total)
+    for position in value_positions:
+        name = table.names[position]
+        key = normalize_name(name)
+        is_length = key in COLUMN_NAMES[side] or (re.search(_LENGTH_WORDS[side], key) and re.search("token|len", key))
+        if not is_length or "cache" in key or all(map(_is_blank, table.columns[position])):
             continue
-        if re.search("avg|average|mean|perrequest", key) and rate_names.unit_in(name) is None:
-            return position, False
+        if re.search("avg|average|mean|perrequest", key) and find_rate_unit(name) is None:
+            return _LengthColumn(position, is_total=False)
         if side not in layout.optional:
             meanings = f"--trace-columns '{side}={name}' for a request's mean, or '{side}_total={name}' for all tokens"
-            cause = f"{name} is {rows.columns[position][0][:60]!r}, which can be read in two ways"
-            raise rows.file.error(rows.lines[0], f"{cause}; add {meanings}, or give --{side}-tokens")
+            cause = f"{name} is {table.columns[position][0][:60]!r}, which can be read in two ways"
+            raise table.file.error(table.lines[0], f"{cause}; add {meanings}, or give --{side}-tokens")
     return None
 
 
-def _means(series: Series, tokens: Floats, is_total: bool) -> Floats:
-    if not is_total:
+def _mean_tokens(
+    series: RateSeries, column: _LengthColumn | None, numbers: dict[int, _NumberColumn], rows: list[int]
+) -> Floats | None:
+    """Returns a request's mean length in each of a series' rows, if the table has a column for it."""
+    if column is None:
+        return None
+    tokens = numbers[column.position].values[rows]
+    if not column.is_total:
         return tokens
     return np.asarray(np.divide(tokens, series.values, out=np.full(len(tokens), np.nan), where=series.values > 0))
