@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.records.manifest import Burst, Stage
+from trilemma.records.manifest import Burst, RateStage
 from trilemma.units import parse_count, parse_number, parse_rate, parse_seconds
 
 MIN_CV = 0.01
@@ -78,9 +78,9 @@ def burstiness_to_arrival(burstiness: float) -> str:
 # Rates that change: steps, ramps and bursts.
 
 
-def parse_stages(text: str) -> list[Stage]:
+def parse_stages(text: str) -> list[RateStage]:
     """Parses consecutive steps and ramps, such as `10 for 30s, 10..50 for 2m`."""
-    stages: list[Stage] = []
+    stages: list[RateStage] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\S.*?)(?:\.\.(.+?))?\s+for\s+(.+)", part)
         if not match:
@@ -94,23 +94,23 @@ def parse_stages(text: str) -> list[Stage]:
         if not length_s or max(rate_from, rate_to) > MAX_RATE or len(stages) == MAX_STAGES:
             raise InputError(f"expected up to {MAX_STAGES} stages that each take time, at up to 1M requests a second")
         start_s = stages[-1].end_s if stages else 0.0
-        stages.append(Stage(start_s, start_s + length_s, rate_from, rate_to))
+        stages.append(RateStage(start_s, start_s + length_s, rate_from, rate_to))
     if not expected_requests(stages):
         raise InputError("every stage has a rate of 0")
     return stages
 
 
-def expected_requests(stages: Iterable[Stage]) -> float:
+def expected_requests(stages: Iterable[RateStage]) -> float:
     """Returns the mean number of requests in these stages."""
     return sum((stage.rate_from + stage.rate_to) / 2 * (stage.end_s - stage.start_s) for stage in stages)
 
 
-def follow_stages(unit_offsets: Iterator[float], stages: Sequence[Stage], warmup_s: float) -> Iterator[float]:
+def follow_stages(unit_offsets: Iterator[float], stages: Sequence[RateStage], warmup_s: float) -> Iterator[float]:
     """Stretches a pattern of one request a second to follow the stages, so that it keeps its burstiness.
 
     The first rate holds through the warm-up, and the last one after the window.
     """
-    warmup = Stage(-warmup_s, 0.0, stages[0].rate_from, stages[0].rate_from)
+    warmup = RateStage(-warmup_s, 0.0, stages[0].rate_from, stages[0].rate_from)
     requests_before = 0.0
     offset = next(unit_offsets)
     for stage in (warmup, *stages):
@@ -165,28 +165,28 @@ def place_bursts(specs: Sequence[BurstSpec], duration_s: float | None) -> tuple[
     return bursts, duration_s or last.end_s + max(AFTER_BURST_S, last.end_s - last.start_s)
 
 
-def apply_bursts(stages: Sequence[Stage], bursts: Sequence[Burst]) -> list[Stage]:
+def apply_bursts(stages: Sequence[RateStage], bursts: Sequence[Burst]) -> list[RateStage]:
     """Returns the stages split at the edges of the bursts, with the rates inside each burst multiplied."""
     edges: set[float] = set()
-    spans: list[Stage | Burst] = [*stages, *bursts]
+    spans: list[RateStage | Burst] = [*stages, *bursts]
     for span in spans:
         edges.update((span.start_s, span.end_s))
     pieces = []
     for start_s, end_s in itertools.pairwise(sorted(edges)):
         stage = next(stage for stage in stages if stage.start_s <= start_s < stage.end_s)
         factor = next((burst.factor for burst in bursts if burst.start_s <= start_s < burst.end_s), 1.0)
-        pieces.append(Stage(start_s, end_s, factor * _rate_at(stage, start_s), factor * _rate_at(stage, end_s)))
+        pieces.append(RateStage(start_s, end_s, factor * _rate_at(stage, start_s), factor * _rate_at(stage, end_s)))
     if max(max(piece.rate_from, piece.rate_to) for piece in pieces) > MAX_RATE:
         raise InputError("the burst's rate is above 1M requests a second")
     return pieces
 
 
-def _rate_at(stage: Stage, time_s: float) -> float:
+def _rate_at(stage: RateStage, time_s: float) -> float:
     progress = (time_s - stage.start_s) / (stage.end_s - stage.start_s)
     return stage.rate_from + (stage.rate_to - stage.rate_from) * progress
 
 
-def _time_to_send(stage: Stage, requests: float) -> float:
+def _time_to_send(stage: RateStage, requests: float) -> float:
     """Solves `rate * t + slope * t**2 / 2 = requests` for t, in a form that also holds for a slope of 0."""
     if not requests:
         return 0.0

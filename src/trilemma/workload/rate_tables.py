@@ -262,7 +262,9 @@ def _classify_columns(table: _TextTable, time_position: int, layout: TraceLayout
         key = normalize_name(name)
         first_cell = next(filter(None, table.columns[position]), "")
         is_row_number = not name and first_cell in ("0", "1")
-        is_time = position == time_position or key in _TIME_KEYS or re.fullmatch(r"\d{4}\D\d\d\D\d\d.\d\d:.*", first_cell)
+        is_time = (
+            position == time_position or key in _TIME_KEYS or re.fullmatch(r"\d{4}\D\d\d\D\d\d.\d\d:.*", first_cell)
+        )
         if is_row_number or is_time:
             continue
         is_label = (

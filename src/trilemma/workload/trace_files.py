@@ -30,10 +30,10 @@ from trilemma.files.columns import (
 )
 from trilemma.files.tables import BATCH_ROWS, DelimitedTable, RowBatch, TableFile, normalize_name
 from trilemma.files.text import FileLimits, TextFile, read_json_values
-from trilemma.records.assisted import OUTCOMES
+from trilemma.records.columns import OUTCOME_CODES
+from trilemma.records.gateway_runs import read_runs_as_one
 from trilemma.records.manifest import Manifest
-from trilemma.records.record import Failure, Outcome, Phase
-from trilemma.records.served import read_runs_as_one
+from trilemma.records.record import AssistantOutcome, Failure, Phase
 from trilemma.units import counted, format_number
 from trilemma.workload.distributions import MAX_SEGMENTS
 from trilemma.workload.rate_series import read_query_reply
@@ -59,7 +59,12 @@ _LONG_PAUSE_S = 3600
 # This many equal pauses, each at least this long, suggest a table of totals.
 _MIN_EVEN_PAUSES = 10
 _MIN_EVEN_PAUSE_S = 10
-_OUTCOMES_WITHOUT_A_MODEL = (Outcome.CACHED, Outcome.SIMILAR, Outcome.SHARED, Outcome.BLOCKED)
+_OUTCOMES_WITHOUT_A_MODEL = (
+    AssistantOutcome.CACHED,
+    AssistantOutcome.SIMILAR,
+    AssistantOutcome.SHARED,
+    AssistantOutcome.BLOCKED,
+)
 
 
 def read_trace(
@@ -84,7 +89,7 @@ def read_run_as_trace(path: Path, speed: float) -> Trace:
     """
     table, manifest, folder = read_runs_as_one(path)
     has_assistants = "outcome" in table.columns
-    codes_without_a_model = [OUTCOMES[outcome] for outcome in _OUTCOMES_WITHOUT_A_MODEL]
+    codes_without_a_model = [OUTCOME_CODES[outcome] for outcome in _OUTCOMES_WITHOUT_A_MODEL]
     needed_no_model = np.isin(table.columns.get("outcome", np.nan), codes_without_a_model)
     measured = table.in_phase(Phase.MEASURE)
     rate_limited = measured & table.ended_with(Failure.TENANT_LIMIT) & np.isnan(table["ttft_ms"])

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from trilemma.records.manifest import AskedLengths, Burst, Stage, Window
-from trilemma.records.sweeps import MeanLengths
+from trilemma.records.manifest import Burst, RateStage, RequestedLengths, Window
+from trilemma.records.storage import MeanLengths
 from trilemma.wire.ask import parts_of, plain_text
 from trilemma.workload.distributions import (
     ArrivalPattern,
@@ -114,7 +114,7 @@ class Traffic:
 
     rate: float | None = None
     arrival: ArrivalPattern = _POISSON
-    stages: Sequence[Stage] = ()  # with the bursts applied
+    stages: Sequence[RateStage] = ()  # with the bursts applied
     bursts: Sequence[Burst] = ()
     trace: "Trace | None" = None
     concurrency: int | None = None
@@ -425,13 +425,13 @@ def mean_lengths(traffic: Traffic) -> MeanLengths | None:
     return MeanLengths(*np.average(rows, axis=0, weights=shares).tolist())
 
 
-def requested_output_lengths(traffic: Traffic) -> AskedLengths | None:
+def requested_output_lengths(traffic: Traffic) -> RequestedLengths | None:
     """Returns the mean and the standard deviation of a steady rate's output limits, or None for any other load."""
     lengths = mean_lengths(traffic) if traffic.rate else None
     if lengths is None:
         return None
     variance = lengths.squared_output - lengths.output_tokens**2
-    return AskedLengths(round(lengths.output_tokens, 6), round(math.sqrt(max(0.0, variance)), 6))
+    return RequestedLengths(round(lengths.output_tokens, 6), round(math.sqrt(max(0.0, variance)), 6))
 
 
 def _output_moments(segment: Segment) -> tuple[float, float]:
