@@ -1,3 +1,5 @@
+"""Seeded arrivals, lengths and synthetic prompts."""
+
 import itertools
 
 import numpy as np
@@ -6,18 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trilemma.records.manifest import Window
-from trilemma.workload.arrivals import Arrival
-from trilemma.workload.lengths import Lengths
-from trilemma.workload.prompts import Prompts
-from trilemma.workload.segments import Segment
-from trilemma.workload.traffic import Traffic
+from trilemma.workload.distributions import ArrivalPattern, LengthDistribution
+from trilemma.workload.requests import SyntheticText
+from trilemma.workload.traffic import Segment, Traffic
 
-PROMPTS = Prompts(1, "salt")
+PROMPTS = SyntheticText(1, "salt")
 
 
 @pytest.mark.parametrize(("pattern", "cv"), [("poisson", 1), ("constant", 0), ("gamma:2", 2), ("gamma:0.5", 0.5)])
 def test_arrivals_have_the_asked_rate_and_burstiness(pattern, cv):
-    gaps = np.diff(list(itertools.islice(Arrival.parse(pattern).offsets(20, seed=1), 50_000)))
+    gaps = np.diff(list(itertools.islice(ArrivalPattern.parse(pattern).offsets(20, seed=1), 50_000)))
     assert gaps.mean() == pytest.approx(0.05, rel=0.03)
     assert gaps.std() / gaps.mean() == pytest.approx(cv, abs=0.05)
 
@@ -25,7 +25,7 @@ def test_arrivals_have_the_asked_rate_and_burstiness(pattern, cv):
 def test_another_rate_leaves_lengths_alone_and_another_seed_does_not():
     def lengths(rate, seed):
         traffic = Traffic(
-            rate=rate, seed=seed, window=Window(), segments=[Segment(input_tokens=Lengths.parse("100..300"))]
+            rate=rate, seed=seed, window=Window(), segments=[Segment(input_tokens=LengthDistribution.parse("100..300"))]
         )
         return [request.input_tokens for request in itertools.islice(traffic.requests(), 2000)]
 
@@ -39,5 +39,5 @@ def test_a_prompt_has_one_word_for_each_token(index, tokens):
 
 
 def test_no_two_prompts_share_a_cacheable_prefix_even_with_the_same_seed():
-    texts = [prompts.text(index, 50) for prompts in (PROMPTS, Prompts(1, "other")) for index in range(5000)]
+    texts = [prompts.text(index, 50) for prompts in (PROMPTS, SyntheticText(1, "other")) for index in range(5000)]
     assert len({tuple(text.split()[:8]) for text in texts}) == len(texts)

@@ -1,3 +1,5 @@
+"""List prices agree with the catalog's own arithmetic."""
+
 from datetime import UTC, datetime
 
 import genai_prices
@@ -6,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trilemma.errors import InputError
-from trilemma.prices.catalog import list_prices
+from trilemma.pricing.price_lists import list_prices
 
 NOON, LATER = (datetime(2026, month, 1, 12, tzinfo=UTC) for month in (6, 12))
 MODELS = [("openai", "gpt-4o-mini"), ("anthropic", "claude-sonnet-4-5"), ("google", "gemini-2.5-pro")]
@@ -16,7 +18,8 @@ LISTED = {pair: list_prices(pair[1], url="", provider=pair[0], at_unix=NOON.time
 
 @given(st.sampled_from(MODELS), st.integers(1, 400_000), st.integers(0, 9000), st.floats(0, 1), st.integers(0, 47))
 def test_costs_match_the_catalogue_and_stay_under_the_ceiling(pair, input, output, cached_share, hours):
-    cached, at = int(input * cached_share), NOON.timestamp() + hours * 3600 + 60
+    cached = int(input * cached_share)
+    at = NOON.timestamp() + hours * 3600 + 60
     usage = genai_prices.Usage(input_tokens=input, output_tokens=output, cache_read_tokens=cached)
     due = genai_prices.calc_price(
         usage, pair[1], provider_id=pair[0], genai_request_timestamp=datetime.fromtimestamp(at, UTC)
@@ -43,7 +46,7 @@ def test_batch_and_flex_rates_match_the_catalogue(tier, context):
     due = genai_prices.calc_price(
         usage, "gpt-5", provider_id="openai", genai_request_timestamp=LATER, price_context=context
     )
-    standard, own = (
+    standard, discounted = (
         float(
             list_prices("gpt-5", url="", provider="openai", at_unix=LATER.timestamp(), service_tier=name).cost(
                 LATER.timestamp(), 1000, 500
@@ -51,6 +54,6 @@ def test_batch_and_flex_rates_match_the_catalogue(tier, context):
         )
         for name in (None, tier)
     )
-    assert own == pytest.approx(float(due.total_price))
-    assert own == pytest.approx(standard / 2)
+    assert discounted == pytest.approx(float(due.total_price))
+    assert discounted == pytest.approx(standard / 2)
     assert "standard rates" in list_prices("gpt-5", url="", provider="openai", at_unix=1.76e9, service_tier=tier).entry

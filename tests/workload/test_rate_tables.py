@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trilemma.errors import InputError
-from trilemma.workload.rate_names import parse_rate_unit
 from trilemma.workload.trace_files import read_trace
-from trilemma.workload.trace_layout import Layout, parse_columns
+from trilemma.workload.trace_layout import TraceLayout, parse_rate_unit, parse_trace_columns
 
 START = 1_772_442_000
 RATES = [2, 5, 3, 8, 4]  # a second, for a minute each
@@ -35,7 +34,9 @@ def table(header, row, rates=RATES):
 def read(content, columns=None, unit=None, *, seed=0, duration_s=None, speed=1.0, **layout):
     path = Path("export.csv" if isinstance(content, str) else "export.json")
     path.write_text(content if isinstance(content, str) else json.dumps(content, indent=1))
-    stated = Layout(parse_columns(columns) if columns else {}, rate_unit=unit and parse_rate_unit(unit), **layout)
+    stated = TraceLayout(
+        parse_trace_columns(columns) if columns else {}, rate_unit=unit and parse_rate_unit(unit), **layout
+    )
     return read_trace(path, stated, speed, seed=seed, duration_s=duration_s)
 
 
@@ -227,7 +228,7 @@ def test_arrivals_never_stray_a_whole_request_from_the_table(tmp_path_factory, r
     rates = [1.0, *rates]
     path = tmp_path_factory.mktemp("rates") / "rates.csv"
     path.write_text(table("time,rps", lambda t, r: f"{t},{r!r}", rates))
-    trace = read_trace(path, Layout(), seed=seed)
+    trace = read_trace(path, TraceLayout(), seed=seed)
     so_far = [trace.rows_before(60 * (minute + 1)) for minute in range(len(rates))]
     assert so_far == pytest.approx(np.cumsum(rates) * 60, abs=0.51)
 

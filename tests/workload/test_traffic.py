@@ -15,13 +15,16 @@ from tests.servers import events_of
 from trilemma.load.task import Task
 from trilemma.records.manifest import Burst, Window
 from trilemma.records.record import Failure, Phase
-from trilemma.workload import shapes
-from trilemma.workload.arrivals import Arrival
-from trilemma.workload.composer import Composer
-from trilemma.workload.lengths import Lengths, Pause
-from trilemma.workload.prompts import Prompts
-from trilemma.workload.segments import Segment, dealt_by_share
-from trilemma.workload.traffic import Traffic
+from trilemma.workload.distributions import (
+    ArrivalPattern,
+    LengthDistribution,
+    PauseDistribution,
+    apply_bursts,
+    follow_stages,
+    parse_stages,
+)
+from trilemma.workload.requests import RequestComposer, SyntheticText
+from trilemma.workload.traffic import Segment, Traffic, sample_by_share
 
 SECOND = 10**9
 MIX = """
@@ -42,8 +45,8 @@ targets = ["e2e.max<60s"]
 
 
 def counting(call):
-    given = sum(len(str(message["content"]).split()) for message in call.json["messages"])
-    call.stream(events_of(min(call.json["max_tokens"], 3), given))
+    input_tokens = sum(len(str(message["content"]).split()) for message in call.json["messages"])
+    call.stream(events_of(min(call.json["max_tokens"], 3), input_tokens))
 
 
 def write(name, rows):
@@ -65,7 +68,8 @@ def test_a_failing_segment_is_not_hidden_by_the_blend(serve, bench, cli):
 def test_segments_have_their_own_lengths_and_prices(serve, bench, cli):
     Path("trilemma.toml").write_text(MIX)
     run = bench(serve(counting).url, "--requests 100 --output-tokens 3")
-    chat, rag = run.at("segments.chat"), run.at("segments.rag")
+    chat = run.at("segments.chat")
+    rag = run.at("segments.rag")
     assert (chat["tokens"]["input"], 40 <= rag["tokens"]["per_request"]["input"] <= 50) == (700, True)
     assert run.at("cost_usd.total") == pytest.approx((910 + 10 * (rag["tokens"]["input"] + 90)) / 1e6)
     assert chat["throughput"]["window_s"] == run.at("throughput.window_s")
@@ -77,21 +81,21 @@ def test_segments_have_their_own_lengths_and_prices(serve, bench, cli):
 @given(st.lists(st.integers(1, 50), min_size=2, max_size=6), st.integers(0, 99))
 def test_every_hundred_arrivals_have_their_shares(weights, seed):
     shares = [weight / sum(weights) for weight in weights]
-    dealt = Counter(itertools.islice(dealt_by_share(shares, seed), 300))
+    dealt = Counter(itertools.islice(sample_by_share(shares, seed), 300))
     assert all(abs(dealt[number] - 300 * share) < 2 for number, share in enumerate(shares))
 
 
 @pytest.mark.parametrize("law", ["normal", "lognormal"])
 def test_a_length_distribution_has_its_mean_and_deviation(law):
-    lengths = np.array(list(itertools.islice(Lengths.parse(f"{law}:500:120").draws(1), 20_000)))
+    lengths = np.array(list(itertools.islice(LengthDistribution.parse(f"{law}:500:120").draws(1), 20_000)))
     assert (lengths.mean(), lengths.std()) == pytest.approx((500, 120), rel=0.02)
-    assert max(itertools.islice(Lengths.parse(f"{law}:500:120:1..600").draws(1), 999)) == 600
+    assert max(itertools.islice(LengthDistribution.parse(f"{law}:500:120:1..600").draws(1), 999)) == 600
 
 
 @pytest.mark.parametrize(("cv", "slack"), [(0, 1), (1, 130)])
 def test_arrivals_follow_steps_ramps_and_bursts(cv, slack):
-    stages = shapes.with_bursts(shapes.parse_stages("10 for 30s, 0 for 10s, 0..100 for 20s"), [Burst(10, 10, 20)])
-    dues = list(itertools.islice(shapes.shaped(Arrival(cv).offsets(1, seed=3), stages, warmup_s=5), 4000))
+    stages = apply_bursts(parse_stages("10 for 30s, 0 for 10s, 0..100 for 20s"), [Burst(10, 10, 20)])
+    dues = list(itertools.islice(follow_stages(ArrivalPattern(cv).offsets(1, seed=3), stages, warmup_s=5), 4000))
     counts = np.histogram(np.array(dues) + 1e-6, [0, 5, 15, 25, 35, 45, 55, 65, 70])[0]
     assert counts == pytest.approx([50, 100, 1000, 100, 0, 250, 750, 500], abs=slack, rel=0)
     assert (dues == sorted(dues), counts[4]) == (True, 0)
@@ -162,9 +166,10 @@ def test_a_traces_prefix_sharing_is_kept_and_its_warm_up_uses_no_row(serve, benc
 
 def test_a_traces_column_makes_segments(serve, bench):
     Path("t.csv").write_text("at,in,out,Model\n0,5,3,GPT-4\n0.01,5,3,ChatGPT\n0.02,5,3,gpt-4\n")
-    server, columns = serve(), "time=at,input=in,output=out,segment=model"
+    server = serve()
+    columns = "time=at,input=in,output=out,segment=model"
     run = bench(server.url, f"--trace t.csv --trace-columns {columns} --duration 1h --segment", "gpt-4 model=large")
-    assert {name: own["requests"]["ok"] for name, own in run.at("segments").items()} == {"gpt-4": 2, "ChatGPT": 1}
+    assert {name: group["requests"]["ok"] for name, group in run.at("segments").items()} == {"gpt-4": 2, "ChatGPT": 1}
     assert Counter(call.json["model"] for call in server.calls) == {"large": 2, "m": 1}
     assert all("taken as seconds" in said for said in (run.err, run.out))
 
@@ -207,21 +212,27 @@ def test_tasks_stay_under_max_spend(serve, bench):
 
 
 def test_a_task_waits_for_its_slowest_call_and_then_for_the_tool_or_the_user():
-    segment = Segment(turns=Lengths(2, 2), calls=(2, 1), tool_time=Pause(3, 3), think_time=Pause(7, 7))
+    segment = Segment(
+        turns=LengthDistribution(2, 2),
+        calls=(2, 1),
+        tool_time=PauseDistribution(3, 3),
+        think_time=PauseDistribution(7, 7),
+    )
     request = next(Traffic(concurrency=1, window=Window(), segments=[segment]).requests())
-    task = Task(request, Phase.MEASURE, None, Composer(Prompts(0, ""), ""))
+    task = Task(request, Phase.MEASURE, None, RequestComposer(SyntheticText(0, ""), ""))
 
     def end_step(*moments_s, error=None):
         calls = task.next_calls()
         for record, _ in calls:
-            record.output_tokens, record.error = 100, error
+            record.output_tokens = 100
+            record.error = error
         dues = [task.note_end(record, "answer", at * SECOND) for (record, _), at in zip(calls, moments_s, strict=True)]
         return [due and due / SECOND for due in dues], [(r.asked_input_tokens, r.continues) for r, _ in calls]
 
     assert end_step(5, 4) == ([None, 8], [(200, True), (200, True)])
     assert end_step(9) == ([16], [(500, True)])
     assert end_step(17, 18, error=Failure.CUT) == ([None, None], [(800, True), (800, False)])
-    assert [given for given, _ in request.sizes()] == [200, 200, 500, 800, 800, 1100]
+    assert [input_tokens for input_tokens, _ in request.sizes()] == [200, 200, 500, 800, 800, 1100]
 
 
 def test_a_template_measures_a_rag_app(serve, bench):

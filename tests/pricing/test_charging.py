@@ -22,9 +22,8 @@ from trilemma.gateway.dispatch.charges import use_of
 from trilemma.gateway.messages import Surcharges
 from trilemma.load.budget import Budget
 from trilemma.load.call import note_reply
-from trilemma.prices.catalog import list_prices
-from trilemma.prices.charging import price_of_record
-from trilemma.prices.rates import Extras, Prices
+from trilemma.pricing.charging import price_record
+from trilemma.pricing.price_lists import ExtraPrices, Prices, list_prices
 from trilemma.records.record import Record
 from trilemma.wire.apis import Dialect
 
@@ -103,8 +102,8 @@ def record_of(api, parts, model=None):
 
 def price(prices, reply):
     api, events, whole = reply
-    streamed = price_of_record(prices, AT, record_of(api, events))
-    assert streamed == price_of_record(prices, AT, record_of(api, [json.dumps(whole).encode()]))
+    streamed = price_record(prices, AT, record_of(api, events))
+    assert streamed == price_record(prices, AT, record_of(api, [json.dumps(whole).encode()]))
     return pytest.approx(streamed.usd), streamed.unpriced
 
 
@@ -229,24 +228,24 @@ def test_a_stated_charge_of_nothing_is_not_believed():
 @pytest.mark.parametrize(
     ("reply", "name", "extras", "usd"),
     [
-        (chat({"gpu_seconds": 2.5}), "gpu_seconds", Extras(units={"gpu_seconds": 0.1}), 0.2545),
-        (chat({"a": {"b_tokens": 1000}}), "a.b_tokens", Extras(units={"a.b_tokens": 2}), 0.0065),
-        (chat(service_tier="scale"), "tier:scale", Extras(factors={"scale": 2}), 0.009),
-        (responses([SEARCH]), "web_searches", Extras(units={"web_searches": 0.01}), 0.0145),
+        (chat({"gpu_seconds": 2.5}), "gpu_seconds", ExtraPrices(units={"gpu_seconds": 0.1}), 0.2545),
+        (chat({"a": {"b_tokens": 1000}}), "a.b_tokens", ExtraPrices(units={"a.b_tokens": 2}), 0.0065),
+        (chat(service_tier="scale"), "tier:scale", ExtraPrices(factors={"scale": 2}), 0.009),
+        (responses([SEARCH]), "web_searches", ExtraPrices(units={"web_searches": 0.01}), 0.0145),
         (
             responses([{"type": "code_interpreter_call"}]),
             "code_executions",
-            Extras(units={"code_executions": 0}),
+            ExtraPrices(units={"code_executions": 0}),
             0.0045,
         ),
-        (claude(HOUR), "cache_write_1h_tokens", Extras(units={"cache_write_1h_tokens": 6}), 0.006825),
-        (claude({"inference_geo": "eu"}), "tier:geo-eu", Extras(factors={"geo-eu": 2}), 0.009),
-        (gemini({"trafficType": "ON_DEMAND_FLEX"}), "tier:flex", Extras(factors={"flex": 0.5}), 0.00225),
-        (bedrock(serviceTier={"type": "priority"}), "tier:priority", Extras(factors={"priority": 2}), 0.009),
+        (claude(HOUR), "cache_write_1h_tokens", ExtraPrices(units={"cache_write_1h_tokens": 6}), 0.006825),
+        (claude({"inference_geo": "eu"}), "tier:geo-eu", ExtraPrices(factors={"geo-eu": 2}), 0.009),
+        (gemini({"trafficType": "ON_DEMAND_FLEX"}), "tier:flex", ExtraPrices(factors={"flex": 0.5}), 0.00225),
+        (bedrock(serviceTier={"type": "priority"}), "tier:priority", ExtraPrices(factors={"priority": 2}), 0.009),
         (
             bedrock(performanceConfig={"latency": "optimized"}),
             "tier:optimized",
-            Extras(factors={"optimized": 2}),
+            ExtraPrices(factors={"optimized": 2}),
             0.009,
         ),
     ],
@@ -312,7 +311,7 @@ REPLIES = st.one_of(
     st.builds(claude, st.sampled_from([HOUR, {"speed": "fast"}]), st.fixed_dictionaries({"iterations": ITERATIONS})),
     st.just(gemini(MODALITIES, QUERIES)),
 )
-PRICE_LISTS = [FLAT.with_extras(Extras(factors={"flex": 0.5})).discounted(0.1), listed("openai", "gpt-5.4")]
+PRICE_LISTS = [FLAT.with_extras(ExtraPrices(factors={"flex": 0.5})).discounted(0.1), listed("openai", "gpt-5.4")]
 
 
 @given(st.lists(REPLIES, min_size=1, max_size=3), st.sampled_from(PRICE_LISTS), st.sampled_from([None, "flex"]))
@@ -338,7 +337,7 @@ def test_the_ceiling_holds_for_the_asked_tier_and_for_the_standard_one(input_tok
     usage = {"prompt_tokens": input_tokens, "completion_tokens": output_tokens, "num_search_queries": 2}
     entry = record_of("chat", chat(usage, service_tier=tier if is_granted else "default")[1])
     most = prices.ceiling(input_tokens, output_tokens, tier=tier) + 2 * prices.tool_call_ceiling()
-    assert price_of_record(prices, AT, entry).usd <= most * (1 + 1e-9)
+    assert price_record(prices, AT, entry).usd <= most * (1 + 1e-9)
 
 
 def test_a_cost_target_cannot_pass_on_unpriced_usage_and_report_can_price_it(serve, bench, cli):
