@@ -24,8 +24,8 @@ from trilemma.load.budget import Budget
 from trilemma.load.call import note_reply
 from trilemma.pricing.charging import price_record
 from trilemma.pricing.price_lists import ExtraPrices, Prices, list_prices
+from trilemma.protocols.apis import Dialect
 from trilemma.records.record import Record
-from trilemma.wire.apis import Dialect
 
 NOW = datetime(2026, 12, 15, 12, tzinfo=UTC)
 AT = NOW.timestamp()

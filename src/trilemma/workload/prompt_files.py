@@ -23,8 +23,8 @@ import msgspec
 from trilemma.errors import InputError
 from trilemma.files.tables import DelimitedTable, TableFile, normalize_name
 from trilemma.files.text import MAX_JSON_DEPTH, FileLimits, TextFile, json_depth, read_json_values
+from trilemma.protocols.request import Fields, message_parts, plain_text
 from trilemma.units import counted
-from trilemma.wire.ask import Fields, parts_of, plain_text
 from trilemma.workload.distributions import MAX_TOKENS
 from trilemma.workload.requests import CountTokens, chat_message
 
@@ -353,7 +353,7 @@ def _split_final_reply(messages: list[Fields]) -> tuple[list[Fields], tuple[_Rec
     last = messages[-1]
     if len(messages) < 2 or last["role"] != "assistant" or last.get("tool_calls"):
         return messages, ()
-    reply = "".join(plain_text(part) or "" for part in parts_of(last))
+    reply = "".join(plain_text(part) or "" for part in message_parts(last))
     return messages[:-1], (_RecordedTurn("", reply),)
 
 
@@ -425,7 +425,7 @@ def _attach_images(messages: list[Fields], images: list[Any], folder: Path) -> N
     if not messages:
         raise InputError("images need a prompt or messages beside them")
     parts = [{"type": "image_url", "image_url": {"url": _image_url(image, folder)}} for image in images]
-    messages[-1] = messages[-1] | {"content": [*parts_of(messages[-1]), *parts]}
+    messages[-1] = messages[-1] | {"content": [*message_parts(messages[-1]), *parts]}
 
 
 def _image_url(image: Any, folder: Path) -> str:
@@ -506,7 +506,7 @@ def _prompt_text(row: _PromptRow) -> str:
     values = filter(None, map(row.fields.get, _PROMPT_TEXT_FIELDS))
     texts = [value if isinstance(value, str) else json.dumps(value, default=str) for value in values]
     for message in row.messages:
-        texts.extend(plain_text(part) or "" for part in parts_of(message))
+        texts.extend(plain_text(part) or "" for part in message_parts(message))
     return "\n".join(texts).encode(errors="replace").decode()
 
 
@@ -520,7 +520,7 @@ def _encode_prompt(line: int, row: _PromptRow, tokens: int, count: CountTokens) 
         raise InputError(f"it cannot be sent as JSON: {error}") from None
     turns = [(turn.text, count(turn.reply) if turn.reply else None) for turn in row.turns]
     first_reply_tokens = turns[0][1] if turns else None
-    parts = itertools.chain.from_iterable(map(parts_of, row.messages))
+    parts = itertools.chain.from_iterable(map(message_parts, row.messages))
     return Prompt(
         line=line,
         document=document,

@@ -22,7 +22,7 @@ import msgspec
 
 from trilemma.errors import InputError, needs_extra
 from trilemma.files.text import decode_text
-from trilemma.wire.ask import SYSTEM_ROLES, Ask, Fields
+from trilemma.protocols.request import SYSTEM_ROLES, Fields, ModelRequest
 
 CountTokens = Callable[[str], int]
 
@@ -104,9 +104,9 @@ class RequestComposer:
         self._synthetic = synthetic
         self._salt = salt
 
-    def opening(self, request: PlannedRequest, branch: int = 0) -> Ask:
+    def opening(self, request: PlannedRequest, branch: int = 0) -> ModelRequest:
         """Returns the request's only call, or one of the calls with which its task begins."""
-        call = Ask([], request.output_tokens, name=f"{self._salt}-{request.index}")
+        call = ModelRequest([], request.output_tokens, name=f"{self._salt}-{request.index}")
         name = f"{request.index}.{branch}" if branch else str(request.index)
         prefix = ""
         if request.prefix_tokens:
@@ -137,7 +137,7 @@ class RequestComposer:
             tokens_left -= tokens
         return [*pieces, self._synthetic.text(name, tokens_left)]
 
-    def _fill_from_user_prompts(self, call: Ask, request: PlannedRequest, name: str, prefix: str) -> None:
+    def _fill_from_user_prompts(self, call: ModelRequest, request: PlannedRequest, name: str, prefix: str) -> None:
         batch = []
         for number, document in enumerate(request.prompts or ()):
             call.messages, call.fields = msgspec.json.decode(document)

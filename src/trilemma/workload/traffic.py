@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from trilemma.protocols.request import message_parts, plain_text
 from trilemma.records.manifest import Burst, RateStage, RequestedLengths, Window
 from trilemma.records.storage import MeanLengths
-from trilemma.wire.ask import parts_of, plain_text
 from trilemma.workload.distributions import (
     ArrivalPattern,
     LengthDistribution,
@@ -385,7 +385,7 @@ class _SegmentSampler:
 
 def _last_message_text(prompt: Prompt) -> str:
     messages, _ = prompt.parts()
-    return "\n".join(filter(None, map(plain_text, parts_of(messages[-1]))))
+    return "\n".join(filter(None, map(plain_text, message_parts(messages[-1]))))
 
 
 def _resize_prompt(prompt: Prompt, tokens: int, tokenizer: Tokenizer) -> Prompt:
@@ -394,7 +394,7 @@ def _resize_prompt(prompt: Prompt, tokens: int, tokenizer: Tokenizer) -> Prompt:
     text = _last_message_text(prompt)
     other_tokens = max(0, prompt.tokens - tokenizer.count(text))
     resized = tokenizer.fit(text, max(1, tokens - other_tokens))
-    media = [part for part in parts_of(messages[-1]) if plain_text(part) is None]
+    media = [part for part in message_parts(messages[-1]) if plain_text(part) is None]
     messages[-1]["content"] = [{"type": "text", "text": resized}, *media] if media else resized
     total = other_tokens + tokenizer.count(resized)
     document = msgspec.json.encode([messages, fields])
