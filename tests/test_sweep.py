@@ -20,7 +20,7 @@ from trilemma.project import load_settings
 from trilemma.report.sweep import sweep_sentence
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
-from trilemma.sweep.settings import SweepSettings
+from trilemma.sweeps.settings import SweepSettings
 from trilemma.twin.model import Twin
 
 SAMPLES = Path(__file__).parent / "samples"

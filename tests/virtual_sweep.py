@@ -20,7 +20,7 @@ from trilemma.records.manifest import Ending, Manifest, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.records.sweeps import Kind
 from trilemma.records.table import code_of
-from trilemma.sweep.settings import SweepSettings
+from trilemma.sweeps.settings import SweepSettings
 from trilemma.twin.stored import Server
 
 _NOWHERE = {"url": "http://127.0.0.1:1", "model": "twin"}  # nothing is sent

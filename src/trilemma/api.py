@@ -23,7 +23,7 @@ from trilemma.loadgen.settings import BENCH_FIELDS, RunSettings
 from trilemma.project import load_settings, read_keywords
 from trilemma.records.storage import RECORDS_FILE, encode_document
 from trilemma.report.progress import Progress
-from trilemma.sweep.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings
+from trilemma.sweeps.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings
 
 if TYPE_CHECKING:
     from trilemma.jobs.opened import Opened

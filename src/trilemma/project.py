@@ -11,7 +11,7 @@ from trilemma.config.schema import Layer, SettingField, select_fields
 from trilemma.config.values import Scope
 from trilemma.loadgen.key_isolation import withhold_file_secrets
 from trilemma.loadgen.settings import EndpointSettings
-from trilemma.sweep.settings import SweepSettings
+from trilemma.sweeps.settings import SweepSettings
 from trilemma.traces.settings import ExplainSettings
 from trilemma.workload.settings import TrafficSettings
 

@@ -24,7 +24,7 @@ from trilemma.loadgen.settings import (
 )
 from trilemma.net.url import Url
 from trilemma.pricing.settings import BillSettings, PriceSettings
-from trilemma.sweep.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings
+from trilemma.sweeps.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings
 from trilemma.workload.settings import GoldenSetSettings, TraceSettings, TrafficSettings
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from trilemma.config.schema import Layer, Option, Settings, load_layer, select_f
 from trilemma.config.values import FLAG, PATH
 from trilemma.loadgen.settings import RunSettings
 from trilemma.project import DEFAULT_PATH, load_settings, render_project_template
-from trilemma.sweep.settings import SweepSettings
+from trilemma.sweeps.settings import SweepSettings
 
 R = TypeVar("R", bound=RunSettings)
 

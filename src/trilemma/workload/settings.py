@@ -441,7 +441,7 @@ class TaskSettings(Settings, frozen=True):
 class GoldenSetSettings(Settings, frozen=True):
     """Prompts whose answers are scored after the load."""
 
-    section = Section("golden", "quality", prefix="golden_")
+    section = Section("golden", "quality", prefix="golden_", scopes=Scope.RUN | Scope.VARIANT)
 
     file: Annotated[
         PromptSource | None,
@@ -461,11 +461,12 @@ class GoldenSetSettings(Settings, frozen=True):
             "How an answer is compared with the expected one: exact, contains, regex, number, schema or judge.",
             default="by --judge or --scorer if one is given, else exact",
             example="number",
-            scopes=_PER_SEGMENT,
+            scopes=_PER_SEGMENT_OR_VARIANT,
         ),
     ] = None
     ignore_case: Annotated[
-        bool, Option(values.SWITCH, "Ignore case in the checks exact, contains and regex.", scopes=_PER_SEGMENT)
+        bool,
+        Option(values.SWITCH, "Ignore case in the checks exact, contains and regex.", scopes=_PER_SEGMENT_OR_VARIANT),
     ] = False
     scorer: Annotated[
         Scorer | None,
@@ -474,7 +475,7 @@ class GoldenSetSettings(Settings, frozen=True):
             "Score with your own function. It takes the answer and its row, and returns True, False or 0 to 1.",
             name="scorer",
             example="checks.py:score",
-            scopes=_PER_SEGMENT,
+            scopes=_PER_SEGMENT_OR_VARIANT,
         ),
     ] = None
     judge: Annotated[

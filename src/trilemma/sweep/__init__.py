@@ -1,1 +1,0 @@
-"""Finds the highest load that meets the targets."""
