@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from trilemma.errors import InputError
 from trilemma.net.url import Url
-from trilemma.wire.apis import APIS
+from trilemma.protocols.apis import APIS
 
 AZURE_API_VERSION = "2024-10-21"
 _HOSTS = {

@@ -19,10 +19,9 @@ from trilemma.jobs.staffing import Measured, on_a_cluster, staffing_for
 from trilemma.jobs.watching import Watching
 from trilemma.load.budget import Budget
 from trilemma.load.conductor import Conductor, Pulse
-from trilemma.records.disclosure import combined, refuse_gaps
-from trilemma.records.folder import RunWriter
-from trilemma.records.manifest import Ending, Fact, Manifest, Notice
-from trilemma.report.forecast import shortfalls
+from trilemma.loadgen.forecast import find_shortfalls
+from trilemma.records.manifest import DisclosedFact, Manifest, Notice, RunEnding, merge_facts, require_disclosure
+from trilemma.records.storage import RunWriter
 from trilemma.units import format_ms, format_usd
 from trilemma.version import __version__
 
@@ -69,7 +68,7 @@ class Bench:
         staffing = replace(staffing, grace_s=settings["timeout"] + 1) if drains else staffing
         self._watching = Watching(settings, plan.endpoint, plan.models)
         executor, self._receiver = self._executor(), _receiver_for(plan)
-        for note in (*plan.notes, *shortfalls(plan.forecast())):
+        for note in (*plan.notes, *find_shortfalls(plan.forecast())):
             notify(note)
         manifest = Manifest(
             trilemma_version=__version__,
@@ -101,7 +100,7 @@ class Bench:
         self._interrupted = False
 
     @property
-    def ending(self) -> Ending:
+    def ending(self) -> RunEnding:
         return self._writer.manifest.ending
 
     @property
@@ -129,7 +128,7 @@ class Bench:
             with contextlib.suppress(OSError):  # the last saved manifest stands
                 self._writer.close()
 
-    def _run_load(self, on_pulse: Callable[[Pulse], None], on_start: Callable[[int], None]) -> Ending:
+    def _run_load(self, on_pulse: Callable[[Pulse], None], on_start: Callable[[int], None]) -> RunEnding:
         if (budget_s := self.traffic.budget_s) is None:
             ending = self._conductor.run(on_pulse, on_start)
             self._note_asked_lengths()
@@ -156,9 +155,9 @@ class Bench:
 
     def _note_asked_lengths(self) -> None:
         """It loads the statistics, so a run that does not need it sooner calls it after its load."""
-        from trilemma.workload.mean_lengths import asked_output_lengths
+        from trilemma.workload.traffic import requested_output_lengths
 
-        self._writer.manifest.asked_output_tokens = asked_output_lengths(self.traffic)
+        self._writer.manifest.asked_output_tokens = requested_output_lengths(self.traffic)
 
     def opened(self) -> "Opened[Summary]":
         """From the folder, as `report` computes it. The statistics load only now, to keep the start quick."""
@@ -185,23 +184,23 @@ class Bench:
         while not self._interrupted and (left := until - time.monotonic()) > 0:
             time.sleep(min(left, 0.1))
 
-    def _executor(self) -> dict[str, Fact]:
-        told = {name: Fact(text, "server") for name, text in self._plan.facts.items()}
-        told |= {name: Fact(text, "machine") for name, text in self._watching.facts.items()}
-        facts = combined(told, self._settings.executor.facts())
+    def _executor(self) -> dict[str, DisclosedFact]:
+        told = {name: DisclosedFact(text, "server") for name, text in self._plan.facts.items()}
+        told |= {name: DisclosedFact(text, "machine") for name, text in self._watching.facts.items()}
+        facts = merge_facts(told, self._settings.executor.facts())
         if self._settings["strict"]:
-            refuse_gaps(facts, model_known=None not in self._plan.models)
+            require_disclosure(facts, model_known=None not in self._plan.models)
         return facts
 
-    def _probe_cold_starts(self, ending: Ending) -> None:
+    def _probe_cold_starts(self, ending: RunEnding) -> None:
         """After the load, so that it is known how long the server has been left alone."""
         count, idle_s, done = self._settings["cold_starts"], self._settings["idle"], 0
-        if ending is Ending.COMPLETE:
+        if ending is RunEnding.COMPLETE:
             self._notify(f"Probing cold starts: {count} x {format_ms(idle_s * 1000)} of idling, then one request.")
-        for request in itertools.islice(self.traffic.probes(), count * (ending is Ending.COMPLETE)):
+        for request in itertools.islice(self.traffic.probes(), count * (ending is RunEnding.COMPLETE)):
             self._pause(idle_s)
             self._current = self._conductor.probe(request, done)
-            if self._interrupted or self._current.run(lambda _: None) is not Ending.COMPLETE:
+            if self._interrupted or self._current.run(lambda _: None) is not RunEnding.COMPLETE:
                 break
             done += 1
         if done < count:

@@ -6,11 +6,9 @@ from typing import Any
 from trilemma.errors import InputError
 from trilemma.jobs.address import Address
 from trilemma.jobs.settings import Settings
-from trilemma.wire.apis import APIS, Dialect
-from trilemma.wire.ask import Ask, Fields, merged
-from trilemma.wire.template import PROMPTS, ReplyPaths, placeholders_in
-from trilemma.workload.segments import Segment
-from trilemma.workload.traffic import Traffic
+from trilemma.protocols.apis import APIS, PROMPT_PLACEHOLDERS, Dialect, ReplyPaths, find_placeholders
+from trilemma.protocols.request import Fields, ModelRequest, merge_fields
+from trilemma.workload.traffic import Segment, Traffic
 
 _PROMPT_FIELDS = ("messages", "prompt", "input", "contents")
 
@@ -36,15 +34,15 @@ def dialect_of(settings: Settings, address: Address, model: str, *, stream: bool
 def sends_length(dialect: Dialect) -> bool:
     if dialect.length_field:
         return _at(dialect.extra, dialect.length_field) is not None
-    return "max_tokens" in placeholders_in(dialect.template)
+    return "max_tokens" in find_placeholders(dialect.template)
 
 
 def check_segment(segment: Segment, dialect: Dialect, settings: Settings) -> None:
     """That the API can carry this traffic, down to each of the user's prompts."""
-    used = set(placeholders_in(dialect.template))
+    used = set(find_placeholders(dialect.template))
     if segment.batch_size and dialect.api != "embeddings" and "prompts" not in used:
         raise InputError(f"{settings.place('batch_size')} needs --api embeddings, or {{{{prompts}}}} in a template")
-    if dialect.paths and segment.prompts and not used & set(PROMPTS):
+    if dialect.paths and segment.prompts and not used & set(PROMPT_PLACEHOLDERS):
         raise InputError(
             f"{settings.place('request_template')} has no {{{{prompt}}}}, so your prompts would not be sent"
         )
@@ -63,7 +61,7 @@ def check_segment(segment: Segment, dialect: Dialect, settings: Settings) -> Non
                 raise InputError(f"this row is in the form of another API than {dialect.api}; check --api")
             if len(messages) > 1 and not dialect.sends_history:
                 raise InputError("it has several messages, and the template has no {{messages}} or {{history}}")
-            dialect.body(Ask(messages, 1, fields))
+            dialect.body(ModelRequest(messages, 1, fields))
         except InputError as error:
             raise segment.prompts.error(prompt.line, error) from None
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -91,7 +89,7 @@ def _extra_fields(settings: Settings, api: str, length_field: str | None) -> Fie
     fields: Fields = {"ignore_eos": True} if settings["ignore_eos"] else {}
     for more in settings["body"]:
         nulls = {name: None for name, value in more.items() if value is None}
-        fields = merged(fields, more) | nulls
+        fields = merge_fields(fields, more) | nulls
     if api == "template":
         return fields
     reserved = {"model": "--model", "stream": "--no-stream", **dict.fromkeys(_PROMPT_FIELDS, "--prompts")}

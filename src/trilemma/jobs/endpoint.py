@@ -18,15 +18,15 @@ from trilemma.jobs.keys import find_key
 from trilemma.jobs.model_pages import all_models
 from trilemma.jobs.settings import Settings
 from trilemma.load.messages import Calls, Keys
-from trilemma.net.fetch import fetch
-from trilemma.net.route import NetError, Route, basic_login
-from trilemma.net.url import Url, proxy_for
+from trilemma.net.connection import fetch
+from trilemma.net.url import NetError, ServerRoute, Url, basic_auth, find_proxy
+from trilemma.protocols.anthropic import HEADERS
+from trilemma.protocols.apis import Dialect
+from trilemma.protocols.failures import JSON_ERRORS, describe_http_error, status_to_failure
+from trilemma.protocols.responses import MIN_OUTPUT_TOKENS
 from trilemma.records.record import Failure
-from trilemma.text import HIDDEN, names_a_secret, quote
+from trilemma.text import HIDDEN, is_secret_name, quote
 from trilemma.version import __version__
-from trilemma.wire import anthropic, refusals, responses
-from trilemma.wire.apis import Dialect
-from trilemma.wire.documents import UNREADABLE
 
 _LOOK_UP_S = 10.0
 _QUICK_LOOK_UP_S = 2.0
@@ -52,12 +52,12 @@ class Endpoint:
         if self.api == "bedrock":
             with needs_extra("bedrock", "Bedrock"):
                 import botocore  # noqa: F401
-        self.proxy = proxy_for(self.url, os.environ)
+        self.proxy = find_proxy(self.url, os.environ)
         self.ca = settings["ca"] and str(settings["ca"])
         if self.ca:
-            from trilemma.net.tls import client_context
+            from trilemma.net.connection import build_tls_context
 
-            client_context(self.ca)
+            build_tls_context(self.ca)
         self._extra_headers = {name: fill_header(name, value) for name, value in settings["headers"]}
         self._key = find_key(settings, address)
         self._listed: dict[str, dict[str, Any]] | None = None
@@ -78,7 +78,7 @@ class Endpoint:
                 listed = self._models(_QUICK_LOOK_UP_S).values()
                 if any(entry.get("owned_by") in _SELF_HOSTED_OWNERS for entry in listed):
                     return 1
-        return responses.LEAST_OUTPUT
+        return MIN_OUTPUT_TOKENS
 
     def url_for(self, settings: Settings, model: str | None) -> Url:
         """A deployment in an Azure URL stands, since --model may name the model behind it for its price."""
@@ -106,8 +106,8 @@ class Endpoint:
         return cloud.RenewedKeys(cloud.google_keys() if self.api == "vertex" else cloud.aws_keys(self.url))
 
     @cached_property
-    def route(self) -> Route:
-        return Route.find(self.url, self.proxy, self.ca)
+    def route(self) -> ServerRoute:
+        return ServerRoute.find(self.url, self.proxy, self.ca)
 
     def describe(self, settings: Settings, model: str | None) -> dict[str, Any]:
         """For the run folder: no header's value, and no field that could be a key."""
@@ -131,22 +131,16 @@ class Endpoint:
 
     def headers(self) -> dict[str, str]:
         headers = {"user-agent": f"trilemma/{__version__}", "accept": "*/*", "accept-encoding": "gzip, deflate"}
-        login = {"authorization": basic_login(self.url.login)} if self.url.login else {}
-        return (
-            headers
-            | (anthropic.HEADERS if self.api == "anthropic" else {})
-            | self._key.headers
-            | login
-            | self._extra_headers
-        )
+        login = {"authorization": basic_auth(self.url.login)} if self.url.login else {}
+        return headers | (HEADERS if self.api == "anthropic" else {}) | self._key.headers | login | self._extra_headers
 
     def secrets(self) -> list[str]:
         bodies = [part["body"] for part in (self._settings, *self._settings.segments)]
         found = [self._key.value, *self.url.secrets(), *secrets_in([bodies, self._settings["request_template"]])]
         for url in filter(None, (self.url, self.proxy)):
-            found += [url.login.partition(":")[2], basic_login(url.login).split()[1]] if url.login else []
+            found += [url.login.partition(":")[2], basic_auth(url.login).split()[1]] if url.login else []
         for name, value in self._extra_headers.items():
-            if names_a_secret(name) or len(value) >= _LONG_VALUE:
+            if is_secret_name(name) or len(value) >= _LONG_VALUE:
                 found += [value, *value.split()[-1:]]
         return list(filter(None, found))
 
@@ -200,8 +194,8 @@ class Endpoint:
         reply = fetch(self.route, url, self.headers(), min(timeout_s, self._settings["timeout"]))
         if reply.status != 200:
             raise NetError(
-                refusals.failure_of(reply.status), refusals.describe(reply.status, reply.headers, reply.body)
+                status_to_failure(reply.status), describe_http_error(reply.status, reply.headers, reply.body)
             )
-        with contextlib.suppress(*UNREADABLE):
+        with contextlib.suppress(*JSON_ERRORS):
             return msgspec.json.decode(reply.body)
         return None

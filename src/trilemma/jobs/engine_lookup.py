@@ -16,17 +16,16 @@ from trilemma.jobs import lookup
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.pricing import is_hosted
 from trilemma.jobs.settings import Settings
-from trilemma.net.fetch import fetch
-from trilemma.net.route import NetError
-from trilemma.net.url import Url
-from trilemma.records.engine import EngineInfo
+from trilemma.net.connection import fetch
+from trilemma.net.url import NetError, Url
+from trilemma.protocols.failures import JSON_ERRORS
+from trilemma.records.manifest import EngineInfo
 from trilemma.records.record import Failure
 from trilemma.text import quote
 from trilemma.watch.engine_settings import settings_on
 from trilemma.watch.prometheus import MetricsPage
 from trilemma.watch.scraper import Scraper
 from trilemma.watch.watcher import UnreadableError
-from trilemma.wire.documents import UNREADABLE
 
 _TIMEOUT_S = 2.0
 _SLOWEST_WATCHED_S = 1.0  # every run waits for a reading before it starts
@@ -154,5 +153,5 @@ def _get_json(endpoint: Endpoint, url: Url, timeout_s: float) -> Any:
         return None
     try:
         return msgspec.json.decode(reply.body)
-    except UNREADABLE:
+    except JSON_ERRORS:
         return None

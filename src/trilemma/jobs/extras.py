@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.text import HIDDEN, names_a_credential, names_a_secret
+from trilemma.text import HIDDEN, is_credential_name, is_secret_name
 
 DEEPEST = 32
 _OUR_HEADERS = ("content-length", "transfer-encoding")
@@ -142,7 +142,7 @@ def _is_secret(name: str, value: Any) -> bool:
         return False
     if isinstance(value, str) and (not value or _PLACEHOLDER.fullmatch(value)):
         return False
-    if names_a_credential(name):
+    if is_credential_name(name):
         return True
     if not isinstance(value, str):
         return False
@@ -152,7 +152,7 @@ def _is_secret(name: str, value: Any) -> bool:
         return True
     if name.lower() in _EVERYDAY_NAMES and _PLAIN_WORDS.fullmatch(value):
         return False
-    return names_a_secret(name) and bool(_OPAQUE_VALUE.fullmatch(value))
+    return is_secret_name(name) and bool(_OPAQUE_VALUE.fullmatch(value))
 
 
 def _is_table_of_schemas(value: Any) -> bool:

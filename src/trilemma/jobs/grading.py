@@ -12,17 +12,17 @@ from trilemma.jobs.bench import Bench
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify, Settings
 from trilemma.loadgen.settings import JUDGE_KEY_VARIABLE, EndpointSettings, RunSettings
+from trilemma.protocols.request import message_text
 from trilemma.quality.checks import TimeLimit
 from trilemma.quality.functions import function_named
 from trilemma.quality.golden import Case, Mark, Rules, Scorer, number_texts
 from trilemma.quality.judge import judge_mark, judge_messages
 from trilemma.quality.numbers import AmbiguousNumberError, decimal_mark
+from trilemma.records.jsonl import AnswerScore, write_scores
 from trilemma.records.manifest import Manifest, Notice
-from trilemma.records.record import Check
-from trilemma.records.scores import Score, write_scores
+from trilemma.records.record import QualityCheck
 from trilemma.units import counted
-from trilemma.wire.ask import text_of
-from trilemma.workload.lengths import Lengths
+from trilemma.workload.distributions import LengthDistribution
 from trilemma.workload.prompt_files import PromptSet
 from trilemma.workload.settings import GoldenSetSettings, TrafficSettings
 
@@ -54,7 +54,9 @@ class Grading:
                         self._cases[part.name, prompts.case_of(number)] = Case.of(row, rules)
                     except InputError as error:
                         raise prompts.error(prompt.line, error) from None
-                    self._questions[part.name, prompts.case_of(number)] = "\n\n".join(map(text_of, prompt.parts()[0]))
+                    self._questions[part.name, prompts.case_of(number)] = "\n\n".join(
+                        map(message_text, prompt.parts()[0])
+                    )
         self._judge_model: str | None = self._settings["judge_model"]
         self._uses_judge = any(case.rubric for case in self._cases.values())
         if self._uses_judge:
@@ -82,7 +84,9 @@ class Grading:
             message = f"{counted(count, 'answer')} could not be scored: {problem}."
             manifest.notices.append(Notice("unscored", message))
         try:
-            write_scores(folder, (Score(o.index, o.case, mark.score, mark.missed, o.truncated) for o, mark in found))
+            write_scores(
+                folder, (AnswerScore(o.index, o.case, mark.score, mark.missed, o.truncated) for o, mark in found)
+            )
         except InputError as error:
             manifest.notices.append(Notice("unscored", f"The scores are lost: {error}."))
 
@@ -134,7 +138,7 @@ class Grading:
         traffic = {
             TrafficSettings.concurrency: 4,
             TrafficSettings.warmup_s: 0.0,
-            TrafficSettings.output_tokens: Lengths(2000, 2000),
+            TrafficSettings.output_tokens: LengthDistribution(2000, 2000),
             TrafficSettings.requests: len(prompts),
             GoldenSetSettings.file: prompts,
         }
@@ -150,7 +154,7 @@ def _mark_of(own: Given, marks: dict[_Key, Mark]) -> Mark:
     return marks[own.segment, own.case, own.text]
 
 
-def _decimal_mark(prompts: PromptSet, check: Check) -> str:
+def _decimal_mark(prompts: PromptSet, check: QualityCheck) -> str:
     rows = zip(prompts.prompts, prompts.rows, strict=True)
     cells = ((prompt.line, text) for prompt, row in rows for text in number_texts(row, check))
     try:
@@ -161,8 +165,8 @@ def _decimal_mark(prompts: PromptSet, check: Check) -> str:
 
 def _rules(settings: Settings) -> Rules:
     scorer = settings["scorer"] and _scorer(settings["scorer"], settings.place("scorer"))
-    usual = Check.JUDGE if settings["judge"] else Check.SCORER if scorer else Check.EXACT
-    check = Check(settings["golden_check"] or usual)
+    usual = QualityCheck.JUDGE if settings["judge"] else QualityCheck.SCORER if scorer else QualityCheck.EXACT
+    check = QualityCheck(settings["golden_check"] or usual)
     return Rules(check, settings["golden_ignore_case"], scorer, bool(settings["judge"]))
 
 

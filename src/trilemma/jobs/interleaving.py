@@ -17,13 +17,12 @@ from trilemma.jobs.plan import Plan
 from trilemma.jobs.preparing import grading_for
 from trilemma.jobs.settings import Notify, Settings
 from trilemma.load.conductor import Pulse
+from trilemma.loadgen.forecast import RunForecast
 from trilemma.loadgen.key_isolation import apply_variant
 from trilemma.loadgen.settings import IGNORED_BY_COMPARISON, EndpointSettings
 from trilemma.net.url import Url
-from trilemma.records.comparisons import ComparisonFile, write_comparison
-from trilemma.records.folder import check_unused, made_folder
-from trilemma.records.manifest import Ending, Window
-from trilemma.report.forecast import Forecast
+from trilemma.records.manifest import RunEnding, Window
+from trilemma.records.storage import ComparisonFile, check_unused, create_output_folder, write_comparison
 from trilemma.units import counted, format_ms
 from trilemma.version import __version__
 
@@ -92,7 +91,7 @@ class Interleaving:
             notify(note)
         self._skipped, self._spent = [0] * len(self._plans[0].traffic.segments), 0.0
         self._bench: Bench | None = None
-        self._interrupted, self.folder = False, made_folder(out)
+        self._interrupted, self.folder = False, create_output_folder(out)
 
     @property
     def outline(self) -> str:
@@ -110,19 +109,19 @@ class Interleaving:
     def run(self, on_block: Callable[[str], None]) -> None:
         try:
             for number in range(self._file.planned_rounds):
-                if (ending := self._round(number, on_block)) is not Ending.COMPLETE:
+                if (ending := self._round(number, on_block)) is not RunEnding.COMPLETE:
                     break
             self._file.ending = ending
         except UnaffordableError:
-            self._file.ending = Ending.MAX_SPEND
+            self._file.ending = RunEnding.MAX_SPEND
             if len(self._file.rounds) == 1:
                 raise
         finally:
             write_comparison(self.folder, self._file)
 
-    def _round(self, number: int, on_block: Callable[[str], None]) -> Ending:
+    def _round(self, number: int, on_block: Callable[[str], None]) -> RunEnding:
         """A variant that only fails still lets the others have their turn, so that the round can be shown."""
-        names, worst, reached = self._file.variants, Ending.COMPLETE, []
+        names, worst, reached = self._file.variants, RunEnding.COMPLETE, []
         folders = [
             f"{number + 1:02}-{n}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}".rstrip("-")
             for n, name in enumerate(names, 1)
@@ -131,17 +130,17 @@ class Interleaving:
         write_comparison(self.folder, self._file)
         for variant in turns(len(names), number):
             if self._interrupted:
-                return Ending.INTERRUPTED
+                return RunEnding.INTERRUPTED
             ending, used, said = self._block(variant, number, self.folder / folders[variant])
             on_block(f"Block {number + 1} of {self._file.planned_rounds}, {names[variant]}: {said}")
-            if ending not in (Ending.COMPLETE, Ending.HOPELESS):
+            if ending not in (RunEnding.COMPLETE, RunEnding.HOPELESS):
                 return ending
-            worst = ending if ending is Ending.HOPELESS else worst
+            worst = ending if ending is RunEnding.HOPELESS else worst
             reached.append(used)
         self._skipped = [before + min(counts) for before, *counts in zip(self._skipped, *reached, strict=True)]
         return worst
 
-    def _block(self, variant: int, number: int, folder: Path) -> tuple[Ending, list[int], str]:
+    def _block(self, variant: int, number: int, folder: Path) -> tuple[RunEnding, list[int], str]:
         """Also how far each segment got in its prompts, and a line for progress."""
         plan, left = self._plans[variant], None if self._limit is None else max(1e-12, self._limit - self._spent)
         traffic = replace(plan.traffic, window=self._window, block=number, skipped_prompts=self._skipped)
@@ -179,7 +178,7 @@ def block_window(settings: Settings, plan: Plan) -> Window:
     return window
 
 
-def forecast_of(settings: Settings, notify: Notify) -> Forecast:
+def forecast_of(settings: Settings, notify: Notify) -> RunForecast:
     """Of one variant, with the warm-ups of all its blocks."""
     plan = Plan(settings, discover=False)
     grading_for(plan, notify, contacts=False)

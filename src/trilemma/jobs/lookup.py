@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trilemma.records.engine import EngineInfo, as_count
+from trilemma.records.manifest import EngineInfo, parse_engine_count
 from trilemma.units import format_number
 
 Page = Callable[[str], dict[str, Any]]  # a path beside /v1 to its JSON, which is empty if there is none
@@ -73,7 +73,7 @@ def engine_of(listed: dict[str, dict[str, Any]], models: Sequence[str], page: Pa
 def _shortest(listed: dict[str, dict[str, Any]], models: Sequence[str], key: str) -> int | None:
     """The shortest context among the run's models, or among all if it names none. None unless each is known."""
     entries = [listed.get(model) or listed.get(f"{model}:latest") or {} for model in models or listed]
-    lengths = [as_count(entry.get(key)) or 0 for entry in entries]
+    lengths = [parse_engine_count(entry.get(key)) or 0 for entry in entries]
     return min(lengths, default=0) or None
 
 
@@ -82,23 +82,24 @@ def _text(value: Any) -> str | None:
 
 
 def _sglang_settings(info: Facts) -> EngineInfo:
-    engines = as_count(info.get("dp_size")) or 1
+    engines = parse_engine_count(info.get("dp_size")) or 1
     states = info.get("internal_states")
     state = states[0] if isinstance(states, list) and states and isinstance(states[0], dict) else {}
-    running_each = as_count(state.get("effective_max_running_requests_per_dp")) or 0
-    tokens_each = as_count(info.get("max_total_num_tokens")) or 0
+    running_each = parse_engine_count(state.get("effective_max_running_requests_per_dp")) or 0
+    tokens_each = parse_engine_count(info.get("max_total_num_tokens")) or 0
     disabled = info.get("disable_radix_cache")
     return EngineInfo(
         name="SGLang",
         version=_text(info.get("version")),
         prefix_caching=not disabled if isinstance(disabled, bool) else None,
-        kv_tokens=as_count(tokens_each * engines),
+        kv_tokens=parse_engine_count(tokens_each * engines),
         kv_dtype=_text(info.get("kv_cache_dtype")),
-        block_tokens=as_count(info.get("page_size")),
-        context_tokens=as_count(info.get("context_length")),
-        max_sequences=as_count(running_each * engines) or as_count(info.get("max_running_requests")),
-        max_batch_tokens=as_count(info.get("chunked_prefill_size")),
-        data_parallel=as_count(info.get("dp_size")),
+        block_tokens=parse_engine_count(info.get("page_size")),
+        context_tokens=parse_engine_count(info.get("context_length")),
+        max_sequences=parse_engine_count(running_each * engines)
+        or parse_engine_count(info.get("max_running_requests")),
+        max_batch_tokens=parse_engine_count(info.get("chunked_prefill_size")),
+        data_parallel=parse_engine_count(info.get("dp_size")),
     )
 
 
@@ -107,8 +108,8 @@ def _llama_cpp_settings(props: Facts) -> EngineInfo:
     return EngineInfo(
         name="llama.cpp",
         version=_text(props.get("build_info")),
-        context_tokens=as_count(_inner(props, "default_generation_settings").get("n_ctx")),
-        max_sequences=as_count(props.get("total_slots")),
+        context_tokens=parse_engine_count(_inner(props, "default_generation_settings").get("n_ctx")),
+        max_sequences=parse_engine_count(props.get("total_slots")),
     )
 
 
@@ -118,9 +119,9 @@ def _tgi_settings(info: Facts) -> EngineInfo:
     return EngineInfo(
         name="TGI",
         version=_text(info.get("version")),
-        kv_tokens=as_count(info.get("max_batch_total_tokens")),
-        context_tokens=as_count(info.get("max_total_tokens")),
-        max_sequences=as_count(info.get("max_batch_size")),
+        kv_tokens=parse_engine_count(info.get("max_batch_total_tokens")),
+        context_tokens=parse_engine_count(info.get("max_total_tokens")),
+        max_sequences=parse_engine_count(info.get("max_batch_size")),
     )
 
 

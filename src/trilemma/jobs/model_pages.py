@@ -8,8 +8,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from trilemma.jobs.lookup import models_in
-from trilemma.net.route import NetError
-from trilemma.net.url import Url
+from trilemma.net.url import NetError, Url
 from trilemma.records.record import Failure
 
 MOST_PAGES = 100

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from trilemma.analysis.targets import Target
 from trilemma.errors import InputError
 from trilemma.jobs.dialects import check_segment, with_least_output
 from trilemma.jobs.endpoint import Endpoint
@@ -15,12 +16,10 @@ from trilemma.jobs.pricing import costs_for, is_a_providers, prices_for
 from trilemma.jobs.run_length import budget_of, sized_by_itself, with_counted_warmup
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.traffic import Workload
-from trilemma.judge.targets import Target
-from trilemma.prices.rates import Prices
+from trilemma.loadgen.forecast import RunForecast, forecast_run
+from trilemma.pricing.price_lists import Prices
 from trilemma.records.manifest import SegmentEntry
-from trilemma.report.forecast import Forecast, forecast
-from trilemma.workload.segments import Segment
-from trilemma.workload.traffic import Traffic
+from trilemma.workload.traffic import Segment, Traffic
 
 _OF_A_SERVER = [
     *keys_of("endpoint", "template", without=("model", "timeout")),
@@ -77,9 +76,9 @@ class Plan:
         other.prices = {part.name: self.prices[part.name] for part in other.parts}
         return other
 
-    def forecast(self) -> Forecast:
+    def forecast(self) -> RunForecast:
         settings, streamed = self.settings, self.endpoint is None or self.endpoint.stream
-        plan = forecast(
+        plan = forecast_run(
             self.traffic,
             settings["targets"],
             self.prices,

@@ -7,7 +7,7 @@ from trilemma.jobs.bench import Bench
 from trilemma.jobs.plan import Plan
 from trilemma.jobs.settings import Notify, Settings
 from trilemma.jobs.staffing import Measured
-from trilemma.records.folder import check_unused
+from trilemma.records.storage import check_unused
 
 if TYPE_CHECKING:
     from trilemma.jobs.grading import Grading

@@ -11,12 +11,12 @@ from trilemma.errors import InputError
 from trilemma.explain import otlp
 from trilemma.explain.attributes import KNOWN
 from trilemma.explain.documents import spans_in
+from trilemma.net.connection import Inflater
 from trilemma.net.listener import listen
-from trilemma.net.response import Inflater
-from trilemma.net.route import NetError
 from trilemma.net.server import DEFAULT_MAX_BODY, HttpRequest, serve_in_thread
+from trilemma.net.url import NetError
 from trilemma.records.manifest import Manifest, Notice
-from trilemma.records.tracing import SPANS
+from trilemma.records.storage import SPANS_FILE
 from trilemma.units import counted
 
 _TEXT = {"content-type": "text/plain"}
@@ -48,9 +48,9 @@ class Receiver:
     @contextlib.contextmanager
     def during(self, folder: Path, manifest: Manifest) -> Iterator[None]:
         try:
-            file = (folder / SPANS).open("ab", buffering=0)
+            file = (folder / SPANS_FILE).open("ab", buffering=0)
         except OSError as error:
-            raise InputError(f"cannot write {folder / SPANS}: {error.strerror}") from None
+            raise InputError(f"cannot write {folder / SPANS_FILE}: {error.strerror}") from None
         with file, serve_in_thread(self._listener, lambda call: self._take(call, file)):
             yield
         if self._refusals:

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
+from trilemma.analysis.verdict import DEFAULT_TIME_BUDGET_S, WARMUP_SHARE, max_warmup_s
 from trilemma.errors import InputError
 from trilemma.jobs.settings import Settings
-from trilemma.judge.needs import USUAL_BUDGET_S, WARMUP_SHARE, longest_warmup_s
 from trilemma.records.manifest import Window
 from trilemma.workload.traffic import Traffic
 
@@ -22,7 +22,7 @@ def budget_of(settings: Settings) -> float | None:
     if not is_asked_for:
         if fixing or totals or not settings["targets"]:
             return None
-        return float(settings["bench_budget"] or USUAL_BUDGET_S)
+        return float(settings["bench_budget"] or DEFAULT_TIME_BUDGET_S)
     flag = settings.place("budget")
     if fixing:
         raise InputError(f"{flag} is for a run that sizes itself, and {settings.place(fixing[0])} fixes its length")
@@ -37,7 +37,7 @@ def budget_of(settings: Settings) -> float | None:
 
 def sized_by_itself(traffic: Traffic, settings: Settings, budget_s: float) -> Traffic:
     """With the latest window that it can have. The run moves both of its ends forward as it goes."""
-    warmup_s = settings["warmup"] if settings.is_given("warmup") else longest_warmup_s(budget_s)
+    warmup_s = settings["warmup"] if settings.is_given("warmup") else max_warmup_s(budget_s)
     if warmup_s >= budget_s:
         raise InputError(f"{settings.place('warmup')} leaves nothing of a budget of {budget_s:g} s; raise --budget")
     return replace(traffic, window=Window(warmup_s, budget_s - warmup_s), budget_s=budget_s)

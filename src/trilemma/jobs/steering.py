@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from trilemma.analysis.targets import Target
 from trilemma.errors import InputError
 from trilemma.judge.stopping import Moment, StoppingRule
-from trilemma.judge.targets import Target
 from trilemma.load.conductor import Conductor, Pulse
-from trilemma.records.folder import RECORDS
-from trilemma.records.loading import read_table
+from trilemma.records.jsonl import Timeline, read_table
 from trilemma.records.manifest import Manifest
-from trilemma.records.timeline import Timeline
+from trilemma.records.storage import RECORDS_FILE
 from trilemma.units import format_ms
 
 
@@ -62,7 +61,7 @@ class Steering:
 
     def _take_a_look(self, moment: Moment, manifest: Manifest) -> bool:
         with contextlib.suppress(InputError):  # a folder that cannot be read is reported when the run ends
-            table = read_table(self._folder / RECORDS)
+            table = read_table(self._folder / RECORDS_FILE)
             return self._rule.look(moment, table, manifest, Timeline.read(self._folder))
         return False
 

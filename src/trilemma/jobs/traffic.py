@@ -7,23 +7,19 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trilemma.analysis.targets import check_segments
+from trilemma.analysis.verdict import DEFAULT_WINDOW_S, WARMUP_SHARE
 from trilemma.errors import InputError, suggestion
+from trilemma.files.tables import normalize_name
 from trilemma.jobs.settings import Settings
-from trilemma.judge.needs import USUAL_DURATION_S, WARMUP_SHARE
-from trilemma.judge.targets import check_segments
-from trilemma.records.documents import folder_with
-from trilemma.records.folder import MANIFEST, RECORDS
-from trilemma.records.manifest import Burst, Stage, Window
-from trilemma.tables.delimited import key_of
+from trilemma.records.manifest import Burst, RateStage, Window
+from trilemma.records.storage import MANIFEST_FILE, RECORDS_FILE, folder_containing
 from trilemma.units import counted, format_ms, format_share
-from trilemma.workload import shapes
-from trilemma.workload.lengths import MOST_TOKENS
-from trilemma.workload.prompt_files import PromptSet, read_prompts
-from trilemma.workload.prompt_rows import NESTED_KEYS, TEXT_KEYS
-from trilemma.workload.segments import USUAL_INPUT, Segment
-from trilemma.workload.tokenizer import Tokenizer, estimate_tokens
-from trilemma.workload.trace_layout import Layout
-from trilemma.workload.traffic import Traffic
+from trilemma.workload.distributions import AFTER_BURST_S, BEFORE_BURST_S, MAX_TOKENS, apply_bursts, place_bursts
+from trilemma.workload.prompt_files import NESTED_KEYS, TEXT_KEYS, PromptSet, read_prompts
+from trilemma.workload.requests import Tokenizer, estimate_tokens
+from trilemma.workload.trace_layout import TraceLayout
+from trilemma.workload.traffic import DEFAULT_INPUT_TOKENS, Segment, Traffic
 
 if TYPE_CHECKING:
     from trilemma.workload.trace import Trace
@@ -91,7 +87,7 @@ class Workload:
     def describe_segment(self, number: int) -> dict[str, Any]:
         segment, trace = self.traffic.segments[number], self.traffic.trace
         prompts, tasks = segment.prompts, segment.has_tasks
-        given = "trace" if trace and trace.input_tokens is not None else segment.input_tokens or USUAL_INPUT
+        given = "trace" if trace and trace.input_tokens is not None else segment.input_tokens or DEFAULT_INPUT_TOKENS
         made = "trace" if trace and trace.output_tokens is not None else segment.output_tokens or segment.usual_output
         optional = {
             "share": segment.name and round(segment.share, 6),
@@ -119,8 +115,8 @@ class Workload:
         stages, bursts = settings["stages"], list[Burst]()
         duration_s = stages[-1].end_s if stages else settings["duration"]
         if settings["burst"]:
-            bursts, duration_s = shapes.place_bursts(settings["burst"], duration_s)
-            stages = shapes.with_bursts(stages or [Stage(0, duration_s, settings["rate"], settings["rate"])], bursts)
+            bursts, duration_s = place_bursts(settings["burst"], duration_s)
+            stages = apply_bursts(stages or [RateStage(0, duration_s, settings["rate"], settings["rate"])], bursts)
         window = Window(self._warmup_s(duration_s, _USUAL_WARMUP_S), duration_s)
         self.traffic = replace(traffic, stages=stages, bursts=bursts, window=window)
 
@@ -128,10 +124,10 @@ class Workload:
         """A single one without a start goes where the trace is busiest."""
         traffic, asked = self.traffic, list(self._settings["burst"])
         length_s = traffic.window.duration_s or float(trace.times_s[-1])
-        last_s = length_s - asked[0].length_s - 2 * max(shapes.CALM_AFTER_S, asked[0].length_s)
-        if len(asked) == 1 and asked[0].start_s is None and last_s > shapes.CALM_BEFORE_S:
-            asked[0] = asked[0]._replace(start_s=trace.busiest(asked[0].length_s, shapes.CALM_BEFORE_S, last_s))
-        bursts, _ = shapes.place_bursts(asked, length_s or 1e-3)
+        last_s = length_s - asked[0].length_s - 2 * max(AFTER_BURST_S, asked[0].length_s)
+        if len(asked) == 1 and asked[0].start_s is None and last_s > BEFORE_BURST_S:
+            asked[0] = asked[0]._replace(start_s=trace.busiest(asked[0].length_s, BEFORE_BURST_S, last_s))
+        bursts, _ = place_bursts(asked, length_s or 1e-3)
         if sum(map(trace.extra_rows, bursts)) > MOST_ADDED_ROWS:
             raise InputError(f"bursts may add up to {MOST_ADDED_ROWS:,} requests to a trace")
         trace = trace.with_bursts(bursts, traffic.seed_of("arrivals"))
@@ -139,16 +135,15 @@ class Workload:
         self.traffic = replace(traffic, trace=trace, bursts=bursts, window=window)
 
     def _read_trace(self) -> "Trace":
-        from trilemma.records.served import served_runs
-        from trilemma.workload.run_traces import trace_of_run
-        from trilemma.workload.trace_files import read_trace
+        from trilemma.records.gateway_runs import find_gateway_runs
+        from trilemma.workload.trace_files import read_run_as_trace, read_trace
 
         settings, parts = self._settings, self.parts
         stand_ins = {
             "input": all(part["input_tokens"] or part["prompts"] for part in parts),
             "output": all(part["output_tokens"] or part["prompts"] for part in parts) or not self._generates,
         }
-        layout = Layout(
+        layout = TraceLayout(
             columns=settings["trace_columns"] or {},
             time_unit=settings["trace_time_unit"],
             rate_unit=settings["trace_rate_unit"],
@@ -159,12 +154,12 @@ class Workload:
         )
         path, speed = settings["trace"], settings["speed"]
         is_run = (
-            folder_with(path, MANIFEST)
-            or (path.name == RECORDS and folder_with(path.parent, MANIFEST))
-            or served_runs(path)
+            folder_containing(path, MANIFEST_FILE)
+            or (path.name == RECORDS_FILE and folder_containing(path.parent, MANIFEST_FILE))
+            or find_gateway_runs(path)
         )
         if is_run:
-            trace = trace_of_run(path, speed)
+            trace = read_run_as_trace(path, speed)
         else:
             trace = read_trace(path, layout, speed, seed=settings["seed"], duration_s=settings["duration"])
         self.notes += trace.notes
@@ -193,9 +188,9 @@ class Workload:
     def _steady_window(self) -> Window:
         settings = self._settings
         if not settings["requests"]:
-            duration_s = settings["duration"] or USUAL_DURATION_S
+            duration_s = settings["duration"] or DEFAULT_WINDOW_S
             return Window(self._warmup_s(duration_s, _LONGEST_WARMUP_S), duration_s)
-        expected_s = settings["requests"] / settings["rate"] if settings["rate"] else USUAL_DURATION_S
+        expected_s = settings["requests"] / settings["rate"] if settings["rate"] else DEFAULT_WINDOW_S
         return Window(self._warmup_s(expected_s, _LONGEST_WARMUP_S), None, settings["requests"])
 
     def _window_of(self, trace: "Trace") -> Window:
@@ -272,11 +267,11 @@ def _check(segment: Segment, settings: Settings) -> None:
         )
     if segment.batch_size and (other := task or (segment.shared_prefix and place("shared_prefix"))):
         raise InputError(f"{place('batch_size')} and {other} exclude each other; remove one")
-    lengths = segment.input_tokens or USUAL_INPUT
+    lengths = segment.input_tokens or DEFAULT_INPUT_TOKENS
     if (segment.batch_size or 1) * (
         1 if prompts and not segment.input_tokens else lengths.centre or lengths.high
-    ) > MOST_TOKENS:
-        raise InputError(f"{place('batch_size')}: a request may hold up to {MOST_TOKENS:,} tokens in all")
+    ) > MAX_TOKENS:
+        raise InputError(f"{place('batch_size')}: a request may hold up to {MAX_TOKENS:,} tokens in all")
     if task and (settings["trace"] or not segment.generates):
         raise InputError(f"{task} needs a model that answers, and a load that is not a trace, whose rows are calls")
     if prompts and segment.input_tokens and not segment.tokenizer:
@@ -310,7 +305,9 @@ def _shares(parts: list[Settings]) -> list[float]:
 def _digest(rows: list[dict[str, Any]]) -> str:
     """Of what the cases expect, so that variants which only word their prompts differently can be compared."""
     asked = (*TEXT_KEYS, *NESTED_KEYS, "system", "systemprompt", "instructions")
-    expected = [{str(name): value for name, value in row.items() if key_of(str(name)) not in asked} for row in rows]
+    expected = [
+        {str(name): value for name, value in row.items() if normalize_name(str(name)) not in asked} for row in rows
+    ]
     return hashlib.sha256(json.dumps(expected, default=str).encode()).hexdigest()[:16]
 
 

@@ -11,10 +11,8 @@ from trilemma.errors import InputError
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.engine_lookup import ask_server, is_self_hosted, metrics_path, printable_engine, quiet_scraper
 from trilemma.jobs.settings import Settings
-from trilemma.net.route import Route, basic_login
-from trilemma.net.url import Url, proxy_for
-from trilemma.records.engine import EngineInfo
-from trilemma.records.manifest import Manifest, Notice
+from trilemma.net.url import ServerRoute, Url, basic_auth, find_proxy
+from trilemma.records.manifest import EngineInfo, Manifest, Notice
 from trilemma.text import quote
 from trilemma.units import counted
 from trilemma.watch.engine_settings import settings_on
@@ -130,9 +128,9 @@ class Watching:
             url = replace(url, path=metrics_path(engine.name))
         headers = endpoint.headers() if endpoint and endpoint.url.origin == url.origin else {}  # a key stays at home
         if url.login:
-            headers["authorization"] = basic_login(url.login)
+            headers["authorization"] = basic_auth(url.login)
         self._secrets += url.secrets()
-        route = Route.find(url, proxy_for(url, os.environ), endpoint.ca if endpoint else None)
+        route = ServerRoute.find(url, find_proxy(url, os.environ), endpoint.ca if endpoint else None)
         scraper = Scraper(route, url, headers, models, timeout_s=_NAMED_PAGE_TIMEOUT_S)
         try:
             page = scraper.page()

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from trilemma.prices.charging import price_of_record
-from trilemma.prices.rates import Prices
+from trilemma.pricing.charging import price_record
+from trilemma.pricing.price_lists import Prices
 from trilemma.records.record import TEMPLATE_TOKENS, Record
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest
 
 # Until a server has counted a prompt, allow for its chat template and for words that it splits.
 _INPUT_MARGIN = 1.1
@@ -24,12 +24,12 @@ class Budget:
         self._overrun = 1.0
         self.committed_usd = self.spent_usd = 0.0
 
-    def worst_case(self, request: Request) -> float:
+    def worst_case(self, request: PlannedRequest) -> float:
         if (prices := self._by_number[request.segment]) is None:
             return 0.0
         return sum(prices.ceiling(given * _INPUT_MARGIN + TEMPLATE_TOKENS, made) for given, made in request.sizes())
 
-    def reserve(self, request: Request) -> bool:
+    def reserve(self, request: PlannedRequest) -> bool:
         if self._limit is None:
             return True
         worst = self.worst_case(request)
@@ -53,7 +53,7 @@ class Budget:
     def settle(self, records: list[Record]) -> None:
         for record in records:
             prices = self._prices.get(record.segment)
-            priced = price_of_record(prices, self._started_unix + record.start_s, record)
+            priced = price_record(prices, self._started_unix + record.start_s, record)
             if priced is not None:
                 self._settle(record, priced.usd)
 

@@ -3,9 +3,9 @@
 import operator
 from typing import Any, NamedTuple, Protocol
 
+from trilemma.protocols.reply import Reply
 from trilemma.records.record import Failure, Phase, Record
-from trilemma.wire.reply import Reply
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest
 
 
 class Call(NamedTuple):
@@ -30,7 +30,7 @@ class Flight(Protocol):
     def cancel(self, at: int) -> None: ...
 
 
-def new_record(request: Request, phase: Phase, segment: str | None) -> Record:
+def new_record(request: PlannedRequest, phase: Phase, segment: str | None) -> Record:
     return Record(
         index=request.index,
         phase=phase,

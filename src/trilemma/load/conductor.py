@@ -21,10 +21,10 @@ from trilemma.load.dealer import AHEAD_S, Dealer, Seat
 from trilemma.load.messages import Answer, Keys, Report, Setup, Start, Stop
 from trilemma.load.outlook import Outlook
 from trilemma.net.poller import MS, Poller
-from trilemma.records.folder import RunWriter
-from trilemma.records.manifest import Ending, Generator, Window
+from trilemma.records.manifest import GeneratorStats, RunEnding, Window
 from trilemma.records.record import Phase, Record
-from trilemma.workload.request import Request
+from trilemma.records.storage import RunWriter
+from trilemma.workload.requests import PlannedRequest
 from trilemma.workload.traffic import Traffic
 
 COOLDOWN_GRACE_S = 5.0
@@ -85,7 +85,7 @@ class Conductor:
         """Safe to call from a signal handler or another thread."""
         self._interrupted = True
 
-    def probe(self, request: Request, number: int) -> "Conductor":
+    def probe(self, request: PlannedRequest, number: int) -> "Conductor":
         """For one more request, alone, on this run's clock. How that ends does not change how the run ended."""
         setup = msgspec.structs.replace(self._staffing.setup, window=Window(requests=1), cold=True)
         traffic = replace(self._traffic, window=setup.window, concurrency=1, rate=None, stages=(), trace=None)
@@ -93,11 +93,13 @@ class Conductor:
         request = msgspec.structs.replace(request, index=self._dealer.drawn + number)
         probe = Conductor(replace(self._staffing, setup=setup, workers=1), traffic, self._budget, self._writer)
         probe._dealer, probe._origin = Dealer(traffic, self._budget, itertools.repeat(request)), self._origin
-        probe._manifest = msgspec.structs.replace(self._manifest, generator=Generator(), ending=Ending.UNFINISHED)
+        probe._manifest = msgspec.structs.replace(
+            self._manifest, generator=GeneratorStats(), ending=RunEnding.UNFINISHED
+        )
         self._budget.release()
         return probe
 
-    def run(self, on_pulse: Callable[[Pulse], None], on_start: Callable[[int], None] = lambda _: None) -> Ending:
+    def run(self, on_pulse: Callable[[Pulse], None], on_start: Callable[[int], None] = lambda _: None) -> RunEnding:
         """`on_start` gets the reading of `perf_counter_ns` from which the run's times count."""
         self._poller = Poller(portable=True)
         try:
@@ -132,13 +134,13 @@ class Conductor:
         """Ends the run with a window that lies in the past, all of whose requests have ended."""
         if not self._stopping:
             self._final_window = window
-            self._stop(Ending.COMPLETE, grace_s=self._staffing.grace_s)
+            self._stop(RunEnding.COMPLETE, grace_s=self._staffing.grace_s)
 
     def _close_window(self, window: Window) -> None:
         try:
             self._writer.close_window_at(window.warmup_s + (window.duration_s or 0.0))
         except OSError as error:
-            self._stop(Ending.WRITE_FAILED, f"cannot write to {self._writer.path}: {error.strerror}")
+            self._stop(RunEnding.WRITE_FAILED, f"cannot write to {self._writer.path}: {error.strerror}")
         else:
             self._store_window(window)
 
@@ -184,7 +186,7 @@ class Conductor:
         self._deal()
         while not self._stopping and not all(seat.report.deals for seat in self._dealer.seats):
             self._turn()
-        if self._manifest.ending is Ending.WORKER_DIED:
+        if self._manifest.ending is RunEnding.WORKER_DIED:
             raise GeneratorError(f"the load could not start: {self._manifest.ending_detail}")
         if not self._origin:
             lead_ns = self._staffing.lead_ns
@@ -208,19 +210,19 @@ class Conductor:
                 member.excuse_silence()
             if cause := member.cause_of_death():
                 self._manifest.generator.lost_requests += member.seat.report.in_flight if member.seat else 0
-                self._stop(Ending.WORKER_DIED, f"worker {member.number} {cause}")
+                self._stop(RunEnding.WORKER_DIED, f"worker {member.number} {cause}")
         if self._interrupted:
-            self._stop(Ending.INTERRUPTED)
+            self._stop(RunEnding.INTERRUPTED)
 
     def _steer(self) -> None:
         dealer, now_s = self._dealer, self._now_s
         starts = [seat.report.oldest_start_s for seat in dealer.seats if seat.report.oldest_start_s is not None]
         if dealer.complete:
-            self._stop(Ending.COMPLETE, grace_s=self._staffing.grace_s)
+            self._stop(RunEnding.COMPLETE, grace_s=self._staffing.grace_s)
         elif self._budget.overcommitted or dealer.spent_up:
-            self._stop(Ending.MAX_SPEND, grace_s=self._staffing.setup.timeout_s + 1)  # what is open is paid for
+            self._stop(RunEnding.MAX_SPEND, grace_s=self._staffing.setup.timeout_s + 1)  # what is open is paid for
         elif self._outlook.hopeless(now_s, min(starts, default=None)):
-            self._stop(Ending.HOPELESS)
+            self._stop(RunEnding.HOPELESS)
         else:
             self._staff(now_s)
             self._pass_on_keys()
@@ -278,7 +280,7 @@ class Conductor:
                 self._writer.append(lines)
         except OSError as error:
             self._unwritable = True
-            self._stop(Ending.WRITE_FAILED, f"cannot write to {self._writer.path}: {error.strerror}")
+            self._stop(RunEnding.WRITE_FAILED, f"cannot write to {self._writer.path}: {error.strerror}")
         self._manifest.generator.lost_requests += count - (self._writer.records - kept)
 
     def _save_manifest(self) -> None:
@@ -295,7 +297,7 @@ class Conductor:
             generator.timestamps = "kernel" if stamped >= unstamped else "clock"
         return generator.timestamps is not None
 
-    def _stop(self, ending: Ending, detail: str | None = None, *, grace_s: float = 0.0) -> None:
+    def _stop(self, ending: RunEnding, detail: str | None = None, *, grace_s: float = 0.0) -> None:
         """The first cause stands, except that lost records outrank it."""
         manifest = self._manifest
         if not self._stopping:

@@ -11,7 +11,7 @@ from trilemma.load.budget import Budget
 from trilemma.load.messages import Deal, Report
 from trilemma.records.manifest import Window
 from trilemma.records.record import Phase, Record
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest
 from trilemma.workload.traffic import Traffic
 
 AHEAD_S = 1.0
@@ -34,7 +34,7 @@ class Seat:
 
 
 class Dealer:
-    def __init__(self, traffic: Traffic, budget: Budget, requests: Iterator[Request] | None = None) -> None:
+    def __init__(self, traffic: Traffic, budget: Budget, requests: Iterator[PlannedRequest] | None = None) -> None:
         self._traffic, self._window, self._budget = traffic, traffic.window, budget
         self._stream = requests or traffic.requests()
         self._next = next(self._stream)
@@ -102,17 +102,17 @@ class Dealer:
             not seat.outstanding or (all_granted and not self._usable(seat, seat.report.now_s)) for seat in self.seats
         )
 
-    def _phase_of(self, request: Request) -> Phase:
+    def _phase_of(self, request: PlannedRequest) -> Phase:
         return self._window.phase_at(request.due_s or 0.0)
 
-    def _draw(self) -> Request | None:
+    def _draw(self) -> PlannedRequest | None:
         if self.out_of_money or not self._budget.reserve(self._next):
             return None
         request, self._next = self._next, next(self._stream)
         return request
 
-    def _deal_open(self, now_s: float) -> list[list[Request]]:
-        hands: list[list[Request]] = [[] for _ in self.seats]
+    def _deal_open(self, now_s: float) -> list[list[PlannedRequest]]:
+        hands: list[list[PlannedRequest]] = [[] for _ in self.seats]
         unsent = sum(seat.outstanding - seat.report.in_flight for seat in self.seats)
         for _ in range(min(_LARGEST_DEAL, self._most_unsent - unsent)):
             due_s = self._next.due_s or 0.0
@@ -129,9 +129,9 @@ class Dealer:
             takers[request.index % len(takers)].append(request)
         return hands
 
-    def _deal_closed(self, now_s: float) -> list[list[Request]]:
+    def _deal_closed(self, now_s: float) -> list[list[PlannedRequest]]:
         self._share_quota()
-        hands: list[list[Request]] = [[] for _ in self.seats]
+        hands: list[list[PlannedRequest]] = [[] for _ in self.seats]
         usable = [self._usable(seat, now_s) for seat in self.seats]
         wanted = [
             min(most, 2 * seat.slots + self._spare + seat.per_second * AHEAD_S / 2) - seat.outstanding

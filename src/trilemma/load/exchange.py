@@ -10,17 +10,24 @@ from typing import Protocol
 from trilemma.load.call import Call, Flight, as_ms, note_reply
 from trilemma.load.lateness import Lateness
 from trilemma.load.messages import Calls
-from trilemma.net.connection import Connection, Pool
+from trilemma.net.connection import SERVER_TIMING, ConnectionPool, Inflater, MeasuringConnection, ParsedResponse
 from trilemma.net.poller import LATE_NS, MS
-from trilemma.net.response import SERVER_TIMING, Inflater, Response
-from trilemma.net.route import NetError
-from trilemma.records.record import Failure
-from trilemma.records.tracing import server_timing
+from trilemma.net.url import NetError
+from trilemma.protocols.apis import Dialect
+from trilemma.protocols.failures import (
+    DEGRADED_HEADER,
+    SHED_HEADER,
+    SIMULATED_HEADER,
+    ReplyError,
+    describe_http_error,
+    may_retry,
+    rate_limit_headers,
+    retry_after_s,
+    status_to_failure,
+)
+from trilemma.protocols.reply import Reply
+from trilemma.records.record import Failure, parse_server_timing
 from trilemma.text import quote
-from trilemma.wire import refusals
-from trilemma.wire.apis import Dialect
-from trilemma.wire.documents import ReplyError
-from trilemma.wire.reply import Reply
 
 CONNECT_TIMEOUT_S = 15
 _LARGEST_REFUSAL = 64 * 1024
@@ -32,7 +39,7 @@ _TRANSIENT = (Failure.CONNECT, Failure.CUT, Failure.STREAM_ERROR)
 
 class Owner(Protocol):
     calls: Calls
-    pool: Pool
+    pool: ConnectionPool
     origin: int
     timeout_s: float
     sign: Callable[[bytes], bytes] | None
@@ -51,7 +58,7 @@ class Exchange:
         self.record, self.answer = call.record, ""
         self.started_at = self._attempt_at = self._end_marked_at = self._ended_at = self._closed_after = self._size = 0
         self.over = False
-        self._connection: Connection | None = None
+        self._connection: MeasuringConnection | None = None
         self._reply: Reply | None = None
         self._inflater: Inflater | None = None
         self._headers: dict[str, str] = {}
@@ -78,7 +85,7 @@ class Exchange:
             self._lateness.note_delay(self._attempt_at - due_at)
         connection.send(request, self, started_at=self._attempt_at)
 
-    def on_response(self, response: Response, at: int) -> None:
+    def on_response(self, response: ParsedResponse, at: int) -> None:
         connection = self._connection
         assert connection is not None
         reader = connection.reader
@@ -114,7 +121,7 @@ class Exchange:
         elif reader.urgent and reply.output_times:
             connection.relax()
 
-    def on_chunks(self, response: Response, times: list[int]) -> None:
+    def on_chunks(self, response: ParsedResponse, times: list[int]) -> None:
         reply, parts = self._reply, response.parts
         if reply is not None and self._inflater is None and len(parts) == len(times):
             self._size += sum(map(len, parts))
@@ -172,11 +179,11 @@ class Exchange:
         if not self.over:
             self._end(at, Failure.CANCELLED, None)
 
-    def _read_head(self, response: Response) -> None:
+    def _read_head(self, response: ParsedResponse) -> None:
         self.record.status, self._headers = response.status, response.headers
         self._ends_by_closing = response.ends_by_closing
         stamped = self._connection is not None and self._connection.reader.stamped
-        self._owner.note_reply(stamped=stamped, simulated=refusals.SIMULATED_HEADER in response.headers)
+        self._owner.note_reply(stamped=stamped, simulated=SIMULATED_HEADER in response.headers)
         if response.status < 300:
             self._reply = reply = self._dialect.reply(self.record.batch_size)
             reply.kept = [] if self._call.keeps_answer else None
@@ -185,7 +192,7 @@ class Exchange:
         elif response.headers.get("content-encoding") in ("gzip", "deflate"):
             self._inflater = Inflater()
 
-    def _read_refusal(self, response: Response, at: int) -> None:
+    def _read_refusal(self, response: ParsedResponse, at: int) -> None:
         self._refusal += b"".join(response.parts)[:_LARGEST_REFUSAL]
         response.parts.clear()
         if response.ended or len(self._refusal) >= _LARGEST_REFUSAL:
@@ -193,12 +200,12 @@ class Exchange:
 
     def _refused(self, at: int) -> None:
         record, status = self.record, self.record.status or 0
-        kind = Failure.SHED if refusals.SHED_HEADER in self._headers else refusals.failure_of(status)
+        kind = Failure.SHED if SHED_HEADER in self._headers else status_to_failure(status)
         if kind is Failure.QUOTA:
             record.throttled += 1
-            lines = refusals.limit_headers(self._headers)
+            lines = rate_limit_headers(self._headers)
             record.limit_headers = "\n".join(quote(line, self._owner.calls.secrets) for line in lines) or None
-        self._end(at, kind, refusals.describe(status, self._headers, self._refusal))
+        self._end(at, kind, describe_http_error(status, self._headers, self._refusal))
 
     def _close_reply(self, reply: Reply, at: int, cause: NetError | None, *, clean: bool) -> None:
         try:
@@ -237,9 +244,9 @@ class Exchange:
             note_reply(record, reply, self.started_at, self._dialect.model)
             record.finish_reason = reply.finish_reason and quote(reply.finish_reason, calls.secrets)
             if SERVER_TIMING in self._headers:
-                record.server_timing = server_timing(self._headers[SERVER_TIMING], calls.secrets)
-            if refusals.DEGRADED_HEADER in self._headers:
-                record.degraded = quote(self._headers[refusals.DEGRADED_HEADER], calls.secrets)
+                record.server_timing = parse_server_timing(self._headers[SERVER_TIMING], calls.secrets)
+            if DEGRADED_HEADER in self._headers:
+                record.degraded = quote(self._headers[DEGRADED_HEADER], calls.secrets)
             self.answer = reply.answer if reply.kept else ""
         elif sent and record.status is None and kind in (Failure.TIMEOUT, Failure.CANCELLED, Failure.CUT):
             record.input_tokens, record.tokens_estimated = record.asked_input_tokens, True
@@ -253,9 +260,9 @@ class Exchange:
         """Nothing is retried once output has come: a user would have seen it."""
         status = self.record.status or 0
         if status >= 300:
-            if not refusals.may_retry(status, self._headers, self._refusal):
+            if not may_retry(status, self._headers, self._refusal):
                 return None
-            if (asked := refusals.retry_after_s(self._headers, time.time(), self._refusal)) is not None:
+            if (asked := retry_after_s(self._headers, time.time(), self._refusal)) is not None:
                 return asked
         elif kind not in _TRANSIENT or (self._reply is not None and self._reply.characters):
             return None
@@ -265,7 +272,7 @@ class Exchange:
     def _timeout_message(self) -> str:
         return f"no complete reply within {self._owner.timeout_s:g} s (--timeout)"
 
-    def _note_connection(self, connection: Connection) -> None:
+    def _note_connection(self, connection: MeasuringConnection) -> None:
         record = self.record
         if connection.round_trip_ms is not None:
             record.rtt_ms = connection.round_trip_ms

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from trilemma.errors import InputError
-from trilemma.wire.ask import Ask, parts_of, plain_text
+from trilemma.protocols.request import ModelRequest, message_parts, plain_text
 
 OFFERED = ("messages", "max_tokens", "model", "segment", "fields")
 
@@ -42,7 +42,7 @@ class Function:
                 "bind the rest with functools.partial"
             )
 
-    def bound_to(self, ask: Ask, number: int, segment: str | None) -> Callable[[], Any]:
+    def bound_to(self, ask: ModelRequest, number: int, segment: str | None) -> Callable[[], Any]:
         offered = (ask.messages, ask.output_tokens, self._models[number], segment, ask.fields)
         values = dict(zip(OFFERED, offered, strict=True))
         named = {
@@ -53,7 +53,7 @@ class Function:
         }  # its own to change
         if self._prompt is None:
             return partial(self._function, **named)
-        texts = (plain_text(part) for message in ask.messages[-1:] for part in parts_of(message))
+        texts = (plain_text(part) for message in ask.messages[-1:] for part in message_parts(message))
         prompt = ask.batch or "\n".join(filter(None, texts))
         if self._prompt.kind in (self._prompt.POSITIONAL_ONLY, self._prompt.VAR_POSITIONAL):
             return partial(self._function, prompt, **named)

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
+from trilemma.protocols.apis import APIS
+from trilemma.protocols.failures import ReplyError, status_to_failure
+from trilemma.protocols.openai import OpenAIReply
+from trilemma.protocols.reply import Reply
 from trilemma.records.record import Failure
-from trilemma.wire import refusals
-from trilemma.wire.apis import APIS
-from trilemma.wire.documents import ReplyError
-from trilemma.wire.openai import OpenAIReply
-from trilemma.wire.reply import Reply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +81,7 @@ class Results:
     def _take_other(self, item: Any, at: int, *, whole: bool) -> None:
         if whole and isinstance(status := getattr(item, "status_code", None), int):
             if status >= 400:
-                raise ReplyError(refusals.failure_of(status), f"it returned a response with HTTP {status}")
+                raise ReplyError(status_to_failure(status), f"it returned a response with HTTP {status}")
         elif type(item).__name__.endswith("Manager") and (hasattr(item, "__enter__") or hasattr(item, "__aenter__")):
             raise ReplyError(Failure.MALFORMED, "it returned a context manager; enter that, and yield what it streams")
         elif isinstance(text := getattr(item, "content", None), str):  # as frameworks' messages have

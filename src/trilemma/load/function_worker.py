@@ -24,11 +24,11 @@ from trilemma.load.function_results import Results, is_stream
 from trilemma.load.messages import Setup
 from trilemma.load.worker import Worker
 from trilemma.net.poller import MS
+from trilemma.protocols.failures import ReplyError
+from trilemma.protocols.request import ModelRequest
 from trilemma.records.record import Failure
 from trilemma.text import quote
-from trilemma.wire.ask import Ask
-from trilemma.wire.documents import ReplyError
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest
 
 MOST_THREADS = 2048
 
@@ -76,7 +76,7 @@ class FunctionWorker(Worker):
     def write(self) -> None:
         """The bell is only read."""
 
-    def _payload(self, request: Request, ask: Ask) -> Callable[[], Any]:
+    def _payload(self, request: PlannedRequest, ask: ModelRequest) -> Callable[[], Any]:
         return self.function.bound_to(ask, request.segment, self._setup.segments[request.segment])
 
     def _flight(self, call: Call) -> "Invocation":

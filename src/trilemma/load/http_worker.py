@@ -14,12 +14,12 @@ from trilemma.load.exchange import Exchange
 from trilemma.load.messages import Keys, Setup
 from trilemma.load.signing import signer
 from trilemma.load.worker import MANY_STREAMS, Worker
-from trilemma.net.connection import Pool
+from trilemma.net.connection import ConnectionPool
 from trilemma.net.poller import MS
-from trilemma.net.websocket import SocketConnection
-from trilemma.records.tracing import ids_of
-from trilemma.wire.ask import Ask
-from trilemma.workload.request import Request
+from trilemma.net.websocket import WebSocketConnection
+from trilemma.protocols.request import ModelRequest
+from trilemma.records.record import trace_ids
+from trilemma.workload.requests import PlannedRequest
 
 _NAP_NS = MS // 2
 
@@ -38,7 +38,7 @@ class HttpWorker(Worker):
         self.calls, self.timeout_s = setup.calls, setup.timeout_s
         route = self.calls.route
         over_sockets = self.calls.destinations[0][1].api == "websocket"
-        self.pool = Pool(route, self._poller, SocketConnection if over_sockets else None)
+        self.pool = ConnectionPool(route, self._poller, WebSocketConnection if over_sockets else None)
         self._heads = [route.head("POST", url, self.calls.headers) for url, _ in self.calls.destinations]
         self._dialects = dict(zip(setup.segments, (dialect for _, dialect in self.calls.destinations), strict=True))
         # The load makes no cycles. The collector stays only as a safety net, with nothing old to scan.
@@ -49,13 +49,13 @@ class HttpWorker(Worker):
         self.sign = signer(keys, self.calls.route.url)
         self.calls.secrets.extend(secret for secret in keys.secrets() if secret not in self.calls.secrets)
 
-    def _payload(self, request: Request, ask: Ask) -> bytes:
+    def _payload(self, request: PlannedRequest, ask: ModelRequest) -> bytes:
         body = self.calls.destinations[request.segment][1].body(ask)
         return b"%bcontent-length: %d\r\n\r\n%b" % (self._heads[request.segment], len(body), body)
 
     def _flight(self, call: Call) -> Exchange:
         if self.calls.traced:
-            trace, span = ids_of(self._setup.salt, call.record, cold=self._setup.cold)
+            trace, span = trace_ids(self._setup.salt, call.record, cold=self._setup.cold)
             header = f"\r\ntraceparent: 00-{trace}-{span}-01\r\n\r\n".encode()
             call = call._replace(payload=call.payload.replace(b"\r\n\r\n", header, 1))
         return Exchange(self, call, self._dialects[call.record.segment])

@@ -6,11 +6,11 @@ by at most `blur_ms`. As many may be too short.
 """
 
 from trilemma.load.call import as_ms
+from trilemma.net.connection import ParsedResponse
 from trilemma.net.poller import LATE_NS
-from trilemma.net.reader import Reader
-from trilemma.net.response import Response
+from trilemma.net.reader import TimestampedReader
+from trilemma.protocols.reply import Reply
 from trilemma.records.record import Record
-from trilemma.wire.reply import Reply
 
 
 class Lateness:
@@ -25,7 +25,7 @@ class Lateness:
         if delay_ns > LATE_NS:
             self._delay_ns += delay_ns
 
-    def note_held_up(self, reader: Reader) -> None:
+    def note_held_up(self, reader: TimestampedReader) -> None:
         self._first_wait_ns += reader.held_up_before_output_ns
         self._wait_ns += reader.held_up_ns
 
@@ -33,7 +33,9 @@ class Lateness:
         if late_ns > LATE_NS:
             self._any_read_ns = max(self._any_read_ns, late_ns)
 
-    def feed_late_read(self, reader: Reader, response: Response, reply: Reply, *, compressed: bool) -> None:
+    def feed_late_read(
+        self, reader: TimestampedReader, response: ParsedResponse, reply: Reply, *, compressed: bool
+    ) -> None:
         """Feeds the reply with a read that we came to late, and notes what in it may be timed too late."""
         outputs_before = len(reply.output_times)
         ends_with_output = _feed(reply, response.parts, reader.last_at)

@@ -4,11 +4,10 @@ from typing import Any
 
 import msgspec
 
-from trilemma.net.route import Route
-from trilemma.net.url import Url
+from trilemma.net.url import ServerRoute, Url
+from trilemma.protocols.apis import Dialect
 from trilemma.records.manifest import Window
-from trilemma.wire.apis import Dialect
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest
 
 
 class Keys(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -28,7 +27,7 @@ class Keys(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 class Calls(msgspec.Struct, frozen=True, kw_only=True):
     """How every request of a run is made. It holds secrets, so it travels only over the workers' channels."""
 
-    route: Route
+    route: ServerRoute
     headers: dict[str, str] = {}
     destinations: list[tuple[Url, Dialect]]  # one for each segment
     secrets: list[str] = []
@@ -53,7 +52,7 @@ class Setup(msgspec.Struct, kw_only=True, tag=True):
 
 
 class Deal(msgspec.Struct, tag=True):
-    requests: list[Request]
+    requests: list[PlannedRequest]
     slots: int | None = None  # how many it may have in flight
     quota: int | None = None  # how many measured requests it may start in all
     alone: bool = False

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from trilemma.load.messages import Deal
 from trilemma.records.manifest import Window
 from trilemma.records.record import Phase
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest
 
 _NEW_SLOT = -1
 
 
 class Departure(NamedTuple):
-    request: Request
+    request: PlannedRequest
     payload: Any
     phase: Phase
     ready_at: int
@@ -29,7 +29,7 @@ class Departure(NamedTuple):
 class Pacer:
     def __init__(self, window: Window) -> None:
         self._window = window
-        self._queue: deque[tuple[int | None, Request, Any]] = deque()
+        self._queue: deque[tuple[int | None, PlannedRequest, Any]] = deque()
         self._slots: int | None = None
         self._freed_at: list[int] = []
         self.quota: int | None = None
@@ -45,7 +45,7 @@ class Pacer:
         """A slot is free, and there is nothing that may fill it."""
         return bool(self._freed_at) and (not self._queue or self.measured_started == self.quota)
 
-    def take_deal(self, deal: Deal, payload_of: Callable[[Request], Any]) -> None:
+    def take_deal(self, deal: Deal, payload_of: Callable[[PlannedRequest], Any]) -> None:
         for request in deal.requests:
             self.add(request, payload_of(request))
         self.quota, self.alone = deal.quota, deal.alone
@@ -54,7 +54,7 @@ class Pacer:
         if deal.slots is not None:
             self.set_slots(deal.slots)
 
-    def add(self, request: Request, payload: Any) -> None:
+    def add(self, request: PlannedRequest, payload: Any) -> None:
         self._queue.append((None if request.due_s is None else round(request.due_s * 1e9), request, payload))
 
     def clear(self) -> None:
@@ -99,7 +99,7 @@ class Pacer:
         if self._slots is not None and self.in_flight + len(self._freed_at) < self._slots:
             heapq.heappush(self._freed_at, at)
 
-    def take_held_since(self, moment: int) -> list[tuple[Request, Phase]]:
+    def take_held_since(self, moment: int) -> list[tuple[PlannedRequest, Phase]]:
         """Requests that have been due since before `moment` and still have no slot."""
         held = []
         while self._slots is not None and not self._freed_at and self._queue:

@@ -7,15 +7,20 @@ A call that fails ends its task, once the calls beside it have ended.
 from collections import Counter
 
 from trilemma.load.call import new_record
+from trilemma.protocols.request import Fields, ModelRequest
 from trilemma.records.record import Phase, Record
-from trilemma.wire.ask import Ask, Fields
-from trilemma.workload.composer import Composer, said
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest, RequestComposer, chat_message
 
 
 class Task:
     def __init__(
-        self, request: Request, phase: Phase, segment: str | None, composer: Composer, *, sends_history: bool = True
+        self,
+        request: PlannedRequest,
+        phase: Phase,
+        segment: str | None,
+        composer: RequestComposer,
+        *,
+        sends_history: bool = True,
     ) -> None:
         self._sends_history = sends_history
         self._request, self._phase, self._segment, self._composer = request, phase, segment, composer
@@ -29,7 +34,7 @@ class Task:
         self._answers: dict[int, str] = {}
         self._failed = False
 
-    def next_calls(self) -> list[tuple[Record, Ask]]:
+    def next_calls(self) -> list[tuple[Record, ModelRequest]]:
         step, first = self._steps[self._begun], not self._begun
         self._in_turn = 1 if first or self._steps[self._begun - 1].turn != step.turn else self._in_turn + 1
         self._begun, self._open, self._answers = self._begun + 1, step.calls, {}
@@ -60,11 +65,14 @@ class Task:
         if self._open or not record.continues:
             return None
         answers = "\n\n".join(self._answers[branch] for branch in sorted(self._answers))
-        self._history = [*self._history, said("assistant", answers if answers.strip() else "...")]  # blank is refused
+        self._history = [
+            *self._history,
+            chat_message("assistant", answers if answers.strip() else "..."),
+        ]  # blank is refused
         return self._ended_at + round(self._steps[self._begun].wait_s * 1e9)
 
-    def _later_ask(self, branch: int) -> Ask:
+    def _later_ask(self, branch: int) -> ModelRequest:
         step, opening = self._steps[self._begun - 1], self._opening
         text = step.text or self._composer.follow_up(f"{self._request.index}.{self._begun}.{branch}", step.input_tokens)
-        messages = [*self._history, said("user", text)]
-        return Ask(messages, step.output_tokens, opening.fields, None, opening.shared_characters, opening.name)
+        messages = [*self._history, chat_message("user", text)]
+        return ModelRequest(messages, step.output_tokens, opening.fields, None, opening.shared_characters, opening.name)

@@ -21,11 +21,9 @@ from trilemma.load.messages import Answer, Deal, Keys, Order, Report, Setup, Sta
 from trilemma.load.pacer import Departure, Pacer
 from trilemma.load.task import Task
 from trilemma.net.poller import MS, Poller
+from trilemma.protocols.request import ModelRequest
 from trilemma.records.record import Failure, Phase, Record
-from trilemma.wire.ask import Ask
-from trilemma.workload.composer import Composer
-from trilemma.workload.prompts import WORDS, Prompts
-from trilemma.workload.request import Request
+from trilemma.workload.requests import WORDS, PlannedRequest, RequestComposer, SyntheticText
 
 HEARTBEAT_NS = 50 * MS
 MANY_STREAMS = 64
@@ -43,8 +41,10 @@ class Worker(ABC):
     def __init__(self, sock: socket.socket, *, portable: bool) -> None:
         self._poller = Poller(portable=portable)
         self._channel = Channel(sock, self._poller, Order, self._obey)
-        self._open: dict[Flight, tuple[Task, Request] | None] = {}
-        self._asked: dict[Flight, tuple[Request, Ask | None]] = {}  # of those whose answers are sent back
+        self._open: dict[Flight, tuple[Task, PlannedRequest] | None] = {}
+        self._asked: dict[
+            Flight, tuple[PlannedRequest, ModelRequest | None]
+        ] = {}  # of those whose answers are sent back
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
         self._serials = itertools.count()
         self._records = bytearray()
@@ -56,7 +56,7 @@ class Worker(ABC):
         self.origin = 0
 
     @abstractmethod
-    def _payload(self, request: Request, ask: Ask) -> Any:
+    def _payload(self, request: PlannedRequest, ask: ModelRequest) -> Any:
         """All of a call that can be made ready before it is due."""
 
     @abstractmethod
@@ -112,7 +112,7 @@ class Worker(ABC):
         _encode_into(record, self._records, -1)
         self._records += b"\n"
 
-    def _keep_answer(self, record: Record, text: str, request: Request, ask: Ask | None) -> None:
+    def _keep_answer(self, record: Record, text: str, request: PlannedRequest, ask: ModelRequest | None) -> None:
         scored = record.phase is Phase.MEASURE and record.error is not Failure.CANCELLED
         cut = (record.finish_reason or "").lower() in _LENGTH_LIMITS
         answer = Answer(record.index, record.segment, request.case if scored else None, text, bool(record.error), cut)
@@ -164,17 +164,22 @@ class Worker(ABC):
             call = Call(new_record(request, phase, segment), payload, ready_at, held_ns, kept)
             self._launch(call, None, (request, None) if kept else None)
 
-    def _task(self, request: Request, phase: Phase) -> Task:
+    def _task(self, request: PlannedRequest, phase: Phase) -> Task:
         segment = self._setup.segments[request.segment]
         return Task(request, phase, segment, self._composer, sends_history=self._setup.sends_history)
 
-    def _take_step(self, task: Task, request: Request, ready_at: int, held_ns: int = 0) -> None:
+    def _take_step(self, task: Task, request: PlannedRequest, ready_at: int, held_ns: int = 0) -> None:
         if self._stop_at is None:
             for record, ask in task.next_calls():
                 call = Call(record, self._payload(request, ask), ready_at, held_ns, True)
                 self._launch(call, (task, request), (request, ask) if self._setup.keeps_text else None)
 
-    def _launch(self, call: Call, owner: tuple[Task, Request] | None, asked: tuple[Request, Ask | None] | None) -> None:
+    def _launch(
+        self,
+        call: Call,
+        owner: tuple[Task, PlannedRequest] | None,
+        asked: tuple[PlannedRequest, ModelRequest | None] | None,
+    ) -> None:
         call.record.held_ms = as_ms(call.held_ns)
         self._open[flight := self._flight(call)] = owner
         if asked:
@@ -231,7 +236,7 @@ class Worker(ABC):
 
     def _set_up(self, setup: Setup) -> None:
         self._setup, self._pacer = setup, Pacer(setup.window)
-        self._composer = Composer(Prompts(setup.prompt_seed, setup.salt, setup.words or WORDS), setup.salt)
+        self._composer = RequestComposer(SyntheticText(setup.prompt_seed, setup.salt, setup.words or WORDS), setup.salt)
 
-    def _ready(self, request: Request) -> Any:
+    def _ready(self, request: PlannedRequest) -> Any:
         return None if request.steps else self._payload(request, self._composer.opening(request))

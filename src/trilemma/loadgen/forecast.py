@@ -8,12 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from trilemma.judge.needs import fewest_requests, unmeasured
-from trilemma.judge.targets import Target, targets_of
-from trilemma.prices.rates import Prices
+from trilemma.analysis.targets import Target, select_targets
+from trilemma.analysis.verdict import min_requests_to_pass, why_unmeasurable
+from trilemma.pricing.price_lists import Prices
 from trilemma.units import counted, format_usd
-from trilemma.workload.segments import Segment
-from trilemma.workload.traffic import Traffic
+from trilemma.workload.traffic import Segment, Traffic
 
 
 class RequestsAndCost(msgspec.Struct):
@@ -103,13 +102,13 @@ def forecast_run(
     for segment in (None, *(segment for segment in traffic.segments if segment.name)):
         segment_name = segment.name if segment else None
         is_priced = prices[segment_name] is not None if segment else per_request_usd is not None
-        for target in targets_of(targets, segment_name):
+        for target in select_targets(targets, segment_name):
             obstacle = _find_missing_traffic(target, traffic, segment, probes)
             if obstacle and segment and target.segment is None:
                 continue  # the target is the whole run's, and this segment has nothing for it to judge
             if not obstacle and target.name not in ("shed", "degraded"):  # only the replies will show those two
                 has_golden = _count_golden_cases(traffic, segment) > 0
-                obstacle = unmeasured(target, streamed=streamed, priced=is_priced or hosted, golden=has_golden)
+                obstacle = why_unmeasurable(target, streamed=streamed, priced=is_priced or hosted, golden=has_golden)
             requests = None if obstacle or target.scope == "cold" else _min_arrivals(target, traffic, segment)
             name = target._replace(segment=segment_name).full_text
             requirements.append(TargetRequirement(requests, _with_cost(requests, per_request_usd).usd, name, obstacle))
@@ -203,7 +202,7 @@ def _find_missing_traffic(target: Target, traffic: Traffic, segment: Segment | N
     """Returns what the traffic lacks for a verdict on the target, if anything."""
     if target.name == "quality":
         cases = _count_golden_cases(traffic, segment)
-        min_cases = fewest_requests(target, 1)
+        min_cases = min_requests_to_pass(target, 1)
         if 0 < cases < min_cases:
             return f"unless it fails, that takes a golden set of {min_cases:,} cases, and this one has {cases:,}"
     if target.scope == "cold":
@@ -223,6 +222,6 @@ def _min_arrivals(target: Target, traffic: Traffic, segment: Segment | None) -> 
     output_tokens = [output for request in sample for _, output in request.sizes()]
     turns = [request.steps[-1].turn for request in sample if request.steps]
     observations = {"task": len(turns), "turn": sum(turns)}.get(target.scope or "", len(output_tokens)) or len(sample)
-    min_observations = fewest_requests(target, sum(output_tokens) / len(output_tokens))
+    min_observations = min_requests_to_pass(target, sum(output_tokens) / len(output_tokens))
     share = segment.share if segment else 1
     return math.ceil(round(min_observations * len(sample) / observations / share, 6))

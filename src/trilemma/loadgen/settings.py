@@ -16,8 +16,7 @@ from trilemma.errors import InputError
 from trilemma.files.text import FileLimits, TextFile, json_depth
 from trilemma.jobs.extras import DEEPEST, parse_fields, parse_header
 from trilemma.net.url import Url
-from trilemma.wire.apis import APIS
-from trilemma.wire.template import ReplyPath, check_placeholders
+from trilemma.protocols.apis import APIS, ReplyPath, check_placeholders
 from trilemma.workload.settings import TRACE_REPLAY, URL, GoldenSetSettings, TrafficSettings
 
 API_KEY_VARIABLE = "TRILEMMA_API_KEY"

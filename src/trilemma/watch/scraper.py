@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping
 from time import monotonic
 
-from trilemma.net.fetch import LARGEST_BODY, fetch
-from trilemma.net.route import NetError, Route
-from trilemma.net.url import Url
+from trilemma.net.connection import MAX_FETCH_BYTES, fetch
+from trilemma.net.url import NetError, ServerRoute, Url
 from trilemma.records.record import Failure
 from trilemma.watch.prometheus import MetricsPage
 from trilemma.watch.watcher import UnreadableError
@@ -20,13 +19,13 @@ class Scraper:
 
     def __init__(
         self,
-        route: Route,
+        route: ServerRoute,
         url: Url,
         headers: Mapping[str, str],
         models: Collection[str] = (),
         *,
         timeout_s: float,
-        largest_bytes: int = LARGEST_BODY,
+        largest_bytes: int = MAX_FETCH_BYTES,
     ) -> None:
         self._route = route
         self._url = url

@@ -7,7 +7,7 @@ from time import monotonic
 from time import perf_counter_ns as now
 from typing import NamedTuple
 
-from trilemma.records.timeline import append_readings
+from trilemma.records.jsonl import append_readings
 
 Gauge = Callable[[], Mapping[str, float]]  # raises UnreadableError
 _LONGEST_BACKOFF_S = 10.0
