@@ -48,7 +48,7 @@ class Endpoint:
         address = Address.of(given, api)
         self.address = address.in_project(cloud.google_project()) if address.api == "vertex" else address
         self.api, self.url = address.api, self.address.base
-        self.stream = settings["stream"] and not address.whole and self.api != "embeddings"
+        self.stream = settings["stream"] and not address.non_streaming and self.api != "embeddings"
         if self.api == "bedrock":
             with needs_extra("bedrock", "Bedrock"):
                 import botocore  # noqa: F401

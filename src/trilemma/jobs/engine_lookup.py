@@ -95,7 +95,7 @@ def _ask(endpoint: Endpoint, models: tuple[str, ...], *, scrapes: bool) -> Serve
     @cache
     def info_page(path: str) -> dict[str, Any]:
         try:
-            document = _get_json(endpoint, endpoint.address.beside(path), deadline - monotonic())
+            document = _get_json(endpoint, endpoint.address.server_page(path), deadline - monotonic())
         except NetError:
             return {}
         return document if isinstance(document, dict) else {}
@@ -123,7 +123,7 @@ def _metrics_url(endpoint: Endpoint, owner: str | None) -> Url | None:
     engine = lookup.ENGINE_NAMES.get(owner or "")
     if owner in _WITHOUT_METRICS or (engine is None and not _is_private(endpoint)):
         return None
-    return endpoint.address.beside(metrics_path(engine))
+    return endpoint.address.server_page(metrics_path(engine))
 
 
 def _is_private(endpoint: Endpoint) -> bool:
