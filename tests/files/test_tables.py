@@ -60,6 +60,15 @@ def test_the_first_visible_sheet_with_rows_is_read_and_others_are_noted():
     table = read(path)
     assert table.cells("cost") == ["2"]
     assert table.file.notes == ["file.xlsx: only the first of its 2 sheets is read, S3."]
+    with pytest.raises(InputError, match="only the first sheet is read, S3"):
+        table.require("day", "--only")
+
+
+def test_a_number_that_a_workbook_holds_as_text_is_not_guessed():
+    table = read(save_workbook([["cost"], ["120.000"]]))
+    with pytest.raises(InputError, match=r"line 2: .* two ways"):
+        table.numbers("cost", None)
+    assert table.numbers("cost", "point").tolist() == [120]
 
 
 def test_an_error_in_a_workbooks_cell_is_not_a_blank():

@@ -128,7 +128,9 @@ class ColumnParser:
         for line, cell in zip(lines, cells, strict=True):
             if "." in cell and "," not in cell:
                 fix = f"store all numbers as numbers, and leave out {self._flag} comma"
-                raise self._file.error(line, f"{self._name} is {cell[:60]!r}, with a decimal point; {fix}")
+                raise self._file.error(
+                    line, f"{self._name} is {cell[:60]!r}, whose point may be a decimal point; {fix}"
+                )
 
 
 class SmallTable:

@@ -35,6 +35,7 @@ MAX_WORKBOOK_ROWS = 2**20  # as in Excel
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # stands for the separator of a table with one column
 _MAX_HEADER_LINE = 50
+_AMBIGUOUS_NUMBER = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
 
 _PARQUET_FETCH_ROWS = 2048
 _PARQUET_QUERY = "SELECT to_json(struct_pack(*COLUMNS(*))) FROM read_parquet(?, hive_partitioning = false)"
@@ -63,6 +64,9 @@ class TableFile(TextFile):
 
     # For a reader that also takes JSON Lines, which keep the types and the nesting of Parquet's values.
     parquet_as_json: bool = False
+    # Reading a workbook sets these: which sheet was read, if it has several, and whether a cell is a text like `1.250`.
+    sheet_name: str | None = None
+    has_ambiguous_text: bool = False
 
     @property
     def kind(self) -> str:
@@ -85,6 +89,12 @@ class TableFile(TextFile):
         if self.parquet_as_json:
             return self._within_limit("\n".join(rows) + "\n" for rows in _read_parquet(self))
         return self._within_limit(map(_format_csv_row, _read_parquet_cells(self)))
+
+    def error(self, line: int | None, cause: str) -> InputError:
+        """Returns an error that also says which sheet of a workbook was read."""
+        if self.sheet_name is not None:
+            cause += f" (only the first sheet is read, {self.sheet_name})"
+        return super().error(line, cause)
 
     @property
     def _is_parquet(self) -> bool:
@@ -152,11 +162,21 @@ class DelimitedTable:
         if header is None:
             raise file.error(None, f"its first {_MAX_HEADER_LINE} lines hold no header")
         self.names = header.names
-        self.separator = header.separator
+        self._delimiter = header.separator
         if len(self.names) == 1 and not file.is_converted:
-            self.separator = _NO_SEPARATOR
+            self._delimiter = _NO_SEPARATOR
         self.header_line = header.lines_above + 1
         self._note_titles(first_lines[: header.lines_above])
+
+    @property
+    def separator(self) -> str:
+        """The separator, which tells how to read numbers: only beside semicolons may `1.250` mean 1,250.
+
+        A workbook that holds such a number as text counts as having semicolons, since it may come from any country.
+        """
+        if isinstance(self._file, TableFile) and self._file.has_ambiguous_text:
+            return ";"
+        return self._delimiter
 
     def batches(self) -> Iterator[RowBatch]:
         """Yields the rows below the header, without the blank ones."""
@@ -191,7 +211,7 @@ class DelimitedTable:
         width = len(self.names)
         if width < 2 or not block.endswith("\n"):
             return None
-        separator = self.separator
+        separator = self._delimiter
         row_count = block.count("\n")
         # Each line end becomes a cell of its own, so in a regular block they line up as one more column.
         cells = block.replace("\n", f"{separator}\n{separator}").split(separator)[:-1]
@@ -204,7 +224,7 @@ class DelimitedTable:
     def _parse(self, first_line: int, blocks: Iterable[str]) -> Iterator[RowBatch]:
         """Parses blocks with the `csv` module, which handles quotes and rows of any width."""
         texts = itertools.chain.from_iterable(io.StringIO(block, newline="\n") for block in blocks if block)
-        reader = csv.reader(texts, strict=True, delimiter=self.separator, skipinitialspace=True)
+        reader = csv.reader(texts, strict=True, delimiter=self._delimiter, skipinitialspace=True)
         width = len(self.names)
         counts_rows = self._file.is_converted  # a row of a workbook has one number, however many lines its cells have
         line = first_line
@@ -307,7 +327,7 @@ def _read_parquet_cells(file: TextFile) -> Iterator[list[str]]:
         yield [_format_cell(value) for value in row.values()]
 
 
-def _read_workbook(file: TextFile) -> Iterator[list[str]]:
+def _read_workbook(file: TableFile) -> Iterator[list[str]]:
     """Yields the rows of the first visible sheet that has any. A formula gives the value that was last saved."""
     import zipfile
 
@@ -325,7 +345,8 @@ def _read_workbook(file: TextFile) -> Iterator[list[str]]:
             visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
             filled = [sheet for sheet in visible if any(_read_worksheet(file, sheet))]
             if len(filled) > 1:
-                file.note_once(f"only the first of its {len(filled)} sheets is read, {printable(filled[0].title)}")
+                file.sheet_name = printable(filled[0].title)
+                file.note_once(f"only the first of its {len(filled)} sheets is read, {file.sheet_name}")
             if filled:
                 yield from _read_worksheet(file, filled[0])
     except InputError:
@@ -335,12 +356,14 @@ def _read_workbook(file: TextFile) -> Iterator[list[str]]:
         raise file.error(None, f"it cannot be read as an .xlsx workbook ({cause}); save it as CSV") from None
 
 
-def _read_worksheet(file: TextFile, sheet: Any) -> Iterator[list[str]]:
+def _read_worksheet(file: TableFile, sheet: Any) -> Iterator[list[str]]:
     """Yields every row, also the blank ones, without the empty cells at its end."""
     sheet.reset_dimensions()  # some programs store a wrong size, and openpyxl would stop there
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
         if number > MAX_WORKBOOK_ROWS:
             raise file.error(None, f"it passes the limit of {MAX_WORKBOOK_ROWS:,} rows for a workbook")
+        if any(isinstance(value, str) and _AMBIGUOUS_NUMBER.fullmatch(value) for value in values):
+            file.has_ambiguous_text = True
         cells = [_format_cell(value) for value in values]
         while cells and not cells[-1]:
             cells.pop()
