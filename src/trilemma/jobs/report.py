@@ -1,58 +1,22 @@
-"""Opens whatever is stored (a run, a sweep, a live comparison or another tool's file) and recomputes it."""
-
-from collections.abc import Iterator
-from pathlib import Path
-
-from trilemma.errors import InputError
-from trilemma.importers import mapping
-from trilemma.importers.imported import Imported
-from trilemma.importers.reading import read_runs, split_choice
-from trilemma.importers.several import Several, several_of
-from trilemma.jobs.opened import Opened, open_folder
-from trilemma.jobs.restating import Restater
-from trilemma.judge.advice import advise
-from trilemma.judge.summary import Summary
-from trilemma.judge.targets import Target
-from trilemma.records.folder import MANIFEST, RECORDS
-from trilemma.records.served import read_runs_as_one, served_runs
-
-
-def is_our_run(path: Path) -> bool:
-    try:
-        alone = path.name in (MANIFEST, RECORDS) or (path / MANIFEST).exists() or (path / RECORDS).exists()
-        return alone or bool(served_runs(path))
-    except OSError:
-        return True  # its reader names the cause
-
-
-def open_runs(path: Path, restate: Restater) -> Iterator[Opened[Summary]]:
-    """A run of ours, or each of those in another tool's file."""
-    if is_our_run(path) or not split_choice(path)[0].exists():
-        table, manifest, folder = read_runs_as_one(path, as_written=restate.reads_as_written)
-        yield open_folder(folder, restate(manifest), table)
-    else:
-        yield from (open_imported(name, run, restate) for name, run in read_runs(path).items())
-
-
-def open_imported(name: str, run: Imported, restate: Restater) -> Opened[Summary]:
-    table = mapping.table_of(run)
-    manifest = restate(mapping.manifest_of(run, table))
-    summary, part = mapping.judged(run, table, manifest, [Target.parse(text) for text in manifest.targets])
-    summary.run = name
-    if part:
-        advise([own for own in summary.targets if not own.next_step], part)
-    return Opened(summary, part)
-
-
-def open_one(path: Path, restate: Restater) -> Opened[Summary]:
-    first, *others = open_runs(path, restate)
-    if others:
-        raise InputError(
-            f"{path} holds {len(others) + 1} runs; pick one, as in '{path}#1'. `trilemma report` lists them"
-        )
-    return first
-
-
-def open_run_or_runs(path: Path, restate: Restater) -> Opened[Summary] | Opened[Several]:
-    first, *others = open_runs(path, restate)
-    return Opened(several_of(str(path), [own.result for own in (first, *others)])) if others else first
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.analysis.importers.reading import open_single_run as open_one  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.importers.reading import is_trilemma_run as is_our_run  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.importers.reading import open_runs as open_runs  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.analysis.importers.reading import open_run_or_runs as open_run_or_runs  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'open_one': ('trilemma.analysis.importers.reading', 'open_single_run'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'is_our_run': ('trilemma.analysis.importers.reading', 'is_trilemma_run'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'open_runs': ('trilemma.analysis.importers.reading', 'open_runs'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'open_run_or_runs': ('trilemma.analysis.importers.reading', 'open_run_or_runs'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -8,6 +8,7 @@ A kill can tear the last line of requests.jsonl or timeline.jsonl. That line is 
 """
 
 import contextlib
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,7 @@ import msgspec
 import numpy as np
 
 from trilemma.errors import InputError
+from trilemma.files.text import open_stored
 from trilemma.records.columns import CHECK_CODES, SCORE_COLUMNS, BatchGaps, ColumnBuilder, Floats, Ints
 from trilemma.records.record import MAX_COUNT, Count, QualityCheck, Record, Share
 from trilemma.records.storage import write_atomically
@@ -84,7 +86,7 @@ _decode_record = msgspec.json.Decoder(Record, strict=False).decode  # not strict
 class _RecordBlock(NamedTuple):
     """Whole lines of a requests.jsonl, whose gaps are being parsed in the background."""
 
-    offset: int
+    number: int  # its position in the file
     text: bytes
     records: Sequence[Any]
     gaps_us: Future[Ints] | None  # all gaps, with -1 after each record's; None if the block is unusual
@@ -113,13 +115,9 @@ def _file_size(file: Path) -> int:
 def _read_records(builder: ColumnBuilder, file: Path, progress: _ReadProgress) -> None:
     pending = deque[_RecordBlock]()
     try:
-        with file.open("rb") as source, ThreadPoolExecutor(1) as executor:
-            if source.read(3) != b"\xef\xbb\xbf":
-                source.seek(0)
-            while text := source.read(_BLOCK_BYTES):
-                offset = source.tell() - len(text)
-                text += source.readline(_MAX_RECORD_BYTES)
-                pending.append(_decode_block(offset, text, executor))
+        with ThreadPoolExecutor(1) as executor:
+            for number, text in enumerate(_read_blocks(file)):
+                pending.append(_decode_block(number, text, executor))
                 if len(pending) > _BLOCKS_AHEAD:
                     _add_block(builder, pending.popleft(), file, progress)
             for block in pending:
@@ -128,7 +126,14 @@ def _read_records(builder: ColumnBuilder, file: Path, progress: _ReadProgress) -
         raise InputError(f"cannot read {file}: {error.strerror}") from None
 
 
-def _decode_block(offset: int, text: bytes, executor: ThreadPoolExecutor) -> _RecordBlock:
+def _read_blocks(file: Path) -> Iterator[bytes]:
+    """Yields a file in blocks of whole lines. Bytes that are not UTF-8 pass through, for the JSON decoder to report."""
+    with open_stored(file, errors="surrogateescape") as source:
+        while text := source.read(_BLOCK_BYTES):
+            yield (text + source.readline(_MAX_RECORD_BYTES)).encode(errors="surrogateescape")
+
+
+def _decode_block(number: int, text: bytes, executor: ThreadPoolExecutor) -> _RecordBlock:
     """Decodes a block's records, and starts to parse their gaps on the other thread.
 
     That thread gets a single call that releases the GIL. With more to do, it would mostly wait for the GIL.
@@ -141,9 +146,9 @@ def _decode_block(offset: int, text: bytes, executor: ThreadPoolExecutor) -> _Re
     gap_lists = b" -1 ".join([*map(attrgetter("gaps_us"), records), b""])
     has_only_flat_integer_lists = gap_lists.translate(None, b"0123456789, ") == b"[]-" * len(records)
     if not records or not has_only_flat_integer_lists:
-        return _RecordBlock(offset, text, records=[], gaps_us=None)
+        return _RecordBlock(number, text, records=[], gaps_us=None)
     gaps_us = executor.submit(np.fromstring, gap_lists.translate(_PUNCTUATION_TO_SPACES), np.int64, sep=" ")
-    return _RecordBlock(offset, text, records, gaps_us)
+    return _RecordBlock(number, text, records, gaps_us)
 
 
 def _add_block(builder: ColumnBuilder, block: _RecordBlock, file: Path, progress: _ReadProgress) -> None:
@@ -170,7 +175,8 @@ def _decode_line_by_line(block: _RecordBlock, file: Path) -> Iterator[Record]:
             is_last = position == len(lines)
             if not line.strip() or (is_last and _is_torn(line, error)):
                 continue
-            number = _count_lines_before(file, block.offset) + position
+            earlier_blocks = itertools.islice(_read_blocks(file), block.number)
+            number = sum(text.count(b"\n") for text in earlier_blocks) + position
             raise InputError(
                 f"{file}, line {number}, is not a request record in UTF-8 JSON: {error}; mend or remove that line"
             ) from None
@@ -180,13 +186,7 @@ def _is_torn(line: bytes, error: Exception) -> bool:
     """Returns whether a line is the start of one record, rather than a wrong record or several without line feeds."""
     if isinstance(error, msgspec.ValidationError) or len(line) >= _MAX_RECORD_BYTES:
         return False
-    return line.startswith((b"{", b"\0")) and b"\r" not in line and b"}{" not in line
-
-
-def _count_lines_before(file: Path, offset: int) -> int:
-    with file.open("rb") as source:
-        sizes = (min(_BLOCK_BYTES, offset - done) for done in range(0, offset, _BLOCK_BYTES))
-        return sum(source.read(size).count(b"\n") for size in sizes)
+    return line.startswith((b"{", b"\0")) and b"}{" not in line
 
 
 # scores.jsonl
@@ -238,7 +238,7 @@ def _read_scores(file: Path) -> Iterator[AnswerScore]:
 def _read_optional_lines(file: Path, max_length: int) -> Iterator[tuple[int, str]]:
     """Yields each line that is not blank, with its number, and nothing if the file does not exist."""
     try:
-        with file.open(encoding="utf-8-sig", errors="replace") as source:
+        with open_stored(file, errors="replace") as source:
             for number, line in enumerate(iter(lambda: source.readline(max_length), ""), 1):
                 if line.strip():
                     yield number, line

@@ -28,6 +28,7 @@ from typing import Annotated, Any, BinaryIO, TypeVar
 import msgspec
 
 from trilemma.errors import InputError
+from trilemma.files.text import open_stored
 from trilemma.records.manifest import RUN_FORMAT, RUN_FORMAT_VERSION, Manifest, RunEnding, StoredSettings
 from trilemma.records.record import Share, Time
 
@@ -38,7 +39,7 @@ SWEEP_FILE = "sweep.json"
 COMPARISON_FILE = "comparison.json"
 CHECKSUMS_FILE = "SHA256SUMS"
 
-MAX_DOCUMENT_BYTES = 16 * 10**6
+_MAX_DOCUMENT_SIZE = 16 * 10**6
 _DEFAULT_PARENT = Path("runs")
 _SPARE_MANIFEST_BYTES = 8192
 T = TypeVar("T")
@@ -380,10 +381,11 @@ def write_checksums(folder: Path) -> None:
 def verify_checksums(folder: Path) -> Iterator[str]:
     """Yields a description of each way in which the folder differs from its checksums."""
     file = folder / CHECKSUMS_FILE
-    if not file.is_file() or file.stat().st_size > MAX_DOCUMENT_BYTES:
+    if not file.is_file() or file.stat().st_size > _MAX_DOCUMENT_SIZE:
         yield f"{CHECKSUMS_FILE} is missing"
         return
-    lines = file.read_bytes().decode("utf-8-sig", "replace").splitlines()
+    with open_stored(file, errors="replace") as source:
+        lines = source.read().splitlines()
     entries = [_CHECKSUM_LINE.fullmatch(line) for line in lines if line.strip()]
     if not all(entries):
         yield f"{CHECKSUMS_FILE} has a line that is not a checksum and a file's name"
@@ -437,11 +439,10 @@ def read_document(file: Path, kind: type[T], name: str, version: int) -> T:
     """
     noun = name.removeprefix("trilemma-")
     try:
-        with file.open("rb") as source:
-            content = source.read(MAX_DOCUMENT_BYTES + 1)
-        if len(content) > MAX_DOCUMENT_BYTES:
-            raise InputError(f"{file} is larger than the limit of {MAX_DOCUMENT_BYTES // 10**6} MB")
-        text = content.decode("utf-8-sig")
+        with open_stored(file) as source:
+            text = source.read(_MAX_DOCUMENT_SIZE + 1)
+        if len(text) > _MAX_DOCUMENT_SIZE:
+            raise InputError(f"{file} is larger than the limit of {_MAX_DOCUMENT_SIZE // 10**6} MB")
         header = msgspec.json.decode(text, type=_FormatHeader)
         if header.format != name:
             raise InputError(f"{file} is not a Trilemma {noun}: its format is not {name!r}")
