@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.twin_speed import command, show
-from tests import traces
+from tests.made_up_traces import assistant, example_app, free_port, write
 
 CHANGES = {"retrieval=beside:guardrail": "--guard-beside-retrieval", "rerank=0.5x": "--rerank-half"}
 LOAD = "--model demo --rate 20 --arrival constant --requests 500 --warmup 0 --otlp-wait 1s"
@@ -23,32 +23,33 @@ TRACES = 125_000  # of 8 spans
 
 
 def measure(out, *flags):
-    port = traces.free_port()
-    with traces.example_app(port, *flags) as url:
+    port = free_port()
+    with example_app(port, *flags) as url:
         return command("bench", url, *LOAD.split(), "--otlp-port", port, "--out", out)[1]["latency_ms"]["e2e"]
 
 
 def gain():
-    before, found = measure("before"), command("explain", "before")[1]
-    print(found["types"][0]["short_formula"], *(own["what_if"] for own in found["types"][0]["questions"]), sep="\n")
+    before = measure("before")
+    found = command("explain", "before")[1]
+    print(found["types"][0]["short_formula"], *(gain["what_if"] for gain in found["types"][0]["questions"]), sep="\n")
     print("| Change | Gain at p50, predicted | measured | at p99, predicted | measured |\n|---|---|---|---|---|")
-    for number, changes in enumerate([*([own] for own in CHANGES), list(CHANGES)]):
-        predicted = command("explain", "before", *(f"--what-if={own}" for own in changes))[1]["what_if"]["e2e_ms"]
+    for number, changes in enumerate([*([change] for change in CHANGES), list(CHANGES)]):
+        predicted = command("explain", "before", *(f"--what-if={change}" for change in changes))[1]["what_if"]["e2e_ms"]
         after = measure(f"after{number}", *map(CHANGES.get, changes))
-        gains = [before[figure] - own[figure] for figure in ("p50", "p99") for own in (predicted, after)]
+        gains = [before[figure] - changed[figure] for figure in ("p50", "p99") for changed in (predicted, after)]
         print(f"| {', '.join(changes)} | {' | '.join(f'{ms:.1f} ms' for ms in gains)} |", flush=True)
 
 
 def speed():
     """Each span has five attributes besides, one of them a text of 200 characters."""
     filler = {f"app.field{number}": "x" * (200 if not number else 10) for number in range(5)}
-    roots = traces.assistant(count=TRACES)
+    roots = assistant(count=TRACES)
     waiting = list(roots)
     while waiting:
-        own = waiting.pop()
-        own["attributes"] = filler | own.get("attributes", {})
-        waiting += own["children"]
-    lines = Path(traces.write(roots))
+        node = waiting.pop()
+        node["attributes"] = filler | node.get("attributes", {})
+        waiting += node["children"]
+    lines = Path(write(roots))
     with lines.open() as source, Path("whole.json").open("w") as whole:
         for number, line in enumerate(source):
             whole.write((", " if number else '{"resourceSpans": [') + json.dumps(json.loads(line)["resourceSpans"][0]))

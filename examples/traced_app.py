@@ -23,7 +23,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind
 
 MEDIANS_MS = {"route": 60, "context": 15, "guardrail": 70, "search": 40, "rerank": 60, "model": 120}
-TOKENS, GAP_S = 10, 0.005
+TOKENS = 10
+GAP_S = 0.005
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--port", type=int, default=8300)
@@ -35,34 +36,34 @@ options = parser.parse_args()
 provider = TracerProvider(resource=Resource({"service.name": "assistant"}))
 exporter = OTLPSpanExporter(f"http://127.0.0.1:{options.otlp_port}/v1/traces")
 provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=200))
-span, threads, numbers = (
-    provider.get_tracer("assistant").start_as_current_span,
-    ThreadPoolExecutor(256),
-    itertools.count(),
-)
+span = provider.get_tracer("assistant").start_as_current_span
+threads = ThreadPoolExecutor(256)
+request_numbers = itertools.count()
 
 
-def side_by_side(*steps):
+def in_parallel(*steps):
     for running in [threads.submit(contextvars.copy_context().run, step) for step in steps]:
         running.result()
 
 
 class Assistant(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_POST(self):
         self.rfile.read(int(self.headers["content-length"]))
-        draw = random.Random(next(numbers)).lognormvariate
+        draw = random.Random(next(request_numbers)).lognormvariate
         self.times_s = {name: ms / 1000 * draw(0, 0.4) for name, ms in MEDIANS_MS.items()}
-        self.times_s["rerank"] /= 2 if options.rerank_half else 1
+        if options.rerank_half:
+            self.times_s["rerank"] /= 2
         with span("POST /chat", extract(dict(self.headers)), SpanKind.SERVER):
-            side_by_side(lambda: self.work("route"), self.prepare)
+            in_parallel(lambda: self.work("route"), self.prepare)
             self.answer()
 
     def prepare(self):
         self.work("context")
         if options.guard_beside_retrieval:
-            side_by_side(lambda: self.work("guardrail"), self.retrieve)
+            in_parallel(lambda: self.work("guardrail"), self.retrieve)
         else:
             self.work("guardrail")
             self.retrieve()

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.prices.charging import STATED, PricedRows, price_of_rows
-from trilemma.prices.rates import Prices, Tokens
+from trilemma.pricing.charging import STATED_CHARGES, RowCosts, price_rows
+from trilemma.pricing.price_lists import BilledTokens, Prices
 from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.records.record import CACHE_WRITE_1H
 from trilemma.traces.spans import (
@@ -360,7 +360,7 @@ def attribute_usage(collected: CollectedSpans, spans: SpanColumns, pricing: Span
         for unit, unpriced_rows in priced.unpriced.items():
             usd[rows[unpriced_rows]] = np.nan
             unpriced_units.append(unit)
-        if STATED in priced.lines:
+        if STATED_CHARGES in priced.lines:
             price_sources.append("as the replies state it")
         if prices:
             price_sources.append(prices.entry)
@@ -507,8 +507,8 @@ class _SpanBillings:
         self._billings = list(map(parse_billing_json, json_codes))
         self._cache_write_1h = np.array([(billing.units or {}).get(CACHE_WRITE_1H, 0.0) for billing in self._billings])
 
-    def price(self, prices: Prices | None, rows: Ints, at_unix: Floats, counts: Floats) -> PricedRows:
+    def price(self, prices: Prices | None, rows: Ints, at_unix: Floats, counts: Floats) -> RowCosts:
         """Prices these rows, whose start times and token counts are given."""
         codes = self._codes[rows]
-        tokens = Tokens(*counts.T)._replace(cache_write_1h=self._cache_write_1h[codes.astype(np.int64)])
-        return price_of_rows(prices, at_unix, tokens, codes, self._billings)
+        tokens = BilledTokens(*counts.T)._replace(cache_write_1h=self._cache_write_1h[codes.astype(np.int64)])
+        return price_rows(prices, at_unix, tokens, codes, self._billings)

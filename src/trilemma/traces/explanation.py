@@ -25,7 +25,7 @@ from trilemma.analysis.verdict import (
 )
 from trilemma.errors import InputError
 from trilemma.judge.intervals import Interval, mean_interval, percentile_interval, share_interval
-from trilemma.prices.charging import how_to_price
+from trilemma.pricing.charging import pricing_advice
 from trilemma.records.columns import Floats, Mask
 from trilemma.records.manifest import Notice
 from trilemma.traces.columns import INPUT, OUTPUT, CollectedSpans, SpanPricing, SpanUsage, ValueCodes
@@ -464,7 +464,7 @@ def _usage_warnings(usage: SpanUsage) -> Iterator[Notice]:
             "--price-output, or --price-provider.",
         )
     if usage.unpriced_units:
-        advice = how_to_price(usage.unpriced_units[0], tier_key="--price-tier-factor", usage_key="--price-usage")
+        advice = pricing_advice(usage.unpriced_units[0], tier_key="--price-tier-factor", usage_key="--price-usage")
         units = _list_names(usage.unpriced_units)
         yield Notice(
             "usage_unpriced", f"Calls reported usage that has no price, so their cost is unknown: {units}. {advice}"

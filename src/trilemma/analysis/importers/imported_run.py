@@ -40,13 +40,13 @@ from trilemma.judge.statistics import Spread
 from trilemma.judge.summary import Rate, Summary, part_of, summary_of
 from trilemma.net.url import Url
 from trilemma.pricing.monthly import MonthModel, build_bill, round_cost, unit_cost
+from trilemma.protocols.failures import status_to_failure
 from trilemma.records.manifest import NOT_DISCLOSED, DisclosedFact, Manifest, Notice, RateStage, RunEnding, Window
 from trilemma.records.record import MAX_COUNT, Failure, Phase, Record
 from trilemma.records.table import Table
 from trilemma.text import quote
 from trilemma.units import counted, format_number
 from trilemma.version import __version__
-from trilemma.wire.refusals import failure_of
 
 JsonObject = dict[str, Any]
 Statistics = dict[str, float]  # by Trilemma's names, such as "mean" and "p99", and also "min" and "std"
@@ -215,7 +215,7 @@ def to_gaps_us(gaps: Any, key: str, scale: float) -> list[int]:
 def classify_failure(status: Any, message: str) -> Failure:
     """Returns the kind of a failure. Most files keep only a message, so an unknown kind is put down to the server."""
     if isinstance(status, int) and 300 <= status < 600:
-        return failure_of(status)
+        return status_to_failure(status)
     return _FAILURE_KEYWORDS.get(failure_keyword(message), Failure.SERVER_ERROR)
 
 

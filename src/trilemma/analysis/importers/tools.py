@@ -33,7 +33,7 @@ from trilemma.records.manifest import RateStage
 from trilemma.records.record import Failure, Phase, Record
 from trilemma.text import quote
 from trilemma.units import format_ms, format_share
-from trilemma.workload.arrivals import pattern_of_burstiness
+from trilemma.workload.distributions import burstiness_to_arrival
 
 
 def _same_names(*names: str) -> dict[str, str]:
@@ -158,7 +158,7 @@ def _add_vllm_load(run: ImportedRun, document: JsonObject) -> None:
         return
     elif rate:
         run.rate = rate
-        run.arrival = pattern_of_burstiness(_get_rate(document, "burstiness") or 1.0)
+        run.arrival = burstiness_to_arrival(_get_rate(document, "burstiness") or 1.0)
     if limit:
         _add_concurrency_limit(run, document, limit)
 

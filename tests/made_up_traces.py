@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EPOCH_NS = 1_790_000_000 * 10**9
 CHAT = {"gen_ai.operation.name": "chat"}
 
@@ -18,8 +20,8 @@ def span(name, start, end, *children, **more):
     return {"name": name, "start": start, "end": end, "children": children, **more}
 
 
-def call(given, made, **more):
-    return CHAT | {"gen_ai.usage.input_tokens": given, "gen_ai.usage.output_tokens": made} | more
+def call(input_tokens, output_tokens, **more):
+    return CHAT | {"gen_ai.usage.input_tokens": input_tokens, "gen_ai.usage.output_tokens": output_tokens} | more
 
 
 def lay(plan, ms, start=0.0, gap=0.0):
@@ -29,17 +31,21 @@ def lay(plan, ms, start=0.0, gap=0.0):
     if plan[0] == "in":
         children, end = lay(plan[2], ms, start + ms.get(plan[1], 0), gap)
         return [span(plan[1], start, end, *children)], end
-    spans, end = [], start
+    spans = []
+    end = start
     for number, part in enumerate(plan[1:]):
-        more, last = lay(part, ms, end + gap * bool(number) if plan[0] == "+" else start, gap)
-        spans, end = spans + more, max(end, last)
+        part_start = end + gap if plan[0] == "+" and number else start
+        part_spans, part_end = lay(part, ms, part_start, gap)
+        spans += part_spans
+        end = max(end, part_end)
     return spans, end
 
 
 def names_in(plan):
-    return (
-        [plan] if isinstance(plan, str) else [name for own in plan[1 + (plan[0] == "in") :] for name in names_in(own)]
-    )
+    if isinstance(plan, str):
+        return [plan]
+    parts = plan[2:] if plan[0] == "in" else plan[1:]
+    return [name for part in parts for name in names_in(part)]
 
 
 def draws(plan, count, seed=0):
@@ -63,23 +69,26 @@ def assistant(name="rerank", count=200):
 
 def rows_of(root, number):
     """OTLP's spans, each with its service beside it."""
-    ids, waiting, zero = itertools.count(1), [(root, "", "app")], EPOCH_NS + number * 10**9
+    ids = itertools.count(1)
+    waiting = [(root, "", "app")]
+    zero = EPOCH_NS + number * 10**9
     while waiting:
-        own, parent, service = waiting.pop()
-        own_id, service = f"{own.get('id') or 1000 + next(ids):016x}", own.get("service", service)
+        node, parent, service = waiting.pop()
+        span_id = f"{node.get('id') or 1000 + next(ids):016x}"
+        service = node.get("service", service)
         kinds = {int: "intValue", float: "doubleValue", str: "stringValue"}
         row = {
             "traceId": f"{number + 1:032x}",
-            "spanId": own_id,
-            "parentSpanId": f"{own['parent']:016x}" if "parent" in own else parent,
-            "name": own["name"],
-            "kind": own.get("kind", 1),
-            "startTimeUnixNano": str(zero + round(own["start"] * 1e6)),
-            "attributes": [{"key": k, "value": {kinds[type(v)]: v}} for k, v in own.get("attributes", {}).items()],
-            "status": {"code": 2} if own.get("failed") else {},
+            "spanId": span_id,
+            "parentSpanId": f"{node['parent']:016x}" if "parent" in node else parent,
+            "name": node["name"],
+            "kind": node.get("kind", 1),
+            "startTimeUnixNano": str(zero + round(node["start"] * 1e6)),
+            "attributes": [{"key": k, "value": {kinds[type(v)]: v}} for k, v in node.get("attributes", {}).items()],
+            "status": {"code": 2} if node.get("failed") else {},
         }
-        yield service, row | ({} if own["end"] is None else {"endTimeUnixNano": str(zero + round(own["end"] * 1e6))})
-        waiting += [(child, own_id, service) for child in own["children"]]
+        yield service, row | ({} if node["end"] is None else {"endTimeUnixNano": str(zero + round(node["end"] * 1e6))})
+        waiting += [(child, span_id, service) for child in node["children"]]
 
 
 def document(root, number):
@@ -87,13 +96,26 @@ def document(root, number):
         resource = {"attributes": [{"key": "service.name", "value": {"stringValue": service}}]}
         return {"resource": resource, "scopeSpans": [{"spans": [row for _, row in rows]}]}
 
-    return {"resourceSpans": list(itertools.starmap(batch, itertools.groupby(rows_of(root, number), lambda o: o[0])))}
+    return {
+        "resourceSpans": list(itertools.starmap(batch, itertools.groupby(rows_of(root, number), lambda pair: pair[0])))
+    }
 
 
 def write(roots, path="traces.jsonl"):
     with Path(path).open("w") as file:
         file.writelines(json.dumps(document(root, number)) + "\n" for number, root in enumerate(roots))
     return path
+
+
+def stages(explanation):
+    """The first request type's stages, by label."""
+    return {stage["stage"]: stage for stage in explanation.at("types.0.stages")}
+
+
+def critical_path(explanation, group="all"):
+    """The milliseconds of each stage on the first request type's critical path."""
+    lines = explanation.at("types.0.critical_path")
+    return {line["stage"]: pytest.approx(line[group]["ms"], abs=0.01) for line in lines}
 
 
 def free_port():

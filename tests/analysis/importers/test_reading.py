@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.test_importers import DOCUMENTS, PEERS, saved, sglang, vllm
+from tests.analysis.importers.test_tools import DOCUMENTS, PEERS, saved, sglang, vllm
+from trilemma.analysis.importers.reading import read_result_file, sanitized_excerpt
 from trilemma.errors import InputError
-from trilemma.importers.excerpts import excerpt_of
-from trilemma.importers.reading import read_file
 from trilemma.jobs import evidence
 from trilemma.plan.level_columns import TableLayout, parse_columns
 from trilemma.plan.level_tables import read_levels
@@ -147,8 +146,8 @@ def test_another_export_is_named_with_what_to_give(cli, text, what, instead):
     Path("results/export").write_text(text)
     for name in ("results/export", "results"):
         result = cli(f"report {name}")
-        said = " ".join(result.err.split())
-        assert (result.code, what in said, instead in said) == (2, True, True), said
+        message = " ".join(result.err.split())
+        assert (result.code, what in message, instead in message) == (2, True, True), message
 
 
 def with_keys(value):
@@ -170,9 +169,9 @@ def comparable(runs):
 def test_an_excerpt_gives_the_same_runs_and_holds_nothing_else(document):
     original = Path(saved(with_keys(document)))
     excerpt = Path("excerpt.jsonl")
-    excerpt.write_bytes(b"".join(excerpt_of(original)))
+    excerpt.write_bytes(b"".join(sanitized_excerpt(original)))
     assert KEY not in excerpt.read_text()
-    assert comparable(read_file(excerpt)) == comparable(read_file(original))
+    assert comparable(read_result_file(excerpt)) == comparable(read_result_file(original))
 
 
 def test_a_pack_holds_no_key_from_a_url_or_an_error_and_verifies(cli):

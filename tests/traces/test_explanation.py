@@ -9,72 +9,77 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.made_up_traces import CHAT, assistant, call, critical_path, draws, lay, names_in, rooted, span, stages, write
 from tests.test_predict import ONE_SLOT, twin
-from tests.traces import CHAT, assistant, call, draws, lay, names_in, rooted, span, write
 from trilemma.errors import InputError
-from trilemma.explain.formula import evaluate, parse_formula, text_of
+from trilemma.traces.syntax import evaluate_formula, format_formula, parse_formula
 
 THREE_PATHS = ("+", "socket", ("max", "route", ("+", "context", ("max", "cache", "guard"))), "plugin", "answer")
 
 
 def value_of(formula, ms):
-    return evaluate(parse_formula(formula), lambda name: ms.get(name, 0), lambda a, b: a + b, max)
+    return evaluate_formula(parse_formula(formula), lambda name: ms.get(name, 0), lambda a, b: a + b, max)
 
 
 def figure(values, share):
     return sorted(values)[-(-len(values) * round(share * 100) // 100) - 1]
 
 
-def stages(found):
-    return {own["stage"]: own for own in found.at("types.0.stages")}
-
-
-def path(found, group="all"):
-    return {own["stage"]: pytest.approx(own[group]["ms"], abs=0.01) for own in found.at("types.0.critical_path")}
-
-
 @st.composite
 def plans(draw, depth=3, numbers=None):
     numbers = numbers or iter(range(1000))
-    kind = draw(st.sampled_from(["+", "max", *["leaf", "in"] * (depth < 3)])) if depth else "leaf"
+    kinds = ["+", "max", "leaf", "in"] if depth < 3 else ["+", "max"]
+    kind = draw(st.sampled_from(kinds)) if depth else "leaf"
     if kind == "leaf":
         return f"s{next(numbers)}"
     parts = [draw(plans(depth - 1, numbers)) for _ in range(1 if kind == "in" else draw(st.integers(2, 3)))]
     return ("in", f"p{next(numbers)}", *parts) if kind == "in" else (kind, *parts)
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(plans(), st.integers(0, 99), st.sampled_from([0.0, 0.5, 2.0]), st.sampled_from([0.0, 0.01]))
 def test_any_series_parallel_pipeline_is_recovered_and_replayed(explain, plan, seed, factor, gap):
-    times, changed = draws(plan, 300, seed), random.Random(seed).choice(names_in(plan))
+    check_recovered_and_replayed(explain, plan, seed, factor, gap)
+
+
+@pytest.mark.parametrize(("seed", "factor", "gap"), [(0, 0.0, 0.0), (1, 0.5, 0.01), (2, 2.0, 0.0)])
+def test_a_nested_pipeline_is_recovered_and_replayed(explain, seed, factor, gap):
+    plan = ("+", "a", ("max", ("in", "p", ("+", "b", ("max", "c", "d"))), ("+", "e", "f")), "g")
+    check_recovered_and_replayed(explain, plan, seed, factor, gap)
+
+
+def check_recovered_and_replayed(explain, plan, seed, factor, gap):
+    times = draws(plan, 300, seed)
+    changed = random.Random(seed).choice(names_in(plan))
     found = explain([rooted(plan, ms, gap) for ms in times], "--what-if", f"{changed}={factor}x")
     lengths = [lay(plan, ms, gap=gap)[1] for ms in times]
     assert [value_of(found.at("formula"), ms) for ms in times] == pytest.approx(lengths, abs=0.6)
     after = [lay(plan, ms | {changed: ms[changed] * factor}, gap=gap)[1] for ms in times]
     assert found.at("what_if.e2e_ms.p50") == pytest.approx(figure(after, 0.5), rel=0.01)
     assert found.at("what_if.e2e_ms.mean") == pytest.approx(sum(after) / len(after), rel=0.01)
-    assert sum(own["all"]["ms"] for own in found.at("types.0.critical_path")) == pytest.approx(
+    assert sum(line["all"]["ms"] for line in found.at("types.0.critical_path")) == pytest.approx(
         found.at("e2e_ms.mean"), abs=0.01
     )
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.randoms(use_true_random=False), st.integers(1, 25))
-def test_any_heap_of_spans_has_a_path_that_adds_up_and_replays_as_it_was(explain, luck, count):
+def test_any_heap_of_spans_has_a_path_that_adds_up_and_replays_as_it_was(explain, rng, count):
     def heap():
-        starts = [luck.choice([0, luck.randint(-20, 200)]) for _ in range(luck.randint(0, 12))]
+        starts = [rng.choice([0, rng.randint(-20, 200)]) for _ in range(rng.randint(0, 12))]
         loose = [
-            span(luck.choice("abcd"), at, at + luck.choice([0, 1, luck.randint(0, 150)]), id=luck.randint(2, 13))
-            | {"parent": luck.randint(1, 15), "service": luck.choice("xy"), "kind": luck.randint(1, 5)}
-            | {"attributes": luck.choice([{}, call(5, 5)])}
+            span(rng.choice("abcd"), at, at + rng.choice([0, 1, rng.randint(0, 150)]), id=rng.randint(2, 13))
+            | {"parent": rng.randint(1, 15), "service": rng.choice("xy"), "kind": rng.randint(1, 5)}
+            | {"attributes": rng.choice([{}, call(5, 5)])}
             for at in starts
         ]
         return span("turn", 0, 200, *loose, id=1)
 
     found = explain([heap() for _ in range(count)], "--what-if", "turn=1x", "--html", "page.html")
     lines = found.at("types.0.critical_path")
-    assert (sum(own["all"]["ms"] for own in lines), found.at("traces")) == (pytest.approx(200), count)
-    assert min(own["all"]["ms"] for own in lines) > 0
+    assert (sum(line["all"]["ms"] for line in lines), found.at("traces")) == (pytest.approx(200), count)
+    assert min(line["all"]["ms"] for line in lines) > 0
     assert (found.at("what_if.e2e_ms.max"), found.at("what_if.e2e_ms.mean")) == (200, 200)
 
 
@@ -93,8 +98,8 @@ def test_the_slowest_have_their_own_path_and_uncovered_time_its_own_line(explain
     usual = span("turn", 0, 100, span("a", 0, 30), span("b", 0, 10), span("llm", 40, 100, attributes=CHAT))
     slow = span("turn", 0, 1000, span("a", 0, 30), span("b", 0, 930), span("llm", 940, 1000, attributes=CHAT))
     found = explain([usual] * 198 + [slow] * 2)
-    assert path(found, "typical") == {"a": 30, "b": 0, "llm": 60, "turn": 10}
-    assert path(found, "slowest") == {"a": 0, "b": 930, "llm": 60, "turn": 10}
+    assert critical_path(found, "typical") == {"a": 30, "b": 0, "llm": 60, "turn": 10}
+    assert critical_path(found, "slowest") == {"a": 0, "b": 930, "llm": 60, "turn": 10}
     assert [found.at(f"types.0.{side}.typical.share") for side in ("model", "orchestration", "uncovered")] == [
         0.6,
         0.4,
@@ -105,30 +110,35 @@ def test_the_slowest_have_their_own_path_and_uncovered_time_its_own_line(explain
 
 def test_optional_stages_loops_and_request_types_are_shown_as_such(explain):
     def agent(number):
-        steps = ["plan", *["llm", "tool"] * (1 + number % 3), *["review"] * (number % 4 == 0)]
-        return span("agent", 0, 10 * len(steps), *(span(own, 10 * n, 10 * n + 10) for n, own in enumerate(steps)))
+        steps = ["plan", *["llm", "tool"] * (1 + number % 3)]
+        if number % 4 == 0:
+            steps.append("review")
+        return span("agent", 0, 10 * len(steps), *(span(name, 10 * n, 10 * n + 10) for n, name in enumerate(steps)))
 
     found = explain([*map(agent, range(120)), *[span("GET /health", 0, 1)] * 300])
-    assert [(own["name"], own["traces"]) for own in found.at("types")] == [("agent", 120), ("GET /health", 300)]
+    assert [(request_type["name"], request_type["traces"]) for request_type in found.at("types")] == [
+        ("agent", 120),
+        ("GET /health", 300),
+    ]
     listed = stages(found)
     assert (found.at("formula"), listed["llm"]["repeats"], listed["tool"]["most_repeats"]) == (
         "plan + llm + tool + review",
         2,
         3,
     )
-    assert [name for name, own in listed.items() if own["optional"]] == ["review"]
-    assert [(own["stages"], own["traces"]) for own in found.at("types.0.routes")] == [([], 90), (["review"], 30)]
+    assert [name for name, stage in listed.items() if stage["optional"]] == ["review"]
+    assert [(route["stages"], route["traces"]) for route in found.at("types.0.routes")] == [([], 90), (["review"], 30)]
 
 
 def test_a_fan_out_and_rounds_side_by_side_are_single_terms(explain):
-    luck = random.Random(0)
+    rng = random.Random(0)
 
     def turn():
-        spans = [span("search", 0, luck.uniform(10, 50)) for _ in range(luck.randint(2, 6))]
-        for _ in range(luck.randint(2, 6)):
-            at = max(own["end"] for own in spans)
-            spans += [span(name, at, at + luck.uniform(10, 90)) for name in "ab"]
-        return span("turn", 0, max(own["end"] for own in spans), *spans)
+        spans = [span("search", 0, rng.uniform(10, 50)) for _ in range(rng.randint(2, 6))]
+        for _ in range(rng.randint(2, 6)):
+            at = max(child["end"] for child in spans)
+            spans += [span(name, at, at + rng.uniform(10, 90)) for name in "ab"]
+        return span("turn", 0, max(child["end"] for child in spans), *spans)
 
     found = explain([turn() for _ in range(100)], "--what-if", "a=removed")
     assert (found.at("formula"), found.at("types.0.formula_fit")) == ("search + a_and_b", 1)
@@ -140,19 +150,21 @@ def test_a_name_in_two_places_is_two_stages(explain):
     plan = ("+", ("max", "guard", "search"), ("in", "a", "llm"), "x", ("in", "b", "y"))
     roots = [rooted(plan, ms) for ms in draws(plan, 100)]
     for root in roots:
-        root["children"][3]["name"], root["children"][4]["children"][0]["name"] = "guard", "llm"
+        root["children"][3]["name"] = "guard"
+        root["children"][4]["children"][0]["name"] = "llm"
     found = explain(roots, "--what-if", "llm=0x", "--what-if", "b/llm=0x")
     assert found.at("formula") == "max(guard_1, search) + a_llm + guard_2 + b_llm"
-    gains = [found.at("e2e_ms.mean") - own["e2e_ms"]["mean"] for own in found.at("what_if.each")]
+    gains = [found.at("e2e_ms.mean") - result["e2e_ms"]["mean"] for result in found.at("what_if.each")]
     means = [stages(found)[name]["time_ms"]["mean"] for name in ("a/llm", "b/llm")]
     assert gains == pytest.approx([sum(means), means[1]], abs=0.01)
 
 
 def bridge(ms):
     """c waits for a and b, and d for b alone."""
-    c, d = max(ms["a"], ms["b"]), ms["b"]
+    c = max(ms["a"], ms["b"])
+    d = ms["b"]
     spans = [span("a", 0, ms["a"]), span("b", 0, d), span("c", c, c + ms["c"]), span("d", d, d + ms["d"])]
-    return span("turn", 0, max(own["end"] for own in spans), *spans)
+    return span("turn", 0, max(child["end"] for child in spans), *spans)
 
 
 def test_no_formula_is_forced_and_what_ifs_need_none(explain):
@@ -179,7 +191,8 @@ def test_one_abandoned_call_does_not_make_stages_parallel(explain):
 
 def test_what_follows_a_stream_neither_hides_it_nor_caps_its_gain(explain):
     writes = [span("send", at, at + 0.1) for at in range(120, 1001, 20)]
-    llm, reader = span("llm", 0, 1000, attributes=CHAT), span("queue.get", 1, 1001)
+    llm = span("llm", 0, 1000, attributes=CHAT)
+    reader = span("queue.get", 1, 1001)
     found = explain(
         [span("turn", 0, 1002, llm, reader, span("POST / http receive", 0, 1002), *writes)], "--what-if", "llm=0.5x"
     )
@@ -216,23 +229,25 @@ STEADY = span(
     ],
 )
 def test_a_what_if(explain, changes, mean_ms, usd):
-    found = explain([STEADY] * 3, *(f"--what-if={own}" for own in changes.split()))
+    found = explain([STEADY] * 3, *(f"--what-if={change}" for change in changes.split()))
     assert (found.at("what_if.e2e_ms.mean"), found.at("what_if.cost_usd")) == pytest.approx((mean_ms, usd))
 
 
 def test_gains_are_ranked_and_independence_is_a_question(explain):
     found = explain([STEADY] * 3)
-    ranked = [(own["what_if"], own["side"], own["p50_ms"], own["at_most_p99_ms"]) for own in found.at("types.0.gains")]
+    ranked = [
+        (gain["what_if"], gain["side"], gain["p50_ms"], gain["at_most_p99_ms"]) for gain in found.at("types.0.gains")
+    ]
     assert ranked[:2] == [("llm=0.5x", "model", 50, 100), ("find=0.5x", "orchestration", 30, 60)]
     assert ("turn_own=0.5x", "orchestration", 5, 10) in ranked
-    asked = {own["what_if"]: own["p50_ms"] for own in found.at("types.0.questions")}
-    assert asked == {"llm=beside:find": 60, "find=beside:guard": 30, "rerank=beside:search": 20}
+    questions = {gain["what_if"]: gain["p50_ms"] for gain in found.at("types.0.questions")}
+    assert questions == {"llm=beside:find": 60, "find=beside:guard": 30, "rerank=beside:search": 20}
 
 
 def test_calls_in_a_loop_can_go_side_by_side(explain):
     root = span("turn", 0, 70, *(span("tool", at, at + 20) for at in (0, 20, 40)), span("end", 60, 70))
-    asked = explain([root]).at("types.0.questions.0")
-    assert (asked["what_if"], asked["p50_ms"]) == ("tool=beside:tool", 40)
+    question = explain([root]).at("types.0.questions.0")
+    assert (question["what_if"], question["p50_ms"]) == ("tool=beside:tool", 40)
 
 
 def test_nothing_is_counted_twice_between_parent_and_child(explain):
@@ -248,14 +263,14 @@ def test_nothing_is_counted_twice_between_parent_and_child(explain):
     total = {"openinference.span.kind": "AGENT", "llm.token_count.prompt": 400, "llm.token_count.completion": 30}
     root = span("agent", 0, 100, wrapped, span("second", 50, 90, attributes=old | model), attributes=total | model)
     found = explain([root] * 2, "--model-price", "m input=1000 output=2000 cached=0", "--workload", "calls.csv")
-    assert {name: (own["tokens"]["input"], own["cost_usd"]) for name, own in stages(found).items()} == {
+    assert {name: (stage["tokens"]["input"], stage["cost_usd"]) for name, stage in stages(found).items()} == {
         "agent": (200, 0.2),
         "wrapper": (None, None),
         "http": (200, 0.24),
         "second": (400, 0.38),
     }
     assert (found.at("tokens.input"), found.at("tokens.cached"), found.at("cost_usd.per_task.mean")) == (800, 100, 0.41)
-    assert [name for name, own in stages(found).items() if own["side"] == "model"] == ["http", "second"]
+    assert [name for name, stage in stages(found).items() if stage["side"] == "model"] == ["http", "second"]
     assert Path("calls.csv").read_text().splitlines()[:3] == [
         "time_s,input_tokens,output_tokens,stage,model",
         "0,100,10,http,m",
@@ -318,16 +333,17 @@ def test_failed_traces_are_counted_and_are_infinitely_slow(explain):
 
 def test_a_missed_target_says_what_each_stage_may_take(explain):
     found = explain([STEADY] * 100, "--target", "e2e.p50<165ms")
-    allowed = {own["stage"]: own["allowed_ms"] for own in found.at("types.0.budget")}
+    allowed = {budget["stage"]: budget["allowed_ms"] for budget in found.at("types.0.budget")}
     assert allowed == pytest.approx({"llm": 65, "find": 25, "rerank": 5, "guard": None, "search": None}, abs=0.3)
     assert "take llm from 100 ms to 6" in found.at("targets.0.next_step")
 
 
 def test_the_first_token_can_be_the_end(explain):
     roots = assistant()
-    whole, first = explain(roots), explain(roots, "--until", "first-token")
+    whole = explain(roots)
+    first = explain(roots, "--until", "first-token")
     assert first.at("e2e_ms") == whole.at("ttft_ms")
-    assert path(first)["answer"] == path(whole)["answer"].expected / 2
+    assert critical_path(first)["answer"] == critical_path(whole)["answer"].expected / 2
     assert "leaves the rest" in explain(roots, "--until", "first-token", "--target", "e2e.p50<1s").err
 
 
@@ -337,7 +353,10 @@ def test_a_teams_file_gives_targets_and_passes_over_the_rest(explain):
         '[explain]\nstage_targets = ["guard.p50<1s"]\nignore = ["route"]'
     )
     found = explain(assistant())
-    assert [(own["segment"], own["verdict"]) for own in found.at("targets")] == [(None, "pass"), ("guard", "pass")]
+    assert [(target["segment"], target["verdict"]) for target in found.at("targets")] == [
+        (None, "pass"),
+        ("guard", "pass"),
+    ]
     assert ("route" in stages(found), "Not judged on traces: itl.p99<1s, rag:e2e.p50<1ms" in found.err) == (False, True)
 
 
@@ -356,7 +375,7 @@ def test_a_typed_formula_gives_a_budget(cli):
     found = cli(f"explain {flags} --what-if b=0.5x", "--formula", "a + 5ms + max(b, c + 1)")
     assert (found.at("source"), found.at("formula"), found.code) == ("simulated", "a + 5 + max(b, c + 1)", 1)
     assert (found.at("e2e_ms.p90"), found.at("what_if.e2e_ms.p90")) == pytest.approx((105, 60), rel=0.01)
-    allowed = {own["stage"]: own["allowed_ms"] for own in found.at("types.0.budget")}
+    allowed = {budget["stage"]: budget["allowed_ms"] for budget in found.at("types.0.budget")}
     assert (allowed["a"], allowed["b"]) == pytest.approx((5, 85), abs=0.7)
     law = cli("explain --formula c --stage c=p50:20ms,p99:80ms --json")
     assert (law.at("e2e_ms.p50"), law.at("e2e_ms.p99")) == pytest.approx((20, 80), rel=0.04)
@@ -370,7 +389,7 @@ def test_a_formula_is_parsed_or_refused(text):
     except InputError as error:
         assert "expected" in str(error) or "up to" in str(error)
     else:
-        assert text_of(parse_formula(text_of(term))) == text_of(term)
+        assert format_formula(parse_formula(format_formula(term))) == format_formula(term)
 
 
 @pytest.mark.parametrize(
@@ -401,7 +420,7 @@ def test_bad_input_is_named(cli, flags, words):
 def test_starts_in_whole_milliseconds_make_nothing_parallel(explain):
     plan = ("+", "a", "b", "c")
     roots = [rooted(plan, ms) for ms in draws(plan, 100)]
-    for child in (own for root in roots for own in root["children"]):
+    for child in (node for root in roots for node in root["children"]):
         child["start"] = int(child["start"])
     assert explain(roots).at("formula") == "a + b + c"
 
@@ -424,7 +443,7 @@ def test_stages_that_are_only_at_times_side_by_side_are_waited_for_in_the_rest(e
     ],
 )
 def test_a_stage_beside_another_still_waits_for_the_rest(cli, formula, changes, ms):
-    flags = [f"--what-if={own}" for own in changes.split()]
+    flags = [f"--what-if={change}" for change in changes.split()]
     found = cli("explain --stage a=100ms --stage b=200ms --stage c=300ms --json --formula", formula, *flags)
     assert found.at("what_if.e2e_ms.p50") == ms
 
@@ -447,13 +466,13 @@ def test_the_typical_are_like_the_median(explain):
 
 
 def test_only_the_call_that_gives_the_first_token_is_waited_for_then(explain):
-    def told(seconds):
+    def with_ttft(seconds):
         return CHAT | {"gen_ai.response.time_to_first_chunk": seconds}
 
-    calls = [span("llm", 0, 90, attributes=told(0.03)), span("judge", 90, 100, attributes=told(0.005))]
+    calls = [span("llm", 0, 90, attributes=with_ttft(0.03)), span("judge", 90, 100, attributes=with_ttft(0.005))]
     root = span("turn", 0, 100, span("moderate", 0, 60), *calls)
     found = explain([root], "--until", "first-token", "--answer-stage", "llm", "--what-if", "llm=0.5x")
-    assert (path(found), found.at("what_if.e2e_ms.p50")) == ({"llm": 30}, 15)
+    assert (critical_path(found), found.at("what_if.e2e_ms.p50")) == ({"llm": 30}, 15)
     assert "judge, llm each have" in explain([root]).warnings["several_first_tokens"]
 
 
@@ -461,7 +480,10 @@ def test_what_is_left_out_or_blended_cannot_pass(explain):
     hung = explain([STEADY] * 200 + [span("turn", 0, None)] * 20, "--target", "e2e.p50<1s", "--what-if", "llm=1x")
     assert (hung.at("verdict"), hung.at("what_if.targets.0.verdict")) == ("undecided", "undecided")
     blended = explain([STEADY] * 20 + [span("health", 0, 1)] * 500, "--target", "e2e.p50<100ms")
-    assert [(own["segment"], own["verdict"]) for own in blended.at("targets")] == [(None, "pass"), ("turn", "fail")]
+    assert [(target["segment"], target["verdict"]) for target in blended.at("targets")] == [
+        (None, "pass"),
+        ("turn", "fail"),
+    ]
     broken = explain([STEADY, span("other", 0, 1, failed=True)] * 99, "--target", "e2e.p90<1s", "--what-if", "llm=1x")
     assert broken.at("what_if.targets.0.verdict") == "fail"
     assert explain([STEADY, span("turn", 0, 1, failed=True)] * 99, "--target", "e2e.p90<1s").at("types.0.budget") == []
@@ -491,6 +513,7 @@ def test_a_wrapper_and_its_call_may_each_tell_a_part(explain):
         root = span("turn", 0, 9, span("wrapper", 0, 9, span("call", 0, 9, attributes=inner), attributes=outer))
         return explain([root], "--price-provider", "openai", "--price-model", "gpt-4o-mini").at("cost_usd.total")
 
-    plain, cached = call(10**6, 1), call(10**6, 1, **{"gen_ai.usage.cache_read.input_tokens": 10**6})
+    plain = call(10**6, 1)
+    cached = call(10**6, 1, **{"gen_ai.usage.cache_read.input_tokens": 10**6})
     assert cost(cached, plain) == cost({}, cached) < cost({}, plain)
     assert cost(plain, {"llm.cost.total": 2.0}) == 2
