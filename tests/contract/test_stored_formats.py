@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import trilemma
+from tests.settings import from_flags
 from trilemma.jobs.pricing import costs_for, own_prices
-from trilemma.jobs.settings import Settings
 from trilemma.jobs.traffic import Workload
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -43,7 +43,7 @@ def test_a_version_1_run_opens_whole(stored, cli):
 
 
 def test_a_version_1_config_opens_whole():
-    settings = Settings({}, SAMPLES / "config-v1.toml")
+    settings = from_flags("", SAMPLES / "config-v1.toml")
     traffic = Workload(settings).traffic
     assert (traffic.rate, traffic.arrival.cv, traffic.window.duration_s, str(traffic.segments[0].input_tokens)) == (
         20,
@@ -51,9 +51,12 @@ def test_a_version_1_config_opens_whole():
         90,
         "100..300",
     )
-    assert (settings["headers"], settings["body"]) == ([("x-team", "search")], [{"temperature": 0}])
-    assert (settings["price_cached"], settings["max_spend"], len(settings["targets"])) == (0.3, 5, 2)
-    assert settings["ca"] == SAMPLES / "ca.pem"
+    assert (list(settings.endpoint.headers), list(settings.endpoint.body)) == (
+        [("x-team", "search")],
+        [{"temperature": 0}],
+    )
+    assert (settings.prices.cached, settings.run.max_spend, len(settings.slo.targets)) == (0.3, 5, 2)
+    assert settings.endpoint.ca == SAMPLES / "ca.pem"
 
 
 def test_a_torn_last_line_is_left_out_and_noticed(stored, cli):
@@ -82,7 +85,9 @@ def test_a_damaged_run_names_the_place(stored, cli, file, old, new, fix):
 
 
 @pytest.mark.parametrize(
-    "code", ["import trilemma.load.http_worker", "import trilemma.cli.bench, trilemma.cli.sim"], ids=["worker", "help"]
+    "code",
+    ["import trilemma.load.http_worker", "import trilemma.cli.measuring, trilemma.cli.results"],
+    ids=["worker", "help"],
 )
 def test_a_worker_and_the_help_load_nothing_heavy(code):
     check = "import sys; print([name for name in ('numpy', 'scipy', 'rich', 'asyncio') if name in sys.modules])"
@@ -104,18 +109,18 @@ def test_a_version_1_run_with_segments_tasks_and_a_shape_opens_whole():
 
 
 def test_a_version_1_config_with_segments_opens_whole():
-    settings = Settings({}, SAMPLES / "config-v1-traffic.toml")
+    settings = from_flags("", SAMPLES / "config-v1-traffic.toml")
     traffic = Workload(settings).traffic
     assert [(s.name, round(s.share, 2), s.calls) for s in traffic.segments] == [
         ("chat", 0.8, None),
         ("agent", 0.2, (1, 2)),
     ]
-    assert ([stage.rate_to for stage in traffic.stages], settings["idle"]) == ([10, 20, 10, 20], 0.1)
-    assert settings["targets"][-1].full_text == "agent:task.e2e.max<20s"
+    assert ([stage.rate_to for stage in traffic.stages], settings.watch.idle_s) == ([10, 20, 10, 20], 0.1)
+    assert settings.slo.targets[-1].full_text == "agent:task.e2e.max<20s"
 
 
 def test_a_version_1_config_with_a_bill_and_variants_opens_whole():
-    settings = Settings({}, SAMPLES / "config-v1-bill.toml")
+    settings = from_flags("", SAMPLES / "config-v1-bill.toml")
     costs = costs_for(settings, from_a_provider=False)
     assert (costs.pay_for, costs.monthly_requests, costs.kwh, costs.replica_rate) == ("replicas", 30e6, 0.15, 12)
     assert [(charge.name, round(charge.usd), charge.hosting) for charge in costs.charges] == [
@@ -123,8 +128,8 @@ def test_a_version_1_config_with_a_bill_and_variants_opens_whole():
         ("upkeep", 3000, True),
     ]
     assert float(own_prices(settings).cost(0, 300_000, 0)) == pytest.approx(1.8 * 0.9)
-    assert (settings["prompts"], settings["scorer"]) == (SAMPLES / "golden.jsonl", f"{SAMPLES}/checks.py:score")
-    assert ([name for name, _ in settings["variants"]], settings["declared"][0].value) == (
+    assert (settings.prompt_source, settings.golden.scorer) == (SAMPLES / "golden.jsonl", f"{SAMPLES}/checks.py:score")
+    assert ([name for name, _ in settings.variant_overrides], settings.slo.declared[0].value) == (
         ["current", "smaller"],
         25_000,
     )

@@ -81,7 +81,7 @@ class StageStatistics(msgspec.Struct, kw_only=True):
     beside: list[str]  # the stages that run in parallel with it
     waited: bool
     time_ms: Spread
-    own_ms: Spread | None  # its self time, which is that outside its children
+    own_ms: Spread | None  # its self time, which is the time outside its children
     critical: PathShares
     tokens: TraceTokens
     cost_usd: float | None
