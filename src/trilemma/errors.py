@@ -1,15 +1,17 @@
-"""The errors that a user can mend. Each message names the cause and the fix."""
+"""The errors that a user can fix. Each message names the cause and the fix, and each class has its exit code."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
 
 
 class TrilemmaError(Exception):
+    """The base of every error that is reported as a message, without a traceback."""
+
     exit_code = 2
 
 
 class InputError(TrilemmaError):
-    """A flag, config key, target or file is wrong."""
+    """A flag, a setting, a target or a file is wrong."""
 
 
 class UnreachableError(TrilemmaError):
@@ -26,7 +28,7 @@ class GeneratorError(TrilemmaError):
 
 @contextlib.contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
-    """Around the imports that an extra provides."""
+    """Turns a failed import inside the block into advice to install the extra that provides it."""
     try:
         yield
     except ImportError as error:
@@ -35,9 +37,11 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest choice, or else all of them."""
+    """Returns the end of a message about an unknown word: the nearest choice, or else all of them."""
     from difflib import get_close_matches
 
     names = list(choices)
     nearest = get_close_matches(word, names, n=1, cutoff=0.7)
-    return f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(names)}"
+    if nearest:
+        return f"did you mean {nearest[0]}?"
+    return f"use one of {', '.join(names)}"

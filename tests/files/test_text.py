@@ -86,3 +86,23 @@ def test_json_rows_keep_their_lines_wherever_the_reads_fall(tmp_path_factory, ro
         assert list(read_json_values(TextFile(path, FileLimits(10**6, 10**6, 99)))) == list(
             zip(lines, rows, strict=False)
         )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "café crème\n".encode() + b"caf\xe9\n",
+        "it\u2019s fine\n".encode() + b"\xff\n",
+        "你好世界\n".encode() + b"\xe9\n",
+        "Привет, как дела?".encode("cp1251"),
+    ],
+    ids=["mixed", "damaged quote", "damaged Chinese", "Cyrillic"],
+)
+def test_what_windows_1252_would_garble_is_refused(data):
+    with pytest.raises(UnicodeError):
+        decode_text(data)
+
+
+def test_french_punctuation_is_not_taken_for_utf_8():
+    text = "Il a dit «\u00a0café\u00a0» à l\u2019été dernier…"
+    assert decode_text(text.encode("cp1252")) == text

@@ -38,6 +38,13 @@ _BINARY_FORMATS = {
 }
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Almost any bytes are valid Windows-1252. These show damaged UTF-8 or another alphabet, which it would garble.
+_NOT_WESTERN_TEXT = re.compile(
+    rb"""[\xc2\xc3][\x80-\xbf] | \xe2\x80[\x80-\xbf]  # an accent or a quotation mark in UTF-8
+    | (?:[\xc4-\xf4][\x80-\xbf]{1,3}){3}               # three other characters in UTF-8
+    | [\xc0-\xff]{5}                                   # a word of nothing but accented letters""",
+    re.VERBOSE,
+)
 
 # Between JSON values: commas, copied code fences, and the BOM that each of several concatenated files began with.
 _BETWEEN_JSON_VALUES = re.compile(r"(?:[\s,\ufeff]+|```\w*)*")
@@ -250,6 +257,8 @@ def _detect_encoding(sample: bytes, *, any_encoding: bool) -> str:
 
     candidates = None if any_encoding else _ENCODINGS
     name = chardet.detect(sample, max_bytes=len(sample), include_encodings=candidates, compat_names=False)["encoding"]
+    if name == "cp1252" and not any_encoding and _NOT_WESTERN_TEXT.search(sample):
+        return "utf-8"  # decoding then fails, and names the line
     return "utf-8" if name is None or name == "ascii" else name
 
 
