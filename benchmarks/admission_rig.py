@@ -14,7 +14,7 @@ from trilemma.gateway.dispatch.dispatcher import Dispatcher
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.messages import Ask, Began, Finished, Grant, Paced, Refusal
 from trilemma.jobs.serving.config import load
-from trilemma.policy.adaptive import Reading
+from trilemma.policy.adaptive import BackendLoad
 from trilemma.records.record import Failure, Record
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
@@ -150,7 +150,7 @@ class Rig:
 
     def _scrape(self) -> None:
         if self.member.adaptive and self.member.tickets:
-            self.member.adaptive.note_reading(self.server.reading(), self.now_s)
+            self.member.adaptive.note_metrics(self.server.reading(), self.now_s)
         self.at(self.now_s + _SCRAPE_S, self._scrape)
 
 
@@ -171,8 +171,8 @@ class SlotServer:
         self.slots = slots
         self._start()
 
-    def reading(self) -> Reading:
-        return Reading(self._running, len(self._waiting))
+    def reading(self) -> BackendLoad:
+        return BackendLoad(self._running, len(self._waiting))
 
     def token_s(self, request: Request) -> float:
         return request.writing_s / request.output_tokens
@@ -202,7 +202,7 @@ class RoundRobin:
     def submit(self, request: Request) -> None:
         next(self._turns).submit(request)
 
-    def reading(self) -> Reading:
+    def reading(self) -> BackendLoad:
         return self._rig.random.choice(self._servers).reading()
 
 
@@ -225,10 +225,10 @@ class EngineServer:
         self._silent.append(sequence)
         self._engine.waiting.append(sequence)
 
-    def reading(self) -> Reading:
+    def reading(self) -> BackendLoad:
         engine = self._engine
         kv_use = engine.kv_tokens / (engine.twin.max_kv_tokens or math.inf)
-        return Reading(len(self._requests) - len(engine.waiting), len(engine.waiting), kv_use)
+        return BackendLoad(len(self._requests) - len(engine.waiting), len(engine.waiting), kv_use)
 
     def token_s(self, request: Request) -> float:
         earlier_s, earlier_steps = self._steps[0]

@@ -19,16 +19,16 @@ from valkey.exceptions import ReadOnlyError, ResponseError
 
 from trilemma.gateway.dispatch.journal import MAINTAIN_EVERY_S, Journal
 from trilemma.gateway.dispatch.ledger import Ledger
-from trilemma.gateway.dispatch.shared import SharedLedger
+from trilemma.gateway.dispatch.shared_ledger import SharedLedger
 from trilemma.gateway.setup import Sharing
-from trilemma.policy.allowance import Amount, Terms, periods_at
+from trilemma.policy.limits import Amount, Limits, periods_at
 
 END_OF_A_MONTH = 1_798_761_600.0
 END_OF_A_DAY = END_OF_A_MONTH + 86_400
 ACCOUNTS = {
-    "tenant:a": Terms(budgets={"day": 1e6, "month": 1e7}),
-    "tenant:without-limits": Terms(),
-    "pool:" + "with a long name " * 20: Terms(budgets={"month": 1e7}),
+    "tenant:a": Limits(budgets={"day": 1e6, "month": 1e7}),
+    "tenant:without-limits": Limits(),
+    "pool:" + "with a long name " * 20: Limits(budgets={"month": 1e7}),
 }
 _COPY_TO_REPLICA = "for _, key in ipairs(redis.call('KEYS', '*')) do redis.call('COPY', key, key, 'DB', 1) end"
 _TIMEOUT_S = 0.5

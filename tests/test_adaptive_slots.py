@@ -23,10 +23,10 @@ from benchmarks.admission_rig import POOL, Request, Rig, SlotServer
 from tests.desk import Desk
 from tests.gateways import section
 from trilemma.gateway.messages import Fault
-from trilemma.policy.adaptive import AdaptiveSlots, Reading
-from trilemma.policy.start_tracker import Sent
+from trilemma.policy.adaptive import AdaptiveSlots, BackendLoad
+from trilemma.policy.start_limit import TrackedRequest
+from trilemma.protocols.failures import ErrorCause
 from trilemma.records.record import Failure
-from trilemma.wire.causes import Cause
 
 
 def rig_of(slots, *parts, **options):
@@ -162,7 +162,7 @@ def test_it_recovers_soon_from_a_stall(stall_s):
 
 def test_it_recovers_soon_from_a_spell_of_refusals():
     desk = Desk(TARGET, POOL, true_slots=64)
-    refusal = Fault(Failure.QUOTA, "", Cause.BACKPRESSURE)
+    refusal = Fault(Failure.QUOTA, "", ErrorCause.BACKPRESSURE)
     desk.fault_of = lambda _: refusal if 60 < desk.now < 120 else None
     desk.load("", 3.2, 0, 200, lambda draw: draw.uniform(5, 15))
     desk.run(205)
@@ -241,10 +241,10 @@ def test_the_ladder_and_desired_replicas_follow_the_limit_that_was_found():
     rig.load(1.2, 0, 100, timed)
     rig.load(9.6, 100, 200, timed)
     rig.run(100)
-    assert (group.desired_replicas(), rig.dispatcher.pressure.rungs_at((group,))) == (1, ())
+    assert (group.desired_replicas(), rig.dispatcher.pressure.active_rungs((group,))) == (1, ())
     rig.run(200)
     assert group.desired_replicas() in (4, 5, 6)
-    assert len(rig.dispatcher.pressure.rungs_at((group,))) == 1
+    assert len(rig.dispatcher.pressure.active_rungs((group,))) == 1
 
 
 EVENTS = st.tuples(st.integers(0, 7), st.integers(0, 40), st.sampled_from([0, 0.001, 0.1, 1, 30]))
@@ -254,7 +254,7 @@ EVENTS = st.tuples(st.integers(0, 7), st.integers(0, 40), st.sampled_from([0, 0.
 @given(st.lists(EVENTS, min_size=100, max_size=300))
 def test_whatever_it_is_told_an_empty_backend_takes_a_request(events):
     adaptive = AdaptiveSlots()
-    adaptive.heed_target(1.0, 0.05)
+    adaptive.add_target(1.0, 0.05)
     starts = adaptive.starts
     in_flight = []
     now_s = 0.0
@@ -263,16 +263,16 @@ def test_whatever_it_is_told_an_empty_backend_takes_a_request(events):
         adaptive.allows(now_s, can_wait=True, goes_first=False)
         request = in_flight[number % len(in_flight)] if in_flight else None
         if kind < 3 or request is None:
-            in_flight.append(Sent(now_s, now_s + 1, streams=number % 3 > 0))
+            in_flight.append(TrackedRequest(now_s, now_s + 1, streams=number % 3 > 0))
             starts.note_sent(in_flight[-1])
         elif kind == 3:
-            adaptive.note_reading(Reading(number, number % 5, number / 40), now_s)
+            adaptive.note_metrics(BackendLoad(number, number % 5, number / 40), now_s)
         elif kind == 4 and request.streams and not request.has_begun:
             starts.note_first_output(request, now_s - request.sent_s)
             adaptive.note_pace(number / 100, 0.05, 10.0)
         else:
             if kind == 5:
-                starts.note_refusal(request)
+                starts.note_rejection(request)
             elif kind == 6:
                 adaptive.note_reply(request, now_s, number or None, 10.0)
             starts.tracker.remove(request, now_s)

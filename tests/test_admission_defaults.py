@@ -9,8 +9,8 @@ from tests.desk import URLS, Desk, setup_of
 from tests.gateways import Held, pool, section, until
 from tests.servers import events_of
 from trilemma.errors import InputError
-from trilemma.gateway.dispatch import scrapes
-from trilemma.policy.adaptive import Reading
+from trilemma.gateway.dispatch import health
+from trilemma.policy.adaptive import BackendLoad
 
 TARGET = 'targets = ["ttft.p95<1s"]\n'
 TWO_MODELS = pool("p", URLS[0], slots=1, models=["m", "other"])
@@ -95,14 +95,14 @@ def test_a_backend_that_only_may_be_full_causes_no_overflow_and_no_refusal():
 @pytest.mark.parametrize(
     ("page", "reading"),
     [
-        (PAGE % (3, 1) + b'vllm:kv_cache_usage_perc{engine="0"} 0.5', Reading(3, 1, 0.5)),
-        (b"sglang:num_running_reqs 3\r\nsglang:num_queue_reqs 1\r\nsglang:token_usage 0.5\r\n", Reading(3, 1, 0.5)),
-        (b"tgi_batch_current_size 3\ntgi_queue_size 1\n", Reading(3, 1)),
+        (PAGE % (3, 1) + b'vllm:kv_cache_usage_perc{engine="0"} 0.5', BackendLoad(3, 1, 0.5)),
+        (b"sglang:num_running_reqs 3\r\nsglang:num_queue_reqs 1\r\nsglang:token_usage 0.5\r\n", BackendLoad(3, 1, 0.5)),
+        (b"tgi_batch_current_size 3\ntgi_queue_size 1\n", BackendLoad(3, 1)),
         (
             b"llamacpp:requests_processing 3\nllamacpp:requests_deferred 1\nllamacpp:kv_cache_usage_ratio 1",
-            Reading(3, 1),
+            BackendLoad(3, 1),
         ),
-        (b'other_bucket{le="1"} 5\n' * 100_000 + PAGE % (3, 1), Reading(3, 1)),
+        (b'other_bucket{le="1"} 5\n' * 100_000 + PAGE % (3, 1), BackendLoad(3, 1)),
         (PAGE % (3, 1) * 1000, None),
         (b"vllm:num_requests_running NaN\nvllm:num_requests_waiting -1\n", None),
         (b"vllm:num_requests_running{\xff 3\n", None),
@@ -112,7 +112,7 @@ def test_a_backend_that_only_may_be_full_causes_no_overflow_and_no_refusal():
     ids=range(10),
 )
 def test_the_load_is_read_from_each_engines_page(page, reading):
-    assert asyncio.run(scrapes.reading_in(page)) == reading
+    assert asyncio.run(health.parse_load(page)) == reading
 
 
 def publishing(page, owner="vllm"):
@@ -141,7 +141,7 @@ def test_a_queue_in_the_backends_metrics_sets_the_limit(gateway, serve, owner, p
 
 
 def test_scrapes_go_only_where_they_can_help(gateway, serve, monkeypatch):
-    monkeypatch.setattr(scrapes, "_EVERY_S", 0.02)
+    monkeypatch.setattr(health, "_SCRAPE_EVERY_S", 0.02)
     held = Held()
     idle, off, fixed, without = (serve(held) for _ in range(4))
     door = gateway(
@@ -163,7 +163,7 @@ def test_scrapes_go_only_where_they_can_help(gateway, serve, monkeypatch):
 
 def test_a_stream_reports_its_pace_before_it_ends(gateway, serve, monkeypatch):
     gaps_s = []
-    monkeypatch.setattr("trilemma.gateway.dispatch.dispatcher.note_pace", lambda *told: gaps_s.append(told[2]))
+    monkeypatch.setattr("trilemma.gateway.dispatch.tickets.Ticket.note_pace", lambda _, __, gap_s: gaps_s.append(gap_s))
     door = gateway(targets("tpot.p95<1s"), pool("p", serve(lambda call: call.stream(events_of(40), gap=0.05))))
     assert door.chat().status == 200
     assert len(gaps_s) == 1

@@ -14,7 +14,7 @@ from tests.spending_faults import END_OF_A_MONTH, Disks
 from trilemma.errors import InputError
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger
-from trilemma.policy.allowance import Amount, Terms
+from trilemma.policy.limits import Amount, Limits
 
 SAMPLES = Path(__file__).parent / "samples"
 FILE = Path("data/budgets.jsonl")
@@ -32,14 +32,14 @@ class Books:
         self.ledger = Ledger(lambda: self.now_unix, self.journal)
 
     def charge(self, usd, name="tenant:a"):
-        self.ledger.configure({name: Terms()})
+        self.ledger.configure({name: Limits()})
         self.ledger.take(name, Amount(1), lambda _: None)
         self.ledger.settle(name, Amount(1), Amount(1, 0, usd))
 
 
 def stored(name="tenant:a", now_unix=END_OF_A_MONTH):
     books = Books(now_unix)
-    books.ledger.configure({name: Terms()})
+    books.ledger.configure({name: Limits()})
     books.journal.close()
     return books.ledger.spent_usd(name)
 

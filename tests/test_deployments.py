@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests import plans
-from tests.test_autoscalers import check_hpa, check_keda, check_ray
+from tests.capacity.test_autoscalers import check_hpa, check_keda, check_ray
 from tests.test_predict import SAMPLES, twin
 from tests.virtual import bare
 from trilemma.twin.model import Batching
@@ -371,7 +371,7 @@ def test_pools_of_one_rank_are_used_by_their_size(predict):
 
 
 def test_a_long_load_with_a_burst_takes_its_ranges_from_an_excerpt(predict, monkeypatch):
-    monkeypatch.setattr("trilemma.plan.scenario._EXCERPT_OF_A_DEPLOYMENT", 200)
+    monkeypatch.setattr("trilemma.capacity.simulator.scenario._DEPLOYMENT_EXCERPT", 200)
     found = predict(
         "--rate 2 --duration 900s --queue-size 99 --target ttft.p50<1s", "", "--burst", "2x for 60s at 300s"
     )

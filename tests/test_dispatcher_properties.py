@@ -12,14 +12,14 @@ from tests.gateways import pool, section
 from trilemma.gateway import messages
 from trilemma.gateway.dispatch.dispatcher import Dispatcher
 from trilemma.gateway.dispatch.ledger import Ledger
+from trilemma.protocols.failures import ErrorCause
 from trilemma.records.record import Failure, Record
-from trilemma.wire.causes import Cause
 
 FAULTS = [
-    (Failure.SERVER_ERROR, Cause.BACKEND),
-    (Failure.QUOTA, Cause.BACKPRESSURE),
-    (Failure.REJECTED, Cause.UNSUPPORTED),
-    (Failure.AUTH, Cause.ACCOUNT),
+    (Failure.SERVER_ERROR, ErrorCause.BACKEND),
+    (Failure.QUOTA, ErrorCause.BACKPRESSURE),
+    (Failure.REJECTED, ErrorCause.UNSUPPORTED),
+    (Failure.AUTH, ErrorCause.ACCOUNT),
 ]
 BUDGETS = ["0.5usd/day", "3usd/day", "100usd/day"]
 
@@ -27,7 +27,7 @@ BUDGETS = ["0.5usd/day", "3usd/day", "100usd/day"]
 class LateLedger(Ledger):
     """Like Valkey, it judges a batch when that is sent, and its answers come later."""
 
-    answers_late = True
+    is_remote = True
 
     def __init__(self, unix):
         super().__init__(unix)
@@ -49,7 +49,7 @@ class LateLedger(Ledger):
         for name, wanted, then in self.asked:
             if name not in accounts:
                 accounts[name] = copy.deepcopy(self.accounts[name])
-            self.judged.append((name, wanted, then, self._take_here(accounts[name], wanted, 1)))
+            self.judged.append((name, wanted, then, self._take_locally(accounts[name], wanted, 1)))
         self.asked = []
 
 

@@ -12,10 +12,9 @@ from tests.desk import MIDNIGHT, URLS, Desk, setup_of
 from tests.gateways import pool, section
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.messages import Fault
-from trilemma.policy.allowance import Account, Amount, Rate, Terms
-from trilemma.policy.balancing import Balancer, Chooser
-from trilemma.policy.breaker import Breaker
-from trilemma.prices.rates import Prices, Rates
+from trilemma.policy.backends import Balancer, CircuitBreaker, LoadBalancer
+from trilemma.policy.limits import Account, Amount, Limits, RateLimit
+from trilemma.pricing.price_lists import Prices, TokenRates
 from trilemma.records.record import Failure
 
 TARGET = 'targets = ["ttft.p95<1s"]\n'
@@ -114,7 +113,7 @@ def test_the_ladder_climbs_under_pressure_and_comes_down_after_it():
     rungs = []
     for second in range(100):
         desk.run(second)
-        rungs.append(len(desk.dispatcher.pressure.rungs_at((desk.dispatcher.groups["p"],))))
+        rungs.append(len(desk.dispatcher.pressure.active_rungs((desk.dispatcher.groups["p"],))))
         untouched = desk.ask(model="o")
         desk.run(second + 0.1)
         assert untouched.grant.rungs == ()
@@ -196,7 +195,7 @@ def test_whatever_happens_limits_hold_and_nothing_leaks(seed, ledger):
 
 def test_a_denied_request_takes_from_no_limit():
     ledger, denials = Ledger(lambda: MIDNIGHT), []
-    ledger.configure({"t": Terms(requests=Rate(2, 60), tokens=Rate(100, 60))})
+    ledger.configure({"t": Limits(requests=RateLimit(2, 60), tokens=RateLimit(100, 60))})
     for tokens in (80, 80, 80, 20, 1):
         ledger.take("t", Amount(1, tokens), denials.append)
     assert [own and own.limit for own in denials] == [None, "tokens", "tokens", None, "requests"]
@@ -204,7 +203,7 @@ def test_a_denied_request_takes_from_no_limit():
 
 
 def test_a_budget_starts_anew_with_its_period():
-    account = Account(Terms(budgets={"day": 1.0, "month": 1.5}))
+    account = Account(Limits(budgets={"day": 1.0, "month": 1.5}))
     account.spend(MIDNIGHT + 10, 1.0)
     assert account.denial(MIDNIGHT + 400, Amount(1, 1, 0.1)) == ("budget", 86_000, True)
     assert account.denial(MIDNIGHT + 86_400, Amount(1, 1, 0.5)) is None
@@ -213,7 +212,7 @@ def test_a_budget_starts_anew_with_its_period():
 
 
 def test_a_breaker_rests_longer_each_time_and_forgives_rare_failures():
-    breaker = Breaker()
+    breaker = CircuitBreaker()
     for number in range(100):
         breaker.succeed(probe=False) if number % 4 else breaker.fail(0, probe=False)
     assert not breaker.is_open
@@ -228,20 +227,22 @@ def test_a_breaker_rests_longer_each_time_and_forgives_rare_failures():
 
 
 def test_the_memory_of_prefixes_is_bounded_and_keeps_those_in_use():
-    chooser = Chooser(Balancer.PREFIX_AFFINITY, "abc", most_prefixes=20)
-    homes = {
-        chooser.choose([0, 0, 0], 9, [("hot", 0)])
-        for number in range(500)
-        if chooser.choose([0, 0, 0], 9, [(number, 0)]) is not None
-    }
-    assert (len(homes), len(chooser._homes) + len(chooser._older_homes) <= 24) == (1, True)
+    balancer = LoadBalancer(Balancer.PREFIX_AFFINITY, max_prefixes=20)
+    chosen_for_hot_prefix = set()
+    for number in range(500):
+        balancer.choose("abc", [0, 0, 0], [number])
+        chosen_for_hot_prefix.add(balancer.choose("abc", [0, 0, 0], ["hot"]))
+    assert len(chosen_for_hot_prefix) == 1
+    assert len(balancer._backend_by_prefix) + len(balancer._older_backend_by_prefix) <= 24
 
 
 @given(st.lists(st.integers(0, 3000), min_size=6, max_size=6), st.sampled_from([0, 99, 100]), st.booleans())
 def test_the_cost_of_one_request_is_that_of_a_column(counts, at, for_an_hour):
     base = {"input": 3, "output": 15, "cached": 0.3, "cache_write": 4, "reasoning": 20, "per_request": 0.01}
-    later = Rates(from_unix=100, above_input=1000, cache_write_1h=9 if for_an_hour else None, **base | {"input": 6})
-    prices = Prices("", [Rates(**base), later], 0.1)
+    later = TokenRates(
+        from_unix=100, above_input=1000, cache_write_1h=9 if for_an_hour else None, **base | {"input": 6}
+    )
+    prices = Prices("", [TokenRates(**base), later], 0.1)
     assert prices.cost_of_one(at, *counts) == pytest.approx(float(prices.cost(at, *counts)))
 
 

@@ -17,8 +17,8 @@ from tests.servers import DONE, HEAD, LAST_CHUNK, chunk, delta, usage
 from trilemma.gateway.front.bodies import Body
 from trilemma.gateway.front.tokens import estimate_tokens
 from trilemma.gateway.messages import Ask, Finished
+from trilemma.protocols.reply import replace_lone_surrogates
 from trilemma.records.record import Failure, Record
-from trilemma.wire.documents import without_half_characters
 
 PRICES = {"price_input": 3, "price_output": 15}
 READERS = {}
@@ -304,7 +304,7 @@ def test_escaped_and_plain_json_are_sized_alike():
 @settings(max_examples=300, derandomize=True)
 @given(st.text(st.sampled_from("\\ud83a\ud83d\ude00\U0001f600")))
 def test_only_lone_surrogates_are_replaced(text):
-    mended = json.loads(without_half_characters(json.dumps(text).encode()))
+    mended = json.loads(replace_lone_surrogates(json.dumps(text).encode()))
     assert mended == text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

@@ -9,7 +9,7 @@ import valkey
 
 from tests.gateways import Held, Spawned, Valkey, answer_of, pool, section, until
 from tests.test_gateway_budgets import PRICES, Model, is_whole, read_in_step
-from trilemma.net.stores import Store
+from trilemma.net.stores import ValkeyClient
 
 pytestmark = pytest.mark.skipif(
     "not Valkey.PROGRAM.exists() and not config.getoption('--all')",
@@ -161,7 +161,7 @@ def test_the_client_ends_whenever_it_is_cancelled(store):
     """Or a gateway that is told to stop would wait for it for ever."""
 
     async def ends_after(turns):
-        client, is_wanted = Store(store.url, None, None, 5), True
+        client, is_wanted = ValkeyClient(store.url, None, None, 5), True
 
         async def keep_asking():
             while is_wanted:

@@ -12,11 +12,11 @@ import valkey
 from tests.gateways import Valkey
 from tests.spending_faults import END_OF_A_DAY, END_OF_A_MONTH, Chaos, World
 from trilemma.gateway.setup import Sharing
-from trilemma.policy.allowance import Terms, periods_at
+from trilemma.policy.limits import Limits, periods_at
 
 SAMPLES = Path(__file__).parent / "samples"
 SEEDS = range(int(os.environ.get("SPENDING_SEEDS", "12")))
-FIVE_A_DAY = {"tenant:a": Terms(budgets={"day": 5.0})}
+FIVE_A_DAY = {"tenant:a": Limits(budgets={"day": 5.0})}
 
 
 @pytest.fixture(scope="module")
@@ -225,7 +225,7 @@ def test_a_copied_folder_makes_another_gateway_and_counts_nothing_twice(client):
 
 
 def test_many_accounts_are_all_restored_and_all_told_at_the_stop(client):
-    accounts = {f"tenant:{number}": Terms() for number in range(170)}
+    accounts = {f"tenant:{number}": Limits() for number in range(170)}
 
     async def scenario(world):
         one, two = await start_two(world)

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from trilemma.capacity.simulator.simulation import SimulationOptions, simulate
+from trilemma.capacity.simulator.spec import DeploymentSpec
 from trilemma.jobs.keywords import entries_of
 from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.sweep_loop import SweepLoop
@@ -11,7 +13,6 @@ from trilemma.jobs.sweep_plan import SweepPlan, sweep_settings
 from trilemma.plan.demand import Demand
 from trilemma.plan.level_runs import run_levels
 from trilemma.plan.open_replies import measured_until_the_first_open
-from trilemma.plan.simulation import Setup, simulate
 from trilemma.plan.stages import StageRun
 from trilemma.plan.sweep_aim import START_S
 from trilemma.plan.sweep_result import summarise_sweep
@@ -21,7 +22,7 @@ from trilemma.records.record import Failure, Phase
 from trilemma.records.sweeps import Kind
 from trilemma.records.table import code_of
 from trilemma.sweeps.settings import SweepSettings
-from trilemma.twin.stored import Server
+from trilemma.twin.stored import Fitted, Server
 
 _NOWHERE = {"url": "http://127.0.0.1:1", "model": "twin"}  # nothing is sent
 
@@ -90,7 +91,8 @@ class VirtualRunner:
         if self.stops_at:
             demand.requests = lambda: self._ending_early(traffic.requests(), asked)
             demand._stream = demand.requests()
-        table, _ = simulate(self.twin, demand, Setup(streamed=plan.endpoint.stream, timeout_s=10**6))
+        options = SimulationOptions(streamed=plan.endpoint.stream, timeout_s=10**6)
+        table, _ = simulate(DeploymentSpec.fixed_fleet(Fitted(engine=self.twin)), demand, options)
         if self.stops_at:
             table.columns["asked_output_tokens"] = np.array([asked[index] for index in table["index"]], np.float64)
         if self.backlog_s and traffic.concurrency:

@@ -1,28 +1,27 @@
-"""How many replicas there should be, decided as Kubernetes' HorizontalPodAutoscaler does for an external metric.
+"""Decides the number of replicas, as Kubernetes' HorizontalPodAutoscaler does for an external metric.
 
-At each sync, every metric proposes its value over the target for one replica, unless that is within the tolerance of
-the present count. The highest proposal is recommended. The count rises only to the lowest recommendation of the up
-window, falls only to the highest of the down window, and moves no faster than its pace allows.
+At each sync, every metric proposes its value divided by the target for one replica, unless that is within the tolerance
+of the current count. The highest proposal is recommended. The count rises only to the lowest recommendation of the up
+window, falls only to the highest of the down window, and moves no faster than its scaling policy allows.
 
-A forecast and a schedule are two more metrics. Going to and from zero is outside all that, as it is with KEDA.
+A forecast and a schedule are two more metrics. Scaling to and from zero bypasses all of that, as it does with KEDA.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 DAY_S = 86_400
-Rule = Literal["reactive", "predictive", "scheduled"]
-Signal = Literal["in-flight", "rate"]
-_EPSILON = 1e-6
+ScalingRule = Literal["reactive", "predictive", "scheduled"]
+ScalingSignal = Literal["in-flight", "rate"]
+_EPSILON_S = 1e-6
 
 
-class Pace(NamedTuple):
-    """In each period the count may move by `replicas` or by `share` of itself, whichever is more.
+class ScalingPolicy(NamedTuple):
+    """How fast the count may move: in each period by `replicas` or by `share` of itself, whichever is more.
 
-    0 is unused, and with both 0 the count never moves that way.
+    A limit of 0 is unused, and with both 0 the count never moves in that direction.
     """
 
     replicas: int
@@ -30,139 +29,268 @@ class Pace(NamedTuple):
     period_s: int
 
 
-class Shift(NamedTuple):
-    """At least this many replicas, between two times of day. It may run over midnight."""
+class ScheduledMinimum(NamedTuple):
+    """A minimum number of replicas between two times of day. It may run over midnight."""
 
     replicas: int
     from_s: float
     to_s: float
 
     def covers(self, time_of_day_s: float) -> bool:
-        return (time_of_day_s - self.from_s) % DAY_S < ((self.to_s - self.from_s) % DAY_S or DAY_S)
+        """Says whether it applies at this time. Equal ends mean the whole day."""
+        length_s = (self.to_s - self.from_s) % DAY_S or DAY_S
+        return (time_of_day_s - self.from_s) % DAY_S < length_s
+
+
+_DEFAULT_UP_POLICY = ScalingPolicy(replicas=4, share=1.0, period_s=15)
+_DEFAULT_DOWN_POLICY = ScalingPolicy(replicas=0, share=1.0, period_s=15)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scaling:
-    """The defaults are Kubernetes' and KEDA's, apart from `average_s` and `trend_s`, which belong to the query."""
+class AutoscalerConfig:
+    """An autoscaler's settings. The defaults are Kubernetes' and KEDA's, except `average_s` and `trend_s`."""
 
-    rule: Rule = "reactive"
+    rule: ScalingRule = "reactive"
     least: int
     most: int
-    signal: Signal = "in-flight"
+    signal: ScalingSignal = "in-flight"
     target: float  # of the signal, for one replica
     sync_s: int = 15
     tolerance: float = 0.1
-    average_s: int = 30
+    average_s: int = 30  # the query averages the signal over this long
     up_window_s: int = 0
     down_window_s: int = 300
-    up_pace: Pace = Pace(4, 1.0, 15)
-    down_pace: Pace = Pace(0, 1.0, 15)
-    schedule: tuple[Shift, ...] = ()
-    trend_s: int = 300  # a predictive rule draws a line through this much of the signal,
-    horizon_s: int = 120  # and reads it this far ahead
-    idle_s: int = 300  # with `least` 0, the last replica goes after this long without load
+    up_pace: ScalingPolicy = _DEFAULT_UP_POLICY
+    down_pace: ScalingPolicy = _DEFAULT_DOWN_POLICY
+    schedule: tuple[ScheduledMinimum, ...] = ()
+    trend_s: int = 300  # a predictive rule fits a line to this much of the signal
+    horizon_s: int = 120  # and reads the line this far ahead
+    idle_s: int = 300  # with a minimum of 0, the last replica goes after this long without load
+
+
+class MovingAverage:
+    """The mean of the values observed in the last `window_s`, or else the newest value."""
+
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
+        self._points = deque[tuple[float, float]]()
+        self._sum = 0.0
+
+    @property
+    def average(self) -> float:
+        """Returns the mean, rounded so that the running sum's error does not show."""
+        if not self._points:
+            return 0.0
+        return max(0.0, round(self._sum / len(self._points), 9))
+
+    def observe(self, now_s: float, value: float) -> None:
+        """Adds a value, and drops those that have left the window."""
+        points = self._points
+        points.append((now_s, value))
+        self._sum += value
+        while len(points) > 1 and points[0][0] <= now_s - self._window_s + _EPSILON_S:
+            _, oldest = points.popleft()
+            self._sum -= oldest
 
 
 class Autoscaler:
-    """Give it the signal about once a second, and ask it once in each sync period.
+    """One autoscaler. Call `observe` about once a second, and `decide` once in each sync period.
 
     `midnight_s` is any midnight on the caller's clock.
     """
 
-    def __init__(self, scaling: Scaling, replicas: int, now_s: float = 0.0, midnight_s: float = 0.0) -> None:
-        self.scaling, self.replicas, self._midnight_s = scaling, replicas, midnight_s
-        self._recent, self._sum = deque[tuple[float, float]](), 0.0
+    def __init__(self, config: AutoscalerConfig, replicas: int, now_s: float = 0.0, midnight_s: float = 0.0) -> None:
+        self.config = config
+        self.replicas = replicas
+        self.signal = MovingAverage(config.average_s)
+        self._midnight_s = midnight_s
         self._trend = deque[tuple[float, float]]()
-        self._recommended = deque([(now_s, replicas)])
+        self._recommendations = deque([(now_s, replicas)])
         self._rises: list[tuple[float, int]] = []
         self._falls: list[tuple[float, int]] = []
-        self._active_s = now_s
-
-    @property
-    def average(self) -> float:
-        return max(0.0, round(self._sum / len(self._recent), 9)) if self._recent else 0.0
+        self._last_load_s = now_s
 
     def observe(self, now_s: float, value: float) -> None:
-        scaling, recent = self.scaling, self._recent
-        recent.append((now_s, value))
-        self._sum += value
-        while len(recent) > 1 and recent[0][0] <= now_s - scaling.average_s + _EPSILON:
-            self._sum -= recent.popleft()[1]
-        if scaling.rule == "predictive":
+        """Records the current value of the signal."""
+        self.signal.observe(now_s, value)
+        if self.config.rule == "predictive":
             self._trend.append((now_s, value))
-            _forget(self._trend, now_s - scaling.trend_s)
+            _drop_until(self._trend, now_s - self.config.trend_s)
 
     def decide(self, now_s: float) -> int:
-        scaling, current = self.scaling, self.replicas
-        wanted = list(self._wanted(now_s))
-        if any(wanted):
-            self._active_s = now_s
-        if not scaling.least and (not current or now_s - self._active_s >= scaling.idle_s):
-            self.replicas = int(any(wanted))
+        """Returns the number of replicas that there should be now."""
+        config = self.config
+        current = self.replicas
+        needs = self._needed_replicas(now_s)
+        if any(needs):
+            self._last_load_s = now_s
+        if not config.least and (not current or now_s - self._last_load_s >= config.idle_s):
+            self.replicas = 1 if any(needs) else 0
             return self.replicas
-        least = max(1, scaling.least)
-        if not least <= current <= scaling.most:
-            desired = min(max(current, least), scaling.most)
-        else:
-            proposal = max(map(self._proposal, wanted), default=least)
-            desired = min(max(self._paced(now_s, self._stable(now_s, proposal)), least), scaling.most)
+        min_replicas = max(1, config.least)
+        desired = current
+        if min_replicas <= current <= config.most:
+            proposal = max(map(self._propose, needs), default=min_replicas)
+            desired = self._limit_rate(now_s, self._stabilize(now_s, proposal))
+        desired = min(max(desired, min_replicas), config.most)
         if desired != current:
-            self._remember(now_s, desired - current)
+            self._record_move(now_s, desired - current)
         self.replicas = desired
         return desired
 
-    def _wanted(self, now_s: float) -> Iterator[float]:
-        """By each metric, in replicas."""
-        scaling = self.scaling
-        if scaling.rule != "scheduled":
-            yield self.average / scaling.target
-        if scaling.rule == "predictive":
-            yield self._forecast(now_s) / scaling.target
-        yield from (own.replicas * own.covers(now_s - self._midnight_s) for own in scaling.schedule)
+    def _needed_replicas(self, now_s: float) -> list[float]:
+        """Returns the replicas that each metric calls for."""
+        config = self.config
+        needs = []
+        if config.rule != "scheduled":
+            needs.append(self.signal.average / config.target)
+        if config.rule == "predictive":
+            needs.append(self._forecast(now_s) / config.target)
+        for minimum in config.schedule:
+            needs.append(minimum.replicas if minimum.covers(now_s - self._midnight_s) else 0)
+        return needs
 
     def _forecast(self, now_s: float) -> float:
-        """By least squares, as Prometheus' predict_linear. A line through too little says nothing of the future."""
+        """Extrapolates the signal by least squares, as Prometheus' predict_linear does. It needs half a window."""
         points = self._trend
-        if len(points) < 2 or points[-1][0] - points[0][0] < self.scaling.trend_s / 2:
+        if len(points) < 2 or points[-1][0] - points[0][0] < self.config.trend_s / 2:
             return 0.0
-        middle, level = (sum(column) / len(points) for column in zip(*points, strict=True))
-        slope = sum((t - middle) * value for t, value in points) / sum((t - middle) ** 2 for t, _ in points)
-        return max(0.0, level + slope * (now_s + self.scaling.horizon_s - middle))
+        middle_s = sum(at_s for at_s, _ in points) / len(points)
+        level = sum(value for _, value in points) / len(points)
+        covariance = sum((at_s - middle_s) * value for at_s, value in points)
+        slope = covariance / sum((at_s - middle_s) ** 2 for at_s, _ in points)
+        return max(0.0, level + slope * (now_s + self.config.horizon_s - middle_s))
 
-    def _proposal(self, wanted: float) -> int:
-        """A ratio exactly on the tolerance is within it."""
-        within = round(abs(1 - wanted / self.replicas), 9) <= self.scaling.tolerance
-        return self.replicas if within else math.ceil(round(wanted, 9))
+    def _propose(self, needed: float) -> int:
+        """Returns one metric's proposal. A ratio exactly on the tolerance is within it."""
+        if round(abs(1 - needed / self.replicas), 9) <= self.config.tolerance:
+            return self.replicas
+        return math.ceil(round(needed, 9))
 
-    def _stable(self, now_s: float, proposal: int) -> int:
-        scaling, earlier = self.scaling, self._recommended
-        _forget(earlier, now_s - max(scaling.up_window_s, scaling.down_window_s))
-        lowest = min([proposal, *(count for at, count in earlier if at > now_s - scaling.up_window_s + _EPSILON)])
-        highest = max([proposal, *(count for at, count in earlier if at > now_s - scaling.down_window_s + _EPSILON)])
-        earlier.append((now_s, proposal))
+    def _stabilize(self, now_s: float, proposal: int) -> int:
+        """Applies the stabilization windows to a proposal."""
+        config = self.config
+        _drop_until(self._recommendations, now_s - max(config.up_window_s, config.down_window_s))
+        lowest = proposal
+        highest = proposal
+        for at_s, count in self._recommendations:
+            if at_s > now_s - config.up_window_s + _EPSILON_S:
+                lowest = min(lowest, count)
+            if at_s > now_s - config.down_window_s + _EPSILON_S:
+                highest = max(highest, count)
+        self._recommendations.append((now_s, proposal))
         return min(max(self.replicas, lowest), highest)
 
-    def _paced(self, now_s: float, desired: int) -> int:
-        scaling, current = self.scaling, self.replicas
-        pace = scaling.up_pace if desired > current else scaling.down_pace
-        if not pace.replicas and not pace.share:
+    def _limit_rate(self, now_s: float, desired: int) -> int:
+        """Applies the scaling policy to a desired count."""
+        current = self.replicas
+        policy = self.config.up_pace if desired > current else self.config.down_pace
+        if not policy.replicas and not policy.share:
             return current
         moves = self._rises + self._falls
-        start = current - sum(change for at, change in moves if at > now_s - pace.period_s + _EPSILON)
+        start = current - sum(change for at_s, change in moves if at_s > now_s - policy.period_s + _EPSILON_S)
         # Kubernetes rounds these products with their floating-point error: 10% more than 50 is 56.
         if desired > current:
-            return min(desired, max(current, start + pace.replicas, math.ceil(start * (1 + pace.share))))
-        return max(desired, min(current, start - pace.replicas, int(start * (1 - pace.share))))
+            return min(desired, max(current, start + policy.replicas, math.ceil(start * (1 + policy.share))))
+        return max(desired, min(current, start - policy.replicas, int(start * (1 - policy.share))))
 
-    def _remember(self, now_s: float, change: int) -> None:
-        """As in Kubernetes, a move overwrites one that is past its own pace's period, even if the other pace, with a
-        longer period, would still count it."""
-        moves, pace = (self._rises, self.scaling.up_pace) if change > 0 else (self._falls, self.scaling.down_pace)
-        past = (index for index, (at, _) in enumerate(moves) if at <= now_s - pace.period_s + _EPSILON)
-        place = max(past, default=len(moves))
-        moves[place : place + 1] = [(now_s, change)]
+    def _record_move(self, now_s: float, change: int) -> None:
+        """Records a change of the count.
+
+        As in Kubernetes, it overwrites a move that is past its own policy's period, even if the other policy has a
+        longer period and would still count it.
+        """
+        moves = self._rises if change > 0 else self._falls
+        policy = self.config.up_pace if change > 0 else self.config.down_pace
+        expired = [index for index, (at_s, _) in enumerate(moves) if at_s <= now_s - policy.period_s + _EPSILON_S]
+        if expired:
+            moves[expired[-1]] = (now_s, change)
+        else:
+            moves.append((now_s, change))
 
 
-def _forget(events: deque[tuple[float, float]] | deque[tuple[float, int]], until_s: float) -> None:
-    while events and events[0][0] <= until_s + _EPSILON:
+def _drop_until(events: deque[tuple[float, float]] | deque[tuple[float, int]], until_s: float) -> None:
+    while events and events[0][0] <= until_s + _EPSILON_S:
         events.popleft()
+
+
+@dataclass(slots=True)
+class ReplicaStart:
+    """When one replica was needed, ordered and ready."""
+
+    number: int  # among the replicas, from 1
+    ordered_s: float
+    ready_s: float = math.inf
+    needed_s: float = math.inf
+
+    @property
+    def lag_s(self) -> float:
+        """Returns how long the load waited for it, which is 0 if a schedule or a forecast had it ready in time."""
+        return max(0.0, self.ready_s - self.needed_s) if self.needed_s < math.inf else 0.0
+
+
+class LagMeter:
+    """Measures an autoscaler's lag: the time from when the load needed a replica until that replica was ready.
+
+    The load needs one more as soon as it exceeds the target and the tolerance of the replicas before it.
+    """
+
+    def __init__(self, autoscaler: Autoscaler) -> None:
+        self.autoscaler = autoscaler
+        self.starts: list[ReplicaStart] = []
+        self.unanswered_s = 0.0  # the longest that a needed replica was not ordered, if beyond the time to decide
+        self._needed_since_s: list[float] = []  # for each replica that is needed now
+        self._early_starts: list[ReplicaStart] = []  # ordered before they were needed
+
+    def observe(self, now_s: float, value: float) -> None:
+        """Passes the signal on to the autoscaler, and notes how many replicas it calls for."""
+        autoscaler = self.autoscaler
+        config = autoscaler.config
+        autoscaler.observe(now_s, value)
+        per_replica = config.target * (1 + config.tolerance)
+        needed = min(config.most, math.ceil(max(value, autoscaler.signal.average) / per_replica))
+        del self._needed_since_s[needed:]
+        self._needed_since_s += [now_s] * (needed - len(self._needed_since_s))
+        if needed > autoscaler.replicas and config.rule != "scheduled":
+            waited_s = now_s - self._needed_since_s[autoscaler.replicas]
+            if waited_s > max(self.unanswered_s, config.average_s + config.sync_s):
+                self.unanswered_s = waited_s
+        if self._early_starts:
+            still_early = []
+            for start in self._early_starts:
+                if start.number <= needed:
+                    start.needed_s = now_s
+                elif start.ready_s > now_s:
+                    still_early.append(start)
+            self._early_starts = still_early
+
+    def note_order(self, number: int, now_s: float) -> ReplicaStart:
+        """Records that a replica was ordered. The caller sets `ready_s` on the result."""
+        start = ReplicaStart(number, now_s)
+        if number <= len(self._needed_since_s):
+            start.needed_s = self._needed_since_s[number - 1]
+        else:
+            self._early_starts.append(start)
+        self.starts.append(start)
+        return start
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    Pace = ScalingPolicy  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Scaling = AutoscalerConfig  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Shift = ScheduledMinimum  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'Pace': ('trilemma.policy.autoscaling', 'ScalingPolicy'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Scaling': ('trilemma.policy.autoscaling', 'AutoscalerConfig'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Shift': ('trilemma.policy.autoscaling', 'ScheduledMinimum'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

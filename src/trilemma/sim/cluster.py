@@ -4,19 +4,28 @@ Each replica is a whole simulated server with an engine of its own. Its clock st
 """
 
 import asyncio
+import itertools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from trilemma.net.server import HttpRequest
-from trilemma.policy.admission import Admission, Queue
-from trilemma.policy.autoscaling import Autoscaler, Scaling
-from trilemma.policy.balancing import Balancer, Chooser
-from trilemma.policy.lag import LagMeter, Start
+from trilemma.policy.admission import (
+    TICK_S,
+    AdmissionController,
+    AdmissionTicket,
+    LatencyLimits,
+    QueueLimits,
+    RejectionCause,
+)
+from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, LagMeter, ReplicaStart
+from trilemma.policy.backends import BackendState, Balancer, FallbackChain, LoadBalancer, PoolState, RouteTarget
+from trilemma.policy.overload import TenantShare
 from trilemma.sim import dialect
 from trilemma.sim.faults import Faults
-from trilemma.sim.service import JSON, Served, Service
+from trilemma.sim.service import JSON, ROUTES, Served, Service
 from trilemma.twin.stored import Fitted
 
 
@@ -26,117 +35,154 @@ class Terms:
 
     fitted: Fitted
     replicas: int
-    scaling: Scaling
+    scaling: AutoscalerConfig
     startup_s: float
     slots: int | None
     balancer: Balancer
-    admission: Admission
+    admission: QueueLimits
     first_due_s: float
     midnight_s: float
 
 
-class _Replica:
-    def __init__(self, cluster: "Cluster", fitted: Fitted, seed: int) -> None:
-        self.load, self.is_dropped = 0, False
-        self.service = Service(fitted.engine, fitted.server, Faults(seed=seed), partial(cluster.release, self))
+class _ClusterTicket(AdmissionTicket, kw_only=True, eq=False, gc=True):
+    """An HTTP request's admission ticket."""
+
+    call: HttpRequest
+    backend: "_ClusterReplica | None" = None
+
+
+class _ClusterReplica(BackendState):
+    """One simulated server."""
+
+    def __init__(self, pool: PoolState, fitted: Fitted, seed: int, on_end: Callable[[_ClusterTicket], None]) -> None:
+        super().__init__(str(seed), pool)
+        self.is_dropped = False
+        self.service = Service(fitted.engine, fitted.server, Faults(seed=seed), self._log)
+        self._on_end = on_end
+        self._numbers = itertools.count()
+        self._ticket_by_number: dict[int, _ClusterTicket] = {}  # numbered as the service's log numbers them
+
+    def send(self, ticket: _ClusterTicket) -> None:
+        """Hands a request that has got a slot to the server."""
+        self._ticket_by_number[next(self._numbers)] = ticket
+        ticket.call.received_s = time.monotonic()  # or its engine would start on it in the past
+        self.service.handle(ticket.call)
+
+    def _log(self, served: Served) -> None:
+        self._on_end(self._ticket_by_number.pop(served.number))
 
 
 class Cluster:
+    """One pool of simulated servers, behind the gateway's own admission control."""
+
     def __init__(self, terms: Terms) -> None:
-        self._terms, self._made, self._origin = terms, 0, math.inf
-        self._ready, self._starting = [self._replica() for _ in range(terms.replicas)], list[_Replica]()
-        self._front, self._chooser = self._replica().service, Chooser(terms.balancer, self._ready)
-        self._scaler = Autoscaler(terms.scaling, terms.replicas, 0.0, terms.midnight_s)
-        self._meter, self._queue = LagMeter(self._scaler), Queue[HttpRequest](terms.admission)
-        self._waiting, self._in_flight, self._arrived = set[HttpRequest](), 0, 0
+        self._terms = terms
+        self._origin = math.inf
+        self._seeds = itertools.count(1)
+        self._pool = PoolState("drill", LoadBalancer(terms.balancer))
+        self._pool.slots = terms.slots or math.inf
+        self._ready = [self._new_replica() for _ in range(terms.replicas)]
+        self._pool.members = self._ready
+        self._starting: list[_ClusterReplica] = []
+        self._front = self._new_replica().service
+        self._chain = FallbackChain(ranks=((RouteTarget(self._pool),),), primary=(self._pool,))
+        self._share = TenantShare()
+        self._admission = AdmissionController(self._start, self._shed, terms.admission.size)
+        self._meter = LagMeter(Autoscaler(terms.scaling, terms.replicas, 0.0, terms.midnight_s))
+        self._arrivals = 0  # since the last second
 
     @property
-    def starts(self) -> list[Start]:
-        """Of replicas that came up, or would have."""
+    def starts(self) -> list[ReplicaStart]:
+        """Returns the starts of the replicas that came up, or would have."""
         return self._meter.starts
 
     def handle(self, call: HttpRequest) -> None:
-        if call.method != "POST":
+        """Takes one HTTP request."""
+        if call.method != "POST" or call.path not in ROUTES:
             self._front.handle(call)
             return
         if self._origin == math.inf:
-            self._origin = call.received_s - self._terms.first_due_s
-            for second in range(due := math.ceil(self._terms.first_due_s)):
-                self._look(second)
-            self._plan_tick(due)
-        self._arrived += 1
-        if self._queue.length or not self._place(call):
-            self._waiting.add(call)
-            call.on_disconnect = partial(self._leave, call)
-            if refused := self._queue.offer(call, 0, self._now_s):
-                self._shed(refused)
-            if self._terms.admission.wait_s < math.inf:
-                asyncio.get_running_loop().call_later(self._terms.admission.wait_s + 1e-3, self._expire)
-
-    def release(self, replica: _Replica, _: Served) -> None:
-        replica.load -= 1
-        self._in_flight -= 1
-        asyncio.get_running_loop().call_soon(self._drain)
+            self._start_clock(call)
+        self._arrivals += 1
+        ticket = _ClusterTicket(
+            call=call,
+            lane=self._chain,
+            arrived_s=self._now_s,
+            priority=0,
+            share=self._share,
+            limits=LatencyLimits(),
+            max_wait_s=self._terms.admission.wait_s,
+            streams=True,
+        )
+        call.on_disconnect = partial(self._withdraw, ticket)
+        self._serve_queue()
+        self._admission.submit(ticket, self._now_s)
 
     @property
     def _now_s(self) -> float:
         return time.monotonic() - self._origin
 
-    def _replica(self) -> _Replica:
-        self._made += 1
-        return _Replica(self, self._terms.fitted, self._made)
+    def _new_replica(self) -> _ClusterReplica:
+        return _ClusterReplica(self._pool, self._terms.fitted, next(self._seeds), self._end)
 
-    def _place(self, call: HttpRequest) -> bool:
-        place = self._chooser.choose([own.load for own in self._ready], self._terms.slots or math.inf)
-        if place is None:
-            return False
-        self._ready[place].load += 1
-        self._in_flight += 1
-        call.received_s = time.monotonic()  # or its engine would start on it in the past
-        self._ready[place].service.handle(call)
-        return True
+    def _start_clock(self, first_call: HttpRequest) -> None:
+        self._origin = first_call.received_s - self._terms.first_due_s
+        next_second = math.ceil(self._terms.first_due_s)
+        for second in range(next_second):
+            self._autoscale(second)
+        self._schedule_second(next_second)
+        self._tick()
 
-    def _drain(self) -> None:
-        while self._queue.length and self._place(call := self._queue.first()):
-            self._leave(call)
+    def _start(self, ticket: _ClusterTicket) -> None:
+        assert ticket.backend
+        ticket.backend.send(ticket)
 
-    def _leave(self, call: HttpRequest) -> None:
-        if call in self._waiting:
-            self._waiting.remove(call)
-            self._queue.remove(call, 0)
+    def _end(self, ticket: _ClusterTicket) -> None:
+        assert ticket.backend
+        ticket.note_success(ticket.backend, self._now_s, first_output_s=None, output_tokens=None, gaps_us=())
+        self._admission.release(ticket, self._now_s)
+        asyncio.get_running_loop().call_soon(self._serve_queue)
 
-    def _expire(self) -> None:
-        for call in self._queue.overdue(self._now_s):
-            self._shed(call)
+    def _shed(self, ticket: _ClusterTicket, cause: RejectionCause, wait_s: float) -> None:
+        ticket.call.respond(503, JSON, dialect.error("shed: no room", "overloaded_error"))
 
-    def _shed(self, call: HttpRequest) -> None:
-        self._waiting.remove(call)
-        call.respond(503, JSON, dialect.error("shed: no room", "overloaded_error"))
+    def _withdraw(self, ticket: _ClusterTicket) -> None:
+        if ticket in self._admission.queue:
+            self._admission.queue.remove(ticket)
 
-    def _plan_tick(self, second: int) -> None:
-        asyncio.get_running_loop().call_later(second - self._now_s, self._tick, second)
+    def _serve_queue(self) -> None:
+        self._admission.serve_queue(self._now_s)
 
-    def _tick(self, second: int) -> None:
-        self._look(second)
-        self._plan_tick(second + 1)
+    def _tick(self) -> None:
+        self._serve_queue()
+        asyncio.get_running_loop().call_later(TICK_S, self._tick)
 
-    def _look(self, second: int) -> None:
-        scaling, arrived, self._arrived = self._terms.scaling, self._arrived, 0
-        self._meter.observe(second, arrived if scaling.signal == "rate" else self._in_flight + self._queue.length)
-        if second % scaling.sync_s:
+    def _schedule_second(self, second: int) -> None:
+        asyncio.get_running_loop().call_later(second - self._now_s, self._end_second, second)
+
+    def _end_second(self, second: int) -> None:
+        self._autoscale(second)
+        self._schedule_second(second + 1)
+
+    def _autoscale(self, second: int) -> None:
+        config = self._terms.scaling
+        in_flight = self._pool.in_flight + len(self._admission.queue)
+        self._meter.observe(second, self._arrivals if config.signal == "rate" else in_flight)
+        self._arrivals = 0
+        if second % config.sync_s:
             return
-        wanted, have = self._scaler.decide(second), len(self._ready) + len(self._starting)
-        for number in range(have + 1, wanted + 1):
-            self._starting.append(replica := self._replica())
-            start = self._meter.ordered(number, self._now_s)
-            asyncio.get_running_loop().call_later(self._terms.startup_s, self._come_up, replica, start)
-        for _ in range(have - wanted):
+        desired = self._meter.autoscaler.decide(second)
+        current = len(self._ready) + len(self._starting)
+        for number in range(current + 1, desired + 1):
+            replica = self._new_replica()
+            self._starting.append(replica)
+            start = self._meter.note_order(number, self._now_s)
+            asyncio.get_running_loop().call_later(self._terms.startup_s, self._become_ready, replica, start)
+        for _ in range(current - desired):
             (self._starting or self._ready).pop().is_dropped = True
-        self._chooser.enrol(self._ready)
 
-    def _come_up(self, replica: _Replica, start: Start) -> None:
+    def _become_ready(self, replica: _ClusterReplica, start: ReplicaStart) -> None:
         start.ready_s = self._now_s
         if not replica.is_dropped:
             self._ready.append(self._starting.pop(0))
-            self._chooser.enrol(self._ready)
-            self._drain()
+            self._serve_queue()

@@ -22,7 +22,7 @@ from trilemma.wire.refusals import SIMULATED_HEADER
 
 JSON = {"content-type": "application/json", SIMULATED_HEADER: "1"}
 _LIMITS = {"retry-after": "1", "x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "1s"}
-_ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}
+ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}
 _CATCH_UP_S = 0.005  # a later step is not made up for, or tokens would come in a burst that no engine makes
 
 
@@ -65,15 +65,15 @@ class Service:
     def handle(self, call: HttpRequest) -> None:
         if call.method == "GET" and call.path in ("/v1/models", "/health"):
             call.respond(200, JSON, dialect.model_list() if call.path == "/v1/models" else b"{}")
-        elif call.method == "POST" and call.path in _ROUTES:
+        elif call.method == "POST" and call.path in ROUTES:
             self._accept(call, next(self._numbers))
         else:
-            call.respond(404, JSON, dialect.error(f"use POST {' or '.join(_ROUTES)}", "invalid_request_error"))
+            call.respond(404, JSON, dialect.error(f"use POST {' or '.join(ROUTES)}", "invalid_request_error"))
 
     def _accept(self, call: HttpRequest, number: int) -> None:
         self._first_arrival = self._first_arrival or call.received_s
         try:
-            ask = Ask(call.body, number, self._server, chat=_ROUTES[call.path])
+            ask = Ask(call.body, number, self._server, chat=ROUTES[call.path])
             if not self._engine.twin.holds(ask.input_tokens + ask.output_tokens):
                 raise ValueError(f"input and output may hold {self._engine.twin.longest_request:,} tokens together")
         except ValueError as error:

@@ -1,49 +1,118 @@
-"""Reserves each try's money from its tenant's budget and its pool's cap, and extends that as a stream flows."""
+"""Reserves each attempt's money from its tenant's budget and its pool's cap, and extends that as a stream flows.
 
+`charges.py` plans how much to reserve. This module holds the reservations, learns from finished replies what the plans
+need to know, and queues the requests whose money others hold. It has no clock and does no I/O.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from trilemma.gateway.dispatch.budget_plans import (
-    LONGEST_OUTPUT,
+from trilemma.gateway.dispatch.charges import (
     OVERDRAFT,
     STEP_OF_BUDGET,
-    Balance,
-    Plan,
-    Quote,
+    BudgetBalance,
+    PriceQuote,
+    SpendingPlan,
+    attempt_tier,
     has_plenty,
-    plan_try,
+    plan_spending,
 )
-from trilemma.gateway.dispatch.budget_queue import BudgetQueue
-from trilemma.gateway.dispatch.charges import asked_tier
-from trilemma.gateway.dispatch.lanes import Stop
 from trilemma.gateway.dispatch.ledger import Ledger
-from trilemma.gateway.dispatch.tickets import Ticket
-from trilemma.gateway.dispatch.usage import AccountUsage, ModelUsage
+from trilemma.gateway.dispatch.tickets import GatewayTarget, Ticket
 from trilemma.gateway.messages import Ask
+from trilemma.gateway.model_capabilities import pool_output_traits
 from trilemma.gateway.setup import Pool
-from trilemma.gateway.translation.capabilities import output_traits
-from trilemma.gateway.translation.parameters import LIMIT_FIELDS
-from trilemma.policy.allowance import Amount, Denial
+from trilemma.policy.limits import Amount, Denial
+from trilemma.protocols.translation.requests import LIMIT_FIELDS
 from trilemma.records.record import Failure, Record
 
-Denied = Callable[[str, Denial], None]  # is told the account that denied
+OnDenied = Callable[[str, Denial], None]  # gets the account that denied
 
+_DEFAULT_MAX_OUTPUT = 128_000  # of a model whose own maximum is unknown
 _STREAM_OVERDRAFT = 0.02
-_HEADROOM = 0.25  # of what is left, kept from new tries so that streams in flight can go on
+_HEADROOM = 0.25  # of what is left, kept from new attempts so that streams in flight can go on
 _ESTIMATE_ERROR = 1.03  # a stream further beyond its limit than this is not keeping to it
 _NEARLY = 1.005
 _RESERVED = Denial("budget", 1.0)
-_MOST_MODELS = 1024
+_MAX_MODELS = 1024
+
+# Learning from replies.
+_SMOOTHING = 0.1
+_MIN_TELLING_INPUT = 1000  # below this, a chat template outweighs the text
+_MAX_INPUT_FACTOR = 5.0
+_LONG_REPLY = 8192
+_HIDDEN_FACTOR = 1.5
+_HIDDEN_TOKENS = 64
+_TOKENS_TO_REGAIN_TRUST = 1_000_000
+
+# Waiting for money.
+_PASSED_FOR_S = 2.0
+_WOKEN_PER_TICK = 32  # of one account
 
 
 @dataclass
-class _Funds:
-    """What one try holds."""
+class ModelUsage:
+    """What replies have shown about one model in one pool."""
 
-    quote: Quote
-    plan: Plan
+    tokens_until_trusted: int = _HIDDEN_TOKENS
+    tokens_per_s: float = 0.0  # of its replies, from the request to the end
+    rejected_cap: int | None = None  # a limit on output that is above its own
+
+    @property
+    def streams_all_output(self) -> bool:
+        """Says whether streams have shown that metering them would see all that is billed."""
+        return self.tokens_until_trusted <= 0
+
+    def note_pace(self, tokens_per_s: float) -> None:
+        earlier = self.tokens_per_s or tokens_per_s
+        self.tokens_per_s = earlier + _SMOOTHING * (tokens_per_s - earlier)
+
+    def note_stream(self, seen_tokens: int, billed_tokens: int) -> None:
+        """Compares the output that a stream showed with what was billed. Hidden output ends the trust in metering."""
+        if billed_tokens > _HIDDEN_FACTOR * seen_tokens + _HIDDEN_TOKENS:
+            self.tokens_until_trusted = _TOKENS_TO_REGAIN_TRUST
+        else:
+            self.tokens_until_trusted -= min(seen_tokens, billed_tokens)
+
+
+@dataclass
+class AccountUsage:
+    """What one account's requests tend to use, and what its metered streams are still expected to."""
+
+    usual_output: float | None = None
+    longest_output: float | None = None  # of recent replies
+    input_factor: float = 1.0  # by which its prompts pass their upper estimate
+    attempts: int = 0
+    expected_usd: float = 0.0
+
+    @property
+    def long_reply(self) -> int:
+        """Returns a length that few of its replies reach."""
+        if self.longest_output is None:
+            return _LONG_REPLY
+        return int(2 * self.longest_output)
+
+    def learn(self, request: Ask, input_tokens: int, output_tokens: int) -> None:
+        """Learns from a reply's true token counts."""
+        if request.output_tokens != 0:
+            tokens = output_tokens / request.choices
+            self.usual_output = tokens + (1 - _SMOOTHING) * ((self.usual_output or tokens) - tokens)
+            self.longest_output = max(tokens, (self.longest_output or 0.0) * (1 - _SMOOTHING / 10))
+        self.input_factor = max(1.0, self.input_factor * (1 - _SMOOTHING))
+        if request.needs.most_input_tokens >= _MIN_TELLING_INPUT and not request.needs.reads_more:
+            factor = min(_MAX_INPUT_FACTOR, input_tokens / request.needs.most_input_tokens)
+            self.input_factor = max(self.input_factor, factor)
+
+
+@dataclass
+class _AttemptFunds:
+    """What one attempt holds."""
+
+    quote: PriceQuote
+    plan: SpendingPlan
     route: tuple[str, str]  # its pool and model
     model: ModelUsage
     accounts: list[str]
@@ -53,86 +122,98 @@ class _Funds:
 
 
 class Budgets:
+    """Holds the money of every attempt that a budget or a spending cap applies to."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._funds: dict[Ticket, _Funds] = {}
-        self._timed: dict[Ticket, float] = {}  # tries that pay for a replica's time, each with its step in dollars
+        self._funds: dict[Ticket, _AttemptFunds] = {}
+        self._timed: dict[Ticket, float] = {}  # attempts that pay for a replica's time, each with its step in dollars
         self._usage = defaultdict[str, AccountUsage](AccountUsage)
         self._models: dict[tuple[str, str], ModelUsage] = {}
         self.waiting = BudgetQueue()
 
     def reserve(
-        self, ticket: Ticket, stop: Stop, assumed_output: int, then: Callable[[Plan | None], None], denied: Denied
+        self,
+        ticket: Ticket,
+        target: GatewayTarget,
+        assumed_output: int,
+        on_reserved: Callable[[SpendingPlan | None], None],
+        on_denied: OnDenied,
     ) -> None:
-        """Calls `then` with the try's plan once its money is held, or with None if no budget applies."""
-        accounts = [name for name in (ticket.account, stop.group.account) if self._ledger.accounts[name].terms.budgets]
-        prices = stop.group.prices_of(stop.model, self._ledger.unix()) if accounts else None
+        """Calls `on_reserved` with the attempt's plan once its money is held, or with None if no budget applies."""
+        accounts = [
+            name for name in (ticket.account, target.group.account) if self._ledger.accounts[name].terms.budgets
+        ]
+        prices = target.group.prices_of(target.model, self._ledger.unix()) if accounts else None
         if prices is None:
-            then(None)
+            on_reserved(None)
             return
-        ask = ticket.ask
+        request = ticket.ask
         usage = self._usage[ticket.account]
-        most_input_tokens = int(max(ask.input_tokens, ask.needs.most_input_tokens) * usage.input_factor)
-        quote = Quote(prices, ask, most_input_tokens, asked_tier(ticket, stop.group.pool))
-        model = self._model(stop)
+        max_input_tokens = int(max(request.input_tokens, request.needs.most_input_tokens) * usage.input_factor)
+        quote = PriceQuote(prices, request, max_input_tokens, attempt_tier(ticket, target.group.pool))
+        model = self._model(target)
         balances = [self._balance(name) for name in accounts]
-        plan = self._plan(ticket, stop, quote, model, balances)
+        plan = self._plan(ticket, target, quote, model, balances)
         if isinstance(plan, int):
-            denied(accounts[plan], self._exhausted(accounts[plan], quote.usd(1)))
+            on_denied(accounts[plan], self._exhausted(accounts[plan], quote.usd(1)))
             return
         for name in accounts:
-            if self.waiting.blocks(ticket, name, ticket.placed_s):
-                denied(name, _RESERVED)
+            if self.waiting.blocks(ticket, name, ticket.started_s):
+                on_denied(name, _RESERVED)
                 return
         expected_usd = 0.0
         if plan.meter_step:
             usual_tokens = int(usage.usual_output or assumed_output)
-            expected_usd = max(0.0, quote.usd(min(usual_tokens, ask.output_tokens or usual_tokens)) - plan.usd)
-        funds = _Funds(quote, plan, (stop.group.name, stop.model), model, accounts, plan.usd, expected_usd)
+            expected_usd = max(0.0, quote.usd(min(usual_tokens, request.output_tokens or usual_tokens)) - plan.usd)
+        funds = _AttemptFunds(quote, plan, (target.group.name, target.model), model, accounts, plan.usd, expected_usd)
         self._funds[ticket] = funds
         if ticket.replica_share and accounts[0] == ticket.account:
             self._timed[ticket] = STEP_OF_BUDGET * balances[0].budget_usd
         wanted = []
         for name, balance in zip(accounts, balances, strict=True):
-            self._usage[name].tries += 1
+            self._usage[name].attempts += 1
             self._usage[name].expected_usd += expected_usd
             overdraft_usd = OVERDRAFT * balance.budget_usd
             headroom_usd = overdraft_usd + max(_HEADROOM * balance.left_usd, self._usage[name].expected_usd)
             wanted.append((name, self._amount(plan.usd, overdraft_usd, headroom_usd)))
-        self._take(ticket, funds, wanted, partial(then, plan), partial(self._plan_denied, denied))
+        self._take(ticket, funds, wanted, partial(on_reserved, plan), partial(self._plan_denied, on_denied))
 
-    def _plan_denied(self, denied: Denied, account: str, denial: Denial) -> None:
+    def _plan_denied(self, on_denied: OnDenied, account: str, denial: Denial) -> None:
         """Passes a denial on. If the account has changed since the plan was made, a new plan may fit."""
-        if denial.limit == "budget" and self._ledger.answers_late:
+        if denial.limit == "budget" and self._ledger.is_remote:
             denial = _RESERVED
-        denied(account, denial)
+        on_denied(account, denial)
 
-    def meter(self, ticket: Ticket, output_tokens: int, denied: Denied) -> None:
+    def meter(self, ticket: Ticket, output_tokens: int, on_denied: OnDenied) -> None:
         """Reserves a stream's next step, beyond the output that it has written."""
         funds = self._funds.get(ticket)
         if funds is None:
             return
-        tokens_a_choice = -(-(output_tokens + funds.plan.meter_step) // ticket.ask.choices)
-        limit = funds.plan.most_output
+        tokens_per_choice = math.ceil((output_tokens + funds.plan.meter_step) / ticket.ask.choices)
+        limit = funds.plan.max_output
         if limit and output_tokens <= (limit * _ESTIMATE_ERROR + 1) * ticket.ask.choices:
-            tokens_a_choice = min(tokens_a_choice, limit)
-        self._extend(ticket, funds, funds.quote.usd(tokens_a_choice), funds.accounts, denied)
+            tokens_per_choice = min(tokens_per_choice, limit)
+        self._extend(ticket, funds, funds.quote.usd(tokens_per_choice), funds.accounts, on_denied)
 
-    def meter_replica_time(self, denied: Callable[[Ticket, str, Denial], None]) -> None:
-        """Reserves from each tenant what its tries' shares of replicas have come to. Pools pay for theirs anyway."""
+    def meter_replica_time(self, on_denied: Callable[[Ticket, str, Denial], None]) -> None:
+        """Reserves from each tenant what its attempts' shares of replicas have come to. Pools pay for theirs anyway."""
         for ticket, step_usd in list(self._timed.items()):
             funds = self._funds[ticket]
-            if ticket.replica_share and (usd := ticket.replica_share.usd()) >= funds.covered_usd + step_usd:
-                self._extend(ticket, funds, usd, [ticket.account], partial(denied, ticket))
+            if ticket.replica_share is None:
+                continue
+            usd = ticket.replica_share.usd()
+            if usd >= funds.covered_usd + step_usd:
+                self._extend(ticket, funds, usd, [ticket.account], partial(on_denied, ticket))
 
     def release(self, ticket: Ticket, used_usd: float) -> None:
-        """Frees a try's money. What it cost is charged to its tenant now, or else noted as owed."""
+        """Frees an attempt's money. What it cost is charged to its tenant now, or else noted as owed."""
         funds = self._funds.pop(ticket, None)
         self._timed.pop(ticket, None)
         if funds is not None:
             self._expect_less(funds, funds.expected_usd)
             for name in funds.accounts:
-                self._usage[name].tries -= 1
+                self._usage[name].attempts -= 1
             for name, held in funds.holds:
                 if name == ticket.account:
                     self._ledger.settle(name, held, Amount(usd=used_usd))
@@ -142,34 +223,38 @@ class Budgets:
         ticket.owed_usd += used_usd
 
     def learn(self, ticket: Ticket, record: Record, seen_tokens: int) -> None:
-        """Compares a finished try's estimates with the backend's own counts. `seen_tokens` is 0 for a whole reply."""
+        """Compares an attempt's estimates with the backend's counts. `seen_tokens` is 0 for a whole reply."""
         funds = self._funds.get(ticket)
         if funds is None or record.tokens_estimated or record.input_tokens is None or record.output_tokens is None:
             return
-        ask = ticket.ask
-        self._usage[ticket.account].learn(ask, record.input_tokens, record.output_tokens)
+        request = ticket.ask
+        self._usage[ticket.account].learn(request, record.input_tokens, record.output_tokens)
         model = funds.model
         if record.e2e_ms > record.held_ms:
             model.note_pace(record.output_tokens / (record.e2e_ms - record.held_ms) * 1000)
-        if seen_tokens and not ask.needs.may_hide_output:
+        if seen_tokens and not request.needs.may_hide_output:
             model.note_stream(seen_tokens, record.output_tokens)
-        refused_cap = ticket.refused_caps.get(funds.route)
-        # After a long prompt, a refused limit says little about other requests.
-        if refused_cap and record.input_tokens < refused_cap * OVERDRAFT:
-            model.refused_cap = refused_cap
-        if model.refused_cap and record.output_tokens > model.refused_cap * ask.choices:
-            model.refused_cap = None
+        rejected_cap = ticket.rejected_caps.get(funds.route)
+        # After a long prompt, a rejected limit says little about other requests.
+        if rejected_cap and record.input_tokens < rejected_cap * OVERDRAFT:
+            model.rejected_cap = rejected_cap
+        if model.rejected_cap and record.output_tokens > model.rejected_cap * request.choices:
+            model.rejected_cap = None
 
     def estimate_unseen(self, ticket: Ticket, record: Record, now_s: float) -> None:
         """Puts in the record what a whole reply that was given up had probably written, at its model's usual pace."""
         funds = self._funds.get(ticket)
-        ask = ticket.ask
-        if funds is None or ask.streams or record.input_tokens is None or record.output_tokens:
+        request = ticket.ask
+        if funds is None or request.streams or record.input_tokens is None or record.output_tokens:
             return
-        if record.tokens_estimated and record.error in (Failure.CANCELLED, Failure.TIMEOUT) and ask.output_tokens != 0:
-            most = ask.choices * (funds.plan.output_cap or ask.output_tokens or LONGEST_OUTPUT)
-            written = int(funds.model.tokens_a_second * (now_s - ticket.placed_s))
-            record.output_tokens = min(most, written) or record.output_tokens
+        if (
+            record.tokens_estimated
+            and record.error in (Failure.CANCELLED, Failure.TIMEOUT)
+            and request.output_tokens != 0
+        ):
+            max_tokens = request.choices * (funds.plan.output_cap or request.output_tokens or _DEFAULT_MAX_OUTPUT)
+            written = int(funds.model.tokens_per_s * (now_s - ticket.started_s))
+            record.output_tokens = min(max_tokens, written) or record.output_tokens
 
     def note_outgrown(self, ticket: Ticket, record: Record) -> None:
         """Notes that a reply reached its provisional limit, so that neither it nor the next like it does again."""
@@ -177,46 +262,53 @@ class Budgets:
         usage = self._usage[ticket.account]
         usage.longest_output = max(usage.longest_output or 0.0, 2 * (record.output_tokens or 0) / ticket.ask.choices)
 
-    def note_cap_refused(self, ticket: Ticket) -> None:
-        """Notes that a backend refused our limit as above its own, which then bounds the reply there."""
+    def note_cap_rejected(self, ticket: Ticket) -> None:
+        """Notes that a backend rejected our limit as above its own, which then bounds the reply there."""
         funds = self._funds[ticket]
         if funds.plan.output_cap:
-            ticket.refused_caps[funds.route] = funds.plan.output_cap
+            ticket.rejected_caps[funds.route] = funds.plan.output_cap
 
     def may_be_refunded(self, account: str) -> bool:
         """Says whether a request that was denied for what others hold could get its money later."""
         is_reserved = self._ledger.accounts[account].reserved_usd > 0
-        return is_reserved or self._ledger.answers_late or account in self.waiting.lines
+        return is_reserved or self._ledger.is_remote or account in self.waiting.lines
 
-    def _plan(self, ticket: Ticket, stop: Stop, quote: Quote, model: ModelUsage, balances: list[Balance]) -> Plan | int:
-        ask = ticket.ask
-        traits = output_traits(stop.group.pool, stop.model)
-        refused_cap = ticket.refused_caps.get((stop.group.name, stop.model)) or model.refused_cap
-        model_limits = [tokens for tokens in (refused_cap, traits.max_output_tokens) if tokens]
-        model_longest = min(model_limits, default=LONGEST_OUTPUT)
-        limit = _limit_in(stop.group.pool, ask)
+    def _plan(
+        self, ticket: Ticket, target: GatewayTarget, quote: PriceQuote, model: ModelUsage, balances: list[BudgetBalance]
+    ) -> SpendingPlan | int:
+        """Returns the attempt's plan, or the index of a balance that cannot pay for it."""
+        request = ticket.ask
+        traits = pool_output_traits(target.group.pool, target.model)
+        rejected_cap = ticket.rejected_caps.get((target.group.name, target.model)) or model.rejected_cap
+        model_limits = [tokens for tokens in (rejected_cap, traits.max_output_tokens) if tokens]
+        model_longest = min(model_limits, default=_DEFAULT_MAX_OUTPUT)
+        limit = _effective_output_limit(target.group.pool, request)
         longest = model_longest if limit is None else min([limit, *model_limits])
         # A backend may not keep to the request's limit under the name that the client gave it.
         if has_plenty(balances, quote.worst_usd(max(longest, model_longest) if longest else 0)):
-            return Plan(quote.worst_usd(longest))
-        has_company = any(balance.reserved_usd for balance in balances)
-        has_company |= not self.waiting.lines.keys().isdisjoint((ticket.account, stop.group.account))
+            return SpendingPlan(quote.worst_usd(longest))
+        has_waiters = ticket.account in self.waiting.lines or target.group.account in self.waiting.lines
+        has_rivals = has_waiters or any(balance.reserved_usd for balance in balances)
         usage = self._usage[ticket.account]
-        # A whole reply can be asked for again, so once the tenant's lengths are known it leaves room for others.
-        is_predictable = not ask.streams and usage.longest_output is not None
+        # A whole reply can be requested again, so once the tenant's lengths are known it leaves room for others.
+        is_predictable = not request.streams and usage.longest_output is not None
         long_reply = None
-        if (has_company or is_predictable) and not ticket.has_outgrown_cap:
+        if (has_rivals or is_predictable) and not ticket.has_outgrown_cap:
             long_reply = usage.long_reply
         is_visible = (
-            ask.streams and model.streams_all_output and not (traits.hides_reasoning or ask.needs.may_hide_output)
+            request.streams
+            and model.streams_all_output
+            and not (traits.hides_reasoning or request.needs.may_hide_output)
         )
-        plan = plan_try(quote, balances, longest=longest, is_visible=is_visible, long_reply=long_reply)
-        if isinstance(plan, Plan) and model_limits and (plan.output_cap or 0) * _NEARLY >= model_longest:
+        plan = plan_spending(quote, balances, longest=longest, is_visible=is_visible, long_reply=long_reply)
+        if isinstance(plan, SpendingPlan) and model_limits and (plan.output_cap or 0) * _NEARLY >= model_longest:
             return plan._replace(output_cap=None)  # the model's own limit is as good
         return plan
 
-    def _extend(self, ticket: Ticket, funds: _Funds, usd: float, accounts: list[str], denied: Denied) -> None:
-        """Raises what a try has reserved to `usd`."""
+    def _extend(
+        self, ticket: Ticket, funds: _AttemptFunds, usd: float, accounts: list[str], on_denied: OnDenied
+    ) -> None:
+        """Raises what an attempt has reserved to `usd`."""
         more_usd = usd - funds.covered_usd
         if more_usd <= 0:
             return
@@ -227,63 +319,127 @@ class Budgets:
             for name in accounts
             if self._ledger.accounts[name].terms.budgets
         ]
-        self._take(ticket, funds, wanted, lambda: None, denied)
+        self._take(ticket, funds, wanted, lambda: None, on_denied)
 
     def _take(
-        self, ticket: Ticket, funds: _Funds, wanted: list[tuple[str, Amount]], then: Callable[[], None], denied: Denied
+        self,
+        ticket: Ticket,
+        funds: _AttemptFunds,
+        wanted: list[tuple[str, Amount]],
+        on_reserved: Callable[[], None],
+        on_denied: OnDenied,
     ) -> None:
-        """Takes from each account in turn. The answer may come after the try has ended."""
+        """Takes from each account in turn. The answer may come after the attempt has ended."""
         if not wanted:
-            then()
+            on_reserved()
             return
         name, amount = wanted[0]
 
-        def answered(denial: Denial | None) -> None:
+        def on_answer(denial: Denial | None) -> None:
             if self._funds.get(ticket) is not funds:
                 if not denial:
                     self._ledger.settle(name, amount, Amount())
             elif denial:
-                denied(name, denial)
+                on_denied(name, denial)
             else:
                 funds.holds.append((name, amount))
-                self._take(ticket, funds, wanted[1:], then, denied)
+                self._take(ticket, funds, wanted[1:], on_reserved, on_denied)
 
-        self._ledger.take(name, amount, answered)
+        self._ledger.take(name, amount, on_answer)
 
     def _amount(self, usd: float, overdraft_usd: float, headroom_usd: float = 0.0) -> Amount:
         """Returns a reservation. A balance is this gateway's share, and the ledger's margins are the whole budget's."""
         sharers = self._ledger.sharers
         return Amount(0, 0, usd, overdraft_usd * sharers, headroom_usd * sharers)
 
-    def _expect_less(self, funds: _Funds, usd: float) -> None:
+    def _expect_less(self, funds: _AttemptFunds, usd: float) -> None:
         funds.expected_usd -= usd
         for name in funds.accounts:
             self._usage[name].expected_usd -= usd
 
-    def _balance(self, name: str) -> Balance:
+    def _balance(self, name: str) -> BudgetBalance:
         account = self._ledger.accounts[name]
         left_usd = account.left_usd(self._ledger.unix(), self._ledger.sharers)
         budget_usd = min(account.terms.budgets.values()) / self._ledger.sharers
-        return Balance(budget_usd, left_usd, account.reserved_usd, self._usage[name].tries)
+        return BudgetBalance(budget_usd, left_usd, account.reserved_usd, self._usage[name].attempts)
 
     def _exhausted(self, name: str, usd: float) -> Denial:
         """Returns the denial for a request that costs more than is left, with the time until that may change."""
         denial = self._ledger.accounts[name].denial(self._ledger.unix(), Amount(0, 0, usd))
         if denial and denial.limit == "budget":
-            return denial._replace(lasts=True)
-        return Denial("budget", 1.0, lasts=True)
+            return denial._replace(is_final=True)
+        return Denial("budget", 1.0, is_final=True)
 
-    def _model(self, stop: Stop) -> ModelUsage:
-        if len(self._models) >= _MOST_MODELS:
+    def _model(self, target: GatewayTarget) -> ModelUsage:
+        if len(self._models) >= _MAX_MODELS:
             self._models.clear()
-        return self._models.setdefault((stop.group.name, stop.model), ModelUsage())
+        return self._models.setdefault((target.group.name, target.model), ModelUsage())
 
 
-def _limit_in(pool: Pool, ask: Ask) -> int | None:
+def _effective_output_limit(pool: Pool, request: Ask) -> int | None:
     """Returns a request's limit on output once the pool's `body` and `drop` have changed it."""
-    if ask.output_tokens == 0 or not (pool.body or pool.drop):
-        return ask.output_tokens
+    if request.output_tokens == 0 or not (pool.body or pool.drop):
+        return request.output_tokens
     stated = [tokens for name, tokens in pool.body.items() if name in LIMIT_FIELDS and isinstance(tokens, int)]
     if stated:
         return max(stated) if min(stated) > 0 else None
-    return None if any(name in pool.drop for name in LIMIT_FIELDS) else ask.output_tokens
+    return None if any(name in pool.drop for name in LIMIT_FIELDS) else request.output_tokens
+
+
+class BudgetQueue:
+    """Lists the requests that wait for money which others have reserved.
+
+    Smaller requests may pass them at first. Once one has waited for a while, later ones wait behind it, or it could
+    starve. A request stays listed until it is granted or ends. It `is_parked` except while it tries again.
+    """
+
+    def __init__(self) -> None:
+        self.lines: dict[str, dict[Ticket, float]] = {}  # by account, the oldest first, each with when it began to wait
+
+    def add(self, ticket: Ticket, account: str, now_s: float, max_waiting: int) -> bool:
+        """Lists a request, unless the account's line is full."""
+        if ticket.waits_for != account:
+            self.remove(ticket)
+            if len(self.lines.get(account, ())) >= max_waiting:
+                return False
+            self.lines.setdefault(account, {})[ticket] = now_s
+            ticket.waits_for = account
+        ticket.is_parked = True
+        return True
+
+    def remove(self, ticket: Ticket) -> None:
+        """Takes a request off the list, if it is on it."""
+        if ticket.waits_for is not None:
+            del self.lines[ticket.waits_for][ticket]
+            if not self.lines[ticket.waits_for]:
+                del self.lines[ticket.waits_for]
+            ticket.waits_for = None
+            ticket.is_parked = False
+
+    def blocks(self, ticket: Ticket, account: str, now_s: float) -> bool:
+        """Says whether an earlier request has waited for so long that this one must not pass it."""
+        for other, since_s in self.lines.get(account, {}).items():
+            if other is ticket or now_s - since_s < _PASSED_FOR_S:
+                return False
+            if other.is_parked:
+                return True
+        return False
+
+    def overdue(self, now_s: float, max_wait_s: float) -> list[Ticket]:
+        """Returns the parked requests that have waited for too long, or for longer than their client allows."""
+        late = []
+        for line in self.lines.values():
+            for ticket, since_s in line.items():
+                allowed_s = max_wait_s if ticket.ask.max_wait_s is None else ticket.ask.max_wait_s
+                if ticket.is_parked and now_s - since_s > min(allowed_s, max_wait_s):
+                    late.append(ticket)
+        return late
+
+    def wake(self) -> Iterator[Ticket]:
+        """Yields each account's oldest parked requests, which are to try again."""
+        for line in list(self.lines.values()):
+            parked = [ticket for ticket in line if ticket.is_parked]
+            for ticket in parked[:_WOKEN_PER_TICK]:
+                if ticket.is_parked:
+                    ticket.is_parked = False
+                    yield ticket

@@ -1,39 +1,48 @@
-"""Decides for each request whether, when and where it is served. It is told the time, and does no I/O.
+"""Decides for each request whether, when and where it is served. It is given the time, and does no I/O.
 
-A ticket takes from its tenant's account, waits in the queue if no slot is free, takes a slot, reserves that
-try's money, and takes from the pool's account. `_give_up` is the one place that frees all of those, so that no way out
-can leak one.
+A request's ticket goes through these steps:
+
+1. `_open` finds its chain of pools, and reserves from its tenant's rate limits.
+2. `_submit` gives it to admission control, which starts it, queues it or sheds it.
+3. `_start_attempt`, once it has a slot, reserves the attempt's money and then from the pool's rate limits.
+4. `_grant` tells the worker where to send it. If the attempt fails, `_fail_over` goes back to step 2.
+5. `_finish` charges what it used. `_close` is the one place that frees all it holds, so that no way out leaks anything.
 """
 
 import math
 import random
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from trilemma.gateway.dispatch import failover, refusals
-from trilemma.gateway.dispatch.budget_plans import Plan
+from trilemma.gateway.dispatch import rejections
 from trilemma.gateway.dispatch.budgets import Budgets
-from trilemma.gateway.dispatch.charges import use_of
-from trilemma.gateway.dispatch.fleet import Group, Member, Standing
-from trilemma.gateway.dispatch.lanes import Lane, Stop
-from trilemma.gateway.dispatch.lateness import READ_TOO_LATE, is_read_too_late
-from trilemma.gateway.dispatch.ledger import Ledger
-from trilemma.gateway.dispatch.outcomes import learn_from, note_first_output
-from trilemma.gateway.dispatch.pressure import Pressure
-from trilemma.gateway.dispatch.replica_hours import ReplicaHours
-from trilemma.gateway.dispatch.reservations import pause, wanted_of
-from trilemma.gateway.dispatch.routing import Lanes
-from trilemma.gateway.dispatch.tickets import Ticket, Try, account_of
-from trilemma.gateway.dispatch.timings import note_left, note_pace, note_sent
-from trilemma.gateway.dispatch.waits import allowed_wait_s, expected_wait_s
+from trilemma.gateway.dispatch.charges import SpendingPlan, estimate_reservation, price_attempt
+from trilemma.gateway.dispatch.ledger import Ledger, ReplicaHours
+from trilemma.gateway.dispatch.tickets import (
+    ChainResolver,
+    GatewayBackend,
+    GatewayChain,
+    GatewayPool,
+    GatewayTarget,
+    PastAttempt,
+    Ticket,
+    WriteLog,
+    rank_name,
+    tenant_account,
+)
 from trilemma.gateway.messages import (
     Abandon,
+    Admit,
     Ask,
     Began,
+    Concluded,
+    Enter,
     Fault,
     Finished,
     Grant,
+    Left,
     Metered,
     Paced,
     Recap,
@@ -43,445 +52,616 @@ from trilemma.gateway.messages import (
     ToWorker,
 )
 from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
-from trilemma.gateway.setup import Setup
-from trilemma.pipeline.hosts import ANSWER, SCORING
-from trilemma.policy.allowance import Amount, Denial
-from trilemma.policy.fairness import FairQueue, Line, Share
-from trilemma.policy.ladder import Relief
+from trilemma.gateway.setup import Setup, Tenant
+from trilemma.pipeline.hosts import ANSWER, SCORING, Use
+from trilemma.pipeline.story import Story
+from trilemma.policy.admission import AdmissionController, RejectionCause
+from trilemma.policy.limits import Amount, Denial
+from trilemma.policy.overload import DegradationStep, Rung, TenantShare
+from trilemma.protocols.failures import ErrorCause
 from trilemma.records.record import Failure, Phase, Record
 
-_RETRIES_FIRST = 1000  # added to the priority of a request that was admitted once
+_NOTHING = Amount()
+_ONE_REQUEST = Amount(requests=1)
+_BACKEND_CAUSES = (ErrorCause.BACKEND, ErrorCause.ACCOUNT)
+_NOT_THE_BACKENDS_FAULT = (Failure.TOO_LARGE, Failure.GENERATOR)
 
 
-class Observer(Protocol):
+class TicketObserver(Protocol):
+    """Hears of every request that has finished."""
+
     def finished(self, report: Finished, ticket: Ticket | None) -> None: ...
 
 
 class Dispatcher:
+    """Handles the workers' reports about requests, and answers them with grants and rejections."""
+
     def __init__(
-        self, setup: Setup, ledger: Ledger, observer: Observer, say: Callable[[str], None], clock: Callable[[], float]
+        self, setup: Setup, ledger: Ledger, observer: TicketObserver, log: WriteLog, clock: Callable[[], float]
     ) -> None:
-        self.ledger, self._observer, self._say, self._clock = ledger, observer, say, clock
+        self.ledger = ledger
         self.tickets: dict[str, Ticket] = {}  # the oldest first
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, GatewayPool] = {}
         self.replica_hours = ReplicaHours(ledger, clock)
-        self.queue, self.pressure = FairQueue[Ticket, Lane](setup.queue_size), Pressure(say)
         self.budgets = Budgets(ledger)
-        self._shares: dict[str, Share] = {}
-        self._second_s, self._draw, self._is_serving = clock(), random.Random(0).random, False
+        self._admission = AdmissionController(self._start_attempt, self._on_rejected)
+        self.queue = self._admission.queue
+        self.pressure = self._admission.pressure
+        self._observer = observer
+        self._log = log
+        self._clock = clock
+        self._shares: dict[str, TenantShare] = {}
+        self._last_second_s = clock()
+        self._draw = random.Random(0).random
         self.configure(setup)
 
     def configure(self, setup: Setup) -> None:
-        """Requests in flight keep their slots, and those that wait take their places under the new settings."""
-        self.setup, self.queue.size = setup, setup.queue_size
-        priorities = {tenant.priority for tenant in setup.tenants.values()}
-        self._standings = {max(priorities): Standing.HIGHEST if len(priorities) > 1 else Standing.EQUAL}
-        self.groups = {pool.name: self.groups.get(pool.name) or Group(pool) for pool in setup.pools}
-        for pool in setup.pools:
-            self.groups[pool.name].configure(pool)
-        self._lanes = Lanes(setup, self.groups)
+        """Applies new settings. Requests in flight keep their slots, and those that wait are queued anew."""
+        self.setup = setup
+        self.groups = {config.name: self.groups.get(config.name) or GatewayPool(config) for config in setup.pools}
+        for config in setup.pools:
+            self.groups[config.name].configure(config)
+        self.chains = ChainResolver(setup, self.groups)
         for tenant in setup.tenants.values():
-            self._shares.setdefault(tenant.name, Share()).weight = tenant.weight
-        terms = {account_of(name): tenant.terms for name, tenant in setup.tenants.items()}
-        self.ledger.configure(terms | {group.account: group.pool.terms for group in self.groups.values()})
-        self.replica_hours.configure((group.account, group.pool) for group in self.groups.values())
-        self.pressure.configure(setup.degradation, self.groups.values())
-        waiting = [ticket for ticket in self.tickets.values() if ticket in self.queue]
-        for ticket in waiting:
+            self._shares.setdefault(tenant.name, TenantShare()).weight = tenant.weight
+        pools = self.groups.values()
+        tenant_limits = {tenant_account(name): tenant.terms for name, tenant in setup.tenants.items()}
+        self.ledger.configure(tenant_limits | {pool.account: pool.pool.terms for pool in pools})
+        self.replica_hours.configure((pool.account, pool.pool) for pool in pools)
+        self.queue.size = setup.queue_size
+        self.pressure.configure(setup.degradation, pools)
+        self._admission.set_priorities({tenant.priority for tenant in setup.tenants.values()})
+        queued = [ticket for ticket in self.tickets.values() if ticket in self.queue]
+        for ticket in queued:
             self.queue.remove(ticket)
-        for ticket in sorted(waiting, key=lambda own: -own.tenant.priority):
+        for ticket in sorted(queued, key=lambda ticket: -ticket.priority):
             ticket.has_queued = False
-            self._enter(ticket, anew=True)
+            self._resubmit(ticket)
 
     def receive(self, worker: ToWorker, report: TicketReport) -> None:
+        """Handles one report from a worker."""
         if isinstance(report, Ask):
             self._open(worker, report)
-        elif isinstance(report, Finished):
+            return
+        if isinstance(report, Finished):
             self._finish(report)
-        elif (ticket := self.tickets.get(report.ticket)) and ticket.member:
-            if isinstance(report, Began):
-                note_first_output(ticket, self._clock(), self._say)
-            elif isinstance(report, Paced):
-                note_pace(ticket, ticket.member, report.gap_s)
-            elif isinstance(report, Silent):
-                if failover.is_hung(ticket, ticket.member, report.seconds, self.setup, self._clock()):
-                    self._abandon(ticket, ticket.member, f"no sign of life within {report.seconds:.3g} s")
-            elif isinstance(report, Metered):
-                self.budgets.meter(ticket, report.output_tokens, partial(self._end_stream, ticket))
-            elif isinstance(report, Recap):
-                self._recap(ticket, report.record)
-            else:
-                self._fail_over(ticket, report.fault, report.record)
-            self._serve_the_queue()
+            return
+        ticket = self.tickets.get(report.ticket)
+        if ticket is None or ticket.backend is None:
+            return
+        backend = ticket.backend
+        if isinstance(report, Began):
+            self._note_first_output(ticket, backend)
+        elif isinstance(report, Paced):
+            ticket.note_pace(backend, report.gap_s)
+        elif isinstance(report, Silent):
+            if ticket.is_hung(backend, report.seconds, self.setup, self._clock()):
+                self._abandon(ticket, backend, f"no sign of life within {report.seconds:.3g} s")
+        elif isinstance(report, Metered):
+            self.budgets.meter(ticket, report.output_tokens, partial(self._end_stream, ticket))
+        elif isinstance(report, Recap):
+            self._retry_with_higher_cap(ticket, report.record)
+        else:
+            self._fail_over(ticket, backend, report.fault, report.record)
+        self._serve_queue()
 
     def tick(self) -> None:
-        """Several times a second, since rests and deadlines end with time alone."""
-        self._serve_the_queue()
+        """Does what depends on time alone, such as deadlines and cooldowns. Call it several times a second."""
+        self._serve_queue()
         self._wake_for_budgets()
         self.budgets.meter_replica_time(self._end_stream)
-        if (now_s := self._clock()) - self._second_s >= 1:
-            self._second_s = max(self._second_s + 1, now_s - 0.5)
-            self.replica_hours.bill()
-            queued = [(line.lane, len(tickets)) for line, tickets in self.queue.lines.items()]
-            self.pressure.observe(now_s, self.groups.values(), queued)
+        now_s = self._clock()
+        if now_s - self._last_second_s < 1:
+            return
+        self._last_second_s = max(self._last_second_s + 1, now_s - 0.5)
+        self.replica_hours.bill()
+        for rank in self._admission.observe(now_s, self.groups.values()):
+            steps = ", ".join(rung.relief for rung in self.pressure.active_rungs(rank))
+            state = f"degraded: {steps}" if steps else "no longer degraded"
+            self._log(f"Pool {rank_name(rank)} is {state}.")
 
-    def note_health(self, member: Member, cause: str | None) -> None:
-        """Requests without output leave a back end that is down, where they have somewhere to go."""
-        if member.is_up != (cause is None):
-            member.is_up = cause is None
-            self._say(f"Back end {member.name} is " + (f"down: {cause}." if cause else "up."))
-            member.breaker.hasten()
-        for ticket in member.tickets if cause else ():
-            self._abandon(ticket, member, "it stopped answering health checks")
-        self._serve_the_queue()
+    def backends(self) -> list[GatewayBackend]:
+        return [backend for pool in self.groups.values() for backend in pool.members]
+
+    def note_health(self, backend: GatewayBackend, cause: str | None) -> None:
+        """Takes a health check's result: why the backend is down, or None. Requests without output then leave it."""
+        is_up = cause is None
+        if backend.is_up != is_up:
+            backend.is_up = is_up
+            self._log(f"Backend {backend.name} is up." if is_up else f"Backend {backend.name} is down: {cause}.")
+            backend.breaker.end_cooldown()
+        if cause:
+            for ticket in backend.tickets:
+                self._abandon(ticket, backend, "it stopped answering health checks")
+        self._serve_queue()
 
     def forget(self, worker: ToWorker) -> None:
-        """It died. What its requests had used is unknown, so those that were sent are charged for their input."""
+        """Ends the requests of a worker that died. Those that had been sent are charged for their input."""
         lost = [ticket for ticket in self.tickets.values() if ticket.worker is worker]
-        for ticket in sorted(lost, key=lambda own: own.member is not None):
-            ask = ticket.ask
-            record = Record(index=0, start_s=0.0, e2e_ms=round((self._clock() - ask.arrived_s) * 1000, 3))
-            record.error, record.error_message = Failure.LOST, "the gateway's worker died"
-            record.request_id, record.tenant = ask.ticket, ask.tenant or None
-            if ticket.held_of_pool:
-                record.input_tokens, record.tokens_estimated = ask.input_tokens, True
-            self._finish(Finished(ask.ticket, record, ask.arrived_s, inner=ask.inner))
+        # Those without a slot go first, so that they do not get the slots that the others free.
+        for ticket in sorted(lost, key=lambda ticket: ticket.backend is not None):
+            request = ticket.ask
+            record = _build_lost_record(self._clock() - request.arrived_s)
+            record.request_id = request.ticket
+            record.tenant = request.tenant or None
+            if ticket.pool_reservation:
+                record.input_tokens = request.input_tokens
+                record.tokens_estimated = True
+            self._finish(Finished(request.ticket, record, request.arrived_s, inner=request.inner))
 
-    def _open(self, worker: ToWorker, ask: Ask) -> None:
-        setup, tenant = self.setup, self.setup.tenants.get(ask.tenant)
-        if tenant is None or not (lane := self._lanes.usual(tenant, ask, smaller=False)).ranks:
-            known = tenant and setup.pools_of(ask.model)
-            problem = refusals.not_in_this_api(ask.model, ask.api) if known else no_such_model(ask.model)
-            problem = refusals.out_of_region(ask.model) if known and ask.inner and ask.inner.is_pinned else problem
-            worker.tell(Refusal(ask.ticket, problem if tenant else BAD_KEY))
+    def _open(self, worker: ToWorker, request: Ask) -> None:
+        """Makes a new request's ticket, and reserves from its tenant's account."""
+        tenant = self.setup.tenants.get(request.tenant)
+        if tenant is None:
+            worker.tell(Refusal(request.ticket, BAD_KEY))
             return
-        self.tickets[ask.ticket] = ticket = Ticket(ask, worker, tenant, self._shares[tenant.name], lane)
-        if is_read_too_late(tenant, self._clock() - ask.arrived_s):
-            self._refuse(ticket, READ_TOO_LATE)
+        chain = self.chains.resolve_by_model(tenant, request, smaller=False)
+        if not chain.ranks:
+            worker.tell(Refusal(request.ticket, self._explain_no_pool(request)))
             return
-        if (rungs := self.pressure.rungs_at(lane.home)) and not tenant.exempt:
-            has_smaller = ask.model in setup.models and setup.models[ask.model].smaller and ask.api != "embeddings"
-            if ask.inner and (ask.inner.is_pinned or ask.inner.purpose != ANSWER):
-                has_smaller, rungs = (
-                    False,
-                    tuple(r for r in rungs if ask.inner.purpose == ANSWER or r.relief is Relief.SHED),
-                )
-            ticket.is_smaller = bool(has_smaller) and self._draw() < dict(rungs).get(Relief.SMALLER_MODEL, 0)
-            ticket.rungs = rungs
-            ticket.lane = self._lanes.of(tenant, ask, smaller=ticket.is_smaller)
-        if ask.holders and not self._lanes.pin(ticket):
-            self._refuse(ticket, refusals.HOLDER_OUT_OF_REACH)
+        ticket = Ticket(
+            ask=request,
+            worker=worker,
+            tenant=tenant,
+            account=tenant_account(tenant.name),
+            lane=chain,
+            arrived_s=request.arrived_s,
+            priority=tenant.priority,
+            share=self._shares[tenant.name],
+            limits=tenant.limits_for(request.model),  # type: ignore[arg-type]
+            max_wait_s=tenant.max_wait_s,
+            streams=request.streams,
+            prefixes=request.prefixes,
+            client_max_wait_s=request.max_wait_s,
+            earlier_wait_s=request.inner.waited_s if request.inner else 0.0,
+        )
+        self.tickets[request.ticket] = ticket
+        if rejections.is_read_too_late(tenant, self._clock() - request.arrived_s):
+            self._reject(ticket, rejections.READ_TOO_LATE)
             return
-        wanted = wanted_of(self.ledger, ticket.account, ask, ticket.lane.stops, setup.assumed_output)
+        rungs = self.pressure.active_rungs(chain.primary)
+        if rungs and not tenant.exempt:
+            self._degrade(ticket, rungs)
+        if request.holders and not self.chains.route_to_holders(ticket):
+            self._reject(ticket, rejections.HOLDER_NOT_ALLOWED)
+            return
+        wanted = estimate_reservation(
+            self.ledger, ticket.account, request, ticket.lane.targets, self.setup.assumed_output
+        )
         if wanted is None:
-            self._refuse(ticket, refusals.UNPRICED)
-        else:
-            wanted = wanted._replace(requests=0) if ask.inner else wanted
-            self.ledger.take(ticket.account, wanted, partial(self._admit, ticket, wanted))
+            self._reject(ticket, rejections.UNPRICED)
+            return
+        if request.inner:  # the assistant's request that it serves has been counted
+            wanted = wanted._replace(requests=0)
+        self.ledger.take(ticket.account, wanted, partial(self._on_tenant_answer, ticket, wanted))
 
-    def _admit(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
+    def _explain_no_pool(self, request: Ask) -> Problem:
+        if not self.setup.pools_of(request.model):
+            return no_such_model(request.model)
+        if request.inner and request.inner.is_pinned:
+            return rejections.out_of_region(request.model)
+        return rejections.api_not_served(request.model, request.api)
+
+    def _degrade(self, ticket: Ticket, rungs: tuple[Rung, ...]) -> None:
+        """Applies the ladder. An assistant's auxiliary calls can only be shed, and a pinned one keeps its model."""
+        request = ticket.ask
+        model = self.setup.models.get(request.model)
+        may_use_smaller = bool(model and model.smaller) and request.api != "embeddings"
+        if request.inner and request.inner.purpose != ANSWER:
+            may_use_smaller = False
+            rungs = tuple(rung for rung in rungs if rung.relief is DegradationStep.SHED)
+        elif request.inner and request.inner.is_pinned:
+            may_use_smaller = False
+        ticket.rungs = rungs
+        ticket.is_smaller = may_use_smaller and self._draw() < dict(rungs).get(DegradationStep.SMALLER_MODEL, 0)
+        ticket.lane = self.chains.resolve(ticket.tenant, request, smaller=ticket.is_smaller)
+
+    def _on_tenant_answer(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
         if denial:
-            self._refuse(ticket, refusals.denied(denial, ticket.tenant.terms, wanted))
-        elif ticket.is_over:
-            self.ledger.settle(ticket.account, wanted, Amount())
+            self._reject(ticket, rejections.limit_exceeded(denial, ticket.tenant.terms, wanted))
+            return
+        if ticket.is_over:
+            self.ledger.settle(ticket.account, wanted, _NOTHING)
+            return
+        ticket.tenant_reservation = wanted
+        self._serve_queue()  # a pause may have ended since the last tick, and those who wait go first
+        if self.setup.tenants.get(ticket.tenant.name) is ticket.tenant:
+            self._submit(ticket)
         else:
-            ticket.held = wanted
-            self._serve_the_queue()  # a pause may have ended since the last tick, and those who wait go first
-            self._enter(ticket, anew=self.setup.tenants.get(ticket.tenant.name) is not ticket.tenant)
+            self._resubmit(ticket)
 
-    def _enter(self, ticket: Ticket, *, anew: bool) -> None:
-        """`anew` where the settings may have changed since its lane was found."""
-        now_s, ask = self._clock(), ticket.ask
-        if anew:
-            ticket.tenant = self.setup.tenants.get(ask.tenant, ticket.tenant)
-            lane = self._lanes.of(ticket.tenant, ask, smaller=ticket.is_smaller and ask.model in self.setup.models)
-            ticket.lane = lane._replace(tried=lane.tried | ticket.lane.tried)
-        is_spare = bool(ask.inner and ask.inner.purpose == SCORING)
-        if (not is_spare or ticket.lane.has_spare_room) and (found := self._find(ticket, now_s)):
-            self._place(ticket, *found)
+    def _submit(self, ticket: Ticket) -> None:
+        """Gives a ticket to admission control. Scoring only uses spare slots, and adds neither pressure nor demand."""
+        inner = ticket.ask.inner
+        if not (inner and inner.purpose == SCORING):
+            self._admission.submit(ticket, self._clock())
+        elif not (ticket.lane.has_spare_capacity and self._admission.try_start(ticket, self._clock())):
+            self._reject(ticket, rejections.SHED)
+
+    def _resubmit(self, ticket: Ticket) -> None:
+        """Submits a ticket whose tenant and chain may be from earlier settings."""
+        request = ticket.ask
+        tenant = self.setup.tenants.get(request.tenant, ticket.tenant)
+        ticket.tenant = tenant
+        ticket.priority = tenant.priority
+        ticket.limits = tenant.limits_for(request.model)  # type: ignore[assignment]
+        ticket.max_wait_s = tenant.max_wait_s
+        chain = self.chains.resolve(tenant, request, smaller=ticket.is_smaller and request.model in self.setup.models)
+        ticket.lane = chain._replace(tried=chain.tried | ticket.lane.tried)
+        self._submit(ticket)
+
+    def _serve_queue(self) -> None:
+        if self.queue.lines:
+            self._admission.serve_queue(self._clock())
+
+    def _on_rejected(self, ticket: Ticket, cause: RejectionCause, wait_s: float) -> None:
+        """Words admission control's rejection. Without a problem, the client gets that of the last attempt."""
+        problem: Problem | None = None
+        if cause is RejectionCause.LADDER:
+            problem = rejections.SHED
+        elif cause is RejectionCause.QUEUE_FULL:
+            problem = rejections.QUEUE_FULL
+        elif cause is RejectionCause.DEADLINE:
+            problem = rejections.deadline_exceeded(wait_s, ticket.deadline_s - ticket.arrived_s)
+        elif cause is RejectionCause.NO_BACKEND:
+            problem = ticket.budget_problem
+            if problem is None and not ticket.tries:
+                problem = _explain_no_backend(ticket, min(wait_s, ticket.pool_wait_s))
+        self._reject(ticket, problem)
+
+    def _start_attempt(self, ticket: Ticket) -> None:
+        """Reserves the money for a ticket that has got a slot."""
+        target = ticket.stop
+        backend = ticket.backend
+        assert target and backend
+        pool = target.group
+        ticket.replica_share = self.replica_hours.join(backend.name)
+        if not (ticket.tenant.terms.budgets or pool.pool.terms.budgets):
+            self._reserve_from_pool(ticket, target, backend, None)
             return
-        if is_spare:  # which is no pressure, and no demand
-            self._refuse(ticket, refusals.SHED)
-            return
-        lane = ticket.lane
-        is_retry = ticket.is_retry
-        waited_s = ask.inner.waited_s if ask.inner else 0.0
-        ticket.deadline_s = ticket.deadline_s or ask.arrived_s + max(0.0, allowed_wait_s(ticket) - waited_s)
-        line = Line(ticket.tenant.priority + _RETRIES_FIRST * is_retry, ticket.share, lane)
-        serving, reopens_s = lane.serving(now_s), lane.reopens_s(now_s)
-        allowed_s = allowed_wait_s(ticket) if is_retry else ticket.deadline_s - now_s
-        if not serving and reopens_s - now_s > allowed_s:
-            wait_s = min(reopens_s - now_s, ticket.pool_wait_s)
-            problem = refusals.unavailable(wait_s, closed=bool(lane.tried))
-            if ask.holders and wait_s == math.inf and not any(stop.group.is_capped for stop in lane.stops):
-                problem = refusals.HOLDER_DOWN
-            self._refuse(ticket, ticket.budget_problem or (None if ticket.tries else problem))
-        elif is_retry:
-            self.queue.offer(ticket, line, math.inf)
-        elif ticket.has_queued:  # its turn had come, and a pool's quota sent it back
-            self.queue.offer(ticket, line, ticket.deadline_s, first=True)
-        elif any(rung.relief is Relief.SHED for rung in ticket.rungs):
-            self._shed(ticket, refusals.SHED)
-        elif (wait_s := expected_wait_s(self.queue, line, serving, now_s)) >= allowed_s:
-            self._shed(ticket, refusals.too_late(wait_s, ticket.deadline_s - ask.arrived_s))
-        elif pushed_out := self.queue.offer(ticket, line, ticket.deadline_s):
-            self._shed(pushed_out, refusals.QUEUE_FULL)
+        on_funded = partial(self._reserve_from_pool, ticket, target, backend)
+        on_denied = partial(self._on_unfunded, ticket, pool)
+        self.budgets.reserve(ticket, target, self.setup.assumed_output, on_funded, on_denied)
 
-    def _find(self, ticket: Ticket, now_s: float, *, is_last_chance: bool = False) -> tuple[Stop, Member] | None:
-        """Finds a free slot. A backend that only may be full is no reason to shed a request, or to overflow."""
-        standing = self._standings.get(ticket.tenant.priority, Standing.LOWER)
-        if is_last_chance or len(ticket.lane.ranks) > 1:
-            standing |= Standing.URGENT
-        return ticket.lane.find(now_s, ticket.ask.prefixes, standing=standing)
-
-    def _serve_the_queue(self) -> None:
-        if not self.queue.lines or self._is_serving:
-            return
-        now_s, self._is_serving = self._clock(), True
-        try:
-            for ticket in self.queue.overdue(now_s):
-                self._shed(ticket, refusals.too_late(0.0, ticket.deadline_s - ticket.ask.arrived_s))
-            while self._serve_one(now_s):
-                pass
-        finally:
-            self._is_serving = False
-
-    def _serve_one(self, now_s: float) -> bool:
-        full = set[Lane]()
-        for ticket, line in self.queue.heads():
-            if line.lane in full:
-                continue
-            if found := self._find(ticket, now_s):
-                ticket.has_queued = True
-                ticket.charged_s = self.queue.serve(ticket, found[0].group.hold_s or 1.0)
-                self._place(ticket, *found)
-                return True
-            if (
-                ticket.tries
-                and not line.lane.serving(now_s)
-                and line.lane.reopens_s(now_s) - now_s > allowed_wait_s(ticket)
-            ):
-                self._refuse(ticket, None)
-                return True
-            if not ticket.is_retry:
-                full.add(line.lane)
-        return False
-
-    def _place(self, ticket: Ticket, stop: Stop, member: Member) -> None:
-        group, priority = stop.group, ticket.tenant.priority
-        ticket.stop, ticket.member, ticket.is_probe = stop, member, member.breaker.is_open
-        ticket.placed_s = self._clock()
-        ticket.replica_share = self.replica_hours.join(member.name)
-        member.tickets[ticket], group.by_priority[priority] = None, group.by_priority.get(priority, 0) + 1
-        member.breaker.probes += ticket.is_probe
-        note_sent(ticket, member)
-        if not (ticket.tenant.terms.budgets or group.pool.terms.budgets):
-            self._take_from_pool(ticket, stop, member, None)
-            return
-        funded = partial(self._take_from_pool, ticket, stop, member)
-        self.budgets.reserve(ticket, stop, self.setup.assumed_output, funded, partial(self._unfunded, ticket, group))
-
-    def _take_from_pool(self, ticket: Ticket, stop: Stop, member: Member, plan: Plan | None) -> None:
-        account = stop.group.account
-        wanted = wanted_of(self.ledger, account, ticket.ask, [stop], self.setup.assumed_output)
-        if wanted is None:
-            self._grant(ticket, stop, member, plan, Amount(), Denial("size", 0.0))
-        else:
-            self.ledger.take(account, wanted, partial(self._grant, ticket, stop, member, plan, wanted))
-
-    def _unfunded(self, ticket: Ticket, group: Group, account: str, denial: Denial) -> None:
+    def _on_unfunded(self, ticket: Ticket, pool: GatewayPool, account: str, denial: Denial) -> None:
         """Gives the slot back. The request waits for the money, or looks for a pool that can be paid for."""
-        self._leave(ticket, Amount())
-        is_cap = account == group.account and denial.limit == "budget"
-        problem = refusals.CAP_SPENT if is_cap else refusals.denied(denial, ticket.tenant.terms, Amount())
-        has_other_pools = any(member.group is not group and member.is_well for member in ticket.lane.left())
-        if is_cap and denial.lasts:
-            self._heed(ticket, group, denial, Amount())
-            self._enter(ticket, anew=True)
-        elif denial.lasts or (account == group.account and has_other_pools):
+        self._release_slot(ticket, _NOTHING)
+        is_cap = account == pool.account and denial.limit == "budget"
+        problem = rejections.CAP_SPENT if is_cap else rejections.limit_exceeded(denial, ticket.tenant.terms, _NOTHING)
+        has_other_pools = any(backend.group is not pool and backend.is_well for backend in ticket.lane.left())
+        if is_cap and denial.is_final:
+            self._avoid_pool(ticket, pool, denial, _NOTHING)
+            self._resubmit(ticket)
+        elif denial.is_final or (account == pool.account and has_other_pools):
             ticket.budget_problem = problem
-            ticket.lane = _without(ticket.lane, group.members)
-            self._enter(ticket, anew=True)
+            ticket.lane = ticket.lane.without(pool.members)
+            self._resubmit(ticket)
         else:
             ticket.budget_problem = problem
             may_wait = denial.limit == "budget" and self.budgets.may_be_refunded(account)
             if not (may_wait and self.budgets.waiting.add(ticket, account, self._clock(), self.setup.queue_size)):
-                self._refuse(ticket, problem)
-        self._serve_the_queue()
+                self._reject(ticket, problem)
+        self._serve_queue()
 
     def _wake_for_budgets(self) -> None:
         """Lets the oldest requests that wait for money try again. Their time in the queue begins anew."""
         now_s = self._clock()
         for ticket in self.budgets.waiting.overdue(now_s, self.setup.bounds.timeout_s / 2):
-            self._refuse(ticket, ticket.budget_problem)
+            self._reject(ticket, ticket.budget_problem)
         for ticket in self.budgets.waiting.wake():
-            ticket.deadline_s = now_s + allowed_wait_s(ticket)
+            ticket.deadline_s = now_s + ticket.allowed_wait_s()
             ticket.budget_problem = None
-            self._enter(ticket, anew=True)
+            self._resubmit(ticket)
+
+    def _reserve_from_pool(
+        self, ticket: Ticket, target: GatewayTarget, backend: GatewayBackend, plan: SpendingPlan | None
+    ) -> None:
+        account = target.group.account
+        wanted = estimate_reservation(self.ledger, account, ticket.ask, [target], self.setup.assumed_output)
+        if wanted is None:
+            self._on_pool_answer(ticket, target, backend, plan, _NOTHING, Denial("size", 0.0))
+        else:
+            self.ledger.take(account, wanted, partial(self._on_pool_answer, ticket, target, backend, plan, wanted))
+
+    def _on_pool_answer(
+        self,
+        ticket: Ticket,
+        target: GatewayTarget,
+        backend: GatewayBackend,
+        plan: SpendingPlan | None,
+        wanted: Amount,
+        denial: Denial | None,
+    ) -> None:
+        """Grants the attempt, unless the pool denied it, or the request or the backend is gone by now."""
+        pool = target.group
+        is_gone = self.groups.get(pool.name) is not pool or backend not in pool.members
+        if not (denial or ticket.is_over or is_gone):
+            ticket.pool_reservation = wanted
+            self._grant(ticket, target, backend, plan)
+            return
+        if not denial:
+            self.ledger.settle(pool.account, wanted, _NOTHING)
+        if ticket.is_over:
+            return
+        self._release_slot(ticket, _NOTHING)
+        if denial:
+            self._avoid_pool(ticket, pool, denial, wanted)
+        self._resubmit(ticket)
+        self._serve_queue()
+
+    def _grant(self, ticket: Ticket, target: GatewayTarget, backend: GatewayBackend, plan: SpendingPlan | None) -> None:
+        pool = target.group
+        pool.is_capped = False
+        is_watched = backend.adaptive is not None or ticket.is_probe
+        grant = Grant(
+            ticket.ask.ticket, backend.name, target.model, ticket.rungs, target.is_smaller, watched=is_watched
+        )
+        if plan:
+            grant.output_cap = plan.output_cap
+            grant.is_provisional = plan.is_provisional
+            grant.meter_step = plan.meter_step
+        if ticket.waits_for is not None:
+            self.budgets.waiting.remove(ticket)
+        ticket.budget_problem = None
+        if pool not in ticket.lane.primary:
+            grant.is_overflow = ticket.lane.is_primary_healthy
+            if not ticket.tries:
+                ticket.lane.note_unserved()
+        ticket.worker.tell(grant)
+
+    def _avoid_pool(self, ticket: Ticket, pool: GatewayPool, denial: Denial, wanted: Amount) -> None:
+        """Pauses a pool whose account denied a request, or drops it from the chain if the request cannot wait for it.
+
+        So a request that is too large or too expensive for a pool does not close it to smaller ones.
+        """
+        now_s = self._clock()
+        allowed_s = ticket.allowed_wait_s()
+        if not ticket.is_retry:
+            allowed_s -= now_s - ticket.arrived_s
+        if not denial.is_final and denial.limit != "size" and denial.wait_s <= allowed_s:
+            pool.pause(denial, wanted, now_s)
+            return
+        ticket.lane = ticket.lane.without(pool.members)
+        if denial.wait_s and not denial.is_final:
+            ticket.pool_wait_s = min(ticket.pool_wait_s, denial.wait_s)
+        if denial.limit == "budget" and denial.is_final and not pool.is_capped:
+            pool.is_capped = True
+            self._log(f"Pool {pool.name} has reached its spend_cap.")
+
+    def _note_first_output(self, ticket: Ticket, backend: GatewayBackend) -> None:
+        """Learns from a stream as soon as it begins, so that a long reply does not keep a breaker open."""
+        now_s = self._clock()
+        ticket.has_begun = True
+        ticket.note_first_output(backend, now_s - ticket.started_s)
+        if ticket.is_probe:
+            backend.note_success(now_s, self._log, is_probe=True)
+            backend.breaker.probes -= 1
+            ticket.is_probe = False
 
     def _end_stream(self, ticket: Ticket, account: str, denial: Denial) -> None:
         """Has the worker end a stream whose next tokens cannot be paid for. It then reports what was used."""
-        problem = refusals.BUDGET_SPENT if account == ticket.account else refusals.CAP_SPENT
+        problem = rejections.BUDGET_SPENT if account == ticket.account else rejections.CAP_SPENT
         if denial.limit != "budget":
-            problem = refusals.denied(denial, ticket.tenant.terms, Amount())
+            problem = rejections.limit_exceeded(denial, ticket.tenant.terms, _NOTHING)
         ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
 
-    def _recap(self, ticket: Ticket, record: Record | None) -> None:
-        """Tries again with a higher limit on output, or with none of ours."""
+    def _retry_with_higher_cap(self, ticket: Ticket, record: Record | None) -> None:
+        """Tries again with a higher limit on output, or with none of the gateway's."""
         if record is None:
-            self.budgets.note_cap_refused(ticket)
+            self.budgets.note_cap_rejected(ticket)
         else:
             self.budgets.note_outgrown(ticket, record)
         ticket.is_retry = True
-        self._waste_try(ticket, None, record)
-        self._enter(ticket, anew=True)
+        self._discard_attempt(ticket, None, record)
+        self._resubmit(ticket)
 
-    def _grant(
-        self, ticket: Ticket, stop: Stop, member: Member, plan: Plan | None, wanted: Amount, denial: Denial | None
-    ) -> None:
-        group = stop.group
-        is_gone = self.groups.get(group.name) is not group or member not in group.members
-        if not denial and not ticket.is_over and not is_gone:
-            ticket.held_of_pool, group.is_capped = wanted, False
-            watched = member.adaptive is not None or ticket.is_probe
-            grant = Grant(ticket.ask.ticket, member.name, stop.model, ticket.rungs, stop.is_smaller, watched=watched)
-            if plan:
-                grant.output_cap = plan.output_cap
-                grant.is_provisional = plan.is_provisional
-                grant.meter_step = plan.meter_step
-            self.budgets.waiting.remove(ticket)
-            ticket.budget_problem = None
-            if group not in ticket.lane.home and not ticket.tries:
-                _turn_away(ticket.lane)
-            grant.is_overflow = group not in ticket.lane.home and ticket.lane.is_home_well
-            ticket.worker.tell(grant)
-            return
-        if not denial:
-            self.ledger.settle(group.account, wanted, Amount())
-        if not ticket.is_over:
-            self._leave(ticket, Amount())
-            if denial:
-                self._heed(ticket, group, denial, wanted)
-            self._enter(ticket, anew=True)
-            self._serve_the_queue()
+    def _abandon(self, ticket: Ticket, backend: GatewayBackend, reason: str) -> None:
+        if ticket.may_move(backend, self.setup):
+            ticket.worker.tell(Abandon(ticket.ask.ticket, backend.name, reason))
 
-    def _heed(self, ticket: Ticket, group: Group, denial: Denial, wanted: Amount) -> None:
-        """A request that is too large or too dear for a pool must not close it to smaller ones."""
+    def _fail_over(self, ticket: Ticket, backend: GatewayBackend, fault: Fault, record: Record | None) -> None:
+        """Ends a failed attempt, and looks for another backend."""
         now_s = self._clock()
-        allowed_s = allowed_wait_s(ticket) - (0.0 if ticket.is_retry else now_s - ticket.ask.arrived_s)
-        if denial.lasts or denial.limit == "size" or denial.wait_s > allowed_s:
-            ticket.lane = _without(ticket.lane, group.members)
-            ticket.pool_wait_s = min(ticket.pool_wait_s, math.inf if denial.lasts else denial.wait_s or math.inf)
-            if denial.limit == "budget" and denial.lasts and not group.is_capped:
-                group.is_capped = True
-                self._say(f"Pool {group.name} has reached its spend_cap.")
-        else:
-            pause(group, denial, wanted, now_s)
-
-    def _abandon(self, ticket: Ticket, member: Member, reason: str) -> None:
-        if failover.may_move(ticket, member, self.setup):
-            ticket.worker.tell(Abandon(ticket.ask.ticket, member.name, reason))
-
-    def _fail_over(self, ticket: Ticket, fault: Fault, record: Record | None) -> None:
-        """Ends a failed try, and looks for another backend."""
-        member = ticket.member
-        assert member is not None
-        now_s = self._clock()
-        learn_from(ticket, fault, None, now_s, self._say, is_shared=len(self.setup.tenants) > 1)
-        may_try_again = failover.may_try_again(ticket, member, fault, self.setup, now_s)
-        if failover.goes_first(ticket, member, fault):
+        self._learn_from_attempt(ticket, backend, fault, None, now_s)
+        may_retry = ticket.may_retry(backend, fault, self.setup, now_s)
+        # If all that an overflow pool rejects went to the front of the queue, all traffic would.
+        if backend.group in ticket.lane.primary and fault.cause in _BACKEND_CAUSES:
             ticket.is_retry = True
-        self._waste_try(ticket, fault.kind, record)
-        ticket.lane = _without(ticket.lane, member.group.members if fault.kind is Failure.REJECTED else [member])
-        if may_try_again:
-            self._enter(ticket, anew=True)
+        self._discard_attempt(ticket, fault.kind, record)
+        ticket.lane = ticket.lane.without(backend.group.members if fault.kind is Failure.REJECTED else [backend])
+        if may_retry:
+            self._resubmit(ticket)
         else:
-            self._refuse(ticket, None)
+            self._reject(ticket, None)
 
-    def _waste_try(self, ticket: Ticket, error: Failure | None, record: Record | None) -> None:
-        """Ends a try whose reply the client will not get, and charges what it used."""
-        used = use_of(ticket, record, self.ledger)
+    def _learn_from_attempt(
+        self, ticket: Ticket, backend: GatewayBackend, fault: Fault | None, record: Record | None, now_s: float
+    ) -> None:
+        """Updates a backend's health and speed from how an attempt on it ended."""
+        if fault and fault.cause is ErrorCause.BACKPRESSURE:
+            backend.back_off(ticket, fault, now_s)
+        elif fault and fault.cause in _BACKEND_CAUSES and fault.kind not in _NOT_THE_BACKENDS_FAULT:
+            backend.note_fault(ticket, fault, now_s, self._log, has_many_tenants=len(self.setup.tenants) > 1)
+        elif record and record.error in (None, Failure.EMPTY):
+            backend.note_success(now_s, self._log, is_probe=ticket.is_probe)
+            ticket.note_success(
+                backend,
+                now_s,
+                first_output_s=None if record.ttft_ms is None else max(0.0, record.ttft_ms - record.held_ms) / 1000,
+                output_tokens=None if ticket.ask.api == "embeddings" else record.output_tokens or 1,
+                gaps_us=record.gaps_us,
+            )
+            for attempt in ticket.tries:  # a 404 is a fault after all, if another backend of the pool had the model
+                if attempt.error is Failure.NOT_FOUND and attempt.member.group is backend.group:
+                    attempt.member.faults += 1
+
+    def _discard_attempt(self, ticket: Ticket, error: Failure | None, record: Record | None) -> None:
+        """Ends an attempt whose reply the client will not get, and charges what it used."""
+        used = price_attempt(ticket, record, self.ledger)
         ticket.wasted_tokens += used.tokens
         if record and record.cost_usd:
             ticket.wasted_usd += record.cost_usd
-        self._end_try(ticket, error, used)
+        self._end_attempt(ticket, error, used)
 
-    def _end_try(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
-        if ticket.member and ticket.stop:
-            if ticket.held_of_pool:
-                ticket.tries.append(Try(ticket.member, ticket.stop, ticket.placed_s, self._clock(), error))
-            self._leave(ticket, used)
+    def _end_attempt(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
+        if not (ticket.backend and ticket.stop):
+            return
+        if ticket.pool_reservation:
+            ticket.tries.append(PastAttempt(ticket.backend, ticket.stop, ticket.started_s, self._clock(), error))
+            ticket.was_sent = True
+        self._release_slot(ticket, used)
 
-    def _leave(self, ticket: Ticket, used: Amount) -> None:
-        member, held = ticket.member, ticket.held_of_pool
-        assert member is not None
-        del member.tickets[ticket]
-        note_left(ticket, member, self._clock())
-        member.group.by_priority[ticket.tenant.priority] -= 1
-        member.breaker.probes -= ticket.is_probe
-        if ticket.charged_s is not None:
-            ticket.share.charge(self._clock() - ticket.placed_s - ticket.charged_s)
-        ticket.member = ticket.stop = ticket.held_of_pool = ticket.charged_s = None
-        ticket.is_probe = False
+    def _release_slot(self, ticket: Ticket, used: Amount) -> None:
+        """Frees a ticket's slot, and settles with its pool's account and its budgets."""
+        assert ticket.backend
+        account = ticket.backend.group.account
+        reservation = ticket.pool_reservation
+        ticket.pool_reservation = None
+        self._admission.release(ticket, self._clock())
         used_of_pool = used
         if ticket.replica_share:
             ticket.replica_share.leave()
             ticket.replica_share = None
             used_of_pool = used._replace(usd=0.0)  # the pool pays for its replicas' time as that passes
-        if held:
-            self.ledger.settle(member.group.account, held, used_of_pool)
+        if reservation:
+            self.ledger.settle(account, reservation, used_of_pool)
         self.budgets.release(ticket, used.usd)
 
-    def _shed(self, ticket: Ticket, problem: Problem) -> None:
-        is_held_back = any(group.is_holding_back for group in ticket.lane.home)
-        if is_held_back and (found := self._find(ticket, self._clock(), is_last_chance=True)):
-            self._place(ticket, *found)
-            return
-        self.pressure.shed[ticket.lane.home] += 1
-        _turn_away(ticket.lane)
-        self._refuse(ticket, problem)
-
-    def _refuse(self, ticket: Ticket, problem: Problem | None) -> None:
+    def _reject(self, ticket: Ticket, problem: Problem | None) -> None:
         if not ticket.is_over:
-            self._give_up(ticket, None, Amount())
+            self._close(ticket, None, _NOTHING)
             ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
 
     def _finish(self, report: Finished) -> None:
+        """Ends a request for good, and completes its record."""
         record = report.record
-        if (ticket := self.tickets.pop(report.ticket, None)) is None:
+        ticket = self.tickets.pop(report.ticket, None)
+        if ticket is None:
             record.phase = Phase.UNROUTED
         elif not ticket.is_over:
-            self.budgets.estimate_unseen(ticket, record, self._clock())
-            used = use_of(ticket, record, self.ledger)
+            now_s = self._clock()
+            self.budgets.estimate_unseen(ticket, record, now_s)
+            used = price_attempt(ticket, record, self.ledger)
             self.budgets.learn(ticket, record, report.seen_tokens)
-            if ticket.held_of_pool:
-                learn_from(
-                    ticket, report.fault, record, self._clock(), self._say, is_shared=len(self.setup.tenants) > 1
-                )
-            self._give_up(ticket, record.error, used)
+            if ticket.backend and ticket.pool_reservation:
+                self._learn_from_attempt(ticket, ticket.backend, report.fault, record, now_s)
+            self._close(ticket, record.error, used)
         if ticket and ticket.wasted_usd and (record.cost_usd is not None or record.input_tokens is None):
-            record.cost_usd, record.tokens_estimated = round((record.cost_usd or 0) + ticket.wasted_usd, 12), True
+            record.cost_usd = round((record.cost_usd or 0) + ticket.wasted_usd, 12)
+            record.tokens_estimated = True
         self._observer.finished(report, ticket)
-        self._serve_the_queue()
+        self._serve_queue()
 
-    def _give_up(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
-        """A request that reached no back end is not counted against its tenant's rate."""
-        ticket.is_over, held, ticket.held = True, ticket.held, None
+    def _close(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
+        """Frees all that a ticket holds. A request that reached no backend does not count against its tenant's rate."""
+        ticket.is_over = True
+        reservation = ticket.tenant_reservation
+        ticket.tenant_reservation = None
         if ticket in self.queue:
             self.queue.remove(ticket)
         self.budgets.waiting.remove(ticket)
-        self._end_try(ticket, error, used)
-        if held:
-            requests = held.requests if ticket.tries else 0
-            self.ledger.settle(
-                ticket.account, held, Amount(requests, used.tokens + ticket.wasted_tokens, ticket.owed_usd)
-            )
+        self._end_attempt(ticket, error, used)
+        if reservation:
+            requests = reservation.requests if ticket.tries else 0
+            total = Amount(requests, used.tokens + ticket.wasted_tokens, ticket.owed_usd)
+            self.ledger.settle(ticket.account, reservation, total)
 
 
-def _without(lane: Lane, members: list[Member]) -> Lane:
-    return lane._replace(tried=lane.tried | {member.name for member in members})
+def _explain_no_backend(ticket: Ticket, wait_s: float) -> Problem:
+    is_capped = any(target.group.is_capped for target in ticket.lane.targets)
+    if ticket.ask.holders and wait_s == math.inf and not is_capped:
+        return rejections.HOLDER_DOWN
+    return rejections.no_backend(wait_s, was_denied=bool(ticket.lane.tried))
 
 
-def _turn_away(lane: Lane) -> None:
-    for group in lane.home:
-        group.turned_away += 1 / len(lane.home)
+def _build_lost_record(elapsed_s: float) -> Record:
+    e2e_ms = round(elapsed_s * 1000, 3)
+    return Record(index=0, start_s=0.0, e2e_ms=e2e_ms, error=Failure.LOST, error_message="the gateway's worker died")
+
+
+@dataclass
+class AssistantAdmission:
+    """A request to an assistant, as the dispatcher knows it. It holds no slot: each of its calls has a ticket."""
+
+    entry: Enter
+    worker: ToWorker
+    has_reservation: bool = False
+    record: Record | None = None  # once its client has the whole reply, or has left
+    story: Story = field(default_factory=Story)
+    instead_usd: dict[str, float | None] = field(default_factory=dict)  # the price of what each technique avoided
+
+
+class AssistantAdmissions:
+    """Admits requests to assistants. Each counts once against its tenant's limits, whatever calls it makes."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, on_concluded: Callable[[AssistantAdmission], None], clock: Callable[[], float]
+    ) -> None:
+        self.open: dict[str, AssistantAdmission] = {}  # the oldest first
+        self._dispatcher = dispatcher
+        self._on_concluded = on_concluded
+        self._clock = clock
+
+    def receive(self, worker: ToWorker, report: Enter | Left | Concluded) -> None:
+        """Handles one report from a worker."""
+        if isinstance(report, Enter):
+            admission = AssistantAdmission(report, worker)
+            self.open[report.ticket] = admission
+            tenant = self._dispatcher.setup.tenants.get(report.tenant)
+            if tenant is None:
+                worker.tell(Refusal(report.ticket, BAD_KEY))
+                return
+            on_answer = partial(self._on_tenant_answer, admission, tenant)
+            self._dispatcher.ledger.take(tenant_account(tenant.name), _ONE_REQUEST, on_answer)
+        elif isinstance(report, Left):
+            self._release(self.open[report.ticket], report.record)
+        else:
+            admission = self.open.pop(report.ticket)
+            admission.story = report.story
+            for name, effect in report.story.effects.items():
+                if effect.instead:
+                    admission.instead_usd[name] = self._price(admission.entry.tenant, effect.instead)
+            self._on_concluded(admission)
+
+    def forget(self, worker: ToWorker) -> None:
+        """Ends the requests of a worker that died."""
+        for admission in [admission for admission in self.open.values() if admission.worker is worker]:
+            if admission.record is None:
+                self._release(admission, _build_lost_record(self._clock() - admission.entry.arrived_s))
+            self._on_concluded(self.open.pop(admission.entry.ticket))
+
+    def _on_tenant_answer(self, admission: AssistantAdmission, tenant: Tenant, denial: Denial | None) -> None:
+        """Admits a request with the rungs of the highest ladder among its models'."""
+        entry = admission.entry
+        if denial:
+            admission.worker.tell(Refusal(entry.ticket, rejections.limit_exceeded(denial, tenant.terms, _ONE_REQUEST)))
+            return
+        if admission.record is not None:
+            self._dispatcher.ledger.settle(tenant_account(tenant.name), _ONE_REQUEST, _NOTHING)
+            return
+        admission.has_reservation = True
+        ranks = [] if tenant.exempt else [self._chain(tenant, model).primary for model in entry.models]
+        ladders = [self._dispatcher.pressure.active_rungs(rank) for rank in ranks if rank]
+        admission.worker.tell(Admit(entry.ticket, max(ladders, key=len, default=())))
+
+    def _release(self, admission: AssistantAdmission, record: Record) -> None:
+        admission.record = record
+        if admission.has_reservation:
+            admission.has_reservation = False
+            self._dispatcher.ledger.settle(tenant_account(admission.entry.tenant), _ONE_REQUEST, _ONE_REQUEST)
+
+    def _chain(self, tenant: Tenant, model: str) -> GatewayChain:
+        return self._dispatcher.chains.build(tenant, "chat", model, smaller=False)
+
+    def _price(self, tenant_name: str, usage: Use) -> float | None:
+        """Prices an avoided call at the first pool that it would have gone to. Negative input is of added tokens."""
+        tenant = self._dispatcher.setup.tenants.get(tenant_name)
+        target = next(self._chain(tenant, usage.model).targets, None) if tenant else None
+        if target is None or usage.input is None:
+            return None
+        now_unix = self._dispatcher.ledger.unix()
+        prices = target.group.prices_of(target.model, now_unix)
+        if prices is None:
+            return None
+        usd = prices.cost_of_one(now_unix, abs(usage.input), usage.output or 0, 0, 0, 0, 0)
+        return -usd if usage.input < 0 else usd

@@ -1,90 +1,229 @@
-"""Asks back ends whether they are there, and which models they have."""
+"""Polls the backends: whether they are up, which models they have, and what load their metrics show."""
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 
 import msgspec
 
 from trilemma.gateway.dispatch.dispatcher import Dispatcher
-from trilemma.gateway.dispatch.fleet import Group, Member
-from trilemma.gateway.setup import ANY_MODEL, Access
+from trilemma.gateway.dispatch.tickets import GatewayBackend, GatewayPool
+from trilemma.gateway.setup import ANY_MODEL, USUAL_METRICS_PATH, Access
 from trilemma.gateway.upstream import Upstream
-from trilemma.net.route import NetError
+from trilemma.net.url import NetError, Url
+from trilemma.policy.adaptive import BackendLoad
+from trilemma.protocols.anthropic import HEADERS
+from trilemma.protocols.failures import JSON_ERRORS
 from trilemma.records.record import Failure
 from trilemma.text import quote
-from trilemma.wire import anthropic
-from trilemma.wire.documents import UNREADABLE
+from trilemma.watch.prometheus import LOAD_LINE, MetricsPage
+from trilemma.watch.watcher import UnreadableError
 
-_MISSES, _LEAST_PATIENCE_S = 2, 1.0
-_DOWN = (500, 502, 503, 504)  # any other answer, a 404 too, shows that it is there
-_LISTED_FOR_S, _LISTING_S, _MOST_LISTED = 10.0, 5.0, 5000
+_MISSES_UNTIL_DOWN = 2
+_MIN_HEALTH_TIMEOUT_S = 1.0
+_DOWN_STATUSES = (500, 502, 503, 504)  # any other answer, a 404 too, shows that the backend is there
+
+_MODEL_LIST_VALID_S = 10.0
+_MODEL_LIST_TIMEOUT_S = 5.0
+_MODEL_LIST_ATTEMPTS = 2
+_MAX_LISTED_MODELS = 5000
+
+_SCRAPE_EVERY_S = 0.5
+_MAX_SCRAPES_PER_S = 40  # over all backends
+_SCRAPE_TIMEOUT_S = 2.0
+_SCRAPE_BACKOFF = 4
+_MAX_SCRAPE_PAUSE_S = 600.0
+_SLICE_BYTES = 64 * 1024
+_MAX_SERIES = 256
 
 
-class _Entry(msgspec.Struct):
+class _BackendModel(msgspec.Struct):
+    """One entry of a backend's /v1/models."""
+
     id: str
 
 
-class _Listing(msgspec.Struct):
-    data: list[_Entry]
+class _BackendModelList(msgspec.Struct):
+    """The body of a backend's /v1/models."""
+
+    data: list[_BackendModel]
 
 
-class Health:
+class HealthChecker:
+    """Runs each backend's health checks, and fetches the pools' lists of models."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._tasks = dispatcher, list[asyncio.Task[None]]()
-        self._listings: dict[str, tuple[float, asyncio.Task[list[str]]]] = {}
-        self.access: Mapping[str, Access] = {}
+        self.access: Mapping[str, Access] = {}  # by pool
+        self._dispatcher = dispatcher
+        self._tasks: list[asyncio.Task[None]] = []
+        self._model_lists: dict[str, tuple[float, asyncio.Task[list[str]]]] = {}  # by pool, with when it was requested
 
     def start(self) -> None:
-        """Again after each change of the settings."""
+        """Starts the checks, in place of those for earlier settings. A backend without a check counts as up."""
         self.stop()
-        for member in (own for group in self._dispatcher.groups.values() for own in group.members):
-            if member.backend.health:
-                self._tasks.append(asyncio.create_task(self._watch(member)))
+        for backend in self._dispatcher.backends():
+            if backend.backend.health:
+                self._tasks.append(asyncio.create_task(self._watch(backend, backend.backend.health)))
             else:
-                self._dispatcher.note_health(member, None)
+                self._dispatcher.note_health(backend, None)
 
     def stop(self) -> None:
+        """Stops the checks, and forgets the lists of models."""
         for task in self._tasks:
             task.cancel()
-        self._tasks, self._listings = [], {}
+        self._tasks = []
+        self._model_lists = {}
 
     async def model_names(self) -> list[str]:
-        """Those of the settings, and what the pools for any model list."""
+        """Returns the models in the settings, and those that the pools for any model list."""
         names = self._dispatcher.setup.model_names
-        for group in [own for own in self._dispatcher.groups.values() if ANY_MODEL in own.pool.models]:
-            asked_s, task = self._listings.get(group.name, (0.0, None))
-            if task is None or monotonic() - asked_s > _LISTED_FOR_S or (task.done() and not task.result()):
-                self._listings[group.name] = monotonic(), (task := asyncio.create_task(self._listed(group)))
-            names += await asyncio.shield(task)
+        for pool in list(self._dispatcher.groups.values()):
+            if ANY_MODEL in pool.pool.models:
+                names += await asyncio.shield(self._get_model_list(pool))
         return list(dict.fromkeys(names))
 
-    async def _listed(self, group: Group) -> list[str]:
-        for member in sorted(group.members, key=lambda own: not own.is_well)[:2]:
-            if url := member.backend.listing:
-                with contextlib.suppress(NetError, *UNREADABLE):
-                    _, body = await Upstream(member.backend, group.pool.ca).get(url, self._headers(group), _LISTING_S)
-                    return [entry.id for entry in msgspec.json.decode(body, type=_Listing).data[:_MOST_LISTED]]
+    def _get_model_list(self, pool: GatewayPool) -> asyncio.Task[list[str]]:
+        """Returns the task that fetches a pool's models. A recent one is shared, unless it found none."""
+        requested_s, task = self._model_lists.get(pool.name, (0.0, None))
+        if task is None or monotonic() - requested_s > _MODEL_LIST_VALID_S or (task.done() and not task.result()):
+            task = asyncio.create_task(self._fetch_model_list(pool))
+            self._model_lists[pool.name] = (monotonic(), task)
+        return task
+
+    async def _fetch_model_list(self, pool: GatewayPool) -> list[str]:
+        healthy_first = sorted(pool.members, key=lambda backend: not backend.is_well)
+        for backend in healthy_first[:_MODEL_LIST_ATTEMPTS]:
+            if url := backend.backend.listing:
+                with contextlib.suppress(NetError, *JSON_ERRORS):
+                    upstream = Upstream(backend.backend, pool.pool.ca)
+                    _, body = await upstream.get(url, self._headers(pool), _MODEL_LIST_TIMEOUT_S)
+                    models = msgspec.json.decode(body, type=_BackendModelList).data
+                    return [model.id for model in models[:_MAX_LISTED_MODELS]]
         return []
 
-    def _headers(self, group: Group) -> dict[str, str]:
-        return (anthropic.HEADERS if group.pool.dialect == "anthropic" else {}) | self.access[group.name].headers
+    def _headers(self, pool: GatewayPool) -> dict[str, str]:
+        dialect_headers = HEADERS if pool.pool.dialect == "anthropic" else {}
+        return dialect_headers | self.access[pool.name].headers
 
-    async def _watch(self, member: Member) -> None:
-        """One that is too busy to answer, and still ends requests, is not down."""
-        group, url, misses = member.group, member.backend.health, 0
-        assert url is not None
-        upstream, every_s = Upstream(member.backend, group.pool.ca), group.pool.health_s
+    async def _watch(self, backend: GatewayBackend, url: Url) -> None:
+        """Checks one backend for ever. One that is too busy to answer, and still completes requests, is not down."""
+        pool = backend.group
+        upstream = Upstream(backend.backend, pool.pool.ca)
+        every_s = pool.pool.health_s
+        misses = 0
         while True:
-            asked_s, cause = monotonic(), None
+            checked_s = monotonic()
+            cause = None
             try:
-                status, _ = await upstream.get(url, self._headers(group), max(every_s, _LEAST_PATIENCE_S))
-                cause = f"its health check gave HTTP {status}" if status in _DOWN else None
+                status, _ = await upstream.get(url, self._headers(pool), max(every_s, _MIN_HEALTH_TIMEOUT_S))
+                if status in _DOWN_STATUSES:
+                    cause = f"its health check gave HTTP {status}"
             except NetError as error:
-                excused = error.kind is Failure.GENERATOR or member.served_s > asked_s
-                cause = None if excused else quote(error.message, self.access[group.name].secrets)
+                is_excused = error.kind is Failure.GENERATOR or backend.last_success_s > checked_s
+                if not is_excused:
+                    cause = quote(error.message, self.access[pool.name].secrets)
             misses = misses + 1 if cause else 0
-            if not cause or misses >= _MISSES:
-                self._dispatcher.note_health(member, cause)
-            await asyncio.sleep(asked_s + every_s - monotonic())
+            if not cause or misses >= _MISSES_UNTIL_DOWN:
+                self._dispatcher.note_health(backend, cause)
+            await asyncio.sleep(checked_s + every_s - monotonic())
+
+
+class LoadScraper:
+    """Reads the metrics of each backend with adaptive slots while it has requests, ever more rarely if it has none."""
+
+    def __init__(self, dispatcher: Dispatcher, access: Callable[[], Mapping[str, Access]]) -> None:
+        self._dispatcher = dispatcher
+        self._access = access
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        """Starts the scrapes, evenly spread in time, in place of those for earlier settings."""
+        self.stop()
+        backends = [backend for backend in self._dispatcher.backends() if backend.adaptive]
+        every_s = max(_SCRAPE_EVERY_S, len(backends) / _MAX_SCRAPES_PER_S)
+        for index, backend in enumerate(backends):
+            if url := backend.backend.metrics:
+                delay_s = every_s * index / len(backends)
+                self._tasks.append(asyncio.create_task(self._watch(backend, url, delay_s, every_s)))
+
+    def stop(self) -> None:
+        """Stops the scrapes."""
+        for task in self._tasks:
+            task.cancel()
+        self._tasks = []
+
+    async def _watch(self, backend: GatewayBackend, url: Url, delay_s: float, every_s: float) -> None:
+        upstream = Upstream(backend.backend, backend.group.pool.ca)
+        pause_s = every_s
+        located_url = None
+        await asyncio.sleep(delay_s)
+        while True:
+            await asyncio.sleep(pause_s)
+            while not backend.tickets or not backend.is_up:
+                await asyncio.sleep(every_s)
+            load = None
+            with contextlib.suppress(NetError):
+                located_url = located_url or await self._locate(upstream, backend, url)
+                scraped_s = monotonic()
+                status, page = await upstream.get(located_url, self._headers(backend), _SCRAPE_TIMEOUT_S)
+                load = await parse_load(page) if status == 200 else None
+            if load and backend.adaptive:
+                backend.adaptive.note_metrics(load, scraped_s)
+                pause_s = max(every_s, _SCRAPE_BACKOFF * (monotonic() - scraped_s))
+            else:
+                pause_s = min(_MAX_SCRAPE_PAUSE_S, _SCRAPE_BACKOFF * pause_s)
+
+    async def _locate(self, upstream: Upstream, backend: GatewayBackend, url: Url) -> Url:
+        """Returns the URL to scrape. TensorRT-LLM's /metrics is a queue, which a reader would take from its owner."""
+        listing = backend.backend.listing
+        if listing is None or not url.path.endswith(USUAL_METRICS_PATH) or "/prometheus/" in url.path:
+            return url
+        _, models = await upstream.get(listing, self._headers(backend), _SCRAPE_TIMEOUT_S)
+        if b'"tensorrt_llm"' not in models:
+            return url
+        return msgspec.structs.replace(url, path=url.path.removesuffix(USUAL_METRICS_PATH) + "/prometheus/metrics")
+
+    def _headers(self, backend: GatewayBackend) -> dict[str, str]:
+        return self._access()[backend.group.name].headers
+
+
+async def parse_load(page: bytes) -> BackendLoad | None:
+    """Returns the load on a Prometheus page, if it shows one. Streams go on between slices of a long page."""
+    lines: list[bytes] = []
+    start = 0
+    while start < len(page):
+        end = page.find(b"\n", start + _SLICE_BYTES) + 1 or len(page)
+        lines += LOAD_LINE.findall(b"\n" + page[start:end])
+        if len(lines) > _MAX_SERIES:
+            return None
+        start = end
+        await asyncio.sleep(0)
+    try:
+        gauges = MetricsPage(b"\n".join(lines).decode(errors="replace"))
+    except UnreadableError:
+        return None
+    values = gauges.readings()
+    if "server_running" not in values or "server_waiting" not in values:
+        return None
+    kv_use = min(1.0, values.get("server_kv_use", 0.0))
+    if gauges.engine == "llama.cpp":  # its KV gauge also counts what idle slots keep
+        kv_use = 0.0
+    return BackendLoad(values["server_running"], values["server_waiting"], kv_use)
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    Health = HealthChecker  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'Health': ('trilemma.gateway.dispatch.health', 'HealthChecker'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

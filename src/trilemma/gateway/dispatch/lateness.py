@@ -1,20 +1,18 @@
-"""Sheds requests that the gateway itself read too late, so that a worker that is out of CPU can catch up."""
-
-from trilemma.gateway.dispatch.waits import USUAL_WAIT_S
-from trilemma.gateway.problems import overloaded
-from trilemma.gateway.setup import Tenant
-
-READ_TOO_LATE = overloaded("gateway_overloaded", "The gateway was too busy to read this request in time.")
-_HICCUP_S = 1.0  # a shorter delay is no proof of overload
-_SHARE_OF_TARGET = 0.75
-
-
-def is_read_too_late(tenant: Tenant, waited_s: float) -> bool:
-    """Tells whether a request has used up the longest wait that its tenant allows before it could ask for a slot."""
-    if waited_s <= _HICCUP_S:
-        return False
-    if tenant.max_wait_s is not None:
-        return waited_s > tenant.max_wait_s
-    if tenant.ttft_s:
-        return waited_s > _SHARE_OF_TARGET * tenant.ttft_s
-    return waited_s > USUAL_WAIT_S
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.gateway.dispatch.rejections import READ_TOO_LATE as READ_TOO_LATE  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.dispatch.rejections import is_read_too_late as is_read_too_late  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'READ_TOO_LATE': ('trilemma.gateway.dispatch.rejections', 'READ_TOO_LATE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'is_read_too_late': ('trilemma.gateway.dispatch.rejections', 'is_read_too_late'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,4 +1,4 @@
--- One gateway's report and its requests, as one atomic step. policy/allowance.py has the same rules for one machine.
+-- One gateway's report and its requests, as one atomic step. policy/limits.py has the same rules for one machine.
 -- KEYS[1] holds each living gateway with the end of its lease. The others are accounts, in the order of the reports.
 -- exchanges.py describes the batch and the reply. Each key's name has the version of its layout.
 local batch = cjson.decode(ARGV[1])
