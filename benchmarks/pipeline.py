@@ -19,7 +19,8 @@ from pathlib import Path
 
 from benchmarks.gateways import TRILEMMA, configured, free_port, running
 
-DOCS, MODEL_MS = Path(__file__).absolute().parent.parent / "docs", 100
+DOCS = Path(__file__).absolute().parent.parent / "docs"
+MODEL_MS = 100
 HEAD = """
 [pools.p]
 url = "http://127.0.0.1:{upstream}"
@@ -109,7 +110,7 @@ def formula(folder: Path, head: str) -> None:
             ("parallel", max(routing, context + max(cache, guardrail)) + plugin),
             ("serial", sum(delays)),
         ):
-            ttft = measured(folder, staged("sleep", delays), load, *["--serial"] * (order == "serial"))[0][
+            ttft = measured(folder, staged("sleep", delays), load, *(["--serial"] if order == "serial" else []))[0][
                 "latency_ms"
             ]["ttft"]
             ms += MODEL_MS
@@ -121,9 +122,12 @@ def formula(folder: Path, head: str) -> None:
 def with_questions(folder: Path, count: int) -> str:
     """Sentences of the docs, each once."""
     subprocess.run([*TRILEMMA, "index", DOCS, "--out", folder / "index"], check=True, capture_output=True)
-    text = " ".join(own.read_text() for own in sorted(DOCS.glob("*.md")))
+    text = " ".join(page.read_text() for page in sorted(DOCS.glob("*.md")))
     sentences = sorted(set(re.findall(r"(?<![\w,] )(?<!\w)[A-Z][a-zA-Z ,']{25,140}(?=[.;:])", text)))
-    rows = (json.dumps({"prompt": f"What does this mean: {own}?"}) for own in random.Random(0).sample(sentences, count))
+    rows = (
+        json.dumps({"prompt": f"What does this mean: {sentence}?"})
+        for sentence in random.Random(0).sample(sentences, count)
+    )
     (folder / "questions.jsonl").write_text("\n".join(rows))
     return "--prompts questions.jsonl --output-tokens 5"
 
@@ -134,9 +138,10 @@ def real(folder: Path, head: str) -> None:
     for name, more in ROUTED.items():
         for order in ("parallel", "serial"):
             settings = head + REAL + more.format(here="benchmarks.pipeline")
-            seen, report = measured(folder, settings, load, *["--serial"] * (order == "serial"))
-            ttft, stages = seen["latency_ms"]["ttft"], report["assistant"]["stages"]
-            each = ", ".join(f"{stage} {own['time_ms']['p50']:.1f}" for stage, own in stages.items())
+            seen, report = measured(folder, settings, load, *(["--serial"] if order == "serial" else []))
+            ttft = seen["latency_ms"]["ttft"]
+            stages = report["assistant"]["stages"]
+            each = ", ".join(f"{stage} {figures['time_ms']['p50']:.1f}" for stage, figures in stages.items())
             cells = f"{stages['plugins']['start_ms']:.1f} ms | {ttft['p50']:.0f} ms | {ttft['p95']:.0f} ms | {each}"
             print(
                 f"| {name} | {order} | {cells} | {report['assistant']['outcomes']} {report['assistant']['degraded']}",
@@ -149,7 +154,8 @@ def overload(folder: Path, head: str) -> None:
     print("| Requests a second | Served | Shed | Other failures | Degraded | TTFT p50 | p95 |\n" + "|---" * 7 + "|")
     for rate in (1, 10, 40, 160):
         seen = measured(folder, head + REAL, f"{prompts} --rate {rate} --target degraded<50%")[0]
-        requests, ttft = seen["requests"], seen["latency_ms"]["ttft"]
+        requests = seen["requests"]
+        ttft = seen["latency_ms"]["ttft"]
         shed = requests["failures"].get("shed", 0)
         shares = (
             shed / requests["sent"],
@@ -166,7 +172,7 @@ async def scripted(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -
         head += await reader.readuntil(b"\r\n\r\n")
         length = re.search(rb"content-length: (\d+)", head)
         asked = json.loads(await reader.readexactly(int(length[1]))) if length else {}
-        await asyncio.sleep(MODEL_MS / 1000 * bool(asked))
+        await asyncio.sleep(MODEL_MS / 1000 if asked else 0)
         said = {"content": {"guard": "safe", "picker": '{"hard": false}'}.get(asked.get("model"), "An answer [1].")}
         choice = {"index": 0, "delta" if asked.get("stream") else "message": said, "finish_reason": "stop"}
         body = json.dumps({"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 5}})

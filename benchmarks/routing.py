@@ -15,31 +15,39 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.semantic_cache import vectors_of
-from trilemma.jobs.router_results import Pricing, read_results
-from trilemma.pipeline.models.encoders import embedder
-from trilemma.pipeline.models.names import EMBEDDER
-from trilemma.pipeline.routing import training
-from trilemma.pipeline.routing.curves import Ranking, skill_of
+from trilemma.assistant.models import load_embedder
+from trilemma.assistant.router_training import (
+    PromptRanking,
+    assign_folds,
+    build_feature_rows,
+    estimate_apgr,
+    rank_out_of_fold,
+)
+from trilemma.assistant.settings import DEFAULT_EMBEDDER, RouterSettings
+from trilemma.assistant.training import read_model_results
 
 SPLITS = 5
 
 
 def measure(data, kept, name, group=None):
-    results = read_results(data / f"routing_{name}.jsonl.gz", {"group": group}, Pricing(), None)
-    vectors, gains = vectors_of(results.prompts, embedder(EMBEDDER), kept / name), results.scores[1] - results.scores[0]
+    results = read_model_results(RouterSettings(results=data / f"routing_{name}.jsonl.gz", group_column=group))
+    vectors = vectors_of(results.prompts, load_embedder(DEFAULT_EMBEDDER), kept / name)
+    gains = results.scores[1] - results.scores[0]
     began = time.thread_time()
-    rows = training.rows_of(results.prompts, [vectors[prompt] for prompt in results.prompts])
+    rows = build_feature_rows(results.prompts, [vectors[prompt] for prompt in results.prompts])
     each_ms = 1000 * (time.thread_time() - began) / len(rows)
-    length = Ranking(-np.array([len(prompt) for prompt in results.prompts], float))
-    splits = [Ranking(training.crossed(rows, gains, training.folds_of(results.groups, seed))) for seed in range(SPLITS)]
-    apgrs = [own.apgr(gains, np.ones(len(gains))) for own in splits]
+    length = PromptRanking(-np.array([len(prompt) for prompt in results.prompts], float))
+    splits = [
+        PromptRanking(rank_out_of_fold(rows, gains, assign_folds(results.groups, seed))) for seed in range(SPLITS)
+    ]
+    apgrs = [split.apgr(gains, np.ones(len(gains))) for split in splits]
     print(f"{name}, held out by {group or 'prompt'}: {len(rows):,} rows, features in {each_ms:.2f} ms each")
     print(
         f"  APGR {np.mean(apgrs):.3f}, from {min(apgrs):.3f} to {max(apgrs):.3f}. The first split, with 95% intervals:"
     )
     groups = np.unique(np.array(results.groups, object), return_inverse=True)[1]
-    for way, own in skill_of(splits[0], length, gains, groups)._asdict().items():
-        print(f"  {way:12}{own.value:.3f} ({own.low:.3f} to {own.high:.3f})")
+    for way, interval in estimate_apgr(splits[0], length, gains, groups)._asdict().items():
+        print(f"  {way:12}{interval.value:.3f} ({interval.low:.3f} to {interval.high:.3f})")
 
 
 if __name__ == "__main__":

@@ -18,13 +18,14 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from trilemma.jobs.calibrate import hits_of, judged
-from trilemma.jobs.learning import embed_all
-from trilemma.pipeline.cache.fitting import Pair, fit
-from trilemma.pipeline.cache.matching import CANDIDATES, Matcher
-from trilemma.records.documents import write_document
+from trilemma.assistant.cache.calibration import count_hits, fit_calibration, summarize_fit
+from trilemma.assistant.cache.matching import QuestionMatcher
+from trilemma.assistant.cache.stage import SEMANTIC_CANDIDATES
+from trilemma.assistant.training import LabelledPair, embed_all
+from trilemma.records.storage import write_document
 
-FALSE_HITS, LOOKUPS = 0.1, 10_000
+FALSE_HITS = 0.1
+LOOKUPS = 10_000
 
 
 def rows_in(data, name):
@@ -33,7 +34,8 @@ def rows_in(data, name):
 
 
 def vectors_of(texts, embedder, stem):
-    listed, matrix = stem.with_suffix(".json"), stem.with_suffix(".npy")
+    listed = stem.with_suffix(".json")
+    matrix = stem.with_suffix(".npy")
     vectors = dict(zip(json.loads(listed.read_text()), np.load(matrix), strict=True)) if listed.exists() else {}
     if missing := [text for text in texts if text not in vectors]:
         vectors |= embed_all(missing, embedder, lambda *_: None)
@@ -45,8 +47,14 @@ def vectors_of(texts, embedder, stem):
 def halves(data, name, embedder, kept):
     rows = rows_in(data, f"cache_{name}")
     vectors = vectors_of([row[side] for row in rows for side in "ab"], embedder, kept / name)
-    even, odd = ([Pair(r["a"], r["b"], bool(r["label"])) for r in rows if r["id"] % 2 == half] for half in (0, 1))
+    even, odd = (
+        [LabelledPair(r["a"], r["b"], bool(r["label"])) for r in rows if r["id"] % 2 == half] for half in (0, 1)
+    )
     return even, odd, vectors
+
+
+def with_interval(estimate):
+    return f"{estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})"
 
 
 def by_cosine(threshold):
@@ -64,8 +72,8 @@ def on_pairs(name, ways, pairs, vectors):
     print(f"\n{name}: {len(pairs):,} pairs, {labels.sum():,} the same")
     for way, best in ways.items():
         accepted = np.array([best(b, vectors[b], [(a, vectors[a])]) is not None for a, b, _ in pairs])
-        own = hits_of(accepted, labels)
-        figures = f"precision {own.precision.shown('.3f')}  recall {own.recall.shown('.3f')}"
+        hits = count_hits(accepted, labels)
+        figures = f"precision {with_interval(hits.precision)}  recall {with_interval(hits.recall)}"
         print(f"  {way:24}{figures}  accepts {accepted[~labels].mean():.1%} of those that differ")
 
 
@@ -78,26 +86,41 @@ def in_a_full_cache(ways, pairs, labelled, vectors, unlabelled_file):
     apart = {frozenset((group[a], group[b])) for a, b, label in labelled if not label}
     stored = dict.fromkeys(pair.a for pair in pairs)
     asked = [text for text in dict.fromkeys(pair.b for pair in pairs) if text not in stored][:LOOKUPS]
-    texts, matrix, groups = list(stored), np.array([vectors[own] for own in stored]), {group[own] for own in stored}
-    answerable, nearest = sum(group[own] in groups for own in asked), []
+    texts = list(stored)
+    matrix = np.array([vectors[text] for text in stored])
+    groups = {group[text] for text in stored}
+    answerable = sum(group[text] in groups for text in asked)
+    nearest = []
     for start in range(0, len(asked), 500):
-        for cosines in np.array([vectors[own] for own in asked[start : start + 500]]) @ matrix.T:
-            nearest.append(sorted(np.argpartition(-cosines, CANDIDATES)[:CANDIDATES], key=lambda at: -cosines[at]))
+        for cosines in np.array([vectors[text] for text in asked[start : start + 500]]) @ matrix.T:
+            nearest.append(
+                sorted(
+                    np.argpartition(-cosines, SEMANTIC_CANDIDATES)[:SEMANTIC_CANDIDATES], key=lambda at: -cosines[at]
+                )
+            )
     print(
         f"\nA cache of {len(texts):,} questions, {len(asked):,} new ones, {answerable:,} with a known duplicate in it"
     )
     unlabelled = {way: [] for way in ways}
     for way, best in ways.items():
-        counts, times = Counter(), []
+        counts = Counter()
+        times = []
         for question, places in zip(asked, nearest, strict=True):
             began = time.thread_time()
             at = best(question, vectors[question], [(texts[place], matrix[place]) for place in places])
             times.append(1000 * (time.thread_time() - began))
             if at is not None:
                 both = frozenset((group[question], group[texts[places[at]]]))
-                counts[kind := "right" if len(both) == 1 else "wrong" if both in apart else "unlabelled"] += 1
-                unlabelled[way] += [(question, texts[places[at]])] * (kind == "unlabelled")
-        right, wrong, hits = counts["right"], counts["wrong"], counts.total()
+                if len(both) == 1:
+                    counts["right"] += 1
+                elif both in apart:
+                    counts["wrong"] += 1
+                else:
+                    counts["unlabelled"] += 1
+                    unlabelled[way].append((question, texts[places[at]]))
+        right = counts["right"]
+        wrong = counts["wrong"]
+        hits = counts.total()
         print(
             f"  {way:24}{hits} hits: {right} right, {wrong} wrong, {counts['unlabelled']} unlabelled; precision "
             f"{right / hits:.3f} to {1 - wrong / hits:.3f}, {right / (right + wrong):.3f} of the labelled; recall "
@@ -108,34 +131,37 @@ def in_a_full_cache(ways, pairs, labelled, vectors, unlabelled_file):
 
 def with_fewer_pairs(pairs, unseen, vectors, embedder, file):
     print("\nFive calibrations on random parts of the even ids, each tried on 4,000 odd ones")
-    random, labels = np.random.default_rng(0), np.array([pair.is_duplicate for pair in unseen])
+    random = np.random.default_rng(0)
+    labels = np.array([pair.is_duplicate for pair in unseen])
     for count in (1000, 4000):
         tried = []
         for _ in range(5):
             part = [pairs[at] for at in random.choice(len(pairs), count, replace=False)]
-            found = fit(part, vectors, embedder, FALSE_HITS)
-            if judged(part, found, FALSE_HITS, embedder.name).verdict == "pass":
+            found = fit_calibration(part, vectors, embedder, FALSE_HITS)
+            if summarize_fit(part, found, FALSE_HITS, embedder.name).verdict == "pass":
                 write_document(file, found.calibration)
-                best = Matcher(calibration=file).best
-                own = hits_of(np.array([best(b, vectors[b], [(a, vectors[a])]) == 0 for a, b, _ in unseen]), labels)
-                tried.append(f"{own.precision.value:.2f}/{own.recall.value:.2f}")
+                best = QuestionMatcher(calibration=file).find_best
+                hits = count_hits(np.array([best(b, vectors[b], [(a, vectors[a])]) == 0 for a, b, _ in unseen]), labels)
+                tried.append(f"{hits.precision.value:.2f}/{hits.recall.value:.2f}")
         print(f"  {count:,} pairs: {len(tried)} pass, with precision/recall {' '.join(tried)}")
 
 
 def main(data, kept):
-    plain, file = Matcher(), kept / "calibration.json"
+    plain = QuestionMatcher()
+    file = kept / "calibration.json"
     even, odd, vectors = halves(data, "qqp", plain.embedder, kept)
-    found = fit(even, vectors, plain.embedder, FALSE_HITS)
-    stated = judged(even, found, FALSE_HITS, plain.embedder.name)
-    print(stated.sentence, "It states precision", stated.held_out["calibrated"].precision.shown(".3f"))
+    found = fit_calibration(even, vectors, plain.embedder, FALSE_HITS)
+    stated = summarize_fit(even, found, FALSE_HITS, plain.embedder.name)
+    print(stated.sentence, "It states precision", with_interval(stated.held_out["calibrated"].precision))
     write_document(file, found.calibration)
-    calibrated, threshold = Matcher(calibration=file), cosine_threshold(even, vectors)
+    calibrated = QuestionMatcher(calibration=file)
+    threshold = cosine_threshold(even, vectors)
     ways = {
         f"cosine >= {threshold:.3f}": by_cosine(threshold),
-        "default": plain.best,
-        "calibrated": calibrated.best,
-        "default, loose": lambda *lookup: plain.best(*lookup, loose=True),
-        "calibrated, loose": lambda *lookup: calibrated.best(*lookup, loose=True),
+        "default": plain.find_best,
+        "calibrated": calibrated.find_best,
+        "default, loose": lambda *lookup: plain.find_best(*lookup, loose=True),
+        "calibrated, loose": lambda *lookup: calibrated.find_best(*lookup, loose=True),
     }
     on_pairs("Quora", ways, odd, vectors)
     on_pairs("PAWS", ways, *halves(data, "paws", plain.embedder, kept)[1:])

@@ -11,11 +11,9 @@ from types import ModuleType
 
 from tests.gateways import Answer, pool, section
 from tests.servers import DONE, delta, usage
+from trilemma.assistant.pipeline import Assistant
+from trilemma.assistant.request import CallResult, CallUsage, ModelCallError, PipelineRequest, Principal, RequestTrace
 from trilemma.jobs.serving.config import load
-from trilemma.pipeline.assistant import Assistant
-from trilemma.pipeline.hosts import CallError, Ending, Use
-from trilemma.pipeline.story import Story
-from trilemma.pipeline.turn import Asker, Turn
 
 MODELS = ["large", "small", "private", "helper"]
 hooks = sys.modules["hooks"] = ModuleType("hooks")
@@ -58,9 +56,9 @@ class _Jumping(selectors.DefaultSelector):
     now = 0.0
 
     def select(self, timeout=None):
-        from trilemma.pipeline.threads import QUICK, SLOW
+        from trilemma.assistant.execution import MODEL_POOL, RERANK_POOL
 
-        is_working = bool(QUICK._open or SLOW._open)
+        is_working = MODEL_POOL.is_busy or RERANK_POOL.is_busy
         if not (events := super().select(0 if timeout == 0 else 0.001)) and timeout and not is_working:
             self.now += timeout
         return events
@@ -115,18 +113,19 @@ class Client:
 
     async def _speak(self, call, says, outlet):
         await asyncio.sleep(says.first_s)
-        words, streams = says.text.split(" "), bool(call.fields.get("stream"))
+        words = says.text.split(" ")
+        streams = bool(call.fields.get("stream"))
         for number, word in enumerate(words):
             if number == says.fails_after:
-                raise CallError("it failed", None)
+                raise ModelCallError("it failed", None)
             if not number:
                 outlet.open({}, streams=streams)
             if streams:
-                outlet.write(delta(content=" " * bool(number) + word))
+                outlet.write(delta(content=f" {word}" if number else word))
             await asyncio.sleep(says.gap_s)
         whole = {"choices": [{"index": 0, "message": {"content": says.text}, "finish_reason": says.finish}]}
         rest = delta(says.finish) + usage(7, len(words)) + DONE if streams else json.dumps(whole).encode()
-        return Ending(rest, Use(call.model, 7, len(words)), says.degraded, says.first_s)
+        return CallResult(rest, CallUsage(call.model, 7, len(words)), says.degraded, says.first_s)
 
     @property
     def reply(self):
@@ -134,15 +133,15 @@ class Client:
 
     @property
     def text(self):
-        return self.reply.text if self.turn.streams else self.reply.json["choices"][0]["message"]["content"]
+        return self.reply.text if self.request.is_streaming else self.reply.json["choices"][0]["message"]["content"]
 
     @property
     def outcome(self):
-        return self.turn.story.outcome
+        return self.request.trace.outcome
 
     @property
     def degraded(self):
-        return self.turn.story.degraded
+        return self.request.trace.degraded
 
 
 class Desk:
@@ -150,21 +149,22 @@ class Desk:
         text = "".join(parts if parts[0].startswith("[assistants.bot]") else (bot(), *parts))
         Path("desk.toml").write_text(pool("p", "http://127.0.0.1:1", models=MODELS) + text)
         self.assistant = Assistant(load(Path("desk.toml"), {}).setup.assistants["bot"])
-        self.script, self.calls, self.cancelled = script, [], []
+        self.script = script
+        self.calls = []
+        self.cancelled = []
 
-    async def send(self, asked="Why?", *, asker=Asker("a"), reliefs=(), **fields):  # noqa: B008
-        loop, client = asyncio.get_running_loop(), Client(self)
+    async def send(self, asked="Why?", *, asker=Principal("a"), reliefs=(), **fields):  # noqa: B008
+        loop = asyncio.get_running_loop()
+        client = Client(self)
         fields = {"model": "bot", "messages": chat(asked) if isinstance(asked, str) else asked, "stream": True} | fields
-        client.turn, client.began_s = (
-            Turn("1", asker, fields, client, loop.time, Story(), frozenset(reliefs)),
-            loop.time(),
-        )
+        client.request = PipelineRequest("1", asker, fields, client, loop.time, RequestTrace(), frozenset(reliefs))
+        client.began_s = loop.time()
         try:
-            client.parts.append(await self.assistant.answer(client.turn))
+            client.parts.append(await self.assistant.answer(client.request))
         except Exception as error:
             client.error = error
         client.took_s = loop.time() - client.began_s
-        await asyncio.gather(*client.turn.background, return_exceptions=True)
+        await asyncio.gather(*client.request.background, return_exceptions=True)
         return client
 
     def ask(self, *args, **more):

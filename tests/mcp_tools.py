@@ -34,7 +34,8 @@ if __name__ == "__main__":
 
     @server.tool()
     async def echo(text: str) -> str:
-        time.sleep(600 * (text == "hang"))
+        if text == "hang":
+            time.sleep(600)
         if text == "large":
             return "word " * 500_000
         return os._exit(1) if text.endswith("die") else f"echo {text}"

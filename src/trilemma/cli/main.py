@@ -51,9 +51,9 @@ COMMAND_GROUPS = {
     "serve": {
         "serve": CommandEntry("serve", "run a gateway that holds the targets under overload"),
         "keys": CommandEntry("keys", "create, list and revoke a gateway's API keys"),
-        "index": CommandEntry("index", "index documents for a RAG assistant to search"),
-        "calibrate": CommandEntry("calibrate", "fit a semantic cache to a false-hit rate, on labelled pairs"),
-        "router": CommandEntry("router", "train the choice between a small and a large model"),
+        "index": CommandEntry("assistant", "index documents for a RAG assistant to search"),
+        "calibrate": CommandEntry("assistant", "fit a semantic cache to a false-hit rate, on labelled pairs"),
+        "router": CommandEntry("assistant", "train the choice between a small and a large model"),
     },
 }
 COMMANDS = {name: entry for group in COMMAND_GROUPS.values() for name, entry in group.items()}

@@ -1,41 +1,16 @@
-"""A stage's own short question to a model."""
-
-from collections.abc import Mapping
-
-from trilemma.pipeline.cache.answers import Transcript
-from trilemma.pipeline.hosts import ModelCall, StageError
-from trilemma.pipeline.turn import Turn
-from trilemma.wire.ask import Fields
-
-
-class Held:
-    """An outlet that keeps a reply back."""
-
-    def __init__(self) -> None:
-        self.headers: Mapping[str, str] = {}
-        self.streams, self.parts = False, list[bytes]()
-
-    def open(self, headers: Mapping[str, str], *, streams: bool) -> None:
-        self.headers, self.streams = headers, streams
-
-    def write(self, events: bytes) -> None:
-        self.parts.append(events)
-
-    def transcript(self, rest: bytes) -> Transcript:
-        transcript = Transcript(streams=self.streams)
-        transcript.read(b"".join([*self.parts, rest]))
-        return transcript
-
-
-def may_see(turn: Turn, model: str, sensitive_model: str | None) -> bool:
-    return not turn.is_sensitive or model == sensitive_model
-
-
-async def ask(turn: Turn, model: str, purpose: str, messages: list[Fields], most: int, **more: object) -> str:
-    """The caller has checked `may_see`. An answer that was cut at its limit is none."""
-    fields, held = {"messages": messages, "max_tokens": most, "temperature": 0} | more, Held()
-    ending = await turn.host.call(ModelCall(model, fields, purpose, is_pinned=turn.is_sensitive), held)
-    answer = held.transcript(ending.rest).answer()
-    if answer.finish_reason == "length" or not (text := answer.content.rpartition("</think>")[2].strip()):
-        raise StageError(f"{model} gave no whole answer within {most} tokens")
-    return text
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.assistant.execution import BufferedReply as Held  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'Held': ('trilemma.assistant.execution', 'BufferedReply'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,80 +1,36 @@
-"""What an assistant needs of whatever it runs in: calls to models, and a client to write to."""
-
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
-
-import msgspec
-
-from trilemma.wire.ask import Fields
-
-ANSWER, SCORING = "answer", "scoring"  # among the purposes of a call
-
-
-class Use(msgspec.Struct, frozen=True, array_like=True):
-    """Of one call, with the model under the name that clients use. A count may be unknown."""
-
-    model: str
-    input: int | None = None
-    output: int | None = None
-
-
-class ModelCall(NamedTuple):
-    """One that `is_pinned` goes to that model's first rank of pools, and nowhere else whatever happens."""
-
-    model: str
-    fields: Fields
-    purpose: str
-    is_pinned: bool = False
-    marks_prefixes: bool = False
-
-
-class Ending(NamedTuple):
-    """`rest` is the reply's last part, or all of one that was not streamed."""
-
-    rest: bytes
-    use: Use
-    degraded: tuple[str, ...] = ()
-    first_s: float | None = None
-
-
-class Outlet(Protocol):
-    def open(self, headers: Mapping[str, str], *, streams: bool) -> None: ...
-
-    def write(self, events: bytes) -> None: ...
-
-
-class Host(Protocol):
-    async def call(self, call: ModelCall, outlet: Outlet) -> Ending:
-        """Raises CallError. Cancelling it cancels the request at the back end."""
-
-    def open(self, headers: Mapping[str, str], *, streams: bool) -> None:
-        """The client's reply begins."""
-
-    async def write(self, events: bytes) -> None:
-        """It returns when the client can take more."""
-
-
-class CallError(Exception):
-    """A model did not answer. Its text may be logged, and `problem` is the host's own account for the client."""
-
-    def __init__(self, text: str, problem: object) -> None:
-        super().__init__(text)
-        self.problem = problem
-
-
-class BlockedError(Exception):
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-
-class StageError(Exception):
-    """A stage failed. Its text may be logged, so it never holds any of the user's."""
-
-    def __init__(self, cause: str, stage: str = "") -> None:
-        super().__init__(cause)
-        self.stage = stage
-
-
-class OverloadedError(Exception):
-    """The local models have more work waiting than is allowed."""
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.assistant.request import ANSWER_PURPOSE as ANSWER  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import SCORING_PURPOSE as SCORING  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import CallUsage as Use  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import ModelCallError as CallError  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import CallResult as Ending  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import ModelCall as ModelCall  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import ReplyWriter as Outlet  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import AssistantOverloadedError as OverloadedError  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import StageError as StageError  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import AssistantHost as Host  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.assistant.request import BlockedError as BlockedError  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'ANSWER': ('trilemma.assistant.request', 'ANSWER_PURPOSE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'SCORING': ('trilemma.assistant.request', 'SCORING_PURPOSE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Use': ('trilemma.assistant.request', 'CallUsage'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'CallError': ('trilemma.assistant.request', 'ModelCallError'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Ending': ('trilemma.assistant.request', 'CallResult'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ModelCall': ('trilemma.assistant.request', 'ModelCall'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Outlet': ('trilemma.assistant.request', 'ReplyWriter'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OverloadedError': ('trilemma.assistant.request', 'AssistantOverloadedError'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'StageError': ('trilemma.assistant.request', 'StageError'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Host': ('trilemma.assistant.request', 'AssistantHost'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'BlockedError': ('trilemma.assistant.request', 'BlockedError'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -156,9 +156,8 @@ def _try_out(assistants: Iterable[Assistant], file: Path | None, *, keeps_models
             built(settings)
         except InputError as error:
             raise InputError(f"{file}: {error}" if file else str(error).partition(": ")[2]) from None
-    if not keeps_models and (encoders := sys.modules.get("trilemma.pipeline.models.encoders")):
-        encoders.embedder.cache_clear()
-        encoders.classifier.cache_clear()
+    if not keeps_models and (models := sys.modules.get("trilemma.assistant.models")):
+        models.unload_models()
 
 
 def _check_models_are_stated(pools: list[Pool], sections: Mapping[str, Section]) -> None:
@@ -222,7 +221,7 @@ def _degradation(
         own + " 100%" * (own.strip().replace("_", "-") == Relief.CACHED_ANSWERS) for own in section.many("steps", str)
     )
     rungs = section.parsed("steps", ",".join(steps), parse_ladder)
-    reranks = any(plugin.retrieval and plugin.retrieval.reranker for own in assistants for plugin in own.plugins)
+    reranks = any(assistant.reranks for assistant in assistants)
     if Relief.NO_RERANKING in dict(rungs) and not reranks:
         raise section.error("steps", "no-reranking needs an assistant with a plugin that reranks")
     if Relief.CACHED_ANSWERS in dict(rungs) and not any(own.cache for own in assistants):

@@ -1,1 +1,0 @@
-"""Small local models: embedders, cross-encoders and classifiers, on ONNX Runtime."""

@@ -1,1 +1,0 @@
-"""What an assistant consults before it answers."""

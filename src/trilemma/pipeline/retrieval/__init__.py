@@ -1,1 +1,0 @@
-"""An index of documents, and the search over it."""

@@ -1,1 +1,0 @@
-"""From files to titled sections of text: one module a format."""

@@ -1,1 +1,0 @@
-"""Which plugins and which model a question goes to."""
