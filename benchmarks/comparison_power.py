@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trilemma.analysis.comparison import ChangeVerdict, compare
+from trilemma.analysis.history import build_history, build_history_point
+from trilemma.analysis.summary import build_view, summarise_view
+from trilemma.analysis.variant import Variant
 from trilemma.jobs.settings import Settings
-from trilemma.judge.comparison import Outcome, compare
-from trilemma.judge.history import history_of, point_of
-from trilemma.judge.sides import Side
-from trilemma.judge.summary import part_of, summary_of
-from trilemma.records.manifest import Ending, Manifest, Window
+from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.table import Table
 
 WARMUP, SERVICE_MS, GAPS, LEAST_CHANGE, BLOCKS = 500, 200.0, 4, 0.05, 10
@@ -104,16 +104,18 @@ def run(setup: Setup, count: int, workload: int, slower: float, rng: np.random.G
     table.shares_gaps = False
     window = Window(float(arrivals[warmup]) / 1000, None, count)
     settings = {"rate": rate * 1000, "arrival": "poisson"}
-    manifest = Manifest(trilemma_version="0", started_unix=0, window=window, settings=settings, ending=Ending.COMPLETE)
-    part = part_of(table, manifest, [])
-    return summary_of(part), part
+    manifest = Manifest(
+        trilemma_version="0", started_unix=0, window=window, settings=settings, ending=RunEnding.COMPLETE
+    )
+    part = build_view(table, manifest, [])
+    return summarise_view(part), part
 
 
-def side(name: str, runs: Sequence[tuple]) -> Side:
-    return Side(name, [summary for summary, _ in runs], [part for _, part in runs])
+def side(name: str, runs: Sequence[tuple]) -> Variant:
+    return Variant(name, [summary for summary, _ in runs], [part for _, part in runs])
 
 
-def outcome(setup: Setup, slower: float, rng: np.random.Generator) -> Outcome:
+def outcome(setup: Setup, slower: float, rng: np.random.Generator) -> ChangeVerdict:
     blocks, runs = BLOCKS if setup.live else 1, ([], [])
     # A wander whose steps add up to the same change between the halves as two separate runs would see.
     speeds = np.exp(np.cumsum(rng.normal(0, setup.drift * (3 / blocks) ** 0.5, 2 * blocks)))
@@ -135,10 +137,10 @@ def study(setup: Setup, pairs: int, seed: int = 1) -> dict[str, float]:
     slower = [outcome(setup, 1.1, rng) for _ in range(pairs // 2)]
     much_slower = [outcome(setup, 1.25, rng) for _ in range(pairs // 2)]
     return {
-        "false alarm": same.count(Outcome.WORSE) / pairs,
-        "either way": 1 - same.count(Outcome.UNCLEAR) / pairs,
-        "power": slower.count(Outcome.WORSE) / len(slower),
-        "power at 25%": much_slower.count(Outcome.WORSE) / len(much_slower),
+        "false alarm": same.count(ChangeVerdict.WORSE) / pairs,
+        "either way": 1 - same.count(ChangeVerdict.UNCLEAR) / pairs,
+        "power": slower.count(ChangeVerdict.WORSE) / len(slower),
+        "power at 25%": much_slower.count(ChangeVerdict.WORSE) / len(much_slower),
     }
 
 
@@ -149,21 +151,21 @@ def study_history(setup: Setup, series: int, runs: int = 15, seed: int = 1) -> d
 
     def point(workload: int, slower: float):
         workload = workload if setup.same_seed else rng.integers(2**62)
-        return point_of(
+        return build_history_point(
             side("run", [run(setup, setup.requests, workload, slower * rng.lognormal(0, setup.drift), rng)]), []
         )
 
     def finds_step(same: list, workload: int, slower: float) -> bool:
         stepped = same[:-3] + [point(workload, slower) for _ in range(3)]
-        changes = history_of("", stepped, LEAST_CHANGE, []).series[0].changes
-        return any(step.verdict is Outcome.WORSE and abs(step.position - runs + 3) <= 1 for step in changes)
+        changes = build_history("", stepped, LEAST_CHANGE, []).series[0].changes
+        return any(step.verdict is ChangeVerdict.WORSE and abs(step.position - runs + 3) <= 1 for step in changes)
 
     for workload in rng.integers(2**62, size=series):
         same = [point(workload, 1.0) for _ in range(runs)]
-        quiet = history_of("", same, LEAST_CHANGE, [])
+        quiet = build_history("", same, LEAST_CHANGE, [])
         counts += (
-            quiet.verdict is Outcome.WORSE,
-            bool(quiet.series[0].changes) or quiet.verdict is not Outcome.UNCLEAR,
+            quiet.verdict is ChangeVerdict.WORSE,
+            bool(quiet.series[0].changes) or quiet.verdict is not ChangeVerdict.UNCLEAR,
             finds_step(same, workload, 1.1),
             finds_step(same, workload, 1.25),
         )

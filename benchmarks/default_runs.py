@@ -23,16 +23,16 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from trilemma.judge.judgement import Verdict
-from trilemma.judge.needs import USUAL_BUDGET_S, longest_warmup_s
-from trilemma.judge.parts import Part
-from trilemma.judge.ruling import rule
-from trilemma.judge.stopping import Moment, StoppingRule
-from trilemma.judge.targets import Target
+from trilemma.analysis.evaluation import judge_view
+from trilemma.analysis.run_view import RunView
+from trilemma.analysis.stopping import RunPosition, StoppingRule
+from trilemma.analysis.targets import Target
+from trilemma.analysis.verdict import DEFAULT_TIME_BUDGET_S, Verdict, max_warmup_s
 from trilemma.load.dealer import AHEAD_S
-from trilemma.records.manifest import AskedLengths, Ending, Manifest, Window
+from trilemma.records.columns import column_code
+from trilemma.records.manifest import Manifest, RequestedLengths, RunEnding, Window
 from trilemma.records.record import Phase
-from trilemma.records.table import Table, code_of
+from trilemma.records.table import Table
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
 
@@ -97,7 +97,7 @@ class Server:
         if self.natural_lengths:
             return None
         tokens = self.lengths(np.random.default_rng(0), 2_000_000)
-        return AskedLengths(float(tokens.mean()), float(tokens.std()))
+        return RequestedLengths(float(tokens.mean()), float(tokens.std()))
 
     @cached_property
     def rate(self):
@@ -167,8 +167,8 @@ def _on_the_engine(start_s, tokens):
 
 def table_of(requests, rows, window):
     start_s, first_s, end_s, tokens = (column[rows] for column in requests)
-    phases = np.where(start_s < window.warmup_s, code_of(Phase.WARMUP), code_of(Phase.MEASURE))
-    phases = np.where(start_s >= window.warmup_s + window.duration_s, code_of(Phase.COOLDOWN), phases)
+    phases = np.where(start_s < window.warmup_s, column_code(Phase.WARMUP), column_code(Phase.MEASURE))
+    phases = np.where(start_s >= window.warmup_s + window.duration_s, column_code(Phase.COOLDOWN), phases)
     zeros = np.zeros(len(start_s))
     columns = {
         "index": np.flatnonzero(rows).astype(float),
@@ -195,13 +195,13 @@ def _moments(requests, ticks_s):
     oldest_open = np.searchsorted(np.maximum.accumulate(requests.end_s), ticks_s)
     finished_until_s = np.minimum(ticks_s, np.append(requests.start_s, math.inf)[oldest_open])
     in_flight = np.searchsorted(requests.start_s, ticks_s) - np.searchsorted(np.sort(requests.end_s), ticks_s)
-    return list(map(Moment, ticks_s.tolist(), finished_until_s.tolist(), in_flight.tolist()))
+    return list(map(RunPosition, ticks_s.tolist(), finished_until_s.tolist(), in_flight.tolist()))
 
 
-def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
+def default_run(server, seed, target, budget_s=DEFAULT_TIME_BUDGET_S):
     """Stands in for the conductor: it tells the rule the time, and moves the window when the rule says so."""
     rule_of_stopping = StoppingRule([target], budget_s)
-    window = Window(longest_warmup_s(budget_s), budget_s - longest_warmup_s(budget_s))
+    window = Window(max_warmup_s(budget_s), budget_s - max_warmup_s(budget_s))
     settings = {"rate": server.rate, "arrival": "poisson"}
     manifest = Manifest(trilemma_version="", started_unix=0, window=window, settings=settings)
     manifest.asked_output_tokens = server.asked_lengths
@@ -227,9 +227,9 @@ def default_run(server, seed, target, budget_s=USUAL_BUDGET_S):
     closes_s = window.warmup_s + window.duration_s
     last_s = float(requests.end_s[requests.start_s < closes_s].max())
     table = table_of(requests, requests.start_s < last_s, window)
-    run = Part(table, msgspec.structs.replace(manifest, ending=Ending.COMPLETE), [target])
+    run = RunView(table, msgspec.structs.replace(manifest, ending=RunEnding.COMPLETE), [target])
     stopped_early = rule_of_stopping.decided_window is not None
-    return Outcome(rule(run, saturated=False)[0].verdict, max(closes_s, last_s), stopped_early)
+    return Outcome(judge_view(run, saturated=False)[0].verdict, max(closes_s, last_s), stopped_early)
 
 
 class Result(NamedTuple):
@@ -249,7 +249,7 @@ class Result(NamedTuple):
 def study(cell, runs, metric="ttft", truth_requests=None, natural_lengths=False):
     server = Server(cell, natural_lengths)
     truth_s = server.true_p95_s(metric, truth_requests)
-    if server.rate * USUAL_BUDGET_S > MANY_REQUESTS:
+    if server.rate * DEFAULT_TIME_BUDGET_S > MANY_REQUESTS:
         runs = math.ceil(0.4 * runs)
 
     def outcomes(factor):
@@ -262,7 +262,14 @@ def study(cell, runs, metric="ttft", truth_requests=None, natural_lengths=False)
     strict = outcomes(TOO_LOW)
     generous = outcomes(GENEROUS) if cell.load <= 0.8 else []
     early_undecided = sum(run.stopped_early and run.verdict is Verdict.UNDECIDED for run in strict + generous)
-    head = (cell, runs, round(server.rate * USUAL_BUDGET_S), truth_s, share(strict, Verdict.PASS), early_undecided)
+    head = (
+        cell,
+        runs,
+        round(server.rate * DEFAULT_TIME_BUDGET_S),
+        truth_s,
+        share(strict, Verdict.PASS),
+        early_undecided,
+    )
     if not generous:
         return Result(*head, None, None, None)
     median_s = statistics.median(outcome.seconds for outcome in generous)

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trilemma.judge import intervals
-from trilemma.judge.statistics import percentile, trimmed_mean
+from trilemma.analysis.statistics import Interval, mean_interval, percentile, percentile_interval, trimmed_mean
 
 WARMUP = 1000
 TRUTH_REQUESTS = 3_000_000
@@ -61,11 +60,11 @@ QUEUES = {
 STATISTICS = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "mean": 1.0, "tm99": 0.99}
 
 
-def interval_of(name: str, series: np.ndarray) -> intervals.Interval:
+def interval_of(name: str, series: np.ndarray) -> Interval:
     ordered = np.sort(series)
     if name.startswith("p"):
-        return intervals.percentile_interval(series, ordered, STATISTICS[name], np.zeros(len(series), bool))
-    return intervals.mean_interval(series, ordered, STATISTICS[name])
+        return percentile_interval(series, ordered, STATISTICS[name], np.zeros(len(series), bool))
+    return mean_interval(series, ordered, STATISTICS[name])
 
 
 def independent_p95(series: np.ndarray) -> tuple[float, float]:

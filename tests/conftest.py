@@ -53,7 +53,7 @@ def clean_room(tmp_path, monkeypatch):
 def patient_generator(request, monkeypatch):
     """Tests share their cores, and a late read would turn any verdict into undecided."""
     if not request.node.get_closest_marker("judges_the_generator"):
-        monkeypatch.setattr("trilemma.judge.health._FEWEST_LATE", 10**9)
+        monkeypatch.setattr("trilemma.analysis.generator._MIN_LATE_REQUESTS", 10**9)
 
 
 class Outcome(NamedTuple):

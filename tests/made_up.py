@@ -5,12 +5,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from trilemma.judge.summary import summarise
-from trilemma.judge.targets import Target
-from trilemma.records.folder import RunWriter
-from trilemma.records.manifest import Ending, Manifest, Window
+from trilemma.analysis.summary import summarise
+from trilemma.analysis.targets import Target
+from trilemma.records.jsonl import write_scores
+from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.record import Record
-from trilemma.records.scores import write_scores
+from trilemma.records.storage import RunWriter
 from trilemma.records.table import Table
 
 
@@ -27,7 +27,7 @@ def record(index, ttft_ms=100.0, gaps_us=(10_000,) * 4, **fields):
 
 
 def manifest_of(records, prices=None, window=None, **fields):
-    usual = {"trilemma_version": "0", "started_unix": 0, "ending": Ending.COMPLETE}
+    usual = {"trilemma_version": "0", "started_unix": 0, "ending": RunEnding.COMPLETE}
     return Manifest(
         window=window or Window(requests=len(records)), prices=msgspec.to_builtins(prices), **usual | fields
     )

@@ -19,7 +19,8 @@ from trilemma import units
 from trilemma.errors import InputError, suggestion
 
 if TYPE_CHECKING:
-    from trilemma.records.table import Floats, Table
+    from trilemma.records.columns import Floats
+    from trilemma.records.table import Table
 
 SCOPES = ("task", "turn", "cold")
 TENANT_PREFIX = "@"
@@ -144,7 +145,6 @@ METRICS: dict[str, TargetMetric] = {
 
 LATENCIES: tuple[str, ...] = tuple(name for name, metric in METRICS.items() if metric.latency_ms)
 MISS_ALLOWANCES: tuple[str, ...] = tuple(name for name, metric in METRICS.items() if metric.allows_misses)
-OVER_TIME: tuple[str, ...] = tuple(name for name, metric in METRICS.items() if metric.is_over_time)
 _DISTRIBUTIONS = (*LATENCIES, "cost")
 _SINGLE_FIGURES = {name: metric for name, metric in METRICS.items() if name not in _DISTRIBUTIONS}
 _FIRST_WORDS = list(dict.fromkeys(name.partition(".")[0] for name in METRICS))

@@ -10,7 +10,6 @@ if _typing.TYPE_CHECKING:
     from trilemma.analysis.targets import check_segments as check_segments  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
     from trilemma.analysis.targets import SHARE as SHARE  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
     from trilemma.analysis.targets import MISS_ALLOWANCES as EXCUSES  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    from trilemma.analysis.targets import OVER_TIME as OVER_TIME  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
     from trilemma.analysis.targets import PER_SECOND as PER_SECOND  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
     from trilemma.analysis.targets import select_targets as targets_of  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
     from trilemma.analysis.targets import USD as USD  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
@@ -27,7 +26,6 @@ else:
         'check_segments': ('trilemma.analysis.targets', 'check_segments'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
         'SHARE': ('trilemma.analysis.targets', 'SHARE'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
         'EXCUSES': ('trilemma.analysis.targets', 'MISS_ALLOWANCES'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'OVER_TIME': ('trilemma.analysis.targets', 'OVER_TIME'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
         'PER_SECOND': ('trilemma.analysis.targets', 'PER_SECOND'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
         'targets_of': ('trilemma.analysis.targets', 'select_targets'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
         'USD': ('trilemma.analysis.targets', 'USD'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from trilemma.records.costs import Charge, Costs, PayFor
+from trilemma.records.manifest import Charge, Costs, PayFor
 from trilemma.units import MONTH_S, format_number, format_share
 
 HOURS_PER_MONTH = MONTH_S / 3600

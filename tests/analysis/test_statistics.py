@@ -6,22 +6,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.interval_coverage import QUEUES, STATISTICS, interval_of, study
-from trilemma.judge import intervals
-from trilemma.judge.needs import fewest_for_percentile
-from trilemma.judge.statistics import spread_of
+from trilemma.analysis.statistics import describe_sorted, percentile_interval, share_interval
+from trilemma.analysis.verdict import min_values_for_percentile
 
 values = st.lists(st.one_of(st.just(0.0), st.floats(1e-3, 1e6)), min_size=1, max_size=300).map(np.array)
 
 
 def test_percentiles_and_trimmed_means_by_hand():
-    spread = spread_of(np.arange(1.0, 101))
+    spread = describe_sorted(np.arange(1.0, 101))
     assert (spread.p50, spread.p90, spread.p99, spread.p999, spread.max) == (50, 90, 99, 100, 100)
     assert (spread.mean, spread.tm50, spread.tm90, spread.tm99) == (50.5, 25.5, 45.5, 50)
 
 
 @given(values)
 def test_percentiles_match_numpys_nearest_rank(series):
-    assert spread_of(np.sort(series)).p90 == pytest.approx(np.quantile(series, 0.9, method="inverted_cdf"), abs=1e-6)
+    assert describe_sorted(np.sort(series)).p90 == pytest.approx(
+        np.quantile(series, 0.9, method="inverted_cdf"), abs=1e-6
+    )
 
 
 @given(values, st.sampled_from(list(STATISTICS)))
@@ -33,9 +34,9 @@ def test_an_interval_holds_its_own_figure(series, name):
 @pytest.mark.parametrize("share", [0.5, 0.9, 0.95, 0.99, 0.999])
 def test_the_promised_number_of_requests_is_the_first_with_an_upper_bound(share):
     def high(count):
-        return intervals.percentile_interval(np.ones(count), np.ones(count), share, np.zeros(count, bool)).high
+        return percentile_interval(np.ones(count), np.ones(count), share, np.zeros(count, bool)).high
 
-    fewest = fewest_for_percentile(share)
+    fewest = min_values_for_percentile(share)
     assert (high(fewest - 1), high(fewest)) == (math.inf, 1)
 
 
@@ -49,9 +50,9 @@ def test_intervals_cover_a_queue_at_80_percent_load_and_still_decide():
 def test_the_failure_share_is_covered_when_failures_are_independent_or_come_in_bursts():
     rng = np.random.default_rng(1)
     for burst in (1, 8):
-        found = [intervals.share_interval(np.repeat(rng.random(2000 // burst) < 0.03, burst)) for _ in range(300)]
+        found = [share_interval(np.repeat(rng.random(2000 // burst) < 0.03, burst)) for _ in range(300)]
         assert np.mean([low <= 0.03 <= high for _, low, high in found]) >= 0.9
 
 
 def test_no_failures_give_the_exact_binomial_bound():
-    assert intervals.share_interval(np.zeros(100, bool)) == (0, 0, pytest.approx(1 - 0.025**0.01))
+    assert share_interval(np.zeros(100, bool)) == (0, 0, pytest.approx(1 - 0.025**0.01))

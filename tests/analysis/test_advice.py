@@ -4,9 +4,9 @@ import pytest
 
 from tests import virtual
 from tests.made_up import record, stored
-from trilemma.judge.advice import advise
-from trilemma.judge.summary import part_of, summary_of
-from trilemma.prices.rates import Prices
+from trilemma.analysis.advice import explain_misses
+from trilemma.analysis.summary import build_view, summarise_view
+from trilemma.pricing.price_lists import Prices
 from trilemma.records.record import Failure
 
 QUICK = {"step_ms": 5, "ttft_offset_ms": 5}
@@ -14,9 +14,9 @@ QUICK = {"step_ms": 5, "ttft_offset_ms": 5}
 
 def cause(twin, target, **settings):
     scenario = virtual.scenario(twin, targets=[target], **{"output_tokens": 11, "duration": 60} | settings)
-    part = part_of(scenario.run()[1], scenario.manifest, scenario.targets)
-    summary = summary_of(part)
-    advise(summary.targets, part)
+    part = build_view(scenario.run()[1], scenario.manifest, scenario.targets)
+    summary = summarise_view(part)
+    explain_misses(summary.targets, part)
     assert summary.verdict == "fail"
     return summary.targets[0].cause
 

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 
 from tests import virtual
 from tests.made_up import record, stored, summary_of
-from trilemma.prices.month import Month
-from trilemma.prices.rates import Prices
-from trilemma.records.costs import Charge, Costs
-from trilemma.records.manifest import SegmentEntry, Window
+from trilemma.pricing.monthly import MonthModel
+from trilemma.pricing.price_lists import Prices
+from trilemma.records.jsonl import Timeline
+from trilemma.records.manifest import Charge, Costs, SegmentEntry, Window
 from trilemma.records.record import Failure
-from trilemma.records.timeline import Timeline
 from trilemma.twin.stored import Fitted, write_twin
 
 MONTH_S, NOON = 730 * 3600, datetime(2026, 6, 1, 12, tzinfo=UTC).timestamp()
@@ -138,10 +137,10 @@ def test_break_even_is_where_the_two_bills_cross(hourly, rate, each, upkeep, few
     )
 
     def saving(requests):
-        month = Month(costs, requests, rate, {"tokens": each})
+        month = MonthModel(costs, requests, rate, {"tokens": each})
         return month.total("tokens") - month.total("replicas")
 
-    found, full = Month(costs, 1, rate, {"tokens": each}).break_even(), rate * MONTH_S
+    found, full = MonthModel(costs, 1, rate, {"tokens": each}).break_even(), rate * MONTH_S
     if found is None:
         assert all(saving(n * full) <= 1e-6 for n in (1, 10, 1000))
         return

@@ -10,11 +10,10 @@ from tests.made_up import record, summary_of
 from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.engine_lookup import ask_server
 from trilemma.jobs.settings import Settings, from_flags
-from trilemma.prices.rates import Prices
-from trilemma.records.engine import EngineInfo
-from trilemma.records.manifest import SegmentEntry, Window
+from trilemma.pricing.price_lists import Prices
+from trilemma.records.jsonl import Timeline
+from trilemma.records.manifest import EngineInfo, SegmentEntry, Window
 from trilemma.records.record import Phase
-from trilemma.records.timeline import Timeline
 
 PRICES = Prices.flat(1.0, 0.0, cached=0.1)
 UNCACHED_USD = 1000 / 1e6

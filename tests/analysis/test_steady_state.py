@@ -8,23 +8,21 @@ import pytest
 from benchmarks import default_runs
 from benchmarks.default_runs import ENGINE, Cell, Requests, Server, table_of
 from tests.made_up import manifest_of, record, summary_of
+from trilemma.analysis.advice import explain_misses
+from trilemma.analysis.queue_model import QueueModel, estimate_demand
+from trilemma.analysis.steady_state import _percentile_with_waits, build_up_time_s, mean_residual_time_s
+from trilemma.analysis.summary import build_view, summarise, summarise_view
+from trilemma.analysis.targets import Target
 from trilemma.errors import InputError
-from trilemma.judge.advice import advise
-from trilemma.judge.queueing import Queue
-from trilemma.judge.service_demand import demand_of
-from trilemma.judge.steady import memory_s_of, warmup_s_for
-from trilemma.judge.steady_bounds import _percentile_with_waits
-from trilemma.judge.summary import part_of, summarise
-from trilemma.judge.summary import summary_of as summary_of_part
-from trilemma.judge.targets import Target
-from trilemma.records.manifest import AskedLengths, SegmentEntry, Window
+from trilemma.records.columns import column_code
+from trilemma.records.manifest import RequestedLengths, SegmentEntry, Window
 from trilemma.records.record import Failure
-from trilemma.records.table import Table, code_of
+from trilemma.records.table import Table
 
 
 def queue(rate, slots, **fields):
     usual = {"service_s": 1, "slowdown_s": 0, "arrival_variation": 1, "service_variation": 1, "peakedness": 1}
-    return Queue(rate=rate, slots=slots, **usual | fields)
+    return QueueModel(rate=rate, slots=slots, **usual | fields)
 
 
 def judged(requests, rate, window, *targets):
@@ -60,9 +58,9 @@ def test_a_percentile_with_waits_agrees_with_a_simulation(wait_chance, share):
 
 def test_lives_give_the_time_to_build_up_and_the_length_of_a_period():
     exponential = np.random.default_rng(0).exponential(10, 100_000)
-    assert warmup_s_for(exponential) == pytest.approx(10 * math.log(10), rel=0.02)
-    assert memory_s_of(exponential) == pytest.approx(10, rel=0.02)
-    assert (warmup_s_for(np.full(5, 10.0)), memory_s_of(np.full(5, 10.0))) == (9, 5)
+    assert build_up_time_s(exponential) == pytest.approx(10 * math.log(10), rel=0.02)
+    assert mean_residual_time_s(exponential) == pytest.approx(10, rel=0.02)
+    assert (build_up_time_s(np.full(5, 10.0)), mean_residual_time_s(np.full(5, 10.0))) == (9, 5)
 
 
 @pytest.mark.parametrize("cell", [Cell(64, 10, 1, 0.9), Cell(8, 2, 1.5, 0.9), Cell(1, 0.2, 0, 0.98)], ids=str)
@@ -96,7 +94,7 @@ def test_prompts_of_varied_lengths_do_not_hide_how_full_the_slots_are():
     requests = Requests(start_s, end_s - 0.5, end_s, np.full(len(start_s), 26.0))
     window = Window(10, 3000)
     manifest = manifest_of([], window=window, settings={"rate": 0.95, "arrival": "poisson"})
-    run = part_of(table_of(requests, np.ones(len(start_s), bool), window), manifest, [])
+    run = build_view(table_of(requests, np.ones(len(start_s), bool), window), manifest, [])
     assert run.steady_state.occupancy.likely.utilisation == pytest.approx(0.95, abs=0.02)
 
 
@@ -106,7 +104,7 @@ def test_an_engines_capacity_is_read_from_how_its_requests_slowed_each_other(rep
     requests = server.play(1, 260)
     window = Window(30, 200)
     manifest = manifest_of([], window=window, settings={"rate": server.rate, "arrival": "poisson"})
-    run = part_of(table_of(requests, np.ones(len(requests.start_s), bool), window), manifest, [])
+    run = build_view(table_of(requests, np.ones(len(requests.start_s), bool), window), manifest, [])
     assert run.steady_state.occupancy.likely.utilisation == pytest.approx(0.9, abs=0.025)
 
 
@@ -138,16 +136,16 @@ def test_a_run_whose_worst_queue_is_almost_full_goes_on_and_names_a_sane_length(
 
 
 def test_the_lengths_that_were_asked_for_take_the_luck_out_of_the_demand():
-    lengths = AskedLengths(500, 750)
+    lengths = RequestedLengths(500, 750)
     rng = np.random.default_rng(2)
     asked = rng.lognormal(math.log(500) - 0.589, 1.086, 100)
     service_s = 0.1 + 0.02 * asked
-    known = demand_of(service_s / service_s.mean(), asked, lengths, 0.025)
+    known = estimate_demand(service_s / service_s.mean(), asked, lengths, 0.025)
     assert abs(service_s.mean() / 10.1 - 1) > 0.05
     assert [bound * service_s.mean() for bound in known[:3]] == pytest.approx([10.1] * 3)
     stopped_early_s = 0.1 + 0.02 * np.minimum(asked, rng.uniform(20, 200, 100))
-    unknown = demand_of(stopped_early_s / stopped_early_s.mean(), asked, lengths, 0.025)
-    assert unknown.least < unknown.likely == 1 < unknown.most
+    unknown = estimate_demand(stopped_early_s / stopped_early_s.mean(), asked, lengths, 0.025)
+    assert unknown.low < unknown.likely == 1 < unknown.high
 
 
 def test_a_hosted_api_whose_first_token_varies_by_itself_is_not_taken_for_a_queue():
@@ -187,8 +185,8 @@ def test_errors_that_come_at_any_load_are_not_taken_for_the_servers_limit():
     requests = server.play(1, 90)
     window = Window(10, 80)
     table = table_of(requests, np.ones(len(requests.start_s), bool), window)
-    table.columns["error"] = np.where(table["index"] % 50 == 0, float(code_of(Failure.SERVER_ERROR)), 0.0)
-    run = part_of(table, manifest_of([], window=window, settings={"rate": server.rate, "arrival": "poisson"}), [])
+    table.columns["error"] = np.where(table["index"] % 50 == 0, float(column_code(Failure.SERVER_ERROR)), 0.0)
+    run = build_view(table, manifest_of([], window=window, settings={"rate": server.rate, "arrival": "poisson"}), [])
     assert not run.steady_state.is_trusted
 
 
@@ -268,9 +266,9 @@ def test_goodput_counts_the_requests_that_kept_their_own_segments_limits():
     segments = [SegmentEntry(name="chat"), SegmentEntry(name="rag")]
     targets = ["ttft.p50<500ms", "rag:ttft.p50<1s", "goodput>80%", "goodput>95%", "goodput>8/s", "goodput>9.5/s"]
     targets = [Target.parse(text) for text in [*targets, "rag:goodput>95%"]]
-    run = part_of(Table.of(records), manifest_of(records, window=Window(0, 100), segments=segments), targets)
-    summary = summary_of_part(run)
-    advise(summary.targets, run)
+    run = build_view(Table.of(records), manifest_of(records, window=Window(0, 100), segments=segments), targets)
+    summary = summarise_view(run)
+    explain_misses(summary.targets, run)
     goodputs = [target for target in summary.targets if target.target.startswith("goodput")]
     assert [target.verdict for target in goodputs] == ["pass", "fail", "pass", "fail", "pass"]
     assert goodputs[0].measured == 0.9
@@ -279,11 +277,11 @@ def test_goodput_counts_the_requests_that_kept_their_own_segments_limits():
 
 def test_a_missed_goodput_names_the_limit_that_was_broken():
     records = [record(n, 900 if n % 5 == 0 else 100) for n in range(1000)]
-    run = part_of(
+    run = build_view(
         Table.of(records), manifest_of(records), [Target.parse("ttft.p50<500ms"), Target.parse("goodput>90%")]
     )
-    judgements = summary_of_part(run).targets
-    advise(judgements, run)
+    judgements = summarise_view(run).targets
+    explain_misses(judgements, run)
     assert "200 requests broke the limit of ttft.p50<500ms" in judgements[1].next_step
 
 

@@ -15,12 +15,12 @@ from benchmarks.comparison_power import Setup, study
 from tests.made_up import noisy, record, stored
 from tests.servers import closed_port
 from tests.test_quality import doubling, saying, sums
+from trilemma.analysis.history import find_change_points
 from trilemma.jobs.interleaving import turns
-from trilemma.judge.steps import find_steps
-from trilemma.prices.rates import Prices
-from trilemma.records.manifest import Ending, SegmentEntry
+from trilemma.pricing.price_lists import Prices
+from trilemma.records.jsonl import AnswerScore
+from trilemma.records.manifest import RunEnding, SegmentEntry
 from trilemma.records.record import Failure
-from trilemma.records.scores import Score
 
 LIVE = "--model m --warmup 0 --blocks 4 --json"
 
@@ -84,7 +84,7 @@ def test_a_server_that_drops_its_slow_requests_is_not_faster(compare):
 
 def test_a_faster_and_cheaper_run_that_answers_worse_is_a_regression(cli):
     for name, slower, price, right in (("a", 1, 10, 95), ("b", 0.5, 1, 70)):
-        scores = [Score(n, n % 100, float(n % 100 < right)) for n in range(400)]
+        scores = [AnswerScore(n, n % 100, float(n % 100 < right)) for n in range(400)]
         stored(
             name, noisy(slower=slower), prices=Prices.flat(price, price), scores=scores, settings={"golden_cases": 100}
         )
@@ -97,7 +97,12 @@ def test_a_faster_and_cheaper_run_that_answers_worse_is_a_regression(cli):
 
 def test_an_edit_to_the_golden_set_does_not_hide_a_collapse(cli):
     for name, cases, score in (("a", 40, 1.0), ("b", 41, 0.0)):
-        stored(name, noisy(cases), scores=[Score(n, n, score) for n in range(cases)], settings={"golden_digest": name})
+        stored(
+            name,
+            noisy(cases),
+            scores=[AnswerScore(n, n, score) for n in range(cases)],
+            settings={"golden_digest": name},
+        )
     result = cli("compare a b --json")
     assert (result.code, verdicts(result), "golden_digest" in result.warnings["conditions_differ"]) == (
         1,
@@ -254,7 +259,7 @@ def test_history_sees_a_creep(cli):
 def test_history_keeps_workloads_apart_and_passes_over_what_is_broken(cli):
     nightly([1] * 3, settings={"rate": 1})
     stored("runs/heavy", noisy(slower=3), started_unix=1.8e9, settings={"rate": 99})
-    stored("runs/cut", noisy(slower=3), started_unix=1.7e9 + 5, settings={"rate": 1}, ending=Ending.INTERRUPTED)
+    stored("runs/cut", noisy(slower=3), started_unix=1.7e9 + 5, settings={"rate": 1}, ending=RunEnding.INTERRUPTED)
     Path(stored("runs/bad", noisy(5)), "run.json").write_text("{")
     Path("runs/notes.json").write_text('{"a": 1}')
     result = cli("history --json")
@@ -276,14 +281,14 @@ def test_a_latest_run_that_cannot_be_judged_does_not_pass(cli, fault, code):
 
 def test_noise_between_runs_is_no_step():
     rng = np.random.default_rng(0)
-    assert sum(bool(find_steps(rng.normal(0, 0.1, 20), np.full(20, 0.001), 0.025)) for _ in range(400)) <= 20
+    assert sum(bool(find_change_points(rng.normal(0, 0.1, 20), np.full(20, 0.001), 0.025)) for _ in range(400)) <= 20
 
 
 def test_the_ci_recipe_works(serve, cli, monkeypatch):
     Path("trilemma.toml").write_text(
         f'targets = ["errors<=0"]\n[endpoint]\nurl = "{serve().url}"\n[traffic]\nrequests = 5\nwarmup = 0\n'
     )
-    text = (Path(__file__).parent.parent / "docs/compare.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/compare.md").read_text()
     lines = re.findall(
         r"run: trilemma (.*)", text.replace("$GITHUB_SHA", "abc").replace("$GITHUB_STEP_SUMMARY", "summary.md")
     )

@@ -9,8 +9,8 @@ import pytest
 import trilemma
 from benchmarks.default_runs import Requests, table_of
 from tests.made_up import manifest_of, noisy, record, stored
-from trilemma.judge.stopping import Moment, StoppingRule
-from trilemma.judge.targets import Target
+from trilemma.analysis.stopping import RunPosition, StoppingRule
+from trilemma.analysis.targets import Target
 from trilemma.load.conductor import Pulse
 from trilemma.records.manifest import Window
 from trilemma.records.record import Failure
@@ -136,7 +136,7 @@ def warm_at_s(ttft_s_at, life_s):
     rule = StoppingRule([Target.parse("ttft.p95<1s")], 600)
     for now_s in np.arange(0.5, 150, 0.5).tolist():
         ended = requests.end_s <= now_s
-        moment = Moment(now_s, 0.0, int((start_s <= now_s).sum() - ended.sum()))
+        moment = RunPosition(now_s, 0.0, int((start_s <= now_s).sum() - ended.sum()))
         if rule.is_due(moment, window) and rule.look(
             moment, table_of(requests, ended, window), manifest_of([], window=window)
         ):
@@ -153,7 +153,7 @@ def test_the_warm_up_follows_the_reply_time_and_a_server_that_is_still_getting_q
 def stops_at_the_first_look(records, target):
     rule = StoppingRule([Target.parse(target)], 600, warmup_s=0)
     manifest = manifest_of(records, window=Window(0, 600), settings={"rate": 5, "arrival": "constant"})
-    return rule.look(Moment(16, 15.5, 1), Table.of(records), manifest)
+    return rule.look(RunPosition(16, 15.5, 1), Table.of(records), manifest)
 
 
 @pytest.mark.judges_the_generator

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.made_up import record, summary_of
-from trilemma.prices.rates import Prices
-from trilemma.records.manifest import Ending, Window
+from trilemma.pricing.price_lists import Prices
+from trilemma.records.manifest import RunEnding, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.report.columns import lines_of
 from trilemma.report.scoreboard import scoreboard
@@ -141,7 +141,7 @@ def test_a_server_that_falls_behind_fails_its_throughput():
 
 
 def test_a_stop_at_max_spend_passes_no_total_and_leaves_the_drain_out_of_the_rates():
-    stopped = {"window": Window(duration_s=600), "ending": Ending.MAX_SPEND, "stopped_s": 30.0}
+    stopped = {"window": Window(duration_s=600), "ending": RunEnding.MAX_SPEND, "stopped_s": 30.0}
     found = verdicts(steady(100), "cost.total<1usd", "cost.month<8000usd", "ttft.p50<1s", **stopped)
     assert found == ["undecided", "fail", "pass"]
 
@@ -166,7 +166,7 @@ def test_the_scoreboard_shows_the_judged_value_of_a_percentile():
     assert lines[3].split()[:2] == ["ttft.p95<500ms", "infinite"]
 
 
-@pytest.mark.parametrize("ending", [Ending.INTERRUPTED, Ending.UNFINISHED, Ending.WORKER_DIED])
+@pytest.mark.parametrize("ending", [RunEnding.INTERRUPTED, RunEnding.UNFINISHED, RunEnding.WORKER_DIED])
 def test_a_run_cut_short_can_fail_but_not_pass(ending):
     summary = summary_of(steady(600), "ttft.p95<500ms", "ttft.p95<20ms", ending=ending)
     assert [target.verdict for target in summary.targets] == ["undecided", "fail"]

@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks.comparison_power import Setup, outcome, run, side
 from tests.made_up import noisy, record, stored
-from trilemma.judge.comparison import Outcome
-from trilemma.judge.drift import SlowerRun
-from trilemma.judge.targets import Target
-from trilemma.prices.rates import Prices, Tier
+from trilemma.analysis.comparison import ChangeVerdict
+from trilemma.analysis.targets import Target
+from trilemma.analysis.variant import SlowerRun
+from trilemma.pricing.price_lists import Prices, StatedTier
 from trilemma.records.record import Failure
 
 SLOWDOWN = 1.03
@@ -49,8 +49,8 @@ def test_an_overloaded_server_has_a_finite_allowance():
 @pytest.mark.parametrize("setup", [Setup(0.8, 8, 1000, True, 0.03), Setup(0.6, 8, 1000, True, 0.03, batching=True)])
 def test_drift_is_rarely_a_regression_and_a_much_slower_server_is(setup):
     rng = np.random.default_rng(0)
-    assert [outcome(setup, 1.0, rng) for _ in range(30)].count(Outcome.WORSE) <= 3
-    assert [outcome(setup, 1.3, rng) for _ in range(10)].count(Outcome.WORSE) >= 9
+    assert [outcome(setup, 1.0, rng) for _ in range(30)].count(ChangeVerdict.WORSE) <= 3
+    assert [outcome(setup, 1.3, rng) for _ in range(10)].count(ChangeVerdict.WORSE) >= 9
 
 
 def test_a_small_change_points_to_a_live_comparison(cli):
@@ -74,7 +74,7 @@ def test_prices_and_failures_that_speed_does_not_cause_get_no_allowance(cli):
             for number in range(2000)
         ]
 
-    prices = Prices.stated([Tier(-1, 1.0, 0.0, None, None, None)])
+    prices = Prices.stated([StatedTier(-1, 1.0, 0.0, None, None, None)])
     stored("a", records(100, 50), prices=prices)
     stored("b", records(107, 10), prices=prices)
     default, steady = (cli(f"compare a b --json {flags}").json["changes"] for flags in ("", "--drift 0"))

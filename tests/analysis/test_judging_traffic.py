@@ -5,11 +5,10 @@ import random
 import pytest
 
 from tests.made_up import record, summary_of
-from trilemma.prices.rates import Prices
-from trilemma.records.manifest import Burst, Ending, SegmentEntry, Stage, Window
+from trilemma.pricing.price_lists import Prices
+from trilemma.records.manifest import Burst, RateStage, RunEnding, SegmentEntry, Window
 from trilemma.records.record import Failure, Phase
-from trilemma.workload import shapes
-from trilemma.workload.arrivals import Arrival
+from trilemma.workload.distributions import ArrivalPattern, apply_bursts, follow_stages, parse_stages
 
 SEGMENTS = [SegmentEntry(name="chat"), SegmentEntry(name="rag")]
 
@@ -21,7 +20,7 @@ def codes(summary):
 def queued(stages, service_s, seed=0, cv=1.0):
     """One server, first come first served. TTFT is the wait plus the service."""
     rng, free_at, records = random.Random(seed), 0.0, []
-    for index, due_s in enumerate(shapes.shaped(Arrival(cv).offsets(1, seed), stages, 0)):
+    for index, due_s in enumerate(follow_stages(ArrivalPattern(cv).offsets(1, seed), stages, 0)):
         if due_s >= stages[-1].end_s:
             break
         free_at = max(free_at, due_s) + (rng.expovariate(1 / service_s) if cv else service_s)
@@ -31,7 +30,7 @@ def queued(stages, service_s, seed=0, cv=1.0):
 
 def with_burst(*targets, duration_s=200, factor=10, seed=0, cv=0.0):
     bursts = [Burst(factor, 30, 40)]
-    stages = shapes.with_bursts([Stage(0, duration_s, 4, 4)], bursts)
+    stages = apply_bursts([RateStage(0, duration_s, 4, 4)], bursts)
     records = queued(stages, 0.05, seed, cv)
     return summary_of(records, *targets, window=Window(duration_s=duration_s), stages=stages, bursts=bursts)
 
@@ -69,7 +68,7 @@ def test_a_turn_includes_tool_time_and_a_task_leaves_out_think_time():
 
 def test_a_task_that_was_cut_while_its_user_thought_cannot_pass():
     records = [r for n in range(40) for r in one_task(n, n)][:-3]
-    summary = summary_of(records, "task.e2e.p50<60s", "ttft.p50<60s", ending=Ending.MAX_SPEND)
+    summary = summary_of(records, "task.e2e.p50<60s", "ttft.p50<60s", ending=RunEnding.MAX_SPEND)
     assert (summary.tasks.cancelled, [judgement.verdict for judgement in summary.targets]) == (1, ["undecided"] * 2)
 
 
@@ -108,7 +107,7 @@ def test_stray_slow_requests_are_no_miss_and_do_not_delay_the_recovery():
 
 
 def steady(load, seed=0, *targets):
-    records = queued([Stage(0, 100, 10, 10)], load / 10, seed)
+    records = queued([RateStage(0, 100, 10, 10)], load / 10, seed)
     return summary_of(records, *targets, window=Window(duration_s=100), settings={"rate": 10})
 
 
@@ -125,7 +124,7 @@ def test_a_stable_queue_is_seldom_taken_for_a_trend():
 
 
 def test_a_stage_that_the_server_cannot_hold_is_named():
-    stages = shapes.parse_stages("5 for 60s, 15 for 60s")
+    stages = parse_stages("5 for 60s, 15 for 60s")
     summary = summary_of(queued(stages, 0.1), window=Window(duration_s=120), stages=stages)
     assert "stage at 15 a second" in summary.warnings[0].message
 
@@ -202,7 +201,7 @@ def test_cold_starts_count_only_in_their_own_figures_and_in_the_bill():
 def slow_in_a_burst(is_slow, *targets):
     """Two requests a second for 200 s, of which those that `is_slow` picks by their number take 20 s."""
     records = [record(n, 20_000 if is_slow(n) else 100, start_s=n / 2) for n in range(400)]
-    shape = {"stages": [Stage(0, 200, 2, 2)], "bursts": [Burst(2, 30, 90)]}
+    shape = {"stages": [RateStage(0, 200, 2, 2)], "bursts": [Burst(2, 30, 90)]}
     return summary_of(records, *targets, "burst.degraded<30s", window=Window(duration_s=200), **shape)
 
 
@@ -218,7 +217,7 @@ def test_a_miss_by_a_minority_of_requests_counts_in_full(statistic):
 
 
 def test_a_stage_with_a_growing_queue_cannot_pass():
-    stages = shapes.parse_stages("5 for 60s, 15 for 60s")
+    stages = parse_stages("5 for 60s, 15 for 60s")
     summary = summary_of(queued(stages, 0.1), "ttft.p50<999s", window=Window(duration_s=120), stages=stages)
     assert [judged.verdict for judged in (summary, *summary.stages)] == ["undecided", "pass", "undecided"]
 
@@ -240,7 +239,7 @@ def test_a_failed_cold_start_gets_a_warning():
 
 
 def test_a_burst_of_a_few_requests_cannot_pass():
-    shape = {"window": Window(duration_s=20), "stages": [Stage(0, 20, 10, 10)], "bursts": [Burst(2, 5, 6)]}
+    shape = {"window": Window(duration_s=20), "stages": [RateStage(0, 20, 10, 10)], "bursts": [Burst(2, 5, 6)]}
     summary = summary_of(list(map(record, range(200))), "ttft.p50<1s", "burst.degraded<1s", **shape)
     assert [judgement.verdict for judgement in summary.targets] == ["pass", "undecided"]
 
@@ -251,9 +250,9 @@ def test_a_later_outage_is_not_the_bursts_and_is_not_excused():
 
 
 def test_a_shaped_load_that_ran_out_of_money_cannot_pass():
-    shape = {"window": Window(duration_s=99), "stages": shapes.parse_stages("10 for 50s, 99 for 49s")}
+    shape = {"window": Window(duration_s=99), "stages": parse_stages("10 for 50s, 99 for 49s")}
     assert (
-        summary_of(list(map(record, range(200))), "ttft.p50<1s", ending=Ending.MAX_SPEND, **shape).verdict
+        summary_of(list(map(record, range(200))), "ttft.p50<1s", ending=RunEnding.MAX_SPEND, **shape).verdict
         == "undecided"
     )
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trilemma import units
+from trilemma.analysis.targets import Target
 from trilemma.errors import InputError
-from trilemma.judge.targets import Target
 
 
 @pytest.mark.parametrize(
