@@ -2,7 +2,7 @@
 
 usage: python -m benchmarks.gateway_memory [REQUESTS]
 
-Keys, limits, a budget and recording are on. In the second part both back ends are `trilemma sim`, and each fails a
+Keys, limits, a budget and recording are on. In the second part both backends are `trilemma sim`, and each fails a
 tenth of its requests in four ways. Of the clients, 2% leave early, 1% send bad JSON and 1% a wrong key.
 """
 
@@ -22,7 +22,9 @@ import uvloop
 from benchmarks.gateways import TRILEMMA, configured, free_port, running, truth_server
 from trilemma.load.http_worker import raise_file_limit
 
-STREAMS, CLIENTS, READINGS = 5000, 64, 10
+STREAMS = 5000
+CLIENTS = 64
+READINGS = 10
 FAULTS = "--errors 3% --throttles 0.01% --stream-errors 3% --cuts 4%"
 QUICK = "--step-ms 2 --prefill-ms 0 --decode-ms 0 --ttft-offset-ms 0"
 SETTINGS = """
@@ -40,7 +42,9 @@ budget = "1000000usd/month"
 
 def request(key: str, tokens: int, text: str, *, broken: bool = False) -> bytes:
     fields = {"model": "m", "messages": [{"role": "user", "content": text}], "max_tokens": tokens, "stream": True}
-    body = json.dumps(fields).encode()[broken:]
+    body = json.dumps(fields).encode()
+    if broken:
+        body = body[1:]
     head = f"POST /v1/chat/completions HTTP/1.1\r\nauthorization: Bearer {key}\r\ncontent-length: {len(body)}\r\n\r\n"
     return head.encode() + body
 
@@ -67,10 +71,12 @@ async def hold_streams(port: int, key: str, pid: int) -> None:
         finally:
             writer.close()
 
-    before, tokens, tasks = megabytes(pid), Counter(), []
+    before = megabytes(pid)
+    tokens = Counter()
+    tasks = []
     for number in range(STREAMS):
         tasks.append(asyncio.create_task(stream()))
-        await asyncio.sleep(0.05 * (number % 50 == 49))
+        await asyncio.sleep(0.05 if number % 50 == 49 else 0)
     await asyncio.sleep(30)
     flowing = sum(count >= 20 for count in tokens.values())
     print(f"{flowing:,} open streams with 20 tokens or more: {megabytes(pid):.0f} MB, from {before:.0f} MB when idle")
@@ -92,16 +98,21 @@ async def churn(port: int, key: str, pid: int, count: int) -> None:
                 head = await reader.readuntil(b"\r\n\r\n")
                 length = re.search(rb"content-length: (\d+)", head)
                 body = await (reader.readexactly(int(length[1])) if length else reader.readuntil(b"0\r\n\r\n"))
-            outcomes[
-                "left" if luck >= 0.98 else head[9:12].decode() + " cut" * (not length and b"DONE" not in body)
-            ] += 1
+                status = head[9:12].decode()
+                is_whole = length or b"DONE" in body
+                outcomes[status if is_whole else f"{status} cut"] += 1
+            else:
+                outcomes["left"] += 1
             if not 0.01 < luck < 0.98:
                 await asyncio.sleep(draw.random() / 100)
-                writer, _ = None, writer.close()
+                writer.close()
+                writer = None
         if writer:
             writer.close()
 
-    numbers, draw, outcomes = iter(range(count)), random.Random(0), Counter()
+    numbers = iter(range(count))
+    draw = random.Random(0)
+    outcomes = Counter()
     await asyncio.gather(*(client() for _ in range(CLIENTS)))
     await asyncio.sleep(1)
     print(
@@ -117,9 +128,9 @@ def main(count: str = "200000") -> None:
         with running(command, port) as gateway:
             uvloop.run(hold_streams(port, key, gateway.pid))
     ports = [free_port(), free_port()]
-    sims = [[*TRILEMMA, "sim", "--port", own, "--seed", own, *FAULTS.split(), *QUICK.split()] for own in ports]
+    sims = [[*TRILEMMA, "sim", "--port", port, "--seed", port, *FAULTS.split(), *QUICK.split()] for port in ports]
     with tempfile.TemporaryDirectory() as folder, running(sims[0], ports[0]), running(sims[1], ports[1]):
-        settings = SETTINGS.format(urls=json.dumps([f"http://127.0.0.1:{own}" for own in ports]), slots=24)
+        settings = SETTINGS.format(urls=json.dumps([f"http://127.0.0.1:{port}" for port in ports]), slots=24)
         command, port, (key,) = configured(Path(folder), settings, "t")
         with running(command, port) as gateway:
             uvloop.run(churn(port, key, gateway.pid, int(count)))

@@ -47,8 +47,10 @@ def truth_server(ttft_ms: int, gap_ms: int) -> Iterator[int]:
 
 
 def configured(folder: Path, settings: str, *tenants: str) -> tuple[list[object], int, list[str]]:
-    """The command that serves these settings, its port, and a key for each tenant."""
-    (file := folder / "gateway.toml").write_text(settings)
+    """Returns the command that serves these settings, its port, and a key for each tenant."""
+    file = folder / "gateway.toml"
+    file.write_text(settings)
     make = [*TRILEMMA, "keys", "create", file, "--tenant"]
     keys = [subprocess.check_output([*make, name], text=True, stderr=subprocess.DEVNULL).strip() for name in tenants]
-    return [*TRILEMMA, "serve", file, "--port", port := free_port()], port, keys
+    port = free_port()
+    return [*TRILEMMA, "serve", file, "--port", port], port, keys

@@ -25,7 +25,9 @@ import psutil
 from benchmarks.accuracy import CORES, isolate
 from benchmarks.gateways import LAST_CORE, configured, free_port, running, truth_server
 
-ROUNDS, CLIENTS, LONG_REPLY = 5, 16, 100
+ROUNDS = 5
+CLIENTS = 16
+LONG_REPLY = 100
 SETTINGS = """
 targets = ["ttft.p95<1s"]
 server.workers = {workers}
@@ -56,46 +58,55 @@ class Relay(NamedTuple):
     env: dict[str, str] | None = None
 
 
-def ours(folder: Path, upstream: int, workers: int) -> Relay:
-    (own := folder / str(workers)).mkdir()
-    command, port, (key,) = configured(own, SETTINGS.format(upstream=upstream, workers=workers), "t")
-    return Relay("Trilemma" + f", {workers} workers" * (workers > 1), command, port, key)
+def trilemma(folder: Path, upstream: int, workers: int) -> Relay:
+    home = folder / str(workers)
+    home.mkdir()
+    command, port, (key,) = configured(home, SETTINGS.format(upstream=upstream, workers=workers), "t")
+    name = f"Trilemma, {workers} workers" if workers > 1 else "Trilemma"
+    return Relay(name, command, port, key)
 
 
 def nginx(program: str, folder: Path, upstream: int) -> Relay:
-    (file := folder / "nginx.conf").write_text(
-        NGINX.format(folder=folder, upstream=upstream, port=(port := free_port()))
-    )
+    port = free_port()
+    file = folder / "nginx.conf"
+    file.write_text(NGINX.format(folder=folder, upstream=upstream, port=port))
     return Relay("nginx", [program, "-c", file], port)
 
 
 def vllm_router(program: str, folder: Path, upstream: int) -> Relay:
-    flags = f"--host 127.0.0.1 --port {(port := free_port())} --worker-urls http://127.0.0.1:{upstream}"
+    port = free_port()
+    flags = f"--host 127.0.0.1 --port {port} --worker-urls http://127.0.0.1:{upstream}"
     flags += f" --policy round_robin --log-level error --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
     return Relay("vllm-router", [program, *flags.split()], port)
 
 
 def litellm(program: str, folder: Path, upstream: int) -> Relay:
     target = {"model": "openai/truth", "api_base": f"http://127.0.0.1:{upstream}/v1", "api_key": "none"}
-    key, models = "sk-" + os.urandom(16).hex(), [{"model_name": "truth", "litellm_params": target}]
+    key = "sk-" + os.urandom(16).hex()
+    models = [{"model_name": "truth", "litellm_params": target}]
     settings = {"model_list": models, "general_settings": {"master_key": key}, "litellm_settings": {"telemetry": False}}
-    (file := folder / "litellm.yaml").write_text(json.dumps(settings))
+    file = folder / "litellm.yaml"
+    file.write_text(json.dumps(settings))
     env = {f"LITELLM_LOCAL_{name}": "True" for name in LITELLM_OFFLINE} | {"AWS_EC2_METADATA_DISABLED": "true"}
-    command = [program, "--config", file, "--host", "127.0.0.1", "--port", port := free_port()]
+    port = free_port()
+    command = [program, "--config", file, "--host", "127.0.0.1", "--port", port]
     return Relay("LiteLLM", command, port, key, env | {"LITELLM_LOG": "ERROR"})
 
 
 def first_tokens_ms(port: int, key: str, count: int, tokens: int) -> list[float]:
     messages = [{"role": "user", "content": "x " * 400}]
     body = json.dumps({"model": "truth", "messages": messages, "max_tokens": tokens, "stream": True}).encode()
-    headers, firsts = {"content-type": "application/json", "authorization": f"Bearer {key}"}, []
+    headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
+    firsts = []
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
         for _ in range(count):
-            began, seen = time.perf_counter(), 0
+            began = time.perf_counter()
+            seen = 0
             connection.request("POST", "/v1/chat/completions", body, headers)
             reply = connection.getresponse()
             while part := reply.read1():
-                firsts += [(time.perf_counter() - began) * 1000] * (not seen and b" the" in part)
+                if not seen and b" the" in part:
+                    firsts.append((time.perf_counter() - began) * 1000)
                 seen += part.count(b" the")
             if seen != tokens:
                 raise RuntimeError(f"status {reply.status}: {seen} of {tokens} tokens came through")
@@ -103,12 +114,13 @@ def first_tokens_ms(port: int, key: str, count: int, tokens: int) -> list[float]
 
 
 def family(pid: int) -> list[psutil.Process]:
-    return [own := psutil.Process(pid), *own.children(recursive=True)]
+    parent = psutil.Process(pid)
+    return [parent, *parent.children(recursive=True)]
 
 
 def cpu_us(relay: Relay, pid: int, count: int, tokens: int) -> float:
     def used_ns() -> int:
-        files = (file for own in family(pid) for file in Path(f"/proc/{own.pid}/task").glob("*/schedstat"))
+        files = (file for process in family(pid) for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"))
         return sum(int(file.read_text().split()[0]) for file in files)
 
     before = used_ns()
@@ -128,14 +140,13 @@ def measure(relays: list[Relay], pids: list[int], upstream: int) -> None:
             short[relay.name].append(cpu_us(relay, pid, 10 if relay.name == "LiteLLM" else 50, 1))
             long[relay.name].append(cpu_us(relay, pid, 2, LONG_REPLY))
     print("| Relay | Added TTFT, median | CPU a request | CPU a token | Memory |\n|---|---|---|---|---|")
-    each = {name: statistics.median(own) for name, own in short.items()}
-    for (name, own), pid in zip(added.items(), pids, strict=True):
+    each = {name: statistics.median(samples) for name, samples in short.items()}
+    for (name, added_ms), pid in zip(added.items(), pids, strict=True):
         token = (statistics.median(long[name]) - each[name]) / (LONG_REPLY - 1)
         memory = sum(process.memory_info().rss for process in family(pid)) / 1e6
-        print(
-            f"| {name} | {statistics.median(own):.2f} ms | {each[name]:,.0f} µs | {token:,.0f} µs | {memory:.0f} MB |"
-        )
-    for name in (own for own in each if not own.startswith("Trilemma")):
+        median_ms = statistics.median(added_ms)
+        print(f"| {name} | {median_ms:.2f} ms | {each[name]:,.0f} µs | {token:,.0f} µs | {memory:.0f} MB |")
+    for name in (peer for peer in each if not peer.startswith("Trilemma")):
         print(f"CPU a request, {name} over Trilemma: {each[name] / each['Trilemma']:.2f}")
 
 
@@ -150,9 +161,11 @@ def main() -> None:
         isolate("benchmarks.relay")
     os.sched_setaffinity(0, CORES[:1])
     with tempfile.TemporaryDirectory() as name, truth_server(20, 5) as upstream, contextlib.ExitStack() as stack:
-        relays = [ours(Path(name), upstream, workers) for workers in (1, 2)]
+        relays = [trilemma(Path(name), upstream, workers) for workers in (1, 2)]
         relays += [peer(program, Path(name), upstream) for peer, program in chosen]
-        pids = [stack.enter_context(running([*LAST_CORE, *own.command], own.port, own.env)).pid for own in relays]
+        pids = [
+            stack.enter_context(running([*LAST_CORE, *relay.command], relay.port, relay.env)).pid for relay in relays
+        ]
         measure(relays, pids, upstream)
 
 

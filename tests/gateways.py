@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import http.client
 import json
+import math
 import re
+import selectors
 import signal
 import socket
 import subprocess
@@ -19,8 +21,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests import engines
 from tests.servers import HEAD, chunk, delta, events_of
-from trilemma.gateway.hub import Hub
 from trilemma.gateway.keys import create_key
+from trilemma.gateway.supervisor import Supervisor
 from trilemma.jobs.serving.config import load
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -50,7 +52,7 @@ class Answer(NamedTuple):
 
     @property
     def text(self):
-        return "".join(c["delta"].get("content") or "" for own in self.events for c in own.get("choices", ()))
+        return "".join(c["delta"].get("content") or "" for event in self.events for c in event.get("choices", ()))
 
     @property
     def code(self):
@@ -58,10 +60,13 @@ class Answer(NamedTuple):
 
 
 class Held:
-    """A back end's script that keeps each request, after `tokens` of its output, until it is let go."""
+    """A backend's script that keeps each request, after `tokens` of its output, until it is let go."""
 
     def __init__(self, tokens=0):
-        self.tokens, self.go, self.open, self.left = tokens, threading.Event(), 0, 0
+        self.tokens = tokens
+        self.go = threading.Event()
+        self.open = 0
+        self.left = 0
 
     def __call__(self, call):
         if self.tokens:
@@ -79,10 +84,11 @@ class Held:
         finally:
             self.open -= 1
         call.sock.settimeout(60)
-        call.send(HEAD * (not self.tokens) + b"".join(map(chunk, [*events_of(), b""])))
+        head = b"" if self.tokens else HEAD
+        call.send(head + b"".join(map(chunk, [*events_of(), b""])))
 
 
-class Door:
+class GatewayClient:
     """What a client can do with any gateway."""
 
     def __init__(self, text, folder="."):
@@ -125,7 +131,7 @@ class Door:
 
     def metric(self, name, /, **labels):
         page = self.send("GET", "/metrics", tenant=self.keys[None]).body.decode()
-        samples = (own for family in text_string_to_metric_families(page) for own in family.samples)
+        samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
         return sum(o.value for o in samples if o.name == f"trilemma_{name}" and labels.items() <= o.labels.items())
 
     def assert_nothing_is_held(self):
@@ -143,13 +149,17 @@ def answer_of(connection):
         return Answer(reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read())
 
 
-class Threaded(Door):
-    def __init__(self, text, folder="."):
+class Threaded(GatewayClient):
+    """A gateway on a thread of the test's own process."""
+
+    def __init__(self, text, folder=".", loop=None):
         super().__init__(text, folder)
-        self.said, self._faults = [], []
-        self.hub = Hub(self._load(), self._load, self.said.append)
+        self.said = []
+        self._faults = []
+        self._loop = loop or uvloop.new_event_loop()
+        self.hub = Supervisor(self._load(), self._load, self.said.append, loop.time if loop else time.monotonic)
         listener = socket.create_server(("127.0.0.1", 0))
-        self.port, self._loop = listener.getsockname()[1], uvloop.new_event_loop()
+        self.port = listener.getsockname()[1]
         self._loop.set_exception_handler(lambda _, context: self._faults.append(context))
         self._thread = threading.Thread(target=self._run, args=[listener], daemon=True)
         self._thread.start()
@@ -159,7 +169,7 @@ class Threaded(Door):
         before = len(self.said)
         self.file.write_text(text)
         self._loop.call_soon_threadsafe(self.hub.reload)
-        return until(lambda: next((own for own in self.said[before:] if "eloaded" in own), None))
+        return until(lambda: next((line for line in self.said[before:] if "eloaded" in line), None))
 
     def take_exceptions(self):
         """Returns and forgets those that the gateway has reported, which would otherwise fail the test."""
@@ -167,16 +177,23 @@ class Threaded(Door):
         self._faults.clear()
         return exceptions
 
+    @property
+    def worker(self):
+        (link,) = self.hub._workers
+        return link.to_worker.__self__
+
     def stop(self):
-        """Gives the records."""
+        """Returns the records."""
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self.hub.stop)
             self._loop.call_soon_threadsafe(self.hub.stop)
             self._thread.join(30)
         dispatcher = self.hub.dispatcher
         assert (self._faults, self._thread.is_alive(), dispatcher.tickets, len(dispatcher.queue)) == ([], False, {}, 0)
-        assert not any(own.in_flight or own.reserved_usd for own in dispatcher.ledger.accounts.values())
-        assert not any(own.tickets or own.breaker.probes for pool in dispatcher.groups.values() for own in pool.members)
+        assert not any(account.in_flight or account.reserved_usd for account in dispatcher.ledger.accounts.values())
+        assert not any(
+            backend.tickets or backend.breaker.probes for pool in dispatcher.groups.values() for backend in pool.members
+        )
         return self.records
 
     def _load(self):
@@ -187,10 +204,71 @@ class Threaded(Door):
             runner.run(self.hub.run(listener))
 
 
-class Spawned(Door):
+class _VirtualSelector(selectors.DefaultSelector):
+    """Jumps to the next timer in place of waiting for it, but only when no socket is ready, and not past `until_s`."""
+
+    def __init__(self):
+        super().__init__()
+        self.now_s = 1000.0
+        self.until_s = self.now_s
+        self.arrived = threading.Event()
+
+    def run_for(self, seconds, arrived):
+        self.until_s += seconds
+        self.arrived = arrived
+
+    def select(self, timeout=None):
+        ready = super().select(0)
+        if ready or timeout == 0:
+            return ready
+        if timeout is not None and self.now_s < self.until_s:
+            self.now_s = min(self.until_s, self.now_s + timeout)
+            return []
+        self.arrived.set()
+        return super().select(None)
+
+
+class VirtualTimeGateway(Threaded):
+    """A gateway with real sockets whose clock stands still until `advance` is called.
+
+    Loopback delivers at once, so the gateway reads all that was sent before that call at the time before it.
+    Its pools should have `health="none"`, since a backend's thread cannot answer a check in no time.
+    """
+
+    def __init__(self, text):
+        self._time = _VirtualSelector()
+        loop = asyncio.SelectorEventLoop(self._time)
+        loop.time = lambda: self._time.now_s
+        super().__init__(text, loop=loop)
+
+    def advance(self, seconds):
+        """Lets this much time pass, with all timers on the way. Any thread may call it."""
+        arrived = threading.Event()
+        self._loop.call_soon_threadsafe(self._time.run_for, seconds, arrived)
+        assert arrived.wait(60)
+
+    def start_draining(self):
+        self._loop.call_soon_threadsafe(self.hub.stop)
+
+    def stop(self):
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._stop_at_once)
+            self._thread.join(30)
+        return super().stop()
+
+    def _stop_at_once(self):
+        self.hub.stop()
+        self.hub.stop()
+        self._time.until_s = math.inf
+
+
+class Spawned(GatewayClient):
+    """A gateway as the real command."""
+
     def __init__(self, text, *flags, folder="."):
         super().__init__(text, folder)
-        self.flags, self.log = flags, self.file.with_name("gateway.log")
+        self.flags = flags
+        self.log = self.file.with_name("gateway.log")
         self.start()
 
     def start(self):
@@ -214,7 +292,8 @@ class Valkey:
     PROGRAM = engines.FOLDER / "valkey/bin/valkey-server"
 
     def __init__(self, *flags):
-        self.port, self._flags = engines.free_port(), flags
+        self.port = engines.free_port()
+        self._flags = flags
         self.url = f"valkey://127.0.0.1:{self.port}"
         self.start()
 
@@ -233,7 +312,7 @@ class Valkey:
 
 
 def pool(name, *servers, **settings):
-    lines = [f"[pools.{name}]", f"urls = {json.dumps([getattr(own, 'url', own) for own in servers])}"]
+    lines = [f"[pools.{name}]", f"urls = {json.dumps([getattr(server, 'url', server) for server in servers])}"]
     return "\n".join([*lines, *(f"{key} = {_toml(value)}" for key, value in settings.items()), ""])
 
 

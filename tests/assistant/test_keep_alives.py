@@ -8,7 +8,7 @@ from tests.gateways import Held, answer_of, pool
 
 @pytest.fixture(autouse=True)
 def frequent_keep_alives(monkeypatch):
-    monkeypatch.setattr("trilemma.gateway.front.conversation.KEEP_ALIVE_S", 0.1)
+    monkeypatch.setattr("trilemma.gateway.proxy.assistant.KEEP_ALIVE_S", 0.1)
 
 
 def test_keep_alives_come_while_the_model_is_silent_and_are_not_the_first_token(serve, gateway):

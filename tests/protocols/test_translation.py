@@ -13,7 +13,6 @@ from tests.gateways import HELLO, Held, pool, section, until
 from tests.replies import replying, typed
 from tests.servers import DONE, delta, usage
 from trilemma.errors import InputError
-from trilemma.gateway.front import counting
 from trilemma.gateway.model_capabilities import pool_capabilities, pool_output_traits
 from trilemma.jobs.serving.config import load
 from trilemma.protocols.translation.adaptation import Adaptation, UnsupportedError
@@ -406,7 +405,7 @@ def test_tokens_are_counted_by_the_backend_without_a_slot_or_a_record(serve, gat
     ],
 )
 def test_a_count_that_the_backend_does_not_give_is_estimated(serve, gateway, monkeypatch, status, reply):
-    monkeypatch.setattr(counting, "TIMEOUT_S", 0.3)
+    monkeypatch.setattr("trilemma.gateway.proxy.routes.COUNT_TIMEOUT_S", 0.3)
     server = serve(lambda call: call.answer(status, reply) if status else call.wait_for_client_to_leave())
     door = gateway(pool("p", server))
     answer = count(door, messages=[{"role": "user", "content": "word " * 1000}])

@@ -1,1 +1,25 @@
-"""`trilemma serve`. Workers in `front/` move the bytes, and one dispatcher in `dispatch/` makes every decision."""
+"""The gateway behind `trilemma serve`: it admits, routes, relays and records requests to model backends.
+
+Workers (`proxy/`) move the bytes. One dispatcher (`dispatch/`) makes every decision, without I/O. The two talk only
+through `messages.py`. `supervisor.py` starts them, passes their messages, reloads the settings and drains.
+
+One request takes this path:
+
+1. `net/listener.py` accepts the connection, and `net/server.py` parses the request.
+2. `proxy/routes.py`: `Router.check_headers` checks the route and the API key before the body is read, and
+   `Router.handle` makes a `ProxyRequest` once it is.
+3. `proxy/request.py`: `ProxyRequest.start` checks the body (`proxy/bodies.py`) and the stored ids that it names
+   (`isolation.py`), and sends an `AdmissionRequest`.
+4. `dispatch/` applies the tenant's limits and budgets, queues the request if it must, and answers with a `SlotGrant`
+   for a backend, or with `AdmissionDenied`.
+5. `ProxyRequest._start_attempt` builds the request for that backend (`proxy/outbound.py`), and an `Attempt`
+   (`proxy/attempt.py`) sends it on a pooled connection (`upstream.py`).
+6. Each token goes from `UpstreamConnection.data_received` through `Attempt.on_response`, a relay and
+   `ProxyRequest.on_output` to `HttpRequest.write`. If the attempt fails before any output, the request sends
+   `AttemptFailed`, and goes back to step 4.
+7. `ProxyRequest.on_complete` sends `RequestFinished`, which frees the slot, and then writes the last bytes.
+8. `telemetry/observer.py` takes the request's record to the run folder, the metrics and the spans.
+
+A request to an assistant becomes an `AssistantRequest` (`proxy/assistant.py`) in step 2. Each of its calls to a model
+takes steps 3 to 8.
+"""

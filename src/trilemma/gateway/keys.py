@@ -1,4 +1,4 @@
-"""Clients' keys, of which only the hashes are stored, and the secret that keeps their tenants apart.
+"""Stores the clients' API keys, of which only the hashes are kept, and the secret that keeps their tenants apart.
 
 A key is 256 random bits, so no list of guesses can reach it, and a fast hash is as safe as a slow one.
 """
@@ -17,15 +17,16 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.records.documents import encoded, read_document
+from trilemma.records.storage import encode_document, read_document
 
-FORMAT, FORMAT_VERSION = "trilemma-keys", 1
+FORMAT = "trilemma-keys"
+FORMAT_VERSION = 1
 _PREFIX = "tri-"
 _OWNER_ONLY = 0o600
 
 
-class Key(msgspec.Struct, kw_only=True):
-    """An operator's has no tenant. `id` is also the start of the key."""
+class ApiKey(msgspec.Struct, kw_only=True):
+    """A stored key. An operator's has no tenant. `id` is also the start of the key."""
 
     id: str
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
@@ -34,56 +35,61 @@ class Key(msgspec.Struct, kw_only=True):
     created_unix: Annotated[int, msgspec.Meta(ge=0, le=10**11)] = 0
 
 
-class _KeyFile(msgspec.Struct, kw_only=True):
+class _ApiKeyFile(msgspec.Struct, kw_only=True):
+    """The file of keys, as it is stored."""
+
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
-    keys: list[Key]
+    keys: list[ApiKey]
     secret: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")] | None = None
 
 
 class Keyring(NamedTuple):
-    """`tenants` leads from a key's hash to its tenant, or to None for an operator's."""
+    """What a running gateway needs. `tenants` maps a key's hash to its tenant, or to None for an operator's."""
 
     tenants: dict[str, str | None]
     secret: str
 
 
-def hashed(key: bytes) -> str:
+def hash_key(key: bytes) -> str:
+    """Returns the SHA-256 of a key, in hex."""
     return hashlib.sha256(key).hexdigest()
 
 
-def read_keys(file: Path) -> list[Key]:
+def read_keys(file: Path) -> list[ApiKey]:
+    """Returns the keys in a file, or none if the file does not exist."""
     return _read(file).keys
 
 
 def read_keyring(file: Path) -> Keyring:
     """Returns what a running gateway needs. It never writes, since the file may be a read-only copy."""
     stored = _read(file)
-    return Keyring({key.sha256: key.tenant for key in stored.keys}, stored.secret or _derived_secret(stored.keys))
+    return Keyring({key.sha256: key.tenant for key in stored.keys}, stored.secret or _derive_secret(stored.keys))
 
 
-def create_key(file: Path, tenant: str | None, label: str | None) -> tuple[Key, str]:
-    """Also the key itself, which can never be had again."""
+def create_key(file: Path, tenant: str | None, label: str | None) -> tuple[ApiKey, str]:
+    """Adds a key, and returns its entry and the key itself, which cannot be recovered later."""
     name = _PREFIX + secrets.token_hex(4)
     secret = f"{name}-{secrets.token_urlsafe(32)}"
-    key = Key(id=name, sha256=hashed(secret.encode()), tenant=tenant, label=label, created_unix=int(time.time()))
-    with _changing(file) as keys:
+    key = ApiKey(id=name, sha256=hash_key(secret.encode()), tenant=tenant, label=label, created_unix=int(time.time()))
+    with _edit_keys(file) as keys:
         keys.append(key)
     return key, secret
 
 
-def revoke_key(file: Path, name: str) -> Key:
-    """By its id, or by the whole key."""
-    with _changing(file) as keys:
-        if (key := next((own for own in keys if own.id == name or name.startswith(f"{own.id}-")), None)) is None:
+def revoke_key(file: Path, name: str) -> ApiKey:
+    """Removes the key with this id, and returns its entry. The whole key names it too."""
+    with _edit_keys(file) as keys:
+        key = next((key for key in keys if key.id == name or name.startswith(f"{key.id}-")), None)
+        if key is None:
             raise InputError(f"{file} has no key with that id; `trilemma keys list` shows the ids")
         keys.remove(key)
     return key
 
 
 @contextlib.contextmanager
-def _changing(file: Path) -> Iterator[list[Key]]:
-    """Two commands at once must not lose each other's key."""
+def _edit_keys(file: Path) -> Iterator[list[ApiKey]]:
+    """Yields the keys to change, and saves them. A lock keeps two commands from losing each other's key."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         lock = file.with_name(f".{file.name}.lock").open("w")
@@ -92,25 +98,25 @@ def _changing(file: Path) -> Iterator[list[Key]]:
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         stored = _read(file)
-        secret = stored.secret or _first_secret(stored.keys)
+        secret = stored.secret or _choose_first_secret(stored.keys)
         yield stored.keys
-        _write(file, _KeyFile(keys=stored.keys, secret=secret))
+        _write(file, _ApiKeyFile(keys=stored.keys, secret=secret))
 
 
-def _read(file: Path) -> _KeyFile:
+def _read(file: Path) -> _ApiKeyFile:
     try:
-        return read_document(file, _KeyFile, FORMAT, FORMAT_VERSION)
+        return read_document(file, _ApiKeyFile, FORMAT, FORMAT_VERSION)
     except (FileNotFoundError, NotADirectoryError):
-        return _KeyFile(keys=[])
+        return _ApiKeyFile(keys=[])
 
 
-def _write(file: Path, document: _KeyFile) -> None:
+def _write(file: Path, document: _ApiKeyFile) -> None:
     """Replaces the file and keeps its permissions. A new file is for its owner alone."""
     draft = file.with_name(f".{file.name}.next")
     try:
         draft.unlink(missing_ok=True)
         draft.touch(_OWNER_ONLY)
-        draft.write_bytes(encoded(document))
+        draft.write_bytes(encode_document(document))
         with contextlib.suppress(FileNotFoundError):
             before = file.stat()
             draft.chmod(stat.S_IMODE(before.st_mode))
@@ -123,13 +129,30 @@ def _write(file: Path, document: _KeyFile) -> None:
         raise InputError(f"cannot write {file}: {error.strerror}") from None
 
 
-def _derived_secret(keys: list[Key]) -> str:
-    """Stands in where a file has no secret. Working it out takes every key in the file."""
-    return hashed(" ".join(["secret", *sorted(key.sha256 for key in keys)]).encode())
+def _derive_secret(keys: list[ApiKey]) -> str:
+    """Returns the secret of a file that has none. Working it out takes every key in the file."""
+    return hash_key(" ".join(["secret", *sorted(key.sha256 for key in keys)]).encode())
 
 
-def _first_secret(keys: list[Key]) -> str:
+def _choose_first_secret(keys: list[ApiKey]) -> str:
     """Keeps the derived secret, and so the ids sealed with it, unless one tenant holds every key and could know it."""
     if len({key.tenant for key in keys}) > 1:
-        return _derived_secret(keys)
+        return _derive_secret(keys)
     return secrets.token_hex(32)
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    hashed = hash_key  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'hashed': ('trilemma.gateway.keys', 'hash_key'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

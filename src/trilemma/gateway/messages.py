@@ -1,45 +1,140 @@
-"""What workers and the dispatcher tell each other. Times are `time.monotonic` seconds, which processes share.
+"""The messages between workers and the dispatcher, and the errors that either of them sends to a client.
 
-A worker opens a ticket with an Ask, and gets a Grant or a Refusal, as it does after each Failed or Recap. Whatever
-happens, it ends the ticket with one Finished, which frees all that the ticket holds.
+A ticket is the id of one request. A worker opens it with an `AdmissionRequest`, and gets a `SlotGrant` or an
+`AdmissionDenied`, as it does after each `AttemptFailed` or `OutputCapRetry`. Whatever happens, it ends the ticket with
+one `RequestFinished`, which frees all that the ticket holds.
 
-A request to an assistant holds no slot. It begins with an Enter, and gets an Admit or a Refusal. Each of its calls to
-a model is a ticket of its own. Left frees what it holds, and Concluded comes once nothing more is done for it.
+A request to an assistant holds no slot. It begins with an `AssistantAdmissionRequest`, and gets an `AssistantAdmitted`
+or an `AdmissionDenied`. Each of its calls to a model is a ticket of its own. `Released` frees what it holds, and
+`AssistantConcluded` follows once its background work is over.
+
+Times are seconds on the gateway's monotonic clock, which all its processes share.
 """
 
+import math
 from typing import Protocol
 
 import msgspec
 
-from trilemma.gateway.problems import Problem
+from trilemma.assistant.request import RequestTrace
 from trilemma.gateway.setup import Access, Setup
-from trilemma.pipeline.story import Story
-from trilemma.policy.ladder import Rung
+from trilemma.net.server import HttpProblem, HttpProblemError
+from trilemma.policy.overload import Rung
+from trilemma.protocols.failures import SHED_HEADER, ErrorCause
 from trilemma.records.record import Failure, Record
-from trilemma.wire.causes import Cause
+
+# Errors for clients
+
+_OPENAI_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_ERROR_TYPES = {
+    **_OPENAI_ERROR_TYPES,
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
-    pass
+class Problem(HttpProblem, frozen=True):
+    """Why a request is not served. It is written in the error format of the API that the client called."""
+
+    kind: Failure = Failure.REJECTED
+    retry_after_s: float | None = None
+    lasts: bool = False  # a retry would fail too
+    param: str | None = None
+    body: bytes | None = None  # a backend's own error document, which is sent in place of the gateway's
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The response headers that go with it, which the providers' SDKs read to decide on a retry."""
+        headers = {"x-should-retry": "false"} if self.lasts else {}
+        if self.retry_after_s is not None:
+            headers["retry-after"] = str(max(1, math.ceil(self.retry_after_s)))
+            headers["retry-after-ms"] = str(max(1, math.ceil(self.retry_after_s * 1000)))
+        if self.kind is Failure.SHED:
+            headers[SHED_HEADER] = self.code
+        if self.status == 401:
+            headers["www-authenticate"] = "Bearer"
+        return headers
+
+    def error_fields(self, api: str) -> dict[str, str | None]:
+        """Returns the `error` object of this API's error document."""
+        if api == "anthropic":
+            default_type = "api_error" if self.status >= 500 else "invalid_request_error"
+            error_type = _ANTHROPIC_ERROR_TYPES.get(self.status, default_type)
+            return {"type": error_type, "message": self.message, "code": self.code}
+        if self.code == "insufficient_quota":
+            error_type = self.code
+        else:
+            default_type = "server_error" if self.status >= 500 else "invalid_request_error"
+            error_type = _OPENAI_ERROR_TYPES.get(self.status, default_type)
+        return {"message": self.message, "type": error_type, "param": self.param, "code": self.code}
+
+    def encode_body(self, api: str) -> bytes:
+        """Returns the body of an error response."""
+        return self.body or self._encode_document(api)
+
+    def encode_event(self, api: str) -> bytes:
+        """Returns the last event of a stream that had begun."""
+        if api == "responses":  # its SDKs raise only on an `error`, and its events have the fields at the top
+            fields = {"type": "error", "code": self.code, "message": self.message, "param": None}
+            return b"event: error\ndata: %b\n\n" % msgspec.json.encode({**fields, "error": self.error_fields(api)})
+        name_line = b"event: error\n" if api == "anthropic" else b""
+        return b"%bdata: %b\n\n" % (name_line, self._encode_document(api))
+
+    def _encode_document(self, api: str) -> bytes:
+        envelope = {"type": "error"} if api == "anthropic" else {}
+        return msgspec.json.encode({**envelope, "error": self.error_fields(api)})
 
 
-class Trace(msgspec.Struct, array_like=True, gc=False):
+class ProblemError(HttpProblemError):
+    """Ends a request with a problem."""
+
+    problem: Problem
+
+
+BAD_KEY = Problem(401, "invalid_api_key", "Send a valid key, as `Authorization: Bearer KEY`.", Failure.AUTH)
+SHUTTING_DOWN = Problem(503, "shutting_down", "The gateway is stopping.", Failure.LOST, retry_after_s=1.0)
+INTERNAL_ERROR = Problem(500, "internal_error", "The gateway failed on this request.", Failure.SERVER_ERROR)
+
+
+def invalid_request(message: str, param: str | None = None) -> ProblemError:
+    """Returns the exception for a 400. `param` is the field at fault."""
+    return ProblemError(Problem(400, "invalid_request", message, param=param))
+
+
+def overloaded(code: str, message: str, retry_after_s: float = 1.0) -> Problem:
+    """Returns the 503 for a request that is shed."""
+    return Problem(503, code, message, Failure.SHED, retry_after_s=max(1.0, retry_after_s))
+
+
+def no_such_model(model: str) -> Problem:
+    """Returns the 404 for a model, which is the same whether it is unknown or another tenant's."""
+    message = f"The model {model!r} does not exist, or this key may not use it. GET /v1/models lists those it may."
+    return Problem(404, "model_not_found", message, Failure.NOT_FOUND, param="model")
+
+
+# Parts of messages
+
+
+class TraceContext(msgspec.Struct, array_like=True, gc=False):
+    """A request's W3C trace context: the trace's id and the id of the caller's span."""
+
     id: str
     parent: str
     sampled: bool
 
 
 def span_id(ticket: str, number: int) -> str:
-    """Of a request's tries, from 1. The ticket is that of the request itself."""
+    """Returns the id of a request's numbered span. Its own is number 0, and its attempts count from 1."""
     return f"{int(ticket, 16) + number:016x}"
 
 
-class Inner(msgspec.Struct, array_like=True, gc=False):
-    """Of an assistant's call: the request that it serves, and how long that had been waiting."""
+class InnerCallInfo(msgspec.Struct, array_like=True, gc=False):
+    """Marks a request as an assistant's call to a model."""
 
-    parent: str
+    parent: str  # the ticket of the request to the assistant
     purpose: str
-    waited_s: float = 0.0
+    waited_s: float = 0.0  # how long that request had been waiting
     is_pinned: bool = False
 
 
@@ -52,129 +147,151 @@ class Surcharges(msgspec.Struct, array_like=True, frozen=True, gc=False):
     long_cache: bool = False
 
 
-class Needs(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class BudgetHints(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """What a budget must know of a request beyond its likely input and its limit on output."""
 
     most_input_tokens: int = 0  # an upper estimate
     reads_more: bool = False  # the backend may read input that is not in the body
     has_tools: bool = False
     may_hide_output: bool = False  # it has a setting with which output is billed and not streamed
-    least_output_tokens: int = 1  # a lower limit on its output would be refused
+    least_output_tokens: int = 1  # a lower limit on its output would be rejected
     thinking_tokens: int = 0  # its budget for thinking
 
 
-class Ask(_Message):
-    """`input_tokens` is an estimate. `prefixes` name the prompt's openings, the shortest first."""
+class AttemptFailure(msgspec.Struct, array_like=True, gc=False):
+    """Why an attempt on a backend failed."""
+
+    kind: Failure
+    message: str
+    cause: ErrorCause = ErrorCause.BACKEND
+    status: int = 0  # that the backend's error stated, if any
+    rest_s: float | None = None  # the cooldown that the backend asked for
+
+
+class _TaggedMessage(msgspec.Struct, tag=True, array_like=True, gc=False):
+    """A message, which is encoded with its class's name when it passes between processes."""
+
+
+# From a worker, about a proxied request
+
+
+class AdmissionRequest(_TaggedMessage):
+    """Asks for a slot on a backend."""
 
     ticket: str
     tenant: str
     api: str
     model: str
     arrived_s: float
-    input_tokens: int
-    output_tokens: int | None
+    input_tokens: int  # an estimate
+    output_tokens: int | None  # the limit, if it has one
     choices: int = 1
     max_wait_s: float | None = None
-    prefixes: list[int] = []
-    trace: Trace | None = None
-    inner: Inner | None = None
-    holders: tuple[str, ...] = ()  # if any, only these backends hold the stored things that it names
+    prefixes: list[int] = []  # hashes of the prompt's prefixes, the shortest first
+    trace: TraceContext | None = None
+    inner: InnerCallInfo | None = None
+    holders: tuple[str, ...] = ()  # if any, only these backends hold the stored objects that it names
     streams: bool = False
-    needs: Needs = Needs()
+    needs: BudgetHints = BudgetHints()
     surcharges: Surcharges = Surcharges()
 
 
-class Fault(msgspec.Struct, array_like=True, gc=False):
-    """Why a try failed. `status` is the one that the backend's error stated, or 0."""
+class OutputStarted(_TaggedMessage):
+    """A watched stream has had its first output."""
 
-    kind: Failure
-    message: str
-    cause: Cause = Cause.BACKEND
-    status: int = 0
-    rest_s: float | None = None
-
-
-class Began(_Message):
     ticket: str
 
 
-class Paced(_Message):
+class PaceMeasured(_TaggedMessage):
     """A watched stream has run for a second, with this mean gap between its outputs."""
 
     ticket: str
     gap_s: float
 
 
-class Silent(_Message):
-    """A try has had no sign of life for too long."""
+class BackendSilent(_TaggedMessage):
+    """An attempt has had no sign of life for too long."""
 
     ticket: str
     seconds: float
 
 
-class Failed(_Message):
-    """A try failed before any output went to the client. It has a `record` if the backend may bill for it."""
+class AttemptFailed(_TaggedMessage):
+    """An attempt failed before any output went to the client. It has a `record` if the backend may bill for it."""
 
     ticket: str
-    fault: Fault
+    fault: AttemptFailure
     record: Record | None = None
 
 
-class Metered(_Message):
-    """A metered stream has written about so many tokens."""
+class OutputMetered(_TaggedMessage):
+    """A metered stream has written about this many tokens."""
 
     ticket: str
     output_tokens: int
 
 
-class Recap(_Message):
-    """A budget's limit on output was wrong. With a `record` a reply reached it, and else it was too high."""
+class OutputCapRetry(_TaggedMessage):
+    """Asks for another attempt, because a budget's cap on output was wrong.
+
+    With a `record`, a reply reached the cap. Without one, the backend rejected the cap as too high.
+    """
 
     ticket: str
     record: Record | None = None
 
 
-class Finished(_Message):
-    """A request that was refused before it could ask has only this."""
+class RequestFinished(_TaggedMessage):
+    """Ends a ticket. A request that was rejected before admission sends only this."""
 
     ticket: str
     record: Record
     arrived_s: float
-    fault: Fault | None = None
+    fault: AttemptFailure | None = None
     simulated: bool = False
-    inner: Inner | None = None
+    inner: InnerCallInfo | None = None
     seen_tokens: int = 0  # an estimate of the output that was streamed
 
 
-class Enter(_Message):
-    """`models` are those that may answer."""
+# From a worker, about a request to an assistant
+
+
+class AssistantAdmissionRequest(_TaggedMessage):
+    """Asks whether the tenant's limits allow a request to the assistant `name`."""
 
     ticket: str
     tenant: str
     name: str
-    models: list[str]
+    models: list[str]  # those that may answer
     arrived_s: float
-    trace: Trace | None
+    trace: TraceContext | None
 
 
-class Left(_Message):
+class Released(_TaggedMessage):
+    """The client has its reply or has left, so the request stops counting against its tenant's limits."""
+
     ticket: str
     record: Record
 
 
-class Concluded(_Message):
+class AssistantConcluded(_TaggedMessage):
+    """All work for the request is over, its shared call and its scoring included."""
+
     ticket: str
-    story: Story
+    story: RequestTrace
 
 
-class Said(_Message):
-    """For the operator's log."""
+# From a worker, about anything else
+
+
+class Log(_TaggedMessage):
+    """A line for the operator's log."""
 
     text: str
 
 
-class Made(_Message):
-    """A tenant's reply named a new stored thing, on the backend with these tags. Every other worker is told too."""
+class StoredIdCreated(_TaggedMessage):
+    """A tenant's reply named a new stored object, on the backend with these tags. It goes on to every other worker."""
 
     tenant: str
     id: str
@@ -183,65 +300,67 @@ class Made(_Message):
     pool: str
 
 
-class Turned(_Message):
-    """A request without a valid key, or one that was not HTTP, was turned away."""
+class Rejected(_TaggedMessage):
+    """A request was rejected before it was read whole, such as for a bad key or for invalid HTTP."""
 
     status: int
 
 
-class Query(_Message):
-    """For one of the operator's pages, or the list of models."""
+class PageRequest(_TaggedMessage):
+    """Asks for one of the operator's pages, or for the list of models."""
 
     number: int
-    page: str
+    path: str
     tenant: str = ""
     api: str = "chat"
 
 
-class Ready(_Message):
-    pass
+class WorkerReady(_TaggedMessage):
+    """The worker accepts connections."""
 
 
-class Grant(_Message):
-    """If it is `watched`, the dispatcher wants to hear when output begins.
+# To a worker
 
-    If it `is_overflow`, the usual pool could still serve what this one refuses.
-    """
+
+class SlotGrant(_TaggedMessage):
+    """Lets a request make one attempt on this backend."""
 
     ticket: str
     backend: str
-    model: str
-    rungs: tuple[Rung, ...] = ()
-    is_smaller: bool = False
-    output_cap: int | None = None
-    watched: bool = False
-    is_overflow: bool = False
+    model: str  # the backend's own name for it
+    rungs: tuple[Rung, ...] = ()  # the degradation steps to apply
+    is_smaller: bool = False  # the model stands in for the one that was requested
+    output_cap: int | None = None  # what the budget pays for
+    watched: bool = False  # the dispatcher wants `OutputStarted` and `PaceMeasured`
+    is_overflow: bool = False  # the usual pool could still serve what this one rejects
     is_provisional: bool = False  # the budget could pay for more than `output_cap`
-    meter_step: int = 0  # if above 0, the tokens between two Metered
+    meter_step: int = 0  # if above 0, the tokens between two `OutputMetered`
 
 
-class Admit(_Message):
+class AssistantAdmitted(_TaggedMessage):
+    """Lets a request to an assistant run, with these degradation steps."""
+
     ticket: str
     rungs: tuple[Rung, ...] = ()
 
 
-class Refusal(_Message):
-    """Without a problem, that of the last try stands."""
+class AdmissionDenied(_TaggedMessage):
+    """Ends a request with an error. Without a `problem`, that of its last attempt stands."""
 
     ticket: str
     problem: Problem | None
 
 
-class Abandon(_Message):
-    """This back end is down or silent and another is well, so a try without output should fail now."""
+class AbandonAttempt(_TaggedMessage):
+    """This backend is down or silent and another is healthy, so an attempt without output should fail at once."""
 
     ticket: str
     backend: str
     reason: str
 
 
-class Page(_Message):
-    """The answer to a Query, or one part of it. A page in parts gives its whole length in its headers."""
+class PageResponse(_TaggedMessage):
+    """The answer to a `PageRequest`, or one part of it. A page in parts gives its whole length in its headers."""
 
     number: int
     status: int
@@ -250,27 +369,97 @@ class Page(_Message):
     is_last: bool = True
 
 
-class Configure(_Message):
+class SettingsUpdate(_TaggedMessage):
+    """The gateway's settings, at the start and after each reload."""
+
     setup: Setup
 
 
-class Renew(_Message):
-    """`keys` leads from a key's hash to its tenant, or to None for an operator's."""
+class CredentialsUpdate(_TaggedMessage):
+    """The pools' credentials and the clients' keys, at the start and whenever either changes."""
 
     access: dict[str, Access]
-    keys: dict[str, str | None]
+    keys: dict[str, str | None]  # from a key's hash to its tenant, or to None for an operator's
     secret: str = ""  # from which cache salts and the seals on ids are derived
 
 
-class Drain(_Message):
+class StartDrain(_TaggedMessage):
+    """Tells a worker to stop accepting, and to end once its requests have."""
+
     at_once: bool = False
 
 
-TicketReport = Ask | Began | Paced | Silent | Failed | Metered | Recap | Finished
-Report = TicketReport | Turned | Query | Ready | Enter | Left | Concluded | Said | Made
-Order = Grant | Admit | Refusal | Abandon | Page | Configure | Renew | Drain | Made
+TicketMessage = (
+    AdmissionRequest
+    | OutputStarted
+    | PaceMeasured
+    | BackendSilent
+    | AttemptFailed
+    | OutputMetered
+    | OutputCapRetry
+    | RequestFinished
+)
+AssistantTicketMessage = AssistantAdmissionRequest | Released | AssistantConcluded
+WorkerMessage = TicketMessage | AssistantTicketMessage | Log | StoredIdCreated | Rejected | PageRequest | WorkerReady
+TicketDecision = SlotGrant | AssistantAdmitted | AdmissionDenied | AbandonAttempt
+DispatcherMessage = TicketDecision | PageResponse | SettingsUpdate | CredentialsUpdate | StartDrain | StoredIdCreated
 
 
-class ToWorker(Protocol):
-    def tell(self, order: Order) -> None:
-        """The worker hears of it only after the caller has returned."""
+class WorkerLink(Protocol):
+    """A worker, as the dispatcher sees it."""
+
+    def tell(self, message: DispatcherMessage, /) -> None:
+        """Sends a message, which the worker gets only after the caller has returned."""
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    Ask = AdmissionRequest  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Abandon = AbandonAttempt  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Began = OutputStarted  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Fault = AttemptFailure  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Finished = RequestFinished  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Grant = SlotGrant  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Metered = OutputMetered  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Paced = PaceMeasured  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Recap = OutputCapRetry  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Refusal = AdmissionDenied  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Silent = BackendSilent  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    TicketReport = TicketMessage  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    ToWorker = WorkerLink  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Admit = AssistantAdmitted  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Concluded = AssistantConcluded  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Enter = AssistantAdmissionRequest  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Left = Released  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Failed = AttemptFailed  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Needs = BudgetHints  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'Ask': ('trilemma.gateway.messages', 'AdmissionRequest'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Abandon': ('trilemma.gateway.messages', 'AbandonAttempt'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Began': ('trilemma.gateway.messages', 'OutputStarted'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Fault': ('trilemma.gateway.messages', 'AttemptFailure'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Finished': ('trilemma.gateway.messages', 'RequestFinished'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Grant': ('trilemma.gateway.messages', 'SlotGrant'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Metered': ('trilemma.gateway.messages', 'OutputMetered'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Paced': ('trilemma.gateway.messages', 'PaceMeasured'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Recap': ('trilemma.gateway.messages', 'OutputCapRetry'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Refusal': ('trilemma.gateway.messages', 'AdmissionDenied'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Silent': ('trilemma.gateway.messages', 'BackendSilent'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'TicketReport': ('trilemma.gateway.messages', 'TicketMessage'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ToWorker': ('trilemma.gateway.messages', 'WorkerLink'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Admit': ('trilemma.gateway.messages', 'AssistantAdmitted'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Concluded': ('trilemma.gateway.messages', 'AssistantConcluded'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Enter': ('trilemma.gateway.messages', 'AssistantAdmissionRequest'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Left': ('trilemma.gateway.messages', 'Released'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Failed': ('trilemma.gateway.messages', 'AttemptFailed'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Needs': ('trilemma.gateway.messages', 'BudgetHints'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

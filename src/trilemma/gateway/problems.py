@@ -1,82 +1,32 @@
-"""What a client is told when its request is not served, in the shape of the API that it called."""
-
-import math
-
-import msgspec
-
-from trilemma.records.record import Failure
-from trilemma.wire.refusals import SHED_HEADER
-
-_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
-
-
-class Problem(msgspec.Struct, frozen=True):
-    """One that `lasts` is not worth a retry. `body` is a back end's own answer, to go in place of ours."""
-
-    status: int
-    code: str
-    message: str
-    kind: Failure = Failure.REJECTED
-    retry_after_s: float | None = None
-    lasts: bool = False
-    param: str | None = None
-    body: bytes | None = None
-
-    def error(self, api: str) -> dict[str, str | None]:
-        if api == "anthropic":
-            usual = "api_error" if self.status >= 500 else "invalid_request_error"
-            return {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": self.message, "code": self.code}
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = self.code if self.code == "insufficient_quota" else _OPENAI_TYPES.get(self.status, usual)
-        return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-
-    def document(self, api: str) -> bytes:
-        envelope = {"type": "error"} if api == "anthropic" else {}
-        return self.body or msgspec.json.encode(envelope | {"error": self.error(api)})
-
-    def event(self, api: str) -> bytes:
-        """The last of a stream that had begun."""
-        if api == "responses":  # its SDKs raise only on an `error`, and its events have the fields at the top
-            own = {"type": "error", "code": self.code, "message": self.message, "param": None, "error": self.error(api)}
-            return b"event: error\ndata: %b\n\n" % msgspec.json.encode(own)
-        document = msgspec.structs.replace(self, body=None).document(api)
-        return b"%bdata: %b\n\n" % (b"event: error\n" * (api == "anthropic"), document)
-
-    @property
-    def headers(self) -> dict[str, str]:
-        headers = {"x-should-retry": "false"} if self.lasts else {}
-        if self.retry_after_s is not None:
-            headers["retry-after"] = str(max(1, math.ceil(self.retry_after_s)))
-            headers["retry-after-ms"] = str(max(1, math.ceil(self.retry_after_s * 1000)))
-        if self.kind is Failure.SHED:
-            headers[SHED_HEADER] = self.code
-        return headers | ({"www-authenticate": "Bearer"} if self.status == 401 else {})
-
-
-class ProblemError(Exception):
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-
-
-def invalid(message: str, param: str | None = None) -> ProblemError:
-    return ProblemError(Problem(400, "invalid_request", message, param=param))
-
-
-def overloaded(code: str, message: str, retry_after_s: float = 1.0) -> Problem:
-    return Problem(503, code, message, Failure.SHED, max(1.0, retry_after_s))
-
-
-def too_large(limit: int) -> Problem:
-    return Problem(413, "request_too_large", f"A request may hold {limit:,} bytes.", Failure.TOO_LARGE)
-
-
-def no_such_model(model: str) -> Problem:
-    """The same whether it is unknown or another tenant's."""
-    message = f"The model {model!r} does not exist, or this key may not use it. GET /v1/models lists those it may."
-    return Problem(404, "model_not_found", message, Failure.NOT_FOUND, param="model")
-
-
-BAD_KEY = Problem(401, "invalid_api_key", "Send a valid key, as `Authorization: Bearer KEY`.", Failure.AUTH)
-STOPPING = Problem(503, "shutting_down", "The gateway is stopping.", Failure.LOST, 1.0)
-OUR_FAULT = Problem(500, "internal_error", "The gateway failed on this request.", Failure.SERVER_ERROR)
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.gateway.messages import BAD_KEY as BAD_KEY  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.messages import Problem as Problem  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.messages import no_such_model as no_such_model  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.messages import overloaded as overloaded  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.messages import ProblemError as ProblemError  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.messages import invalid_request as invalid  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.net.server import too_large as too_large  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.messages import SHUTTING_DOWN as STOPPING  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.messages import INTERNAL_ERROR as OUR_FAULT  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'BAD_KEY': ('trilemma.gateway.messages', 'BAD_KEY'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Problem': ('trilemma.gateway.messages', 'Problem'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'no_such_model': ('trilemma.gateway.messages', 'no_such_model'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'overloaded': ('trilemma.gateway.messages', 'overloaded'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ProblemError': ('trilemma.gateway.messages', 'ProblemError'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'invalid': ('trilemma.gateway.messages', 'invalid_request'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'too_large': ('trilemma.net.server', 'too_large'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'STOPPING': ('trilemma.gateway.messages', 'SHUTTING_DOWN'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'OUR_FAULT': ('trilemma.gateway.messages', 'INTERNAL_ERROR'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,8 +1,8 @@
 """The HTTP/1.1 server of the gateway, the simulated server and the OTLP receiver.
 
 It uses callbacks and no coroutines, because every token passes through it and a handler must decide when each byte goes
-out. An `HttpServer` has an `HttpConnection` for each client, which parses requests and hands them to `handle` one at a
-time. The handler answers through the `HttpRequest`, at once or later. The server keeps these rules:
+out. An `HttpServer` has an `InboundConnection` for each client, which parses requests and hands them to `handle` one at
+a time. The handler answers through the `HttpRequest`, at once or later. The server keeps these rules:
 
 - A request is checked as soon as its headers are in, so that a bad one is rejected before its body is read.
 - Pipelined requests are answered in order. None is started while the client is behind with reading, or the client
@@ -88,7 +88,8 @@ def _invalid(message: str) -> HttpProblem:
     return HttpProblem(400, "invalid_request", message)
 
 
-def _too_large(max_body: int) -> HttpProblem:
+def too_large(max_body: int) -> HttpProblem:
+    """Returns the 413 for a body of over `max_body` bytes."""
     return HttpProblem(413, "request_too_large", f"A request may hold {max_body:,} bytes.")
 
 
@@ -117,13 +118,13 @@ class HttpServer(Generic[RequestT]):
         self.request_type = request_type
         self.limits = limits
         self.clock = clock
-        self.connections: set[HttpConnection[RequestT]] = set()
+        self.connections: set[InboundConnection[RequestT]] = set()
         self.is_draining = False
 
     def start(self, listener: socket.socket, tls: ssl.SSLContext | None = None, *, is_shared: bool = False) -> None:
         """Starts to accept connections on the running event loop. Other processes may accept from a shared listener."""
         listener.listen(LISTEN_BACKLOG)
-        new_connection = partial(HttpConnection, self)
+        new_connection = partial(InboundConnection, self)
         timeout_s = self.limits.read_timeout_s
         self._acceptor = Acceptor(listener, new_connection, tls, timeout_s, self.clock, is_shared=is_shared)
 
@@ -165,7 +166,7 @@ class HttpServer(Generic[RequestT]):
     def release_body(self, request: RequestT, size: int) -> None:
         """Gives back what `reserve_body` took, once the request is handled or dropped."""
 
-    def upgrade(self, request: RequestT, connection: "HttpConnection[RequestT]") -> UpgradedProtocol:
+    def upgrade(self, request: RequestT, connection: "InboundConnection[RequestT]") -> UpgradedProtocol:
         """Answers a WebSocket handshake and returns the new protocol, or raises HttpProblemError."""
         raise HttpProblemError(_invalid("This server speaks plain HTTP/1.1."))
 
@@ -185,7 +186,7 @@ class HttpRequest:
     """
 
     def __init__(
-        self, connection: "HttpConnection[Any]", method: str, path: str, headers: dict[str, str], *, is_http_11: bool
+        self, connection: "InboundConnection[Any]", method: str, path: str, headers: dict[str, str], *, is_http_11: bool
     ) -> None:
         self._connection = connection
         self.method = method
@@ -294,7 +295,7 @@ class HttpRequest:
         return chunk + _LAST_CHUNK if is_last else chunk
 
 
-class HttpConnection(asyncio.Protocol, Generic[RequestT]):
+class InboundConnection(asyncio.Protocol, Generic[RequestT]):
     """One client's connection. The methods named `on_...` are httptools' callbacks."""
 
     __slots__ = (
@@ -442,7 +443,7 @@ class HttpConnection(asyncio.Protocol, Generic[RequestT]):
             raise HttpProblemError(_HEADERS_TOO_LARGE)
         server.check_headers(request)
         if float(headers.get("content-length", 0)) > server.limits.max_body:
-            raise HttpProblemError(_too_large(server.limits.max_body))
+            raise HttpProblemError(too_large(server.limits.max_body))
         is_encoded = "content-encoding" in headers and headers["content-encoding"].lower() != "identity"
         if is_encoded and not server.limits.allows_content_encoding:
             raise HttpProblemError(_ENCODED)
@@ -455,7 +456,7 @@ class HttpConnection(asyncio.Protocol, Generic[RequestT]):
         server = self.server
         size = len(data)
         if self._body_size + size > server.limits.max_body:
-            raise HttpProblemError(_too_large(server.limits.max_body))
+            raise HttpProblemError(too_large(server.limits.max_body))
         if self._incoming is None or self._incoming.method != "POST":  # other methods may have needed no API key
             raise HttpProblemError(_invalid("Only a POST may have a body."))
         server.reserve_body(self._incoming, size)
@@ -532,7 +533,7 @@ class HttpConnection(asyncio.Protocol, Generic[RequestT]):
         if self._incoming is None:
             self._reject(_HEADERS_TOO_LARGE)
         elif self._received_size > MAX_HEADER_BYTES + 2 * max_body:
-            self._reject(_too_large(max_body))
+            self._reject(too_large(max_body))
 
     def _start_next(self) -> None:
         if not self._queued or self._active or self.is_behind:

@@ -1,39 +1,16 @@
-"""A relay that seals the ids of stored things in what another relay hands on."""
-
-from trilemma.gateway.front.relays import Relay
-from trilemma.gateway.isolation.replies import ReplySealer
-
-
-class SealingRelay:
-    """Only the replies that can name stored things pass through one."""
-
-    __slots__ = ("_inner", "_sealer", "out", "reply", "streams")
-
-    def __init__(self, inner: Relay, sealer: ReplySealer) -> None:
-        self._inner = inner
-        self._sealer = sealer
-        self.reply = inner.reply
-        self.streams = inner.streams
-        self.out: list[bytes] = []
-
-    def feed(self, data: bytes, at: int) -> None:
-        try:
-            self._inner.feed(data, at)
-        finally:  # the events before an error still go to the client
-            self.streams = self._inner.streams
-            if self.streams:
-                self._take_events()
-
-    def close(self, *, clean: bool) -> None:
-        try:
-            self._inner.close(clean=clean)
-        finally:
-            if self.streams:
-                self._take_events()
-            else:
-                self.out.append(self._sealer.whole(b"".join(self._inner.out)))
-
-    def _take_events(self) -> None:
-        events = self._inner.out
-        self.out.extend(map(self._sealer.event, events))
-        events.clear()
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.gateway.proxy.attempt import SealingRelay as SealingRelay  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'SealingRelay': ('trilemma.gateway.proxy.attempt', 'SealingRelay'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa
