@@ -38,6 +38,7 @@ _BINARY_FORMATS = {
 }
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_UTF16_START_OR_SPACE = re.compile(rb"\A.?\0|[ \n]\0|\0[ \n]")  # any other NUL is a sign of a binary file
 # Almost any bytes are valid Windows-1252. These show damaged UTF-8 or another alphabet, which it would garble.
 _NOT_WESTERN_TEXT = re.compile(
     rb"""[\xc2\xc3][\x80-\xbf] | \xe2\x80[\x80-\xbf]  # an accent or a quotation mark in UTF-8
@@ -63,6 +64,14 @@ def decode_text(data: bytes) -> str:
 def open_stored(path: Path, errors: str = "strict") -> IO[str]:
     """Opens a file that Trilemma wrote. It is UTF-8, to which an editor may have added a BOM."""
     return path.open(encoding="utf-8-sig", errors=errors)
+
+
+def open_stored_bytes(path: Path) -> IO[bytes]:
+    """Opens a file that Trilemma wrote as UTF-8 bytes, which is quicker for a large one. It starts after any BOM."""
+    file = path.open("rb")
+    if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+        file.seek(0)
+    return file
 
 
 class FileLimits(NamedTuple):
@@ -236,7 +245,7 @@ class _StreamDecoder:
 
     def _decode_chunks(self, chunks: Iterator[bytes]) -> Iterator[str]:
         for index, data in enumerate(chunks):
-            may_be_utf16 = index == 0 and b"\0" in data
+            may_be_utf16 = index == 0 and _UTF16_START_OR_SPACE.search(data)
             if may_be_utf16 or not data.isascii():
                 break
             yield data.decode("ascii")

@@ -21,7 +21,7 @@ import msgspec
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.files.text import open_stored
+from trilemma.files.text import open_stored, open_stored_bytes
 from trilemma.records.columns import CHECK_CODES, SCORE_COLUMNS, BatchGaps, ColumnBuilder, Floats, Ints
 from trilemma.records.record import MAX_COUNT, Count, QualityCheck, Record, Share
 from trilemma.records.storage import write_atomically
@@ -127,10 +127,10 @@ def _read_records(builder: ColumnBuilder, file: Path, progress: _ReadProgress) -
 
 
 def _read_blocks(file: Path) -> Iterator[bytes]:
-    """Yields a file in blocks of whole lines. Bytes that are not UTF-8 pass through, for the JSON decoder to report."""
-    with open_stored(file, errors="surrogateescape") as source:
-        while text := source.read(_BLOCK_BYTES):
-            yield (text + source.readline(_MAX_RECORD_BYTES)).encode(errors="surrogateescape")
+    """Yields a file in blocks of whole lines."""
+    with open_stored_bytes(file) as source:
+        while block := source.read(_BLOCK_BYTES):
+            yield block + source.readline(_MAX_RECORD_BYTES)
 
 
 def _decode_block(number: int, text: bytes, executor: ThreadPoolExecutor) -> _RecordBlock:
