@@ -44,7 +44,7 @@ from trilemma.protocols.request import Fields
 
 _SEAL_MARK_BYTES = SEAL_MARK.encode()
 _CONVERSATION_FIELDS = ("previous_response_id", "conversation")
-_REMOVED = object()  # in reference of a top-level field that is not to be sent
+_REMOVED = object()  # in place of a top-level field that is not to be sent
 
 
 class _ItemLabel(NamedTuple):
@@ -59,8 +59,8 @@ def isolate_request(
 ) -> "IsolatedRequest | None":
     """Checks the ids that a request names. Returns None if isolation has nothing to do for it.
 
-    Raises ProblemError if it names what it may not use.
-    `fields` are the top-level fields of the JSON in `data`, each still as bytes.
+    Raises ProblemError if it names what it may not use. `fields` are the top-level fields of the JSON in `data`, each
+    still as bytes.
     """
     scope = isolation.get_scope(tenant)
     reply_paths = find_reply_id_paths(api, fields)
@@ -98,7 +98,7 @@ class IsolatedRequest:
         self._client_ids: dict[tuple[str, StoredKind], str] = {}  # so that a reply repeats an id as the client wrote it
         self._route: SaltRoute | None = None
         self._salt_field: str | None = None  # that the gateway added in this attempt
-        self._unsalted_route: tuple[SaltRoute, str] | None = None  # and field, once a server seems to refuse it
+        self._unsalted_route: tuple[SaltRoute, str] | None = None  # and field, once a server seems to reject it
 
     def check(self, found: FoundReferences) -> None:
         """Checks each reference, and puts in it what a backend is to see."""
@@ -250,7 +250,7 @@ class IsolatedRequest:
         if self.holders:
             backends.intersection_update(self.holders)
         if not backends:
-            raise invalid_request(f"{self._pinned_by} and {path} name objects that different backends hold.", path)
+            raise invalid_request(f"{self._pinned_by} and {path} name things that different backends hold.", path)
         self.holders = tuple(sorted(backends))
         self._pinned_by = self._pinned_by or path
 

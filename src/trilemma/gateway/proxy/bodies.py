@@ -108,7 +108,7 @@ class RequestBody:
     )
 
     def __init__(self, api: str, data: bytes, *, streams: bool = False, is_limited: bool = True) -> None:
-        """Raises ProblemError for an invalid_request body. `streams` is the default for a request that does not say.
+        """Raises ProblemError for an invalid body. `streams` is the default for a request that does not say.
 
         A short request is sized with care only if it `is_limited` in tokens or money, since that takes time.
         """

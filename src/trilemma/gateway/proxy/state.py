@@ -222,7 +222,7 @@ class LoadedAssistant:
             self.task.cancel()
 
     async def _run(self) -> None:
-        from trilemma.assistant.pipeline import build_assistant  # it imports numpy, which a plain gateway does without
+        from trilemma.assistant.pipeline import build_assistant  # slow to import, and most gateways have no assistant
 
         while True:
             try:

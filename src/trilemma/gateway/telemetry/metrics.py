@@ -44,7 +44,7 @@ SLICE_S = 0.001
 
 
 class AccountStatus(msgspec.Struct, kw_only=True):
-    """An account's account in US dollars, by period. Without any price, what was spent is unknown."""
+    """A tenant's or a pool's money in US dollars, by period. Without any price, what was spent is unknown."""
 
     spent_usd: dict[str, float | None]
     budget_usd: dict[str, float]
@@ -107,12 +107,14 @@ def read_status(dispatcher: Dispatcher, now_s: float) -> GatewayStatus:
         open=len(dispatcher.tickets),
         waiting=len(dispatcher.queue),
         tenants={},
-        pools={name: _read_pool(dispatcher.ledger, group, now_s) for name, group in dispatcher.groups.items()},
+        pools={
+            name: _read_pool(dispatcher.ledger, pool_state, now_s) for name, pool_state in dispatcher.groups.items()
+        },
         ladders={
-            rank_name(home): LadderStatus(
-                _round_finite(pressure.levels.get(home, 0.0)), [step.relief for step in ladder.active]
+            rank_name(rank): LadderStatus(
+                _round_finite(pressure.levels.get(rank, 0.0)), [step.relief for step in ladder.active]
             )
-            for home, ladder in pressure.ladders.items()
+            for rank, ladder in pressure.ladders.items()
         },
     )
 
@@ -130,7 +132,7 @@ def read_tenant_statuses(dispatcher: Dispatcher) -> Iterator[tuple[str, TenantSt
 
 def can_serve(dispatcher: Dispatcher) -> bool:
     """Returns whether any backend is up, and limits can be enforced."""
-    is_any_up = any(member.is_up for group in dispatcher.groups.values() for member in group.members)
+    is_any_up = any(backend.is_up for pool_state in dispatcher.groups.values() for backend in pool_state.members)
     return is_any_up and dispatcher.ledger.can_serve
 
 
@@ -147,19 +149,19 @@ def _read_tenant(ledger: Ledger, name: str, waiting: int, pools: Iterable[Pool])
     return TenantStatus(in_flight=ledger.accounts[name].in_flight, waiting=waiting, **account)
 
 
-def _read_pool(ledger: Ledger, group: GatewayPool, now_s: float) -> PoolStatus:
+def _read_pool(ledger: Ledger, pool_state: GatewayPool, now_s: float) -> PoolStatus:
     backends = {
-        member.name: BackendStatus(
-            state=member.state(now_s),
-            in_flight=len(member.tickets),
-            slots=None if member.slots == math.inf else int(member.slots),
-            faults=member.faults,
+        backend.name: BackendStatus(
+            state=backend.state(now_s),
+            in_flight=len(backend.tickets),
+            slots=None if backend.slots == math.inf else int(backend.slots),
+            faults=backend.faults,
         )
-        for member in group.members
+        for backend in pool_state.members
     }
-    account = msgspec.structs.asdict(_read_account(ledger, group.account, [group.pool]))
+    account = msgspec.structs.asdict(_read_account(ledger, pool_state.account, [pool_state.pool]))
     return PoolStatus(
-        backends=backends, demand=group.demand.average, desired_replicas=group.desired_replicas(), **account
+        backends=backends, demand=pool_state.demand.average, desired_replicas=pool_state.desired_replicas(), **account
     )
 
 
@@ -390,13 +392,13 @@ def _render_accounts(status: GatewayStatus) -> Iterator[str]:
     reserved = (
         (_format_labels(of=kind, name=name), account.reserved_usd) for kind, name, account in _list_accounts(status)
     )
-    yield from _gauge("reserved_usd", "AccountStatus reserved for requests in flight", reserved)
+    yield from _gauge("reserved_usd", "Money reserved for requests in flight", reserved)
     spent = (
         (_format_labels(of=kind, name=name, period=period), usd)
         for kind, name, account in _list_accounts(status)
         for period, usd in account.spent_usd.items()
     )
-    yield from _gauge("spent_usd", "AccountStatus spent in this day or month, UTC", spent)
+    yield from _gauge("spent_usd", "Money spent in this day or month, UTC", spent)
     budgets = (
         (_format_labels(of=kind, name=name, period=period), usd)
         for kind, name, account in _list_accounts(status)
