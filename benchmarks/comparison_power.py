@@ -21,7 +21,11 @@ from trilemma.jobs.settings import Settings
 from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.table import Table
 
-WARMUP, SERVICE_MS, GAPS, LEAST_CHANGE, BLOCKS = 500, 200.0, 4, 0.05, 10
+WARMUP = 500
+SERVICE_MS = 200.0
+GAPS = 4
+LEAST_CHANGE = 0.05
+BLOCKS = 10
 PREFILL_MS = 10.0
 DEFAULT_DRIFT = Settings({})["drift"]
 
@@ -75,10 +79,11 @@ def batch_ends(arrivals: list[float], services: list[float], servers: int) -> li
 
 
 def run(setup: Setup, count: int, workload: int, slower: float, rng: np.random.Generator):
-    own, rate = np.random.default_rng(workload), setup.load * setup.servers / SERVICE_MS
+    workload_rng = np.random.default_rng(workload)
+    rate = setup.load * setup.servers / SERVICE_MS
     warmup = WARMUP // (BLOCKS if setup.live else 1)
-    arrivals = np.cumsum(own.exponential(1 / rate, count + warmup))
-    lengths = own.exponential(SERVICE_MS, count + warmup)
+    arrivals = np.cumsum(workload_rng.exponential(1 / rate, count + warmup))
+    lengths = workload_rng.exponential(SERVICE_MS, count + warmup)
     if setup.batching:
         lengths = PREFILL_MS + lengths * (1 - PREFILL_MS / SERVICE_MS)
     services = lengths * rng.lognormal(-0.005, 0.1, count + warmup) * slower
@@ -100,7 +105,7 @@ def run(setup: Setup, count: int, workload: int, slower: float, rng: np.random.G
     columns |= {name: np.full(len(total), value) for name, value in constants.items()}
     columns |= {"index": np.arange(len(total)), "gap_start": np.arange(len(total)) * GAPS}
     gaps_us = np.repeat(writing / GAPS * 1000, GAPS).astype(np.float32)
-    table = Table.of_columns({name: own.astype(np.float64) for name, own in columns.items()}, gaps_us, [None])
+    table = Table.of_columns({name: column.astype(np.float64) for name, column in columns.items()}, gaps_us, [None])
     table.shares_gaps = False
     window = Window(float(arrivals[warmup]) / 1000, None, count)
     settings = {"rate": rate * 1000, "arrival": "poisson"}
@@ -116,7 +121,8 @@ def side(name: str, runs: Sequence[tuple]) -> Variant:
 
 
 def outcome(setup: Setup, slower: float, rng: np.random.Generator) -> ChangeVerdict:
-    blocks, runs = BLOCKS if setup.live else 1, ([], [])
+    blocks = BLOCKS if setup.live else 1
+    runs = ([], [])
     # A wander whose steps add up to the same change between the halves as two separate runs would see.
     speeds = np.exp(np.cumsum(rng.normal(0, setup.drift * (3 / blocks) ** 0.5, 2 * blocks)))
     speeds = speeds / speeds.mean() if setup.live else rng.lognormal(0, setup.drift, 2)
@@ -147,7 +153,8 @@ def study(setup: Setup, pairs: int, seed: int = 1) -> dict[str, float]:
 def study_history(setup: Setup, series: int, runs: int = 15, seed: int = 1) -> dict[str, float]:
     """Of series of equal runs, the share whose last raises an alarm, and that show any change. Then the share in
     which a step of 10% or 25% is found, within one run of its place, three runs from the end."""
-    rng, counts = np.random.default_rng(seed), np.zeros(4)
+    rng = np.random.default_rng(seed)
+    counts = np.zeros(4)
 
     def point(workload: int, slower: float):
         workload = workload if setup.same_seed else rng.integers(2**62)
@@ -197,5 +204,8 @@ if __name__ == "__main__":
     pairs = parser.parse_args().pairs
     print("| Queue | False alarm | Any verdict | Sees 10% slower | Sees 25% slower |\n|---|---|---|---|---|")
     for name, setup in (SETUPS | HISTORIES).items():
-        shares = study(setup, pairs // (2 if setup.live else 1)) if name in SETUPS else study_history(setup, pairs // 2)
+        if name in HISTORIES:
+            shares = study_history(setup, pairs // 2)
+        else:
+            shares = study(setup, pairs // 2 if setup.live else pairs)
         print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares.values())} |", flush=True)

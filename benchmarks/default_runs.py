@@ -35,6 +35,7 @@ from trilemma.records.record import Phase
 from trilemma.records.table import Table
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
+from trilemma.units import counted
 
 ENGINE = 0  # in place of a number of slots
 SERVERS = (ENGINE, 1, 8, 64, 256)
@@ -296,7 +297,7 @@ def print_table(results):
     print("| Server | Reply | Most wrong passes | Passes at 50% | Seconds | Passes at 80% | Seconds |")
     print("|---" * 7 + "|")
     for (slots, reply_s), group in itertools.groupby(results, lambda result: result.cell[:2]):
-        name = "Batching engine" if slots == ENGINE else f"{slots} slot{'s' if slots > 1 else ''}"
+        name = "Batching engine" if slots == ENGINE else counted(slots, "slot")
         print(f"| {name} | {reply_s:g} s | {_row(list(group))} |", flush=True)
 
 

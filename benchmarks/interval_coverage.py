@@ -29,7 +29,8 @@ class Queue(NamedTuple):
         if self.servers == 1:
             work = np.cumsum(services)
             return (work + np.maximum.accumulate(arrivals - (work - services)) - arrivals)[WARMUP:]
-        free, ends = [0.0] * self.servers, []
+        free = [0.0] * self.servers
+        ends = []
         for arrival, service in zip(arrivals.tolist(), services.tolist(), strict=True):
             ends.append(max(arrival, free[0]) + service)
             heapq.heapreplace(free, ends[-1])
@@ -68,7 +69,8 @@ def interval_of(name: str, series: np.ndarray) -> Interval:
 
 
 def independent_p95(series: np.ndarray) -> tuple[float, float]:
-    ordered, reach = np.sort(series), 1.96 * (0.95 * 0.05 / len(series)) ** 0.5
+    ordered = np.sort(series)
+    reach = 1.96 * (0.95 * 0.05 / len(series)) ** 0.5
     return percentile(ordered, 0.95 - reach), percentile(ordered, min(1.0, 0.95 + reach))
 
 
@@ -78,16 +80,16 @@ def study(queue: Queue, runs: int, requests: int, seed: int = 1) -> dict[str, fl
     rng = np.random.default_rng(seed)
     endless = np.sort(queue.latencies(rng, TRUTH_REQUESTS))
     truth = {n: (percentile if n.startswith("p") else trimmed_mean)(endless, q) for n, q in STATISTICS.items()}
-    hits = dict.fromkeys([*STATISTICS, "passes", "independent"], 0)
+    outcomes = {name: [] for name in [*STATISTICS, "passes", "independent"]}
     for _ in range(runs):
         series = queue.latencies(rng, requests)
         found = {name: interval_of(name, series) for name in STATISTICS}
         for name, interval in found.items():
-            hits[name] += interval.low - 1e-9 <= truth[name] <= interval.high + 1e-9
-        hits["passes"] += found["p95"].high < 2 * truth["p95"]
+            outcomes[name].append(interval.low - 1e-9 <= truth[name] <= interval.high + 1e-9)
+        outcomes["passes"].append(found["p95"].high < 2 * truth["p95"])
         low, high = independent_p95(series)
-        hits["independent"] += low <= truth["p95"] <= high
-    return {name: count / runs for name, count in hits.items()}
+        outcomes["independent"].append(low <= truth["p95"] <= high)
+    return {name: float(np.mean(flags)) for name, flags in outcomes.items()}
 
 
 if __name__ == "__main__":

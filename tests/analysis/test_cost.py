@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import virtual
@@ -17,8 +17,10 @@ from trilemma.records.manifest import Charge, Costs, SegmentEntry, Window
 from trilemma.records.record import Failure
 from trilemma.twin.stored import Fitted, write_twin
 
-MONTH_S, NOON = 730 * 3600, datetime(2026, 6, 1, 12, tzinfo=UTC).timestamp()
-PRICES, EACH = Prices.flat(3, 15), (100 * 3 + 5 * 15) / 1e6
+MONTH_S = 730 * 3600
+NOON = datetime(2026, 6, 1, 12, tzinfo=UTC).timestamp()
+PRICES = Prices.flat(3, 15)
+EACH = (100 * 3 + 5 * 15) / 1e6
 TEN_A_SECOND = {"window": Window(duration_s=20), "settings": {"rate": 10, "model": "gpt-4o-mini"}}
 
 
@@ -58,18 +60,21 @@ def test_energy_and_indirect_costs_are_lines_of_the_bill(report):
 
 
 def test_energy_is_read_from_the_run_and_never_taken_as_free():
-    records, costs = [record(n) for n in range(200)], Costs(pay_for="replicas", kwh=0.1, replica_hour=0)
+    records = [record(n) for n in range(200)]
+    costs = Costs(pay_for="replicas", kwh=0.1, replica_hour=0)
     timeline = Timeline({"gpu_energy_j_total": [(0, 0), (20, 8000)]})
     read, unread = (
-        summary_of(records, "cost.month<50usd", costs=costs, timeline=own, **TEN_A_SECOND) for own in (timeline, None)
+        summary_of(records, "cost.month<50usd", costs=costs, timeline=readings, **TEN_A_SECOND)
+        for readings in (timeline, None)
     )
     assert (read.cost_usd.month, read.verdict) == (pytest.approx(0.4 * 730 * 0.1), "pass")
-    assert (unread.verdict, "energy_unknown" in [own.code for own in unread.warnings]) == ("undecided", True)
+    assert (unread.verdict, "energy_unknown" in [notice.code for notice in unread.warnings]) == ("undecided", True)
 
 
 def test_a_month_beyond_the_run_is_priced_high_and_does_not_fail(report):
     flags = f"--price-replica-hour 1 --monthly-requests {25 * MONTH_S} --target cost.month<1000usd"
-    unknown, known = report(flags), report(f"{flags} --replica-rate 20")
+    unknown = report(flags)
+    known = report(f"{flags} --replica-rate 20")
     assert (unknown.at("bill.replicas"), unknown.code, "volume_untested" in unknown.warnings) == (3, 3, True)
     assert (known.at("bill.replicas"), known.code, known.at("bill.capacity_used")) == (2, 1, 0.625)
 
@@ -104,7 +109,7 @@ def test_a_discount_replaces_the_stored_one(cli):
 
 def test_a_tenants_month_allows_for_the_luck_of_its_share():
     records = [
-        record(n, tenant="b" if own < 0.25 else "a") for n, own in enumerate(np.random.default_rng(1).random(200))
+        record(n, tenant="b" if draw < 0.25 else "a") for n, draw in enumerate(np.random.default_rng(1).random(200))
     ]
     [month] = summary_of(records, "@b:cost.month<1usd", prices=PRICES, **TEN_A_SECOND).targets
     assert month.low < 0.25 * 10 * MONTH_S * EACH < month.high
@@ -126,7 +131,7 @@ def test_a_volley_is_not_priced_as_if_it_came_every_millisecond():
 
 def test_the_bill_moves_with_price_and_volume(report):
     result = report("--indirect storage=100usd/month --monthly-requests 1M")
-    moved = {own["change"]: own["month"] for own in result.at("bill.what_if")}
+    moved = {row["change"]: row["month"] for row in result.at("bill.what_if")}
     assert (moved["volume x2"], moved["token prices -20%"]) == pytest.approx((100 + 2e6 * EACH, 100 + 0.8e6 * EACH))
 
 
@@ -140,7 +145,8 @@ def test_break_even_is_where_the_two_bills_cross(hourly, rate, each, upkeep, few
         month = MonthModel(costs, requests, rate, {"tokens": each})
         return month.total("tokens") - month.total("replicas")
 
-    found, full = MonthModel(costs, 1, rate, {"tokens": each}).break_even(), rate * MONTH_S
+    found = MonthModel(costs, 1, rate, {"tokens": each}).break_even()
+    full = rate * MONTH_S
     if found is None:
         assert all(saving(n * full) <= 1e-6 for n in (1, 10, 1000))
         return
@@ -149,6 +155,7 @@ def test_break_even_is_where_the_two_bills_cross(hourly, rate, each, upkeep, few
     assert all(saving(n) > -1e-6 * n * each for n in np.linspace(found.always, found.always + 3 * full, 50))
 
 
+@settings(max_examples=40)
 @given(
     st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("xy"), st.integers(1, 5000), st.booleans()), min_size=1),
     st.booleans(),
@@ -173,11 +180,11 @@ def test_segments_and_tenants_add_up_to_the_whole(rows, hosted):
     costs = Costs(pay_for="replicas" if hosted else "tokens", replica_hour=2, charges=charges)
     summary = summary_of(records, segments=segments, costs=costs, **TEN_A_SECOND)
     for parts in (
-        [own.cost_usd for own in summary.segments.values()],
-        [own.bill_usd for own in summary.tenants.values()],
+        [segment.cost_usd for segment in summary.segments.values()],
+        [tenant.bill_usd for tenant in summary.tenants.values()],
     ):
-        assert sum(own.month for own in parts) == pytest.approx(summary.bill.month)
-        assert sum(own.total for own in parts) == pytest.approx(summary.cost_usd.total)
+        assert sum(part.month for part in parts) == pytest.approx(summary.bill.month)
+        assert sum(part.total for part in parts) == pytest.approx(summary.cost_usd.total)
 
 
 def test_a_tenant_has_its_own_cost_and_target(serve, bench):

@@ -40,8 +40,9 @@ def test_the_promised_number_of_requests_is_the_first_with_an_upper_bound(share)
     assert (high(fewest - 1), high(fewest)) == (math.inf, 1)
 
 
-def test_intervals_cover_a_queue_at_80_percent_load_and_still_decide():
-    shares = study(QUEUES["M/M/1 at 80%"], runs=500, requests=2000)
+@pytest.mark.parametrize("runs", [100, pytest.param(500, marks=pytest.mark.slow)])
+def test_intervals_cover_a_queue_at_80_percent_load_and_still_decide(runs):
+    shares = study(QUEUES["M/M/1 at 80%"], runs=runs, requests=2000)
     assert min(shares[name] for name in STATISTICS) >= 0.9
     assert shares["passes"] >= 0.8
     assert shares["independent"] < 0.5

@@ -51,7 +51,8 @@ def test_the_queue_agrees_with_the_textbook_formulas():
 def test_a_percentile_with_waits_agrees_with_a_simulation(wait_chance, share):
     rng = np.random.default_rng(0)
     unqueued_ms = np.sort(rng.lognormal(5, 0.5, 1001))
-    waits_ms = rng.exponential(300, 400_000) * (rng.random(400_000) < wait_chance)
+    waits_ms = rng.exponential(300, 400_000)
+    waits_ms[rng.random(400_000) >= wait_chance] = 0
     simulated_ms = np.quantile(rng.choice(unqueued_ms, 400_000) + waits_ms, share)
     assert _percentile_with_waits(unqueued_ms, wait_chance, 300, share) == pytest.approx(simulated_ms, rel=0.015)
 
@@ -155,7 +156,8 @@ def test_a_hosted_api_whose_first_token_varies_by_itself_is_not_taken_for_a_queu
         start_s = np.cumsum(rng.exponential(1 / 5, 700))
         first_s = start_s + rng.lognormal(0, 0.7, len(start_s))  # its p95 is 3.2 s
         requests = Requests(start_s, first_s, first_s + 0.1, np.full(len(start_s), 6.0))
-        passes += judged(requests, 5, Window(10, 120), "ttft.p95<6s", "errors<5%").verdict == "pass"
+        if judged(requests, 5, Window(10, 120), "ttft.p95<6s", "errors<5%").verdict == "pass":
+            passes += 1
     assert passes >= 9
 
 
@@ -233,6 +235,11 @@ def test_one_wave_of_a_closed_loop_cannot_pass():
     assert (waves(1), waves(6)) == ("undecided", "pass")
 
 
+def test_a_few_default_runs_near_capacity_do_not_pass_wrongly():
+    assert default_runs.study(Cell(64, 10, 1, 0.9), 5, truth_requests=100_000).wrong_passes == 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [Cell(8, 2, 1.5, 0.98), Cell(64, 10, 1, 0.9), Cell(64, 10, 0, 0.9), Cell(1, 2, 0, 0.98), Cell(ENGINE, 10, 1, 0.9)],
@@ -243,7 +250,11 @@ def test_default_runs_near_capacity_seldom_pass_wrongly(cell, natural_lengths):
     assert default_runs.study(cell, 20, truth_requests=100_000, natural_lengths=natural_lengths).wrong_passes <= 0.05
 
 
-@pytest.mark.parametrize("cell", [Cell(8, 0.2, 1, 0.8), Cell(256, 10, 1, 0.5), Cell(ENGINE, 2, 1.5, 0.5)], ids=str)
+@pytest.mark.parametrize(
+    "cell",
+    [Cell(8, 0.2, 1, 0.8), Cell(256, 10, 1, 0.5), pytest.param(Cell(ENGINE, 2, 1.5, 0.5), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_default_runs_with_room_to_spare_pass_before_their_budget_ends(cell):
     result = default_runs.study(cell, 10, truth_requests=50_000)
     assert result.wrong_passes == 0
@@ -251,6 +262,7 @@ def test_default_runs_with_room_to_spare_pass_before_their_budget_ends(cell):
     assert result.median_s < 500
 
 
+@pytest.mark.slow
 def test_repeated_looks_keep_the_error_rate_with_the_limit_at_the_truth():
     """Independent latencies, whose interval is exact, so only the stopping rule can add to its 2.5% a side."""
     server = Server(Cell(256, 0.2, 1, 0.004))

@@ -29,7 +29,8 @@ def test_itl_pools_gaps_and_tpot_is_per_request():
     stalled = record(0, gaps_us=[10_000] * 19 + [500_000])
     chunked = record(1, gaps_us=[200_000] * 2, output_tokens=109, reasoning_tokens=100, hidden_tokens=100)
     summary = summary_of([stalled, chunked, record(2, gaps_us=[])])
-    itl, tpot = summary.latency_ms["itl"], summary.latency_ms["tpot"]
+    itl = summary.latency_ms["itl"]
+    tpot = summary.latency_ms["tpot"]
     assert (itl.count, itl.p50, itl.p99) == (22, 10, 500)
     assert (tpot.count, tpot.p50, tpot.max) == (2, 34.5, 50)
     assert "hidden_reasoning" in codes(summary)
@@ -116,7 +117,8 @@ def verdicts(records, *targets, **options):
 
 @pytest.mark.parametrize("error", [Failure.TIMEOUT, Failure.CANCELLED])
 def test_a_maximum_sees_a_wait_that_never_ended(error):
-    silent, stalled = record(50, None, [], e2e_ms=2000, error=error), record(50, e2e_ms=2000, error=error)
+    silent = record(50, None, [], e2e_ms=2000, error=error)
+    stalled = record(50, e2e_ms=2000, error=error)
     assert verdicts([*steady(50), silent], "e2e.max<1s", "ttft.max<1s") == ["fail", "fail"]
     assert verdicts([*steady(50), stalled], "itl.max<1s", "first_answer.max<20ms") == ["fail", "fail"]
     assert verdicts([*steady(50), stalled], "ttft.max<1s") != ["fail"]

@@ -37,12 +37,14 @@ def phases_follow_the_window(run):
 
 
 @pytest.mark.parametrize("load", ["--rate 40", "--concurrency 2", "--rate 20 --turns 2 --think-time 100ms"])
-def test_a_run_stops_when_its_targets_are_decided(serve, cli, load):
+@pytest.mark.parametrize("budget_s", [4, pytest.param(24, marks=pytest.mark.slow)])
+def test_a_run_stops_when_its_targets_are_decided(serve, cli, load, budget_s):
     server = serve(lambda call: call.stream(gap=0.002))
-    run = cli(f"bench {server.url} {load} --budget 24s --target ttft.p50<10s --target throughput.requests>1M/s --json")
+    targets = "--target ttft.p50<10s --target throughput.requests>1M/s"
+    run = cli(f"bench {server.url} {load} --budget {budget_s}s {targets} --json")
     assert [target["verdict"] for target in run.at("targets")] == ["pass", "fail"]
     window = phases_follow_the_window(run)
-    assert window["warmup_s"] + window["duration_s"] < 24
+    assert window["warmup_s"] + window["duration_s"] < budget_s
     assert (run.at("ending"), run.at("settings.duration_s")) == ("complete", window["duration_s"])
     assert cli(f"report {run.at('run')} --json").json == run.json
 
@@ -60,9 +62,9 @@ def test_a_run_that_cannot_decide_ends_at_its_budget_within_the_price_of_its_dry
 
 
 def test_a_target_that_no_data_could_decide_does_not_spend_the_budget(serve):
-    result = trilemma.bench(serve().url, rate=30, budget=12, warmup=0, targets=["cost.mean<1usd"])
+    result = trilemma.bench(serve().url, rate=30, budget=4, warmup=0, targets=["cost.mean<1usd"])
     assert result.verdict == "undecided"
-    assert result.summary["settings"]["duration_s"] < 12
+    assert result.summary["settings"]["duration_s"] < 4
 
 
 def test_a_golden_set_is_asked_to_its_end(serve, cli):

@@ -19,7 +19,9 @@ def codes(summary):
 
 def queued(stages, service_s, seed=0, cv=1.0):
     """One server, first come first served. TTFT is the wait plus the service."""
-    rng, free_at, records = random.Random(seed), 0.0, []
+    rng = random.Random(seed)
+    free_at = 0.0
+    records = []
     for index, due_s in enumerate(follow_stages(ArrivalPattern(cv).offsets(1, seed), stages, 0)):
         if due_s >= stages[-1].end_s:
             break
@@ -40,7 +42,7 @@ def test_a_segments_own_limit_replaces_the_runs():
     summary = summary_of(records, "ttft.p95<1s", "rag:ttft.p95<3s", segments=SEGMENTS)
     assert [(j.segment, j.limit, j.verdict) for j in summary.targets] == [("chat", 1000, "pass"), ("rag", 3000, "pass")]
     assert summary.throughput.goodput == summary.throughput.requests
-    assert [own.latency_ms["itl"].count for own in summary.segments.values()] == [800, 400]
+    assert [segment.latency_ms["itl"].count for segment in summary.segments.values()] == [800, 400]
 
 
 def test_a_segment_that_got_no_request_is_undecided():
@@ -60,7 +62,8 @@ def one_task(index, at):
 
 def test_a_turn_includes_tool_time_and_a_task_leaves_out_think_time():
     summary = summary_of([r for n in range(12) for r in one_task(n, n * 0.7)], prices=Prices.flat(1000, 0))
-    tasks, turns = summary.tasks, summary.turns
+    tasks = summary.tasks
+    turns = summary.turns
     assert (tasks.ok, tasks.calls, tasks.latency_ms["e2e"].max, tasks.cost_usd.mean) == (12, 6, 8000, 0.6)
     assert (turns.ok, turns.latency_ms["e2e"].p50, turns.latency_ms["ttft"].p50) == (24, 4000, 2100)
     assert [step.latency_ms["e2e"].mean for step in turns.by_step] == [1000, 1250]

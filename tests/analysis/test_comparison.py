@@ -1,25 +1,21 @@
 import json
-import os
 import re
 import shlex
-import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.comparison_power import Setup, study
 from tests.made_up import noisy, record, stored
+from tests.quality.test_scoring import doubling, saying, sums
 from tests.servers import closed_port
-from tests.test_quality import doubling, saying, sums
-from trilemma.analysis.history import find_change_points
 from trilemma.jobs.interleaving import turns
 from trilemma.pricing.price_lists import Prices
 from trilemma.records.jsonl import AnswerScore
-from trilemma.records.manifest import RunEnding, SegmentEntry
+from trilemma.records.manifest import SegmentEntry
 from trilemma.records.record import Failure
 
 LIVE = "--model m --warmup 0 --blocks 4 --json"
@@ -58,9 +54,10 @@ def test_a_real_change_that_is_small_is_no_regression(compare):
 
 
 def test_fewer_figures_give_narrower_intervals(compare, cli):
-    every, one = compare(noisy(seed=1), noisy(seed=2)), cli("compare a b --metric ttft.p50 --json")
-    assert (list(one.json["changes"]), one.at("figures_tested")) == (["ttft.p50"], 1)
-    assert one.json["changes"]["ttft.p50"]["high"] < every.json["changes"]["ttft.p50"]["high"]
+    all_figures = compare(noisy(seed=1), noisy(seed=2))
+    single = cli("compare a b --metric ttft.p50 --json")
+    assert (list(single.json["changes"]), single.at("figures_tested")) == (["ttft.p50"], 1)
+    assert single.json["changes"]["ttft.p50"]["high"] < all_figures.json["changes"]["ttft.p50"]["high"]
 
 
 @pytest.mark.parametrize("same_seed", [True, False])
@@ -72,7 +69,9 @@ def test_equal_loaded_queues_raise_few_false_alarms(same_seed):
 
 
 def test_a_server_that_drops_its_slow_requests_is_not_faster(compare):
-    dying = [record(own.index, error=Failure.TIMEOUT) if own.ttft_ms > 100 else own for own in noisy(seed=2)]
+    dying = [
+        record(request.index, error=Failure.TIMEOUT) if request.ttft_ms > 100 else request for request in noisy(seed=2)
+    ]
     result = compare(noisy(seed=1), dying)
     assert (result.code, verdicts(result)["errors"], result.json["changes"]["ttft.p95"]["ratio"] < 0.9) == (
         1,
@@ -113,7 +112,8 @@ def test_an_edit_to_the_golden_set_does_not_hide_a_collapse(cli):
 
 def test_a_files_keys_do_not_follow_a_flag_to_another_server(serve, cli, monkeypatch):
     monkeypatch.setenv("FILED", "for-the-files-server")
-    server, judge = serve(), serve()
+    server = serve()
+    judge = serve()
     Path("golden.jsonl").write_text('{"prompt": "p", "judge": "r"}')
     lines = [
         "[endpoint]",
@@ -138,7 +138,7 @@ def test_a_files_keys_do_not_follow_a_flag_to_another_server(serve, cli, monkeyp
 def test_a_small_segment_is_not_hidden_by_the_blend(compare):
     def mix(seed, slower):
         rare = noisy(2000, seed, slower, segment="rare")
-        return [rare[n] if n % 50 == 0 else own for n, own in enumerate(noisy(2000, seed, 3, segment="usual"))]
+        return [rare[n] if n % 50 == 0 else usual for n, usual in enumerate(noisy(2000, seed, 3, segment="usual"))]
 
     result = compare(mix(1, 1), mix(2, 1.5), segments=[SegmentEntry(name="rare"), SegmentEntry(name="usual")])
     assert verdicts(result) == {"rare:ttft.p50": "worse"}
@@ -179,7 +179,7 @@ def test_bad_comparisons_name_the_fix(compare, cli, line, fix):
 def test_every_variant_has_the_same_mean_place_in_two_rounds(count):
     for first in (0, 2, 4):
         order = turns(count, first) + turns(count, first + 1)
-        assert {sum(at for at, own in enumerate(order) if own == variant) for variant in range(count)} == {
+        assert {sum(at for at, turn in enumerate(order) if turn == variant) for variant in range(count)} == {
             2 * count - 1
         }
 
@@ -199,7 +199,8 @@ def test_variants_take_turns_with_the_same_cases(serve, cli):
 
 def test_a_shared_key_goes_only_to_the_first_endpoint(serve, cli, monkeypatch):
     monkeypatch.setenv("TRILEMMA_API_KEY", "for-the-first")
-    first, second = serve(), serve()
+    first = serve()
+    second = serve()
     cli(f"compare {first.url} {second.url} --requests 8 --input-tokens 10..90 --header x-team:ours {LIVE}")
     assert {(call.headers.get("authorization"), call.headers.get("x-team")) for call in first.calls} == {
         ("Bearer for-the-first", "ours")
@@ -221,67 +222,6 @@ def test_max_spend_bounds_a_whole_live_comparison(serve, cli):
     result = cli(f"compare {server.url} {flags} {LIVE}", "--variant", "other model=o")
     assert (result.code in (1, 3), "run_incomplete" in result.warnings) == (True, True)
     assert 20 <= len(server.calls) <= 0.3 / 0.007
-
-
-def nightly(slowers, **fields):
-    for night, slower in enumerate(slowers):
-        stored(
-            f"runs/n{night}", noisy(200, night, slower), started_unix=1.7e9 + night * 86400, label=f"c{night}", **fields
-        )
-
-
-def test_history_finds_the_run_at_which_something_changed(cli):
-    nightly([1] * 5 + [1.3] * 4 + [1] * 3)
-    result = cli("history --json --fail-on-regression")
-    found = [(own["run"], own["verdict"]) for own in result.at("series.0.changes") if own["figure"] == "ttft.p50"]
-    assert (found, result.code, result.at("verdict")) == ([("n5", "worse"), ("n9", "better")], 0, "unclear")
-
-
-def test_history_fails_only_when_asked_and_names_what_else_changed(cli):
-    nightly([1] * 4, settings={"model": "old"})
-    stored("runs/latest", noisy(200, 9, 1.3), started_unix=time.time(), settings={"model": "new"})
-    result = cli("history --json --fail-on-regression")
-    assert (result.code, cli("history").code) == (1, 0)
-    assert result.at("series.0.changes.0.differences.0") == {
-        "name": "model",
-        "kind": "set-up",
-        "first": "old",
-        "second": "new",
-    }
-
-
-def test_history_sees_a_creep(cli):
-    nightly(np.linspace(1, 1.25, 14).tolist())
-    trend = cli("history --json").json["series"][0]["trends"]["ttft.p50"]
-    assert (trend["verdict"], trend["ratio"]) == ("worse", pytest.approx(1.25, abs=0.04))
-
-
-def test_history_keeps_workloads_apart_and_passes_over_what_is_broken(cli):
-    nightly([1] * 3, settings={"rate": 1})
-    stored("runs/heavy", noisy(slower=3), started_unix=1.8e9, settings={"rate": 99})
-    stored("runs/cut", noisy(slower=3), started_unix=1.7e9 + 5, settings={"rate": 1}, ending=RunEnding.INTERRUPTED)
-    Path(stored("runs/bad", noisy(5)), "run.json").write_text("{")
-    Path("runs/notes.json").write_text('{"a": 1}')
-    result = cli("history --json")
-    assert [(len(own["runs"]), own["changes"]) for own in result.at("series")] == [(1, []), (4, [])]
-    assert "runs/bad" in result.warnings["left_out"]
-
-
-@pytest.mark.parametrize(("fault", "code"), [("cut", 3), ("damaged", 3), ("other", 3), ("failed", 4)])
-def test_a_latest_run_that_cannot_be_judged_does_not_pass(cli, fault, code):
-    nightly([1] * 3)
-    records = noisy(200, error=Failure.CONNECT if fault == "failed" else None)
-    folder = Path(stored("runs/z", records, started_unix=1.8e9, settings={"rate": 5} if fault == "other" else {}))
-    if file := {"cut": "requests.jsonl", "damaged": "run.json"}.get(fault):
-        (folder / file).write_bytes((folder / file).read_bytes()[:200])
-        os.utime(folder, (time.time() + 9, time.time() + 9))
-    assert cli("history --fail-on-regression --junit h.xml").code == code
-    assert ElementTree.parse("h.xml").find("*/*/error") is not None
-
-
-def test_noise_between_runs_is_no_step():
-    rng = np.random.default_rng(0)
-    assert sum(bool(find_change_points(rng.normal(0, 0.1, 20), np.full(20, 0.001), 0.025)) for _ in range(400)) <= 20
 
 
 def test_the_ci_recipe_works(serve, cli, monkeypatch):

@@ -96,7 +96,7 @@ def test_the_interval_holds_the_runs_true_share_and_cost():
     records = requests(200, warmup=35)
     held = 0
     for _ in range(40):
-        hits = 800 * (rng.random(len(records)) < rng.random())
+        hits = np.where(rng.random(len(records)) < rng.random(), 800, 0)
         others = [(rng.uniform(0, 23), 1000, rng.choice([0, 1000])) for _ in range(rng.choice([0, 10, 100]))]
         events = events_of(records, hits) + others
         share, cost = judged(records, events, "cache.hits>50%", "cost.mean<$1", window=Window(3.5, 20)).targets
