@@ -6,6 +6,7 @@ import pytest
 
 from tests.made_up import record, summary_of
 from trilemma.pricing.price_lists import Prices
+from trilemma.records.costs import Costs
 from trilemma.records.manifest import Burst, RateStage, RunEnding, SegmentEntry, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.workload.distributions import ArrivalPattern, apply_bursts, follow_stages, parse_stages
@@ -73,6 +74,24 @@ def test_a_task_that_was_cut_while_its_user_thought_cannot_pass():
     records = [r for n in range(40) for r in one_task(n, n)][:-3]
     summary = summary_of(records, "task.e2e.p50<60s", "ttft.p50<60s", ending=RunEnding.MAX_SPEND)
     assert (summary.tasks.cancelled, [judgement.verdict for judgement in summary.targets]) == (1, ["undecided"] * 2)
+
+
+def test_a_price_for_replicas_does_not_change_what_tasks_show_of_the_steady_state():
+    calls = [call for index in range(30) for call in one_task(index, index)]
+    calls.sort(key=lambda call: call.start_s)
+    targets = ("ttft.p50<1s", "throughput.requests>1/s")
+    load = {"settings": {"concurrency": 14}, "window": Window(0, 30)}
+    unpriced = summary_of(calls, *targets, **load)
+    priced = summary_of(calls, *targets, costs=Costs(pay_for="replicas", replica_hour=2), **load)
+    assert unpriced.targets[0].verdict == "undecided"
+    assert priced.targets == unpriced.targets
+    assert priced.steady_state == unpriced.steady_state
+
+
+def test_time_off_target_is_undecided_where_every_request_was_cancelled():
+    records = [record(n, error=Failure.CANCELLED) for n in range(30)]
+    summary = summary_of(records, "errors<1%", "missed<2s")
+    assert [target.verdict for target in summary.targets] == ["undecided", "undecided"]
 
 
 def test_a_failed_task_is_infinitely_slow():

@@ -103,7 +103,8 @@ class RunView:
             self.cold = RequestSample(table.select(probes), manifest, self.calls, phase=Phase.COLD)
         self.turns = _group_turns(self.calls)
         self.tasks = _group_tasks(self.turns) if self.turns else None
-        self.calls.tasks = self.tasks
+        if self.tasks:
+            self.calls.set_tasks(self.tasks)
 
         self.segments = [
             RunView(table.select(table.in_segment(segment)), manifest, targets, segment, self)

@@ -57,7 +57,7 @@ class RequestSample:
         self.segment: str | None = segment or (parent.segment if parent else None)
         self.tail: float = parent.tail if parent else tail
         self.recorded_until_s = recorded_until_s
-        self.tasks: RequestSample | None = None  # the tasks that these calls make up, which `RunView` sets
+        self.tasks: RequestSample | None = None
         self._parent = parent
         self._phase = phase
         self._stored = stored or len(table)
@@ -87,6 +87,13 @@ class RequestSample:
         """The run's settings, overridden by those of this sample's segment."""
         overrides = (entry.settings for entry in self.manifest.segments if entry.name == self.segment)
         return self.manifest.settings | next(overrides, {})
+
+    def set_tasks(self, tasks: "RequestSample") -> None:
+        """Records the tasks that these calls make up, which from then on are the load's arrivals."""
+        self.tasks = tasks
+        # Pricing the calls for their tasks may have read these, when each call still counted as an arrival.
+        vars(self).pop("arrived_s", None)
+        vars(self).pop("steady_s", None)
 
     # Subsets
 
