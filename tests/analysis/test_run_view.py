@@ -6,8 +6,7 @@ import pytest
 
 from tests.made_up import record, summary_of
 from trilemma.pricing.price_lists import Prices
-from trilemma.records.costs import Costs
-from trilemma.records.manifest import Burst, RateStage, RunEnding, SegmentEntry, Window
+from trilemma.records.manifest import Burst, Costs, RateStage, RunEnding, SegmentEntry, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.workload.distributions import ArrivalPattern, apply_bursts, follow_stages, parse_stages
 
