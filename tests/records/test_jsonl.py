@@ -56,3 +56,10 @@ def test_stored_files_that_an_editor_saved_with_a_bom_give_the_same_result(cli, 
     after = cli(f"{command} stored --json")
     assert before.code != 2
     assert after.json == before.json
+
+
+def test_damaged_records_without_line_feeds_are_not_taken_for_a_torn_line():
+    lines = [msgspec.json.encode(record(index)) for index in range(3)]
+    Path("requests.jsonl").write_bytes(b"\r".join(lines)[:-40])
+    with pytest.raises(InputError, match="line 1, is not a request record"):
+        read_table(Path("requests.jsonl"))

@@ -186,7 +186,7 @@ def _is_torn(line: bytes, error: Exception) -> bool:
     """Returns whether a line is the start of one record, rather than a wrong record or several without line feeds."""
     if isinstance(error, msgspec.ValidationError) or len(line) >= _MAX_RECORD_BYTES:
         return False
-    return line.startswith((b"{", b"\0")) and b"}{" not in line
+    return line.startswith((b"{", b"\0")) and b"\r" not in line and b"}{" not in line
 
 
 # scores.jsonl

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trilemma.analysis.statistics import Interval, mean_interval, percentile_interval, share_interval
 from trilemma.analysis.targets import Statistic, Target
 from trilemma.analysis.verdict import (
     EXIT_NO_SUCCESS,
@@ -24,7 +25,6 @@ from trilemma.analysis.verdict import (
     undecided_judgement,
 )
 from trilemma.errors import InputError
-from trilemma.judge.intervals import Interval, mean_interval, percentile_interval, share_interval
 from trilemma.pricing.charging import pricing_advice
 from trilemma.records.columns import Floats, Mask
 from trilemma.records.manifest import Notice

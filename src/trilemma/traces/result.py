@@ -10,8 +10,8 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from trilemma.analysis.statistics import Distribution, describe_sorted, rank
 from trilemma.analysis.verdict import Judgement, Verdict
-from trilemma.judge.statistics import Spread, rank, spread_of
 from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.records.manifest import Notice
 from trilemma.traces.columns import group_starts
@@ -37,7 +37,7 @@ class TraceCost(msgspec.Struct, kw_only=True):
     """The cost in US dollars of all traces, since a failed one costs money too."""
 
     total: float | None = None
-    per_task: Spread = msgspec.field(default_factory=Spread)
+    per_task: Distribution = msgspec.field(default_factory=Distribution)
     sources: list[str] = []  # where the prices came from
 
 
@@ -80,8 +80,8 @@ class StageStatistics(msgspec.Struct, kw_only=True):
     most_repeats: int
     beside: list[str]  # the stages that run in parallel with it
     waited: bool
-    time_ms: Spread
-    own_ms: Spread | None  # its self time, which is the time outside its children
+    time_ms: Distribution
+    own_ms: Distribution | None  # its self time, which is the time outside its children
     critical: PathShares
     tokens: TraceTokens
     cost_usd: float | None
@@ -92,7 +92,7 @@ class TraceRoute(msgspec.Struct):
 
     stages: list[str]
     traces: int
-    e2e_ms: Spread
+    e2e_ms: Distribution
 
 
 class StageGain(msgspec.Struct, kw_only=True):
@@ -145,12 +145,12 @@ class RequestType(msgspec.Struct, kw_only=True):
     name: str
     traces: int
     failed: int
-    e2e_ms: Spread
-    ttft_ms: Spread
+    e2e_ms: Distribution
+    ttft_ms: Distribution
     formula: str | None = None
     short_formula: str | None = None  # without its negligible terms
     formula_fit: float | None = None  # the share of the traces whose duration it gives
-    formula_ms: Spread | None = None  # the formula applied to the stages' statistics, which do not truly add up
+    formula_ms: Distribution | None = None  # the formula applied to the stages' statistics, which do not truly add up
     formula_notes: list[str] = []
     model: PathShares | None
     orchestration: PathShares | None
@@ -171,7 +171,7 @@ class WhatIfResult(msgspec.Struct, kw_only=True):
     """The result of replaying every trace with some changes."""
 
     changes: list[str]
-    e2e_ms: Spread
+    e2e_ms: Distribution
     cost_usd: float | None  # of one task
     targets: list[Judgement]
     each: list["WhatIfResult"] = []  # for each of several changes alone
@@ -189,8 +189,8 @@ class Explanation(msgspec.Struct, kw_only=True):
     spans: int
     until: str
     formula: str | None  # that of the first request type
-    e2e_ms: Spread
-    ttft_ms: Spread
+    e2e_ms: Distribution
+    ttft_ms: Distribution
     tokens: TraceTokens
     cost_usd: TraceCost
     what_if: WhatIfResult | None = None
@@ -246,9 +246,9 @@ def describe_pipeline(pipeline: TracePipeline) -> RequestType:
     return request_type
 
 
-def summarize_values(values: Floats, digits: int = 3) -> Spread:
+def summarize_values(values: Floats, digits: int = 3) -> Distribution:
     """Returns the distribution of an array of any shape and order."""
-    return spread_of(np.sort(values, axis=None), digits=digits)
+    return describe_sorted(np.sort(values, axis=None), digits=digits)
 
 
 def first_tokens_ms(pipeline: TracePipeline) -> Floats:
@@ -429,11 +429,11 @@ def _add_formula(request_type: RequestType, pipeline: TracePipeline) -> None:
 
     negligible_ms = _NEGLIGIBLE_SHARE * (request_type.e2e_ms.p50 or 0)
     short_term = prune_formula(term, lambda leaf: (leaf_ms[leaf].p99 or 0) < negligible_ms)
-    statistics = {name: apply_to(name) for name in Spread.__struct_fields__ if name != "count"}
+    statistics = {name: apply_to(name) for name in Distribution.__struct_fields__ if name != "count"}
     request_type.formula = format_formula(term)
     request_type.short_formula = format_formula(short_term or term)
     request_type.formula_fit = round(formula.fit, 4)
-    request_type.formula_ms = Spread(request_type.e2e_ms.count, **statistics)
+    request_type.formula_ms = Distribution(request_type.e2e_ms.count, **statistics)
     for number, reason in formula.unexpanded.items():
         request_type.formula_notes.append(f"{pipeline.stages[number].label} is one term, since it {reason}.")
     for name, members in formula.rounds.items():

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from trilemma.errors import InputError, suggestion
-from trilemma.files.text import FileLimits, TextFile, open_stored
+from trilemma.files.text import FileLimits, TextFile, open_stored_bytes
 from trilemma.records.columns import Ints, Mask
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Failure, Phase, Record, trace_ids
@@ -292,12 +292,12 @@ class RunSpans:
     def _measured_records(self) -> Iterator[Record]:
         """Yields the measured requests that were not cancelled. A torn last line is left out."""
         try:
-            with open_stored(self._file, errors="surrogateescape") as lines:
+            with open_stored_bytes(self._file) as lines:
                 for number, line in enumerate(lines, 1):
                     try:
                         record = _decode_record(line)
                     except (ValueError, RecursionError) as error:
-                        if line.strip() and line.endswith("\n"):
+                        if line.strip() and line.endswith(b"\n"):
                             raise InputError(f"{self._file}, line {number}: it is damaged: {error}") from None
                         continue
                     if record.phase is Phase.MEASURE and record.error is not Failure.CANCELLED:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trilemma.analysis.statistics import percentile, trimmed_mean
 from trilemma.analysis.targets import Statistic, Target
 from trilemma.errors import InputError, suggestion
-from trilemma.judge.statistics import percentile, trimmed_mean
 from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.traces.columns import group_starts
 from trilemma.traces.pipeline import ROOT_STAGE, TracePipeline

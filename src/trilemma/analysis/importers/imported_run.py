@@ -15,7 +15,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from trilemma.analysis.run_view import RunView
+from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.sections import BreakdownPart, CostSummary
+from trilemma.analysis.statistics import Distribution, share_interval
+from trilemma.analysis.summary import Summary, ThroughputRate, build_view, summarise_view
 from trilemma.analysis.targets import LATENCIES, Target
+from trilemma.analysis.variant import stated_figure
 from trilemma.analysis.verdict import (
     Judgement,
     MissCause,
@@ -30,14 +36,6 @@ from trilemma.analysis.verdict import (
     undecided_judgement,
 )
 from trilemma.errors import InputError
-from trilemma.judge.bill import Cost
-from trilemma.judge.breakdown import Slice
-from trilemma.judge.intervals import share_interval
-from trilemma.judge.parts import Part
-from trilemma.judge.sample import Sample
-from trilemma.judge.sides import stated_figure
-from trilemma.judge.statistics import Spread
-from trilemma.judge.summary import Rate, Summary, part_of, summary_of
 from trilemma.net.url import Url
 from trilemma.pricing.monthly import MonthModel, build_bill, round_cost, unit_cost
 from trilemma.protocols.failures import status_to_failure
@@ -263,7 +261,7 @@ def imported_manifest(run: ImportedRun, table: Table) -> Manifest:
         stages=run.stages,
         ending=RunEnding.COMPLETE,
     )
-    lacks = [*run.lacks, *_disagreeing_metrics(run, Sample(table, manifest))]
+    lacks = [*run.lacks, *_disagreeing_metrics(run, RequestSample(table, manifest))]
     if lacks and len(table):
         manifest.settings["lacks"] = lacks
     return manifest
@@ -277,7 +275,7 @@ def strip_url_secrets(url: str) -> str | None:
         return None
 
 
-def _disagreeing_metrics(run: ImportedRun, sample: Sample) -> Iterator[str]:
+def _disagreeing_metrics(run: ImportedRun, sample: RequestSample) -> Iterator[str]:
     """Yields the metrics whose mean in the records differs from the one that the file states."""
     for metric, statistics in run.stated.items():
         values_ms = sample.series(metric).astype(np.float64)
@@ -292,18 +290,18 @@ def _disagreeing_metrics(run: ImportedRun, sample: Sample) -> Iterator[str]:
 
 def summarize_imported(
     run: ImportedRun, table: Table, manifest: Manifest, targets: Sequence[Target]
-) -> tuple[Summary, Part | None]:
+) -> tuple[Summary, RunView | None]:
     """Returns the run's summary and, if it has usable records, the view of them that charts and advice need."""
-    view = part_of(table, manifest, targets)
-    summary = summary_of(view)
+    view = build_view(table, manifest, targets)
+    summary = summarise_view(view)
     if not len(table):
         _fill_counts_from_totals(summary, run)
         _fill_cost_from_totals(summary, run, view.calls)
     _overlay_stated_latencies(summary, run)
     _overlay_stated_throughput(summary, run)
-    summary.breakdown.parts = {name: Slice() for name in summary.breakdown.parts}
-    summary.generator.send_lag_ms = Spread()
-    summary.generator.held_ms = Spread()
+    summary.breakdown.parts = {name: BreakdownPart() for name in summary.breakdown.parts}
+    summary.generator.send_lag_ms = Distribution()
+    summary.generator.held_ms = Distribution()
 
     summary.targets = [_judge_from_summary(judgement, summary, run) for judgement in summary.targets]
     if run.held_back:
@@ -340,7 +338,7 @@ def _fill_counts_from_totals(summary: Summary, run: ImportedRun) -> None:
     summary.warnings = [warning for warning in summary.warnings if warning.code != "nothing_measured"]
 
 
-def _fill_cost_from_totals(summary: Summary, run: ImportedRun, empty_sample: Sample) -> None:
+def _fill_cost_from_totals(summary: Summary, run: ImportedRun, empty_sample: RequestSample) -> None:
     """Sets the cost and the monthly bill for a run without records, from the mean lengths of its requests."""
     costs = empty_sample.spending.costs
     prices = (empty_sample.spending.prices or {}).get(None)
@@ -361,7 +359,7 @@ def _fill_cost_from_totals(summary: Summary, run: ImportedRun, empty_sample: Sam
     summary.bill = build_bill(month, "stated" if costs.monthly_requests else "measured", rate)
     month_usd = month.total(costs.pay_for)
     total_usd = month_usd / month.requests * run.ok
-    summary.cost_usd = Cost(
+    summary.cost_usd = CostSummary(
         total=round_cost(total_usd),
         per_request=unit_cost(total_usd, run.ok),
         prices=prices.entry if prices and costs.pay_for == "tokens" else "your replicas' costs",
@@ -395,7 +393,7 @@ def _overlay_stated_throughput(summary: Summary, run: ImportedRun) -> None:
     for name in ("requests", "input_tokens", "output_tokens", "goodput"):
         per_s = rates.get(name)
         if per_s is not None:
-            setattr(throughput, name, Rate(round(per_s, 6), round(per_s * 60, 6)))
+            setattr(throughput, name, ThroughputRate(round(per_s, 6), round(per_s * 60, 6)))
     throughput.window_s = round(run.duration_s or throughput.window_s or 0, 6) or None
 
 
@@ -431,7 +429,7 @@ def _judge_from_summary(from_records: Judgement, summary: Summary, run: Imported
     return judgement
 
 
-def _caveats(run: ImportedRun, sample: Sample) -> Iterator[str]:
+def _caveats(run: ImportedRun, sample: RequestSample) -> Iterator[str]:
     if not len(sample.table):
         if run.records and not run.flaw:
             yield f"Its {len(run.records):,} records do not match its summary's counts, so they are not used."
@@ -444,7 +442,7 @@ def _caveats(run: ImportedRun, sample: Sample) -> Iterator[str]:
         yield f"{empty_replies:,} of its successes had no output tokens; `trilemma bench` counts those as failures."
 
 
-def _disclosure(run: ImportedRun, summary: Summary, sample: Sample) -> dict[str, DisclosedFact]:
+def _disclosure(run: ImportedRun, summary: Summary, sample: RequestSample) -> dict[str, DisclosedFact]:
     """Returns the facts about the method of measurement that differ from those of a Trilemma run."""
     facts: dict[str, str | None] = dict.fromkeys(("percentiles", "arrival", "concurrency", "warmup", "window"))
     percentile_rule = summary.disclosure["percentiles"].value

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from trilemma.analysis.advice import explain_misses
 from trilemma.analysis.importers.imported_run import (
     ImportedRun,
     failure_keyword,
@@ -23,16 +24,14 @@ from trilemma.analysis.importers.imported_run import (
     summarize_imported,
 )
 from trilemma.analysis.importers.tools import RESULT_FORMATS, is_vllm_result
+from trilemma.analysis.sections import CostSummary
+from trilemma.analysis.statistics import Distribution
+from trilemma.analysis.summary import LoadedResult, Summary, load_run
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import Verdict, combine_verdicts, decide_exit_code
 from trilemma.errors import InputError
 from trilemma.files.text import MAX_JSON_DEPTH, FileLimits, TextFile, json_depth, read_json_values
-from trilemma.jobs.opened import Opened, open_folder
 from trilemma.jobs.restating import Restater
-from trilemma.judge.advice import advise
-from trilemma.judge.bill import Cost
-from trilemma.judge.statistics import Spread
-from trilemma.judge.summary import Summary
 from trilemma.records.gateway_runs import find_gateway_runs, read_runs_as_one
 from trilemma.records.manifest import Notice
 from trilemma.records.storage import MANIFEST_FILE, RECORDS_FILE
@@ -59,22 +58,22 @@ class MultiRunSummary(msgspec.Struct, kw_only=True):
     source: str = "imported"
     run: str
     requests: dict[str, int | None]  # the totals, as are the tokens and the cost
-    latency_ms: dict[str, Spread]  # always empty distributions
+    latency_ms: dict[str, Distribution]  # always empty distributions
     tokens: dict[str, int | None]
-    cost_usd: Cost
+    cost_usd: CostSummary
     runs: list[Summary]
     warnings: list[Notice]
 
 
-def open_run_or_runs(path: Path, overrides: Restater) -> Opened[Summary] | Opened[MultiRunSummary]:
+def open_run_or_runs(path: Path, overrides: Restater) -> LoadedResult[Summary] | LoadedResult[MultiRunSummary]:
     """Opens the run at a path, or all the runs in a file that has several."""
     runs = list(open_runs(path, overrides))
     if len(runs) == 1:
         return runs[0]
-    return Opened(_summarize_runs(str(path), [run.result for run in runs]))
+    return LoadedResult(_summarize_runs(str(path), [run.result for run in runs]))
 
 
-def open_single_run(path: Path, overrides: Restater) -> Opened[Summary]:
+def open_single_run(path: Path, overrides: Restater) -> LoadedResult[Summary]:
     """Opens the run at a path, and raises an InputError if there are several."""
     runs = list(open_runs(path, overrides))
     if len(runs) > 1:
@@ -82,12 +81,12 @@ def open_single_run(path: Path, overrides: Restater) -> Opened[Summary]:
     return runs[0]
 
 
-def open_runs(path: Path, overrides: Restater) -> Iterator[Opened[Summary]]:
+def open_runs(path: Path, overrides: Restater) -> Iterator[LoadedResult[Summary]]:
     """Yields a Trilemma run, or each run in another tool's file or folder, with the user's targets and prices."""
     file, _ = split_run_number(path)
     if is_trilemma_run(path) or not file.exists():
         table, manifest, folder = read_runs_as_one(path, as_written=overrides.reads_as_written)
-        yield open_folder(folder, overrides(manifest), table)
+        yield load_run(folder, overrides(manifest), table)
         return
     for name, run in read_imported_runs(path).items():
         yield _open_imported(name, run, overrides)
@@ -103,14 +102,14 @@ def is_trilemma_run(path: Path) -> bool:
         return True  # the reader of runs reports the cause
 
 
-def _open_imported(name: str, run: ImportedRun, overrides: Restater) -> Opened[Summary]:
+def _open_imported(name: str, run: ImportedRun, overrides: Restater) -> LoadedResult[Summary]:
     table = imported_table(run)
     manifest = overrides(imported_manifest(run, table))
     summary, view = summarize_imported(run, table, manifest, [Target.parse(text) for text in manifest.targets])
     summary.run = name
     if view:
-        advise([judgement for judgement in summary.targets if not judgement.next_step], view)
-    return Opened(summary, view)
+        explain_misses([judgement for judgement in summary.targets if not judgement.next_step], view)
+    return LoadedResult(summary, view)
 
 
 def _summarize_runs(name: str, runs: Sequence[Summary]) -> MultiRunSummary:
@@ -124,9 +123,9 @@ def _summarize_runs(name: str, runs: Sequence[Summary]) -> MultiRunSummary:
         exit_code=decide_exit_code(verdict, all_failed=not any(run.requests.ok for run in runs)),
         run=name,
         requests={key: total("requests", key) for key in ("sent", "ok", "failed")},
-        latency_ms={metric: Spread() for metric in runs[0].latency_ms},
+        latency_ms={metric: Distribution() for metric in runs[0].latency_ms},
         tokens={key: total("tokens", key) for key in ("input", "output", "cached", "reasoning")},
-        cost_usd=Cost(total=total("cost_usd", "total"), spent=total("cost_usd", "spent")),
+        cost_usd=CostSummary(total=total("cost_usd", "total"), spent=total("cost_usd", "spent")),
         runs=list(runs),
         warnings=list(_merge_warnings(name, runs)),
     )
