@@ -1,16 +1,17 @@
 """One stored result of each kind, with hostile text wherever a user or a server can put some."""
 
+from html.parser import HTMLParser
 from pathlib import Path
 
 import msgspec
 
-from tests import traces, virtual
+from tests import virtual
 from tests.made_up import noisy, stored
-from trilemma.prices.rates import Prices
-from trilemma.records.costs import Charge, Costs
-from trilemma.records.manifest import Fact, SegmentEntry, Window
-from trilemma.records.record import Check, Failure
-from trilemma.records.scores import Score
+from tests.made_up_traces import assistant, write
+from trilemma.pricing.price_lists import Prices
+from trilemma.records.jsonl import AnswerScore
+from trilemma.records.manifest import Charge, Costs, DisclosedFact, SegmentEntry, Window
+from trilemma.records.record import Failure, QualityCheck
 from trilemma.twin.stored import Fitted, write_twin
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -24,10 +25,10 @@ COMMANDS = {
     "comparison": "compare runs/1 runs/3",
     "history": "history runs",
     "prediction": "predict twin.json --rate 150 --duration 20s --output-tokens 11 --target ttft.p95<25ms",
-    "plan": "size twin.json --rate 900 --output-tokens 11 --target ttft.p95<40ms --price-replica-hour 2",
+    "plan": "size twin.json --rate 300 --duration 10s --output-tokens 11 --target ttft.p95<40ms --price-replica-hour 2",
     "deployment": "predict twin.json --config plan.toml",
     "sized deployment": "size twin.json --config plan.toml",
-    "frontier": "frontier twin.json --config plan.toml --vary min-replicas=1,4 --vary spill=on,off",
+    "frontier": "frontier twin.json --config plan.toml --vary min-replicas=1,4 --vary spill=on,off --workers 1",
     "explanation": "explain spans.jsonl --what-if guard=0.5x --target e2e.p95<99ms --target guard.p50<1s",
     "quota": "size --rate 10 --price-input 1 --price-output 2 --target cost.month<9usd",
     "import": f"report {SAMPLES}/peers/aiperf --target ttft.p50<1s",
@@ -45,13 +46,37 @@ pools.spill = { kind = "serverless", cold_start = "2s", price_input = 1, price_o
 """
 
 
+class ParsedHtml(HTMLParser):
+    """The tags and the text of a page."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags = []
+        self.text = ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    @property
+    def tiles(self):
+        return {
+            attributes["title"]: attributes["class"].split()[1:] for tag, attributes in self.tags if tag == "article"
+        }
+
+
 def hostile_run(folder, seed=0, slower=1.0):
     records = noisy(400, seed, slower, tenant=HOSTILE)
-    for own in records:
-        own.segment = "ab"[own.index % 2]
-        if own.index % 100 == 7:
-            own.error, own.error_message = Failure.SERVER_ERROR, HOSTILE
-    prices, named = msgspec.to_builtins(Prices.flat(3, 15)), {"model": HOSTILE}
+    for record in records:
+        record.segment = "ab"[record.index % 2]
+        if record.index % 100 == 7:
+            record.error = Failure.SERVER_ERROR
+            record.error_message = HOSTILE
+    prices = msgspec.to_builtins(Prices.flat(3, 15))
+    named = {"model": HOSTILE}
     return stored(
         folder,
         records,
@@ -64,17 +89,19 @@ def hostile_run(folder, seed=0, slower=1.0):
             SegmentEntry(name="a", prices=prices, settings=named | {"golden_cases": 50}),
             SegmentEntry(name="b", prices=prices, settings=named),
         ],
-        executor={"server": Fact(HOSTILE, "server")},
+        executor={"server": DisclosedFact(HOSTILE, "server")},
         costs=Costs(pay_for="replicas", replica_hour=2.5, replica_rate=12, charges=[Charge(HOSTILE, 100, "month")]),
         declared=["autoscale.lag=25s from <b>a drill</b>"],
         margin=0.1,
-        scores=[Score(n, n % 100, float(n % 10 > 0), None if n % 10 else Check.EXACT) for n in range(0, 400, 2)],
+        scores=[
+            AnswerScore(n, n % 100, float(n % 10 > 0), None if n % 10 else QualityCheck.EXACT) for n in range(0, 400, 2)
+        ],
     )
 
 
 def make_sources():
     for number, slower in enumerate((1, 1, 1.4), 1):
         hostile_run(f"runs/{number}", number, slower)
-    traces.write(traces.assistant(HOSTILE), "spans.jsonl")
+    write(assistant(HOSTILE), "spans.jsonl")
     Path("plan.toml").write_text(PLAN)
     write_twin(Path("twin.json"), Fitted(engine=virtual.slots(8)))

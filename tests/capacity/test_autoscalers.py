@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS, AutoscalerPolicy
-from trilemma.policy.autoscaling import DAY_S, Pace, Scaling, Shift
+from trilemma.policy.autoscaling import DAY_S, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
 
 HOUR = 3600
-NIGHT = Shift(6, 22 * HOUR, 6.5 * HOUR)
+NIGHT = ScheduledMinimum(6, 22 * HOUR, 6.5 * HOUR)
 NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 HOSTILE = ["", "-", "no", "1e3", 'a"\nkind: Secret', "a\n---\nb: 1", "x\x85y: 1\u2028z: 2", "\ud800😀\x1b", "a." * 200]
 
@@ -26,7 +26,7 @@ HOSTILE = ["", "-", "no", "1e3", 'a"\nkind: Secret', "a\n---\nb: 1", "x\x85y: 1\
 def policy(*, fixed=False, name="chat", replicas=2, slots=None, query=None, beside=(), **scaling):
     return AutoscalerPolicy(
         name=name,
-        scaling=None if fixed else Scaling(**{"least": 2, "most": 20, "target": 12.5} | scaling),
+        scaling=None if fixed else AutoscalerConfig(**{"least": 2, "most": 20, "target": 12.5} | scaling),
         replicas=replicas,
         slots=slots,
         in_flight=9.5,
@@ -112,7 +112,9 @@ def test_each_validator_refuses_a_wrong_document(form, right, wrong):
 
 
 def test_an_hpa_holds_the_policy():
-    exported = policy(up_window_s=30, down_window_s=600, up_pace=Pace(2, 0.5, 60), down_pace=Pace(0, 0, 15))
+    exported = policy(
+        up_window_s=30, down_window_s=600, up_pace=ScalingPolicy(2, 0.5, 60), down_pace=ScalingPolicy(0, 0, 15)
+    )
     document, _, text = export("hpa", exported)
     check_hpa(document, "1.25")
     spec = document["spec"]
@@ -173,9 +175,9 @@ def test_keda_holds_a_forecast_a_schedule_and_zero():
 @pytest.mark.parametrize(
     ("shift", "spans"),
     [
-        (Shift(3, 90, 100), [("1 0", "2 0")]),
-        (Shift(3, 23 * HOUR, DAY_S), [("0 23", "0 0")]),
-        (Shift(3, HOUR, HOUR), [("0 0", "0 12"), ("0 12", "0 0")]),
+        (ScheduledMinimum(3, 90, 100), [("1 0", "2 0")]),
+        (ScheduledMinimum(3, 23 * HOUR, DAY_S), [("0 23", "0 0")]),
+        (ScheduledMinimum(3, HOUR, HOUR), [("0 0", "0 12"), ("0 12", "0 0")]),
     ],
 )
 def test_cron_covers_all_of_a_shift(shift, spans):
@@ -213,7 +215,7 @@ def test_a_fixed_fleet_cannot_move(form):
         ("hpa", {"tolerance": 0.2}, "Kubernetes 1.33"),
         ("keda", {"tolerance": 0.2}, "tolerance of 0.2 is left out"),
         ("keda", {"least": 0}, "cannot wake the pool"),
-        ("keda", {"schedule": (Shift(3, 90, 100),)}, "widened"),
+        ("keda", {"schedule": (ScheduledMinimum(3, 90, 100),)}, "widened"),
         ("hpa keda", {"schedule": (NIGHT,)}, "UTC"),
         ("hpa keda", {"sync_s": 5}, "sync period of 5 s"),
         ("hpa keda", {"slots": 8}, "wait in a gateway"),
@@ -222,8 +224,8 @@ def test_a_fixed_fleet_cannot_move(form):
         ("hpa keda", {"name": "My Chat"}, '"my-chat"'),
         ("hpa keda", {"target": 0.0123}, "rounded to 0.012"),
         ("hpa keda", {"down_window_s": 2 * HOUR}, "cut to 3600 s"),
-        ("hpa keda", {"up_pace": Pace(1, 0, HOUR)}, "period is 1800 s"),
-        ("hpa keda", {"down_pace": Pace(0, 0.333, 60)}, "rounded to 33%"),
+        ("hpa keda", {"up_pace": ScalingPolicy(1, 0, HOUR)}, "period is 1800 s"),
+        ("hpa keda", {"down_pace": ScalingPolicy(0, 0.333, 60)}, "rounded to 33%"),
         ("ray_serve", {"rule": "predictive"}, "forecast is left out"),
         ("ray_serve", {"schedule": (NIGHT,)}, "6 from 22:00 to 06:30"),
         ("ray_serve", {"signal": "rate"}, "not on the request rate"),
@@ -253,10 +255,10 @@ def test_a_name_is_quoted_even_where_only_kubernetes_would_misread_it(name):
 
 texts = st.text() | st.sampled_from(HOSTILE)
 seconds = st.integers(0, 2 * HOUR)
-paces = st.builds(Pace, st.integers(0, 50), st.floats(0, 10), seconds)
-shifts = st.builds(Shift, st.integers(0, 50), st.floats(0, DAY_S), st.floats(0, DAY_S))
+paces = st.builds(ScalingPolicy, st.integers(0, 50), st.floats(0, 10), seconds)
+shifts = st.builds(ScheduledMinimum, st.integers(0, 50), st.floats(0, DAY_S), st.floats(0, DAY_S))
 scalings = st.builds(
-    Scaling,
+    AutoscalerConfig,
     rule=st.sampled_from(["reactive", "predictive", "scheduled"]),
     least=st.integers(0, 5),
     most=st.integers(5, 1000),

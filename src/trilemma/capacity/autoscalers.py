@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trilemma.policy.autoscaling import DAY_S, Pace, Scaling, Shift
+from trilemma.policy.autoscaling import DAY_S, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
 from trilemma.text import printable
 
 YamlMapping = dict[str, object]
@@ -42,7 +42,7 @@ class AutoscalerPolicy:
     """The part of a plan that an autoscaler's file can hold."""
 
     name: str  # the user's name for the pool or Deployment; any text
-    scaling: Scaling | None  # None for a fixed fleet
+    scaling: AutoscalerConfig | None  # None for a fixed fleet
     replicas: int  # the fixed count, or the count to start with
     slots: int | None  # the most requests that a gateway sends to one replica at once
     in_flight: float  # on one replica at the scaling target
@@ -178,7 +178,7 @@ AUTOSCALER_EXPORTERS: dict[str, Callable[[AutoscalerPolicy], AutoscalerFile]] = 
 }
 
 
-def _ray_differences(policy: AutoscalerPolicy, scaling: Scaling) -> Iterator[str]:
+def _ray_differences(policy: AutoscalerPolicy, scaling: AutoscalerConfig) -> Iterator[str]:
     yield "Ray has delays in place of windows: it moves to its latest count once it has wanted to move for that long."
     yield "Ray has no tolerance, pace or sync period, so it may move sooner and further than was simulated."
     if scaling.rule == "scheduled" or scaling.signal == "rate":
@@ -200,7 +200,7 @@ def _ray_differences(policy: AutoscalerPolicy, scaling: Scaling) -> Iterator[str
         yield "The query is not used: Ray counts requests itself."
 
 
-def _active_scaling(policy: AutoscalerPolicy) -> Scaling | None:
+def _active_scaling(policy: AutoscalerPolicy) -> AutoscalerConfig | None:
     """Returns the scaling rule, or None if nothing can change the count, as with an empty schedule."""
     scaling = policy.scaling
     if scaling is None or (scaling.rule == "scheduled" and not _active_shifts(scaling)):
@@ -239,7 +239,9 @@ def _kubernetes_name(text: str, max_length: int = _MAX_NAME_LENGTH) -> str:
     return ".".join(filter(None, labels))[:max_length].rstrip("-.") or "pool"
 
 
-def _hpa_behavior(policy: AutoscalerPolicy, scaling: Scaling, tolerance: YamlMapping, notes: list[str]) -> YamlMapping:
+def _hpa_behavior(
+    policy: AutoscalerPolicy, scaling: AutoscalerConfig, tolerance: YamlMapping, notes: list[str]
+) -> YamlMapping:
     if scaling.sync_s != _DEFAULT_SYNC_S:
         notes.append(
             f"The sync period of {scaling.sync_s} s can be set only for the cluster, with "
@@ -253,7 +255,7 @@ def _hpa_behavior(policy: AutoscalerPolicy, scaling: Scaling, tolerance: YamlMap
     }
 
 
-def _hpa_rules(direction: str, window_s: int, pace: Pace, notes: list[str]) -> YamlMapping:
+def _hpa_rules(direction: str, window_s: int, pace: ScalingPolicy, notes: list[str]) -> YamlMapping:
     """Returns the scaling rules for one direction, within the API server's limits."""
     if window_s > _MAX_WINDOW_S:
         notes.append(f"The {direction} window of {window_s} s is cut to {_MAX_WINDOW_S} s, the most in Kubernetes.")
@@ -274,7 +276,7 @@ def _hpa_rules(direction: str, window_s: int, pace: Pace, notes: list[str]) -> Y
 # PromQL
 
 
-def _load_metrics(policy: AutoscalerPolicy, scaling: Scaling, notes: list[str]) -> list[_ScalingMetric]:
+def _load_metrics(policy: AutoscalerPolicy, scaling: AutoscalerConfig, notes: list[str]) -> list[_ScalingMetric]:
     """Returns the metrics that follow the load: its average, and its forecast under a predictive rule."""
     if scaling.rule == "scheduled":
         return []
@@ -294,7 +296,7 @@ def _load_metrics(policy: AutoscalerPolicy, scaling: Scaling, notes: list[str]) 
     return metrics
 
 
-def _vllm_query(policy: AutoscalerPolicy, scaling: Scaling, notes: list[str]) -> str:
+def _vllm_query(policy: AutoscalerPolicy, scaling: AutoscalerConfig, notes: list[str]) -> str:
     deployment = _kubernetes_name(policy.name)
     pods = f'{{pod=~"{_pod_pattern(deployment)}"}}'
     if _has_cut_pod_names(deployment):
@@ -364,23 +366,23 @@ def _decimal(value: float) -> str:
 # Schedules
 
 
-def _active_shifts(scaling: Scaling) -> list[Shift]:
+def _active_shifts(scaling: AutoscalerConfig) -> list[ScheduledMinimum]:
     return [shift for shift in scaling.schedule if shift.replicas]
 
 
-def _start_and_length_s(shift: Shift) -> tuple[float, float]:
+def _start_and_length_s(shift: ScheduledMinimum) -> tuple[float, float]:
     """Returns when in the day a shift starts, and how long it lasts. Equal ends mean a whole day."""
     return shift.from_s % DAY_S, (shift.to_s - shift.from_s) % DAY_S or DAY_S
 
 
-def _shift_metric(number: int, shift: Shift) -> _ScalingMetric:
+def _shift_metric(number: int, shift: ScheduledMinimum) -> _ScalingMetric:
     """Returns a metric that is the shift's replicas during the shift, and 0 outside it."""
     start_s, length_s = map(_decimal, _start_and_length_s(shift))
     is_inside = f"(time() - {start_s}) % {DAY_S} < bool {length_s}"
     return _ScalingMetric(f"shift-{number}", f"vector({shift.replicas} * ({is_inside}))", "1")
 
 
-def _shift_triggers(shift: Shift, notes: list[str]) -> list[YamlMapping]:
+def _shift_triggers(shift: ScheduledMinimum, notes: list[str]) -> list[YamlMapping]:
     start_s, length_s = _start_and_length_s(shift)
     start_min = math.floor(start_s / 60)
     end_min = math.ceil((start_s + length_s) / 60)

@@ -1,19 +1,16 @@
 """The commands that prepare an assistant's parts: `index`, `calibrate` and `router`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trilemma.assistant.settings import CalibrateSettings, IndexSettings, RouterSettings
 from trilemma.cli.arguments import JsonArguments, OutputArguments
 from trilemma.cli.command import Command
-from trilemma.cli.output import print_document, print_json, say, writing_result
+from trilemma.cli.output import print_document, print_json, print_report, say
 from trilemma.config.loading import load_layer
 from trilemma.config.schema import Layer, select_fields
-from trilemma.errors import InputError
 
 if TYPE_CHECKING:
     from trilemma.assistant.retrieval.indexing import IndexingResult
-    from trilemma.assistant.training import RouterResult
 
 _MAX_SKIPPED_SHOWN = 20
 _MAX_EXCERPT_LENGTH = 300
@@ -37,7 +34,7 @@ def run_index(arguments: Layer) -> int:
 
 
 def _print_indexing_result(result: "IndexingResult", *, as_json: bool) -> int:
-    from trilemma.report.columns import labelled, show
+    from trilemma.report.document import FactList, FactRow, ReportDocument, ReportSection
 
     for skipped in result.skipped[:_MAX_SKIPPED_SHOWN]:
         place = f"{skipped.file}, line {skipped.line}" if skipped.line else skipped.file
@@ -61,14 +58,14 @@ def _print_indexing_result(result: "IndexingResult", *, as_json: bool) -> int:
         "Chunks embedded": f"{result.embedded:,}, by {result.embedder}",
         "Index": f"{result.index}; documents: {result.documents:,}, chunks: {result.chunks:,}",
     }
-    with writing_result():
-        show(labelled(facts.items()))
+    rows = [FactRow(name, text) for name, text in facts.items()]
+    print_report(ReportDocument(sections=[ReportSection("", [FactList(rows)])]))
     return result.exit_code
 
 
 def _search(settings: IndexSettings, *, as_json: bool) -> int:
     from trilemma.assistant.retrieval.search import search_index
-    from trilemma.report.columns import aside, heading, paragraphs, show
+    from trilemma.report.document import Block, Paragraph, ReportDocument, ReportSection
 
     version, passages = search_index(settings)
     if not passages:
@@ -77,14 +74,13 @@ def _search(settings: IndexSettings, *, as_json: bool) -> int:
         rows = [passage._asdict() | {"label": passage.label} for passage in passages]
         print_json({"index": str(settings.out), "version": version, "passages": rows})
     elif passages:
-        blocks = []
+        blocks: list[Block] = []
         for rank, passage in enumerate(passages, 1):
             excerpt = passage.text[:_MAX_EXCERPT_LENGTH]
             if excerpt != passage.text:
                 excerpt += "..."
-            blocks.append([heading(f"{rank}. {passage.label}"), aside(excerpt)])
-        with writing_result():
-            show(paragraphs(blocks))
+            blocks += [Paragraph(f"{rank}. {passage.label}", bold=True), Paragraph(excerpt, dim=True)]
+        print_report(ReportDocument(sections=[ReportSection("", blocks)]))
     return 0
 
 
@@ -108,12 +104,12 @@ def run_calibrate(arguments: Layer) -> int:
     """Fits the semantic cache to a false-hit rate."""
     settings = load_layer(CalibrateSettings, arguments)
     from trilemma.assistant.cache.calibration import calibrate
-    from trilemma.report.calibration import calibration_view
-    from trilemma.report.tally import Tally
+    from trilemma.report.assistant import build_calibration_document
+    from trilemma.report.progress import StepProgress
 
-    with Tally() as progress:
+    with StepProgress() as progress:
         result = calibrate(settings, progress)
-    return print_document(result, lambda: calibration_view(result), as_json=JsonArguments.json in arguments)
+    return print_document(result, lambda: build_calibration_document(result), as_json=JsonArguments.json in arguments)
 
 
 CALIBRATE = Command(
@@ -136,29 +132,19 @@ def run_router(arguments: Layer) -> int:
     """Trains the choice between a small and a large model."""
     settings = load_layer(RouterSettings, arguments)
     from trilemma.assistant.router_training import train_router
-    from trilemma.jobs.outputs import Outputs
-    from trilemma.report.router import router_view
-    from trilemma.report.tally import Tally
+    from trilemma.report.assistant import build_router_document
+    from trilemma.report.formats import render_html
+    from trilemma.report.outputs import ReportOutputs, write_report_file
+    from trilemma.report.progress import StepProgress
 
     page = arguments.get(OutputArguments.html)
-    Outputs({"html": page}, [settings.results, settings.out])  # which checks the path before any work is done
-    with Tally() as progress:
+    ReportOutputs({"html": page}, [settings.results, settings.out])  # which checks the path before any work is done
+    with StepProgress() as progress:
         result = train_router(settings, progress)
+    document = build_router_document(result)
     if page:
-        _write_router_page(result, page)
-    return print_document(result, lambda: router_view(result), as_json=JsonArguments.json in arguments)
-
-
-def _write_router_page(result: "RouterResult", path: Path) -> None:
-    from trilemma.records.storage import write_atomically
-    from trilemma.report.pages.html import as_html
-    from trilemma.report.pages.router import router_page
-
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    write_atomically(path.resolve(), as_html(router_page(result)).encode())
+        write_report_file(page, [render_html(document).encode()])
+    return print_document(result, lambda: document, as_json=JsonArguments.json in arguments)
 
 
 ROUTER = Command(

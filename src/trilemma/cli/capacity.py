@@ -18,8 +18,7 @@ from trilemma.capacity.settings import (
 from trilemma.cli.arguments import AUTOSCALER_FLAGS, COMMON_REPORT_FLAGS, REPORT_FLAGS, OutputArguments, RunArguments
 from trilemma.cli.command import Command
 from trilemma.cli.measuring import measure
-from trilemma.cli.output import say
-from trilemma.cli.reports import deliver, outputs_of
+from trilemma.cli.output import deliver, prepare_outputs, say
 from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, PATH, Origin, ValueSource
 from trilemma.errors import InputError
@@ -116,7 +115,7 @@ def run_predict(arguments: Layer) -> int:
     output = load_layer(OutputArguments, arguments)
     out = arguments.get(RunArguments.out)
     settings = _load_prediction_settings(arguments, options)
-    outputs = outputs_of(output, settings, [options.twin, out])
+    outputs = prepare_outputs(output, settings, [options.twin, out])
     predictor = Predictor(
         options.twin,
         settings,
@@ -211,7 +210,7 @@ def run_size(arguments: Layer) -> int:
     twin = load_layer(TwinArguments, arguments).twin
     output = load_layer(OutputArguments, arguments)
     settings = load_approved_settings(CapacitySettings, arguments, used=_SIZE_FIELDS)
-    outputs = outputs_of(output, settings, [twin])
+    outputs = prepare_outputs(output, settings, [twin])
     opened = size(twin, settings, curve=bool(output.html), export=outputs.autoscaler_flag)
     return deliver(opened, outputs, as_json=output.json)
 
@@ -253,14 +252,14 @@ def run_frontier(arguments: Layer) -> int:
     """Searches a deployment's choices, and prints the best ones."""
     from trilemma.cli.approval import load_approved_settings
     from trilemma.jobs.frontier import Search
-    from trilemma.report.tally import Tally
+    from trilemma.report.progress import StepProgress
 
     twin = load_layer(TwinArguments, arguments).twin
     output = load_layer(OutputArguments, arguments)
     settings = load_approved_settings(CapacitySettings, arguments, used=_FRONTIER_FIELDS)
-    outputs = outputs_of(output, settings, [twin])
+    outputs = prepare_outputs(output, settings, [twin])
     search = Search(twin, settings, outputs.autoscaler_flag)
-    with Tally() as tally:
+    with StepProgress() as tally:
         opened = search.run(tally)
     return deliver(opened, outputs, as_json=output.json)
 

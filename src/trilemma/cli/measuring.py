@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from trilemma.analysis.settings import ComparisonSettings, SloSettings
 from trilemma.cli.arguments import COMMON_REPORT_FLAGS, REPORT_FLAGS, OutputArguments, RunArguments
 from trilemma.cli.command import Command
-from trilemma.cli.output import Notes, print_json, say, writing_result
-from trilemma.cli.reports import deliver, outputs_of
-from trilemma.cli.signals import on_stop_signal
+from trilemma.cli.output import PrintedNotes, deliver, on_stop_signal, prepare_outputs, print_json, print_report, say
 from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
 from trilemma.config.values import PATH, Origin, ValueSource, ValueType, parse_path
 from trilemma.errors import InputError
@@ -63,27 +61,27 @@ def run_bench(arguments: Layer) -> int:
     """Measures one load, and prints its report."""
     from trilemma.cli.approval import load_approved_settings
     from trilemma.jobs.preparing import prepare
-    from trilemma.report.progress import Progress
+    from trilemma.report.progress import RunProgress
 
     options = load_layer(RunArguments, arguments)
     output = load_layer(OutputArguments, arguments)
     settings = load_approved_settings(RunSettings, arguments, used=BENCH_FIELDS)
     if options.dry_run:
         return _preview_bench(settings, output)
-    outputs = outputs_of(output, settings, [options.out])
-    notes = Notes()
+    outputs = prepare_outputs(output, settings, [options.out])
+    notes = PrintedNotes()
     bench = prepare(settings, options.out, notes.say)
     with on_stop_signal(bench.interrupt):
-        with Progress() as progress:
+        with RunProgress() as progress:
             bench.run(progress)
-        return deliver(bench.opened(), outputs, as_json=output.json, said=notes)
+        return deliver(bench.opened(), outputs, as_json=output.json, already_printed=notes)
 
 
 def measure(bench: "Bench") -> None:
     """Runs a prepared benchmark with a progress line. Ctrl-C stops it and keeps what was measured."""
-    from trilemma.report.progress import Progress
+    from trilemma.report.progress import RunProgress
 
-    with on_stop_signal(bench.interrupt), Progress() as progress:
+    with on_stop_signal(bench.interrupt), RunProgress() as progress:
         bench.run(progress)
 
 
@@ -92,8 +90,7 @@ def _preview_bench(settings: RunSettings, output: OutputArguments) -> int:
     from trilemma.jobs.preparing import grading_for
     from trilemma.loadgen.forecast import find_shortfalls
     from trilemma.records.manifest import EXECUTOR_FACTS
-    from trilemma.report.columns import show
-    from trilemma.report.dry_run import dry_run
+    from trilemma.report.run import build_dry_run_document
 
     plan = Plan(settings, discover=False)
     plan.choose_length()
@@ -102,8 +99,7 @@ def _preview_bench(settings: RunSettings, output: OutputArguments) -> int:
     if output.json:
         print_json(forecast)
     else:
-        with writing_result():
-            show(dry_run(forecast))
+        print_report(build_dry_run_document({"": forecast}))
     undisclosed = [name for name in EXECUTOR_FACTS if name not in settings.executor.facts()]
     if settings.executor.strict and undisclosed:
         plan.notes.append(f"--strict will refuse the run unless the server tells: {', '.join(undisclosed)}.")
@@ -148,36 +144,34 @@ def run_sweep(arguments: Layer) -> int:
     settings = sweep_settings(settings)
     if options.dry_run:
         return _preview_sweep(settings, output, fits_twin=twin is not None)
-    outputs = outputs_of(output, settings, [twin, options.out])
-    notes = Notes()
+    outputs = prepare_outputs(output, settings, [twin, options.out])
+    notes = PrintedNotes()
     summary = search(Sweep(settings, options.out, notes.say, twin=twin))
 
     from trilemma.jobs.opened import Opened
 
-    return deliver(Opened(summary), outputs, as_json=output.json, said=notes)
+    return deliver(Opened(summary), outputs, as_json=output.json, already_printed=notes)
 
 
 def search(sweep: "Sweep") -> "SweepSummary":
     """Runs a prepared sweep, with a line for each stage. Ctrl-C stops it and keeps what was measured."""
-    from trilemma.report.sweep import stage_line
+    from trilemma.report.sweep import describe_stage
 
     say(f"Sweeping into {sweep.folder}.")
     with on_stop_signal(sweep.interrupt):
-        sweep.run(lambda stage: say(stage_line(stage)))
+        sweep.run(lambda stage: say(describe_stage(stage)))
     return sweep.summary()
 
 
 def _preview_sweep(settings: SweepSettings, output: OutputArguments, *, fits_twin: bool) -> int:
     from trilemma.jobs.sweep_plan import SweepPlan
-    from trilemma.report.columns import show
-    from trilemma.report.sweep import sweep_dry_run
+    from trilemma.report.sweep import build_sweep_dry_run_document
 
     plan = SweepPlan(settings, discover=False, for_a_twin=fits_twin)
     if output.json:
         print_json(plan.dry_run())
     else:
-        with writing_result():
-            show(sweep_dry_run(plan.dry_run()))
+        print_report(build_sweep_dry_run_document(plan.dry_run()))
     obstacles = [f"{need.target}: {need.obstacle}." for need in plan.forecast.targets if need.obstacle]
     for warning in (*plan.plan.notes, *obstacles):
         say(f"warning: {warning}")
@@ -271,7 +265,7 @@ def _compare_stored(arguments: Layer, paths: list[Path]) -> int:
             raise InputError(f"{setting.flag} is for a live comparison, whose URLs start with http:// or https://")
     output = load_layer(OutputArguments, arguments)
     settings = load_settings(RunSettings, arguments, arguments.get(RunArguments.config), say)
-    outputs = outputs_of(output, settings, paths)
+    outputs = prepare_outputs(output, settings, paths)
     return deliver(Opened(compare_stored(paths, settings)), outputs, as_json=output.json)
 
 
@@ -293,7 +287,7 @@ def _compare_live(arguments: Layer, urls: list[Url]) -> int:
         expand=lambda loaded: variants_of(loaded, urls, notify=lambda _: None).values(),
     )
     variants = variants_of(settings, urls, say)
-    outputs = outputs_of(output, settings, [options.out])
+    outputs = prepare_outputs(output, settings, [options.out])
     if options.dry_run:
         return _preview_comparison(variants, output)
     comparison = Interleaving(variants, options.out, say)
@@ -305,15 +299,13 @@ def _compare_live(arguments: Layer, urls: list[Url]) -> int:
 
 def _preview_comparison(variants: dict[str, RunSettings], output: OutputArguments) -> int:
     from trilemma.jobs.interleaving import forecast_of
-    from trilemma.report.columns import heading, paragraphs, show
-    from trilemma.report.dry_run import dry_run
+    from trilemma.report.run import build_dry_run_document
 
     forecasts = {name: forecast_of(settings, say) for name, settings in variants.items()}
     if output.json:
         print_json({"dry_run": True, "variants": forecasts})
     else:
-        with writing_result():
-            show(paragraphs([heading(f"Variant {name}"), *dry_run(plan)] for name, plan in forecasts.items()))
+        print_report(build_dry_run_document(forecasts))
     return 0
 
 

@@ -1,50 +1,135 @@
-"""Results go to stdout; progress, warnings and errors go to stderr."""
+"""Gives out a command's result, and lets a signal stop its work.
+
+Results go to stdout and to the files that flags name. Progress, warnings and errors go to stderr.
+"""
 
 import contextlib
+import signal
 import sys
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from trilemma.capacity.settings import AutoscalerExportSettings, CapacitySettings
+from trilemma.cli.arguments import OutputArguments
+from trilemma.config.schema import select_fields
 from trilemma.errors import InputError, TrilemmaError
-from trilemma.records.documents import encoded
+from trilemma.loadgen.settings import RunSettings
+from trilemma.records.storage import encode_document
+from trilemma.report.outputs import AUTOSCALER_FORMATS, FILE_FORMATS, ReportOutputs
 from trilemma.text import printable
+from trilemma.workload.settings import WorkloadSettings
 
 if TYPE_CHECKING:
-    from trilemma.jobs.views import Result
+    from trilemma.analysis.summary import LoadedResult
     from trilemma.records.manifest import Notice
-    from trilemma.report.columns import Piece
-
-    class Judged(Protocol):
-        exit_code: int
-        warnings: list[Notice]
+    from trilemma.report.document import ReportDocument
+    from trilemma.report.results import AnyResult
 
 
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
+class CommandResult(Protocol):
+    """What every command's result has."""
+
+    exit_code: int
+    warnings: "list[Notice]"
 
 
-class Notes(set[str]):
-    """Says each note once, and remembers it."""
-
-    def say(self, text: str) -> None:
-        if text not in self:
-            self.add(text)
-            say(text)
-
-
-@contextlib.contextmanager
-def writing_result() -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        pass  # the reader has all it wants, as with `| head`
-    except OSError as error:
-        raise InputError(f"cannot write the result to stdout: {error.strerror}; any run folder is kept") from None
+def prepare_outputs(
+    arguments: OutputArguments, settings: WorkloadSettings, inputs: Iterable[object] = ()
+) -> ReportOutputs:
+    """Returns the outputs that the flags ask for. None may replace one of the inputs or a file that a setting names."""
+    protected = list(inputs)
+    for workload in (settings, *settings.segments):
+        protected += [workload.prompt_source, workload.trace.file]
+        if isinstance(workload, RunSettings):
+            protected.append(workload.endpoint.ca)
+    paths = {file_format: getattr(arguments, file_format) for file_format in FILE_FORMATS}
+    outputs = ReportOutputs(paths, protected, verbose=arguments.verbose)
+    if isinstance(settings, CapacitySettings) and not outputs.autoscaler_flag:
+        for setting in filter(settings.is_argument, select_fields(AutoscalerExportSettings)):
+            raise InputError(f"{settings.display_name(setting)} needs --hpa, --keda or --ray-serve too")
+    return outputs
 
 
-def print_json(document: Any) -> None:
-    text = encoded(document).decode().rstrip()
+def deliver(
+    loaded: "LoadedResult[AnyResult]", outputs: ReportOutputs, *, as_json: bool, already_printed: Container[str] = ()
+) -> int:
+    """Prints a result, writes its files, and returns the exit code.
+
+    A terminal gets the result even if a file then cannot be written. JSON is printed after the files are written, since
+    an error would otherwise add a second document to stdout.
+    """
+    if as_json:
+        written = outputs.write(loaded)
+        print_result(loaded.result, as_json=True, already_printed=already_printed)
+    else:
+        print_result(loaded.result, as_json=False, already_printed=already_printed, verbose=outputs.verbose)
+        written = outputs.write(loaded)
+    for file_format, path in written.items():
+        if file_format in AUTOSCALER_FORMATS:
+            say(f"Wrote {path}. Its comments say what it needs, and what it leaves out.")
+        else:
+            say(f"Wrote {path}.")
+    if outputs.autoscaler_flag and not loaded.policy:
+        say(f"No plan was found that has replicas and meets the targets, so {outputs.autoscaler_flag} wrote nothing.")
+    return loaded.result.exit_code
+
+
+def print_result(
+    result: "AnyResult", *, as_json: bool, already_printed: Container[str] = (), verbose: bool = False
+) -> int:
+    """Prints a result as JSON or as its report, and returns its exit code."""
+
+    def build() -> "ReportDocument":
+        from trilemma.analysis.summary import LoadedResult
+        from trilemma.report.results import build_document
+
+        return build_document(LoadedResult(result))  # without the records, since a terminal draws no charts
+
+    return print_document(result, build, as_json=as_json, already_printed=already_printed, verbose=verbose)
+
+
+def print_document(
+    result: CommandResult,
+    build: Callable[[], "ReportDocument"],
+    *,
+    as_json: bool,
+    already_printed: Container[str] = (),
+    verbose: bool = True,
+) -> int:
+    """Prints a result as JSON or as the document that `build` returns, and returns its exit code.
+
+    The warnings go to stderr, except those that were `already_printed` before the run.
+    """
+    if as_json:
+        print_json(result)
+        for warning in result.warnings:
+            if warning.message not in already_printed:
+                say(f"warning: {warning.message}")
+    else:
+        print_report(build(), already_printed=already_printed, verbose=verbose)
+    return result.exit_code
+
+
+def print_report(document: "ReportDocument", *, already_printed: Container[str] = (), verbose: bool = True) -> None:
+    """Prints a document, then its warnings that were not `already_printed`, and then whether --verbose has more."""
+    from trilemma.report import terminal
+
+    with writing_result():
+        terminal.print_to_stdout(document, verbose=verbose)
+    warnings = [warning for warning in document.warnings if warning.message not in already_printed]
+    if warnings:
+        with contextlib.suppress(OSError):
+            print(
+                "", *terminal.wrap_warnings(warnings, terminal.terminal_width()), sep="\n", file=sys.stderr, flush=True
+            )
+    if not verbose and terminal.has_details(document):
+        with writing_result():
+            print(f"\n{terminal.VERBOSE_HINT}", flush=True)
+
+
+def print_json(value: Any) -> None:
+    """Prints one JSON document, in ASCII."""
+    text = encode_document(value).decode().rstrip()
     if not text.isascii():  # a terminal acts on some characters that JSON lets through
         import json
 
@@ -54,37 +139,67 @@ def print_json(document: Any) -> None:
 
 
 def print_error(error: TrilemmaError, *, as_json: bool, unknown: Sequence[str] = ()) -> None:
-    """`unknown` are the command's own keys that a script may read without looking for `error` first."""
+    """Prints an error. In JSON, the `unknown` keys are null: a script may read them without looking for `error`."""
     say(f"error: {error}")
     if as_json:
-        nothing = {"verdict": None, "exit_code": error.exit_code, "requests": {"sent": 0, "ok": 0, "failed": 0}}
+        no_result = {"verdict": None, "exit_code": error.exit_code, "requests": {"sent": 0, "ok": 0, "failed": 0}}
         with contextlib.suppress(InputError):
-            print_json({"error": printable(str(error)), **nothing, **dict.fromkeys(unknown), "warnings": []})
+            print_json({"error": printable(str(error)), **no_result, **dict.fromkeys(unknown), "warnings": []})
 
 
-def print_document(
-    document: "Judged", view: Callable[[], "list[Piece]"], *, as_json: bool, said: Container[str] = ()
-) -> int:
-    """Gives the exit code. A warning that was `said` before the run is not repeated."""
-    if as_json:
-        print_json(document)
-    else:
-        from trilemma.report.columns import show
-
-        with writing_result():
-            show(view())
-    messages = [warning.message for warning in document.warnings if warning.message not in said]
-    if messages and not as_json:
-        say("")
-    for message in messages:
-        say(f"warning: {message}")
-    return document.exit_code
+def say(text: str) -> None:
+    """Prints one line to stderr, made safe for a terminal. A closed stderr is ignored."""
+    with contextlib.suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
 
 
-def print_result(result: "Result", *, as_json: bool, said: Container[str] = ()) -> int:
-    def view() -> "list[Piece]":
-        from trilemma.jobs.views import board_of
+class PrintedNotes(set[str]):
+    """The notes that a command has printed, so that it prints none twice."""
 
-        return board_of(result)
+    def say(self, text: str) -> None:
+        """Prints a note to stderr, unless it has been printed."""
+        if text not in self:
+            self.add(text)
+            say(text)
 
-    return print_document(result, view, as_json=as_json, said=said)
+
+@contextlib.contextmanager
+def writing_result() -> Iterator[None]:
+    """Turns a failure to write to stdout into an InputError. A reader that has left, as `head` does, is no failure."""
+    try:
+        yield
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise InputError(f"cannot write the result to stdout: {error.strerror}; any run folder is kept") from None
+
+
+@contextlib.contextmanager
+def on_stop_signal(stop: Callable[[], None]) -> Iterator[None]:
+    """Makes Ctrl-C, SIGTERM and SIGHUP call `stop` in place of raising an exception or ending the process."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it
+        numbers.append(signal.SIGHUP)
+    previous_handlers = {number: signal.signal(number, lambda *_: stop()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    Notes = PrintedNotes  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'Notes': ('trilemma.cli.output', 'PrintedNotes'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -11,8 +11,7 @@ from trilemma.analysis.settings import (
 )
 from trilemma.cli.arguments import COMMON_REPORT_FLAGS, REPORT_FLAGS, JsonArguments, OutputArguments, RunArguments
 from trilemma.cli.command import Command
-from trilemma.cli.output import print_document, say
-from trilemma.cli.reports import deliver, outputs_of
+from trilemma.cli.output import deliver, prepare_outputs, print_document, say
 from trilemma.config.schema import Layer, Option, Section, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, FOLDER, PATH, Count, FilePath, ValueType, parse_pair
 from trilemma.errors import InputError
@@ -22,7 +21,7 @@ from trilemma.traces.settings import STAGE_TARGET, ExplainSettings, SpanSettings
 from trilemma.workload.settings import TraceSettings, TrafficSettings
 
 if TYPE_CHECKING:
-    from trilemma.jobs.outputs import Outputs
+    from trilemma.report.outputs import ReportOutputs
 
 _STORED_SETTINGS = "the settings that were stored with the run"
 _COMMON_PRICE_FLAGS = [PriceSettings.input, PriceSettings.output, BillSettings.price_replica_hour]
@@ -93,8 +92,8 @@ _BILLING_FORMAT = select_fields(TraceSettings.decimal, TraceSettings.date_order)
 def run_report(arguments: Layer) -> int:
     """Recomputes a stored result with any new targets and prices, and prints it."""
     from trilemma.jobs.restating import Restater
-    from trilemma.jobs.stored import open_stored
     from trilemma.project import load_settings
+    from trilemma.report.results import open_result
 
     options = load_layer(ReportArguments, arguments)
     output = load_layer(OutputArguments, arguments)
@@ -104,26 +103,26 @@ def run_report(arguments: Layer) -> int:
     settings = load_settings(
         AnalysisSettings, arguments.without(*_BILLING_FORMAT), arguments.get(RunArguments.config), say
     )
-    outputs = outputs_of(output, settings, [options.run, billing.csv, pack.degradation_plan, *pack.include])
+    outputs = prepare_outputs(output, settings, [options.run, billing.csv, pack.degradation_plan, *pack.include])
     if pack.evidence:
         _check_pack(options, pack.evidence, outputs)
 
     restater = Restater(settings)
-    opened = open_stored(options.run, restater)
+    opened = open_result(options.run, restater)
     if restater.set_aside:
         say(f"The new targets replace the stored ones, so these are not judged: {', '.join(restater.set_aside)}.")
     if billing.csv:
         from trilemma.jobs.billing import add_billing
-        from trilemma.prices.invoice import Choices
+        from trilemma.pricing.invoice import InvoiceOptions
 
         decimal = arguments.get(TraceSettings.decimal)
         date_order = arguments.get(TraceSettings.date_order)
-        add_billing(opened, billing.csv, Choices(dict(billing.columns), dict(billing.only), decimal, date_order))
+        add_billing(opened, billing.csv, InvoiceOptions(dict(billing.columns), dict(billing.only), decimal, date_order))
     if pack.evidence:
-        from trilemma.jobs.evidence import INDEX, write_pack
+        from trilemma.report.evidence import INDEX_FILE, write_pack
 
         digest, missing = write_pack(pack.evidence, [options.run, *pack.include], restater, pack.degradation_plan)
-        say(f"Wrote {pack.evidence / INDEX}, which lists {len(missing)} things that the pack lacks.")
+        say(f"Wrote {pack.evidence / INDEX_FILE}, which lists {len(missing)} things that the pack lacks.")
         say(f"Give the reviewer its digest by another way: {digest}")
     return deliver(opened, outputs, as_json=output.json)
 
@@ -138,15 +137,15 @@ def _refuse_idle_flags(options: ReportArguments, arguments: Layer) -> None:
             raise InputError(f"{setting.flag} prices one load, and a sweep has many; name one of the folders inside it")
 
 
-def _check_pack(options: ReportArguments, folder: Path, outputs: "Outputs") -> None:
-    from trilemma.jobs.evidence import check_new
+def _check_pack(options: ReportArguments, folder: Path, outputs: "ReportOutputs") -> None:
+    from trilemma.report.evidence import check_new_pack
 
     if options.billing.csv:
         raise InputError("--billing-csv is of a whole account, and does not go into a pack; run the two apart")
     for path in outputs.paths.values():
         if path.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{path} would change the pack; write it elsewhere")
-    check_new(folder, list(options.pack.include), options.pack.degradation_plan)
+    check_new_pack(folder, list(options.pack.include), options.pack.degradation_plan)
 
 
 REPORT = Command(
@@ -210,7 +209,7 @@ def run_history(arguments: Layer) -> int:
     output = load_layer(OutputArguments, arguments)
     settings = load_settings(AnalysisSettings, arguments, arguments.get(RunArguments.config), say)
     settings = settings.without(SloSettings.targets)  # each run keeps the targets that it was measured against
-    outputs = outputs_of(output, settings)
+    outputs = prepare_outputs(output, settings)
     history = read_history(options.folder, settings, options.last, strict=options.fail_on_regression)
     return deliver(Opened(history), outputs, as_json=output.json)
 
@@ -282,7 +281,7 @@ def run_explain(arguments: Layer) -> int:
         if setting in arguments and not options.files:
             raise InputError(f"{setting.flag} needs traces")
     settings = load_settings(ExplainSettings, arguments, find_config(arguments), say)
-    outputs = outputs_of(output, settings, options.files)
+    outputs = prepare_outputs(output, settings, options.files)
     changes = list(options.what_if)
     if options.files:
         opened = explain_files(list(options.files), settings, changes, say, workload=bool(output.workload))
@@ -345,27 +344,12 @@ class VerifyArguments(Settings, frozen=True):
 
 def run_verify(arguments: Layer) -> int:
     """Checks an evidence pack, and prints what holds and what does not."""
-    from rich.text import Text
-
-    from trilemma.jobs.verification import verify_pack
-    from trilemma.report.columns import Piece, aside, labelled, listed, paragraphs
-    from trilemma.units import counted
+    from trilemma.report.evidence import build_verification_document, verify_pack
 
     options = load_layer(VerifyArguments, arguments)
-    found = verify_pack(options.pack, options.digest)
-
-    def view() -> list[Piece]:
-        recomputed = listed("Its records give", found.verdicts)
-        if found.problems:
-            return paragraphs([[Text("NOT VERIFIED", "bold red")], listed("Problems", found.problems), recomputed])
-        word = ("VERIFIED", "bold green") if found.verified else ("PARTLY VERIFIED", "bold yellow")
-        rest = "the records give the same figures and pages" if found.verified else "its pages could not be recomputed"
-        top = Text.assemble(word, f"  {counted(found.files, 'file')} match their checksums, and {rest}")
-        limit = aside("That says nothing of who measured it, or of compliance.")
-        digest = labelled([("Digest", found.digest or "")])
-        return paragraphs([[top, limit], recomputed, digest, listed("It lacks", found.missing)])
-
-    return print_document(found, view, as_json=JsonArguments.json in arguments)
+    verification = verify_pack(options.pack, options.digest)
+    as_json = JsonArguments.json in arguments
+    return print_document(verification, lambda: build_verification_document(verification), as_json=as_json)
 
 
 VERIFY = Command(

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 from trilemma.analysis.verdict import EXIT_UNDECIDED
 from trilemma.capacity.settings import CapacitySettings
-from trilemma.cli.arguments import JsonArguments, RunArguments
+from trilemma.cli.arguments import JsonArguments, OutputArguments, RunArguments
 from trilemma.cli.capacity import SIZE
 from trilemma.cli.command import Command, parse_arguments
 from trilemma.cli.measuring import BENCH, SWEEP, measure, search
@@ -36,18 +36,19 @@ def run_demo(arguments: Layer) -> int:
     """Starts a simulated server, and runs `bench`, `sweep` and `size` on it."""
     import msgspec
 
-    from trilemma.jobs.outputs import Outputs
     from trilemma.jobs.preparing import prepare
     from trilemma.jobs.size import size
     from trilemma.jobs.sweep import Sweep
     from trilemma.jobs.sweep_plan import sweep_settings
     from trilemma.records.manifest import RunEnding
     from trilemma.records.storage import encode_document
+    from trilemma.report.outputs import ReportOutputs
     from trilemma.sim.faults import Faults
     from trilemma.sim.hosting import simulator
     from trilemma.twin.model import Twin
 
     as_json = JsonArguments.json in arguments
+    verbose = OutputArguments.verbose in arguments
     sweep_summary = None
     fleet_size = None
     with simulator(Twin(max_sequences=_DEMO_MAX_SEQUENCES), Faults()) as url:
@@ -59,9 +60,9 @@ def run_demo(arguments: Layer) -> int:
         opened = bench.opened()
         summary = opened.result
         if not as_json:
-            print_result(summary, as_json=False)
+            print_result(summary, as_json=False, verbose=verbose)
         folder = Path(summary.run or "")
-        Outputs({"html": folder / "report.html"}).write(opened)
+        ReportOutputs({"html": folder / "report.html"}).write(opened)
         say(f"The report to hand over is {folder / 'report.html'}.")
 
         if summary.ending is RunEnding.COMPLETE:
@@ -70,14 +71,14 @@ def run_demo(arguments: Layer) -> int:
             search_settings = _announce("What is the highest load that meets it?", SWEEP, SweepSettings, words)
             sweep_summary = search(Sweep(sweep_settings(search_settings), folder / "sweep", say, twin=twin))
             if not as_json:
-                print_result(sweep_summary, as_json=False)
+                print_result(sweep_summary, as_json=False, verbose=verbose)
 
     if sweep_summary and sweep_summary.twin_file:
         words = ["size", sweep_summary.twin_file, *shlex.split(DEMO_SIZE_FLAGS)]
         size_settings = _announce("How many replicas would a larger load need?", SIZE, CapacitySettings, words)
         fleet_size = size(Path(sweep_summary.twin_file), size_settings).result
         if not as_json:
-            print_result(fleet_size, as_json=False)
+            print_result(fleet_size, as_json=False, verbose=verbose)
     if as_json:
         print_json(msgspec.json.decode(encode_document(summary)) | {"sweep": sweep_summary, "size": fleet_size})
     if not summary.exit_code and fleet_size is None:
@@ -95,7 +96,7 @@ def _announce(question: str, command: Command, settings_type: type[R], words: li
 DEMO = Command(
     usage="[flags]",
     description="Measure, sweep and size a simulated server, in about 90 seconds.",
-    flags=select_fields(RunArguments.out, JsonArguments),
+    flags=select_fields(RunArguments.out, JsonArguments, OutputArguments.verbose),
     help={RunArguments.out: "Keep the run in this new folder, with the sweep and the twin inside it."},
     run=run_demo,
 )

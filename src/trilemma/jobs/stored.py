@@ -1,29 +1,16 @@
-"""Tells the kinds of stored result apart."""
-
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from trilemma.errors import InputError
-from trilemma.jobs.opened import Opened
-from trilemma.jobs.report import open_run_or_runs
-from trilemma.jobs.restating import Restater
-from trilemma.records.comparisons import comparison_folder
-from trilemma.records.documents import folder_with
-from trilemma.records.sweeps import sweep_folder
-
-if TYPE_CHECKING:
-    from trilemma.jobs.views import Result
-
-
-def open_stored(path: Path, restate: Restater) -> "Opened[Result]":
-    if folder := sweep_folder(path):
-        from trilemma.jobs.stored_sweep import recompute_sweep
-
-        return Opened(recompute_sweep(folder, restate.without_costs()))
-    if folder := comparison_folder(path):
-        from trilemma.jobs.compare import recompute_comparison
-
-        return Opened(recompute_comparison(folder, restate))
-    if folder_with(path, "evidence.json"):
-        raise InputError(f"{path} is an evidence pack; open its index.html, or check it with `trilemma verify`")
-    return open_run_or_runs(path, restate)
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.report.results import open_result as open_stored  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'open_stored': ('trilemma.report.results', 'open_result'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

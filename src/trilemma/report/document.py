@@ -336,8 +336,10 @@ class ReportDocument:
 
     @property
     def sentence(self) -> str:
-        """The fullest statement of the verdict's reason."""
-        return self.summary or self.reason
+        """The summary, or else the reason as a whole sentence."""
+        if self.summary or self.reason.endswith("."):
+            return self.summary or self.reason
+        return f"{self.reason[:1].upper()}{self.reason[1:]}."
 
     def filled_sections(self) -> list[ReportSection]:
         """Returns the sections that hold something, without their empty blocks."""

@@ -1,1 +1,1 @@
-"""Reports to hand over. A page says what is shown; HTML, Markdown and JUnit each write it out."""
+"""TEMPORARY: keeps callers of the old report API working until they use the document model."""

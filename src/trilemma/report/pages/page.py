@@ -1,90 +1,43 @@
-"""What a report holds, in no particular format."""
+"""TEMPORARY: keeps callers of the old report API working until they use the document model."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import NamedTuple
+from typing import Any
 
-from trilemma.records.manifest import Notice
-from trilemma.report.columns import Piece
-from trilemma.report.pages.charts import Chart, Strips
+from trilemma.report.document import Color, ReportDocument, ReportSection
 
-ROWS = ("Latency", "Cost", "Scale")
-
-
-class Light(StrEnum):
-    RED = "red"
-    AMBER = "amber"
-    GREEN = "green"
-    NONE = "none"
-
-
-class Gauge(NamedTuple):
-    """Places along a bar, in percent. The side of the `limit` that is wanted runs from `good_from` to `good_to`."""
-
-    value: float
-    low: float
-    high: float
-    limit: float
-    good_from: float
-    good_to: float
-
-
-@dataclass(kw_only=True)
-class Tile:
-    """One figure on the scoreboard. `name` is as it is typed. A `minor` one is only in the details and in JUnit."""
-
-    row: str
-    name: str
-    title: str
-    scope: str = ""
-    light: Light = Light.NONE
-    word: str
-    value: str
-    against: str = ""
-    span: str = ""
-    note: str = ""
-    declared: str = ""
-    cause: str = ""
-    next_step: str = ""
-    gauge: Gauge | None = None
-    others: list["Tile"] = field(default_factory=list)  # the same target elsewhere, such as in each segment
-    judged: bool = True
-    undecided: bool = False
-    minor: bool = False
-
-
-class Link(NamedTuple):
-    """To a file beside the page."""
-
-    text: str
-    path: str
-
-
-class Verbatim(NamedTuple):
-    text: str
-
-
-Part = Piece | Chart | Strips | Link | Verbatim
-
-
-class Section(NamedTuple):
-    title: str
-    parts: list[Part]
-    lead: str = ""
+Light = Color
+Section = ReportSection
 
 
 @dataclass(kw_only=True)
 class Page:
-    """`broken` says why nothing on it can be relied on."""
-
     kind: str
     subject: str
     facts: list[str]
-    light: Light
+    light: Color
     word: str
     sentence: str
-    banner: str = ""
-    broken: str = ""
-    tiles: list[Tile] = field(default_factory=list)
-    warnings: list[Notice] = field(default_factory=list)
-    sections: list[Section] = field(default_factory=list)
+    warnings: list[Any] = field(default_factory=list)
+    sections: list[ReportSection] = field(default_factory=list)
+    tiles: list[Any] = field(default_factory=list)
+    document: ReportDocument = field(default_factory=ReportDocument)
+
+
+def as_page(document: ReportDocument) -> Page:
+    sentence = document.sentence[:1].upper() + document.sentence[1:]
+    page = Page(
+        kind=document.kind,
+        subject=document.subject,
+        facts=document.context,
+        light=document.color,
+        word=document.verdict,
+        sentence=sentence,
+    )
+    page.warnings = document.warnings
+    page.sections = document.sections
+    page.tiles = [
+        Page(kind="", subject="", facts=[], light=figure.color, word=figure.verdict, sentence="")
+        for figure in document.figures
+    ]
+    page.document = document
+    return page

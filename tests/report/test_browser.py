@@ -51,7 +51,8 @@ def opened(folder):
     with chromium() as browser:
 
         def open_page(name, width):
-            page, seen = browser.new_page(viewport={"width": width, "height": 900}), []
+            page = browser.new_page(viewport={"width": width, "height": 900})
+            seen = []
             page.on("request", lambda request: seen.append(request.url))
             for event in ("console", "pageerror", "dialog"):
                 page.on(event, lambda what: seen.append(str(what)))
@@ -89,7 +90,7 @@ def test_a_frontiers_dots_have_the_outcomes_of_its_table(folder, opened, limit, 
     page, _ = opened("limited.html", 1400)
     words = ("met", "undecided", "missed")
     unbeaten = page.locator("table", has_text="The frontier").locator("tr", has_not_text="(spill only)")
-    listed = unbeaten.locator("td:last-child").all_inner_texts()
+    listed = unbeaten.locator("td:is(.red, .amber, .green)").all_inner_texts()
     plot = page.locator("figure", has_text="Burst held").locator(".plot")
     assert set(listed) == {outcome, "missed"}
     assert [plot.locator(f".dot.s{word}").count() for word in words] == [listed.count(word) for word in words]
@@ -123,7 +124,7 @@ def test_load_replicas_and_latency_share_one_time_axis(opened):
     page, _ = opened("deployment.html", 1400)
     titles = page.locator(".stacked figcaption strong").all_inner_texts()
     assert titles[:4] == ["Requests a second", "Replicas of gpu", "Instances of spill", "Time to first token"]
-    bands = page.locator(".stacked .band").evaluate_all("all => all.map(own => own.getBoundingClientRect().left)")
+    bands = page.locator(".stacked .band").evaluate_all("all => all.map(e => e.getBoundingClientRect().left)")
     assert (len(bands), len(set(bands))) == (len(titles), 1)
     assert page.locator("h1").inner_text().startswith("With an 8x burst")
 
@@ -131,18 +132,19 @@ def test_load_replicas_and_latency_share_one_time_axis(opened):
 def test_a_waterfall_marks_the_critical_path_and_the_first_token(opened):
     page, _ = opened("explanation.html", 1400)
     rows = page.locator("figure:has(.thin)").first.locator(".thin")
-    boxes = rows.locator(".spath, .smodel").evaluate_all("all => all.map(own => own.getBoundingClientRect().width)")
-    model, mark = (rows.locator(own).first.bounding_box() for own in (".smodel", ".moment"))
+    boxes = rows.locator(".spath, .smodel").evaluate_all("all => all.map(e => e.getBoundingClientRect().width)")
+    model, mark = (rows.locator(selector).first.bounding_box() for selector in (".smodel", ".moment"))
     assert sum(boxes) == pytest.approx(rows.first.locator("svg").bounding_box()["width"], abs=len(boxes) + 1)
     assert model["x"] < mark["x"] < model["x"] + model["width"]
 
 
 def test_a_gateways_status_fits_a_phone_and_loads_nothing(serve, gateway):
-    door = gateway(pool("p", serve(), price_input=1, price_output=2), section("tenants.search", budget="5usd/month"))
-    assert {door.chat("search", model="<i>m").status for _ in range(5)} == {200}
+    server = gateway(pool("p", serve(), price_input=1, price_output=2), section("tenants.search", budget="5usd/month"))
+    assert {server.chat("search", model="<i>m").status for _ in range(5)} == {200}
     with chromium() as browser:
-        page, asked = browser.new_page(viewport={"width": 375, "height": 800}), []
+        page = browser.new_page(viewport={"width": 375, "height": 800})
+        asked = []
         page.on("request", asked.append)
-        page.set_content(door.send("GET", "/status").body.decode())
+        page.set_content(server.send("GET", "/status").body.decode())
         assert (page.evaluate(OUTSIDE), asked, "<i>m" in page.inner_text("h1")) == ([], [], True)
         assert "of $5.00" in page.inner_text("tr:has-text('search')")
