@@ -1,6 +1,6 @@
 """Explains where the time and the money of a RAG or agent pipeline go, from its OpenTelemetry traces.
 
-This is the work of `trilemma explain`. Start with `explanation`, which calls the rest. The data flows in this order:
+This is the work of `trilemma explain`. Start with `inputs`, which calls the rest. The data flows in this order:
 
     spans        one span, and what its attributes say about a model call
     formats      decodes spans from OTLP, Jaeger, Langfuse and the Python SDK's JSON

@@ -24,6 +24,7 @@ from trilemma.analysis.importers.imported_run import (
     summarize_imported,
 )
 from trilemma.analysis.importers.tools import RESULT_FORMATS, is_vllm_result
+from trilemma.analysis.overrides import RunOverrides
 from trilemma.analysis.sections import CostSummary
 from trilemma.analysis.statistics import Distribution
 from trilemma.analysis.summary import LoadedResult, Summary, load_run
@@ -31,7 +32,6 @@ from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import Verdict, combine_verdicts, decide_exit_code
 from trilemma.errors import InputError
 from trilemma.files.text import MAX_JSON_DEPTH, FileLimits, TextFile, json_depth, read_json_values
-from trilemma.jobs.restating import Restater
 from trilemma.records.gateway_runs import find_gateway_runs, read_runs_as_one
 from trilemma.records.manifest import Notice
 from trilemma.records.storage import MANIFEST_FILE, RECORDS_FILE
@@ -65,7 +65,7 @@ class MultiRunSummary(msgspec.Struct, kw_only=True):
     warnings: list[Notice]
 
 
-def open_run_or_runs(path: Path, overrides: Restater) -> LoadedResult[Summary] | LoadedResult[MultiRunSummary]:
+def open_run_or_runs(path: Path, overrides: RunOverrides) -> LoadedResult[Summary] | LoadedResult[MultiRunSummary]:
     """Opens the run at a path, or all the runs in a file that has several."""
     runs = list(open_runs(path, overrides))
     if len(runs) == 1:
@@ -73,7 +73,7 @@ def open_run_or_runs(path: Path, overrides: Restater) -> LoadedResult[Summary] |
     return LoadedResult(_summarize_runs(str(path), [run.result for run in runs]))
 
 
-def open_single_run(path: Path, overrides: Restater) -> LoadedResult[Summary]:
+def open_single_run(path: Path, overrides: RunOverrides) -> LoadedResult[Summary]:
     """Opens the run at a path, and raises an InputError if there are several."""
     runs = list(open_runs(path, overrides))
     if len(runs) > 1:
@@ -81,7 +81,7 @@ def open_single_run(path: Path, overrides: Restater) -> LoadedResult[Summary]:
     return runs[0]
 
 
-def open_runs(path: Path, overrides: Restater) -> Iterator[LoadedResult[Summary]]:
+def open_runs(path: Path, overrides: RunOverrides) -> Iterator[LoadedResult[Summary]]:
     """Yields a Trilemma run, or each run in another tool's file or folder, with the user's targets and prices."""
     file, _ = split_run_number(path)
     if is_trilemma_run(path) or not file.exists():
@@ -102,7 +102,7 @@ def is_trilemma_run(path: Path) -> bool:
         return True  # the reader of runs reports the cause
 
 
-def _open_imported(name: str, run: ImportedRun, overrides: Restater) -> LoadedResult[Summary]:
+def _open_imported(name: str, run: ImportedRun, overrides: RunOverrides) -> LoadedResult[Summary]:
     table = imported_table(run)
     manifest = overrides(imported_manifest(run, table))
     summary, view = summarize_imported(run, table, manifest, [Target.parse(text) for text in manifest.targets])
