@@ -10,6 +10,7 @@ that the gateway would. Its rules:
 - A retry, which had a slot on a backend that failed, goes before all others and is never shed.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -53,6 +54,7 @@ _BUSY_WAIT_SHARE = 0.5
 _TARGET_MARGIN = 0.05
 
 _Chain = FallbackChain[PoolState]
+_BackendsByPool = dict[PoolState, list[BackendState]]
 Rank = tuple[PoolState, ...]
 
 
@@ -201,13 +203,14 @@ class AdmissionController(Generic[TicketT]):
         self.pressure = PressureMonitor()
         self._on_start = on_start
         self._on_reject = on_reject
-        self._class_by_priority = {0: PriorityClass.EQUAL}  # any other priority is LOWER
+        self._top_priority = 0
+        self._top_class = PriorityClass.EQUAL
         self._is_serving = False
 
     def set_priorities(self, priorities: set[int]) -> None:
         """Sets the priorities that tenants have. The highest may use reserved slots."""
-        top_class = PriorityClass.HIGHEST if len(priorities) > 1 else PriorityClass.EQUAL
-        self._class_by_priority = {max(priorities): top_class}
+        self._top_priority = max(priorities)
+        self._top_class = PriorityClass.HIGHEST if len(priorities) > 1 else PriorityClass.EQUAL
 
     def submit(self, ticket: TicketT, now_s: float) -> None:
         """Starts, queues or rejects a request."""
@@ -219,7 +222,7 @@ class AdmissionController(Generic[TicketT]):
 
     def try_start(self, ticket: TicketT, now_s: float, *, is_last_chance: bool = False) -> bool:
         """Starts a request only if a slot is free, and says whether it did."""
-        slot = self._find_slot(ticket, now_s, is_last_chance=is_last_chance)
+        slot = self._find_slot(ticket, now_s, is_last_chance)
         if slot:
             self._start(ticket, slot, now_s)
         return slot is not None
@@ -248,12 +251,16 @@ class AdmissionController(Generic[TicketT]):
             return
         self._is_serving = True
         try:
-            for ticket in self.queue.pop_overdue(now_s):
-                self._shed(ticket, now_s, RejectionCause.DEADLINE)
+            self.shed_overdue(now_s)
             while self._serve_next(now_s):
                 pass
         finally:
             self._is_serving = False
+
+    def shed_overdue(self, now_s: float) -> None:
+        """Sheds the requests whose deadline has come. That is all of `serve_queue` if no slot can have freed."""
+        for ticket in self.queue.pop_overdue(now_s):
+            self._shed(ticket, now_s, RejectionCause.DEADLINE)
 
     def observe(self, now_s: float, pools: Iterable[PoolState], min_pressure: float = 0.0) -> list[Rank]:
         """Updates each pool's demand and each ladder, and returns the ranks whose ladder moved. Call it every second.
@@ -274,10 +281,10 @@ class AdmissionController(Generic[TicketT]):
         return self.pressure.update(now_s, queued, min_pressure)
 
     def _find_slot(
-        self, ticket: TicketT, now_s: float, *, is_last_chance: bool = False
+        self, ticket: TicketT, now_s: float, is_last_chance: bool = False
     ) -> tuple[RouteTarget[PoolState], BackendState] | None:
         """Finds a free slot. A backend that only may be full is no reason to shed a request, or to overflow."""
-        priority_class = self._class_by_priority.get(ticket.priority, PriorityClass.LOWER)
+        priority_class = self._top_class if ticket.priority == self._top_priority else PriorityClass.LOWER
         if is_last_chance or len(ticket.lane.ranks) > 1:
             priority_class |= PriorityClass.URGENT
         return ticket.lane.find(ticket, now_s, priority_class)
@@ -312,7 +319,7 @@ class AdmissionController(Generic[TicketT]):
         if not ticket.is_retry:
             allowed_s = ticket.deadline_s - now_s
         has_deadline = allowed_s < math.inf
-        serving = chain.serving_backends(now_s) if has_deadline else []
+        serving = chain.serving_backends(now_s) if has_deadline else {}
         if has_deadline and not serving:
             closed_s = chain.reopens_s(now_s) - now_s
             if closed_s > allowed_s:
@@ -326,7 +333,7 @@ class AdmissionController(Generic[TicketT]):
         if ticket.has_queued:  # its turn had come, and a pool's rate limit sent it back
             self.queue.offer(ticket, line, ticket.deadline_s, at_front=True)
             return
-        if any(rung.relief is DegradationStep.SHED for rung in ticket.rungs):
+        if ticket.rungs and any(rung.relief is DegradationStep.SHED for rung in ticket.rungs):
             self._shed(ticket, now_s, RejectionCause.LADDER)
             return
         if has_deadline:
@@ -364,14 +371,14 @@ class AdmissionController(Generic[TicketT]):
     def _shed(self, ticket: TicketT, now_s: float, cause: RejectionCause, wait_s: float = 0.0) -> None:
         """Rejects a request for overload, unless an adaptive limit was only holding it back."""
         chain = ticket.lane
-        is_held_back = any(pool.is_holding_back for pool in chain.primary)
+        is_held_back = any(pool.is_adaptive and pool.is_holding_back for pool in chain.primary)
         if is_held_back and self.try_start(ticket, now_s, is_last_chance=True):
             return
         self.pressure.shed[chain.primary] += 1
         chain.note_unserved()
         self._on_reject(ticket, cause, wait_s)
 
-    def _predict_wait_s(self, line: QueueLine[_Chain], serving: list[BackendState], now_s: float) -> float:
+    def _predict_wait_s(self, line: QueueLine[_Chain], serving: _BackendsByPool, now_s: float) -> float:
         """Predicts the wait for a slot, or for a backend in cooldown or a paused pool, whichever comes first."""
         wait_s = self._predict_slot_wait_s(line, serving, now_s)
         reopens_s = line.chain.reopens_s(now_s)
@@ -384,7 +391,7 @@ class AdmissionController(Generic[TicketT]):
         paced_s = requests_ahead * min(intervals_s, default=0.0) / (len(intervals_s) or 1)
         return min(wait_s, reopens_s - now_s + paced_s)
 
-    def _predict_slot_wait_s(self, line: QueueLine[_Chain], serving: list[BackendState], now_s: float) -> float:
+    def _predict_slot_wait_s(self, line: QueueLine[_Chain], serving: _BackendsByPool, now_s: float) -> float:
         """Predicts the time until the next slot frees, plus the time to serve the work ahead.
 
         That work gets the slots that higher priorities leave. Before any request has ended, and while an adaptive limit
@@ -392,24 +399,27 @@ class AdmissionController(Generic[TicketT]):
         """
         if not serving:
             return math.inf
-        if any(backend.adaptive.is_growing for backend in serving if backend.adaptive):
-            return 0.0
-        pools = dict.fromkeys([backend.group for backend in serving])
-        holds_s = [pool.hold_s for pool in pools if pool.hold_s is not None]
+        slots = 0.0
+        for pool, backends in serving.items():
+            if not pool.is_adaptive:
+                slots += pool.slots * len(backends)
+            elif any(backend.adaptive and backend.adaptive.is_growing for backend in backends):
+                return 0.0
+            else:
+                slots += sum(backend.slots for backend in backends)
+        holds_s = [pool.hold_s for pool in serving if pool.hold_s is not None]
         if not holds_s:
             return 0.0
         hold_s = sum(holds_s) / len(holds_s)
-        oldest: list[AdmissionTicket] = [next(iter(backend.tickets)) for backend in serving if backend.tickets]
-        remaining_s = [(ticket.share.hold_s or hold_s) - (now_s - ticket.started_s) for ticket in oldest]
-        next_free_s = max(0.0, min(remaining_s, default=0.0))
-        slots = sum([backend.slots for backend in serving])
         taken_by_higher = 0
-        for pool in pools:
+        for pool in serving:
             for priority, count in pool.in_flight_by_priority.items():
                 if priority > line.priority:
                     taken_by_higher += count
         ahead_s = self.queue.work_ahead_s(line, line.chain.competes_with, hold_s)
-        return next_free_s + ahead_s / max(slots - taken_by_higher, _MIN_SLOT_SHARE * slots)
+        return _predict_next_free_s(serving, hold_s, now_s) + ahead_s / max(
+            slots - taken_by_higher, _MIN_SLOT_SHARE * slots
+        )
 
 
 class PressureMonitor:
@@ -448,6 +458,18 @@ class PressureMonitor:
                 moved.append(rank)
         self.shed.clear()
         return moved
+
+
+def _predict_next_free_s(serving: _BackendsByPool, usual_hold_s: float, now_s: float) -> float:
+    """Predicts the time until a slot frees, from the oldest request on each backend."""
+    remaining_s = []
+    for backend in itertools.chain(*serving.values()):
+        if backend.tickets:
+            oldest: AdmissionTicket = next(iter(backend.tickets))
+            remaining_s.append((oldest.share.hold_s or usual_hold_s) - (now_s - oldest.started_s))
+            if remaining_s[-1] <= 0:
+                return 0.0
+    return min(remaining_s, default=0.0)
 
 
 def _wait_within_targets_s(limits: LatencyLimits, pools: Rank) -> float:

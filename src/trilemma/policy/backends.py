@@ -235,8 +235,6 @@ class PoolState:
     @property
     def is_holding_back(self) -> bool:
         """Says whether a request may be waiting for a backend that has not been found full."""
-        if not self.is_adaptive:
-            return False
         return any(backend.adaptive and backend.adaptive.starts.capacity == math.inf for backend in self.members)
 
     def choose(
@@ -331,25 +329,36 @@ class FallbackChain(NamedTuple, Generic[PoolT]):
         """Returns the chain with these backends marked as tried."""
         return self._replace(tried=self.tried | {backend.name for backend in backends})
 
-    def serving_backends(self, now_s: float) -> list[BackendState]:
-        """Returns the backends whose slots will come free for this chain."""
-        active = [
-            backend
-            for backend in self.left()
-            if now_s >= backend.group.paused_until_s and now_s >= backend.cooldown_until_s
-        ]
-        healthy = [backend for backend in active if backend.is_well]
-        if not healthy:
-            return [backend for backend in active if backend.is_up or not backend.breaker.is_open]
-        return [backend for backend in healthy if not backend.group.is_standby] or healthy
+    def serving_backends(self, now_s: float) -> dict[PoolState, list[BackendState]]:
+        """Returns the backends whose slots will come free for this chain, by pool."""
+        usual: dict[PoolState, list[BackendState]] = {}
+        standby: dict[PoolState, list[BackendState]] = {}
+        last_resort: dict[PoolState, list[BackendState]] = {}
+        for target in self.targets:
+            pool = target.group
+            if now_s < pool.paused_until_s:
+                continue
+            active = [
+                backend
+                for backend in pool.members
+                if now_s >= backend.cooldown_until_s and backend.name not in self.tried
+            ]
+            if healthy := [backend for backend in active if backend.is_up and not backend.breaker.is_open]:
+                by_pool = standby if pool.is_standby else usual
+                by_pool[pool] = healthy
+            elif unhealthy := [backend for backend in active if backend.is_up or not backend.breaker.is_open]:
+                last_resort[pool] = unhealthy
+        return usual or standby or last_resort
 
     def reopens_s(self, now_s: float) -> float:
         """Returns when a backend in cooldown or a paused pool next takes requests again, or infinity if none will."""
         soonest_s = math.inf
-        for backend in self.left():
-            closed_until_s = max(backend.cooldown_until_s, backend.group.paused_until_s)
-            if now_s < closed_until_s < soonest_s and backend.is_well:
-                soonest_s = closed_until_s
+        for target in self.targets:
+            paused_until_s = target.group.paused_until_s
+            for backend in target.group.members:
+                is_closed = now_s < paused_until_s or now_s < backend.cooldown_until_s
+                if is_closed and backend.is_well and backend.name not in self.tried:
+                    soonest_s = min(soonest_s, max(paused_until_s, backend.cooldown_until_s))
         return soonest_s
 
     @property

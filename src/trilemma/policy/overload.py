@@ -13,6 +13,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 ItemT = TypeVar("ItemT", bound=Hashable)
@@ -74,21 +75,22 @@ class FairQueue(Generic[ItemT, ChainT]):
         if not share.waiting:
             share.used_s = max(share.used_s, self._virtual_time_s.get(line.priority, 0.0))
         share.waiting += 1
-        items = self.lines.setdefault(line, OrderedDict())
+        items = self.lines.get(line)
+        if items is None:
+            items = OrderedDict()
+            self.lines[line] = items
         items[item] = deadline_s
         if at_front:
             items.move_to_end(item, last=False)
         self._line_by_item[item] = line
         if deadline_s < math.inf:
             self._add_deadline(item, deadline_s)
-        if len(self) <= self.size or at_front or not line.is_evictable:
+        if len(self._line_by_item) <= self.size or at_front or not line.is_evictable:
             return None
-
-        def eviction_order(other: QueueLine[ChainT]) -> tuple[float, float, bool]:
-            return other.priority, -len(self.lines[other]) / other.share.weight, other != line
-
-        longest = min((other for other in self.lines if other.is_evictable), key=eviction_order)
-        evicted = next(reversed(self.lines[longest]))
+        if len(self.lines) > 1:
+            evictable = [other for other in self.lines if other.is_evictable]
+            items = self.lines[min(evictable, key=partial(self._eviction_order, line))]
+        evicted = next(reversed(items))
         self.remove(evicted)
         return evicted
 
@@ -149,6 +151,9 @@ class FairQueue(Generic[ItemT, ChainT]):
         if len(self._deadlines) > 2 * len(self) + _STALE_DEADLINES:
             self._deadlines = sorted(entry for entry in self._deadlines if entry[2] in self._line_by_item)
         heapq.heappush(self._deadlines, (deadline_s, next(self._serials), item))
+
+    def _eviction_order(self, offered: QueueLine[ChainT], line: QueueLine[ChainT]) -> tuple[float, float, bool]:
+        return line.priority, -len(self.lines[line]) / line.share.weight, line != offered
 
     def _serving_order(self, head: tuple[ItemT, QueueLine[ChainT]]) -> tuple[float, float, float]:
         item, line = head

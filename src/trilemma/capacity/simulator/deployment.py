@@ -4,7 +4,7 @@ A request is degraded by the ladder as it arrives, passes the tiers in order, an
 `AdmissionController`, which gives it a replica, queues it or sheds it. It ends exactly once: with its last token, or in
 `fail`. Every second the autoscalers and the ladder look at the load.
 
-Where no pool has slots, a request waits only while there is no replica at all, as it would behind a plain balancer.
+One pool without slots means engines behind a plain load balancer. A request then waits only while there is no replica.
 """
 
 import itertools
@@ -114,6 +114,7 @@ class SimulatedDeployment:
             request.rungs = self._rungs
             has_cached_answer = self._degrade(request)
             if has_cached_answer and self._answer_cache:
+                self._answer_cache.in_flight += 1
                 self._answer_cache.begin(sequence.arrival_ms, self._answer_cache.members[0], request)
                 return
         if self.tiers:
@@ -246,6 +247,8 @@ class SimulatedDeployment:
         replica.group.release(now_ms, replica)
         if request.ticket:
             self._gateway.complete(now_ms, request.ticket, replica, attempt)
+        else:
+            replica.group.in_flight -= 1
         self._finish(now_ms, request)
         if self._gateway.queue.lines:
             self._gateway.serve_queue(now_ms)
@@ -266,6 +269,8 @@ class SimulatedDeployment:
         replica.group.release(now_ms, replica)
         if request.ticket:
             self._gateway.admission.release(request.ticket, now_ms / 1000)
+        else:
+            replica.group.in_flight -= 1
         return True
 
     def _finish(self, now_ms: float, request: SimulatedRequest) -> None:
@@ -320,13 +325,19 @@ class _ModelPools:
 
     def observe(self, second: int, queued: int, shed: int) -> None:
         """Ends a second in each pool. A pool scales for its own load, and for its share of all that lies beyond it."""
-        outstanding = queued + sum([pool.in_flight for pool in self.pools])  # in this rank, later ones and the queue
+        outstanding = queued  # the requests in the queue, in this rank and in later ones
+        for pool in self.pools:
+            outstanding += pool.in_flight
         arrivals = self.arrivals  # that no earlier rank took
         self.arrivals = 0
         for rank in self.ranks:
-            in_flight = sum([pool.in_flight for pool in rank])
-            capacity = sum([pool.capacity for pool in rank])
-            starts = sum([pool.starts for pool in rank])
+            in_flight = 0
+            starts = 0
+            capacity = 0.0
+            for pool in rank:
+                in_flight += pool.in_flight
+                starts += pool.starts
+                capacity += pool.capacity
             work = in_flight + queued if capacity else outstanding
             pressure = compute_pressure(work + shed, capacity)
             sharing = [pool for pool in rank if not pool.is_down] if len(rank) > 1 else rank
@@ -370,8 +381,13 @@ class _SimulatedGateway:
         shares = {(policy.tenant, policy.priority): TenantShare(policy.weight) for policy in policies}
         self._shares = [shares[policy.tenant, policy.priority] for policy in policies]
 
+        # With one pool and no slots there is nothing to decide, except while that pool has no replica.
+        first_pool, *other_pools = self._pools
+        is_unlimited = first_pool.spec.kind == "replicas" and first_pool.slots == inf and not first_pool.is_adaptive
+        self._unlimited_pool = first_pool if is_unlimited and not other_pools else None
         self._fits_everywhere = min(pool.max_tokens for pool in self._pools)
         self._needs_prefixes = any(pool.spec.balancer is Balancer.PREFIX_AFFINITY for pool in self._pools)
+        self._slots_free_with_time = any(pool.is_adaptive or isinstance(pool, ApiPool) for pool in self._pools)
         # Without these, nothing depends on how long replies take or on the gateway's tick, and both are left out.
         self._is_timed = spec.admission.wait_s != inf or any(pool.is_adaptive for pool in self._pools)
         self._learns_from_replies = self._is_timed or len(shares) > len({policy.priority for policy in policies})
@@ -381,11 +397,20 @@ class _SimulatedGateway:
                 self._clock.call_at(_SCRAPE_MS, self._scrape, pool)
 
     def submit(self, now_ms: float, request: SimulatedRequest) -> None:
-        """Gives a request that has passed the tiers to admission control."""
+        """Gives a request that has passed the tiers to admission control, or straight to a plain load balancer."""
+        tokens = request.input_tokens + request.output_tokens
+        prefixes = prefix_names(request.sent) if self._needs_prefixes else ()
+        pool = self._unlimited_pool
+        if pool and pool.members and tokens <= self._fits_everywhere:
+            self._usual.arrivals += 1
+            pool.in_flight += 1
+            pool.begin(now_ms, pool.balancer.choose(pool.members, pool.loads, prefixes), request)
+            return
+
         model = self._small if request.is_routed_to_small else self._usual
         chain = self._degraded_chain if request.small_model_rung else model.chain
-        if request.input_tokens + request.output_tokens > self._fits_everywhere:
-            chain = _drop_pools_below(chain, request.input_tokens + request.output_tokens)
+        if tokens > self._fits_everywhere:
+            chain = _drop_pools_below(chain, tokens)
         if chain.ranks:
             segment = request.sent.segment
             request.ticket = SimulatedTicket(
@@ -396,7 +421,7 @@ class _SimulatedGateway:
                 self.policies[segment].limits,
                 model.max_wait_s,
                 self._deployment.streamed,
-                prefix_names(request.sent) if self._needs_prefixes else (),
+                prefixes,
                 request.rungs,
                 request=request,
             )
@@ -411,7 +436,9 @@ class _SimulatedGateway:
     def resubmit(self, now_ms: float, request: SimulatedRequest, lost_replica: SimulatedReplica) -> None:
         """Looks for another replica. As in the gateway, a request that had a slot in its first rank goes first."""
         ticket = request.ticket
-        assert ticket
+        if ticket is None:
+            self.submit(now_ms, request)
+            return
         model = self._small if request.is_routed_to_small else self._usual
         model.arrivals += 1
         ticket.was_sent = True
@@ -449,7 +476,10 @@ class _SimulatedGateway:
             self.serve_queue(second * 1000.0)  # a quota may have refilled
         for model in self._models:
             primary = model.chain.primary
-            queued = sum([len(tickets) for line, tickets in self.queue.lines.items() if line.chain.primary == primary])
+            queued = 0
+            for line, tickets in self.queue.lines.items():
+                if line.chain.primary == primary:
+                    queued += len(tickets)
             model.observe(second, queued, self.admission.pressure.shed.get(primary, 0))
 
     def update_ladder(self, second: int, tier_pressure: float) -> tuple[Rung, ...]:
@@ -466,17 +496,24 @@ class _SimulatedGateway:
 
     def _admit(self, now_ms: float, ticket: SimulatedTicket) -> None:
         self._now_ms = now_ms
-        now_s = now_ms / 1000
         if self.queue.lines:
-            self.admission.serve_queue(now_s)  # those that wait go first
-        self.admission.submit(ticket, now_s)
+            self._catch_up(now_ms)  # those that wait go first
+        self.admission.submit(ticket, now_ms / 1000)
         if self._is_timed and self.queue.lines and not self._is_ticking:
             self._is_ticking = True
             self._clock.call_at((floor(now_ms / _TICK_MS) + 1) * _TICK_MS, self._tick)
 
+    def _catch_up(self, now_ms: float) -> None:
+        """Does for the queue what the mere passing of time calls for."""
+        if self._slots_free_with_time:
+            self.serve_queue(now_ms)
+        elif self._is_timed:
+            self._now_ms = now_ms
+            self.admission.shed_overdue(now_ms / 1000)
+
     def _tick(self, now_ms: float, _: None) -> None:
         """Serves the queue at the gateway's tick, for as long as requests wait."""
-        self.serve_queue(now_ms)
+        self._catch_up(now_ms)
         self._is_ticking = bool(self.queue.lines)
         if self._is_ticking:
             self._clock.call_at(now_ms + _TICK_MS, self._tick)
@@ -500,7 +537,7 @@ class _SimulatedGateway:
         model = self._small if request.is_routed_to_small else self._usual
         has_no_backend = cause in (RejectionCause.NO_BACKEND, RejectionCause.NO_BACKEND_LEFT)
         failure = Failure.SHED
-        if all(pool.is_down for pool in model.pools) or (has_no_backend and ticket.was_sent):
+        if all(pool.is_down for pool in model.pools) or (has_no_backend and request.retries):
             failure = Failure.LOST
         elif request.refused_by and not model.has_queue and cause is not RejectionCause.LADDER:
             failure = Failure.QUOTA

@@ -292,10 +292,14 @@ class ReplicaPool(ReplicaGroup):
         replicas = self.members
         loads = self.loads
         slots = self.slots
-        if self.in_flight >= slots and replicas and max(loads) >= slots:
+        if not replicas:
+            return None
+        if self.in_flight >= slots and max(loads) >= slots:
+            if min(loads) >= slots:
+                return None
             replicas = [replica for replica, load in zip(replicas, loads, strict=True) if load < slots]
             loads = [loads[replica.index] for replica in replicas]
-        return self.balancer.choose(replicas, loads, request.prefixes) if replicas else None
+        return self.balancer.choose(replicas, loads, request.prefixes)
 
     def begin(self, now_ms: float, replica: SimulatedReplica, request: SimulatedRequest) -> Sequence:
         """Sends a request to a replica, and returns that attempt. On a lost replica it hangs."""

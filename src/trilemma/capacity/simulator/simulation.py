@@ -471,7 +471,7 @@ class _EngineSteps:
     """The steps of all engines, numbered end to end. In a run, each step takes a fixed time more than the last."""
 
     def __init__(self, engine_runs: Iterable[list[float]]) -> None:
-        tables = [np.array(runs, np.float64).reshape(-1, 3) for runs in engine_runs]
+        tables = [np.fromiter(runs, np.float64, len(runs)).reshape(-1, 3) for runs in engine_runs]
         totals = np.array([table[:, 0].sum() for table in tables], np.int64)
         self.origins = np.cumsum(totals) - totals  # each engine's first step
         sentinel = np.array([[1.0, 0, 0]])  # so that the end of every run is an index
