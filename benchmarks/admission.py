@@ -22,11 +22,11 @@ THINKING_S = 40.0
 # The vLLM test bed's step times.
 ENGINE = {"step_ms": 15, "decode_ms": 0.2, "prefill_ms": 0.05, "context_ms": 0, "attention_ms": 0}
 
-Make = Callable[[random.Random], Request]
+MakeRequest = Callable[[random.Random], Request]
 
 
-class Outcome(NamedTuple):
-    """`late` is the share of the admitted that missed the TTFT target. The rates are of requests a second."""
+class AdmissionOutcome(NamedTuple):
+    """What admission achieved. `late` is the share of the admitted that missed their TTFT. Rates are per second."""
 
     shed: float
     late: float
@@ -39,7 +39,7 @@ def lognormal(draw: random.Random, sigma: float) -> float:
     return draw.lognormvariate(-(sigma**2) / 2, sigma)
 
 
-def timed(draw: random.Random, reply_s: float = 10.0, thinking: float = 0.0, **fields: object) -> Request:
+def timed_request(draw: random.Random, reply_s: float = 10.0, thinking: float = 0.0, **fields: object) -> Request:
     """Returns a request that holds a slot for `reply_s` on average. The share `thinking` is first silent for 40 s."""
     silent_s = min(0.2, reply_s / 4)
     length = lognormal(draw, 0.6)
@@ -50,7 +50,7 @@ def timed(draw: random.Random, reply_s: float = 10.0, thinking: float = 0.0, **f
     return request
 
 
-def sized(draw: random.Random, input_tokens: int = 200, sigma: float = 0.5, **fields: object) -> Request:
+def sized_request(draw: random.Random, input_tokens: int = 200, sigma: float = 0.5, **fields: object) -> Request:
     """Returns a request of about 300 output tokens, for an engine."""
     request = Request(**fields)
     request.input_tokens = min(7000, 1 + round(input_tokens * lognormal(draw, sigma)))
@@ -58,7 +58,7 @@ def sized(draw: random.Random, input_tokens: int = 200, sigma: float = 0.5, **fi
     return request
 
 
-def outcome_of(requests: Sequence[Request], start_s: float, end_s: float) -> Outcome:
+def measure_outcome(requests: Sequence[Request], start_s: float, end_s: float) -> AdmissionOutcome:
     """Judges the requests that arrived in that time. One that thinks in silence, or is not streamed, is never late."""
     arrived = [request for request in requests if start_s <= request.arrived_s < end_s]
     admitted = [request for request in arrived if not request.is_shed]
@@ -66,7 +66,7 @@ def outcome_of(requests: Sequence[Request], start_s: float, end_s: float) -> Out
         request for request in admitted if request.streams and request.silent_s < TTFT_S and request.ttft_s > TTFT_S
     ]
     ended = [request for request in requests if start_s <= request.ended_s < end_s]
-    return Outcome(
+    return AdmissionOutcome(
         shed=1 - len(admitted) / len(arrived),
         late=len(late) / max(1, len(admitted)),
         goodput=(len(admitted) - len(late)) / (end_s - start_s),
@@ -74,21 +74,28 @@ def outcome_of(requests: Sequence[Request], start_s: float, end_s: float) -> Out
     )
 
 
-def driven(build: Callable, make: Make, rate: float, seconds: float, settings: str = TARGET + POOL, **options) -> Rig:
-    """Returns a rig that has served that load to its end, with the server that `build(rig)` gives."""
+def run_load(
+    build_server: Callable,
+    make_request: MakeRequest,
+    rate: float,
+    seconds: float,
+    settings: str = TARGET + POOL,
+    **options,
+) -> Rig:
+    """Returns a rig that has served that load to its end, with the server that `build_server(rig)` gives."""
     rig = Rig(settings, **options)
-    rig.server = build(rig)
-    rig.load(rate, 0, seconds, make)
+    rig.server = build_server(rig)
+    rig.load(rate, 0, seconds, make_request)
     rig.run(seconds)
     rig.drain()
     return rig
 
 
-def slots_of(count: int) -> Callable[[Rig], SlotServer]:
+def slot_server(count: int) -> Callable[[Rig], SlotServer]:
     return partial(SlotServer, slots=count)
 
 
-def engine_of(**limits: float | None) -> Callable[[Rig], EngineServer]:
+def engine_server(**limits: float | None) -> Callable[[Rig], EngineServer]:
     return partial(EngineServer, twin=Twin(max_batch_tokens=2048, **ENGINE | limits))
 
 
@@ -96,74 +103,92 @@ def four_replicas(rig: Rig) -> RoundRobin:
     return RoundRobin(rig, [SlotServer(rig, 32) for _ in range(4)])
 
 
-def capacity_of(build: Callable, make: Make) -> float:
+def measure_capacity(build_server: Callable, make_request: MakeRequest) -> float:
     """Measures what an engine ends in a second, when it always has 256 requests."""
-    rig = driven(build, make, 40, 400, POOL + 'slots = 256\n[admission]\nmax_wait = "1s"\n')
-    return outcome_of(rig.requests, 100, 400).throughput
+    rig = run_load(build_server, make_request, 40, 400, POOL + 'slots = 256\n[admission]\nmax_wait = "1s"\n')
+    return measure_outcome(rig.requests, 100, 400).throughput
 
 
-def cold_outcome(rig: Rig, seconds: float) -> Outcome:
+def cold_outcome(rig: Rig, seconds: float) -> AdmissionOutcome:
     """Judges a whole run. Its rates leave out the first quarter, when an empty backend takes more than it can end."""
-    whole = outcome_of(rig.requests, 0, seconds)
-    later = outcome_of(rig.requests, seconds / 4, seconds)
+    whole = measure_outcome(rig.requests, 0, seconds)
+    later = measure_outcome(rig.requests, seconds / 4, seconds)
     return later._replace(shed=whole.shed, late=whole.late)
 
 
-def mean_outcome(build: Callable, make: Make, rate: float, seconds: float, seeds: int, **options) -> Outcome:
-    rigs = (driven(build, make, rate, seconds, seed=seed, **options) for seed in range(seeds))
+def mean_outcome(
+    build_server: Callable, make_request: MakeRequest, rate: float, seconds: float, seeds: int, **options
+) -> AdmissionOutcome:
+    """Returns the mean outcome of cold starts with several seeds."""
+    rigs = (run_load(build_server, make_request, rate, seconds, seed=seed, **options) for seed in range(seeds))
     outcomes = [cold_outcome(rig, seconds) for rig in rigs]
-    return Outcome(*(sum(column) / seeds for column in zip(*outcomes, strict=True)))
+    return AdmissionOutcome(*(sum(column) / seeds for column in zip(*outcomes, strict=True)))
 
 
-def cells(build: Callable, make: Make, capacity: float, seconds: float, seeds: int, **options) -> str:
-    half, busy, over = (mean_outcome(build, make, load * capacity, seconds, seeds, **options) for load in (0.5, 0.8, 3))
+def format_cells(
+    build_server: Callable, make_request: MakeRequest, capacity: float, seconds: float, seeds: int, **options
+) -> str:
+    """Returns a row's figures at 0.5, 0.8 and 3 times the capacity."""
+    half, busy, over = (
+        mean_outcome(build_server, make_request, load * capacity, seconds, seeds, **options) for load in (0.5, 0.8, 3)
+    )
     return f"{half.shed:.1%} | {busy.shed:.1%} | {over.late:.1%} | {over.goodput / capacity:.0%}"
 
 
-def print_head(*names: str) -> None:
+def print_header(*names: str) -> None:
     print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
 
 
 def print_grid(seeds: int) -> None:
+    """Prints the table for backends with fixed slots."""
     figures = ("Shed at 0.5", "Shed at 0.8", "Late at 3", "Goodput at 3")
-    print_head("Slots", "Reply", *figures, "With metrics", "With the true `slots`")
+    print_header("Slots", "Reply", *figures, "With metrics", "With the true `slots`")
     for slots, reply_s in GRID:
         seconds = max(10 * reply_s, 300 * reply_s / slots, 20)
-        run = partial(cells, slots_of(slots), partial(timed, reply_s=reply_s), slots / reply_s, seconds, seeds)
+        run = partial(
+            format_cells, slot_server(slots), partial(timed_request, reply_s=reply_s), slots / reply_s, seconds, seeds
+        )
         others = [run(has_metrics=True), run(settings=f"{TARGET}{POOL}slots = {slots}\n")]
-        short = " | ".join(found.replace(" | ", ", ") for found in others)
+        short = " | ".join(cells.replace(" | ", ", ") for cells in others)
         print(f"| {slots} | {reply_s} s | {run()} | {short} |", flush=True)
 
 
 def print_hard_cases(seeds: int) -> None:
-    print_head("Backend and traffic", "Shed at 0.5", "Shed at 0.8", "Late at 3", "Goodput at 3", "With metrics")
-    small_kv = engine_of(max_kv_tokens=40_000)
-    slow_prefill = engine_of(max_kv_tokens=100_000, prefill_ms=0.1)
-    heavy = partial(sized, input_tokens=1000, sigma=1.1)
+    """Prints the table for silent reasoning, a hidden balancer and a KV cache that fills."""
+    print_header("Backend and traffic", "Shed at 0.5", "Shed at 0.8", "Late at 3", "Goodput at 3", "With metrics")
+    small_kv = engine_server(max_kv_tokens=40_000)
+    slow_prefill = engine_server(max_kv_tokens=100_000, prefill_ms=0.1)
+    heavy = partial(sized_request, input_tokens=1000, sigma=1.1)
     cases = [
-        ("64 slots; a fifth think in silence for 40 s", slots_of(64), partial(timed, thinking=0.2), 64 / 17.96),
-        ("One address, round robin over 4 replicas of 32", four_replicas, timed, 12.8),
-        ("An engine whose KV cache fills", small_kv, sized, capacity_of(small_kv, sized)),
-        ("The same, with heavy-tailed lengths", slow_prefill, heavy, capacity_of(slow_prefill, heavy)),
+        (
+            "64 slots; a fifth think in silence for 40 s",
+            slot_server(64),
+            partial(timed_request, thinking=0.2),
+            64 / 17.96,
+        ),
+        ("One address, round robin over 4 replicas of 32", four_replicas, timed_request, 12.8),
+        ("An engine whose KV cache fills", small_kv, sized_request, measure_capacity(small_kv, sized_request)),
+        ("The same, with heavy-tailed lengths", slow_prefill, heavy, measure_capacity(slow_prefill, heavy)),
     ]
-    for name, build, make, capacity in cases:
-        run = partial(cells, build, make, capacity, 400, seeds)
+    for name, build_server, make_request, capacity in cases:
+        run = partial(format_cells, build_server, make_request, capacity, 400, seeds)
         print(f"| {name} | {run()} | {run(has_metrics=True).replace(' | ', ', ')} |", flush=True)
 
 
 def print_whole_replies(seeds: int) -> None:
-    print_head("Slots", "Reply", "Metrics", "Shed at 0.5", "Longest wait at 3", "Later median", "Later throughput")
+    """Prints the table for replies that are not streamed."""
+    print_header("Slots", "Reply", "Metrics", "Shed at 0.5", "Longest wait at 3", "Later median", "Later throughput")
     for slots, reply_s in ((4, 10), (64, 2), (64, 60)):
-        make = partial(timed, reply_s=reply_s, streams=False)
+        make_request = partial(timed_request, reply_s=reply_s, streams=False)
         capacity = slots / reply_s
         seconds = max(60, 600 / slots) * reply_s
         for has_metrics in (False, True):
-            half = mean_outcome(slots_of(slots), make, capacity / 2, seconds, seeds, has_metrics=has_metrics)
-            run = partial(driven, slots_of(slots), make, 3 * capacity, seconds, has_metrics=has_metrics)
+            half = mean_outcome(slot_server(slots), make_request, capacity / 2, seconds, seeds, has_metrics=has_metrics)
+            run = partial(run_load, slot_server(slots), make_request, 3 * capacity, seconds, has_metrics=has_metrics)
             served = [request for seed in range(seeds) for request in run(seed=seed).requests if not request.is_shed]
             longest_s = max(map(waited_s, served))
             later_s = sorted(waited_s(request) for request in served if request.arrived_s > seconds / 2)
-            throughput = outcome_of(served, seconds / 2, seconds).throughput / seeds
+            throughput = measure_outcome(served, seconds / 2, seconds).throughput / seeds
             waits = f"{longest_s:.1f} s | {later_s[len(later_s) // 2]:.1f} s"
             shown = "yes" if has_metrics else "no"
             print(f"| {slots} | {reply_s} s | {shown} | {half.shed:.1%} | {waits} | {throughput / capacity:.0%} |")

@@ -15,19 +15,18 @@ from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.messages import Ask, Began, Finished, Grant, Paced, Refusal
 from trilemma.jobs.serving.config import load
 from trilemma.policy.adaptive import BackendLoad
+from trilemma.policy.admission import PACE_REPORT_S, TICK_S
 from trilemma.records.record import Failure, Record
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
 
 POOL = '[pools.p]\nurl = "http://127.0.0.1:1"\n'  # never contacted
-_TICK_S = 0.05
 _SCRAPE_S = 0.5
-_PACED_FOR_S = 1.0
 
 
 @dataclass(eq=False)
 class Request:
-    """`silent_s` and `writing_s` are its times on a `SlotServer`. An `EngineServer` goes by its tokens."""
+    """One request, and what became of it. A `SlotServer` goes by its times, and an `EngineServer` by its tokens."""
 
     silent_s: float = 0.05
     writing_s: float = 1.0
@@ -71,13 +70,14 @@ class Rig:
             file.write_text(settings)
             setup = load(file, {}).setup
         self.dispatcher = Dispatcher(setup, Ledger(lambda: self.now_s), self, lambda _: None, lambda: self.now_s)
-        self.member = self.dispatcher.groups["p"].members[0]
+        self.backend = self.dispatcher.groups["p"].members[0]
         self.server = None
-        self.at(_TICK_S, self._tick)
+        self.at(TICK_S, self._tick)
         if has_metrics:
             self.at(_SCRAPE_S, self._scrape)
 
     def at(self, moment_s: float, act: Callable, *arguments: object) -> None:
+        """Schedules a call."""
         heapq.heappush(self._events, (moment_s, next(self._order), act, arguments))
 
     def run(self, until_s: float) -> None:
@@ -87,37 +87,41 @@ class Rig:
         self.now_s = until_s
 
     def drain(self) -> None:
+        """Runs until every request has ended."""
         while self.dispatcher.tickets:
             self.run(self.now_s + 1)
 
-    def load(self, rate: float, start_s: float, end_s: float, make: Callable, *, direct: bool = False) -> None:
-        """Adds Poisson arrivals of `make(random)`. Another client's go `direct` to the server."""
+    def load(self, rate: float, start_s: float, end_s: float, make_request: Callable, *, direct: bool = False) -> None:
+        """Adds Poisson arrivals of `make_request(random)`. Another client's go `direct` to the server."""
         moment_s = start_s
         while (moment_s := moment_s + self.random.expovariate(rate)) < end_s:
-            self.at(moment_s, self.server.submit if direct else self.ask, make(self.random))
+            self.at(moment_s, self.server.submit if direct else self.send, make_request(self.random))
 
-    def ask(self, request: Request) -> None:
+    def send(self, request: Request) -> None:
+        """Sends a request to the dispatcher."""
         request.name = str(len(self.requests))
         request.arrived_s = self.now_s
         self.requests.append(request)
-        ask = Ask(request.name, request.tenant, request.api, request.model, self.now_s, request.input_tokens, None)
-        ask.streams = request.streams
-        self.dispatcher.receive(self, ask)
+        message = Ask(request.name, request.tenant, request.api, request.model, self.now_s, request.input_tokens, None)
+        message.streams = request.streams
+        self.dispatcher.receive(self, message)
 
     def tell(self, order: Grant | Refusal) -> None:
-        self.at(self.now_s, self._obey, order)
+        self.at(self.now_s, self._handle_order, order)
 
     def finished(self, report: Finished, ticket: object) -> None:
         pass
 
     def begin(self, request: Request) -> None:
+        """Reports a request's first output, as a worker would."""
         request.first_s = self.now_s
-        if request.name and request.streams and self.member.adaptive:
+        if request.name and request.streams and self.backend.adaptive:
             self.dispatcher.receive(self, Began(request.name))
             if self.dispatcher.tickets[request.name].limits.has_pace:
-                self.at(self.now_s + _PACED_FOR_S, self._report_pace, request)
+                self.at(self.now_s + PACE_REPORT_S, self._report_pace, request)
 
     def end(self, request: Request) -> None:
+        """Reports a request's end, as a worker would."""
         request.ended_s = self.now_s
         if not request.name:
             return
@@ -134,7 +138,7 @@ class Rig:
         if request.ended_s == math.inf:
             self.dispatcher.receive(self, Paced(request.name, self.server.token_s(request)))
 
-    def _obey(self, order: Grant | Refusal) -> None:
+    def _handle_order(self, order: Grant | Refusal) -> None:
         request = self.requests[int(order.ticket)]
         if isinstance(order, Grant):
             request.sent_s = self.now_s
@@ -146,11 +150,11 @@ class Rig:
 
     def _tick(self) -> None:
         self.dispatcher.tick()
-        self.at(self.now_s + _TICK_S, self._tick)
+        self.at(self.now_s + TICK_S, self._tick)
 
     def _scrape(self) -> None:
-        if self.member.adaptive and self.member.tickets:
-            self.member.adaptive.note_metrics(self.server.reading(), self.now_s)
+        if self.backend.adaptive and self.backend.tickets:
+            self.backend.adaptive.note_metrics(self.server.read_metrics(), self.now_s)
         self.at(self.now_s + _SCRAPE_S, self._scrape)
 
 
@@ -171,7 +175,7 @@ class SlotServer:
         self.slots = slots
         self._start()
 
-    def reading(self) -> BackendLoad:
+    def read_metrics(self) -> BackendLoad:
         return BackendLoad(self._running, len(self._waiting))
 
     def token_s(self, request: Request) -> float:
@@ -202,8 +206,8 @@ class RoundRobin:
     def submit(self, request: Request) -> None:
         next(self._turns).submit(request)
 
-    def reading(self) -> BackendLoad:
-        return self._rig.random.choice(self._servers).reading()
+    def read_metrics(self) -> BackendLoad:
+        return self._rig.random.choice(self._servers).read_metrics()
 
 
 class EngineServer:
@@ -216,7 +220,7 @@ class EngineServer:
         self._engine = Engine(twin)
         self._requests: dict[Sequence, Request] = {}
         self._silent: list[Sequence] = []
-        self._steps = deque[tuple[float, float]](maxlen=round(_PACED_FOR_S / self._EVERY_S))  # times and counts
+        self._steps = deque[tuple[float, float]](maxlen=round(PACE_REPORT_S / self._EVERY_S))  # times and counts
         rig.at(0.0, self._advance)
 
     def submit(self, request: Request) -> None:
@@ -225,7 +229,7 @@ class EngineServer:
         self._silent.append(sequence)
         self._engine.waiting.append(sequence)
 
-    def reading(self) -> BackendLoad:
+    def read_metrics(self) -> BackendLoad:
         engine = self._engine
         kv_use = engine.kv_tokens / (engine.twin.max_kv_tokens or math.inf)
         return BackendLoad(len(self._requests) - len(engine.waiting), len(engine.waiting), kv_use)

@@ -33,37 +33,39 @@ DRILLS = {
 }
 
 
-def speed(fitted, azure):
+def print_speeds(twin_path, trace_path):
+    """Times a day on each fleet, and two frontier searches on the trace."""
     print("| What | Time | Rate | The fixed loop |\n|---|---|---|---|")
     for name, fleet in FLEETS.items():
         events = EVENTS if "outage" in name else ()
-        seconds, day = command("predict", fitted, *DAY.split(), *fleet.split(), *events, "--target", "ttft.p95<1.5s")
+        seconds, day = command("predict", twin_path, *DAY.split(), *fleet.split(), *events, "--target", "ttft.p95<1.5s")
         show(f"A day of {day['requests']['sent']:,} requests on {name}", seconds, day["requests"]["sent"])
     example = ["--config", ROOT / "examples/bursts.toml"]
     grid = "min_replicas=1,2,3,4,5 scale_target=40%,50%,60%,70%,80% autoscale=reactive,predictive sync_period=5s,15s"
-    varied = [f"--vary={own}" for own in grid.split()]
+    varied = [f"--vary={choice}" for choice in grid.split()]
     searches = {
         "One pool": ["--preset", "reference", "--price-replica-hour", 2.5, *varied, "--vary=startup=1m,2m"],
         "With the worked example's provider and tier": [*example, *varied, "--vary=provider=on,off"],
     }
     for name, plan in searches.items():
-        seconds, found = command("frontier", fitted, "--trace", azure, *plan)
-        show(f"{name}: {len(found['candidates'])} candidates", seconds)
+        seconds, result = command("frontier", twin_path, "--trace", trace_path, *plan)
+        show(f"{name}: {len(result['candidates'])} candidates", seconds)
 
 
-def drills():
+def print_drills():
+    """Runs each drill, and prints its predicted figures beside the measured ones."""
     twin(Twin(max_sequences=4))  # made up: a replica serves about 12 of these requests a second
     print("| Burst | Lag, predicted | measured | Degraded, predicted | measured |\n|---|---|---|---|---|")
     for seed, (name, (burst, flags)) in enumerate(DRILLS.items()):
         load = f"--rate 5 --duration 90s --warmup 0 --seed {seed} {SCALING} {flags}".split()
         targets = ("--target", "ttft.p95<1s", "--target", "burst.degraded<30s")
-        _, found = command("predict", "twin.json", *load, "--burst", burst, *targets, "--drill")
-        pairs = [found["drill"][key] for key in ("lag_s", "degraded_s")]
-        cells = [f"{own['predicted']:.1f} s | {own['measured']:.1f} s" for own in pairs]
+        _, result = command("predict", "twin.json", *load, "--burst", burst, *targets, "--drill")
+        pairs = [result["drill"][key] for key in ("lag_s", "degraded_s")]
+        cells = [f"{pair['predicted']:.1f} s | {pair['measured']:.1f} s" for pair in pairs]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    files = [Path(own).absolute() for own in sys.argv[2:]]
+    files = [Path(name).absolute() for name in sys.argv[2:]]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        {"speed": speed, "drills": drills}[sys.argv[1]](*files)
+        {"speed": print_speeds, "drills": print_drills}[sys.argv[1]](*files)

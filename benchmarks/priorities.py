@@ -1,8 +1,8 @@
-"""Two tenants' priorities at three times a backend's capacity, with admission and without.
+"""Two tenants' priorities at three times a backend's capacity, with admission control and without.
 
 usage: python -m benchmarks.priorities [SECONDS]
 
-The back end is `trilemma sim` with 16 sequences; the gateway, the sockets and the load are real. Its capacity is
+The backend is `trilemma sim` with 16 sequences; the gateway, the sockets and the load are real. Its capacity is
 measured first, with 32 clients. A quarter of that then comes from a tenant with priority, and the rest from another.
 A request is good if it met its own tenant's TTFT target.
 """
@@ -16,11 +16,14 @@ from pathlib import Path
 
 from benchmarks.gateways import TRILEMMA, configured, free_port, running
 
-SLOTS, TARGETS = 16, {"high": "ttft.p95<500ms", "low": "ttft.p95<2s"}
+SLOTS = 16
+TARGETS = {"high": "ttft.p95<500ms", "low": "ttft.p95<2s"}
+LOADS = {"high": 0.25, "low": 2.75}  # as multiples of the capacity
+SLOT_SETTINGS = {"not given": "", str(SLOTS): f"slots = {SLOTS}", "unlimited": 'slots = "unlimited"'}
 SHAPE = "--model m --input-tokens 100..300 --output-tokens 40..120 --workers 1 --warmup 15s --timeout 30s --json"
 SETTINGS = """
 [pools.p]
-url = "http://127.0.0.1:{upstream}"
+url = "http://127.0.0.1:{backend_port}"
 {slots}
 [tenants.high]
 priority = 1
@@ -30,51 +33,55 @@ targets = ["{low}"]
 """
 
 
-def bench(port: int, flags: str, folder: Path, key: str = "") -> subprocess.Popen:
+def start_bench(port: int, flags: str, folder: str, key: str = "") -> subprocess.Popen:
     command = [*TRILEMMA, "bench", f"http://127.0.0.1:{port}", *SHAPE.split(), *flags.split()]
-    env = os.environ | {"TRILEMMA_API_KEY": key}
-    return subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    environment = os.environ | {"TRILEMMA_API_KEY": key}
+    return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 
-def overload(name: str, slots: str, upstream: int, capacity: float, seconds: int) -> None:
+def read_summary(bench: subprocess.Popen) -> dict:
+    output, _ = bench.communicate()
+    return json.loads(output)
+
+
+def measure_capacity(backend_port: int) -> float:
+    """Returns the requests per second that the backend serves when it is never idle."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = SETTINGS.format(upstream=upstream, slots=slots, **TARGETS)
+        summary = read_summary(start_bench(backend_port, f"--concurrency {2 * SLOTS} --duration 30s", folder))
+    return summary["throughput"]["requests"]["per_s"]
+
+
+def run_overload(slots: str, backend_port: int, capacity: float, seconds: int) -> list[dict]:
+    """Sends both tenants' loads through a new gateway at once, and returns their summaries."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = SETTINGS.format(backend_port=backend_port, slots=slots, **TARGETS)
         command, port, keys = configured(Path(folder), settings, *TARGETS)
         with running(command, port):
-            loads = [
-                bench(
-                    port,
-                    f"--rate {capacity * share} --duration {seconds}s --seed {seed} --target {target}",
-                    Path(folder),
-                    key,
-                )
-                for seed, (share, target, key) in enumerate(zip((0.25, 2.75), TARGETS.values(), keys, strict=True))
-            ]
-            high, low = (json.loads(own.communicate()[0]) for own in loads)
-    good = sum(own["throughput"]["goodput"]["per_s"] or 0 for own in (high, low))
-    judged, failed = high["targets"][0], [own["requests"]["failed"] / own["requests"]["sent"] for own in (high, low)]
-    p95 = f"{judged['measured']:,.0f} ms" if judged["measured"] else "failed"
-    print(
-        f"| {name} | {p95}, {judged['verdict']} | {failed[0]:.1%} | {failed[1]:.1%} | {good / capacity:.1%} |",
-        flush=True,
-    )
+            benches = []
+            for seed, (tenant, key) in enumerate(zip(TARGETS, keys, strict=True)):
+                rate = capacity * LOADS[tenant]
+                flags = f"--rate {rate} --duration {seconds}s --seed {seed} --target {TARGETS[tenant]}"
+                benches.append(start_bench(port, flags, folder, key))
+            return [read_summary(bench) for bench in benches]
+
+
+def print_row(name: str, summaries: list[dict], capacity: float) -> None:
+    judgement = summaries[0]["targets"][0]
+    p95 = f"{judgement['measured']:,.0f} ms" if judgement["measured"] else "failed"
+    failed = " | ".join(f"{summary['requests']['failed'] / summary['requests']['sent']:.1%}" for summary in summaries)
+    goodput = sum(summary["throughput"]["goodput"]["per_s"] or 0 for summary in summaries)
+    print(f"| {name} | {p95}, {judgement['verdict']} | {failed} | {goodput / capacity:.1%} |", flush=True)
 
 
 def main(seconds: str = "50") -> None:
-    upstream = free_port()
-    with running([*TRILEMMA, "sim", "--port", upstream, "--max-sequences", SLOTS], upstream):
-        with tempfile.TemporaryDirectory() as folder:
-            measured = json.loads(
-                bench(upstream, f"--concurrency {2 * SLOTS} --duration 30s", Path(folder)).communicate()[0]
-            )
-        print(f"Capacity: {(capacity := measured['throughput']['requests']['per_s']):.1f} requests a second\n")
-        print(
-            "| Slots | Priority TTFT p95 | Priority failed | Others failed | Goodput over capacity |\n"
-            + "|---" * 5
-            + "|"
-        )
-        for name, slots in (("not given", ""), ("16", f"slots = {SLOTS}"), ("unlimited", 'slots = "unlimited"')):
-            overload(name, slots, upstream, capacity, int(seconds))
+    backend_port = free_port()
+    with running([*TRILEMMA, "sim", "--port", backend_port, "--max-sequences", SLOTS], backend_port):
+        capacity = measure_capacity(backend_port)
+        print(f"Capacity: {capacity:.1f} requests a second\n")
+        print("| Slots | Priority TTFT p95 | Priority failed | Others failed | Goodput over capacity |")
+        print("|---|---|---|---|---|")
+        for name, slots in SLOT_SETTINGS.items():
+            print_row(name, run_overload(slots, backend_port, capacity, int(seconds)), capacity)
 
 
 if __name__ == "__main__":

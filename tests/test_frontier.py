@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests import plans
-from tests.test_deployments import API
+from tests.capacity.test_deployments import API
 from tests.test_predict import ONE_SLOT, twin
 
 TRAFFIC = "--rate 4 --duration 150s --price-replica-hour 1 --target ttft.p95<500ms --target burst.degraded<5s"

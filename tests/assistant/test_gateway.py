@@ -13,10 +13,10 @@ import pytest
 from websockets.sync.client import connect
 
 from tests.assistants import bot, chat, function, part, waiting
+from tests.gateway.test_valkey import pytestmark as needs_valkey
 from tests.gateways import CHAT, HELLO, Held, Spawned, Valkey, answer_of, pool, section, until
 from tests.mcp_tools import OverHttp
 from tests.servers import DONE, closed_port, event, events_of, usage
-from tests.test_gateway_valkey import pytestmark as needs_valkey
 from trilemma.workload.trace_files import read_run_as_trace
 
 PRICES = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037

@@ -14,8 +14,8 @@ import uvloop
 import valkey
 
 from tests.engines import free_port
+from tests.gateway.test_valkey import pytestmark as needs_valkey
 from tests.gateways import Valkey, pool, section, until
-from tests.test_gateway_valkey import pytestmark as needs_valkey
 from trilemma.assistant.cache.stage import CacheEntry, CacheReplicator
 from trilemma.assistant.request import AssistantAnswer
 from trilemma.assistant.settings import CacheSettings, ValkeyConnection

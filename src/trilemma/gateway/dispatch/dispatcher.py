@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from trilemma.assistant.request import ANSWER_PURPOSE, SCORING_PURPOSE, CallUsage, RequestTrace
 from trilemma.gateway.dispatch import rejections
 from trilemma.gateway.dispatch.budgets import Budgets
 from trilemma.gateway.dispatch.charges import SpendingPlan, estimate_reservation, price_attempt
@@ -53,8 +54,6 @@ from trilemma.gateway.messages import (
 )
 from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
 from trilemma.gateway.setup import Setup, Tenant
-from trilemma.pipeline.hosts import ANSWER, SCORING, Use
-from trilemma.pipeline.story import Story
 from trilemma.policy.admission import AdmissionController, RejectionCause
 from trilemma.policy.limits import Amount, Denial
 from trilemma.policy.overload import DegradationStep, Rung, TenantShare
@@ -247,7 +246,7 @@ class Dispatcher:
         request = ticket.ask
         model = self.setup.models.get(request.model)
         may_use_smaller = bool(model and model.smaller) and request.api != "embeddings"
-        if request.inner and request.inner.purpose != ANSWER:
+        if request.inner and request.inner.purpose != ANSWER_PURPOSE:
             may_use_smaller = False
             rungs = tuple(rung for rung in rungs if rung.relief is DegradationStep.SHED)
         elif request.inner and request.inner.is_pinned:
@@ -273,7 +272,7 @@ class Dispatcher:
     def _submit(self, ticket: Ticket) -> None:
         """Gives a ticket to admission control. Scoring only uses spare slots, and adds neither pressure nor demand."""
         inner = ticket.ask.inner
-        if not (inner and inner.purpose == SCORING):
+        if not (inner and inner.purpose == SCORING_PURPOSE):
             self._admission.submit(ticket, self._clock())
         elif not (ticket.lane.has_spare_capacity and self._admission.try_start(ticket, self._clock())):
             self._reject(ticket, rejections.SHED)
@@ -587,7 +586,7 @@ class AssistantAdmission:
     worker: ToWorker
     has_reservation: bool = False
     record: Record | None = None  # once its client has the whole reply, or has left
-    story: Story = field(default_factory=Story)
+    story: RequestTrace = field(default_factory=RequestTrace)
     instead_usd: dict[str, float | None] = field(default_factory=dict)  # the price of what each technique avoided
 
 
@@ -653,7 +652,7 @@ class AssistantAdmissions:
     def _chain(self, tenant: Tenant, model: str) -> GatewayChain:
         return self._dispatcher.chains.build(tenant, "chat", model, smaller=False)
 
-    def _price(self, tenant_name: str, usage: Use) -> float | None:
+    def _price(self, tenant_name: str, usage: CallUsage) -> float | None:
         """Prices an avoided call at the first pool that it would have gone to. Negative input is of added tokens."""
         tenant = self._dispatcher.setup.tenants.get(tenant_name)
         target = next(self._chain(tenant, usage.model).targets, None) if tenant else None

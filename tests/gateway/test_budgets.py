@@ -241,8 +241,8 @@ def test_a_pools_cap_is_metered_too(serve, gateway):
 
 
 def test_a_dear_pool_does_not_refuse_what_a_cheap_one_can_serve(serve, gateway):
-    dear = pool("dear", serve(), rank=2, price_input=10**6, price_output=10**6)
-    door = gateway(pool("p", serve(Model()), **PRICES), dear, section("tenants.t", budget="0.01usd/day"))
+    expensive = pool("dear", serve(), rank=2, price_input=10**6, price_output=10**6)
+    door = gateway(pool("p", serve(Model()), **PRICES), expensive, section("tenants.t", budget="0.01usd/day"))
     assert is_whole(door.chat("t", length=5))
 
 

@@ -1,5 +1,6 @@
 """The dispatcher's decisions, on a virtual clock."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -12,8 +13,7 @@ from tests.desk import MIDNIGHT, URLS, Desk, setup_of
 from tests.gateways import pool, section
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.messages import Fault
-from trilemma.policy.backends import Balancer, CircuitBreaker, LoadBalancer
-from trilemma.policy.limits import Account, Amount, Limits, RateLimit
+from trilemma.policy.limits import Amount, Limits, RateLimit
 from trilemma.pricing.price_lists import Prices, TokenRates
 from trilemma.records.record import Failure
 
@@ -26,7 +26,7 @@ def varied(draw):
 
 
 def served(requests):
-    return [own for own in requests if own.ttft is not None]
+    return [request for request in requests if request.ttft is not None]
 
 
 @pytest.mark.parametrize("slots", [16, "adaptive", "unlimited"])
@@ -35,8 +35,8 @@ def test_at_three_times_capacity_priority_keeps_its_target_only_with_admission(s
     desk.load("high", 4, 0, 200, varied)
     desk.load("low", 44, 0, 200, varied)
     desk.run(700)
-    high = [np.inf if own.ttft is None else own.ttft for own in desk.of("high", 50)]
-    good = sum(own.ttft < (0.5 if own.tenant == "high" else 1) for own in served(desk.of(since=50))) / 150
+    high = [np.inf if request.ttft is None else request.ttft for request in desk.of("high", 50)]
+    good = sum(request.ttft < (0.5 if request.tenant == "high" else 1) for request in served(desk.of(since=50))) / 150
     holds = np.quantile(high, 0.95, method="higher") < 0.5
     is_limited = slots != "unlimited"
     assert (holds, good > 0.9 * 16) == (is_limited, is_limited)
@@ -46,23 +46,23 @@ def test_what_cannot_be_served_in_time_is_mostly_refused_at_once():
     desk = Desk(pool("p", URLS[0], slots=8), section("admission", max_wait="2s"))
     desk.load("", 24, 0, 100, varied)
     desk.run(110)
-    refused = [own for own in desk.of(since=5) if own.problem]
-    assert sum(own.ended == own.at for own in refused) > 0.9 * len(refused) > 1000
-    assert all(own.problem.retry_after_s >= 1 and own.ended - own.at < 2.06 for own in refused)
-    assert 1.5 < max(own.ttft for own in served(desk.of())) <= 2.05
+    refused = [request for request in desk.of(since=5) if request.problem]
+    assert sum(request.ended == request.at for request in refused) > 0.9 * len(refused) > 1000
+    assert all(request.problem.retry_after_s >= 1 and request.ended - request.at < 2.06 for request in refused)
+    assert 1.5 < max(request.ttft for request in served(desk.of())) <= 2.05
 
 
-@pytest.mark.parametrize("slots", [1, 8])
+@pytest.mark.parametrize("slots", [1, pytest.param(8, marks=pytest.mark.slow)])
 def test_tenants_share_slot_time_by_weight_however_much_they_send(slots):
     tenants = section("tenants.loud") + section("tenants.long") + section("tenants.double", weight=2)
     desk = Desk(pool("p", URLS[0], slots=slots), tenants, section("admission", max_wait="30s"))
     for name, rate, hold_s in (("loud", 10, 0.5), ("long", 1, 2.0), ("double", 2, 1.0)):
-        desk.load(name, rate * slots, 0, 300, lambda _, own=hold_s: own)
+        desk.load(name, rate * slots, 0, 300, lambda _, fixed_s=hold_s: fixed_s)
     desk.run(300)
-    had = Counter()
-    for own in served(desk.of()):
-        had[own.tenant] += own.hold_s / 300 / slots
-    assert had == pytest.approx({"loud": 0.25, "long": 0.25, "double": 0.5}, abs=0.03)
+    slot_share = Counter()
+    for request in served(desk.of()):
+        slot_share[request.tenant] += request.hold_s / 300 / slots
+    assert slot_share == pytest.approx({"loud": 0.25, "long": 0.25, "double": 0.5}, abs=0.03)
 
 
 def test_a_quiet_tenant_is_not_held_up_by_a_flood_or_by_its_own_past():
@@ -71,7 +71,7 @@ def test_a_quiet_tenant_is_not_held_up_by_a_flood_or_by_its_own_past():
     desk.load("quiet", 1, 100, 200)
     desk.load("flood", 100, 100, 200)
     desk.run(220)
-    assert all(own.ttft is not None and own.ttft < 2.1 for own in desk.of("quiet", 103))
+    assert all(request.ttft is not None and request.ttft < 2.1 for request in desk.of("quiet", 103))
 
 
 def test_reserved_slots_are_free_for_the_highest_priority():
@@ -83,16 +83,17 @@ def test_reserved_slots_are_free_for_the_highest_priority():
     assert (len(served(low)), high.ttft) == (6, pytest.approx(0.05))
 
 
-@pytest.mark.parametrize("true_slots", [1, 6, 50])
-def test_adaptive_slots_find_the_back_ends_own_and_follow_them(true_slots):
+@pytest.mark.parametrize("true_slots", [1, 6, pytest.param(50, marks=pytest.mark.slow)])
+def test_adaptive_slots_find_the_backends_capacity_and_follow_them(true_slots):
     desk = Desk(pool("p", URLS[0], slots="adaptive"), true_slots=true_slots)
-    member = desk.dispatcher.groups["p"].members[0]
+    backend = desk.dispatcher.groups["p"].members[0]
     desk.load("", 6 * true_slots, 0, 1200 / true_slots**0.5, varied)
     for third, truth in enumerate((true_slots, 2 * true_slots, true_slots), 1):
-        desk.true_slots, seen = truth, []
+        desk.true_slots = truth
+        seen = []
         for share in np.linspace(third - 0.3, third, 20):
             desk.run(400 * share / true_slots**0.5)
-            seen.append(member.slots)
+            seen.append(backend.slots)
         assert 0.85 * truth <= np.median(seen) <= 1.3 * truth + 1
 
 
@@ -117,12 +118,12 @@ def test_the_ladder_climbs_under_pressure_and_comes_down_after_it():
         untouched = desk.ask(model="o")
         desk.run(second + 0.1)
         assert untouched.grant.rungs == ()
-    changes = [own for before, own in zip(rungs, rungs[1:], strict=False) if own != before]  # noqa: RUF007
+    changes = [count for before, count in itertools.pairwise(rungs) if count != before]
     assert (changes, rungs[10], rungs[20], rungs[40]) == ([1, 2, 3, 2, 1, 0], 0, 3, 3)
-    assert any(own.problem and own.problem.code == "shed" for own in desk.of())
+    assert any(request.problem and request.problem.code == "shed" for request in desk.of())
 
 
-def test_desired_replicas_count_what_was_turned_away():
+def test_desired_replicas_count_what_was_shed():
     desk = Desk(pool("p", *URLS[:2], slots=8), section("admission", max_wait="100ms"))
     desk.load("", 56, 0, 60)
     desk.run(60)
@@ -133,8 +134,9 @@ def test_desired_replicas_count_what_was_turned_away():
 
 def test_a_request_that_was_admitted_is_not_shed_when_it_fails_over():
     desk = Desk(pool("p", *URLS[:2], slots=1), section("admission", max_wait="10ms", queue_size=0))
-    desk.fault_of = lambda own: Fault(Failure.CUT, "") if own.grant.backend.endswith(":2") else None
-    first, second = desk.ask(hold_s=30), desk.ask()
+    desk.fault_of = lambda request: Fault(Failure.CUT, "") if request.grant.backend.endswith(":2") else None
+    first = desk.ask(hold_s=30)
+    second = desk.ask()
     desk.run(40)
     assert (first.ended, second.ttft) == (30, pytest.approx(30.05))
 
@@ -167,73 +169,46 @@ def plan(variant):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 @given(st.integers(0, 10**6), st.sampled_from([Ledger, Tardy]))
 def test_whatever_happens_limits_hold_and_nothing_leaks(seed, ledger):
-    draw, desk = random.Random(seed), Desk(plan(0), ledger=ledger)
-    dispatcher, desk.ledger.desk, plans = desk.dispatcher, desk, [setup_of(plan(own)) for own in (0, 1)]
+    draw = random.Random(seed)
+    desk = Desk(plan(0), ledger=ledger)
+    dispatcher = desk.dispatcher
+    desk.ledger.desk = desk
+    plans = [setup_of(plan(variant)) for variant in (0, 1)]
     faults = [Fault(Failure.CUT, ""), Fault(Failure.QUOTA, "", rest_s=0.5), Fault(Failure.NOT_FOUND, "", False, True)]
-    desk.fault_of, members = lambda _: draw.choice(faults) if draw.random() < 0.3 else None, set()
+    desk.fault_of = lambda _: draw.choice(faults) if draw.random() < 0.3 else None
+    backends = set()
     for _ in range(300):
-        members |= {member for group in dispatcher.groups.values() for member in group.members}
-        if (luck := draw.random()) < 0.6:
+        backends |= {backend for group in dispatcher.groups.values() for backend in group.members}
+        if (chance := draw.random()) < 0.6:
             desk.ask(draw.choice("xy"), draw.uniform(0.01, 2))
-        elif luck < 0.8 and desk.requests:
+        elif chance < 0.8 and desk.requests:
             desk.finish(draw.choice(desk.of()[-8:]), Failure.CANCELLED)
-        elif luck < 0.9:
-            dispatcher.note_health(draw.choice(sorted(members, key=lambda own: own.name)), draw.choice([None, "down"]))
-        elif luck < 0.93:
+        elif chance < 0.9:
+            dispatcher.note_health(
+                draw.choice(sorted(backends, key=lambda backend: backend.name)), draw.choice([None, "down"])
+            )
+        elif chance < 0.93:
             dispatcher.configure(draw.choice(plans))
         desk.run(desk.now + draw.expovariate(15))
         accounts = desk.ledger.accounts
         assert accounts["tenant:x"].in_flight <= 4
-        assert all(len(own.tickets) <= 2 for own in members if own.group.name == "a")
+        assert all(len(backend.tickets) <= 2 for backend in backends if backend.group.name == "a")
     desk.run(desk.now + 200)
     assert desk.ledger.spent_usd("tenant:x")["day"] <= 0.004 + 1e-9
     assert desk.ledger.spent_usd("pool:b")["day"] <= 0.001 + 1e-9
     assert (dispatcher.tickets, len(dispatcher.queue), dispatcher.queue.lines) == ({}, 0, {})
-    assert not any(own.in_flight or own.reserved_usd for own in desk.ledger.accounts.values())
-    assert not any(own.tickets or own.breaker.probes or own.group.in_flight for own in members)
+    assert not any(account.in_flight or account.reserved_usd for account in desk.ledger.accounts.values())
+    assert not any(backend.tickets or backend.breaker.probes or backend.group.in_flight for backend in backends)
 
 
 def test_a_denied_request_takes_from_no_limit():
-    ledger, denials = Ledger(lambda: MIDNIGHT), []
+    ledger = Ledger(lambda: MIDNIGHT)
+    denials = []
     ledger.configure({"t": Limits(requests=RateLimit(2, 60), tokens=RateLimit(100, 60))})
     for tokens in (80, 80, 80, 20, 1):
         ledger.take("t", Amount(1, tokens), denials.append)
-    assert [own and own.limit for own in denials] == [None, "tokens", "tokens", None, "requests"]
+    assert [denial and denial.limit for denial in denials] == [None, "tokens", "tokens", None, "requests"]
     assert denials[1].wait_s == pytest.approx(36)
-
-
-def test_a_budget_starts_anew_with_its_period():
-    account = Account(Limits(budgets={"day": 1.0, "month": 1.5}))
-    account.spend(MIDNIGHT + 10, 1.0)
-    assert account.denial(MIDNIGHT + 400, Amount(1, 1, 0.1)) == ("budget", 86_000, True)
-    assert account.denial(MIDNIGHT + 86_400, Amount(1, 1, 0.5)) is None
-    assert account.denial(MIDNIGHT + 86_400, Amount(1, 1, 0.6)) == ("budget", 30 * 86_400, True)
-    assert account.denial(MIDNIGHT + 31 * 86_400, Amount(1, 1, 1.0)) is None
-
-
-def test_a_breaker_rests_longer_each_time_and_forgives_rare_failures():
-    breaker = CircuitBreaker()
-    for number in range(100):
-        breaker.succeed(probe=False) if number % 4 else breaker.fail(0, probe=False)
-    assert not breaker.is_open
-    for _ in range(5):
-        breaker.fail(0, probe=False)
-    assert [breaker.allows(own) for own in (1.9, 2)] == [False, True]
-    breaker.fail(2, probe=True)
-    breaker.succeed(probe=False)
-    assert [breaker.allows(own) for own in (5.9, 6)] == [False, True]
-    breaker.succeed(probe=True)
-    assert not breaker.is_open
-
-
-def test_the_memory_of_prefixes_is_bounded_and_keeps_those_in_use():
-    balancer = LoadBalancer(Balancer.PREFIX_AFFINITY, max_prefixes=20)
-    chosen_for_hot_prefix = set()
-    for number in range(500):
-        balancer.choose("abc", [0, 0, 0], [number])
-        chosen_for_hot_prefix.add(balancer.choose("abc", [0, 0, 0], ["hot"]))
-    assert len(chosen_for_hot_prefix) == 1
-    assert len(balancer._backend_by_prefix) + len(balancer._older_backend_by_prefix) <= 24
 
 
 @given(st.lists(st.integers(0, 3000), min_size=6, max_size=6), st.sampled_from([0, 99, 100]), st.booleans())
@@ -252,11 +227,24 @@ def test_a_pools_quota_goes_by_priority_and_a_large_request_does_not_close_it():
     for tenant, tokens in (("low", 20_000), ("low", 49_000), ("high", 10)):
         asked.append(desk.ask(tenant, 100, tokens=tokens))
         desk.run(desk.now + 0.01)
-    assert ([bool(own.grant) for own in asked], round(asked[1].problem.retry_after_s)) == ([True, False, True], 23)
+    assert ([bool(request.grant) for request in asked], round(asked[1].problem.retry_after_s)) == (
+        [True, False, True],
+        23,
+    )
     desk = Desk(pool("p", URLS[0], quota_requests="10/s"), CLASSES, true_slots=100)
     desk.load("high", 2, 0, 60)
     desk.load("low", 60, 0, 60)
     desk.run(80)
-    waits = [own.ended - own.at for own in desk.of("low", 15) if own.problem]
+    waits = [request.ended - request.at for request in desk.of("low", 15) if request.problem]
     assert (len(served(desk.of("high"))) > 0.95 * len(desk.of("high")), np.median(waits)) == (True, 0)
     assert 600 <= len(served(desk.of())) <= 720
+
+
+def test_a_pool_that_serves_the_smaller_model_too_counts_once_in_the_predicted_wait():
+    ladder = section("models.m", smaller="mini") + section("ladder", steps=["smaller-model"], climb="0")
+    desk = Desk(pool("p", URLS[0], slots=8, models=["m", "mini"]), ladder, section("admission", max_wait="2s"))
+    desk.load("", 24, 0, 40, varied)
+    desk.run(50)
+    refused = [request for request in desk.of(since=5) if request.problem]
+    assert all(request.grant.is_smaller for request in served(desk.of(since=5)))
+    assert sum(request.ended == request.at for request in refused) > 0.9 * len(refused) > 400

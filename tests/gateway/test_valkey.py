@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import valkey
 
+from tests.gateway.test_budgets import PRICES, Model, is_whole, read_in_step
 from tests.gateways import Held, Spawned, Valkey, answer_of, pool, section, until
-from tests.test_gateway_budgets import PRICES, Model, is_whole, read_in_step
 from trilemma.net.stores import ValkeyClient
 
 pytestmark = pytest.mark.skipif(
     "not Valkey.PROGRAM.exists() and not config.getoption('--all')",
     reason="Valkey is not installed; `make engines` installs it",
 )
-DEAR = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
+EXPENSIVE = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def pair(store, gateway):
     def start(*parts, **more):
         shared = section("valkey", url=store.url, **{"timeout": "5s"} | more)
         doors = [gateway(*parts, shared, folder=name) for name in ("one", "two")]
-        until(lambda: all(own.hub.live().gateways == 2 for own in doors))
+        until(lambda: all(door.hub.live().gateways == 2 for door in doors))
         return doors
 
     return start
@@ -36,7 +36,9 @@ def pair(store, gateway):
 
 def statuses(doors, count, tenant="a"):
     with ThreadPoolExecutor(8) as clients:
-        return [own.status for own in clients.map(lambda n: doors[n % 2].chat(tenant, max_tokens=3), range(count))]
+        return [
+            answer.status for answer in clients.map(lambda n: doors[n % 2].chat(tenant, max_tokens=3), range(count))
+        ]
 
 
 def spent(door):
@@ -76,15 +78,15 @@ def test_a_denial_that_comes_after_the_money_was_freed_refuses_nothing(serve, st
 def test_requests_at_once_are_counted_together(serve, pair):
     doors = pair(pool("p", serve(held := Held())), section("tenants.a", max_in_flight=5))
     streams = [doors[n % 2].open("a") for n in range(20)]
-    until(lambda: sum(own.metric("requests_total", outcome="tenant_limit") for own in doors) == 15)
+    until(lambda: sum(door.metric("requests_total", outcome="tenant_limit") for door in doors) == 15)
     until(lambda: held.open == 5)
     held.go.set()
-    assert [answer_of(own).status for own in streams].count(200) == 5
+    assert [answer_of(stream).status for stream in streams].count(200) == 5
     assert {doors[0].chat("a").status for _ in range(20)} == {200}
 
 
 def test_a_budget_and_a_cap_are_shared(serve, pair):
-    pools = pool("p", server := serve(), spend_cap="0.6usd/day", **DEAR)
+    pools = pool("p", server := serve(), spend_cap="0.6usd/day", **EXPENSIVE)
     doors = pair(pools, section("tenants.a", budget="0.3usd/month"), section("tenants.b"))
     admitted = statuses(doors, 40).count(200) + [doors[n % 2].chat("a", max_tokens=3).status for n in range(9)].count(
         200
@@ -94,28 +96,28 @@ def test_a_budget_and_a_cap_are_shared(serve, pair):
     assert (doors[0].chat("b", max_tokens=3).code, len(server.calls)) == ("spend_cap", 15)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("blow", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_while_it_is_down_each_keeps_to_its_share_and_nothing_is_forgotten(serve, store, pair, blow):
     tenant = section("tenants.a", quota_requests="24/d", budget="9usd/month")
-    doors = pair(pool("p", server := serve(), **DEAR), tenant, timeout="1s")
+    doors = pair(pool("p", server := serve(), **EXPENSIVE), tenant, timeout="1s")
     assert statuses(doors, 4) == [200] * 4
-    until(lambda: [spent(own) for own in doors] == [0.148] * 2)
+    until(lambda: [spent(door) for door in doors] == [0.148] * 2)
     store.process.send_signal(blow)
-    assert (statuses(doors, 60).count(200), [own.metric("valkey_up") for own in doors]) == (20, [0, 0])
+    assert (statuses(doors, 60).count(200), [door.metric("valkey_up") for door in doors]) == (20, [0, 0])
     if blow == signal.SIGKILL:
         store.stop()
         store.start()
     else:
         store.process.send_signal(signal.SIGCONT)
-    until(lambda: [spent(own) for own in doors] == [0.888] * 2)
-    until(lambda: not any(own.hub._shared._is_alone for own in doors))
+    until(lambda: [spent(door) for door in doors] == [0.888] * 2)
+    until(lambda: not any(door.hub._shared._is_alone for door in doors))
     assert (statuses(doors, 10), len(server.calls)) == ([429] * 10, 24)
     with valkey.Valkey(port=store.port) as client:
-        assert {own for key, own in client.hgetall("{trilemma}:v1:tenant:a").items() if b"held" in key} == {b"0 0"}
+        assert {value for key, value in client.hgetall("{trilemma}:v1:tenant:a").items() if b"held" in key} == {b"0 0"}
 
 
 def test_while_it_is_down_requests_are_planned_within_the_gateways_share(serve, store, pair):
-    gateway, _ = pair(pool("p", server := serve(), **DEAR), section("tenants.a", budget="3.65usd/month"))
+    gateway, _ = pair(pool("p", server := serve(), **EXPENSIVE), section("tenants.a", budget="3.65usd/month"))
     store.stop()
     until(lambda: gateway.metric("valkey_up") == 0)
     for _ in range(55):
@@ -137,7 +139,8 @@ def test_what_a_dead_gateway_held_lapses(serve, store, started, gateway):
     settings = (
         pool("p", serve(held := Held())) + section("tenants.a", max_in_flight=1) + section("valkey", url=store.url)
     )
-    doomed, other = started(Spawned(settings, folder="doomed")), gateway(settings)
+    doomed = started(Spawned(settings, folder="doomed"))
+    other = gateway(settings)
     stream = doomed.open("a")
     until(lambda: held.open)
     doomed.process.kill()
@@ -161,7 +164,8 @@ def test_the_client_ends_whenever_it_is_cancelled(store):
     """Or a gateway that is told to stop would wait for it for ever."""
 
     async def ends_after(turns):
-        client, is_wanted = ValkeyClient(store.url, None, None, 5), True
+        client = ValkeyClient(store.url, None, None, 5)
+        is_wanted = True
 
         async def keep_asking():
             while is_wanted:

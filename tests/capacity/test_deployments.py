@@ -30,7 +30,8 @@ def test_a_deployment_in_which_nothing_moves_is_the_plain_fleet(cli):
     line = (
         "predict twin.json --rate 60 --replicas 3 --output-tokens 20..200 --duration 30s --price-replica-hour 2 --json"
     )
-    plain, deployed = cli(line), cli(line, "--autoscale", "none")
+    plain = cli(line)
+    deployed = cli(line, "--autoscale", "none")
     assert (plain.at("deployment"), deployed.at("deployment.components.fleet.most")) == (None, 3)
     for metric in ("ttft", "itl", "e2e"):
         assert deployed.at(f"latency_ms.{metric}") == pytest.approx(plain.at(f"latency_ms.{metric}"))
@@ -217,6 +218,7 @@ def test_the_policy_is_exported_in_each_form(predict):
     assert keda["spec"]["triggers"][0]["metadata"]["threshold"] == "5"
 
 
+@pytest.mark.slow
 def test_a_drill_scales_real_time_replicas_by_the_same_policy(predict):
     flags = "--rate 2 --duration 7s --scale-on rate --scale-target 3 --average-over 1s --sync-period 1s --startup 1s"
     found = predict(f"{flags} --max-replicas 2 --output-tokens 5 --drill --out run", "", "--burst", "5x for 3s at 1s")
@@ -238,7 +240,7 @@ def test_a_version_1_config_with_a_deployment_opens_whole(cli):
         "rerank",
     ]
     assert (len(found.at("deployment.reliefs")), len(found.at("deployment.failovers"))) == (6, 2)
-    assert (len(found.at("targets")), [own["name"] for own in found.at("what_if")][-1]) == (
+    assert (len(found.at("targets")), [what_if["name"] for what_if in found.at("what_if")][-1]) == (
         18,
         "shorter-outputs by=30%",
     )
@@ -301,9 +303,12 @@ def test_there_is_no_recovery_while_nothing_can_serve(predict):
     )
 
 
+@pytest.mark.slow
 def test_a_schedule_is_billed_only_over_whole_days(predict):
-    flags, shift = "--rate 0.01 --price-replica-hour 1 --target cost.month<999usd --schedule", "3 from 08:00 to 14:00"
-    day, hour = predict(flags, "", shift), predict(f"--duration 1h {flags}", "", shift)
+    flags = "--rate 0.01 --price-replica-hour 1 --target cost.month<999usd --schedule"
+    shift = "3 from 08:00 to 14:00"
+    day = predict(flags, "", shift)
+    hour = predict(f"--duration 1h {flags}", "", shift)
     assert (day.code, day.at("cost_usd.month")) == (1, pytest.approx(1.5 * 730, rel=0.01))
     assert (hour.code, "bill_of_part_of_a_day" in hour.warnings) == (3, True)
 
@@ -375,7 +380,7 @@ def test_a_long_load_with_a_burst_takes_its_ranges_from_an_excerpt(predict, monk
     found = predict(
         "--rate 2 --duration 900s --queue-size 99 --target ttft.p50<1s", "", "--burst", "2x for 60s at 300s"
     )
-    assert [own["verdict"] for own in found.at("stages")] == ["pass"] * 3
+    assert [stage["verdict"] for stage in found.at("stages")] == ["pass"] * 3
 
 
 def test_a_flag_that_could_have_no_effect_is_refused(cli):

@@ -62,7 +62,7 @@ def deployments(draw):
         "spill": spill,
         "api": STATED | {"quota_requests": "2/s", "quota_window": 1},
     }
-    pools |= draw(some(**{name: st.just(own) for name, own in others.items()}))
+    pools |= draw(some(**{name: st.just(pool) for name, pool in others.items()}))
     tiers = {
         "front": {"time": "2ms", "slots": draw(st.sampled_from([6, 500])), "holds": True},
         "store": {"time": "5ms..40ms", "capacity": draw(st.sampled_from([8, 80])), "skipped_by": "no-reranking"},
@@ -86,19 +86,32 @@ def predicted(keywords):
     return scenario, *predict_with_records(scenario)
 
 
-@settings(max_examples=40)
+@settings(max_examples=8)
 @given(deployments())
 def test_every_request_is_accounted_for(keywords):
+    assert_accounted_for(keywords)
+
+
+@settings(max_examples=40)
+@given(deployments())
+@pytest.mark.slow
+def test_every_request_is_accounted_for_in_many_plans(keywords):
+    assert_accounted_for(keywords)
+
+
+def assert_accounted_for(keywords):
     scenario, prediction, part = predicted(keywords)
-    requests, found, table = prediction.requests, prediction.deployment, part.calls.table
+    requests = prediction.requests
+    found = prediction.deployment
+    table = part.calls.table
     if scenario.demand.is_fixed:
         assert requests.sent + requests.warmup == len(scenario.demand.opening)
     assert requests.sent == requests.ok + sum(requests.failures.values()) > 0
-    assert requests.ok == sum(own.served or 0 for own in found.components.values())
-    assert requests.sent == sum(own.requests.sent for own in prediction.segments.values())
+    assert requests.ok == sum(component.served or 0 for component in found.components.values())
+    assert requests.sent == sum(segment.requests.sent for segment in prediction.segments.values())
     assert found.shed == requests.failures.get("shed", 0)
     assert found.degraded <= min(requests.ok, sum(found.reliefs.values()))
-    assert sum(own.lost for own in found.failovers) >= requests.failures.get("lost", 0)
+    assert sum(failover.lost for failover in found.failovers) >= requests.failures.get("lost", 0)
     assert ((table["e2e_ms"] > 0) & (table["e2e_ms"] - table["held_ms"] <= keywords["timeout"] * 1000 + 1e-6)).all()
     assert not (table["ttft_ms"] > table["e2e_ms"] + 1e-6).any()
 
@@ -108,25 +121,32 @@ def test_every_request_is_accounted_for(keywords):
 @pytest.mark.slow
 def test_cost_adds_up(keywords):
     _, prediction, part = predicted(keywords)
-    found, sample = prediction.deployment, part.calls
+    found = prediction.deployment
+    sample = part.calls
     if not prediction.requests.ok:
         assert prediction.cost_usd.per_request is None
         return
-    month, months = prediction.cost_usd.month, prediction.bill.monthly_requests / prediction.requests.sent
+    month = prediction.cost_usd.month
+    months = prediction.bill.monthly_requests / prediction.requests.sent
     assert months == pytest.approx(MONTH_S / 40, rel=0.5)
     assert month == pytest.approx(found.month_usd, abs=0.01)
-    assert month == pytest.approx(10 + sum(own.month_usd or 0 for own in found.components.values()), abs=0.05)
+    assert month == pytest.approx(
+        10 + sum(component.month_usd or 0 for component in found.components.values()), abs=0.05
+    )
     assert month == pytest.approx(sum(line.month for line in prediction.bill.lines), abs=0.05)
-    assert month == pytest.approx(sum(own.cost_usd.month or 0 for own in prediction.segments.values()), abs=0.05)
+    assert month == pytest.approx(
+        sum(segment.cost_usd.month or 0 for segment in prediction.segments.values()), abs=0.05
+    )
     assert prediction.cost_usd.total * months == pytest.approx(month, rel=1e-3)
     assert 0 <= found.idle_month_usd <= month
-    for number, (name, own) in enumerate(found.components.items()):
-        course, rows = sample.table.course.components[number], sample.ok & (sample.table["pool"] == number)
-        if own.kind in ("api", "serverless") and name != "answer cache":
+    for number, (name, component) in enumerate(found.components.items()):
+        course = sample.table.course.components[number]
+        rows = sample.ok & (sample.table["pool"] == number)
+        if component.kind in ("api", "serverless") and name != "answer cache":
             due = float((sample.table["input_tokens"][rows] + 3 * sample.table["output_tokens"][rows]).sum()) / 1e6
-            assert own.month_usd >= due * months * (1 - 1e-3) - 0.01
-            assert prediction.requests.failed or own.month_usd == pytest.approx(due * months, rel=1e-3, abs=0.01)
-        elif own.kind == "replicas" and not keywords["outages"]:
+            assert component.month_usd >= due * months * (1 - 1e-3) - 0.01
+            assert prediction.requests.failed or component.month_usd == pytest.approx(due * months, rel=1e-3, abs=0.01)
+        elif component.kind == "replicas" and not keywords["outages"]:
             seen = np.mean((course.ready + course.starting)[keywords["warmup"] :][:40])
-            assert own.mean >= seen - 0.05  # a draining replica is paid for too
-            assert own.month_usd >= own.mean * 730 * keywords["pools"][name]["price_replica_hour"] - 1
+            assert component.mean >= seen - 0.05  # a draining replica is paid for too
+            assert component.month_usd >= component.mean * 730 * keywords["pools"][name]["price_replica_hour"] - 1

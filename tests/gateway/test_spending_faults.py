@@ -14,7 +14,7 @@ from tests.spending_faults import END_OF_A_DAY, END_OF_A_MONTH, Chaos, World
 from trilemma.gateway.setup import Sharing
 from trilemma.policy.limits import Limits, periods_at
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 SEEDS = range(int(os.environ.get("SPENDING_SEEDS", "12")))
 FIVE_A_DAY = {"tenant:a": Limits(budgets={"day": 5.0})}
 

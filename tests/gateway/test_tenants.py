@@ -11,7 +11,7 @@ from tests.gateways import CHAT, HELLO, Held, answer_of, pool, section, until
 from tests.servers import events_of
 
 KEY = "upstream-secret-0123456789"
-DEAR = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
+EXPENSIVE = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
 
 
 def test_keys_are_made_listed_and_revoked_while_it_runs(serve, gateway, cli):
@@ -28,11 +28,11 @@ def test_keys_are_made_listed_and_revoked_while_it_runs(serve, gateway, cli):
     )
     assert cli(f"keys revoke gateway.toml {listed['id']}").code == 0
     until(lambda: door.chat(key).status == 401)
-    assert {door.chat(own).status for own in (None, "wrong", door.keys[None], key[:12])} == {401}
+    assert {door.chat(tenant).status for tenant in (None, "wrong", door.keys[None], key[:12])} == {401}
     assert door.send("POST", f"{CHAT}?key={door.keys['a']}", {"messages": HELLO}).status == 401
     assert "has no [tenants.b]" in cli("keys create gateway.toml --tenant b").err
     Path("gateway-keys.json").write_text("{")
-    until(lambda: any("keys stay as they were" in own for own in door.said))
+    until(lambda: any("keys stay as they were" in line for line in door.said))
     assert door.chat("a").status == 200
 
 
@@ -40,8 +40,9 @@ def test_a_tenant_has_only_its_own_models(serve, gateway):
     server = serve()
     pools = pool("p", server, models={"open": "theirs", "open-2": "x", "secret": "y"})
     door = gateway(pools, section("tenants.a", models=["open*"]), section("tenants.b"))
-    assert [own["id"] for own in door.send("GET", "/v1/models", tenant="a").json["data"]] == ["open", "open-2"]
-    hidden, unknown = door.chat("a", model="secret"), door.chat("b", model="secreT")
+    assert [model["id"] for model in door.send("GET", "/v1/models", tenant="a").json["data"]] == ["open", "open-2"]
+    hidden = door.chat("a", model="secret")
+    unknown = door.chat("b", model="secreT")
     assert (hidden.status, hidden.body.lower()) == (404, unknown.body.lower())
     assert (door.send("GET", "/v1/models/secret", tenant="a").status, door.send("GET", "/v1/models").status) == (
         404,
@@ -62,23 +63,24 @@ def test_no_answer_or_record_holds_the_upstream_key_or_address(serve, gateway, m
     monkeypatch.setenv("THEIRS", KEY)
     door = gateway(pool("p", server := serve(script), api_key_env="THEIRS"), section("tenants.a"))
     answer = door.chat("a")
-    assert not any(own in str(answer) for own in (KEY, f":{server.port}", "cookie"))
+    assert not any(secret in str(answer) for secret in (KEY, f":{server.port}", "cookie"))
     assert (answer.status, "error" in answer.json) == ({401: 502, 500: 502, 200: 502}.get(status, status), True)
     door.stop()
-    stored = "".join(own.read_text() for own in Path("runs").rglob("*.json*")) + str(door.said)
+    stored = "".join(path.read_text() for path in Path("runs").rglob("*.json*")) + str(door.said)
     assert (KEY in stored, door.keys["a"] in stored) == (False, False)
 
 
 def test_the_operators_pages_are_open_only_on_loopback(serve, gateway):
     settings = pool("p", serve()) + section("tenants.a")
-    local, wide = gateway(settings), gateway(section("server", host="0.0.0.0"), settings, folder="wide")
+    local = gateway(settings)
+    wide = gateway(section("server", host="0.0.0.0"), settings, folder="wide")
     assert (local.send("GET", "/metrics").status, local.send("GET", "/metrics", tenant="a").status) == (200, 401)
     for header in ({"x_forwarded_for": "192.0.2.1"}, {"host": "rebound.example"}):
         assert local.send("GET", "/status", **header).status == 401
     assert local.raw(b"GET /metrics HTTP/1.0\r\nhost: 127.0.0.1\r\n\r\n").status == 401
     assert gateway(section("server", private=True), settings, folder="private").send("GET", "/metrics").status == 401
     for page in ("/metrics", "/status", "/status.json"):
-        assert [wide.send("GET", page, tenant=own).status for own in (None, "a")] == [401, 401]
+        assert [wide.send("GET", page, tenant=tenant).status for tenant in (None, "a")] == [401, 401]
     login = base64.b64encode(f"me:{wide.keys[None]}".encode()).decode()
     assert wide.send("GET", "/metrics", authorization=f"Basic {login}").status == 200
     assert [wide.send("GET", page).status for page in ("/healthz", "/readyz")] == [200, 200]
@@ -96,7 +98,7 @@ def test_a_web_page_needs_its_origin_to_be_listed(serve, gateway):
 def test_a_limit_on_requests_is_one_tenants_own(serve, gateway):
     door = gateway(pool("p", serve()), section("tenants.a", quota_requests="3/h"), section("tenants.b"))
     answers = [door.chat("a") for _ in range(4)]
-    assert ([own.status for own in answers], door.chat("b").status) == ([200, 200, 200, 429], 200)
+    assert ([answer.status for answer in answers], door.chat("b").status) == ([200, 200, 200, 429], 200)
     assert 1100 < int(answers[-1].headers["retry-after"]) <= 1200
 
 
@@ -122,14 +124,14 @@ def test_one_request_at_a_time_never_trips_over_itself(serve, gateway):
     client = openai.OpenAI(base_url=f"{door.url}/v1", api_key=door.keys["a"], max_retries=0)
     for _ in range(20):
         assert list(client.chat.completions.create(model="m", messages=HELLO, stream=True))
-    assert [own["error"] for own in door.stop()].count(None) == 21
+    assert [record["error"] for record in door.stop()].count(None) == 21
 
 
 def test_a_budget_is_never_passed_and_survives_a_restart(serve, gateway):
-    settings = pool("p", server := serve(), **DEAR) + section("tenants.a", budget="0.15usd/month", max_output=3)
+    settings = pool("p", server := serve(), **EXPENSIVE) + section("tenants.a", budget="0.15usd/month", max_output=3)
     door = gateway(settings)
     answers = [door.chat("a") for _ in range(5)]
-    assert ([own.status for own in answers], server.calls[0].json["max_tokens"]) == ([200] * 4 + [429], 3)
+    assert ([answer.status for answer in answers], server.calls[0].json["max_tokens"]) == ([200] * 4 + [429], 3)
     assert (answers[-1].code, answers[-1].headers["x-should-retry"]) == ("insufficient_quota", "false")
     door.stop()
     again = gateway(settings)
@@ -137,13 +139,16 @@ def test_a_budget_is_never_passed_and_survives_a_restart(serve, gateway):
 
 
 def test_overflow_stays_within_its_cap(serve, gateway):
-    own, paid = serve(held := Held()), serve()
-    spill = pool("spill", paid, kind="api", spend_cap="0.15usd/day", **DEAR)
-    door = gateway(pool("own", own, slots=1), spill, section("admission", max_wait="0"))
+    replica = serve(held := Held())
+    paid = serve()
+    spill = pool("spill", paid, kind="api", spend_cap="0.15usd/day", **EXPENSIVE)
+    door = gateway(pool("own", replica, slots=1), spill, section("admission", max_wait="0"))
     first = door.open()
     until(lambda: held.open)
     answers = [door.chat(max_tokens=3) for _ in range(5)]
-    assert [own.headers.get("x-trilemma-pool") or own.code for own in answers] == ["spill"] * 3 + ["deadline"] * 2
+    assert [answer.headers.get("x-trilemma-pool") or answer.code for answer in answers] == ["spill"] * 3 + [
+        "deadline"
+    ] * 2
     held.go.set()
     assert answer_of(first).headers["x-trilemma-pool"] == door.chat().headers["x-trilemma-pool"] == "own"
     assert (door.metric("spent_usd", name="spill", period="day"), len(paid.calls)) == (0.111, 3)
@@ -162,7 +167,7 @@ def test_a_higher_priority_goes_first_and_a_full_queue_refuses_at_once(serve, ga
     assert answer_of(opened.pop()).code == "queue_full"
     assert door.chat("high", {"x-trilemma-max-wait": "0"}).code == "deadline"
     held.go.set()
-    assert {answer_of(own).status for own in (*opened, urgent)} == {200}
+    assert {answer_of(connection).status for connection in (*opened, urgent)} == {200}
     assert [call.prompt for call in server.calls] == ["first", "urgent", "second"]
 
 
@@ -172,12 +177,13 @@ def test_a_conversation_stays_on_its_back_end(serve, gateway):
     for turn in range(1, 5):
         for name in "abcd":
             door.chat(messages=[{"role": "user", "content": name}] * turn)
-    assert sorted(name for own in servers for name in {call.prompt for call in own.calls}) == list("abcd")
-    assert all(own.calls for own in servers)
+    assert sorted(name for server in servers for name in {call.prompt for call in server.calls}) == list("abcd")
+    assert all(server.calls for server in servers)
 
 
 def test_the_ladder_changes_requests_and_says_so(serve, gateway):
-    large, small = serve(held := Held()), serve(lambda call: call.stream(events_of()))
+    large = serve(held := Held())
+    small = serve(lambda call: call.stream(events_of()))
     steps = ["smaller-model", "shorter-prompt 50%", "no-tools", "cap-output 8", "shed"]
     door = gateway(
         pool("large", large, slots=1, models=["m"]) + pool("small", small, models={"mini": "theirs"}),

@@ -10,6 +10,7 @@ from tests.gateways import Held, pool, section, until
 from tests.servers import events_of
 from trilemma.errors import InputError
 from trilemma.gateway.dispatch import health
+from trilemma.gateway.dispatch.tickets import Ticket
 from trilemma.policy.adaptive import BackendLoad
 
 TARGET = 'targets = ["ttft.p95<1s"]\n'
@@ -163,8 +164,17 @@ def test_scrapes_go_only_where_they_can_help(gateway, serve, monkeypatch):
 
 def test_a_stream_reports_its_pace_before_it_ends(gateway, serve, monkeypatch):
     gaps_s = []
-    monkeypatch.setattr("trilemma.gateway.dispatch.tickets.Ticket.note_pace", lambda _, __, gap_s: gaps_s.append(gap_s))
+    open_when_reported = []
+    note_pace = Ticket.note_pace
+
+    def record_pace(ticket, backend, gap_s):
+        gaps_s.append(gap_s)
+        open_when_reported.append(ticket in door.hub.dispatcher.tickets.values())
+        note_pace(ticket, backend, gap_s)
+
+    monkeypatch.setattr(Ticket, "note_pace", record_pace)
     door = gateway(targets("tpot.p95<1s"), pool("p", serve(lambda call: call.stream(events_of(40), gap=0.05))))
     assert door.chat().status == 200
     assert len(gaps_s) == 1
+    assert open_when_reported == [True]
     assert gaps_s[0] > 0.02

@@ -1,14 +1,10 @@
-"""The policy code by itself, told the time by each test."""
-
-import math
+"""The autoscaler and its lag meter, given the time by each test."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, LagMeter, ScalingPolicy, ScheduledMinimum
-from trilemma.policy.limits import ProviderQuota, QuotaLimits
-from trilemma.policy.overload import DegradationStep, FairQueue, Ladder, LadderConfig, QueueLine, Rung, TenantShare
 
 
 def counts(signals, replicas=1, **settings):
@@ -71,51 +67,7 @@ def test_lag_counts_from_when_the_load_called_for_a_replica():
     meter = LagMeter(Autoscaler(AutoscalerConfig(least=1, most=9, target=10), 1))
     for second in range(30):
         meter.observe(second, 30 if second >= 12 else 10)
-    late, early = meter.note_order(2, 30), meter.note_order(9, 30)
+    late = meter.note_order(2, 30)
+    early = meter.note_order(9, 30)
     late.ready_s = early.ready_s = 90
     assert (late.lag_s, early.lag_s) == (78, 0)
-
-
-def test_a_full_queue_sheds_the_newest_of_the_lowest_priority():
-    queue = FairQueue(size=3)
-    share = TenantShare()
-    evicted = []
-    for now_s, (name, priority) in enumerate(zip("abcde", (0, 0, 1, 2, 0), strict=True)):
-        evicted.append(queue.offer(name, QueueLine(priority, share, None), deadline_s=now_s + 10))
-    assert evicted == [None, None, None, "b", "e"]
-    assert [name for name, _ in queue.heads()] == ["d", "c", "a"]
-    assert (sorted(queue.pop_overdue(12)), len(queue)) == (["a", "c"], 1)
-
-
-@given(st.lists(st.integers(0, 3), max_size=40), st.integers(0, 10))
-def test_a_queue_loses_nothing_and_serves_by_priority_then_age(priorities, size):
-    queue = FairQueue(size)
-    share = TenantShare()
-    evicted = [queue.offer(n, QueueLine(priority, share, None), math.inf) for n, priority in enumerate(priorities)]
-    served = []
-    while queue:
-        first, _ = queue.heads()[0]
-        queue.serve(first, usual_hold_s=1.0)
-        served.append(first)
-    assert served == sorted(range(len(priorities)), key=lambda n: -priorities[n])[:size]
-    assert sorted(served + [n for n in evicted if n is not None]) == list(range(len(priorities)))
-
-
-def test_the_ladder_climbs_quickly_comes_down_slowly_and_rests_between_its_marks():
-    ladder = Ladder(
-        LadderConfig(rungs=(Rung(DegradationStep.CAP_OUTPUT, 9), Rung(DegradationStep.SHED)), climb_s=2, calm_s=4)
-    )
-    steps = []
-    for second, pressure in enumerate([2] * 7 + [0.8] * 6 + [0.1] * 9):
-        ladder.update(second, pressure)
-        steps.append(len(ladder.active))
-    assert "".join(map(str, steps)) == "0011222" + "222222" + "111100000"
-
-
-@given(st.lists(st.tuples(st.floats(0, 0.5), st.integers(1, 500)), min_size=1, max_size=200))
-def test_a_quota_never_gives_more_than_its_rate_and_its_window(calls):
-    quota, now_s, taken = ProviderQuota(QuotaLimits(requests=3, tokens=600, window_s=2)), 0.0, []
-    for gap_s, tokens in calls:
-        taken += [tokens] * quota.take(now_s := now_s + gap_s, tokens)
-    assert 0 < len(taken) <= math.floor(3 * (now_s + 2) + 1e-6)
-    assert sum(taken) <= 600 * (now_s + 2) + 1e-6

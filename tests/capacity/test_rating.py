@@ -27,14 +27,14 @@ def share_of_the_limit(cli, target, load, *more):
     ("target", "more"),
     [
         ("itl.p95<60ms", ()),
-        ("itl.p99<60ms", ()),
-        ("itl.mean<30ms", ()),
-        ("itl.tm99<28ms", ()),
-        ("tpot.p95<45ms", ()),
+        pytest.param("itl.p99<60ms", (), marks=pytest.mark.slow),
+        pytest.param("itl.mean<30ms", (), marks=pytest.mark.slow),
+        pytest.param("itl.tm99<28ms", (), marks=pytest.mark.slow),
+        pytest.param("tpot.p95<45ms", (), marks=pytest.mark.slow),
         ("ttft.p90<450ms", ()),
-        ("first_answer.mean<260ms", ()),
-        ("e2e.p50<2s", ()),
-        ("e2e.p50<2s", SEGMENTS),
+        pytest.param("first_answer.mean<260ms", (), marks=pytest.mark.slow),
+        pytest.param("e2e.p50<2s", (), marks=pytest.mark.slow),
+        pytest.param("e2e.p50<2s", SEGMENTS, marks=pytest.mark.slow),
         ("@acme:e2e.p50<2s", SEGMENTS),
     ],
 )
@@ -76,6 +76,7 @@ def test_default_slots_hold_the_target_in_overload(cli, target):
     assert run.at(f"latency_ms.{metric}.{statistic}") < run.at("targets.0.limit")
 
 
+@pytest.mark.slow
 def test_an_exported_autoscaler_holds_an_itl_target(cli, tmp_path):
     twin(STALLING)
     flags = f"{SHAPE} --rate 12 --duration 600s --autoscale reactive --target itl.p95<60ms"

@@ -16,7 +16,7 @@ from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.policy.limits import Amount, Limits
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 FILE = Path("data/budgets.jsonl")
 SAMPLE_DAY_UNIX = END_OF_A_MONTH - 6 * 86_400
 PRICES = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
@@ -230,6 +230,7 @@ def test_a_hung_disk_does_not_hold_up_the_stop_for_ever(monkeypatch):
     is_back.set()
 
 
+@pytest.mark.slow
 def test_a_kill_loses_no_request_that_has_ended(serve, started):
     gateway = started(Spawned(pool("p", serve(), **PRICES) + section("tenants.a")))
     assert [gateway.chat("a").status for _ in range(10)] == [200] * 10
