@@ -12,7 +12,14 @@ from pathlib import Path
 
 from trilemma.gateway.dispatch.dispatcher import Dispatcher
 from trilemma.gateway.dispatch.ledger import Ledger
-from trilemma.gateway.messages import Ask, Began, Finished, Grant, Paced, Refusal
+from trilemma.gateway.messages import (
+    AdmissionDenied,
+    AdmissionRequest,
+    OutputStarted,
+    PaceMeasured,
+    RequestFinished,
+    SlotGrant,
+)
 from trilemma.jobs.serving.config import load
 from trilemma.policy.adaptive import BackendLoad
 from trilemma.policy.admission import PACE_REPORT_S, TICK_S
@@ -102,21 +109,23 @@ class Rig:
         request.name = str(len(self.requests))
         request.arrived_s = self.now_s
         self.requests.append(request)
-        message = Ask(request.name, request.tenant, request.api, request.model, self.now_s, request.input_tokens, None)
+        message = AdmissionRequest(
+            request.name, request.tenant, request.api, request.model, self.now_s, request.input_tokens, None
+        )
         message.streams = request.streams
         self.dispatcher.receive(self, message)
 
-    def tell(self, order: Grant | Refusal) -> None:
+    def tell(self, order: SlotGrant | AdmissionDenied) -> None:
         self.at(self.now_s, self._handle_order, order)
 
-    def finished(self, report: Finished, ticket: object) -> None:
+    def finished(self, report: RequestFinished, ticket: object) -> None:
         pass
 
     def begin(self, request: Request) -> None:
         """Reports a request's first output, as a worker would."""
         request.first_s = self.now_s
         if request.name and request.streams and self.backend.adaptive:
-            self.dispatcher.receive(self, Began(request.name))
+            self.dispatcher.receive(self, OutputStarted(request.name))
             if self.dispatcher.tickets[request.name].limits.has_pace:
                 self.at(self.now_s + PACE_REPORT_S, self._report_pace, request)
 
@@ -132,21 +141,21 @@ class Rig:
         if request.streams:
             record.ttft_ms = request.ttft_s * 1000
             record.gaps_us = [round(request.tpot_s * 1e6)] * (request.output_tokens - 1)
-        self.dispatcher.receive(self, Finished(request.name, record, request.arrived_s))
+        self.dispatcher.receive(self, RequestFinished(request.name, record, request.arrived_s))
 
     def _report_pace(self, request: Request) -> None:
         if request.ended_s == math.inf:
-            self.dispatcher.receive(self, Paced(request.name, self.server.token_s(request)))
+            self.dispatcher.receive(self, PaceMeasured(request.name, self.server.token_s(request)))
 
-    def _handle_order(self, order: Grant | Refusal) -> None:
+    def _handle_order(self, order: SlotGrant | AdmissionDenied) -> None:
         request = self.requests[int(order.ticket)]
-        if isinstance(order, Grant):
+        if isinstance(order, SlotGrant):
             request.sent_s = self.now_s
             self.server.submit(request)
             return
         request.is_shed = True
         record = Record(index=0, start_s=0.0, e2e_ms=0.0, error=Failure.SHED)
-        self.dispatcher.receive(self, Finished(request.name, record, request.arrived_s))
+        self.dispatcher.receive(self, RequestFinished(request.name, record, request.arrived_s))
 
     def _tick(self) -> None:
         self.dispatcher.tick()

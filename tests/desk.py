@@ -9,8 +9,15 @@ from pathlib import Path
 
 from trilemma.gateway.dispatch.dispatcher import Dispatcher
 from trilemma.gateway.dispatch.ledger import Ledger
-from trilemma.gateway.messages import Ask, Began, Failed, Finished, Grant, Refusal
-from trilemma.gateway.problems import Problem
+from trilemma.gateway.messages import (
+    AdmissionDenied,
+    AdmissionRequest,
+    AttemptFailed,
+    OutputStarted,
+    Problem,
+    RequestFinished,
+    SlotGrant,
+)
 from trilemma.jobs.serving.config import load
 from trilemma.policy.admission import TICK_S
 from trilemma.records.record import Failure, Record
@@ -36,7 +43,7 @@ class DeskRequest:
     sent: float | None = None
     ttft: float | None = None
     ended: float | None = None
-    grant: Grant | None = None
+    grant: SlotGrant | None = None
     problem: Problem | None = None
 
 
@@ -81,7 +88,9 @@ class Desk:
         """Sends one streamed request now, and returns it."""
         request = DeskRequest(f"{len(self.requests) + 1:x}", tenant, hold_s, self.now)
         self.requests[request.name] = request
-        self.dispatcher.receive(self, Ask(request.name, tenant, "chat", model, self.now, tokens, tokens, streams=True))
+        self.dispatcher.receive(
+            self, AdmissionRequest(request.name, tenant, "chat", model, self.now, tokens, tokens, streams=True)
+        )
         return request
 
     def of(self, tenant=None, since=0.0):
@@ -106,7 +115,7 @@ class Desk:
             record.output_tokens = 5
             record.ttft_ms = request.ttft * 1000
             record.held_ms = (request.sent - request.at) * 1000
-        self.dispatcher.receive(self, Finished(request.name, record, request.at))
+        self.dispatcher.receive(self, RequestFinished(request.name, record, request.at))
 
     def _tick(self, number):
         self.dispatcher.tick()
@@ -114,14 +123,14 @@ class Desk:
 
     def _handle_order(self, order):
         request = self.requests[order.ticket]
-        if isinstance(order, Refusal):
+        if isinstance(order, AdmissionDenied):
             request.problem = order.problem
             self.finish(request, Failure.SHED)
-        elif isinstance(order, Grant) and request.ended is None:
+        elif isinstance(order, SlotGrant) and request.ended is None:
             request.grant = order
             request.sent = self.now
             if fault := self.fault_of(request):
-                self.at(self.now + 0.01, self._report, request, Failed(request.name, fault))
+                self.at(self.now + 0.01, self._report, request, AttemptFailed(request.name, fault))
             else:
                 self._waiting[order.backend].append(request)
                 self._start(order.backend)
@@ -140,7 +149,7 @@ class Desk:
     def _begin(self, request):
         request.ttft = self.now - request.at
         if request.grant.watched:
-            self._report(request, Began(request.name))
+            self._report(request, OutputStarted(request.name))
 
     def _end(self, request, backend):
         self._running[backend] -= 1

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.desk import MIDNIGHT, URLS, Desk, setup_of
 from tests.gateways import pool, section
 from trilemma.gateway.dispatch.ledger import Ledger
-from trilemma.gateway.messages import Fault
+from trilemma.gateway.messages import AttemptFailure
 from trilemma.policy.limits import Amount, Limits, RateLimit
 from trilemma.pricing.price_lists import Prices, TokenRates
 from trilemma.records.record import Failure
@@ -134,7 +134,7 @@ def test_desired_replicas_count_what_was_shed():
 
 def test_a_request_that_was_admitted_is_not_shed_when_it_fails_over():
     desk = Desk(pool("p", *URLS[:2], slots=1), section("admission", max_wait="10ms", queue_size=0))
-    desk.fault_of = lambda request: Fault(Failure.CUT, "") if request.grant.backend.endswith(":2") else None
+    desk.fault_of = lambda request: AttemptFailure(Failure.CUT, "") if request.grant.backend.endswith(":2") else None
     first = desk.ask(hold_s=30)
     second = desk.ask()
     desk.run(40)
@@ -174,7 +174,11 @@ def test_whatever_happens_limits_hold_and_nothing_leaks(seed, ledger):
     dispatcher = desk.dispatcher
     desk.ledger.desk = desk
     plans = [setup_of(plan(variant)) for variant in (0, 1)]
-    faults = [Fault(Failure.CUT, ""), Fault(Failure.QUOTA, "", rest_s=0.5), Fault(Failure.NOT_FOUND, "", False, True)]
+    faults = [
+        AttemptFailure(Failure.CUT, ""),
+        AttemptFailure(Failure.QUOTA, "", rest_s=0.5),
+        AttemptFailure(Failure.NOT_FOUND, "", False, True),
+    ]
     desk.fault_of = lambda _: draw.choice(faults) if draw.random() < 0.3 else None
     backends = set()
     for _ in range(300):

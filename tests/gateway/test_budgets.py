@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from tests.desk import URLS, Desk
 from tests.gateways import CHAT, Answer, pool, section, until
 from tests.servers import DONE, HEAD, LAST_CHUNK, chunk, delta, usage
-from trilemma.gateway.front.bodies import Body
-from trilemma.gateway.front.tokens import estimate_tokens
-from trilemma.gateway.messages import Ask, Finished
+from trilemma.gateway.messages import AdmissionRequest, RequestFinished
+from trilemma.gateway.proxy.bodies import RequestBody, estimate_tokens
 from trilemma.protocols.reply import replace_lone_surrogates
 from trilemma.records.record import Failure, Record
 
@@ -165,12 +164,12 @@ def test_a_whole_reply_that_is_given_up_is_charged_at_its_models_pace():
     for name, output_tokens, error in (("a", 500, None), ("b", None, Failure.CANCELLED)):
         start_s = desk.now
         desk.tell = lambda order: None
-        desk.dispatcher.receive(desk, Ask(name, "t", "chat", "m", start_s, 10, None))
+        desk.dispatcher.receive(desk, AdmissionRequest(name, "t", "chat", "m", start_s, 10, None))
         desk.run(start_s + (4 if error else 10))
         record = Record(index=0, start_s=0.0, e2e_ms=(desk.now - start_s) * 1000, input_tokens=10, error=error)
         record.output_tokens = output_tokens
         record.tokens_estimated = error is not None
-        desk.dispatcher.receive(desk, Finished(name, record, start_s))
+        desk.dispatcher.receive(desk, RequestFinished(name, record, start_s))
     assert record.output_tokens == 200
 
 
@@ -279,7 +278,7 @@ def test_mixed_traffic_is_served_until_the_money_is_gone(serve, gateway, seed):
 
 
 def body_with(part):
-    return Body("chat", json.dumps({"model": "m", "messages": [{"role": "user", "content": [part]}]}).encode())
+    return RequestBody("chat", json.dumps({"model": "m", "messages": [{"role": "user", "content": [part]}]}).encode())
 
 
 def test_inline_media_is_not_sized_as_text():

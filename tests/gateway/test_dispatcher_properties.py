@@ -102,9 +102,9 @@ class Worker:
         name = f"{self.asked:x}"
         self.requests[name] = SimpleNamespace(grant=None, tokens=0, has_problem=False)
         limit = self.draw.choice([None, 100, 20_000])
-        ask = messages.Ask(name, self.draw.choice("tu"), "chat", "m", self.now, 10, limit)
+        ask = messages.AdmissionRequest(name, self.draw.choice("tu"), "chat", "m", self.now, 10, limit)
         ask.streams = self.draw.random() < 0.6
-        ask.needs = messages.Needs(reads_more=self.draw.random() < 0.05)
+        ask.needs = messages.BudgetHints(reads_more=self.draw.random() < 0.05)
         self.reports.append(ask)
 
     def deliver(self):
@@ -142,17 +142,17 @@ class Worker:
         chance = self.draw.random()
         if chance < 0.2 and not request.tokens:
             kind, cause = self.draw.choice(FAULTS)
-            self._try_again(request, messages.Failed(name, messages.Fault(kind, "no", cause)))
+            self._try_again(request, messages.AttemptFailed(name, messages.AttemptFailure(kind, "no", cause)))
         elif chance < 0.3 and not request.tokens and request.grant.output_cap:
-            self._try_again(request, messages.Recap(name, self.draw.choice([None, record_of(50)])))
+            self._try_again(request, messages.OutputCapRetry(name, self.draw.choice([None, record_of(50)])))
         elif chance < 0.35 and not request.tokens:
-            self.reports.append(messages.Silent(name, 0.01))
+            self.reports.append(messages.BackendSilent(name, 0.01))
         elif chance < 0.7:
             if request.grant.watched and not request.tokens:
-                self.reports.append(messages.Began(name))
+                self.reports.append(messages.OutputStarted(name))
             request.tokens += request.grant.meter_step or 50
             if request.grant.meter_step:
-                self.reports.append(messages.Metered(name, request.tokens))
+                self.reports.append(messages.OutputMetered(name, request.tokens))
         else:
             request.tokens += 100
             self.served += 1
@@ -162,15 +162,15 @@ class Worker:
         request = self.requests.get(order.ticket)
         if request is None:
             return
-        if isinstance(order, messages.Grant):
+        if isinstance(order, messages.SlotGrant):
             assert request.grant is None
             request.grant = order
-        elif isinstance(order, messages.Refusal):
+        elif isinstance(order, messages.AdmissionDenied):
             assert order.problem or request.has_problem
             self._finish(order.ticket, Failure.SHED)
         elif request.grant and not request.tokens and request.grant.backend == order.backend:
-            fault = messages.Fault(Failure.TIMEOUT, order.reason)
-            self._try_again(request, messages.Failed(order.ticket, fault, record_of(0)))
+            fault = messages.AttemptFailure(Failure.TIMEOUT, order.reason)
+            self._try_again(request, messages.AttemptFailed(order.ticket, fault, record_of(0)))
 
     def _try_again(self, request, report):
         request.grant = None
@@ -180,7 +180,7 @@ class Worker:
     def _finish(self, name, error):
         request = self.requests.pop(name)
         record = record_of(request.tokens if request.grant else None, error)
-        self.reports.append(messages.Finished(name, record, 0.0, seen_tokens=request.tokens))
+        self.reports.append(messages.RequestFinished(name, record, 0.0, seen_tokens=request.tokens))
 
 
 @pytest.mark.parametrize("seed", range(15))

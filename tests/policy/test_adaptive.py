@@ -22,7 +22,7 @@ from benchmarks.admission import (
 from benchmarks.admission_rig import POOL, Request, Rig, SlotServer
 from tests.desk import Desk
 from tests.gateways import section
-from trilemma.gateway.messages import Fault
+from trilemma.gateway.messages import AttemptFailure
 from trilemma.policy.adaptive import AdaptiveSlots, BackendLoad
 from trilemma.policy.start_limit import TrackedRequest
 from trilemma.protocols.failures import ErrorCause
@@ -162,7 +162,7 @@ def test_it_recovers_soon_from_a_stall(stall_s):
 
 def test_it_recovers_soon_from_a_spell_of_refusals():
     desk = Desk(TARGET, POOL, true_slots=64)
-    refusal = Fault(Failure.QUOTA, "", ErrorCause.BACKPRESSURE)
+    refusal = AttemptFailure(Failure.QUOTA, "", ErrorCause.BACKPRESSURE)
     desk.fault_of = lambda _: refusal if 60 < desk.now < 120 else None
     desk.load("", 3.2, 0, 200, lambda draw: draw.uniform(5, 15))
     desk.run(205)

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from trilemma.analysis.statistics import CountedValues, SortedValues
 from trilemma.analysis.targets import LATENCIES, Statistic, Target
 from trilemma.bisection import bisect_integers, bisect_reals, geometric_steps
 from trilemma.capacity.simulator.simulation import TokenGaps, build_token_gaps, gather_column
-from trilemma.judge.statistics import Ordered, Repeated
 from trilemma.policy.backends import Balancer
 from trilemma.records.columns import Floats, Mask
 from trilemma.twin import engine
@@ -328,22 +328,22 @@ class _RatingTrial:
         paused = [(row, pauses) for row, pauses in self._paused if counts[row]]
         return build_token_gaps([self._runs], np.zeros(len(rows), np.int64), self._first_steps, counts, paused)
 
-    def _sorted_gaps_us(self, rows: Mask) -> Ordered:
+    def _sorted_gaps_us(self, rows: Mask) -> SortedValues:
         """Returns the gaps of these calls. A step counts once for each of them that was in its batch."""
         gaps = self._gaps(rows)
         size = len(gaps.values_us) + 1
         joined = np.bincount(gaps.starts.astype(np.int64), minlength=size)
         left = np.bincount((gaps.starts + gaps.counts).astype(np.int64), minlength=size)
         batch_sizes = np.cumsum(joined - left)[:-1]
-        return Repeated(gaps.values_us[batch_sizes > 0], batch_sizes[batch_sizes > 0])
+        return CountedValues(gaps.values_us[batch_sizes > 0], batch_sizes[batch_sizes > 0])
 
 
-def _compute_statistic(ordered: Ordered, target: Target) -> float:
+def _compute_statistic(ordered: SortedValues, target: Target) -> float:
     """Returns the target's percentile of the values, or the mean of their lowest share."""
     rank = max(1, math.ceil(round(target.share * len(ordered), 6)))
     if target.statistic is not Statistic.MEAN:
         return float(ordered[rank - 1])
-    if isinstance(ordered, Repeated):
+    if isinstance(ordered, CountedValues):
         return ordered.sum_of_lowest(rank) / rank
     return float(ordered[:rank].mean())
 

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from trilemma.analysis.latency_limits import tightest_limits
+from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.summary import Summary, summarise
 from trilemma.analysis.targets import TENANT_PREFIX, Target
 from trilemma.capacity.simulator.simulation import Simulation, SimulationOptions, simulate
 from trilemma.capacity.simulator.spec import DeploymentSpec, SegmentPolicy
-from trilemma.judge.sample import Sample
-from trilemma.judge.summary import Summary, summarise
 from trilemma.plan.extrapolation import Count
 from trilemma.plan.nearby_errors import NearbyErrors
 from trilemma.plan.ranges import Variants
@@ -45,7 +45,7 @@ class TwinSample(NamedTuple):
 
     pool: str
     fitted: Fitted
-    sample: Sample
+    sample: RequestSample
     replicas: Count
 
 
@@ -111,7 +111,7 @@ class Scenario:
         table, preemptions = self.records(slower)
         return summarise(table, self.manifest, self.targets), table, preemptions
 
-    def twins(self, sample: Sample) -> list[TwinSample]:
+    def twins(self, sample: RequestSample) -> list[TwinSample]:
         """Splits a simulation's requests by the twin that answered them, the busiest first."""
         time_series = sample.table.course
         if self.plan is None or time_series is None:

@@ -22,7 +22,7 @@ from trilemma.gateway.dispatch.charges import (
 )
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.tickets import GatewayTarget, Ticket
-from trilemma.gateway.messages import Ask
+from trilemma.gateway.messages import AdmissionRequest
 from trilemma.gateway.model_capabilities import pool_output_traits
 from trilemma.gateway.setup import Pool
 from trilemma.policy.limits import Amount, Denial
@@ -95,7 +95,7 @@ class AccountUsage:
             return _LONG_REPLY
         return int(2 * self.longest_output)
 
-    def learn(self, request: Ask, input_tokens: int, output_tokens: int) -> None:
+    def learn(self, request: AdmissionRequest, input_tokens: int, output_tokens: int) -> None:
         """Learns from a reply's true token counts."""
         if request.output_tokens != 0:
             tokens = output_tokens / request.choices
@@ -376,7 +376,7 @@ class Budgets:
         return self._models.setdefault((target.group.name, target.model), ModelUsage())
 
 
-def _effective_output_limit(pool: Pool, request: Ask) -> int | None:
+def _effective_output_limit(pool: Pool, request: AdmissionRequest) -> int | None:
     """Returns a request's limit on output once the pool's `body` and `drop` have changed it."""
     if request.output_tokens == 0 or not (pool.body or pool.drop):
         return request.output_tokens

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.tickets import GatewayTarget, Ticket
-from trilemma.gateway.messages import Ask
+from trilemma.gateway.messages import AdmissionRequest
 from trilemma.gateway.setup import Pool
 from trilemma.policy.limits import Amount
 from trilemma.pricing.charging import price_record
@@ -90,7 +90,7 @@ def _billed_tokens(record: Record) -> int:
 
 
 def estimate_reservation(
-    ledger: Ledger, name: str, request: Ask, targets: Iterable[GatewayTarget], assumed_output: int
+    ledger: Ledger, name: str, request: AdmissionRequest, targets: Iterable[GatewayTarget], assumed_output: int
 ) -> Amount | None:
     """Returns the request and the tokens to reserve, or None if a budget needs a price that is unknown."""
     account = ledger.accounts[name]
@@ -119,7 +119,7 @@ class PriceQuote(NamedTuple):
     """The price of one request on one model, for any length of output. `max_input_tokens` is an upper estimate."""
 
     prices: Prices
-    request: Ask
+    request: AdmissionRequest
     max_input_tokens: int
     pool_tier: str | None = None  # the service tier that the pool's settings put in every request
 

@@ -34,25 +34,27 @@ from trilemma.gateway.dispatch.tickets import (
     tenant_account,
 )
 from trilemma.gateway.messages import (
-    Abandon,
-    Admit,
-    Ask,
-    Began,
-    Concluded,
-    Enter,
-    Fault,
-    Finished,
-    Grant,
-    Left,
-    Metered,
-    Paced,
-    Recap,
-    Refusal,
-    Silent,
-    TicketReport,
-    ToWorker,
+    BAD_KEY,
+    AbandonAttempt,
+    AdmissionDenied,
+    AdmissionRequest,
+    AssistantAdmissionRequest,
+    AssistantAdmitted,
+    AssistantConcluded,
+    AttemptFailure,
+    BackendSilent,
+    OutputCapRetry,
+    OutputMetered,
+    OutputStarted,
+    PaceMeasured,
+    Problem,
+    Released,
+    RequestFinished,
+    SlotGrant,
+    TicketMessage,
+    WorkerLink,
+    no_such_model,
 )
-from trilemma.gateway.problems import BAD_KEY, Problem, no_such_model
 from trilemma.gateway.setup import Setup, Tenant
 from trilemma.policy.admission import AdmissionController, RejectionCause
 from trilemma.policy.limits import Amount, Denial
@@ -69,7 +71,7 @@ _NOT_THE_BACKENDS_FAULT = (Failure.TOO_LARGE, Failure.GENERATOR)
 class TicketObserver(Protocol):
     """Hears of every request that has finished."""
 
-    def finished(self, report: Finished, ticket: Ticket | None) -> None: ...
+    def finished(self, report: RequestFinished, ticket: Ticket | None) -> None: ...
 
 
 class Dispatcher:
@@ -117,28 +119,28 @@ class Dispatcher:
             ticket.has_queued = False
             self._resubmit(ticket)
 
-    def receive(self, worker: ToWorker, report: TicketReport) -> None:
+    def receive(self, worker: WorkerLink, report: TicketMessage) -> None:
         """Handles one report from a worker."""
-        if isinstance(report, Ask):
+        if isinstance(report, AdmissionRequest):
             self._open(worker, report)
             return
-        if isinstance(report, Finished):
+        if isinstance(report, RequestFinished):
             self._finish(report)
             return
         ticket = self.tickets.get(report.ticket)
         if ticket is None or ticket.backend is None:
             return
         backend = ticket.backend
-        if isinstance(report, Began):
+        if isinstance(report, OutputStarted):
             self._note_first_output(ticket, backend)
-        elif isinstance(report, Paced):
+        elif isinstance(report, PaceMeasured):
             ticket.note_pace(backend, report.gap_s)
-        elif isinstance(report, Silent):
+        elif isinstance(report, BackendSilent):
             if ticket.is_hung(backend, report.seconds, self.setup, self._clock()):
                 self._abandon(ticket, backend, f"no sign of life within {report.seconds:.3g} s")
-        elif isinstance(report, Metered):
+        elif isinstance(report, OutputMetered):
             self.budgets.meter(ticket, report.output_tokens, partial(self._end_stream, ticket))
-        elif isinstance(report, Recap):
+        elif isinstance(report, OutputCapRetry):
             self._retry_with_higher_cap(ticket, report.record)
         else:
             self._fail_over(ticket, backend, report.fault, report.record)
@@ -174,7 +176,7 @@ class Dispatcher:
                 self._abandon(ticket, backend, "it stopped answering health checks")
         self._serve_queue()
 
-    def forget(self, worker: ToWorker) -> None:
+    def forget(self, worker: WorkerLink) -> None:
         """Ends the requests of a worker that died. Those that had been sent are charged for their input."""
         lost = [ticket for ticket in self.tickets.values() if ticket.worker is worker]
         # Those without a slot go first, so that they do not get the slots that the others free.
@@ -186,17 +188,17 @@ class Dispatcher:
             if ticket.pool_reservation:
                 record.input_tokens = request.input_tokens
                 record.tokens_estimated = True
-            self._finish(Finished(request.ticket, record, request.arrived_s, inner=request.inner))
+            self._finish(RequestFinished(request.ticket, record, request.arrived_s, inner=request.inner))
 
-    def _open(self, worker: ToWorker, request: Ask) -> None:
+    def _open(self, worker: WorkerLink, request: AdmissionRequest) -> None:
         """Makes a new request's ticket, and reserves from its tenant's account."""
         tenant = self.setup.tenants.get(request.tenant)
         if tenant is None:
-            worker.tell(Refusal(request.ticket, BAD_KEY))
+            worker.tell(AdmissionDenied(request.ticket, BAD_KEY))
             return
         chain = self.chains.resolve_by_model(tenant, request, smaller=False)
         if not chain.ranks:
-            worker.tell(Refusal(request.ticket, self._explain_no_pool(request)))
+            worker.tell(AdmissionDenied(request.ticket, self._explain_no_pool(request)))
             return
         ticket = Ticket(
             ask=request,
@@ -234,7 +236,7 @@ class Dispatcher:
             wanted = wanted._replace(requests=0)
         self.ledger.take(ticket.account, wanted, partial(self._on_tenant_answer, ticket, wanted))
 
-    def _explain_no_pool(self, request: Ask) -> Problem:
+    def _explain_no_pool(self, request: AdmissionRequest) -> Problem:
         if not self.setup.pools_of(request.model):
             return no_such_model(request.model)
         if request.inner and request.inner.is_pinned:
@@ -392,7 +394,7 @@ class Dispatcher:
         pool = target.group
         pool.is_capped = False
         is_watched = backend.adaptive is not None or ticket.is_probe
-        grant = Grant(
+        grant = SlotGrant(
             ticket.ask.ticket, backend.name, target.model, ticket.rungs, target.is_smaller, watched=is_watched
         )
         if plan:
@@ -442,7 +444,7 @@ class Dispatcher:
         problem = rejections.BUDGET_SPENT if account == ticket.account else rejections.CAP_SPENT
         if denial.limit != "budget":
             problem = rejections.limit_exceeded(denial, ticket.tenant.terms, _NOTHING)
-        ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
+        ticket.worker.tell(AdmissionDenied(ticket.ask.ticket, problem))
 
     def _retry_with_higher_cap(self, ticket: Ticket, record: Record | None) -> None:
         """Tries again with a higher limit on output, or with none of the gateway's."""
@@ -456,9 +458,9 @@ class Dispatcher:
 
     def _abandon(self, ticket: Ticket, backend: GatewayBackend, reason: str) -> None:
         if ticket.may_move(backend, self.setup):
-            ticket.worker.tell(Abandon(ticket.ask.ticket, backend.name, reason))
+            ticket.worker.tell(AbandonAttempt(ticket.ask.ticket, backend.name, reason))
 
-    def _fail_over(self, ticket: Ticket, backend: GatewayBackend, fault: Fault, record: Record | None) -> None:
+    def _fail_over(self, ticket: Ticket, backend: GatewayBackend, fault: AttemptFailure, record: Record | None) -> None:
         """Ends a failed attempt, and looks for another backend."""
         now_s = self._clock()
         self._learn_from_attempt(ticket, backend, fault, None, now_s)
@@ -474,7 +476,7 @@ class Dispatcher:
             self._reject(ticket, None)
 
     def _learn_from_attempt(
-        self, ticket: Ticket, backend: GatewayBackend, fault: Fault | None, record: Record | None, now_s: float
+        self, ticket: Ticket, backend: GatewayBackend, fault: AttemptFailure | None, record: Record | None, now_s: float
     ) -> None:
         """Updates a backend's health and speed from how an attempt on it ended."""
         if fault and fault.cause is ErrorCause.BACKPRESSURE:
@@ -529,9 +531,9 @@ class Dispatcher:
     def _reject(self, ticket: Ticket, problem: Problem | None) -> None:
         if not ticket.is_over:
             self._close(ticket, None, _NOTHING)
-            ticket.worker.tell(Refusal(ticket.ask.ticket, problem))
+            ticket.worker.tell(AdmissionDenied(ticket.ask.ticket, problem))
 
-    def _finish(self, report: Finished) -> None:
+    def _finish(self, report: RequestFinished) -> None:
         """Ends a request for good, and completes its record."""
         record = report.record
         ticket = self.tickets.pop(report.ticket, None)
@@ -582,8 +584,8 @@ def _build_lost_record(elapsed_s: float) -> Record:
 class AssistantAdmission:
     """A request to an assistant, as the dispatcher knows it. It holds no slot: each of its calls has a ticket."""
 
-    entry: Enter
-    worker: ToWorker
+    entry: AssistantAdmissionRequest
+    worker: WorkerLink
     has_reservation: bool = False
     record: Record | None = None  # once its client has the whole reply, or has left
     story: RequestTrace = field(default_factory=RequestTrace)
@@ -601,18 +603,18 @@ class AssistantAdmissions:
         self._on_concluded = on_concluded
         self._clock = clock
 
-    def receive(self, worker: ToWorker, report: Enter | Left | Concluded) -> None:
+    def receive(self, worker: WorkerLink, report: AssistantAdmissionRequest | Released | AssistantConcluded) -> None:
         """Handles one report from a worker."""
-        if isinstance(report, Enter):
+        if isinstance(report, AssistantAdmissionRequest):
             admission = AssistantAdmission(report, worker)
             self.open[report.ticket] = admission
             tenant = self._dispatcher.setup.tenants.get(report.tenant)
             if tenant is None:
-                worker.tell(Refusal(report.ticket, BAD_KEY))
+                worker.tell(AdmissionDenied(report.ticket, BAD_KEY))
                 return
             on_answer = partial(self._on_tenant_answer, admission, tenant)
             self._dispatcher.ledger.take(tenant_account(tenant.name), _ONE_REQUEST, on_answer)
-        elif isinstance(report, Left):
+        elif isinstance(report, Released):
             self._release(self.open[report.ticket], report.record)
         else:
             admission = self.open.pop(report.ticket)
@@ -622,7 +624,7 @@ class AssistantAdmissions:
                     admission.instead_usd[name] = self._price(admission.entry.tenant, effect.instead)
             self._on_concluded(admission)
 
-    def forget(self, worker: ToWorker) -> None:
+    def forget(self, worker: WorkerLink) -> None:
         """Ends the requests of a worker that died."""
         for admission in [admission for admission in self.open.values() if admission.worker is worker]:
             if admission.record is None:
@@ -633,7 +635,9 @@ class AssistantAdmissions:
         """Admits a request with the rungs of the highest ladder among its models'."""
         entry = admission.entry
         if denial:
-            admission.worker.tell(Refusal(entry.ticket, rejections.limit_exceeded(denial, tenant.terms, _ONE_REQUEST)))
+            admission.worker.tell(
+                AdmissionDenied(entry.ticket, rejections.limit_exceeded(denial, tenant.terms, _ONE_REQUEST))
+            )
             return
         if admission.record is not None:
             self._dispatcher.ledger.settle(tenant_account(tenant.name), _ONE_REQUEST, _NOTHING)
@@ -641,7 +645,7 @@ class AssistantAdmissions:
         admission.has_reservation = True
         ranks = [] if tenant.exempt else [self._chain(tenant, model).primary for model in entry.models]
         ladders = [self._dispatcher.pressure.active_rungs(rank) for rank in ranks if rank]
-        admission.worker.tell(Admit(entry.ticket, max(ladders, key=len, default=())))
+        admission.worker.tell(AssistantAdmitted(entry.ticket, max(ladders, key=len, default=())))
 
     def _release(self, admission: AssistantAdmission, record: Record) -> None:
         admission.record = record

@@ -2,7 +2,7 @@
 
 import math
 
-from trilemma.gateway.problems import Problem, overloaded
+from trilemma.gateway.messages import Problem, overloaded
 from trilemma.gateway.setup import Tenant
 from trilemma.policy.admission import DEFAULT_WAIT_S
 from trilemma.policy.limits import Amount, Denial, Limits

@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from trilemma.gateway.dispatch.ledger import ReplicaShare
-from trilemma.gateway.messages import Ask, Fault, ToWorker
-from trilemma.gateway.problems import Problem
+from trilemma.gateway.messages import AdmissionRequest, AttemptFailure, Problem, WorkerLink
 from trilemma.gateway.setup import Backend, Pool, Setup, Tenant
 from trilemma.policy.admission import AdmissionTicket, Rank
 from trilemma.policy.backends import BackendState, FallbackChain, LoadBalancer, PoolState, RouteTarget
@@ -75,7 +74,7 @@ class GatewayBackend(BackendState):
         if was_open and not self.breaker.is_open:
             log(f"The breaker of {self.name} is closed.")
 
-    def back_off(self, ticket: "Ticket", fault: Fault, now_s: float) -> None:
+    def back_off(self, ticket: "Ticket", fault: AttemptFailure, now_s: float) -> None:
         """Sends it less, since it is busy. It cools down as long as it requested, or briefly if it rejects all."""
         ticket.note_backpressure(self)
         self._rejections += 1
@@ -85,7 +84,7 @@ class GatewayBackend(BackendState):
         self.cooldown_until_s = max(self.cooldown_until_s, now_s + cooldown_s)
 
     def note_fault(
-        self, ticket: "Ticket", fault: Fault, now_s: float, log: WriteLog, *, has_many_tenants: bool
+        self, ticket: "Ticket", fault: AttemptFailure, now_s: float, log: WriteLog, *, has_many_tenants: bool
     ) -> None:
         """Counts a fault against its breaker, unless the request may have been the cause."""
         self.faults += 1
@@ -207,8 +206,8 @@ class PastAttempt(NamedTuple):
 class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
     """A request as the dispatcher knows it, with all that it holds."""
 
-    ask: Ask
-    worker: ToWorker
+    ask: AdmissionRequest
+    worker: WorkerLink
     tenant: Tenant
     account: str  # its tenant's
     lane: GatewayChain
@@ -251,7 +250,7 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
             return False
         return self._can_finish(now_s - self.started_s, setup, now_s)
 
-    def may_retry(self, backend: GatewayBackend, fault: Fault, setup: Setup, now_s: float) -> bool:
+    def may_retry(self, backend: GatewayBackend, fault: AttemptFailure, setup: Setup, now_s: float) -> bool:
         """Says whether the attempt that has just failed may be followed by another.
 
         A backend that worked on the request for some time shows that it takes longer. One that hung shows nothing.
@@ -278,7 +277,7 @@ class ChainResolver:
         self._pools = pools
         self._chains: dict[tuple[str, str, str, bool], GatewayChain] = {}
 
-    def resolve(self, tenant: Tenant, request: Ask, *, smaller: bool) -> GatewayChain:
+    def resolve(self, tenant: Tenant, request: AdmissionRequest, *, smaller: bool) -> GatewayChain:
         """Returns a request's chain. If it names stored things, only the backends that hold them are in it."""
         chain = self.resolve_by_model(tenant, request, smaller=smaller)
         if not request.holders:
@@ -288,7 +287,7 @@ class ChainResolver:
         chain = chain.without(backend for backend in chain.left() if backend.name not in request.holders)
         return chain._replace(ranks=tuple(rank for rank in ranks if rank))
 
-    def resolve_by_model(self, tenant: Tenant, request: Ask, *, smaller: bool) -> GatewayChain:
+    def resolve_by_model(self, tenant: Tenant, request: AdmissionRequest, *, smaller: bool) -> GatewayChain:
         """Returns the chain of a request's model, whatever stored things the request names."""
         key = (tenant.name, request.api, request.model, smaller)
         chain = self._chains.get(key)
