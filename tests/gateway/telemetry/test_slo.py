@@ -24,6 +24,10 @@ TARGETS = ["ttft.p90<10s", "errors<10%", "shed<10%", "goodput>85%"]
 PRICES = {"price_input": 1000, "price_output": 1000}
 
 
+def unwrapped(report):
+    return " ".join(report.out.split())
+
+
 def verdicts(report):
     return {judgement["target"]: judgement["verdict"] for judgement in report.at("targets")}
 
@@ -81,7 +85,7 @@ def test_each_limit_of_a_tenant_and_its_invalid_requests_are_shown_apart(serve, 
         assert summary["segments"]["bot"]["verdict"] is None
     assert "7 of 62 requests met their tenant's own limit (3 of rate, 2 of tokens" in report.warnings["tenant_limited"]
     assert "Not counted against the service" in Path("page.html").read_text()
-    assert "7 over their tenant's own limit, 2 rejected as invalid" in cli("report runs/gateway").out
+    assert "7 over their tenant's own limit, 2 rejected as invalid" in unwrapped(cli("report runs/gateway --verbose"))
     assert len(read_run_as_trace(Path("runs/gateway"), 1).input_tokens) == 55
 
 
@@ -137,7 +141,7 @@ def test_a_killed_run_of_each_version_opens_with_its_gap_and_its_refusals(cli, v
 def test_a_pack_from_before_gaps_is_checked_by_its_own_rules(cli, monkeypatch):
     folder = SAMPLES / "gateway-v1-killed/1.0"
     with monkeypatch.context() as earlier:
-        earlier.setattr("trilemma.jobs.evidence.EvidenceFile.gateway_rules", property(lambda _: 1, lambda *_: None))
+        earlier.setattr("trilemma.report.evidence.EvidenceFile.gateway_rules", property(lambda _: 1, lambda *_: None))
         cli(f"report {folder} --evidence old")
     cli(f"report {folder} --evidence new")
     failures = [json.loads(Path(pack, "summary-1.json").read_text())["requests"]["failures"] for pack in ("old", "new")]
@@ -197,7 +201,7 @@ def test_a_kill_leaves_a_gap_until_the_restart_and_rates_leave_it_out(cli):
     assert report.at("throughput.requests.per_s") == pytest.approx(2, rel=0.03)
     assert report.at("cost_usd.month") == pytest.approx(2 * 0.01 * 730 * 3600, rel=0.03)
     assert "00:01:34 to" in report.warnings["run_incomplete"]
-    assert "00:06:40 UTC, which lacks at least 2 records" in cli("report runs/gateway").out
+    assert "00:06:40 UTC, which lacks at least 2 records" in unwrapped(cli("report runs/gateway"))
 
 
 @pytest.mark.parametrize("seed", range(4))
