@@ -180,7 +180,7 @@ def test_every_report_shows_a_goodput_target(cli, target):
     stored("run", noisy(), "ttft.p95<1s", target)
     run = cli("report run --html a.html --junit a.xml --markdown a.md --csv a.csv --evidence pack")
     assert run.code == (1 if target == "goodput>1000/s" else 0)
-    assert all("Good requests" in Path(name).read_text() for name in ("a.html", "a.md"))
+    assert all("Goodput" in Path(name).read_text() for name in ("a.html", "a.md"))
     assert cli("verify pack").code == 0
     assert cli("compare run run --html b.html").code == 0
 

@@ -102,15 +102,15 @@ METRICS: dict[str, TargetMetric] = {
         slows_with_batch=True,
     ),
     "itl": TargetMetric(
-        "Gap between tokens",
+        "Inter-token latency",
         label="ITL",
         latency_ms=lambda table: table["gap_max_ms"],  # a request's longest gap; statistics cover every gap
         needs_stream=True,
         slows_with_batch=True,
     ),
     "e2e": TargetMetric(
-        "Total time",
-        label="Total",
+        "End-to-end latency",
+        label="E2E",
         latency_ms=lambda table: table["e2e_ms"],
         has_scopes=True,
         includes_queue_wait=True,
@@ -120,9 +120,9 @@ METRICS: dict[str, TargetMetric] = {
     "errors": TargetMetric("Failed requests", SHARE, "<1%", has_scopes=True),
     "cost.total": TargetMetric("Cost of the run", USD, "<5usd", is_observed=True),
     "cost.month": TargetMetric("Monthly bill", USD, "<12000usd"),
-    "throughput.tokens": TargetMetric("Tokens served", PER_SECOND, ">100k/min"),
-    "throughput.requests": TargetMetric("Requests served", PER_SECOND, ">500/s"),
-    "goodput": TargetMetric("Good requests", PER_SECOND, ">500/s"),  # or a share of the requests
+    "throughput.tokens": TargetMetric("Token throughput", PER_SECOND, ">100k/min"),
+    "throughput.requests": TargetMetric("Request throughput", PER_SECOND, ">500/s"),
+    "goodput": TargetMetric("Goodput", PER_SECOND, ">500/s"),  # or a share of the requests
     "cache.hits": TargetMetric("Input from the cache", SHARE, ">40%"),
     "quality": TargetMetric("Right answers", SHARE, ">90%"),
     "burst.degraded": TargetMetric("Degraded in a burst", MILLISECONDS, "<30s", is_observed=True, allows_misses=True),
