@@ -15,7 +15,7 @@ from trilemma.load.conductor import Pulse
 from trilemma.records.manifest import Window
 from trilemma.records.record import Failure
 from trilemma.records.table import Table
-from trilemma.report.progress import Progress
+from trilemma.report.progress import RunProgress
 
 NOWHERE = "http://127.0.0.1:9 --model m"
 
@@ -187,7 +187,7 @@ def test_every_report_shows_a_goodput_target(cli, target):
 
 def test_progress_names_what_is_still_open(capsys):
     pulse = Pulse(40, 3, 1, 0.0, window=Window(10, 590), budget_s=600, open_targets=["ttft.p95<1s (about 90 s more)"])
-    Progress()(pulse)
+    RunProgress()(pulse)
     line = capsys.readouterr().err
     assert line.startswith("Measuring, 40 s of at most 600 s")
     assert "still open: ttft.p95<1s (about 90 s more)" in line
