@@ -29,9 +29,11 @@ from typing import NamedTuple
 
 from benchmarks import side_by_side
 
-TOKENS_A_REPLY = 100
+TOKENS_PER_REPLY = 100
 LADDER = (500, 1000, 2000, 3000, 5000, 10_000, 15_000, 20_000, 25_000, 30_000, *range(40_000, 160_000, 10_000))
-SECONDS, FEWEST_REQUESTS, TRIES = 10, 100, 3
+SECONDS = 10
+MIN_REQUESTS = 100
+TRIES = 3
 SERVER_BEHIND_MS = 25  # with gaps this long it writes fewer tokens than the load calls for
 CORES = sorted(os.sched_getaffinity(0))
 PINNED = ["taskset", "-c", str(CORES[-1])]
@@ -48,7 +50,8 @@ class Tool(NamedTuple):
 
 def trilemma(*, secure: bool) -> Tool:
     def command(url: str, rate: float, count: int) -> list[str]:
-        flags = f"--model truth --warmup {3 * secure}s --workers 1 --rate {rate} --requests {count} --out run --json"
+        warmup_s = 3 if secure else 0
+        flags = f"--model truth --warmup {warmup_s}s --workers 1 --rate {rate} --requests {count} --out run --json"
         return [*PINNED, sys.executable, "-m", "trilemma", "bench", url, *flags.split()]
 
     def figures(folder: Path) -> dict[str, float]:
@@ -56,9 +59,9 @@ def trilemma(*, secure: bool) -> Tool:
         found = {f"{metric}_p99": summary["latency_ms"][metric]["p99"] for metric in ("ttft", "itl")}
         if secure:  # the server's clock starts after the handshake, and so must this one
             rows = map(json.loads, (folder / "run/requests.jsonl").read_text().splitlines())
-            rows = [own for own in rows if own["phase"] == "measure"]
+            rows = [row for row in rows if row["phase"] == "measure"]
             found["warmup"] = summary["requests"]["warmup"]
-            times = sorted(own["ttft_ms"] - (own["connect_ms"] or 0) - (own["tls_ms"] or 0) for own in rows)
+            times = sorted(row["ttft_ms"] - (row["connect_ms"] or 0) - (row["tls_ms"] or 0) for row in rows)
             found["ttft_p99"] = times[math.ceil(0.99 * len(times)) - 1]
         return found | {"warned": summary["generator"]["saturated"], "cpu": summary["generator"]["peak_cpu"]}
 
@@ -68,9 +71,9 @@ def trilemma(*, secure: bool) -> Tool:
 def aiperf(program: str, tokenizer: str, *, pinned: bool) -> Tool:
     def command(url: str, rate: float, count: int) -> list[str]:
         flags = f"""profile --model truth --url {url} --endpoint-type chat --streaming --use-server-token-count
-            --ui none --no-gpu-telemetry --no-server-metrics --isl 200 --osl {TOKENS_A_REPLY} --request-rate {rate}
-            --request-count {count} --artifact-dir out {"--workers-max 1" * pinned}"""
-        return [*PINNED * pinned, program, *flags.split(), "--tokenizer", tokenizer]
+            --ui none --no-gpu-telemetry --no-server-metrics --isl 200 --osl {TOKENS_PER_REPLY} --request-rate {rate}
+            --request-count {count} --artifact-dir out {"--workers-max 1" if pinned else ""}"""
+        return [*(PINNED if pinned else []), program, *flags.split(), "--tokenizer", tokenizer]
 
     def figures(folder: Path) -> dict[str, float]:
         result = json.loads((folder / "out/profile_export_aiperf.json").read_text())
@@ -82,9 +85,15 @@ def aiperf(program: str, tokenizer: str, *, pinned: bool) -> Tool:
 def guidellm(program: str, tokenizer: str, *, pinned: bool) -> Tool:
     def command(url: str, rate: float, count: int) -> list[str]:
         flags = f"""run --backend kind=openai_http,target={url},model=truth --profile kind=poisson,rate={rate}
-            --data kind=synthetic_text,prompt_tokens=200,output_tokens={TOKENS_A_REPLY} --disable-progress
+            --data kind=synthetic_text,prompt_tokens=200,output_tokens={TOKENS_PER_REPLY} --disable-progress
             --constraint kind=max_requests,count={count} --output kind=json,path=out.json"""
-        return [*PINNED * pinned, program, *flags.split(), "--tokenizer", f"kind=huggingface_auto,model={tokenizer}"]
+        return [
+            *(PINNED if pinned else []),
+            program,
+            *flags.split(),
+            "--tokenizer",
+            f"kind=huggingface_auto,model={tokenizer}",
+        ]
 
     def figures(folder: Path) -> dict[str, float]:
         metrics = json.loads((folder / "out.json").read_text())["benchmarks"][0]["metrics"]
@@ -95,11 +104,12 @@ def guidellm(program: str, tokenizer: str, *, pinned: bool) -> Tool:
 
 
 def try_once(tool: Tool, url: str, load: int) -> tuple[float, list[str], str]:
-    """Gives the error in ms, what else spoils the try, and how busy the tool was."""
-    rate = load / TOKENS_A_REPLY
-    count = max(FEWEST_REQUESTS, int(rate * SECONDS))
+    """Returns the error in ms, what else spoils the try, and how busy the tool was."""
+    rate = load / TOKENS_PER_REPLY
+    count = max(MIN_REQUESTS, int(rate * SECONDS))
     with tempfile.TemporaryDirectory() as name:
-        folder, env = Path(name), os.environ | QUIET | (tool.env or {})
+        folder = Path(name)
+        env = os.environ | QUIET | (tool.env or {})
         done = subprocess.run(tool.command(url, rate, count), cwd=folder, env=env, capture_output=True, timeout=400)
         (folder / "stdout").write_bytes(done.stdout)
         try:
@@ -108,7 +118,8 @@ def try_once(tool: Tool, url: str, load: int) -> tuple[float, list[str], str]:
             sys.exit(f"{tool.name} gave no result:\n{(done.stdout + done.stderr)[-3000:].decode(errors='replace')}")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     truth = json.load(direct.open(f"{url}/truth/{reported.pop('warmup', 0)}"))
-    warned, cpu = bool(reported.pop("warned", False)), reported.pop("cpu", None)
+    warned = bool(reported.pop("warned", False))
+    cpu = reported.pop("cpu", None)
     sent = truth["requests"] / truth["span_s"] / rate > 0.95 - 2 / math.sqrt(count)  # Poisson arrivals vary
     faults = {"rate not reached": not sent, "warned": warned, "server behind": truth["itl_p99"] > SERVER_BEHIND_MS}
     error = max(abs(value - truth[key]) for key, value in reported.items())
@@ -116,8 +127,9 @@ def try_once(tool: Tool, url: str, load: int) -> tuple[float, list[str], str]:
 
 
 def climb(tool: Tool, url: str, lowest: int) -> int:
-    best, misses = 0, 0
-    for load in (own for own in LADDER if own >= lowest):
+    best = 0
+    misses = 0
+    for load in (step for step in LADDER if step >= lowest):
         tries = []
         while len(tries) < TRIES:
             error, faults, busy = try_once(tool, url, load)
@@ -126,17 +138,22 @@ def climb(tool: Tool, url: str, lowest: int) -> int:
             if held or error > 20 * tool.limit_ms:
                 break
         print(f"| {tool.name} | {load:,} | {'; '.join(tries)} |", flush=True)
-        best, misses = (load, 0) if held else (best, misses + 1)
+        if held:
+            best = load
+            misses = 0
+        else:
+            misses += 1
         if misses == 2:
             break
     return best
 
 
-def certified(folder: Path) -> Path:
+def create_certificate(folder: Path) -> Path:
     """A key and a certificate for loopback, which this process and its children then trust."""
     import trustme
 
-    (authority := trustme.CA()).cert_pem.write_to_path(folder / "ca.pem")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
     os.environ["SSL_CERT_FILE"] = str(folder / "ca.pem")
     return folder / "server.pem"
@@ -146,7 +163,8 @@ def isolate(module: str) -> None:
     if "--isolated" not in sys.argv:
         again = [sys.executable, "-m", module, *sys.argv[1:], "--isolated"]
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", *again])
-    set_flags, up_and_running = 0x8914, 0x41
+    set_flags = 0x8914
+    up_and_running = 0x41
     with socket.socket() as sock:
         fcntl.ioctl(sock, set_flags, struct.pack("16sH22x", b"lo", up_and_running))
 
@@ -175,19 +193,22 @@ def main() -> None:
     peers = [make(program, options.tokenizer, pinned=pinned) for make, program in chosen for pinned in (True, False)]
     command = ["taskset", "-c", str(CORES[0]), sys.executable, Path(__file__).with_name("truth_server.py")]
     folder = tempfile.TemporaryDirectory()
-    command += ["100", "10", certified(Path(folder.name))] if options.tls else []
+    command += ["100", "10", create_certificate(Path(folder.name))] if options.tls else []
     with folder, subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
-            url = f"http{'s' * options.tls}://127.0.0.1:{int(server.stdout.readline())}"
+            scheme = "https" if options.tls else "http"
+            url = f"{scheme}://127.0.0.1:{int(server.stdout.readline())}"
             print("| Tool | Tokens a second | Error at p99, each try |\n|---|---|---|")
-            ours, *theirs = (climb(tool, url, options.lowest) for tool in (trilemma(secure=options.tls), *peers))
+            our_load, *peer_loads = (
+                climb(tool, url, options.lowest) for tool in (trilemma(secure=options.tls), *peers)
+            )
         finally:
             server.terminate()
-    print(f"\nTrilemma holds {ours:,} tokens a second within 1 ms.")
-    for tool, load in zip(peers, theirs, strict=True):
+    print(f"\nTrilemma holds {our_load:,} tokens a second within 1 ms.")
+    for tool, load in zip(peers, peer_loads, strict=True):
         print(f"{tool.name} holds {f'{load:,}' if load else f'less than {LADDER[0]}'} within 5 ms.")
     if peers:
-        print(f"Ratio: {'' if max(theirs) else 'over '}{ours / (max(theirs) or LADDER[0]):.1f}")
+        print(f"Ratio: {'' if max(peer_loads) else 'over '}{our_load / (max(peer_loads) or LADDER[0]):.1f}")
 
 
 if __name__ == "__main__":

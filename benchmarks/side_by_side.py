@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from benchmarks.pauses import Pauses, pause_on_schedule
 
-TOKENS_A_REPLY = 100
+TOKENS_PER_REPLY = 100
 SECONDS = 4
 ROUNDS = 3
 BUDGET_S = 340  # no case begins after this
@@ -31,7 +31,7 @@ LONG_PAUSES = Pauses(50, 200, per_second=2)
 
 
 class Case(NamedTuple):
-    tokens_a_second: int
+    tokens_per_s: int
     pauses: Pauses | None = None
 
 
@@ -61,7 +61,7 @@ class Error(NamedTuple):
 def trilemma() -> Client:
     def command(url: str, rate: int, seed: int) -> list[str]:
         flags = f"""--api completions --model truth --warmup 0 --workers 1 --rate {rate} --requests {rate * SECONDS}
-            --input-tokens 200 --output-tokens {TOKENS_A_REPLY} --seed {seed} --out run"""
+            --input-tokens 200 --output-tokens {TOKENS_PER_REPLY} --seed {seed} --out run"""
         return [sys.executable, "-m", "trilemma", "bench", url, *flags.split()]
 
     def read_times(folder: Path) -> Times:
@@ -78,7 +78,7 @@ def trilemma() -> Client:
 def vllm_rs(program: str, tokenizer: str) -> Client:
     def command(url: str, rate: int, seed: int) -> list[str]:
         flags = f"""bench serve --backend openai --base-url {url} --model truth --request-rate {rate}
-            --num-prompts {rate * SECONDS} --random-input-len 200 --random-output-len {TOKENS_A_REPLY} --seed {seed}
+            --num-prompts {rate * SECONDS} --random-input-len 200 --random-output-len {TOKENS_PER_REPLY} --seed {seed}
             --disable-tqdm --save-result --save-detailed --result-filename out.json"""
         return [program, *flags.split(), "--tokenizer", tokenizer]
 
@@ -92,7 +92,7 @@ def vllm_rs(program: str, tokenizer: str) -> Client:
     return Client("vllm-rs", command, read_times)
 
 
-class Bed:
+class TestBed:
     """The server on the first core, and one client at a time on the last."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ class Bed:
 
     def measure(self, client: Client, case: Case, seed: int) -> dict[str, Error]:
         """Runs the client once, and gives its error in TTFT and in ITL."""
-        rate = case.tokens_a_second // TOKENS_A_REPLY
+        rate = case.tokens_per_s // TOKENS_PER_REPLY
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             self._run(client.command(self._url, rate, seed), folder, case.pauses, seed)
@@ -121,7 +121,7 @@ class Bed:
         truth = json.load(direct.open(f"{self._url}/truth/0"))
         if not len(times["ttft"]) == truth["requests"] == rate * SECONDS:
             sys.exit(f"{client.name} timed {len(times['ttft'])} requests of {rate * SECONDS}")
-        return {name: error_of(times[name], truth[f"{name}_p99"], truth[f"{name}_quantiles"]) for name in times}
+        return {name: measure_error(times[name], truth[f"{name}_p99"], truth[f"{name}_quantiles"]) for name in times}
 
     def _run(self, command: list[str], folder: Path, pauses: Pauses | None, seed: int) -> None:
         with (folder / "log").open("w") as log:
@@ -137,7 +137,7 @@ class Bed:
             process.wait()
 
 
-def error_of(measured: list[float], true_p99: float, true_quantiles: list[float]) -> Error:
+def measure_error(measured: list[float], true_p99: float, true_quantiles: list[float]) -> Error:
     ordered = sorted(measured)
     p99 = ordered[math.ceil(0.99 * len(ordered)) - 1]
     step = len(ordered) / len(true_quantiles)
@@ -152,7 +152,7 @@ def compare(program: str | None, tokenizer: str) -> None:
         clients.append(vllm_rs(program, tokenizer))
     errors: dict[tuple[Case, str], list[Error]] = defaultdict(list)
     deadline = time.monotonic() + BUDGET_S
-    bed = Bed()
+    bed = TestBed()
     try:
         for seed in range(1, ROUNDS + 1):
             for case in CASES:
@@ -162,7 +162,7 @@ def compare(program: str | None, tokenizer: str) -> None:
                     ttft, itl = bed.measure(client, case, seed).values()
                     errors[case, client.name].append(Error(max(ttft.p99, itl.p99), max(ttft.mean, itl.mean)))
                     print(
-                        f"{client.name}, {case.tokens_a_second:,} tokens a second, pauses: {case.pauses or 'none'};",
+                        f"{client.name}, {case.tokens_per_s:,} tokens a second, pauses: {case.pauses or 'none'};",
                         f"TTFT p99 {ttft.p99:.2f}, mean {ttft.mean:.2f}; ITL p99 {itl.p99:.2f}, mean {itl.mean:.2f}",
                         file=sys.stderr,
                     )
@@ -182,4 +182,4 @@ def print_table(names: list[str], errors: dict[tuple[Case, str], list[Error]]) -
             p99s = [statistics.median(error.p99 for error in errors[case, name]) for name in names]
             means = [statistics.median(error.mean for error in errors[case, name]) for name in names]
             cells = " | ".join(f"{value:.2f} ms" for value in [*p99s, *means])
-            print(f"| {case.tokens_a_second:,} | {case.pauses or 'none'} | {cells} | {runs} |")
+            print(f"| {case.tokens_per_s:,} | {case.pauses or 'none'} | {cells} | {runs} |")

@@ -39,7 +39,8 @@ def choice(delta: str, finish: str = "null") -> bytes:
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 NOT_FOUND = b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n"
 OPENING = HEAD + choice('{"role":"assistant","content":""}')
-TOKEN, LAST_TOKEN = choice('{"content":" the"}'), choice('{"content":" the"}', '"length"')
+TOKEN = choice('{"content":" the"}')
+LAST_TOKEN = choice('{"content":" the"}', '"length"')
 TEXT = chunk('"choices":[{"index":0,"text":" the","finish_reason":null}]')
 LAST_TEXT = chunk('"choices":[{"index":0,"text":" the","finish_reason":"length"}]')
 
@@ -61,8 +62,11 @@ class Secured:
     """TLS on buffers, so that a request keeps the kernel's receive time."""
 
     def __init__(self, sock: socket.socket, context: ssl.SSLContext) -> None:
-        self.sock, self.incoming, self.outgoing = sock, ssl.MemoryBIO(), ssl.MemoryBIO()
-        self.tls, self.close = context.wrap_bio(self.incoming, self.outgoing, server_side=True), sock.close
+        self.sock = sock
+        self.incoming = ssl.MemoryBIO()
+        self.outgoing = ssl.MemoryBIO()
+        self.tls = context.wrap_bio(self.incoming, self.outgoing, server_side=True)
+        self.close = sock.close
 
     def send(self, data: bytes) -> None:
         self.tls.write(data)
@@ -107,7 +111,10 @@ class Server:
             wait_s = max(0, min(dues) - time.time_ns()) / 1e9 if dues else IDLE_EXIT_S
             if select.select([self.poller], [], [], wait_s)[0]:
                 for fd, _ in self.poller.poll(0):
-                    self.accept() if fd == self.listener.fileno() else self.read(fd)
+                    if fd == self.listener.fileno():
+                        self.accept()
+                    else:
+                        self.read(fd)
             elif not dues:
                 return
 
@@ -123,7 +130,8 @@ class Server:
                 continue
             measured.append(now - stream.last)
             if stream.left:
-                stream.last, stream.due = now, now + GAP_NS
+                stream.last = now
+                stream.due = now + GAP_NS
                 self.running.append(stream)
 
     def accept(self) -> None:
@@ -164,7 +172,8 @@ class Server:
         is_chat = not head.startswith(b"POST /v1/completions")
         seconds, nanoseconds = struct.unpack("ll", control[0][2]) if control else divmod(time.time_ns(), 10**9)
         stream = Stream()
-        stream.send, stream.last = sock.send, seconds * 10**9 + nanoseconds
+        stream.send = sock.send
+        stream.last = seconds * 10**9 + nanoseconds
         stream.due = stream.last + TTFT_NS
         stream.left = int(re.search(rb'"max_(?:completion_)?tokens": *(\d+)', body)[1])
         stream.token = TOKEN if is_chat else TEXT

@@ -44,7 +44,8 @@ def _running(command, ready_url, log, env=None):
 @contextlib.contextmanager
 def ollama_with(home, slots):
     """Gives its URL, and a function that converts a model, and returns the file."""
-    address, program = f"127.0.0.1:{free_port()}", FOLDER / "ollama/bin/ollama"
+    address = f"127.0.0.1:{free_port()}"
+    program = FOLDER / "ollama/bin/ollama"
     env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     env |= {"OLLAMA_NUM_PARALLEL": str(slots), "OLLAMA_CONTEXT_LENGTH": "1024", "OLLAMA_KEEP_ALIVE": "1h"}
 

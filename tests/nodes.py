@@ -11,9 +11,10 @@ import psutil
 
 from tests.gateways import until
 
-HEAD, LIFETIME_S = "10.77.0.1", 1800
+HEAD = "10.77.0.1"
+LIFETIME_S = 1800
 _BIN = Path(sys.executable).parent
-_OWN = ["--net", "--pid", "--mount", "--time"]
+_NAMESPACES = ["--net", "--pid", "--mount", "--time"]
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_metrics_collection": "false", "RAY_AUTH_MODE": "disabled"}
 _QUIET |= {"RAY_enable_worker_prestart": "false", "RAY_prestart_worker_first_driver": "false"}
 _QUIET["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # as docs/cluster.md advises for a head
@@ -21,18 +22,19 @@ _QUIET["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # as docs/cluster.md advises for a hea
 
 def can_make_nodes():
     tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
-    return tools and not subprocess.run(["unshare", *_OWN, "--fork", "true"], capture_output=True).returncode
+    return tools and not subprocess.run(["unshare", *_NAMESPACES, "--fork", "true"], capture_output=True).returncode
 
 
 class Node:
     """All that runs in it ends with it."""
 
     def __init__(self, number, folder, head=None):
-        self.address, self.folder = f"10.77.0.{number}", folder
+        self.address = f"10.77.0.{number}"
+        self.folder = folder
         flags = ["--fork", "--kill-child", "--mount-proc", f"--monotonic={1000 * number}"]
-        self._holder = subprocess.Popen(["unshare", *_OWN, *flags, "sleep", str(LIFETIME_S)])
+        self._holder = subprocess.Popen(["unshare", *_NAMESPACES, *flags, "sleep", str(LIFETIME_S)])
         self.pid = until(
-            lambda: [own.pid for own in psutil.Process(self._holder.pid).children() if own.name() == "sleep"]
+            lambda: [child.pid for child in psutil.Process(self._holder.pid).children() if child.name() == "sleep"]
         )[0]
         if head:
             head.ip(f"link add node{number} type veth peer name eth0 netns {self.pid}")
@@ -48,7 +50,7 @@ class Node:
 
     def start(self, *command, **more):
         env = os.environ | _QUIET | {"RAY_TMPDIR": self.folder, "PATH": f"{_BIN}:{os.environ['PATH']}"}
-        inside = ["nsenter", "-t", str(self.pid), *_OWN, f"--wd={Path.cwd()}", *map(str, command)]
+        inside = ["nsenter", "-t", str(self.pid), *_NAMESPACES, f"--wd={Path.cwd()}", *map(str, command)]
         return subprocess.Popen(inside, env=env, text=True, **more)
 
     def start_ray(self, *flags):
@@ -61,7 +63,7 @@ class Node:
 
 
 class Cluster:
-    """A head that only conducts, and two nodes of one CPU."""
+    """A head that only coordinates, and two nodes of one CPU."""
 
     def __init__(self, stack):
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="n"))  # short, for the sockets in it
@@ -73,5 +75,5 @@ class Cluster:
         for number in (2, 3):
             self.nodes.append(Node(number, folder, self.head))
             stack.callback(self.nodes[-1].stop)
-        joining = [own.start_ray(f"--address={HEAD}:6379", "--num-cpus=1") for own in self.nodes]
-        assert [own.wait(120) for own in joining] == [0, 0]
+        joining = [node.start_ray(f"--address={HEAD}:6379", "--num-cpus=1") for node in self.nodes]
+        assert [process.wait(120) for process in joining] == [0, 0]

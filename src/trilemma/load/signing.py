@@ -1,30 +1,16 @@
-"""Credentials that expire. They are added to a request just before its clock starts."""
-
-from collections.abc import Callable
-
-from trilemma.load.messages import Keys
-from trilemma.net.url import Url
-
-
-def signer(keys: Keys, server: Url) -> Callable[[bytes], bytes]:
-    if keys.aws_key_id is None:
-        return lambda request: _with_headers(request, keys.headers)
-    from botocore.auth import SigV4Auth
-    from botocore.awsrequest import AWSRequest
-    from botocore.credentials import Credentials
-
-    auth = SigV4Auth(Credentials(keys.aws_key_id, keys.aws_secret, keys.aws_token), "bedrock", keys.aws_region)
-
-    def sign(request: bytes) -> bytes:
-        head, _, body = request.partition(b"\r\n\r\n")
-        target = head.split(b" ", 2)[1].decode().removeprefix(server.origin)  # a proxy is sent the whole URL
-        signed = AWSRequest("POST", server.origin + target, data=body)
-        auth.add_auth(signed)
-        return _with_headers(request, dict(signed.headers.items()))
-
-    return sign
-
-
-def _with_headers(request: bytes, headers: dict[str, str]) -> bytes:
-    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return request.replace(b"\r\n", b"\r\n" + lines.encode(), 1)
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.loadgen.messages import build_signer as signer  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'signer': ('trilemma.loadgen.messages', 'build_signer'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

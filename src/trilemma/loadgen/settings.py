@@ -1,10 +1,16 @@
-"""The settings of a measured run: the server, what is read beside the load, and how the run is carried out."""
+"""The settings of a measured run: the server, what is read beside the load, and how the run is carried out.
+
+An error about a header or a body field never repeats its value, since that may be a key.
+"""
 
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from trilemma import units
 from trilemma.analysis.settings import AnalysisSettings, ComparisonSettings, ExecutorSettings, SloSettings
@@ -14,17 +20,88 @@ from trilemma.config.schema import Option, Overrides, Section, Settings, all_fie
 from trilemma.config.values import CommaList, Count, NamedValue, Number, Scope, ValueSource, ValueType
 from trilemma.errors import InputError
 from trilemma.files.text import FileLimits, TextFile, json_depth
-from trilemma.jobs.extras import DEEPEST, parse_fields, parse_header
 from trilemma.net.url import Url
 from trilemma.protocols.apis import APIS, ReplyPath, check_placeholders
 from trilemma.workload.settings import TRACE_REPLAY, URL, GoldenSetSettings, TrafficSettings
 
 API_KEY_VARIABLE = "TRILEMMA_API_KEY"
 JUDGE_KEY_VARIABLE = "TRILEMMA_JUDGE_API_KEY"
+MAX_JSON_DEPTH = 32
 _PER_VARIANT = Scope.RUN | Scope.VARIANT
 _PER_SEGMENT_OR_VARIANT = Scope.RUN | Scope.SEGMENT | Scope.VARIANT
 _TEMPLATE_LIMITS = FileLimits(file_bytes=10**6, row_bytes=10**6, rows=1)
 _RAY_ADDRESS = re.compile(r"(?:ray://)?(?:[\w.-]{1,253}|\[[0-9a-fA-F:]+\]):(\d{1,5})", re.ASCII)
+_HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
+
+Notify = Callable[[str], None]  # shows the user a note or a warning
+
+
+def parse_header(text: str) -> tuple[str, str]:
+    """Parses `NAME: VALUE` into a name in lower case and a value."""
+    name, colon, value = text.partition(":")
+    name = name.strip().lower()
+    if not colon or not _HEADER_NAME.fullmatch(name):
+        raise InputError("expected 'NAME: VALUE', such as 'x-team: search'")
+    if name in _FRAMING_HEADERS:
+        raise InputError(f"{name} follows from the body, and cannot be set")
+    return name, value.strip()
+
+
+def find_header_variables(value: str) -> list[str]:
+    """Returns the environment variables that a header's value names as `${VARIABLE}`."""
+    return _HEADER_VARIABLE.findall(value)
+
+
+def expand_header(name: str, value: str) -> str:
+    """Returns a header's value with each `${VARIABLE}` read from the environment."""
+
+    def read_variable(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise InputError(f"header {name}: the environment variable {match[1]} is not set")
+        return os.environ[match[1]].strip()
+
+    value = _HEADER_VARIABLE.sub(read_variable, value)
+    if not value.isprintable():
+        raise InputError(f"header {name}: its value holds a line break or another control character; remove it")
+    return value
+
+
+def _parse_body_fields(text: str) -> dict[str, Any]:
+    """Parses a JSON object, or `FIELD=VALUE`."""
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError("the text is not valid UTF-8") from None
+    fields: dict[str, Any]
+    if text.lstrip().startswith("{"):
+        fields = _parse_body_value(text)
+    else:
+        name, equals, value = text.partition("=")
+        if not equals or not name.strip():
+            examples = """FIELD=VALUE such as temperature=0, or a JSON object such as '{"top_p": 0.9}'"""
+            raise InputError(f"expected {examples}")
+        fields = {name.strip(): _parse_body_value(value)}
+    if json_depth(fields) > MAX_JSON_DEPTH:
+        raise _too_deep_error()
+    return fields
+
+
+def _parse_body_value(text: str) -> Any:
+    """Parses JSON. Text that does not start like an object, an array or a string may be a bare string."""
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError as error:
+        if text.lstrip().startswith(("{", "[", '"')):
+            raise InputError(f"the value is not valid JSON ({error})") from None
+        return text
+    except RecursionError:
+        raise _too_deep_error() from None
+
+
+def _too_deep_error() -> InputError:
+    return InputError(f"the value is nested more than {MAX_JSON_DEPTH} deep")
 
 
 class RequestTemplate(NamedTuple):
@@ -43,9 +120,9 @@ class RequestTemplate(NamedTuple):
             hint = 'a placeholder needs quotes, as in "{{max_tokens}}"'
             raise InputError(f"it is not valid JSON ({error}); {hint}") from None
         except RecursionError:
-            raise InputError(f"it is nested more than {DEEPEST} deep") from None
-        if not isinstance(body, dict | list) or json_depth(body) > DEEPEST:
-            raise InputError(f"expected a JSON object or array, nested at most {DEEPEST} deep")
+            raise InputError(f"it is nested more than {MAX_JSON_DEPTH} deep") from None
+        if not isinstance(body, dict | list) or json_depth(body) > MAX_JSON_DEPTH:
+            raise InputError(f"expected a JSON object or array, nested at most {MAX_JSON_DEPTH} deep")
         check_placeholders(body)
         return cls(body)
 
@@ -160,7 +237,7 @@ class EndpointSettings(Settings, frozen=True):
     body: Annotated[
         tuple[dict[str, Any], ...],
         Option(
-            _BodyFieldsType("FIELD=VALUE", parse_fields),
+            _BodyFieldsType("FIELD=VALUE", _parse_body_fields),
             "Add this field, or a JSON object of fields, to each request. The value null takes a field out.",
             example={"temperature": 0},
             repeated=True,

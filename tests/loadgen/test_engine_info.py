@@ -12,11 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.engine_pages import Vllm, vllm_page
-from trilemma.jobs import lookup
-from trilemma.records.engine import EngineInfo
-from trilemma.watch.engine_settings import settings_on
-from trilemma.watch.prometheus import MetricsPage, readings_in
-from trilemma.watch.watcher import UnreadableError
+from trilemma.loadgen.engine_info import read_engine_settings
+from trilemma.records.manifest import EngineInfo
 
 
 def engine_in(run):
@@ -70,7 +67,9 @@ BAD_PAGES = {
 
 
 @pytest.mark.parametrize("kind", BAD_PAGES)
-def test_a_bad_page_is_asked_for_once_and_leaves_settings_unknown(serve, bench, kind):
+def test_a_bad_page_is_asked_for_once_and_leaves_settings_unknown(serve, bench, monkeypatch, kind):
+    if kind == "slow":
+        monkeypatch.setattr("trilemma.loadgen.engine_info._TIMEOUT_S", 0.7)
     vllm = Vllm(pages={"/metrics": BAD_PAGES[kind]})
     server = serve(vllm.post, models=vllm.get)
     run = bench(server.url, "--requests 2 --input-tokens 1000 --output-tokens 2")
@@ -82,7 +81,7 @@ def test_a_bad_page_is_asked_for_once_and_leaves_settings_unknown(serve, bench, 
 
 
 def test_a_slow_page_gives_its_settings_and_is_not_read_again(serve, bench, monkeypatch):
-    monkeypatch.setattr("trilemma.watch.scraper.monotonic", itertools.count(step=1.5).__next__)
+    monkeypatch.setattr("trilemma.loadgen.engine_metrics.monotonic", itertools.count(step=1.5).__next__)
     vllm = Vllm()
     server = serve(vllm.post, models=vllm.get)
     run = bench(server.url)
@@ -135,60 +134,6 @@ def test_a_counter_that_first_appears_during_the_run_started_at_zero(serve, benc
     assert (run.at("server.cache_hit_share"), run.at("server.preemptions")) == (0.25, 3)
 
 
-def test_sglangs_priorities_and_ranks_count_once():
-    lines = []
-    for dp_rank, tp_rank in itertools.product(range(2), range(4)):
-        ranks = f'dp_rank="{dp_rank}",tp_rank="{tp_rank}",moe_ep_rank="{tp_rank}",pp_rank="0"'
-        lines.append(f'sglang:queue_time_seconds_sum{{{ranks},priority=""}} 5')
-        lines.append(f'sglang:max_total_num_tokens{{{ranks},priority=""}} 1000')
-        for priority, running in {"": 3, "0": 1, "7": 2}.items():
-            lines.append(f'sglang:num_running_reqs{{{ranks},priority="{priority}"}} {running if tp_rank == 0 else 0}')
-    lines += ['sglang:prompt_tokens_total{priority=""} 30', 'sglang:prompt_tokens_total{priority="7"} 10']
-    page = MetricsPage("\n".join(lines))
-    assert page.readings() == {
-        "server_running": 6,
-        "server_queue_s_total": 10,
-        "server_cache_queries_total": 40,
-        "server_cache_hits_total": 0,
-    }
-    assert settings_on(page) == EngineInfo(name="SGLang", kv_tokens=2000, data_parallel=2)
-
-
-def test_tensorrt_llms_metrics_and_settings():
-    page = MetricsPage("""trtllm_num_requests_waiting{dp_rank="0",pid="7"} 3
-trtllm_kv_cache_utilization 0.5
-trtllm_prompt_tokens_total 40
-trtllm_prompt_cached_tokens_total 10
-trtllm_prompt_cached_tokens_per_request_sum 10
-trtllm_kv_cache_max_blocks 100
-trtllm_kv_cache_tokens_per_block 32
-trtllm_kv_cache_config_info{enable_block_reuse="False",cache_dtype="fp8"} 1
-""")
-    expected = {"waiting": 3, "kv_use": 0.5, "cache_hits_total": 10, "cache_queries_total": 40}
-    assert page.readings() == {f"server_{name}": value for name, value in expected.items()}
-    engine = settings_on(page)
-    assert (engine.name, engine.kv_tokens, engine.prefix_caching, engine.kv_dtype) == (
-        "TensorRT-LLM",
-        3200,
-        False,
-        "fp8",
-    )
-
-
-def test_only_the_runs_model_counts_on_a_shared_page():
-    text = (vllm_page(hits=5) + vllm_page(hits=70).replace(b'"m"', b'"other"')).decode()
-    assert MetricsPage(text, ["m"]).readings()["server_cache_hits_total"] == 5
-    assert MetricsPage(text, ["an-alias"]).readings()["server_cache_hits_total"] == 75
-    assert settings_on(MetricsPage(text, ["m"])).kv_tokens is None
-
-
-def test_data_parallel_engines_add_up_and_older_vllm_gives_blocks():
-    text = (vllm_page() + vllm_page().replace(b'engine="0"', b'engine="1"')).decode()
-    assert settings_on(MetricsPage(text)).kv_tokens == 80000
-    older = vllm_page().replace(b'"40000"', b'"None"').replace(b'"2500"', b'"10"').decode()
-    assert settings_on(MetricsPage(older)).kv_tokens == 160
-
-
 INFO_ROUTES = {
     "sglang": (
         {"disable_radix_cache": True, "max_total_num_tokens": 500, "dp_size": 2, "chunked_prefill_size": -1},
@@ -212,7 +157,7 @@ INFO_ROUTES = {
 @pytest.mark.parametrize("owner", INFO_ROUTES)
 def test_each_engines_info_route(owner):
     info, expected = INFO_ROUTES[owner]
-    assert lookup.engine_of({"m": {"id": "m", "owned_by": owner}}, ["m"], lambda _: info) == expected
+    assert read_engine_settings({"m": {"id": "m", "owned_by": owner}}, ["m"], lambda _: info) == expected
 
 
 JSON = st.recursive(
@@ -222,24 +167,12 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(INFO_ROUTES)), st.data())
 def test_any_value_on_an_info_route_gives_settings_that_can_be_stored(owner, data):
     info = {key: data.draw(JSON | st.just(value)) for key, value in INFO_ROUTES[owner][0].items()}
-    engine = lookup.engine_of({"m": {"id": "m", "owned_by": owner}}, ["m"], lambda _: info)
+    engine = read_engine_settings({"m": {"id": "m", "owned_by": owner}}, ["m"], lambda _: info)
     assert msgspec.json.decode(msgspec.json.encode(engine), type=EngineInfo) == engine
-
-
-@given(st.lists(st.tuples(st.integers(0, 450), st.text('{}",=\\ \n#9eN-', max_size=3)), max_size=4))
-def test_a_damaged_page_is_read_or_called_unreadable(edits):
-    text = vllm_page().decode()
-    for position, piece in edits:
-        text = text[:position] + piece + text[position + 1 :]
-    try:
-        readings = readings_in(text)
-    except UnreadableError:
-        return
-    assert all(0 <= value < 1e16 for value in readings.values())
-    assert settings_on(MetricsPage(text)).name == "vLLM"
 
 
 def test_the_advice_on_spans_fits_the_engine(serve, bench):

@@ -1,4 +1,4 @@
-"""The dealer, the pacers, the budget and the outlook, on a virtual clock."""
+"""The distributor, the pacers, the budget and failing fast, on a virtual clock."""
 
 import heapq
 import itertools
@@ -9,17 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.made_up import record
-from trilemma.load.budget import Budget
-from trilemma.load.dealer import Dealer, Seat
-from trilemma.load.messages import Report
-from trilemma.load.outlook import Outlook
-from trilemma.load.pacer import Pacer
-from trilemma.net.stamps import WallClock
-from trilemma.prices.rates import Prices
+from trilemma.loadgen.distributor import Distributor, FailFast, RunBudget, WorkerShare
+from trilemma.loadgen.messages import WorkerReport
+from trilemma.loadgen.worker import Pacer
+from trilemma.net.poller import WallClock
+from trilemma.pricing.price_lists import Prices
 from trilemma.records.manifest import Window
 from trilemma.records.record import Failure, Phase
-from trilemma.workload.arrivals import Arrival
-from trilemma.workload.request import Request
+from trilemma.workload.distributions import ArrivalPattern
+from trilemma.workload.requests import PlannedRequest
 from trilemma.workload.traffic import Traffic
 
 MS = 10**6
@@ -27,18 +25,16 @@ MS = 10**6
 
 def play(traffic, service_ms, joins=(0,), budget=None, output_tokens=100):
     """Runs a load in steps of a millisecond, with a worker joining at each of `joins`."""
-    dealer, pacers, serving, done, records, in_flight = (
-        Dealer(traffic, budget or Budget({None: None}, None, 0)),
-        [],
-        [],
-        [],
-        [],
-        [],
-    )
+    distributor = Distributor(traffic, budget or RunBudget({None: None}, None, 0))
+    pacers = []
+    serving = []
+    done = []
+    records = []
+    in_flight = []
     for tick in range(200_000):
         now = tick * MS
         for _ in range(joins.count(tick)):
-            dealer.seats.append(Seat())
+            distributor.shares.append(WorkerShare())
             pacers.append(Pacer(traffic.window))
             done.append([])
         while serving and serving[0][0] <= now:
@@ -46,23 +42,25 @@ def play(traffic, service_ms, joins=(0,), budget=None, output_tokens=100):
             pacers[worker].free(finished.phase, now)
             done[worker].append(finished)
         if tick % 50 == 0:
-            for seat, pacer, batch in zip(dealer.seats, pacers, done, strict=True):
+            for share, pacer, batch in zip(distributor.shares, pacers, done, strict=True):
                 counts = {
                     name: getattr(pacer, name)
                     for name in ("in_flight", "slots_used", "measured_started", "measured_open")
                 }
-                dealer.settle(seat, Report(now_s=tick / 1000, **counts), batch)
+                distributor.add_report(share, WorkerReport(now_s=tick / 1000, **counts), batch)
                 batch.clear()
-            if dealer.complete or dealer.spent_up:
+            if distributor.complete or distributor.budget_exhausted:
                 return records, in_flight
-            for pacer, deal in zip(pacers, dealer.deal(tick / 1000), strict=True):
-                if deal:
-                    pacer.take_deal(deal, lambda _: b"")
+            for pacer, assignment in zip(pacers, distributor.assign(tick / 1000), strict=True):
+                if assignment:
+                    pacer.accept(assignment, lambda _: b"")
         for worker, pacer in enumerate(pacers):
-            while leaving := pacer.take(now):
-                sent = record(leaving.request.index, start_s=tick / 1000, phase=leaving.phase, worker=worker)
-                sent.held_ms, sent.send_lag_ms = leaving.held_ns / MS, (now - leaving.ready_at) / MS
-                sent.input_tokens, sent.output_tokens = leaving.request.input_tokens, output_tokens
+            while due := pacer.take(now):
+                sent = record(due.request.index, start_s=tick / 1000, phase=due.phase, worker=worker)
+                sent.held_ms = due.held_ns / MS
+                sent.send_lag_ms = (now - due.ready_at) / MS
+                sent.input_tokens = due.request.input_tokens
+                sent.output_tokens = output_tokens
                 records.append(sent)
                 heapq.heappush(serving, (now + service_ms() * MS, sent.index, worker, sent))
         in_flight.append(len(serving))
@@ -83,7 +81,7 @@ def test_an_open_loop_keeps_its_schedule_whatever_the_server_and_the_workers(joi
 
 
 def test_the_load_runs_from_warm_up_through_the_window_until_its_last_request_ends():
-    traffic = Traffic(rate=10, arrival=Arrival(0), window=Window(warmup_s=2, duration_s=3))
+    traffic = Traffic(rate=10, arrival=ArrivalPattern(0), window=Window(warmup_s=2, duration_s=3))
     records, in_flight = play(traffic, lambda: 1000)
     assert [sum(sent.phase is phase for sent in records) for phase in Phase] == [20, 30, 9, 0, 0, 0]
     assert set(in_flight[1000:5900]) == {10}
@@ -107,7 +105,7 @@ def test_a_closed_loop_refills_a_slot_the_moment_it_frees():
 
 
 def test_time_held_by_max_in_flight_is_not_lag():
-    traffic = Traffic(rate=10, arrival=Arrival(0), max_in_flight=1, window=Window(requests=4))
+    traffic = Traffic(rate=10, arrival=ArrivalPattern(0), max_in_flight=1, window=Window(requests=4))
     records, _ = play(traffic, lambda: 250)
     assert [(sent.held_ms, sent.send_lag_ms) for sent in records] == [(0, 0), (150, 0), (300, 0), (450, 0)]
 
@@ -116,7 +114,7 @@ def test_a_request_held_past_the_timeout_is_given_up():
     pacer = Pacer(Window())
     pacer.set_slots(1)
     for index in range(3):
-        pacer.add(Request(index, float(index), 1, 1), b"")
+        pacer.add(PlannedRequest(index, float(index), 1, 1), b"")
     pacer.take(0)
     assert [request.index for request, _ in pacer.take_held_since(1500 * MS)] == [1]
 
@@ -124,7 +122,7 @@ def test_a_request_held_past_the_timeout_is_given_up():
 @pytest.mark.parametrize("load", [{"rate": 50}, {"concurrency": 8}])
 @pytest.mark.parametrize("output_tokens", [100, 10])
 def test_spending_stops_just_under_the_limit(load, output_tokens):
-    budget = Budget({None: Prices.flat(3, 15)}, 0.5, 0)
+    budget = RunBudget({None: Prices.flat(3, 15)}, 0.5, 0)
     play(Traffic(window=Window(duration_s=100), **load), lambda: 100, (0, 0), budget, output_tokens)
     assert 0.4 < budget.spent_usd <= 0.5
 
@@ -132,8 +130,9 @@ def test_spending_stops_just_under_the_limit(load, output_tokens):
 @settings(max_examples=40)
 @given(st.integers(2, 5), st.integers(20, 60), st.sampled_from([0, 0.2]))
 def test_a_counted_run_on_a_tight_budget_always_ends(concurrency, affordable, warmup_s):
-    rng, limit = random.Random(affordable), affordable * 0.1 + 1e-6
-    budget = Budget({None: Prices.flat(0, 1000)}, limit, 0)
+    rng = random.Random(affordable)
+    limit = affordable * 0.1 + 1e-6
+    budget = RunBudget({None: Prices.flat(0, 1000)}, limit, 0)
     traffic = Traffic(concurrency=concurrency, window=Window(warmup_s, requests=40))
     records, _ = play(traffic, lambda: rng.randint(20, 90), (0, 0), budget)
     assert budget.spent_usd <= limit
@@ -141,15 +140,15 @@ def test_a_counted_run_on_a_tight_budget_always_ends(concurrency, affordable, wa
 
 
 def test_a_reply_that_was_given_up_on_keeps_its_worst_case_in_the_budget():
-    budget = Budget({None: Prices.flat(0, 1000)}, 0.15, 0)
-    assert budget.reserve(Request(0, None, 1, 100))
+    budget = RunBudget({None: Prices.flat(0, 1000)}, 0.15, 0)
+    assert budget.reserve(PlannedRequest(0, None, 1, 100))
     budget.settle([record(0, output_tokens=None, error=Failure.TIMEOUT, tokens_estimated=True)])
-    assert not budget.reserve(Request(1, None, 1, 100))
+    assert not budget.reserve(PlannedRequest(1, None, 1, 100))
 
 
 def test_a_server_that_charges_more_than_was_asked_is_noticed():
-    budget = Budget({None: Prices.flat(3, 15)}, 0.1, 0)
-    assert all(budget.reserve(Request(index, None, 200, 100)) for index in range(20))
+    budget = RunBudget({None: Prices.flat(3, 15)}, 0.1, 0)
+    assert all(budget.reserve(PlannedRequest(index, None, 200, 100)) for index in range(20))
     budget.settle([record(0, output_tokens=2000)])
     assert budget.overcommitted
 
@@ -169,10 +168,10 @@ def test_a_server_that_charges_more_than_was_asked_is_noticed():
     ],
 )
 def test_a_run_is_given_up_only_when_it_can_only_fail(errors, now_s, oldest_start_s, hopeless):
-    outlook = Outlook()
+    fail_fast = FailFast()
     for index, error in enumerate(errors):
-        outlook.add(record(index, error=error))
-    assert outlook.hopeless(now_s, oldest_start_s) == hopeless
+        fail_fast.add(record(index, error=error))
+    assert fail_fast.should_stop(now_s, oldest_start_s) == hopeless
 
 
 def test_stamps_are_distrusted_around_a_step_of_the_wall_clock():

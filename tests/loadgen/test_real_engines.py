@@ -10,7 +10,7 @@ import pytest
 
 from tests import engines
 from tests.gateways import HELLO, pool, section
-from trilemma.workload.prompts import Prompts
+from trilemma.workload.requests import SyntheticText
 
 pytestmark = pytest.mark.slow
 LOAD = "--warmup 0 --concurrency 2 --requests 4 --input-tokens 30..40 --output-tokens 8..12 --json --out run"
@@ -60,13 +60,13 @@ def test_counts_match_ollamas_own_api(ollama, cli, stream):
     )
     seeds = json.loads(Path("run/run.json").read_text())["seeds"]
     for record in run.records:
-        prompt = Prompts(seeds["prompts"], seeds["salt"]).text(record["index"], record["asked_input_tokens"])
+        prompt = SyntheticText(seeds["prompts"], seeds["salt"]).text(record["index"], record["asked_input_tokens"])
         options = {"temperature": 0, "num_predict": record["asked_output_tokens"]}
         body = {"model": "smol", "messages": [{"role": "user", "content": prompt}], "stream": False, "options": options}
-        theirs = json.loads(engines.get(f"{ollama[0]}/api/chat", json.dumps(body).encode()))
-        assert record["input_tokens"] == theirs["prompt_eval_count"]
-        if record["finish_reason"] == theirs["done_reason"] == "length":
-            assert record["output_tokens"] == theirs["eval_count"]
+        reference = json.loads(engines.get(f"{ollama[0]}/api/chat", json.dumps(body).encode()))
+        assert record["input_tokens"] == reference["prompt_eval_count"]
+        if record["finish_reason"] == reference["done_reason"] == "length":
+            assert record["output_tokens"] == reference["eval_count"]
     assert "length" in {record["finish_reason"] for record in run.records}
 
 
@@ -154,7 +154,7 @@ def test_a_twin_of_llama_cpp_predicts_other_lengths(llama, cli):
     loads = [(1, "8..12", "6..10"), (4, "8..12", "6..10"), (1, "60..80", "2..4"), (2, "60..80", "6..10")]
     for _ in range(3):  # fit refuses runs between which the speed changed, and asks for them again
         shapes = (f"--concurrency {n} --input-tokens {given} --output-tokens {made}" for n, given, made in loads)
-        runs = [cli(f"bench {llama} --ignore-eos --warmup 0 --requests 8 --json {own}").at("run") for own in shapes]
+        runs = [cli(f"bench {llama} --ignore-eos --warmup 0 --requests 8 --json {shape}").at("run") for shape in shapes]
         if "while nothing else uses" not in (fitted := cli("fit --json", *runs)).err:
             break
     assert fitted.code == 0, fitted.err
@@ -189,21 +189,24 @@ def door(llama, gateway):
 
 def test_openais_sdk_works_through_the_gateway(door, llama):
     client = openai.OpenAI(base_url=f"{door.url}/v1", api_key=door.keys["a"], max_retries=0)
-    asked, before = {"model": "smol", "temperature": 0, "max_tokens": 8}, counters(llama)
+    asked = {"model": "smol", "temperature": 0, "max_tokens": 8}
+    before = counters(llama)
     whole = client.chat.completions.create(messages=HELLO, **asked).choices[0].message.content
     for model in ("smol", "translated"):
         chunks = client.chat.completions.create(messages=HELLO, stream=True, **asked | {"model": model})
-        assert "".join(own.choices[0].delta.content or "" for own in chunks) == whole != ""
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole != ""
     assert client.completions.create(prompt="One, two,", **asked).choices[0].text
-    assert "".join(own.choices[0].text for own in client.completions.create(prompt="One, two,", stream=True, **asked))
+    assert "".join(
+        chunk.choices[0].text for chunk in client.completions.create(prompt="One, two,", stream=True, **asked)
+    )
     assert client.responses.create(model="smol", input="hi", max_output_tokens=8).output_text
     assert list(client.responses.create(model="smol", input="hi", max_output_tokens=8, stream=True))[-1].response.usage
-    assert [own.id for own in client.models.list()] == ["smol", "translated"]
+    assert [model.id for model in client.models.list()] == ["smol", "translated"]
     with pytest.raises(openai.BadRequestError, match="context"):
         client.chat.completions.create(model="smol", messages=[{"role": "user", "content": "hi " * 3000}])
     *served, _ = door.stop()
-    assert [(own["error"], own["tokens_estimated"]) for own in served] == [(None, False)] * 7
-    assert sum(own["output_tokens"] for own in served) == counters(llama)[1] - before[1]
+    assert [(record["error"], record["tokens_estimated"]) for record in served] == [(None, False)] * 7
+    assert sum(record["output_tokens"] for record in served) == counters(llama)[1] - before[1]
 
 
 def test_anthropics_sdk_works_through_the_gateway(door):
@@ -217,4 +220,4 @@ def test_anthropics_sdk_works_through_the_gateway(door):
 
 def test_embeddings_from_ollama_pass_through_the_gateway(ollama, gateway):
     client = openai.OpenAI(base_url=gateway(pool("p", ollama[0])).url + "/v1", api_key="none", max_retries=0)
-    assert [len(own.embedding) for own in client.embeddings.create(model="smol", input=["a", "b"]).data] == [576] * 2
+    assert [len(item.embedding) for item in client.embeddings.create(model="smol", input=["a", "b"]).data] == [576] * 2

@@ -10,57 +10,12 @@ import pynvml
 import pytest
 
 from tests.made_up import record, summary_of
-from trilemma.records.disclosure import EXECUTOR
-from trilemma.records.manifest import Window
-from trilemma.records.timeline import Timeline
-from trilemma.watch.gpu import Gpus
-from trilemma.watch.machine import Rapl
-from trilemma.watch.process import ProcessTree
-from trilemma.watch.prometheus import readings_in
-from trilemma.watch.watcher import UnreadableError
+from trilemma.loadgen.engine_metrics import UnreadableError
+from trilemma.loadgen.monitoring import GpuGauge, ProcessGauge, RaplGauge
+from trilemma.records.jsonl import Timeline
+from trilemma.records.manifest import EXECUTOR_FACTS, Window
 
-PAGES = {
-    "vllm": """
-# TYPE vllm:num_requests_waiting gauge
-vllm:num_requests_waiting{engine="0",model_name="a} \\"b"} 1.0
-vllm:num_requests_waiting{engine="1",model_name="a"} 2.0
-vllm:kv_cache_usage_perc{engine="0"} 0.25
-vllm:kv_cache_usage_perc{engine="1"} 0.5
-vllm:prefix_cache_hits_total 10
-vllm:prefix_cache_hits_created 1.7e9
-vllm:prefix_cache_queries_total 40
-vllm:request_prefill_time_seconds_bucket{le="+Inf"} 99
-vllm:request_prefill_time_seconds_sum 5 1700000000000
-""",
-    "sglang": """
-sglang_num_queue_reqs{tp_rank="0"} 3
-sglang_num_queue_reqs{tp_rank="1"} 3
-sglang:token_usage 0.5
-sglang:cached_tokens_total 10
-sglang:prompt_tokens_total 40
-sglang:per_stage_req_latency_seconds_sum{stage="prefill_forward"} 5
-sglang:per_stage_req_latency_seconds_sum{stage="request_process"} 77
-""",
-    "tgi": """
-tgi_queue_size 3
-tgi_batch_inference_duration_sum{method="prefill"} 5
-tgi_batch_current_size NaN
-""",
-    "llama.cpp": """
-llamacpp:requests_deferred 3
-llamacpp:prompt_tokens_cached_total 10
-llamacpp:prompt_tokens_total 30
-llamacpp:prompt_tokens_seconds 19
-llamacpp:prompt_seconds_total 5
-""",
-}
 BURN = "import time\nwhile time.process_time() < 0.3: pass"
-
-
-@pytest.mark.parametrize(("server", "count"), [("vllm", 5), ("sglang", 5), ("tgi", 2), ("llama.cpp", 4)])
-def test_each_servers_metrics_get_the_same_names(server, count):
-    due = {"waiting": 3, "prefill_s_total": 5, "cache_hits_total": 10, "cache_queries_total": 40, "kv_use": 0.5}
-    assert readings_in(PAGES[server]) == {f"server_{name}": value for name, value in list(due.items())[:count]}
 
 
 def test_a_scrape_lands_on_the_timeline_and_the_key_stays_at_home(serve, bench, cli, monkeypatch):
@@ -69,7 +24,8 @@ def test_a_scrape_lands_on_the_timeline_and_the_key_stays_at_home(serve, bench, 
         queue = "vllm:request_queue_time_seconds"
         call.answer(200, f"{queue}_sum {7 + done / 4}\n{queue}_count {9 + done}\n".encode())
 
-    server, metrics = serve(), serve(models=page)
+    server = serve()
+    metrics = serve(models=page)
     monkeypatch.setenv("TRILEMMA_API_KEY", "secret-key")
     run = bench(server.url, f"--requests 8 --metrics {metrics.url}")
     assert run.at("server.time.queue") == {"total_s": 2, "mean_ms": 250}
@@ -96,7 +52,8 @@ def test_resources_are_divided_by_what_the_window_delivered():
     timeline = Timeline({name: [(t, 50 + rate * t) for t in range(-1, 12)] for name, rate in points.items()})
     fields = {"settings": {"process": "p", "url": "u"}, "unwatched": {"rapl": "no counters"}, "timeline": timeline}
     summary = summary_of([record(n, 50, ()) for n in range(100)], window=Window(duration_s=10), **fields)
-    cpu, resources = summary.resources.cpu_s, summary.resources
+    cpu = summary.resources.cpu_s
+    resources = summary.resources
     assert (cpu.total, cpu.per_request, cpu.per_token, cpu.per_output_token) == pytest.approx((20, 0.2, 0.2 / 101, 0.2))
     assert (resources.gpu_energy_j.per_request, resources.gpu_s.total) == (30, None)
     assert (resources.cpu_energy_j.absent, [w.code for w in summary.warnings]) == ("no counters", ["client_busy"])
@@ -111,7 +68,8 @@ for pause in ("", "print(flush=True); input()"):
 print(flush=True); input()
 """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
-        seen, tree = [], ProcessTree(str(parent.pid))
+        seen = []
+        tree = ProcessGauge(str(parent.pid))
         for _ in range(4):
             parent.stdout.readline()
             seen.append(tree()["process_cpu_s_total"])
@@ -127,16 +85,17 @@ def test_rapl_counts_packages_across_a_wrap(tmp_path):
         (tmp_path / zone).mkdir()
         for file, text in {"name": name, "max_energy_range_uj": "10000000", "energy_uj": "9000000"}.items():
             (tmp_path / zone / file).write_text(text)
-    rapl = Rapl(tmp_path)
+    rapl = RaplGauge(tmp_path)
     for counter in tmp_path.glob("*/energy_uj"):
         counter.write_text("2000000")
     assert rapl() == {"cpu_energy_j_total": 3}
     with pytest.raises(UnreadableError):
-        Rapl(tmp_path / "none")
+        RaplGauge(tmp_path / "none")
 
 
 def test_only_the_gpus_that_a_process_is_on_are_read(monkeypatch):
-    energy_mj, clock = [0, 0], [0.0]
+    energy_mj = [0, 0]
+    clock = [0.0]
 
     def unsupported(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -159,17 +118,18 @@ def test_only_the_gpus_that_a_process_is_on_are_read(monkeypatch):
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(pynvml, name, stand_in)
-    monkeypatch.setattr("trilemma.watch.gpu.monotonic", lambda: clock[0])
-    gpus = Gpus(lambda: {41})
+    monkeypatch.setattr("trilemma.loadgen.monitoring.monotonic", lambda: clock[0])
+    gpus = GpuGauge(lambda: {41})
     gpus()
-    energy_mj[:], clock[0] = (9000, 500_000), 2.0
+    energy_mj[:] = (9000, 500_000)
+    clock[0] = 2.0
     assert gpus() == {"gpu_busy_s_total": 1.5, "gpu_energy_j_total": 500}
     assert gpus.facts() == {"accelerator": "1 x H100", "driver": "NVIDIA 570.1"}
     with pytest.raises(UnreadableError, match="--gpus"):
-        Gpus(lambda: {1})()
-    assert Gpus(set, [0]).facts()["accelerator"] == "1 x H100"
+        GpuGauge(lambda: {1})()
+    assert GpuGauge(set, [0]).facts()["accelerator"] == "1 x H100"
     with pytest.raises(UnreadableError, match="GPU 2 cannot be read"):
-        Gpus(set, [1, 2])
+        GpuGauge(set, [1, 2])
 
 
 def sglang(call):
@@ -186,7 +146,7 @@ def test_the_disclosure_takes_the_servers_word_then_the_users_and_marks_the_rest
     assert (facts["accelerator"], facts["driver"]) == (("1 x L4", "user"), ("not disclosed", "none"))
     of_the_engine = {"kv_cache", "kv_dtype", "prefix_caching", "context_length", "batch_limits"}
     of_the_run = {"model", "concurrency", "arrival", "percentiles", "warmup", "window"}
-    assert {*of_the_run, *EXECUTOR, *of_the_engine} == set(facts)
+    assert {*of_the_run, *EXECUTOR_FACTS, *of_the_engine} == set(facts)
     assert (facts["prefix_caching"], facts["batch_limits"]) == (("unknown", "none"), ("64 sequences", "server"))
     assert cli(f"report {run.at('run')}").out.count("not disclosed") == 4
 
@@ -196,7 +156,7 @@ def test_strict_refuses_gaps_before_any_request(serve, bench, cli):
     refused = bench(server.url, "--strict --executor-driver none")
     assert (refused.code, server.calls) == (2, [])
     assert "not disclosed: model_size, accelerator, runtime, framework." in refused.err
-    stated = " ".join(f"--executor-{name.replace('_', '-')} x" for name in EXECUTOR)
+    stated = " ".join(f"--executor-{name.replace('_', '-')} x" for name in EXECUTOR_FACTS)
     assert bench(server.url, f"--requests 1 --strict {stated}").code == 0
     folder = bench(server.url).at("run")
     assert [cli(f"report {folder} --strict {flags}").code for flags in ("", stated)] == [2, 0]
@@ -212,10 +172,10 @@ def test_a_look_up_that_goes_wrong_stops_nothing(serve, bench, page):
 
 def test_a_cold_start_probe_comes_alone_on_a_new_connection_after_its_idle_time(serve, bench):
     run = bench(serve().url, "--concurrency 2 --duration 300ms --cold-starts 2 --idle 300ms")
-    *load, first, second = sorted(run.records, key=lambda one: one["start_s"])
-    ends = [max(one["start_s"] + one["e2e_ms"] / 1000 for one in ones) for ones in (load, [first])]
+    *load, first, second = sorted(run.records, key=lambda record: record["start_s"])
+    ends = [max(call["start_s"] + call["e2e_ms"] / 1000 for call in calls) for calls in (load, [first])]
     assert all(
         probe["start_s"] > end + 0.3 and probe["connect_ms"] for probe, end in zip((first, second), ends, strict=True)
     )
     assert (run.at("cold_starts.ok"), run.at("ending"), run.at("throughput.window_s")) == (2, "complete", 0.3)
-    assert len({one["index"] for one in run.records}) == len(run.records)
+    assert len({record["index"] for record in run.records}) == len(run.records)

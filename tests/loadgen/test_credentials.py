@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from trilemma.jobs.endpoint import Endpoint
-from trilemma.jobs.settings import Settings, from_flags
-from trilemma.loadgen.key_isolation import apply_variant
+from tests.settings import from_flags, from_keywords
+from trilemma.loadgen.credentials import apply_variant
+from trilemma.loadgen.endpoint import Endpoint
+from trilemma.project import PROJECT_FIELDS, read_keywords
 
 SCHEMA = {"type": "object", "properties": {"password": {"type": "string"}, "api_key": {"enum": ["left", "right"]}}}
 ORDINARY = [
@@ -40,18 +41,19 @@ SECRETS = [
 
 
 def settings_with(body):
-    return Settings(from_flags({"url": ["http://127.0.0.1:9"], "body": [json.dumps(body)]}))
+    return from_keywords(url="http://127.0.0.1:9", body=body)
 
 
 def at_another_host(settings, notes):
-    return apply_variant(settings, from_flags({"url": ["http://127.0.0.1:7"]}), settings["url"].origin, notes.append)
+    variant = read_keywords({"url": "http://127.0.0.1:7"}, PROJECT_FIELDS)
+    return apply_variant(settings, variant, settings.endpoint.url.origin, notes.append)
 
 
 @pytest.mark.parametrize("body", ORDINARY)
 def test_an_ordinary_field_is_sent_everywhere_and_stored(body):
     settings = settings_with(body)
     notes = []
-    assert (at_another_host(settings, notes)["body"], notes) == ([body], [])
+    assert (at_another_host(settings, notes).endpoint.body, notes) == ((body,), [])
     endpoint = Endpoint(settings)
     assert (endpoint.describe(settings, "m")["body"], endpoint.secrets()) == (body, [])
 
@@ -60,23 +62,24 @@ def test_an_ordinary_field_is_sent_everywhere_and_stored(body):
 def test_a_secret_goes_only_to_its_own_host(body, rest):
     settings = settings_with(body)
     notes = []
-    assert at_another_host(settings, notes)["body"] == [rest]
+    assert at_another_host(settings, notes).endpoint.body == (rest,)
     assert "the body field" in notes[0] and "hush" not in notes[0]
     endpoint = Endpoint(settings)
     assert "hush" not in json.dumps(endpoint.describe(settings, "m"))
     assert any("hush" in secret for secret in endpoint.secrets())
-    assert settings["body"] == [body]
+    assert settings.endpoint.body == (body,)
 
 
 def test_a_templates_placeholder_is_no_secret():
-    Path("own.toml").write_text(
+    Path("service.toml").write_text(
         '[endpoint]\nurl = "http://127.0.0.1:9"\n'
         '[template]\nrequest = { code = "{{prompt}}", session_token = "{{id}}" }\nreply_text = "a"'
     )
-    settings = Settings(from_flags({"url": ["http://127.0.0.1:7"]}), Path("own.toml"))
-    assert settings["request_template"] == {"code": "{{prompt}}", "session_token": "{{id}}"}
+    settings = from_flags("http://127.0.0.1:7", Path("service.toml"))
+    assert settings.template.request.body == {"code": "{{prompt}}", "session_token": "{{id}}"}
 
 
+@pytest.mark.slow
 def test_both_sides_of_a_comparison_get_the_same_request(cli, serve):
     servers = [serve(), serve()]
     flags = "--model m --warmup 0 --blocks 4 --requests 8 --body prompt_cache_key=rag --body api_key=hush --json"

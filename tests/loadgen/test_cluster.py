@@ -1,9 +1,9 @@
 """bench, sweep and frontier on a real Ray cluster. The last test kills a node, so their order counts."""
 
 import contextlib
-import itertools
 import json
 import subprocess
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -18,9 +18,10 @@ from tests.gateways import until
 from tests.nodes import HEAD, Cluster, can_make_nodes
 from tests.servers import closed_port
 from tests.test_frontier import BURST, LOAD
-from trilemma.load.remote import offset_of
+from trilemma.loadgen.cluster import measure_clock_offset
 
-RAY, URL = f"--ray {HEAD}:6379", f"http://{HEAD}:8000"
+RAY = f"--ray {HEAD}:6379"
+URL = f"http://{HEAD}:8000"
 pytestmark = pytest.mark.slow
 SHAPE = "--model m --input-tokens 20 --output-tokens 5"
 
@@ -50,15 +51,16 @@ def outcome_of(process):
 
 @given(st.integers(-(10**15), 10**15), st.lists(st.tuples(st.integers(1, 10**7), st.integers(1, 10**7)), min_size=1))
 def test_the_true_offset_lies_within_the_stated_error(truth, delays):
-    clock, trips = [0], iter(delays)
+    clock = [0]
+    trips = iter(delays)
 
     def read():
         there, back = next(trips)
         clock[0] += there + back
         return clock[0] - back + truth, 0
 
-    offset = offset_of(read, len(delays), lambda: clock[0])
-    assert abs(offset.monotonic - truth) <= offset.error + 1 <= min(map(sum, delays)) // 2 + 1
+    offset = measure_clock_offset(read, len(delays), lambda: clock[0])
+    assert abs(offset.monotonic_ns - truth) <= offset.error_ns + 1 <= min(map(sum, delays)) // 2 + 1
 
 
 def test_a_bad_or_absent_cluster_is_named_at_once(bench, serve):
@@ -72,8 +74,8 @@ def test_only_a_head_that_lost_its_server_for_us_is_asked_again(bench, serve, mo
     init = mock.Mock(side_effect=ConnectionAbortedError(f"Initialization failure from server:\n{words}"))
     monkeypatch.setattr("ray.init", init)
     url = serve().url
-    said = bench(url, f"--requests 1 --ray {url.replace('http', 'ray')}").err
-    assert (words in said, init.call_count, "GRPC_ENABLE_FORK_SUPPORT=0" in said) == (True, tries, tries > 1)
+    message = bench(url, f"--requests 1 --ray {url.replace('http', 'ray')}").err
+    assert (words in message, init.call_count, "GRPC_ENABLE_FORK_SUPPORT=0" in message) == (True, tries, tries > 1)
 
 
 def test_the_nodes_have_no_way_out(cluster):
@@ -86,18 +88,24 @@ def test_one_stream_of_arrivals_becomes_one_run(cluster, bench, serve):
     load = "--rate 20 --requests 60 --seed 3"
     run = outcome_of(begin(cluster, f"bench {URL} {SHAPE} --warmup 0 {load} {RAY}"))
     assert run.at("requests.ok") == 60, run.err
-    records, nodes = sorted(run.records, key=lambda own: own["index"]), run.at("generator.nodes")
-    assert [(own["address"], own["workers"]) for own in nodes] == [("10.77.0.2", [0]), ("10.77.0.3", [1])]
-    assert all(abs(own["clock_offset_ms"]) <= own["clock_error_ms"] + 1 for own in nodes)  # they share the wall clock
-    assert [own["worker"] for own in records] == [0, 1] * 30
-    assert run.at("latency_ms.e2e.p50") == sorted(own["e2e_ms"] for own in records)[29]
+    records = sorted(run.records, key=lambda record: record["index"])
+    nodes = run.at("generator.nodes")
+    assert [(node["address"], node["workers"]) for node in nodes] == [("10.77.0.2", [0]), ("10.77.0.3", [1])]
+    assert all(
+        abs(node["clock_offset_ms"]) <= node["clock_error_ms"] + 1 for node in nodes
+    )  # they share the wall clock
+    assert [record["worker"] for record in records] == [0, 1] * 30
+    assert run.at("latency_ms.e2e.p50") == sorted(record["e2e_ms"] for record in records)[29]
 
     def due_s(rows):
-        return [own["start_s"] - own["send_lag_ms"] / 1000 for own in sorted(rows, key=lambda own: own["index"])]
+        return [
+            record["start_s"] - record["send_lag_ms"] / 1000
+            for record in sorted(rows, key=lambda record: record["index"])
+        ]
 
     assert due_s(records) == pytest.approx(due_s(bench(serve().url, load).records), abs=1e-4)
     seen = np.sort([json.loads(line)["arrived_unix"] for line in cluster.log.read_text().splitlines()][-60:])
-    apart = seen - np.sort([own["start_s"] for own in records])
+    apart = seen - np.sort([record["start_s"] for record in records])
     assert np.ptp(apart) < 2  # the nodes' clocks are 1,000 s apart
 
 
@@ -106,14 +114,14 @@ def test_a_closed_loop_from_outside_the_cluster_keeps_its_slots(cluster):
         begin(cluster, f"bench {URL} {SHAPE} --warmup 0 --concurrency 3 --requests 30 --ray ray://{HEAD}:10001")
     )
     assert run.at("requests.ok") == 30, run.err
-    assert {own["worker"] for own in run.records} == {0, 1}
+    assert {record["worker"] for record in run.records} == {0, 1}
 
 
 def test_what_the_nodes_cannot_do_is_refused(cluster):
     lines = f"{URL} --workers 3", "http://127.0.0.1:9"
     refused = [
-        outcome_of(own)
-        for own in [begin(cluster, f"bench {line} {SHAPE} --requests 4 --rate 9 {RAY}") for line in lines]
+        outcome_of(process)
+        for process in [begin(cluster, f"bench {line} {SHAPE} --requests 4 --rate 9 {RAY}") for line in lines]
     ]
     assert ("has 2 CPUs" in refused[0].err, "loopback" in refused[1].err) == (True, True), refused
 
@@ -121,8 +129,8 @@ def test_what_the_nodes_cannot_do_is_refused(cluster):
 def test_a_sweep_runs_its_stages_there(cluster):
     """It ends at --max-concurrency. The budget is ample, since a busy machine takes long to start a stage."""
     sweep = outcome_of(begin(cluster, f"sweep {URL} {SHAPE} --max-concurrency 2 --budget 180s --out sweep {RAY}"))
-    stages = [json.loads(own.read_text()) for own in Path("sweep").glob("*/run.json")]
-    assert len(stages) > 1 and all(own["generator"]["nodes"] for own in stages), sweep.err
+    stages = [json.loads(file.read_text()) for file in Path("sweep").glob("*/run.json")]
+    assert len(stages) > 1 and all(stage["generator"]["nodes"] for stage in stages), sweep.err
 
 
 def test_a_frontier_is_the_same_as_on_one_machine(cluster, cli):
@@ -142,7 +150,7 @@ def test_a_lost_node_leaves_a_partial_run_that_says_so(cluster, cli):
     run = outcome_of(process)
     assert (run.code, run.at("verdict"), run.at("ending")) == (3, "undecided", "worker_died"), run.err
     assert "lost with its node, 10.77.0.3" in run.warnings["run_incomplete"]
-    assert [own["lost"] for own in run.at("generator.nodes")] == [False, True]
-    kept = {worker: len(list(own)) for worker, own in itertools.groupby(sorted(own["worker"] for own in run.records))}
+    assert [node["lost"] for node in run.at("generator.nodes")] == [False, True]
+    kept = Counter(record["worker"] for record in run.records)
     assert kept[0] > kept[1] >= 10
     assert cli("report run --json").warnings["run_incomplete"] == run.warnings["run_incomplete"]

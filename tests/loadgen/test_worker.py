@@ -1,42 +1,44 @@
 """How a worker that is behind shares its time between sending and reading, on a virtual clock."""
 
 import socket
+import subprocess
+import sys
 
 import pytest
 
-from trilemma.load import worker as worker_module
-from trilemma.load.messages import Deal, Setup
+from trilemma.loadgen.messages import Assignment, WorkerSetup
+from trilemma.loadgen.worker import LoadWorker
 from trilemma.net.poller import MS
 from trilemma.records.manifest import Window
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest
 
 SEND_NS = MS // 2
 
 
-class SlowSender(worker_module.Worker):
+class SlowSender(LoadWorker):
     """Each send takes half a millisecond, and a request is due every two."""
 
     def __init__(self, channel):
         super().__init__(channel, portable=True)
         self.clock = self.origin = self._sending_ended_at = 1
         self.lags_ms = []
-        self._obey(
-            Setup(calls=None, window=Window(requests=5000), timeout_s=60, segments=[None], prompt_seed=1, salt="")
+        self._handle_message(
+            WorkerSetup(calls=None, window=Window(requests=5000), timeout_s=60, segments=[None], prompt_seed=1, salt="")
         )
-        self._obey(Deal([Request(index, index * 0.002, 1, 1) for index in range(5000)]))
+        self._handle_message(Assignment([PlannedRequest(index, index * 0.002, 1, 1) for index in range(5000)]))
 
-    def _payload(self, request, ask):
+    def _build_payload(self, request, model_request):
         return None
 
-    def _flight(self, call):
+    def _create_call(self, prepared):
         raise AssertionError
 
-    def _depart(self, departure):
-        self.lags_ms.append((self.clock - departure.ready_at) / MS)
+    def _send(self, due):
+        self.lags_ms.append((self.clock - due.ready_at) / MS)
         self.clock += SEND_NS
 
     def send_after_reading_for(self, milliseconds):
-        """Gives how many milliseconds the sending took."""
+        """Returns how many milliseconds the sending took."""
         self.clock += milliseconds * MS
         began = self.clock
         self._send_due()
@@ -45,10 +47,10 @@ class SlowSender(worker_module.Worker):
 
 @pytest.fixture
 def worker(monkeypatch):
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        worker = SlowSender(ours)
-        monkeypatch.setattr(worker_module, "now", lambda: worker.clock)
+    worker_end, coordinator_end = socket.socketpair()
+    with worker_end, coordinator_end:
+        worker = SlowSender(worker_end)
+        monkeypatch.setattr("trilemma.loadgen.worker.perf_counter_ns", lambda: worker.clock)
         yield worker
         worker._poller.close()
 
@@ -65,3 +67,9 @@ def test_after_one_pause_overdue_sends_do_not_keep_the_reads_waiting(worker):
         worker.send_after_reading_for(1)
     assert max(worker.send_after_reading_for(milliseconds) for milliseconds in (200, *[1] * 100)) <= 1.5
     assert worker.lags_ms[-1] <= 1
+
+
+def test_a_worker_process_imports_no_heavy_library():
+    code = "import sys, trilemma.loadgen.http_worker; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"numpy", "scipy", "rich", "jinja2", "psutil", "asyncio"} & set(modules)

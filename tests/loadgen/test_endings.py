@@ -74,7 +74,10 @@ def hangups():
 
 
 @pytest.mark.usefixtures("hangups")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(number, marks=pytest.mark.slow) for number in (signal.SIGTERM, signal.SIGHUP))],
+)
 def test_a_signal_keeps_and_reports_what_was_measured(url, number):
     with benching(url) as process:
         wait_until(lambda: written() >= 30)
@@ -125,6 +128,7 @@ def test_running_out_of_files_is_the_generators_fault(serve):
     assert (code, list(summary["requests"]["failures"]), summary["generator"]["saturated"]) == (3, ["generator"], True)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_gives_no_verdict(url):
     with benching(url, "--rate 100 --requests 300") as process:
         wait_until(lambda: written() >= 10)
@@ -147,7 +151,8 @@ def test_kernel_stamps_leave_the_readers_delay_out(serve):
         time.sleep(1)
         os.kill(worker, signal.SIGCONT)
 
-    replied, processes = [], []
+    replied = []
+    processes = []
     with benching(serve(script).url, "--requests 1") as process:
         processes.append(process)
         _, summary = result_of(process)
@@ -155,17 +160,18 @@ def test_kernel_stamps_leave_the_readers_delay_out(serve):
     assert started + summary["latency_ms"]["e2e"]["max"] / 1000 < replied[0] + 0.5
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_view(url, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    ours, theirs = pty.openpty()
+    terminal, child_terminal = pty.openpty()
     seen = b""
-    with benching(url, "--duration 2s", stderr=theirs) as process:
-        os.close(theirs)
+    with benching(url, "--duration 2s", stderr=child_terminal) as process:
+        os.close(child_terminal)
         with contextlib.suppress(OSError):
-            while data := os.read(ours, 4096):
+            while data := os.read(terminal, 4096):
                 seen += data
         assert result_of(process)[1]["requests"]["ok"] > 0
-    os.close(ours)
+    os.close(terminal)
     assert seen.count(b"Measuring") > 1
     assert b"in flight" in seen
     assert seen.rindex(b"\x1b[?25h") > seen.rindex(b"\x1b[?25l")  # the cursor is back

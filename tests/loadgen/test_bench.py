@@ -117,8 +117,8 @@ def test_the_number_in_flight_is_held(serve, bench, load):
 
 
 def test_a_busy_worker_gets_help(serve, bench, monkeypatch):
-    monkeypatch.setattr("trilemma.load.crew.BUSY_CPU", 0.0)
-    monkeypatch.setattr("trilemma.load.crew.usable_cores", lambda: 2)
+    monkeypatch.setattr("trilemma.loadgen.coordinator._BUSY_CPU", 0.0)
+    monkeypatch.setattr("trilemma.loadgen.coordinator.usable_cores", lambda: 2)
     run = bench(serve(lambda call: call.stream(gap=0.005)).url, "--concurrency 4 --requests 400")
     assert ({record["worker"] for record in run.records}, run.at("requests.ok")) == ({0, 1}, 400)
 
