@@ -34,7 +34,7 @@ def test_a_run_opens_in_pandas_and_duckdb(serve, bench):
 def test_piped_output_is_plain_and_leads_with_the_verdict(serve, cli):
     run = cli(f"bench {serve().url} --warmup 0 --requests 12 --target e2e.p50<10s")
     assert run.out.startswith("PASS  1 of 1 target met\n")
-    assert run.out.splitlines()[2].split() == ["Target", "Measured", "95%", "interval", "Verdict"]
+    assert run.out.splitlines()[2].split() == ["Target", "Measured", "95%", "confidence", "interval", "Verdict"]
     assert "\x1b" not in run.out + run.err
 
 
@@ -185,3 +185,9 @@ def test_a_named_provider_gives_list_prices_that_are_stored_with_the_run(serve, 
     assert "openai/gpt-4o-mini" in run.at("cost_usd.prices")
     assert run.at("cost_usd.total") == pytest.approx((7 * 0.15 + 3 * 0.6) / 1e6)
     assert json.loads((tmp_path / "run/run.json").read_text())["prices"]["rates"][0]["input"] == 0.15
+
+
+def test_the_digest_of_a_golden_sets_rules_matches_that_in_older_runs(serve, bench, tmp_path):
+    (tmp_path / "golden.jsonl").write_text('{"prompt": "q", "expected": "a"}\n')
+    bench(serve().url, "--requests 1 --golden golden.jsonl --golden-ignore-case --out run")
+    assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["golden_rules"] == "a5e7185fa7924c86"

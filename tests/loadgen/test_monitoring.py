@@ -31,7 +31,7 @@ def test_a_scrape_lands_on_the_timeline_and_the_key_stays_at_home(serve, bench, 
     assert run.at("server.time.queue") == {"total_s": 2, "mean_ms": 250}
     assert {(call.target, call.headers.get("authorization")) for call in metrics.gets} == {("/metrics", None)}
     assert "server_queue_s_total" in Path(run.at("run"), "timeline.jsonl").read_text()
-    assert "queue 250 ms on average" in cli(f"report {run.at('run')}").out
+    assert "queue 250 ms on average" in " ".join(cli(f"report {run.at('run')} --verbose").out.split())
 
 
 def test_metrics_that_cannot_be_read_stop_a_run_only_before_it_starts(serve, bench):
@@ -148,7 +148,7 @@ def test_the_disclosure_takes_the_servers_word_then_the_users_and_marks_the_rest
     of_the_run = {"model", "concurrency", "arrival", "percentiles", "warmup", "window"}
     assert {*of_the_run, *EXECUTOR_FACTS, *of_the_engine} == set(facts)
     assert (facts["prefix_caching"], facts["batch_limits"]) == (("unknown", "none"), ("64 sequences", "server"))
-    assert cli(f"report {run.at('run')}").out.count("not disclosed") == 4
+    assert cli(f"report {run.at('run')} --verbose").out.count("not disclosed") == 4
 
 
 def test_strict_refuses_gaps_before_any_request(serve, bench, cli):

@@ -12,10 +12,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trilemma.analysis.settings import SloSettings
+from trilemma.analysis.stored_runs import MAX_VARIANTS, figures_to_compare, refuse_drift_flag
 from trilemma.config.schema import Layer, Overrides
 from trilemma.config.values import Origin, Scope, ValueSource
 from trilemma.errors import InputError
-from trilemma.jobs.compare import MOST_SIDES, chosen_figures, refuse_drift_flag
 from trilemma.loadgen.bench import Benchmark, UnaffordableError, build_grader
 from trilemma.loadgen.coordinator import RunStatus
 from trilemma.loadgen.credentials import apply_variant
@@ -46,9 +46,9 @@ def resolve_variants(settings: RunSettings, urls: Sequence[Url], notify: Notify)
     elif len(variants) == 1:
         variants.insert(0, Overrides("baseline", Layer()))
     has_distinct_names = len({variant.name for variant in variants}) == len(variants)
-    if not (has_distinct_names and 2 <= len(variants) <= MOST_SIDES):
+    if not (has_distinct_names and 2 <= len(variants) <= MAX_VARIANTS):
         raise InputError(
-            f"name from 2 to {MOST_SIDES} runs, URLs or variants, each with a name of its own, as in "
+            f"name from 2 to {MAX_VARIANTS} runs, URLs or variants, each with a name of its own, as in "
             "`trilemma compare before after`, or `trilemma compare URL --variant 'small model=8b'`"
         )
     for setting in (TrafficSettings.stages, TrafficSettings.burst, TraceSettings.file):
@@ -78,7 +78,7 @@ class LiveComparison:
         if out is not None:
             check_unused(out)
         settings = next(iter(variants.values()))
-        figures = chosen_figures(settings)
+        figures = figures_to_compare(settings)
         self._max_spend_usd = settings.run.max_spend
         self._plans = [RunPlan(variant, discover=True) for variant in variants.values()]
         self._graders = [build_grader(plan, notify) for plan in self._plans]

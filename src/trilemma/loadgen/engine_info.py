@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from trilemma.jobs.pricing import is_hosted
+from trilemma.analysis.overrides import is_hosted
 from trilemma.loadgen.endpoint import Endpoint, ModelList, parse_model_list
 from trilemma.loadgen.engine_metrics import MetricsPage, MetricsScraper, UnreadableError
 from trilemma.loadgen.settings import RunSettings

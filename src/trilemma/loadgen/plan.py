@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 import numpy as np
 
+from trilemma.analysis.overrides import is_provider_url, select_costs, select_prices
 from trilemma.analysis.settings import AnalysisSettings, SloSettings
 from trilemma.analysis.targets import Target, check_segments, select_targets
 from trilemma.analysis.verdict import (
@@ -24,7 +25,6 @@ from trilemma.analysis.verdict import (
 from trilemma.config.schema import Setting, all_fields, get_field, select_fields
 from trilemma.config.values import Scope
 from trilemma.errors import InputError
-from trilemma.jobs.pricing import costs_for, is_a_providers, prices_for
 from trilemma.loadgen.coordinator import WorkerConfig
 from trilemma.loadgen.endpoint import Endpoint
 from trilemma.loadgen.engine_info import fetch_server_info
@@ -93,7 +93,7 @@ class RunPlan:
             self.prices = self._find_prices()
         url = self.endpoint.url if self.endpoint else None
         first_prices = msgspec.to_builtins(next(iter(self.prices.values())))
-        self.costs = costs_for(settings, from_a_provider=is_a_providers(url, first_prices))
+        self.costs = select_costs(settings, from_a_provider=is_provider_url(url, first_prices))
 
     @property
     def traffic(self) -> Traffic:
@@ -264,7 +264,7 @@ class RunPlan:
         prices = {}
         for part, model in zip(self.parts, self.models, strict=True):
             url = self.endpoint.request_url(part, model) if self.endpoint else None
-            prices[part.name] = prices_for(part, url, model, generates=self._generates)
+            prices[part.name] = select_prices(part, url, model, generates=self._generates)
         return prices
 
     def _configure_function_worker(

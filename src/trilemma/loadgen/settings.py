@@ -22,6 +22,7 @@ from trilemma.errors import InputError
 from trilemma.files.text import FileLimits, TextFile, json_depth
 from trilemma.net.url import Url
 from trilemma.protocols.apis import APIS, ReplyPath, check_placeholders
+from trilemma.records.record import requested_tier
 from trilemma.workload.settings import TRACE_REPLAY, URL, GoldenSetSettings, TrafficSettings
 
 API_KEY_VARIABLE = "TRILEMMA_API_KEY"
@@ -497,6 +498,13 @@ class RunSettings(AnalysisSettings, frozen=True):
     ] = ()
     # Where the API key is looked for if no setting names a variable. It is None for a server that must not get it.
     default_key_variable: str | None = API_KEY_VARIABLE
+
+    def requested_service_tier(self) -> str | None:
+        """Returns the service tier that the body fields ask for. The last one to name a tier counts."""
+        for fields in reversed(self.endpoint.body):
+            if tier := requested_tier(fields):
+                return tier
+        return None
 
 
 BENCH_FIELDS = select_fields(
