@@ -1,6 +1,6 @@
 """The settings of a sweep."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from trilemma.config.schema import Option, Section, select_fields
 from trilemma.config.values import Count
@@ -44,10 +44,14 @@ class SweepSettings(RunSettings, frozen=True):
         ),
     ] = None
 
+    def with_open_loop(self) -> Self:
+        """Returns these settings as those of an open-loop run. Its rate is a placeholder, which each stage replaces."""
+        return self.with_values({TrafficSettings.rate: 1.0})
+
     def validate(self) -> None:
         """Validates the settings as those of an open-loop stage, so that `--arrival` needs no `--rate`."""
         if self.traffic.rate is None:
-            self.with_values({TrafficSettings.rate: 1.0}).validate()
+            self.with_open_loop().validate()
         else:
             super().validate()
 
@@ -55,3 +59,8 @@ class SweepSettings(RunSettings, frozen=True):
 SWEEP_FIELDS = select_fields(
     SweepSettings.max_concurrency, *BENCH_FIELDS, without=[*IGNORED_BY_SWEEP, GoldenSetSettings]
 )
+
+
+def sweep_settings(settings: SweepSettings) -> SweepSettings:
+    """TEMPORARY: returns the settings as they are, since a sweep takes them as they were loaded."""
+    return settings

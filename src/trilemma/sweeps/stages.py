@@ -1,0 +1,396 @@
+"""The data that a sweep works on: its goal, the plan of a stage, and the result of one.
+
+Each stage is an ordinary run. A `SweepStep` says what to send, a `StageRun` is the run as it was stored, and
+`summarise_stage` reduces that to the `SweepStage` from which later stages and the final result are worked out.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from trilemma.analysis import open_replies
+from trilemma.analysis.targets import Target
+from trilemma.analysis.verdict import Judgement, Verdict, overall_verdict
+from trilemma.judge.advice import advise
+from trilemma.judge.intervals import Interval
+from trilemma.judge.parts import Part
+from trilemma.judge.sample import Sample
+from trilemma.judge.statistics import Spread
+from trilemma.judge.summary import Summary, part_of, summarise, summary_of
+from trilemma.records.columns import Floats
+from trilemma.records.jsonl import Timeline
+from trilemma.records.manifest import DisclosedFact, Manifest, Notice, RunEnding, Window
+from trilemma.records.record import Failure
+from trilemma.records.storage import MeanLengths, StageEntry, SweepStageKind
+from trilemma.records.table import Table
+
+STEADY_REPLIES = 2.0  # a stage that is cut off before this many reply times gives only a rough throughput
+SHORT_REPLY_S = 1.0  # a stage waits for such replies to end, which costs next to nothing
+MIN_STAGE_OVERHEAD_S = 0.8  # the least that is set aside to start a stage's workers, and to judge it
+MIN_DEFAULT_BUDGET_S = 300.0
+MAX_DEFAULT_BUDGET_S = 600.0
+
+_REPLIES_PER_BUDGET = 150
+_PASSES_PER_BUDGET = 20
+_SATURATED_CPU = 0.85
+_PER_TOKEN_METRICS = ("ttft", "tpot")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepGoal:
+    """What a sweep is to find, and the limits that it works within."""
+
+    budget_s: float
+    replicas: int = 1
+    max_concurrency: int
+    targets: Sequence[Target] = ()
+    min_requests: int = 0  # the fewest arrivals with which every target can pass, or 0 if there is no target
+    searches_batch_size: bool = False
+    lengths: MeanLengths | None = None
+    may_cut_off: bool = False  # whether a stage may cancel replies that are still streaming
+    fit_lengths: tuple[int, int] | None = None  # the workload's mean input and output, if a twin is to be fitted
+    can_share_prefixes: bool = True
+
+    @property
+    def variability(self) -> float:
+        """1 + CV² of the replies' lengths."""
+        return self.lengths.variability if self.lengths else 1.0
+
+
+@dataclass(frozen=True)
+class RemainingBudget:
+    """The time that is left, and the requests that the rest of `--max-spend` pays for."""
+
+    seconds: float
+    requests: float = math.inf
+
+    @property
+    def limits_requests(self) -> bool:
+        """Whether money limits the sweep, besides time."""
+        return self.requests != math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepStep:
+    """The load that one stage is to send.
+
+    With `cut_s`, the sweep cancels whatever is still open that long after the load began, or soon after the last
+    measured request has ended. Without it, the stage ends only when every request has.
+    """
+
+    kind: SweepStageKind
+    window: Window
+    cut_s: float | None = None
+    rate: float | None = None
+    concurrency: int | None = None
+    batch_size: int | None = None
+    lengths: tuple[int, int] | None = None  # input and output tokens, in place of the user's prompts and segments
+    shared_prefix: float = 0.0
+    label: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageRun:
+    """A stage's run, as it was stored."""
+
+    entry: StageEntry
+    table: Table
+    manifest: Manifest
+    timeline: Timeline | None = None
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether the sweep ended it as planned, with measured requests still open."""
+        if self.entry.cut_s is None or self.manifest.ending is not RunEnding.INTERRUPTED:
+            return False
+        return (self.manifest.stopped_s or 0.0) >= self.entry.cut_s
+
+
+class StagePace(msgspec.Struct, kw_only=True):
+    """How fast a stage's requests were served, to plan later stages by. The last four need streamed replies."""
+
+    reply_s: float  # the mean time of a request or a task, without its queueing
+    first_token_s: float | None = None  # of the fastest request
+    token_ms: float | None = None
+    decoding: float | None = None  # the mean number of requests that were past their first token
+    ramp_s: float | None = None  # how long the server took to begin on the requests that were sent at the start
+
+
+class SweepStage(msgspec.Struct, kw_only=True):
+    """The result of one stage. Rates count tasks, if there are any. Only a latency stage has a verdict."""
+
+    kind: SweepStageKind
+    run: str
+    source: str
+    label: str | None = None
+    complete: bool
+    wall_s: float
+    load_s: float  # until its last request ended; the rest of wall_s went to starting and judging it
+    window_s: float
+    concurrency: int | None
+    batch_size: int | None
+    rate: float | None
+    sent_rps: float
+    ok: int
+    failed: int
+    still_streaming: int = 0  # of `ok`, those that the sweep cancelled
+    failed_late: bool = False  # a reply failed after its first token
+    throughput_rps: float
+    throughput_low: float
+    throughput_high: float
+    rough: bool = False  # too short for its throughput to be the steady state's
+    pace: StagePace
+    output_tokens_per_s: float | None
+    input_tokens_per_s: float | None
+    spent_usd: float | None
+    usd_each: float | None
+    unsettled: int  # requests that were given up, and may be billed in full
+    generator_saturated: bool
+    queue_growing: bool
+    verdict: Verdict | None = None
+    targets: list[Judgement] = []
+    latency_ms: dict[str, Spread] | None = None
+    missed_alone: list[str] = []  # targets that fail even with one request at a time on each replica
+    warnings: list[Notice] = []
+    started_unix: float | None = None
+    run_label: str | None = None
+    disclosure: dict[str, DisclosedFact] = {}
+
+    @property
+    def failed_share(self) -> float:
+        """The share of its requests that failed."""
+        return self.failed / max(1, self.ok + self.failed)
+
+    @property
+    def latency_s(self) -> float:
+        """The mean time of a request or a task with its queueing, to plan other stages by."""
+        if self.latency_ms:
+            return (self.latency_ms["e2e"].mean or 0.0) / 1000
+        if not self.throughput_rps:
+            return self.window_s
+        return (self.concurrency or 1) / self.throughput_rps
+
+
+def default_budget_s(stages: Sequence[SweepStage], min_requests: int) -> float:
+    """Returns the time of 150 replies on end, or of 20 times the requests that a pass needs, within 5 to 10 minutes."""
+    answered = [
+        stage
+        for stage in stages
+        if stage.kind in (SweepStageKind.PROBE, SweepStageKind.SATURATION) and stage.complete and stage.ok
+    ]
+    if not answered:
+        return MAX_DEFAULT_BUDGET_S
+    loaded = [stage for stage in answered if stage.kind is SweepStageKind.SATURATION] or answered[-1:]
+    wanted_s = _REPLIES_PER_BUDGET * max(stage.pace.reply_s for stage in loaded)
+    if throughput := max(stage.throughput_rps for stage in loaded):
+        wanted_s = max(wanted_s, _PASSES_PER_BUDGET * min_requests / throughput)
+    return float(round(min(MAX_DEFAULT_BUDGET_S, max(MIN_DEFAULT_BUDGET_S, wanted_s)), -1))
+
+
+def stage_overhead_s(stages: Sequence[SweepStage]) -> float:
+    """Returns the time to start and judge a stage, which is seconds on a cluster. A probe's has one-off costs."""
+    latest = [stage for stage in stages if stage.complete and stage.kind is not SweepStageKind.PROBE][-3:]
+    return max([MIN_STAGE_OVERHEAD_S, *(stage.wall_s - stage.load_s for stage in latest)])
+
+
+def time_spent_s(stages: Sequence[SweepStage], *kinds: SweepStageKind) -> float:
+    """Returns the part of the budget that stages of these kinds have used."""
+    return sum(stage.wall_s for stage in stages if stage.kind in kinds)
+
+
+def summarise_stage(
+    run: StageRun, targets: Sequence[Target], lengths: MeanLengths | None, adjust: Callable[[Part], None] | None
+) -> SweepStage:
+    """Returns a stage's result. `adjust` may add what earlier stages showed of the server, before it is judged."""
+    entry = run.entry
+    is_latency_stage = entry.kind is SweepStageKind.LATENCY
+    if entry.kind in (SweepStageKind.BATCH, SweepStageKind.FIT):
+        lengths = None  # they do not send the workload's lengths
+    manifest = msgspec.structs.replace(run.manifest, ending=RunEnding.COMPLETE) if run.was_cut_off else run.manifest
+    observed = Part(run.table, manifest, []).calls
+    failed_late = open_replies.has_late_failures(run.table)
+    completes_replies = entry.cut_s is not None and manifest.ending is RunEnding.COMPLETE and not failed_late
+
+    table = open_replies.complete_open_replies(run.table) if completes_replies else run.table
+    view = part_of(table, manifest, targets, run.timeline)
+    if adjust is not None:
+        adjust(view)
+    summary = summary_of(view, run.timeline)
+    _withhold_for_open_replies(summary.targets, observed)
+    advise(summary.targets, view)
+
+    latencies_s = _task_latencies_s(view.calls)
+    pace = _measure_pace(observed, lengths, latencies_s)
+    throughput = open_replies.measure_throughput(observed, lengths)
+    rate = throughput.requests_per_s
+    if entry.kind is SweepStageKind.PROBE and len(latencies_s):
+        serial_rate = 1 / pace.reply_s
+        rate = Interval(serial_rate, serial_rate, serial_rate)
+    rough = run.was_cut_off and observed.window_s[1] < STEADY_REPLIES * pace.reply_s
+
+    # Behind a long queue, all that was served may have been sent in the warm-up.
+    counts = _count_requests(summary, view.calls, observed, with_warmup=run.was_cut_off and not is_latency_stage)
+    failed = counts.failed
+    if not failed and manifest.ending is RunEnding.HOPELESS:
+        failed = 1
+    window_s = summary.throughput.window_s or 0.0
+    sent = len(np.unique(observed.table["index"][observed.in_window]))
+    load_s = round(float(observed.end_s.max(initial=0.0)), 3)
+
+    spent_usd = summary.cost_usd.spent
+    if spent_usd and completes_replies:  # only the tokens that came were paid for
+        spent_usd = summarise(run.table, manifest, [], run.timeline).cost_usd.spent
+    usd_each = summary.cost_usd.per_request
+    if usd_each:
+        usd_each *= float(view.calls.succeeded.sum() / max(1, len(latencies_s)))  # the calls of one task
+
+    return SweepStage(
+        kind=entry.kind,
+        run=entry.folder,
+        source=manifest.source,
+        label=entry.label,
+        complete=manifest.ending in (RunEnding.COMPLETE, RunEnding.HOPELESS) and not entry.void,
+        wall_s=entry.wall_s or load_s,
+        load_s=load_s,
+        window_s=window_s,
+        concurrency=manifest.settings.get("concurrency"),
+        batch_size=manifest.settings.get("batch_size"),
+        rate=manifest.settings.get("rate"),
+        sent_rps=round(sent / window_s, 6) if window_s else 0.0,
+        ok=counts.ok,
+        failed=failed,
+        still_streaming=counts.streaming if completes_replies else 0,
+        failed_late=failed_late,
+        throughput_rps=round(rate.value, 6),
+        throughput_low=round(rate.low, 6),
+        throughput_high=round(rate.high, 6),
+        rough=rough,
+        pace=pace,
+        output_tokens_per_s=throughput.output_tokens_per_s,
+        input_tokens_per_s=throughput.input_tokens_per_s,
+        spent_usd=spent_usd,
+        usd_each=usd_each,
+        unsettled=int((observed.cancelled | observed.table.ended_with(Failure.TIMEOUT)).sum()),
+        generator_saturated=_is_generator_saturated(summary, manifest, is_open_loop=is_latency_stage),
+        queue_growing=any(warning.code == "queue_growing" for warning in summary.warnings),
+        verdict=overall_verdict(summary.targets) if is_latency_stage else None,
+        targets=summary.targets if is_latency_stage else [],
+        latency_ms=summary.latency_ms if is_latency_stage else None,
+        missed_alone=[] if is_latency_stage else _find_missed_alone(summary.targets, rough=rough),
+        warnings=summary.warnings,
+        started_unix=summary.started_unix,
+        run_label=summary.label,
+        disclosure=summary.disclosure,
+    )
+
+
+class _StageCounts(NamedTuple):
+    """The requests of a stage that succeeded, that failed, and that were still streaming."""
+
+    ok: int
+    failed: int
+    streaming: int
+
+
+def _count_requests(summary: Summary, judged: Sample, observed: Sample, *, with_warmup: bool) -> _StageCounts:
+    streaming = open_replies.streaming_rows(observed.table)
+    if with_warmup:
+        failed = ~judged.succeeded & ~judged.cancelled
+        return _StageCounts(int(judged.succeeded.sum()), int(failed.sum()), int(streaming.sum()))
+    return _StageCounts(summary.requests.ok, summary.requests.failed or 0, int((streaming & observed.in_window).sum()))
+
+
+def _withhold_for_open_replies(judgements: Sequence[Judgement], observed: Sample) -> None:
+    """Withholds each verdict that would depend on the estimated end of a reply."""
+    streaming = open_replies.streaming_rows(observed.table) & observed.in_window
+    if not streaming.any():
+        return
+    youngest_s = float(observed.table["e2e_ms"][streaming].min()) / 1000
+    for judgement in judgements:
+        target = judgement.parse_target()
+        needed_s = open_replies.min_reply_age_s(target)
+        if needed_s is None or (needed_s > youngest_s and target.metric == "e2e"):
+            judgement.withhold("the stage ended before its longest replies did; sweep with this target")
+
+
+def _find_missed_alone(judgements: Sequence[Judgement], *, rough: bool) -> list[str]:
+    """Returns the targets that a stage of single requests missed.
+
+    A rough stage has too few requests for a verdict, but without contention their TTFT and TPOT are much alike.
+    """
+    missed = []
+    for judgement in judgements:
+        target = judgement.parse_target()
+        exceeded = judgement.measured is not None and not target.admits(judgement.measured)
+        if judgement.verdict is Verdict.FAIL or (rough and exceeded and target.metric in _PER_TOKEN_METRICS):
+            missed.append(judgement.full_name)
+    return missed
+
+
+def _is_generator_saturated(summary: Summary, manifest: Manifest, *, is_open_loop: bool) -> bool:
+    """Returns whether the load generator fell behind. In a closed loop that matters only if it had no CPU left."""
+    return summary.generator.saturated and (is_open_loop or (manifest.generator.peak_cpu or 0) > _SATURATED_CPU)
+
+
+def _task_latencies_s(calls: Sample) -> Floats:
+    """Returns the time of each request, or of each task with all its calls, that succeeded."""
+    _, first_rows, task_of_row = np.unique(calls.table["index"], return_index=True, return_inverse=True)
+    ends_s = np.zeros(len(first_rows))
+    np.maximum.at(ends_s, task_of_row, calls.end_s)
+    succeeded = np.bincount(task_of_row, ~calls.succeeded, len(first_rows)) == 0
+    return np.asarray((ends_s - calls.table["start_s"][first_rows])[succeeded])
+
+
+def _measure_pace(calls: Sample, lengths: MeanLengths | None, task_latencies_s: Floats) -> StagePace:
+    table = calls.table
+    has_tasks = not np.isnan(table["turn"]).all()
+    if has_tasks:
+        return StagePace(reply_s=_round_positive(task_latencies_s.mean() if len(task_latencies_s) else 0.0))
+    mean_tokens = _mean_output_tokens(calls, lengths)
+    token_ms = open_replies.mean_token_ms(table)
+    if token_ms is None:
+        return StagePace(reply_s=_round_positive(_unstreamed_reply_s(calls, mean_tokens)))
+
+    begun = ~np.isnan(table["ttft_ms"]) & (calls.succeeded | calls.cancelled)
+    ttft_s = table["ttft_ms"][begun] / 1000
+    fastest_s = float(ttft_s.min())
+    opens_s, closes_s = calls.window_s
+    decoding_s = np.minimum(calls.end_s[begun], closes_s) - np.maximum(table["start_s"][begun] + ttft_s, opens_s)
+    # The later requests of the first wave may have waited for a slot, so its first quarter stands for all of it.
+    first_wave_s = ttft_s[: calls.manifest.settings.get("concurrency") or 1]
+    return StagePace(
+        reply_s=_round_positive(fastest_s + token_ms / 1000 * max(0.0, mean_tokens - 1)),
+        first_token_s=_round_positive(fastest_s),
+        token_ms=_round_positive(token_ms),
+        decoding=_round_positive(np.maximum(0, decoding_s).sum() / max(1e-6, closes_s - opens_s)),
+        ramp_s=_round_positive(4 * (np.quantile(first_wave_s, 0.25) - first_wave_s.min())),
+    )
+
+
+def _unstreamed_reply_s(calls: Sample, mean_tokens: float) -> float:
+    """Returns the time of a reply of the workload's mean length, from replies that arrived whole."""
+    if not calls.succeeded.any():
+        return 0.0
+    tokens = np.fmax(1, calls.table["output_tokens"][calls.succeeded])
+    scale = mean_tokens / tokens.mean() if tokens.max() > 1 else 1.0
+    return float(open_replies.service_times_s(calls)[calls.succeeded].mean() * scale)
+
+
+def _mean_output_tokens(calls: Sample, lengths: MeanLengths | None) -> float:
+    """Returns the workload's mean output length, from as few requests as a probe has."""
+    rows = calls.succeeded | calls.cancelled
+    if not rows.any():
+        return 1.0
+    tokens = open_replies.expected_tokens(calls.table)[rows]
+    requested = np.nan_to_num(calls.table["asked_output_tokens"][rows])
+    if lengths is None or not requested.any():
+        return float(tokens.mean())
+    return float(tokens.sum() / requested.sum() * lengths.output_tokens)
+
+
+def _round_positive(value: float) -> float:
+    return round(max(1e-6, float(value)), 6)
