@@ -17,8 +17,9 @@ import numpy as np
 
 from tests.virtual import bare, scenario
 from tests.virtual_sweep import swept
+from trilemma.bisection import bisect_reals
 from trilemma.twin.model import Twin
-from trilemma.workload.lengths import Lengths
+from trilemma.workload.distributions import LengthDistribution
 
 TOKENS = 100
 LOWEST_LOAD = 0.6  # at which a plain queue's target is just met
@@ -85,7 +86,7 @@ def _ttft_p95(slots, cv, requests, load):
 
 @cache
 def _lives(cv, count):
-    lives = np.fromiter(islice(Lengths.parse(lengths_of(TOKENS, cv)).draws(7), count), float)
+    lives = np.fromiter(islice(LengthDistribution.parse(lengths_of(TOKENS, cv)).draws(7), count), float)
     return (lives / lives.mean()).tolist()
 
 
@@ -107,8 +108,9 @@ class Engine:
         """An overloaded open loop gives saturation. Its first and last requests meet a server that is not full."""
         table = self._records(10_000, count)
         firsts_s = table["start_s"] + table["ttft_ms"] / 1000
-        first, last = count // 10, count - 1
-        mean_tokens = np.mean(list(islice(Lengths.parse(self.output_tokens).draws(1), 10 * count)))
+        first = count // 10
+        last = count - 1
+        mean_tokens = np.mean(list(islice(LengthDistribution.parse(self.output_tokens).draws(1), 10 * count)))
         saturation = table["output_tokens"][first:last].sum() / (firsts_s[last] - firsts_s[first]) / mean_tokens
         metric, limit_ms = self.target.removesuffix("ms").split(".p95<")
 
@@ -127,13 +129,8 @@ class Engine:
 
 
 def _bisect(meets, low, high, steps):
-    for _ in range(steps):
-        middle = (low + high) / 2
-        if meets(middle):
-            low = middle
-        else:
-            high = middle
-    return (low + high) / 2
+    """The middle of the range that is left."""
+    return bisect_reals(meets, good=low, bad=high, steps=steps) + (high - low) / 2 ** (steps + 1)
 
 
 def _engines():

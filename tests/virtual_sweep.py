@@ -4,24 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from tests.settings import from_keywords
+from trilemma.analysis.open_replies import end_window_at_first_open_reply
 from trilemma.capacity.simulator.simulation import SimulationOptions, simulate
 from trilemma.capacity.simulator.spec import DeploymentSpec
-from trilemma.jobs.keywords import entries_of
-from trilemma.jobs.options import BY_KEY
-from trilemma.jobs.sweep_loop import SweepLoop
-from trilemma.jobs.sweep_plan import SweepPlan, sweep_settings
-from trilemma.plan.demand import Demand
 from trilemma.plan.level_runs import run_levels
-from trilemma.plan.open_replies import measured_until_the_first_open
-from trilemma.plan.stages import StageRun
-from trilemma.plan.sweep_aim import START_S
-from trilemma.plan.sweep_result import summarise_sweep
-from trilemma.project import load_settings
-from trilemma.records.manifest import Ending, Manifest, Window
+from trilemma.records.columns import column_code
+from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.record import Failure, Phase
-from trilemma.records.sweeps import Kind
-from trilemma.records.table import code_of
+from trilemma.records.storage import SweepStageKind
 from trilemma.sweeps.settings import SweepSettings
+from trilemma.sweeps.stages import MIN_STAGE_OVERHEAD_S, StageRun
+from trilemma.sweeps.summary import summarise_sweep
+from trilemma.sweeps.sweep import SweepLoop, SweepPlan
+from trilemma.twin.demand import Demand
 from trilemma.twin.stored import Fitted, Server
 
 _NOWHERE = {"url": "http://127.0.0.1:1", "model": "twin"}  # nothing is sent
@@ -34,7 +30,7 @@ class VirtualRunner:
     A twin that `keeps_working` finishes the requests that were hung up on before it begins on the next stage's.
     """
 
-    def __init__(self, twin, start_s=START_S, stops_at=None, keeps_working=False):
+    def __init__(self, twin, start_s=MIN_STAGE_OVERHEAD_S, stops_at=None, keeps_working=False):
         self.twin = twin
         self.start_s = start_s
         self.stops_at = stops_at
@@ -70,7 +66,7 @@ class VirtualRunner:
             window=window,
             settings=plan.describe(),
             segments=plan.segment_entries(),
-            ending=Ending.COMPLETE if measured_s <= limit_s else Ending.INTERRUPTED,
+            ending=RunEnding.COMPLETE if measured_s <= limit_s else RunEnding.INTERRUPTED,
             stopped_s=min(limit_s, float(measured_s)),
         )
         stop_s = manifest.stopped_s if entry.cut_s else min(limit_s, float(ends_s.max(initial=0.0)))
@@ -102,7 +98,7 @@ class VirtualRunner:
             table.columns["e2e_ms"] = table["e2e_ms"] + 1000 * delay_s
         if traffic.window is not window:
             phases = [window.phase_at(start_s + 1e-9) for start_s in table["start_s"]]
-            table.columns["phase"] = np.array([code_of(phase) for phase in phases], np.float64)
+            table.columns["phase"] = np.array([column_code(phase) for phase in phases], np.float64)
         return table
 
     def _ending_early(self, requests, asked):
@@ -132,7 +128,7 @@ def hung_up(table, stop_s):
         if not has_begun:
             columns["ttft_ms"][row] = columns["first_answer_ms"][row] = np.nan
     columns["e2e_ms"][is_open] = age_ms[is_open]
-    columns["error"][is_open] = code_of(Failure.CANCELLED)
+    columns["error"][is_open] = column_code(Failure.CANCELLED)
     columns["tokens_estimated"][is_open] = 1
     return replace(table, columns=columns)
 
@@ -142,17 +138,17 @@ def swept(twin, budget_s=None, *, seed=0, for_a_fit=None, found=None, **settings
     server = {name: settings.pop(name) for name in ("start_s", "stops_at", "keeps_working") if name in settings}
     if budget_s is not None:
         settings["budget"] = budget_s
-    entries = entries_of(_NOWHERE | settings | {"seed": seed * 1000}, BY_KEY)
-    plan = SweepPlan(sweep_settings(load_settings(SweepSettings, entries)), discover=False, for_a_twin=bool(for_a_fit))
+    loaded = from_keywords(SweepSettings, **(_NOWHERE | settings), seed=seed * 1000)
+    plan = SweepPlan(loaded, discover=False, for_a_twin=bool(for_a_fit))
     plan.plan.facts = {}
     runner = VirtualRunner(twin, **server)
     file = plan.new_file()
     stages = []
     SweepLoop(plan, runner, file, stages).run(lambda _: None)
     if found is not None:
-        runs = [run for run in runner.runs if run.entry.kind is not Kind.PROBE and not run.entry.rough]
+        runs = [run for run in runner.runs if run.entry.kind is not SweepStageKind.PROBE and not run.entry.rough]
         found += [
-            run_levels(measured_until_the_first_open(run.table), run.manifest, run.entry.folder, 1, 1000)
+            run_levels(end_window_at_first_open_reply(run.table), run.manifest, run.entry.folder, 1, 1000)
             for run in runs
         ]
-    return summarise_sweep(file, stages, plan.settings["targets"])
+    return summarise_sweep(file, stages, loaded.slo.targets)

@@ -19,9 +19,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
+from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.statistics import Interval, rate_interval
 from trilemma.analysis.targets import Statistic, Target
-from trilemma.judge.intervals import Interval, rate_interval
-from trilemma.judge.sample import Sample
 from trilemma.records.columns import Floats, Mask, column_code
 from trilemma.records.record import Failure, Phase
 from trilemma.records.storage import MeanLengths
@@ -179,16 +179,16 @@ class _WorkRate(NamedTuple):
     error: float
 
 
-def measure_throughput(sample: Sample, lengths: MeanLengths | None) -> DeliveredThroughput:
+def measure_throughput(sample: RequestSample, lengths: MeanLengths | None) -> DeliveredThroughput:
     """Returns the throughput from the work that was delivered. Without `lengths`, the sample stands for the load."""
     opens_s, closes_s = sample.window_s
     delivering = sample.succeeded | streaming_rows(sample.table)
     if closes_s <= opens_s or not delivering.any():
-        return DeliveredThroughput(Interval(0.0, 0.0, 0.0))
+        return DeliveredThroughput(Interval.exact(0.0))
     edges_s = np.linspace(opens_s, closes_s, _SECTIONS * _SLICES_PER_SECTION + 1)
     kinds = _kinds_of_work(sample, _work_per_slice(sample, delivering, edges_s), lengths)
     if not kinds:
-        return DeliveredThroughput(Interval(0.0, 0.0, 0.0))
+        return DeliveredThroughput(Interval.exact(0.0))
     rate = _steadiest_blend(list(kinds.values()))
 
     def tokens_per_s(name: str) -> float | None:
@@ -199,7 +199,7 @@ def measure_throughput(sample: Sample, lengths: MeanLengths | None) -> Delivered
     return DeliveredThroughput(rate, tokens_per_s("input"), tokens_per_s("output"))
 
 
-def service_times_s(sample: Sample) -> Floats:
+def service_times_s(sample: RequestSample) -> Floats:
     """Returns each request's time without its queueing, for replies that arrive whole, going by the fastest ones."""
     times_s = sample.table["e2e_ms"] / 1000
     if not sample.succeeded.any():
@@ -209,7 +209,7 @@ def service_times_s(sample: Sample) -> Floats:
     return np.minimum(times_s, token_s * tokens)
 
 
-def _work_per_slice(sample: Sample, delivering: Mask, edges_s: Floats) -> dict[str, Floats]:
+def _work_per_slice(sample: RequestSample, delivering: Mask, edges_s: Floats) -> dict[str, Floats]:
     """Returns the rate of each kind of work in each slice."""
     table = sample.table
     inputs = _input_tokens(sample)
@@ -232,7 +232,7 @@ def _work_per_slice(sample: Sample, delivering: Mask, edges_s: Floats) -> dict[s
     return dict(zip(("requests", "input", "output", "context"), per_s.T, strict=True))
 
 
-def _share_of_events(sample: Sample, rows: Mask, after_s: Floats) -> Floats:
+def _share_of_events(sample: RequestSample, rows: Mask, after_s: Floats) -> Floats:
     """Returns the share of each reply's output events that had come this long after its first."""
     counts = sample.table["gap_count"][rows].astype(np.int64)
     clock_us = np.concatenate([[0.0], np.cumsum(sample.table.gaps_of(rows), dtype=np.float64)])
@@ -241,7 +241,9 @@ def _share_of_events(sample: Sample, rows: Mask, after_s: Floats) -> Floats:
     return np.asarray(np.clip(passed, 1, counts + 1) / (counts + 1))
 
 
-def _kinds_of_work(sample: Sample, per_s: dict[str, Floats], lengths: MeanLengths | None) -> dict[str, _WorkRate]:
+def _kinds_of_work(
+    sample: RequestSample, per_s: dict[str, Floats], lengths: MeanLengths | None
+) -> dict[str, _WorkRate]:
     """Returns the kinds of work that the sample has any of, each with its mean for a request."""
     table = sample.table
     rows = sample.succeeded | sample.cancelled  # chosen by when they were sent, so not by their length
@@ -271,7 +273,7 @@ def _kinds_of_work(sample: Sample, per_s: dict[str, Floats], lengths: MeanLength
     }
 
 
-def _input_tokens(sample: Sample) -> Floats:
+def _input_tokens(sample: RequestSample) -> Floats:
     """Returns each request's input tokens. A cancelled one has no count, so it is scaled like the whole replies."""
     table = sample.table
     counted = np.nan_to_num(table["input_tokens"])

@@ -19,11 +19,11 @@ import msgspec
 import numpy as np
 from scipy import special
 
+from trilemma.analysis.queue_model import QueueModel
+from trilemma.analysis.run_view import RunView
+from trilemma.analysis.steady_state import MIN_INDEPENDENT_PERIODS, build_up_time_s, mean_residual_time_s
 from trilemma.analysis.targets import LATENCIES, Statistic, Target
 from trilemma.bisection import bisect_reals
-from trilemma.judge.parts import Part
-from trilemma.judge.queueing import Queue
-from trilemma.judge.steady import FEWEST_PERIODS, memory_s_of, warmup_s_for
 from trilemma.records.columns import Floats
 from trilemma.records.manifest import Window
 from trilemma.records.storage import SweepStageKind
@@ -456,12 +456,12 @@ class ServerQueue:
             variation=variability - 1,
         )
 
-    def at_rate(self, rate: float, capacity: float | None = None) -> Queue:
+    def at_rate(self, rate: float, capacity: float | None = None) -> QueueModel:
         """Returns the queue under Poisson arrivals at this rate."""
         full_s = self.slots / (capacity or self.capacity)
         slowdown_s = max(0.0, full_s - self.alone.reply_s) / max(1.0, self.slots - 1)
         slowdown_s = min(slowdown_s, 0.99 * full_s / self.slots)
-        return Queue(
+        return QueueModel(
             rate=rate,
             slots=self.slots,
             service_s=full_s - slowdown_s * self.slots,
@@ -478,12 +478,12 @@ class ServerQueue:
 
     def warmup_s(self, rate: float) -> float:
         """Returns the time in which the requests in flight build up at this rate."""
-        return warmup_s_for(self._latency_quantiles_s(rate))
+        return build_up_time_s(self._latency_quantiles_s(rate))
 
     def min_window_s(self, rate: float) -> float:
         """Returns the shortest window in which a run at this rate can pass."""
-        period_s = max(memory_s_of(self._latency_quantiles_s(rate)), self._stable_queue(rate).relaxation_s)
-        return FEWEST_PERIODS * period_s
+        period_s = max(mean_residual_time_s(self._latency_quantiles_s(rate)), self._stable_queue(rate).relaxation_s)
+        return MIN_INDEPENDENT_PERIODS * period_s
 
     def highest_rate(self, targets: Sequence[Target], risk: float) -> float | None:
         """Returns the rate at which `risk` times as many requests miss a limit as its target allows.
@@ -496,7 +496,7 @@ class ServerQueue:
 
         return bisect_reals(meets_all, good=0.0, bad=_MAX_QUEUE_LOAD * self.capacity, steps=10) or None
 
-    def apply_to(self, view: Part) -> None:
+    def apply_to(self, view: RunView) -> None:
         """Replaces the queue that a run inferred from its records, if the server was seen to do better."""
         state = view.steady_state
         if state is None or state.occupancy is None or state.is_trusted or view.tasks:
@@ -508,7 +508,7 @@ class ServerQueue:
         likely = replace(self.at_rate(inferred.rate), **arrivals)
         worst = replace(self.at_rate(inferred.rate, self.min_capacity), **arrivals)
         best = likely.slowed(1 / (1 + _MIN_NOISE_BAND))
-        period_s = memory_s_of(np.maximum(1e-6, view.calls.table["e2e_ms"][view.calls.sent] / 1000))
+        period_s = mean_residual_time_s(np.maximum(1e-6, view.calls.table["e2e_ms"][view.calls.sent] / 1000))
         if likely.is_stable:
             period_s = max(period_s, likely.relaxation_s)
         occupancy = state.occupancy._replace(likely=likely, best=best, worst=worst)
@@ -524,7 +524,7 @@ class ServerQueue:
         variance = math.log1p(self.variation)
         return np.asarray(np.exp(math.sqrt(variance) * special.ndtri(_QUANTILES) - variance / 2))
 
-    def _stable_queue(self, rate: float) -> Queue:
+    def _stable_queue(self, rate: float) -> QueueModel:
         return self.at_rate(min(rate, 0.995 * self.capacity))
 
     def _meets(self, target: Target, rate: float, risk: float) -> bool:

@@ -13,14 +13,13 @@ import msgspec
 import numpy as np
 
 from trilemma.analysis import open_replies
+from trilemma.analysis.advice import explain_misses
+from trilemma.analysis.run_view import RunView
+from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.statistics import Distribution, Interval
+from trilemma.analysis.summary import Summary, build_view, summarise, summarise_view
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import Judgement, Verdict, overall_verdict
-from trilemma.judge.advice import advise
-from trilemma.judge.intervals import Interval
-from trilemma.judge.parts import Part
-from trilemma.judge.sample import Sample
-from trilemma.judge.statistics import Spread
-from trilemma.judge.summary import Summary, part_of, summarise, summary_of
 from trilemma.records.columns import Floats
 from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import DisclosedFact, Manifest, Notice, RunEnding, Window
@@ -153,7 +152,7 @@ class SweepStage(msgspec.Struct, kw_only=True):
     queue_growing: bool
     verdict: Verdict | None = None
     targets: list[Judgement] = []
-    latency_ms: dict[str, Spread] | None = None
+    latency_ms: dict[str, Distribution] | None = None
     missed_alone: list[str] = []  # targets that fail even with one request at a time on each replica
     warnings: list[Notice] = []
     started_unix: float | None = None
@@ -203,7 +202,7 @@ def time_spent_s(stages: Sequence[SweepStage], *kinds: SweepStageKind) -> float:
 
 
 def summarise_stage(
-    run: StageRun, targets: Sequence[Target], lengths: MeanLengths | None, adjust: Callable[[Part], None] | None
+    run: StageRun, targets: Sequence[Target], lengths: MeanLengths | None, adjust: Callable[[RunView], None] | None
 ) -> SweepStage:
     """Returns a stage's result. `adjust` may add what earlier stages showed of the server, before it is judged."""
     entry = run.entry
@@ -211,25 +210,24 @@ def summarise_stage(
     if entry.kind in (SweepStageKind.BATCH, SweepStageKind.FIT):
         lengths = None  # they do not send the workload's lengths
     manifest = msgspec.structs.replace(run.manifest, ending=RunEnding.COMPLETE) if run.was_cut_off else run.manifest
-    observed = Part(run.table, manifest, []).calls
+    observed = RunView(run.table, manifest, []).calls
     failed_late = open_replies.has_late_failures(run.table)
     completes_replies = entry.cut_s is not None and manifest.ending is RunEnding.COMPLETE and not failed_late
 
     table = open_replies.complete_open_replies(run.table) if completes_replies else run.table
-    view = part_of(table, manifest, targets, run.timeline)
+    view = build_view(table, manifest, targets, run.timeline)
     if adjust is not None:
         adjust(view)
-    summary = summary_of(view, run.timeline)
+    summary = summarise_view(view, run.timeline)
     _withhold_for_open_replies(summary.targets, observed)
-    advise(summary.targets, view)
+    explain_misses(summary.targets, view)
 
     latencies_s = _task_latencies_s(view.calls)
     pace = _measure_pace(observed, lengths, latencies_s)
     throughput = open_replies.measure_throughput(observed, lengths)
     rate = throughput.requests_per_s
     if entry.kind is SweepStageKind.PROBE and len(latencies_s):
-        serial_rate = 1 / pace.reply_s
-        rate = Interval(serial_rate, serial_rate, serial_rate)
+        rate = Interval.exact(1 / pace.reply_s)
     rough = run.was_cut_off and observed.window_s[1] < STEADY_REPLIES * pace.reply_s
 
     # Behind a long queue, all that was served may have been sent in the warm-up.
@@ -296,7 +294,9 @@ class _StageCounts(NamedTuple):
     streaming: int
 
 
-def _count_requests(summary: Summary, judged: Sample, observed: Sample, *, with_warmup: bool) -> _StageCounts:
+def _count_requests(
+    summary: Summary, judged: RequestSample, observed: RequestSample, *, with_warmup: bool
+) -> _StageCounts:
     streaming = open_replies.streaming_rows(observed.table)
     if with_warmup:
         failed = ~judged.succeeded & ~judged.cancelled
@@ -304,7 +304,7 @@ def _count_requests(summary: Summary, judged: Sample, observed: Sample, *, with_
     return _StageCounts(summary.requests.ok, summary.requests.failed or 0, int((streaming & observed.in_window).sum()))
 
 
-def _withhold_for_open_replies(judgements: Sequence[Judgement], observed: Sample) -> None:
+def _withhold_for_open_replies(judgements: Sequence[Judgement], observed: RequestSample) -> None:
     """Withholds each verdict that would depend on the estimated end of a reply."""
     streaming = open_replies.streaming_rows(observed.table) & observed.in_window
     if not streaming.any():
@@ -336,7 +336,7 @@ def _is_generator_saturated(summary: Summary, manifest: Manifest, *, is_open_loo
     return summary.generator.saturated and (is_open_loop or (manifest.generator.peak_cpu or 0) > _SATURATED_CPU)
 
 
-def _task_latencies_s(calls: Sample) -> Floats:
+def _task_latencies_s(calls: RequestSample) -> Floats:
     """Returns the time of each request, or of each task with all its calls, that succeeded."""
     _, first_rows, task_of_row = np.unique(calls.table["index"], return_index=True, return_inverse=True)
     ends_s = np.zeros(len(first_rows))
@@ -345,7 +345,7 @@ def _task_latencies_s(calls: Sample) -> Floats:
     return np.asarray((ends_s - calls.table["start_s"][first_rows])[succeeded])
 
 
-def _measure_pace(calls: Sample, lengths: MeanLengths | None, task_latencies_s: Floats) -> StagePace:
+def _measure_pace(calls: RequestSample, lengths: MeanLengths | None, task_latencies_s: Floats) -> StagePace:
     table = calls.table
     has_tasks = not np.isnan(table["turn"]).all()
     if has_tasks:
@@ -371,7 +371,7 @@ def _measure_pace(calls: Sample, lengths: MeanLengths | None, task_latencies_s: 
     )
 
 
-def _unstreamed_reply_s(calls: Sample, mean_tokens: float) -> float:
+def _unstreamed_reply_s(calls: RequestSample, mean_tokens: float) -> float:
     """Returns the time of a reply of the workload's mean length, from replies that arrived whole."""
     if not calls.succeeded.any():
         return 0.0
@@ -380,7 +380,7 @@ def _unstreamed_reply_s(calls: Sample, mean_tokens: float) -> float:
     return float(open_replies.service_times_s(calls)[calls.succeeded].mean() * scale)
 
 
-def _mean_output_tokens(calls: Sample, lengths: MeanLengths | None) -> float:
+def _mean_output_tokens(calls: RequestSample, lengths: MeanLengths | None) -> float:
     """Returns the workload's mean output length, from as few requests as a probe has."""
     rows = calls.succeeded | calls.cancelled
     if not rows.any():

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from trilemma.analysis.generator import GENERATOR_SATURATED
 from trilemma.analysis.targets import LATENCIES, SHARE, Statistic, Target
 from trilemma.analysis.verdict import (
     EXIT_OK,
@@ -22,7 +23,6 @@ from trilemma.analysis.verdict import (
     undecided_judgement,
 )
 from trilemma.jobs.restating import Aims, Restater
-from trilemma.judge.warnings import SATURATED
 from trilemma.records.jsonl import Timeline, read_table
 from trilemma.records.manifest import DisclosedFact, Notice
 from trilemma.records.record import Failure
@@ -301,7 +301,7 @@ def _set_verdict(summary: SweepSummary, *, searches_rate: bool) -> None:
     summary.verdict = combine_verdicts(verdicts)
 
     has_success = any(stage.ok or stage.throughput_rps for stage in summary.stages)
-    generator_saturated = any(warning.code == SATURATED for warning in summary.warnings)
+    generator_saturated = any(warning.code == GENERATOR_SATURATED for warning in summary.warnings)
     if summary.verdict and has_success and generator_saturated:
         summary.verdict = Verdict.UNDECIDED
     summary.exit_code = decide_exit_code(
@@ -321,7 +321,7 @@ def _find_warnings(summary: SweepSummary, search: RateSearch | None, pass_s: flo
     if search and search.generator_limit:
         rate = format_number(search.generator_limit)
         message = f"The load generator could not keep up at {rate} a second. Use more cores, or --workers."
-        yield Notice(SATURATED, message)
+        yield Notice(GENERATOR_SATURATED, message)
     if search and search.is_contradictory:
         message = "A rate passed above one that failed, so the server's speed changed. The interval spans both."
         yield Notice("unsteady", message)
@@ -344,7 +344,7 @@ def _saturation_warnings(summary: SweepSummary) -> Iterator[Notice]:
         # The generator's limit does not matter if the server missed a target below it.
         is_generator_bound = saturation.stopped_by is SaturationStop.GENERATOR and summary.max_rate.high is None
         yield Notice(
-            SATURATED if is_generator_bound else "saturation_not_reached",
+            GENERATOR_SATURATED if is_generator_bound else "saturation_not_reached",
             f"Throughput was still rising before a concurrency of {concurrency:,}, and "
             f"{_STOP_MESSAGES[saturation.stopped_by]}. "
             f"The server may take over {format_number(saturation.value)} a second.",

@@ -9,13 +9,10 @@ import pytest
 from benchmarks.sweep_coverage import SlotQueue, held, measure
 from tests.virtual import bare, scenario
 from tests.virtual_sweep import hung_up, swept
-from trilemma.plan.open_replies import expected_tokens
-from trilemma.report.pages.sweeps import sweep_page
+from trilemma.analysis.open_replies import expected_tokens
 from trilemma.twin.model import Twin
-from trilemma.workload.lengths import Lengths
-from trilemma.workload.mean_lengths import mean_lengths
-from trilemma.workload.segments import Segment
-from trilemma.workload.traffic import Traffic, Window
+from trilemma.workload.distributions import LengthDistribution
+from trilemma.workload.traffic import Segment, Traffic, Window, mean_lengths
 
 SLOW = bare(step_ms=100, max_sequences=32)  # 320 tokens a second, so 3.2 replies of 10 s
 HEAVY = "lognormal:100:100"
@@ -25,6 +22,7 @@ def warning(sweep, code):
     return next(notice.message for notice in sweep.warnings if notice.code == code)
 
 
+@pytest.mark.slow
 def test_default_sweeps_of_long_heavy_tailed_replies_decide_and_hold_the_truth():
     outcome = measure(SlotQueue(32, 10, 1, requests=60_000), range(6))
     assert np.abs(outcome.saturation[:, 0] - 1).max() < 0.02
@@ -77,16 +75,16 @@ def test_open_replies_do_not_bias_the_mean_length(seed):
 
 @pytest.mark.parametrize("text", ["7", "3..10", "normal:50:40", "lognormal:20:30", "lognormal:100:150:1..300"])
 def test_the_workloads_mean_length_is_that_of_its_draws(text):
-    segments = [Segment(output_tokens=Lengths.parse(text))]
-    drawn = np.mean(list(itertools.islice(Lengths.parse(text).draws(0), 60_000)))
+    segments = [Segment(output_tokens=LengthDistribution.parse(text))]
+    drawn = np.mean(list(itertools.islice(LengthDistribution.parse(text).draws(0), 60_000)))
     assert mean_lengths(Traffic(window=Window(), segments=segments)).output_tokens == pytest.approx(drawn, rel=0.02)
 
 
 def test_the_default_budget_follows_the_reply_time_and_a_given_one_is_kept():
     budgets = [swept(bare(step_ms=step_ms, max_sequences=2)).budget_s for step_ms in (2, 30, 100)]
     assert budgets == [300, 450, 600]
-    given = swept(SLOW, 200, targets=["ttft.p95<2s"])
-    assert given.elapsed_s <= given.budget_s == 200
+    stated = swept(SLOW, 200, targets=["ttft.p95<2s"])
+    assert stated.elapsed_s <= stated.budget_s == 200
 
 
 def test_most_of_the_time_goes_to_stages_that_can_pass():

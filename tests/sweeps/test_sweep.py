@@ -11,30 +11,34 @@ from pathlib import Path
 import pytest
 
 import trilemma
+from tests.settings import from_keywords
 from tests.virtual import bare, slots, summary
 from tests.virtual_sweep import swept
-from trilemma.jobs.settings import from_flags
-from trilemma.jobs.sweep import Sweep
-from trilemma.jobs.sweep_plan import sweep_settings
-from trilemma.project import load_settings
-from trilemma.report.sweep import sweep_sentence
+from trilemma.report.sweep import build_sweep_document
 from trilemma.sim.faults import Faults
 from trilemma.sim.hosting import simulator
 from trilemma.sweeps.settings import SweepSettings
+from trilemma.sweeps.sweep import Sweep
 from trilemma.twin.model import Twin
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 TWO_SLOTS = bare(step_ms=10, max_sequences=2)
 SMALL = "--model m --input-tokens 20 --output-tokens 4 --target ttft.p50<200ms"
 TRUE_RATE = 168.6  # of 8 slots of 40 ms with ttft.p95<60ms; benchmarks/sweep_coverage.py finds it
+
+
+def seeds(count):
+    """Only the first seed runs in the quick suite."""
+    return [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, count))]
 
 
 def kinds(document):
     return [stage["kind"] for stage in document["stages"]]
 
 
-def test_it_finds_a_known_queues_limits_within_its_budget():
-    sweeps = [swept(slots(8), 90, seed=seed, output_tokens=11, targets=["ttft.p95<60ms"]) for seed in range(8)]
+@pytest.mark.parametrize(("count", "min_held"), [(1, 1), pytest.param(8, 7, marks=pytest.mark.slow)])
+def test_it_finds_a_known_queues_limits_within_its_budget(count, min_held):
+    sweeps = [swept(slots(8), 90, seed=seed, output_tokens=11, targets=["ttft.p95<60ms"]) for seed in range(count)]
     for sweep in sweeps:
         found = sweep.max_rate
         assert (sweep.saturation_rps, found.value) == (pytest.approx(200, rel=0.01), pytest.approx(TRUE_RATE, rel=0.1))
@@ -42,14 +46,14 @@ def test_it_finds_a_known_queues_limits_within_its_budget():
         assert (sweep.elapsed_s <= 90, sweep.exit_code, sweep.binding_target) == (True, 0, "ttft.p95<60ms")
         near = sum(s.window_s for s in sweep.stages if s.rate and abs(s.rate / TRUE_RATE - 1) < 0.2)
         assert near > 0.6 * sum(stage.window_s for stage in sweep.stages if stage.rate)
-    assert sum(sweep.max_rate.low <= TRUE_RATE <= sweep.max_rate.high for sweep in sweeps) >= 7
+    assert sum(sweep.max_rate.low <= TRUE_RATE <= sweep.max_rate.high for sweep in sweeps) >= min_held
 
 
 @pytest.mark.parametrize("start_s", [3, 8])
-def test_stages_that_are_slow_to_start_still_end_within_the_budget(start_s):
-    for seed in range(4):
-        sweep = swept(slots(8), 120, seed=seed, start_s=start_s, output_tokens=11, targets=["ttft.p95<60ms"])
-        assert (sweep.elapsed_s <= 120, sweep.stages[-1].kind) == (True, "latency")
+@pytest.mark.parametrize("seed", seeds(4))
+def test_stages_that_are_slow_to_start_still_end_within_the_budget(start_s, seed):
+    sweep = swept(slots(8), 120, seed=seed, start_s=start_s, output_tokens=11, targets=["ttft.p95<60ms"])
+    assert (sweep.elapsed_s <= 120, sweep.stages[-1].kind) == (True, "latency")
 
 
 def test_saturation_gives_no_latency():
@@ -71,11 +75,8 @@ def test_every_segment_must_meet_its_target():
 
 def test_it_names_the_target_that_is_out_of_reach():
     sweep = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<1s", "e2e.p50<30ms"])
-    assert (sweep.exit_code, sweep.max_rate.value, [own.target for own in sweep.out_of_reach]) == (
-        1,
-        None,
-        ["e2e.p50<30ms"],
-    )
+    assert (sweep.exit_code, sweep.max_rate.value) == (1, None)
+    assert [judgement.target for judgement in sweep.out_of_reach] == ["e2e.p50<30ms"]
 
 
 def test_a_loose_target_ends_at_saturation():
@@ -124,7 +125,8 @@ def test_it_goes_on_after_an_interruption(cli, how):
             while not Path("swept/03-saturation/run.json").exists() and process.poll() is None:
                 time.sleep(0.02)
             process.send_signal(how)
-        stopped, kept = cli("report swept --json"), Path("swept/02-saturation/requests.jsonl").read_bytes()
+        stopped = cli("report swept --json")
+        kept = Path("swept/02-saturation/requests.jsonl").read_bytes()
         refused = cli(f"{line} 20s --input-tokens 30")
         resumed = cli(f"{line} 16s")
     assert "run_incomplete" in stopped.warnings
@@ -156,11 +158,17 @@ def test_a_dry_run_sends_nothing(cli, serve):
     assert (server.calls + server.gets, Path("runs").exists()) == ([], False)
 
 
-def test_a_budget_that_ends_before_any_answer_is_named(cli):
+@pytest.mark.parametrize(
+    ("budget", "words"),
+    [
+        ("1s", "ran out before the first request was sent"),
+        pytest.param("6s", "--budget ran out", marks=pytest.mark.slow),
+    ],
+)
+def test_a_budget_that_ends_before_any_answer_is_named(cli, budget, words):
     with simulator(bare(step_ms=10, ttft_offset_ms=600_000), Faults()) as url:
-        spent, unanswered = (cli(f"sweep {url} {SMALL} --budget {budget} --json") for budget in ("1s", "6s"))
-    assert "ran out before the first request was sent" in spent.warnings["budget"]
-    assert (spent.code, unanswered.code, "--budget ran out" in unanswered.warnings["budget"]) == (3, 3, True)
+        run = cli(f"sweep {url} {SMALL} --budget {budget} --json")
+    assert (run.code, words in run.warnings["budget"]) == (3, True)
 
 
 def test_a_server_that_refuses_everything(cli):
@@ -213,27 +221,30 @@ def test_a_functions_batch_size_is_raised_until_it_stops_paying():
 
 def test_a_version_1_sweep_opens_whole(cli):
     shutil.copytree(SAMPLES / "sweep-v1", "sweep")
-    stored, run = json.loads(Path("sweep/sweep.json").read_text()), cli("report sweep --json")
+    stored = json.loads(Path("sweep/sweep.json").read_text())
+    run = cli("report sweep --json")
     assert [stage["run"] for stage in run.at("stages")] == [entry["folder"] for entry in stored["stages"]]
     assert run.at("saturation_rps") == pytest.approx(2 / 0.24, rel=0.1)
     assert run.at("stages.-1.targets.0.target") == stored["targets"][0]
     assert "Saturation" in cli("report sweep").out
 
 
-def test_a_level_tail_is_not_taken_for_a_floor():
+@pytest.mark.parametrize("seed", seeds(3))
+def test_a_level_tail_is_not_taken_for_a_floor(seed):
     shape = {"input_tokens": 4000, "output_tokens": 200, "targets": ["itl.p99<30ms"]}
-    for seed in range(3):
-        assert not swept(Twin(max_batch_tokens=2048), 1200, seed=seed, **shape).out_of_reach
+    assert not swept(Twin(max_batch_tokens=2048), 1200, seed=seed, **shape).out_of_reach
 
 
-def test_a_short_sweep_does_not_promise_a_rate_whose_queue_had_no_time_to_build():
+@pytest.mark.parametrize("seed", seeds(5))
+def test_a_short_sweep_does_not_promise_a_rate_whose_queue_had_no_time_to_build(seed):
     shape = {"input_tokens": "100..300", "output_tokens": "15..45"}
-    for seed in range(5):
-        found = swept(twin := Twin(max_sequences=16), 35, seed=seed, targets=["ttft.p95<300ms"], **shape).max_rate
-        rates = (found.low or 1, 0.91 * found.value)
-        assert all(summary(twin, rate=rate, requests=10_000, **shape).latency_ms["ttft"].p95 < 300 for rate in rates)
+    twin = Twin(max_sequences=16)
+    found = swept(twin, 35, seed=seed, targets=["ttft.p95<300ms"], **shape).max_rate
+    rates = (found.low or 1, 0.91 * found.value)
+    assert all(summary(twin, rate=rate, requests=10_000, **shape).latency_ms["ttft"].p95 < 300 for rate in rates)
 
 
+@pytest.mark.slow
 def test_a_steady_share_of_errors_does_not_end_it(cli):
     with simulator(TWO_SLOTS, Faults(errors=0.15)) as url:
         run = cli(f"sweep {url} --model m --input-tokens 20 --output-tokens 4 --budget 60s --max-concurrency 4 --json")
@@ -245,13 +256,14 @@ def test_an_undecided_sweep_says_first_what_is_in_doubt():
     target = f"throughput.requests>{(found.low + found.high) / 2:.1f}/s"
     sweep = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<60ms", target])
     assert sweep.verdict == "undecided"
-    assert sweep_sentence(sweep).startswith(f"the data cannot decide {target}; apart from that, the targets")
+    assert build_sweep_document(sweep).reason.startswith(
+        f"The data cannot decide {target}; apart from that, the targets"
+    )
 
 
 def test_a_second_sweep_may_not_write_a_folder_that_one_is_writing(cli):
     with simulator(TWO_SLOTS, Faults(), log=Path("served.jsonl")) as url:
-        flags = {"url": [url], "model": ["m"], "budget": ["1s"]}
-        first = Sweep(sweep_settings(load_settings(SweepSettings, from_flags(flags))), Path("swept"), print)
+        first = Sweep(from_keywords(SweepSettings, url=url, model="m", budget="1s"), Path("swept"), print)
         before = Path("swept/sweep.json").read_bytes()
         line = f"sweep {url} --model m --budget 1s --out swept --json"
         second = cli(line)
