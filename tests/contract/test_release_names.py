@@ -5,6 +5,7 @@ Never edit `release.json`. A name that was changed on purpose goes into CHANGED,
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,11 @@ from tests import gateways
 from tests.contract import surface
 from trilemma.analysis.settings import REPORT_FIELDS
 from trilemma.cli.main import main
+from trilemma.config.loading import NamedTables, Subtable
+from trilemma.config.schema import all_fields
 from trilemma.config.values import Scope
 from trilemma.explain.result import Explanation
+from trilemma.gateway.settings import GatewaySettings
 from trilemma.importers.several import Several
 from trilemma.jobs.verification import Verification
 from trilemma.judge.comparison import Comparison
@@ -90,6 +94,33 @@ def test_each_key_of_trilemma_toml_takes_the_releases_example():
     Path("all.toml").write_text(tomlkit.dumps(RELEASE["config"]))
     read = {field.toml_path for field in read_project_file(Path("all.toml"))}
     assert len(read) > 150
+
+
+def declared_paths(settings_type, prefix=""):
+    """The dotted path of each key and table that a struct declares, with * for a table's name."""
+    found = set()
+    for field in all_fields(settings_type):
+        path = prefix + field.toml_path
+        found |= {path, prefix + (field.section or field.key)}
+        value_type = field.option.type
+        if isinstance(value_type, Subtable):
+            separator = ".*." if isinstance(value_type, NamedTables) else "."
+            found |= declared_paths(value_type.settings_type, path + separator)
+    return found
+
+
+def test_keys_of_a_gateways_file():
+    assert not missing(paths(RELEASE["gateway config"]), declared_paths(GatewaySettings), "gateway config")
+
+
+def test_a_gateways_template_loads_with_every_setting_uncommented(cli):
+    assert cli("init --gateway").code == 0
+    text = re.sub(r"(?m)^# (?=\[|\w+ =)", "", Path("gateway.toml").read_text())
+    comments = [line for line in text.splitlines()[1:] if line.startswith("#")]
+    assert all(line.startswith("## ") for line in comments)
+    Path("all.toml").write_text(text)
+    run = cli("serve all.toml --check")
+    assert run.code == 0, run.err
 
 
 @pytest.mark.parametrize("kind", RELEASE["overrides"])

@@ -34,6 +34,7 @@ from trilemma.config.values import (
     Count,
     FileName,
     FilePath,
+    InlineTable,
     Number,
     ValueSource,
     ValueType,
@@ -152,20 +153,6 @@ class _RelativeToFile(ValueType[str]):
         return self._parse_in_folder(as_text(value), Path(source.folder))
 
 
-class _InlineTable(ValueType[Any]):
-    """A TOML table with keys of the user's choice. `parse_entry` checks each key and value, and returns them."""
-
-    def __init__(self, parse_entry: Callable[[str, Any], tuple[str, Any]]) -> None:
-        super().__init__("TABLE", str)
-        self._parse_entry = parse_entry
-
-    def read(self, value: object, source: ValueSource) -> dict[str, Any]:
-        """Returns the checked table."""
-        if not isinstance(value, dict):
-            raise InputError('expected a table, such as { name = "value" }')
-        return dict(self._parse_entry(name, item) for name, item in value.items())
-
-
 class _ExpectedValue(ValueType[Any]):
     """The value of a golden set's check, in any form that the check takes."""
 
@@ -211,6 +198,7 @@ def _parse_argument_entry(name: str, value: object) -> tuple[str, object]:
     return name, value
 
 
+HEADERS = InlineTable(_parse_header_entry)
 _MODEL = ValueType("MODEL", parse_served_model)
 _LOCAL_MODEL = _RelativeToFile("MODEL", _parse_local_model)
 _FUNCTION = _RelativeToFile("FILE.py:NAME", _parse_function)
@@ -251,7 +239,7 @@ class RulesSettings(Settings, frozen=True):
         tuple[str, ...], Option(NAME, "Answer a request with text of these kinds with the `refusal`.", repeated=True)
     ] = ()
     patterns: Annotated[
-        dict[str, str], Option(_InlineTable(_parse_pattern_entry), "Kinds of your own, as `{ NAME = 'PATTERN' }`.")
+        dict[str, str], Option(InlineTable(_parse_pattern_entry), "Kinds of your own, as `{ NAME = 'PATTERN' }`.")
     ] = {}
     deadline_s: _Deadline = 1.0
 
@@ -286,7 +274,9 @@ class ContextSettings(Settings, frozen=True):
 class CacheSettings(Settings, frozen=True):
     """The cache of answers. If this stage fails, that is a miss."""
 
-    semantic: Annotated[bool, Option(SWITCH, "Also reuse the answer to a question that means the same.")] = False
+    semantic: Annotated[
+        bool, Option(FLAG, "Also reuse the answer to a question that means the same.", flag="--semantic-cache")
+    ] = False
     calibration: Annotated[
         str | None, Option(FileName(), "A file from `trilemma calibrate`, for a semantic cache.")
     ] = None
@@ -331,7 +321,7 @@ class ServiceSettings(Settings, frozen=True):
     ] = None
     headers: Annotated[
         dict[str, str],
-        Option(_InlineTable(_parse_header_entry), "Headers for the service. A value may hold ${VARIABLE}."),
+        Option(HEADERS, "Headers for the service. A value may hold ${VARIABLE}."),
     ] = {}
     ca: Annotated[str | None, Option(FileName(), "A file of CA certificates to trust for the service.")] = None
 
@@ -367,7 +357,7 @@ class GuardrailSettings(ServiceSettings, frozen=True):
 
     topics: Annotated[
         dict[str, list[str]],
-        Option(_InlineTable(_parse_topic_entry), 'Topics to block, as `{ NAME = ["an example question"] }`.'),
+        Option(InlineTable(_parse_topic_entry), 'Topics to block, as `{ NAME = ["an example question"] }`.'),
     ] = {}
     similarity: Annotated[
         float, Option(_THRESHOLD, "Block a text or a sentence whose cosine with a topic's example is at least this.")
@@ -483,7 +473,7 @@ class PluginSettings(ServiceSettings, frozen=True):
     env: Annotated[
         dict[str, str],
         Option(
-            _InlineTable(lambda name, value: (name, fill_header("", as_text(value)))),
+            InlineTable(lambda name, value: (name, fill_header("", as_text(value)))),
             "The MCP server's environment variables. It gets none of the gateway's keys.",
         ),
     ] = {}
@@ -493,7 +483,7 @@ class PluginSettings(ServiceSettings, frozen=True):
     arguments: Annotated[
         dict[str, Any],
         Option(
-            _InlineTable(_parse_argument_entry),
+            InlineTable(_parse_argument_entry),
             "The tool's arguments, in which {{question}}, {{tenant}}, {{user}} and {{groups}} are filled in.",
             default='{ query = "{{question}}" }',
         ),
@@ -657,7 +647,7 @@ class AssistantSettings(Settings, frozen=True):
         RoutingSettings | None, Option(Subtable(RoutingSettings), "Pick plugins, and a small or a large model.")
     ] = None
     escalation: Annotated[
-        EscalationSettings | None, Option(Subtable(EscalationSettings), "QualityCheck the small model's answers.")
+        EscalationSettings | None, Option(Subtable(EscalationSettings), "Check the small model's answers.")
     ] = None
     scoring: Annotated[
         LiveScoringSettings | None, Option(Subtable(LiveScoringSettings), "Score a sample of answers.")
@@ -731,7 +721,7 @@ class ServingPool(Protocol):
     def body(self) -> object: ...
 
     @property
-    def drop(self) -> object: ...
+    def drop(self) -> Sequence[str]: ...
 
 
 def resolve_assistant(
@@ -852,7 +842,7 @@ def _compute_digest(settings: AssistantSettings, table: object, pools: Sequence[
     if settings.routing and settings.routing.router:
         files.append(settings.routing.router)
     used_pools = {
-        repr((sorted(pool.models.items()), pool.body, pool.drop))
+        repr((sorted(pool.models.items()), pool.body, list(pool.drop)))
         for pool in pools
         if not settings.model or pool.models.keys() & {*settings.models, ANY_MODEL}
     }

@@ -49,8 +49,8 @@ COMMAND_GROUPS = {
         "sim": CommandEntry("sim", "serve a simulated, OpenAI-compatible model"),
     },
     "serve": {
-        "serve": CommandEntry("serve", "run a gateway that holds the targets under overload"),
-        "keys": CommandEntry("keys", "create, list and revoke a gateway's API keys"),
+        "serve": CommandEntry("gateway", "run a gateway that holds the targets under overload"),
+        "keys": CommandEntry("gateway", "create, list and revoke a gateway's API keys"),
         "index": CommandEntry("assistant", "index documents for a RAG assistant to search"),
         "calibrate": CommandEntry("assistant", "fit a semantic cache to a false-hit rate, on labelled pairs"),
         "router": CommandEntry("assistant", "train the choice between a small and a large model"),

@@ -122,7 +122,7 @@ def run_init(arguments: Layer) -> int:
     if path.is_dir():
         path /= default_path
     if options.gateway:
-        write_new_file(path, files("trilemma.jobs.serving").joinpath("gateway.toml").read_text())
+        write_new_file(path, files("trilemma.gateway").joinpath("gateway.toml").read_text())
         next_command = f"serve {path}"
     else:
         write_new_file(path, render_project_template())

@@ -105,11 +105,11 @@ class LayerReader:
     def _flatten(self, table: object, source: ValueSource) -> Iterator[tuple[str, object]]:
         """Yields each value of a table with its dotted key, going into the known sections only."""
         section_names = {field.section for field in self._fields if field.section}
-        for name, value in _as_table(table, source).items():
+        for name, value in as_table(table, source).items():
             if name not in section_names:
                 yield name, value
                 continue
-            for key, inner_value in _as_table(value, source.child(name)).items():
+            for key, inner_value in as_table(value, source.child(name)).items():
                 yield f"{name}.{key}", inner_value
 
     def _advise_on_unknown_key(self, path: str) -> str:
@@ -134,7 +134,7 @@ class LayerReader:
         return suggestion(word, dict.fromkeys(known))
 
     def _read_named_tables(self, value_type: NamedTables, value: object, source: ValueSource) -> dict[str, Settings]:
-        tables = _as_table(value, source)
+        tables = as_table(value, source)
         if len(tables) > MAX_NAMED_TABLES:
             raise InputError(f"{source.label}: expected at most {MAX_NAMED_TABLES:,}")
         structs = {}
@@ -271,7 +271,8 @@ def parse_part_name(text: str) -> str:
     return name
 
 
-def _as_table(value: object, source: ValueSource) -> dict[str, object]:
+def as_table(value: object, source: ValueSource) -> dict[str, object]:
+    """Returns a value that must be a TOML table."""
     if not isinstance(value, dict):
         dotted_key = source.label.rpartition(": ")[2]
         raise InputError(f"{source.label} must be a section, written [{dotted_key}]")

@@ -276,6 +276,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         """Returns these settings with some of them back at their defaults."""
         return self._replace(dict.fromkeys(map(get_field, settings)))
 
+    def without_sources(self) -> Self:
+        """Returns the same values without the record of where they came from, so that equal settings compare equal."""
+        stripped = {attribute: getattr(self, attribute).without_sources() for attribute in sections(type(self))}
+        return replace(self, **stripped, sources={}, table_label=None)
+
     def _replace(self, changes: Mapping[SettingField, LayerEntry | None]) -> Self:
         """Applies the changes to this struct and to its sections. None restores the default."""
         values: dict[str, Any] = {}
@@ -305,6 +310,13 @@ def load_layer(settings_type: type[S], layer: Layer, table_label: str | None = N
     settings = _construct(settings_type, layer, table_label)
     settings.validate()
     return settings
+
+
+def extend_settings(settings: Settings, subclass: type[S], **derived: Any) -> S:
+    """Returns the settings as a struct that adds derived fields to them. It takes over each field that both have."""
+    values = msgspec.structs.asdict(settings.without_sources())
+    inherited = {name: value for name, value in values.items() if name in subclass.__struct_fields__}
+    return subclass(**inherited | derived)
 
 
 def get_field(setting: Setting) -> SettingField:

@@ -203,6 +203,20 @@ class NamedValue(ValueType[T]):
         return super().read_many(value, source)
 
 
+class InlineTable(ValueType[Any]):
+    """A TOML table with keys of the user's choice. `parse_entry` checks each key and value, and returns them."""
+
+    def __init__(self, parse_entry: Callable[[str, Any], tuple[str, Any]]) -> None:
+        super().__init__("TABLE", str)
+        self._parse_entry = parse_entry
+
+    def read(self, value: object, source: ValueSource) -> dict[str, Any]:
+        """Returns the checked table."""
+        if not isinstance(value, dict):
+            raise InputError('expected a table, such as { name = "value" }')
+        return dict(self._parse_entry(name, item) for name, item in value.items())
+
+
 class Switch(ValueType[bool]):
     """True or false. It has the flags --name and --no-name, unless `flag_sets` says what its only flag sets."""
 

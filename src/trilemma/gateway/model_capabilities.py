@@ -1,26 +1,18 @@
-"""Looks up what a pool's backends accept for a model, from the pool's settings."""
-
-from trilemma.gateway.setup import ANY_MODEL, Pool
-from trilemma.protocols.translation.capabilities import Capabilities, OutputTraits, identify_model
-
-
-def pool_capabilities(pool: Pool, model: str) -> Capabilities:
-    """Returns the capability table's rows for `model`, which is the backend's name for it."""
-    backend = pool.backends[0]
-    chat_routes = backend.routes.get("chat")
-    return identify_model(
-        model,
-        dialect=pool.dialect,
-        provider=pool.provider,
-        host=backend.url.host,
-        chat_path=chat_routes[0].path if chat_routes else "",
-        stated_family=pool.families.get(model) or pool.families.get(ANY_MODEL),
-        priced_as=pool.list_prices.model if pool.list_prices else None,
-        is_paid_api=pool.kind == "api",
-        is_listed=model in pool.models.values(),
-    )
-
-
-def pool_output_traits(pool: Pool, model: str) -> OutputTraits:
-    """Returns what a budget needs to know of `model`, which is the backend's name for it."""
-    return pool_capabilities(pool, model).output_traits(is_paid_api=pool.kind == "api")
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.gateway.setup import pool_output_traits as pool_output_traits  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.setup import pool_capabilities as pool_capabilities  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'pool_output_traits': ('trilemma.gateway.setup', 'pool_output_traits'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'pool_capabilities': ('trilemma.gateway.setup', 'pool_capabilities'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])
+# ruff: noqa

@@ -1,249 +1,247 @@
-"""A gateway's settings, checked and resolved. They hold secrets, so they go only to its own workers."""
+"""What a running gateway knows: its settings, with all that follows from them.
+
+`Pool`, `Tenant` and `GatewaySetup` extend the structs of `settings.py`, and add only what `resolve.py` derives. They
+hold secrets, so they go only to the gateway's own workers, and never into a message or a stored run.
+"""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from trilemma.assistant.settings import ANY_MODEL, AssistantSettings
 from trilemma.errors import InputError
+from trilemma.gateway.settings import (
+    GatewayWideSettings,
+    PoolKind,
+    PoolSettings,
+    RecordingSettings,
+    TenantSettings,
+    TracingSettings,
+    ValkeySettings,
+)
 from trilemma.net.url import Url
-from trilemma.pipeline.settings import Settings as Assistant
-from trilemma.policy.allowance import Terms
-from trilemma.policy.balancing import Balancer
-from trilemma.policy.ladder import Degradation
-from trilemma.prices.rates import Extras, Prices
+from trilemma.policy.limits import Limits
+from trilemma.policy.overload import LadderConfig
+from trilemma.pricing.price_lists import ExtraPrices, Prices, list_prices
+from trilemma.protocols.translation.capabilities import Capabilities, OutputTraits, identify_model
 
 SERVED_APIS = ("chat", "completions", "embeddings", "responses", "anthropic")
-ANY_MODEL = "*"
-ANY_POOL = "*"
-MODEL_MARK = "%7Bmodel%7D"  # in a route
-NOBODY = ""  # the tenant of a gateway without keys
-USUAL_METRICS_PATH = "/metrics"
-Dialect = Literal["openai", "anthropic", "gemini", "vertex", "bedrock"]
+MODEL_PLACEHOLDER = "%7Bmodel%7D"  # in a route
+ANONYMOUS_TENANT = ""  # the one tenant of a gateway without keys
+DEFAULT_METRICS_PATH = "/metrics"
+DEFAULT_MISS_SHARE = 0.05  # that of a p95 target
+
+BackendDialect = Literal["openai", "anthropic", "gemini", "vertex", "bedrock"]
 
 
 class Backend(msgspec.Struct, frozen=True, kw_only=True):
-    """`routes` has each API's URL for a whole reply, and for a stream."""
+    """One server of a pool, with the URL of everything that the gateway asks of it."""
 
     name: str
     url: Url
-    routes: dict[str, tuple[Url, Url]]
+    routes: dict[str, tuple[Url, Url]]  # by API: the URL for a whole reply, and the URL for a stream
     proxy: Url | None = None
-    listing: Url | None = None
+    listing: Url | None = None  # its list of models
     health: Url | None = None
     metrics: Url | None = None
 
 
-class Listing(msgspec.Struct, frozen=True, kw_only=True):
+class ListPriceLookup(msgspec.Struct, frozen=True, kw_only=True):
     """How a pool's list prices are looked up."""
 
     provider: str | None = None
     model: str | None = None
     discount: float = 0.0
-    extras: Extras | None = None
+    extras: ExtraPrices | None = None
 
     def look_up(self, url: Url, model: str, now_unix: float, span_s: float) -> Prices | None:
-        from trilemma.prices.catalog import list_prices
-
-        name, place = self.model or model, url.origin + url.path
+        """Returns a model's list prices at a backend for the next `span_s`, or None if they are unknown."""
         try:
-            found = list_prices(name, url=place, provider=self.provider, at_unix=now_unix, span_s=span_s)
+            prices = list_prices(
+                self.model or model, url=url.origin + url.path, provider=self.provider, at_unix=now_unix, span_s=span_s
+            )
         except InputError:
             return None
-        if found and self.model:  # the operator named the model, so the reply's does not count
-            found = msgspec.structs.replace(found, listed=None)
-        return found and found.with_extras(self.extras).discounted(self.discount)
+        if prices is None:
+            return None
+        if self.model:  # the operator named the model, so the one that a reply names does not count
+            prices = msgspec.structs.replace(prices, listed=None)
+        return prices.with_extras(self.extras).discounted(self.discount)
 
 
-class Pool(msgspec.Struct, frozen=True, kw_only=True):
-    """`models` leads from the name that clients use to the back end's own. `slots` are each back end's."""
+class Pool(PoolSettings, frozen=True, kw_only=True):
+    """A pool's settings with their defaults worked out, and its backends, limits and prices."""
 
     name: str
     backends: list[Backend]
-    kind: Literal["replicas", "api"] = "replicas"
-    dialect: Dialect = "openai"
-    models: dict[str, str] = msgspec.field(default_factory=lambda: {ANY_MODEL: ANY_MODEL})
-    rank: int = 1
-    standby: bool = False
-    region: str | None = None
-    slots: int | None = None
-    adapts: bool = False
-    reserved: float = 0.0
-    balancer: Balancer = Balancer.LEAST_LOADED
-    terms: Terms = Terms()
-    prices: Prices | None = None
-    list_prices: Listing | None = None
-    replica_hour: float | None = None
-    body: dict[str, Any] = {}
-    drop: list[str] = []
+    dialect: BackendDialect = "openai"
     provider: str | None = None  # whose host or routes it has
-    families: dict[str, str] = {}  # from a backend's name for a model, or ANY_MODEL, to a name that tells its family
-    length_field: str = "max_tokens"
-    salt_field: str | None = "cache_salt"  # the request field that carries a tenant's prefix-cache salt
-    ca: str | None = None
-    first_output_s: float | None = None
-    stall_s: float = 60.0
-    health_s: float = 2.0
-    scale_target: float = 0.7
-    min_replicas: int = 1
-    max_replicas: int = 10_000
+    length_field: str = "max_tokens"  # the request field that limits the output
+    adapts: bool = False  # its slots are adaptive
+    terms: Limits = Limits()
+    prices: Prices | None = None
+    list_prices: ListPriceLookup | None = None
+
+    # These settings have a narrower type once they are resolved.
+    kind: PoolKind = "replicas"
+    rank: int = 1
+    slots: int | None = None  # None if they are adaptive or unlimited
 
 
-class Access(msgspec.Struct, frozen=True, kw_only=True):
-    """A pool's headers and keys, which change when they are renewed. `aws` is a key id, secret, token and region."""
+class PoolCredentials(msgspec.Struct, frozen=True, kw_only=True):
+    """A pool's headers and keys, which change when they are renewed."""
 
     headers: dict[str, str] = {}
-    aws: tuple[str, str, str | None, str] | None = None
-    secrets: list[str] = []
+    aws: tuple[str, str, str | None, str] | None = None  # the key id, the secret, the session token and the region
+    secrets: list[str] = []  # the strings to hide in a backend's errors
 
 
-class LatencyLimits(msgspec.Struct, frozen=True, kw_only=True):
+class TenantLatencyLimits(msgspec.Struct, frozen=True, kw_only=True):
     """The tightest targets on a request. `miss_share` of the requests may miss them."""
 
     ttft_s: float | None = None
     e2e_s: float | None = None
     tpot_s: float | None = None
     itl_s: float | None = None
-    miss_share: float = 0.05
+    miss_share: float = DEFAULT_MISS_SHARE
 
     @property
     def has_pace(self) -> bool:
-        """Says whether a target depends on how fast tokens come."""
+        """Whether a target depends on how fast tokens come."""
         return bool(self.tpot_s or self.itl_s or self.e2e_s)
 
 
-class Tenant(msgspec.Struct, frozen=True, kw_only=True):
-    """`ttft_s` and `e2e_s` are the limits of its tightest targets on those."""
+class Tenant(TenantSettings, frozen=True, kw_only=True):
+    """A tenant's settings, with the limits that follow from them and from the targets."""
 
     name: str
-    models: tuple[str, ...] = (ANY_MODEL,)
-    regions: list[str] = []
-    groups: list[str] = []
-    default_groups: list[str] = []  # for a request that names none
-    priority: int = 0
-    weight: float = 1.0
-    exempt: bool = False
-    terms: Terms = Terms()
-    stored_responses: bool = True
-    stored_ids: dict[str, list[str]] = {}  # the ids granted to it, by pool name or ANY_POOL
-    shared_cache: str | None = None  # tenants with the same name here share a prefix-cache salt
-    max_output: int | None = None
-    max_wait_s: float | None = None
-    ttft_s: float | None = None
-    e2e_s: float | None = None
-    latency_limits: dict[str, LatencyLimits] = msgspec.field(default_factory=lambda: {ANY_MODEL: LatencyLimits()})
+    terms: Limits = Limits()
+    ttft_s: float | None = None  # the limit of its tightest TTFT target
+    e2e_s: float | None = None  # the limit of its tightest E2E target
+    latency_limits: dict[str, TenantLatencyLimits] = msgspec.field(
+        default_factory=lambda: {ANY_MODEL: TenantLatencyLimits()}
+    )
 
-    def limits_for(self, model: str) -> LatencyLimits:
+    def limits_for(self, model: str) -> TenantLatencyLimits:
+        """Returns the latency that this tenant's requests for a model are held to."""
         return self.latency_limits.get(model) or self.latency_limits[ANY_MODEL]
 
     def may_use(self, model: str) -> bool:
-        return any(own == model or (own.endswith("*") and model.startswith(own[:-1])) for own in self.models)
+        """Returns whether the tenant may ask for a model."""
+        return any(name == model or (name.endswith("*") and model.startswith(name[:-1])) for name in self.models)
 
 
-class Model(msgspec.Struct, frozen=True, kw_only=True):
-    """What the ladder puts in its place."""
-
-    smaller: str | None = None
-    short_prompt: str | None = None
-
-
-class Server(msgspec.Struct, frozen=True, kw_only=True):
-    """What only a restart can change."""
-
-    host: str = "127.0.0.1"
-    port: int = 8080
-    workers: int = 1
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    budgets: str | None = None
-
-    @property
-    def is_loopback(self) -> bool:
-        return Url(False, self.host, self.port).is_loopback and self.host.strip("0.:") != ""
-
-
-class Bounds(msgspec.Struct, frozen=True, kw_only=True):
-    max_body: int = 16 * 10**6
-    max_buffered: int = 512 * 10**6
-    max_reply: int = 64 * 10**6
-    max_connections: int = 10_000
-    read_timeout_s: float = 10.0
-    write_timeout_s: float = 30.0
-    idle_timeout_s: float = 75.0
-    timeout_s: float = 600.0
-    drain_s: float = 30.0
-    drain_delay_s: float = 0.0
-
-
-class Recording(msgspec.Struct, frozen=True, kw_only=True):
-    folder: str
-    rotate_s: float = 3600.0
-    keep_s: float | None = None
-
-
-class Tracing(msgspec.Struct, frozen=True, kw_only=True):
-    url: str | None = None
-    headers: dict[str, str] = {}
-    record: bool = False
-    sample: float = 1.0
-    service: str = "trilemma-gateway"
-
-
-class Sharing(msgspec.Struct, frozen=True, kw_only=True):
-    url: str
-    password: str | None = None
-    ca: str | None = None
-    prefix: str = "trilemma"
-    gateways: int = 1
-    timeout_s: float = 0.5
-    when_down: Literal["share", "refuse"] = "share"
-
-
-class Setup(msgspec.Struct, frozen=True, kw_only=True):
-    """Without keys, its one tenant is NOBODY."""
+class GatewaySetup(GatewayWideSettings, frozen=True, kw_only=True):
+    """A gateway's checked and resolved settings. A feature that is turned off is None."""
 
     pools: list[Pool]
-    tenants: dict[str, Tenant] = msgspec.field(default_factory=lambda: {NOBODY: Tenant(name=NOBODY)})
-    models: dict[str, Model] = {}
-    assistants: dict[str, Assistant] = {}
-    targets: list[str] = []
-    server: Server = Server()
-    bounds: Bounds = Bounds()
-    origins: list[str] = []
-    keys: str | None = None
-    is_private: bool = False
-    queue_size: int = 1000
-    attempts: int | None = None
-    assumed_output: int = 1024
-    degradation: Degradation = msgspec.field(default_factory=Degradation)
-    recording: Recording | None = None
-    tracing: Tracing | None = None
-    sharing: Sharing | None = None
+    tenants: dict[str, Tenant] = msgspec.field(
+        default_factory=lambda: {ANONYMOUS_TENANT: Tenant(name=ANONYMOUS_TENANT)}
+    )
+    targets: list[str] = []  # the gateway's and its tenants'
+    degradation: LadderConfig = msgspec.field(default_factory=LadderConfig)
+    recording: RecordingSettings | None = None
+    tracing: TracingSettings | None = None
+    sharing: ValkeySettings | None = None
 
     @property
     def needs_keys(self) -> bool:
-        return NOBODY not in self.tenants
+        """Whether every request needs an API key, as it does once there is a tenant."""
+        return ANONYMOUS_TENANT not in self.tenants
 
     @property
     def model_names(self) -> list[str]:
+        """The assistants and the models that the settings name."""
         names = (*self.assistants, *(name for pool in self.pools for name in pool.models))
         return list(dict.fromkeys(name for name in names if name != ANY_MODEL))
 
-    def assistant_of(self, model: str, api: str) -> Assistant | None:
-        """The one for any model leaves other APIs alone, unless they would be a way around its guards."""
-        if own := self.assistants.get(model) if model != ANY_MODEL else None:
-            return own
-        own = self.assistants.get(ANY_MODEL)
-        return own if own and (api == "chat" or own.guards) else None
+    def assistant_of(self, model: str, api: str) -> AssistantSettings | None:
+        """Returns the assistant that takes a request, if any.
+
+        The assistant for any model takes only chat, unless another API would be a way around its guards.
+        """
+        if model != ANY_MODEL and model in self.assistants:
+            return self.assistants[model]
+        catch_all = self.assistants.get(ANY_MODEL)
+        return catch_all if catch_all and (api == "chat" or catch_all.guards) else None
 
     def pools_of(self, model: str) -> list[tuple[Pool, str]]:
-        """Each with its own name for the model. A pool for any model takes only those that no pool lists."""
+        """Returns the pools that serve a model, each with its backends' name for it.
+
+        A pool for any model takes only the models that no pool lists.
+        """
         listed = [(pool, pool.models[model]) for pool in self.pools if model in pool.models and model != ANY_MODEL]
         return listed or [(pool, model) for pool in self.pools if ANY_MODEL in pool.models]
 
 
-class Loaded(NamedTuple):
-    """Each pool's `access` gives its keys as they stand, and never waits."""
+class LoadedGateway(NamedTuple):
+    """A gateway's setup, and for each pool a function that returns its current credentials without waiting."""
 
-    setup: Setup
-    access: Mapping[str, Callable[[], Access]]
+    setup: GatewaySetup
+    access: Mapping[str, Callable[[], PoolCredentials]]
+
+
+def pool_capabilities(pool: Pool, model: str) -> Capabilities:
+    """Returns what a pool's backends accept for `model`, which is their name for it."""
+    backend = pool.backends[0]
+    chat_routes = backend.routes.get("chat")
+    return identify_model(
+        model,
+        dialect=pool.dialect,
+        provider=pool.provider,
+        host=backend.url.host,
+        chat_path=chat_routes[0].path if chat_routes else "",
+        stated_family=pool.families.get(model) or pool.families.get(ANY_MODEL),
+        priced_as=pool.list_prices.model if pool.list_prices else None,
+        is_paid_api=pool.kind == "api",
+        is_listed=model in pool.models.values(),
+    )
+
+
+def pool_output_traits(pool: Pool, model: str) -> OutputTraits:
+    """Returns what a budget needs to know of `model`, which is the backends' name for it."""
+    return pool_capabilities(pool, model).output_traits(is_paid_api=pool.kind == "api")
+
+
+# MOVED
+# fmt: off
+# isort: off
+import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+if _typing.TYPE_CHECKING:
+    from trilemma.assistant.settings import ANY_MODEL as ANY_MODEL  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Setup = GatewaySetup  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    USUAL_METRICS_PATH = DEFAULT_METRICS_PATH  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Access = PoolCredentials  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.settings import ValkeySettings as Sharing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.settings import ANY_POOL as ANY_POOL  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    MODEL_MARK = MODEL_PLACEHOLDER  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.settings import ModelSettings as Model  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.settings import ConnectionSettings as Bounds  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    NOBODY = ANONYMOUS_TENANT  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.settings import ListenerSettings as Server  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    Loaded = LoadedGateway  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.settings import TracingSettings as Tracing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    from trilemma.gateway.settings import RecordingSettings as Recording  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+else:
+    _FORWARDS = {
+        'ANY_MODEL': ('trilemma.assistant.settings', 'ANY_MODEL'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Setup': ('trilemma.gateway.setup', 'GatewaySetup'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'USUAL_METRICS_PATH': ('trilemma.gateway.setup', 'DEFAULT_METRICS_PATH'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Access': ('trilemma.gateway.setup', 'PoolCredentials'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Sharing': ('trilemma.gateway.settings', 'ValkeySettings'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'ANY_POOL': ('trilemma.gateway.settings', 'ANY_POOL'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'MODEL_MARK': ('trilemma.gateway.setup', 'MODEL_PLACEHOLDER'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Model': ('trilemma.gateway.settings', 'ModelSettings'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Bounds': ('trilemma.gateway.settings', 'ConnectionSettings'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'NOBODY': ('trilemma.gateway.setup', 'ANONYMOUS_TENANT'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Server': ('trilemma.gateway.settings', 'ListenerSettings'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Loaded': ('trilemma.gateway.setup', 'LoadedGateway'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Tracing': ('trilemma.gateway.settings', 'TracingSettings'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+        'Recording': ('trilemma.gateway.settings', 'RecordingSettings'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
+    }
+    def __getattr__(name):
+        import importlib
+        if name not in _FORWARDS:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -7,7 +7,7 @@ from trilemma.config import values
 from trilemma.config.schema import Option, Section, Settings
 from trilemma.config.values import CommaList, Count, ValueType
 from trilemma.errors import InputError
-from trilemma.policy.ladder import Relief, Rung
+from trilemma.policy.overload import DegradationStep, LadderConfig, Rung
 
 PARTIAL_SHARE = values.share(1e-4, 0.99, "a share above 0%, up to 99%")
 NONZERO_SHARE = values.share(1e-4, 1, "a share above 0%, up to 100%")
@@ -23,11 +23,11 @@ class _StepAmount(NamedTuple):
 
 
 _STEP_AMOUNTS = {
-    Relief.SMALLER_MODEL: _StepAmount(NONZERO_SHARE, "50%", default=1.0),
-    Relief.SHORTER_PROMPT: _StepAmount(PARTIAL_SHARE, "30%"),
-    Relief.NO_TOOLS: _StepAmount(TOKEN_COUNT, "400", default=0.0),
-    Relief.CAP_OUTPUT: _StepAmount(TOKEN_COUNT, "128"),
-    Relief.CACHED_ANSWERS: _StepAmount(NONZERO_SHARE, "20%"),
+    DegradationStep.SMALLER_MODEL: _StepAmount(NONZERO_SHARE, "50%", default=1.0),
+    DegradationStep.SHORTER_PROMPT: _StepAmount(PARTIAL_SHARE, "30%"),
+    DegradationStep.NO_TOOLS: _StepAmount(TOKEN_COUNT, "400", default=0.0),
+    DegradationStep.CAP_OUTPUT: _StepAmount(TOKEN_COUNT, "128"),
+    DegradationStep.CACHED_ANSWERS: _StepAmount(NONZERO_SHARE, "20%"),
 }
 
 
@@ -41,7 +41,7 @@ def parse_ladder(text: str) -> tuple[Rung, ...]:
         earlier = [earlier_rung.relief for earlier_rung in rungs]
         if rung.relief in earlier:
             raise InputError(f"{rung.relief} comes twice")
-        if Relief.SHED in earlier:
+        if DegradationStep.SHED in earlier:
             raise InputError(f"{rung.relief} cannot come after shed")
         rungs.append(rung)
     return tuple(rungs)
@@ -49,7 +49,7 @@ def parse_ladder(text: str) -> tuple[Rung, ...]:
 
 def _parse_rung(text: str) -> Rung:
     name, _, amount_text = text.partition(" ")
-    step = Relief(values.parse_choice(name.replace("_", "-"), Relief))
+    step = DegradationStep(values.parse_choice(name.replace("_", "-"), DegradationStep))
     amount = _STEP_AMOUNTS.get(step)
     if amount is None:
         if amount_text:
@@ -75,20 +75,11 @@ def parse_unbounded_share(text: str) -> float:
 _PRESSURE = ValueType("SHARE", parse_unbounded_share, values.format_percentage)
 
 
-class LadderSettings(Settings, frozen=True):
-    """The steps by which a service degrades under overload, and when it takes them."""
+class LadderThresholds(Settings, frozen=True):
+    """When a ladder goes up or down a step."""
 
     section = Section("ladder", "the degradation ladder", prefix="ladder_")
 
-    steps: Annotated[
-        tuple[Rung, ...] | None,
-        Option(
-            CommaList("STEP,STEP,...", parse_ladder),
-            f"The degradations to use under overload, in order. They are {', '.join(Relief)}.",
-            name="ladder",
-            example=["shorter-prompt 30%", "cap-output 128", "shed"],
-        ),
-    ] = None
     high: Annotated[
         float,
         Option(_PRESSURE, "The ladder goes up a step above this pressure. Above 100%, requests are queueing."),
@@ -100,3 +91,21 @@ class LadderSettings(Settings, frozen=True):
     calm_s: Annotated[
         int, Option(values.whole_seconds(0, 3600), "How long the pressure must stay low for each step down.")
     ] = 15
+
+    def build_config(self, rungs: tuple[Rung, ...]) -> LadderConfig:
+        """Returns a ladder of these rungs, with these thresholds."""
+        return LadderConfig(rungs=rungs, high=self.high, low=self.low, climb_s=self.climb_s, calm_s=self.calm_s)
+
+
+class LadderSettings(LadderThresholds, frozen=True):
+    """The steps by which a simulated deployment degrades under overload, and when it takes them."""
+
+    steps: Annotated[
+        tuple[Rung, ...] | None,
+        Option(
+            CommaList("STEP,STEP,...", parse_ladder),
+            f"The degradations to use under overload, in order. They are {', '.join(DegradationStep)}.",
+            name="ladder",
+            example=["shorter-prompt 30%", "cap-output 128", "shed"],
+        ),
+    ] = None

@@ -1,17 +1,25 @@
-"""Settings and flags that are wrong get an error that names them."""
+"""A gateway's settings file and flags: what they resolve to, and the error that names a wrong one."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.gateways import pool, section
-from trilemma.jobs.serving.sections import Section
+from trilemma.cli.command import parse_arguments
+from trilemma.cli.gateway import SERVE
+from trilemma.config.schema import all_fields
+from trilemma.gateway.settings import GatewaySettings, ModelSettings, PoolSettings, TenantSettings, ValkeySettings
+from trilemma.gateway.setup import GatewaySetup
+from trilemma.gateway.startup import load_gateway
 
 URL = "http://127.0.0.1:9"
 ONE = pool("p", URL, models=["m"])
 SETTINGS = {
-    "": "names no back end",
+    "": "names no backend",
     "[pools.p]": "pools.p.url: expected",
     "pools = 3": "pools must be a section",
     "version = 2": "upgrade Trilemma",
@@ -79,17 +87,70 @@ def test_a_bad_flag_is_named(cli, flags, words):
 def test_the_template_is_valid_also_with_all_of_it_turned_on(cli):
     assert (cli("init --gateway").code, cli("serve gateway.toml --check").code) == (0, 0)
     Path("all.toml").write_text(re.sub(r"(?m)^# (?=\[|\w+ =)", "", Path("gateway.toml").read_text()))
-    assert "Pool spill: 1 back end, rank 2" in cli("serve all.toml --check").err
+    assert "Pool spill: 1 backend, rank 2" in cli("serve all.toml --check").err
     assert cli(f"serve --upstream {URL} --host 0.0.0.0 --allow-open --check").code == 0
 
 
-def test_the_manuals_examples_are_valid_and_it_names_every_setting(cli, monkeypatch):
+def test_the_manuals_examples_are_valid_and_it_names_every_setting(cli):
     manual = Path(__file__).parents[2] / "docs"
-    asked = set()
-    done = Section.done
-    monkeypatch.setattr(Section, "done", lambda self: (asked.update(self._asked), done(self)))
     examples = re.findall(r"(?s)```toml\n(.*?)```", (manual / "gateway.md").read_text())
     for text in (*examples, ONE + section("valkey", url="valkey://h")):
         Path("g.toml").write_text(text)
         assert cli("serve g.toml --check").code == 0
-    assert asked - set(re.findall(r"[`\[](\w+)", (manual / "gateway-settings.md").read_text())) == set()
+    tables = (GatewaySettings, PoolSettings, TenantSettings, ModelSettings, ValkeySettings)
+    declared = {field.key for table in tables for field in all_fields(table)}
+    assert declared - set(re.findall(r"[`\[](\w+)", (manual / "gateway-settings.md").read_text())) == set()
+
+
+def load_setup(text, flags="", file="g.toml"):
+    path = Path(file)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    return load_gateway(path, parse_arguments("serve", SERVE, flags.split())).setup
+
+
+def test_a_flag_overrides_its_key_and_its_path_counts_from_here():
+    text = 'targets = ["errors<1%"]\n' + ONE + section("server", port=1234, workers=2) + section("records", folder="r")
+    from_file = load_setup(text, file="etc/g.toml")
+    assert (from_file.server.port, from_file.recording.folder) == (1234, "etc/r")
+    assert (from_file.keys, from_file.server.budgets) == ("etc/gateway-keys.json", "etc/gateway-budgets.jsonl")
+    overridden = load_setup(text, "--port 0 --out r --target ttft.p95<1s", file="etc/g.toml")
+    assert (overridden.server.port, overridden.server.workers, overridden.recording.folder) == (0, 2, "r")
+    assert overridden.targets == ["ttft.p95<1s"]
+    assert load_setup(text, "--no-record").recording is None
+
+
+def test_equal_settings_make_equal_setups_wherever_they_came_from():
+    spelled_out = (
+        pool("p", URL, models=["m"], rank=1)
+        + section("server", host="127.0.0.1", port=0, timeout="10m")
+        + section("records", rotate="1h")
+        + section("tracing", record=True, sample="100%")
+        + section("valkey", url="valkey://h", gateways=1)
+        + section("tenants.a", priority=0)
+    )
+    short = ONE + section("tracing", record=True) + section("valkey", url="valkey://h") + section("tenants.a")
+    assert load_setup(spelled_out) == load_setup(short, "--port 0")
+
+
+def test_a_setup_reaches_a_worker_unchanged(cli):
+    cli("init --gateway")
+    setup = load_setup(re.sub(r"(?m)^# (?=\[|\w+ =)", "", Path("gateway.toml").read_text()))
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(setup), type=GatewaySetup) == setup
+
+
+def test_keys_can_be_made_where_the_backends_secrets_are_not_set(cli):
+    text = pool("p", URL, headers={"x-key": "${NOT_SET}"}) + section("server", keys="k.json") + section("tenants.a")
+    Path("g.toml").write_text(text)
+    assert cli("keys create g.toml --tenant a").code == 0
+    assert Path("k.json").is_file()
+
+
+@pytest.mark.parametrize("command", ["serve", "keys"])
+def test_help_has_an_example_and_imports_nothing_heavy(command):
+    words = [sys.executable, "-X", "importtime", "-m", "trilemma", command, "--help"]
+    run = subprocess.run(words, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "trilemma.gateway.settings" in imported
+    assert not imported & {"numpy", "uvloop", "trilemma.assistant.models"}
+    assert f"examples:\n  trilemma {command} " in run.stdout
