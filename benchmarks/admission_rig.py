@@ -20,7 +20,7 @@ from trilemma.gateway.messages import (
     RequestFinished,
     SlotGrant,
 )
-from trilemma.jobs.serving.config import load
+from trilemma.gateway.startup import load_gateway
 from trilemma.policy.adaptive import BackendLoad
 from trilemma.policy.admission import PACE_REPORT_S, TICK_S
 from trilemma.records.record import Failure, Record
@@ -75,7 +75,7 @@ class Rig:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "gateway.toml")
             file.write_text(settings)
-            setup = load(file, {}).setup
+            setup = load_gateway(file, {}).setup
         self.dispatcher = Dispatcher(setup, Ledger(lambda: self.now_s), self, lambda _: None, lambda: self.now_s)
         self.backend = self.dispatcher.groups["p"].members[0]
         self.server = None

@@ -28,7 +28,7 @@ from trilemma.analysis.run_view import RunView
 from trilemma.analysis.stopping import RunPosition, StoppingRule
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import DEFAULT_TIME_BUDGET_S, Verdict, max_warmup_s
-from trilemma.load.dealer import AHEAD_S
+from trilemma.loadgen.distributor import LOOKAHEAD_S
 from trilemma.records.columns import column_code
 from trilemma.records.manifest import Manifest, RequestedLengths, RunEnding, Window
 from trilemma.records.record import Phase
@@ -209,7 +209,7 @@ def default_run(server, seed, target, budget_s=DEFAULT_TIME_BUDGET_S):
     played_s = 0.0
     ticks_s = np.arange(TICK_S, budget_s, TICK_S)
     for tick, now_s in enumerate(ticks_s.tolist()):
-        if now_s + 2 * AHEAD_S > played_s and played_s < budget_s:
+        if now_s + 2 * LOOKAHEAD_S > played_s and played_s < budget_s:
             played_s = min(budget_s, max(4 * played_s, 5000 / server.rate, 25.0))
             requests = server.play(seed, played_s)
             moments = _moments(requests, ticks_s)
@@ -220,7 +220,7 @@ def default_run(server, seed, target, budget_s=DEFAULT_TIME_BUDGET_S):
         if not rule_of_stopping.look(moment, table_of(requests, requests.end_s <= now_s, window), manifest):
             continue
         if in_warmup:
-            opens_s = min(window.warmup_s, now_s + AHEAD_S)
+            opens_s = min(window.warmup_s, now_s + LOOKAHEAD_S)
             window = manifest.window = Window(opens_s, budget_s - opens_s)
         else:
             window = manifest.window = rule_of_stopping.decided_window

@@ -20,7 +20,7 @@ import psutil
 import uvloop
 
 from benchmarks.gateways import TRILEMMA, configured, free_port, running, truth_server
-from trilemma.load.http_worker import raise_file_limit
+from trilemma.loadgen.http_worker import raise_file_limit
 
 STREAMS = 5000
 CLIENTS = 64

@@ -30,8 +30,8 @@ from pathlib import Path
 
 import trustme
 
-from trilemma.policy.autoscaling import Autoscaler, Pace, Scaling, Shift
-from trilemma.report.autoscalers import FORMATS, Policy
+from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS, AutoscalerPolicy
+from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
 
 HOST, SYNC_S, SYNCS, START = "127.0.0.1", 2, 60, 10
 METRICS = "external.metrics.k8s.io"
@@ -39,23 +39,29 @@ DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
 HPAS = "/apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers"
 
 # Kubernetes' defaults, with 2 s for each 15 s.
-DEFAULT = Scaling(
+DEFAULT = AutoscalerConfig(
     least=1,
     most=200,
     target=10,
     sync_s=SYNC_S,
     average_s=1,
     down_window_s=20 * SYNC_S,
-    up_pace=Pace(4, 1.0, SYNC_S),
-    down_pace=Pace(0, 1.0, SYNC_S),
+    up_pace=ScalingPolicy(4, 1.0, SYNC_S),
+    down_pace=ScalingPolicy(0, 1.0, SYNC_S),
 )
 SETTINGS = {
     "default": DEFAULT,
-    "slow": replace(DEFAULT, up_window_s=6, down_window_s=10, up_pace=Pace(3, 0, 8), down_pace=Pace(2, 0.2, 6)),
-    "percent": replace(DEFAULT, down_window_s=0, up_pace=Pace(0, 0.1, 2), down_pace=Pace(0, 0.8, 12)),
-    "uneven": replace(DEFAULT, down_window_s=0, up_pace=Pace(5, 0, 20), down_pace=Pace(2, 0, 4), tolerance=0.03),
-    "shift": replace(DEFAULT, least=3, most=40, down_window_s=4, schedule=(Shift(25, 7, 21),)),
-    "no-down": replace(DEFAULT, down_window_s=0, down_pace=Pace(0, 0, 15), up_pace=Pace(1, 0.5, 5), tolerance=0.25),
+    "slow": replace(
+        DEFAULT, up_window_s=6, down_window_s=10, up_pace=ScalingPolicy(3, 0, 8), down_pace=ScalingPolicy(2, 0.2, 6)
+    ),
+    "percent": replace(DEFAULT, down_window_s=0, up_pace=ScalingPolicy(0, 0.1, 2), down_pace=ScalingPolicy(0, 0.8, 12)),
+    "uneven": replace(
+        DEFAULT, down_window_s=0, up_pace=ScalingPolicy(5, 0, 20), down_pace=ScalingPolicy(2, 0, 4), tolerance=0.03
+    ),
+    "shift": replace(DEFAULT, least=3, most=40, down_window_s=4, schedule=(ScheduledMinimum(25, 7, 21),)),
+    "no-down": replace(
+        DEFAULT, down_window_s=0, down_pace=ScalingPolicy(0, 0, 15), up_pace=ScalingPolicy(1, 0.5, 5), tolerance=0.25
+    ),
 }
 
 
@@ -74,7 +80,7 @@ def signals():
 
 @dataclass
 class Case:
-    scaling: Scaling
+    scaling: AutoscalerConfig
     signal: list[float]
     times: list[float] = field(default_factory=list)  # of each sync
     counts: list[int] = field(default_factory=list)  # as each sync found it, so the decision of the one before
@@ -286,7 +292,9 @@ def apply(api, name, scaling):
     api.create(DEPLOYMENTS, {"metadata": {"name": name}, "spec": spec})
     api.call("PATCH", f"{DEPLOYMENTS}/{name}/status", {"status": {"replicas": START}})
     unused = {"slots": None, "in_flight": scaling.target, "query": None, "prometheus": "none", "beside": ()}
-    api.create(HPAS, FORMATS["hpa"](Policy(name=name, scaling=scaling, replicas=START, **unused)).text)
+    api.create(
+        HPAS, AUTOSCALER_EXPORTERS["hpa"](AutoscalerPolicy(name=name, scaling=scaling, replicas=START, **unused)).text
+    )
 
 
 def report(cases):

@@ -17,9 +17,9 @@ import time
 from pathlib import Path
 
 from tests.virtual import scenario
-from trilemma.plan.capacity import capacity
-from trilemma.plan.mix import mean_mix
-from trilemma.policy.balancing import Balancer
+from trilemma.capacity.simulator.rating import saturation_rate
+from trilemma.policy.backends import Balancer
+from trilemma.twin.demand import mean_mix
 from trilemma.twin.stored import read_twin
 
 LAPS, LOAD = 25, 0.7
@@ -50,7 +50,7 @@ def main(azure, table, folder):
 
     fitted = read_twin(twin)
     rate, draw, clock = (
-        LOAD * capacity(fitted, mean_mix(scenario(fitted, trace=azure).demand), Balancer.ROUND_ROBIN),
+        LOAD * saturation_rate(fitted, mean_mix(scenario(fitted, trace=azure).demand), Balancer.ROUND_ROBIN),
         random.Random(0),
         0.0,
     )

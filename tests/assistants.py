@@ -13,7 +13,7 @@ from tests.gateways import Answer, pool, section
 from tests.servers import DONE, delta, usage
 from trilemma.assistant.pipeline import Assistant
 from trilemma.assistant.request import CallResult, CallUsage, ModelCallError, PipelineRequest, Principal, RequestTrace
-from trilemma.jobs.serving.config import load
+from trilemma.gateway.startup import load_gateway
 
 MODELS = ["large", "small", "private", "helper"]
 hooks = sys.modules["hooks"] = ModuleType("hooks")
@@ -148,7 +148,7 @@ class Desk:
     def __init__(self, *parts, script=lambda call: "An answer."):
         text = "".join(parts if parts[0].startswith("[assistants.bot]") else (bot(), *parts))
         Path("desk.toml").write_text(pool("p", "http://127.0.0.1:1", models=MODELS) + text)
-        self.assistant = Assistant(load(Path("desk.toml"), {}).setup.assistants["bot"])
+        self.assistant = Assistant(load_gateway(Path("desk.toml"), {}).setup.assistants["bot"])
         self.script = script
         self.calls = []
         self.cancelled = []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
-from tests import gateways, traces
+from tests import gateways, made_up_traces
 from tests.servers import Scripted
 from trilemma.cli.main import main
 
@@ -119,4 +119,4 @@ def gateway(started):
 
 @pytest.fixture
 def explain(cli):
-    return lambda roots, *flags: cli(f"explain {traces.write(roots)} --json", *flags)
+    return lambda roots, *flags: cli(f"explain {made_up_traces.write(roots)} --json", *flags)

@@ -18,7 +18,7 @@ from trilemma.gateway.messages import (
     RequestFinished,
     SlotGrant,
 )
-from trilemma.jobs.serving.config import load
+from trilemma.gateway.startup import load_gateway
 from trilemma.policy.admission import TICK_S
 from trilemma.records.record import Failure, Record
 
@@ -29,7 +29,7 @@ URLS = [f"http://127.0.0.1:{port}" for port in range(1, 10)]  # never contacted
 def setup_of(*parts):
     """Returns the settings of a gateway whose file has these parts."""
     Path("virtual.toml").write_text("".join(parts))
-    return load(Path("virtual.toml"), {}).setup
+    return load_gateway(Path("virtual.toml"), {}).setup
 
 
 @dataclass(eq=False)

@@ -9,18 +9,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from tests import replies, test_importers, test_span_files, traces
+from tests import made_up_traces, replies
+from tests.analysis.importers import test_tools
+from tests.traces import test_sources
 from trilemma.analysis.targets import Target
-from trilemma.cli.main import _dispatch
+from trilemma.assistant.execution import BufferedReply
+from trilemma.assistant.prompts import CitationWriter
+from trilemma.assistant.request import PluginResult
+from trilemma.cli.main import _run
 from trilemma.errors import TrilemmaError
-from trilemma.explain import formula
-from trilemma.gateway.front.bodies import Body
-from trilemma.gateway.front.relays import Translated, Verbatim
-from trilemma.gateway.problems import ProblemError
-from trilemma.load.call import note_reply
-from trilemma.pipeline.asking import Held
-from trilemma.pipeline.citations import Citing
-from trilemma.pipeline.turn import Finding
+from trilemma.gateway.messages import ProblemError
+from trilemma.gateway.proxy.attempt import TranslatingRelay, VerbatimRelay
+from trilemma.gateway.proxy.bodies import RequestBody
+from trilemma.loadgen.worker import record_reply
 from trilemma.protocols.apis import APIS
 from trilemma.protocols.failures import JSON_ERRORS, ReplyError
 from trilemma.protocols.openai import ChatWriter
@@ -28,8 +29,9 @@ from trilemma.protocols.translation.adaptation import Adaptation
 from trilemma.protocols.translation.capabilities import OPENAI, TRANSLATED_APIS, find_capabilities
 from trilemma.protocols.translation.requests import translate_chat
 from trilemma.records.record import Record
+from trilemma.traces.syntax import evaluate_formula, format_formula, parse_formula
 from trilemma.workload.trace_files import read_trace
-from trilemma.workload.trace_layout import Layout
+from trilemma.workload.trace_layout import TraceLayout
 
 PEERS = Path(__file__).parent / "samples/peers"
 _APIS = [*replies.STREAMS, "embeddings"]
@@ -42,16 +44,18 @@ def stream(data):
         return
     whole, in_parts = (_read(api, body, size) for size in (len(body) or 1, 7))
     assert whole == in_parts
-    relays = [Verbatim(api, hides_usage=True)] if api in ("chat", "responses", "anthropic") else []
+    relays = [VerbatimRelay(api, hides_usage=True)] if api in ("chat", "responses", "anthropic") else []
     if api in ("anthropic", "gemini", "bedrock"):
-        relays.append(Translated(api, ChatWriter("1", "m", stream=bool(len(body) % 2), wants_usage=True)))
+        relays.append(TranslatingRelay(api, ChatWriter("1", "m", stream=bool(len(body) % 2), wants_usage=True)))
     for relay in relays:
         with contextlib.suppress(ReplyError):
             relay.feed(body, 1)
             relay.close(clean=True)
-        if isinstance(relay, Verbatim) and api != "chat":
+        if isinstance(relay, VerbatimRelay) and api != "chat":
             continue  # an assistant reads only chat
-        (citing := Citing(Held(), [Finding("p", "text", "title")], lists=True)).open({}, streams=relay.streams)
+        (citing := CitationWriter(BufferedReply(), [PluginResult("p", "text", "title")], lists=True)).open(
+            {}, streams=relay.streams
+        )
         citing.changed(b"".join(relay.out))
         if (answer := citing.transcript.answer()).is_exact:
             answer.written("1", streams=True, wants_usage=True)
@@ -66,7 +70,7 @@ def _read(api, body, size):
         reply.close(clean=True)
     except ReplyError:
         return None
-    note_reply(record, reply, 0)
+    record_reply(record, reply, 0)
     return msgspec.json.decode(msgspec.json.encode(record), type=Record)
 
 
@@ -77,14 +81,14 @@ def target(data):
 
 
 def formulas(data):
-    term = formula.parse_formula(data.decode(errors="surrogateescape"))
-    formula.evaluate(term, lambda leaf: 1.0 if isinstance(leaf, str) else leaf, float.__add__, max)
-    assert formula.text_of(formula.parse_formula(text := formula.text_of(term))) == text
+    term = parse_formula(data.decode(errors="surrogateescape"))
+    evaluate_formula(term, lambda leaf: 1.0 if isinstance(leaf, str) else leaf, float.__add__, max)
+    assert format_formula(parse_formula(text := format_formula(term))) == text
 
 
 def request(data):
     with contextlib.suppress(ProblemError):
-        (body := Body("chat", data)).prefixes("tenant")
+        (body := RequestBody("chat", data)).prefixes("tenant")
         for api in (OPENAI, *TRANSLATED_APIS.values()):
             with contextlib.suppress(TrilemmaError, *JSON_ERRORS):
                 translate_chat(
@@ -93,7 +97,7 @@ def request(data):
 
 
 def load_trace(data):
-    trace = read_trace(_file(data), Layout())
+    trace = read_trace(_file(data), TraceLayout())
     assert (trace.times_s >= 0).all() and (trace.times_s < 1e12).all()
 
 
@@ -112,7 +116,7 @@ def _file(data):
 
 def _command(*words):
     with contextlib.redirect_stdout(out := io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        _dispatch([*map(str, words), "--json", "--html=fuzzed.html"])
+        _run([*map(str, words), "--json", "--html=fuzzed.html"])
     json.loads(out.getvalue(), parse_constant=int)
 
 
@@ -124,12 +128,12 @@ def _streams():
 
 
 def _spans():
-    yield from (make() for make in test_span_files.FORMATS.values())
-    yield "\n".join(json.dumps(traces.document(test_span_files.TURN, number)) for number in range(3))
+    yield from (make() for make in test_sources.FORMATS.values())
+    yield "\n".join(json.dumps(made_up_traces.document(test_sources.TURN, number)) for number in range(3))
 
 
 def _results():
-    yield from map(json.dumps, (test_importers.vllm(12), test_importers.sglang(2.0), test_importers.LLMPERF[:6]))
+    yield from map(json.dumps, (test_tools.vllm(12), test_tools.sglang(2.0), test_tools.LLMPERF[:6]))
     for file in sorted(PEERS.rglob("*.json*")):
         yield b"".join(file.read_bytes().splitlines(True)[:4]) if file.suffix == ".jsonl" else file.read_bytes()
 

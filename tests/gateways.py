@@ -22,8 +22,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests import engines
 from tests.servers import HEAD, chunk, delta, events_of
 from trilemma.gateway.keys import create_key
+from trilemma.gateway.startup import load_gateway
 from trilemma.gateway.supervisor import Supervisor
-from trilemma.jobs.serving.config import load
 
 HELLO = [{"role": "user", "content": "hi"}]
 CHAT = "/v1/chat/completions"
@@ -197,7 +197,7 @@ class Threaded(GatewayClient):
         return self.records
 
     def _load(self):
-        return load(self.file, {})
+        return load_gateway(self.file, {})
 
     def _run(self, listener):
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

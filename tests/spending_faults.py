@@ -20,7 +20,7 @@ from valkey.exceptions import ReadOnlyError, ResponseError
 from trilemma.gateway.dispatch.journal import MAINTAIN_EVERY_S, Journal
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.shared_ledger import SharedLedger
-from trilemma.gateway.setup import Sharing
+from trilemma.gateway.settings import ValkeySettings
 from trilemma.policy.limits import Amount, Limits, periods_at
 
 END_OF_A_MONTH = 1_798_761_600.0
@@ -202,7 +202,7 @@ class World:
         self.valkey = valkey
         self.accounts = accounts
         self.draw = random.Random(seed)
-        self.sharing = Sharing(url="valkey://127.0.0.1:1")  # never contacted
+        self.sharing = ValkeySettings(url="valkey://127.0.0.1:1")  # never contacted
         self.disks = Disks()
         self.gateways = []
         self.said = []

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.virtual import bare, scenario, summary
-from trilemma.judge.statistics import Repeated, spread_of
-from trilemma.plan.fleet import Fleet
-from trilemma.policy.balancing import Balancer
+from trilemma.analysis.statistics import CountedValues, describe_sorted
+from trilemma.policy.backends import Balancer
 from trilemma.sim.faults import Faults
 from trilemma.twin.engine import Engine, Sequence
+from trilemma.twin.fleet import Fleet
 from trilemma.twin.model import Batching, Twin
 from trilemma.twin.prefixes import PrefixCache
 
@@ -227,10 +227,10 @@ def test_a_batch_grows_as_littles_law_says():
 def test_counted_gaps_have_the_statistics_of_the_gaps_written_out(pairs):
     values, counts = np.array(pairs).T
     counted, written = (
-        Repeated(values.astype(np.float32), counts),
+        CountedValues(values.astype(np.float32), counts),
         np.sort(np.repeat(values, counts)).astype(np.float32),
     )
-    assert spread_of(counted) == spread_of(written)
+    assert describe_sorted(counted) == describe_sorted(written)
     assert counted.searchsorted(values[0]) == written.searchsorted(values[0])
 
 

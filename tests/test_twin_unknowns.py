@@ -13,9 +13,9 @@ from trilemma.plan.fitting import fit
 from trilemma.plan.level_runs import run_levels
 from trilemma.plan.levels import replay
 from trilemma.plan.published import published_settings
-from trilemma.records.engine import EngineInfo
-from trilemma.records.timeline import Timeline
-from trilemma.report.twin import _scheduler
+from trilemma.records.jsonl import Timeline
+from trilemma.records.manifest import EngineInfo
+from trilemma.report.prediction import describe_scheduler
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted, HeldOut, HeldOutStage, Seen, read_twin, write_twin
 
@@ -91,7 +91,9 @@ def test_a_cache_that_no_stage_tried_is_unknown_in_the_file_and_on_the_card():
     fitted = fit(plain_runs(SERVER), {})
     write_twin(Path("twin.json"), fitted)
     assert json.loads(Path("twin.json").read_text())["engine"]["prefix_cache"] is None
-    assert {"prefix cache unknown", "KV size unknown", "context length unknown"} < set(_scheduler(fitted.engine))
+    assert {"prefix cache unknown", "KV size unknown", "context length unknown"} < set(
+        describe_scheduler(fitted.engine)
+    )
 
 
 def test_where_every_stage_shared_its_prefix_a_cache_looks_like_quick_prefill(cli):

@@ -11,8 +11,8 @@ import pytest
 from tests.virtual import bare
 from tests.vllm_bed import launch
 from tests.vllm_bed.launch import Hardware
-from trilemma.plan.fleet import Fleet
 from trilemma.twin.engine import Sequence
+from trilemma.twin.fleet import Fleet
 
 ROOMY = 400_000
 

@@ -15,18 +15,16 @@ from typing import TYPE_CHECKING, Any
 from trilemma.analysis.settings import REPORT_FIELDS, AnalysisSettings
 from trilemma.config.schema import Layer, SettingField
 from trilemma.errors import InputError
-from trilemma.jobs.bench import Bench
-from trilemma.jobs.outputs import Outputs
-from trilemma.jobs.preparing import prepare
-from trilemma.load.function_results import Usage
+from trilemma.loadgen.bench import Benchmark, prepare_benchmark
+from trilemma.loadgen.function_worker import Usage
 from trilemma.loadgen.settings import BENCH_FIELDS, RunSettings
 from trilemma.project import load_settings, read_keywords
 from trilemma.records.storage import RECORDS_FILE, encode_document
-from trilemma.report.progress import Progress
+from trilemma.report.outputs import ReportOutputs
+from trilemma.report.progress import RunProgress
 from trilemma.sweeps.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings
 
 if TYPE_CHECKING:
-    from trilemma.jobs.opened import Opened
     from trilemma.jobs.views import Result as Document
 
 __all__ = ["Result", "Usage", "bench", "bench_async", "open_run", "sweep"]
@@ -60,7 +58,7 @@ class Result:
 
     def write_html(self, file: _Place) -> None:
         """The report, as one file that opens offline."""
-        Outputs({"html": Path(file)}).write(self._opened)
+        ReportOutputs({"html": Path(file)}).write(self._opened)
 
     def __str__(self) -> str:
         from trilemma.jobs.views import board_of
@@ -128,10 +126,10 @@ def sweep(
 
     Each setting is a flag of `trilemma sweep`. It blocks and fails as `bench` does. An earlier `out` resumes.
     """
-    from trilemma.jobs.opened import Opened
-    from trilemma.jobs.sweep import Sweep
-    from trilemma.jobs.sweep_plan import sweep_settings
-    from trilemma.report.sweep import stage_line
+    from trilemma.analysis.summary import LoadedResult
+    from trilemma.report.sweep import describe_stage
+    from trilemma.sweeps.settings import sweep_settings
+    from trilemma.sweeps.sweep import Sweep
 
     given = sweep_settings(
         load_settings(
@@ -147,19 +145,19 @@ def sweep(
         search = Sweep(given, _path(out), _log.warning, twin=_path(twin), function=function)
 
         def work() -> Result:
-            search.run(lambda stage: print(stage_line(stage), file=sys.stderr) if progress else None)
-            return Result(Opened(search.summary()))
+            search.run(lambda stage: print(describe_stage(stage), file=sys.stderr) if progress else None)
+            return Result(LoadedResult(search.summary()))
 
         return _Job(work, search.interrupt).wait()
 
 
 def open_run(folder: _Place, /, *, targets: str | Iterable[str] | None = None, **others: Any) -> Result:
     """Recomputes a stored result or reads another tool's, against its own targets and prices or new ones."""
-    from trilemma.jobs.restating import Restater
-    from trilemma.jobs.stored import open_stored
+    from trilemma.analysis.overrides import RunOverrides
+    from trilemma.report.results import open_result
 
     settings = load_settings(AnalysisSettings, read_keywords({"targets": targets, **others}, REPORT_FIELDS))
-    return Result(open_stored(Path(folder), Restater(settings)))
+    return Result(open_result(Path(folder), RunOverrides(settings)))
 
 
 def _prepared(
@@ -168,10 +166,10 @@ def _prepared(
     config: _Place | None,
     keywords: dict[str, Any],
     loop: asyncio.AbstractEventLoop | None,
-) -> Bench:
+) -> Benchmark:
     settings = load_settings(RunSettings, _entries(subject, keywords, BENCH_FIELDS), _path(config), _log.warning)
     function = (subject, loop) if callable(subject) and loop else None
-    return prepare(settings, _path(out), _log.warning, function=function)
+    return prepare_benchmark(settings, _path(out), _log.warning, function=function)
 
 
 def _entries(subject: _Subject, keywords: dict[str, Any], known: list[SettingField]) -> Layer:
@@ -182,9 +180,9 @@ def _path(place: _Place | None) -> Path | None:
     return None if place is None else Path(place)
 
 
-def _benching(bench: Bench, progress: bool) -> "_Job":
+def _benching(bench: Benchmark, progress: bool) -> "_Job":
     def work() -> Result:
-        with Progress() if progress else contextlib.nullcontext() as shown:
+        with RunProgress() if progress else contextlib.nullcontext() as shown:
             bench.run(shown or (lambda _: None))
         return Result(bench.opened())
 

@@ -9,7 +9,7 @@ from trilemma.capacity.settings import CapacitySettings
 from trilemma.config.loading import VERSION, LayerReader, NamedOverrides, read_toml
 from trilemma.config.schema import Layer, SettingField, select_fields
 from trilemma.config.values import Scope
-from trilemma.loadgen.key_isolation import withhold_file_secrets
+from trilemma.loadgen.credentials import withhold_file_secrets
 from trilemma.loadgen.settings import EndpointSettings
 from trilemma.sweeps.settings import SweepSettings
 from trilemma.traces.settings import ExplainSettings

@@ -72,24 +72,3 @@ def is_secret_name(name: str) -> bool:
 def _to_snake_case(name: str) -> str:
     """Turns `xAPIKey` and `X-Api-Key` alike into `x_api_key`."""
     return "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    SHORTEST_SECRET = MIN_SECRET_CHARS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    names_a_secret = is_secret_name  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    names_a_credential = is_credential_name  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'SHORTEST_SECRET': ('trilemma.text', 'MIN_SECRET_CHARS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'names_a_secret': ('trilemma.text', 'is_secret_name'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'names_a_credential': ('trilemma.text', 'is_credential_name'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

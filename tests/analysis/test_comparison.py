@@ -12,7 +12,7 @@ from benchmarks.comparison_power import Setup, study
 from tests.made_up import noisy, record, stored
 from tests.quality.test_scoring import doubling, saying, sums
 from tests.servers import closed_port
-from trilemma.jobs.interleaving import turns
+from trilemma.loadgen.comparison import variant_order
 from trilemma.pricing.price_lists import Prices
 from trilemma.records.jsonl import AnswerScore
 from trilemma.records.manifest import SegmentEntry
@@ -178,7 +178,7 @@ def test_bad_comparisons_name_the_fix(compare, cli, line, fix):
 @given(st.integers(2, 8))
 def test_every_variant_has_the_same_mean_place_in_two_rounds(count):
     for first in (0, 2, 4):
-        order = turns(count, first) + turns(count, first + 1)
+        order = variant_order(count, first) + variant_order(count, first + 1)
         assert {sum(at for at, turn in enumerate(order) if turn == variant) for variant in range(count)} == {
             2 * count - 1
         }

@@ -7,9 +7,9 @@ import pytest
 
 from tests.engine_pages import Vllm
 from tests.made_up import record, summary_of
-from trilemma.jobs.endpoint import Endpoint
-from trilemma.jobs.engine_lookup import ask_server
 from trilemma.jobs.settings import Settings, from_flags
+from trilemma.loadgen.endpoint import Endpoint
+from trilemma.loadgen.engine_info import fetch_server_info
 from trilemma.pricing.price_lists import Prices
 from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import EngineInfo, SegmentEntry, Window
@@ -185,4 +185,4 @@ def test_a_providers_host_is_not_asked(url, monkeypatch):
     monkeypatch.setattr(Endpoint, "route", property(lambda _: pytest.fail("the host was looked up")))
     monkeypatch.setenv("TRILEMMA_API_KEY", "a-key")
     settings = Settings(from_flags({"url": [url]}))
-    assert ask_server(settings, Endpoint(settings), ["m"]).facts["server"].startswith("hosted API")
+    assert fetch_server_info(settings, Endpoint(settings), ["m"]).facts["server"].startswith("hosted API")

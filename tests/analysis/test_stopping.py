@@ -11,7 +11,7 @@ from benchmarks.default_runs import Requests, table_of
 from tests.made_up import manifest_of, noisy, record, stored
 from trilemma.analysis.stopping import RunPosition, StoppingRule
 from trilemma.analysis.targets import Target
-from trilemma.load.conductor import Pulse
+from trilemma.loadgen.coordinator import RunStatus
 from trilemma.records.manifest import Window
 from trilemma.records.record import Failure
 from trilemma.records.table import Table
@@ -186,7 +186,9 @@ def test_every_report_shows_a_goodput_target(cli, target):
 
 
 def test_progress_names_what_is_still_open(capsys):
-    pulse = Pulse(40, 3, 1, 0.0, window=Window(10, 590), budget_s=600, open_targets=["ttft.p95<1s (about 90 s more)"])
+    pulse = RunStatus(
+        40, 3, 1, 0.0, window=Window(10, 590), budget_s=600, open_targets=["ttft.p95<1s (about 90 s more)"]
+    )
     RunProgress()(pulse)
     line = capsys.readouterr().err
     assert line.startswith("Measuring, 40 s of at most 600 s")

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from tests.assistants import Desk, bot, part, virtually
+from tests.gateway.proxy.test_read_delays import stalled
 from tests.gateways import answer_of, pool
-from tests.test_read_delays import stalled
 from trilemma.assistant.execution import MODEL_POOL, ModelThreadPool
 from trilemma.assistant.request import AssistantOverloadedError
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import trilemma
-from trilemma.jobs.endpoint import Endpoint
+from trilemma.loadgen.endpoint import Endpoint
 
 SECRET = "made-up-111"
 ONE_REQUEST = "--model m --requests 1 --warmup 0 --json"

@@ -4,8 +4,8 @@ import pytest
 
 from tests.servers import DONE, closed_port, delta, event
 from trilemma.cli.main import COMMANDS, main
-from trilemma.jobs.endpoint import Endpoint
 from trilemma.jobs.settings import Settings, from_flags
+from trilemma.loadgen.endpoint import Endpoint
 
 KEY = "sk-live-0123456789abcdef"
 

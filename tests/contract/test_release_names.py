@@ -14,31 +14,29 @@ import tomlkit
 import trilemma
 from tests import gateways
 from tests.contract import surface
+from trilemma.analysis.comparison import Comparison
+from trilemma.analysis.history import History
+from trilemma.analysis.importers.reading import MultiRunSummary
 from trilemma.analysis.settings import REPORT_FIELDS
+from trilemma.analysis.summary import Summary
+from trilemma.assistant.training import CalibrationResult, RouterResult
 from trilemma.cli.main import main
 from trilemma.config.loading import NamedTables, Subtable
 from trilemma.config.schema import all_fields
 from trilemma.config.values import Scope
-from trilemma.explain.result import Explanation
 from trilemma.gateway.settings import GatewaySettings
-from trilemma.importers.several import Several
-from trilemma.jobs.verification import Verification
-from trilemma.judge.comparison import Comparison
-from trilemma.judge.history import History
-from trilemma.judge.summary import Summary
+from trilemma.loadgen.plan import RunForecast, SweepForecast
 from trilemma.loadgen.settings import BENCH_FIELDS
 from trilemma.plan.frontier import Frontier
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.size_result import Size
-from trilemma.plan.sweep_result import SweepSummary
 from trilemma.project import PROJECT_FIELDS, read_project_file
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Record
-from trilemma.report.calibration import Calibrated
-from trilemma.report.forecast import Forecast
-from trilemma.report.router import Routed
-from trilemma.report.sweep import SweepForecast
+from trilemma.report.evidence import PackVerification
 from trilemma.sweeps.settings import SWEEP_FIELDS
+from trilemma.sweeps.summary import SweepSummary
+from trilemma.traces.result import Explanation
 from trilemma.twin.stored import Fitted
 
 RELEASE = surface.read_release()
@@ -48,7 +46,7 @@ CHANGED = {
 }
 STRUCTS = {
     "run": Summary,
-    "several": Several,
+    "several": MultiRunSummary,
     "sweep": SweepSummary,
     "prediction": Prediction,
     "size": Size,
@@ -58,12 +56,12 @@ STRUCTS = {
     "explanation": Explanation,
     "record": Record,
     "manifest": Manifest,
-    "dry run": Forecast,
+    "dry run": RunForecast,
     "sweep's dry run": SweepForecast,
     "twin": Fitted,
-    "calibration": Calibrated,
-    "router": Routed,
-    "verification": Verification,
+    "calibration": CalibrationResult,
+    "router": RouterResult,
+    "verification": PackVerification,
 }
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import trilemma
 from tests.settings import from_flags
-from trilemma.jobs.pricing import costs_for, own_prices
-from trilemma.jobs.traffic import Workload
+from trilemma.analysis.overrides import select_costs, stated_prices
+from trilemma.loadgen.plan import build_workload
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 RECORDS = Path("run/requests.jsonl")
@@ -44,7 +44,7 @@ def test_a_version_1_run_opens_whole(stored, cli):
 
 def test_a_version_1_config_opens_whole():
     settings = from_flags("", SAMPLES / "config-v1.toml")
-    traffic = Workload(settings).traffic
+    traffic = build_workload(settings).traffic
     assert (traffic.rate, traffic.arrival.cv, traffic.window.duration_s, str(traffic.segments[0].input_tokens)) == (
         20,
         2,
@@ -110,7 +110,7 @@ def test_a_version_1_run_with_segments_tasks_and_a_shape_opens_whole():
 
 def test_a_version_1_config_with_segments_opens_whole():
     settings = from_flags("", SAMPLES / "config-v1-traffic.toml")
-    traffic = Workload(settings).traffic
+    traffic = build_workload(settings).traffic
     assert [(s.name, round(s.share, 2), s.calls) for s in traffic.segments] == [
         ("chat", 0.8, None),
         ("agent", 0.2, (1, 2)),
@@ -121,13 +121,13 @@ def test_a_version_1_config_with_segments_opens_whole():
 
 def test_a_version_1_config_with_a_bill_and_variants_opens_whole():
     settings = from_flags("", SAMPLES / "config-v1-bill.toml")
-    costs = costs_for(settings, from_a_provider=False)
+    costs = select_costs(settings, from_a_provider=False)
     assert (costs.pay_for, costs.monthly_requests, costs.kwh, costs.replica_rate) == ("replicas", 30e6, 0.15, 12)
     assert [(charge.name, round(charge.usd), charge.hosting) for charge in costs.charges] == [
         ("monitoring", 300, False),
         ("upkeep", 3000, True),
     ]
-    assert float(own_prices(settings).cost(0, 300_000, 0)) == pytest.approx(1.8 * 0.9)
+    assert float(stated_prices(settings).cost(0, 300_000, 0)) == pytest.approx(1.8 * 0.9)
     assert (settings.prompt_source, settings.golden.scorer) == (SAMPLES / "golden.jsonl", f"{SAMPLES}/checks.py:score")
     assert ([name for name, _ in settings.variant_overrides], settings.slo.declared[0].value) == (
         ["current", "smaller"],

@@ -15,7 +15,7 @@ from tests.gateways import CHAT, HELLO, Spawned, Threaded, pool, section
 from tests.servers import Call, closed_port, delta
 from trilemma.errors import InputError
 from trilemma.gateway.keys import create_key, read_keyring, revoke_key
-from trilemma.jobs.serving.config import load
+from trilemma.gateway.startup import load_gateway
 
 TENANTS = section("tenants.hr") + section("tenants.shop")
 RESPONSES = "/v1/responses"
@@ -195,7 +195,7 @@ def test_an_error_that_a_client_provokes_turns_off_no_other_tenants_salt(serve, 
 def test_the_salts_field_follows_the_provider(monkeypatch, settings, field):
     monkeypatch.setenv("MADE_UP_KEY", "made-up-key-0123456789")
     Path("gateway.toml").write_text(section("pools.p", api_key_env="MADE_UP_KEY", **settings))
-    assert load(Path("gateway.toml"), {}).setup.pools[0].salt_field == field
+    assert load_gateway(Path("gateway.toml"), {}).setup.pools[0].salt_field == field
 
 
 def test_a_translated_request_has_the_salt_too(serve, gateway):
@@ -430,4 +430,4 @@ def test_a_chats_audio_is_the_tenants_also_over_websocket(serve, gateway):
 def test_a_bad_setting_is_named(settings, cause):
     Path("gateway.toml").write_text(pool("p", "http://127.0.0.1:1") + section("tenants.a", **settings))
     with pytest.raises(InputError, match=cause):
-        load(Path("gateway.toml"), {})
+        load_gateway(Path("gateway.toml"), {})

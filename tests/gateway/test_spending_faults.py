@@ -11,7 +11,7 @@ import valkey
 
 from tests.gateways import Valkey
 from tests.spending_faults import END_OF_A_DAY, END_OF_A_MONTH, Chaos, World
-from trilemma.gateway.setup import Sharing
+from trilemma.gateway.settings import ValkeySettings
 from trilemma.policy.limits import Limits, periods_at
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -146,7 +146,7 @@ def test_the_rest_of_a_share_can_be_spent_while_the_others_report(client):
 
 def test_a_share_is_never_larger_than_the_settings_allow(client):
     async def scenario(world):
-        world.sharing = Sharing(url=world.sharing.url, gateways=2)
+        world.sharing = ValkeySettings(url=world.sharing.url, gateways=2)
         one, two = await start_two(world)
         await two.stop()
         await asyncio.sleep(1)

@@ -14,7 +14,7 @@ from trilemma.gateway.isolation import Isolation, RecentIds, isolate_request
 from trilemma.gateway.messages import ProblemError
 from trilemma.gateway.proxy.attempt import SealingRelay, VerbatimRelay
 from trilemma.gateway.proxy.bodies import RequestBody
-from trilemma.jobs.serving.config import load
+from trilemma.gateway.startup import load_gateway
 
 BACKEND = "p@127.0.0.1:1"
 
@@ -24,7 +24,7 @@ def isolation(tmp_path_factory):
     file = Path(tmp_path_factory.mktemp("isolation"), "gateway.toml")
     tenants = section("tenants.a") + section("tenants.b", stored_ids=["s3://docs/b/*", "file-granted"])
     file.write_text(pool("p", "http://127.0.0.1:1") + tenants)
-    return Isolation(load(file, {}).setup, "secret", print, RecentIds(lambda made: None))
+    return Isolation(load_gateway(file, {}).setup, "secret", print, RecentIds(lambda made: None))
 
 
 def isolated(isolation, data, tenant="a"):

@@ -21,10 +21,9 @@ import trustme
 
 from tests.replies import typed
 from tests.servers import DONE, HEAD, LAST_CHUNK, chunk, delta, usage
-from trilemma.load.call import Call
-from trilemma.load.exchange import Exchange
-from trilemma.load.http_worker import HttpWorker
-from trilemma.load.messages import Calls, Deal, Setup
+from trilemma.loadgen.http_worker import HttpCall, HttpWorker
+from trilemma.loadgen.messages import Assignment, HttpCallConfig, WorkerSetup
+from trilemma.loadgen.worker import PreparedCall
 from trilemma.net.connection import ConnectionPool, MeasuringConnection
 from trilemma.net.poller import LATE_NS, MS, Poller
 from trilemma.net.reader import split_backlog
@@ -32,7 +31,7 @@ from trilemma.net.url import ServerRoute, Url
 from trilemma.protocols.apis import Dialect
 from trilemma.records.manifest import Window
 from trilemma.records.record import Phase, Record
-from trilemma.workload.request import Request
+from trilemma.workload.requests import PlannedRequest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps segments")
 
@@ -64,7 +63,7 @@ class Rig:
         scheme = "https" if self.context else "http"
         url = Url.parse(f"{scheme}://127.0.0.1:{self.listener.getsockname()[1]}")
         route = ServerRoute.find(url, ca="ca.pem" if self.context else None)
-        self.calls = Calls(route=route, destinations=[], retries=retries)
+        self.calls = HttpCallConfig(route=route, destinations=[], retries=retries)
         self.pool = stack.enter_context(contextlib.closing(ConnectionPool(route, self.poller)))
         self.origin = now()
         self.timers = []
@@ -83,7 +82,7 @@ class Rig:
     def begin(self, api="chat", head=HEAD):
         is_fresh = not self.pool.idle
         record = Record(index=0, phase=Phase.MEASURE, start_s=0, e2e_ms=0)
-        self.exchange = Exchange(self, Call(record, REQUEST, now() - self.origin), Dialect(api=api, model="m"))
+        self.exchange = HttpCall(self, PreparedCall(record, REQUEST, now() - self.origin), Dialect(api=api, model="m"))
         self.written = []
         self.poller.turn(0)
         self.exchange.attempt()
@@ -448,18 +447,20 @@ def test_after_a_pause_every_socket_is_read_before_any_reply_is_parsed(rig_for):
 
 
 def test_requests_that_a_pause_made_late_take_the_connections_of_replies_that_ended_in_it(rig_for, monkeypatch):
-    monkeypatch.setattr("trilemma.load.http_worker.gc", mock.Mock())  # this process needs its collector
+    monkeypatch.setattr("trilemma.loadgen.http_worker.gc", mock.Mock())  # this process needs its collector
     rig = rig_for()
     route = rig.calls.route
     channel, _ = map(rig.stack.enter_context, socket.socketpair())
     worker = HttpWorker(channel, portable=False)
     rig.stack.callback(worker._poller.close)
-    calls = Calls(route=route, destinations=[(route.url, Dialect(api="chat", model="m"))])
-    worker._obey(Setup(calls=calls, window=Window(requests=200), timeout_s=60, segments=[None], prompt_seed=1, salt=""))
+    calls = HttpCallConfig(route=route, destinations=[(route.url, Dialect(api="chat", model="m"))])
+    worker._obey(
+        WorkerSetup(calls=calls, window=Window(requests=200), timeout_s=60, segments=[None], prompt_seed=1, salt="")
+    )
     worker.origin = now()
 
     def send(indexes):
-        worker._obey(Deal([Request(index, 0.0, 5, 5) for index in indexes]))
+        worker._obey(Assignment([PlannedRequest(index, 0.0, 5, 5) for index in indexes]))
         while worker._pacer.next_at() is not None:
             worker._send_due()
 

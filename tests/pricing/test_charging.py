@@ -11,17 +11,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import traces
+from tests import made_up_traces
 from tests.desk import URLS, setup_of
 from tests.gateways import pool, section, until
 from tests.made_up import record, summary_of
 from tests.replies import frame, typed
 from tests.servers import DONE, event
 from trilemma.errors import InputError
-from trilemma.gateway.dispatch.charges import use_of
+from trilemma.gateway.dispatch.charges import price_attempt
 from trilemma.gateway.messages import Surcharges
-from trilemma.load.budget import Budget
-from trilemma.load.call import note_reply
+from trilemma.loadgen.distributor import RunBudget
+from trilemma.loadgen.worker import record_reply
 from trilemma.pricing.charging import price_record
 from trilemma.pricing.price_lists import ExtraPrices, Prices, list_prices
 from trilemma.protocols.apis import Dialect
@@ -96,7 +96,7 @@ def record_of(api, parts, model=None):
         reply.feed(part, 0)
     result = record(0)
     reply.close(clean=True)
-    note_reply(result, reply, 0, model)
+    record_reply(result, reply, 0, model)
     return msgspec.json.decode(msgspec.json.encode(result), type=Record)
 
 
@@ -321,10 +321,10 @@ def test_bench_and_the_gateway_give_the_same_figure_for_the_same_replies(replies
     stop = SimpleNamespace(group=group, model="gpt-5.4")
     ticket = SimpleNamespace(stop=stop, ask=SimpleNamespace(surcharges=Surcharges(asked_tier)), replica_share=None)
     served = [record_of(api, [json.dumps(whole).encode()]) for api, _, whole in replies]
-    charged = sum(use_of(ticket, entry, SimpleNamespace(unix=lambda: AT)).usd for entry in served)
+    charged = sum(price_attempt(ticket, entry, SimpleNamespace(unix=lambda: AT)).usd for entry in served)
 
     measured = [record_of(api, events, "gpt-5.4") for api, events, _ in replies]
-    budget = Budget({None: prices.asking(asked_tier)}, None, AT)
+    budget = RunBudget({None: prices.asking(asked_tier)}, None, AT)
     budget.settle(measured)
     summary = summary_of(measured, prices=prices.asking(asked_tier))
     assert charged == pytest.approx(budget.spent_usd) == summary.cost_usd.total
@@ -395,7 +395,7 @@ def test_a_translated_reply_hands_on_its_tier_and_counts(serve, gateway, stream)
 def test_explain_prices_a_spans_tier_audio_and_total(explain):
     attributes = {"openai.response.service_tier": "flex", "gen_ai.usage.total_tokens": 1200}
     attributes["llm.token_count.prompt_details.audio"] = 500
-    roots = [traces.span("llm", 0, 10, attributes=traces.call(1000, 100, **attributes))]
+    roots = [made_up_traces.span("llm", 0, 10, attributes=made_up_traces.call(1000, 100, **attributes))]
     flags = [*FLAT_FLAGS.split(), "--price-tier-factor", "flex=0.5"]
     assert "input_audio_tokens" in explain(roots, *flags).warnings["usage_unpriced"]
     total = explain(roots, *flags, "--price-usage", "input_audio_tokens=40").at("cost_usd.total")

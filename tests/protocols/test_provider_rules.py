@@ -9,13 +9,12 @@ from tests.assistants import bot, chat, part
 from tests.gateways import pool
 from tests.protocols.test_apis import failure, read
 from tests.servers import DONE, delta
-from trilemma.jobs.address import Address
-from trilemma.jobs.endpoint import Endpoint
-from trilemma.jobs.model_pages import MOST_PAGES, all_models
+from trilemma.assistant.request import AnswerParser
 from trilemma.jobs.settings import Settings, from_flags
+from trilemma.loadgen.endpoint import MAX_MODEL_PAGES, Endpoint, fetch_all_models
+from trilemma.net.address import ApiAddress
 from trilemma.net.url import NetError, Url
-from trilemma.pipeline.cache.answers import Transcript
-from trilemma.prices.catalog import list_prices
+from trilemma.pricing.price_lists import list_prices
 from trilemma.protocols.apis import Dialect
 from trilemma.protocols.failures import retry_after_s
 from trilemma.protocols.openai import ChatWriter
@@ -96,7 +95,7 @@ def test_a_translated_fragment_is_never_fit_for_the_cache(reason, is_cached):
     writer = ChatWriter("1", "m", stream=True, wants_usage=False)
     writer.say("Half an")
     writer.finish(reason, TokenUsage())
-    transcript = Transcript(streams=True)
+    transcript = AnswerParser(streams=True)
     transcript.read(b"".join(writer.out))
     assert transcript.answer().has_ended_well({}) is is_cached
 
@@ -111,7 +110,7 @@ def test_an_assistant_neither_passes_on_nor_caches_an_unknown_finish(serve, gate
 
 
 def test_a_self_hosted_servers_end_is_fit_for_the_cache():
-    transcript = Transcript(streams=True)
+    transcript = AnswerParser(streams=True)
     transcript.read(delta("eos_token", content="All of it"))
     assert transcript.answer().has_ended_well({})
 
@@ -205,7 +204,7 @@ def test_a_vertex_host_names_the_location_that_the_sdk_gives_it(location):
 
     client = genai.Client(vertexai=True, project="p", location=location, credentials=Credentials("made-up"))
     host = client._api_client._http_options.base_url
-    assert f"/locations/{location}/" in Address.of(Url.parse(host), None).in_project("p").base.path
+    assert f"/locations/{location}/" in ApiAddress.of(Url.parse(host), None).in_project("p").base.path
 
 
 @pytest.mark.parametrize(
@@ -257,7 +256,9 @@ def test_a_model_on_a_later_page_is_listed(serve, api, pages):
 
 def test_a_list_of_models_without_an_end_is_given_up():
     listing = Url.parse("http://127.0.0.1:9/v1/models")
-    assert list(all_models(listing, lambda *_: {"data": [{"id": "a"}], "has_more": True, "last_id": "a"}, 60)) == ["a"]
+    assert list(
+        fetch_all_models(listing, lambda *_: {"data": [{"id": "a"}], "has_more": True, "last_id": "a"}, 60)
+    ) == ["a"]
     asked = []
 
     def endless(url, timeout_s):
@@ -265,8 +266,8 @@ def test_a_list_of_models_without_an_end_is_given_up():
         return {"data": [{"id": str(len(asked))}], "has_more": True, "last_id": "a"}
 
     with pytest.raises(NetError):
-        all_models(listing, endless, 60)
-    assert len(asked) == MOST_PAGES
+        fetch_all_models(listing, endless, 60)
+    assert len(asked) == MAX_MODEL_PAGES
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from google import genai
 
 from tests.replies import TEXT, replying
-from trilemma.jobs.address import Address
-from trilemma.jobs.cloud import RenewedKeys
-from trilemma.load.messages import Keys
+from trilemma.loadgen.credentials import RenewingCredentials
+from trilemma.loadgen.messages import Credentials
+from trilemma.net.address import ApiAddress
 from trilemma.net.url import Url
 from trilemma.protocols.apis import APIS, Dialect
 from trilemma.protocols.request import ModelRequest
@@ -257,7 +257,7 @@ def test_a_vertex_service_account_is_exchanged_for_a_token(serve, bench, monkeyp
 def test_a_renewed_token_reaches_the_workers(serve, bench, monkeypatch):
     tokens = serve(lambda call: call.answer(200, {"access_token": f"token-{len(server.calls)}", "expires_in": 1}))
     use_a_service_account(monkeypatch, tokens.url)
-    monkeypatch.setattr("trilemma.jobs.cloud._RENEW_EVERY_S", 0.1)
+    monkeypatch.setattr("trilemma.loadgen.credentials._RENEW_EVERY_S", 0.1)
     server = serve(replying("vertex"))
     bench(server.url, "--rate 10 --arrival constant --requests 30 --api vertex")
     assert server.calls[0].headers["authorization"] == "Bearer token-0" != server.calls[-1].headers["authorization"]
@@ -280,7 +280,7 @@ def test_without_credentials_no_metadata_service_is_asked(serve, bench, monkeypa
 def test_keys_are_renewed_in_the_background():
     time = [0.0]
     issued = iter(range(9))
-    keys = RenewedKeys(lambda: Keys(aws_token=str(next(issued))), lambda: time[0])
+    keys = RenewingCredentials(lambda: Credentials(aws_token=str(next(issued))), lambda: time[0])
     assert (keys().aws_token, keys().aws_token) == ("0", "0")
     time[0] = 60
     keys()
@@ -308,7 +308,7 @@ def test_keys_are_renewed_in_the_background():
     ],
 )
 def test_a_url_names_its_api(url, api, route):
-    address = Address.of(Url.parse(url), None)
+    address = ApiAddress.of(Url.parse(url), None)
     assert (address.api, address.route("m", stream=True).target) == (api, route)
 
 

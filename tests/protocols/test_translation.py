@@ -13,8 +13,8 @@ from tests.gateways import HELLO, Held, pool, section, until
 from tests.replies import replying, typed
 from tests.servers import DONE, delta, usage
 from trilemma.errors import InputError
-from trilemma.gateway.model_capabilities import pool_capabilities, pool_output_traits
-from trilemma.jobs.serving.config import load
+from trilemma.gateway.setup import pool_capabilities, pool_output_traits
+from trilemma.gateway.startup import load_gateway
 from trilemma.protocols.translation.adaptation import Adaptation, UnsupportedError
 from trilemma.protocols.translation.capabilities import (
     ANTHROPIC,
@@ -60,7 +60,7 @@ def adapt(api, model, **fields):
 def pool_from(tmp_path, text):
     file = tmp_path / "gateway.toml"
     file.write_text(text)
-    return load(file, {}).setup.pools[0]
+    return load_gateway(file, {}).setup.pools[0]
 
 
 def claude_calls(name, arguments):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.servers import events_of
-from trilemma.load.task import Task
+from trilemma.loadgen.worker import MultiCallTask
 from trilemma.records.manifest import Burst, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.workload.distributions import (
@@ -219,7 +219,7 @@ def test_a_task_waits_for_its_slowest_call_and_then_for_the_tool_or_the_user():
         think_time=PauseDistribution(7, 7),
     )
     request = next(Traffic(concurrency=1, window=Window(), segments=[segment]).requests())
-    task = Task(request, Phase.MEASURE, None, RequestComposer(SyntheticText(0, ""), ""))
+    task = MultiCallTask(request, Phase.MEASURE, None, RequestComposer(SyntheticText(0, ""), ""))
 
     def end_step(*moments_s, error=None):
         calls = task.next_calls()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from trilemma.analysis.statistics import Interval
 from trilemma.analysis.verdict import EXIT_FAILED, EXIT_UNDECIDED
 from trilemma.assistant.models import Embedder, Vector, load_embedder
 from trilemma.assistant.routing import FEATURES, RouterFile, extract_features, read_router
@@ -29,7 +30,6 @@ from trilemma.assistant.training import (
     read_model_results,
 )
 from trilemma.errors import InputError
-from trilemma.judge.intervals import Interval
 from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.records.manifest import Notice
 from trilemma.records.storage import write_document

@@ -46,7 +46,7 @@ from trilemma.config.values import (
     share,
 )
 from trilemma.errors import InputError, suggestion
-from trilemma.jobs.extras import fill_header, parse_header
+from trilemma.loadgen.settings import expand_header, parse_header
 from trilemma.net.url import Url, basic_auth, find_proxy
 
 ANY_MODEL = "*"
@@ -171,7 +171,7 @@ class _ExpectedValue(ValueType[Any]):
 
 def _parse_header_entry(name: str, value: object) -> tuple[str, str]:
     name, text = parse_header(f"{name}: {as_text(value)}")
-    return name, fill_header(name, text)
+    return name, expand_header(name, text)
 
 
 def _parse_pattern_entry(name: str, pattern: object) -> tuple[str, str]:
@@ -473,7 +473,7 @@ class PluginSettings(ServiceSettings, frozen=True):
     env: Annotated[
         dict[str, str],
         Option(
-            InlineTable(lambda name, value: (name, fill_header("", as_text(value)))),
+            InlineTable(lambda name, value: (name, expand_header("", as_text(value)))),
             "The MCP server's environment variables. It gets none of the gateway's keys.",
         ),
     ] = {}

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
+from trilemma.analysis.measures import golden_rows
+from trilemma.analysis.statistics import Interval
+from trilemma.analysis.summary import build_view
 from trilemma.analysis.targets import Target
 from trilemma.assistant.settings import CalibrateSettings, RouterSettings
 from trilemma.errors import InputError, suggestion
 from trilemma.files.columns import ColumnParser, Floats, number_parsers
 from trilemma.files.tables import DelimitedTable, TableFile, normalize_name
 from trilemma.files.text import FileLimits, TextFile, read_json_values
-from trilemma.judge.intervals import Interval
-from trilemma.judge.quality import golden_rows
-from trilemma.judge.summary import part_of
 from trilemma.protocols.request import message_text
 from trilemma.records.jsonl import Timeline, read_table, with_scores
 from trilemma.records.manifest import Notice
@@ -322,7 +322,7 @@ def _read_run(run: Path, cases: PromptSet) -> tuple[Floats, Floats]:
         raise InputError(f"{run} asked other prompts than {cases.source} holds now; name the file that it ran with")
     records = with_scores(read_table(reader.path / RECORDS_FILE), reader.path)
     targets = [Target.parse(text) for text in manifest.targets]
-    sample = part_of(records, manifest, targets, Timeline.read(reader.path)).calls
+    sample = build_view(records, manifest, targets, Timeline.read(reader.path)).calls
     rows = golden_rows(sample)
     if not rows.any():
         raise InputError(f"{run} has no scores; run `trilemma bench --golden {cases.source}` again, to its end")

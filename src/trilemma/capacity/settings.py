@@ -13,15 +13,15 @@ from trilemma.config.loading import NamedOverrides
 from trilemma.config.schema import Option, Overrides, Section, Settings, select_fields
 from trilemma.config.values import Count, Number, Quantity, Scope, ValueType, whole_seconds
 from trilemma.loadgen.settings import RunSettings
-from trilemma.policy.autoscaling import Pace, Shift
-from trilemma.policy.balancing import MOST_REPLICAS, Balancer
-from trilemma.policy.ladder import Relief
+from trilemma.policy.autoscaling import ScalingPolicy, ScheduledMinimum
+from trilemma.policy.backends import MAX_REPLICAS, Balancer
+from trilemma.policy.overload import DegradationStep
 from trilemma.policy.settings import LadderSettings
-from trilemma.workload.lengths import Pause
+from trilemma.workload.distributions import PauseDistribution
 from trilemma.workload.settings import PAUSE, ShareOrWeight
 
 _PER_POOL_OR_TIER = Scope.RUN | Scope.POOL | Scope.TIER
-_REPLICA_COUNT = Count(0, MOST_REPLICAS)
+_REPLICA_COUNT = Count(0, MAX_REPLICAS)
 _PACE = ValueType("PACE", syntax.parse_pace)
 _TECHNIQUE = syntax.TechniqueType("'NAME KEY=VALUE ...'", syntax.parse_technique)
 _TOKEN_WEIGHT = Number("X", units.parse_factor, 0, 1e4, "a weight from 0 to 10k")
@@ -31,8 +31,8 @@ def _parse_rate_with_unit(text: str) -> float:
     return units.parse_rate(text, unit_required=True)
 
 
-def _parse_skipping_step(text: str) -> Relief:
-    return Relief(values.parse_choice(text, ("no-reranking", "no-tools")))
+def _parse_skipping_step(text: str) -> DegradationStep:
+    return DegradationStep(values.parse_choice(text, ("no-reranking", "no-tools")))
 
 
 _QUOTA = Quantity("RATE", _parse_rate_with_unit, 1e-5, 1e12, "a rate above 0, such as 500/min")
@@ -106,7 +106,7 @@ class AutoscaleSettings(Settings, frozen=True):
     ] = None
     min_replicas: Annotated[int, Option(_REPLICA_COUNT, "The fewest replicas. With 0, it scales to zero.")] = 1
     max_replicas: Annotated[
-        int | None, Option(Count(1, MOST_REPLICAS), "The most replicas.", default="what the peak needs", example=20)
+        int | None, Option(Count(1, MAX_REPLICAS), "The most replicas.", default="what the peak needs", example=20)
     ] = None
     scale_on: Annotated[
         str,
@@ -126,12 +126,12 @@ class AutoscaleSettings(Settings, frozen=True):
     average_over_s: Annotated[int, Option(whole_seconds(1, 3600), "The signal is averaged over this long.")] = 30
     sync_period_s: Annotated[int, Option(whole_seconds(1, 3600), "How often the autoscaler decides.")] = 15
     tolerance: Annotated[float, Option(values.SHARE, "The autoscaler ignores a signal this near its target.")] = 0.1
-    scale_up: Annotated[Pace, Option(_PACE, "How fast it may add replicas.", default="100% or 4 every 15s")] = Pace(
-        replicas=4, share=1.0, period_s=15
-    )
-    scale_down: Annotated[Pace, Option(_PACE, "How fast it may remove replicas.", default="100% every 15s")] = Pace(
-        replicas=0, share=1.0, period_s=15
-    )
+    scale_up: Annotated[
+        ScalingPolicy, Option(_PACE, "How fast it may add replicas.", default="100% or 4 every 15s")
+    ] = ScalingPolicy(replicas=4, share=1.0, period_s=15)
+    scale_down: Annotated[
+        ScalingPolicy, Option(_PACE, "How fast it may remove replicas.", default="100% every 15s")
+    ] = ScalingPolicy(replicas=0, share=1.0, period_s=15)
     scale_up_window_s: Annotated[
         int, Option(whole_seconds(0, 3600), "It adds only the replicas that it has wanted for this long.")
     ] = 0
@@ -154,7 +154,7 @@ class AutoscaleSettings(Settings, frozen=True):
         ),
     ] = None
     schedule: Annotated[
-        tuple[Shift, ...],
+        tuple[ScheduledMinimum, ...],
         Option(
             ValueType("'N from HH:MM to HH:MM'", syntax.parse_shift),
             "Keep at least this many replicas between these times of every day.",
@@ -325,7 +325,7 @@ class SimulatedPoolSettings(Settings, frozen=True):
     ] = None
     small: Annotated[bool, Option(values.SWITCH, "Whether it serves the smaller model.")] = False
     region: Annotated[str | None, Option(values.NAME, "Its region, for outages.")] = None
-    ttft: Annotated[Pause | None, Option(PAUSE, "Its TTFT, or a range, if it has no twin.")] = None
+    ttft: Annotated[PauseDistribution | None, Option(PAUSE, "Its TTFT, or a range, if it has no twin.")] = None
     tpot_s: Annotated[float | None, Option(values.DURATION, "Its TPOT, if it has no twin.")] = None
     quota_requests: Annotated[float | None, Option(_QUOTA, "An API's rate limit in requests, such as 500/min.")] = None
     quota_tokens: Annotated[float | None, Option(_QUOTA, "An API's rate limit in tokens, such as 2M/min.")] = None
@@ -340,13 +340,13 @@ class SimulatedTierSettings(Settings, frozen=True):
 
     section = Section(scopes=Scope.TIER)
 
-    time: Annotated[Pause | None, Option(PAUSE, "Its service time, or a range.")] = None
+    time: Annotated[PauseDistribution | None, Option(PAUSE, "Its service time, or a range.")] = None
     capacity: Annotated[
         float | None, Option(values.REQUEST_RATE, "The requests a second that one of its replicas can serve.")
     ] = None
     holds: Annotated[bool, Option(values.SWITCH, "Whether a request keeps its slot until the reply ends.")] = False
     skipped_by: Annotated[
-        Relief | None,
+        DegradationStep | None,
         Option(ValueType("STEP", _parse_skipping_step), "The ladder step that skips it: no-reranking or no-tools."),
     ] = None
     only_for: Annotated[

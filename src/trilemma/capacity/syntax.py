@@ -10,14 +10,14 @@ from trilemma import units
 from trilemma.config import values
 from trilemma.config.values import CommaList, Count, Number, TimeSyntax, ValueSource, ValueType
 from trilemma.errors import InputError
-from trilemma.policy.autoscaling import DAY_S, Pace, Shift
-from trilemma.policy.balancing import MOST_REPLICAS
+from trilemma.policy.autoscaling import DAY_S, ScalingPolicy, ScheduledMinimum
+from trilemma.policy.backends import MAX_REPLICAS
 from trilemma.policy.settings import NONZERO_SHARE, PARTIAL_SHARE, TOKEN_COUNT, parse_unbounded_share
 from trilemma.twin.model import Batching
 from trilemma.workload.settings import ShareOrWeight
 
 _MAX_STARTUP_PHASES = 20
-_REPLICAS = Count(1, MOST_REPLICAS)
+_REPLICAS = Count(1, MAX_REPLICAS)
 _FACTOR = Number("X", units.parse_factor, 0.05, 100, "a factor from 0.05 to 100")
 _OUTAGE = re.compile(
     r"(?:(?P<replicas>\d+) replicas?(?: of (?P<pool>.+?))?|(?P<what>pool|region) (?P<name>.+?))"
@@ -135,7 +135,7 @@ def parse_scale_target(text: str) -> ShareOrWeight:
     return ShareOrWeight.parse(text.strip().removesuffix("/s"))
 
 
-def parse_pace(text: str) -> Pace:
+def parse_pace(text: str) -> ScalingPolicy:
     """Parses an autoscaler's limit on change, such as `100% or 4 every 15s`."""
     amounts, _, period = text.partition(" every ")
     words = [word.strip() for word in amounts.split(" or ")]
@@ -147,7 +147,7 @@ def parse_pace(text: str) -> Pace:
     if shares:
         share = max(0.01, round(parse_unbounded_share(shares[0]), 2))  # Kubernetes takes whole percentages
     replicas = _REPLICAS.parse(counts[0]) if counts else 0
-    return Pace(replicas, share, values.whole_seconds(1, 1800).parse(period))
+    return ScalingPolicy(replicas, share, values.whole_seconds(1, 1800).parse(period))
 
 
 def parse_time_of_day(text: str) -> float:
@@ -160,12 +160,12 @@ def parse_time_of_day(text: str) -> float:
     raise InputError(f"expected a time of day such as 08:30, not {text[:60]!r}")
 
 
-def parse_shift(text: str) -> Shift:
+def parse_shift(text: str) -> ScheduledMinimum:
     """Parses one entry of a schedule, such as `8 from 08:00 to 18:00`."""
     match = re.fullmatch(r"\s*(\S+)\s+from\s+(\S+)\s+to\s+(\S+)\s*", text)
     if not match:
         raise InputError(f"expected replicas and times of day, such as '8 from 08:00 to 18:00', not {text[:60]!r}")
-    shift = Shift(_REPLICAS.parse(match[1]), parse_time_of_day(match[2]), parse_time_of_day(match[3]))
+    shift = ScheduledMinimum(_REPLICAS.parse(match[1]), parse_time_of_day(match[2]), parse_time_of_day(match[3]))
     if shift.from_s == shift.to_s:
         raise InputError(f"{text[:60]!r} ends when it begins")
     return shift

@@ -18,9 +18,7 @@ from trilemma.cli.output import say
 from trilemma.config.schema import Layer, Setting, SettingField, get_field
 from trilemma.config.values import parse_path
 from trilemma.errors import InputError
-from trilemma.jobs.address import Address
-from trilemma.jobs.extras import variables_in
-from trilemma.jobs.keys import key_for
+from trilemma.loadgen.credentials import find_api_key
 from trilemma.loadgen.settings import (
     JUDGE_KEY_VARIABLE,
     EndpointSettings,
@@ -28,8 +26,10 @@ from trilemma.loadgen.settings import (
     RunSettings,
     TemplateSettings,
     WatchSettings,
+    find_header_variables,
 )
-from trilemma.net.url import Url, proxy_for
+from trilemma.net.address import ApiAddress
+from trilemma.net.url import Url, find_proxy
 from trilemma.project import DEFAULT_PATH, load_settings, read_project_file
 from trilemma.records.storage import write_document
 from trilemma.text import printable
@@ -151,7 +151,7 @@ class _PermissionList:
 
 
 def _header_variables(headers: Sequence[tuple[str, str]]) -> list[str]:
-    return variables_in(" ".join(value for _, value in headers))
+    return find_header_variables(" ".join(value for _, value in headers))
 
 
 def _files_named_by_config(settings: RunSettings) -> Iterator[Path]:
@@ -169,9 +169,9 @@ def _credentials(settings: RunSettings, url: Url) -> list[str]:
     api = settings.endpoint.api
     if api is None and settings.template.request is not None:
         api = "template"
-    address = Address.of(url, api)
+    address = ApiAddress.of(url, api)
     label = settings.display_name(EndpointSettings.api_key_env)
-    key = key_for(address, settings.endpoint.api_key_env, label, settings.default_key_variable)
+    key = find_api_key(address, settings.endpoint.api_key_env, label, settings.default_key_variable)
     credentials = []
     if key.variable:
         credentials.append(f"the variable {key.variable}")
@@ -184,9 +184,9 @@ def _to_call_judge(settings: RunSettings, url: Url) -> Iterator[str]:
     file_names_host = settings.is_from_file(GoldenSetSettings.judge)
     if not file_names_host and not settings.is_from_file(GoldenSetSettings.judge_key_env):
         return
-    address = Address.of(url, None)
+    address = ApiAddress.of(url, None)
     label = settings.display_name(GoldenSetSettings.judge_key_env)
-    key = key_for(address, settings.golden.judge_key_env, label, JUDGE_KEY_VARIABLE)
+    key = find_api_key(address, settings.golden.judge_key_env, label, JUDGE_KEY_VARIABLE)
     if key.variable:
         yield f"send the variable {key.variable} to {url.origin}"
     if not file_names_host:
@@ -199,7 +199,7 @@ def _to_call_judge(settings: RunSettings, url: Url) -> Iterator[str]:
 
 
 def _to_use_proxy(url: Url) -> Iterator[str]:
-    proxy = proxy_for(url, os.environ)
+    proxy = find_proxy(url, os.environ)
     if proxy and proxy.login:
         variable = "HTTPS_PROXY" if url.secure else "HTTP_PROXY"
         yield f"use the login in {variable} to reach {url.origin}"

@@ -131,9 +131,9 @@ def run_predict(arguments: Layer) -> int:
     if options.drill:
         drill(cluster, opened.result, predictor.settings, out, say, measure)
     elif options.verify:
-        from trilemma.jobs.preparing import prepare
+        from trilemma.loadgen.bench import prepare_benchmark
 
-        bench = prepare(settings, out, say)
+        bench = prepare_benchmark(settings, out, say)
         measure(bench)
         measured = bench.opened()
         same_window = opened.result

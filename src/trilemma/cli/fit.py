@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     from trilemma.jobs.fit import fit_sources
     from trilemma.plan.level_columns import TableLayout
     from trilemma.report.columns import show
-    from trilemma.report.twin import twin_card
+    from trilemma.report.prediction import build_twin_document
     from trilemma.twin.stored import check_replaceable, write_twin
 
     check_replaceable(options.out)
@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
         )
     else:
         with writing_result():
-            show(twin_card(fitted, str(options.out)))
+            show(build_twin_document(fitted, str(options.out)))
     for note in notes:
         say(f"warning: {note}")
     return 0

@@ -26,9 +26,8 @@ from trilemma.sweeps.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettin
 from trilemma.workload.settings import GoldenSetSettings, TraceSettings, TrafficSettings
 
 if TYPE_CHECKING:
-    from trilemma.jobs.bench import Bench
-    from trilemma.jobs.sweep import Sweep
-    from trilemma.plan.sweep_result import SweepSummary
+    from trilemma.sweeps.summary import SweepSummary
+    from trilemma.sweeps.sweep import Sweep
 
 _COMMON_FLAGS = [
     RunArguments.config,
@@ -60,7 +59,7 @@ _COMMON_LOAD_FLAGS = [
 def run_bench(arguments: Layer) -> int:
     """Measures one load, and prints its report."""
     from trilemma.cli.approval import load_approved_settings
-    from trilemma.jobs.preparing import prepare
+    from trilemma.loadgen.bench import prepare_benchmark
     from trilemma.report.progress import RunProgress
 
     options = load_layer(RunArguments, arguments)
@@ -70,7 +69,7 @@ def run_bench(arguments: Layer) -> int:
         return _preview_bench(settings, output)
     outputs = prepare_outputs(output, settings, [options.out])
     notes = PrintedNotes()
-    bench = prepare(settings, options.out, notes.say)
+    bench = prepare_benchmark(settings, options.out, notes.say)
     with on_stop_signal(bench.interrupt):
         with RunProgress() as progress:
             bench.run(progress)
@@ -86,15 +85,14 @@ def measure(bench: "Bench") -> None:
 
 
 def _preview_bench(settings: RunSettings, output: OutputArguments) -> int:
-    from trilemma.jobs.plan import Plan
-    from trilemma.jobs.preparing import grading_for
-    from trilemma.loadgen.forecast import find_shortfalls
+    from trilemma.loadgen.bench import build_grader
+    from trilemma.loadgen.plan import RunPlan, find_shortfalls
     from trilemma.records.manifest import EXECUTOR_FACTS
     from trilemma.report.run import build_dry_run_document
 
-    plan = Plan(settings, discover=False)
+    plan = RunPlan(settings, discover=False)
     plan.choose_length()
-    grading_for(plan, say, contacts=False)
+    build_grader(plan, say, contacts=False)
     forecast = plan.forecast()
     if output.json:
         print_json(forecast)
@@ -134,8 +132,8 @@ class SweepArguments(Settings, frozen=True):
 def run_sweep(arguments: Layer) -> int:
     """Searches for the highest load that meets the targets, and prints what it found."""
     from trilemma.cli.approval import load_approved_settings
-    from trilemma.jobs.sweep import Sweep
-    from trilemma.jobs.sweep_plan import sweep_settings
+    from trilemma.sweeps.settings import sweep_settings
+    from trilemma.sweeps.sweep import Sweep
 
     options = load_layer(RunArguments, arguments)
     output = load_layer(OutputArguments, arguments)
@@ -148,9 +146,9 @@ def run_sweep(arguments: Layer) -> int:
     notes = PrintedNotes()
     summary = search(Sweep(settings, options.out, notes.say, twin=twin))
 
-    from trilemma.jobs.opened import Opened
+    from trilemma.analysis.summary import LoadedResult
 
-    return deliver(Opened(summary), outputs, as_json=output.json, already_printed=notes)
+    return deliver(LoadedResult(summary), outputs, as_json=output.json, already_printed=notes)
 
 
 def search(sweep: "Sweep") -> "SweepSummary":
@@ -164,8 +162,8 @@ def search(sweep: "Sweep") -> "SweepSummary":
 
 
 def _preview_sweep(settings: SweepSettings, output: OutputArguments, *, fits_twin: bool) -> int:
-    from trilemma.jobs.sweep_plan import SweepPlan
     from trilemma.report.sweep import build_sweep_dry_run_document
+    from trilemma.sweeps.sweep import SweepPlan
 
     plan = SweepPlan(settings, discover=False, for_a_twin=fits_twin)
     if output.json:
@@ -256,8 +254,8 @@ def run_compare(arguments: Layer) -> int:
 
 
 def _compare_stored(arguments: Layer, paths: list[Path]) -> int:
-    from trilemma.jobs.compare import compare_stored
-    from trilemma.jobs.opened import Opened
+    from trilemma.analysis.stored_runs import compare_stored
+    from trilemma.analysis.summary import LoadedResult
     from trilemma.project import load_settings
 
     for setting in arguments:
@@ -266,15 +264,15 @@ def _compare_stored(arguments: Layer, paths: list[Path]) -> int:
     output = load_layer(OutputArguments, arguments)
     settings = load_settings(RunSettings, arguments, arguments.get(RunArguments.config), say)
     outputs = prepare_outputs(output, settings, paths)
-    return deliver(Opened(compare_stored(paths, settings)), outputs, as_json=output.json)
+    return deliver(LoadedResult(compare_stored(paths, settings)), outputs, as_json=output.json)
 
 
 def _compare_live(arguments: Layer, urls: list[Url]) -> int:
+    from trilemma.analysis.overrides import RunOverrides
+    from trilemma.analysis.stored_runs import recompute_comparison
+    from trilemma.analysis.summary import LoadedResult
     from trilemma.cli.approval import load_approved_settings
-    from trilemma.jobs.compare import recompute_comparison
-    from trilemma.jobs.interleaving import Interleaving, variants_of
-    from trilemma.jobs.opened import Opened
-    from trilemma.jobs.restating import Restater
+    from trilemma.loadgen.comparison import LiveComparison, resolve_variants
 
     options = load_layer(RunArguments, arguments)
     output = load_layer(OutputArguments, arguments)
@@ -284,24 +282,24 @@ def _compare_live(arguments: Layer, urls: list[Url]) -> int:
         RunSettings,
         arguments,
         used=_LIVE_COMPARISON_FIELDS,
-        expand=lambda loaded: variants_of(loaded, urls, notify=lambda _: None).values(),
+        expand=lambda loaded: resolve_variants(loaded, urls, notify=lambda _: None).values(),
     )
-    variants = variants_of(settings, urls, say)
+    variants = resolve_variants(settings, urls, say)
     outputs = prepare_outputs(output, settings, [options.out])
     if options.dry_run:
         return _preview_comparison(variants, output)
-    comparison = Interleaving(variants, options.out, say)
+    comparison = LiveComparison(variants, options.out, say)
     say(comparison.outline)
     with on_stop_signal(comparison.interrupt):
         comparison.run(say)
-    return deliver(Opened(recompute_comparison(comparison.folder, Restater())), outputs, as_json=output.json)
+    return deliver(LoadedResult(recompute_comparison(comparison.folder, RunOverrides())), outputs, as_json=output.json)
 
 
 def _preview_comparison(variants: dict[str, RunSettings], output: OutputArguments) -> int:
-    from trilemma.jobs.interleaving import forecast_of
+    from trilemma.loadgen.comparison import forecast_variant
     from trilemma.report.run import build_dry_run_document
 
-    forecasts = {name: forecast_of(settings, say) for name, settings in variants.items()}
+    forecasts = {name: forecast_variant(settings, say) for name, settings in variants.items()}
     if output.json:
         print_json({"dry_run": True, "variants": forecasts})
     else:

@@ -186,20 +186,3 @@ def on_stop_signal(stop: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Notes = PrintedNotes  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Notes': ('trilemma.cli.output', 'PrintedNotes'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

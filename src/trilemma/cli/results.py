@@ -15,9 +15,9 @@ from trilemma.cli.output import deliver, prepare_outputs, print_document, say
 from trilemma.config.schema import Layer, Option, Section, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, FOLDER, PATH, Count, FilePath, ValueType, parse_pair
 from trilemma.errors import InputError
-from trilemma.explain.asks import Change
 from trilemma.pricing.settings import BillSettings, PriceSettings
 from trilemma.traces.settings import STAGE_TARGET, ExplainSettings, SpanSettings
+from trilemma.traces.syntax import StageChange
 from trilemma.workload.settings import TraceSettings, TrafficSettings
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ _BILLING_FORMAT = select_fields(TraceSettings.decimal, TraceSettings.date_order)
 
 def run_report(arguments: Layer) -> int:
     """Recomputes a stored result with any new targets and prices, and prints it."""
-    from trilemma.jobs.restating import Restater
+    from trilemma.analysis.overrides import RunOverrides
     from trilemma.project import load_settings
     from trilemma.report.results import open_result
 
@@ -107,17 +107,19 @@ def run_report(arguments: Layer) -> int:
     if pack.evidence:
         _check_pack(options, pack.evidence, outputs)
 
-    restater = Restater(settings)
+    restater = RunOverrides(settings)
     opened = open_result(options.run, restater)
     if restater.set_aside:
         say(f"The new targets replace the stored ones, so these are not judged: {', '.join(restater.set_aside)}.")
     if billing.csv:
-        from trilemma.jobs.billing import add_billing
+        from trilemma.analysis.stored_runs import reconcile_with_invoice
         from trilemma.pricing.invoice import InvoiceOptions
 
         decimal = arguments.get(TraceSettings.decimal)
         date_order = arguments.get(TraceSettings.date_order)
-        add_billing(opened, billing.csv, InvoiceOptions(dict(billing.columns), dict(billing.only), decimal, date_order))
+        reconcile_with_invoice(
+            opened, billing.csv, InvoiceOptions(dict(billing.columns), dict(billing.only), decimal, date_order)
+        )
     if pack.evidence:
         from trilemma.report.evidence import INDEX_FILE, write_pack
 
@@ -201,8 +203,8 @@ class HistoryArguments(Settings, frozen=True):
 
 def run_history(arguments: Layer) -> int:
     """Prints each figure's trend over a folder of runs."""
-    from trilemma.jobs.history import read_history
-    from trilemma.jobs.opened import Opened
+    from trilemma.analysis.stored_runs import read_history
+    from trilemma.analysis.summary import LoadedResult
     from trilemma.project import load_settings
 
     options = load_layer(HistoryArguments, arguments)
@@ -211,7 +213,7 @@ def run_history(arguments: Layer) -> int:
     settings = settings.without(SloSettings.targets)  # each run keeps the targets that it was measured against
     outputs = prepare_outputs(output, settings)
     history = read_history(options.folder, settings, options.last, strict=options.fail_on_regression)
-    return deliver(Opened(history), outputs, as_json=output.json)
+    return deliver(LoadedResult(history), outputs, as_json=output.json)
 
 
 HISTORY = Command(
@@ -257,9 +259,9 @@ class ExplainArguments(Settings, frozen=True):
         ),
     ] = ()
     what_if: Annotated[
-        tuple[Change, ...],
+        tuple[StageChange, ...],
         Option(
-            ValueType("STAGE=HOW", Change.parse),
+            ValueType("STAGE=HOW", StageChange.parse),
             "Replay the traces with one stage changed: 0.5x, 20ms, removed, cached:40% or beside:OTHER.",
             repeated=True,
         ),
@@ -269,8 +271,8 @@ class ExplainArguments(Settings, frozen=True):
 def run_explain(arguments: Layer) -> int:
     """Prints where the time and the money of a pipeline go."""
     from trilemma.cli.approval import find_config
-    from trilemma.jobs.explain import explain_files, explain_formula
     from trilemma.project import load_settings
+    from trilemma.traces.inputs import explain_files, explain_formula
 
     options = load_layer(ExplainArguments, arguments)
     output = load_layer(OutputArguments, arguments)

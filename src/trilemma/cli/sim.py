@@ -6,9 +6,8 @@ import time
 import msgspec
 
 from trilemma.cli.engine_flags import SCHEDULER, TIMES, add_engine_flags, given_engine
-from trilemma.cli.output import say
+from trilemma.cli.output import on_stop_signal, say
 from trilemma.cli.parser import typed
-from trilemma.cli.signals import on_stop_signal
 from trilemma.errors import InputError
 from trilemma.jobs.option import parse_span
 from trilemma.jobs.values import count_within, parse_path
@@ -45,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from trilemma.load.http_worker import raise_file_limit
+    from trilemma.loadgen.http_worker import raise_file_limit
     from trilemma.sim.hosting import simulator
     from trilemma.twin.stored import Fitted, read_twin
 

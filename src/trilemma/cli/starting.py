@@ -36,15 +36,15 @@ def run_demo(arguments: Layer) -> int:
     """Starts a simulated server, and runs `bench`, `sweep` and `size` on it."""
     import msgspec
 
-    from trilemma.jobs.preparing import prepare
     from trilemma.jobs.size import size
-    from trilemma.jobs.sweep import Sweep
-    from trilemma.jobs.sweep_plan import sweep_settings
+    from trilemma.loadgen.bench import prepare_benchmark
     from trilemma.records.manifest import RunEnding
     from trilemma.records.storage import encode_document
     from trilemma.report.outputs import ReportOutputs
     from trilemma.sim.faults import Faults
     from trilemma.sim.hosting import simulator
+    from trilemma.sweeps.settings import sweep_settings
+    from trilemma.sweeps.sweep import Sweep
     from trilemma.twin.model import Twin
 
     as_json = JsonArguments.json in arguments
@@ -55,7 +55,7 @@ def run_demo(arguments: Layer) -> int:
         say("A simulated server is running, with made-up speeds and prices. For a real one, put its URL in.")
         words = ["bench", url, *shlex.split(DEMO_BENCH_FLAGS)]
         bench_settings = _announce("Does it meet the target at this load?", BENCH, RunSettings, words)
-        bench = prepare(bench_settings, arguments.get(RunArguments.out), say, simulated=True)
+        bench = prepare_benchmark(bench_settings, arguments.get(RunArguments.out), say, simulated=True)
         measure(bench)
         opened = bench.opened()
         summary = opened.result

@@ -23,7 +23,8 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from trilemma.gateway.messages import Problem, ProblemError, StoredIdCreated, invalid_request
-from trilemma.gateway.setup import ANY_POOL, Pool, Setup, Tenant
+from trilemma.gateway.settings import ANY_POOL
+from trilemma.gateway.setup import GatewaySetup, Pool, Tenant
 from trilemma.gateway.stored_ids import (
     SEAL_MARK,
     FoundReferences,
@@ -293,7 +294,7 @@ _LEAVES_ITS_FOLDER = re.compile(r"(?i)(?:\.|%2e){2}|%25")
 class TenantScope:
     """One tenant's share of the backends' accounts. A trusted tenant may name any stored object."""
 
-    def __init__(self, setup: Setup, tenant: Tenant, secret: str) -> None:
+    def __init__(self, setup: GatewaySetup, tenant: Tenant, secret: str) -> None:
         self.tenant = tenant
         self.sealer = IdSealer(secret, tenant.name)
         self.salt = derive_salt(secret, tenant) if setup.needs_keys else None
@@ -337,7 +338,7 @@ class _IdGrants(NamedTuple):
 class Isolation:
     """What a worker knows about isolation between requests. It is made anew when the settings or the secret change."""
 
-    def __init__(self, setup: Setup, secret: str, log: Callable[[str], None], recent_ids: "RecentIds") -> None:
+    def __init__(self, setup: GatewaySetup, secret: str, log: Callable[[str], None], recent_ids: "RecentIds") -> None:
         self.setup = setup
         self.recent_ids = recent_ids
         self.salt_support = SaltSupport()

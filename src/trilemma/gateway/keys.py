@@ -139,20 +139,3 @@ def _choose_first_secret(keys: list[ApiKey]) -> str:
     if len({key.tenant for key in keys}) > 1:
         return _derive_secret(keys)
     return secrets.token_hex(32)
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    hashed = hash_key  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'hashed': ('trilemma.gateway.keys', 'hash_key'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -17,7 +17,7 @@ from typing import Protocol
 import msgspec
 
 from trilemma.assistant.request import RequestTrace
-from trilemma.gateway.setup import Access, Setup
+from trilemma.gateway.setup import GatewaySetup, PoolCredentials
 from trilemma.net.server import HttpProblem, HttpProblemError
 from trilemma.policy.overload import Rung
 from trilemma.protocols.failures import SHED_HEADER, ErrorCause
@@ -372,13 +372,13 @@ class PageResponse(_TaggedMessage):
 class SettingsUpdate(_TaggedMessage):
     """The gateway's settings, at the start and after each reload."""
 
-    setup: Setup
+    setup: GatewaySetup
 
 
 class CredentialsUpdate(_TaggedMessage):
     """The pools' credentials and the clients' keys, at the start and whenever either changes."""
 
-    access: dict[str, Access]
+    access: dict[str, PoolCredentials]
     keys: dict[str, str | None]  # from a key's hash to its tenant, or to None for an operator's
     secret: str = ""  # from which cache salts and the seals on ids are derived
 
@@ -410,56 +410,3 @@ class WorkerLink(Protocol):
 
     def tell(self, message: DispatcherMessage, /) -> None:
         """Sends a message, which the worker gets only after the caller has returned."""
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Ask = AdmissionRequest  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Abandon = AbandonAttempt  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Began = OutputStarted  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Fault = AttemptFailure  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Finished = RequestFinished  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Grant = SlotGrant  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Metered = OutputMetered  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Paced = PaceMeasured  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Recap = OutputCapRetry  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Refusal = AdmissionDenied  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Silent = BackendSilent  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    TicketReport = TicketMessage  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    ToWorker = WorkerLink  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Admit = AssistantAdmitted  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Concluded = AssistantConcluded  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Enter = AssistantAdmissionRequest  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Left = Released  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Failed = AttemptFailed  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Needs = BudgetHints  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Ask': ('trilemma.gateway.messages', 'AdmissionRequest'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Abandon': ('trilemma.gateway.messages', 'AbandonAttempt'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Began': ('trilemma.gateway.messages', 'OutputStarted'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Fault': ('trilemma.gateway.messages', 'AttemptFailure'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Finished': ('trilemma.gateway.messages', 'RequestFinished'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Grant': ('trilemma.gateway.messages', 'SlotGrant'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Metered': ('trilemma.gateway.messages', 'OutputMetered'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Paced': ('trilemma.gateway.messages', 'PaceMeasured'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Recap': ('trilemma.gateway.messages', 'OutputCapRetry'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Refusal': ('trilemma.gateway.messages', 'AdmissionDenied'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Silent': ('trilemma.gateway.messages', 'BackendSilent'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'TicketReport': ('trilemma.gateway.messages', 'TicketMessage'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'ToWorker': ('trilemma.gateway.messages', 'WorkerLink'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Admit': ('trilemma.gateway.messages', 'AssistantAdmitted'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Concluded': ('trilemma.gateway.messages', 'AssistantConcluded'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Enter': ('trilemma.gateway.messages', 'AssistantAdmissionRequest'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Left': ('trilemma.gateway.messages', 'Released'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Failed': ('trilemma.gateway.messages', 'AttemptFailed'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Needs': ('trilemma.gateway.messages', 'BudgetHints'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast
 from msgspec.structs import replace
 
 from trilemma import units
+from trilemma.analysis.overrides import is_hosted
 from trilemma.analysis.targets import LATENCIES, SHARE, TENANT_PREFIX, Statistic, Target, check_segments
 from trilemma.assistant.settings import (
     ANY_MODEL,
@@ -53,8 +54,7 @@ from trilemma.gateway.setup import (
     Tenant,
     TenantLatencyLimits,
 )
-from trilemma.jobs.cloud import google_project
-from trilemma.jobs.pricing import is_hosted
+from trilemma.loadgen.credentials import find_google_project
 from trilemma.net.address import ApiAddress
 from trilemma.net.connection import build_tls_context
 from trilemma.net.url import Url, find_proxy
@@ -143,7 +143,7 @@ def resolve_addresses(settings: PoolSettings) -> list[ApiAddress]:
 
 def _resolve_address(url: Url, api: str | None) -> ApiAddress:
     address = ApiAddress.of(url, "chat" if api == "openai" else api)
-    return address.in_project(google_project()) if address.api == "vertex" else address
+    return address.in_project(find_google_project()) if address.api == "vertex" else address
 
 
 def _resolve_pool(name: str, settings: PoolSettings, *, has_latency_target: bool) -> Pool:
@@ -291,13 +291,13 @@ def _read_slots_from_sweep(path: Path) -> int:
     By Little's law, the highest rate that meets the targets has a mean number of requests in flight. That number swings
     by about its square root.
     """
-    from trilemma.jobs.restating import Restater
-    from trilemma.jobs.stored_sweep import recompute_sweep
+    from trilemma.analysis.overrides import RunOverrides
+    from trilemma.sweeps.summary import recompute_sweep
 
     folder = sweep_folder(path)
     if folder is None:
         raise InputError(f"{path} is not a sweep; name a folder that `trilemma sweep` wrote")
-    sweep = recompute_sweep(folder, Restater())
+    sweep = recompute_sweep(folder, RunOverrides())
     if sweep.ending not in (SweepEnding.COMPLETE, SweepEnding.MAX_SPEND):
         raise InputError(f"{path} is a sweep that did not finish; the same command with --out {path} goes on with it")
     limits = []

@@ -42,7 +42,7 @@ from trilemma.config.values import (
 )
 from trilemma.errors import InputError
 from trilemma.files.text import json_depth
-from trilemma.jobs.extras import DEEPEST
+from trilemma.loadgen.settings import MAX_JSON_DEPTH
 from trilemma.net.url import Url
 from trilemma.policy.backends import MAX_REPLICAS, Balancer
 from trilemma.policy.limits import Period, RateLimit
@@ -237,8 +237,8 @@ def _read_stored_id_list(value: object) -> dict[str, list[str]]:
 
 def _read_body_field(name: str, value: object) -> tuple[str, object]:
     """Checks one field that a pool adds to its requests, and returns it as JSON would hold it."""
-    if name in _RESERVED_BODY_FIELDS or json_depth({name: value}) > DEEPEST:
-        raise InputError(f"it may be nested {DEEPEST} deep, and cannot set model, stream or messages")
+    if name in _RESERVED_BODY_FIELDS or json_depth({name: value}) > MAX_JSON_DEPTH:
+        raise InputError(f"it may be nested {MAX_JSON_DEPTH} deep, and cannot set model, stream or messages")
     return name, msgspec.json.decode(msgspec.json.encode(value))
 
 

@@ -21,11 +21,17 @@ from trilemma.gateway.keys import read_keys
 from trilemma.gateway.resolve import resolve_addresses, resolve_setup
 from trilemma.gateway.settings import GatewaySettings, PoolSettings, read_gateway_file
 from trilemma.gateway.setup import GatewaySetup, LoadedGateway, Pool, PoolCredentials
-from trilemma.jobs.cloud import RenewedKeys, aws_keys, google_keys
-from trilemma.jobs.extras import secrets_in
-from trilemma.jobs.keys import Key, carriers_of, key_for
-from trilemma.load.http_worker import raise_file_limit
-from trilemma.load.messages import Keys
+from trilemma.loadgen.credentials import (
+    EndpointKey,
+    RenewingCredentials,
+    find_api_key,
+    find_body_secrets,
+    key_header_names,
+    load_aws_credentials,
+    load_google_credentials,
+)
+from trilemma.loadgen.http_worker import raise_file_limit
+from trilemma.loadgen.messages import Credentials
 from trilemma.net.address import ApiAddress
 from trilemma.net.listener import LISTEN_BACKLOG, listen
 from trilemma.net.url import Url, basic_auth
@@ -174,7 +180,7 @@ def _find_credentials(settings: PoolSettings, pool: Pool, key_variable: str | No
     """Returns a function that gives a pool's current credentials. `key_variable` is tried before a provider's own."""
     address = resolve_addresses(settings)[0]
     key_label = settings.display_name(PoolSettings.api_key_env)
-    key = key_for(address, settings.api_key_env, key_label, key_variable, to_loopback=False)
+    key = find_api_key(address, settings.api_key_env, key_label, key_variable, to_loopback=False)
     login = {"authorization": basic_auth(address.base.login)} if address.base.login else {}
     stated_headers = login | settings.headers
     fixed_headers = stated_headers if settings.api_key_file else key.headers | stated_headers
@@ -196,7 +202,7 @@ def _find_credentials(settings: PoolSettings, pool: Pool, key_variable: str | No
 
 def _list_secrets(pool: Pool, headers: dict[str, str]) -> Iterator[str]:
     """Yields the secrets in a pool's body, its URLs, its proxies and these headers."""
-    yield from secrets_in(pool.body)
+    yield from find_body_secrets(pool.body)
     proxies = [backend.proxy for backend in pool.backends if backend.proxy]
     for url in (*pool.url, *pool.urls, *proxies):
         yield from url.secrets()
@@ -206,20 +212,22 @@ def _list_secrets(pool: Pool, headers: dict[str, str]) -> Iterator[str]:
             yield from value.split()[-1:]  # without a scheme such as Bearer
 
 
-def _start_renewal(settings: PoolSettings, address: ApiAddress, fixed_headers: dict[str, str]) -> Callable[[], Keys]:
+def _start_renewal(
+    settings: PoolSettings, address: ApiAddress, fixed_headers: dict[str, str]
+) -> Callable[[], Credentials]:
     """Returns the source of the credentials that expire: a key file, the pool's cloud, or one that gives none."""
     has_fixed_key = "authorization" in fixed_headers or "x-goog-api-key" in fixed_headers
     try:
         if settings.api_key_file:
-            return _RenewedKeyFile(Path(settings.api_key_file), carriers_of(address))
+            return _RenewedKeyFile(Path(settings.api_key_file), key_header_names(address))
         if address.api == "vertex" and not has_fixed_key:
-            return RenewedKeys(google_keys())
+            return RenewingCredentials(load_google_credentials())
         if address.api == "bedrock" and not has_fixed_key:
-            return RenewedKeys(aws_keys(address.base))
+            return RenewingCredentials(load_aws_credentials(address.base))
     except TrilemmaError as error:
         setting = PoolSettings.api_key_file if settings.api_key_file else PoolSettings.url
         raise type(error)(f"{settings.display_name(setting)}: {error}") from None
-    return Keys
+    return Credentials
 
 
 class _RenewedKeyFile:
@@ -230,12 +238,12 @@ class _RenewedKeyFile:
         self._header_names = header_names
         self._credentials = self._read()
 
-    def __call__(self) -> Keys:
+    def __call__(self) -> Credentials:
         with contextlib.suppress(InputError):
             self._credentials = self._read()
         return self._credentials
 
-    def _read(self) -> Keys:
+    def _read(self) -> Credentials:
         try:
             with self._path.open("rb") as file:
                 key = decode_text(file.read(_MAX_KEY_FILE_BYTES)).strip()
@@ -247,4 +255,4 @@ class _RenewedKeyFile:
             raise InputError(f"{self._path} must hold one line, with the key alone")
         is_entra_token = key.startswith("eyJ") and self._header_names == ("api-key",)  # Azure takes it only as a bearer
         header_names = ("authorization",) if is_entra_token else self._header_names
-        return Keys(headers=Key(None, key, header_names).headers)
+        return Credentials(headers=EndpointKey(None, key, header_names).headers)

@@ -38,7 +38,7 @@ from trilemma.gateway.messages import (
 from trilemma.gateway.proxy.bodies import MAX_MODEL_LENGTH
 from trilemma.gateway.proxy.state import report_bug
 from trilemma.gateway.proxy.worker import DirectLink, GatewayWorker, SocketLink, spawn_worker_process
-from trilemma.gateway.setup import Loaded, Setup
+from trilemma.gateway.setup import GatewaySetup, LoadedGateway
 from trilemma.gateway.telemetry.metrics import (
     GatewayStatus,
     SharedResult,
@@ -69,8 +69,8 @@ class Supervisor:
 
     def __init__(
         self,
-        loaded: Loaded,
-        load_again: Callable[[], Loaded],
+        loaded: LoadedGateway,
+        load_again: Callable[[], LoadedGateway],
         log: Callable[[str], None],
         clock: Clock = time.monotonic,
     ) -> None:
@@ -384,7 +384,7 @@ def _read_file_version(file: str | None) -> object:
     return file, stat.st_ino, stat.st_mtime_ns, stat.st_size
 
 
-def _check_reloadable(before: Setup, after: Setup) -> None:
+def _check_reloadable(before: GatewaySetup, after: GatewaySetup) -> None:
     """Raises InputError if the settings differ in something that only a restart can change."""
     for field, section in _RESTART_ONLY.items():
         if getattr(before, field) != getattr(after, field):
@@ -397,7 +397,7 @@ def _check_reloadable(before: Setup, after: Setup) -> None:
             raise InputError(f"only a restart can change {changed}")
 
 
-def _describe_reload(before: Setup, after: Setup) -> str:
+def _describe_reload(before: GatewaySetup, after: GatewaySetup) -> str:
     if not after.needs_keys:
         return "Reloaded. It has no tenants, so it needs no key."
     removed = [name for name in before.tenants if name and name not in after.tenants]

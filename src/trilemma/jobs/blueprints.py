@@ -7,24 +7,33 @@ from functools import cache, cached_property, partial
 
 import msgspec
 
+from trilemma.analysis.overrides import select_prices
+from trilemma.capacity.simulator.deployment import MAX_SIMULATED_S
+from trilemma.capacity.simulator.rating import Rating, rate_replica
+from trilemma.capacity.simulator.scenario import Scenario
+from trilemma.capacity.simulator.spec import (
+    DeploymentSpec,
+    OutageSpec,
+    PoolSpec,
+    SegmentPolicy,
+    StatedSpeed,
+    Technique,
+    TierSpec,
+    apply_changes,
+    combine_changes,
+)
 from trilemma.capacity.syntax import AskedOutage, AskedTechnique
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.caveats import caveats, doubt_on_the_bill
 from trilemma.jobs.layout import Layout
-from trilemma.jobs.pricing import prices_for
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.supplies import Need, calm_rate, rule_of, supply_of
-from trilemma.plan.deployment.blueprint import Blueprint, Outage, Pool, Standing, StatedSpeed, Tier
-from trilemma.plan.deployment.rating import Rating, rate_a_replica
-from trilemma.plan.deployment.system import MOST_SECONDS
-from trilemma.plan.deployment.techniques import Technique, reshaped, reshaping_of
-from trilemma.plan.mix import Mix, mean_mix, peak_mix
 from trilemma.plan.rating_targets import rating_targets
-from trilemma.plan.scenario import Scenario
-from trilemma.policy.admission import Admission
-from trilemma.policy.balancing import Balancer
-from trilemma.policy.ladder import Degradation, Relief
-from trilemma.policy.quota import Limits
+from trilemma.policy.admission import QueueLimits
+from trilemma.policy.backends import Balancer
+from trilemma.policy.limits import QuotaLimits
+from trilemma.policy.overload import DegradationStep, LadderConfig
+from trilemma.twin.demand import Mix, mean_mix, peak_mix
 from trilemma.twin.stored import Fitted, read_twin
 from trilemma.units import format_ms, format_number
 
@@ -39,7 +48,7 @@ class Architect:
         self.scenario, self._twin, self._read = scenario, twin, cache(read_twin)
         self._ratings: dict[object, Rating] = {}
         self._segments = [segment.name for segment in scenario.demand.traffic.segments]
-        if self.length_s + scenario.demand.window.warmup_s > MOST_SECONDS - 86_400:
+        if self.length_s + scenario.demand.window.warmup_s > MAX_SIMULATED_S - 86_400:
             raise InputError("a deployment may be simulated for up to a week; shorten the load")
 
     @cached_property
@@ -62,11 +71,11 @@ class Architect:
     def planned(self, layout: Layout) -> Scenario:
         return replace(self.scenario, plan=self.blueprint(layout))
 
-    def blueprint(self, layout: Layout) -> Blueprint:
+    def blueprint(self, layout: Layout) -> DeploymentSpec:
         run, assumed = layout.run, list[str]()
         techniques = list(map(self._technique, layout.techniques))
-        shape, degradation = reshaping_of(techniques), _degradation(layout)
-        routes = shape.small_share or any(own.relief is Relief.SMALLER_MODEL for own in degradation.rungs)
+        shape, degradation = combine_changes(techniques), _degradation(layout)
+        routes = shape.small_share or any(own.relief is DegradationStep.SMALLER_MODEL for own in degradation.rungs)
         if routes and not any(own["small"] for own in layout.pools.values()):
             place = "small-model" if shape.small_share else f"{run.place('ladder')}: smaller-model"
             raise InputError(f"{place} needs a pool with small = true, and its twin or its ttft and tpot")
@@ -74,16 +83,16 @@ class Architect:
         if all(layout.pools[name]["small"] for name in used):
             raise InputError(f"{run.place('pools')}: one pool must not be small")
         limits = {"size": run["queue_size"], "wait_s": run["max_wait"]}
-        admission = Admission(**{name: limit for name, limit in limits.items() if limit is not None})
-        standings = tuple(Standing(own["priority"], own["exempt"]) for own in self._parts(run))
-        guarded = admission != Admission() or bool(degradation.rungs) or len({own.priority for own in standings}) > 1
+        admission = QueueLimits(**{name: limit for name, limit in limits.items() if limit is not None})
+        standings = tuple(SegmentPolicy(own["priority"], own["exempt"]) for own in self._parts(run))
+        guarded = admission != QueueLimits() or bool(degradation.rungs) or len({own.priority for own in standings}) > 1
 
         def about(name: str) -> _Assume:
             return lambda text: assumed.append(f"{name}: {text}")
 
         pools = tuple(self._pool(layout, name, techniques, about(name), guarded=guarded) for name in used)
         _check_sharing(layout, pools)
-        plan = Blueprint(
+        plan = DeploymentSpec(
             pools=pools,
             tiers=tuple(self._tier(name, own, about(name)) for name, own in layout.tiers.items()),
             admission=admission,
@@ -103,14 +112,14 @@ class Architect:
 
     def rating(self, layout: Layout, name: str) -> Rating:
         settings, techniques = layout.pools[name], list(map(self._technique, layout.techniques))
-        speed, shape = self._speed(name, settings, techniques), reshaping_of(techniques)
+        speed, shape = self._speed(name, settings, techniques), combine_changes(techniques)
         assert isinstance(speed, Fitted)
         slots = min(filter(None, (settings["slots"], speed.engine.max_sequences)), default=None)
         engine = msgspec.structs.replace(speed.engine, max_sequences=slots)
         if (key := (engine, settings["twin"], shape[:4])) not in self._ratings:
-            fitted, mix = msgspec.structs.replace(speed, engine=engine), reshaped(self.mix, shape)
+            fitted, mix = msgspec.structs.replace(speed, engine=engine), apply_changes(self.mix, shape)
             targets = rating_targets(self.scenario, fitted, mix, shape)
-            if (found := rate_a_replica(fitted, mix, targets)) is None:
+            if (found := rate_replica(fitted, mix, targets)) is None:
                 raise InputError(f"pool {name}: its twin serves none of this load; every request is too long for it")
             self._ratings[key] = found
         return self._ratings[key]
@@ -143,10 +152,14 @@ class Architect:
                 raise InputError(f"{technique.text}: {error}; add sequences=") from None
         return fitted
 
-    def _pool(self, layout: Layout, name: str, techniques: list[Technique], assume: _Assume, *, guarded: bool) -> Pool:
+    def _pool(
+        self, layout: Layout, name: str, techniques: list[Technique], assume: _Assume, *, guarded: bool
+    ) -> PoolSpec:
         settings, rank = layout.pools[name], layout.rank_of(name)
         kind, speed = settings["kind"], self._speed(name, settings, techniques)
-        pool = Pool(name=name, kind=kind, speed=speed, rank=rank, small=settings["small"], region=settings["region"])
+        pool = PoolSpec(
+            name=name, kind=kind, speed=speed, rank=rank, small=settings["small"], region=settings["region"]
+        )
         slots, peers = settings["slots"], [key for key, own in layout.pools.items() if own["small"] is pool.small]
         if isinstance(speed, StatedSpeed):
             assume("its speed is as stated, however busy it is.")
@@ -170,14 +183,14 @@ class Architect:
             )
         if kind == "serverless" and not settings.is_given("cold_start"):
             assume(f"a cold start takes {format_ms(settings['cold_start'] * 1000)} (cold_start).")
-        tariff = prices_for(settings, None, None, generates=self.scenario.demand.server.generates)
+        tariff = select_prices(settings, None, None, generates=self.scenario.demand.server.generates)
         for technique in techniques if tariff else ():
             tariff = tariff and technique.on_prices(tariff)
         return replace(
             pool,
             slots=slots,
             prices=tariff,
-            limits=Limits(
+            limits=QuotaLimits(
                 requests=settings["quota_requests"], tokens=settings["quota_tokens"], window_s=settings["quota_window"]
             ),
             refusal_s=settings["refusal_time"],
@@ -186,7 +199,7 @@ class Architect:
             keep_warm_s=settings["keep_warm"],
         )
 
-    def _tier(self, name: str, settings: Settings, assume: _Assume) -> Tier:
+    def _tier(self, name: str, settings: Settings, assume: _Assume) -> TierSpec:
         time, capacity, slots, holds = (settings[key] for key in ("time", "capacity", "slots", "holds"))
         if time is None or bool(capacity) == bool(slots) or not (capacity or holds or time.high_s):
             raise InputError(f"tier {name} needs its time, and either a replica's capacity or its slots")
@@ -201,7 +214,7 @@ class Architect:
         rating = Rating(room / life_s, room, room, ((1e3 * room / life_s, 1e3 * room),))
         by_rate = not (holds or settings.is_given("scale_on") or rule_of(settings) == "none")
         scaled = settings.changed(scale_on="rate", autoscale=rule_of(settings)) if by_rate else settings
-        return Tier(
+        return TierSpec(
             name=name,
             supply=supply_of(scaled, rating, self.need, assume),
             slots=slots,
@@ -217,7 +230,7 @@ class Architect:
         """Roughly, for a first count of the replicas that hold a request all that time."""
         return self.mix.output_tokens * self.scenario.fitted.engine.step_ms / 1000
 
-    def _outage(self, plan: Blueprint, asked: AskedOutage, place: str) -> Outage:
+    def _outage(self, plan: DeploymentSpec, asked: AskedOutage, place: str) -> OutageSpec:
         refuse = partial(_refusal, f"{place}: {asked.text[:80]!r}")
         owned = [own.name for own in plan.pools if own.kind == "replicas"] + [own.name for own in plan.tiers]
         known = {
@@ -236,14 +249,14 @@ class Architect:
             if asked.replicas > (most := supply.scaling.most if supply.scaling else supply.replicas):
                 raise refuse(f"{name} has at most {most:,}")
         struck = [own.name for own in plan.pools if own.region == name] if asked.what == "region" else [str(name)]
-        return Outage(asked.text, tuple(struck), asked.replicas, asked.at_s, asked.for_s)
+        return OutageSpec(asked.text, tuple(struck), asked.replicas, asked.at_s, asked.for_s)
 
 
 def _refusal(place: str, reason: str) -> InputError:
     return InputError(f"{place}: {reason}")
 
 
-def _check_sharing(layout: Layout, pools: tuple[Pool, ...]) -> None:
+def _check_sharing(layout: Layout, pools: tuple[PoolSpec, ...]) -> None:
     """Pools of one rank share by their room, so one without a bound would take everything."""
     owned = {(own.rank, own.small) for own in pools if own.kind == "replicas"}
     for own in (own for own in pools if own.kind != "replicas" and (own.rank, own.small) in owned):
@@ -257,7 +270,7 @@ def _is_tuned(settings: Settings) -> bool:
     return settings["kind"] == "replicas" and not settings["small"]
 
 
-def _twin_behind(technique: Technique, pools: tuple[Pool, ...]) -> Fitted | None:
+def _twin_behind(technique: Technique, pools: tuple[PoolSpec, ...]) -> Fitted | None:
     own = [pool for pool in pools if pool.small is (technique.name == "small-model")]
     if not any(pool.kind == "replicas" for pool in own) and (technique.twin or technique.changes_the_engine):
         raise InputError(f"{technique.text}: it needs a pool of your own replicas")
@@ -265,14 +278,16 @@ def _twin_behind(technique: Technique, pools: tuple[Pool, ...]) -> Fitted | None
     return speed if isinstance(speed, Fitted) else None
 
 
-def _degradation(layout: Layout) -> Degradation:
+def _degradation(layout: Layout) -> LadderConfig:
     run, rungs = layout.run, layout.run["ladder"] or ()
     if run["ladder_low"] >= run["ladder_high"]:
         raise InputError(f"{run.place('ladder_low')} must be below {run.place('ladder_high')}")
     skipped = {own["skipped_by"] for own in layout.tiers.values()}
     for relief, amount in rungs:
-        if relief in (Relief.NO_RERANKING, Relief.NO_TOOLS) and not amount and relief not in skipped:
-            other = ", or the tokens of the tools' definitions, as in 'no-tools 400'" * (relief is Relief.NO_TOOLS)
+        if relief in (DegradationStep.NO_RERANKING, DegradationStep.NO_TOOLS) and not amount and relief not in skipped:
+            other = ", or the tokens of the tools' definitions, as in 'no-tools 400'" * (
+                relief is DegradationStep.NO_TOOLS
+            )
             raise InputError(f'{run.place("ladder")}: {relief} needs a tier with skipped_by = "{relief}"{other}')
     high, low, climb_s, calm_s = (run[f"ladder_{name}"] for name in ("high", "low", "climb", "calm"))
-    return Degradation(rungs=rungs, high=high, low=low, climb_s=climb_s, calm_s=calm_s)
+    return LadderConfig(rungs=rungs, high=high, low=low, climb_s=climb_s, calm_s=calm_s)

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
+from trilemma.capacity.simulator.spec import DeploymentSpec
 from trilemma.jobs.layout import Layout
 from trilemma.jobs.options import keys_of
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.supplies import rule_of
-from trilemma.plan.deployment.blueprint import Blueprint
 from trilemma.policy.autoscaling import DAY_S
-from trilemma.policy.ladder import Relief
+from trilemma.policy.overload import DegradationStep
 from trilemma.units import format_ms
 
 _NEARLY = 0.02  # of a day
 _OF_A_FLEET = keys_of("fleet", "autoscale", without=("headroom", "spares", "starts_at"))
 
 
-def caveats(layout: Layout, plan: Blueprint) -> Iterator[str]:
+def caveats(layout: Layout, plan: DeploymentSpec) -> Iterator[str]:
     run = layout.run
     if run["outages"] and not run.is_given("detect_after"):
         yield f"A loss is noticed after {format_ms(plan.detect_s * 1000)} (detect_after)."
@@ -26,7 +26,7 @@ def caveats(layout: Layout, plan: Blueprint) -> Iterator[str]:
     for tier in (own for own in plan.tiers if not own.slots and own.busy_s > own.time.high_s):
         yield f"{tier.name}: its capacity makes a call take {format_ms(tier.busy_s * 1000)}; slots would not."
     agents = any(own["calls"] for own in (run, *run.segments))
-    if agents and any(own.relief is Relief.NO_TOOLS for own in plan.degradation.rungs):
+    if agents and any(own.relief is DegradationStep.NO_TOOLS for own in plan.degradation.rungs):
         yield "Under no-tools, an agent still makes all its calls."
     if unused := list(dict.fromkeys(_unused(layout, plan))):
         yield f"Nothing in this plan uses {', '.join(unused)}."
@@ -35,11 +35,11 @@ def caveats(layout: Layout, plan: Blueprint) -> Iterator[str]:
     yield "No real cluster was measured. Balancing, admission and the ladder take no time."
 
 
-def scheduled(plan: Blueprint) -> list[str]:
+def scheduled(plan: DeploymentSpec) -> list[str]:
     return [name for name, own in plan.supplies.items() if own.scaling and own.scaling.schedule]
 
 
-def doubt_on_the_bill(plan: Blueprint, length_s: float) -> str | None:
+def doubt_on_the_bill(plan: DeploymentSpec, length_s: float) -> str | None:
     """A month repeats the load, and a schedule repeats each day."""
     days = length_s / DAY_S
     if not scheduled(plan) or (round(days) and abs(days - round(days)) < _NEARLY):
@@ -47,7 +47,7 @@ def doubt_on_the_bill(plan: Blueprint, length_s: float) -> str | None:
     return f"{scheduled(plan)[0]} has a daily schedule, and the load is not of whole days; give --duration 24h"
 
 
-def _unused(layout: Layout, plan: Blueprint) -> Iterator[str]:
+def _unused(layout: Layout, plan: DeploymentSpec) -> Iterator[str]:
     run, owned = layout.run, [own for own in layout.pools.values() if own["kind"] == "replicas"]
     idle = [*["detect_after", "failover"] * (not plan.outages), *["starts_at"] * (not scheduled(plan))]
     idle += keys_of("ladder", without=("ladder",)) * (not plan.degradation.rungs) + _OF_A_FLEET * (not owned)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trilemma.capacity.simulator.rating import DEFAULT_SCALE_TARGET
 from trilemma.capacity.syntax import AskedTechnique, Varied
 from trilemma.errors import InputError, suggestion
 from trilemma.jobs.blueprints import Architect
@@ -16,7 +17,6 @@ from trilemma.jobs.predict import what_ifs
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.supplies import rule_of
 from trilemma.jobs.values import one_of
-from trilemma.plan.deployment.rating import CALM
 from trilemma.plan.sizing import Reserve
 from trilemma.units import counted
 
@@ -263,7 +263,7 @@ def _scaled_fleets(rule: str, pool: Settings, warm_pools: list[int]) -> Iterator
     targets: list[str | None] = [None]
     paces = [False]
     if rule != "scheduled" and not pool.is_given("scale_target"):
-        targets = [f"{CALM:.0%}", "40%"]
+        targets = [f"{DEFAULT_SCALE_TARGET:.0%}", "40%"]
     if rule != "scheduled" and not any(map(pool.is_given, _FAST)):
         paces.append(True)
     for target, fast, warm in itertools.product(targets, paces, warm_pools):

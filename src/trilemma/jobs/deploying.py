@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
+from trilemma.analysis.targets import PRESETS
 from trilemma.errors import InputError
 from trilemma.jobs.blueprints import Architect
 from trilemma.jobs.layout import Layout
-from trilemma.jobs.presets import PRESETS
 from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.policy.autoscaling import DAY_S
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted, read_twin
-from trilemma.workload.shapes import AskedBurst, place_bursts
+from trilemma.workload.distributions import BurstSpec, place_bursts
 
 _HOUR_S, _AFTER_S, _ENOUGH_CALLS, _MOST_A_DAY = 3600.0, 600.0, 20_000, 1_000_000
 
@@ -21,7 +21,7 @@ def with_the_presets_burst(settings: Settings) -> Settings:
     if not settings["preset"] or settings["burst"] or not takes_one:
         return settings
     burst = PRESETS[settings["preset"]].burst
-    return settings.changed({"burst": f"the preset's burst, {burst}"}, burst=[AskedBurst.parse(burst)])
+    return settings.changed({"burst": f"the preset's burst, {burst}"}, burst=[BurstSpec.parse(burst)])
 
 
 def long_enough(settings: Settings) -> Settings:

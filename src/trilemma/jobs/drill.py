@@ -4,20 +4,20 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from trilemma.analysis.deployment import missed_seconds
+from trilemma.analysis.summary import Summary
+from trilemma.capacity.simulator.scenario import Scenario
+from trilemma.capacity.simulator.spec import DeploymentSpec, RequestChanges
 from trilemma.errors import InputError
-from trilemma.jobs.bench import Bench
 from trilemma.jobs.options import SERVER_KEYS
-from trilemma.jobs.preparing import prepare
 from trilemma.jobs.settings import Notify, Settings
-from trilemma.judge.operation import missed_seconds
-from trilemma.judge.summary import Summary
-from trilemma.net.hosting import listen, serving
+from trilemma.loadgen.bench import Benchmark, prepare_benchmark
+from trilemma.net.listener import listen
+from trilemma.net.server import serve_in_thread
 from trilemma.net.url import Url
-from trilemma.plan.deployment.blueprint import Blueprint, Reshaping
 from trilemma.plan.prediction import Drilled, Prediction
-from trilemma.plan.scenario import Scenario
-from trilemma.policy.balancing import Balancer
-from trilemma.records.manifest import Ending, Notice
+from trilemma.policy.backends import Balancer
+from trilemma.records.manifest import Notice, RunEnding
 from trilemma.sim.cluster import Cluster, Terms
 from trilemma.twin.stored import Fitted
 
@@ -54,21 +54,21 @@ def drill(
     settings: Settings,
     out: Path | None,
     notify: Notify,
-    run: Callable[[Bench], None],
+    run: Callable[[Benchmark], None],
 ) -> None:
     """Sets the drill's figures beside the prediction's."""
-    with serving(listen(), cluster.handle) as url:
+    with serve_in_thread(listen(), cluster.handle) as url:
         aside: dict[str, object] = {key: None for key in (*SERVER_KEYS, "preset") if key not in _KEPT}
         aside |= {"url": Url.parse(url), "budget": None}
         if not any(settings[key] for key in ("duration", "requests", "stages", "burst", "trace")):
             aside["duration"] = prediction.throughput.window_s  # it must not size itself
-        bench = prepare(settings.changed(**aside), out, notify, simulated=True)
+        bench = prepare_benchmark(settings.changed(**aside), out, notify, simulated=True)
         run(bench)
     opened, found = bench.opened(), prediction.deployment
     assert found and opened.part
     measured, origin_s = opened.result, bench.traffic.window.warmup_s
     prediction.warnings += [Notice(own.code, f"Drill: {own.message}") for own in measured.warnings]
-    if measured.generator.saturated or measured.ending is not Ending.COMPLETE:
+    if measured.generator.saturated or measured.ending is not RunEnding.COMPLETE:
         prediction.warnings.append(Notice("drill_failed", "The drill did not send its whole load on time."))
         prediction.exit_code = 3
         return
@@ -92,7 +92,7 @@ def _degraded_s(summary: Summary) -> float | None:
     return max((own.degraded_s for own in summary.bursts if own.degraded_s is not None), default=None)
 
 
-def _beyond_a_drill(plan: Blueprint) -> Iterator[str]:
+def _beyond_a_drill(plan: DeploymentSpec) -> Iterator[str]:
     pool = plan.pools[0]
     parts = {
         "other pools": len(plan.pools) > 1 or pool.kind != "replicas",
@@ -102,6 +102,6 @@ def _beyond_a_drill(plan: Blueprint) -> Iterator[str]:
         "a warm pool": pool.supply.warm_pool,
         "priorities": len({own.priority for own in plan.standings}) > 1,
         "prefix affinity": pool.balancer is Balancer.PREFIX_AFFINITY,
-        "techniques that change requests": plan.reshaping != Reshaping(),
+        "techniques that change requests": plan.reshaping != RequestChanges(),
     }
     return (name for name, used in parts.items() if used)

@@ -4,21 +4,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trilemma.analysis.importers.imported_run import (
+    imported_manifest,
+    imported_table,
+    load_level_row,
+    summarize_imported,
+)
+from trilemma.analysis.importers.reading import is_trilemma_run, read_imported_runs, split_run_number
+from trilemma.analysis.open_replies import end_window_at_first_open_reply
 from trilemma.errors import InputError
-from trilemma.importers import mapping
-from trilemma.importers.reading import read_runs, split_choice
-from trilemma.jobs.report import is_our_run
+from trilemma.files.text import TextFile
 from trilemma.plan.evidence import Evidence
 from trilemma.plan.fitting import POOR_ERROR, WORK, fit, poor_statistics
 from trilemma.plan.level_columns import TableLayout
 from trilemma.plan.level_runs import route_levels, run_levels
 from trilemma.plan.level_tables import LIMITS, levels_of, read_levels
-from trilemma.plan.open_replies import measured_until_the_first_open
-from trilemma.records.folder import MANIFEST
-from trilemma.records.served import read_runs_as_one
-from trilemma.records.sweeps import Kind, read_sweep, sweep_folder
-from trilemma.records.timeline import Timeline
-from trilemma.tables.files import TextFile
+from trilemma.records.gateway_runs import read_runs_as_one
+from trilemma.records.jsonl import Timeline
+from trilemma.records.storage import MANIFEST_FILE, SweepStageKind, read_sweep, sweep_folder
 from trilemma.twin.stored import Fitted
 
 _MOST_IN_A_RUN, _FEWEST_IN_A_RUN = 1000, 300
@@ -41,16 +44,16 @@ def fit_sources(
     if only and not tables:
         raise InputError("--only picks rows of a table, and none was given")
     evidence, most = list[Evidence](), max(_FEWEST_IN_A_RUN, min(_MOST_IN_A_RUN, WORK // 2 // len(sources)))
-    routed = all(map(is_our_run, sources))
+    routed = all(map(is_trilemma_run, sources))
     for path, count in sources.items():
         if path in tables:
             evidence.append(read_levels(path, count, only or {}, decimal, WORK // len(tables), layout))
-        elif not is_our_run(path):
+        elif not is_trilemma_run(path):
             evidence += _of_another_tool(path, count, most, WORK // len(sources))
         else:
             table, manifest, folder = read_runs_as_one(path)
             if sweep_folder(folder.parent):
-                table = measured_until_the_first_open(table)
+                table = end_window_at_first_open_reply(table)
             if manifest.gateway:
                 evidence += route_levels(table, manifest, str(folder), route, count, most)
                 continue
@@ -79,17 +82,17 @@ def fit_sources(
 
 
 def _is_table(path: Path) -> bool:
-    file = split_choice(path)[0]
-    return not (is_our_run(path) or file.is_dir() or TextFile(file, LIMITS).opening().startswith(("{", "[")))
+    file = split_run_number(path)[0]
+    return not (is_trilemma_run(path) or file.is_dir() or TextFile(file, LIMITS).opening().startswith(("{", "[")))
 
 
 def _of_another_tool(path: Path, replicas: int, most_in_a_run: int, most: int) -> Iterator[Evidence]:
     """Records with their times are replayed. Anything else is a row of a table."""
     rows, models, notes = {}, set(), []
-    for number, (name, run) in enumerate(read_runs(path).items(), 1):
-        table = mapping.table_of(run)
-        summary, part = mapping.judged(run, table, manifest := mapping.manifest_of(run, table), [])
-        pattern, row = mapping.figures_for_a_fit(run, summary, table)
+    for number, (name, run) in enumerate(read_imported_runs(path).items(), 1):
+        table = imported_table(run)
+        summary, part = summarize_imported(run, table, manifest := imported_manifest(run, table), [])
+        pattern, row = load_level_row(run, summary, table)
         if part and part.calls.is_timed and not manifest.settings.get("lacks"):
             yield run_levels(table, manifest, name, replicas, most_in_a_run)
         elif run.flaw:
@@ -111,8 +114,12 @@ def _of_another_tool(path: Path, replicas: int, most_in_a_run: int, most: int) -
 def _sources(path: Path, replicas: int | None) -> Iterator[tuple[Path, int]]:
     if folder := sweep_folder(path):
         sweep = read_sweep(folder)
-        entries = [entry for entry in sweep.stages if entry.kind is not Kind.PROBE and not (entry.void or entry.rough)]
+        entries = [
+            entry
+            for entry in sweep.stages
+            if entry.kind is not SweepStageKind.PROBE and not (entry.void or entry.rough)
+        ]
         stages = (folder / entry.folder for entry in entries)
-        yield from ((stage, replicas or sweep.replicas) for stage in stages if (stage / MANIFEST).exists())
+        yield from ((stage, replicas or sweep.replicas) for stage in stages if (stage / MANIFEST_FILE).exists())
     else:
         yield path, replicas or 1

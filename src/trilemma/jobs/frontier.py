@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.summary import LoadedResult
+from trilemma.analysis.verdict import Verdict, decide_exit_code
+from trilemma.capacity.simulator.spec import DeploymentSpec
 from trilemma.errors import InputError
 from trilemma.jobs.choices import Choice, Family, Space
 from trilemma.jobs.deploying import architect_for, with_the_presets_burst
 from trilemma.jobs.frontier_workers import Workers
 from trilemma.jobs.layout import Layout
-from trilemma.jobs.opened import Opened
 from trilemma.jobs.policies import check_exportable, policy_of
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.sizing_load import may_lengthen, reserve_of, sizing_load
 from trilemma.jobs.supplies import hourly_price
-from trilemma.judge.judgement import Verdict, exit_code_of
-from trilemma.judge.sample import Sample
-from trilemma.plan.deployment.blueprint import Blueprint
 from trilemma.plan.frontier import (
     Assessor,
     Candidate,
@@ -81,7 +81,7 @@ class Search:
         self._entries: list[_Entry] = []
         self._families = self._buildable_families()
 
-    def run(self, progress: Progress) -> Opened[Frontier]:
+    def run(self, progress: Progress) -> LoadedResult[Frontier]:
         worth = math.ceil(self._space.size * self._requests / _REQUESTS_WORTH_A_PROCESS)
         workers = Workers(self._assessor, self._settings, worth)
         with workers.started():
@@ -104,7 +104,7 @@ class Search:
         self._notices += self._about_unknown_caches(chosen.judged.part.calls)
         result = Frontier(
             verdict=verdict,
-            exit_code=exit_code_of(verdict),
+            exit_code=decide_exit_code(verdict),
             latency=self._assessor.latency.figure,
             burst_s=self._assessor.probe.length_s,
             highest_burst=self._assessor.probe.factors[-1],
@@ -116,9 +116,11 @@ class Search:
             prediction=prediction,
         )
         scenario = replace(self._architect.scenario, plan=chosen.proposal.plan)
-        return Opened(result, chosen.judged.part, policy=policy_of(scenario, self._settings) if marked.meets else None)
+        return LoadedResult(
+            result, chosen.judged.part, policy=policy_of(scenario, self._settings) if marked.meets else None
+        )
 
-    def _about_unknown_caches(self, sample: Sample) -> list[Notice]:
+    def _about_unknown_caches(self, sample: RequestSample) -> list[Notice]:
         """A twin that was sized without a cache that it may have can lose to a plan that costs more."""
         demand = self._architect.scenario.demand
         speeds = [pool.speed for entry in self._entries for pool in entry.proposal.plan.pools]
@@ -151,7 +153,7 @@ class Search:
             total = f"{format_count(count * self._requests)} requests, and the limit is {format_count(MOST_SIMULATED)}"
             raise InputError(f"this search would simulate {total}; shorten the load, or {fix}")
 
-    def _buildable_families(self) -> list[tuple[Family, Blueprint]]:
+    def _buildable_families(self) -> list[tuple[Family, DeploymentSpec]]:
         """Returns each family with its smallest plan."""
         families = [(family, plan) for family in self._space if (plan := self._smallest(family))]
         if not families or (self._layout.main and not any(plan.main for _, plan in families)):
@@ -162,11 +164,11 @@ class Search:
             families.append((hosted, plan))
         return families
 
-    def _smallest(self, family: Family) -> Blueprint | None:
+    def _smallest(self, family: Family) -> DeploymentSpec | None:
         least, _ = self._space.bounds_of(family)
         return self._plan(family, self._space.choice_of(family, least))
 
-    def _plan(self, family: Family, choice: Choice) -> Blueprint | None:
+    def _plan(self, family: Family, choice: Choice) -> DeploymentSpec | None:
         """Returns None for choices that contradict each other."""
         try:
             plan = self._architect.blueprint(choice.on(self._layout))
@@ -183,7 +185,7 @@ class Search:
 
     def _sizings(self, workers: Workers, progress: Progress) -> list[Sizing | None]:
         """Returns the size of each family. Those that differ only in their counts are sized once."""
-        jobs: list[tuple[Blueprint, int | None]] = []
+        jobs: list[tuple[DeploymentSpec, int | None]] = []
         numbers: list[int | None] = []
         for family, plan in self._families:
             if plan.kept is None:
@@ -212,7 +214,7 @@ class Search:
 
     def _simulate(self, workers: Workers, sizings: list[Sizing | None], progress: Progress) -> None:
         planned: list[tuple[Family, Choice, Proposal]] = []
-        seen: list[Blueprint] = []
+        seen: list[DeploymentSpec] = []
         for (family, _), sizing in zip(self._families, sizings, strict=True):
             for count in self._counts(family, sizing):
                 choice = self._space.choice_of(family, count)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from trilemma.errors import GeneratorError
 from trilemma.jobs.settings import Settings
-from trilemma.load.crew import usable_cores
+from trilemma.loadgen.coordinator import usable_cores
 from trilemma.plan.frontier import Assessor
 
 Job = TypeVar("Job")
@@ -33,7 +33,7 @@ class Workers:
     def started(self) -> Iterator[None]:
         count = self._asked or min(usable_cores(), self._worth)
         if self._ray_address:
-            from trilemma.load import cluster
+            from trilemma.loadgen import cluster
 
             cluster.connect(self._ray_address)
         elif count > 1:
@@ -49,9 +49,9 @@ class Workers:
     def map(self, method: Callable[[Assessor, Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
         """Calls a method of the assessor for each job, and yields the results in order."""
         if self._ray_address:
-            from trilemma.load import cluster
+            from trilemma.loadgen import cluster
 
-            return cluster.mapped(partial(method, self._assessor), jobs, self._asked)
+            return cluster.map_on_cluster(partial(method, self._assessor), jobs, self._asked)
         if self._pool:
             return self._pool.map(partial(_call, method), jobs)
         return (method(self._assessor, job) for job in jobs)

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 
+from trilemma.capacity.autoscalers import AutoscalerPolicy
+from trilemma.capacity.simulator.scenario import Scenario
+from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec
 from trilemma.errors import InputError
 from trilemma.jobs.layout import ONE_FLEET
 from trilemma.jobs.settings import Settings
-from trilemma.plan.deployment.blueprint import Blueprint, Pool
-from trilemma.plan.scenario import Scenario
-from trilemma.policy.admission import Admission
-from trilemma.report.autoscalers import Policy
+from trilemma.policy.admission import QueueLimits
 from trilemma.units import counted
 
 
-def policy_of(scenario: Scenario, settings: Settings) -> Policy | None:
+def policy_of(scenario: Scenario, settings: Settings) -> AutoscalerPolicy | None:
     """None where no pool has replicas."""
     plan = scenario.plan and scenario.plan.opening(scenario.demand.opening_rate)
     if plan is None or (pool := plan.main) is None:
         return None
-    return Policy(
+    return AutoscalerPolicy(
         name=settings["export_name"] or (pool.name if pool.name != ONE_FLEET else "model"),
         scaling=pool.supply.scaling,
         replicas=pool.supply.replicas,
@@ -34,13 +34,13 @@ def check_exportable(main: object, flag: str | None) -> None:
         raise InputError(f"{flag} exports how your own replicas scale, and this plan has no pool of them")
 
 
-def _beside(plan: Blueprint, pool: Pool) -> Iterator[str]:
+def _beside(plan: DeploymentSpec, pool: PoolSpec) -> Iterator[str]:
     others = [own.name for own in plan.pools if own is not pool] + [own.name for own in plan.tiers]
     if others:
         yield f"The plan also counts on {', '.join(others)}, which this file does not scale."
     if pool.supply.warm_pool:
         yield f"The plan also counts on a warm pool of {counted(pool.supply.warm_pool, 'replica')}."
-    if plan.admission != Admission() or plan.degradation.rungs:
+    if plan.admission != QueueLimits() or plan.degradation.rungs:
         yield "The plan's queue and ladder need a gateway in front of the replicas."
     if plan.techniques:
         yield f"The replicas are taken to run with {'; '.join(own.technique for own in plan.techniques)}."

@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from trilemma.analysis.summary import LoadedResult
+from trilemma.analysis.verdict import WARMUP_SHARE, Verdict
+from trilemma.capacity.simulator.scenario import Scenario
 from trilemma.capacity.syntax import AskedTechnique
 from trilemma.errors import InputError
 from trilemma.jobs.deploying import architect_for, long_enough, with_the_presets_burst
 from trilemma.jobs.layout import is_a_deployment
-from trilemma.jobs.opened import Opened
 from trilemma.jobs.policies import check_exportable, policy_of
-from trilemma.jobs.run_length import budget_of
 from trilemma.jobs.scenario import rate_curve, scenario_of
 from trilemma.jobs.settings import Settings
-from trilemma.judge.judgement import Verdict
-from trilemma.judge.needs import WARMUP_SHARE
+from trilemma.loadgen.plan import find_time_budget
 from trilemma.plan.prediction import Effect, Prediction, predict, predict_with_records
-from trilemma.plan.scenario import Scenario
 from trilemma.records.manifest import Window
 from trilemma.twin.stored import read_twin
 
@@ -46,7 +45,7 @@ class Predictor:
         self._trials: list[tuple[str, Scenario]] = []
         if twin and not (drilled or export or is_a_deployment(settings)):
             self.scenario = scenario_of(read_twin(twin), settings, billed=True)
-            self._may_lengthen = budget_of(settings) is not None
+            self._may_lengthen = find_time_budget(settings) is not None
             return
         self.settings = settings if is_real else long_enough(settings)
         architect, layout = architect_for(twin, self.settings)
@@ -54,7 +53,7 @@ class Predictor:
         self.scenario = architect.planned(layout)
         self._trials = [(name, architect.planned(layout.using(*own))) for name, own in what_ifs(settings)]
 
-    def open(self, *, curve: bool = False) -> Opened[Prediction]:
+    def open(self, *, curve: bool = False) -> LoadedResult[Prediction]:
         prediction, part = predict_with_records(self.scenario)
         while self._may_lengthen and (duration_s := _longer_s(self.scenario, prediction)):
             warmup_s = self.settings["warmup"] if self.settings.is_given("warmup") else WARMUP_SHARE * duration_s
@@ -63,7 +62,7 @@ class Predictor:
             prediction, part = predict_with_records(self.scenario)
         usual = self.scenario
         prediction.what_if = _effects(usual, prediction, self._trials)
-        return Opened(
+        return LoadedResult(
             prediction, part, curve=rate_curve(usual) if curve else (), policy=policy_of(usual, self.settings)
         )
 

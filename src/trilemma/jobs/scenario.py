@@ -5,20 +5,18 @@ from dataclasses import replace
 
 import msgspec
 
+from trilemma.analysis.overrides import select_charges, select_costs, select_prices
+from trilemma.analysis.summary import Summary
+from trilemma.capacity.simulator.scenario import Scenario, ScenarioOptions, is_overloaded
 from trilemma.errors import InputError
-from trilemma.jobs.pricing import charges_of, costs_for, prices_for
 from trilemma.jobs.settings import Settings
-from trilemma.jobs.traffic import Workload
-from trilemma.judge.summary import Summary
-from trilemma.plan.demand import Demand
-from trilemma.plan.scenario import Scenario, is_overloaded
-from trilemma.plan.simulation import Setup
-from trilemma.policy.balancing import Balancer
-from trilemma.records.costs import Costs
-from trilemma.records.manifest import Ending, Manifest, Notice, SegmentEntry, Window
+from trilemma.loadgen.plan import build_workload
+from trilemma.policy.backends import Balancer
+from trilemma.records.manifest import Costs, Manifest, Notice, RunEnding, SegmentEntry, Window
+from trilemma.twin.demand import Demand
 from trilemma.twin.stored import Fitted
 from trilemma.version import __version__
-from trilemma.workload.mean_lengths import asked_output_lengths
+from trilemma.workload.traffic import requested_output_lengths
 
 _CURVE, _CURVE_CALLS = (0.25, 0.5, 0.75, 1.0, 1.15, 1.3, 1.6, 2.0), 10_000
 
@@ -30,7 +28,7 @@ def scenario_of(
 ) -> Scenario:
     """A deployment's pools bring their own prices."""
     server = fitted.server
-    workload = Workload(settings, generates=server.generates)
+    workload = build_workload(settings, generates=server.generates)
     traffic, parts, notes = workload.traffic, workload.parts, workload.notes
     if one_model and len(named := sorted({part["model"] or server.model or "" for part in parts})) > 1:
         raise InputError(f"the segments use different models ({', '.join(named)[:200]}), and a twin is of one")
@@ -40,13 +38,13 @@ def scenario_of(
         fix = "Give --tokenizer, or fit a twin to a run of these prompts"
         notes.append(f"The prompts' lengths are estimated at 4 bytes a token, and so are time and cost. {fix}.")
     prices = [
-        msgspec.to_builtins(prices_for(part, None, part["model"] or server.model, generates=server.generates))
+        msgspec.to_builtins(select_prices(part, None, part["model"] or server.model, generates=server.generates))
         for part in parts
     ]
     streamed = server.streams and settings["stream"]
     subject = {"model": server.model, "stream": streamed} | ({} if server.generates else {"api": "embeddings"})
-    costs = costs_for(settings, from_a_provider=False) if billed else None
-    costs = Costs(charges=charges_of(settings)) if deployed else costs
+    costs = select_costs(settings, from_a_provider=False) if billed else None
+    costs = Costs(charges=select_charges(settings)) if deployed else costs
     if deployed and (unused := [settings.place(key) for key in _OF_A_RUNS_BILL if settings.is_given(key)]):
         notes.append(f"A deployment is billed by its pools for this load, so the bill leaves out {', '.join(unused)}.")
     if not deployed and (key := next(filter(settings.has_own, ("startup", "detect_after", "failover")), None)):
@@ -57,7 +55,7 @@ def scenario_of(
         started_unix=time.time(),
         window=traffic.window,
         settings=subject | workload.describe() | {"timeout_s": settings["timeout"]},
-        asked_output_tokens=asked_output_lengths(traffic),
+        asked_output_tokens=requested_output_lengths(traffic),
         prices=None if parts[0].name else prices[0],
         costs=costs,
         declared=[own.text for own in settings["declared"]],
@@ -71,9 +69,9 @@ def scenario_of(
         bursts=list(traffic.bursts),
         executor=server.executor,
         notices=[Notice("input_note", note) for note in notes],
-        ending=Ending.COMPLETE,
+        ending=RunEnding.COMPLETE,
     )
-    setup = Setup(
+    setup = ScenarioOptions(
         replicas=settings["replicas"] or 1,
         balancer=Balancer(settings["balancer"]),
         timeout_s=settings["timeout"],

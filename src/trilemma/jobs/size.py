@@ -3,26 +3,26 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from trilemma.analysis.overrides import select_charges
+from trilemma.analysis.summary import LoadedResult
+from trilemma.analysis.targets import LATENCIES, MISS_ALLOWANCES, Statistic
+from trilemma.capacity.simulator.scenario import Scenario
 from trilemma.errors import InputError
 from trilemma.jobs.deploying import architect_for, with_the_presets_burst
 from trilemma.jobs.layout import Layout, is_a_deployment
-from trilemma.jobs.opened import Opened
 from trilemma.jobs.options import DEPLOYMENT_KEYS, keys_of
 from trilemma.jobs.policies import check_exportable, policy_of
 from trilemma.jobs.predict import effect_of, what_ifs
-from trilemma.jobs.pricing import charges_of
 from trilemma.jobs.scenario import rate_curve, scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.jobs.sizing_load import may_lengthen, reserve_of, sizing_load, with_the_promised_rate
 from trilemma.jobs.supplies import rule_of
-from trilemma.judge.targets import EXCUSES, LATENCIES, Statistic
-from trilemma.plan.mix import PEAK_S
 from trilemma.plan.prediction import Effect
 from trilemma.plan.quota import UnitTerms
-from trilemma.plan.scenario import Scenario
 from trilemma.plan.size_deployment import size_deployment
 from trilemma.plan.size_result import Size, Terms, size_fleet, size_quota
-from trilemma.policy.balancing import Balancer
+from trilemma.policy.backends import Balancer
+from trilemma.twin.demand import PEAK_S
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted, read_twin
 from trilemma.units import counted, format_number, format_share
@@ -30,7 +30,9 @@ from trilemma.units import counted, format_number, format_share
 _MONTH = "A month is 730 hours of this load, over and over."
 
 
-def size(twin: Path | None, settings: Settings, *, curve: bool = False, export: str | None = None) -> Opened[Size]:
+def size(
+    twin: Path | None, settings: Settings, *, curve: bool = False, export: str | None = None
+) -> LoadedResult[Size]:
     """With `curve`, the fleet is simulated at other rates too. `export` is an autoscaler's flag."""
     if not twin and not settings["pools"]:
         check_exportable(twin, export)
@@ -41,21 +43,21 @@ def size(twin: Path | None, settings: Settings, *, curve: bool = False, export: 
     return _of_a_deployment(twin, settings)
 
 
-def _of_a_fleet(twin: Path, settings: Settings, *, curve: bool) -> Opened[Size]:
+def _of_a_fleet(twin: Path, settings: Settings, *, curve: bool) -> LoadedResult[Size]:
     fitted = read_twin(twin)
     _refuse(settings, keys_of("quota"), "is for a managed API; leave out the twin")
     scenario = scenario_of(fitted, sizing_load(twin, settings))
     terms = Terms(
-        reserve=reserve_of(settings), usd_an_hour=settings["price_replica_hour"], charges=charges_of(settings)
+        reserve=reserve_of(settings), usd_an_hour=settings["price_replica_hour"], charges=select_charges(settings)
     )
     result = size_fleet(scenario, terms, may_lengthen=may_lengthen(settings))
     result.assumed = list(_assumptions(result, scenario, settings))
     result.unconfirmed = dict(_unconfirmed(result, scenario, settings))
     assert result.prediction
-    return Opened(result, curve=rate_curve(scenario.on(result.prediction.fleet.replicas)) if curve else ())
+    return LoadedResult(result, curve=rate_curve(scenario.on(result.prediction.fleet.replicas)) if curve else ())
 
 
-def _of_a_quota(settings: Settings) -> Opened[Size]:
+def _of_a_quota(settings: Settings) -> LoadedResult[Size]:
     of_a_fleet = keys_of("fleet", "hosting_cost", *DEPLOYMENT_KEYS, without=("headroom",))
     _refuse(settings, of_a_fleet, "is for a fleet; name its twin")
     if settings["concurrency"]:
@@ -65,10 +67,10 @@ def _of_a_quota(settings: Settings) -> Opened[Size]:
     result = size_quota(scenario, _managed_terms(settings))
     result.assumed = list(_assumptions(result, scenario, settings))
     result.unconfirmed = dict(_unconfirmed(result, scenario, settings))
-    return Opened(result)
+    return LoadedResult(result)
 
 
-def _of_a_deployment(twin: Path | None, settings: Settings) -> Opened[Size]:
+def _of_a_deployment(twin: Path | None, settings: Settings) -> LoadedResult[Size]:
     _refuse(settings, keys_of("quota"), "is for a managed API by itself; leave out the twin and the pools")
     architect, layout = architect_for(twin, sizing_load(twin, settings))
     layout = _with_open_counts(layout.with_a_fleet() if twin else layout)
@@ -99,7 +101,7 @@ def _of_a_deployment(twin: Path | None, settings: Settings) -> Opened[Size]:
     policy = None
     if result.replicas.needed is not None:
         policy = policy_of(scenario.on(result.replicas.needed), settings)
-    return Opened(result, judged.part, policy=policy)
+    return LoadedResult(result, judged.part, policy=policy)
 
 
 def _with_open_counts(layout: Layout) -> Layout:
@@ -133,13 +135,13 @@ def _managed_terms(settings: Settings) -> Terms:
         usd_an_hour=settings["price_unit_hour"],
         unit=unit,
         cached_share=settings["cached_share"],
-        charges=charges_of(settings),
+        charges=select_charges(settings),
     )
 
 
 def _assumptions(result: Size, scenario: Scenario, settings: Settings) -> Iterator[str]:
     traffic, fitted = scenario.demand.traffic, scenario.fitted
-    if result.replicas and any(target.name in EXCUSES for target in settings["targets"]):
+    if result.replicas and any(target.name in MISS_ALLOWANCES for target in settings["targets"]):
         yield "Throughput is sized for the mean load, since a target says how long a peak may be too much."
     elif traffic.trace:
         yield f"Throughput is sized for the trace's busiest {PEAK_S:g} s."

@@ -4,17 +4,17 @@ from pathlib import Path
 
 import numpy as np
 
+from trilemma.analysis.steady_state import MIN_INDEPENDENT_PERIODS, mean_residual_time_s
+from trilemma.capacity.simulator.rating import max_batch_size, saturation_rate
 from trilemma.errors import InputError
 from trilemma.jobs.deploying import has_a_schedule, long_enough, reference_twin
 from trilemma.jobs.layout import Layout
 from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
-from trilemma.judge.steady import FEWEST_PERIODS, memory_s_of
-from trilemma.plan.capacity import capacity, slots_of
-from trilemma.plan.mix import Mix
 from trilemma.plan.size_load import Load, is_promised_throughput
 from trilemma.plan.sizing import Reserve
-from trilemma.policy.balancing import Balancer
+from trilemma.policy.backends import Balancer
+from trilemma.twin.demand import Mix
 from trilemma.twin.stored import Fitted
 
 _OTHER_LOADS = ("stages", "burst", "trace", "concurrency")
@@ -26,7 +26,7 @@ _USUAL_CALLS = 20_000
 _FEWEST_CALLS = 10_000
 _MOST_CALLS = 300_000
 _WARMUP_PERIODS = 4  # a period is the mean time that a request in flight still has to run
-_WINDOW_PERIODS = 2 * FEWEST_PERIODS
+_WINDOW_PERIODS = 2 * MIN_INDEPENDENT_PERIODS
 
 
 def reserve_of(settings: Settings) -> Reserve:
@@ -92,9 +92,9 @@ def _idle_life_s(fitted: Fitted, mix: Mix) -> float:
 def _period_s(fitted: Fitted, mix: Mix, layout: Layout) -> float:
     """Returns how long the load remembers its past on a full replica, or on the slowest pool with a stated speed."""
     lives_s = [_idle_life_s(fitted, mix)]
-    if saturation := capacity(fitted, mix, Balancer.ROUND_ROBIN):
+    if saturation := saturation_rate(fitted, mix, Balancer.ROUND_ROBIN):
         room = (fitted.engine.max_kv_tokens or np.inf) / (mix.input_tokens + mix.output_tokens / 2)
-        lives_s.append(min(slots_of(fitted, mix), room) / saturation)
+        lives_s.append(min(max_batch_size(fitted, mix), room) / saturation)
     lives_s += [pool["tpot"] * mix.output_tokens for pool in layout.pools.values() if pool["tpot"]]
     outputs = np.array([max(1, call.output_tokens) for call in mix.calls], np.float64)
-    return memory_s_of(max(lives_s) * mix.calls_per_arrival * outputs / outputs.mean())
+    return mean_residual_time_s(max(lives_s) * mix.calls_per_arrival * outputs / outputs.mean())

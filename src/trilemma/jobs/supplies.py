@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from trilemma.capacity.simulator.rating import Rating
+from trilemma.capacity.simulator.spec import ScalingConfig
 from trilemma.errors import InputError
 from trilemma.jobs.options import keys_of
 from trilemma.jobs.settings import Settings
-from trilemma.plan.deployment.blueprint import Supply
-from trilemma.plan.deployment.rating import Rating
-from trilemma.policy.autoscaling import Scaling
-from trilemma.policy.balancing import MOST_REPLICAS
+from trilemma.policy.autoscaling import AutoscalerConfig
+from trilemma.policy.backends import MAX_REPLICAS
 from trilemma.units import counted, format_ms, format_number
 
 _SCALING_KEYS = keys_of("autoscale", without=("starts_at",))
@@ -25,7 +25,7 @@ class Need(NamedTuple):
 
     def replicas(self, rating: Rating, rate_each: float) -> int:
         exact = self.rate / rate_each if self.rate else (self.clients or 1) / rating.in_flight_at(rate_each)
-        return min(MOST_REPLICAS, max(1, math.ceil(exact)))
+        return min(MAX_REPLICAS, max(1, math.ceil(exact)))
 
 
 def rule_of(settings: Settings) -> str:
@@ -41,7 +41,7 @@ def calm_rate(settings: Settings, rating: Rating) -> float:
     return float(value * rating.full_rate if is_share else by_count)
 
 
-def supply_of(settings: Settings, rating: Rating, need: Need, assume: Callable[[str], None]) -> Supply:
+def supply_of(settings: Settings, rating: Rating, need: Need, assume: Callable[[str], None]) -> ScalingConfig:
     phases, place = settings["startup"], settings.place
     startup_s, count = sum(phases.values()), settings["replicas"]
     scaling = None if rule_of(settings) == "none" else _scaling(settings, rating, need, startup_s, assume)
@@ -64,7 +64,7 @@ def supply_of(settings: Settings, rating: Rating, need: Need, assume: Callable[[
     if settings["warm_pool"]:
         dear = ", and costs as much as a running one" * (settings["price_warm_hour"] is None)
         assume(f"a warm replica wakes in {format_ms(warm_start_s * 1000)}{dear}.")
-    return Supply(
+    return ScalingConfig(
         replicas=count or max(1, settings["min_replicas"]),
         calm_rate=calm_rate(settings, rating) if scaling and count is None else None,
         scaling=scaling,
@@ -89,7 +89,7 @@ def hourly_price(settings: Settings) -> float | None:
 
 def _scaling(
     settings: Settings, rating: Rating, need: Need, startup_s: float, assume: Callable[[str], None]
-) -> Scaling:
+) -> AutoscalerConfig:
     rule, least, place, shifts = rule_of(settings), settings["min_replicas"], settings.place, settings["schedule"]
     each, by_rate, (target, is_share) = (
         calm_rate(settings, rating),
@@ -108,7 +108,7 @@ def _scaling(
     if rule != "scheduled" and (is_share or not settings["max_replicas"]):
         signal = "requests a second" if by_rate else "requests in flight"
         assume(f"it aims at {format_number(target)} {signal} on each of up to {counted(most, 'replica')}.")
-    return Scaling(
+    return AutoscalerConfig(
         rule=rule,  # type: ignore[arg-type]
         least=least,
         most=most,

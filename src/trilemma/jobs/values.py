@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 from trilemma import units
 from trilemma.errors import InputError, suggestion
-from trilemma.jobs.extras import DEEPEST
-from trilemma.tables.documents import depth_of
-from trilemma.tables.files import Limits, TextFile
-from trilemma.wire.template import check_placeholders
-from trilemma.workload.lengths import Lengths
+from trilemma.files.text import FileLimits, TextFile, json_depth
+from trilemma.loadgen.settings import MAX_JSON_DEPTH
+from trilemma.protocols.apis import check_placeholders
+from trilemma.workload.distributions import LengthDistribution
 
 MOST_TURNS, MOST_STEPS, WIDEST_STEP = 1000, 100, 256
-_TEMPLATE_LIMITS = Limits(file_bytes=10**6, row_bytes=10**6, rows=1)
+_TEMPLATE_LIMITS = FileLimits(file_bytes=10**6, row_bytes=10**6, rows=1)
 
 
 class Shape(Enum):
@@ -112,13 +111,13 @@ def parse_segment_share(text: str) -> Share:
     return share
 
 
-def parse_turns(text: str) -> Lengths:
+def parse_turns(text: str) -> LengthDistribution:
     if text.strip().lower() == "all":
-        return Lengths(0, MOST_TURNS)
-    turns = Lengths.parse(text)
+        return LengthDistribution(0, MOST_TURNS)
+    turns = LengthDistribution.parse(text)
     if (turns.centre or turns.high) > MOST_TURNS:
         raise InputError(f"expected up to {MOST_TURNS:,} turns, not {text[:60]!r}")
-    return Lengths(turns.low, min(turns.high, MOST_TURNS), turns.law, turns.centre, turns.deviation)
+    return LengthDistribution(turns.low, min(turns.high, MOST_TURNS), turns.law, turns.centre, turns.deviation)
 
 
 def parse_calls(text: str) -> tuple[int, ...]:
@@ -144,9 +143,9 @@ def parse_template(text: str) -> Any:
             f'it is not valid JSON ({error}); a placeholder needs quotes, as in "{{{{max_tokens}}}}"'
         ) from None
     except RecursionError:
-        raise InputError(f"it is nested more than {DEEPEST} deep") from None
-    if not isinstance(template, dict | list) or depth_of(template) > DEEPEST:
-        raise InputError(f"expected a JSON object or array, nested at most {DEEPEST} deep")
+        raise InputError(f"it is nested more than {MAX_JSON_DEPTH} deep") from None
+    if not isinstance(template, dict | list) or json_depth(template) > MAX_JSON_DEPTH:
+        raise InputError(f"expected a JSON object or array, nested at most {MAX_JSON_DEPTH} deep")
     check_placeholders(template)
     return template
 

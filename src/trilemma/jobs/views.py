@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trilemma.jobs.opened import Opened
+from trilemma.analysis.summary import LoadedResult
 from trilemma.report.results import AnyResult, build_document
 
 Result = AnyResult
@@ -10,4 +10,4 @@ page_of = build_document
 
 
 def board_of(result: AnyResult) -> Any:
-    return build_document(Opened(result))
+    return build_document(LoadedResult(result))

@@ -638,22 +638,3 @@ class TlsSession:
 
 def _tls_reason(error: ssl.SSLError) -> str:
     return (error.reason or "unknown cause").lower().replace("_", " ")
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Connection = MeasuringConnection  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Pool = ConnectionPool  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Connection': ('trilemma.net.connection', 'MeasuringConnection'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Pool': ('trilemma.net.connection', 'ConnectionPool'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -434,20 +434,3 @@ def _find_tls_record_ends(data: bytes) -> Iterator[int]:
         record_length = int.from_bytes(data[end + 3 : end + _TLS_HEADER_BYTES])
         end += _TLS_HEADER_BYTES + record_length
         yield end
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Reader = TimestampedReader  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Reader': ('trilemma.net.reader', 'TimestampedReader'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -172,22 +172,3 @@ def _tls_context(ca: str | None) -> ssl.SSLContext:
 @cache
 def _script_digest(script: str) -> str:
     return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Store = ValkeyClient  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Command = ValkeyCommand  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Store': ('trilemma.net.stores', 'ValkeyClient'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Command': ('trilemma.net.stores', 'ValkeyCommand'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -213,20 +213,3 @@ def _choose_address(candidates: list[tuple[int, Any]]) -> tuple[int, Any]:
                 probe.connect(address)
                 return family, address
     return min(candidates, key=lambda candidate: candidate[0])
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    proxy_for = find_proxy  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'proxy_for': ('trilemma.net.url', 'find_proxy'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

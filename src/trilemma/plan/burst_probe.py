@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import msgspec
 
-from trilemma.plan.demand import Demand
-from trilemma.plan.deployment.blueprint import Blueprint
-from trilemma.plan.scenario import Scenario
+from trilemma.capacity.simulator.scenario import Scenario
+from trilemma.capacity.simulator.spec import DeploymentSpec
 from trilemma.plan.screening import holds_bursts, run_lightly
-from trilemma.records.manifest import Burst, Stage, Window
-from trilemma.workload.shapes import CALM_AFTER_S, with_bursts
+from trilemma.records.manifest import Burst, RateStage, Window
+from trilemma.twin.demand import Demand
+from trilemma.workload.distributions import AFTER_BURST_S, apply_bursts
 
 _FACTORS = (1.5, 2.0, 3.0, 5.0, 7.0, 10.0, 15.0, 20.0)
 _USUAL_LENGTH_S, _LEAD_S, _FORECAST_LEAD_S = 60.0, 30.0, 150.0
@@ -22,7 +22,7 @@ class BurstProbe:
         traffic, self._scenario = scenario.demand.traffic, scenario
         self.stated = stated = max(traffic.bursts, key=lambda own: own.factor, default=None)
         self.length_s = stated.end_s - stated.start_s if stated else _USUAL_LENGTH_S
-        self._after_s, self._loads = max(CALM_AFTER_S, self.length_s), dict[tuple[float, float], Scenario]()
+        self._after_s, self._loads = max(AFTER_BURST_S, self.length_s), dict[tuple[float, float], Scenario]()
         highest = 2 * stated.factor if stated else _FACTORS[-3]
         self.factors = sorted(
             {*(own for own in _FACTORS if own < highest), highest, stated.factor if stated else highest}
@@ -49,7 +49,7 @@ class BurstProbe:
         each = _FORECAST_LEAD_S + self._after_s + self.length_s * self.factors[-1]
         return 3 * each * self._rate * self._scenario.demand.traffic.typical.calls
 
-    def highest(self, plan: Blueprint, *, holds_the_stated: bool) -> float:
+    def highest(self, plan: DeploymentSpec, *, holds_the_stated: bool) -> float:
         """1 if it holds none. What it did in the load's own burst decides that factor."""
         factors, held, broken = self.factors, -1, len(self.factors)
         if self.stated:
@@ -60,7 +60,7 @@ class BurstProbe:
             held, broken = (middle, broken) if self._holds(plan, factors[middle]) else (held, middle)
         return factors[held] if held >= 0 else 1.0
 
-    def _holds(self, plan: Blueprint, factor: float) -> bool:
+    def _holds(self, plan: DeploymentSpec, factor: float) -> bool:
         rules = [own.supply.scaling.rule for own in plan.pools if own.supply.scaling]
         lead_s = _FORECAST_LEAD_S if "predictive" in rules else _LEAD_S
         lead_s = min(lead_s, self._start_s) if self._trace else lead_s
@@ -77,7 +77,7 @@ class BurstProbe:
             trace = calm.with_bursts([burst], traffic.seed_of("arrivals"))
             traffic = replace(traffic, trace=trace, bursts=[burst], window=Window(warmup_s, None, len(trace)))
         else:
-            stages = with_bursts([Stage(0.0, end_s, self._rate, self._rate)], [burst])
+            stages = apply_bursts([RateStage(0.0, end_s, self._rate, self._rate)], [burst])
             traffic = replace(traffic, stages=stages, bursts=[burst], window=Window(warmup_s, end_s))
         manifest = msgspec.structs.replace(
             scenario.manifest, window=traffic.window, stages=list(traffic.stages), bursts=[burst]

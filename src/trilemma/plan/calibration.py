@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from trilemma.judge.statistics import PERCENTILES, percentile
+from trilemma.analysis.statistics import PERCENTILES, percentile
 from trilemma.plan.equations import QUEUED, Equations
 from trilemma.plan.evidence import has_other_lengths, in_flight
 from trilemma.plan.levels import METRICS, STATISTICS, Level, Replay, replay
 from trilemma.plan.limits import LimitSearch, misfit
 from trilemma.plan.nearby_errors import reach_of
 from trilemma.plan.solving import solve
-from trilemma.records.table import Floats, Mask
+from trilemma.records.columns import Floats, Mask
 from trilemma.twin.model import Batching, Twin
 from trilemma.twin.stored import HeldOut, HeldOutStage, Miss
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from trilemma.errors import InputError
 from trilemma.plan.levels import Level
-from trilemma.records.engine import EngineInfo
+from trilemma.records.manifest import EngineInfo
 from trilemma.twin.stored import Server
 from trilemma.units import counted
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trilemma.analysis.sample import RequestSample
 from trilemma.errors import InputError
-from trilemma.judge.sample import Sample
 from trilemma.plan.nearby_errors import NearbyErrors, Place
+from trilemma.records.columns import Floats
 from trilemma.records.manifest import Notice
-from trilemma.records.table import Floats
 from trilemma.twin.stored import Fitted, Seen
 from trilemma.units import format_number
 
@@ -33,7 +33,7 @@ class PassedLimit(NamedTuple):
     seen: float
 
 
-def batch_of(sample: Sample, replicas: Count) -> tuple[float, float]:
+def batch_of(sample: RequestSample, replicas: Count) -> tuple[float, float]:
     """A replica's running requests and their KV tokens, on average in the busiest tenth of the window.
 
     Where their number changes, a burst can swamp the first few, so there it is the busiest half minute.
@@ -54,14 +54,14 @@ def batch_of(sample: Sample, replicas: Count) -> tuple[float, float]:
     return peak(None), peak(tokens)
 
 
-def errors_at(fitted: Fitted, sample: Sample, replicas: Count) -> NearbyErrors | None:
+def errors_at(fitted: Fitted, sample: RequestSample, replicas: Count) -> NearbyErrors | None:
     if fitted.held_out is None or not sample.ok.any():
         return None
     given, made = (float(sample.table[f"{side}_tokens"][sample.ok].mean()) for side in ("input", "output"))
     return NearbyErrors(fitted.held_out, Place(given, max(1.0, made), max(1.0, batch_of(sample, replicas)[0])))
 
 
-def unknown_limits_passed(fitted: Fitted, sample: Sample, replicas: Count) -> Iterator[PassedLimit]:
+def unknown_limits_passed(fitted: Fitted, sample: RequestSample, replicas: Count) -> Iterator[PassedLimit]:
     """Yields each limit that the twin does not know, if this run goes clearly beyond the most that it has seen."""
     seen = fitted.seen
     twin = fitted.engine
@@ -78,7 +78,7 @@ def unknown_limits_passed(fitted: Fitted, sample: Sample, replicas: Count) -> It
         yield PassedLimit("max_kv_tokens", "tokens in KV memory", kv_tokens, seen.kv_tokens)
 
 
-def doubts(fitted: Fitted, sample: Sample, replicas: Count) -> Iterator[Doubt]:
+def doubts(fitted: Fitted, sample: RequestSample, replicas: Count) -> Iterator[Doubt]:
     seen = fitted.seen
     if seen is None or fitted.held_out is None:
         message = (
@@ -105,7 +105,7 @@ def doubts(fitted: Fitted, sample: Sample, replicas: Count) -> Iterator[Doubt]:
         )
 
 
-def _of_lengths(seen: Seen, sample: Sample, *, generates: bool) -> Iterator[Doubt]:
+def _of_lengths(seen: Seen, sample: RequestSample, *, generates: bool) -> Iterator[Doubt]:
     spans = {"input": seen.input_tokens, "output": seen.output_tokens}
     for number, (side, (low, high)) in enumerate(list(spans.items())[: 1 + generates]):
         lengths = sample.table[f"{side}_tokens"][sample.ok]

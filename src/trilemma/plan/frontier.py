@@ -7,20 +7,19 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from trilemma.judge.judgement import Verdict
-from trilemma.judge.targets import LATENCIES, Statistic, Target
+from trilemma.analysis.targets import LATENCIES, Statistic, Target
+from trilemma.analysis.verdict import Verdict
+from trilemma.capacity.simulator.scenario import Scenario
+from trilemma.capacity.simulator.spec import DeploymentSpec
 from trilemma.plan.burst_probe import BurstProbe
-from trilemma.plan.deployment.blueprint import Blueprint
-from trilemma.plan.mix import mean_mix
 from trilemma.plan.prediction import Prediction
-from trilemma.plan.scenario import Scenario
 from trilemma.plan.screening import Miss, screen
 from trilemma.plan.size_load import is_promised_throughput
 from trilemma.plan.size_result import month_by_token
 from trilemma.plan.size_verdict import with_spares
 from trilemma.plan.sizing import Reserve, Sizing, size_replicas
-from trilemma.records.costs import Costs
-from trilemma.records.manifest import Notice
+from trilemma.records.manifest import Costs, Notice
+from trilemma.twin.demand import mean_mix
 from trilemma.units import MONTH_S
 
 _ALIKE_LATENCY = 0.05  # differences below these decide nothing
@@ -85,7 +84,7 @@ class Frontier(msgspec.Struct, kw_only=True):
 class Proposal(NamedTuple):
     """A plan, with the size that plans of its kind need. That is None for one without replicas."""
 
-    plan: Blueprint
+    plan: DeploymentSpec
     sizing: Sizing | None
 
 
@@ -99,7 +98,7 @@ class Assessor:
         self.probe = BurstProbe(replace(scenario, targets=self._simulated_targets))
         self.latency = _axis(scenario)
 
-    def size(self, job: tuple[Blueprint, int | None]) -> Sizing:
+    def size(self, job: tuple[DeploymentSpec, int | None]) -> Sizing:
         """Takes a plan, and the user's limit on its replicas."""
         plan, most = job
         return size_replicas(replace(self._scenario, plan=plan), self._reserve, most)
@@ -184,7 +183,7 @@ class Assessor:
         return max(0, min(self._reserve.spares, kept - fewest_working))
 
 
-def pays_for(plan: Blueprint) -> Literal["replicas", "tokens", "both"]:
+def pays_for(plan: DeploymentSpec) -> Literal["replicas", "tokens", "both"]:
     """Returns how a plan pays for its main model."""
     if plan.main is None:
         return "tokens"

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from trilemma.errors import InputError, suggestion
+from trilemma.files.tables import normalize_name
 from trilemma.plan.levels import METRICS, STATISTICS
-from trilemma.tables.delimited import key_of
 
 LATENCIES = {f"{metric}_{name}_ms": f"{metric}.{name}" for metric in METRICS for name in STATISTICS}
 LOADS = ("offered_rps", "sent_rps", "achieved_rps", "client_max_concurrency", "concurrency_mean")
@@ -22,7 +22,9 @@ _SHORT_NAMES = {
     "rate": "offered_rps",
     **{f"{metric}_ms": f"{metric}_mean_ms" for metric in METRICS},
 }
-OURS = {key_of(name): column for name, column in _SHORT_NAMES.items()} | {key_of(n): n for n in (*NUMBERS, *TEXTS)}
+OURS = {normalize_name(name): column for name, column in _SHORT_NAMES.items()} | {
+    normalize_name(n): n for n in (*NUMBERS, *TEXTS)
+}
 _THEIR_NAMES = {
     "input_mean": ("isl", "input_len", "input_length", "random_input_len", "prompt_tokens", "prompt_len"),
     "output_mean": ("osl", "output_len", "output_length", "random_output_len", "completion_tokens"),
@@ -36,7 +38,7 @@ _THEIR_NAMES = {
     "requests": ("num_prompts",),
     "model": ("model_id",),
 }
-THEIRS = {key_of(name): column for column, names in _THEIR_NAMES.items() for name in names}
+THEIRS = {normalize_name(name): column for column, names in _THEIR_NAMES.items() for name in names}
 _METRIC_WORDS = {
     "ttft": "ttft|timetofirsttoken",
     "tpot": "tpot|timeperoutputtoken",
@@ -62,7 +64,7 @@ class Meaning(NamedTuple):
 
 
 def meaning_of(name: str) -> Meaning | None:
-    key = key_of(name)
+    key = normalize_name(name)
     for metric, words in _METRIC_WORDS.items():
         if match := re.fullmatch(rf"({_STATISTIC})?(?:{words})({_UNIT})??({_STATISTIC})?({_UNIT})?", key):
             written = match[1] or match[3]
@@ -81,7 +83,7 @@ def parse_columns(text: str) -> dict[str, str]:
     columns = {}
     for part in text.split(","):
         ours, equals, name = (word.strip() for word in part.partition("="))
-        if not equals or not key_of(name):
+        if not equals or not normalize_name(name):
             raise InputError(f"expected pairs such as 'input_mean=prompt,ttft_mean_ms=first', not {part[:60]!r}")
         if (meaning := meaning_of(ours)) is None:
             raise InputError(

@@ -7,15 +7,16 @@ from collections.abc import Iterator, Mapping
 import msgspec
 import numpy as np
 
+from trilemma.analysis.generator import check_generator
+from trilemma.analysis.sample import RequestSample
 from trilemma.errors import InputError
-from trilemma.judge import health
-from trilemma.judge.sample import Sample
 from trilemma.plan.evidence import MOST_FAILED, Evidence, Lengths
 from trilemma.plan.levels import Level, figures_of
+from trilemma.records.columns import Floats, Mask
+from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Failure, Phase
-from trilemma.records.table import Floats, Mask, Table
-from trilemma.records.timeline import Timeline
+from trilemma.records.table import Table
 from trilemma.twin.stored import Server
 
 _FEWEST, _FEWEST_IN_A_SLICE, _MOST_SLICES = 3, 100, 8
@@ -31,7 +32,7 @@ def run_levels(
     table: Table, manifest: Manifest, source: str, replicas: int, most: int, timeline: Timeline | None = None
 ) -> Evidence:
     """`most` requests are what a simulation of each level should take."""
-    sample = Sample(table.select(~table.in_phase(Phase.COLD)), manifest)
+    sample = RequestSample(table.select(~table.in_phase(Phase.COLD)), manifest)
     evidence = Evidence(source, replicas=replicas, server=_server(sample), url=manifest.settings.get("url"))
     evidence.engine = manifest.engine
     models = {entry.settings.get("model") for entry in manifest.segments}
@@ -39,7 +40,7 @@ def run_levels(
         evidence.notes.append(f"{source} is left out: its segments use different models, and a twin is of one.")
     elif sample.failed.sum() > MOST_FAILED * sample.sent.sum() or (len(table) and not sample.succeeded.any()):
         evidence.failing.append(f"{int(sample.failed.sum()):,} of {int(sample.sent.sum()):,}")
-    elif (manifest.generator.peak_cpu or 0) > _SPENT_CPU and any(health.findings_of(sample)):
+    elif (manifest.generator.peak_cpu or 0) > _SPENT_CPU and any(check_generator(sample)):
         evidence.notes.append(f"{source} is left out: the load generator could not keep up.")
     elif sample.ok.sum() < _FEWEST:
         evidence.notes.append(f"{source} is left out: it has under {_FEWEST} measured requests.")
@@ -74,7 +75,7 @@ def route_levels(
     return found
 
 
-def _server(sample: Sample) -> Server:
+def _server(sample: RequestSample) -> Server:
     manifest = sample.manifest
     models = [manifest.settings.get("model"), *(entry.settings.get("model") for entry in manifest.segments)]
     return Server(
@@ -86,7 +87,7 @@ def _server(sample: Sample) -> Server:
     )
 
 
-def _slices(sample: Sample) -> Iterator[Mask]:
+def _slices(sample: RequestSample) -> Iterator[Mask]:
     manifest, starts = sample.manifest, sample.table["start_s"]
     count = 1
     if manifest.stages or manifest.settings.get("trace"):
@@ -99,7 +100,7 @@ def _slices(sample: Sample) -> Iterator[Mask]:
             yield rows
 
 
-def _telling_stretches(sample: Sample) -> Iterator[Mask]:
+def _telling_stretches(sample: RequestSample) -> Iterator[Mask]:
     """Production's mean load and lengths hardly move, so the short stretches at their extremes stand for it.
 
     They are picked by what arrived, never by how it fared, which would bias the twin.
@@ -120,7 +121,7 @@ def _telling_stretches(sample: Sample) -> Iterator[Mask]:
 
 
 class _Run:
-    def __init__(self, sample: Sample, replicas: int, timeline: Timeline) -> None:
+    def __init__(self, sample: RequestSample, replicas: int, timeline: Timeline) -> None:
         table = sample.table
         self._sample, self._replicas = sample, replicas
         self.inputs, self.outputs = (_known(table, side) for side in ("input", "output"))
@@ -225,7 +226,7 @@ def _is_estimated(settings: Mapping[str, object]) -> bool:
     return bool(settings.get("prompts")) and not settings.get("tokenizer")
 
 
-def _openings(sample: Sample) -> Floats:
+def _openings(sample: RequestSample) -> Floats:
     """Returns the segment of each request whose shared tokens are that segment's opening, and NaN for the others."""
     table = sample.table
     if sample.manifest.settings.get("trace"):  # its blocks are shared in any pattern
@@ -234,7 +235,7 @@ def _openings(sample: Sample) -> Floats:
     return np.where(is_opening, np.nan_to_num(table["segment"]), np.nan)
 
 
-def _cacheable(sample: Sample, openings: Floats) -> Floats:
+def _cacheable(sample: RequestSample, openings: Floats) -> Floats:
     """Returns the tokens that each request could find cached. Of an opening, that is what earlier requests sent."""
     shared = np.nan_to_num(sample.table["shared_tokens"])
     order = np.argsort(sample.table["start_s"], kind="stable")
@@ -245,7 +246,7 @@ def _cacheable(sample: Sample, openings: Floats) -> Floats:
     return shared
 
 
-def _fullest_batch(sample: Sample, rows: Mask, inputs: Floats, outputs: Floats) -> tuple[int, int]:
+def _fullest_batch(sample: RequestSample, rows: Mask, inputs: Floats, outputs: Floats) -> tuple[int, int]:
     """Returns the most requests that decoded at one moment, and about the most tokens that they held.
 
     A token's time is left off either end, so that one request's last step is not taken for another's first.

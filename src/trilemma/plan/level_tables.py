@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 from scipy import special
 
+from trilemma.analysis.importers.reading import describe_unsupported_export
 from trilemma.errors import InputError
+from trilemma.files.columns import SmallTable
+from trilemma.files.tables import normalize_name
+from trilemma.files.text import FileLimits, TextFile
 from trilemma.plan.evidence import MOST_FAILED, Evidence
 from trilemma.plan.level_columns import LATENCIES, LOADS, MS_IN, NUMBERS, OURS, THEIRS, TableLayout, meaning_of, unit_in
 from trilemma.plan.levels import METRICS, Figures, Level
-from trilemma.records.table import Floats
-from trilemma.tables.delimited import key_of
-from trilemma.tables.files import Limits, TextFile
-from trilemma.tables.result_forms import described
-from trilemma.tables.sheet import Sheet
+from trilemma.records.columns import Floats
 from trilemma.units import counted
-from trilemma.workload.arrivals import Arrival, pattern_of_burstiness
+from trilemma.workload.distributions import ArrivalPattern, burstiness_to_arrival
 
-LIMITS = Limits(file_bytes=50 * 10**6, row_bytes=10**6, rows=100_000)
+LIMITS = FileLimits(file_bytes=50 * 10**6, row_bytes=10**6, rows=100_000)
 _SERVER_COLUMNS = ("server", "serverid", "model", "modelid", "gpu", "engine", "engineversion", "precision", "tpsize")
 _UNLIMITED = ("inf", "infinity")
 _LOAD_WORDS = (*_UNLIMITED, "trace")
@@ -41,9 +41,9 @@ def read_levels(
     """`most` requests in all are what a simulation of the levels should take."""
     layout = layout or TableLayout()
     file = TextFile(path, LIMITS)
-    if form := described(file.opening(), with_tables=False):
+    if form := describe_unsupported_export(file.opening(), with_tables=False):
         raise file.error(None, form)
-    sheet = Sheet(file, {*OURS, *THEIRS, *map(key_of, layout.columns.values())}, only, "--only")
+    sheet = SmallTable(file, {*OURS, *THEIRS, *map(normalize_name, layout.columns.values())}, only, "--only")
     columns = _columns(sheet, layout)
     numbers = _numbers(sheet, columns, layout, decimal)
     _check_columns(sheet, numbers)
@@ -81,7 +81,7 @@ def _as_our_row(row: _Row, words: Mapping[str, str]) -> str:
     if row.get("offered_rps") and words.get("burstiness") in _UNLIMITED:
         return "constant"
     if row.get("offered_rps") and row.get("burstiness", 0) > 0:
-        return pattern_of_burstiness(row["burstiness"])
+        return burstiness_to_arrival(row["burstiness"])
     return ""
 
 
@@ -106,7 +106,7 @@ def levels_of(path: Path, rows: Mapping[str, tuple[str, _Row]], replicas: int, m
     return evidence
 
 
-def _columns(sheet: Sheet, layout: TableLayout) -> dict[str, str]:
+def _columns(sheet: SmallTable, layout: TableLayout) -> dict[str, str]:
     """The table's name for each column that it has. The user's choice comes first, then our names, then others'."""
     _check_one_server(sheet)
     found = {column: sheet.require(name, "--columns") for column, name in layout.columns.items()}
@@ -117,13 +117,13 @@ def _columns(sheet: Sheet, layout: TableLayout) -> dict[str, str]:
         if meaning is None or name in found.values():
             continue
         # Beside max_concurrency, SGLang's concurrency is the mean that it measured.
-        column = "concurrency_mean" if has_limit and key_of(name) == "concurrency" else meaning.column
+        column = "concurrency_mean" if has_limit and normalize_name(name) == "concurrency" else meaning.column
         candidates.setdefault(column, []).append(name)
     for column, names in candidates.items():
         if column in found:
             continue
         with_units = [name for name in names if column in LATENCIES and _unit_of(name)]
-        best = [name for name in names if key_of(name) in OURS] or with_units or names
+        best = [name for name in names if normalize_name(name) in OURS] or with_units or names
         if any(sheet.cells(name) != sheet.cells(best[0]) for name in best):
             fix = f"remove one, or add --columns '{column}={best[0]}'"
             raise sheet.file.error(sheet.header_line, f"two columns give {column}, and they differ; {fix}")
@@ -131,10 +131,10 @@ def _columns(sheet: Sheet, layout: TableLayout) -> dict[str, str]:
     return found
 
 
-def _check_one_server(sheet: Sheet) -> None:
+def _check_one_server(sheet: SmallTable) -> None:
     for position, name in enumerate(sheet.names):
         kinds = sorted({value.strip() for value in sheet.at(position)})
-        if key_of(name) in _SERVER_COLUMNS and len(kinds) > 1:
+        if normalize_name(name) in _SERVER_COLUMNS and len(kinds) > 1:
             mixed = f"its rows are of {len(kinds)} servers ({name}: {', '.join(kinds[:4])[:200]})"
             raise sheet.file.error(None, f"{mixed}, and a twin is of one; add --only '{name}={kinds[0][:80]}'")
 
@@ -144,7 +144,9 @@ def _unit_of(name: str) -> str | None:
     return (meaning and meaning.unit) or unit_in(name)
 
 
-def _numbers(sheet: Sheet, columns: Mapping[str, str], layout: TableLayout, decimal: str | None) -> dict[str, Floats]:
+def _numbers(
+    sheet: SmallTable, columns: Mapping[str, str], layout: TableLayout, decimal: str | None
+) -> dict[str, Floats]:
     """Latencies are in milliseconds. One without a unit is passed over if its metric has other columns."""
     units = {column: _unit_of(name) or layout.time_unit for column, name in columns.items() if column in LATENCIES}
     timed = {column.partition("_")[0] for column, unit in units.items() if unit}
@@ -166,7 +168,7 @@ def _numbers(sheet: Sheet, columns: Mapping[str, str], layout: TableLayout, deci
     return numbers
 
 
-def _check_columns(sheet: Sheet, numbers: Mapping[str, Floats]) -> None:
+def _check_columns(sheet: SmallTable, numbers: Mapping[str, Floats]) -> None:
     needs = {
         "input_mean": ("input_mean", "input_max", "input_total"),
         "output_mean": ("output_mean", "output_max", "output_total"),
@@ -220,7 +222,7 @@ class _Shape:
             self._clients = round(self._clients * self._share)
         elif not pattern:
             self.assumed.append("Rows with a rate and no arrival column are taken as Poisson.")
-        self._arrival = Arrival() if self._clients or not pattern else Arrival.parse(pattern)
+        self._arrival = ArrivalPattern() if self._clients or not pattern else ArrivalPattern.parse(pattern)
         self._per_ms = self._clients / self._life_ms if self._clients else (self._rate or 0) / 1000
         if self._per_ms * self._life_ms > _MOST_IN_FLIGHT:
             raise InputError(f"it has over {_MOST_IN_FLIGHT:,} requests in flight; check its units, or give --replicas")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trilemma.judge.statistics import PERCENTILES, percentile
-from trilemma.plan.fleet import Fleet
-from trilemma.records.table import Floats
+from trilemma.analysis.statistics import PERCENTILES, percentile
+from trilemma.records.columns import Floats
 from trilemma.twin.delays import jitters, own_delays_ms
 from trilemma.twin.engine import Sequence
+from trilemma.twin.fleet import Fleet
 from trilemma.twin.model import Twin
 from trilemma.twin.prefixes import Chain
 

@@ -6,21 +6,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from trilemma.judge.advice import advise
-from trilemma.judge.judgement import Verdict, exit_code_of, overall
-from trilemma.judge.operation import Operation, operation_of
-from trilemma.judge.parts import Part
-from trilemma.judge.sample import Sample
-from trilemma.judge.summary import Summary, summary_of
-from trilemma.judge.targets import LATENCIES, Target
-from trilemma.judge.verdicts import judge
+from trilemma.analysis.advice import explain_misses
+from trilemma.analysis.deployment import DeploymentSummary, summarise_deployment
+from trilemma.analysis.evaluation import judge_sample
+from trilemma.analysis.run_view import RunView
+from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.summary import Summary, summarise_view
+from trilemma.analysis.targets import LATENCIES, Target
+from trilemma.analysis.verdict import Verdict, decide_exit_code, overall_verdict
+from trilemma.capacity.simulator.scenario import Scenario, TwinSample
 from trilemma.plan import ranges
 from trilemma.plan.extrapolation import Doubt, batch_of, doubts, errors_at
 from trilemma.plan.nearby_errors import NearbyErrors, Reach
 from trilemma.plan.ranges import Range, Variants
-from trilemma.plan.scenario import Scenario, Served
 from trilemma.plan.unknowns import alternatives, cover
-from trilemma.policy.balancing import Balancer
+from trilemma.policy.backends import Balancer
 from trilemma.records.manifest import Notice
 
 _CHANCE_FADES = 50_000  # requests, from which chance is left out of the ranges; a target's always has it
@@ -84,7 +84,7 @@ class Drilled(msgspec.Struct):
 class Prediction(Summary, kw_only=True):
     ranges: Ranges
     fleet: SimulatedFleet
-    deployment: Operation | None = None
+    deployment: DeploymentSummary | None = None
     techniques: list[Effect] = msgspec.field(default_factory=list)
     what_if: list[Effect] = msgspec.field(default_factory=list)
     verification: Verified | None = None
@@ -95,10 +95,10 @@ def predict(scenario: Scenario) -> Prediction:
     return predict_with_records(scenario)[0]
 
 
-def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
+def predict_with_records(scenario: Scenario) -> tuple[Prediction, RunView]:
     table, preemptions = scenario.records()
-    part, plan = Part(table, scenario.manifest, scenario.targets), scenario.plan
-    summary, twins = summary_of(part), scenario.twins(part.calls)
+    part, plan = RunView(table, scenario.manifest, scenario.targets), scenario.plan
+    summary, twins = summarise_view(part), scenario.twins(part.calls)
     found = [_of_pool(served.pool, doubt) for served in twins for doubt in doubts(*served[1:])]
     variants, spans = _allow_for_error(scenario, summary, part, twins)
     far = [doubt for doubt in found if doubt.is_far]
@@ -131,7 +131,7 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
         verdicts = {(other.stages[number] if other.stages else other).verdict for other in (variants.usual, *others)}
         if len(verdicts) > 1 or far:
             stage.verdict = stage.verdict and Verdict.UNDECIDED
-    advise(summary.targets, part)
+    explain_misses(summary.targets, part)
     summary.warnings = [doubt.notice for doubt in found] + summary.warnings
     sequences, kv_tokens = batch_of(twins[0].sample, twins[0].replicas) if twins else (0.0, 0.0)
     if twins:  # a shared prefix is counted for each request that holds it
@@ -141,7 +141,7 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, Part]:
     )
     prediction = Prediction(**msgspec.structs.asdict(summary), ranges=spans, fleet=fleet)
     if plan and table.course:
-        prediction.deployment = operation_of(part, table.course)
+        prediction.deployment = summarise_deployment(part, table.course)
         prediction.deployment.assumed = list(plan.assumed)
         prediction.techniques = [Effect(name=name, basis=basis, because=why) for name, basis, why in plan.techniques]
         fleet.replicas = (plan.main and prediction.deployment.components[plan.main.name].most) or 0
@@ -167,7 +167,9 @@ def _of_pool(pool: str, doubt: Doubt) -> Doubt:
     return doubt._replace(notice=Notice(doubt.notice.code, f"Pool {pool}: {doubt.notice.message}"))
 
 
-def _allow_for_error(scenario: Scenario, summary: Summary, part: Part, twins: list[Served]) -> tuple[Variants, Ranges]:
+def _allow_for_error(
+    scenario: Scenario, summary: Summary, part: RunView, twins: list[TwinSample]
+) -> tuple[Variants, Ranges]:
     """Widens the summary's targets by the twin's error, and returns the ranges of its figures."""
     errors = next(filter(None, (errors_at(*served[1:]) for served in twins)), None)
     variants = scenario.variants(summary, errors)
@@ -180,8 +182,8 @@ def _allow_for_error(scenario: Scenario, summary: Summary, part: Part, twins: li
 
 def _cover_alternative(summary: Summary, spans: Ranges, scenario: Scenario, unknown: str) -> Summary:
     """Simulates the load under another assumption, widens the targets and ranges to cover that, and returns it."""
-    part = Part(scenario.records()[0], scenario.manifest, scenario.targets)
-    other = summary_of(part)
+    part = RunView(scenario.records()[0], scenario.manifest, scenario.targets)
+    other = summarise_view(part)
     _, other_spans = _allow_for_error(scenario, other, part, scenario.twins(part.calls))
     by_name = {judgement.full_name: judgement for judgement in other.targets}
     for judgement in summary.targets:
@@ -224,7 +226,7 @@ def verify(prediction: Prediction, measured: Summary, alike: Prediction) -> None
         prediction.warnings.append(Notice("prediction_missed", message))
 
 
-def _ranges(summary: Summary, variants: Variants, part: Part, errors: NearbyErrors | None) -> Ranges:
+def _ranges(summary: Summary, variants: Variants, part: RunView, errors: NearbyErrors | None) -> Ranges:
     def latency(metric: str, name: str) -> Range:
         speed = variants.factors(lambda other: getattr(other.latency_ms[metric], name))
         reach, value = errors.of(metric, name) if errors else _NO_REACH, getattr(summary.latency_ms[metric], name)
@@ -249,12 +251,14 @@ def _ranges(summary: Summary, variants: Variants, part: Part, errors: NearbyErro
     )
 
 
-def _chance(sample: Sample, metric: str, name: str) -> tuple[float, float]:
+def _chance(sample: RequestSample, metric: str, name: str) -> tuple[float, float]:
     """Gaps are so many that chance moves them no more than it moves each request's mean."""
     if sample.ok.sum() > _CHANCE_FADES or name == "max":
         return 1.0, 1.0
     own = Target.parse("tpot.mean<1s" if metric == "itl" else f"{metric}.{name}<1s")
-    found = judge(sample if not sample.failed.any() else sample.within(sample.succeeded), own, errors_judged=True)
+    found = judge_sample(
+        sample if not sample.failed.any() else sample.within(sample.succeeded), own, errors_judged=True
+    )
     if not found.measured or found.low is None or found.high is None:
         return 1.0, 1.0
     return found.low / found.measured, found.high / found.measured
@@ -271,6 +275,6 @@ def _unbound(spans: Ranges) -> None:
 
 def _settle(summary: Summary) -> None:
     """After its targets' verdicts have changed."""
-    summary.verdict = overall(summary.targets)
+    summary.verdict = overall_verdict(summary.targets)
     if summary.requests.ok and summary.verdict is not None:
-        summary.exit_code = exit_code_of(summary.verdict)
+        summary.exit_code = decide_exit_code(summary.verdict)

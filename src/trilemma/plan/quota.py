@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from trilemma.plan.mix import Flow
 from trilemma.twin.delays import Amount
+from trilemma.twin.demand import MinuteFlow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +38,12 @@ class Units(msgspec.Struct):
     weighted_tokens_per_min: float
 
 
-def quota_for(load: Flow, headroom: float) -> Quota:
+def quota_for(load: MinuteFlow, headroom: float) -> Quota:
     requests, given, made = (_up(amount * (1 + headroom)) for amount in msgspec.structs.astuple(load))
     return Quota(requests, given, made, given + made)
 
 
-def units_for(load: Flow, cached_share: float, terms: UnitTerms, headroom: float) -> Units:
+def units_for(load: MinuteFlow, cached_share: float, terms: UnitTerms, headroom: float) -> Units:
     weighted = terms.weighted(load.input_tokens_per_min, load.output_tokens_per_min, cached_share)
     exact = weighted / terms.tokens_per_min
     needed = max(terms.least, _up(exact * (1 + headroom) / terms.step) * terms.step)

@@ -12,14 +12,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from trilemma.judge.judgement import Judgement, Verdict
-from trilemma.judge.needs import as_observed
-from trilemma.judge.statistics import PERCENTILES, TRIMMED
-from trilemma.judge.summary import Summary
-from trilemma.judge.targets import LATENCIES, Statistic, Target
+from trilemma.analysis.statistics import PERCENTILES, TRIMMED_MEANS
+from trilemma.analysis.summary import Summary
+from trilemma.analysis.targets import LATENCIES, Statistic, Target
+from trilemma.analysis.verdict import Judgement, Verdict, is_judged_as_observed
 from trilemma.plan.nearby_errors import NearbyErrors, Reach
 
-STATISTICS = ("mean", *PERCENTILES, "max", *TRIMMED)
+STATISTICS = ("mean", *PERCENTILES, "max", *TRIMMED_MEANS)
 _SPANS_THE_LIMIT = "the twin's error reaches across the limit; --verify measures it"
 
 
@@ -89,7 +88,7 @@ def widen(judgement: Judgement, variants: Variants, errors: NearbyErrors, *, onl
     open_by_chance = judgement.verdict is Verdict.UNDECIDED and (judgement.note or math.isinf(span.high) or is_as_wide)
     if not open_by_chance and target.admits(span.low) != target.admits(span.high):
         judgement.withhold(_SPANS_THE_LIMIT)
-    elif only_a_twin and target.name == "errors" and not judgement.note and not as_observed(target):
+    elif only_a_twin and target.name == "errors" and not judgement.note and not is_judged_as_observed(target):
         judgement.note = "a twin fails only by timeouts and by requests that are too long"
 
 
@@ -97,5 +96,5 @@ def _named(target: Target) -> str:
     """The nearest statistic that a summary has."""
     if target.statistic is Statistic.MAX:
         return "max"
-    known = PERCENTILES if target.statistic is Statistic.PERCENTILE else TRIMMED | {"mean": 1.0}
+    known = PERCENTILES if target.statistic is Statistic.PERCENTILE else TRIMMED_MEANS | {"mean": 1.0}
     return min(known, key=lambda name: (known[name] < target.share, abs(known[name] - target.share)))

@@ -6,14 +6,13 @@ from functools import cache
 
 import msgspec
 
-from trilemma.judge.targets import SHARE, TENANT, Target, targets_of
-from trilemma.plan.demand import Demand
-from trilemma.plan.deployment.blueprint import Blueprint, Pool, Reshaping, Standing
-from trilemma.plan.deployment.rating import CallTarget, RatingTargets
-from trilemma.plan.mix import Mix
-from trilemma.plan.scenario import Scenario
+from trilemma.analysis.targets import SHARE, TENANT_PREFIX, Target, select_targets
+from trilemma.capacity.simulator.rating import CallTarget, RatingTargets
+from trilemma.capacity.simulator.scenario import Scenario
+from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec, RequestChanges, SegmentPolicy
 from trilemma.plan.screening import Miss, screen
 from trilemma.records.manifest import Window
+from trilemma.twin.demand import Demand, Mix
 from trilemma.twin.stored import Fitted
 
 _TASKS = 600
@@ -21,17 +20,17 @@ _WARMUP_TASKS = 100
 _LONGEST_TRIAL_S = 86_400.0
 
 
-def rating_targets(scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: Reshaping) -> RatingTargets:
+def rating_targets(scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: RequestChanges) -> RatingTargets:
     """As in a verdict, a run's target holds in each segment too, unless that has its own for the same figure."""
     targets = [target for target in scenario.targets if target.is_about_service]
     if not (scenario.setup.streamed and scenario.demand.server.generates):
         targets = [target for target in targets if target.metric in ("e2e", "errors")]
     of_calls = [target for target in targets if target.scope is None]
     names = [segment.name for segment in scenario.demand.traffic.segments]
-    call_targets = [CallTarget(target, tuple(range(len(names)))) for target in targets_of(of_calls, None)]
+    call_targets = [CallTarget(target, tuple(range(len(names)))) for target in select_targets(of_calls, None)]
     for number, name in enumerate(names):
         if name is not None:
-            call_targets += [CallTarget(target, (number,)) for target in targets_of(of_calls, name)]
+            call_targets += [CallTarget(target, (number,)) for target in select_targets(of_calls, name)]
     for target in of_calls:
         if target.is_a_tenants:
             call_targets.append(CallTarget(target, _segments_of_tenant(scenario, target)))
@@ -60,17 +59,21 @@ def _goodput_shares(scenario: Scenario, mix: Mix) -> Iterator[CallTarget]:
 def _segments_of_tenant(scenario: Scenario, target: Target) -> tuple[int, ...]:
     manifest = scenario.manifest
     settings = [manifest.settings | entry.settings for entry in manifest.segments] or [manifest.settings]
-    return tuple(number for number, each in enumerate(settings) if f"{TENANT}{each.get('tenant')}" == target.segment)
+    return tuple(
+        number for number, each in enumerate(settings) if f"{TENANT_PREFIX}{each.get('tenant')}" == target.segment
+    )
 
 
-def _task_checks(scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: Reshaping) -> list[Callable[[float], bool]]:
+def _task_checks(
+    scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: RequestChanges
+) -> list[Callable[[float], bool]]:
     """A task's calls wait for each other, so these trials send whole tasks to a deployment of one replica."""
     if not scenario.demand.has_tasks:
         return []
     traffic = scenario.demand.traffic
-    plan = Blueprint(
-        pools=(Pool(name="replica", speed=fitted),),
-        standings=tuple(Standing() for _ in traffic.segments),
+    plan = DeploymentSpec(
+        pools=(PoolSpec(name="replica", speed=fitted),),
+        standings=tuple(SegmentPolicy() for _ in traffic.segments),
         reshaping=reshaping._replace(small_share=0.0),
     )
 

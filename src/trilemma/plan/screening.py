@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import msgspec
 
-from trilemma.judge.judgement import Judgement, Verdict
-from trilemma.judge.operation import Operation, operation_of
-from trilemma.judge.parts import Part
-from trilemma.judge.ruling import rule
-from trilemma.judge.targets import Target
-from trilemma.judge.verdicts import TOLERATED_FAILURES, judge
-from trilemma.plan.scenario import Scenario
+from trilemma.analysis.deployment import DeploymentSummary, summarise_deployment
+from trilemma.analysis.evaluation import judge_sample, judge_view
+from trilemma.analysis.run_view import RunView
+from trilemma.analysis.targets import Target
+from trilemma.analysis.verdict import TOLERATED_FAILURES, Judgement, Verdict
+from trilemma.capacity.simulator.scenario import Scenario
 
 _FEW_STEPS, _FAR_OFF = 20_000, 1000.0
 QUEUE = "a queue that does not keep growing"
@@ -36,18 +35,18 @@ class Screening(msgspec.Struct, kw_only=True):
     sent: int
     mean_in_flight: float
     holds_bursts: bool
-    operation: Operation | None  # of a deployment
+    operation: DeploymentSummary | None  # of a deployment
 
     @property
     def excess(self) -> float:
         return sum(math.log(own.excess) + 0.01 for own in self.misses)
 
 
-def run_lightly(scenario: Scenario) -> Part:
+def run_lightly(scenario: Scenario) -> RunView:
     """It keeps few gaps between tokens, unless a target is about them."""
     if not any(target.metric == "itl" for target in scenario.targets):
         scenario = replace(scenario, setup=replace(scenario.setup, most_steps=_FEW_STEPS))
-    return Part(scenario.records()[0], scenario.manifest, scenario.targets)
+    return RunView(scenario.records()[0], scenario.manifest, scenario.targets)
 
 
 def screen(scenario: Scenario, latency: Target | None = None) -> Screening:
@@ -55,7 +54,7 @@ def screen(scenario: Scenario, latency: Target | None = None) -> Screening:
     run = run_lightly(scenario)
     sample, parts = run.calls, (run, *run.segments, *run.tenants.values())
     declared = {Target.of_figure(text.partition("=")[0]).figure for text in scenario.manifest.declared}
-    found = [(own, Target.parse(own.full_name)) for part in parts for own in rule(part, saturated=False)]
+    found = [(own, Target.parse(own.full_name)) for part in parts for own in judge_view(part, saturated=False)]
     found = [(own, target) for own, target in found if own.measured is not None and target.figure not in declared]
     misses = [Miss(own.full_name, own.measured, max(1.0, _ratio(own, t))) for own, t in found if _is_missed(own, t)]
     timed = (
@@ -67,16 +66,16 @@ def screen(scenario: Scenario, latency: Target | None = None) -> Screening:
     return Screening(
         misses=sorted([*misses, *_untargeted(run)], key=lambda own: -own.excess),
         tightest=max((_ratio(own, target) for own, target in found if target.metric != "cost"), default=0.0),
-        latency_ms=judge(view, latency, errors_judged=True).measured if view and latency else None,
+        latency_ms=judge_sample(view, latency, errors_judged=True).measured if view and latency else None,
         per_request_usd=float(sample.cost[sample.in_window].sum()) / good if sample.cost is not None and good else None,
         sent=int(sample.sent.sum()),
         mean_in_flight=float(sample.table["e2e_ms"][sample.sent].sum()) / 1000 / max(1e-3, closes_s - opens_s),
         holds_bursts=holds_bursts(run),
-        operation=operation_of(run, sample.table.course) if sample.table.course else None,
+        operation=summarise_deployment(run, sample.table.course) if sample.table.course else None,
     )
 
 
-def holds_bursts(run: Part) -> bool:
+def holds_bursts(run: RunView) -> bool:
     """Within `burst.degraded`. Where there is no such target, with no miss at all."""
     limits = [own for own in run.targets if own.name == "burst.degraded"]
 
@@ -98,7 +97,7 @@ def _ratio(judgement: Judgement, target: Target) -> float:
     return min(_FAR_OFF, over / under) if under else 2.0 * bool(over)
 
 
-def _untargeted(run: Part) -> Iterator[Miss]:
+def _untargeted(run: RunView) -> Iterator[Miss]:
     sample = run.calls
     failed = int(sample.failed.sum()) / max(1, int(sample.sent.sum()))
     allowed = any(own.name in ("errors", "shed", "missed", "burst.degraded") for own in run.targets)

@@ -1,7 +1,7 @@
 """The size of a whole deployment: the replicas to keep at all times, with all else as it is planned."""
 
-from trilemma.judge.judgement import Verdict, exit_code_of, overall
-from trilemma.plan.scenario import Scenario
+from trilemma.analysis.verdict import Verdict, decide_exit_code, overall_verdict
+from trilemma.capacity.simulator.scenario import Scenario
 from trilemma.plan.size_result import Bill, Size, replicas_of
 from trilemma.plan.size_verdict import Judged, confirm, raised_notice
 from trilemma.plan.sizing import Reserve, size_replicas
@@ -24,7 +24,7 @@ def size_deployment(
     replicas.pools = plan.sized
     size = Size(
         source="simulated",
-        verdict=overall(prediction.targets),
+        verdict=overall_verdict(prediction.targets),
         replicas=replicas,
         load=sizing.minimum.load,
         replica=sizing.minimum.replica,
@@ -43,5 +43,5 @@ def size_deployment(
     elif most and replicas.needed > most:
         message = f"Headroom and spares bring it above max_replicas, {most:,}. The verdict and any export raise that."
         size.warnings.append(Notice("above_max_replicas", message))
-    size.exit_code = exit_code_of(size.verdict)
+    size.exit_code = decide_exit_code(size.verdict)
     return size, judged

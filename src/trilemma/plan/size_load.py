@@ -6,10 +6,9 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from trilemma.judge.targets import Target, targets_of
-from trilemma.plan.demand import Demand
-from trilemma.plan.mix import Mix, Work, mean_mix, peak_mix
-from trilemma.plan.scenario import Scenario
+from trilemma.analysis.targets import Target, select_targets
+from trilemma.capacity.simulator.scenario import Scenario
+from trilemma.twin.demand import Demand, Mix, WorkEstimator, mean_mix, peak_mix
 
 
 class Load:
@@ -28,7 +27,7 @@ class Load:
         """The calls a second that the throughput targets ask for."""
         return max(map(self.calls_for, self.throughput_targets), default=0.0)
 
-    def peak(self, work: Work) -> Mix:
+    def peak(self, work: WorkEstimator) -> Mix:
         """Returns the load's peak, or what the throughput targets ask for if that is more work."""
 
         def work_per_s(mix: Mix) -> float:
@@ -59,6 +58,6 @@ def segment_alone(scenario: Scenario, number: int) -> Scenario:
     """Returns the scenario of one segment, as if it had a pool of its own."""
     name = scenario.manifest.segments[number].name
     demand = Demand(scenario.demand.traffic, scenario.demand.server, number)
-    targets = [target._replace(segment=name) for target in targets_of(scenario.targets, name)]
+    targets = [target._replace(segment=name) for target in select_targets(scenario.targets, name)]
     manifest = msgspec.structs.replace(scenario.manifest, window=demand.window)
     return replace(scenario, demand=demand, targets=targets, manifest=manifest)

@@ -4,16 +4,16 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from trilemma.judge.judgement import Judgement
-from trilemma.judge.sample import Sample
-from trilemma.judge.summary import Summary
-from trilemma.judge.targets import Target
+from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.summary import Summary
+from trilemma.analysis.targets import Target
+from trilemma.analysis.verdict import Judgement
+from trilemma.capacity.simulator.scenario import Scenario, is_overloaded
 from trilemma.plan import ranges
 from trilemma.plan.extrapolation import doubts, errors_at
-from trilemma.plan.scenario import Scenario, is_overloaded
 from trilemma.plan.size_verdict import fails_too_often
 from trilemma.plan.sizing import bisected, fewest_that_meet, is_sized_for
-from trilemma.policy.balancing import MOST_REPLICAS
+from trilemma.policy.backends import MAX_REPLICAS
 from trilemma.records.manifest import Notice
 
 _MOST_TIMES = 16  # the minimum; the range has no upper end if that many do not surely meet the targets
@@ -31,7 +31,7 @@ def latency_range(scenario: Scenario, least: int, minimum: int) -> LatencyRange:
     """Takes a plain fleet, the fewest replicas that carry its mean load, and its minimum as the twin has it."""
     scenario = replace(scenario, targets=[target for target in scenario.targets if is_sized_for(target)])
     usual, table, _ = scenario.on(minimum).run()
-    sample = Sample(table, scenario.manifest)
+    sample = RequestSample(table, scenario.manifest)
     errors = errors_at(scenario.fitted, sample, minimum)
     variants = scenario.on(minimum).variants(usual, errors)
     summaries: dict[int, Summary] = {minimum: usual}
@@ -51,6 +51,6 @@ def latency_range(scenario: Scenario, least: int, minimum: int) -> LatencyRange:
         return all(decide(admitted_ends(judgement)) for judgement in summary.targets)
 
     low = bisected(partial(meets, surely=False), least - 1, minimum)
-    most = min(MOST_REPLICAS, _MOST_TIMES * minimum)
+    most = min(MAX_REPLICAS, _MOST_TIMES * minimum)
     high = fewest_that_meet(partial(meets, surely=True), minimum, lambda _: False, most)
     return LatencyRange(low, high, [doubt.notice for doubt in doubts(scenario.fitted, sample, minimum)])

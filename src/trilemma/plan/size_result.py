@@ -8,25 +8,32 @@ from functools import partial
 import msgspec
 import numpy as np
 
+from trilemma.analysis.targets import MISS_ALLOWANCES, Target
+from trilemma.analysis.verdict import (
+    DeclaredFigure,
+    Judgement,
+    Verdict,
+    decide_exit_code,
+    judge_unmeasured,
+    mark_close_passes,
+    overall_verdict,
+    undecided_judgement,
+)
+from trilemma.capacity.simulator.scenario import Scenario, is_overloaded
 from trilemma.errors import InputError
-from trilemma.judge.declared import Declared, left_over, mark_close
-from trilemma.judge.judgement import Judgement, Verdict, exit_code_of, overall, unjudged
-from trilemma.judge.targets import EXCUSES, Target
 from trilemma.plan.extrapolation import OUTSIDE
-from trilemma.plan.mix import Flow, Mix
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.quota import Quota, Units, UnitTerms, quota_for, units_for
-from trilemma.plan.scenario import Scenario, is_overloaded
 from trilemma.plan.size_load import Load, is_promised_throughput, segment_alone
 from trilemma.plan.size_range import latency_range
 from trilemma.plan.size_verdict import Judged, computed, confirm, fails_too_often, raised_notice, speed_doubt
 from trilemma.plan.sizing import Minimum, Reserve, Sizing, is_sized_for, size_replicas
 from trilemma.plan.unknowns import depends_on_the_cache, with_a_cache
-from trilemma.policy.balancing import MOST_REPLICAS
-from trilemma.prices.month import HOURS
-from trilemma.prices.rates import Prices
-from trilemma.records.costs import Charge
-from trilemma.records.manifest import Notice
+from trilemma.policy.backends import MAX_REPLICAS
+from trilemma.pricing.monthly import HOURS_PER_MONTH
+from trilemma.pricing.price_lists import Prices
+from trilemma.records.manifest import Charge, Notice
+from trilemma.twin.demand import MinuteFlow, Mix
 from trilemma.twin.model import Batching
 from trilemma.units import MONTH_S, counted, format_usd
 
@@ -63,7 +70,7 @@ class Bill(msgspec.Struct):
 
 
 class ManagedPart(msgspec.Struct):
-    load: Flow
+    load: MinuteFlow
     quota: Quota
     units: Units | None
 
@@ -77,12 +84,12 @@ class Size(msgspec.Struct, kw_only=True):
     replicas: Replicas | None = None
     quota: Quota | None = None
     units: Units | None = None
-    load: Flow | None
-    replica: Flow | None = None
+    load: MinuteFlow | None
+    replica: MinuteFlow | None = None
     out_of_reach: list[Judgement] = []
     targets: list[Judgement] = []
     others: list[Judgement] = []  # targets that sizing does not judge, unless their figures are declared
-    declared: list[Declared] = []
+    declared: list[DeclaredFigure] = []
     segments: dict[str, Minimum] | dict[str, ManagedPart] = {}
     cost_usd: Bill = msgspec.field(default_factory=Bill)
     assumed: list[str] = []
@@ -112,8 +119,8 @@ def size_fleet(scenario: Scenario, terms: Terms, *, may_lengthen: bool) -> Size:
     _check_sizable(load)
     sized = replace(scenario, targets=[target for target in scenario.targets if _is_simulated(target)])
     sizing = size_replicas(sized, terms.reserve)
-    if sizing.working > MOST_REPLICAS or sizing.minimum.throughput > MOST_REPLICAS:
-        raise InputError(f"this load needs over {MOST_REPLICAS:,} replicas, the most that are simulated; size a part")
+    if sizing.working > MAX_REPLICAS or sizing.minimum.throughput > MAX_REPLICAS:
+        raise InputError(f"this load needs over {MAX_REPLICAS:,} replicas, the most that are simulated; size a part")
     judged = confirm(sized, sizing, terms.reserve.spares, may_lengthen=may_lengthen)
     prediction = judged.prediction
     replicas = replicas_of(sizing, judged, terms.reserve)
@@ -130,14 +137,14 @@ def size_fleet(scenario: Scenario, terms: Terms, *, may_lengthen: bool) -> Size:
         entry.name: size_replicas(segment_alone(sized, number), terms.reserve).minimum
         for number, entry in enumerate(scenario.manifest.segments)
     }
-    is_failing = fails_too_often(prediction) and not any(target.name in EXCUSES for target in sized.targets)
+    is_failing = fails_too_often(prediction) and not any(target.name in MISS_ALLOWANCES for target in sized.targets)
     if replicas.needed is None or is_failing:
         replicas.needed = replicas.headroom = replicas.binds = None
         size.out_of_reach = [target for target in size.targets if target.full_name in sizing.minimum.out_of_reach]
         # The twin's error may leave it open, and then the verdict says so.
         is_open = prediction.verdict is Verdict.UNDECIDED and not is_failing
         size.verdict = Verdict.UNDECIDED if is_open else Verdict.FAIL
-        size.exit_code = exit_code_of(size.verdict)
+        size.exit_code = decide_exit_code(size.verdict)
         return size
     _add_ranges(size, replicas, sized, sizing)
     if depends_on_the_cache(sized.fitted, sized.demand, judged.part.calls):
@@ -145,7 +152,7 @@ def size_fleet(scenario: Scenario, terms: Terms, *, may_lengthen: bool) -> Size:
     _bill(size, scenario, load.mix, terms, replicas.needed)
     if is_overloaded(prediction) and size.verdict is not Verdict.FAIL:
         size.verdict = Verdict.UNDECIDED
-        size.exit_code = exit_code_of(size.verdict)
+        size.exit_code = decide_exit_code(size.verdict)
     if replicas.latency is not None and load.promised > 1.05 * (load.mix.per_s or math.inf):
         size.warnings.append(Notice("not_judged", "Latency is judged at the load given, not at the throughput target."))
     return size
@@ -188,7 +195,7 @@ def _indirect(charges: Sequence[Charge], calls: float) -> float:
 
 def _managed_part(load: Load, terms: Terms) -> ManagedPart:
     """A trace's requests, its input and its output may each peak in another minute."""
-    peak = Flow(
+    peak = MinuteFlow(
         load.peak(lambda inputs, _: np.ones_like(inputs)).flow().requests_per_min,
         load.peak(lambda inputs, _: inputs).flow().input_tokens_per_min,
         load.peak(lambda _, outputs: outputs).flow().output_tokens_per_min,
@@ -267,7 +274,7 @@ def _bill(size: Size, scenario: Scenario, mix: Mix, terms: Terms, count: int | N
     calls = (per_s or 0.0) * MONTH_S
     if count is not None and terms.usd_an_hour is not None:
         charges = [charge for charge in terms.charges if size.replicas is not None or not charge.hosting]
-        bill.month = round(count * terms.usd_an_hour * HOURS + _indirect(charges, calls), 2)
+        bill.month = round(count * terms.usd_an_hour * HOURS_PER_MONTH + _indirect(charges, calls), 2)
     bill.month_by_token = _month_by_token(_token_price(scenario, mix, terms.cached_share), calls, terms.charges)
     if size.replicas is None and terms.unit is None:
         bill.month = bill.month_by_token
@@ -282,20 +289,20 @@ def _bill(size: Size, scenario: Scenario, mix: Mix, terms: Terms, count: int | N
             size.targets.append(_judged_cost(target, figures[target.name], size))
         elif not is_judged(target):
             rest.append(target)
-    size.declared = list(map(Declared.parse, scenario.manifest.declared))
-    size.others = left_over(rest, size.declared, "sizing does not judge it")
-    mark_close([*size.targets, *size.others], scenario.manifest.margin)
+    size.declared = list(map(DeclaredFigure.parse, scenario.manifest.declared))
+    size.others = judge_unmeasured(rest, size.declared, "sizing does not judge it")
+    mark_close_passes([*size.targets, *size.others], scenario.manifest.margin)
     if names := [judgement.full_name for judgement in size.others if not judgement.declared]:
         how = "`trilemma sweep` measures a managed API's latency" if size.replicas is None else "`trilemma predict` may"
         message = f"This does not judge {', '.join(names)}; {how}. --declare gives a figure from elsewhere."
         size.warnings.append(Notice("not_judged", message))
-    size.verdict = overall([*size.targets, *size.others])
-    size.exit_code = exit_code_of(size.verdict)
+    size.verdict = overall_verdict([*size.targets, *size.others])
+    size.exit_code = decide_exit_code(size.verdict)
 
 
 def _judged_cost(target: Target, figure: float | None, size: Size) -> Judgement:
     if figure is None:
-        return unjudged(target, "the price is unknown")
+        return undecided_judgement(target, "the price is unknown")
     judgement = computed(target, figure)
     if judgement.verdict is Verdict.FAIL:
         judgement.cause = "capacity"

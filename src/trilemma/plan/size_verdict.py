@@ -11,20 +11,25 @@ from typing import NamedTuple
 
 import msgspec
 
-from trilemma.judge.judgement import Judgement, Verdict, exit_code_of, overall, unjudged
-from trilemma.judge.parts import Part
-from trilemma.judge.summary import Summary
-from trilemma.judge.targets import Target
-from trilemma.judge.verdicts import TOLERATED_FAILURES
-from trilemma.plan.demand import Demand
+from trilemma.analysis.run_view import RunView
+from trilemma.analysis.summary import Summary
+from trilemma.analysis.targets import Target
+from trilemma.analysis.verdict import (
+    TOLERATED_FAILURES,
+    Judgement,
+    Verdict,
+    decide_exit_code,
+    overall_verdict,
+    undecided_judgement,
+)
+from trilemma.capacity.simulator.scenario import Scenario, is_overloaded
 from trilemma.plan.prediction import Prediction, predict_with_records
-from trilemma.plan.scenario import Scenario, is_overloaded
 from trilemma.plan.size_load import Load, is_promised_throughput
 from trilemma.plan.sizing import Minimum, Sizing, as_plain_fleet, bisected, is_sized_for
-from trilemma.policy.balancing import MOST_REPLICAS
-from trilemma.prices.month import HOURS
-from trilemma.records.costs import Charge, Costs
-from trilemma.records.manifest import Notice, Window
+from trilemma.policy.backends import MAX_REPLICAS
+from trilemma.pricing.monthly import HOURS_PER_MONTH
+from trilemma.records.manifest import Charge, Costs, Notice, Window
+from trilemma.twin.demand import Demand
 from trilemma.units import counted
 
 _MOST_LENGTHENED_CALLS = 1_200_000
@@ -39,7 +44,7 @@ class Judged(NamedTuple):
 
     scenario: Scenario
     prediction: Prediction
-    part: Part
+    part: RunView
 
     @property
     def working(self) -> int:
@@ -64,8 +69,8 @@ def judge_plan(scenario: Scenario, minimum: Minimum | None, *, may_lengthen: boo
         prediction, part = predict_with_records(simulated)
     if throughputs := list(_throughputs(scenario, minimum, prediction)):
         prediction.targets += throughputs
-        prediction.verdict = overall(prediction.targets)
-        prediction.exit_code = exit_code_of(prediction.verdict)
+        prediction.verdict = overall_verdict(prediction.targets)
+        prediction.exit_code = decide_exit_code(prediction.verdict)
     return Judged(replace(simulated, targets=scenario.targets), prediction, part)
 
 
@@ -79,7 +84,7 @@ def confirm(scenario: Scenario, sizing: Sizing, spares: int, *, may_lengthen: bo
 
 def raised(first: Judged, sizing: Sizing) -> Judged:
     """Returns the fewest working replicas that hold, up to twice as many as at first, or else the first."""
-    most = min(MOST_REPLICAS, max(2 * sizing.working, sizing.working + 2))
+    most = min(MAX_REPLICAS, max(2 * sizing.working, sizing.working + 2))
     if first.holds or most <= sizing.working:
         return first
     passing: dict[int, Judged] = {}
@@ -117,7 +122,7 @@ def with_spares(scenario: Scenario, spares: int) -> Scenario:
     if not spares or not hourly:
         return scenario
     charges = [*(scenario.manifest.costs or Costs()).charges]
-    charges.append(Charge("spare replica hours", spares * hourly * HOURS, "month"))
+    charges.append(Charge("spare replica hours", spares * hourly * HOURS_PER_MONTH, "month"))
     return replace(scenario, manifest=msgspec.structs.replace(scenario.manifest, costs=Costs(charges=charges)))
 
 
@@ -136,7 +141,7 @@ def speed_doubt(scenario: Scenario) -> float:
 
 def computed(target: Target, figure: float) -> Judgement:
     """Judges a figure that was worked out, and so has no interval."""
-    judgement = unjudged(target, None)
+    judgement = undecided_judgement(target, None)
     judgement.segment = target.segment
     judgement.measured = judgement.low = judgement.high = figure
     judgement.verdict = Verdict.PASS if target.admits(figure) else Verdict.FAIL
@@ -207,7 +212,7 @@ def _throughputs(scenario: Scenario, minimum: Minimum | None, prediction: Predic
 def _carried(target: Target, share_offered: float, prediction: Prediction) -> Judgement:
     """A deployment has no one rate at saturation, so it passes if it carried a load as large as the promise."""
     if round(share_offered, 6) < 1:
-        judgement = unjudged(target, "this load is below it; give a steady --rate, which is raised to it")
+        judgement = undecided_judgement(target, "this load is below it; give a steady --rate, which is raised to it")
         judgement.segment = target.segment
         return judgement
     judgement = computed(target, target.limit * share_offered)

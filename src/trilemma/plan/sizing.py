@@ -15,15 +15,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from trilemma.judge.targets import EXCUSES, Target
-from trilemma.plan.capacity import capacity, work_on
-from trilemma.plan.deployment.blueprint import Blueprint, Pool, Reshaping
-from trilemma.plan.deployment.techniques import reshaped
-from trilemma.plan.mix import Flow
-from trilemma.plan.scenario import Scenario
+from trilemma.analysis.targets import MISS_ALLOWANCES, Target
+from trilemma.capacity.simulator.rating import build_work_estimator, saturation_rate
+from trilemma.capacity.simulator.scenario import Scenario
+from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec, RequestChanges, apply_changes
 from trilemma.plan.screening import Miss, Screening, screen
 from trilemma.plan.size_load import Load
-from trilemma.policy.balancing import MOST_REPLICAS
+from trilemma.policy.backends import MAX_REPLICAS
+from trilemma.twin.demand import MinuteFlow
 from trilemma.twin.model import Batching
 from trilemma.twin.stored import Fitted
 
@@ -50,8 +49,8 @@ class Minimum(msgspec.Struct, kw_only=True):
     latency: int | None = None
     binds: str | None = None
     exact_throughput: float
-    load: Flow | None
-    replica: Flow
+    load: MinuteFlow | None
+    replica: MinuteFlow
     binding_target: str | None = None
     out_of_reach: list[str] = []
 
@@ -96,7 +95,7 @@ def size_replicas(scenario: Scenario, reserve: Reserve, most: int | None = None)
 
 def is_sized_for(target: Target) -> bool:
     """Returns whether more replicas can mend a miss of this target, so that the search must meet it."""
-    return target.is_about_service or target.name in (*EXCUSES, *_OF_A_DEPLOYMENT, "goodput")
+    return target.is_about_service or target.name in (*MISS_ALLOWANCES, *_OF_A_DEPLOYMENT, "goodput")
 
 
 def fewest_that_meet(meets: Callable[[int], bool], least: int, is_last: Callable[[int], bool], most: int) -> int | None:
@@ -130,7 +129,7 @@ def as_plain_fleet(scenario: Scenario) -> Scenario:
     A plain fleet is quicker to simulate, and its count then cannot depend on which command asked.
     """
     plan = scenario.plan
-    if plan is None or len(plan.pools) > 1 or plan.tiers or plan.outages or plan.reshaping != Reshaping():
+    if plan is None or len(plan.pools) > 1 or plan.tiers or plan.outages or plan.reshaping != RequestChanges():
         return scenario
     pool = plan.pools[0]
     if pool.kind != "replicas" or pool.slots or pool.supply.scaling or not isinstance(pool.speed, Fitted):
@@ -150,16 +149,16 @@ class _Throughput:
         balancer = scenario.setup.balancer
         load = Load(scenario)
         mean = load.mix
-        self._peak = load.peak(work_on(fitted, mean))
+        self._peak = load.peak(build_work_estimator(fitted, mean))
         same_calls = self._peak.calls is mean.calls
         share = 1.0
         if plan and plan.main:
             balancer = plan.main.balancer
-            mean = reshaped(mean, plan.reshaping)
-            self._peak = reshaped(self._peak, plan.reshaping)
+            mean = apply_changes(mean, plan.reshaping)
+            self._peak = apply_changes(self._peak, plan.reshaping)
             share = (1 - plan.reshaping.small_share) / len(plan.sized)
-        self._peak_capacity = capacity(fitted, self._peak, balancer)
-        mean_capacity = self._peak_capacity if same_calls else capacity(fitted, mean, balancer)
+        self._peak_capacity = saturation_rate(fitted, self._peak, balancer)
+        mean_capacity = self._peak_capacity if same_calls else saturation_rate(fitted, mean, balancer)
         self._exact = _exact_count(share * (self._peak.per_s or 0.0), self._peak_capacity)
         self.at_the_peak = _whole(self._exact)
         # With fewer than the mean load needs, a queue grows without end, however a short run looks.
@@ -167,7 +166,7 @@ class _Throughput:
         if plan and _has_other_ways(plan, scenario):
             self._exact = 0.0
             self.for_the_mean = _lowest_count(plan)
-        elif any(target.name in EXCUSES for target in scenario.targets):
+        elif any(target.name in MISS_ALLOWANCES for target in scenario.targets):
             self._exact = _exact_count(share * max(mean.per_s or 0.0, load.promised), mean_capacity)
 
     def minimum(self) -> Minimum:
@@ -188,9 +187,9 @@ class _Trials:
         self.has_targets = bool(targets)
         self._scenario = as_plain_fleet(replace(scenario, targets=targets))
         self._screenings: dict[int, Screening] = {}
-        self._most = most or MOST_REPLICAS
+        self._most = most or MAX_REPLICAS
         if self._scenario.plan and not most:
-            self._most = min(MOST_REPLICAS, _AMPLE * at_the_peak + (scenario.demand.concurrency or 0))
+            self._most = min(MAX_REPLICAS, _AMPLE * at_the_peak + (scenario.demand.concurrency or 0))
 
     @property
     def nearest(self) -> int:
@@ -250,11 +249,11 @@ def _held_by_the_autoscaler(scenario: Scenario, floor: int, trials: _Trials) -> 
     return max(floor, min(held, sizing.needed))
 
 
-def _fixed(pool: Pool) -> Pool:
+def _fixed(pool: PoolSpec) -> PoolSpec:
     return replace(pool, supply=replace(pool.supply, scaling=None, calm_rate=None, warm_pool=0))
 
 
-def _has_other_ways(plan: Blueprint, scenario: Scenario) -> bool:
+def _has_other_ways(plan: DeploymentSpec, scenario: Scenario) -> bool:
     """Returns whether fewer replicas than the load needs can do, by scaling, overflow, degrading or shedding."""
     assert plan.main
     has_overflow = len([pool for pool in plan.pools if not pool.small]) > len(plan.sized)
@@ -263,7 +262,7 @@ def _has_other_ways(plan: Blueprint, scenario: Scenario) -> bool:
     return plan.main.supply.scaling is not None or has_overflow or may_shed or may_degrade
 
 
-def _lowest_count(plan: Blueprint) -> int:
+def _lowest_count(plan: DeploymentSpec) -> int:
     scaling = plan.main.supply.scaling if plan.main else None
     if scaling and scaling.least == 0:
         return 0

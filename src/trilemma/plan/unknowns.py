@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from trilemma.judge.judgement import Judgement, Verdict
-from trilemma.judge.sample import Sample
-from trilemma.plan.demand import Demand
+from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.verdict import Judgement, Verdict
 from trilemma.plan.extrapolation import NEAR, Count, unknown_limits_passed
 from trilemma.records.manifest import Notice
+from trilemma.twin.demand import Demand
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted
 from trilemma.units import format_share
@@ -34,7 +34,7 @@ class Alternative(NamedTuple):
     notice: Notice | None = None
 
 
-def alternatives(fitted: Fitted, demand: Demand, sample: Sample, replicas: Count) -> Iterator[Alternative]:
+def alternatives(fitted: Fitted, demand: Demand, sample: RequestSample, replicas: Count) -> Iterator[Alternative]:
     """Yields an engine for each unknown that this load depends on. `sample` is its run on the twin as it is."""
     if not sample.ok.any():
         return
@@ -47,7 +47,7 @@ def alternatives(fitted: Fitted, demand: Demand, sample: Sample, replicas: Count
             yield alternative
 
 
-def depends_on_the_cache(fitted: Fitted, demand: Demand, sample: Sample) -> bool:
+def depends_on_the_cache(fitted: Fitted, demand: Demand, sample: RequestSample) -> bool:
     """Returns whether the twin's prefix cache is unknown, and matters to this load."""
     return bool(sample.ok.any()) and _with_a_cache(fitted, demand, sample) is not None
 
@@ -74,7 +74,7 @@ def cover(judgement: Judgement, other: Judgement, unknown: str) -> None:
         judgement.withhold(f"it depends on {unknown}")
 
 
-def _with_a_cache(fitted: Fitted, demand: Demand, sample: Sample) -> Alternative | None:
+def _with_a_cache(fitted: Fitted, demand: Demand, sample: RequestSample) -> Alternative | None:
     if fitted.engine.prefix_cache is not None:
         return None
     repeated = _repeated_share(demand, sample)
@@ -91,7 +91,7 @@ def _with_a_cache(fitted: Fitted, demand: Demand, sample: Sample) -> Alternative
     return Alternative(with_a_cache(fitted), "whether the server has a prefix cache", Notice(CACHE_UNKNOWN, message))
 
 
-def _repeated_share(demand: Demand, sample: Sample) -> float:
+def _repeated_share(demand: Demand, sample: RequestSample) -> float:
     """Returns the share of the input that a cache could hold: shared prefixes, histories and prompts that recur."""
     table = sample.table
     share = float(np.nansum(table["shared_tokens"][sample.ok]) / table["input_tokens"][sample.ok].sum())
@@ -107,7 +107,7 @@ def _repeated_share(demand: Demand, sample: Sample) -> float:
     return min(1.0, max(share, recurring / len(table)))
 
 
-def _with_the_limits_seen(fitted: Fitted, sample: Sample, replicas: Count) -> Alternative | None:
+def _with_the_limits_seen(fitted: Fitted, sample: RequestSample, replicas: Count) -> Alternative | None:
     """An unknown limit may lie just above the most that was seen. extrapolation.py has the warning for that."""
     passed = list(unknown_limits_passed(fitted, sample, replicas))
     if not passed:
@@ -119,7 +119,7 @@ def _with_the_limits_seen(fitted: Fitted, sample: Sample, replicas: Count) -> Al
     return Alternative(replace(fitted.engine, **limits), unknown)
 
 
-def _with_a_short_context(fitted: Fitted, sample: Sample) -> Alternative | None:
+def _with_a_short_context(fitted: Fitted, sample: RequestSample) -> Alternative | None:
     seen = fitted.seen
     if seen is None or fitted.engine.max_context_tokens is not None:
         return None

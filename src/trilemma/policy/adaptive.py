@@ -404,20 +404,3 @@ def _summarize_round(samples: Sequence[LatencySample]) -> LatencyRound:
 def _elasticity_between(first: LatencyRound, second: LatencyRound) -> float:
     """Returns the relative change of the time per token for a relative change of the load."""
     return math.log(second.token_s / first.token_s) / math.log(second.load / first.load)
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Reading = BackendLoad  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Reading': ('trilemma.policy.adaptive', 'BackendLoad'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -506,20 +506,3 @@ def _slack_s(target_s: float, times: RecentValues, miss_share: float) -> float:
     slow_s = times.quantile(1 - miss_share / 2, below_s=target_s)
     slack_s = (1 - _TARGET_MARGIN) * target_s - slow_s
     return min(max(slack_s, _MIN_WAIT_SHARE * target_s), _MAX_WAIT_SHARE * target_s)
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Admission = QueueLimits  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Admission': ('trilemma.policy.admission', 'QueueLimits'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

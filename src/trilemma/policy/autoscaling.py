@@ -273,24 +273,3 @@ class LagMeter:
             self._early_starts.append(start)
         self.starts.append(start)
         return start
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Pace = ScalingPolicy  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Scaling = AutoscalerConfig  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Shift = ScheduledMinimum  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Pace': ('trilemma.policy.autoscaling', 'ScalingPolicy'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Scaling': ('trilemma.policy.autoscaling', 'AutoscalerConfig'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Shift': ('trilemma.policy.autoscaling', 'ScheduledMinimum'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -413,32 +413,3 @@ class Manifest(msgspec.Struct, kw_only=True):
     ending_detail: str | None = None
     stopped_s: Time | None = None
     records: int | None = None  # the number of records written, set when the run ends
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Ending = RunEnding  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Route = RouteEntry  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Gateway = GatewayInfo  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Stage = RateStage  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Fact = DisclosedFact  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    AskedLengths = RequestedLengths  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Generator = GeneratorStats  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Ending': ('trilemma.records.manifest', 'RunEnding'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Route': ('trilemma.records.manifest', 'RouteEntry'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Gateway': ('trilemma.records.manifest', 'GatewayInfo'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Stage': ('trilemma.records.manifest', 'RateStage'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Fact': ('trilemma.records.manifest', 'DisclosedFact'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'AskedLengths': ('trilemma.records.manifest', 'RequestedLengths'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Generator': ('trilemma.records.manifest', 'GeneratorStats'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -361,24 +361,3 @@ def parse_server_timing(header: str, secrets: Sequence[str] = ()) -> dict[str, f
             name = quote(name, secrets)
             durations_ms[name] = durations_ms.get(name, 0.0) + float(duration)
     return durations_ms or None
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Outcome = AssistantOutcome  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    LARGEST_COUNT = MAX_COUNT  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Check = QualityCheck  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Outcome': ('trilemma.records.record', 'AssistantOutcome'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'LARGEST_COUNT': ('trilemma.records.record', 'MAX_COUNT'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Check': ('trilemma.records.record', 'QualityCheck'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -265,28 +265,3 @@ class DeploymentTimeSeries:
     token_usd: list[str]  # the names of the columns that hold token costs
     unpriced: list[str]  # the components whose price is unknown
     can_shed: bool
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    from trilemma.records.columns import Floats as Floats  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    from trilemma.records.columns import Mask as Mask  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    from trilemma.records.columns import column_code as code_of  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    from trilemma.records.columns import FINISH_FILTERED as FILTERED  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    from trilemma.records.columns import _GrowingArray as _Growing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Floats': ('trilemma.records.columns', 'Floats'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Mask': ('trilemma.records.columns', 'Mask'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'code_of': ('trilemma.records.columns', 'column_code'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'FILTERED': ('trilemma.records.columns', 'FINISH_FILTERED'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        '_Growing': ('trilemma.records.columns', '_GrowingArray'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

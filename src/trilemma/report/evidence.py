@@ -29,10 +29,10 @@ from trilemma.analysis.importers.reading import (
     sanitized_excerpt,
     split_run_number,
 )
+from trilemma.analysis.overrides import ResolvedTerms, RunOverrides, StoredTargets
 from trilemma.analysis.verdict import EXIT_FAILED, EXIT_OK, EXIT_UNDECIDED, Verdict
 from trilemma.errors import InputError, TrilemmaError
 from trilemma.files.text import decode_text
-from trilemma.jobs.restating import Aims, Restater, Terms
 from trilemma.records.gateway_runs import find_gateway_runs
 from trilemma.records.jsonl import SCORES_FILE, TIMELINE_FILE
 from trilemma.records.manifest import Notice
@@ -105,8 +105,8 @@ class PackItem(msgspec.Struct, kw_only=True):
     records: _PathInPack
     summary: _PathInPack
     report: _PathInPack
-    aims: Aims = Aims()
-    terms: list[Terms] = []
+    aims: StoredTargets = StoredTargets()
+    terms: list[ResolvedTerms] = []
 
 
 class EvidenceFile(msgspec.Struct, kw_only=True):
@@ -158,10 +158,10 @@ def check_new_pack(pack: Path, included: Sequence[Path], plan: Path | None) -> N
     if len(included) >= _MAX_RESULTS:
         raise InputError(f"--include: a pack holds up to {_MAX_RESULTS} results")
     for path in included:
-        open_result(path, Restater())
+        open_result(path, RunOverrides())
 
 
-def write_pack(pack: Path, paths: Sequence[Path], overrides: Restater, plan: Path | None) -> tuple[str, list[str]]:
+def write_pack(pack: Path, paths: Sequence[Path], overrides: RunOverrides, plan: Path | None) -> tuple[str, list[str]]:
     """Writes a pack whole or not at all, and returns its digest and the evidence that it lacks.
 
     The overrides apply to the first result. The others keep their own targets and prices.
@@ -179,7 +179,7 @@ def write_pack(pack: Path, paths: Sequence[Path], overrides: Restater, plan: Pat
     return sha256_digest(pack / CHECKSUMS_FILE), missing
 
 
-def _fill_pack(pack: Path, paths: Sequence[Path], overrides: Restater, plan: Path | None) -> list[str]:
+def _fill_pack(pack: Path, paths: Sequence[Path], overrides: RunOverrides, plan: Path | None) -> list[str]:
     items = []
     for number, path in enumerate(paths, 1):
         records = _copy_records(path, pack, f"records/{number}")
@@ -246,7 +246,7 @@ def recompute_pack(pack: Path, file: EvidenceFile) -> RecomputedPack:
     results = []
     with contextlib.chdir(pack):  # so that no path outside the pack gets into it
         for item in file.items:
-            overrides = Restater(None, item.aims, item.terms)
+            overrides = RunOverrides(None, item.aims, item.terms)
             overrides.reads_as_written = file.gateway_rules < _GATEWAY_RULES
             with _under_import_rules(item, file.import_rules):
                 loaded = open_result(Path(item.records), overrides)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import LATENCIES, Target
-from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.manifest import NOT_DISCLOSED
 from trilemma.report.document import (
     Block,
@@ -32,6 +31,7 @@ from trilemma.report.run import list_disclosure
 from trilemma.report.run_tables import describe_burst
 from trilemma.report.sweep import list_capacity
 from trilemma.report.targets import UNKNOWN, format_rate, format_utc
+from trilemma.sweeps.summary import SweepSummary
 from trilemma.units import counted
 
 _NO_CLAIM = "This pack is evidence for a reviewer. It does not show or claim compliance with any law or standard."

@@ -5,19 +5,18 @@ from pathlib import Path
 from trilemma.analysis.comparison import Comparison
 from trilemma.analysis.history import History
 from trilemma.analysis.importers.reading import MultiRunSummary, open_run_or_runs
+from trilemma.analysis.overrides import RunOverrides
+from trilemma.analysis.stored_runs import recompute_comparison
 from trilemma.analysis.summary import LoadedResult, Summary
 from trilemma.errors import InputError
-from trilemma.jobs.compare import recompute_comparison
-from trilemma.jobs.restating import Restater
-from trilemma.jobs.stored_sweep import recompute_sweep
 from trilemma.plan.frontier import Frontier
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.size_result import Size
-from trilemma.plan.sweep_result import SweepSummary
 from trilemma.records.storage import comparison_folder, folder_containing, sweep_folder
 from trilemma.report import comparison, explanation, prediction, run, run_tables, sizing, sweep
 from trilemma.report.document import ReportDocument
 from trilemma.report.formats import CsvRow
+from trilemma.sweeps.summary import SweepSummary, recompute_sweep
 from trilemma.traces.result import Explanation
 
 AnyResult = Summary | MultiRunSummary | SweepSummary | Size | Frontier | Comparison | History | Explanation
@@ -69,7 +68,7 @@ def build_csv_rows(result: AnyResult) -> list[CsvRow]:
             return explanation.explanation_csv_rows(result)
 
 
-def open_result(path: Path, overrides: Restater) -> LoadedResult[AnyResult]:
+def open_result(path: Path, overrides: RunOverrides) -> LoadedResult[AnyResult]:
     """Recomputes a stored run, sweep or comparison, or reads another tool's file, under any new targets and prices."""
     if folder := sweep_folder(path):
         return LoadedResult(recompute_sweep(folder, overrides.without_costs()))

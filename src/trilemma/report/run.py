@@ -13,7 +13,7 @@ from trilemma.analysis.sections import Consumption, ResourceSummary, ServerSumma
 from trilemma.analysis.statistics import PERCENTILES, TRIMMED_MEANS, Distribution
 from trilemma.analysis.summary import Summary, ThroughputRate
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS
-from trilemma.loadgen.forecast import RequestsAndCost, RunForecast
+from trilemma.loadgen.plan import RequestsAndCost, RunForecast
 from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import NOT_DISCLOSED, DisclosedFact
 from trilemma.records.record import Failure

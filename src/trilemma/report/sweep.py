@@ -10,12 +10,7 @@ from trilemma.analysis.importers.reading import MultiRunSummary
 from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS, Verdict
-from trilemma.loadgen.forecast import SweepForecast
-from trilemma.plan.rate_search import MaxRate, excess
-from trilemma.plan.saturation import Saturation
-from trilemma.plan.stages import Stage
-from trilemma.plan.sweep_aim import SHORTEST_DEFAULT_S
-from trilemma.plan.sweep_result import SweepSummary
+from trilemma.loadgen.plan import SweepForecast
 from trilemma.records.storage import SweepStageKind
 from trilemma.report.charts import LatencyAtRate, latency_by_rate, linear_axis, vertical_marker
 from trilemma.report.document import (
@@ -54,6 +49,10 @@ from trilemma.report.targets import (
     usd_or_blank,
     verdict_cell,
 )
+from trilemma.sweeps.rate_search import MaxRate, log_excess
+from trilemma.sweeps.saturation import Saturation
+from trilemma.sweeps.stages import MIN_DEFAULT_BUDGET_S, SweepStage
+from trilemma.sweeps.summary import SweepSummary
 from trilemma.units import MONTH_S, counted, format_ms, format_number, format_usd
 
 _MAX_TARGET_COLUMNS = 4
@@ -175,15 +174,15 @@ def _rate_noun(sweep: SweepSummary) -> str:
     return "tasks" if _counts_tasks(sweep) else "req"
 
 
-def _complete_stages(sweep: SweepSummary, kind: SweepStageKind) -> list[Stage]:
+def _complete_stages(sweep: SweepSummary, kind: SweepStageKind) -> list[SweepStage]:
     return [stage for stage in sweep.stages if stage.kind is kind and stage.complete]
 
 
-def _stage_rate(stage: Stage) -> float:
+def _stage_rate(stage: SweepStage) -> float:
     return stage.rate or 0
 
 
-def _pick_shown_stage(sweep: SweepSummary, stages: Sequence[Stage]) -> Stage | None:
+def _pick_shown_stage(sweep: SweepSummary, stages: Sequence[SweepStage]) -> SweepStage | None:
     """Returns the stage with the highest rate that surely passes, or else the one with the lowest rate."""
     sure_rate = 1.001 * (sweep.max_rate.low or 0)  # with room for rounding
     passed = [stage for stage in stages if stage.verdict is Verdict.PASS and _stage_rate(stage) <= sure_rate]
@@ -193,7 +192,7 @@ def _pick_shown_stage(sweep: SweepSummary, stages: Sequence[Stage]) -> Stage | N
 # Key figures
 
 
-def _sweep_figures(sweep: SweepSummary, stage: Stage | None) -> list[KeyFigure]:
+def _sweep_figures(sweep: SweepSummary, stage: SweepStage | None) -> list[KeyFigure]:
     """Returns the targets at the shown stage, those on the whole sweep, and its capacity and cost."""
     out_of_reach = {judgement.full_name: judgement for judgement in sweep.out_of_reach}
     at_stage = {judgement.full_name: judgement for judgement in stage.targets} if stage else {}
@@ -236,7 +235,7 @@ def _capacity_figures(sweep: SweepSummary) -> Iterator[KeyFigure]:
         yield build_figure("throughput.requests", value, outcome, title="Saturation")
 
 
-def _cost_figures(sweep: SweepSummary, shown_stage: Stage | None) -> Iterator[KeyFigure]:
+def _cost_figures(sweep: SweepSummary, shown_stage: SweepStage | None) -> Iterator[KeyFigure]:
     stages = [stage for stage in (shown_stage, *reversed(sweep.stages)) if stage]
     per_request_usd = next((stage.usd_each for stage in stages if stage.usd_each), None)
     judgements = [*(shown_stage.targets if shown_stage else ()), *sweep.totals]
@@ -326,19 +325,19 @@ def _describe_saturation(saturation: Saturation, noun: str, load: str) -> str:
 # Stages
 
 
-def _latency_charts(sweep: SweepSummary, stages: Sequence[Stage]) -> Iterator[LineChart]:
+def _latency_charts(sweep: SweepSummary, stages: Sequence[SweepStage]) -> Iterator[LineChart]:
     max_rate = sweep.max_rate
     markers = [vertical_marker(max_rate.value, "highest rate")] if max_rate.value and max_rate.low else []
     loads = [LatencyAtRate(_stage_rate(stage), stage.targets, stage.latency_ms or {}) for stage in stages]
     return latency_by_rate(loads, markers)
 
 
-def _rates_table(sweep: SweepSummary, stages: Sequence[Stage]) -> DataTable:
+def _rates_table(sweep: SweepSummary, stages: Sequence[SweepStage]) -> DataTable:
     """Returns a row for each rate, with a column for each of the targets that came nearest to failing."""
     names = [judgement.full_name for judgement in stages[0].targets] if stages else []
 
     def worst_excess(column: int) -> float:
-        return max(excess(stage.targets[column], stage.targets[column].measured) for stage in stages)
+        return max(log_excess(stage.targets[column], stage.targets[column].measured) for stage in stages)
 
     tightest_first = sorted(range(len(names)), key=lambda column: -worst_excess(column))
     columns = sorted(tightest_first[:_MAX_TARGET_COLUMNS])
@@ -368,7 +367,7 @@ def _rates_table(sweep: SweepSummary, stages: Sequence[Stage]) -> DataTable:
     )
 
 
-def _limit_section(stages: Sequence[Stage], shown_stage: Stage | None) -> ReportSection:
+def _limit_section(stages: Sequence[SweepStage], shown_stage: SweepStage | None) -> ReportSection:
     failed = [stage for stage in stages if stage.verdict is Verdict.FAIL and stage is not shown_stage]
     rows = []
     if failed:
@@ -388,7 +387,7 @@ def _saturation_section(sweep: SweepSummary) -> ReportSection:
         series = [ChartSeries("", points, dots=True)]
         blocks.append(LineChart("Requests served a second", "Requests at a time", x, y, series))
 
-    def row(stage: Stage, load: int | None, inputs: str) -> list[str]:
+    def row(stage: SweepStage, load: int | None, inputs: str) -> list[str]:
         tokens = format_rate(stage.output_tokens_per_s, "tokens") if stage.output_tokens_per_s else ""
         throughput = f"{_format_throughput(stage)} {_rate_noun(sweep)}/s"
         return [f"{load:,}", throughput, inputs, tokens, count_or_blank(stage.failed or None)]
@@ -403,15 +402,15 @@ def _saturation_section(sweep: SweepSummary) -> ReportSection:
     return ReportSection("Saturation", blocks, "Throughput in a closed loop.", detail=sweep.verdict is not None)
 
 
-def _format_throughput(stage: Stage) -> str:
+def _format_throughput(stage: SweepStage) -> str:
     return f"about {format_number(stage.throughput_rps, 2)}" if stage.rough else format_number(stage.throughput_rps)
 
 
-def _format_inputs(stage: Stage) -> str:
+def _format_inputs(stage: SweepStage) -> str:
     return format_rate(stage.throughput_rps * (stage.batch_size or 1), "inputs")
 
 
-def describe_stage(stage: Stage) -> str:
+def describe_stage(stage: SweepStage) -> str:
     """Returns a line of progress for a stage that has just ended."""
     if stage.kind is SweepStageKind.PROBE:
         if stage.ok or stage.failed:
@@ -421,7 +420,7 @@ def describe_stage(stage: Stage) -> str:
     if stage.kind is SweepStageKind.LATENCY:
         text = f"Latency at {format_number(_stage_rate(stage))}/s for {format_number(stage.window_s)} s"
         if stage.targets:
-            worst = max(stage.targets, key=lambda judgement: excess(judgement, judgement.measured))
+            worst = max(stage.targets, key=lambda judgement: log_excess(judgement, judgement.measured))
             text += f": {stage.verdict}, with {format_measured(worst)} for {worst.target}"
     elif stage.kind is SweepStageKind.FIT:
         text = f"For the twin, {stage.label}: {counted(stage.ok, 'request')}"
@@ -446,7 +445,7 @@ def build_sweep_dry_run_document(forecast: SweepForecast) -> ReportDocument:
 def _forecast_facts(forecast: SweepForecast) -> Iterator[FactRow]:
     budget = format_ms(forecast.budget_s * 1000)
     if not forecast.budget_is_given:
-        budget = f"{format_ms(SHORTEST_DEFAULT_S * 1000)} for quick replies, and up to {budget} for slow ones"
+        budget = f"{format_ms(MIN_DEFAULT_BUDGET_S * 1000)} for quick replies, and up to {budget} for slow ones"
     yield FactRow("Budget", budget)
     raised = "batch size, then concurrency" if forecast.batches else "concurrency"
     bounds = f"from {forecast.replicas:,} up to {forecast.max_concurrency:,}"
@@ -540,26 +539,3 @@ def _imported_run_row(number: int, run: Summary) -> list[Cell]:
         usd_or_blank(run.cost_usd.per_request),
         verdict_cell(run.verdict),
     ]
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    from trilemma.loadgen.forecast import SweepForecast as SweepForecast  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    stage_line = describe_stage  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    sweep_dry_run = build_sweep_dry_run_document  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    sweep_sentence = describe_sweep_verdict  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'SweepForecast': ('trilemma.loadgen.forecast', 'SweepForecast'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'stage_line': ('trilemma.report.sweep', 'describe_stage'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'sweep_dry_run': ('trilemma.report.sweep', 'build_sweep_dry_run_document'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'sweep_sentence': ('trilemma.report.sweep', 'describe_sweep_verdict'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

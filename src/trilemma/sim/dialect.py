@@ -8,7 +8,7 @@ import msgspec
 
 from trilemma.twin.prefixes import Chain
 from trilemma.twin.stored import Server
-from trilemma.workload.prompts import WORDS
+from trilemma.workload.requests import WORDS
 
 MODEL = "trilemma-sim"
 DEFAULT_OUTPUT_TOKENS = 100

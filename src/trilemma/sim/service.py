@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from trilemma.net.server import HttpRequest
+from trilemma.protocols.failures import SIMULATED_HEADER
 from trilemma.sim import dialect
 from trilemma.sim.dialect import Ask
 from trilemma.sim.faults import Faults, Outcome
@@ -18,7 +19,6 @@ from trilemma.twin.delays import jitters, own_delays_ms
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Server
-from trilemma.wire.refusals import SIMULATED_HEADER
 
 JSON = {"content-type": "application/json", SIMULATED_HEADER: "1"}
 _LIMITS = {"retry-after": "1", "x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "1s"}

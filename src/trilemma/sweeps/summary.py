@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from trilemma.analysis.generator import GENERATOR_SATURATED
+from trilemma.analysis.overrides import RunOverrides, StoredTargets
 from trilemma.analysis.targets import LATENCIES, SHARE, Statistic, Target
 from trilemma.analysis.verdict import (
     EXIT_OK,
@@ -22,7 +23,6 @@ from trilemma.analysis.verdict import (
     mark_close_passes,
     undecided_judgement,
 )
-from trilemma.jobs.restating import Aims, Restater
 from trilemma.records.jsonl import Timeline, read_table
 from trilemma.records.manifest import DisclosedFact, Notice
 from trilemma.records.record import Failure
@@ -163,13 +163,13 @@ def summarise_sweep(
     return summary
 
 
-def recompute_sweep(folder: Path, overrides: Restater) -> SweepSummary:
+def recompute_sweep(folder: Path, overrides: RunOverrides) -> SweepSummary:
     """Returns the result of a stored sweep, with any new targets and prices.
 
     Stages that were placed for other targets may lie far from these, and the interval is then wide.
     """
     sweep = read_sweep(folder)
-    slo = overrides.over(Aims(sweep.targets, sweep.declared, sweep.margin))
+    slo = overrides.over(StoredTargets(sweep.targets, sweep.declared, sweep.margin))
     if slo.targets != sweep.targets:
         sweep.pass_s = None
     sweep.declared = slo.declared
@@ -182,7 +182,7 @@ def recompute_sweep(folder: Path, overrides: Restater) -> SweepSummary:
 
 
 def read_stages(
-    folder: Path, sweep: SweepFile, targets: Sequence[Target], overrides: Restater | None = None
+    folder: Path, sweep: SweepFile, targets: Sequence[Target], overrides: RunOverrides | None = None
 ) -> list[SweepStage]:
     """Reads and judges every stage in a sweep's folder."""
     stages: list[SweepStage] = []
@@ -197,7 +197,7 @@ def has_started(folder: Path, entry: StageEntry) -> bool:
     return bool(entry.wall_s) or (folder / entry.folder / MANIFEST_FILE).exists()
 
 
-def read_stage_run(folder: Path, entry: StageEntry, overrides: Restater | None = None) -> StageRun:
+def read_stage_run(folder: Path, entry: StageEntry, overrides: RunOverrides | None = None) -> StageRun:
     """Reads one stage's run from a sweep's folder."""
     run = RunReader(folder / entry.folder)
     manifest = overrides(run.manifest) if overrides else run.manifest

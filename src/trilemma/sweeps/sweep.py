@@ -17,11 +17,9 @@ import msgspec
 from trilemma.analysis.settings import SloSettings
 from trilemma.analysis.verdict import EXIT_OK, EXIT_UNDECIDED
 from trilemma.errors import InputError
-from trilemma.jobs.bench import Bench, UnaffordableError
-from trilemma.jobs.plan import Plan
-from trilemma.jobs.staffing import Measured
-from trilemma.load.conductor import Pulse
-from trilemma.loadgen.forecast import SweepForecast
+from trilemma.loadgen.bench import Benchmark, UnaffordableError
+from trilemma.loadgen.coordinator import RunStatus
+from trilemma.loadgen.plan import FunctionAndLoop, RunPlan, SweepForecast
 from trilemma.loadgen.settings import ExecutionSettings, RunSettings
 from trilemma.records.manifest import Notice, RunEnding
 from trilemma.records.storage import (
@@ -99,7 +97,7 @@ class Sweep:
         notify: Callable[[str], None],
         *,
         twin: Path | None = None,
-        function: Measured | None = None,
+        function: FunctionAndLoop | None = None,
     ) -> None:
         started_s = time.monotonic()
         self._notify = notify
@@ -188,7 +186,7 @@ class SweepPlan:
     ) -> None:
         self.settings = settings.with_open_loop()
         self._searched_targets = tuple(target for target in settings.slo.targets if is_searched(target))
-        self.plan = Plan(self.settings, discover=discover, function=function)
+        self.plan = RunPlan(self.settings, discover=discover, function=function)
         self._salt_prompts()
         searched = self.settings.with_values({SloSettings.targets: self._searched_targets})
         self.forecast = self.plan.with_traffic(self.plan.traffic, searched, asks=False).forecast()
@@ -198,7 +196,7 @@ class SweepPlan:
             raise InputError("--twin: the segments use different models, and a twin is of one; sweep each by itself")
         self.goal = self._build_goal(fits_twin=for_a_twin)
 
-    def plan_stage(self, step: SweepStep, number: int, max_spend: float | None) -> Plan:
+    def plan_stage(self, step: SweepStep, number: int, max_spend: float | None) -> RunPlan:
         """Returns the plan of one stage's run.
 
         Closed loops share a seed, so that their lengths compare. Each open loop has its own, so they are independent.
@@ -349,7 +347,7 @@ class StageRunner(Protocol):
     def is_taken(self, name: str) -> bool:
         """Returns whether a stage's folder of this name exists."""
 
-    def run(self, entry: StageEntry, plan: Plan, deadline_s: float) -> StageRun:
+    def run(self, entry: StageEntry, plan: RunPlan, deadline_s: float) -> StageRun:
         """Runs one stage. It cancels what is open at the entry's `cut_s`, or when `elapsed_s` reaches the deadline."""
 
     def advise(self, warnings: list[Notice]) -> None:
@@ -489,10 +487,10 @@ def _is_unanswered_probe(stage: SweepStage) -> bool:
 class _LiveStageRunner:
     """The `StageRunner` of a real sweep. `started_s` is a reading of `time.monotonic`."""
 
-    def __init__(self, folder: Path, function: Measured | None, started_s: float) -> None:
+    def __init__(self, folder: Path, function: FunctionAndLoop | None, started_s: float) -> None:
         self._folder = folder
         self._function = function
-        self._bench: Bench | None = None
+        self._bench: Benchmark | None = None
         self.started_s = started_s
         self.interrupted = False
 
@@ -508,12 +506,12 @@ class _LiveStageRunner:
     def is_taken(self, name: str) -> bool:
         return (self._folder / name).exists()
 
-    def run(self, entry: StageEntry, plan: Plan, deadline_s: float) -> StageRun:
+    def run(self, entry: StageEntry, plan: RunPlan, deadline_s: float) -> StageRun:
         """Runs one stage into its folder, and reads it back."""
-        bench = Bench(plan, self._folder / entry.folder, lambda _: None, function=self._function, drains=True)
+        bench = Benchmark(plan, self._folder / entry.folder, lambda _: None, function=self._function, drains=True)
         self._bench = bench
 
-        def stop_when_due(status: Pulse) -> None:
+        def stop_when_due(status: RunStatus) -> None:
             is_cut_off = entry.cut_s is not None and (status.now_s >= entry.cut_s or bench.ending is RunEnding.COMPLETE)
             if is_cut_off or self.interrupted or self.elapsed_s() > deadline_s:
                 bench.interrupt()

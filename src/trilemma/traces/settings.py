@@ -7,11 +7,10 @@ from trilemma.analysis.targets import Target
 from trilemma.config import values
 from trilemma.config.schema import Option, Section, Settings
 from trilemma.config.values import ValueType
-from trilemma.explain.asks import UNTIL, StageTimes, with_its_metric
-from trilemma.explain.formula import Term, parse_formula
 from trilemma.pricing.settings import StatedTokenPrices, parse_model_prices
+from trilemma.traces.syntax import TRACE_ENDS, FormulaTerm, StageDistribution, expand_stage_target, parse_formula
 
-STAGE_TARGET = ValueType("TARGET", lambda text: Target.parse(with_its_metric(text)))
+STAGE_TARGET = ValueType("TARGET", lambda text: Target.parse(expand_stage_target(text)))
 
 
 class SpanSettings(Settings, frozen=True):
@@ -19,7 +18,9 @@ class SpanSettings(Settings, frozen=True):
 
     section = Section("explain", "traces and stages")
 
-    until: Annotated[str, Option(values.choice("END", *UNTIL), f"Where a trace ends: {', '.join(UNTIL)}.")] = "root"
+    until: Annotated[
+        str, Option(values.choice("END", *TRACE_ENDS), f"Where a trace ends: {', '.join(TRACE_ENDS)}.")
+    ] = "root"
     answer_stage: Annotated[
         str | None,
         Option(
@@ -69,7 +70,7 @@ class SpanSettings(Settings, frozen=True):
         Option(STAGE_TARGET, "Targets for single stages.", example=["rerank.p95<80ms"], repeated=True),
     ] = ()
     formula: Annotated[
-        Term | None,
+        FormulaTerm | None,
         Option(
             ValueType("FORMULA", parse_formula),
             "Explain this formula in place of traces. It joins stages with + and max.",
@@ -77,9 +78,9 @@ class SpanSettings(Settings, frozen=True):
         ),
     ] = None
     stage: Annotated[
-        tuple[StageTimes, ...],
+        tuple[StageDistribution, ...],
         Option(
-            ValueType("NAME=TIMES", StageTimes.parse),
+            ValueType("NAME=TIMES", StageDistribution.parse),
             "The times of one stage of the formula: 20ms, 10ms..50ms, p50:30ms,p99:200ms or mean:30ms,sd:10ms. "
             "Add ,share:40% if only some requests run it.",
             example=["route=20ms", "search=p50:40ms,p99:200ms", "guard=10ms..50ms"],

@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.records.documents import read_document, write_document
-from trilemma.records.manifest import Fact
+from trilemma.records.manifest import DisclosedFact
+from trilemma.records.storage import read_document, write_document
 from trilemma.twin.model import Twin
 
 FORMAT = "trilemma-twin"
@@ -27,7 +27,7 @@ class Server(msgspec.Struct, kw_only=True):
     """
 
     model: str | None = None
-    executor: dict[str, Fact] = {}
+    executor: dict[str, DisclosedFact] = {}
     simulated: bool = False
     streams: bool = True
     generates: bool = True

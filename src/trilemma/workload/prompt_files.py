@@ -542,20 +542,3 @@ def _mark_shared_prefixes(prompts: list[Prompt], texts: list[str]) -> None:
             prompt = prompts[number]
             share = common_chars / max(1, len(texts[number]))
             prompt.shared_tokens = max(prompt.shared_tokens, round(prompt.tokens * share))
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    LIMITS = PROMPT_FILE_LIMITS  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'LIMITS': ('trilemma.workload.prompt_files', 'PROMPT_FILE_LIMITS'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -27,13 +27,16 @@ from trilemma.config.values import CommaList, Count, Number, Scope, TimeSyntax, 
 from trilemma.errors import InputError
 from trilemma.net.url import Url
 from trilemma.records.manifest import RateStage
-from trilemma.workload.arrivals import Arrival
-from trilemma.workload.lengths import Lengths, Pause
-from trilemma.workload.prompt_files import LIMITS
-from trilemma.workload.rate_names import RateUnit, parse_rate_unit
-from trilemma.workload.segments import MOST_SEGMENTS
-from trilemma.workload.shapes import AskedBurst, parse_stages
-from trilemma.workload.trace_layout import SECONDS_IN, parse_columns
+from trilemma.workload.distributions import (
+    MAX_SEGMENTS,
+    ArrivalPattern,
+    BurstSpec,
+    LengthDistribution,
+    PauseDistribution,
+    parse_stages,
+)
+from trilemma.workload.prompt_files import PROMPT_FILE_LIMITS
+from trilemma.workload.trace_layout import SECONDS_PER_UNIT, RateUnit, parse_rate_unit, parse_trace_columns
 
 MAX_TURNS = 1000
 MAX_AGENT_STEPS = 100
@@ -73,7 +76,7 @@ class _PromptSourceType(ValueType[PromptSource]):
             rows = rows.to_dicts()
         elif hasattr(rows, "columns"):  # pandas, which would iterate over its columns
             rows = json.loads(rows.to_json(orient="records"))
-        return list(itertools.islice(rows, LIMITS.rows + 1))
+        return list(itertools.islice(rows, PROMPT_FILE_LIMITS.rows + 1))
 
 
 class _TokenizerType(ValueType[str]):
@@ -100,10 +103,10 @@ class _ScorerType(ValueType[Scorer]):
         return str(Path(source.folder, place))
 
 
-def _parse_turns(text: str) -> Lengths:
+def _parse_turns(text: str) -> LengthDistribution:
     if text.strip().lower() == "all":
-        return Lengths(0, MAX_TURNS)
-    turns = Lengths.parse(text)
+        return LengthDistribution(0, MAX_TURNS)
+    turns = LengthDistribution.parse(text)
     if (turns.centre or turns.high) > MAX_TURNS:
         raise InputError(f"expected up to {MAX_TURNS:,} turns, not {text[:60]!r}")
     return replace(turns, high=min(turns.high, MAX_TURNS))
@@ -116,8 +119,8 @@ def _parse_calls(text: str) -> tuple[int, ...]:
     return calls
 
 
-LENGTHS = ValueType("N", Lengths.parse)
-PAUSE = TimeSyntax(Pause.parse)
+LENGTHS = ValueType("N", LengthDistribution.parse)
+PAUSE = TimeSyntax(PauseDistribution.parse)
 URL = ValueType("URL", Url.parse)
 _PROMPTS = _PromptSourceType("FILE", values.parse_path)
 
@@ -137,14 +140,14 @@ class TrafficSettings(Settings, frozen=True):
         ),
     ] = None
     arrival: Annotated[
-        Arrival,
+        ArrivalPattern,
         Option(
-            ValueType("PATTERN", Arrival.parse),
+            ValueType("PATTERN", ArrivalPattern.parse),
             "How the requests of a rate are spaced: poisson, constant, or gamma:CV for burstier traffic.",
             default="poisson",
             peer_flags=("--burstiness", "--request-rate-mode", "--arrival-pattern", "--rate-type"),
         ),
-    ] = Arrival()
+    ] = ArrivalPattern()
     stages: Annotated[
         list[RateStage] | None,
         Option(
@@ -155,9 +158,9 @@ class TrafficSettings(Settings, frozen=True):
         ),
     ] = None
     burst: Annotated[
-        tuple[AskedBurst, ...],
+        tuple[BurstSpec, ...],
         Option(
-            ValueType("BURST", AskedBurst.parse),
+            ValueType("BURST", BurstSpec.parse),
             "Multiply the rate for a while, such as '10x for 60s' or '10x for 60s at 30s'.",
             example="10x for 60s",
             repeated=True,
@@ -217,7 +220,7 @@ class TrafficSettings(Settings, frozen=True):
         ),
     ] = None
     input_tokens: Annotated[
-        Lengths | None,
+        LengthDistribution | None,
         Option(
             LENGTHS,
             "The prompt length (ISL): a count, a range such as 100..300, lognormal:MEAN:SD or normal:MEAN:SD.",
@@ -239,7 +242,7 @@ class TrafficSettings(Settings, frozen=True):
         ),
     ] = None
     output_tokens: Annotated[
-        Lengths | None,
+        LengthDistribution | None,
         Option(
             LENGTHS,
             "The limit on the reply's length (OSL), written like the prompt length.",
@@ -357,7 +360,7 @@ class TraceSettings(Settings, frozen=True):
     columns: Annotated[
         dict[str, str] | None,
         Option(
-            CommaList("ROLE=NAME,...", parse_columns),
+            CommaList("ROLE=NAME,...", parse_trace_columns),
             "The trace's columns for the roles time, date, input, output, segment, blocks and rate.",
             default="Azure's, Mooncake's, BurstGPT's or the usual names",
             example={"time": "ts"},
@@ -366,7 +369,7 @@ class TraceSettings(Settings, frozen=True):
     time_unit: Annotated[
         str | None,
         Option(
-            values.choice("UNIT", *SECONDS_IN),
+            values.choice("UNIT", *SECONDS_PER_UNIT),
             "The unit of times that are plain numbers, if the file does not show it: s, ms, us, ns, min, h or d.",
             example="ms",
         ),
@@ -407,7 +410,7 @@ class TaskSettings(Settings, frozen=True):
     section = Section("tasks", "conversations and agents", scopes=_PER_SEGMENT)
 
     turns: Annotated[
-        Lengths | None,
+        LengthDistribution | None,
         Option(
             ValueType("N", _parse_turns),
             "Make each arrival a conversation of this many turns. It may be a range, or all for every recorded turn.",
@@ -416,14 +419,14 @@ class TaskSettings(Settings, frozen=True):
         ),
     ] = None
     think_time: Annotated[
-        Pause,
+        PauseDistribution,
         Option(
             PAUSE,
             "The user's pause between turns. It may be a range such as 2s..10s.",
             default="0",
             peer_flags=("--conversation-turn-delay-mean",),
         ),
-    ] = Pause()
+    ] = PauseDistribution()
     calls: Annotated[
         tuple[int, ...] | None,
         Option(
@@ -432,10 +435,12 @@ class TaskSettings(Settings, frozen=True):
             example=[1, 4, 1],
         ),
     ] = None
-    tool_time: Annotated[Pause, Option(PAUSE, "The pause between an agent's steps, or a range.", default="0")] = Pause()
+    tool_time: Annotated[
+        PauseDistribution, Option(PAUSE, "The pause between an agent's steps, or a range.", default="0")
+    ] = PauseDistribution()
     tool_tokens: Annotated[
-        Lengths, Option(LENGTHS, "The length of the tool result that each later call adds.", default="100")
-    ] = Lengths(100, 100)
+        LengthDistribution, Option(LENGTHS, "The length of the tool result that each later call adds.", default="100")
+    ] = LengthDistribution(100, 100)
 
 
 class GoldenSetSettings(Settings, frozen=True):
@@ -613,8 +618,8 @@ class WorkloadSettings(Settings, frozen=True):
 
     def _validate_segments(self) -> None:
         names = [overrides.name for overrides in self.segment_overrides]
-        if len(names) > MOST_SEGMENTS or len(set(names)) < len(names):
-            cause = f"expected up to {MOST_SEGMENTS}, each with a name of its own"
+        if len(names) > MAX_SEGMENTS or len(set(names)) < len(names):
+            cause = f"expected up to {MAX_SEGMENTS}, each with a name of its own"
             raise self.error(WorkloadSettings.segment_overrides, cause)
         segments = self.segments
         for segment in segments:

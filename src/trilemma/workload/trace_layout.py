@@ -371,24 +371,3 @@ def _strip_labels(name: str) -> str:
 
 def _split_words(text: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    SECONDS_IN = SECONDS_PER_UNIT  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    parse_columns = parse_trace_columns  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Layout = TraceLayout  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'SECONDS_IN': ('trilemma.workload.trace_layout', 'SECONDS_PER_UNIT'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'parse_columns': ('trilemma.workload.trace_layout', 'parse_trace_columns'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Layout': ('trilemma.workload.trace_layout', 'TraceLayout'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

@@ -10,9 +10,10 @@ import pytest
 from tests.analysis.importers.test_tools import DOCUMENTS, PEERS, saved, sglang, vllm
 from trilemma.analysis.importers.reading import read_result_file, sanitized_excerpt
 from trilemma.errors import InputError
-from trilemma.jobs import evidence
 from trilemma.plan.level_columns import TableLayout, parse_columns
 from trilemma.plan.level_tables import read_levels
+from trilemma.records.storage import encode_document
+from trilemma.report.evidence import recompute_pack
 
 RAMP = {"request_rate": "inf", "ramp_up_strategy": "linear", "ramp_up_start_rps": 1, "ramp_up_end_rps": 9}
 SPREAD = {"start_times": (1000 + np.arange(300) / 4).tolist()}
@@ -191,7 +192,7 @@ def test_a_pack_from_before_latencies_were_read_still_verifies(cli, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(evidence, "excerpt_of", lambda path: [path.read_bytes()])
         patch.setattr(evidence, "write_document", lambda path, file: path.write_bytes(without_rules(file)))
-        computed_from = evidence.computed_from
+        computed_from = recompute_pack
         patch.setattr(evidence, "computed_from", lambda pack, file: computed_from(pack, as_first(file)))
         cli(f"report {saved(vllm() | RAMP | {'latencies': [1.0] * 300})} --evidence pack")
     assert json.loads(Path("pack/summary-1.json").read_text())["latency_ms"]["e2e"]["mean"] is None
@@ -204,6 +205,6 @@ def as_first(file):
 
 
 def without_rules(file):
-    fields = json.loads(evidence.encoded(file))
+    fields = json.loads(encode_document(file))
     del fields["import_rules"]
     return json.dumps(fields).encode()

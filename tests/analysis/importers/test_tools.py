@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from tests import virtual
 from tests.made_up import noisy, stored
+from trilemma.analysis.overrides import RunOverrides, StoredTargets
 from trilemma.errors import TrilemmaError
-from trilemma.jobs.restating import Aims, Restater
-from trilemma.jobs.stored import open_stored
 from trilemma.jobs.views import board_of, page_of
 from trilemma.report.pages.html import as_html
+from trilemma.report.results import open_result
 from trilemma.twin.stored import read_twin
 
 PEERS = Path(__file__).parents[2] / "samples/peers"
@@ -231,7 +231,7 @@ def test_any_odd_value_gives_a_report_or_a_message(tmp_path_factory, document, d
     inner[last] = data.draw(st.sampled_from(ODD))
     file = Path(saved(changed, tmp_path_factory.mktemp("odd") / "result.json"))
     try:
-        opened = open_stored(file, Restater(None, Aims(["ttft.p50<1ms", "e2e.p50<1ms", "errors<1%"])))
+        opened = open_result(file, RunOverrides(None, StoredTargets(["ttft.p50<1ms", "e2e.p50<1ms", "errors<1%"])))
     except TrilemmaError as error:
         assert str(file) in str(error)
     else:

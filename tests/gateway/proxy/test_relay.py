@@ -235,7 +235,7 @@ def test_bedrock_is_signed(serve, gateway, monkeypatch):
 def test_a_vertex_token_is_renewed(serve, gateway, monkeypatch):
     tokens = serve(lambda call: call.answer(200, {"access_token": f"token-{call.number}", "expires_in": 1}))
     use_a_service_account(monkeypatch, tokens.url)
-    monkeypatch.setattr("trilemma.jobs.cloud._RENEW_EVERY_S", 0.1)
+    monkeypatch.setattr("trilemma.loadgen.credentials._RENEW_EVERY_S", 0.1)
     instance = gateway(pool("p", server := serve(replying("vertex")), api="vertex"))
     until(lambda: instance.chat().text == TEXT and len({call.headers["authorization"] for call in server.calls}) > 1)
 

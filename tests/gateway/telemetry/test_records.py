@@ -255,10 +255,10 @@ def test_slots_come_from_a_sweep(cli):
 
 def test_a_version_1_gateway_opens_whole(cli, monkeypatch):
     from trilemma.gateway.keys import hash_key, read_keys
-    from trilemma.jobs.serving.config import load
+    from trilemma.gateway.startup import load_gateway
 
     shutil.copytree(SAMPLES / "gateway-v1", "g")
-    setup = load(Path("g/gateway.toml"), {}).setup
+    setup = load_gateway(Path("g/gateway.toml"), {}).setup
     assert ([configured.name for configured in setup.pools], setup.tenants["search"].terms.budgets) == (
         ["main", "spill"],
         {"month": 500},

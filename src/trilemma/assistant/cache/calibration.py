@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, special
 
+from trilemma.analysis.statistics import binomial_interval
 from trilemma.analysis.verdict import Verdict, decide_exit_code
 from trilemma.assistant.cache.matching import (
     FEATURES,
@@ -32,7 +33,6 @@ from trilemma.assistant.training import (
     embed_all,
     read_pairs,
 )
-from trilemma.judge.intervals import exact_share
 from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.records.manifest import Notice
 from trilemma.records.storage import write_document
@@ -121,8 +121,8 @@ def count_hits(accepted: Mask, labels: Mask) -> CacheHits:
     return CacheHits(
         hits=hits,
         false_hits=hits - true_hits,
-        precision=IntervalEstimate.of(exact_share(true_hits, hits)) if hits else None,
-        recall=IntervalEstimate.of(exact_share(true_hits, int(labels.sum()))),
+        precision=IntervalEstimate.of(binomial_interval(true_hits, hits)) if hits else None,
+        recall=IntervalEstimate.of(binomial_interval(true_hits, int(labels.sum()))),
     )
 
 

@@ -23,8 +23,7 @@ from trilemma.gateway.dispatch.charges import (
 from trilemma.gateway.dispatch.ledger import Ledger
 from trilemma.gateway.dispatch.tickets import GatewayTarget, Ticket
 from trilemma.gateway.messages import AdmissionRequest
-from trilemma.gateway.model_capabilities import pool_output_traits
-from trilemma.gateway.setup import Pool
+from trilemma.gateway.setup import Pool, pool_output_traits
 from trilemma.policy.limits import Amount, Denial
 from trilemma.protocols.translation.requests import LIMIT_FIELDS
 from trilemma.records.record import Failure, Record

@@ -233,20 +233,3 @@ def _reserved_usd(quote: PriceQuote, output_tokens: int, balances: list[BudgetBa
     """
     left_usd = min(balance.left_usd for balance in balances)
     return max(quote.usd(output_tokens), min(quote.worst_usd(output_tokens), left_usd))
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    use_of = price_attempt  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'use_of': ('trilemma.gateway.dispatch.charges', 'price_attempt'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

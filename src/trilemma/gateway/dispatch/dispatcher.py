@@ -55,7 +55,7 @@ from trilemma.gateway.messages import (
     WorkerLink,
     no_such_model,
 )
-from trilemma.gateway.setup import Setup, Tenant
+from trilemma.gateway.setup import GatewaySetup, Tenant
 from trilemma.policy.admission import AdmissionController, RejectionCause
 from trilemma.policy.limits import Amount, Denial
 from trilemma.policy.overload import DegradationStep, Rung, TenantShare
@@ -78,7 +78,7 @@ class Dispatcher:
     """Handles the workers' reports about requests, and answers them with grants and rejections."""
 
     def __init__(
-        self, setup: Setup, ledger: Ledger, observer: TicketObserver, log: WriteLog, clock: Callable[[], float]
+        self, setup: GatewaySetup, ledger: Ledger, observer: TicketObserver, log: WriteLog, clock: Callable[[], float]
     ) -> None:
         self.ledger = ledger
         self.tickets: dict[str, Ticket] = {}  # the oldest first
@@ -96,7 +96,7 @@ class Dispatcher:
         self._draw = random.Random(0).random
         self.configure(setup)
 
-    def configure(self, setup: Setup) -> None:
+    def configure(self, setup: GatewaySetup) -> None:
         """Applies new settings. Requests in flight keep their slots, and those that wait are queued anew."""
         self.setup = setup
         self.groups = {config.name: self.groups.get(config.name) or GatewayPool(config) for config in setup.pools}

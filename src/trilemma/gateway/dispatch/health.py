@@ -7,18 +7,18 @@ from time import monotonic
 
 import msgspec
 
+from trilemma.assistant.settings import ANY_MODEL
 from trilemma.gateway.dispatch.dispatcher import Dispatcher
 from trilemma.gateway.dispatch.tickets import GatewayBackend, GatewayPool
-from trilemma.gateway.setup import ANY_MODEL, USUAL_METRICS_PATH, Access
+from trilemma.gateway.setup import DEFAULT_METRICS_PATH, PoolCredentials
 from trilemma.gateway.upstream import Upstream
+from trilemma.loadgen.engine_metrics import LOAD_LINE, MetricsPage, UnreadableError
 from trilemma.net.url import NetError, Url
 from trilemma.policy.adaptive import BackendLoad
 from trilemma.protocols.anthropic import HEADERS
 from trilemma.protocols.failures import JSON_ERRORS
 from trilemma.records.record import Failure
 from trilemma.text import quote
-from trilemma.watch.prometheus import LOAD_LINE, MetricsPage
-from trilemma.watch.watcher import UnreadableError
 
 _MISSES_UNTIL_DOWN = 2
 _MIN_HEALTH_TIMEOUT_S = 1.0
@@ -54,7 +54,7 @@ class HealthChecker:
     """Runs each backend's health checks, and fetches the pools' lists of models."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self.access: Mapping[str, Access] = {}  # by pool
+        self.access: Mapping[str, PoolCredentials] = {}  # by pool
         self._dispatcher = dispatcher
         self._tasks: list[asyncio.Task[None]] = []
         self._model_lists: dict[str, tuple[float, asyncio.Task[list[str]]]] = {}  # by pool, with when it was requested
@@ -132,7 +132,7 @@ class HealthChecker:
 class LoadScraper:
     """Reads the metrics of each backend with adaptive slots while it has requests, ever more rarely if it has none."""
 
-    def __init__(self, dispatcher: Dispatcher, access: Callable[[], Mapping[str, Access]]) -> None:
+    def __init__(self, dispatcher: Dispatcher, access: Callable[[], Mapping[str, PoolCredentials]]) -> None:
         self._dispatcher = dispatcher
         self._access = access
         self._tasks: list[asyncio.Task[None]] = []
@@ -177,12 +177,12 @@ class LoadScraper:
     async def _locate(self, upstream: Upstream, backend: GatewayBackend, url: Url) -> Url:
         """Returns the URL to scrape. TensorRT-LLM's /metrics is a queue, which a reader would take from its owner."""
         listing = backend.backend.listing
-        if listing is None or not url.path.endswith(USUAL_METRICS_PATH) or "/prometheus/" in url.path:
+        if listing is None or not url.path.endswith(DEFAULT_METRICS_PATH) or "/prometheus/" in url.path:
             return url
         _, models = await upstream.get(listing, self._headers(backend), _SCRAPE_TIMEOUT_S)
         if b'"tensorrt_llm"' not in models:
             return url
-        return msgspec.structs.replace(url, path=url.path.removesuffix(USUAL_METRICS_PATH) + "/prometheus/metrics")
+        return msgspec.structs.replace(url, path=url.path.removesuffix(DEFAULT_METRICS_PATH) + "/prometheus/metrics")
 
     def _headers(self, backend: GatewayBackend) -> dict[str, str]:
         return self._access()[backend.group.name].headers
@@ -210,20 +210,3 @@ async def parse_load(page: bytes) -> BackendLoad | None:
     if gauges.engine == "llama.cpp":  # its KV gauge also counts what idle slots keep
         kv_use = 0.0
     return BackendLoad(values["server_running"], values["server_waiting"], kv_use)
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    Health = HealthChecker  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'Health': ('trilemma.gateway.dispatch.health', 'HealthChecker'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

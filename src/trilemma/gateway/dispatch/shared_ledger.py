@@ -21,7 +21,7 @@ import msgspec
 
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger, OnAnswer
-from trilemma.gateway.setup import Sharing
+from trilemma.gateway.settings import ValkeySettings
 from trilemma.net.stores import STORE_ERRORS, ValkeyClient
 from trilemma.policy.limits import Account, Amount, Denial, LimitKind, periods_at
 from trilemma.text import quote
@@ -134,7 +134,7 @@ class SharedLedger(Ledger):
         self,
         unix: Callable[[], float],
         journal: Journal | None,
-        sharing: Sharing,
+        sharing: ValkeySettings,
         log: Callable[[str], None],
         *,
         clock: Callable[[], float] = time.monotonic,

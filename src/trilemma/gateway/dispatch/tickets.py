@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from trilemma.gateway.dispatch.ledger import ReplicaShare
 from trilemma.gateway.messages import AdmissionRequest, AttemptFailure, Problem, WorkerLink
-from trilemma.gateway.setup import Backend, Pool, Setup, Tenant
+from trilemma.gateway.setup import Backend, GatewaySetup, Pool, Tenant
 from trilemma.policy.admission import AdmissionTicket, Rank
 from trilemma.policy.backends import BackendState, FallbackChain, LoadBalancer, PoolState, RouteTarget
 from trilemma.policy.limits import Amount, Denial
@@ -231,14 +231,14 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
     is_parked: bool = False  # it waits for that money, and not for a slot
     budget_problem: Problem | None = None  # why a budget did not pay for it
 
-    def may_move(self, backend: GatewayBackend, setup: Setup) -> bool:
+    def may_move(self, backend: GatewayBackend, setup: GatewaySetup) -> bool:
         """Says whether its open attempt may be abandoned: it has no output, an attempt left, and somewhere to go."""
         if self.has_begun or not self._has_attempt_left(setup):
             return False
         uncapped = {target.group for target in self.lane.targets if not target.group.is_capped}
         return any(other is not backend and other.is_well and other.group in uncapped for other in self.lane.left())
 
-    def is_hung(self, backend: GatewayBackend, silent_s: float, setup: Setup, now_s: float) -> bool:
+    def is_hung(self, backend: GatewayBackend, silent_s: float, setup: GatewaySetup, now_s: float) -> bool:
         """Says whether a silent attempt is worth abandoning.
 
         It is not if its backend has served others meanwhile, or if an earlier attempt was silent too, since the silence
@@ -250,7 +250,7 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
             return False
         return self._can_finish(now_s - self.started_s, setup, now_s)
 
-    def may_retry(self, backend: GatewayBackend, fault: AttemptFailure, setup: Setup, now_s: float) -> bool:
+    def may_retry(self, backend: GatewayBackend, fault: AttemptFailure, setup: GatewaySetup, now_s: float) -> bool:
         """Says whether the attempt that has just failed may be followed by another.
 
         A backend that worked on the request for some time shows that it takes longer. One that hung shows nothing.
@@ -260,19 +260,19 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
             needed_s = backend.group.first_output_s
         return self._has_attempt_left(setup) and self._can_finish(needed_s, setup, now_s)
 
-    def _has_attempt_left(self, setup: Setup) -> bool:
+    def _has_attempt_left(self, setup: GatewaySetup) -> bool:
         """Says whether another attempt is allowed if the open one fails."""
         failed = [attempt for attempt in self.tries if attempt.error]
         return len(failed) + 1 < (setup.attempts or math.inf)
 
-    def _can_finish(self, needed_s: float, setup: Setup, now_s: float) -> bool:
+    def _can_finish(self, needed_s: float, setup: GatewaySetup, now_s: float) -> bool:
         return now_s + needed_s < self.arrived_s + setup.bounds.timeout_s
 
 
 class ChainResolver:
     """Finds each request's fallback chain under one set of settings, and caches it."""
 
-    def __init__(self, setup: Setup, pools: Mapping[str, GatewayPool]) -> None:
+    def __init__(self, setup: GatewaySetup, pools: Mapping[str, GatewayPool]) -> None:
         self._setup = setup
         self._pools = pools
         self._chains: dict[tuple[str, str, str, bool], GatewayChain] = {}
@@ -340,22 +340,3 @@ class ChainResolver:
 def _rank_order(target: GatewayTarget) -> tuple[bool, int]:
     config = target.group.pool
     return config.standby, config.rank
-
-
-# MOVED
-# fmt: off
-# isort: off
-import typing as _typing  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-if _typing.TYPE_CHECKING:
-    account_of = tenant_account  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    Try = PastAttempt  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-else:
-    _FORWARDS = {
-        'account_of': ('trilemma.gateway.dispatch.tickets', 'tenant_account'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-        'Try': ('trilemma.gateway.dispatch.tickets', 'PastAttempt'),  # noqa: F401,N811,N812,N813,N814,N816,N817,E402,E501,RUF100
-    }
-    def __getattr__(name):
-        import importlib
-        if name not in _FORWARDS:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_FORWARDS[name][0]), _FORWARDS[name][1])

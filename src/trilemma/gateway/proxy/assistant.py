@@ -52,7 +52,6 @@ from trilemma.gateway.messages import (
     overloaded,
     span_id,
 )
-from trilemma.gateway.model_capabilities import pool_capabilities
 from trilemma.gateway.proxy.bodies import RequestBody, decode_raw
 from trilemma.gateway.proxy.request import (
     EMPTY_REPLY,
@@ -69,8 +68,8 @@ from trilemma.gateway.proxy.request import (
     read_trace_context,
 )
 from trilemma.gateway.proxy.state import WorkerState, report_bug
-from trilemma.gateway.setup import Pool, Setup, Tenant
-from trilemma.load.call import note_reply
+from trilemma.gateway.setup import GatewaySetup, Pool, Tenant, pool_capabilities
+from trilemma.loadgen.worker import record_reply
 from trilemma.policy.overload import DegradationStep
 from trilemma.protocols.failures import DEGRADED_HEADER, JSON_ERRORS, ReplyError
 from trilemma.protocols.openai import OpenAIReply
@@ -322,7 +321,7 @@ class AssistantRequest:
         self._has_ended = True
         e2e_ms = round((self._state.clock() - self._arrived_s) * 1000, 3)
         timings = Record(index=0, start_s=0.0, e2e_ms=0.0)  # the token counts come from the calls, and not from here
-        note_reply(timings, self._reply, int(self._arrived_s * 1e9))
+        record_reply(timings, self._reply, int(self._arrived_s * 1e9))
         finish_reason = self._reply.finish_reason
         record = Record(
             index=0,
@@ -498,7 +497,7 @@ class _CheckedMessage(msgspec.Struct):
 _CheckedMessages = Annotated[list[_CheckedMessage], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-def _read_chat(body: RequestBody, tenant: Tenant, setup: Setup, *, is_guarded: bool) -> tuple[Fields, Principal]:
+def _read_chat(body: RequestBody, tenant: Tenant, setup: GatewaySetup, *, is_guarded: bool) -> tuple[Fields, Principal]:
     """Returns the decoded request, and whose permissions it has. Raises ProblemError."""
     try:
         fields = {name: decode_raw(value) for name, value in body.fields.items()}

@@ -17,13 +17,13 @@ from typing import Protocol, cast
 import msgspec
 
 from trilemma.gateway.messages import INTERNAL_ERROR, AttemptFailure, Problem
-from trilemma.gateway.model_capabilities import pool_output_traits
 from trilemma.gateway.proxy.bodies import RequestBody
 from trilemma.gateway.proxy.outbound import Destination
 from trilemma.gateway.proxy.state import report_bug
+from trilemma.gateway.setup import pool_output_traits
 from trilemma.gateway.stored_ids import ReplySealer
 from trilemma.gateway.upstream import UpstreamConnection
-from trilemma.load.call import note_reply
+from trilemma.loadgen.worker import record_reply
 from trilemma.net.connection import Inflater, ParsedResponse
 from trilemma.net.listener import Clock
 from trilemma.net.url import NetError
@@ -228,7 +228,7 @@ class Attempt:
         if failure and failure.kind is not Failure.TIMEOUT and not reply.characters and not reply.usage.output:
             return
         if 0 < self.status < 300:
-            note_reply(record, reply, int(arrived_s * 1e9))
+            record_reply(record, reply, int(arrived_s * 1e9))
             record.finish_reason = reply.finish_reason
             if reply.finish_reason:
                 record.finish_reason = quote(reply.finish_reason, self.destination.secrets)

@@ -14,7 +14,6 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from trilemma.errors import InputError
-from trilemma.gateway.model_capabilities import pool_capabilities
 from trilemma.gateway.proxy.bodies import (
     LENGTH_FIELDS,
     LENGTH_FIELDS_BY_API,
@@ -22,10 +21,9 @@ from trilemma.gateway.proxy.bodies import (
     RequestBody,
     decode_raw,
 )
-from trilemma.gateway.setup import MODEL_MARK, Access, Backend, Pool
+from trilemma.gateway.setup import MODEL_PLACEHOLDER, Backend, Pool, PoolCredentials, pool_capabilities
 from trilemma.gateway.upstream import Upstream
-from trilemma.load.messages import Keys
-from trilemma.load.signing import signer
+from trilemma.loadgen.messages import Credentials, build_signer
 from trilemma.policy.overload import DegradationStep, Rung
 from trilemma.protocols.anthropic import HEADERS as ANTHROPIC_HEADERS
 from trilemma.protocols.failures import JSON_ERRORS
@@ -57,9 +55,9 @@ class Destination:
         self.upstream = upstream
         self.secrets: list[str] = []  # to hide wherever the backend's words are passed on
         self._capabilities: dict[str, Capabilities | None] = {}
-        self.update_access(Access())
+        self.update_access(PoolCredentials())
 
-    def update_access(self, access: Access) -> None:
+    def update_access(self, access: PoolCredentials) -> None:
         """Takes new credentials. The last few stay secret, since an answer to an earlier request may quote them."""
         self._access = access
         self._heads: dict[tuple[str, bool, str], bytes] = {}
@@ -68,8 +66,8 @@ class Destination:
         self._sign: Callable[[bytes], bytes] | None = None
         if access.aws:
             key_id, secret, token, region = access.aws
-            keys = Keys(aws_key_id=key_id, aws_secret=secret, aws_token=token, aws_region=region)
-            self._sign = signer(keys, self.backend.url)
+            keys = Credentials(aws_key_id=key_id, aws_secret=secret, aws_token=token, aws_region=region)
+            self._sign = build_signer(keys, self.backend.url)
 
     def translates(self, api: str) -> bool:
         """Returns whether a request in this API is translated into the backend's own."""
@@ -170,9 +168,9 @@ class Destination:
         whole_url, stream_url = self.backend.routes[api]
         url = stream_url if stream else whole_url
         model_in_path = model.removeprefix("models/") if self.pool.dialect in ("gemini", "vertex") else model
-        if MODEL_MARK in url.path and not model_in_path.strip("."):
+        if MODEL_PLACEHOLDER in url.path and not model_in_path.strip("."):
             raise InputError("it names no model")
-        url = replace(url, path=url.path.replace(MODEL_MARK, quote(model_in_path, safe="")))
+        url = replace(url, path=url.path.replace(MODEL_PLACEHOLDER, quote(model_in_path, safe="")))
         head = self.upstream.route.head("POST", url, _BASE_HEADERS | self._access.headers)
         if len(self._heads) >= _MAX_CACHED_MODELS:
             self._heads.clear()

@@ -51,7 +51,8 @@ from trilemma.gateway.proxy.outbound import (
     may_be_cap_error,
 )
 from trilemma.gateway.proxy.state import WorkerState
-from trilemma.gateway.setup import Model, Pool, Tenant
+from trilemma.gateway.settings import ModelSettings
+from trilemma.gateway.setup import Pool, Tenant
 from trilemma.policy.overload import DegradationStep
 from trilemma.protocols.failures import DEGRADED_HEADER, SIMULATED_HEADER, ErrorCause
 from trilemma.protocols.request import Fields
@@ -412,7 +413,7 @@ class ProxyRequest:
             if body.needs.thinking_tokens:
                 fit_thinking_budget(fields, grant.output_cap)
         if grant.rungs:
-            short_prompt = self._state.setup.models.get(body.model, Model()).short_prompt
+            short_prompt = self._state.setup.models.get(body.model, ModelSettings()).short_prompt
             degradations += degrade(fields, body.api, grant.rungs, short_prompt, pool.length_field)
         return degradations
 

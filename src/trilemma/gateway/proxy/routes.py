@@ -40,7 +40,8 @@ from trilemma.gateway.proxy.bodies import RequestBody, check_nesting, peek_model
 from trilemma.gateway.proxy.outbound import Destination
 from trilemma.gateway.proxy.request import ProxyRequest, ResponseSink
 from trilemma.gateway.proxy.state import WorkerState
-from trilemma.gateway.setup import SERVED_APIS, Bounds, Tenant
+from trilemma.gateway.settings import ConnectionSettings
+from trilemma.gateway.setup import SERVED_APIS, Tenant
 from trilemma.gateway.stored_ids import ReferenceRole, find_references
 from trilemma.net.server import (
     MIN_UPLOAD_BYTES_PER_S,
@@ -248,7 +249,7 @@ class Router(HttpServer[ClientRequest]):
             raise ProblemError(_NOT_AN_OPERATOR)
 
 
-def build_server_limits(bounds: Bounds) -> ServerLimits:
+def build_server_limits(bounds: ConnectionSettings) -> ServerLimits:
     """Returns the HTTP server's limits. Unsent bytes need none, since a handler pauses while its client is behind."""
     return ServerLimits(
         max_body=bounds.max_body,

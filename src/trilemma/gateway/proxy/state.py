@@ -20,7 +20,7 @@ from trilemma.gateway.messages import (
     overloaded,
 )
 from trilemma.gateway.proxy.outbound import Destination
-from trilemma.gateway.setup import NOBODY, Backend, Pool, Setup, Tenant
+from trilemma.gateway.setup import ANONYMOUS_TENANT, Backend, GatewaySetup, Pool, Tenant
 from trilemma.gateway.upstream import Upstream
 from trilemma.net.listener import Clock
 from trilemma.policy.backends import Balancer
@@ -57,7 +57,7 @@ class OpenRequest(Protocol):
 class WorkerState:
     """One worker's state. `send` takes a message to the dispatcher."""
 
-    def __init__(self, setup: Setup, send: Callable[[WorkerMessage], None], clock: Clock) -> None:
+    def __init__(self, setup: GatewaySetup, send: Callable[[WorkerMessage], None], clock: Clock) -> None:
         self.send = send
         self.clock = clock
         self.requests: dict[str, OpenRequest] = {}  # by ticket
@@ -71,10 +71,10 @@ class WorkerState:
         self._credentials = CredentialsUpdate({}, {})
         self.configure(setup)
 
-    def configure(self, setup: Setup) -> None:
+    def configure(self, setup: GatewaySetup) -> None:
         """Takes new settings. The connections to a backend that has not changed are kept."""
         self.setup = setup
-        self._anonymous_tenant = setup.tenants.get(NOBODY)
+        self._anonymous_tenant = setup.tenants.get(ANONYMOUS_TENANT)
         self._tenants_by_key: dict[str | None, Tenant] = {}
         self.isolation = Isolation(setup, self._credentials.secret, self.log, self.recent_ids)
         all_limits = [tenant.terms for tenant in setup.tenants.values()] + [pool.terms for pool in setup.pools]

@@ -38,7 +38,8 @@ from trilemma.gateway.messages import (
 )
 from trilemma.gateway.proxy.routes import Router, build_server_limits
 from trilemma.gateway.proxy.state import WorkerState, report_bug
-from trilemma.gateway.setup import Server, Setup
+from trilemma.gateway.settings import ListenerSettings
+from trilemma.gateway.setup import GatewaySetup
 from trilemma.net.listener import Clock
 
 _DEADLINE_CHECK_S = 0.1
@@ -51,7 +52,7 @@ _encode = msgspec.msgpack.Encoder().encode
 class GatewayWorker:
     """Serves clients on a listening socket. `send` takes a message to the dispatcher."""
 
-    def __init__(self, setup: Setup, send: Callable[[WorkerMessage], None], clock: Clock) -> None:
+    def __init__(self, setup: GatewaySetup, send: Callable[[WorkerMessage], None], clock: Clock) -> None:
         self.state = WorkerState(setup, send, clock)
         self._router = Router(self.state)
         self._has_credentials = asyncio.Event()
@@ -137,7 +138,7 @@ class GatewayWorker:
             destination.upstream.retire()
 
 
-def build_server_tls(server: Server) -> ssl.SSLContext | None:
+def build_server_tls(server: ListenerSettings) -> ssl.SSLContext | None:
     """Returns the TLS context for clients' connections, or None for plain HTTP. Raises InputError."""
     if server.tls_cert is None:
         return None

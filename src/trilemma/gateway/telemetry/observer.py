@@ -14,7 +14,8 @@ from trilemma.assistant.request import ANSWER_PURPOSE, SCORING_PURPOSE, RequestT
 from trilemma.gateway.dispatch.dispatcher import AssistantAdmission
 from trilemma.gateway.dispatch.tickets import PastAttempt, Ticket
 from trilemma.gateway.messages import RequestFinished, span_id
-from trilemma.gateway.setup import Setup, Tracing
+from trilemma.gateway.settings import TracingSettings
+from trilemma.gateway.setup import GatewaySetup
 from trilemma.gateway.telemetry.metrics import GatewayMetrics
 from trilemma.gateway.telemetry.recorder import Recorder
 from trilemma.net.listener import Clock
@@ -62,7 +63,7 @@ class FinishedRequest(NamedTuple):
 class Observer:
     """Receives the dispatcher's finished requests."""
 
-    def __init__(self, setup: Setup, log: Callable[[str], None], clock: Clock) -> None:
+    def __init__(self, setup: GatewaySetup, log: Callable[[str], None], clock: Clock) -> None:
         self.recorder = Recorder(setup, log, time.time())
         self.metrics = GatewayMetrics(log)
         self._log = log
@@ -74,7 +75,7 @@ class Observer:
         self._stage_logged_s: dict[tuple[str, str], float] = {}
         self.configure(setup)
 
-    def configure(self, setup: Setup) -> None:
+    def configure(self, setup: GatewaySetup) -> None:
         """Takes new settings."""
         self.recorder.configure(setup)
         self.recorder.replicas.note(setup.pools, time.time())
@@ -449,7 +450,7 @@ def _describe_reply(record: Record, attempt_start_ms: float) -> dict[str, Any]:
 class SpanExporter:
     """Sends spans to a collector, on a thread and from a bounded queue. A collector that is down costs only spans."""
 
-    def __init__(self, tracing: Tracing) -> None:
+    def __init__(self, tracing: TracingSettings) -> None:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace.export import BatchSpanProcessor

@@ -21,7 +21,8 @@ import msgspec
 from msgspec.structs import replace
 
 from trilemma.errors import InputError
-from trilemma.gateway.setup import Pool, Recording, Setup
+from trilemma.gateway.settings import RecordingSettings
+from trilemma.gateway.setup import GatewaySetup, Pool
 from trilemma.records.manifest import (
     Checkpoint,
     Costs,
@@ -107,7 +108,7 @@ class _RecordingPeriod:
 class Recorder:
     """Collects a gateway's records into runs. Its caller tells it the time, and calls `flush` regularly."""
 
-    def __init__(self, setup: Setup, log: Callable[[str], None], now_unix: float) -> None:
+    def __init__(self, setup: GatewaySetup, log: Callable[[str], None], now_unix: float) -> None:
         self.started_unix = now_unix
         self._log = log
         self.replicas = ReplicaLog()
@@ -137,7 +138,7 @@ class Recorder:
         """The number of records that did not reach the disk."""
         return self._dropped + self._lost_to_bugs + (self._folders.lost if self._folders else 0)
 
-    def configure(self, setup: Setup) -> None:
+    def configure(self, setup: GatewaySetup) -> None:
         """Takes new settings. Tenants and models that are gone stay listed, since targets may name them."""
         self.setup = setup
         self._tenants = list(dict.fromkeys([*self._tenants, *filter(None, setup.tenants)]))
@@ -290,7 +291,7 @@ class Recorder:
 class _RunFolders:
     """Writes runs to disk, and removes those past keeping. A full disk loses records, never requests."""
 
-    def __init__(self, recording: Recording, log: Callable[[str], None]) -> None:
+    def __init__(self, recording: RecordingSettings, log: Callable[[str], None]) -> None:
         self._parent = Path(recording.folder)
         self._keep_s = recording.keep_s
         self._log = log

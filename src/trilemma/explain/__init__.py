@@ -1,1 +1,0 @@
-"""Where a pipeline spends its time and money, from its traces."""

@@ -1,1 +1,0 @@
-"""A worker: it reads requests, asks the dispatcher where each may go, and relays the replies."""

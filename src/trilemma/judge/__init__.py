@@ -1,1 +1,0 @@
-"""From records to a summary, and from a summary to a verdict."""

@@ -1,1 +1,0 @@
-"""The load generator: one conductor that deals out requests, and worker processes that time them."""

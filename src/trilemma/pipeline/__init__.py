@@ -1,1 +1,0 @@
-"""An assistant behind the gateway: its stages, and the order in which they run."""

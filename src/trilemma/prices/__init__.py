@@ -1,1 +1,0 @@
-"""What tokens and replicas cost, and what a provider billed."""

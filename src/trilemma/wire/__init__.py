@@ -1,1 +1,0 @@
-"""What the APIs send and how their replies read. No I/O."""
