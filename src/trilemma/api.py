@@ -25,6 +25,7 @@ from trilemma.report.progress import RunProgress
 from trilemma.sweeps.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings
 
 if TYPE_CHECKING:
+    from trilemma.analysis.summary import LoadedResult
     from trilemma.jobs.views import Result as Document
 
 __all__ = ["Result", "Usage", "bench", "bench_async", "open_run", "sweep"]
@@ -37,7 +38,7 @@ _log = logging.getLogger("trilemma")
 class Result:
     """A judged run or sweep. `summary` is the document that `--json` prints, and `print(result)` shows it."""
 
-    def __init__(self, opened: "Opened[Document]") -> None:
+    def __init__(self, opened: "LoadedResult[Document]") -> None:
         self._opened, self._summary = opened, opened.result
         self.summary: dict[str, Any] = json.loads(encode_document(opened.result))
         self.verdict: str | None = self.summary["verdict"]

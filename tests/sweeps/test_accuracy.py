@@ -10,6 +10,7 @@ from benchmarks.sweep_coverage import SlotQueue, held, measure
 from tests.virtual import bare, scenario
 from tests.virtual_sweep import hung_up, swept
 from trilemma.analysis.open_replies import expected_tokens
+from trilemma.report.sweep import build_sweep_document
 from trilemma.twin.model import Twin
 from trilemma.workload.distributions import LengthDistribution
 from trilemma.workload.traffic import Segment, Traffic, Window, mean_lengths
@@ -126,7 +127,7 @@ def test_a_server_too_slow_for_any_verdict_says_how_long_one_takes():
 def test_a_page_calls_no_rate_found_that_did_not_surely_pass():
     sweep = swept(SLOW, 200, targets=["ttft.p999<5s"])
     assert sweep.max_rate.value and sweep.max_rate.low is None
-    page = sweep_page(sweep)
+    page = build_sweep_document(sweep)
     assert page.sentence.startswith("No rate surely meets")
     assert "Found" not in [tile.word for tile in page.tiles]
 

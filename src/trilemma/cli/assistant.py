@@ -6,8 +6,7 @@ from trilemma.assistant.settings import CalibrateSettings, IndexSettings, Router
 from trilemma.cli.arguments import JsonArguments, OutputArguments
 from trilemma.cli.command import Command
 from trilemma.cli.output import print_document, print_json, print_report, say
-from trilemma.config.loading import load_layer
-from trilemma.config.schema import Layer, select_fields
+from trilemma.config.schema import Layer, load_layer, select_fields
 
 if TYPE_CHECKING:
     from trilemma.assistant.retrieval.indexing import IndexingResult

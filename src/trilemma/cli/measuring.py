@@ -26,6 +26,7 @@ from trilemma.sweeps.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettin
 from trilemma.workload.settings import GoldenSetSettings, TraceSettings, TrafficSettings
 
 if TYPE_CHECKING:
+    from trilemma.loadgen.bench import Benchmark
     from trilemma.sweeps.summary import SweepSummary
     from trilemma.sweeps.sweep import Sweep
 
@@ -76,7 +77,7 @@ def run_bench(arguments: Layer) -> int:
         return deliver(bench.opened(), outputs, as_json=output.json, already_printed=notes)
 
 
-def measure(bench: "Bench") -> None:
+def measure(bench: "Benchmark") -> None:
     """Runs a prepared benchmark with a progress line. Ctrl-C stops it and keeps what was measured."""
     from trilemma.report.progress import RunProgress
 

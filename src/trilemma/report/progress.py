@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from rich.live import Live
     from rich.progress import Progress as RichProgress
 
+    from trilemma.loadgen.coordinator import RunStatus
+
 
 _LIVE_INTERVAL_S = 0.25
 _PLAIN_INTERVAL_S = 10.0
@@ -53,7 +55,7 @@ class RunProgress:
             with contextlib.suppress(OSError):
                 self._live.stop()
 
-    def __call__(self, update: "Pulse") -> None:
+    def __call__(self, update: "RunStatus") -> None:
         for record in update.records:
             self._count(record)
         interval_s = _LIVE_INTERVAL_S if self._live else _PLAIN_INTERVAL_S
@@ -74,7 +76,7 @@ class RunProgress:
         elif record.error != Failure.CANCELLED:
             self._failed += 1
 
-    def _show(self, update: "Pulse") -> None:
+    def _show(self, update: "RunStatus") -> None:
         phase, share_done = self._describe_phase(update)
         figures = f"{self._ok:,} ok, {self._failed:,} failed, {update.in_flight:,} in flight"
         if recent_ms := sorted(self._recent_ms):
@@ -93,7 +95,7 @@ class RunProgress:
         bar = ProgressBar(1, share_done, width=_BAR_WIDTH)
         self._live.update(Group(Text(phase, "bold"), Text(figures), bar), refresh=True)
 
-    def _describe_phase(self, update: "Pulse") -> tuple[str, float]:
+    def _describe_phase(self, update: "RunStatus") -> tuple[str, float]:
         """Returns what the run is doing, and the share of that which is done."""
         now_s = update.now_s
         window = update.window

@@ -13,7 +13,7 @@ from trilemma.errors import InputError
 from trilemma.plan.level_columns import TableLayout, parse_columns
 from trilemma.plan.level_tables import read_levels
 from trilemma.records.storage import encode_document
-from trilemma.report.evidence import recompute_pack
+from trilemma.report import evidence
 
 RAMP = {"request_rate": "inf", "ramp_up_strategy": "linear", "ramp_up_start_rps": 1, "ramp_up_end_rps": 9}
 SPREAD = {"start_times": (1000 + np.arange(300) / 4).tolist()}
@@ -192,8 +192,8 @@ def test_a_pack_from_before_latencies_were_read_still_verifies(cli, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(evidence, "excerpt_of", lambda path: [path.read_bytes()])
         patch.setattr(evidence, "write_document", lambda path, file: path.write_bytes(without_rules(file)))
-        computed_from = recompute_pack
-        patch.setattr(evidence, "computed_from", lambda pack, file: computed_from(pack, as_first(file)))
+        recompute_pack = evidence.recompute_pack
+        patch.setattr(evidence, "recompute_pack", lambda pack, file: recompute_pack(pack, as_first(file)))
         cli(f"report {saved(vllm() | RAMP | {'latencies': [1.0] * 300})} --evidence pack")
     assert json.loads(Path("pack/summary-1.json").read_text())["latency_ms"]["e2e"]["mean"] is None
     assert cli("verify pack").code == 0
