@@ -29,10 +29,9 @@ from trilemma.analysis.stopping import RunPosition, StoppingRule
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import DEFAULT_TIME_BUDGET_S, Verdict, max_warmup_s
 from trilemma.loadgen.distributor import LOOKAHEAD_S
-from trilemma.records.columns import column_code
 from trilemma.records.manifest import Manifest, RequestedLengths, RunEnding, Window
 from trilemma.records.record import Phase
-from trilemma.records.table import Table
+from trilemma.records.table import Table, column_code
 from trilemma.twin.engine import Engine, Sequence
 from trilemma.twin.model import Twin
 from trilemma.units import counted

@@ -23,10 +23,10 @@ import numpy as np
 import psutil
 from msgspec.structs import replace
 
+from trilemma.assistant.index_files import AccessLabels, open_index_writer, read_index, read_index_manifest
 from trilemma.assistant.models import load_classifier
 from trilemma.assistant.request import Principal
-from trilemma.assistant.retrieval.search import SearchIndex, load_index_embedder, quantize, rerank
-from trilemma.assistant.retrieval.storage import AccessLabels, open_index_writer, read_index, read_index_manifest
+from trilemma.assistant.search import SearchIndex, load_index_embedder, quantize, rerank
 from trilemma.assistant.settings import DEFAULT_RERANK_DEPTH, DEFAULT_RERANKER
 
 ANYONE = Principal("", frozenset(), {})

@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from trilemma.assistant.cache.calibration import count_hits, fit_calibration, summarize_fit
-from trilemma.assistant.cache.matching import QuestionMatcher
-from trilemma.assistant.cache.stage import SEMANTIC_CANDIDATES
+from trilemma.assistant.cache_calibration import count_hits, fit_calibration, summarize_fit
+from trilemma.assistant.cache_matching import QuestionMatcher
+from trilemma.assistant.cache_stage import SEMANTIC_CANDIDATES
 from trilemma.assistant.training import LabelledPair, embed_all
 from trilemma.records.storage import write_document
 

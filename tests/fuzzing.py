@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from tests import made_up_traces, replies
-from tests.analysis.importers import test_tools
+from tests.analysis import test_peer_formats
 from tests.traces import test_sources
 from trilemma.analysis.targets import Target
 from trilemma.assistant.execution import BufferedReply
@@ -29,7 +29,7 @@ from trilemma.protocols.translation.adaptation import Adaptation
 from trilemma.protocols.translation.capabilities import OPENAI, TRANSLATED_APIS, find_capabilities
 from trilemma.protocols.translation.requests import translate_chat
 from trilemma.records.record import Record
-from trilemma.traces.syntax import evaluate_formula, format_formula, parse_formula
+from trilemma.traces.settings import evaluate_formula, format_formula, parse_formula
 from trilemma.workload.trace_files import read_trace
 from trilemma.workload.trace_layout import TraceLayout
 
@@ -133,7 +133,9 @@ def _spans():
 
 
 def _results():
-    yield from map(json.dumps, (test_tools.vllm(12), test_tools.sglang(2.0), test_tools.LLMPERF[:6]))
+    yield from map(
+        json.dumps, (test_peer_formats.vllm(12), test_peer_formats.sglang(2.0), test_peer_formats.LLMPERF[:6])
+    )
     for file in sorted(PEERS.rglob("*.json*")):
         yield b"".join(file.read_bytes().splitlines(True)[:4]) if file.suffix == ".jsonl" else file.read_bytes()
 

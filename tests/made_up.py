@@ -7,8 +7,8 @@ import numpy as np
 
 from trilemma.analysis.summary import summarise
 from trilemma.analysis.targets import Target
-from trilemma.records.jsonl import write_scores
 from trilemma.records.manifest import Manifest, RunEnding, Window
+from trilemma.records.reading import write_scores
 from trilemma.records.record import Record
 from trilemma.records.storage import RunWriter
 from trilemma.records.table import Table

@@ -9,8 +9,8 @@ from tests import virtual
 from tests.made_up import noisy, stored
 from tests.made_up_traces import assistant, write
 from trilemma.pricing.price_lists import Prices
-from trilemma.records.jsonl import AnswerScore
 from trilemma.records.manifest import Charge, Costs, DisclosedFact, SegmentEntry, Window
+from trilemma.records.reading import AnswerScore
 from trilemma.records.record import Failure, QualityCheck
 from trilemma.twin.stored import Fitted, write_twin
 

@@ -13,8 +13,8 @@ from trilemma.plan.fitting import fit
 from trilemma.plan.level_runs import run_levels
 from trilemma.plan.levels import replay
 from trilemma.plan.published import published_settings
-from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import EngineInfo
+from trilemma.records.reading import Timeline
 from trilemma.report.prediction import describe_scheduler
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted, HeldOut, HeldOutStage, Seen, read_twin, write_twin

@@ -9,10 +9,10 @@ from trilemma.analysis.open_replies import end_window_at_first_open_reply
 from trilemma.capacity.simulator.simulation import SimulationOptions, simulate
 from trilemma.capacity.simulator.spec import DeploymentSpec
 from trilemma.plan.level_runs import run_levels
-from trilemma.records.columns import column_code
 from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.records.storage import SweepStageKind
+from trilemma.records.table import column_code
 from trilemma.sweeps.settings import SweepSettings
 from trilemma.sweeps.stages import MIN_STAGE_OVERHEAD_S, StageRun
 from trilemma.sweeps.summary import summarise_sweep

@@ -89,7 +89,7 @@ def read_keywords(keywords: Mapping[str, object], allowed: Sequence[SettingField
 
 def render_project_template() -> str:
     """Returns the commented trilemma.toml that `trilemma init` writes."""
-    from trilemma.config.template import render_template
+    from trilemma.config.loading import render_template
 
     fields = [field for field in PROJECT_FIELDS if Scope.RUN in field.scopes]
     fields = [field for field in fields if not isinstance(field.option.type, NamedOverrides)]

@@ -14,8 +14,8 @@ from tests.quality.test_scoring import doubling, saying, sums
 from tests.servers import closed_port
 from trilemma.loadgen.comparison import variant_order
 from trilemma.pricing.price_lists import Prices
-from trilemma.records.jsonl import AnswerScore
 from trilemma.records.manifest import SegmentEntry
+from trilemma.records.reading import AnswerScore
 from trilemma.records.record import Failure
 
 LIVE = "--model m --warmup 0 --blocks 4 --json"

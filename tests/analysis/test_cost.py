@@ -12,8 +12,8 @@ from tests import virtual
 from tests.made_up import record, stored, summary_of
 from trilemma.pricing.monthly import MonthModel
 from trilemma.pricing.price_lists import Prices
-from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import Charge, Costs, SegmentEntry, Window
+from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure
 from trilemma.twin.stored import Fitted, write_twin
 

@@ -11,8 +11,8 @@ from trilemma.jobs.settings import Settings, from_flags
 from trilemma.loadgen.endpoint import Endpoint
 from trilemma.loadgen.engine_info import fetch_server_info
 from trilemma.pricing.price_lists import Prices
-from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import EngineInfo, SegmentEntry, Window
+from trilemma.records.reading import Timeline
 from trilemma.records.record import Phase
 
 PRICES = Prices.flat(1.0, 0.0, cached=0.1)

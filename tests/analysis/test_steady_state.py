@@ -14,10 +14,9 @@ from trilemma.analysis.steady_state import _percentile_with_waits, build_up_time
 from trilemma.analysis.summary import build_view, summarise, summarise_view
 from trilemma.analysis.targets import Target
 from trilemma.errors import InputError
-from trilemma.records.columns import column_code
 from trilemma.records.manifest import RequestedLengths, SegmentEntry, Window
 from trilemma.records.record import Failure
-from trilemma.records.table import Table
+from trilemma.records.table import Table, column_code
 
 
 def queue(rate, slots, **fields):

@@ -15,7 +15,7 @@ from trilemma.loadgen.coordinator import RunStatus
 from trilemma.records.manifest import Window
 from trilemma.records.record import Failure
 from trilemma.records.table import Table
-from trilemma.report.progress import RunProgress
+from trilemma.report.terminal import RunProgress
 
 NOWHERE = "http://127.0.0.1:9 --model m"
 

@@ -9,8 +9,8 @@ from tests.made_up import record, summary_of
 from trilemma.pricing.price_lists import Prices
 from trilemma.records.manifest import RunEnding, Window
 from trilemma.records.record import Failure, Phase
-from trilemma.report.columns import lines_of
-from trilemma.report.scoreboard import scoreboard
+from trilemma.report.run import build_run_document
+from trilemma.report.terminal import render_text
 
 PRICES = Prices.flat(3, 15, cached=0.3)
 
@@ -108,7 +108,7 @@ def test_verdicts(records, targets, verdict, code):
     summary = summary_of(records, *targets, prices=PRICES)
     assert (summary.verdict, summary.exit_code) == (verdict, code)
     if verdict and summary.requests.ok:
-        assert scoreboard(summary)[0].plain.startswith(verdict.upper())
+        assert render_text(build_run_document(summary)).startswith(verdict.upper())
 
 
 def verdicts(records, *targets, **options):
@@ -164,7 +164,7 @@ def test_undecided_says_how_many_more_requests_would_do():
 
 
 def test_the_scoreboard_shows_the_judged_value_of_a_percentile():
-    lines = [line.plain for line in lines_of(scoreboard(summary_of(steady(600, 10), "ttft.p95<500ms")))]
+    lines = render_text(build_run_document(summary_of(steady(600, 10), "ttft.p95<500ms"))).splitlines()
     assert lines[3].split()[:2] == ["ttft.p95<500ms", "infinite"]
 
 

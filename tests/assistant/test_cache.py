@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.assistants import Desk, Says, chat, part, virtually, waiting
 from tests.servers import DONE, delta, event
-from trilemma.assistant.cache.stage import CacheEntry, CacheStore
+from trilemma.assistant.cache_stage import CacheEntry, CacheStore
 from trilemma.assistant.request import AnswerParser, AssistantAnswer, Principal
 from trilemma.policy.overload import DegradationStep
 

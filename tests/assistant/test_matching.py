@@ -10,8 +10,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from trilemma.assistant.cache.matching import QuestionMatcher, find_failed_guard
-from trilemma.assistant.cache.questions import parse_question
+from trilemma.assistant.cache_matching import QuestionMatcher, find_failed_guard
+from trilemma.assistant.cache_questions import parse_question
 from trilemma.assistant.settings import CalibrateSettings
 from trilemma.assistant.training import read_pairs
 from trilemma.errors import InputError

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from trilemma.assistant import index_files, search
 from trilemma.assistant.models import load_classifier
 from trilemma.assistant.request import Principal
-from trilemma.assistant.retrieval import search, storage
-from trilemma.assistant.retrieval.search import RetrievedPassage, SearchIndex, rerank
+from trilemma.assistant.search import RetrievedPassage, SearchIndex, rerank
 from trilemma.assistant.settings import DEFAULT_RERANKER
 from trilemma.errors import InputError
 
@@ -28,7 +28,7 @@ FILES = {
 KILLED = """
 import itertools, os, signal, sys
 from trilemma.cli.main import main
-from trilemma.assistant.retrieval import indexing
+from trilemma.assistant import indexing
 indexing.SAVE_INTERVAL_S = 0
 calls = itertools.count(1)
 os.fsync = lambda _: next(calls) == int(sys.argv[1]) and os.kill(os.getpid(), signal.SIGKILL)
@@ -48,7 +48,7 @@ def ask(index, question, reader=ANYONE):
 
 
 def version_of(folder):
-    return storage.read_index_manifest(folder).version
+    return index_files.read_index_manifest(folder).version
 
 
 def counts(outcome):
@@ -72,10 +72,10 @@ def test_metadata_filters(cli):
 def test_only_changes_are_embedded_and_move_the_version(cli):
     assert counts(cli("index docs docs/it --out index --json")) == {"added": 3, "embedded": 4}
     first = SearchIndex(INDEX)
-    before = (INDEX / storage.MANIFEST_FILE).stat().st_mtime_ns
+    before = (INDEX / index_files.MANIFEST_FILE).stat().st_mtime_ns
     assert counts(cli("index docs --out index --json")) == {"unchanged": 3}
     assert counts(cli("index docs/leave.md --out index --json")) == {"unchanged": 1}
-    assert (INDEX / storage.MANIFEST_FILE).stat().st_mtime_ns == before
+    assert (INDEX / index_files.MANIFEST_FILE).stat().st_mtime_ns == before
     Path("docs/it/network.html").write_text(FILES["it/network.html"] + "<!-- no reader sees this -->")
     assert cli("index docs --out index --json").at("version") == first.version
     Path("docs/leave.md").write_text(FILES["leave.md"].replace("25", "30"))
@@ -90,7 +90,7 @@ def test_only_changes_are_embedded_and_move_the_version(cli):
 
 def test_the_version_is_that_of_the_content(cli, monkeypatch):
     cli("index docs --out index")
-    monkeypatch.setattr(storage, "_CHUNKS_PER_PART", 1)
+    monkeypatch.setattr(index_files, "_CHUNKS_PER_PART", 1)
     cli("index docs --out deeper/other")
     assert version_of(shutil.copytree("deeper/other", Path("copy"))) == version_of(INDEX)
     assert ask(SearchIndex(Path("copy")), "password") == ask(SearchIndex(INDEX), "password")
@@ -127,7 +127,7 @@ def test_after_kill_9_the_index_opens_and_keeps_its_work(cli, call, kept):
 def test_a_second_run_waits_for_the_first(cli):
     cli("index docs --out index")
     command = [sys.executable, "-m", "trilemma", "index", "docs/leave.md", "--out", "index", "--remove"]
-    with storage.open_index_writer(INDEX, print) as first:
+    with index_files.open_index_writer(INDEX, print) as first:
         second = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         assert "Waiting" in second.stderr.readline()
         first.remove(next(key for key in first.documents if "errors" in key.file))
@@ -138,10 +138,10 @@ def test_a_second_run_waits_for_the_first(cli):
 
 def test_a_reader_follows_a_run_that_replaces_a_part(cli, monkeypatch):
     cli("index docs --out index")
-    stale = [storage.read_index_manifest(INDEX)]
+    stale = [index_files.read_index_manifest(INDEX)]
     cli("index docs/it --out index --remove")
-    read = storage.read_index_manifest
-    monkeypatch.setattr(storage, "read_index_manifest", lambda folder: stale.pop() if stale else read(folder))
+    read = index_files.read_index_manifest
+    monkeypatch.setattr(index_files, "read_index_manifest", lambda folder: stale.pop() if stale else read(folder))
     index = SearchIndex(INDEX)
     assert (len(index), index.version) == (2, version_of(INDEX))
 
@@ -194,7 +194,7 @@ def test_reranking_stops_when_it_is_late():
     ],
 )
 def test_an_index_that_cannot_be_used_says_why(change, fix):
-    manifest = shutil.copytree(SAMPLE, INDEX) / storage.MANIFEST_FILE
+    manifest = shutil.copytree(SAMPLE, INDEX) / index_files.MANIFEST_FILE
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | (change or {})))
     if change is None:
         part = next(INDEX.glob("part-*"))

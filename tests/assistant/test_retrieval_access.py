@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from tests.gateways import pool, section
 from tests.servers import DONE, delta
 from trilemma.assistant import models
+from trilemma.assistant.indexing import remove_from_index, update_index
 from trilemma.assistant.request import Principal
-from trilemma.assistant.retrieval.indexing import remove_from_index, update_index
-from trilemma.assistant.retrieval.search import SearchIndex
+from trilemma.assistant.search import SearchIndex
 from trilemma.assistant.settings import IndexSettings
 from trilemma.errors import InputError
 

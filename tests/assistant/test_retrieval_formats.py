@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
+from trilemma.assistant import index_files
+from trilemma.assistant.documents import ParsedDocument, TextSection
+from trilemma.assistant.indexing import split_into_chunks
 from trilemma.assistant.models import load_embedder
-from trilemma.assistant.retrieval import storage
-from trilemma.assistant.retrieval.documents import ParsedDocument, TextSection
-from trilemma.assistant.retrieval.indexing import split_into_chunks
-from trilemma.assistant.retrieval.search import count_terms
+from trilemma.assistant.search import count_terms
 from trilemma.assistant.settings import DEFAULT_EMBEDDER
 
 MARKDOWN = """\
@@ -72,7 +72,7 @@ def chunks(cli):
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
         outcome = cli("index --out index --json", name)
         assert outcome.code == 0, outcome.err
-        documents = [document for part in storage.read_index(Path("index"))[1].values() for document in part]
+        documents = [document for part in index_files.read_index(Path("index"))[1].values() for document in part]
         return [
             (document.title, chunk.page or chunk.heading, chunk.text)
             for document in documents

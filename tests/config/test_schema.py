@@ -10,9 +10,8 @@ import msgspec
 import pytest
 
 from tests.settings import from_flags, from_keywords
-from trilemma.config.loading import NamedOverrides, NamedTables, Subtable, load_table
+from trilemma.config.loading import NamedOverrides, NamedTables, Subtable, example_value, load_table
 from trilemma.config.schema import Layer, Option, Section, Settings, get_field
-from trilemma.config.template import example_value
 from trilemma.config.values import DURATION, NAME, SWITCH, Count, Origin, Scope, ValueSource
 from trilemma.errors import InputError
 from trilemma.project import PROJECT_FIELDS

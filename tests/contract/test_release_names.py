@@ -16,7 +16,7 @@ from tests import gateways
 from tests.contract import surface
 from trilemma.analysis.comparison import Comparison
 from trilemma.analysis.history import History
-from trilemma.analysis.importers.reading import MultiRunSummary
+from trilemma.analysis.opening import MultiRunSummary
 from trilemma.analysis.settings import REPORT_FIELDS
 from trilemma.analysis.summary import Summary
 from trilemma.assistant.training import CalibrationResult, RouterResult

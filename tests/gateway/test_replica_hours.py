@@ -8,7 +8,7 @@ import pytest
 from tests.desk import MIDNIGHT, URLS, Desk, setup_of
 from tests.gateways import pool, section, until
 from tests.made_up import record
-from trilemma.gateway.telemetry.recorder import Recorder
+from trilemma.gateway.recorder import Recorder
 
 TENANTS = section("tenants.a") + section("tenants.b")
 

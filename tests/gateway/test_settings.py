@@ -10,7 +10,7 @@ import pytest
 
 from tests.gateways import pool, section
 from trilemma.cli.command import parse_arguments
-from trilemma.cli.gateway import SERVE
+from trilemma.cli.serving import SERVE
 from trilemma.config.schema import all_fields
 from trilemma.gateway.settings import GatewaySettings, ModelSettings, PoolSettings, TenantSettings, ValkeySettings
 from trilemma.gateway.setup import GatewaySetup

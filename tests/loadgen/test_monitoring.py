@@ -12,8 +12,8 @@ import pytest
 from tests.made_up import record, summary_of
 from trilemma.loadgen.engine_metrics import UnreadableError
 from trilemma.loadgen.monitoring import GpuGauge, ProcessGauge, RaplGauge
-from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import EXECUTOR_FACTS, Window
+from trilemma.records.reading import Timeline
 
 BURN = "import time\nwhile time.process_time() < 0.3: pass"
 

@@ -16,12 +16,12 @@ import valkey
 from tests.engines import free_port
 from tests.gateway.test_valkey import pytestmark as needs_valkey
 from tests.gateways import Valkey, pool, section, until
-from trilemma.assistant.cache.stage import CacheEntry, CacheReplicator
+from trilemma.assistant.cache_stage import CacheEntry, CacheReplicator
 from trilemma.assistant.request import AssistantAnswer
 from trilemma.assistant.settings import CacheSettings, ValkeyConnection
 from trilemma.gateway.startup import load_gateway
 from trilemma.gateway.upstream import Upstream
-from trilemma.net.dialing import Dialer
+from trilemma.net.sockets import Dialer
 from trilemma.net.stores import STORE_ERRORS, ValkeyClient
 from trilemma.net.url import NetError
 

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from trilemma.errors import InputError
-from trilemma.net.listener import listen
 from trilemma.net.server import DEFAULT_MAX_BODY, serve_in_thread
+from trilemma.net.sockets import listen
 
 
 def echo(request):

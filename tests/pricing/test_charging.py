@@ -18,7 +18,7 @@ from tests.made_up import record, summary_of
 from tests.replies import frame, typed
 from tests.servers import DONE, event
 from trilemma.errors import InputError
-from trilemma.gateway.dispatch.charges import price_attempt
+from trilemma.gateway.dispatch.budgets import price_attempt
 from trilemma.gateway.messages import Surcharges
 from trilemma.loadgen.distributor import RunBudget
 from trilemma.loadgen.worker import record_reply

@@ -12,8 +12,7 @@ from tests.servers import DONE, delta
 from trilemma.assistant.request import AnswerParser
 from trilemma.jobs.settings import Settings, from_flags
 from trilemma.loadgen.endpoint import MAX_MODEL_PAGES, Endpoint, fetch_all_models
-from trilemma.net.address import ApiAddress
-from trilemma.net.url import NetError, Url
+from trilemma.net.url import ApiAddress, NetError, Url
 from trilemma.pricing.price_lists import list_prices
 from trilemma.protocols.apis import Dialect
 from trilemma.protocols.failures import retry_after_s

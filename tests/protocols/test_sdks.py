@@ -27,8 +27,7 @@ from google import genai
 from tests.replies import TEXT, replying
 from trilemma.loadgen.credentials import RenewingCredentials
 from trilemma.loadgen.messages import Credentials
-from trilemma.net.address import ApiAddress
-from trilemma.net.url import Url
+from trilemma.net.url import ApiAddress, Url
 from trilemma.protocols.apis import APIS, Dialect
 from trilemma.protocols.request import ModelRequest
 

@@ -144,8 +144,8 @@ def pdf_of_stream(content):
 
 @pytest.mark.slow
 def test_a_pdf_past_a_limit_is_named_and_the_others_are_indexed(cli, monkeypatch):
-    monkeypatch.setattr("trilemma.assistant.retrieval.documents.PDF_BASE_LIMIT_S", 2)
-    monkeypatch.setattr("trilemma.assistant.retrieval.documents._PDF_LIMIT_S_PER_MB", 0)
+    monkeypatch.setattr("trilemma.assistant.documents.PDF_BASE_LIMIT_S", 2)
+    monkeypatch.setattr("trilemma.assistant.documents._PDF_LIMIT_S_PER_MB", 0)
     Path("docs").mkdir()
     Path("docs/a-slow.pdf").write_bytes(pdf_of_stream(b"BT /F 12 Tf (a) Tj ET\n" * 2_000_000))
     Path("docs/b-inflated.pdf").write_bytes(pdf_of_stream(b" " * 80 * 10**6))

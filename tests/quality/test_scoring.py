@@ -9,7 +9,7 @@ from tests.made_up import record, stored
 from tests.servers import DONE, closed_port, delta, usage
 from trilemma.errors import InputError
 from trilemma.quality.scoring import GoldenCase, ScoringRules, parse_judge_reply
-from trilemma.records.jsonl import AnswerScore
+from trilemma.records.reading import AnswerScore
 from trilemma.records.record import Failure, QualityCheck
 
 

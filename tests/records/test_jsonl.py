@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tests.contract.test_stored_formats import SAMPLES
 from tests.made_up import record
 from trilemma.errors import InputError
-from trilemma.records.jsonl import read_table
+from trilemma.records.reading import read_table
 from trilemma.records.table import Table
 
 
@@ -29,7 +29,7 @@ def test_the_quick_reader_gives_the_table_that_the_records_do(tmp_path_factory, 
     ]
     file = tmp_path_factory.mktemp("run") / "requests.jsonl"
     file.write_text("".join(json.dumps(msgspec.to_builtins(r), separators=separators) + "\r\n" for r in records))
-    with mock.patch("trilemma.records.jsonl._BLOCK_BYTES", 1500):
+    with mock.patch("trilemma.records.reading._BLOCK_BYTES", 1500):
         read = read_table(file)
     built = Table.of(records)
     np.testing.assert_equal((read.columns, read.gaps_us), (built.columns, built.gaps_us))
@@ -39,7 +39,7 @@ def test_a_damaged_line_in_a_later_block_is_named_by_its_number(monkeypatch):
     lines = [msgspec.json.encode(record(index)) for index in range(30)]
     lines[24] = lines[24].replace(b"measure", b"m\xe9asure")
     Path("requests.jsonl").write_bytes(b"\n".join(lines) + b"\n")
-    monkeypatch.setattr("trilemma.records.jsonl._BLOCK_BYTES", 1500)
+    monkeypatch.setattr("trilemma.records.reading._BLOCK_BYTES", 1500)
     with pytest.raises(InputError, match="line 25, is not a request record in UTF-8"):
         read_table(Path("requests.jsonl"))
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.made_up_traces import CHAT, assistant, call, critical_path, draws, lay, names_in, rooted, span, stages, write
 from tests.test_predict import ONE_SLOT, twin
 from trilemma.errors import InputError
-from trilemma.traces.syntax import evaluate_formula, format_formula, parse_formula
+from trilemma.traces.settings import evaluate_formula, format_formula, parse_formula
 
 THREE_PATHS = ("+", "socket", ("max", "route", ("+", "context", ("max", "cache", "guard"))), "plugin", "answer")
 

@@ -12,4 +12,8 @@ Start at `summary.summarise`, which load runs, the simulator, the importers and 
 
 `targets` has the target grammar and the table of metrics. `comparison` and `history` set runs against each other, and
 `stopping` decides when a run has measured enough. `targets` and `verdict` import no numpy, because `--help` loads them.
+
+`opening` opens any stored run. For another load generator's results, `peer_formats` has a parser for each tool, and
+`imported_run` turns what it returns into a manifest and a table. Only figures that mean the same as one of Trilemma's
+metrics are read, and what a file lacks stays absent.
 """

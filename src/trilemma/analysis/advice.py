@@ -15,12 +15,11 @@ from trilemma.analysis.deployment import DeploymentSummary, describe_bottleneck,
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.sections import assistant_stage_names, summarise_quality
-from trilemma.analysis.spending import cached_tokens
 from trilemma.analysis.targets import LATENCIES, PER_SECOND, Statistic, Target
 from trilemma.analysis.verdict import TOLERATED_FAILURES, Judgement, MissCause, Verdict
-from trilemma.records.columns import STAGE_PREFIX, STAGE_START_PREFIX, Floats, Mask
+from trilemma.pricing.charging import cached_tokens
 from trilemma.records.record import Failure
-from trilemma.records.table import DeploymentTimeSeries
+from trilemma.records.table import STAGE_PREFIX, STAGE_START_PREFIX, DeploymentTimeSeries, Floats, Mask
 from trilemma.units import counted, format_ms, format_number, format_share, format_usd
 
 _OVERLOAD_FAILURES = (Failure.TIMEOUT, Failure.SERVER_ERROR, Failure.CUT, Failure.STREAM_ERROR, Failure.CONNECT)

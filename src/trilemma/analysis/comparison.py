@@ -25,9 +25,9 @@ from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import LATENCIES, Target
 from trilemma.analysis.variant import SectionedEstimate, SlowerRun, Variant, max_slowdown
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS, TAIL_PROBABILITY, Verdict, decide_exit_code
-from trilemma.records.columns import Floats
 from trilemma.records.manifest import EXECUTOR_FACTS, NOT_DISCLOSED, Notice, RunEnding
 from trilemma.records.record import Failure
+from trilemma.records.table import Floats
 from trilemma.text import printable
 
 _MAX_AUTOCORRELATION = 0.7

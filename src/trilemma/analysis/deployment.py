@@ -16,8 +16,15 @@ from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.statistics import Interval, share_interval
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import TAIL_PROBABILITY, why_unmeasurable
-from trilemma.records.columns import Floats, Mask
-from trilemma.records.table import ANSWER_CACHE, ComponentKind, DeploymentComponent, DeploymentTimeSeries, ScaleUpLag
+from trilemma.records.table import (
+    ANSWER_CACHE,
+    ComponentKind,
+    DeploymentComponent,
+    DeploymentTimeSeries,
+    Floats,
+    Mask,
+    ScaleUpLag,
+)
 from trilemma.units import format_share
 
 _PEAK_WINDOW_S = 10

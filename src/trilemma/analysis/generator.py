@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 from trilemma.analysis.sample import RequestSample, metric_scale
 from trilemma.analysis.statistics import Distribution, Interval, SortedValues, describe_column, percentile, rank
 from trilemma.analysis.targets import LATENCIES, PER_SECOND, Statistic, Target
-from trilemma.records.columns import Floats, Mask
 from trilemma.records.manifest import NodeEntry, Notice
 from trilemma.records.record import Failure
+from trilemma.records.table import Floats, Mask
 from trilemma.units import counted, format_ms, format_share
 
 GENERATOR_SATURATED = "generator_saturated"

@@ -33,8 +33,8 @@ from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import SHARE, Target
 from trilemma.analysis.variant import Variant
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS, TAIL_PROBABILITY, Verdict
-from trilemma.records.columns import Floats
 from trilemma.records.manifest import NOT_DISCLOSED, Notice, RunEnding
+from trilemma.records.table import Floats
 
 _MIN_RUNS_FOR_A_TREND = 6
 _SAME_LENGTH_TOLERANCE = 0.2

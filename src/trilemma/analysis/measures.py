@@ -24,8 +24,8 @@ from trilemma.analysis.statistics import (
 from trilemma.analysis.steady_state import SteadyState, steady_good_share
 from trilemma.analysis.targets import LATENCIES, SHARE, Statistic, Target, select_targets
 from trilemma.analysis.verdict import MIN_SAMPLE_SIZE, is_judged_as_observed
-from trilemma.records.columns import Floats, Mask
 from trilemma.records.record import QualityCheck
+from trilemma.records.table import Floats, Mask
 
 _MIN_STEADY_SHARE = 0.25  # of the window, for its steady part to bound a throughput
 _MAX_UNSCORED_SHARE = 0.1

@@ -22,10 +22,9 @@ from scipy.optimize import nnls
 from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.statistics import Interval, rate_interval
 from trilemma.analysis.targets import Statistic, Target
-from trilemma.records.columns import Floats, Mask, column_code
 from trilemma.records.record import Failure, Phase
 from trilemma.records.storage import MeanLengths
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Mask, Table, column_code
 
 _LIMIT_TOLERANCE = 0.1  # a reply within this share of the requested length ran to its limit
 _TAIL_POINTS = 400

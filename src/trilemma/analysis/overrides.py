@@ -17,8 +17,7 @@ from trilemma.analysis.settings import AnalysisSettings
 from trilemma.analysis.verdict import DeclaredFigure
 from trilemma.config.schema import select_fields
 from trilemma.errors import InputError
-from trilemma.net.address import ApiAddress
-from trilemma.net.url import Url
+from trilemma.net.url import ApiAddress, Url
 from trilemma.pricing.price_lists import ExtraPrices, Prices, StatedTier, list_prices
 from trilemma.pricing.settings import BillSettings, PriceSettings
 from trilemma.records.manifest import Charge, Costs, DisclosedFact, Manifest, merge_facts, require_disclosure

@@ -19,15 +19,14 @@ from typing import NamedTuple
 import numpy as np
 
 from trilemma.analysis.sample import RequestSample
-from trilemma.analysis.spending import CACHE_FILL, CACHEABLE_TOKENS
 from trilemma.analysis.statistics import Interval, binomial_interval, rate_interval
 from trilemma.analysis.targets import Statistic, Target
 from trilemma.analysis.verdict import MIN_SAMPLE_SIZE
-from trilemma.records.columns import Floats, Mask
-from trilemma.records.jsonl import Timeline
+from trilemma.pricing.charging import CACHE_FILL, CACHEABLE_TOKENS
 from trilemma.records.manifest import Manifest, Notice
+from trilemma.records.reading import Timeline
 from trilemma.records.record import Phase
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Mask, Table
 from trilemma.units import format_usd
 
 _FILL_LOW = "cache_fill_low"

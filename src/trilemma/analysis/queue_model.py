@@ -27,8 +27,8 @@ import numpy as np
 from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.statistics import normal_quantile, t_quantile
 from trilemma.analysis.verdict import MIN_SAMPLE_SIZE
-from trilemma.records.columns import Floats, Mask
 from trilemma.records.manifest import RequestedLengths
+from trilemma.records.table import Floats, Mask
 
 _SAME_STEP_S = 1e-5  # events that are closer than this count as simultaneous
 _MIN_PEAKEDNESS = 0.01

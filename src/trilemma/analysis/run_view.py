@@ -27,10 +27,9 @@ from trilemma.analysis.steady_state import LatencyTrend, SteadyState, assess_ste
 from trilemma.analysis.targets import TENANT_PREFIX, Statistic, Target, select_targets
 from trilemma.analysis.verdict import MIN_SAMPLE_SIZE, TAIL_PROBABILITY
 from trilemma.pricing.price_lists import PRICED_TOKENS
-from trilemma.records.columns import Floats, Mask, column_code
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Failure, Phase
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Mask, Table, column_code
 
 TimeSpan = tuple[float, float]
 MIN_REQUESTS_FOR_A_MISS = 20

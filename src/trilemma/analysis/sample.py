@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from trilemma.analysis.spending import SampleSpending
 from trilemma.analysis.statistics import CountedValues, Distribution, Series, SortedValues, describe_sorted
 from trilemma.analysis.targets import METRICS, Target
 from trilemma.analysis.verdict import TAIL_PROBABILITY
-from trilemma.records.columns import Floats, Mask
-from trilemma.records.gateway_runs import merge_recording_gaps
+from trilemma.pricing.charging import SampleSpending
 from trilemma.records.manifest import Manifest, RunEnding
+from trilemma.records.reading import merge_recording_gaps
 from trilemma.records.record import Failure, Phase
-from trilemma.records.table import RecordingGap, Table
+from trilemma.records.table import Floats, Mask, RecordingGap, Table
 
 TIME_ROUNDING_S = 3e-6  # stored times are rounded, so two that differ by less than this may be the same moment
 _SLICES = 10

@@ -18,7 +18,10 @@ from trilemma.analysis.statistics import Distribution, describe_column, percenti
 from trilemma.analysis.targets import TENANT_PREFIX
 from trilemma.pricing.charging import STATED_CHARGES
 from trilemma.pricing.monthly import round_cost, unit_cost
-from trilemma.records.columns import (
+from trilemma.records.manifest import EXECUTOR_FACTS, NOT_DISCLOSED, DisclosedFact, EngineInfo, RateStage
+from trilemma.records.reading import Timeline
+from trilemma.records.record import QualityCheck
+from trilemma.records.table import (
     EFFECT_AMOUNTS,
     EFFECT_TECHNIQUES,
     OUTCOME_CODES,
@@ -26,11 +29,8 @@ from trilemma.records.columns import (
     STAGE_START_PREFIX,
     Floats,
     Mask,
+    RecordingGapCause,
 )
-from trilemma.records.jsonl import Timeline
-from trilemma.records.manifest import EXECUTOR_FACTS, NOT_DISCLOSED, DisclosedFact, EngineInfo, RateStage
-from trilemma.records.record import QualityCheck
-from trilemma.records.table import RecordingGapCause
 from trilemma.units import counted, format_number, format_usd
 
 _MAX_MISSED_CASES = 20

@@ -31,9 +31,9 @@ from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.statistics import Interval
 from trilemma.analysis.targets import SHARE, Statistic, Target
 from trilemma.analysis.verdict import MIN_SAMPLE_SIZE, is_judged_as_observed
-from trilemma.records.columns import Floats, Mask
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Failure
+from trilemma.records.table import Floats, Mask
 from trilemma.units import format_ms, format_number
 
 # All of five independent periods are quieter than the median one in 1 of 32 runs, which is under 5%.

@@ -36,11 +36,10 @@ from trilemma.analysis.verdict import (
     is_judged_as_observed,
     max_warmup_s,
 )
-from trilemma.records.columns import Floats, column_code
-from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import Manifest, RunEnding, Window
+from trilemma.records.reading import Timeline
 from trilemma.records.record import Phase
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Table, column_code
 
 _MIN_WARMUP_S = 5.0
 _MIN_WINDOW_S = 15.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from trilemma.analysis.comparison import ChangeVerdict, Comparison, compare
 from trilemma.analysis.history import History, build_history, build_history_point
-from trilemma.analysis.importers.reading import (
+from trilemma.analysis.opening import (
     UnknownFileError,
     list_json_files,
     natural_sort_key,

@@ -43,12 +43,11 @@ from trilemma.analysis.warnings import gap_warnings, run_warnings, sample_warnin
 from trilemma.errors import InputError
 from trilemma.pricing.invoice import Reconciliation
 from trilemma.pricing.monthly import MonthlyBill, build_bill
-from trilemma.records.columns import Floats
-from trilemma.records.jsonl import Timeline, read_table, with_scores
 from trilemma.records.manifest import DisclosedFact, GatewayInfo, Manifest, Notice, RunEnding
+from trilemma.records.reading import Timeline, read_table, with_scores
 from trilemma.records.record import Phase
 from trilemma.records.storage import RECORDS_FILE
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Table
 
 ResultT_co = TypeVar("ResultT_co", covariant=True)
 

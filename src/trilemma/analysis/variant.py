@@ -43,7 +43,7 @@ from trilemma.analysis.statistics import (
 from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import LATENCIES, Statistic, Target
 from trilemma.analysis.verdict import TAIL_PROBABILITY, min_values_for_percentile
-from trilemma.records.columns import Floats, Mask
+from trilemma.records.table import Floats, Mask
 
 COMPARABLE_FIGURES = (
     "a percentile or a mean of a latency or of cost, throughput.requests, throughput.tokens, errors or quality"

@@ -24,10 +24,9 @@ from trilemma.analysis.sections import GapSummary, QualitySummary, ServerSummary
 from trilemma.analysis.steady_state import LatencyTrend, detect_drift
 from trilemma.analysis.verdict import Judgement
 from trilemma.pricing.charging import pricing_advice
-from trilemma.records.columns import FINISH_FILTERED, MODEL_CALLS_PREFIX, Mask
 from trilemma.records.manifest import Manifest, Notice, RunEnding
 from trilemma.records.record import TEMPLATE_TOKENS, Failure
-from trilemma.records.table import RecordingGapCause
+from trilemma.records.table import FINISH_FILTERED, MODEL_CALLS_PREFIX, Mask, RecordingGapCause
 from trilemma.text import quote
 from trilemma.units import counted, format_ms, format_share, format_usd
 

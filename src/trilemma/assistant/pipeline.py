@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trilemma.assistant.cache.stage import AnswerCache, SingleFlight
+from trilemma.assistant.cache_stage import AnswerCache, SingleFlight
 from trilemma.assistant.execution import (
     MODEL_POOL,
     BufferedReply,
@@ -71,7 +71,7 @@ from trilemma.quality.scoring import (
 from trilemma.records.record import AssistantOutcome, QualityCheck
 
 if TYPE_CHECKING:
-    from trilemma.assistant.retrieval.search import RetrievalPlugin
+    from trilemma.assistant.search import RetrievalPlugin
 
 MAX_CONCURRENT_SCORING = 32
 _HIGH_PRIORITY_BACKLOG_FACTOR = 2
@@ -145,7 +145,7 @@ class Assistant:
     def _build_plugin(self, name: str, settings: PluginSettings) -> AssistantPlugin:
         """Builds a plugin. Retrieval and MCP need optional packages, so each is imported only if it is used."""
         if settings.index:
-            from trilemma.assistant.retrieval.search import RetrievalPlugin
+            from trilemma.assistant.search import RetrievalPlugin
 
             self._retrieval_plugins.append(RetrievalPlugin(name, settings))
             return self._retrieval_plugins[-1]

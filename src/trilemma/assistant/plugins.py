@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
+from trilemma import __version__
 from trilemma.assistant.execution import (
     PipelineStage,
     Redactor,
@@ -37,7 +38,6 @@ from trilemma.net.connection import build_tls_context
 from trilemma.policy.overload import DegradationStep
 from trilemma.quality.scoring import load_function
 from trilemma.records.record import AssistantOutcome
-from trilemma.version import __version__
 
 if TYPE_CHECKING:
     import httpx2

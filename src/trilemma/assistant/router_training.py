@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from trilemma import __version__
 from trilemma.analysis.statistics import Interval
 from trilemma.analysis.verdict import EXIT_FAILED, EXIT_UNDECIDED
 from trilemma.assistant.models import Embedder, Vector, load_embedder
@@ -30,11 +31,10 @@ from trilemma.assistant.training import (
     read_model_results,
 )
 from trilemma.errors import InputError
-from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.records.manifest import Notice
 from trilemma.records.storage import write_document
+from trilemma.records.table import Floats, Ints, Mask
 from trilemma.units import counted
-from trilemma.version import __version__
 
 MIN_PROMPTS = 50
 _FOLDS = 5

@@ -25,8 +25,8 @@ from trilemma.files.columns import ColumnParser, Floats, number_parsers
 from trilemma.files.tables import DelimitedTable, TableFile, normalize_name
 from trilemma.files.text import FileLimits, TextFile, read_json_values
 from trilemma.protocols.request import message_text
-from trilemma.records.jsonl import Timeline, read_table, with_scores
 from trilemma.records.manifest import Notice
+from trilemma.records.reading import Timeline, read_table, with_scores
 from trilemma.records.storage import RECORDS_FILE, RunReader
 from trilemma.units import counted
 from trilemma.workload.prompt_files import PromptSet, read_prompts

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from trilemma.cli.arguments import RunArguments
+from trilemma.cli.command import RunArguments
 from trilemma.cli.output import say
 from trilemma.config.schema import Layer, Setting, SettingField, get_field
 from trilemma.config.values import parse_path
@@ -28,8 +28,7 @@ from trilemma.loadgen.settings import (
     WatchSettings,
     find_header_variables,
 )
-from trilemma.net.address import ApiAddress
-from trilemma.net.url import Url, find_proxy
+from trilemma.net.url import ApiAddress, Url, find_proxy
 from trilemma.project import DEFAULT_PATH, load_settings, read_project_file
 from trilemma.records.storage import write_document
 from trilemma.text import printable

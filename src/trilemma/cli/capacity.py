@@ -15,8 +15,14 @@ from trilemma.capacity.settings import (
     QuotaSettings,
     TechniqueSettings,
 )
-from trilemma.cli.arguments import AUTOSCALER_FLAGS, COMMON_REPORT_FLAGS, REPORT_FLAGS, OutputArguments, RunArguments
-from trilemma.cli.command import Command
+from trilemma.cli.command import (
+    AUTOSCALER_FLAGS,
+    COMMON_REPORT_FLAGS,
+    REPORT_FLAGS,
+    Command,
+    OutputArguments,
+    RunArguments,
+)
 from trilemma.cli.measuring import measure
 from trilemma.cli.output import deliver, prepare_outputs, say
 from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
@@ -252,7 +258,7 @@ def run_frontier(arguments: Layer) -> int:
     """Searches a deployment's choices, and prints the best ones."""
     from trilemma.cli.approval import load_approved_settings
     from trilemma.jobs.frontier import Search
-    from trilemma.report.progress import StepProgress
+    from trilemma.report.terminal import StepProgress
 
     twin = load_layer(TwinArguments, arguments).twin
     output = load_layer(OutputArguments, arguments)

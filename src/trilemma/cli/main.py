@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from trilemma import __version__
 from trilemma.errors import InputError, TrilemmaError, suggestion
-from trilemma.version import __version__
 
 if TYPE_CHECKING:
     from trilemma.cli.command import Command
@@ -49,11 +49,11 @@ COMMAND_GROUPS = {
         "sim": CommandEntry("sim", "serve a simulated, OpenAI-compatible model"),
     },
     "serve": {
-        "serve": CommandEntry("gateway", "run a gateway that holds the targets under overload"),
-        "keys": CommandEntry("gateway", "create, list and revoke a gateway's API keys"),
-        "index": CommandEntry("assistant", "index documents for a RAG assistant to search"),
-        "calibrate": CommandEntry("assistant", "fit a semantic cache to a false-hit rate, on labelled pairs"),
-        "router": CommandEntry("assistant", "train the choice between a small and a large model"),
+        "serve": CommandEntry("serving", "run a gateway that holds the targets under overload"),
+        "keys": CommandEntry("serving", "create, list and revoke a gateway's API keys"),
+        "index": CommandEntry("serving", "index documents for a RAG assistant to search"),
+        "calibrate": CommandEntry("serving", "fit a semantic cache to a false-hit rate, on labelled pairs"),
+        "router": CommandEntry("serving", "train the choice between a small and a large model"),
     },
 }
 COMMANDS = {name: entry for group in COMMAND_GROUPS.values() for name, entry in group.items()}

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from trilemma.analysis.settings import ComparisonSettings, SloSettings
-from trilemma.cli.arguments import COMMON_REPORT_FLAGS, REPORT_FLAGS, OutputArguments, RunArguments
-from trilemma.cli.command import Command
+from trilemma.cli.command import COMMON_REPORT_FLAGS, REPORT_FLAGS, Command, OutputArguments, RunArguments
 from trilemma.cli.output import PrintedNotes, deliver, on_stop_signal, prepare_outputs, print_json, print_report, say
 from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
 from trilemma.config.values import PATH, Origin, ValueSource, ValueType, parse_path
@@ -61,7 +60,7 @@ def run_bench(arguments: Layer) -> int:
     """Measures one load, and prints its report."""
     from trilemma.cli.approval import load_approved_settings
     from trilemma.loadgen.bench import prepare_benchmark
-    from trilemma.report.progress import RunProgress
+    from trilemma.report.terminal import RunProgress
 
     options = load_layer(RunArguments, arguments)
     output = load_layer(OutputArguments, arguments)
@@ -79,7 +78,7 @@ def run_bench(arguments: Layer) -> int:
 
 def measure(bench: "Benchmark") -> None:
     """Runs a prepared benchmark with a progress line. Ctrl-C stops it and keeps what was measured."""
-    from trilemma.report.progress import RunProgress
+    from trilemma.report.terminal import RunProgress
 
     with on_stop_signal(bench.interrupt), RunProgress() as progress:
         bench.run(progress)

@@ -1,21 +1,23 @@
 """Gives out a command's result, and lets a signal stop its work.
 
-Results go to stdout and to the files that flags name. Progress, warnings and errors go to stderr.
+Results go to stdout and to the files that flags name. Progress, warnings and errors go to stderr. `--help` imports this
+module, so it imports the builders and renderers only when there is something to write.
 """
 
 import contextlib
+import os
 import signal
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trilemma.capacity.settings import AutoscalerExportSettings, CapacitySettings
-from trilemma.cli.arguments import OutputArguments
+from trilemma.cli.command import OutputArguments
 from trilemma.config.schema import select_fields
 from trilemma.errors import InputError, TrilemmaError
 from trilemma.loadgen.settings import RunSettings
 from trilemma.records.storage import encode_document
-from trilemma.report.outputs import AUTOSCALER_FORMATS, FILE_FORMATS, ReportOutputs
 from trilemma.text import printable
 from trilemma.workload.settings import WorkloadSettings
 
@@ -24,6 +26,67 @@ if TYPE_CHECKING:
     from trilemma.records.manifest import Notice
     from trilemma.report.document import ReportDocument
     from trilemma.report.results import AnyResult
+
+# A format's name is also its flag.
+AUTOSCALER_FORMATS = ("hpa", "keda", "ray_serve")
+FILE_FORMATS = ("html", "markdown", "junit", "csv", "requests_csv", *AUTOSCALER_FORMATS, "workload")
+
+
+class ReportOutputs:
+    """How a command gives out its result: the path for each format, and whether the terminal's report is verbose."""
+
+    def __init__(
+        self, paths: Mapping[str, Path | None], inputs: Iterable[object] = (), *, verbose: bool = False
+    ) -> None:
+        """Checks the paths at once, so that a long run is not made for a file that cannot be written."""
+        from trilemma.report.formats import find_path_problem
+
+        self.paths = {file_format: path for file_format, path in paths.items() if path}
+        self.verbose = verbose
+        taken = {os.path.realpath(path) for path in inputs if isinstance(path, Path)}
+        for file_format, path in self.paths.items():
+            if problem := find_path_problem(path, taken):
+                raise InputError(f"{_format_flag(file_format)}: {path} {problem}; name another file")
+            taken.add(os.path.realpath(path))
+
+    @property
+    def autoscaler_flag(self) -> str | None:
+        """The first flag that asks for an autoscaler's file, if there is one."""
+        return next((_format_flag(name) for name in self.paths if name in AUTOSCALER_FORMATS), None)
+
+    def write(self, loaded: "LoadedResult[AnyResult]") -> dict[str, Path]:
+        """Writes the files, and returns their paths by format. A result without a policy has no autoscaler's file."""
+        paths = {name: path for name, path in self.paths.items() if loaded.policy or name not in AUTOSCALER_FORMATS}
+        if paths:
+            _write_files(loaded, paths)
+        return paths
+
+
+def _format_flag(file_format: str) -> str:
+    return f"--{file_format.replace('_', '-')}"
+
+
+def _write_files(loaded: "LoadedResult[AnyResult]", paths: Mapping[str, Path]) -> None:
+    from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS
+    from trilemma.report import formats, results, run_tables
+
+    renderers = {"html": formats.render_html, "markdown": formats.render_markdown, "junit": formats.render_junit}
+    document = results.build_document(loaded) if renderers.keys() & paths.keys() else None
+    for file_format, path in paths.items():
+        content: Iterable[bytes]
+        if document and file_format in renderers:
+            content = [renderers[file_format](document).encode()]
+        elif loaded.policy and file_format in AUTOSCALER_FORMATS:
+            content = [AUTOSCALER_EXPORTERS[file_format](loaded.policy).text.encode()]
+        elif file_format == "workload":
+            content = formats.render_csv(loaded.calls)
+        elif file_format == "csv":
+            content = formats.render_csv(results.build_csv_rows(loaded.result))
+        elif loaded.part is None:
+            raise InputError("--requests-csv needs one run, with a record of each request; --csv writes the summary")
+        else:
+            content = run_tables.render_requests_csv(loaded.part)
+        formats.write_report_file(path, content)
 
 
 class CommandResult(Protocol):

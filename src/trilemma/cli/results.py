@@ -9,19 +9,24 @@ from trilemma.analysis.settings import (
     ComparisonSettings,
     SloSettings,
 )
-from trilemma.cli.arguments import COMMON_REPORT_FLAGS, REPORT_FLAGS, JsonArguments, OutputArguments, RunArguments
-from trilemma.cli.command import Command
+from trilemma.cli.command import (
+    COMMON_REPORT_FLAGS,
+    REPORT_FLAGS,
+    Command,
+    JsonArguments,
+    OutputArguments,
+    RunArguments,
+)
 from trilemma.cli.output import deliver, prepare_outputs, print_document, say
 from trilemma.config.schema import Layer, Option, Section, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, FOLDER, PATH, Count, FilePath, ValueType, parse_pair
 from trilemma.errors import InputError
 from trilemma.pricing.settings import BillSettings, PriceSettings
-from trilemma.traces.settings import STAGE_TARGET, ExplainSettings, SpanSettings
-from trilemma.traces.syntax import StageChange
+from trilemma.traces.settings import STAGE_TARGET, ExplainSettings, SpanSettings, StageChange
 from trilemma.workload.settings import TraceSettings, TrafficSettings
 
 if TYPE_CHECKING:
-    from trilemma.report.outputs import ReportOutputs
+    from trilemma.cli.output import ReportOutputs
 
 _STORED_SETTINGS = "the settings that were stored with the run"
 _COMMON_PRICE_FLAGS = [PriceSettings.input, PriceSettings.output, BillSettings.price_replica_hour]

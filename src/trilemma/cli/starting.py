@@ -7,9 +7,8 @@ from typing import Annotated, TypeVar
 
 from trilemma.analysis.verdict import EXIT_UNDECIDED
 from trilemma.capacity.settings import CapacitySettings
-from trilemma.cli.arguments import JsonArguments, OutputArguments, RunArguments
 from trilemma.cli.capacity import SIZE
-from trilemma.cli.command import Command, parse_arguments
+from trilemma.cli.command import Command, JsonArguments, OutputArguments, RunArguments, parse_arguments
 from trilemma.cli.measuring import BENCH, SWEEP, measure, search
 from trilemma.cli.output import print_json, print_result, say
 from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
@@ -36,11 +35,11 @@ def run_demo(arguments: Layer) -> int:
     """Starts a simulated server, and runs `bench`, `sweep` and `size` on it."""
     import msgspec
 
+    from trilemma.cli.output import ReportOutputs
     from trilemma.jobs.size import size
     from trilemma.loadgen.bench import prepare_benchmark
     from trilemma.records.manifest import RunEnding
     from trilemma.records.storage import encode_document
-    from trilemma.report.outputs import ReportOutputs
     from trilemma.sim.faults import Faults
     from trilemma.sim.hosting import simulator
     from trilemma.sweeps.settings import sweep_settings
@@ -114,7 +113,7 @@ class InitArguments(Settings, frozen=True):
 
 def run_init(arguments: Layer) -> int:
     """Writes a commented file of settings."""
-    from trilemma.config.template import write_new_file
+    from trilemma.config.loading import write_new_file
 
     options = load_layer(InitArguments, arguments)
     default_path = _GATEWAY_PATH if options.gateway else DEFAULT_PATH

@@ -1,4 +1,4 @@
-"""Reads TOML files, Python keywords and the values of flags into layers, and builds settings from a layer.
+"""Reads TOML files, Python keywords and the values of flags into layers, and writes a commented TOML template.
 
 Every error names the flag, keyword or key that caused it, and an unknown key is always an error.
 """
@@ -6,11 +6,13 @@ Every error names the flag, keyword or key that caused it, and an unknown key is
 import json
 import re
 import shlex
+import textwrap
 import tomllib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+import tomlkit
 from msgspec.structs import replace
 
 from trilemma.config.schema import Layer, LayerEntry, Overrides, SettingField, Settings, all_fields, load_layer
@@ -305,3 +307,57 @@ def _split_words(text: str) -> list[str]:
     _, end = json.JSONDecoder().raw_decode(rest)
     *words, key = shlex.split(before)
     return [*words, f"{key}={rest[:end]}", *_split_words(rest[end:])]
+
+
+_COMMENT_WIDTH = 118
+
+
+def render_template(fields: Sequence[SettingField], active: Collection[SettingField]) -> str:
+    """Returns the settings by section, with the top level first. All but the `active` ones are commented out."""
+    lines = []
+    for section in dict.fromkeys(["", *(field.section for field in fields)]):
+        if section:
+            lines += ["", f"[{section}]"]
+        for field in fields:
+            if field.section == section:
+                lines += _render_setting(field, is_active=field in active)
+    return "\n".join(lines) + "\n"
+
+
+def format_toml_value(value: object) -> str:
+    """Returns a value as it is written after `key =`, on one line."""
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update(value)
+        return table.as_string()
+    return str(tomlkit.item(value).as_string())
+
+
+def example_value(field: SettingField) -> object:
+    """Returns a valid value of a setting for a TOML file: its example, or else its default."""
+    if field.option.example is not None:
+        return field.option.example
+    is_plain_count = isinstance(field.default, int) and field.default_text == str(field.default)
+    if is_plain_count or isinstance(field.default, bool):
+        return field.default
+    return field.default_text
+
+
+def write_new_file(path: Path, text: str) -> None:
+    """Writes a file, and never replaces one."""
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InputError(f"{path} already exists, and is left as it is; name another file") from None
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _render_setting(field: SettingField, *, is_active: bool) -> list[str]:
+    about = field.option.help
+    if field.option.example is not None and field.default_text:
+        about += f" (default: {field.default_text})"
+    comment = textwrap.wrap(about, _COMMENT_WIDTH, initial_indent="## ", subsequent_indent="## ")
+    assignment = f"{field.key} = {format_toml_value(example_value(field))}"
+    return [*comment, assignment if is_active else f"# {assignment}"]

@@ -2,10 +2,12 @@
 
 Workers (`proxy/`) move the bytes. One dispatcher (`dispatch/`) makes every decision, without I/O. The two talk only
 through `messages.py`. `supervisor.py` starts them, passes their messages, reloads the settings and drains.
+`settings.py` declares the TOML file, `resolve.py` turns it into the `setup.py` that all parts read, and `startup.py`
+loads both.
 
 One request takes this path:
 
-1. `net/listener.py` accepts the connection, and `net/server.py` parses the request.
+1. `net/sockets.py` accepts the connection, and `net/server.py` parses the request.
 2. `proxy/routes.py`: `Router.check_headers` checks the route and the API key before the body is read, and
    `Router.handle` makes a `ProxyRequest` once it is.
 3. `proxy/request.py`: `ProxyRequest.start` checks the body (`proxy/bodies.py`) and the stored ids that it names
@@ -18,8 +20,11 @@ One request takes this path:
    `ProxyRequest.on_output` to `HttpRequest.write`. If the attempt fails before any output, the request sends
    `AttemptFailed`, and goes back to step 4.
 7. `ProxyRequest.on_complete` sends `RequestFinished`, which frees the slot, and then writes the last bytes.
-8. `telemetry/observer.py` takes the request's record to the run folder, the metrics and the spans.
+8. `observer.py` takes the request's record to the run folder (`recorder.py`), to `metrics.py` and to the spans.
 
 A request to an assistant becomes an `AssistantRequest` (`proxy/assistant.py`) in step 2. Each of its calls to a model
 takes steps 3 to 8.
+
+Records, metrics and `status_page.py` share an event loop with streams, so their long work is done in slices, on a
+thread or in another process. `metrics.py` explains how to add a metric.
 """

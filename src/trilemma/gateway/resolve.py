@@ -55,9 +55,8 @@ from trilemma.gateway.setup import (
     TenantLatencyLimits,
 )
 from trilemma.loadgen.credentials import find_google_project
-from trilemma.net.address import ApiAddress
 from trilemma.net.connection import build_tls_context
-from trilemma.net.url import Url, find_proxy
+from trilemma.net.url import ApiAddress, Url, find_proxy
 from trilemma.policy.backends import MAX_REPLICAS
 from trilemma.policy.limits import Limits
 from trilemma.policy.overload import DegradationStep

@@ -32,9 +32,8 @@ from trilemma.loadgen.credentials import (
 )
 from trilemma.loadgen.http_worker import raise_file_limit
 from trilemma.loadgen.messages import Credentials
-from trilemma.net.address import ApiAddress
-from trilemma.net.listener import LISTEN_BACKLOG, listen
-from trilemma.net.url import Url, basic_auth
+from trilemma.net.sockets import LISTEN_BACKLOG, listen
+from trilemma.net.url import ApiAddress, Url, basic_auth
 from trilemma.text import is_secret_name
 from trilemma.units import counted
 

@@ -35,11 +35,7 @@ from trilemma.gateway.messages import (
     WorkerMessage,
     no_such_model,
 )
-from trilemma.gateway.proxy.bodies import MAX_MODEL_LENGTH
-from trilemma.gateway.proxy.state import report_bug
-from trilemma.gateway.proxy.worker import DirectLink, GatewayWorker, SocketLink, spawn_worker_process
-from trilemma.gateway.setup import GatewaySetup, LoadedGateway
-from trilemma.gateway.telemetry.metrics import (
+from trilemma.gateway.metrics import (
     GatewayStatus,
     SharedResult,
     StatusPages,
@@ -49,8 +45,12 @@ from trilemma.gateway.telemetry.metrics import (
     read_tenant_statuses,
     render_status_pages,
 )
-from trilemma.gateway.telemetry.observer import Observer
-from trilemma.net.listener import Clock
+from trilemma.gateway.observer import Observer
+from trilemma.gateway.proxy.bodies import MAX_MODEL_LENGTH
+from trilemma.gateway.proxy.state import report_bug
+from trilemma.gateway.proxy.worker import DirectLink, GatewayWorker, SocketLink, spawn_worker_process
+from trilemma.gateway.setup import GatewaySetup, LoadedGateway
+from trilemma.net.sockets import Clock
 
 _TICK_S = 0.05
 _TICKS_PER_FLUSH = 10

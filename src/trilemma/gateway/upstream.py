@@ -13,8 +13,7 @@ import httptools
 
 from trilemma.gateway.setup import Backend
 from trilemma.net.connection import ParsedResponse, build_tls_context
-from trilemma.net.dialing import Dialer
-from trilemma.net.listener import Clock
+from trilemma.net.sockets import Clock, Dialer
 from trilemma.net.url import NetError, ServerRoute, Url
 from trilemma.records.record import Failure
 

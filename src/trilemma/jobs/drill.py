@@ -12,8 +12,8 @@ from trilemma.errors import InputError
 from trilemma.jobs.options import SERVER_KEYS
 from trilemma.jobs.settings import Notify, Settings
 from trilemma.loadgen.bench import Benchmark, prepare_benchmark
-from trilemma.net.listener import listen
 from trilemma.net.server import serve_in_thread
+from trilemma.net.sockets import listen
 from trilemma.net.url import Url
 from trilemma.plan.prediction import Drilled, Prediction
 from trilemma.policy.backends import Balancer

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trilemma.analysis.importers.imported_run import (
+from trilemma.analysis.imported_run import (
     imported_manifest,
     imported_table,
     load_level_row,
     summarize_imported,
 )
-from trilemma.analysis.importers.reading import is_trilemma_run, read_imported_runs, split_run_number
 from trilemma.analysis.open_replies import end_window_at_first_open_reply
+from trilemma.analysis.opening import is_trilemma_run, read_imported_runs, split_run_number
 from trilemma.errors import InputError
 from trilemma.files.text import TextFile
 from trilemma.plan.evidence import Evidence
@@ -19,8 +19,7 @@ from trilemma.plan.fitting import POOR_ERROR, WORK, fit, poor_statistics
 from trilemma.plan.level_columns import TableLayout
 from trilemma.plan.level_runs import route_levels, run_levels
 from trilemma.plan.level_tables import LIMITS, levels_of, read_levels
-from trilemma.records.gateway_runs import read_runs_as_one
-from trilemma.records.jsonl import Timeline
+from trilemma.records.reading import Timeline, read_runs_as_one
 from trilemma.records.storage import MANIFEST_FILE, SweepStageKind, read_sweep, sweep_folder
 from trilemma.twin.stored import Fitted
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
+from trilemma import __version__
 from trilemma.analysis.overrides import select_charges, select_costs, select_prices
 from trilemma.analysis.summary import Summary
 from trilemma.capacity.simulator.scenario import Scenario, ScenarioOptions, is_overloaded
@@ -15,7 +16,6 @@ from trilemma.policy.backends import Balancer
 from trilemma.records.manifest import Costs, Manifest, Notice, RunEnding, SegmentEntry, Window
 from trilemma.twin.demand import Demand
 from trilemma.twin.stored import Fitted
-from trilemma.version import __version__
 from trilemma.workload.traffic import requested_output_lengths
 
 _CURVE, _CURVE_CALLS = (0.25, 0.5, 0.75, 1.0, 1.15, 1.3, 1.6, 2.0), 10_000

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
+from trilemma import __version__
 from trilemma.errors import InputError, TrilemmaError, needs_extra
 from trilemma.loadgen.coordinator import Coordinator, EarlyStopping, RunStatus, WorkerConfig
 from trilemma.loadgen.distributor import RunBudget
@@ -37,7 +38,6 @@ from trilemma.quality.scoring import (
     number_texts,
     parse_judge_reply,
 )
-from trilemma.records.jsonl import AnswerScore, write_scores
 from trilemma.records.manifest import (
     EXECUTOR_FACTS,
     DisclosedFact,
@@ -47,10 +47,10 @@ from trilemma.records.manifest import (
     merge_facts,
     require_disclosure,
 )
+from trilemma.records.reading import AnswerScore, write_scores
 from trilemma.records.record import QualityCheck
 from trilemma.records.storage import RunWriter, check_unused
 from trilemma.units import counted, format_ms, format_usd
-from trilemma.version import __version__
 from trilemma.workload.distributions import LengthDistribution
 from trilemma.workload.prompt_files import PromptSet
 from trilemma.workload.settings import GoldenSetSettings, TrafficSettings

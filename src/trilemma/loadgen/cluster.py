@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from trilemma import __version__
 from trilemma.errors import GeneratorError, InputError, needs_extra
 from trilemma.loadgen.coordinator import EndWorker, start_worker_process
 from trilemma.loadgen.distributor import estimate_workers, max_useful_workers
@@ -26,7 +27,6 @@ from trilemma.loadgen.messages import WorkerSetup
 from trilemma.records.manifest import Manifest, NodeEntry, Notice
 from trilemma.text import quote
 from trilemma.units import counted, format_ms
-from trilemma.version import __version__
 from trilemma.workload.traffic import Traffic
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

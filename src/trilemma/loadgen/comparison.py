@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from trilemma import __version__
 from trilemma.analysis.settings import SloSettings
 from trilemma.analysis.stored_runs import MAX_VARIANTS, figures_to_compare, refuse_drift_flag
 from trilemma.config.schema import Layer, Overrides
@@ -26,7 +27,6 @@ from trilemma.records.manifest import RunEnding, Window
 from trilemma.records.record import Phase, Record
 from trilemma.records.storage import ComparisonFile, check_unused, create_output_folder, write_comparison
 from trilemma.units import counted, format_ms
-from trilemma.version import __version__
 from trilemma.workload.settings import TraceSettings, TrafficSettings
 from trilemma.workload.traffic import Traffic
 

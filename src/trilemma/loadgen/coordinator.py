@@ -41,8 +41,8 @@ from trilemma.loadgen.messages import (
     WorkerSetup,
 )
 from trilemma.net.poller import MS, Poller
-from trilemma.records.jsonl import Timeline, read_table
 from trilemma.records.manifest import GeneratorStats, Manifest, RunEnding, Window
+from trilemma.records.reading import Timeline, read_table
 from trilemma.records.record import Phase, Record
 from trilemma.records.storage import RECORDS_FILE, RunWriter
 from trilemma.units import format_ms

@@ -27,8 +27,7 @@ from trilemma.config.schema import Layer, Overrides, Setting, get_field
 from trilemma.errors import InputError, TrilemmaError, UnreachableError, needs_extra
 from trilemma.loadgen.messages import Credentials
 from trilemma.loadgen.settings import EndpointSettings, Notify, RunSettings, TemplateSettings
-from trilemma.net.address import ApiAddress
-from trilemma.net.url import Url
+from trilemma.net.url import ApiAddress, Url
 from trilemma.text import HIDDEN, is_credential_name, is_secret_name, quote
 from trilemma.workload.settings import GoldenSetSettings, WorkloadSettings
 

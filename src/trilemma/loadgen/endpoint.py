@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from trilemma import __version__
 from trilemma.config.values import Scope
 from trilemma.errors import InputError, UnreachableError, needs_extra, suggestion
 from trilemma.loadgen.credentials import (
@@ -24,16 +25,14 @@ from trilemma.loadgen.credentials import (
 )
 from trilemma.loadgen.messages import Credentials, HttpCallConfig
 from trilemma.loadgen.settings import EndpointSettings, RunSettings, TemplateSettings, expand_header
-from trilemma.net.address import ApiAddress
 from trilemma.net.connection import build_tls_context, fetch
-from trilemma.net.url import NetError, ServerRoute, Url, basic_auth, find_proxy
+from trilemma.net.url import ApiAddress, NetError, ServerRoute, Url, basic_auth, find_proxy
 from trilemma.protocols import anthropic, responses
 from trilemma.protocols.apis import APIS, PROMPT_PLACEHOLDERS, Dialect, ReplyPaths, find_placeholders
 from trilemma.protocols.failures import JSON_ERRORS, describe_http_error, status_to_failure
 from trilemma.protocols.request import Fields, ModelRequest, merge_fields
 from trilemma.records.record import Failure
 from trilemma.text import HIDDEN, is_secret_name, quote
-from trilemma.version import __version__
 from trilemma.workload.prompt_files import Prompt
 from trilemma.workload.settings import TrafficSettings
 from trilemma.workload.traffic import Segment

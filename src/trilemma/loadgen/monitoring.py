@@ -30,8 +30,8 @@ from trilemma.loadgen.engine_metrics import ENGINES_BY_PREFIX, MetricsScraper, U
 from trilemma.loadgen.settings import RunSettings, WatchSettings
 from trilemma.net.connection import Inflater
 from trilemma.net.url import NetError, ServerRoute, Url, basic_auth, find_proxy
-from trilemma.records.jsonl import append_readings
 from trilemma.records.manifest import EngineInfo, Manifest, Notice
+from trilemma.records.reading import append_readings
 from trilemma.records.storage import SPANS_FILE
 from trilemma.text import quote
 from trilemma.units import counted
@@ -485,7 +485,7 @@ class SpanReceiver:
     """
 
     def __init__(self, port: int) -> None:
-        from trilemma.net.listener import listen
+        from trilemma.net.sockets import listen
 
         self._listener = listen("127.0.0.1", port, "--otlp-port")
         self._url = f"http://127.0.0.1:{port}"

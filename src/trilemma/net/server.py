@@ -27,7 +27,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 import httptools
 import msgspec
 
-from trilemma.net.listener import FULL_WINDOW_BYTES, LISTEN_BACKLOG, Acceptor, Clock, ReadDelay
+from trilemma.net.sockets import FULL_WINDOW_BYTES, LISTEN_BACKLOG, Acceptor, Clock, ReadDelay
 
 MAX_HEADER_BYTES = 32 * 1024
 MAX_HEADERS = 200

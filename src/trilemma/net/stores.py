@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 from valkey import exceptions
 from valkey.asyncio import Connection
 
-from trilemma.net.dialing import Dialer
+from trilemma.net.sockets import Dialer
 
 ValkeyCommand = Sequence[str | bytes | int]
 _NodeAddress = tuple[str, int]

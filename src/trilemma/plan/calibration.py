@@ -14,7 +14,7 @@ from trilemma.plan.levels import METRICS, STATISTICS, Level, Replay, replay
 from trilemma.plan.limits import LimitSearch, misfit
 from trilemma.plan.nearby_errors import reach_of
 from trilemma.plan.solving import solve
-from trilemma.records.columns import Floats, Mask
+from trilemma.records.table import Floats, Mask
 from trilemma.twin.model import Batching, Twin
 from trilemma.twin.stored import HeldOut, HeldOutStage, Miss
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trilemma.plan.levels import Figures, Level
-from trilemma.records.columns import Floats
+from trilemma.records.table import Floats
 from trilemma.twin.model import Batching, Twin
 
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)

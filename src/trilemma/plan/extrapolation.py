@@ -8,8 +8,8 @@ import numpy as np
 from trilemma.analysis.sample import RequestSample
 from trilemma.errors import InputError
 from trilemma.plan.nearby_errors import NearbyErrors, Place
-from trilemma.records.columns import Floats
 from trilemma.records.manifest import Notice
+from trilemma.records.table import Floats
 from trilemma.twin.stored import Fitted, Seen
 from trilemma.units import format_number
 

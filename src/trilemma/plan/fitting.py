@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from trilemma import __version__
 from trilemma.errors import InputError
 from trilemma.plan import evidence as checks
 from trilemma.plan.calibration import Calibration, calibrate, held_out
@@ -18,7 +19,6 @@ from trilemma.plan.published import memory_hides_the_sequence_limit, published_s
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import CACHE_NOT_SHOWN, Fitted, HeldOut, Seen
 from trilemma.units import counted, format_share
-from trilemma.version import __version__
 
 WORK = 50_000  # the requests in one simulation of all levels, where the levels allow
 MOST_LEVELS = 160

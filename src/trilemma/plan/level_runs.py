@@ -12,11 +12,10 @@ from trilemma.analysis.sample import RequestSample
 from trilemma.errors import InputError
 from trilemma.plan.evidence import MOST_FAILED, Evidence, Lengths
 from trilemma.plan.levels import Level, figures_of
-from trilemma.records.columns import Floats, Mask
-from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import Manifest
+from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure, Phase
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Mask, Table
 from trilemma.twin.stored import Server
 
 _FEWEST, _FEWEST_IN_A_SLICE, _MOST_SLICES = 3, 100, 8

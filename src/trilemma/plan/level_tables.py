@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy import special
 
-from trilemma.analysis.importers.reading import describe_unsupported_export
+from trilemma.analysis.opening import describe_unsupported_export
 from trilemma.errors import InputError
 from trilemma.files.columns import SmallTable
 from trilemma.files.tables import normalize_name
@@ -15,7 +15,7 @@ from trilemma.files.text import FileLimits, TextFile
 from trilemma.plan.evidence import MOST_FAILED, Evidence
 from trilemma.plan.level_columns import LATENCIES, LOADS, MS_IN, NUMBERS, OURS, THEIRS, TableLayout, meaning_of, unit_in
 from trilemma.plan.levels import METRICS, Figures, Level
-from trilemma.records.columns import Floats
+from trilemma.records.table import Floats
 from trilemma.units import counted
 from trilemma.workload.distributions import ArrivalPattern, burstiness_to_arrival
 

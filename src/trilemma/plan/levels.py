@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trilemma.analysis.statistics import PERCENTILES, percentile
-from trilemma.records.columns import Floats
+from trilemma.records.table import Floats
 from trilemma.twin.delays import jitters, own_delays_ms
 from trilemma.twin.engine import Sequence
 from trilemma.twin.fleet import Fleet

@@ -13,7 +13,7 @@ import numpy as np
 from trilemma.plan.equations import QUEUED, Equations
 from trilemma.plan.evidence import in_flight
 from trilemma.plan.levels import Level, replay
-from trilemma.records.columns import Floats
+from trilemma.records.table import Floats
 from trilemma.twin.model import LIMITS, Batching, Twin
 
 _MOST_LEVELS, _MOST_WORK = 8, 14_000

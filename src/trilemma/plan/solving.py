@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from trilemma.plan.equations import QUEUED, Equations, State
-from trilemma.records.columns import Floats, Mask
+from trilemma.records.table import Floats, Mask
 from trilemma.twin.model import DELAYS, STEP_TIMES, Twin
 
 _NAMES = (*STEP_TIMES, *DELAYS, "free_tokens")

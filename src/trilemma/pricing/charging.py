@@ -1,18 +1,33 @@
-"""Prices a reply by what it says was served. `bench`, the gateway and `explain` all use `price_reply`.
+"""Works out what each request cost. `bench`, the gateway and `explain` all price a reply with `price_reply`.
 
 The user's own prices come before a charge that the reply states, and that comes before a list price. Whatever has no
 price is named in the result, and the amount is then that of the rest.
+
+In a run, a request's cost has three parts:
+
+- its tokens at their prices, or nothing where replicas are paid for in their place;
+- any indirect charge for each request;
+- its share of the month's fixed costs, which fall on the successes in proportion to their tokens.
+
+So the costs of segments, tenants and tasks always add up to that of the whole run.
 """
 
+import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from trilemma.errors import InputError
+from trilemma.pricing.monthly import OUTPUT_TOKEN_WEIGHT, MonthModel, per_request_charges
 from trilemma.pricing.price_lists import (
+    PRICED_TOKENS,
     Amounts,
     BilledTokens,
     Prices,
@@ -21,6 +36,7 @@ from trilemma.pricing.price_lists import (
     itemise,
     list_prices,
 )
+from trilemma.records.manifest import Costs, Manifest
 from trilemma.records.record import (
     CACHE_WRITE_1H,
     CACHED_IMAGE,
@@ -33,14 +49,13 @@ from trilemma.records.record import (
     Billing,
     Record,
 )
+from trilemma.records.table import BILLING_COLUMN, STATED_USD_COLUMN, UNPRICED_COLUMN, Floats, Mask, Table
 
 STATED_CHARGES = "stated charges"
 _MAX_OTHER_MODELS = 64
 # Providers turn images and video into input tokens at the price of text, unless their list says otherwise.
 _PRICED_AS_TEXT = (INPUT_IMAGE, INPUT_VIDEO, CACHED_IMAGE, CACHED_VIDEO)
 _VERSION_SUFFIX = r"(?:-v\d.*|-latest|[@:].*)?"
-
-Floats = NDArray[np.float64]
 
 
 class ReplyCost(NamedTuple):
@@ -262,3 +277,328 @@ def _look_up_model(prices: Prices, model: str) -> Prices | None:
         return None
     found = found.with_extras(prices.extras).discounted(prices.discount)
     return found.asking(prices.asked_tier, fixed=prices.tier_is_fixed)
+
+
+# Two columns that `prefix_cache.infer_cached_tokens` adds where the replies give no count of cached tokens.
+CACHEABLE_TOKENS = "cacheable_tokens"
+CACHE_FILL = "cache_fill"
+
+_MIN_BACKLOG_SHARE = 0.1
+
+
+class PricedSample(Protocol):
+    """What pricing needs to know of a `RequestSample`, which documents each of these."""
+
+    table: Table
+    manifest: Manifest
+    segment: str | None
+    in_window: Mask
+    succeeded: Mask
+    cancelled: Mask
+    ok: Mask
+    end_s: Floats
+
+    @property
+    def run(self) -> "PricedSample": ...
+    @property
+    def spending(self) -> "SampleSpending": ...
+    @property
+    def is_timed(self) -> bool: ...
+    @property
+    def window_s(self) -> tuple[float, float]: ...
+    @property
+    def steady_s(self) -> tuple[float, float]: ...
+    def per_second(self, amounts: Floats) -> Floats | None: ...
+
+
+class SampleSpending:
+    """The costs of one sample's requests. Each array has a value for every row, and is None if that is unknown."""
+
+    def __init__(self, sample: PricedSample) -> None:
+        self._sample: PricedSample = weakref.proxy(sample)  # a reference cycle would keep its table in memory
+        self._deployment = sample.table.course
+        if self._deployment:
+            self.costs = self._deployment.costs
+        else:
+            self.costs = sample.manifest.costs or Costs()
+        if self.costs.replica_changes:
+            start_s, end_s = sample.window_s
+            started_unix = sample.manifest.started_unix
+            self.costs = self.costs.between(started_unix + start_s, started_unix + end_s)
+
+    # The cost of each request
+
+    @cached_property
+    def each(self) -> Floats | None:
+        """Each request's whole cost."""
+        table = self._sample.table
+        if "cost" in table.columns:  # a turn or a task brings the sum of its calls' costs
+            return None if np.isnan(table["cost"]).any() else table["cost"]
+        if self.variable is None or self.fixed is None:
+            return None
+        return self.variable + self.fixed
+
+    @cached_property
+    def variable(self) -> Floats | None:
+        """Each request's tokens, if those are paid for, and its indirect charges."""
+        usd = np.zeros(len(self._sample.table)) if self.costs.pay_for == "replicas" else self.tokens
+        if usd is None or not self.is_priced:
+            return None
+        return usd + per_request_charges(self.costs)
+
+    @cached_property
+    def fixed(self) -> Floats | None:
+        """Each request's share of the fixed costs."""
+        usd_per_weight = self._sample.run.spending.fixed_per_weight
+        if usd_per_weight is None:
+            return None
+        return usd_per_weight * _token_weights(self._sample.table) * self._sample.succeeded
+
+    @cached_property
+    def fixed_per_weight(self) -> float | None:
+        """The fixed cost that falls on one weighted token of a success. Read it from the whole run."""
+        sample = self._sample
+        if not MonthModel(self.costs, requests=1).fixed:
+            return 0.0
+        if self.month is None or not sample.ok.any():
+            return None
+        window_usd = self.month.fixed / self.month.requests * int(sample.in_window.sum())
+        return window_usd / float(_token_weights(sample.table)[sample.ok].sum())
+
+    # Tokens at their prices
+
+    @property
+    def is_priced(self) -> bool:
+        """Whether what is paid for, tokens or replicas, has a price."""
+        if self._deployment:
+            return not self._deployment.unpriced
+        if self.costs.pay_for == "replicas":
+            return self.costs.prices_a_replica
+        return self.prices is not None or self.as_recorded is not None or self._priced_rows is not None
+
+    @cached_property
+    def prices(self) -> dict[str | None, Prices] | None:
+        """The token prices by segment. None unless every segment has some."""
+        manifest = self._sample.manifest
+        entries = [entry for entry in manifest.segments if self._sample.segment in (None, entry.name)]
+        stored: dict[str | None, Any] = {entry.name: entry.prices for entry in entries} or {None: manifest.prices}
+        if not all(stored.values()):
+            return None
+        try:
+            return {name: msgspec.convert(prices, Prices) for name, prices in stored.items()}
+        except msgspec.ValidationError as error:
+            raise InputError(f"the prices in run.json are damaged: {error}") from None
+
+    @cached_property
+    def as_recorded(self) -> Floats | None:
+        """What a gateway charged for each request, unless other prices were given."""
+        table = self._sample.table
+        if not self._sample.manifest.gateway or self.prices is not None:
+            return None
+        unknown = np.isnan(table["cost_usd"])
+        if unknown.all() or (table["input_tokens"][unknown] > 0).any():
+            return None
+        return np.nan_to_num(table["cost_usd"])
+
+    @cached_property
+    def by_kind(self) -> dict[str, Floats] | None:
+        """The price of each request's tokens by kind of token, even where replicas are paid for in their place."""
+        table = self._sample.table
+        if self._deployment:
+            return {name: table[name] for name in self._deployment.token_usd} if self.is_priced else None
+        if self.as_recorded is not None:
+            return {"tokens": self.as_recorded}
+        uncounted = np.isnan(table["input_tokens"]) & np.isnan(table["output_tokens"])  # as a function may leave them
+        if self._priced_rows is None or (uncounted & self._sample.succeeded).any():
+            return None
+        return self._priced_rows.lines
+
+    @cached_property
+    def tokens(self) -> Floats | None:
+        """The price of each request's tokens."""
+        if self.by_kind is None:
+            return None
+        return sum(self.by_kind.values(), np.zeros(len(self._sample.table)))
+
+    @cached_property
+    def unpriced(self) -> dict[str, int]:
+        """For each kind of usage that has no price, the number of measured requests that reported it."""
+        sample = self._sample
+        if "cost" in sample.table.columns:  # a turn or a task has the costs of several calls
+            return sample.run.spending.unpriced
+        if self._deployment or self.costs.pay_for == "replicas":
+            return {}
+        if self.as_recorded is not None:
+            rows_by_usage = _unpriced_by_gateway(sample.table)
+        else:
+            rows_by_usage = self._priced_rows.unpriced if self._priced_rows else {}
+        counts = {usage: int((rows & sample.in_window).sum()) for usage, rows in rows_by_usage.items()}
+        return {usage: count for usage, count in counts.items() if count}
+
+    @cached_property
+    def cache_savings(self) -> Floats | None:
+        """What each request would save if all its cacheable tokens were cached, where its reply has no count."""
+        table = self._sample.table
+        if CACHEABLE_TOKENS not in table.columns or self.prices is None or self.by_kind is None:
+            return None
+        started_unix = self._sample.manifest.started_unix
+        uncached = _price_table(table, self.prices, started_unix, np.zeros(len(table)))
+        cached = _price_table(table, self.prices, started_unix, table[CACHEABLE_TOKENS])
+        return np.round(sum(uncached.lines.values()) - sum(cached.lines.values()), 14)
+
+    @cached_property
+    def _priced_rows(self) -> RowCosts | None:
+        sample = self._sample
+        if self.prices is None:
+            return _stated_charges(sample.table, sample.succeeded)
+        return _price_table(sample.table, self.prices, sample.manifest.started_unix, cached_tokens(sample.table))
+
+    # The month
+
+    @cached_property
+    def month(self) -> MonthModel | None:
+        """A month of this load. Read it from the whole run."""
+        rows = self._sample.in_window
+        if not rows.any():
+            return None
+        token_usd = {kind: float(usd[rows].mean()) for kind, usd in self.by_kind.items()} if self.by_kind else None
+        served_rate = self.rate * self.completion_ratio if self.rate else None
+        return MonthModel.of(self.costs, self.rate, served_rate, token_usd)
+
+    def monthly(self, cost: Floats) -> float | None:
+        """Returns what this cost of the sample's requests comes to in a month of the whole run."""
+        run = self._sample.run
+        if run.spending.month is None:
+            return None
+        return run.spending.month.project(float(cost[self._sample.in_window].sum()), int(run.in_window.sum()))
+
+    @cached_property
+    def volume_source(self) -> Literal["stated", "rate", "measured"]:
+        """Where the month's count of requests comes from. Only a measured one has sampling error."""
+        if self.costs.monthly_requests:
+            return "stated"
+        if self._requested_rate or self._deployment:  # a deployment's month is of just this load
+            return "rate"
+        return "measured"
+
+    @cached_property
+    def rate(self) -> float | None:
+        """Requests a second. A steady open loop has the rate that was asked for, without the noise of its arrivals."""
+        sample = self._sample
+        calls = int(sample.in_window.sum())
+        if not calls:
+            return None
+        if self._requested_rate:
+            arrivals = calls
+            if not np.isnan(sample.table["turn"]).all():  # the rate is of tasks
+                arrivals = len(np.unique(sample.table["index"][sample.in_window]))
+            return self._requested_rate * calls / arrivals
+        slices = sample.per_second(np.ones(len(sample.table)))
+        if slices is None:
+            return None
+        return float(slices.mean()) or None
+
+    @cached_property
+    def completion_ratio(self) -> float:
+        """The rate at which requests ended, over that at which they arrived. It is 1 unless a backlog clearly grew."""
+        sample = self._sample
+        first_s, last_s = sample.steady_s
+        if not sample.is_timed or sample.manifest.settings.get("concurrency") or sample.manifest.stages:
+            return 1.0
+        starts_s = sample.table["start_s"]
+        ends_s = sample.end_s[~sample.cancelled]
+        arrived = int(((starts_s > first_s) & (starts_s <= last_s)).sum())
+        ended = int(((ends_s > first_s) & (ends_s <= last_s)).sum())
+        if arrived - ended > max(_MIN_BACKLOG_SHARE * arrived, 2 * math.sqrt(arrived)):
+            return max(ended, 1) / arrived
+        return 1.0
+
+    @property
+    def served_rate(self) -> float:
+        """Successes a second."""
+        return (self.rate or 0) * self.completion_ratio * self.served_share
+
+    @property
+    def served_share(self) -> float:
+        """The share of successes among the requests that were not cancelled."""
+        sample = self._sample
+        return int(sample.ok.sum()) / max(1, int((sample.in_window & ~sample.cancelled).sum()))
+
+    @property
+    def is_volume_untested(self) -> bool:
+        """Whether the month needs more than the replicas were seen to carry, while their capacity is unknown."""
+        run = self._sample.run.spending
+        month = run.month
+        if month is None or self.costs.pay_for != "replicas" or self.costs.replica_rate is not None:
+            return False
+        if run.completion_ratio != 1:  # the run showed their limit
+            return False
+        return month.replicas > replace(month, replica_rate=None).replicas
+
+    @property
+    def _requested_rate(self) -> float | None:
+        manifest = self._sample.manifest
+        return None if manifest.stages or manifest.source == "imported" else manifest.settings.get("rate")
+
+
+def cached_tokens(table: Table) -> Floats:
+    """Returns each request's count of cached tokens, or else its part of the server's count. Unknown is NaN."""
+    if CACHEABLE_TOKENS in table.columns:
+        return table[CACHEABLE_TOKENS] * table[CACHE_FILL]
+    return table.billed("cached_tokens")
+
+
+def _token_weights(table: Table) -> Floats:
+    """Returns the weights by which fixed costs are shared. Without token counts, all requests weigh the same.
+
+    Weighing by time would put the cost on whichever requests happened to queue.
+    """
+    input_tokens = np.nan_to_num(table["input_tokens"])
+    output_tokens = np.nan_to_num(table["output_tokens"])
+    return np.asarray(np.maximum(1.0, input_tokens + OUTPUT_TOKEN_WEIGHT * output_tokens))
+
+
+def _price_table(
+    table: Table, prices_by_segment: Mapping[str | None, Prices], started_unix: float, cached: Floats
+) -> RowCosts:
+    """Prices each request at its segment's prices, with `cached` as its count of cached tokens."""
+    counts = [cached if kind == "cached" else table.billed(f"{kind}_tokens") for kind in PRICED_TOKENS]
+    billing_codes = table.columns.get(BILLING_COLUMN, np.broadcast_to(0.0, len(table)))
+    result = RowCosts({}, {}, np.zeros(len(table), np.bool_))
+    for segment, prices in prices_by_segment.items():
+        rows = slice(None) if len(prices_by_segment) == 1 else table.in_segment(segment)
+        at_unix = started_unix + np.nan_to_num(table["start_s"][rows])
+        tokens = BilledTokens(*(np.nan_to_num(column[rows]) for column in counts))
+        stated_usd = table[STATED_USD_COLUMN][rows] if STATED_USD_COLUMN in table.columns else None
+        priced = price_rows(prices, at_unix, tokens, billing_codes[rows], table.billings, stated_usd)
+        result.known[rows] = priced.known
+        for kind, usd in priced.lines.items():
+            result.lines.setdefault(kind, np.zeros(len(table)))[rows] = usd
+        for usage, reported in priced.unpriced.items():
+            result.unpriced.setdefault(usage, np.zeros(len(table), np.bool_))[rows] = reported
+    if not result.lines:
+        result.lines["input tokens"] = np.zeros(len(table))
+    return result
+
+
+def _stated_charges(table: Table, succeeded: Mask) -> RowCosts | None:
+    """Returns the charges that the replies stated, for a run without prices. None unless every success has one."""
+    if STATED_USD_COLUMN not in table.columns:
+        return None
+    known = ~np.isnan(table[STATED_USD_COLUMN])
+    if (succeeded & ~known).any():
+        return None
+    cut_short = ~known & (table["input_tokens"] > 0)
+    unpriced = {"input_tokens": cut_short} if cut_short.any() else {}
+    return RowCosts({STATED_CHARGES: np.nan_to_num(table[STATED_USD_COLUMN])}, unpriced, known)
+
+
+def _unpriced_by_gateway(table: Table) -> dict[str, Mask]:
+    """Returns the requests that reported each kind of usage which the gateway could not price."""
+    if UNPRICED_COLUMN not in table.columns:
+        return {}
+    codes_by_usage: dict[str, list[int]] = {}
+    for code in np.unique(table[UNPRICED_COLUMN]).astype(int).tolist():
+        for usage in table.unpriced[code]:
+            codes_by_usage.setdefault(usage, []).append(code)
+    return {usage: np.isin(table[UNPRICED_COLUMN], codes) for usage, codes in codes_by_usage.items()}

@@ -9,9 +9,7 @@ Start with `record`, then read in this order:
     manifest      run.json: the settings, window, prices and environment of a run
     storage       the folders of runs, sweeps, comparisons and evidence packs, and how they are written safely
     table         a run's records as NumPy columns, which is the form that the analysis works on
-    columns       turns batches of records into those columns
-    jsonl         reads a run's requests.jsonl, scores.jsonl and timeline.jsonl
-    gateway_runs  reads a gateway's folder of runs as one run, and finds where records are missing
+    reading       reads a run's JSON Lines files into a table, and a gateway's folder of runs as one run
 
 The first three do not import NumPy, because load workers, gateway workers and `--help` load them.
 

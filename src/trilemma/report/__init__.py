@@ -3,6 +3,6 @@
     result --builder--> ReportDocument --renderer--> terminal, HTML, notebook, Markdown or JUnit
 
 The builders are `run`, `sweep`, `prediction`, `sizing`, `comparison`, `explanation` and `assistant`, and `results.py`
-picks the one for a result. The renderers are `terminal.py` and `formats.py`. `outputs.py` writes a command's files, and
-`evidence.py` writes and verifies an evidence pack.
+picks the one for a result. The renderers are `terminal.py` and `formats.py`. `evidence.py` writes and verifies an
+evidence pack.
 """

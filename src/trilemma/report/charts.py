@@ -15,8 +15,8 @@ from trilemma.analysis.sample import RequestSample, metric_scale
 from trilemma.analysis.statistics import Distribution, percentile, rank
 from trilemma.analysis.targets import LATENCIES, METRICS, Statistic, Target
 from trilemma.analysis.verdict import Judgement
-from trilemma.records.columns import Floats
-from trilemma.records.jsonl import Timeline
+from trilemma.records.reading import Timeline
+from trilemma.records.table import Floats
 from trilemma.report.document import BarChart, BarRow, ChartAxis, ChartSeries, LineChart, ReferenceLine
 from trilemma.report.targets import full_metric_title
 from trilemma.units import format_count, format_ms

@@ -1,4 +1,4 @@
-"""Renders a document as HTML, for a notebook, as Markdown and as JUnit XML, and renders rows as CSV.
+"""Renders a document as HTML, for a notebook, as Markdown or as JUnit XML, renders rows as CSV, and writes the files.
 
 Text from a user or a server stays text in each: it cannot become markup, a link, a mention or a spreadsheet's formula,
 and control and direction characters are spelled out, so that a name cannot turn the text around it.
@@ -8,9 +8,11 @@ import csv
 import io
 import itertools
 import math
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
@@ -18,6 +20,9 @@ from xml.etree import ElementTree
 import jinja2
 from markupsafe import Markup, escape
 
+from trilemma import __version__
+from trilemma.errors import InputError
+from trilemma.records.storage import write_atomically
 from trilemma.report.document import (
     FIGURE_GROUPS,
     BarChart,
@@ -37,12 +42,12 @@ from trilemma.report.document import (
     with_next_steps,
 )
 from trilemma.text import printable
-from trilemma.version import __version__
 
 CsvRow = dict[str, Any]
 
 _COMMAND_OR_FLAG = re.compile(r"`(trilemma [a-z -]+)`|(?<![\w-])(--[a-z][a-z-]+)")
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=m?s\b)")
+_NEVER_REPLACED_SUFFIXES = (".json", ".jsonl", ".toml", ".gz", ".py")
 _NOTEBOOK_STYLE = "width: 100%; height: 640px; border: 0; resize: vertical"
 _MARKDOWN_ICONS = {Color.GREEN: "✅ ", Color.AMBER: "⚠️ ", Color.RED: "❌ ", Color.NONE: ""}
 _MARKDOWN_SYNTAX = re.compile(
@@ -277,3 +282,27 @@ def _csv_value(value: Any) -> Any:
     # Where a spreadsheet splits lists at semicolons, a formula could start in the middle of a text.
     parts = printable(value).split(";")
     return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in parts)
+
+
+def write_report_file(path: Path, content: Iterable[bytes]) -> None:
+    """Writes a file whole or not at all, in a folder that is made if need be. A link is followed, and not replaced."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    write_atomically(Path(os.path.realpath(path)), content)
+
+
+def find_path_problem(path: Path, taken: Container[str] = ()) -> str | None:
+    """Returns why a report cannot be written to a path, if it cannot. `taken` has real paths that are in use."""
+    try:
+        if os.path.realpath(path) in taken:
+            return "is also an input or another output of this command"
+        if path.exists() and not path.is_file():
+            return "is a folder or a device"
+        if path.exists() and path.suffix.lower() in _NEVER_REPLACED_SUFFIXES:
+            return "exists, and is no report"
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+    except OSError as error:
+        return f"cannot be written ({error.strerror})"
+    return None if folder.is_dir() and os.access(folder, os.W_OK) else f"cannot be written in {folder}"

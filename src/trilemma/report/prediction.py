@@ -11,9 +11,8 @@ from trilemma.analysis.run_view import RunView
 from trilemma.analysis.summary import Summary
 from trilemma.plan.levels import METRICS, STATISTICS
 from trilemma.plan.prediction import Drilled, Effect, Prediction, Verified
-from trilemma.records.columns import Floats
-from trilemma.records.jsonl import Timeline
-from trilemma.records.table import DeploymentTimeSeries
+from trilemma.records.reading import Timeline
+from trilemma.records.table import DeploymentTimeSeries, Floats
 from trilemma.report import charts, run
 from trilemma.report.document import (
     Block,

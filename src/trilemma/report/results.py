@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trilemma.analysis.comparison import Comparison
 from trilemma.analysis.history import History
-from trilemma.analysis.importers.reading import MultiRunSummary, open_run_or_runs
+from trilemma.analysis.opening import MultiRunSummary, open_run_or_runs
 from trilemma.analysis.overrides import RunOverrides
 from trilemma.analysis.stored_runs import recompute_comparison
 from trilemma.analysis.summary import LoadedResult, Summary

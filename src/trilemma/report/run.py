@@ -14,8 +14,8 @@ from trilemma.analysis.statistics import PERCENTILES, TRIMMED_MEANS, Distributio
 from trilemma.analysis.summary import Summary, ThroughputRate
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS
 from trilemma.loadgen.plan import RequestsAndCost, RunForecast
-from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import NOT_DISCLOSED, DisclosedFact
+from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure
 from trilemma.report import charts
 from trilemma.report.assistant import build_assistant_section

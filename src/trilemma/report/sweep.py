@@ -6,7 +6,7 @@ The saturation stages show throughput alone, since the latency of a closed loop 
 from collections.abc import Iterator, Sequence
 
 from trilemma.analysis.generator import GENERATOR_SATURATED
-from trilemma.analysis.importers.reading import MultiRunSummary
+from trilemma.analysis.opening import MultiRunSummary
 from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS, Verdict

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from trilemma.errors import InputError
-from trilemma.net.listener import listen
 from trilemma.net.server import serve_in_thread
+from trilemma.net.sockets import listen
 from trilemma.sim.faults import Faults
 from trilemma.sim.service import Served, Service
 from trilemma.twin.model import Twin

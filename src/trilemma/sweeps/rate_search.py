@@ -23,7 +23,7 @@ from scipy.optimize import isotonic_regression
 
 from trilemma.analysis.targets import LATENCIES
 from trilemma.analysis.verdict import Judgement, Verdict
-from trilemma.records.columns import Floats
+from trilemma.records.table import Floats
 from trilemma.sweeps.saturation import Saturation
 from trilemma.sweeps.stages import SweepStage
 

@@ -24,9 +24,9 @@ from trilemma.analysis.run_view import RunView
 from trilemma.analysis.steady_state import MIN_INDEPENDENT_PERIODS, build_up_time_s, mean_residual_time_s
 from trilemma.analysis.targets import LATENCIES, Statistic, Target
 from trilemma.bisection import bisect_reals
-from trilemma.records.columns import Floats
 from trilemma.records.manifest import Window
 from trilemma.records.storage import SweepStageKind
+from trilemma.records.table import Floats
 from trilemma.sweeps.stages import (
     SHORT_REPLY_S,
     STEADY_REPLIES,

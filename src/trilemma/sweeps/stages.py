@@ -20,12 +20,11 @@ from trilemma.analysis.statistics import Distribution, Interval
 from trilemma.analysis.summary import Summary, build_view, summarise, summarise_view
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import Judgement, Verdict, overall_verdict
-from trilemma.records.columns import Floats
-from trilemma.records.jsonl import Timeline
 from trilemma.records.manifest import DisclosedFact, Manifest, Notice, RunEnding, Window
+from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure
 from trilemma.records.storage import MeanLengths, StageEntry, SweepStageKind
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Table
 
 STEADY_REPLIES = 2.0  # a stage that is cut off before this many reply times gives only a rough throughput
 SHORT_REPLY_S = 1.0  # a stage waits for such replies to end, which costs next to nothing

@@ -23,8 +23,8 @@ from trilemma.analysis.verdict import (
     mark_close_passes,
     undecided_judgement,
 )
-from trilemma.records.jsonl import Timeline, read_table
 from trilemma.records.manifest import DisclosedFact, Notice
+from trilemma.records.reading import Timeline, read_table
 from trilemma.records.record import Failure
 from trilemma.records.storage import (
     MANIFEST_FILE,

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from trilemma import __version__
 from trilemma.analysis.settings import SloSettings
 from trilemma.analysis.verdict import EXIT_OK, EXIT_UNDECIDED
 from trilemma.errors import InputError
@@ -56,7 +57,6 @@ from trilemma.sweeps.summary import (
 )
 from trilemma.twin.stored import check_replaceable, write_twin
 from trilemma.units import counted, format_ms
-from trilemma.version import __version__
 from trilemma.workload.distributions import LengthDistribution
 from trilemma.workload.settings import TrafficSettings
 from trilemma.workload.traffic import Segment, mean_lengths

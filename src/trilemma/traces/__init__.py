@@ -13,6 +13,6 @@ This is the work of `trilemma explain`. Start with `inputs`, which calls the res
     result       the result's structs, and the statistics that fill them
     explanation  puts the result together, judges the targets and adds the warnings
 
-`syntax` parses what the user types: formulas, stage times and what-ifs. `spans`, `formats` and `syntax` do not import
-NumPy, because the gateway and `--help` load them. After `columns`, no Python loop runs over all spans.
+`settings` parses what the user types: formulas, stage times and what-ifs. `spans`, `formats` and `settings` do not
+import NumPy, because the gateway and `--help` load them. After `columns`, no Python loop runs over all spans.
 """

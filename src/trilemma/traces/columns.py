@@ -17,8 +17,8 @@ import numpy as np
 from trilemma.errors import InputError
 from trilemma.pricing.charging import STATED_CHARGES, RowCosts, price_rows
 from trilemma.pricing.price_lists import BilledTokens, Prices
-from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.records.record import CACHE_WRITE_1H
+from trilemma.records.table import Floats, Ints, Mask
 from trilemma.traces.spans import (
     TRACE_NAME_ATTR,
     CallDetails,

@@ -26,8 +26,8 @@ from trilemma.analysis.verdict import (
 )
 from trilemma.errors import InputError
 from trilemma.pricing.charging import pricing_advice
-from trilemma.records.columns import Floats, Mask
 from trilemma.records.manifest import Notice
+from trilemma.records.table import Floats, Mask
 from trilemma.traces.columns import INPUT, OUTPUT, CollectedSpans, SpanPricing, SpanUsage, ValueCodes
 from trilemma.traces.forest import (
     SpanForest,
@@ -49,8 +49,8 @@ from trilemma.traces.result import (
     total_cost,
     total_tokens,
 )
+from trilemma.traces.settings import StageChange
 from trilemma.traces.stages import OTHER_NAME
-from trilemma.traces.syntax import StageChange
 from trilemma.traces.what_if import StageRanking, changed_cost_usd, check_change, replay_e2e_ms, suggest_stage
 from trilemma.units import counted, format_ms, format_share
 

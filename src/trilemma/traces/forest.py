@@ -17,8 +17,8 @@ from functools import cached_property
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.records.manifest import Notice
+from trilemma.records.table import Floats, Ints, Mask
 from trilemma.traces.columns import (
     CollectedSpans,
     SpanColumns,

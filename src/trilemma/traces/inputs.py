@@ -15,17 +15,16 @@ from trilemma.analysis.targets import Target
 from trilemma.errors import InputError
 from trilemma.pricing.price_lists import Prices, StatedTier
 from trilemma.pricing.settings import PriceSettings
-from trilemma.records.gateway_runs import find_gateway_runs
 from trilemma.records.manifest import Manifest, Notice
+from trilemma.records.reading import find_gateway_runs
 from trilemma.records.storage import MANIFEST_FILE, SPANS_FILE, RunReader, folder_containing
 from trilemma.traces.columns import SpanCollector, SpanPricing
 from trilemma.traces.explanation import ExplainOptions, build_pipelines, explain, why_not_judged, workload_rows
 from trilemma.traces.forest import match_names
 from trilemma.traces.result import Explanation
-from trilemma.traces.settings import ExplainSettings
+from trilemma.traces.settings import ExplainSettings, StageChange, format_formula
 from trilemma.traces.sources import TRACE_FILE_SUFFIXES, FormulaSampler, NoSpansError, RunSpans, read_spans
 from trilemma.traces.spans import KNOWN_ATTRIBUTES, Span
-from trilemma.traces.syntax import StageChange, format_formula
 from trilemma.units import counted
 
 _MAX_CHANGES = 20

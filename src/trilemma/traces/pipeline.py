@@ -13,9 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trilemma.records.columns import Floats, Ints, Mask
+from trilemma.records.table import Floats, Ints, Mask
 from trilemma.traces.columns import SpanColumns, covered_time, group_starts, time_bounds
 from trilemma.traces.forest import SpanForest, match_names
+from trilemma.traces.settings import (
+    FormulaNode,
+    FormulaOperator,
+    FormulaTerm,
+    combine_terms,
+    evaluate_formula,
+    formula_leaves,
+)
 from trilemma.traces.spans import SpanRole
 from trilemma.traces.stages import (
     MIN_TRACES_FOR_ORDER,
@@ -24,14 +32,6 @@ from trilemma.traces.stages import (
     SpanSchedule,
     TraceStage,
     find_stages,
-)
-from trilemma.traces.syntax import (
-    FormulaNode,
-    FormulaOperator,
-    FormulaTerm,
-    combine_terms,
-    evaluate_formula,
-    formula_leaves,
 )
 
 ROOT_STAGE = 0

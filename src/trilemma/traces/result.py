@@ -12,12 +12,12 @@ import numpy as np
 
 from trilemma.analysis.statistics import Distribution, describe_sorted, rank
 from trilemma.analysis.verdict import Judgement, Verdict
-from trilemma.records.columns import Floats, Ints, Mask
 from trilemma.records.manifest import Notice
+from trilemma.records.table import Floats, Ints, Mask
 from trilemma.traces.columns import group_starts
 from trilemma.traces.pipeline import ROOT_STAGE, TracePipeline
+from trilemma.traces.settings import evaluate_formula, format_formula, formula_leaves, prune_formula
 from trilemma.traces.stages import MIN_TRACES_FOR_ORDER
-from trilemma.traces.syntax import evaluate_formula, format_formula, formula_leaves, prune_formula
 from trilemma.units import counted
 
 StageSide = Literal["model", "orchestration"]

@@ -15,12 +15,20 @@ import numpy as np
 
 from trilemma.errors import InputError, suggestion
 from trilemma.files.text import FileLimits, TextFile, open_stored_bytes
-from trilemma.records.columns import Ints, Mask
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Failure, Phase, Record, trace_ids
 from trilemma.records.storage import RECORDS_FILE
+from trilemma.records.table import Ints, Mask
 from trilemma.traces.columns import CollectedSpans, SpanColumns
 from trilemma.traces.formats import decode_json_spans, decode_protobuf_spans
+from trilemma.traces.settings import (
+    MAX_STAGE_MS,
+    FormulaNode,
+    FormulaTerm,
+    StageDistribution,
+    format_formula,
+    formula_leaves,
+)
 from trilemma.traces.spans import (
     BILLING_ATTR,
     CACHE_WRITE_TOKENS_ATTR,
@@ -34,14 +42,6 @@ from trilemma.traces.spans import (
     OtlpSpanKind,
     Span,
     billing_attribute,
-)
-from trilemma.traces.syntax import (
-    MAX_STAGE_MS,
-    FormulaNode,
-    FormulaTerm,
-    StageDistribution,
-    format_formula,
-    formula_leaves,
 )
 
 # Trace files: JSON, JSON Lines or protobuf, plain or gzipped.

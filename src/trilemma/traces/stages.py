@@ -22,7 +22,7 @@ from functools import cached_property
 import numpy as np
 
 from trilemma.errors import InputError
-from trilemma.records.columns import Floats, Ints, Mask
+from trilemma.records.table import Floats, Ints, Mask
 from trilemma.traces.columns import SpanColumns, group_offsets, group_starts, latest_earlier_end, position_in_group
 from trilemma.traces.forest import SpanForest, match_names
 from trilemma.traces.spans import SpanRole

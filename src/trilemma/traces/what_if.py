@@ -13,12 +13,12 @@ import numpy as np
 from trilemma.analysis.statistics import percentile, trimmed_mean
 from trilemma.analysis.targets import Statistic, Target
 from trilemma.errors import InputError, suggestion
-from trilemma.records.columns import Floats, Ints, Mask
+from trilemma.records.table import Floats, Ints, Mask
 from trilemma.traces.columns import group_starts
 from trilemma.traces.pipeline import ROOT_STAGE, TracePipeline
 from trilemma.traces.result import StageBudget, StageGain, stage_side
+from trilemma.traces.settings import StageChange
 from trilemma.traces.stages import SiblingTiming, SpanSchedule
-from trilemma.traces.syntax import StageChange
 
 
 class AppliedChange(NamedTuple):

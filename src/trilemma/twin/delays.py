@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from trilemma.records.columns import Floats
+from trilemma.records.table import Floats
 from trilemma.twin.model import Twin
 
 Amount = TypeVar("Amount", float, Floats)

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trilemma.errors import InputError
-from trilemma.records.columns import Floats
 from trilemma.records.manifest import Window
+from trilemma.records.table import Floats
 from trilemma.twin.prefixes import Chain
 from trilemma.twin.stored import Server
 from trilemma.workload.requests import PlannedRequest

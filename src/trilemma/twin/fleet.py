@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from trilemma.policy.backends import Balancer, LoadBalancer
-from trilemma.records.columns import Floats, column_code
 from trilemma.records.record import Phase
+from trilemma.records.table import Floats, column_code
 from trilemma.twin.delays import endless_jitters, jitters, own_delays_ms
 from trilemma.twin.demand import ArrivalColumns, Demand, check_request_count
 from trilemma.twin.engine import Engine, Sequence

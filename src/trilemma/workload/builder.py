@@ -214,7 +214,7 @@ class Workload(Generic[S]):
 
     def _read_trace(self, path: Path) -> "Trace":
         """Reads a trace from a file, or from the folder of a stored run or of a gateway's records."""
-        from trilemma.records.gateway_runs import find_gateway_runs
+        from trilemma.records.reading import find_gateway_runs
         from trilemma.workload.trace_files import read_run_as_trace, read_trace
 
         settings = self._settings

@@ -30,10 +30,10 @@ from trilemma.files.columns import (
 )
 from trilemma.files.tables import BATCH_ROWS, DelimitedTable, RowBatch, TableFile, normalize_name
 from trilemma.files.text import FileLimits, TextFile, read_json_values
-from trilemma.records.columns import OUTCOME_CODES
-from trilemma.records.gateway_runs import read_runs_as_one
 from trilemma.records.manifest import Manifest
+from trilemma.records.reading import read_runs_as_one
 from trilemma.records.record import AssistantOutcome, Failure, Phase
+from trilemma.records.table import OUTCOME_CODES
 from trilemma.units import counted, format_number
 from trilemma.workload.distributions import MAX_SEGMENTS
 from trilemma.workload.rate_series import read_query_reply

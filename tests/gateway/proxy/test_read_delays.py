@@ -18,7 +18,7 @@ from websockets.sync.client import connect
 
 from tests.assistants import bot
 from tests.gateways import CHAT, HELLO, Held, Spawned, answer_of, pool, section, until
-from trilemma.net.listener import Acceptor
+from trilemma.net.sockets import Acceptor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells when data arrived")
 STALL_S = 0.4

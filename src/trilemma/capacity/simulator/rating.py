@@ -19,7 +19,7 @@ from trilemma.analysis.targets import LATENCIES, Statistic, Target
 from trilemma.bisection import bisect_integers, bisect_reals, geometric_steps
 from trilemma.capacity.simulator.simulation import TokenGaps, build_token_gaps, gather_column
 from trilemma.policy.backends import Balancer
-from trilemma.records.columns import Floats, Mask
+from trilemma.records.table import Floats, Mask
 from trilemma.twin import engine
 from trilemma.twin.delays import jitters, own_delays_ms
 from trilemma.twin.demand import SHARED_PREFIX, Mix, SampledCall, WorkEstimator

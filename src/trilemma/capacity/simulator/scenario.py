@@ -8,19 +8,17 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from trilemma.analysis.latency_limits import tightest_limits
 from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.summary import Summary, summarise
-from trilemma.analysis.targets import TENANT_PREFIX, Target
+from trilemma.analysis.targets import TENANT_PREFIX, Target, tightest_limits
 from trilemma.capacity.simulator.simulation import Simulation, SimulationOptions, simulate
 from trilemma.capacity.simulator.spec import DeploymentSpec, SegmentPolicy
 from trilemma.plan.extrapolation import Count
 from trilemma.plan.nearby_errors import NearbyErrors
 from trilemma.plan.ranges import Variants
 from trilemma.policy.backends import Balancer
-from trilemma.records.columns import Floats
 from trilemma.records.manifest import Burst, Manifest
-from trilemma.records.table import Table
+from trilemma.records.table import Floats, Table
 from trilemma.twin.demand import Demand
 from trilemma.twin.model import Twin
 from trilemma.twin.stored import Fitted

@@ -19,10 +19,17 @@ from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec
 from trilemma.policy.admission import QueueLimits
 from trilemma.policy.overload import DegradationStep
 from trilemma.pricing.monthly import HOURS_PER_MONTH
-from trilemma.records.columns import Floats, Mask, column_code
 from trilemma.records.manifest import Charge, Costs, Window
 from trilemma.records.record import Failure, Phase
-from trilemma.records.table import DeploymentComponent, DeploymentTimeSeries, ScaleUpLag, Table
+from trilemma.records.table import (
+    DeploymentComponent,
+    DeploymentTimeSeries,
+    Floats,
+    Mask,
+    ScaleUpLag,
+    Table,
+    column_code,
+)
 from trilemma.twin.demand import Demand
 from trilemma.twin.engine import Sequence
 from trilemma.twin.fleet import Fleet, SentLoad, send_load

@@ -18,8 +18,7 @@ from typing import Protocol
 
 from trilemma.assistant.request import ANSWER_PURPOSE, SCORING_PURPOSE, CallUsage, RequestTrace
 from trilemma.gateway.dispatch import rejections
-from trilemma.gateway.dispatch.budgets import Budgets
-from trilemma.gateway.dispatch.charges import SpendingPlan, estimate_reservation, price_attempt
+from trilemma.gateway.dispatch.budgets import Budgets, SpendingPlan, estimate_reservation, price_attempt
 from trilemma.gateway.dispatch.ledger import Ledger, ReplicaHours
 from trilemma.gateway.dispatch.tickets import (
     ChainResolver,

@@ -25,7 +25,7 @@ from trilemma.gateway.stored_ids import ReplySealer
 from trilemma.gateway.upstream import UpstreamConnection
 from trilemma.loadgen.worker import record_reply
 from trilemma.net.connection import Inflater, ParsedResponse
-from trilemma.net.listener import Clock
+from trilemma.net.sockets import Clock
 from trilemma.net.url import NetError
 from trilemma.protocols.apis import APIS
 from trilemma.protocols.failures import (

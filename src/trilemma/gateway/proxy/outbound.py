@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from trilemma import __version__
 from trilemma.errors import InputError
 from trilemma.gateway.proxy.bodies import (
     LENGTH_FIELDS,
@@ -33,7 +34,6 @@ from trilemma.protocols.translation.adaptation import Adaptation
 from trilemma.protocols.translation.capabilities import SELF_HOSTED, Capabilities
 from trilemma.protocols.translation.requests import LIMIT_FIELDS, adapt_native, translate_chat
 from trilemma.protocols.translation.tools import check_schema_sizes
-from trilemma.version import __version__
 
 _BASE_HEADERS = {
     "user-agent": f"trilemma/{__version__}",

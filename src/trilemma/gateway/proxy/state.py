@@ -22,7 +22,7 @@ from trilemma.gateway.messages import (
 from trilemma.gateway.proxy.outbound import Destination
 from trilemma.gateway.setup import ANONYMOUS_TENANT, Backend, GatewaySetup, Pool, Tenant
 from trilemma.gateway.upstream import Upstream
-from trilemma.net.listener import Clock
+from trilemma.net.sockets import Clock
 from trilemma.policy.backends import Balancer
 from trilemma.records.record import Failure
 

@@ -40,7 +40,7 @@ from trilemma.gateway.proxy.routes import Router, build_server_limits
 from trilemma.gateway.proxy.state import WorkerState, report_bug
 from trilemma.gateway.settings import ListenerSettings
 from trilemma.gateway.setup import GatewaySetup
-from trilemma.net.listener import Clock
+from trilemma.net.sockets import Clock
 
 _DEADLINE_CHECK_S = 0.1
 _CONNECTIONS_PER_CHECK = 1000  # with more connections than this, the checks are spaced out

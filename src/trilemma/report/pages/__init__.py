@@ -1,1 +1,0 @@
-"""TEMPORARY: keeps callers of the old report API working until they use the document model."""
