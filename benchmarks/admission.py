@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.admission_rig import POOL, EngineServer, Request, Rig, RoundRobin, SlotServer
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 
 TTFT_S = 1.5
 TARGET = f'targets = ["ttft.p95<{TTFT_S}s"]\n'

@@ -25,7 +25,7 @@ from trilemma.policy.adaptive import BackendLoad
 from trilemma.policy.admission import PACE_REPORT_S, TICK_S
 from trilemma.records.record import Failure, Record
 from trilemma.twin.engine import Engine, Sequence
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 
 POOL = '[pools.p]\nurl = "http://127.0.0.1:1"\n'  # never contacted
 _SCRAPE_S = 0.5
@@ -253,8 +253,8 @@ class EngineServer:
         engine = self._engine
         engine.advance(rig.now_s * 1000)
         steps = self._steps[-1][1] if self._steps else 0
-        self._steps.append((rig.now_s, steps + sum(engine.runs[::3])))
-        engine.runs.clear()
+        self._steps.append((rig.now_s, steps + sum(engine.step_runs[::3])))
+        engine.step_runs.clear()
         for sequence in self._silent:
             if sequence.first_ms < math.inf:
                 rig.at(max(rig.now_s, sequence.first_ms / 1000), rig.begin, self._requests[sequence])

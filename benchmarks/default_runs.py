@@ -33,7 +33,7 @@ from trilemma.records.manifest import Manifest, RequestedLengths, RunEnding, Win
 from trilemma.records.record import Phase
 from trilemma.records.table import Table, column_code
 from trilemma.twin.engine import Engine, Sequence
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 from trilemma.units import counted
 
 ENGINE = 0  # in place of a number of slots

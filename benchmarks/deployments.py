@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.twin_speed import command, show
 from tests.test_predict import twin
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 
 ROOT = Path(__file__).parent.parent
 DAY = "--rate 11.6 --duration 24h --input-tokens 500..1500 --output-tokens 100..300 --price-replica-hour 2.5"

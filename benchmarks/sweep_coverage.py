@@ -18,7 +18,7 @@ import numpy as np
 from tests.virtual import bare, scenario
 from tests.virtual_sweep import swept
 from trilemma.bisection import bisect_reals
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 from trilemma.workload.distributions import LengthDistribution
 
 TOKENS = 100

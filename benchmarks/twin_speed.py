@@ -20,7 +20,7 @@ from tests.virtual import scenario
 from trilemma.capacity.simulator.rating import saturation_rate
 from trilemma.policy.backends import Balancer
 from trilemma.twin.demand import mean_mix
-from trilemma.twin.stored import read_twin
+from trilemma.twin.fitted import read_twin
 
 LAPS, LOAD = 25, 0.7
 

@@ -23,7 +23,7 @@ from trilemma.jobs.fit import fit_sources
 from trilemma.plan.calibration import calibrate, held_out
 from trilemma.plan.levels import Level, figures_of
 from trilemma.plan.prediction import predict
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 
 SHOWN = ("tpot.mean", "e2e.mean", "e2e.p99", "ttft.mean", "ttft.p50", "ttft.p99")
 GRID_SPLITS = (
@@ -179,7 +179,7 @@ def overload(folder, name):
         )
         prediction = predict(
             scenario(
-                Fitted(engine=found.twin, held_out=held_out(found)[0]),
+                FittedTwin(engine=found.twin, held_out=held_out(found)[0]),
                 trace=trace,
                 warmup=0,
                 trace_columns={"segment": "segment"},

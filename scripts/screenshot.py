@@ -8,9 +8,8 @@ from pathlib import Path
 
 import trilemma
 from tests.browser import chromium
-from trilemma.sim.faults import Faults
-from trilemma.sim.hosting import simulator
-from trilemma.twin.model import Twin
+from trilemma.twin.server import serve_simulated
+from trilemma.twin.settings import Twin
 
 PICTURE = Path(__file__).parent.parent / "docs/report.png"
 SETTINGS = {
@@ -31,7 +30,7 @@ SETTINGS = {
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        with simulator(Twin(max_sequences=16), Faults()) as url:
+        with serve_simulated(Twin(max_sequences=16)) as url:
             trilemma.bench(url, out=Path(folder, "run"), **SETTINGS).write_html(report := Path(folder, "report.html"))
         with chromium() as browser:
             page = browser.new_page(viewport={"width": 1240, "height": 900})

@@ -12,7 +12,7 @@ from trilemma.pricing.price_lists import Prices
 from trilemma.records.manifest import Charge, Costs, DisclosedFact, SegmentEntry, Window
 from trilemma.records.reading import AnswerScore
 from trilemma.records.record import Failure, QualityCheck
-from trilemma.twin.stored import Fitted, write_twin
+from trilemma.twin.fitted import FittedTwin, write_twin
 
 SAMPLES = Path(__file__).parent / "samples"
 HOSTILE = (
@@ -104,4 +104,4 @@ def make_sources():
         hostile_run(f"runs/{number}", number, slower)
     write(assistant(HOSTILE), "spans.jsonl")
     Path("plan.toml").write_text(PLAN)
-    write_twin(Path("twin.json"), Fitted(engine=virtual.slots(8)))
+    write_twin(Path("twin.json"), FittedTwin(engine=virtual.slots(8)))

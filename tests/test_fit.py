@@ -19,8 +19,8 @@ from trilemma.plan.fitting import fit
 from trilemma.plan.level_runs import with_counting
 from trilemma.plan.levels import replay
 from trilemma.plan.solving import solve
-from trilemma.twin.model import STEP_TIMES, Batching, Twin
-from trilemma.twin.stored import Fitted, Server
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.settings import STEP_TIMES, Batching, ServerProfile, Twin
 
 SAMPLES = Path(__file__).parent / "samples"
 GPU = Twin(max_sequences=24, max_kv_tokens=None)
@@ -95,7 +95,7 @@ def test_runs_that_were_not_streamed_give_total_times_alone():
 
 def test_an_embedding_server_is_fitted_from_its_total_times():
     truth = bare(step_ms=4, prefill_ms=0.02, ttft_offset_ms=2, max_sequences=32)
-    server = Fitted(engine=truth, server=Server(generates=False, streams=False))
+    server = FittedTwin(engine=truth, server=ServerProfile(generates=False, streams=False))
     fitted = fit([closed(server, clients, given) for clients in (1, 8, 64) for given in (50, 1000)], {})
     ours, real = (summary(own, rate=60, input_tokens="200..600").latency_ms["e2e"] for own in (fitted, server))
     assert (ours.mean, ours.p95) == pytest.approx((real.mean, real.p95), rel=0.2)
@@ -249,7 +249,7 @@ def test_a_version_1_sweep_gives_a_twin(cli):
 
 def test_own_prompts_and_synthetic_ones_each_keep_their_own_count_of_tokens(cli):
     rows = [Lengths(100, 10, 108, 10, False), Lengths(400, 10, 408, 10, False), Lengths(500, 10, 258, 10, True)]
-    server = with_counting(Server(), rows)
+    server = with_counting(ServerProfile(), rows)
     assert (server.token_ratio, server.template_tokens, server.text_ratio) == (1, 8, 0.5)
     twin = {"format": "trilemma-twin", "format_version": 1, "engine": {}, "server": msgspec.to_builtins(server)}
     Path("twin.json").write_text(json.dumps(twin))

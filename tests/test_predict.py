@@ -7,10 +7,9 @@ import msgspec
 import pytest
 
 from tests.virtual import bare
-from trilemma.sim.faults import Faults
-from trilemma.sim.hosting import simulator
-from trilemma.twin.model import Batching, Twin
-from trilemma.twin.stored import Fitted, HeldOut, HeldOutStage, Seen, Server, write_twin
+from trilemma.twin.fitted import FittedTwin, HeldOut, HeldOutStage, SeenRange, write_twin
+from trilemma.twin.server import serve_simulated
+from trilemma.twin.settings import Batching, ServerProfile, Twin
 
 SAMPLES = Path(__file__).parent / "samples"
 KEYS = [f"{metric}.{name}" for metric in ("ttft", "tpot", "e2e") for name in ("mean", "p50", "p90", "p95", "p99")]
@@ -20,7 +19,7 @@ ONE_SLOT = bare(step_ms=1, max_sequences=1)  # a reply of 100 tokens takes 100 m
 
 def twin(engine, error=0.02, **more):
     stages = [HeldOutStage("made up", 200, 100, 4, dict.fromkeys(KEYS, error * sign)) for sign in (-1, 1) * 5]
-    seen = Seen(
+    seen = SeenRange(
         input_tokens=(50, 1000),
         output_tokens=(10, 300),
         sequences=64,
@@ -29,7 +28,7 @@ def twin(engine, error=0.02, **more):
         prefix_sharing=False,
     )
     held_out = HeldOut(speed=error, statistics={}, stages=stages)
-    write_twin(Path("twin.json"), Fitted(engine=engine, seen=seen, held_out=held_out, **more))
+    write_twin(Path("twin.json"), FittedTwin(engine=engine, seen=seen, held_out=held_out, **more))
 
 
 def shape_of(document):
@@ -57,7 +56,7 @@ def test_it_takes_the_loads_of_bench_and_sends_the_same_requests(cli, bench, fla
     words = [word.replace("for", " for ").replace("at3", " at 3") if "xfor" in word else word for word in flags.split()]
     words += ["--output-tokens", "4..8"] * ("trace" not in flags) + ["--target", "e2e.p50<10s"]
     predicted = cli("predict twin.json --warmup 0 --json", *words)
-    with simulator(engine, Faults()) as url:
+    with serve_simulated(engine) as url:
         measured = bench(url, "", *words)
     assert predicted.at("source") == "simulated"
     for path in ("requests.sent", "requests.ok", "tokens.output", "cost_usd.total", "latency_ms.itl.count"):
@@ -127,7 +126,7 @@ def test_a_request_too_long_for_the_memory_fails(cli):
 
 
 def test_the_servers_own_counting_is_predicted(cli):
-    twin(ONE_SLOT, server=Server(template_tokens=30, token_ratio=1.1))
+    twin(ONE_SLOT, server=ServerProfile(template_tokens=30, token_ratio=1.1))
     assert cli("predict twin.json --json").at("tokens.per_request.input") == 250
 
 
@@ -135,7 +134,7 @@ def test_the_servers_own_counting_is_predicted(cli):
 def test_verify_measures_the_same_point(cli):
     twin(engine := bare(step_ms=20, ttft_offset_ms=100), 0.2)
     line = "predict twin.json --concurrency 4 --requests 24 --warmup 0 --output-tokens 10 --target e2e.p50<1s --verify"
-    with simulator(engine.slowed(7), Faults()) as url:
+    with serve_simulated(engine.slowed(7)) as url:
         run, shown = cli(line, url, "--json"), cli(line, url)
     check = run.at("verification.figures")["e2e.p50"]
     assert (run.at("verdict"), run.at("verification.measured.verdict"), run.code) == ("pass", "fail", 1)
@@ -161,13 +160,13 @@ def test_a_damaged_twin_is_refused(cli, text, words):
 
 
 def test_a_twin_by_hand_says_that_its_error_is_unknown(cli):
-    Path("twin.json").write_bytes(msgspec.json.encode(Fitted(engine=ONE_SLOT)))
+    Path("twin.json").write_bytes(msgspec.json.encode(FittedTwin(engine=ONE_SLOT)))
     assert "twin_unchecked" in cli("predict twin.json --json").warnings
 
 
 def test_a_version_1_twin_opens_whole(cli):
     stored = json.loads((SAMPLES / "twin-v1.json").read_text())
-    opened = msgspec.to_builtins(msgspec.json.decode((SAMPLES / "twin-v1.json").read_bytes(), type=Fitted))
+    opened = msgspec.to_builtins(msgspec.json.decode((SAMPLES / "twin-v1.json").read_bytes(), type=FittedTwin))
     assert opened["server"].pop("text_ratio") is None
     assert (opened["engine"].pop("max_context_tokens"), opened["engine"].pop("block_tokens")) == (None, 1)
     assert opened["seen"].pop("always_repeated") == 0
@@ -296,7 +295,7 @@ def test_latency_is_sized_at_the_throughput_that_is_promised(cli):
 @pytest.mark.parametrize("slots", [16, 1024])
 def test_capacity_keeps_a_shared_prefix_cached(cli, slots):
     Path("twin.json").write_bytes(
-        msgspec.json.encode(Fitted(engine=bare(prefill_ms=0.1, max_sequences=slots, prefix_cache=True)))
+        msgspec.json.encode(FittedTwin(engine=bare(prefill_ms=0.1, max_sequences=slots, prefix_cache=True)))
     )
     run = cli("size twin.json --rate 1 --duration 9s --input-tokens 1000 --output-tokens 1 --shared-prefix 90% --json")
     assert run.at("replica.requests_per_min") == pytest.approx(6000, rel=0.02)
@@ -304,7 +303,7 @@ def test_capacity_keeps_a_shared_prefix_cached(cli, slots):
 
 @pytest.mark.parametrize("balancer", ["round-robin", "prefix-affinity"])
 def test_a_fleet_for_conversations_carries_them(cli, balancer):
-    Path("twin.json").write_bytes(msgspec.json.encode(Fitted(engine=Twin(max_kv_tokens=40_000, prefix_cache=True))))
+    Path("twin.json").write_bytes(msgspec.json.encode(FittedTwin(engine=Twin(max_kv_tokens=40_000, prefix_cache=True))))
     load = "--rate 5 --duration 100s --turns 8 --input-tokens 400..600 --output-tokens 150..250"
     run = cli(f"size twin.json {load} --balancer {balancer} --json")
     assert (run.code, run.at("prediction.latency_ms.ttft.p50") < 1000) == (0, True)
@@ -312,7 +311,7 @@ def test_a_fleet_for_conversations_carries_them(cli, balancer):
 
 def test_more_replicas_can_hurt_a_server_that_waits_for_its_batches(cli):
     engine = bare(step_ms=10, max_sequences=16, batching=Batching.DYNAMIC, batch_wait_ms=1000)
-    Path("twin.json").write_bytes(msgspec.json.encode(Fitted(engine=engine)))
+    Path("twin.json").write_bytes(msgspec.json.encode(FittedTwin(engine=engine)))
     run = cli("size twin.json --rate 319 --duration 60s --output-tokens 10 --target ttft.p95<195ms --json")
     assert run.at("replicas.latency") == 3
 
@@ -359,7 +358,7 @@ def test_without_a_length_it_simulates_until_the_targets_are_decided(cli):
 @pytest.mark.slow
 def test_a_verification_sizes_itself_and_is_compared_over_the_same_window(cli):
     twin(engine := bare(step_ms=1))
-    with simulator(engine, Faults()) as url:
+    with serve_simulated(engine) as url:
         run = cli(f"predict twin.json --json --rate 40 --output-tokens 5 --target e2e.p50<9s --verify {url}")
     measured = run.at("verification.measured")
     assert (measured["verdict"], measured["settings"]["budget_s"]) == ("pass", 600)

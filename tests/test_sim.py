@@ -8,10 +8,8 @@ from pathlib import Path
 import openai
 import pytest
 
-from trilemma.sim.faults import Faults
-from trilemma.sim.hosting import simulator
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import Server
+from trilemma.twin.server import serve_simulated
+from trilemma.twin.settings import FaultSettings, ServerProfile, Twin
 
 QUICK = Twin(step_ms=1, ttft_offset_ms=1, max_kv_tokens=5000)
 LOG = Path("sim.jsonl")
@@ -29,7 +27,7 @@ def client_of(url):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_openais_sdk_reads_it():
-    with simulator(QUICK, Faults()) as url, client_of(url) as client:
+    with serve_simulated(QUICK) as url, client_of(url) as client:
         [model] = [model.id for model in client.models.list()]
         whole = client.chat.completions.create(model=model, messages=HELLO, max_completion_tokens=5)
         counting = {"stream": True, "stream_options": {"include_usage": True}}
@@ -47,8 +45,8 @@ def test_openais_sdk_reads_it():
 
 @pytest.mark.parametrize("flags", ["", "--api completions", "--no-stream"])
 def test_bench_counts_what_the_log_says_happened(bench, flags):
-    faults = Faults(errors=0.1, throttles=0.1, stream_errors=0.1, cuts=0.1)
-    with simulator(QUICK, faults, log=LOG) as url:
+    faults = FaultSettings(errors=0.1, throttles=0.1, stream_errors=0.1, cuts=0.1)
+    with serve_simulated(QUICK, faults, log=LOG) as url:
         run = bench(url, f"--concurrency 8 --requests 100 --input-tokens 5..50 --output-tokens 4..20 {flags}")
     kinds = {"ok": None, "error": "server_error", "throttled": "quota", "cut": "cut", "stream_error": "stream_error"}
     if "--no-stream" in flags:
@@ -63,7 +61,7 @@ def test_bench_counts_what_the_log_says_happened(bench, flags):
 
 
 def test_a_stall_shows_in_the_log_and_in_the_gaps(bench):
-    with simulator(QUICK, Faults(stall_every_s=0.3, stall_for_s=0.5), log=LOG) as url:
+    with serve_simulated(QUICK, FaultSettings(stall_every_s=0.3, stall_for_s=0.5), log=LOG) as url:
         run = bench(url, "--requests 1 --output-tokens 400")
     [line] = logged()
     assert max(b - a for a, b in itertools.pairwise(line["token_ms"])) > 400
@@ -72,7 +70,7 @@ def test_a_stall_shows_in_the_log_and_in_the_gaps(bench):
 
 
 def test_a_client_that_leaves_frees_its_place(bench):
-    with simulator(Twin(step_ms=5, max_sequences=1), Faults(), log=LOG) as url:
+    with serve_simulated(Twin(step_ms=5, max_sequences=1), log=LOG) as url:
         assert bench(url, "--requests 1 --output-tokens 100k --timeout 200ms").code == 4
         assert bench(url, "--requests 1 --output-tokens 2").code == 0
     assert [line["outcome"] for line in logged()] == ["client_left", "ok"]
@@ -91,7 +89,7 @@ def test_the_command_serves_until_it_is_told_to_stop(cli):
 
 def test_a_served_twin_caches_counts_and_delays_as_its_model_does(bench):
     twin = Twin(step_ms=1, ttft_offset_ms=1, ttft_token_ms=0.5, prefix_cache=True)
-    with simulator(twin, Faults(), server=Server(template_tokens=10)) as url:
+    with serve_simulated(twin, profile=ServerProfile(template_tokens=10)) as url:
         run = bench(url, "--requests 1 --turns 3 --input-tokens 100 --output-tokens 28")
     assert [(own["input_tokens"], own["cached_tokens"]) for own in run.records] == [(110, 0), (238, 128), (366, 256)]
     assert all(own["ttft_ms"] > 0.5 * own["input_tokens"] for own in run.records)

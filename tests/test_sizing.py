@@ -7,7 +7,7 @@ import pytest
 
 from tests import plans
 from tests.test_predict import ONE_SLOT, twin
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 
 SLOW = ONE_SLOT.slowed(10)  # a replica serves one request a second
 LOAD = "--rate 2.4 --duration 200s --price-replica-hour 1 --target ttft.p95<3s"

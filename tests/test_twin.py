@@ -10,11 +10,9 @@ from hypothesis import strategies as st
 from tests.virtual import bare, scenario, summary
 from trilemma.analysis.statistics import CountedValues, describe_sorted
 from trilemma.policy.backends import Balancer
-from trilemma.sim.faults import Faults
-from trilemma.twin.engine import Engine, Sequence
-from trilemma.twin.fleet import Fleet
-from trilemma.twin.model import Batching, Twin
-from trilemma.twin.prefixes import PrefixCache
+from trilemma.twin.engine import Engine, Fleet, PrefixCache, Sequence
+from trilemma.twin.server import delay_by_stall
+from trilemma.twin.settings import Batching, FaultSettings, Twin
 
 REQUESTS = st.lists(
     st.tuples(st.integers(0, 60), st.integers(1, 40), st.integers(1, 20), st.integers(0, 2)), max_size=14
@@ -71,8 +69,8 @@ def test_jumping_gives_what_single_steps_give_and_keeps_the_limits(twin, request
     engine.waiting += stepped
     tokens = dict.fromkeys(stepped, 0)
     while (due_ms := engine.advance(-math.inf)) < math.inf:
-        engine.advance(engine.clock_ms if engine.decoding else due_ms)
-        advanced = [*engine.decoding.values(), *engine.finished]
+        engine.advance(engine.clock_ms if engine.running else due_ms)
+        advanced = [*engine.running.values(), *engine.finished]
         assert len(advanced) <= min(twin.max_sequences, twin.max_batch_tokens)
         assert engine.kv_tokens <= (twin.max_kv_tokens or math.inf) + twin.block_tokens // 2
         for sequence in advanced:
@@ -235,8 +233,8 @@ def test_counted_gaps_have_the_statistics_of_the_gaps_written_out(pairs):
 
 
 def test_a_stall_holds_work_until_it_is_over():
-    faults = Faults(stall_every_s=10, stall_for_s=2)
-    assert [faults.after_stall(moment) for moment in (9, 10, 11.5, 13, 23)] == [9, 12, 12, 13, 24]
+    faults = FaultSettings(stall_every_s=10, stall_for_s=2)
+    assert [delay_by_stall(faults, moment) for moment in (9, 10, 11.5, 13, 23)] == [9, 12, 12, 13, 24]
 
 
 def test_a_shared_prefix_is_in_memory_once_for_as_long_as_anyone_holds_it():

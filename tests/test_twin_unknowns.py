@@ -16,8 +16,8 @@ from trilemma.plan.published import published_settings
 from trilemma.records.manifest import EngineInfo
 from trilemma.records.reading import Timeline
 from trilemma.report.prediction import describe_scheduler
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted, HeldOut, HeldOutStage, Seen, read_twin, write_twin
+from trilemma.twin.fitted import FittedTwin, HeldOut, HeldOutStage, SeenRange, read_twin, write_twin
+from trilemma.twin.settings import Twin
 
 SAMPLES = Path(__file__).parent / "samples"
 SERVER = Twin(step_ms=15, prefill_ms=0.05, decode_ms=0.2, max_sequences=64, max_kv_tokens=40_000, prefix_cache=True)
@@ -131,9 +131,9 @@ def write(**engine):
     keys = [f"{metric}.{name}" for metric in ("ttft", "tpot", "e2e") for name in ("mean", "p50", "p95")]
     stages = [HeldOutStage("made up", 3000, 100, 8, dict.fromkeys(keys, error)) for error in (-0.02, 0.02) * 5]
     lengths = {"input_tokens": (50, 4000), "output_tokens": (10, 300)}
-    seen = Seen(**lengths, sequences=64, kv_tokens=30_000, saturation=True, prefix_sharing=False)
+    seen = SeenRange(**lengths, sequences=64, kv_tokens=30_000, saturation=True, prefix_sharing=False)
     held_out = HeldOut(speed=0.02, statistics={}, stages=stages)
-    write_twin(Path("twin.json"), Fitted(engine=bare(**engine), seen=seen, held_out=held_out))
+    write_twin(Path("twin.json"), FittedTwin(engine=bare(**engine), seen=seen, held_out=held_out))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ import pytest
 from tests.virtual import bare
 from tests.vllm_bed import launch
 from tests.vllm_bed.launch import Hardware
-from trilemma.twin.engine import Sequence
-from trilemma.twin.fleet import Fleet
+from trilemma.twin.engine import Fleet, Sequence
 
 ROOMY = 400_000
 

@@ -5,8 +5,8 @@ from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.plan.level_runs import run_levels
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.settings import Twin
 
 _NOTHING = dict.fromkeys(("step_ms", "decode_ms", "context_ms", "prefill_ms", "attention_ms", "ttft_offset_ms"), 0.0)
 
@@ -22,7 +22,7 @@ def slots(count):
 
 
 def scenario(twin, **settings):
-    fitted = twin if isinstance(twin, Fitted) else Fitted(engine=twin)
+    fitted = twin if isinstance(twin, FittedTwin) else FittedTwin(engine=twin)
     return scenario_of(fitted, Settings(entries_of(settings, BY_KEY)))
 
 

@@ -18,7 +18,8 @@ from trilemma.sweeps.stages import MIN_STAGE_OVERHEAD_S, StageRun
 from trilemma.sweeps.summary import summarise_sweep
 from trilemma.sweeps.sweep import SweepLoop, SweepPlan
 from trilemma.twin.demand import Demand
-from trilemma.twin.stored import Fitted, Server
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.settings import ServerProfile
 
 _NOWHERE = {"url": "http://127.0.0.1:1", "model": "twin"}  # nothing is sent
 
@@ -82,13 +83,13 @@ class VirtualRunner:
         if cut_s and window.duration_s:
             # Only warm-up, so that the simulation need not keep the load up until the longest reply has ended.
             traffic = replace(traffic, window=Window(cut_s, 1e-6))
-        demand = Demand(traffic, Server())
+        demand = Demand(traffic, ServerProfile())
         asked = {}
         if self.stops_at:
             demand.requests = lambda: self._ending_early(traffic.requests(), asked)
             demand._stream = demand.requests()
         options = SimulationOptions(streamed=plan.endpoint.stream, timeout_s=10**6)
-        table, _ = simulate(DeploymentSpec.fixed_fleet(Fitted(engine=self.twin)), demand, options)
+        table, _ = simulate(DeploymentSpec.fixed_fleet(FittedTwin(engine=self.twin)), demand, options)
         if self.stops_at:
             table.columns["asked_output_tokens"] = np.array([asked[index] for index in table["index"]], np.float64)
         if self.backlog_s and traffic.concurrency:

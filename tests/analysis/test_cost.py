@@ -15,7 +15,7 @@ from trilemma.pricing.price_lists import Prices
 from trilemma.records.manifest import Charge, Costs, SegmentEntry, Window
 from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure
-from trilemma.twin.stored import Fitted, write_twin
+from trilemma.twin.fitted import FittedTwin, write_twin
 
 MONTH_S = 730 * 3600
 NOON = datetime(2026, 6, 1, 12, tzinfo=UTC).timestamp()
@@ -230,7 +230,7 @@ def test_a_run_is_priced_again_at_its_own_date_and_stays_as_it_was(cli):
 
 
 def test_a_prediction_and_a_sizing_have_the_whole_bill(cli):
-    write_twin(Path("twin.json"), Fitted(engine=virtual.slots(8)))
+    write_twin(Path("twin.json"), FittedTwin(engine=virtual.slots(8)))
     flags = "--rate 50 --output-tokens 11 --duration 20s --price-replica-hour 1 --indirect logs=70usd/month --json"
     assert cli(f"predict twin.json --replicas 2 {flags}").at("cost_usd.month") == pytest.approx(1530)
     sized = cli(f"size twin.json {flags}")

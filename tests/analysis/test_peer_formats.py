@@ -17,7 +17,7 @@ from trilemma.errors import TrilemmaError
 from trilemma.report.formats import render_html
 from trilemma.report.results import build_document, open_result
 from trilemma.report.terminal import render_text
-from trilemma.twin.stored import read_twin
+from trilemma.twin.fitted import read_twin
 
 PEERS = Path(__file__).parents[1] / "samples/peers"
 

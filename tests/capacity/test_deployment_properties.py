@@ -13,10 +13,10 @@ from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.plan.prediction import predict_with_records
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 from trilemma.units import MONTH_S
 
-TWIN = Fitted(engine=bare(step_ms=8, decode_ms=1, prefill_ms=0.1, max_sequences=4, max_kv_tokens=900))
+TWIN = FittedTwin(engine=bare(step_ms=8, decode_ms=1, prefill_ms=0.1, max_sequences=4, max_kv_tokens=900))
 TOKENS = {"price_input": 1, "price_output": 3}
 STATED = {"kind": "api", "ttft": "50ms..300ms", "tpot": "5ms"} | TOKENS
 LOADS = [

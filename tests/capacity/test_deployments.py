@@ -12,8 +12,7 @@ from tests import plans
 from tests.capacity.test_autoscalers import check_hpa, check_keda, check_ray
 from tests.test_predict import SAMPLES, twin
 from tests.virtual import bare
-from trilemma.twin.model import Batching
-from trilemma.twin.stored import Server
+from trilemma.twin.settings import Batching, ServerProfile
 
 API = '[pools.api]\nkind = "api"\nttft = "100ms"\ntpot = "1ms"\nprice_input = 1\nprice_output = 2\n'
 BURST = ("--burst", "4x for 120s at 50s")
@@ -193,7 +192,7 @@ def test_batching_a_cache_discount_and_a_small_model(predict):
 
 
 def test_the_twin_of_a_simulated_server_measures_nothing(predict):
-    twin(bare(step_ms=0.5), server=Server(simulated=True))
+    twin(bare(step_ms=0.5), server=ServerProfile(simulated=True))
     Path("twin.json").rename("other.json")
     assert what_if(predict, "quantization twin=other.json", bare(step_ms=2))[1]["basis"] == "assumed"
 

@@ -13,7 +13,7 @@ from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec, ScalingCo
 from trilemma.policy.admission import QueueLimits
 from trilemma.policy.backends import Balancer
 from trilemma.policy.overload import DegradationStep, LadderConfig, Rung
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 from trilemma.workload.distributions import PauseDistribution
 
 FIRST_TOKEN_S = 0.05
@@ -72,7 +72,7 @@ def test_priorities_fairness_and_early_shedding_are_the_same(limits, admission):
 
 def test_a_twins_engines_get_the_same_requests():
     twin = bare(step_ms=TOKEN_S * 1000, max_sequences=1)
-    table = simulate(replicas(8, Fitted(engine=twin), slots=1), twin=twin, admission=QueueLimits(wait_s=1))
+    table = simulate(replicas(8, FittedTwin(engine=twin), slots=1), twin=twin, admission=QueueLimits(wait_s=1))
     settings = pool("p", *URLS[:8], slots=1), section("admission", max_wait="1s")
     assert_same_requests(table, replay(table, *settings, first_s=TOKEN_S))
 
@@ -100,6 +100,6 @@ def test_the_ladder_sheds_the_same_requests():
 def test_the_adaptive_limit_sheds_the_same_requests():
     """Engines of one slot start a request at once, as the desk's backends do. Those publish no metrics."""
     twin = bare(step_ms=TOKEN_S * 1000, max_sequences=1)
-    adaptive = replicas(6, Fitted(engine=twin), adaptive_slots=True, publishes_metrics=False)
+    adaptive = replicas(6, FittedTwin(engine=twin), adaptive_slots=True, publishes_metrics=False)
     table = simulate(adaptive, twin=twin, rate=15, admission=QueueLimits(size=1000, wait_s=None))
     assert_same_requests(table, replay(table, pool("p", *URLS[:6], slots="adaptive"), true_slots=1, first_s=TOKEN_S))

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from tests.test_predict import twin
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 
 # A prefill stalls every reply in the batch, so single gaps are far longer than their mean.
 STALLING = Twin(step_ms=20, decode_ms=0.2, prefill_ms=0.16, max_sequences=32, max_batch_tokens=2048)

@@ -10,7 +10,7 @@ from trilemma.capacity.simulator.simulation import simulate
 from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec
 from trilemma.policy.admission import QueueLimits
 from trilemma.policy.backends import Balancer
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 
 SHAPE = {"input_tokens": "100..900", "output_tokens": "1..200", "warmup": 0}
 COMPARED = ("start_s", "error", "ttft_ms", "e2e_ms", "gap_max_ms", "gap_count", "output_tokens", "cached_tokens")

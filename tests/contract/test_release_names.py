@@ -37,7 +37,7 @@ from trilemma.report.evidence import PackVerification
 from trilemma.sweeps.settings import SWEEP_FIELDS
 from trilemma.sweeps.summary import SweepSummary
 from trilemma.traces.result import Explanation
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 
 RELEASE = surface.read_release()
 CHANGED = {
@@ -58,7 +58,7 @@ STRUCTS = {
     "manifest": Manifest,
     "dry run": RunForecast,
     "sweep's dry run": SweepForecast,
-    "twin": Fitted,
+    "twin": FittedTwin,
     "calibration": CalibrationResult,
     "router": RouterResult,
     "verification": PackVerification,

@@ -11,7 +11,7 @@ from tests.virtual import bare, scenario
 from tests.virtual_sweep import hung_up, swept
 from trilemma.analysis.open_replies import expected_tokens
 from trilemma.report.sweep import build_sweep_document
-from trilemma.twin.model import Twin
+from trilemma.twin.settings import Twin
 from trilemma.workload.distributions import LengthDistribution
 from trilemma.workload.traffic import Segment, Traffic, Window, mean_lengths
 

@@ -15,11 +15,10 @@ from tests.settings import from_keywords
 from tests.virtual import bare, slots, summary
 from tests.virtual_sweep import swept
 from trilemma.report.sweep import build_sweep_document
-from trilemma.sim.faults import Faults
-from trilemma.sim.hosting import simulator
 from trilemma.sweeps.settings import SweepSettings
 from trilemma.sweeps.sweep import Sweep
-from trilemma.twin.model import Twin
+from trilemma.twin.server import serve_simulated
+from trilemma.twin.settings import FaultSettings, Twin
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TWO_SLOTS = bare(step_ms=10, max_sequences=2)
@@ -101,7 +100,7 @@ def test_too_little_time_is_said_and_not_guessed():
 @pytest.mark.slow
 @pytest.mark.alone
 def test_one_command_goes_from_a_url_to_a_twin(cli):
-    with simulator(TWO_SLOTS, Faults()) as url:
+    with serve_simulated(TWO_SLOTS) as url:
         run = cli(f"sweep {url} {SMALL} --budget 35s --twin twin.json --out swept --json")
     assert run.at("saturation_rps") == pytest.approx(50, rel=0.2)
     assert {"probe", "saturation", "fit", "latency"} == set(kinds(run.json))
@@ -117,7 +116,7 @@ def test_one_command_goes_from_a_url_to_a_twin(cli):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.slow
 def test_it_goes_on_after_an_interruption(cli, how):
-    with simulator(TWO_SLOTS, Faults()) as url:
+    with serve_simulated(TWO_SLOTS) as url:
         line = f"sweep {url} {SMALL} --out swept --json --budget"
         with subprocess.Popen(
             [sys.executable, "-m", "trilemma", *line.split(), "60s"], stdout=subprocess.DEVNULL
@@ -141,7 +140,7 @@ def test_it_goes_on_after_an_interruption(cli, how):
 
 @pytest.mark.slow
 def test_max_spend_bounds_the_whole_sweep(cli):
-    with simulator(TWO_SLOTS, Faults(), log=Path("served.jsonl")) as url:
+    with serve_simulated(TWO_SLOTS, log=Path("served.jsonl")) as url:
         run = cli(f"sweep {url} {SMALL} --price-input 1000 --price-output 1000 --max-spend 8usd --budget 30s --json")
     served = [json.loads(line) for line in Path("served.jsonl").read_text().splitlines()]
     bill = sum(line["input_tokens"] + line["output_tokens"] for line in served) / 1000
@@ -166,13 +165,13 @@ def test_a_dry_run_sends_nothing(cli, serve):
     ],
 )
 def test_a_budget_that_ends_before_any_answer_is_named(cli, budget, words):
-    with simulator(bare(step_ms=10, ttft_offset_ms=600_000), Faults()) as url:
+    with serve_simulated(bare(step_ms=10, ttft_offset_ms=600_000)) as url:
         run = cli(f"sweep {url} {SMALL} --budget {budget} --json")
     assert (run.code, words in run.warnings["budget"]) == (3, True)
 
 
 def test_a_server_that_refuses_everything(cli):
-    with simulator(TWO_SLOTS, Faults(errors=1.0)) as url:
+    with serve_simulated(TWO_SLOTS, FaultSettings(errors=1.0)) as url:
         run = cli(f"sweep {url} {SMALL} --json")
     assert (run.code, run.at("saturation_rps"), run.at("max_rate.value"), kinds(run.json)) == (
         4,
@@ -192,7 +191,7 @@ def test_a_server_that_refuses_everything(cli):
     ],
 )
 def test_bad_input_stops_it_before_any_load(cli, flags, words):
-    with simulator(TWO_SLOTS, Faults(), log=Path("served.jsonl")) as url:
+    with serve_simulated(TWO_SLOTS, log=Path("served.jsonl")) as url:
         run = cli(f"sweep {url} {SMALL} {flags}")
     assert (run.code, words in run.err, Path("served.jsonl").read_text()) == (2, True, "")
 
@@ -246,7 +245,7 @@ def test_a_short_sweep_does_not_promise_a_rate_whose_queue_had_no_time_to_build(
 
 @pytest.mark.slow
 def test_a_steady_share_of_errors_does_not_end_it(cli):
-    with simulator(TWO_SLOTS, Faults(errors=0.15)) as url:
+    with serve_simulated(TWO_SLOTS, FaultSettings(errors=0.15)) as url:
         run = cli(f"sweep {url} --model m --input-tokens 20 --output-tokens 4 --budget 60s --max-concurrency 4 --json")
     assert (run.at("ending"), run.at("saturation.stopped_by")) == ("complete", "limit")
 
@@ -262,7 +261,7 @@ def test_an_undecided_sweep_says_first_what_is_in_doubt():
 
 
 def test_a_second_sweep_may_not_write_a_folder_that_one_is_writing(cli):
-    with simulator(TWO_SLOTS, Faults(), log=Path("served.jsonl")) as url:
+    with serve_simulated(TWO_SLOTS, log=Path("served.jsonl")) as url:
         first = Sweep(from_keywords(SweepSettings, url=url, model="m", budget="1s"), Path("swept"), print)
         before = Path("swept/sweep.json").read_bytes()
         line = f"sweep {url} --model m --budget 1s --out swept --json"
@@ -275,7 +274,7 @@ def test_a_second_sweep_may_not_write_a_folder_that_one_is_writing(cli):
 
 @pytest.mark.slow
 def test_it_hangs_up_on_long_replies_and_recomputes_the_same(cli):
-    with simulator(bare(step_ms=50, max_sequences=4), Faults()) as url:
+    with serve_simulated(bare(step_ms=50, max_sequences=4)) as url:
         run = cli(f"sweep {url} --model m --input-tokens 20 --output-tokens lognormal:30:30 --out swept --json")
     assert run.at("saturation_rps") == pytest.approx(4 / 1.5, rel=0.1)
     assert (run.code, run.at("saturation.reached"), run.at("ending")) == (0, True, "complete")

@@ -13,7 +13,7 @@ from trilemma.errors import InputError
 from trilemma.policy.autoscaling import DAY_S, ScalingPolicy, ScheduledMinimum
 from trilemma.policy.backends import MAX_REPLICAS
 from trilemma.policy.settings import NONZERO_SHARE, PARTIAL_SHARE, TOKEN_COUNT, parse_unbounded_share
-from trilemma.twin.model import Batching
+from trilemma.twin.settings import Batching
 from trilemma.workload.settings import ShareOrWeight
 
 _MAX_STARTUP_PHASES = 20

@@ -5,7 +5,7 @@ from typing import Any
 
 from trilemma.cli.parser import typed
 from trilemma.jobs.values import count_within, one_of, within
-from trilemma.twin.model import Batching, Twin
+from trilemma.twin.settings import Batching, Twin
 from trilemma.units import parse_number
 
 TIMES = {

@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     from trilemma.plan.level_columns import TableLayout
     from trilemma.report.columns import show
     from trilemma.report.prediction import build_twin_document
-    from trilemma.twin.stored import check_replaceable, write_twin
+    from trilemma.twin.fitted import check_replaceable, write_twin
 
     check_replaceable(options.out)
     fitted, notes = fit_sources(

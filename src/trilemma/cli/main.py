@@ -46,7 +46,7 @@ COMMAND_GROUPS = {
         "predict": CommandEntry("capacity", "simulate a load on a fleet or a whole deployment, and judge it"),
         "size": CommandEntry("capacity", "find the replicas, or the quota, that a load needs"),
         "frontier": CommandEntry("capacity", "search for the best trade of latency, cost and burst capacity"),
-        "sim": CommandEntry("sim", "serve a simulated, OpenAI-compatible model"),
+        "sim": CommandEntry("twin", "serve a simulated, OpenAI-compatible model"),
     },
     "serve": {
         "serve": CommandEntry("serving", "run a gateway that holds the targets under overload"),

@@ -40,17 +40,16 @@ def run_demo(arguments: Layer) -> int:
     from trilemma.loadgen.bench import prepare_benchmark
     from trilemma.records.manifest import RunEnding
     from trilemma.records.storage import encode_document
-    from trilemma.sim.faults import Faults
-    from trilemma.sim.hosting import simulator
     from trilemma.sweeps.settings import sweep_settings
     from trilemma.sweeps.sweep import Sweep
-    from trilemma.twin.model import Twin
+    from trilemma.twin.server import serve_simulated
+    from trilemma.twin.settings import Twin
 
     as_json = JsonArguments.json in arguments
     verbose = OutputArguments.verbose in arguments
     sweep_summary = None
     fleet_size = None
-    with simulator(Twin(max_sequences=_DEMO_MAX_SEQUENCES), Faults()) as url:
+    with serve_simulated(Twin(max_sequences=_DEMO_MAX_SEQUENCES)) as url:
         say("A simulated server is running, with made-up speeds and prices. For a real one, put its URL in.")
         words = ["bench", url, *shlex.split(DEMO_BENCH_FLAGS)]
         bench_settings = _announce("Does it meet the target at this load?", BENCH, RunSettings, words)

@@ -34,7 +34,7 @@ from trilemma.policy.backends import Balancer
 from trilemma.policy.limits import QuotaLimits
 from trilemma.policy.overload import DegradationStep, LadderConfig
 from trilemma.twin.demand import Mix, mean_mix, peak_mix
-from trilemma.twin.stored import Fitted, read_twin
+from trilemma.twin.fitted import FittedTwin, read_twin
 from trilemma.units import format_ms, format_number
 
 _MOST_INSTANCES, _MOST_OUTAGES = 1000, 100
@@ -44,7 +44,7 @@ _Assume = Callable[[str], None]
 class Architect:
     """For one load. It keeps twins and ratings, so that a search over many layouts pays for each once."""
 
-    def __init__(self, scenario: Scenario, twin: Fitted | None) -> None:
+    def __init__(self, scenario: Scenario, twin: FittedTwin | None) -> None:
         self.scenario, self._twin, self._read = scenario, twin, cache(read_twin)
         self._ratings: dict[object, Rating] = {}
         self._segments = [segment.name for segment in scenario.demand.traffic.segments]
@@ -113,7 +113,7 @@ class Architect:
     def rating(self, layout: Layout, name: str) -> Rating:
         settings, techniques = layout.pools[name], list(map(self._technique, layout.techniques))
         speed, shape = self._speed(name, settings, techniques), combine_changes(techniques)
-        assert isinstance(speed, Fitted)
+        assert isinstance(speed, FittedTwin)
         slots = min(filter(None, (settings["slots"], speed.engine.max_sequences)), default=None)
         engine = msgspec.structs.replace(speed.engine, max_sequences=slots)
         if (key := (engine, settings["twin"], shape[:4])) not in self._ratings:
@@ -135,7 +135,7 @@ class Architect:
             raise InputError(f"{asked.text}: {error}") from None
         return replace(Technique(text=asked.text, name=asked.name), **figures)  # type: ignore[arg-type]
 
-    def _speed(self, name: str, settings: Settings, techniques: list[Technique]) -> Fitted | StatedSpeed:
+    def _speed(self, name: str, settings: Settings, techniques: list[Technique]) -> FittedTwin | StatedSpeed:
         if settings["ttft"] or settings["tpot"]:
             place = settings.place("ttft" if settings["ttft"] else "tpot")
             if settings["twin"] or not (settings["ttft"] and settings["tpot"]):
@@ -164,7 +164,7 @@ class Architect:
         if isinstance(speed, StatedSpeed):
             assume("its speed is as stated, however busy it is.")
         if kind != "api" and not slots and (guarded or kind != "replicas" or max(map(layout.rank_of, peers)) > rank):
-            slots = self.rating(layout, name).slots if isinstance(speed, Fitted) else 1
+            slots = self.rating(layout, name).slots if isinstance(speed, FittedTwin) else 1
             assume(f"{'a replica' if kind == 'replicas' else 'an instance'} is sent up to {slots:,} at once (slots).")
         if kind == "replicas":
             rating, prices = self.rating(layout, name), [own.price for own in techniques if own.price is not None]
@@ -270,12 +270,12 @@ def _is_tuned(settings: Settings) -> bool:
     return settings["kind"] == "replicas" and not settings["small"]
 
 
-def _twin_behind(technique: Technique, pools: tuple[PoolSpec, ...]) -> Fitted | None:
+def _twin_behind(technique: Technique, pools: tuple[PoolSpec, ...]) -> FittedTwin | None:
     own = [pool for pool in pools if pool.small is (technique.name == "small-model")]
     if not any(pool.kind == "replicas" for pool in own) and (technique.twin or technique.changes_the_engine):
         raise InputError(f"{technique.text}: it needs a pool of your own replicas")
     speed = min(own, key=lambda pool: pool.rank).speed
-    return speed if isinstance(speed, Fitted) else None
+    return speed if isinstance(speed, FittedTwin) else None
 
 
 def _degradation(layout: Layout) -> LadderConfig:

@@ -9,8 +9,8 @@ from trilemma.jobs.layout import Layout
 from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.policy.autoscaling import DAY_S
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted, read_twin
+from trilemma.twin.fitted import FittedTwin, read_twin
+from trilemma.twin.settings import Twin
 from trilemma.workload.distributions import BurstSpec, place_bursts
 
 _HOUR_S, _AFTER_S, _ENOUGH_CALLS, _MOST_A_DAY = 3600.0, 600.0, 20_000, 1_000_000
@@ -44,11 +44,11 @@ def has_a_schedule(settings: Settings) -> bool:
     return bool(settings["schedule"]) or any("schedule" in part for part in parts)
 
 
-def reference_twin(twin: Path | None, layout: Layout) -> Fitted:
+def reference_twin(twin: Path | None, layout: Layout) -> FittedTwin:
     """Returns the twin whose server counts the load: the command's, or else that of the first pool that has one."""
     paths = [twin, *(pool["twin"] for pool in layout.pools.values() if not pool["small"])]
     path = next(filter(None, paths), None)
-    return read_twin(path) if path else Fitted(engine=Twin())
+    return read_twin(path) if path else FittedTwin(engine=Twin())
 
 
 def architect_for(twin: Path | None, settings: Settings) -> tuple[Architect, Layout]:

@@ -19,7 +19,7 @@ from trilemma.plan.prediction import Drilled, Prediction
 from trilemma.policy.backends import Balancer
 from trilemma.records.manifest import Notice, RunEnding
 from trilemma.sim.cluster import Cluster, Terms
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 
 _KEPT = ("timeout", "stream", "workers", "label")
 _TOLERATED, _TOLERATED_S = 0.2, 1.0
@@ -31,7 +31,7 @@ def cluster_for(scenario: Scenario) -> Cluster:
     plan = scenario.plan.opening(demand.opening_rate)
     pool, supply = plan.pools[0], plan.pools[0].supply
     lacking = next(_beyond_a_drill(plan), None) or ("embeddings" * (not demand.server.generates))
-    if lacking or not supply.scaling or not isinstance(pool.speed, Fitted):
+    if lacking or not supply.scaling or not isinstance(pool.speed, FittedTwin):
         fix = f"it cannot run {lacking}" if lacking else "give --autoscale"
         raise InputError(f"--drill runs one pool of replicas with its autoscaler and its queue; {fix}")
     terms = Terms(

@@ -21,7 +21,7 @@ from trilemma.plan.level_runs import route_levels, run_levels
 from trilemma.plan.level_tables import LIMITS, levels_of, read_levels
 from trilemma.records.reading import Timeline, read_runs_as_one
 from trilemma.records.storage import MANIFEST_FILE, SweepStageKind, read_sweep, sweep_folder
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 
 _MOST_IN_A_RUN, _FEWEST_IN_A_RUN = 1000, 300
 
@@ -36,7 +36,7 @@ def fit_sources(
     one_length: bool = False,
     route: str | None = None,
     layout: TableLayout | None = None,
-) -> tuple[Fitted, list[str]]:
+) -> tuple[FittedTwin, list[str]]:
     """Also notes on what was left out. Without `replicas`, a sweep has its own, and anything else 1."""
     sources = dict({own.resolve(): (own, count) for path in paths for own, count in _sources(path, replicas)}.values())
     tables = [path for path in sources if _is_table(path)]

@@ -35,9 +35,8 @@ from trilemma.plan.frontier import (
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.size_verdict import Judged, judge_plan, raised
 from trilemma.plan.sizing import Sizing
-from trilemma.plan.unknowns import depends_on_the_cache
 from trilemma.records.manifest import Notice
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin, depends_on_prefix_cache
 from trilemma.units import counted, format_count, format_usd
 
 MOST_SIMULATED = 200_000_000  # requests, over a whole search
@@ -124,8 +123,8 @@ class Search:
         """A twin that was sized without a cache that it may have can lose to a plan that costs more."""
         demand = self._architect.scenario.demand
         speeds = [pool.speed for entry in self._entries for pool in entry.proposal.plan.pools]
-        twins = {id(speed.engine): speed for speed in speeds if isinstance(speed, Fitted)}
-        if not any(depends_on_the_cache(twin, demand, sample) for twin in twins.values()):
+        twins = {id(speed.engine): speed for speed in speeds if isinstance(speed, FittedTwin)}
+        if not any(depends_on_prefix_cache(twin, demand, sample) for twin in twins.values()):
             return []
         message = (
             "The self-hosted candidates assume no prefix cache, since the twin does not know of one. With a cache, "

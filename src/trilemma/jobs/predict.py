@@ -16,7 +16,7 @@ from trilemma.jobs.settings import Settings
 from trilemma.loadgen.plan import find_time_budget
 from trilemma.plan.prediction import Effect, Prediction, predict, predict_with_records
 from trilemma.records.manifest import Window
-from trilemma.twin.stored import read_twin
+from trilemma.twin.fitted import read_twin
 
 _MOST_WHAT_IFS = 12
 _AMPLE_REQUESTS = 20_000  # with these, the twin's error outweighs chance, unless a target asks for more

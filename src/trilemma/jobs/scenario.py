@@ -15,7 +15,7 @@ from trilemma.loadgen.plan import build_workload
 from trilemma.policy.backends import Balancer
 from trilemma.records.manifest import Costs, Manifest, Notice, RunEnding, SegmentEntry, Window
 from trilemma.twin.demand import Demand
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 from trilemma.workload.traffic import requested_output_lengths
 
 _CURVE, _CURVE_CALLS = (0.25, 0.5, 0.75, 1.0, 1.15, 1.3, 1.6, 2.0), 10_000
@@ -24,7 +24,7 @@ _OF_A_RUNS_BILL = ("monthly_requests", "pay_for", "replica_rate", "utilisation")
 
 
 def scenario_of(
-    fitted: Fitted, settings: Settings, *, one_model: bool = True, billed: bool = False, deployed: bool = False
+    fitted: FittedTwin, settings: Settings, *, one_model: bool = True, billed: bool = False, deployed: bool = False
 ) -> Scenario:
     """A deployment's pools bring their own prices."""
     server = fitted.server

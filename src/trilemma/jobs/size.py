@@ -23,8 +23,8 @@ from trilemma.plan.size_deployment import size_deployment
 from trilemma.plan.size_result import Size, Terms, size_fleet, size_quota
 from trilemma.policy.backends import Balancer
 from trilemma.twin.demand import PEAK_S
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted, read_twin
+from trilemma.twin.fitted import FittedTwin, read_twin
+from trilemma.twin.settings import Twin
 from trilemma.units import counted, format_number, format_share
 
 _MONTH = "A month is 730 hours of this load, over and over."
@@ -62,7 +62,7 @@ def _of_a_quota(settings: Settings) -> LoadedResult[Size]:
     _refuse(settings, of_a_fleet, "is for a fleet; name its twin")
     if settings["concurrency"]:
         raise InputError(f"{settings.place('concurrency')} has no rate without a twin; give --rate")
-    fitted = Fitted(engine=Twin())
+    fitted = FittedTwin(engine=Twin())
     scenario = scenario_of(fitted, with_the_promised_rate(fitted, settings), one_model=False)
     result = size_quota(scenario, _managed_terms(settings))
     result.assumed = list(_assumptions(result, scenario, settings))

@@ -15,7 +15,7 @@ from trilemma.plan.size_load import Load, is_promised_throughput
 from trilemma.plan.sizing import Reserve
 from trilemma.policy.backends import Balancer
 from trilemma.twin.demand import Mix
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 
 _OTHER_LOADS = ("stages", "burst", "trace", "concurrency")
 _SHORTEST_WARMUP_S = 10.0
@@ -65,7 +65,7 @@ def sizing_load(twin: Path | None, settings: Settings) -> Settings:
     return settings.changed(duration=round(min(duration_s, longest_s, _LONGEST_WINDOW_S), 3))
 
 
-def with_the_promised_rate(fitted: Fitted, settings: Settings) -> Settings:
+def with_the_promised_rate(fitted: FittedTwin, settings: Settings) -> Settings:
     """Raises a steady load to what a throughput target promises, so that latency is judged there."""
     if any(settings[key] for key in _OTHER_LOADS):
         return settings
@@ -77,19 +77,19 @@ def with_the_promised_rate(fitted: Fitted, settings: Settings) -> Settings:
     return settings.changed(rate=max(settings["rate"] or 0, load.promised / load.mix.calls_per_arrival))
 
 
-def _sample(fitted: Fitted, settings: Settings) -> Load:
+def _sample(fitted: FittedTwin, settings: Settings) -> Load:
     """Returns the load with so short a window that no rate is too high for it."""
     brief = settings.changed(warmup=0.0, burst=None, requests=None, duration=0.001)
     return Load(scenario_of(fitted, brief, one_model=False, deployed=True))
 
 
-def _idle_life_s(fitted: Fitted, mix: Mix) -> float:
+def _idle_life_s(fitted: FittedTwin, mix: Mix) -> float:
     engine = fitted.engine
     life_ms = engine.ttft_offset_ms + engine.prefill_ms * mix.input_tokens + engine.step_ms * mix.output_tokens
     return max(1e-3, life_ms / 1000)
 
 
-def _period_s(fitted: Fitted, mix: Mix, layout: Layout) -> float:
+def _period_s(fitted: FittedTwin, mix: Mix, layout: Layout) -> float:
     """Returns how long the load remembers its past on a full replica, or on the slowest pool with a stated speed."""
     lives_s = [_idle_life_s(fitted, mix)]
     if saturation := saturation_rate(fitted, mix, Balancer.ROUND_ROBIN):

@@ -10,13 +10,12 @@ import numpy as np
 from trilemma.analysis.statistics import PERCENTILES, percentile
 from trilemma.plan.equations import QUEUED, Equations
 from trilemma.plan.evidence import has_other_lengths, in_flight
-from trilemma.plan.levels import METRICS, STATISTICS, Level, Replay, replay
+from trilemma.plan.levels import Level, Replay, replay
 from trilemma.plan.limits import LimitSearch, misfit
-from trilemma.plan.nearby_errors import reach_of
 from trilemma.plan.solving import solve
 from trilemma.records.table import Floats, Mask
-from trilemma.twin.model import Batching, Twin
-from trilemma.twin.stored import HeldOut, HeldOutStage, Miss
+from trilemma.twin.fitted import ErrorSummary, HeldOut, HeldOutStage, estimate_bounds
+from trilemma.twin.settings import METRICS, STATISTICS, Batching, Twin
 
 _UNKNOWN: dict[str, Any] = dict.fromkeys(("max_sequences", "max_kv_tokens", "prefix_cache"))
 _TELLING_RATIO = 1.25  # by which a cache must shorten a level's time to show there
@@ -75,9 +74,11 @@ def held_out(found: Calibration) -> tuple[HeldOut, Floats]:
             }
             stages[number] = HeldOutStage(level.name, given, made, batches[number], errors)
     sizes = {key: [abs(own.errors[key]) for own in stages.values() if key in own.errors] for key in _KEYS}
-    statistics = {key: Miss(len(own), round(sum(own) / len(own), 4), max(own)) for key, own in sizes.items() if own}
+    statistics = {
+        key: ErrorSummary(len(own), round(sum(own) / len(own), 4), max(own)) for key, own in sizes.items() if own
+    }
     known = speeds[~np.isnan(speeds)]
-    speed = round(math.expm1(max(reach_of(known, np.ones(len(known))))), 4)
+    speed = round(math.expm1(max(estimate_bounds(known, np.ones(len(known))))), 4)
     return HeldOut(speed=speed, statistics=statistics, stages=[stages[n] for n in sorted(stages)]), speeds
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from trilemma.plan.levels import Figures, Level
 from trilemma.records.table import Floats
-from trilemma.twin.model import Batching, Twin
+from trilemma.twin.settings import Batching, Twin
 
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 QUEUED = 2.0  # TTFT this many times what the steps explain is waiting for room

@@ -10,7 +10,7 @@ import numpy as np
 from trilemma.errors import InputError
 from trilemma.plan.levels import Level
 from trilemma.records.manifest import EngineInfo
-from trilemma.twin.stored import Server
+from trilemma.twin.settings import ServerProfile
 from trilemma.units import counted
 
 MOST_FAILED = 0.1
@@ -35,7 +35,7 @@ class Evidence:
     source: str
     levels: list[Level] = field(default_factory=list)
     replicas: int = 1
-    server: Server = field(default_factory=Server)
+    server: ServerProfile = field(default_factory=ServerProfile)
     url: str | None = None
     engine: EngineInfo | None = None
     lengths: list[Lengths] = field(default_factory=list)  # input and output asked for, then counted

@@ -16,8 +16,8 @@ from trilemma.plan.evidence import Evidence
 from trilemma.plan.level_runs import with_counting
 from trilemma.plan.levels import Level
 from trilemma.plan.published import memory_hides_the_sequence_limit, published_settings
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import CACHE_NOT_SHOWN, Fitted, HeldOut, Seen
+from trilemma.twin.fitted import CACHE_NOT_SHOWN, FittedTwin, HeldOut, SeenRange
+from trilemma.twin.settings import Twin
 from trilemma.units import counted, format_share
 
 WORK = 50_000  # the requests in one simulation of all levels, where the levels allow
@@ -27,7 +27,7 @@ POOR_ERROR = 0.25
 _MOST_REPEATED = 0.99
 
 
-def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: bool = False) -> Fitted:
+def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: bool = False) -> FittedTwin:
     checks.check_one_server(evidence)
     checks.check_enough(evidence, one_length=one_length)
     used = [own for own in evidence if own.levels]
@@ -57,7 +57,7 @@ def fit(evidence: Sequence[Evidence], stated: Mapping[str, Any], *, one_length: 
     ]
     if len(levels) < len(given):
         assumed.append(f"Of {len(given):,} stages, {MOST_LEVELS} evenly spaced ones stand for all.")
-    return Fitted(
+    return FittedTwin(
         trilemma_version=__version__,
         engine=_rounded(found.twin),
         server=with_counting(server, [row for own in used for row in own.lengths]),
@@ -83,7 +83,7 @@ def _check_stated(levels: Sequence[Level], stated: Mapping[str, Any]) -> None:
         raise InputError("--batching static needs --max-sequences too, which is the size of a batch")
 
 
-def poor_statistics(fitted: Fitted) -> list[str]:
+def poor_statistics(fitted: FittedTwin) -> list[str]:
     misses = fitted.held_out.statistics if fitted.held_out else {}
     return [key for key, miss in misses.items() if key.endswith(".mean") and miss.mean > POOR_ERROR]
 
@@ -104,7 +104,7 @@ def _check_explained(levels: Sequence[Level], speeds: np.typing.NDArray[np.float
         )
 
 
-def _seen(found: Calibration) -> Seen:
+def _seen(found: Calibration) -> SeenRange:
     twin, equations = found.twin, found.equations
     levels, batches = equations.levels, equations.batch(twin, equations.measured)
     batches = np.fmin(batches, [level.concurrency or np.inf for level in levels])
@@ -114,7 +114,7 @@ def _seen(found: Calibration) -> Seen:
         return round(float(lows.min())), round(float(highs.max()))
 
     inputs, outputs = np.median([level.lengths for level in levels], axis=0).round().tolist()
-    return Seen(
+    return SeenRange(
         input_tokens=span([level.inputs for level in levels]),
         output_tokens=span([level.outputs for level in levels]),
         sequences=round(float(batches.max()), 1),
@@ -140,7 +140,7 @@ def _about_replicas(used: Sequence[Evidence]) -> Iterator[str]:
             yield f"{counted(count, 'replica')} served the load in equal shares, and the twin is one of them."
 
 
-def _unknowns(twin: Twin, seen: Seen, stated: Mapping[str, Any]) -> Iterator[str]:
+def _unknowns(twin: Twin, seen: SeenRange, stated: Mapping[str, Any]) -> Iterator[str]:
     if twin.max_sequences is None:
         yield f"No limit on sequences showed, up to {seen.sequences:,.0f}, so it is unknown (--max-sequences)."
     if twin.max_kv_tokens is None:

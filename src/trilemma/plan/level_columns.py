@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trilemma.errors import InputError, suggestion
 from trilemma.files.tables import normalize_name
-from trilemma.plan.levels import METRICS, STATISTICS
+from trilemma.twin.settings import METRICS, STATISTICS
 
 LATENCIES = {f"{metric}_{name}_ms": f"{metric}.{name}" for metric in METRICS for name in STATISTICS}
 LOADS = ("offered_rps", "sent_rps", "achieved_rps", "client_max_concurrency", "concurrency_mean")

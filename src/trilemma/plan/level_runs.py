@@ -16,7 +16,7 @@ from trilemma.records.manifest import Manifest
 from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
-from trilemma.twin.stored import Server
+from trilemma.twin.settings import ServerProfile
 
 _FEWEST, _FEWEST_IN_A_SLICE, _MOST_SLICES = 3, 100, 8
 _SHORTEST_STRETCH, _MOST_STRETCHES = 25, 2000
@@ -74,10 +74,10 @@ def route_levels(
     return found
 
 
-def _server(sample: RequestSample) -> Server:
+def _server(sample: RequestSample) -> ServerProfile:
     manifest = sample.manifest
     models = [manifest.settings.get("model"), *(entry.settings.get("model") for entry in manifest.segments)]
-    return Server(
+    return ServerProfile(
         model=next(filter(None, (*models, manifest.settings.get("function"))), None),
         executor={name: fact for name, fact in manifest.executor.items() if name in _IDENTITY},
         simulated=manifest.source == "simulated",
@@ -267,7 +267,7 @@ def _known(table: Table, side: str) -> Floats:
     return np.asarray(np.fmax(1, np.where(np.isnan(counted), asked, counted)))
 
 
-def with_counting(server: Server, lengths: list[Lengths]) -> Server:
+def with_counting(server: ServerProfile, lengths: list[Lengths]) -> ServerProfile:
     """How the server's token counts follow from those that were asked for."""
     if not (known := [row for row in lengths if row.asked]):
         return server

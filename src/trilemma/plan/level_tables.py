@@ -14,8 +14,9 @@ from trilemma.files.tables import normalize_name
 from trilemma.files.text import FileLimits, TextFile
 from trilemma.plan.evidence import MOST_FAILED, Evidence
 from trilemma.plan.level_columns import LATENCIES, LOADS, MS_IN, NUMBERS, OURS, THEIRS, TableLayout, meaning_of, unit_in
-from trilemma.plan.levels import METRICS, Figures, Level
+from trilemma.plan.levels import Figures, Level
 from trilemma.records.table import Floats
+from trilemma.twin.settings import METRICS
 from trilemma.units import counted
 from trilemma.workload.distributions import ArrivalPattern, burstiness_to_arrival
 

@@ -10,15 +10,11 @@ import numpy as np
 
 from trilemma.analysis.statistics import PERCENTILES, percentile
 from trilemma.records.table import Floats
-from trilemma.twin.delays import jitters, own_delays_ms
-from trilemma.twin.engine import Sequence
-from trilemma.twin.fleet import Fleet
-from trilemma.twin.model import Twin
-from trilemma.twin.prefixes import Chain
+from trilemma.twin.demand import draw_jitters
+from trilemma.twin.engine import Chain, Fleet, Sequence
+from trilemma.twin.settings import STATISTICS, Twin
 
 Figures = dict[str, float]  # such as "ttft.p99" in milliseconds, and "rate" a second
-METRICS = ("ttft", "tpot", "e2e")
-STATISTICS = ("mean", "p50", "p90", "p95", "p99")
 _CLEAR_SHARE = 0.2
 
 
@@ -100,8 +96,8 @@ class Replay(NamedTuple):
 
 
 def replay(level: Level, twin: Twin) -> Replay:
-    draws = jitters(np.random.default_rng(0), len(level.inputs))
-    delays = own_delays_ms(twin, level.inputs, draws).tolist()
+    draws = draw_jitters(np.random.default_rng(0), len(level.inputs))
+    delays = twin.request_delay_ms(level.inputs, draws).tolist()
     inputs, outputs, hits = (column.astype(int).tolist() for column in (level.inputs, level.outputs, level.hits(twin)))
     chains = level.chains(hits)
     fleet, offset = Fleet(twin), twin.ttft_offset_ms

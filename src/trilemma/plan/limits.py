@@ -14,12 +14,13 @@ from trilemma.plan.equations import QUEUED, Equations
 from trilemma.plan.evidence import in_flight
 from trilemma.plan.levels import Level, replay
 from trilemma.records.table import Floats
-from trilemma.twin.model import LIMITS, Batching, Twin
+from trilemma.twin.settings import Batching, Twin
 
 _MOST_LEVELS, _MOST_WORK = 8, 14_000
 _CLEARLY, _LEAST_GAIN = 0.9, 0.2
 _FEW_SLOTS = 32
 _SCALES = {"ttft": 0.15, "tpot": 0.05, "e2e": 0.05, "rate": 0.03}
+LIMITS = ("max_sequences", "max_batch_tokens", "max_kv_tokens")
 Change = dict[str, Any]
 
 

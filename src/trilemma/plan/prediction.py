@@ -16,15 +16,22 @@ from trilemma.analysis.targets import LATENCIES, Target
 from trilemma.analysis.verdict import Verdict, decide_exit_code, overall_verdict
 from trilemma.capacity.simulator.scenario import Scenario, TwinSample
 from trilemma.plan import ranges
-from trilemma.plan.extrapolation import Doubt, batch_of, doubts, errors_at
-from trilemma.plan.nearby_errors import NearbyErrors, Reach
 from trilemma.plan.ranges import Range, Variants
-from trilemma.plan.unknowns import alternatives, cover
 from trilemma.policy.backends import Balancer
 from trilemma.records.manifest import Notice
+from trilemma.twin.fitted import (
+    ErrorBounds,
+    LocalErrors,
+    TwinWarning,
+    find_alternatives,
+    find_twin_warnings,
+    local_errors,
+    peak_batch,
+    widen_to_alternative,
+)
 
 _CHANCE_FADES = 50_000  # requests, from which chance is left out of the ranges; a target's always has it
-_NO_REACH = Reach(0.0, 0.0)
+_NO_REACH = ErrorBounds(0.0, 0.0)
 _RATES = ("requests", "output_tokens")
 
 
@@ -99,14 +106,14 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, RunView]:
     table, preemptions = scenario.records()
     part, plan = RunView(table, scenario.manifest, scenario.targets), scenario.plan
     summary, twins = summarise_view(part), scenario.twins(part.calls)
-    found = [_of_pool(served.pool, doubt) for served in twins for doubt in doubts(*served[1:])]
+    found = [_of_pool(served.pool, doubt) for served in twins for doubt in find_twin_warnings(*served[1:])]
     variants, spans = _allow_for_error(scenario, summary, part, twins)
     far = [doubt for doubt in found if doubt.is_far]
     others = [variants.slow, variants.fast]
     for served in twins:
-        for alternative in alternatives(served.fitted, scenario.demand, served.sample, served.replicas):
+        for alternative in find_alternatives(served.fitted, scenario.demand, served.sample, served.replicas):
             if alternative.notice:
-                found.append(_of_pool(served.pool, Doubt(alternative.notice)))
+                found.append(_of_pool(served.pool, TwinWarning(alternative.notice)))
             if alternative.notice or not far:  # far beyond a limit that is unknown, there is no verdict anyway
                 other = scenario.with_engine(served.pool, alternative.engine)
                 others.append(_cover_alternative(summary, spans, other, alternative.unknown))
@@ -133,7 +140,7 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, RunView]:
             stage.verdict = stage.verdict and Verdict.UNDECIDED
     explain_misses(summary.targets, part)
     summary.warnings = [doubt.notice for doubt in found] + summary.warnings
-    sequences, kv_tokens = batch_of(twins[0].sample, twins[0].replicas) if twins else (0.0, 0.0)
+    sequences, kv_tokens = peak_batch(twins[0].sample, twins[0].replicas) if twins else (0.0, 0.0)
     if twins:  # a shared prefix is counted for each request that holds it
         kv_tokens = min(kv_tokens, twins[0].fitted.engine.max_kv_tokens or kv_tokens)
     fleet = SimulatedFleet(
@@ -161,7 +168,7 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, RunView]:
     return prediction, part
 
 
-def _of_pool(pool: str, doubt: Doubt) -> Doubt:
+def _of_pool(pool: str, doubt: TwinWarning) -> TwinWarning:
     if not pool:
         return doubt
     return doubt._replace(notice=Notice(doubt.notice.code, f"Pool {pool}: {doubt.notice.message}"))
@@ -171,7 +178,7 @@ def _allow_for_error(
     scenario: Scenario, summary: Summary, part: RunView, twins: list[TwinSample]
 ) -> tuple[Variants, Ranges]:
     """Widens the summary's targets by the twin's error, and returns the ranges of its figures."""
-    errors = next(filter(None, (errors_at(*served[1:]) for served in twins)), None)
+    errors = next(filter(None, (local_errors(*served[1:]) for served in twins)), None)
     variants = scenario.variants(summary, errors)
     spans = _ranges(summary, variants, part, errors)
     if errors:
@@ -188,7 +195,7 @@ def _cover_alternative(summary: Summary, spans: Ranges, scenario: Scenario, unkn
     by_name = {judgement.full_name: judgement for judgement in other.targets}
     for judgement in summary.targets:
         if judgement.full_name in by_name:
-            cover(judgement, by_name[judgement.full_name], unknown)
+            widen_to_alternative(judgement, by_name[judgement.full_name], unknown)
     _cover_ranges(spans, other_spans)
     return other
 
@@ -226,18 +233,18 @@ def verify(prediction: Prediction, measured: Summary, alike: Prediction) -> None
         prediction.warnings.append(Notice("prediction_missed", message))
 
 
-def _ranges(summary: Summary, variants: Variants, part: RunView, errors: NearbyErrors | None) -> Ranges:
+def _ranges(summary: Summary, variants: Variants, part: RunView, errors: LocalErrors | None) -> Ranges:
     def latency(metric: str, name: str) -> Range:
         speed = variants.factors(lambda other: getattr(other.latency_ms[metric], name))
-        reach, value = errors.of(metric, name) if errors else _NO_REACH, getattr(summary.latency_ms[metric], name)
+        reach, value = errors.bounds(metric, name) if errors else _NO_REACH, getattr(summary.latency_ms[metric], name)
         return ranges.combined(value, reach, speed, _chance(part.calls, metric, name))
 
     def rate(name: str, value: float) -> Range:
         speed = variants.factors(lambda other: getattr(other.throughput, name).per_s)
         if errors and summary.settings.get("concurrency"):  # a closed loop's rate is its latency, turned over
-            return ranges.combined(value, Reach(*errors.of("e2e", "mean")[::-1]), speed)
+            return ranges.combined(value, ErrorBounds(*errors.bounds("e2e", "mean")[::-1]), speed)
         chance = 2 / math.sqrt(max(1, summary.requests.ok))
-        return ranges.combined(value, Reach(chance, chance), speed)
+        return ranges.combined(value, ErrorBounds(chance, chance), speed)
 
     measured = [metric for metric in LATENCIES if summary.latency_ms[metric].count]
     spans = {m: {name: latency(m, name) for name in ranges.STATISTICS} for m in measured if m != "first_answer"}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from trilemma.twin.delays import Amount
 from trilemma.twin.demand import MinuteFlow
+from trilemma.twin.settings import Amount
 
 
 @dataclass(frozen=True, kw_only=True)

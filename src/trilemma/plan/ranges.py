@@ -16,7 +16,7 @@ from trilemma.analysis.statistics import PERCENTILES, TRIMMED_MEANS
 from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import LATENCIES, Statistic, Target
 from trilemma.analysis.verdict import Judgement, Verdict, is_judged_as_observed
-from trilemma.plan.nearby_errors import NearbyErrors, Reach
+from trilemma.twin.fitted import ErrorBounds, LocalErrors
 
 STATISTICS = ("mean", *PERCENTILES, "max", *TRIMMED_MEANS)
 _SPANS_THE_LIMIT = "the twin's error reaches across the limit; --verify measures it"
@@ -48,7 +48,7 @@ class Variants(NamedTuple):
         return min(1.0, *ratios), max(1.0, *ratios)
 
 
-def combined(value: float, reach: Reach, *factors: tuple[float, float]) -> Range:
+def combined(value: float, reach: ErrorBounds, *factors: tuple[float, float]) -> Range:
     if not 0 < value < math.inf:
         return Range(value, value)
     down, up = (
@@ -58,7 +58,7 @@ def combined(value: float, reach: Reach, *factors: tuple[float, float]) -> Range
     return Range(round(value * math.exp(-down), 6), round(value * math.exp(up), 6) if up < 100 else math.inf)
 
 
-def widened(judgement: Judgement, variants: Variants, errors: NearbyErrors) -> Range | None:
+def widened(judgement: Judgement, variants: Variants, errors: LocalErrors) -> Range | None:
     """`variants` may be of another size of fleet, or of an excerpt: latency takes only their ratios."""
     value, low, high = judgement.measured, judgement.low, judgement.high
     if value is None or low is None or high is None:
@@ -71,7 +71,7 @@ def widened(judgement: Judgement, variants: Variants, errors: NearbyErrors) -> R
 
     if target.metric in LATENCIES and 0 < value < math.inf:
         speed = variants.factors(lambda summary: other.measured if (other := own(summary)) else None)
-        return combined(value, errors.of(target.metric, _named(target)), speed, (low / value, high / value))
+        return combined(value, errors.bounds(target.metric, _named(target)), speed, (low / value, high / value))
     usual, *others = (other.measured if (other := own(summary)) else None for summary in variants)
     shifts = [0.0, *(other - usual for other in others if usual is not None and other is not None and other != usual)]
     if math.isinf(value):
@@ -79,7 +79,7 @@ def widened(judgement: Judgement, variants: Variants, errors: NearbyErrors) -> R
     return Range(max(0.0, low + min(shifts)), min(high + max(shifts), 1 if judgement.unit == "share" else math.inf))
 
 
-def widen(judgement: Judgement, variants: Variants, errors: NearbyErrors, *, only_a_twin: bool) -> None:
+def widen(judgement: Judgement, variants: Variants, errors: LocalErrors, *, only_a_twin: bool) -> None:
     if (span := widened(judgement, variants, errors)) is None:
         return
     target = Target.parse(judgement.target)

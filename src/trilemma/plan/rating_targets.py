@@ -13,14 +13,14 @@ from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec, RequestCh
 from trilemma.plan.screening import Miss, screen
 from trilemma.records.manifest import Window
 from trilemma.twin.demand import Demand, Mix
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 
 _TASKS = 600
 _WARMUP_TASKS = 100
 _LONGEST_TRIAL_S = 86_400.0
 
 
-def rating_targets(scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: RequestChanges) -> RatingTargets:
+def rating_targets(scenario: Scenario, fitted: FittedTwin, mix: Mix, reshaping: RequestChanges) -> RatingTargets:
     """As in a verdict, a run's target holds in each segment too, unless that has its own for the same figure."""
     targets = [target for target in scenario.targets if target.is_about_service]
     if not (scenario.setup.streamed and scenario.demand.server.generates):
@@ -65,7 +65,7 @@ def _segments_of_tenant(scenario: Scenario, target: Target) -> tuple[int, ...]:
 
 
 def _task_checks(
-    scenario: Scenario, fitted: Fitted, mix: Mix, reshaping: RequestChanges
+    scenario: Scenario, fitted: FittedTwin, mix: Mix, reshaping: RequestChanges
 ) -> list[Callable[[float], bool]]:
     """A task's calls wait for each other, so these trials send whole tasks to a deployment of one replica."""
     if not scenario.demand.has_tasks:

@@ -10,11 +10,11 @@ from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import Judgement
 from trilemma.capacity.simulator.scenario import Scenario, is_overloaded
 from trilemma.plan import ranges
-from trilemma.plan.extrapolation import doubts, errors_at
 from trilemma.plan.size_verdict import fails_too_often
 from trilemma.plan.sizing import bisected, fewest_that_meet, is_sized_for
 from trilemma.policy.backends import MAX_REPLICAS
 from trilemma.records.manifest import Notice
+from trilemma.twin.fitted import find_twin_warnings, local_errors
 
 _MOST_TIMES = 16  # the minimum; the range has no upper end if that many do not surely meet the targets
 
@@ -32,7 +32,7 @@ def latency_range(scenario: Scenario, least: int, minimum: int) -> LatencyRange:
     scenario = replace(scenario, targets=[target for target in scenario.targets if is_sized_for(target)])
     usual, table, _ = scenario.on(minimum).run()
     sample = RequestSample(table, scenario.manifest)
-    errors = errors_at(scenario.fitted, sample, minimum)
+    errors = local_errors(scenario.fitted, sample, minimum)
     variants = scenario.on(minimum).variants(usual, errors)
     summaries: dict[int, Summary] = {minimum: usual}
 
@@ -53,4 +53,4 @@ def latency_range(scenario: Scenario, least: int, minimum: int) -> LatencyRange:
     low = bisected(partial(meets, surely=False), least - 1, minimum)
     most = min(MAX_REPLICAS, _MOST_TIMES * minimum)
     high = fewest_that_meet(partial(meets, surely=True), minimum, lambda _: False, most)
-    return LatencyRange(low, high, [doubt.notice for doubt in doubts(scenario.fitted, sample, minimum)])
+    return LatencyRange(low, high, [doubt.notice for doubt in find_twin_warnings(scenario.fitted, sample, minimum)])

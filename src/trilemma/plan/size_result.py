@@ -21,20 +21,19 @@ from trilemma.analysis.verdict import (
 )
 from trilemma.capacity.simulator.scenario import Scenario, is_overloaded
 from trilemma.errors import InputError
-from trilemma.plan.extrapolation import OUTSIDE
 from trilemma.plan.prediction import Prediction
 from trilemma.plan.quota import Quota, Units, UnitTerms, quota_for, units_for
 from trilemma.plan.size_load import Load, is_promised_throughput, segment_alone
 from trilemma.plan.size_range import latency_range
 from trilemma.plan.size_verdict import Judged, computed, confirm, fails_too_often, raised_notice, speed_doubt
 from trilemma.plan.sizing import Minimum, Reserve, Sizing, is_sized_for, size_replicas
-from trilemma.plan.unknowns import depends_on_the_cache, with_a_cache
 from trilemma.policy.backends import MAX_REPLICAS
 from trilemma.pricing.monthly import HOURS_PER_MONTH
 from trilemma.pricing.price_lists import Prices
 from trilemma.records.manifest import Charge, Notice
 from trilemma.twin.demand import MinuteFlow, Mix
-from trilemma.twin.model import Batching
+from trilemma.twin.fitted import OUTSIDE_RANGE, depends_on_prefix_cache, with_prefix_cache
+from trilemma.twin.settings import Batching
 from trilemma.units import MONTH_S, counted, format_usd
 
 
@@ -147,7 +146,7 @@ def size_fleet(scenario: Scenario, terms: Terms, *, may_lengthen: bool) -> Size:
         size.exit_code = decide_exit_code(size.verdict)
         return size
     _add_ranges(size, replicas, sized, sizing)
-    if depends_on_the_cache(sized.fitted, sized.demand, judged.part.calls):
+    if depends_on_prefix_cache(sized.fitted, sized.demand, judged.part.calls):
         _add_the_count_with_a_cache(size, replicas, sized, terms.reserve)
     _bill(size, scenario, load.mix, terms, replicas.needed)
     if is_overloaded(prediction) and size.verdict is not Verdict.FAIL:
@@ -234,14 +233,14 @@ def _add_ranges(size: Size, replicas: Replicas, scenario: Scenario, sizing: Sizi
     replicas.latency_high = span.high
     if any(math.isinf(judgement.high or 0.0) and judgement.unit == "ms" for judgement in size.targets):
         replicas.latency_high = None
-    if not any(notice.code == OUTSIDE for notice in size.warnings):
-        size.warnings += [notice for notice in span.doubts if notice.code == OUTSIDE]
+    if not any(notice.code == OUTSIDE_RANGE for notice in size.warnings):
+        size.warnings += [notice for notice in span.doubts if notice.code == OUTSIDE_RANGE]
     size.warnings += _about_the_headroom(scenario, replicas)
 
 
 def _add_the_count_with_a_cache(size: Size, replicas: Replicas, scenario: Scenario, reserve: Reserve) -> None:
     """The twin does not know whether the server has a prefix cache, and was sized without one."""
-    cached = size_replicas(scenario.with_engine("", with_a_cache(scenario.fitted)), reserve)
+    cached = size_replicas(scenario.with_engine("", with_prefix_cache(scenario.fitted)), reserve)
     if cached.needed is None or cached.needed == replicas.needed:
         return
     if replicas.latency_low is not None and cached.minimum.latency is not None:

@@ -23,8 +23,8 @@ from trilemma.plan.screening import Miss, Screening, screen
 from trilemma.plan.size_load import Load
 from trilemma.policy.backends import MAX_REPLICAS
 from trilemma.twin.demand import MinuteFlow
-from trilemma.twin.model import Batching
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.settings import Batching
 
 _IDLE = 0.02  # requests in flight on a replica, below which more replicas change nothing
 _AMPLE = 16  # times what the peak needs; a deployment is not tried with more
@@ -132,7 +132,7 @@ def as_plain_fleet(scenario: Scenario) -> Scenario:
     if plan is None or len(plan.pools) > 1 or plan.tiers or plan.outages or plan.reshaping != RequestChanges():
         return scenario
     pool = plan.pools[0]
-    if pool.kind != "replicas" or pool.slots or pool.supply.scaling or not isinstance(pool.speed, Fitted):
+    if pool.kind != "replicas" or pool.slots or pool.supply.scaling or not isinstance(pool.speed, FittedTwin):
         return scenario
     if any(target.name in _OF_A_DEPLOYMENT for target in scenario.targets):
         return scenario
@@ -269,11 +269,11 @@ def _lowest_count(plan: DeploymentSpec) -> int:
     return 1
 
 
-def _sized_twin(scenario: Scenario) -> Fitted:
+def _sized_twin(scenario: Scenario) -> FittedTwin:
     if scenario.plan is None:
         return scenario.fitted
     main = scenario.plan.main
-    assert main and isinstance(main.speed, Fitted)
+    assert main and isinstance(main.speed, FittedTwin)
     return main.speed
 
 

@@ -13,7 +13,7 @@ from scipy.optimize import least_squares
 
 from trilemma.plan.equations import QUEUED, Equations, State
 from trilemma.records.table import Floats, Mask
-from trilemma.twin.model import DELAYS, STEP_TIMES, Twin
+from trilemma.twin.settings import DELAYS, STEP_TIMES, Twin
 
 _NAMES = (*STEP_TIMES, *DELAYS, "free_tokens")
 # What it costs, in standard errors, for a term to make up a level's whole time. The data must ask for the dear ones.

@@ -9,7 +9,6 @@ import numpy as np
 from trilemma.analysis.deployment import ComponentUsage, DeploymentSummary, FailoverOutcome, describe_bottleneck
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.summary import Summary
-from trilemma.plan.levels import METRICS, STATISTICS
 from trilemma.plan.prediction import Drilled, Effect, Prediction, Verified
 from trilemma.records.reading import Timeline
 from trilemma.records.table import DeploymentTimeSeries, Floats
@@ -42,8 +41,8 @@ from trilemma.report.targets import (
     usd_or_blank,
     verdict_cell,
 )
-from trilemma.twin.model import Batching, Twin
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.settings import METRICS, STATISTICS, Batching, Twin
 from trilemma.units import counted, format_ms, format_number, format_share, format_usd
 
 RateCurve = Sequence[tuple[float, Summary]]  # the same fleet, simulated at other request rates
@@ -373,13 +372,13 @@ def _bin_means(bins: charts.TimeBins, per_second: Floats) -> list[float]:
 # A twin
 
 
-def build_twin_document(fitted: Fitted, path: str) -> ReportDocument:
+def build_twin_document(fitted: FittedTwin, path: str) -> ReportDocument:
     """Returns the report of `trilemma fit`."""
     section = build_twin_section(fitted, path)
     return ReportDocument(kind="Twin", subject=fitted.server.model or path, sections=[replace(section, title="")])
 
 
-def build_twin_section(fitted: Fitted, path: str, *, short: bool = False) -> ReportSection:
+def build_twin_section(fitted: FittedTwin, path: str, *, short: bool = False) -> ReportSection:
     """Returns what a twin is like, its held-out error and its assumptions. If `short`, all but its file is detail."""
     file_row, *other_rows = _twin_facts(fitted, path)
     blocks: list[Block] = [FactList([file_row]), FactList(other_rows, detail=short)]
@@ -398,7 +397,7 @@ def build_twin_section(fitted: Fitted, path: str, *, short: bool = False) -> Rep
     return ReportSection("The twin", blocks)
 
 
-def _twin_facts(fitted: Fitted, path: str) -> Iterator[FactRow]:
+def _twin_facts(fitted: FittedTwin, path: str) -> Iterator[FactRow]:
     twin = fitted.engine
     identity = f"{path}, of {fitted.server.model}" if fitted.server.model else path
     yield FactRow("Twin", f"{identity} (a simulated server)" if fitted.server.simulated else identity)

@@ -23,17 +23,16 @@ from trilemma.policy.admission import (
 from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, LagMeter, ReplicaStart
 from trilemma.policy.backends import BackendState, Balancer, FallbackChain, LoadBalancer, PoolState, RouteTarget
 from trilemma.policy.overload import TenantShare
-from trilemma.sim import dialect
-from trilemma.sim.faults import Faults
-from trilemma.sim.service import JSON, ROUTES, Served, Service
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.server import JSON_HEADERS, ROUTES, ServedRequest, SimulatedServer, error_body
+from trilemma.twin.settings import FaultSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Terms:
     """`first_due_s` is the time on the cluster's clock at which the first request comes."""
 
-    fitted: Fitted
+    fitted: FittedTwin
     replicas: int
     scaling: AutoscalerConfig
     startup_s: float
@@ -54,10 +53,12 @@ class _ClusterTicket(AdmissionTicket, kw_only=True, eq=False, gc=True):
 class _ClusterReplica(BackendState):
     """One simulated server."""
 
-    def __init__(self, pool: PoolState, fitted: Fitted, seed: int, on_end: Callable[[_ClusterTicket], None]) -> None:
+    def __init__(
+        self, pool: PoolState, fitted: FittedTwin, seed: int, on_end: Callable[[_ClusterTicket], None]
+    ) -> None:
         super().__init__(str(seed), pool)
         self.is_dropped = False
-        self.service = Service(fitted.engine, fitted.server, Faults(seed=seed), self._log)
+        self.service = SimulatedServer(fitted.engine, fitted.server, FaultSettings(seed=seed), self._log)
         self._on_end = on_end
         self._numbers = itertools.count()
         self._ticket_by_number: dict[int, _ClusterTicket] = {}  # numbered as the service's log numbers them
@@ -68,7 +69,7 @@ class _ClusterReplica(BackendState):
         ticket.call.received_s = time.monotonic()  # or its engine would start on it in the past
         self.service.handle(ticket.call)
 
-    def _log(self, served: Served) -> None:
+    def _log(self, served: ServedRequest) -> None:
         self._on_end(self._ticket_by_number.pop(served.number))
 
 
@@ -144,7 +145,7 @@ class Cluster:
         asyncio.get_running_loop().call_soon(self._serve_queue)
 
     def _shed(self, ticket: _ClusterTicket, cause: RejectionCause, wait_s: float) -> None:
-        ticket.call.respond(503, JSON, dialect.error("shed: no room", "overloaded_error"))
+        ticket.call.respond(503, JSON_HEADERS, error_body("shed: no room", "overloaded_error"))
 
     def _withdraw(self, ticket: _ClusterTicket) -> None:
         if ticket in self._admission.queue:

@@ -39,7 +39,7 @@ from trilemma.sweeps.planner import SweepPlanner
 from trilemma.sweeps.rate_search import MaxRate, RateSearch, log_excess
 from trilemma.sweeps.saturation import Saturation, SaturationStop
 from trilemma.sweeps.stages import StageRun, SweepGoal, SweepStage, summarise_stage
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
 from trilemma.units import MONTH_S, counted, format_ms, format_number
 
 _WIDE_INTERVAL = 0.3  # of the rate
@@ -105,7 +105,7 @@ class SweepSummary(msgspec.Struct, kw_only=True):
     cost_usd: dict[str, float | None]
     stages: list[SweepStage]
     twin_file: str | None = None
-    twin: Fitted | None = None
+    twin: FittedTwin | None = None
     warnings: list[Notice] = []
     disclosure: dict[str, DisclosedFact] = {}
     settings: dict[str, Any]

@@ -55,7 +55,7 @@ from trilemma.sweeps.summary import (
     read_stages,
     summarise_sweep,
 )
-from trilemma.twin.stored import check_replaceable, write_twin
+from trilemma.twin.fitted import check_replaceable, write_twin
 from trilemma.units import counted, format_ms
 from trilemma.workload.distributions import LengthDistribution
 from trilemma.workload.settings import TrafficSettings

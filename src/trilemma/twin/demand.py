@@ -1,14 +1,18 @@
-"""A load in the form that a twin takes it: lengths as its server counts them, and prompts as chains of named prefixes.
+"""Draws a load's requests, and sends them to simulated replicas as `bench` sends them to a server.
 
-`Demand` draws the requests of a load. `Mix` summarizes one as a sample of its calls and their rate.
+`Demand` has the requests in the form that a twin takes: lengths as its server counts them, and prompts as chains of
+named prefixes. `Mix` summarizes a load as a sample of its calls and their rate. `send_load` plays the clients.
 """
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple
+from heapq import heappop, heappush
+from math import inf, nan
+from typing import NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -16,9 +20,10 @@ from numpy.typing import NDArray
 
 from trilemma.errors import InputError
 from trilemma.records.manifest import Window
-from trilemma.records.table import Floats
-from trilemma.twin.prefixes import Chain
-from trilemma.twin.stored import Server
+from trilemma.records.record import Phase
+from trilemma.records.table import Floats, column_code
+from trilemma.twin.engine import Chain, Sequence
+from trilemma.twin.settings import ServerProfile, Twin
 from trilemma.workload.requests import PlannedRequest
 from trilemma.workload.traffic import Traffic
 
@@ -32,6 +37,20 @@ _EXTRA_DRAW = 16
 _MIX_CALLS = 3000
 _MIX_CALLS_OF_A_TRACE = 10_000
 _MIX_STRETCH = 250  # consecutive calls of a trace
+_FIRST_COOLDOWN_S = 2.0
+_COOLDOWN_GROWTH = 1.5
+_CHECK_SIZE_EVERY = 50_000  # calls
+_CALL_COLUMNS = (
+    "index",
+    "phase",
+    "held_ms",
+    "segment",
+    "asked_input_tokens",
+    "asked_output_tokens",
+    "shared_tokens",
+    "batch_size",
+)
+_TASK_COLUMNS = ("turn", "turns", "step", "turn_calls")
 
 WorkEstimator = Callable[[Floats, Floats], Floats]  # gives the work of calls from their input and output tokens
 
@@ -69,7 +88,7 @@ class ArrivalColumns:
 class Demand:
     """The requests of a load, or of one `segment` of it. It keeps what it has drawn, for the next simulation."""
 
-    def __init__(self, traffic: Traffic, server: Server, segment: int | None = None) -> None:
+    def __init__(self, traffic: Traffic, server: ServerProfile, segment: int | None = None) -> None:
         self.traffic = traffic
         self.server = server
         self.segment = segment
@@ -91,12 +110,12 @@ class Demand:
         self._stream = self.requests()
         self._is_exhausted = False
 
-    def __reduce__(self) -> tuple[type["Demand"], tuple[Traffic, Server, int | None]]:
+    def __reduce__(self) -> tuple[type["Demand"], tuple[Traffic, ServerProfile, int | None]]:
         return Demand, (self.traffic, self.server, self.segment)
 
     def requests(self) -> Iterator[PlannedRequest]:
         """Returns a new stream of its requests, which is endless unless it comes from a trace."""
-        requests = itertools.takewhile(lambda request: request.due_s != math.inf, self.traffic.requests())
+        requests = itertools.takewhile(lambda request: request.due_s != inf, self.traffic.requests())
         return (request for request in requests if self.segment in (None, request.segment))
 
     @cached_property
@@ -106,7 +125,7 @@ class Demand:
         if window.duration_s is not None:
             return self.between(0.0, window.warmup_s + window.duration_s)
         count = len(self.between(0.0, window.warmup_s)) + (window.requests or 0)
-        return self._draw_until(math.inf, count)[:count]
+        return self._draw_until(inf, count)[:count]
 
     @cached_property
     def opening_rate(self) -> float:
@@ -121,7 +140,7 @@ class Demand:
 
     def between(self, start_s: float, end_s: float) -> ArrivalColumns:
         """Returns the arrivals from `start_s` up to `end_s`."""
-        drawn = self._draw_until(end_s, math.inf)
+        drawn = self._draw_until(end_s, inf)
         first, last = np.searchsorted(drawn.due_s, [start_s, end_s]).tolist()
         return drawn[first:last]
 
@@ -315,3 +334,307 @@ def _sample_trace(demand: Demand, arrivals: ArrivalColumns, per_s: float) -> Mix
     outputs = sample.outputs.astype(int).tolist()
     calls = list(map(SampledCall, inputs, outputs, sample.chains.tolist(), sample.segments.astype(int).tolist()))
     return Mix(calls, per_s, float(demand.count_input_tokens(arrivals).mean()), float(arrivals.outputs.mean()))
+
+
+# The clients
+
+
+def draw_jitters(random: np.random.Generator, count: int) -> Floats:
+    """Draws the factors of a random delay. They are lognormal with a mean of 1, so most are small and a few large."""
+    return random.lognormal(-0.5, 1.0, count)
+
+
+def endless_jitters(seed: int) -> Iterator[float]:
+    """Returns an endless stream of the factors that `draw_jitters` gives."""
+    random = np.random.default_rng(seed)
+    return itertools.chain.from_iterable(draw_jitters(random, 1024).tolist() for _ in itertools.count())
+
+
+class SimulatedService(Protocol):
+    """What simulated clients talk to: a fleet, or a whole deployment."""
+
+    def send(self, sequence: Sequence, /) -> None:
+        """Takes one request. Send them in the order of time, and before each take all the ends up to then."""
+
+    def next_end(self, before_ms: float, /) -> tuple[float, Sequence] | None:
+        """Runs until a request ends for its client, in success or not, and returns the time and the request."""
+
+    def serve(self, sequences: list[Sequence], until_ms: float, /) -> None:
+        """Takes requests that come whatever becomes of the others. No later one may arrive before `until_ms`."""
+
+
+class SentLoad(NamedTuple):
+    """Every call in the order of sending, and the columns of its record that only its client knows."""
+
+    sequences: list[Sequence]
+    columns: dict[str, Floats]
+
+
+def send_load(demand: Demand, twin: Twin, service: SimulatedService, timeout_ms: float) -> SentLoad:
+    """Sends a whole load and waits for its end. `twin` gives the delays outside the engine, and the longest request."""
+    seed = demand.traffic.seed_of("delays")
+    if demand.is_fixed:
+        return _OpenLoopClients(demand, twin, service, timeout_ms, seed).run()
+    return _ReactiveClients(demand, twin, service, timeout_ms, seed).run()
+
+
+class _OpenLoopClients:
+    """Sends a load whose arrivals are all known in advance."""
+
+    def __init__(self, demand: Demand, twin: Twin, service: SimulatedService, timeout_ms: float, seed: int) -> None:
+        self._demand = demand
+        self._twin = twin
+        self._service = service
+        self._timeout_ms = timeout_ms
+        self._random = np.random.default_rng(seed)
+
+    def run(self) -> SentLoad:
+        """Sends the warm-up and the window, and after a timed window a cool-down."""
+        window = self._demand.window
+        arrivals = self._demand.opening
+        before_cooldown = len(arrivals)
+        sequences = self._build_sequences(arrivals)
+        if window.duration_s is None:
+            self._service.serve(sequences, inf)
+        else:
+            arrivals, sequences = self._serve_with_cooldown(arrivals, sequences, window.warmup_s + window.duration_s)
+        phases = np.where(arrivals.due_s < window.warmup_s, column_code(Phase.WARMUP), column_code(Phase.MEASURE))
+        phases[before_cooldown:] = column_code(Phase.COOLDOWN)
+        columns = {
+            "index": np.arange(len(arrivals)),
+            "phase": phases,
+            "held_ms": np.zeros(len(arrivals)),
+            "segment": arrivals.segments,
+            "asked_input_tokens": arrivals.inputs,
+            "asked_output_tokens": arrivals.outputs,
+            "shared_tokens": arrivals.shared,
+            "batch_size": arrivals.batch_size,
+        }
+        return SentLoad(sequences, {name: values.astype(np.float64) for name, values in columns.items()})
+
+    def _serve_with_cooldown(
+        self, arrivals: ArrivalColumns, sequences: list[Sequence], until_s: float
+    ) -> tuple[ArrivalColumns, list[Sequence]]:
+        """Keeps the load up until the window's requests have ended, and returns all that were sent by then."""
+        before_cooldown = len(arrivals)
+        self._service.serve(sequences, until_s * 1000)
+        running = self._still_running(sequences, until_s * 1000)
+        step_s = _FIRST_COOLDOWN_S
+        last_end_ms = 0.0
+        while running:
+            more_arrivals = self._demand.between(until_s, until_s + step_s)
+            more_sequences = self._build_sequences(more_arrivals)
+            until_s += step_s
+            step_s *= _COOLDOWN_GROWTH
+            self._service.serve(more_sequences, until_s * 1000)
+            arrivals = arrivals + more_arrivals
+            sequences = sequences + more_sequences
+            last_end_ms = max(min(sequence.end_ms, sequence.deadline_ms) for sequence in running)
+            running = self._still_running(running, until_s * 1000)
+        self._service.serve([], inf)
+        kept = max(before_cooldown, int(np.searchsorted(arrivals.due_s, last_end_ms / 1000)))
+        return arrivals[:kept], sequences[:kept]
+
+    def _still_running(self, sequences: list[Sequence], now_ms: float) -> list[Sequence]:
+        return [
+            sequence
+            for sequence in sequences
+            if sequence.end_ms > now_ms
+            and sequence.deadline_ms > now_ms
+            and self._twin.holds(sequence.input_tokens + sequence.output_tokens)
+        ]
+
+    def _build_sequences(self, arrivals: ArrivalColumns) -> list[Sequence]:
+        input_tokens = self._demand.count_input_tokens(arrivals)
+        due_ms = arrivals.due_s * 1000
+        delays_ms = self._twin.request_delay_ms(input_tokens, draw_jitters(self._random, len(input_tokens)))
+        sequences = map(
+            Sequence,
+            (due_ms + self._twin.ttft_offset_ms).tolist(),
+            input_tokens.astype(int).tolist(),
+            np.maximum(1, arrivals.outputs).astype(int).tolist(),
+            delays_ms.tolist(),
+            itertools.repeat(0),  # cached tokens
+            arrivals.chains.tolist(),
+            (due_ms + self._timeout_ms).tolist(),
+            arrivals.segments.astype(int).tolist(),
+        )
+        return list(sequences)
+
+
+@dataclass(slots=True)
+class _RunningTask:
+    """A task that a client is working on. A single call is a task of one step."""
+
+    request: PlannedRequest
+    phase: Phase
+    held_ms: float  # how long it waited for --max-in-flight
+    steps_begun: int = 0
+    step_in_turn: int = 0
+    calls_in_flight: int = 0
+    history_tokens: int = 0
+    has_failed: bool = False
+
+
+class _ReactiveClients:
+    """Sends a load in which what comes next depends on the replies: a closed loop, --max-in-flight, or tasks."""
+
+    def __init__(self, demand: Demand, twin: Twin, service: SimulatedService, timeout_ms: float, seed: int) -> None:
+        self._demand = demand
+        self._twin = twin
+        self._service = service
+        self._timeout_ms = timeout_ms
+        self._jitters = endless_jitters(seed)
+        self._requests = demand.requests()
+        self._idle_clients = demand.concurrency or demand.max_in_flight or inf
+        self._held = deque[tuple[PlannedRequest, Phase]]()
+        self._paused: list[tuple[float, int, _RunningTask]] = []  # a heap of tasks between two steps
+        self._tasks: dict[Sequence, _RunningTask] = {}
+        self._sequences: list[Sequence] = []
+        self._rows: list[tuple[float, ...]] = []
+        self._measured = 0
+        self._measured_in_flight = 0
+
+    def run(self) -> SentLoad:
+        """Handles ends, resumed tasks and arrivals in the order of time, until none is left."""
+        upcoming = None if self._demand.concurrency else next(self._requests, None)
+        self._start_tasks(0.0)
+        while True:
+            due_ms = (upcoming.due_s or 0.0) * 1000 if upcoming else inf
+            next_ms = min(due_ms, self._paused[0][0]) if self._paused else due_ms
+            if ended := self._service.next_end(next_ms):
+                self._end_call(*ended)
+            elif next_ms < due_ms:
+                _, _, task = heappop(self._paused)
+                self._begin_step(task, next_ms)
+            elif upcoming is None:
+                break
+            elif phase := self._admit(upcoming.due_s or 0.0):
+                self._held.append((upcoming, phase))
+                self._start_tasks(due_ms)
+                upcoming = next(self._requests, None)
+            else:
+                upcoming = None
+        names = _CALL_COLUMNS + _TASK_COLUMNS
+        columns = np.array(self._rows, np.float64).reshape(-1, len(names)).T
+        return SentLoad(self._sequences, dict(zip(names, columns, strict=True)))
+
+    def _admit(self, now_s: float) -> Phase | None:
+        """Counts a new task and returns its phase, or returns None if the run is over."""
+        window = self._demand.window
+        phase = window.phase_at(now_s)
+        if self._measured == window.requests or (phase is Phase.COOLDOWN and not self._measured_in_flight):
+            return None
+        if phase is Phase.MEASURE:
+            self._measured += 1
+            self._measured_in_flight += 1
+        return phase
+
+    def _start_tasks(self, now_ms: float) -> None:
+        """Gives each idle client a held request, or in a closed loop a new one."""
+        while self._idle_clients:
+            if self._held:
+                request, held_phase = self._held.popleft()
+                task = _RunningTask(request, held_phase, max(0.0, now_ms - (request.due_s or 0.0) * 1000))
+            else:
+                phase = self._admit(now_ms / 1000) if self._demand.concurrency else None
+                if phase is None:
+                    return
+                task = _RunningTask(next(self._requests), phase, 0.0)
+            self._idle_clients -= 1
+            self._begin_step(task, now_ms)
+
+    def _begin_step(self, task: _RunningTask, now_ms: float) -> None:
+        """Sends the parallel calls of a task's next step."""
+        request = task.request
+        calls = 1
+        input_tokens = request.input_tokens
+        output_tokens = request.output_tokens
+        shared_tokens = request.shared_tokens
+        task_columns: tuple[float, ...] = (nan, nan, nan, nan)
+        if request.steps:
+            step = request.steps[task.steps_begun]
+            calls = step.calls
+            input_tokens = task.history_tokens + step.input_tokens
+            output_tokens = step.output_tokens
+            shared_tokens = task.history_tokens or shared_tokens
+            task.history_tokens = input_tokens + calls * output_tokens
+            task_columns = _advance_turn(task)
+
+        twin = self._twin
+        ratio = self._demand.ratios[request.segment]
+        counted_tokens = self._demand.server.counts(input_tokens, ratio)
+        prefixes = self._demand.prefix_chain(request)
+        held_ms = 0.0 if task.steps_begun else task.held_ms
+        deadline_ms = max(now_ms, now_ms - held_ms + self._timeout_ms)
+        row = (
+            request.index,
+            column_code(task.phase),
+            held_ms,
+            request.segment,
+            input_tokens,
+            output_tokens,
+            shared_tokens,
+        )
+        for branch in range(calls):
+            chain = prefixes
+            if request.steps:
+                # The first call's text becomes the history. The other calls share only the history so far.
+                reusable_tokens = input_tokens + output_tokens
+                if branch:
+                    reusable_tokens = shared_tokens if task.steps_begun else 0
+                history_tokens = round(reusable_tokens * ratio) - sum(tokens for _, tokens in prefixes)
+                chain = [*prefixes, (("task", request.index), max(0, history_tokens))]
+            sequence = Sequence(
+                arrival_ms=now_ms + twin.ttft_offset_ms,
+                input_tokens=counted_tokens,
+                output_tokens=max(1, output_tokens),
+                delay_ms=twin.request_delay_ms(float(counted_tokens), next(self._jitters)),
+                chain=chain,
+                deadline_ms=deadline_ms,
+                segment=request.segment,
+            )
+            self._tasks[sequence] = task
+            self._sequences.append(sequence)
+            self._service.send(sequence)
+            self._rows.append((*row, request.batch_size or 0, *task_columns))
+        task.steps_begun += 1
+        task.calls_in_flight = calls
+        if len(self._sequences) % _CHECK_SIZE_EVERY < calls:
+            self._check_size(now_ms)
+
+    def _check_size(self, now_ms: float) -> None:
+        """Stops a load that is too large. A closed loop is stopped once it is on course for twice the limit."""
+        growth = 1.0
+        if self._demand.concurrency and now_ms:
+            window = self._demand.window
+            planned_ms = (window.warmup_s + (window.duration_s or 0.0)) * 1000
+            growth = max(1.0, planned_ms / 2 / now_ms)
+        check_request_count(len(self._sequences) * growth)
+
+    def _end_call(self, now_ms: float, sequence: Sequence) -> None:
+        task = self._tasks.pop(sequence)
+        task.calls_in_flight -= 1
+        if sequence.end_ms + sequence.delay_ms > sequence.deadline_ms:
+            task.has_failed = True
+        if task.calls_in_flight:
+            return
+        steps = task.request.steps
+        if steps and task.steps_begun < len(steps) and not task.has_failed:
+            heappush(self._paused, (now_ms + steps[task.steps_begun].wait_s * 1000, task.request.index, task))
+            return
+        self._idle_clients += 1
+        if task.phase is Phase.MEASURE:
+            self._measured_in_flight -= 1
+        self._start_tasks(now_ms)
+
+
+def _advance_turn(task: _RunningTask) -> tuple[float, ...]:
+    """Counts a task's next step within its turn, and returns that step's values for the task columns."""
+    steps = task.request.steps
+    assert steps
+    turn = steps[task.steps_begun].turn
+    previous_turn = steps[task.steps_begun - 1].turn if task.steps_begun else 0
+    task.step_in_turn = task.step_in_turn + 1 if turn == previous_turn else 1
+    turn_calls = sum(step.calls for step in steps if step.turn == turn)
+    return turn, steps[-1].turn, task.step_in_turn, turn_calls

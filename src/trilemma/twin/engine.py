@@ -1,305 +1,739 @@
-"""One replica's scheduler as arithmetic. It has no clock: whoever drives it says how far to go.
+"""Simulates one replica's scheduler, and runs a fleet of replicas on a virtual clock. Times are in milliseconds.
 
-Decoding requests go first, and prompts are prefilled with the batch tokens that are left. The step that ends a prefill
-gives the first token. When KV memory is full, the newest request is preempted, and later recomputes what the prefix
-cache has not kept of it. These are vLLM's rules, and tests/test_vllm_scheduler.py holds the engine to vLLM's own code.
+`Engine` follows vLLM's rules, and tests/twin/test_vllm_scheduler.py holds it to vLLM's own code:
 
-Between two events the steps' times form an arithmetic series, so the engine jumps from event to event. The whole loop
-is one generator, which keeps its state in local variables: that is what makes 50,000 requests a second possible.
+- A request is waiting, then has its prompt prefilled, and then is running: it decodes one token in each step.
+- Running requests go first in a step, and prompts are prefilled with the batch tokens that are left.
+- The step that ends a prefill gives the first token.
+- When KV memory is full, the newest request is preempted. It later recomputes what the prefix cache has not kept.
+
+Between two events, the times of the decode steps form an arithmetic series, so the engine jumps from event to event.
+Its cost is per request, not per token. This is the hot path of every simulation, so it avoids needless calls.
+
+`EngineRunner` puts an engine on a virtual clock. `Fleet` puts several behind a plain load balancer, and the capacity
+simulator builds its pools from the same runners.
 """
 
-from collections import deque
-from collections.abc import Generator
+import itertools
+from collections import OrderedDict, abc, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import ceil, inf, sqrt
+from typing import Any
 
 import msgspec
 
-from trilemma.twin.model import Batching, Twin
-from trilemma.twin.prefixes import Chain, PrefixCache
+from trilemma.policy.backends import Balancer, LoadBalancer
+from trilemma.twin.settings import Batching, Twin
+
+Chain = abc.Sequence[tuple[Hashable, int]]  # a prompt's prefix, as the name and the tokens of each of its pieces
 
 _NO_LIMIT = 2**29
-_SERIAL_BITS = 24
 _SHORTEST_STEP_MS = 1e-4
+_ROUNDING_MS = 1e-7
+
+# A running request's key is its last step followed by a serial number, in one integer, which a heap compares quickly.
+_SERIAL_BITS = 24
+_SERIAL_MASK = 2**_SERIAL_BITS - 1
 
 
 class Sequence(msgspec.Struct, eq=False, gc=False):
-    """`cached` may be given, where it is known. `delay_ms` is added outside the engine to each of its tokens."""
+    """One request in an engine. Its sender gives the fields up to `segment`, and the engine fills in the rest."""
 
     arrival_ms: float
     input_tokens: int
     output_tokens: int
-    delay_ms: float = 0.0
-    cached: int = 0
+    delay_ms: float = 0.0  # added outside the engine to each of its tokens
+    cached: int = 0  # its cached input tokens; the engine raises this to what its prefix cache has
     chain: Chain | None = None
     deadline_ms: float = inf  # when its client leaves
     segment: int = 0  # of the traffic; the engine does not read it
     first_ms: float = inf
     end_ms: float = inf
     first_step: int = 0  # the number of steps up to its first token
-    generated: int = 0  # kept only across a preemption
+    generated: int = 0  # the output tokens that it had when it was last preempted
     pauses: list[int] | None = None  # the step counts at which it was preempted and gave a token again, in turn
     preemptions: int = 0  # also those in the middle of its prompt, which are no pauses
 
 
 class Engine:
-    """Add to `waiting` in the order of arrival, then `advance(until)`, which runs every step that starts by then.
+    """One replica's scheduler. It keeps its own time, and whoever drives it says how far to go.
 
-    It gives a time before which no step that ends a request will start, unless another request arrives.
-    `runs` gets three numbers for each run of steps: how many, the first one's time, and how much each adds.
+    Append requests to `waiting` in the order of arrival, call `advance`, and take them out of `finished`.
     """
 
     def __init__(self, twin: Twin) -> None:
         self.twin = twin
-        self.waiting = deque[Sequence]()
-        self.decoding: dict[int, Sequence] = {}  # oldest first; a key is its last step, and a serial number
-        self.finished: list[Sequence] = []
-        self.runs: list[float] = []
         self.clock_ms = 0.0
-        self.kv_tokens = 0
-        self._has_cancelled = False
-        loop = self._loop()
-        next(loop)
-        self.advance = loop.send
+        self.waiting = deque[Sequence]()
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.finished: list[Sequence] = []
+        # Three numbers for each run of steps: how many, the first one's time, and how much longer each next one takes.
+        self.step_runs: list[float] = []
+
+        self._max_batch_tokens = twin.max_batch_tokens or _NO_LIMIT
+        self._max_sequences = min(twin.max_sequences or _NO_LIMIT, self._max_batch_tokens)
+        self._block_slack = (twin.block_tokens - 1) // 2  # a request's last block is half empty on average
+        # With the slack, any request that the twin holds can run alone.
+        self._max_kv_tokens = (twin.max_kv_tokens or _NO_LIMIT) + self._block_slack
+        self._cache = PrefixCache(self._block_slack) if twin.prefix_cache else None
+        self._base_step_ms = [_base_step_ms(twin, 0)]  # by the size of the batch
+
+        self._steps = 0
+        self._last_step_ms = 0.0
+        self._serial = 0
+        self._keys_by_end: list[int] = []  # a heap; it may hold keys that are no longer running
+        self._prefilling: Sequence | None = None  # the request whose prompt is partly computed
+        self._prefilled_tokens = 0
+        self._context_tokens = 0  # of the running requests
+        self._other_kv_tokens = 0  # the prompt under way and unfilled blocks, minus what requests share
+        self._next_deadline_ms = inf  # no admitted request's client leaves before this
+        self._slots_free_ms = deque[float]()  # when each slot that is in its turnaround can be used again
+        self._whole_batch = None if twin.batching is Batching.CONTINUOUS else _WholeBatch()
+
+    @property
+    def kv_tokens(self) -> int:
+        """The KV memory in use."""
+        return self._context_tokens + self._other_kv_tokens
 
     def cancel(self, sequence: Sequence) -> None:
-        sequence.deadline_ms, self._has_cancelled = -inf, True
+        """Drops a request whose client has left."""
+        sequence.deadline_ms = -inf
+        self._next_deadline_ms = -inf
         if sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def _loop(self) -> Generator[float, float, None]:
-        twin, waiting, decoding = self.twin, self.waiting, self.decoding
-        slots, batch_tokens, kv_limit = (
-            limit or _NO_LIMIT for limit in (twin.max_sequences, twin.max_batch_tokens, twin.max_kv_tokens)
-        )
-        slots = min(slots, batch_tokens)
-        block = twin.block_tokens
-        slack = (block - 1) // 2  # a request's last block is half empty on average
-        kv_limit += slack  # so that any request that the twin holds can run alone
-        per_context, per_token, free, per_prefill = (
-            twin.context_ms, twin.prefill_ms, twin.free_tokens, twin.prefill_step_ms
-        )  # fmt: skip
-        per_pair, lag_each, lag_steps = twin.attention_ms / 2, twin.ttft_request_ms, twin.ttft_steps
-        chunked, turnaround, batched = twin.chunked_prefill, twin.turnaround_ms, twin.batching != Batching.CONTINUOUS
-        cache = PrefixCache(slack) if twin.prefix_cache else None
-        finish, log, base = self.finished.append, self.runs.extend, _BaseTimes(twin)
-        ends: list[int] = []
-        resting = deque[float]()  # when slots come free again
-        partial: Sequence | None = None  # the one whose prompt is partly done: `done` of its `length`
-        clock = last = 0.0
-        step = serial = decoders = padding = context = apart = done = length = joining = 0
-        expiry = inf  # no running request's client leaves before this
-        until = yield inf
+    def advance(self, until_ms: float) -> float:
+        """Runs every step that starts by `until_ms`.
+
+        Returns a time before which no step that ends a request will start, unless another request arrives.
+        """
+        running = self.running
+        keys_by_end = self._keys_by_end
         while True:
-            if clock >= expiry:
-                for key, victim in [pair for pair in decoding.items() if pair[1].deadline_ms <= clock]:
-                    finish(decoding.pop(key))
-                    tokens = victim.input_tokens + victim.output_tokens - (key >> _SERIAL_BITS) + step
-                    apart += _release(cache, victim, tokens - 1, kv_limit - context - apart) - slack
-                    decoders -= 1
-                    context -= tokens
-                if partial is not None and partial.deadline_ms <= clock:
-                    finish(partial)
-                    apart += _release(cache, partial, done, kv_limit - context - apart) - slack - length
-                    partial = None
-                expiry = min((own.deadline_ms for own in (*decoding.values(), partial) if own), default=inf)
+            clock_ms = self.clock_ms
+            if clock_ms >= self._next_deadline_ms:
+                self._drop_abandoned()
 
-            # KV memory in use is `context` + `apart`: a prompt under way and unfilled blocks, less what is shared.
-            while decoders and context + apart + decoders > kv_limit and clock <= until:
-                free_tokens = kv_limit - context - apart
-                if partial is not None:
-                    victim, partial = partial, None
-                    apart -= length
-                    computed = done
-                else:
-                    key, victim = decoding.popitem()
-                    victim.generated = victim.output_tokens - (key >> _SERIAL_BITS) + step
-                    victim.pauses = [*(victim.pauses or ()), step]
-                    decoders, context = decoders - 1, context - victim.input_tokens - victim.generated
-                    computed = victim.input_tokens + victim.generated - 1
-                victim.preemptions += 1
-                apart += _release(cache, victim, computed, free_tokens, returns=True) - slack
-                waiting.appendleft(victim)
-
-            ready = inf  # when the next prompt can begin, as things stand
-            if partial is not None:
-                ready = clock
-            elif waiting and decoders < slots:
-                head = waiting[0]
-                needed = head.input_tokens + head.generated + 1 + slack
-                if cache and head.chain:
-                    needed -= cache.look_up(head.chain)[1]
-                if context + apart + decoders + needed <= kv_limit or not decoders:
-                    ready = head.arrival_ms
-                    if turnaround:
-                        while resting and resting[0] <= clock:
-                            resting.popleft()
-                        if decoders + len(resting) >= slots:
-                            ready = max(ready, resting[0])
-                    if batched and not joining:
-                        ready = inf if decoders else max(ready, _batch_start(twin, waiting, slots))
-                        if head.deadline_ms < max(ready, clock) < inf:  # it no longer helps to fill a batch
-                            finish(waiting.popleft())
-                            continue
-
-            if ready > clock and decoders:
-                if expiry < ready:
-                    ready = expiry
-                while ends[0] not in decoding:
-                    heappop(ends)
-                steps = (ends[0] >> _SERIAL_BITS) - step
-                if context + apart + steps * decoders > kv_limit:
-                    steps = (kv_limit - context - apart) // decoders
-                first, growth = base[decoders + padding] + per_context * context, per_context * decoders
-                if clock <= until:
-                    gap = (ready if ready < until else until) - clock
-                    span = steps * (first + growth * (steps - 1) * 0.5)
-                    if span > gap:
-                        half = first - growth * 0.5
-                        steps = min(steps, ceil(2 * gap / (half + sqrt(half * half + 2 * growth * gap))) or 1)
-                        span = steps * (first + growth * (steps - 1) * 0.5)
-                    log((steps, first, growth))
-                    clock += span
-                    step += steps
-                    context += steps * decoders
-                    last, joining, quiet = first, 0, None
-                else:
-                    quiet = min(ready, clock + max(0, steps - 1) * (first + growth * (steps - 2) * 0.5))
-            elif ready > until or clock > until or ready == inf:
-                quiet = ready if ready > clock else clock
-            else:
-                if ready > clock:
-                    clock, last, joining = ready, 0.0, 0
-                if batched and not joining and partial is None:
-                    joining, padding = _arrived(waiting, clock, slots), 0
-                duration = base[decoders + padding] + per_context * context + per_prefill
-                lag = lag_each * decoders + lag_steps * last
-                rows = tokens = decoders
-                context += decoders
-                step += 1
-                begun = []
-                while tokens < batch_tokens:
-                    if partial is None:
-                        if not waiting or (head := waiting[0]).arrival_ms > clock or (batched and not joining):
-                            break
-                        if head.deadline_ms < clock:
-                            finish(waiting.popleft())
-                            joining -= batched
-                            continue
-                        length, done, shared = head.input_tokens + head.generated, head.cached, 0
-                        if cache and (head.chain or head.preemptions):
-                            if cache.idle:
-                                cache.evict(kv_limit - context - apart)
-                            found, shared = cache.look_up(head.chain or (), head)
-                            if found >= length:  # the last token is always computed, since it gives the next
-                                found = length - 1
-                            found -= found % block
-                            if found > done or head.preemptions:
-                                done = found
-                        if done >= length:
-                            done = length - 1
-                        if tokens > rows and (
-                            decoders + len(resting) >= slots
-                            or context + apart + length - shared + 1 + slack > kv_limit
-                            or not (chunked or tokens + length - done <= batch_tokens)
-                        ):
-                            break
-                        waiting.popleft()
-                        joining -= batched
-                        if head.deadline_ms < expiry:
-                            expiry = head.deadline_ms
-                        apart += slack
-                        if cache and (head.chain or head.preemptions):
-                            apart -= cache.hold(head.chain or (), head)
-                            if not head.preemptions:
-                                head.cached = done
-                    else:
-                        head, partial = partial, None
-                        apart -= length
-                    chunk = length - done
-                    if chunked and tokens + chunk > batch_tokens:
-                        chunk = batch_tokens - tokens
-                        partial = head
-                        apart += length
-                    else:
-                        serial = (serial + 1) & 0xFFFFFF
-                        key = (step + head.output_tokens - head.generated - 1) << _SERIAL_BITS | serial
-                        decoding[key] = head
-                        heappush(ends, key)
-                        decoders += 1
-                        context += length + 1
-                        begun.append(head)
-                    duration += per_pair * chunk * (done + done + chunk)
-                    tokens += chunk
-                    done += chunk
-                if tokens == rows:  # all that waited had been given up
-                    step, context = step - 1, context - rows
-                    continue
-                if tokens > free:
-                    duration += per_token * (tokens - (rows if rows > free else free))
-                log((1, duration, 0.0))
-                clock += duration
-                last, quiet = duration, None
-                for head in begun:
-                    if head.pauses is None:
-                        head.first_ms, head.first_step = clock, step
-                        head.delay_ms += lag
-                    else:
-                        head.pauses.append(step)
-
-            if quiet is None:
-                while ends and ends[0] >> _SERIAL_BITS <= step:
-                    if (ended := decoding.pop(heappop(ends), None)) is not None:
-                        ended.end_ms = clock
-                        finish(ended)
-                        decoders -= 1
-                        padding += batched
-                        tokens = ended.input_tokens + ended.output_tokens
-                        if cache and (ended.chain or cache.idle):
-                            apart += _release(cache, ended, tokens - 1, kv_limit - context - apart)
-                        context -= tokens
-                        apart -= slack
-                        if turnaround:
-                            resting.append(clock + turnaround)
+            # The next step needs memory for one more token of each running request.
+            spare_tokens = self._max_kv_tokens - self._context_tokens - self._other_kv_tokens - len(running)
+            if spare_tokens < 0 and running and clock_ms <= until_ms:
+                self._preempt_newest()
                 continue
 
-            self.clock_ms, self.kv_tokens = clock, context + apart
-            until = yield quiet
-            if self._has_cancelled:
-                expiry, self._has_cancelled = -inf, False
+            if self._prefilling is not None:
+                prefill_ms = clock_ms
+            elif self.waiting and len(running) < self._max_sequences:
+                prefill_ms = self._next_admission_ms(spare_tokens)
+            else:
+                prefill_ms = inf
+
+            if prefill_ms > clock_ms and running:
+                pause_ms = self._decode(prefill_ms, until_ms, spare_tokens)
+                if pause_ms is not None:
+                    return pause_ms
+            elif prefill_ms > until_ms or clock_ms > until_ms or prefill_ms == inf:
+                return prefill_ms if prefill_ms > clock_ms else clock_ms
+            else:
+                self._prefill(prefill_ms)
+
+            while keys_by_end and keys_by_end[0] >> _SERIAL_BITS <= self._steps:
+                sequence = running.pop(heappop(keys_by_end), None)
+                if sequence is not None:
+                    self._finish(sequence)
+
+    def _next_admission_ms(self, spare_tokens: int) -> float:
+        """Returns when the first waiting request can start, as things stand."""
+        sequence = self.waiting[0]
+        needed_tokens = sequence.input_tokens + sequence.generated + 1 + self._block_slack
+        if self._cache is not None and sequence.chain:
+            needed_tokens -= self._cache.look_up(sequence.chain)[1]
+        if needed_tokens > spare_tokens and self.running:
+            return inf
+        if self._slots_free_ms or self._whole_batch is not None:
+            return self._delayed_admission_ms()
+        return sequence.arrival_ms
+
+    def _delayed_admission_ms(self) -> float:
+        """Returns when the first waiting request can start, if it may have to wait for a slot or for its batch."""
+        waiting = self.waiting
+        slots_free_ms = self._slots_free_ms
+        while slots_free_ms and slots_free_ms[0] <= self.clock_ms:
+            slots_free_ms.popleft()
+        while waiting:
+            start_ms = waiting[0].arrival_ms
+            if len(self.running) + len(slots_free_ms) >= self._max_sequences:
+                start_ms = max(start_ms, slots_free_ms[0])
+            if self._whole_batch is None or self._whole_batch.joining:
+                return start_ms
+            if self.running:
+                return inf
+            start_ms = max(start_ms, self._batch_start_ms())
+            if not waiting[0].deadline_ms < max(start_ms, self.clock_ms) < inf:
+                return start_ms
+            self.finished.append(waiting.popleft())  # its client leaves first, so it does not help to fill the batch
+        return inf
+
+    def _batch_start_ms(self) -> float:
+        """Returns when the next whole batch is full or, if it is dynamic, has waited long enough."""
+        size = self._max_sequences
+        full_ms = self.waiting[size - 1].arrival_ms if len(self.waiting) >= size else inf
+        if self.twin.batching is Batching.STATIC:
+            return full_ms
+        return min(full_ms, self.waiting[0].arrival_ms + self.twin.batch_wait_ms)
+
+    def _decode(self, prefill_ms: float, until_ms: float, spare_tokens: int) -> float | None:
+        """Runs decode steps until a request ends, memory is full, a client leaves or a prefill can start.
+
+        If it is past `until_ms`, it runs none, and returns when the last of those steps would start.
+        """
+        running = self.running
+        keys_by_end = self._keys_by_end
+        clock_ms = self.clock_ms
+        batch_size = len(running)
+        stop_ms = self._next_deadline_ms if self._next_deadline_ms < prefill_ms else prefill_ms
+        while keys_by_end[0] not in running:
+            heappop(keys_by_end)
+        steps = (keys_by_end[0] >> _SERIAL_BITS) - self._steps
+        if (steps - 1) * batch_size > spare_tokens:
+            steps = spare_tokens // batch_size + 1
+
+        whole_batch = self._whole_batch
+        context_ms = self.twin.context_ms
+        padded_size = batch_size if whole_batch is None else batch_size + whole_batch.padding
+        first_ms = self._base_step_ms[padded_size] + context_ms * self._context_tokens
+        growth_ms = context_ms * batch_size
+        if clock_ms > until_ms:
+            last_start_ms = (
+                clock_ms + (steps - 1) * (first_ms + growth_ms * (steps - 2) * 0.5) if steps > 1 else clock_ms
+            )
+            return last_start_ms if last_start_ms < stop_ms else stop_ms
+
+        available_ms = (stop_ms if stop_ms < until_ms else until_ms) - clock_ms
+        total_ms = steps * (first_ms + growth_ms * (steps - 1) * 0.5)
+        if total_ms > available_ms:
+            # Solve the sum of the series for the number of steps that start in the time available.
+            linear_ms = first_ms - growth_ms * 0.5
+            root_ms = sqrt(linear_ms * linear_ms + 2 * growth_ms * available_ms)
+            started_steps = ceil(2 * available_ms / (linear_ms + root_ms)) or 1
+            if started_steps < steps:
+                steps = started_steps
+                total_ms = steps * (first_ms + growth_ms * (steps - 1) * 0.5)
+        self.step_runs += (steps, first_ms, growth_ms)
+        self.clock_ms = clock_ms + total_ms
+        self._steps += steps
+        self._context_tokens += steps * batch_size
+        self._last_step_ms = first_ms
+        if whole_batch is not None:
+            whole_batch.joining = 0
+        return None
+
+    def _prefill(self, start_ms: float) -> None:
+        """Runs one step, in which the running requests decode and prompts take the batch tokens that are left."""
+        twin = self.twin
+        waiting = self.waiting
+        was_idle = start_ms > self.clock_ms
+        if was_idle:
+            self.clock_ms = start_ms
+            self._last_step_ms = 0.0
+        clock_ms = self.clock_ms
+        batch_size = len(self.running)
+        padded_size = batch_size
+        if self._whole_batch is not None:
+            self._form_batch(self._whole_batch, was_idle)
+            padded_size += self._whole_batch.padding
+        step_ms = self._base_step_ms[padded_size] + twin.context_ms * self._context_tokens + twin.prefill_step_ms
+        self._context_tokens += batch_size
+
+        started = []
+        batch_tokens = batch_size
+        while batch_tokens < self._max_batch_tokens:
+            sequence = self._prefilling
+            if sequence is None:
+                if not waiting or waiting[0].arrival_ms > clock_ms:
+                    break
+                if waiting[0].deadline_ms < clock_ms and self._skip_abandoned():
+                    continue
+                sequence = self._admit(batch_tokens, batch_tokens == batch_size)
+                if sequence is None:
+                    break
+            prompt_tokens = sequence.input_tokens + sequence.generated
+            done_tokens = self._prefilled_tokens
+            chunk = prompt_tokens - done_tokens
+            if twin.chunked_prefill and batch_tokens + chunk > self._max_batch_tokens:
+                chunk = self._max_batch_tokens - batch_tokens
+                self._prefilling = sequence
+                self._prefilled_tokens += chunk
+            else:
+                self._prefilling = None
+                self._other_kv_tokens -= prompt_tokens
+                self._context_tokens += prompt_tokens + 1
+                self._serial = (self._serial + 1) & _SERIAL_MASK
+                key = (self._steps + sequence.output_tokens - sequence.generated) << _SERIAL_BITS | self._serial
+                self.running[key] = sequence
+                heappush(self._keys_by_end, key)
+                started.append(sequence)
+            step_ms += twin.attention_ms * 0.5 * chunk * (done_tokens + done_tokens + chunk)
+            batch_tokens += chunk
+        if batch_tokens == batch_size:  # the clients of all that waited had left, so there was no step
+            self._context_tokens -= batch_size
+            return
+
+        free_tokens = twin.free_tokens
+        if batch_tokens > free_tokens:
+            step_ms += twin.prefill_ms * (batch_tokens - (batch_size if batch_size > free_tokens else free_tokens))
+        self.step_runs += (1, step_ms, 0.0)
+        self.clock_ms = clock_ms + step_ms
+        self._steps += 1
+        for sequence in started:
+            if sequence.pauses is None:
+                sequence.first_ms = self.clock_ms
+                sequence.first_step = self._steps
+                sequence.delay_ms += twin.ttft_request_ms * batch_size + twin.ttft_steps * self._last_step_ms
+            else:
+                sequence.pauses.append(self._steps)
+        self._last_step_ms = step_ms
+        if len(self._base_step_ms) <= padded_size + len(started):
+            sizes = range(len(self._base_step_ms), padded_size + len(started) + 1)
+            self._base_step_ms += [_base_step_ms(twin, size) for size in sizes]
+
+    def _form_batch(self, batch: "_WholeBatch", was_idle: bool) -> None:
+        """Starts a whole batch with the requests that have arrived, unless one is still taking in its requests."""
+        if self._prefilling is None and (was_idle or not batch.joining):
+            candidates = itertools.islice(self.waiting, self._max_sequences)
+            arrived = itertools.takewhile(lambda sequence: sequence.arrival_ms <= self.clock_ms, candidates)
+            batch.joining = len(list(arrived))
+            batch.padding = 0
+
+    def _skip_abandoned(self) -> bool:
+        """Drops the first waiting request, whose client has left. Returns False if it is not its turn yet."""
+        if self._whole_batch is not None:
+            if not self._whole_batch.joining:
+                return False
+            self._whole_batch.joining -= 1
+        self.finished.append(self.waiting.popleft())
+        return True
+
+    def _admit(self, batch_tokens: int, is_first: bool) -> Sequence | None:
+        """Gives the first waiting request its slot and its memory and returns it, if the step has room for it."""
+        whole_batch = self._whole_batch
+        if whole_batch is not None and not whole_batch.joining:
+            return None
+        sequence = self.waiting[0]
+        prompt_tokens = sequence.input_tokens + sequence.generated
+        cached_tokens = sequence.cached
+        shared_tokens = 0
+        cache = self._cache
+        if cache is not None and (sequence.chain or sequence.preemptions):
+            cached_tokens, shared_tokens = self._look_up_prefix(cache, sequence)
+        else:
+            cache = None
+        if cached_tokens >= prompt_tokens:
+            cached_tokens = prompt_tokens - 1
+
+        if not is_first:  # `advance` has checked that the first fits
+            if len(self.running) + len(self._slots_free_ms) >= self._max_sequences:
+                return None
+            needed_tokens = prompt_tokens - shared_tokens + 1 + self._block_slack
+            if self._context_tokens + self._other_kv_tokens + needed_tokens > self._max_kv_tokens:
+                return None
+            if not self.twin.chunked_prefill and batch_tokens + prompt_tokens - cached_tokens > self._max_batch_tokens:
+                return None
+
+        self.waiting.popleft()
+        self._prefilled_tokens = cached_tokens
+        self._other_kv_tokens += prompt_tokens + self._block_slack
+        if sequence.deadline_ms < self._next_deadline_ms:
+            self._next_deadline_ms = sequence.deadline_ms
+        if whole_batch is not None:
+            whole_batch.joining -= 1
+        if cache is not None:
+            self._other_kv_tokens -= cache.hold(sequence.chain or (), sequence)
+            if not sequence.preemptions:
+                sequence.cached = cached_tokens
+        return sequence
+
+    def _look_up_prefix(self, cache: "PrefixCache", sequence: Sequence) -> tuple[int, int]:
+        """Returns the tokens that a request need not compute, and those that it shares with running requests."""
+        if cache.idle:
+            cache.evict(self._max_kv_tokens - self._context_tokens - self._other_kv_tokens)
+        cached_tokens, shared_tokens = cache.look_up(sequence.chain or (), sequence)
+        prompt_tokens = sequence.input_tokens + sequence.generated
+        if cached_tokens >= prompt_tokens:  # the last token is always computed, since it gives the next
+            cached_tokens = prompt_tokens - 1
+        cached_tokens -= cached_tokens % self.twin.block_tokens
+        if cached_tokens > sequence.cached or sequence.preemptions:
+            return cached_tokens, shared_tokens
+        return sequence.cached, shared_tokens
+
+    def _finish(self, sequence: Sequence) -> None:
+        """Frees the slot and the memory of a request that has given its last token."""
+        sequence.end_ms = self.clock_ms
+        self.finished.append(sequence)
+        tokens = sequence.input_tokens + sequence.output_tokens
+        cache = self._cache
+        if cache is not None and (sequence.chain or cache.idle):
+            self._release_to_cache(sequence, tokens - 1)
+        self._context_tokens -= tokens
+        self._other_kv_tokens -= self._block_slack
+        if self._whole_batch is not None:
+            self._whole_batch.padding += 1
+        if self.twin.turnaround_ms:
+            self._slots_free_ms.append(self.clock_ms + self.twin.turnaround_ms)
+
+    def _preempt_newest(self) -> None:
+        """Frees the memory of the request that was admitted last, and puts it first among the waiting ones."""
+        if self._prefilling is not None:
+            sequence = self._prefilling
+            self._stop_prefilling(sequence, will_return=True)
+        else:
+            key, sequence = self.running.popitem()
+            sequence.generated = self._stop_running(key, sequence, will_return=True)
+            sequence.pauses = [*(sequence.pauses or ()), self._steps]
+        sequence.preemptions += 1
+        self.waiting.appendleft(sequence)
+
+    def _drop_abandoned(self) -> None:
+        """Ends the admitted requests whose clients have left."""
+        abandoned = [key for key, sequence in self.running.items() if sequence.deadline_ms <= self.clock_ms]
+        for key in abandoned:
+            sequence = self.running.pop(key)
+            self._stop_running(key, sequence, will_return=False)
+            self.finished.append(sequence)
+        if self._prefilling is not None and self._prefilling.deadline_ms <= self.clock_ms:
+            self.finished.append(self._prefilling)
+            self._stop_prefilling(self._prefilling, will_return=False)
+        self._next_deadline_ms = min((sequence.deadline_ms for sequence in self.running.values()), default=inf)
+        if self._prefilling is not None:
+            self._next_deadline_ms = min(self._next_deadline_ms, self._prefilling.deadline_ms)
+
+    def _stop_running(self, key: int, sequence: Sequence, *, will_return: bool) -> int:
+        """Frees the memory of a request that has not ended, and returns the output tokens that it has."""
+        generated = sequence.output_tokens - (key >> _SERIAL_BITS) + self._steps
+        self._release_to_cache(sequence, sequence.input_tokens + generated - 1, will_return=will_return)
+        self._context_tokens -= sequence.input_tokens + generated
+        self._other_kv_tokens -= self._block_slack
+        return generated
+
+    def _stop_prefilling(self, sequence: Sequence, *, will_return: bool) -> None:
+        self._release_to_cache(sequence, self._prefilled_tokens, will_return=will_return)
+        self._other_kv_tokens -= sequence.input_tokens + sequence.generated + self._block_slack
+        self._prefilling = None
+
+    def _release_to_cache(self, sequence: Sequence, computed_tokens: int, *, will_return: bool = False) -> None:
+        """Leaves a request's computed tokens to the prefix cache. Call it before its memory is freed."""
+        cache = self._cache
+        if cache is None:
+            return
+        if cache.idle:
+            cache.evict(self._max_kv_tokens - self._context_tokens - self._other_kv_tokens)
+        self._other_kv_tokens += cache.release(sequence.chain or (), computed_tokens, sequence if will_return else None)
 
 
-class _BaseTimes(dict[int, float]):
-    """A step's time by the number of decoding requests, without their context."""
+@dataclass(slots=True)
+class _WholeBatch:
+    """The state of a dynamic or static batch, which takes no new request until its longest reply has ended."""
 
-    def __init__(self, twin: Twin) -> None:
+    joining: int = 0  # the waiting requests that belong to it
+    padding: int = 0  # its requests that have ended, whose rows still cost time
+
+
+def _base_step_ms(twin: Twin, batch_size: int) -> float:
+    """Returns the time of a decode step, without the cost of its requests' context."""
+    step_ms = twin.step_ms + twin.decode_ms * batch_size + twin.batch_ms * (sqrt(batch_size or 1) - 1)
+    return max(_SHORTEST_STEP_MS, step_ms + twin.prefill_ms * max(0.0, batch_size - twin.free_tokens))
+
+
+# The prefix cache
+
+
+@dataclass(slots=True)
+class _HeldPiece:
+    """A piece of a prefix that running requests hold."""
+
+    computed: int  # the tokens that stay cached after its last holder has left
+    holders: int = 0
+    longest: int = 0
+    claimed: int = 0  # the tokens that its holders could share, added up
+    saved: int = 0  # by keeping one copy of those
+
+    def saved_with(self, tokens: int, slack: int) -> int:
+        """Returns the memory that would be saved with one more holder, of this many tokens."""
+        if tokens <= slack:
+            return self.saved
+        if tokens >= self.longest:  # the others then share the newcomer's copy
+            return self.claimed
+        saved = self.claimed + tokens - self.longest
+        return saved if saved > 0 else 0
+
+
+class _Unshared:
+    """Names the tokens of a request that has ended, which no other prompt contains."""
+
+    __slots__ = ()
+
+
+class PrefixCache:
+    """Keeps prefixes in the KV memory that running requests leave free, as vLLM does.
+
+    A prefix is a chain of named pieces. Pieces of one name begin alike, and may differ in length. Requests that hold
+    the same piece keep one copy of it between them, and `hold` and `release` say how much memory that saves. Only whole
+    blocks are shared, so each further holder has its own copy of about `slack` tokens.
+
+    All that a request leaves behind joins one queue, its last token first, and new tokens overwrite the queue's oldest
+    end. So text that nobody will ask for again still pushes prefixes out, and a preempted request finds what is left of
+    its own. Memory in use falls only at a release, so it is enough to call `evict` before each release and look-up.
+    """
+
+    def __init__(self, slack: int = 0) -> None:
+        self._slack = slack
+        self.idle = OrderedDict[Hashable, int]()  # the tokens of each piece that no request holds, oldest first
+        self._idle_tokens = 0
+        self._held: dict[Hashable, _HeldPiece] = {}
+
+    def look_up(self, chain: Chain, owner: Hashable = None) -> tuple[int, int]:
+        """Returns the tokens that are cached, and how many of them a running request holds in memory already.
+
+        What `owner` left behind when it was preempted follows the chain.
+        """
+        cached = 0
+        shared = 0
+        for name, tokens in chain:
+            piece = self._held.get(name)
+            if piece is None:
+                stored = self.idle.get(name, 0)
+            else:
+                stored = piece.longest if piece.longest > piece.computed else piece.computed
+                shared += piece.saved_with(tokens, self._slack) - piece.saved
+            if stored < tokens:
+                return cached + stored, shared
+            cached += tokens
+        return cached + self.idle.get(owner, 0), shared
+
+    def hold(self, chain: Chain, owner: Hashable = None) -> int:
+        """Takes a request's pieces out of the queue, and returns the memory that sharing them saves."""
+        if owner in self.idle:
+            self._idle_tokens -= self.idle.pop(owner)
+        saved = 0
+        for name, tokens in chain:
+            piece = self._held.get(name)
+            if piece is None:
+                piece = _HeldPiece(self.idle.pop(name, 0))
+                self._held[name] = piece
+                self._idle_tokens -= piece.computed
+            saved -= piece.saved
+            piece.saved = piece.saved_with(tokens, self._slack)
+            saved += piece.saved
+            piece.holders += 1
+            if tokens > self._slack:
+                piece.claimed += tokens - self._slack
+            if tokens > piece.longest:
+                piece.longest = tokens
+        return saved
+
+    def release(self, chain: Chain, computed: int, owner: Hashable = None) -> int:
+        """Queues what a request has computed, and returns the memory that sharing had saved.
+
+        Only a request that will come back has an `owner`.
+        """
+        start = 0
+        for _, tokens in chain:
+            start += tokens
+        if computed > start and owner is not None:
+            self._queue(owner, computed - start)
+        elif computed > start and self.idle:  # at the queue's oldest end, it would be as good as free
+            self._queue(_Unshared(), computed - start)
+        lost = 0
+        for name, tokens in reversed(chain):
+            start -= tokens
+            piece = self._held[name]
+            if tokens > piece.computed:
+                piece.computed = max(piece.computed, min(tokens, computed - start))
+            piece.holders -= 1
+            if tokens > self._slack:
+                piece.claimed -= tokens - self._slack
+                no_longer_saved = min(piece.saved, tokens - self._slack)
+                piece.saved -= no_longer_saved
+                lost += no_longer_saved
+            if not piece.holders:
+                del self._held[name]
+                self._queue(name, piece.computed)
+        return lost
+
+    def evict(self, free_tokens: int) -> None:
+        """Shortens the queue to the memory that is free. Unshared tokens at its oldest end are as good as free."""
+        idle = self.idle
+        while idle:
+            name = next(iter(idle))
+            excess = self._idle_tokens - free_tokens
+            if excess >= idle[name] or type(name) is _Unshared:
+                self._idle_tokens -= idle.pop(name)
+                continue
+            if excess > 0:
+                idle[name] -= excess
+                self._idle_tokens -= excess
+            return
+
+    def _queue(self, name: Hashable, tokens: int) -> None:
+        self.idle[name] = tokens
+        self._idle_tokens += tokens
+
+
+# Engines on a virtual clock
+
+
+class VirtualClock:
+    """A heap of future events. Each calls `action(now_ms, subject)`, and those of one moment keep their order."""
+
+    def __init__(self) -> None:
+        self.events: list[tuple[float, int, Callable[[float, Any], None], Any]] = []
+        self.serials = itertools.count()
+
+    def call_at(self, moment_ms: float, action: Callable[[float, Any], None], subject: Any = None) -> None:
+        """Schedules one event."""
+        heappush(self.events, (moment_ms, next(self.serials), action, subject))
+
+
+class EngineRunner:
+    """Runs one engine on a clock, and calls `on_end` when a request's last token reaches its client.
+
+    For speed, the engine is woken only when a request may end. It then catches up on all its steps since the last time.
+    """
+
+    __slots__ = ("_clock", "_on_end", "_step_ms", "_wake_ms", "engine")
+
+    def __init__(self, twin: Twin, clock: VirtualClock, on_end: Callable[[float, Sequence], None]) -> None:
+        self.engine = Engine(twin)
+        self._clock = clock
+        self._on_end = on_end
+        self._step_ms = twin.step_ms
+        self._wake_ms = inf  # a wake-up event for any other time is stale
+
+    def submit(self, sequence: Sequence) -> None:
+        """Adds a request. They must come in the order of arrival."""
+        self.engine.waiting.append(sequence)
+        soonest_end_ms = sequence.arrival_ms + (sequence.output_tokens - 1) * self._step_ms
+        if soonest_end_ms < self._wake_ms:
+            self._wake_ms = soonest_end_ms
+            heappush(self._clock.events, (soonest_end_ms, next(self._clock.serials), self._wake, None))
+
+    def catch_up(self, now_ms: float) -> None:
+        """Runs the engine up to now, so that its state can be read."""
+        self._wake_ms = now_ms
+        self._wake(now_ms, None)
+
+    def crash(self, now_ms: float) -> None:
+        """Runs the engine up to now, and never again."""
+        self._wake_ms = -inf
+        self.engine.advance(now_ms)
+
+    def _wake(self, now_ms: float, _: None) -> None:
+        if now_ms != self._wake_ms:
+            return
+        engine = self.engine
+        events = self._clock.events
+        serials = self._clock.serials
+        self._wake_ms = engine.advance(now_ms + _ROUNDING_MS)
+        if self._wake_ms < inf:
+            heappush(events, (self._wake_ms, next(serials), self._wake, None))
+        if engine.finished:
+            for sequence in engine.finished:
+                end_ms = sequence.end_ms + sequence.delay_ms
+                if end_ms < inf:
+                    heappush(events, (end_ms if end_ms > now_ms else now_ms, next(serials), self._on_end, sequence))
+            engine.finished.clear()
+
+
+class Fleet:
+    """Replicas of one twin behind a plain load balancer, with no queue of its own."""
+
+    def __init__(self, twin: Twin, replicas: int = 1, balancer: Balancer = Balancer.ROUND_ROBIN) -> None:
+        self._clock = VirtualClock()
+        self._runners = [EngineRunner(twin, self._clock, self._end) for _ in range(replicas)]
+        self.engines = [runner.engine for runner in self._runners]
+        self.placements: list[int] = []  # the replica of each request, in the order of sending
         self._twin = twin
+        self._max_tokens = twin.longest_request
+        self._balancer = LoadBalancer(balancer)
+        self._ignores_load = replicas == 1 or balancer is Balancer.ROUND_ROBIN
+        self._has_affinity = balancer is Balancer.PREFIX_AFFINITY
+        self._replicas = range(replicas)
+        self._loads = [0] * replicas
+        self._in_flight = OrderedDict[Sequence, int]()  # each with its replica
+        self._next_deadline_ms = inf
+        self._ended: tuple[float, Sequence] | None = None
 
-    def __missing__(self, rows: int) -> float:
-        twin = self._twin
-        time_ms = twin.step_ms + twin.decode_ms * rows + twin.batch_ms * (sqrt(rows or 1) - 1)
-        self[rows] = max(_SHORTEST_STEP_MS, time_ms + twin.prefill_ms * max(0.0, rows - twin.free_tokens))
-        return self[rows]
+    def send(self, sequence: Sequence) -> None:
+        """Gives a request to a replica, which rejects it on arrival if it is too long."""
+        prefixes = prefix_names(sequence) if self._has_affinity else ()
+        replica = self._balancer.choose(self._replicas, self._loads, prefixes)
+        self.placements.append(replica)
+        self._loads[replica] += 1
+        self._in_flight[sequence] = replica
+        if sequence.deadline_ms < self._next_deadline_ms:
+            self._next_deadline_ms = sequence.deadline_ms
+        if sequence.input_tokens + sequence.output_tokens > self._max_tokens:
+            self._clock.call_at(sequence.arrival_ms, self._end, sequence)
+        else:
+            self._runners[replica].submit(sequence)
+
+    def next_end(self, before_ms: float) -> tuple[float, Sequence] | None:
+        """Runs until a request ends or times out, and returns the time and the request."""
+        events = self._clock.events
+        self._ended = None
+        while self._ended is None:
+            event_ms = events[0][0] if events else inf
+            if event_ms < before_ms and event_ms <= self._next_deadline_ms:
+                _, _, action, subject = heappop(events)
+                action(event_ms, subject)
+            elif self._next_deadline_ms < before_ms:
+                self._check_deadline()
+            else:
+                break
+        return self._ended
+
+    def serve(self, sequences: list[Sequence], until_ms: float) -> None:
+        """Serves an open loop up to `until_ms`."""
+        if self._ignores_load:
+            self._serve_in_turn(sequences, until_ms)
+            return
+        for sequence in sequences:
+            while self.next_end(sequence.arrival_ms - self._twin.ttft_offset_ms):
+                pass
+            self.send(sequence)
+        while self.next_end(until_ms):
+            pass
+
+    def _serve_in_turn(self, sequences: list[Sequence], until_ms: float) -> None:
+        """Deals the requests out in advance and runs each engine alone, which is several times as fast."""
+        replicas = len(self.engines)
+        sent_before = len(self.placements)
+        max_tokens = self._max_tokens
+        self.placements += [number % replicas for number in range(sent_before, sent_before + len(sequences))]
+        for replica, engine in enumerate(self.engines):
+            dealt = sequences[(replica - sent_before) % replicas :: replicas]
+            engine.waiting += [call for call in dealt if call.input_tokens + call.output_tokens <= max_tokens]
+            engine.advance(until_ms)
+            engine.finished.clear()
+
+    def _end(self, now_ms: float, sequence: Sequence) -> None:
+        replica = self._in_flight.pop(sequence, None)
+        if replica is not None:
+            self._loads[replica] -= 1
+            self._ended = (now_ms, sequence)
+
+    def _check_deadline(self) -> None:
+        """Times out the oldest request if its deadline has come. Deadlines come in the order of sending."""
+        oldest = next(iter(self._in_flight), None)
+        if oldest is None:
+            self._next_deadline_ms = inf
+        elif oldest.deadline_ms <= self._next_deadline_ms:
+            self._end(self._next_deadline_ms, oldest)
+        else:
+            self._next_deadline_ms = oldest.deadline_ms
 
 
-def _release(
-    cache: PrefixCache | None, sequence: Sequence, computed: int, free_tokens: int, *, returns: bool = False
-) -> int:
-    """Leaves a request's computed tokens to the cache, and returns the memory that sharing its prefix had saved."""
-    if cache is None:
-        return 0
-    if cache.idle:
-        cache.evict(free_tokens)
-    return cache.release(sequence.chain or (), computed, sequence if returns else None)
-
-
-def _batch_start(twin: Twin, waiting: deque[Sequence], size: int) -> float:
-    full = waiting[size - 1].arrival_ms if len(waiting) >= size else inf
-    return full if twin.batching is Batching.STATIC else min(full, waiting[0].arrival_ms + twin.batch_wait_ms)
-
-
-def _arrived(waiting: deque[Sequence], clock_ms: float, most: int) -> int:
-    count = 0
-    while count < min(most, len(waiting)) and waiting[count].arrival_ms <= clock_ms:
-        count += 1
-    return count
+def prefix_names(sequence: Sequence) -> list[Hashable]:
+    """Returns the names of a request's prefixes, shortest first, for a load balancer."""
+    return [name for name, _ in sequence.chain or ()]

@@ -41,8 +41,7 @@ from trilemma.pricing.price_lists import Prices
 from trilemma.records.record import Failure
 from trilemma.records.table import ANSWER_CACHE, OutageImpact
 from trilemma.twin.demand import Demand
-from trilemma.twin.engine import Sequence
-from trilemma.twin.fleet import VirtualClock, prefix_names
+from trilemma.twin.engine import Sequence, VirtualClock, prefix_names
 from trilemma.workload.distributions import PauseDistribution
 
 MAX_SIMULATED_S = 8 * 86_400

@@ -21,10 +21,9 @@ from trilemma.policy.backends import BackendState, Balancer, LoadBalancer, PoolS
 from trilemma.policy.limits import ProviderQuota
 from trilemma.policy.overload import FairQueue, QueueLine, Rung, TenantShare, compute_pressure
 from trilemma.records.record import Failure
-from trilemma.twin.delays import endless_jitters
-from trilemma.twin.engine import Sequence
-from trilemma.twin.fleet import EngineRunner, VirtualClock
-from trilemma.twin.model import Twin
+from trilemma.twin.demand import endless_jitters
+from trilemma.twin.engine import EngineRunner, Sequence, VirtualClock
+from trilemma.twin.settings import Twin
 
 _ALL_REPLICAS = 10**9
 _BRIEF_CALL = 1e-4  # what a call that began and ended between two readings adds to the requests in flight
@@ -88,7 +87,7 @@ class SimulatedReplica(BackendState):
     def count_steps(self) -> float:
         """Returns how many steps its engine has run."""
         assert self.runner
-        runs = self.runner.engine.runs
+        runs = self.runner.engine.step_runs
         self._steps += sum(runs[self._counted_runs :: 3])
         self._counted_runs = len(runs)
         return self._steps

@@ -21,11 +21,10 @@ from trilemma.capacity.simulator.simulation import TokenGaps, build_token_gaps, 
 from trilemma.policy.backends import Balancer
 from trilemma.records.table import Floats, Mask
 from trilemma.twin import engine
-from trilemma.twin.delays import jitters, own_delays_ms
-from trilemma.twin.demand import SHARED_PREFIX, Mix, SampledCall, WorkEstimator
-from trilemma.twin.fleet import Fleet
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted
+from trilemma.twin.demand import SHARED_PREFIX, Mix, SampledCall, WorkEstimator, draw_jitters
+from trilemma.twin.engine import Fleet
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.settings import Twin
 
 DEFAULT_SCALE_TARGET = 0.7  # the share of a replica's full rate at which an autoscaler keeps it
 
@@ -49,7 +48,7 @@ _ROOM_QUANTILE = 0.95
 _DECODE_METRICS = ("tpot", "itl")
 
 
-def saturation_rate(fitted: Fitted, mix: Mix, balancer: Balancer) -> float:
+def saturation_rate(fitted: FittedTwin, mix: Mix, balancer: Balancer) -> float:
     """Returns the calls per second of one replica that is never idle.
 
     Only prefix affinity brings a conversation, or a trace's block, back to the replica where it is cached.
@@ -76,7 +75,7 @@ def saturation_rate(fitted: Fitted, mix: Mix, balancer: Balancer) -> float:
     return 1000 * (started - 1 - skipped) / span_ms if span_ms else 0.0
 
 
-def max_batch_size(fitted: Fitted, mix: Mix) -> int:
+def max_batch_size(fitted: FittedTwin, mix: Mix) -> int:
     """Returns the most requests that a replica runs at once. If its limit is unknown, that is the most ever seen."""
     twin = fitted.engine
     seen = fitted.seen
@@ -86,7 +85,7 @@ def max_batch_size(fitted: Fitted, mix: Mix) -> int:
     return max(1, int(min(math.ceil(seen.sequences), by_memory)))
 
 
-def build_work_estimator(fitted: Fitted, mix: Mix) -> WorkEstimator:
+def build_work_estimator(fitted: FittedTwin, mix: Mix) -> WorkEstimator:
     """Returns a function that gives roughly each call's share of a full replica's time, to find a trace's peak by."""
     twin = fitted.engine
     slots = max_batch_size(fitted, mix)
@@ -133,7 +132,7 @@ class RatingTargets(NamedTuple):
     timeout_s: float = math.inf
 
 
-def rate_replica(fitted: Fitted, mix: Mix, targets: RatingTargets) -> Rating | None:
+def rate_replica(fitted: FittedTwin, mix: Mix, targets: RatingTargets) -> Rating | None:
     """Rates a replica, or returns None if no call fits in it. A target that it misses even when idle is left out."""
     calls = _calls_that_fit(fitted.engine, mix)
     saturation = saturation_rate(fitted, mix, Balancer.ROUND_ROBIN)
@@ -265,8 +264,8 @@ class _RatingTrial:
         first_ms = gather_column(sequences, "first_ms")
         end_ms = gather_column(sequences, "end_ms")
         due_ms = gather_column(sequences, "arrival_ms") - twin.ttft_offset_ms
-        jitter = jitters(np.random.default_rng(1), count)
-        outside_ms = own_delays_ms(twin, gather_column(sequences, "input_tokens"), jitter)
+        jitter = draw_jitters(np.random.default_rng(1), count)
+        outside_ms = twin.request_delay_ms(gather_column(sequences, "input_tokens"), jitter)
         delay_ms = gather_column(sequences, "delay_ms") + outside_ms
         served = end_ms < math.inf  # a static batch that never fills is left waiting
         gap_counts = np.where(served, gather_column(sequences, "output_tokens") - 1, 0.0)
@@ -289,7 +288,7 @@ class _RatingTrial:
         self.mean_e2e_s = float(e2e_ms[self._measured].mean()) / 1000
         self.room = 1 + int(np.quantile(in_flight[self._measured], _ROOM_QUANTILE))
 
-        self._runs = replica.runs
+        self._runs = replica.step_runs
         self._gap_counts = gap_counts
         self._first_steps = gather_column(sequences, "first_step")
         self._paused = [(row, sequence.pauses) for row, sequence in enumerate(sequences) if sequence.pauses]

@@ -13,15 +13,13 @@ from trilemma.analysis.summary import Summary, summarise
 from trilemma.analysis.targets import TENANT_PREFIX, Target, tightest_limits
 from trilemma.capacity.simulator.simulation import Simulation, SimulationOptions, simulate
 from trilemma.capacity.simulator.spec import DeploymentSpec, SegmentPolicy
-from trilemma.plan.extrapolation import Count
-from trilemma.plan.nearby_errors import NearbyErrors
 from trilemma.plan.ranges import Variants
 from trilemma.policy.backends import Balancer
 from trilemma.records.manifest import Burst, Manifest
 from trilemma.records.table import Floats, Table
 from trilemma.twin.demand import Demand
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin, LocalErrors, ReplicaCount
+from trilemma.twin.settings import Twin
 
 # The requests in an excerpt, which is used only if the whole run has several times as many.
 _MIN_EXCERPT = 8000
@@ -42,9 +40,9 @@ class TwinSample(NamedTuple):
     """The requests that one twin answered. `pool` is empty for a fixed fleet."""
 
     pool: str
-    fitted: Fitted
+    fitted: FittedTwin
     sample: RequestSample
-    replicas: Count
+    replicas: ReplicaCount
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Scenario:
     The manifest describes the load as a measured run's would.
     """
 
-    fitted: Fitted
+    fitted: FittedTwin
     demand: Demand
     manifest: Manifest
     targets: Sequence[Target]
@@ -90,7 +88,7 @@ class Scenario:
             return replace(self, fitted=msgspec.structs.replace(self.fitted, engine=engine))
         pools = list(self.plan.pools)
         for number, pool in enumerate(pools):
-            if pool.name == pool_name and isinstance(pool.speed, Fitted):
+            if pool.name == pool_name and isinstance(pool.speed, FittedTwin):
                 pools[number] = replace(pool, speed=msgspec.structs.replace(pool.speed, engine=engine))
         return replace(self, plan=replace(self.plan, pools=tuple(pools)))
 
@@ -117,12 +115,12 @@ class Scenario:
         samples = []
         for number, pool in enumerate(self.plan.pools):
             rows = sample.ok & (sample.table["pool"] == number)
-            if isinstance(pool.speed, Fitted) and rows.any():
+            if isinstance(pool.speed, FittedTwin) and rows.any():
                 replicas = _replica_count(time_series.components[number].ready)
                 samples.append(TwinSample(pool.name, pool.speed, sample.within(rows), replicas))
         return sorted(samples, key=lambda served: -len(served.sample.table))
 
-    def variants(self, usual: Summary, errors: NearbyErrors | None) -> Variants:
+    def variants(self, usual: Summary, errors: LocalErrors | None) -> Variants:
         """Simulates it again with twins that are slower and faster by their error.
 
         Of a long run, the busiest stretch stands for all, which is quicker and errs on the wide side.
@@ -160,7 +158,7 @@ def is_overloaded(summary: Summary) -> bool:
     return any(warning.code == "queue_growing" for warning in summary.warnings)
 
 
-def _replica_count(ready: Floats) -> Count:
+def _replica_count(ready: Floats) -> ReplicaCount:
     """Returns the series, or its one value if it never changes, so that such a pool is judged as a fixed fleet."""
     if len(ready) and ready[0] >= 1 and not np.ptp(ready):
         return round(float(ready[0]))

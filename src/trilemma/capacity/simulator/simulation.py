@@ -30,11 +30,10 @@ from trilemma.records.table import (
     Table,
     column_code,
 )
-from trilemma.twin.demand import Demand
-from trilemma.twin.engine import Sequence
-from trilemma.twin.fleet import Fleet, SentLoad, send_load
-from trilemma.twin.model import Twin
-from trilemma.twin.stored import Fitted
+from trilemma.twin.demand import Demand, SentLoad, send_load
+from trilemma.twin.engine import Fleet, Sequence
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.settings import Twin
 
 MAX_STORED_STEPS = 40_000_000
 _STEPS_PER_SAMPLED_GAP = 10
@@ -131,7 +130,7 @@ class _RequestOutcomes:
 
 def _run_engines(pool: PoolSpec, demand: Demand, options: SimulationOptions) -> _RequestOutcomes:
     """Sends the load to one pool's engines through its load balancer."""
-    assert isinstance(pool.speed, Fitted)
+    assert isinstance(pool.speed, FittedTwin)
     twin = pool.speed.engine
     fleet = Fleet(twin, pool.supply.replicas, pool.balancer)
     sequences, columns = send_load(demand, twin, fleet, options.timeout_s * 1000)
@@ -157,7 +156,7 @@ def _run_engines(pool: PoolSpec, demand: Demand, options: SimulationOptions) -> 
         input_tokens=input_tokens,
         output_tokens=output_tokens if demand.server.generates else np.zeros(len(sequences)),
         engines=np.array(fleet.placements[: len(sequences)], np.int64),
-        engine_runs=[engine.runs for engine in fleet.engines],
+        engine_runs=[engine.step_runs for engine in fleet.engines],
         messages={Failure.REJECTED: f"longer than the twin's {twin.length_limit}"},
     )
 
@@ -238,7 +237,7 @@ def _number_engines(
         for replica in pool.history:
             engine_by_replica[replica] = len(engine_runs) if replica.runner else shared_entry
             if replica.runner:
-                engine_runs.append(replica.runner.engine.runs)
+                engine_runs.append(replica.runner.engine.step_runs)
     return engine_runs, engine_by_replica
 
 

@@ -15,8 +15,8 @@ from trilemma.policy.overload import DegradationStep, LadderConfig
 from trilemma.pricing.price_lists import Prices
 from trilemma.records.table import ComponentKind
 from trilemma.twin.demand import Mix
-from trilemma.twin.model import Batching, Twin
-from trilemma.twin.stored import Fitted
+from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.settings import Batching, Twin
 from trilemma.units import format_number, format_share
 from trilemma.workload.distributions import PauseDistribution
 
@@ -75,7 +75,7 @@ class PoolSpec:
 
     name: str
     kind: ComponentKind = "replicas"
-    speed: Fitted | StatedSpeed
+    speed: FittedTwin | StatedSpeed
     rank: int = 1
     small: bool = False  # it serves the smaller model
     region: str | None = None
@@ -181,7 +181,7 @@ class DeploymentSpec:
 
     @classmethod
     def fixed_fleet(
-        cls, fitted: Fitted, replicas: int = 1, balancer: Balancer = Balancer.ROUND_ROBIN
+        cls, fitted: FittedTwin, replicas: int = 1, balancer: Balancer = Balancer.ROUND_ROBIN
     ) -> "DeploymentSpec":
         """Returns replicas of one twin behind a plain load balancer, whose result is that of a measured run."""
         pool = PoolSpec(name="", speed=fitted, supply=ScalingConfig(replicas=replicas), balancer=balancer)
@@ -195,7 +195,7 @@ class DeploymentSpec:
             return False
         if pool.slots or pool.adaptive_slots or pool.supply.scaling:
             return False
-        return pool.kind == "replicas" and isinstance(pool.speed, Fitted)
+        return pool.kind == "replicas" and isinstance(pool.speed, FittedTwin)
 
     @property
     def supplies(self) -> dict[str, ScalingConfig]:
@@ -246,7 +246,7 @@ class DeploymentSpec:
         """Returns it with every twin's steps this many times as long."""
         pools = list(self.pools)
         for index, pool in enumerate(pools):
-            if isinstance(pool.speed, Fitted):
+            if isinstance(pool.speed, FittedTwin):
                 slower = msgspec.structs.replace(pool.speed, engine=pool.speed.engine.slowed(factor))
                 pools[index] = replace(pool, speed=slower)
         return replace(self, pools=tuple(pools))
@@ -288,7 +288,7 @@ class Technique:
 
     text: str
     name: str
-    twin: Fitted | None = None
+    twin: FittedTwin | None = None
     price: float | None = None  # of a replica's hour
     # prompt-cache
     hit: float = 0.0
@@ -315,7 +315,7 @@ class Technique:
     def changes_the_engine(self) -> bool:
         return self.name in _ENGINE_CHANGES
 
-    def on_twin(self, fitted: Fitted) -> Fitted:
+    def on_twin(self, fitted: FittedTwin) -> FittedTwin:
         """Returns the twin with the technique applied."""
         if self.twin:
             return self.twin
@@ -341,12 +341,12 @@ class Technique:
         rates = [msgspec.structs.replace(rate, cached=rate.input * (1 - self.discount)) for rate in prices.rates]
         return msgspec.structs.replace(prices, rates=rates)
 
-    def basis(self, fitted: Fitted | None, mix: Mix) -> TechniqueBasis:
+    def basis(self, fitted: FittedTwin | None, mix: Mix) -> TechniqueBasis:
         """Says what the simulated effect rests on. `fitted` is the twin that the requests then run on."""
         is_measured, reason = self._evidence(fitted, mix)
         return TechniqueBasis(self.text, "measured" if is_measured else "assumed", reason)
 
-    def _evidence(self, fitted: Fitted | None, mix: Mix) -> tuple[bool, str]:
+    def _evidence(self, fitted: FittedTwin | None, mix: Mix) -> tuple[bool, str]:
         """Returns whether a real server's runs cover the technique, and the sentence that says so."""
         seen = fitted.seen if fitted and fitted.held_out and not fitted.server.simulated else None
         caveat = _QUALITY_UNKNOWN if self.name in _CHANGES_ANSWERS else ""
