@@ -37,7 +37,7 @@ from trilemma.records.record import Record
 from trilemma.report.evidence import PackVerification
 from trilemma.sweeps.summary import SweepSummary
 from trilemma.traces.result import Explanation
-from trilemma.twin.model import FittedTwin
+from trilemma.twin.fitted import FittedTwin
 
 FOLDER = Path(__file__).parent.parent / "docs/reference"
 
@@ -254,7 +254,7 @@ class _JsonPage:
                 yield from self._describe_object(info, path)
 
     def _describe_object(self, info: Any, path: str) -> Iterator[str]:
-        yield _escape(inspect.cleandoc(info.cls.__doc__).split("\n\n")[0].replace("\n", " "))
+        yield _escape(inspect.cleandoc(info.cls.__doc__ or "").split("\n\n")[0].replace("\n", " "))
         fields = info.fields
         parent = info.cls.__mro__[1]
         if parent in self._titles:
