@@ -8,12 +8,14 @@ import ast
 import functools
 import inspect
 import re
+import types
+import typing
+from enum import Enum
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import inspect as types
 
 from trilemma.analysis.comparison import Comparison
 from trilemma.analysis.history import History
@@ -73,8 +75,8 @@ With `--json`, a command prints one JSON document. If it stops before it has a r
 `exit_code`, a null `verdict` and zero `requests`. An unknown value is null, and never 0.
 
 A key's suffix gives its unit: `_ms` is milliseconds, `_s` is seconds, `_unix` is seconds since 1970, `_rps` is requests
-a second, and `_usd` is US dollars. A share is a number from 0 to 1. Each kind of object is described once, where it
-first appears. [Targets and verdicts](targets.md) defines the metrics."""
+a second, and `_usd` is US dollars. A share is a number from 0 to 1. A map is an object whose keys are names. Each kind
+of object is described once, where it first appears. [Targets and verdicts](targets.md) defines the metrics."""
 
 # The title of each JSON document, and the struct that it encodes.
 _DOCUMENTS = {
@@ -100,12 +102,14 @@ _DOCUMENTS = {
 
 _SCALAR_NAMES = {
     types.NoneType: "null",
-    types.BoolType: "boolean",
-    types.IntType: "integer",
-    types.FloatType: "number",
-    types.StrType: "text",
-    types.AnyType: "any",
-    types.RawType: "any",
+    msgspec.UnsetType: "absent",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "text",
+    Any: "any",
+    object: "any",
+    msgspec.Raw: "any",
 }
 
 
@@ -238,7 +242,7 @@ class _JsonPage:
 
     def __init__(self) -> None:
         self._titles: dict[type, str] = {struct: title for title, struct in _DOCUMENTS.items()}
-        self._pending: list[Any] = []
+        self._pending: list[tuple[type[msgspec.Struct], str]] = []
         self._document = ""
 
     def render(self) -> Iterator[str]:
@@ -247,49 +251,51 @@ class _JsonPage:
         for title, struct in _DOCUMENTS.items():
             self._document = title
             yield f"## {title}"
-            yield from self._describe_object(types.type_info(struct), "")
+            yield from self._describe_object(struct, "")
             while self._pending:
-                info, path = self._pending.pop(0)
-                yield f"### {self._titles[info.cls]}"
-                yield from self._describe_object(info, path)
+                nested, path = self._pending.pop(0)
+                yield f"### {self._titles[nested]}"
+                yield from self._describe_object(nested, path)
 
-    def _describe_object(self, info: Any, path: str) -> Iterator[str]:
-        yield _escape(inspect.cleandoc(info.cls.__doc__ or "").split("\n\n")[0].replace("\n", " "))
-        fields = info.fields
-        parent = info.cls.__mro__[1]
+    def _describe_object(self, struct: type[msgspec.Struct], path: str) -> Iterator[str]:
+        yield _escape(inspect.cleandoc(struct.__doc__ or "").split("\n\n")[0].replace("\n", " "))
+        fields = msgspec.structs.fields(struct)
+        parent = struct.__mro__[1]
         if parent in self._titles:
             yield f"It has the keys of {self._link(parent, self._titles[parent])}, and these:"
             fields = [field for field in fields if field.name not in parent.__struct_fields__]
         rows = []
         for field in fields:
             type_name = self._name_type(field.type, _join(path, field.encode_name))
-            rows.append((f"`{field.encode_name}`", type_name, _escape(field_comment(info.cls, field.name))))
+            rows.append((f"`{field.encode_name}`", type_name, _escape(_field_comment(struct, field.name))))
         yield _table(["Key", "Type", "Meaning"], rows)
 
-    def _name_type(self, info: types.Type, path: str) -> str:
-        match info:
-            case types.UnionType():
-                return " or ".join(dict.fromkeys(self._name_type(member, path) for member in info.types))
-            case types.StructType() | types.DataclassType():
-                if info.cls not in self._titles:
-                    self._titles[info.cls] = self._unique_title(path)
-                    self._pending.append((info, path))
-                return self._link(info.cls, "object")
-            case types.CollectionType():
-                return f"list of {self._name_type(info.item_type, f'{path}[]')}"
-            case types.DictType():
-                return f"{self._name_type(info.value_type, f'{path}.NAME')} by name"
-            case types.TupleType():
-                return f"[{', '.join(self._name_type(item, f'{path}[]') for item in info.item_types)}]"
-            case types.NamedTupleType():
-                return f"[{', '.join(field.name for field in info.fields)}]"
-            case types.EnumType():
-                return ", ".join(f"`{member.value}`" for member in info.cls)
-            case types.LiteralType():
-                return ", ".join(f"`{value}`" for value in info.values)
-            case types.Metadata():
-                return self._name_type(info.type, path)
-        return _SCALAR_NAMES[type(info)]
+    def _name_type(self, annotation: Any, path: str) -> str:
+        """Returns the JSON type of an annotation in words. It queues each struct that has not been described."""
+        origin = typing.get_origin(annotation)
+        arguments = typing.get_args(annotation)
+        if origin in (typing.Union, types.UnionType):
+            return " or ".join(dict.fromkeys(self._name_type(member, path) for member in arguments))
+        if origin is typing.Annotated:
+            return self._name_type(arguments[0], path)
+        if origin is typing.Literal:
+            return ", ".join(f"`{value}`" for value in arguments)
+        if origin is dict:
+            return f"map of {self._name_type(arguments[1], f'{path}.NAME')}"
+        if origin is tuple and arguments[-1] is not Ellipsis:
+            return f"[{', '.join(self._name_type(item, f'{path}[]') for item in arguments)}]"
+        if origin is not None:
+            return f"list of {self._name_type(arguments[0], f'{path}[]')}"
+        if annotation in _SCALAR_NAMES:
+            return _SCALAR_NAMES[annotation]
+        if issubclass(annotation, Enum):
+            return ", ".join(f"`{member.value}`" for member in annotation)
+        if issubclass(annotation, tuple):
+            return f"[{', '.join(annotation._fields)}]"
+        if annotation not in self._titles:
+            self._titles[annotation] = self._unique_title(path)
+            self._pending.append((annotation, path))
+        return self._link(annotation, "object")
 
     def _unique_title(self, path: str) -> str:
         if _anchor(path) in map(_anchor, self._titles.values()):
@@ -300,7 +306,7 @@ class _JsonPage:
         return f"[{text}](#{_anchor(self._titles[struct])})"
 
 
-def field_comment(struct: type, name: str) -> str:
+def _field_comment(struct: type, name: str) -> str:
     """Returns the comment on a field's line or directly above it, from the class that declares the field."""
     owner = next(base for base in struct.__mro__ if name in vars(base).get("__annotations__", ()))
     return _field_comments(owner)[name]
