@@ -1,3 +1,5 @@
+"""The fixtures that all tests share, and the choice of which tests run."""
+
 import contextlib
 import gc
 import json
@@ -15,13 +17,15 @@ from trilemma.cli.main import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 
+_HIDDEN_VARIABLES = ("AWS_", "GOOGLE_", "FORCE_COLOR", "NO_COLOR")
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too, and fail where a server is missing")
 
 
 def pytest_collection_modifyitems(config, items):
-    """The files with slow tests go first, so that no worker is left alone with one at the end."""
+    """Leaves out slow tests without --all. Their files go first, so that no worker is alone with one at the end."""
     slow = [item for item in items if item.get_closest_marker("slow")]
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=slow)
@@ -40,23 +44,16 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture(autouse=True)
 def clean_room(tmp_path, monkeypatch):
-    """No key or proxy of whoever runs the tests, and no file of theirs."""
+    """Runs each test in an empty folder, without the keys and proxies of whoever runs it."""
     for name in list(os.environ):
-        if name.lower().endswith(("_proxy", "_api_key")) or name.startswith(
-            ("AWS_", "GOOGLE_", "FORCE_COLOR", "NO_COLOR")
-        ):
+        if name.lower().endswith(("_proxy", "_api_key")) or name.startswith(_HIDDEN_VARIABLES):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(autouse=True)
-def patient_generator(request, monkeypatch):
-    """Tests share their cores, and a late read would turn any verdict into undecided."""
-    if not request.node.get_closest_marker("judges_the_generator"):
-        monkeypatch.setattr("trilemma.analysis.generator._MIN_LATE_REQUESTS", 10**9)
-
-
 class Outcome(NamedTuple):
+    """A command's exit code and what it printed."""
+
     code: int
     out: str
     err: str
@@ -83,6 +80,8 @@ class Outcome(NamedTuple):
 
 @pytest.fixture
 def cli(capsys):
+    """Runs a command in this process. The line is split at spaces, and further words are taken as they are."""
+
     def run(line, *more):
         capsys.readouterr()
         code = main([*line.split(), *map(str, more)])
@@ -93,6 +92,8 @@ def cli(capsys):
 
 @pytest.fixture
 def bench(cli):
+    """Runs `trilemma bench --json` without a warm-up."""
+
     def run(url, flags="--requests 1", *more):
         return cli(f"bench {url} --model m --warmup 0 --timeout 20s --json {flags}", *more)
 
@@ -101,22 +102,30 @@ def bench(cli):
 
 @pytest.fixture
 def serve():
+    """Starts scripted backends on loopback, and stops them at the end."""
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(Scripted(*args, **options))
 
 
 @pytest.fixture
 def started(serve):
-    """Whatever is handed to it is stopped at the end, before the back ends are."""
+    """Stops whatever is handed to it at the end, before the backends stop."""
     with contextlib.ExitStack() as stack:
-        yield lambda own: (stack.callback(own.stop), own)[1]
+
+        def stop_later(server):
+            stack.callback(server.stop)
+            return server
+
+        yield stop_later
 
 
 @pytest.fixture
 def gateway(started):
+    """Starts a gateway on a thread, from parts of a TOML file."""
     return lambda *parts, **more: started(gateways.Threaded("".join(parts), **more))
 
 
 @pytest.fixture
 def explain(cli):
+    """Writes made-up traces to a file, and runs `trilemma explain --json` on it."""
     return lambda roots, *flags: cli(f"explain {made_up_traces.write(roots)} --json", *flags)

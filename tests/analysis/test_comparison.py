@@ -151,7 +151,6 @@ def test_other_conditions_are_warned_of(compare):
 
 
 @pytest.mark.parametrize(("fields", "code"), [({"send_lag_ms": 5000}, 3), ({"error": Failure.CONNECT}, 4)])
-@pytest.mark.judges_the_generator
 def test_a_run_without_a_result_is_not_compared(compare, fields, code):
     result = compare(noisy(), noisy(slower=2, **fields))
     assert (result.code, "ttft.p50" in verdicts(result)) == (code, False)

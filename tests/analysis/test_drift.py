@@ -82,7 +82,6 @@ def test_prices_and_failures_that_speed_does_not_cause_get_no_allowance(cli):
         assert default[name] == steady[name] and default[name]["verdict"] == "worse"
 
 
-@pytest.mark.judges_the_generator
 @pytest.mark.parametrize(("slower", "code"), [(1.0, 0), (1.3, 3), (3.0, 1)])
 def test_late_reads_hide_only_a_change_that_they_could_have_made(cli, slower, code):
     stored("a", noisy(1000, seed=1))

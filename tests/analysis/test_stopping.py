@@ -158,7 +158,6 @@ def stops_at_the_first_look(records, target):
     return rule.look(RunPosition(16, 15.5, 1), Table.of(records), manifest)
 
 
-@pytest.mark.judges_the_generator
 def test_one_failure_or_one_pause_does_not_end_a_run_at_its_first_look():
     calm = [record(n, start_s=n / 5) for n in range(78)]
     one_failure = [*calm[:30], record(30, start_s=6, error=Failure.CUT), *calm[31:]]

@@ -182,7 +182,6 @@ def _with(records, every, **fields):
 MERGED = {"gaps_us": [10_000, 20_000, 0, 10_000], "blurred_events": 1, "blur_ms": 20}
 
 
-@pytest.mark.judges_the_generator
 @pytest.mark.parametrize(
     ("records", "late"),
     [

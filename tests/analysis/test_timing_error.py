@@ -9,7 +9,6 @@ from tests.made_up import record, summary_of
 from trilemma.records.manifest import Window
 from trilemma.records.record import Failure
 
-pytestmark = pytest.mark.judges_the_generator
 OPEN_LOOP = {"settings": {"rate": 10, "arrival": "constant"}, "window": Window(0, 100)}
 
 
