@@ -4,7 +4,7 @@ ENGINES ?= $(or $(TRILEMMA_ENGINES),$(HOME)/.cache/trilemma/engines)
 BIN := .venv/bin
 PYTEST = TRILEMMA_ENGINES="$(ENGINES)" OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
-.PHONY: demo assistant test lint engines vllm study-techniques study-reference
+.PHONY: demo assistant test lint docs engines vllm study-techniques study-reference
 
 demo: .venv/base-installed
 	$(BIN)/trilemma demo
@@ -24,6 +24,10 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the reference pages for flags, settings and JSON from the code.
+docs: .venv/dev-installed
+	$(BIN)/python -m scripts.generate_reference
 
 # Real model servers and Valkey. This one also needs micromamba.
 engines: .venv/dev-installed

@@ -227,7 +227,7 @@ def test_the_ci_recipe_works(serve, cli, monkeypatch):
     Path("trilemma.toml").write_text(
         f'targets = ["errors<=0"]\n[endpoint]\nurl = "{serve().url}"\n[traffic]\nrequests = 5\nwarmup = 0\n'
     )
-    text = (Path(__file__).parents[2] / "docs/compare.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/guides/compare.md").read_text()
     lines = re.findall(
         r"run: trilemma (.*)", text.replace("$GITHUB_SHA", "abc").replace("$GITHUB_STEP_SUMMARY", "summary.md")
     )
