@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.settings import from_keywords
-from trilemma.analysis.open_replies import end_window_at_first_open_reply
+from trilemma.analysis.sample import end_window_at_first_open_reply
 from trilemma.capacity.simulator.simulation import SimulationOptions, simulate
 from trilemma.capacity.simulator.spec import DeploymentSpec
 from trilemma.plan.level_runs import run_levels

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.sweep_coverage import SlotQueue, held, measure
 from tests.virtual import bare, scenario
 from tests.virtual_sweep import hung_up, swept
-from trilemma.analysis.open_replies import expected_tokens
+from trilemma.analysis.sample import expected_tokens
 from trilemma.report.sweep import build_sweep_document
 from trilemma.twin.settings import Twin
 from trilemma.workload.distributions import LengthDistribution

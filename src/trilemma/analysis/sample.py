@@ -2,10 +2,14 @@
 
 `RequestSample` is what every statistic is computed on. `ThroughputMeter` gives its rates, and `GapCoverage` leaves out
 the time for which a gateway's records are incomplete.
+
+An open reply is one that was cancelled while it was streaming, as at the end of a sweep's stage. Leaving those out
+would favor short replies, so `expected_tokens` estimates the length that each would have reached.
 """
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,13 +22,15 @@ from trilemma.pricing.charging import SampleSpending
 from trilemma.records.manifest import Manifest, RunEnding
 from trilemma.records.reading import merge_recording_gaps
 from trilemma.records.record import Failure, Phase
-from trilemma.records.table import Floats, Mask, RecordingGap, Table
+from trilemma.records.table import Floats, Ints, Mask, RecordingGap, Table, column_code
 
 TIME_ROUNDING_S = 3e-6  # stored times are rounded, so two that differ by less than this may be the same moment
 _SLICES = 10
 _RAMP_REQUESTS = 10  # the load is taken to be building up for as long as the slowest of its first requests lasted
 _MAX_SERIES_GAPS = 5_000_000
 _MIN_SERIES_REQUESTS = 5000
+_LIMIT_TOLERANCE = 0.1  # a reply within this share of the requested length ran to its limit
+_TAIL_POINTS = 400
 
 
 class RequestSample:
@@ -513,8 +519,86 @@ class ThroughputMeter:
         """Returns the share of each request's output events before an edge. Its tokens are spread evenly over them."""
         gap_counts = self._table["gap_count"][rows].astype(np.int64)
         elapsed_s = edge_s - self._first_output_s[rows]
-        clock_us = np.concatenate([[0.0], np.cumsum(self._table.gaps_of(rows), dtype=np.float64)])
-        first_gaps = np.cumsum(gap_counts) - gap_counts
-        events_before = np.searchsorted(clock_us, clock_us[first_gaps] + elapsed_s * 1e6) - first_gaps
+        events_before = count_events_before(self._table, rows, elapsed_s)
         share_of_time = elapsed_s * 1000 / np.fmax(self._table["gap_sum_ms"][rows], 1e-9)
         return np.where(gap_counts > 0, np.clip(events_before, 1, gap_counts) / (gap_counts + 1), share_of_time)
+
+
+def count_events_before(table: Table, rows: Mask, elapsed_s: Floats) -> Ints:
+    """Returns how many of each reply's output events had come this long after its first. The caller must clip it."""
+    gap_counts = table["gap_count"][rows].astype(np.int64)
+    clock_us = np.concatenate([[0.0], np.cumsum(table.gaps_of(rows), dtype=np.float64)])
+    first_gaps = np.cumsum(gap_counts) - gap_counts
+    return np.asarray(np.searchsorted(clock_us, clock_us[first_gaps] + elapsed_s * 1e6) - first_gaps)
+
+
+# Open replies
+
+
+def streaming_rows(table: Table) -> Mask:
+    """Returns the open replies, which are the requests that were cancelled after their first token."""
+    return table.ended_with(Failure.CANCELLED) & ~np.isnan(table["ttft_ms"])
+
+
+def delivered_tokens(table: Table) -> Floats:
+    """Returns the output tokens that each request received.
+
+    A server reports its count only at the end, so an open reply has as many tokens in each event as whole ones had.
+    """
+    succeeded = table.ended_with(None)
+    events = table["gap_count"] + 1
+    counted = succeeded & (table["gap_count"] > 0) & (table["output_tokens"] > 0)
+    tokens_per_event = 1.0
+    if counted.any():
+        tokens_per_event = float(table["output_tokens"][counted].sum() / events[counted].sum())
+    tokens = np.where(succeeded, np.nan_to_num(table["output_tokens"]), 0.0)
+    return np.where(streaming_rows(table), events * tokens_per_event, tokens)
+
+
+def expected_tokens(table: Table) -> Floats:
+    """Returns each request's output length. A cancelled one gets the mean of the replies that came at least as far.
+
+    That is the Kaplan-Meier estimate of when the model stops by itself, capped at the request's length limit.
+    """
+    tokens = delivered_tokens(table)
+    succeeded = table.ended_with(None)
+    cancelled = table.ended_with(Failure.CANCELLED)
+    if not cancelled.any():
+        return tokens
+    limits = np.nan_to_num(table["asked_output_tokens"])
+    stopped = succeeded & (tokens < (1 - _LIMIT_TOLERANCE) * limits)
+    if (succeeded & (tokens > (1 + _LIMIT_TOLERANCE) * limits + 2)).any():  # the server ignores the limit
+        stopped = succeeded
+        limits = np.full(len(table), 4 * tokens.max())
+    limits = np.maximum(limits, tokens)
+    if not stopped.any():
+        return np.where(cancelled, limits, tokens)
+    grid, survival = _survival_curve(tokens[succeeded | cancelled], tokens[stopped], float(limits.max()))
+    area = np.concatenate([[0.0], np.cumsum(survival[:-1] * np.diff(grid))])
+    remaining = np.interp(limits, grid, area) - np.interp(tokens, grid, area)
+    reached = survival[np.searchsorted(grid, tokens, side="right") - 1]
+    return np.where(cancelled, tokens + remaining / np.maximum(reached, 1e-9), tokens)
+
+
+def _survival_curve(reached: Floats, stops: Floats, longest: float) -> tuple[Floats, Floats]:
+    """Returns lengths, and the share of replies that go on past each. Beyond all data, they stop at the mean rate."""
+    lengths, counts = np.unique(stops, return_counts=True)
+    at_risk = len(reached) - np.searchsorted(np.sort(reached), lengths)
+    survival = np.cumprod(1 - counts / at_risk)
+    beyond = np.linspace(reached.max(), max(longest, reached.max() + 1), _TAIL_POINTS)
+    tail = survival[-1] * np.exp(-(beyond - beyond[0]) * len(stops) / max(1.0, reached.sum()))
+    return np.concatenate([[0.0], lengths, beyond]), np.concatenate([[1.0], survival, tail])
+
+
+def end_window_at_first_open_reply(table: Table) -> Table:
+    """Returns a table for a fit, which needs whole replies. Of those sent after an open one, only short ones ended."""
+    cancelled = table.ended_with(Failure.CANCELLED)
+    measured = table.in_phase(Phase.MEASURE)
+    if not (cancelled & measured).any():
+        return table
+    later = measured & (table["start_s"] >= table["start_s"][cancelled & measured].min())
+    changed = {
+        "phase": np.where(later, column_code(Phase.COOLDOWN), table["phase"]),
+        "output_tokens": np.where(cancelled, np.round(expected_tokens(table)), table["output_tokens"]),
+    }
+    return replace(table, columns=table.columns | changed)

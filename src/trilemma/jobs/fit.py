@@ -10,8 +10,8 @@ from trilemma.analysis.imported_run import (
     load_level_row,
     summarize_imported,
 )
-from trilemma.analysis.open_replies import end_window_at_first_open_reply
 from trilemma.analysis.opening import is_trilemma_run, read_imported_runs, split_run_number
+from trilemma.analysis.sample import end_window_at_first_open_reply
 from trilemma.errors import InputError
 from trilemma.files.text import TextFile
 from trilemma.plan.evidence import Evidence

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from trilemma.analysis.open_replies import min_reply_age_s
 from trilemma.analysis.verdict import Verdict
 from trilemma.records.manifest import Window
 from trilemma.records.storage import SweepStageKind
@@ -23,6 +22,7 @@ from trilemma.sweeps.stages import (
     SweepGoal,
     SweepStage,
     SweepStep,
+    min_reply_age_s,
     stage_overhead_s,
     time_spent_s,
 )
