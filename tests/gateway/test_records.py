@@ -235,7 +235,7 @@ def test_degraded_replies_are_named_and_do_not_shrink_a_trace(serve, gateway, be
     instance.hub.dispatcher.pressure.ladders[instance.hub.dispatcher.groups["p"],].active = (
         Rung(DegradationStep.CAP_OUTPUT, 2),
     )
-    instance.hub.dispatcher.pressure.observe = lambda *_: None
+    instance.hub.dispatcher.pressure.update = lambda *_: []  # or the calm would end the step
     run = bench(instance.url, "--requests 3 --output-tokens 50 --header", f"x-api-key: {instance.keys['rich']}")
     assert ("3 of 3 replies were degraded" in run.warnings["degraded"], "output_length" in run.warnings) == (
         True,

@@ -15,10 +15,11 @@ from trilemma.config.schema import all_fields
 from trilemma.gateway.settings import GatewaySettings, ModelSettings, PoolSettings, TenantSettings, ValkeySettings
 from trilemma.gateway.setup import GatewaySetup
 from trilemma.gateway.startup import load_gateway
+from trilemma.policy.admission import LatencyLimits
 
 URL = "http://127.0.0.1:9"
-ONE = pool("p", URL, models=["m"])
-SETTINGS = {
+ONE_POOL = pool("p", URL, models=["m"])
+ERROR_BY_FILE = {
     "": "names no backend",
     "[pools.p]": "pools.p.url: expected",
     "pools = 3": "pools must be a section",
@@ -40,27 +41,27 @@ SETTINGS = {
     pool("p", URL, price_input=1): "pools.p.price_input: it and price_output",
     pool("p", URL, models=["x"], price_provider="openai"): "pools.p.price_provider: openai lists no model",
     pool('"a b"', URL): "a name has up to",
-    ONE + pool("q", URL): "pools.q.models: another pool has models",
-    ONE + section("tenants.a", budget=5): "tenants.a.budget: expected an amount for a day or a month",
-    ONE + section("tenants.a", budget="5usd/day"): "tenants.a.budget: the price of m is unknown",
-    ONE + section("tenants.a", quota_requests=5): "tenants.a.quota_requests: expected a rate",
-    ONE + section("tenants.a", models=["n"]): "tenants.a.models: no pool serves 'n'",
-    ONE + section("tenants.a", regions=["eu"]): "tenants.a.regions: no pool has",
-    ONE + section("tenants.a", targets=["ttft<1s"]): "tenants.a.targets: target",
-    'targets = ["@b:errors<1%"]\n' + ONE: "targets: target '@b:errors<1%': there is no such tenant",
-    ONE + section("models.m", smaller="n"): "models.m.smaller: no pool serves",
-    ONE + section("ladder", steps=["shed"]): "ladder.steps: a ladder follows",
-    ONE + section("ladder", low="200%"): "ladder.low: it must be below high",
-    ONE + section("server", host="0.0.0.0"): "server.host: beyond loopback",
-    ONE + section("server", host="::"): "server.host: beyond loopback",
-    ONE + section("server", timeout=5): "server.timeout: expected a time",
-    ONE + section("server", tls_cert="nowhere"): "server.tls_cert",
-    ONE + section("valkey", url="valkey://:sk-never-shown@h"): "valkey.url: keep the password out",
-    ONE + section("valkey", url="h:1"): "valkey.url: expected",
+    ONE_POOL + pool("q", URL): "pools.q.models: another pool has models",
+    ONE_POOL + section("tenants.a", budget=5): "tenants.a.budget: expected an amount for a day or a month",
+    ONE_POOL + section("tenants.a", budget="5usd/day"): "tenants.a.budget: the price of m is unknown",
+    ONE_POOL + section("tenants.a", quota_requests=5): "tenants.a.quota_requests: expected a rate",
+    ONE_POOL + section("tenants.a", models=["n"]): "tenants.a.models: no pool serves 'n'",
+    ONE_POOL + section("tenants.a", regions=["eu"]): "tenants.a.regions: no pool has",
+    ONE_POOL + section("tenants.a", targets=["ttft<1s"]): "tenants.a.targets: target",
+    'targets = ["@b:errors<1%"]\n' + ONE_POOL: "targets: target '@b:errors<1%': there is no such tenant",
+    ONE_POOL + section("models.m", smaller="n"): "models.m.smaller: no pool serves",
+    ONE_POOL + section("ladder", steps=["shed"]): "ladder.steps: a ladder follows",
+    ONE_POOL + section("ladder", low="200%"): "ladder.low: it must be below high",
+    ONE_POOL + section("server", host="0.0.0.0"): "server.host: beyond loopback",
+    ONE_POOL + section("server", host="::"): "server.host: beyond loopback",
+    ONE_POOL + section("server", timeout=5): "server.timeout: expected a time",
+    ONE_POOL + section("server", tls_cert="nowhere"): "server.tls_cert",
+    ONE_POOL + section("valkey", url="valkey://:sk-never-shown@h"): "valkey.url: keep the password out",
+    ONE_POOL + section("valkey", url="h:1"): "valkey.url: expected",
 }
 
 
-@pytest.mark.parametrize(("text", "words"), SETTINGS.items(), ids=SETTINGS.values())
+@pytest.mark.parametrize(("text", "words"), ERROR_BY_FILE.items(), ids=ERROR_BY_FILE.values())
 def test_a_bad_setting_names_its_key(cli, text, words):
     Path("g.toml").write_text(text)
     run = cli("serve g.toml --check")
@@ -94,7 +95,7 @@ def test_the_template_is_valid_also_with_all_of_it_turned_on(cli):
 def test_the_manuals_examples_are_valid_and_it_names_every_setting(cli):
     manual = Path(__file__).parents[2] / "docs"
     examples = re.findall(r"(?s)```toml\n(.*?)```", (manual / "gateway.md").read_text())
-    for text in (*examples, ONE + section("valkey", url="valkey://h")):
+    for text in (*examples, ONE_POOL + section("valkey", url="valkey://h")):
         Path("g.toml").write_text(text)
         assert cli("serve g.toml --check").code == 0
     tables = (GatewaySettings, PoolSettings, TenantSettings, ModelSettings, ValkeySettings)
@@ -110,14 +111,19 @@ def load_setup(text, flags="", file="g.toml"):
 
 
 def test_a_flag_overrides_its_key_and_its_path_counts_from_here():
-    text = 'targets = ["errors<1%"]\n' + ONE + section("server", port=1234, workers=2) + section("records", folder="r")
+    text = (
+        'targets = ["errors<1%"]\n'
+        + ONE_POOL
+        + section("server", port=1234, workers=2)
+        + section("records", folder="r")
+    )
     from_file = load_setup(text, file="etc/g.toml")
-    assert (from_file.server.port, from_file.recording.folder) == (1234, "etc/r")
+    assert (from_file.server.port, from_file.records.folder) == (1234, "etc/r")
     assert (from_file.keys, from_file.server.budgets) == ("etc/gateway-keys.json", "etc/gateway-budgets.jsonl")
     overridden = load_setup(text, "--port 0 --out r --target ttft.p95<1s", file="etc/g.toml")
-    assert (overridden.server.port, overridden.server.workers, overridden.recording.folder) == (0, 2, "r")
+    assert (overridden.server.port, overridden.server.workers, overridden.records.folder) == (0, 2, "r")
     assert overridden.targets == ["ttft.p95<1s"]
-    assert load_setup(text, "--no-record").recording is None
+    assert load_setup(text, "--no-record").records is None
 
 
 def test_equal_settings_make_equal_setups_wherever_they_came_from():
@@ -129,7 +135,7 @@ def test_equal_settings_make_equal_setups_wherever_they_came_from():
         + section("valkey", url="valkey://h", gateways=1)
         + section("tenants.a", priority=0)
     )
-    short = ONE + section("tracing", record=True) + section("valkey", url="valkey://h") + section("tenants.a")
+    short = ONE_POOL + section("tracing", record=True) + section("valkey", url="valkey://h") + section("tenants.a")
     assert load_setup(spelled_out) == load_setup(short, "--port 0")
 
 
@@ -154,3 +160,21 @@ def test_help_has_an_example_and_imports_nothing_heavy(command):
     assert "trilemma.gateway.settings" in imported
     assert not imported & {"numpy", "uvloop", "trilemma.assistant.models"}
     assert f"examples:\n  trilemma {command} " in run.stdout
+
+
+def test_a_worker_imports_nothing_that_only_a_load_test_or_the_main_process_needs():
+    code = "import sys, trilemma.gateway.proxy.worker; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    unwanted = {"tomlkit", "valkey", "prometheus_client", "trilemma.loadgen.settings", "trilemma.assistant.pipeline"}
+    assert not unwanted.intersection(imported)
+
+
+def test_targets_of_a_tenant_a_model_and_an_assistant_replace_the_gateways_on_their_metric():
+    targets = 'targets = ["ttft.p95<4s", "e2e.p99<30s", "bot:ttft.p95<3s", "fast:ttft.p95<1s"]\n'
+    assistant = section("assistants.bot", model="m") + section("assistants.bot.routing", small="fast", hard="why")
+    tenants = section("tenants.a") + section("tenants.b", targets=["e2e.p95<60s"])
+    setup = load_setup(targets + pool("p", URL, models=["m", "fast", "other"]) + assistant + tenants)
+    assert setup.tenants["a"].limits_for("other") == LatencyLimits(ttft_s=4, e2e_s=30, miss_share=1 - 0.99)
+    assert setup.tenants["b"].limits_for("other") == LatencyLimits(ttft_s=4, e2e_s=60)
+    assert setup.tenants["b"].limits_for("m") == LatencyLimits(ttft_s=3, e2e_s=60)
+    assert setup.tenants["b"].limits_for("fast") == LatencyLimits(ttft_s=1, e2e_s=60)

@@ -110,7 +110,7 @@ def test_while_it_is_down_each_keeps_to_its_share_and_nothing_is_forgotten(serve
     else:
         store.process.send_signal(signal.SIGCONT)
     until(lambda: [spent(door) for door in doors] == [0.888] * 2)
-    until(lambda: not any(door.hub._shared._is_alone for door in doors))
+    until(lambda: not any(door.hub._shared_ledger._is_alone for door in doors))
     assert (statuses(doors, 10), len(server.calls)) == ([429] * 10, 24)
     with valkey.Valkey(port=store.port) as client:
         assert {value for key, value in client.hgetall("{trilemma}:v1:tenant:a").items() if b"held" in key} == {b"0 0"}

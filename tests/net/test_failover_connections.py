@@ -85,7 +85,7 @@ def test_a_backends_silent_addresses_are_passed_over(serve, gateway, ports, sile
 def test_a_backend_without_a_live_address_is_an_error(tmp_path, monkeypatch, ports, silent_port):
     monkeypatch.setattr("trilemma.gateway.upstream.CONNECT_TIMEOUT_S", 0.3)
     (tmp_path / "gateway.toml").write_text(pool("p", "http://localhost:1"))
-    upstream = Upstream(load_gateway(tmp_path / "gateway.toml", {}).setup.pools[0].backends[0], None)
+    upstream = Upstream(load_gateway(tmp_path / "gateway.toml", {}).setup.pools[0].backends[0], None, time.monotonic)
     for listed, words in (([silent_port, free_port()], "in time"), ([free_port(), free_port()], "refused")):
         ports[:] = listed
         with pytest.raises(NetError) as raised:

@@ -389,13 +389,16 @@ _DEFAULT_MISS_SHARE = 0.05
 _BEFORE_REASONING = 0.25  # the share of a first answer's time that may pass before any output
 
 
+def limits_latency(target: Target) -> bool:
+    """Says whether admission control holds requests to a target."""
+    return target.scope is None and (target.metric in LATENCIES or _is_goodput(target))
+
+
 def tightest_limits(targets: Sequence[Target], segments: Collection[str]) -> "LatencyLimits":
     """Returns the limits on a request in these segments, whose targets replace the general ones on the same metric."""
     from trilemma.policy.admission import LatencyLimits
 
-    on_latency = [
-        target for target in targets if target.scope is None and (target.metric in LATENCIES or _is_goodput(target))
-    ]
+    on_latency = [target for target in targets if limits_latency(target)]
     applying = [target for target in on_latency if target.segment in segments]
     replaced = {target.metric for target in applying}
     applying += [target for target in on_latency if target.segment is None and target.metric not in replaced]

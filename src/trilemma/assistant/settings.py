@@ -41,12 +41,13 @@ from trilemma.config.values import (
     as_text,
     byte_size,
     choice,
+    expand_header,
     parse_choice,
+    parse_header,
     parse_name,
     share,
 )
 from trilemma.errors import InputError, suggestion
-from trilemma.loadgen.settings import expand_header, parse_header
 from trilemma.net.url import Url, basic_auth, find_proxy
 
 ANY_MODEL = "*"

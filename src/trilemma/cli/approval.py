@@ -16,7 +16,7 @@ from typing import TypeVar
 from trilemma.cli.command import RunArguments
 from trilemma.cli.output import say
 from trilemma.config.schema import Layer, Setting, SettingField, get_field
-from trilemma.config.values import parse_path
+from trilemma.config.values import find_header_variables, parse_path
 from trilemma.errors import InputError
 from trilemma.loadgen.credentials import find_api_key
 from trilemma.loadgen.settings import (
@@ -26,7 +26,6 @@ from trilemma.loadgen.settings import (
     RunSettings,
     TemplateSettings,
     WatchSettings,
-    find_header_variables,
 )
 from trilemma.net.url import ApiAddress, Url, find_proxy
 from trilemma.project import DEFAULT_PATH, load_settings, read_project_file

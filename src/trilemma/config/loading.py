@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-import tomlkit
 from msgspec.structs import replace
 
 from trilemma.config.schema import Layer, LayerEntry, Overrides, SettingField, Settings, all_fields, load_layer
@@ -326,6 +325,8 @@ def render_template(fields: Sequence[SettingField], active: Collection[SettingFi
 
 def format_toml_value(value: object) -> str:
     """Returns a value as it is written after `key =`, on one line."""
+    import tomlkit  # slow to import, and only a template is written
+
     if isinstance(value, dict):
         table = tomlkit.inline_table()
         table.update(value)

@@ -5,6 +5,7 @@ A flag always gives text. A TOML file or a Python keyword may also give a number
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date, timedelta
 from enum import Enum, Flag, StrEnum, auto
@@ -20,7 +21,11 @@ from trilemma.errors import InputError, suggestion
 T = TypeVar("T")
 E = TypeVar("E", bound=StrEnum)
 
+MAX_BODY_DEPTH = 32  # of the JSON that a setting puts in requests
 _MONTH_S = 31 * 24 * 3600
+_HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
 class Origin(Enum):
@@ -320,6 +325,36 @@ def parse_pair(text: str) -> tuple[str, str]:
     if not equals or not name.strip():
         raise InputError(f"expected NAME=VALUE, not {text[:60]!r}")
     return name.strip(), value.strip()
+
+
+def parse_header(text: str) -> tuple[str, str]:
+    """Parses `NAME: VALUE` into a name in lower case and a value."""
+    name, colon, value = text.partition(":")
+    name = name.strip().lower()
+    if not colon or not _HEADER_NAME.fullmatch(name):
+        raise InputError("expected 'NAME: VALUE', such as 'x-team: search'")
+    if name in _FRAMING_HEADERS:
+        raise InputError(f"{name} follows from the body, and cannot be set")
+    return name, value.strip()
+
+
+def find_header_variables(value: str) -> list[str]:
+    """Returns the environment variables that a header's value names as `${VARIABLE}`."""
+    return _HEADER_VARIABLE.findall(value)
+
+
+def expand_header(name: str, value: str) -> str:
+    """Returns a header's value with each `${VARIABLE}` read from the environment."""
+
+    def read_variable(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise InputError(f"header {name}: the environment variable {match[1]} is not set")
+        return os.environ[match[1]].strip()
+
+    value = _HEADER_VARIABLE.sub(read_variable, value)
+    if not value.isprintable():
+        raise InputError(f"header {name}: its value holds a line break or another control character; remove it")
+    return value
 
 
 def format_percentage(fraction: float) -> str:

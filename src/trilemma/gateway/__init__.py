@@ -12,8 +12,9 @@ One request takes this path:
    `Router.handle` makes a `ProxyRequest` once it is.
 3. `proxy/request.py`: `ProxyRequest.start` checks the body (`proxy/bodies.py`) and the stored ids that it names
    (`isolation.py`), and sends an `AdmissionRequest`.
-4. `dispatch/` applies the tenant's limits and budgets, queues the request if it must, and answers with a `SlotGrant`
-   for a backend, or with `AdmissionDenied`.
+4. `Supervisor._receive` passes that to `Dispatcher.receive` (`dispatch/dispatcher.py`), which applies the tenant's
+   limits and budgets, and queues the request if it must (`policy/admission.py`). Its answer, a `SlotGrant` for a
+   backend or an `AdmissionDenied`, goes through `GatewayWorker.receive` to `ProxyRequest.on_decision`.
 5. `ProxyRequest._start_attempt` builds the request for that backend (`proxy/outbound.py`), and an `Attempt`
    (`proxy/attempt.py`) sends it on a pooled connection (`upstream.py`).
 6. Each token goes from `UpstreamConnection.data_received` through `Attempt.on_response`, a relay and
@@ -26,5 +27,5 @@ A request to an assistant becomes an `AssistantRequest` (`proxy/assistant.py`) i
 takes steps 3 to 8.
 
 Records, metrics and `status_page.py` share an event loop with streams, so their long work is done in slices, on a
-thread or in another process. `metrics.py` explains how to add a metric.
+thread or in another process. `settings.py` explains how to add a setting, and `metrics.py` a metric.
 """

@@ -131,7 +131,8 @@ class IsolatedRequest:
 
     def salt_fields(self, pool: Pool, backend: str, model: str, now_s: float) -> Fields:
         """Returns the fields to add to one attempt, once it is in the backend's own form."""
-        self._route = route = SaltRoute(backend, self._api, model)
+        route = SaltRoute(backend, self._api, model)
+        self._route = route
         self._salt_field = None
         field = _choose_salt_field(pool, self._api)
         if field is None or self._scope.salt is None or self._unsalted_route == (route, field):
@@ -351,7 +352,8 @@ class Isolation:
         """Returns the tenant's salt, sealer and grants."""
         scope = self._scopes.get(tenant.name)
         if scope is None or scope.tenant is not tenant:
-            scope = self._scopes[tenant.name] = TenantScope(self.setup, tenant, self._secret)
+            scope = TenantScope(self.setup, tenant, self._secret)
+            self._scopes[tenant.name] = scope
         return scope
 
     @cached_property
@@ -366,7 +368,8 @@ class Isolation:
     def pools_serving(self, model: str) -> list[Pool]:
         """Returns the pools that can answer for a model, also with its smaller one."""
         pools = [pool for pool, _ in self.setup.pools_of(model)]
-        if model in self.setup.models and (smaller := self.setup.models[model].smaller):
+        smaller = self.setup.models[model].smaller if model in self.setup.models else None
+        if smaller:
             pools += [pool for pool, _ in self.setup.pools_of(smaller) if pool not in pools]
         return pools
 

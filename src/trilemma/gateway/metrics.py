@@ -5,6 +5,8 @@ To add a Prometheus metric, yield it from `GatewayMetrics._render_lines`, and gi
 - For a figure of finished requests, count it from the record in `GatewayMetrics.add`.
 - For a figure of the present moment, add a field to `GatewayStatus` or one of its parts, and fill it in `read_status`.
   /status.json then has it too.
+- For a count of the dispatcher's events, keep it on the pool or the backend, as `GatewayBackend.faults` is kept, and
+  then read it in the same way.
 
 Neither page may hold up a stream. So /metrics is written a series at a time, in slices of a millisecond. The client
 library writes a page only whole, which takes seconds with thousands of tenants, and a thread would not do, since Python
@@ -197,8 +199,14 @@ class _RequestCounters:
         self.cached_tokens = 0
         self.retries = 0
         self.usd: float | None = None
-        self.buckets = [[0] * (len(_LATENCY_BUCKETS_S) + 1) for _ in _LATENCY_HELP]
-        self.sums = [0.0] * len(_LATENCY_HELP)
+        self.latency_buckets = {name: [0] * (len(_LATENCY_BUCKETS_S) + 1) for name in _LATENCY_HELP}
+        self.latency_sums_s = dict.fromkeys(_LATENCY_HELP, 0.0)
+
+    def add_latency(self, name: str, latency_ms: float | None) -> None:
+        """Adds a latency, if it is known, to the histogram that has this name in `_LATENCY_HELP`."""
+        if latency_ms is not None:
+            self.latency_buckets[name][bisect_left(_LATENCY_BUCKETS_S, latency_ms / 1000)] += 1
+            self.latency_sums_s[name] += latency_ms / 1000
 
     def add_usage(self, record: Record) -> None:
         """Adds a record's tokens, retries and cost."""
@@ -244,11 +252,10 @@ class GatewayMetrics:
             counters.steps.update(record.degraded.split(","))
         gaps_us = record.gaps_us
         token_gaps = max((record.output_tokens or 0) - record.hidden_tokens - 1, len(gaps_us))
-        tpot_ms = sum(gaps_us) / 1000 / token_gaps if gaps_us else None
-        for number, latency_ms in enumerate((record.ttft_ms, tpot_ms, record.e2e_ms, record.held_ms)):
-            if latency_ms is not None:
-                counters.buckets[number][bisect_left(_LATENCY_BUCKETS_S, latency_ms / 1000)] += 1
-                counters.sums[number] += latency_ms / 1000
+        counters.add_latency("ttft", record.ttft_ms)
+        counters.add_latency("tpot", sum(gaps_us) / 1000 / token_gaps if gaps_us else None)
+        counters.add_latency("e2e", record.e2e_ms)
+        counters.add_latency("wait", record.held_ms)
 
     def add_call(self, record: Record, pool: str) -> None:
         """Counts the usage of an assistant's call to a model."""
@@ -307,9 +314,10 @@ class GatewayMetrics:
         yield from self._render_assistants()
         rejections = _label_each(("status",), self._rejections)
         yield from _counter("turned_away", "Requests refused before their body was read whole", rejections)
-        for number, (name, help_text) in enumerate(_LATENCY_HELP.items()):
+        for name, help_text in _LATENCY_HELP.items():
             series = (
-                (counters.label_text, counters.buckets[number], counters.sums[number]) for counters in all_counters
+                (counters.label_text, counters.latency_buckets[name], counters.latency_sums_s[name])
+                for counters in all_counters
             )
             yield from _histogram(f"{name}_seconds", help_text, _LATENCY_BUCKETS_S, series)
         yield from _render_pools(status)

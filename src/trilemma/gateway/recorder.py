@@ -119,7 +119,7 @@ class Recorder:
         self._all = _RecordingPeriod(now_unix, math.inf)  # only for the names of all segments and routes
         self._runs: dict[int, _RecordingPeriod] = {}
         self._ended = deque[int](maxlen=_MAX_REMEMBERED_PERIODS)
-        self._period_s = setup.recording.rotate_s if setup.recording else _DEFAULT_PERIOD_S
+        self._period_s = setup.records.rotate_s if setup.records else _DEFAULT_PERIOD_S
         self._recent_bytes = 0
         self._waiting_bytes = 0
         self._waiting: list[_RecordBatch] = []
@@ -130,7 +130,7 @@ class Recorder:
         self._is_failing = False
         self._tenants: list[str] = []
         self._models: list[str] = []
-        self._folders = _RunFolders(setup.recording, log) if setup.recording else None
+        self._folders = _RunFolders(setup.records, log) if setup.records else None
         self.configure(setup)
 
     @property
@@ -217,13 +217,13 @@ class Recorder:
 
     def _group_by_period(self, times_unix: Sequence[float]) -> dict[int, list[float]]:
         """Splits times by their period, without a step of Python for each."""
-        rest = sorted(times_unix)
+        remaining = sorted(times_unix)
         by_period = {}
-        while rest:
-            number = self._find_period_number(rest[0])
-            count = bisect_right(rest, number, key=self._find_period_number)
-            by_period[number] = rest[:count]
-            rest = rest[count:]
+        while remaining:
+            number = self._find_period_number(remaining[0])
+            count = bisect_right(remaining, number, key=self._find_period_number)
+            by_period[number] = remaining[:count]
+            remaining = remaining[count:]
         return by_period
 
     def _get_period(self, number: int) -> _RecordingPeriod:
@@ -291,9 +291,9 @@ class Recorder:
 class _RunFolders:
     """Writes runs to disk, and removes those past keeping. A full disk loses records, never requests."""
 
-    def __init__(self, recording: RecordingSettings, log: Callable[[str], None]) -> None:
-        self._parent = Path(recording.folder)
-        self._keep_s = recording.keep_s
+    def __init__(self, settings: RecordingSettings, log: Callable[[str], None]) -> None:
+        self._parent = Path(settings.folder)
+        self._keep_s = settings.keep_s
         self._log = log
         self._writers: dict[float, RunWriter] = {}  # by the run's start
         self._unwritten = Counter[float]()

@@ -7,7 +7,7 @@ that it returns do not remember their sources, so a reload can compare them.
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from trilemma import units
 from trilemma.analysis.overrides import is_hosted
-from trilemma.analysis.targets import LATENCIES, SHARE, TENANT_PREFIX, Statistic, Target, check_segments
+from trilemma.analysis.targets import LATENCIES, TENANT_PREFIX, Target, check_segments, limits_latency, tightest_limits
 from trilemma.assistant.settings import (
     ANY_MODEL,
     AssistantSettings,
@@ -44,7 +44,6 @@ from trilemma.gateway.settings import (
 from trilemma.gateway.setup import (
     ANONYMOUS_TENANT,
     DEFAULT_METRICS_PATH,
-    DEFAULT_MISS_SHARE,
     SERVED_APIS,
     Backend,
     BackendDialect,
@@ -52,7 +51,6 @@ from trilemma.gateway.setup import (
     ListPriceLookup,
     Pool,
     Tenant,
-    TenantLatencyLimits,
 )
 from trilemma.loadgen.credentials import find_google_project
 from trilemma.net.connection import build_tls_context
@@ -64,7 +62,6 @@ from trilemma.pricing.price_lists import ExtraPrices, Prices, StatedTier, list_p
 from trilemma.records.storage import SweepEnding, sweep_folder
 
 _TRANSLATED_DIALECTS = DIALECTS[1:]
-_TTFT_SHARE_OF_FIRST_ANSWER = 0.25  # the share of a first-answer target that may pass before any output
 
 
 def resolve_setup(settings: GatewaySettings, file: Path | None, assistant_tables: Mapping[str, Any]) -> GatewaySetup:
@@ -78,13 +75,13 @@ def resolve_setup(settings: GatewaySettings, file: Path | None, assistant_tables
     assistants = _resolve_assistants(settings, pools, assistant_tables)
 
     server = settings.server.without_sources()
-    recording = settings.records.without_sources()
+    records = settings.records.without_sources()
     keys = None
     if file:  # the default paths count from the file's folder too
         server = replace(server, budgets=server.budgets or str(file.parent / DEFAULT_BUDGETS_FILE))
         keys = settings.keys or str(file.parent / DEFAULT_KEYS_FILE)
         if not settings.is_set(RecordingSettings.folder):
-            recording = replace(recording, folder=str(file.parent / recording.folder))
+            records = replace(records, folder=str(file.parent / records.folder))
     is_traced = settings.tracing.url or settings.tracing.record
     setup = extend_settings(
         settings,
@@ -95,10 +92,10 @@ def resolve_setup(settings: GatewaySettings, file: Path | None, assistant_tables
         assistants=assistants,
         tenants=_resolve_tenants(settings, targets, assistants),
         targets=[target.full_text for target in targets],
-        degradation=settings.ladder.build_config(settings.ladder.steps),
-        recording=recording if recording.enabled else None,
+        ladder=settings.ladder.build_config(settings.ladder.steps),
+        records=records if records.enabled else None,
         tracing=settings.tracing.without_sources() if is_traced else None,
-        sharing=settings.valkey.without_sources() if settings.valkey and settings.valkey.url else None,
+        valkey=settings.valkey.without_sources() if settings.valkey and settings.valkey.url else None,
     )
     for name, tenant_settings in settings.tenants.items():
         _check_tenant(tenant_settings, setup.tenants[name], setup)
@@ -421,30 +418,24 @@ def _resolve_tenants(
 ) -> dict[str, Tenant]:
     """Returns the tenants with their limits. A tenant's and a model's targets replace the gateway's on their metric."""
     by_segment: dict[str | None, list[Target]] = {}
-    for target in targets:
-        if target.scope is None and (target.metric in LATENCIES or _is_goodput_share(target)):
-            by_segment.setdefault(target.segment, []).append(target)
+    for target in filter(limits_latency, targets):
+        by_segment.setdefault(target.segment, []).append(target)
     gateway_targets = by_segment.get(None, [])
-    by_model = {
-        segment: found for segment, found in by_segment.items() if segment and not segment.startswith(TENANT_PREFIX)
-    }
-    for name, assistant in assistants.items():
-        if name in by_segment:  # its targets also hold for the models that answer for it, unless those have their own
-            for model in assistant.answering_models:
-                by_model.setdefault(model, by_segment[name])
-    by_model[ANY_MODEL] = []
+    segment_by_model = _find_model_segments(by_segment.keys(), assistants)
 
     tenants = {}
     for name, tenant in (settings.tenants or {ANONYMOUS_TENANT: TenantSettings()}).items():
-        tenant_targets = by_segment.get(TENANT_PREFIX + name, [])
+        tenant_segment = TENANT_PREFIX + name
+        tenant_targets = by_segment.get(tenant_segment, [])
+        common_targets = [*gateway_targets, *tenant_targets]
         latency_limits = {
-            model: _build_latency_limits(_override(gateway_targets, [*tenant_targets, *model_targets]))
-            for model, model_targets in by_model.items()
+            model: tightest_limits([*common_targets, *by_segment[segment]], [tenant_segment, segment])
+            for model, segment in segment_by_model.items()
         }
+        latency_limits[ANY_MODEL] = tightest_limits(common_targets, [tenant_segment])
         max_wait_s = tenant.max_wait_s
-        if max_wait_s is None and not any(target.metric == "ttft" for target in tenant_targets):
+        if max_wait_s is None and not _list_limits_s(tenant_targets, "ttft"):
             max_wait_s = settings.max_wait_s
-        effective_targets = _override(gateway_targets, tenant_targets)
         tenants[name] = extend_settings(
             tenant,
             Tenant,
@@ -456,50 +447,27 @@ def _resolve_tenants(
                 budgets=dict(tenant.budget),
             ),
             max_wait_s=max_wait_s,
-            ttft_s=min(_list_limits_s(effective_targets, "ttft"), default=None),
-            e2e_s=min(_list_limits_s(effective_targets, "e2e"), default=None),
+            ttft_s=min(_list_limits_s(tenant_targets, "ttft") or _list_limits_s(gateway_targets, "ttft"), default=None),
+            e2e_s=min(_list_limits_s(tenant_targets, "e2e") or _list_limits_s(gateway_targets, "e2e"), default=None),
             latency_limits=latency_limits,
         )
     return tenants
 
 
-def _override(general: Sequence[Target], specific: Sequence[Target]) -> list[Target]:
-    """Returns the specific targets, and the general ones on other metrics."""
-    replaced = {target.metric for target in specific}
-    return [*specific, *(target for target in general if target.metric not in replaced)]
+def _find_model_segments(
+    segments: Collection[str | None], assistants: Mapping[str, AssistantSettings]
+) -> dict[str, str]:
+    """Maps each model to the segment whose targets it is held to: its own, or else an assistant's that it serves."""
+    segment_by_model = {segment: segment for segment in segments if segment and not segment.startswith(TENANT_PREFIX)}
+    for name, assistant in assistants.items():
+        if name in segments:
+            for model in assistant.answering_models:
+                segment_by_model.setdefault(model, name)
+    return segment_by_model
 
 
 def _list_limits_s(targets: Sequence[Target], metric: str) -> list[float]:
     return [target.limit / 1000 for target in targets if target.metric == metric]
-
-
-def _build_latency_limits(targets: Sequence[Target]) -> TenantLatencyLimits:
-    def tightest_s(metric: str) -> float | None:
-        return min((limit_s for limit_s in _list_limits_s(targets, metric) if limit_s), default=None)
-
-    ttft_s = tightest_s("ttft")
-    if first_answer_s := tightest_s("first_answer"):
-        ttft_s = min(ttft_s or math.inf, _TTFT_SHARE_OF_FIRST_ANSWER * first_answer_s)
-    return TenantLatencyLimits(
-        ttft_s=ttft_s,
-        e2e_s=tightest_s("e2e"),
-        tpot_s=tightest_s("tpot"),
-        itl_s=tightest_s("itl"),
-        miss_share=min(map(_compute_miss_share, targets), default=DEFAULT_MISS_SHARE),
-    )
-
-
-def _compute_miss_share(target: Target) -> float:
-    """Returns the share of requests that may miss a target, which is at most that of a p95 target."""
-    if _is_goodput_share(target):
-        return min(DEFAULT_MISS_SHARE, 1 - target.limit)
-    if target.statistic is Statistic.MEAN and target.share == 1:
-        return DEFAULT_MISS_SHARE
-    return min(DEFAULT_MISS_SHARE, 1 - target.share)
-
-
-def _is_goodput_share(target: Target) -> bool:
-    return target.metric == "goodput" and target.unit is SHARE
 
 
 # Checks across tables

@@ -1,8 +1,9 @@
 """Declares every key of a gateway's TOML file. The flags of `trilemma serve` are some of the same fields.
 
-To add a setting, add one field to its table's struct here, and read it where it is used: the structs of `setup.py`
-inherit these fields. A check within one table belongs in its `validate`. `resolve.py` has the checks across tables, and
-works out each default that depends on another setting.
+To add a setting, add one field to its table's struct here, and read it where it is used, as in `pool.stall_s`,
+`tenant.priority` or `setup.connections.timeout_s`. Nothing has to copy it, since the structs of `setup.py` inherit
+these fields. A key of [admission] belongs in `GatewayWideSettings`, and a check within one table in its `validate`.
+`resolve.py` has the checks across tables, and works out each default that depends on another setting.
 
 `serve --help` imports this module, so it must stay light.
 """
@@ -25,6 +26,7 @@ from trilemma.config.values import (
     DELAY,
     DURATION,
     FLAG,
+    MAX_BODY_DEPTH,
     NAME,
     SHARE,
     SWITCH,
@@ -42,7 +44,6 @@ from trilemma.config.values import (
 )
 from trilemma.errors import InputError
 from trilemma.files.text import json_depth
-from trilemma.loadgen.settings import MAX_JSON_DEPTH
 from trilemma.net.url import Url
 from trilemma.policy.backends import MAX_REPLICAS, Balancer
 from trilemma.policy.limits import Period, RateLimit
@@ -237,8 +238,8 @@ def _read_stored_id_list(value: object) -> dict[str, list[str]]:
 
 def _read_body_field(name: str, value: object) -> tuple[str, object]:
     """Checks one field that a pool adds to its requests, and returns it as JSON would hold it."""
-    if name in _RESERVED_BODY_FIELDS or json_depth({name: value}) > MAX_JSON_DEPTH:
-        raise InputError(f"it may be nested {MAX_JSON_DEPTH} deep, and cannot set model, stream or messages")
+    if name in _RESERVED_BODY_FIELDS or json_depth({name: value}) > MAX_BODY_DEPTH:
+        raise InputError(f"it may be nested {MAX_BODY_DEPTH} deep, and cannot set model, stream or messages")
     return name, msgspec.json.decode(msgspec.json.encode(value))
 
 
@@ -761,7 +762,7 @@ class GatewayWideSettings(Settings, frozen=True):
     section = Section(title="server")
 
     server: ListenerSettings = ListenerSettings()
-    bounds: ConnectionSettings = ConnectionSettings()
+    connections: ConnectionSettings = ConnectionSettings()
     allow_open: Annotated[
         bool, Option(FLAG, "Listen beyond loopback without tenants, so without keys.", section="server")
     ] = False

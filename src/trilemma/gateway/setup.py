@@ -21,6 +21,7 @@ from trilemma.gateway.settings import (
     ValkeySettings,
 )
 from trilemma.net.url import Url
+from trilemma.policy.admission import LatencyLimits
 from trilemma.policy.limits import Limits
 from trilemma.policy.overload import LadderConfig
 from trilemma.pricing.price_lists import ExtraPrices, Prices, list_prices
@@ -30,7 +31,6 @@ SERVED_APIS = ("chat", "completions", "embeddings", "responses", "anthropic")
 MODEL_PLACEHOLDER = "%7Bmodel%7D"  # in a route
 ANONYMOUS_TENANT = ""  # the one tenant of a gateway without keys
 DEFAULT_METRICS_PATH = "/metrics"
-DEFAULT_MISS_SHARE = 0.05  # that of a p95 target
 
 BackendDialect = Literal["openai", "anthropic", "gemini", "vertex", "bedrock"]
 
@@ -97,21 +97,6 @@ class PoolCredentials(msgspec.Struct, frozen=True, kw_only=True):
     secrets: list[str] = []  # the strings to hide in a backend's errors
 
 
-class TenantLatencyLimits(msgspec.Struct, frozen=True, kw_only=True):
-    """The tightest targets on a request. `miss_share` of the requests may miss them."""
-
-    ttft_s: float | None = None
-    e2e_s: float | None = None
-    tpot_s: float | None = None
-    itl_s: float | None = None
-    miss_share: float = DEFAULT_MISS_SHARE
-
-    @property
-    def has_pace(self) -> bool:
-        """Whether a target depends on how fast tokens come."""
-        return bool(self.tpot_s or self.itl_s or self.e2e_s)
-
-
 class Tenant(TenantSettings, frozen=True, kw_only=True):
     """A tenant's settings, with the limits that follow from them and from the targets."""
 
@@ -119,11 +104,9 @@ class Tenant(TenantSettings, frozen=True, kw_only=True):
     terms: Limits = Limits()
     ttft_s: float | None = None  # the limit of its tightest TTFT target
     e2e_s: float | None = None  # the limit of its tightest E2E target
-    latency_limits: dict[str, TenantLatencyLimits] = msgspec.field(
-        default_factory=lambda: {ANY_MODEL: TenantLatencyLimits()}
-    )
+    latency_limits: dict[str, LatencyLimits] = msgspec.field(default_factory=lambda: {ANY_MODEL: LatencyLimits()})
 
-    def limits_for(self, model: str) -> TenantLatencyLimits:
+    def limits_for(self, model: str) -> LatencyLimits:
         """Returns the latency that this tenant's requests for a model are held to."""
         return self.latency_limits.get(model) or self.latency_limits[ANY_MODEL]
 
@@ -140,10 +123,10 @@ class GatewaySetup(GatewayWideSettings, frozen=True, kw_only=True):
         default_factory=lambda: {ANONYMOUS_TENANT: Tenant(name=ANONYMOUS_TENANT)}
     )
     targets: list[str] = []  # the gateway's and its tenants'
-    degradation: LadderConfig = msgspec.field(default_factory=LadderConfig)
-    recording: RecordingSettings | None = None
+    ladder: LadderConfig = msgspec.field(default_factory=LadderConfig)
+    records: RecordingSettings | None = None
     tracing: TracingSettings | None = None
-    sharing: ValkeySettings | None = None
+    valkey: ValkeySettings | None = None
 
     @property
     def needs_keys(self) -> bool:

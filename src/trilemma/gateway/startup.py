@@ -76,8 +76,8 @@ def check_setup(setup: GatewaySetup) -> list[str]:
     elif keyless := [name for name in setup.tenants if name not in tenants_with_keys]:
         names = ", ".join(keyless[:_MAX_LISTED_TENANTS])
         notes.append(f"No key exists yet for {names}; make one with `trilemma keys create`.")
-    if setup.recording:
-        notes.append(f"Runs go to {setup.recording.folder}.")
+    if setup.records:
+        notes.append(f"Runs go to {setup.records.folder}.")
     return notes
 
 

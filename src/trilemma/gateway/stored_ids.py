@@ -333,7 +333,8 @@ class _ReferenceSearch:
         for key, value in parent.items():
             name = self._names.get(key)
             if name is None:
-                name = self._names[key] = _normalize(key)
+                name = _normalize(key)
+                self._names[key] = name
             if name not in _REFERENCE_NAMES and not isinstance(value, _CONTAINERS):
                 continue
             if value is None and name not in _ROLES:

@@ -49,15 +49,13 @@ from trilemma.gateway.observer import Observer
 from trilemma.gateway.proxy.bodies import MAX_MODEL_LENGTH
 from trilemma.gateway.proxy.state import report_bug
 from trilemma.gateway.proxy.worker import DirectLink, GatewayWorker, SocketLink, spawn_worker_process
-from trilemma.gateway.setup import GatewaySetup, LoadedGateway
+from trilemma.gateway.setup import GatewaySetup, LoadedGateway, PoolCredentials
 from trilemma.net.sockets import Clock
 
 _TICK_S = 0.05
 _TICKS_PER_FLUSH = 10
 _RESPAWN_DELAY_S = 0.5
 _MAX_LOGGED_TENANTS = 10
-# The fields of the settings that a reload cannot change, each with its section in the file.
-_RESTART_ONLY = {"server": "server", "sharing": "valkey", "recording": "records", "tracing": "tracing"}
 
 _PRIVATE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _HTML_HEADERS = _PRIVATE_HEADERS | {"content-type": "text/html; charset=utf-8", "refresh": "15"}
@@ -74,7 +72,8 @@ class Supervisor:
         log: Callable[[str], None],
         clock: Clock = time.monotonic,
     ) -> None:
-        self.setup, self._access = loaded
+        self.setup = loaded.setup
+        self._credential_sources = loaded.access
         self.is_serving = asyncio.Event()
         self._load_again = load_again
         self._log = log
@@ -93,16 +92,16 @@ class Supervisor:
         self._observer = Observer(self.setup, log, clock)
         budgets_file = self.setup.server.budgets
         self._journal = Journal(Path(budgets_file), log) if budgets_file else None
-        self._shared = None
-        if self.setup.sharing:
+        self._shared_ledger = None
+        if self.setup.valkey:
             from trilemma.gateway.dispatch.shared_ledger import SharedLedger  # it imports Valkey's client
 
-            self._shared = SharedLedger(time.time, self._journal, self.setup.sharing, log)
-        ledger = self._shared or Ledger(time.time, self._journal)
+            self._shared_ledger = SharedLedger(time.time, self._journal, self.setup.valkey, log)
+        ledger = self._shared_ledger or Ledger(time.time, self._journal)
         self.dispatcher = Dispatcher(self.setup, ledger, self._observer, log, clock)
         self._admissions = AssistantAdmissions(self.dispatcher, self._observer.on_assistant_concluded, clock)
-        self._health = HealthChecker(self.dispatcher)
-        self._scrapes = LoadScraper(self.dispatcher, lambda: self._credentials.access)
+        self._health = HealthChecker(self.dispatcher, self._get_pool_credentials, clock)
+        self._scrapes = LoadScraper(self.dispatcher, self._get_pool_credentials, clock)
         self._metrics_page = SharedResult(self._render_metrics)
         self._status_pages = SharedResult(self._render_status)
 
@@ -112,9 +111,9 @@ class Supervisor:
         self._refresh_credentials()
         self._health.start()
         self._scrapes.start()
-        if self._shared:
-            await self._shared.exchange()
-            self._spawn(self._shared.run())
+        if self._shared_ledger:
+            await self._shared_ledger.exchange()
+            self._spawn(self._shared_ledger.run())
         self._spawn(self._run_periodic_jobs())
         worker_count = self.setup.server.workers
         run_worker = self._run_local_worker if worker_count == 1 else self._run_worker_processes
@@ -129,9 +128,9 @@ class Supervisor:
             self._drain(at_once=True)
             return
         self._is_stopping = True
-        bounds = self.setup.bounds
-        self._log(f"Stopping. Open requests ({self._count_open_requests():,}) have {bounds.drain_s:g} s to end.")
-        asyncio.get_running_loop().call_later(bounds.drain_delay_s, self._drain)
+        limits = self.setup.connections
+        self._log(f"Stopping. Open requests ({self._count_open_requests():,}) have {limits.drain_s:g} s to end.")
+        asyncio.get_running_loop().call_later(limits.drain_delay_s, self._drain)
 
     def reload(self) -> None:
         """Starts to read the settings again. If they are not valid, the old ones stand."""
@@ -145,9 +144,9 @@ class Supervisor:
         status.workers = len(self._ready_workers)
         status.reload_error = self._reload_error
         status.records_lost = self._observer.recorder.lost
-        if self._shared:
-            status.valkey_up = self._shared.is_up
-            status.gateways = self._shared.gateways
+        if self._shared_ledger:
+            status.valkey_up = self._shared_ledger.is_up
+            status.gateways = self._shared_ledger.gateways
         return status
 
     # Workers
@@ -244,6 +243,9 @@ class Supervisor:
     def _read_keyring(self) -> Keyring:
         return read_keyring(Path(self.setup.keys)) if self.setup.keys else Keyring({}, "")
 
+    def _get_pool_credentials(self, pool_name: str) -> PoolCredentials:
+        return self._credentials.access[pool_name]
+
     def _refresh_credentials(self, *, always_send: bool = False) -> None:
         """Tells the workers of new or revoked keys and of renewed credentials, which need no reload."""
         keys_version = _read_file_version(self.setup.keys)
@@ -253,16 +255,15 @@ class Supervisor:
                 self._keyring = self._read_keyring()
             except InputError as error:
                 self._log(f"The keys stay as they were: {error}")
-        access = {pool: get_access() for pool, get_access in self._access.items()}
-        if always_send or access != self._credentials.access or self._keyring.tenants is not self._credentials.keys:
-            self._credentials = CredentialsUpdate(access, self._keyring.tenants, self._keyring.secret)
-            self._health.access = access
+        by_pool = {pool: get_credentials() for pool, get_credentials in self._credential_sources.items()}
+        if always_send or by_pool != self._credentials.access or self._keyring.tenants is not self._credentials.keys:
+            self._credentials = CredentialsUpdate(by_pool, self._keyring.tenants, self._keyring.secret)
             self._broadcast(self._credentials)
 
     async def _reload(self) -> None:
         async with self._reload_lock:
             try:
-                setup, access = await asyncio.to_thread(self._load_again)
+                setup, credential_sources = await asyncio.to_thread(self._load_again)
                 _check_reloadable(self.setup, setup)
             except TrilemmaError as error:
                 self._reload_error = str(error)
@@ -271,7 +272,7 @@ class Supervisor:
             self._observer.process_finished()
             previous = self.setup
             self.setup = setup
-            self._access = access
+            self._credential_sources = credential_sources
             self._reload_error = None
             self._broadcast(SettingsUpdate(setup))
             self._refresh_credentials(always_send=True)
@@ -289,8 +290,8 @@ class Supervisor:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._observer.process_finished()
         self.dispatcher.replica_hours.bill()
-        if self._shared:
-            await self._shared.close()
+        if self._shared_ledger:
+            await self._shared_ledger.close()
         if self._journal:
             self._journal.close()
         self._observer.close()
@@ -386,15 +387,20 @@ def _read_file_version(file: str | None) -> object:
 
 def _check_reloadable(before: GatewaySetup, after: GatewaySetup) -> None:
     """Raises InputError if the settings differ in something that only a restart can change."""
-    for field, section in _RESTART_ONLY.items():
-        if getattr(before, field) != getattr(after, field):
-            changed_keys = [
-                f"server.{key}"
-                for key in before.server.__struct_fields__
-                if getattr(before.server, key) != getattr(after.server, key)
-            ]
-            changed = ", ".join(changed_keys) or f"[{section}]"
-            raise InputError(f"only a restart can change {changed}")
+    server_before = msgspec.structs.asdict(before.server)
+    server_after = msgspec.structs.asdict(after.server)
+    changed_keys = [f"server.{key}" for key in server_before if server_before[key] != server_after[key]]
+    if changed_keys:
+        changed = ", ".join(changed_keys)
+    elif before.valkey != after.valkey:
+        changed = "[valkey]"
+    elif before.records != after.records:
+        changed = "[records]"
+    elif before.tracing != after.tracing:
+        changed = "[tracing]"
+    else:
+        return
+    raise InputError(f"only a restart can change {changed}")
 
 
 def _describe_reload(before: GatewaySetup, after: GatewaySetup) -> str:

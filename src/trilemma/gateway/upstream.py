@@ -6,7 +6,6 @@ import math
 import os
 import socket
 import ssl
-import time
 from typing import Protocol, cast
 
 import httptools
@@ -39,7 +38,7 @@ class UpstreamListener(Protocol):
 class Upstream:
     """The pool of connections to one backend."""
 
-    def __init__(self, backend: Backend, ca: str | None, clock: Clock = time.monotonic) -> None:
+    def __init__(self, backend: Backend, ca: str | None, clock: Clock) -> None:
         self.backend = backend
         self.clock = clock
         self.route = ServerRoute(backend.url, 0, (), backend.proxy)
@@ -120,8 +119,8 @@ class Upstream:
         reader, writer = await asyncio.open_connection(sock=to_proxy)
         try:
             writer.write(self.route.tunnel_request())
-            head = await reader.readuntil(b"\r\n\r\n")
-            status_line = head.partition(b"\r\n")[0].decode("latin-1")
+            response_headers = await reader.readuntil(b"\r\n\r\n")
+            status_line = response_headers.partition(b"\r\n")[0].decode("latin-1")
             if not status_line.partition(" ")[2].startswith("2"):
                 raise NetError(Failure.PROXY, f"the proxy refused the tunnel: {status_line}")
             return socket.socket(fileno=os.dup(writer.get_extra_info("socket").fileno()))

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trilemma import units
+from trilemma.config.values import MAX_BODY_DEPTH
 from trilemma.errors import InputError, suggestion
 from trilemma.files.text import FileLimits, TextFile, json_depth
-from trilemma.loadgen.settings import MAX_JSON_DEPTH
 from trilemma.protocols.apis import check_placeholders
 from trilemma.workload.distributions import LengthDistribution
 
@@ -143,9 +143,9 @@ def parse_template(text: str) -> Any:
             f'it is not valid JSON ({error}); a placeholder needs quotes, as in "{{{{max_tokens}}}}"'
         ) from None
     except RecursionError:
-        raise InputError(f"it is nested more than {MAX_JSON_DEPTH} deep") from None
-    if not isinstance(template, dict | list) or json_depth(template) > MAX_JSON_DEPTH:
-        raise InputError(f"expected a JSON object or array, nested at most {MAX_JSON_DEPTH} deep")
+        raise InputError(f"it is nested more than {MAX_BODY_DEPTH} deep") from None
+    if not isinstance(template, dict | list) or json_depth(template) > MAX_BODY_DEPTH:
+        raise InputError(f"expected a JSON object or array, nested at most {MAX_BODY_DEPTH} deep")
     check_placeholders(template)
     return template
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from trilemma import __version__
-from trilemma.config.values import Scope
+from trilemma.config.values import Scope, expand_header
 from trilemma.errors import InputError, UnreachableError, needs_extra, suggestion
 from trilemma.loadgen.credentials import (
     RenewingCredentials,
@@ -24,7 +24,7 @@ from trilemma.loadgen.credentials import (
     redact_body,
 )
 from trilemma.loadgen.messages import Credentials, HttpCallConfig
-from trilemma.loadgen.settings import EndpointSettings, RunSettings, TemplateSettings, expand_header
+from trilemma.loadgen.settings import EndpointSettings, RunSettings, TemplateSettings
 from trilemma.net.connection import build_tls_context, fetch
 from trilemma.net.url import ApiAddress, NetError, ServerRoute, Url, basic_auth, find_proxy
 from trilemma.protocols import anthropic, responses

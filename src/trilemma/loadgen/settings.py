@@ -4,7 +4,6 @@ An error about a header or a body field never repeats its value, since that may 
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,7 +16,17 @@ from trilemma.analysis.settings import AnalysisSettings, ComparisonSettings, Exe
 from trilemma.config import values
 from trilemma.config.loading import NamedOverrides
 from trilemma.config.schema import Option, Overrides, Section, Settings, all_fields, select_fields
-from trilemma.config.values import CommaList, Count, NamedValue, Number, Scope, ValueSource, ValueType
+from trilemma.config.values import (
+    MAX_BODY_DEPTH,
+    CommaList,
+    Count,
+    NamedValue,
+    Number,
+    Scope,
+    ValueSource,
+    ValueType,
+    parse_header,
+)
 from trilemma.errors import InputError
 from trilemma.files.text import FileLimits, TextFile, json_depth
 from trilemma.net.url import Url
@@ -27,46 +36,12 @@ from trilemma.workload.settings import TRACE_REPLAY, URL, GoldenSetSettings, Tra
 
 API_KEY_VARIABLE = "TRILEMMA_API_KEY"
 JUDGE_KEY_VARIABLE = "TRILEMMA_JUDGE_API_KEY"
-MAX_JSON_DEPTH = 32
 _PER_VARIANT = Scope.RUN | Scope.VARIANT
 _PER_SEGMENT_OR_VARIANT = Scope.RUN | Scope.SEGMENT | Scope.VARIANT
 _TEMPLATE_LIMITS = FileLimits(file_bytes=10**6, row_bytes=10**6, rows=1)
 _RAY_ADDRESS = re.compile(r"(?:ray://)?(?:[\w.-]{1,253}|\[[0-9a-fA-F:]+\]):(\d{1,5})", re.ASCII)
-_HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
-_HEADER_VARIABLE = re.compile(r"\$\{(\w+)\}")
-_FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 Notify = Callable[[str], None]  # shows the user a note or a warning
-
-
-def parse_header(text: str) -> tuple[str, str]:
-    """Parses `NAME: VALUE` into a name in lower case and a value."""
-    name, colon, value = text.partition(":")
-    name = name.strip().lower()
-    if not colon or not _HEADER_NAME.fullmatch(name):
-        raise InputError("expected 'NAME: VALUE', such as 'x-team: search'")
-    if name in _FRAMING_HEADERS:
-        raise InputError(f"{name} follows from the body, and cannot be set")
-    return name, value.strip()
-
-
-def find_header_variables(value: str) -> list[str]:
-    """Returns the environment variables that a header's value names as `${VARIABLE}`."""
-    return _HEADER_VARIABLE.findall(value)
-
-
-def expand_header(name: str, value: str) -> str:
-    """Returns a header's value with each `${VARIABLE}` read from the environment."""
-
-    def read_variable(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            raise InputError(f"header {name}: the environment variable {match[1]} is not set")
-        return os.environ[match[1]].strip()
-
-    value = _HEADER_VARIABLE.sub(read_variable, value)
-    if not value.isprintable():
-        raise InputError(f"header {name}: its value holds a line break or another control character; remove it")
-    return value
 
 
 def _parse_body_fields(text: str) -> dict[str, Any]:
@@ -84,7 +59,7 @@ def _parse_body_fields(text: str) -> dict[str, Any]:
             examples = """FIELD=VALUE such as temperature=0, or a JSON object such as '{"top_p": 0.9}'"""
             raise InputError(f"expected {examples}")
         fields = {name.strip(): _parse_body_value(value)}
-    if json_depth(fields) > MAX_JSON_DEPTH:
+    if json_depth(fields) > MAX_BODY_DEPTH:
         raise _too_deep_error()
     return fields
 
@@ -102,7 +77,7 @@ def _parse_body_value(text: str) -> Any:
 
 
 def _too_deep_error() -> InputError:
-    return InputError(f"the value is nested more than {MAX_JSON_DEPTH} deep")
+    return InputError(f"the value is nested more than {MAX_BODY_DEPTH} deep")
 
 
 class RequestTemplate(NamedTuple):
@@ -121,9 +96,9 @@ class RequestTemplate(NamedTuple):
             hint = 'a placeholder needs quotes, as in "{{max_tokens}}"'
             raise InputError(f"it is not valid JSON ({error}); {hint}") from None
         except RecursionError:
-            raise InputError(f"it is nested more than {MAX_JSON_DEPTH} deep") from None
-        if not isinstance(body, dict | list) or json_depth(body) > MAX_JSON_DEPTH:
-            raise InputError(f"expected a JSON object or array, nested at most {MAX_JSON_DEPTH} deep")
+            raise InputError(f"it is nested more than {MAX_BODY_DEPTH} deep") from None
+        if not isinstance(body, dict | list) or json_depth(body) > MAX_BODY_DEPTH:
+            raise InputError(f"expected a JSON object or array, nested at most {MAX_BODY_DEPTH} deep")
         check_placeholders(body)
         return cls(body)
 

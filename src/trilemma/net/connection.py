@@ -58,22 +58,24 @@ class ResponseListener(Protocol):
 class ConnectionPool:
     """Reuses the connection that was released last, and opens as many as are needed."""
 
-    def __init__(self, route: ServerRoute, poller: Poller, kind: "type[MeasuringConnection] | None" = None) -> None:
+    def __init__(
+        self, route: ServerRoute, poller: Poller, connection_type: "type[MeasuringConnection] | None" = None
+    ) -> None:
         self.route = route
         self.poller = poller
         self.idle: dict[MeasuringConnection, None] = {}  # an ordered set
         self.sending: set[MeasuringConnection] = set()  # their requests are not out yet, so any delay here is latency
         self.keeps_alive: bool | None = None  # some servers say that they do, and close after every reply
         self.tls_context = build_tls_context(route.ca) if route.url.secure else None
-        self._kind = kind or MeasuringConnection
-        self._kind.import_dependencies()
+        self._connection_type = connection_type or MeasuringConnection
+        self._connection_type.import_dependencies()
 
     def take(self, *, fresh: bool = False) -> "MeasuringConnection":
         """Returns an idle connection, or a new one if there is none or if `fresh`."""
         if self.idle and not fresh:
             return self.idle.popitem()[0]
         try:
-            return self._kind(self)
+            return self._connection_type(self)
         except OSError as error:
             raise _connect_error(self.route, error.errno or 0) from None
 

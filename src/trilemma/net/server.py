@@ -211,8 +211,8 @@ class HttpRequest:
             self.start_stream(headers, b"data: %b\n\n" % b" ".join(body.splitlines()), is_last=True)
             return
         defaults = {"content-type": "application/json", "content-length": str(len(body))}
-        head = self._encode_head(status, defaults | headers)
-        self._connection.send(head if self.method == "HEAD" else head + body)
+        header_bytes = self._encode_headers(status, defaults | headers)
+        self._connection.send(header_bytes if self.method == "HEAD" else header_bytes + body)
         self._connection.finish(self)
 
     def respond_in_parts(self, status: int, headers: dict[str, str], part: bytes, *, is_last: bool) -> None:
@@ -220,7 +220,7 @@ class HttpRequest:
         if not self._has_sent_part:
             self._has_sent_part = True
             defaults = {"content-type": "application/json", "content-length": str(len(part))}
-            self._connection.send(self._encode_head(status, defaults | headers))
+            self._connection.send(self._encode_headers(status, defaults | headers))
         if self.method != "HEAD":
             self._connection.send(part)
         if is_last:
@@ -229,15 +229,15 @@ class HttpRequest:
     def start_stream(self, headers: dict[str, str], data: bytes, *, is_last: bool = False) -> None:
         """Sends status 200, the headers and the first events of a stream. It may add to `headers`."""
         if self.is_streaming:
-            head = b""
+            header_bytes = b""
             data = self._encode_late_headers(headers) + data
         elif self.is_http_11:
-            head = self._encode_head(200, headers, _CHUNKED_STREAM_HEADERS)
+            header_bytes = self._encode_headers(200, headers, _CHUNKED_STREAM_HEADERS)
         else:  # HTTP/1.0, which nginx speaks by default, can end a stream only by closing
             self.keeps_connection = False
-            head = self._encode_head(200, headers, _STREAM_HEADERS)
+            header_bytes = self._encode_headers(200, headers, _STREAM_HEADERS)
         self.is_streaming = True
-        self._connection.send(head + self._encode_chunk(data, is_last=is_last))
+        self._connection.send(header_bytes + self._encode_chunk(data, is_last=is_last))
         if is_last:
             self._connection.finish(self)
 
@@ -269,7 +269,7 @@ class HttpRequest:
         """Closes the connection at once, without sending what is buffered."""
         self._connection.abort()
 
-    def _encode_head(self, status: int, headers: dict[str, str], lines: str = "") -> bytes:
+    def _encode_headers(self, status: int, headers: dict[str, str], lines: str = "") -> bytes:
         if self._connection.server.is_draining:
             self.keeps_connection = False
         if not self.keeps_connection:
@@ -365,8 +365,10 @@ class InboundConnection(asyncio.Protocol, Generic[RequestT]):
             on_disconnect = self._upgraded.on_disconnect
         elif self._active:
             on_disconnect = self._active.on_disconnect
-            self._active.on_disconnect = self._active.on_writable = None
-        self._active = self._upgraded = None
+            self._active.on_disconnect = None
+            self._active.on_writable = None
+        self._active = None
+        self._upgraded = None
         del self._parser  # it refers back to this object
         if on_disconnect:
             on_disconnect()
@@ -488,7 +490,8 @@ class InboundConnection(asyncio.Protocol, Generic[RequestT]):
 
     def finish(self, request: HttpRequest) -> None:
         """Goes on to the next request, or closes the connection, after a response has ended."""
-        request.on_disconnect = request.on_writable = None
+        request.on_disconnect = None
+        request.on_writable = None
         self._active = None
         if not self._is_mid_request:
             limits = self.server.limits
@@ -546,7 +549,7 @@ class InboundConnection(asyncio.Protocol, Generic[RequestT]):
         else:
             self.server.handle(request)
 
-    def _upgrade(self, rest: bytes) -> None:
+    def _upgrade(self, unparsed: bytes) -> None:
         """Switches to WebSocket. Any other upgrade, such as Java's to HTTP/2, is declined by parsing it again."""
         request = self._incoming
         assert request is not None
@@ -555,7 +558,7 @@ class InboundConnection(asyncio.Protocol, Generic[RequestT]):
         if request.headers.pop("upgrade", "").lower() != "websocket" and request.method != "CONNECT":
             lines = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items()).encode("latin-1")
             self._parser = httptools.HttpRequestParser(self)
-            self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method.encode(), url, lines, rest))
+            self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method.encode(), url, lines, unparsed))
             return
         try:
             if self._active or self._queued:
@@ -566,8 +569,8 @@ class InboundConnection(asyncio.Protocol, Generic[RequestT]):
             self._reject(error.problem)
             return
         self._deadline_s = math.inf
-        if rest:
-            self._upgraded.data_received(rest)
+        if unparsed:
+            self._upgraded.data_received(unparsed)
 
     def _reject(self, problem: HttpProblem) -> None:
         """Stops reading, and queues the rejection behind the requests that are already whole."""

@@ -351,8 +351,8 @@ class LatencyLimit:
             return math.inf
         enough = _SAME_THROUGHPUT * latest.throughput
         knee = min(earlier.load for earlier in (latest, *self._rounds.values()) if earlier.throughput >= enough)
-        least = _SPARE * latest.throughput * best_s + 1
-        return max(least, min(_SPARE * knee, latest.load / _DIFFERENT_LOAD))
+        min_load = _SPARE * latest.throughput * best_s + 1
+        return max(min_load, min(_SPARE * knee, latest.load / _DIFFERENT_LOAD))
 
 
 class _SurgeDetector:

@@ -114,7 +114,7 @@ class AdmissionTicket(msgspec.Struct, eq=False, gc=False):
     is_retry: bool = False  # it had a slot in its primary pool, and that backend failed
     has_queued: bool = False  # its turn in the queue has come once
 
-    # Its slot.
+    # These describe the slot that it holds.
     backend: BackendState | None = None
     stop: RouteTarget[PoolState] | None = None
     started_s: float = 0.0
@@ -417,9 +417,8 @@ class AdmissionController(Generic[TicketT]):
                 if priority > line.priority:
                     taken_by_higher += count
         ahead_s = self.queue.work_ahead_s(line, line.chain.competes_with, hold_s)
-        return _predict_next_free_s(serving, hold_s, now_s) + ahead_s / max(
-            slots - taken_by_higher, _MIN_SLOT_SHARE * slots
-        )
+        usable_slots = max(slots - taken_by_higher, _MIN_SLOT_SHARE * slots)
+        return _predict_next_free_s(serving, hold_s, now_s) + ahead_s / usable_slots
 
 
 class PressureMonitor:

@@ -96,10 +96,10 @@ class FairQueue(Generic[ItemT, ChainT]):
 
     def heads(self) -> list[tuple[ItemT, QueueLine[ChainT]]]:
         """Returns the first item of each line, in the order in which they should be served."""
-        heads = [(next(iter(items)), line) for line, items in self.lines.items()]
-        if len(heads) > 1:
-            heads.sort(key=self._serving_order)
-        return heads
+        first_items = [(next(iter(items)), line) for line, items in self.lines.items()]
+        if len(first_items) > 1:
+            first_items.sort(key=self._serving_order)
+        return first_items
 
     def serve(self, item: ItemT, usual_hold_s: float) -> float:
         """Removes an item whose turn has come, and returns the slot time that its tenant was charged in advance.
@@ -155,8 +155,8 @@ class FairQueue(Generic[ItemT, ChainT]):
     def _eviction_order(self, offered: QueueLine[ChainT], line: QueueLine[ChainT]) -> tuple[float, float, bool]:
         return line.priority, -len(self.lines[line]) / line.share.weight, line != offered
 
-    def _serving_order(self, head: tuple[ItemT, QueueLine[ChainT]]) -> tuple[float, float, float]:
-        item, line = head
+    def _serving_order(self, first_item: tuple[ItemT, QueueLine[ChainT]]) -> tuple[float, float, float]:
+        item, line = first_item
         return -line.priority, line.share.used_s, self.lines[line][item]
 
 

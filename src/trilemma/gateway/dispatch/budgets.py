@@ -217,9 +217,8 @@ def _provisional_output(quote: PriceQuote, balances: list[BudgetBalance], afford
     request = quote.request
     min_output = _MIN_STREAMED_OUTPUT if request.streams else max(_MIN_WHOLE_OUTPUT, long_reply)
     min_output = max(min_output + request.needs.thinking_tokens, request.needs.least_output_tokens)
-    if not request.streams and quote.usd(min_output) > _MAX_WASTED_SHARE * min(
-        balance.left_usd for balance in balances
-    ):
+    left_usd = min(balance.left_usd for balance in balances)
+    if not request.streams and quote.usd(min_output) > _MAX_WASTED_SHARE * left_usd:
         return affordable
     free_usd = min(balance.left_usd - balance.reserved_usd for balance in balances)
     share = quote.output_within(free_usd / _FREE_BUDGET_DIVISOR, affordable)
@@ -249,7 +248,7 @@ _DEFAULT_MAX_OUTPUT = 128_000  # of a model whose own maximum is unknown
 _STREAM_OVERDRAFT = 0.02
 _HEADROOM = 0.25  # of what is left, kept from new attempts so that streams in flight can go on
 _ESTIMATE_ERROR = 1.03  # a stream further beyond its limit than this is not keeping to it
-_NEARLY = 1.005
+_NEARLY_MODEL_LIMIT = 1.005
 _RESERVED = Denial("budget", 1.0)
 _MAX_MODELS = 1024
 
@@ -263,7 +262,7 @@ _HIDDEN_TOKENS = 64
 _TOKENS_TO_REGAIN_TRUST = 1_000_000
 
 # Waiting for money.
-_PASSED_FOR_S = 2.0
+_MAY_BE_PASSED_FOR_S = 2.0
 _WOKEN_PER_TICK = 32  # of one account
 
 
@@ -461,11 +460,8 @@ class Budgets:
         request = ticket.ask
         if funds is None or request.streams or record.input_tokens is None or record.output_tokens:
             return
-        if (
-            record.tokens_estimated
-            and record.error in (Failure.CANCELLED, Failure.TIMEOUT)
-            and request.output_tokens != 0
-        ):
+        was_given_up = record.error in (Failure.CANCELLED, Failure.TIMEOUT)
+        if record.tokens_estimated and was_given_up and request.output_tokens != 0:
             max_tokens = request.choices * (funds.plan.output_cap or request.output_tokens or _DEFAULT_MAX_OUTPUT)
             written = int(funds.model.tokens_per_s * (now_s - ticket.started_s))
             record.output_tokens = min(max_tokens, written) or record.output_tokens
@@ -515,7 +511,11 @@ class Budgets:
             and not (traits.hides_reasoning or request.needs.may_hide_output)
         )
         plan = plan_spending(quote, balances, longest=longest, is_visible=is_visible, long_reply=long_reply)
-        if isinstance(plan, SpendingPlan) and model_limits and (plan.output_cap or 0) * _NEARLY >= model_longest:
+        if (
+            isinstance(plan, SpendingPlan)
+            and model_limits
+            and (plan.output_cap or 0) * _NEARLY_MODEL_LIMIT >= model_longest
+        ):
             return plan._replace(output_cap=None)  # the model's own limit is as good
         return plan
 
@@ -633,7 +633,7 @@ class BudgetQueue:
     def blocks(self, ticket: Ticket, account: str, now_s: float) -> bool:
         """Says whether an earlier request has waited for so long that this one must not pass it."""
         for other, since_s in self.lines.get(account, {}).items():
-            if other is ticket or now_s - since_s < _PASSED_FOR_S:
+            if other is ticket or now_s - since_s < _MAY_BE_PASSED_FOR_S:
                 return False
             if other.is_parked:
                 return True

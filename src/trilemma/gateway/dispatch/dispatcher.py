@@ -70,11 +70,11 @@ _NOT_THE_BACKENDS_FAULT = (Failure.TOO_LARGE, Failure.GENERATOR)
 class TicketObserver(Protocol):
     """Hears of every request that has finished."""
 
-    def finished(self, report: RequestFinished, ticket: Ticket | None) -> None: ...
+    def finished(self, message: RequestFinished, ticket: Ticket | None) -> None: ...
 
 
 class Dispatcher:
-    """Handles the workers' reports about requests, and answers them with grants and rejections."""
+    """Handles the workers' messages about requests, and answers them with grants and rejections."""
 
     def __init__(
         self, setup: GatewaySetup, ledger: Ledger, observer: TicketObserver, log: WriteLog, clock: Callable[[], float]
@@ -92,7 +92,7 @@ class Dispatcher:
         self._clock = clock
         self._shares: dict[str, TenantShare] = {}
         self._last_second_s = clock()
-        self._draw = random.Random(0).random
+        self._random = random.Random(0).random
         self.configure(setup)
 
     def configure(self, setup: GatewaySetup) -> None:
@@ -109,7 +109,7 @@ class Dispatcher:
         self.ledger.configure(tenant_limits | {pool.account: pool.pool.terms for pool in pools})
         self.replica_hours.configure((pool.account, pool.pool) for pool in pools)
         self.queue.size = setup.queue_size
-        self.pressure.configure(setup.degradation, pools)
+        self.pressure.configure(setup.ladder, pools)
         self._admission.set_priorities({tenant.priority for tenant in setup.tenants.values()})
         queued = [ticket for ticket in self.tickets.values() if ticket in self.queue]
         for ticket in queued:
@@ -118,31 +118,31 @@ class Dispatcher:
             ticket.has_queued = False
             self._resubmit(ticket)
 
-    def receive(self, worker: WorkerLink, report: TicketMessage) -> None:
-        """Handles one report from a worker."""
-        if isinstance(report, AdmissionRequest):
-            self._open(worker, report)
+    def receive(self, worker: WorkerLink, message: TicketMessage) -> None:
+        """Handles one message from a worker."""
+        if isinstance(message, AdmissionRequest):
+            self._open(worker, message)
             return
-        if isinstance(report, RequestFinished):
-            self._finish(report)
+        if isinstance(message, RequestFinished):
+            self._finish(message)
             return
-        ticket = self.tickets.get(report.ticket)
+        ticket = self.tickets.get(message.ticket)
         if ticket is None or ticket.backend is None:
             return
         backend = ticket.backend
-        if isinstance(report, OutputStarted):
+        if isinstance(message, OutputStarted):
             self._note_first_output(ticket, backend)
-        elif isinstance(report, PaceMeasured):
-            ticket.note_pace(backend, report.gap_s)
-        elif isinstance(report, BackendSilent):
-            if ticket.is_hung(backend, report.seconds, self.setup, self._clock()):
-                self._abandon(ticket, backend, f"no sign of life within {report.seconds:.3g} s")
-        elif isinstance(report, OutputMetered):
-            self.budgets.meter(ticket, report.output_tokens, partial(self._end_stream, ticket))
-        elif isinstance(report, OutputCapRetry):
-            self._retry_with_higher_cap(ticket, report.record)
+        elif isinstance(message, PaceMeasured):
+            ticket.note_pace(backend, message.gap_s)
+        elif isinstance(message, BackendSilent):
+            if ticket.is_hung(backend, message.seconds, self.setup, self._clock()):
+                self._abandon(ticket, backend, f"no sign of life within {message.seconds:.3g} s")
+        elif isinstance(message, OutputMetered):
+            self.budgets.meter(ticket, message.output_tokens, partial(self._end_stream, ticket))
+        elif isinstance(message, OutputCapRetry):
+            self._retry_with_higher_cap(ticket, message.record)
         else:
-            self._fail_over(ticket, backend, report.fault, report.record)
+            self._fail_over(ticket, backend, message.fault, message.record)
         self._serve_queue()
 
     def tick(self) -> None:
@@ -208,7 +208,7 @@ class Dispatcher:
             arrived_s=request.arrived_s,
             priority=tenant.priority,
             share=self._shares[tenant.name],
-            limits=tenant.limits_for(request.model),  # type: ignore[arg-type]
+            limits=tenant.limits_for(request.model),
             max_wait_s=tenant.max_wait_s,
             streams=request.streams,
             prefixes=request.prefixes,
@@ -253,7 +253,7 @@ class Dispatcher:
         elif request.inner and request.inner.is_pinned:
             may_use_smaller = False
         ticket.rungs = rungs
-        ticket.is_smaller = may_use_smaller and self._draw() < dict(rungs).get(DegradationStep.SMALLER_MODEL, 0)
+        ticket.is_smaller = may_use_smaller and self._random() < dict(rungs).get(DegradationStep.SMALLER_MODEL, 0)
         ticket.lane = self.chains.resolve(ticket.tenant, request, smaller=ticket.is_smaller)
 
     def _on_tenant_answer(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
@@ -284,7 +284,7 @@ class Dispatcher:
         tenant = self.setup.tenants.get(request.tenant, ticket.tenant)
         ticket.tenant = tenant
         ticket.priority = tenant.priority
-        ticket.limits = tenant.limits_for(request.model)  # type: ignore[assignment]
+        ticket.limits = tenant.limits_for(request.model)
         ticket.max_wait_s = tenant.max_wait_s
         chain = self.chains.resolve(tenant, request, smaller=ticket.is_smaller and request.model in self.setup.models)
         ticket.lane = chain._replace(tried=chain.tried | ticket.lane.tried)
@@ -295,7 +295,7 @@ class Dispatcher:
             self._admission.serve_queue(self._clock())
 
     def _on_rejected(self, ticket: Ticket, cause: RejectionCause, wait_s: float) -> None:
-        """Words admission control's rejection. Without a problem, the client gets that of the last attempt."""
+        """Rejects a request for admission control. Without a problem, the client gets that of the last attempt."""
         problem: Problem | None = None
         if cause is RejectionCause.LADDER:
             problem = rejections.SHED
@@ -346,7 +346,7 @@ class Dispatcher:
     def _wake_for_budgets(self) -> None:
         """Lets the oldest requests that wait for money try again. Their time in the queue begins anew."""
         now_s = self._clock()
-        for ticket in self.budgets.waiting.overdue(now_s, self.setup.bounds.timeout_s / 2):
+        for ticket in self.budgets.waiting.overdue(now_s, self.setup.connections.timeout_s / 2):
             self._reject(ticket, ticket.budget_problem)
         for ticket in self.budgets.waiting.wake():
             ticket.deadline_s = now_s + ticket.allowed_wait_s()
@@ -459,29 +459,36 @@ class Dispatcher:
         if ticket.may_move(backend, self.setup):
             ticket.worker.tell(AbandonAttempt(ticket.ask.ticket, backend.name, reason))
 
-    def _fail_over(self, ticket: Ticket, backend: GatewayBackend, fault: AttemptFailure, record: Record | None) -> None:
+    def _fail_over(
+        self, ticket: Ticket, backend: GatewayBackend, failure: AttemptFailure, record: Record | None
+    ) -> None:
         """Ends a failed attempt, and looks for another backend."""
         now_s = self._clock()
-        self._learn_from_attempt(ticket, backend, fault, None, now_s)
-        may_retry = ticket.may_retry(backend, fault, self.setup, now_s)
+        self._learn_from_attempt(ticket, backend, failure, None, now_s)
+        may_retry = ticket.may_retry(backend, failure, self.setup, now_s)
         # If all that an overflow pool rejects went to the front of the queue, all traffic would.
-        if backend.group in ticket.lane.primary and fault.cause in _BACKEND_CAUSES:
+        if backend.group in ticket.lane.primary and failure.cause in _BACKEND_CAUSES:
             ticket.is_retry = True
-        self._discard_attempt(ticket, fault.kind, record)
-        ticket.lane = ticket.lane.without(backend.group.members if fault.kind is Failure.REJECTED else [backend])
+        self._discard_attempt(ticket, failure.kind, record)
+        ticket.lane = ticket.lane.without(backend.group.members if failure.kind is Failure.REJECTED else [backend])
         if may_retry:
             self._resubmit(ticket)
         else:
             self._reject(ticket, None)
 
     def _learn_from_attempt(
-        self, ticket: Ticket, backend: GatewayBackend, fault: AttemptFailure | None, record: Record | None, now_s: float
+        self,
+        ticket: Ticket,
+        backend: GatewayBackend,
+        failure: AttemptFailure | None,
+        record: Record | None,
+        now_s: float,
     ) -> None:
         """Updates a backend's health and speed from how an attempt on it ended."""
-        if fault and fault.cause is ErrorCause.BACKPRESSURE:
-            backend.back_off(ticket, fault, now_s)
-        elif fault and fault.cause in _BACKEND_CAUSES and fault.kind not in _NOT_THE_BACKENDS_FAULT:
-            backend.note_fault(ticket, fault, now_s, self._log, has_many_tenants=len(self.setup.tenants) > 1)
+        if failure and failure.cause is ErrorCause.BACKPRESSURE:
+            backend.back_off(ticket, failure, now_s)
+        elif failure and failure.cause in _BACKEND_CAUSES and failure.kind not in _NOT_THE_BACKENDS_FAULT:
+            backend.note_fault(ticket, failure, now_s, self._log, has_many_tenants=len(self.setup.tenants) > 1)
         elif record and record.error in (None, Failure.EMPTY):
             backend.note_success(now_s, self._log, is_probe=ticket.is_probe)
             ticket.note_success(
@@ -532,24 +539,24 @@ class Dispatcher:
             self._close(ticket, None, _NOTHING)
             ticket.worker.tell(AdmissionDenied(ticket.ask.ticket, problem))
 
-    def _finish(self, report: RequestFinished) -> None:
+    def _finish(self, message: RequestFinished) -> None:
         """Ends a request for good, and completes its record."""
-        record = report.record
-        ticket = self.tickets.pop(report.ticket, None)
+        record = message.record
+        ticket = self.tickets.pop(message.ticket, None)
         if ticket is None:
             record.phase = Phase.UNROUTED
         elif not ticket.is_over:
             now_s = self._clock()
             self.budgets.estimate_unseen(ticket, record, now_s)
             used = price_attempt(ticket, record, self.ledger)
-            self.budgets.learn(ticket, record, report.seen_tokens)
+            self.budgets.learn(ticket, record, message.seen_tokens)
             if ticket.backend and ticket.pool_reservation:
-                self._learn_from_attempt(ticket, ticket.backend, report.fault, record, now_s)
+                self._learn_from_attempt(ticket, ticket.backend, message.fault, record, now_s)
             self._close(ticket, record.error, used)
         if ticket and ticket.wasted_usd and (record.cost_usd is not None or record.input_tokens is None):
             record.cost_usd = round((record.cost_usd or 0) + ticket.wasted_usd, 12)
             record.tokens_estimated = True
-        self._observer.finished(report, ticket)
+        self._observer.finished(message, ticket)
         self._serve_queue()
 
     def _close(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
@@ -602,23 +609,23 @@ class AssistantAdmissions:
         self._on_concluded = on_concluded
         self._clock = clock
 
-    def receive(self, worker: WorkerLink, report: AssistantAdmissionRequest | Released | AssistantConcluded) -> None:
-        """Handles one report from a worker."""
-        if isinstance(report, AssistantAdmissionRequest):
-            admission = AssistantAdmission(report, worker)
-            self.open[report.ticket] = admission
-            tenant = self._dispatcher.setup.tenants.get(report.tenant)
+    def receive(self, worker: WorkerLink, message: AssistantAdmissionRequest | Released | AssistantConcluded) -> None:
+        """Handles one message from a worker."""
+        if isinstance(message, AssistantAdmissionRequest):
+            admission = AssistantAdmission(message, worker)
+            self.open[message.ticket] = admission
+            tenant = self._dispatcher.setup.tenants.get(message.tenant)
             if tenant is None:
-                worker.tell(AdmissionDenied(report.ticket, BAD_KEY))
+                worker.tell(AdmissionDenied(message.ticket, BAD_KEY))
                 return
             on_answer = partial(self._on_tenant_answer, admission, tenant)
             self._dispatcher.ledger.take(tenant_account(tenant.name), _ONE_REQUEST, on_answer)
-        elif isinstance(report, Released):
-            self._release(self.open[report.ticket], report.record)
+        elif isinstance(message, Released):
+            self._release(self.open[message.ticket], message.record)
         else:
-            admission = self.open.pop(report.ticket)
-            admission.story = report.story
-            for name, effect in report.story.effects.items():
+            admission = self.open.pop(message.ticket)
+            admission.story = message.story
+            for name, effect in message.story.effects.items():
                 if effect.instead:
                     admission.instead_usd[name] = self._price(admission.entry.tenant, effect.instead)
             self._on_concluded(admission)
@@ -632,19 +639,19 @@ class AssistantAdmissions:
 
     def _on_tenant_answer(self, admission: AssistantAdmission, tenant: Tenant, denial: Denial | None) -> None:
         """Admits a request with the rungs of the highest ladder among its models'."""
-        entry = admission.entry
+        request = admission.entry
         if denial:
             admission.worker.tell(
-                AdmissionDenied(entry.ticket, rejections.limit_exceeded(denial, tenant.terms, _ONE_REQUEST))
+                AdmissionDenied(request.ticket, rejections.limit_exceeded(denial, tenant.terms, _ONE_REQUEST))
             )
             return
         if admission.record is not None:
             self._dispatcher.ledger.settle(tenant_account(tenant.name), _ONE_REQUEST, _NOTHING)
             return
         admission.has_reservation = True
-        ranks = [] if tenant.exempt else [self._chain(tenant, model).primary for model in entry.models]
+        ranks = [] if tenant.exempt else [self._chain(tenant, model).primary for model in request.models]
         ladders = [self._dispatcher.pressure.active_rungs(rank) for rank in ranks if rank]
-        admission.worker.tell(AssistantAdmitted(entry.ticket, max(ladders, key=len, default=())))
+        admission.worker.tell(AssistantAdmitted(request.ticket, max(ladders, key=len, default=())))
 
     def _release(self, admission: AssistantAdmission, record: Record) -> None:
         admission.record = record

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
-from time import monotonic
+from collections.abc import Callable
 
 import msgspec
 
@@ -13,12 +12,15 @@ from trilemma.gateway.dispatch.tickets import GatewayBackend, GatewayPool
 from trilemma.gateway.setup import DEFAULT_METRICS_PATH, PoolCredentials
 from trilemma.gateway.upstream import Upstream
 from trilemma.loadgen.engine_metrics import LOAD_LINE, MetricsPage, UnreadableError
+from trilemma.net.sockets import Clock
 from trilemma.net.url import NetError, Url
 from trilemma.policy.adaptive import BackendLoad
 from trilemma.protocols.anthropic import HEADERS
 from trilemma.protocols.failures import JSON_ERRORS
 from trilemma.records.record import Failure
 from trilemma.text import quote
+
+GetCredentials = Callable[[str], PoolCredentials]  # takes a pool's name
 
 _MISSES_UNTIL_DOWN = 2
 _MIN_HEALTH_TIMEOUT_S = 1.0
@@ -53,9 +55,10 @@ class _BackendModelList(msgspec.Struct):
 class HealthChecker:
     """Runs each backend's health checks, and fetches the pools' lists of models."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self.access: Mapping[str, PoolCredentials] = {}  # by pool
+    def __init__(self, dispatcher: Dispatcher, get_credentials: GetCredentials, clock: Clock) -> None:
         self._dispatcher = dispatcher
+        self._get_credentials = get_credentials
+        self._clock = clock
         self._tasks: list[asyncio.Task[None]] = []
         self._model_lists: dict[str, tuple[float, asyncio.Task[list[str]]]] = {}  # by pool, with when it was requested
 
@@ -86,9 +89,9 @@ class HealthChecker:
     def _get_model_list(self, pool: GatewayPool) -> asyncio.Task[list[str]]:
         """Returns the task that fetches a pool's models. A recent one is shared, unless it found none."""
         requested_s, task = self._model_lists.get(pool.name, (0.0, None))
-        if task is None or monotonic() - requested_s > _MODEL_LIST_VALID_S or (task.done() and not task.result()):
+        if task is None or self._clock() - requested_s > _MODEL_LIST_VALID_S or (task.done() and not task.result()):
             task = asyncio.create_task(self._fetch_model_list(pool))
-            self._model_lists[pool.name] = (monotonic(), task)
+            self._model_lists[pool.name] = (self._clock(), task)
         return task
 
     async def _fetch_model_list(self, pool: GatewayPool) -> list[str]:
@@ -96,7 +99,7 @@ class HealthChecker:
         for backend in healthy_first[:_MODEL_LIST_ATTEMPTS]:
             if url := backend.backend.listing:
                 with contextlib.suppress(NetError, *JSON_ERRORS):
-                    upstream = Upstream(backend.backend, pool.pool.ca)
+                    upstream = Upstream(backend.backend, pool.pool.ca, self._clock)
                     _, body = await upstream.get(url, self._headers(pool), _MODEL_LIST_TIMEOUT_S)
                     models = msgspec.json.decode(body, type=_BackendModelList).data
                     return [model.id for model in models[:_MAX_LISTED_MODELS]]
@@ -104,16 +107,16 @@ class HealthChecker:
 
     def _headers(self, pool: GatewayPool) -> dict[str, str]:
         dialect_headers = HEADERS if pool.pool.dialect == "anthropic" else {}
-        return dialect_headers | self.access[pool.name].headers
+        return dialect_headers | self._get_credentials(pool.name).headers
 
     async def _watch(self, backend: GatewayBackend, url: Url) -> None:
         """Checks one backend for ever. One that is too busy to answer, and still completes requests, is not down."""
         pool = backend.group
-        upstream = Upstream(backend.backend, pool.pool.ca)
+        upstream = Upstream(backend.backend, pool.pool.ca, self._clock)
         every_s = pool.pool.health_s
         misses = 0
         while True:
-            checked_s = monotonic()
+            checked_s = self._clock()
             cause = None
             try:
                 status, _ = await upstream.get(url, self._headers(pool), max(every_s, _MIN_HEALTH_TIMEOUT_S))
@@ -122,19 +125,20 @@ class HealthChecker:
             except NetError as error:
                 is_excused = error.kind is Failure.GENERATOR or backend.last_success_s > checked_s
                 if not is_excused:
-                    cause = quote(error.message, self.access[pool.name].secrets)
+                    cause = quote(error.message, self._get_credentials(pool.name).secrets)
             misses = misses + 1 if cause else 0
             if not cause or misses >= _MISSES_UNTIL_DOWN:
                 self._dispatcher.note_health(backend, cause)
-            await asyncio.sleep(checked_s + every_s - monotonic())
+            await asyncio.sleep(checked_s + every_s - self._clock())
 
 
 class LoadScraper:
     """Reads the metrics of each backend with adaptive slots while it has requests, ever more rarely if it has none."""
 
-    def __init__(self, dispatcher: Dispatcher, access: Callable[[], Mapping[str, PoolCredentials]]) -> None:
+    def __init__(self, dispatcher: Dispatcher, get_credentials: GetCredentials, clock: Clock) -> None:
         self._dispatcher = dispatcher
-        self._access = access
+        self._get_credentials = get_credentials
+        self._clock = clock
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -154,7 +158,7 @@ class LoadScraper:
         self._tasks = []
 
     async def _watch(self, backend: GatewayBackend, url: Url, delay_s: float, every_s: float) -> None:
-        upstream = Upstream(backend.backend, backend.group.pool.ca)
+        upstream = Upstream(backend.backend, backend.group.pool.ca, self._clock)
         pause_s = every_s
         located_url = None
         await asyncio.sleep(delay_s)
@@ -165,12 +169,12 @@ class LoadScraper:
             load = None
             with contextlib.suppress(NetError):
                 located_url = located_url or await self._locate(upstream, backend, url)
-                scraped_s = monotonic()
+                scraped_s = self._clock()
                 status, page = await upstream.get(located_url, self._headers(backend), _SCRAPE_TIMEOUT_S)
                 load = await parse_load(page) if status == 200 else None
             if load and backend.adaptive:
                 backend.adaptive.note_metrics(load, scraped_s)
-                pause_s = max(every_s, _SCRAPE_BACKOFF * (monotonic() - scraped_s))
+                pause_s = max(every_s, _SCRAPE_BACKOFF * (self._clock() - scraped_s))
             else:
                 pause_s = min(_MAX_SCRAPE_PAUSE_S, _SCRAPE_BACKOFF * pause_s)
 
@@ -185,7 +189,7 @@ class LoadScraper:
         return msgspec.structs.replace(url, path=url.path.removesuffix(DEFAULT_METRICS_PATH) + "/prometheus/metrics")
 
     def _headers(self, backend: GatewayBackend) -> dict[str, str]:
-        return self._access()[backend.group.name].headers
+        return self._get_credentials(backend.group.name).headers
 
 
 async def parse_load(page: bytes) -> BackendLoad | None:

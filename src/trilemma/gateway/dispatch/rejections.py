@@ -60,11 +60,13 @@ def no_backend(wait_s: float, *, was_denied: bool) -> Problem:
 
 
 def api_not_served(model: str, api: str) -> Problem:
+    """Returns the problem of a request in an API that none of its model's backends speaks."""
     message = f"No backend of {model!r} that this key may use speaks the {api} API."
     return Problem(404, "api_not_served", message, Failure.NOT_FOUND, param="model")
 
 
 def out_of_region(model: str) -> Problem:
+    """Returns the problem of a sensitive request whose only allowed pools are outside its tenant's regions."""
     message = f"This request is sensitive, and the first rank of {model!r} has no pool in this key's regions."
     return Problem(403, "region_refused", message, Failure.AUTH)
 

@@ -368,7 +368,10 @@ class SharedLedger(Ledger):
         """Merges one period's counters, and asks for a complete exchange if the two sums still differ."""
         tally = self._spending.tally(name, report.label)
         values = [*report.counters.items(), *answer.counters]
-        changed = [counter for run, usd in values if (counter := tally.confirm(run, usd))]
+        changed = []
+        for run, usd in values:
+            if counter := tally.confirm(run, usd):
+                changed.append(counter)
         if self.journal:
             self.journal.save_soon(changed)
         agrees = math.isclose(tally.shared_usd, answer.total_usd, rel_tol=_ROUNDING, abs_tol=_ROUNDING)

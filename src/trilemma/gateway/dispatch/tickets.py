@@ -1,6 +1,6 @@
 """The dispatcher's state: its pools and backends, the ticket of each request, and the chain of pools that it may use.
 
-These extend the classes of `policy/` with the gateway's settings, accounts and failover rules. No clock or I/O.
+These extend the classes of `policy/` with the gateway's settings, accounts and failover rules. They do no I/O.
 """
 
 import itertools
@@ -36,10 +36,12 @@ _LOG_ACCOUNT_FAULT_EVERY_S = 300.0
 
 
 def tenant_account(tenant_name: str) -> str:
+    """Returns the name of a tenant's account in the ledger."""
     return f"tenant:{tenant_name}"
 
 
 def rank_name(rank: Rank) -> str:
+    """Returns the name that logs and metrics give to the pools of one rank."""
     return "+".join(pool.name for pool in rank)
 
 
@@ -74,36 +76,36 @@ class GatewayBackend(BackendState):
         if was_open and not self.breaker.is_open:
             log(f"The breaker of {self.name} is closed.")
 
-    def back_off(self, ticket: "Ticket", fault: AttemptFailure, now_s: float) -> None:
+    def back_off(self, ticket: "Ticket", failure: AttemptFailure, now_s: float) -> None:
         """Sends it less, since it is busy. It cools down as long as it requested, or briefly if it rejects all."""
         ticket.note_backpressure(self)
         self._rejections += 1
-        cooldown_s = fault.rest_s or 0.0
+        cooldown_s = failure.rest_s or 0.0
         if self._rejections >= _REJECTIONS_BEFORE_COOLDOWN and len(self.tickets) == 1:
             cooldown_s = max(cooldown_s, _COOLDOWN_S)
         self.cooldown_until_s = max(self.cooldown_until_s, now_s + cooldown_s)
 
     def note_fault(
-        self, ticket: "Ticket", fault: AttemptFailure, now_s: float, log: WriteLog, *, has_many_tenants: bool
+        self, ticket: "Ticket", failure: AttemptFailure, now_s: float, log: WriteLog, *, has_many_tenants: bool
     ) -> None:
         """Counts a fault against its breaker, unless the request may have been the cause."""
         self.faults += 1
-        if fault.kind is Failure.TIMEOUT:
+        if failure.kind is Failure.TIMEOUT:
             if self.last_success_s > ticket.started_s:
                 return  # it served others meanwhile, so the trouble is this reply's
             ticket.note_backpressure(self)
-        may_be_the_requests = fault.kind in _MAY_BE_THE_REQUESTS_FAULT
-        if fault.cause is ErrorCause.ACCOUNT:
-            may_be_the_requests = fault.status not in _ACCOUNT_STATUSES
+        may_be_the_requests = failure.kind in _MAY_BE_THE_REQUESTS_FAULT
+        if failure.cause is ErrorCause.ACCOUNT:
+            may_be_the_requests = failure.status not in _ACCOUNT_STATUSES
             if now_s >= self._next_account_log_s:
                 self._next_account_log_s = now_s + _LOG_ACCOUNT_FAULT_EVERY_S
-                log(f"Backend {self.name} refused the gateway's key or account: {fault.message}")
+                log(f"Backend {self.name} refused the gateway's key or account: {failure.message}")
         if has_many_tenants and may_be_the_requests and not self._confirm_fault(ticket.tenant.name, now_s):
             return
         was_open = self.breaker.is_open
         self.breaker.fail(now_s, probe=ticket.is_probe)
         if self.breaker.is_open and not was_open:
-            log(f"The breaker of {self.name} is open. The last fault was {fault.kind}: {fault.message}")
+            log(f"The breaker of {self.name} is open. The last fault was {failure.kind}: {failure.message}")
 
     def _confirm_fault(self, tenant_name: str, now_s: float) -> bool:
         """Says whether it has lately failed another tenant too. One tenant's requests must not take it from others."""
@@ -250,13 +252,13 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
             return False
         return self._can_finish(now_s - self.started_s, setup, now_s)
 
-    def may_retry(self, backend: GatewayBackend, fault: AttemptFailure, setup: GatewaySetup, now_s: float) -> bool:
+    def may_retry(self, backend: GatewayBackend, failure: AttemptFailure, setup: GatewaySetup, now_s: float) -> bool:
         """Says whether the attempt that has just failed may be followed by another.
 
         A backend that worked on the request for some time shows that it takes longer. One that hung shows nothing.
         """
         needed_s = now_s - self.started_s
-        if fault.kind in (Failure.TIMEOUT, Failure.CONNECT):
+        if failure.kind in (Failure.TIMEOUT, Failure.CONNECT):
             needed_s = backend.group.first_output_s
         return self._has_attempt_left(setup) and self._can_finish(needed_s, setup, now_s)
 
@@ -266,7 +268,7 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
         return len(failed) + 1 < (setup.attempts or math.inf)
 
     def _can_finish(self, needed_s: float, setup: GatewaySetup, now_s: float) -> bool:
-        return now_s + needed_s < self.arrived_s + setup.bounds.timeout_s
+        return now_s + needed_s < self.arrived_s + setup.connections.timeout_s
 
 
 class ChainResolver:

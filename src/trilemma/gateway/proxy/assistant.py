@@ -68,6 +68,7 @@ from trilemma.gateway.proxy.request import (
     read_trace_context,
 )
 from trilemma.gateway.proxy.state import WorkerState, report_bug
+from trilemma.gateway.settings import ANY_GROUP
 from trilemma.gateway.setup import GatewaySetup, Pool, Tenant, pool_capabilities
 from trilemma.loadgen.worker import record_reply
 from trilemma.policy.overload import DegradationStep
@@ -81,7 +82,6 @@ from trilemma.text import quote
 OUTCOME_HEADER = "x-trilemma-outcome"
 BLOCKED_HEADER = "x-trilemma-blocked"
 OPTIONS_FIELD = "trilemma"
-ANY_GROUP = "*"
 MAX_MESSAGES = 10_000
 
 _MAX_SERVER_TIMINGS = 24
@@ -234,12 +234,12 @@ class AssistantRequest:
         """Enforces the total and write timeouts, and sends keep-alives."""
         if self._has_ended:
             return
-        bounds = self._state.setup.bounds
-        if now_s - self._arrived_s > bounds.timeout_s:
-            message = f"There was no complete reply within {bounds.timeout_s:g} s."
+        limits = self._state.setup.connections
+        if now_s - self._arrived_s > limits.timeout_s:
+            message = f"There was no complete reply within {limits.timeout_s:g} s."
             self.fail(Problem(504, "timeout", message, Failure.TIMEOUT))
         elif self._behind_since_s:
-            if self._behind_total_s + now_s - self._behind_since_s > bounds.write_timeout_s:
+            if self._behind_total_s + now_s - self._behind_since_s > limits.write_timeout_s:
                 self._end(200, Failure.CANCELLED, SLOW_CLIENT)
                 self._sink.abort()
         elif self._wants_stream and now_s - self._quiet_since_s >= KEEP_ALIVE_S:
@@ -272,24 +272,24 @@ class AssistantRequest:
                 raise ProblemError(no_such_model(self._settings.name))
             async with loaded.use() as assistant:
                 self._trace.spans.append(StageSpan("transport", 0, self._arrived_s, clock()))
-                rest = await assistant.answer(request)
+                last_bytes = await assistant.answer(request)
         except Exception as error:
             self.fail(_describe_exception(error))
             return
         if self._has_ended:
             return
-        self._time_output(rest, is_last=True)
+        self._time_output(last_bytes, is_last=True)
         headers = self._response_headers()
         if self._reply.characters:
             self._end(200, None, None)
         else:
             self._end(200, Failure.EMPTY, EMPTY_REPLY)
         if self._has_output:
-            self._sink.end_stream(rest)
+            self._sink.end_stream(last_bytes)
         elif self._reply_streams:
-            self._sink.start_stream(headers, rest, is_last=True)
+            self._sink.start_stream(headers, last_bytes, is_last=True)
         else:
-            self._sink.respond(200, headers, rest)
+            self._sink.respond(200, headers, last_bytes)
 
     def _time_output(self, data: bytes, *, is_last: bool = False) -> None:
         """Decodes what the client is sent, so that the record has the times at which it was sent."""
@@ -317,7 +317,7 @@ class AssistantRequest:
         return headers
 
     def _end(self, status: int | None, error: Failure | None, message: str | None) -> None:
-        """Releases the request before its last bytes go, or a client's very next request could meet its own limit."""
+        """Releases the request before its last bytes go, or a client's very next request could exceed its own limit."""
         self._has_ended = True
         e2e_ms = round((self._state.clock() - self._arrived_s) * 1000, 3)
         timings = Record(index=0, start_s=0.0, e2e_ms=0.0)  # the token counts come from the calls, and not from here
@@ -390,7 +390,7 @@ class InnerCall(ProxyRequest):
         self._trace = trace
 
     async def run(self, headers: Mapping[str, str]) -> CallResult:
-        """Makes the call, and returns the rest of its reply and its usage. Raises CallError."""
+        """Makes the call, and returns the rest of its reply and its usage. Raises ModelCallError."""
         model = self._call.model
         self.start("chat", msgspec.json.encode(self._build_fields()), headers)
         try:

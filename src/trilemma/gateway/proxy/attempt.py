@@ -169,9 +169,8 @@ class Attempt:
 
     def fail(self, kind: Failure, message: str) -> None:
         """Ends the attempt with a failure that came with no error document."""
-        cause = (
-            ErrorCause.CLIENT if kind is Failure.REJECTED else ErrorCause.BACKEND
-        )  # such as a prompt that Gemini blocked
+        is_clients_fault = kind is Failure.REJECTED  # such as a prompt that Gemini blocked
+        cause = ErrorCause.CLIENT if is_clients_fault else ErrorCause.BACKEND
         self._report_failure(AttemptFailure(kind, message, cause))
 
     def on_response(self, response: ParsedResponse) -> None:
@@ -469,11 +468,11 @@ class VerbatimRelay:
 
     def close(self, *, clean: bool) -> None:
         """Ends the reply. A last `[DONE]` counts without its blank line too."""
-        rest = bytes(self._partial_event)
-        if rest.split() in ([b"data:", b"[DONE]"], [b"data:[DONE]"]):
+        last_event = bytes(self._partial_event)
+        if last_event.split() in ([b"data:", b"[DONE]"], [b"data:[DONE]"]):
             self._relay_event(b"data: [DONE]\n\n", 0)
-        elif rest:
-            self.reply.feed(rest, 0)
+        elif last_event:
+            self.reply.feed(last_event, 0)
         self.reply.close(clean=clean)
 
     def _relay_event(self, event: bytes, at_ns: int) -> None:

@@ -57,15 +57,15 @@ class Destination:
         self._capabilities: dict[str, Capabilities | None] = {}
         self.update_access(PoolCredentials())
 
-    def update_access(self, access: PoolCredentials) -> None:
+    def update_access(self, credentials: PoolCredentials) -> None:
         """Takes new credentials. The last few stay secret, since an answer to an earlier request may quote them."""
-        self._access = access
-        self._heads: dict[tuple[str, bool, str], bytes] = {}
-        max_secrets = 3 * len(access.secrets) + 8
-        self.secrets = list(dict.fromkeys([*access.secrets, *self.secrets]))[:max_secrets]
+        self._credentials = credentials
+        self._encoded_headers: dict[tuple[str, bool, str], bytes] = {}
+        max_secrets = 3 * len(credentials.secrets) + 8
+        self.secrets = list(dict.fromkeys([*credentials.secrets, *self.secrets]))[:max_secrets]
         self._sign: Callable[[bytes], bytes] | None = None
-        if access.aws:
-            key_id, secret, token, region = access.aws
+        if credentials.aws:
+            key_id, secret, token, region = credentials.aws
             keys = Credentials(aws_key_id=key_id, aws_secret=secret, aws_token=token, aws_region=region)
             self._sign = build_signer(keys, self.backend.url)
 
@@ -112,16 +112,18 @@ class Destination:
             headers = ANTHROPIC_HEADERS | headers
         elif pool.dialect == "anthropic":
             headers = ANTHROPIC_HEADERS | {name: value for name, value in headers.items() if name.startswith("trace")}
-        head = self._heads.get((api, body.stream, model)) or self._build_head(api, body.stream, model)
-        return self._encode_request(head, headers, data)
+        shared_headers = self._encoded_headers.get((api, body.stream, model)) or self._encode_shared_headers(
+            api, body.stream, model
+        )
+        return self._encode_request(shared_headers, headers, data)
 
     def build_count_request(self, body: RequestBody, model: str, headers: dict[str, str]) -> bytes:
         """Returns the HTTP request that asks a backend of Anthropic's API to count the body's tokens."""
         url = self.backend.routes["anthropic"][0]
         url = replace(url, path=f"{url.path}/count_tokens")
-        head = self.upstream.route.head("POST", url, _BASE_HEADERS | self._access.headers)
+        shared_headers = self.upstream.route.head("POST", url, _BASE_HEADERS | self._credentials.headers)
         fields = body.fields | {"model": model} if model else body.fields
-        return self._encode_request(head, ANTHROPIC_HEADERS | headers, _encode(fields))
+        return self._encode_request(shared_headers, ANTHROPIC_HEADERS | headers, _encode(fields))
 
     def _look_up_capabilities(self, model: str) -> Capabilities | None:
         """Returns what the model accepts, or None for a self-hosted engine, which gets a request as it came."""
@@ -163,7 +165,7 @@ class Destination:
             fields["max_completion_tokens"] = fields.pop("max_tokens")  # they reject the two together
         return fields
 
-    def _build_head(self, api: str, stream: bool, model: str) -> bytes:
+    def _encode_shared_headers(self, api: str, stream: bool, model: str) -> bytes:
         """Returns and caches the request line and the headers that all such requests share."""
         whole_url, stream_url = self.backend.routes[api]
         url = stream_url if stream else whole_url
@@ -171,18 +173,18 @@ class Destination:
         if MODEL_PLACEHOLDER in url.path and not model_in_path.strip("."):
             raise InputError("it names no model")
         url = replace(url, path=url.path.replace(MODEL_PLACEHOLDER, quote(model_in_path, safe="")))
-        head = self.upstream.route.head("POST", url, _BASE_HEADERS | self._access.headers)
-        if len(self._heads) >= _MAX_CACHED_MODELS:
-            self._heads.clear()
-        self._heads[api, stream, model] = head
-        return head
+        shared_headers = self.upstream.route.head("POST", url, _BASE_HEADERS | self._credentials.headers)
+        if len(self._encoded_headers) >= _MAX_CACHED_MODELS:
+            self._encoded_headers.clear()
+        self._encoded_headers[api, stream, model] = shared_headers
+        return shared_headers
 
-    def _encode_request(self, head: bytes, headers: dict[str, str], data: bytes) -> bytes:
+    def _encode_request(self, shared_headers: bytes, headers: dict[str, str], data: bytes) -> bytes:
         lines = ""
         for name, value in headers.items():
-            if name not in self._access.headers:
+            if name not in self._credentials.headers:
                 lines += f"{name}: {value}\r\n"
-        request = b"%b%bcontent-length: %d\r\n\r\n%b" % (head, lines.encode(), len(data), data)
+        request = b"%b%bcontent-length: %d\r\n\r\n%b" % (shared_headers, lines.encode(), len(data), data)
         return self._sign(request) if self._sign else request
 
 

@@ -302,17 +302,17 @@ class ProxyRequest:
 
     def check_deadlines(self, now_s: float) -> None:
         """Enforces the total, write and stall timeouts, sends keep-alives, and reports a silent backend."""
-        bounds = self._state.setup.bounds
+        limits = self._state.setup.connections
         attempt = self._attempt
-        if now_s - self._arrived_s > bounds.timeout_s:
-            message = f"no complete reply within {bounds.timeout_s:g} s"
+        if now_s - self._arrived_s > limits.timeout_s:
+            message = f"no complete reply within {limits.timeout_s:g} s"
             is_hung = attempt and not self._has_output and not attempt.is_kept_alive(self._state.clock())
             self._failure = AttemptFailure(
                 Failure.TIMEOUT, message, ErrorCause.BACKEND if is_hung else ErrorCause.CLIENT
             )
             self.fail(Problem(504, "timeout", f"There was {message}.", Failure.TIMEOUT))
         elif self._behind_since_s:
-            if self._behind_total_s + now_s - self._behind_since_s > bounds.write_timeout_s:
+            if self._behind_total_s + now_s - self._behind_since_s > limits.write_timeout_s:
                 self._finish(200, Failure.CANCELLED, SLOW_CLIENT)
                 self._sink.abort()
         elif self._body:
@@ -397,7 +397,7 @@ class ProxyRequest:
             message = f"This request cannot be served: {failure.message}."
             self._fail_over(failure, invalid_request(message, field).problem)
             return
-        attempt = Attempt(self, destination, request, state.setup.bounds.max_reply, state.clock)
+        attempt = Attempt(self, destination, request, state.setup.connections.max_reply, state.clock)
         self._attempt = attempt
         attempt.start()
         attempt.relay = self._make_relay(destination, body, grant.model)  # while the backend is already at work
@@ -427,9 +427,8 @@ class ProxyRequest:
             writer = AdaptedWriter(self.ticket, model, adaptation, stream=body.stream, wants_usage=body.wants_usage)
             return TranslatingRelay(destination.pool.dialect, writer)
         relay = VerbatimRelay(body.api, hides_usage=not body.wants_usage)
-        if self._isolated and (sealer := self._isolated.reply_sealer(destination.backend.name)):
-            return SealingRelay(relay, sealer)
-        return relay
+        sealer = self._isolated.reply_sealer(destination.backend.name) if self._isolated else None
+        return SealingRelay(relay, sealer) if sealer else relay
 
     def _prepare_same_backend_retry(self, failure: AttemptFailure, attempt: Attempt) -> bool:
         """Returns whether the backend rejected only a setting or the cache salt, which the next attempt leaves out."""
@@ -460,7 +459,7 @@ class ProxyRequest:
         """Returns whether the client has had no output, and there is time for a reply twice as long as this one."""
         now_s = self._state.clock()
         ends_s = now_s + 2 * (now_s - attempt.started_s)
-        return not self._has_output and ends_s < self._arrived_s + self._state.setup.bounds.timeout_s
+        return not self._has_output and ends_s < self._arrived_s + self._state.setup.connections.timeout_s
 
     def _retry_with_other_cap(self, record: Record | None) -> None:
         """Asks for another attempt, since the budget's cap on output was too low or too high."""

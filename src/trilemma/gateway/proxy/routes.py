@@ -105,7 +105,7 @@ class Router(HttpServer[ClientRequest]):
     """The gateway's HTTP server in one worker."""
 
     def __init__(self, state: WorkerState) -> None:
-        super().__init__(ClientRequest, build_server_limits(state.setup.bounds), state.clock)
+        super().__init__(ClientRequest, build_server_limits(state.setup.connections), state.clock)
         self.state = state
         self._open_pages: dict[int, ClientRequest] = {}
         self._page_numbers = itertools.count()
@@ -249,15 +249,15 @@ class Router(HttpServer[ClientRequest]):
             raise ProblemError(_NOT_AN_OPERATOR)
 
 
-def build_server_limits(bounds: ConnectionSettings) -> ServerLimits:
+def build_server_limits(limits: ConnectionSettings) -> ServerLimits:
     """Returns the HTTP server's limits. Unsent bytes need none, since a handler pauses while its client is behind."""
     return ServerLimits(
-        max_body=bounds.max_body,
-        max_connections=bounds.max_connections,
+        max_body=limits.max_body,
+        max_connections=limits.max_connections,
         max_unsent=math.inf,
-        read_timeout_s=bounds.read_timeout_s,
-        write_timeout_s=bounds.write_timeout_s,
-        idle_timeout_s=bounds.idle_timeout_s,
+        read_timeout_s=limits.read_timeout_s,
+        write_timeout_s=limits.write_timeout_s,
+        idle_timeout_s=limits.idle_timeout_s,
         allows_content_encoding=False,
     )
 
@@ -431,7 +431,7 @@ class ChatSocket:
         self._state = state
         self._key = _find_socket_key(request)
         self._tenant = request.tenant
-        self._max_size = state.setup.bounds.max_body
+        self._max_size = state.setup.connections.max_body
         self._protocol = ServerProtocol(state=State.OPEN, max_size=self._max_size, logger=_SILENT_LOGGER)
         self._partial_message = bytearray()
         self._reserved_bytes = 0
@@ -499,20 +499,20 @@ class ChatSocket:
 
     def check_deadlines(self, now_s: float) -> None:
         """Closes a socket that is not read, sends too slowly, or has no chat and is idle or being drained."""
-        bounds = self._state.setup.bounds
+        limits = self._state.setup.connections
         if not self.connection.is_behind:
             self._behind_since_s = 0.0
         elif not self._behind_since_s:
             self._behind_since_s = now_s
-        allowed_s = bounds.read_timeout_s + self._reserved_bytes / MIN_UPLOAD_BYTES_PER_S
-        if self._behind_since_s and now_s - self._behind_since_s > bounds.write_timeout_s:
+        allowed_s = limits.read_timeout_s + self._reserved_bytes / MIN_UPLOAD_BYTES_PER_S
+        if self._behind_since_s and now_s - self._behind_since_s > limits.write_timeout_s:
             self.connection.abort()
         elif self._partial_since_s and now_s - self._partial_since_s > allowed_s and not self._behind_since_s:
             self.send(_build_error_message(None, Problem(408, "request_timeout", "The message arrived too slowly.")))
             self._close(CloseCode.POLICY_VIOLATION, "too slow")
         elif not self.open_chats and self.connection.server.is_draining:
             self._close(CloseCode.SERVICE_RESTART, "the gateway is stopping")
-        elif not self.open_chats and now_s - self._last_active_s > bounds.idle_timeout_s:
+        elif not self.open_chats and now_s - self._last_active_s > limits.idle_timeout_s:
             self._close(CloseCode.NORMAL_CLOSURE, "idle")
 
     def _handle_message(self, data: bytes) -> None:

@@ -123,10 +123,10 @@ class WorkerState:
 
         If there are several tenants, one of them may take half of the room.
         """
-        bounds = self.setup.bounds
+        limits = self.setup.connections
         tenant_bytes = self._buffered_by_tenant.get(tenant, 0) + size
-        is_over_share = tenant_bytes > bounds.max_buffered / 2 and tenant_bytes > bounds.max_body
-        if (is_over_share and len(self.setup.tenants) > 1) or self.buffered_bytes + size > bounds.max_buffered:
+        is_over_share = tenant_bytes > limits.max_buffered / 2 and tenant_bytes > limits.max_body
+        if (is_over_share and len(self.setup.tenants) > 1) or self.buffered_bytes + size > limits.max_buffered:
             raise ProblemError(_BUFFERS_FULL)
         self.buffered_bytes += size
         self._buffered_by_tenant[tenant] = tenant_bytes

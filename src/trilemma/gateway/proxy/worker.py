@@ -91,14 +91,14 @@ class GatewayWorker:
             self._router.on_page(message)
         elif isinstance(message, SettingsUpdate):
             state.configure(message.setup)
-            self._router.limits = build_server_limits(message.setup.bounds)
+            self._router.limits = build_server_limits(message.setup.connections)
         elif isinstance(message, CredentialsUpdate):
             state.update_credentials(message)
             self._has_credentials.set()
         elif isinstance(message, StoredIdCreated):
             state.recent_ids.add(message)
         else:
-            drain_s = 0.0 if message.at_once else state.setup.bounds.drain_s
+            drain_s = 0.0 if message.at_once else state.setup.connections.drain_s
             self._drain_deadline_s = min(self._drain_deadline_s, state.clock() + drain_s)
             self._must_drain.set()
 
