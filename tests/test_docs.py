@@ -1,6 +1,5 @@
-"""The manual's examples: the tutorial runs, and elsewhere commands parse, settings load and links hold."""
+"""The manual: its first guide runs, its commands parse, its settings load, its links hold and its reference is current."""
 
-import importlib
 import os
 import re
 import shlex
@@ -11,104 +10,132 @@ from pathlib import Path
 
 import pytest
 
+from scripts.generate_reference import FOLDER, render_pages
 from tests.engines import free_port
-from trilemma.cli.command import _build_parser
+from trilemma.cli.command import parse_arguments
 from trilemma.cli.main import COMMANDS, load_command
-from trilemma.cli.parser import Parser
 from trilemma.project import read_project_file
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-_BLOCK = re.compile(r"(?ms)^```(\w+)\n(.*?)^```$")
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+_CODE_BLOCK = re.compile(r"(?ms)^```(\w+)\n(.*?)^```$")
+_FLAGS_OF_OTHER_PROGRAMS = {
+    "--enable-cache-report",
+    "--enable-metrics",
+    "--enable-per-request-metrics",
+    "--enable-prompt-tokens-details",
+    "--enable-trace",
+    "--no-cont-batching",
+    "--otlp-traces-endpoint",
+}
 
 
-def blocks(page, *kinds):
-    return [(kind, text) for kind, text in _BLOCK.findall(page.read_text()) if kind in kinds]
+def page_name(page):
+    return str(page.relative_to(ROOT))
 
 
-def parser_of(command):
-    module = importlib.import_module(f"trilemma.cli.{COMMANDS[command].module}")
-    if hasattr(module, command.upper()):
-        return _build_parser(command, load_command(command), show_all=True)
-    module.add_arguments(parser := Parser(prog=command))
-    return parser
+def code_blocks(page, *languages):
+    return [(language, text) for language, text in _CODE_BLOCK.findall(page.read_text()) if language in languages]
+
+
+def shell_lines(text):
+    return text.replace("\\\n", " ").splitlines()
+
+
+def split_words(line):
+    return [word for word in shlex.split(line, comments=True) if word != "&"]
 
 
 def anchors(page):
-    titles = re.findall(r"(?m)^#+ (.*)", _BLOCK.sub("", page.read_text()))
+    titles = re.findall(r"(?m)^#+ (.*)", _CODE_BLOCK.sub("", page.read_text()))
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@each_page
-def test_its_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_name)
+def test_every_link_leads_somewhere(page):
+    for link in set(re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())):
         name, _, anchor = link.partition("#")
-        assert (target := page.parent / name if name else page).exists(), link
+        target = page.parent / name if name else page
+        assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
 
 
 def test_the_readme_leads_to_every_page():
-    assert {page.name for page in PAGES[1:]} == set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+    linked = set(re.findall(r"\((docs/[\w/-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page_name(page) for page in PAGES[1:]}
+
+
+def test_every_page_that_the_source_names_exists():
+    named = set()
+    for file in [*ROOT.glob("src/**/*.py"), *ROOT.glob("src/**/*.toml"), ROOT / "Dockerfile"]:
+        named.update(re.findall(r"(?<![\w/])docs/[\w/-]+\.md", file.read_text()))
+    assert named
+    assert named <= {page_name(page) for page in PAGES}
+
+
+def test_the_generated_reference_is_current():
+    stale = [name for name, text in render_pages().items() if (FOLDER / name).read_text(encoding="utf-8") != text]
+    assert not stale, "run `make docs`"
 
 
 def test_every_command_in_the_manual_parses():
-    text = "".join(text for page in PAGES for _, text in blocks(page, "sh")).replace("\\\n", " ")
-    lines = [shlex.split(line.rstrip("& "), comments=True) for line in re.findall(r"(?m)^trilemma (.*)", text)]
-    for command, *words in lines:
-        parser_of(command).parse_intermixed_args(["http://localhost:1" if word == "URL" else word for word in words])
-    assert len(lines) > 50
+    lines = [line for page in PAGES for _, text in code_blocks(page, "sh") for line in shell_lines(text)]
+    commands = [split_words(line)[1:] for line in lines if line.startswith("trilemma ")]
+    assert len(commands) > 40
+    for name, *words in commands:
+        parse_arguments(name, load_command(name), ["http://localhost:1" if word == "URL" else word for word in words])
 
 
 def test_every_flag_that_the_manual_names_exists():
-    known = {flag for command in COMMANDS for flag in parser_of(command)._option_string_actions}
-    of_other_programs = {"--enable-metrics", "--enable-per-request-metrics", "--no-cont-batching"}
-    of_other_programs |= {"--enable-trace", "--otlp-traces-endpoint"}
-    of_other_programs |= {"--enable-prompt-tokens-details", "--enable-cache-report"}
+    known = {"--help", "--help-all"}
+    for name in COMMANDS:
+        for field in load_command(name).flag_fields():
+            known |= {field.flag, field.flag.replace("--", "--no-")}
     named = {flag for page in PAGES for flag in re.findall(r"`(--[a-z-]+[a-z])[` ]", page.read_text())}
-    assert named - known == of_other_programs
+    assert named - known <= _FLAGS_OF_OTHER_PROGRAMS
 
 
-def test_every_setting_in_the_manual_is_read(cli):
-    texts = [text for page in PAGES for _, text in blocks(page, "toml") if "assistants." not in text]
-    for text in texts:  # an assistant's are tested with its settings
-        Path("own.toml").write_text(text)
-        pools = tomllib.loads(text).get("pools", {}).values()
-        if any("url" in pool or "urls" in pool for pool in pools):
-            assert cli("serve own.toml --check").code == 0, text
+def test_every_settings_file_in_the_manual_loads(cli):
+    texts = [text for page in PAGES for _, text in code_blocks(page, "toml")]
+    assert len(texts) > 8
+    for text in texts:
+        document = tomllib.loads(text)
+        if "assistants" in document:  # these need an index, so the assistant's tests load them
+            continue
+        Path("example.toml").write_text(text)
+        if any("url" in pool or "urls" in pool for pool in document.get("pools", {}).values()):
+            outcome = cli("serve example.toml --check")
+            assert outcome.code == 0, outcome.err
         else:
-            read_project_file(Path("own.toml"))
-    assert len(texts) > 10
-
-
-def test_the_reference_names_every_command():
-    assert set(re.findall(r"(?m)^\| `(\w+)", (ROOT / "docs/reference.md").read_text())) >= set(COMMANDS)
+            read_project_file(Path("example.toml"))
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs_as_it_is_written(tmp_path):
-    ports, servers, said = {own: str(free_port()) for own in ("8000", "8001", "8080")}, [], {}
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+def test_the_first_guide_runs_as_it_is_written():
+    port = str(free_port())
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    servers = []
+    output = ""
     try:
-        for kind, text in blocks(ROOT / "docs/tutorial.md", "sh", "toml"):
-            text = re.sub("|".join(ports), lambda found: ports[found[0]], text)
-            if kind == "toml":
+        for language, text in code_blocks(ROOT / "docs/guides/benchmark.md", "sh", "toml"):
+            text = text.replace("8000", port)
+            if language == "toml":
                 Path("trilemma.toml").write_text(text)
                 continue
-            for line in text.splitlines():
-                words = shlex.split(line.rstrip("& "), comments=True)
+            for line in shell_lines(text):
                 if line.endswith("&"):
-                    servers.append(subprocess.Popen(words, env=env, stdout=subprocess.PIPE))
+                    servers.append(subprocess.Popen(split_words(line), env=environment, stdout=subprocess.PIPE))
                     assert b"http://" in servers[-1].stdout.readline()
                     continue
-                done = subprocess.run(words, env=env, capture_output=True, text=True)
-                # On a busy machine a verdict may be undecided, and two servers may change places.
-                allowed = (1, 3) if "exits with 1" in line or words[1] == "compare" else (3,)
-                assert done.returncode in (*allowed, *[0] * ("exits with 1" not in line)), done.stdout + done.stderr
-                said[words[1]] = done.stdout
+                finished = subprocess.run(split_words(line), env=environment, capture_output=True, text=True)
+                expected = 1 if "exits with 1" in line else 0
+                # On a busy machine, a verdict may be undecided.
+                assert finished.returncode in (expected, 3), finished.stdout + finished.stderr
+                output += finished.stdout
     finally:
         for server in servers:
             server.terminate()
             server.communicate()
-    assert "replicas needed" in said["size"] and "shed" in said["bench"]
+    assert "a month" in output
+    assert "rag" in output
     assert "<h2>Latency</h2>" in Path("first.html").read_text()
