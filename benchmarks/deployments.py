@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.twin_speed import command, show
-from tests.test_predict import twin
+from tests.plans import write_test_twin
 from trilemma.twin.settings import Twin
 
 ROOT = Path(__file__).parent.parent
@@ -54,7 +54,7 @@ def print_speeds(twin_path, trace_path):
 
 def print_drills():
     """Runs each drill, and prints its predicted figures beside the measured ones."""
-    twin(Twin(max_sequences=4))  # made up: a replica serves about 12 of these requests a second
+    write_test_twin(Twin(max_sequences=4))  # made up: a replica serves about 12 of these requests a second
     print("| Burst | Lag, predicted | measured | Degraded, predicted | measured |\n|---|---|---|---|---|")
     for seed, (name, (burst, flags)) in enumerate(DRILLS.items()):
         load = f"--rate 5 --duration 90s --warmup 0 --seed {seed} {SCALING} {flags}".split()

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from tests.virtual import scenario
-from trilemma.capacity.simulator.rating import saturation_rate
+from trilemma.capacity.trials import saturation_rate
 from trilemma.policy.backends import Balancer
 from trilemma.twin.demand import mean_mix
 from trilemma.twin.fitted import read_twin

@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 
 from tests.virtual import scenario
+from trilemma.capacity.prediction import predict
 from trilemma.errors import InputError
 from trilemma.jobs.fit import fit_sources
 from trilemma.plan.calibration import calibrate, held_out
 from trilemma.plan.levels import Level, figures_of
-from trilemma.plan.prediction import predict
 from trilemma.twin.fitted import FittedTwin
 
 SHOWN = ("tpot.mean", "e2e.mean", "e2e.p99", "ttft.mean", "ttft.p50", "ttft.p99")

@@ -10,8 +10,8 @@ import inspect
 import re
 import types
 import typing
-from enum import Enum
 from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,9 @@ from trilemma.analysis.opening import MultiRunSummary
 from trilemma.analysis.summary import Summary
 from trilemma.assistant.indexing import IndexingResult
 from trilemma.assistant.training import CalibrationResult, RouterResult
+from trilemma.capacity.frontier import Frontier
+from trilemma.capacity.prediction import Prediction
+from trilemma.capacity.size import SizeResult
 from trilemma.cli.command import Command
 from trilemma.cli.main import COMMAND_GROUPS, COMMANDS, load_command
 from trilemma.config.loading import NamedOverrides, NamedTables, Subtable, format_toml_value
@@ -31,9 +34,6 @@ from trilemma.config.values import Scope, Switch
 from trilemma.gateway.metrics import GatewayStatus
 from trilemma.gateway.settings import GatewaySettings
 from trilemma.loadgen.plan import RunForecast, SweepForecast
-from trilemma.plan.frontier import Frontier
-from trilemma.plan.prediction import Prediction
-from trilemma.plan.size_result import Size as SizeResult
 from trilemma.project import PROJECT_FIELDS
 from trilemma.records.record import Record
 from trilemma.report.evidence import PackVerification

@@ -1,8 +1,8 @@
 """Runs against a twin, on its virtual clock."""
 
+from trilemma.capacity.builder import build_scenario
 from trilemma.jobs.keywords import entries_of
 from trilemma.jobs.options import BY_KEY
-from trilemma.jobs.scenario import scenario_of
 from trilemma.jobs.settings import Settings
 from trilemma.plan.level_runs import run_levels
 from trilemma.twin.fitted import FittedTwin
@@ -23,7 +23,7 @@ def slots(count):
 
 def scenario(twin, **settings):
     fitted = twin if isinstance(twin, FittedTwin) else FittedTwin(engine=twin)
-    return scenario_of(fitted, Settings(entries_of(settings, BY_KEY)))
+    return build_scenario(fitted, Settings(entries_of(settings, BY_KEY)))
 
 
 def summary(twin, **settings):

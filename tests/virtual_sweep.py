@@ -6,8 +6,8 @@ import numpy as np
 
 from tests.settings import from_keywords
 from trilemma.analysis.sample import end_window_at_first_open_reply
-from trilemma.capacity.simulator.simulation import SimulationOptions, simulate
-from trilemma.capacity.simulator.spec import DeploymentSpec
+from trilemma.capacity.simulation import SimulationOptions, simulate
+from trilemma.capacity.spec import DeploymentSpec
 from trilemma.plan.level_runs import run_levels
 from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.record import Failure, Phase

@@ -184,3 +184,10 @@ def counted(count: int, noun: str) -> str:
     if count == 1:
         return f"1 {noun}"
     return f"{count:,} {noun}s"
+
+
+def round_to_digits(value: float, digits: int) -> float:
+    """Rounds to a number of significant digits."""
+    if not value or not math.isfinite(value):
+        return value
+    return round(float(value), digits - 1 - math.floor(math.log10(abs(value))))

@@ -5,14 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.settings import from_keywords
 from tests.virtual import bare
-from trilemma.jobs.blueprints import Architect
-from trilemma.jobs.keywords import entries_of
-from trilemma.jobs.layout import Layout
-from trilemma.jobs.options import BY_KEY
-from trilemma.jobs.scenario import scenario_of
-from trilemma.jobs.settings import Settings
-from trilemma.plan.prediction import predict_with_records
+from trilemma.capacity.builder import DeploymentBuilder, build_scenario
+from trilemma.capacity.layout import DeploymentLayout
+from trilemma.capacity.prediction import predict_with_records
 from trilemma.twin.fitted import FittedTwin
 from trilemma.units import MONTH_S
 
@@ -81,8 +78,9 @@ def deployments(draw):
 
 
 def predicted(keywords):
-    stated = Settings(entries_of(keywords, BY_KEY))
-    scenario = Architect(scenario_of(TWIN, stated, deployed=True), TWIN).planned(Layout.of(stated))
+    stated = from_keywords(**keywords)
+    builder = DeploymentBuilder(build_scenario(TWIN, stated, deployed=True), TWIN)
+    scenario = builder.build_scenario(DeploymentLayout.from_settings(stated))
     return scenario, *predict_with_records(scenario)
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from tests import plans
 from tests.capacity.test_autoscalers import check_hpa, check_keda, check_ray
-from tests.test_predict import SAMPLES, twin
+from tests.plans import SAMPLES, write_test_twin
 from tests.virtual import bare
 from trilemma.twin.settings import Batching, ServerProfile
 
@@ -25,7 +25,7 @@ def predict(cli):
 
 
 def test_a_deployment_in_which_nothing_moves_is_the_plain_fleet(cli):
-    twin(bare(step_ms=2, decode_ms=0.1, prefill_ms=0.02, max_sequences=8, ttft_offset_ms=5))
+    write_test_twin(bare(step_ms=2, decode_ms=0.1, prefill_ms=0.02, max_sequences=8, ttft_offset_ms=5))
     line = (
         "predict twin.json --rate 60 --replicas 3 --output-tokens 20..200 --duration 30s --price-replica-hour 2 --json"
     )
@@ -174,7 +174,7 @@ def what_if(predict, technique, engine, config=""):
     ],
 )
 def test_a_what_if_has_its_effect_and_says_what_that_rests_on(predict, technique, figure, ratio, basis):
-    twin(bare(step_ms=0.5))
+    write_test_twin(bare(step_ms=0.5))
     Path("twin.json").rename("other.json")
     usual, changed = what_if(predict, technique, bare(step_ms=2, prefill_ms=0.1))
     assert changed["latency_ms"][figure] / usual["latency_ms"][figure] == pytest.approx(ratio, rel=0.06)
@@ -192,7 +192,7 @@ def test_batching_a_cache_discount_and_a_small_model(predict):
 
 
 def test_the_twin_of_a_simulated_server_measures_nothing(predict):
-    twin(bare(step_ms=0.5), server=ServerProfile(simulated=True))
+    write_test_twin(bare(step_ms=0.5), server=ServerProfile(simulated=True))
     Path("twin.json").rename("other.json")
     assert what_if(predict, "quantization twin=other.json", bare(step_ms=2))[1]["basis"] == "assumed"
 
@@ -375,7 +375,7 @@ def test_pools_of_one_rank_are_used_by_their_size(predict):
 
 
 def test_a_long_load_with_a_burst_takes_its_ranges_from_an_excerpt(predict, monkeypatch):
-    monkeypatch.setattr("trilemma.capacity.simulator.scenario._DEPLOYMENT_EXCERPT", 200)
+    monkeypatch.setattr("trilemma.capacity.simulation._DEPLOYMENT_EXCERPT", 200)
     found = predict(
         "--rate 2 --duration 900s --queue-size 99 --target ttft.p50<1s", "", "--burst", "2x for 60s at 300s"
     )

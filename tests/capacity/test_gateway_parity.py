@@ -9,7 +9,7 @@ import pytest
 from tests.desk import URLS, Desk
 from tests.gateways import pool, section
 from tests.virtual import bare, scenario
-from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec, ScalingConfig, SegmentPolicy, StatedSpeed
+from trilemma.capacity.spec import DeploymentSpec, PoolSpec, ScalingConfig, SegmentPolicy, StatedSpeed
 from trilemma.policy.admission import QueueLimits
 from trilemma.policy.backends import Balancer
 from trilemma.policy.overload import DegradationStep, LadderConfig, Rung

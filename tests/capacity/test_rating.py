@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.test_predict import twin
+from tests.plans import write_test_twin
 from trilemma.twin.settings import Twin
 
 # A prefill stalls every reply in the batch, so single gaps are far longer than their mean.
@@ -13,7 +13,7 @@ SEGMENTS = ("--segment", "chat share=30% tenant=acme", "--segment", "batch share
 
 
 def rated(cli, target, *more):
-    twin(STALLING)
+    write_test_twin(STALLING)
     flags = f"{SHAPE} --rate 1 --duration 20s --target {target}"
     return cli(f"predict twin.json {flags} --what-if quantization", *more).at("what_if.0.replica_rate")
 
@@ -69,7 +69,7 @@ def test_replies_of_one_token_do_not_lower_tpot(cli):
 
 @pytest.mark.parametrize("target", ["itl.p95<60ms", "tpot.mean<30ms"])
 def test_default_slots_hold_the_target_in_overload(cli, target):
-    twin(STALLING)
+    write_test_twin(STALLING)
     run = cli(f"predict twin.json {SHAPE} --rate 10 --duration 600s --queue-size 5 --target {target}")
     metric, statistic = target.partition("<")[0].split(".")
     assert run.at("deployment.shed") > 1000
@@ -78,7 +78,7 @@ def test_default_slots_hold_the_target_in_overload(cli, target):
 
 @pytest.mark.slow
 def test_an_exported_autoscaler_holds_an_itl_target(cli, tmp_path):
-    twin(STALLING)
+    write_test_twin(STALLING)
     flags = f"{SHAPE} --rate 12 --duration 600s --autoscale reactive --target itl.p95<60ms"
     run = cli(f"predict twin.json {flags} --ray-serve {tmp_path}/ray.yaml")
     scaling = yaml.safe_load((tmp_path / "ray.yaml").read_text())["deployments"][0]["autoscaling_config"]

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests import plans
 from tests.virtual import scenario
-from trilemma.capacity.simulator.simulation import simulate
-from trilemma.capacity.simulator.spec import DeploymentSpec, PoolSpec
+from trilemma.capacity.simulation import simulate
+from trilemma.capacity.spec import DeploymentSpec, PoolSpec
 from trilemma.policy.admission import QueueLimits
 from trilemma.policy.backends import Balancer
 from trilemma.twin.settings import Twin
@@ -64,3 +65,32 @@ def test_adaptive_slots_hold_an_engine_without_a_limit_to_its_tpot_target():
     later = (table["start_s"] > 60) & (table["gap_count"] > 0)
     assert np.quantile(table["gap_sum_ms"][later] / table["gap_count"][later], 0.95) < 50
     assert summary.requests.ok / 60 > 8
+
+
+def test_adaptive_slots_are_a_setting_and_bring_the_gateways_deadline(cli):
+    flags = "--rate 30 --duration 60s --warmup 20s --target ttft.p95<1s"
+    unlimited = plans.run(cli, "predict", flags)
+    assert unlimited.at("latency_ms.ttft.p50") > 10_000
+
+    adaptive = plans.run(cli, "predict", f"{flags} --slots adaptive")
+    assert adaptive.at("deployment.shed") == pytest.approx(2 / 3 * 30 * 60, rel=0.1)
+    assert adaptive.at("latency_ms.ttft.p95") < 1000
+    assert any("max_wait" in sentence for sentence in adaptive.at("deployment.assumed"))
+
+    sized = plans.run(cli, "size", f"{flags} --rate 25 --slots adaptive")
+    assert sized.code == 0
+    assert sized.at("replicas.latency") == 3
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("--pool", "api kind=api ttft=100ms tpot=1ms slots=adaptive"),
+        ("--tier", "store time=9ms slots=adaptive"),
+        ("--slots", "adaptive", "--autoscale", "reactive", "--drill"),
+    ],
+)
+def test_adaptive_slots_are_refused_where_they_are_not_simulated(cli, words):
+    run = plans.run(cli, "predict", "--rate 1 --duration 10s", "", *words)
+    assert run.code == 2
+    assert "adaptive" in run.at("error")

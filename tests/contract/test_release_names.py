@@ -20,6 +20,9 @@ from trilemma.analysis.opening import MultiRunSummary
 from trilemma.analysis.settings import REPORT_FIELDS
 from trilemma.analysis.summary import Summary
 from trilemma.assistant.training import CalibrationResult, RouterResult
+from trilemma.capacity.frontier import Frontier
+from trilemma.capacity.prediction import Prediction
+from trilemma.capacity.size import SizeResult
 from trilemma.cli.main import main
 from trilemma.config.loading import NamedTables, Subtable
 from trilemma.config.schema import all_fields
@@ -27,9 +30,6 @@ from trilemma.config.values import Scope
 from trilemma.gateway.settings import GatewaySettings
 from trilemma.loadgen.plan import RunForecast, SweepForecast
 from trilemma.loadgen.settings import BENCH_FIELDS
-from trilemma.plan.frontier import Frontier
-from trilemma.plan.prediction import Prediction
-from trilemma.plan.size_result import Size
 from trilemma.project import PROJECT_FIELDS, read_project_file
 from trilemma.records.manifest import Manifest
 from trilemma.records.record import Record
@@ -49,7 +49,7 @@ STRUCTS = {
     "several": MultiRunSummary,
     "sweep": SweepSummary,
     "prediction": Prediction,
-    "size": Size,
+    "size": SizeResult,
     "frontier": Frontier,
     "comparison": Comparison,
     "history": History,

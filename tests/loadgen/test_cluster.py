@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import plans
+from tests.capacity.test_frontier import BURST, LOAD
 from tests.conftest import Outcome
 from tests.gateways import until
 from tests.nodes import HEAD, Cluster, can_make_nodes
 from tests.servers import closed_port
-from tests.test_frontier import BURST, LOAD
 from trilemma.loadgen.cluster import measure_clock_offset
 
 RAY = f"--ray {HEAD}:6379"

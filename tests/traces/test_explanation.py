@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.made_up_traces import CHAT, assistant, call, critical_path, draws, lay, names_in, rooted, span, stages, write
-from tests.test_predict import ONE_SLOT, twin
+from tests.plans import ONE_SLOT, write_test_twin
 from trilemma.errors import InputError
 from trilemma.traces.settings import evaluate_formula, format_formula, parse_formula
 
@@ -293,7 +293,7 @@ def test_a_price_is_the_users_or_the_spans_or_the_providers_or_unknown(explain):
 
 def test_traces_become_a_workload(explain, cli):
     explain(assistant(count=50), "--workload", "calls.csv")
-    twin(ONE_SLOT)
+    write_test_twin(ONE_SLOT)
     found = cli("predict twin.json --trace calls.csv --trace-columns segment=stage --warmup 0 --json")
     assert (found.at("segments.answer.requests.ok"), found.at("tokens.input"), found.at("tokens.output")) == (
         50,

@@ -13,8 +13,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trilemma.capacity.layout import DEFAULT_POOL
+from trilemma.capacity.settings import AutoscalerExportSettings
+from trilemma.capacity.simulation import Scenario
+from trilemma.capacity.spec import DeploymentSpec, PoolSpec
+from trilemma.errors import InputError
+from trilemma.policy.admission import QueueLimits
 from trilemma.policy.autoscaling import DAY_S, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
 from trilemma.text import printable
+from trilemma.units import counted
 
 YamlMapping = dict[str, object]
 
@@ -64,6 +71,45 @@ class _ScalingMetric(NamedTuple):
     name: str
     query: str
     target: str
+
+
+def check_exportable(export_flag: str | None, *, has_replicas: bool) -> None:
+    """Raises an InputError if a flag asks for an autoscaler's file, and the plan has no replicas to scale."""
+    if export_flag and not has_replicas:
+        raise InputError(f"{export_flag} exports how your own replicas scale, and this plan has no pool of them")
+
+
+def build_autoscaler_policy(scenario: Scenario, settings: AutoscalerExportSettings) -> AutoscalerPolicy | None:
+    """Returns the policy of a deployment's main pool, or None if no pool has replicas."""
+    if scenario.plan is None:
+        return None
+    plan = scenario.plan.opening(scenario.demand.opening_rate)
+    pool = plan.main
+    if pool is None:
+        return None
+    default_name = "model" if pool.name == DEFAULT_POOL else pool.name
+    return AutoscalerPolicy(
+        name=settings.name or default_name,
+        scaling=pool.supply.scaling,
+        replicas=pool.supply.replicas,
+        slots=pool.slots,
+        in_flight=pool.calm_in_flight,
+        query=settings.query,
+        prometheus=settings.prometheus,
+        beside=tuple(_describe_rest_of_plan(plan, pool)),
+    )
+
+
+def _describe_rest_of_plan(plan: DeploymentSpec, exported: PoolSpec) -> Iterator[str]:
+    others = [name for name in plan.supplies if name != exported.name]
+    if others:
+        yield f"The plan also counts on {', '.join(others)}, which this file does not scale."
+    if exported.supply.warm_pool:
+        yield f"The plan also counts on a warm pool of {counted(exported.supply.warm_pool, 'replica')}."
+    if plan.admission != QueueLimits() or plan.degradation.rungs:
+        yield "The plan's queue and ladder need a gateway in front of the replicas."
+    if plan.techniques:
+        yield f"The replicas are taken to run with {'; '.join(basis.technique for basis in plan.techniques)}."
 
 
 def export_hpa(policy: AutoscalerPolicy) -> AutoscalerFile:

@@ -1,29 +1,267 @@
-"""The settings of a simulated fleet or deployment, and of the searches over them."""
+"""The settings of a simulated fleet or deployment, and of the searches over them.
 
+The first part parses their small languages: start-up phases, paces, schedules, outages and techniques.
+"""
+
+import re
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from trilemma import units
-from trilemma.capacity import syntax
-from trilemma.capacity.syntax import AskedOutage, AskedTechnique, Varied
 from trilemma.config import values
 from trilemma.config.loading import NamedOverrides
 from trilemma.config.schema import Option, Overrides, Section, Settings, select_fields
-from trilemma.config.values import Count, Number, Quantity, Scope, ValueType, whole_seconds
+from trilemma.config.values import (
+    CommaList,
+    Count,
+    Number,
+    Quantity,
+    Scope,
+    TimeSyntax,
+    ValueSource,
+    ValueType,
+    whole_seconds,
+)
+from trilemma.errors import InputError
 from trilemma.loadgen.settings import RunSettings
-from trilemma.policy.autoscaling import ScalingPolicy, ScheduledMinimum
+from trilemma.policy.autoscaling import DAY_S, ScalingPolicy, ScheduledMinimum
 from trilemma.policy.backends import MAX_REPLICAS, Balancer
 from trilemma.policy.overload import DegradationStep
-from trilemma.policy.settings import LadderSettings
+from trilemma.policy.settings import NONZERO_SHARE, PARTIAL_SHARE, TOKEN_COUNT, LadderSettings, parse_unbounded_share
+from trilemma.twin.settings import Batching
 from trilemma.workload.distributions import PauseDistribution
 from trilemma.workload.settings import PAUSE, ShareOrWeight
 
+Slots = int | Literal["adaptive"]
+
+_MAX_STARTUP_PHASES = 20
+_NONZERO_REPLICAS = Count(1, MAX_REPLICAS)
+_FACTOR = Number("X", units.parse_factor, 0.05, 100, "a factor from 0.05 to 100")
+_OUTAGE = re.compile(
+    r"(?:(?P<replicas>\d+) replicas?(?: of (?P<pool>.+?))?|(?P<what>pool|region) (?P<name>.+?))"
+    r" at (?P<at>\S+)(?: for (?P<length>\S+))?"
+)
+
+
+class _TechniqueSyntax(NamedTuple):
+    """The figures that a technique takes, and those of which it needs one."""
+
+    figures: dict[str, ValueType[Any]]
+    needs_one_of: tuple[str, ...] = ()
+
+
+_MEASURED: dict[str, ValueType[Any]] = {"twin": values.PATH, "price": values.USD_PER_HOUR}
+TECHNIQUES = {
+    "prompt-cache": _TechniqueSyntax(
+        {"hit": PARTIAL_SHARE, "prefix": PARTIAL_SHARE, "discount": values.SHARE}, ("hit",)
+    ),
+    "speculative": _TechniqueSyntax(
+        {"acceptance": values.SHARE, "draft-tokens": Count(1, 64), "draft-cost": values.SHARE, **_MEASURED}
+    ),
+    "continuous-batching": _TechniqueSyntax(
+        {"batching": values.enum_choice("KIND", Batching), "sequences": Count(1, 10**6), **_MEASURED}
+    ),
+    "quantization": _TechniqueSyntax({"speedup": _FACTOR, "prefill-speedup": _FACTOR, "memory": _FACTOR, **_MEASURED}),
+    "shorter-outputs": _TechniqueSyntax({"by": PARTIAL_SHARE, "cap": TOKEN_COUNT}, ("by", "cap")),
+    "small-model": _TechniqueSyntax({"share": NONZERO_SHARE}, ("share",)),
+    "hardware": _TechniqueSyntax(_MEASURED, ("twin",)),
+}
+
+
+class StatedTechnique(NamedTuple):
+    """A technique as the user wrote it."""
+
+    text: str
+    name: str
+    figures: dict[str, Any]
+
+
+class StatedOutage(NamedTuple):
+    """An outage as the user wrote it. `what` is replicas, pool or region."""
+
+    text: str
+    what: str
+    name: str | None
+    replicas: int | None
+    at_s: float
+    for_s: float | None
+
+
+class VariedSetting(NamedTuple):
+    """A setting that `frontier` varies, and its values. `owner` is a pool or a tier, if one was named."""
+
+    owner: str | None
+    name: str
+    texts: list[str]
+
+
+class _StartupType(ValueType[dict[str, float]]):
+    """One start-up time, or a table of named phases."""
+
+    def read(self, value: object, source: ValueSource) -> dict[str, float]:
+        """Returns the seconds that each phase takes."""
+        if isinstance(value, Mapping):
+            return CommaList(self.metavar, self.parse).read(value, source)
+        return TimeSyntax(self.parse).read(value, source)
+
+
+class _TechniqueType(ValueType[StatedTechnique]):
+    """A technique. The path of its twin counts from the folder of its source."""
+
+    def read(self, value: object, source: ValueSource) -> StatedTechnique:
+        """Returns the technique."""
+        technique = super().read(value, source)
+        if "twin" in technique.figures:
+            technique.figures["twin"] = Path(source.folder, technique.figures["twin"])
+        return technique
+
+
+class _VariedType(ValueType[VariedSetting]):
+    """SETTING=A,B,... or a table of lists, in which a pool or a tier may have a table of its own."""
+
+    def read_many(self, value: object, source: ValueSource) -> list[VariedSetting]:
+        """Returns each varied setting."""
+        if not isinstance(value, Mapping):
+            return super().read_many(value, source)
+        varied = []
+        for key, choices in value.items():
+            if isinstance(choices, Mapping):
+                varied += [self._read_choices(f"{key}.{name}", inner) for name, inner in choices.items()]
+            else:
+                varied.append(self._read_choices(key, choices))
+        return varied
+
+    def _read_choices(self, name: str, choices: object) -> VariedSetting:
+        listed = choices if isinstance(choices, list) else [choices]
+        return self.parse(f"{name}={','.join(map(values.as_text, listed))}")
+
+
+def parse_startup(text: str) -> dict[str, float]:
+    """Parses `2m` or `image=40s,model-load=1m` into the seconds of each phase."""
+    parts = text.split(",")
+    phases = {}
+    for part in parts:
+        name, _, duration = part.rpartition("=")
+        phases[values.parse_name(name.strip()[:40] or "start-up")] = values.DELAY.parse(duration)
+    if len(phases) < len(parts) or len(parts) > _MAX_STARTUP_PHASES:
+        raise InputError("expected a time, or up to 20 phases with names of their own: image=40s,model-load=1m")
+    return phases
+
+
+def parse_slots(text: str) -> Slots:
+    """Parses a count, or `adaptive`."""
+    if text == "adaptive":
+        return "adaptive"
+    try:
+        return Count(1, 10**6).parse(text)
+    except InputError:
+        raise InputError(f"expected a number from 1 to 1,000,000, or adaptive, not {text[:60]!r}") from None
+
+
+def parse_scale_target(text: str) -> ShareOrWeight:
+    """Parses a share, a count, or a rate such as `12/s`."""
+    return ShareOrWeight.parse(text.strip().removesuffix("/s"))
+
+
+def parse_pace(text: str) -> ScalingPolicy:
+    """Parses an autoscaler's limit on change, such as `100% or 4 every 15s`."""
+    amounts, _, period = text.partition(" every ")
+    words = [word.strip() for word in amounts.split(" or ")]
+    shares = [word for word in words if "%" in word]
+    counts = [word for word in words if "%" not in word]
+    if not period or len(shares) > 1 or len(counts) > 1:
+        raise InputError(f"expected a pace such as '100% or 4 every 15s' or '1 every 60s', not {text[:60]!r}")
+    share = 0.0
+    if shares:
+        share = max(0.01, round(parse_unbounded_share(shares[0]), 2))  # Kubernetes takes whole percentages
+    replicas = _NONZERO_REPLICAS.parse(counts[0]) if counts else 0
+    return ScalingPolicy(replicas, share, values.whole_seconds(1, 1800).parse(period))
+
+
+def parse_time_of_day(text: str) -> float:
+    """Parses HH:MM or HH:MM:SS into seconds after midnight."""
+    match = re.fullmatch(r"\s*(\d\d?):([0-5]\d)(?::([0-5]\d))?\s*", text)
+    if match:
+        seconds = int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3] or 0)
+        if seconds <= DAY_S:
+            return seconds
+    raise InputError(f"expected a time of day such as 08:30, not {text[:60]!r}")
+
+
+def parse_shift(text: str) -> ScheduledMinimum:
+    """Parses one entry of a schedule, such as `8 from 08:00 to 18:00`."""
+    match = re.fullmatch(r"\s*(\S+)\s+from\s+(\S+)\s+to\s+(\S+)\s*", text)
+    if not match:
+        raise InputError(f"expected replicas and times of day, such as '8 from 08:00 to 18:00', not {text[:60]!r}")
+    shift = ScheduledMinimum(
+        _NONZERO_REPLICAS.parse(match[1]), parse_time_of_day(match[2]), parse_time_of_day(match[3])
+    )
+    if shift.from_s == shift.to_s:
+        raise InputError(f"{text[:60]!r} ends when it begins")
+    return shift
+
+
+def parse_outage(text: str) -> StatedOutage:
+    """Parses an outage of some replicas, of a pool or of a region."""
+    text = " ".join(text[:300].split())
+    match = _OUTAGE.fullmatch(text)
+    if not match:
+        examples = "'1 replica at 2m', '2 replicas of NAME at 2m', 'pool NAME at 2m for 5m' or 'region NAME at 2m'"
+        raise InputError(f"expected {examples}, not {text[:60]!r}")
+    return StatedOutage(
+        text=text,
+        what=match["what"] or "replicas",
+        name=match["pool"] or match["name"],
+        replicas=_NONZERO_REPLICAS.parse(match["replicas"]) if match["replicas"] else None,
+        at_s=values.DELAY.parse(match["at"]),
+        for_s=values.DELAY.parse(match["length"]) if match["length"] else None,
+    )
+
+
+def parse_technique(text: str) -> StatedTechnique:
+    """Parses a technique's name and its figures, such as `prompt-cache hit=40%`."""
+    try:
+        name, *words = shlex.split(text) or [""]
+    except ValueError:
+        raise InputError(f"{text[:60]!r} has a quote that never ends") from None
+    name = values.parse_choice(name.replace("_", "-"), TECHNIQUES)
+    syntax = TECHNIQUES[name]
+    figures = {}
+    shown_words = [name]
+    for word in words:
+        key, _, value = word.partition("=")
+        try:
+            value_type = syntax.figures[values.parse_choice(key.replace("_", "-"), syntax.figures)]
+            figures[key.replace("-", "_")] = value_type.parse(value)
+        except InputError as error:
+            raise InputError(f"{name}: {key[:40]}: {error}") from None
+        shown_words.append(f"twin={figures['twin'].name}" if key == "twin" else word)
+    if syntax.needs_one_of and not any(key in figures for key in syntax.needs_one_of):
+        raise InputError(f"{name} needs {' or '.join(f'{key}=' for key in syntax.needs_one_of)}")
+    modelled = set(figures) - set(_MEASURED)
+    if "twin" in figures and modelled:
+        raise InputError(f"{name}: twin= holds its whole effect, so leave out {min(modelled)}=")
+    return StatedTechnique(values.parse_name(" ".join(shown_words)[:200]), name, figures)
+
+
+def parse_varied(text: str) -> VariedSetting:
+    """Parses `SETTING=A,B,...` or `POOL.SETTING=A,B,...`."""
+    name, _, choices = text.partition("=")
+    owner, _, key = name.strip().rpartition(".")
+    texts = list(dict.fromkeys(choice.strip() for choice in choices.split(",")))
+    if not key or not all(texts):
+        raise InputError(f"expected a setting and its values, such as min-replicas=1,2,4, not {text[:60]!r}")
+    return VariedSetting(owner or None, key, texts)
+
+
 _PER_POOL_OR_TIER = Scope.RUN | Scope.POOL | Scope.TIER
 _REPLICA_COUNT = Count(0, MAX_REPLICAS)
-_PACE = ValueType("PACE", syntax.parse_pace)
-_TECHNIQUE = syntax.TechniqueType("'NAME KEY=VALUE ...'", syntax.parse_technique)
+_PACE = ValueType("PACE", parse_pace)
+_TECHNIQUE = _TechniqueType("'NAME KEY=VALUE ...'", parse_technique)
 _TOKEN_WEIGHT = Number("X", units.parse_factor, 0, 1e4, "a weight from 0 to 10k")
 
 
@@ -58,17 +296,17 @@ class FleetSettings(Settings, frozen=True):
     startup: Annotated[
         dict[str, float],
         Option(
-            syntax.StartupType("TIME", syntax.parse_startup),
+            _StartupType("TIME", parse_startup),
             "How long a new replica takes to become ready, or its phases, such as image=40s,model-load=1m.",
             default="2m",
             example={"image": "40s", "driver": "10s", "model-load": "60s", "warm-up": "10s"},
         ),
     ] = msgspec.field(default_factory=lambda: {"start-up": 120.0})
     slots: Annotated[
-        int | None,
+        Slots | None,
         Option(
-            Count(1, 10**6),
-            "The most requests that one replica is sent at once.",
+            ValueType("N", parse_slots),
+            "The most requests that one replica is sent at once, or adaptive for the limit that `serve` learns.",
             default="no limit, but with an overflow pool, a queue or a ladder, what it serves within the targets",
             example=32,
         ),
@@ -87,6 +325,11 @@ class FleetSettings(Settings, frozen=True):
         float | None,
         Option(values.USD_PER_HOUR, "What a warm replica costs an hour.", default="as much as any other", example=0.5),
     ] = None
+
+    @property
+    def fixed_slots(self) -> int | None:
+        """The slots, if they were given as a number."""
+        return self.slots if isinstance(self.slots, int) else None
 
 
 class AutoscaleSettings(Settings, frozen=True):
@@ -118,7 +361,7 @@ class AutoscaleSettings(Settings, frozen=True):
     scale_target: Annotated[
         ShareOrWeight,
         Option(
-            ValueType("N|SHARE", syntax.parse_scale_target),
+            ValueType("N|SHARE", parse_scale_target),
             "The signal's target for one replica, or a share of the load that a replica serves within the SLO.",
             default="70%",
         ),
@@ -156,7 +399,7 @@ class AutoscaleSettings(Settings, frozen=True):
     schedule: Annotated[
         tuple[ScheduledMinimum, ...],
         Option(
-            ValueType("'N from HH:MM to HH:MM'", syntax.parse_shift),
+            ValueType("'N from HH:MM to HH:MM'", parse_shift),
             "Keep at least this many replicas between these times of every day.",
             example=["8 from 08:00 to 18:00"],
             repeated=True,
@@ -165,7 +408,7 @@ class AutoscaleSettings(Settings, frozen=True):
     starts_at_s: Annotated[
         float,
         Option(
-            ValueType("HH:MM", syntax.parse_time_of_day),
+            ValueType("HH:MM", parse_time_of_day),
             "The time of day at which the load starts.",
             default="00:00",
             scopes=Scope.RUN,
@@ -197,9 +440,9 @@ class FailureSettings(Settings, frozen=True):
     section = Section("failures", "failures")
 
     outages: Annotated[
-        tuple[AskedOutage, ...],
+        tuple[StatedOutage, ...],
         Option(
-            ValueType("OUTAGE", syntax.parse_outage),
+            ValueType("OUTAGE", parse_outage),
             "Simulate an outage, such as '1 replica at 2m', 'pool NAME at 2m for 5m' or 'region NAME at 2m'.",
             flag="--outage",
             example=["1 replica at 2m"],
@@ -216,10 +459,10 @@ class TechniqueSettings(Settings, frozen=True):
     section = Section("techniques", "techniques and what-ifs")
 
     use: Annotated[
-        tuple[AskedTechnique, ...],
+        tuple[StatedTechnique, ...],
         Option(
             _TECHNIQUE,
-            f"Simulate with this technique in use: {', '.join(syntax.TECHNIQUES)}.",
+            f"Simulate with this technique in use: {', '.join(TECHNIQUES)}.",
             name="techniques",
             flag="--technique",
             example=["prompt-cache hit=40%"],
@@ -227,7 +470,7 @@ class TechniqueSettings(Settings, frozen=True):
         ),
     ] = ()
     what_if: Annotated[
-        tuple[AskedTechnique, ...],
+        tuple[StatedTechnique, ...],
         Option(
             _TECHNIQUE,
             "Show what this technique would change, beside the result without it.",
@@ -243,9 +486,9 @@ class FrontierSettings(Settings, frozen=True):
     section = Section("frontier", "the search")
 
     vary: Annotated[
-        tuple[Varied, ...],
+        tuple[VariedSetting, ...],
         Option(
-            syntax.VariedType("SETTING=A,B,...", syntax.parse_varied),
+            _VariedType("SETTING=A,B,...", parse_varied),
             "Search only these values, such as min-replicas=1,2,4, POOL.slots=16,32, POOL=on,off or ladder=on,off.",
             example={"min_replicas": [1, 2, 4]},
             repeated=True,

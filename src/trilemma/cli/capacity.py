@@ -114,8 +114,7 @@ _SIZING_DURATION = "long enough for a verdict, or all of a trace"
 
 def run_predict(arguments: Layer) -> int:
     """Simulates a load, checks the prediction if asked to, and prints it."""
-    from trilemma.jobs.predict import Predictor
-    from trilemma.plan.prediction import verify
+    from trilemma.capacity.prediction import Predictor, add_verification
 
     options = load_layer(PredictArguments, arguments)
     output = load_layer(OutputArguments, arguments)
@@ -125,17 +124,17 @@ def run_predict(arguments: Layer) -> int:
     predictor = Predictor(
         options.twin,
         settings,
-        is_real=options.verify is not None,
-        drilled=options.drill,
-        export=outputs.autoscaler_flag,
+        is_measured=options.verify is not None,
+        is_drilled=options.drill,
+        export_flag=outputs.autoscaler_flag,
     )
     if options.drill:
-        from trilemma.jobs.drill import cluster_for, drill
+        from trilemma.capacity.drill import AutoscalingDrill
 
-        cluster = cluster_for(predictor.scenario)
-    opened = predictor.open(curve=bool(output.html))
+        drill = AutoscalingDrill(predictor.scenario, predictor.settings)
+    opened = predictor.run(with_curve=bool(output.html))
     if options.drill:
-        drill(cluster, opened.result, predictor.settings, out, say, measure)
+        drill.run(opened.result, out, say, measure)
     elif options.verify:
         from trilemma.loadgen.bench import prepare_benchmark
 
@@ -144,8 +143,8 @@ def run_predict(arguments: Layer) -> int:
         measured = bench.opened()
         same_window = opened.result
         if bench.traffic.budget_s and measured.part:
-            same_window = predictor.over(measured.part.calls.manifest.window)
-        verify(opened.result, measured.result, same_window)
+            same_window = predictor.predict_window(measured.part.calls.manifest.window)
+        add_verification(opened.result, measured.result, same_window)
     return deliver(opened, outputs, as_json=output.json)
 
 
@@ -210,14 +209,14 @@ _SIZE_FIELDS = select_fields(*_SIZING_FIELDS, QuotaSettings, without=[BillSettin
 
 def run_size(arguments: Layer) -> int:
     """Finds the replicas or the quota that a load needs, and prints them."""
+    from trilemma.capacity.size import find_size
     from trilemma.cli.approval import load_approved_settings
-    from trilemma.jobs.size import size
 
     twin = load_layer(TwinArguments, arguments).twin
     output = load_layer(OutputArguments, arguments)
     settings = load_approved_settings(CapacitySettings, arguments, used=_SIZE_FIELDS)
     outputs = prepare_outputs(output, settings, [twin])
-    opened = size(twin, settings, curve=bool(output.html), export=outputs.autoscaler_flag)
+    opened = find_size(twin, settings, with_curve=bool(output.html), export_flag=outputs.autoscaler_flag)
     return deliver(opened, outputs, as_json=output.json)
 
 
@@ -256,17 +255,17 @@ _FRONTIER_FIELDS = select_fields(
 
 def run_frontier(arguments: Layer) -> int:
     """Searches a deployment's choices, and prints the best ones."""
+    from trilemma.capacity.frontier import FrontierSearch
     from trilemma.cli.approval import load_approved_settings
-    from trilemma.jobs.frontier import Search
     from trilemma.report.terminal import StepProgress
 
     twin = load_layer(TwinArguments, arguments).twin
     output = load_layer(OutputArguments, arguments)
     settings = load_approved_settings(CapacitySettings, arguments, used=_FRONTIER_FIELDS)
     outputs = prepare_outputs(output, settings, [twin])
-    search = Search(twin, settings, outputs.autoscaler_flag)
-    with StepProgress() as tally:
-        opened = search.run(tally)
+    search = FrontierSearch(twin, settings, outputs.autoscaler_flag)
+    with StepProgress() as progress:
+        opened = search.run(progress)
     return deliver(opened, outputs, as_json=output.json)
 
 

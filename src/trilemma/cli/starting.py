@@ -35,8 +35,8 @@ def run_demo(arguments: Layer) -> int:
     """Starts a simulated server, and runs `bench`, `sweep` and `size` on it."""
     import msgspec
 
+    from trilemma.capacity.size import find_size
     from trilemma.cli.output import ReportOutputs
-    from trilemma.jobs.size import size
     from trilemma.loadgen.bench import prepare_benchmark
     from trilemma.records.manifest import RunEnding
     from trilemma.records.storage import encode_document
@@ -74,7 +74,7 @@ def run_demo(arguments: Layer) -> int:
     if sweep_summary and sweep_summary.twin_file:
         words = ["size", sweep_summary.twin_file, *shlex.split(DEMO_SIZE_FLAGS)]
         size_settings = _announce("How many replicas would a larger load need?", SIZE, CapacitySettings, words)
-        fleet_size = size(Path(sweep_summary.twin_file), size_settings).result
+        fleet_size = find_size(Path(sweep_summary.twin_file), size_settings).result
         if not as_json:
             print_result(fleet_size, as_json=False, verbose=verbose)
     if as_json:

@@ -9,7 +9,7 @@ import numpy as np
 from trilemma.analysis.deployment import ComponentUsage, DeploymentSummary, FailoverOutcome, describe_bottleneck
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.summary import Summary
-from trilemma.plan.prediction import Drilled, Effect, Prediction, Verified
+from trilemma.capacity.prediction import DrillFigure, Prediction, PredictionCheck, TechniqueEffect
 from trilemma.records.reading import Timeline
 from trilemma.records.table import DeploymentTimeSeries, Floats
 from trilemma.report import charts, run
@@ -132,7 +132,7 @@ def _simulation_facts(prediction: Prediction) -> Iterator[FactRow]:
 # A prediction that was checked on a server
 
 
-def _put_measurement_first(document: ReportDocument, verification: Verified) -> None:
+def _put_measurement_first(document: ReportDocument, verification: PredictionCheck) -> None:
     """Makes the measured run the document's verdict, as it is the exit code's, with the prediction beside it."""
     measured = run.start_run_document(verification.measured)
     predicted_targets = [figure for figure in document.figures if figure.target]
@@ -157,7 +157,7 @@ def _put_measurement_first(document: ReportDocument, verification: Verified) -> 
     document.banner = f"{origin} {measured.banner}".strip()
 
 
-def _verification_table(verification: Verified) -> DataTable:
+def _verification_table(verification: PredictionCheck) -> DataTable:
     rows: list[list[Cell]] = []
     detail_rows = []
     for name, check in verification.figures.items():
@@ -313,11 +313,11 @@ def _what_if_table(prediction: Prediction) -> DataTable:
     )
 
 
-def _describe_basis(effect: Effect) -> str:
+def _describe_basis(effect: TechniqueEffect) -> str:
     return f"{effect.name}: {effect.basis}. {effect.because}"
 
 
-def _drill_table(figures: Mapping[str, Drilled]) -> DataTable:
+def _drill_table(figures: Mapping[str, DrillFigure]) -> DataTable:
     rows = [
         [
             _DRILL_NAMES[name],

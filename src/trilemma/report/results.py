@@ -8,10 +8,10 @@ from trilemma.analysis.opening import MultiRunSummary, open_run_or_runs
 from trilemma.analysis.overrides import RunOverrides
 from trilemma.analysis.stored_runs import recompute_comparison
 from trilemma.analysis.summary import LoadedResult, Summary
+from trilemma.capacity.frontier import Frontier
+from trilemma.capacity.prediction import Prediction
+from trilemma.capacity.size import SizeResult
 from trilemma.errors import InputError
-from trilemma.plan.frontier import Frontier
-from trilemma.plan.prediction import Prediction
-from trilemma.plan.size_result import Size
 from trilemma.records.storage import comparison_folder, folder_containing, sweep_folder
 from trilemma.report import comparison, explanation, prediction, run, run_tables, sizing, sweep
 from trilemma.report.document import ReportDocument
@@ -19,7 +19,7 @@ from trilemma.report.formats import CsvRow
 from trilemma.sweeps.summary import SweepSummary, recompute_sweep
 from trilemma.traces.result import Explanation
 
-AnyResult = Summary | MultiRunSummary | SweepSummary | Size | Frontier | Comparison | History | Explanation
+AnyResult = Summary | MultiRunSummary | SweepSummary | SizeResult | Frontier | Comparison | History | Explanation
 EVIDENCE_FILE = "evidence.json"
 
 
@@ -35,7 +35,7 @@ def build_document(loaded: LoadedResult[AnyResult]) -> ReportDocument:
             return sweep.build_imported_runs_document(result)
         case SweepSummary():
             return sweep.build_sweep_document(result)
-        case Size():
+        case SizeResult():
             return sizing.build_size_document(result, loaded.part, loaded.curve)
         case Frontier():
             return sizing.build_frontier_document(result, loaded.part)
@@ -56,7 +56,7 @@ def build_csv_rows(result: AnyResult) -> list[CsvRow]:
             return [row for summary in result.runs for row in run_tables.run_csv_rows(summary)]
         case SweepSummary():
             return sweep.sweep_csv_rows(result)
-        case Size():
+        case SizeResult():
             return sizing.size_csv_rows(result)
         case Frontier():
             return sizing.frontier_csv_rows(result)

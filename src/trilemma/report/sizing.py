@@ -9,9 +9,10 @@ import msgspec
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import Verdict
-from trilemma.plan.frontier import RESERVE, Candidate, Frontier
-from trilemma.plan.screening import QUEUE, Miss
-from trilemma.plan.size_result import ManagedPart, Replicas, Size
+from trilemma.capacity.candidates import RESERVE_MISS, FrontierCandidate
+from trilemma.capacity.frontier import Frontier
+from trilemma.capacity.size import ManagedApiSize, ReplicaCounts, SizeResult
+from trilemma.capacity.trials import GROWING_QUEUE_MISS, TargetMiss
 from trilemma.report.charts import latency_axis, linear_axis, usd_label, vertical_marker
 from trilemma.report.document import (
     FOOTNOTE_MARK,
@@ -67,7 +68,7 @@ _MAX_SHORT_CANDIDATES = 5
 _MAX_BEATEN_DOTS = 400
 
 
-def build_size_document(size: Size, part: RunView | None = None, curve: RateCurve = ()) -> ReportDocument:
+def build_size_document(size: SizeResult, part: RunView | None = None, curve: RateCurve = ()) -> ReportDocument:
     """Returns the report of `trilemma size`."""
     prediction = size.prediction
     figures = _size_figures(size)
@@ -100,7 +101,7 @@ def build_size_document(size: Size, part: RunView | None = None, curve: RateCurv
     )
 
 
-def size_csv_rows(size: Size) -> list[CsvRow]:
+def size_csv_rows(size: SizeResult) -> list[CsvRow]:
     """Returns one row with the counts, the load and the cost."""
     groups = {
         "replicas": size.replicas,
@@ -116,7 +117,7 @@ def size_csv_rows(size: Size) -> list[CsvRow]:
     return [row]
 
 
-def _describe_need(size: Size) -> str:
+def _describe_need(size: SizeResult) -> str:
     """Returns what the load needs, such as "7 replicas"."""
     if size.replicas:
         return counted(size.replicas.needed or 0, "replica")
@@ -125,7 +126,7 @@ def _describe_need(size: Size) -> str:
     return f"a quota of {size.quota.tokens_per_min if size.quota else 0:,} tokens a minute"
 
 
-def _describe_pools(size: Size) -> str:
+def _describe_pools(size: SizeResult) -> str:
     """Returns when and where a deployment needs its replicas, or nothing for a plain fleet."""
     pools = size.replicas.pools if size.replicas else []
     if len(pools) > 1:
@@ -133,7 +134,7 @@ def _describe_pools(size: Size) -> str:
     return " at all times" if pools else ""
 
 
-def _size_reason(size: Size) -> str:
+def _size_reason(size: SizeResult) -> str:
     replicas = size.replicas
     if replicas and replicas.needed is None:
         text = "no number of replicas serves this load within --timeout"
@@ -156,7 +157,7 @@ def _size_reason(size: Size) -> str:
     return text
 
 
-def _size_summary(size: Size) -> str:
+def _size_summary(size: SizeResult) -> str:
     if size.replicas and size.replicas.needed is None:
         return ""
     text = f"This load needs {_describe_need(size)}{_describe_pools(size)}"
@@ -167,7 +168,7 @@ def _size_summary(size: Size) -> str:
     return text
 
 
-def _size_value_name(size: Size) -> str:
+def _size_value_name(size: SizeResult) -> str:
     if size.prediction is None:
         return "Computed"
     if size.replicas and size.replicas.pools:
@@ -175,7 +176,7 @@ def _size_value_name(size: Size) -> str:
     return f"With {counted(size.prediction.fleet.replicas, 'replica')}"
 
 
-def _size_figures(size: Size) -> list[KeyFigure]:
+def _size_figures(size: SizeResult) -> list[KeyFigure]:
     figures = build_target_figures([*size.targets, *size.others])
     usual = {"cost.month": size.cost_usd.month, "cost.mean": size.cost_usd.per_request}
     if size.prediction:
@@ -198,7 +199,7 @@ def _describe_flow(flow: MinuteFlow) -> str:
     return f"{format_number(flow.requests_per_min)} req/min, with {input_tokens} tokens in and {output_tokens} out"
 
 
-def _fleet_facts(size: Size, replicas: Replicas) -> Iterator[FactRow]:
+def _fleet_facts(size: SizeResult, replicas: ReplicaCounts) -> Iterator[FactRow]:
     if size.load:
         yield FactRow("Load", _describe_flow(size.load))
     if size.replica:
@@ -225,7 +226,7 @@ def _fleet_facts(size: Size, replicas: Replicas) -> Iterator[FactRow]:
         yield FactRow("Needed", f"{replicas.needed:,} = {minimum:,} + {extra}")
 
 
-def _quota_facts(size: Size) -> Iterator[FactRow]:
+def _quota_facts(size: SizeResult) -> Iterator[FactRow]:
     if size.load:
         yield FactRow("Load", _describe_flow(size.load))
     if quota := size.quota:
@@ -237,7 +238,7 @@ def _quota_facts(size: Size) -> Iterator[FactRow]:
         yield FactRow("Units", f"{units.exact:,.2f} for {weighted}; {units.needed:,} with headroom, as they are sold")
 
 
-def _cost_facts(size: Size) -> Iterator[FactRow]:
+def _cost_facts(size: SizeResult) -> Iterator[FactRow]:
     bill = size.cost_usd
     if bill.month is not None:
         per_request = "" if bill.per_request is None else f", {format_usd(bill.per_request)} a request"
@@ -246,11 +247,11 @@ def _cost_facts(size: Size) -> Iterator[FactRow]:
         yield FactRow("By the token", f"{format_usd(bill.month_by_token)} a month")
 
 
-def _segments_table(size: Size) -> DataTable:
+def _segments_table(size: SizeResult) -> DataTable:
     rows = []
     for name, segment in size.segments.items():
         load = f"{format_number(segment.load.requests_per_min)} req/min" if segment.load else ""
-        if isinstance(segment, ManagedPart):
+        if isinstance(segment, ManagedApiSize):
             units = f"{segment.units.exact:,.2f}" if segment.units else ""
             rows.append([name, load, f"{segment.quota.tokens_per_min:,} tokens/min", units])
         else:
@@ -260,7 +261,7 @@ def _segments_table(size: Size) -> DataTable:
     return DataTable(["Segment, alone", "Load", *columns], rows)
 
 
-def _assumptions_section(size: Size) -> ReportSection:
+def _assumptions_section(size: SizeResult) -> ReportSection:
     topics = [topic.replace("_", " ") for topic in size.unconfirmed]
     points = [f"{topic.capitalize()}: {text}" for topic, text in zip(topics, size.unconfirmed.values(), strict=True)]
     is_deployment = size.prediction is not None and size.prediction.deployment is not None
@@ -317,7 +318,7 @@ def frontier_csv_rows(frontier: Frontier) -> list[CsvRow]:
     return rows
 
 
-def _frontier_reason(frontier: Frontier, chosen: Candidate) -> str:
+def _frontier_reason(frontier: Frontier, chosen: FrontierCandidate) -> str:
     candidates = counted(len(frontier.candidates), "candidate")
     plan = f"{chosen.name}, at {format_usd(chosen.month_usd)} a month"
     if not frontier.recommended:
@@ -329,10 +330,10 @@ def _frontier_reason(frontier: Frontier, chosen: Candidate) -> str:
     return text
 
 
-def _describe_miss(miss: Miss) -> str:
-    if miss.target == QUEUE:
+def _describe_miss(miss: TargetMiss) -> str:
+    if miss.target == GROWING_QUEUE_MISS:
         return "The load would have to be lower: a queue keeps growing."
-    if miss.target == RESERVE:
+    if miss.target == RESERVE_MISS:
         return f"--headroom or --spares would have to be lower: with them, it needs {miss.measured:,.0f} replicas."
     target = Target.parse(miss.target)
     if miss.measured is None or math.isinf(miss.measured):
@@ -342,7 +343,7 @@ def _describe_miss(miss: Miss) -> str:
     return f"{miss.target} would have to allow {target.show(miss.measured, 3)}."
 
 
-def _settings_as_toml(candidate: Candidate) -> list[str]:
+def _settings_as_toml(candidate: FrontierCandidate) -> list[str]:
     """Returns the candidate's settings as lines of TOML, after a comment for each setting that it removes."""
     import tomlkit
 
@@ -362,7 +363,7 @@ def _settings_as_toml(candidate: Candidate) -> list[str]:
     return [*comments, *filter(None, tomlkit.dumps(config).split("\n"))]
 
 
-def _frontier_table(frontier: Frontier, chosen: Candidate) -> DataTable:
+def _frontier_table(frontier: Frontier, chosen: FrontierCandidate) -> DataTable:
     """Lists the frontier, the chosen plan, and the cheapest of each way to pay where it is neither."""
     alternatives = list(_cheapest_by_payment(frontier))
     beaten = [candidate for candidate in (chosen, *alternatives) if not candidate.on_frontier]
@@ -377,7 +378,7 @@ def _frontier_table(frontier: Frontier, chosen: Candidate) -> DataTable:
     ]
     if beaten:
         notes.append(Paragraph("One in brackets is beaten, and is listed for comparison.", dim=True))
-    if any(miss.target == RESERVE for candidate in listed for miss in candidate.misses):
+    if any(miss.target == RESERVE_MISS for candidate in listed for miss in candidate.misses):
         short = "A plan that is short of replicas for its headroom and spares counts as missed."
         notes.append(Paragraph(short, dim=True, detail=True))
     return DataTable(
@@ -390,7 +391,7 @@ def _frontier_table(frontier: Frontier, chosen: Candidate) -> DataTable:
     )
 
 
-def _cheapest_by_payment(frontier: Frontier) -> Iterator[Candidate]:
+def _cheapest_by_payment(frontier: Frontier) -> Iterator[FrontierCandidate]:
     """Yields the cheapest of self-hosting and of APIs alone. It is the nearest miss where none meets the targets."""
     for payment in ("replicas", "tokens"):
         group = [candidate for candidate in frontier.candidates if candidate.pays_for == payment]
@@ -398,7 +399,7 @@ def _cheapest_by_payment(frontier: Frontier) -> Iterator[Candidate]:
             yield min(group, key=lambda candidate: candidate.excess)
 
 
-def _candidate_row(candidate: Candidate, frontier: Frontier, *, is_chosen: bool) -> list[Cell]:
+def _candidate_row(candidate: FrontierCandidate, frontier: Frontier, *, is_chosen: bool) -> list[Cell]:
     name = candidate.name if candidate.on_frontier or is_chosen else f"({candidate.name})"
     if candidate.assumed:
         name += f" {FOOTNOTE_MARK}"
@@ -427,14 +428,14 @@ def _candidate_row(candidate: Candidate, frontier: Frontier, *, is_chosen: bool)
     ]
 
 
-def _format_burst_held(candidate: Candidate, frontier: Frontier) -> str:
+def _format_burst_held(candidate: FrontierCandidate, frontier: Frontier) -> str:
     factor = candidate.burst_held
     if factor == 1:
         return "none"
     return f"{factor:g}x+" if factor == frontier.highest_burst else f"{factor:g}x"
 
 
-def _candidate_verdict(candidate: Candidate) -> Verdict:
+def _candidate_verdict(candidate: FrontierCandidate) -> Verdict:
     if candidate.has_unknown_speed:
         return Verdict.UNDECIDED
     if not candidate.meets:
@@ -442,7 +443,7 @@ def _candidate_verdict(candidate: Candidate) -> Verdict:
     return Verdict.PASS if candidate.verdict in (None, Verdict.PASS) else Verdict.UNDECIDED
 
 
-def _frontier_charts(frontier: Frontier, chosen: Candidate) -> list[LineChart]:
+def _frontier_charts(frontier: Frontier, chosen: FrontierCandidate) -> list[LineChart]:
     """Returns each candidate's latency, and the burst that it holds, against its monthly cost."""
     priced = [candidate for candidate in frontier.candidates if math.isfinite(candidate.month_usd)]
     x = linear_axis((candidate.month_usd for candidate in priced), usd_label)
@@ -450,7 +451,7 @@ def _frontier_charts(frontier: Frontier, chosen: Candidate) -> list[LineChart]:
     if math.isfinite(chosen.month_usd):
         markers.append(vertical_marker(chosen.month_usd, "recommended" if chosen.meets else "nearest miss"))
 
-    def chart(title: str, y: ChartAxis, y_value: Callable[[Candidate], float]) -> LineChart:
+    def chart(title: str, y: ChartAxis, y_value: Callable[[FrontierCandidate], float]) -> LineChart:
         series = []
         for name, style, candidates in _group_candidates(priced):
             points = [(candidate.month_usd, y_value(candidate)) for candidate in candidates]
@@ -469,7 +470,7 @@ def _frontier_charts(frontier: Frontier, chosen: Candidate) -> list[LineChart]:
     ]
 
 
-def _group_candidates(candidates: Sequence[Candidate]) -> Iterator[tuple[str, str, list[Candidate]]]:
+def _group_candidates(candidates: Sequence[FrontierCandidate]) -> Iterator[tuple[str, str, list[FrontierCandidate]]]:
     """Yields the name, the style and the members of each series. The beaten candidates are thinned out."""
     beaten = [candidate for candidate in candidates if not candidate.on_frontier]
     yield "beaten", "beaten", beaten[:: len(beaten) // _MAX_BEATEN_DOTS + 1]

@@ -1,27 +1,36 @@
-"""Measures what one replica can do, with short simulations: its throughput when never idle, and its rating.
+"""The quick simulations that searches rest on. None of them includes the twin's error.
 
-A rating is the load that a replica holds within the targets. Default slots and scaling targets come from it. Each
-target is judged on its own metric and statistic, over the requests that it is about, and only in the part of a trial
-where the replica is neither filling up nor draining.
+- The saturation rate is the throughput of one replica that is never idle.
+- A rating is the load that one replica holds within the targets. Default slots and scaling targets come from it. Each
+  target is judged on its own metric and statistic, over the requests that it is about, and only in the part of a trial
+  where the replica is neither filling up nor draining.
+- A screening says which targets a whole fleet or deployment misses, and by how much.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from trilemma.analysis.deployment import DeploymentSummary, summarise_deployment
+from trilemma.analysis.evaluation import judge_sample, judge_view
+from trilemma.analysis.run_view import RunView
 from trilemma.analysis.statistics import CountedValues, SortedValues
-from trilemma.analysis.targets import LATENCIES, Statistic, Target
+from trilemma.analysis.targets import LATENCIES, SHARE, TENANT_PREFIX, Statistic, Target, select_targets
+from trilemma.analysis.verdict import TOLERATED_FAILURES, DeclaredFigure, Judgement, Verdict
 from trilemma.bisection import bisect_integers, bisect_reals, geometric_steps
-from trilemma.capacity.simulator.simulation import TokenGaps, build_token_gaps, gather_column
+from trilemma.capacity.simulation import Scenario, TokenGaps, build_token_gaps, gather_column
+from trilemma.capacity.spec import DeploymentSpec, PoolSpec, RequestChanges, SegmentPolicy
 from trilemma.policy.backends import Balancer
+from trilemma.records.manifest import Window
 from trilemma.records.table import Floats, Mask
 from trilemma.twin import engine
-from trilemma.twin.demand import SHARED_PREFIX, Mix, SampledCall, WorkEstimator, draw_jitters
+from trilemma.twin.demand import SHARED_PREFIX, Demand, Mix, SampledCall, WorkEstimator, draw_jitters
 from trilemma.twin.engine import Fleet
 from trilemma.twin.fitted import FittedTwin
 from trilemma.twin.settings import Twin
@@ -46,6 +55,14 @@ _CALLS_IN_THE_TAIL = 20
 _UNSETTLED_SHARE = 0.1  # of a trial's calls, at each end
 _ROOM_QUANTILE = 0.95
 _DECODE_METRICS = ("tpot", "itl")
+
+_TRIAL_TASKS = 600
+_WARMUP_TASKS = 100
+_MAX_TASK_TRIAL_S = 86_400.0
+
+GROWING_QUEUE_MISS = "a queue that does not keep growing"  # what a screening can miss beside the user's targets
+_SCREENING_STEPS = 20_000
+_MAX_EXCESS = 1000.0
 
 
 def saturation_rate(fitted: FittedTwin, mix: Mix, balancer: Balancer) -> float:
@@ -130,6 +147,83 @@ class RatingTargets(NamedTuple):
     on_calls: Sequence[CallTarget]
     on_tasks: Sequence[Callable[[float], bool]] = ()  # each says whether its target holds at so many calls per second
     timeout_s: float = math.inf
+
+
+def build_rating_targets(scenario: Scenario, fitted: FittedTwin, mix: Mix, changes: RequestChanges) -> RatingTargets:
+    """Turns a load's targets into those that one replica is rated on.
+
+    As in a verdict, a run's target holds in each segment too, unless that has its own for the same figure.
+    """
+    targets = [target for target in scenario.targets if target.is_about_service]
+    if not (scenario.setup.streamed and scenario.demand.server.generates):
+        targets = [target for target in targets if target.metric in ("e2e", "errors")]
+    of_calls = [target for target in targets if target.scope is None]
+    of_tasks = [target for target in targets if target.scope is not None]
+
+    names = [segment.name for segment in scenario.demand.traffic.segments]
+    call_targets = [CallTarget(target, tuple(range(len(names)))) for target in select_targets(of_calls, None)]
+    for number, name in enumerate(names):
+        if name is not None:
+            call_targets += [CallTarget(target, (number,)) for target in select_targets(of_calls, name)]
+    for target in of_calls:
+        if target.is_a_tenants:
+            call_targets.append(CallTarget(target, _segments_of_tenant(scenario, target)))
+    call_targets += _goodput_shares(scenario, mix)
+    task_checks = _build_task_checks(replace(scenario, targets=of_tasks), fitted, mix, changes)
+    return RatingTargets(call_targets, task_checks, scenario.setup.timeout_s)
+
+
+def _goodput_shares(scenario: Scenario, mix: Mix) -> Iterator[CallTarget]:
+    """A goodput rate is the whole fleet's, so one replica is held to the share of the load that the rate is."""
+    segments = scenario.demand.traffic.segments
+    for target in scenario.targets:
+        if target.name != "goodput":
+            continue
+        if target.is_a_tenants:
+            numbers = _segments_of_tenant(scenario, target)
+        else:
+            numbers = tuple(number for number, segment in enumerate(segments) if target.segment in (None, segment.name))
+        offered_per_s = (mix.per_s or 0.0) * sum(segments[number].share for number in numbers)
+        if target.unit is SHARE:
+            yield CallTarget(target, numbers)
+        elif offered_per_s:
+            yield CallTarget(target._replace(limit=target.limit / offered_per_s, unit=SHARE), numbers)
+
+
+def _segments_of_tenant(scenario: Scenario, target: Target) -> tuple[int, ...]:
+    return tuple(
+        number for number, tenant in enumerate(scenario.tenants) if f"{TENANT_PREFIX}{tenant}" == target.segment
+    )
+
+
+def _build_task_checks(
+    scenario: Scenario, fitted: FittedTwin, mix: Mix, changes: RequestChanges
+) -> list[Callable[[float], bool]]:
+    """A task's calls wait for each other, so these trials send whole tasks to a deployment of one replica."""
+    if not scenario.demand.has_tasks:
+        return []
+    traffic = scenario.demand.traffic
+    plan = DeploymentSpec(
+        pools=(PoolSpec(name="replica", speed=fitted),),
+        standings=tuple(SegmentPolicy() for _ in traffic.segments),
+        reshaping=changes._replace(small_share=0.0),
+    )
+
+    @cache
+    def misses_at(calls_per_s: float) -> list[TargetMiss]:
+        rate = max(calls_per_s / mix.calls_per_arrival, _TRIAL_TASKS / _MAX_TASK_TRIAL_S)
+        window = Window(_WARMUP_TASKS / rate, _TRIAL_TASKS / rate)
+        steady = replace(
+            traffic, rate=rate, trace=None, stages=[], bursts=[], concurrency=None, max_in_flight=None, window=window
+        )
+        manifest = msgspec.structs.replace(scenario.manifest, window=window, stages=[], bursts=[])
+        return screen(replace(scenario, demand=Demand(steady, fitted.server), manifest=manifest, plan=plan)).misses
+
+    def holds(target: Target, calls_per_s: float) -> bool:
+        # A segment inherits the run's target, and its miss then has the segment's name in front.
+        return not any(miss.target.endswith(target.text) for miss in misses_at(calls_per_s))
+
+    return [partial(holds, target) for target in scenario.targets]
 
 
 def rate_replica(fitted: FittedTwin, mix: Mix, targets: RatingTargets) -> Rating | None:
@@ -376,3 +470,130 @@ def _repeat_calls(calls: list[SampledCall], *, has_affinity: bool) -> Iterator[e
             yield engine.Sequence(
                 0.0, call.input_tokens, output_tokens, cached=call.cached, chain=None if call.cached else chain
             )
+
+
+# Screening a whole fleet or deployment
+
+
+class TargetMiss(msgspec.Struct):
+    """A missed target. `excess` is how many times its limit the figure is. In JSON an infinite `measured` is null."""
+
+    target: str
+    measured: float | None
+    excess: float
+
+
+class Screening(msgspec.Struct, kw_only=True):
+    """What a search needs to know of one simulation."""
+
+    misses: list[TargetMiss]  # the worst first
+    missed_judgements: list[Judgement]  # those of the misses that are of the user's targets
+    tightest: float  # the figure, other than a cost, that comes nearest to its limit, as a share of that
+    latency_ms: float | None
+    per_request_usd: float | None
+    sent: int
+    mean_in_flight: float
+    holds_bursts: bool
+    deployment: DeploymentSummary | None
+
+    @property
+    def excess(self) -> float:
+        """How far it is from meeting the targets."""
+        return total_excess(self.misses)
+
+
+def total_excess(misses: Sequence[TargetMiss]) -> float:
+    """Returns one figure for how bad some misses are together. Even a miss at the very limit adds to it."""
+    return sum(math.log(miss.excess) + 0.01 for miss in misses)
+
+
+def simulate_lightly(scenario: Scenario) -> RunView:
+    """Simulates a scenario, and keeps few gaps between tokens unless a target is about them."""
+    if not any(target.metric == "itl" for target in scenario.targets):
+        scenario = replace(scenario, setup=replace(scenario.setup, most_steps=_SCREENING_STEPS))
+    return RunView(scenario.records().table, scenario.manifest, scenario.targets)
+
+
+def screen(scenario: Scenario, latency: Target | None = None) -> Screening:
+    """Screens a scenario. `latency` names a figure to take over all of the load, with failures as infinitely slow."""
+    run = simulate_lightly(scenario)
+    declared = {DeclaredFigure.parse(text).figure for text in scenario.manifest.declared}
+    judgements = [
+        judgement
+        for view in (run, *run.segments, *run.tenants.values())
+        for judgement in judge_view(view, saturated=False)
+        if judgement.measured is not None and judgement.parse_target().figure not in declared
+    ]
+    missed = [judgement for judgement in judgements if _is_missed(judgement)]
+    misses = [
+        TargetMiss(judgement.full_name, judgement.measured, max(1.0, _share_of_limit(judgement)))
+        for judgement in missed
+    ]
+    misses += _untargeted_misses(run)
+    about_service = [judgement for judgement in judgements if judgement.parse_target().metric != "cost"]
+
+    sample = run.calls
+    succeeded = int(sample.ok.sum())
+    per_request_usd = None
+    if sample.cost is not None and succeeded:
+        per_request_usd = float(sample.cost[sample.in_window].sum()) / succeeded
+    opens_s, closes_s = sample.window_s
+    time_series = sample.table.course
+    return Screening(
+        misses=sorted(misses, key=lambda miss: miss.excess, reverse=True),
+        missed_judgements=sorted(missed, key=_share_of_limit, reverse=True),
+        tightest=max(map(_share_of_limit, about_service), default=0.0),
+        latency_ms=_measure_latency_ms(run, latency) if latency else None,
+        per_request_usd=per_request_usd,
+        sent=int(sample.sent.sum()),
+        mean_in_flight=float(sample.table["e2e_ms"][sample.sent].sum()) / 1000 / max(1e-3, closes_s - opens_s),
+        holds_bursts=holds_bursts(run),
+        deployment=summarise_deployment(run, time_series) if time_series else None,
+    )
+
+
+def holds_bursts(run: RunView) -> bool:
+    """Returns whether a run recovers from each burst within `burst.degraded`, or without that target never degrades."""
+    limits = [target for target in run.targets if target.name == "burst.degraded"]
+
+    def is_brief(degraded_s: float) -> bool:
+        return all(target.admits(degraded_s * 1000) for target in limits) if limits else degraded_s == 0
+
+    return all(burst.degraded_s is None or (burst.recovered and is_brief(burst.degraded_s)) for burst in run.bursts)
+
+
+def _measure_latency_ms(run: RunView, figure: Target) -> float | None:
+    view = run
+    if figure.segment:
+        view = next(segment for segment in run.segments if segment.name == figure.segment)
+    sample = view.view(figure.scope)
+    return judge_sample(sample, figure, errors_judged=True).measured if sample else None
+
+
+def _is_missed(judgement: Judgement) -> bool:
+    target = judgement.parse_target()
+    # A time that had not ended when the window did is not known to be short.
+    has_not_ended = judgement.unit == "ms" and not target.is_about_service and judgement.high == math.inf
+    return judgement.verdict is Verdict.FAIL or has_not_ended or not target.admits(judgement.measured or 0.0)
+
+
+def _share_of_limit(judgement: Judgement) -> float:
+    """Returns how much of its limit a figure takes up. Above 1, it is beyond the limit."""
+    value = judgement.measured or 0.0
+    is_upper_limit = "<" in judgement.parse_target().sign
+    used = value if is_upper_limit else judgement.limit
+    allowed = judgement.limit if is_upper_limit else value
+    if allowed:
+        return min(_MAX_EXCESS, used / allowed)
+    return 2.0 if used else 0.0
+
+
+def _untargeted_misses(run: RunView) -> Iterator[TargetMiss]:
+    """Yields what no plan may do even without a target on it: fail often, or let a queue grow."""
+    sample = run.calls
+    failed_share = int(sample.failed.sum()) / max(1, int(sample.sent.sum()))
+    allows_failures = any(target.name in ("errors", "shed", "missed", "burst.degraded") for target in run.targets)
+    if failed_share > TOLERATED_FAILURES and not allows_failures:
+        yield TargetMiss(f"errors<{TOLERATED_FAILURES:.0%}", failed_share, failed_share / TOLERATED_FAILURES)
+    if run.is_outrun():
+        yield TargetMiss(GROWING_QUEUE_MISS, None, 2.0)

@@ -1,6 +1,7 @@
 """`frontier`, on a twin whose right answers are known."""
 
 import csv
+import math
 import re
 import tomllib
 from functools import partial
@@ -11,7 +12,11 @@ import yaml
 
 from tests import plans
 from tests.capacity.test_deployments import API
-from tests.test_predict import ONE_SLOT, twin
+from tests.plans import ONE_SLOT, write_test_twin
+from tests.settings import from_flags
+from trilemma.capacity.builder import prepare_deployment
+from trilemma.capacity.candidates import SearchSpace
+from trilemma.capacity.sizing import CapacityReserve
 
 TRAFFIC = "--rate 4 --duration 150s --price-replica-hour 1 --target ttft.p95<500ms --target burst.degraded<5s"
 BARE = "--headroom 0% --spares 0"
@@ -28,32 +33,39 @@ def frontier(cli):
 def test_it_marks_the_cheapest_that_holds_the_burst(frontier):
     found = frontier(f"{LOAD} --workers 1 --csv all.csv --hpa hpa.yaml", "", *BURST)
     best = found.at("recommended")
-    assert (found.code, best["name"], best["month_usd"], best["burst_held"]) == (0, "3 fixed replicas", 3 * 730, 7)
-    assert [(own["mean_replicas"], own["burst_held"], own["meets"]) for own in found.at("frontier")][:3] == [
-        (1, 2, False),
-        (2, 5, False),
-        (3, 7, True),
-    ]
-    assert {own["choices"]["autoscale.rule"] for own in found.at("candidates")} == {"none", "reactive", "predictive"}
-    rows = list(csv.DictReader(Path("all.csv").read_text().splitlines()))
-    assert (len(rows), sum(row["recommended"] == "true" for row in rows)) == (len(found.at("candidates")), 1)
-    assert yaml.safe_load(Path("hpa.yaml").read_text())["spec"]["minReplicas"] == 3
+    assert found.code == 0
+    assert best["name"] == "3 fixed replicas"
+    assert best["month_usd"] == 3 * 730
+    assert best["burst_held"] == 7
+    cheapest = [(plan["mean_replicas"], plan["burst_held"], plan["meets"]) for plan in found.at("frontier")[:3]]
+    assert cheapest == [(1, 2, False), (2, 5, False), (3, 7, True)]
+    candidates = found.at("candidates")
+    assert {plan["choices"]["autoscale.rule"] for plan in candidates} == {"none", "reactive", "predictive"}
     assert "Simulating candidates" in found.err
+
+    rows = list(csv.DictReader(Path("all.csv").read_text().splitlines()))
+    assert len(rows) == len(candidates)
+    assert [row["recommended"] for row in rows].count("true") == 1
+    assert yaml.safe_load(Path("hpa.yaml").read_text())["spec"]["minReplicas"] == 3
 
 
 def test_nothing_beats_the_frontier_and_the_frontier_matches_all_else(frontier):
     found = frontier(f"{LOAD} --slots 1 --workers 1 --autoscale reactive --startup 5s", "[pools.gpu]\n" + API, *BURST)
 
-    def axes(own):
-        return own["latency_ms"] or 1e18, own["month_usd"], -own["burst_held"], -own["meets"]
+    def is_as_good(plan, other, slack=0.0):
+        return (
+            (plan["latency_ms"] or math.inf) <= (other["latency_ms"] or math.inf) * (1 + slack)
+            and plan["month_usd"] <= other["month_usd"] * (1 + slack)
+            and plan["burst_held"] >= other["burst_held"]
+            and (plan["meets"] or not other["meets"])
+        )
 
-    def is_as_good(one, other, slack=0.0):
-        return all(a <= b + slack * max(0, b) for a, b in zip(axes(one), axes(other), strict=True))
-
-    front, every = found.at("frontier"), found.at("candidates")
-    assert 1 < len(front) < len(every)
-    assert not any(is_as_good(other, own) and not is_as_good(own, other, 0.05) for own in front for other in every)
-    assert all(any(is_as_good(own, other, 0.05) for own in front) for other in every)
+    unbeaten = found.at("frontier")
+    candidates = found.at("candidates")
+    assert 1 < len(unbeaten) < len(candidates)
+    for other in candidates:
+        assert not any(is_as_good(other, plan) and not is_as_good(plan, other, slack=0.05) for plan in unbeaten)
+        assert any(is_as_good(plan, other, slack=0.05) for plan in unbeaten)
 
 
 @pytest.mark.slow
@@ -70,24 +82,46 @@ def test_the_printed_settings_give_the_same_prediction(cli, frontier):
     found = frontier(flags, "", "shorter-outputs by=10%", *BURST)
     shown = cli(f"frontier twin.json {plans.STEADY} {flags}", "shorter-outputs by=10%", *BURST).out
     config = shown.partition("for trilemma.toml\n")[2].partition("\n\n")[0]
-    assert (len(found.at("candidates")), tomllib.loads(config)["autoscale"]["min_replicas"]) == (8, 3)
+    assert len(found.at("candidates")) == 8
+    assert tomllib.loads(config)["autoscale"]["min_replicas"] == 3
     again = plans.run(cli, "predict", TRAFFIC, config, *BURST)
     assert again.at("latency_ms") == found.at("prediction.latency_ms")
     assert again.at("deployment.month_usd") == found.at("recommended.month_usd")
 
 
+def test_each_usual_choice_is_written_as_the_value_that_is_simulated():
+    write_test_twin(ONE_SLOT)
+    builder, layout = prepare_deployment(Path("twin.json"), from_flags(f"{LOAD} --price-warm-hour 0.1"))
+    space = SearchSpace(builder, layout, CapacityReserve(headroom=0, spares=0))
+    changes = {change for family in space.families() for change in space.choose_count(family, 2).changes}
+    assert {change.setting.name for change in changes} >= {"scale_target", "scale_up", "average_over", "warm_pool"}
+    for change in changes:
+        assert change.setting.option.type.parse(str(change.written)) == change.value
+
+
+def test_a_setting_that_only_a_pool_has_can_be_varied_without_pools(frontier):
+    write_test_twin(ONE_SLOT.slowed(2))
+    Path("twin.json").rename("slow.json")
+    found = frontier(f"{LOAD} --workers 1 --vary twin=slow.json,twin.json", "", *BURST)
+    assert found.at("recommended.choices")["pools.fleet.twin"] == "twin.json"
+
+
 def test_the_nearest_miss_says_what_would_have_to_give(cli, frontier):
     found = frontier(f"{LOAD} {FIXED} --target cost.month<2000usd --keda k.yaml", "", *BURST)
-    assert (found.code, found.at("recommended"), found.at("nearest_miss.name")) == (1, None, "3 fixed replicas")
-    assert (Path("k.yaml").exists(), "--keda wrote nothing" in found.err) == (False, True)
+    assert found.code == 1
+    assert found.at("recommended") is None
+    assert found.at("nearest_miss.name") == "3 fixed replicas"
+    assert not Path("k.yaml").exists()
+    assert "--keda wrote nothing" in found.err
     shown = cli(f"frontier twin.json {plans.STEADY} {LOAD} {FIXED} --target cost.month<2000usd", *BURST).out
     assert "cost.month<2000usd would have to allow $2,190" in shown
 
 
 def test_a_plan_that_the_twins_error_leaves_open_gives_way_to_a_safer_one(cli):
-    twin(ONE_SLOT, error=0.15)
+    write_test_twin(ONE_SLOT, error=0.15)
     found = cli(f"frontier twin.json {plans.STEADY} {LOAD} {FIXED} --json", *BURST)
-    assert (found.at("recommended.name"), found.code) == ("4 fixed replicas", 0)
+    assert found.at("recommended.name") == "4 fixed replicas"
+    assert found.code == 0
     assert "3 fixed replicas" in found.warnings["cheaper_undecided"]
 
 
@@ -95,7 +129,7 @@ def test_a_plan_that_the_twins_error_leaves_open_gives_way_to_a_safer_one(cli):
 def test_a_burst_that_no_target_excuses_needs_replicas_for_its_peak(frontier):
     flags = "--rate 120 --duration 10s --price-replica-hour 1 --target ttft.p95<50ms --output-tokens 10 --workers 1"
     found = frontier(f"{flags} {FIXED} {BARE}", "", "--burst", "1.5x for 1s", engine=ONE_SLOT.slowed(10))
-    counts = {own["mean_replicas"]: own["meets"] for own in found.at("candidates")}
+    counts = {plan["mean_replicas"]: plan["meets"] for plan in found.at("candidates")}
     assert min(count for count, meets in counts.items() if meets) == found.at("recommended.replicas") == 18
 
 
@@ -108,15 +142,16 @@ def test_a_recommendation_that_rests_on_an_assumption_says_so(frontier):
 def test_two_processes_find_the_same_as_one(frontier):
     config = f"[pools.gpu]\n{API}[tiers.store]\ntime = '9ms'\ncapacity = '20/s'\n[ladder]\nsteps = ['shed']\n"
     config += "[frontier.vary]\nreplicas = [1, 3]\nladder = ['on', 'off']\napi = ['on', 'off']\nstore.replicas = [1, 2]"
-    one, two = (frontier(f"{LOAD} --workers {count}", config, *BURST) for count in (1, 2))
-    assert (len(one.at("candidates")), one.at("candidates")) == (16 + 1, two.at("candidates"))  # and the API alone
+    one = frontier(f"{LOAD} --workers 1", config, *BURST)
+    two = frontier(f"{LOAD} --workers 2", config, *BURST)
+    assert len(one.at("candidates")) == 16 + 1  # and the API alone
+    assert one.at("candidates") == two.at("candidates")
 
 
 def test_a_preset_gives_targets_and_a_burst_and_your_own_replace_its(frontier):
     found = frontier(f"--rate 1 --duration 200s --price-replica-hour 1 --preset reference {FIXED} --target ttft.p95<2s")
-    assert [own["target"] for own in found.at("prediction.targets")] == [
-        *("ttft.p50<500ms", "cost.mean<0.02usd", "burst.degraded<30s", "ttft.p95<2s")
-    ]
+    targets = [judgement["target"] for judgement in found.at("prediction.targets")]
+    assert targets == ["ttft.p50<500ms", "cost.mean<0.02usd", "burst.degraded<30s", "ttft.p95<2s"]
     assert found.at("prediction.bursts.0.factor") == 10
 
 
@@ -142,6 +177,6 @@ def test_a_preset_gives_targets_and_a_burst_and_your_own_replace_its(frontier):
 )
 def test_a_search_that_cannot_end_well_never_starts(frontier, flags, words):
     found = frontier(flags)
-    assert (found.code, bool(re.search(words, found.at("error"))), "Simulating" in found.err) == (2, True, False), (
-        found.err
-    )
+    assert found.code == 2, found.err
+    assert re.search(words, found.at("error"))
+    assert "Simulating" not in found.err

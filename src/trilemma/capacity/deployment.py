@@ -14,7 +14,7 @@ from collections import deque
 from heapq import heappop
 from math import ceil, floor, inf
 
-from trilemma.capacity.simulator.pools import (
+from trilemma.capacity.pools import (
     POOL_CLASSES,
     ApiPool,
     ReplicaGroup,
@@ -25,7 +25,7 @@ from trilemma.capacity.simulator.pools import (
     SimulatedTicket,
     SimulatedTier,
 )
-from trilemma.capacity.simulator.spec import (
+from trilemma.capacity.spec import (
     DeploymentSpec,
     OutageSpec,
     PoolSpec,

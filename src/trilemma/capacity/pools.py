@@ -13,7 +13,7 @@ from math import inf
 
 import msgspec
 
-from trilemma.capacity.simulator.spec import PoolSpec, ScalingConfig, StatedSpeed, TierSpec
+from trilemma.capacity.spec import PoolSpec, ScalingConfig, StatedSpeed, TierSpec
 from trilemma.policy.adaptive import BackendLoad
 from trilemma.policy.admission import AdmissionTicket
 from trilemma.policy.autoscaling import Autoscaler, LagMeter

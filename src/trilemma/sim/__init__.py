@@ -1,1 +1,0 @@
-"""The engine model, served over HTTP."""
