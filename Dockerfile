@@ -1,4 +1,4 @@
-# The gateway. UNTESTED: CI has no Docker engine, so this file has never been built. docs/gateway.md shows its use.
+# The gateway. UNTESTED: CI has no Docker engine, so this file has never been built. docs/reference/gateway.md shows its use.
 FROM python:3.12-slim AS build
 COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src

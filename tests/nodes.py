@@ -17,7 +17,7 @@ _BIN = Path(sys.executable).parent
 _NAMESPACES = ["--net", "--pid", "--mount", "--time"]
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_metrics_collection": "false", "RAY_AUTH_MODE": "disabled"}
 _QUIET |= {"RAY_enable_worker_prestart": "false", "RAY_prestart_worker_first_driver": "false"}
-_QUIET["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # as docs/cluster.md advises for a head
+_QUIET["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # as docs/reference/load.md advises for a head
 
 
 def can_make_nodes():

@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m trilemma`."""
+
 import sys
 
 from trilemma.cli.main import main

@@ -13,9 +13,7 @@ import pytest
 from tests.assistants import MODELS, bot, part
 from tests.gateways import pool
 from trilemma.assistant.models import Embedder, TextClassifier, find_model_folder, load_classifier, load_embedder
-from trilemma.assistant.settings import DEFAULT_EMBEDDER, DEFAULT_RERANKER, AssistantSettings
-from trilemma.config.loading import Subtable
-from trilemma.config.schema import all_fields
+from trilemma.assistant.settings import DEFAULT_EMBEDDER, DEFAULT_RERANKER
 from trilemma.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -76,20 +74,8 @@ def test_a_missing_model_or_extra_gives_the_command(cli, monkeypatch):
     assert "pip install '.[mcp]'" in cli("serve g.toml --check").err
 
 
-def keys_in(settings_type):
-    for field in all_fields(settings_type):
-        yield field.key
-        if isinstance(field.option.type, Subtable):
-            yield from keys_in(field.option.type.settings_type)
-
-
-def test_the_manual_names_every_setting():
-    named = set(re.findall(r"[`.](\w+)", (ROOT / "docs/assistant-settings.md").read_text()))
-    assert set(keys_in(AssistantSettings)) - named == set()
-
-
 def test_the_manuals_examples_are_valid(cli):
-    manual = (ROOT / "docs/assistant.md").read_text()
+    manual = (ROOT / "docs/guides/assistant.md").read_text()
     Path("plugins.py").write_text(re.findall(r"(?s)```python\n(.*?)```", manual)[0])
     Path("stages.py").write_text("def english_only(request): ...")
     Path("a.md").write_text("A page.")

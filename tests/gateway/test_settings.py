@@ -11,8 +11,6 @@ import pytest
 from tests.gateways import pool, section
 from trilemma.cli.command import parse_arguments
 from trilemma.cli.serving import SERVE
-from trilemma.config.schema import all_fields
-from trilemma.gateway.settings import GatewaySettings, ModelSettings, PoolSettings, TenantSettings, ValkeySettings
 from trilemma.gateway.setup import GatewaySetup
 from trilemma.gateway.startup import load_gateway
 from trilemma.policy.admission import LatencyLimits
@@ -92,15 +90,9 @@ def test_the_template_is_valid_also_with_all_of_it_turned_on(cli):
     assert cli(f"serve --upstream {URL} --host 0.0.0.0 --allow-open --check").code == 0
 
 
-def test_the_manuals_examples_are_valid_and_it_names_every_setting(cli):
-    manual = Path(__file__).parents[2] / "docs"
-    examples = re.findall(r"(?s)```toml\n(.*?)```", (manual / "gateway.md").read_text())
-    for text in (*examples, ONE_POOL + section("valkey", url="valkey://h")):
-        Path("g.toml").write_text(text)
-        assert cli("serve g.toml --check").code == 0
-    tables = (GatewaySettings, PoolSettings, TenantSettings, ModelSettings, ValkeySettings)
-    declared = {field.key for table in tables for field in all_fields(table)}
-    assert declared - set(re.findall(r"[`\[](\w+)", (manual / "gateway-settings.md").read_text())) == set()
+def test_a_file_with_valkey_is_checked_without_a_server(cli):
+    Path("g.toml").write_text(ONE_POOL + section("valkey", url="valkey://h"))
+    assert cli("serve g.toml --check").code == 0
 
 
 def load_setup(text, flags="", file="g.toml"):

@@ -1,6 +1,6 @@
 """The sections of a summary that describe a run without judging it.
 
-Each is a struct, whose fields are the JSON keys of docs/results.md, with the function that fills it in: cost, quality,
+Each is a struct, whose fields are JSON keys, with the function that fills it in: cost, quality,
 the breakdown of time, the server's metrics, resources, an assistant's stages, gaps, and the disclosure.
 """
 

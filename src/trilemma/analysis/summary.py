@@ -1,4 +1,4 @@
-"""Turns records into a summary, which every report renders. Its fields are the JSON keys of docs/results.md.
+"""Turns records into a summary, which every report renders. Its fields are the keys that `--json` prints.
 
 `summarise` does it in one call. A caller that needs the records' view too, as charts and advice do, calls `build_view`
 and then `summarise_view`. `load_run` does all of that for a stored run.

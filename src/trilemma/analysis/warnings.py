@@ -1,4 +1,4 @@
-"""A summary's warnings. Each gives what was seen and the next step, under a code that docs/results.md lists.
+"""A summary's warnings. Each gives what was seen and the next step. docs/reference/targets.md lists their codes.
 
 - `sample_warnings` say what went wrong: an early end, failed requests, or unusual replies.
 - `validity_warnings` say that a run, though it worked, may not have measured what its user thinks.

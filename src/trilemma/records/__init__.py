@@ -23,5 +23,5 @@ A name's suffix gives its unit and its clock:
 An unknown value is None in a record and NaN in a column. It is never 0.
 
 These formats are a contract: every later version must open what an earlier one stored. Add fields with defaults, and
-never rename or remove one. docs/runs.md describes the files for users.
+never rename or remove one. docs/reference/python.md describes the files for users.
 """

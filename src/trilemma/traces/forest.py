@@ -1,7 +1,7 @@
 """Repairs the spans as they were read into one sound tree for each trace.
 
 Real traces have duplicates, missing parents, cycles, unfinished spans and skewed clocks. `build_forest` mends each in
-turn and counts it in `repairs`, under a code that docs/traces.md explains. All later code relies on three invariants:
+turn and counts it in `repairs`, under a code that docs/reference/traces.md explains. All later code relies on three invariants:
 
 - Times count from the start of each trace.
 - Rows are sorted by depth, then parent, then start. So row N is the root of trace N, and siblings are consecutive.
@@ -484,7 +484,7 @@ def cut_at_first_token(forest: SpanForest, answer_stage: str | None, repairs: Co
     if not (forest.first_token >= 0).any():
         raise InputError(
             "--until first-token: no trace says when its last call's first token came; name the stage that answers "
-            "with --answer-stage; docs/traces.md says how a span tells it"
+            "with --answer-stage; docs/reference/traces.md says how a span tells it"
         )
     kept = (forest.first_token >= 0) | forest.spans.failed[: forest.trace_count]
     repairs["no_first_token"] += int((~kept).sum())

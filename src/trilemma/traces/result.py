@@ -1,6 +1,6 @@
 """The result of `explain`, and the statistics of one request type that fill it.
 
-The structs are written as JSON, so their fields are a contract. docs/explain.md describes each key.
+The structs are written as JSON, so their fields are a contract. docs/reference/json.md is made from them.
 """
 
 import operator
