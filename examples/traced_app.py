@@ -42,58 +42,68 @@ request_numbers = itertools.count()
 
 
 def in_parallel(*steps):
-    for running in [threads.submit(contextvars.copy_context().run, step) for step in steps]:
-        running.result()
+    """Runs the steps in threads, each under the current span, and waits for all of them."""
+    futures = [threads.submit(contextvars.copy_context().run, step) for step in steps]
+    for future in futures:
+        future.result()
 
 
 class Assistant(BaseHTTPRequestHandler):
+    """Routes a chat request while it prepares the context, and then streams an answer."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def do_POST(self):
         self.rfile.read(int(self.headers["content-length"]))
-        draw = random.Random(next(request_numbers)).lognormvariate
-        self.times_s = {name: ms / 1000 * draw(0, 0.4) for name, ms in MEDIANS_MS.items()}
+        rng = random.Random(next(request_numbers))
+        self.times_s = {name: ms / 1000 * rng.lognormvariate(0, 0.4) for name, ms in MEDIANS_MS.items()}
         if options.rerank_half:
             self.times_s["rerank"] /= 2
         with span("POST /chat", extract(dict(self.headers)), SpanKind.SERVER):
-            in_parallel(lambda: self.work("route"), self.prepare)
+            in_parallel(lambda: self.run_stage("route"), self.prepare)
             self.answer()
 
     def prepare(self):
-        self.work("context")
+        self.run_stage("context")
         if options.guard_beside_retrieval:
-            in_parallel(lambda: self.work("guardrail"), self.retrieve)
+            in_parallel(lambda: self.run_stage("guardrail"), self.retrieve)
         else:
-            self.work("guardrail")
+            self.run_stage("guardrail")
             self.retrieve()
 
     def retrieve(self):
         with span("retrieval"):
-            self.work("search")
-            self.work("rerank")
+            self.run_stage("search")
+            self.run_stage("rerank")
 
-    def work(self, stage):
+    def run_stage(self, stage):
         with span(stage):
             time.sleep(self.times_s[stage])
 
     def answer(self):
+        """Streams the reply, inside a span that describes the model call."""
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
         self.send_header("transfer-encoding", "chunked")
         self.end_headers()
-        call = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "demo", "gen_ai.input.messages": "a secret"}
-        with span(
-            "chat demo", attributes=call | {"gen_ai.usage.input_tokens": 900, "gen_ai.usage.output_tokens": TOKENS}
-        ):
-            for pause_s in (self.times_s["model"], *[GAP_S] * (TOKENS - 1)):
+        attributes = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.request.model": "demo",
+            "gen_ai.input.messages": "a secret",
+            "gen_ai.usage.input_tokens": 900,
+            "gen_ai.usage.output_tokens": TOKENS,
+        }
+        pauses_s = [self.times_s["model"]] + [GAP_S] * (TOKENS - 1)
+        with span("chat demo", attributes=attributes):
+            for pause_s in pauses_s:
                 time.sleep(pause_s)
-                self.event({"choices": [{"delta": {"content": " word"}}]})
+                self.send_event({"choices": [{"delta": {"content": " word"}}]})
         usage = {"prompt_tokens": 900, "completion_tokens": TOKENS}
-        self.event({"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage})
+        self.send_event({"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage})
         self.wfile.write(b"0\r\n\r\n")
 
-    def event(self, fields):
+    def send_event(self, fields):
         data = f"data: {json.dumps(fields)}\n\n".encode()
         self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 

@@ -21,36 +21,37 @@ _ODD_SHAPES = (b"null", b"true", b"[]", b"{}", b'""', b"[null]", b"[[1]]", b"[{}
 _ODD_STRINGS = (b'"\\ud800"', b'"\\u0000"', b'"NaN"', b'"1e308"', b'"9999-12-31T23:59:59-23:59"')
 _ODD_NUMBERS = (b"0", b"-1", b"0.5", b"1e-320", b"1e12", b"1e308", b"-1e308", b"1e999", b"NaN", b"9" * 19, b"9" * 400)
 _ODD = (*_ODD_SHAPES, *_ODD_STRINGS, *_ODD_NUMBERS)
+_files_by_place: dict[Path, Path] = {}  # where this run keeps the input for each place that failed
 
 
 def mutate(data: bytes, max_size: int, seed: int) -> bytes:
     """Returns a changed input. Changing bytes mostly breaks the JSON, so most changes swap whole values."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     values = list(_VALUE.finditer(data))
-    if draw.random() < 0.3 or not values:
+    if rng.random() < 0.3 or not values:
         return atheris.Mutate(data, max_size)
-    old = draw.choice(values)
-    new = draw.choice(_ODD) if draw.random() < 0.8 else draw.choice(values)[0]
-    changed = data.replace(old[0], new) if draw.random() < 0.15 else data[: old.start()] + new + data[old.end() :]
-    return changed[:max_size]
+    old = rng.choice(values)
+    new = rng.choice(_ODD) if rng.random() < 0.8 else rng.choice(values)[0]
+    if rng.random() < 0.15:
+        return data.replace(old[0], new)[:max_size]
+    return (data[: old.start()] + new + data[old.end() :])[:max_size]
 
 
 def save_finding(name: str, data: bytes, error: Exception) -> None:
     """Saves an input under the name of the place where it failed, unless a shorter one is there."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename]
-    file = FINDINGS / name / f"{Path(frames[-1].filename).stem}-{frames[-1].name.strip('_<>')}-{type(error).__name__}"
-    if file not in _seen and file.exists():  # a new fault in a place that had one
-        numbered = (Path(f"{file}-{number}") for number in range(2, 999))
-        _seen[file] = next(path for path in numbered if not path.exists())
-    kept = _seen.setdefault(file, file)
-    if not kept.exists():
-        print(f"FINDING {kept.name}: {str(error)[:200]!r}", flush=True)
-    if not kept.exists() or len(data) < kept.stat().st_size:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_bytes(data)
-
-
-_seen: dict[Path, Path] = {}
+    last = frames[-1]
+    place = FINDINGS / name / f"{Path(last.filename).stem}-{last.name.strip('_<>')}-{type(error).__name__}"
+    if place not in _files_by_place:
+        # A file from an earlier run holds another fault in the same place, so the new one gets a number.
+        candidates = [place, *(Path(f"{place}-{number}") for number in range(2, 999))]
+        _files_by_place[place] = next(path for path in candidates if not path.exists())
+    file = _files_by_place[place]
+    if not file.exists():
+        print(f"FINDING {file.name}: {str(error)[:200]!r}", flush=True)
+    if not file.exists() or len(data) < file.stat().st_size:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
 
 
 def main(name: str, seconds: str = "60") -> None:
@@ -61,7 +62,7 @@ def main(name: str, seconds: str = "60") -> None:
     with atheris.instrument_imports(include=["trilemma"]):
         from tests.fuzzing import TARGETS
 
-        seeds = TARGETS[name].sound_inputs()
+        seeds = TARGETS[name].valid_inputs()
         for data in seeds:  # commands import their work late
             TARGETS[name].run(data)
 

@@ -9,16 +9,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-PACKAGES = {
+PACKAGES = {  # the conda-forge package of each server, and the program that it installs
     "ollama": ("ollama=*=cpu*", "ollama"),
     "llama": ("llama.cpp=*=cpu*", "llama-server"),
     "valkey": ("valkey-server", "valkey-server"),
 }
-MODEL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 
 
 def install(folder: Path, names: list[str]) -> None:
+    """Installs the named servers and the model, unless they are there already."""
     for name in names:
         package, program = PACKAGES[name]
         if (folder / name / "bin" / program).exists():
@@ -34,6 +35,7 @@ def install(folder: Path, names: list[str]) -> None:
 
 
 def download(model: str, folder: Path) -> None:
+    """Downloads the files of a model that are missing from the folder."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import hf_hub_download
 

@@ -27,7 +27,10 @@ GPU_PACKAGES = re.compile(
 
 
 def install(bed: Path) -> None:
-    """Writes the file `ready` last, so that the next call starts an interrupted or outdated install again."""
+    """Installs the bed, unless it is up to date.
+
+    The file `ready` is written last, so that the next call starts an interrupted install again.
+    """
     ready = bed / "ready"
     versions = f"{VLLM} {TORCH}\n"
     if ready.exists() and ready.read_text() == versions and (bed / "bin/python").exists():
@@ -42,6 +45,7 @@ def install(bed: Path) -> None:
 
 
 def pip_install(bed: Path, *arguments: str) -> None:
+    """Installs packages into the bed's environment."""
     quietly = ("--quiet", "--disable-pip-version-check", "--no-warn-conflicts")
     subprocess.run([bed / "bin/pip", "install", "--no-compile", *quietly, *arguments], check=True)
 
@@ -54,6 +58,7 @@ def server_requirements(bed: Path) -> list[str]:
 
 
 def download_tokenizer(folder: Path) -> None:
+    """Downloads the model's settings and tokenizer, without its weights."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import hf_hub_download
 

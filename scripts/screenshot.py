@@ -11,6 +11,7 @@ from tests.browser import chromium
 from trilemma.twin.server import serve_simulated
 from trilemma.twin.settings import Twin
 
+WIDTH = 1240
 PICTURE = Path(__file__).parent.parent / "docs/report.png"
 SETTINGS = {
     "rate": 17,
@@ -28,16 +29,21 @@ SETTINGS = {
     ],
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
+    """Runs the benchmark, and saves the report down to the end of its first chart."""
     with tempfile.TemporaryDirectory() as folder:
         with serve_simulated(Twin(max_sequences=16)) as url:
-            trilemma.bench(url, out=Path(folder, "run"), **SETTINGS).write_html(report := Path(folder, "report.html"))
+            result = trilemma.bench(url, out=Path(folder, "run"), **SETTINGS)
+        report = Path(folder, "report.html")
+        result.write_html(report)
         with chromium() as browser:
-            page = browser.new_page(viewport={"width": 1240, "height": 900})
+            page = browser.new_page(viewport={"width": WIDTH, "height": 900})
             page.goto(report.as_uri())
-            box = page.locator(".figures figure").first.bounding_box()
-            page.screenshot(
-                path=PICTURE,
-                full_page=True,
-                clip={"x": 0, "y": 0, "width": 1240, "height": box["y"] + box["height"] + 16},
-            )
+            chart = page.locator(".figures figure").first.bounding_box()
+            height = chart["y"] + chart["height"] + 16
+            page.screenshot(path=PICTURE, full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": height})
+
+
+if __name__ == "__main__":
+    main()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from scripts.install_engines import LARGER, download
+from scripts.install_engines import download
 from studies.techniques_page import FIGURES, page
 from studies.tools import enter, kept, publish, records, trilemma
 from tests import engines
@@ -195,7 +195,7 @@ def on_ollama(url: str, files: dict[str, str], hit: str) -> dict:
 
 def main() -> None:
     enter(__doc__, "study-techniques")
-    download(LARGER, engines.FOLDER / "model-360m")
+    download("HuggingFaceTB/SmolLM2-360M-Instruct", engines.FOLDER / "model-360m")
     write_golden_set("long.jsonl", *LONG)
     write_golden_set("short.jsonl", *SHORT)
     with engines.ollama_with(Path.cwd(), SLOTS) as (url, convert):

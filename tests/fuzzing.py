@@ -1,9 +1,14 @@
-"""What scripts/fuzz.py feeds, and what must hold for any input. Each target takes bytes, and has sound seeds."""
+"""The targets that scripts/fuzz.py fuzzes.
+
+Each target is a function that takes bytes and asserts what must hold for any input. It comes with valid inputs, which
+the fuzzer starts from.
+"""
 
 import contextlib
 import io
 import json
 import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,36 +42,38 @@ PEERS = Path(__file__).parent / "samples/peers"
 _APIS = [*replies.STREAMS, "embeddings"]
 
 
-def stream(data):
-    """Its first line names the API. However the bytes are cut into reads, a reply that succeeds reads the same."""
-    name, _, body = data.partition(b"\n")
-    if (api := name.decode("latin-1")) not in _APIS:
+def check_stream(data):
+    """Checks that a reply reads the same however it is cut into reads, and that the gateway can relay it.
+
+    The first line of the input names the API, and the rest is the reply's body.
+    """
+    first_line, _, body = data.partition(b"\n")
+    api = first_line.decode("latin-1")
+    if api not in _APIS:
         return
-    whole, in_parts = (_read(api, body, size) for size in (len(body) or 1, 7))
-    assert whole == in_parts
-    relays = [VerbatimRelay(api, hides_usage=True)] if api in ("chat", "responses", "anthropic") else []
+    assert _read_reply(api, body, read_size=len(body) or 1) == _read_reply(api, body, read_size=7)
+
+    relays = []
+    if api in ("chat", "responses", "anthropic"):
+        relays.append(VerbatimRelay(api, hides_usage=True))
     if api in ("anthropic", "gemini", "bedrock"):
-        relays.append(TranslatingRelay(api, ChatWriter("1", "m", stream=bool(len(body) % 2), wants_usage=True)))
+        writer = ChatWriter("1", "m", stream=len(body) % 2 == 1, wants_usage=True)
+        relays.append(TranslatingRelay(api, writer))
     for relay in relays:
         with contextlib.suppress(ReplyError):
             relay.feed(body, 1)
             relay.close(clean=True)
-        if isinstance(relay, VerbatimRelay) and api != "chat":
-            continue  # an assistant reads only chat
-        (citing := CitationWriter(BufferedReply(), [PluginResult("p", "text", "title")], lists=True)).open(
-            {}, streams=relay.streams
-        )
-        citing.changed(b"".join(relay.out))
-        if (answer := citing.transcript.answer()).is_exact:
-            answer.written("1", streams=True, wants_usage=True)
+        if isinstance(relay, TranslatingRelay) or api == "chat":  # an assistant reads only chat
+            _add_citations(relay)
 
 
-def _read(api, body, size):
+def _read_reply(api, body, read_size):
+    """Returns the record of a reply as it would be stored, or None if the reply is refused."""
     reply = APIS[api].reply()
     record = Record(index=0, start_s=0.0, e2e_ms=0.0)
     try:
-        for at in range(0, len(body), size):
-            reply.feed(body[at : at + size], 1000)
+        for start in range(0, len(body), read_size):
+            reply.feed(body[start : start + read_size], 1000)
         reply.close(clean=True)
     except ReplyError:
         return None
@@ -74,70 +81,97 @@ def _read(api, body, size):
     return msgspec.json.decode(msgspec.json.encode(record), type=Record)
 
 
-def target(data):
-    parsed = Target.parse(data.decode(errors="surrogateescape"))
-    assert Target.parse(parsed.full_text) == parsed
-    parsed.show(parsed.limit, 3)
+def _add_citations(relay):
+    """Passes a relay's output through an assistant's citation writer, and writes it again as a cache hit would."""
+    writer = CitationWriter(BufferedReply(), [PluginResult("p", "text", "title")], lists=True)
+    writer.open({}, streams=relay.streams)
+    writer.changed(b"".join(relay.out))
+    answer = writer.transcript.answer()
+    if answer.is_exact:
+        answer.written("1", streams=True, wants_usage=True)
 
 
-def formulas(data):
-    term = parse_formula(data.decode(errors="surrogateescape"))
-    evaluate_formula(term, lambda leaf: 1.0 if isinstance(leaf, str) else leaf, float.__add__, max)
-    assert format_formula(parse_formula(text := format_formula(term))) == text
+def check_target(data):
+    """Checks that a target can be shown, and that its text parses to the same target."""
+    target = Target.parse(data.decode(errors="surrogateescape"))
+    assert Target.parse(target.full_text) == target
+    target.show(target.limit, 3)
 
 
-def request(data):
+def check_formula(data):
+    """Checks that a formula can be evaluated, and that its text parses to the same formula."""
+    formula = parse_formula(data.decode(errors="surrogateescape"))
+    evaluate_formula(formula, lambda leaf: 1.0 if isinstance(leaf, str) else leaf, float.__add__, max)
+    text = format_formula(formula)
+    assert format_formula(parse_formula(text)) == text
+
+
+def check_request(data):
+    """Reads a chat request as the gateway does, and translates it for each provider."""
     with contextlib.suppress(ProblemError):
-        (body := RequestBody("chat", data)).prefixes("tenant")
+        body = RequestBody("chat", data)
+        body.prefixes("tenant")
         for api in (OPENAI, *TRANSLATED_APIS.values()):
             with contextlib.suppress(TrilemmaError, *JSON_ERRORS):
-                translate_chat(
-                    json.loads(data), find_capabilities(api, [body.model]), body.model, Adaptation(), stream=body.stream
-                )
+                capabilities = find_capabilities(api, [body.model])
+                translate_chat(json.loads(data), capabilities, body.model, Adaptation(), stream=body.stream)
 
 
-def load_trace(data):
-    trace = read_trace(_file(data), TraceLayout())
-    assert (trace.times_s >= 0).all() and (trace.times_s < 1e12).all()
+def check_load_trace(data):
+    """Checks that the arrival times of a load trace are in range."""
+    trace = read_trace(_write_input(data), TraceLayout())
+    assert (trace.times_s >= 0).all()
+    assert (trace.times_s < 1e12).all()
 
 
-def spans(data):
-    _command("explain", _file(data), "--price-input=1", "--price-output=1")
+def check_spans(data):
+    """Runs `explain` on a file of spans."""
+    _run_command("explain", _write_input(data), "--price-input=1", "--price-output=1")
 
 
-def result(data):
-    _command("report", _file(data), "--target=ttft.p95<1s")
+def check_result(data):
+    """Runs `report` on another tool's result file."""
+    _run_command("report", _write_input(data), "--target=ttft.p95<1s")
 
 
-def _file(data):
-    Path("fuzzed").write_bytes(data)
-    return Path("fuzzed")
+def _write_input(data):
+    path = Path("fuzzed")
+    path.write_bytes(data)
+    return path
 
 
-def _command(*words):
-    with contextlib.redirect_stdout(out := io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        _run([*map(str, words), "--json", "--html=fuzzed.html"])
-    json.loads(out.getvalue(), parse_constant=int)
+def _run_command(*arguments):
+    """Runs a command, and checks that it prints JSON with no NaN or infinity."""
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(io.StringIO()):
+        _run([*map(str, arguments), "--json", "--html=fuzzed.html"])
+    json.loads(output.getvalue(), parse_constant=int)
 
 
-def _streams():
-    yield from (f"{api}\n".encode() + b"".join(events) for api, events in replies.STREAMS.items())
-    yield from (f"{api}\n{json.dumps(whole)}".encode() for api, whole in replies.WHOLE.items())
-    yield from (f"{api}\n".encode() + error for api, error in replies.ERRORS.items())
+def _stream_seeds():
+    for api, events in replies.STREAMS.items():
+        yield f"{api}\n".encode() + b"".join(events)
+    for api, reply in replies.WHOLE.items():
+        yield f"{api}\n{json.dumps(reply)}"
+    for api, error in replies.ERRORS.items():
+        yield f"{api}\n".encode() + error
     yield 'embeddings\n{"data": [{"embedding": [0.5], "index": 0}], "usage": {"prompt_tokens": 3}}'
 
 
-def _spans():
-    yield from (make() for make in test_sources.FORMATS.values())
+def _span_seeds():
+    for build_file in test_sources.FORMATS.values():
+        yield build_file()
     yield "\n".join(json.dumps(made_up_traces.document(test_sources.TURN, number)) for number in range(3))
 
 
-def _results():
-    yield from map(
-        json.dumps, (test_peer_formats.vllm(12), test_peer_formats.sglang(2.0), test_peer_formats.LLMPERF[:6])
-    )
+def _result_seeds():
+    for result in (test_peer_formats.vllm(12), test_peer_formats.sglang(2.0), test_peer_formats.LLMPERF[:6]):
+        yield json.dumps(result)
     for file in sorted(PEERS.rglob("*.json*")):
-        yield b"".join(file.read_bytes().splitlines(True)[:4]) if file.suffix == ".jsonl" else file.read_bytes()
+        if file.suffix == ".jsonl":
+            yield b"".join(file.read_bytes().splitlines(keepends=True)[:4])
+        else:
+            yield file.read_bytes()
 
 
 _CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -149,7 +183,6 @@ _REQUEST = {
     "stop": "x",
     "temperature": 1,
     "tool_choice": "auto",
-} | {
     "messages": [
         {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]},
         {"role": "assistant", "tool_calls": [_CALL]},
@@ -173,25 +206,28 @@ _TARGETS = (
 )
 
 
-class Fuzzed(NamedTuple):
-    work: object
-    seeds: object
+class FuzzTarget(NamedTuple):
+    """A check, and a function that returns valid inputs for it."""
+
+    check: Callable[[bytes], None]
+    seeds: Callable[[], Iterable[str | bytes]]
 
     def run(self, data):
-        """Only our own refusal may come out, and no sum may overflow in silence."""
+        """Runs the check. The input may be refused with a TrilemmaError, but a numeric overflow is a fault."""
         with contextlib.suppress(TrilemmaError), warnings.catch_warnings(action="error", category=RuntimeWarning):
-            self.work(data)
+            self.check(data)
 
-    def sound_inputs(self):
+    def valid_inputs(self):
+        """Returns the seeds as bytes."""
         return [seed.encode() if isinstance(seed, str) else seed for seed in self.seeds()]
 
 
 TARGETS = {
-    "streams": Fuzzed(stream, _streams),
-    "targets": Fuzzed(target, lambda: _TARGETS),
-    "formulas": Fuzzed(formulas, lambda: ("a + max(b, c + 2.5, (d))", "max(1000, x_1)")),
-    "requests": Fuzzed(request, lambda: [json.dumps(_REQUEST)]),
-    "traces": Fuzzed(load_trace, lambda: _LOAD_TRACES),
-    "spans": Fuzzed(spans, _spans),
-    "results": Fuzzed(result, _results),
+    "streams": FuzzTarget(check_stream, _stream_seeds),
+    "targets": FuzzTarget(check_target, lambda: _TARGETS),
+    "formulas": FuzzTarget(check_formula, lambda: ("a + max(b, c + 2.5, (d))", "max(1000, x_1)")),
+    "requests": FuzzTarget(check_request, lambda: [json.dumps(_REQUEST)]),
+    "traces": FuzzTarget(check_load_trace, lambda: _LOAD_TRACES),
+    "spans": FuzzTarget(check_spans, _span_seeds),
+    "results": FuzzTarget(check_result, _result_seeds),
 }

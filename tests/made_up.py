@@ -1,4 +1,4 @@
-"""Records and summaries from plain numbers."""
+"""Builds records, manifests, summaries and run folders from plain numbers."""
 
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from trilemma.records.table import Table
 
 
 def record(index, ttft_ms=100.0, gaps_us=(10_000,) * 4, **fields):
-    usual = {
+    """Returns a successful request's record. Requests start ten a second."""
+    defaults = {
         "start_s": index / 10,
         "e2e_ms": (ttft_ms or 0) + sum(gaps_us) / 1000,
         "first_answer_ms": ttft_ms,
@@ -23,23 +24,25 @@ def record(index, ttft_ms=100.0, gaps_us=(10_000,) * 4, **fields):
         "input_tokens": 100,
         "output_tokens": len(gaps_us) + 1,
     }
-    return Record(index=index, ttft_ms=ttft_ms, gaps_us=list(gaps_us), **usual | fields)
+    return Record(index=index, ttft_ms=ttft_ms, gaps_us=list(gaps_us), **defaults | fields)
 
 
 def manifest_of(records, prices=None, window=None, **fields):
-    usual = {"trilemma_version": "0", "started_unix": 0, "ending": RunEnding.COMPLETE}
+    """Returns the manifest of a complete run, by default with every record in its window."""
+    defaults = {"trilemma_version": "0", "started_unix": 0, "ending": RunEnding.COMPLETE}
     return Manifest(
-        window=window or Window(requests=len(records)), prices=msgspec.to_builtins(prices), **usual | fields
+        window=window or Window(requests=len(records)), prices=msgspec.to_builtins(prices), **defaults | fields
     )
 
 
 def summary_of(records, *targets, prices=None, window=None, timeline=None, **fields):
+    """Summarizes records, and judges them against the targets."""
     manifest = manifest_of(records, prices, window, **fields)
     return summarise(Table.of(records), manifest, [Target.parse(text) for text in targets], timeline)
 
 
 def stored(folder, records, *targets, prices=None, window=None, scores=(), **fields):
-    """A run's folder."""
+    """Writes records as a run's folder, and returns the folder."""
     manifest = manifest_of(records, prices, window, targets=list(targets), **fields)
     writer = RunWriter(Path(folder), manifest)
     writer.append(msgspec.json.Encoder().encode_lines(records))
@@ -50,6 +53,9 @@ def stored(folder, records, *targets, prices=None, window=None, scores=(), **fie
 
 
 def noisy(count=400, seed=0, slower=1.0, **fields):
-    """Requests whose times scatter by a tenth."""
+    """Returns records whose TTFTs and gaps scatter by about a tenth."""
     factors = np.random.default_rng(seed).lognormal(0, 0.1, (count, 2)) * slower
-    return [record(n, 100 * a, (round(10_000 * b),) * 4, **fields) for n, (a, b) in enumerate(factors.tolist())]
+    return [
+        record(index, 100 * ttft_factor, (round(10_000 * gap_factor),) * 4, **fields)
+        for index, (ttft_factor, gap_factor) in enumerate(factors.tolist())
+    ]

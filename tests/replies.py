@@ -7,17 +7,20 @@ import struct
 from tests.servers import DONE, delta, event, usage
 
 TEXT = "héllo wörld"
+_STRING_HEADER = 7  # the type of a header's value in an AWS event stream
 
 
 def typed(kind, **fields):
+    """Returns a named server-sent event, as the Responses and Anthropic APIs send them."""
     return b"event: %b\n" % kind.encode() + event(type=kind, **fields)
 
 
 def frame(name, payload, kind="event"):
-    pairs = {":message-type": kind, f":{kind}-type": name, ":content-type": "application/json"}
-    headers = b"".join(
-        struct.pack(f"!B{len(k)}sBH", len(k), k.encode(), 7, len(v)) + v.encode() for k, v in pairs.items()
-    )
+    """Returns one binary message of Bedrock's event stream."""
+    values = {":message-type": kind, f":{kind}-type": name, ":content-type": "application/json"}
+    headers = b""
+    for key, value in values.items():
+        headers += struct.pack(f"!B{len(key)}sBH", len(key), key.encode(), _STRING_HEADER, len(value)) + value.encode()
     body = json.dumps(payload).encode()
     prelude = struct.pack("!II", 16 + len(headers) + len(body), len(headers))
     message = prelude + struct.pack("!I", binascii.crc32(prelude)) + headers + body
@@ -25,20 +28,20 @@ def frame(name, payload, kind="event"):
 
 
 def line(**fields):
-    return (
-        json.dumps({"model": "m", "created_at": "2026-01-01T00:00:00Z"} | fields, ensure_ascii=False).encode() + b"\n"
-    )
+    """Returns one line of Ollama's stream."""
+    document = {"model": "m", "created_at": "2026-01-01T00:00:00Z"} | fields
+    return json.dumps(document, ensure_ascii=False).encode() + b"\n"
 
 
-def _said(**message):
+def _ollama_message(**message):
     return line(message={"role": "assistant", "content": ""} | message, done=False)
 
 
-def _parts(*parts, **more):
+def _gemini_candidate(*parts, **more):
     return {"candidates": [{"content": {"role": "model", "parts": list(parts)}} | more]}
 
 
-def _block(index, **change):
+def _anthropic_delta(index, **change):
     return typed("content_block_delta", index=index, delta=change)
 
 
@@ -88,27 +91,27 @@ STREAMS = {
     "anthropic": [
         typed("message_start", message=CLAUDE | {"usage": CLAUDE_USAGE | {"output_tokens": 1}})
         + typed("content_block_start", index=0, content_block={"type": "thinking", "thinking": "", "signature": ""}),
-        _block(0, type="thinking_delta", thinking="hm")
-        + _block(0, type="signature_delta", signature="x")
+        _anthropic_delta(0, type="thinking_delta", thinking="hm")
+        + _anthropic_delta(0, type="signature_delta", signature="x")
         + typed("content_block_stop", index=0)
         + typed("content_block_start", index=1, content_block={"type": "text", "text": ""}),
-        _block(1, type="text_delta", text="héllo"),
-        _block(1, type="text_delta", text=" wörld"),
+        _anthropic_delta(1, type="text_delta", text="héllo"),
+        _anthropic_delta(1, type="text_delta", text=" wörld"),
         typed("ping") + typed("content_block_stop", index=1),
         typed("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": 9}),
         typed("message_stop"),
     ],
     "gemini": [
         event(usageMetadata={"promptTokenCount": 100}),
-        event(**_parts({"text": "hm", "thought": True})),
-        event(**_parts({"text": "héllo"})),
-        event(**_parts({"text": " wörld"}, finishReason="STOP"), usageMetadata=GEMINI_USAGE),
+        event(**_gemini_candidate({"text": "hm", "thought": True})),
+        event(**_gemini_candidate({"text": "héllo"})),
+        event(**_gemini_candidate({"text": " wörld"}, finishReason="STOP"), usageMetadata=GEMINI_USAGE),
     ],
     "ollama": [
-        _said(),
-        _said(thinking="hm"),
-        _said(content="héllo"),
-        _said(content=" wörld"),
+        _ollama_message(),
+        _ollama_message(thinking="hm"),
+        _ollama_message(content="héllo"),
+        _ollama_message(content=" wörld"),
         line(message={"role": "assistant", "content": ""}, **OLLAMA_END),
     ],
     "ollama-generate": [
@@ -138,7 +141,7 @@ WHOLE = {
         "stop_reason": "end_turn",
         "usage": CLAUDE_USAGE | {"output_tokens": 9},
     },
-    "gemini": _parts({"text": TEXT}, finishReason="STOP") | {"usageMetadata": GEMINI_USAGE},
+    "gemini": _gemini_candidate({"text": TEXT}, finishReason="STOP") | {"usageMetadata": GEMINI_USAGE},
     "ollama": {"model": "m", "message": {"role": "assistant", "content": TEXT}} | OLLAMA_END,
     "ollama-generate": {"model": "m", "response": TEXT} | OLLAMA_END,
     "bedrock": {
@@ -158,7 +161,9 @@ ERRORS = {
 
 
 def replying(api, stream=True):
-    api = "gemini" if api == "vertex" else api
+    """Returns a server's script that sends this API's answer."""
+    if api == "vertex":
+        api = "gemini"
     if stream:
         return lambda call: call.stream(STREAMS[api])
     return lambda call: call.answer(200, WHOLE[api], content_type="application/json")

@@ -1,4 +1,4 @@
-"""Every input that the fuzzer found a fault with, and the sound ones that it starts from."""
+"""Replays each input that the fuzzer found a fault with, and checks the valid inputs that it starts from."""
 
 from pathlib import Path
 
@@ -16,5 +16,5 @@ def test_a_finding_is_read_or_refused(file):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_fuzzer_starts_from_inputs_that_are_not_refused(name):
-    for data in TARGETS[name].sound_inputs():
-        TARGETS[name].work(data)
+    for data in TARGETS[name].valid_inputs():
+        TARGETS[name].check(data)

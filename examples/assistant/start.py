@@ -33,28 +33,50 @@ To see where the time went, give {folder}/runs/gateway to `trilemma report` or `
 
 
 @contextlib.contextmanager
-def tiny_model(engines: Path, folder: Path) -> Iterator[str]:
-    """SmolLM2 with 135M parameters, on an Ollama of its own. It shows the stages at work, and answers badly."""
+def serve_tiny_model(engines: Path, folder: Path) -> Iterator[str]:
+    """Serves SmolLM2-135M on a private Ollama, and yields its URL. It answers badly, but shows the stages at work."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    program = engines / "ollama/bin/ollama"
-    env = {"PATH": os.environ["PATH"], "HOME": str(folder.absolute()), "OLLAMA_HOST": f"127.0.0.1:{port}"}
-    env |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NUM_PARALLEL": "2", "OLLAMA_CONTEXT_LENGTH": "2048"}
-    threads = max(1, (os.cpu_count() or 1) // 2)  # the stages need cores too
-    (modelfile := folder / "Modelfile").write_text(MODELFILE.format(model=engines / "model", threads=threads))
+    ollama = engines / "ollama/bin/ollama"
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder.absolute()),
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_NO_CLOUD": "1",
+        "OLLAMA_NUM_PARALLEL": "2",
+        "OLLAMA_CONTEXT_LENGTH": "2048",
+    }
+    threads = max(1, (os.cpu_count() or 1) // 2)  # the assistant's stages need cores too
+    modelfile = folder / "Modelfile"
+    modelfile.write_text(MODELFILE.format(model=engines / "model", threads=threads))
     with (folder / "ollama.log").open("w") as log:
-        quiet = {"env": env, "stdout": log, "stderr": log}
-        with subprocess.Popen([program, "serve"], start_new_session=True, **quiet) as server:
+        options = {"env": environment, "stdout": log, "stderr": log}
+        with subprocess.Popen([ollama, "serve"], start_new_session=True, **options) as server:
             try:
-                while subprocess.run([program, "list"], check=False, **quiet).returncode and server.poll() is None:
+                while subprocess.call([ollama, "list"], **options) != 0 and server.poll() is None:
                     time.sleep(0.2)
-                subprocess.run([program, "create", "smol", "--quantize", "q8_0", "-f", modelfile], check=True, **quiet)
+                subprocess.check_call([ollama, "create", "smol", "--quantize", "q8_0", "-f", modelfile], **options)
                 yield f"http://127.0.0.1:{port}"
             finally:
                 server.terminate()
 
 
+def serve_assistant(upstream: str, model: str, folder: Path, port: str) -> int:
+    """Writes the gateway's settings for this model server, runs the gateway, and returns its exit code."""
+    text = (HERE / "gateway.toml").read_text()
+    text = text.replace('"http://127.0.0.1:11434"', json.dumps(upstream))
+    text = text.replace('"smol"', json.dumps(model))
+    settings = folder / "gateway.toml"
+    settings.write_text(text)
+    print(HINT.format(url=f"http://127.0.0.1:{port}", folder=folder), file=sys.stderr)
+    with subprocess.Popen([*TRILEMMA, "serve", settings, "--port", port]) as gateway:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the gateway too
+        signal.signal(signal.SIGTERM, lambda *_: gateway.terminate())
+        return gateway.wait()
+
+
 def main() -> int:
+    """Indexes the docs, and serves the assistant until it is interrupted."""
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--upstream", metavar="URL", help="your model server")
@@ -66,17 +88,16 @@ def main() -> int:
     options = parser.parse_args()
     if options.upstream and not options.model:
         parser.error("name the server's model too, as in: make assistant UPSTREAM=http://localhost:8000 MODEL=NAME")
-    (folder := options.folder).mkdir(parents=True, exist_ok=True)
-    if code := subprocess.call([*TRILEMMA, "index", options.docs, "--out", folder / "index"], stdout=sys.stderr):
-        return code
-    with contextlib.nullcontext(options.upstream) if options.upstream else tiny_model(options.engines, folder) as url:
-        text = (HERE / "gateway.toml").read_text().replace('"http://127.0.0.1:11434"', json.dumps(url))
-        (settings := folder / "gateway.toml").write_text(text.replace('"smol"', json.dumps(options.model or "smol")))
-        print(HINT.format(url=f"http://127.0.0.1:{options.port}", folder=folder), file=sys.stderr)
-        with subprocess.Popen([*TRILEMMA, "serve", settings, "--port", options.port]) as gateway:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the gateway too
-            signal.signal(signal.SIGTERM, lambda *_: gateway.terminate())
-            return gateway.wait()
+
+    folder = options.folder
+    folder.mkdir(parents=True, exist_ok=True)
+    exit_code = subprocess.call([*TRILEMMA, "index", options.docs, "--out", folder / "index"], stdout=sys.stderr)
+    if exit_code != 0:
+        return exit_code
+    if options.upstream:
+        return serve_assistant(options.upstream, options.model, folder, options.port)
+    with serve_tiny_model(options.engines, folder) as url:
+        return serve_assistant(url, options.model or "smol", folder, options.port)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def test_a_change_must_be_significant_and_large(compare, slower, flags, code, ve
 
 def test_a_real_change_that_is_small_is_no_regression(compare):
     result = compare(noisy(5000, seed=1), noisy(5000, seed=2, slower=1.03), "--drift 0")
-    assert (result.code, result.json["changes"]["ttft.p50"]["low"] > 1) == (0, True)
+    assert result.code == 0
+    assert result.json["changes"]["ttft.p50"]["low"] > 1
 
 
 def test_fewer_figures_give_narrower_intervals(compare, cli):
@@ -73,11 +74,9 @@ def test_a_server_that_drops_its_slow_requests_is_not_faster(compare):
         record(request.index, error=Failure.TIMEOUT) if request.ttft_ms > 100 else request for request in noisy(seed=2)
     ]
     result = compare(noisy(seed=1), dying)
-    assert (result.code, verdicts(result)["errors"], result.json["changes"]["ttft.p95"]["ratio"] < 0.9) == (
-        1,
-        "worse",
-        True,
-    )
+    assert result.code == 1
+    assert verdicts(result)["errors"] == "worse"
+    assert result.json["changes"]["ttft.p95"]["ratio"] < 0.9
     assert "better" not in verdicts(result).values()
 
 
@@ -103,11 +102,9 @@ def test_an_edit_to_the_golden_set_does_not_hide_a_collapse(cli):
             settings={"golden_digest": name},
         )
     result = cli("compare a b --json")
-    assert (result.code, verdicts(result), "golden_digest" in result.warnings["conditions_differ"]) == (
-        1,
-        {"quality": "worse"},
-        True,
-    )
+    assert result.code == 1
+    assert verdicts(result) == {"quality": "worse"}
+    assert "golden_digest" in result.warnings["conditions_differ"]
 
 
 def test_a_files_keys_do_not_follow_a_flag_to_another_server(serve, cli, monkeypatch):
@@ -153,7 +150,8 @@ def test_other_conditions_are_warned_of(compare):
 @pytest.mark.parametrize(("fields", "code"), [({"send_lag_ms": 5000}, 3), ({"error": Failure.CONNECT}, 4)])
 def test_a_run_without_a_result_is_not_compared(compare, fields, code):
     result = compare(noisy(), noisy(slower=2, **fields))
-    assert (result.code, "ttft.p50" in verdicts(result)) == (code, False)
+    assert result.code == code
+    assert "ttft.p50" not in verdicts(result)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +169,8 @@ def test_a_run_without_a_result_is_not_compared(compare, fields, code):
 def test_bad_comparisons_name_the_fix(compare, cli, line, fix):
     compare(noisy(30), noisy(30))
     result = cli(f"compare {line}")
-    assert (result.code, fix in result.err) == (2, True), result.err
+    assert result.code == 2, result.err
+    assert fix in result.err, result.err
 
 
 @given(st.integers(2, 8))
@@ -212,14 +211,17 @@ def test_a_shared_key_goes_only_to_the_first_endpoint(serve, cli, monkeypatch):
 def test_an_endpoint_that_is_down_ends_a_live_comparison(serve, cli):
     with closed_port() as port:
         result = cli(f"compare {serve().url} http://127.0.0.1:{port} --requests 8 {LIVE}")
-    assert (result.code, result.at("sides.1.ok"), "connect" in result.warnings) == (4, 0, True)
+    assert result.code == 4
+    assert result.at("sides.1.ok") == 0
+    assert "connect" in result.warnings
 
 
 def test_max_spend_bounds_a_whole_live_comparison(serve, cli):
     server = serve(lambda call: saying(lambda _: "x")(call))
     flags = "--input-tokens 7 --output-tokens 3 --price-input 1000 --price-output 0 --max-spend 0.3usd --requests 40"
     result = cli(f"compare {server.url} {flags} {LIVE}", "--variant", "other model=o")
-    assert (result.code in (1, 3), "run_incomplete" in result.warnings) == (True, True)
+    assert result.code in (1, 3)
+    assert "run_incomplete" in result.warnings
     assert 20 <= len(server.calls) <= 0.3 / 0.007
 
 
@@ -233,8 +235,6 @@ def test_the_ci_recipe_works(serve, cli, monkeypatch):
     )
     assert [cli("", *shlex.split(line)).code for line in lines] == [0, 0]
     assert ElementTree.parse("out/targets.xml").find("*/testcase[@name='errors<=0']") is not None
-    assert (
-        ElementTree.parse("out/history.xml").find("testsuite").get("failures"),
-        "abc" in Path("summary.md").read_text(),
-    ) == ("0", True)
+    assert ElementTree.parse("out/history.xml").find("testsuite").get("failures") == "0"
+    assert "abc" in Path("summary.md").read_text()
     assert json.loads(next(Path("runs").glob("*/run.json")).read_text())["label"] == "abc"

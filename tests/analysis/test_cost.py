@@ -68,14 +68,17 @@ def test_energy_is_read_from_the_run_and_never_taken_as_free():
         for readings in (timeline, None)
     )
     assert (read.cost_usd.month, read.verdict) == (pytest.approx(0.4 * 730 * 0.1), "pass")
-    assert (unread.verdict, "energy_unknown" in [notice.code for notice in unread.warnings]) == ("undecided", True)
+    assert unread.verdict == "undecided"
+    assert "energy_unknown" in [notice.code for notice in unread.warnings]
 
 
 def test_a_month_beyond_the_run_is_priced_high_and_does_not_fail(report):
     flags = f"--price-replica-hour 1 --monthly-requests {25 * MONTH_S} --target cost.month<1000usd"
     unknown = report(flags)
     known = report(f"{flags} --replica-rate 20")
-    assert (unknown.at("bill.replicas"), unknown.code, "volume_untested" in unknown.warnings) == (3, 3, True)
+    assert unknown.at("bill.replicas") == 3
+    assert unknown.code == 3
+    assert "volume_untested" in unknown.warnings
     assert (known.at("bill.replicas"), known.code, known.at("bill.capacity_used")) == (2, 1, 0.625)
 
 
@@ -83,7 +86,8 @@ def test_an_overloaded_replica_is_credited_with_what_it_served():
     records = [record(n, 100 + 400 * n) for n in range(200)]  # 10 a second come, and 2 end
     costs = Costs(pay_for="replicas", replica_hour=3.6)
     summary = summary_of(records, "cost.month<3000usd", costs=costs, prices=PRICES, **TEN_A_SECOND)
-    assert (summary.bill.replicas in (5, 6), summary.verdict) == (True, "fail")
+    assert summary.bill.replicas in (5, 6)
+    assert summary.verdict == "fail"
 
 
 def test_replicas_that_fail_most_requests_pass_no_monthly_cost():
@@ -253,7 +257,8 @@ def test_a_prediction_and_a_sizing_have_the_whole_bill(cli):
 )
 def test_bad_costs_name_the_fix(report, flags, fix):
     result = report(flags)
-    assert (result.code, fix in result.err) == (2, True)
+    assert result.code == 2
+    assert fix in result.err
 
 
 DAY = "2026-06-01T00:00:00+00:00,2026-06-02T00:00:00+00:00"
@@ -305,4 +310,5 @@ def test_a_run_is_set_against_a_providers_bill(report, text, finding):
 def test_a_bill_that_cannot_be_used_names_the_cause(report, text, fix):
     Path("bill.csv").write_text(text)
     result = report("--billing-csv bill.csv")
-    assert (result.code, fix in result.err) == (2, True), result.err
+    assert result.code == 2, result.err
+    assert fix in result.err, result.err

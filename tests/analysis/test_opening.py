@@ -51,7 +51,8 @@ def test_each_load_is_read_as_it_was_sent(cli, fields, rate, concurrency, arriva
 
 def test_a_ramps_summary_is_not_fitted_as_one_load(cli):
     result = cli(f"fit {saved(vllm(details=False) | RAMP)}")
-    assert (result.code, "its load was a linear ramp" in result.err) == (2, True)
+    assert result.code == 2
+    assert "its load was a linear ramp" in result.err
 
 
 @pytest.mark.parametrize("details", [True, False])
@@ -148,7 +149,9 @@ def test_another_export_is_named_with_what_to_give(cli, text, what, instead):
     for name in ("results/export", "results"):
         result = cli(f"report {name}")
         message = " ".join(result.err.split())
-        assert (result.code, what in message, instead in message) == (2, True, True), message
+        assert result.code == 2, message
+        assert what in message, message
+        assert instead in message, message
 
 
 def with_keys(value):

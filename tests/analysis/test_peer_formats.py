@@ -95,7 +95,8 @@ def test_inference_perfs_gaps_are_read_only_if_they_are_tokens(cli):
     assert result.at("latency_ms.ttft.tm90") is not None
     latency["inter_token_latency"]["mean"] /= 2
     older = cli(f"report {saved(stated)} --json")
-    assert (older.at("latency_ms.itl.p50"), "not tokens" in older.warnings["imported"]) == (None, True)
+    assert older.at("latency_ms.itl.p50") is None
+    assert "not tokens" in older.warnings["imported"]
 
 
 def test_vllms_percentiles_stand_and_its_lists_give_the_verdict(cli):
@@ -114,10 +115,8 @@ def test_empty_replies_that_vllm_counts_as_instant_pass_nothing(cli):
     stated = vllm()
     stated["ttfts"][:100] = [0.0] * 100
     result = cli(f"report {saved(stated)} --json --target ttft.p50<1s --target errors<5%")
-    assert ([target["verdict"] for target in result.at("targets")], "too good" in result.err) == (
-        ["undecided"] * 2,
-        True,
-    )
+    assert [target["verdict"] for target in result.at("targets")] == ["undecided"] * 2
+    assert "too good" in result.err
 
 
 def test_a_summary_stays_a_summary(cli):
@@ -202,7 +201,8 @@ def test_a_twin_is_fitted_to_imported_summaries(cli):
 def test_a_damaged_or_unknown_file_says_what_was_expected(cli, text, message):
     Path("result.json").write_text(text)
     result = cli("report result.json")
-    assert (result.code, message in result.err) == (2, True), result.err
+    assert result.code == 2, result.err
+    assert message in result.err, result.err
 
 
 def places_in(value, path=()):
@@ -225,7 +225,8 @@ ODD = [None, -1, 0, 1e300, 10**40, float("nan"), "x", "", [], [None], {}, {"a": 
 @pytest.mark.slow
 def test_any_odd_value_gives_a_report_or_a_message(tmp_path_factory, document, data):
     *path, last = data.draw(st.sampled_from(places_in(document)))
-    changed = inner = copy.deepcopy(document)
+    changed = copy.deepcopy(document)
+    inner = changed
     for key in path:
         inner = inner[key]
     inner[last] = data.draw(st.sampled_from(ODD))

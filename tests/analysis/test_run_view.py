@@ -154,7 +154,8 @@ def test_a_stage_that_the_server_cannot_hold_is_named():
 def test_drift_is_noticed(slope, advice):
     records = [record(n, 300 + slope * n) for n in range(200)]
     [warning] = summary_of(records, settings={"concurrency": 1}).warnings
-    assert (warning.code, advice in warning.message) == ("drift", True)
+    assert warning.code == "drift"
+    assert advice in warning.message
 
 
 @pytest.mark.parametrize(

@@ -164,4 +164,5 @@ def test_a_servers_text_cannot_act_on_the_terminal(serve, cli, view):
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit) as ended:
         main([command, "--help"])
-    assert (ended.value.code, f"trilemma {command}" in capsys.readouterr().out) == (0, True)
+    assert ended.value.code == 0
+    assert f"trilemma {command}" in capsys.readouterr().out

@@ -16,7 +16,7 @@ from tests import plans
 from tests.capacity.test_frontier import BURST, LOAD
 from tests.conftest import Outcome
 from tests.gateways import until
-from tests.nodes import HEAD, Cluster, can_make_nodes
+from tests.loadgen.nodes import HEAD, Cluster, can_make_nodes
 from tests.servers import closed_port
 from trilemma.loadgen.cluster import measure_clock_offset
 
@@ -33,7 +33,8 @@ def cluster(tmp_path_factory):
         cluster = Cluster(stack)
         cluster.log = tmp_path_factory.mktemp("sim") / "log.jsonl"
         flags = "--host", HEAD, "--log", cluster.log, "--max-sequences", 4
-        with (server := cluster.head.start("trilemma", "sim", *flags, stdout=subprocess.PIPE)).stdout:
+        server = cluster.head.start("trilemma", "sim", *flags, stdout=subprocess.PIPE)
+        with server.stdout:
             server.stdout.readline()
         yield cluster
 
@@ -75,7 +76,9 @@ def test_only_a_head_that_lost_its_server_for_us_is_asked_again(bench, serve, mo
     monkeypatch.setattr("ray.init", init)
     url = serve().url
     message = bench(url, f"--requests 1 --ray {url.replace('http', 'ray')}").err
-    assert (words in message, init.call_count, "GRPC_ENABLE_FORK_SUPPORT=0" in message) == (True, tries, tries > 1)
+    assert words in message
+    assert init.call_count == tries
+    assert ("GRPC_ENABLE_FORK_SUPPORT=0" in message) == (tries > 1)
 
 
 def test_the_nodes_have_no_way_out(cluster):
@@ -123,7 +126,8 @@ def test_what_the_nodes_cannot_do_is_refused(cluster):
         outcome_of(process)
         for process in [begin(cluster, f"bench {line} {SHAPE} --requests 4 --rate 9 {RAY}") for line in lines]
     ]
-    assert ("has 2 CPUs" in refused[0].err, "loopback" in refused[1].err) == (True, True), refused
+    assert "has 2 CPUs" in refused[0].err, refused
+    assert "loopback" in refused[1].err, refused
 
 
 def test_a_sweep_runs_its_stages_there(cluster):
@@ -144,7 +148,8 @@ def test_a_lost_node_leaves_a_partial_run_that_says_so(cluster, cli):
     process = begin(
         cluster, f"bench {URL} {SHAPE} --warmup 0 --rate 20 --duration 100s --target errors<50% --out run {RAY}"
     )
-    until(lambda: (file := Path("run/requests.jsonl")).exists() and file.read_text().count("\n") > 30, 100)
+    records = Path("run/requests.jsonl")
+    until(lambda: records.exists() and records.read_text().count("\n") > 30, 100)
     cluster.head.ip("link set node3 down")  # as a machine that loses power says no goodbye
     cluster.nodes[1].stop()
     run = outcome_of(process)

@@ -102,7 +102,9 @@ def test_a_dead_worker_ends_the_run_and_is_named(url):
         wait_until(lambda: written() >= 30)
         os.kill(workers_of(process)[0], signal.SIGKILL)
         code, summary = result_of(process)
-    assert (code, summary["ending"], summary["requests"]["ok"] >= 30) == (3, "worker_died", True)
+    assert code == 3
+    assert summary["ending"] == "worker_died"
+    assert summary["requests"]["ok"] >= 30
     assert any("killed by signal 9" in warning["message"] for warning in summary["warnings"])
 
 

@@ -37,7 +37,8 @@ def test_a_scrape_lands_on_the_timeline_and_the_key_stays_at_home(serve, bench, 
 def test_metrics_that_cannot_be_read_stop_a_run_only_before_it_starts(serve, bench):
     server = serve(models=lambda call: call.answer(503 if server.calls else 200, b"tgi_queue_size 1\n"))
     run = bench(server.url, f"--requests 1 --metrics {server.url}")
-    assert (run.code, "HTTP 503" in run.warnings["readings_missed"]) == (0, True)
+    assert run.code == 0
+    assert "HTTP 503" in run.warnings["readings_missed"]
     assert "cannot scrape" in bench(server.url, f"--metrics {server.url}").err
     assert "none of the metrics" in bench(server.url, f"--metrics {serve().url}").err
 

@@ -132,7 +132,8 @@ def test_a_mix_of_chat_and_rag_gives_two_verdicts_and_an_account(llama, cli):
     assert (run.code, run.at("segments.chat.verdict"), run.at("segments.rag.verdict")) == (1, "pass", "fail")
     prefill_s = run.at("breakdown.parts.prefill.mean_ms") * 30 / 1000
     assert run.at("server.time.prefill.total_s") == pytest.approx(prefill_s, rel=0.02)
-    assert (run.at("resources.cpu_s.per_request") > 0, run.at("resources.memory_bytes.max") > 10**8) == (True, True)
+    assert run.at("resources.cpu_s.per_request") > 0
+    assert run.at("resources.memory_bytes.max") > 10**8
     assert run.at("disclosure.model_size.value") == "135M parameters"
 
 
@@ -145,7 +146,8 @@ def test_a_cold_start_on_ollama_loads_the_model_again(ollama, cli):
 
 def test_llama_cpps_closing_after_each_stream_is_learnt(llama, cli):
     run = cli(f"bench {llama} --warmup 0 --requests 8 --input-tokens 2 --output-tokens 2 --ignore-eos --json")
-    assert (run.at("requests.ok"), sum(record["reconnected"] for record in run.records) <= 2) == (8, True)
+    assert run.at("requests.ok") == 8
+    assert sum(record["reconnected"] for record in run.records) <= 2
 
 
 @pytest.mark.alone
@@ -153,9 +155,10 @@ def test_a_twin_of_llama_cpp_predicts_other_lengths(llama, cli):
     """Only roughly, since this machine's speed may change meanwhile. benchmarks/real_twin.py measures the error."""
     loads = [(1, "8..12", "6..10"), (4, "8..12", "6..10"), (1, "60..80", "2..4"), (2, "60..80", "6..10")]
     for _ in range(3):  # fit refuses runs between which the speed changed, and asks for them again
-        shapes = (f"--concurrency {n} --input-tokens {given} --output-tokens {made}" for n, given, made in loads)
+        shapes = ["--concurrency {} --input-tokens {} --output-tokens {}".format(*load) for load in loads]
         runs = [cli(f"bench {llama} --ignore-eos --warmup 0 --requests 8 --json {shape}").at("run") for shape in shapes]
-        if "while nothing else uses" not in (fitted := cli("fit --json", *runs)).err:
+        fitted = cli("fit --json", *runs)
+        if "while nothing else uses" not in fitted.err:
             break
     assert fitted.code == 0, fitted.err
     assert fitted.at("server.template_tokens") > 10
@@ -178,7 +181,7 @@ def test_a_golden_set_is_scored_on_a_real_model(llama, cli):
 
 
 @pytest.fixture
-def door(llama, gateway):
+def instance(llama, gateway):
     prices = {"price_input": 1, "price_output": 1}
     return gateway(
         pool("llama", llama, models={"smol": "m"}, slots=2, **prices),
@@ -187,8 +190,8 @@ def door(llama, gateway):
     )
 
 
-def test_openais_sdk_works_through_the_gateway(door, llama):
-    client = openai.OpenAI(base_url=f"{door.url}/v1", api_key=door.keys["a"], max_retries=0)
+def test_openais_sdk_works_through_the_gateway(instance, llama):
+    client = openai.OpenAI(base_url=f"{instance.url}/v1", api_key=instance.keys["a"], max_retries=0)
     asked = {"model": "smol", "temperature": 0, "max_tokens": 8}
     before = counters(llama)
     whole = client.chat.completions.create(messages=HELLO, **asked).choices[0].message.content
@@ -204,13 +207,13 @@ def test_openais_sdk_works_through_the_gateway(door, llama):
     assert [model.id for model in client.models.list()] == ["smol", "translated"]
     with pytest.raises(openai.BadRequestError, match="context"):
         client.chat.completions.create(model="smol", messages=[{"role": "user", "content": "hi " * 3000}])
-    *served, _ = door.stop()
+    *served, _ = instance.stop()
     assert [(record["error"], record["tokens_estimated"]) for record in served] == [(None, False)] * 7
     assert sum(record["output_tokens"] for record in served) == counters(llama)[1] - before[1]
 
 
-def test_anthropics_sdk_works_through_the_gateway(door):
-    client = anthropic.Anthropic(base_url=door.url, api_key=door.keys["a"], max_retries=0)
+def test_anthropics_sdk_works_through_the_gateway(instance):
+    client = anthropic.Anthropic(base_url=instance.url, api_key=instance.keys["a"], max_retries=0)
     asked = {"model": "smol", "messages": HELLO, "max_tokens": 8, "extra_body": {"temperature": 0}}
     with client.messages.stream(**asked) as events:
         assert events.get_final_text() == client.messages.create(**asked).content[0].text != ""

@@ -20,7 +20,9 @@ class SlowSender(LoadWorker):
 
     def __init__(self, channel):
         super().__init__(channel, portable=True)
-        self.clock = self.origin = self._sending_ended_at = 1
+        self.clock = 1
+        self.origin = self.clock
+        self._sending_ended_at = self.clock
         self.lags_ms = []
         self._handle_message(
             WorkerSetup(calls=None, window=Window(requests=5000), timeout_s=60, segments=[None], prompt_seed=1, salt="")

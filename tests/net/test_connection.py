@@ -223,7 +223,7 @@ def test_tls_is_verified_and_timed(serve, bench, tls):
 
 def test_https_to_a_plain_server_names_the_fix(serve, bench):
     server = serve()
-    server.converse = lambda sock: sock.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+    server.handle_connection = lambda sock: sock.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
     assert "use http://" in bench(server.url.replace("http", "https")).warnings["tls"]
 
 

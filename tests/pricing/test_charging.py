@@ -373,20 +373,21 @@ def test_stated_charges_price_a_run_that_has_no_prices(serve, bench):
 
 def test_the_gateway_flags_unpriced_usage_in_its_record_log_metrics_and_report(serve, gateway, cli):
     server = serve(answering(chat({"gpu_seconds": 2}, service_tier="flex")))
-    door = gateway(pool("a", server, price_input=3, price_output=15, price_tier_factor=["flex=0.5"]))
-    assert {door.chat(stream=number % 2 == 0).status for number in range(30)} == {200}
-    until(lambda: door.metric("unpriced_replies_total", pool="a", usage="gpu_seconds") == 30)
-    assert {(entry["cost_usd"], *entry["unpriced"]) for entry in door.stop()} == {(0.00225, "gpu_seconds")}
-    assert len([line for line in door.said if "gpu_seconds" in line]) == 1
+    instance = gateway(pool("a", server, price_input=3, price_output=15, price_tier_factor=["flex=0.5"]))
+    assert {instance.chat(stream=number % 2 == 0).status for number in range(30)} == {200}
+    until(lambda: instance.metric("unpriced_replies_total", pool="a", usage="gpu_seconds") == 30)
+    assert {(entry["cost_usd"], *entry["unpriced"]) for entry in instance.stop()} == {(0.00225, "gpu_seconds")}
+    assert len([line for line in instance.said if "gpu_seconds" in line]) == 1
     report = cli("report runs/gateway --json --target cost.mean<1usd")
-    assert (report.at("targets.0.verdict"), "usage_unpriced" in report.warnings) == ("undecided", True)
+    assert report.at("targets.0.verdict") == "undecided"
+    assert "usage_unpriced" in report.warnings
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_translated_reply_hands_on_its_tier_and_counts(serve, gateway, stream):
     reply = claude(HOUR | {"speed": "fast"}, {"server_tool_use": {"web_search_requests": 4}})
-    door = gateway(pool("a", serve(answering(reply)), api="anthropic"))
-    answer = door.chat(stream=stream, **{"stream_options": {"include_usage": True}} if stream else {})
+    instance = gateway(pool("a", serve(answering(reply)), api="anthropic"))
+    answer = instance.chat(stream=stream, **{"stream_options": {"include_usage": True}} if stream else {})
     last = answer.events[-1] if stream else answer.json
     prices = listed("anthropic", "claude-opus-5-5")
     assert price(prices, chat(last["usage"], service_tier=last["service_tier"])) == price(prices, reply)

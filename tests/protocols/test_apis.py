@@ -55,7 +55,8 @@ def test_a_stream_a_byte_at_a_time_and_a_whole_reply_count_the_same(api):
 @pytest.mark.parametrize("api", ERRORS)
 def test_an_error_or_a_cut_in_mid_stream_fails(api):
     broken = failure(api, [*STREAMS[api][:3], ERRORS[api]])
-    assert (broken.kind, "engine died" in broken.message) == (Failure.STREAM_ERROR, True)
+    assert broken.kind == Failure.STREAM_ERROR
+    assert "engine died" in broken.message
     assert failure(api, [*STREAMS[api], ERRORS[api]]).kind is Failure.STREAM_ERROR
     assert failure(api, STREAMS[api][:3]).kind is Failure.CUT
     assert failure(api, [*STREAMS[api][:3], STREAMS[api][3][:25]]).kind is Failure.CUT
@@ -70,7 +71,8 @@ def test_what_is_not_this_api_never_succeeds(api, body):
 @pytest.mark.parametrize("api", WHOLE)
 @given(data=st.data())
 def test_a_reply_with_one_odd_value_fails_cleanly_or_has_output(api, data):
-    document = place = json.loads(json.dumps(WHOLE[api]))
+    document = json.loads(json.dumps(WHOLE[api]))
+    place = document
     while True:
         key = data.draw(st.sampled_from(list(place) if isinstance(place, dict) else range(len(place))))
         if not (isinstance(place[key], dict | list) and place[key] and data.draw(st.booleans())):

@@ -167,7 +167,8 @@ def assert_alike(server, run, sdk_result, headers=KEY_HEADERS):
     assert TEXT in second_turn.body.decode()
     assert first_turn.target.replace("%3A", ":") == sdk.target.replace("%3A", ":")
     keyed = {name: sdk.headers[name] for name in headers if name in sdk.headers}
-    assert (keyed.items() <= first_turn.headers.items(), bool(keyed)) == (True, bool(headers))
+    assert keyed.items() <= first_turn.headers.items()
+    assert bool(keyed) == bool(headers)
     assert KEY not in run.out + Path(run.at("run"), "run.json").read_text()
 
 
@@ -226,7 +227,8 @@ def test_bedrock_requests_bear_a_signature_of_what_arrived(serve, bench, monkeyp
         monkeypatch.setenv(f"AWS_{name}", value)
     server = serve(replying("bedrock", stream == "--stream"))
     run = bench(server.url, f"--requests 2 --api bedrock {stream} --model arn:aws:bedrock:eu-west-1:1:profile/a.b:0")
-    assert (run.at("requests.ok"), KEY in run.out) == (2, False)
+    assert run.at("requests.ok") == 2
+    assert KEY not in run.out
     auth = botocore.auth.SigV4Auth(botocore.credentials.Credentials(AWS_ID, KEY, "t0ken"), "bedrock", "eu-west-1")
     for call in server.calls:
         signed = {name: call.headers[name] for name in ("host", "x-amz-date", "x-amz-security-token")}
@@ -273,7 +275,9 @@ def test_without_credentials_no_metadata_service_is_asked(serve, bench, monkeypa
         monkeypatch.setenv(name, metadata.url.removeprefix("http://"))
     path = "/v1/projects/p/locations/l" if api == "vertex" else ""
     run = bench(serve().url + path, f"--requests 1 --api {api}")
-    assert (run.code, "needs credentials" in run.err, metadata.connections) == (2, True, 0)
+    assert run.code == 2
+    assert "needs credentials" in run.err
+    assert metadata.connections == 0
 
 
 def test_keys_are_renewed_in_the_background():

@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from tests.assistants import bot, part
-from tests.chat_requests import CLOSED, PDF, data_url
 from tests.gateways import HELLO, Held, pool, section, until
+from tests.protocols.chat_requests import CLOSED, PDF, data_url
 from tests.replies import replying, typed
 from tests.servers import DONE, delta, usage
 from trilemma.errors import InputError
@@ -234,30 +234,33 @@ def test_what_would_lose_its_meaning_is_refused(api, model, fields, field):
 
 
 def test_a_refusal_names_its_field_and_costs_nothing(serve, gateway):
-    door = gateway(hosted(server := serve(), "bedrock", BEDROCK_HAIKU, price_input=1, price_output=1))
+    server = serve()
+    instance = gateway(hosted(server, "bedrock", BEDROCK_HAIKU, price_input=1, price_output=1))
     image = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
-    answer = door.chat(messages=[{"role": "user", "content": [image]}])
+    answer = instance.chat(messages=[{"role": "user", "content": [image]}])
     assert answer.status == 400
     assert answer.json["error"]["param"] == "messages[0].content[0].image_url"
     assert server.calls == []
-    assert not door.stop()[0].get("input_tokens")
+    assert not instance.stop()[0].get("input_tokens")
 
 
 def test_the_header_names_what_was_dropped_whatever_the_client_called_it(serve, gateway):
-    door = gateway(hosted(server := serve(), "azure", "gpt-5"))
-    assert DROPPED not in door.chat(max_tokens=50).headers
+    server = serve()
+    instance = gateway(hosted(server, "azure", "gpt-5"))
+    assert DROPPED not in instance.chat(max_tokens=50).headers
     assert server.calls[0].json["max_completion_tokens"] == 50
-    answer = door.chat(temperature=0, **{"a\r\nset-cookie: 漢,": 1})
+    answer = instance.chat(temperature=0, **{"a\r\nset-cookie: 漢,": 1})
     assert answer.headers[DROPPED] == "a%0D%0Aset-cookie%3A%20%E6%BC%A2%2C,temperature"
-    crowded = door.chat(**{f"{number}{'x' * 500}": 1 for number in range(200)}).headers[DROPPED]
+    crowded = instance.chat(**{f"{number}{'x' * 500}": 1 for number in range(200)}).headers[DROPPED]
     assert len(crowded) < 2200
     assert crowded.endswith(",...")
 
 
 def test_an_engine_gets_the_request_as_it_came(serve, gateway):
-    door = gateway(pool("p", server := serve()))
+    server = serve()
+    instance = gateway(pool("p", server))
     fields = {"top_k": -1, "stop": ["\n"], "tools": [tool("a.b")], "max_tokens": 10**6, "model": "gpt-5"}
-    assert DROPPED not in door.chat(**fields).headers
+    assert DROPPED not in instance.chat(**fields).headers
     assert fields.items() <= server.calls[0].json.items()
 
 
@@ -273,8 +276,9 @@ def test_a_renamed_tool_comes_back_under_the_clients_name(serve, gateway, api, s
             return call.stream([delta(tool_calls=calls), delta("tool_calls"), usage(), DONE])
         return call.answer(200, {"choices": [{"message": {"tool_calls": calls}, "finish_reason": "tool_calls"}]})
 
-    door = gateway(hosted(server := serve(script), api, "alias"))
-    with openai.OpenAI(base_url=f"{door.url}/v1", api_key="k", max_retries=0) as client:
+    server = serve(script)
+    instance = gateway(hosted(server, api, "alias"))
+    with openai.OpenAI(base_url=f"{instance.url}/v1", api_key="k", max_retries=0) as client:
         request = {"model": "m", "messages": HELLO, "tools": [tool("files.read")]}
         if stream:
             with client.chat.completions.stream(**request) as events:
@@ -298,11 +302,11 @@ def test_json_mode_becomes_a_forced_call_whose_arguments_are_the_answer(serve, g
 def test_the_gateway_applies_a_stop_that_the_model_refuses_and_charges_all_that_was_written(serve, gateway):
     words = [delta(content=text) for text in ("One", " two", " E", "ND", " three")]
     server = serve(lambda call: call.stream([*words, delta("stop"), usage(7, 5), DONE]))
-    door = gateway(hosted(server, "azure", "o3"))
-    answer = door.chat(stop=["END"])
+    instance = gateway(hosted(server, "azure", "o3"))
+    answer = instance.chat(stop=["END"])
     assert (answer.text, answer.headers[DROPPED]) == ("One two ", "stop")
     assert "stop" not in server.calls[0].json
-    assert door.stop()[0]["output_tokens"] == 5
+    assert instance.stop()[0]["output_tokens"] == 5
 
 
 def refusing(*names):
@@ -325,11 +329,12 @@ def refusing(*names):
     ],
 )
 def test_an_unknown_deployment_loses_only_what_it_refuses(serve, gateway, refused, kept, dropped):
-    door = gateway(hosted(server := serve(refusing(*refused)), "azure", "prod"))
-    answer = door.chat(temperature=0.2, top_p=0.9, max_tokens=9)
+    server = serve(refusing(*refused))
+    instance = gateway(hosted(server, "azure", "prod"))
+    answer = instance.chat(temperature=0.2, top_p=0.9, max_tokens=9)
     assert (answer.status, answer.headers.get(DROPPED)) == (200, dropped)
     assert server.calls[-1].json.keys() - {"model", "messages", "stream", "stream_options"} == kept
-    assert len(door.stop()) == 1
+    assert len(instance.stop()) == 1
 
 
 def test_a_backend_that_goes_on_refusing_is_asked_once_more(serve, gateway):
@@ -339,9 +344,10 @@ def test_a_backend_that_goes_on_refusing_is_asked_once_more(serve, gateway):
 
 
 def test_a_request_in_anthropics_own_api_keeps_all_that_the_model_takes(serve, gateway):
-    door = gateway(hosted(server := serve(replying("anthropic", stream=False)), "anthropic", "claude-opus-4-7"))
+    server = serve(replying("anthropic", stream=False))
+    instance = gateway(hosted(server, "anthropic", "claude-opus-4-7"))
     kept = {"messages": HELLO, "thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}, "new_beta": 1}
-    answer = door.send("POST", "/v1/messages", kept | {"model": "m", "max_tokens": 10**6, "temperature": 0})
+    answer = instance.send("POST", "/v1/messages", kept | {"model": "m", "max_tokens": 10**6, "temperature": 0})
     assert server.calls[0].json == kept | {"model": "claude-opus-4-7", "max_tokens": 128_000}
     assert answer.headers[DROPPED] == "max_tokens,temperature"
 
@@ -357,33 +363,33 @@ def test_a_request_in_anthropics_own_api_keeps_all_that_the_model_takes(serve, g
 def test_an_assistants_own_calls_fit_the_model(serve, gateway, model, expected):
     reply = {"choices": [{"message": {"content": "safe"}, "finish_reason": "stop"}]}
     server = serve(lambda call: call.answer(200, reply))
-    door = gateway(hosted(server, "azure", model), bot(model="m"), part("guardrail", model="m"))
-    answer = door.chat(model="bot", stream=False, top_k=3)
+    instance = gateway(hosted(server, "azure", model), bot(model="m"), part("guardrail", model="m"))
+    answer = instance.chat(model="bot", stream=False, top_k=3)
     check = next(call.json for call in server.calls if "max_completion_tokens" in call.json)
     assert {name: check[name] for name in check.keys() - {"model", "messages"}} == expected
     assert (answer.status, answer.headers[DROPPED]) == (200, "top_k")
 
 
-def count(door, tenant=None, **fields):
-    return door.send("POST", COUNT, {"model": "m", "messages": HELLO} | fields, tenant)
+def count(instance, tenant=None, **fields):
+    return instance.send("POST", COUNT, {"model": "m", "messages": HELLO} | fields, tenant)
 
 
 def test_tokens_are_counted_by_the_backend_without_a_slot_or_a_record(serve, gateway):
     held = Held()
     server = serve(lambda call: call.answer(200, {"input_tokens": 8}) if COUNT in call.target else held(call))
-    door = gateway(
+    instance = gateway(
         pool("p", server, api_key_env="THEIRS", models={"m": "theirs", "other": "other"}, slots=1),
         section("tenants.a", models=["m"]),
     )
-    occupant = door.open("a")
+    occupant = instance.open("a")
     until(lambda: held.open)
-    with anthropic.Anthropic(base_url=door.url, api_key=door.keys["a"], max_retries=0) as client:
+    with anthropic.Anthropic(base_url=instance.url, api_key=instance.keys["a"], max_retries=0) as client:
         assert client.beta.messages.count_tokens(model="m", messages=HELLO, betas=["b"]).input_tokens == 8
     call = server.calls[-1]
     assert (call.target, call.json["model"]) == (COUNT, "theirs")
     assert call.headers["anthropic-beta"].startswith("b")
-    assert door.keys["a"] not in str(call.headers)
-    refusals = [count(door), count(door, "a", model="other"), count(door, "a", messages=None)]
+    assert instance.keys["a"] not in str(call.headers)
+    refusals = [count(instance), count(instance, "a", model="other"), count(instance, "a", messages=None)]
     assert [(answer.status, answer.json["type"]) for answer in refusals] == [
         (401, "error"),
         (404, "error"),
@@ -392,7 +398,7 @@ def test_tokens_are_counted_by_the_backend_without_a_slot_or_a_record(serve, gat
     held.go.set()
     occupant.getresponse().read()
     occupant.close()
-    assert len(door.stop()) == 1
+    assert len(instance.stop()) == 1
 
 
 @pytest.mark.parametrize(
@@ -407,8 +413,8 @@ def test_tokens_are_counted_by_the_backend_without_a_slot_or_a_record(serve, gat
 def test_a_count_that_the_backend_does_not_give_is_estimated(serve, gateway, monkeypatch, status, reply):
     monkeypatch.setattr("trilemma.gateway.proxy.routes.COUNT_TIMEOUT_S", 0.3)
     server = serve(lambda call: call.answer(status, reply) if status else call.wait_for_client_to_leave())
-    door = gateway(pool("p", server))
-    answer = count(door, messages=[{"role": "user", "content": "word " * 1000}])
+    instance = gateway(pool("p", server))
+    answer = count(instance, messages=[{"role": "user", "content": "word " * 1000}])
     assert (answer.status, answer.headers["x-trilemma-estimated"], answer.json["estimated"]) == (200, "true", True)
     assert 900 < answer.json["input_tokens"] < 1500
 
@@ -423,7 +429,7 @@ def test_a_count_of_a_bad_request_gets_the_backends_reason(serve, gateway):
 
 def test_a_prompt_is_not_sent_for_counting_where_it_could_not_be_sent_for_an_answer(serve, gateway):
     server = serve(lambda call: call.answer(200, {"input_tokens": 8}))
-    door = gateway(
+    instance = gateway(
         hosted(server, "anthropic", HAIKU, region="us"),
         bot(model="m"),
         section("tenants.a"),
@@ -432,13 +438,13 @@ def test_a_prompt_is_not_sent_for_counting_where_it_could_not_be_sent_for_an_ans
     )
     document = {"type": "document", "source": {"type": "file", "file_id": "file_of_another_tenant"}}
     answers = [
-        count(door, "b"),
-        count(door, "a", model="bot"),
-        count(door, "a", messages=[{"role": "user", "content": [document]}]),
+        count(instance, "b"),
+        count(instance, "a", model="bot"),
+        count(instance, "a", messages=[{"role": "user", "content": [document]}]),
     ]
     assert [answer.json.get("estimated") for answer in answers] == [True] * 3
     assert server.calls == []
-    assert count(door, "a").json == {"input_tokens": 8}
+    assert count(instance, "a").json == {"input_tokens": 8}
 
 
 @pytest.mark.parametrize("size", [5, 100, 101, 102])

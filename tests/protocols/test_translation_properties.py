@@ -8,8 +8,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.chat_requests import chat_requests
-from tests.provider_checks import check_anthropic, check_bedrock, check_gemini, check_openai
+from tests.protocols.chat_requests import chat_requests
+from tests.protocols.provider_checks import check_anthropic, check_bedrock, check_gemini, check_openai
 from trilemma.protocols.translation.adaptation import Adaptation, AdaptedWriter, UnsupportedError
 from trilemma.protocols.translation.capabilities import ANTHROPIC, BEDROCK, GEMINI, OPENAI, VERTEX, find_capabilities
 from trilemma.protocols.translation.requests import translate_chat

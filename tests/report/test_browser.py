@@ -6,7 +6,7 @@ import pytest
 
 from tests.browser import chromium
 from tests.gateways import pool, section
-from tests.showcase import COMMANDS, make_sources
+from tests.report.showcase import COMMANDS, make_sources
 from trilemma.cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,8 @@ SMALLEST = """() => Math.min(...[...document.querySelectorAll('p, td, th, text, 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    with contextlib.chdir(home := tmp_path_factory.mktemp("pages")):
+    home = tmp_path_factory.mktemp("pages")
+    with contextlib.chdir(home):
         make_sources()
         for kind, line in COMMANDS.items():
             main([*line.split(), "--json", "--html", f"{kind}.html"])

@@ -9,7 +9,7 @@ import pytest
 
 import trilemma
 from tests.made_up import noisy, stored
-from tests.showcase import HOSTILE, SAMPLES, ParsedHtml, hostile_run
+from tests.report.showcase import HOSTILE, SAMPLES, ParsedHtml, hostile_run
 from trilemma.cli.main import main
 from trilemma.records.storage import write_checksums
 

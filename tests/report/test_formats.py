@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 import trilemma
 from tests.made_up import noisy, record, stored
-from tests.showcase import COMMANDS, SAMPLES, ParsedHtml, hostile_run, make_sources
+from tests.report.showcase import COMMANDS, SAMPLES, ParsedHtml, hostile_run, make_sources
 from trilemma.cli.main import main
 from trilemma.records.record import Failure
 from trilemma.report import results
@@ -30,7 +30,8 @@ EVERY_TARGET = [
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    with contextlib.chdir(folder := tmp_path_factory.mktemp("sources")):
+    folder = tmp_path_factory.mktemp("sources")
+    with contextlib.chdir(folder):
         make_sources()
     return folder
 

@@ -35,16 +35,16 @@ def cached_tokens():
 def main():
     tenants = section("tenants.hr") + section("tenants.shop")
     sharers = section("tenants.east", shared_cache="sales") + section("tenants.west", shared_cache="sales")
-    door = Threaded(pool("p", URL, health="none") + tenants + sharers)
+    gateway = Threaded(pool("p", URL, health="none") + tenants + sharers)
     hits = {}
     for route, fields in REQUESTS.items():
         hits[route] = {}
-        for step, (tenant, more) in STEPS.items():
+        for step, (tenant, extra_fields) in STEPS.items():
             before = cached_tokens()
-            answer = door.send("POST", f"/v1/{route}", {"model": MODEL} | fields | more, tenant)
+            answer = gateway.send("POST", f"/v1/{route}", {"model": MODEL} | fields | extra_fields, tenant)
             assert answer.status == 200, answer.body
             hits[route][step] = cached_tokens() - before
-    door.stop()
+    gateway.stop()
     print(json.dumps(hits))
 
 

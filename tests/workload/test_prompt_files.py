@@ -60,7 +60,9 @@ def test_a_row_brings_its_system_message_image_length_and_reply():
 def test_a_conversation_with_no_user_is_left_out_aloud():
     rows = [{"conversations": [{"from": who, "value": "hi"}]} for who in ("human", "gpt")]
     found = prompts_in("\n".join(map(json.dumps, rows)), "p.jsonl")
-    assert (len(found.prompts), "1 conversation" in found.notes[0], "line 2" in found.notes[0]) == (1, True, True)
+    assert len(found.prompts) == 1
+    assert "1 conversation" in found.notes[0]
+    assert "line 2" in found.notes[0]
 
 
 @pytest.mark.parametrize(

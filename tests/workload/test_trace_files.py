@@ -138,7 +138,8 @@ def test_a_trace_is_not_held_as_python_objects():
     trace = read_trace(path, TraceLayout())
     objects = sum(change.count_diff for change in tracemalloc.take_snapshot().compare_to(before, "filename"))
     tracemalloc.stop()
-    assert (len(trace), objects < 5000) == (50_000, True)
+    assert len(trace) == 50_000
+    assert objects < 5000
 
 
 def test_prefix_blocks_are_kept_when_the_first_row_has_none():
@@ -149,7 +150,8 @@ def test_prefix_blocks_are_kept_when_the_first_row_has_none():
 
 def test_fractions_under_mooncakes_names_are_seconds():
     trace = read_trace(save("timestamp,input_length,output_length\n0,1,1\n12.5,1,1\n"), TraceLayout())
-    assert (trace.times_s[1], "taken as seconds" in trace.notes[0]) == (12.5, True)
+    assert trace.times_s[1] == 12.5
+    assert "taken as seconds" in trace.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,8 @@ def test_segments_have_their_own_lengths_and_prices(serve, bench, cli):
     run = bench(serve(counting).url, "--requests 100 --output-tokens 3")
     chat = run.at("segments.chat")
     rag = run.at("segments.rag")
-    assert (chat["tokens"]["input"], 40 <= rag["tokens"]["per_request"]["input"] <= 50) == (700, True)
+    assert chat["tokens"]["input"] == 700
+    assert 40 <= rag["tokens"]["per_request"]["input"] <= 50
     assert run.at("cost_usd.total") == pytest.approx((910 + 10 * (rag["tokens"]["input"] + 90)) / 1e6)
     assert chat["throughput"]["window_s"] == run.at("throughput.window_s")
     assert (run.at("disclosure.model.value"), rag["disclosure"]["model"]["value"]) == ("small, large", "large")
@@ -98,7 +99,8 @@ def test_arrivals_follow_steps_ramps_and_bursts(cv, slack):
     dues = list(itertools.islice(follow_stages(ArrivalPattern(cv).offsets(1, seed=3), stages, warmup_s=5), 4000))
     counts = np.histogram(np.array(dues) + 1e-6, [0, 5, 15, 25, 35, 45, 55, 65, 70])[0]
     assert counts == pytest.approx([50, 100, 1000, 100, 0, 250, 750, 500], abs=slack, rel=0)
-    assert (dues == sorted(dues), counts[4]) == (True, 0)
+    assert dues == sorted(dues)
+    assert counts[4] == 0
 
 
 def test_a_shaped_run_reports_each_stage_and_its_burst(serve, bench, cli):
@@ -148,7 +150,9 @@ def test_a_prompt_that_the_api_cannot_carry_stops_the_run_before_it_starts(serve
     write("p.jsonl", [{"prompt": "fine"}, {"prompt": "look", "image": "https://a.example/cat.png"}])
     server = serve()
     run = bench(server.url, "--prompts p.jsonl --api ollama")
-    assert (run.code, "p.jsonl, line 2: Ollama takes no image" in run.err, server.connections) == (2, True, 0)
+    assert run.code == 2
+    assert "p.jsonl, line 2: Ollama takes no image" in run.err
+    assert server.connections == 0
 
 
 def test_a_traces_prefix_sharing_is_kept_and_its_warm_up_uses_no_row(serve, bench):
@@ -208,7 +212,9 @@ def test_tasks_stay_under_max_spend(serve, bench):
         "--turns 3 --concurrency 2 --duration 60s --output-tokens 3 --price-input 100 --price-output 1 --max-spend 1"
     )
     run = bench(serve(counting).url, flags)
-    assert (run.at("ending"), run.at("tasks.cancelled"), 0.6 < run.at("cost_usd.spent") <= 1) == ("max_spend", 0, True)
+    assert run.at("ending") == "max_spend"
+    assert run.at("tasks.cancelled") == 0
+    assert 0.6 < run.at("cost_usd.spent") <= 1
 
 
 def test_a_task_waits_for_its_slowest_call_and_then_for_the_tool_or_the_user():
@@ -313,4 +319,5 @@ def test_a_flag_that_reaches_no_segment_is_named_once(serve, bench, second, coun
     segments = "--segment", "a share=50% output-tokens=2", "--segment", second
     run = bench(serve().url, "--requests 2 --output-tokens 9", *segments)
     note = "--output-tokens has no effect"
-    assert (run.err.count(note), note in run.warnings.get("input_note", "")) == (count, bool(count))
+    assert run.err.count(note) == count
+    assert (note in run.warnings.get("input_note", "")) == bool(count)

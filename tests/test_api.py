@@ -55,8 +55,13 @@ def test_an_endpoint_gives_what_the_command_line_does(serve, cli):
 @pytest.mark.parametrize(
     ("function", "gaps"),
     [
-        *((plain, 0), (awaited, 0), (streaming, 4), (streaming_async, 4), (Agent(), 4)),
-        *((lambda text: awaited(text), 0), (functools.partial(streaming, "bound"), 4)),
+        (plain, 0),
+        (awaited, 0),
+        (streaming, 4),
+        (streaming_async, 4),
+        (Agent(), 4),
+        (lambda text: awaited(text), 0),
+        (functools.partial(streaming, "bound"), 4),
     ],
 )
 @pytest.mark.parametrize("load", [{"concurrency": 2}, {"rate": 200}])
@@ -73,15 +78,13 @@ def test_a_functions_time_is_at_least_what_it_slept():
         time.sleep(0.03)
 
     records = list(trilemma.bench(slow, **ONCE).records())
-    assert all(one["ttft_ms"] >= 50 and one["e2e_ms"] >= one["ttft_ms"] + 30 for one in records)
+    assert all(record["ttft_ms"] >= 50 and record["e2e_ms"] >= record["ttft_ms"] + 30 for record in records)
 
 
 def test_plain_calls_really_run_side_by_side():
     barrier = threading.Barrier(40, timeout=20)
-    assert (
-        trilemma.bench(lambda: barrier.wait(), concurrency=40, **ONCE | {"requests": 40}).summary["requests"]["ok"]
-        == 40
-    )
+    result = trilemma.bench(lambda: barrier.wait(), concurrency=40, **ONCE | {"requests": 40})
+    assert result.summary["requests"]["ok"] == 40
 
 
 def test_an_async_function_that_blocks_its_loop_is_charged_for_the_wait():
@@ -89,7 +92,7 @@ def test_an_async_function_that_blocks_its_loop_is_charged_for_the_wait():
         time.sleep(0.05)
 
     records = list(trilemma.bench(blocking, concurrency=4, **ONCE).records())
-    assert max(one["e2e_ms"] for one in records) >= 150
+    assert max(record["e2e_ms"] for record in records) >= 150
 
 
 def test_a_function_gets_conversations_segments_and_batches():
@@ -110,8 +113,9 @@ def test_a_function_gets_conversations_segments_and_batches():
 def test_a_result_that_is_not_text_has_no_tokens_and_no_cost():
     targets = ["cost.mean<1usd", "throughput.tokens>1/s"]
     result = trilemma.bench(lambda: [0.5], price_input=1, price_output=1, targets=targets, **ONCE | {"requests": 20})
-    unknown = result.summary["tokens"]["output"], result.summary["cost_usd"]["total"]
-    assert (unknown, [judged["verdict"] for judged in result.summary["targets"]]) == ((None, None), ["undecided"] * 2)
+    assert result.summary["tokens"]["output"] is None
+    assert result.summary["cost_usd"]["total"] is None
+    assert [target["verdict"] for target in result.summary["targets"]] == ["undecided", "undecided"]
     assert "no tokens were counted" in str(result)
 
 
@@ -133,13 +137,16 @@ def test_the_sdks_events_and_replies_are_understood(serve, api, stream):
 
     def ask(messages):
         if api == "gemini":
-            return getattr(google.models, "generate_content" + "_stream" * stream)(model="m", contents="hi")
-        return SDK_CALLS[api](url)(
-            model="m", stream=stream, **{"input" if api == "responses" else "messages": messages}
-        )
+            generate = google.models.generate_content_stream if stream else google.models.generate_content
+            return generate(model="m", contents="hi")
+        create = SDK_CALLS[api](url)
+        if api == "responses":
+            return create(model="m", stream=stream, input=messages)
+        return create(model="m", stream=stream, messages=messages)
 
     [record] = trilemma.bench(ask, warmup=0, requests=1).records()
-    assert (record["error_message"], len(record["gaps_us"])) == (None, 2 * stream)
+    assert record["error_message"] is None
+    assert len(record["gaps_us"]) == (2 if stream else 0)
     assert (record["input_tokens"], record["output_tokens"]) == (100, 9)
 
 
@@ -159,7 +166,8 @@ def test_an_exception_is_a_failure(error, is_async):
 
 
 def test_a_call_that_hangs_times_out():
-    release, cancelled = threading.Event(), threading.Event()
+    release = threading.Event()
+    cancelled = threading.Event()
 
     async def hanging():
         try:
@@ -205,7 +213,8 @@ def test_cancelling_stops_the_load_and_keeps_the_run():
 
     asyncio.run(main())
     summary = trilemma.open_run("kept").summary
-    assert (summary["ending"], summary["requests"]["ok"] >= 4) == ("interrupted", True)
+    assert summary["ending"] == "interrupted"
+    assert summary["requests"]["ok"] >= 4
 
 
 @pytest.mark.parametrize(

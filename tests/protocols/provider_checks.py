@@ -26,7 +26,7 @@ def _adapter(shape):
 
 
 def _drained(value):
-    """pydantic checks an Iterable only as it is read."""
+    """Reads every iterable in a value, since pydantic checks an Iterable only as it is read."""
     if isinstance(value, dict):
         return {name: _drained(inner) for name, inner in value.items()}
     if isinstance(value, str) or not hasattr(value, "__iter__"):
@@ -35,11 +35,12 @@ def _drained(value):
 
 
 def _assert_fits(shape, body):
-    """pydantic leaves out the keys that a type does not have, so an unknown key makes the two differ."""
+    """Checks a body against an SDK's type. pydantic drops unknown keys, so one makes the result differ."""
     assert _drained(_adapter(shape).validate_python(body)) == body
 
 
 def _nodes(schema):
+    """Yields a JSON schema and every schema inside it."""
     if isinstance(schema, dict):
         yield schema
         for keyword in ("properties", "$defs"):
@@ -69,11 +70,12 @@ def _check_turns(roles):
 
 
 def _check_pairs(calls_by_turn, results_by_turn):
-    """Each turn's calls are answered in the next turn, and nothing else is."""
+    """Checks that each turn's tool calls are answered in the next turn, and that nothing else is."""
     assert [[], *calls_by_turn] == [*results_by_turn, []]
 
 
 def _check_marks(marks):
+    """Checks the number of cache breakpoints, and that the longer-lived come first."""
     assert len(marks) <= 4
     hours = [mark.get("ttl") == "1h" for mark in marks]
     assert hours == sorted(hours, reverse=True)
@@ -101,6 +103,7 @@ def _check_claude_settings(model, settings, *, limit, is_forced, is_prefilled):
 
 
 def check_anthropic(body, model):
+    """Checks a body for Anthropic's Messages API."""
     # The SDK's types are those of the newest models, which have no sampling settings.
     typed = {name: value for name, value in body.items() if name not in SAMPLING}
     _assert_fits(anthropic.types.message_create_params.MessageCreateParamsNonStreaming, typed)
@@ -142,6 +145,7 @@ def check_anthropic(body, model):
 
 
 def check_gemini(body, model):
+    """Checks a body for Gemini's generateContent."""
     for content in (*body["contents"], body.get("systemInstruction", {})):
         genai.types.Content.model_validate_json(json.dumps(content))
     config = body.get("generationConfig", {})
@@ -201,6 +205,7 @@ def _check_constraints(value, shape):
 
 
 def check_bedrock(body, model):
+    """Checks a body for Bedrock's Converse."""
     assert not botocore.validate.ParamValidator().validate(body | {"modelId": "m"}, _converse_shape()).generate_report()
     _check_constraints(body, _converse_shape())
     turns = [message["content"] for message in body["messages"]]
@@ -257,6 +262,7 @@ def check_bedrock(body, model):
 
 
 def check_openai(body, model):
+    """Checks a body for OpenAI's chat completions."""
     _assert_fits(openai.types.chat.completion_create_params.CompletionCreateParamsNonStreaming, body)
     assert "max_tokens" not in body
     assert body.get("n") != 1

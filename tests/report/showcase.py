@@ -14,7 +14,7 @@ from trilemma.records.reading import AnswerScore
 from trilemma.records.record import Failure, QualityCheck
 from trilemma.twin.fitted import FittedTwin, write_twin
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parent.parent / "samples"
 HOSTILE = (
     '=1+1</title></svg><script>alert(1)</script><img src="http://127.0.0.1:9/x" onerror=alert(1)>]]>|[a](b)\x1b\u202e'
 )
@@ -63,20 +63,27 @@ class ParsedHtml(HTMLParser):
 
     @property
     def tiles(self):
-        return {
-            attributes["title"]: attributes["class"].split()[1:] for tag, attributes in self.tags if tag == "article"
-        }
+        """The style classes of each headline tile, by its title."""
+        articles = [attributes for tag, attributes in self.tags if tag == "article"]
+        return {article["title"]: article["class"].split()[1:] for article in articles}
+
+
+def _score(index):
+    if index % 10 == 0:
+        return AnswerScore(index, index % 100, 0.0, QualityCheck.EXACT)
+    return AnswerScore(index, index % 100, 1.0, None)
 
 
 def hostile_run(folder, seed=0, slower=1.0):
+    """Writes a run that has hostile text in every field that takes text, and returns its folder."""
     records = noisy(400, seed, slower, tenant=HOSTILE)
     for record in records:
-        record.segment = "ab"[record.index % 2]
+        record.segment = "b" if record.index % 2 else "a"
         if record.index % 100 == 7:
             record.error = Failure.SERVER_ERROR
             record.error_message = HOSTILE
     prices = msgspec.to_builtins(Prices.flat(3, 15))
-    named = {"model": HOSTILE}
+    settings = {"model": HOSTILE}
     return stored(
         folder,
         records,
@@ -84,22 +91,21 @@ def hostile_run(folder, seed=0, slower=1.0):
         window=Window(duration_s=40),
         started_unix=1.7e9 + seed,
         label=HOSTILE,
-        settings=named | {"rate": 10, "url": HOSTILE},
+        settings=settings | {"rate": 10, "url": HOSTILE},
         segments=[
-            SegmentEntry(name="a", prices=prices, settings=named | {"golden_cases": 50}),
-            SegmentEntry(name="b", prices=prices, settings=named),
+            SegmentEntry(name="a", prices=prices, settings=settings | {"golden_cases": 50}),
+            SegmentEntry(name="b", prices=prices, settings=settings),
         ],
         executor={"server": DisclosedFact(HOSTILE, "server")},
         costs=Costs(pay_for="replicas", replica_hour=2.5, replica_rate=12, charges=[Charge(HOSTILE, 100, "month")]),
         declared=["autoscale.lag=25s from <b>a drill</b>"],
         margin=0.1,
-        scores=[
-            AnswerScore(n, n % 100, float(n % 10 > 0), None if n % 10 else QualityCheck.EXACT) for n in range(0, 400, 2)
-        ],
+        scores=[_score(index) for index in range(0, 400, 2)],
     )
 
 
 def make_sources():
+    """Writes the files that COMMANDS read into the current folder."""
     for number, slower in enumerate((1, 1, 1.4), 1):
         hostile_run(f"runs/{number}", number, slower)
     write(assistant(HOSTILE), "spans.jsonl")

@@ -15,27 +15,32 @@ HEAD = "10.77.0.1"
 LIFETIME_S = 1800
 _BIN = Path(sys.executable).parent
 _NAMESPACES = ["--net", "--pid", "--mount", "--time"]
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_metrics_collection": "false", "RAY_AUTH_MODE": "disabled"}
-_QUIET |= {"RAY_enable_worker_prestart": "false", "RAY_prestart_worker_first_driver": "false"}
-_QUIET["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # as docs/reference/load.md advises for a head
+_RAY_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "false",
+    "RAY_AUTH_MODE": "disabled",
+    "RAY_enable_worker_prestart": "false",
+    "RAY_prestart_worker_first_driver": "false",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # as docs/reference/load.md advises for a head
+}
 
 
 def can_make_nodes():
-    tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
-    return tools and not subprocess.run(["unshare", *_NAMESPACES, "--fork", "true"], capture_output=True).returncode
+    """Returns whether this machine has the tools and the rights to make namespaces."""
+    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
+        return False
+    return subprocess.run(["unshare", *_NAMESPACES, "--fork", "true"], capture_output=True).returncode == 0
 
 
 class Node:
-    """All that runs in it ends with it."""
+    """A set of namespaces that stands for one machine. Stopping it ends every process in it."""
 
     def __init__(self, number, folder, head=None):
         self.address = f"10.77.0.{number}"
         self.folder = folder
         flags = ["--fork", "--kill-child", "--mount-proc", f"--monotonic={1000 * number}"]
         self._holder = subprocess.Popen(["unshare", *_NAMESPACES, *flags, "sleep", str(LIFETIME_S)])
-        self.pid = until(
-            lambda: [child.pid for child in psutil.Process(self._holder.pid).children() if child.name() == "sleep"]
-        )[0]
+        [self.pid] = until(self._sleeping_children)
         if head:
             head.ip(f"link add node{number} type veth peer name eth0 netns {self.pid}")
             head.ip(f"link set node{number} master eth0 up")
@@ -45,13 +50,18 @@ class Node:
             self.ip(line)
         assert self.start("mount", "-t", "tmpfs", "tmpfs", folder).wait() == 0
 
+    def _sleeping_children(self):
+        return [child.pid for child in psutil.Process(self._holder.pid).children() if child.name() == "sleep"]
+
     def ip(self, line):
+        """Runs an `ip` command in the node's network."""
         subprocess.run(["nsenter", "-t", str(self.pid), "--net", "ip", *line.split()], check=True)
 
-    def start(self, *command, **more):
-        env = os.environ | _QUIET | {"RAY_TMPDIR": self.folder, "PATH": f"{_BIN}:{os.environ['PATH']}"}
+    def start(self, *command, **options):
+        """Starts a command in the node, and returns its process."""
+        env = os.environ | _RAY_ENVIRONMENT | {"RAY_TMPDIR": self.folder, "PATH": f"{_BIN}:{os.environ['PATH']}"}
         inside = ["nsenter", "-t", str(self.pid), *_NAMESPACES, f"--wd={Path.cwd()}", *map(str, command)]
-        return subprocess.Popen(inside, env=env, text=True, **more)
+        return subprocess.Popen(inside, env=env, text=True, **options)
 
     def start_ray(self, *flags):
         usual = ["--disable-usage-stats", f"--node-ip-address={self.address}", "--object-store-memory=100000000"]
@@ -63,7 +73,7 @@ class Node:
 
 
 class Cluster:
-    """A head that only coordinates, and two nodes of one CPU."""
+    """A Ray cluster with a head that only coordinates, and two nodes of one CPU each."""
 
     def __init__(self, stack):
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="n"))  # short, for the sockets in it
@@ -73,7 +83,8 @@ class Cluster:
         assert self.head.start_ray(*flags).wait(120) == 0
         self.nodes = []
         for number in (2, 3):
-            self.nodes.append(Node(number, folder, self.head))
-            stack.callback(self.nodes[-1].stop)
+            node = Node(number, folder, self.head)
+            stack.callback(node.stop)
+            self.nodes.append(node)
         joining = [node.start_ray(f"--address={HEAD}:6379", "--num-cpus=1") for node in self.nodes]
         assert [process.wait(120) for process in joining] == [0, 0]
