@@ -1,33 +1,39 @@
-"""An assistant without a gateway: on a virtual clock, with models that a test scripts."""
+"""Runs an assistant without a gateway, on a virtual clock and with models that a test scripts."""
 
 import asyncio
 import json
 import selectors
 import sys
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from types import ModuleType
 
-from tests.gateways import Answer, pool, section
+from tests.gateways import HttpResponse, pool, section
 from tests.servers import DONE, delta, usage
+from trilemma.assistant.execution import MODEL_POOL, RERANK_POOL
 from trilemma.assistant.pipeline import Assistant
 from trilemma.assistant.request import CallResult, CallUsage, ModelCallError, PipelineRequest, Principal, RequestTrace
 from trilemma.gateway.startup import load_gateway
 
 MODELS = ["large", "small", "private", "helper"]
-hooks = sys.modules["hooks"] = ModuleType("hooks")
-_numbers = count()
+_DEFAULT_PRINCIPAL = Principal("a")
+_hooks = ModuleType("hooks")
+sys.modules["hooks"] = _hooks
+_hook_numbers = count()
 
 
-def function(work):
-    """Its name, for a setting."""
-    setattr(hooks, name := f"f{next(_numbers)}", work)
+def register_hook(function):
+    """Makes a function importable, and returns the name by which a setting refers to it."""
+    name = f"f{next(_hook_numbers)}"
+    setattr(_hooks, name, function)
     return f"hooks:{name}"
 
 
-def waiting(seconds, result=None, log=None, name=None):
-    async def work(request):
+def sleeping_hook(seconds, result=None, log=None, name=None):
+    """Registers a function that sleeps, adds `name` to `log`, and then returns `result` or raises it."""
+
+    async def hook(request):
         await asyncio.sleep(seconds)
         if log is not None:
             log.append(name)
@@ -35,50 +41,57 @@ def waiting(seconds, result=None, log=None, name=None):
             raise result
         return result
 
-    return function(work)
+    return register_hook(hook)
 
 
 def bot(**settings):
+    """Returns the TOML of an assistant that is called "bot"."""
     return section("assistants.bot", **{"model": "large"} | settings)
 
 
-def part(name, /, **settings):
+def bot_section(name, /, **settings):
+    """Returns the TOML of one of that assistant's tables."""
     return section(f"assistants.bot.{name}", **settings)
 
 
 def chat(*texts):
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    """Returns messages that are the user's and the assistant's in turn."""
+    return [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
 
 
-class _Jumping(selectors.DefaultSelector):
-    """Where the loop would sleep, time jumps. It stands still while a thread is at work."""
+class _JumpingSelector(selectors.DefaultSelector):
+    """Moves the clock on where the loop would sleep. The clock stands still while a thread is at work."""
 
-    now = 0.0
+    now_s = 0.0
 
     def select(self, timeout=None):
-        from trilemma.assistant.execution import MODEL_POOL, RERANK_POOL
-
         is_working = MODEL_POOL.is_busy or RERANK_POOL.is_busy
-        if not (events := super().select(0 if timeout == 0 else 0.001)) and timeout and not is_working:
-            self.now += timeout
+        events = super().select(0 if timeout == 0 else 0.001)
+        if not events and timeout and not is_working:
+            self.now_s += timeout
         return events
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
+    """An event loop on a virtual clock."""
+
     def __init__(self):
-        super().__init__(_Jumping())
+        super().__init__(_JumpingSelector())
 
     def time(self):
-        return self._selector.now
+        return self._selector.now_s
 
 
-def virtually(work):
+def run_in_virtual_time(coroutine):
+    """Runs a coroutine on a loop that never sleeps, and returns its result."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        return runner.run(work)
+        return runner.run(coroutine)
 
 
 @dataclass
-class Says:
+class ScriptedReply:
+    """What a model writes, how fast, and how it ends."""
+
     text: str = "An answer."
     first_s: float = 0.0
     gap_s: float = 0.0
@@ -88,10 +101,13 @@ class Says:
 
 
 @dataclass
-class Client:
-    """The host of one request."""
+class RecordingClient:
+    """Plays the gateway and the client for one request, and keeps what the assistant wrote."""
 
-    desk: "Desk"
+    rig: "AssistantRig"
+    began_s: float
+    request: PipelineRequest | None = None
+    took_s: float | None = None
     first_s: float | None = None
     parts: list = field(default_factory=list)
     error: Exception | None = None
@@ -103,33 +119,38 @@ class Client:
         self.parts.append(events)
 
     async def call(self, call, outlet):
-        self.desk.calls.append(call)
-        says = self.desk.script(call)
+        self.rig.calls.append(call)
+        reply = self.rig.script(call)
+        if isinstance(reply, str):
+            reply = ScriptedReply(reply)
         try:
-            return await self._speak(call, Says(says) if isinstance(says, str) else says, outlet)
+            return await self._generate(call, reply, outlet)
         except asyncio.CancelledError:
-            self.desk.cancelled.append(call)
+            self.rig.cancelled.append(call)
             raise
 
-    async def _speak(self, call, says, outlet):
-        await asyncio.sleep(says.first_s)
-        words = says.text.split(" ")
+    async def _generate(self, call, reply, outlet):
+        await asyncio.sleep(reply.first_s)
+        words = reply.text.split(" ")
         streams = bool(call.fields.get("stream"))
         for number, word in enumerate(words):
-            if number == says.fails_after:
+            if number == reply.fails_after:
                 raise ModelCallError("it failed", None)
             if not number:
                 outlet.open({}, streams=streams)
             if streams:
                 outlet.write(delta(content=f" {word}" if number else word))
-            await asyncio.sleep(says.gap_s)
-        whole = {"choices": [{"index": 0, "message": {"content": says.text}, "finish_reason": says.finish}]}
-        rest = delta(says.finish) + usage(7, len(words)) + DONE if streams else json.dumps(whole).encode()
-        return CallResult(rest, CallUsage(call.model, 7, len(words)), says.degraded, says.first_s)
+            await asyncio.sleep(reply.gap_s)
+        if streams:
+            last_bytes = delta(reply.finish) + usage(7, len(words)) + DONE
+        else:
+            choice = {"index": 0, "message": {"content": reply.text}, "finish_reason": reply.finish}
+            last_bytes = json.dumps({"choices": [choice]}).encode()
+        return CallResult(last_bytes, CallUsage(call.model, 7, len(words)), reply.degraded, reply.first_s)
 
     @property
     def reply(self):
-        return Answer(200, {}, b"".join(self.parts))
+        return HttpResponse(200, {}, b"".join(self.parts))
 
     @property
     def text(self):
@@ -144,21 +165,28 @@ class Client:
         return self.request.trace.degraded
 
 
-class Desk:
+class AssistantRig:
+    """An assistant with these settings. `script` takes each call to a model, and returns a text or a ScriptedReply."""
+
     def __init__(self, *parts, script=lambda call: "An answer."):
-        text = "".join(parts if parts[0].startswith("[assistants.bot]") else (bot(), *parts))
-        Path("desk.toml").write_text(pool("p", "http://127.0.0.1:1", models=MODELS) + text)
-        self.assistant = Assistant(load_gateway(Path("desk.toml"), {}).setup.assistants["bot"])
+        if not parts[0].startswith("[assistants.bot]"):
+            parts = (bot(), *parts)
+        file = Path("assistant.toml")
+        file.write_text(pool("p", "http://127.0.0.1:1", models=MODELS) + "".join(parts))
+        self.assistant = Assistant(load_gateway(file, {}).setup.assistants["bot"])
         self.script = script
         self.calls = []
         self.cancelled = []
 
-    async def send(self, asked="Why?", *, asker=Principal("a"), reliefs=(), **fields):  # noqa: B008
+    async def send(self, question="Why?", *, principal=_DEFAULT_PRINCIPAL, degradations=(), **fields):
+        """Has the assistant answer a question or a list of messages, and returns the client that got the answer."""
         loop = asyncio.get_running_loop()
-        client = Client(self)
-        fields = {"model": "bot", "messages": chat(asked) if isinstance(asked, str) else asked, "stream": True} | fields
-        client.request = PipelineRequest("1", asker, fields, client, loop.time, RequestTrace(), frozenset(reliefs))
-        client.began_s = loop.time()
+        client = RecordingClient(self, began_s=loop.time())
+        messages = chat(question) if isinstance(question, str) else question
+        fields = {"model": "bot", "messages": messages, "stream": True} | fields
+        client.request = PipelineRequest(
+            "1", principal, fields, client, loop.time, RequestTrace(), frozenset(degradations)
+        )
         try:
             client.parts.append(await self.assistant.answer(client.request))
         except Exception as error:
@@ -167,13 +195,16 @@ class Desk:
         await asyncio.gather(*client.request.background, return_exceptions=True)
         return client
 
-    def ask(self, *args, **more):
-        return virtually(self.send(*args, **more))
+    def ask(self, *args, **options):
+        """Runs `send` to its end."""
+        return run_in_virtual_time(self.send(*args, **options))
 
     @property
     def models(self):
+        """The model of each call so far."""
         return [call.model for call in self.calls]
 
     @property
     def prompt(self):
+        """The messages of the last call."""
         return self.calls[-1].fields["messages"]

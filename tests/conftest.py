@@ -122,7 +122,7 @@ def started(serve):
 @pytest.fixture
 def gateway(started):
     """Starts a gateway on a thread, from parts of a TOML file."""
-    return lambda *parts, **more: started(gateways.Threaded("".join(parts), **more))
+    return lambda *parts, **more: started(gateways.ThreadedGateway("".join(parts), **more))
 
 
 @pytest.fixture

@@ -1,4 +1,7 @@
-"""Gateways on loopback: on a thread of the tests, or as the real command. Either must end with nothing held."""
+"""Runs gateways on loopback, on a thread or as the real command, and writes their settings.
+
+A gateway on a thread checks, when it stops, that no slot or reservation has leaked.
+"""
 
 import asyncio
 import contextlib
@@ -30,14 +33,18 @@ CHAT = "/v1/chat/completions"
 
 
 def until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it never came true"
+    """Waits until `condition` returns something true, and returns that."""
+    deadline_s = time.monotonic() + seconds
+    while True:
+        if result := condition():
+            return result
+        assert time.monotonic() < deadline_s, "it never came true"
         time.sleep(0.01)
-    return found
 
 
-class Answer(NamedTuple):
+class HttpResponse(NamedTuple):
+    """A whole response. Its headers' names are in lower case."""
+
     status: int
     headers: dict
     body: bytes
@@ -52,58 +59,69 @@ class Answer(NamedTuple):
 
     @property
     def text(self):
-        return "".join(c["delta"].get("content") or "" for event in self.events for c in event.get("choices", ()))
+        """The content of a stream's events, joined."""
+        choices = [choice for event in self.events for choice in event.get("choices", ())]
+        return "".join(choice["delta"].get("content") or "" for choice in choices)
 
     @property
     def code(self):
-        return (self.events[-1] if self.status == 200 else self.json)["error"]["code"]
+        """The error's code, from the body or from the last event of a stream."""
+        document = self.events[-1] if self.status == 200 else self.json
+        return document["error"]["code"]
 
 
-class Held:
-    """A backend's script that keeps each request, after `tokens` of its output, until it is let go."""
+class HeldBackend:
+    """A backend's script that keeps each request, after `tokens` of its output, until it is released."""
 
     def __init__(self, tokens=0):
         self.tokens = tokens
-        self.go = threading.Event()
-        self.open = 0
-        self.left = 0
+        self.in_flight = 0
+        self.disconnects = 0  # requests that the gateway gave up
+        self._released = threading.Event()
+
+    def release(self):
+        """Lets every request end, now and from now on."""
+        self._released.set()
 
     def __call__(self, call):
         if self.tokens:
             call.send(HEAD + chunk(delta(content=" word")) * self.tokens)
-        self.open += 1
+        self.in_flight += 1
         try:
-            while not self.go.wait(0.005):
+            while not self._released.wait(0.005):
                 call.sock.setblocking(False)
                 with contextlib.suppress(BlockingIOError):
                     call.sock.recv(1)
                     call.hang_up()
         except Exception:
-            self.left += 1
+            self.disconnects += 1
             raise
         finally:
-            self.open -= 1
+            self.in_flight -= 1
         call.sock.settimeout(60)
-        head = b"" if self.tokens else HEAD
-        call.send(head + b"".join(map(chunk, [*events_of(), b""])))
+        headers = b"" if self.tokens else HEAD
+        call.send(headers + b"".join(map(chunk, [*events_of(), b""])))
 
 
 class GatewayClient:
-    """What a client can do with any gateway."""
+    """Writes a gateway's settings and keys, and calls it. `keys[None]` is the operator's key."""
 
     def __init__(self, text, folder="."):
         self.file = Path(folder, "gateway.toml").absolute()
         self.file.parent.mkdir(exist_ok=True)
         self.file.write_text(text)
-        names = re.findall(r"(?m)^\s*\[tenants\.(\w+)\]", text)
+        tenants = re.findall(r"(?m)^\s*\[tenants\.(\w+)\]", text)
         keys_file = self.file.with_name("gateway-keys.json")
-        self.keys = {name: create_key(keys_file, name, None)[1] for name in (*names, None)}
+        self.keys = {}
+        for tenant in (*tenants, None):
+            _, self.keys[tenant] = create_key(keys_file, tenant, None)
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
     def begin(self, method, path, body=None, tenant=None, **headers):
+        """Sends a request, and returns its connection. `tenant` is a tenant's name, or a key itself."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         if tenant:
@@ -111,28 +129,37 @@ class GatewayClient:
         connection.request(method, path, json.dumps(body).encode() if isinstance(body, dict) else body, headers)
         return connection
 
-    def send(self, *args, **more):
-        return answer_of(self.begin(*args, **more))
+    def send(self, *args, **headers):
+        """Sends a request as `begin` does, and reads the response."""
+        return read_response(self.begin(*args, **headers))
 
     def open(self, tenant=None, headers=None, **fields):
+        """Sends a chat request, streamed by default, and returns its connection."""
         body = {"model": "m", "messages": HELLO, "stream": True} | fields
         return self.begin("POST", CHAT, body, tenant, **headers or {})
 
     def chat(self, *args, **fields):
-        return answer_of(self.open(*args, **fields))
+        """Sends a chat request as `open` does, and reads the response."""
+        return read_response(self.open(*args, **fields))
 
     def raw(self, *parts):
+        """Sends bytes as they are, and reads the response."""
         with socket.create_connection(("127.0.0.1", self.port), timeout=20) as sock:
             for part in parts:
                 sock.sendall(part)
-            reply = http.client.HTTPResponse(sock)
-            reply.begin()
-            return Answer(reply.status, {n.lower(): v for n, v in reply.getheaders()}, reply.read())
+            response = http.client.HTTPResponse(sock)
+            response.begin()
+            return _read_whole(response)
 
     def metric(self, name, /, **labels):
+        """Returns the sum of a metric's series that have these labels."""
         page = self.send("GET", "/metrics", tenant=self.keys[None]).body.decode()
-        samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
-        return sum(o.value for o in samples if o.name == f"trilemma_{name}" and labels.items() <= o.labels.items())
+        total = 0
+        for family in text_string_to_metric_families(page):
+            for sample in family.samples:
+                if sample.name == f"trilemma_{name}" and labels.items() <= sample.labels.items():
+                    total += sample.value
+        return total
 
     def assert_nothing_is_held(self):
         until(lambda: not any(map(self.metric, ("in_flight", "waiting", "backend_in_flight", "reserved_usd"))))
@@ -143,57 +170,65 @@ class GatewayClient:
         return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
-def answer_of(connection):
+def read_response(connection):
+    """Reads a connection's response, and closes it."""
     with contextlib.closing(connection):
-        reply = connection.getresponse()
-        return Answer(reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read())
+        return _read_whole(connection.getresponse())
 
 
-class Threaded(GatewayClient):
+def _read_whole(response):
+    headers = {name.lower(): value for name, value in response.getheaders()}
+    return HttpResponse(response.status, headers, response.read())
+
+
+class ThreadedGateway(GatewayClient):
     """A gateway on a thread of the test's own process."""
 
     def __init__(self, text, folder=".", loop=None):
         super().__init__(text, folder)
-        self.said = []
-        self._faults = []
+        self.log_lines = []
+        self._loop_errors = []
         self._loop = loop or uvloop.new_event_loop()
-        self.hub = Supervisor(self._load(), self._load, self.said.append, loop.time if loop else time.monotonic)
+        clock = loop.time if loop else time.monotonic
+        self.supervisor = Supervisor(self._load(), self._load, self.log_lines.append, clock)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
-        self._loop.set_exception_handler(lambda _, context: self._faults.append(context))
+        self._loop.set_exception_handler(lambda _, context: self._loop_errors.append(context))
         self._thread = threading.Thread(target=self._run, args=[listener], daemon=True)
         self._thread.start()
-        until(self.hub.is_serving.is_set)
+        until(self.supervisor.is_serving.is_set)
 
     def reload(self, text):
-        before = len(self.said)
+        """Reloads with these settings, and returns the line that the gateway logs about it."""
+        before = len(self.log_lines)
         self.file.write_text(text)
-        self._loop.call_soon_threadsafe(self.hub.reload)
-        return until(lambda: next((line for line in self.said[before:] if "eloaded" in line), None))
+        self._loop.call_soon_threadsafe(self.supervisor.reload)
+        return until(lambda: next((line for line in self.log_lines[before:] if "eloaded" in line), None))
 
     def take_exceptions(self):
-        """Returns and forgets those that the gateway has reported, which would otherwise fail the test."""
-        exceptions = [context["exception"] for context in self._faults]
-        self._faults.clear()
+        """Returns and forgets the exceptions that the gateway has reported, which would otherwise fail the test."""
+        exceptions = [context["exception"] for context in self._loop_errors]
+        self._loop_errors.clear()
         return exceptions
 
     @property
     def worker(self):
-        (link,) = self.hub._workers
+        (link,) = self.supervisor._workers
         return link.to_worker.__self__
 
     def stop(self):
-        """Returns the records."""
+        """Stops at once, checks that nothing has leaked, and returns the records."""
         if self._thread.is_alive():
-            self._loop.call_soon_threadsafe(self.hub.stop)
-            self._loop.call_soon_threadsafe(self.hub.stop)
+            self._loop.call_soon_threadsafe(self.supervisor.stop)
+            self._loop.call_soon_threadsafe(self.supervisor.stop)
             self._thread.join(30)
-        dispatcher = self.hub.dispatcher
-        assert (self._faults, self._thread.is_alive(), dispatcher.tickets, len(dispatcher.queue)) == ([], False, {}, 0)
+        dispatcher = self.supervisor.dispatcher
+        assert self._loop_errors == []
+        assert not self._thread.is_alive()
+        assert dispatcher.tickets == {}
+        assert len(dispatcher.queue) == 0
         assert not any(account.in_flight or account.reserved_usd for account in dispatcher.ledger.accounts.values())
-        assert not any(
-            backend.tickets or backend.breaker.probes for pool in dispatcher.groups.values() for backend in pool.members
-        )
+        assert not any(backend.tickets or backend.breaker.probes for backend in dispatcher.backends())
         return self.records
 
     def _load(self):
@@ -201,7 +236,7 @@ class Threaded(GatewayClient):
 
     def _run(self, listener):
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self.hub.run(listener))
+            runner.run(self.supervisor.run(listener))
 
 
 class _VirtualSelector(selectors.DefaultSelector):
@@ -228,7 +263,7 @@ class _VirtualSelector(selectors.DefaultSelector):
         return super().select(None)
 
 
-class VirtualTimeGateway(Threaded):
+class VirtualTimeGateway(ThreadedGateway):
     """A gateway with real sockets whose clock stands still until `advance` is called.
 
     Loopback delivers at once, so the gateway reads all that was sent before that call at the time before it.
@@ -248,7 +283,7 @@ class VirtualTimeGateway(Threaded):
         assert arrived.wait(60)
 
     def start_draining(self):
-        self._loop.call_soon_threadsafe(self.hub.stop)
+        self._loop.call_soon_threadsafe(self.supervisor.stop)
 
     def stop(self):
         if self._thread.is_alive():
@@ -257,13 +292,13 @@ class VirtualTimeGateway(Threaded):
         return super().stop()
 
     def _stop_at_once(self):
-        self.hub.stop()
-        self.hub.stop()
+        self.supervisor.stop()
+        self.supervisor.stop()
         self._time.until_s = math.inf
 
 
-class Spawned(GatewayClient):
-    """A gateway as the real command."""
+class SpawnedGateway(GatewayClient):
+    """A gateway that runs as the real command, with a file of settings or else with `flags`."""
 
     def __init__(self, text, *flags, folder="."):
         super().__init__(text, folder)
@@ -288,7 +323,9 @@ class Spawned(GatewayClient):
         return self.records
 
 
-class Valkey:
+class ValkeyServer:
+    """A real Valkey on a free port."""
+
     PROGRAM = engines.FOLDER / "valkey/bin/valkey-server"
 
     def __init__(self, *flags):
@@ -307,20 +344,26 @@ class Valkey:
         self.process.wait()
 
     def _accepts(self):
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return True
+        try:
+            socket.create_connection(("127.0.0.1", self.port)).close()
+        except OSError:
+            return False
+        return True
 
 
 def pool(name, *servers, **settings):
-    lines = [f"[pools.{name}]", f"urls = {json.dumps([getattr(server, 'url', server) for server in servers])}"]
-    return "\n".join([*lines, *(f"{key} = {_toml(value)}" for key, value in settings.items()), ""])
+    """Returns the TOML of a pool. Each of `servers` is a scripted server or a URL."""
+    urls = [server if isinstance(server, str) else server.url for server in servers]
+    return section(f"pools.{name}", urls=urls, **settings)
 
 
 def section(name, **settings):
-    return "\n".join([f"[{name}]", *(f"{key} = {_toml(value)}" for key, value in settings.items()), ""])
+    """Returns the TOML of a table."""
+    lines = [f"{key} = {_format_toml(value)}\n" for key, value in settings.items()]
+    return f"[{name}]\n" + "".join(lines)
 
 
-def _toml(value):
+def _format_toml(value):
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(key)} = {_toml(inner)}" for key, inner in value.items()) + "}"
+        return "{" + ", ".join(f"{json.dumps(key)} = {_format_toml(inner)}" for key, inner in value.items()) + "}"
     return json.dumps(value)

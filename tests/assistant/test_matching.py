@@ -206,7 +206,8 @@ def test_a_change_of_meaning_misses_even_with_equal_vectors(careless, a, b):
 
 @pytest.mark.parametrize(("a", "b"), pairs_in(SAME))
 def test_a_plain_rewording_hits(matcher, a, b):
-    assert hits(matcher, a, b) and hits(matcher, b, a)
+    assert hits(matcher, a, b)
+    assert hits(matcher, b, a)
 
 
 @given(st.lists(st.integers(-(10**9), 10**9), min_size=2, max_size=2, unique=True), st.sampled_from(["", ".5", "%"]))
@@ -255,13 +256,16 @@ def test_the_best_candidate_that_passes_is_chosen(matcher):
 
 def test_only_a_loose_lookup_lets_a_word_be_added(matcher):
     pair = "How do I delete my Facebook account?", "How do I permanently delete my Facebook account?"
-    assert hits(matcher, *pair, loose=True) and not hits(matcher, *pair)
+    assert hits(matcher, *pair, loose=True)
+    assert not hits(matcher, *pair)
 
 
 def test_a_calibration_holds_its_rate_and_stores_no_question(cli):
     write_pairs(made_up_pairs(), ("Question 1", "Question 2", "is_duplicate"))
     done = cli("calibrate pairs.csv --false-hits 10% --out fit.json --json")
-    assert (done.code, done.at("verdict"), done.at("pairs")) == (0, "pass", 160)
+    assert done.code == 0
+    assert done.at("verdict") == "pass"
+    assert done.at("pairs") == 160
     assert done.at("held_out.calibrated.precision.value") >= 0.9 < done.at("held_out.calibrated.recall.value")
     assert "bicycle" not in Path("fit.json").read_text()
     for file in (Path("fit.json"), SAMPLE):
@@ -275,15 +279,19 @@ def test_a_rate_out_of_reach_writes_nothing_and_names_one_that_is_not(cli):
     random = np.random.default_rng(1)
     write_pairs((a, b, int(label and random.random() < 0.7)) for a, b, label in made_up_pairs())
     done = cli("calibrate pairs.csv --false-hits 2% --json")
-    assert (done.code, done.at("calibration_file"), Path("calibration.json").exists()) == (1, None, False)
-    assert 0.2 < done.at("reachable") < 0.6 and "calibrated" not in done.at("held_out")
+    assert done.code == 1
+    assert done.at("calibration_file") is None
+    assert not Path("calibration.json").exists()
+    assert 0.2 < done.at("reachable") < 0.6
+    assert "calibrated" not in done.at("held_out")
 
 
 @pytest.mark.parametrize("rows", [list(made_up_pairs())[:20] * 20, [("Why?", "Rain", 1), ("a", "b", 0)]])
 def test_few_pairs_are_undecided_however_often_they_come(cli, rows):
     write_pairs(rows)
     done = cli("calibrate pairs.csv")
-    assert (done.code, Path("calibration.json").exists()) == (3, False)
+    assert done.code == 3
+    assert not Path("calibration.json").exists()
     assert "too few" in done.out
 
 
@@ -305,7 +313,8 @@ def test_few_pairs_are_undecided_however_often_they_come(cli, rows):
 def test_bad_input_names_its_fix(cli, text, flags, fix):
     Path("pairs.csv").write_text(text)
     done = cli(f"calibrate pairs.csv {flags}")
-    assert done.code == 2 and fix in done.err
+    assert done.code == 2
+    assert fix in done.err
 
 
 def test_json_lines_are_read_and_unlabelled_rows_are_named():
@@ -314,7 +323,8 @@ def test_json_lines_are_read_and_unlabelled_rows_are_named():
     ]
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     pairs, notes = read_pairs(CalibrateSettings(pairs=Path("pairs.jsonl")))
-    assert pairs == [("x", "y", True), ("x", "z", False)] and "line 3" in notes[0]
+    assert pairs == [("x", "y", True), ("x", "z", False)]
+    assert "line 3" in notes[0]
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,8 @@ def test_only_changes_are_embedded_and_move_the_version(cli):
     Path("docs/it/errors.txt").unlink()
     assert counts(cli("index docs --out index --json")) == {"changed": 1, "unchanged": 1, "removed": 1, "embedded": 1}
     second = SearchIndex(INDEX)
-    assert "25" in ask(first, "days off")[0].text and "30" in ask(second, "days off")[0].text
+    assert "25" in ask(first, "days off")[0].text
+    assert "30" in ask(second, "days off")[0].text
     assert not any(b"ZX4471" in file.read_bytes() for file in INDEX.iterdir())
     assert counts(cli("index docs --out index --group hr --json")) == {"changed": 2}
     assert len({first.version, second.version, version_of(INDEX)}) == 3
@@ -100,7 +101,9 @@ def test_a_moved_index_or_folder_leaves_no_old_copies(cli):
     cli("index docs --out deeper/index")
     Path("deeper/index").rename(INDEX)
     outcome = cli("index docs --out index --group hr --json")
-    assert (outcome.at("documents"), outcome.at("embedded"), ask(SearchIndex(INDEX), "toner")) == (3, 0, [])
+    assert outcome.at("documents") == 3
+    assert outcome.at("embedded") == 0
+    assert ask(SearchIndex(INDEX), "toner") == []
     Path("docs").rename("papers")
     assert "files_gone" in cli("index papers --out index --group hr --json").warnings
     assert "--remove" in cli("index docs --out index").err
@@ -143,7 +146,8 @@ def test_a_reader_follows_a_run_that_replaces_a_part(cli, monkeypatch):
     read = index_files.read_index_manifest
     monkeypatch.setattr(index_files, "read_index_manifest", lambda folder: stale.pop() if stale else read(folder))
     index = SearchIndex(INDEX)
-    assert (len(index), index.version) == (2, version_of(INDEX))
+    assert len(index) == 2
+    assert index.version == version_of(INDEX)
 
 
 def test_the_stored_sample_opens():
@@ -161,7 +165,8 @@ def test_any_question_from_many_threads(monkeypatch):
     answers = [ask(index, question) for question in questions]
     monkeypatch.setattr(search, "_MIN_CHUNKS_FOR_THREAD", 0)
     with ThreadPoolExecutor(4) as pool:
-        assert all(answers) and list(pool.map(lambda question: ask(index, question), questions)) == answers
+        assert all(answers)
+        assert list(pool.map(lambda question: ask(index, question), questions)) == answers
 
 
 def test_reranking_stops_when_it_is_late():
@@ -178,7 +183,8 @@ def test_reranking_stops_when_it_is_late():
         assert [passage.score for passage in new] == sorted((passage.score for passage in new), reverse=True)
         return "".join(passage.id for passage in new), scored
 
-    assert (order(0), order(2)) == (("0123", 0), ("1023", 2))
+    assert order(0) == ("0123", 0)
+    assert order(2) == ("1023", 2)
     assert order(9) in (("1302", 4), ("3102", 4))
 
 
@@ -219,10 +225,12 @@ def test_an_index_that_cannot_be_used_says_why(change, fix):
 )
 def test_bad_flags(cli, line, fix):
     outcome = cli(f"index {line}")
-    assert outcome.code == 2 and fix in outcome.err
+    assert outcome.code == 2
+    assert fix in outcome.err
 
 
 def test_a_missing_extra_names_the_command():
     code = "import sys; sys.modules['Stemmer'] = None; from trilemma.cli.main import main; sys.exit(main())"
     done = subprocess.run([sys.executable, "-c", code, "index", "docs", "--out", "index"], capture_output=True)
-    assert done.returncode == 2 and b"pip install '.[pipeline]'" in done.stderr
+    assert done.returncode == 2
+    assert b"pip install '.[pipeline]'" in done.stderr

@@ -164,14 +164,18 @@ def test_a_row_that_goes_bad_is_named_and_loses_its_old_version(cli, row, cause)
     cli("index rows.jsonl --out index")
     write(Path("rows.jsonl"), [{"text": "leave"}, f'{{"id": 1, "text": "pay", {row}}}'])
     outcome = cli("index rows.jsonl --out index")
-    assert outcome.code == 0 and "skipped rows.jsonl, line 2: " in outcome.err and cause in outcome.err
+    assert outcome.code == 0
+    assert "skipped rows.jsonl, line 2: " in outcome.err
+    assert cause in outcome.err
     assert seen() == seen("acme", "hr") == {"leave"}
 
 
 def test_rows_that_differ_under_one_id_are_all_skipped(cli):
     write(Path("rows.jsonl"), [{"id": 1, "text": "pay"}, {"id": 1, "text": "pay", "groups": ["hr"]}])
     outcome = cli("index rows.jsonl --out index --json")
-    assert (outcome.code, [skipped["line"] for skipped in outcome.at("skipped")], seen()) == (2, [1, 2], set())
+    assert outcome.code == 2
+    assert [skipped["line"] for skipped in outcome.at("skipped")] == [1, 2]
+    assert seen() == set()
 
 
 def test_a_row_narrows_the_flags_and_never_widens_them(cli):
@@ -180,7 +184,8 @@ def test_a_row_narrows_the_flags_and_never_widens_them(cli):
     write(Path("rows.jsonl"), [both, *others, {"text": "empty", "tenant": None, "groups": []}])
     outcome = cli("index rows.jsonl --out index --tenant acme --group hr --group legal --ignore-field author --json")
     assert [skipped["line"] for skipped in outcome.at("skipped")] == [2, 3]
-    assert (seen("acme", "hr"), seen("acme", "legal")) == ({"both", "empty"}, {"empty"})
+    assert seen("acme", "hr") == {"both", "empty"}
+    assert seen("acme", "legal") == {"empty"}
     assert seen("acme", "sales") == seen("bolt", "hr") == set()
 
 
@@ -189,13 +194,17 @@ def test_one_file_for_two_tenants(cli):
     cli("index docs --out index")
     assert "narrowed" in cli("index docs --out index --tenant acme --json").warnings
     assert cli("index docs --out index --tenant bolt --json").at("embedded") == 0
-    assert (seen("acme"), seen("bolt"), seen("other")) == ({"pay"}, {"pay"}, set())
+    assert seen("acme") == {"pay"}
+    assert seen("bolt") == {"pay"}
+    assert seen("other") == set()
     Path("link").symlink_to("docs")
     for path in ("docs", ".", "docs/plan.txt", "link"):
         refused = cli(f"index {path} --out index")
-        assert refused.code == 2 and "--widen" in refused.err
+        assert refused.code == 2
+        assert "--widen" in refused.err
     cli("index docs --out index --tenant acme --remove")
-    assert (seen("acme"), seen("bolt")) == (set(), {"pay"})
+    assert seen("acme") == set()
+    assert seen("bolt") == {"pay"}
     assert cli("index docs --out index --widen --json").at("documents") == 1
     assert seen("other") == {"pay"}
 
@@ -212,7 +221,8 @@ def test_a_permission_is_withdrawn_before_anything_is_embedded(cli, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(Words, "embed", interrupt)
         assert cli("index rows.jsonl --out index").code == 130
-    assert (seen(), seen("", "hr")) == (set(), {"pay"})
+    assert seen() == set()
+    assert seen("", "hr") == {"pay"}
 
 
 def test_a_link_out_of_the_folder_is_not_followed(cli):
@@ -229,7 +239,7 @@ def test_a_request_that_names_no_groups_reads_only_its_tenants_default_groups(se
     write(Path("pay.jsonl"), [{"text": "An engineer earns 91,337.", "groups": ["hr"]}, {"text": "An engineer builds."}])
     assert cli("index pay.jsonl --out index").code == 0
     server = serve(lambda call: call.stream([delta(content=call.prompt), delta("stop"), DONE]))
-    door = gateway(
+    instance = gateway(
         pool("p", server),
         section("tenants.portal", groups=["hr"]),
         section("tenants.payroll", groups=["hr", "board"], default_groups=["hr"]),
@@ -240,7 +250,7 @@ def test_a_request_that_names_no_groups_reads_only_its_tenants_default_groups(se
 
     def reads_pay(tenant, **options):
         question = [{"role": "user", "content": "What does an engineer earn?"}]
-        answer = door.chat(tenant, model="help", messages=question, trilemma=options)
+        answer = instance.chat(tenant, model="help", messages=question, trilemma=options)
         assert answer.status == 200
         return "91,337" in answer.text
 

@@ -166,9 +166,12 @@ def test_each_unreadable_file_is_named_and_skipped(cli):
     os.mkfifo("docs/pipe.txt")
     outcome = cli("index docs --out docs/index --json")
     reasons = {Path(skipped["file"]).name: skipped["reason"] for skipped in outcome.at("skipped")}
-    assert (outcome.code, outcome.at("documents"), set(reasons)) == (0, 1, {*bad, "pipe.txt"})
+    assert outcome.code == 0
+    assert outcome.at("documents") == 1
+    assert set(reasons) == {*bad, "pipe.txt"}
     for name, (_, cause) in bad.items():
-        assert cause in reasons[name] and f"skipped docs/{name}" in outcome.err
+        assert cause in reasons[name]
+        assert f"skipped docs/{name}" in outcome.err
 
 
 def test_names_and_texts_cannot_act_on_a_terminal(cli):

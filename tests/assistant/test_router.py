@@ -56,25 +56,32 @@ def test_no_row_is_scored_by_a_model_that_saw_it_or_its_group():
 def test_a_router_learns_what_is_hard_and_plots_quality_against_cost(cli):
     write((row | {"small_cost": 0.001, "large_cost": 0.011} for row in made_up_results()), "<b>.csv")
     done = cli("router <b>.csv --group-column subject --html page.html --json")
-    assert (done.code, done.at("finding"), list(done.warnings)) == (0, "beats_length", ["few_groups"])
+    assert done.code == 0
+    assert done.at("finding") == "beats_length"
+    assert list(done.warnings) == ["few_groups"]
     assert (done.at("apgr.router.value"), done.at("apgr.length.value")) == pytest.approx((0.75, 0.25), abs=0.01)
     assert done.at("curve.10.quality") == pytest.approx({"router": 1, "length": 0.5, "random": 0.75})
     assert done.at("curve.10.cost_usd.router") == pytest.approx(0.006)
     page = Path("page.html").read_text()
-    assert "Quality by cost" in page and "&lt;b&gt;.csv" in page and "<b>.csv" not in page
+    assert "Quality by cost" in page
+    assert "&lt;b&gt;.csv" in page
+    assert "<b>.csv" not in page
     assert "lemon" not in Path("router.json").read_text()
     for router in map(TrainedRouter, (Path("router.json"), SAMPLE)):
         easy = EASY.format("rose", 9)
         hard = HARD.format("rose", 9)
-        assert needs_large(router, hard) and not needs_large(router, easy)
-        assert needs_large(router, easy, 1) and not needs_large(router, hard, 0)
+        assert needs_large(router, hard)
+        assert not needs_large(router, easy)
+        assert needs_large(router, easy, 1)
+        assert not needs_large(router, hard, 0)
 
 
 def test_it_sends_as_few_as_keep_the_quality(cli):
     write(row | {"small_tokens": 100, "large_tokens": 200} for row in made_up_results())
     done = cli("router results.csv --keep-quality 90% --small-price 1 --large-price 10 --json")
     assert 0.4 < done.at("chosen.large_share") == TrainedRouter(Path("router.json")).large_share < 0.55
-    assert done.at("chosen.quality.low") >= 0.9 and done.at("curve.20.cost_usd.random") == pytest.approx(0.002)
+    assert done.at("chosen.quality.low") >= 0.9
+    assert done.at("curve.20.cost_usd.random") == pytest.approx(0.002)
 
 
 def test_it_says_when_it_is_no_better_than_chance_or_length(cli):
@@ -83,7 +90,8 @@ def test_it_says_when_it_is_no_better_than_chance_or_length(cli):
     assert "better than choosing at random" in cli("router results.csv").out
     write(row | {"small": 1 - row["small"]} for row in made_up_results())
     done = cli("router results.csv --json")
-    assert done.at("finding") == "beats_chance" and done.at("chosen.cost_usd") is None
+    assert done.at("finding") == "beats_chance"
+    assert done.at("chosen.cost_usd") is None
 
 
 @pytest.mark.parametrize(
@@ -96,12 +104,10 @@ def test_it_says_when_it_is_no_better_than_chance_or_length(cli):
 def test_nothing_is_written_if_there_is_nothing_to_learn(cli, rows, code, finding):
     write(rows)
     done = cli("router results.csv --html page.html --json")
-    assert (done.code, done.at("finding"), done.at("apgr"), Path("router.json").exists()) == (
-        code,
-        finding,
-        None,
-        False,
-    )
+    assert done.code == code
+    assert done.at("finding") == finding
+    assert done.at("apgr") is None
+    assert not Path("router.json").exists()
 
 
 def test_two_runs_of_a_golden_set_are_enough(cli, bench, serve):
@@ -118,7 +124,9 @@ def test_two_runs_of_a_golden_set_are_enough(cli, bench, serve):
         flags = f"--requests 96 --concurrency 4 --out {name} --price-input {price} --price-output {price}"
         bench(server.url, f"--golden golden.jsonl {flags}")
     done = cli("router golden.jsonl --small-run small --large-run large --json")
-    assert (done.at("rows"), done.at("quality"), done.at("finding")) == (96, {"small": 0.5, "large": 1}, "beats_length")
+    assert done.at("rows") == 96
+    assert done.at("quality") == {"small": 0.5, "large": 1}
+    assert done.at("finding") == "beats_length"
     assert done.at("curve.20.cost_usd.router") == pytest.approx(9 * done.at("curve.0.cost_usd.router"))
     Path("golden.jsonl").write_text('{"prompt": "other", "exact": "ok"}\n')
     assert "asked other prompts" in cli("router golden.jsonl --small-run small --large-run large").err
@@ -144,7 +152,8 @@ def test_two_runs_of_a_golden_set_are_enough(cli, bench, serve):
 def test_bad_input_names_its_fix(cli, text, flags, fix):
     Path("results.csv").write_text(text)
     done = cli(f"router results.csv {flags}")
-    assert done.code == 2 and fix in done.err
+    assert done.code == 2
+    assert fix in done.err
 
 
 @pytest.mark.parametrize(

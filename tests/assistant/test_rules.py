@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.assistants import Desk, bot, chat, function, part, waiting
+from tests.assistants import AssistantRig, bot, bot_section, chat, register_hook, sleeping_hook
 from trilemma.assistant.request import StageError
 
 KEY = "sk-" + "a1B2" * 8
@@ -36,7 +36,7 @@ HARMLESS = [
 
 @pytest.fixture
 def redacting():
-    return Desk(part("rules", redact=["personal", "secret", "media"]))
+    return AssistantRig(bot_section("rules", redact=["personal", "secret", "media"]))
 
 
 @pytest.mark.parametrize(("kind", "text"), [(kind, text) for kind, texts in FOUND.items() for text in texts])
@@ -78,28 +78,30 @@ def test_the_whole_request_is_read(redacting):
 
 
 def test_a_blocked_question_does_not_block_the_rest_of_its_chat():
-    desk = Desk(part("rules", block=["secret"]))
-    client = desk.ask(KEY)
-    assert (client.request.trace.blocked_by, desk.calls) == ("secret", [])
-    assert desk.ask(chat(KEY, client.text, "And now?")).outcome == "answered"
-    assert desk.prompt == chat("And now?")
-    assert desk.ask(chat(KEY, "Sure.", "And now?")).outcome == "blocked"
+    rig = AssistantRig(bot_section("rules", block=["secret"]))
+    client = rig.ask(KEY)
+    assert (client.request.trace.blocked_by, rig.calls) == ("secret", [])
+    assert rig.ask(chat(KEY, client.text, "And now?")).outcome == "answered"
+    assert rig.prompt == chat("And now?")
+    assert rig.ask(chat(KEY, "Sure.", "And now?")).outcome == "blocked"
 
 
 def test_rules_that_cannot_finish_send_nothing():
-    desk = Desk(part("rules", redact=["slow"], patterns={"slow": "(a|aa)+$"}, deadline="50ms"))
-    error = desk.ask("a" * 200 + "b").error
-    assert (type(error), error.stage, desk.calls) == (StageError, "rules", [])
+    rig = AssistantRig(bot_section("rules", redact=["slow"], patterns={"slow": "(a|aa)+$"}, deadline="50ms"))
+    error = rig.ask("a" * 200 + "b").error
+    assert type(error) is StageError
+    assert error.stage == "rules"
+    assert rig.calls == []
 
 
 def guarded(*more, found="A passage."):
-    return Desk(
+    return AssistantRig(
         bot(sensitive_model="private"),
-        part("rules", sensitive=["health", "media"], redact=["email"], patterns={"health": "(?i)diagnosis"}),
-        part("context", rewriter="helper"),
-        part("routing", small="small", picker="helper"),
-        part("plugins.local", function=waiting(0, found)),
-        part("scoring", sample="100%", rubric="Right?", judge="helper", deadline="1h"),
+        bot_section("rules", sensitive=["health", "media"], redact=["email"], patterns={"health": "(?i)diagnosis"}),
+        bot_section("context", rewriter="helper"),
+        bot_section("routing", small="small", picker="helper"),
+        bot_section("plugins.local", function=sleeping_hook(0, found)),
+        bot_section("scoring", sample="100%", rubric="Right?", judge="helper", deadline="1h"),
         *more,
         script=lambda call: '{"hard": false}',
     )
@@ -107,21 +109,26 @@ def guarded(*more, found="A passage."):
 
 @pytest.mark.parametrize("first", ["My DIAGNOSIS is in.", [IMAGE]])
 def test_a_sensitive_request_is_seen_only_by_its_model(serve, first):
-    desk = guarded(part("plugins.remote", url=(service := serve()).url))
-    client = desk.ask(chat(first, "I see.", "What now?"))
-    assert ([(call.model, call.is_pinned) for call in desk.calls], service.calls) == ([("private", True)], [])
-    assert (client.outcome, client.degraded, client.request.trace.score) == ("sensitive", ["skipped-remote"], None)
+    service = serve()
+    rig = guarded(bot_section("plugins.remote", url=service.url))
+    client = rig.ask(chat(first, "I see.", "What now?"))
+    assert [(call.model, call.is_pinned) for call in rig.calls] == [("private", True)]
+    assert service.calls == []
+    assert client.outcome == "sensitive"
+    assert client.degraded == ["skipped-remote"]
+    assert client.request.trace.score is None
 
 
 def test_what_a_plugin_finds_is_screened_too():
-    desk = guarded(found="The diagnosis of ada@example.org")
-    desk.ask()
-    assert (desk.models, "diagnosis of [EMAIL]" in desk.prompt[-1]["content"]) == (["helper", "private"], True)
+    rig = guarded(found="The diagnosis of ada@example.org")
+    rig.ask()
+    assert rig.models == ["helper", "private"]
+    assert "diagnosis of [EMAIL]" in rig.prompt[-1]["content"]
 
 
 def test_a_remote_guardrail_is_not_passed_by_being_sensitive():
-    desk = guarded(part("guardrail", model="helper"))
-    assert (desk.ask("My diagnosis").error.stage, desk.calls) == ("guardrail", [])
+    rig = guarded(bot_section("guardrail", model="helper"))
+    assert (rig.ask("My diagnosis").error.stage, rig.calls) == ("guardrail", [])
 
 
 @pytest.mark.parametrize(
@@ -133,33 +140,38 @@ def test_a_label_gives_away_what_has_no_form(redacting, label, text):
 
 
 def test_what_a_model_or_a_tool_said_is_redacted_and_blocks_nothing():
-    desk = Desk(part("rules", block=["secret"]))
-    assert desk.ask(chat("An example?", KEY, "Thanks.")).outcome == "answered"
-    assert desk.prompt[1]["content"] == "[SECRET]"
+    rig = AssistantRig(bot_section("rules", block=["secret"]))
+    assert rig.ask(chat("An example?", KEY, "Thanks.")).outcome == "answered"
+    assert rig.prompt[1]["content"] == "[SECRET]"
 
 
 def test_text_beside_an_image_is_read():
-    desk = Desk(part("rules", redact=["email"]))
-    desk.ask(chat([IMAGE | {"text": "ada@example.org"}]))
-    assert desk.prompt == chat([IMAGE | {"text": "[EMAIL]"}])
+    rig = AssistantRig(bot_section("rules", redact=["email"]))
+    rig.ask(chat([IMAGE | {"text": "ada@example.org"}]))
+    assert rig.prompt == chat([IMAGE | {"text": "[EMAIL]"}])
 
 
 def test_users_who_are_named_by_address_stay_apart():
-    desk = Desk(
-        part("rules", block=["email"]),
-        part("cache"),
-        part("plugins.p", function=function(lambda request: request["user"].partition("@")[0]), cacheable=True),
+    rig = AssistantRig(
+        bot_section("rules", block=["email"]),
+        bot_section("cache"),
+        bot_section(
+            "plugins.p", function=register_hook(lambda request: request["user"].partition("@")[0]), cacheable=True
+        ),
     )
-    assert [desk.ask(user=f"{name}@example.org").outcome for name in ("ada", "bob", "ada")][1:] == [
+    assert [rig.ask(user=f"{name}@example.org").outcome for name in ("ada", "bob", "ada")][1:] == [
         "answered",
         "cached",
     ]
-    assert "bob" in desk.prompt[0]["content"]
-    assert desk.calls[-1].fields["user"] == "[EMAIL]"
+    assert "bob" in rig.prompt[0]["content"]
+    assert rig.calls[-1].fields["user"] == "[EMAIL]"
 
 
 @pytest.mark.parametrize("redact", [True, False])
 def test_a_findings_address_is_screened_unless_its_plugin_is_exempt(redact):
     found = {"text": "Ask ada@example.org", "url": f"https://example.org/?key={KEY}"}
-    desk = Desk(part("rules", redact=["secret", "email"]), part("plugins.p", function=waiting(0, found), redact=redact))
-    assert (KEY.encode() in b"".join(desk.ask().parts), "ada@" in desk.prompt[0]["content"]) == (not redact,) * 2
+    rig = AssistantRig(
+        bot_section("rules", redact=["secret", "email"]),
+        bot_section("plugins.p", function=sleeping_hook(0, found), redact=redact),
+    )
+    assert (KEY.encode() in b"".join(rig.ask().parts), "ada@" in rig.prompt[0]["content"]) == (not redact,) * 2

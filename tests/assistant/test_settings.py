@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.assistants import MODELS, bot, part
+from tests.assistants import MODELS, bot, bot_section
 from tests.gateways import pool
 from trilemma.assistant.models import Embedder, TextClassifier, find_model_folder, load_classifier, load_embedder
 from trilemma.assistant.settings import DEFAULT_EMBEDDER, DEFAULT_RERANKER
@@ -25,40 +25,41 @@ POOL = pool("p", "http://127.0.0.1:1", models=MODELS)
     [
         (bot(model="lage"), "bot.model: no pool serves 'lage' for chat; did you mean large?"),
         ("[assistants.bot]\n", "bot.model: name the model"),
-        (bot() + part("cahce"), "did you mean cache?"),
-        (bot() + part("rules", redact=["emails"]), "did you mean email?"),
-        (bot() + part("rules", sensitive=["email"]), "sensitive_model: rules mark text"),
-        (bot() + part("rules", block=["x"], patterns={"x": "("}), "not a valid regular expression"),
-        (bot() + part("rules", block=["x"], patterns={"x": "a*"}), "matches the empty text"),
-        (bot() + part("rules", block=["email"], patterns={"x": "a"}), "x has no effect"),
-        (bot() + part("rules", block=["email"], on_failure="skip"), "on_failure is unknown"),
-        (bot() + part("guardrail"), "give topics"),
+        (bot() + bot_section("cahce"), "did you mean cache?"),
+        (bot() + bot_section("rules", redact=["emails"]), "did you mean email?"),
+        (bot() + bot_section("rules", sensitive=["email"]), "sensitive_model: rules mark text"),
+        (bot() + bot_section("rules", block=["x"], patterns={"x": "("}), "not a valid regular expression"),
+        (bot() + bot_section("rules", block=["x"], patterns={"x": "a*"}), "matches the empty text"),
+        (bot() + bot_section("rules", block=["email"], patterns={"x": "a"}), "x has no effect"),
+        (bot() + bot_section("rules", block=["email"], on_failure="skip"), "on_failure is unknown"),
+        (bot() + bot_section("guardrail"), "give topics"),
         (
-            bot() + part("guardrail", classifier=DEFAULT_RERANKER, labels=["toxic"]),
+            bot() + bot_section("guardrail", classifier=DEFAULT_RERANKER, labels=["toxic"]),
             "labels: name those of the classifier",
         ),
-        (bot() + part("guardrail", classifier="owner/name"), "write hf:owner/name"),
-        (bot() + part("routing", small="small"), "say what is too hard"),
-        (bot() + part("escalation", avoid="sorry"), "name the small model"),
-        (bot() + part("cache", shared=True), "add [valkey]"),
-        (bot() + part("cache", semantic=True, calibration="none.json"), "none.json"),
-        (bot() + part("scoring", rubric="Kind?"), "give both"),
-        (bot() + part("plugins.p"), "give one of"),
-        (bot() + part("plugins.p", index="nowhere"), "trilemma index"),
-        (bot() + part("plugins.p", function="none.py:f"), "cannot load"),
-        (bot() + part("plugins.p", function="os:getcwd"), "must take one argument"),
-        (bot() + part("plugins.p", command=["no-such-program"], tool="t"), "is no program"),
-        (bot() + part("plugins.p", url="http://h", tool="t", arguments={"q": "{{query}}"}), "no placeholder"),
-        (bot() + part("plugins.p", url="http://h", description="Rain."), "routing.picker"),
-        (bot() + part("plugins.cache", url="http://h"), "another stage has this name"),
-        (bot() + part("stages.mine", function="json:dumps"), "path: it is needed"),
+        (bot() + bot_section("guardrail", classifier="owner/name"), "write hf:owner/name"),
+        (bot() + bot_section("routing", small="small"), "say what is too hard"),
+        (bot() + bot_section("escalation", avoid="sorry"), "name the small model"),
+        (bot() + bot_section("cache", shared=True), "add [valkey]"),
+        (bot() + bot_section("cache", semantic=True, calibration="none.json"), "none.json"),
+        (bot() + bot_section("scoring", rubric="Kind?"), "give both"),
+        (bot() + bot_section("plugins.p"), "give one of"),
+        (bot() + bot_section("plugins.p", index="nowhere"), "trilemma index"),
+        (bot() + bot_section("plugins.p", function="none.py:f"), "cannot load"),
+        (bot() + bot_section("plugins.p", function="os:getcwd"), "must take one argument"),
+        (bot() + bot_section("plugins.p", command=["no-such-program"], tool="t"), "is no program"),
+        (bot() + bot_section("plugins.p", url="http://h", tool="t", arguments={"q": "{{query}}"}), "no placeholder"),
+        (bot() + bot_section("plugins.p", url="http://h", description="Rain."), "routing.picker"),
+        (bot() + bot_section("plugins.cache", url="http://h"), "another stage has this name"),
+        (bot() + bot_section("stages.mine", function="json:dumps"), "path: it is needed"),
         (bot() + '[tenants.a]\nmodels = ["bot"]\nbudget = "1usd/day"', "the price of large is unknown"),
     ],
 )
 def test_a_bad_setting_names_its_key_and_the_fix(cli, text, words):
     Path("g.toml").write_text(POOL + text)
     refused = cli("serve g.toml --check")
-    assert (refused.code, words in refused.err) == (2, True), refused.err
+    assert refused.code == 2, refused.err
+    assert words in refused.err, refused.err
 
 
 def test_a_missing_model_or_extra_gives_the_command(cli, monkeypatch):
@@ -66,9 +67,9 @@ def test_a_missing_model_or_extra_gives_the_command(cli, monkeypatch):
         raise OSError
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", absent)
-    Path("g.toml").write_text(POOL + bot() + part("guardrail", classifier="hf:owner/none"))
+    Path("g.toml").write_text(POOL + bot() + bot_section("guardrail", classifier="hf:owner/none"))
     assert "run `hf download owner/none`" in cli("serve g.toml --check").err
-    Path("g.toml").write_text(POOL + bot() + part("plugins.p", url="http://h", tool="t"))
+    Path("g.toml").write_text(POOL + bot() + bot_section("plugins.p", url="http://h", tool="t"))
     monkeypatch.setitem(sys.modules, "mcp", None)
     monkeypatch.delitem(sys.modules, "trilemma.assistant.mcp", raising=False)
     assert "pip install '.[mcp]'" in cli("serve g.toml --check").err
@@ -82,14 +83,16 @@ def test_the_manuals_examples_are_valid(cli):
     cli("index a.md --out index")
     more = "[assistants.help.scoring]\ncites = true\n"
     Path("g.toml").write_text("\n".join([*re.findall(r"(?s)```toml\n(.*?)```", manual), more]))
-    assert (checked := cli("serve g.toml --check")).code == 0, checked.err
+    checked = cli("serve g.toml --check")
+    assert checked.code == 0, checked.err
 
 
 @pytest.mark.slow
 def test_the_example_starts_with_one_command(serve):
     Path("docs").mkdir()
     Path("docs/a.md").write_text("# Budgets\n\nA tenant has a budget.")
-    flags = ["--upstream", (server := serve()).url, "--model", "m", "--docs", "docs", "--port", "0"]
+    server = serve()
+    flags = ["--upstream", server.url, "--model", "m", "--docs", "docs", "--port", "0"]
     with subprocess.Popen(
         [sys.executable, ROOT / "examples/assistant/start.py", *flags], stdout=subprocess.PIPE
     ) as example:
@@ -101,7 +104,8 @@ def test_the_example_starts_with_one_command(serve):
                 assert b"Budgets (docs/a.md)" in reply.read()
         finally:
             example.terminate()
-    assert (example.returncode, "A tenant has a budget." in server.calls[0].prompt) == (0, True)
+    assert example.returncode == 0
+    assert "A tenant has a budget." in server.calls[0].prompt
 
 
 def test_the_stored_settings_and_run_still_open(cli):
@@ -109,7 +113,8 @@ def test_the_stored_settings_and_run_still_open(cli):
     assert cli("serve g/gateway.toml --check").code == 0
     run = cli("report g/runs/gateway --json")
     assert run.at("assistant.outcomes") == {"small": 1, "large": 1, "cached": 1, "blocked": 1}
-    assert (run.at("cost_usd.spent"), run.at("quality.cases")) == (pytest.approx(0.0407), 3)
+    assert run.at("cost_usd.spent") == pytest.approx(0.0407)
+    assert run.at("quality.cases") == 3
     assert run.at("assistant.effects.cache.saved_usd") == pytest.approx(0.037 / 4)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.desk import URLS, Desk
+from tests.dispatchers import URLS, VirtualDispatcher
 from tests.gateways import pool, section
 from tests.virtual import bare, scenario
 from trilemma.capacity.spec import DeploymentSpec, PoolSpec, ScalingConfig, SegmentPolicy, StatedSpeed
@@ -36,12 +36,12 @@ def simulate(*pools, twin=None, rate=30, **deployment):
 def replay(table, *settings, true_slots=1000, first_s=FIRST_TOKEN_S):
     """Sends the same requests to the real dispatcher, and returns them."""
     tenants = [section(f"tenants.{name}", priority=of.priority, weight=of.weight) for name, of in TENANTS.items()]
-    desk = Desk(f'targets = ["{TARGET}"]\n', *settings, *tenants, true_slots=true_slots)
-    desk.first_s = first_s
+    rig = VirtualDispatcher(f'targets = ["{TARGET}"]\n', *settings, *tenants, true_slots=true_slots)
+    rig.first_output_s = first_s
     for start_s, segment, tokens in zip(table["start_s"], table["segment"], table["asked_output_tokens"], strict=True):
-        desk.at(float(start_s), desk.ask, table.segments[int(segment)], first_s + (tokens - 1) * TOKEN_S)
-    desk.run(2 * DURATION_S)
-    return desk.of()
+        rig.schedule(float(start_s), rig.send, table.segments[int(segment)], first_s + (tokens - 1) * TOKEN_S)
+    rig.run_until(2 * DURATION_S)
+    return rig.list_requests()
 
 
 def replicas(count, speed=STATED_SPEED, name="p", balancer=Balancer.LEAST_LOADED, **settings):
@@ -51,7 +51,7 @@ def replicas(count, speed=STATED_SPEED, name="p", balancer=Balancer.LEAST_LOADED
 def assert_same_requests(table, requests):
     """The same requests are shed, and the others wait just as long. Both outcomes must be common."""
     measured = table["start_s"] < DURATION_S
-    gateway_ttft_ms = np.array([math.nan if request.ttft is None else request.ttft * 1000 for request in requests])
+    gateway_ttft_ms = np.array([math.nan if request.ttft_s is None else request.ttft_s * 1000 for request in requests])
     np.testing.assert_allclose(table["ttft_ms"][measured], gateway_ttft_ms[measured], atol=1e-3)
     assert 0.2 < np.isnan(gateway_ttft_ms).mean() < 0.9
 
@@ -98,7 +98,7 @@ def test_the_ladder_sheds_the_same_requests():
 
 
 def test_the_adaptive_limit_sheds_the_same_requests():
-    """Engines of one slot start a request at once, as the desk's backends do. Those publish no metrics."""
+    """Engines of one slot start a request at once, as the dispatcher's backends do. Those publish no metrics."""
     twin = bare(step_ms=TOKEN_S * 1000, max_sequences=1)
     adaptive = replicas(6, FittedTwin(engine=twin), adaptive_slots=True, publishes_metrics=False)
     table = simulate(adaptive, twin=twin, rate=15, admission=QueueLimits(size=1000, wait_s=None))

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tests.desk import URLS, Desk, setup_of
-from tests.gateways import Held, pool, section, until
+from tests.dispatchers import URLS, VirtualDispatcher, load_setup
+from tests.gateways import HeldBackend, pool, section, until
 from tests.servers import events_of
 from trilemma.errors import InputError
 from trilemma.gateway.dispatch import health
@@ -37,13 +37,13 @@ def targets(*texts):
     ],
 )
 def test_any_target_on_latency_gives_replicas_adaptive_slots(top, tenant, adapts):
-    setup = setup_of(targets(*top), pool("p", URLS[0], models=["m"]), section("tenants.a", targets=tenant))
+    setup = load_setup(targets(*top), pool("p", URLS[0], models=["m"]), section("tenants.a", targets=tenant))
     assert setup.pools[0].adapts is adapts
 
 
 def test_stated_slots_and_hosted_apis_are_left_as_they_are():
     stated = [pool("a", URLS[0], slots=4), pool("b", URLS[1], slots="unlimited"), pool("c", URLS[2], kind="api")]
-    pools = setup_of(TARGET, *stated, pool("d", URLS[3] + "/team/v1", reserved="10%")).pools
+    pools = load_setup(TARGET, *stated, pool("d", URLS[3] + "/team/v1", reserved="10%")).pools
     assert [(found.slots, found.adapts) for found in pools] == [(4, False), (None, False), (None, False), (None, True)]
     assert pools[2].backends[0].metrics is None
     assert str(pools[3].backends[0].metrics) == URLS[3] + "/team/metrics"
@@ -59,7 +59,7 @@ def test_stated_slots_and_hosted_apis_are_left_as_they_are():
 )
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(InputError, match=message):
-        setup_of(TARGET, pool("p", URLS[0], **settings))
+        load_setup(TARGET, pool("p", URLS[0], **settings))
 
 
 @pytest.mark.parametrize(
@@ -77,19 +77,19 @@ def test_bad_settings_are_named(settings, message):
     ],
 )
 def test_the_targets_of_a_request_set_its_deadline(top, tenant, model, deadline_s):
-    desk = Desk(targets(*top), TWO_MODELS, section("tenants.a", targets=tenant))
-    desk.ask("a", hold_s=100, model=model)
-    waiting = desk.ask("a", model=model)
-    desk.run(20)
+    rig = VirtualDispatcher(targets(*top), TWO_MODELS, section("tenants.a", targets=tenant))
+    rig.send("a", hold_s=100, model=model)
+    waiting = rig.send("a", model=model)
+    rig.run_until(20)
     assert waiting.problem.code == "deadline"
-    assert waiting.ended == pytest.approx(deadline_s, abs=0.06)
+    assert waiting.ended_s == pytest.approx(deadline_s, abs=0.06)
 
 
 def test_a_backend_that_only_may_be_full_causes_no_overflow_and_no_refusal():
     for others in (pool("spill", URLS[1], kind="api"), section("admission", max_wait="0")):
-        desk = Desk(TARGET, pool("p", URLS[0]), others, true_slots=100)
-        burst = [desk.ask() for _ in range(80)]
-        desk.run(0.01)
+        rig = VirtualDispatcher(TARGET, pool("p", URLS[0]), others, true_slots=100)
+        burst = [rig.send() for _ in range(80)]
+        rig.run_until(0.01)
         assert {request.grant.backend for request in burst} == {"p@127.0.0.1:1"}
 
 
@@ -130,12 +130,12 @@ def scraped(server):
 
 @pytest.mark.parametrize(("owner", "path"), [("vllm", "/metrics"), ("tensorrt_llm", "/prometheus/metrics")])
 def test_a_queue_in_the_backends_metrics_sets_the_limit(gateway, serve, owner, path):
-    held = Held()
+    held = HeldBackend()
     server = serve(held, publishing(PAGE % (2, 3), owner))
-    door = gateway(TARGET, pool("p", server))
-    connections = [door.open(stream=False) for _ in range(5)]
-    until(lambda: door.metric("backend_slots") == 2)
-    assert door.chat().code == "deadline"
+    instance = gateway(TARGET, pool("p", server))
+    connections = [instance.open(stream=False) for _ in range(5)]
+    until(lambda: instance.metric("backend_slots") == 2)
+    assert instance.chat().code == "deadline"
     assert set(scraped(server)) == {path}
     for connection in connections:
         connection.close()
@@ -143,21 +143,21 @@ def test_a_queue_in_the_backends_metrics_sets_the_limit(gateway, serve, owner, p
 
 def test_scrapes_go_only_where_they_can_help(gateway, serve, monkeypatch):
     monkeypatch.setattr(health, "_SCRAPE_EVERY_S", 0.02)
-    held = Held()
+    held = HeldBackend()
     idle, off, fixed, without = (serve(held) for _ in range(4))
-    door = gateway(
+    instance = gateway(
         TARGET,
         pool("idle", idle, models=["idle"]),
         pool("off", off, models=["off"], metrics="none"),
         pool("fixed", fixed, models=["fixed"], slots=4),
         pool("without", without, models=["without"]),
     )
-    connections = [door.open(model=name) for name in ("off", "fixed", "without")]
+    connections = [instance.open(model=name) for name in ("off", "fixed", "without")]
     until(lambda: len(scraped(without)) >= 2)
     time.sleep(0.5)
     assert scraped(idle) == scraped(off) == scraped(fixed) == []
     assert len(scraped(without)) <= 4
-    assert not any("metrics" in line for line in door.said)
+    assert not any("metrics" in line for line in instance.log_lines)
     for connection in connections:
         connection.close()
 
@@ -169,12 +169,12 @@ def test_a_stream_reports_its_pace_before_it_ends(gateway, serve, monkeypatch):
 
     def record_pace(ticket, backend, gap_s):
         gaps_s.append(gap_s)
-        open_when_reported.append(ticket in door.hub.dispatcher.tickets.values())
+        open_when_reported.append(ticket in instance.supervisor.dispatcher.tickets.values())
         note_pace(ticket, backend, gap_s)
 
     monkeypatch.setattr(Ticket, "note_pace", record_pace)
-    door = gateway(targets("tpot.p95<1s"), pool("p", serve(lambda call: call.stream(events_of(40), gap=0.05))))
-    assert door.chat().status == 200
+    instance = gateway(targets("tpot.p95<1s"), pool("p", serve(lambda call: call.stream(events_of(40), gap=0.05))))
+    assert instance.chat().status == 200
     assert len(gaps_s) == 1
     assert open_when_reported == [True]
     assert gaps_s[0] > 0.02

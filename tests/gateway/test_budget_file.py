@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.gateways import Spawned, pool, section, until
-from tests.spending_faults import END_OF_A_MONTH, Disks
+from tests.gateway.spending_faults import END_OF_A_MONTH, FaultyDisks
+from tests.gateways import SpawnedGateway, pool, section, until
 from trilemma.errors import InputError
 from trilemma.gateway.dispatch.journal import Journal
 from trilemma.gateway.dispatch.ledger import Ledger
@@ -27,8 +27,8 @@ class Books:
 
     def __init__(self, now_unix=END_OF_A_MONTH, *, threaded=False):
         self.now_unix = now_unix
-        self.said = []
-        self.journal = Journal(FILE, self.said.append, threaded=threaded)
+        self.log_lines = []
+        self.journal = Journal(FILE, self.log_lines.append, threaded=threaded)
         self.ledger = Ledger(lambda: self.now_unix, self.journal)
 
     def charge(self, usd, name="tenant:a"):
@@ -56,7 +56,7 @@ def copy_sample(name):
 
 @pytest.fixture
 def disks():
-    disks = Disks()
+    disks = FaultyDisks()
     with disks.patched():
         yield disks.states
 
@@ -116,7 +116,8 @@ def test_an_edited_file_can_still_be_written_in_place(edit):
         books.charge(1.0, f"tenant:{number}")
     books.charge(1.0)
     books.journal.abandon()
-    assert (stored()["month"], written_usd()) == (2.0, 302.0)
+    assert stored()["month"] == 2.0
+    assert written_usd() == 302.0
 
 
 def test_any_name_and_amount_is_kept_exactly():
@@ -140,7 +141,7 @@ def test_a_disk_that_stays_full_loses_nothing_for_days_and_across_restarts(disks
             books.charge(1.0, "pool:p")
         books.journal.maintain()
         books.journal.abandon()
-        assert books.said == []
+        assert books.log_lines == []
     assert stored(now_unix=books.now_unix) == {"day": 20.0, "month": 27 * 20.0}
 
 
@@ -152,7 +153,7 @@ def test_lines_that_have_a_place_are_saved_when_the_reserve_runs_out(disks):
         books.charge(1.0, f"tenant:{number}")
     books.charge(1.0)
     books.journal.close()
-    assert [text.partition(" data")[0] for text in books.said] == ["Cannot write", "Stopping without saving"]
+    assert [text.partition(" data")[0] for text in books.log_lines] == ["Cannot write", "Stopping without saving"]
     assert stored()["day"] == 2.0
 
 
@@ -163,7 +164,7 @@ def test_it_starts_on_a_full_disk_and_saves_at_the_stop_if_there_is_room(disks, 
     disks[FILE.parent] = "full"
     books = Books()
     books.charge(1.0)
-    assert "No space left" in books.said[0]
+    assert "No space left" in books.log_lines[0]
     disks.clear()
     books.journal.close()
     assert stored()["day"] == (2.5 if sample else 1.0)
@@ -173,9 +174,9 @@ def test_a_broken_disk_is_retried_without_another_request(disks):
     books = Books(threaded=True)
     disks[FILE.parent] = "broken"
     books.charge(1.0)
-    until(lambda: books.said)
+    until(lambda: books.log_lines)
     disks.clear()
-    until(lambda: "up to date" in books.said[-1])
+    until(lambda: "up to date" in books.log_lines[-1])
     assert written_usd() == 1.0
     books.journal.close()
 
@@ -226,13 +227,13 @@ def test_a_hung_disk_does_not_hold_up_the_stop_for_ever(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: is_back.wait(60))
     books.charge(1.0)
     books.journal.close()
-    assert "does not answer" in books.said[0]
+    assert "does not answer" in books.log_lines[0]
     is_back.set()
 
 
 @pytest.mark.slow
 def test_a_kill_loses_no_request_that_has_ended(serve, started):
-    gateway = started(Spawned(pool("p", serve(), **PRICES) + section("tenants.a")))
+    gateway = started(SpawnedGateway(pool("p", serve(), **PRICES) + section("tenants.a")))
     assert [gateway.chat("a").status for _ in range(10)] == [200] * 10
     gateway.process.kill()
     gateway.process.wait()

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.desk import URLS, Desk
-from tests.gateways import CHAT, Answer, pool, section, until
+from tests.dispatchers import URLS, VirtualDispatcher
+from tests.gateways import CHAT, HttpResponse, pool, section, until
 from tests.servers import DONE, HEAD, LAST_CHUNK, chunk, delta, usage
 from trilemma.gateway.messages import AdmissionRequest, RequestFinished
 from trilemma.gateway.proxy.bodies import RequestBody, estimate_tokens
@@ -76,23 +76,23 @@ class Model:
                 client.acquire(timeout=0.2)
 
 
-def read_in_step(door, fields):
+def read_in_step(instance, fields):
     """Lets the backend write more only as the client reads, since a real model never outruns the gateway."""
     name = str(threading.get_ident())
     READERS[name] = threading.Semaphore(0)
-    connection = door.open("t", reader=name, **fields)
+    connection = instance.open("t", reader=name, **fields)
     reply = connection.getresponse()
     parts = []
     while part := reply.read1():
         parts.append(part)
         READERS[name].release()
     connection.close()
-    return Answer(reply.status, {}, b"".join(parts))
+    return HttpResponse(reply.status, {}, b"".join(parts))
 
 
-def at_once(door, requests):
+def at_once(instance, requests):
     with ThreadPoolExecutor(len(requests)) as clients:
-        return list(clients.map(lambda fields: read_in_step(door, fields), requests))
+        return list(clients.map(lambda fields: read_in_step(instance, fields), requests))
 
 
 def is_whole(answer):
@@ -107,37 +107,37 @@ def budgeted(gateway, server, budget, **settings):
 @pytest.mark.parametrize("limit", [{}, {"max_tokens": 64_000}])
 def test_answers_that_the_budget_can_pay_for_are_all_whole(serve, gateway, stream, limit):
     model = Model(pause_s=0.05)
-    door = budgeted(gateway, serve(model), 0.2)
-    answers = at_once(door, [{"length": 600, "stream": stream, **limit}] * 20)  # 90% of the budget
+    instance = budgeted(gateway, serve(model), 0.2)
+    answers = at_once(instance, [{"length": 600, "stream": stream, **limit}] * 20)  # 90% of the budget
     assert all(map(is_whole, answers))
-    assert door.metric("spent_usd", name="t", period="day") == pytest.approx(model.billed_usd)
-    assert {record.get("degraded") for record in door.stop()} == {None}
+    assert instance.metric("spent_usd", name="t", period="day") == pytest.approx(model.billed_usd)
+    assert {record.get("degraded") for record in instance.stop()} == {None}
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_one_answer_may_use_nearly_all_of_a_budget(serve, gateway, stream):
     server = serve(Model(hides=True))
-    door = budgeted(gateway, server, 1)
-    assert is_whole(door.chat("t", length=65_000, stream=stream))
+    instance = budgeted(gateway, server, 1)
+    assert is_whole(instance.chat("t", length=65_000, stream=stream))
     assert len(server.calls) == 1
 
 
 def test_a_budget_with_plenty_left_changes_nothing(serve, gateway):
     server = serve(Model())
-    door = budgeted(gateway, server, 1000)
-    assert is_whole(door.chat("t", length=5, stream=False))
+    instance = budgeted(gateway, server, 1000)
+    assert is_whole(instance.chat("t", length=5, stream=False))
     assert "max_tokens" not in server.calls[0].json
 
 
 def test_a_reply_that_reaches_a_provisional_limit_is_asked_for_again(serve, gateway):
     model = Model()
     server = serve(model)
-    door = budgeted(gateway, server, 1)
-    door.chat("t", length=100, stream=False)
-    assert is_whole(door.chat("t", length=20_000, stream=False))
+    instance = budgeted(gateway, server, 1)
+    instance.chat("t", length=100, stream=False)
+    assert is_whole(instance.chat("t", length=20_000, stream=False))
     first, second = (call.json["max_tokens"] for call in server.calls[1:])
     assert first < 20_000 < second
-    assert door.metric("spent_usd", name="t", period="day") == pytest.approx(model.billed_usd)
+    assert instance.metric("spent_usd", name="t", period="day") == pytest.approx(model.billed_usd)
 
 
 def test_short_whole_replies_run_together_on_a_small_budget(serve, gateway):
@@ -147,29 +147,29 @@ def test_short_whole_replies_run_together_on_a_small_budget(serve, gateway):
         Model()(call)
 
     together = threading.Barrier(10)
-    door = budgeted(gateway, serve(script), 0.25)
-    door.chat("t", length=100, stream=False)
-    assert all(map(is_whole, at_once(door, [{"length": 100, "stream": False}] * 10)))
+    instance = budgeted(gateway, serve(script), 0.25)
+    instance.chat("t", length=100, stream=False)
+    assert all(map(is_whole, at_once(instance, [{"length": 100, "stream": False}] * 10)))
 
 
 def test_long_whole_replies_waste_nothing_near_the_end(serve, gateway):
     server = serve(Model(pause_s=0.1))
-    door = budgeted(gateway, server, 0.6)
-    assert all(map(is_whole, at_once(door, [{"length": 9000, "stream": False}] * 4)))
+    instance = budgeted(gateway, server, 0.6)
+    assert all(map(is_whole, at_once(instance, [{"length": 9000, "stream": False}] * 4)))
     assert len(server.calls) == 4
 
 
 def test_a_whole_reply_that_is_given_up_is_charged_at_its_models_pace():
-    desk = Desk(pool("p", URLS[0], **PRICES), section("tenants.t", budget="1000usd/day"))
+    rig = VirtualDispatcher(pool("p", URLS[0], **PRICES), section("tenants.t", budget="1000usd/day"))
     for name, output_tokens, error in (("a", 500, None), ("b", None, Failure.CANCELLED)):
-        start_s = desk.now
-        desk.tell = lambda order: None
-        desk.dispatcher.receive(desk, AdmissionRequest(name, "t", "chat", "m", start_s, 10, None))
-        desk.run(start_s + (4 if error else 10))
-        record = Record(index=0, start_s=0.0, e2e_ms=(desk.now - start_s) * 1000, input_tokens=10, error=error)
+        start_s = rig.now
+        rig.tell = lambda order: None
+        rig.dispatcher.receive(rig, AdmissionRequest(name, "t", "chat", "m", start_s, 10, None))
+        rig.run_until(start_s + (4 if error else 10))
+        record = Record(index=0, start_s=0.0, e2e_ms=(rig.now - start_s) * 1000, input_tokens=10, error=error)
         record.output_tokens = output_tokens
         record.tokens_estimated = error is not None
-        desk.dispatcher.receive(desk, RequestFinished(name, record, start_s))
+        rig.dispatcher.receive(rig, RequestFinished(name, record, start_s))
     assert record.output_tokens == 200
 
 
@@ -183,10 +183,10 @@ def test_a_pools_own_settings_do_not_undo_the_budgets_limit(serve, gateway, sett
 
 def test_a_limit_of_ours_never_makes_a_backend_refuse_a_request(serve, gateway):
     server = serve(Model(context=8192))
-    door = budgeted(gateway, server, 5)
-    assert all(is_whole(door.chat("t", length=100, stream=False)) for _ in range(5))
+    instance = budgeted(gateway, server, 5)
+    assert all(is_whole(instance.chat("t", length=100, stream=False)) for _ in range(5))
     assert ["max_tokens" in call.json for call in server.calls] == [True, False, True, False, False, False, False]
-    assert door.chat("t", length=100, stream=False, max_tokens=9000).status == 400
+    assert instance.chat("t", length=100, stream=False, max_tokens=9000).status == 400
 
 
 SHAPES = {
@@ -204,45 +204,45 @@ SHAPES = {
 @pytest.mark.parametrize("stream", [True, False])
 def test_no_shape_passes_the_budget(serve, gateway, shape, stream):
     model = Model()
-    door = budgeted(gateway, serve(model), 0.2)
-    at_once(door, [{"length": 50_000, "stream": stream, **SHAPES[shape]}] * 4)
-    door.stop()
+    instance = budgeted(gateway, serve(model), 0.2)
+    at_once(instance, [{"length": 50_000, "stream": stream, **SHAPES[shape]}] * 4)
+    instance.stop()
     assert 0 < model.billed_usd <= 0.21
 
 
 @pytest.mark.parametrize("model", [Model(), Model(word="\u4e2d", tokens_an_event=1), Model(tokens_an_event=10)])
 def test_streams_that_use_up_the_budget_end_with_an_error_and_are_charged(serve, gateway, model):
-    door = budgeted(gateway, serve(model), 0.2)
-    door.chat("t", length=100)  # which shows that it streams all of its output
-    answers = at_once(door, [{"length": 50_000}] * 3)
+    instance = budgeted(gateway, serve(model), 0.2)
+    instance.chat("t", length=100)  # which shows that it streams all of its output
+    answers = at_once(instance, [{"length": 50_000}] * 3)
     assert {answer.code for answer in answers} == {"insufficient_quota"}
-    assert 0.19 <= door.metric("spent_usd", name="t", period="day") <= 0.21
-    assert {record["error"] for record in door.stop()[1:]} == {"tenant_limit"}
+    assert 0.19 <= instance.metric("spent_usd", name="t", period="day") <= 0.21
+    assert {record["error"] for record in instance.stop()[1:]} == {"tenant_limit"}
 
 
 @pytest.mark.parametrize("earlier_requests", [0, 1])
 def test_a_backend_that_hides_output_is_bounded(serve, gateway, earlier_requests):
     model = Model(hides=True, pause_s=0.05)
-    door = budgeted(gateway, serve(model), 1)
+    instance = budgeted(gateway, serve(model), 1)
     for _ in range(earlier_requests):
-        door.chat("t", length=500)
-    at_once(door, [{"length": 30_000}] * 10)
+        instance.chat("t", length=500)
+    at_once(instance, [{"length": 30_000}] * 10)
     assert 0.9 < model.billed_usd <= 1.05
 
 
 def test_a_pools_cap_is_metered_too(serve, gateway):
     model = Model()
-    door = gateway(pool("p", serve(model), spend_cap="0.2usd/day", **PRICES), section("tenants.t"))
-    door.chat("t", length=100)
-    answers = at_once(door, [{"length": 50_000}] * 3)
+    instance = gateway(pool("p", serve(model), spend_cap="0.2usd/day", **PRICES), section("tenants.t"))
+    instance.chat("t", length=100)
+    answers = at_once(instance, [{"length": 50_000}] * 3)
     assert {answer.code for answer in answers} == {"spend_cap"}
-    assert 0.19 <= door.metric("spent_usd", name="p", period="day") <= 0.21
+    assert 0.19 <= instance.metric("spent_usd", name="p", period="day") <= 0.21
 
 
 def test_a_dear_pool_does_not_refuse_what_a_cheap_one_can_serve(serve, gateway):
     expensive = pool("dear", serve(), rank=2, price_input=10**6, price_output=10**6)
-    door = gateway(pool("p", serve(Model()), **PRICES), expensive, section("tenants.t", budget="0.01usd/day"))
-    assert is_whole(door.chat("t", length=5))
+    instance = gateway(pool("p", serve(Model()), **PRICES), expensive, section("tenants.t", budget="0.01usd/day"))
+    assert is_whole(instance.chat("t", length=5))
 
 
 @pytest.mark.parametrize(
@@ -256,8 +256,8 @@ def test_a_dear_pool_does_not_refuse_what_a_cheap_one_can_serve(serve, gateway):
     ids=["prose", "hex", "digits", "rare characters"],
 )
 def test_a_dense_prompt_is_sized_by_its_kind(serve, gateway, text, counted, is_served):
-    door = budgeted(gateway, serve(Model()), 0.1)
-    answer = door.chat("t", length=5, counted=counted, messages=[{"role": "user", "content": text}])
+    instance = budgeted(gateway, serve(Model()), 0.1)
+    answer = instance.chat("t", length=5, counted=counted, messages=[{"role": "user", "content": text}])
     assert is_whole(answer) is is_served
 
 
@@ -265,16 +265,16 @@ def test_a_dense_prompt_is_sized_by_its_kind(serve, gateway, text, counted, is_s
 def test_mixed_traffic_is_served_until_the_money_is_gone(serve, gateway, seed):
     draw = random.Random(seed)
     model = Model(pause_s=0.01)
-    door = budgeted(gateway, serve(model), 0.3, slots=8)
+    instance = budgeted(gateway, serve(model), 0.3, slots=8)
     requests = [
         {"length": int(draw.lognormvariate(6, 1)) + 1, "stream": draw.random() < 0.6}
         | draw.choice([{}, {"max_tokens": 100_000}, {"n": 2}])
         for _ in range(60)
     ]
-    answers = at_once(door, requests)
+    answers = at_once(instance, requests)
     assert not all(map(is_whole, answers))
-    assert 0.29 <= door.metric("spent_usd", name="t", period="day") <= 0.315
-    door.assert_nothing_is_held()
+    assert 0.29 <= instance.metric("spent_usd", name="t", period="day") <= 0.315
+    instance.assert_nothing_is_held()
 
 
 def body_with(part):
@@ -322,15 +322,15 @@ def test_a_client_that_leaves_before_the_counts_is_charged_by_them(serve, gatewa
         call.send(chunk(usage(10, 5000) + DONE) + LAST_CHUNK)
 
     has_left = False
-    door = budgeted(gateway, serve(counting_late), 1000)
-    connection = door.open("t")
+    instance = budgeted(gateway, serve(counting_late), 1000)
+    connection = instance.open("t")
     reply = connection.getresponse()
     reply.read1()
     reply.close()
     connection.close()
     has_left = True
-    door.assert_nothing_is_held()
-    assert door.metric("spent_usd", name="t", period="day") == pytest.approx(10 * 3e-6 + 5000 * 15e-6)
+    instance.assert_nothing_is_held()
+    assert instance.metric("spent_usd", name="t", period="day") == pytest.approx(10 * 3e-6 + 5000 * 15e-6)
 
 
 def test_a_failed_try_is_charged_for_what_its_backend_counted(serve, gateway):
@@ -339,25 +339,25 @@ def test_a_failed_try_is_charged_for_what_its_backend_counted(serve, gateway):
     failing = serve(lambda call: call.answer(200, {"choices": [choice], "usage": counts}))
     model = Model()
     pools = pool("a", failing, **PRICES) + pool("b", serve(model), rank=2, **PRICES)
-    door = gateway(pools, section("tenants.t", budget="1000usd/day"))
-    assert is_whole(door.chat("t", length=5, stream=False))
-    assert door.metric("spent_usd", name="t", period="day") == pytest.approx(0.018 + model.billed_usd)
+    instance = gateway(pools, section("tenants.t", budget="1000usd/day"))
+    assert is_whole(instance.chat("t", length=5, stream=False))
+    assert instance.metric("spent_usd", name="t", period="day") == pytest.approx(0.018 + model.billed_usd)
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_answers_that_a_pools_cap_can_pay_for_wait_for_it_beyond_their_deadline(serve, gateway, stream):
     capped = pool("p", serve(Model(pause_s=0.1)), spend_cap="0.2usd/day", **PRICES)
-    door = gateway(capped, section("tenants.t", max_wait="10ms"))
-    assert all(map(is_whole, at_once(door, [{"length": 300, "stream": stream}] * 8)))
+    instance = gateway(capped, section("tenants.t", max_wait="10ms"))
+    assert all(map(is_whole, at_once(instance, [{"length": 300, "stream": stream}] * 8)))
 
 
 @pytest.mark.parametrize(("budget", "is_lowered"), [(1, False), (0.2, True)])
 def test_a_limit_of_ours_is_never_below_a_budget_for_thinking(serve, gateway, budget, is_lowered):
     server = serve(Model(pause_s=0.1))
-    door = budgeted(gateway, server, budget)
+    instance = budgeted(gateway, server, budget)
     thinking = {"type": "enabled", "budget_tokens": 20_000}
     request = {"length": 100, "stream": False, "max_tokens": 100_000, "thinking": thinking}
-    assert all(map(is_whole, at_once(door, [request] * 3)))
+    assert all(map(is_whole, at_once(instance, [request] * 3)))
     for call in server.calls:
         assert call.json["thinking"]["budget_tokens"] < call.json["max_tokens"]
         assert (call.json["thinking"] != thinking) is is_lowered
@@ -368,9 +368,9 @@ def test_a_request_that_hides_its_output_is_held_on_a_model_that_is_metered(serv
     shown = Model()
     hidden = Model(hides=True, pause_s=0.05)
     server = serve(lambda call: hidden(call) if field in call.json else shown(call))
-    door = budgeted(gateway, server, 0.3)
-    door.chat("t", length=100)
-    at_once(door, [{"length": 6000, field: False}] * 8)
+    instance = budgeted(gateway, server, 0.3)
+    instance.chat("t", length=100)
+    at_once(instance, [{"length": 6000, field: False}] * 8)
     assert 0.27 < shown.billed_usd + hidden.billed_usd <= 0.315
 
 
@@ -389,18 +389,18 @@ def test_a_limit_that_one_pool_refused_still_binds_in_another(serve, gateway):
 
 def test_a_quota_that_is_overdrawn_does_not_stop_the_metering(serve, gateway):
     tenant = section("tenants.t", budget="0.2usd/day", quota_tokens="5000/h")
-    door = gateway(pool("p", serve(Model()), **PRICES), tenant)
-    door.chat("t", length=100)
-    at_once(door, [{"length": 4500}, {"length": 50_000}, {"length": 50_000}])
-    assert 0.19 <= door.metric("spent_usd", name="t", period="day") <= 0.21
+    instance = gateway(pool("p", serve(Model()), **PRICES), tenant)
+    instance.chat("t", length=100)
+    at_once(instance, [{"length": 4500}, {"length": 50_000}, {"length": 50_000}])
+    assert 0.19 <= instance.metric("spent_usd", name="t", period="day") <= 0.21
 
 
 def test_a_request_that_needs_all_of_a_budget_is_not_starved_by_small_ones():
-    desk = Desk(pool("p", URLS[0], **PRICES), section("tenants.t", budget="0.6usd/day"))
+    rig = VirtualDispatcher(pool("p", URLS[0], **PRICES), section("tenants.t", budget="0.6usd/day"))
     for number in range(200):
-        desk.at(number / 2, desk.ask, "t", 1.2)
-    desk.run(10)
-    large = desk.ask("t", tokens=32_000)
-    desk.run(200)
-    assert large.ttft < 5
-    assert not any(request.problem for request in desk.of())
+        rig.schedule(number / 2, rig.send, "t", 1.2)
+    rig.run_until(10)
+    large = rig.send("t", tokens=32_000)
+    rig.run_until(200)
+    assert large.ttft_s < 5
+    assert not any(request.problem for request in rig.list_requests())

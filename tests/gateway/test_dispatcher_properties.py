@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.desk import MIDNIGHT, URLS, setup_of
+from tests.dispatchers import MIDNIGHT, URLS, load_setup
 from tests.gateways import pool, section
 from trilemma.gateway import messages
 from trilemma.gateway.dispatch.dispatcher import Dispatcher
@@ -66,7 +66,7 @@ def random_setup(draw):
     for name in "tu":
         limits = some_of(draw, budget=draw.choice(BUDGETS), quota_tokens="50000/min", priority=1)
         parts.append(section(f"tenants.{name}", **limits, **some_of(draw, targets=["ttft.p95<1s"])))
-    return setup_of(*parts)
+    return load_setup(*parts)
 
 
 def record_of(output_tokens, error=None):
@@ -199,6 +199,8 @@ def test_every_request_ends_and_nothing_stays_held(seed):
     assert worker.served
     assert not (dispatcher.tickets or len(dispatcher.queue) or dispatcher.budgets.waiting.lines)
     for account in worker.ledger.accounts.values():
-        assert (account.holds, account.in_flight, account.reserved_usd) == (0, 0, 0)
+        assert account.holds == 0
+        assert account.in_flight == 0
+        assert account.reserved_usd == 0
     for group in dispatcher.groups.values():
         assert not any(member.tickets or member.breaker.probes for member in group.members)

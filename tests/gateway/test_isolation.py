@@ -11,7 +11,7 @@ import openai
 import pytest
 from websockets.sync.client import connect
 
-from tests.gateways import CHAT, HELLO, Spawned, Threaded, pool, section
+from tests.gateways import CHAT, HELLO, SpawnedGateway, ThreadedGateway, pool, section
 from tests.servers import Call, closed_port, delta
 from trilemma.errors import InputError
 from trilemma.gateway.keys import create_key, read_keyring, revoke_key
@@ -95,7 +95,9 @@ def test_each_tenant_has_its_own_salt_from_the_first_request_on_every_api(serve,
     for tenant in ("hr", "shop", "hr"):
         instance.send("POST", path, {"model": "m"} | fields, tenant)
     first, other, again = salts(server)
-    assert first and other and first == again != other
+    assert first
+    assert other
+    assert first == again != other
 
 
 def test_a_clients_salt_subdivides_its_tenants_in_any_spelling(serve, gateway):
@@ -115,12 +117,14 @@ def test_a_clients_salt_subdivides_its_tenants_in_any_spelling(serve, gateway):
     for spelling in spellings:
         body = f'{{"model": "m", "stream": true, "messages": {json.dumps(HELLO)}, {spelling % stolen}}}'
         assert instance.send("POST", CHAT, body.encode(), "shop").status == 200
-        assert stolen.encode() not in server.calls[-1].body and b"null" not in server.calls[-1].body
+        assert stolen.encode() not in server.calls[-1].body
+        assert b"null" not in server.calls[-1].body
         assert server.calls[-1].json["cache_salt"] not in (None, "the pool's")
     server.calls.clear()
     for tenant, salt in [("hr", "ann"), ("hr", "ann"), ("hr", "bob"), ("shop", "ann")]:
         instance.chat(tenant, cache_salt=salt)
-    assert salts(server)[0] == salts(server)[1] and len({stolen, *salts(server)}) == 4
+    assert salts(server)[0] == salts(server)[1]
+    assert len({stolen, *salts(server)}) == 4
     assert instance.chat("hr", cache_salt=7).json["error"]["param"] == "cache_salt"
 
 
@@ -133,7 +137,8 @@ def test_sharing_is_chosen_by_tenants_or_for_a_pool(serve, gateway):
         instance.chat(tenant)
     instance.chat("a", model="open")
     first, second, apart, unsalted = salts(server)
-    assert first == second != apart and unsalted is None
+    assert first == second != apart
+    assert unsalted is None
 
 
 def test_a_gateway_without_tenants_leaves_salts_and_ids_alone(serve, gateway):
@@ -150,7 +155,8 @@ def test_an_assistants_calls_have_the_tenants_salt(serve, gateway):
     for tenant, model in [("hr", "m"), ("hr", "bot"), ("shop", "bot")]:
         assert instance.chat(tenant, model=model).status == 200
     direct, assisted, other = salts(server)
-    assert direct == assisted != other and other
+    assert direct == assisted != other
+    assert other
     messages = [{"role": "user", "content": [{"type": "file", "file": {"file_id": "file-1"}}]}]
     assert instance.chat("shop", model="bot", messages=messages).code == "unknown_id"
 
@@ -161,7 +167,7 @@ def test_a_strict_server_is_sent_no_salt_once_it_has_refused_one(serve, gateway)
     assert [instance.chat(tenant).status for tenant in ("hr", "hr", "shop", "shop")] == [200] * 4
     assert [bool(salt) for salt in salts(server)] == [True, False, False, True, False, False]
     assert instance.chat("hr", cache_salt="mine").status == 400
-    assert sum("refuses cache_salt" in line for line in instance.said) == 1
+    assert sum("refuses cache_salt" in line for line in instance.log_lines) == 1
     assert [record.get("retries", 0) for record in instance.stop()] == [0] * 5
 
 
@@ -213,21 +219,22 @@ def test_only_the_maker_of_a_response_can_use_its_ids(serve, gateway, streams):
         if streams:
             with client.responses.stream(model="m", input="A secret") as stream:
                 item_ids = {event.item_id for event in stream if hasattr(event, "item_id")}
-                made = stream.get_final_response()
-            assert item_ids == {made.output[0].id}
+                created = stream.get_final_response()
+            assert item_ids == {created.output[0].id}
         else:
-            made = client.responses.create(model="m", input="A secret")
-        following = client.responses.create(model="m", input="More", previous_response_id=made.id)
-        assert following.previous_response_id == made.id and following.output_text == "fine"
-        client.responses.create(model="m", input=[{"type": "item_reference", "id": made.output[0].id}])
-        client.responses.create(model="m", input=[*made.output, {"role": "user", "content": "More"}])
+            created = client.responses.create(model="m", input="A secret")
+        following = client.responses.create(model="m", input="More", previous_response_id=created.id)
+        assert following.previous_response_id == created.id
+        assert following.output_text == "fine"
+        client.responses.create(model="m", input=[{"type": "item_reference", "id": created.output[0].id}])
+        client.responses.create(model="m", input=[*created.output, {"role": "user", "content": "More"}])
     assert server.calls[-1].json["input"][0]["id"] == server.calls[-2].json["input"][0]["id"]
 
     backends_id = server.calls[1].json["previous_response_id"]
-    refusals = [respond(instance, "shop", previous_response_id=name) for name in (made.id, backends_id, "resp_none")]
+    refusals = [respond(instance, "shop", previous_response_id=name) for name in (created.id, backends_id, "resp_none")]
     assert {(answer.status, answer.code, answer.body) for answer in refusals} == {(400, "unknown_id", refusals[0].body)}
-    assert respond(instance, "shop", input=[{"id": made.output[0].id}]).code == "unknown_id"
-    assert respond(instance, "hr", previous_response_id=made.output[0].id).code == "unknown_id"
+    assert respond(instance, "shop", input=[{"id": created.output[0].id}]).code == "unknown_id"
+    assert respond(instance, "hr", previous_response_id=created.output[0].id).code == "unknown_id"
     assert len(server.calls) == 4
     instance.assert_nothing_is_held()
 
@@ -247,7 +254,8 @@ def test_a_client_cannot_have_a_foreign_id_sealed_or_overwrite_one(serve, gatewa
     [target] = [name for name in store.ids if name.startswith("resp_")]
     echo = {"id": target, "file_id": "file-1", "previous_response_id": target}
     answer = respond(instance, "shop", request_id=target, metadata=echo).json
-    assert answer["metadata"] == echo and len(store.ids) == 4
+    assert answer["metadata"] == echo
+    assert len(store.ids) == 4
     assert respond(instance, "shop", previous_response_id=answer["id"]).status == 200
 
 
@@ -255,30 +263,37 @@ def test_a_client_cannot_have_a_foreign_id_sealed_or_overwrite_one(serve, gatewa
 def test_a_stored_response_goes_to_its_replica_and_a_whole_history_to_any(serve, gateway, tenants):
     servers = [serve(Store()), serve(Store())]
     instance = gateway(pool("p", *servers, balancer="round-robin"), tenants)
-    made = [respond(instance, "hr").json for _ in range(2)]
-    for response in made:
+    created = [respond(instance, "hr").json for _ in range(2)]
+    for response in created:
         assert [respond(instance, "hr", previous_response_id=response["id"]).status for _ in range(3)] == [200] * 3
-    assert [respond(instance, "hr", input=made[0]["output"]).status for _ in range(2)] == [200] * 2
+    assert [respond(instance, "hr", input=created[0]["output"]).status for _ in range(2)] == [200] * 2
     assert [len(server.calls) for server in servers] == [5, 5]
-    mixed = respond(instance, "hr", previous_response_id=made[0]["id"], input=[{"id": made[1]["output"][0]["id"]}])
-    assert mixed.status == 400 and "different backends" in mixed.json["error"]["message"]
+    mixed = respond(
+        instance, "hr", previous_response_id=created[0]["id"], input=[{"id": created[1]["output"][0]["id"]}]
+    )
+    assert mixed.status == 400
+    assert "different backends" in mixed.json["error"]["message"]
 
 
 def test_when_the_holder_fails_or_is_gone_no_other_backend_is_asked(serve, gateway):
     holder = serve(Store())
     other = serve(Store())
     instance = gateway(pool("p", holder), TENANTS)
-    made = respond(instance, "hr").json["id"]
+    created = respond(instance, "hr").json["id"]
     instance.reload(pool("p", other, holder) + TENANTS)
     holder.script = Call.hang_up
-    failed = respond(instance, "hr", previous_response_id=made)
-    assert failed.status == 502 and "No other backend holds what previous_response_id" in failed.body.decode()
+    failed = respond(instance, "hr", previous_response_id=created)
+    assert failed.status == 502
+    assert "No other backend holds what previous_response_id" in failed.body.decode()
     instance.reload(pool("p", other) + TENANTS)
-    gone = respond(instance, "hr", previous_response_id=made)
-    assert (gone.status, gone.code, other.calls) == (400, "holder_gone", [])
+    gone = respond(instance, "hr", previous_response_id=created)
+    assert gone.status == 400
+    assert gone.code == "holder_gone"
+    assert other.calls == []
     holder.script = lambda call: call.answer(200, {"output": [{"content": [{"text": "fine"}]}]})
     instance.reload(pool("renamed", other, holder) + TENANTS)
-    assert respond(instance, "hr", previous_response_id=made).status == 200 and not other.calls
+    assert respond(instance, "hr", previous_response_id=created).status == 200
+    assert not other.calls
 
 
 def test_what_the_smaller_model_made_it_continues(serve, gateway):
@@ -287,35 +302,37 @@ def test_what_the_smaller_model_made_it_continues(serve, gateway):
         large = pool("large", f"http://127.0.0.1:{port}", models=["m"], health="none")
         instance = gateway(large, small, section("models.m", smaller="mini"), TENANTS)
         answer = respond(instance, "hr", previous_response_id=respond(instance, "hr", model="mini").json["id"])
-    assert (answer.status, answer.headers["x-trilemma-degraded"]) == (200, "smaller-model")
+    assert answer.status == 200
+    assert answer.headers["x-trilemma-degraded"] == "smaller-model"
 
 
 @pytest.mark.slow
 def test_salts_and_ids_hold_across_workers_restarts_gateways_and_new_keys(serve, started):
     server = serve(Store())
     settings = pool("p", server) + TENANTS
-    first = started(Spawned(settings + section("server", workers=2), folder="first"))
-    made = respond(first, "hr").json["id"]
-    assert {respond(first, "hr", previous_response_id=made).status for _ in range(6)} == {200}
+    first = started(SpawnedGateway(settings + section("server", workers=2), folder="first"))
+    created = respond(first, "hr").json["id"]
+    assert {respond(first, "hr", previous_response_id=created).status for _ in range(6)} == {200}
     first.stop()
     Path("second").mkdir()
     shutil.copy("first/gateway-keys.json", "second")
     revoke_key(Path("second/gateway-keys.json"), first.keys["hr"])
-    second = started(Threaded(settings, folder="second"))
-    assert respond(second, "hr", previous_response_id=made).status == 200
+    second = started(ThreadedGateway(settings, folder="second"))
+    assert respond(second, "hr", previous_response_id=created).status == 200
     assert len(set(salts(server))) == 1
-    stranger = started(Threaded(settings, folder="stranger"))
-    assert respond(stranger, "hr", previous_response_id=made).code == "unknown_id"
-    assert respond(stranger, "hr").status == 200 and len(set(salts(server))) == 2
+    stranger = started(ThreadedGateway(settings, folder="stranger"))
+    assert respond(stranger, "hr", previous_response_id=created).code == "unknown_id"
+    assert respond(stranger, "hr").status == 200
+    assert len(set(salts(server))) == 2
 
 
 def test_only_its_owner_may_use_an_id_as_the_backend_spelled_it(serve, started):
     stores = [Store(), Store()]
-    instance = started(Spawned(pool("p", *map(serve, stores)) + TENANTS + section("server", workers=2)))
+    instance = started(SpawnedGateway(pool("p", *map(serve, stores)) + TENANTS + section("server", workers=2)))
     respond(instance, "hr")
-    [made] = [name for store in stores for name in store.ids if name.startswith("resp_")]
-    assert {respond(instance, "hr", previous_response_id=made).status for _ in range(8)} == {200}
-    assert {respond(instance, "shop", previous_response_id=made).code for _ in range(8)} == {"unknown_id"}
+    [created] = [name for store in stores for name in store.ids if name.startswith("resp_")]
+    assert {respond(instance, "hr", previous_response_id=created).status for _ in range(8)} == {200}
+    assert {respond(instance, "shop", previous_response_id=created).code for _ in range(8)} == {"unknown_id"}
 
 
 def test_a_file_of_keys_without_a_secret_gives_one_that_no_single_tenant_knows():
@@ -352,9 +369,13 @@ def test_a_granted_id_goes_to_the_pool_that_the_grant_names(serve, gateway):
 def test_stored_responses_opens_no_foreign_id_and_false_forbids_even_a_tenants_own(serve, gateway):
     tenants = section("tenants.a", stored_responses=True) + section("tenants.b", stored_responses=False)
     instance = gateway(pool("p", serve(Store())), tenants)
-    made = {tenant: respond(instance, tenant).json["id"] for tenant in "ab"}
+    created = {tenant: respond(instance, tenant).json["id"] for tenant in "ab"}
     uses = [("a", "a"), ("a", "b"), ("b", "b")]
-    assert [respond(instance, user, previous_response_id=made[maker]).status for user, maker in uses] == [200, 400, 400]
+    assert [respond(instance, user, previous_response_id=created[maker]).status for user, maker in uses] == [
+        200,
+        400,
+        400,
+    ]
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -386,11 +407,11 @@ def test_anthropics_containers_and_the_files_made_in_them_are_the_tenants(serve,
     with anthropic.Anthropic(base_url=instance.url, api_key=instance.keys["hr"], max_retries=0) as client:
         if streams:
             with client.beta.messages.stream(**request) as stream:
-                made = stream.get_final_message()
+                created = stream.get_final_message()
         else:
-            made = client.beta.messages.create(**request)
-    history = {"messages": [*HELLO, {"role": "assistant", "content": made.to_dict(mode="json")["content"]}, *HELLO]}
-    for fields in ({"container": made.container.id}, history):
+            created = client.beta.messages.create(**request)
+    history = {"messages": [*HELLO, {"role": "assistant", "content": created.to_dict(mode="json")["content"]}, *HELLO]}
+    for fields in ({"container": created.container.id}, history):
         assert [instance.send("POST", MESSAGES, request | fields, name).status for name in ("shop", "hr")] == [400, 200]
     assert server.calls[1].json["container"] == "container_1"
     assert server.calls[2].json["messages"][1]["content"][0] == blocks[0]
@@ -414,7 +435,8 @@ def test_a_chats_audio_is_the_tenants_also_over_websocket(serve, gateway):
     history = [{"role": "assistant", "audio": audio}, *HELLO]
     assert converse("shop", messages=history)[-1]["error"]["code"] == "unknown_id"
     assert converse("hr", messages=history)[-1]["type"] == "done"
-    assert server.calls[1].json["messages"][0]["audio"] == {"id": "audio_1"} and all(salts(server))
+    assert server.calls[1].json["messages"][0]["audio"] == {"id": "audio_1"}
+    assert all(salts(server))
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.desk import MIDNIGHT
-from tests.gateway.test_records import add, recorder_of
-from tests.gateways import Spawned, pool, section, until
+from tests.dispatchers import MIDNIGHT
+from tests.gateway.test_records import add, start_recorder
+from tests.gateways import SpawnedGateway, pool, section, until
 from tests.made_up import record
 from trilemma.gateway.keys import revoke_key
 from trilemma.gateway.metrics import (
@@ -80,10 +80,10 @@ def test_a_scrape_gives_way_after_a_bounded_number_of_series(monkeypatch):
 
 def test_askers_share_a_result_that_is_no_older_than_their_question():
     async def ask_in_two_waves():
-        made = itertools.count(1)
+        numbers = itertools.count(1)
 
         async def make():
-            number = next(made)
+            number = next(numbers)
             await asyncio.sleep(0)
             if number == 2:
                 raise ValueError("a fault")
@@ -94,14 +94,16 @@ def test_askers_share_a_result_that_is_no_older_than_their_question():
         return [*first, await shared.get()]
 
     first, failed, *others = asyncio.run(ask_in_two_waves())
-    assert (first, type(failed), others) == (1, ValueError, [3, 3, 4])
+    assert first == 1
+    assert type(failed) is ValueError
+    assert others == [3, 3, 4]
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_pages_of_many_tenants_arrive_whole(serve, started, workers):
     idle = "".join(f'[tenants."idle-{number}"]\n' for number in range(3000))
     settings = section("server", workers=workers) + pool("p", serve(), price_input=1, price_output=1)
-    instance = started(Spawned(settings + idle + section("tenants.busy")))
+    instance = started(SpawnedGateway(settings + idle + section("tenants.busy")))
     assert instance.chat("busy").status == 200
     connection = instance.begin("HEAD", "/metrics")
     assert connection.getresponse().read() == b""
@@ -109,11 +111,12 @@ def test_pages_of_many_tenants_arrive_whole(serve, started, workers):
     assert connection.getresponse().read().count(b"\ntrilemma_in_flight{") == 3001
     connection.close()
     tenants = instance.send("GET", "/status.json").json["tenants"]
-    assert (len(tenants), tenants["busy"]["projected_month_usd"] > 0) == (3001, True)
+    assert len(tenants) == 3001
+    assert tenants["busy"]["projected_month_usd"] > 0
 
 
 def test_the_status_projects_a_month_for_tenants_that_it_does_not_detail():
-    recorder, _ = recorder_of()
+    recorder, _ = start_recorder()
     tenants = {}
     spent = {"day": 0.0, "month": 0.0}
     for number in range(250):
@@ -141,7 +144,7 @@ def test_a_hung_disk_holds_up_no_flush_and_loses_only_what_passes_the_limit(monk
 
     monkeypatch.setattr(RunWriter, "append", hang)
     monkeypatch.setattr("trilemma.gateway.recorder.MAX_UNWRITTEN_BYTES", 20_000)
-    recorder, _ = recorder_of()
+    recorder, _ = start_recorder()
     for second in range(100):
         add(recorder, second)
         recorder.flush(MIDNIGHT + second + 0.5, [])

@@ -11,12 +11,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 import trilemma
 from tests import virtual
 from tests.contract.test_stored_formats import SAMPLES
-from tests.desk import MIDNIGHT, URLS, setup_of
-from tests.gateways import CHAT, Held, answer_of, pool, section, until
+from tests.dispatchers import MIDNIGHT, URLS, load_setup
+from tests.gateways import CHAT, HeldBackend, pool, read_response, section, until
 from tests.made_up import record
 from tests.servers import events_of
 from trilemma.errors import InputError
+from trilemma.gateway.keys import hash_key, read_keys
 from trilemma.gateway.recorder import Recorder
+from trilemma.gateway.startup import load_gateway
 from trilemma.policy.overload import DegradationStep, Rung
 from trilemma.records.manifest import RouteEntry
 from trilemma.records.record import Failure, Record
@@ -29,20 +31,20 @@ TRACE = "00-" + "ab" * 16 + "-" + "cd" * 8 + "-01"
 @pytest.fixture
 def busy(serve, gateway):
     """Tenant a has 40 cheap requests, and b has 20 expensive ones, one that is malformed and one that is shed."""
-    held = Held()
+    held = HeldBackend()
     vectors = {"data": [{"embedding": [1.0]}], "usage": {"prompt_tokens": 1}}
     instance = gateway(
         'targets = ["ttft.p50<10s", "shed<50%", "@idle:errors<1%"]\n',
         pool("cheap", serve(), models=["m"], price_input=1, price_output=2),
-        pool("dear", serve(held), models={"<b>big": "x"}, slots=1, price_input=10, price_output=20),
+        pool("expensive", serve(held), models={"<b>big": "x"}, slots=1, price_input=10, price_output=20),
         pool("vectors", serve(lambda call: call.answer(200, vectors)), models=["e"], price_input=0, price_output=0),
         section("tenants.a", budget="5usd/month") + section("tenants.b", max_wait="0") + section("tenants.idle"),
     )
     first = instance.open("b", model="<b>big")
-    until(lambda: held.open)
+    until(lambda: held.in_flight)
     assert (instance.chat("b", model="<b>big").status, instance.send("POST", CHAT, b"{", "b").status) == (503, 400)
-    held.go.set()
-    answers = [answer_of(first), *(instance.chat("b", model="<b>big") for _ in range(19))]
+    held.release()
+    answers = [read_response(first), *(instance.chat("b", model="<b>big") for _ in range(19))]
     answers += [
         instance.send("POST", "/v1/embeddings", {"model": "e", "input": "x"}, "a"),
         *(instance.chat("a") for _ in range(40)),
@@ -54,22 +56,19 @@ def busy(serve, gateway):
 def test_report_judges_production_traffic(busy, cli):
     records = busy.stop()
     run = cli("report runs/gateway --json --html page.html --requests-csv all.csv")
-    assert (run.code, run.at("verdict"), run.at("requests.sent"), run.at("requests.failures")) == (
-        0,
-        "pass",
-        62,
-        {"shed": 1},
-    )
+    assert run.code == 0
+    assert run.at("verdict") == "pass"
+    assert run.at("requests.sent") == 62
+    assert run.at("requests.failures") == {"shed": 1}
     assert run.at("cost_usd.total") == pytest.approx(sum(record.get("cost_usd", 0) for record in records))
     assert [run.at(f"tenants.{name}.bill_usd.total") for name in "ab"] == pytest.approx([40 * 13e-6, 20 * 13e-5])
     assert sorted(route["ok"] for route in run.at("routes").values()) == [1, 20, 40]
-    assert ("Production traffic" in Path("page.html").read_text(), "<b>big" in Path("page.html").read_text()) == (
-        True,
-        False,
-    )
+    assert "Production traffic" in Path("page.html").read_text()
+    assert "<b>big" not in Path("page.html").read_text()
     assert "route" in Path("all.csv").read_text().splitlines()[0]
     again = cli("report runs/gateway --json --price-input 0 --price-output 1 --target shed<0.01%")
-    assert (again.at("cost_usd.total"), again.at("targets.0.cause")) == (pytest.approx(180e-6), "queueing")
+    assert again.at("cost_usd.total") == pytest.approx(180e-6)
+    assert again.at("targets.0.cause") == "queueing"
     assert (cli("report runs/gateway --evidence pack").code, cli("verify pack").code) == (0, 0)
     assert len(list(trilemma.open_run("runs/gateway").records())) == len(records) == 63
     assert "Tenant" in cli("report runs/gateway").out
@@ -79,17 +78,20 @@ def test_the_status_page_and_the_metrics_agree_with_the_records(busy):
     status = busy.send("GET", "/status.json").json
     page = busy.send("GET", "/status")
     window_s = status["scoreboard"]["throughput"]["window_s"]
-    a = status["tenants"]["a"]
-    assert (status["scoreboard"]["verdict"], status["scoreboard"]["requests"]["ok"]) == ("pass", 61)
-    assert a["projected_month_usd"] == pytest.approx(40 * 13e-6 / window_s * 730 * 3600, rel=0.01)
-    assert (a["spent_usd"]["month"], a["budget_usd"], status["tenants"]["idle"]["projected_month_usd"]) == (
-        0.00052,
-        {"month": 5},
-        0,
-    )
-    assert (b"Run rate" in page.body, b"<b>big" in page.body, page.headers["refresh"]) == (True, False, "15")
-    assert (busy.metric("requests_total", outcome="ok"), busy.metric("tokens_total", kind="output")) == (61, 180)
-    assert (busy.metric("ttft_seconds_count"), busy.metric("desired_replicas", pool="dear")) == (60, 1)
+    tenant = status["tenants"]["a"]
+    assert status["scoreboard"]["verdict"] == "pass"
+    assert status["scoreboard"]["requests"]["ok"] == 61
+    assert tenant["projected_month_usd"] == pytest.approx(40 * 13e-6 / window_s * 730 * 3600, rel=0.01)
+    assert tenant["spent_usd"]["month"] == 0.00052
+    assert tenant["budget_usd"] == {"month": 5}
+    assert status["tenants"]["idle"]["projected_month_usd"] == 0
+    assert b"Run rate" in page.body
+    assert b"<b>big" not in page.body
+    assert page.headers["refresh"] == "15"
+    assert busy.metric("requests_total", outcome="ok") == 61
+    assert busy.metric("tokens_total", kind="output") == 180
+    assert busy.metric("ttft_seconds_count") == 60
+    assert busy.metric("desired_replicas", pool="expensive") == 1
     assert busy.metric("cost_usd_total", tenant="b") == pytest.approx(20 * 13e-5)
 
 
@@ -98,14 +100,13 @@ def test_an_unknown_price_is_not_zero_and_made_up_models_are_bounded(serve, gate
     assert instance.send("GET", "/status.json").json["scoreboard"] is None
     assert {instance.chat(model=f"m{number}").status for number in range(70)} == {200}
     anyone = instance.send("GET", "/status.json").json["tenants"][""]
-    assert (anyone["projected_month_usd"], anyone["spent_usd"]) == (None, {"day": None, "month": None})
+    assert anyone["projected_month_usd"] is None
+    assert anyone["spent_usd"] == {"day": None, "month": None}
     instance.stop()
     run = cli("report runs/gateway --json")
-    assert (run.at("cost_usd.total"), len(run.at("segments")), run.at("segments")["(other)"]["requests"]["ok"]) == (
-        None,
-        65,
-        6,
-    )
+    assert run.at("cost_usd.total") is None
+    assert len(run.at("segments")) == 65
+    assert run.at("segments")["(other)"]["requests"]["ok"] == 6
 
 
 def test_spans_reach_a_collector_and_explain(serve, gateway, cli):
@@ -120,20 +121,28 @@ def test_spans_reach_a_collector_and_explain(serve, gateway, cli):
     (call,) = collector.calls
     spans = ExportTraceServiceRequest.FromString(call.body).resource_spans[0].scope_spans[0].spans
     assert [(span.name, span.status.code) for span in spans] == [
-        *(("gateway chat", 0), ("admission", 0), ("chat m", 2), ("admission", 0), ("chat m", 0))
+        ("gateway chat", 0),
+        ("admission", 0),
+        ("chat m", 2),
+        ("admission", 0),
+        ("chat m", 0),
     ]
-    assert (spans[0].parent_span_id.hex(), spans[0].span_id.hex()) == ("cd" * 8, answer.headers["x-request-id"])
+    assert spans[0].parent_span_id.hex() == "cd" * 8
+    assert spans[0].span_id.hex() == answer.headers["x-request-id"]
     assert good.calls[0].headers["traceparent"] == f"00-{'ab' * 16}-{spans[-1].span_id.hex()}-01"
-    assert (call.target, call.headers["x-team"], b"hi" in call.body) == ("/v1/traces", "a", False)
+    assert call.target == "/v1/traces"
+    assert call.headers["x-team"] == "a"
+    assert b"hi" not in call.body
     explained = cli("explain runs/gateway --json")
-    assert (explained.at("traces"), "admission" in explained.out) == (1, True)
+    assert explained.at("traces") == 1
+    assert "admission" in explained.out
 
 
-def recorder_of(**records):
-    said = []
-    return Recorder(
-        setup_of(pool("p", URLS[0], models=["m"]), section("records", **records)), said.append, MIDNIGHT
-    ), said
+def start_recorder(**records):
+    """Returns a recorder with these keys of [records], and the list of lines that it logs."""
+    log_lines = []
+    setup = load_setup(pool("p", URLS[0], models=["m"]), section("records", **records))
+    return Recorder(setup, log_lines.append, MIDNIGHT), log_lines
 
 
 def add(recorder, arrived_s, e2e_ms=1.0):
@@ -150,7 +159,7 @@ def flush(recorder, now_s, *open_s):
 
 
 def test_runs_rotate_once_their_requests_have_ended_and_old_ones_go(cli):
-    recorder, _ = recorder_of(rotate="1m", keep="3m")
+    recorder, _ = start_recorder(rotate="1m", keep="3m")
     add(recorder, 10)
     add(recorder, 70)
     assert flush(recorder, 80, 59) == {"00-00-00": "unfinished", "00-01-00": "unfinished"}
@@ -159,14 +168,15 @@ def test_runs_rotate_once_their_requests_have_ended_and_old_ones_go(cli):
     add(recorder, 250)
     assert flush(recorder, 250) == {"00-00-00": "complete", "00-01-00": "complete", "00-04-00": "unfinished"}
     whole = cli("report runs/gateway --json")
-    assert (whole.at("requests.ok"), whole.at("throughput.window_s")) == (4, pytest.approx(250, abs=0.01))
+    assert whole.at("requests.ok") == 4
+    assert whole.at("throughput.window_s") == pytest.approx(250, abs=0.01)
     assert sum(len(series["runs"]) for series in cli("history runs/gateway --json").at("series")) == 3
     assert flush(recorder, 400).keys() == {"00-01-00", "00-04-00"}
     recorder.close(MIDNIGHT + 400)
 
 
 def test_a_request_that_arrived_in_a_run_that_has_ended_goes_into_the_next():
-    recorder, _ = recorder_of()
+    recorder, _ = start_recorder()
     add(recorder, 1)
     flush(recorder, 3605)
     add(recorder, 3599)
@@ -180,7 +190,7 @@ def test_a_full_disk_loses_records_and_says_so(cli, monkeypatch):
     def full(self, lines):
         raise OSError(28, "No space left on device")
 
-    recorder, said = recorder_of()
+    recorder, log_lines = start_recorder()
     for second in range(4):
         with monkeypatch.context() as patch:
             if second in (1, 2):
@@ -189,17 +199,15 @@ def test_a_full_disk_loses_records_and_says_so(cli, monkeypatch):
             flush(recorder, second)
     recorder.close(MIDNIGHT + 5)
     run = cli("report runs/gateway --json")
-    assert (len(said), recorder.lost, run.at("requests.ok"), "2 records" in run.warnings["run_incomplete"]) == (
-        1,
-        2,
-        2,
-        True,
-    )
+    assert len(log_lines) == 1
+    assert recorder.lost == 2
+    assert run.at("requests.ok") == 2
+    assert "2 records" in run.warnings["run_incomplete"]
 
 
 @pytest.mark.slow
 def test_fit_and_size_work_on_each_backends_traffic(cli):
-    recorder, _ = recorder_of()
+    recorder, _ = start_recorder()
     for name, step_ms in (("fast", 5), ("slow", 20)):
         load = {"stages": "3..25 for 60s", "warmup": 0, "input_tokens": "lognormal:500:500", "output_tokens": "10..200"}
         table = virtual.scenario(virtual.bare(step_ms=step_ms, prefill_ms=0.02), **load).run()[1]
@@ -210,10 +218,10 @@ def test_fit_and_size_work_on_each_backends_traffic(cli):
             }
             gaps = table.gaps_of(table["index"] == table["index"][row]).astype(int).tolist()
             waited = {"held_ms": 300, "ttft_ms": fields["ttft_ms"] + 300, "e2e_ms": fields["e2e_ms"] + 300}
-            made = msgspec.convert(fields | waited | {"index": 0, "gaps_us": gaps}, Record, strict=False)
-            made.segment = "m"
-            made.route = f"{name}@h m"
-            recorder.add(made, MIDNIGHT + fields["start_s"], route, b"", simulated=True)
+            finished = msgspec.convert(fields | waited | {"index": 0, "gaps_us": gaps}, Record, strict=False)
+            finished.segment = "m"
+            finished.route = f"{name}@h m"
+            recorder.add(finished, MIDNIGHT + fields["start_s"], route, b"", simulated=True)
     recorder.add(
         Record(index=0, start_s=0, e2e_ms=1, error=Failure.SHED, segment="m"), MIDNIGHT, None, b"", simulated=True
     )
@@ -225,54 +233,46 @@ def test_fit_and_size_work_on_each_backends_traffic(cli):
         assert alone.at("latency_ms.tpot.mean") == pytest.approx(step_ms, rel=0.1)
         assert alone.at("latency_ms.ttft.mean") < 60
     sized = cli("size twin.json --trace runs/gateway --target ttft.p95<1s --json")
-    assert (sized.at("replicas.needed") >= 1, "1 request failed or came back degraded" in sized.err) == (True, True)
+    assert sized.at("replicas.needed") >= 1
+    assert "1 request failed or came back degraded" in sized.err
 
 
 def test_degraded_replies_are_named_and_do_not_shrink_a_trace(serve, gateway, bench, cli):
     server = serve(lambda call: call.stream(events_of(call.json["max_tokens"])))
     instance = gateway(pool("p", server), section("tenants.rich"))
     assert instance.chat("rich", max_tokens=50).status == 200
-    instance.hub.dispatcher.pressure.ladders[instance.hub.dispatcher.groups["p"],].active = (
-        Rung(DegradationStep.CAP_OUTPUT, 2),
-    )
-    instance.hub.dispatcher.pressure.update = lambda *_: []  # or the calm would end the step
+    pressure = instance.supervisor.dispatcher.pressure
+    pressure.update = lambda *_: []  # or the calm would end the step
+    (ladder,) = pressure.ladders.values()
+    ladder.active = (Rung(DegradationStep.CAP_OUTPUT, 2),)
     run = bench(instance.url, "--requests 3 --output-tokens 50 --header", f"x-api-key: {instance.keys['rich']}")
-    assert ("3 of 3 replies were degraded" in run.warnings["degraded"], "output_length" in run.warnings) == (
-        True,
-        False,
-    )
+    assert "3 of 3 replies were degraded" in run.warnings["degraded"]
+    assert "output_length" not in run.warnings
     instance.stop()
     report = cli("report runs/gateway --json --target degraded<=0")
-    assert (report.code, "3 of 4" in report.warnings["degraded"]) == (1, True)
+    assert report.code == 1
+    assert "3 of 4" in report.warnings["degraded"]
     assert read_run_as_trace(Path("runs/gateway"), 1).output_tokens.tolist() == [50] * 4
 
 
 def test_slots_come_from_a_sweep(cli):
     sweep = cli(f"report {SAMPLES / 'sweep-v1'} --json")
-    (configured,) = setup_of(pool("p", URLS[0], sweep=str(SAMPLES / "sweep-v1"))).pools
+    (configured,) = load_setup(pool("p", URLS[0], sweep=str(SAMPLES / "sweep-v1"))).pools
     assert sweep.at("saturation.concurrency") / 2 <= configured.slots <= sweep.at("saturation.concurrency")
 
 
 def test_a_version_1_gateway_opens_whole(cli, monkeypatch):
-    from trilemma.gateway.keys import hash_key, read_keys
-    from trilemma.gateway.startup import load_gateway
-
     shutil.copytree(SAMPLES / "gateway-v1", "g")
     setup = load_gateway(Path("g/gateway.toml"), {}).setup
-    assert ([configured.name for configured in setup.pools], setup.tenants["search"].terms.budgets) == (
-        ["main", "spill"],
-        {"month": 500},
-    )
-    assert {key.sha256: key.tenant for key in read_keys(Path(setup.keys))}[
-        hash_key(b"tri-00000000-a-sample")
-    ] == "search"
+    assert [configured.name for configured in setup.pools] == ["main", "spill"]
+    assert setup.tenants["search"].terms.budgets == {"month": 500}
+    tenant_by_hash = {key.sha256: key.tenant for key in read_keys(Path(setup.keys))}
+    assert tenant_by_hash[hash_key(b"tri-00000000-a-sample")] == "search"
     run = cli("report g/runs/gateway --json")
     assert run.at("tenants.search.bill_usd.total") == pytest.approx(0.000258)
-    assert (run.at("requests.ok"), len(run.at("routes")), cli("explain g/runs/gateway --json").at("traces")) == (
-        6,
-        1,
-        6,
-    )
+    assert run.at("requests.ok") == 6
+    assert len(run.at("routes")) == 1
+    assert cli("explain g/runs/gateway --json").at("traces") == 6
 
 
 def test_a_comparison_with_a_gateways_run_names_its_traffic_and_no_unknown_setting(serve, gateway, bench, cli):
@@ -290,11 +290,12 @@ def test_a_comparison_with_a_gateways_run_names_its_traffic_and_no_unknown_setti
 @pytest.mark.parametrize("flags", ["", "--host 0.0.0.0 --allow-open"])
 def test_it_will_not_relay_to_itself(cli, flags):
     refused = cli(f"serve --upstream http://localhost:8080 --check {flags}")
-    assert (refused.code, "own address" in refused.err) == (2, True)
+    assert refused.code == 2
+    assert "own address" in refused.err
 
 
 def test_an_unfinished_sweep_gives_no_slots():
     file = Path(shutil.copytree(SAMPLES / "sweep-v1", "sweep"), "sweep.json").absolute()
     file.write_text(json.dumps(json.loads(file.read_text()) | {"ending": "interrupted"}))
     with pytest.raises(InputError, match="did not finish"):
-        setup_of(pool("p", URLS[0], sweep=str(file.parent)))
+        load_setup(pool("p", URLS[0], sweep=str(file.parent)))

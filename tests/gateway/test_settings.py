@@ -63,7 +63,9 @@ ERROR_BY_FILE = {
 def test_a_bad_setting_names_its_key(cli, text, words):
     Path("g.toml").write_text(text)
     run = cli("serve g.toml --check")
-    assert (run.code, words in run.err, "sk-never-shown" in run.err) == (2, True, False), run.err
+    assert run.code == 2, run.err
+    assert words in run.err, run.err
+    assert "sk-never-shown" not in run.err, run.err
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,8 @@ def test_a_bad_setting_names_its_key(cli, text, words):
 )
 def test_a_bad_flag_is_named(cli, flags, words):
     run = cli(f"serve {flags}")
-    assert (run.code, words in run.err) == (2, True), run.err
+    assert run.code == 2, run.err
+    assert words in run.err, run.err
 
 
 def test_the_template_is_valid_also_with_all_of_it_turned_on(cli):
@@ -95,7 +98,7 @@ def test_a_file_with_valkey_is_checked_without_a_server(cli):
     assert cli("serve g.toml --check").code == 0
 
 
-def load_setup(text, flags="", file="g.toml"):
+def load_with_flags(text, flags="", file="g.toml"):
     path = Path(file)
     path.parent.mkdir(exist_ok=True)
     path.write_text(text)
@@ -109,13 +112,15 @@ def test_a_flag_overrides_its_key_and_its_path_counts_from_here():
         + section("server", port=1234, workers=2)
         + section("records", folder="r")
     )
-    from_file = load_setup(text, file="etc/g.toml")
+    from_file = load_with_flags(text, file="etc/g.toml")
     assert (from_file.server.port, from_file.records.folder) == (1234, "etc/r")
     assert (from_file.keys, from_file.server.budgets) == ("etc/gateway-keys.json", "etc/gateway-budgets.jsonl")
-    overridden = load_setup(text, "--port 0 --out r --target ttft.p95<1s", file="etc/g.toml")
-    assert (overridden.server.port, overridden.server.workers, overridden.records.folder) == (0, 2, "r")
+    overridden = load_with_flags(text, "--port 0 --out r --target ttft.p95<1s", file="etc/g.toml")
+    assert overridden.server.port == 0
+    assert overridden.server.workers == 2
+    assert overridden.records.folder == "r"
     assert overridden.targets == ["ttft.p95<1s"]
-    assert load_setup(text, "--no-record").records is None
+    assert load_with_flags(text, "--no-record").records is None
 
 
 def test_equal_settings_make_equal_setups_wherever_they_came_from():
@@ -128,12 +133,12 @@ def test_equal_settings_make_equal_setups_wherever_they_came_from():
         + section("tenants.a", priority=0)
     )
     short = ONE_POOL + section("tracing", record=True) + section("valkey", url="valkey://h") + section("tenants.a")
-    assert load_setup(spelled_out) == load_setup(short, "--port 0")
+    assert load_with_flags(spelled_out) == load_with_flags(short, "--port 0")
 
 
 def test_a_setup_reaches_a_worker_unchanged(cli):
     cli("init --gateway")
-    setup = load_setup(re.sub(r"(?m)^# (?=\[|\w+ =)", "", Path("gateway.toml").read_text()))
+    setup = load_with_flags(re.sub(r"(?m)^# (?=\[|\w+ =)", "", Path("gateway.toml").read_text()))
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(setup), type=GatewaySetup) == setup
 
 
@@ -165,7 +170,7 @@ def test_targets_of_a_tenant_a_model_and_an_assistant_replace_the_gateways_on_th
     targets = 'targets = ["ttft.p95<4s", "e2e.p99<30s", "bot:ttft.p95<3s", "fast:ttft.p95<1s"]\n'
     assistant = section("assistants.bot", model="m") + section("assistants.bot.routing", small="fast", hard="why")
     tenants = section("tenants.a") + section("tenants.b", targets=["e2e.p95<60s"])
-    setup = load_setup(targets + pool("p", URL, models=["m", "fast", "other"]) + assistant + tenants)
+    setup = load_with_flags(targets + pool("p", URL, models=["m", "fast", "other"]) + assistant + tenants)
     assert setup.tenants["a"].limits_for("other") == LatencyLimits(ttft_s=4, e2e_s=30, miss_share=1 - 0.99)
     assert setup.tenants["b"].limits_for("other") == LatencyLimits(ttft_s=4, e2e_s=60)
     assert setup.tenants["b"].limits_for("m") == LatencyLimits(ttft_s=3, e2e_s=60)

@@ -9,9 +9,9 @@ import pytest
 
 from tests.assistants import bot
 from tests.contract.test_stored_formats import SAMPLES
-from tests.desk import MIDNIGHT, URLS, setup_of
+from tests.dispatchers import MIDNIGHT, URLS, load_setup
 from tests.gateway.proxy.test_websocket import ask, heard, opened
-from tests.gateways import Held, Spawned, answer_of, pool, section, until
+from tests.gateways import HeldBackend, SpawnedGateway, pool, read_response, section, until
 from tests.made_up import record, stored
 from tests.servers import events_of
 from trilemma.gateway.recorder import Recorder
@@ -39,7 +39,7 @@ def replying(call):
 
 
 def test_each_limit_of_a_tenant_and_its_invalid_requests_are_shown_apart(serve, gateway, cli):
-    held = Held()
+    held = HeldBackend()
     instance = gateway(
         f"targets = {json.dumps([*TARGETS, '@tokens:errors<1%'])}\n",
         pool("p", serve(replying), models=["m", "large"], **PRICES),
@@ -63,10 +63,10 @@ def test_each_limit_of_a_tenant_and_its_invalid_requests_are_shown_apart(serve, 
     assert instance.chat("poor").code == "insufficient_quota"
     assert instance.chat("once").status == 200
     first = instance.open("once", model="slow")
-    until(lambda: held.open)
+    until(lambda: held.in_flight)
     assert instance.chat("once").status == 429
-    held.go.set()
-    assert answer_of(first).status == 200
+    held.release()
+    assert read_response(first).status == 200
 
     until(lambda: instance.metric("requests_total", outcome="tenant_limit") == 7)
     assert instance.metric("requests_total", outcome="tenant_limit", tenant="rate") == 3
@@ -100,7 +100,8 @@ def test_the_limits_of_backends_and_pools_are_the_services_failures(serve, gatew
     instance.stop()
     requests = cli("report runs/gateway --json").at("requests")
     assert requests["failures"] == {"quota": 2}
-    assert (requests["tenant_limited"], requests["client_faults"]) == (0, 0)
+    assert requests["tenant_limited"] == 0
+    assert requests["client_faults"] == 0
 
 
 def test_a_tenants_limit_is_a_failure_for_bench(serve, gateway, bench):
@@ -120,7 +121,8 @@ def test_a_stream_that_its_budget_ended_costs_money_and_fails_nothing(cli):
     records += [record(number, 5000, cost_usd=0.01, error=Failure.TENANT_LIMIT) for number in range(100, 150)]
     gateway_run("a", records, "errors<=0", "ttft.max<1s", "goodput>=100%", "e2e.mean<1s", duration_s=30)
     report = cli("report runs --json")
-    assert (report.code, report.at("cost_usd.total")) == (0, pytest.approx(1.5))
+    assert report.code == 0
+    assert report.at("cost_usd.total") == pytest.approx(1.5)
     assert report.at("throughput.output_tokens.per_s") == pytest.approx(150 * 5 / 30)
 
 
@@ -134,7 +136,9 @@ def test_a_killed_run_of_each_version_opens_with_its_gap_and_its_refusals(cli, v
     folder = SAMPLES / "gateway-v1-killed" / version
     for path in (folder, *folder.iterdir()):
         report = cli(f"report {path} --json")
-        assert (report.code, report.at("requests.ok"), report.at("tenants.b.tenant_limited")) == (0, 25, 3)
+        assert report.code == 0
+        assert report.at("requests.ok") == 25
+        assert report.at("tenants.b.tenant_limited") == 3
         assert [(gap["cause"], gap["missing"]) for gap in report.at("gaps")] == [("unfinished", missing)]
 
 
@@ -154,9 +158,9 @@ class Traffic:
 
     def __init__(self, *targets, start_s=0.0):
         records = section("records", rotate="10m")
-        setup = setup_of(f"targets = {json.dumps(targets)}\n", pool("p", URLS[0], models=["m"]), records)
-        self.said = []
-        self.recorder = Recorder(setup, self.said.append, MIDNIGHT + start_s)
+        setup = load_setup(f"targets = {json.dumps(targets)}\n", pool("p", URLS[0], models=["m"]), records)
+        self.log_lines = []
+        self.recorder = Recorder(setup, self.log_lines.append, MIDNIGHT + start_s)
         self.now_s = start_s
         self.requests = []
 
@@ -231,7 +235,9 @@ def test_open_requests_of_two_periods_are_counted_once(cli):
     traffic = Traffic(*TARGETS, start_s=550).send(550, 630, 2).send(590, 610, 1, lambda: 500)
     traffic.run_until(635).kill()
     report = cli("report runs/gateway --json")
-    assert (report.code, report.at("gaps.0.missing"), len(report.at("gaps"))) == (0, 20, 1)
+    assert report.code == 0
+    assert report.at("gaps.0.missing") == 20
+    assert len(report.at("gaps")) == 1
     assert spans(report)[0][0] == pytest.approx(590)
 
 
@@ -246,7 +252,9 @@ def test_lost_records_leave_a_gap_where_they_were_and_writing_goes_on(cli, monke
         traffic.run_until(200)
     traffic.run_until(300).stop()
     report = cli("report runs/gateway --json")
-    assert (len(traffic.said), traffic.recorder.lost, report.at("gaps.0.missing")) == (1, 200, 200)
+    assert len(traffic.log_lines) == 1
+    assert traffic.recorder.lost == 200
+    assert report.at("gaps.0.missing") == 200
     assert spans(report) == [pytest.approx((100, 200), abs=1)]
     assert verdicts(report) == dict.fromkeys(TARGETS, "pass") | {"cost.total<9usd": "undecided"}
     assert report.at("throughput.requests.per_s") == pytest.approx(2, rel=0.02)
@@ -260,7 +268,8 @@ def test_a_torn_line_and_a_half_removed_run_spoil_no_folder(cli):
     torn = Path("runs/1/requests.jsonl")
     torn.write_bytes(torn.read_bytes()[:-30])
     report = cli("report runs --json")
-    assert (report.code, report.at("requests.ok")) == (0, 199)
+    assert report.code == 0
+    assert report.at("requests.ok") == 199
     assert spans(report) == [pytest.approx((3609.8, 7200), abs=0.1)]
     assert "at least 1 record" in report.warnings["records_missing"]
 
@@ -268,41 +277,44 @@ def test_a_torn_line_and_a_half_removed_run_spoil_no_folder(cli):
 def test_an_unfinished_run_of_bench_still_cannot_pass(cli):
     stored("run", [record(number) for number in range(500)], "errors<5%", ending=RunEnding.UNFINISHED)
     report = cli("report run --json")
-    assert (report.code, "gaps" in report.json) == (3, False)
+    assert report.code == 3
+    assert "gaps" not in report.json
 
 
 @pytest.mark.slow
 def test_a_real_gateway_gets_a_verdict_while_it_runs_and_after_a_kill(serve, started, cli):
-    held = Held()
+    held = HeldBackend()
     instance = started(
-        Spawned(
+        SpawnedGateway(
             'targets = ["ttft.p50<10s"]\n' + pool("p", serve(), models=["m"]) + pool("q", serve(held), models=["h"])
         )
     )
     waiting = instance.open(model="h")
-    until(lambda: held.open)
+    until(lambda: held.in_flight)
     assert {instance.chat().status for _ in range(40)} == {200}
     status = instance.send("GET", "/status.json").json["scoreboard"]
-    assert (status["verdict"], status["gaps"][0]["missing"]) == ("pass", 1)
+    assert status["verdict"] == "pass"
+    assert status["gaps"][0]["missing"] == 1
     (manifest,) = until(lambda: list(Path("runs/gateway").glob("*/run.json")))
     until(lambda: json.loads(manifest.read_text())["gateway"]["checkpoint"]["records"] == len(instance.records) == 40)
     instance.process.send_signal(signal.SIGKILL)
     instance.process.wait()
     waiting.close()
     report = cli("report runs/gateway --json")
-    assert (report.code, report.at("gaps.0.missing")) == (0, 1)
+    assert report.code == 0
+    assert report.at("gaps.0.missing") == 1
 
 
 def test_the_status_page_passes_nothing_while_requests_are_stuck(serve, gateway):
-    held = Held()
+    held = HeldBackend()
     server = serve(lambda call: held(call) if call.json.get("user") else call.stream(events_of()))
     instance = gateway('targets = ["ttft.p50<10s"]\n', pool("p", server))
     assert {instance.chat().status for _ in range(20)} == {200}
     waiting = [instance.open(user="stuck") for _ in range(5)]
-    until(lambda: held.open == 5)
+    until(lambda: held.in_flight == 5)
     until(lambda: instance.send("GET", "/status.json").json["scoreboard"]["verdict"] == "undecided")
-    held.go.set()
-    assert {answer_of(connection).status for connection in waiting} == {200}
+    held.release()
+    assert {read_response(connection).status for connection in waiting} == {200}
 
 
 def assistant_request(index, tenant):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import valkey
 
-from tests.gateways import Valkey
-from tests.spending_faults import END_OF_A_DAY, END_OF_A_MONTH, Chaos, World
+from tests.gateway.spending_faults import END_OF_A_DAY, END_OF_A_MONTH, FaultInjector, SpendingWorld
+from tests.gateways import ValkeyServer
 from trilemma.gateway.settings import ValkeySettings
 from trilemma.policy.limits import Limits, periods_at
 
@@ -21,9 +21,9 @@ FIVE_A_DAY = {"tenant:a": Limits(budgets={"day": 5.0})}
 
 @pytest.fixture(scope="module")
 def client(request):
-    if not Valkey.PROGRAM.exists() and not request.config.getoption("--all"):
+    if not ValkeyServer.PROGRAM.exists() and not request.config.getoption("--all"):
         pytest.skip("Valkey is not installed; `make engines` installs it")
-    server = Valkey()
+    server = ValkeyServer()
     with valkey.Valkey(port=server.port) as connected:
         yield connected
     server.stop()
@@ -31,10 +31,11 @@ def client(request):
 
 def simulate(client, seed, *, destroys_disks=False):
     """Checks every gateway's figures against the backends' count, and returns the world."""
-    starts_unix = (END_OF_A_MONTH + 1000, END_OF_A_DAY - 25, END_OF_A_MONTH - 15)[seed % 3]
+    start_times_unix = [END_OF_A_MONTH + 1000, END_OF_A_DAY - 25, END_OF_A_MONTH - 15]
+    starts_unix = start_times_unix[seed % 3]
 
     async def scenario(world):
-        await Chaos(world, destroys_disks=destroys_disks).run(seconds=40)
+        await FaultInjector(world, destroys_disks=destroys_disks).run(seconds=40)
         assert_recorded(world)
         for gateway in world.gateways:
             await gateway.kill()
@@ -55,7 +56,7 @@ def simulate(client, seed, *, destroys_disks=False):
                     recorded = gateway.ledger.spent_usd(account)[period]
                     assert expected - may_lose - 1e-7 <= recorded <= expected + 1e-7, (key, world.faults)
 
-    world = World(f"seed-{seed}", client, seed=seed, starts_unix=starts_unix)
+    world = SpendingWorld(f"seed-{seed}", client, seed=seed, starts_unix=starts_unix)
     world.run(scenario)
     assert world.billed
     return world
@@ -113,22 +114,26 @@ def test_a_restart_during_an_outage_gives_no_new_share(client, end):
         client.flushall()
         world.is_valkey_up = True
         await asyncio.sleep(4)
-        assert (shown(one), shown(two), await spend(one)) == (5.0, 5.0, 0.0)
+        assert shown(one) == 5.0
+        assert shown(two) == 5.0
+        assert await spend(one) == 0.0
 
-    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_the_first_to_return_after_an_outage_leaves_the_others_their_shares(client):
     async def scenario(world):
         one, two = await start_two(world)
         world.is_valkey_up = False
-        assert (await spend(one), await spend(two)) == (2.5, 2.5)
+        assert await spend(one) == 2.5
+        assert await spend(two) == 2.5
         two.link.is_cut = True
         world.is_valkey_up = True
         await asyncio.sleep(1)
-        assert (one.ledger.is_up, await spend(one)) == (True, 0.0)
+        assert one.ledger.is_up
+        assert await spend(one) == 0.0
 
-    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_the_rest_of_a_share_can_be_spent_while_the_others_report(client):
@@ -139,9 +144,11 @@ def test_the_rest_of_a_share_can_be_spent_while_the_others_report(client):
         await spend(two, 2.0)
         world.is_valkey_up = True
         await asyncio.sleep(1.2)
-        assert (shown(one), one.ledger.sharers, await spend(one)) == (4.0, 2, 0.5)
+        assert shown(one) == 4.0
+        assert one.ledger.sharers == 2
+        assert await spend(one) == 0.5
 
-    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_a_share_is_never_larger_than_the_settings_allow(client):
@@ -152,9 +159,10 @@ def test_a_share_is_never_larger_than_the_settings_allow(client):
         await asyncio.sleep(1)
         world.is_valkey_up = False
         await two.start()
-        assert (await spend(one), await spend(two)) == (2.5, 2.5)
+        assert await spend(one) == 2.5
+        assert await spend(two) == 2.5
 
-    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_midnight_during_an_outage_brings_a_whole_new_share(client):
@@ -165,7 +173,7 @@ def test_midnight_during_an_outage_brings_a_whole_new_share(client):
         await asyncio.sleep(20)
         assert await spend(one) == 2.5
 
-    World(".", client, starts_unix=END_OF_A_DAY - 20, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, starts_unix=END_OF_A_DAY - 20, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_a_gateway_restores_the_spending_of_one_that_is_gone_for_good(client):
@@ -182,9 +190,10 @@ def test_a_gateway_restores_the_spending_of_one_that_is_gone_for_good(client):
         await one.start()
         newcomer = world.add_gateway()
         await newcomer.start()
-        assert (shown(newcomer), await spend(newcomer)) == (3.0, 2.0)
+        assert shown(newcomer) == 3.0
+        assert await spend(newcomer) == 2.0
 
-    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_a_failover_is_noticed_even_where_the_sums_agree(client):
@@ -204,7 +213,7 @@ def test_a_failover_is_noticed_even_where_the_sums_agree(client):
         await asyncio.sleep(3)
         assert shown(one) == 2.0
 
-    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_a_copied_folder_makes_another_gateway_and_counts_nothing_twice(client):
@@ -219,9 +228,11 @@ def test_a_copied_folder_makes_another_gateway_and_counts_nothing_twice(client):
         await spend(copy, 0.25)
         world.is_valkey_up = True
         await asyncio.sleep(2)
-        assert (shown(original), shown(copy), copy.ledger.gateways) == (1.75, 1.75, 2)
+        assert shown(original) == 1.75
+        assert shown(copy) == 1.75
+        assert copy.ledger.gateways == 2
 
-    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_many_accounts_are_all_restored_and_all_told_at_the_stop(client):
@@ -241,7 +252,7 @@ def test_many_accounts_are_all_restored_and_all_told_at_the_stop(client):
         totals = [float(client.hget(key, "total")) for key in client.keys("*:spent:*")]
         assert totals == [1.0] * 2 * len(accounts)
 
-    World(".", client, accounts=accounts).run(scenario)
+    SpendingWorld(".", client, accounts=accounts).run(scenario)
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -259,12 +270,14 @@ def test_stored_keys_and_files_open_whole_and_count_once(client, version):
         upgraded.folder.mkdir()
         shutil.copy(sample / "gateway-budgets.jsonl", upgraded.folder / "budgets.jsonl")
         await upgraded.start()
-        assert (shown(upgraded), await spend(upgraded, 1.0)) == (1.5, 1.0)
+        assert shown(upgraded) == 1.5
+        assert await spend(upgraded, 1.0) == 1.0
         client.flushall()
         await asyncio.sleep(3)
-        assert (shown(newcomer), shown(upgraded)) == (2.5, 2.5)
+        assert shown(newcomer) == 2.5
+        assert shown(upgraded) == 2.5
 
-    World(".", client, starts_unix=END_OF_A_MONTH + 60, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, starts_unix=END_OF_A_MONTH + 60, accounts=FIVE_A_DAY).run(scenario)
 
 
 def test_what_gateways_of_the_earlier_version_still_spend_is_counted(client):
@@ -274,4 +287,4 @@ def test_what_gateways_of_the_earlier_version_still_spend_is_counted(client):
         client.hset("{trilemma}:v1:tenant:a:2027-01-01", "total", 3)
         assert await spend(one) == 1.0
 
-    World(".", client, accounts=FIVE_A_DAY).run(scenario)
+    SpendingWorld(".", client, accounts=FIVE_A_DAY).run(scenario)

@@ -151,7 +151,8 @@ def test_no_case_escape_or_repeated_key_hides_a_name(isolation, request_, draw):
         forwarded = sent(isolation, spelled(request_).encode())
     except ProblemError:
         return
-    assert b'x"' not in forwarded and b"x.png" not in forwarded
+    assert b'x"' not in forwarded
+    assert b"x.png" not in forwarded
 
 
 def test_a_reply_with_half_a_character_is_sealed_too(isolation):
@@ -176,8 +177,10 @@ def test_a_grant_of_a_folder_ends_at_the_folder(isolation):
 def test_names_that_a_client_chooses_differ_by_tenant_and_a_slot_cannot_be_chosen(isolation):
     request = {"messages": user({"type": "image_url", "image_url": None, "uuid": "u"}), "rid": ["r"], "id_slot": 0}
     first, again, other = (decode(sent(isolation, request, tenant)) for tenant in "aab")
-    assert first == again and "id_slot" not in first
-    assert first["rid"] != other["rid"] and first["messages"] != other["messages"]
+    assert first == again
+    assert "id_slot" not in first
+    assert first["rid"] != other["rid"]
+    assert first["messages"] != other["messages"]
 
 
 @pytest.mark.parametrize(
@@ -217,7 +220,8 @@ def test_a_stream_is_sealed_alike_however_it_is_split_and_written(isolation, siz
     first, second, last = (json.loads(event.partition(b"data:")[2]) for event in relay.out)
     sealed_item, sealed_tools = last["response"]["output"]
     assert first["item_id"] == second["item_id"] == sealed_item["id"] != "msg_1"
-    assert first["delta"] == text and sealed_tools["tools"] == tools["tools"]
+    assert first["delta"] == text
+    assert sealed_tools["tools"] == tools["tools"]
     assert sealed_item["content"][0]["annotations"][0] == citations[0]
     assert decode(sent(isolation, {"input": [sealed_item]}, "b")) == {"input": [item]}
     with pytest.raises(ProblemError):

@@ -82,11 +82,9 @@ def test_replies_that_succeed(serve, bench, tls, name, way):
     server = serve(GOOD[name], tls=tls if way == "tls" else None)
     count = 1 if "left open" in name else 2
     run = bench(server.url, f"--requests {count} " + ("--ca ca.pem" if way == "tls" else f"--timestamps {way}"))
-    assert (run.at("requests.ok"), run.at("tokens.output"), run.at("latency_ms.itl.count")) == (
-        count,
-        3 * count,
-        2 * count,
-    )
+    assert run.at("requests.ok") == count
+    assert run.at("tokens.output") == 3 * count
+    assert run.at("latency_ms.itl.count") == 2 * count
     assert len(server.calls) == count
 
 
@@ -135,7 +133,9 @@ def test_every_bad_reply_fails_by_its_cause_in_one_run(serve, bench):
 def test_replies_that_fail(serve, bench, name):
     server = serve(BAD[name][0])
     run = bench(server.url, "--requests 1 --max-reply 200kB")
-    assert (run.code, run.at("requests.failures"), run.at("latency_ms.e2e.p50")) == (4, {BAD[name][1]: 1}, None)
+    assert run.code == 4
+    assert run.at("requests.failures") == {BAD[name][1]: 1}
+    assert run.at("latency_ms.e2e.p50") is None
     assert len(server.calls) == 1
 
 
@@ -176,7 +176,9 @@ def test_waiting_out_an_open_body_is_not_send_lag(serve, bench):
 def test_the_timeout_bounds_a_whole_request_and_what_came_is_still_charged(serve, bench):
     server = serve(lambda call: call.stream([WORD] * 1000, gap=0.02))
     [record] = bench(server.url, "--requests 1 --timeout 500ms").records
-    assert (record["error"], record["e2e_ms"], record["tokens_estimated"]) == ("timeout", 500, True)
+    assert record["error"] == "timeout"
+    assert record["e2e_ms"] == 500
+    assert record["tokens_estimated"]
     assert record["output_tokens"] == len(record["gaps_us"]) + 1 > 1
 
 
@@ -218,7 +220,8 @@ def test_tls_is_verified_and_timed(serve, bench, tls):
     misnamed = bench(server.url.replace("127.0.0.1", "localhost"), "--requests 1 --ca ca.pem")
     assert "host name" in misnamed.warnings["tls"]
     trusted = bench(server.url, "--requests 3 --ca ca.pem")
-    assert (trusted.at("requests.ok"), trusted.at("connection_ms.tls.count")) == (3, 1)
+    assert trusted.at("requests.ok") == 3
+    assert trusted.at("connection_ms.tls.count") == 1
 
 
 def test_https_to_a_plain_server_names_the_fix(serve, bench):

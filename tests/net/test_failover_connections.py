@@ -15,7 +15,7 @@ import valkey
 
 from tests.engines import free_port
 from tests.gateway.test_valkey import pytestmark as needs_valkey
-from tests.gateways import Valkey, pool, section, until
+from tests.gateways import ValkeyServer, pool, section, until
 from trilemma.assistant.cache_stage import CacheEntry, CacheReplicator
 from trilemma.assistant.request import AssistantAnswer
 from trilemma.assistant.settings import CacheSettings, ValkeyConnection
@@ -128,9 +128,9 @@ def test_a_race_leaves_no_socket_and_no_reference_cycle_however_it_ends(ports, s
 
 @needs_valkey
 def test_valkeys_silent_frozen_and_read_only_addresses_are_passed_over(started, ports, silent_port):
-    primary = started(Valkey())
-    replica = started(Valkey("--replicaof", "127.0.0.1", str(primary.port)))
-    frozen = started(Valkey())
+    primary = started(ValkeyServer())
+    replica = started(ValkeyServer("--replicaof", "127.0.0.1", str(primary.port)))
+    frozen = started(ValkeyServer())
     frozen.process.send_signal(signal.SIGSTOP)
 
     async def write(*listed):
@@ -157,7 +157,7 @@ def test_tls_checks_the_name_and_the_login_and_database_are_used(started, ports,
     ports.append(free_port())
     tls = ["--tls-port", str(ports[0]), "--tls-cert-file", "server.pem", "--tls-key-file", "server.pem"]
     login = ["--user", "ada", "on", ">secret", "~*", "+@all", "-cluster"]
-    server = started(Valkey(*tls, "--tls-auth-clients", "no", *login))
+    server = started(ValkeyServer(*tls, "--tls-auth-clients", "no", *login))
 
     async def write(host, ca):
         store = ValkeyClient(f"valkeys://ada@{host}:{ports[0]}/3", "secret", ca, 10)
@@ -175,8 +175,8 @@ def test_tls_checks_the_name_and_the_login_and_database_are_used(started, ports,
 
 @needs_valkey
 def test_spending_survives_a_failover_to_a_replica_that_lags(serve, started, gateway, ports):
-    primary = started(Valkey("--repl-diskless-sync-delay", "0"))
-    replica = started(Valkey("--replicaof", "127.0.0.1", str(primary.port)))
+    primary = started(ValkeyServer("--repl-diskless-sync-delay", "0"))
+    replica = started(ValkeyServer("--replicaof", "127.0.0.1", str(primary.port)))
     until(lambda: is_replicating(replica))
     ports.append(primary.port)
     parts = [pool("p", serve(), **PRICES), section("tenants.a", budget="9usd/month")]
@@ -205,7 +205,7 @@ def cluster(started):
         bus_port = free_port()
         flags = ["--cluster-enabled", "yes", "--cluster-config-file", f"nodes-{number}.conf"]
         flags += ["--cluster-port", str(bus_port), "--repl-diskless-sync-delay", "0", "--cluster-node-timeout", "5000"]
-        nodes.append(started(Valkey(*flags, "--dbfilename", f"dump-{number}.rdb")))
+        nodes.append(started(ValkeyServer(*flags, "--dbfilename", f"dump-{number}.rdb")))
         for other in nodes[:-1]:
             admin(other, "CLUSTER", "MEET", "127.0.0.1", nodes[-1].port, bus_port)
     empty, primary, replica = nodes
@@ -248,7 +248,7 @@ def test_spending_and_the_cache_follow_a_cluster_through_a_failover(serve, gatew
 
     assert redirected.chat("a", max_tokens=3).status == 200
     until(lambda: spent(direct) == 0.037)
-    assert redirected.said == []
+    assert redirected.log_lines == []
     uvloop.run(fail_over())
     assert [instance.chat("a", max_tokens=3).status for instance in (redirected, direct)] == [200, 200]
     until(lambda: (spent(redirected), spent(direct)) == (0.111, 0.111))

@@ -408,7 +408,9 @@ def test_a_whole_reply_read_late_by_the_clock_has_bounds_and_no_blurred_events(r
     time.sleep(0.02)
     rig.read()
     record = rig.exchange.record
-    assert (record.error, record.ttft_ms, record.blurred_events) == (None, None, 0)
+    assert record.error is None
+    assert record.ttft_ms is None
+    assert record.blurred_events == 0
     assert record.ttft_blur_ms == record.blur_ms >= record.e2e_ms - rig.since_start(rig.last_write[1])
 
 

@@ -77,7 +77,9 @@ def test_fragments_are_joined_and_a_ping_between_them_is_answered(serve):
             call.send(bytes([byte]))
 
     result = exchange(serve(models=script))
-    assert (result.error, result.status, result.body) == (None, 200, b'data: {"a":1}\n\ndata: [DONE]\n\n')
+    assert result.error is None
+    assert result.status == 200
+    assert result.body == b'data: {"a":1}\n\ndata: [DONE]\n\n'
     assert [(sent.opcode, sent.data) for sent in received] == [
         (Opcode.TEXT, b'{"type":"chat","id":1,"headers":{"traceparent":"t"},"request":{}}'),
         (Opcode.PONG, b"hi"),

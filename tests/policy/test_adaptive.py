@@ -20,7 +20,7 @@ from benchmarks.admission import (
     waited_s,
 )
 from benchmarks.admission_rig import POOL, Request, Rig, SlotServer
-from tests.desk import Desk
+from tests.dispatchers import VirtualDispatcher
 from tests.gateways import section
 from trilemma.gateway.messages import AttemptFailure
 from trilemma.policy.adaptive import AdaptiveSlots, BackendLoad
@@ -161,12 +161,12 @@ def test_it_recovers_soon_from_a_stall(stall_s):
 
 
 def test_it_recovers_soon_from_a_spell_of_refusals():
-    desk = Desk(TARGET, POOL, true_slots=64)
+    rig = VirtualDispatcher(TARGET, POOL, true_slots=64)
     refusal = AttemptFailure(Failure.QUOTA, "", ErrorCause.BACKPRESSURE)
-    desk.fault_of = lambda _: refusal if 60 < desk.now < 120 else None
-    desk.load("", 3.2, 0, 200, lambda draw: draw.uniform(5, 15))
-    desk.run(205)
-    assert all(request.grant for request in desk.of(since=135))
+    rig.choose_failure = lambda _: refusal if 60 < rig.now < 120 else None
+    rig.schedule_load("", 3.2, 0, 200, lambda draw: draw.uniform(5, 15))
+    rig.run_until(205)
+    assert all(request.grant for request in rig.list_requests(since=135))
 
 
 def test_it_recovers_when_every_prompt_becomes_slower():
@@ -243,7 +243,8 @@ def test_the_ladder_and_desired_replicas_follow_the_limit_that_was_found():
     rig.load(1.2, 0, 100, timed_request)
     rig.load(9.6, 100, 200, timed_request)
     rig.run(100)
-    assert (group.desired_replicas(), rig.dispatcher.pressure.active_rungs((group,))) == (1, ())
+    assert group.desired_replicas() == 1
+    assert rig.dispatcher.pressure.active_rungs((group,)) == ()
     rig.run(200)
     assert group.desired_replicas() in (4, 5, 6)
     assert len(rig.dispatcher.pressure.active_rungs((group,))) == 1

@@ -55,7 +55,8 @@ def test_a_schedule_is_a_floor_and_may_run_over_midnight():
 
 def test_a_forecast_orders_replicas_before_the_load_needs_them():
     ramp = [float] * 8
-    assert (counts(ramp)[-1], counts(ramp, rule="predictive", trend_s=60, horizon_s=80)[-1]) == (11, 19)
+    assert counts(ramp)[-1] == 11
+    assert counts(ramp, rule="predictive", trend_s=60, horizon_s=80)[-1] == 19
 
 
 @given(st.lists(st.floats(0, 1e4), min_size=1, max_size=20), st.integers(0, 5), st.integers(5, 30))
@@ -69,5 +70,6 @@ def test_lag_counts_from_when_the_load_called_for_a_replica():
         meter.observe(second, 30 if second >= 12 else 10)
     late = meter.note_order(2, 30)
     early = meter.note_order(9, 30)
-    late.ready_s = early.ready_s = 90
+    late.ready_s = 90
+    early.ready_s = 90
     assert (late.lag_s, early.lag_s) == (78, 0)

@@ -5,7 +5,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.desk import MIDNIGHT
+from tests.dispatchers import MIDNIGHT
 from trilemma.policy.limits import Account, Amount, Limits, ProviderQuota, QuotaLimits
 
 

@@ -16,7 +16,8 @@ def test_a_full_queue_sheds_the_newest_of_the_lowest_priority():
         evicted.append(queue.offer(name, QueueLine(priority, share, None), deadline_s=now_s + 10))
     assert evicted == [None, None, None, "b", "e"]
     assert [name for name, _ in queue.heads()] == ["d", "c", "a"]
-    assert (sorted(queue.pop_overdue(12)), len(queue)) == (["a", "c"], 1)
+    assert sorted(queue.pop_overdue(12)) == ["a", "c"]
+    assert len(queue) == 1
 
 
 @given(st.lists(st.integers(0, 3), max_size=40), st.integers(0, 10))

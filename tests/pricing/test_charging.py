@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import made_up_traces
-from tests.desk import URLS, setup_of
+from tests.dispatchers import URLS, load_setup
 from tests.gateways import pool, section, until
 from tests.made_up import record, summary_of
 from tests.replies import frame, typed
@@ -377,7 +377,7 @@ def test_the_gateway_flags_unpriced_usage_in_its_record_log_metrics_and_report(s
     assert {instance.chat(stream=number % 2 == 0).status for number in range(30)} == {200}
     until(lambda: instance.metric("unpriced_replies_total", pool="a", usage="gpu_seconds") == 30)
     assert {(entry["cost_usd"], *entry["unpriced"]) for entry in instance.stop()} == {(0.00225, "gpu_seconds")}
-    assert len([line for line in instance.said if "gpu_seconds" in line]) == 1
+    assert len([line for line in instance.log_lines if "gpu_seconds" in line]) == 1
     report = cli("report runs/gateway --json --target cost.mean<1usd")
     assert report.at("targets.0.verdict") == "undecided"
     assert "usage_unpriced" in report.warnings
@@ -413,4 +413,4 @@ def test_explain_prices_a_spans_tier_audio_and_total(explain):
 )
 def test_bad_extra_prices_are_refused(settings, words):
     with pytest.raises(InputError, match=words):
-        setup_of(pool("a", URLS[0], **settings), section("tenants.a"))
+        load_setup(pool("a", URLS[0], **settings), section("tenants.a"))

@@ -5,7 +5,7 @@ import typing
 
 import pytest
 
-from tests.assistants import bot, chat, part
+from tests.assistants import bot, bot_section, chat
 from tests.gateways import pool
 from tests.protocols.test_apis import failure, read
 from tests.servers import DONE, delta
@@ -102,7 +102,7 @@ def test_a_translated_fragment_is_never_fit_for_the_cache(reason, is_cached):
 @pytest.mark.parametrize(("reason", "status", "calls"), [("STOP", 200, 1), ("OTHER", 502, 2)])
 def test_an_assistant_neither_passes_on_nor_caches_an_unknown_finish(serve, gateway, reason, status, calls):
     server = serve(lambda call: call.answer(200, whole_reply("gemini", reason)[0]))
-    instance = gateway(pool("p", server, api="gemini"), bot(), part("cache"))
+    instance = gateway(pool("p", server, api="gemini"), bot(), bot_section("cache"))
     answers = [instance.chat(model="bot", messages=chat("Why?"), stream=False) for _ in range(2)]
     assert [answer.status for answer in answers] == [status, status]
     assert min(len(server.calls), 2) == calls

@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.assistants import bot, part
-from tests.gateways import HELLO, Held, pool, section, until
+from tests.assistants import bot, bot_section
+from tests.gateways import HELLO, HeldBackend, pool, section, until
 from tests.protocols.chat_requests import CLOSED, PDF, data_url
 from tests.replies import replying, typed
 from tests.servers import DONE, delta, usage
@@ -363,7 +363,7 @@ def test_a_request_in_anthropics_own_api_keeps_all_that_the_model_takes(serve, g
 def test_an_assistants_own_calls_fit_the_model(serve, gateway, model, expected):
     reply = {"choices": [{"message": {"content": "safe"}, "finish_reason": "stop"}]}
     server = serve(lambda call: call.answer(200, reply))
-    instance = gateway(hosted(server, "azure", model), bot(model="m"), part("guardrail", model="m"))
+    instance = gateway(hosted(server, "azure", model), bot(model="m"), bot_section("guardrail", model="m"))
     answer = instance.chat(model="bot", stream=False, top_k=3)
     check = next(call.json for call in server.calls if "max_completion_tokens" in call.json)
     assert {name: check[name] for name in check.keys() - {"model", "messages"}} == expected
@@ -375,14 +375,14 @@ def count(instance, tenant=None, **fields):
 
 
 def test_tokens_are_counted_by_the_backend_without_a_slot_or_a_record(serve, gateway):
-    held = Held()
+    held = HeldBackend()
     server = serve(lambda call: call.answer(200, {"input_tokens": 8}) if COUNT in call.target else held(call))
     instance = gateway(
         pool("p", server, api_key_env="THEIRS", models={"m": "theirs", "other": "other"}, slots=1),
         section("tenants.a", models=["m"]),
     )
     occupant = instance.open("a")
-    until(lambda: held.open)
+    until(lambda: held.in_flight)
     with anthropic.Anthropic(base_url=instance.url, api_key=instance.keys["a"], max_retries=0) as client:
         assert client.beta.messages.count_tokens(model="m", messages=HELLO, betas=["b"]).input_tokens == 8
     call = server.calls[-1]
@@ -395,7 +395,7 @@ def test_tokens_are_counted_by_the_backend_without_a_slot_or_a_record(serve, gat
         (404, "error"),
         (400, "error"),
     ]
-    held.go.set()
+    held.release()
     occupant.getresponse().read()
     occupant.close()
     assert len(instance.stop()) == 1

@@ -16,7 +16,7 @@ from pypdf.generic import NameObject, StreamObject
 
 from tests.assistant.test_gateway import TOOLS, ask
 from tests.assistant.test_retrieval_formats import pdf
-from tests.assistants import Desk, bot, part
+from tests.assistants import AssistantRig, bot, bot_section
 from tests.gateways import pool, until
 from tests.mcp_tools import OverHttp
 from tests.quality.test_scoring import golden, saying
@@ -86,31 +86,31 @@ def test_bench_says_which_answers_ran_out_of_time_and_scores_the_rest(serve, ben
 @pytest.mark.parametrize("check", [{"schema": {"pattern": BACKTRACKS}}, {"avoid": BACKTRACKS}])
 def test_an_escalation_that_runs_out_of_time_goes_to_the_large_model(serve, gateway, check):
     text = json.dumps(NEAR_MISS) if "schema" in check else NEAR_MISS
-    door = gateway(
+    instance = gateway(
         pool("p", serve(saying(lambda call: text))),
         bot(),
-        part("routing", small="small"),
-        part("escalation", deadline="60s", **check),
+        bot_section("routing", small="small"),
+        bot_section("escalation", deadline="60s", **check),
     )
-    assert ask(door).headers["x-trilemma-outcome"] == "escalated"
-    until(lambda: "ran for over 1 s" in " ".join(door.said))
+    assert ask(instance).headers["x-trilemma-outcome"] == "escalated"
+    until(lambda: "ran for over 1 s" in " ".join(instance.log_lines))
 
 
 def test_a_routing_pattern_that_runs_out_of_time_leaves_the_question_to_the_large_model():
-    client = Desk(part("routing", small="small", hard=BACKTRACKS, deadline="100ms")).ask(NEAR_MISS)
+    client = AssistantRig(bot_section("routing", small="small", hard=BACKTRACKS, deadline="100ms")).ask(NEAR_MISS)
     assert (client.outcome, client.degraded) == (AssistantOutcome.LARGE, ["skipped-routing"])
 
 
 def test_a_rule_that_runs_out_of_time_lets_nothing_through():
-    desk = Desk(part("rules", patterns={"slow": BACKTRACKS}, redact=["slow"], deadline="100ms"))
-    error = desk.ask(NEAR_MISS).error
-    assert (type(error), str(error), desk.calls) == (StageError, "it ran out of time", [])
+    rig = AssistantRig(bot_section("rules", patterns={"slow": BACKTRACKS}, redact=["slow"], deadline="100ms"))
+    error = rig.ask(NEAR_MISS).error
+    assert (type(error), str(error), rig.calls) == (StageError, "it ran out of time", [])
 
 
 def test_rules_read_a_long_run_of_combining_marks():
-    desk = Desk(part("rules", redact=["email"], deadline="60s"))
-    desk.ask("a" + "\u0301\u0316" * 500_000 + " ann@example.com")
-    assert desk.prompt[-1]["content"].endswith(" [EMAIL]")
+    rig = AssistantRig(bot_section("rules", redact=["email"], deadline="60s"))
+    rig.ask("a" + "\u0301\u0316" * 500_000 + " ann@example.com")
+    assert rig.prompt[-1]["content"].endswith(" [EMAIL]")
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFKC"])
@@ -158,19 +158,19 @@ def test_a_pdf_past_a_limit_is_named_and_the_others_are_indexed(cli, monkeypatch
 
 
 def tool_of(**place):
-    return part("plugins.tool", tool="echo", arguments={"text": "{{question}}"}, deadline="60s", **place)
+    return bot_section("plugins.tool", tool="echo", arguments={"text": "{{question}}"}, deadline="60s", **place)
 
 
-def steps_skipped(door, question):
-    return ask(door, question).headers["x-trilemma-degraded"]
+def steps_skipped(instance, question):
+    return ask(instance, question).headers["x-trilemma-degraded"]
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 def test_a_large_mcp_reply_fails_only_its_own_call(serve, gateway, started, transport):
     place = {"command": [sys.executable, str(TOOLS)]} if transport == "stdio" else {"url": started(OverHttp()).url}
-    door = gateway(pool("p", serve()), bot(), tool_of(**place))
-    assert [steps_skipped(door, question) for question in ("large", "small")] == ["skipped-tool", "none"]
-    until(lambda: TOO_LARGE in " ".join(door.said))
+    instance = gateway(pool("p", serve()), bot(), tool_of(**place))
+    assert [steps_skipped(instance, question) for question in ("large", "small")] == ["skipped-tool", "none"]
+    until(lambda: TOO_LARGE in " ".join(instance.log_lines))
 
 
 def mcp_server(tools, result, encode):
@@ -209,17 +209,17 @@ def test_the_limit_holds_for_each_form_of_an_mcp_reply(serve, gateway, encode, l
     text = "word " * 500_000
     tool = ECHO | {"description": text} if large == "list" else ECHO
     server = serve(mcp_server([tool], {"content": [{"type": "text", "text": text}]}, encode))
-    door = gateway(pool("p", serve()), bot(), tool_of(url=server.url))
-    assert steps_skipped(door, "Why?") == "skipped-tool"
-    until(lambda: TOO_LARGE in " ".join(door.said))
+    instance = gateway(pool("p", serve()), bot(), tool_of(url=server.url))
+    assert steps_skipped(instance, "Why?") == "skipped-tool"
+    until(lambda: TOO_LARGE in " ".join(instance.log_lines))
 
 
 def test_an_mcp_servers_output_schema_is_not_applied(serve, gateway):
     tool = ECHO | {"outputSchema": {"type": "object", "properties": {"text": {"pattern": BACKTRACKS}}}}
     result = {"content": [], "structuredContent": {"text": NEAR_MISS}}
     model = serve()
-    door = gateway(pool("p", model), bot(), tool_of(url=serve(mcp_server([tool], result, as_gzip)).url))
-    assert steps_skipped(door, "Why?") == "none"
+    instance = gateway(pool("p", model), bot(), tool_of(url=serve(mcp_server([tool], result, as_gzip)).url))
+    assert steps_skipped(instance, "Why?") == "none"
     assert NEAR_MISS in model.calls[0].prompt
 
 
@@ -247,9 +247,9 @@ for line in sys.stdin:
     print(json.dumps(head | body if {id_comes!r} == "first" else body | head), flush=True)
 """
     )
-    door = gateway(pool("p", serve()), bot(), tool_of(command=[sys.executable, "server.py"]))
-    assert steps_skipped(door, "large") == "skipped-tool"
+    instance = gateway(pool("p", serve()), bot(), tool_of(command=[sys.executable, "server.py"]))
+    assert steps_skipped(instance, "large") == "skipped-tool"
     if id_comes == "never":
-        until(lambda: steps_skipped(door, "small") == "none", 60)
+        until(lambda: steps_skipped(instance, "small") == "none", 60)
     else:
-        assert steps_skipped(door, "small") == "none"
+        assert steps_skipped(instance, "small") == "none"

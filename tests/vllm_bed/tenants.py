@@ -4,7 +4,7 @@ import json
 import re
 import urllib.request
 
-from tests.gateways import Threaded, pool, section
+from tests.gateways import ThreadedGateway, pool, section
 from tests.vllm_bed.launch import MODEL, URL
 
 PROMPT = "The salary of each engineer is listed below. " * 40
@@ -35,7 +35,7 @@ def cached_tokens():
 def main():
     tenants = section("tenants.hr") + section("tenants.shop")
     sharers = section("tenants.east", shared_cache="sales") + section("tenants.west", shared_cache="sales")
-    gateway = Threaded(pool("p", URL, health="none") + tenants + sharers)
+    gateway = ThreadedGateway(pool("p", URL, health="none") + tenants + sharers)
     hits = {}
     for route, fields in REQUESTS.items():
         hits[route] = {}

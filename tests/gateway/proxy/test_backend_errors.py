@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.desk import URLS, Desk
-from tests.gateways import answer_of, pool, section, until
+from tests.dispatchers import URLS, VirtualDispatcher
+from tests.gateways import pool, read_response, section, until
 from tests.replies import WHOLE
 from tests.servers import DONE
 from trilemma.gateway.messages import AbandonAttempt, AttemptFailed, AttemptFailure, BackendSilent, RequestFinished
@@ -101,7 +101,7 @@ def test_an_empty_account_is_told_to_the_operator_and_not_to_the_tenant(serve, g
     answers = [instance.chat("t", stream=False) for _ in range(3)]
     assert {(answer.status, answer.code) for answer in answers} == {(502, "upstream_auth")}
     assert b"credit" not in answers[0].body
-    assert sum("key or account" in line and "credit balance" in line for line in instance.said) == 1
+    assert sum("key or account" in line and "credit balance" in line for line in instance.log_lines) == 1
 
 
 def test_a_tenant_cannot_close_a_pool_by_having_its_words_quoted(serve, gateway):
@@ -142,16 +142,16 @@ def test_no_refusal_tells_a_tenant_about_the_account(serve, gateway, status, doc
 
 
 def test_whole_replies_that_outlast_the_timeout_do_not_open_a_working_backends_breaker():
-    desk = Desk(pool("p", URLS[0], health="none"))
-    long_requests = [desk.ask(hold_s=1000) for _ in range(6)]
-    desk.ask()
-    desk.run(600)
+    rig = VirtualDispatcher(pool("p", URLS[0], health="none"))
+    long_requests = [rig.send(hold_s=1000) for _ in range(6)]
+    rig.send()
+    rig.run_until(600)
     for request in long_requests:
         record = Record(index=0, start_s=0.0, e2e_ms=600e3, error=Failure.TIMEOUT)
-        desk.dispatcher.receive(
-            desk, RequestFinished(request.name, record, 0.0, AttemptFailure(Failure.TIMEOUT, "too long"))
+        rig.dispatcher.receive(
+            rig, RequestFinished(request.name, record, 0.0, AttemptFailure(Failure.TIMEOUT, "too long"))
         )
-    assert desk.dispatcher.groups["p"].members[0].is_well
+    assert rig.dispatcher.groups["p"].members[0].is_well
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -160,7 +160,9 @@ def test_a_prompt_that_gemini_blocks_is_the_clients(serve, gateway, stream):
     google = serve(lambda call: call.stream([event(blocked)]) if stream else call.answer(200, blocked))
     spare = serve()
     answer = gateway(pool("a", google, api="gemini", health="none"), pool("b", spare, rank=2)).chat(stream=stream)
-    assert (answer.status, b"SAFETY" in answer.body, spare.calls) == (400, True, [])
+    assert answer.status == 400
+    assert b"SAFETY" in answer.body
+    assert spare.calls == []
 
 
 def test_a_full_queue_is_no_fault(serve, gateway):
@@ -169,7 +171,7 @@ def test_a_full_queue_is_no_fault(serve, gateway):
     assert {(answer.status, answer.code, answer.headers["retry-after"]) for answer in answers} == {
         (503, "upstream_overloaded", "1")
     }
-    assert not any("breaker" in line for line in instance.said)
+    assert not any("breaker" in line for line in instance.log_lines)
     assert instance.metric("backend_faults_total") == 0
 
 
@@ -178,12 +180,12 @@ def test_a_full_queue_is_no_fault(serve, gateway):
 )
 def test_what_overflow_turns_down_waits_its_turn_under_its_deadline(cause):
     pools = pool("own", URLS[0], slots=8, health="none") + pool("spill", URLS[1], rank=2, health="none")
-    desk = Desk('targets = ["ttft.p95<1s"]\n', pools)
+    rig = VirtualDispatcher('targets = ["ttft.p95<1s"]\n', pools)
     fault = AttemptFailure(Failure.REJECTED, "no", cause)
-    desk.fault_of = lambda request: fault if request.grant.backend.startswith("spill") else None
-    desk.load("", rate=24, start=0, end=30)
-    desk.run(60)
-    ttfts = [request.ttft for request in desk.of() if request.ttft]
+    rig.choose_failure = lambda request: fault if request.grant.backend.startswith("spill") else None
+    rig.schedule_load("", rate=24, start=0, end=30)
+    rig.run_until(60)
+    ttfts = [request.ttft_s for request in rig.list_requests() if request.ttft_s]
     assert len(ttfts) > 220
     assert max(ttfts) < 1
 
@@ -198,20 +200,20 @@ def test_a_400_from_overflow_is_not_final_while_the_usual_pool_is_well(serve, ga
     instance = gateway(pool("own", usual, slots=1), pool("spill", strict, rank=2))
     first = instance.open()
     until(lambda: usual.calls)
-    assert instance.chat().text == answer_of(first).text == WORDS
+    assert instance.chat().text == read_response(first).text == WORDS
 
 
 @pytest.mark.parametrize(("at_s", "is_moved"), [(40, True), (60, False)])
 def test_no_try_is_started_that_cannot_finish(at_s, is_moved):
-    desk = Desk(section("server", timeout="100s"), pool("p", *URLS[:2], health="none"))
-    request = desk.ask(hold_s=500)
-    desk.run(at_s)
+    rig = VirtualDispatcher(section("server", timeout="100s"), pool("p", *URLS[:2], health="none"))
+    request = rig.send(hold_s=500)
+    rig.run_until(at_s)
     first = request.grant.backend
     orders = []
-    desk.tell = orders.append
-    desk.dispatcher.receive(desk, BackendSilent(request.name, at_s))
+    rig.tell = orders.append
+    rig.dispatcher.receive(rig, BackendSilent(request.name, at_s))
     assert any(isinstance(order, AbandonAttempt) for order in orders) is is_moved
-    desk.dispatcher.receive(desk, AttemptFailed(request.name, AttemptFailure(Failure.CUT, "it hung up")))
+    rig.dispatcher.receive(rig, AttemptFailed(request.name, AttemptFailure(Failure.CUT, "it hung up")))
     assert (getattr(orders[-1], "backend", first) != first) is is_moved
 
 

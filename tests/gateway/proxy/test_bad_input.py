@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.gateways import CHAT, HELLO, Held, answer_of, pool, section, until
+from tests.gateways import CHAT, HELLO, HeldBackend, pool, read_response, section, until
 from trilemma.files.text import json_depth
 from trilemma.gateway.messages import ProblemError
 from trilemma.gateway.proxy.bodies import MAX_DEPTH, RequestBody, check_nesting, decode_raw
@@ -55,13 +55,17 @@ BODIES = {
 
 
 def test_a_bad_body_is_refused_in_the_apis_shape_and_never_sent_on(serve, gateway):
-    instance = gateway(pool("p", server := serve()))
+    server = serve()
+    instance = gateway(pool("p", server))
     for data, words in BODIES.items():
         chat, claude = (instance.send("POST", route, data) for route in (CHAT, "/v1/messages"))
-        assert (chat.status, chat.json["error"]["type"]) == (400, "invalid_request_error")
-        assert (claude.json["type"], words in claude.json["error"]["message"]) == ("error", True), words
+        assert chat.status == 400
+        assert chat.json["error"]["type"] == "invalid_request_error"
+        assert claude.json["type"] == "error", words
+        assert words in claude.json["error"]["message"], words
     assert instance.chat(headers={"x-trilemma-max-wait": "soon"}).status == 400
-    assert (len(server.calls), instance.chat().status) == (0, 200)
+    assert len(server.calls) == 0
+    assert instance.chat().status == 200
     assert [record["phase"] for record in instance.stop()] == ["unrouted"] * (2 * len(BODIES) + 1) + ["measure"]
 
 
@@ -79,14 +83,14 @@ def test_depth_is_counted_right_whatever_the_strings_hold(document, wraps):
 
 @given(st.dictionaries(st.sampled_from(["system", "tools", "tool_choice", "thinking", "input"]), DOCUMENTS), DOCUMENTS)
 def test_the_ladder_survives_any_request(fields, content):
-    asked = RequestBody("anthropic", body(**fields, messages=[{"role": "system", "content": content}]))
+    request_body = RequestBody("anthropic", body(**fields, messages=[{"role": "system", "content": content}]))
     rungs = [
         Rung(DegradationStep.SHORTER_PROMPT, 0.5),
         Rung(DegradationStep.NO_TOOLS),
         Rung(DegradationStep.CAP_OUTPUT, 8),
     ]
-    assert ("no-tools" in degrade(asked.fields, "anthropic", rungs, None, "")) == (
-        "tools" in fields.keys() - asked.fields
+    assert ("no-tools" in degrade(request_body.fields, "anthropic", rungs, None, "")) == (
+        "tools" in fields.keys() - request_body.fields
     )
 
 
@@ -122,11 +126,16 @@ def test_each_prompt_of_a_batch_reserves_its_output(prompt, count):
 
 
 def test_a_shortened_request_can_still_be_translated():
-    asked = RequestBody("chat", body(messages=[{"role": "system", "content": "Be kind. And long, and more."}, *HELLO]))
-    assert degrade(asked.fields, "chat", [Rung(DegradationStep.SHORTER_PROMPT, 0.5)], None, "") == ["shorter-prompt"]
-    request = {name: decode_raw(value) for name, value in asked.fields.items()}
+    request_body = RequestBody(
+        "chat", body(messages=[{"role": "system", "content": "Be kind. And long, and more."}, *HELLO])
+    )
+    assert degrade(request_body.fields, "chat", [Rung(DegradationStep.SHORTER_PROMPT, 0.5)], None, "") == [
+        "shorter-prompt"
+    ]
+    request = {name: decode_raw(value) for name, value in request_body.fields.items()}
     sent = translate_chat(request, find_capabilities(ANTHROPIC, ["m"]), "m", Adaptation(), stream=True)
-    assert (sent["system"][0]["text"], len(sent["messages"])) == ("Be kind.", 1)
+    assert sent["system"][0]["text"] == "Be kind."
+    assert len(sent["messages"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -150,21 +159,23 @@ def test_a_shortened_request_can_still_be_translated():
 def test_bad_http_gets_an_error_in_json(gateway, parts, status):
     instance = gateway(section("server", max_body="100kB"), pool("p", URL, health="none"))
     answer = instance.raw(*parts)
-    assert (answer.status, bool(answer.json["error"]["message"])) == (status, True)
+    assert answer.status == status
+    assert answer.json["error"]["message"]
     assert instance.metric("turned_away_total", status=str(status)) == 1
 
 
 def test_connections_and_buffered_bodies_are_bounded(serve, gateway):
     limits = section("server", max_connections=3, max_body="100kB", max_buffered="150kB")
-    instance = gateway(limits, pool("p", serve(held := Held())))
+    held = HeldBackend()
+    instance = gateway(limits, pool("p", serve(held)))
     first = instance.open(pad="x" * 90_000)
-    until(lambda: held.open)
+    until(lambda: held.in_flight)
     assert instance.chat(pad="x" * 90_000).code == "gateway_overloaded"
     idle = [socket.create_connection(("127.0.0.1", instance.port), timeout=20) for _ in range(2)]
     assert instance.send("GET", "/healthz").status == 503
     for sock in idle:
         sock.close()
-    held.go.set()
+    held.release()
     assert first.getresponse().read()
     first.close()
     until(lambda: instance.chat(pad="x" * 90_000).status == 200)
@@ -182,21 +193,21 @@ def test_pipelined_requests_are_answered_in_order(serve, gateway):
 
 def test_mangled_requests_never_break_it(serve, gateway):
     instance = gateway(pool("p", serve()))
-    draw = random.Random(0)
+    rng = random.Random(0)
     data = body(stream=True, max_tokens=3)
-    heads = [POST, b"GET /v1/chat/completions HTTP/1.1\r\nupgrade: websocket\r\nconnection: upgrade\r\n"]
-    heads[1] += b"sec-websocket-version: 13\r\nsec-websocket-key: " + b"A" * 22 + b"==\r\n"
+    openings = [POST, b"GET /v1/chat/completions HTTP/1.1\r\nupgrade: websocket\r\nconnection: upgrade\r\n"]
+    openings[1] += b"sec-websocket-version: 13\r\nsec-websocket-key: " + b"A" * 22 + b"==\r\n"
     for _ in range(600):
-        request = bytearray(draw.choice(heads))
-        if draw.random() < 0.1:
+        request = bytearray(rng.choice(openings))
+        if rng.random() < 0.1:
             request += b"origin: x\r\n"
-        request = (request + b"traceparent: 1\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)) * draw.randint(1, 2)
-        for _ in range(draw.randint(0, 3)):
-            at = draw.randrange(len(request))
-            request[at : at + draw.randint(0, 4)] = draw.choice([b"", b"\0", b"\xff", b"\r\n", b'"', b"9", b"[", b" "])
+        request = (request + b"traceparent: 1\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)) * rng.randint(1, 2)
+        for _ in range(rng.randint(0, 3)):
+            at = rng.randrange(len(request))
+            request[at : at + rng.randint(0, 4)] = rng.choice([b"", b"\0", b"\xff", b"\r\n", b'"', b"9", b"[", b" "])
         with socket.create_connection(("127.0.0.1", instance.port)) as sock:
             sock.sendall(request)
-    assert answer_of(instance.open()).status == 200
+    assert read_response(instance.open()).status == 200
     instance.assert_nothing_is_held()
     until(lambda: instance.worker.state.buffered_bytes == 0)
 
@@ -206,4 +217,6 @@ def test_a_huge_schema_is_refused_by_name_before_it_is_translated(serve, gateway
     instance = gateway(pool("p", server, api="anthropic", health="none"))
     schema = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(5000)}}
     answer = instance.chat(tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}])
-    assert (answer.status, answer.json["error"]["param"], server.calls) == (400, "tools", [])
+    assert answer.status == 400
+    assert answer.json["error"]["param"] == "tools"
+    assert server.calls == []

@@ -10,7 +10,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tests.gateway.proxy.test_websocket import ask, heard, opened
-from tests.gateways import HELLO, VirtualTimeGateway, answer_of, pool, section, until
+from tests.gateways import HELLO, VirtualTimeGateway, pool, read_response, section, until
 from tests.replies import WHOLE, replying
 from tests.servers import DONE, HEAD, Call, chunk, delta, events_of
 
@@ -75,9 +75,11 @@ def test_a_silent_backend_is_left_after_its_time(serve, start, manual, opening, 
     instance.advance(allowed_s - 0.5)
     assert is_in_first_pool(instance)
     instance.advance(1)
-    assert answer_of(connection).status == 200
+    assert read_response(connection).status == 200
     (record,) = instance.stop()
-    assert (record["error"], record["retries"], record["route"][0]) == (None, 1, "b")
+    assert record["error"] is None
+    assert record["retries"] == 1
+    assert record["route"][0] == "b"
     assert record["held_ms"] == pytest.approx(allowed_s * 1000, abs=500)
 
 
@@ -91,7 +93,7 @@ def test_a_backends_keep_alives_are_a_sign_of_life(serve, start, manual):
         call.send(chunk(b": wait\n\n"))
         instance.advance(25)
     call.send(ENDING)
-    assert (answer_of(connection).text, spare.calls) == (WORDS, [])
+    assert (read_response(connection).text, spare.calls) == (WORDS, [])
 
 
 def test_a_silent_request_stays_on_a_backend_that_streams_to_others(serve, start, manual):
@@ -107,7 +109,9 @@ def test_a_silent_request_stays_on_a_backend_that_streams_to_others(serve, start
         instance.advance(25)
     streaming.send(ENDING)
     silent.stream()
-    assert (answer_of(waiting).text, answer_of(other).status, spare.calls) == (WORDS, 200, [])
+    assert read_response(waiting).text == WORDS
+    assert read_response(other).status == 200
+    assert spare.calls == []
 
 
 @pytest.mark.parametrize("fields", [{"max_tokens": 16_000}, {}])
@@ -118,7 +122,7 @@ def test_a_long_whole_reply_is_not_moved(serve, start, manual, fields):
     call = nth_call(manual)
     instance.advance(60)
     call.answer(200, WHOLE["chat"])
-    assert (answer_of(connection).status, spare.calls) == (200, [])
+    assert (read_response(connection).status, spare.calls) == (200, [])
 
 
 def test_a_stream_that_stalls_ends_with_an_error_and_splices_nothing(serve, start, manual):
@@ -129,10 +133,15 @@ def test_a_stream_that_stalls_ends_with_an_error_and_splices_nothing(serve, star
     instance.advance(59.5)
     assert is_in_first_pool(instance)
     instance.advance(1)
-    answer = answer_of(connection)
-    assert (answer.text, answer.code, DONE in answer.body, spare.calls) == ("half", "upstream_timeout", False, [])
+    answer = read_response(connection)
+    assert answer.text == "half"
+    assert answer.code == "upstream_timeout"
+    assert DONE not in answer.body
+    assert spare.calls == []
     (record,) = instance.stop()
-    assert (record["error"], record["tokens_estimated"], record["output_tokens"]) == ("timeout", True, 1)
+    assert record["error"] == "timeout"
+    assert record["tokens_estimated"]
+    assert record["output_tokens"] == 1
     assert record["cost_usd"] > 0
 
 
@@ -143,7 +152,7 @@ def test_a_request_has_a_limit_on_its_time_and_its_reply(start, manual):
     instance.advance(99.5)
     assert is_in_first_pool(instance)
     instance.advance(1)
-    assert answer_of(connection).status == 504
+    assert read_response(connection).status == 504
     manual.script = flood
     assert instance.chat().code == "reply_too_large"
 
@@ -154,7 +163,7 @@ def test_a_waiting_client_gets_keep_alives_and_still_fails_over(serve, start, ma
     call = nth_call(manual)
     instance.advance(25)
     call.answer(500, {})
-    answer = answer_of(connection)
+    answer = read_response(connection)
     assert answer.body.startswith(b": keep-alive\n\n")
     assert answer.body.count(b": keep-alive") == 2
     assert b": x-trilemma-pool: b\n" in answer.body
@@ -185,14 +194,15 @@ def test_a_pause_in_a_stream_gets_keep_alives(start, manual):
     call.send(HALF)
     instance.advance(13)
     call.send(ENDING)
-    body = answer_of(connection).body
+    body = read_response(connection).body
     assert body.index(b"half") < body.rindex(b": keep-alive") < body.index(b" word")
 
 
 def test_a_breaker_opens_and_closes_again(serve, start):
     bad = serve(lambda call: call.answer(500, {"error": "oops"}))
     instance = start(bad, serve())
-    assert ({instance.chat().text for _ in range(12)}, len(bad.calls)) == ({WORDS}, 5)
+    assert {instance.chat().text for _ in range(12)} == {WORDS}
+    assert len(bad.calls) == 5
     bad.script = Call.stream
     instance.advance(1)
     assert instance.chat().headers["x-trilemma-pool"] == "b"
@@ -223,6 +233,14 @@ def test_an_idle_connection_to_a_backend_is_closed_before_the_backend_would(serv
     assert counts == [1, 1, 2]
 
 
+def advance_until_cancelled(instance, step_s):
+    def is_cancelled_after_a_step():
+        instance.advance(step_s)
+        return instance.metric("requests_total", outcome="cancelled")
+
+    until(is_cancelled_after_a_step)
+
+
 def test_a_client_that_stops_reading_is_dropped(serve, start):
     instance = start(serve(flood), slots=1)
     with contextlib.closing(instance.open()) as stuck:
@@ -230,9 +248,10 @@ def test_a_client_that_stops_reading_is_dropped(serve, start):
         wait_until_behind(instance)
         instance.advance(29.5)
         assert is_in_first_pool(instance)
-        until(lambda: (instance.advance(1), instance.metric("requests_total", outcome="cancelled"))[1])
+        advance_until_cancelled(instance, step_s=1)
     (record,) = instance.stop()
-    assert (record["error_message"], len(record["gaps_us"]) < 150) == ("the client read too slowly", True)
+    assert record["error_message"] == "the client read too slowly"
+    assert len(record["gaps_us"]) < 150
 
 
 def test_a_slow_client_gets_everything_and_is_no_stall_of_the_backend(serve, start):
@@ -242,7 +261,7 @@ def test_a_slow_client_gets_everything_and_is_no_stall_of_the_backend(serve, sta
     wait_until_behind(instance)
     instance.advance(20)
     assert is_in_first_pool(instance)
-    assert len(answer_of(late).text) == 30 * 10**6
+    assert len(read_response(late).text) == 30 * 10**6
 
 
 @pytest.mark.parametrize("start_of_request", [POST + b"content-le", POST + b"content-length: 10\r\n\r\n{"])
@@ -254,7 +273,8 @@ def test_a_request_that_arrives_too_slowly_gets_an_error(start, start_of_request
         assert instance.metric("turned_away_total") == 0
         instance.advance(1)
         head, _, body = replies.read().partition(b"\r\n\r\n")
-    assert (head.split()[1], json.loads(body)["error"]["code"]) == (b"408", "request_timeout")
+    assert head.split()[1] == b"408"
+    assert json.loads(body)["error"]["code"] == "request_timeout"
     assert instance.metric("turned_away_total", status="408") == 1
 
 
@@ -288,7 +308,7 @@ def test_a_websocket_that_is_not_read_is_dropped(serve, start):
     with opened(instance, max_queue=1, close_timeout=0.1) as websocket:
         ask(websocket)
         wait_until_behind(instance)
-        until(lambda: (instance.advance(31), instance.metric("requests_total", outcome="cancelled"))[1])
+        advance_until_cancelled(instance, step_s=31)
 
 
 def test_streams_may_end_during_the_drain_and_get_an_error_after_it(start, manual):
@@ -300,7 +320,7 @@ def test_streams_may_end_during_the_drain_and_get_an_error_after_it(start, manua
     instance.start_draining()
     instance.advance(29.5)
     manual.calls[0].send(ENDING)
-    assert answer_of(connections[0]).text == "half" + WORDS
+    assert read_response(connections[0]).text == "half" + WORDS
     instance.advance(0.6)
-    assert answer_of(connections[1]).code == "shutting_down"
+    assert read_response(connections[1]).code == "shutting_down"
     assert [record["error"] for record in instance.stop()] == [None, "lost"]

@@ -17,7 +17,7 @@ import uvloop
 from websockets.sync.client import connect
 
 from tests.assistants import bot
-from tests.gateways import CHAT, HELLO, Held, Spawned, answer_of, pool, section, until
+from tests.gateways import CHAT, HELLO, HeldBackend, SpawnedGateway, pool, read_response, section, until
 from trilemma.net.sockets import Acceptor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells when data arrived")
@@ -66,7 +66,7 @@ def test_the_wait_to_be_accepted_is_in_the_record(serve, gateway, model):
     instance = gateway(pool("p", serve()), bot())
     with stalled(instance):
         connection = instance.open(model=model)
-    record = record_of(instance, answer_of(connection))
+    record = record_of(instance, read_response(connection))
     assert record["e2e_ms"] >= record["ttft_ms"] > LEAST_MS
 
 
@@ -76,7 +76,7 @@ def test_the_wait_to_be_read_on_a_kept_connection_is_in_the_record(serve, gatewa
     connection.getresponse().read()
     with stalled(instance):
         connection.request("POST", CHAT, body_of())
-    assert record_of(instance, answer_of(connection))["ttft_ms"] > LEAST_MS
+    assert record_of(instance, read_response(connection))["ttft_ms"] > LEAST_MS
 
 
 def test_the_wait_of_a_body_that_filled_the_window_is_in_the_record(serve, gateway):
@@ -96,7 +96,7 @@ def test_the_wait_for_a_tls_handshake_is_in_the_record(serve, gateway):
             do_handshake_on_connect=False,
         )
     connection.request("POST", CHAT, body_of())
-    assert record_of(instance, answer_of(connection))["ttft_ms"] > LEAST_MS / 2
+    assert record_of(instance, read_response(connection))["ttft_ms"] > LEAST_MS / 2
 
 
 def test_the_wait_of_a_websocket_message_is_in_the_record(serve, gateway):
@@ -123,21 +123,21 @@ def test_an_idle_connection_and_a_slow_upload_are_the_clients_time(serve, gatewa
     time.sleep(1)
     sent_s = time.monotonic()
     connection.send(body[-10:])
-    answer = answer_of(connection)
+    answer = read_response(connection)
     waited_ms = (time.monotonic() - sent_s) * 1000
     assert record_of(instance, answer)["ttft_ms"] < waited_ms + LEAST_MS
 
 
 def test_the_wait_comes_off_the_time_in_the_queue(serve, gateway):
-    held = Held()
+    held = HeldBackend()
     instance = gateway(pool("p", serve(held), slots=1))
     first = instance.open()
-    until(lambda: held.open)
+    until(lambda: held.in_flight)
     with stalled(instance):
         second = instance.open(headers={"x-trilemma-max-wait": "300ms"})
     instance._loop.call_soon_threadsafe(instance._loop.call_later, 0.25, held.go.set)
-    assert answer_of(second).status == 503
-    assert answer_of(first).status == 200
+    assert read_response(second).status == 503
+    assert read_response(first).status == 200
 
 
 def test_requests_that_are_read_too_late_are_shed_and_recorded(serve, gateway):
@@ -145,7 +145,7 @@ def test_requests_that_are_read_too_late_are_shed_and_recorded(serve, gateway):
     instance = gateway('targets = ["ttft.p95<1s"]\n', pool("p", server), bot())
     with stalled(instance, 1.1):
         connections = [instance.open(model="m"), instance.open(model="bot")]
-    assert [answer_of(connection).code for connection in connections] == ["gateway_overloaded"] * 2
+    assert [read_response(connection).code for connection in connections] == ["gateway_overloaded"] * 2
     records = instance.stop()
     assert [record.get("phase", "measure") for record in records] == ["measure"] * 2
     assert min(record["e2e_ms"] for record in records) > 1000
@@ -186,15 +186,15 @@ def test_a_failed_tls_handshake_ends_only_its_own_connection(serve, gateway):
             pass
     with socket.create_connection(("127.0.0.1", instance.port)):  # a handshake that is still open at the stop
         connection.request("POST", CHAT, body_of())
-        assert answer_of(connection).status == 200
+        assert read_response(connection).status == 200
         assert len(instance.stop()) == 1
 
 
 def test_a_worker_that_ran_out_of_files_accepts_again(serve, started):
-    instance = started(Spawned(pool("p", serve())))
+    instance = started(SpawnedGateway(pool("p", serve())))
     limits = resource.prlimit(instance.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(instance.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
     connection = instance.open()
     time.sleep(STALL_S)
     resource.prlimit(instance.process.pid, resource.RLIMIT_NOFILE, limits)
-    assert record_of(instance, answer_of(connection))["ttft_ms"] > LEAST_MS
+    assert record_of(instance, read_response(connection))["ttft_ms"] > LEAST_MS

@@ -1,6 +1,7 @@
-"""What reaches the back end and what comes back, for each API, read by the providers' own SDKs."""
+"""What reaches the backend and what comes back, for each API, read by the providers' own SDKs."""
 
 import gzip
+import itertools
 import json
 import ssl
 from pathlib import Path
@@ -50,20 +51,27 @@ def test_a_reply_and_unknown_fields_pass_unchanged(serve, gateway, api, stream):
     server = serve(replying(api, stream))
     instance = gateway(pool("p", server))
     body = {"model": "any/name:1", "stream": stream, "odd": {"api_base": "http://192.0.2.1", "n": 1e-7}} | PROMPTS[api]
-    body |= {"stream_options": {"include_usage": True}} if stream and api in ("chat", "completions") else {}
+    if stream and api in ("chat", "completions"):
+        body["stream_options"] = {"include_usage": True}
     answer = instance.send("POST", ROUTES[api] + "?key=1", body, "the-clients-own", cookie="c", anthropic_beta="b")
     (call,) = server.calls
-    assert (call.target, call.json, call.headers["anthropic-beta"]) == (ROUTES[api], body, "b")
+    assert call.target == ROUTES[api]
+    assert call.json == body
+    assert call.headers["anthropic-beta"] == "b"
     assert not {"authorization", "cookie"} & set(call.headers)
     assert answer.body == (b"".join(STREAMS[api]) if stream else json.dumps(WHOLE[api]).encode())
     (record,) = instance.stop()
-    assert (record["input_tokens"], record["cached_tokens"], record["output_tokens"]) == (100, 60, 9)
-    assert (record["ttft_ms"] is not None, record["request_id"]) == (stream, answer.headers["x-request-id"])
+    assert record["input_tokens"] == 100
+    assert record["cached_tokens"] == 60
+    assert record["output_tokens"] == 9
+    assert (record["ttft_ms"] is not None) == stream
+    assert record["request_id"] == answer.headers["x-request-id"]
     assert record["route"] == f"p@127.0.0.1:{server.port} any/name:1"
 
 
 def test_usage_is_asked_for_and_hidden_from_a_client_that_did_not(serve, gateway):
-    instance = gateway(pool("p", server := serve(), body={"top_k": 3}, drop=["user"]))
+    server = serve()
+    instance = gateway(pool("p", server, body={"top_k": 3}, drop=["user"]))
     answer = instance.chat(user="u")
     assert server.calls[0].json == {
         "model": "m",
@@ -72,11 +80,9 @@ def test_usage_is_asked_for_and_hidden_from_a_client_that_did_not(serve, gateway
         "stream_options": {"include_usage": True},
         "top_k": 3,
     }
-    assert (b"usage" in answer.body, answer.body.endswith(DONE), instance.stop()[0]["tokens_estimated"]) == (
-        False,
-        True,
-        False,
-    )
+    assert b"usage" not in answer.body
+    assert answer.body.endswith(DONE)
+    assert not instance.stop()[0]["tokens_estimated"]
 
 
 @given(st.lists(st.integers(0, 1000), max_size=12), st.sampled_from([b"\n", b"\r\n", b"\r"]))
@@ -85,7 +91,7 @@ def test_events_come_out_whole_wherever_reads_split_them(cuts, line_end):
     data = b"".join(events).replace(b"\n", line_end)
     relay = VerbatimRelay("chat", hides_usage=True)
     edges = sorted({0, len(data), *(cut % len(data) for cut in cuts)})
-    for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+    for start, end in itertools.pairwise(edges):
         relay.feed(data[start:end], 1)
     relay.close(clean=True)
     assert (relay.out, relay.reply.usage.output) == ([*events[:-2], DONE], 9)
@@ -96,26 +102,30 @@ def test_openais_sdk_gets_embeddings_and_models(serve, gateway):
     instance = gateway(pool("p", serve(lambda call: call.answer(200, vectors), models=("a/b", "c"))))
     client = client_of(instance)
     assert client.embeddings.create(model="c", input="hi").data[0].embedding == [0.5, 1.0]
-    assert ([model.id for model in client.models.list()], client.models.retrieve("a/b").id) == (["a/b", "c"], "a/b")
+    assert [model.id for model in client.models.list()] == ["a/b", "c"]
+    assert client.models.retrieve("a/b").id == "a/b"
     assert [model.id for model in anthropic.Anthropic(base_url=instance.url, api_key="k").models.list()] == ["a/b", "c"]
-    assert (instance.stop()[0]["input_tokens"], instance.records[0]["output_tokens"]) == (4, 0)
+    assert instance.stop()[0]["input_tokens"] == 4
+    assert instance.records[0]["output_tokens"] == 0
 
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_chat_is_translated(translating, dialect, stream):
     server, instance = translating(dialect, replying(dialect, stream))
-    asked = {"model": "m", "messages": HELLO, "max_completion_tokens": 9, "seed": 1, "user": "u"}
-    asked["extra_body"] = {"odd": 1, "stop": None}
+    fields = {"model": "m", "messages": HELLO, "max_completion_tokens": 9, "seed": 1, "user": "u"}
+    fields["extra_body"] = {"odd": 1, "stop": None}
     if stream:
-        with client_of(instance).chat.completions.stream(**asked, stream_options={"include_usage": True}) as events:
+        with client_of(instance).chat.completions.stream(**fields, stream_options={"include_usage": True}) as events:
             reply = events.get_final_completion()
     else:
-        reply = client_of(instance).chat.completions.create(**asked)
+        reply = client_of(instance).chat.completions.create(**fields)
     usage = reply.usage
     (call,) = server.calls
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (TEXT, "stop")
-    assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, usage.completion_tokens) == (100, 60, 9)
+    assert usage.prompt_tokens == 100
+    assert usage.prompt_tokens_details.cached_tokens == 60
+    assert usage.completion_tokens == 9
     assert "theirs" in call.target + call.json.get("model", "")
     assert any(KEY in value for value in call.headers.values())
     assert not {"odd", "seed", "user", "stop", "max_completion_tokens", "stream_options"} & set(call.json)
@@ -162,20 +172,21 @@ CALLS = {
 def test_tool_calls_are_translated_there_and_back(translating, dialect, stream):
     server, instance = translating(dialect, lambda call: call.stream(CALLS[dialect]))
     chat = client_of(instance).chat.completions
-    asked = {"model": "m", "tools": TOOLS}
+    fields = {"model": "m", "tools": TOOLS}
     if stream:
-        with chat.stream(messages=HELLO, **asked) as events:
+        with chat.stream(messages=HELLO, **fields) as events:
             (choice,) = events.get_final_completion().choices
     else:
-        (choice,) = chat.create(messages=HELLO, **asked).choices
+        (choice,) = chat.create(messages=HELLO, **fields).choices
     calls = choice.message.tool_calls
     assert [(tool_call.function.name, json.loads(tool_call.function.arguments)) for tool_call in calls] == [
         ("look", {"q": 1}),
         ("look", {}),
     ]
-    assert (choice.finish_reason, len({tool_call.id for tool_call in calls})) == ("tool_calls", 2)
+    assert choice.finish_reason == "tool_calls"
+    assert len({tool_call.id for tool_call in calls}) == 2
     results = [{"role": "tool", "tool_call_id": tool_call.id, "content": "seen"} for tool_call in calls]
-    chat.create(messages=[*HELLO, choice.message.model_dump(exclude_none=True), *results], **asked)
+    chat.create(messages=[*HELLO, choice.message.model_dump(exclude_none=True), *results], **fields)
     assert server.calls[1].body.count(b"seen") == 2
     assert (b'"thoughtSignature":"s"' in server.calls[1].body) == (dialect == "gemini")
 
@@ -202,7 +213,7 @@ def test_an_error_in_mid_stream_is_raised_by_the_sdk(serve, gateway, api):
         yield ERRORS[api]
 
     instance = gateway(pool("p", serve(lambda call: call.stream(events()))))
-    asked = {"model": "m", "stream": True} | PROMPTS[api]
+    fields = {"model": "m", "stream": True} | PROMPTS[api]
     seen = []
     claude = anthropic.Anthropic(base_url=instance.url, api_key="k", max_retries=0)
     calls = {
@@ -211,8 +222,9 @@ def test_an_error_in_mid_stream_is_raised_by_the_sdk(serve, gateway, api):
         "anthropic": claude.messages,
     }
     with pytest.raises((openai.APIError, anthropic.APIError), match="engine died"):
-        seen += calls[api].create(**asked)
-    assert (len(seen) >= 3, instance.stop()[0]["error"]) == (True, "stream_error")
+        seen += calls[api].create(**fields)
+    assert len(seen) >= 3
+    assert instance.stop()[0]["error"] == "stream_error"
 
 
 def test_azure_gets_its_route_and_key(serve, gateway, monkeypatch):
@@ -227,7 +239,8 @@ def test_azure_gets_its_route_and_key(serve, gateway, monkeypatch):
 def test_bedrock_is_signed(serve, gateway, monkeypatch):
     for name, value in {"ACCESS_KEY_ID": AWS_ID, "SECRET_ACCESS_KEY": KEY, "REGION": "eu-west-1"}.items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    instance = gateway(pool("p", server := serve(replying("bedrock")), api="bedrock"))
+    server = serve(replying("bedrock"))
+    instance = gateway(pool("p", server, api="bedrock"))
     assert (instance.chat().text, server.calls[0].target) == (TEXT, "/model/m/converse-stream")
     assert server.calls[0].headers["authorization"].startswith(f"AWS4-HMAC-SHA256 Credential={AWS_ID}/")
 
@@ -236,14 +249,17 @@ def test_a_vertex_token_is_renewed(serve, gateway, monkeypatch):
     tokens = serve(lambda call: call.answer(200, {"access_token": f"token-{call.number}", "expires_in": 1}))
     use_a_service_account(monkeypatch, tokens.url)
     monkeypatch.setattr("trilemma.loadgen.credentials._RENEW_EVERY_S", 0.1)
-    instance = gateway(pool("p", server := serve(replying("vertex")), api="vertex"))
+    server = serve(replying("vertex"))
+    instance = gateway(pool("p", server, api="vertex"))
     until(lambda: instance.chat().text == TEXT and len({call.headers["authorization"] for call in server.calls}) > 1)
 
 
 def test_a_key_file_is_followed(serve, gateway):
     Path("token").write_text("first-key\n")
-    instance = gateway(pool("p", server := serve(), api_key_file="token"))
-    assert instance.chat().text and server.calls[-1].headers["authorization"] == "Bearer first-key"
+    server = serve()
+    instance = gateway(pool("p", server, api_key_file="token"))
+    assert instance.chat().text
+    assert server.calls[-1].headers["authorization"] == "Bearer first-key"
     Path("token").write_text("second-key")
     until(lambda: instance.chat().text and server.calls[-1].headers["authorization"] == "Bearer second-key")
 
@@ -252,14 +268,15 @@ def test_tls_on_both_sides_and_through_a_proxy(serve, gateway, monkeypatch):
     authority = trustme.CA()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.cert_pem.write_to_path("ca.pem")
-    (certificate := authority.issue_cert("127.0.0.1", "llm.test")).configure_cert(context)
-    certificate.private_key_and_cert_chain_pem.write_to_path("own.pem")
+    certificate = authority.issue_cert("127.0.0.1", "llm.test")
+    certificate.configure_cert(context)
+    certificate.private_key_and_cert_chain_pem.write_to_path("server.pem")
     server = serve(tls=context)
     assert "TLS handshake" in gateway(pool("p", server), folder="distrustful").chat().json["error"]["message"]
     with Proxy(server.port) as proxy:
         monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{proxy.port}")
         instance = gateway(
-            section("server", tls_cert="own.pem"), pool("p", "https://llm.test", ca="ca.pem", health="none")
+            section("server", tls_cert="server.pem"), pool("p", "https://llm.test", ca="ca.pem", health="none")
         )
         monkeypatch.delenv("HTTPS_PROXY")
         secure = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile="ca.pem"))
@@ -286,15 +303,18 @@ def test_the_ways_in_which_servers_end_a_stream(serve, gateway, script):
 
 
 def test_an_empty_answer_with_a_reason_is_the_models_own(serve, gateway):
-    instance = gateway(pool("p", serve(lambda call: call.stream([delta("content_filter"), DONE])), spare := serve()))
-    assert (instance.chat().events[0]["choices"][0]["finish_reason"], spare.calls) == ("content_filter", [])
+    spare = serve()
+    instance = gateway(pool("p", serve(lambda call: call.stream([delta("content_filter"), DONE])), spare))
+    assert instance.chat().events[0]["choices"][0]["finish_reason"] == "content_filter"
+    assert spare.calls == []
     assert instance.stop()[0]["error"] == "empty"
 
 
 def test_connections_are_kept_and_one_that_was_closed_is_reopened(serve, gateway):
     server = serve(lambda call: call.hang_up() if call.number == 3 else call.answer(200, WHOLE["chat"]))
     instance = gateway(pool("p", server, health="none"))
-    assert ([instance.chat(stream=False).status for _ in range(4)], server.connections) == ([200] * 4, 2)
+    assert [instance.chat(stream=False).status for _ in range(4)] == [200] * 4
+    assert server.connections == 2
 
 
 def test_old_and_odd_http_clients_are_served(serve, gateway):

@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.gateways import CHAT, HELLO, Held, pool, section, until
+from tests.gateways import CHAT, HELLO, HeldBackend, pool, section, until
 from tests.replies import ERRORS, STREAMS, TEXT, replying
 from tests.servers import DONE, delta
 
@@ -28,7 +28,7 @@ def heard(socket, last=("done", "error", "cancelled")):
 
 
 def test_requests_share_a_socket_and_one_is_cancelled(serve, gateway):
-    held = Held(tokens=1)
+    held = HeldBackend(tokens=1)
     instance = gateway(
         pool("p", serve(lambda call: held(call) if call.json.get("user") else call.stream(STREAMS["chat"])))
     )
@@ -38,13 +38,14 @@ def test_requests_share_a_socket_and_one_is_cancelled(serve, gateway):
         ask(socket, "short")
         start, *chunks, done = heard(socket)
         assert "".join(message["chunk"]["choices"][0]["delta"].get("content", "") for message in chunks) == TEXT
-        assert (start["headers"]["x-trilemma-degraded"], done) == ("none", {"type": "done", "id": "short"})
+        assert start["headers"]["x-trilemma-degraded"] == "none"
+        assert done == {"type": "done", "id": "short"}
         socket.send('{"type": "cancel", "id": "long"}')
         assert heard(socket) == [{"type": "cancelled", "id": "long"}]
-        until(lambda: held.left == 1)
+        until(lambda: held.disconnects == 1)
         ask(socket, "long", user="u")
-        until(lambda: held.open)
-    until(lambda: held.left == 2)
+        until(lambda: held.in_flight)
+    until(lambda: held.disconnects == 2)
     assert [record["error"] for record in instance.stop()] == [None, "cancelled", "cancelled"]
 
 
@@ -54,7 +55,8 @@ def test_a_key_opens_it_and_is_checked_for_each_request(serve, gateway, cli):
         pass
     with opened(instance, subprotocols=["trilemma.chat", f"trilemma.key.{instance.keys['a']}"]) as socket:
         ask(socket)
-        assert (heard(socket)[-1]["type"], socket.subprotocol) == ("done", "trilemma.chat")
+        assert heard(socket)[-1]["type"] == "done"
+        assert socket.subprotocol == "trilemma.chat"
         cli("keys revoke gateway.toml", instance.keys["a"])
         until(lambda: instance.chat("a").status == 401)
         ask(socket)
@@ -62,7 +64,8 @@ def test_a_key_opens_it_and_is_checked_for_each_request(serve, gateway, cli):
 
 
 def test_bad_messages_get_errors_and_the_socket_goes_on(serve, gateway):
-    instance = gateway(pool("p", serve(held := Held())))
+    held = HeldBackend()
+    instance = gateway(pool("p", serve(held)))
     chat = '{"type": "chat", "id": 1, "request": %s}'
     with opened(instance) as socket:
         for message, name, words in (
@@ -77,14 +80,16 @@ def test_bad_messages_get_errors_and_the_socket_goes_on(serve, gateway):
         ):
             socket.send(message)
             (error,) = heard(socket)
-            assert (error["id"], error["status"], words in error["error"]["message"]) == (name, 400, True), error
+            assert error["id"] == name, error
+            assert error["status"] == 400, error
+            assert words in error["error"]["message"], error
         for name in (*range(17), 3):
             ask(socket, name)
         assert [(message["id"], message["status"]) for _ in range(2) for message in heard(socket)] == [
             (16, 429),
             (None, 400),
         ]
-        held.go.set()
+        held.release()
         assert {heard(socket)[-1]["type"] for _ in range(16)} == {"done"}
 
 
@@ -109,12 +114,15 @@ def test_an_oversized_or_broken_socket_is_closed(serve, gateway, misbehave, stat
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_bench_measures_it(serve, gateway, bench, monkeypatch, stream):
-    instance = gateway(pool("p", server := serve(replying("chat", stream))), section("tenants.a"))
+    server = serve(replying("chat", stream))
+    instance = gateway(pool("p", server), section("tenants.a"))
     assert bench(instance.url, "--requests 1 --api websocket").at("requests.failures") == {"auth": 1}
     monkeypatch.setenv("TRILEMMA_API_KEY", instance.keys["a"])
     stream_flag = "--stream" if stream else "--no-stream"
     run = bench(instance.url.replace("http", "ws"), f"--requests 5 --input-tokens 20k {stream_flag}")
-    assert (run.at("requests.ok"), run.at("tokens.output"), run.at("settings.api")) == (5, 45, "websocket")
+    assert run.at("requests.ok") == 5
+    assert run.at("tokens.output") == 45
+    assert run.at("settings.api") == "websocket"
     assert [(record["connect_ms"] is not None, len(record["gaps_us"])) for record in run.records] == [
         (number == 0, 2 if stream else 0) for number in range(5)
     ]

@@ -1,4 +1,4 @@
-"""Gateways that spend money on a virtual clock, while their processes, their disks and Valkey fail.
+"""Simulates gateways that spend money on a virtual clock, while their processes, their disks and Valkey fail.
 
 The ledgers, the journals, their files and the Lua script are the real ones, and the script runs in a real Valkey.
 The clock, the network and the disks' faults are simulated.
@@ -35,6 +35,8 @@ _TIMEOUT_S = 0.5
 
 
 class _JumpingSelector(selectors.DefaultSelector):
+    """Moves the clock on where the loop would sleep."""
+
     now_s = 0.0
 
     def select(self, timeout=None):
@@ -51,8 +53,11 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         return self._selector.now_s
 
 
-class Disks:
-    """A full disk lets no file grow. A broken one takes no write at all, like a full one that copies on write."""
+class FaultyDisks:
+    """Makes writes fail, by the state of their folder's disk.
+
+    A full disk lets no file grow. A broken one takes no write at all, like a full one that copies on write.
+    """
 
     def __init__(self):
         self.states = defaultdict(lambda: "healthy")
@@ -79,7 +84,7 @@ class Disks:
         return self._pwrite(fd, content, offset)
 
 
-class Link:
+class FaultyValkeyLink:
     """Takes the place of one gateway's client of Valkey."""
 
     def __init__(self, world):
@@ -90,9 +95,10 @@ class Link:
         world = self._world
         script = world.valkey.register_script(script.replace("redis.call('TIME')", "{ARGV[2], 0}"))
         await self._reach()
-        if world.draw.random() < world.lost_share:
+        if world.rng.random() < world.lost_share:
             # It runs at some time, perhaps after later ones, and its answer never comes.
-            asyncio.get_running_loop().call_later(world.draw.choice([0, 0.3, 2]), self._late, script, keys, argument)
+            delay_s = world.rng.choice([0, 0.3, 2])
+            asyncio.get_running_loop().call_later(delay_s, self._run_late, script, keys, argument)
             await asyncio.sleep(_TIMEOUT_S)
             raise TimeoutError
         answer = script(keys, [argument, world.unix()])
@@ -112,32 +118,36 @@ class Link:
             await asyncio.sleep(_TIMEOUT_S)
             raise TimeoutError
         if not self._world.is_valkey_up:
-            raise self._world.draw.choice([ConnectionRefusedError("refused"), ReadOnlyError("read only")])
+            raise self._world.rng.choice([ConnectionRefusedError("refused"), ReadOnlyError("read only")])
 
-    def _late(self, script, keys, argument):
+    def _run_late(self, script, keys, argument):
         with contextlib.suppress(ResponseError):  # the script refuses a batch that a later one has overtaken
             script(keys, [argument, self._world.unix()])
 
 
-class Gateway:
+class SpendingGateway:
+    """One gateway's ledger and journal. It has no `ledger` while it is not running."""
+
     def __init__(self, world, folder):
         self._world = world
         self.folder = folder
         self.ledger = None
-        self.link = Link(world)
+        self.link = FaultyValkeyLink(world)
         self.requests = set()
         self.was_broken = False
 
     async def start(self):
         world = self._world
-        self.journal = Journal(self.folder / "budgets.jsonl", world.said.append, threaded=False)
+        self.journal = Journal(self.folder / "budgets.jsonl", world.log_lines.append, threaded=False)
         self._tasks = [asyncio.create_task(self._maintain())]
         if world.valkey is None:
             self.ledger = Ledger(world.unix, self.journal)
             self.ledger.configure(world.accounts)
             return
         clock = asyncio.get_running_loop().time
-        ledger = SharedLedger(world.unix, self.journal, world.sharing, world.said.append, clock=clock, store=self.link)
+        ledger = SharedLedger(
+            world.unix, self.journal, world.sharing, world.log_lines.append, clock=clock, store=self.link
+        )
         ledger.configure(world.accounts)
         await ledger.exchange()
         self._tasks.append(asyncio.create_task(ledger.run()))
@@ -155,9 +165,9 @@ class Gateway:
         self.journal.abandon()
         await _cancel([*self._tasks, *self.requests])
 
-    def send(self, account, usd, lasts_s):
+    def send(self, account, usd, duration_s):
         """Starts a request. The task's result says whether it was served."""
-        request = asyncio.create_task(self._serve(self.ledger, account, usd, lasts_s))
+        request = asyncio.create_task(self._serve(self.ledger, account, usd, duration_s))
         self.requests.add(request)
         request.add_done_callback(self.requests.discard)
         return request
@@ -168,15 +178,15 @@ class Gateway:
         await asyncio.gather(*self.requests)
         return ledger
 
-    async def _serve(self, ledger, account, usd, lasts_s):
+    async def _serve(self, ledger, account, usd, duration_s):
         world = self._world
         amount = Amount(1, 0, usd)
-        verdict = asyncio.get_running_loop().create_future()
-        ledger.take(account, amount, verdict.set_result)
-        if await verdict:
+        denial = asyncio.get_running_loop().create_future()
+        ledger.take(account, amount, denial.set_result)
+        if await denial:
             return False
         try:
-            await asyncio.sleep(lasts_s)
+            await asyncio.sleep(duration_s)
         except asyncio.CancelledError:
             world.count(world.in_flight_at_a_kill, account, usd)
             raise
@@ -193,19 +203,22 @@ class Gateway:
             self.journal.maintain()
 
 
-class World:
-    """`billed` is the backends' own count, by account and period. With `valkey=None`, nothing is shared."""
+class SpendingWorld:
+    """Holds the gateways, their disks and their Valkey. With `valkey=None`, nothing is shared.
+
+    `billed` is the backends' own count, by account and period.
+    """
 
     def __init__(self, folder, valkey, *, seed=0, starts_unix=END_OF_A_MONTH, accounts=ACCOUNTS):
         self._folder = Path(folder)
         self._starts_unix = starts_unix
         self.valkey = valkey
         self.accounts = accounts
-        self.draw = random.Random(seed)
+        self.rng = random.Random(seed)
         self.sharing = ValkeySettings(url="valkey://127.0.0.1:1")  # never contacted
-        self.disks = Disks()
+        self.disks = FaultyDisks()
         self.gateways = []
-        self.said = []
+        self.log_lines = []
         self.is_valkey_up = True
         self.lost_share = 0.0
         self.billed = Counter()
@@ -223,11 +236,11 @@ class World:
         return self._starts_unix + asyncio.get_running_loop().time()
 
     def count(self, totals, account, usd):
-        for span in periods_at(self.unix()).values():
-            totals[account, span.label] += usd
+        for period in periods_at(self.unix()).values():
+            totals[account, period.label] += usd
 
     def add_gateway(self, copy_of=None):
-        gateway = Gateway(self, self._folder / str(len(self.gateways)))
+        gateway = SpendingGateway(self, self._folder / str(len(self.gateways)))
         if copy_of:
             shutil.copytree(copy_of.folder, gateway.folder)
         self.gateways.append(gateway)
@@ -251,8 +264,8 @@ class World:
                     await gateway.kill()
 
 
-class Chaos:
-    """Sends traffic and random faults. Unless `destroys_disks`, a broken disk is mended before its gateway ends."""
+class FaultInjector:
+    """Sends traffic and random faults. Unless `destroys_disks`, a broken disk is repaired before its gateway ends."""
 
     def __init__(self, world, *, destroys_disks):
         self._world = world
@@ -263,17 +276,17 @@ class Chaos:
             self._faults += [self._fail_over, self._cut_link, self._lose_answers, self._evict, self._copy_folder]
 
     async def run(self, seconds):
-        """Ends with everything mended and running."""
+        """Sends traffic and faults for this long, and then repairs and starts everything."""
         world = self._world
-        for _ in range(1 if world.valkey is None else world.draw.randint(1, 3)):
+        for _ in range(1 if world.valkey is None else world.rng.randint(1, 3)):
             await world.add_gateway().start()
         traffic = asyncio.create_task(self._send_traffic())
         ends_unix = world.unix() + seconds
         while world.unix() < ends_unix:
-            await asyncio.sleep(world.draw.choice([0.001, 0.05, 0.4, 2.0]))
-            fault = world.draw.choice(self._faults)
+            await asyncio.sleep(world.rng.choice([0.001, 0.05, 0.4, 2.0]))
+            fault = world.rng.choice(self._faults)
             world.faults[fault.__name__.strip("_")] += 1
-            await fault(world.draw.choice(world.gateways))
+            await fault(world.rng.choice(world.gateways))
         await _cancel([traffic])
         world.is_valkey_up = True
         world.lost_share = 0.0
@@ -284,14 +297,14 @@ class Chaos:
         await asyncio.sleep(6)
 
     async def _send_traffic(self):
-        draw = self._world.draw
+        rng = self._world.rng
         while True:
-            await asyncio.sleep(draw.expovariate(6))
-            gateway = draw.choice(self._world.gateways)
+            await asyncio.sleep(rng.expovariate(6))
+            gateway = rng.choice(self._world.gateways)
             if gateway.ledger:
                 # Equal prices let a missing counter and an extra one cancel out in a sum.
-                usd = draw.choice([0.05, 0.05, draw.uniform(0.001, 1)])
-                gateway.send(draw.choice(list(self._world.accounts)), usd, draw.uniform(0, 1))
+                usd = rng.choice([0.05, 0.05, rng.uniform(0.001, 1)])
+                gateway.send(rng.choice(list(self._world.accounts)), usd, rng.uniform(0, 1))
 
     async def _start(self, gateway):
         if gateway.ledger is None:
@@ -301,26 +314,26 @@ class Chaos:
 
     async def _stop(self, gateway):
         if gateway.ledger:
-            self._mend(gateway)
+            self._repair_disk(gateway)
             await gateway.stop()
 
     async def _kill(self, gateway):
         if gateway.ledger:
-            if self._mend(gateway):
+            if self._repair_disk(gateway):
                 await asyncio.sleep(MAINTAIN_EVERY_S + 0.01)
             await gateway.kill()
 
-    def _mend(self, gateway):
-        """Returns whether it has mended the disk."""
+    def _repair_disk(self, gateway):
+        """Repairs a disk that has been broken, and returns whether it did."""
         if self._destroys_disks or not gateway.was_broken:
             return False
         gateway.was_broken = False
         if self._world.disks.states[gateway.folder] == "broken":
-            self._world.disks.states[gateway.folder] = self._world.draw.choice(["healthy", "full"])
+            self._world.disks.states[gateway.folder] = self._world.rng.choice(["healthy", "full"])
         return True
 
     async def _change_disk(self, gateway):
-        state = self._world.draw.choice(["healthy", "full", "full", "broken"])
+        state = self._world.rng.choice(["healthy", "full", "full", "broken"])
         self._world.disks.states[gateway.folder] = state
         if state == "broken":
             gateway.was_broken = True
@@ -341,7 +354,7 @@ class Chaos:
         self._world.fail_over()
 
     async def _evict(self, _):
-        account = self._world.draw.choice(list(self._world.accounts))
+        account = self._world.rng.choice(list(self._world.accounts))
         for key in self._world.valkey.keys(f"*:spent:{account}:*"):
             self._world.valkey.delete(key)
 
@@ -349,7 +362,7 @@ class Chaos:
         gateway.link.is_cut = not gateway.link.is_cut
 
     async def _lose_answers(self, _):
-        self._world.lost_share = self._world.draw.choice([0.0, 0.05, 0.5])
+        self._world.lost_share = self._world.rng.choice([0.0, 0.05, 0.5])
 
     async def _copy_folder(self, gateway):
         if len(self._world.gateways) < 4:
