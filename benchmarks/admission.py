@@ -1,4 +1,4 @@
-"""The adaptive limit from a cold start, in front of simulated backends on a virtual clock.
+"""Measures the gateway's adaptive limit from a cold start, in front of simulated backends on a virtual clock.
 
 usage: python -m benchmarks.admission [SEEDS]
 
@@ -13,12 +13,14 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.admission_rig import POOL, EngineServer, Request, Rig, RoundRobin, SlotServer
+from benchmarks.harness import print_header, print_row
 from trilemma.twin.settings import Twin
 
 TTFT_S = 1.5
 TARGET = f'targets = ["ttft.p95<{TTFT_S}s"]\n'
 GRID = [(1, 10), (8, 0.6), (8, 60), (16, 20), (64, 0.2), (64, 2), (64, 10), (64, 60), (512, 2), (512, 10), (512, 60)]
 THINKING_S = 40.0
+FIGURES = ("Shed at 0.5", "Shed at 0.8", "Late at 3", "Goodput at 3")
 # The vLLM test bed's step times.
 ENGINE = {"step_ms": 15, "decode_ms": 0.2, "prefill_ms": 0.05, "context_ms": 0, "attention_ms": 0}
 
@@ -34,27 +36,27 @@ class AdmissionOutcome(NamedTuple):
     throughput: float
 
 
-def lognormal(draw: random.Random, sigma: float) -> float:
+def lognormal(rng: random.Random, sigma: float) -> float:
     """Returns a factor whose mean is 1."""
-    return draw.lognormvariate(-(sigma**2) / 2, sigma)
+    return rng.lognormvariate(-(sigma**2) / 2, sigma)
 
 
-def timed_request(draw: random.Random, reply_s: float = 10.0, thinking: float = 0.0, **fields: object) -> Request:
+def timed_request(rng: random.Random, reply_s: float = 10.0, thinking: float = 0.0, **fields: object) -> Request:
     """Returns a request that holds a slot for `reply_s` on average. The share `thinking` is first silent for 40 s."""
     silent_s = min(0.2, reply_s / 4)
-    length = lognormal(draw, 0.6)
-    request = Request(silent_s * draw.uniform(0.5, 1.5), (reply_s - silent_s) * length, **fields)
+    length = lognormal(rng, 0.6)
+    request = Request(silent_s * rng.uniform(0.5, 1.5), (reply_s - silent_s) * length, **fields)
     request.output_tokens = 2 + round(200 * length)
-    if draw.random() < thinking:
+    if rng.random() < thinking:
         request.silent_s = THINKING_S
     return request
 
 
-def sized_request(draw: random.Random, input_tokens: int = 200, sigma: float = 0.5, **fields: object) -> Request:
+def sized_request(rng: random.Random, input_tokens: int = 200, sigma: float = 0.5, **fields: object) -> Request:
     """Returns a request of about 300 output tokens, for an engine."""
     request = Request(**fields)
-    request.input_tokens = min(7000, 1 + round(input_tokens * lognormal(draw, sigma)))
-    request.output_tokens = min(4000, 2 + round(300 * lognormal(draw, sigma)))
+    request.input_tokens = min(7000, 1 + round(input_tokens * lognormal(rng, sigma)))
+    request.output_tokens = min(4000, 2 + round(300 * lognormal(rng, sigma)))
     return request
 
 
@@ -92,14 +94,17 @@ def run_load(
 
 
 def slot_server(count: int) -> Callable[[Rig], SlotServer]:
+    """Returns a function that builds a server with this many slots."""
     return partial(SlotServer, slots=count)
 
 
 def engine_server(**limits: float | None) -> Callable[[Rig], EngineServer]:
+    """Returns a function that builds a batching engine with these limits."""
     return partial(EngineServer, twin=Twin(max_batch_tokens=2048, **ENGINE | limits))
 
 
 def four_replicas(rig: Rig) -> RoundRobin:
+    """Builds four replicas of 32 slots behind one address."""
     return RoundRobin(rig, [SlotServer(rig, 32) for _ in range(4)])
 
 
@@ -125,54 +130,44 @@ def mean_outcome(
     return AdmissionOutcome(*(sum(column) / seeds for column in zip(*outcomes, strict=True)))
 
 
-def format_cells(
+def measure_cells(
     build_server: Callable, make_request: MakeRequest, capacity: float, seconds: float, seeds: int, **options
-) -> str:
-    """Returns a row's figures at 0.5, 0.8 and 3 times the capacity."""
+) -> list[str]:
+    """Returns the figures under FIGURES, from loads of 0.5, 0.8 and 3 times the capacity."""
     half, busy, over = (
         mean_outcome(build_server, make_request, load * capacity, seconds, seeds, **options) for load in (0.5, 0.8, 3)
     )
-    return f"{half.shed:.1%} | {busy.shed:.1%} | {over.late:.1%} | {over.goodput / capacity:.0%}"
-
-
-def print_header(*names: str) -> None:
-    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
+    return [f"{half.shed:.1%}", f"{busy.shed:.1%}", f"{over.late:.1%}", f"{over.goodput / capacity:.0%}"]
 
 
 def print_grid(seeds: int) -> None:
     """Prints the table for backends with fixed slots."""
-    figures = ("Shed at 0.5", "Shed at 0.8", "Late at 3", "Goodput at 3")
-    print_header("Slots", "Reply", *figures, "With metrics", "With the true `slots`")
+    print_header("Slots", "Reply", *FIGURES, "With metrics", "With the true `slots`")
     for slots, reply_s in GRID:
         seconds = max(10 * reply_s, 300 * reply_s / slots, 20)
-        run = partial(
-            format_cells, slot_server(slots), partial(timed_request, reply_s=reply_s), slots / reply_s, seconds, seeds
-        )
-        others = [run(has_metrics=True), run(settings=f"{TARGET}{POOL}slots = {slots}\n")]
-        short = " | ".join(cells.replace(" | ", ", ") for cells in others)
-        print(f"| {slots} | {reply_s} s | {run()} | {short} |", flush=True)
+        make_request = partial(timed_request, reply_s=reply_s)
+        measure = partial(measure_cells, slot_server(slots), make_request, slots / reply_s, seconds, seeds)
+        with_metrics = ", ".join(measure(has_metrics=True))
+        with_slots = ", ".join(measure(settings=f"{TARGET}{POOL}slots = {slots}\n"))
+        print_row(slots, f"{reply_s} s", *measure(), with_metrics, with_slots)
 
 
 def print_hard_cases(seeds: int) -> None:
     """Prints the table for silent reasoning, a hidden balancer and a KV cache that fills."""
-    print_header("Backend and traffic", "Shed at 0.5", "Shed at 0.8", "Late at 3", "Goodput at 3", "With metrics")
+    print_header("Backend and traffic", *FIGURES, "With metrics")
     small_kv = engine_server(max_kv_tokens=40_000)
     slow_prefill = engine_server(max_kv_tokens=100_000, prefill_ms=0.1)
     heavy = partial(sized_request, input_tokens=1000, sigma=1.1)
+    thinking = partial(timed_request, thinking=0.2)  # it holds a slot for 17.96 s on average
     cases = [
-        (
-            "64 slots; a fifth think in silence for 40 s",
-            slot_server(64),
-            partial(timed_request, thinking=0.2),
-            64 / 17.96,
-        ),
+        ("64 slots; a fifth think in silence for 40 s", slot_server(64), thinking, 64 / 17.96),
         ("One address, round robin over 4 replicas of 32", four_replicas, timed_request, 12.8),
         ("An engine whose KV cache fills", small_kv, sized_request, measure_capacity(small_kv, sized_request)),
         ("The same, with heavy-tailed lengths", slow_prefill, heavy, measure_capacity(slow_prefill, heavy)),
     ]
     for name, build_server, make_request, capacity in cases:
-        run = partial(format_cells, build_server, make_request, capacity, 400, seeds)
-        print(f"| {name} | {run()} | {run(has_metrics=True).replace(' | ', ', ')} |", flush=True)
+        measure = partial(measure_cells, build_server, make_request, capacity, 400, seeds)
+        print_row(name, *measure(), ", ".join(measure(has_metrics=True)))
 
 
 def print_whole_replies(seeds: int) -> None:
@@ -186,12 +181,17 @@ def print_whole_replies(seeds: int) -> None:
             half = mean_outcome(slot_server(slots), make_request, capacity / 2, seconds, seeds, has_metrics=has_metrics)
             run = partial(run_load, slot_server(slots), make_request, 3 * capacity, seconds, has_metrics=has_metrics)
             served = [request for seed in range(seeds) for request in run(seed=seed).requests if not request.is_shed]
-            longest_s = max(map(waited_s, served))
-            later_s = sorted(waited_s(request) for request in served if request.arrived_s > seconds / 2)
+            later_waits_s = sorted(waited_s(request) for request in served if request.arrived_s > seconds / 2)
             throughput = measure_outcome(served, seconds / 2, seconds).throughput / seeds
-            waits = f"{longest_s:.1f} s | {later_s[len(later_s) // 2]:.1f} s"
-            shown = "yes" if has_metrics else "no"
-            print(f"| {slots} | {reply_s} s | {shown} | {half.shed:.1%} | {waits} | {throughput / capacity:.0%} |")
+            print_row(
+                slots,
+                f"{reply_s} s",
+                "yes" if has_metrics else "no",
+                f"{half.shed:.1%}",
+                f"{max(map(waited_s, served)):.1f} s",
+                f"{later_waits_s[len(later_waits_s) // 2]:.1f} s",
+                f"{throughput / capacity:.0%}",
+            )
 
 
 def waited_s(request: Request) -> float:
@@ -200,13 +200,15 @@ def waited_s(request: Request) -> float:
 
 
 def quantile(values: Sequence[float], share: float) -> float:
+    """Returns the nearest-rank quantile."""
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
 def main(seeds: str = "3") -> None:
-    print_grid(int(seeds))
-    print_hard_cases(int(seeds))
-    print_whole_replies(int(seeds))
+    """Prints the three tables."""
+    for print_table in (print_grid, print_hard_cases, print_whole_replies):
+        print()
+        print_table(int(seeds))
 
 
 if __name__ == "__main__":

@@ -83,14 +83,15 @@ class Rig:
         if has_metrics:
             self.at(_SCRAPE_S, self._scrape)
 
-    def at(self, moment_s: float, act: Callable, *arguments: object) -> None:
+    def at(self, time_s: float, action: Callable, *arguments: object) -> None:
         """Schedules a call."""
-        heapq.heappush(self._events, (moment_s, next(self._order), act, arguments))
+        heapq.heappush(self._events, (time_s, next(self._order), action, arguments))
 
     def run(self, until_s: float) -> None:
+        """Makes every call that is due by then, in order."""
         while self._events[0][0] <= until_s:
-            self.now_s, _, act, arguments = heapq.heappop(self._events)
-            act(*arguments)
+            self.now_s, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
         self.now_s = until_s
 
     def drain(self) -> None:
@@ -100,9 +101,11 @@ class Rig:
 
     def load(self, rate: float, start_s: float, end_s: float, make_request: Callable, *, direct: bool = False) -> None:
         """Adds Poisson arrivals of `make_request(random)`. Another client's go `direct` to the server."""
-        moment_s = start_s
-        while (moment_s := moment_s + self.random.expovariate(rate)) < end_s:
-            self.at(moment_s, self.server.submit if direct else self.send, make_request(self.random))
+        send = self.server.submit if direct else self.send
+        arrival_s = start_s + self.random.expovariate(rate)
+        while arrival_s < end_s:
+            self.at(arrival_s, send, make_request(self.random))
+            arrival_s += self.random.expovariate(rate)
 
     def send(self, request: Request) -> None:
         """Sends a request to the dispatcher."""
@@ -116,10 +119,11 @@ class Rig:
         self.dispatcher.receive(self, message)
 
     def tell(self, order: SlotGrant | AdmissionDenied) -> None:
+        """Receives the dispatcher's answer to a request, as a worker would."""
         self.at(self.now_s, self._handle_order, order)
 
     def finished(self, report: RequestFinished, ticket: object) -> None:
-        pass
+        """Ignores a finished request, which the real gateway would record."""
 
     def begin(self, request: Request) -> None:
         """Reports a request's first output, as a worker would."""

@@ -1,4 +1,4 @@
-"""The gateway with a target and no other setting, at half and at three times the capacity of a real vLLM.
+"""Measures the gateway with a target and no other setting, at half and at three times the capacity of a real vLLM.
 
 usage: python -m benchmarks.overload [SECONDS]
 
@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.gateways import TRILEMMA, free_port, running
+from benchmarks.harness import TRILEMMA, free_port, print_header, print_row, running
 from tests.vllm_bed.launch import MODEL, URL, Hardware, serving, why_missing
 
 HARDWARE = Hardware(step_ms=50, kv_tokens=20_000)
@@ -37,19 +37,23 @@ def bench(url: str, flags: str) -> list[dict]:
 
 
 def ended_per_s(records: list[dict], seconds: int) -> float:
+    """Returns how many of the requests ended per second, once the server had filled."""
     ends_s = [record["start_s"] + record["e2e_ms"] / 1000 for record in records]
     return sum(1 for end_s in ends_s if FILLED_AFTER_S <= end_s < seconds) / (seconds - FILLED_AFTER_S)
 
 
 def successes(records: list[dict]) -> list[dict]:
+    """Returns the records without an error."""
     return [record for record in records if not record.get("error")]
 
 
 def percentile(records: list[dict], field: str, share: float) -> float:
+    """Returns the nearest-rank percentile of one field."""
     return sorted(record[field] for record in records)[math.ceil(share * len(records)) - 1]
 
 
-def print_row(load: float, capacity: float, seconds: int, seed: int) -> None:
+def measure_load(load: float, capacity: float, seconds: int, seed: int) -> None:
+    """Sends `load` times the capacity through a new gateway, and prints the row."""
     port = free_port()
     serve = [*TRILEMMA, "serve", "--upstream", URL, "--target", f"ttft.p95<{TTFT_MS}ms", "--port", port, "--no-record"]
     with running(serve, port):
@@ -58,7 +62,7 @@ def print_row(load: float, capacity: float, seconds: int, seed: int) -> None:
     served = successes(records)
     shed = [record for record in records if record.get("status") == 503]
     good = [record for record in served if record["ttft_ms"] < TTFT_MS]
-    cells = [
+    print_row(
         f"{load:g}",
         f"{len(records):,}",
         f"{len(shed) / len(records):.1%}",
@@ -67,25 +71,32 @@ def print_row(load: float, capacity: float, seconds: int, seed: int) -> None:
         f"{1 - len(good) / len(served):.1%}",
         f"{percentile(served, 'e2e_ms', 0.5) / 1000:.1f} s",
         f"{ended_per_s(good, seconds) / capacity:.1%}",
-    ]
-    print(f"| {' | '.join(cells)} |", flush=True)
+    )
 
 
 def measure(seconds: int) -> None:
-    """Runs beside the server, in its network namespace."""
+    """Measures the capacity and each load. It must run in the server's network namespace."""
     capacity_s = FILLED_AFTER_S + seconds // 2
     direct = bench(URL, f"--concurrency {CLIENTS} --duration {capacity_s}s --seed 1")
     capacity = ended_per_s(successes(direct), capacity_s)
     print(f"Capacity: {capacity:.2f} requests a second\n")
-    names = ["Load over capacity", "Sent", "Shed", "Other failures", "Admitted: TTFT p95", "Over the target"]
-    names += ["Median reply", "Goodput over capacity"]
-    print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|", flush=True)
+    print_header(
+        "Load over capacity",
+        "Sent",
+        "Shed",
+        "Other failures",
+        "Admitted: TTFT p95",
+        "Over the target",
+        "Median reply",
+        "Goodput over capacity",
+    )
     for seed, load in enumerate((0.5, 3), 2):
         time.sleep(2)
-        print_row(load, capacity, seconds, seed)
+        measure_load(load, capacity, seconds, seed)
 
 
 def main(seconds: str = "150", place: str = "outside") -> None:
+    """Starts vLLM, and runs this module again inside its namespace."""
     if place == "inside":
         measure(int(seconds))
         return

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 
 class Pauses(NamedTuple):
+    """How long the pauses are, and how often they come."""
+
     shortest_ms: float
     longest_ms: float
     per_second: int
@@ -18,7 +20,7 @@ class Pauses(NamedTuple):
         return f"{self.per_second} a second, of {self.shortest_ms:g} to {self.longest_ms:g} ms"
 
     def schedule(self, seconds: int, seed: int) -> list[tuple[float, float]]:
-        """The start and length of each pause, in seconds. Each lies at a random place in its own slot of time."""
+        """Returns each pause's start and length in seconds. Each lies at a random place in its slot of time."""
         rng = random.Random(seed)
         slot_s = 1 / self.per_second
         pauses = []
@@ -29,6 +31,7 @@ class Pauses(NamedTuple):
 
 
 def process_tree(pid: int) -> list[int]:
+    """Returns the ids of a process and its descendants."""
     tree = [pid]
     for children in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):
@@ -38,7 +41,10 @@ def process_tree(pid: int) -> list[int]:
 
 
 def pause_on_schedule(pid: int, schedule: list[tuple[float, float]]) -> None:
-    """Returns after the last pause. `pid` is a child of this process that has not been waited for."""
+    """Stops and continues a process tree, and returns after the last pause.
+
+    `pid` must be a child of this process that has not been waited for.
+    """
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
         # A handle never comes to mean another process, as the number of one that has ended can.

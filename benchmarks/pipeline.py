@@ -1,4 +1,4 @@
-"""An assistant's stages side by side and one after another, measured by `bench` through a real gateway.
+"""Measures an assistant's stages in parallel and in series, with `bench` through a real gateway.
 
 usage: python -m benchmarks.pipeline formula|real|overload
 
@@ -16,12 +16,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.gateways import TRILEMMA, configured, free_port, running
+from benchmarks.harness import TRILEMMA, configure_gateway, free_port, print_header, print_row, running
 
 DOCS = Path(__file__).absolute().parent.parent / "docs"
 MODEL_MS = 100
-HEAD = """
+BASE_SETTINGS = """
 [pools.p]
 url = "http://127.0.0.1:{upstream}"
 [tracing]
@@ -29,9 +30,9 @@ record = true
 [assistants.bot]
 model = "m"
 """
-CASES = ((150, 40, 30, 60, 80), (60, 80, 120, 30, 80), (60, 80, 20, 120, 80))
+CASES = ((150, 40, 30, 60, 80), (60, 80, 120, 30, 80), (60, 80, 20, 120, 80))  # the milliseconds of each of STAGES
 STAGES = ("stages.routing", "stages.context", "stages.cache", "stages.guardrail", "plugins.p")
-REAL = """
+REAL_STAGES = """
 rules = { redact = ["personal"], block = ["secret"] }
 context = {}
 cache = { semantic = true }
@@ -43,159 +44,193 @@ labels = ["NEGATIVE"]
 threshold = 1
 """
 ROUTED = {
-    "All local": '[assistants.bot.plugins.other]\nfunction = "{here}:sleep_0"\nexamples = ["Will it rain?"]\n',
-    "A model routes, and one guards": 'model = "guard"\n[assistants.bot.routing]\npicker = "picker"\nsmall = "m"\n',
+    "All local": """
+[assistants.bot.plugins.other]
+function = "benchmarks.pipeline:sleep_0"
+examples = ["Will it rain?"]
+""",
+    "A model routes, and one guards": """
+model = "guard"
+[assistants.bot.routing]
+picker = "picker"
+small = "m"
+""",
 }
 
 
+class Measurement(NamedTuple):
+    """The client's summary of a load, the gateway's own report, and the formula that `explain` found."""
+
+    client: dict
+    gateway: dict
+    formula: str | None
+
+
 def __getattr__(name: str) -> object:
-    """sleep_80 waits for 80 ms, and vary_80 for 20 to 140."""
-    kind, _, ms = name.partition("_")
+    """Returns a stage for the gateway to import: `sleep_80` waits for 80 ms, and `vary_80` for 20 to 140 ms."""
+    kind, _, milliseconds = name.partition("_")
     if kind not in ("sleep", "vary"):
         raise AttributeError(name)
 
     async def stage(request: dict) -> None:
-        await asyncio.sleep(int(ms) / 1000 * (random.uniform(0.25, 1.75) if kind == "vary" else 1))
+        factor = random.uniform(0.25, 1.75) if kind == "vary" else 1
+        await asyncio.sleep(int(milliseconds) / 1000 * factor)
 
     return stage
 
 
-def output_of(*command: object, folder: Path) -> dict:
-    done = subprocess.run([*TRILEMMA, *map(str, command), "--json"], cwd=folder, capture_output=True, check=False)
-    return json.loads(done.stdout) if done.stdout else sys.exit(done.stderr.decode())
+def run_in(folder: Path, *arguments: object) -> dict:
+    """Runs a command in a folder, and returns its JSON."""
+    done = subprocess.run([*TRILEMMA, *map(str, arguments), "--json"], cwd=folder, capture_output=True)
+    if not done.stdout:
+        sys.exit(done.stderr.decode())
+    return json.loads(done.stdout)
 
 
-def measured(folder: Path, settings: str, load: str, *flags: str) -> tuple[dict, dict]:
-    """What the client saw, and the gateway's own report."""
+def measure(folder: Path, settings: str, load: str, order: str = "parallel") -> Measurement:
+    """Sends a load to the assistant on a new gateway, whose stages run in "parallel" or "serial" order."""
     with tempfile.TemporaryDirectory() as runs:
-        command, port, _ = configured(folder, settings)
-        with running([*command, "--out", runs, *flags], port):
-            subprocess.run(
-                [*TRILEMMA, "bench", f"http://127.0.0.1:{port}", "--model=m", "--requests=1"],
-                cwd=folder,
-                capture_output=True,
-                check=False,
-            )
-            seen = output_of(
-                "bench",
-                f"http://127.0.0.1:{port}",
-                "--model=bot",
-                "--warmup=0",
-                "--workers=1",
-                *load.split(),
-                folder=folder,
-            )
-        report = output_of("report", runs, folder=folder)
-        report["formula"] = output_of("explain", runs, "--ignore", "gateway chat", folder=folder).get("formula")
-    return seen, report
+        command, port, _ = configure_gateway(folder, settings)
+        command += ["--out", runs]
+        if order == "serial":
+            command.append("--serial")
+        url = f"http://127.0.0.1:{port}"
+        with running(command, port):
+            warmup = [*TRILEMMA, "bench", url, "--model=m", "--requests=1"]
+            subprocess.run(warmup, cwd=folder, capture_output=True)
+            client = run_in(folder, "bench", url, "--model=bot", "--warmup=0", "--workers=1", *load.split())
+        report = run_in(folder, "report", runs)
+        explanation = run_in(folder, "explain", runs, "--ignore", "gateway chat")
+    return Measurement(client, report, explanation.get("formula"))
 
 
-def formula(folder: Path, head: str) -> None:
-    def staged(kind: str, delays: tuple[int, ...]) -> str:
-        lines = (
-            f'{name} = {{ function = "benchmarks.pipeline:{kind}_{ms}" }}'
-            for name, ms in zip(STAGES, delays, strict=True)
-        )
-        return head + "\n".join(lines)
-
-    load = "--rate 10 --requests 100 --output-tokens 5"
-    print(
-        "| Routing, context, cache, guardrail, plugin | Order | Formula | TTFT p50 | p95 | Error at p50 |\n"
-        + "|---" * 6
-        + "|"
+def sleeping_stages(kind: str, delays_ms: tuple[int, ...]) -> str:
+    """Returns settings in which each of STAGES only waits."""
+    return "\n".join(
+        f'{stage} = {{ function = "benchmarks.pipeline:{kind}_{delay_ms}" }}'
+        for stage, delay_ms in zip(STAGES, delays_ms, strict=True)
     )
-    for delays in CASES:
-        routing, context, cache, guardrail, plugin = delays
-        for order, ms in (
-            ("parallel", max(routing, context + max(cache, guardrail)) + plugin),
-            ("serial", sum(delays)),
-        ):
-            ttft = measured(folder, staged("sleep", delays), load, *(["--serial"] if order == "serial" else []))[0][
-                "latency_ms"
-            ]["ttft"]
-            ms += MODEL_MS
-            cells = f"{ms} ms | {ttft['p50']:.1f} ms | {ttft['p95']:.1f} ms | {ttft['p50'] / ms - 1:+.1%}"
-            print(f"| {', '.join(map(str, delays))} | {order} | {cells} |", flush=True)
-    print("\n" + measured(folder, staged("vary", (120, 50, 60, 60, 80)), load.replace("100", "300"))[1]["formula"])
 
 
-def with_questions(folder: Path, count: int) -> str:
-    """Sentences of the docs, each once."""
+def print_formula_check(folder: Path, base_settings: str) -> None:
+    """Prints the TTFT of sleeping stages beside the formula's, and then the formula that `explain` finds."""
+    load = "--rate 10 --output-tokens 5"
+    print_header("Routing, context, cache, guardrail, plugin", "Order", "Formula", "TTFT p50", "p95", "Error at p50")
+    for delays_ms in CASES:
+        routing, context, cache, guardrail, plugin = delays_ms
+        expected_by_order = {
+            "parallel": max(routing, context + max(cache, guardrail)) + plugin + MODEL_MS,
+            "serial": sum(delays_ms) + MODEL_MS,
+        }
+        settings = base_settings + sleeping_stages("sleep", delays_ms)
+        for order, expected_ms in expected_by_order.items():
+            ttft = measure(folder, settings, f"{load} --requests 100", order).client["latency_ms"]["ttft"]
+            print_row(
+                ", ".join(map(str, delays_ms)),
+                order,
+                f"{expected_ms} ms",
+                f"{ttft['p50']:.1f} ms",
+                f"{ttft['p95']:.1f} ms",
+                f"{ttft['p50'] / expected_ms - 1:+.1%}",
+            )
+    settings = base_settings + sleeping_stages("vary", (120, 50, 60, 60, 80))
+    print()
+    print(measure(folder, settings, f"{load} --requests 300").formula)
+
+
+def prepare_questions(folder: Path, count: int) -> str:
+    """Indexes the docs, writes questions about distinct sentences of them, and returns the flags that send those."""
     subprocess.run([*TRILEMMA, "index", DOCS, "--out", folder / "index"], check=True, capture_output=True)
-    text = " ".join(page.read_text() for page in sorted(DOCS.glob("*.md")))
+    text = " ".join(page.read_text() for page in sorted(DOCS.rglob("*.md")))
     sentences = sorted(set(re.findall(r"(?<![\w,] )(?<!\w)[A-Z][a-zA-Z ,']{25,140}(?=[.;:])", text)))
-    rows = (
-        json.dumps({"prompt": f"What does this mean: {sentence}?"})
-        for sentence in random.Random(0).sample(sentences, count)
-    )
-    (folder / "questions.jsonl").write_text("\n".join(rows))
+    chosen = random.Random(0).sample(sentences, count)
+    lines = [json.dumps({"prompt": f"What does this mean: {sentence}?"}) for sentence in chosen]
+    (folder / "questions.jsonl").write_text("\n".join(lines))
     return "--prompts questions.jsonl --output-tokens 5"
 
 
-def real(folder: Path, head: str) -> None:
-    load = with_questions(folder, 80) + " --concurrency 1 --requests 80"
-    print("| Stages | Order | Until the plugins | TTFT p50 | p95 | Each stage's median, ms |\n" + "|---" * 6 + "|")
-    for name, more in ROUTED.items():
+def print_real_stages(folder: Path, base_settings: str) -> None:
+    """Prints the times of the real stages, with one request at a time."""
+    load = prepare_questions(folder, 80) + " --concurrency 1 --requests 80"
+    print_header("Stages", "Order", "Until the plugins", "TTFT p50", "p95", "Each stage's median, ms", "Outcomes")
+    for name, routing_settings in ROUTED.items():
         for order in ("parallel", "serial"):
-            settings = head + REAL + more.format(here="benchmarks.pipeline")
-            seen, report = measured(folder, settings, load, *(["--serial"] if order == "serial" else []))
-            ttft = seen["latency_ms"]["ttft"]
-            stages = report["assistant"]["stages"]
-            each = ", ".join(f"{stage} {figures['time_ms']['p50']:.1f}" for stage, figures in stages.items())
-            cells = f"{stages['plugins']['start_ms']:.1f} ms | {ttft['p50']:.0f} ms | {ttft['p95']:.0f} ms | {each}"
-            print(
-                f"| {name} | {order} | {cells} | {report['assistant']['outcomes']} {report['assistant']['degraded']}",
-                flush=True,
+            measurement = measure(folder, base_settings + REAL_STAGES + routing_settings, load, order)
+            ttft = measurement.client["latency_ms"]["ttft"]
+            assistant = measurement.gateway["assistant"]
+            stages = assistant["stages"]
+            print_row(
+                name,
+                order,
+                f"{stages['plugins']['start_ms']:.1f} ms",
+                f"{ttft['p50']:.0f} ms",
+                f"{ttft['p95']:.0f} ms",
+                ", ".join(f"{stage} {figures['time_ms']['p50']:.1f}" for stage, figures in stages.items()),
+                f"{assistant['outcomes']} {assistant['degraded']}",
             )
 
 
-def overload(folder: Path, head: str) -> None:
-    prompts = with_questions(folder, 300) + " --salt-prompts --duration 15s"
-    print("| Requests a second | Served | Shed | Other failures | Degraded | TTFT p50 | p95 |\n" + "|---" * 7 + "|")
+def print_overload(folder: Path, base_settings: str) -> None:
+    """Prints what the real stages serve, shed and degrade at rising rates."""
+    seconds = 15
+    load = prepare_questions(folder, 300) + f" --salt-prompts --duration {seconds}s --target degraded<50%"
+    print_header("Requests a second", "Served", "Shed", "Other failures", "Degraded", "TTFT p50", "p95")
     for rate in (1, 10, 40, 160):
-        seen = measured(folder, head + REAL, f"{prompts} --rate {rate} --target degraded<50%")[0]
-        requests = seen["requests"]
-        ttft = seen["latency_ms"]["ttft"]
+        summary = measure(folder, base_settings + REAL_STAGES, f"{load} --rate {rate}").client
+        requests = summary["requests"]
+        ttft = summary["latency_ms"]["ttft"]
         shed = requests["failures"].get("shed", 0)
-        shares = (
-            shed / requests["sent"],
-            (requests["failed"] - shed) / requests["sent"],
-            seen["targets"][0]["measured"],
+        print_row(
+            rate,
+            f"{requests['ok'] / seconds:.1f}",
+            f"{shed / requests['sent']:.0%}",
+            f"{(requests['failed'] - shed) / requests['sent']:.0%}",
+            f"{summary['targets'][0]['measured']:.0%}",
+            f"{ttft['p50']:.0f} ms",
+            f"{ttft['p95']:.0f} ms",
         )
-        cells = " | ".join([*(f"{share:.0%}" for share in shares), *(f"{ttft[q]:.0f} ms" for q in ("p50", "p95"))])
-        print(f"| {rate} | {requests['ok'] / 15:.1f} | {cells} |", flush=True)
 
 
-async def scripted(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """A model server whose every reply takes MODEL_MS, and is what the stage that asked wants to hear."""
+def model_reply(request: dict) -> str:
+    """Returns the body of a reply that says what the stage that asked wants to hear."""
+    answers = {"guard": "safe", "picker": '{"hard": false}'}
+    message = {"content": answers.get(request.get("model"), "An answer [1].")}
+    key = "delta" if request.get("stream") else "message"
+    choice = {"index": 0, key: message, "finish_reason": "stop"}
+    body = json.dumps({"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 5}})
+    return f"data: {body}\n\ndata: [DONE]\n\n" if request.get("stream") else body
+
+
+async def answer_requests(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Answers each request on a connection after MODEL_MS, and one without a body at once."""
     while head := await reader.readline():
         head += await reader.readuntil(b"\r\n\r\n")
         length = re.search(rb"content-length: (\d+)", head)
-        asked = json.loads(await reader.readexactly(int(length[1]))) if length else {}
-        await asyncio.sleep(MODEL_MS / 1000 if asked else 0)
-        said = {"content": {"guard": "safe", "picker": '{"hard": false}'}.get(asked.get("model"), "An answer [1].")}
-        choice = {"index": 0, "delta" if asked.get("stream") else "message": said, "finish_reason": "stop"}
-        body = json.dumps({"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 5}})
-        body = f"data: {body}\n\ndata: [DONE]\n\n" if asked.get("stream") else body
+        request = json.loads(await reader.readexactly(int(length[1]))) if length else {}
+        await asyncio.sleep(MODEL_MS / 1000 if request else 0)
+        body = model_reply(request)
         writer.write(f"HTTP/1.1 200 OK\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
 
 
-async def serve(port: int) -> None:
-    await (await asyncio.start_server(scripted, "127.0.0.1", port)).serve_forever()
+async def serve_model(port: int) -> None:
+    """Runs the scripted model server."""
+    server = await asyncio.start_server(answer_requests, "127.0.0.1", port)
+    await server.serve_forever()
 
 
-def main(what: str, *more: str) -> None:
+def main(what: str, *arguments: str) -> None:
+    """Runs one benchmark. The model server is this module again, in another process, as `serve PORT`."""
     if what == "serve":
-        return asyncio.run(serve(int(more[0])))
+        asyncio.run(serve_model(int(arguments[0])))
+        return
+    benchmark = {"formula": print_formula_check, "real": print_real_stages, "overload": print_overload}[what]
     upstream = free_port()
-    with (
-        running([sys.executable, "-m", __spec__.name, "serve", upstream], upstream),
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        return {"formula": formula, "real": real, "overload": overload}[what](
-            Path(folder), HEAD.format(upstream=upstream)
-        )
+    server = [sys.executable, "-m", "benchmarks.pipeline", "serve", upstream]
+    with running(server, upstream), tempfile.TemporaryDirectory() as folder:
+        benchmark(Path(folder), BASE_SETTINGS.format(upstream=upstream))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
+    if not sys.argv[1:]:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Two tenants' priorities at three times a backend's capacity, with admission control and without.
+"""Measures two tenants' priorities at three times a backend's capacity, with admission control and without.
 
 usage: python -m benchmarks.priorities [SECONDS]
 
@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.gateways import TRILEMMA, configured, free_port, running
+from benchmarks.harness import TRILEMMA, configure_gateway, free_port, print_header, print_row, running
 
 SLOTS = 16
 TARGETS = {"high": "ttft.p95<500ms", "low": "ttft.p95<2s"}
@@ -34,12 +34,14 @@ targets = ["{low}"]
 
 
 def start_bench(port: int, flags: str, folder: str, key: str = "") -> subprocess.Popen:
+    """Starts `bench` without waiting for it."""
     command = [*TRILEMMA, "bench", f"http://127.0.0.1:{port}", *SHAPE.split(), *flags.split()]
     environment = os.environ | {"TRILEMMA_API_KEY": key}
     return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 
 def read_summary(bench: subprocess.Popen) -> dict:
+    """Waits for `bench`, and returns its summary."""
     output, _ = bench.communicate()
     return json.loads(output)
 
@@ -55,7 +57,7 @@ def run_overload(slots: str, backend_port: int, capacity: float, seconds: int) -
     """Sends both tenants' loads through a new gateway at once, and returns their summaries."""
     with tempfile.TemporaryDirectory() as folder:
         settings = SETTINGS.format(backend_port=backend_port, slots=slots, **TARGETS)
-        command, port, keys = configured(Path(folder), settings, *TARGETS)
+        command, port, keys = configure_gateway(Path(folder), settings, *TARGETS)
         with running(command, port):
             benches = []
             for seed, (tenant, key) in enumerate(zip(TARGETS, keys, strict=True)):
@@ -65,23 +67,24 @@ def run_overload(slots: str, backend_port: int, capacity: float, seconds: int) -
             return [read_summary(bench) for bench in benches]
 
 
-def print_row(name: str, summaries: list[dict], capacity: float) -> None:
+def print_result(name: str, summaries: list[dict], capacity: float) -> None:
+    """Prints one row from the tenants' summaries. The tenant with priority comes first."""
     judgement = summaries[0]["targets"][0]
     p95 = f"{judgement['measured']:,.0f} ms" if judgement["measured"] else "failed"
-    failed = " | ".join(f"{summary['requests']['failed'] / summary['requests']['sent']:.1%}" for summary in summaries)
+    failed = [f"{summary['requests']['failed'] / summary['requests']['sent']:.1%}" for summary in summaries]
     goodput = sum(summary["throughput"]["goodput"]["per_s"] or 0 for summary in summaries)
-    print(f"| {name} | {p95}, {judgement['verdict']} | {failed} | {goodput / capacity:.1%} |", flush=True)
+    print_row(name, f"{p95}, {judgement['verdict']}", *failed, f"{goodput / capacity:.1%}")
 
 
 def main(seconds: str = "50") -> None:
+    """Measures the capacity, and then overloads the gateway with each setting of `slots`."""
     backend_port = free_port()
     with running([*TRILEMMA, "sim", "--port", backend_port, "--max-sequences", SLOTS], backend_port):
         capacity = measure_capacity(backend_port)
         print(f"Capacity: {capacity:.1f} requests a second\n")
-        print("| Slots | Priority TTFT p95 | Priority failed | Others failed | Goodput over capacity |")
-        print("|---|---|---|---|---|")
+        print_header("Slots", "Priority TTFT p95", "Priority failed", "Others failed", "Goodput over capacity")
         for name, slots in SLOT_SETTINGS.items():
-            print_row(name, run_overload(slots, backend_port, capacity, int(seconds)), capacity)
+            print_result(name, run_overload(slots, backend_port, capacity, int(seconds)), capacity)
 
 
 if __name__ == "__main__":

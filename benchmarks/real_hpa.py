@@ -13,7 +13,6 @@ window or a period ends within milliseconds of a sync, the real controller's own
 import contextlib
 import http.client
 import json
-import operator
 import random
 import secrets
 import socket
@@ -33,7 +32,10 @@ import trustme
 from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS, AutoscalerPolicy
 from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
 
-HOST, SYNC_S, SYNCS, START = "127.0.0.1", 2, 60, 10
+HOST = "127.0.0.1"
+SYNC_S = 2
+SYNCS = 60
+START_REPLICAS = 10
 METRICS = "external.metrics.k8s.io"
 DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
 HPAS = "/apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers"
@@ -66,47 +68,63 @@ SETTINGS = {
 
 
 def signals():
-    """The total in flight at each sync. At the start, 100 is on target."""
-    draw = random.Random(2)
+    """Returns the requests in flight at each sync, for several shapes of load. At the start, 100 is on target."""
+    rng = random.Random(2)
     return {
         "step": [100] * 3 + [1000] * 27 + [100] * 30,
         "ramp": [100 + 20 * min(sync, SYNCS - sync) for sync in range(SYNCS)],
-        "noise": [round(100 * draw.uniform(1 - spread, 1 + spread), 1) for spread in [0.09] * 20 + [0.3] * 40],
+        "noise": [round(100 * rng.uniform(1 - spread, 1 + spread), 1) for spread in [0.09] * 20 + [0.3] * 40],
         "edge": [100, 110, 90] * 4 + [500] * 24 + [550, 450] * 3 + [551] * 18,  # exactly on the tolerance
         "drop": [500] * 24 + [0] * 26 + [300] * 10,
-        "wild": [draw.randrange(600) for _ in range(SYNCS)],
+        "wild": [rng.randrange(600) for _ in range(SYNCS)],
     }
 
 
 @dataclass
 class Case:
+    """One autoscaler's settings and signal, and what the real controller did with them."""
+
     scaling: AutoscalerConfig
     signal: list[float]
     times: list[float] = field(default_factory=list)  # of each sync
     counts: list[int] = field(default_factory=list)  # as each sync found it, so the decision of the one before
 
     def modelled(self, times):
-        model = Autoscaler(self.scaling, START)
-        for now_s, value in zip(times, self.signal, strict=False):
-            model.observe(now_s, value)
-            yield model.decide(now_s)
+        """Returns our model's decision at each of these sync times."""
+        model = Autoscaler(self.scaling, START_REPLICAS)
+        decisions = []
+        for now_s, in_flight in zip(times, self.signal, strict=False):
+            model.observe(now_s, in_flight)
+            decisions.append(model.decide(now_s))
+        return decisions
 
     def margin_s(self, sync):
-        """How near this sync came to the end of a window or a period."""
-        own = self.scaling
-        spans = own.up_window_s, own.down_window_s, own.up_pace.period_s, own.down_pace.period_s
-        return min((abs(self.times[sync] - at - span) for at in self.times[:sync] for span in spans), default=SYNC_S)
+        """Returns how near a sync came to the end of a window or a period."""
+        scaling = self.scaling
+        spans_s = (scaling.up_window_s, scaling.down_window_s, scaling.up_pace.period_s, scaling.down_pace.period_s)
+        ends_s = [start_s + span_s for start_s in self.times[:sync] for span_s in spans_s]
+        return min((abs(self.times[sync] - end_s) for end_s in ends_s), default=SYNC_S)
 
 
-class Api:
+class KubernetesApi:
+    """A small client of the API server that this benchmark starts."""
+
     def __init__(self, port, token, authority):
-        self.port, self.token, self.tls = port, token, ssl.create_default_context()
+        self.port = port
+        self.token = token
+        self.tls = ssl.create_default_context()
         authority.configure_trust(self.tls)
 
     @contextlib.contextmanager
     def open(self, method, path, body=None, timeout_s=20):
-        kind = "merge-patch+json" if method == "PATCH" else "yaml" if isinstance(body, str) else "json"
-        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": f"application/{kind}"}
+        """Sends a request, and yields the reply. A body that is text is sent as YAML."""
+        if method == "PATCH":
+            content_type = "application/merge-patch+json"
+        elif isinstance(body, str):
+            content_type = "application/yaml"
+        else:
+            content_type = "application/json"
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": content_type}
         connection = http.client.HTTPSConnection(HOST, self.port, context=self.tls, timeout=timeout_s)
         with contextlib.closing(connection):
             connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
@@ -116,13 +134,16 @@ class Api:
             yield reply
 
     def call(self, method, path, body=None):
+        """Sends a request, and returns the reply's JSON."""
         with self.open(method, path, body) as reply:
             return json.load(reply)
 
     def create(self, path, body):
+        """Creates an object. The server refuses unknown fields."""
         return self.call("POST", f"{path}?fieldValidation=Strict", body)
 
     def wait_for(self, path):
+        """Waits up to 90 seconds for a path to answer."""
         deadline = time.monotonic() + 90
         while True:
             try:
@@ -135,17 +156,19 @@ class Api:
 
 
 def free_ports(count):
+    """Returns distinct loopback ports that are free now."""
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextlib.contextmanager
 def running(program, folder, flags):
+    """Runs a program during the block, and prints its log if it ends early."""
     log = folder / f"{program.name}.log"
     with log.open("w") as out:
         # With no environment, it finds no proxy, and no cluster of whoever runs this.
-        words = [f"--{name}={value}" for name, value in flags.items()]
-        process = subprocess.Popen([program, *words], stdout=out, stderr=out, cwd=folder, env={})
+        arguments = [f"--{name}={value}" for name, value in flags.items()]
+        process = subprocess.Popen([program, *arguments], stdout=out, stderr=out, cwd=folder, env={})
     try:
         yield
     finally:
@@ -157,25 +180,27 @@ def running(program, folder, flags):
 
 @contextlib.contextmanager
 def cluster(binaries, authority):
-    """An API server, and a function that starts the HPA controller."""
+    """Runs etcd and an API server. Yields a client, and a function that starts the HPA controller."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        port, *others = free_ports(3)
-        client, peer = (f"http://{HOST}:{own}" for own in others)
-        token, certificate = secrets.token_hex(), authority.issue_cert(HOST)
+        port, client_port, peer_port = free_ports(3)
+        client = f"http://{HOST}:{client_port}"
+        peer = f"http://{HOST}:{peer_port}"
+        token = secrets.token_hex()
+        certificate = authority.issue_cert(HOST)
         authority.cert_pem.write_to_path(folder / "ca.pem")
         certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
         certificate.private_key_pem.write_to_path(folder / "key.pem")
         (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
         server = {"server": f"https://{HOST}:{port}", "certificate-authority": "ca.pem"}
         config = {
-            "clusters": [{"name": "own", "cluster": server}],
-            "users": [{"name": "own", "user": {"token": token}}],
-            "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}],
-            "current-context": "own",
+            "clusters": [{"name": "local", "cluster": server}],
+            "users": [{"name": "local", "user": {"token": token}}],
+            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local"}}],
+            "current-context": "local",
         }
         (folder / "kubeconfig").write_text(json.dumps(config))
-        gate = {"feature-gates": "HPAConfigurableTolerance=true"}
+        feature_gates = {"feature-gates": "HPAConfigurableTolerance=true"}
         etcd = {
             "data-dir": "etcd",
             "listen-client-urls": client,
@@ -209,19 +234,25 @@ def cluster(binaries, authority):
             "kube-api-burst": 500,
         }
         stack.enter_context(running(binaries / "etcd", folder, etcd))
-        stack.enter_context(running(binaries / "kube-apiserver", folder, apiserver | gate))
-        api = Api(port, token, authority)
+        stack.enter_context(running(binaries / "kube-apiserver", folder, apiserver | feature_gates))
+        api = KubernetesApi(port, token, authority)
         api.wait_for("/readyz")
-        yield api, lambda: stack.enter_context(running(binaries / "kube-controller-manager", folder, controller | gate))
+
+        def start_controller():
+            stack.enter_context(running(binaries / "kube-controller-manager", folder, controller | feature_gates))
+
+        yield api, start_controller
 
 
 @contextlib.contextmanager
 def serving_metrics(api, authority, cases):
-    def value(metric):
+    """Serves each case's signal as an external metric, and notes the time and the replica count of each sync."""
+
+    def read_metric(metric):
         if metric.endswith("-shift-1"):
             case = cases[metric.removesuffix("-shift-1")]
             (shift,) = case.scaling.schedule
-            return shift.replicas * shift.covers(case.times[-1] - case.times[0])
+            return shift.replicas if shift.covers(case.times[-1] - case.times[0]) else 0
         name = metric.removesuffix("-in-flight")
         case = cases[name]
         case.counts.append(api.call("GET", f"{DEPLOYMENTS}/{name}")["spec"]["replicas"])
@@ -229,29 +260,35 @@ def serving_metrics(api, authority, cases):
         return case.signal[min(len(case.times), SYNCS) - 1]
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
+
         def do_GET(self):
-            path, body = self.path.partition("?")[0], {"apiVersion": f"{METRICS}/v1beta1"}
-            if path == f"/apis/{METRICS}/v1beta1":
+            path = self.path.partition("?")[0]
+            version = f"{METRICS}/v1beta1"
+            if path == f"/apis/{version}":
                 resource = {"name": "any", "namespaced": True, "kind": "ExternalMetricValueList", "verbs": ["get"]}
-                body = {"kind": "APIResourceList", "groupVersion": body["apiVersion"], "resources": [resource]}
+                self.send_json({"kind": "APIResourceList", "groupVersion": version, "resources": [resource]})
             elif "/namespaces/" in path:
                 metric = path.rpartition("/")[2]
-                item = {"metricName": metric, "value": str(value(metric))}
-                body |= {"kind": "ExternalMetricValueList", "items": [item]}
+                item = {"metricName": metric, "value": str(read_metric(metric))}
+                self.send_json({"apiVersion": version, "kind": "ExternalMetricValueList", "items": [item]})
             else:
-                return self.send_error(404)
+                self.send_error(404)
+
+        def send_json(self, document):
+            body = json.dumps(document).encode()
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(data := json.dumps(body).encode())))
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            return self.wfile.write(data)
+            self.wfile.write(body)
 
         def log_message(self, *_):
             pass
 
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("metrics.default.svc").configure_cert(tls)
-    Handler.protocol_version, Handler.disable_nagle_algorithm = "HTTP/1.1", True
     with ThreadingHTTPServer((HOST, 0), Handler) as server:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -276,49 +313,74 @@ def serving_metrics(api, authority, cases):
 
 
 def keep_status(api):
-    """In place of the controllers that make pods: the HPA divides by the replicas that exist."""
+    """Copies each deployment's wanted replicas into its status.
+
+    The HPA divides by the replicas that exist, and this cluster has no controllers that make pods.
+    """
     ended = contextlib.suppress(OSError, http.client.HTTPException)
     with ended, api.open("GET", f"{DEPLOYMENTS}?watch=1", timeout_s=None) as events:
         for line in events:
-            own = json.loads(line)["object"]
-            if (count := own["spec"]["replicas"]) != own["status"].get("replicas"):
-                api.call("PATCH", f"{DEPLOYMENTS}/{own['metadata']['name']}/status", {"status": {"replicas": count}})
+            deployment = json.loads(line)["object"]
+            name = deployment["metadata"]["name"]
+            replicas = deployment["spec"]["replicas"]
+            if replicas != deployment["status"].get("replicas"):
+                api.call("PATCH", f"{DEPLOYMENTS}/{name}/status", {"status": {"replicas": replicas}})
 
 
 def apply(api, name, scaling):
+    """Creates a deployment, and the HPA that Trilemma exports for it."""
     labels = {"app": name}
     template = {"metadata": {"labels": labels}, "spec": {"containers": [{"name": "none", "image": "none"}]}}
-    spec = {"replicas": START, "selector": {"matchLabels": labels}, "template": template}
+    spec = {"replicas": START_REPLICAS, "selector": {"matchLabels": labels}, "template": template}
     api.create(DEPLOYMENTS, {"metadata": {"name": name}, "spec": spec})
-    api.call("PATCH", f"{DEPLOYMENTS}/{name}/status", {"status": {"replicas": START}})
-    unused = {"slots": None, "in_flight": scaling.target, "query": None, "prometheus": "none", "beside": ()}
-    api.create(
-        HPAS, AUTOSCALER_EXPORTERS["hpa"](AutoscalerPolicy(name=name, scaling=scaling, replicas=START, **unused)).text
+    api.call("PATCH", f"{DEPLOYMENTS}/{name}/status", {"status": {"replicas": START_REPLICAS}})
+    policy = AutoscalerPolicy(
+        name=name,
+        scaling=scaling,
+        replicas=START_REPLICAS,
+        slots=None,
+        in_flight=scaling.target,
+        query=None,
+        prometheus="none",
+        beside=(),
     )
+    api.create(HPAS, AUTOSCALER_EXPORTERS["hpa"](policy).text)
+
+
+def differences(first, second):
+    """Returns the positions at which two lists of replica counts differ."""
+    return [position for position, (a, b) in enumerate(zip(first, second, strict=False)) if a != b]
 
 
 def report(cases):
-    """At the real times of the syncs, and at exact multiples of the period, as a simulation has them."""
-    agreed = exactly = moves = 0
+    """Prints how many decisions agree.
+
+    The model decides once at the real times of the syncs, and once at exact multiples of the period, as it does in a
+    simulation.
+    """
+    agreed = 0
+    agreed_at_exact_times = 0
+    moves = 0
     for name, case in cases.items():
         real = case.counts[1 : SYNCS + 1]
-        ours = list(case.modelled(at - case.times[0] for at in case.times))
-        agreed += sum(map(operator.eq, real, ours))
-        exactly += sum(map(operator.eq, real, case.modelled(range(0, SYNCS * SYNC_S, SYNC_S))))
-        moves += sum(map(operator.ne, real, case.counts))
-        if ours != real:
-            first = list(map(operator.eq, real, ours)).index(False)
-            print(
-                f"{name} differs at sync {first}, {1000 * case.margin_s(first):.1f} ms from a window's or period's end"
-            )
+        ours = case.modelled(time_s - case.times[0] for time_s in case.times)
+        ours_at_exact_times = case.modelled(range(0, SYNCS * SYNC_S, SYNC_S))
+        differing = differences(real, ours)
+        agreed += SYNCS - len(differing)
+        agreed_at_exact_times += SYNCS - len(differences(real, ours_at_exact_times))
+        moves += len(differences(real, case.counts))
+        if differing:
+            first = differing[0]
+            margin_ms = 1000 * case.margin_s(first)
+            print(f"{name} differs at sync {first}, {margin_ms:.1f} ms from a window's or period's end")
             print(f"  real {real[first:]}\n  ours {ours[first:]}")
-    print(
-        f"{agreed} of {SYNCS * len(cases)} decisions agree, in {len(cases)} cases. The real count moved {moves} times."
-    )
-    print(f"With the model's syncs exactly {SYNC_S} s apart, {exactly} agree.")
+    decisions = SYNCS * len(cases)
+    print(f"{agreed} of {decisions} decisions agree, in {len(cases)} cases. The real count moved {moves} times.")
+    print(f"With the model's syncs exactly {SYNC_S} s apart, {agreed_at_exact_times} agree.")
 
 
 def main(binaries):
+    """Runs every setting with every signal, and prints the comparison."""
     cases = {
         f"{setting}-{shape}": Case(scaling, signal)
         for setting, scaling in SETTINGS.items()

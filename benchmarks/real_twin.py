@@ -1,16 +1,15 @@
 """Sweeps a real server, fits a twin, predicts a mix that it was never sent, and then measures that mix.
 
-    python -m benchmarks.real_twin [FOLDER]
+usage: python -m benchmarks.real_twin [FOLDER]
 
 It starts llama.cpp on loopback (`make engines` installs it), and takes about 14 minutes on a quiet machine.
 """
 
-import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.harness import print_header, print_row, run_trilemma
 from tests.engines import llama_cpp, ollama
 
 SWEEP = "--input-tokens 30..90 --output-tokens 10..30 --target e2e.p90<5s --budget 8m"
@@ -21,29 +20,39 @@ MIX = [
 LOAD_SHARE = 0.55  # of the mix's predicted capacity
 
 
-def trilemma(*words):
-    done = subprocess.run([sys.executable, "-m", "trilemma", *map(str, words), "--json"], stdout=subprocess.PIPE)
-    document = json.loads(done.stdout)
-    if "error" in document:
-        sys.exit(document["error"])
-    return document
+def trilemma(*arguments):
+    """Runs a command and returns its JSON, or ends the benchmark if the command fails."""
+    result = run_trilemma(*arguments)
+    if "error" in result:
+        sys.exit(result["error"])
+    return result
 
 
 def main(folder):
+    """Prints each predicted figure of the mix beside the measured one."""
     folder.mkdir(exist_ok=True)
-    twin, mix = folder / "twin.json", [word for segment in MIX for word in ("--segment", segment)]
+    twin = folder / "twin.json"
+    mix = [f"--segment={segment}" for segment in MIX]
     with ollama(folder) as (_, model_file):
-        pass
+        pass  # Ollama only converts the model
     with llama_cpp(folder, model_file) as url:
         swept = trilemma("sweep", url, "--ignore-eos", *SWEEP.split(), "--out", folder / "sweep", "--twin", twin)
         capacity = trilemma("size", twin, "--rate", 1, *mix)["replica"]["requests_per_min"] / 60
-        load = ["--rate", f"{LOAD_SHARE * capacity:.3g}", "--duration", "5m", *mix]
+        rate = f"{LOAD_SHARE * capacity:.3g}"
+        load = ["--rate", rate, "--duration", "5m", *mix]
         predicted = trilemma("predict", twin, *load, "--verify", url, "--ignore-eos", "--out", folder / "mix")
-    print(f"Saturation {swept['saturation_rps']:.3g}/s; highest rate {swept['max_rate']}; the mix at {load[1]}/s:")
-    print("| Figure | Predicted | Range | Measured | Error |\n|---|---|---|---|---|")
-    for key, own in predicted["verification"]["figures"].items():
-        span = f"{own['low']:.4g} " + (f"to {own['high']:.4g}" if own["high"] else "or more")
-        print(f"| {key} | {own['predicted']:.4g} | {span} | {own['measured']:.4g} | {own['error']:+.1%} |")
+
+    print(f"Saturation {swept['saturation_rps']:.3g}/s; highest rate {swept['max_rate']}; the mix at {rate}/s:")
+    print_header("Figure", "Predicted", "Range", "Measured", "Error")
+    for name, figure in predicted["verification"]["figures"].items():
+        upper_end = f"to {figure['high']:.4g}" if figure["high"] else "or more"
+        print_row(
+            name,
+            f"{figure['predicted']:.4g}",
+            f"{figure['low']:.4g} {upper_end}",
+            f"{figure['measured']:.4g}",
+            f"{figure['error']:+.1%}",
+        )
 
 
 if __name__ == "__main__":

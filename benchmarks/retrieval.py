@@ -1,4 +1,4 @@
-"""How well and how quickly an index is searched.
+"""Measures the quality and the speed of searching an index.
 
 usage: python -m benchmarks.retrieval quality | speed DATA [--index FOLDER] [--split test]
 
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the command sets it
@@ -23,6 +24,7 @@ import numpy as np
 import psutil
 from msgspec.structs import replace
 
+from benchmarks.harness import TRILEMMA, print_header, print_row
 from trilemma.assistant.index_files import AccessLabels, open_index_writer, read_index, read_index_manifest
 from trilemma.assistant.models import load_classifier
 from trilemma.assistant.request import Principal
@@ -37,57 +39,66 @@ SEARCHES = 1000
 
 
 def ndcg(passages, relevant):
-    """At 10 documents, each placed where its best passage is."""
+    """Returns the nDCG at 10 documents. A document ranks where its best passage does."""
     rows = list(dict.fromkeys(passage.row for passage in passages))[:10]
     gains = 1 / np.log2(np.arange(2, 12))
     return sum(gains[place] for place, row in enumerate(rows) if row in relevant) / gains[: len(relevant)].sum()
 
 
-def interval(values, sign=""):
+def format_mean(values, sign=""):
+    """Formats a mean with its 95% bootstrap interval."""
     means = values[np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))].mean(1)
     low, high = np.percentile(means, [2.5, 97.5])
     return f"{values.mean():{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
 
 
-def quality(folder, queries):
+def print_quality(folder, queries):
+    """Prints the nDCG of each way to search, and its difference from the fused search."""
     index = SearchIndex(folder)
-    model = load_classifier(DEFAULT_RERANKER)
-    rows = []
-    spent = []
+    reranker = load_classifier(DEFAULT_RERANKER)
+    scores = defaultdict(list)
+    rerank_ms = []
     for query in queries:
         text = query["text"]
-        vector = index.embedder.embed(query["text"])
-        alone = [index.search(text, vector, ANYONE, PASSAGES, dense_share=share) for share in (0, 1)]
+        vector = index.embedder.embed(text)
+        bm25 = index.search(text, vector, ANYONE, PASSAGES, dense_share=0)
+        dense = index.search(text, vector, ANYONE, PASSAGES, dense_share=1)
         fused = index.search(text, vector, ANYONE, PASSAGES)
         start = time.perf_counter()
-        reranked = rerank(model, text, fused[:DEFAULT_RERANK_DEPTH], lambda: False)[0]
-        spent.append((time.perf_counter() - start) * 1000)
-        orders = [*alone, fused, reranked + fused[DEFAULT_RERANK_DEPTH:], reranked]
-        rows.append([ndcg(order, set(query["relevant"])) for order in orders])
-    scores = np.array(rows).T
-    names = [
-        "BM25 alone",
-        "Dense alone",
-        "Fused",
-        "Fused and reranked",
-        f"The {DEFAULT_RERANK_DEPTH} reranked passages alone",
-    ]
-    print(f"{len(queries)} queries, {len(index):,} chunks\n| Search | nDCG@10 | Less fused |\n|---|---|---|")
-    for name, ndcgs in zip(names, scores, strict=True):
-        difference = "" if name == "Fused" else interval(ndcgs - scores[2], "+")
-        print(f"| {name} | {interval(ndcgs)} | {difference} |")
-    print("Reranking: {:.0f} ms at p50, {:.0f} ms at p99".format(*np.percentile(spent, [50, 99])))
+        reranked = rerank(reranker, text, fused[:DEFAULT_RERANK_DEPTH], lambda: False)[0]
+        rerank_ms.append((time.perf_counter() - start) * 1000)
+        rankings = {
+            "BM25 alone": bm25,
+            "Dense alone": dense,
+            "Fused": fused,
+            "Fused and reranked": reranked + fused[DEFAULT_RERANK_DEPTH:],
+            f"The {DEFAULT_RERANK_DEPTH} reranked passages alone": reranked,
+        }
+        for name, passages in rankings.items():
+            scores[name].append(ndcg(passages, set(query["relevant"])))
+
+    print(f"{len(queries)} queries, {len(index):,} chunks")
+    print_header("Search", "nDCG@10", "Less fused")
+    for name, ndcgs in scores.items():
+        difference = "" if name == "Fused" else format_mean(np.array(ndcgs) - scores["Fused"], "+")
+        print_row(name, format_mean(np.array(ndcgs)), difference)
+    p50, p99 = np.percentile(rerank_ms, [50, 99])
+    print(f"Reranking: {p50:.0f} ms at p50, {p99:.0f} ms at p99")
 
 
-def derive(folder, out, *, restricted):
-    """Real texts, repeated. Each vector is a real one, moved towards another and by noise. Gives them unrounded."""
+def write_large_index(folder, out, *, restricted):
+    """Writes an index of CHUNKS chunks, and returns their vectors before quantization.
+
+    It repeats the real texts. Each vector is a real one, moved towards another and by noise. In a restricted index each
+    document has a tenant, a group and metadata.
+    """
     manifest, parts = read_index(folder)
     real = [(document, chunk) for part in parts.values() for document in part for chunk in document.chunks]
-    seeds = np.array([np.frombuffer(chunk.vector, np.int8) for _, chunk in real], np.float32)
-    seeds /= np.linalg.norm(seeds, axis=1, keepdims=True)
-    random = np.random.default_rng(0)
-    vectors = seeds[np.arange(CHUNKS) % len(real)] + 0.3 * seeds[random.integers(len(real), size=CHUNKS)]
-    vectors += 0.01 * random.standard_normal(vectors.shape, np.float32)
+    real_vectors = np.array([np.frombuffer(chunk.vector, np.int8) for _, chunk in real], np.float32)
+    real_vectors /= np.linalg.norm(real_vectors, axis=1, keepdims=True)
+    rng = np.random.default_rng(0)
+    vectors = real_vectors[np.arange(CHUNKS) % len(real)] + 0.3 * real_vectors[rng.integers(len(real), size=CHUNKS)]
+    vectors += 0.01 * rng.standard_normal(vectors.shape, np.float32)
     with open_index_writer(out, print) as store:
         store.set_embedder(manifest.embedder, manifest.probe)
         for number, vector in enumerate(vectors):
@@ -103,53 +114,60 @@ def derive(folder, out, *, restricted):
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def timed(name, index, asked, reader):
-    spent = []
+def print_search_times(name, index, searches, principal):
+    """Prints the percentiles of the time that a search takes."""
+    times_ms = []
     for number in range(SEARCHES):
         start = time.perf_counter()
-        index.search(*asked[number % len(asked)], reader, DEFAULT_RERANK_DEPTH)
-        spent.append((time.perf_counter() - start) * 1000)
-    print("| {} | {:.1f} ms | {:.1f} ms |".format(name, *np.percentile(spent, [50, 99])), flush=True)
+        index.search(*searches[number % len(searches)], principal, DEFAULT_RERANK_DEPTH)
+        times_ms.append((time.perf_counter() - start) * 1000)
+    p50, p99 = np.percentile(times_ms, [50, 99])
+    print_row(name, f"{p50:.1f} ms", f"{p99:.1f} ms")
 
 
-def footprint(folder):
-    """In a process of its own, with the embedder already loaded."""
+def print_footprint(folder):
+    """Prints an index's size and the time to open it. It runs in a fresh process, to measure the memory."""
     load_index_embedder(read_index_manifest(folder), folder)
     before = psutil.Process().memory_info().rss
     start = time.perf_counter()
     index = SearchIndex(folder)
-    took = time.perf_counter() - start
-    held = psutil.Process().memory_info().rss - before
+    open_s = time.perf_counter() - start
+    memory = psutil.Process().memory_info().rss - before
     start = time.perf_counter()
     disk = sum(file.stat().st_size for file in folder.iterdir())
     read_index_manifest(folder)
-    print(f"{len(index):,} chunks: {disk / 1e6:.0f} MB on disk, {held / 1e6:.0f} MB in memory, opened in {took:.1f} s")
+    print(
+        f"{len(index):,} chunks: {disk / 1e6:.0f} MB on disk, {memory / 1e6:.0f} MB in memory, opened in {open_s:.1f} s"
+    )
     print(f"Its version is read in {(time.perf_counter() - start) * 1000:.1f} ms")
 
 
-def speed(folder, queries, scratch):
-    vectors = derive(folder, scratch / "open", restricted=False)
-    code = "import sys; from benchmarks.retrieval import Path, footprint; footprint(Path(sys.argv[1]))"
+def print_speed(folder, queries, scratch):
+    """Prints the size, recall and search times of a large index."""
+    vectors = write_large_index(folder, scratch / "open", restricted=False)
+    code = "import sys; from benchmarks.retrieval import Path, print_footprint; print_footprint(Path(sys.argv[1]))"
     subprocess.run([sys.executable, "-c", code, scratch / "open"], check=True)
     index = SearchIndex(scratch / "open")
-    asked = [(query["text"], index.embedder.embed(query["text"])) for query in queries]
-    shares = []
-    for text, vector in asked:
+    searches = [(query["text"], index.embedder.embed(query["text"])) for query in queries]
+    recalls = []
+    for text, vector in searches:
         found = {int(passage.row) for passage in index.search(text, vector, ANYONE, 10, dense_share=1)}
-        shares.append(len(found.intersection(np.argpartition(vectors @ vector, -10)[-10:].tolist())) / 10)
-    print(f"Dense recall at 10, against exact float32: {interval(np.array(shares))}")
-    print("| The reader sees | p50 | p99 |\n|---|---|---|")
-    timed("everything", index, asked, ANYONE)
-    derive(folder, scratch / "restricted", restricted=True)
+        exact = np.argpartition(vectors @ vector, -10)[-10:].tolist()
+        recalls.append(len(found.intersection(exact)) / 10)
+    print(f"Dense recall at 10, against exact float32: {format_mean(np.array(recalls))}")
+    print_header("The reader sees", "p50", "p99")
+    print_search_times("everything", index, searches, ANYONE)
+    write_large_index(folder, scratch / "restricted", restricted=True)
     index = SearchIndex(scratch / "restricted")
     groups = [f"group{number}" for number in range(7)]
-    timed("50%, by tenant", index, asked, Principal("large", frozenset(groups), {}))
+    print_search_times("50%, by tenant", index, searches, Principal("large", frozenset(groups), {}))
     narrow = Principal("large", frozenset(groups[:4]), {"year": ("2020", "2021")})
-    timed("19%, by tenant, groups and metadata", index, asked, narrow)
-    timed("1%, by tenant", index, asked, Principal("small0", frozenset(groups), {}))
+    print_search_times("19%, by tenant, groups and metadata", index, searches, narrow)
+    print_search_times("1%, by tenant", index, searches, Principal("small0", frozenset(groups), {}))
 
 
 def main():
+    """Indexes the corpus, and runs one of the two benchmarks."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["quality", "speed"])
     parser.add_argument("data", type=Path)
@@ -161,11 +179,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.index or Path(scratch, "index")
         corpus = options.data / "scifact_corpus.jsonl.gz"
-        subprocess.run([sys.executable, "-m", "trilemma", "index", corpus, "--out", folder], check=True)
+        subprocess.run([*TRILEMMA, "index", corpus, "--out", folder], check=True)
         if options.what == "quality":
-            quality(folder, queries)
+            print_quality(folder, queries)
         else:
-            speed(folder, queries, Path(scratch))
+            print_speed(folder, queries, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The router's APGR beside prompt length, over five splits.
+"""Measures the router's APGR over five splits, beside that of routing by prompt length.
 
 usage: python -m benchmarks.routing DATA [VECTORS]
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.semantic_cache import vectors_of
+from benchmarks.semantic_cache import embed_with_cache
 from trilemma.assistant.models import load_embedder
 from trilemma.assistant.router_training import (
     PromptRanking,
@@ -29,30 +29,33 @@ from trilemma.assistant.training import read_model_results
 SPLITS = 5
 
 
-def measure(data, kept, name, group=None):
+def measure(data, cache_folder, name, group=None):
+    """Prints the APGR on one data set. With `group`, the folds hold out whole groups of that column."""
     results = read_model_results(RouterSettings(results=data / f"routing_{name}.jsonl.gz", group_column=group))
-    vectors = vectors_of(results.prompts, load_embedder(DEFAULT_EMBEDDER), kept / name)
+    vectors = embed_with_cache(results.prompts, load_embedder(DEFAULT_EMBEDDER), cache_folder / name)
     gains = results.scores[1] - results.scores[0]
     began = time.thread_time()
     rows = build_feature_rows(results.prompts, [vectors[prompt] for prompt in results.prompts])
-    each_ms = 1000 * (time.thread_time() - began) / len(rows)
-    length = PromptRanking(-np.array([len(prompt) for prompt in results.prompts], float))
+    features_ms = 1000 * (time.thread_time() - began) / len(rows)
+    by_length = PromptRanking(-np.array([len(prompt) for prompt in results.prompts], float))
     splits = [
         PromptRanking(rank_out_of_fold(rows, gains, assign_folds(results.groups, seed))) for seed in range(SPLITS)
     ]
     apgrs = [split.apgr(gains, np.ones(len(gains))) for split in splits]
-    print(f"{name}, held out by {group or 'prompt'}: {len(rows):,} rows, features in {each_ms:.2f} ms each")
-    print(
-        f"  APGR {np.mean(apgrs):.3f}, from {min(apgrs):.3f} to {max(apgrs):.3f}. The first split, with 95% intervals:"
-    )
+    print(f"{name}, held out by {group or 'prompt'}: {len(rows):,} rows, features in {features_ms:.2f} ms each")
+    spread = f"from {min(apgrs):.3f} to {max(apgrs):.3f}"
+    print(f"  APGR {np.mean(apgrs):.3f}, {spread}. The first split, with 95% intervals:")
     groups = np.unique(np.array(results.groups, object), return_inverse=True)[1]
-    for way, interval in estimate_apgr(splits[0], length, gains, groups)._asdict().items():
-        print(f"  {way:12}{interval.value:.3f} ({interval.low:.3f} to {interval.high:.3f})")
+    for router, interval in estimate_apgr(splits[0], by_length, gains, groups)._asdict().items():
+        print(f"  {router:12}{interval.value:.3f} ({interval.low:.3f} to {interval.high:.3f})")
 
 
 if __name__ == "__main__":
     if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        for case in (["gsm8k"], ["mmlu"], ["mmlu", "subject"]):
-            measure(Path(sys.argv[1]), Path(sys.argv[2] if sys.argv[2:] else scratch), *case)
+        data = Path(sys.argv[1])
+        cache_folder = Path(sys.argv[2] if sys.argv[2:] else scratch)
+        measure(data, cache_folder, "gsm8k")
+        measure(data, cache_folder, "mmlu")
+        measure(data, cache_folder, "mmlu", group="subject")

@@ -1,4 +1,4 @@
-"""The semantic cache's precision and recall, on pairs and in a full cache.
+"""Measures the semantic cache's precision and recall, on pairs and in a full cache.
 
 usage: python -m benchmarks.semantic_cache DATA [VECTORS]
 
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,145 +29,188 @@ FALSE_HITS = 0.1
 LOOKUPS = 10_000
 
 
-def rows_in(data, name):
-    with gzip.open(data / f"{name}.jsonl.gz") as lines:
-        return [json.loads(line) for line in lines]
-
-
-def vectors_of(texts, embedder, stem):
-    listed = stem.with_suffix(".json")
-    matrix = stem.with_suffix(".npy")
-    vectors = dict(zip(json.loads(listed.read_text()), np.load(matrix), strict=True)) if listed.exists() else {}
-    if missing := [text for text in texts if text not in vectors]:
+def embed_with_cache(texts, embedder, stem):
+    """Returns a vector for each text. The vectors are kept in two files named after `stem`, for the next run."""
+    texts_file = stem.with_suffix(".json")
+    matrix_file = stem.with_suffix(".npy")
+    vectors = {}
+    if texts_file.exists():
+        vectors = dict(zip(json.loads(texts_file.read_text()), np.load(matrix_file), strict=True))
+    missing = [text for text in texts if text not in vectors]
+    if missing:
         vectors |= embed_all(missing, embedder, lambda *_: None)
-        np.save(matrix, np.array(list(vectors.values())))
-        listed.write_text(json.dumps(list(vectors)))
+        np.save(matrix_file, np.array(list(vectors.values())))
+        texts_file.write_text(json.dumps(list(vectors)))
     return vectors
 
 
-def halves(data, name, embedder, kept):
-    rows = rows_in(data, f"cache_{name}")
-    vectors = vectors_of([row[side] for row in rows for side in "ab"], embedder, kept / name)
-    even, odd = (
-        [LabelledPair(r["a"], r["b"], bool(r["label"])) for r in rows if r["id"] % 2 == half] for half in (0, 1)
-    )
+def load_pairs(data, name, embedder, cache_folder):
+    """Returns a data set's pairs with even ids, those with odd ids, and the vector of each question."""
+    with gzip.open(data / f"cache_{name}.jsonl.gz") as lines:
+        rows = [json.loads(line) for line in lines]
+    vectors = embed_with_cache([text for row in rows for text in (row["a"], row["b"])], embedder, cache_folder / name)
+    even = []
+    odd = []
+    for row in rows:
+        half = odd if row["id"] % 2 else even
+        half.append(LabelledPair(row["a"], row["b"], bool(row["label"])))
     return even, odd, vectors
 
 
-def with_interval(estimate):
+def format_estimate(estimate):
+    """Formats a value with its interval."""
     return f"{estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})"
 
 
-def by_cosine(threshold):
-    return lambda _, vector, candidates: 0 if vector @ candidates[0][1] >= threshold else None
+def cosine_matcher(threshold):
+    """Returns the usual baseline, which takes the nearest candidate if its cosine similarity reaches a threshold."""
+
+    def find_best(_question, vector, candidates):
+        _, nearest_vector = candidates[0]
+        return 0 if vector @ nearest_vector >= threshold else None
+
+    return find_best
 
 
 def cosine_threshold(pairs, vectors):
+    """Returns the lowest cosine similarity at which these pairs have no more than FALSE_HITS."""
     ranked = sorted(((float(vectors[a] @ vectors[b]), label) for a, b, label in pairs), reverse=True)
     precisions = np.cumsum([label for _, label in ranked]) / np.arange(1, len(ranked) + 1)
-    return ranked[np.flatnonzero(precisions >= 1 - FALSE_HITS)[-1]][0]
+    threshold, _ = ranked[np.flatnonzero(precisions >= 1 - FALSE_HITS)[-1]]
+    return threshold
 
 
-def on_pairs(name, ways, pairs, vectors):
+def accepted_pairs(find_best, pairs, vectors):
+    """Returns for each pair whether its second question hits in a cache that holds only its first."""
+    return np.array([find_best(b, vectors[b], [(a, vectors[a])]) is not None for a, b, _ in pairs])
+
+
+def print_pair_results(data_name, matchers, pairs, vectors):
+    """Prints each matcher's precision and recall on labelled pairs."""
     labels = np.array([pair.is_duplicate for pair in pairs])
-    print(f"\n{name}: {len(pairs):,} pairs, {labels.sum():,} the same")
-    for way, best in ways.items():
-        accepted = np.array([best(b, vectors[b], [(a, vectors[a])]) is not None for a, b, _ in pairs])
+    print(f"\n{data_name}: {len(pairs):,} pairs, {labels.sum():,} the same")
+    for name, find_best in matchers.items():
+        accepted = accepted_pairs(find_best, pairs, vectors)
         hits = count_hits(accepted, labels)
-        figures = f"precision {with_interval(hits.precision)}  recall {with_interval(hits.recall)}"
-        print(f"  {way:24}{figures}  accepts {accepted[~labels].mean():.1%} of those that differ")
+        figures = f"precision {format_estimate(hits.precision)}  recall {format_estimate(hits.recall)}"
+        print(f"  {name:24}{figures}  accepts {accepted[~labels].mean():.1%} of those that differ")
 
 
-def in_a_full_cache(ways, pairs, labelled, vectors, unlabelled_file):
-    """A hit is right if labelled duplicates link the two, and wrong if a pair that differs joins their groups."""
-    numbers = {text: number for number, text in enumerate(vectors)}
-    ends = np.array([(numbers[a], numbers[b]) for a, b, label in labelled if label]).T
-    links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(numbers),) * 2)
-    group = dict(zip(numbers, sparse.csgraph.connected_components(links, directed=False)[1], strict=True))
-    apart = {frozenset((group[a], group[b])) for a, b, label in labelled if not label}
-    stored = dict.fromkeys(pair.a for pair in pairs)
-    asked = [text for text in dict.fromkeys(pair.b for pair in pairs) if text not in stored][:LOOKUPS]
-    texts = list(stored)
+class DuplicateGroups:
+    """Groups the questions that labelled duplicates link, to judge a hit between any two questions."""
+
+    def __init__(self, questions, pairs):
+        numbers = {question: number for number, question in enumerate(questions)}
+        ends = np.array([(numbers[a], numbers[b]) for a, b, is_duplicate in pairs if is_duplicate]).T
+        links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(numbers), len(numbers)))
+        _, groups = sparse.csgraph.connected_components(links, directed=False)
+        self.group_of = dict(zip(numbers, groups, strict=True))
+        self._different = {self._groups(a, b) for a, b, is_duplicate in pairs if not is_duplicate}
+
+    def judge(self, question, hit):
+        """Returns "right" within a group, "wrong" if a pair that differs joins the two groups, or "unlabelled"."""
+        groups = self._groups(question, hit)
+        if len(groups) == 1:
+            return "right"
+        return "wrong" if groups in self._different else "unlabelled"
+
+    def _groups(self, a, b):
+        return frozenset((self.group_of[a], self.group_of[b]))
+
+
+def find_candidates(questions, stored, vectors):
+    """Returns for each question the nearest stored questions with their vectors, nearest first."""
     matrix = np.array([vectors[text] for text in stored])
-    groups = {group[text] for text in stored}
-    answerable = sum(group[text] in groups for text in asked)
-    nearest = []
-    for start in range(0, len(asked), 500):
-        for cosines in np.array([vectors[text] for text in asked[start : start + 500]]) @ matrix.T:
-            nearest.append(
-                sorted(
-                    np.argpartition(-cosines, SEMANTIC_CANDIDATES)[:SEMANTIC_CANDIDATES], key=lambda at: -cosines[at]
-                )
-            )
-    print(
-        f"\nA cache of {len(texts):,} questions, {len(asked):,} new ones, {answerable:,} with a known duplicate in it"
-    )
-    unlabelled = {way: [] for way in ways}
-    for way, best in ways.items():
+    candidates = []
+    for start in range(0, len(questions), 500):
+        batch = np.array([vectors[text] for text in questions[start : start + 500]])
+        for cosines in batch @ matrix.T:
+            rows = np.argpartition(-cosines, SEMANTIC_CANDIDATES)[:SEMANTIC_CANDIDATES]
+            rows = rows[np.argsort(-cosines[rows], kind="stable")]
+            candidates.append([(stored[row], matrix[row]) for row in rows])
+    return candidates
+
+
+def print_full_cache_results(matchers, pairs, groups, vectors, unlabelled_file):
+    """Stores the first question of every pair, looks up the second ones, and prints how each matcher does."""
+    stored = dict.fromkeys(pair.a for pair in pairs)
+    questions = [text for text in dict.fromkeys(pair.b for pair in pairs) if text not in stored][:LOOKUPS]
+    stored_groups = {groups.group_of[text] for text in stored}
+    answerable = sum(1 for text in questions if groups.group_of[text] in stored_groups)
+    candidate_lists = find_candidates(questions, list(stored), vectors)
+    sizes = f"{len(stored):,} questions, {len(questions):,} new ones"
+    print(f"\nA cache of {sizes}, {answerable:,} with a known duplicate in it")
+
+    unlabelled = {name: [] for name in matchers}
+    for name, find_best in matchers.items():
         counts = Counter()
-        times = []
-        for question, places in zip(asked, nearest, strict=True):
-            began = time.thread_time()
-            at = best(question, vectors[question], [(texts[place], matrix[place]) for place in places])
-            times.append(1000 * (time.thread_time() - began))
-            if at is not None:
-                both = frozenset((group[question], group[texts[places[at]]]))
-                if len(both) == 1:
-                    counts["right"] += 1
-                elif both in apart:
-                    counts["wrong"] += 1
-                else:
-                    counts["unlabelled"] += 1
-                    unlabelled[way].append((question, texts[places[at]]))
+        times_ms = []
+        for question, candidates in zip(questions, candidate_lists, strict=True):
+            start = time.thread_time()
+            best = find_best(question, vectors[question], candidates)
+            times_ms.append(1000 * (time.thread_time() - start))
+            if best is None:
+                continue
+            hit, _ = candidates[best]
+            judgement = groups.judge(question, hit)
+            counts[judgement] += 1
+            if judgement == "unlabelled":
+                unlabelled[name].append((question, hit))
         right = counts["right"]
         wrong = counts["wrong"]
         hits = counts.total()
         print(
-            f"  {way:24}{hits} hits: {right} right, {wrong} wrong, {counts['unlabelled']} unlabelled; precision "
+            f"  {name:24}{hits} hits: {right} right, {wrong} wrong, {counts['unlabelled']} unlabelled; precision "
             f"{right / hits:.3f} to {1 - wrong / hits:.3f}, {right / (right + wrong):.3f} of the labelled; recall "
-            f"{right / answerable:.3f}; CPU {np.median(times):.2f} ms, p99 {np.quantile(times, 0.99):.1f} ms"
+            f"{right / answerable:.3f}; CPU {np.median(times_ms):.2f} ms, p99 {np.quantile(times_ms, 0.99):.1f} ms"
         )
     unlabelled_file.write_text(json.dumps(unlabelled, indent=1))
 
 
-def with_fewer_pairs(pairs, unseen, vectors, embedder, file):
+def print_small_calibrations(pairs, held_out, vectors, embedder, file):
+    """Prints how calibrations on a few thousand pairs do on held-out pairs."""
     print("\nFive calibrations on random parts of the even ids, each tried on 4,000 odd ones")
-    random = np.random.default_rng(0)
-    labels = np.array([pair.is_duplicate for pair in unseen])
+    rng = np.random.default_rng(0)
+    labels = np.array([pair.is_duplicate for pair in held_out])
     for count in (1000, 4000):
-        tried = []
+        passed = []
         for _ in range(5):
-            part = [pairs[at] for at in random.choice(len(pairs), count, replace=False)]
-            found = fit_calibration(part, vectors, embedder, FALSE_HITS)
-            if summarize_fit(part, found, FALSE_HITS, embedder.name).verdict == "pass":
-                write_document(file, found.calibration)
-                best = QuestionMatcher(calibration=file).find_best
-                hits = count_hits(np.array([best(b, vectors[b], [(a, vectors[a])]) == 0 for a, b, _ in unseen]), labels)
-                tried.append(f"{hits.precision.value:.2f}/{hits.recall.value:.2f}")
-        print(f"  {count:,} pairs: {len(tried)} pass, with precision/recall {' '.join(tried)}")
+            sample = [pairs[index] for index in rng.choice(len(pairs), count, replace=False)]
+            fit = fit_calibration(sample, vectors, embedder, FALSE_HITS)
+            if summarize_fit(sample, fit, FALSE_HITS, embedder.name).verdict == "pass":
+                write_document(file, fit.calibration)
+                matcher = QuestionMatcher(calibration=file)
+                hits = count_hits(accepted_pairs(matcher.find_best, held_out, vectors), labels)
+                passed.append(f"{hits.precision.value:.2f}/{hits.recall.value:.2f}")
+        print(f"  {count:,} pairs: {len(passed)} pass, with precision/recall {' '.join(passed)}")
 
 
-def main(data, kept):
-    plain = QuestionMatcher()
-    file = kept / "calibration.json"
-    even, odd, vectors = halves(data, "qqp", plain.embedder, kept)
-    found = fit_calibration(even, vectors, plain.embedder, FALSE_HITS)
-    stated = summarize_fit(even, found, FALSE_HITS, plain.embedder.name)
-    print(stated.sentence, "It states precision", with_interval(stated.held_out["calibrated"].precision))
-    write_document(file, found.calibration)
-    calibrated = QuestionMatcher(calibration=file)
+def main(data, cache_folder):
+    """Calibrates on Quora's even ids, and prints every figure."""
+    default = QuestionMatcher()
+    embedder = default.embedder
+    even, odd, vectors = load_pairs(data, "qqp", embedder, cache_folder)
+    fit = fit_calibration(even, vectors, embedder, FALSE_HITS)
+    summary = summarize_fit(even, fit, FALSE_HITS, embedder.name)
+    print(summary.sentence, "It states precision", format_estimate(summary.held_out["calibrated"].precision))
+    calibration_file = cache_folder / "calibration.json"
+    write_document(calibration_file, fit.calibration)
+    calibrated = QuestionMatcher(calibration=calibration_file)
+
     threshold = cosine_threshold(even, vectors)
-    ways = {
-        f"cosine >= {threshold:.3f}": by_cosine(threshold),
-        "default": plain.find_best,
+    matchers = {
+        f"cosine >= {threshold:.3f}": cosine_matcher(threshold),
+        "default": default.find_best,
         "calibrated": calibrated.find_best,
-        "default, loose": lambda *lookup: plain.find_best(*lookup, loose=True),
-        "calibrated, loose": lambda *lookup: calibrated.find_best(*lookup, loose=True),
+        "default, loose": partial(default.find_best, loose=True),
+        "calibrated, loose": partial(calibrated.find_best, loose=True),
     }
-    on_pairs("Quora", ways, odd, vectors)
-    on_pairs("PAWS", ways, *halves(data, "paws", plain.embedder, kept)[1:])
-    in_a_full_cache(ways, odd, even + odd, vectors, kept / "unlabelled.json")
-    with_fewer_pairs(even, odd[:4000], vectors, plain.embedder, kept / "smaller.json")
+    print_pair_results("Quora", matchers, odd, vectors)
+    _, paws_pairs, paws_vectors = load_pairs(data, "paws", embedder, cache_folder)
+    print_pair_results("PAWS", matchers, paws_pairs, paws_vectors)
+    groups = DuplicateGroups(vectors, even + odd)
+    print_full_cache_results(matchers, odd, groups, vectors, cache_folder / "unlabelled.json")
+    print_small_calibrations(even, odd[:4000], vectors, embedder, cache_folder / "smaller.json")
 
 
 if __name__ == "__main__":

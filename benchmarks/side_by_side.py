@@ -1,4 +1,4 @@
-"""Trilemma and vLLM's Rust client in turn, at the same loads and under the same pauses. `accuracy.py` runs it.
+"""Runs Trilemma and vLLM's Rust client in turn, at the same loads and under the same pauses, for `accuracy.py`.
 
 Both use the completions API, since the Rust client takes a chat's role event for the first token. Both are judged by
 the times that they saved for each token, so that the same rule makes every percentile.
@@ -13,12 +13,12 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.harness import CORES, TRILEMMA, fetch, pinned_to_core, print_header, print_row
 from benchmarks.pauses import Pauses, pause_on_schedule
 
 TOKENS_PER_REPLY = 100
@@ -31,6 +31,8 @@ LONG_PAUSES = Pauses(50, 200, per_second=2)
 
 
 class Case(NamedTuple):
+    """A load, and the pauses that the client suffers meanwhile."""
+
     tokens_per_s: int
     pauses: Pauses | None = None
 
@@ -46,23 +48,27 @@ Times = dict[str, list[float]]  # every TTFT and every ITL, in milliseconds
 
 
 class Client(NamedTuple):
+    """How to run a load generator, and read the times that it saved."""
+
     name: str
     command: Callable[[str, int, int], list[str]]  # from the URL, the rate and the seed
     read_times: Callable[[Path], Times]
 
 
 class Error(NamedTuple):
-    """In milliseconds. `mean` is the distance between measured and true quantiles, averaged over all of them."""
+    """A client's error in milliseconds. `mean` is the mean distance between measured and true quantiles."""
 
     p99: float
     mean: float
 
 
 def trilemma() -> Client:
+    """Returns `trilemma bench` as a client."""
+
     def command(url: str, rate: int, seed: int) -> list[str]:
         flags = f"""--api completions --model truth --warmup 0 --workers 1 --rate {rate} --requests {rate * SECONDS}
             --input-tokens 200 --output-tokens {TOKENS_PER_REPLY} --seed {seed} --out run"""
-        return [sys.executable, "-m", "trilemma", "bench", url, *flags.split()]
+        return [*TRILEMMA, "bench", url, *flags.split()]
 
     def read_times(folder: Path) -> Times:
         records = [json.loads(line) for line in (folder / "run/requests.jsonl").read_text().splitlines()]
@@ -76,6 +82,8 @@ def trilemma() -> Client:
 
 
 def vllm_rs(program: str, tokenizer: str) -> Client:
+    """Returns vLLM's Rust load generator as a client."""
+
     def command(url: str, rate: int, seed: int) -> list[str]:
         flags = f"""bench serve --backend openai --base-url {url} --model truth --request-rate {rate}
             --num-prompts {rate * SECONDS} --random-input-len 200 --random-output-len {TOKENS_PER_REPLY} --seed {seed}
@@ -96,9 +104,7 @@ class TestBed:
     """The server on the first core, and one client at a time on the last."""
 
     def __init__(self) -> None:
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, cores[:1])  # the server inherits this
-        self._pinned = ["taskset", "-c", str(cores[-1])]
+        os.sched_setaffinity(0, CORES[:1])  # the server inherits this
         command = [sys.executable, Path(__file__).with_name("truth_server.py")]
         self._server = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)
         self._url = f"http://127.0.0.1:{int(self._server.stdout.readline())}"
@@ -117,15 +123,14 @@ class TestBed:
                 times = client.read_times(folder)
             except (OSError, ValueError):
                 sys.exit(f"{client.name} gave no result:\n{(folder / 'log').read_text()[-3000:]}")
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        truth = json.load(direct.open(f"{self._url}/truth/0"))
+        truth = json.loads(fetch(f"{self._url}/truth/0"))
         if not len(times["ttft"]) == truth["requests"] == rate * SECONDS:
             sys.exit(f"{client.name} timed {len(times['ttft'])} requests of {rate * SECONDS}")
         return {name: measure_error(times[name], truth[f"{name}_p99"], truth[f"{name}_quantiles"]) for name in times}
 
     def _run(self, command: list[str], folder: Path, pauses: Pauses | None, seed: int) -> None:
         with (folder / "log").open("w") as log:
-            process = subprocess.Popen([*self._pinned, *command], cwd=folder, stdout=log, stderr=log)
+            process = subprocess.Popen([*pinned_to_core(-1), *command], cwd=folder, stdout=log, stderr=log)
         try:
             if select.select([self._server.stdout], [], [], START_TIMEOUT_S)[0]:
                 self._server.stdout.readline()  # the first request has arrived
@@ -138,6 +143,7 @@ class TestBed:
 
 
 def measure_error(measured: list[float], true_p99: float, true_quantiles: list[float]) -> Error:
+    """Compares a client's times with the server's."""
     ordered = sorted(measured)
     p99 = ordered[math.ceil(0.99 * len(ordered)) - 1]
     step = len(ordered) / len(true_quantiles)
@@ -172,14 +178,13 @@ def compare(program: str | None, tokenizer: str) -> None:
 
 
 def print_table(names: list[str], errors: dict[tuple[Case, str], list[Error]]) -> None:
+    """Prints each case's median errors."""
     p99_titles = [f"{name}, p99" for name in names]
     mean_titles = [f"{name}, mean" for name in names]
-    titles = ["Tokens a second", "Pauses", *p99_titles, *mean_titles, "Runs"]
-    print(f"| {' | '.join(titles)} |")
-    print("|---" * len(titles) + "|")
+    print_header("Tokens a second", "Pauses", *p99_titles, *mean_titles, "Runs")
     for case in CASES:
         if runs := len(errors[case, names[0]]):
             p99s = [statistics.median(error.p99 for error in errors[case, name]) for name in names]
             means = [statistics.median(error.mean for error in errors[case, name]) for name in names]
-            cells = " | ".join(f"{value:.2f} ms" for value in [*p99s, *means])
-            print(f"| {case.tokens_per_s:,} | {case.pauses or 'none'} | {cells} | {runs} |")
+            cells = [f"{error_ms:.2f} ms" for error_ms in [*p99s, *means]]
+            print_row(f"{case.tokens_per_s:,}", case.pauses or "none", *cells, runs)

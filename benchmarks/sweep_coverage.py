@@ -1,6 +1,6 @@
-"""How near default sweeps come to a simulated server's true limits, and how often their intervals hold them.
+"""Measures how near default sweeps come to a simulated server's true limits, and how often their intervals hold them.
 
-    python -m benchmarks.sweep_coverage [SWEEPS] [WORD ...]
+usage: python -m benchmarks.sweep_coverage [SWEEPS] [WORD ...]
 
 The real sweep loop runs on a virtual clock, and nothing is sent anywhere. Words pick the cells whose names hold one.
 A plain queue's truth comes from a recursion that shares no code with the product, and an engine's from long runs.
@@ -15,10 +15,12 @@ from itertools import islice
 
 import numpy as np
 
+from benchmarks.harness import print_header, print_row
 from tests.virtual import bare, scenario
 from tests.virtual_sweep import swept
 from trilemma.bisection import bisect_reals
 from trilemma.twin.settings import Twin
+from trilemma.units import counted
 from trilemma.workload.distributions import LengthDistribution
 
 TOKENS = 100
@@ -27,6 +29,7 @@ FIRST_SEED = 200  # constants were chosen on lower seeds
 
 
 def lengths_of(mean, cv):
+    """Returns the setting for lengths with this mean and coefficient of variation."""
     return f"lognormal:{mean}:{mean * cv:g}" if cv else str(mean)
 
 
@@ -41,7 +44,7 @@ class SlotQueue:
 
     @property
     def name(self):
-        return f"{self.slots} slot{'s' if self.slots > 1 else ''}, {self.reply_s:g} s, CV {self.cv:g}"
+        return f"{counted(self.slots, 'slot')}, {self.reply_s:g} s, CV {self.cv:g}"
 
     @property
     def twin(self):
@@ -53,14 +56,14 @@ class SlotQueue:
         return {"output_tokens": lengths_of(TOKENS, self.cv), "targets": [target]}
 
     def truth(self):
-        """Saturation, and the highest rate that meets the target."""
+        """Returns the saturation rate, and the highest rate that meets the target."""
         saturation = self.slots / self.reply_s
         return saturation, saturation * _highest_load(self.slots, self.cv, self.requests)
 
 
 @cache
 def _limit(slots, cv, requests):
-    """In reply times: a quarter, or the p95 at 60% load where a few slots make that longer."""
+    """Returns the TTFT limit in reply times: a quarter, or the p95 at 60% load if few slots make that longer."""
     return max(0.25, _ttft_p95(slots, cv, requests, LOWEST_LOAD))
 
 
@@ -72,22 +75,22 @@ def _highest_load(slots, cv, requests):
 
 
 def _ttft_p95(slots, cv, requests, load):
-    """In reply times. Each request takes the slot that comes free first."""
-    lives = _lives(cv, requests)
-    arrivals = np.random.default_rng(7).exponential(1 / (slots * load), len(lives)).cumsum()
+    """Returns the p95 TTFT in reply times, when each request takes the slot that comes free first."""
+    service_times = _service_times(cv, requests)
+    arrivals = np.random.default_rng(7).exponential(1 / (slots * load), len(service_times)).cumsum()
     free_at = [0.0] * slots
     waits = []
-    for arrival, life in zip(arrivals.tolist(), lives, strict=True):
+    for arrival, service_time in zip(arrivals.tolist(), service_times, strict=True):
         start = max(arrival, free_at[0])
-        heapq.heapreplace(free_at, start + life)
+        heapq.heapreplace(free_at, start + service_time)
         waits.append(start - arrival)
     return float(np.quantile(waits, 0.95)) + 1 / TOKENS
 
 
 @cache
-def _lives(cv, count):
-    lives = np.fromiter(islice(LengthDistribution.parse(lengths_of(TOKENS, cv)).draws(7), count), float)
-    return (lives / lives.mean()).tolist()
+def _service_times(cv, count):
+    service_times = np.fromiter(islice(LengthDistribution.parse(lengths_of(TOKENS, cv)).draws(7), count), float)
+    return (service_times / service_times.mean()).tolist()
 
 
 @dataclass(frozen=True)
@@ -105,22 +108,28 @@ class Engine:
         return {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens, "targets": [self.target]}
 
     def truth(self, count=30_000):
-        """An overloaded open loop gives saturation. Its first and last requests meet a server that is not full."""
+        """Returns the saturation rate, and the highest rate that meets the target.
+
+        Saturation comes from an overloaded open loop, without the first and last requests, which meet a server that is
+        not full.
+        """
         table = self._records(10_000, count)
-        firsts_s = table["start_s"] + table["ttft_ms"] / 1000
+        first_tokens_s = table["start_s"] + table["ttft_ms"] / 1000
         first = count // 10
         last = count - 1
         mean_tokens = np.mean(list(islice(LengthDistribution.parse(self.output_tokens).draws(1), 10 * count)))
-        saturation = table["output_tokens"][first:last].sum() / (firsts_s[last] - firsts_s[first]) / mean_tokens
+        saturation = (
+            table["output_tokens"][first:last].sum() / (first_tokens_s[last] - first_tokens_s[first]) / mean_tokens
+        )
+        sampled_tokens = table["output_tokens"].mean()  # by chance this differs a little from the distribution's mean
         metric, limit_ms = self.target.removesuffix("ms").split(".p95<")
 
         def meets(rate):
-            table = self._records(rate * mean_tokens / lucky_tokens, count)
+            table = self._records(rate * mean_tokens / sampled_tokens, count)
             tpot_ms = table["gap_sum_ms"] / np.maximum(1, table["gap_count"])
             values_ms = tpot_ms if metric == "tpot" else table[f"{metric}_ms"]
             return np.quantile(values_ms[first:], 0.95) < float(limit_ms)
 
-        lucky_tokens = table["output_tokens"].mean()
         return saturation, _bisect(meets, 0.0, saturation, 7)
 
     def _records(self, rate, count):
@@ -129,7 +138,7 @@ class Engine:
 
 
 def _bisect(meets, low, high, steps):
-    """The middle of the range that is left."""
+    """Returns the middle of the range that is left after bisecting."""
     return bisect_reals(meets, good=low, bad=high, steps=steps) + (high - low) / 2 ** (steps + 1)
 
 
@@ -163,7 +172,7 @@ CELLS = [
 
 @dataclass
 class Outcome:
-    """Rates are shares of the truth, with a row for each sweep: value, low and high."""
+    """The results of a cell's sweeps. Each has a row of value, low and high, as shares of the true rate."""
 
     saturation: np.ndarray
     max_rate: np.ndarray
@@ -172,57 +181,50 @@ class Outcome:
 
 
 def measure(cell, seeds):
+    """Sweeps a cell once for each seed."""
     true_saturation, true_rate = cell.truth()
     sweeps = [swept(cell.twin, seed=seed, **cell.settings) for seed in seeds]
     return Outcome(
-        saturation=np.array([_row(sweep.saturation) for sweep in sweeps]) / true_saturation,
-        max_rate=np.array([_row(sweep.max_rate) for sweep in sweeps]) / true_rate,
+        saturation=np.array([_value_and_bounds(sweep.saturation) for sweep in sweeps]) / true_saturation,
+        max_rate=np.array([_value_and_bounds(sweep.max_rate) for sweep in sweeps]) / true_rate,
         decided=np.array([sweep.verdict == "pass" for sweep in sweeps]),
         elapsed_s=np.array([sweep.elapsed_s for sweep in sweeps]),
     )
 
 
-def _row(found):
-    if found is None:
+def _value_and_bounds(estimate):
+    if estimate is None:
         return math.nan, 0.0, math.inf
-    return found.value or math.nan, found.low or 0.0, found.high or math.inf
+    return estimate.value or math.nan, estimate.low or 0.0, estimate.high or math.inf
 
 
-def held(rows):
-    """The share of intervals that hold the truth."""
+def coverage(rows):
+    """Returns the share of intervals that hold the truth."""
     return float(np.mean((rows[:, 1] <= 1) & (rows[:, 2] >= 1)))
 
 
 def main(sweeps="10", *words):
-    columns = (
-        "Server",
-        "Saturation within 4%",
-        "Worst",
-        "Held",
-        "Verdict",
-        "Rate's mean error",
-        "Held",
-        "Interval",
-        "Time",
+    """Prints a row for each cell whose name holds one of the words, or for every cell."""
+    print_header(
+        "Server", "Saturation within 4%", "Worst", "Held", "Verdict", "Rate's mean error", "Held", "Interval", "Time"
     )
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for cell in CELLS:
         if words and not any(word in cell.name for word in words):
             continue
         outcome = measure(cell, range(FIRST_SEED, FIRST_SEED + int(sweeps)))
         errors = outcome.saturation[:, 0] - 1
         rates = outcome.max_rate[outcome.decided]
-        figures = [
+        print_row(
+            cell.name,
             f"{np.mean(np.abs(errors) <= 0.04):.0%}",
             f"{max(errors, key=abs):+.1%}",
-            f"{held(outcome.saturation):.0%}",
+            f"{coverage(outcome.saturation):.0%}",
             f"{outcome.decided.mean():.0%}",
             f"{np.abs(rates[:, 0] - 1).mean():.0%}" if len(rates) else "",
-            f"{held(outcome.max_rate):.0%}",
+            f"{coverage(outcome.max_rate):.0%}",
             f"{np.median(rates[:, 1]):.2f} to {np.median(rates[:, 2]):.2f}" if len(rates) else "",
             f"{np.median(outcome.elapsed_s):.0f} s",
-        ]
-        print(f"| {cell.name} | {' | '.join(figures)} |", flush=True)
+        )
 
 
 if __name__ == "__main__":

@@ -21,22 +21,24 @@ import time
 from array import array
 from collections import deque
 
-TTFT_NS, GAP_NS = (int(ms) * 1_000_000 for ms in sys.argv[1:3] or (100, 10))
 IDLE_EXIT_S = 600
 SO_TIMESTAMPNS = 35
 QUANTILES = 500  # few enough for the answer to fit in one write
 
 
 def chunk(rest: str) -> bytes:
+    """Returns an HTTP chunk that holds one event with these further JSON fields."""
     event = f'data: {{"id":"truth","object":"chat.completion.chunk","created":1,"model":"truth",{rest}}}\n\n'.encode()
     return b"%x\r\n%b\r\n" % (len(event), event)
 
 
 def choice(delta: str, finish: str = "null") -> bytes:
+    """Returns the chunk of one chat delta."""
     return chunk(f'"choices":[{{"index":0,"delta":{delta},"finish_reason":{finish}}}]')
 
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+JSON_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 NOT_FOUND = b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n"
 OPENING = HEAD + choice('{"role":"assistant","content":""}')
 TOKEN = choice('{"content":" the"}')
@@ -46,20 +48,29 @@ LAST_TEXT = chunk('"choices":[{"index":0,"text":" the","finish_reason":"length"}
 
 
 def closing(tokens: int, last_token: bytes = LAST_TOKEN) -> bytes:
+    """Returns the end of a reply: its last token, its usage and [DONE]."""
     counts = f'"choices":[],"usage":{{"prompt_tokens":200,"completion_tokens":{tokens},"total_tokens":{200 + tokens}}}'
     return last_token + chunk(counts) + b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
 
 
 def quantiles(values_ns: array) -> list[float]:
-    """In milliseconds, at the middle of each of QUANTILES equal shares."""
+    """Returns the value at the middle of each of QUANTILES equal shares, in milliseconds."""
     ordered = sorted(values_ns)
     if not ordered:
         return []
     return [round(ordered[int((n + 0.5) * len(ordered) / QUANTILES)] / 1e6, 3) for n in range(QUANTILES)]
 
 
-class Secured:
-    """TLS on buffers, so that a request keeps the kernel's receive time."""
+def receive_time_ns(control: list) -> int:
+    """Returns the kernel's receive time from a read's control messages, or the present time if there are none."""
+    if not control:
+        return time.time_ns()
+    seconds, nanoseconds = struct.unpack("ll", control[0][2])
+    return seconds * 10**9 + nanoseconds
+
+
+class TlsSocket:
+    """A socket that does TLS on memory buffers, so that a request keeps the kernel's receive time."""
 
     def __init__(self, sock: socket.socket, context: ssl.SSLContext) -> None:
         self.sock = sock
@@ -76,7 +87,8 @@ class Secured:
         data, *rest = self.sock.recvmsg(size, control_size)
         self.incoming.write(data)
         try:
-            return data and self.tls.read(size), *rest
+            plaintext = self.tls.read(size) if data else b""
+            return plaintext, *rest
         except ssl.SSLWantReadError:
             raise BlockingIOError from None
         finally:
@@ -84,26 +96,41 @@ class Secured:
 
 
 class Stream:
+    """A reply in progress. `left` counts its remaining tokens, and `last` and `due` are times in nanoseconds."""
+
     __slots__ = ("closing", "due", "last", "left", "send", "token")
 
 
 class Server:
-    def __init__(self) -> None:
+    """Writes each token when it is due, on one thread, and notes when it really did."""
+
+    def __init__(self, ttft_ms: str = "100", gap_ms: str = "10", certificate: str | None = None) -> None:
+        self.ttft_ns = int(ttft_ms) * 1_000_000
+        self.gap_ns = int(gap_ms) * 1_000_000
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self.listener.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)  # accepted sockets inherit both
         self.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if sys.argv[3:] else None
-        if self.context:
-            self.context.load_cert_chain(sys.argv[3])
+        self.context = None
+        if certificate:
+            self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            self.context.load_cert_chain(certificate)
         self.poller = select.epoll()
         self.poller.register(self.listener, select.EPOLLIN)
         self.clients: dict[int, tuple[socket.socket, bytearray]] = {}
         # Every wait has one of two lengths, so each queue is in order of due time.
         self.starting: deque[Stream] = deque()
         self.running: deque[Stream] = deque()
-        self.ttfts, self.gaps, self.arrivals, self.gaps_before = (array("q") for _ in range(4))
+        self.forget_times()
+
+    def forget_times(self) -> None:
+        """Starts the lists of times anew. All times are in nanoseconds."""
+        self.ttfts = array("q")
+        self.gaps = array("q")
+        self.arrivals = array("q")
+        self.gaps_before = array("q")  # for each request, how many gaps had been measured when it arrived
 
     def run(self) -> None:
+        """Serves until it has been idle for IDLE_EXIT_S."""
         while True:
             self.write_due(self.starting, self.ttfts)
             self.write_due(self.running, self.gaps)
@@ -119,8 +146,12 @@ class Server:
                 return
 
     def write_due(self, queue: deque[Stream], measured: array) -> None:
+        """Writes the tokens that are due, but at most 64, so that new requests are still read in time."""
         for _ in range(64):
-            if not queue or queue[0].due > (now := time.time_ns()):
+            if not queue:
+                return
+            now = time.time_ns()
+            if queue[0].due > now:
                 return
             stream = queue.popleft()
             stream.left -= 1
@@ -131,16 +162,19 @@ class Server:
             measured.append(now - stream.last)
             if stream.left:
                 stream.last = now
-                stream.due = now + GAP_NS
+                stream.due = now + self.gap_ns
                 self.running.append(stream)
 
     def accept(self) -> None:
+        """Accepts a connection."""
         sock = self.listener.accept()[0]
         sock.setblocking(False)
-        self.clients[sock.fileno()] = Secured(sock, self.context) if self.context else sock, bytearray()
+        connection = TlsSocket(sock, self.context) if self.context else sock
+        self.clients[sock.fileno()] = (connection, bytearray())
         self.poller.register(sock, select.EPOLLIN)
 
     def read(self, fd: int) -> None:
+        """Reads from a connection, and answers once its request is complete."""
         sock, request = self.clients[fd]
         try:
             data, control, _, _ = sock.recvmsg(65536, 32)
@@ -158,23 +192,28 @@ class Server:
             return
         request.clear()
         if head.startswith(b"GET"):
-            asked = re.search(rb"/truth/(\d+)", head)
-            reply = json.dumps(self.truth(int(asked[1])) if asked else {"data": [{"id": "truth"}]}).encode()
-            sock.send(
-                b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(reply) + reply
-            )
-            return
-        if head.startswith(b"POST /tokenize"):  # vLLM's client asks, and does without
+            self.answer_get(sock, head)
+        elif head.startswith(b"POST /tokenize"):  # vLLM's client asks, and does without
             sock.send(NOT_FOUND)
-            return
+        else:
+            self.start_stream(sock, head, body, receive_time_ns(control))
+
+    def answer_get(self, sock: socket.socket, head: bytes) -> None:
+        """Sends the true figures for /truth/N, and the list of models for any other path."""
+        first = re.search(rb"/truth/(\d+)", head)
+        document = self.truth(int(first[1])) if first else {"data": [{"id": "truth"}]}
+        body = json.dumps(document).encode()
+        sock.send(JSON_HEAD % len(body) + body)
+
+    def start_stream(self, sock: socket.socket, head: bytes, body: bytes, received_ns: int) -> None:
+        """Sends a reply's headers, and schedules its first token."""
         if not self.arrivals:
             print("a load has begun", flush=True)
         is_chat = not head.startswith(b"POST /v1/completions")
-        seconds, nanoseconds = struct.unpack("ll", control[0][2]) if control else divmod(time.time_ns(), 10**9)
         stream = Stream()
         stream.send = sock.send
-        stream.last = seconds * 10**9 + nanoseconds
-        stream.due = stream.last + TTFT_NS
+        stream.last = received_ns
+        stream.due = stream.last + self.ttft_ns
         stream.left = int(re.search(rb'"max_(?:completion_)?tokens": *(\d+)', body)[1])
         stream.token = TOKEN if is_chat else TEXT
         stream.closing = closing(stream.left, LAST_TOKEN if is_chat else LAST_TEXT)
@@ -184,8 +223,11 @@ class Server:
         sock.send(OPENING if is_chat else HEAD)
 
     def truth(self, first: int) -> dict[str, object]:
+        """Returns the figures from request number `first` on, and forgets all times."""
         if first:
-            del self.ttfts[:first], self.arrivals[:first], self.gaps[: self.gaps_before[first]]
+            del self.ttfts[:first]
+            del self.arrivals[:first]
+            del self.gaps[: self.gaps_before[first]]
 
         def p99(values: array) -> float:
             return sorted(values)[math.ceil(0.99 * len(values)) - 1] / 1e6 if values else math.nan
@@ -199,13 +241,14 @@ class Server:
             "ttft_quantiles": quantiles(self.ttfts),
             "itl_quantiles": quantiles(self.gaps),
         }
-        self.ttfts, self.gaps, self.arrivals, self.gaps_before = (array("q") for _ in range(4))
+        self.forget_times()
         return figures
 
 
 if __name__ == "__main__":
     gc.disable()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    server = Server()
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    server = Server(*sys.argv[1:])
     print(server.listener.getsockname()[1], flush=True)
     server.run()

@@ -1,4 +1,4 @@
-"""How fast the simulator, a fit and a sizing are, on one core.
+"""Measures the speed of the simulator, `fit` and `size`, on one core.
 
 usage: python -m benchmarks.twin_speed AZURE_TRACE.csv TABLE.csv
 
@@ -7,65 +7,65 @@ machine's own speed is shown beside each figure, as the time of a fixed Python l
 """
 
 import csv
-import json
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.harness import CORES, TIMING_TITLES, print_header, print_timing, time_trilemma
 from tests.virtual import scenario
 from trilemma.capacity.trials import saturation_rate
 from trilemma.policy.backends import Balancer
 from trilemma.twin.demand import mean_mix
 from trilemma.twin.fitted import read_twin
 
-LAPS, LOAD = 25, 0.7
+REPEATS = 25  # of the Azure trace's requests, in the long trace
+LOAD = 0.7  # of one replica's saturation rate
+TARGETS = ["ttft.p95<1s", "tpot.p95<9ms"]
 
 
-def show(what, seconds, requests=None):
-    start = time.perf_counter()
-    sum(number * number % 7 for number in range(3_000_000))
-    rate = f"{requests / seconds:,.0f} requests/s" if requests else ""
-    print(f"| {what} | {seconds:.1f} s | {rate} | {time.perf_counter() - start:.2f} s |", flush=True)
+def write_long_trace(path, azure_trace, rate):
+    """Writes the Azure trace's requests REPEATS times over, with Poisson arrivals, and returns their number."""
+    with azure_trace.open() as source:
+        requests = list(csv.DictReader(source)) * REPEATS
+    rng = random.Random(0)
+    time_s = 0.0
+    lines = ["time_s,input_tokens,output_tokens"]
+    for request in requests:
+        time_s += rng.expovariate(rate)
+        lines.append(f"{time_s:.6f},{request['ContextTokens']},{request['GeneratedTokens']}")
+    path.write_text("\n".join(lines))
+    return len(requests)
 
 
-def command(*words):
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-m", "trilemma", *map(str, words), "--json"], stdout=subprocess.PIPE)
-    return time.perf_counter() - start, json.loads(done.stdout)
-
-
-def main(azure, table, folder):
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])
-    twin, long_trace = folder / "twin.json", folder / "long.csv"
-    print("| What | Time | Rate | The fixed loop |\n|---|---|---|---|")
-    show("`fit`", command("fit", table, "--out", twin)[0])
-    targets = ["--target", "ttft.p95<1s", "--target", "tpot.p95<9ms"]
+def main(azure_trace, table, folder):
+    """Fits a twin, sizes a fleet for the trace, simulates a long trace, and prints the time of each."""
+    os.sched_setaffinity(0, CORES[-1:])
+    twin_file = folder / "twin.json"
+    target_flags = [f"--target={target}" for target in TARGETS]
+    print_header(*TIMING_TITLES)
+    seconds, _ = time_trilemma("fit", table, "--out", twin_file)
+    print_timing("`fit`", seconds)
     for balancer in ("round-robin", "least-loaded"):
-        seconds, size = command("size", twin, "--trace", azure, "--balancer", balancer, *targets)
-        show(f"`size` for the hour, {balancer}: {size['replicas']['latency']} replicas", seconds)
+        seconds, size = time_trilemma("size", twin_file, "--trace", azure_trace, "--balancer", balancer, *target_flags)
+        print_timing(f"`size` for the hour, {balancer}: {size['replicas']['latency']} replicas", seconds)
 
-    fitted = read_twin(twin)
-    rate, draw, clock = (
-        LOAD * saturation_rate(fitted, mean_mix(scenario(fitted, trace=azure).demand), Balancer.ROUND_ROBIN),
-        random.Random(0),
-        0.0,
-    )
-    with azure.open() as source:
-        rows = [(row["ContextTokens"], row["GeneratedTokens"]) for row in csv.DictReader(source)] * LAPS
-    lines = [f"{(clock := clock + draw.expovariate(rate)):.6f},{given},{made}" for given, made in rows]
-    long_trace.write_text("\n".join(["time_s,input_tokens,output_tokens", *lines]))
-    planned = scenario(fitted, trace=long_trace, targets=targets[1::2])
+    twin = read_twin(twin_file)
+    mix = mean_mix(scenario(twin, trace=azure_trace).demand)
+    long_trace = folder / "long.csv"
+    requests = write_long_trace(long_trace, azure_trace, LOAD * saturation_rate(twin, mix, Balancer.ROUND_ROBIN))
+    long_scenario = scenario(twin, trace=long_trace, targets=TARGETS)
     start = time.perf_counter()
-    summary = planned.run()[0]
-    show(f"{len(rows):,} requests simulated and summarised", time.perf_counter() - start, summary.requests.ok)
-    seconds, predicted = command("predict", twin, "--trace", long_trace, *targets)
-    show("The same through `predict`, with start-up, reading and ranges", seconds, predicted["requests"]["ok"])
+    summary = long_scenario.run()[0]
+    print_timing(f"{requests:,} requests simulated and summarised", time.perf_counter() - start, summary.requests.ok)
+    seconds, prediction = time_trilemma("predict", twin_file, "--trace", long_trace, *target_flags)
+    print_timing("The same through `predict`, with start-up, reading and ranges", seconds, prediction["requests"]["ok"])
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        main(*map(Path, (*sys.argv[1:3], scratch)))
+        main(Path(sys.argv[1]), Path(sys.argv[2]), Path(scratch))

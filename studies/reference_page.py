@@ -1,95 +1,136 @@
-"""The results of the study of the reference deployment, as tables."""
+"""Formats the results of the study of the reference deployment as Markdown."""
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from studies.tools import machine, records, table
-
-_SHARES: dict[str, Callable[[dict], bool]] = {
-    "Reranked whole": lambda own: "rerank" in own.get("stages", ()) and "reranking" not in own.get("degraded", ""),
-    "Cached": lambda own: own.get("outcome") in ("cached", "similar", "shared"),
-    "To the small model": lambda own: own.get("outcome") == "small",
-    "Overflowed to the provider": lambda own: own["route"].startswith("provider"),
-    "Degraded": lambda own: own.get("degraded", "none") != "none",
-    "Shed": lambda own: own["error"] == "shed",
-}
+from studies.tools import describe_machine, format_table, read_records
 
 
-def page(found: dict, plan: dict, result: dict, pack: dict, miss_share: float) -> Iterator[str]:
-    prediction, report, (calm, burst) = plan["prediction"], pack["report"], _periods(result)
+class PilotFindings(NamedTuple):
+    """What the pilot run measured. All but `miss_share` describes the requests that missed the cache."""
+
+    miss_rate: float
+    miss_share: float
+    easy_share: float
+    input_tokens_p10: int
+    input_tokens_p90: int
+    stages_ms: float  # of all stages but reranking
+    reranking_ms: float
+
+
+def format_results(pilot: PilotFindings, plan: dict, burst: dict, report: dict, verification: dict) -> Iterator[str]:
+    """Yields the paragraphs and tables of the page's results."""
     yield (
-        f"Measured on {machine()}. In the pilot, {miss_share:.0%} of the requests missed the cache, and "
-        f"{found['SMALL_SHARE']} of those were easy. Their prompts had {found['INPUT'].replace('..', ' to ')} tokens, "
-        f"reranking took {found['RERANKING']} and the other stages {found['STAGES']}. For that, `size` asks for "
-        f"**{plan['replicas']['needed']} replicas** of the large model."
+        f"The study ran on {describe_machine()}. In the pilot, {pilot.miss_share:.0%} of the requests missed the "
+        f"cache, and {pilot.easy_share:.0%} of those were easy. Their prompts had {pilot.input_tokens_p10} to "
+        f"{pilot.input_tokens_p90} input tokens. Reranking took {pilot.reranking_ms:.0f} ms, and the other stages took "
+        f"{pilot.stages_ms:.0f} ms. For this traffic, `size` asks for **{plan['replicas']['needed']} replicas** of the "
+        "large model."
     )
-    planned = {own["target"]: own for own in prediction["targets"]}
-    rows = [
-        (f"`{own['target']}`", _figure(planned[own["target"]], miss_share), _figure(own), own["verdict"])
-        for own in report["targets"]
-    ]
-    yield table(("Target", "Predicted", "Measured", "Verdict"), rows)
+    prediction = plan["prediction"]
+    calm_records, burst_records = _split_records(burst)
+    yield _format_targets(prediction, report, pilot.miss_share)
+    yield _format_shares(prediction, calm_records, burst_records, pilot.miss_share)
+    yield _format_latencies(prediction, calm_records, burst_records)
 
-    head = "Of all requests", "Predicted", "Measured", f"Calm, {len(calm):,} requests", f"In the burst, {len(burst):,}"
-    guesses, periods = _predicted_shares(prediction, miss_share), (calm + burst, calm, burst)
-    rows = [
-        (name, f"{guesses[name]:.1%}", *(f"{sum(map(holds, own)) / len(own):.1%}" for own in periods))
-        for name, holds in _SHARES.items()
-    ]
-    yield table(head, rows)
+    outcome = "confirms" if verification["verified"] else "**does not confirm**"
+    yield f"The evidence pack has {verification['files']} files, and `trilemma verify` {outcome} it. Its verdict is:"
+    yield f"> {verification['verdicts'][0]}"
 
-    misses = [[own for own in period if not own["error"] and not _SHARES["Cached"](own)] for period in periods]
+
+def _split_records(run: dict) -> tuple[list[dict], list[dict]]:
+    """Returns the gateway's records of the client's window: those outside the burst, and those inside it.
+
+    Each record gains the route of its model call.
+    """
+    client = run["client"]
+    (burst,) = client["bursts"]
+    window_start_s = client["started_unix"] + client["settings"]["warmup_s"] - run["gateway"]["started_unix"]
+    records = read_records("burst-gateway")
+    routes = {record["request_id"]: record.get("route", "") for record in records if record["phase"] == "inner"}
+    calm_records = []
+    burst_records = []
+    for record in records:
+        time_s = record["start_s"] - window_start_s
+        if record["phase"] != "measure" or not 0 <= time_s < client["throughput"]["window_s"]:
+            continue
+        record["route"] = routes.get(record["request_id"], "")
+        if burst["start_s"] <= time_s < burst["end_s"]:
+            burst_records.append(record)
+        else:
+            calm_records.append(record)
+    return calm_records, burst_records
+
+
+def _format_targets(prediction: dict, report: dict, miss_share: float) -> str:
+    predicted = {target["target"]: target for target in prediction["targets"]}
     rows = []
-    for metric, name in (("ttft", "TTFT"), ("e2e", "Total")):
-        for statistic in ("p50", "p95"):
-            span = prediction["ranges"]["latency_ms"][metric][statistic]
-            guess = f"{prediction['latency_ms'][metric][statistic]:,.0f} ms"
-            guess += f" ({span['low']:,.0f} to {span['high']:,.0f})" if span["high"] else ""
-            seen = (_percentile([own[f"{metric}_ms"] for own in period], int(statistic[1:])) for period in misses)
-            rows.append((f"{name} {statistic}", guess, *(f"{ms:,.0f} ms" for ms in seen)))
-    yield table(("Of cache misses, at the gateway", "Predicted", "Measured", "Calm", "In the burst"), rows)
-
-    checked = pack["verified"]
-    holds = "recomputes" if checked["verified"] else "**does not recompute**"
-    yield f"The evidence pack has {checked['files']} files, and `trilemma verify` {holds} it. It says:"
-    yield f"> {checked['verdicts'][0]}"
+    for target in report["targets"]:
+        text = target["target"]
+        # The predicted cost is that of a cache miss, so it is spread over the hits too.
+        rows.append((f"`{text}`", _format_value(predicted[text], miss_share), _format_value(target), target["verdict"]))
+    return format_table(("Target", "Predicted", "Measured", "Verdict"), rows)
 
 
-def _periods(result: dict) -> tuple[list[dict], list[dict]]:
-    """The gateway's records of the client's window, outside its burst and inside."""
-    client, (burst,) = result["client"], result["client"]["bursts"]
-    opens_s = client["started_unix"] + client["settings"]["warmup_s"] - result["gateway"]["started_unix"]
-    periods: tuple[list[dict], list[dict]] = [], []
-    rows = records("burst-gateway")
-    routes = {own["request_id"]: own.get("route", "") for own in rows if own["phase"] == "inner"}
-    for own in rows:
-        if own["phase"] == "measure" and 0 <= (at_s := own["start_s"] - opens_s) < client["throughput"]["window_s"]:
-            periods[burst["start_s"] <= at_s < burst["end_s"]].append(
-                own | {"route": routes.get(own["request_id"], "")}
-            )
-    return periods
-
-
-def _predicted_shares(prediction: dict, miss_share: float) -> dict[str, float]:
-    deployment, each = prediction["deployment"], miss_share / prediction["requests"]["sent"]
-    served = {name: own["served"] for name, own in deployment["components"].items()}
-    reranked = prediction["requests"]["ok"] - deployment["reliefs"].get("no-reranking", 0)
-    counts = (
-        reranked,
-        (1 - miss_share) / each,
-        served["small"],
-        served["provider"],
-        deployment["degraded"],
-        deployment["shed"],
-    )
-    return {name: count * each for name, count in zip(_SHARES, counts, strict=True)}
-
-
-def _figure(target: dict, cost_scale: float = 1.0) -> str:
-    """A predicted cost is of a miss, so it is spread over the hits too."""
+def _format_value(target: dict, cost_scale: float = 1.0) -> str:
+    value = target["measured"]
     if target["target"].startswith("cost"):
-        return f"${target['measured'] * cost_scale:.5f}"
-    return f"{target['measured'] / 1000:.1f} s" if "burst" in target["target"] else f"{target['measured']:,.0f} ms"
+        return f"${value * cost_scale:.5f}"
+    if target["target"].startswith("burst"):
+        return f"{value / 1000:.1f} s"
+    return f"{value:,.0f} ms"
+
+
+def _is_cache_hit(record: dict) -> bool:
+    return record.get("outcome") in ("cached", "similar", "shared")
+
+
+def _is_fully_reranked(record: dict) -> bool:
+    return "rerank" in record.get("stages", ()) and "reranking" not in record.get("degraded", "")
+
+
+def _format_shares(prediction: dict, calm: list[dict], burst: list[dict], miss_share: float) -> str:
+    deployment = prediction["deployment"]
+    pools = deployment["components"]
+    misses = prediction["requests"]["sent"]
+    total = misses / miss_share  # the plan simulates only the misses
+    reranked = prediction["requests"]["ok"] - deployment["reliefs"].get("no-reranking", 0)
+
+    def row(name: str, predicted_count: float, applies_to: Callable[[dict], bool]) -> list[str]:
+        measured = [len(list(filter(applies_to, records))) / len(records) for records in (calm + burst, calm, burst)]
+        return [name, *(f"{share:.1%}" for share in (predicted_count / total, *measured))]
+
+    rows = [
+        row("Fully reranked", reranked, _is_fully_reranked),
+        row("Answered from the cache", total - misses, _is_cache_hit),
+        row("Sent to the small model", pools["small"]["served"], lambda record: record.get("outcome") == "small"),
+        row("Sent to the provider", pools["provider"]["served"], lambda record: record["route"].startswith("provider")),
+        row("Degraded", deployment["degraded"], lambda record: record.get("degraded", "none") != "none"),
+        row("Shed", deployment["shed"], lambda record: record["error"] == "shed"),
+    ]
+    periods = (f"Outside the burst ({len(calm):,} requests)", f"In the burst ({len(burst):,} requests)")
+    return format_table(("Share of all requests", "Predicted", "Measured", *periods), rows)
+
+
+def _format_latencies(prediction: dict, calm: list[dict], burst: list[dict]) -> str:
+    calm_misses = [record for record in calm if not record["error"] and not _is_cache_hit(record)]
+    burst_misses = [record for record in burst if not record["error"] and not _is_cache_hit(record)]
+    rows = []
+    for metric, name in (("ttft", "TTFT"), ("e2e", "End-to-end")):
+        for percent in (50, 95):
+            statistic = f"p{percent}"
+            predicted = f"{prediction['latency_ms'][metric][statistic]:,.0f} ms"
+            bounds = prediction["ranges"]["latency_ms"][metric][statistic]
+            if bounds["high"]:
+                predicted += f" ({bounds['low']:,.0f} to {bounds['high']:,.0f})"
+            row = [f"{name} {statistic}", predicted]
+            for records in (calm_misses + burst_misses, calm_misses, burst_misses):
+                measured_ms = _percentile([record[f"{metric}_ms"] for record in records], percent)
+                row.append(f"{measured_ms:,.0f} ms")
+            rows.append(row)
+    titles = ("Latency of cache misses, at the gateway", "Predicted", "Measured", "Outside the burst", "In the burst")
+    return format_table(titles, rows)
 
 
 def _percentile(values: list[float], percent: int) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.comparison_power import Setup, outcome, run, side
+from benchmarks.comparison_power import Setup, build_variant, simulate_comparison, simulate_run
 from tests.made_up import noisy, record, stored
 from trilemma.analysis.comparison import ChangeVerdict
 from trilemma.analysis.targets import Target
@@ -23,7 +23,7 @@ def factor_of(simulated, name):
 
 
 def queue(setup):
-    return side("a", [run(setup, setup.requests, 1, 1.0, np.random.default_rng(1))])
+    return build_variant("a", [simulate_run(setup, setup.requests, 1, 1.0, np.random.default_rng(1))])
 
 
 @pytest.mark.parametrize("setup", [Setup(0.5, 1, 20_000, True), Setup(0.7, 8, 20_000, True, batching=True)])
@@ -49,8 +49,8 @@ def test_an_overloaded_server_has_a_finite_allowance():
 @pytest.mark.parametrize("setup", [Setup(0.8, 8, 1000, True, 0.03), Setup(0.6, 8, 1000, True, 0.03, batching=True)])
 def test_drift_is_rarely_a_regression_and_a_much_slower_server_is(setup):
     rng = np.random.default_rng(0)
-    assert [outcome(setup, 1.0, rng) for _ in range(30)].count(ChangeVerdict.WORSE) <= 3
-    assert [outcome(setup, 1.3, rng) for _ in range(10)].count(ChangeVerdict.WORSE) >= 9
+    assert [simulate_comparison(setup, 1.0, rng) for _ in range(30)].count(ChangeVerdict.WORSE) <= 3
+    assert [simulate_comparison(setup, 1.3, rng) for _ in range(10)].count(ChangeVerdict.WORSE) >= 9
 
 
 def test_a_small_change_points_to_a_live_comparison(cli):

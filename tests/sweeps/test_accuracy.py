@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from benchmarks.sweep_coverage import SlotQueue, held, measure
+from benchmarks.sweep_coverage import SlotQueue, coverage, measure
 from tests.virtual import bare, scenario
 from tests.virtual_sweep import hung_up, swept
 from trilemma.analysis.sample import expected_tokens
@@ -27,7 +27,7 @@ def warning(sweep, code):
 def test_default_sweeps_of_long_heavy_tailed_replies_decide_and_hold_the_truth():
     outcome = measure(SlotQueue(32, 10, 1, requests=60_000), range(6))
     assert np.abs(outcome.saturation[:, 0] - 1).max() < 0.02
-    assert (held(outcome.saturation), held(outcome.max_rate)) == (1, 1)
+    assert (coverage(outcome.saturation), coverage(outcome.max_rate)) == (1, 1)
     assert outcome.decided.all()
     assert outcome.max_rate[:, 1].min() > 0.6
     assert outcome.elapsed_s.max() <= 600
