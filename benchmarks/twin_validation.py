@@ -20,10 +20,11 @@ import numpy as np
 from tests.virtual import scenario
 from trilemma.capacity.prediction import predict
 from trilemma.errors import InputError
-from trilemma.jobs.fit import fit_sources
-from trilemma.plan.calibration import calibrate, held_out
-from trilemma.plan.levels import Level, figures_of
+from trilemma.twin.calibration import calibrate, cross_validate
 from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.fitting import fit_sources
+from trilemma.twin.levels import Level, latency_figures
+from trilemma.twin.settings import FitSettings
 
 SHOWN = ("tpot.mean", "e2e.mean", "e2e.p99", "ttft.mean", "ttft.p50", "ttft.p99")
 GRID_SPLITS = (
@@ -44,7 +45,7 @@ def fitted_to(rows, **options):
             writer = csv.DictWriter(out, rows[0])
             writer.writeheader()
             writer.writerows(rows)
-        return fit_sources([table], {}, **options)[0]
+        return fit_sources([table], FitSettings(**options))[0]
 
 
 def compared(spreads, ranges, measured):
@@ -162,9 +163,9 @@ def overload(folder, name):
     times = {"ttft": (first - sent) * 1000, "tpot": (last - first) * 1000 / (made - 1), "e2e": (last - sent) * 1000}
     sends_ms, levels = (sent - sent[0]) * 1000, []
     for start in range(0, 150, 25):
-        measured = figures_of({metric: values[start : start + 25] for metric, values in times.items()})
-        level = Level(name=name, source=name, inputs=given, outputs=made, requests=25, measured=measured)
-        level.sends_ms, level.counted, level.rate = sends_ms, (start, start + 25), len(sent) / (last.max() - sent[0])
+        measured = latency_figures({metric: values[start : start + 25] for metric, values in times.items()})
+        level = Level(name=name, source=name, input_tokens=given, output_tokens=made, requests=25, measured=measured)
+        level.send_ms, level.counted, level.rate = sends_ms, (start, start + 25), len(sent) / (last.max() - sent[0])
         levels.append(level)
     settings = meta["engine_kwargs"]
     stated = {"max_sequences": settings["max_num_seqs"], "max_batch_tokens": settings["max_num_batched_tokens"]}
@@ -179,13 +180,13 @@ def overload(folder, name):
         )
         prediction = predict(
             scenario(
-                FittedTwin(engine=found.twin, held_out=held_out(found)[0]),
+                FittedTwin(engine=found.twin, held_out=cross_validate(found)[0]),
                 trace=trace,
                 warmup=0,
                 trace_columns={"segment": "segment"},
             )
         )
-    late = figures_of({metric: values[150:] for metric, values in times.items()})
+    late = latency_figures({metric: values[150:] for metric, values in times.items()})
     measured = {key.replace(".", "_") + "_ms": value for key, value in late.items()}
     spreads, ranges = prediction.segments["late"].latency_ms, prediction.ranges.segments["late"].latency_ms
     yield "Overload replays", compared(spreads, ranges, measured)

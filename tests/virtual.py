@@ -4,8 +4,8 @@ from trilemma.capacity.builder import build_scenario
 from trilemma.jobs.keywords import entries_of
 from trilemma.jobs.options import BY_KEY
 from trilemma.jobs.settings import Settings
-from trilemma.plan.level_runs import run_levels
 from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.levels import read_run_levels
 from trilemma.twin.settings import Twin
 
 _NOTHING = dict.fromkeys(("step_ms", "decode_ms", "context_ms", "prefill_ms", "attention_ms", "ttft_offset_ms"), 0.0)
@@ -32,4 +32,4 @@ def summary(twin, **settings):
 
 def evidence(twin, name="run", assumed_replicas=1, **settings):
     planned = scenario(twin, **settings)
-    return run_levels(planned.run()[1], planned.manifest, name, assumed_replicas, 1000)
+    return read_run_levels(planned.run()[1], planned.manifest, name, assumed_replicas, 1000)

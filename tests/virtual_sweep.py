@@ -8,7 +8,6 @@ from tests.settings import from_keywords
 from trilemma.analysis.sample import end_window_at_first_open_reply
 from trilemma.capacity.simulation import SimulationOptions, simulate
 from trilemma.capacity.spec import DeploymentSpec
-from trilemma.plan.level_runs import run_levels
 from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.record import Failure, Phase
 from trilemma.records.storage import SweepStageKind
@@ -19,6 +18,7 @@ from trilemma.sweeps.summary import summarise_sweep
 from trilemma.sweeps.sweep import SweepLoop, SweepPlan
 from trilemma.twin.demand import Demand
 from trilemma.twin.fitted import FittedTwin
+from trilemma.twin.levels import read_run_levels
 from trilemma.twin.settings import ServerProfile
 
 _NOWHERE = {"url": "http://127.0.0.1:1", "model": "twin"}  # nothing is sent
@@ -149,7 +149,7 @@ def swept(twin, budget_s=None, *, seed=0, for_a_fit=None, found=None, **settings
     if found is not None:
         runs = [run for run in runner.runs if run.entry.kind is not SweepStageKind.PROBE and not run.entry.rough]
         found += [
-            run_levels(end_window_at_first_open_reply(run.table), run.manifest, run.entry.folder, 1, 1000)
+            read_run_levels(end_window_at_first_open_reply(run.table), run.manifest, run.entry.folder, 1, 1000)
             for run in runs
         ]
     return summarise_sweep(file, stages, loaded.slo.targets)

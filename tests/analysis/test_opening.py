@@ -10,10 +10,10 @@ import pytest
 from tests.analysis.test_peer_formats import DOCUMENTS, PEERS, saved, sglang, vllm
 from trilemma.analysis.opening import read_result_file, sanitized_excerpt
 from trilemma.errors import InputError
-from trilemma.plan.level_columns import TableLayout, parse_columns
-from trilemma.plan.level_tables import read_levels
 from trilemma.records.storage import encode_document
 from trilemma.report import evidence
+from trilemma.twin.level_tables import read_table_levels
+from trilemma.twin.settings import LevelTableSettings, parse_column_names
 
 RAMP = {"request_rate": "inf", "ramp_up_strategy": "linear", "ramp_up_start_rps": 1, "ramp_up_end_rps": 9}
 SPREAD = {"start_times": (1000 + np.arange(300) / 4).tolist()}
@@ -71,8 +71,8 @@ def test_latency_that_leaves_out_a_wait_in_the_client_passes_nothing(cli, wait_s
 
 def levels(text, columns=None, time_unit=None):
     Path("table.csv").write_text(text)
-    layout = TableLayout(parse_columns(columns) if columns else {}, time_unit)
-    return read_levels(Path("table.csv"), 1, {}, None, 300, layout)
+    settings = LevelTableSettings(columns=parse_column_names(columns) if columns else (), time_unit=time_unit)
+    return read_table_levels(Path("table.csv"), settings, replicas=1, max_requests=300)
 
 
 @pytest.mark.parametrize(
@@ -97,14 +97,14 @@ def test_a_table_is_read_under_other_names(text, flags):
     (level,) = levels(text, **flags).levels
     assert (level.concurrency, level.rate) == (4, None)
     assert level.measured == pytest.approx({"ttft.mean": 100, "tpot.mean": 20})
-    assert (level.inputs.mean(), level.outputs.mean()) == pytest.approx((200, 50), rel=0.01)
+    assert (level.mean_input, level.mean_output) == pytest.approx((200, 50), rel=0.01)
 
 
 def test_a_tables_even_gaps_are_kept_and_its_ramps_left_out():
     header = "isl,osl,request_rate,burstiness,ramp_up_strategy,median_e2el_ms\n"
     found = levels(header + "200,50,2,inf,,900\n200,50,inf,1,linear,900\n")
     (level,) = found.levels
-    assert np.diff(level.sends_ms) == pytest.approx(500)
+    assert np.diff(level.send_ms) == pytest.approx(500)
     assert "line 3 is left out" in found.notes[0]
 
 

@@ -42,7 +42,7 @@ COMMAND_GROUPS = {
         "verify": CommandEntry("results", "check an evidence pack by recomputing it"),
     },
     "plan capacity": {
-        "fit": CommandEntry("fit", "build a twin (a model of one replica) from measurements"),
+        "fit": CommandEntry("twin", "build a twin (a model of one replica) from measurements"),
         "predict": CommandEntry("capacity", "simulate a load on a fleet or a whole deployment, and judge it"),
         "size": CommandEntry("capacity", "find the replicas, or the quota, that a load needs"),
         "frontier": CommandEntry("capacity", "search for the best trade of latency, cost and burst capacity"),

@@ -56,6 +56,7 @@ from trilemma.sweeps.summary import (
     summarise_sweep,
 )
 from trilemma.twin.fitted import check_replaceable, write_twin
+from trilemma.twin.settings import FitSettings
 from trilemma.units import counted, format_ms
 from trilemma.workload.distributions import LengthDistribution
 from trilemma.workload.settings import TrafficSettings
@@ -145,10 +146,10 @@ class Sweep:
         return summary
 
     def _add_twin(self, summary: SweepSummary, path: Path) -> None:
-        from trilemma.jobs.fit import fit_sources
+        from trilemma.twin.fitting import fit_sources  # its solver is slow to import
 
         try:
-            fitted, notes = fit_sources([self.folder], {})
+            fitted, notes = fit_sources([self.folder], FitSettings())
             write_twin(path, fitted)
         except InputError as error:
             advice = "A larger --budget with the same --out adds the stages that are missing."
