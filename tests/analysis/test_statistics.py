@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.interval_coverage import QUEUES, STATISTICS, interval_of, study
-from trilemma.analysis.statistics import describe_sorted, percentile_interval, share_interval
+from trilemma.analysis.statistics import CountedValues, describe_sorted, percentile_interval, share_interval
 from trilemma.analysis.verdict import min_values_for_percentile
 
 values = st.lists(st.one_of(st.just(0.0), st.floats(1e-3, 1e6)), min_size=1, max_size=300).map(np.array)
@@ -57,3 +57,12 @@ def test_the_failure_share_is_covered_when_failures_are_independent_or_come_in_b
 
 def test_no_failures_give_the_exact_binomial_bound():
     assert share_interval(np.zeros(100, bool)) == (0, 0, pytest.approx(1 - 0.025**0.01))
+
+
+@given(st.lists(st.tuples(st.integers(1, 1000), st.integers(1, 50)), min_size=1, max_size=30))
+def test_counted_values_have_the_statistics_of_the_values_written_out(pairs):
+    values, counts = np.array(pairs).T
+    counted = CountedValues(values.astype(np.float32), counts)
+    written = np.sort(np.repeat(values, counts)).astype(np.float32)
+    assert describe_sorted(counted) == describe_sorted(written)
+    assert counted.searchsorted(values[0]) == written.searchsorted(values[0])

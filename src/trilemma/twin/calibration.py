@@ -240,7 +240,7 @@ def _fit_jitter(calibration: Calibration) -> Twin:
 
     def tail_misfit(jitter_ms: float) -> float:
         total = 0.0
-        for position in np.flatnonzero(is_calm):
+        for position in np.flatnonzero(is_calm).tolist():
             figures = equations.levels[position].measured
             ttft_ms = np.sort(replays[position].ttft_ms + jitter_ms * (replays[position].jitters - 1))
             if not len(ttft_ms) or "ttft.mean" not in figures:

@@ -17,8 +17,8 @@ from msgspec.structs import asdict, replace
 
 from trilemma import __version__
 from trilemma.analysis.imported_run import imported_manifest, imported_table, load_level_row, summarize_imported
-from trilemma.analysis.sample import end_window_at_first_open_reply
 from trilemma.analysis.opening import is_trilemma_run, read_imported_runs, split_run_number
+from trilemma.analysis.sample import end_window_at_first_open_reply
 from trilemma.errors import InputError
 from trilemma.files.tables import TableFile
 from trilemma.records.reading import Timeline, read_runs_as_one
@@ -296,7 +296,7 @@ def _check_consistent_speed(levels: Sequence[Level]) -> None:
     )
     for level, level_work in zip(levels, work, strict=True):
         tpot_ms = level.measured.get("tpot.mean", math.nan)
-        for position in np.flatnonzero((level_work <= _NO_MORE_WORK * work).all(axis=1)):
+        for position in np.flatnonzero((level_work <= _NO_MORE_WORK * work).all(axis=1)).tolist():
             other = levels[position]
             other_tpot_ms = other.measured.get("tpot.mean", math.nan)
             is_comparable = level.concurrency == 1 or (level.concurrency and other.concurrency)

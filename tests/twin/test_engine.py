@@ -8,11 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.virtual import bare, scenario, summary
-from trilemma.analysis.statistics import CountedValues, describe_sorted
 from trilemma.policy.backends import Balancer
 from trilemma.twin.engine import Engine, Fleet, PrefixCache, Sequence
-from trilemma.twin.server import delay_by_stall
-from trilemma.twin.settings import Batching, FaultSettings, Twin
+from trilemma.twin.settings import Batching, Twin
 
 REQUESTS = st.lists(
     st.tuples(st.integers(0, 60), st.integers(1, 40), st.integers(1, 20), st.integers(0, 2)), max_size=14
@@ -37,14 +35,15 @@ TWINS = st.builds(
 
 
 def served(twin, *sequences):
+    """Runs the requests on one replica, and returns them with their times."""
     Fleet(twin).serve(list(sequences), math.inf)
     return sequences
 
 
 def sequences_of(requests):
     return [
-        Sequence(at * 3.1, given, made, chain=[(name, given // 2)] if name else None)
-        for at, given, made, name in sorted(requests)
+        Sequence(tick * 3.1, input_tokens, output_tokens, chain=[(prefix, input_tokens // 2)] if prefix else None)
+        for tick, input_tokens, output_tokens, prefix in sorted(requests)
     ]
 
 
@@ -59,13 +58,15 @@ def test_a_step_takes_the_time_of_the_formula():
 
 def test_free_tokens_and_the_batch_term():
     four = served(bare(step_ms=5, prefill_ms=1, free_tokens=30, batch_ms=3), *(Sequence(0, 10, 2) for _ in range(4)))
-    assert [(own.first_ms, own.end_ms) for own in four] == [(5 + 10, 15 + 5 + 3)] * 4
+    assert [(sequence.first_ms, sequence.end_ms) for sequence in four] == [(5 + 10, 15 + 5 + 3)] * 4
 
 
 @given(TWINS, REQUESTS)
 def test_jumping_gives_what_single_steps_give_and_keeps_the_limits(twin, requests):
     """Single steps are how `sim` drives the engine, and jumps are how `predict` does."""
-    jumped, stepped, engine = served(twin, *sequences_of(requests)), sequences_of(requests), Engine(twin)
+    jumped = served(twin, *sequences_of(requests))
+    stepped = sequences_of(requests)
+    engine = Engine(twin)
     engine.waiting += stepped
     tokens = dict.fromkeys(stepped, 0)
     while (due_ms := engine.advance(-math.inf)) < math.inf:
@@ -76,48 +77,53 @@ def test_jumping_gives_what_single_steps_give_and_keeps_the_limits(twin, request
         for sequence in advanced:
             tokens[sequence] += 1
         engine.finished.clear()
-    assert list(tokens.values()) == [own.output_tokens for own in stepped]
+    assert list(tokens.values()) == [sequence.output_tokens for sequence in stepped]
     assert engine.kv_tokens == 0
     for name in ("first_ms", "end_ms"):
-        assert [getattr(own, name) for own in jumped] == pytest.approx([getattr(own, name) for own in stepped])
+        assert [getattr(sequence, name) for sequence in jumped] == pytest.approx(
+            [getattr(sequence, name) for sequence in stepped]
+        )
 
 
 @given(TWINS, REQUESTS, st.integers(1, 3))
 def test_sending_one_by_one_gives_what_sending_all_at_once_gives(twin, requests, replicas):
-    together, singly, fleet, ends = sequences_of(requests), sequences_of(requests), Fleet(twin, replicas), []
+    together = sequences_of(requests)
     Fleet(twin, replicas).serve(together, math.inf)
-    for sequence in (*singly, None):
-        while ended := fleet.next_end(sequence.arrival_ms if sequence else math.inf):
-            ends.append(ended[0])
-        if sequence:
-            fleet.send(sequence)
-    assert ends == pytest.approx(sorted(own.end_ms for own in together))
+
+    fleet = Fleet(twin, replicas)
+    ends_ms = []
+    for sequence in sequences_of(requests):
+        while ended := fleet.next_end(sequence.arrival_ms):
+            ends_ms.append(ended[0])
+        fleet.send(sequence)
+    while ended := fleet.next_end(math.inf):
+        ends_ms.append(ended[0])
+    assert ends_ms == pytest.approx(sorted(sequence.end_ms for sequence in together))
 
 
 def test_a_full_cache_preempts_the_newest_and_its_gaps_show_the_pause():
     twin = bare(step_ms=1, prefill_ms=0.1, max_kv_tokens=50)
-    assert [own.pauses is not None for own in served(twin, Sequence(0, 10, 30), Sequence(0, 10, 30))] == [False, True]
+    assert [sequence.pauses is not None for sequence in served(twin, Sequence(0, 10, 30), Sequence(0, 10, 30))] == [
+        False,
+        True,
+    ]
     _, table, preemptions = scenario(
         twin, concurrency=3, requests=40, warmup=0, input_tokens=10, output_tokens="20..30"
     ).run()
     assert preemptions > 10
     for row in range(len(table)):
         gaps = table.gaps_of(np.arange(len(table)) == row)
-        assert (len(gaps), gaps.max() / 1000) == (
-            table["output_tokens"][row] - 1,
-            pytest.approx(table["gap_max_ms"][row]),
-        )
+        assert len(gaps) == table["output_tokens"][row] - 1
+        assert gaps.max() / 1000 == pytest.approx(table["gap_max_ms"][row])
         assert gaps.sum() / 1000 == pytest.approx(table["e2e_ms"][row] - table["ttft_ms"][row], rel=1e-4)
 
 
 def test_chunks_bound_the_gap_that_a_long_prompt_causes():
     load = {"rate": 2, "requests": 50, "warmup": 0, "input_tokens": 2000, "output_tokens": 400}
-    gaps = [
-        summary(bare(step_ms=5, prefill_ms=0.1, max_batch_tokens=200, chunked_prefill=on), **load).latency_ms["itl"].max
-        for on in (True, False)
-    ]
-    assert gaps[0] == pytest.approx(25)
-    assert gaps[1] > 200
+    chunked = bare(step_ms=5, prefill_ms=0.1, max_batch_tokens=200, chunked_prefill=True)
+    unchunked = bare(step_ms=5, prefill_ms=0.1, max_batch_tokens=200, chunked_prefill=False)
+    assert summary(chunked, **load).latency_ms["itl"].max == pytest.approx(25)
+    assert summary(unchunked, **load).latency_ms["itl"].max > 200
 
 
 @pytest.mark.parametrize(
@@ -127,7 +133,7 @@ def test_chunks_bound_the_gap_that_a_long_prompt_causes():
 def test_when_each_kind_of_batch_starts(batching, firsts):
     twin = bare(step_ms=1, max_sequences=3, batching=Batching(batching), batch_wait_ms=5)
     sequences = served(twin, *(Sequence(at, 5, 10) for at in (0, 1.5, 20, 20.5)))
-    assert [own.first_ms for own in sequences] == pytest.approx(firsts)
+    assert [sequence.first_ms for sequence in sequences] == pytest.approx(firsts)
 
 
 def test_a_dynamic_batch_admits_nobody_until_its_longest_reply_ends():
@@ -136,9 +142,12 @@ def test_a_dynamic_batch_admits_nobody_until_its_longest_reply_ends():
 
 
 def test_a_prefix_cache_forgets_what_was_used_longest_ago():
-    cache, one, other = PrefixCache(), [("a", 10), ("b", 10)], [("c", 15)]
+    cache = PrefixCache()
+    one = [("a", 10), ("b", 10)]
+    other = [("c", 15)]
     cache.hold(one)
-    assert (cache.look_up([("a", 10), ("b", 4)]), cache.look_up([("x", 1), ("b", 10)])) == ((14, 14), (0, 0))
+    assert cache.look_up([("a", 10), ("b", 4)]) == (14, 14)
+    assert cache.look_up([("x", 1), ("b", 10)]) == (0, 0)
     cache.release(one, computed=20)
     cache.hold(other)
     cache.release(other, computed=15)
@@ -180,7 +189,7 @@ def test_a_conversation_pays_only_for_what_is_new():
     ]
 
 
-def test_balancers():
+def test_balancers_that_look_at_load_shorten_waits_and_affinity_raises_cache_hits():
     load = {"rate": 30, "requests": 4000, "warmup": 0, "replicas": 4, "output_tokens": "lognormal:100:150"}
     waits = [
         summary(bare(step_ms=1, max_sequences=1), balancer=rule, **load).latency_ms["ttft"].mean for rule in Balancer
@@ -195,20 +204,24 @@ def test_balancers():
 def test_one_slot_waits_as_pollaczek_and_khinchine_say(load):
     services = np.arange(1, 20)
     rate = load / services.mean()
-    due = rate * (services**2).mean() / (2 * (1 - load))
+    expected_wait = rate * (services**2).mean() / (2 * (1 - load))
     run = summary(bare(step_ms=1, max_sequences=1), rate=rate * 1000, requests=60_000, warmup=5, output_tokens="1..19")
-    assert run.latency_ms["ttft"].mean - 1 == pytest.approx(due, rel=0.06)
+    assert run.latency_ms["ttft"].mean - 1 == pytest.approx(expected_wait, rel=0.06)
 
 
 def test_several_slots_wait_as_erlang_says():
-    count, slots, offered, draws = 60_000, 4, 3.0, np.random.default_rng(1)
-    arrivals, outputs = np.cumsum(draws.exponential(1000 / offered, count)), draws.geometric(1 / 1000, count)
+    count = 60_000
+    slots = 4
+    offered = 3.0
+    draws = np.random.default_rng(1)
+    arrivals = np.cumsum(draws.exponential(1000 / offered, count))
+    outputs = draws.geometric(1 / 1000, count)
     sequences = served(
         bare(step_ms=1, max_sequences=slots), *map(Sequence, arrivals.tolist(), [1] * count, outputs.tolist())
     )
     queued = offered**slots / math.factorial(slots) / (1 - offered / slots)
     chance = queued / (queued + sum(offered**busy / math.factorial(busy) for busy in range(slots)))
-    waits = np.array([own.first_ms - own.arrival_ms - 1 for own in sequences])
+    waits = np.array([sequence.first_ms - sequence.arrival_ms - 1 for sequence in sequences])
     assert (waits > 1).mean() == pytest.approx(chance, rel=0.04)
     assert waits.mean() == pytest.approx(chance * 1000 / (slots - offered), rel=0.08)
 
@@ -221,24 +234,10 @@ def test_a_batch_grows_as_littles_law_says():
     assert closed.throughput.requests.per_s * closed.latency_ms["e2e"].mean / 1000 == pytest.approx(40, rel=0.01)
 
 
-@given(st.lists(st.tuples(st.integers(1, 1000), st.integers(1, 50)), min_size=1, max_size=30))
-def test_counted_gaps_have_the_statistics_of_the_gaps_written_out(pairs):
-    values, counts = np.array(pairs).T
-    counted, written = (
-        CountedValues(values.astype(np.float32), counts),
-        np.sort(np.repeat(values, counts)).astype(np.float32),
-    )
-    assert describe_sorted(counted) == describe_sorted(written)
-    assert counted.searchsorted(values[0]) == written.searchsorted(values[0])
-
-
-def test_a_stall_holds_work_until_it_is_over():
-    faults = FaultSettings(stall_every_s=10, stall_for_s=2)
-    assert [delay_by_stall(faults, moment) for moment in (9, 10, 11.5, 13, 23)] == [9, 12, 12, 13, 24]
-
-
 def test_a_shared_prefix_is_in_memory_once_for_as_long_as_anyone_holds_it():
     twin = bare(step_ms=1, max_kv_tokens=10_000, prefix_cache=True)
     sequences = served(twin, *(Sequence(0, 9100, 90 + n % 20, chain=[("all", 9000)]) for n in range(200)))
-    running = sum(own.end_ms - own.first_ms for own in sequences) / max(own.end_ms for own in sequences)
+    running = sum(sequence.end_ms - sequence.first_ms for sequence in sequences) / max(
+        sequence.end_ms for sequence in sequences
+    )
     assert 5 < running < 9

@@ -1,3 +1,5 @@
+"""The simulated server: its API, its faults, its log and its command."""
+
 import itertools
 import json
 import subprocess
@@ -8,12 +10,12 @@ from pathlib import Path
 import openai
 import pytest
 
-from trilemma.twin.server import serve_simulated
+from trilemma.twin.server import delay_by_stall, serve_simulated
 from trilemma.twin.settings import FaultSettings, ServerProfile, Twin
 
 QUICK = Twin(step_ms=1, ttft_offset_ms=1, max_kv_tokens=5000)
 LOG = Path("sim.jsonl")
-TWIN = Path(__file__).parent / "samples/twin-v1.json"
+TWIN = Path(__file__).parents[1] / "samples/twin-v1.json"
 HELLO = [{"role": "user", "content": "one two three"}]
 
 
@@ -52,11 +54,11 @@ def test_bench_counts_what_the_log_says_happened(bench, flags):
     if "--no-stream" in flags:
         kinds["stream_error"] = "server_error"
     served = logged()
-    assert Counter(record["error"] for record in run.records) == Counter(kinds[s["outcome"]] for s in served)
+    assert Counter(record["error"] for record in run.records) == Counter(kinds[line["outcome"]] for line in served)
     assert {line["outcome"] for line in served} == set(kinds)
-    assert sorted((r["input_tokens"], r["output_tokens"]) for r in run.records if not r["error"]) == sorted(
-        (line["input_tokens"], line["output_tokens"]) for line in served if line["outcome"] == "ok"
-    )
+    assert sorted(
+        (record["input_tokens"], record["output_tokens"]) for record in run.records if not record["error"]
+    ) == sorted((line["input_tokens"], line["output_tokens"]) for line in served if line["outcome"] == "ok")
     assert run.at("source") == "simulated"
 
 
@@ -64,9 +66,14 @@ def test_a_stall_shows_in_the_log_and_in_the_gaps(bench):
     with serve_simulated(QUICK, FaultSettings(stall_every_s=0.3, stall_for_s=0.5), log=LOG) as url:
         run = bench(url, "--requests 1 --output-tokens 400")
     [line] = logged()
-    assert max(b - a for a, b in itertools.pairwise(line["token_ms"])) > 400
+    assert max(later - earlier for earlier, later in itertools.pairwise(line["token_ms"])) > 400
     assert run.at("latency_ms.itl.max") > 400 > run.at("latency_ms.itl.p90")
     assert run.at("latency_ms.ttft.max") >= line["ttft_ms"]
+
+
+def test_a_stall_holds_work_until_it_is_over():
+    faults = FaultSettings(stall_every_s=10, stall_for_s=2)
+    assert [delay_by_stall(faults, moment) for moment in (9, 10, 11.5, 13, 23)] == [9, 12, 12, 13, 24]
 
 
 def test_a_client_that_leaves_frees_its_place(bench):
@@ -91,5 +98,23 @@ def test_a_served_twin_caches_counts_and_delays_as_its_model_does(bench):
     twin = Twin(step_ms=1, ttft_offset_ms=1, ttft_token_ms=0.5, prefix_cache=True)
     with serve_simulated(twin, profile=ServerProfile(template_tokens=10)) as url:
         run = bench(url, "--requests 1 --turns 3 --input-tokens 100 --output-tokens 28")
-    assert [(own["input_tokens"], own["cached_tokens"]) for own in run.records] == [(110, 0), (238, 128), (366, 256)]
-    assert all(own["ttft_ms"] > 0.5 * own["input_tokens"] for own in run.records)
+    assert [(record["input_tokens"], record["cached_tokens"]) for record in run.records] == [
+        (110, 0),
+        (238, 128),
+        (366, 256),
+    ]
+    assert all(record["ttft_ms"] > 0.5 * record["input_tokens"] for record in run.records)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--stall-for 1s", "--stall-for needs --stall-every too"),
+        ("--errors 60% --cuts 60%", "add up to more than 100%"),
+        ("--step-ms -1", "--step-ms"),
+    ],
+)
+def test_bad_flags_are_refused(cli, flags, message):
+    run = cli(f"sim --port 0 {flags}")
+    assert run.code == 2
+    assert message in run.err
