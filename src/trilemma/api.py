@@ -27,7 +27,7 @@ from trilemma.report.formats import find_path_problem, render_html, render_noteb
 from trilemma.report.results import AnyResult, build_document, open_result
 from trilemma.report.sweep import describe_stage
 from trilemma.report.terminal import RunProgress, render_text
-from trilemma.sweeps.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings, sweep_settings
+from trilemma.sweeps.settings import IGNORED_BY_SWEEP, SWEEP_FIELDS, SweepSettings
 from trilemma.sweeps.stages import SweepStage
 from trilemma.sweeps.summary import SweepSummary
 from trilemma.sweeps.sweep import Sweep
@@ -158,7 +158,7 @@ def sweep(
     loaded = load_settings(SweepSettings, arguments, _as_path(config), _log.warning, ignored=IGNORED_BY_SWEEP)
     with _event_loop_for(subject) as loop:
         function = (subject, loop) if callable(subject) and loop else None
-        search = Sweep(sweep_settings(loaded), _as_path(out), _log.warning, twin=_as_path(twin), function=function)
+        search = Sweep(loaded, _as_path(out), _log.warning, twin=_as_path(twin), function=function)
 
         def show_stage(stage: SweepStage) -> None:
             if progress:

@@ -43,6 +43,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in line)
 
 
+def replace_surrogates(text: str) -> str:
+    """Replaces lone surrogates, which JSON and file names can carry and UTF-8 cannot, by question marks."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def quote(text: str, secrets: Iterable[str] = ()) -> str:
     """Returns a server's text as one short printable line, without the secrets that it may have echoed."""
     for secret in sorted(secrets, key=len, reverse=True):

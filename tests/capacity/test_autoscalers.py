@@ -14,8 +14,8 @@ from cloudcoil.models.keda.v1alpha1 import ScaledObject
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS, AutoscalerPolicy
-from trilemma.policy.autoscaling import DAY_S, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
+from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS
+from trilemma.policy.autoscaling import DAY_S, AutoscalerConfig, AutoscalerPolicy, ScalingPolicy, ScheduledMinimum
 
 HOUR = 3600
 NIGHT = ScheduledMinimum(6, 22 * HOUR, 6.5 * HOUR)

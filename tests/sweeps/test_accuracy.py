@@ -129,7 +129,7 @@ def test_a_page_calls_no_rate_found_that_did_not_surely_pass():
     assert sweep.max_rate.value and sweep.max_rate.low is None
     page = build_sweep_document(sweep)
     assert page.sentence.startswith("No rate surely meets")
-    assert "Found" not in [tile.word for tile in page.tiles]
+    assert "Found" not in [figure.verdict for figure in page.figures]
 
 
 @pytest.mark.parametrize("slots", [1, 16])

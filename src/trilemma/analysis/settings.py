@@ -141,10 +141,7 @@ class AnalysisSettings(WorkloadSettings, frozen=True):
 
     def requested_service_tier(self) -> str | None:
         """Returns the service tier that the run's requests ask for. Only the settings of a live run can say."""
-        from trilemma.records.record import requested_tier  # LEGACY: RunSettings overrides this
-
-        bodies = getattr(getattr(self, "endpoint", None), "body", ())
-        return next(filter(None, map(requested_tier, reversed(bodies))), None)
+        return None
 
     def with_all_targets(self) -> Self:
         """Returns these settings with the targets of the segments and of the preset among the run's.

@@ -22,7 +22,7 @@ from trilemma.analysis.settings import AnalysisSettings, ComparisonSettings
 from trilemma.analysis.summary import LoadedResult, Summary, load_run
 from trilemma.analysis.targets import Target
 from trilemma.analysis.variant import COMPARABLE_FIGURES, Variant, is_comparable
-from trilemma.analysis.verdict import EXIT_FAILED, EXIT_NO_SUCCESS, EXIT_OK, EXIT_UNDECIDED
+from trilemma.analysis.verdict import EXIT_OK, Verdict, decide_exit_code
 from trilemma.errors import GeneratorError, InputError, suggestion
 from trilemma.pricing.invoice import INVOICE_COLUMNS, InvoiceOptions, UsageTotals, reconcile
 from trilemma.pricing.price_lists import Prices
@@ -117,7 +117,7 @@ def recompute_comparison(
             Notice("run_incomplete", f"The comparison stopped {when}, so its intervals are wider.")
         )
         if comparison.exit_code == EXIT_OK:
-            comparison.exit_code = EXIT_UNDECIDED
+            comparison.exit_code = decide_exit_code(Verdict.PASS, incomplete=True)
             comparison.stopped_early = True
     comparison.warnings += _short_warmup_warnings(variants)
     return comparison
@@ -189,7 +189,6 @@ def read_history(folder: Path, settings: AnalysisSettings, last: int | None = No
     if last:
         points = points[-last:]
     history = build_history(str(folder), points, settings.compare.least_change, warnings)
-    history.exit_code = EXIT_OK
     if strict:
         history.exit_code = _judge_latest_run(history, is_unreadable=latest_unreadable_at > latest_read_at)
     return history
@@ -198,14 +197,13 @@ def read_history(folder: Path, settings: AnalysisSettings, last: int | None = No
 def _judge_latest_run(history: History, *, is_unreadable: bool) -> int:
     """Returns the exit code. The very first run passes, since it has nothing to be worse than."""
     runs = history.series[0].runs
-    if is_unreadable or runs[-1].left_out:
-        return EXIT_UNDECIDED
-    if not runs[-1].ok:
-        return EXIT_NO_SUCCESS
+    is_left_out = is_unreadable or bool(runs[-1].left_out)
     has_new_workload = len(runs) == 1 and len(history.series) > 1
-    if has_new_workload:
-        return EXIT_UNDECIDED
-    return EXIT_FAILED if history.verdict is ChangeVerdict.WORSE else EXIT_OK
+    return decide_exit_code(
+        Verdict.FAIL if history.verdict is ChangeVerdict.WORSE else Verdict.PASS,
+        all_failed=not is_left_out and not runs[-1].ok,
+        invalid=is_left_out or has_new_workload,
+    )
 
 
 def _is_one_run(path: Path) -> bool:

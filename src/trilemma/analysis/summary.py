@@ -41,6 +41,7 @@ from trilemma.analysis.verdict import (
 )
 from trilemma.analysis.warnings import gap_warnings, run_warnings, sample_warnings, validity_warnings
 from trilemma.errors import InputError
+from trilemma.policy.autoscaling import AutoscalerPolicy
 from trilemma.pricing.invoice import Reconciliation
 from trilemma.pricing.monthly import MonthlyBill, build_bill
 from trilemma.records.manifest import DisclosedFact, GatewayInfo, Manifest, Notice, RunEnding
@@ -203,7 +204,7 @@ class LoadedResult(Generic[ResultT_co]):
     part: RunView | None = None
     timeline: Timeline = field(default_factory=Timeline)
     curve: Sequence[tuple[float, Summary]] = ()  # a simulated fleet's summary at other rates
-    policy: Any = None  # how a plan scales: an `AutoscalerPolicy`, which this layer only carries
+    policy: AutoscalerPolicy | None = None  # how a plan scales, for the files that export it
     calls: Sequence[dict[str, object]] = ()  # the workload that was found in traces
 
 

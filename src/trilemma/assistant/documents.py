@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from trilemma.assistant.index_files import MAX_CHUNKS, AccessLabels
 from trilemma.assistant.settings import parse_label
 from trilemma.errors import InputError, needs_extra, suggestion
-from trilemma.files.text import FileLimits, TextFile
+from trilemma.files.text import FileLimits, TextFile, strip_line
 from trilemma.quality.sandbox import Sandbox, SandboxLimitError
 
 with needs_extra("pipeline", "Reading documents"):
@@ -337,7 +337,7 @@ def read_row_lines(file: Path) -> Iterator[tuple[int, str]]:
         raise InputError("expected one whole JSON object on each line; `jq -c '.[]'` makes that of an array")
     for number, line in enumerate(source.lines(), 1):
         source.check_rows(number)
-        line = line.lstrip("\ufeff").strip()  # each of several concatenated files may have begun with this mark
+        line = strip_line(line)
         if line and not line.startswith("```"):
             yield number, line
 

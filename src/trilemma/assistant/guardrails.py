@@ -27,7 +27,7 @@ from trilemma.assistant.request import (
     PipelineRequest,
     StageError,
     hash_json,
-    message_text,
+    join_message_parts,
 )
 from trilemma.assistant.settings import MEDIA_KIND, PERSONAL_KINDS, GuardrailSettings, RulesSettings
 from trilemma.errors import InputError, suggestion
@@ -366,7 +366,7 @@ class GuardrailStage:
     async def check(self, request: PipelineRequest) -> None:
         """Raises BlockedError if any check objects to a text that has not passed before."""
         unchecked_roles = (*SYSTEM_ROLES, *REPLY_ROLES)
-        texts = [message_text(message) for message in request.messages if message["role"] not in unchecked_roles]
+        texts = [join_message_parts(message) for message in request.messages if message["role"] not in unchecked_roles]
         texts.append(request.rewritten_question or "")
         hashes = {text: hash_json([request.principal.tenant, text]) for text in texts if text.strip()}
         new_texts = [text for text, digest in hashes.items() if digest not in self._passed_hashes]

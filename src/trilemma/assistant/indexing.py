@@ -33,11 +33,11 @@ from trilemma.assistant.index_files import (
     short_hash,
 )
 from trilemma.assistant.models import Embedder
-from trilemma.assistant.request import replace_surrogates
 from trilemma.assistant.search import encode_terms, load_index_embedder, quantize
 from trilemma.assistant.settings import DEFAULT_EMBEDDER, IndexSettings
 from trilemma.errors import InputError
 from trilemma.records.manifest import Notice
+from trilemma.text import replace_surrogates
 
 SAVE_INTERVAL_S = 5.0
 Log = Callable[[str], None]

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trilemma.assistant.request import replace_surrogates
 from trilemma.assistant.settings import FLOAT_SUFFIX, HUB_PREFIX
 from trilemma.errors import InputError, needs_extra
 from trilemma.files.text import decode_text
+from trilemma.text import replace_surrogates
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 with needs_extra("pipeline", "A local model"):

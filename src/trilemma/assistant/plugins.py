@@ -30,7 +30,6 @@ from trilemma.assistant.request import (
     PipelineRequest,
     PluginResult,
     StageError,
-    replace_surrogates,
 )
 from trilemma.assistant.settings import AssistantSettings, CustomStageSettings, PluginSettings, ServiceSettings
 from trilemma.errors import needs_extra
@@ -38,6 +37,7 @@ from trilemma.net.connection import build_tls_context
 from trilemma.policy.overload import DegradationStep
 from trilemma.quality.scoring import load_function
 from trilemma.records.record import AssistantOutcome
+from trilemma.text import replace_surrogates
 
 if TYPE_CHECKING:
     import httpx2

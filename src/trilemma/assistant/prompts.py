@@ -19,7 +19,7 @@ from trilemma.assistant.request import (
     ReplyWriter,
     StageError,
     find_last_question,
-    message_text,
+    join_message_parts,
     parse_reply_documents,
 )
 from trilemma.assistant.settings import ContextSettings
@@ -78,7 +78,7 @@ class ContextStage:
 
 
 async def _rewrite_follow_up(request: PipelineRequest, model: str, history: list[Fields]) -> str:
-    lines = [f"{message['role']}: {message_text(message)[:_REWRITER_MAX_CHARACTERS]}" for message in history]
+    lines = [f"{message['role']}: {join_message_parts(message)[:_REWRITER_MAX_CHARACTERS]}" for message in history]
     messages = [
         {"role": "system", "content": _REWRITER_PROMPT},
         {"role": "user", "content": _REWRITER_EXAMPLE},
@@ -135,7 +135,7 @@ def drop_refused_turns(messages: list[Fields], refusal: str) -> list[Fields]:
     kept: list[Fields] = []
     for position, message in enumerate(messages):
         is_last = position == len(messages) - 1
-        is_refusal = message["role"] == "assistant" and message_text(message) == refusal and not is_last
+        is_refusal = message["role"] == "assistant" and join_message_parts(message) == refusal and not is_last
         if is_refusal and kept and kept[-1]["role"] == "user":
             kept.pop()
         else:

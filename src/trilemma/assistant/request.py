@@ -357,7 +357,7 @@ class PipelineRequest:
     def question(self) -> str:
         """The text of the user's last message."""
         position = find_last_question(self.messages)
-        return "" if position is None else message_text(self.messages[position])
+        return "" if position is None else join_message_parts(self.messages[position])
 
     @property
     def query(self) -> str:
@@ -412,7 +412,7 @@ def find_last_question(messages: list[Fields]) -> int | None:
     return None
 
 
-def message_text(message: Fields) -> str:
+def join_message_parts(message: Fields) -> str:
     """Returns the text of all parts of a message, whatever type they claim, since chat templates differ in that."""
     texts = (part.get("text") or part.get("refusal") for part in message_parts(message))
     return "\n".join(filter(None, texts))
@@ -421,8 +421,3 @@ def message_text(message: Fields) -> str:
 def hash_json(value: object) -> str:
     """Returns the SHA-256 of a value's JSON, in hex."""
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
-
-
-def replace_surrogates(text: str) -> str:
-    """Replaces lone surrogates, which JSON and file names can carry and UTF-8 cannot, by question marks."""
-    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -14,7 +14,7 @@ from scipy import special
 
 from trilemma import __version__
 from trilemma.analysis.statistics import Interval
-from trilemma.analysis.verdict import EXIT_FAILED, EXIT_UNDECIDED
+from trilemma.analysis.verdict import TAIL_PROBABILITY, Verdict, decide_exit_code
 from trilemma.assistant.models import Embedder, Vector, load_embedder
 from trilemma.assistant.routing import FEATURES, RouterFile, extract_features, read_router
 from trilemma.assistant.settings import RouterSettings
@@ -42,7 +42,6 @@ _MIN_GROUPS_FOR_INTERVALS = 20
 _CURVE_SHARES = np.arange(21) / 20
 _CHANCE_APGR = 0.5
 _RESAMPLES = 1000
-_TAIL = 0.025  # of a 95% interval
 _STORED_QUANTILES = 201
 
 # Ridge penalties, against features of variance 1 and a vector whose variances add up to 1.
@@ -70,13 +69,13 @@ def train_router(settings: RouterSettings, progress: ProgressCallback) -> Router
         warnings=[Notice("file_note", note) for note in data.notes],
     )
     if prompt_count < MIN_PROMPTS:
-        return _finish_without_router(result, EXIT_UNDECIDED, settings.out)
+        return _finish_without_router(result, Verdict.UNDECIDED, settings.out)
     if large.mean() <= small.mean():
         result.finding = "no_gap"
         result.sentence = (
             "The large model scores no better than the small one. Use the small one, or check the columns."
         )
-        return _finish_without_router(result, EXIT_FAILED, settings.out)
+        return _finish_without_router(result, Verdict.FAIL, settings.out)
 
     groups = _number_groups(data.groups, settings.group_column, result.warnings)
     gains = large - small
@@ -103,8 +102,8 @@ def train_router(settings: RouterSettings, progress: ProgressCallback) -> Router
     return result
 
 
-def _finish_without_router(result: RouterResult, exit_code: int, out: Path) -> RouterResult:
-    result.exit_code = exit_code
+def _finish_without_router(result: RouterResult, verdict: Verdict, out: Path) -> RouterResult:
+    result.exit_code = decide_exit_code(verdict)
     result.sentence += " No router was written."
     if out.exists():
         result.warnings.append(Notice("older_file", f"{out} is an earlier router, and is left as it is."))
@@ -185,7 +184,7 @@ def _clustered_mean(values: Floats, groups: Ints) -> Interval:
     mean = float(values.mean())
     sums = np.bincount(groups, values - mean)
     standard_error = np.sqrt((sums**2).sum() * len(sums) / (len(sums) - 1)) / len(values)
-    margin = float(special.stdtrit(len(sums) - 1, 1 - _TAIL) * standard_error)
+    margin = float(special.stdtrit(len(sums) - 1, 1 - TAIL_PROBABILITY) * standard_error)
     return Interval(mean, mean - margin, mean + margin)
 
 
@@ -299,11 +298,11 @@ def estimate_apgr(router: PromptRanking, length: PromptRanking, gains: Floats, g
     router_resamples, length_resamples = np.array(resamples).T
     router_apgr = router.apgr(gains, np.ones(len(gains)))
     length_apgr = length.apgr(gains, np.ones(len(gains)))
-    if np.isnan(router_apgr) or np.isnan(router_resamples).mean() > _TAIL:
+    if np.isnan(router_apgr) or np.isnan(router_resamples).mean() > TAIL_PROBABILITY:
         return None
 
     def interval(value: float, samples: Floats) -> Interval:
-        return Interval(value, *np.nanquantile(samples, [_TAIL, 1 - _TAIL]).tolist())
+        return Interval(value, *np.nanquantile(samples, [TAIL_PROBABILITY, 1 - TAIL_PROBABILITY]).tolist())
 
     return ApgrEstimate(
         router=interval(router_apgr, router_resamples),

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from trilemma.assistant.execution import MODEL_POOL, embed_once, model_may_see, query_model, run_concurrently
-from trilemma.assistant.request import PipelineRequest, StageError, message_text
+from trilemma.assistant.request import PipelineRequest, StageError, join_message_parts
 from trilemma.assistant.settings import AssistantSettings, RoutingSettings
 from trilemma.errors import InputError
 from trilemma.quality.sandbox import compile_pattern
@@ -129,7 +129,7 @@ class RoutingStage:
     def _picker_messages(self, request: PipelineRequest) -> list[dict[str, Any]]:
         """Shows the picker the plugins' descriptions, the user's last question, and the one before it."""
         user_messages = [message for message in request.fields["messages"] if message["role"] == "user"]
-        questions = [message_text(message)[:_PICKER_MAX_CHARACTERS] for message in reversed(user_messages[-2:])]
+        questions = [join_message_parts(message)[:_PICKER_MAX_CHARACTERS] for message in reversed(user_messages[-2:])]
         task = json.dumps(dict(zip(("question", "before"), questions, strict=False)), ensure_ascii=False)
         plugins = "\n".join(f"- {name}: {description}" for name, description in self._descriptions.items()) or "(none)"
         return [{"role": "system", "content": _PICKER_PROMPT + plugins}, {"role": "user", "content": task}]

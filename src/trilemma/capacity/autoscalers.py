@@ -10,7 +10,6 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from trilemma.capacity.layout import DEFAULT_POOL
@@ -19,7 +18,7 @@ from trilemma.capacity.simulation import Scenario
 from trilemma.capacity.spec import DeploymentSpec, PoolSpec
 from trilemma.errors import InputError
 from trilemma.policy.admission import QueueLimits
-from trilemma.policy.autoscaling import DAY_S, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
+from trilemma.policy.autoscaling import DAY_S, AutoscalerConfig, AutoscalerPolicy, ScalingPolicy, ScheduledMinimum
 from trilemma.text import printable
 from trilemma.units import counted
 
@@ -42,20 +41,6 @@ _RAY_NO_LIMIT = 100_000
 _NOON_MIN = 720
 _COMMENT_WIDTH = 118
 _PROMQL_STRING_OR_SPACE = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)|(?:\s|#[^\r\n]*)+""")
-
-
-@dataclass(frozen=True, kw_only=True)
-class AutoscalerPolicy:
-    """The part of a plan that an autoscaler's file can hold."""
-
-    name: str  # the user's name for the pool or Deployment; any text
-    scaling: AutoscalerConfig | None  # None for a fixed fleet
-    replicas: int  # the fixed count, or the count to start with
-    slots: int | None  # the most requests that a gateway sends to one replica at once
-    in_flight: float  # on one replica at the scaling target
-    query: str | None  # PromQL for the signal, as an instant total over the pool; None for vLLM's metrics
-    prometheus: str  # its address
-    beside: tuple[str, ...]  # sentences on the parts of the plan that no autoscaler holds
 
 
 class AutoscalerFile(NamedTuple):

@@ -85,23 +85,15 @@ def measure(bench: "Benchmark") -> None:
 
 
 def _preview_bench(settings: RunSettings, output: OutputArguments) -> int:
-    from trilemma.loadgen.bench import build_grader
-    from trilemma.loadgen.plan import RunPlan, find_shortfalls
-    from trilemma.records.manifest import EXECUTOR_FACTS
+    from trilemma.loadgen.bench import preview_benchmark
     from trilemma.report.run import build_dry_run_document
 
-    plan = RunPlan(settings, discover=False)
-    plan.choose_length()
-    build_grader(plan, say, contacts=False)
-    forecast = plan.forecast()
+    forecast, warnings = preview_benchmark(settings, say)
     if output.json:
         print_json(forecast)
     else:
         print_report(build_dry_run_document({"": forecast}))
-    undisclosed = [name for name in EXECUTOR_FACTS if name not in settings.executor.facts()]
-    if settings.executor.strict and undisclosed:
-        plan.notes.append(f"--strict will refuse the run unless the server tells: {', '.join(undisclosed)}.")
-    for warning in (*plan.notes, *find_shortfalls(forecast)):
+    for warning in warnings:
         say(f"warning: {warning}")
     return 0
 
@@ -132,14 +124,12 @@ class SweepArguments(Settings, frozen=True):
 def run_sweep(arguments: Layer) -> int:
     """Searches for the highest load that meets the targets, and prints what it found."""
     from trilemma.cli.approval import load_approved_settings
-    from trilemma.sweeps.settings import sweep_settings
     from trilemma.sweeps.sweep import Sweep
 
     options = load_layer(RunArguments, arguments)
     output = load_layer(OutputArguments, arguments)
     twin = load_layer(SweepArguments, arguments).twin
     settings = load_approved_settings(SweepSettings, arguments, used=SWEEP_FIELDS, ignored=IGNORED_BY_SWEEP)
-    settings = sweep_settings(settings)
     if options.dry_run:
         return _preview_sweep(settings, output, fits_twin=twin is not None)
     outputs = prepare_outputs(output, settings, [twin, options.out])

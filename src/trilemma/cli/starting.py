@@ -40,7 +40,6 @@ def run_demo(arguments: Layer) -> int:
     from trilemma.loadgen.bench import prepare_benchmark
     from trilemma.records.manifest import RunEnding
     from trilemma.records.storage import encode_document
-    from trilemma.sweeps.settings import sweep_settings
     from trilemma.sweeps.sweep import Sweep
     from trilemma.twin.server import serve_simulated
     from trilemma.twin.settings import Twin
@@ -67,7 +66,7 @@ def run_demo(arguments: Layer) -> int:
             twin = folder / "twin.json"
             words = ["sweep", url, "--twin", str(twin), *shlex.split(DEMO_SWEEP_FLAGS)]
             search_settings = _announce("What is the highest load that meets it?", SWEEP, SweepSettings, words)
-            sweep_summary = search(Sweep(sweep_settings(search_settings), folder / "sweep", say, twin=twin))
+            sweep_summary = search(Sweep(search_settings, folder / "sweep", say, twin=twin))
             if not as_json:
                 print_result(sweep_summary, as_json=False, verbose=verbose)
 

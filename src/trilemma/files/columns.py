@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trilemma.bisection import bisect_integers
 from trilemma.errors import suggestion
 from trilemma.files.tables import DelimitedTable, normalize_name
 from trilemma.files.text import TextFile
@@ -246,18 +247,16 @@ def cell_text(cell: Any) -> str:
 
 def _find_first_failure(parse: CellParser, cells: Sequence[str]) -> tuple[int, str]:
     """Returns the position of the first cell that `parse` refuses, and what it expected there."""
-    low = 0
-    high = len(cells)
-    expected = ""
-    while low < high:
-        middle = (low + high) // 2
+
+    def find_error(count: int) -> str | None:
         try:
-            parse(cells[: middle + 1])
-            low = middle + 1
+            parse(cells[:count])
         except ValueError as error:
-            high = middle
-            expected = str(error)
-    return min(low, len(cells) - 1), expected
+            return str(error)
+        return None
+
+    accepted = bisect_integers(lambda count: find_error(count) is None, good=0, bad=len(cells) + 1)
+    return min(accepted, len(cells) - 1), find_error(accepted + 1) or ""
 
 
 # Numbers

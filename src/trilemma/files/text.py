@@ -61,6 +61,11 @@ def decode_text(data: bytes) -> str:
     return "".join(_StreamDecoder().decode([data]))
 
 
+def strip_line(line: str) -> str:
+    """Returns a line without the space around it, or the BOM that each of several concatenated files began with."""
+    return line.lstrip("\ufeff").strip()
+
+
 def open_stored(path: Path, errors: str = "strict") -> IO[str]:
     """Opens a file that Trilemma wrote. It is UTF-8, to which an editor may have added a BOM."""
     return path.open(encoding="utf-8-sig", errors=errors)

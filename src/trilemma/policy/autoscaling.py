@@ -68,6 +68,20 @@ class AutoscalerConfig:
     idle_s: int = 300  # with a minimum of 0, the last replica goes after this long without load
 
 
+@dataclass(frozen=True, kw_only=True)
+class AutoscalerPolicy:
+    """The part of a plan that an autoscaler's file can hold."""
+
+    name: str  # the user's name for the pool or Deployment; any text
+    scaling: AutoscalerConfig | None  # None for a fixed fleet
+    replicas: int  # the fixed count, or the count to start with
+    slots: int | None  # the most requests that a gateway sends to one replica at once
+    in_flight: float  # on one replica at the scaling target
+    query: str | None  # PromQL for the signal, as an instant total over the pool; None for vLLM's metrics
+    prometheus: str  # its address
+    beside: tuple[str, ...]  # sentences on the parts of the plan that no autoscaler holds
+
+
 class MovingAverage:
     """The mean of the values observed in the last `window_s`, or else the newest value."""
 

@@ -14,15 +14,14 @@ from trilemma.records.manifest import Charge
 from trilemma.records.record import STANDARD_TIER, normalize_tier
 
 MAX_REPLICAS = 10_000
-HOURS_PER_MONTH = units.MONTH_S / 3600
 _MAX_TIER_FACTOR = 1000
 _PERIODS_IN_A_MONTH = {
     "month": 1.0,
     "mo": 1.0,
     "year": 1 / 12,
-    "day": HOURS_PER_MONTH / 24,
-    "hour": HOURS_PER_MONTH,
-    "h": HOURS_PER_MONTH,
+    "day": units.MONTH_S / 3600 / 24,
+    "hour": units.MONTH_S / 3600,
+    "h": units.MONTH_S / 3600,
 }
 _NAMED_AMOUNT = re.compile(r"\s*([\w.:/@-]{1,100})\s*=\s*(\S.*?)\s*", re.ASCII)
 _PER_REPLICA_GROUP = Scope.RUN | Scope.VARIANT | Scope.POOL | Scope.TIER

@@ -18,6 +18,7 @@ import msgspec
 from trilemma.protocols.failures import JSON_ERRORS, ReplyError, excerpt, stream_error, unexpected_json_error
 from trilemma.protocols.usage import ReportedTiming, ServiceDetails, TokenUsage, read_timing_ms
 from trilemma.records.record import Failure
+from trilemma.text import replace_surrogates
 
 T = TypeVar("T")
 MAX_EVENT_BYTES = 8 * 10**6
@@ -153,7 +154,7 @@ class Reply(ABC):
         text = "".join(self.kept or ())
         if text.lstrip().startswith(_THINK_OPEN):
             text = text.partition(_THINK_CLOSE)[2].lstrip()
-        return text.encode(errors="replace").decode()
+        return replace_surrogates(text)
 
     def forget_times(self) -> None:
         """Drops the output times, for a reply that came whole and so has no TTFT."""

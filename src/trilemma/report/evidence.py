@@ -37,7 +37,7 @@ from trilemma.analysis.opening import (
 from trilemma.analysis.overrides import ResolvedTerms, RunOverrides, StoredTargets
 from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import LATENCIES, Target
-from trilemma.analysis.verdict import EXIT_FAILED, EXIT_OK, EXIT_UNDECIDED, Verdict
+from trilemma.analysis.verdict import Verdict, decide_exit_code
 from trilemma.errors import InputError, TrilemmaError
 from trilemma.files.text import decode_text
 from trilemma.records.manifest import NOT_DISCLOSED, Notice
@@ -611,10 +611,9 @@ def verify_pack(path: Path, digest: str | None = None) -> PackVerification:
 
     if len(problems) > _MAX_PROBLEMS:
         problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS:,} more"]
-    exit_code = EXIT_UNDECIDED if warnings else EXIT_OK
     return PackVerification(
         verified=not problems and not warnings,
-        exit_code=EXIT_FAILED if problems else exit_code,
+        exit_code=decide_exit_code(Verdict.FAIL if problems else Verdict.PASS, incomplete=bool(warnings)),
         pack=str(pack),
         digest=actual_digest,
         files=len(list_pack_files(pack)),

@@ -11,6 +11,7 @@ from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import Target
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS, Verdict
 from trilemma.loadgen.plan import SweepForecast
+from trilemma.pricing.monthly import token_month_usd
 from trilemma.records.storage import SweepStageKind
 from trilemma.report.charts import LatencyAtRate, latency_by_rate, linear_axis, vertical_marker
 from trilemma.report.document import (
@@ -243,7 +244,8 @@ def _cost_figures(sweep: SweepSummary, shown_stage: SweepStage | None) -> Iterat
         return
     yield build_figure("cost.mean", format_usd(per_request_usd))
     if sweep.max_rate.value:
-        month = build_figure("cost.month", format_usd(per_request_usd * sweep.max_rate.value * MONTH_S))
+        month_usd = token_month_usd(per_request_usd, requests=sweep.max_rate.value * MONTH_S, charges=())
+        month = build_figure("cost.month", format_usd(month_usd))
         month.scope = "at the highest rate"
         yield month
 

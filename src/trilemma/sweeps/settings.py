@@ -59,8 +59,3 @@ class SweepSettings(RunSettings, frozen=True):
 SWEEP_FIELDS = select_fields(
     SweepSettings.max_concurrency, *BENCH_FIELDS, without=[*IGNORED_BY_SWEEP, GoldenSetSettings]
 )
-
-
-def sweep_settings(settings: SweepSettings) -> SweepSettings:
-    """TEMPORARY: returns the settings as they are, since a sweep takes them as they were loaded."""
-    return settings

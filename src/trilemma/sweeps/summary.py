@@ -23,6 +23,7 @@ from trilemma.analysis.verdict import (
     mark_close_passes,
     undecided_judgement,
 )
+from trilemma.pricing.monthly import token_month_usd
 from trilemma.records.manifest import DisclosedFact, Notice
 from trilemma.records.reading import Timeline, read_table
 from trilemma.records.record import Failure
@@ -286,7 +287,7 @@ def _total_at_unit_rate(target: Target, stage: SweepStage) -> float | None:
         tokens_per_s = stage.output_tokens_per_s or stage.input_tokens_per_s
         return tokens_per_s / stage.throughput_rps if tokens_per_s else None
     if target.metric == "cost":
-        return None if stage.usd_each is None else stage.usd_each * MONTH_S
+        return None if stage.usd_each is None else token_month_usd(stage.usd_each, requests=MONTH_S, charges=())
     return 1.0
 
 

@@ -16,7 +16,7 @@ import msgspec
 
 from trilemma import __version__
 from trilemma.analysis.settings import SloSettings
-from trilemma.analysis.verdict import EXIT_OK, EXIT_UNDECIDED
+from trilemma.analysis.verdict import EXIT_OK, decide_exit_code
 from trilemma.errors import InputError
 from trilemma.loadgen.bench import Benchmark, UnaffordableError
 from trilemma.loadgen.coordinator import RunStatus
@@ -155,7 +155,7 @@ class Sweep:
             advice = "A larger --budget with the same --out adds the stages that are missing."
             summary.warnings.append(Notice("no_twin", f"No twin was written: {error} {advice}"))
             if summary.exit_code == EXIT_OK:
-                summary.exit_code = EXIT_UNDECIDED
+                summary.exit_code = decide_exit_code(summary.verdict, incomplete=True)
             return
         summary.twin = fitted
         summary.twin_file = str(path)

@@ -383,7 +383,7 @@ class StageRanking:
             return np.array([target.admits(statistic(column, share)) for column in e2e_ms.T])
 
         # A trace never gets shorter when a stage gets longer, so bisection works. All stages are bisected in the same
-        # replays, on the square root of the factor, which makes small factors more precise.
+        # replays, which `bisect_reals` cannot do. Bisecting the factor's square root makes small factors more precise.
         low = np.zeros(len(parts))
         high = np.full(len(parts), MAX_BUDGET_FACTOR**0.5)
         is_possible = meets_target(low)

@@ -24,6 +24,7 @@ from trilemma.errors import InputError
 from trilemma.files.tables import DelimitedTable, TableFile, normalize_name
 from trilemma.files.text import MAX_JSON_DEPTH, FileLimits, TextFile, json_depth, read_json_values
 from trilemma.protocols.request import Fields, message_parts, plain_text
+from trilemma.text import replace_surrogates
 from trilemma.units import counted
 from trilemma.workload.distributions import MAX_TOKENS
 from trilemma.workload.requests import CountTokens, chat_message
@@ -507,7 +508,7 @@ def _prompt_text(row: _PromptRow) -> str:
     texts = [value if isinstance(value, str) else json.dumps(value, default=str) for value in values]
     for message in row.messages:
         texts.extend(plain_text(part) or "" for part in message_parts(message))
-    return "\n".join(texts).encode(errors="replace").decode()
+    return replace_surrogates("\n".join(texts))
 
 
 def _encode_prompt(line: int, row: _PromptRow, tokens: int, count: CountTokens) -> Prompt:
