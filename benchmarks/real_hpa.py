@@ -29,7 +29,8 @@ from pathlib import Path
 
 import trustme
 
-from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS, AutoscalerPolicy
+from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS
+from trilemma.policy.autoscaling import AutoscalerPolicy
 from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
 
 HOST = "127.0.0.1"

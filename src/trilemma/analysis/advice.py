@@ -64,10 +64,10 @@ def explain_misses(judgements: Iterable[Judgement], run: RunView) -> None:
 
 def _explain(miss: _MissedTarget) -> Advice:
     view, sample, target, judgement = miss
-    if course := sample.table.course:
+    if time_series := sample.table.course:
         is_about_capacity = target.definition.is_over_time or target.metric in ("cost", "burst")
-        if is_about_capacity or judgement.infinitely_slow or (target.name == "errors" and not course.losses):
-            return _explain_deployment(view.run or view, course, target)
+        if is_about_capacity or judgement.infinitely_slow or (target.name == "errors" and not time_series.losses):
+            return _explain_deployment(view.run or view, time_series, target)
     if target.name == "degraded":
         seen = "The gateway took steps of its ladder, or skipped stages; each record's `degraded` names them."
         return Advice(MissCause.CAPACITY, f"{seen} Add capacity for those, or send less.")
@@ -264,12 +264,12 @@ def _explain_burst(miss: _MissedTarget) -> Advice:
 # Simulated deployments
 
 
-def _explain_deployment(run: RunView, course: DeploymentTimeSeries, target: Target) -> Advice:
-    deployment = summarise_deployment(run, course)
+def _explain_deployment(run: RunView, time_series: DeploymentTimeSeries, target: Target) -> Advice:
+    deployment = summarise_deployment(run, time_series)
     if target.name == "autoscale.lag":
         return _explain_lag(deployment)
     if target.name == "failover.lost":
-        return Advice(MissCause.FAILOVER, _how_to_lose_fewer(deployment, course))
+        return Advice(MissCause.FAILOVER, _how_to_lose_fewer(deployment, time_series))
     if target.name == "failover.recovery":
         step = "Keep enough replicas to carry the load after that loss, and shorten detect_after."
         return Advice(MissCause.FAILOVER, step)
@@ -292,10 +292,10 @@ def _explain_lag(deployment: DeploymentSummary) -> Advice:
     return Advice(MissCause.AUTOSCALER, f"{seen} it. {step}")
 
 
-def _how_to_lose_fewer(deployment: DeploymentSummary, course: DeploymentTimeSeries) -> str:
-    if not course.losses[0].fails_over:
+def _how_to_lose_fewer(deployment: DeploymentSummary, time_series: DeploymentTimeSeries) -> str:
+    if not time_series.losses[0].fails_over:
         return "Turn failover on, so that requests which had no output yet are tried elsewhere."
-    if max(failover.lost for failover in deployment.failovers) > 2 * max(loss.lost for loss in course.losses):
+    if max(failover.lost for failover in deployment.failovers) > 2 * max(outage.lost for outage in time_series.losses):
         return "Most failed for lack of room afterwards. Keep more replicas, or add a fallback."
     return "A reply that has begun cannot be moved, so only more replicas, each with fewer of them, lose less."
 

@@ -86,11 +86,11 @@ class ConditionKind(StrEnum):
 class FigureChange(msgspec.Struct, kw_only=True):
     """One figure in two variants. In JSON, an infinite ratio or bound is null."""
 
-    first: float
-    second: float
+    first: float  # the baseline's value
+    second: float  # the compared variant's value
     unit: str
-    ratio: float | None
-    low: float | None = None
+    ratio: float | None  # second / first
+    low: float | None = None  # the ends of the ratio's confidence interval
     high: float | None = None
     verdict: ChangeVerdict = ChangeVerdict.UNCLEAR
     small: bool = False  # its interval rules out the least change
@@ -133,14 +133,14 @@ class Comparison(msgspec.Struct, kw_only=True):
     verdict: ChangeVerdict
     exit_code: int
     run: str | None = None
-    blocks: int | None
+    blocks: int | None  # the turns that each variant got in a live comparison
     stopped_early: bool | msgspec.UnsetType = msgspec.UNSET  # if that alone leaves it undecided
-    least_change: float
+    least_change: float  # a smaller change than this is neither better nor worse
     drift: float | msgspec.UnsetType = msgspec.UNSET  # that was allowed for between stored runs
     figures_tested: int
-    sides: list[ComparedVariant]
+    sides: list[ComparedVariant]  # the variants, with the baseline first
     changes: dict[str, FigureChange]  # those of the second variant
-    comparisons: list[Contrast]
+    comparisons: list[Contrast]  # each other variant against the baseline
     warnings: list[Notice]
 
 
@@ -246,9 +246,9 @@ def _build_contrast(first: Variant, second: Variant, changes: dict[str, FigureCh
 
 
 def _withhold_flattered(
-    changes: dict[str, FigureChange], variant: Variant, favourable: ChangeVerdict, *, failed_more: bool
+    changes: dict[str, FigureChange], variant: Variant, favorable: ChangeVerdict, *, failed_more: bool
 ) -> None:
-    """Makes a latency unclear where it favours a variant that lacks its slow requests: latency covers successes."""
+    """Makes a latency unclear where it favors a variant that lacks its slow requests: latency covers successes."""
     if any(map(_was_cut_short, variant.summaries)):
         reason = "was cut short"
     elif failed_more:
@@ -256,7 +256,7 @@ def _withhold_flattered(
     else:
         return
     for name, change in changes.items():
-        if change.verdict is favourable and Target.of_figure(name).metric in LATENCIES:
+        if change.verdict is favorable and Target.of_figure(name).metric in LATENCIES:
             change.verdict = ChangeVerdict.UNCLEAR
             change.note = f"{variant.name} {reason}, which hides slow requests"
 
@@ -412,7 +412,7 @@ def _sectioned_ratio(first: SectionedEstimate, second: SectionedEstimate, tail: 
     differences = second.deviations - first.deviations
     count = len(differences)
     standard_error = math.sqrt(float(differences @ differences) / count / (count - 1))
-    # Near saturation one busy period outlasts a section, and neighbouring sections then say much the same.
+    # Near saturation one busy period outlasts a section, and neighboring sections then say much the same.
     centred = differences - differences.mean()
     lag_1 = float(centred[1:] @ centred[:-1]) / (float(centred @ centred) or 1)
     autocorrelation = min(_MAX_AUTOCORRELATION, max(0.0, lag_1 + _AUTOCORRELATION_BIAS))
@@ -437,11 +437,11 @@ def _paired_score_ratio(first: Floats, second: Floats, tail: float) -> Interval:
     after = float(second.sum())
     changes = second - first
     standard_error = math.sqrt((float(changes @ changes) + 2) / (before + 1) / (after + 1))
-    centre = (after + 1) / (before + 1)
+    center = (after + 1) / (before + 1)
     factor = math.exp(normal_quantile(tail) * standard_error)
     ratio_from_zero = math.inf if after else 1.0
     ratio = after / before if before else ratio_from_zero
-    return Interval.exact(ratio).joined(centre / factor, centre * factor)
+    return Interval.exact(ratio).joined(center / factor, center * factor)
 
 
 def _log_interval(ratio: float, *, down: float, up: float) -> Interval:

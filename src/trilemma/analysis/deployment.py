@@ -36,12 +36,12 @@ class ComponentUsage(msgspec.Struct, kw_only=True):
     """How one pool or tier was used. `fewest`, `mean` and `most` count its replicas."""
 
     kind: ComponentKind
-    served: int | None
+    served: int | None  # successful requests; null for a tier
     fewest: int | None
     mean: float | None
     most: int | None
     peak_use: float  # load over capacity in its worst ten seconds; infinite (null in JSON) for load with no capacity
-    lag_s: float | None
+    lag_s: float | None  # the longest time to add a replica
     lag_starting_s: float | None  # the part of that lag after the replica was ordered
     refused: int
     cold_starts: int
@@ -63,30 +63,30 @@ class FailoverOutcome(msgspec.Struct, kw_only=True):
 class DeploymentSummary(msgspec.Struct, kw_only=True):
     """A simulated deployment's figures. Times count from the start of the window."""
 
-    lag_s: float | None
-    missed_s: float | None
-    missed: list[TimeSpan]
+    lag_s: float | None  # the longest time to add a replica
+    missed_s: float | None  # the time for which a target was missed
+    missed: list[TimeSpan]  # the start and the end of each such period
     shed: int
     degraded: int  # successes that a step of the ladder changed
-    reliefs: dict[str, int]
+    reliefs: dict[str, int]  # the successes that each step of the degradation ladder changed
     month_usd: float | None
     idle_month_usd: float | None
-    limited_by: str | None
+    limited_by: str | None  # the pool or tier that is the bottleneck
     components: dict[str, ComponentUsage]
     failovers: list[FailoverOutcome]
-    assumed: list[str] = []
+    assumed: list[str] = []  # the assumptions, as sentences
 
 
-def summarise_deployment(run: RunView, course: DeploymentTimeSeries) -> DeploymentSummary:
+def summarise_deployment(run: RunView, time_series: DeploymentTimeSeries) -> DeploymentSummary:
     """Returns the figures of a simulated deployment."""
     calls = run.calls
     usages = {
-        component.name: _summarise_component(calls, course, number)
-        for number, component in enumerate(course.components)
+        component.name: _summarize_component(calls, time_series, number)
+        for number, component in enumerate(time_series.components)
     }
     ladder_bits = calls.table["reliefs"][calls.ok].astype(np.int64)
     ladder_counts = {
-        step: int((ladder_bits >> bit & 1).sum()) for bit, step in enumerate(course.reliefs) if step != "shed"
+        step: int((ladder_bits >> bit & 1).sum()) for bit, step in enumerate(time_series.reliefs) if step != "shed"
     }
     month_usd = None if calls.cost is None else calls.spending.monthly(calls.cost)
     idle_usd = sum(usage.idle_month_usd or 0.0 for usage in usages.values())
@@ -98,10 +98,10 @@ def summarise_deployment(run: RunView, course: DeploymentTimeSeries) -> Deployme
         degraded=int(np.count_nonzero(ladder_bits)),
         reliefs=ladder_counts,
         month_usd=_round(month_usd, 2),
-        idle_month_usd=None if course.unpriced else round(idle_usd, 2),
-        limited_by=_find_bottleneck(calls, course),
+        idle_month_usd=None if time_series.unpriced else round(idle_usd, 2),
+        limited_by=_find_bottleneck(calls, time_series),
         components=usages,
-        failovers=list(_summarise_failovers(run, course)),
+        failovers=list(_summarize_failovers(run, time_series)),
     )
 
 
@@ -123,8 +123,8 @@ def describe_bottleneck(deployment: DeploymentSummary) -> str:
     return f"{name}, whose work is {format_share(peak_use, 2)} of its room at the peak"
 
 
-def _summarise_component(calls: RequestSample, course: DeploymentTimeSeries, number: int) -> ComponentUsage:
-    component = course.components[number]
+def _summarize_component(calls: RequestSample, time_series: DeploymentTimeSeries, number: int) -> ComponentUsage:
+    component = time_series.components[number]
     lags = list(component.lags)
     if component.unanswered_s:
         lags.append(ScaleUpLag(component.unanswered_s, 0.0))
@@ -132,7 +132,7 @@ def _summarise_component(calls: RequestSample, course: DeploymentTimeSeries, num
     ready = _clip_to_window(component.ready, calls)
 
     token_column = f"{component.name} tokens"
-    month_usd = calls.spending.monthly(calls.table[token_column]) if token_column in course.token_usd else None
+    month_usd = calls.spending.monthly(calls.table[token_column]) if token_column in time_series.token_usd else None
     if month_usd is None:
         month_usd = component.month_usd
     idle_usd = component.month_usd
@@ -168,52 +168,55 @@ def _peak_use(component: DeploymentComponent, calls: RequestSample) -> float:
     return round(float(np.convolve(use, np.ones(seconds) / seconds, "valid").max()), 3)
 
 
-def _find_bottleneck(calls: RequestSample, course: DeploymentTimeSeries) -> str | None:
+def _find_bottleneck(calls: RequestSample, time_series: DeploymentTimeSeries) -> str | None:
     """Returns the name of the fullest component.
 
     A tier that holds calls while the model answers fills up whenever anything after it is slow, so it comes last.
     Among equal pools the first is named, since the others only get what it cannot take.
     """
-    uses = {component.name: _peak_use(component, calls) for component in course.components}
+    uses = {component.name: _peak_use(component, calls) for component in time_series.components}
     if not any(uses.values()):
         return None
-    overloaded = [part.name for part in course.components if uses[part.name] > 1 and not part.waits_on_others]
+    overloaded = [part.name for part in time_series.components if uses[part.name] > 1 and not part.waits_on_others]
     return max(overloaded or uses, key=uses.__getitem__)
 
 
-def _summarise_failovers(run: RunView, course: DeploymentTimeSeries) -> Iterator[FailoverOutcome]:
+def _summarize_failovers(run: RunView, time_series: DeploymentTimeSeries) -> Iterator[FailoverOutcome]:
     calls = run.calls
     origin_s = calls.window_s[0]
     last_start_s = float(calls.table["start_s"][calls.sent].max(initial=0.0))
     missed = [(origin_s + first_s, origin_s + last_s) for first_s, last_s in run.missed or ()]
 
     # These have a value for each second.
-    pools = [part for part in course.components if part.kind != "tier" and part.name != ANSWER_CACHE]
+    pools = [part for part in time_series.components if part.kind != "tier" and part.name != ANSWER_CACHE]
     no_pool_ready = ~np.any([pool.ready for pool in pools], 0)
-    starts_on_demand = any(component.kind == "serverless" for component in course.components)
+    starts_on_demand = any(component.kind == "serverless" for component in time_series.components)
     blocked = np.zeros_like(no_pool_ready) if starts_on_demand else no_pool_ready
-    for component in course.components:
+    for component in time_series.components:
         if component.kind == "tier":
             blocked = blocked | (component.ready == 0)
     seconds = np.arange(len(blocked))
 
-    for loss in course.losses:
-        down = blocked & (seconds >= loss.at_s) & (seconds < (loss.restored_s or loss.noticed_s))
-        stalled = np.flatnonzero(down | (no_pool_ready & (course.waiting > 0)))
+    for outage in time_series.losses:
+        down = blocked & (seconds >= outage.at_s) & (seconds < (outage.restored_s or outage.noticed_s))
+        stalled = np.flatnonzero(down | (no_pool_ready & (time_series.waiting > 0)))
         stalls = [(second, second + 1.0) for second in stalled.tolist()]
-        outage_end_s = loss.restored_s or last_start_s
-        recovered_s = loss.noticed_s if loss.lost or loss.retried else loss.at_s
+        outage_end_s = outage.restored_s or last_start_s
+        recovered_s = outage.noticed_s if outage.lost or outage.retried else outage.at_s
         for first_s, last_s in sorted([*missed, *stalls]):
-            if last_s > loss.at_s and first_s <= max(recovered_s, loss.noticed_s, outage_end_s) + _FAILOVER_AFTERMATH_S:
+            if (
+                last_s > outage.at_s
+                and first_s <= max(recovered_s, outage.noticed_s, outage_end_s) + _FAILOVER_AFTERMATH_S
+            ):
                 recovered_s = max(recovered_s, last_s)
         was_recovery_seen = run.missed is not None and recovered_s < last_start_s - 1
         yield FailoverOutcome(
-            outage=loss.text,
-            at_s=round(loss.at_s - origin_s, 3),
-            lost=max(loss.lost, _excess_failures(calls, loss.at_s, max(recovered_s, outage_end_s))),
-            retried=loss.retried,
-            recovery_s=round(recovered_s - loss.at_s, 3) if was_recovery_seen else None,
-            restored_s=round(loss.restored_s - loss.at_s, 3) if loss.restored_s else loss.restored_s,
+            outage=outage.text,
+            at_s=round(outage.at_s - origin_s, 3),
+            lost=max(outage.lost, _excess_failures(calls, outage.at_s, max(recovered_s, outage_end_s))),
+            retried=outage.retried,
+            recovery_s=round(recovered_s - outage.at_s, 3) if was_recovery_seen else None,
+            restored_s=round(outage.restored_s - outage.at_s, 3) if outage.restored_s else outage.restored_s,
         )
 
 
@@ -231,34 +234,34 @@ def _round(value: float | None, digits: int) -> float | None:
 
 def measure_over_time(view: RunView, sample: RequestSample, target: Target) -> Interval | str | None:
     """Returns the figure of a target over time, or else why there is none. `sample` is the view's calls, or a part."""
-    course = view.calls.table.course
+    time_series = view.calls.table.course
     if target.name == "missed":
         seconds = missed_seconds(view)
         return _NO_MISS_DEFINED if seconds is None else Interval.exact(seconds * 1000)
-    if course is not None and view.calls.sent.any():
-        return _measure_simulated(view, course, target)
+    if time_series is not None and view.calls.sent.any():
+        return _measure_simulated(view, time_series, target)
     if target.name in ("shed", "degraded") and _passed_through_gateway(sample) and sample.sent.any():
         return _measure_share(sample, target, sample.degraded, is_possible=True)
     return why_unmeasurable(target, streamed=True, priced=True, golden=True)
 
 
-def _measure_simulated(view: RunView, course: DeploymentTimeSeries, target: Target) -> Interval | str:
+def _measure_simulated(view: RunView, time_series: DeploymentTimeSeries, target: Target) -> Interval | str:
     calls = view.calls
     if target.name in ("shed", "degraded"):
-        is_possible = course.can_shed if target.name == "shed" else bool(set(course.reliefs) - {"shed"})
+        is_possible = time_series.can_shed if target.name == "shed" else bool(set(time_series.reliefs) - {"shed"})
         return _measure_share(calls, target, calls.table["reliefs"] > 0, is_possible=is_possible)
     run = view.run or view
-    deployment = summarise_deployment(run, course)
+    deployment = summarise_deployment(run, time_series)
     if target.name == "cost.idle":
         if deployment.idle_month_usd is None:
-            return f"the price of {course.unpriced[0]} is unknown"
+            return f"the price of {time_series.unpriced[0]} is unknown"
         return Interval.exact(deployment.idle_month_usd)
     if target.name == "autoscale.lag":
-        return _measure_lag(deployment, course)
+        return _measure_lag(deployment, time_series)
     if not deployment.failovers:
         return "nothing fails here; give --outage"
     if target.name == "failover.lost":
-        return _measure_lost(deployment, course)
+        return _measure_lost(deployment, time_series)
     if run.missed is None:
         return _NO_MISS_DEFINED
     return _measure_recovery(deployment, calls)
@@ -278,13 +281,13 @@ def _measure_share(sample: RequestSample, target: Target, degraded: Mask, *, is_
     return Interval.exact(flags.mean())
 
 
-def _measure_lag(deployment: DeploymentSummary, course: DeploymentTimeSeries) -> Interval | str:
+def _measure_lag(deployment: DeploymentSummary, time_series: DeploymentTimeSeries) -> Interval | str:
     """Returns the autoscaling lag. The autoscaler's sync might have come just after the load rose, or just before."""
-    sync_periods_s = {component.name: component.sync_s for component in course.components if component.sync_s}
+    sync_periods_s = {component.name: component.sync_s for component in time_series.components if component.sync_s}
     if deployment.lag_s is None:
         return "it never scaled up; add --burst, or raise max_replicas" if sync_periods_s else "nothing scales here"
     lag_ms = deployment.lag_s * 1000
-    if any(part.unanswered_s == deployment.lag_s for part in course.components if part.unanswered_s):
+    if any(part.unanswered_s == deployment.lag_s for part in time_series.components if part.unanswered_s):
         return Interval(lag_ms, lag_ms, math.inf)
     lows_s = []
     highs_s = []
@@ -296,10 +299,10 @@ def _measure_lag(deployment: DeploymentSummary, course: DeploymentTimeSeries) ->
     return Interval(lag_ms, max(lows_s) * 1000, max(highs_s) * 1000)
 
 
-def _measure_lost(deployment: DeploymentSummary, course: DeploymentTimeSeries) -> Interval:
+def _measure_lost(deployment: DeploymentSummary, time_series: DeploymentTimeSeries) -> Interval:
     """Returns the most requests that one outage lost, with the exact Poisson interval if chance decides that."""
     lost = max(failover.lost for failover in deployment.failovers)
-    if not any(loss.by_chance for loss in course.losses):
+    if not any(outage.by_chance for outage in time_series.losses):
         return Interval.exact(lost)
     low = special.gammaincinv(lost, TAIL_PROBABILITY) if lost else 0.0
     high = special.gammaincinv(lost + 1, 1 - TAIL_PROBABILITY)

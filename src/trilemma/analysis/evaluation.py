@@ -238,7 +238,9 @@ def _why_unknown(sample: RequestSample, target: Target) -> str:
         return "no reply had a count of cached tokens"
     if target.metric in ("cost", "throughput"):
         return "no reply had a count of tokens"
-    return "no reply went past its reasoning" if target.metric == "first_answer" else "no reply had two output events"
+    if target.metric == "first_answer":
+        return "no reply went past its reasoning"
+    return "no reply had two output events" if target.metric in ("tpot", "itl") else "no request has a value for it"
 
 
 def _reason_to_withhold(sample: RequestSample, target: Target, verdict: Verdict) -> str | None:

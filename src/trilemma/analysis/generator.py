@@ -44,14 +44,14 @@ class GeneratorHealth(msgspec.Struct):
     """The generator's part of a summary."""
 
     saturated: bool  # it did not deliver the load
-    timestamps: str | None
+    timestamps: str | None  # what timed the replies: the kernel or the clock
     workers: int
-    peak_cpu: float | None
-    late_reads: int
+    peak_cpu: float | None  # the busiest worker's share of one core
+    late_reads: int  # output events that were read too late to be timed exactly
     send_lag_ms: Distribution
-    held_ms: Distribution
+    held_ms: Distribution  # the wait for --max-in-flight, or in a gateway's queue
     late: bool = False  # its delays may have moved a figure of the latency table
-    machine_busy: float | None = None
+    machine_busy: float | None = None  # the share of its machine's CPU time that was in use
     nodes: list[NodeEntry] = []
 
 

@@ -5,7 +5,7 @@ scale where their noise is the same at any level: the logarithm, or for a share 
 
 Change points come from bottom-up segmentation. Neighbouring stretches are merged, the most alike first, until every
 step that is left is significant at any of the places where it could have been (Bonferroni). Runs of one server differ
-by more than any one run can show, so the noise is taken from the differences between neighbours where that is larger.
+by more than any one run can show, so the noise is taken from the differences between neighbors where that is larger.
 A trend is the Theil-Sen line, tested with Kendall's tau.
 """
 
@@ -38,7 +38,7 @@ from trilemma.records.table import Floats
 
 _MIN_RUNS_FOR_A_TREND = 6
 _SAME_LENGTH_TOLERANCE = 0.2
-_NOISE_SHARE = 0.8  # of the differences between neighbours; the largest may be the steps themselves
+_NOISE_SHARE = 0.8  # of the differences between neighbors; the largest may be the steps themselves
 _WITHIN_RUN_DEGREES_OF_FREEDOM = 6
 _MIN_VARIANCE = 1e-18
 _MIN_LOG = -700  # below this, the exponential underflows
@@ -63,7 +63,7 @@ class LevelShift(msgspec.Struct, kw_only=True):
 
     figure: str
     run: str
-    position: int
+    position: int  # that run's place in its series
     before: float
     after: float
     ratio: float | None
@@ -287,7 +287,7 @@ def _unscale(figure: Target, scaled: float) -> float:
 
 
 def _standard_errors(errors: Sequence[float | Floats]) -> Floats:
-    """Returns each run's standard error, taking one that has sections from its quieter pairing with a neighbour.
+    """Returns each run's standard error, taking one that has sections from its quieter pairing with a neighbor.
 
     Pairing keeps the luck of a workload that two runs share from counting as noise.
     """
@@ -350,7 +350,7 @@ def find_change_points(values: Floats, errors: Floats, tail: float) -> list[Chan
 
 
 def _deviation_between_runs(values: Floats) -> float:
-    """Returns a robust standard deviation, from the smaller differences between neighbours."""
+    """Returns a robust standard deviation, from the smaller differences between neighbors."""
     differences = np.sort(np.abs(np.diff(values)))
     kept = min(len(differences) - 1, math.ceil(_NOISE_SHARE * len(differences)))
     if not kept:

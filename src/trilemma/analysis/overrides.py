@@ -194,19 +194,19 @@ class ResolvedTerms(msgspec.Struct):
 class RunOverrides:
     """Lays new targets, prices and facts over the manifests of stored runs. Without any, it changes nothing.
 
-    They come either from `settings`, or from the `aims` and `terms` that an evidence pack stored. The terms that each
-    run gets are kept in `given`, so that a pack can apply them again without the settings.
+    They come either from `settings`, or from the `targets` and `terms` that an evidence pack stored. The terms that
+    each run gets are kept, so that a pack can apply them again without the settings.
     """
 
     def __init__(
         self,
         settings: AnalysisSettings | None = None,
-        aims: StoredTargets | None = None,
+        targets: StoredTargets | None = None,
         terms: Iterable[ResolvedTerms] = (),
     ) -> None:
         self._settings = settings
         self._stored_terms = iter(terms)
-        self.aims = aims or StoredTargets()
+        self.aims = targets or StoredTargets()
         self.given: list[ResolvedTerms] = []
         self.set_aside: dict[str, None] = {}  # the stored targets that new ones replaced, in order
         self.reads_as_written = False  # for a pack that was made before a gateway's runs had gaps
@@ -219,10 +219,10 @@ class RunOverrides:
 
     def __call__(self, manifest: Manifest) -> Manifest:
         """Changes a manifest that was just read, and returns it."""
-        aims = self.over(StoredTargets(manifest.targets, manifest.declared, manifest.margin))
-        manifest.targets = aims.targets
-        manifest.declared = aims.declared
-        manifest.margin = aims.margin
+        targets = self.over(StoredTargets(manifest.targets, manifest.declared, manifest.margin))
+        manifest.targets = targets.targets
+        manifest.declared = targets.declared
+        manifest.margin = targets.margin
         terms = _resolve_terms(manifest, self._settings) if self._settings else next(self._stored_terms, None)
         if terms:
             manifest.prices = terms.prices
@@ -235,9 +235,9 @@ class RunOverrides:
 
     def over(self, stored: StoredTargets) -> StoredTargets:
         """Returns the targets to judge in place of the stored ones, and notes those that are replaced."""
-        aims = self.aims.over(stored)
-        self.set_aside |= dict.fromkeys(target for target in stored.targets if target not in aims.targets)
-        return aims
+        targets = self.aims.over(stored)
+        self.set_aside |= dict.fromkeys(target for target in stored.targets if target not in targets.targets)
+        return targets
 
     def without_costs(self) -> "RunOverrides":
         """Drops the settings of the monthly bill, which has no meaning across the many rates of a sweep."""

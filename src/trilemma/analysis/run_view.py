@@ -49,12 +49,12 @@ class BurstOutcome(msgspec.Struct, kw_only=True):
     factor: float
     start_s: float
     end_s: float
-    degraded_s: float | None = None
+    degraded_s: float | None = None  # the time for which it made a target be missed
     recovered: bool | None = None
     recovered_at_s: float | None = None
     recovery_s: float | None = None  # after the burst's end
-    missed: list[TimeSpan] = []
-    missed_before: bool = False
+    missed: list[TimeSpan] = []  # the start and the end of each such period
+    missed_before: bool = False  # a target was missed even before the first burst
     requests: int = 0
 
 

@@ -121,7 +121,7 @@ class RequestSample:
 
     @property
     def degraded(self) -> Mask:
-        """The requests that a real gateway degraded. A simulated deployment has the column `reliefs` instead."""
+        """The requests that a real gateway degraded. A simulated deployment has its own column for that."""
         return np.greater(self.table.columns.get("degraded", np.zeros(len(self.table))), 0)
 
     @property

@@ -47,12 +47,12 @@ class CostSummary(msgspec.Struct):
     total: float | None = None
     per_request: float | None = None
     spent: float | None = None
-    prices: str | None = None
+    prices: str | None = None  # where the prices came from
     per_task: float | None = None
-    per_good_request: float | None = None
+    per_good_request: float | None = None  # for each request that met every latency target
     per_million_tokens: float | None = None
     per_million_output_tokens: float | None = None
-    month: float | None = None
+    month: float | None = None  # the monthly bill at this load
 
 
 def summarise_cost(view: RunView) -> CostSummary:
@@ -216,7 +216,7 @@ def break_down_time(sample: RequestSample) -> TimeBreakdown:
     parts_ms = {name: table[column][sample.ok] for name, column in _CLIENT_TIME_COLUMNS.items()}
     parts_ms |= {name: np.where(implausible, np.nan, values_ms) for name, values_ms in server_ms.items()}
     parts_ms["unattributed"] = total_ms - _sum_known(list(parts_ms.values()))
-    parts = {name: _summarise_part(values_ms, total_ms) for name, values_ms in parts_ms.items()}
+    parts = {name: _summarize_part(values_ms, total_ms) for name, values_ms in parts_ms.items()}
     return TimeBreakdown(sample.manifest.dns_ms, parts, int(implausible.sum()))
 
 
@@ -224,7 +224,7 @@ def _sum_known(columns: list[Floats]) -> Floats:
     return np.asarray(sum(np.where(np.isnan(values), 0.0, values) for values in columns))
 
 
-def _summarise_part(values_ms: Floats, total_ms: Floats) -> BreakdownPart:
+def _summarize_part(values_ms: Floats, total_ms: Floats) -> BreakdownPart:
     known_ms = np.sort(values_ms[~np.isnan(values_ms)])
     if not len(known_ms):
         return BreakdownPart()
@@ -256,7 +256,7 @@ class ServerSummary(msgspec.Struct):
 
     running: GaugeSummary
     waiting: GaugeSummary
-    kv_use: GaugeSummary
+    kv_use: GaugeSummary  # the share of the KV cache that was in use
     time: dict[str, ServerTime]
     cache_hit_share: float | None
     preemptions: int | None
@@ -278,9 +278,9 @@ def summarise_server(sample: RequestSample, timeline: Timeline) -> ServerSummary
         times[phase] = ServerTime(total_s=_ratio(seconds, 1), mean_ms=mean_ms)
     preemptions = increase("preemptions")
     return ServerSummary(
-        running=_summarise_gauge(sample, timeline, "server_running"),
-        waiting=_summarise_gauge(sample, timeline, "server_waiting"),
-        kv_use=_summarise_gauge(sample, timeline, "server_kv_use"),
+        running=_summarize_gauge(sample, timeline, "server_running"),
+        waiting=_summarize_gauge(sample, timeline, "server_waiting"),
+        kv_use=_summarize_gauge(sample, timeline, "server_kv_use"),
         time=times,
         cache_hit_share=_ratio(increase("cache_hits"), increase("cache_queries")),
         preemptions=None if preemptions is None else round(preemptions),
@@ -334,8 +334,8 @@ def summarise_resources(sample: RequestSample, timeline: Timeline) -> ResourceSu
 
     return ResourceSummary(
         process=manifest.settings.get("process"),
-        memory_bytes=_summarise_gauge(sample, timeline, "process_memory_bytes"),
-        gpu_memory_bytes=_summarise_gauge(sample, timeline, "gpu_memory_bytes"),
+        memory_bytes=_summarize_gauge(sample, timeline, "process_memory_bytes"),
+        gpu_memory_bytes=_summarize_gauge(sample, timeline, "gpu_memory_bytes"),
         cpu_s=consumption("process_cpu_s_total", source="process"),
         gpu_s=consumption("gpu_busy_s_total", source="gpu"),
         gpu_energy_j=consumption("gpu_energy_j_total", source="gpu"),
@@ -349,7 +349,7 @@ def client_busy_share(sample: RequestSample, timeline: Timeline) -> float | None
     return _ratio(busy_s, timeline.rise("client_core_s_total", *sample.window_s))
 
 
-def _summarise_gauge(sample: RequestSample, timeline: Timeline, name: str) -> GaugeSummary:
+def _summarize_gauge(sample: RequestSample, timeline: Timeline, name: str) -> GaugeSummary:
     values = timeline.levels(name, *sample.window_s)
     return GaugeSummary(round(float(values.mean()), 6), float(values.max())) if len(values) else GaugeSummary()
 
@@ -383,7 +383,7 @@ class AssistantSummary(msgspec.Struct):
     degraded: int
     outcomes: dict[str, int]
     stages: dict[str, AssistantStageTimes]
-    effects: dict[str, TechniqueImpact]
+    effects: dict[str, TechniqueImpact]  # by technique: cache, reranking or routing
 
 
 def summarise_assistant(sample: RequestSample) -> AssistantSummary | None:
@@ -418,7 +418,7 @@ def assistant_stage_names(sample: RequestSample) -> list[str]:
 
 
 def technique_amounts(sample: RequestSample, technique: str, amount: str) -> Floats:
-    """Returns one of the `AMOUNTS` for each request: 0 where the technique had no part, and NaN where it is unknown."""
+    """Returns one of the `EFFECT_AMOUNTS` for each request: 0 where the technique had no part, and NaN if unknown."""
     table = sample.table
     return np.where(np.isnan(table[f"{technique} added_ms"]), 0.0, table[f"{technique} {amount}"])
 
@@ -507,7 +507,7 @@ def build_disclosure(sample: RequestSample) -> dict[str, DisclosedFact]:
 
 
 def engine_facts(engine: EngineInfo | None) -> dict[str, DisclosedFact]:
-    """Returns a recognised engine's settings. Only the server can tell them, so one that it hides is just unknown."""
+    """Returns a recognized engine's settings. Only the server can tell them, so one that it hides is just unknown."""
     if engine is None or engine.name is None:
         return {}
     kv_cache = []

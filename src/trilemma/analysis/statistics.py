@@ -52,9 +52,9 @@ class Distribution(msgspec.Struct):
     p90: float | None = None
     p95: float | None = None
     p99: float | None = None
-    p999: float | None = None
+    p999: float | None = None  # p99.9
     max: float | None = None
-    tm50: float | None = None
+    tm50: float | None = None  # a trimmed mean: the mean of the lowest 50%
     tm90: float | None = None
     tm99: float | None = None
 

@@ -60,11 +60,11 @@ _MIN_DRIFT_MS = 2.0
 class SteadyStateSummary(msgspec.Struct, kw_only=True):
     """The steady state as a summary shows it. The last three are null for a closed loop."""
 
-    built_up_s: float
-    period_s: float
-    periods: float
+    built_up_s: float  # when the requests in flight had built up to their steady number
+    period_s: float  # how long the number in flight stays correlated
+    periods: float  # the independent periods that the window held
     peak_in_flight: int | None = None
-    slots_shown: float | None = None
+    slots_shown: float | None = None  # the requests that the server was seen to serve at once
     steady_in_flight_p95: float | None = None  # also null where it has no bound
 
 
@@ -337,7 +337,7 @@ def _steady_latency_ms(sample: RequestSample, target: Target, queue: QueueModel,
 def _percentile_with_waits(unqueued_ms: Floats, wait_chance: float, wait_ms: float, share: float) -> float:
     """Returns a percentile of sorted values, after each gets an exponential wait with probability `wait_chance`.
 
-    Between two neighbours, the share above x is that of the higher values, plus a sum of exponentials that falls as
+    Between two neighbors, the share above x is that of the higher values, plus a sum of exponentials that falls as
     exp(-x / wait). Each such range is solved for x, and the first solution inside its range is the percentile.
     """
     count = len(unqueued_ms)

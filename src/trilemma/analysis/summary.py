@@ -161,7 +161,7 @@ class Summary(msgspec.Struct, kw_only=True):
     verdict: Verdict | None
     exit_code: int
     source: str
-    run: str | None = None
+    run: str | None = None  # its folder, or the file that it was imported from
     label: str | None = None
     started_unix: float | None = None
     ending: RunEnding
@@ -173,10 +173,10 @@ class Summary(msgspec.Struct, kw_only=True):
     tokens: TokenSummary
     cost_usd: sections.CostSummary
     bill: MonthlyBill | None = None
-    billing_csv: Reconciliation | None = None
+    billing_csv: Reconciliation | None = None  # the comparison with a provider's invoice
     quality: sections.QualitySummary | None = None
-    declared: list[DeclaredFigure] = []
-    breakdown: sections.TimeBreakdown
+    declared: list[DeclaredFigure] = []  # figures that the user measured elsewhere
+    breakdown: sections.TimeBreakdown  # where the requests' time went
     tasks: TaskSummary | None
     turns: TurnSummary | None
     stages: list[StageSummary]
@@ -185,15 +185,30 @@ class Summary(msgspec.Struct, kw_only=True):
     steady_state: SteadyStateSummary | None = None
     server: sections.ServerSummary | None = None
     resources: sections.ResourceSummary | None = None
-    generator: GeneratorHealth
+    generator: GeneratorHealth  # the load generator's health
     warnings: list[Notice]
     segments: dict[str, "Summary"] = {}
     tenants: dict[str, TenantSummary] = {}
     routes: dict[str, GroupSummary] | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has these two
     gaps: list[sections.GapSummary] | msgspec.UnsetType = msgspec.UNSET
     assistant: sections.AssistantSummary | msgspec.UnsetType = msgspec.UNSET
-    disclosure: dict[str, DisclosedFact]
+    disclosure: dict[str, DisclosedFact]  # what was measured, on what, and how
     settings: dict[str, Any]
+
+    def usual_figures(self) -> dict[str, float | None]:
+        """Returns the figures that a report leads with even where they have no target, by their names in a target."""
+        requests = self.requests
+        return {
+            "ttft.p50": self.latency_ms["ttft"].p50,
+            "ttft.p95": self.latency_ms["ttft"].p95,
+            "e2e.p50": self.latency_ms["e2e"].p50,
+            "e2e.p95": self.latency_ms["e2e"].p95,
+            "cost.mean": self.cost_usd.per_request,
+            "cost.month": self.cost_usd.month,
+            "throughput.requests": self.throughput.requests.per_s,
+            "throughput.tokens": self.throughput.output_tokens.per_s or None,
+            "errors": requests.failed / requests.sent if requests.sent and requests.failed is not None else None,
+        }
 
 
 @dataclass(frozen=True)
@@ -214,7 +229,7 @@ def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timel
 
 
 def load_run(folder: Path, manifest: Manifest, table: Table | None = None) -> LoadedResult[Summary]:
-    """Summarises a stored run, and explains its misses.
+    """Summarizes a stored run, and explains its misses.
 
     The caller passes the manifest, since flags may override it, and a full disk may have left the stored one behind.
     """
@@ -260,7 +275,7 @@ def summarise_view(run: RunView, timeline: Timeline | None = None) -> Summary:
     calls = run.calls
     manifest = calls.manifest
     timeline = timeline or Timeline()
-    summary = _summarise_run_or_segment(run, check_generator(calls))
+    summary = _summarize_run_or_segment(run, check_generator(calls))
     summary.label = manifest.label
     summary.started_unix = manifest.started_unix or None
     summary.declared = [DeclaredFigure.parse(text) for text in manifest.declared]
@@ -270,7 +285,7 @@ def summarise_view(run: RunView, timeline: Timeline | None = None) -> Summary:
     summary.resources = sections.summarise_resources(calls, timeline)
     summary.generator.machine_busy = sections.client_busy_share(calls, timeline)
     if manifest.gateway:
-        summary.routes = _summarise_routes(run)
+        summary.routes = _summarize_routes(run)
         summary.gaps = sections.summarise_gaps(calls)
         summary.warnings = [*gap_warnings(summary.gaps), *summary.warnings]
     summary.warnings += run_warnings(
@@ -283,12 +298,12 @@ def summarise_view(run: RunView, timeline: Timeline | None = None) -> Summary:
     return summary
 
 
-def _summarise_run_or_segment(view: RunView, problems: GeneratorProblems) -> Summary:
+def _summarize_run_or_segment(view: RunView, problems: GeneratorProblems) -> Summary:
     """Returns what a run and a segment both have. A run's judgements include its segments' and its tenants'."""
     calls = view.calls
     manifest = calls.manifest
     saturated = bool(problems.undelivered)
-    segments = {str(segment.name): _summarise_run_or_segment(segment, problems) for segment in view.segments}
+    segments = {str(segment.name): _summarize_run_or_segment(segment, problems) for segment in view.segments}
     tenant_judgements = {name: judge_view(tenant, saturated=saturated) for name, tenant in view.tenants.items()}
     judgements = judge_view(view, saturated=saturated)
     for segment_summary in segments.values():
@@ -311,20 +326,20 @@ def _summarise_run_or_segment(view: RunView, problems: GeneratorProblems) -> Sum
         requests=_count_requests(calls),
         latency_ms={metric: calls.describe_latency(metric) for metric in LATENCIES},
         connection_ms={step: describe_column(calls.table[f"{step}_ms"]) for step in ("connect", "tls")},
-        throughput=_summarise_throughput(view),
-        tokens=_summarise_tokens(calls),
+        throughput=_summarize_throughput(view),
+        tokens=_summarize_tokens(calls),
         cost_usd=sections.summarise_cost(view),
         quality=sections.summarise_quality(calls),
         breakdown=sections.break_down_time(calls),
-        tasks=_summarise_tasks(view.tasks) if view.tasks else None,
-        turns=_summarise_turns(view.turns, calls) if view.turns else None,
-        stages=_summarise_stages(view, saturated=saturated),
+        tasks=_summarize_tasks(view.tasks) if view.tasks else None,
+        turns=_summarize_turns(view.turns, calls) if view.turns else None,
+        stages=_summarize_stages(view, saturated=saturated),
         bursts=view.bursts,
-        cold_starts=_summarise_cold_starts(view.cold, view) if view.cold else None,
+        cold_starts=_summarize_cold_starts(view.cold, view) if view.cold else None,
         generator=summarise_generator(calls, problems),
         warnings=warnings,
         segments=segments,
-        tenants={name: _summarise_tenant(view.tenants[name], listed) for name, listed in tenant_judgements.items()},
+        tenants={name: _summarize_tenant(view.tenants[name], listed) for name, listed in tenant_judgements.items()},
         assistant=sections.summarise_assistant(calls) or msgspec.UNSET,
         disclosure=sections.build_disclosure(calls),
         settings=calls.settings,
@@ -385,7 +400,7 @@ def _count_outcomes(sample: RequestSample) -> dict[str, int]:
     return {name: int((rows & sample.in_window).sum()) for name, rows in outcomes.items()}
 
 
-def _summarise_tokens(sample: RequestSample) -> TokenSummary:
+def _summarize_tokens(sample: RequestSample) -> TokenSummary:
     def total(kind: str) -> int | None:
         counts = sample.table[f"{kind}_tokens"][sample.in_window]
         return None if np.isnan(counts).all() else int(np.nansum(counts))
@@ -403,7 +418,7 @@ def _summarise_tokens(sample: RequestSample) -> TokenSummary:
     )
 
 
-def _summarise_throughput(view: RunView) -> ThroughputSummary:
+def _summarize_throughput(view: RunView) -> ThroughputSummary:
     calls = view.calls
     throughput = ThroughputSummary(window_s=round(calls.rate_window_s, 6))
     meter = ThroughputMeter.of(calls)
@@ -457,31 +472,31 @@ def _mean_of_successes(sample: RequestSample, column: str) -> float | None:
     return describe_column(sample.table[column][sample.ok]).mean
 
 
-def _summarise_tasks(tasks: RequestSample) -> TaskSummary:
+def _summarize_tasks(tasks: RequestSample) -> TaskSummary:
     return TaskSummary(calls=_mean_of_successes(tasks, "calls"), **_group_fields(tasks))
 
 
-def _summarise_turns(turns: RequestSample, calls: RequestSample) -> TurnSummary:
+def _summarize_turns(turns: RequestSample, calls: RequestSample) -> TurnSummary:
     return TurnSummary(
         calls=_mean_of_successes(turns, "calls"),
-        by_turn=_summarise_by_position(turns, "turn"),
-        by_step=_summarise_by_position(calls, "step"),
+        by_turn=_summarize_by_position(turns, "turn"),
+        by_step=_summarize_by_position(calls, "step"),
         **_group_fields(turns),
     )
 
 
-def _summarise_by_position(sample: RequestSample, column: str) -> list[GroupSummary]:
+def _summarize_by_position(sample: RequestSample, column: str) -> list[GroupSummary]:
     positions = sample.table[column]
     last = min(_MAX_LISTED_POSITIONS, int(np.nanmax(positions[sample.in_window], initial=0)))
     return [GroupSummary(**_group_fields(sample.within(positions == number))) for number in range(1, last + 1)]
 
 
-def _summarise_tenant(tenant: RunView, judgements: Sequence[Judgement]) -> TenantSummary:
+def _summarize_tenant(tenant: RunView, judgements: Sequence[Judgement]) -> TenantSummary:
     verdict = overall_verdict(judgements)
     return TenantSummary(verdict=verdict, bill_usd=sections.summarise_cost(tenant), **_group_fields(tenant.calls))
 
 
-def _summarise_routes(run: RunView) -> dict[str, GroupSummary]:
+def _summarize_routes(run: RunView) -> dict[str, GroupSummary]:
     sample = run.calls
     if run.backend_table is not None:
         sample = RequestSample(run.backend_table, sample.manifest, sample)
@@ -489,7 +504,7 @@ def _summarise_routes(run: RunView) -> dict[str, GroupSummary]:
     return {route: GroupSummary(**_group_fields(sample.within(sample.table.on_route(route)))) for route in routes}
 
 
-def _summarise_stages(view: RunView, *, saturated: bool) -> list[StageSummary]:
+def _summarize_stages(view: RunView, *, saturated: bool) -> list[StageSummary]:
     summaries = []
     for number, stage in enumerate(view.calls.manifest.stages):
         judgements = []
@@ -506,7 +521,7 @@ def _summarise_stages(view: RunView, *, saturated: bool) -> list[StageSummary]:
     return summaries
 
 
-def _summarise_cold_starts(cold: RequestSample, view: RunView) -> ColdStartSummary:
+def _summarize_cold_starts(cold: RequestSample, view: RunView) -> ColdStartSummary:
     has_opening_request = not view.name and view.calls.succeeded[:1].any()
     return ColdStartSummary(
         idle_s=cold.settings.get("idle_s"),

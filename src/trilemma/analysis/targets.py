@@ -4,7 +4,8 @@ A target reads `segment:scope.metric.statistic < value`. The segment and the sco
 the segment's place as `@name`. Parsing checks a target for sense, so a mistake shows before any traffic is sent.
 
 To add a latency, add one entry to `METRICS`. It is then summarized, shown and usable in a target. A metric that is one
-figure for the whole run, such as `errors`, also needs its function in `measures.py` and its field in `summary.py`.
+figure for the whole run, such as `errors`, also needs its function in `measures._SINGLE_FIGURES`. A report then shows
+it when a target names it. To show it without a target, add it to `summary.Summary.usual_figures`.
 
 `--help` loads this module, so it must not import numpy.
 """

@@ -9,6 +9,7 @@ that the stages share, `execution.py` runs them, and `models.py` runs the small 
     plugins, mcp     find material for the answer
     search           searches an index, whose format is in `index_files`
     prompts          writes what the model reads, and cites its sources
+    settings         an assistant's table in the gateway's file, and the flags of the commands below
 
 The command `index` starts in `indexing.py`, which reads files through `documents.py`. `calibrate` starts in
 `cache_calibration.py` and `router` in `router_training.py`, and the two share `training.py`.

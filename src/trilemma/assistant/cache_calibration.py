@@ -1,4 +1,4 @@
-"""The command `calibrate`: it fits the semantic cache to a false-hit rate, on labelled pairs of questions.
+"""The command `calibrate`: it fits the semantic cache to a false-hit rate, on labeled pairs of questions.
 
 A logistic regression scores the pairs that pass the guards. The threshold is the lowest at which the false hits, scored
 out of fold, stay within the rate at a one-sided 95% bound. The reported figures come from five outer folds around that

@@ -219,13 +219,13 @@ class CalibrationFile(msgspec.Struct, kw_only=True):
     format_version: int = _CALIBRATION_FORMAT_VERSION
     trilemma_version: str | None = None
     embedder: str
-    false_hits: Annotated[float, msgspec.Meta(gt=0, lt=1)]
+    false_hits: Annotated[float, msgspec.Meta(gt=0, lt=1)]  # the rate of false hits that it was fitted to
     pairs: int
     threshold: _Weight
-    loose_threshold: _Weight
+    loose_threshold: _Weight  # used while the degradation ladder prefers cached answers
     weights: dict[str, _Weight]
     topic_weights: list[_Weight]
-    probe: list[_Weight]
+    probe: list[_Weight]  # the embedder's vector of a fixed text, by which it is recognized
 
     def score(self, pair: QuestionSimilarity) -> float:
         """Returns the pair's score, which is infinite for the same words in the same order."""
@@ -352,14 +352,14 @@ def _has_replaced_word(a: ParsedQuestion, b: ParsedQuestion) -> bool:
     """Without capitals a name looks like any word, and an embedder finds Austria as near to Australia as a synonym."""
     if count_unshared(a, b).significant and count_unshared(b, a).significant:
         return True
-    pairs = itertools.product(_unshared_with_neighbours(a, b), _unshared_with_neighbours(b, a))
+    pairs = itertools.product(_unshared_with_neighbors(a, b), _unshared_with_neighbors(b, a))
     return any(
-        neighbours_a == neighbours_b and not are_near_synonyms(key_a, key_b)
-        for (key_a, neighbours_a), (key_b, neighbours_b) in pairs
+        neighbors_a == neighbors_b and not are_near_synonyms(key_a, key_b)
+        for (key_a, neighbors_a), (key_b, neighbors_b) in pairs
     )
 
 
-def _unshared_with_neighbours(a: ParsedQuestion, b: ParsedQuestion) -> list[tuple[str, tuple[str, str]]]:
+def _unshared_with_neighbors(a: ParsedQuestion, b: ParsedQuestion) -> list[tuple[str, tuple[str, str]]]:
     """Returns each key that only `a` has, with the keys before and after it."""
     keys = ["", *_token_keys(a), ""]
     unshared = {term.key for term in unshared_terms(a, b)}

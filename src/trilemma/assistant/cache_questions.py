@@ -374,7 +374,7 @@ def _is_quote(text: str, position: int, is_quoted: bool) -> bool:
 
 
 def _classify(word: str, before: str, after: str, *, is_number: bool) -> tuple[str, TermKind]:
-    """Returns a word's key and kind, for which its neighbours may matter."""
+    """Returns a word's key and kind, for which its neighbors may matter."""
     if is_number:
         digits = word.replace(",", "") if _GROUPED_THOUSANDS.fullmatch(word) else word
         return digits, TermKind.EXACT

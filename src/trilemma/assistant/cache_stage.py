@@ -43,7 +43,7 @@ class CacheEntry(msgspec.Struct, kw_only=True):
     scope: str
     tenant: str
     edition: str  # the version of the indexes that the answer drew on
-    made_unix: float
+    made_unix: float  # when the answer was written
     answer: AssistantAnswer
     question: str | None = None
     vector: bytes | None = None

@@ -38,7 +38,7 @@ class IndexManifest(msgspec.Struct):
     format_version: int
     version: str
     embedder: str
-    probe: list[float]
+    probe: list[float]  # the embedder's vector of a fixed text, by which it is recognized
     parts: list[Annotated[str, msgspec.Meta(pattern=PART_FILE.pattern)]]
 
 

@@ -2,7 +2,7 @@
 
 Calls block, release the GIL, and may come from several threads. Each model is loaded once in a process, however many
 stages name it. A model takes one text at a time, which wastes nothing on padding, and keeps each text's result
-independent of its neighbours'.
+independent of its neighbors'.
 
 This is the only module that may import ONNX Runtime, because it must turn the runtime's telemetry off first.
 """

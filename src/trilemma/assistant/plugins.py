@@ -1,7 +1,7 @@
 """The parts of an assistant that its operator supplies: plugins, which find material for the answer, and custom stages.
 
 A plugin is a Python function or an HTTP service, which are here, an MCP tool (`mcp.py`) or a search of an index
-(`retrieval/search.py`).
+(`search.py`).
 """
 
 import asyncio

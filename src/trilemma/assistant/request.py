@@ -123,7 +123,7 @@ class StageError(Exception):
 
 
 class AssistantOverloadedError(Exception):
-    """The local models have more work waiting than `max_backlog` allows."""
+    """The local models have more work waiting than `max_backlog_s` allows."""
 
 
 # The trace

@@ -161,10 +161,10 @@ class RouterFile(msgspec.Struct, kw_only=True):
     trilemma_version: str | None = None
     embedder: str
     rows: int
-    large_share: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    large_share: Annotated[float, msgspec.Meta(ge=0, le=1)]  # the share of questions for the large model
     text_weights: dict[str, _Weight]
     vector_weights: list[_Weight]
-    probe: list[_Weight]
+    probe: list[_Weight]  # the embedder's vector of a fixed text, by which it is recognized
     cuts: Annotated[list[_Weight], msgspec.Meta(min_length=2)]
 
 

@@ -1,6 +1,6 @@
 """What the commands `calibrate` and `router` read and return, and the steps that they share around their fits.
 
-`calibrate` reads labelled pairs of questions. `router` reads how a small and a large model fared on the same prompts,
+`calibrate` reads labeled pairs of questions. `router` reads how a small and a large model fared on the same prompts,
 from a table or from two runs of a golden set. Reports import the results, so this module needs no optional package.
 """
 
@@ -98,14 +98,14 @@ class CalibrationResult(msgspec.Struct, kw_only=True):
 
     verdict: Literal["pass", "fail", "undecided"]
     exit_code: int
-    sentence: str
+    sentence: str  # the result in words
     calibration_file: str | None
     embedder: str
-    false_hits: float
+    false_hits: float  # the rate of false hits that was asked for
     reachable: float | None
     pairs: int
     duplicates: int
-    duplicates_past_guards: int
+    duplicates_past_guards: int  # the duplicates that no guard keeps from matching
     held_out: dict[str, CacheHits]
     precision_by_duplicate_share: dict[str, float]
     warnings: list[Notice]
@@ -133,21 +133,21 @@ class RouterResult(msgspec.Struct, kw_only=True):
 
     finding: RouterFinding
     exit_code: int = 0
-    sentence: str
+    sentence: str  # the result in words
     router_file: str | None = None
     source: str
     embedder: str
     rows: int
-    held_out_by: str | None
+    held_out_by: str | None  # the column whose groups were held out together
     quality: dict[str, float]
     scores_are_shares: bool
-    apgr: dict[str, IntervalEstimate] | None = None
+    apgr: dict[str, IntervalEstimate] | None = None  # the average performance gap recovered
     chosen: RouterThreshold | None = None
     curve: list[RouterCurvePoint] = []
     warnings: list[Notice] = []
 
 
-# Labelled pairs of questions
+# Labeled pairs of questions
 
 _QUESTION_STEMS = ("question", "sentence", "text", "query", "prompt", "q")
 _FIRST_COLUMNS = ["a", *(stem + ending for stem in _QUESTION_STEMS for ending in "1a"), "first", "left"]
@@ -170,7 +170,7 @@ def read_pairs(settings: CalibrateSettings) -> tuple[list[LabelledPair], list[st
         "b": _ColumnSpec(_SECOND_COLUMNS, "--b-column", settings.b_column),
         "label": _ColumnSpec(_LABEL_COLUMNS, "--label-column", settings.label_column),
     }
-    table = _LabelledTable(settings.pairs, columns)
+    table = _LabeledTable(settings.pairs, columns)
     pairs: dict[tuple[frozenset[str], bool], LabelledPair] = {}
     blank_rows = []
     repeated_rows = []
@@ -217,7 +217,7 @@ def read_model_results(settings: RouterSettings) -> ModelResults:
 
 
 def _read_results_from_table(settings: RouterSettings) -> ModelResults:
-    table = _LabelledTable(settings.results, _result_columns(settings))
+    table = _LabeledTable(settings.results, _result_columns(settings))
     prompts = table.texts("prompt")
     scores = np.array([table.numbers(model, settings.decimal) for model in _MODEL_ALIASES])
     if (scores[0] > 1).any() != (scores[1] > 1).any():
@@ -275,7 +275,7 @@ def _flat_costs(settings: RouterSettings, count: int) -> Floats | None:
     return np.repeat(np.array([[settings.small_cost], [settings.large_cost]]), count, 1)
 
 
-def _read_costs(table: "_LabelledTable", settings: RouterSettings) -> Floats | None:
+def _read_costs(table: "_LabeledTable", settings: RouterSettings) -> Floats | None:
     """Reads each request's cost, or its tokens if the settings give prices. A table may have no costs at all."""
     has_prices = settings.small_price is not None
     roles = ["small_tokens", "large_tokens"] if has_prices else ["small_cost", "large_cost"]
@@ -371,7 +371,7 @@ class _ColumnSpec(NamedTuple):
         return [normalize_name(name) for name in ([self.user_name] if self.user_name else self.usual_names)]
 
 
-class _LabelledTable:
+class _LabeledTable:
     """The wanted columns of a file, each under its role. `lines` has the line number of each row."""
 
     def __init__(self, path: Path, columns: Mapping[str, _ColumnSpec]) -> None:

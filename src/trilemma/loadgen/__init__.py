@@ -13,6 +13,10 @@ This is the path of `--rate`:
 5. `http_worker.HttpCall` sends it and fills in its `Record`. The worker reports that to the coordinator, which appends
    it to the run's requests.jsonl.
 
+To add a setting, declare a field in one of the structs of `settings.py` or `workload/settings.py`, and read it where it
+applies. Its flag, its TOML key, its Python keyword and its help follow from the field. A worker gets only `messages`,
+so a setting that it needs is also a field there. `RunPlan.describe` chooses the settings that a run stores.
+
 The other modules:
 
 - `settings`, `endpoint` and `credentials`: which server is measured, how it is called, and which keys it may get.

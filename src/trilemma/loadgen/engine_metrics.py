@@ -306,8 +306,8 @@ def _parse_page(text: str) -> dict[str, list[MetricSeries]]:
 
 
 def _select_models(metrics: dict[str, list[MetricSeries]], models: Collection[str]) -> dict[str, list[MetricSeries]]:
-    labelled = {series.labels.get("model_name") for all_series in metrics.values() for series in all_series}
-    if not models or not labelled.issuperset(models):  # an alias or an adapter is counted under another name
+    labeled = {series.labels.get("model_name") for all_series in metrics.values() for series in all_series}
+    if not models or not labeled.issuperset(models):  # an alias or an adapter is counted under another name
         return metrics
     selected = {}
     for name, all_series in metrics.items():

@@ -47,9 +47,8 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 S = TypeVar("S", bound=AnalysisSettings)
-FunctionAndLoop = tuple[
-    Callable[..., Any], "AbstractEventLoop"
-]  # a function to measure, and the loop that it awaits on
+# A function to measure, and the loop that it awaits on.
+FunctionAndLoop = tuple[Callable[..., Any], "AbstractEventLoop"]
 
 _HTTP_ONLY_SETTINGS = select_fields(
     EndpointSettings,
@@ -400,13 +399,13 @@ class RunForecast(msgspec.Struct, kw_only=True):
 
     dry_run: bool = True
     per_request_usd: float | None
-    prices: str | None
+    prices: str | None  # where the prices came from
     max_spend_usd: float | None
     warmup: RequestsAndCost
     measured: RequestsAndCost
     budget_s: float | None = None
-    most: RequestsAndCost | None = None
-    for_verdict: RequestsAndCost | None
+    most: RequestsAndCost | None = None  # the warm-up and the window together, capped by --max-spend
+    for_verdict: RequestsAndCost | None  # the fewest requests with which every target can pass
     targets: list[TargetRequirement]
     calls_per_request: float
     window_s: float | None
@@ -419,16 +418,16 @@ class SweepForecast(msgspec.Struct, kw_only=True):
 
     dry_run: bool = True
     budget_s: float  # the longest that it can take
-    budget_is_given: bool
+    budget_is_given: bool  # the user set --budget
     replicas: int
     max_concurrency: int
-    batches: bool
-    fit_lengths: tuple[int, int] | None
+    batches: bool  # it also searches for the best batch size
+    fit_lengths: tuple[int, int] | None  # the mean input and output tokens, if a twin is to be fitted
     per_request_usd: float | None
-    prices: str | None
+    prices: str | None  # where the prices came from
     max_spend_usd: float | None
-    most_requests: int | None
-    for_verdict: RequestsAndCost | None
+    most_requests: int | None  # those that --max-spend pays for
+    for_verdict: RequestsAndCost | None  # the fewest requests with which every target can pass
     targets: list[TargetRequirement]
 
 

@@ -1,6 +1,10 @@
 """Says what tokens and replicas cost, in US dollars.
 
-Start with `charging.py`, the one function that prices a reply. It applies a price list from `price_lists.py`, which is
-the user's own or a provider's. `monthly.py` turns costs into a month's bill, and `invoice.py` compares a run with what
-a provider billed.
+Start with `price_reply` in `charging`, the one function that prices a reply.
+
+    price_lists   the prices of one model, which are the user's own or a provider's
+    charging      prices a reply, and spreads fixed costs over a run's requests
+    monthly       the one monthly bill, with the volume at which hosting and tokens break even
+    invoice       compares a run with what a provider billed
+    settings      the flags for prices and for the bill
 """

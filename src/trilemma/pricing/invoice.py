@@ -59,7 +59,7 @@ class UsageTotals(msgspec.Struct, kw_only=True):
     input: float | None = None
     output: float | None = None
     cached: float | None = None
-    written: float | None = None
+    written: float | None = None  # input tokens that were written to the cache
     written_1h: float | None = None
 
 
@@ -69,11 +69,11 @@ class Reconciliation(msgspec.Struct, kw_only=True):
     file: str
     rows: int
     period: str | None
-    billed: UsageTotals
-    counted: UsageTotals
+    billed: UsageTotals  # according to the provider
+    counted: UsageTotals  # according to the run's records
     difference_usd: float | None = None
     billed_at_our_prices_usd: float | None = None
-    finding: str = "unknown"
+    finding: str = "unknown"  # agrees, tokens_agree, other_prices, other_traffic, differs or unknown
     message: str = ""
     notes: list[str] = []
 

@@ -161,25 +161,25 @@ class BillLine(msgspec.Struct):
     """One item of a bill, with its share of the total."""
 
     name: str
-    month: float
+    month: float  # US dollars a month
     share: float
-    fixed: bool
+    fixed: bool  # it does not grow with each request
 
 
 class AlternativeBill(msgspec.Struct):
     """The same month, paid for in the other way."""
 
     pay_for: PayFor
-    month: float
+    month: float  # US dollars a month
     replicas: int | None
 
 
 class BreakEven(msgspec.Struct):
     """Where hosting wins. The figures are null if it never does."""
 
-    monthly_requests: float | None = None
+    monthly_requests: float | None = None  # the lowest volume at which hosting is cheaper
     requests_per_s: float | None = None
-    always_from: float | None = None
+    always_from: float | None = None  # the monthly requests from which it stays cheaper
     replicas: int | None = None
     shown: bool = False  # the replicas are known to carry that much
 
@@ -196,26 +196,26 @@ class BillCurvePoint(msgspec.Struct):
     """What one volume costs in both ways of paying."""
 
     monthly_requests: float
-    tokens: float
-    replicas: float
+    tokens: float  # US dollars a month at token prices
+    replicas: float  # US dollars a month on replicas
 
 
 class MonthlyBill(msgspec.Struct, kw_only=True):
     """A month's bill, with the other way of paying, what would change it, and what it assumes."""
 
     pay_for: PayFor
-    month: float
+    month: float  # the month's total in US dollars
     monthly_requests: float
     volume: str  # where that count came from: stated, rate or measured
-    utilisation: float
+    utilisation: float  # the share of the month for which this load runs
     replicas: int | None
-    capacity_used: float | None
+    capacity_used: float | None  # the share of the replicas' capacity that the month uses
     lines: list[BillLine]
     alternative: AlternativeBill | None
     break_even: BreakEven | None
     what_if: list[BillWhatIf]
-    curve: list[BillCurvePoint]
-    assumed: list[str]
+    curve: list[BillCurvePoint]  # what other volumes would cost
+    assumed: list[str]  # the assumptions, as sentences
 
 
 def build_bill(month: MonthModel, volume: str, success_rate: float | None, served_share: float = 1.0) -> MonthlyBill:

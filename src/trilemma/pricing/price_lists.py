@@ -259,9 +259,9 @@ class Prices(msgspec.Struct, frozen=True, omit_defaults=True):
     discount: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
     tiers: dict[str, _Schedule] = {}
     factors: dict[str, _Usd] = {}
-    asked_tier: str | None = None
+    asked_tier: str | None = None  # the service tier that the requests ask for
     tier_is_fixed: bool = False  # the user named a tier, so what the reply says does not count
-    most_searches: int | None = None  # that one request is billed for
+    most_searches: int | None = None  # the most web searches that one request is billed for
     extras: ExtraPrices | None = None
     listed: CatalogQuery | None = None
     models: dict[str, "Prices | None"] = {}
@@ -438,8 +438,8 @@ class StatedTier(NamedTuple):
         )
 
     def __str__(self) -> str:
-        labelled = zip(self[1:], ("in", "out", "cached", "written", "reasoning"), strict=True)
-        prices = ", ".join(f"${price:g} {label}" for price, label in labelled if price is not None)
+        labeled = zip(self[1:], ("in", "out", "cached", "written", "reasoning"), strict=True)
+        prices = ", ".join(f"${price:g} {label}" for price, label in labeled if price is not None)
         return f"above {self.above:,} input tokens {prices}" if self.above >= 0 else prices
 
 

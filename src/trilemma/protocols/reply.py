@@ -145,7 +145,7 @@ class Reply(ABC):
 
     @property
     def complete(self) -> bool:
-        """Whether the API itself has signalled that nothing more will come."""
+        """Whether the API itself has signaled that nothing more will come."""
         return self.end_marked and self.finish_reason is not None
 
     @property

@@ -45,7 +45,7 @@ class RequestedLengths(msgspec.Struct, frozen=True):
     """The distribution that a workload draws its output lengths from. A run is only a sample of it."""
 
     mean: Time
-    deviation: Time
+    deviation: Time  # the standard deviation
 
 
 class RateStage(msgspec.Struct, frozen=True):
@@ -81,23 +81,23 @@ class StoredSettings(TypedDict, total=False):
     function: str
     model: str | None
     stream: bool
-    sends_length: bool
+    sends_length: bool  # requests carried a limit on their output tokens
     rate: float | None
     concurrency: int | None
     max_in_flight: int | None
     trace: str
     prompts: str
     turns: str
-    calls: list[int]
-    process: str
-    metrics: str
+    calls: list[int]  # how many calls each step of a turn makes at once
+    process: str  # the process that was watched
+    metrics: str  # the URL of the metrics page that was read
     idle_s: Time | None
     max_spend_usd: float | None
     budget_s: Time
     tenant: str
-    golden_cases: int
-    lacks: list[str]
-    judge: dict[str, str | float | None]
+    golden_cases: int  # the number of cases in its golden set
+    lacks: list[str]  # the metrics that an imported run's records only seem to have
+    judge: dict[str, str | float | None]  # the model that graded the answers, with its calls and their cost
 
 
 # Costs other than tokens, in US dollars.
@@ -135,11 +135,11 @@ class Costs(msgspec.Struct, frozen=True, kw_only=True):
     replica_rate: _Positive | None = None  # the requests a second that one replica can serve
     kwh: _Amount | None = None  # the price of a kilowatt-hour
     replica_watts: _Amount | None = None
-    watts_measured: bool = False
-    pue: _Positive = 1.0  # the data centre's power usage effectiveness
+    watts_measured: bool = False  # `replica_watts` was read during the run, and not stated
+    pue: _Positive = 1.0  # the data center's power usage effectiveness
     charges: list[Charge] = []
     monthly_requests: _Positive | None = None
-    utilisation: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    utilisation: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0  # the share of the month for which this load runs
     replica_changes: list[ReplicaChange] = []  # the oldest first
 
     @property
@@ -315,7 +315,7 @@ class RouteEntry(msgspec.Struct, kw_only=True):
     model: str
     url: str
     prices: str | None = None  # where its prices came from
-    generates: bool = True
+    generates: bool = True  # false for embeddings
 
 
 class Checkpoint(msgspec.Struct, kw_only=True):
@@ -353,7 +353,7 @@ class GeneratorStats(msgspec.Struct, kw_only=True):
     timestamps: Literal["kernel", "clock"] | None = None  # what timed the arrival of each chunk
     workers: int = 0
     cores: int | None = None
-    peak_cpu: float | None = None
+    peak_cpu: float | None = None  # the busiest worker's share of one core
     clock_steps: int = 0  # how often the wall clock jumped
     lost_requests: int = 0
     nodes: list[NodeEntry] = []
@@ -403,7 +403,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     gateway: GatewayInfo | None = None
     stages: list[RateStage] = []
     bursts: list[Burst] = []
-    executor: dict[str, DisclosedFact] = {}
+    executor: dict[str, DisclosedFact] = {}  # the disclosed facts about the model server and its hardware
     engine: EngineInfo | None = None
     dns_ms: Time | None = None
     unwatched: dict[str, str] = {}  # for each figure that the timeline lacks, the reason

@@ -214,7 +214,7 @@ class AnswerScore(msgspec.Struct, gc=False, omit_defaults=True):
     index: Count  # that of the request's record
     case: Count  # the line of the golden set
     score: Share | None  # 0 for a failed request, and None for an answer that could not be scored
-    missed: QualityCheck | None = None
+    missed: QualityCheck | None = None  # the check that the answer failed
     truncated: bool = False  # the answer stopped at the length limit
 
 

@@ -255,7 +255,7 @@ class MeanLengths(msgspec.Struct, frozen=True):
 
     input_tokens: _Size
     output_tokens: _Size
-    squared_output: _Size
+    squared_output: _Size  # the mean of the squared output length
     context: _Size  # the tokens before each output token, summed over a reply
 
     @property
@@ -346,7 +346,7 @@ class ComparisonFile(msgspec.Struct, kw_only=True):
     variants: Annotated[list[str], msgspec.Meta(min_length=2)]
     planned_rounds: int
     least_change: Share  # a smaller change is neither better nor worse
-    figures: list[str] = []
+    figures: list[str] = []  # those that were asked for, such as ttft.p95
     rounds: list[list[_FolderName]] = []  # a run for each variant, in their order; a round is listed before it starts
     ending: RunEnding = RunEnding.UNFINISHED
 

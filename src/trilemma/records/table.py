@@ -447,7 +447,7 @@ class Table:
     """The records of a run as columns. Every column is float64, has NaN for unknown, and is never written to.
 
     The inter-token gaps of all requests lie end to end in `gaps_us`. The columns `gap_start` and `gap_count` say which
-    of them belong to each request. The module `columns` lists the other columns and their codes.
+    of them belong to each request. The top of this module lists the other columns and their codes.
     """
 
     columns: dict[str, Floats]
@@ -593,7 +593,7 @@ class Table:
         return self.gaps_us[is_used], counts[:-1][is_used]
 
 
-# What a gateway's run adds. The module `gateway_runs` finds these.
+# What a gateway's run adds. `reading.py` finds these.
 
 
 class RecordingGapCause(StrEnum):

@@ -110,7 +110,7 @@ def y_values(series: Iterable[ChartSeries]) -> list[float]:
 
 
 def vertical_marker(x: float, label: str) -> ReferenceLine:
-    """Returns a labelled line that points out one value of x."""
+    """Returns a labeled line that points out one value of x."""
     return ReferenceLine(x, label, vertical=True, style="mark")
 
 

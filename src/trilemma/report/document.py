@@ -149,7 +149,7 @@ class FileLink:
 
 
 class ChartAxis(NamedTuple):
-    """A range of values with labelled ticks. `scale` maps a value to a straight scale, as `math.log10` does."""
+    """A range of values with labeled ticks. `scale` maps a value to a straight scale, as `math.log10` does."""
 
     low: float
     high: float
@@ -184,7 +184,7 @@ class ChartSeries(NamedTuple):
 
 
 class ReferenceLine(NamedTuple):
-    """A labelled line across the plot at a value of y, or a `vertical` one at a value of x."""
+    """A labeled line across the plot at a value of y, or a `vertical` one at a value of x."""
 
     value: float
     label: str
@@ -204,7 +204,7 @@ class LineChart:
     reference_lines: Sequence[ReferenceLine] = ()
     bands: Sequence[tuple[float, float, str]] = ()
     caption: str = ""
-    stacked: bool = False  # it takes the whole width, so that it shares its x axis with its neighbours
+    stacked: bool = False  # it takes the whole width, so that it shares its x axis with its neighbors
 
     def svg_path(self, series: ChartSeries) -> str:
         """Returns the path of a series, in a square of 100 by 100."""
@@ -217,12 +217,12 @@ class LineChart:
         return "".join(steps)
 
     def dot_positions(self, series: ChartSeries) -> list[tuple[float, float]]:
-        """Returns where to draw dots. A point with no neighbour always gets one, since a line would not show it."""
+        """Returns where to draw dots. A point with no neighbor always gets one, since a line would not show it."""
         is_known = [False, *(math.isfinite(y) for _, y in series.points), False]
         positions = []
         for index, (x, y) in enumerate(series.points, 1):
-            has_neighbour = is_known[index - 1] or is_known[index + 1]
-            if is_known[index] and (series.dots or not has_neighbour):
+            has_neighbor = is_known[index - 1] or is_known[index + 1]
+            if is_known[index] and (series.dots or not has_neighbor):
                 positions.append((self.x.position(x), round(100 - self.y.position(y), 2)))
         return positions
 

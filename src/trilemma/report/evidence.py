@@ -256,7 +256,7 @@ def _ai_act_topics(results: Sequence[PackedResult], plan: AttachedPlan | None) -
         ),
         _ComplianceTopic(
             "15(4)",
-            "Behaviour at and past the peak",
+            "Behavior at and past the peak",
             evidence=peaks,
             missing="" if peaks else "No peak load was measured; add a sweep or a run with --burst, through --include.",
         ),
@@ -406,7 +406,7 @@ class EvidenceFile(msgspec.Struct, kw_only=True):
     format: str = _FORMAT
     format_version: int = _FORMAT_VERSION
     trilemma_version: str
-    made_unix: Time
+    made_unix: Time  # when the pack was written
     items: Annotated[list[PackItem], msgspec.Meta(min_length=1, max_length=_MAX_RESULTS)]
     degradation_plan: _PathInPack | None = None
     missing: list[str] = []

@@ -131,7 +131,7 @@ def _html_classes(cell: Cell) -> str:
 
 
 def _group_by_kind(blocks: Sequence[Block]) -> Iterator[tuple[str, list[Block]]]:
-    """Groups neighbours of one kind, since charts share a row and links share a list."""
+    """Groups neighbors of one kind, since charts share a row and links share a list."""
 
     def kind(block: Block) -> str:
         return "Chart" if isinstance(block, LineChart | BarChart) else type(block).__name__

@@ -69,18 +69,18 @@ _FACT_SOURCES = {"server": "from the server", "machine": "from this machine", "u
 
 
 def build_run_document(
-    summary: Summary, part: RunView | None = None, timeline: Timeline | None = None, *, opening: str = ""
+    summary: Summary, view: RunView | None = None, timeline: Timeline | None = None, *, opening: str = ""
 ) -> ReportDocument:
-    """Returns the report of a run. It has charts only if it is given the run's records, as `part`.
+    """Returns the report of a run. It has charts only if it is given the run's records, as `view`.
 
     `opening` replaces the description of the load that starts the summary, as in "In the last 5 minutes".
     """
     document = start_run_document(summary, opening=opening)
     document.sections = [
-        build_latency_section(summary, part),
-        build_over_time_section(part, Timeline() if timeline is None else timeline),
-        build_by_rate_section(part),
-        *build_result_sections(summary, part),
+        build_latency_section(summary, view),
+        build_over_time_section(view, Timeline() if timeline is None else timeline),
+        build_by_rate_section(view),
+        *build_result_sections(summary, view),
         build_disclosure_section(summary),
     ]
     return document
@@ -154,48 +154,37 @@ def _describe_load(summary: Summary) -> str:
 
 def _build_figures(summary: Summary) -> list[KeyFigure]:
     """Returns the targets, and the usual figures of each group that has no target."""
-    requests = summary.requests
-    usual = {
-        "ttft.p50": summary.latency_ms["ttft"].p50,
-        "ttft.p95": summary.latency_ms["ttft"].p95,
-        "e2e.p50": summary.latency_ms["e2e"].p50,
-        "e2e.p95": summary.latency_ms["e2e"].p95,
-        "cost.mean": summary.cost_usd.per_request,
-        "cost.month": summary.cost_usd.month,
-        "throughput.requests": summary.throughput.requests.per_s,
-        "throughput.tokens": summary.throughput.output_tokens.per_s or None,
-        "errors": requests.failed / requests.sent if requests.sent and requests.failed is not None else None,
-    }
     targets = build_target_figures(summary.targets)
     groups_with_targets = {figure.group for figure in targets}
     quality = build_other_figures({"quality": summary.quality.score if summary.quality else None}, targets)
-    others = [figure for figure in build_other_figures(usual) if figure.group not in groups_with_targets]
+    usual = build_other_figures(summary.usual_figures())
+    others = [figure for figure in usual if figure.group not in groups_with_targets]
     return [*targets, *quality, *others, *build_declared_figures(summary.declared, targets)]
 
 
-def build_result_sections(summary: Summary, part: RunView | None) -> list[ReportSection]:
+def build_result_sections(summary: Summary, view: RunView | None) -> list[ReportSection]:
     """Returns the sections between a run's latency and its disclosure."""
-    sections = [_time_breakdown_section(summary, part)]
+    sections = [_time_breakdown_section(summary, view)]
     if summary.assistant:
-        sections.append(build_assistant_section(summary.assistant, part.calls if part else None))
+        sections.append(build_assistant_section(summary.assistant, view.calls if view else None))
     return [
         *sections,
         build_traffic_section(summary),
         ReportSection("Throughput", [FactList(list(_load_facts(summary)))]),
         _quality_section(summary),
         build_cost_section(summary),
-        _failures_section(summary, part),
+        _failures_section(summary, view),
     ]
 
 
 # Latency
 
 
-def build_latency_section(summary: Summary, part: RunView | None = None) -> ReportSection:
+def build_latency_section(summary: Summary, view: RunView | None = None) -> ReportSection:
     """Returns the tail latency charts and the table of percentiles."""
     if not summary.requests.ok:
         return ReportSection("Latency", [])
-    tail_charts = list(charts.tail_latency_charts(part)) if part else []
+    tail_charts = list(charts.tail_latency_charts(view)) if view else []
     lead = "How slow the slowest requests were. A line that passes under a target's dot meets it."
     return ReportSection("Latency", [*tail_charts, _latency_table(summary)], lead if tail_charts else "")
 
@@ -235,22 +224,22 @@ def _latency_cell(distribution: Distribution, statistic: str) -> str:
     return text
 
 
-def build_over_time_section(part: RunView | None, timeline: Timeline) -> ReportSection:
+def build_over_time_section(view: RunView | None, timeline: Timeline) -> ReportSection:
     """Returns the charts of a run over its window."""
-    return ReportSection("Over time", list(charts.charts_over_time(part, timeline)) if part else [])
+    return ReportSection("Over time", list(charts.charts_over_time(view, timeline)) if view else [])
 
 
-def build_by_rate_section(part: RunView | None) -> ReportSection:
+def build_by_rate_section(view: RunView | None) -> ReportSection:
     """Returns the charts of latency against the rate in each slice of the window."""
     caveat = "A backlog keeps latency high after the rate has fallen."
-    if part and part.is_steady:
+    if view and view.is_steady:
         caveat = "It had one load, so they differ only by chance; a sweep draws the whole curve."
-    blocks: list[Block] = list(charts.latency_by_bin_rate(part)) if part else []
+    blocks: list[Block] = list(charts.latency_by_bin_rate(view)) if view else []
     return ReportSection("Latency against rate", blocks, f"Each dot is one slice of the run. {caveat}")
 
 
-def _time_breakdown_section(summary: Summary, part: RunView | None) -> ReportSection:
-    phases_chart = charts.request_phases_chart(part) if part else None
+def _time_breakdown_section(summary: Summary, view: RunView | None) -> ReportSection:
+    phases_chart = charts.request_phases_chart(view) if view else None
     blocks: list[Block] = [phases_chart] if phases_chart else []
     breakdown = summary.breakdown
     rows = []
@@ -384,13 +373,13 @@ def _quality_section(summary: Summary) -> ReportSection:
     return ReportSection("Quality", [FactList(facts), DataTable(["The worst cases", "Right"], rows, detail=True)])
 
 
-def _failures_section(summary: Summary, part: RunView | None) -> ReportSection:
+def _failures_section(summary: Summary, view: RunView | None) -> ReportSection:
     """Returns the failures by kind. The short report has their counts among its facts, and their warnings."""
     requests = summary.requests
     blocks: list[Block] = []
     if requests.failures:
         commonest_first = sorted(requests.failures, key=lambda kind: -requests.failures[kind])
-        rows = [_failure_row(summary, part, kind) for kind in commonest_first]
+        rows = [_failure_row(summary, view, kind) for kind in commonest_first]
         blocks.append(DataTable(["Kind", "Requests", "Share", "After", "Error messages"], rows, numeric=False))
     elif requests.failed is None:
         blocks.append(Paragraph("The file does not say how many requests failed."))
@@ -403,15 +392,15 @@ def _failures_section(summary: Summary, part: RunView | None) -> ReportSection:
     return ReportSection("Failures", blocks, detail=True)
 
 
-def _failure_row(summary: Summary, part: RunView | None, kind: str) -> list[str]:
+def _failure_row(summary: Summary, view: RunView | None, kind: str) -> list[str]:
     messages = Counter[str]()
     median_ms = 0.0
-    if part:
-        table = part.calls.table
+    if view:
+        table = view.calls.table
         for (_, failure), counts in table.messages.items():
             if failure == kind:
                 messages += counts
-        median_ms = float(np.median(table["e2e_ms"][part.calls.failed & table.ended_with(Failure(kind))]))
+        median_ms = float(np.median(table["e2e_ms"][view.calls.failed & table.ended_with(Failure(kind))]))
     count = summary.requests.failures[kind]
     return [
         kind.replace("_", " "),

@@ -361,18 +361,22 @@ def format_utc(unix_time: float | None) -> str:
 
 
 def ms_or_blank(ms: float | None) -> str:
+    """Formats a duration for a table's cell, which is empty if it is unknown."""
     return "" if ms is None else format_ms(ms)
 
 
 def usd_or_blank(usd: float | None) -> str:
+    """Formats an amount of dollars for a table's cell, which is empty if it is unknown."""
     return "" if usd is None else format_usd(usd)
 
 
 def count_or_blank(count: float | None) -> str:
+    """Formats a whole number for a table's cell, which is empty if it is unknown."""
     return "" if count is None else f"{count:,.0f}"
 
 
 def number_or_blank(number: float | None) -> str:
+    """Formats a number for a table's cell, which is empty if it is unknown."""
     return "" if number is None else format_number(number)
 
 

@@ -90,7 +90,7 @@ class Saturation(msgspec.Struct, kw_only=True):
     high: float
     reached: bool
     stopped_by: SaturationStop
-    noise_band: float
+    noise_band: float  # the gain in throughput that chance could explain
     concurrency: int | None  # the least whose throughput is within the noise band of the best
     batch_size: int | None
     output_tokens_per_min: float | None
@@ -172,7 +172,7 @@ class SaturationSearch:
 
     @cached_property
     def best(self) -> SweepStage | None:
-        """The steady stage with the highest lower bound on throughput. The highest value would favour a lucky one."""
+        """The steady stage with the highest lower bound on throughput. The highest value would favor a lucky one."""
         return max(self.steady, key=lambda stage: self._inputs_per_request(stage) * stage.throughput_low, default=None)
 
     @cached_property

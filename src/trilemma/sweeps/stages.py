@@ -146,7 +146,7 @@ class SweepStage(msgspec.Struct, kw_only=True):
     """The result of one stage. Rates count tasks, if there are any. Only a latency stage has a verdict."""
 
     kind: SweepStageKind
-    run: str
+    run: str  # its folder, inside the sweep's
     source: str
     label: str | None = None
     complete: bool
@@ -169,7 +169,7 @@ class SweepStage(msgspec.Struct, kw_only=True):
     output_tokens_per_s: float | None
     input_tokens_per_s: float | None
     spent_usd: float | None
-    usd_each: float | None
+    usd_each: float | None  # the cost of one request or task
     unsettled: int  # requests that were given up, and may be billed in full
     generator_saturated: bool
     queue_growing: bool

@@ -91,9 +91,9 @@ class SweepSummary(msgspec.Struct, kw_only=True):
     started_unix: float | None = None
     ending: SweepEnding
     saturation_rps: float | None
-    max_rate: MaxRate
-    binding_target: str | None = None
-    out_of_reach: list[Judgement] = []
+    max_rate: MaxRate  # the highest rate that meets the targets
+    binding_target: str | None = None  # the target that limits that rate
+    out_of_reach: list[Judgement] = []  # failed targets that a lower rate would not help
     totals: list[Judgement] = []  # targets on throughput and the monthly cost, at that rate
     others: list[Judgement] = []  # targets that a sweep does not judge, unless their figures are declared
     declared: list[DeclaredFigure] = []

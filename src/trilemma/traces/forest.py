@@ -1,7 +1,8 @@
 """Repairs the spans as they were read into one sound tree for each trace.
 
 Real traces have duplicates, missing parents, cycles, unfinished spans and skewed clocks. `build_forest` mends each in
-turn and counts it in `repairs`, under a code that docs/reference/traces.md explains. All later code relies on three invariants:
+turn and counts it in `repairs`, under a code that docs/reference/traces.md explains. All later code relies on
+three invariants:
 
 - Times count from the start of each trace.
 - Rows are sorted by depth, then parent, then start. So row N is the root of trace N, and siblings are consecutive.

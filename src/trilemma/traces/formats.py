@@ -227,7 +227,7 @@ class _OtlpBatch(msgspec.Struct, gc=False, rename="camel"):
 
 _decode_otlp_value = msgspec.json.Decoder(_OtlpValue | None).decode
 _decode_otlp_spans = msgspec.json.Decoder(list[_OtlpSpan] | None, strict=False).decode
-# These are cached because neighbouring spans share their trace and their parent.
+# These are cached because neighboring spans share their trace and their parent.
 _normalize_trace_id = lru_cache(1024)(partial(_normalize_id, digits=_TRACE_ID_DIGITS))
 _normalize_parent_id = lru_cache(1024)(partial(_normalize_id, digits=_SPAN_ID_DIGITS))
 

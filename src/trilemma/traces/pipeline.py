@@ -165,7 +165,7 @@ class TracePipeline:
     def coupled_stages(self) -> list[tuple[str, str]]:
         """Returns the labels of parallel stages whose ends move together although their durations vary.
 
-        That is the sign of a race, or of a stream and its consumer. Neither is modelled.
+        That is the sign of a race, or of a stream and its consumer. Neither is modeled.
         """
         spans = self.timed.spans
         stage = self.schedule.stage

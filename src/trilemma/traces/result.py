@@ -61,7 +61,7 @@ class CriticalPathLine(PathShares, kw_only=True):
 
     stage: str
     uncovered: bool  # the stage has children, so this is the time that none of them covers
-    side: StageSide | None
+    side: StageSide | None  # model time or orchestration; null if it holds both, or that is unknown
 
 
 class StageStatistics(msgspec.Struct, kw_only=True):
@@ -72,14 +72,14 @@ class StageStatistics(msgspec.Struct, kw_only=True):
     identifier: str
     parent: str | None
     depth: int
-    side: StageSide | None
+    side: StageSide | None  # model time or orchestration; null if it holds both, or that is unknown
     traces: int
     failed: int
     optional: bool  # its parent sometimes runs without it
     repeats: float  # the mean number of its spans in a trace that has it
-    most_repeats: int
+    most_repeats: int  # the highest such number
     beside: list[str]  # the stages that run in parallel with it
-    waited: bool
+    waited: bool  # if not, it is on no critical path
     time_ms: Distribution
     own_ms: Distribution | None  # its self time, which is the time outside its children
     critical: PathShares
@@ -100,8 +100,8 @@ class StageGain(msgspec.Struct, kw_only=True):
 
     what_if: str
     stage: str
-    beside: str | None = None
-    side: StageSide | None = None
+    beside: str | None = None  # the stage that it would run in parallel with
+    side: StageSide | None = None  # model time or orchestration
     p50_ms: float
     p99_ms: float
     at_most_p50_ms: float | None = None
@@ -123,7 +123,7 @@ class WaterfallBar(msgspec.Struct, kw_only=True):
 
     stage: str
     depth: int
-    side: StageSide | None
+    side: StageSide | None  # model time or orchestration; null if it holds both, or that is unknown
     start_ms: float
     end_ms: float
     critical: list[tuple[float, float]]  # the periods in which the span itself was on the critical path
@@ -152,16 +152,16 @@ class RequestType(msgspec.Struct, kw_only=True):
     formula_fit: float | None = None  # the share of the traces whose duration it gives
     formula_ms: Distribution | None = None  # the formula applied to the stages' statistics, which do not truly add up
     formula_notes: list[str] = []
-    model: PathShares | None
-    orchestration: PathShares | None
-    uncovered: PathShares
+    model: PathShares | None  # the part of the critical path that is model calls
+    orchestration: PathShares | None  # the rest of the critical path
+    uncovered: PathShares  # the part of that rest which lies between child spans
     critical_path: list[CriticalPathLine]
     stages: list[StageStatistics]
-    routes: list[TraceRoute]
+    routes: list[TraceRoute]  # the traces, grouped by their optional stages
     gains: list[StageGain] = []  # from making each stage twice as fast
     questions: list[StageGain] = []  # from running sequential stages in parallel, if they are independent
     ranked_on: int = 0  # the number of traces that those were replayed on
-    budget: list[StageBudget] = []
+    budget: list[StageBudget] = []  # how long each stage may take within a target
     tokens: TraceTokens
     cost_usd: TraceCost
     examples: dict[str, ExampleTrace] = {}
@@ -187,7 +187,7 @@ class Explanation(msgspec.Struct, kw_only=True):
     traces: int
     failed: int
     spans: int
-    until: str
+    until: str  # where a trace is taken to end
     formula: str | None  # that of the first request type
     e2e_ms: Distribution
     ttft_ms: Distribution
@@ -196,7 +196,7 @@ class Explanation(msgspec.Struct, kw_only=True):
     what_if: WhatIfResult | None = None
     targets: list[Judgement] = []
     types: list[RequestType]  # the one with the most total time first
-    repairs: dict[str, int]
+    repairs: dict[str, int]  # how often each defect in the spans was repaired
     warnings: list[Notice]
 
 

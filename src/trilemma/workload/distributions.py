@@ -201,8 +201,8 @@ def _time_to_send(stage: RateStage, requests: float) -> float:
 class LengthDistribution(msgspec.Struct, frozen=True):
     """Whole numbers from `low` to `high`, usually of tokens.
 
-    They are uniform, unless `law` is `normal` or `lognormal`. Then they have the mean `centre` and the standard
-    deviation `deviation`, and each draw is rounded and clipped to the bounds.
+    They are uniform, unless their family is `normal` or `lognormal`. Then they have a mean and a standard deviation,
+    and each draw is rounded and clipped to the bounds.
     """
 
     low: int

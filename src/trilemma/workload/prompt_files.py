@@ -536,10 +536,10 @@ def _encode_prompt(line: int, row: _PromptRow, tokens: int, count: CountTokens) 
 
 
 def _mark_shared_prefixes(prompts: list[Prompt], texts: list[str]) -> None:
-    """Sets each prompt's `shared_tokens`. In sorted order, its longest common prefix is with a neighbour."""
-    for neighbours in itertools.pairwise(sorted(range(len(texts)), key=texts.__getitem__)):
-        common_chars = len(os.path.commonprefix([texts[number] for number in neighbours]))  # noqa: RUF071
-        for number in neighbours:
+    """Sets each prompt's `shared_tokens`. In sorted order, its longest common prefix is with a neighbor."""
+    for neighbors in itertools.pairwise(sorted(range(len(texts)), key=texts.__getitem__)):
+        common_chars = len(os.path.commonprefix([texts[number] for number in neighbors]))  # noqa: RUF071
+        for number in neighbors:
             prompt = prompts[number]
             share = common_chars / max(1, len(texts[number]))
             prompt.shared_tokens = max(prompt.shared_tokens, round(prompt.tokens * share))
