@@ -30,8 +30,7 @@ from pathlib import Path
 import trustme
 
 from trilemma.capacity.autoscalers import AUTOSCALER_EXPORTERS
-from trilemma.policy.autoscaling import AutoscalerPolicy
-from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, ScalingPolicy, ScheduledMinimum
+from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, AutoscalerPolicy, ScalingPolicy, ScheduledMinimum
 
 HOST = "127.0.0.1"
 SYNC_S = 2

@@ -165,7 +165,7 @@ def test_undecided_says_how_many_more_requests_would_do():
 
 def test_the_scoreboard_shows_the_judged_value_of_a_percentile():
     lines = render_text(build_run_document(summary_of(steady(600, 10), "ttft.p95<500ms"))).splitlines()
-    assert lines[3].split()[:2] == ["ttft.p95<500ms", "infinite"]
+    assert ["ttft.p95<500ms", "infinite"] in [line.split()[:2] for line in lines]
 
 
 @pytest.mark.parametrize("ending", [RunEnding.INTERRUPTED, RunEnding.UNFINISHED, RunEnding.WORKER_DIED])

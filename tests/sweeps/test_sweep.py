@@ -255,7 +255,7 @@ def test_an_undecided_sweep_says_first_what_is_in_doubt():
     target = f"throughput.requests>{(found.low + found.high) / 2:.1f}/s"
     sweep = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<60ms", target])
     assert sweep.verdict == "undecided"
-    assert build_sweep_document(sweep).reason.startswith(
+    assert build_sweep_document(sweep).sentence.startswith(
         f"The data cannot decide {target}; apart from that, the targets"
     )
 

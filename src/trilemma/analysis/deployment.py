@@ -84,7 +84,7 @@ def summarise_deployment(run: RunView, time_series: DeploymentTimeSeries) -> Dep
         component.name: _summarize_component(calls, time_series, number)
         for number, component in enumerate(time_series.components)
     }
-    ladder_bits = calls.table["reliefs"][calls.ok].astype(np.int64)
+    ladder_bits = calls.table["applied_rungs"][calls.ok].astype(np.int64)
     ladder_counts = {
         step: int((ladder_bits >> bit & 1).sum()) for bit, step in enumerate(time_series.reliefs) if step != "shed"
     }
@@ -249,7 +249,7 @@ def _measure_simulated(view: RunView, time_series: DeploymentTimeSeries, target:
     calls = view.calls
     if target.name in ("shed", "degraded"):
         is_possible = time_series.can_shed if target.name == "shed" else bool(set(time_series.reliefs) - {"shed"})
-        return _measure_share(calls, target, calls.table["reliefs"] > 0, is_possible=is_possible)
+        return _measure_share(calls, target, calls.table["applied_rungs"] > 0, is_possible=is_possible)
     run = view.run or view
     deployment = summarise_deployment(run, time_series)
     if target.name == "cost.idle":
@@ -287,7 +287,9 @@ def _measure_lag(deployment: DeploymentSummary, time_series: DeploymentTimeSerie
     if deployment.lag_s is None:
         return "it never scaled up; add --burst, or raise max_replicas" if sync_periods_s else "nothing scales here"
     lag_ms = deployment.lag_s * 1000
-    if any(part.unanswered_s == deployment.lag_s for part in time_series.components if part.unanswered_s):
+    if any(
+        component.unanswered_s and component.unanswered_s == deployment.lag_s for component in time_series.components
+    ):
         return Interval(lag_ms, lag_ms, math.inf)
     lows_s = []
     highs_s = []

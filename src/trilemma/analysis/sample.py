@@ -121,7 +121,7 @@ class RequestSample:
 
     @property
     def degraded(self) -> Mask:
-        """The requests that a real gateway degraded. A simulated deployment has its own column for that."""
+        """The requests that a real gateway degraded. A simulated deployment has `applied_rungs` instead."""
         return np.greater(self.table.columns.get("degraded", np.zeros(len(self.table))), 0)
 
     @property

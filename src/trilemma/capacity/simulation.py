@@ -373,7 +373,7 @@ def _collect_outcomes(deployment: SimulatedDeployment, sent: SentLoad, demand: D
     columns["asked_input_tokens"] = np.round(columns["asked_input_tokens"] * input_tokens / sent_input_tokens)
     columns["asked_output_tokens"] = np.minimum(columns["asked_output_tokens"], output_tokens)
     columns["pool"] = pool_by_engine[engines]
-    columns["reliefs"] = gather_column(requests, "applied_rungs")
+    columns["applied_rungs"] = gather_column(requests, "applied_rungs")
     columns["retries"] = gather_column(requests, "retries")
     has_cache_technique = bool(deployment.spec.reshaping.cached_requests)
     if has_cache_technique or any(pool.twin and pool.twin.prefix_cache for pool in deployment.pools):

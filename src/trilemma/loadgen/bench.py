@@ -415,7 +415,7 @@ class _DistinctAnswer(NamedTuple):
 
 def build_grader(plan: RunPlan, notify: Notify, *, contacts: bool = True) -> "AnswerGrader | None":
     """Returns a grader if the run has a golden set. Without `contacts`, the judge is not asked for its model."""
-    if all(part.golden.file is None for part in plan.parts):
+    if all(settings.golden.file is None for settings in plan.parts):
         return None
     return AnswerGrader(plan, notify, discover_judge=contacts)
 
@@ -436,10 +436,10 @@ class AnswerGrader:
         self._judge_run: Benchmark | None = None
         self._interrupted = False
         all_rules = []
-        for part, segment in zip(plan.parts, plan.traffic.segments, strict=True):
-            if part.golden.file is not None and segment.prompts:
-                rules = _build_rules(part, segment.prompts, self._time_limit)
-                self._add_cases(part.name, segment.prompts, rules)
+        for segment_settings, segment in zip(plan.parts, plan.traffic.segments, strict=True):
+            if segment_settings.golden.file is not None and segment.prompts:
+                rules = _build_rules(segment_settings, segment.prompts, self._time_limit)
+                self._add_cases(segment_settings.name, segment.prompts, rules)
                 all_rules.append(rules)
         self._judge_model = self._settings.golden.judge_model
         if any(case.rubric for case in self._cases.values()):

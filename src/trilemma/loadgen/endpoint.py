@@ -93,12 +93,12 @@ class Endpoint:
         fetch_credentials = load_google_credentials() if self.api == "vertex" else load_aws_credentials(self.url)
         return RenewingCredentials(fetch_credentials)
 
-    def build_call_config(self, parts: Sequence[RunSettings], models: Sequence[str | None]) -> HttpCallConfig:
-        """Returns what a worker needs to call the server. `parts` and `models` are by segment."""
+    def build_call_config(self, per_segment: Sequence[RunSettings], models: Sequence[str | None]) -> HttpCallConfig:
+        """Returns what a worker needs to call the server. It takes the settings and the model of each segment."""
         settings = self._settings
         destinations = [
-            (self.request_url(part, model), self.dialect(part, model))
-            for part, model in zip(parts, models, strict=True)
+            (self.request_url(segment_settings, model), self.dialect(segment_settings, model))
+            for segment_settings, model in zip(per_segment, models, strict=True)
         ]
         return HttpCallConfig(
             route=self.route,
@@ -111,33 +111,33 @@ class Endpoint:
             traced=settings.tracing.traceparent and "traceparent" not in self.headers(),
         )
 
-    def request_url(self, part: RunSettings, model: str | None) -> Url:
+    def request_url(self, settings: RunSettings, model: str | None) -> Url:
         """Returns the URL for a segment's requests.
 
         A deployment in an Azure URL outranks --model, which may name the model behind it for the sake of its price.
         Only a segment's model replaces it.
         """
-        if self.address.azure and not part.is_set_for(EndpointSettings.model, Scope.SEGMENT):
+        if self.address.azure and not settings.is_set_for(EndpointSettings.model, Scope.SEGMENT):
             model = self.address.model or model
         return self.address.route(model or "", stream=self.stream)
 
-    def dialect(self, part: RunSettings, model: str | None) -> Dialect:
+    def dialect(self, settings: RunSettings, model: str | None) -> Dialect:
         """Returns how a segment's requests are encoded, and its replies read."""
-        length_field = part.endpoint.length_field or APIS[self.api].length_field
+        length_field = settings.endpoint.length_field or APIS[self.api].length_field
         is_openai = self.address.provider == "openai" or self.address.azure
-        if self.api == "chat" and is_openai and not part.endpoint.length_field:
+        if self.api == "chat" and is_openai and not settings.endpoint.length_field:
             length_field = "max_completion_tokens"
-        extra = _merge_body_fields(part.endpoint)
+        extra = _merge_body_fields(settings.endpoint)
         if self.api != "template":
-            _check_body_fields(extra, part, length_field)
+            _check_body_fields(extra, settings, length_field)
         return Dialect(
             api=self.api,
             model=model or "",
             stream=self.stream,
             length_field=length_field,
             extra=extra,
-            template=part.template.request.body if part.template.request else None,
-            paths=_reply_paths(part.template) if self.api == "template" else None,
+            template=settings.template.request.body if settings.template.request else None,
+            paths=_reply_paths(settings.template) if self.api == "template" else None,
         )
 
     def headers(self) -> dict[str, str]:
@@ -154,8 +154,8 @@ class Endpoint:
         """Returns the strings to hide in any text that is shown or stored."""
         settings = self._settings
         secrets = [self._key.value, *self.url.secrets()]
-        for part in (settings, *settings.segments):
-            secrets += find_body_secrets(list(part.endpoint.body))
+        for segment_settings in (settings, *settings.segments):
+            secrets += find_body_secrets(list(segment_settings.endpoint.body))
         if settings.template.request:
             secrets += find_body_secrets(settings.template.request.body)
         for url in (self.url, self.proxy):
@@ -168,12 +168,12 @@ class Endpoint:
                 secrets += [value, *last_word]
         return list(filter(None, secrets))
 
-    def describe(self, part: RunSettings, model: str | None) -> dict[str, Any]:
+    def describe(self, settings: RunSettings, model: str | None) -> dict[str, Any]:
         """Returns the settings for a run's manifest, without any header's value or any field that could be a key."""
-        url = str(self.request_url(part, model))
+        url = str(self.request_url(settings, model))
         if len(self._key.value) >= _MIN_KEY_LENGTH:
             url = url.replace(self._key.value, HIDDEN)
-        dialect = self.dialect(part, model)
+        dialect = self.dialect(settings, model)
         long_secrets = [secret for secret in self.secrets() if len(secret) >= _MIN_KEY_LENGTH]
         description = {
             "url": url,
@@ -186,25 +186,25 @@ class Endpoint:
             "length_field": dialect.length_field,
             "sends_length": _sends_length_limit(dialect),
             "proxy": self.proxy.origin if self.proxy else None,
-            "retries": part.endpoint.retries,
-            "max_reply_bytes": part.endpoint.max_reply,
+            "retries": settings.endpoint.retries,
+            "max_reply_bytes": settings.endpoint.max_reply,
         }
         if dialect.paths:
             description["template"] = redact_body(dialect.template, long_secrets)
             description["reply_paths"] = {name: str(path) for name, path in asdict(dialect.paths).items() if path}
         return description
 
-    def check_segment(self, segment: Segment, part: RunSettings, model: str | None) -> None:
+    def check_segment(self, segment: Segment, settings: RunSettings, model: str | None) -> None:
         """Raises InputError unless the API can carry a segment's traffic, down to each of the user's prompts."""
-        dialect = self.dialect(part, model)
+        dialect = self.dialect(settings, model)
         placeholders = set(find_placeholders(dialect.template))
         if segment.batch_size and dialect.api != "embeddings" and "prompts" not in placeholders:
-            flag = part.display_name(TrafficSettings.batch_size)
+            flag = settings.display_name(TrafficSettings.batch_size)
             raise InputError(flag + " needs --api embeddings, or {{prompts}} in a template")
         if dialect.paths and segment.prompts and placeholders.isdisjoint(PROMPT_PLACEHOLDERS):
-            flag = part.display_name(TemplateSettings.request)
+            flag = settings.display_name(TemplateSettings.request)
             raise InputError(flag + " has no {{prompt}}, so your prompts would not be sent")
-        if part.run.max_spend and segment.generates and not _sends_length_limit(dialect):
+        if settings.run.max_spend and segment.generates and not _sends_length_limit(dialect):
             advice = f"{dialect.length_field} cannot be taken out" if dialect.length_field else "use {{max_tokens}}"
             raise InputError(f"--max-spend needs a length limit, so {advice}")
         if segment.prompts is None:

@@ -62,7 +62,7 @@ _HTTP_ONLY_SETTINGS = select_fields(
 
 
 class RunPlan:
-    """A run's traffic, endpoint, models and prices. `parts` and `models` have an entry for each segment.
+    """A run's traffic, endpoint, models and prices. `per_segment` holds each segment's settings.
 
     Without `discover` it contacts nobody, and a model that was not named stays unknown. With `function`, a Python
     function is measured, and there is no endpoint.
@@ -78,11 +78,12 @@ class RunPlan:
         self.parts = self.workload.parts
         self.notes = self.workload.notes
         self.models = [
-            self._named_model(part, segment) for part, segment in zip(self.parts, self.traffic.segments, strict=True)
+            self._named_model(segment_settings, segment)
+            for segment_settings, segment in zip(self.parts, self.traffic.segments, strict=True)
         ]
         if self.endpoint:
-            for part, segment, model in zip(self.parts, self.traffic.segments, self.models, strict=True):
-                self.endpoint.check_segment(segment, part, model)
+            for segment_settings, segment, model in zip(self.parts, self.traffic.segments, self.models, strict=True):
+                self.endpoint.check_segment(segment, segment_settings, model)
             self._raise_output_limits(self.endpoint.min_output_tokens(ask_server=discover))
 
         self.prices = self._find_prices()  # before the server is asked, so that a mistake in them fails first
@@ -143,7 +144,7 @@ class RunPlan:
         plan.notes = list(self.notes)
         plan.parts = self.parts[:segment_count]
         plan.models = self.models[:segment_count]
-        plan.prices = {part.name: self.prices[part.name] for part in plan.parts}
+        plan.prices = {segment_settings.name: self.prices[segment_settings.name] for segment_settings in plan.parts}
         return plan
 
     def build_worker_config(self, salt: str, function: FunctionAndLoop | None) -> tuple[WorkerConfig, dict[str, str]]:
@@ -188,7 +189,9 @@ class RunPlan:
         ]
         forecast.traffic = self.workload.describe()
         forecast.segments = {
-            part.name: self.workload.describe_segment(number) for number, part in enumerate(self.parts) if part.name
+            segment_settings.name: self.workload.describe_segment(number)
+            for number, segment_settings in enumerate(self.parts)
+            if segment_settings.name
         }
         return forecast
 
@@ -214,22 +217,22 @@ class RunPlan:
         """Returns each named segment's settings and prices, as the manifest stores them."""
         return [
             SegmentEntry(
-                name=part.name,
-                settings=self._describe_subject(part, model) | self.workload.describe_segment(number),
-                prices=msgspec.to_builtins(self.prices[part.name]),
+                name=settings.name,
+                settings=self._describe_subject(settings, model) | self.workload.describe_segment(number),
+                prices=msgspec.to_builtins(self.prices[settings.name]),
             )
-            for number, (part, model) in enumerate(zip(self.parts, self.models, strict=True))
-            if part.name
+            for number, (settings, model) in enumerate(zip(self.parts, self.models, strict=True))
+            if settings.name
         ]
 
-    def _describe_subject(self, part: RunSettings, model: str | None) -> dict[str, Any]:
+    def _describe_subject(self, settings: RunSettings, model: str | None) -> dict[str, Any]:
         if self.endpoint is None:
             return {"model": model, "sends_length": False}
-        return self.endpoint.describe(part, model)
+        return self.endpoint.describe(settings, model)
 
-    def _named_model(self, part: RunSettings, segment: Segment) -> str | None:
+    def _named_model(self, settings: RunSettings, segment: Segment) -> str | None:
         """Returns the model that a setting names, or else the URL, or else the rows of the prompts."""
-        model = part.endpoint.model
+        model = settings.endpoint.model
         if model is None and self.endpoint:
             model = self.endpoint.address.model
         if segment.prompts is None:
@@ -261,9 +264,9 @@ class RunPlan:
 
     def _find_prices(self) -> dict[str | None, Prices | None]:
         prices = {}
-        for part, model in zip(self.parts, self.models, strict=True):
-            url = self.endpoint.request_url(part, model) if self.endpoint else None
-            prices[part.name] = select_prices(part, url, model, generates=self._generates)
+        for settings, model in zip(self.parts, self.models, strict=True):
+            url = self.endpoint.request_url(settings, model) if self.endpoint else None
+            prices[settings.name] = select_prices(settings, url, model, generates=self._generates)
         return prices
 
     def _configure_function_worker(
@@ -288,11 +291,11 @@ class RunPlan:
 def build_workload(settings: S, *, generates: bool = True) -> Workload[S]:
     """Returns the workload of a measured or a simulated run, and checks that its targets name segments that it has."""
     workload = Workload(settings, generates=generates, default_window_s=DEFAULT_WINDOW_S, warmup_share=WARMUP_SHARE)
-    parts = workload.parts
-    for flag in _find_overridden_flags(settings, parts):
+    per_segment = workload.parts
+    for flag in _find_overridden_flags(settings, per_segment):
         workload.notes.append(f"{flag} has no effect, since each segment has its own.")
-    segment_names = [part.name for part in parts if part.name]
-    tenants = [part.traffic.tenant for part in parts if part.traffic.tenant]
+    segment_names = [segment.name for segment in per_segment if segment.name]
+    tenants = [segment.traffic.tenant for segment in per_segment if segment.traffic.tenant]
     check_segments(settings.slo.targets, segment_names, tenants)
     return workload
 
@@ -337,13 +340,13 @@ def _refuse_http_settings(settings: RunSettings) -> None:
             raise InputError(f"{name} is a setting for a server, and a function is being measured")
 
 
-def _find_overridden_flags(settings: AnalysisSettings, parts: Sequence[AnalysisSettings]) -> list[str]:
+def _find_overridden_flags(settings: AnalysisSettings, per_segment: Sequence[AnalysisSettings]) -> list[str]:
     """Returns the flags that have no effect, because every segment replaces their values."""
-    if not all(part.name for part in parts):
+    if not all(segment_settings.name for segment_settings in per_segment):
         return []
 
-    def is_inherited(part: AnalysisSettings, setting: Setting) -> bool:
-        return part.is_set(setting) and not part.is_set_for(setting, Scope.SEGMENT)
+    def is_inherited(settings: AnalysisSettings, setting: Setting) -> bool:
+        return settings.is_set(setting) and not settings.is_set_for(setting, Scope.SEGMENT)
 
     # A segment adds to the run's targets, and its prompts and its golden set replace either of the run's.
     special = select_fields(SloSettings.targets, GoldenSetSettings.file)
@@ -353,10 +356,10 @@ def _find_overridden_flags(settings: AnalysisSettings, parts: Sequence[AnalysisS
             continue
         if setting is get_field(TrafficSettings.prompts):
             run_setting = settings.prompt_setting
-            is_used = any(is_inherited(part, part.prompt_setting) for part in parts)
+            is_used = any(is_inherited(segment, segment.prompt_setting) for segment in per_segment)
         else:
             run_setting = setting
-            is_used = any(is_inherited(part, setting) for part in parts)
+            is_used = any(is_inherited(segment, setting) for segment in per_segment)
         if _is_explicit(settings, run_setting) and not is_used:
             flags.append(settings.display_name(run_setting))
     return list(dict.fromkeys(flags))
@@ -552,7 +555,7 @@ def _mean_cost(traffic: Traffic, prices: list[Prices], rows: int | None) -> floa
 
 def _count_golden_cases(traffic: Traffic, segment: Segment | None) -> int:
     segments = [segment] if segment else traffic.segments
-    return sum(len(part.prompts.prompts) for part in segments if part.prompts and part.prompts.is_golden)
+    return sum(len(each.prompts.prompts) for each in segments if each.prompts and each.prompts.is_golden)
 
 
 def _find_missing_traffic(target: Target, traffic: Traffic, segment: Segment | None, probes: int) -> str | None:
@@ -565,7 +568,7 @@ def _find_missing_traffic(target: Target, traffic: Traffic, segment: Segment | N
     if target.scope == "cold":
         return None if probes else "the run has no cold starts; give --cold-starts"
     segments = [segment] if segment else traffic.segments
-    if target.scope and not any(part.has_tasks for part in segments):
+    if target.scope and not any(each.has_tasks for each in segments):
         return "the run has no tasks; give --turns or --calls"
     if target.metric == "burst" and not traffic.bursts:
         return "the run has no burst; give --burst"

@@ -667,7 +667,7 @@ class DeploymentTimeSeries:
     components: list[DeploymentComponent]  # the column `pool` holds positions in this, or -1 if none served a request
     waiting: Floats  # queued requests
     rung: Floats  # the number of active degradation steps
-    reliefs: list[str]  # the degradation steps; the column `reliefs` has a bit for each
+    reliefs: list[str]  # the degradation steps; the column `applied_rungs` has a bit for each
     losses: list[OutageImpact]
     costs: Costs
     token_usd: list[str]  # the names of the columns that hold token costs

@@ -340,7 +340,7 @@ def _deployment_charts(part: RunView, history: DeploymentTimeSeries) -> list[Lin
         series = [bins.series(name, _bin_means(bins, counts[name]), style) for style, name in enumerate(counts)]
         return bins.chart(title, charts.count_axis(charts.y_values(series)), series)
 
-    degraded = sample.succeeded & (sample.table["reliefs"] > 0)
+    degraded = sample.succeeded & (sample.table["applied_rungs"] > 0)
     degraded_series = bins.series("degraded", bins.rates(sample.table["start_s"][degraded]), 2)
     stack = [charts.load_over_time(sample, bins, [degraded_series] if degraded.any() else [])]
     pools = [pool for pool in history.components if pool.kind != "api" and pool.ready.any()]

@@ -35,7 +35,7 @@ _PROMPT_KEYS = (*TEXT_KEYS, *NESTED_KEYS, "system", "systemprompt", "instruction
 
 
 class Workload(Generic[S]):
-    """A run's traffic, with the settings of each of its segments in `parts`.
+    """A run's traffic, with the settings of each of its segments in `per_segment`.
 
     `notes` tell the user what was left out or assumed. `generates` is false for embeddings. A run whose length is not
     set measures for `default_window_s`, and its default warm-up is `warmup_share` of its window.
@@ -57,7 +57,10 @@ class Workload(Generic[S]):
             shares = trace.shares()
         else:
             shares = _normalize_shares(self.parts)
-        segments = [self._build_segment(part, share) for part, share in zip(self.parts, shares, strict=True)]
+        segments = [
+            self._build_segment(segment_settings, share)
+            for segment_settings, share in zip(self.parts, shares, strict=True)
+        ]
 
         load = settings.traffic
         is_open_loop = load.rate or load.stages or trace
@@ -236,9 +239,9 @@ class Workload(Generic[S]):
     def _trace_layout(self) -> TraceLayout:
         """Returns how to read a trace. It may lack a column of lengths if the settings give those for every segment."""
         optional_roles = []
-        if all(part.traffic.input_tokens or part.prompt_source for part in self.parts):
+        if all(each.traffic.input_tokens or each.prompt_source for each in self.parts):
             optional_roles.append("input")
-        if not self._generates or all(part.traffic.output_tokens or part.prompt_source for part in self.parts):
+        if not self._generates or all(each.traffic.output_tokens or each.prompt_source for each in self.parts):
             optional_roles.append("output")
         settings = self._settings.trace
         return TraceLayout(
@@ -253,38 +256,38 @@ class Workload(Generic[S]):
 
     def _check_settings_against(self, trace: "Trace") -> None:
         """Refuses or notes the settings that the trace's columns replace."""
-        synthetic_parts = [part for part in self.parts if not part.prompt_source]
-        for part in synthetic_parts:
-            if trace.blocks and part.traffic.shared_prefix:
+        synthetic = [settings for settings in self.parts if not settings.prompt_source]
+        for settings in synthetic:
+            if trace.blocks and settings.traffic.shared_prefix:
                 cause = "the trace has its own prefix sharing; remove it, or add --trace-columns blocks=none"
-                raise part.error(TrafficSettings.shared_prefix, cause)
-        if trace.segment_names and any(part.segment.share for part in self.parts):
+                raise settings.error(TrafficSettings.shared_prefix, cause)
+        if trace.segment_names and any(settings.segment.share for settings in self.parts):
             self.notes.append("The trace says which segment each row is in, so the segments' shares are not used.")
         if trace.input_tokens is not None:
-            self._note_unused_lengths(synthetic_parts, TrafficSettings.input_tokens, "input")
+            self._note_unused_lengths(synthetic, TrafficSettings.input_tokens, "input")
         if trace.output_tokens is not None:
             self._note_unused_lengths(self.parts, TrafficSettings.output_tokens, "output")
 
-    def _note_unused_lengths(self, parts: Sequence[S], setting: Setting, role: str) -> None:
-        name = next((part.display_name(setting) for part in parts if part.value(setting)), None)
+    def _note_unused_lengths(self, per_segment: Sequence[S], setting: Setting, role: str) -> None:
+        name = next((settings.display_name(setting) for settings in per_segment if settings.value(setting)), None)
         if name:
             self.notes.append(f"The trace's lengths are used, not {name}; --trace-columns {role}=none ignores them.")
 
     def _adopt_trace_segments(self, trace: "Trace") -> None:
         """Makes the trace's segments the run's. One that the settings do not declare has the run's settings."""
-        declared = {str(part.name).casefold(): part for part in self._settings.segments}
+        declared = {str(settings.name).casefold(): settings for settings in self._settings.segments}
         in_trace = {name.casefold() for name in trace.segment_names}
-        for key, part in declared.items():
+        for key, settings in declared.items():
             if key not in in_trace:
-                hint = suggestion(str(part.name), trace.segment_names)
-                raise InputError(f"no row of {trace.source} is in segment {part.name}; {hint}")
+                hint = suggestion(str(settings.name), trace.segment_names)
+                raise InputError(f"no row of {trace.source} is in segment {settings.name}; {hint}")
         self.parts = [declared.get(name.casefold()) or self._undeclared_segment(name) for name in trace.segment_names]
-        trace.segment_names = [str(part.name) for part in self.parts]
+        trace.segment_names = [str(settings.name) for settings in self.parts]
 
     def _undeclared_segment(self, name: str) -> S:
-        part = self._settings.for_part(Overrides(name, Layer(scope=Scope.SEGMENT)))
-        part.validate()
-        return part
+        settings = self._settings.for_part(Overrides(name, Layer(scope=Scope.SEGMENT)))
+        settings.validate()
+        return settings
 
     def _build_segment(self, settings: S, share: float) -> Segment:
         shape = settings.traffic
@@ -376,11 +379,11 @@ def _check_segment(segment: Segment, settings: WorkloadSettings) -> None:
                 raise prompts.error(prompt.line, cause)
 
 
-def _normalize_shares(parts: Sequence[WorkloadSettings]) -> list[float]:
+def _normalize_shares(per_segment: Sequence[WorkloadSettings]) -> list[float]:
     """Returns shares that add up to 1. Segments without a percentage split the rest, and bare numbers are weights."""
-    stated = [part.segment.share for part in parts if part.segment.share]
+    stated = [settings.segment.share for settings in per_segment if settings.segment.share]
     total = sum(share.value for share in stated)
-    unstated_count = len(parts) - len(stated)
+    unstated_count = len(per_segment) - len(stated)
     if not unstated_count and not any(share.is_percentage for share in stated):
         return [share.value / total for share in stated]
     if not all(share.is_percentage for share in stated):
@@ -391,7 +394,10 @@ def _normalize_shares(parts: Sequence[WorkloadSettings]) -> list[float]:
         raise InputError(f"{problem}, which leaves nothing for those without one; make them 100% in all")
     if not unstated_count and abs(total - 1) > 0.0101:  # three times 33% is allowed
         raise InputError(f"{problem}; make them 100% in all")
-    shares = [part.segment.share.value if part.segment.share else (1 - total) / unstated_count for part in parts]
+    shares = [
+        settings.segment.share.value if settings.segment.share else (1 - total) / unstated_count
+        for settings in per_segment
+    ]
     return [share / sum(shares) for share in shares]
 
 
