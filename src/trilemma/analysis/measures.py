@@ -37,8 +37,8 @@ def measure(
 ) -> Interval | None:
     """Returns a target's figure with its interval, or None if the sample does not have it.
 
-    `limits` are all of the run's targets, which define goodput. Without `allowance`, the caller must bound the busy
-    periods that the run missed.
+    `limits` are all of the run's targets, which define goodput. Without `allow_for_busy_periods`, the caller must
+    bound the busy periods that the run missed.
     """
     if not sample.sent.any():
         return None

@@ -40,7 +40,7 @@ class RequestSample:
     its tenant's rate limit stopped it or its client sent it wrong. Like a cancelled one, it is then neither a success
     nor the service's failure. Of the requests `in_window`, the rest were `sent`, and are either `ok` or `failed`.
 
-    A sample that is part of a `parent` shares its window. `stored` counts the records where the table holds fewer.
+    A sample that is part of a `parent` shares its window. `stored_records` is for a table that holds fewer.
     `tail` is the probability that the truth lies beyond one end of an interval. While a run goes on, requests that
     began after `recorded_until_s` may still be open, and so have no record yet.
     """

@@ -176,7 +176,7 @@ def percentile_interval(
 ) -> Interval:
     """Returns a percentile with its interval. `failed` marks each request, and a failure counts as an infinite value.
 
-    Without `allowance`, the caller must bound the busy periods that the run missed.
+    Without `allow_for_busy_periods`, the caller must bound the busy periods that the run missed.
     """
     failures = int(failed.sum())
     count = len(ordered) + failures

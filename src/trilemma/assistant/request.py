@@ -67,7 +67,7 @@ class ModelCall(NamedTuple):
 
 
 class CallResult(NamedTuple):
-    """The end of a call. `rest` is the reply's last part, or the whole of one that was not streamed."""
+    """The end of a call. It holds the reply's last part, or the whole of one that was not streamed."""
 
     rest: bytes
     usage: CallUsage
@@ -146,7 +146,7 @@ class StageSpan(msgspec.Struct, array_like=True):
 class StageEffect(msgspec.Struct, array_like=True):
     """The time that the cache, reranking or routing added and saved.
 
-    `instead` is the usage that the request would have had without the stage, where that differs.
+    It also has the usage that the request would have had without the stage, where that differs.
     """
 
     added_ms: float = 0.0

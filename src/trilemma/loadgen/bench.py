@@ -414,7 +414,7 @@ class _DistinctAnswer(NamedTuple):
 
 
 def build_grader(plan: RunPlan, notify: Notify, *, contacts: bool = True) -> "AnswerGrader | None":
-    """Returns a grader if the run has a golden set. Without `contacts`, the judge is not asked for its model."""
+    """Returns a grader if the run has a golden set. Without `contact_judge`, the judge is not asked for its model."""
     if all(settings.golden.file is None for settings in plan.parts):
         return None
     return AnswerGrader(plan, notify, discover_judge=contacts)

@@ -208,8 +208,8 @@ class MetricsScraper:
     """A gauge that reads a server's metrics page, and notices when the pages are not all from one process.
 
     Behind a load balancer, pages come from different replicas, and the difference of two counters means nothing. From
-    the first sign of that, `mixed` is true and counters are left out. A restart is no such sign, and is told apart by
-    the scrapes that failed before it.
+    the first sign of that, counters are left out. A restart is no such sign, and is told apart by the scrapes that
+    failed before it.
     """
 
     def __init__(

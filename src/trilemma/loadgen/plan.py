@@ -133,7 +133,7 @@ class RunPlan:
     def with_traffic(self, traffic: Traffic, settings: RunSettings, *, asks: bool = True) -> "RunPlan":
         """Returns a plan for another load on the same server, without reading any file or asking the server again.
 
-        The traffic may keep only the first of the segments. Without `asks`, the server is not asked a first time.
+        The traffic may keep only the first of the segments. Without `ask_server`, it is not asked a first time.
         """
         segment_count = len(traffic.segments)
         plan = copy.copy(self)

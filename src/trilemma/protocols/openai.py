@@ -403,7 +403,7 @@ _SERVICE_TIERS = {STANDARD_TIER: "default", "flex": "flex", "priority": "priorit
 
 
 class ChatWriter:
-    """Writes a reply as the chat API does, streamed or whole. Bytes that are ready for the client collect in `out`."""
+    """Writes a reply as the chat API does, streamed or whole. It collects the bytes that are ready for the client."""
 
     def __init__(self, request_id: str, model: str, *, stream: bool, wants_usage: bool) -> None:
         self.out: list[bytes] = []

@@ -150,7 +150,7 @@ class Reply(ABC):
 
     @property
     def answer(self) -> str:
-        """The text that a conversation's history would hold. It needs `kept`."""
+        """The text that a conversation's history would hold. It needs `kept_text`."""
         text = "".join(self.kept or ())
         if text.lstrip().startswith(_THINK_OPEN):
             text = text.partition(_THINK_CLOSE)[2].lstrip()

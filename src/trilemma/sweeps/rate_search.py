@@ -101,7 +101,7 @@ def log_excess(judgement: Judgement, figure: float | None) -> float:
 
 
 class RateSearch:
-    """What the latency stages show, and the rates to try next. `alone` had one request at a time on each replica."""
+    """What the latency stages show, and the rates to try next. The unloaded stage had one request per replica."""
 
     def __init__(self, stages: Sequence[SweepStage], saturation: Saturation, replicas: int, alone: SweepStage) -> None:
         self._saturation = saturation

@@ -426,7 +426,7 @@ def _per_minute(per_s: float | None) -> float | None:
 class ServerQueue:
     """The server as a queue with slots, as the saturation stages show it.
 
-    Service takes `alone.reply_s` for one request, and rises evenly with the batch until the slots are full. The model
+    One request is served at the unloaded pace. That slows evenly with the batch until the slots are full. The model
     places the first latency stage and sets each one's length. It also tells the analysis how many requests the server
     takes at once, where a single run must assume that there are no more slots than it happened to use.
     """

@@ -230,7 +230,7 @@ _MAX_FACTOR = 1000
 
 
 class StageChange(NamedTuple):
-    """A change to try on a stage. A `share` of its spans take `instead_ms`, and the rest take `factor` as long."""
+    """A change to try on a stage. A `share` of its spans take `replacement_ms`, and the rest `factor` as long."""
 
     text: str
     stage: str
