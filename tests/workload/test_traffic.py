@@ -62,7 +62,7 @@ def test_a_failing_segment_is_not_hidden_by_the_blend(serve, bench, cli):
     assert (run.code, run.at("segments.chat.verdict"), run.at("segments.rag.verdict")) == (1, "pass", "fail")
     assert Counter(call.json["model"] for call in server.calls) == {"small": 70, "large": 30}
     assert cli(f"report {run.at('run')} --json").json == run.json
-    assert "rag: errors<50%" in cli(f"report {run.at('run')}").out
+    assert "rag:errors<50%" in cli(f"report {run.at('run')}").out
 
 
 def test_segments_have_their_own_lengths_and_prices(serve, bench, cli):
