@@ -49,6 +49,7 @@ def test_it_marks_the_cheapest_that_holds_the_burst(frontier):
     assert yaml.safe_load(Path("hpa.yaml").read_text())["spec"]["minReplicas"] == 3
 
 
+@pytest.mark.slow
 def test_nothing_beats_the_frontier_and_the_frontier_matches_all_else(frontier):
     found = frontier(f"{LOAD} --slots 1 --workers 1 --autoscale reactive --startup 5s", "[pools.gpu]\n" + API, *BURST)
 
@@ -139,6 +140,7 @@ def test_a_recommendation_that_rests_on_an_assumption_says_so(frontier):
     assert "'3 fixed replicas' meets them" in found.warnings["effect_assumed"]
 
 
+@pytest.mark.slow
 def test_two_processes_find_the_same_as_one(frontier):
     config = f"[pools.gpu]\n{API}[tiers.store]\ntime = '9ms'\ncapacity = '20/s'\n[ladder]\nsteps = ['shed']\n"
     config += "[frontier.vary]\nreplicas = [1, 3]\nladder = ['on', 'off']\napi = ['on', 'off']\nstore.replicas = [1, 2]"

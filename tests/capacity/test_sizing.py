@@ -98,9 +98,13 @@ def test_a_count_that_is_not_varied_is_sized(cli):
     ("config", "flags"),
     [
         (EXPENSIVE_API, FIXED),
-        ("[pools.gpu]\n" + EXPENSIVE_API, FIXED),
-        ("[pools.gpu]\n" + EXPENSIVE_API + "rank = 1\nslots = 2\n", FIXED),
-        ("[pools.gpu]\n" + EXPENSIVE_API + "[failures]\noutages = ['pool api at 10s for 5s']\n", FIXED),
+        pytest.param("[pools.gpu]\n" + EXPENSIVE_API, FIXED, marks=pytest.mark.slow),
+        pytest.param("[pools.gpu]\n" + EXPENSIVE_API + "rank = 1\nslots = 2\n", FIXED, marks=pytest.mark.slow),
+        pytest.param(
+            "[pools.gpu]\n" + EXPENSIVE_API + "[failures]\noutages = ['pool api at 10s for 5s']\n",
+            FIXED,
+            marks=pytest.mark.slow,
+        ),
         (EXPENSIVE_API, "--vary api.ttft=100ms,200ms"),
     ],
 )
