@@ -20,15 +20,15 @@ import numpy as np
 from trilemma.analysis.deployment import DeploymentSummary, summarise_deployment
 from trilemma.analysis.evaluation import judge_sample, judge_view
 from trilemma.analysis.run_view import RunView
-from trilemma.analysis.statistics import CountedValues, SortedValues
-from trilemma.analysis.targets import LATENCIES, SHARE, TENANT_PREFIX, Statistic, Target, select_targets
+from trilemma.analysis.statistics import CountedValues, SortedValues, percentile, trimmed_mean
+from trilemma.analysis.targets import LATENCIES, METRICS, SHARE, TENANT_PREFIX, Statistic, Target, select_targets
 from trilemma.analysis.verdict import TOLERATED_FAILURES, DeclaredFigure, Judgement, Verdict
 from trilemma.bisection import bisect_integers, bisect_reals, geometric_steps
 from trilemma.capacity.simulation import Scenario, TokenGaps, build_token_gaps, gather_column
 from trilemma.capacity.spec import DeploymentSpec, PoolSpec, RequestChanges, SegmentPolicy
 from trilemma.policy.backends import Balancer
 from trilemma.records.manifest import Window
-from trilemma.records.table import Floats, Mask
+from trilemma.records.table import Floats, Mask, Table
 from trilemma.twin import engine
 from trilemma.twin.demand import SHARED_PREFIX, Demand, Mix, SampledCall, WorkEstimator, draw_jitters
 from trilemma.twin.engine import Fleet
@@ -359,15 +359,25 @@ class _RatingTrial:
         end_ms = gather_column(sequences, "end_ms")
         due_ms = gather_column(sequences, "arrival_ms") - twin.ttft_offset_ms
         jitter = draw_jitters(np.random.default_rng(1), count)
-        outside_ms = twin.request_delay_ms(gather_column(sequences, "input_tokens"), jitter)
+        input_tokens = gather_column(sequences, "input_tokens")
+        outside_ms = twin.request_delay_ms(input_tokens, jitter)
         delay_ms = gather_column(sequences, "delay_ms") + outside_ms
         served = end_ms < math.inf  # a static batch that never fills is left waiting
         gap_counts = np.where(served, gather_column(sequences, "output_tokens") - 1, 0.0)
         decoding_ms = np.subtract(end_ms, first_ms, out=np.zeros(count), where=served)
         ttft_ms = first_ms + delay_ms - due_ms
         e2e_ms = end_ms + delay_ms - due_ms
-        tpot_ms = decoding_ms / np.where(gap_counts > 0, gap_counts, np.nan)
-        self._latencies_ms = {"ttft": ttft_ms, "first_answer": ttft_ms, "tpot": tpot_ms, "e2e": e2e_ms}
+        columns = {
+            "start_s": due_ms / 1000,
+            "ttft_ms": ttft_ms,
+            "first_answer_ms": ttft_ms,
+            "e2e_ms": e2e_ms,
+            "input_tokens": input_tokens,
+            "output_tokens": gap_counts + 1,
+            "gap_count": gap_counts,
+            "gap_sum_ms": decoding_ms,
+        }
+        self._table = Table.of_columns(columns, np.empty(0, np.float32), [None])
         self._timed_out = e2e_ms > targets.timeout_s * 1000
         self._latency_targets = [target for target in targets.on_calls if target.target.metric in LATENCIES]
         self._segments = segments
@@ -400,11 +410,17 @@ class _RatingTrial:
         if target.metric == "itl":
             gaps_us = self._sorted_gaps_us(rows)
             return not len(gaps_us) or target.admits(_compute_statistic(gaps_us, target) / 1000)
-        values = self._latencies_ms[target.metric]
+        values = self._latencies_ms(target.metric)
         if target.statistic is Statistic.PERCENTILE:  # only a percentile counts a failure as infinitely slow
             values = np.where(self._timed_out, math.inf, values)
         values = np.sort(values[rows & ~np.isnan(values)])
         return not len(values) or target.admits(_compute_statistic(values, target))
+
+    def _latencies_ms(self, metric: str) -> Floats:
+        """Returns each call's latency as `METRICS` defines it. ITL needs the gaps themselves, which `_gaps` builds."""
+        latency_ms = METRICS[metric].latency_ms
+        assert latency_ms is not None
+        return latency_ms(self._table)
 
     def _within_every_limit(self) -> Mask:
         good = ~self._timed_out
@@ -412,7 +428,7 @@ class _RatingTrial:
             if target.metric == "itl":
                 values = self._gaps(self._measured).longest_ms
             else:
-                values = self._latencies_ms[target.metric]
+                values = self._latencies_ms(target.metric)
             good &= ~(np.isin(self._segments, segments) & (values >= target.limit))
         return good
 
@@ -433,12 +449,9 @@ class _RatingTrial:
 
 def _compute_statistic(ordered: SortedValues, target: Target) -> float:
     """Returns the target's percentile of the values, or the mean of their lowest share."""
-    rank = max(1, math.ceil(round(target.share * len(ordered), 6)))
-    if target.statistic is not Statistic.MEAN:
-        return float(ordered[rank - 1])
-    if isinstance(ordered, CountedValues):
-        return ordered.sum_of_lowest(rank) / rank
-    return float(ordered[:rank].mean())
+    if target.statistic is Statistic.MEAN:
+        return trimmed_mean(ordered, target.share)
+    return percentile(ordered, target.share)
 
 
 def _calls_that_fit(twin: Twin, mix: Mix) -> list[SampledCall]:
