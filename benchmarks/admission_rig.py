@@ -75,7 +75,7 @@ class Rig:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "gateway.toml")
             file.write_text(settings)
-            setup = load_gateway(file, {}).setup
+            setup = load_gateway(file).setup
         self.dispatcher = Dispatcher(setup, Ledger(lambda: self.now_s), self, lambda _: None, lambda: self.now_s)
         self.backend = self.dispatcher.groups["p"].members[0]
         self.server = None

@@ -20,6 +20,8 @@ import sys
 import time
 from array import array
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 
 IDLE_EXIT_S = 600
 SO_TIMESTAMPNS = 35
@@ -95,10 +97,16 @@ class TlsSocket:
             self.sock.send(self.outgoing.read())
 
 
+@dataclass(slots=True)
 class Stream:
-    """A reply in progress. `left` counts its remaining tokens, and `last` and `due` are times in nanoseconds."""
+    """A reply in progress."""
 
-    __slots__ = ("closing", "due", "last", "left", "send", "token")
+    send: Callable[[bytes], object]
+    token: bytes
+    closing: bytes
+    tokens_left: int
+    last_ns: int  # when the last token was written, or the request arrived
+    due_ns: int
 
 
 class Server:
@@ -134,7 +142,7 @@ class Server:
         while True:
             self.write_due(self.starting, self.ttfts)
             self.write_due(self.running, self.gaps)
-            dues = [queue[0].due for queue in (self.starting, self.running) if queue]
+            dues = [queue[0].due_ns for queue in (self.starting, self.running) if queue]
             wait_s = max(0, min(dues) - time.time_ns()) / 1e9 if dues else IDLE_EXIT_S
             if select.select([self.poller], [], [], wait_s)[0]:
                 for fd, _ in self.poller.poll(0):
@@ -151,18 +159,18 @@ class Server:
             if not queue:
                 return
             now = time.time_ns()
-            if queue[0].due > now:
+            if queue[0].due_ns > now:
                 return
             stream = queue.popleft()
-            stream.left -= 1
+            stream.tokens_left -= 1
             try:
-                stream.send(stream.token if stream.left else stream.closing)
+                stream.send(stream.token if stream.tokens_left else stream.closing)
             except OSError:
                 continue
-            measured.append(now - stream.last)
-            if stream.left:
-                stream.last = now
-                stream.due = now + self.gap_ns
+            measured.append(now - stream.last_ns)
+            if stream.tokens_left:
+                stream.last_ns = now
+                stream.due_ns = now + self.gap_ns
                 self.running.append(stream)
 
     def accept(self) -> None:
@@ -210,14 +218,16 @@ class Server:
         if not self.arrivals:
             print("a load has begun", flush=True)
         is_chat = not head.startswith(b"POST /v1/completions")
-        stream = Stream()
-        stream.send = sock.send
-        stream.last = received_ns
-        stream.due = stream.last + self.ttft_ns
-        stream.left = int(re.search(rb'"max_(?:completion_)?tokens": *(\d+)', body)[1])
-        stream.token = TOKEN if is_chat else TEXT
-        stream.closing = closing(stream.left, LAST_TOKEN if is_chat else LAST_TEXT)
-        self.arrivals.append(stream.last)
+        tokens = int(re.search(rb'"max_(?:completion_)?tokens": *(\d+)', body)[1])
+        stream = Stream(
+            send=sock.send,
+            token=TOKEN if is_chat else TEXT,
+            closing=closing(tokens, LAST_TOKEN if is_chat else LAST_TEXT),
+            tokens_left=tokens,
+            last_ns=received_ns,
+            due_ns=received_ns + self.ttft_ns,
+        )
+        self.arrivals.append(received_ns)
         self.gaps_before.append(len(self.gaps))
         self.starting.append(stream)
         sock.send(OPENING if is_chat else HEAD)

@@ -193,7 +193,7 @@ def test_a_pack_holds_no_key_from_a_url_or_an_error_and_verifies(cli):
 
 def test_a_pack_from_before_latencies_were_read_still_verifies(cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(evidence, "excerpt_of", lambda path: [path.read_bytes()])
+        patch.setattr(evidence, "sanitized_excerpt", lambda path: [path.read_bytes()])
         patch.setattr(evidence, "write_document", lambda path, file: path.write_bytes(without_rules(file)))
         recompute_pack = evidence.recompute_pack
         patch.setattr(evidence, "recompute_pack", lambda pack, file: recompute_pack(pack, as_first(file)))

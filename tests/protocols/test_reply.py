@@ -82,7 +82,8 @@ def test_a_reply_that_did_not_end_properly_fails(parts, clean, kind):
 @given(st.lists(st.integers(0, 700), max_size=40), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.booleans())
 def test_a_stream_reads_the_same_wherever_it_is_split(cuts, newline, bom):
     stream = b"".join([delta(content="é\u2028\x85😀"), b": ping\n\n", *events_of()]).replace(b"\n", newline)
-    stream = b"\xef\xbb\xbf" * bom + stream
+    if bom:
+        stream = b"\xef\xbb\xbf" + stream
     edges = [0, *sorted(cuts), len(stream)]
     reply = read([stream[a:b] for a, b in itertools.pairwise(edges)])
     assert (len(reply.output_times), reply.characters, reply.usage.output, reply.complete) == (4, 19, 3, True)

@@ -187,7 +187,7 @@ def test_a_conversation_grows_by_the_models_real_answers(serve, bench, cli):
     assert [call.json["max_tokens"] for call in server.calls] == [3, 100]
     assert [turn["input_tokens"] for turn in run.at("turns.by_turn")] == [1, 5]
     assert run.at("tasks.cost_usd.mean") == pytest.approx(12e-6) == run.at("cost_usd.total")
-    assert "turn 2" in cli(f"report {run.at('run')}").out
+    assert "turn 2" in cli(f"report {run.at('run')} --verbose").out
 
 
 @pytest.mark.parametrize("load", ["--concurrency 2 --workers 2", "--rate 50"])
@@ -197,7 +197,8 @@ def test_an_agents_task_ends_at_a_failed_call(serve, bench, load):
     def script(call):
         with server.lock:
             fail = len(call.json["messages"]) == 3 and not failed
-            failed.extend([call] * fail)
+            if fail:
+                failed.append(call)
         return call.answer(500, {}) if fail else counting(call)
 
     server = serve(script)
