@@ -173,7 +173,7 @@ def _describe_command(name: str, command: Command) -> Iterator[str]:
 
 def _describe_setting(field: SettingField) -> str:
     text = _escape(field.option.help)
-    if field.option.repeated:
+    if field.option.repeated and not isinstance(field.option.type, NamedOverrides):
         text += " It may be a list."
     if field.option.example is not None and not isinstance(field.option.type, NamedOverrides):
         text += f" Example: `{format_toml_value(field.option.example)}`."
@@ -279,7 +279,7 @@ class _JsonPage:
         if origin is typing.Annotated:
             return self._name_type(arguments[0], path)
         if origin is typing.Literal:
-            return ", ".join(f"`{value}`" for value in arguments)
+            return " or ".join(f"`{value}`" for value in arguments)
         if origin is dict:
             return f"map of {self._name_type(arguments[1], f'{path}.NAME')}"
         if origin is tuple and arguments[-1] is not Ellipsis:
@@ -289,7 +289,7 @@ class _JsonPage:
         if annotation in _SCALAR_NAMES:
             return _SCALAR_NAMES[annotation]
         if issubclass(annotation, Enum):
-            return ", ".join(f"`{member.value}`" for member in annotation)
+            return " or ".join(f"`{member.value}`" for member in annotation)
         if issubclass(annotation, tuple):
             return f"[{', '.join(annotation._fields)}]"
         if annotation not in self._titles:

@@ -1,4 +1,4 @@
-"""The manual: its first guide runs, its commands parse, its settings load, its links hold and its reference is current."""
+"""The manual: its first guide runs, its commands parse, its settings load, and its links and reference are current."""
 
 import os
 import re

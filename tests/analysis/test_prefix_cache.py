@@ -7,9 +7,10 @@ import pytest
 
 from tests.engine_pages import Vllm
 from tests.made_up import record, summary_of
-from trilemma.jobs.settings import Settings, from_flags
+from tests.settings import from_keywords
 from trilemma.loadgen.endpoint import Endpoint
 from trilemma.loadgen.engine_info import fetch_server_info
+from trilemma.loadgen.settings import RunSettings
 from trilemma.pricing.price_lists import Prices
 from trilemma.records.manifest import EngineInfo, SegmentEntry, Window
 from trilemma.records.reading import Timeline
@@ -184,5 +185,5 @@ def test_a_providers_host_is_not_asked(url, monkeypatch):
 
     monkeypatch.setattr(Endpoint, "route", property(lambda _: pytest.fail("the host was looked up")))
     monkeypatch.setenv("TRILEMMA_API_KEY", "a-key")
-    settings = Settings(from_flags({"url": [url]}))
+    settings = from_keywords(RunSettings, url=url)
     assert fetch_server_info(settings, Endpoint(settings), ["m"]).facts["server"].startswith("hosted API")

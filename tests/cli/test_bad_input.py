@@ -3,9 +3,10 @@ import shlex
 import pytest
 
 from tests.servers import DONE, closed_port, delta, event
+from tests.settings import from_keywords
 from trilemma.cli.main import COMMANDS, main
-from trilemma.jobs.settings import Settings, from_flags
 from trilemma.loadgen.endpoint import Endpoint
+from trilemma.loadgen.settings import RunSettings
 
 KEY = "sk-live-0123456789abcdef"
 
@@ -136,7 +137,7 @@ def test_openais_key_goes_only_to_openai_and_this_machine(monkeypatch):
         "https://api.openai.com.example",
         "http://api.openai.com",
     ]
-    assert [KEY in Endpoint(Settings(from_flags({"url": [url]}))).secrets() for url in urls] == [
+    assert [KEY in Endpoint(from_keywords(RunSettings, url=url)).secrets() for url in urls] == [
         True,
         True,
         False,

@@ -9,9 +9,10 @@ from tests.assistants import bot, bot_section, chat
 from tests.gateways import pool
 from tests.protocols.test_apis import failure, read
 from tests.servers import DONE, delta
+from tests.settings import from_keywords
 from trilemma.assistant.request import AnswerParser
-from trilemma.jobs.settings import Settings, from_flags
 from trilemma.loadgen.endpoint import MAX_MODEL_PAGES, Endpoint, fetch_all_models
+from trilemma.loadgen.settings import RunSettings
 from trilemma.net.url import ApiAddress, NetError, Url
 from trilemma.pricing.price_lists import list_prices
 from trilemma.protocols.apis import Dialect
@@ -248,7 +249,7 @@ def test_a_shared_prefix_gets_a_cache_point_on_bedrock(model, is_marked):
 )
 def test_a_model_on_a_later_page_is_listed(serve, api, pages):
     server = serve(models=lambda call: call.answer(200, pages[call.target.partition("?")[2]]))
-    endpoint = Endpoint(Settings(from_flags({"url": [server.url], "api": [api]})))
+    endpoint = Endpoint(from_keywords(RunSettings, url=server.url, api=api))
     assert endpoint.model_advice(["wanted"]) is None
     assert "a, wanted" in endpoint.model_advice(["missing"])
 

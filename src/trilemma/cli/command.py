@@ -31,8 +31,6 @@ class Command:
     help: Mapping[Any, str] = field(default_factory=dict)
     defaults: Mapping[Any, str] = field(default_factory=dict)
     types: Mapping[Any, ValueType[Any]] = field(default_factory=dict)
-    # JSON keys that a script may read without looking for `error` first, so an error's document has them too.
-    error_keys: Sequence[str] = ()
 
     def flag_fields(self) -> list[SettingField]:
         """Returns the settings that have a flag, which leaves out those that only a segment, pool or tier has."""

@@ -23,6 +23,8 @@ class CommandEntry(NamedTuple):
 
     module: str
     summary: str
+    # JSON keys that a script may read without looking for `error` first, so an error's document has them too.
+    error_keys: tuple[str, ...] = ()
 
 
 COMMAND_GROUPS = {
@@ -32,7 +34,9 @@ COMMAND_GROUPS = {
     },
     "measure a server": {
         "bench": CommandEntry("measuring", "measure an endpoint at one load, and judge it against SLO targets"),
-        "sweep": CommandEntry("measuring", "find the highest load (QPS) that meets the targets"),
+        "sweep": CommandEntry(
+            "measuring", "find the highest load (QPS) that meets the targets", ("saturation_rps", "max_rate")
+        ),
         "compare": CommandEntry("measuring", "tell whether a change helped, from two runs or live"),
     },
     "read results": {
@@ -42,11 +46,11 @@ COMMAND_GROUPS = {
         "verify": CommandEntry("results", "check an evidence pack by recomputing it"),
     },
     "plan capacity": {
-        "fit": CommandEntry("twin", "build a twin (a model of one replica) from measurements"),
+        "fit": CommandEntry("capacity", "build a twin (a model of one replica) from measurements"),
         "predict": CommandEntry("capacity", "simulate a load on a fleet or a whole deployment, and judge it"),
         "size": CommandEntry("capacity", "find the replicas, or the quota, that a load needs"),
         "frontier": CommandEntry("capacity", "search for the best trade of latency, cost and burst capacity"),
-        "sim": CommandEntry("twin", "serve a simulated, OpenAI-compatible model"),
+        "sim": CommandEntry("capacity", "serve a simulated, OpenAI-compatible model"),
     },
     "serve": {
         "serve": CommandEntry("serving", "run a gateway that holds the targets under overload"),
@@ -107,13 +111,6 @@ def _run(words: list[str]) -> int:
     if name in COMMANDS:
         from trilemma.cli.command import parse_arguments
 
-        module = importlib.import_module(f"trilemma.cli.{COMMANDS[name].module}")  # LEGACY
-        if not hasattr(module, name.upper()):
-            from trilemma.cli.parser import Parser
-
-            parser = Parser(prog=f"trilemma {name}", description=module.__doc__)
-            module.add_arguments(parser)
-            return int(module.run(parser.parse_known(words[1:])))
         command = load_command(name)
         return command.run(parse_arguments(name, command, words[1:]))
     if name == "help" and len(words) > 1:
@@ -139,7 +136,7 @@ def _list_commands() -> str:
 def _report_error(error: TrilemmaError, words: Sequence[str]) -> int:
     from trilemma.cli.output import print_error
 
-    error_keys = load_command(words[0]).error_keys if words[0] == "sweep" else ()  # LEGACY: in COMMANDS
+    error_keys = COMMANDS[words[0]].error_keys if words[0] in COMMANDS else ()
     print_error(error, as_json="--json" in words, unknown=error_keys)
     return error.exit_code
 

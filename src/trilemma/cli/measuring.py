@@ -194,7 +194,6 @@ example:
         ExecutionSettings.budget_s: "5m to 10m, by how long replies take",
         TrafficSettings.salt_prompts: "true, since the stages repeat the prompts",
     },
-    error_keys=("saturation_rps", "max_rate"),
     run=run_sweep,
 )
 
