@@ -385,3 +385,11 @@ def test_a_long_load_with_a_burst_takes_its_ranges_from_an_excerpt(predict, monk
 def test_a_flag_that_could_have_no_effect_is_refused(cli):
     assert "--export-name needs --hpa" in plans.run(cli, "predict", "--rate 1 --export-name chat").err
     assert "--hosting-cost is for a fleet" in cli("size --rate 1 --hosting-cost upkeep=5usd/month").err
+
+
+def test_a_pool_may_state_the_time_of_day_but_only_the_runs_counts(predict):
+    config = "[pools.gpu]\nschedule = ['3 from 08:00 to 18:00']\nstarts_at = '09:00'\n"
+    found = predict("--rate 1 --duration 30s", config)
+    assert found.at("deployment.components.gpu.most") == 1
+    assert "gpu: its starts_at is not used, since only the run's counts." in found.at("deployment.assumed")
+    assert predict("--rate 1 --duration 30s --starts-at 09:00", config).at("deployment.components.gpu.most") == 3

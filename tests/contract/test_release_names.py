@@ -41,7 +41,6 @@ from trilemma.twin.fitted import FittedTwin
 
 RELEASE = surface.read_release()
 CHANGED = {
-    "pools": ["starts_at"],  # a pool accepted it and ignored it; it is for the whole run
     "status": ["tenants.team.month_usd"],  # it is projected_month_usd
 }
 STRUCTS = {

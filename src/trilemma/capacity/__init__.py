@@ -8,7 +8,7 @@ Everything rests on one simulator, which runs on a virtual clock. A fixed fleet 
 
 From the user's `settings.py`, `layout.py` reads the pools and tiers, and `builder.py` makes the spec. Then:
 
-- `prediction.py` is `trilemma predict`, and `drill.py` checks it in real time.
+- `prediction.py` is `trilemma predict`, with the ways to check a prediction.
 - `sizing.py` is the one rule that counts replicas.
 - `size.py` is `trilemma size`.
 - `frontier.py` is `trilemma frontier`, which searches the plans of `candidates.py`.

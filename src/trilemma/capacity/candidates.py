@@ -67,7 +67,9 @@ _SCALE_TARGETS = (DEFAULT_SCALE_TARGET, 0.4)
 _VARIABLE_RUN_FIELDS = select_fields(
     SimulatedQueueSettings, LadderSettings, FailureSettings.detect_after_s, FailureSettings.failover
 )
-_FIXED_POOL_FIELDS = select_fields(SimulatedPoolSettings.kind, SimulatedPoolSettings.small)
+_FIXED_POOL_FIELDS = select_fields(
+    SimulatedPoolSettings.kind, SimulatedPoolSettings.small, AutoscaleSettings.starts_at_s
+)
 
 # The bursts that a plan is probed with.
 _BURST_FACTORS = (1.5, 2.0, 3.0, 5.0, 7.0, 10.0, 15.0, 20.0)

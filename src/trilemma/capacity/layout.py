@@ -72,7 +72,7 @@ _FIELDS_BY_POOL_KIND = {
         SimulatedPoolSettings.keep_warm_s,
         AutoscaleSettings.max_replicas,
     ),
-    "replicas": select_fields(*_COMMON_POOL_FIELDS, *_REPLICA_FIELDS),
+    "replicas": select_fields(*_COMMON_POOL_FIELDS, *_REPLICA_FIELDS, AutoscaleSettings.starts_at_s),
 }
 
 Assume = Callable[[str], None]  # takes a sentence about something that nobody stated, and what was put in its place
@@ -400,6 +400,9 @@ def list_caveats(layout: DeploymentLayout, plan: DeploymentSpec) -> Iterator[str
     has_agents = any(settings.tasks.calls for settings in (run, *run.segments))
     if has_agents and any(rung.relief is DegradationStep.NO_TOOLS for rung in plan.degradation.rungs):
         yield "Under no-tools, an agent still makes all its calls."
+    for name, settings in layout.pools.items():
+        if settings.is_set_for(AutoscaleSettings.starts_at_s, Scope.POOL):
+            yield f"{name}: its starts_at is not used, since only the run's counts."
     unused = select_fields(*_unused_run_settings(layout, plan), *_unused_scaling_settings(layout))
     if unused:
         yield f"Nothing in this plan uses {', '.join(setting.name for setting in unused)}."

@@ -20,10 +20,11 @@ import msgspec
 import numpy as np
 
 from trilemma.analysis.advice import explain_misses
-from trilemma.analysis.deployment import DeploymentSummary, summarise_deployment
+from trilemma.analysis.deployment import DeploymentSummary, missed_seconds, summarise_deployment
 from trilemma.analysis.evaluation import judge_sample
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.sample import RequestSample
+from trilemma.analysis.settings import SloSettings
 from trilemma.analysis.statistics import PERCENTILES, TRIMMED_MEANS
 from trilemma.analysis.summary import LoadedResult, Summary, summarise_view
 from trilemma.analysis.targets import LATENCIES, Statistic, Target
@@ -41,14 +42,21 @@ from trilemma.capacity.builder import build_scenario, prepare_deployment, with_d
 from trilemma.capacity.layout import is_deployment
 from trilemma.capacity.settings import CapacitySettings
 from trilemma.capacity.simulation import Scenario, SpeedVariants, TwinSample, is_overloaded
-from trilemma.capacity.spec import DeploymentSpec
+from trilemma.capacity.spec import DeploymentSpec, RequestChanges
+from trilemma.config.schema import select_fields
+from trilemma.errors import InputError
+from trilemma.loadgen.bench import Benchmark, prepare_benchmark
 from trilemma.loadgen.plan import find_time_budget
-from trilemma.loadgen.settings import ExecutionSettings
+from trilemma.loadgen.settings import SERVER_FIELDS, EndpointSettings, ExecutionSettings, Notify
+from trilemma.net.server import serve_in_thread
+from trilemma.net.sockets import listen
+from trilemma.net.url import Url
 from trilemma.policy.backends import Balancer
-from trilemma.records.manifest import Notice, Window
+from trilemma.records.manifest import Notice, RunEnding, Window
 from trilemma.twin.demand import Demand
 from trilemma.twin.fitted import (
     ErrorBounds,
+    FittedTwin,
     LocalErrors,
     find_alternatives,
     find_twin_warnings,
@@ -57,6 +65,7 @@ from trilemma.twin.fitted import (
     read_twin,
     widen_to_alternative,
 )
+from trilemma.twin.server import ClusterSpec, SimulatedCluster
 from trilemma.workload.settings import TrafficSettings
 
 _RANGE_STATISTICS = ("mean", *PERCENTILES, "max", *TRIMMED_MEANS)
@@ -76,6 +85,17 @@ _MARGIN = 1.5  # on the requests that a target asks for, which is a rough guess
 # The chart of a fixed fleet at other rates.
 _CURVE_FACTORS = (0.25, 0.5, 0.75, 1.0, 1.15, 1.3, 1.6, 2.0)
 _CURVE_CALLS = 10_000
+
+# A prediction may be off the drill by the larger of these.
+_TOLERATED_SHARE = 0.2
+_TOLERATED_S = 1.0
+# The settings for the user's own server, or for the verdict on it, which a drill's load must not have.
+_NOT_FOR_A_DRILL = select_fields(
+    *SERVER_FIELDS,
+    SloSettings.preset,
+    ExecutionSettings.budget_s,
+    without=[EndpointSettings.timeout_s, EndpointSettings.stream, ExecutionSettings.workers, ExecutionSettings.label],
+)
 
 _Factors = tuple[float, float]  # by which a figure may be lower and higher
 
@@ -648,3 +668,103 @@ def _pair_figures(
     for name in _THROUGHPUTS:
         span = prediction.ranges.throughput.get(name)
         yield f"throughput.{name}", _per_s(prediction, name), _per_s(measured, name), span
+
+
+class AutoscalingDrill:
+    """Checks a prediction of autoscaling in real time, with simulated replicas on loopback under a real load.
+
+    Creating one checks that the plan is one that a drill can run.
+    """
+
+    def __init__(self, scenario: Scenario, settings: CapacitySettings) -> None:
+        assert scenario.plan
+        demand = scenario.demand
+        plan = scenario.plan.opening(demand.opening_rate)
+        pool = plan.pools[0]
+        unsupported = next(_find_unsupported(plan, generates=demand.server.generates), None)
+        if unsupported or not pool.supply.scaling or not isinstance(pool.speed, FittedTwin):
+            fix = f"it cannot run {unsupported}" if unsupported else "give --autoscale"
+            raise InputError(f"--drill runs one pool of replicas with its autoscaler and its queue; {fix}")
+        spec = ClusterSpec(
+            fitted=pool.speed,
+            replicas=pool.supply.replicas,
+            scaling=pool.supply.scaling,
+            startup_s=pool.supply.startup_s,
+            slots=pool.slots,
+            balancer=pool.balancer,
+            admission=plan.admission,
+            first_due_s=next(demand.requests()).due_s or 0.0,
+            midnight_s=demand.window.warmup_s - plan.starts_at_s,
+        )
+        self._cluster = SimulatedCluster(spec)
+        self._settings = settings.without(*_NOT_FOR_A_DRILL)
+
+    def run(
+        self, prediction: Prediction, out: Path | None, notify: Notify, measure: Callable[[Benchmark], None]
+    ) -> None:
+        """Sends the load with `measure`, and adds the drill's figures to the prediction."""
+        settings = self._settings
+        traffic = settings.traffic
+        if not (traffic.duration_s or traffic.requests or traffic.stages or traffic.burst or settings.trace.file):
+            # The run must not choose a length of its own.
+            settings = settings.with_values({TrafficSettings.duration_s: prediction.throughput.window_s})
+        with serve_in_thread(listen(), self._cluster.handle) as url:
+            settings = settings.with_values({EndpointSettings.url: Url.parse(url)})
+            benchmark = prepare_benchmark(settings, out, notify, simulated=True)
+            measure(benchmark)
+        self._compare(prediction, benchmark)
+
+    def _compare(self, prediction: Prediction, benchmark: Benchmark) -> None:
+        loaded = benchmark.opened()
+        measured = loaded.result
+        deployment = prediction.deployment
+        assert deployment and loaded.part
+        prediction.warnings += [Notice(warning.code, f"Drill: {warning.message}") for warning in measured.warnings]
+        if measured.generator.saturated or measured.ending is not RunEnding.COMPLETE:
+            prediction.warnings.append(Notice("drill_failed", "The drill did not send its whole load on time."))
+            prediction.exit_code = decide_exit_code(prediction.verdict, invalid=True)
+            return
+
+        warmup_s = benchmark.traffic.window.warmup_s
+        starts = [start for start in self._cluster.starts if start.ordered_s >= warmup_s and start.ready_s < math.inf]
+        pairs = {
+            "lag_s": (deployment.lag_s, max((start.lag_s for start in starts), default=None)),
+            "degraded_s": (_longest_degraded_s(prediction), _longest_degraded_s(measured)),
+            "missed_s": (deployment.missed_s, missed_seconds(loaded.part)),
+        }
+        prediction.drill = {name: _build_drill_figure(*pair) for name, pair in pairs.items() if pair != (None, None)}
+        if any(_is_far_off(predicted_s or 0.0, measured_s or 0.0) for predicted_s, measured_s in pairs.values()):
+            message = (
+                f"The prediction is over {_TOLERATED_SHARE:.0%} off the drill. A busy machine slows simulated replicas."
+            )
+            prediction.warnings.append(Notice("prediction_missed", message))
+
+
+def _find_unsupported(plan: DeploymentSpec, *, generates: bool) -> Iterator[str]:
+    pool = plan.pools[0]
+    features = {
+        "other pools": len(plan.pools) > 1 or pool.kind != "replicas",
+        "tiers": plan.tiers,
+        "a ladder": plan.degradation.rungs,
+        "outages": plan.outages,
+        "a warm pool": pool.supply.warm_pool,
+        "adaptive slots": pool.adaptive_slots,
+        "priorities": len({policy.priority for policy in plan.standings}) > 1,
+        "prefix affinity": pool.balancer is Balancer.PREFIX_AFFINITY,
+        "techniques that change requests": plan.reshaping != RequestChanges(),
+        "embeddings": not generates,
+    }
+    return (name for name, is_used in features.items() if is_used)
+
+
+def _longest_degraded_s(summary: Summary) -> float | None:
+    return max((burst.degraded_s for burst in summary.bursts if burst.degraded_s is not None), default=None)
+
+
+def _build_drill_figure(predicted_s: float | None, measured_s: float | None) -> DrillFigure:
+    error = round(predicted_s / measured_s - 1, 4) if predicted_s is not None and measured_s else None
+    return DrillFigure(predicted_s, None if measured_s is None else round(measured_s, 3), error)
+
+
+def _is_far_off(predicted_s: float, measured_s: float) -> bool:
+    return abs(predicted_s - measured_s) > max(_TOLERATED_SHARE * measured_s, _TOLERATED_S)

@@ -411,7 +411,7 @@ class AutoscaleSettings(Settings, frozen=True):
             ValueType("HH:MM", parse_time_of_day),
             "The time of day at which the load starts.",
             default="00:00",
-            scopes=Scope.RUN,
+            scopes=Scope.RUN | Scope.POOL,  # a pool may state it, but only the run's value counts
         ),
     ] = 0
 

@@ -267,7 +267,7 @@ _SIZING_DURATION = "long enough for a verdict, or all of a trace"
 
 def run_predict(arguments: Layer) -> int:
     """Simulates a load, checks the prediction if asked to, and prints it."""
-    from trilemma.capacity.prediction import Predictor, add_verification
+    from trilemma.capacity.prediction import AutoscalingDrill, Predictor, add_verification
 
     options = load_layer(PredictArguments, arguments)
     output = load_layer(OutputArguments, arguments)
@@ -282,8 +282,6 @@ def run_predict(arguments: Layer) -> int:
         export_flag=outputs.autoscaler_flag,
     )
     if options.drill:
-        from trilemma.capacity.drill import AutoscalingDrill
-
         drill = AutoscalingDrill(predictor.scenario, predictor.settings)
     opened = predictor.run(with_curve=bool(output.html))
     if options.drill:
