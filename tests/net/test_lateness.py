@@ -22,7 +22,7 @@ import trustme
 from tests.replies import typed
 from tests.servers import DONE, HEAD, LAST_CHUNK, chunk, delta, usage
 from trilemma.loadgen.http_worker import HttpCall, HttpWorker
-from trilemma.loadgen.messages import Assignment, HttpCallConfig, WorkerSetup
+from trilemma.loadgen.messages import Assignment, HttpCallConfig, HttpCallOptions, WorkerSetup
 from trilemma.loadgen.worker import PreparedCall
 from trilemma.net.connection import ConnectionPool, MeasuringConnection
 from trilemma.net.poller import LATE_NS, MS, Poller
@@ -63,7 +63,7 @@ class Rig:
         scheme = "https" if self.context else "http"
         url = Url.parse(f"{scheme}://127.0.0.1:{self.listener.getsockname()[1]}")
         route = ServerRoute.find(url, ca="ca.pem" if self.context else None)
-        self.calls = HttpCallConfig(route=route, destinations=[], retries=retries)
+        self.calls = HttpCallConfig(route=route, destinations=[], options=HttpCallOptions(retries=retries))
         self.pool = stack.enter_context(contextlib.closing(ConnectionPool(route, self.poller)))
         self.origin = now()
         self.timers = []

@@ -14,8 +14,9 @@ This is the path of `--rate`:
    it to the run's requests.jsonl.
 
 To add a setting, declare a field in one of the structs of `settings.py` or `workload/settings.py`, and read it where it
-applies. Its flag, its TOML key, its Python keyword and its help follow from the field. A worker gets only `messages`,
-so a setting that it needs is also a field there. `RunPlan.describe` chooses the settings that a run stores.
+applies. Its flag, its TOML key, its Python keyword and its help follow from the field. A worker gets only messages, so
+a setting that it applies to each request is also a field of `messages.HttpCallOptions`. `RunPlan.describe` chooses the
+settings that a run stores.
 
 The other modules:
 

@@ -23,7 +23,7 @@ from trilemma.loadgen.credentials import (
     load_google_credentials,
     redact_body,
 )
-from trilemma.loadgen.messages import Credentials, HttpCallConfig
+from trilemma.loadgen.messages import Credentials, HttpCallConfig, HttpCallOptions
 from trilemma.loadgen.settings import EndpointSettings, RunSettings, TemplateSettings
 from trilemma.net.connection import build_tls_context, fetch
 from trilemma.net.url import ApiAddress, NetError, ServerRoute, Url, basic_auth, find_proxy
@@ -105,8 +105,7 @@ class Endpoint:
             headers={"content-type": "application/json"} | self.headers(),
             destinations=destinations,
             secrets=self.secrets(),
-            retries=settings.endpoint.retries,
-            largest_reply=settings.endpoint.max_reply,
+            options=msgspec.convert(settings.endpoint, HttpCallOptions, from_attributes=True),
             portable=settings.run.timestamps == "clock",
             traced=settings.tracing.traceparent and "traceparent" not in self.headers(),
         )

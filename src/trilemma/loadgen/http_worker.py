@@ -161,7 +161,7 @@ class HttpCall:
         self._worker = worker
         self._prepared = prepared
         self._dialect = dialect
-        self._max_reply_bytes = worker.calls.largest_reply
+        self._max_reply_bytes = worker.calls.options.max_reply
         self._client_delay = ClientDelayBounds()
         self.record = prepared.record
         self.answer = ""
@@ -377,7 +377,7 @@ class HttpCall:
             message = self._timeout_message()
         unnoticed_ns = at - self._closed_after if self._closed_after else 0
 
-        wait_s = self._retry_wait_s(failure) if failure and record.retries < worker.calls.retries else None
+        wait_s = self._retry_wait_s(failure) if failure and record.retries < worker.calls.options.retries else None
         if wait_s is not None and at + wait_s * 1e9 < deadline:
             record.retries += 1
             record.status = None

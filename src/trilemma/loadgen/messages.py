@@ -22,6 +22,13 @@ _LENGTH_PREFIX = struct.Struct("!Q")
 _READ_BYTES = 2**18
 
 
+class HttpCallOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The settings that a worker applies to each request. Each is copied from its namesake in `EndpointSettings`."""
+
+    retries: int = 0
+    max_reply: int = 64 * 10**6  # in bytes
+
+
 class HttpCallConfig(msgspec.Struct, frozen=True, kw_only=True):
     """How every HTTP request of a run is made."""
 
@@ -29,8 +36,7 @@ class HttpCallConfig(msgspec.Struct, frozen=True, kw_only=True):
     headers: dict[str, str] = {}
     destinations: list[tuple[Url, Dialect]]  # one for each segment
     secrets: list[str] = []  # hidden in any text from the server that is stored
-    retries: int = 0
-    largest_reply: int = 64 * 10**6  # in bytes
+    options: HttpCallOptions = HttpCallOptions()
     portable: bool = False  # time replies by the clock, and not by the kernel's receive timestamps
     traced: bool = False  # give each request a traceparent header
 
