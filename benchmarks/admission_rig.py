@@ -122,7 +122,7 @@ class Rig:
         """Receives the dispatcher's answer to a request, as a worker would."""
         self.at(self.now_s, self._handle_order, order)
 
-    def finished(self, report: RequestFinished, ticket: object) -> None:
+    def on_finished(self, report: RequestFinished, ticket: object) -> None:
         """Ignores a finished request, which the real gateway would record."""
 
     def begin(self, request: Request) -> None:

@@ -105,7 +105,7 @@ class VirtualDispatcher:
         """Takes a decision, as a worker's link does."""
         self.schedule(self.now, self._handle_decision, decision)
 
-    def finished(self, message, ticket):
+    def on_finished(self, message, ticket):
         """Ignores a finished request, in the place of the observer."""
 
     def finish(self, request, error=None):

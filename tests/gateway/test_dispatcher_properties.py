@@ -94,7 +94,7 @@ class Worker:
     def tell(self, order):
         self.orders.append(order)
 
-    def finished(self, report, ticket):
+    def on_finished(self, report, ticket):
         pass
 
     def ask(self):

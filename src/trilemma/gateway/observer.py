@@ -83,7 +83,7 @@ class Observer:
         self._listed_models = set(setup.model_names)
         self._routes: dict[str, RouteEntry] = {}
 
-    def finished(self, message: RequestFinished, ticket: Ticket | None) -> None:
+    def on_finished(self, message: RequestFinished, ticket: Ticket | None) -> None:
         """Keeps a finished request for later, so that its last bytes go out first."""
         if message.inner:
             self._inner_calls.setdefault(message.inner.parent, []).append(FinishedRequest(message, ticket))

@@ -57,11 +57,11 @@ def build_status_pages(snapshot: StatusSnapshot) -> tuple[bytes, bytes]:
     if any(record.phase is Phase.MEASURE for record in records):
         used_segments = {record.segment for record in records}
         manifest.segments = [entry for entry in manifest.segments if entry.name in used_segments]
-        summary, part = _judge_window(snapshot, Table.of(records))
-        projections = _project_months_usd(summary, part)
+        summary, view = _judge_window(snapshot, Table.of(records))
+        projections = _project_months_usd(summary, view)
         for name, tenant in status.tenants.items():
             tenant.projected_month_usd = projections.get(name, 0.0)
-        document = build_run_document(summary, part, opening=f"In the last {window}")
+        document = build_run_document(summary, view, opening=f"In the last {window}")
     document.kind = "Gateway"
     document.subject = document.subject or "no model yet"
     document.context = [format_utc(manifest.started_unix + window_s), f"the last {window}"]
@@ -88,14 +88,14 @@ def _judge_window(snapshot: StatusSnapshot, records: Table) -> tuple[Summary, Ru
     elif len(open_s):
         records.recording_gaps = [RecordingGap(float(open_s.min()), now_s, RecordingGapCause.UNFINISHED, len(open_s))]
 
-    part = build_view(records, manifest, [Target.parse(text) for text in manifest.targets])
-    part.only_tenants = _choose_detailed_tenants(part)
-    summary = summarise_view(part)
+    view = build_view(records, manifest, [Target.parse(text) for text in manifest.targets])
+    view.only_tenants = _choose_detailed_tenants(view)
+    summary = summarise_view(view)
     active = len([name for name in records.tenants if name is not None])
     if active > len(summary.tenants):
         message = f"The scoreboard shows {len(summary.tenants):,} of {active:,} tenants; `trilemma report` shows all."
         summary.warnings.append(Notice("tenants_left_out", message))
-    explain_misses(summary.targets, part)
+    explain_misses(summary.targets, view)
     for notice in summary.warnings:
         if notice.code == "run_incomplete" and is_stuck:
             notice.message = (
@@ -103,21 +103,21 @@ def _judge_window(snapshot: StatusSnapshot, records: Table) -> tuple[Summary, Ru
             )
         elif notice.code == "run_incomplete":
             notice.message = _describe_open(len(open_s), now_s - float(open_s.min()))
-    return summary, part
+    return summary, view
 
 
-def _choose_detailed_tenants(part: RunView) -> set[str]:
+def _choose_detailed_tenants(view: RunView) -> set[str]:
     """Returns the busiest tenants and those that have a target. A summary for each of thousands takes too long."""
-    records = part.calls.table
+    records = view.calls.table
     counts = np.bincount(records["tenant"].astype(np.int64))
     busiest = {records.tenants[code] for code in np.argsort(-counts, kind="stable")[:_MAX_LISTED_TENANTS]}
-    targeted = {str(target.segment).removeprefix(TENANT_PREFIX) for target in part.all_targets if target.is_a_tenants}
+    targeted = {str(target.segment).removeprefix(TENANT_PREFIX) for target in view.all_targets if target.is_a_tenants}
     return set(filter(None, busiest)) | targeted
 
 
-def _project_months_usd(summary: Summary, part: RunView) -> dict[str | None, float | None]:
+def _project_months_usd(summary: Summary, view: RunView) -> dict[str | None, float | None]:
     """Projects a month's cost for each tenant with traffic. A gateway without tenants has one with an empty name."""
-    sample = part.calls
+    sample = view.calls
     names = sample.table.tenants
     months: dict[str | None, float | None] = dict.fromkeys(names)
     month = sample.run.spending.month

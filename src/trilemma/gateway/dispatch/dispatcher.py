@@ -70,7 +70,7 @@ _NOT_THE_BACKENDS_FAULT = (Failure.TOO_LARGE, Failure.GENERATOR)
 class TicketObserver(Protocol):
     """Hears of every request that has finished."""
 
-    def finished(self, message: RequestFinished, ticket: Ticket | None) -> None: ...
+    def on_finished(self, message: RequestFinished, ticket: Ticket | None) -> None: ...
 
 
 class Dispatcher:
@@ -556,7 +556,7 @@ class Dispatcher:
         if ticket and ticket.wasted_usd and (record.cost_usd is not None or record.input_tokens is None):
             record.cost_usd = round((record.cost_usd or 0) + ticket.wasted_usd, 12)
             record.tokens_estimated = True
-        self._observer.finished(message, ticket)
+        self._observer.on_finished(message, ticket)
         self._serve_queue()
 
     def _close(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:

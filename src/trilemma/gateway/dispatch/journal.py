@@ -114,7 +114,7 @@ class Journal:
         self._expired.extend(counters)
 
     def close(self) -> None:
-        """Makes a last try to save everything."""
+        """Makes a last attempt to save everything."""
         if self._threads is None:
             self.finish()
         elif not self._threads.stop(_CLOSE_TIMEOUT_S):

@@ -113,7 +113,7 @@ class _PeriodAnswer(msgspec.Struct, array_like=True):
 class _AccountAnswer(msgspec.Struct, array_like=True):
     """The script's answer to one account's report."""
 
-    verdicts: list[_ReservationAnswer]
+    decisions: list[_ReservationAnswer]
     periods: list[_PeriodAnswer]
     drawn: list[float]
 
@@ -134,20 +134,20 @@ class SharedLedger(Ledger):
         self,
         unix: Callable[[], float],
         journal: Journal | None,
-        sharing: ValkeySettings,
+        settings: ValkeySettings,
         log: Callable[[str], None],
         *,
         clock: Callable[[], float] = time.monotonic,
         store: ValkeyClient | None = None,
     ) -> None:
         super().__init__(unix, journal)
-        self._sharing = sharing
+        self._settings = settings
         self._log = log
         self._clock = clock
-        self._store = store or ValkeyClient(sharing.url, sharing.password, sharing.ca, sharing.timeout_s)
-        self._prefix = f"{{{sharing.prefix}}}"  # the braces put every key in one slot of a cluster
+        self._store = store or ValkeyClient(settings.url, settings.password, settings.ca, settings.timeout_s)
+        self._prefix = f"{{{settings.prefix}}}"  # the braces put every key in one slot of a cluster
         self.is_up = True
-        self.gateways = max(sharing.gateways, journal.gateways if journal else 1)
+        self.gateways = max(settings.gateways, journal.gateways if journal else 1)
         self._divides_limits_until_s = -math.inf
         self._refreshed_s = -math.inf
         self._batches = 0
@@ -160,7 +160,7 @@ class SharedLedger(Ledger):
 
     @property
     def can_serve(self) -> bool:
-        return self.is_up or self._sharing.when_down == "share"
+        return self.is_up or self._settings.when_down == "share"
 
     @property
     def _is_alone(self) -> bool:
@@ -169,7 +169,7 @@ class SharedLedger(Ledger):
 
     @property
     def sharers(self) -> int:
-        return max(self.gateways, self._sharing.gateways) if self._is_alone else 1
+        return max(self.gateways, self._settings.gateways) if self._is_alone else 1
 
     @property
     def is_remote(self) -> bool:
@@ -242,10 +242,12 @@ class SharedLedger(Ledger):
         for report, answer in zip(batch.reports, reply.answers, strict=True):
             self._apply_answer(report, answer, was_alone=was_alone)
         for report, answer in zip(batch.reports, reply.answers, strict=True):
-            for (wanted, on_answer), verdict in zip(reservations.get(report.account, ()), answer.verdicts, strict=True):
-                if verdict.denial is None:
+            for (wanted, on_answer), decision in zip(
+                reservations.get(report.account, ()), answer.decisions, strict=True
+            ):
+                if decision.denial is None:
                     self.accounts[report.account].hold(wanted)
-                on_answer(verdict.denial)
+                on_answer(decision.denial)
         if self._pending or has_backlog or not self._reconciled.issuperset(self._due):
             self._wake.set()
 
@@ -385,9 +387,9 @@ class SharedLedger(Ledger):
         self._start_dividing_limits()
         self.is_up = False
         if was_up:
-            cause = quote(str(error), [self._sharing.password or ""]).rstrip(".") or "it did not answer in time"
+            cause = quote(str(error), [self._settings.password or ""]).rstrip(".") or "it did not answer in time"
             share = f"this gateway keeps to 1/{self.sharers} of each limit"
-            consequence = share if self._sharing.when_down == "share" else "requests that have a limit are refused"
+            consequence = share if self._settings.when_down == "share" else "requests that have a limit are refused"
             self._log(f"Valkey is down: {cause}. Until it is back, {consequence}.")
         later = self._pending
         self._pending = {}

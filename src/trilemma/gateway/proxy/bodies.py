@@ -192,7 +192,7 @@ class RequestBody:
             min_output_tokens = _MIN_RESPONSES_OUTPUT_TOKENS
         self.input_tokens = estimate.tokens.likely
         self.needs = BudgetHints(
-            most_input_tokens=estimate.tokens.most,
+            most_input_tokens=estimate.tokens.upper,
             reads_more=estimate.reads_more,
             has_tools="tools" in self.fields or "functions" in self.fields,
             may_hide_output=not _HIDDEN_OUTPUT_FIELDS.isdisjoint(self.fields),
@@ -303,10 +303,10 @@ def _split_messages(prompt: Raw | bytes) -> list[Any]:
 
 
 class TokenEstimate(NamedTuple):
-    """A number of tokens. `likely` follows the median tokenizer, and `most` the one that needs the most."""
+    """A number of tokens. `likely` follows the median tokenizer, and `upper` the one that needs the most."""
 
     likely: int
-    most: int
+    upper: int
 
 
 # Each class of bytes has a one-byte name. A byte in none of them is ".".
@@ -325,7 +325,7 @@ _BYTE_CLASSES = {
 _CLASS_BY_BYTE = b"".join(
     next((name for name, members in _BYTE_CLASSES.items() if byte in members), b".") for byte in range(256)
 )
-# A sequence of classes, and the tokens that it adds to `likely` and to `most`.
+# A sequence of classes, and the tokens that it adds to `likely` and to `upper`.
 _WEIGHTS = (
     (b"v", 0.03, 0.2),
     (b"c", 0.28, 0.25),
@@ -364,13 +364,13 @@ def estimate_tokens(text: bytes) -> TokenEstimate:
         sample = _unescape(sample)
     classes = sample.translate(_CLASS_BY_BYTE)
     likely = 0.0
-    most = 0.0
-    for sequence, likely_weight, most_weight in _WEIGHTS:
+    upper = 0.0
+    for sequence, likely_weight, upper_weight in _WEIGHTS:
         count = classes.count(sequence)
         likely += count * likely_weight
-        most += count * most_weight
-    most = min(max(most, likely), len(sample))  # no token is shorter than a byte
-    return TokenEstimate(math.ceil(min(likely, most) * scale), math.ceil(most * scale))
+        upper += count * upper_weight
+    upper = min(max(upper, likely), len(sample))  # no token is shorter than a byte
+    return TokenEstimate(math.ceil(min(likely, upper) * scale), math.ceil(upper * scale))
 
 
 def _sample_text(text: bytes) -> bytes:
@@ -436,8 +436,8 @@ def _estimate_input(data: bytes, fields: dict[str, Any], prompt_field: str) -> _
     media = _MediaCounter()
     media.extract(prompt)
     text = estimate_tokens(msgspec.json.encode(fields | {prompt_field: prompt}))
-    tokens = TokenEstimate(text.likely + media.likely, text.most + media.most)
-    return _InputEstimate(tokens, reads_more or media.has_reference, has_media=media.most > 0)
+    tokens = TokenEstimate(text.likely + media.likely, text.upper + media.upper)
+    return _InputEstimate(tokens, reads_more or media.has_reference, has_media=media.upper > 0)
 
 
 class _MediaCounter:
@@ -445,7 +445,7 @@ class _MediaCounter:
 
     def __init__(self) -> None:
         self.likely = 0
-        self.most = 0
+        self.upper = 0
         self.has_reference = False  # to content that is not in the body
 
     def extract(self, parts: Any) -> None:
@@ -482,7 +482,7 @@ class _MediaCounter:
             size_bytes = len(payload) * 3 // 4
             tokens = TokenEstimate(size_bytes // likely_bytes, size_bytes // fewest_bytes)
         self.likely += tokens.likely
-        self.most += tokens.most
+        self.upper += tokens.upper
 
 
 def _pop_payload(part: dict[str, Any]) -> str:
@@ -506,7 +506,7 @@ def _estimate_file(payload: str) -> TokenEstimate:
     if not content.startswith(b"%PDF"):
         return estimate_tokens(content)
     pages = len(_PDF_PAGE.findall(content)) or 1 + len(content) // _PDF_BYTES_PER_PAGE
-    return TokenEstimate(pages * _PAGE_TOKENS.likely, pages * _PAGE_TOKENS.most)
+    return TokenEstimate(pages * _PAGE_TOKENS.likely, pages * _PAGE_TOKENS.upper)
 
 
 # Tokens in a stream's output
