@@ -84,17 +84,16 @@ def test_a_request_counts_once_and_pays_for_all_its_calls(serve, gateway):
         bot_section("guardrail", model="helper"),
         bot_section("cache"),
     )
-    assert [ask(instance, question, "a").status for question in ("One?", "One?", "Two?", "One?")] == [
-        200,
-        200,
-        200,
-        429,
-    ]
+    statuses = [ask(instance, question, "a").status for question in ("One?", "One?", "Two?", "One?")]
+    assert statuses == [200, 200, 200, 429]
     assert instance.chat("a", model="large").status == 404
     assert instance.metric("spent_usd", name="a", period="day") == pytest.approx(4 * 0.037)
     records = [record for record in instance.stop() if record["phase"] == "measure"]
     assert [(record["outcome"], record["cost_usd"]) for record in records] == [
-        *(("answered", 0.074), ("cached", 0), ("answered", 0.074), ("unanswered", 0))
+        ("answered", 0.074),
+        ("cached", 0),
+        ("answered", 0.074),
+        ("unanswered", 0),
     ]
 
 
@@ -103,7 +102,7 @@ def test_overload_and_failure_never_move_a_sensitive_request(serve, gateway):
     private = serve(held)
     elsewhere = serve()
     instance = gateway(
-        pool("own", private, models=["private"], slots=1, health="none"),
+        pool("replicas", private, models=["private"], slots=1, health="none"),
         pool("spill", elsewhere, models=["private", "large", "small"], kind="api"),
         pool("far", elsewhere, models=["private"], standby=True),
         section("models.private", smaller="small"),
@@ -127,13 +126,13 @@ def test_a_shared_call_outlives_its_first_client_and_ends_with_its_last(serve, g
     held = HeldBackend(tokens=1)
     server = serve(held)
     instance = gateway(pool("p", server, **PRICES), bot(), bot_section("cache"))
-    for stays in (False, True):
+    for staying in (0, 1):
         clients = [instance.open(model="bot") for _ in range(2)]
         replies = [client.getresponse() for client in clients]
-        for number in range(2 - stays):
+        for number in range(2 - staying):
             replies[number].close()
             clients[number].close()
-        until(lambda stays=stays: instance.metric("in_flight") == stays and held.disconnects == 1)
+        until(lambda expected=staying: instance.metric("in_flight") == expected and held.disconnects == 1)
     held.release()
     assert replies[1].read().count(b"word") == 4
     assert len(server.calls) == 2
@@ -230,7 +229,7 @@ def test_a_guardrails_endpoint_must_say_that_it_is_fine(serve, gateway, status, 
     server = serve()
     answer = ask(gateway(pool("p", server), bot(), bot_section("guardrail", url=guard.url)))
     assert answer.headers.get("x-trilemma-outcome") == expected
-    assert len(server.calls) == (expected == "answered")
+    assert len(server.calls) == (1 if expected == "answered" else 0)
     assert expected or (answer.status, answer.code) == (503, "stage_failed")
 
 

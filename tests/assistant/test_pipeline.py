@@ -16,7 +16,8 @@ PATHS = ("routing", "context", "cache", "guardrail")
 delays = st.integers(1, 900).map(lambda ms: ms / 1000)
 
 
-def staged(seconds, results=None, log=None, **more):
+def staged(seconds, results=None, log=None, **options):
+    """Returns an assistant whose stages and plugins, by name, take these times and give these results."""
     results = results or {}
     stages = [
         bot_section(
@@ -25,18 +26,19 @@ def staged(seconds, results=None, log=None, **more):
         )
         for name, delay_s in seconds.items()
     ]
-    return AssistantRig(bot(**more), *stages, script=lambda call: ScriptedReply(first_s=0.25))
+    return AssistantRig(bot(**options), *stages, script=lambda call: ScriptedReply(first_s=0.25))
 
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.fixed_dictionaries(dict.fromkeys((*PATHS, "one", "two"), delays)), st.booleans())
-def test_the_wait_follows_the_formula_or_else_the_sum(t, serial):
-    client = staged(t, serial=serial).ask()
-    gate = max(t["routing"], t["context"] + max(t["cache"], t["guardrail"]))
-    assert client.first_s == pytest.approx(0.25 + (sum(t.values()) if serial else gate + max(t["one"], t["two"])))
-    without_cache = max(t["routing"], t["context"] + t["guardrail"])
+def test_the_wait_follows_the_formula_or_else_the_sum(seconds, serial):
+    client = staged(seconds, serial=serial).ask()
+    gate = max(seconds["routing"], seconds["context"] + max(seconds["cache"], seconds["guardrail"]))
+    stages_s = sum(seconds.values()) if serial else gate + max(seconds["one"], seconds["two"])
+    assert client.first_s == pytest.approx(0.25 + stages_s)
+    without_cache = max(seconds["routing"], seconds["context"] + seconds["guardrail"])
     added_s = client.request.trace.effects["cache"].added_ms / 1000
-    assert added_s == pytest.approx(t["cache"] if serial else gate - without_cache)
+    assert added_s == pytest.approx(seconds["cache"] if serial else gate - without_cache)
 
 
 def test_a_block_cancels_everything():
@@ -273,5 +275,6 @@ def test_an_answer_that_filled_the_clients_limit_is_not_escalated_and_gets_no_li
         script=lambda call: ScriptedReply("One two", finish="length"),
     )
     assert [(client.outcome, client.text) for client in (rig.ask(max_tokens=2), rig.ask(max_tokens=9))] == [
-        *(("small", "One two"), ("escalated", "One two"))
+        ("small", "One two"),
+        ("escalated", "One two"),
     ]

@@ -261,8 +261,8 @@ def vllm_responses():
 
 def vllm_anthropic():
     word = typed("content_block_delta", index=0, delta={"type": "text_delta", "text": TEXT})
-    stop = typed("message_delta", delta={"stop_reason": "max_tokens"})
-    closing = [word, typed("content_block_stop", index=0), stop, typed("message_stop")]
+    ending = typed("message_delta", delta={"stop_reason": "max_tokens"})
+    closing = [word, typed("content_block_stop", index=0), ending, typed("message_stop")]
     return [typed("message_start", message={})], word, closing
 
 

@@ -34,7 +34,7 @@ def test_a_queue_loses_nothing_and_serves_by_priority_then_age(priorities, size)
     assert sorted(served + [n for n in evicted if n is not None]) == list(range(len(priorities)))
 
 
-def test_the_ladder_climbs_quickly_comes_down_slowly_and_rests_between_its_marks():
+def test_the_ladder_climbs_quickly_comes_down_slowly_and_stays_between_its_thresholds():
     ladder = Ladder(
         LadderConfig(rungs=(Rung(DegradationStep.CAP_OUTPUT, 9), Rung(DegradationStep.SHED)), climb_s=2, calm_s=4)
     )

@@ -190,7 +190,7 @@ def test_what_overflow_turns_down_waits_its_turn_under_its_deadline(cause):
     assert max(ttfts) < 1
 
 
-def test_a_400_from_overflow_is_not_final_while_the_usual_pool_is_well(serve, gateway):
+def test_a_400_from_overflow_is_not_final_while_the_usual_pool_is_healthy(serve, gateway):
     def slowly(call):
         until(lambda: strict.calls)
         call.stream()
