@@ -164,8 +164,8 @@ def test_a_flush_that_keeps_failing_does_not_stop_a_revocation(serve, gateway, m
     revoke_key(Path("gateway-keys.json"), instance.keys["a"])
     until(lambda: instance.chat("a").status == 401)
     monkeypatch.setattr(Recorder, "flush", lambda *_: None)
-    assert {str(fault["exception"]) for fault in instance._faults} == {"a fault of ours"}
-    instance._loop.call_soon_threadsafe(instance._faults.clear)
+    assert {str(fault["exception"]) for fault in instance._loop_errors} == {"a fault of ours"}
+    instance._loop.call_soon_threadsafe(instance._loop_errors.clear)
 
 
 @pytest.mark.parametrize("seed", range(5))
