@@ -135,7 +135,7 @@ def test_the_wait_comes_off_the_time_in_the_queue(serve, gateway):
     until(lambda: held.in_flight)
     with stalled(instance):
         second = instance.open(headers={"x-trilemma-max-wait": "300ms"})
-    instance._loop.call_soon_threadsafe(instance._loop.call_later, 0.25, held.go.set)
+    instance._loop.call_soon_threadsafe(instance._loop.call_later, 0.25, held.release)
     assert read_response(second).status == 503
     assert read_response(first).status == 200
 
