@@ -1,12 +1,13 @@
 """Writes the reference pages for flags, settings and JSON from the code: `make docs`.
 
 Flags and settings come from the fields of the settings structs. JSON keys come from the structs of the results, and
-their meanings from each struct's docstring and from the comment on, or above, each field's line.
+their meanings from each struct's docstring and from the comment on each field's line, or else above it.
 """
 
 import ast
 import functools
 import inspect
+import itertools
 import re
 import types
 import typing
@@ -316,17 +317,24 @@ def _field_comment(struct: type, name: str) -> str:
 def _field_comments(struct: type[msgspec.Struct]) -> dict[str, str]:
     source = inspect.getsource(struct)
     lines = source.splitlines()
-    comments = {}
-    for node in ast.parse(source).body[0].body:
-        if not isinstance(node, ast.AnnAssign):
-            continue
-        parts = [line.partition("  # ")[2] for line in lines[node.lineno - 1 : node.end_lineno]]
-        above = node.lineno - 2
-        while lines[above].lstrip().startswith("#"):
-            parts.insert(0, lines[above].lstrip("# "))
-            above -= 1
-        comments[node.target.id] = " ".join(filter(None, parts))
-    return comments
+    fields = [node for node in ast.parse(source).body[0].body if isinstance(node, ast.AnnAssign)]
+    return {node.target.id: _as_sentence(_comment_on(node, lines) or _comment_above(node, lines)) for node in fields}
+
+
+def _comment_on(node: ast.AnnAssign, lines: Sequence[str]) -> str:
+    comments = [line.partition("  # ")[2] for line in lines[node.lineno - 1 : node.end_lineno]]
+    return " ".join(comment for comment in comments if comment and not comment.startswith("noqa"))
+
+
+def _comment_above(node: ast.AnnAssign, lines: Sequence[str]) -> str:
+    upwards = itertools.takewhile(lambda line: line.lstrip().startswith("#"), reversed(lines[: node.lineno - 1]))
+    return " ".join(reversed([line.lstrip("# ") for line in upwards]))
+
+
+def _as_sentence(comment: str) -> str:
+    if not comment:
+        return ""
+    return f"{comment[0].upper()}{comment[1:].removesuffix('.')}."
 
 
 def main() -> None:

@@ -88,13 +88,13 @@ class FigureChange(msgspec.Struct, kw_only=True):
 
     first: float  # the baseline's value
     second: float  # the compared variant's value
-    unit: str
-    ratio: float | None  # second / first
-    low: float | None = None  # the ends of the ratio's confidence interval
-    high: float | None = None
+    unit: str  # of `first` and `second`: `ms`, `usd`, `share`, `per_s` or `count`
+    ratio: float | None  # `second` over `first`
+    low: float | None = None  # the lower end of the ratio's confidence interval
+    high: float | None = None  # the upper end
     verdict: ChangeVerdict = ChangeVerdict.UNCLEAR
-    small: bool = False  # its interval rules out the least change
-    note: str | None = None
+    small: bool = False  # its interval rules out a change as large as `least_change`
+    note: str | None = None  # a remark, such as why it is unclear or could not be tested
 
 
 class ConditionDifference(msgspec.Struct):
@@ -102,8 +102,8 @@ class ConditionDifference(msgspec.Struct):
 
     name: str
     kind: ConditionKind
-    first: str | None
-    second: str | None
+    first: str | None  # its value in the baseline, or in the earlier run
+    second: str | None  # its value in the other run
 
     def __str__(self) -> str:
         return f"{self.name} ({self.first or 'none'} against {self.second or 'none'})"
@@ -113,7 +113,7 @@ class ComparedVariant(msgspec.Struct):
     """A variant as a comparison lists it."""
 
     name: str
-    source: str
+    source: str  # `measured`, `simulated` or `imported`
     ok: int
     failed: int | None
 
@@ -123,23 +123,23 @@ class Contrast(msgspec.Struct, kw_only=True):
 
     name: str
     verdict: ChangeVerdict
-    changes: dict[str, FigureChange]
-    differences: list[ConditionDifference]
+    changes: dict[str, FigureChange]  # by figure, such as `ttft.p95`
+    differences: list[ConditionDifference]  # the conditions that differ from the baseline's
 
 
 class Comparison(msgspec.Struct, kw_only=True):
     """The result of `trilemma compare`."""
 
-    verdict: ChangeVerdict
+    verdict: ChangeVerdict  # `worse` if any figure is, or else `better` if any is
     exit_code: int
-    run: str | None = None
-    blocks: int | None  # the turns that each variant got in a live comparison
-    stopped_early: bool | msgspec.UnsetType = msgspec.UNSET  # if that alone leaves it undecided
-    least_change: float  # a smaller change than this is neither better nor worse
-    drift: float | msgspec.UnsetType = msgspec.UNSET  # that was allowed for between stored runs
-    figures_tested: int
+    run: str | None = None  # the folder of a live comparison
+    blocks: int | None  # the turns that each variant got; null for stored runs
+    stopped_early: bool | msgspec.UnsetType = msgspec.UNSET  # only there if an early stop left it undecided
+    least_change: float  # a smaller change than this share is neither better nor worse
+    drift: float | msgspec.UnsetType = msgspec.UNSET  # only for stored runs: the --drift that was allowed for
+    figures_tested: int  # the number of tests; more of them widen each interval
     sides: list[ComparedVariant]  # the variants, with the baseline first
-    changes: dict[str, FigureChange]  # those of the second variant
+    changes: dict[str, FigureChange]  # those of the second variant, by figure, such as `ttft.p95`
     comparisons: list[Contrast]  # each other variant against the baseline
     warnings: list[Notice]
 

@@ -33,20 +33,20 @@ _NO_MISS_DEFINED = "it needs a latency or errors target to say what a miss is"
 
 
 class ComponentUsage(msgspec.Struct, kw_only=True):
-    """How one pool or tier was used. `fewest`, `mean` and `most` count its replicas."""
+    """How one pool or tier was used."""
 
     kind: ComponentKind
     served: int | None  # successful requests; null for a tier
-    fewest: int | None
-    mean: float | None
-    most: int | None
-    peak_use: float  # load over capacity in its worst ten seconds; infinite (null in JSON) for load with no capacity
+    fewest: int | None  # the fewest replicas that were ready; null for an API
+    mean: float | None  # the mean number that were paid for
+    most: int | None  # the most that were ready; null for an API
+    peak_use: float  # load over capacity in its worst ten seconds; null for load with no capacity at all
     lag_s: float | None  # the longest time to add a replica
     lag_starting_s: float | None  # the part of that lag after the replica was ordered
-    refused: int
+    refused: int  # requests that it answered with a 429
     cold_starts: int
     month_usd: float | None
-    idle_month_usd: float | None
+    idle_month_usd: float | None  # the part of `month_usd` that pays for idle capacity
 
 
 class FailoverOutcome(msgspec.Struct, kw_only=True):
@@ -54,10 +54,10 @@ class FailoverOutcome(msgspec.Struct, kw_only=True):
 
     outage: str
     at_s: float
-    lost: int
-    retried: int
-    recovery_s: float | None  # until new requests met the targets again
-    restored_s: float | None  # until the replicas were back
+    lost: int  # requests that failed because of it
+    retried: int  # requests that were tried again elsewhere
+    recovery_s: float | None  # until new requests met the targets again; null if that was not seen
+    restored_s: float | None  # until the replicas were back; null if that was not seen
 
 
 class DeploymentSummary(msgspec.Struct, kw_only=True):
@@ -66,14 +66,14 @@ class DeploymentSummary(msgspec.Struct, kw_only=True):
     lag_s: float | None  # the longest time to add a replica
     missed_s: float | None  # the time for which a target was missed
     missed: list[TimeSpan]  # the start and the end of each such period
-    shed: int
+    shed: int  # requests that were refused to protect the others
     degraded: int  # successes that a step of the ladder changed
     reliefs: dict[str, int]  # the successes that each step of the degradation ladder changed
     month_usd: float | None
-    idle_month_usd: float | None
+    idle_month_usd: float | None  # the part of `month_usd` that pays for idle capacity
     limited_by: str | None  # the pool or tier that is the bottleneck
-    components: dict[str, ComponentUsage]
-    failovers: list[FailoverOutcome]
+    components: dict[str, ComponentUsage]  # each pool and tier
+    failovers: list[FailoverOutcome]  # one for each outage
     assumed: list[str] = []  # the assumptions, as sentences
 
 

@@ -41,18 +41,18 @@ _RANK_DEVIATIONS = 3
 
 
 class GeneratorHealth(msgspec.Struct):
-    """The generator's part of a summary."""
+    """Whether the load generator delivered the load, and timed it well."""
 
     saturated: bool  # it did not deliver the load
-    timestamps: str | None  # what timed the replies: the kernel or the clock
-    workers: int
+    timestamps: str | None  # what timed the replies: `kernel` or `clock`
+    workers: int  # the processes that sent the load
     peak_cpu: float | None  # the busiest worker's share of one core
     late_reads: int  # output events that were read too late to be timed exactly
-    send_lag_ms: Distribution
+    send_lag_ms: Distribution  # how late it sent requests, which is never added to a latency
     held_ms: Distribution  # the wait for --max-in-flight, or in a gateway's queue
     late: bool = False  # its delays may have moved a figure of the latency table
     machine_busy: float | None = None  # the share of its machine's CPU time that was in use
-    nodes: list[NodeEntry] = []
+    nodes: list[NodeEntry] = []  # its machines, with --ray
 
 
 class GeneratorProblems(NamedTuple):

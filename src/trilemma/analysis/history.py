@@ -50,11 +50,11 @@ class HistoryEntry(msgspec.Struct, kw_only=True):
     name: str
     label: str | None
     started_unix: float | None
-    source: str
-    verdict: Verdict | None
+    source: str  # `measured`, `simulated` or `imported`
+    verdict: Verdict | None  # of its own targets
     ok: int
     failed: int | None
-    figures: dict[str, float]
+    figures: dict[str, float]  # by figure, such as `ttft.p95`; times are in milliseconds
     left_out: str | None = None  # why it is only listed, and is in no trend
 
 
@@ -63,40 +63,40 @@ class LevelShift(msgspec.Struct, kw_only=True):
 
     figure: str
     run: str
-    position: int  # that run's place in its series
-    before: float
-    after: float
-    ratio: float | None
+    position: int  # that run's place in its series, from 0
+    before: float  # the figure's level before that run
+    after: float  # its level from that run on
+    ratio: float | None  # `after` over `before`
     verdict: ChangeVerdict
     is_new: bool  # no such change shows there without the latest run
-    differences: list[ConditionDifference]
+    differences: list[ConditionDifference]  # the conditions that differ from those of the run before
 
 
 class FigureTrend(msgspec.Struct):
     """A figure's change from the first run to the last, along a line through them."""
 
-    ratio: float | None
+    ratio: float | None  # the line's end over its start
     verdict: ChangeVerdict
-    is_new: bool = False
+    is_new: bool = False  # no such trend shows without the latest run
 
 
 class HistorySeries(msgspec.Struct, kw_only=True):
     """The runs of one workload."""
 
-    workload: str
-    runs: list[HistoryEntry]
+    workload: str  # in words
+    runs: list[HistoryEntry]  # the oldest first
     changes: list[LevelShift]
-    trends: dict[str, FigureTrend]
+    trends: dict[str, FigureTrend]  # by figure
 
 
 class History(msgspec.Struct, kw_only=True):
-    """The result of `trilemma history`. `verdict` is what the latest run brought to light. Its series comes first."""
+    """The result of `trilemma history`."""
 
-    verdict: ChangeVerdict
+    verdict: ChangeVerdict  # of the changes and trends that the latest run brought to light
     exit_code: int = 0
     folder: str
-    least_change: float
-    series: list[HistorySeries]
+    least_change: float  # a smaller change than this share is neither better nor worse
+    series: list[HistorySeries]  # one for each workload, with the latest run's first
     warnings: list[Notice]
 
 

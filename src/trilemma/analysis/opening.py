@@ -55,12 +55,12 @@ class MultiRunSummary(msgspec.Struct, kw_only=True):
 
     verdict: Verdict | None  # the worst of the runs'
     exit_code: int
-    source: str = "imported"
-    run: str
-    requests: dict[str, int | None]  # the totals, as are the tokens and the cost
-    latency_ms: dict[str, Distribution]  # always empty distributions
-    tokens: dict[str, int | None]
-    cost_usd: CostSummary
+    source: str = "imported"  # always `imported`
+    run: str  # the file
+    requests: dict[str, int | None]  # the totals of `sent`, `ok` and `failed`
+    latency_ms: dict[str, Distribution]  # every statistic is null; see `runs`
+    tokens: dict[str, int | None]  # the totals of `input`, `output`, `cached` and `reasoning`
+    cost_usd: CostSummary  # only `total` and `spent` are set
     runs: list[Summary]
     warnings: list[Notice]
 

@@ -46,16 +46,16 @@ _MIN_MEAN_MISS_Z = 4.0
 class BurstOutcome(msgspec.Struct, kw_only=True):
     """How a burst went. Times count from the window's start. The figures are null if no target says what a miss is."""
 
-    factor: float
+    factor: float  # the multiple of the usual rate
     start_s: float
     end_s: float
     degraded_s: float | None = None  # the time for which it made a target be missed
-    recovered: bool | None = None
-    recovered_at_s: float | None = None
-    recovery_s: float | None = None  # after the burst's end
+    recovered: bool | None = None  # the targets were met again before the next burst or the end of the run
+    recovered_at_s: float | None = None  # when the last miss ended; null without a miss or a recovery
+    recovery_s: float | None = None  # how long after the burst's end that was
     missed: list[TimeSpan] = []  # the start and the end of each such period
     missed_before: bool = False  # a target was missed even before the first burst
-    requests: int = 0
+    requests: int = 0  # those that were sent during it
 
 
 class RunView:

@@ -42,16 +42,16 @@ _SERVER_CLOCK_DRIFT = 0.002
 
 
 class CostSummary(msgspec.Struct):
-    """What a run cost in US dollars: `total` in the window, and `spent` with the warm-up and everything else."""
+    """What a run cost, in US dollars. The figures are null without prices."""
 
-    total: float | None = None
-    per_request: float | None = None
-    spent: float | None = None
+    total: float | None = None  # of the requests that started in the window
+    per_request: float | None = None  # the mean of the successes
+    spent: float | None = None  # on every request that was sent, including the warm-up
     prices: str | None = None  # where the prices came from
-    per_task: float | None = None
-    per_good_request: float | None = None  # for each request that met every latency target
-    per_million_tokens: float | None = None
-    per_million_output_tokens: float | None = None
+    per_task: float | None = None  # the mean of the tasks that succeeded
+    per_good_request: float | None = None  # `total` over the requests that met every latency target
+    per_million_tokens: float | None = None  # `total` over the successes' input and output tokens
+    per_million_output_tokens: float | None = None  # `total` over the successes' output tokens
     month: float | None = None  # the monthly bill at this load
 
 
@@ -132,25 +132,25 @@ class MissedCase(msgspec.Struct):
     """A case of a golden set that was not always answered right."""
 
     segment: str | None
-    line: int
-    score: float
+    line: int  # its line in the golden set
+    score: float  # the mean score of its answers, from 0 to 1
 
 
 class QualitySummary(msgspec.Struct, kw_only=True):
     """How well a golden set was answered."""
 
-    score: float | None
-    low: float
-    high: float
-    cases: int
-    cases_asked: int
-    answers: int
-    wrong: int
-    failed: int
-    unscored: int
-    truncated: int  # of the wrong ones
-    missed_checks: dict[str, int]
-    missed_cases: list[MissedCase]
+    score: float | None  # the mean score over the cases, from 0 to 1; null if too many are unscored
+    low: float  # the lower end of its 95% confidence interval
+    high: float  # the upper end
+    cases: int  # in the golden set
+    cases_asked: int  # in the window
+    answers: int  # requests that got an answer
+    wrong: int  # answers that scored under 1
+    failed: int  # requests that failed, which count as wrong in `score`
+    unscored: int  # answers that could not be scored
+    truncated: int  # wrong answers that stopped at the length limit
+    missed_checks: dict[str, int]  # wrong answers by the check that failed, such as `exact` or `judge`
+    missed_cases: list[MissedCase]  # the 20 worst
 
 
 def summarise_quality(sample: RequestSample) -> QualitySummary | None:
@@ -188,9 +188,9 @@ def summarise_quality(sample: RequestSample) -> QualitySummary | None:
 class BreakdownPart(msgspec.Struct):
     """One part of the requests' time. `mean_ms` is over all successes, and the percentiles over those that had it."""
 
-    requests: int = 0
+    requests: int = 0  # the successes that had this part
     mean_ms: float | None = None
-    share: float | None = None
+    share: float | None = None  # of the successes' total time
     p50_ms: float | None = None
     p99_ms: float | None = None
 
@@ -199,6 +199,8 @@ class TimeBreakdown(msgspec.Struct):
     """Where the requests' time went. Only what was measured or reported is named, and the rest is `unattributed`."""
 
     dns_ms: float | None  # of the one look-up before the run, which is in no request's time
+    # By part: `held`, `connect`, `tls`, `network`, the server's `queue`, `load`, `prefill`, `decode` and
+    # `server_other`, and `unattributed`. Their means add up to the mean total time.
     parts: dict[str, BreakdownPart]
     implausible: int  # requests for which the server reported more time than they took
 
@@ -254,11 +256,11 @@ class ServerTime(msgspec.Struct):
 class ServerSummary(msgspec.Struct):
     """The server's metrics in the window. They cover all of its traffic, and not only this run's."""
 
-    running: GaugeSummary
-    waiting: GaugeSummary
+    running: GaugeSummary  # requests that the engine was serving
+    waiting: GaugeSummary  # requests in the engine's queue
     kv_use: GaugeSummary  # the share of the KV cache that was in use
-    time: dict[str, ServerTime]
-    cache_hit_share: float | None
+    time: dict[str, ServerTime]  # by phase: `queue`, `prefill`, `decode`, `ttft` and `itl`
+    cache_hit_share: float | None  # the prefix cache's hits over its queries
     preemptions: int | None
 
 
@@ -292,7 +294,7 @@ class Consumption(msgspec.Struct):
 
     total: float | None = None
     per_request: float | None = None
-    per_token: float | None = None
+    per_token: float | None = None  # for each input or output token
     per_output_token: float | None = None
     absent: str | None = None
 
@@ -300,13 +302,13 @@ class Consumption(msgspec.Struct):
 class ResourceSummary(msgspec.Struct, kw_only=True):
     """What a watched process and the GPUs used."""
 
-    process: str | None
-    memory_bytes: GaugeSummary
+    process: str | None  # the name or id that --process gave
+    memory_bytes: GaugeSummary  # the sum of the resident sets of the process and its children
     gpu_memory_bytes: GaugeSummary
     cpu_s: Consumption
-    gpu_s: Consumption
-    gpu_energy_j: Consumption
-    cpu_energy_j: Consumption
+    gpu_s: Consumption  # the time for which the GPUs were busy
+    gpu_energy_j: Consumption  # in joules, of the whole GPUs
+    cpu_energy_j: Consumption  # in joules, of the whole processor packages
 
 
 def summarise_resources(sample: RequestSample, timeline: Timeline) -> ResourceSummary | None:
@@ -361,7 +363,7 @@ def _ratio(total: float | None, count: float | None) -> float | None:
 class AssistantStageTimes(msgspec.Struct):
     """When a stage of an assistant usually began, and how long it took."""
 
-    start_ms: float
+    start_ms: float  # the median, from the start of the request
     time_ms: Distribution
 
 
@@ -370,20 +372,20 @@ class TechniqueImpact(msgspec.Struct):
 
     requests: int
     changed: int
-    added_ms: float | None
-    saved_ms: float | None
-    added_usd: float | None
-    saved_usd: float | None
+    added_ms: float | None  # as measured
+    saved_ms: float | None  # an estimate
+    added_usd: float | None  # as measured
+    saved_usd: float | None  # an estimate
 
 
 class AssistantSummary(msgspec.Struct):
     """How an assistant's requests were answered, when each stage ran, and what each technique did."""
 
     requests: int
-    degraded: int
-    outcomes: dict[str, int]
+    degraded: int  # successes that were answered in a degraded way
+    outcomes: dict[str, int]  # requests by their record's `outcome`, such as `cached` or `escalated`
     stages: dict[str, AssistantStageTimes]
-    effects: dict[str, TechniqueImpact]  # by technique: cache, reranking or routing
+    effects: dict[str, TechniqueImpact]  # by technique: `cache`, `reranking` or `routing`
 
 
 def summarise_assistant(sample: RequestSample) -> AssistantSummary | None:

@@ -44,19 +44,19 @@ _RANK_GRID_POINTS = 200
 
 
 class Distribution(msgspec.Struct):
-    """The statistics of one metric, as a summary shows them."""
+    """The statistics of one metric, in the unit of its key. The percentile q of n values is at rank ceil(q x n)."""
 
-    count: int | None = 0  # None where another tool's summary does not say
+    count: int | None = 0  # the number of values; null where another tool's summary does not say
     mean: float | None = None
     p50: float | None = None
     p90: float | None = None
     p95: float | None = None
     p99: float | None = None
-    p999: float | None = None  # p99.9
+    p999: float | None = None  # the percentile 99.9
     max: float | None = None
     tm50: float | None = None  # a trimmed mean: the mean of the lowest 50%
-    tm90: float | None = None
-    tm99: float | None = None
+    tm90: float | None = None  # the mean of the lowest 90%
+    tm99: float | None = None  # the mean of the lowest 99%
 
 
 class CountedValues:

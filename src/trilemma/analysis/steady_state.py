@@ -58,14 +58,16 @@ _MIN_DRIFT_MS = 2.0
 
 
 class SteadyStateSummary(msgspec.Struct, kw_only=True):
-    """The steady state as a summary shows it. The last three are null for a closed loop."""
+    """What a run has seen of its load's steady state."""
 
     built_up_s: float  # when the requests in flight had built up to their steady number
     period_s: float  # how long the number in flight stays correlated
     periods: float  # the independent periods that the window held
-    peak_in_flight: int | None = None
-    slots_shown: float | None = None  # the requests that the server was seen to serve at once
-    steady_in_flight_p95: float | None = None  # also null where it has no bound
+    peak_in_flight: int | None = None  # the most requests in flight at once; null for a closed loop
+    slots_shown: float | None = None  # the requests that the server was seen to serve at once; null for a closed loop
+    # The p95 of the requests in flight on the least capable server that fits the run; null for a closed loop, or if it
+    # has no bound.
+    steady_in_flight_p95: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

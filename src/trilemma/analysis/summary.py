@@ -60,27 +60,29 @@ _MAX_LISTED_POSITIONS = 100
 class RequestCounts(msgspec.Struct):
     """How the requests ended. Another tool's summary may not say how many were sent or failed."""
 
-    sent: int | None
+    sent: int | None  # `ok` plus `failed`, of the requests that started in the window
     ok: int
     failed: int | None
-    failures: dict[str, int]
-    cancelled: int
-    retried: int
-    warmup: int
-    cooldown: int
-    tenant_limited: int | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has these two
+    failures: dict[str, int]  # the failed ones by kind, such as `timeout` or `quota`
+    cancelled: int  # still open when the run ended, or left by their client; not in `sent`
+    retried: int  # requests that were sent more than once
+    warmup: int  # sent before the window; not in `sent`
+    cooldown: int  # sent after the window to keep the load up; not in `sent`
+    # Only in a gateway's run: stopped by their tenant's own limit, and not in `sent`.
+    tenant_limited: int | msgspec.UnsetType = msgspec.UNSET
+    # Only in a gateway's run: rejected by a backend as invalid, and not in `sent`.
     client_faults: int | msgspec.UnsetType = msgspec.UNSET
 
 
 class TokenSummary(msgspec.Struct):
     """The tokens of the measured requests, and their means over the successes."""
 
-    input: int | None
-    output: int | None
-    cached: int | None
+    input: int | None  # including cached tokens
+    output: int | None  # including reasoning tokens
+    cached: int | None  # input tokens that the replies say were read from a cache
     reasoning: int | None
-    estimated_requests: int
-    per_request: dict[str, float | None]
+    estimated_requests: int  # requests whose tokens are estimates, since the server sent no counts
+    per_request: dict[str, float | None]  # the means of `input`, `output`, `asked_input` and `asked_output`
 
 
 class ThroughputRate(msgspec.Struct):
@@ -91,66 +93,69 @@ class ThroughputRate(msgspec.Struct):
 
 
 class ThroughputSummary(msgspec.Struct):
-    """What was delivered in the window."""
+    """What was delivered in the window, whenever its request began. A failed request delivers nothing."""
 
     window_s: float | None
     requests: ThroughputRate = msgspec.field(default_factory=ThroughputRate)
+    # Successes that were each within the limit of every latency target.
     goodput: ThroughputRate = msgspec.field(default_factory=ThroughputRate)
     output_tokens: ThroughputRate = msgspec.field(default_factory=ThroughputRate)
     input_tokens: ThroughputRate = msgspec.field(default_factory=ThroughputRate)
     inputs: ThroughputRate = msgspec.field(default_factory=ThroughputRate)  # the texts in batches
-    tasks: ThroughputRate = msgspec.field(default_factory=ThroughputRate)
+    tasks: ThroughputRate = msgspec.field(default_factory=ThroughputRate)  # whole conversations or agent runs
 
 
 class GroupSummary(msgspec.Struct, kw_only=True):
     """The main figures of some calls, turns or tasks. Latency, cost and tokens are those of one success."""
 
-    sent: int
+    sent: int  # `ok` plus `failed`
     ok: int
     failed: int
     cancelled: int
-    latency_ms: dict[str, Distribution]
+    latency_ms: dict[str, Distribution]  # by metric: `ttft`, `first_answer` and `e2e`
     cost_usd: Distribution
-    input_tokens: float | None
-    output_tokens: float | None
-    tenant_limited: int | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has these two
+    input_tokens: float | None  # the mean
+    output_tokens: float | None  # the mean
+    # Only in a gateway's run: stopped by their tenant's own limit, and not in `sent`.
+    tenant_limited: int | msgspec.UnsetType = msgspec.UNSET
+    # Only in a gateway's run: rejected by a backend as invalid, and not in `sent`.
     client_faults: int | msgspec.UnsetType = msgspec.UNSET
 
 
 class TaskSummary(GroupSummary, kw_only=True):
     """The figures of whole tasks, with their mean number of calls."""
 
-    calls: float | None
+    calls: float | None  # the mean number of calls in one success
 
 
 class TurnSummary(TaskSummary, kw_only=True):
     """The figures of turns, in all and by position."""
 
-    by_turn: list[GroupSummary]
+    by_turn: list[GroupSummary]  # the first turns, the second turns, and so on up to 100
     by_step: list[GroupSummary]  # of calls, by their place within a turn
 
 
 class TenantSummary(GroupSummary, kw_only=True):
     """One tenant's figures, verdict and cost."""
 
-    verdict: Verdict | None
-    bill_usd: sections.CostSummary
+    verdict: Verdict | None  # of its own targets; null without any
+    bill_usd: sections.CostSummary  # what all of its requests cost
 
 
 class StageSummary(GroupSummary, kw_only=True):
     """The figures of one stage of the load, with the verdict of the latency and errors targets in it."""
 
-    start_s: float
+    start_s: float  # from the start of the window
     end_s: float
-    rate_from: float
-    rate_to: float
+    rate_from: float  # requests a second at its start
+    rate_to: float  # requests a second at its end
     verdict: Verdict | None
 
 
 class ColdStartSummary(GroupSummary, kw_only=True):
     """The figures of the requests that were sent after an idle period."""
 
-    idle_s: float | None
+    idle_s: float | None  # the idle period before each
     breakdown: sections.TimeBreakdown
     opening_request_ms: float | None  # the total time of the run's very first request, whatever came before it
 
@@ -158,42 +163,46 @@ class ColdStartSummary(GroupSummary, kw_only=True):
 class Summary(msgspec.Struct, kw_only=True):
     """The result of a run, or of one segment of it."""
 
-    verdict: Verdict | None
+    verdict: Verdict | None  # the worst of the targets' verdicts; null without targets
     exit_code: int
-    source: str
+    source: str  # `measured`, `simulated` or `imported`
     run: str | None = None  # its folder, or the file that it was imported from
-    label: str | None = None
+    label: str | None = None  # the name that --label gave it
     started_unix: float | None = None
-    ending: RunEnding
-    targets: list[Judgement]
+    ending: RunEnding  # why it ended: `hopeless` if every request was failing, `unfinished` if it was killed
+    targets: list[Judgement]  # those of the run, of its segments and of its tenants
     requests: RequestCounts
-    latency_ms: dict[str, Distribution]
-    connection_ms: dict[str, Distribution]
+    latency_ms: dict[str, Distribution]  # of the successes, by metric: `ttft`, `first_answer`, `itl`, `tpot` and `e2e`
+    connection_ms: dict[str, Distribution]  # `connect` and `tls`, over every connection of the run
     throughput: ThroughputSummary
     tokens: TokenSummary
     cost_usd: sections.CostSummary
-    bill: MonthlyBill | None = None
-    billing_csv: Reconciliation | None = None  # the comparison with a provider's invoice
-    quality: sections.QualitySummary | None = None
+    bill: MonthlyBill | None = None  # what a month would cost; null without prices
+    billing_csv: Reconciliation | None = None  # the comparison with a provider's invoice, from --billing-csv
+    quality: sections.QualitySummary | None = None  # null if no answers were scored
     declared: list[DeclaredFigure] = []  # figures that the user measured elsewhere
     breakdown: sections.TimeBreakdown  # where the requests' time went
-    tasks: TaskSummary | None
-    turns: TurnSummary | None
-    stages: list[StageSummary]
+    tasks: TaskSummary | None  # whole conversations or agent runs; null without --turns or --calls
+    turns: TurnSummary | None  # the turns of those tasks
+    stages: list[StageSummary]  # the steps and ramps of a load that changes
     bursts: list[BurstOutcome]
-    cold_starts: ColdStartSummary | None
-    steady_state: SteadyStateSummary | None = None
-    server: sections.ServerSummary | None = None
-    resources: sections.ResourceSummary | None = None
+    cold_starts: ColdStartSummary | None  # null without --cold-starts
+    steady_state: SteadyStateSummary | None = None  # null for a load that changes
+    server: sections.ServerSummary | None = None  # null if the server's metrics were not read
+    resources: sections.ResourceSummary | None = None  # null without --process or --gpus
     generator: GeneratorHealth  # the load generator's health
     warnings: list[Notice]
+    # This document for each segment, without `server`, `resources`, `bill` and `tenants`.
     segments: dict[str, "Summary"] = {}
     tenants: dict[str, TenantSummary] = {}
-    routes: dict[str, GroupSummary] | msgspec.UnsetType = msgspec.UNSET  # only a gateway's run has these two
+    # Only in a gateway's run: each model on each backend.
+    routes: dict[str, GroupSummary] | msgspec.UnsetType = msgspec.UNSET
+    # Only in a gateway's run: periods that lack records.
     gaps: list[sections.GapSummary] | msgspec.UnsetType = msgspec.UNSET
-    assistant: sections.AssistantSummary | msgspec.UnsetType = msgspec.UNSET
-    disclosure: dict[str, DisclosedFact]  # what was measured, on what, and how
-    settings: dict[str, Any]
+    assistant: sections.AssistantSummary | msgspec.UnsetType = msgspec.UNSET  # only with an assistant's traffic
+    # What was measured, on what, and how, such as `model`, `precision` and `window`.
+    disclosure: dict[str, DisclosedFact]
+    settings: dict[str, Any]  # describes the run to people; its keys may change in any release
 
     def usual_figures(self) -> dict[str, float | None]:
         """Returns the figures that a report leads with even where they have no target, by their names in a target."""

@@ -114,22 +114,22 @@ class Judgement(msgspec.Struct, kw_only=True):
     In JSON an infinite figure is null: `high` where there is no upper bound, and `measured` if `infinitely_slow`.
     """
 
-    target: str
-    segment: str | None = None
+    target: str  # as it is written, such as `ttft.p95<1.5s`
+    segment: str | None = None  # the segment that it is for, `@NAME` for a tenant, or in `explain` a stage
     verdict: Verdict = Verdict.UNDECIDED
-    unit: str
+    unit: str  # of `limit`, `measured`, `low` and `high`: `ms`, `usd`, `share`, `per_s` or `count`
     limit: float
-    measured: float | None = None
-    low: float | None = None
-    high: float | None = None
+    measured: float | None = None  # null if it is unknown or `infinitely_slow`
+    low: float | None = None  # the lower end of the 95% confidence interval
+    high: float | None = None  # its upper end; null if it has none
     infinitely_slow: bool = False  # so many requests failed that the percentile falls among them
-    more_requests: int | None = None  # a rough estimate of what would settle an undecided verdict
-    more_seconds: float | None = None
-    note: str | None = None
-    close: bool = False  # it passed by less than the user's margin
+    more_requests: int | None = None  # roughly how many more requests would settle an undecided verdict
+    more_seconds: float | None = None  # roughly how much longer the run would need for that
+    note: str | None = None  # a remark on the verdict, such as why it is undecided
+    close: bool = False  # it passed by less than --margin
     declared: str | None = None  # the source of a figure that was measured elsewhere
-    cause: str | None = None  # a `MissCause`, or in an explanation of traces the name of a stage
-    next_step: str | None = None
+    cause: str | None = None  # why it was missed, such as `queueing` or `prefill`; in `explain`, a stage's name
+    next_step: str | None = None  # what to try about a miss
 
     @property
     def full_name(self) -> str:
@@ -181,11 +181,11 @@ def mark_close_passes(judgements: Iterable[Judgement], margin: float | None) -> 
 class DeclaredFigure(msgspec.Struct, frozen=True):
     """A figure that the user measured elsewhere, and states with `--declare`."""
 
-    figure: str
+    figure: str  # its name in a target, such as `autoscale.lag`
     value: float
-    unit: str
-    source: str
-    text: str
+    unit: str  # `ms`, `usd`, `share`, `per_s` or `count`
+    source: str  # where the user says that it came from
+    text: str  # the whole declaration
 
     @classmethod
     def parse(cls, text: str) -> "DeclaredFigure":

@@ -52,18 +52,18 @@ class SkippedDocument(msgspec.Struct):
 
 
 class IndexingResult(msgspec.Struct):
-    """What a run changed. `documents` and `chunks` count the whole index, `embedded` chunks, and the rest documents."""
+    """What `trilemma index` changed."""
 
-    index: str
-    version: str = ""
+    index: str  # its folder
+    version: str = ""  # a hash of its content
     embedder: str = ""
-    documents: int = 0
-    chunks: int = 0
-    added: int = 0
-    changed: int = 0
-    unchanged: int = 0
-    removed: int = 0
-    embedded: int = 0
+    documents: int = 0  # in the whole index
+    chunks: int = 0  # in the whole index
+    added: int = 0  # documents
+    changed: int = 0  # documents
+    unchanged: int = 0  # documents
+    removed: int = 0  # documents
+    embedded: int = 0  # the chunks that were embedded this time
     skipped: list[SkippedDocument] = []
     warnings: list[Notice] = []
     exit_code: int = 0

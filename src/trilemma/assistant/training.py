@@ -89,25 +89,27 @@ class CacheHits(msgspec.Struct):
 
     hits: int
     false_hits: int
-    precision: IntervalEstimate | None
-    recall: IntervalEstimate
+    precision: IntervalEstimate | None  # the share of the hits that are duplicates; null without hits
+    recall: IntervalEstimate  # the share of the duplicates that are hits
 
 
 class CalibrationResult(msgspec.Struct, kw_only=True):
     """What `calibrate` found. `reachable` is the lowest false-hit rate that these pairs show with confidence."""
 
-    verdict: Literal["pass", "fail", "undecided"]
+    verdict: Literal["pass", "fail", "undecided"]  # the rate holds, cannot be reached, or needs more pairs
     exit_code: int
     sentence: str  # the result in words
-    calibration_file: str | None
+    calibration_file: str | None  # null unless it passed
     embedder: str
     false_hits: float  # the rate of false hits that was asked for
     reachable: float | None
     pairs: int
-    duplicates: int
+    duplicates: int  # the pairs that are labelled as meaning the same
     duplicates_past_guards: int  # the duplicates that no guard keeps from matching
+    # By rule: `default`, which needs no calibration; `cosine`, a threshold on the cosine alone; and after a pass
+    # `calibrated`, and `loose` for overload.
     held_out: dict[str, CacheHits]
-    precision_by_duplicate_share: dict[str, float]
+    precision_by_duplicate_share: dict[str, float]  # estimates for other traffic, with keys such as `10%`
     warnings: list[Notice]
 
 
@@ -115,33 +117,37 @@ class RouterCurvePoint(msgspec.Struct):
     """The quality and the cost of a request under each routing strategy, at one share for the large model."""
 
     large_share: float
-    quality: dict[str, float]
-    cost_usd: dict[str, float] | None
+    quality: dict[str, float]  # the mean score by strategy: `router`, `length` and `random`
+    cost_usd: dict[str, float] | None  # by the same strategies; null if the costs are unknown
 
 
 class RouterThreshold(msgspec.Struct):
     """The chosen operating point. `sent_to_large` is the share of held-out rows that really crossed the threshold."""
 
-    large_share: float
+    large_share: float  # the share for the large model that the threshold was set for
     sent_to_large: float
-    quality: IntervalEstimate
-    cost_usd: float | None
+    quality: IntervalEstimate  # the mean score at that threshold
+    cost_usd: float | None  # the mean cost of a request
 
 
 class RouterResult(msgspec.Struct, kw_only=True):
-    """What `router` found. The keys of `apgr` are router, length and over_length, which is their difference."""
+    """What `router` found."""
 
+    # How the router compares with chance and with routing by length; with `no_gap` (the large model is no better) or
+    # `too_few` (under 50 prompts), no file is written.
     finding: RouterFinding
     exit_code: int = 0
     sentence: str  # the result in words
     router_file: str | None = None
-    source: str
+    source: str  # the file of results
     embedder: str
     rows: int
     held_out_by: str | None  # the column whose groups were held out together
-    quality: dict[str, float]
-    scores_are_shares: bool
-    apgr: dict[str, IntervalEstimate] | None = None  # the average performance gap recovered
+    quality: dict[str, float]  # the mean score of the `small` and of the `large` model
+    scores_are_shares: bool  # no score is above 1
+    # The average performance gap recovered, where chance gives 0.5: by the `router`, by `length`, and their difference
+    # `over_length`. It is null if the gap between the models is within noise.
+    apgr: dict[str, IntervalEstimate] | None = None
     chosen: RouterThreshold | None = None
     curve: list[RouterCurvePoint] = []
     warnings: list[Notice] = []

@@ -417,28 +417,28 @@ class FrontierCandidate(msgspec.Struct, kw_only=True):
     """One plan's figures, without the twin's error. In JSON, an infinite `latency_ms` is null."""
 
     name: str = ""
-    choices: dict[str, object] = {}  # keys of trilemma.toml
+    choices: dict[str, object] = {}  # its settings, by their keys in trilemma.toml; null takes a key out
     pays_for: Payment
-    meets: bool
+    meets: bool  # it met the targets, before the twin's error is allowed for
     on_frontier: bool = False
-    latency_ms: float
+    latency_ms: float  # the figure that the result's `latency` names, with failures as infinitely slow
     month_usd: float
-    burst_held: float
+    burst_held: float  # the highest multiple of the rate that it holds; 1 if it holds no burst
     per_request_usd: float | None
-    idle_month_usd: float | None
-    missed_s: float | None = None
-    lag_s: float | None = None
+    idle_month_usd: float | None  # the part of `month_usd` that pays for idle capacity
+    missed_s: float | None = None  # the time for which a target was missed
+    lag_s: float | None = None  # the longest time to add a replica
     shed_share: float = 0.0
     degraded_share: float = 0.0
     mean_replicas: float | None = None  # paid for, with the spares
     replicas: int | None = None  # kept at all times, in each pool that is sized
     replicas_needed: int | None = None  # by the sizing rule, for a plan of this kind
-    limited_by: str | None = None
+    limited_by: str | None = None  # the pool or tier that is the bottleneck
     assumed: list[str] = []  # techniques whose effect was not measured
     misses: list[TargetMiss]
-    tightest: float = 0.0
-    verdict: Verdict | None = None  # with the twin's error, where that was worked out
-    confirmed: bool = False  # it then passed every target that a simulation can judge
+    tightest: float = 0.0  # the largest share of a target's limit that it uses, apart from cost
+    verdict: Verdict | None = None  # with the twin's error; null unless it got a whole prediction
+    confirmed: bool = False  # that prediction passed every target that a simulation can judge
 
     @property
     def excess(self) -> float:

@@ -74,13 +74,13 @@ class Frontier(msgspec.Struct, kw_only=True):
 
     verdict: Verdict
     exit_code: int
-    source: str = "simulated"
-    latency: str  # the figure on that axis
-    burst_s: float
-    highest_burst: float  # that was tried
-    recommended: FrontierCandidate | None
-    nearest_miss: FrontierCandidate | None
-    frontier: list[FrontierCandidate]
+    source: str = "simulated"  # always `simulated`
+    latency: str  # the figure that each candidate's `latency_ms` gives, such as `ttft.p95`
+    burst_s: float  # the length of the bursts that were tried
+    highest_burst: float  # the highest multiple of the rate that was tried
+    recommended: FrontierCandidate | None  # the cheapest plan that meets the targets, if there is one
+    nearest_miss: FrontierCandidate | None  # otherwise, the plan that came nearest
+    frontier: list[FrontierCandidate]  # the candidates that no other beats on latency, cost and burst together
     candidates: list[FrontierCandidate]  # the cheapest first
     warnings: list[Notice]
     prediction: Prediction  # of the recommended plan, or of the nearest miss

@@ -110,18 +110,18 @@ class FigureRange(msgspec.Struct):
 class PredictionRanges(msgspec.Struct):
     """The range of each latency statistic, and of each throughput a second."""
 
-    latency_ms: dict[str, dict[str, FigureRange]]
-    throughput: dict[str, FigureRange]
+    latency_ms: dict[str, dict[str, FigureRange]]  # by metric and then by statistic, such as `ttft` and `p95`
+    throughput: dict[str, FigureRange]  # `requests` and `output_tokens`
     segments: dict[str, "PredictionRanges"] = {}
 
 
 class SimulatedFleet(msgspec.Struct):
-    """The replicas that were simulated. `sequences` and `kv_tokens` are one's, in the busiest tenth of the window."""
+    """The replicas that were simulated."""
 
     replicas: int
     balancer: Balancer
-    sequences: float
-    kv_tokens: float
+    sequences: float  # the running requests on one replica, in the busiest tenth of the window
+    kv_tokens: float  # the tokens in its KV cache at that time
     preemptions: int
 
 
@@ -139,7 +139,7 @@ class VerifiedFigure(msgspec.Struct):
 class PredictionCheck(msgspec.Struct):
     """The run that `--verify` measured, and how the prediction compares with it."""
 
-    figures: dict[str, VerifiedFigure]
+    figures: dict[str, VerifiedFigure]  # by figure, such as `ttft.p95` or `throughput.requests`
     measured: Summary
 
 
@@ -155,27 +155,29 @@ class TechniqueEffect(msgspec.Struct, kw_only=True):
     """What a deployment does with a technique, or without any."""
 
     name: str
-    basis: str | None = None
-    because: str | None = None
+    basis: str | None = None  # whether its effect is `measured` or `assumed`
+    because: str | None = None  # what that effect rests on, in words
     verdict: Verdict | None = None
-    latency_ms: dict[str, float | None] = {}
-    missed_s: float | None = None
+    latency_ms: dict[str, float | None] = {}  # `ttft.p50`, `ttft.p95`, `tpot.p50` and `e2e.p95`
+    missed_s: float | None = None  # the time for which a target was missed
     replica_rate: float | None = None  # the requests a second that one replica serves within the targets
     replicas: float | None = None  # paid for, on average
-    needed: int | None = None  # as `size` finds it
+    needed: int | None = None  # the replicas that `size` finds with it
     month_usd: float | None = None
 
 
 class Prediction(Summary, kw_only=True):
     """The result of `trilemma predict`."""
 
-    ranges: PredictionRanges
+    ranges: PredictionRanges  # where the figures may truly lie, given the twin's error and chance
     fleet: SimulatedFleet
-    deployment: DeploymentSummary | None = None
+    deployment: DeploymentSummary | None = None  # null for a plain, fixed fleet
+    # Those in use, with only `name`, `basis` and `because`.
     techniques: list[TechniqueEffect] = msgspec.field(default_factory=list)
+    # The deployment as it is, and with each --what-if.
     what_if: list[TechniqueEffect] = msgspec.field(default_factory=list)
-    verification: PredictionCheck | None = None
-    drill: dict[str, DrillFigure] | None = None
+    verification: PredictionCheck | None = None  # null without --verify
+    drill: dict[str, DrillFigure] | None = None  # with --drill: `lag_s`, `degraded_s` and `missed_s`
 
 
 class Predictor:

@@ -93,19 +93,19 @@ _SELF_HOSTING_FIELDS = select_fields(
 
 
 class ReplicaCounts(msgspec.Struct, kw_only=True):
-    """The replicas that a load needs. The `low` and `high` counts are at the ends of the twin's error and chance."""
+    """The replicas that a load needs."""
 
-    throughput: int
-    latency: int | None
-    needed: int | None
-    binds: str | None
-    binding_target: str | None
-    throughput_high: int | None = None
-    latency_low: int | None = None
-    latency_high: int | None = None
-    headroom: int | None = None
-    spares: int
-    pools: list[str] = []  # of a deployment: the counts are what each of these keeps at all times
+    throughput: int  # the fewest that carry the load if they are never idle
+    latency: int | None  # the fewest that meet the latency targets; null without any, or if out of reach
+    needed: int | None  # the answer, with headroom and spares; null if no count meets the targets
+    binds: str | None  # which of those two is higher: `throughput` or `latency`
+    binding_target: str | None  # the target that one replica fewer would miss
+    throughput_high: int | None = None  # `throughput` at the worst end of the twin's error
+    latency_low: int | None = None  # `latency` at the best end of the twin's error and chance
+    latency_high: int | None = None  # `latency` at the worst end; null if it has no bound
+    headroom: int | None = None  # the replicas that are added to the bare minimum
+    spares: int  # the replicas that are added after those, in case some fail
+    pools: list[str] = []  # in a deployment, the pools that each keep these counts at all times
 
 
 class ApiQuota(msgspec.Struct):
@@ -120,9 +120,9 @@ class ApiQuota(msgspec.Struct):
 class ProvisionedUnits(msgspec.Struct):
     """A managed API's units, at the rates that its provider states."""
 
-    exact: float
+    exact: float  # for the peak, without headroom or rounding
     needed: int  # with headroom, in the steps in which units are sold
-    weighted_tokens_per_min: float
+    weighted_tokens_per_min: float  # at the peak, with output and cached tokens counted at their weights
 
 
 class ManagedApiSize(msgspec.Struct):
@@ -146,22 +146,23 @@ class SizeResult(msgspec.Struct, kw_only=True):
 
     verdict: Verdict | None = None
     exit_code: int = 0
-    source: str
+    source: str  # `simulated` with a twin, or else `computed`
     replicas: ReplicaCounts | None = None
     quota: ApiQuota | None = None
-    units: ProvisionedUnits | None = None
-    load: MinuteFlow | None  # at the peak
-    replica: MinuteFlow | None = None  # at saturation
-    out_of_reach: list[Judgement] = []
+    units: ProvisionedUnits | None = None  # null without --unit-tokens
+    load: MinuteFlow | None  # what is asked for at the peak
+    replica: MinuteFlow | None = None  # what one replica serves at saturation
+    out_of_reach: list[Judgement] = []  # targets that no number of replicas meets
     targets: list[Judgement] = []
     others: list[Judgement] = []  # targets that sizing does not judge, unless their figures are declared
     declared: list[DeclaredFigure] = []
-    segments: dict[str, MinimumReplicas] | dict[str, ManagedApiSize] = {}
+    segments: dict[str, MinimumReplicas] | dict[str, ManagedApiSize] = {}  # what each segment needs by itself
     cost_usd: SizeCost = msgspec.field(default_factory=SizeCost)
-    assumed: list[str] = []
+    assumed: list[str] = []  # the assumptions, as sentences
+    # Inputs to confirm before you pay, by topic: `statistic`, `lengths`, `load_pattern`, `prices` or `headroom`.
     unconfirmed: dict[str, str] = {}
     warnings: list[Notice] = []
-    prediction: Prediction | None = None  # with the headroom, and the spares lost
+    prediction: Prediction | None = None  # for the fleet with its headroom, and without its spares
 
 
 def find_size(

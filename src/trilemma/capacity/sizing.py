@@ -221,16 +221,16 @@ class CapacityReserve:
 
 
 class MinimumReplicas(msgspec.Struct, kw_only=True):
-    """The bare counts. `latency` is null where there is no such target, or no number of replicas meets it."""
+    """The fewest replicas for a load or for one segment, without headroom and spares."""
 
-    throughput: int
-    latency: int | None = None
-    binds: str | None = None
-    exact_throughput: float
-    load: MinuteFlow | None  # at the peak
-    replica: MinuteFlow  # at saturation
-    binding_target: str | None = None
-    out_of_reach: list[Judgement] = []  # with the count that came nearest, and the worst first
+    throughput: int  # the fewest that carry the load if they are never idle
+    latency: int | None = None  # the fewest that meet the latency targets; null without any, or if out of reach
+    binds: str | None = None  # which of those two is higher: `throughput` or `latency`
+    exact_throughput: float  # `throughput` before it is rounded up
+    load: MinuteFlow | None  # what is asked for at the peak
+    replica: MinuteFlow  # what one replica serves at saturation
+    binding_target: str | None = None  # the target that one replica fewer would miss
+    out_of_reach: list[Judgement] = []  # targets that no count meets, as judged at the nearest; the worst first
 
 
 class Sizing(NamedTuple):

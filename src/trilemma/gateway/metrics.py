@@ -48,9 +48,9 @@ SLICE_S = 0.001
 class AccountStatus(msgspec.Struct, kw_only=True):
     """A tenant's or a pool's money in US dollars, by period. Without any price, what was spent is unknown."""
 
-    spent_usd: dict[str, float | None]
-    budget_usd: dict[str, float]
-    reserved_usd: float
+    spent_usd: dict[str, float | None]  # in the current `day` and `month`; null if nothing has a price
+    budget_usd: dict[str, float]  # the limit for a `day` or a `month`, where one is set
+    reserved_usd: float  # set aside for requests that are in flight
 
 
 class TenantStatus(AccountStatus, kw_only=True):
@@ -62,12 +62,12 @@ class TenantStatus(AccountStatus, kw_only=True):
 
 
 class BackendStatus(msgspec.Struct, kw_only=True):
-    """A backend's state. `slots` is None without a limit."""
+    """A backend's state."""
 
-    state: str
+    state: str  # `up`, `untried`, `resting` (as it asked with Retry-After), `breaker open` or `down`
     in_flight: int
-    slots: int | None
-    faults: int
+    slots: int | None  # the most requests that it is sent at once; null without a limit
+    faults: int  # its failed attempts so far
 
 
 class PoolStatus(AccountStatus, kw_only=True):
@@ -75,30 +75,30 @@ class PoolStatus(AccountStatus, kw_only=True):
 
     backends: dict[str, BackendStatus]
     demand: float
-    desired_replicas: int | None
+    desired_replicas: int | None  # for an autoscaler; null for an API, or without slots
 
 
 class LadderStatus(msgspec.Struct):
-    """A degradation ladder's state. `pressure` is None if it is infinite."""
+    """A degradation ladder's state."""
 
-    pressure: float | None
-    steps: list[str]
+    pressure: float | None  # above 1, requests are queueing; null if it is infinite
+    steps: list[str]  # those that are in use now
 
 
 class GatewayStatus(msgspec.Struct, kw_only=True):
     """The gateway's state, as /status.json has it. `open` counts the requests that wait or are being served."""
 
-    ready: bool
+    ready: bool  # some backend is up, and limits can be enforced
     open: int
     waiting: int
     tenants: dict[str, TenantStatus]
     pools: dict[str, PoolStatus]
-    ladders: dict[str, LadderStatus]
+    ladders: dict[str, LadderStatus]  # one for each rank, named by its pools joined with `+`
     workers: int = 1
-    valkey_up: bool | None = None
-    gateways: int = 1
-    reload_error: str | None = None
-    records_lost: int = 0
+    valkey_up: bool | None = None  # null without Valkey
+    gateways: int = 1  # the number that share limits through Valkey
+    reload_error: str | None = None  # why the last reload of the settings failed
+    records_lost: int = 0  # records of requests that could not be written
 
 
 def read_status(dispatcher: Dispatcher, now_s: float) -> GatewayStatus:

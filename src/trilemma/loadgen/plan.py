@@ -381,19 +381,19 @@ class RequestsAndCost(msgspec.Struct):
     Both are null where they depend on the server's speed, and `usd` is null where no price is known.
     """
 
-    requests: int | None
-    usd: float | None
+    requests: int | None  # null where it depends on the server's speed
+    usd: float | None  # null then too, and where no price is known
 
 
 class TargetRequirement(RequestsAndCost):
     """The fewest requests with which a target can pass, or the obstacle that leaves it undecided."""
 
     target: str
-    obstacle: str | None = None
+    obstacle: str | None = None  # why no number of requests can decide it, in words
 
 
 class RunForecast(msgspec.Struct, kw_only=True):
-    """What `bench --dry-run` answers.
+    """What `bench --dry-run` answers. Prices assume that every reply runs to its limit, and that nothing is cached.
 
     Prices assume the requested lengths, with every reply running to its limit and nothing cached. Where there are
     tasks, a request here is a whole task. A run with a `budget_s` chooses its own length, so its warm-up, its window
@@ -405,15 +405,15 @@ class RunForecast(msgspec.Struct, kw_only=True):
     prices: str | None  # where the prices came from
     max_spend_usd: float | None
     warmup: RequestsAndCost
-    measured: RequestsAndCost
-    budget_s: float | None = None
+    measured: RequestsAndCost  # the requests in the window
+    budget_s: float | None = None  # set if the run chooses its own length; the counts are then for the whole budget
     most: RequestsAndCost | None = None  # the warm-up and the window together, capped by --max-spend
     for_verdict: RequestsAndCost | None  # the fewest requests with which every target can pass
     targets: list[TargetRequirement]
-    calls_per_request: float
+    calls_per_request: float  # above 1 where a request here is a whole task
     window_s: float | None
-    traffic: dict[str, Any] = {}
-    segments: dict[str, dict[str, Any]] = {}
+    traffic: dict[str, Any] = {}  # describes the load, like a run's `settings`
+    segments: dict[str, dict[str, Any]] = {}  # the same for each segment
 
 
 class SweepForecast(msgspec.Struct, kw_only=True):

@@ -49,33 +49,33 @@ _RowMask = NDArray[np.bool_]
 
 
 class UsageTotals(msgspec.Struct, kw_only=True):
-    """The cost and the counts of a bill or of a run. What is unknown is None.
+    """The cost and the counts of a bill or of a run.
 
     `input` includes the cached and written tokens, and `written` includes those that are written for an hour.
     """
 
     usd: float | None = None
     requests: float | None = None
-    input: float | None = None
-    output: float | None = None
-    cached: float | None = None
+    input: float | None = None  # tokens, including those that are `cached` or `written`
+    output: float | None = None  # tokens
+    cached: float | None = None  # input tokens that were read from the cache
     written: float | None = None  # input tokens that were written to the cache
-    written_1h: float | None = None
+    written_1h: float | None = None  # the part of `written` that is kept for an hour
 
 
 class Reconciliation(msgspec.Struct, kw_only=True):
-    """How a bill compares with a run. It is `billing_csv` in a report's JSON."""
+    """How a provider's bill compares with a run."""
 
     file: str
-    rows: int
-    period: str | None
+    rows: int  # the file's rows that were used
+    period: str | None  # the time that they cover, in words
     billed: UsageTotals  # according to the provider
     counted: UsageTotals  # according to the run's records
-    difference_usd: float | None = None
-    billed_at_our_prices_usd: float | None = None
-    finding: str = "unknown"  # agrees, tokens_agree, other_prices, other_traffic, differs or unknown
-    message: str = ""
-    notes: list[str] = []
+    difference_usd: float | None = None  # the billed cost less the counted cost
+    billed_at_our_prices_usd: float | None = None  # what the billed tokens would cost at the run's prices
+    finding: str = "unknown"  # `agrees`, `tokens_agree`, `other_prices`, `other_traffic`, `differs` or `unknown`
+    message: str = ""  # the finding in words
+    notes: list[str] = []  # what was left out or assumed in reading the file
 
 
 class InvoiceOptions(NamedTuple):

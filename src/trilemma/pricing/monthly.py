@@ -178,18 +178,18 @@ class BreakEven(msgspec.Struct):
     """Where hosting wins. The figures are null if it never does."""
 
     monthly_requests: float | None = None  # the lowest volume at which hosting is cheaper
-    requests_per_s: float | None = None
+    requests_per_s: float | None = None  # that volume as a rate, while there is traffic
     always_from: float | None = None  # the monthly requests from which it stays cheaper
-    replicas: int | None = None
+    replicas: int | None = None  # at that volume
     shown: bool = False  # the replicas are known to carry that much
 
 
 class BillWhatIf(msgspec.Struct):
     """The month after one change of volume or price."""
 
-    change: str
-    month: float
-    alternative_month: float | None
+    change: str  # in words
+    month: float  # US dollars a month
+    alternative_month: float | None  # the same, paid for in the other way
 
 
 class BillCurvePoint(msgspec.Struct):
@@ -206,12 +206,12 @@ class MonthlyBill(msgspec.Struct, kw_only=True):
     pay_for: PayFor
     month: float  # the month's total in US dollars
     monthly_requests: float
-    volume: str  # where that count came from: stated, rate or measured
+    volume: str  # where that count came from: `stated`, `rate` or `measured`
     utilisation: float  # the share of the month for which this load runs
-    replicas: int | None
+    replicas: int | None  # null when paying for tokens
     capacity_used: float | None  # the share of the replicas' capacity that the month uses
-    lines: list[BillLine]
-    alternative: AlternativeBill | None
+    lines: list[BillLine]  # the dearest first
+    alternative: AlternativeBill | None  # null unless both tokens and replicas have a price
     break_even: BreakEven | None
     what_if: list[BillWhatIf]
     curve: list[BillCurvePoint]  # what other volumes would cost

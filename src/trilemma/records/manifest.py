@@ -251,7 +251,7 @@ class DisclosedFact(msgspec.Struct, frozen=True):
     """A fact about what served a run, and its source. Results cannot be compared or reproduced without these."""
 
     value: str
-    source: Literal["server", "machine", "user", "run", "none"]
+    source: Literal["server", "machine", "user", "run", "none"]  # who told it; `none` marks a gap
 
 
 NOT_DISCLOSED = DisclosedFact("not disclosed", "none")
@@ -340,11 +340,11 @@ class NodeEntry(msgspec.Struct, kw_only=True):
     """One machine of a distributed load generator."""
 
     address: str
-    workers: list[int]
+    workers: list[int]  # the numbers of the workers that ran on it
     clock_offset_ms: float  # how far its wall clock was ahead of the coordinator's
     clock_error_ms: float  # the uncertainty of that offset
     clock_drift_ms: float | None = None  # the change of that offset over the run
-    lost: bool = False
+    lost: bool = False  # it was lost during the run
 
 
 class GeneratorStats(msgspec.Struct, kw_only=True):

@@ -119,7 +119,7 @@ class Billing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=
 
     model: str | None = None  # set only if it differs from the requested model
     tiers: tuple[str, ...] = ()  # the service tier, the speed and the region
-    units: dict[str, _Amount] | None = None  # counts of the billing units that are named below
+    units: dict[str, _Amount] | None = None  # counts of what is billed apart from text tokens, such as `web_searches`
     unknown: dict[str, _Amount] | None = None  # usage fields that Trilemma does not know
     iterations: tuple[BilledIteration, ...] = ()  # if there are any, they are billed in place of the record's tokens
     usd: _Amount | None = None  # the charge, if the reply stated one
@@ -142,14 +142,16 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     keeps a plain run quick to read. The order of the fields is part of the format.
     """
 
-    index: Count  # numbers the request within its run. All calls of one task share a number.
+    index: Count  # its number within the run; all calls of one task share a number
+    # Only `measure` counts towards latency; `cold` is a cold-start probe, `unrouted` a request that a gateway could not
+    # use, and `inner` an assistant's call to a model.
     phase: Phase = _always(Phase.MEASURE)
 
     # Timings.
-    start_s: Time  # when the request's clock started
+    start_s: Time  # when the request's clock started, counted from the run's `started_unix`
     send_lag_ms: Time = _always(0.0)  # how late the load generator was: the request was due this long before `start_s`
     held_ms: Time = _always(0.0)  # the wait for --max-in-flight, or in a gateway's queue
-    connect_ms: Time | None = _always(None)  # the time to open a connection, with any proxy tunnel; None if reused
+    connect_ms: Time | None = _always(None)  # the time to open a connection, with any proxy tunnel; null if reused
     tls_ms: Time | None = _always(None)  # the time of the TLS handshake
     ttft_ms: Time | None = _always(None)  # time to first token: text, reasoning, a tool call or a refusal
     first_answer_ms: Time | None = _always(None)  # time to the first output that is not reasoning
@@ -157,13 +159,13 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
 
     # How it ended.
     status: int | None = _always(None)  # the HTTP status
-    error: Failure | None = _always(None)  # None for a success
+    error: Failure | None = _always(None)  # null for a success
     error_message: str | None = _always(None)  # may quote the server, shortened and without secrets
-    finish_reason: str | None = _always(None)
+    finish_reason: str | None = _always(None)  # as the server gave it
 
     # Tokens.
-    asked_input_tokens: Count | None = _always(None)  # the lengths that the workload requested
-    asked_output_tokens: Count | None = _always(None)
+    asked_input_tokens: Count | None = _always(None)  # the length that the workload requested
+    asked_output_tokens: Count | None = _always(None)  # the length that the workload requested
     input_tokens: Count | None = _always(None)  # the server's count, including cached tokens
     output_tokens: Count | None = _always(None)  # the server's count, including reasoning tokens
     cached_tokens: Count | None = _always(None)  # input tokens read from the prefix cache
@@ -187,50 +189,50 @@ class Record(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     rtt_ms: Time | None = _always(None)  # the round-trip time of its connection
 
     # Durations that the server reported, on the server's clock.
-    server_queue_ms: Time | None = None
-    server_load_ms: Time | None = None  # loading the model
-    server_prefill_ms: Time | None = None
-    server_decode_ms: Time | None = None
-    server_total_ms: Time | None = None
+    server_queue_ms: Time | None = None  # the server's own figure for its queue
+    server_load_ms: Time | None = None  # its figure for loading the model
+    server_prefill_ms: Time | None = None  # its figure for prefill
+    server_decode_ms: Time | None = None  # its figure for decoding
+    server_total_ms: Time | None = None  # its figure for the whole request
     server_timing: dict[str, Time] | None = None  # milliseconds for each name in its Server-Timing header
 
     cache_write_1h_tokens: Count | None = None  # the part of `cache_write_tokens` that is kept for an hour
     segment: str | None = None  # the part of a mixed workload that it belongs to
-    tenant: str | None = None  # None means the tenant of its segment or its run
+    tenant: str | None = None  # without it, the tenant is that of its segment or its run
     tpot_ms: Time | None = None  # time per output token, stored only where `gaps_us` is unknown
     batch_size: Count | None = None  # the number of texts in its batch
     shared_tokens: Count | None = None  # the length of the prefix that it was meant to share with other prompts
     repeated: bool = False  # the whole prompt had been sent before
 
     # Its place in a task: a conversation has turns, a turn has steps, and a step has parallel branches. Each is from 1.
-    turn: Count | None = None
+    turn: Count | None = None  # its turn in a conversation, from 1
     turns: Count | None = None  # the turns planned for the task
-    step: Count | None = None
-    branch: Count | None = None
+    step: Count | None = None  # its step in that turn, from 1
+    branch: Count | None = None  # its place among that step's parallel calls, from 1
     turn_calls: Count | None = None  # the calls planned for the turn
     continues: bool = False  # more records of this task follow
 
     # Routing and cost. All but `billing` and `degraded` are written only by a gateway.
-    request_id: str | None = None
-    route: str | None = None  # the backend and model of its last attempt, as a key of `GatewayInfo.routes`
+    request_id: str | None = None  # a gateway's id for it
+    route: str | None = None  # its last attempt's backend and model, as a key of `gateway.routes` in run.json
     billing: Billing | None = None
-    cost_usd: Time | None = None  # what it was charged
+    cost_usd: Time | None = None  # what a gateway charged for it
     unpriced: tuple[str, ...] | None = None  # what had no price, and so is missing from `cost_usd`
     replica_usd: Time | None = None  # its share of a replica's time, which budgets count and `cost_usd` leaves out
     degraded: str | None = None  # the degradation steps that were applied, separated by commas
     client_fault: bool = False  # the backend rejected it as invalid, which is not the service's failure
 
     # Written only by an assistant.
-    outcome: AssistantOutcome | None = None
-    stages: dict[str, tuple[Time, Time]] | None = None  # each stage's start and duration, in ms
-    effects: dict[str, tuple[_Signed | None, ...]] | None = None  # by technique: ms added, saved; dollars added, saved
+    outcome: AssistantOutcome | None = None  # how an assistant answered it
+    stages: dict[str, tuple[Time, Time]] | None = None  # each assistant stage's start and duration, in ms
+    # By an assistant's technique: ms added, ms saved, dollars added and dollars saved.
+    effects: dict[str, tuple[_Signed | None, ...]] | None = None
     sampled: bool = False  # it was drawn for scoring
-    score: Share | None = None
+    score: Share | None = None  # from 0 to 1, if it was scored
     missed: QualityCheck | None = None  # the check that the answer failed
 
-    # The inter-token latencies. Output event k arrived at `ttft_ms` plus the first k gaps. The lambda stands in for
-    # `list` so that an empty list is written out too.
-    gaps_us: list[Count] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807
+    # The inter-token latencies in microseconds. Output event k arrived at `ttft_ms` plus the first k gaps.
+    gaps_us: list[Count] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807 (`list` would omit an empty one)
 
 
 _FILTER_REASON = re.compile("filter|safety|refusal|guardrail|recitation|prohibited|blocklist|spii", re.IGNORECASE)

@@ -418,14 +418,14 @@ class EvidenceFile(msgspec.Struct, kw_only=True):
 class PackVerification(msgspec.Struct, kw_only=True):
     """What `verify` answers. `digest` is that of the file of checksums, and so of the whole pack."""
 
-    verified: bool
+    verified: bool  # nothing differs, and there is no warning
     exit_code: int
-    pack: str
+    pack: str  # its folder
     digest: str | None
     files: int
-    verdicts: list[str]  # as recomputed
-    problems: list[str]
-    missing: list[str]
+    verdicts: list[str]  # each result's verdict in words, as recomputed
+    problems: list[str]  # what differs from the checksums, or from the recomputed figures and pages
+    missing: list[str]  # the evidence that the pack lacks
     warnings: list[Notice]
 
 

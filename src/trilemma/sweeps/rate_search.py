@@ -62,14 +62,14 @@ _LINE_GRID_POINTS = 600
 
 
 class MaxRate(msgspec.Struct):
-    """The highest rate that meets every target, with its confidence interval.
+    """The highest rate that meets every target, in requests a second, with its confidence interval.
 
     `value` is null if no rate met the targets, `low` if none surely did, and `high` if none surely did not.
     """
 
-    value: float | None = None
-    low: float | None = None
-    high: float | None = None
+    value: float | None = None  # null if no rate met the targets
+    low: float | None = None  # null if no rate surely met them
+    high: float | None = None  # null if no rate surely missed them
 
 
 class _ScoredStage(NamedTuple):

@@ -86,13 +86,13 @@ class Saturation(msgspec.Struct, kw_only=True):
     """The highest throughput, in requests a second or for batches in inputs. It is a lower bound unless `reached`."""
 
     value: float
-    low: float
-    high: float
-    reached: bool
-    stopped_by: SaturationStop
-    noise_band: float  # the gain in throughput that chance could explain
+    low: float  # the lower end of its confidence interval
+    high: float  # the upper end; null unless `reached`
+    reached: bool  # throughput had stopped rising
+    stopped_by: SaturationStop  # why no higher concurrency or batch size was tried
+    noise_band: float  # the gain in throughput that chance could explain, as a share
     concurrency: int | None  # the least whose throughput is within the noise band of the best
-    batch_size: int | None
+    batch_size: int | None  # likewise, the least batch size
     output_tokens_per_min: float | None
     input_tokens_per_min: float | None
 

@@ -137,7 +137,7 @@ class StagePace(msgspec.Struct, kw_only=True):
 
     reply_s: float  # the mean time of a request or a task, without its queueing
     first_token_s: float | None = None  # of the fastest request
-    token_ms: float | None = None
+    token_ms: float | None = None  # the mean time per output token
     decoding: float | None = None  # the mean number of requests that were past their first token
     ramp_s: float | None = None  # how long the server took to begin on the requests that were sent at the start
 
@@ -147,23 +147,23 @@ class SweepStage(msgspec.Struct, kw_only=True):
 
     kind: SweepStageKind
     run: str  # its folder, inside the sweep's
-    source: str
-    label: str | None = None
-    complete: bool
+    source: str  # `measured` or `simulated`
+    label: str | None = None  # what a `fit` stage is for
+    complete: bool  # it ran to its end, and its result counts
     wall_s: float
     load_s: float  # until its last request ended; the rest of wall_s went to starting and judging it
     window_s: float
-    concurrency: int | None
+    concurrency: int | None  # of a closed loop
     batch_size: int | None
-    rate: float | None
-    sent_rps: float
+    rate: float | None  # the requests a second that an open loop offered
+    sent_rps: float  # the rate that was really sent
     ok: int
     failed: int
     still_streaming: int = 0  # of `ok`, those that the sweep cancelled
     failed_late: bool = False  # a reply failed after its first token
     throughput_rps: float
-    throughput_low: float
-    throughput_high: float
+    throughput_low: float  # the lower end of the confidence interval of `throughput_rps`
+    throughput_high: float  # the upper end
     rough: bool = False  # too short for its throughput to be the steady state's
     pace: StagePace
     output_tokens_per_s: float | None
@@ -171,15 +171,15 @@ class SweepStage(msgspec.Struct, kw_only=True):
     spent_usd: float | None
     usd_each: float | None  # the cost of one request or task
     unsettled: int  # requests that were given up, and may be billed in full
-    generator_saturated: bool
-    queue_growing: bool
+    generator_saturated: bool  # the load generator did not deliver the load
+    queue_growing: bool  # latency kept rising through the stage
     verdict: Verdict | None = None
     targets: list[Judgement] = []
-    latency_ms: dict[str, Distribution] | None = None
+    latency_ms: dict[str, Distribution] | None = None  # by metric, only for a `latency` stage
     missed_alone: list[str] = []  # targets that fail even with one request at a time on each replica
     warnings: list[Notice] = []
     started_unix: float | None = None
-    run_label: str | None = None
+    run_label: str | None = None  # the name that --label gave the sweep
     disclosure: dict[str, DisclosedFact] = {}
 
     @property

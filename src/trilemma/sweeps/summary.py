@@ -85,31 +85,31 @@ class SweepSummary(msgspec.Struct, kw_only=True):
 
     verdict: Verdict | None
     exit_code: int
-    source: str
-    run: str | None = None
+    source: str  # `measured` or `simulated`
+    run: str | None = None  # its folder
     label: str | None = None
     started_unix: float | None = None
     ending: SweepEnding
-    saturation_rps: float | None
+    saturation_rps: float | None  # the highest throughput, whatever the latency
     max_rate: MaxRate  # the highest rate that meets the targets
     binding_target: str | None = None  # the target that limits that rate
     out_of_reach: list[Judgement] = []  # failed targets that a lower rate would not help
     totals: list[Judgement] = []  # targets on throughput and the monthly cost, at that rate
     others: list[Judgement] = []  # targets that a sweep does not judge, unless their figures are declared
     declared: list[DeclaredFigure] = []
-    saturation: Saturation | None
-    batch_saturation: Saturation | None
-    replicas: int
+    saturation: Saturation | None  # the details of `saturation_rps`
+    batch_saturation: Saturation | None  # the search over batch sizes, in inputs a second
+    replicas: int  # the number that was assumed to be behind the URL
     per_replica: PerReplicaRates
-    budget_s: float
+    budget_s: float  # its time limit
     elapsed_s: float
-    cost_usd: dict[str, float | None]
+    cost_usd: dict[str, float | None]  # has one key, `spent`
     stages: list[SweepStage]
-    twin_file: str | None = None
-    twin: FittedTwin | None = None
+    twin_file: str | None = None  # with --twin, where the twin was written
+    twin: FittedTwin | None = None  # the content of that file
     warnings: list[Notice] = []
     disclosure: dict[str, DisclosedFact] = {}
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # describes the sweep to people; its keys may change in any release
 
 
 def summarise_sweep(

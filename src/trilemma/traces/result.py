@@ -24,7 +24,7 @@ StageSide = Literal["model", "orchestration"]
 
 
 class TraceTokens(msgspec.Struct):
-    """Token totals. They are None if no span reported any."""
+    """Token totals. They are null if no span reported any."""
 
     input: int | None = None
     output: int | None = None
@@ -51,7 +51,7 @@ class PathShare(msgspec.Struct):
 class PathShares(msgspec.Struct, kw_only=True):
     """A part of the critical path in the typical traces, in the slowest 1%, and in all."""
 
-    typical: PathShare
+    typical: PathShare  # the traces from p40 to p60 of the duration
     slowest: PathShare
     all: PathShare
 
@@ -67,24 +67,24 @@ class CriticalPathLine(PathShares, kw_only=True):
 class StageStatistics(msgspec.Struct, kw_only=True):
     """The figures of one stage. `critical` includes its descendants. Tokens and cost do not, so that they add up."""
 
-    stage: str  # its label
-    name: str
-    identifier: str
-    parent: str | None
-    depth: int
+    stage: str  # its name, after those of its ancestors where that is needed to make it unique
+    name: str  # its own name, with a number such as `guard#2` where each use is a stage
+    identifier: str  # its name in a formula
+    parent: str | None  # null for the root
+    depth: int  # 0 for the root
     side: StageSide | None  # model time or orchestration; null if it holds both, or that is unknown
-    traces: int
-    failed: int
+    traces: int  # those that have it
+    failed: int  # the traces in which it failed
     optional: bool  # its parent sometimes runs without it
     repeats: float  # the mean number of its spans in a trace that has it
     most_repeats: int  # the highest such number
     beside: list[str]  # the stages that run in parallel with it
-    waited: bool  # if not, it is on no critical path
+    waited: bool  # its parent waits for it; if not, it is on no critical path
     time_ms: Distribution
     own_ms: Distribution | None  # its self time, which is the time outside its children
-    critical: PathShares
+    critical: PathShares  # its time on the critical path
     tokens: TraceTokens
-    cost_usd: float | None
+    cost_usd: float | None  # over all traces
 
 
 class TraceRoute(msgspec.Struct):
@@ -98,7 +98,7 @@ class TraceRoute(msgspec.Struct):
 class StageGain(msgspec.Struct, kw_only=True):
     """What a what-if takes off the p50 and the p99. The `at_most` figures are for a stage that takes no time."""
 
-    what_if: str
+    what_if: str  # the change, as --what-if takes it
     stage: str
     beside: str | None = None  # the stage that it would run in parallel with
     side: StageSide | None = None  # model time or orchestration
@@ -113,9 +113,9 @@ class StageBudget(msgspec.Struct, kw_only=True):
 
     stage: str
     target: str
-    factor: float | None  # None if the target is missed even when the stage takes no time
-    now_ms: float
-    allowed_ms: float | None
+    factor: float | None  # the multiple of its time that it may take, up to 100; null if even 0 misses the target
+    now_ms: float  # its time now, by the target's statistic
+    allowed_ms: float | None  # `now_ms` times `factor`
 
 
 class WaterfallBar(msgspec.Struct, kw_only=True):
@@ -124,7 +124,7 @@ class WaterfallBar(msgspec.Struct, kw_only=True):
     stage: str
     depth: int
     side: StageSide | None  # model time or orchestration; null if it holds both, or that is unknown
-    start_ms: float
+    start_ms: float  # from the start of the trace
     end_ms: float
     critical: list[tuple[float, float]]  # the periods in which the span itself was on the critical path
 
@@ -135,7 +135,7 @@ class ExampleTrace(msgspec.Struct, kw_only=True):
     trace_id: str | None
     e2e_ms: float
     first_token_ms: float | None
-    spans: list[WaterfallBar]
+    spans: list[WaterfallBar]  # up to 50
     more_spans: int  # the number that are not shown
 
 
@@ -147,15 +147,15 @@ class RequestType(msgspec.Struct, kw_only=True):
     failed: int
     e2e_ms: Distribution
     ttft_ms: Distribution
-    formula: str | None = None
+    formula: str | None = None  # a trace's duration as sums and maxima of its stages; null if none was found
     short_formula: str | None = None  # without its negligible terms
     formula_fit: float | None = None  # the share of the traces whose duration it gives
     formula_ms: Distribution | None = None  # the formula applied to the stages' statistics, which do not truly add up
-    formula_notes: list[str] = []
+    formula_notes: list[str] = []  # its caveats, as sentences
     model: PathShares | None  # the part of the critical path that is model calls
     orchestration: PathShares | None  # the rest of the critical path
     uncovered: PathShares  # the part of that rest which lies between child spans
-    critical_path: list[CriticalPathLine]
+    critical_path: list[CriticalPathLine]  # its lines add up to the traces' duration
     stages: list[StageStatistics]
     routes: list[TraceRoute]  # the traces, grouped by their optional stages
     gains: list[StageGain] = []  # from making each stage twice as fast
@@ -164,7 +164,7 @@ class RequestType(msgspec.Struct, kw_only=True):
     budget: list[StageBudget] = []  # how long each stage may take within a target
     tokens: TraceTokens
     cost_usd: TraceCost
-    examples: dict[str, ExampleTrace] = {}
+    examples: dict[str, ExampleTrace] = {}  # a `typical` trace and a `slow` one
 
 
 class WhatIfResult(msgspec.Struct, kw_only=True):
@@ -172,7 +172,7 @@ class WhatIfResult(msgspec.Struct, kw_only=True):
 
     changes: list[str]
     e2e_ms: Distribution
-    cost_usd: float | None  # of one task
+    cost_usd: float | None  # the mean of one trace
     targets: list[Judgement]
     each: list["WhatIfResult"] = []  # for each of several changes alone
 
@@ -180,20 +180,20 @@ class WhatIfResult(msgspec.Struct, kw_only=True):
 class Explanation(msgspec.Struct, kw_only=True):
     """The result of `trilemma explain`."""
 
-    source: Literal["measured", "simulated"]
-    subject: str
+    source: Literal["measured", "simulated"]  # `simulated` for a --formula
+    subject: str  # what was explained, such as the file's name
     verdict: Verdict | None = None
     exit_code: int = 0
     traces: int
-    failed: int
+    failed: int  # the traces that failed
     spans: int
-    until: str  # where a trace is taken to end
+    until: str  # where a trace is taken to end: `root`, `first-token` or `last-span`
     formula: str | None  # that of the first request type
     e2e_ms: Distribution
     ttft_ms: Distribution
     tokens: TraceTokens
     cost_usd: TraceCost
-    what_if: WhatIfResult | None = None
+    what_if: WhatIfResult | None = None  # null without --what-if
     targets: list[Judgement] = []
     types: list[RequestType]  # the one with the most total time first
     repairs: dict[str, int]  # how often each defect in the spans was repaired

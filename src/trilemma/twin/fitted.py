@@ -76,12 +76,12 @@ class SeenRange(msgspec.Struct, kw_only=True):
     on one replica.
     """
 
-    input_tokens: tuple[_Quantity, _Quantity]
-    output_tokens: tuple[_Quantity, _Quantity]
-    sequences: _Quantity
-    kv_tokens: _Quantity
-    saturation: bool
-    prefix_sharing: bool
+    input_tokens: tuple[_Quantity, _Quantity]  # the lowest and the highest
+    output_tokens: tuple[_Quantity, _Quantity]  # the lowest and the highest
+    sequences: _Quantity  # the most running requests on one replica
+    kv_tokens: _Quantity  # the most tokens in one replica's KV cache
+    saturation: bool  # requests queued in some stage
+    prefix_sharing: bool  # prompts shared prefixes in some stage
     only_lengths: tuple[_Quantity, _Quantity] | None = None  # the mean input and output, if there were no others
     always_repeated: _Share = 0.0  # the largest share of its input that a stage repeated, if all repeated theirs
 
@@ -104,31 +104,32 @@ class HeldOutStage(msgspec.Struct):
     input_tokens: _Quantity
     output_tokens: _Quantity
     sequences: _Quantity
+    # By figure: the prediction over the measurement, less 1.
     errors: dict[str, Annotated[float, msgspec.Meta(gt=-1, le=100)]]
 
 
 class HeldOut(msgspec.Struct, kw_only=True):
     """A twin's cross-validation. `speed` is how much slower or faster than the twin's the server's steps may be."""
 
-    speed: _RelativeError
-    statistics: dict[str, ErrorSummary]
+    speed: _RelativeError  # as a share
+    statistics: dict[str, ErrorSummary]  # by figure, such as `ttft.p95`
     stages: list[HeldOutStage]
 
 
 class FittedTwin(msgspec.Struct, kw_only=True):
     """A twin's file: the twin, what it was fitted to, and its error. A handwritten one needs only `engine`."""
 
-    format: str = TWIN_FORMAT
+    format: str = TWIN_FORMAT  # `trilemma-twin`
     format_version: int = TWIN_FORMAT_VERSION
     trilemma_version: str | None = None
     engine: Twin
     server: ServerProfile = msgspec.field(default_factory=ServerProfile)
     seen: SeenRange | None = None
     held_out: HeldOut | None = None
-    replicas: int = 1
-    sources: list[str] = []
+    replicas: int = 1  # the number that shared the measured load
+    sources: list[str] = []  # the runs and files that it was fitted to
     published: list[str] = []  # the engine's settings that the server published, or that its counters proved
-    assumed: list[str] = []
+    assumed: list[str] = []  # the assumptions, as sentences
 
 
 def read_twin(path: Path) -> FittedTwin:

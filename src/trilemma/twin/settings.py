@@ -60,33 +60,33 @@ class Twin(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """
 
     # The terms of a step's time.
-    step_ms: _Time = 7.0
-    decode_ms: _Time = 0.02
-    batch_ms: _Time = 0.0
-    context_ms: _Time = 0.00004
-    prefill_ms: _Time = 0.03
-    free_tokens: _Time = 0.0
-    prefill_step_ms: _Time = 0.0
-    attention_ms: _Time = 0.000001
+    step_ms: _Time = 7.0  # the fixed time of a step
+    decode_ms: _Time = 0.02  # for each decoding request in a step
+    batch_ms: _Time = 0.0  # times the square root of the number of decoding requests, less 1
+    context_ms: _Time = 0.00004  # for each context token of the decoding requests
+    prefill_ms: _Time = 0.03  # for each token in a step beyond `free_tokens`
+    free_tokens: _Time = 0.0  # the tokens whose arithmetic hides behind the reading of the weights
+    prefill_step_ms: _Time = 0.0  # added to a step that prefills
+    attention_ms: _Time = 0.000001  # for each pair of a prefilled token and one before it
 
     # The delays outside the engine.
-    ttft_offset_ms: _Time = 10.0  # before a request reaches the engine
-    ttft_token_ms: _Time = 0.0  # for each of its input tokens
-    ttft_request_ms: _Time = 0.0  # for each request that is decoding when it starts
-    ttft_steps: _Time = 0.0  # in multiples of the step before its first
-    ttft_jitter_ms: _Time = 0.0  # the mean of a random delay
-    turnaround_ms: _Time = 0.0  # for which a slot stays taken after its request has ended
+    ttft_offset_ms: _Time = 10.0  # the delay before a request reaches the engine
+    ttft_token_ms: _Time = 0.0  # added to TTFT for each input token
+    ttft_request_ms: _Time = 0.0  # added to TTFT for each request that is decoding when it starts
+    ttft_steps: _Time = 0.0  # added to TTFT, in multiples of the step before the request's first
+    ttft_jitter_ms: _Time = 0.0  # the mean of a random delay that is added to TTFT
+    turnaround_ms: _Time = 0.0  # how long a slot stays taken after its request has ended
 
     # The scheduler.
-    max_sequences: _Size | None = 256
-    max_batch_tokens: _Size | None = 8192
-    max_kv_tokens: _Size | None = 400_000
-    max_context_tokens: _Size | None = None  # of one request, input and output together
-    block_tokens: _Size = 1  # KV memory is allocated and cached in blocks
-    chunked_prefill: bool = True
-    prefix_cache: bool | None = False
+    max_sequences: _Size | None = 256  # the most requests that run at once; null if unknown
+    max_batch_tokens: _Size | None = 8192  # the most tokens in one step; null if unknown
+    max_kv_tokens: _Size | None = 400_000  # the tokens that the KV cache holds; null if unknown
+    max_context_tokens: _Size | None = None  # the most in one request, input and output together; null if unknown
+    block_tokens: _Size = 1  # the size of the blocks in which KV memory is allocated and cached
+    chunked_prefill: bool = True  # a long prompt is split over several steps
+    prefix_cache: bool | None = False  # null if unknown
     batching: Batching = Batching.CONTINUOUS
-    batch_wait_ms: _Time = 0.0
+    batch_wait_ms: _Time = 0.0  # how long a dynamic batch waits to fill
 
     def __post_init__(self) -> None:
         if self.batching is Batching.STATIC and self.max_sequences is None:
@@ -128,14 +128,16 @@ class ServerProfile(msgspec.Struct, kw_only=True):
     """
 
     model: str | None = None
-    executor: dict[str, DisclosedFact] = {}
-    simulated: bool = False
-    streams: bool = True
-    generates: bool = True
+    executor: dict[str, DisclosedFact] = {}  # its disclosed facts, such as `precision` and `accelerator`
+    simulated: bool = False  # it was `trilemma sim`
+    streams: bool = True  # its replies were streamed
+    generates: bool = True  # it writes text; false for embeddings
+    # The input tokens that it adds to each request, as a chat template does.
     template_tokens: Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)] = 0.0
-    token_ratio: _Ratio = 1.0
-    text_ratio: _Ratio | None = None
-    output_share: Annotated[float, msgspec.Meta(ge=0, le=1e12)] = 1.0  # of their length limit, which replies used
+    token_ratio: _Ratio = 1.0  # the input tokens that it counts for each one that was asked for
+    text_ratio: _Ratio | None = None  # the same for your own prompts, whose length is estimated
+    # The share of their length limit that replies used.
+    output_share: Annotated[float, msgspec.Meta(ge=0, le=1e12)] = 1.0
 
     def counts(self, requested_tokens: int, ratio: float | None = None) -> int:
         """Returns the input tokens that the server counts for a prompt of the requested length."""
