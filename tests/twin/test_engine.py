@@ -71,7 +71,7 @@ def test_jumping_gives_what_single_steps_give_and_keeps_the_limits(twin, request
     tokens = dict.fromkeys(stepped, 0)
     while (due_ms := engine.advance(-math.inf)) < math.inf:
         engine.advance(engine.clock_ms if engine.running else due_ms)
-        advanced = [*engine.running.values(), *engine.finished]
+        advanced = [*engine.running, *engine.finished]
         assert len(advanced) <= min(twin.max_sequences, twin.max_batch_tokens)
         assert engine.kv_tokens <= (twin.max_kv_tokens or math.inf) + twin.block_tokens // 2
         for sequence in advanced:

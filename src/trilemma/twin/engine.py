@@ -15,6 +15,7 @@ simulator builds its pools from the same runners.
 """
 
 import itertools
+from bisect import bisect_left, insort
 from collections import OrderedDict, abc, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -32,10 +33,7 @@ Chain = abc.Sequence[tuple[Hashable, int]]  # a prompt's prefix, as the name and
 _NO_LIMIT = 2**29
 _SHORTEST_STEP_MS = 1e-4
 _ROUNDING_MS = 1e-7
-
-# A running request's key is its last step followed by a serial number, in one integer, which a heap compares quickly.
-_SERIAL_BITS = 24
-_SERIAL_MASK = 2**_SERIAL_BITS - 1
+_NEVER = 2**62  # a step count
 
 
 class Sequence(msgspec.Struct, eq=False, gc=False):
@@ -63,11 +61,20 @@ class Engine:
     Append requests to `waiting` in the order of arrival, call `advance`, and take them out of `finished`.
     """
 
+    # Slots make the engine about a tenth faster.
+    __slots__ = (
+        "_base_step_ms", "_block_slack", "_by_end_step", "_cache", "_context_tokens", "_delays_admission", "_end_steps",
+        "_free_kv_tokens", "_has_lag", "_joining", "_last_step_ms", "_max_batch_tokens", "_max_kv_tokens",
+        "_max_sequences", "_next_deadline_ms", "_next_end_step", "_padding", "_prefilled_tokens", "_prefilling",
+        "_runs_whole_batches", "_slots_free_ms", "_steps", "clock_ms", "finished", "running", "step_runs", "twin",
+        "waiting",
+    )  # fmt: skip
+
     def __init__(self, twin: Twin) -> None:
         self.twin = twin
         self.clock_ms = 0.0
         self.waiting = deque[Sequence]()
-        self.running: dict[int, Sequence] = {}  # oldest first
+        self.running: dict[Sequence, int] = {}  # oldest first, each with the step count at which it ends
         self.finished: list[Sequence] = []
         # Three numbers for each run of steps: how many, the first one's time, and how much longer each next one takes.
         self.step_runs: list[float] = []
@@ -78,24 +85,30 @@ class Engine:
         # With the slack, any request that the twin holds can run alone.
         self._max_kv_tokens = (twin.max_kv_tokens or _NO_LIMIT) + self._block_slack
         self._cache = PrefixCache(self._block_slack) if twin.prefix_cache else None
-        self._base_step_ms = [_base_step_ms(twin, 0)]  # by the size of the batch
+        self._base_step_ms: dict[int, float] = {}  # by the size of the batch, as far as it has been needed
+        self._runs_whole_batches = twin.batching is not Batching.CONTINUOUS
+        self._delays_admission = self._runs_whole_batches or twin.turnaround_ms > 0
+        self._has_lag = twin.ttft_request_ms > 0 or twin.ttft_steps > 0
 
         self._steps = 0
         self._last_step_ms = 0.0
-        self._serial = 0
-        self._keys_by_end: list[int] = []  # a heap; it may hold keys that are no longer running
+        self._by_end_step: dict[int, list[Sequence]] = {}  # the running requests
+        self._end_steps = [_NEVER]  # its keys, in order
+        self._next_end_step = _NEVER
         self._prefilling: Sequence | None = None  # the request whose prompt is partly computed
         self._prefilled_tokens = 0
         self._context_tokens = 0  # of the running requests
-        self._other_kv_tokens = 0  # the prompt under way and unfilled blocks, minus what requests share
+        self._free_kv_tokens = self._max_kv_tokens  # what only the prefix cache keeps counts as free
         self._next_deadline_ms = inf  # no admitted request's client leaves before this
         self._slots_free_ms = deque[float]()  # when each slot that is in its turnaround can be used again
-        self._whole_batch = None if twin.batching is Batching.CONTINUOUS else _WholeBatch()
+        # A dynamic or static batch takes no new request until its longest reply has ended.
+        self._joining = 0  # the waiting requests that belong to such a batch; continuous batching ignores it
+        self._padding = 0  # its requests that have ended, whose rows still cost time
 
     @property
     def kv_tokens(self) -> int:
         """The KV memory in use."""
-        return self._context_tokens + self._other_kv_tokens
+        return self._max_kv_tokens - self._free_kv_tokens
 
     def cancel(self, sequence: Sequence) -> None:
         """Drops a request whose client has left."""
@@ -109,51 +122,43 @@ class Engine:
 
         Returns a time before which no step that ends a request will start, unless another request arrives.
         """
+        waiting = self.waiting
         running = self.running
-        keys_by_end = self._keys_by_end
+        cache = self._cache
         while True:
             clock_ms = self.clock_ms
             if clock_ms >= self._next_deadline_ms:
                 self._drop_abandoned()
 
             # The next step needs memory for one more token of each running request.
-            spare_tokens = self._max_kv_tokens - self._context_tokens - self._other_kv_tokens - len(running)
+            batch_size = len(running)
+            spare_tokens = self._free_kv_tokens - batch_size
             if spare_tokens < 0 and running and clock_ms <= until_ms:
                 self._preempt_newest()
                 continue
 
+            # Find when the next prefill can start, as things stand.
+            prefill_ms = inf
             if self._prefilling is not None:
                 prefill_ms = clock_ms
-            elif self.waiting and len(running) < self._max_sequences:
-                prefill_ms = self._next_admission_ms(spare_tokens)
-            else:
-                prefill_ms = inf
+            elif waiting and batch_size < self._max_sequences:
+                sequence = waiting[0]
+                needed_tokens = sequence.input_tokens + sequence.generated + self._block_slack
+                if cache is not None and sequence.chain and needed_tokens >= spare_tokens:
+                    needed_tokens -= cache.look_up(sequence.chain)[1]
+                if needed_tokens < spare_tokens or not running:
+                    prefill_ms = self._delayed_admission_ms() if self._delays_admission else sequence.arrival_ms
 
             if prefill_ms > clock_ms and running:
-                pause_ms = self._decode(prefill_ms, until_ms, spare_tokens)
+                pause_ms = self._decode(batch_size, prefill_ms, until_ms)
                 if pause_ms is not None:
                     return pause_ms
             elif prefill_ms > until_ms or clock_ms > until_ms or prefill_ms == inf:
                 return prefill_ms if prefill_ms > clock_ms else clock_ms
             else:
-                self._prefill(prefill_ms)
-
-            while keys_by_end and keys_by_end[0] >> _SERIAL_BITS <= self._steps:
-                sequence = running.pop(heappop(keys_by_end), None)
-                if sequence is not None:
-                    self._finish(sequence)
-
-    def _next_admission_ms(self, spare_tokens: int) -> float:
-        """Returns when the first waiting request can start, as things stand."""
-        sequence = self.waiting[0]
-        needed_tokens = sequence.input_tokens + sequence.generated + 1 + self._block_slack
-        if self._cache is not None and sequence.chain:
-            needed_tokens -= self._cache.look_up(sequence.chain)[1]
-        if needed_tokens > spare_tokens and self.running:
-            return inf
-        if self._slots_free_ms or self._whole_batch is not None:
-            return self._delayed_admission_ms()
-        return sequence.arrival_ms
+                self._prefill(batch_size, prefill_ms)
+            if self._steps >= self._next_end_step:
+                self._finish_ended()
 
     def _delayed_admission_ms(self) -> float:
         """Returns when the first waiting request can start, if it may have to wait for a slot or for its batch."""
@@ -163,9 +168,9 @@ class Engine:
             slots_free_ms.popleft()
         while waiting:
             start_ms = waiting[0].arrival_ms
-            if len(self.running) + len(slots_free_ms) >= self._max_sequences:
-                start_ms = max(start_ms, slots_free_ms[0])
-            if self._whole_batch is None or self._whole_batch.joining:
+            if slots_free_ms and len(self.running) + len(slots_free_ms) >= self._max_sequences:
+                start_ms = slots_free_ms[0] if slots_free_ms[0] > start_ms else start_ms
+            if not self._runs_whole_batches or self._joining:
                 return start_ms
             if self.running:
                 return inf
@@ -183,181 +188,168 @@ class Engine:
             return full_ms
         return min(full_ms, self.waiting[0].arrival_ms + self.twin.batch_wait_ms)
 
-    def _decode(self, prefill_ms: float, until_ms: float, spare_tokens: int) -> float | None:
+    def _decode(self, batch_size: int, prefill_ms: float, until_ms: float) -> float | None:
         """Runs decode steps until a request ends, memory is full, a client leaves or a prefill can start.
 
         If it is past `until_ms`, it runs none, and returns when the last of those steps would start.
         """
-        running = self.running
-        keys_by_end = self._keys_by_end
         clock_ms = self.clock_ms
-        batch_size = len(running)
         stop_ms = self._next_deadline_ms if self._next_deadline_ms < prefill_ms else prefill_ms
-        while keys_by_end[0] not in running:
-            heappop(keys_by_end)
-        steps = (keys_by_end[0] >> _SERIAL_BITS) - self._steps
-        if (steps - 1) * batch_size > spare_tokens:
-            steps = spare_tokens // batch_size + 1
-
-        whole_batch = self._whole_batch
+        steps = self._next_end_step - self._steps
+        if steps * batch_size > self._free_kv_tokens:
+            steps = self._free_kv_tokens // batch_size
         context_ms = self.twin.context_ms
-        padded_size = batch_size if whole_batch is None else batch_size + whole_batch.padding
-        first_ms = self._base_step_ms[padded_size] + context_ms * self._context_tokens
+        try:
+            base_ms = self._base_step_ms[batch_size + self._padding]
+        except KeyError:
+            base_ms = self._compute_base_step_ms(batch_size + self._padding)
+        first_ms = base_ms + context_ms * self._context_tokens
         growth_ms = context_ms * batch_size
         if clock_ms > until_ms:
-            last_start_ms = (
-                clock_ms + (steps - 1) * (first_ms + growth_ms * (steps - 2) * 0.5) if steps > 1 else clock_ms
-            )
-            return last_start_ms if last_start_ms < stop_ms else stop_ms
+            if steps > 1:
+                clock_ms += (first_ms + growth_ms * (steps - 2) * 0.5) * (steps - 1)
+            return clock_ms if clock_ms < stop_ms else stop_ms
 
         available_ms = (stop_ms if stop_ms < until_ms else until_ms) - clock_ms
-        total_ms = steps * (first_ms + growth_ms * (steps - 1) * 0.5)
+        total_ms = (first_ms + growth_ms * (steps - 1) * 0.5) * steps
         if total_ms > available_ms:
             # Solve the sum of the series for the number of steps that start in the time available.
             linear_ms = first_ms - growth_ms * 0.5
-            root_ms = sqrt(linear_ms * linear_ms + 2 * growth_ms * available_ms)
-            started_steps = ceil(2 * available_ms / (linear_ms + root_ms)) or 1
+            root_ms = sqrt(linear_ms * linear_ms + 2.0 * growth_ms * available_ms)
+            started_steps = ceil(2.0 * available_ms / (linear_ms + root_ms)) or 1
             if started_steps < steps:
                 steps = started_steps
-                total_ms = steps * (first_ms + growth_ms * (steps - 1) * 0.5)
-        self.step_runs += (steps, first_ms, growth_ms)
+                total_ms = (first_ms + growth_ms * (steps - 1) * 0.5) * steps
+        self.step_runs.extend((steps, first_ms, growth_ms))
         self.clock_ms = clock_ms + total_ms
         self._steps += steps
-        self._context_tokens += steps * batch_size
+        decoded_tokens = steps * batch_size
+        self._context_tokens += decoded_tokens
+        self._free_kv_tokens -= decoded_tokens
         self._last_step_ms = first_ms
-        if whole_batch is not None:
-            whole_batch.joining = 0
+        self._joining = 0
         return None
 
-    def _prefill(self, start_ms: float) -> None:
+    def _prefill(self, batch_size: int, start_ms: float) -> None:
         """Runs one step, in which the running requests decode and prompts take the batch tokens that are left."""
         twin = self.twin
         waiting = self.waiting
-        was_idle = start_ms > self.clock_ms
-        if was_idle:
+        if start_ms > self.clock_ms:  # the engine was idle
             self.clock_ms = start_ms
             self._last_step_ms = 0.0
+            self._joining = 0
         clock_ms = self.clock_ms
-        batch_size = len(self.running)
-        padded_size = batch_size
-        if self._whole_batch is not None:
-            self._form_batch(self._whole_batch, was_idle)
-            padded_size += self._whole_batch.padding
-        step_ms = self._base_step_ms[padded_size] + twin.context_ms * self._context_tokens + twin.prefill_step_ms
+        if self._runs_whole_batches and not self._joining and self._prefilling is None:
+            self._form_batch()
+        try:
+            base_ms = self._base_step_ms[batch_size + self._padding]
+        except KeyError:
+            base_ms = self._compute_base_step_ms(batch_size + self._padding)
+        step_ms = base_ms + twin.context_ms * self._context_tokens + twin.prefill_step_ms
         self._context_tokens += batch_size
+        self._free_kv_tokens -= batch_size
 
         started = []
         batch_tokens = batch_size
         while batch_tokens < self._max_batch_tokens:
             sequence = self._prefilling
             if sequence is None:
-                if not waiting or waiting[0].arrival_ms > clock_ms:
+                if not waiting:
                     break
-                if waiting[0].deadline_ms < clock_ms and self._skip_abandoned():
+                sequence = waiting[0]
+                if sequence.arrival_ms > clock_ms or (self._runs_whole_batches and not self._joining):
+                    break
+                if sequence.deadline_ms < clock_ms:
+                    self.finished.append(waiting.popleft())
+                    self._joining -= 1
                     continue
-                sequence = self._admit(batch_tokens, batch_tokens == batch_size)
-                if sequence is None:
+                if not self._admit(sequence, batch_tokens, batch_tokens == batch_size):
                     break
-            prompt_tokens = sequence.input_tokens + sequence.generated
             done_tokens = self._prefilled_tokens
+            prompt_tokens = sequence.input_tokens + sequence.generated
             chunk = prompt_tokens - done_tokens
-            if twin.chunked_prefill and batch_tokens + chunk > self._max_batch_tokens:
+            if batch_tokens + chunk > self._max_batch_tokens and twin.chunked_prefill:
                 chunk = self._max_batch_tokens - batch_tokens
                 self._prefilling = sequence
                 self._prefilled_tokens += chunk
-            else:
+            else:  # the prompt is complete, so the request gives a token and runs from now on
                 self._prefilling = None
-                self._other_kv_tokens -= prompt_tokens
                 self._context_tokens += prompt_tokens + 1
-                self._serial = (self._serial + 1) & _SERIAL_MASK
-                key = (self._steps + sequence.output_tokens - sequence.generated) << _SERIAL_BITS | self._serial
-                self.running[key] = sequence
-                heappush(self._keys_by_end, key)
+                self._free_kv_tokens -= 1
+                end_step = self._steps + sequence.output_tokens - sequence.generated
+                self.running[sequence] = end_step
+                if end_step in self._by_end_step:
+                    self._by_end_step[end_step].append(sequence)
+                else:
+                    self._by_end_step[end_step] = [sequence]
+                    insort(self._end_steps, end_step)
+                    self._next_end_step = self._end_steps[0]
                 started.append(sequence)
             step_ms += twin.attention_ms * 0.5 * chunk * (done_tokens + done_tokens + chunk)
             batch_tokens += chunk
         if batch_tokens == batch_size:  # the clients of all that waited had left, so there was no step
             self._context_tokens -= batch_size
+            self._free_kv_tokens += batch_size
             return
 
         free_tokens = twin.free_tokens
         if batch_tokens > free_tokens:
             step_ms += twin.prefill_ms * (batch_tokens - (batch_size if batch_size > free_tokens else free_tokens))
-        self.step_runs += (1, step_ms, 0.0)
+        self.step_runs.extend((1, step_ms, 0.0))
         self.clock_ms = clock_ms + step_ms
         self._steps += 1
         for sequence in started:
             if sequence.pauses is None:
                 sequence.first_ms = self.clock_ms
                 sequence.first_step = self._steps
-                sequence.delay_ms += twin.ttft_request_ms * batch_size + twin.ttft_steps * self._last_step_ms
+                if self._has_lag:
+                    sequence.delay_ms += twin.ttft_request_ms * batch_size + twin.ttft_steps * self._last_step_ms
             else:
                 sequence.pauses.append(self._steps)
         self._last_step_ms = step_ms
-        if len(self._base_step_ms) <= padded_size + len(started):
-            sizes = range(len(self._base_step_ms), padded_size + len(started) + 1)
-            self._base_step_ms += [_base_step_ms(twin, size) for size in sizes]
 
-    def _form_batch(self, batch: "_WholeBatch", was_idle: bool) -> None:
-        """Starts a whole batch with the requests that have arrived, unless one is still taking in its requests."""
-        if self._prefilling is None and (was_idle or not batch.joining):
-            candidates = itertools.islice(self.waiting, self._max_sequences)
-            arrived = itertools.takewhile(lambda sequence: sequence.arrival_ms <= self.clock_ms, candidates)
-            batch.joining = len(list(arrived))
-            batch.padding = 0
+    def _form_batch(self) -> None:
+        """Starts a dynamic or static batch with the requests that have arrived."""
+        candidates = itertools.islice(self.waiting, self._max_sequences)
+        arrived = itertools.takewhile(lambda sequence: sequence.arrival_ms <= self.clock_ms, candidates)
+        self._joining = len(list(arrived))
+        self._padding = 0
 
-    def _skip_abandoned(self) -> bool:
-        """Drops the first waiting request, whose client has left. Returns False if it is not its turn yet."""
-        if self._whole_batch is not None:
-            if not self._whole_batch.joining:
-                return False
-            self._whole_batch.joining -= 1
-        self.finished.append(self.waiting.popleft())
-        return True
-
-    def _admit(self, batch_tokens: int, is_first: bool) -> Sequence | None:
-        """Gives the first waiting request its slot and its memory and returns it, if the step has room for it."""
-        whole_batch = self._whole_batch
-        if whole_batch is not None and not whole_batch.joining:
-            return None
-        sequence = self.waiting[0]
+    def _admit(self, sequence: Sequence, batch_tokens: int, is_first: bool) -> bool:
+        """Gives the first waiting request its slot and its memory, or returns False if the step has no room for it."""
         prompt_tokens = sequence.input_tokens + sequence.generated
         cached_tokens = sequence.cached
         shared_tokens = 0
-        cache = self._cache
-        if cache is not None and (sequence.chain or sequence.preemptions):
+        cache = self._cache if sequence.chain or sequence.preemptions else None
+        if cache is not None:
             cached_tokens, shared_tokens = self._look_up_prefix(cache, sequence)
-        else:
-            cache = None
         if cached_tokens >= prompt_tokens:
             cached_tokens = prompt_tokens - 1
 
         if not is_first:  # `advance` has checked that the first fits
             if len(self.running) + len(self._slots_free_ms) >= self._max_sequences:
-                return None
-            needed_tokens = prompt_tokens - shared_tokens + 1 + self._block_slack
-            if self._context_tokens + self._other_kv_tokens + needed_tokens > self._max_kv_tokens:
-                return None
+                return False
+            if prompt_tokens - shared_tokens + self._block_slack >= self._free_kv_tokens:
+                return False
             if not self.twin.chunked_prefill and batch_tokens + prompt_tokens - cached_tokens > self._max_batch_tokens:
-                return None
+                return False
 
         self.waiting.popleft()
+        self._joining -= 1
         self._prefilled_tokens = cached_tokens
-        self._other_kv_tokens += prompt_tokens + self._block_slack
+        self._free_kv_tokens -= prompt_tokens + self._block_slack
         if sequence.deadline_ms < self._next_deadline_ms:
             self._next_deadline_ms = sequence.deadline_ms
-        if whole_batch is not None:
-            whole_batch.joining -= 1
         if cache is not None:
-            self._other_kv_tokens -= cache.hold(sequence.chain or (), sequence)
+            self._free_kv_tokens += cache.hold(sequence.chain or (), sequence)
             if not sequence.preemptions:
                 sequence.cached = cached_tokens
-        return sequence
+        return True
 
     def _look_up_prefix(self, cache: "PrefixCache", sequence: Sequence) -> tuple[int, int]:
         """Returns the tokens that a request need not compute, and those that it shares with running requests."""
         if cache.idle:
-            cache.evict(self._max_kv_tokens - self._context_tokens - self._other_kv_tokens)
+            cache.evict(self._free_kv_tokens)
         cached_tokens, shared_tokens = cache.look_up(sequence.chain or (), sequence)
         prompt_tokens = sequence.input_tokens + sequence.generated
         if cached_tokens >= prompt_tokens:  # the last token is always computed, since it gives the next
@@ -367,20 +359,23 @@ class Engine:
             return cached_tokens, shared_tokens
         return sequence.cached, shared_tokens
 
-    def _finish(self, sequence: Sequence) -> None:
-        """Frees the slot and the memory of a request that has given its last token."""
-        sequence.end_ms = self.clock_ms
-        self.finished.append(sequence)
-        tokens = sequence.input_tokens + sequence.output_tokens
+    def _finish_ended(self) -> None:
+        """Frees the slots and the memory of the requests that the last step has ended."""
         cache = self._cache
-        if cache is not None and (sequence.chain or cache.idle):
-            self._release_to_cache(sequence, tokens - 1)
-        self._context_tokens -= tokens
-        self._other_kv_tokens -= self._block_slack
-        if self._whole_batch is not None:
-            self._whole_batch.padding += 1
-        if self.twin.turnaround_ms:
-            self._slots_free_ms.append(self.clock_ms + self.twin.turnaround_ms)
+        for sequence in self._by_end_step.pop(self._end_steps.pop(0)):
+            del self.running[sequence]
+            sequence.end_ms = self.clock_ms
+            self.finished.append(sequence)
+            tokens = sequence.input_tokens + sequence.output_tokens
+            if cache is not None and (sequence.chain or cache.idle):
+                self._release_to_cache(sequence, tokens - 1, None)
+            self._context_tokens -= tokens
+            self._free_kv_tokens += tokens + self._block_slack
+            if self._runs_whole_batches:
+                self._padding += 1
+            if self.twin.turnaround_ms:
+                self._slots_free_ms.append(self.clock_ms + self.twin.turnaround_ms)
+        self._next_end_step = self._end_steps[0]
 
     def _preempt_newest(self) -> None:
         """Frees the memory of the request that was admitted last, and puts it first among the waiting ones."""
@@ -388,61 +383,59 @@ class Engine:
             sequence = self._prefilling
             self._stop_prefilling(sequence, will_return=True)
         else:
-            key, sequence = self.running.popitem()
-            sequence.generated = self._stop_running(key, sequence, will_return=True)
+            sequence, end_step = self.running.popitem()
+            sequence.generated = self._stop_running(sequence, end_step, will_return=True)
             sequence.pauses = [*(sequence.pauses or ()), self._steps]
         sequence.preemptions += 1
         self.waiting.appendleft(sequence)
 
     def _drop_abandoned(self) -> None:
         """Ends the admitted requests whose clients have left."""
-        abandoned = [key for key, sequence in self.running.items() if sequence.deadline_ms <= self.clock_ms]
-        for key in abandoned:
-            sequence = self.running.pop(key)
-            self._stop_running(key, sequence, will_return=False)
+        for sequence in [sequence for sequence in self.running if sequence.deadline_ms <= self.clock_ms]:
+            self._stop_running(sequence, self.running.pop(sequence), will_return=False)
             self.finished.append(sequence)
         if self._prefilling is not None and self._prefilling.deadline_ms <= self.clock_ms:
             self.finished.append(self._prefilling)
             self._stop_prefilling(self._prefilling, will_return=False)
-        self._next_deadline_ms = min((sequence.deadline_ms for sequence in self.running.values()), default=inf)
+        self._next_deadline_ms = min((sequence.deadline_ms for sequence in self.running), default=inf)
         if self._prefilling is not None:
             self._next_deadline_ms = min(self._next_deadline_ms, self._prefilling.deadline_ms)
 
-    def _stop_running(self, key: int, sequence: Sequence, *, will_return: bool) -> int:
-        """Frees the memory of a request that has not ended, and returns the output tokens that it has."""
-        generated = sequence.output_tokens - (key >> _SERIAL_BITS) + self._steps
-        self._release_to_cache(sequence, sequence.input_tokens + generated - 1, will_return=will_return)
-        self._context_tokens -= sequence.input_tokens + generated
-        self._other_kv_tokens -= self._block_slack
+    def _stop_running(self, sequence: Sequence, end_step: int, *, will_return: bool) -> int:
+        """Frees the memory of a request that has left the batch before its end, and returns its output tokens."""
+        self._by_end_step[end_step].remove(sequence)
+        if not self._by_end_step[end_step]:
+            del self._by_end_step[end_step]
+            del self._end_steps[bisect_left(self._end_steps, end_step)]
+            self._next_end_step = self._end_steps[0]
+        generated = sequence.output_tokens - (end_step - self._steps)
+        tokens = sequence.input_tokens + generated
+        self._release_to_cache(sequence, tokens - 1, sequence if will_return else None)
+        self._context_tokens -= tokens
+        self._free_kv_tokens += tokens + self._block_slack
         return generated
 
     def _stop_prefilling(self, sequence: Sequence, *, will_return: bool) -> None:
-        self._release_to_cache(sequence, self._prefilled_tokens, will_return=will_return)
-        self._other_kv_tokens -= sequence.input_tokens + sequence.generated + self._block_slack
+        self._release_to_cache(sequence, self._prefilled_tokens, sequence if will_return else None)
+        self._free_kv_tokens += sequence.input_tokens + sequence.generated + self._block_slack
         self._prefilling = None
 
-    def _release_to_cache(self, sequence: Sequence, computed_tokens: int, *, will_return: bool = False) -> None:
+    def _release_to_cache(self, sequence: Sequence, computed_tokens: int, owner: Sequence | None) -> None:
         """Leaves a request's computed tokens to the prefix cache. Call it before its memory is freed."""
         cache = self._cache
         if cache is None:
             return
         if cache.idle:
-            cache.evict(self._max_kv_tokens - self._context_tokens - self._other_kv_tokens)
-        self._other_kv_tokens += cache.release(sequence.chain or (), computed_tokens, sequence if will_return else None)
+            cache.evict(self._free_kv_tokens)
+        self._free_kv_tokens -= cache.release(sequence.chain or (), computed_tokens, owner)
 
-
-@dataclass(slots=True)
-class _WholeBatch:
-    """The state of a dynamic or static batch, which takes no new request until its longest reply has ended."""
-
-    joining: int = 0  # the waiting requests that belong to it
-    padding: int = 0  # its requests that have ended, whose rows still cost time
-
-
-def _base_step_ms(twin: Twin, batch_size: int) -> float:
-    """Returns the time of a decode step, without the cost of its requests' context."""
-    step_ms = twin.step_ms + twin.decode_ms * batch_size + twin.batch_ms * (sqrt(batch_size or 1) - 1)
-    return max(_SHORTEST_STEP_MS, step_ms + twin.prefill_ms * max(0.0, batch_size - twin.free_tokens))
+    def _compute_base_step_ms(self, batch_size: int) -> float:
+        """Returns the time of a decode step without the cost of its requests' context, and keeps it."""
+        twin = self.twin
+        step_ms = twin.step_ms + twin.decode_ms * batch_size + twin.batch_ms * (sqrt(batch_size or 1) - 1)
+        step_ms += twin.prefill_ms * max(0.0, batch_size - twin.free_tokens)
+        self._base_step_ms[batch_size] = max(_SHORTEST_STEP_MS, step_ms)
+        return self._base_step_ms[batch_size]
 
 
 # The prefix cache

@@ -229,7 +229,7 @@ class SimulatedServer:
         end_s = first_arrival_s + delay_by_stall(self._faults, planned_end_s + lateness_s - first_arrival_s)
         self._origin_s += end_s - planned_end_s
         self._is_in_step = True
-        loop.call_later(end_s - now_s, self._end_step, [*engine.running.values(), *engine.finished])
+        loop.call_later(end_s - now_s, self._end_step, [*engine.running, *engine.finished])
         engine.finished.clear()
         engine.step_runs.clear()
 
