@@ -13,6 +13,8 @@ from tests.vllm_bed import launch
 from tests.vllm_bed.launch import Hardware
 from trilemma.twin.engine import Fleet, Sequence
 
+pytestmark = pytest.mark.slow
+
 ROOMY = 400_000
 
 
