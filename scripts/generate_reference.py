@@ -11,7 +11,7 @@ import itertools
 import re
 import types
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,12 @@ import msgspec
 from trilemma.analysis.comparison import Comparison
 from trilemma.analysis.history import History
 from trilemma.analysis.opening import MultiRunSummary
-from trilemma.analysis.summary import Summary
+from trilemma.analysis.sections import Consumption, GaugeSummary
+from trilemma.analysis.statistics import Distribution
+from trilemma.analysis.summary import GroupSummary, Summary, ThroughputRate
+from trilemma.analysis.verdict import Judgement
 from trilemma.assistant.indexing import IndexingResult
-from trilemma.assistant.training import CalibrationResult, RouterResult
+from trilemma.assistant.training import CalibrationResult, IntervalEstimate, RouterResult
 from trilemma.capacity.frontier import Frontier
 from trilemma.capacity.prediction import Prediction
 from trilemma.capacity.size import SizeResult
@@ -34,8 +37,9 @@ from trilemma.config.schema import SettingField, Settings, all_fields, get_field
 from trilemma.config.values import Scope, Switch
 from trilemma.gateway.metrics import GatewayStatus
 from trilemma.gateway.settings import GatewaySettings
-from trilemma.loadgen.plan import RunForecast, SweepForecast
+from trilemma.loadgen.plan import RequestsAndCost, RunForecast, SweepForecast
 from trilemma.project import PROJECT_FIELDS
+from trilemma.records.manifest import Notice
 from trilemma.records.record import Record
 from trilemma.report.evidence import PackVerification
 from trilemma.sweeps.summary import SweepSummary
@@ -50,7 +54,8 @@ _COMMANDS_INTRODUCTION = """\
 # Commands
 
 `trilemma COMMAND --help` shows a command's main flags, and `--help-all` shows all of them. A flag overrides the same
-setting in [trilemma.toml](settings.md). [Targets and verdicts](targets.md) explains the exit codes."""
+setting in [trilemma.toml](settings.md). [Targets and verdicts](targets.md) explains the exit codes,
+[Settings](settings.md#values) shows how to write values, and [JSON keys](json.md) describes what `--json` prints."""
 
 _SETTINGS_INTRODUCTION = """\
 # Settings
@@ -62,44 +67,133 @@ in `trilemma.toml` or a Python keyword. The keyword is the flag with `_` for `-`
 A segment, variant, pool or tier is a table such as `[segments.NAME]`. It may override the settings that name it in the
 last column, and it does so under their Python keywords."""
 
+_VALUES = """\
+## Values
+
+| Kind | Written as |
+| --- | --- |
+| A time | With its unit: `500ms`, `1.5s`, `2m`, `1h` or `1m30s` |
+| A count | `200`, `100k` or `2M` |
+| A rate | Per second, unless it says otherwise: `20` or `1000/min` |
+| A share | With its sign: `40%` |
+| A size | `500kB`, `64MB` or `1GiB` |
+| Money | In US dollars: `0.02` or `5usd`. Token prices are for a million tokens. |
+| A range | `100..300` or `2s..10s` |
+| True or false | `true` or `false` in a file. A flag such as `--stream` has the opposite `--no-stream`. |
+| A list | `["a", "b"]` in a file. On the command line, repeat the flag. |
+| A path | In a file, a relative path counts from that file's folder. |"""
+
+# The tables of trilemma.toml by topic, in the order of the page. The empty name is the top level.
+_SETTINGS_TOPICS = {
+    "Targets and named parts": [""],
+    "The server": ["endpoint", "template"],
+    "The load": ["traffic", "trace", "tasks", "golden"],
+    "The run": ["run", "watch", "tracing", "executor"],
+    "Cost": ["prices", "bill"],
+    "Fleets and deployments": ["fleet", "autoscale", "admission", "ladder", "failures", "techniques", "export"],
+    "Single commands": ["bench", "sweep", "compare", "explain", "quota", "frontier"],
+}
+
+_SCOPED_TITLE = "Only in a segment, pool or tier"
+
 _GATEWAY_INTRODUCTION = """\
 # Gateway settings
 
 These are the keys of the file that `trilemma serve` reads. `trilemma init --gateway` writes one to start from, and
 `trilemma serve FILE --check` checks one. [The gateway's reference](gateway.md) and [the assistant's](assistant.md)
-explain the rules that these settings control."""
+explain the rules that these settings control.
+
+The file starts with `version = 1`. [Values](settings.md#values) are written as in `trilemma.toml`, and a flag overrides
+its key. An unknown key or a bad value is an error that names it. No secret goes in the file.
+
+An empty table, such as `[assistants.NAME.cache]`, turns that stage of an assistant on with its defaults. A pattern is a
+Python regular expression. A plugin has one of `index`, `function`, `url` and `command`."""
+
+# The tables of the gateway's file by topic, in the order of the page. Each stands for the tables inside it too.
+_GATEWAY_TOPICS = {
+    "Serving": ["", "server", "pools", "tenants"],
+    "Overload": ["admission", "ladder", "models"],
+    "Operations": ["records", "tracing", "valkey"],
+    "Assistants": ["assistants"],
+}
 
 _JSON_INTRODUCTION = """\
 # JSON keys
 
-With `--json`, a command prints one JSON document. If it stops before it has a result, the document holds `error`,
-`exit_code`, a null `verdict` and zero `requests`. An unknown value is null, and never 0.
+With `--json`, a command prints one JSON document, and its progress and warnings go to stderr. If it stops before it has
+a result, the document holds `error`, `exit_code`, a null `verdict`, zero `requests` and empty `warnings`. That of
+`sweep` also has a null `saturation_rps` and `max_rate`. An unknown or infinite value is null, and never 0.
 
-A key's suffix gives its unit: `_ms` is milliseconds, `_s` is seconds, `_unix` is seconds since 1970, `_rps` is requests
-a second, and `_usd` is US dollars. A share is a number from 0 to 1. A map is an object whose keys are names. Each kind
-of object is described once, where it first appears. [Targets and verdicts](targets.md) defines the metrics."""
+A key's suffix, or its parent's, gives its unit: `_ms` is milliseconds, `_s` is seconds, `_unix` is seconds since 1970,
+`_rps` is requests a second, and `_usd` is US dollars. A share is a number from 0 to 1. A map is an object whose keys
+are names. [Targets and verdicts](targets.md) defines the metrics, the kinds of failure and the warnings' codes."""
 
 # The title of each JSON document, and the struct that it encodes.
 _DOCUMENTS = {
-    "bench and report": Summary,
+    "bench": Summary,
     "bench --dry-run": RunForecast,
-    "report of a file with several runs": MultiRunSummary,
     "sweep": SweepSummary,
     "sweep --dry-run": SweepForecast,
     "compare": Comparison,
+    "report": MultiRunSummary,
     "history": History,
     "explain": Explanation,
     "verify": PackVerification,
-    "fit, and a twin's file": FittedTwin,
+    "fit": FittedTwin,
     "predict": Prediction,
     "size": SizeResult,
     "frontier": Frontier,
     "index": IndexingResult,
     "calibrate": CalibrationResult,
     "router": RouterResult,
-    "The gateway's /status.json": GatewayStatus,
-    "A line of requests.jsonl": Record,
+    "/status.json": GatewayStatus,
+    "requests.jsonl": Record,
 }
+
+# What a document's struct does not tell, by the document's title.
+_DOCUMENT_NOTES = {
+    "compare": """\
+With `--dry-run`, it prints `dry_run` and `variants`, a map of [each variant's forecast](#bench---dry-run).""",
+    "report": """\
+`report` prints the document of what it reads: that of [bench](#bench), [sweep](#sweep) or [compare](#compare). The keys
+below are for another tool's file that holds several runs.""",
+    "fit": """\
+`fit` prints the keys of the twin's file, and also `twin_file`, `warnings` and `exit_code`.""",
+    "index": """\
+With `--search`, it prints `index`, `version` and `passages`, the best first. A passage has its `id`, `text`, `title`
+and `heading`; its file as `source`, with any `url`, `page` or `row`; a `label` for a list of sources; and a `score`,
+which only orders the passages of one search.""",
+    "/status.json": """\
+The gateway serves this. Beside the keys below it has `scoreboard`, which is [a run's result](#bench) for its recent
+traffic, or null.""",
+    "requests.jsonl": """\
+Each run's folder has this file. The keys down to `rtt_ms`, and `gaps_us`, are in every line. The others are written
+only where they apply.""",
+}
+
+# The title of each kind of object that appears in many places.
+_COMMON_OBJECTS = {
+    "Distribution": Distribution,
+    "Judgement": Judgement,
+    "Group": GroupSummary,
+    "Warning": Notice,
+    "Throughput": ThroughputRate,
+    "Gauge": GaugeSummary,
+    "Consumption": Consumption,
+    "Requests and cost": RequestsAndCost,
+    "Estimate": IntervalEstimate,
+}
+
+_OTHER_COMMANDS = """\
+## Other commands
+
+| Command | It prints |
+| --- | --- |
+| `demo` | The keys of [bench](#bench), with its [`sweep`](#sweep) and its [`size`](#size), or null for either. |
+| `init` | `exit_code`, and `config`, which is the file that it wrote. |
+| `keys` | `exit_code`, and `keys`: a list with `id`, `tenant` (null for an operator), `label` and `created_unix`. |
+| `keys create` | The same, and the new `key` itself. |
+| `serve`, `sim` | No JSON document. |"""
 
 _SCALAR_NAMES = {
     types.NoneType: "null",
@@ -119,7 +213,7 @@ def render_pages() -> dict[str, str]:
     pages = {
         "commands.md": _commands_page(),
         "settings.md": _settings_page(),
-        "gateway-settings.md": [_GATEWAY_INTRODUCTION, *_gateway_tables(GatewaySettings, "", "")],
+        "gateway-settings.md": _gateway_page(),
         "json.md": [_JSON_INTRODUCTION, *_JsonPage().render()],
     }
     return {name: "\n\n".join([_GENERATED, *filter(None, parts)]) + "\n" for name, parts in pages.items()}
@@ -139,6 +233,10 @@ def _escape(text: str) -> str:
 
 def _anchor(title: str) -> str:
     return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+
+
+def _link(text: str, title: str, page: str = "") -> str:
+    return f"[{text}]({page}#{_anchor(title)})"
 
 
 def _flag_with_value(field: SettingField) -> str:
@@ -167,9 +265,18 @@ def _describe_command(name: str, command: Command) -> Iterator[str]:
     described = {get_field(setting) for setting in (*command.common, *command.help, *command.defaults)}
     shared = [field for field in command.flag_fields() if field in PROJECT_FIELDS and field not in described]
     fields = [field for field in command.flag_fields() if field not in shared]
+    fields.sort(key=lambda field: not field.option.positional)
     yield _table(["Flag", "Meaning"], [(_flag_with_value(field), _escape(command.describe(field))) for field in fields])
     if shared:
-        yield f"It also takes these [settings](settings.md): {', '.join(f'`{field.flag}`' for field in shared)}."
+        yield "It also takes these settings:"
+        yield "\n".join(_list_flags_by_table(shared))
+
+
+def _list_flags_by_table(fields: Sequence[SettingField]) -> Iterator[str]:
+    for section in _settings_sections():
+        flags = [f"`{field.flag}`" for field in fields if field.section == section]
+        if flags:
+            yield f"- {_link_to_table(section, 'settings.md')}: {', '.join(flags)}"
 
 
 def _describe_setting(field: SettingField) -> str:
@@ -185,14 +292,31 @@ def _describe_default(field: SettingField) -> str:
     return "required" if field.is_required else _escape(field.default_text or "")
 
 
-def _table_heading(name: str) -> str:
-    return f"## [{name}]" if name else "## Top level"
+def _table_title(name: str) -> str:
+    return f"[{name}]" if name else "Top level"
+
+
+def _link_to_table(name: str, page: str = "") -> str:
+    title = _table_title(name)
+    return _link(name or title, title, page)
+
+
+def _list_contents(topics: Mapping[str, Sequence[str]]) -> str:
+    return "\n".join(f"- {topic}: {', '.join(map(_link_to_table, names))}" for topic, names in topics.items())
+
+
+def _settings_sections() -> list[str]:
+    """Returns the tables of trilemma.toml in the order of their topics. Raises if one has no topic."""
+    order = list(itertools.chain(*_SETTINGS_TOPICS.values()))
+    return sorted({field.section for field in PROJECT_FIELDS if Scope.RUN in field.scopes}, key=order.index)
 
 
 def _settings_page() -> Iterator[str]:
     yield _SETTINGS_INTRODUCTION
+    yield f"{_list_contents(_SETTINGS_TOPICS)}\n- {_link(_SCOPED_TITLE, _SCOPED_TITLE)}"
+    yield _VALUES
     run_fields = [field for field in PROJECT_FIELDS if Scope.RUN in field.scopes]
-    for section in dict.fromkeys(["", *(field.section for field in run_fields)]):
+    for section in _settings_sections():
         rows = []
         for field in run_fields:
             if field.section != section:
@@ -201,10 +325,10 @@ def _settings_page() -> Iterator[str]:
             if field.name != field.flag.removeprefix("--").replace("-", "_").lower():
                 flag += f" (`{field.name}` in Python)"
             rows.append((f"`{field.key}`", flag, _describe_setting(field), _describe_default(field), _scopes(field)))
-        yield _table_heading(section)
+        yield f"## {_table_title(section)}"
         yield _table(["Key", "Flag", "Meaning", "Default", "Also in a"], rows)
 
-    yield "## Only in a segment, pool or tier"
+    yield f"## {_SCOPED_TITLE}"
     rows = []
     for field in PROJECT_FIELDS:
         if field not in run_fields:
@@ -216,17 +340,32 @@ def _scopes(field: SettingField) -> str:
     return ", ".join(scope.noun for scope in field.scopes if scope is not Scope.RUN)
 
 
-def _gateway_tables(settings_type: type[Settings], path: str, about: str) -> Iterator[str]:
-    """Describes the keys of one struct by their TOML tables, and then the tables that are nested in it."""
+def _gateway_page() -> Iterator[str]:
+    tables = dict(_gateway_tables(GatewaySettings, "", ""))
+    order = list(itertools.chain(*_GATEWAY_TOPICS.values()))
+    names = sorted(tables, key=lambda name: order.index(_outermost(name)))
+    yield _GATEWAY_INTRODUCTION
+    yield _list_contents(
+        {topic: [name for name in names if _outermost(name) in outer] for topic, outer in _GATEWAY_TOPICS.items()}
+    )
+    for name in names:
+        yield f"## {_table_title(name)}"
+        yield from tables[name]
+
+
+def _outermost(table_name: str) -> str:
+    return table_name.partition(".")[0]
+
+
+def _gateway_tables(settings_type: type[Settings], path: str, about: str) -> Iterator[tuple[str, list[str]]]:
+    """Yields the name and the paragraphs of each TOML table of one struct, and of those that are nested in it."""
     fields = all_fields(settings_type)
     keys = [field for field in fields if not isinstance(field.option.type, Subtable)]
+    keys.sort(key=lambda field: field.key.startswith("quota_"))  # they are inherited, and would come before `url`
     for section in dict.fromkeys(["", *(field.section for field in keys)]):
-        yield _table_heading(_join(path, section))
-        if not section:
-            yield _escape(about)
         in_section = [field for field in keys if field.section == section]
         rows = [(f"`{field.key}`", _describe_setting(field), _describe_default(field)) for field in in_section]
-        yield _table(["Key", "Meaning", "Default"], rows)
+        yield _join(path, section), ["" if section else _escape(about), _table(["Key", "Meaning", "Default"], rows)]
     for field in fields:
         value_type = field.option.type
         if isinstance(value_type, Subtable):
@@ -239,31 +378,42 @@ def _join(*names: str) -> str:
 
 
 class _JsonPage:
-    """Describes each document, and each kind of object at the first place where it appears."""
+    """Describes each document. An object that is not a common one is described where it first appears."""
 
     def __init__(self) -> None:
-        self._titles: dict[type, str] = {struct: title for title, struct in _DOCUMENTS.items()}
+        self._titles: dict[type, str] = {struct: title for title, struct in (_DOCUMENTS | _COMMON_OBJECTS).items()}
         self._pending: list[tuple[type[msgspec.Struct], str]] = []
         self._document = ""
 
     def render(self) -> Iterator[str]:
         """Yields the page's paragraphs."""
-        yield "\n".join(f"- [{title}](#{_anchor(title)})" for title in _DOCUMENTS)
+        yield "\n".join(f"- {_link(title, title)}" for title in (*_DOCUMENTS, "Other commands", "Common objects"))
         for title, struct in _DOCUMENTS.items():
             self._document = title
             yield f"## {title}"
-            yield from self._describe_object(struct, "")
-            while self._pending:
-                nested, path = self._pending.pop(0)
-                yield f"### {self._titles[nested]}"
-                yield from self._describe_object(nested, path)
+            yield _DOCUMENT_NOTES.get(title, "")
+            yield from self._describe_with_nested(struct, "")
+        yield _OTHER_COMMANDS
+        yield "## Common objects"
+        for title, struct in _COMMON_OBJECTS.items():
+            self._document = title
+            yield f"### {title}"
+            yield from self._describe_with_nested(struct, "")
+
+    def _describe_with_nested(self, struct: type[msgspec.Struct], path: str) -> Iterator[str]:
+        """Describes an object, and after it each new kind of object that it holds."""
+        self._pending = []
+        yield from self._describe_object(struct, path)
+        for nested, nested_path in self._pending:
+            yield f"### {self._titles[nested]}"
+            yield from self._describe_with_nested(nested, nested_path)
 
     def _describe_object(self, struct: type[msgspec.Struct], path: str) -> Iterator[str]:
         yield _escape(inspect.cleandoc(struct.__doc__ or "").split("\n\n")[0].replace("\n", " "))
         fields = msgspec.structs.fields(struct)
         parent = struct.__mro__[1]
         if parent in self._titles:
-            yield f"It has the keys of {self._link(parent, self._titles[parent])}, and these:"
+            yield f"It has the keys of {_link(self._titles[parent], self._titles[parent])}, and these:"
             fields = [field for field in fields if field.name not in parent.__struct_fields__]
         rows = []
         for field in fields:
@@ -296,15 +446,14 @@ class _JsonPage:
         if annotation not in self._titles:
             self._titles[annotation] = self._unique_title(path)
             self._pending.append((annotation, path))
-        return self._link(annotation, "object")
+        title = self._titles[annotation]
+        return _link(title.lower() if title in _COMMON_OBJECTS else "object", title)
 
     def _unique_title(self, path: str) -> str:
-        if _anchor(path) in map(_anchor, self._titles.values()):
-            return f"{path} of {self._document}"
-        return path
-
-    def _link(self, struct: type, text: str) -> str:
-        return f"[{text}](#{_anchor(self._titles[struct])})"
+        title = f"{self._document}: {path}"
+        if title in self._titles.values():  # a key that holds one of two kinds of object
+            return f"{title}, second form"
+        return title
 
 
 def _field_comment(struct: type, name: str) -> str:

@@ -76,7 +76,11 @@ class ExecutorSettings(Settings, frozen=True):
     strict: Annotated[
         bool,
         Option(
-            values.SWITCH, "Refuse a run whose disclosure has gaps.", name="strict", section="run", scopes=Scope.RUN
+            values.SWITCH,
+            "Refuse a run if a fact about the server, such as its precision or accelerator, is not disclosed.",
+            name="strict",
+            section="run",
+            scopes=Scope.RUN,
         ),
     ] = False
 
@@ -113,7 +117,7 @@ class ComparisonSettings(Settings, frozen=True):
         ),
     ] = ()
     blocks: Annotated[
-        int, Option(Count(4, 1000), "In a live comparison, the number of turns that each variant gets.")
+        int, Option(Count(4, 1000), "In a live comparison, the turns that each variant gets, from 4 to 1,000.")
     ] = 10
 
 

@@ -355,7 +355,7 @@ class AutoscaleSettings(Settings, frozen=True):
         str,
         Option(
             values.choice("SIGNAL", "in-flight", "rate"),
-            "The signal to scale on: in-flight, which includes queued requests, or the rate of arrivals.",
+            "The signal to scale on: in-flight (running and queued requests) or rate (arrivals a second).",
         ),
     ] = "in-flight"
     scale_target: Annotated[
@@ -370,19 +370,21 @@ class AutoscaleSettings(Settings, frozen=True):
     sync_period_s: Annotated[int, Option(whole_seconds(1, 3600), "How often the autoscaler decides.")] = 15
     tolerance: Annotated[float, Option(values.SHARE, "The autoscaler ignores a signal this near its target.")] = 0.1
     scale_up: Annotated[
-        ScalingPolicy, Option(_PACE, "How fast it may add replicas.", default="100% or 4 every 15s")
+        ScalingPolicy, Option(_PACE, "How fast the autoscaler may add replicas.", default="100% or 4 every 15s")
     ] = ScalingPolicy(replicas=4, share=1.0, period_s=15)
     scale_down: Annotated[
-        ScalingPolicy, Option(_PACE, "How fast it may remove replicas.", default="100% every 15s")
+        ScalingPolicy, Option(_PACE, "How fast the autoscaler may remove replicas.", default="100% every 15s")
     ] = ScalingPolicy(replicas=0, share=1.0, period_s=15)
     scale_up_window_s: Annotated[
-        int, Option(whole_seconds(0, 3600), "It adds only the replicas that it has wanted for this long.")
+        int, Option(whole_seconds(0, 3600), "The autoscaler adds only the replicas that it has wanted for this long.")
     ] = 0
     scale_down_window_s: Annotated[
-        int, Option(whole_seconds(0, 3600), "It keeps the most replicas that it has wanted within this long.")
+        int,
+        Option(whole_seconds(0, 3600), "The autoscaler keeps the most replicas that it has wanted within this long."),
     ] = 300
     zero_after_s: Annotated[
-        int, Option(whole_seconds(1, 86_400), "How long it must be idle before the last replica is removed.")
+        int,
+        Option(whole_seconds(1, 86_400), "With a minimum of 0, the idle time after which the last replica is removed."),
     ] = 300
     trend_over_s: Annotated[
         int, Option(whole_seconds(2, 3600), "A predictive autoscaler fits its trend to this much of the past.")
@@ -503,13 +505,19 @@ class AutoscalerExportSettings(Settings, frozen=True):
     section = Section("export", "the exported autoscaler", prefix="export_")
 
     name: Annotated[
-        str | None, Option(values.NAME, "The workload that it scales.", default="the pool's name", example="my-model")
+        str | None,
+        Option(
+            values.NAME,
+            "The workload that an exported autoscaler scales.",
+            default="the pool's name",
+            example="my-model",
+        ),
     ] = None
     query: Annotated[
         str | None,
         Option(
             ValueType("PROMQL", values.parse_name),
-            "The query for its signal, as a total over the pool.",
+            "The query for an exported autoscaler's signal, as a total over the pool.",
             default="one over vLLM's metrics",
             example="sum(my_requests_in_flight)",
         ),
@@ -553,10 +561,14 @@ class SimulatedPoolSettings(Settings, frozen=True):
     section = Section(scopes=Scope.POOL)
 
     kind: Annotated[
-        str, Option(values.choice("KIND", "replicas", "serverless", "api"), "One of replicas, serverless and api.")
+        str,
+        Option(
+            values.choice("KIND", "replicas", "serverless", "api"),
+            "What the pool is: replicas that you run, serverless instances, or a hosted api.",
+        ),
     ] = "replicas"
     twin: Annotated[
-        Path | None, Option(values.PATH, "The twin of one of its replicas.", default="the command's twin")
+        Path | None, Option(values.PATH, "The twin of one of the pool's replicas.", default="the command's twin")
     ] = None
     rank: Annotated[
         int | None,
@@ -566,13 +578,21 @@ class SimulatedPoolSettings(Settings, frozen=True):
             default="1 for replicas, and then the other pools in the order listed",
         ),
     ] = None
-    small: Annotated[bool, Option(values.SWITCH, "Whether it serves the smaller model.")] = False
-    region: Annotated[str | None, Option(values.NAME, "Its region, for outages.")] = None
-    ttft: Annotated[PauseDistribution | None, Option(PAUSE, "Its TTFT, or a range, if it has no twin.")] = None
-    tpot_s: Annotated[float | None, Option(values.DURATION, "Its TPOT, if it has no twin.")] = None
+    small: Annotated[
+        bool, Option(values.SWITCH, "The pool serves the smaller model, only for the ladder or a what-if.")
+    ] = False
+    region: Annotated[str | None, Option(values.NAME, "The pool's region, which an outage may name.")] = None
+    ttft: Annotated[
+        PauseDistribution | None, Option(PAUSE, "A fixed TTFT, or a range, in place of a twin. It is not for replicas.")
+    ] = None
+    tpot_s: Annotated[
+        float | None, Option(values.DURATION, "A fixed TPOT, in place of a twin. It is not for replicas.")
+    ] = None
     quota_requests: Annotated[float | None, Option(_QUOTA, "An API's rate limit in requests, such as 500/min.")] = None
     quota_tokens: Annotated[float | None, Option(_QUOTA, "An API's rate limit in tokens, such as 2M/min.")] = None
-    quota_window_s: Annotated[float, Option(values.DURATION, "The window over which those limits are counted.")] = 60.0
+    quota_window_s: Annotated[
+        float, Option(values.DURATION, "The window over which an API's rate limits are counted.")
+    ] = 60.0
     refusal_time_s: Annotated[float, Option(values.DELAY, "How long the API takes to answer with a 429.")] = 0.05
     cold_start_s: Annotated[float, Option(values.DELAY, "How long a serverless instance takes to start.")] = 30.0
     keep_warm_s: Annotated[float, Option(values.DELAY, "How long an idle serverless instance is kept.")] = 300.0
@@ -583,7 +603,7 @@ class SimulatedTierSettings(Settings, frozen=True):
 
     section = Section(scopes=Scope.TIER)
 
-    time: Annotated[PauseDistribution | None, Option(PAUSE, "Its service time, or a range.")] = None
+    time: Annotated[PauseDistribution | None, Option(PAUSE, "The tier's service time, or a range.")] = None
     capacity: Annotated[
         float | None, Option(values.REQUEST_RATE, "The requests a second that one of its replicas can serve.")
     ] = None
@@ -593,7 +613,12 @@ class SimulatedTierSettings(Settings, frozen=True):
         Option(ValueType("STEP", _parse_skipping_step), "The ladder step that skips it: no-reranking or no-tools."),
     ] = None
     only_for: Annotated[
-        tuple[str, ...], Option(ValueType("SEGMENT", values.parse_name), "Only this segment passes it.", repeated=True)
+        tuple[str, ...],
+        Option(
+            ValueType("SEGMENT", values.parse_name),
+            "Only this segment's requests pass through the tier.",
+            repeated=True,
+        ),
     ] = ()
 
 

@@ -415,7 +415,12 @@ class PoolSettings(AccountSettings, frozen=True):
         ),
     ] = None
     sweep: Annotated[
-        str | None, Option(FileName("FOLDER"), "Take the slots from this sweep of a backend.", example="runs/my-sweep")
+        str | None,
+        Option(
+            FileName("FOLDER"),
+            "Take the slots from this folder, where `trilemma sweep` measured a backend.",
+            example="runs/my-sweep",
+        ),
     ] = None
     metrics: Annotated[
         str | None,
@@ -723,7 +728,7 @@ class ValkeySettings(Settings, frozen=True):
         str,
         Option(
             ValueType("URL", _parse_valkey_url),
-            "The store, as valkey:// or redis://, with an s for TLS.",
+            "The store, as valkey:// or redis://, or for TLS as valkeys:// or rediss://.",
             example="valkey://10.0.0.5:6379",
         ),
     ] = ""
@@ -743,7 +748,8 @@ class ValkeySettings(Settings, frozen=True):
         Literal["share", "refuse"],
         Option(
             values.choice("WHAT", "share", "refuse"),
-            "While the store is down, each gateway keeps to its share of the limits, or refuses limited requests.",
+            "While the store is down: share keeps each gateway to its part of the limits, and refuse turns away "
+            "limited requests.",
         ),
     ] = "share"
     gateways: Annotated[
@@ -798,7 +804,12 @@ class GatewayWideSettings(Settings, frozen=True):
     ] = None
     attempts: Annotated[
         int | None,
-        Option(Count(1, 100), "The most attempts for a request.", default="each backend once", section="admission"),
+        Option(
+            Count(1, 100),
+            "The most attempts for a request, on all backends together.",
+            default="each backend once",
+            section="admission",
+        ),
     ] = None
     assumed_output: Annotated[
         int,
@@ -811,7 +822,10 @@ class GatewayWideSettings(Settings, frozen=True):
     ] = {}
     assistants: Annotated[
         dict[str, AssistantSettings],
-        Option(NamedTables(AssistantSettings, parse_served_model), "Assistants, which clients ask for as models."),
+        Option(
+            NamedTables(AssistantSettings, parse_served_model),
+            'Assistants, which clients ask for as models. The name "*" takes chat for every other model.',
+        ),
     ] = {}
 
 

@@ -242,7 +242,9 @@ class EndpointSettings(Settings, frozen=True):
     ] = 600.0
     retries: Annotated[
         int,
-        Option(Count(0, 100), "How often to retry a request that fails before any output. Retries count in latency."),
+        Option(
+            Count(0, 100), "How many times to retry a request that fails before any output. Retries count in latency."
+        ),
     ] = 0
     max_reply: Annotated[
         int,
@@ -424,7 +426,7 @@ class ExecutionSettings(Settings, frozen=True):
         str,
         Option(
             values.choice("SOURCE", "kernel", "clock"),
-            "Time replies by the kernel's receive timestamps where there are any, or always by the clock.",
+            "What times the replies: kernel uses receive timestamps where there are any, and clock never does.",
         ),
     ] = "kernel"
     bench_budget_s: Annotated[

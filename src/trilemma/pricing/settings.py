@@ -300,7 +300,7 @@ class BillSettings(Settings, frozen=True):
         float,
         Option(
             Number("X", units.parse_number, 1, 10, "a factor from 1 to 10"),
-            "The data center's power usage effectiveness, which multiplies that power.",
+            "The data center's power usage effectiveness, which multiplies a replica's power.",
         ),
     ] = 1.0
     indirect: Annotated[

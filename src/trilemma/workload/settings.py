@@ -383,7 +383,9 @@ class TraceSettings(Settings, frozen=True):
             example="min",
         ),
     ] = None
-    block_tokens: Annotated[int, Option(Count(1, 10**6), "The number of tokens in one of its prefix blocks.")] = 512
+    block_tokens: Annotated[
+        int, Option(Count(1, 10**6), "The number of tokens in one of the trace's prefix blocks.")
+    ] = 512
     date_order: Annotated[
         str | None,
         Option(
@@ -524,9 +526,11 @@ class SegmentSettings(Settings, frozen=True):
 
     share: Annotated[
         ShareOrWeight | None,
-        Option(ValueType("SHARE", ShareOrWeight.parse), "Its share of the arrivals, or a weight.", example="70%"),
+        Option(
+            ValueType("SHARE", ShareOrWeight.parse), "The segment's share of the arrivals, or a weight.", example="70%"
+        ),
     ] = None
-    priority: Annotated[int, Option(Count(0, 100), "In a simulated queue, a higher priority goes first.")] = 0
+    priority: Annotated[int, Option(Count(0, 100), "In a simulated queue, a higher one, up to 100, goes first.")] = 0
     exempt: Annotated[bool, Option(values.SWITCH, "A simulated ladder never degrades its requests.")] = False
 
 
