@@ -60,9 +60,10 @@ setting in [trilemma.toml](settings.md). [Targets and verdicts](targets.md) expl
 _SETTINGS_INTRODUCTION = """\
 # Settings
 
-`bench`, `sweep`, `compare`, `predict`, `size`, `frontier` and `explain` share these settings. Each can be a flag, a key
-in `trilemma.toml` or a Python keyword. The keyword is the flag with `_` for `-`, unless a row names another.
-`trilemma init` writes a commented file with all of them. The gateway has [a file of its own](gateway-settings.md).
+`bench`, `sweep`, `compare`, `predict`, `size`, `frontier` and `explain` share these settings. Each is a key in
+`trilemma.toml`, and nearly all are a flag and a Python keyword too. The keyword is the flag with `_` for `-`, unless a
+row names another. `trilemma init` writes a commented file with all of them. The gateway has
+[a file of its own](gateway-settings.md).
 
 A segment, variant, pool or tier is a table such as `[segments.NAME]`. It may override the settings that name it in the
 last column, and it does so under their Python keywords."""
@@ -315,15 +316,14 @@ def _settings_page() -> Iterator[str]:
     yield _SETTINGS_INTRODUCTION
     yield f"{_list_contents(_SETTINGS_TOPICS)}\n- {_link(_SCOPED_TITLE, _SCOPED_TITLE)}"
     yield _VALUES
+    flags = {field.flag for name in COMMANDS for field in load_command(name).flag_fields()}
     run_fields = [field for field in PROJECT_FIELDS if Scope.RUN in field.scopes]
     for section in _settings_sections():
         rows = []
         for field in run_fields:
             if field.section != section:
                 continue
-            flag = _flag_with_value(field)
-            if field.name != field.flag.removeprefix("--").replace("-", "_").lower():
-                flag += f" (`{field.name}` in Python)"
+            flag = _describe_flag(field) if field.flag in flags else ""
             rows.append((f"`{field.key}`", flag, _describe_setting(field), _describe_default(field), _scopes(field)))
         yield f"## {_table_title(section)}"
         yield _table(["Key", "Flag", "Meaning", "Default", "Also in a"], rows)
@@ -334,6 +334,12 @@ def _settings_page() -> Iterator[str]:
         if field not in run_fields:
             rows.append((f"`{field.name}`", _describe_setting(field), _describe_default(field), _scopes(field)))
     yield _table(["Key", "Meaning", "Default", "In a"], rows)
+
+
+def _describe_flag(field: SettingField) -> str:
+    if field.name == field.flag.removeprefix("--").replace("-", "_").lower():
+        return _flag_with_value(field)
+    return f"{_flag_with_value(field)} (`{field.name}` in Python)"
 
 
 def _scopes(field: SettingField) -> str:
