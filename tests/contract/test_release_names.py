@@ -41,6 +41,7 @@ from trilemma.twin.fitted import FittedTwin
 
 RELEASE = surface.read_release()
 CHANGED = {
+    "open_run": ["others"],  # the name of its **keywords, which no caller can use
     "status": ["tenants.team.month_usd"],  # it is projected_month_usd
 }
 STRUCTS = {
@@ -129,7 +130,8 @@ def test_keys_of_segments_variants_pools_and_tiers(kind):
 
 def test_python_names_and_keywords():
     for name, parameters in RELEASE["python"].items():
-        assert set(parameters.split()) <= set(inspect.signature(getattr(trilemma, name)).parameters)
+        current = set(inspect.signature(getattr(trilemma, name)).parameters)
+        assert not missing(set(parameters.split()), current, name)
     for name, fields in {"bench": BENCH_FIELDS, "sweep": SWEEP_FIELDS, "open_run": REPORT_FIELDS}.items():
         assert not missing(set(RELEASE["keywords"][name].split()), {field.name for field in fields}, name)
 

@@ -86,7 +86,7 @@ def test_a_damaged_run_names_the_place(stored, cli, file, old, new, fix):
 
 @pytest.mark.parametrize(
     "code",
-    ["import trilemma.load.http_worker", "import trilemma.cli.measuring, trilemma.cli.results"],
+    ["import trilemma.loadgen.http_worker", "import trilemma.cli.measuring, trilemma.cli.results"],
     ids=["worker", "help"],
 )
 def test_a_worker_and_the_help_load_nothing_heavy(code):

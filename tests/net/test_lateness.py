@@ -456,13 +456,13 @@ def test_requests_that_a_pause_made_late_take_the_connections_of_replies_that_en
     worker = HttpWorker(channel, portable=False)
     rig.stack.callback(worker._poller.close)
     calls = HttpCallConfig(route=route, destinations=[(route.url, Dialect(api="chat", model="m"))])
-    worker._obey(
+    worker._handle_message(
         WorkerSetup(calls=calls, window=Window(requests=200), timeout_s=60, segments=[None], prompt_seed=1, salt="")
     )
     worker.origin = now()
 
     def send(indexes):
-        worker._obey(Assignment([PlannedRequest(index, 0.0, 5, 5) for index in indexes]))
+        worker._handle_message(Assignment([PlannedRequest(index, 0.0, 5, 5) for index in indexes]))
         while worker._pacer.next_at() is not None:
             worker._send_due()
 
@@ -476,5 +476,5 @@ def test_requests_that_a_pause_made_late_take_the_connections_of_replies_that_en
     send(range(100, 200))
     assert select.select([rig.listener], [], [], 0)[0] == [], "no connection was opened"
     assert worker._records.count(b'"error":null') == 100
-    for flight in list(worker._open):
-        flight.cancel(now())
+    for call in list(worker._in_flight):
+        call.cancel(now())
