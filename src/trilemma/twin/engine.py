@@ -149,7 +149,7 @@ class Engine:
                 if needed_tokens < spare_tokens or not running:
                     prefill_ms = self._delayed_admission_ms() if self._delays_admission else sequence.arrival_ms
 
-            if prefill_ms > clock_ms and running:
+            if prefill_ms > clock_ms and batch_size:
                 pause_ms = self._decode(batch_size, prefill_ms, until_ms)
                 if pause_ms is not None:
                     return pause_ms
@@ -211,15 +211,16 @@ class Engine:
             return clock_ms if clock_ms < stop_ms else stop_ms
 
         available_ms = (stop_ms if stop_ms < until_ms else until_ms) - clock_ms
-        total_ms = (first_ms + growth_ms * (steps - 1) * 0.5) * steps
+        half_growth_ms = growth_ms * 0.5
+        total_ms = (first_ms + half_growth_ms * (steps - 1)) * steps
         if total_ms > available_ms:
             # Solve the sum of the series for the number of steps that start in the time available.
-            linear_ms = first_ms - growth_ms * 0.5
+            linear_ms = first_ms - half_growth_ms
             root_ms = sqrt(linear_ms * linear_ms + 2.0 * growth_ms * available_ms)
             started_steps = ceil(2.0 * available_ms / (linear_ms + root_ms)) or 1
             if started_steps < steps:
                 steps = started_steps
-                total_ms = (first_ms + growth_ms * (steps - 1) * 0.5) * steps
+                total_ms = (first_ms + half_growth_ms * (steps - 1)) * steps
         self.step_runs.extend((steps, first_ms, growth_ms))
         self.clock_ms = clock_ms + total_ms
         self._steps += steps
@@ -293,8 +294,8 @@ class Engine:
             return
 
         free_tokens = twin.free_tokens
-        if batch_tokens > free_tokens:
-            step_ms += twin.prefill_ms * (batch_tokens - (batch_size if batch_size > free_tokens else free_tokens))
+        if free_tokens < batch_tokens:
+            step_ms += twin.prefill_ms * (batch_tokens - (batch_size if free_tokens < batch_size else free_tokens))
         self.step_runs.extend((1, step_ms, 0.0))
         self.clock_ms = clock_ms + step_ms
         self._steps += 1
