@@ -77,7 +77,7 @@ class Rig:
             file.write_text(settings)
             setup = load_gateway(file).setup
         self.dispatcher = Dispatcher(setup, Ledger(lambda: self.now_s), self, lambda _: None, lambda: self.now_s)
-        self.backend = self.dispatcher.groups["p"].members[0]
+        self.backend = self.dispatcher.pools["p"].backends[0]
         self.server = None
         self.at(TICK_S, self._tick)
         if has_metrics:

@@ -19,7 +19,7 @@ from trilemma.analysis.comparison import ChangeVerdict, compare
 from trilemma.analysis.history import HistoryPoint, build_history, build_history_point
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.settings import ComparisonSettings
-from trilemma.analysis.summary import Summary, build_view, summarise_view
+from trilemma.analysis.summary import Summary, build_view, summarize_view
 from trilemma.analysis.variant import Variant
 from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.record import Phase
@@ -129,7 +129,7 @@ def simulate_run(
         "segment": np.zeros(total),
     }
     gaps_us = np.repeat(decode_ms / GAPS * 1000, GAPS).astype(np.float32)
-    table = Table.of_columns({name: column.astype(np.float64) for name, column in columns.items()}, gaps_us, [None])
+    table = Table.from_columns({name: column.astype(np.float64) for name, column in columns.items()}, gaps_us, [None])
     table.shares_gaps = False
     manifest = Manifest(
         trilemma_version="0",
@@ -139,7 +139,7 @@ def simulate_run(
         ending=RunEnding.COMPLETE,
     )
     view = build_view(table, manifest, [])
-    return summarise_view(view), view
+    return summarize_view(view), view
 
 
 def build_variant(name: str, runs: Sequence[tuple[Summary, RunView]]) -> Variant:

@@ -198,7 +198,7 @@ def table_of(requests, rows, window):
         "output_tokens": tokens,
         **dict.fromkeys(("error", "segment", "gap_count", "gap_start", "gap_sum_ms", "gap_max_ms"), zeros),
     }
-    return Table.of_columns(columns, np.empty(0, np.float32), [None])
+    return Table.from_columns(columns, np.empty(0, np.float32), [None])
 
 
 class Outcome(NamedTuple):

@@ -69,11 +69,11 @@ def run_overload(slots: str, backend_port: int, capacity: float, seconds: int) -
 
 def print_result(name: str, summaries: list[dict], capacity: float) -> None:
     """Prints one row from the tenants' summaries. The tenant with priority comes first."""
-    judgement = summaries[0]["targets"][0]
-    p95 = f"{judgement['measured']:,.0f} ms" if judgement["measured"] else "failed"
+    judgment = summaries[0]["targets"][0]
+    p95 = f"{judgment['measured']:,.0f} ms" if judgment["measured"] else "failed"
     failed = [f"{summary['requests']['failed'] / summary['requests']['sent']:.1%}" for summary in summaries]
     goodput = sum(summary["throughput"]["goodput"]["per_s"] or 0 for summary in summaries)
-    print_row(name, f"{p95}, {judgement['verdict']}", *failed, f"{goodput / capacity:.1%}")
+    print_row(name, f"{p95}, {judgment['verdict']}", *failed, f"{goodput / capacity:.1%}")
 
 
 def main(seconds: str = "50") -> None:

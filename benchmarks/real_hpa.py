@@ -42,27 +42,35 @@ HPAS = "/apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers"
 
 # Kubernetes' defaults, with 2 s for each 15 s.
 DEFAULT = AutoscalerConfig(
-    least=1,
-    most=200,
+    min_replicas=1,
+    max_replicas=200,
     target=10,
     sync_s=SYNC_S,
     average_s=1,
     down_window_s=20 * SYNC_S,
-    up_pace=ScalingPolicy(4, 1.0, SYNC_S),
-    down_pace=ScalingPolicy(0, 1.0, SYNC_S),
+    up_policy=ScalingPolicy(4, 1.0, SYNC_S),
+    down_policy=ScalingPolicy(0, 1.0, SYNC_S),
 )
 SETTINGS = {
     "default": DEFAULT,
     "slow": replace(
-        DEFAULT, up_window_s=6, down_window_s=10, up_pace=ScalingPolicy(3, 0, 8), down_pace=ScalingPolicy(2, 0.2, 6)
+        DEFAULT, up_window_s=6, down_window_s=10, up_policy=ScalingPolicy(3, 0, 8), down_policy=ScalingPolicy(2, 0.2, 6)
     ),
-    "percent": replace(DEFAULT, down_window_s=0, up_pace=ScalingPolicy(0, 0.1, 2), down_pace=ScalingPolicy(0, 0.8, 12)),
+    "percent": replace(
+        DEFAULT, down_window_s=0, up_policy=ScalingPolicy(0, 0.1, 2), down_policy=ScalingPolicy(0, 0.8, 12)
+    ),
     "uneven": replace(
-        DEFAULT, down_window_s=0, up_pace=ScalingPolicy(5, 0, 20), down_pace=ScalingPolicy(2, 0, 4), tolerance=0.03
+        DEFAULT, down_window_s=0, up_policy=ScalingPolicy(5, 0, 20), down_policy=ScalingPolicy(2, 0, 4), tolerance=0.03
     ),
-    "shift": replace(DEFAULT, least=3, most=40, down_window_s=4, schedule=(ScheduledMinimum(25, 7, 21),)),
+    "shift": replace(
+        DEFAULT, min_replicas=3, max_replicas=40, down_window_s=4, schedule=(ScheduledMinimum(25, 7, 21),)
+    ),
     "no-down": replace(
-        DEFAULT, down_window_s=0, down_pace=ScalingPolicy(0, 0, 15), up_pace=ScalingPolicy(1, 0.5, 5), tolerance=0.25
+        DEFAULT,
+        down_window_s=0,
+        down_policy=ScalingPolicy(0, 0, 15),
+        up_policy=ScalingPolicy(1, 0.5, 5),
+        tolerance=0.25,
     ),
 }
 
@@ -101,7 +109,7 @@ class Case:
     def margin_s(self, sync):
         """Returns how near a sync came to the end of a window or a period."""
         scaling = self.scaling
-        spans_s = (scaling.up_window_s, scaling.down_window_s, scaling.up_pace.period_s, scaling.down_pace.period_s)
+        spans_s = (scaling.up_window_s, scaling.down_window_s, scaling.up_policy.period_s, scaling.down_policy.period_s)
         ends_s = [start_s + span_s for start_s in self.times[:sync] for span_s in spans_s]
         return min((abs(self.times[sync] - end_s) for end_s in ends_s), default=SYNC_S)
 

@@ -22,7 +22,7 @@ from scipy import sparse
 from trilemma.assistant.cache_calibration import count_hits, fit_calibration, summarize_fit
 from trilemma.assistant.cache_matching import QuestionMatcher
 from trilemma.assistant.cache_stage import SEMANTIC_CANDIDATES
-from trilemma.assistant.training import LabelledPair, embed_all
+from trilemma.assistant.training import LabeledPair, embed_all
 from trilemma.records.storage import write_document
 
 FALSE_HITS = 0.1
@@ -53,7 +53,7 @@ def load_pairs(data, name, embedder, cache_folder):
     odd = []
     for row in rows:
         half = odd if row["id"] % 2 else even
-        half.append(LabelledPair(row["a"], row["b"], bool(row["label"])))
+        half.append(LabeledPair(row["a"], row["b"], bool(row["label"])))
     return even, odd, vectors
 
 
@@ -152,9 +152,9 @@ def print_full_cache_results(matchers, pairs, groups, vectors, unlabelled_file):
             if best is None:
                 continue
             hit, _ = candidates[best]
-            judgement = groups.judge(question, hit)
-            counts[judgement] += 1
-            if judgement == "unlabelled":
+            judgment = groups.judge(question, hit)
+            counts[judgment] += 1
+            if judgment == "unlabelled":
                 unlabelled[name].append((question, hit))
         right = counts["right"]
         wrong = counts["wrong"]

@@ -24,7 +24,7 @@ from trilemma.analysis.opening import MultiRunSummary
 from trilemma.analysis.sections import Consumption, GaugeSummary
 from trilemma.analysis.statistics import Distribution
 from trilemma.analysis.summary import GroupSummary, Summary, ThroughputRate
-from trilemma.analysis.verdict import Judgement
+from trilemma.analysis.verdict import Judgment
 from trilemma.assistant.indexing import IndexingResult
 from trilemma.assistant.training import CalibrationResult, IntervalEstimate, RouterResult
 from trilemma.capacity.frontier import Frontier
@@ -175,7 +175,7 @@ only where they apply.""",
 # The title of each kind of object that appears in many places.
 _COMMON_OBJECTS = {
     "Distribution": Distribution,
-    "Judgement": Judgement,
+    "Judgment": Judgment,
     "Group": GroupSummary,
     "Warning": Notice,
     "Throughput": ThroughputRate,

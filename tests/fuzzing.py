@@ -88,14 +88,14 @@ def _add_citations(relay):
     writer.changed(b"".join(relay.out))
     answer = writer.transcript.answer()
     if answer.is_exact:
-        answer.written("1", streams=True, wants_usage=True)
+        answer.encode_reply("1", streams=True, wants_usage=True)
 
 
 def check_target(data):
     """Checks that a target can be shown, and that its text parses to the same target."""
     target = Target.parse(data.decode(errors="surrogateescape"))
     assert Target.parse(target.full_text) == target
-    target.show(target.limit, 3)
+    target.format_value(target.limit, 3)
 
 
 def check_formula(data):

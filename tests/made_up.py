@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from trilemma.analysis.summary import summarise
+from trilemma.analysis.summary import summarize
 from trilemma.analysis.targets import Target
 from trilemma.records.manifest import Manifest, RunEnding, Window
 from trilemma.records.reading import write_scores
@@ -38,7 +38,7 @@ def manifest_of(records, prices=None, window=None, **fields):
 def summary_of(records, *targets, prices=None, window=None, timeline=None, **fields):
     """Summarizes records, and judges them against the targets."""
     manifest = manifest_of(records, prices, window, **fields)
-    return summarise(Table.of(records), manifest, [Target.parse(text) for text in targets], timeline)
+    return summarize(Table.from_records(records), manifest, [Target.parse(text) for text in targets], timeline)
 
 
 def stored(folder, records, *targets, prices=None, window=None, scores=(), **fields):

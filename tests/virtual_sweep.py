@@ -14,7 +14,7 @@ from trilemma.records.storage import SweepStageKind
 from trilemma.records.table import column_code
 from trilemma.sweeps.settings import SweepSettings
 from trilemma.sweeps.stages import MIN_STAGE_OVERHEAD_S, StageRun
-from trilemma.sweeps.summary import summarise_sweep
+from trilemma.sweeps.summary import summarize_sweep
 from trilemma.sweeps.sweep import SweepLoop, SweepPlan
 from trilemma.twin.demand import Demand
 from trilemma.twin.fitted import FittedTwin
@@ -152,4 +152,4 @@ def swept(twin, budget_s=None, *, seed=0, for_a_fit=None, found=None, **settings
             read_run_levels(end_window_at_first_open_reply(run.table), run.manifest, run.entry.folder, 1, 1000)
             for run in runs
         ]
-    return summarise_sweep(file, stages, loaded.slo.targets)
+    return summarize_sweep(file, stages, loaded.slo.targets)

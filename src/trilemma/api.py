@@ -208,7 +208,7 @@ def _start_benchmark(benchmark: Benchmark, progress: bool) -> "_BackgroundJob":
                 benchmark.run(show_progress)
         else:
             benchmark.run(lambda status: None)
-        return Result(benchmark.opened())
+        return Result(benchmark.load_result())
 
     return _BackgroundJob(run, benchmark.interrupt)
 

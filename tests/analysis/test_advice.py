@@ -5,7 +5,7 @@ import pytest
 from tests import virtual
 from tests.made_up import record, stored
 from trilemma.analysis.advice import explain_misses
-from trilemma.analysis.summary import build_view, summarise_view
+from trilemma.analysis.summary import build_view, summarize_view
 from trilemma.pricing.price_lists import Prices
 from trilemma.records.record import Failure
 
@@ -15,7 +15,7 @@ QUICK = {"step_ms": 5, "ttft_offset_ms": 5}
 def cause(twin, target, **settings):
     scenario = virtual.scenario(twin, targets=[target], **{"output_tokens": 11, "duration": 60} | settings)
     part = build_view(scenario.run()[1], scenario.manifest, scenario.targets)
-    summary = summarise_view(part)
+    summary = summarize_view(part)
     explain_misses(summary.targets, part)
     assert summary.verdict == "fail"
     return summary.targets[0].cause

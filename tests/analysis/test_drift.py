@@ -18,7 +18,7 @@ SLOWDOWN = 1.03
 
 
 def factor_of(simulated, name):
-    figure = Target.of_figure(name)
+    figure = Target.from_figure(name)
     return SlowerRun(simulated, SLOWDOWN).factor(figure, simulated.estimate(figure).value)
 
 

@@ -72,7 +72,7 @@ def test_a_turn_includes_tool_time_and_a_task_leaves_out_think_time():
 def test_a_task_that_was_cut_while_its_user_thought_cannot_pass():
     records = [r for n in range(40) for r in one_task(n, n)][:-3]
     summary = summary_of(records, "task.e2e.p50<60s", "ttft.p50<60s", ending=RunEnding.MAX_SPEND)
-    assert (summary.tasks.cancelled, [judgement.verdict for judgement in summary.targets]) == (1, ["undecided"] * 2)
+    assert (summary.tasks.cancelled, [judgment.verdict for judgment in summary.targets]) == (1, ["undecided"] * 2)
 
 
 def test_a_price_for_replicas_does_not_change_what_tasks_show_of_the_steady_state():
@@ -179,7 +179,7 @@ def test_caching_and_lengths_are_set_against_what_was_asked(fields, code):
 def test_a_cache_target_judges_the_share_of_input():
     records = [record(n, cached_tokens=50 if n % 4 else None) for n in range(200)]
     judged = summary_of(records, "cache.hits>30%", "cache.hits>45%").targets
-    assert [(judgement.measured, judgement.verdict) for judgement in judged] == [(0.375, "pass"), (0.375, "fail")]
+    assert [(judgment.measured, judgment.verdict) for judgment in judged] == [(0.375, "pass"), (0.375, "fail")]
 
 
 def test_the_time_split_adds_up_and_guesses_nothing():
@@ -263,7 +263,7 @@ def test_a_failed_cold_start_gets_a_warning():
 def test_a_burst_of_a_few_requests_cannot_pass():
     shape = {"window": Window(duration_s=20), "stages": [RateStage(0, 20, 10, 10)], "bursts": [Burst(2, 5, 6)]}
     summary = summary_of(list(map(record, range(200))), "ttft.p50<1s", "burst.degraded<1s", **shape)
-    assert [judgement.verdict for judgement in summary.targets] == ["pass", "undecided"]
+    assert [judgment.verdict for judgment in summary.targets] == ["pass", "undecided"]
 
 
 def test_a_later_outage_is_not_the_bursts_and_is_not_excused():

@@ -11,7 +11,7 @@ from tests.made_up import manifest_of, record, summary_of
 from trilemma.analysis.advice import explain_misses
 from trilemma.analysis.queue_model import QueueModel, estimate_demand
 from trilemma.analysis.steady_state import _percentile_with_waits, build_up_time_s, mean_residual_time_s
-from trilemma.analysis.summary import build_view, summarise, summarise_view
+from trilemma.analysis.summary import build_view, summarize, summarize_view
 from trilemma.analysis.targets import Target
 from trilemma.errors import InputError
 from trilemma.records.manifest import RequestedLengths, SegmentEntry, Window
@@ -27,7 +27,7 @@ def queue(rate, slots, **fields):
 def judged(requests, rate, window, *targets):
     manifest = manifest_of([], window=window, settings={"rate": rate, "arrival": "poisson"})
     table = table_of(requests, np.ones(len(requests.start_s), bool), window)
-    return summarise(table, manifest, [Target.parse(text) for text in targets])
+    return summarize(table, manifest, [Target.parse(text) for text in targets])
 
 
 def fixed_run(server, seed, seconds, *targets):
@@ -76,11 +76,11 @@ def test_a_short_run_near_capacity_does_not_pass_half_the_true_p95(cell, seconds
 def test_a_run_of_a_few_replies_says_how_much_longer_it_needs_and_then_passes():
     server = Server(Cell(256, 30, 0, 0.5))
     short = fixed_run(server, 1, 60, "ttft.p95<10s")
-    judgement = short.targets[0]
-    assert (judgement.verdict, short.exit_code) == ("undecided", 3)
-    assert "to build up" in judgement.note
-    assert 27 + 5 * 15 - 70 <= judgement.more_seconds <= 120
-    assert fixed_run(server, 1, 60 + judgement.more_seconds, "ttft.p95<10s").verdict == "pass"
+    judgment = short.targets[0]
+    assert (judgment.verdict, short.exit_code) == ("undecided", 3)
+    assert "to build up" in judgment.note
+    assert 27 + 5 * 15 - 70 <= judgment.more_seconds <= 120
+    assert fixed_run(server, 1, 60 + judgment.more_seconds, "ttft.p95<10s").verdict == "pass"
     assert fixed_run(server, 1, 60, "ttft.p95<50ms").verdict == "fail"
 
 
@@ -95,7 +95,7 @@ def test_prompts_of_varied_lengths_do_not_hide_how_full_the_slots_are():
     window = Window(10, 3000)
     manifest = manifest_of([], window=window, settings={"rate": 0.95, "arrival": "poisson"})
     run = build_view(table_of(requests, np.ones(len(start_s), bool), window), manifest, [])
-    assert run.steady_state.occupancy.likely.utilisation == pytest.approx(0.95, abs=0.02)
+    assert run.steady_state.queue_fit.likely.utilization == pytest.approx(0.95, abs=0.02)
 
 
 @pytest.mark.parametrize("reply_s", [0.2, 2])
@@ -105,7 +105,7 @@ def test_an_engines_capacity_is_read_from_how_its_requests_slowed_each_other(rep
     window = Window(30, 200)
     manifest = manifest_of([], window=window, settings={"rate": server.rate, "arrival": "poisson"})
     run = build_view(table_of(requests, np.ones(len(requests.start_s), bool), window), manifest, [])
-    assert run.steady_state.occupancy.likely.utilisation == pytest.approx(0.9, abs=0.025)
+    assert run.steady_state.queue_fit.likely.utilization == pytest.approx(0.9, abs=0.025)
 
 
 @pytest.mark.parametrize("first_waiting", [10, 300], ids=["in the warm-up", "in the window"])
@@ -131,8 +131,8 @@ def test_a_run_whose_worst_queue_is_almost_full_goes_on_and_names_a_sane_length(
     outcomes = [default_runs.default_run(server, seed, Target.parse("ttft.p95<136ms")) for seed in range(1, 9)]
     assert not any(outcome.stopped_early and outcome.verdict == "undecided" for outcome in outcomes)
     short = [fixed_run(server, seed, 150, "ttft.p95<136ms").targets[0] for seed in range(1, 9)]
-    assert any(1000 < judgement.high < math.inf for judgement in short)
-    assert all(judgement.more_seconds < 5000 for judgement in short if judgement.verdict == "undecided")
+    assert any(1000 < judgment.high < math.inf for judgment in short)
+    assert all(judgment.more_seconds < 5000 for judgment in short if judgment.verdict == "undecided")
 
 
 def test_the_lengths_that_were_asked_for_take_the_luck_out_of_the_demand():
@@ -277,8 +277,10 @@ def test_goodput_counts_the_requests_that_kept_their_own_segments_limits():
     segments = [SegmentEntry(name="chat"), SegmentEntry(name="rag")]
     targets = ["ttft.p50<500ms", "rag:ttft.p50<1s", "goodput>80%", "goodput>95%", "goodput>8/s", "goodput>9.5/s"]
     targets = [Target.parse(text) for text in [*targets, "rag:goodput>95%"]]
-    run = build_view(Table.of(records), manifest_of(records, window=Window(0, 100), segments=segments), targets)
-    summary = summarise_view(run)
+    run = build_view(
+        Table.from_records(records), manifest_of(records, window=Window(0, 100), segments=segments), targets
+    )
+    summary = summarize_view(run)
     explain_misses(summary.targets, run)
     goodputs = [target for target in summary.targets if target.target.startswith("goodput")]
     assert [target.verdict for target in goodputs] == ["pass", "fail", "pass", "fail", "pass"]
@@ -289,11 +291,11 @@ def test_goodput_counts_the_requests_that_kept_their_own_segments_limits():
 def test_a_missed_goodput_names_the_limit_that_was_broken():
     records = [record(n, 900 if n % 5 == 0 else 100) for n in range(1000)]
     run = build_view(
-        Table.of(records), manifest_of(records), [Target.parse("ttft.p50<500ms"), Target.parse("goodput>90%")]
+        Table.from_records(records), manifest_of(records), [Target.parse("ttft.p50<500ms"), Target.parse("goodput>90%")]
     )
-    judgements = summarise_view(run).targets
-    explain_misses(judgements, run)
-    assert "200 requests broke the limit of ttft.p50<500ms" in judgements[1].next_step
+    judgments = summarize_view(run).targets
+    explain_misses(judgments, run)
+    assert "200 requests broke the limit of ttft.p50<500ms" in judgments[1].next_step
 
 
 def test_goodput_needs_a_unit():

@@ -155,7 +155,7 @@ def test_the_warm_up_follows_the_reply_time_and_a_server_that_is_still_getting_q
 def stops_at_the_first_look(records, target):
     rule = StoppingRule([Target.parse(target)], 600, warmup_s=0)
     manifest = manifest_of(records, window=Window(0, 600), settings={"rate": 5, "arrival": "constant"})
-    return rule.look(RunPosition(16, 15.5, 1), Table.of(records), manifest)
+    return rule.look(RunPosition(16, 15.5, 1), Table.from_records(records), manifest)
 
 
 def test_one_failure_or_one_pause_does_not_end_a_run_at_its_first_look():
@@ -186,7 +186,7 @@ def test_every_report_shows_a_goodput_target(cli, target):
 
 def test_progress_names_what_is_still_open(capsys):
     pulse = RunStatus(
-        40, 3, 1, 0.0, window=Window(10, 590), budget_s=600, open_targets=["ttft.p95<1s (about 90 s more)"]
+        40, 3, 1, 0.0, window=Window(10, 590), budget_s=600, undecided_targets=["ttft.p95<1s (about 90 s more)"]
     )
     RunProgress()(pulse)
     line = capsys.readouterr().err

@@ -173,7 +173,7 @@ def test_an_answer_survives_being_written_and_read(content, reasoning, calls, st
         content=content, reasoning=reasoning, calls=calls, finish_reason="tool_calls" if calls else "stop"
     )
     parser = AnswerParser(streams=streams)
-    parser.read(answer.written("1", streams=streams, wants_usage=True))
+    parser.read(answer.encode_reply("1", streams=streams, wants_usage=True))
     again = parser.answer()
     again.is_exact = True
     assert again == answer

@@ -152,7 +152,7 @@ def test_two_processes_find_the_same_as_one(frontier):
 
 def test_a_preset_gives_targets_and_a_burst_and_your_own_replace_its(frontier):
     found = frontier(f"--rate 1 --duration 200s --price-replica-hour 1 --preset reference {FIXED} --target ttft.p95<2s")
-    targets = [judgement["target"] for judgement in found.at("prediction.targets")]
+    targets = [judgment["target"] for judgment in found.at("prediction.targets")]
     assert targets == ["ttft.p50<500ms", "cost.mean<0.02usd", "burst.degraded<30s", "ttft.p95<2s"]
     assert found.at("prediction.bursts.0.factor") == 10
 

@@ -20,7 +20,7 @@ def rated(cli, target, *more):
 
 def share_of_the_limit(cli, target, load, *more):
     run = cli(f"predict twin.json {SHAPE} {load} --warmup 100s --requests 6000 --seed 7 --target {target}", *more)
-    return max(judgement["measured"] / judgement["limit"] for judgement in run.at("targets") if judgement["measured"])
+    return max(judgment["measured"] / judgment["limit"] for judgment in run.at("targets") if judgment["measured"])
 
 
 @pytest.mark.parametrize(

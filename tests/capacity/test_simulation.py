@@ -32,8 +32,8 @@ def test_a_fixed_fleet_has_the_same_records_with_time_series_and_without(load, b
     fleet = DeploymentSpec.fixed_fleet(planned.fitted, replicas=3, balancer=balancer)
     quick = simulate(fleet, planned.demand, planned.setup)
     detailed = simulate(replace(fleet, has_time_series=True), planned.demand, planned.setup)
-    assert quick.table.course is None
-    assert set(detailed.table.course.components[0].ready) == {3}
+    assert quick.table.deployment is None
+    assert set(detailed.table.deployment.components[0].ready) == {3}
     assert quick.preemptions == detailed.preemptions
     for name in COMPARED:
         np.testing.assert_allclose(quick.table[name], detailed.table[name], atol=1e-6, err_msg=name)

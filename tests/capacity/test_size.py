@@ -47,7 +47,7 @@ def test_size_says_when_no_number_of_replicas_will_do(cli):
     assert run.code == 1
     assert run.at("replicas.latency") is None
     assert run.at("replicas.needed") is None
-    assert [judgement["target"] for judgement in run.at("out_of_reach")] == ["e2e.p95<80ms"]
+    assert [judgment["target"] for judgment in run.at("out_of_reach")] == ["e2e.p95<80ms"]
     assert "no number of replicas meets e2e.p95<80ms" in cli(line).out
 
 
@@ -136,7 +136,7 @@ def test_size_gives_no_count_for_a_load_that_times_out(cli):
     assert run.at("replicas.needed") is None
 
 
-def test_a_segment_that_no_count_serves_lists_the_judgements_that_are_out_of_reach(cli):
+def test_a_segment_that_no_count_serves_lists_the_judgments_that_are_out_of_reach(cli):
     write_test_twin(ONE_SLOT)
     chat = ("--segment", "chat target=e2e.p95<80ms target=e2e.p50<20ms target=ttft.p95<1s")
     run = cli("size twin.json --rate 5 --duration 60s --json", *chat, "--segment", "other")

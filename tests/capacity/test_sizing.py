@@ -184,7 +184,7 @@ def test_size_exits_0_only_if_it_judged_every_target(cli, line, code):
     write_test_twin(ONE_SLOT)
     write_trace((n / 5, 9, 9) for n in range(200))
     sized = cli(f"{line} --json")
-    judged = [judgement["verdict"] for judgement in (*sized.at("targets"), *sized.at("others"))]
+    judged = [judgment["verdict"] for judgment in (*sized.at("targets"), *sized.at("others"))]
     assert sized.code == code
     assert len(judged) == line.count("--target")
     assert (set(judged) == {"pass"}) == (code == 0)

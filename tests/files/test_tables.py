@@ -103,4 +103,4 @@ def test_a_damaged_or_foreign_file_names_the_cause():
 
 def test_a_reader_of_text_refuses_a_table_in_another_format():
     with pytest.raises(InputError, match="it is Parquet"):
-        TextFile(save_parquet(QUERY), LIMITS).opening()
+        TextFile(save_parquet(QUERY), LIMITS).first_chunk()

@@ -94,7 +94,7 @@ def test_reserved_slots_are_free_for_the_highest_priority():
 @pytest.mark.parametrize("true_slots", [1, 6, pytest.param(50, marks=pytest.mark.slow)])
 def test_adaptive_slots_find_the_backends_capacity_and_follow_them(true_slots):
     rig = VirtualDispatcher(pool("p", URLS[0], slots="adaptive"), true_slots=true_slots)
-    backend = rig.dispatcher.groups["p"].members[0]
+    backend = rig.dispatcher.pools["p"].backends[0]
     rig.schedule_load("", 6 * true_slots, 0, 1200 / true_slots**0.5, varied)
     for third, truth in enumerate((true_slots, 2 * true_slots, true_slots), 1):
         rig.true_slots = truth
@@ -124,7 +124,7 @@ def test_the_ladder_climbs_under_pressure_and_comes_down_after_it():
     rungs = []
     for second in range(100):
         rig.run_until(second)
-        rungs.append(len(rig.dispatcher.pressure.active_rungs((rig.dispatcher.groups["p"],))))
+        rungs.append(len(rig.dispatcher.pressure.active_rungs((rig.dispatcher.pools["p"],))))
         untouched = rig.send(model="o")
         rig.run_until(second + 0.1)
         assert untouched.grant.rungs == ()
@@ -140,9 +140,9 @@ def test_desired_replicas_count_what_was_shed():
     rig = VirtualDispatcher(pool("p", *URLS[:2], slots=8), section("admission", max_wait="100ms"))
     rig.schedule_load("", 56, 0, 60)
     rig.run_until(60)
-    assert rig.dispatcher.groups["p"].desired_replicas() in (10, 11)
+    assert rig.dispatcher.pools["p"].desired_replicas() in (10, 11)
     rig.run_until(100)
-    assert rig.dispatcher.groups["p"].desired_replicas() == 1
+    assert rig.dispatcher.pools["p"].desired_replicas() == 1
 
 
 def test_a_request_that_was_admitted_is_not_shed_when_it_fails_over():
@@ -191,7 +191,7 @@ def test_whatever_happens_limits_hold_and_nothing_leaks(seed, ledger):
     plans = [load_setup(plan(variant)) for variant in (0, 1)]
     faults = [
         AttemptFailure(Failure.CUT, ""),
-        AttemptFailure(Failure.QUOTA, "", rest_s=0.5),
+        AttemptFailure(Failure.QUOTA, "", cooldown_s=0.5),
         AttemptFailure(Failure.NOT_FOUND, "", ErrorCause.UNSUPPORTED),
     ]
     rig.choose_failure = lambda _: rng.choice(faults) if rng.random() < 0.3 else None
@@ -212,7 +212,7 @@ def test_whatever_happens_limits_hold_and_nothing_leaks(seed, ledger):
         rig.run_until(rig.now + rng.expovariate(15))
         accounts = rig.ledger.accounts
         assert accounts["tenant:x"].in_flight <= 4
-        assert all(len(backend.tickets) <= 2 for backend in backends if backend.group.name == "a")
+        assert all(len(backend.tickets) <= 2 for backend in backends if backend.pool.name == "a")
     rig.run_until(rig.now + 200)
     assert rig.ledger.spent_usd("tenant:x")["day"] <= 0.004 + 1e-9
     assert rig.ledger.spent_usd("pool:b")["day"] <= 0.001 + 1e-9
@@ -220,7 +220,7 @@ def test_whatever_happens_limits_hold_and_nothing_leaks(seed, ledger):
     assert len(dispatcher.queue) == 0
     assert dispatcher.queue.lines == {}
     assert not any(account.in_flight or account.reserved_usd for account in rig.ledger.accounts.values())
-    assert not any(backend.tickets or backend.breaker.probes or backend.group.in_flight for backend in backends)
+    assert not any(backend.tickets or backend.breaker.probes or backend.pool.in_flight for backend in backends)
 
 
 def test_a_denied_request_takes_from_no_limit():

@@ -21,7 +21,7 @@ from trilemma.records.record import Failure, Record
 
 PRICES = {"price_input": 3, "price_output": 15}
 READERS = {}
-PROSE = "Please summarise the following report for the board, and say what has changed since last year. "
+PROSE = "Please summarize the following report for the board, and say what has changed since last year. "
 
 
 class Model:

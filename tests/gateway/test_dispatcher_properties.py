@@ -29,8 +29,8 @@ class LateLedger(Ledger):
 
     is_remote = True
 
-    def __init__(self, unix):
-        super().__init__(unix)
+    def __init__(self, unix_clock):
+        super().__init__(unix_clock)
         self.asked = []
         self.judged = []
 
@@ -42,7 +42,7 @@ class LateLedger(Ledger):
         self.judged = []
         for name, wanted, then, denial in judged:
             if not denial:
-                self.accounts[name].draw(self.unix(), wanted.requests, wanted.tokens)
+                self.accounts[name].draw(self.unix_clock(), wanted.requests, wanted.tokens)
                 self.accounts[name].hold(wanted)
             then(denial)
         accounts = {}
@@ -104,7 +104,7 @@ class Worker:
         limit = self.draw.choice([None, 100, 20_000])
         ask = messages.AdmissionRequest(name, self.draw.choice("tu"), "chat", "m", self.now, 10, limit)
         ask.streams = self.draw.random() < 0.6
-        ask.needs = messages.BudgetHints(reads_more=self.draw.random() < 0.05)
+        ask.hints = messages.BudgetHints(has_unseen_input=self.draw.random() < 0.05)
         self.reports.append(ask)
 
     def deliver(self):
@@ -120,7 +120,7 @@ class Worker:
         self.dispatcher.tick()
 
     def disturb(self):
-        members = [member for group in self.dispatcher.groups.values() for member in group.members]
+        members = [member for group in self.dispatcher.pools.values() for member in group.backends]
         chance = self.draw.random()
         if chance < 0.3:
             self.dispatcher.configure(random_setup(self.draw))
@@ -199,8 +199,8 @@ def test_every_request_ends_and_nothing_stays_held(seed):
     assert worker.served
     assert not (dispatcher.tickets or len(dispatcher.queue) or dispatcher.budgets.waiting.lines)
     for account in worker.ledger.accounts.values():
-        assert account.holds == 0
+        assert account.reservations == 0
         assert account.in_flight == 0
         assert account.reserved_usd == 0
-    for group in dispatcher.groups.values():
-        assert not any(member.tickets or member.breaker.probes for member in group.members)
+    for group in dispatcher.pools.values():
+        assert not any(member.tickets or member.breaker.probes for member in group.backends)

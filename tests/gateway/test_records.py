@@ -265,7 +265,7 @@ def test_a_version_1_gateway_opens_whole(cli, monkeypatch):
     shutil.copytree(SAMPLES / "gateway-v1", "g")
     setup = load_gateway(Path("g/gateway.toml"), {}).setup
     assert [configured.name for configured in setup.pools] == ["main", "spill"]
-    assert setup.tenants["search"].terms.budgets == {"month": 500}
+    assert setup.tenants["search"].limits.budgets == {"month": 500}
     tenant_by_hash = {key.sha256: key.tenant for key in read_keys(Path(setup.keys))}
     assert tenant_by_hash[hash_key(b"tri-00000000-a-sample")] == "search"
     run = cli("report g/runs/gateway --json")

@@ -29,7 +29,7 @@ def unwrapped(report):
 
 
 def verdicts(report):
-    return {judgement["target"]: judgement["verdict"] for judgement in report.at("targets")}
+    return {judgment["target"]: judgment["verdict"] for judgment in report.at("targets")}
 
 
 def replying(call):
@@ -80,7 +80,7 @@ def test_each_limit_of_a_tenant_and_its_invalid_requests_are_shown_apart(serve, 
         limited = {name: tenant["tenant_limited"] for name, tenant in summary["tenants"].items()}
         assert limited == {"good": 0, "rate": 3, "tokens": 2, "once": 1, "poor": 1}
         assert summary["tenants"]["good"]["client_faults"] == 2
-        assert [judgement["verdict"] for judgement in summary["targets"] if not judgement["segment"]] == ["pass"] * 4
+        assert [judgment["verdict"] for judgment in summary["targets"] if not judgment["segment"]] == ["pass"] * 4
         assert summary["tenants"]["tokens"]["verdict"] is None
         assert summary["segments"]["bot"]["verdict"] is None
     assert "7 of 62 requests met their tenant's own limit (3 of rate, 2 of tokens" in report.warnings["tenant_limited"]

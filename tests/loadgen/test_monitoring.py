@@ -45,7 +45,7 @@ def test_metrics_that_cannot_be_read_stop_a_run_only_before_it_starts(serve, ben
 
 def test_a_counter_that_starts_anew_still_rises_and_one_that_stops_is_unknown():
     timeline = Timeline({"n_total": [(0, 100), (1, 110), (2, 4), (3, 10)]})
-    assert [timeline.rise("n_total", *span) for span in ((0, 3), (0.5, 1), (0, 5))] == [20, 5, None]
+    assert [timeline.increase("n_total", *span) for span in ((0, 3), (0.5, 1), (0, 5))] == [20, 5, None]
 
 
 def test_resources_are_divided_by_what_the_window_delivered():

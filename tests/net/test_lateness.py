@@ -127,7 +127,7 @@ class Rig:
 
     def finish(self):
         """Checks every bound, and gives the record."""
-        while not self.exchange.over:
+        while not self.exchange.has_ended:
             self.poller.turn(MS)
         record = self.exchange.record
         assert record.error is None
@@ -472,7 +472,7 @@ def test_requests_that_a_pause_made_late_take_the_connections_of_replies_that_en
         for server in servers:
             server.sendall(data)
         time.sleep(PAUSE_S)
-        worker._poller.turn(0)
+        worker._poller.run_once(0)
     send(range(100, 200))
     assert select.select([rig.listener], [], [], 0)[0] == [], "no connection was opened"
     assert worker._records.count(b'"error":null') == 100

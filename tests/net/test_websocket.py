@@ -61,7 +61,7 @@ def exchange(server):
         with contextlib.closing(pool.take()) as connection:
             connection.send(REQUEST, result)
             while not result.done:
-                poller.turn(20 * MS)
+                poller.run_once(20 * MS)
     return result
 
 

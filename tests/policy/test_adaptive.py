@@ -258,7 +258,7 @@ EVENTS = st.tuples(st.integers(0, 7), st.integers(0, 40), st.sampled_from([0, 0.
 def test_whatever_it_is_told_an_empty_backend_takes_a_request(events):
     adaptive = AdaptiveSlots()
     adaptive.add_target(1.0, 0.05)
-    starts = adaptive.starts
+    starts = adaptive.start_limit
     in_flight = []
     now_s = 0.0
     for kind, number, pause_s in events:

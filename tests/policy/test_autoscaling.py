@@ -65,7 +65,7 @@ def test_the_count_stays_within_its_bounds(signals, least, most):
 
 
 def test_lag_counts_from_when_the_load_called_for_a_replica():
-    meter = LagMeter(Autoscaler(AutoscalerConfig(least=1, most=9, target=10), 1))
+    meter = LagMeter(Autoscaler(AutoscalerConfig(min_replicas=1, max_replicas=9, target=10), 1))
     for second in range(30):
         meter.observe(second, 30 if second >= 12 else 10)
     late = meter.note_order(2, 30)

@@ -12,10 +12,10 @@ from trilemma.policy.limits import Account, Amount, Limits, ProviderQuota, Quota
 def test_a_budget_starts_anew_with_its_period():
     account = Account(Limits(budgets={"day": 1.0, "month": 1.5}))
     account.spend(MIDNIGHT + 10, 1.0)
-    assert account.denial(MIDNIGHT + 400, Amount(1, 1, 0.1)) == ("budget", 86_000, True)
-    assert account.denial(MIDNIGHT + 86_400, Amount(1, 1, 0.5)) is None
-    assert account.denial(MIDNIGHT + 86_400, Amount(1, 1, 0.6)) == ("budget", 30 * 86_400, True)
-    assert account.denial(MIDNIGHT + 31 * 86_400, Amount(1, 1, 1.0)) is None
+    assert account.find_denial(MIDNIGHT + 400, Amount(1, 1, 0.1)) == ("budget", 86_000, True)
+    assert account.find_denial(MIDNIGHT + 86_400, Amount(1, 1, 0.5)) is None
+    assert account.find_denial(MIDNIGHT + 86_400, Amount(1, 1, 0.6)) == ("budget", 30 * 86_400, True)
+    assert account.find_denial(MIDNIGHT + 31 * 86_400, Amount(1, 1, 1.0)) is None
 
 
 @given(st.lists(st.tuples(st.floats(0, 0.5), st.integers(1, 500)), min_size=1, max_size=200))

@@ -15,7 +15,7 @@ def test_a_full_queue_sheds_the_newest_of_the_lowest_priority():
     for now_s, (name, priority) in enumerate(zip("abcde", (0, 0, 1, 2, 0), strict=True)):
         evicted.append(queue.offer(name, QueueLine(priority, share, None), deadline_s=now_s + 10))
     assert evicted == [None, None, None, "b", "e"]
-    assert [name for name, _ in queue.heads()] == ["d", "c", "a"]
+    assert [name for name, _ in queue.first_items()] == ["d", "c", "a"]
     assert sorted(queue.pop_overdue(12)) == ["a", "c"]
     assert len(queue) == 1
 
@@ -27,7 +27,7 @@ def test_a_queue_loses_nothing_and_serves_by_priority_then_age(priorities, size)
     evicted = [queue.offer(n, QueueLine(priority, share, None), math.inf) for n, priority in enumerate(priorities)]
     served = []
     while queue:
-        first, _ = queue.heads()[0]
+        first, _ = queue.first_items()[0]
         queue.serve(first, usual_hold_s=1.0)
         served.append(first)
     assert served == sorted(range(len(priorities)), key=lambda n: -priorities[n])[:size]

@@ -278,7 +278,7 @@ def test_a_stream_that_is_cut_keeps_its_tier_and_its_searches():
     reply = Dialect(api="responses", model="m").reply()
     reply.feed(typed("response.created", response={"service_tier": "priority"}), 0)
     reply.feed(typed("response.output_item.done", item=SEARCH), 0)
-    billing = reply.served.billing()
+    billing = reply.service_details.billing()
     assert (billing.tiers, billing.units) == (("priority",), {"web_searches": 1})
 
 
@@ -336,7 +336,7 @@ def test_the_ceiling_holds_for_the_asked_tier_and_for_the_standard_one(input_tok
     prices = PRICE_LISTS[1]
     usage = {"prompt_tokens": input_tokens, "completion_tokens": output_tokens, "num_search_queries": 2}
     entry = record_of("chat", chat(usage, service_tier=tier if is_granted else "default")[1])
-    most = prices.ceiling(input_tokens, output_tokens, tier=tier) + 2 * prices.tool_call_ceiling()
+    most = prices.max_cost(input_tokens, output_tokens, tier=tier) + 2 * prices.max_tool_call_cost()
     assert price_record(prices, AT, entry).usd <= most * (1 + 1e-9)
 
 

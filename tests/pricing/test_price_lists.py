@@ -26,7 +26,7 @@ def test_costs_match_the_catalogue_and_stay_under_the_ceiling(pair, input, outpu
     )
     cost = float(LISTED[pair].cost(at, input, output, cached))
     assert cost == pytest.approx(float(due.total_price), rel=1e-9)
-    assert cost <= LISTED[pair].ceiling(input, output) * (1 + 1e-9)
+    assert cost <= LISTED[pair].max_cost(input, output) * (1 + 1e-9)
 
 
 def test_the_url_names_the_provider_and_a_model_name_alone_does_not():

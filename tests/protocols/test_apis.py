@@ -24,7 +24,7 @@ SHAPES = st.recursive(
 def read(api, parts, inputs=None, **paths):
     paths = {name: ReplyPath.parse_condition(path) for name, path in paths.items()}
     reply = Dialect(api=api, model="m", paths=ReplyPaths(**paths) if paths else None).reply(inputs)
-    reply.kept = []
+    reply.kept_text = []
     for at, part in enumerate(parts):
         reply.feed(part, at)
     reply.close(clean=True)

@@ -93,11 +93,11 @@ def test_the_good_finishes_are_the_sdks_own():
 )
 def test_a_translated_fragment_is_never_fit_for_the_cache(reason, is_cached):
     writer = ChatWriter("1", "m", stream=True, wants_usage=False)
-    writer.say("Half an")
+    writer.add_text("Half an")
     writer.finish(reason, TokenUsage())
     transcript = AnswerParser(streams=True)
-    transcript.read(b"".join(writer.out))
-    assert transcript.answer().has_ended_well({}) is is_cached
+    transcript.read(b"".join(writer.pending_output))
+    assert transcript.answer().is_complete({}) is is_cached
 
 
 @pytest.mark.parametrize(("reason", "status", "calls"), [("STOP", 200, 1), ("OTHER", 502, 2)])
@@ -112,7 +112,7 @@ def test_an_assistant_neither_passes_on_nor_caches_an_unknown_finish(serve, gate
 def test_a_self_hosted_servers_end_is_fit_for_the_cache():
     transcript = AnswerParser(streams=True)
     transcript.read(delta("eos_token", content="All of it"))
-    assert transcript.answer().has_ended_well({})
+    assert transcript.answer().is_complete({})
 
 
 def test_vllms_timings_are_read_on_the_responses_api():
@@ -204,7 +204,7 @@ def test_a_vertex_host_names_the_location_that_the_sdk_gives_it(location):
 
     client = genai.Client(vertexai=True, project="p", location=location, credentials=Credentials("made-up"))
     host = client._api_client._http_options.base_url
-    assert f"/locations/{location}/" in ApiAddress.of(Url.parse(host), None).in_project("p").base.path
+    assert f"/locations/{location}/" in ApiAddress.from_url(Url.parse(host), None).in_project("p").base.path
 
 
 @pytest.mark.parametrize(

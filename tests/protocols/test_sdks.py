@@ -311,7 +311,7 @@ def test_keys_are_renewed_in_the_background():
     ],
 )
 def test_a_url_names_its_api(url, api, route):
-    address = ApiAddress.of(Url.parse(url), None)
+    address = ApiAddress.from_url(Url.parse(url), None)
     assert (address.api, address.route("m", stream=True).target) == (api, route)
 
 

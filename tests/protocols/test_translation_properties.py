@@ -116,12 +116,12 @@ def test_a_malformed_request_is_sent_or_refused_and_never_crashes(request, place
 @given(st.lists(st.text("ab\n", max_size=3), max_size=8), st.sampled_from([["\n\n"], ["aba"], ["\n", "bb"]]))
 def test_the_gateway_stops_a_reply_wherever_its_pieces_are_split(stream, pieces, stops):
     adaptation = Adaptation()
-    adaptation.stops = stops
+    adaptation.stop_sequences = stops
     writer = AdaptedWriter("1", "m", adaptation, stream=stream, wants_usage=False)
     for piece in pieces:
-        writer.say(piece)
+        writer.add_text(piece)
     writer.finish("max_tokens", TokenUsage())
-    documents = [json.loads(data.removeprefix(b"data: ")) for data in writer.out if b"[DONE]" not in data]
+    documents = [json.loads(data.removeprefix(b"data: ")) for data in writer.pending_output if b"[DONE]" not in data]
     choices = [document["choices"][0] for document in documents]
     content = "".join((choice.get("delta") or choice.get("message", {})).get("content") or "" for choice in choices)
     expected, *cut_off = re.split("|".join(stops), "".join(pieces))

@@ -46,22 +46,22 @@ TOO_LARGE = "its MCP server's reply passed the limit of 1 MB"
     ids=["pattern", "patternProperties", "propertyNames", "ref", "uniqueItems"],
 )
 def test_a_slow_schema_leaves_that_answer_unscored(schema, slow, right):
-    case = GoldenCase.of({"schema": schema}, ScoringRules(QualityCheck.EXACT, time_limit=CheckTimeLimit(0.2)))
-    mark = case.mark(json.dumps(slow))
+    case = GoldenCase.from_row({"schema": schema}, ScoringRules(QualityCheck.EXACT, time_limit=CheckTimeLimit(0.2)))
+    mark = case.grade(json.dumps(slow))
     assert (mark.score, mark.problem) == (None, "its schema ran for over 0.2 s")
-    assert case.mark(json.dumps(right)).score == 1
+    assert case.grade(json.dumps(right)).score == 1
 
 
 def test_a_slow_pattern_leaves_that_answer_unscored():
-    case = GoldenCase.of({"regex": BACKTRACKS}, ScoringRules(QualityCheck.EXACT, time_limit=CheckTimeLimit(0.05)))
-    assert case.mark(NEAR_MISS).problem == "its regular expression ran for over 0.05 s"
-    assert case.mark("aa").score == 1
+    case = GoldenCase.from_row({"regex": BACKTRACKS}, ScoringRules(QualityCheck.EXACT, time_limit=CheckTimeLimit(0.05)))
+    assert case.grade(NEAR_MISS).problem == "its regular expression ran for over 0.05 s"
+    assert case.grade("aa").score == 1
 
 
 def test_an_open_fence_full_of_spaces_is_a_wrong_answer():
-    case = GoldenCase.of({"schema": {"type": "object"}}, ScoringRules(QualityCheck.EXACT))
-    assert case.mark("```" + " " * 100_000 + "x").score == 0
-    assert case.mark("```JSON\n{}\n```").score == 1
+    case = GoldenCase.from_row({"schema": {"type": "object"}}, ScoringRules(QualityCheck.EXACT))
+    assert case.grade("```" + " " * 100_000 + "x").score == 0
+    assert case.grade("```JSON\n{}\n```").score == 1
 
 
 @pytest.mark.parametrize("pattern", ["(?:a{1000}){500}", "(" * 40 + "a" + "+)" * 40], ids=["counted", "nested"])

@@ -49,8 +49,8 @@ def sums(count, wrong=()):
     ],
 )
 def test_each_check_tells_right_from_wrong(row, right, wrong):
-    case = GoldenCase.of(row, ScoringRules(QualityCheck.EXACT))
-    assert (case.mark(right).score, case.mark(wrong).score) == (1, 0)
+    case = GoldenCase.from_row(row, ScoringRules(QualityCheck.EXACT))
+    assert (case.grade(right).score, case.grade(wrong).score) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -69,12 +69,15 @@ def test_each_check_tells_right_from_wrong(row, right, wrong):
 )
 def test_a_bad_case_is_refused(row, fix):
     with pytest.raises(InputError, match=fix):
-        GoldenCase.of(row, ScoringRules(QualityCheck.EXACT))
+        GoldenCase.from_row(row, ScoringRules(QualityCheck.EXACT))
 
 
 def test_a_check_that_cannot_finish_leaves_the_answer_unscored():
-    assert GoldenCase.of({"schema": {"$ref": "#/nowhere"}}, ScoringRules(QualityCheck.EXACT)).mark("1").score is None
-    assert GoldenCase.of({}, ScoringRules(QualityCheck.SCORER, scorer=lambda *_: 7)).mark("x").score is None
+    assert (
+        GoldenCase.from_row({"schema": {"$ref": "#/nowhere"}}, ScoringRules(QualityCheck.EXACT)).grade("1").score
+        is None
+    )
+    assert GoldenCase.from_row({}, ScoringRules(QualityCheck.SCORER, scorer=lambda *_: 7)).grade("x").score is None
 
 
 def test_a_golden_set_is_scored_and_no_text_is_stored(serve, bench):

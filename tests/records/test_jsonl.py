@@ -31,7 +31,7 @@ def test_the_quick_reader_gives_the_table_that_the_records_do(tmp_path_factory, 
     file.write_text("".join(json.dumps(msgspec.to_builtins(r), separators=separators) + "\r\n" for r in records))
     with mock.patch("trilemma.records.reading._BLOCK_BYTES", 1500):
         read = read_table(file)
-    built = Table.of(records)
+    built = Table.from_records(records)
     np.testing.assert_equal((read.columns, read.gaps_us), (built.columns, built.gaps_us))
 
 

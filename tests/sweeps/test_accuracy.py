@@ -105,7 +105,7 @@ def test_a_twins_stages_leave_time_for_a_verdict():
 @pytest.mark.parametrize("target", ["ttft.p95<50ms", "tpot.p95<50ms", "e2e.p95<12s"])
 def test_a_limit_that_long_replies_miss_at_any_rate_fails(target):
     sweep = swept(SLOW, output_tokens=HEAVY, targets=[target])
-    assert (sweep.verdict, [judgement.target for judgement in sweep.out_of_reach]) == ("fail", [target])
+    assert (sweep.verdict, [judgment.target for judgment in sweep.out_of_reach]) == ("fail", [target])
 
 
 @pytest.mark.parametrize("target", ["e2e.p90<40s", "e2e.mean<15s", "tpot.p95<150ms", "errors<1%"])

@@ -75,7 +75,7 @@ def test_every_segment_must_meet_its_target():
 def test_it_names_the_target_that_is_out_of_reach():
     sweep = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<1s", "e2e.p50<30ms"])
     assert (sweep.exit_code, sweep.max_rate.value) == (1, None)
-    assert [judgement.target for judgement in sweep.out_of_reach] == ["e2e.p50<30ms"]
+    assert [judgment.target for judgment in sweep.out_of_reach] == ["e2e.p50<30ms"]
 
 
 def test_a_loose_target_ends_at_saturation():

@@ -1,6 +1,6 @@
 """Turns request records into a summary, and judges it against SLO targets. It uses no clock and no network.
 
-Start at `summary.summarise`, which load runs, the simulator, the importers and the gateway all call:
+Start at `summary.summarize`, which load runs, the simulator, the importers and the gateway all call:
 
 1. `run_view` splits the records into segments and tenants, and each of those into calls, turns, tasks and cold starts.
 2. Each such set of rows is a `sample.RequestSample`, which knows which requests count and gives each one's metrics.

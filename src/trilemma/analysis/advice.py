@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trilemma.analysis.deployment import DeploymentSummary, describe_bottleneck, summarise_deployment
+from trilemma.analysis.deployment import DeploymentSummary, describe_bottleneck, summarize_deployment
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.sample import RequestSample
-from trilemma.analysis.sections import assistant_stage_names, summarise_quality
+from trilemma.analysis.sections import assistant_stage_names, summarize_quality
 from trilemma.analysis.targets import LATENCIES, PER_SECOND, Statistic, Target
-from trilemma.analysis.verdict import TOLERATED_FAILURES, Judgement, MissCause, Verdict
+from trilemma.analysis.verdict import TOLERATED_FAILURES, Judgment, MissCause, Verdict
 from trilemma.pricing.charging import cached_tokens
 from trilemma.records.record import Failure
 from trilemma.records.table import STAGE_PREFIX, STAGE_START_PREFIX, DeploymentTimeSeries, Floats, Mask
@@ -44,29 +44,29 @@ class Advice(NamedTuple):
 
 
 class _MissedTarget(NamedTuple):
-    """A failed judgement, with the view and the sample that it is about."""
+    """A failed judgment, with the view and the sample that it is about."""
 
     view: RunView
     sample: RequestSample
     target: Target
-    judgement: Judgement
+    judgment: Judgment
 
 
-def explain_misses(judgements: Iterable[Judgement], run: RunView) -> None:
-    """Fills in the cause and the next step of each judgement that failed on a measured figure."""
-    for judgement in judgements:
-        if judgement.verdict is Verdict.FAIL and not judgement.declared:
-            target = judgement.parse_target()
-            view = run.find(judgement.segment) or run
-            miss = _MissedTarget(view, view.view(target.scope) or view.calls, target, judgement)
-            judgement.cause, judgement.next_step = _explain(miss)
+def explain_misses(judgments: Iterable[Judgment], run: RunView) -> None:
+    """Fills in the cause and the next step of each judgment that failed on a measured figure."""
+    for judgment in judgments:
+        if judgment.verdict is Verdict.FAIL and not judgment.declared:
+            target = judgment.parse_target()
+            view = run.find_view(judgment.segment) or run
+            miss = _MissedTarget(view, view.sample_for(target.scope) or view.calls, target, judgment)
+            judgment.cause, judgment.next_step = _explain(miss)
 
 
 def _explain(miss: _MissedTarget) -> Advice:
-    view, sample, target, judgement = miss
-    if time_series := sample.table.course:
+    view, sample, target, judgment = miss
+    if time_series := sample.table.deployment:
         is_about_capacity = target.definition.is_over_time or target.metric in ("cost", "burst")
-        if is_about_capacity or judgement.infinitely_slow or (target.name == "errors" and not time_series.losses):
+        if is_about_capacity or judgment.infinitely_slow or (target.name == "errors" and not time_series.outages):
             return _explain_deployment(view.run or view, time_series, target)
     if target.name == "degraded":
         seen = "The gateway took steps of its ladder, or skipped stages; each record's `degraded` names them."
@@ -74,10 +74,10 @@ def _explain(miss: _MissedTarget) -> Advice:
     if target.name == "shed" or _is_mostly_shed_by_gateway(miss):
         return _explain_shedding(miss)
     if target.name == "missed":
-        first_s, last_s = max(view.missed or [(0.0, 0.0)], key=lambda span: span[1] - span[0])
+        first_s, last_s = max(view.miss_spans or [(0.0, 0.0)], key=lambda span: span[1] - span[0])
         seen = f"The longest miss lasted from {format_ms(first_s * 1000)} to {format_ms(last_s * 1000)} into the window"
         return Advice(MissCause.UNEXPLAINED, f"{seen}. Set the load at that time against the server's limit.")
-    if target.name == "errors" or _is_mean_failed_by_errors(miss) or judgement.measured is None or not sample.ok.any():
+    if target.name == "errors" or _is_mean_failed_by_errors(miss) or judgment.measured is None or not sample.ok.any():
         return _explain_failures(miss)
     if target.metric in LATENCIES:
         return _explain_latency(miss)
@@ -99,14 +99,14 @@ def _no_explanation(_miss: _MissedTarget) -> Advice:
 
 def _is_mostly_shed_by_gateway(miss: _MissedTarget) -> bool:
     sample = miss.sample
-    if not sample.manifest.gateway or not (miss.target.name == "errors" or miss.judgement.infinitely_slow):
+    if not sample.manifest.gateway or not (miss.target.name == "errors" or miss.judgment.infinitely_slow):
         return False
     return bool(2 * (sample.shed & sample.failed).sum() > sample.failed.sum())
 
 
 def _is_mean_failed_by_errors(miss: _MissedTarget) -> bool:
-    _, sample, target, judgement = miss
-    could_pass = target.statistic is Statistic.MEAN and judgement.low is not None and target.admits(judgement.low)
+    _, sample, target, judgment = miss
+    could_pass = target.statistic is Statistic.MEAN and judgment.low is not None and target.is_met_by(judgment.low)
     return could_pass and bool(sample.failed.sum() > TOLERATED_FAILURES * sample.sent.sum())
 
 
@@ -126,7 +126,7 @@ def _explain_failures(miss: _MissedTarget) -> Advice:
     seen = f"{sample.failed.sum():,} of {sample.sent.sum():,} failed, most of them with {kind}."
     if kind is Failure.QUOTA:
         return Advice(MissCause.QUOTA, f"{seen} Raise the quota or the budget that the warning names, or send less.")
-    if kind in _OVERLOAD_FAILURES and miss.view.is_outrun():
+    if kind in _OVERLOAD_FAILURES and miss.view.is_overloaded():
         return Advice(MissCause.QUEUEING, f"{seen} A queue kept growing too. Add replicas, or lower the rate.")
     return Advice(MissCause.FAILURES, f"{seen} Mend that first: the warnings quote what the server said.")
 
@@ -146,11 +146,11 @@ def _explain_cost(miss: _MissedTarget) -> Advice:
     parts_usd = token_usd | {"fixed costs": fixed_usd, "charges for each request": charges_usd}
     largest = max(parts_usd, key=parts_usd.__getitem__)
     share = parts_usd[largest] / (total_usd or 1)
-    cut = 1 - miss.target.limit / (miss.judgement.measured or 1)
+    cut = 1 - miss.target.limit / (miss.judgment.measured or 1)
     seen = f"{largest.capitalize()} are {format_share(share, 2)} of the cost, which must fall by {format_share(cut, 2)}"
     if largest not in token_usd:
         if fixed_usd >= charges_usd:
-            return Advice(MissCause.UTILISATION, f"{seen}. {_how_to_cut_fixed_costs(calls, miss.target)}")
+            return Advice(MissCause.UTILIZATION, f"{seen}. {_how_to_cut_fixed_costs(calls, miss.target)}")
         return Advice(MissCause.INDIRECT, f"{seen}. Lower those.")
 
     how_much = f"by {format_share(cut / share, 2)}" if cut < share else "(that alone is not enough)"
@@ -181,11 +181,11 @@ def _how_to_cut_fixed_costs(calls: RequestSample, target: Target) -> str:
 
 
 def _explain_throughput(miss: _MissedTarget) -> Advice:
-    view, sample, target, judgement = miss
+    view, sample, target, judgment = miss
     if sample.failed.sum() > 0.1 * sample.sent.sum():
         return _explain_failures(miss)
-    factor = format_number(target.limit / judgement.measured, 2) if judgement.measured else "many"
-    if view.is_outrun():
+    factor = format_number(target.limit / judgment.measured, 2) if judgment.measured else "many"
+    if view.is_overloaded():
         seen = "Requests arrived faster than they ended, so this is the server's limit."
         step = f"It needs {factor} times the capacity; `trilemma size` gives the replicas."
         return Advice(MissCause.QUEUEING, f"{seen} {step}")
@@ -206,7 +206,7 @@ def _explain_goodput(miss: _MissedTarget) -> Advice:
     """Returns the advice for the limit that most requests broke, or for the load if nearly all were good."""
     sample = miss.sample
     limits = [target for target in miss.view.targets if target.is_call_latency]
-    slow_counts = {target: int((sample.ok & sample.breaks(target)).sum()) for target in limits}
+    slow_counts = {target: int((sample.ok & sample.violates(target)).sum()) for target in limits}
     worst = max(limits, key=slow_counts.__getitem__, default=None)
     slow = slow_counts[worst] if worst else 0
     failed = int(sample.failed.sum())
@@ -225,9 +225,9 @@ def _explain_cache_hits(miss: _MissedTarget) -> Advice:
     input_tokens = np.nansum(sample.table["input_tokens"][sample.ok])
     shared_share = float(np.nansum(sample.table["shared_tokens"][sample.ok]) / (input_tokens or 1))
     seen = f"{format_share(shared_share, 2)} of the input had been sent before."
-    if shared_share < (miss.judgement.measured or 0) or sample.manifest.source == "imported":
+    if shared_share < (miss.judgment.measured or 0) or sample.manifest.source == "imported":
         step = "Put what prompts share at their start, and send alike prompts to one replica."
-    elif miss.target.admits(shared_share):
+    elif miss.target.is_met_by(shared_share):
         step = f"{seen} Turn prefix caching on, and send alike prompts to the same replica."
     else:
         step = f"Only {seen} No cache can do better: put what prompts share at their start."
@@ -235,7 +235,7 @@ def _explain_cache_hits(miss: _MissedTarget) -> Advice:
 
 
 def _explain_quality(miss: _MissedTarget) -> Advice:
-    quality = summarise_quality(miss.sample)
+    quality = summarize_quality(miss.sample)
     assert quality is not None
     if quality.failed > quality.wrong:
         return _explain_failures(miss)
@@ -265,7 +265,7 @@ def _explain_burst(miss: _MissedTarget) -> Advice:
 
 
 def _explain_deployment(run: RunView, time_series: DeploymentTimeSeries, target: Target) -> Advice:
-    deployment = summarise_deployment(run, time_series)
+    deployment = summarize_deployment(run, time_series)
     if target.name == "autoscale.lag":
         return _explain_lag(deployment)
     if target.name == "failover.lost":
@@ -293,9 +293,9 @@ def _explain_lag(deployment: DeploymentSummary) -> Advice:
 
 
 def _how_to_lose_fewer(deployment: DeploymentSummary, time_series: DeploymentTimeSeries) -> str:
-    if not time_series.losses[0].fails_over:
+    if not time_series.outages[0].fails_over:
         return "Turn failover on, so that requests which had no output yet are tried elsewhere."
-    if max(failover.lost for failover in deployment.failovers) > 2 * max(outage.lost for outage in time_series.losses):
+    if max(failover.lost for failover in deployment.failovers) > 2 * max(outage.lost for outage in time_series.outages):
         return "Most failed for lack of room afterwards. Keep more replicas, or add a fallback."
     return "A reply that has begun cannot be moved, so only more replicas, each with fewer of them, lose less."
 
@@ -306,7 +306,7 @@ def _explain_deployment_cost(deployment: DeploymentSummary) -> Advice:
     if idle_usd > month_usd / 3:
         seen = f"{format_usd(idle_usd)} of {format_usd(month_usd)} a month pays for idle capacity."
         step = "Keep fewer replicas, scale down sooner, or send peaks to a pay-per-token pool."
-        return Advice(MissCause.UTILISATION, f"{seen} {step}")
+        return Advice(MissCause.UTILIZATION, f"{seen} {step}")
     name, usage = max(deployment.components.items(), key=lambda item: item[1].month_usd or 0.0)
     seen = f"{name} costs {format_usd(usage.month_usd or 0.0)} of {format_usd(month_usd)} a month."
     step = "Try a --what-if that lightens the work" if usage.kind in ("replicas", "tier") else "Serve more on replicas"
@@ -317,14 +317,14 @@ def _explain_deployment_cost(deployment: DeploymentSummary) -> Advice:
 
 
 def _explain_latency(miss: _MissedTarget) -> Advice:
-    view, sample, target, judgement = miss
+    view, sample, target, judgment = miss
     is_mean = target.statistic is Statistic.MEAN
-    slow = sample.ok & sample.breaks(target)
+    slow = sample.ok & sample.violates(target)
     unanswered = int((sample.ok & sample.unanswered).sum())
     if target.metric == "first_answer" and unanswered * 2 > slow.sum():
         seen = f"{counted(unanswered, 'request')} ended inside their reasoning."
         return Advice(MissCause.OUTPUT_LENGTH, f"{seen} Lower the reasoning effort, or raise --output-tokens.")
-    if judgement.infinitely_slow or (sample.failed.sum() > slow.sum() and not is_mean):
+    if judgment.infinitely_slow or (sample.failed.sum() > slow.sum() and not is_mean):
         return _explain_failures(miss)
     if target.scope == "cold":
         return _explain_cold_starts(sample)
@@ -335,7 +335,7 @@ def _explain_latency(miss: _MissedTarget) -> Advice:
     if target.metric in ("tpot", "itl"):
         return _explain_decode(sample, slow, target.limit, is_about_gaps=target.metric == "itl")
     if target.metric == "e2e":
-        return _explain_total_time(sample, slow, target.limit, overloaded=view.is_outrun())
+        return _explain_total_time(sample, slow, target.limit, overloaded=view.is_overloaded())
     if target.metric == "first_answer":
         answer_ms = float(np.nanmean(sample.table["first_answer_ms"][slow]))
         ttft_ms = float(np.nanmean(sample.table["ttft_ms"][slow]))
@@ -344,7 +344,7 @@ def _explain_latency(miss: _MissedTarget) -> Advice:
             step = "Lower the reasoning effort, or use a model that needs less."
             return Advice(MissCause.OUTPUT_LENGTH, f"{seen} {step}")
     if target.metric in ("ttft", "first_answer"):
-        return _explain_first_output(sample, slow, target.limit, overloaded=view.is_outrun())
+        return _explain_first_output(sample, slow, target.limit, overloaded=view.is_overloaded())
     return _no_explanation(miss)
 
 
@@ -363,7 +363,7 @@ def _explain_tasks(miss: _MissedTarget, slow: Mask) -> Advice:
     slow_calls = calls.ok & np.isin(calls.table["index"], sample.table["index"][slow])
     excess_factor = float(sample.per_request(target.metric)[slow].mean()) / max(target.limit, 1e-9)
     call_limit_ms = float(calls.table["e2e_ms"][slow_calls].mean()) / excess_factor
-    advice = _explain_total_time(calls, slow_calls, call_limit_ms, overloaded=view.is_outrun())
+    advice = _explain_total_time(calls, slow_calls, call_limit_ms, overloaded=view.is_overloaded())
     call_count = format_number(float(sample.table["calls"][slow].mean()), 2)
     return Advice(advice.cause, f"A slow {target.scope} made {call_count} calls. {advice.next_step}")
 

@@ -256,7 +256,7 @@ def _withhold_flattered(
     else:
         return
     for name, change in changes.items():
-        if change.verdict is favorable and Target.of_figure(name).metric in LATENCIES:
+        if change.verdict is favorable and Target.from_figure(name).metric in LATENCIES:
             change.verdict = ChangeVerdict.UNCLEAR
             change.note = f"{variant.name} {reason}, which hides slow requests"
 
@@ -335,7 +335,7 @@ class _RatioTest:
         before = self._first.scores(self.figure)
         after = self._second.scores(self.figure)
         cases = [case for case in before if case in after]
-        has_gateway = any(run.calls.manifest.gateway for run in (*self._first.parts, *self._second.parts))
+        has_gateway = any(run.calls.manifest.gateway for run in (*self._first.views, *self._second.views))
         if not cases or has_gateway or not self._have_same_settings("golden_digest"):
             return None
         return np.array([before[case] for case in cases]), np.array([after[case] for case in cases])
@@ -353,7 +353,7 @@ class _RatioTest:
         if figure.metric != "cost" and any(variant.is_saturated for variant in variants):
             return "the generator could not keep up"
         if before.deviations is None or after.deviations is None:
-            if any(variant.summary.source == "imported" and not variant.parts for variant in variants):
+            if any(variant.summary.source == "imported" and not variant.views for variant in variants):
                 return "a summary has no values to give an interval"
             return "too few values for an interval" if before.value and after.value else "it is 0"
         if len(before.deviations) != len(after.deviations):
@@ -441,7 +441,7 @@ def _paired_score_ratio(first: Floats, second: Floats, tail: float) -> Interval:
     factor = math.exp(normal_quantile(tail) * standard_error)
     ratio_from_zero = math.inf if after else 1.0
     ratio = after / before if before else ratio_from_zero
-    return Interval.exact(ratio).joined(center / factor, center * factor)
+    return Interval.exact(ratio).extended(center / factor, center * factor)
 
 
 def _log_interval(ratio: float, *, down: float, up: float) -> Interval:

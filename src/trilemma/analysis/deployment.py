@@ -1,6 +1,6 @@
 """A deployment's figures over time: autoscaling lag, time off target, shed requests, failovers and idle cost.
 
-`summarise_deployment` reads them from a simulated deployment's time series. `measure_over_time` gives the figure of a
+`summarize_deployment` reads them from a simulated deployment's time series. `measure_over_time` gives the figure of a
 target on them, and a few of those are also known for a real run.
 """
 
@@ -77,7 +77,7 @@ class DeploymentSummary(msgspec.Struct, kw_only=True):
     assumed: list[str] = []  # the assumptions, as sentences
 
 
-def summarise_deployment(run: RunView, time_series: DeploymentTimeSeries) -> DeploymentSummary:
+def summarize_deployment(run: RunView, time_series: DeploymentTimeSeries) -> DeploymentSummary:
     """Returns the figures of a simulated deployment."""
     calls = run.calls
     usages = {
@@ -86,19 +86,21 @@ def summarise_deployment(run: RunView, time_series: DeploymentTimeSeries) -> Dep
     }
     ladder_bits = calls.table["applied_rungs"][calls.ok].astype(np.int64)
     ladder_counts = {
-        step: int((ladder_bits >> bit & 1).sum()) for bit, step in enumerate(time_series.reliefs) if step != "shed"
+        step: int((ladder_bits >> bit & 1).sum())
+        for bit, step in enumerate(time_series.degradation_steps)
+        if step != "shed"
     }
-    month_usd = None if calls.cost is None else calls.spending.monthly(calls.cost)
+    month_usd = None if calls.cost is None else calls.spending.project_to_month(calls.cost)
     idle_usd = sum(usage.idle_month_usd or 0.0 for usage in usages.values())
     return DeploymentSummary(
         lag_s=max((usage.lag_s for usage in usages.values() if usage.lag_s is not None), default=None),
         missed_s=missed_seconds(run),
-        missed=run.missed or [],
+        missed=run.miss_spans or [],
         shed=int((calls.shed & calls.sent).sum()),
         degraded=int(np.count_nonzero(ladder_bits)),
         reliefs=ladder_counts,
         month_usd=_round(month_usd, 2),
-        idle_month_usd=None if time_series.unpriced else round(idle_usd, 2),
+        idle_month_usd=None if time_series.unpriced_components else round(idle_usd, 2),
         limited_by=_find_bottleneck(calls, time_series),
         components=usages,
         failovers=list(_summarize_failovers(run, time_series)),
@@ -107,9 +109,9 @@ def summarise_deployment(run: RunView, time_series: DeploymentTimeSeries) -> Dep
 
 def missed_seconds(view: RunView) -> float | None:
     """Returns the total time for which latency or errors targets were missed, or None if there are no such targets."""
-    if view.missed is None:
+    if view.miss_spans is None:
         return None
-    return round(sum(last_s - first_s for first_s, last_s in view.missed), 3)
+    return round(sum(last_s - first_s for first_s, last_s in view.miss_spans), 3)
 
 
 def describe_bottleneck(deployment: DeploymentSummary) -> str:
@@ -126,13 +128,17 @@ def describe_bottleneck(deployment: DeploymentSummary) -> str:
 def _summarize_component(calls: RequestSample, time_series: DeploymentTimeSeries, number: int) -> ComponentUsage:
     component = time_series.components[number]
     lags = list(component.lags)
-    if component.unanswered_s:
-        lags.append(ScaleUpLag(component.unanswered_s, 0.0))
+    if component.unmet_demand_s:
+        lags.append(ScaleUpLag(component.unmet_demand_s, 0.0))
     worst_lag = max(lags, default=None)
     ready = _clip_to_window(component.ready, calls)
 
     token_column = f"{component.name} tokens"
-    month_usd = calls.spending.monthly(calls.table[token_column]) if token_column in time_series.token_usd else None
+    month_usd = (
+        calls.spending.project_to_month(calls.table[token_column])
+        if token_column in time_series.token_cost_columns
+        else None
+    )
     if month_usd is None:
         month_usd = component.month_usd
     idle_usd = component.month_usd
@@ -163,7 +169,7 @@ def _clip_to_window(per_second: Floats, calls: RequestSample) -> Floats:
 
 
 def _peak_use(component: DeploymentComponent, calls: RequestSample) -> float:
-    use = _clip_to_window(component.use, calls)
+    use = _clip_to_window(component.utilization, calls)
     seconds = min(_PEAK_WINDOW_S, len(use))
     return round(float(np.convolve(use, np.ones(seconds) / seconds, "valid").max()), 3)
 
@@ -177,7 +183,7 @@ def _find_bottleneck(calls: RequestSample, time_series: DeploymentTimeSeries) ->
     uses = {component.name: _peak_use(component, calls) for component in time_series.components}
     if not any(uses.values()):
         return None
-    overloaded = [part.name for part in time_series.components if uses[part.name] > 1 and not part.waits_on_others]
+    overloaded = [part.name for part in time_series.components if uses[part.name] > 1 and not part.waits_for_model]
     return max(overloaded or uses, key=uses.__getitem__)
 
 
@@ -185,7 +191,7 @@ def _summarize_failovers(run: RunView, time_series: DeploymentTimeSeries) -> Ite
     calls = run.calls
     origin_s = calls.window_s[0]
     last_start_s = float(calls.table["start_s"][calls.sent].max(initial=0.0))
-    missed = [(origin_s + first_s, origin_s + last_s) for first_s, last_s in run.missed or ()]
+    missed = [(origin_s + first_s, origin_s + last_s) for first_s, last_s in run.miss_spans or ()]
 
     # These have a value for each second.
     pools = [part for part in time_series.components if part.kind != "tier" and part.name != ANSWER_CACHE]
@@ -197,9 +203,9 @@ def _summarize_failovers(run: RunView, time_series: DeploymentTimeSeries) -> Ite
             blocked = blocked | (component.ready == 0)
     seconds = np.arange(len(blocked))
 
-    for outage in time_series.losses:
+    for outage in time_series.outages:
         down = blocked & (seconds >= outage.at_s) & (seconds < (outage.restored_s or outage.noticed_s))
-        stalled = np.flatnonzero(down | (no_pool_ready & (time_series.waiting > 0)))
+        stalled = np.flatnonzero(down | (no_pool_ready & (time_series.queued > 0)))
         stalls = [(second, second + 1.0) for second in stalled.tolist()]
         outage_end_s = outage.restored_s or last_start_s
         recovered_s = outage.noticed_s if outage.lost or outage.retried else outage.at_s
@@ -209,7 +215,7 @@ def _summarize_failovers(run: RunView, time_series: DeploymentTimeSeries) -> Ite
                 and first_s <= max(recovered_s, outage.noticed_s, outage_end_s) + _FAILOVER_AFTERMATH_S
             ):
                 recovered_s = max(recovered_s, last_s)
-        was_recovery_seen = run.missed is not None and recovered_s < last_start_s - 1
+        was_recovery_seen = run.miss_spans is not None and recovered_s < last_start_s - 1
         yield FailoverOutcome(
             outage=outage.text,
             at_s=round(outage.at_s - origin_s, 3),
@@ -234,7 +240,7 @@ def _round(value: float | None, digits: int) -> float | None:
 
 def measure_over_time(view: RunView, sample: RequestSample, target: Target) -> Interval | str | None:
     """Returns the figure of a target over time, or else why there is none. `sample` is the view's calls, or a part."""
-    time_series = view.calls.table.course
+    time_series = view.calls.table.deployment
     if target.name == "missed":
         seconds = missed_seconds(view)
         return _NO_MISS_DEFINED if seconds is None else Interval.exact(seconds * 1000)
@@ -248,13 +254,15 @@ def measure_over_time(view: RunView, sample: RequestSample, target: Target) -> I
 def _measure_simulated(view: RunView, time_series: DeploymentTimeSeries, target: Target) -> Interval | str:
     calls = view.calls
     if target.name in ("shed", "degraded"):
-        is_possible = time_series.can_shed if target.name == "shed" else bool(set(time_series.reliefs) - {"shed"})
+        is_possible = (
+            time_series.can_shed if target.name == "shed" else bool(set(time_series.degradation_steps) - {"shed"})
+        )
         return _measure_share(calls, target, calls.table["applied_rungs"] > 0, is_possible=is_possible)
     run = view.run or view
-    deployment = summarise_deployment(run, time_series)
+    deployment = summarize_deployment(run, time_series)
     if target.name == "cost.idle":
         if deployment.idle_month_usd is None:
-            return f"the price of {time_series.unpriced[0]} is unknown"
+            return f"the price of {time_series.unpriced_components[0]} is unknown"
         return Interval.exact(deployment.idle_month_usd)
     if target.name == "autoscale.lag":
         return _measure_lag(deployment, time_series)
@@ -262,7 +270,7 @@ def _measure_simulated(view: RunView, time_series: DeploymentTimeSeries, target:
         return "nothing fails here; give --outage"
     if target.name == "failover.lost":
         return _measure_lost(deployment, time_series)
-    if run.missed is None:
+    if run.miss_spans is None:
         return _NO_MISS_DEFINED
     return _measure_recovery(deployment, calls)
 
@@ -283,12 +291,15 @@ def _measure_share(sample: RequestSample, target: Target, degraded: Mask, *, is_
 
 def _measure_lag(deployment: DeploymentSummary, time_series: DeploymentTimeSeries) -> Interval | str:
     """Returns the autoscaling lag. The autoscaler's sync might have come just after the load rose, or just before."""
-    sync_periods_s = {component.name: component.sync_s for component in time_series.components if component.sync_s}
+    sync_periods_s = {
+        component.name: component.sync_period_s for component in time_series.components if component.sync_period_s
+    }
     if deployment.lag_s is None:
         return "it never scaled up; add --burst, or raise max_replicas" if sync_periods_s else "nothing scales here"
     lag_ms = deployment.lag_s * 1000
     if any(
-        component.unanswered_s and component.unanswered_s == deployment.lag_s for component in time_series.components
+        component.unmet_demand_s and component.unmet_demand_s == deployment.lag_s
+        for component in time_series.components
     ):
         return Interval(lag_ms, lag_ms, math.inf)
     lows_s = []
@@ -304,7 +315,7 @@ def _measure_lag(deployment: DeploymentSummary, time_series: DeploymentTimeSerie
 def _measure_lost(deployment: DeploymentSummary, time_series: DeploymentTimeSeries) -> Interval:
     """Returns the most requests that one outage lost, with the exact Poisson interval if chance decides that."""
     lost = max(failover.lost for failover in deployment.failovers)
-    if not any(outage.by_chance for outage in time_series.losses):
+    if not any(outage.depends_on_timing for outage in time_series.outages):
         return Interval.exact(lost)
     low = special.gammaincinv(lost, TAIL_PROBABILITY) if lost else 0.0
     high = special.gammaincinv(lost + 1, 1 - TAIL_PROBABILITY)
@@ -321,4 +332,4 @@ def _measure_recovery(deployment: DeploymentSummary, calls: RequestSample) -> In
         for failover in deployment.failovers
     ]
     all_recovered = all(failover.recovery_s is not None for failover in deployment.failovers)
-    return Interval.exact(max(times_s) * 1000).joined(high=0.0 if all_recovered else math.inf)
+    return Interval.exact(max(times_s) * 1000).extended(high=0.0 if all_recovered else math.inf)

@@ -44,20 +44,20 @@ from trilemma.analysis.verdict import (
     FAILURE_SHARES,
     MIN_SAMPLE_SIZE,
     TOLERATED_FAILURES,
-    Judgement,
+    Judgment,
     Verdict,
     decide,
     is_judged_as_observed,
     judge_interval,
     min_requests_to_pass,
-    undecided_judgement,
+    undecided_judgment,
     why_unmeasurable,
 )
 from trilemma.records.manifest import RunEnding
 from trilemma.records.table import RecordingGapCause
 from trilemma.units import counted, format_share
 
-_Judge = Callable[[RequestSample, Target], Judgement]
+_Judge = Callable[[RequestSample, Target], Judgment]
 
 _CUT_SHORT = "the run was cut short, so its slowest requests are missing"
 _NO_RECOVERY = "no recovery was seen before the window ended"
@@ -68,30 +68,30 @@ _MOSTLY_STEADY_SHARE = 0.9
 _LONGER_RUN_FACTORS = (1.5, 2, 3, 5, 10, 30)
 
 
-def judge_view(view: RunView, *, saturated: bool) -> list[Judgement]:
-    """Returns the judgements of a run, a segment or a tenant. A `saturated` generator leaves only quality decided."""
-    judgements = []
+def judge_view(view: RunView, *, saturated: bool) -> list[Judgment]:
+    """Returns the judgments of a run, a segment or a tenant. A `saturated` generator leaves only quality decided."""
+    judgments = []
     for target in view.targets:
-        judgement = _judge_target(view, target)
-        judgement.segment = view.name
+        judgment = _judge_target(view, target)
+        judgment.segment = view.name
         if saturated and target.name != "quality":
-            judgement.withhold("the generator did not deliver the load")
-        judgements.append(judgement)
-    return judgements
+            judgment.withhold("the generator did not deliver the load")
+        judgments.append(judgment)
+    return judgments
 
 
-def judge_in_view(view: RunView, sample: RequestSample, target: Target, stage: int | None = None) -> Judgement:
+def judge_in_view(view: RunView, sample: RequestSample, target: Target, stage: int | None = None) -> Judgment:
     """Judges a sample of a view, such as that of one stage, by what the whole view shows of errors and of queues."""
     errors_judged = view.judges_errors(target.scope)
     judge = partial(judge_sample, errors_judged=errors_judged, steady=view.steady_state, limits=view.all_targets)
-    judgement = _judge_around_gaps(sample, target, judge)
+    judgment = _judge_around_gaps(sample, target, judge)
     if target.metric == "cost":  # fixed costs are shared by all that arrive, whether or not they can be served
         suffers_from_overload = bool(sample.run.spending.fixed_per_weight)
     else:
         suffers_from_overload = target.metric in (*LATENCIES, "goodput") and target.scope != "cold"
-    if suffers_from_overload and judgement.verdict is Verdict.PASS and view.is_outrun(stage):
-        judgement.withhold("a queue kept growing, so a longer run would be slower")
-    return judgement
+    if suffers_from_overload and judgment.verdict is Verdict.PASS and view.is_overloaded(stage):
+        judgment.withhold("a queue kept growing, so a longer run would be slower")
+    return judgment
 
 
 def judge_sample(
@@ -101,80 +101,80 @@ def judge_sample(
     errors_judged: bool,
     steady: SteadyState | None = None,
     limits: Sequence[Target] = (),
-) -> Judgement:
+) -> Judgment:
     """Judges one sample. With `steady`, a pass must hold in the steady state. `limits` define goodput."""
     if not depends_on_load(target):
         steady = None
     has_queue_bound = steady is not None and queue_explains_tail(sample, target, steady)
-    interval = measure(sample, target, limits, allowance=not has_queue_bound)
+    interval = measure(sample, target, limits, allow_for_busy_periods=not has_queue_bound)
     if interval is None:
-        judgement = undecided_judgement(target, _why_unknown(sample, target))
+        judgment = undecided_judgment(target, _why_unknown(sample, target))
     else:
-        judgement = _judge_measured(interval, sample, target, steady, limits)
-        judgement.note = judgement.note or cache_note(sample, target)
+        judgment = _judge_measured(interval, sample, target, steady, limits)
+        judgment.note = judgment.note or cache_note(sample, target)
 
     failed_share = sample.failed.sum() / max(1, sample.sent.sum())
     if target.statistic is Statistic.MEAN and not errors_judged and failed_share > TOLERATED_FAILURES:
-        judgement.withhold(
+        judgment.withhold(
             f"a mean covers only successes, and {format_share(failed_share)} failed; an errors target can allow that"
         )
-        judgement.verdict = Verdict.FAIL
-    return judgement
+        judgment.verdict = Verdict.FAIL
+    return judgment
 
 
-def _judge_target(view: RunView, target: Target) -> Judgement:
+def _judge_target(view: RunView, target: Target) -> Judgment:
     if target.definition.is_over_time or target.definition.allows_misses:
         return _judge_over_time(view, target)
-    sample = view.view(target.scope)
+    sample = view.sample_for(target.scope)
     if sample is None:
         note = "the run has no cold starts" if target.scope == "cold" else "the run has no tasks"
-        return undecided_judgement(target, note)
+        return undecided_judgment(target, note)
 
     # A limit on the time off target excuses the requests of that time from the latency and errors targets.
     target_names = {other.name for other in view.targets}
     allowances = [name for name in MISS_ALLOWANCES if name in target_names]
     remainder = None
-    if target.is_about_service and allowances:
+    if target.is_latency_or_errors and allowances:
         remainder = view.outside_misses(sample, only_bursts="missed" not in allowances)
     if remainder is None:
         return judge_in_view(view, sample, target)
-    judgement = judge_in_view(view, remainder, target)
-    judgement.note = "; ".join(filter(None, [f"outside the time that {allowances[-1]} counts", judgement.note]))
-    return judgement
+    judgment = judge_in_view(view, remainder, target)
+    judgment.note = "; ".join(filter(None, [f"outside the time that {allowances[-1]} counts", judgment.note]))
+    return judgment
 
 
 def _judge_measured(
     sampled: Interval, sample: RequestSample, target: Target, steady: SteadyState | None, limits: Sequence[Target]
-) -> Judgement:
+) -> Judgment:
     """Widens a sampling interval and judges it, with a note on which of the widenings left it undecided."""
     timed = widen_for_timing_error(sampled, sample, target)
     interval = _in_steady_state(timed, sample, target, steady, limits) if steady else timed
-    judgement = judge_interval(target, *interval)
-    judgement.infinitely_slow = math.isinf(interval.value)
-    judgement.note = _note_on_figure(sample, target, judgement)
+    judgment = judge_interval(target, *interval)
+    judgment.infinitely_slow = math.isinf(interval.value)
+    judgment.note = _note_on_figure(sample, target, judgment)
 
     verdict_of_this_run = _decide(target, timed)
     if reason := _reason_to_withhold(sample, target, verdict_of_this_run):
-        judgement.withhold(reason)
-        return judgement
+        judgment.withhold(reason)
+        return judgment
 
-    if judgement.verdict is Verdict.UNDECIDED:
+    if judgment.verdict is Verdict.UNDECIDED:
         estimates = [_requests_to_bound_the_queue(timed.value, sample, target, steady, limits)]
         if verdict_of_this_run is Verdict.UNDECIDED:
             estimates.append(_requests_to_narrow(timed, sample, target))
-        _request_more(judgement, sample, max(filter(None, estimates), default=None))
+        _request_more(judgment, sample, max(filter(None, estimates), default=None))
         if steady and verdict_of_this_run is Verdict.PASS:
-            judgement.note = describe_unseen_load(steady)
+            judgment.note = describe_unseen_load(steady)
         elif verdict_of_this_run is Verdict.FAIL:
-            judgement.note = "the run's queues may have been unusually long for this load"
+            judgment.note = "the run's queues may have been unusually long for this load"
     if verdict_of_this_run is Verdict.UNDECIDED and _decide(target, sampled) is not Verdict.UNDECIDED:
-        judgement.note = "the generator's own delays reach across the limit; give it a quieter machine"
+        judgment.note = "the generator's own delays reach across the limit; give it a quieter machine"
 
-    shortfall = find_shortfall(target, steady) if steady and target.admits(interval.value) else None
-    if shortfall and shortfall.more_s > (judgement.more_seconds or 0):
-        judgement.withhold(shortfall.reason)
-        _request_more(judgement, sample, _round_up(shortfall.more_s * _sent_per_s(sample)))
-    return judgement
+    shortfall = find_shortfall(target, steady) if steady and target.is_met_by(interval.value) else None
+    if shortfall and shortfall.more_s > (judgment.more_seconds or 0):
+        judgment.withhold(shortfall.reason)
+        _request_more(judgment, sample, _round_up(shortfall.more_s * _sent_per_s(sample)))
+    return judgment
 
 
 def _decide(target: Target, interval: Interval) -> Verdict:
@@ -193,13 +193,13 @@ def _in_steady_state(
 # Notes, and reasons to withhold a verdict
 
 
-def _note_on_figure(sample: RequestSample, target: Target, judgement: Judgement) -> str | None:
-    if judgement.infinitely_slow:
+def _note_on_figure(sample: RequestSample, target: Target, judgment: Judgment) -> str | None:
+    if judgment.infinitely_slow:
         kinds = "failed and unanswered" if target.metric == "first_answer" else "failed"
         return f"{kinds} requests count as infinitely slow"
     if target.statistic is Statistic.MAX and sample.failed.any():
         return f"{counted(int(sample.failed.sum()), 'request')} failed, which only an errors target judges"
-    if judgement.verdict is not Verdict.UNDECIDED:
+    if judgment.verdict is not Verdict.UNDECIDED:
         return None
     if target.name == "quality" and sample.manifest.gateway:
         return "a larger sample narrows the interval"
@@ -297,11 +297,11 @@ def _why_answers_are_missing(sample: RequestSample, target: Target) -> str | Non
 # How many more requests would settle a verdict
 
 
-def _request_more(judgement: Judgement, sample: RequestSample, requests: int | None) -> None:
-    judgement.more_requests = requests
+def _request_more(judgment: Judgment, sample: RequestSample, requests: int | None) -> None:
+    judgment.more_requests = requests
     sent_per_s = _sent_per_s(sample)
     if requests and sent_per_s and is_steady_load(sample.manifest):
-        judgement.more_seconds = float(_round_up(requests / sent_per_s))
+        judgment.more_seconds = float(_round_up(requests / sent_per_s))
 
 
 def _requests_to_narrow(interval: Interval, sample: RequestSample, target: Target) -> int | None:
@@ -311,9 +311,9 @@ def _requests_to_narrow(interval: Interval, sample: RequestSample, target: Targe
     sent = int(sample.sent.sum())
     events_per_request = float(sample.table["gap_count"][sample.ok].mean()) + 1 if sample.ok.any() else 1.0
     min_requests = min_requests_to_pass(target, events_per_request)
-    if sent < min_requests and (target.admits(interval.value) or sent < MIN_SAMPLE_SIZE):
+    if sent < min_requests and (target.is_met_by(interval.value) or sent < MIN_SAMPLE_SIZE):
         return min_requests - sent
-    is_low_end_across = target.admits(interval.low) != target.admits(interval.value)
+    is_low_end_across = target.is_met_by(interval.low) != target.is_met_by(interval.value)
     end_across = interval.low if is_low_end_across else interval.high
     margin = abs(target.limit - interval.value)
     if math.isinf(end_across) or math.isinf(margin):
@@ -332,11 +332,11 @@ def _requests_to_bound_the_queue(
     Waits grow much faster than the demand, so it is the demand's interval that narrows with the root of the count.
     Where that would not do, the run must meet a higher concurrency or longer queues, and the guess is as many again.
     """
-    if steady is None or steady.occupancy is None:
+    if steady is None or steady.queue_fit is None:
         return None
     sent = int(sample.sent.sum())
     for length_factor in (1, *_LONGER_RUN_FACTORS):
-        later = replace(steady, occupancy=steady.occupancy.after_a_longer_run(length_factor))
+        later = replace(steady, queue_fit=steady.queue_fit.after_a_longer_run(length_factor))
         interval = _in_steady_state(Interval.exact(value), sample, target, later, limits)
         if _decide(target, interval) is not Verdict.UNDECIDED:
             return _round_up(sent * (length_factor - 1)) if length_factor > 1 else None
@@ -357,54 +357,54 @@ def _round_up(estimate: float) -> int:
 # Targets over time
 
 
-def _judge_over_time(view: RunView, target: Target) -> Judgement:
+def _judge_over_time(view: RunView, target: Target) -> Judgment:
     if target.name == "burst.degraded":
-        judgement = _judge_bursts(view, target)
+        judgment = _judge_bursts(view, target)
     elif target.name in ("shed", "degraded"):
-        judgement = _judge_around_gaps(view.calls, target, partial(_judge_deployment_figure, view))
+        judgment = _judge_around_gaps(view.calls, target, partial(_judge_deployment_figure, view))
     else:
-        judgement = _judge_deployment_figure(view, view.calls, target)
+        judgment = _judge_deployment_figure(view, view.calls, target)
     if target.definition.allows_misses and _are_misses_ambiguous(view):
-        judgement.withhold("the generator's own delays blur which requests missed their limits")
-    return judgement
+        judgment.withhold("the generator's own delays blur which requests missed their limits")
+    return judgment
 
 
-def _judge_bursts(view: RunView, target: Target) -> Judgement:
+def _judge_bursts(view: RunView, target: Target) -> Judgment:
     if not view.bursts:
-        return undecided_judgement(target, "the run has no burst")
+        return undecided_judgment(target, "the run has no burst")
     degraded_s = [burst.degraded_s for burst in view.bursts if burst.degraded_s is not None]
     if not degraded_s:
         note = "it needs a latency or errors target to say what degraded means, and requests in the burst"
-        return undecided_judgement(target, note)
-    judgement = judge_interval(target, *Interval.exact(round(max(degraded_s) * 1000, 3)))
-    has_passed = judgement.verdict is Verdict.PASS
+        return undecided_judgment(target, note)
+    judgment = judge_interval(target, *Interval.exact(round(max(degraded_s) * 1000, 3)))
+    has_passed = judgment.verdict is Verdict.PASS
     if not all(burst.recovered for burst in view.bursts):
-        judgement.high = math.inf
-        judgement.note = _NO_RECOVERY
+        judgment.high = math.inf
+        judgment.note = _NO_RECOVERY
         if has_passed:
-            judgement.withhold(f"{_NO_RECOVERY}; lengthen --duration")
+            judgment.withhold(f"{_NO_RECOVERY}; lengthen --duration")
     elif has_passed and min(burst.requests for burst in view.bursts) < MIN_REQUESTS_FOR_A_MISS:
-        judgement.withhold(f"a miss cannot be told from chance in a burst of under {MIN_REQUESTS_FOR_A_MISS} requests")
+        judgment.withhold(f"a miss cannot be told from chance in a burst of under {MIN_REQUESTS_FOR_A_MISS} requests")
     elif has_passed and not view.calls.is_complete:
-        judgement.withhold(_CUT_SHORT)
-    return judgement
+        judgment.withhold(_CUT_SHORT)
+    return judgment
 
 
-def _judge_deployment_figure(view: RunView, sample: RequestSample, target: Target) -> Judgement:
+def _judge_deployment_figure(view: RunView, sample: RequestSample, target: Target) -> Judgment:
     interval = measure_over_time(view, sample, target)
     if not isinstance(interval, Interval):
-        return undecided_judgement(target, interval)
-    judgement = judge_interval(target, *interval)
-    if judgement.verdict is Verdict.UNDECIDED:
-        judgement.note = _why_undecided_over_time(target, is_unbounded=math.isinf(interval.high))
-    elif judgement.verdict is Verdict.PASS:
+        return undecided_judgment(target, interval)
+    judgment = judge_interval(target, *interval)
+    if judgment.verdict is Verdict.UNDECIDED:
+        judgment.note = _why_undecided_over_time(target, is_unbounded=math.isinf(interval.high))
+    elif judgment.verdict is Verdict.PASS:
         if target.name == "missed" and _is_still_missing(view):
-            judgement.withhold("targets were still missed when the window ended; lengthen --duration")
+            judgment.withhold("targets were still missed when the window ended; lengthen --duration")
         elif not view.calls.is_complete:
-            judgement.withhold(_CUT_SHORT)
+            judgment.withhold(_CUT_SHORT)
         elif sample.sent.sum() < MIN_REQUESTS_FOR_A_MISS:
-            judgement.withhold(f"a miss cannot be told from chance in under {MIN_REQUESTS_FOR_A_MISS} requests")
-    return judgement
+            judgment.withhold(f"a miss cannot be told from chance in under {MIN_REQUESTS_FOR_A_MISS} requests")
+    return judgment
 
 
 def _why_undecided_over_time(target: Target, *, is_unbounded: bool) -> str | None:
@@ -419,49 +419,51 @@ def _why_undecided_over_time(target: Target, *, is_unbounded: bool) -> str | Non
 
 def _is_still_missing(view: RunView) -> bool:
     """Returns whether the last miss lasted until the last measured request."""
-    if not view.missed:
+    if not view.miss_spans:
         return False
     calls = view.calls
     last_start_s = float(calls.table["start_s"][calls.sent].max()) - calls.window_s[0]
-    _, last_miss_end_s = view.missed[-1]
+    _, last_miss_end_s = view.miss_spans[-1]
     return last_miss_end_s >= last_start_s - SPAN_ROUNDING_S
 
 
 def _are_misses_ambiguous(view: RunView) -> bool:
-    return any(is_limit_ambiguous(sample, target) for sample, target in view.service if target.metric in LATENCIES)
+    return any(
+        is_limit_ambiguous(sample, target) for sample, target in view.service_targets if target.metric in LATENCIES
+    )
 
 
 # Gaps in a gateway's records
 
 
-def _judge_around_gaps(sample: RequestSample, target: Target, judge: _Judge) -> Judgement:
-    """Returns the judgement of `judge`, unless the gaps leave it open."""
-    judgement = judge(sample, target)
+def _judge_around_gaps(sample: RequestSample, target: Target, judge: _Judge) -> Judgment:
+    """Returns the judgment of `judge`, unless the gaps leave it open."""
+    judgment = judge(sample, target)
     gaps = sample.table.recording_gaps
     if not gaps:
-        return judgement
+        return judgment
     if target.unit is PER_SECOND or target.name == "cost.month":  # a rate leaves out a gap's time and requests alike
         if sample.rate_coverage is None:
-            judgement.withhold("most requests arrived in a gap of the records, so their rate is not known")
-        return judgement
-    if judgement.verdict is Verdict.FAIL:
-        return judgement
+            judgment.withhold("most requests arrived in a gap of the records, so their rate is not known")
+        return judgment
+    if judgment.verdict is Verdict.FAIL:
+        return judgment
     if target.name == "cost.total":
         if any(gap.cause is not RecordingGapCause.UNFINISHED for gap in gaps):
-            judgement.withhold("the total lacks the records that were lost")
-        return judgement
+            judgment.withhold("the total lacks the records that were lost")
+        return judgment
 
     if sample.outside_gaps is None:
-        return judgement
+        return judgment
     outside = judge(sample.outside_gaps, target)
     if outside.verdict is Verdict.PASS or _passes_at_worst(sample, target, judge):
-        return judgement
+        return judgment
     if outside.verdict is Verdict.FAIL and sample.rate_coverage is not None:
         outside.note = outside.note or "outside the gaps in the records"
         return outside
-    if judgement.verdict is Verdict.PASS:
-        judgement.withhold("the requests outside the gaps in the records do not settle it")
-    return judgement
+    if judgment.verdict is Verdict.PASS:
+        judgment.withhold("the requests outside the gaps in the records do not settle it")
+    return judgment
 
 
 def _passes_at_worst(sample: RequestSample, target: Target, judge: _Judge) -> bool:

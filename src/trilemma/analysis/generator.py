@@ -70,7 +70,7 @@ def check_generator(sample: RequestSample) -> GeneratorProblems:
     return GeneratorProblems(list(filter(None, undelivered)), list(filter(None, late)))
 
 
-def summarise_generator(sample: RequestSample, problems: GeneratorProblems) -> GeneratorHealth:
+def summarize_generator(sample: RequestSample, problems: GeneratorProblems) -> GeneratorHealth:
     """Returns the generator's part of a summary."""
     generator = sample.manifest.generator
     table = sample.table
@@ -162,7 +162,7 @@ def _check_late_reads(sample: RequestSample) -> str | None:
     late_rows = np.flatnonzero(sample.ok & (sample.table["blurred_events"] > 0))
     if len(late_rows) < _MIN_LATE_REQUESTS:
         return None
-    gaps_us = sample.ordered("itl")
+    gaps_us = sample.sorted_values("itl")
     if not len(gaps_us):
         return None
     late_events = float(sample.table["blurred_events"][late_rows].sum())
@@ -214,7 +214,7 @@ def widen_for_timing_error(interval: Interval, sample: RequestSample, target: Ta
         return _widen_throughput(interval, sample)
     if target.metric not in LATENCIES:
         return interval
-    ordered = sample.ordered(target.metric)
+    ordered = sample.sorted_values(target.metric)
     if not len(ordered):
         return interval
 
@@ -233,7 +233,7 @@ def widen_for_timing_error(interval: Interval, sample: RequestSample, target: Ta
     else:
         low = _shift_percentile(interval.low, ordered, target, too_long, direction=-1)
         high = _shift_percentile(interval.high, ordered, target, too_short, direction=1)
-    return interval.joined(max(0.0, low), high)
+    return interval.extended(max(0.0, low), high)
 
 
 def ambiguous_requests(sample: RequestSample, target: Target) -> Mask:
@@ -318,4 +318,4 @@ def _widen_throughput(interval: Interval, sample: RequestSample) -> Interval:
         return interval
     delays_ms = table["send_lag_ms"] + np.maximum(table["blur_ms"], table["ttft_blur_ms"])
     idle_ms = float(delays_ms[sample.sent].sum())
-    return interval.joined(interval.value, interval.high * (1 + idle_ms / busy_ms))
+    return interval.extended(interval.value, interval.high * (1 + idle_ms / busy_ms))

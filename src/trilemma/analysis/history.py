@@ -141,7 +141,7 @@ def build_history_point(run: Variant, figures: Sequence[Target]) -> HistoryPoint
             errors[figure.figure] = 0.5 / math.sqrt(count)  # on the arcsine scale
         elif estimate.value > 0 and estimate.deviations is not None:
             errors[figure.figure] = estimate.deviations
-        elif estimate.value > 0 and not run.parts:  # a summary does not show its error
+        elif estimate.value > 0 and not run.views:  # a summary does not show its error
             errors[figure.figure] = math.nan
     left_out = _why_left_out(summary)
     was_given_up_in_warmup = summary.exit_code == EXIT_NO_SUCCESS and not summary.requests.sent
@@ -246,7 +246,7 @@ def _analyse(points: Sequence[HistoryPoint], least_change: float) -> tuple[list[
     shifts = []
     trends = {}
     for name in names:
-        figure = Target.of_figure(name)
+        figure = Target.from_figure(name)
         positions = [index for index, point in enumerate(points) if name in point.errors and not point.entry.left_out]
         errors = _standard_errors([points[position].errors[name] for position in positions])
         is_long_enough = len(positions) >= _MIN_RUNS_FOR_A_TREND

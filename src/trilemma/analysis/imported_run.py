@@ -20,11 +20,11 @@ from trilemma.analysis.run_view import RunView
 from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.sections import BreakdownPart, CostSummary
 from trilemma.analysis.statistics import Distribution, share_interval
-from trilemma.analysis.summary import Summary, ThroughputRate, build_view, summarise_view
+from trilemma.analysis.summary import Summary, ThroughputRate, build_view, summarize_view
 from trilemma.analysis.targets import LATENCIES, Target
 from trilemma.analysis.variant import stated_figure
 from trilemma.analysis.verdict import (
-    Judgement,
+    Judgment,
     MissCause,
     MissingInput,
     Verdict,
@@ -34,7 +34,7 @@ from trilemma.analysis.verdict import (
     is_judged_as_observed,
     mark_close_passes,
     overall_verdict,
-    undecided_judgement,
+    undecided_judgment,
 )
 from trilemma.errors import InputError
 from trilemma.net.url import Url
@@ -69,7 +69,7 @@ class ImportedRun:
     varying_load: str | None = None  # describes a load that has no single rate or concurrency
     stages: list[RateStage] = field(default_factory=list)  # those of such a load, where they are known
     max_in_flight: int | None = None  # the client's limit on an open loop
-    held_back: str | None = None  # describes how that limit kept the stated load from the server
+    throttling_note: str | None = None  # describes how that limit kept the stated load from the server
 
     # The results.
     duration_s: float | None = None
@@ -77,13 +77,15 @@ class ImportedRun:
     failed: int | None = None
     cancelled: int = 0
     lengths: dict[str, Statistics] = field(default_factory=dict)  # for "input" and "output", in tokens
-    per_s: dict[str, float | None] = field(default_factory=dict)  # "requests", "input_tokens", "output_tokens", "sent"
+    rates: dict[str, float | None] = field(default_factory=dict)  # "requests", "input_tokens", "output_tokens", "sent"
     mean_in_flight: float | None = None
-    stated: dict[str, Statistics] = field(default_factory=dict)  # in ms, under the Trilemma metric that means the same
+    stated_latencies: dict[str, Statistics] = field(
+        default_factory=dict
+    )  # in ms, under the Trilemma metric that means the same
     records: list[Record] = field(default_factory=list)  # `start_s` is NaN where it is unknown
-    lacks: list[str] = field(default_factory=list)  # metrics that the records only seem to have
+    absent_metrics: list[str] = field(default_factory=list)  # metrics that the records only seem to have
     notes: list[str] = field(default_factory=list)
-    flaw: str | None = None  # why the tool's figures make the server look better than it was
+    bias_note: str | None = None  # why the tool's figures make the server look better than it was
 
     def add_statistics(self, metric: str, source: JsonObject, keys: Mapping[str, str], scale: float = 1.0) -> None:
         """Reads a metric's statistics, each from its key in `keys`. Tools write all 0 for what they did not measure."""
@@ -100,7 +102,7 @@ class ImportedRun:
         if impossible:
             self.notes.append(f"Its {metric} has an impossible {', '.join(impossible)}, which is left out.")
         if any(statistics.values()):
-            target = self.lengths if metric in ("input", "output") else self.stated
+            target = self.lengths if metric in ("input", "output") else self.stated_latencies
             target[metric] = statistics
 
     def sort_records(self) -> None:
@@ -228,11 +230,11 @@ def failure_keyword(message: str) -> str:
 def imported_table(run: ImportedRun) -> Table:
     """Returns the run's records as a table. It is empty unless their counts match those of the file's summary."""
     if run.ok is None:
-        return Table.of(run.records)
+        return Table.from_records(run.records)
     measured = [record for record in run.records if record.phase is Phase.MEASURE]
     failures = [record for record in measured if record.error not in (None, Failure.CANCELLED)]
     counts_match = len(run.measured_successes()) == run.ok and (not run.failed or len(failures) == run.failed)
-    return Table.of(run.records if counts_match else [])
+    return Table.from_records(run.records if counts_match else [])
 
 
 def imported_manifest(run: ImportedRun, table: Table) -> Manifest:
@@ -261,7 +263,7 @@ def imported_manifest(run: ImportedRun, table: Table) -> Manifest:
         stages=run.stages,
         ending=RunEnding.COMPLETE,
     )
-    lacks = [*run.lacks, *_disagreeing_metrics(run, RequestSample(table, manifest))]
+    lacks = [*run.absent_metrics, *_disagreeing_metrics(run, RequestSample(table, manifest))]
     if lacks and len(table):
         manifest.settings["lacks"] = lacks
     return manifest
@@ -277,7 +279,7 @@ def strip_url_secrets(url: str) -> str | None:
 
 def _disagreeing_metrics(run: ImportedRun, sample: RequestSample) -> Iterator[str]:
     """Yields the metrics whose mean in the records differs from the one that the file states."""
-    for metric, statistics in run.stated.items():
+    for metric, statistics in run.stated_latencies.items():
         values_ms = sample.series(metric).astype(np.float64)
         if metric == "itl":
             values_ms /= 1000
@@ -293,7 +295,7 @@ def summarize_imported(
 ) -> tuple[Summary, RunView | None]:
     """Returns the run's summary and, if it has usable records, the view of them that charts and advice need."""
     view = build_view(table, manifest, targets)
-    summary = summarise_view(view)
+    summary = summarize_view(view)
     if not len(table):
         _fill_counts_from_totals(summary, run)
         _fill_cost_from_totals(summary, run, view.calls)
@@ -303,11 +305,11 @@ def summarize_imported(
     summary.generator.send_lag_ms = Distribution()
     summary.generator.held_ms = Distribution()
 
-    summary.targets = [_judge_from_summary(judgement, summary, run) for judgement in summary.targets]
-    if run.held_back:
-        for judgement in summary.targets:
-            if judgement.verdict is Verdict.PASS and judgement.parse_target().metric in LATENCIES:
-                judgement.withhold(run.held_back)
+    summary.targets = [_judge_from_summary(judgment, summary, run) for judgment in summary.targets]
+    if run.throttling_note:
+        for judgment in summary.targets:
+            if judgment.verdict is Verdict.PASS and judgment.parse_target().metric in LATENCIES:
+                judgment.withhold(run.throttling_note)
     summary.warnings += [Notice("imported", note) for note in _caveats(run, view.calls)]
     summary.warnings += apply_declared(summary.targets, summary.declared)
     mark_close_passes(summary.targets, manifest.margin)
@@ -349,11 +351,11 @@ def _fill_cost_from_totals(summary: Summary, run: ImportedRun, empty_sample: Req
     if prices and any(0 <= rates.above_input < max_input for rates in prices.rates):
         summary.warnings.append(Notice("imported", "Tiered prices need each request's length, which a summary lacks."))
     elif prices and mean_input is not None and mean_output is not None:
-        items = prices.itemised(empty_sample.manifest.started_unix, mean_input, mean_output)
+        items = prices.itemized(empty_sample.manifest.started_unix, mean_input, mean_output)
         request_usd = {kind: float(usd) for kind, usd in items.items()}
-    rate = run.per_s.get("requests")
-    month = MonthModel.of(costs, rate, rate, request_usd)
-    is_priced = costs.prices_a_replica if costs.pay_for == "replicas" else bool(request_usd)
+    rate = run.rates.get("requests")
+    month = MonthModel.from_load(costs, rate, rate, request_usd)
+    is_priced = costs.has_replica_price if costs.pay_for == "replicas" else bool(request_usd)
     if not run.ok or not month or not is_priced:
         return
     summary.bill = build_bill(month, "stated" if costs.monthly_requests else "measured", rate)
@@ -373,7 +375,7 @@ def _overlay_stated_latencies(summary: Summary, run: ImportedRun) -> None:
     """Replaces each latency statistic that the file states."""
     for metric in LATENCIES:
         computed = summary.latency_ms[metric]
-        statistics = run.stated.get(metric, {})
+        statistics = run.stated_latencies.get(metric, {})
         stated = {name: round(ms, 6) for name, ms in statistics.items() if name in computed.__struct_fields__}
         if stated:
             count = computed.count or (None if metric in ("tpot", "itl") else run.ok)
@@ -385,9 +387,9 @@ def _overlay_stated_throughput(summary: Summary, run: ImportedRun) -> None:
     throughput = summary.throughput
     computed_rate = throughput.requests.per_s
     goodput = throughput.goodput.per_s
-    rates = dict(run.per_s)
+    rates = dict(run.rates)
     if goodput and computed_rate:
-        rates["goodput"] = goodput / computed_rate * (run.per_s.get("requests") or computed_rate)
+        rates["goodput"] = goodput / computed_rate * (run.rates.get("requests") or computed_rate)
     elif goodput:
         rates["goodput"] = computed_rate
     for name in ("requests", "input_tokens", "output_tokens", "goodput"):
@@ -397,41 +399,41 @@ def _overlay_stated_throughput(summary: Summary, run: ImportedRun) -> None:
     throughput.window_s = round(run.duration_s or throughput.window_s or 0, 6) or None
 
 
-def _judge_from_summary(from_records: Judgement, summary: Summary, run: ImportedRun) -> Judgement:
-    """Returns the judgement from the records if they gave a figure, and otherwise one from the file's summary."""
+def _judge_from_summary(from_records: Judgment, summary: Summary, run: ImportedRun) -> Judgment:
+    """Returns the judgment from the records if they gave a figure, and otherwise one from the file's summary."""
     if from_records.measured is not None and not from_records.declared:
         return from_records
     target = from_records.parse_target()
-    judgement = undecided_judgement(target, "the file does not hold it")
+    judgment = undecided_judgment(target, "the file does not hold it")
     if target.metric == "cost" and summary.cost_usd.total is None and from_records.note == MissingInput.PRICE:
-        judgement.note = from_records.note
+        judgment.note = from_records.note
     failed = summary.requests.failed
     sent = summary.requests.sent
     if target.figure == "errors" and failed is not None and sent:
-        judgement.measured, judgement.low, judgement.high = share_interval(np.arange(sent) < failed)
-        judgement.note = None
+        judgment.measured, judgment.low, judgment.high = share_interval(np.arange(sent) < failed)
+        judgment.note = None
     else:
-        judgement.measured = stated_figure(summary, target)
-        if judgement.measured is None:
-            return judgement
-        side = "within" if target.admits(judgement.measured) else "past"
-        judgement.note = f"the file's figure is {side} the limit, but it has no values to give an interval"
+        judgment.measured = stated_figure(summary, target)
+        if judgment.measured is None:
+            return judgment
+        side = "within" if target.is_met_by(judgment.measured) else "past"
+        judgment.note = f"the file's figure is {side} the limit, but it has no values to give an interval"
     if is_judged_as_observed(target):
-        judgement.low = judgement.high = judgement.measured
-        judgement.note = None
-    if judgement.low is not None and judgement.high is not None:
-        judgement.verdict = decide(target, judgement.low, judgement.high)
-    if judgement.verdict is Verdict.FAIL:
-        judgement.cause = MissCause.UNEXPLAINED
-        judgement.next_step = "A summary shows no cause. Save the tool's records too, or measure with `trilemma bench`."
-    elif run.flaw:
-        judgement.withhold(run.flaw)
-    return judgement
+        judgment.low = judgment.high = judgment.measured
+        judgment.note = None
+    if judgment.low is not None and judgment.high is not None:
+        judgment.verdict = decide(target, judgment.low, judgment.high)
+    if judgment.verdict is Verdict.FAIL:
+        judgment.cause = MissCause.UNEXPLAINED
+        judgment.next_step = "A summary shows no cause. Save the tool's records too, or measure with `trilemma bench`."
+    elif run.bias_note:
+        judgment.withhold(run.bias_note)
+    return judgment
 
 
 def _caveats(run: ImportedRun, sample: RequestSample) -> Iterator[str]:
     if not len(sample.table):
-        if run.records and not run.flaw:
+        if run.records and not run.bias_note:
             yield f"Its {len(run.records):,} records do not match its summary's counts, so they are not used."
         if run.failed is None:
             yield "It does not say how many requests failed."
@@ -446,7 +448,7 @@ def _disclosure(run: ImportedRun, summary: Summary, sample: RequestSample) -> di
     """Returns the facts about the method of measurement that differ from those of a Trilemma run."""
     facts: dict[str, str | None] = dict.fromkeys(("percentiles", "arrival", "concurrency", "warmup", "window"))
     percentile_rule = summary.disclosure["percentiles"].value
-    if run.stated:
+    if run.stated_latencies:
         tool_rule = "interpolated between ranks" if run.interpolates else "the value at a rank"
         others = f"; others, {percentile_rule}" if len(sample.table) else ""
         percentile_rule = f"the file's own where it states them ({tool_rule}){others}"
@@ -489,7 +491,7 @@ def load_level_row(run: ImportedRun, summary: Summary, table: Table) -> tuple[st
         row |= {f"{side}_{name}": value for name, value in statistics.items() if not name.startswith("p")}
     row |= {
         "offered_rps": run.rate,
-        "sent_rps": run.per_s.get("sent"),
+        "sent_rps": run.rates.get("sent"),
         "achieved_rps": summary.throughput.requests.per_s,
         "client_max_concurrency": run.concurrency,
         "concurrency_mean": run.mean_in_flight,

@@ -33,7 +33,7 @@ _CASES_PER_SEGMENT = 2**32  # makes one key of a segment's number and a case's l
 
 
 def measure(
-    sample: RequestSample, target: Target, limits: Sequence[Target] = (), *, allowance: bool = True
+    sample: RequestSample, target: Target, limits: Sequence[Target] = (), *, allow_for_busy_periods: bool = True
 ) -> Interval | None:
     """Returns a target's figure with its interval, or None if the sample does not have it.
 
@@ -45,7 +45,7 @@ def measure(
     if target.name == "goodput":
         return _measure_goodput(sample, target, limits)
     if target.metric in LATENCIES:
-        interval = _measure_distribution(sample, target, allowance=allowance)
+        interval = _measure_distribution(sample, target, allow_for_busy_periods=allow_for_busy_periods)
         if interval and sample.manifest.stages:
             return _narrow_by_stages(interval, sample, target)
         return interval
@@ -59,8 +59,10 @@ def measure(
 # Distributions
 
 
-def _measure_distribution(sample: RequestSample, target: Target, *, allowance: bool = True) -> Interval | None:
-    ordered = sample.ordered(target.metric)
+def _measure_distribution(
+    sample: RequestSample, target: Target, *, allow_for_busy_periods: bool = True
+) -> Interval | None:
+    ordered = sample.sorted_values(target.metric)
     scale = metric_scale(target.metric)
     if target.statistic is Statistic.PERCENTILE and target.metric in LATENCIES:
         infinitely_slow = sample.failed[sample.sent]
@@ -69,7 +71,9 @@ def _measure_distribution(sample: RequestSample, target: Target, *, allowance: b
         if not len(ordered) and not infinitely_slow.all():
             return None
         series = sample.series(target.metric)
-        interval = percentile_interval(series, ordered, target.share, infinitely_slow, sample.tail, allowance=allowance)
+        interval = percentile_interval(
+            series, ordered, target.share, infinitely_slow, sample.tail, allow_for_busy_periods=allow_for_busy_periods
+        )
         return interval.scaled(scale)
     if not len(ordered):
         return None
@@ -79,7 +83,7 @@ def _measure_distribution(sample: RequestSample, target: Target, *, allowance: b
     if target.statistic is Statistic.PERCENTILE:
         return percentile_interval(series, ordered, target.share, np.zeros(len(series), np.bool_), sample.tail)
     interval = mean_interval(series, ordered, target.share, sample.tail).scaled(scale)
-    return interval if sample.ok.sum() >= MIN_SAMPLE_SIZE else interval.joined(high=math.inf)
+    return interval if sample.ok.sum() >= MIN_SAMPLE_SIZE else interval.extended(high=math.inf)
 
 
 def _narrow_by_stages(interval: Interval, sample: RequestSample, target: Target) -> Interval:
@@ -137,7 +141,7 @@ def _measure_cost(sample: RequestSample, target: Target) -> Interval | None:
         rate_ratio = rate.value / true_rate if true_rate else math.inf
         return 1 - fixed_share + fixed_share * rate_ratio
 
-    return interval.joined(interval.low * cost_factor(rate.high), interval.high * cost_factor(rate.low))
+    return interval.extended(interval.low * cost_factor(rate.high), interval.high * cost_factor(rate.low))
 
 
 def _measure_month(sample: RequestSample) -> Interval | None:
@@ -148,17 +152,17 @@ def _measure_month(sample: RequestSample) -> Interval | None:
         return None
     has_enough_requests = sample.sent.sum() >= MIN_SAMPLE_SIZE
 
-    part_usd = None if sample is sample.run else spending.monthly(variable + spending.fixed)
+    part_usd = None if sample is sample.run else spending.project_to_month(variable + spending.fixed)
     if part_usd:  # a segment's or a tenant's share of the traffic varies too
         slices = sample.per_second(variable + spending.fixed)
         if slices is None or not slices.any() or not has_enough_requests:
             return Interval(part_usd, 0, math.inf)
         return rate_interval(slices * part_usd / slices.mean(), sample.tail)
 
-    fixed_usd = spending.monthly(spending.fixed)
+    fixed_usd = spending.project_to_month(spending.fixed)
     if fixed_usd is None:
         return None
-    variable_usd = spending.monthly(variable)
+    variable_usd = spending.project_to_month(variable)
     if not variable_usd:
         return Interval.exact(fixed_usd)
     slices = sample.per_second(variable) if spending.volume_source == "measured" else None
@@ -168,7 +172,7 @@ def _measure_month(sample: RequestSample) -> Interval | None:
         series = variable[sample.in_window]
         interval = mean_interval(series, np.sort(series), tail=sample.tail)
     interval = interval.scaled(variable_usd / interval.value).shifted(fixed_usd)
-    return interval if has_enough_requests else interval.joined(fixed_usd, math.inf)
+    return interval if has_enough_requests else interval.extended(fixed_usd, math.inf)
 
 
 # Errors and cache hits
@@ -179,8 +183,8 @@ def _measure_errors(sample: RequestSample, target: Target) -> Interval:
     # A request that went out twice may have been one that the server dropped.
     possibly_failed = failed | (sample.table["reconnected"][sample.sent] > 0)
     if is_judged_as_observed(target):
-        return Interval.exact(failed.mean()).joined(high=float(possibly_failed.mean()))
-    return share_interval(failed, sample.tail).joined(high=share_interval(possibly_failed, sample.tail).high)
+        return Interval.exact(failed.mean()).extended(high=float(possibly_failed.mean()))
+    return share_interval(failed, sample.tail).extended(high=share_interval(possibly_failed, sample.tail).high)
 
 
 def _measure_cache_hits(sample: RequestSample, _target: Target) -> Interval | None:
@@ -224,18 +228,18 @@ def _measure_token_rate(sample: RequestSample, _target: Target) -> Interval | No
 
 def _measure_rate(sample: RequestSample, read_rates: Callable[[ThroughputMeter], Floats]) -> Interval | None:
     """Returns a throughput. A window with a ramp or a drain understates it, so the steady part sets the upper end."""
-    meter = ThroughputMeter.of(sample)
+    meter = ThroughputMeter.for_sample(sample)
     if meter is None:
         return None
     interval = rate_interval(read_rates(meter), sample.tail)
     if sample.sent.sum() < MIN_SAMPLE_SIZE:
-        return interval.joined(0.0, math.inf)
+        return interval.extended(0.0, math.inf)
     if sample.steady_s == sample.window_s:
         return interval
-    steady_meter = ThroughputMeter.of(sample, sample.steady_s)
+    steady_meter = ThroughputMeter.for_sample(sample, sample.steady_s)
     if steady_meter is None or steady_window_share(sample) <= _MIN_STEADY_SHARE:
-        return interval.joined(high=math.inf)
-    return interval.joined(high=rate_interval(read_rates(steady_meter), sample.tail).high)
+        return interval.extended(high=math.inf)
+    return interval.extended(high=rate_interval(read_rates(steady_meter), sample.tail).high)
 
 
 class _GoodRequests(NamedTuple):
@@ -253,7 +257,7 @@ def _measure_goodput(sample: RequestSample, target: Target, limits: Sequence[Tar
     measured, surely, possibly = (_goodput_interval(sample, target, rows) for rows in good)
     if measured is None or surely is None or possibly is None:
         return None
-    return measured.joined(surely.low, possibly.high)
+    return measured.extended(surely.low, possibly.high)
 
 
 def widen_goodput_for_waits(
@@ -270,7 +274,7 @@ def widen_goodput_for_waits(
             if limit.is_call_latency and limit.definition.includes_queue_wait:
                 slack_ms[rows] = np.fmin(slack_ms, limit.limit - sample.per_request(limit.metric))[rows]
     remaining_share = steady_good_share(sample, slack_ms, steady) / float(good.measured[sample.sent].mean())
-    return interval.joined(interval.value * remaining_share, interval.value)
+    return interval.extended(interval.value * remaining_share, interval.value)
 
 
 def _find_good_requests(sample: RequestSample, limits: Sequence[Target]) -> _GoodRequests | None:
@@ -285,7 +289,7 @@ def _find_good_requests(sample: RequestSample, limits: Sequence[Target]) -> _Goo
                 continue
             if np.isnan(sample.per_request(limit.metric)[rows]).all():
                 return None
-            broken = rows & sample.breaks(limit)
+            broken = rows & sample.violates(limit)
             ambiguous = rows & ambiguous_requests(sample, limit)
             measured &= ~broken
             surely &= ~broken & ~ambiguous

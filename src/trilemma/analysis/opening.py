@@ -108,7 +108,7 @@ def _open_imported(name: str, run: ImportedRun, overrides: RunOverrides) -> Load
     summary, view = summarize_imported(run, table, manifest, [Target.parse(text) for text in manifest.targets])
     summary.run = name
     if view:
-        explain_misses([judgement for judgement in summary.targets if not judgement.next_step], view)
+        explain_misses([judgment for judgment in summary.targets if not judgment.next_step], view)
     return LoadedResult(summary, view)
 
 
@@ -169,7 +169,7 @@ def split_run_number(path: Path) -> tuple[Path, int | None]:
 def read_result_file(path: Path) -> list[ImportedRun]:
     """Returns the runs in another tool's file. Raises UnknownFileError if it is no known tool's result."""
     file = TextFile(path, _LIMITS)
-    if not _JSON_START.match(file.opening()):
+    if not _JSON_START.match(file.first_chunk()):
         raise _unknown_file_error(file, "is not JSON")
     return _parse_documents(file, read_json_values(file))
 
@@ -216,13 +216,13 @@ def _parse_documents(file: TextFile, rows: Iterator[tuple[int, Any]]) -> list[Im
     if not 0 < len(runs) <= _MAX_RUNS or any((run.ok or 0) + (run.failed or 0) > _MAX_REQUESTS for run in runs):
         raise file.error(None, f"expected from 1 to {_MAX_RUNS:,} runs, each of up to {_MAX_REQUESTS:,} requests")
     for run in runs:
-        if not all(0 <= (value or 0) < _MAX_RATE_OR_DURATION for value in (*run.per_s.values(), run.duration_s)):
+        if not all(0 <= (value or 0) < _MAX_RATE_OR_DURATION for value in (*run.rates.values(), run.duration_s)):
             raise file.error(None, f"it looks like {result_format.name}, but its duration or a rate is not possible")
     return runs
 
 
 def _unknown_file_error(file: TextFile, finding: str) -> UnknownFileError:
-    if description := describe_unsupported_export(file.opening()):
+    if description := describe_unsupported_export(file.first_chunk()):
         return UnknownFileError(f"{file.path}: {description}")
     return UnknownFileError(f"{file.path} {finding}; expected a run's folder, or a JSON result of {_TOOLS}")
 
@@ -259,7 +259,7 @@ def _attach_records(record_list: ImportedRun, summaries: list[ImportedRun]) -> N
     if candidates:
         summary = candidates[0]
         summary.records = record_list.records
-        summary.lacks = record_list.lacks
+        summary.absent_metrics = record_list.absent_metrics
         summary.started_unix = record_list.started_unix or summary.started_unix
 
 
@@ -268,14 +268,14 @@ def _records_match(record_list: ImportedRun, summary: ImportedRun) -> bool:
     e2e_ms = [record.e2e_ms for record in record_list.measured_successes()]
     if not e2e_ms or len(e2e_ms) != summary.ok:
         return False
-    return abs(sum(e2e_ms) / len(e2e_ms) - summary.stated.get("e2e", {}).get("mean", 0)) < 1e-3
+    return abs(sum(e2e_ms) / len(e2e_ms) - summary.stated_latencies.get("e2e", {}).get("mean", 0)) < 1e-3
 
 
 def _describe_first_export(folder: Path) -> str:
     """Returns a sentence about the first unsupported export in a folder, to end an error message, or else ""."""
     for path in sorted(folder.iterdir())[:_MAX_FILES_DESCRIBED]:
         with contextlib.suppress(InputError):
-            if description := describe_unsupported_export(TextFile(path, _LIMITS).opening()):
+            if description := describe_unsupported_export(TextFile(path, _LIMITS).first_chunk()):
                 return f". As for {path.name}, {description}"
     return ""
 

@@ -56,7 +56,7 @@ def select_prices(
     asked_tier = settings.requested_service_tier() or normalize_tier(tier)
     stated = stated_prices(settings, generates=generates)
     if stated:
-        return stated.asking(asked_tier)
+        return stated.with_requested_tier(asked_tier)
     choices = settings.prices
     model = choices.model or model
     if model is None or not (is_hosted(url) or choices.provider):
@@ -83,7 +83,7 @@ def select_prices(
     if choices.date or choices.model or choices.tier:
         # The user asks what the run would have cost, so the model that a reply names must not change the price.
         prices = replace(prices, listed=None)
-    prices = prices.with_extras(extra_prices(settings)).asking(normalize_tier(choices.tier), fixed=True)
+    prices = prices.with_extras(extra_prices(settings)).with_requested_tier(normalize_tier(choices.tier), fixed=True)
     return prices.discounted(choices.discount)
 
 
@@ -95,7 +95,7 @@ def stated_prices(settings: AnalysisSettings, *, generates: bool = True) -> Pric
     if generates and stated.output is None:
         raise InputError(f"{settings.display_name(PriceSettings.input)} needs --price-output too")
     base = StatedTier(-1, stated.input, stated.output or 0.0, stated.cached, stated.cache_write, stated.reasoning)
-    long_context = [StatedTier(length, *prices).over(base) for length, prices in stated.above]
+    long_context = [StatedTier(length, *prices).with_defaults_from(base) for length, prices in stated.above]
     return Prices.stated([base, *long_context]).with_extras(extra_prices(settings)).discounted(stated.discount)
 
 
@@ -126,7 +126,7 @@ def is_provider_url(url: Url | None, stored_prices: Any) -> bool:
     if has_list_prices and is_hosted(url):
         return True
     try:
-        return ApiAddress.of(url, None).provider is not None
+        return ApiAddress.from_url(url, None).provider is not None
     except InputError:
         return False
 
@@ -176,7 +176,7 @@ class StoredTargets(msgspec.Struct, frozen=True):
     declared: list[str] = []
     margin: float | None = None
 
-    def over(self, stored: "StoredTargets") -> "StoredTargets":
+    def overriding(self, stored: "StoredTargets") -> "StoredTargets":
         """Returns these in place of the stored ones. What is empty here is kept, and declared figures add up."""
         declared = {DeclaredFigure.parse(text).figure: text for text in (*stored.declared, *self.declared)}
         return StoredTargets(self.targets or stored.targets, list(declared.values()), self.margin or stored.margin)
@@ -206,12 +206,12 @@ class RunOverrides:
     ) -> None:
         self._settings = settings
         self._stored_terms = iter(terms)
-        self.aims = targets or StoredTargets()
-        self.given: list[ResolvedTerms] = []
-        self.set_aside: dict[str, None] = {}  # the stored targets that new ones replaced, in order
+        self.targets = targets or StoredTargets()
+        self.applied_terms: list[ResolvedTerms] = []
+        self.replaced_targets: dict[str, None] = {}  # the stored targets that new ones replaced, in order
         self.reads_as_written = False  # for a pack that was made before a gateway's runs had gaps
         if settings:
-            self.aims = StoredTargets(
+            self.targets = StoredTargets(
                 targets=[target.full_text for target in settings.slo.targets],
                 declared=[figure.text for figure in settings.slo.declared],
                 margin=settings.slo.margin,
@@ -219,7 +219,7 @@ class RunOverrides:
 
     def __call__(self, manifest: Manifest) -> Manifest:
         """Changes a manifest that was just read, and returns it."""
-        targets = self.over(StoredTargets(manifest.targets, manifest.declared, manifest.margin))
+        targets = self.override_targets(StoredTargets(manifest.targets, manifest.declared, manifest.margin))
         manifest.targets = targets.targets
         manifest.declared = targets.declared
         manifest.margin = targets.margin
@@ -230,13 +230,13 @@ class RunOverrides:
             manifest.executor = terms.executor
             for segment, prices in zip(manifest.segments, terms.segment_prices, strict=False):
                 segment.prices = prices
-            self.given.append(terms)
+            self.applied_terms.append(terms)
         return manifest
 
-    def over(self, stored: StoredTargets) -> StoredTargets:
+    def override_targets(self, stored: StoredTargets) -> StoredTargets:
         """Returns the targets to judge in place of the stored ones, and notes those that are replaced."""
-        targets = self.aims.over(stored)
-        self.set_aside |= dict.fromkeys(target for target in stored.targets if target not in targets.targets)
+        targets = self.targets.overriding(stored)
+        self.replaced_targets |= dict.fromkeys(target for target in stored.targets if target not in targets.targets)
         return targets
 
     def without_costs(self) -> "RunOverrides":

@@ -74,10 +74,10 @@ def _parse_vllm(document: JsonObject) -> ImportedRun:
         run.add_statistics(metric, document, {key: f"{prefix}_{name}_ms" for key, prefix in _VLLM_STATISTICS.items()})
     for side in ("input", "output"):
         total = get_number(document, f"total_{side}_tokens")
-        run.per_s[f"{side}_tokens"] = None if total is None else total / run.duration_s
+        run.rates[f"{side}_tokens"] = None if total is None else total / run.duration_s
         if total is not None and run.ok:
             run.lengths[side] = {"mean": total / run.ok}
-    run.per_s["requests"] = run.ok / run.duration_s
+    run.rates["requests"] = run.ok / run.duration_s
     run.mean_in_flight = get_number(document, "concurrency")
     with contextlib.suppress(ValueError):  # the date is that of the end, in a time zone that the file does not name
         ended = datetime.strptime(get_text(document, "date") or "", "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
@@ -86,7 +86,7 @@ def _parse_vllm(document: JsonObject) -> ImportedRun:
         run.notes.append("SGLang's benchmark may spread a chunk's gap over its tokens, which lowers ITL's tail.")
     if "ttfts" in document or ("latencies" in document and "errors" in document):
         _add_vllm_records(run, document)
-    elif "e2e" not in run.stated:
+    elif "e2e" not in run.stated_latencies:
         _add_vllm_e2e(run, get_numbers(document, "latencies"))
     _add_vllm_load(run, document)
     return run
@@ -97,8 +97,8 @@ def _add_vllm_e2e(run: ImportedRun, latencies_s: list[float]) -> None:
     e2e_ms = np.array([latency for latency in latencies_s if latency]) * 1000
     if len(e2e_ms) and len(e2e_ms) == run.ok:
         percentiles = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
-        run.stated["e2e"] = {name: float(np.percentile(e2e_ms, rank)) for name, rank in percentiles.items()}
-        run.stated["e2e"]["mean"] = float(e2e_ms.mean())
+        run.stated_latencies["e2e"] = {name: float(np.percentile(e2e_ms, rank)) for name, rank in percentiles.items()}
+        run.stated_latencies["e2e"]["mean"] = float(e2e_ms.mean())
 
 
 def _add_vllm_records(run: ImportedRun, document: JsonObject) -> None:
@@ -112,11 +112,15 @@ def _add_vllm_records(run: ImportedRun, document: JsonObject) -> None:
     ttfts_ms = [record.ttft_ms for record in run.records if record.ttft_ms]
     empty_replies = (run.ok or 0) - len(ttfts_ms)
     if ttfts_ms and empty_replies > 0:
-        run.flaw = f"{empty_replies:,} of its {run.ok:,} completed requests had no output, and count with a TTFT of 0"
+        run.bias_note = (
+            f"{empty_replies:,} of its {run.ok:,} completed requests had no output, and count with a TTFT of 0"
+        )
         others = f"The others' median TTFT is {format_ms(statistics.median(ttfts_ms))}"
-        run.notes.append(f"Its figures are too good: {run.flaw}. {others}. `trilemma bench` counts those as failures.")
-    if "e2e" not in run.stated and "latencies" not in names:
-        run.lacks.append("e2e")  # the last chunk is not known to be the end of the reply
+        run.notes.append(
+            f"Its figures are too good: {run.bias_note}. {others}. `trilemma bench` counts those as failures."
+        )
+    if "e2e" not in run.stated_latencies and "latencies" not in names:
+        run.absent_metrics.append("e2e")  # the last chunk is not known to be the end of the reply
     if run.failed is None:
         run.failed = max(0, len(run.records) - (run.ok or 0))
 
@@ -220,11 +224,11 @@ def _add_concurrency_limit(run: ImportedRun, document: JsonObject, limit: int) -
     waits_s = get_numbers(document, "queue_times")
     waiting_share = len([wait_s for wait_s in waits_s if wait_s > _MIN_CLIENT_WAIT_S]) / max(1, len(waits_s))
     if waiting_share > _MAX_WAITING_SHARE:
-        run.held_back = (
+        run.throttling_note = (
             f"{format_share(waiting_share)} of its requests waited in the client, for up to "
             f"{format_ms(max(waits_s) * 1000)}, which its latencies leave out"
         )
-        run.notes.append(f"The server did not get the stated load: {run.held_back}.")
+        run.notes.append(f"The server did not get the stated load: {run.throttling_note}.")
 
 
 # GuideLLM, in the layouts of 2025 and of report version 2. Its "inter token latency" is a request's mean gap, which is
@@ -286,7 +290,7 @@ def _parse_guidellm(benchmark: JsonObject) -> ImportedRun:
             stated["p50"] = figures.get("median")
         run.add_statistics(metric, stated, _GUIDELLM_STATISTICS, scale)
     for name in ("requests", "output_tokens"):
-        run.per_s[name] = get_number(get_object(metrics, f"{name}_per_second", "successful"), "mean")
+        run.rates[name] = get_number(get_object(metrics, f"{name}_per_second", "successful"), "mean")
     run.mean_in_flight = get_number(get_object(metrics, "request_concurrency", "successful"), "mean")
     requests = get_object(benchmark, "requests")
     for status in ("successful", "errored", "incomplete"):
@@ -294,8 +298,8 @@ def _parse_guidellm(benchmark: JsonObject) -> ImportedRun:
     run.sort_records()
     run.rebase_starts(is_unix=True)
     if run.records and len(run.measured_successes()) == run.ok:
-        run.stated.pop("tpot", None)  # the records give it by Trilemma's rule
-    elif "tpot" in run.stated:
+        run.stated_latencies.pop("tpot", None)  # the records give it by Trilemma's rule
+    elif "tpot" in run.stated_latencies:
         run.notes.append("Its TPOT is weighted by each request's tokens, where ours counts each request once.")
     return run
 
@@ -389,7 +393,7 @@ def _parse_aiperf_summary(document: JsonObject) -> ImportedRun:
         if figure := _first_object(figures, *names):
             run.add_statistics(metric, figure, _AIPERF_STATISTICS, _aiperf_scale(figure))
     for name in ("request", "output_token", "input_token"):
-        run.per_s[f"{name}s"] = mean(f"{name}_throughput")
+        run.rates[f"{name}s"] = mean(f"{name}_throughput")
     return run
 
 
@@ -495,9 +499,9 @@ def _parse_inference_perf_summary(document: JsonObject) -> ImportedRun:
     run.add_statistics("input", _first_object(successes, "prompt_len", "prompt_tokens"), _INFERENCE_PERF_STATISTICS)
     run.add_statistics("output", _first_object(successes, "output_len", "output_tokens"), _INFERENCE_PERF_STATISTICS)
     for name in ("requests", "input_tokens", "output_tokens"):
-        run.per_s[name] = get_number(get_object(successes, "throughput"), f"{name}_per_sec")
-    run.per_s["sent"] = get_number(load, "achieved_rate")
-    if request_rate := run.per_s["requests"]:
+        run.rates[name] = get_number(get_object(successes, "throughput"), f"{name}_per_sec")
+    run.rates["sent"] = get_number(load, "achieved_rate")
+    if request_rate := run.rates["requests"]:
         run.duration_s = run.ok / request_rate
     _drop_inconsistent_gaps(run)
     delay_s = get_object(load, "schedule_delay").get("p99")
@@ -512,12 +516,12 @@ def _parse_inference_perf_summary(document: JsonObject) -> ImportedRun:
 
 def _drop_inconsistent_gaps(run: ImportedRun) -> None:
     """Removes the stated TPOT or ITL if its mean, times the number of gaps, is not the mean time spent decoding."""
-    means = {name: figures.get("mean", 0.0) for name, figures in (run.stated | run.lengths).items()}
+    means = {name: figures.get("mean", 0.0) for name, figures in (run.stated_latencies | run.lengths).items()}
     decode_ms = means.get("e2e", 0) - means.get("ttft", 0)
     gap_count = means.get("output", 0) - 1
     for metric in ("tpot", "itl"):
-        if metric in run.stated and abs(means[metric] * gap_count - decode_ms) > _GAP_TOLERANCE * decode_ms:
-            del run.stated[metric]
+        if metric in run.stated_latencies and abs(means[metric] * gap_count - decode_ms) > _GAP_TOLERANCE * decode_ms:
+            del run.stated_latencies[metric]
             if _UNUSABLE_GAPS_NOTE not in run.notes:
                 run.notes.append(_UNUSABLE_GAPS_NOTE)
 
@@ -529,7 +533,7 @@ def _parse_inference_perf_records(documents: list[JsonObject]) -> list[ImportedR
     gap_count = sum(len(record.gaps_us) for record in run.records)
     output_tokens = sum(record.output_tokens or 0 for record in run.records)
     if gap_count > (1 + _GAP_TOLERANCE) * output_tokens:
-        run.lacks += ["tpot", "itl"]
+        run.absent_metrics += ["tpot", "itl"]
         run.notes.append(_UNUSABLE_GAPS_NOTE)
     return [run]
 
@@ -594,9 +598,9 @@ def _parse_llmperf_summary(document: JsonObject) -> ImportedRun:
     for metric, (name, scale) in _LLMPERF_METRICS.items():
         keys = {statistic: f"results_{name}_{suffix}" for statistic, suffix in _LLMPERF_STATISTICS.items()}
         run.add_statistics(metric, document, keys, scale)
-    run.per_s["requests"] = get_number(document, "results_num_completed_requests_per_min", scale=1 / 60)
-    run.per_s["output_tokens"] = get_number(document, "results_mean_output_throughput_token_per_s")
-    if request_rate := run.per_s["requests"]:
+    run.rates["requests"] = get_number(document, "results_num_completed_requests_per_min", scale=1 / 60)
+    run.rates["output_tokens"] = get_number(document, "results_mean_output_throughput_token_per_s")
+    if request_rate := run.rates["requests"]:
         run.duration_s = run.ok / request_rate
     run.notes.append("Its tokens are counted with Llama's tokenizer, so they and any cost are estimates.")
     return run

@@ -189,7 +189,7 @@ def inferred_hit_share(sample: RequestSample, *, with_sampling_error: bool = Fal
     table = sample.table
     share = fill.scaled(float(table[CACHEABLE_TOKENS][sample.ok].sum() / np.nansum(table["input_tokens"][sample.ok])))
     if with_sampling_error and sample.ok.sum() < MIN_SAMPLE_SIZE:
-        return share.joined(0.0, 1.0)
+        return share.extended(0.0, 1.0)
     return share
 
 
@@ -201,7 +201,7 @@ def widen_cost_for_cache(interval: Interval, sample: RequestSample, target: Targ
         counts_only_the_window = sample.run.table.in_phase(Phase.MEASURE).all()
         is_exact_total = target.name == "cost.total" and counts_only_the_window
         low_factor, high_factor = _total_cost_factors(sample, with_sampling_error=not is_exact_total)
-    return interval.joined(interval.low * low_factor, interval.high * high_factor)
+    return interval.extended(interval.low * low_factor, interval.high * high_factor)
 
 
 def cached_cost_basis(sample: RequestSample) -> str | None:

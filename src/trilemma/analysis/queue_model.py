@@ -70,17 +70,17 @@ class QueueModel:
         return self.slots / self.service_s_at(self.slots)
 
     @property
-    def utilisation(self) -> float:
+    def utilization(self) -> float:
         """The arrival rate over the capacity."""
         return self.rate / self.capacity
 
     @property
     def is_stable(self) -> bool:
         """Whether the queue has a steady state."""
-        return self.utilisation < 1
+        return self.utilization < 1
 
     @property
-    def wait_chance(self) -> float:
+    def wait_probability(self) -> float:
         """The share of requests that find every slot taken. A fraction of a slot is taken in proportion."""
         if not self.is_stable:
             return 1.0
@@ -121,16 +121,16 @@ class QueueModel:
             return 1.0
         queue_length = self.rate * self.wait_s
         decay = queue_length / (1 + queue_length)
-        return float(self.wait_chance * decay ** max(0.0, in_flight - self.slots))
+        return float(self.wait_probability * decay ** max(0.0, in_flight - self.slots))
 
     def in_flight_at(self, share: float) -> float | None:
         """Returns a percentile of the number in flight, or None if that grows without end."""
         if not self.is_stable:
             return None
-        if self.wait_chance <= 1 - share:
+        if self.wait_probability <= 1 - share:
             return float(np.searchsorted(np.cumsum(self._state_probabilities), share))
         queue_length = max(1e-9, self.rate * self.wait_s)
-        waiting = math.log(self.wait_chance / (1 - share)) / math.log1p(1 / queue_length)
+        waiting = math.log(self.wait_probability / (1 - share)) / math.log1p(1 / queue_length)
         return float(round(self.slots + waiting))
 
     @cached_property
@@ -151,7 +151,7 @@ class QueueModel:
     def _variability(self) -> float:
         """The mean wait, as a multiple of that with Poisson arrivals and exponential service times."""
         slots = self.slots
-        load = self.utilisation
+        load = self.utilization
         variation = self.service_variation
         correction = (1 - load) * (slots - 1) * (math.sqrt(4 + 5 * slots) - 2) / (16 * load * slots)
         with_constant_service = min(1.0, (1 + correction) / 2)

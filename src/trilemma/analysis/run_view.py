@@ -83,7 +83,7 @@ class RunView:
         self.backend_table: Table | None = None  # an assistant's requests, as the calls that backends got
         if run is None:
             if "outcome" in table.columns:
-                self.backend_table = table.as_back_ends_saw_it()
+                self.backend_table = table.backend_calls()
             table = _assign_tenants(table, manifest)
 
         probes = table.in_phase(Phase.COLD)
@@ -93,7 +93,7 @@ class RunView:
             manifest,
             run.calls if run else None,
             segment=None if self.is_tenant else name,
-            stored=len(table),
+            stored_records=len(table),
             tail=tail,
             recorded_until_s=recorded_until_s,
         )
@@ -111,11 +111,11 @@ class RunView:
         ]
         self.targets = [target for target in select_targets(targets, name) if self._applies(target)]
 
-    def view(self, scope: str | None) -> RequestSample | None:
+    def sample_for(self, scope: str | None) -> RequestSample | None:
         """Returns the sample that a target with this scope is about, or None if there is none."""
         return {None: self.calls, "task": self.tasks, "turn": self.turns, "cold": self.cold}[scope]
 
-    def find(self, name: str | None) -> "RunView | None":
+    def find_view(self, name: str | None) -> "RunView | None":
         """Returns the view that a target's segment names: this one, a segment or a tenant."""
         views = [self, *self.segments]
         if name is not None and name.startswith(TENANT_PREFIX):
@@ -142,13 +142,13 @@ class RunView:
         return self.segments or [self]
 
     @property
-    def service(self) -> list[tuple[RequestSample, Target]]:
+    def service_targets(self) -> list[tuple[RequestSample, Target]]:
         """Each latency and errors target of the leaves, with the sample that it is judged on."""
         pairs = []
         for leaf in self.leaves:
             for target in leaf.targets:
-                sample = leaf.view(target.scope)
-                if target.is_about_service and sample is not None:
+                sample = leaf.sample_for(target.scope)
+                if target.is_latency_or_errors and sample is not None:
                     pairs.append((sample, target))
         return pairs
 
@@ -161,7 +161,7 @@ class RunView:
         limits = [target for target in self.targets if target.name == "errors" and (target.scope == "cold") == is_cold]
         if self.segments and not any(target.scope in (None, scope) for target in limits):
             return all(segment.judges_errors(scope) for segment in self.segments)
-        return any(self.view(target.scope) for target in limits)
+        return any(self.sample_for(target.scope) for target in limits)
 
     @property
     def is_steady(self) -> bool:
@@ -195,12 +195,12 @@ class RunView:
                 trends[number] = trend
         return trends
 
-    def is_outrun(self, stage: int | None = None) -> bool:
+    def is_overloaded(self, stage: int | None = None) -> bool:
         """Returns whether a rate that was meant to last, in one stage or anywhere, overloaded the server."""
         grew_in_stage = bool(self.growing_stages) if stage is None else stage in self.growing_stages
         if grew_in_stage or self.growing_queue is not None:
             return True
-        return self.run is not None and self.run.is_outrun(stage)
+        return self.run is not None and self.run.is_overloaded(stage)
 
     @cached_property
     def bursts(self) -> list[BurstOutcome]:
@@ -208,7 +208,7 @@ class RunView:
         return _burst_outcomes(self.calls, self._miss_detectors()) if self.calls.manifest.bursts else []
 
     @cached_property
-    def missed(self) -> list[TimeSpan] | None:
+    def miss_spans(self) -> list[TimeSpan] | None:
         """When latency and errors targets were missed, anywhere in the window. None if there are no such targets."""
         calls = self.calls
         detectors = self._miss_detectors() if calls.is_timed else []
@@ -221,7 +221,7 @@ class RunView:
 
     def outside_misses(self, sample: RequestSample, *, only_bursts: bool) -> RequestSample | None:
         """Returns a sample without the requests that started during a miss. None if there were no such requests."""
-        spans = [span for burst in self.bursts for span in burst.missed] if only_bursts else self.missed
+        spans = [span for burst in self.bursts for span in burst.missed] if only_bursts else self.miss_spans
         starts_s = sample.table["start_s"] - sample.window_s[0]
         kept = np.ones(len(sample.table), np.bool_)
         for first_s, last_s in spans or ():
@@ -229,7 +229,7 @@ class RunView:
         return None if kept.all() else sample.within(kept)
 
     def _miss_detectors(self) -> list["_MissDetector"]:
-        detectors = [_build_miss_detector(sample, target) for sample, target in self.service]
+        detectors = [_build_miss_detector(sample, target) for sample, target in self.service_targets]
         return [detector for detector in detectors if detector is not None]
 
     def _segment_names(self) -> list[str]:
@@ -390,7 +390,7 @@ def _build_miss_detector(sample: RequestSample, target: Target) -> _MissDetector
         return None
     if target.statistic is Statistic.MEAN:
         return _mean_detector(sample, target, rows)
-    broken = sample.breaks(target).astype(np.float64)
+    broken = sample.violates(target).astype(np.float64)
     if target.metric == "itl" and target.statistic is Statistic.PERCENTILE:  # each scores the share of its gaps
         gap_counts = table["gap_count"][sample.ok].astype(np.int64)
         request_of_gap = np.repeat(np.arange(len(gap_counts)), gap_counts)

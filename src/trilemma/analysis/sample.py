@@ -53,7 +53,7 @@ class RequestSample:
         *,
         segment: str | None = None,
         phase: Phase = Phase.MEASURE,
-        stored: int = 0,
+        stored_records: int = 0,
         tail: float = TAIL_PROBABILITY,
         recorded_until_s: float = math.inf,
     ) -> None:
@@ -65,7 +65,7 @@ class RequestSample:
         self.tasks: RequestSample | None = None
         self._parent = parent
         self._phase = phase
-        self._stored = stored or len(table)
+        self._stored = stored_records or len(table)
         self._absent_metrics = manifest.settings.get("lacks", ())  # what an imported run's records only seem to have
         self._sorted_values: dict[str, SortedValues] = {}
 
@@ -163,7 +163,7 @@ class RequestSample:
         values = self.per_request(metric)[self.ok]
         return values[~np.isnan(values)]
 
-    def ordered(self, metric: str) -> SortedValues:
+    def sorted_values(self, metric: str) -> SortedValues:
         """Returns all the measured successes' values, sorted. Multiply by `metric_scale`."""
         if metric not in self._sorted_values:
             is_per_gap = self._is_per_gap(metric)
@@ -172,7 +172,7 @@ class RequestSample:
 
     def describe_latency(self, metric: str) -> Distribution:
         """Returns a latency's statistics over the measured successes, in ms."""
-        return describe_sorted(self.ordered(metric), metric_scale(metric))
+        return describe_sorted(self.sorted_values(metric), metric_scale(metric))
 
     @property
     def first_output_ms(self) -> Floats:
@@ -197,9 +197,9 @@ class RequestSample:
     @property
     def cost(self) -> Floats | None:
         """Each request's cost, or None if that is unknown."""
-        return self.spending.each
+        return self.spending.per_request
 
-    def breaks(self, target: Target) -> Mask:
+    def violates(self, target: Target) -> Mask:
         """Returns the requests that failed, or were not within a latency target's limit."""
         values = self.per_request(target.metric)
         slow = values > target.limit if "=" in target.sign else values >= target.limit
@@ -215,7 +215,7 @@ class RequestSample:
                 continue
             if self.succeeded.any() and np.isnan(self.per_request(target.metric)[self.succeeded]).all():
                 return None
-            good &= ~self.breaks(target)
+            good &= ~self.violates(target)
         return good
 
     def max_among_failures(self, metric: str) -> float:
@@ -331,10 +331,10 @@ class RequestSample:
     # Missing records
 
     @property
-    def missing(self) -> int:
+    def missing_records(self) -> int:
         """The number of records that the run wrote and its file lacks."""
         if self._parent is not None:
-            return self._parent.missing
+            return self._parent.missing_records
         return max(0, (self.manifest.records or 0) - self._stored)
 
     @property
@@ -350,7 +350,7 @@ class RequestSample:
             is_constant_load = not manifest.stages and not manifest.settings.get("trace")
             if manifest.ending is not RunEnding.MAX_SPEND or not is_constant_load:  # the rest would have been different
                 return False
-        if self.missing:
+        if self.missing_records:
             return False
         # At a gateway, a client that left after too long a wait counts as a timeout.
         if not manifest.gateway and any((part.in_window & part.cancelled).any() for part in (self, self.tasks) if part):
@@ -476,7 +476,7 @@ class ThroughputMeter:
         self._slice_s = (end_s - start_s) / _SLICES
 
     @classmethod
-    def of(cls, sample: RequestSample, span_s: tuple[float, float] | None = None) -> "ThroughputMeter | None":
+    def for_sample(cls, sample: RequestSample, span_s: tuple[float, float] | None = None) -> "ThroughputMeter | None":
         """Returns the meter of a span, by default the window. None if the span is empty or nothing was sent."""
         start_s, end_s = span_s or sample.window_s
         if sample.rate_coverage:

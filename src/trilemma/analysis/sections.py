@@ -55,7 +55,7 @@ class CostSummary(msgspec.Struct):
     month: float | None = None  # the monthly bill at this load
 
 
-def summarise_cost(view: RunView) -> CostSummary:
+def summarize_cost(view: RunView) -> CostSummary:
     """Returns a view's cost in all and for each unit."""
     calls = view.calls
     if calls.cost is None:
@@ -76,12 +76,12 @@ def summarise_cost(view: RunView) -> CostSummary:
         per_good_request=unit_cost(total, _count_good_requests(view)),
         per_million_tokens=unit_cost(total, (input_tokens + output_tokens) / 1e6),
         per_million_output_tokens=unit_cost(total, output_tokens / 1e6),
-        month=round_cost(calls.spending.monthly(calls.cost)),
+        month=round_cost(calls.spending.project_to_month(calls.cost)),
     )
 
 
 def _describe_prices(sample: RequestSample) -> str:
-    if sample.table.course:
+    if sample.table.deployment:
         return "each pool's prices"
     spending = sample.spending
     costs = spending.costs
@@ -153,7 +153,7 @@ class QualitySummary(msgspec.Struct, kw_only=True):
     missed_cases: list[MissedCase]  # the 20 worst
 
 
-def summarise_quality(sample: RequestSample) -> QualitySummary | None:
+def summarize_quality(sample: RequestSample) -> QualitySummary | None:
     """Returns how well a golden set was answered, or None if no case was asked."""
     cases = score_cases(sample)
     if cases is None:
@@ -264,14 +264,14 @@ class ServerSummary(msgspec.Struct):
     preemptions: int | None
 
 
-def summarise_server(sample: RequestSample, timeline: Timeline) -> ServerSummary | None:
+def summarize_server(sample: RequestSample, timeline: Timeline) -> ServerSummary | None:
     """Returns the server's metrics, or None if the run did not read them."""
     if not sample.manifest.settings.get("metrics"):
         return None
 
     def increase(name: str) -> float | None:
         counter = f"server_{name}_total"
-        return timeline.rise(counter, *timeline.widened(counter, *sample.window_s))
+        return timeline.increase(counter, *timeline.widen_to_readings(counter, *sample.window_s))
 
     times = {}
     for phase in ("queue", "prefill", "decode", "ttft", "itl"):
@@ -311,20 +311,20 @@ class ResourceSummary(msgspec.Struct, kw_only=True):
     cpu_energy_j: Consumption  # in joules, of the whole processor packages
 
 
-def summarise_resources(sample: RequestSample, timeline: Timeline) -> ResourceSummary | None:
+def summarize_resources(sample: RequestSample, timeline: Timeline) -> ResourceSummary | None:
     """Returns the resources that were used, or None if the run watched no process and no GPU."""
     manifest = sample.manifest
     if not manifest.settings.get("process") and not manifest.settings.get("gpus"):
         return None
     start_s, end_s = sample.window_s
     requests = input_tokens = output_tokens = 0.0
-    if meter := ThroughputMeter.of(sample):
+    if meter := ThroughputMeter.for_sample(sample):
         requests = float(meter.requests().mean()) * (end_s - start_s)
         input_tokens = float(meter.input_tokens().mean()) * (end_s - start_s)
         output_tokens = float(meter.output_tokens().mean()) * (end_s - start_s)
 
     def consumption(counter: str, source: str) -> Consumption:
-        total = timeline.rise(counter, start_s, end_s)
+        total = timeline.increase(counter, start_s, end_s)
         if total is None:
             return Consumption(absent=manifest.unwatched.get(source, "it was not readable throughout the window"))
         return Consumption(
@@ -347,12 +347,12 @@ def summarise_resources(sample: RequestSample, timeline: Timeline) -> ResourceSu
 
 def client_busy_share(sample: RequestSample, timeline: Timeline) -> float | None:
     """Returns the share of the window for which the cores of the generator's machine were busy."""
-    busy_s = timeline.rise("client_busy_s_total", *sample.window_s)
-    return _ratio(busy_s, timeline.rise("client_core_s_total", *sample.window_s))
+    busy_s = timeline.increase("client_busy_s_total", *sample.window_s)
+    return _ratio(busy_s, timeline.increase("client_core_s_total", *sample.window_s))
 
 
 def _summarize_gauge(sample: RequestSample, timeline: Timeline, name: str) -> GaugeSummary:
-    values = timeline.levels(name, *sample.window_s)
+    values = timeline.gauge_values(name, *sample.window_s)
     return GaugeSummary(round(float(values.mean()), 6), float(values.max())) if len(values) else GaugeSummary()
 
 
@@ -388,7 +388,7 @@ class AssistantSummary(msgspec.Struct):
     effects: dict[str, TechniqueImpact]  # by technique: `cache`, `reranking` or `routing`
 
 
-def summarise_assistant(sample: RequestSample) -> AssistantSummary | None:
+def summarize_assistant(sample: RequestSample) -> AssistantSummary | None:
     """Returns the figures of the requests that went to an assistant, or None if there were none."""
     table = sample.table
     if "outcome" not in table.columns:
@@ -464,7 +464,7 @@ class GapSummary(msgspec.Struct):
     missing: int | None
 
 
-def summarise_gaps(run: RequestSample) -> list[GapSummary]:
+def summarize_gaps(run: RequestSample) -> list[GapSummary]:
     """Returns the gaps in a gateway's records."""
     starts_s = run.table["start_s"][run.in_window]
     return [

@@ -158,7 +158,7 @@ class AnalysisSettings(WorkloadSettings, frozen=True):
                 segment_targets = segment.layer.get(SloSettings.targets) or ()
                 targets += [target._replace(segment=segment.name) for target in segment_targets]
         if self.slo.preset:
-            targets = PRESETS[self.slo.preset].under(targets)
+            targets = PRESETS[self.slo.preset].with_overrides(targets)
         if not targets:
             return self
         return self.with_values({SloSettings.targets: tuple(targets)})

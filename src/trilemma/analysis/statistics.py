@@ -110,7 +110,7 @@ class Interval(NamedTuple):
         """Returns the interval with a constant added."""
         return Interval(self.value + offset, self.low + offset, self.high + offset)
 
-    def joined(self, low: float = math.inf, high: float = -math.inf) -> "Interval":
+    def extended(self, low: float = math.inf, high: float = -math.inf) -> "Interval":
         """Returns the interval extended down to `low` and up to `high`. It never narrows."""
         return Interval(self.value, min(self.low, low), max(self.high, high))
 
@@ -172,7 +172,7 @@ def percentile_interval(
     failed: NDArray[np.bool_],
     tail: float = TAIL_PROBABILITY,
     *,
-    allowance: bool = True,
+    allow_for_busy_periods: bool = True,
 ) -> Interval:
     """Returns a percentile with its interval. `failed` marks each request, and a failure counts as an infinite value.
 
@@ -193,19 +193,19 @@ def percentile_interval(
     )
     if len(series) >= MIN_SAMPLE_SIZE and math.isfinite(interval.value):
         share_of_successes = min(share * count / len(ordered), 1 - 0.5 / len(ordered))
-        interval = interval.joined(*_sectioned_percentile(series, share_of_successes, interval.value, tail))
-        if allowance:
+        interval = interval.extended(*_sectioned_percentile(series, share_of_successes, interval.value, tail))
+        if allow_for_busy_periods:
             bounds = _percentile_allowance(series, ordered, share_of_successes, interval.value, tail)
-            interval = interval.joined(*bounds)
+            interval = interval.extended(*bounds)
     if failures and len(ordered):
         # Failures come in bursts, so their true share may lie on the other side of the percentile.
         failure_share = share_interval(failed, tail).scaled(len(failed) / count)
         if failure_share.high >= 1 - share:
-            interval = interval.joined(high=math.inf)
+            interval = interval.extended(high=math.inf)
         if failure_share.low < 1 - share and math.isinf(interval.value):
-            interval = interval.joined(low=percentile(ordered, share / (1 - failure_share.low)))
+            interval = interval.extended(low=percentile(ordered, share / (1 - failure_share.low)))
     if len(failed) < MIN_SAMPLE_SIZE:
-        return interval.joined(high=math.inf)
+        return interval.extended(high=math.inf)
     return interval
 
 
@@ -239,13 +239,13 @@ def mean_interval(
     high = value + (t + max(0.0, johnson_shift)) * standard_error
     interval = Interval(value, max(0.0, low), high)
     if count < MIN_SAMPLE_SIZE:
-        return interval.joined(high=math.inf)
+        return interval.extended(high=math.inf)
 
     section_means = [value + float(deviations(section).mean()) for section in np.array_split(series, SECTIONS)]
-    interval = interval.joined(*_sectioning_bounds(value, section_means, tail))
+    interval = interval.extended(*_sectioning_bounds(value, section_means, tail))
     excess_variance = _variance_inflation(batch_means, count, variance) - 1
     allowance = _MEAN_ALLOWANCE * t_quantile(len(batches) - 1, tail) * standard_error * math.sqrt(excess_variance)
-    return interval.joined(*_allowance_bounds(value, allowance))
+    return interval.extended(*_allowance_bounds(value, allowance))
 
 
 def share_interval(flags: NDArray[np.bool_], tail: float = TAIL_PROBABILITY) -> Interval:

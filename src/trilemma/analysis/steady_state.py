@@ -78,7 +78,7 @@ class SteadyState:
     end_s: float
     built_up_s: float
     period_s: float
-    occupancy: QueueFit | None  # only an open loop has one
+    queue_fit: QueueFit | None  # only an open loop has one
     refuses_at_peak: bool  # the server rejected requests at the run's highest concurrency
     is_trusted: bool  # the run met the server's limit often enough to need no model
 
@@ -88,7 +88,7 @@ class SteadyState:
         return max(0.0, self.end_s - max(self.start_s, self.built_up_s)) / self.period_s
 
     @property
-    def missing_s(self) -> float:
+    def shortfall_s(self) -> float:
         """How much longer the window must be for rules 1 and 2."""
         needed_s = max(self.start_s, self.built_up_s) + MIN_INDEPENDENT_PERIODS * self.period_s
         return max(0.0, needed_s - self.end_s)
@@ -96,17 +96,17 @@ class SteadyState:
     @property
     def bounding_fit(self) -> QueueFit | None:
         """The queues that rule 3 applies, or None where it does not apply."""
-        return None if self.is_trusted else self.occupancy
+        return None if self.is_trusted else self.queue_fit
 
-    def summarise(self) -> SteadyStateSummary:
+    def summarize(self) -> SteadyStateSummary:
         """Returns the form that a summary holds."""
         summary = SteadyStateSummary(
             built_up_s=round(self.built_up_s, 3), period_s=round(self.period_s, 3), periods=round(self.periods, 1)
         )
-        if self.occupancy is not None:
-            summary.peak_in_flight = self.occupancy.peak_in_flight
-            summary.slots_shown = round(self.occupancy.likely.slots, 1)
-            summary.steady_in_flight_p95 = self.occupancy.worst.in_flight_at(0.95)
+        if self.queue_fit is not None:
+            summary.peak_in_flight = self.queue_fit.peak_in_flight
+            summary.slots_shown = round(self.queue_fit.likely.slots, 1)
+            summary.steady_in_flight_p95 = self.queue_fit.worst.in_flight_at(0.95)
         return summary
 
 
@@ -137,7 +137,7 @@ def assess_steady_state(calls: RequestSample) -> SteadyState | None:
         end_s=end_s,
         built_up_s=build_up_time_s(durations_s),
         period_s=period_s,
-        occupancy=fit,
+        queue_fit=fit,
         refuses_at_peak=refuses_at_peak,
         is_trusted=is_trusted,
     )
@@ -188,8 +188,8 @@ def _independent_waits(calls: RequestSample, queue: QueueModel) -> float:
     """Returns how many independent busy periods the run would have met, if the server were this queue."""
     if not queue.is_stable:
         return 0.0
-    calls_per_busy_period = max(1.0, queue.rate * queue.wait_s / (1 - queue.utilisation))
-    return float(calls.ok.sum()) * queue.wait_chance / calls_per_busy_period
+    calls_per_busy_period = max(1.0, queue.rate * queue.wait_s / (1 - queue.utilization))
+    return float(calls.ok.sum()) * queue.wait_probability / calls_per_busy_period
 
 
 def _refuses_at_peak(calls: RequestSample) -> bool:
@@ -215,13 +215,13 @@ class RunShortfall(NamedTuple):
 
 def depends_on_load(target: Target) -> bool:
     """Returns whether the rules apply to a target. A maximum is a fact about one run, and a cold start has no load."""
-    is_about_load = target.is_about_service or target.name in ("goodput", "shed", "degraded")
+    is_about_load = target.is_latency_or_errors or target.name in ("goodput", "shed", "degraded")
     return is_about_load and not is_judged_as_observed(target)
 
 
 def queue_explains_tail(sample: RequestSample, target: Target, steady: SteadyState) -> bool:
     """Returns whether nearly all of a latency's tail is a wait for a slot, which rule 3 bounds."""
-    fit = steady.occupancy
+    fit = steady.queue_fit
     if fit is None or steady.refuses_at_peak or target.scope is not None or not target.definition.includes_queue_wait:
         return False
     latencies_ms = sample.per_request(target.metric)
@@ -240,13 +240,13 @@ def widen_for_steady_state(interval: Interval, sample: RequestSample, target: Ta
     if fit is None or target.scope is not None:
         return interval
     if target.name == "errors":
-        return interval.joined(interval.value, _refused_share(fit))
+        return interval.extended(interval.value, _refused_share(fit))
     if target.definition.slows_with_batch:
-        interval = interval.joined(interval.value, interval.value * fit.slowdown)
-    if target.definition.includes_queue_wait and len(sample.ordered(target.metric)):
+        interval = interval.extended(interval.value, interval.value * fit.slowdown)
+    if target.definition.includes_queue_wait and len(sample.sorted_values(target.metric)):
         if math.isfinite(interval.low):
-            interval = interval.joined(low=_steady_latency_ms(sample, target, fit.best, slowdown=1.0))
-        interval = interval.joined(high=_steady_latency_ms(sample, target, fit.worst, slowdown=fit.slowdown))
+            interval = interval.extended(low=_steady_latency_ms(sample, target, fit.best, slowdown=1.0))
+        interval = interval.extended(high=_steady_latency_ms(sample, target, fit.worst, slowdown=fit.slowdown))
     return interval
 
 
@@ -258,20 +258,20 @@ def steady_good_share(sample: RequestSample, slack_ms: Floats, steady: SteadySta
     slack_ms = slack_ms[sample.sent & _found_a_slot(sample, queue)]
     if not queue.is_stable or not len(slack_ms):
         return 0.0
-    good_probabilities = 1 - queue.wait_chance * np.exp(-np.maximum(0, slack_ms) / _mean_wait_ms(sample, queue))
+    good_probabilities = 1 - queue.wait_probability * np.exp(-np.maximum(0, slack_ms) / _mean_wait_ms(sample, queue))
     return float(np.mean(np.where(slack_ms < 0, 0.0, good_probabilities)))
 
 
 def find_shortfall(target: Target, steady: SteadyState) -> RunShortfall | None:
     """Returns why the run is too short for this target to pass, whatever it measured, or None if it is not."""
-    if steady.missing_s:
+    if steady.shortfall_s:
         reason = (
             f"the run holds {format_number(steady.periods, 2)} independent periods of "
             f"{format_ms(steady.period_s * 1000)}, and a pass needs {MIN_INDEPENDENT_PERIODS}"
         )
         if steady.built_up_s > steady.start_s:
             reason = f"the load takes {format_ms(steady.built_up_s * 1000)} to build up; after that, {reason}"
-        return RunShortfall(reason, steady.missing_s)
+        return RunShortfall(reason, steady.shortfall_s)
     fit = steady.bounding_fit
     has_steady_bound = target.scope is None and (target.definition.includes_queue_wait or target.name == "errors")
     if fit is None or has_steady_bound:
@@ -283,9 +283,9 @@ def find_shortfall(target: Target, steady: SteadyState) -> RunShortfall | None:
 
 def describe_unseen_load(steady: SteadyState) -> str:
     """Says what an open-loop run has not ruled out."""
-    assert steady.occupancy is not None
-    peak = steady.occupancy.peak_in_flight
-    steady_p95 = steady.occupancy.worst.in_flight_at(0.95)
+    assert steady.queue_fit is not None
+    peak = steady.queue_fit.peak_in_flight
+    steady_p95 = steady.queue_fit.worst.in_flight_at(0.95)
     if steady_p95 is None:
         return f"the run has not shown that the server can keep up with this load; it had at most {peak:,} in flight"
     if steady_p95 > peak:
@@ -310,8 +310,8 @@ def _refused_share(fit: QueueFit) -> float:
     """Returns the error rate of a server that rejects everything beyond the run's highest concurrency."""
     queue = fit.worst
     if not queue.is_stable:
-        return max(1 - 1 / queue.utilisation, 1 / (1 + queue.rate * queue.service_s_at(queue.slots)))
-    return queue.share_above(fit.peak_in_flight + 1) * (1 / queue.utilisation - 1)
+        return max(1 - 1 / queue.utilization, 1 / (1 + queue.rate * queue.service_s_at(queue.slots)))
+    return queue.share_above(fit.peak_in_flight + 1) * (1 / queue.utilization - 1)
 
 
 def _steady_latency_ms(sample: RequestSample, target: Target, queue: QueueModel, *, slowdown: float) -> float:
@@ -326,13 +326,15 @@ def _steady_latency_ms(sample: RequestSample, target: Target, queue: QueueModel,
     unqueued_ms = unqueued_ms * slowdown
     wait_ms = _mean_wait_ms(sample, queue)
     if target.statistic is Statistic.MEAN and target.share == 1:
-        return float(unqueued_ms.mean()) + queue.wait_chance * wait_ms
-    percentile_ms = _percentile_with_waits(unqueued_ms, queue.wait_chance, wait_ms, target.share)
+        return float(unqueued_ms.mean()) + queue.wait_probability * wait_ms
+    percentile_ms = _percentile_with_waits(unqueued_ms, queue.wait_probability, wait_ms, target.share)
     if target.statistic is Statistic.PERCENTILE:
         return percentile_ms
     # A trimmed mean is the mean of the values capped at the percentile, less the share that was capped.
     below_cap_ms = np.maximum(0, percentile_ms - unqueued_ms)
-    capped_ms = np.minimum(unqueued_ms, percentile_ms) - queue.wait_chance * wait_ms * np.expm1(-below_cap_ms / wait_ms)
+    capped_ms = np.minimum(unqueued_ms, percentile_ms) - queue.wait_probability * wait_ms * np.expm1(
+        -below_cap_ms / wait_ms
+    )
     return (float(capped_ms.mean()) - (1 - target.share) * percentile_ms) / target.share
 
 

@@ -31,7 +31,7 @@ from trilemma.analysis.verdict import (
     DEFAULT_WINDOW_S,
     TAIL_PROBABILITY,
     TOLERATED_FAILURES,
-    Judgement,
+    Judgment,
     Verdict,
     is_judged_as_observed,
     max_warmup_s,
@@ -65,7 +65,7 @@ class StoppingRule:
 
     def __init__(self, targets: Sequence[Target], budget_s: float, warmup_s: float | None = None) -> None:
         """Plans the looks. If a warm-up is given, the rule keeps it."""
-        self.open_targets: list[Judgement] = []
+        self.undecided_targets: list[Judgment] = []
         self.decided_window: Window | None = None
         self._targets = targets
         self._budget_s = budget_s
@@ -101,10 +101,10 @@ class StoppingRule:
             tail=self._tail,
             recorded_until_s=position.finished_until_s,
         )
-        self.open_targets = _find_open_targets(run)
-        if not self.open_targets:
+        self.undecided_targets = _find_open_targets(run)
+        if not self.undecided_targets:
             self.decided_window = window
-        return not self.open_targets
+        return not self.undecided_targets
 
     def is_warming_up(self, position: RunPosition, window: Window) -> bool:
         """Returns whether the rule has yet to end the warm-up."""
@@ -162,37 +162,37 @@ def _end_window_early(table: Table, window: Window) -> Table:
     return replace(table, columns=table.columns | {"phase": phases})
 
 
-def _find_open_targets(run: RunView) -> list[Judgement]:
+def _find_open_targets(run: RunView) -> list[Judgment]:
     """Returns the targets that a longer run could still decide. None are left once one fails under a growing queue."""
     saturated = bool(check_generator(run.calls).undelivered)
     judged = []
     for view in (run, *run.segments, *run.tenants.values()):
-        judged += [(view, judgement) for judgement in judge_view(view, saturated=saturated)]
+        judged += [(view, judgment) for judgment in judge_view(view, saturated=saturated)]
     if saturated and _is_window_short(run):  # one pause of the host weighs less in a longer window
-        return [judgement for _, judgement in judged]
-    if run.is_outrun() and any(judgement.verdict is Verdict.FAIL for _, judgement in judged):
+        return [judgment for _, judgment in judged]
+    if run.is_overloaded() and any(judgment.verdict is Verdict.FAIL for _, judgment in judged):
         return []
-    return [judgement for view, judgement in judged if _is_open(view, judgement)]
+    return [judgment for view, judgment in judged if _is_open(view, judgment)]
 
 
-def _is_open(view: RunView, judgement: Judgement) -> bool:
-    target = Target.parse(judgement.target)
+def _is_open(view: RunView, judgment: Judgment) -> bool:
+    target = Target.parse(judgment.target)
     if target.scope == "cold":
         return False
     if target.name == "quality":  # answers are scored after the load, so the run only has to ask every case
         return any(leaf.calls.sent.sum() < golden_set_size(leaf.calls) for leaf in view.leaves)
-    sample = view.view(target.scope) or view.calls
+    sample = view.sample_for(target.scope) or view.calls
     if target.statistic is Statistic.MEAN and not view.judges_errors(target.scope) and _is_error_rate_open(sample):
         return True
-    if judgement.verdict is Verdict.FAIL:
+    if judgment.verdict is Verdict.FAIL:
         return False
-    if is_judged_as_observed(target) and judgement.measured is not None:
+    if is_judged_as_observed(target) and judgment.measured is not None:
         return _is_window_short(view)
-    if judgement.verdict is Verdict.PASS:
+    if judgment.verdict is Verdict.PASS:
         steady = view.steady_state if depends_on_load(target) else None
         return steady is not None and steady.periods < _PERIODS_MARGIN * MIN_INDEPENDENT_PERIODS
-    is_at_the_limit = judgement.note is None  # so near it that no number of requests could be named
-    return bool(judgement.more_requests or is_at_the_limit or view.is_outrun() or not sample.sent.any())
+    is_at_the_limit = judgment.note is None  # so near it that no number of requests could be named
+    return bool(judgment.more_requests or is_at_the_limit or view.is_overloaded() or not sample.sent.any())
 
 
 def _is_window_short(view: RunView) -> bool:

@@ -107,7 +107,7 @@ def recompute_comparison(
     variants = []
     for index, name in enumerate(stored.variants):
         variants.append(_build_variant(name, [loaded_round[index] for loaded_round in rounds]))
-    figures = figures or [Target.of_figure(name) for name in stored.figures]
+    figures = figures or [Target.from_figure(name) for name in stored.figures]
     comparison = compare(variants, figures, stored.least_change if least_change is None else least_change, live=True)
     comparison.run = str(folder)
 
@@ -124,7 +124,7 @@ def recompute_comparison(
 
 
 def _build_variant(name: str, blocks: Sequence[LoadedResult[Summary]]) -> Variant:
-    return Variant(name, [block.result for block in blocks], [block.part for block in blocks if block.part])
+    return Variant(name, [block.result for block in blocks], [block.view for block in blocks if block.view])
 
 
 def _require_figures(comparison: Comparison, figures: Sequence[Target]) -> None:
@@ -138,7 +138,7 @@ def _require_figures(comparison: Comparison, figures: Sequence[Target]) -> None:
 
 
 def _short_warmup_warnings(variants: Sequence[Variant]) -> Iterator[Notice]:
-    first_blocks = [variant.parts[0].calls for variant in variants]
+    first_blocks = [variant.views[0].calls for variant in variants]
     first_blocks = [sample for sample in first_blocks if sample.ok.any()]
     if not first_blocks:
         return
@@ -232,7 +232,7 @@ def _holds_other_results(folder: Path) -> bool:
 def reconcile_with_invoice(loaded: LoadedResult[object], path: Path, options: InvoiceOptions) -> None:
     """Adds to a run's summary how it compares with a provider's export. Warm-up counts, since it is billed too."""
     summary = loaded.result
-    view = loaded.part
+    view = loaded.view
     if not isinstance(summary, Summary) or view is None:
         raise InputError("--billing-csv needs one run, with a record of each request")
     for role in options.columns:

@@ -1,7 +1,7 @@
 """Turns records into a summary, which every report renders. Its fields are the keys that `--json` prints.
 
-`summarise` does it in one call. A caller that needs the records' view too, as charts and advice do, calls `build_view`
-and then `summarise_view`. `load_run` does all of that for a stored run.
+`summarize` does it in one call. A caller that needs the records' view too, as charts and advice do, calls `build_view`
+and then `summarize_view`. `load_run` does all of that for a stored run.
 """
 
 import math
@@ -21,7 +21,7 @@ from trilemma.analysis.generator import (
     GeneratorProblems,
     check_generator,
     generator_warnings,
-    summarise_generator,
+    summarize_generator,
 )
 from trilemma.analysis.prefix_cache import infer_cached_tokens
 from trilemma.analysis.run_view import BurstOutcome, RunView
@@ -32,7 +32,7 @@ from trilemma.analysis.targets import LATENCIES, METRICS, Target, check_segments
 from trilemma.analysis.verdict import (
     TAIL_PROBABILITY,
     DeclaredFigure,
-    Judgement,
+    Judgment,
     Verdict,
     apply_declared,
     decide_exit_code,
@@ -170,7 +170,7 @@ class Summary(msgspec.Struct, kw_only=True):
     label: str | None = None  # the name that --label gave it
     started_unix: float | None = None
     ending: RunEnding  # why it ended: `hopeless` if every request was failing, `unfinished` if it was killed
-    targets: list[Judgement]  # those of the run, of its segments and of its tenants
+    targets: list[Judgment]  # those of the run, of its segments and of its tenants
     requests: RequestCounts
     latency_ms: dict[str, Distribution]  # of the successes, by metric: `ttft`, `first_answer`, `itl`, `tpot` and `e2e`
     connection_ms: dict[str, Distribution]  # `connect` and `tls`, over every connection of the run
@@ -225,16 +225,16 @@ class LoadedResult(Generic[ResultT_co]):
     """A command's result, with the records behind it that its charts and exports need."""
 
     result: ResultT_co
-    part: RunView | None = None
+    view: RunView | None = None
     timeline: Timeline = field(default_factory=Timeline)
-    curve: Sequence[tuple[float, Summary]] = ()  # a simulated fleet's summary at other rates
-    policy: AutoscalerPolicy | None = None  # how a plan scales, for the files that export it
-    calls: Sequence[dict[str, object]] = ()  # the workload that was found in traces
+    rate_curve: Sequence[tuple[float, Summary]] = ()  # a simulated fleet's summary at other rates
+    autoscaler: AutoscalerPolicy | None = None  # how a plan scales, for the files that export it
+    workload_rows: Sequence[dict[str, object]] = ()  # the workload that was found in traces
 
 
-def summarise(table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None) -> Summary:
+def summarize(table: Table, manifest: Manifest, targets: Sequence[Target], timeline: Timeline | None = None) -> Summary:
     """Returns the summary of a run's records, judged against its targets."""
-    return summarise_view(build_view(table, manifest, targets, timeline), timeline)
+    return summarize_view(build_view(table, manifest, targets, timeline), timeline)
 
 
 def load_run(folder: Path, manifest: Manifest, table: Table | None = None) -> LoadedResult[Summary]:
@@ -247,7 +247,7 @@ def load_run(folder: Path, manifest: Manifest, table: Table | None = None) -> Lo
     if table is None:
         table = read_table(folder / RECORDS_FILE)
     view = build_view(with_scores(table, folder), manifest, targets, timeline)
-    summary = summarise_view(view, timeline)
+    summary = summarize_view(view, timeline)
     summary.run = str(folder)
     explain_misses(summary.targets, view)
     return LoadedResult(summary, view, timeline)
@@ -279,7 +279,7 @@ def build_view(
     return view
 
 
-def summarise_view(run: RunView, timeline: Timeline | None = None) -> Summary:
+def summarize_view(run: RunView, timeline: Timeline | None = None) -> Summary:
     """Returns the summary of a whole run."""
     calls = run.calls
     manifest = calls.manifest
@@ -289,13 +289,13 @@ def summarise_view(run: RunView, timeline: Timeline | None = None) -> Summary:
     summary.started_unix = manifest.started_unix or None
     summary.declared = [DeclaredFigure.parse(text) for text in manifest.declared]
     summary.bill = _build_run_bill(calls)
-    summary.steady_state = run.steady_state.summarise() if run.steady_state else None
-    summary.server = sections.summarise_server(calls, timeline)
-    summary.resources = sections.summarise_resources(calls, timeline)
+    summary.steady_state = run.steady_state.summarize() if run.steady_state else None
+    summary.server = sections.summarize_server(calls, timeline)
+    summary.resources = sections.summarize_resources(calls, timeline)
     summary.generator.machine_busy = sections.client_busy_share(calls, timeline)
     if manifest.gateway:
         summary.routes = _summarize_routes(run)
-        summary.gaps = sections.summarise_gaps(calls)
+        summary.gaps = sections.summarize_gaps(calls)
         summary.warnings = [*gap_warnings(summary.gaps), *summary.warnings]
     summary.warnings += run_warnings(
         run,
@@ -308,48 +308,48 @@ def summarise_view(run: RunView, timeline: Timeline | None = None) -> Summary:
 
 
 def _summarize_run_or_segment(view: RunView, problems: GeneratorProblems) -> Summary:
-    """Returns what a run and a segment both have. A run's judgements include its segments' and its tenants'."""
+    """Returns what a run and a segment both have. A run's judgments include its segments' and its tenants'."""
     calls = view.calls
     manifest = calls.manifest
     saturated = bool(problems.undelivered)
     segments = {str(segment.name): _summarize_run_or_segment(segment, problems) for segment in view.segments}
-    tenant_judgements = {name: judge_view(tenant, saturated=saturated) for name, tenant in view.tenants.items()}
-    judgements = judge_view(view, saturated=saturated)
+    tenant_judgments = {name: judge_view(tenant, saturated=saturated) for name, tenant in view.tenants.items()}
+    judgments = judge_view(view, saturated=saturated)
     for segment_summary in segments.values():
-        judgements += segment_summary.targets
-    for listed in tenant_judgements.values():
-        judgements += listed
+        judgments += segment_summary.targets
+    for listed in tenant_judgments.values():
+        judgments += listed
 
     warnings = [*generator_warnings(calls, problems), *sample_warnings(calls)]
     if view.name:
         warnings += validity_warnings(view)
-    warnings += apply_declared(judgements, [DeclaredFigure.parse(text) for text in manifest.declared])
-    mark_close_passes(judgements, manifest.margin)
-    verdict = overall_verdict(judgements)
+    warnings += apply_declared(judgments, [DeclaredFigure.parse(text) for text in manifest.declared])
+    mark_close_passes(judgments, manifest.margin)
+    verdict = overall_verdict(judgments)
     return Summary(
         verdict=verdict,
         exit_code=_exit_code(calls, verdict, saturated=saturated),
         source=manifest.source,
         ending=manifest.ending,
-        targets=judgements,
+        targets=judgments,
         requests=_count_requests(calls),
         latency_ms={metric: calls.describe_latency(metric) for metric in LATENCIES},
         connection_ms={step: describe_column(calls.table[f"{step}_ms"]) for step in ("connect", "tls")},
         throughput=_summarize_throughput(view),
         tokens=_summarize_tokens(calls),
-        cost_usd=sections.summarise_cost(view),
-        quality=sections.summarise_quality(calls),
+        cost_usd=sections.summarize_cost(view),
+        quality=sections.summarize_quality(calls),
         breakdown=sections.break_down_time(calls),
         tasks=_summarize_tasks(view.tasks) if view.tasks else None,
         turns=_summarize_turns(view.turns, calls) if view.turns else None,
         stages=_summarize_stages(view, saturated=saturated),
         bursts=view.bursts,
         cold_starts=_summarize_cold_starts(view.cold, view) if view.cold else None,
-        generator=summarise_generator(calls, problems),
+        generator=summarize_generator(calls, problems),
         warnings=warnings,
         segments=segments,
-        tenants={name: _summarize_tenant(view.tenants[name], listed) for name, listed in tenant_judgements.items()},
-        assistant=sections.summarise_assistant(calls) or msgspec.UNSET,
+        tenants={name: _summarize_tenant(view.tenants[name], listed) for name, listed in tenant_judgments.items()},
+        assistant=sections.summarize_assistant(calls) or msgspec.UNSET,
         disclosure=sections.build_disclosure(calls),
         settings=calls.settings,
     )
@@ -371,8 +371,8 @@ def _add_measured_power(table: Table, manifest: Manifest, timeline: Timeline) ->
     if costs is None or not costs.lacks_power:
         return manifest
     start_s, end_s = RequestSample(table, manifest).window_s
-    gpu_joules = timeline.rise("gpu_energy_j_total", start_s, end_s)
-    cpu_joules = timeline.rise("cpu_energy_j_total", start_s, end_s)
+    gpu_joules = timeline.increase("gpu_energy_j_total", start_s, end_s)
+    cpu_joules = timeline.increase("cpu_energy_j_total", start_s, end_s)
     if (gpu_joules is None and cpu_joules is None) or end_s <= start_s:
         return manifest
     watts = ((gpu_joules or 0) + (cpu_joules or 0)) / (end_s - start_s) / costs.replicas
@@ -385,7 +385,7 @@ def _build_run_bill(calls: RequestSample) -> MonthlyBill | None:
     if spending.month is None or calls.cost is None or not calls.ok.any():
         return None
     bill = build_bill(spending.month, spending.volume_source, spending.served_rate, spending.served_share)
-    if calls.table.course:  # at another volume, a deployment would scale differently
+    if calls.table.deployment:  # at another volume, a deployment would scale differently
         bill.what_if = []
         bill.assumed = ["A month is 730 hours of this load, over and over."]
     return bill
@@ -430,7 +430,7 @@ def _summarize_tokens(sample: RequestSample) -> TokenSummary:
 def _summarize_throughput(view: RunView) -> ThroughputSummary:
     calls = view.calls
     throughput = ThroughputSummary(window_s=round(calls.rate_window_s, 6))
-    meter = ThroughputMeter.of(calls)
+    meter = ThroughputMeter.for_sample(calls)
     if meter is None:
         return throughput
     throughput.requests = _mean_rate(meter.requests())
@@ -439,7 +439,7 @@ def _summarize_throughput(view: RunView) -> ThroughputSummary:
     if not calls.lacks_token_counts:
         throughput.output_tokens = _mean_rate(meter.output_tokens())
         throughput.input_tokens = _mean_rate(meter.input_tokens())
-    task_meter = ThroughputMeter.of(view.tasks) if view.tasks else None
+    task_meter = ThroughputMeter.for_sample(view.tasks) if view.tasks else None
     if task_meter:
         throughput.tasks = _mean_rate(task_meter.requests())
     return throughput
@@ -449,7 +449,7 @@ def _goodput_rates(view: RunView) -> Floats | None:
     """Returns the rates of the requests within their segment's limits, or None if a limit cannot be checked."""
     rates_by_leaf = []
     for leaf in view.leaves:
-        meter = ThroughputMeter.of(leaf.calls)
+        meter = ThroughputMeter.for_sample(leaf.calls)
         if meter is None:
             continue
         good = leaf.calls.within_limits(leaf.targets)
@@ -470,7 +470,7 @@ def _group_fields(sample: RequestSample) -> dict[str, Any]:
     """Returns the fields of a `GroupSummary`."""
     return {
         "latency_ms": {metric: sample.describe_latency(metric) for metric in _GROUP_LATENCIES},
-        "cost_usd": describe_sorted(sample.ordered("cost"), digits=12),
+        "cost_usd": describe_sorted(sample.sorted_values("cost"), digits=12),
         "input_tokens": _mean_of_successes(sample, "input_tokens"),
         "output_tokens": _mean_of_successes(sample, "output_tokens"),
         **_count_outcomes(sample),
@@ -500,9 +500,9 @@ def _summarize_by_position(sample: RequestSample, column: str) -> list[GroupSumm
     return [GroupSummary(**_group_fields(sample.within(positions == number))) for number in range(1, last + 1)]
 
 
-def _summarize_tenant(tenant: RunView, judgements: Sequence[Judgement]) -> TenantSummary:
-    verdict = overall_verdict(judgements)
-    return TenantSummary(verdict=verdict, bill_usd=sections.summarise_cost(tenant), **_group_fields(tenant.calls))
+def _summarize_tenant(tenant: RunView, judgments: Sequence[Judgment]) -> TenantSummary:
+    verdict = overall_verdict(judgments)
+    return TenantSummary(verdict=verdict, bill_usd=sections.summarize_cost(tenant), **_group_fields(tenant.calls))
 
 
 def _summarize_routes(run: RunView) -> dict[str, GroupSummary]:
@@ -516,13 +516,13 @@ def _summarize_routes(run: RunView) -> dict[str, GroupSummary]:
 def _summarize_stages(view: RunView, *, saturated: bool) -> list[StageSummary]:
     summaries = []
     for number, stage in enumerate(view.calls.manifest.stages):
-        judgements = []
+        judgments = []
         for leaf in view.leaves:
             for target in leaf.targets:
-                sample = leaf.view(target.scope)
-                if target.is_about_service and sample is not None:
-                    judgements.append(judge_in_view(leaf, sample.by_stage[number], target, number))
-        verdict = overall_verdict(judgements)
+                sample = leaf.sample_for(target.scope)
+                if target.is_latency_or_errors and sample is not None:
+                    judgments.append(judge_in_view(leaf, sample.by_stage[number], target, number))
+        verdict = overall_verdict(judgments)
         if verdict and saturated:
             verdict = Verdict.UNDECIDED
         fields = msgspec.structs.asdict(stage) | _group_fields(view.calls.by_stage[number])

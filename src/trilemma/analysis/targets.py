@@ -33,7 +33,7 @@ class MetricUnit(NamedTuple):
 
     name: str
     parse: Callable[[str], float]
-    show: Callable[[float, int], str]
+    format_value: Callable[[float, int], str]
 
     def __reduce__(self) -> str:
         """Pickles a unit as the name of its constant, because units are compared by identity."""
@@ -190,7 +190,7 @@ class Target(NamedTuple):
         return target._replace(segment=segment.strip() or None)
 
     @classmethod
-    def of_figure(cls, figure: str, value: str | None = None) -> "Target":
+    def from_figure(cls, figure: str, value: str | None = None) -> "Target":
         """Makes a target of a figure such as `ttft.p95`, with the sign that suits it and `value` or any limit."""
         name = figure.rpartition(":")[2].strip().lower()
         if re.search("[<>=]", name):
@@ -227,12 +227,12 @@ class Target(NamedTuple):
         return f"{self.segment}:{name}" if self.segment else name
 
     @property
-    def is_a_tenants(self) -> bool:
+    def is_for_tenant(self) -> bool:
         """Whether the target is about one tenant."""
         return self.segment is not None and self.segment.startswith(TENANT_PREFIX)
 
     @property
-    def is_about_service(self) -> bool:
+    def is_latency_or_errors(self) -> bool:
         """Whether the target limits the latency or the error rate of the load's requests."""
         return (self.metric in LATENCIES or self.name == "errors") and self.scope != "cold"
 
@@ -241,7 +241,7 @@ class Target(NamedTuple):
         """Whether the target limits a latency of single calls. These are the targets that define goodput."""
         return self.metric in LATENCIES and self.scope is None
 
-    def admits(self, value: float) -> bool:
+    def is_met_by(self, value: float) -> bool:
         """Returns whether a value meets the limit. Both are rounded, so that a sum's last bit cannot decide."""
         value = float(f"{value:.12g}")
         limit = float(f"{self.limit:.12g}")
@@ -249,12 +249,12 @@ class Target(NamedTuple):
             return "=" in self.sign
         return value < limit if "<" in self.sign else value > limit
 
-    def show(self, value: float, digits: int) -> str:
+    def format_value(self, value: float, digits: int) -> str:
         """Formats a value in the target's unit. A rate is shown for the period that the limit was written in."""
         if self.unit is not PER_SECOND:
-            return self.unit.show(value, digits)
+            return self.unit.format_value(value, digits)
         period = self.text.rpartition("/")[2].strip().lower()
-        return f"{self.unit.show(value * units.SECONDS_IN[period], digits)}/{period}"
+        return f"{self.unit.format_value(value * units.SECONDS_IN[period], digits)}/{period}"
 
 
 def select_targets(targets: Sequence[Target], segment: str | None) -> list[Target]:
@@ -266,8 +266,8 @@ def select_targets(targets: Sequence[Target], segment: str | None) -> list[Targe
     if segment is not None and segment.startswith(TENANT_PREFIX):
         return [target for target in targets if target.segment == segment]
     run_targets = [target for target in targets if target.segment is None]
-    inherited = [target for target in run_targets if target.is_about_service or target.name in MISS_ALLOWANCES]
-    overrides = [target for target in targets if target.segment is not None and not target.is_a_tenants]
+    inherited = [target for target in run_targets if target.is_latency_or_errors or target.name in MISS_ALLOWANCES]
+    overrides = [target for target in targets if target.segment is not None and not target.is_for_tenant]
     if segment is not None:
         overrides = [target for target in overrides if target.segment == segment]
     overridden_figures = {(target.scope, target.name) for target in overrides}
@@ -281,10 +281,10 @@ def check_segments(targets: Iterable[Target], segments: Sequence[str], tenants: 
     """Raises an `InputError` if a target names a segment or a tenant that the run does not have."""
     tenant_names = [TENANT_PREFIX + name for name in tenants]
     for target in targets:
-        names = tenant_names if target.is_a_tenants else segments
+        names = tenant_names if target.is_for_tenant else segments
         if target.segment is None or target.segment in names:
             continue
-        kind = "tenant" if target.is_a_tenants else "segment"
+        kind = "tenant" if target.is_for_tenant else "segment"
         fix = suggestion(target.segment, names)[:300] if names else "this run has none"
         raise InputError(f"target {target.full_text[:80]!r}: there is no such {kind}; {fix}")
 
@@ -295,7 +295,7 @@ class TargetPreset(NamedTuple):
     targets: tuple[str, ...]
     burst: str  # added only to a simulated load, never to one that a real server gets
 
-    def under(self, overrides: list[Target]) -> list[Target]:
+    def with_overrides(self, overrides: list[Target]) -> list[Target]:
         """Returns the preset's targets, with the user's in place of any on the same figure."""
         overridden_figures = {target.figure for target in overrides}
         defaults = [Target.parse(text) for text in self.targets]

@@ -74,7 +74,7 @@ class Variant:
 
     name: str
     summaries: Sequence[Summary]
-    parts: Sequence[RunView]
+    views: Sequence[RunView]
 
     @property
     def summary(self) -> Summary:
@@ -110,16 +110,16 @@ class Variant:
         first_answer = summary.latency_ms["first_answer"]
         if first_answer.count and first_answer.mean != summary.latency_ms["ttft"].mean:
             names += ["first_answer.p50", "first_answer.p95"]
-        names += [judgement.parse_target().figure for judgement in summary.targets]
-        figures = [Target.of_figure(name) for name in dict.fromkeys(names)]
+        names += [judgment.parse_target().figure for judgment in summary.targets]
+        figures = [Target.from_figure(name) for name in dict.fromkeys(names)]
         return [figure for figure in figures if is_comparable(figure)]
 
     def samples(self, figure: Target) -> list[RequestSample]:
         """Returns each block's sample for a figure. The list is empty unless every block has one."""
         samples = []
-        for run in self.parts:
-            view = run.find(figure.segment)
-            sample = view.view(figure.scope) if view else None
+        for run in self.views:
+            view = run.find_view(figure.segment)
+            sample = view.sample_for(figure.scope) if view else None
             if sample is None:
                 return []
             samples.append(sample)
@@ -142,7 +142,7 @@ class Variant:
 
     def failures(self, figure: Target) -> Mask:
         """Returns a flag for each request. A summary has no order, so its failures are one burst, the widest case."""
-        if not self.parts and figure.figure == "errors":
+        if not self.views and figure.figure == "errors":
             return np.arange(self.total("sent")) < self.total("failed")
         flags = [sample.failed[sample.sent] for sample in self.samples(figure)]
         return np.concatenate([np.zeros(0, np.bool_), *flags])
@@ -209,7 +209,7 @@ def _estimate_statistic(samples: Sequence[RequestSample], figure: Target) -> Sec
     if not any(map(len, blocks)):
         return None
     if len(blocks) == 1 and figure.metric != "cost":
-        ordered = samples[0].ordered(figure.metric)
+        ordered = samples[0].sorted_values(figure.metric)
     else:
         ordered = np.sort(np.concatenate(blocks))
     sections = blocks if len(blocks) > 1 else np.array_split(blocks[0], SECTIONS)
@@ -266,7 +266,7 @@ def _estimate_throughput(samples: Sequence[RequestSample], figure: Target) -> Se
     counts_tokens = figure.name == "throughput.tokens"
     block_rates = []
     for sample in samples:
-        meter = ThroughputMeter.of(sample)
+        meter = ThroughputMeter.for_sample(sample)
         if meter is None or (counts_tokens and sample.ok.any() and not np.nansum(sample.table["output_tokens"])):
             return None
         block_rates.append(meter.output_tokens() if counts_tokens else meter.requests())
@@ -292,7 +292,7 @@ class SlowerRun:
 
     def __init__(self, variant: Variant, slowdown: float) -> None:
         self._slowdown = slowdown
-        self._run = variant.parts[0].calls if variant.parts else None
+        self._run = variant.views[0].calls if variant.views else None
         self._is_closed_loop = bool(variant.summary.settings.get("concurrency"))
 
     def factor(self, figure: Target, value: float) -> float:

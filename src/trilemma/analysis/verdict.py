@@ -4,7 +4,7 @@
 - `combine_verdicts` gives the verdict of several.
 - `decide_exit_code` turns a verdict into the exit code.
 
-The rest is the `Judgement` that carries a verdict, the user's declared figures, and what a target needs before it can
+The rest is the `Judgment` that carries a verdict, the user's declared figures, and what a target needs before it can
 be decided. `--help` loads this module, so it must not import numpy.
 """
 
@@ -45,9 +45,9 @@ class Verdict(StrEnum):
 
 def decide(target: Target, low: float, high: float) -> Verdict:
     """Returns pass or fail if the whole interval lies on one side of the limit, and undecided otherwise."""
-    if target.admits(low) != target.admits(high):
+    if target.is_met_by(low) != target.is_met_by(high):
         return Verdict.UNDECIDED
-    return Verdict.PASS if target.admits(low) else Verdict.FAIL
+    return Verdict.PASS if target.is_met_by(low) else Verdict.FAIL
 
 
 def combine_verdicts(verdicts: Iterable[Verdict]) -> Verdict | None:
@@ -96,11 +96,11 @@ class MissCause(StrEnum):
     STAGES = "stages"
     START_UP = "start_up"
     UNEXPLAINED = "unexplained"
-    UTILISATION = "utilisation"
+    UTILIZATION = "utilisation"
 
 
 class MissingInput(StrEnum):
-    """What a run lacks to measure a target. Each value is the judgement's note."""
+    """What a run lacks to measure a target. Each value is the judgment's note."""
 
     PRICE = "the price is unknown; give --price-input and --price-output, or --price-replica-hour"
     GOLDEN_SET = "the run has no golden set; give --golden"
@@ -108,7 +108,7 @@ class MissingInput(StrEnum):
     STREAM = "only streamed replies have it"
 
 
-class Judgement(msgspec.Struct, kw_only=True):
+class Judgment(msgspec.Struct, kw_only=True):
     """A target's verdict, with the figure and the confidence interval behind it.
 
     In JSON an infinite figure is null: `high` where there is no upper bound, and `measured` if `infinitely_slow`.
@@ -149,33 +149,33 @@ class Judgement(msgspec.Struct, kw_only=True):
         self.close = False
 
 
-def undecided_judgement(target: Target, note: str | None) -> Judgement:
-    """Returns a judgement that has no figure, with a note that says why."""
-    return Judgement(target=target.text, unit=target.unit.name, limit=target.limit, note=note)
+def undecided_judgment(target: Target, note: str | None) -> Judgment:
+    """Returns a judgment that has no figure, with a note that says why."""
+    return Judgment(target=target.text, unit=target.unit.name, limit=target.limit, note=note)
 
 
-def judge_interval(target: Target, value: float, low: float, high: float) -> Judgement:
-    """Returns the judgement of a figure with its confidence interval. For an exact figure, pass it three times."""
-    judgement = undecided_judgement(target, None)
-    judgement.measured = float(f"{value:.12g}")
-    judgement.low = float(f"{low:.12g}")
-    judgement.high = float(f"{high:.12g}")
-    judgement.verdict = decide(target, low, high)
-    return judgement
+def judge_interval(target: Target, value: float, low: float, high: float) -> Judgment:
+    """Returns the judgment of a figure with its confidence interval. For an exact figure, pass it three times."""
+    judgment = undecided_judgment(target, None)
+    judgment.measured = float(f"{value:.12g}")
+    judgment.low = float(f"{low:.12g}")
+    judgment.high = float(f"{high:.12g}")
+    judgment.verdict = decide(target, low, high)
+    return judgment
 
 
-def overall_verdict(judgements: Iterable[Judgement]) -> Verdict | None:
-    """Returns the combined verdict of some judgements."""
-    return combine_verdicts(judgement.verdict for judgement in judgements)
+def overall_verdict(judgments: Iterable[Judgment]) -> Verdict | None:
+    """Returns the combined verdict of some judgments."""
+    return combine_verdicts(judgment.verdict for judgment in judgments)
 
 
-def mark_close_passes(judgements: Iterable[Judgement], margin: float | None) -> None:
+def mark_close_passes(judgments: Iterable[Judgment], margin: float | None) -> None:
     """Marks each pass whose figure is within `margin`, as a share of the limit, of that limit."""
-    for judgement in judgements:
-        if margin and judgement.verdict is Verdict.PASS and judgement.measured is not None:
-            judgement.close = bool(abs(judgement.measured - judgement.limit) < margin * judgement.limit)
+    for judgment in judgments:
+        if margin and judgment.verdict is Verdict.PASS and judgment.measured is not None:
+            judgment.close = bool(abs(judgment.measured - judgment.limit) < margin * judgment.limit)
         else:
-            judgement.close = False
+            judgment.close = False
 
 
 class DeclaredFigure(msgspec.Struct, frozen=True):
@@ -195,7 +195,7 @@ class DeclaredFigure(msgspec.Struct, frozen=True):
             raise InputError(
                 "expected a figure, its value and its source, such as 'autoscale.lag=25s from May's drill'"
             )
-        target = Target.of_figure(match[1], match[2])
+        target = Target.from_figure(match[1], match[2])
         return cls(
             figure=target.figure,
             value=target.limit,
@@ -205,40 +205,40 @@ class DeclaredFigure(msgspec.Struct, frozen=True):
         )
 
 
-def apply_declared(judgements: Iterable[Judgement], declared: Sequence[DeclaredFigure]) -> list[Notice]:
+def apply_declared(judgments: Iterable[Judgment], declared: Sequence[DeclaredFigure]) -> list[Notice]:
     """Judges declared figures as they stand, where nothing was measured. Returns a warning for each one not used."""
     if not declared:
         return []
     by_figure = {entry.figure: entry for entry in declared}
     warnings = []
-    for judgement in judgements:
-        target = judgement.parse_target()
+    for judgment in judgments:
+        target = judgment.parse_target()
         entry = by_figure.get(target.figure)
-        if entry is None or judgement.declared:
+        if entry is None or judgment.declared:
             continue
-        if judgement.measured is not None:
+        if judgment.measured is not None:
             message = f"{entry.figure} was measured here, so its declared value is not judged."
             warnings.append(Notice("declared_unused", message))
             continue
-        judgement.measured = judgement.low = judgement.high = entry.value
-        judgement.verdict = decide(target, entry.value, entry.value)
-        judgement.declared = entry.source
-        judgement.note = f"declared, not measured here ({entry.source})"
-        if judgement.verdict is Verdict.FAIL:
-            judgement.cause = MissCause.DECLARED
-            judgement.next_step = "Look where it was measured: nothing here shows its cause."
+        judgment.measured = judgment.low = judgment.high = entry.value
+        judgment.verdict = decide(target, entry.value, entry.value)
+        judgment.declared = entry.source
+        judgment.note = f"declared, not measured here ({entry.source})"
+        if judgment.verdict is Verdict.FAIL:
+            judgment.cause = MissCause.DECLARED
+            judgment.next_step = "Look where it was measured: nothing here shows its cause."
     return warnings
 
 
-def judge_unmeasured(targets: Iterable[Target], declared: Sequence[DeclaredFigure], note: str) -> list[Judgement]:
-    """Returns judgements of targets that a command does not measure: undecided, unless their figures are declared."""
-    judgements = []
+def judge_unmeasured(targets: Iterable[Target], declared: Sequence[DeclaredFigure], note: str) -> list[Judgment]:
+    """Returns judgments of targets that a command does not measure: undecided, unless their figures are declared."""
+    judgments = []
     for target in targets:
-        judgement = undecided_judgement(target, note)
-        judgement.segment = target.segment
-        judgements.append(judgement)
-    apply_declared(judgements, declared)
-    return judgements
+        judgment = undecided_judgment(target, note)
+        judgment.segment = target.segment
+        judgments.append(judgment)
+    apply_declared(judgments, declared)
+    return judgments
 
 
 def is_judged_as_observed(target: Target) -> bool:

@@ -22,7 +22,7 @@ from trilemma.analysis.run_view import RunView
 from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.sections import GapSummary, QualitySummary, ServerSummary, describe_gap
 from trilemma.analysis.steady_state import LatencyTrend, detect_drift
-from trilemma.analysis.verdict import Judgement
+from trilemma.analysis.verdict import Judgment
 from trilemma.pricing.charging import pricing_advice
 from trilemma.records.manifest import Manifest, Notice, RunEnding
 from trilemma.records.record import TEMPLATE_TOKENS, Failure
@@ -117,8 +117,10 @@ def _ending_warnings(sample: RequestSample) -> Iterator[Notice]:
     if manifest.ending is RunEnding.MAX_SPEND and isinstance(max_spend_usd, float | int) and spent_usd > max_spend_usd:
         cause = "the server counted more tokens than were asked for"
         yield Notice("overspent", f"The run cost {format_usd(spent_usd)}, which is over --max-spend: {cause}.")
-    if sample.missing:
-        yield Notice("records_missing", f"requests.jsonl lacks {counted(sample.missing, 'record')} that the run wrote.")
+    if sample.missing_records:
+        yield Notice(
+            "records_missing", f"requests.jsonl lacks {counted(sample.missing_records, 'record')} that the run wrote."
+        )
     elif manifest.ending is RunEnding.COMPLETE and not sample.in_window.any():
         yield Notice("nothing_measured", "No request started inside the window. Lengthen --duration.")
 
@@ -184,7 +186,7 @@ def _name_tenants(sample: RequestSample, rows: Mask) -> str:
 def _quote_server(sample: RequestSample, kind: Failure) -> str:
     """Returns the commonest message for a kind of failure, after a colon."""
     messages = Counter[str]()
-    for (_, failure), counts in sample.table.messages.items():
+    for (_, failure), counts in sample.table.error_counts.items():
         if failure is kind:
             messages += counts
     if not messages:
@@ -381,7 +383,7 @@ def _output_length_warnings(sample: RequestSample) -> Iterator[Notice]:
 
 def run_warnings(
     run: RunView,
-    judgements: Sequence[Judgement],
+    judgments: Sequence[Judgment],
     *,
     server: ServerSummary | None,
     quality: QualitySummary | None,
@@ -397,7 +399,7 @@ def run_warnings(
     yield from _cost_warnings(calls)
     if quality:
         yield from _quality_warnings(quality)
-    yield from _time_budget_warnings(calls.manifest, judgements)
+    yield from _time_budget_warnings(calls.manifest, judgments)
     yield from calls.manifest.notices
     if run.cold:
         for notice in _failure_warnings(run.cold):
@@ -512,10 +514,10 @@ def _quality_warnings(quality: QualitySummary) -> Iterator[Notice]:
         )
 
 
-def _time_budget_warnings(manifest: Manifest, judgements: Sequence[Judgement]) -> Iterator[Notice]:
+def _time_budget_warnings(manifest: Manifest, judgments: Sequence[Judgment]) -> Iterator[Notice]:
     """Warns if a run that sized itself used up its budget with a target that more time could decide."""
     budget_s = manifest.settings.get("budget_s")
-    more_s = max((judgement.more_seconds or 0.0 for judgement in judgements), default=0.0)
+    more_s = max((judgment.more_seconds or 0.0 for judgment in judgments), default=0.0)
     length_s = manifest.window.warmup_s + (manifest.window.duration_s or 0.0)
     if budget_s and more_s and manifest.ending is RunEnding.COMPLETE and math.isclose(length_s, budget_s, rel_tol=1e-3):
         yield Notice(

@@ -28,7 +28,7 @@ from trilemma.assistant.training import (
     CacheHits,
     CalibrationResult,
     IntervalEstimate,
-    LabelledPair,
+    LabeledPair,
     ProgressCallback,
     check_replaceable,
     embed_all,
@@ -84,7 +84,7 @@ class CalibrationFit(NamedTuple):
 
 
 def summarize_fit(
-    pairs: Sequence[LabelledPair], fit: CalibrationFit, false_hits: float, embedder: str
+    pairs: Sequence[LabeledPair], fit: CalibrationFit, false_hits: float, embedder: str
 ) -> CalibrationResult:
     """Returns the verdict on a false-hit rate, with the held-out figures."""
     labels = np.array([pair.is_duplicate for pair in pairs])
@@ -121,8 +121,8 @@ def count_hits(accepted: Mask, labels: Mask) -> CacheHits:
     return CacheHits(
         hits=hits,
         false_hits=hits - true_hits,
-        precision=IntervalEstimate.of(binomial_interval(true_hits, hits)) if hits else None,
-        recall=IntervalEstimate.of(binomial_interval(true_hits, int(labels.sum()))),
+        precision=IntervalEstimate.from_interval(binomial_interval(true_hits, hits)) if hits else None,
+        recall=IntervalEstimate.from_interval(binomial_interval(true_hits, int(labels.sum()))),
     )
 
 
@@ -175,7 +175,7 @@ class _PairFeatures(NamedTuple):
 
 
 def fit_calibration(
-    pairs: Sequence[LabelledPair], vectors: Mapping[str, Vector], embedder: Embedder, false_hits: float
+    pairs: Sequence[LabeledPair], vectors: Mapping[str, Vector], embedder: Embedder, false_hits: float
 ) -> CalibrationFit:
     """Fits a calibration to all pairs, and tries the whole procedure on each fold from the other folds."""
     labels = np.array([pair.is_duplicate for pair in pairs])
@@ -238,7 +238,7 @@ def _accept_by_cosine(cosines: Floats, labels: Mask, folds: Ints, rate: float) -
     return accepted
 
 
-def _assign_folds(pairs: Sequence[LabelledPair]) -> Ints:
+def _assign_folds(pairs: Sequence[LabeledPair]) -> Ints:
     """Keeps pairs that share a question in one fold, unless that would leave the folds far from even."""
     numbers: dict[str, int] = {}
     a, b = np.array([[numbers.setdefault(text, len(numbers)) for text in pair[:2]] for pair in pairs]).T

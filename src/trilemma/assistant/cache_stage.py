@@ -103,7 +103,7 @@ class AnswerCache:
             self.look_up_exact(request, keys)
         if not request.cache_hit:
             await self._search(request, keys, loose=False)
-        if not request.cache_hit and DegradationStep.CACHED_ANSWERS in request.reliefs:
+        if not request.cache_hit and DegradationStep.CACHED_ANSWERS in request.degradation_steps:
             await self._search(request, keys, loose=True)
             if request.cache_hit:
                 request.mark_degraded(DegradationStep.CACHED_ANSWERS)
@@ -117,7 +117,7 @@ class AnswerCache:
     def save(self, request: PipelineRequest, keys: CacheKeys, answer: AssistantAnswer) -> None:
         """Stores an answer, if it is complete and undegraded, and shares it unless it is sensitive."""
         has_output = bool(answer.content.strip() or answer.calls)
-        is_complete = answer.has_ended_well(request.fields) and answer.is_exact and has_output
+        is_complete = answer.is_complete(request.fields) and answer.is_exact and has_output
         if request.trace.degraded or not request.may_store or not is_complete:
             return
         entry = CacheEntry(

@@ -332,7 +332,7 @@ class DocumentRow(NamedTuple):
 def read_row_lines(file: Path) -> Iterator[tuple[int, str]]:
     """Yields each row's line number and text. They are parsed one by one, so that a broken row costs only itself."""
     source = TextFile(file, _ROW_LIMITS)
-    opening = source.opening()
+    opening = source.first_chunk()
     if opening.partition("\n")[0].strip() == "{" or opening.startswith("["):
         raise InputError("expected one whole JSON object on each line; `jq -c '.[]'` makes that of an array")
     for number, line in enumerate(source.lines(), 1):

@@ -261,7 +261,7 @@ async def query_model(
     fields = {"messages": messages, "max_tokens": max_tokens, "temperature": 0} | extra
     reply = BufferedReply()
     result = await request.host.call(ModelCall(model, fields, purpose, is_pinned=request.is_sensitive), reply)
-    answer = reply.parse_answer(result.rest)
+    answer = reply.parse_answer(result.last_part)
     text = answer.content.rpartition("</think>")[2].strip()
     if answer.finish_reason == "length" or not text:
         raise StageError(f"{model} gave no whole answer within {max_tokens} tokens")

@@ -133,7 +133,7 @@ class Assistant:
         finally:
             for embedding in request.embeddings.values():
                 embedding.cancel()
-        trace.use = answer.usage
+        trace.usage = answer.usage
         if answer.calls:
             trace.is_sampled = False
         if answer.is_sensitive:
@@ -302,21 +302,21 @@ async def _join_flight(request: PipelineRequest, flight: SingleFlight) -> tuple[
     rest, answer = await flight.follow(request)
     effect.saved_ms = head_start_ms
     # If the first request left, the call went on for this one's sake, so no tokens were saved.
-    effect.instead = answer.usage if flight.leader_stayed else None
+    effect.usage_without_stage = answer.usage if flight.leader_stayed else None
     return rest, answer
 
 
 def _serve_cached(request: PipelineRequest, answer: AssistantAnswer) -> tuple[bytes, AssistantAnswer]:
     effect = request.trace.effects.setdefault("cache", StageEffect())
     effect.saved_ms = answer.took_ms
-    effect.instead = answer.usage
+    effect.usage_without_stage = answer.usage
     return _replay(request, answer), answer
 
 
 def _replay(request: PipelineRequest, answer: AssistantAnswer) -> bytes:
     """Opens the client's reply, and returns the whole of a finished answer as its last part."""
     request.host.open({}, streams=request.is_streaming)
-    data = answer.written(request.id, streams=request.is_streaming, wants_usage=request.wants_usage)
+    data = answer.encode_reply(request.id, streams=request.is_streaming, wants_usage=request.wants_usage)
     return insert_sources_field(data, answer.sources, is_streaming=request.is_streaming)
 
 
@@ -343,9 +343,9 @@ class SynthesisStage:
         for step in result.degraded:
             request.mark_degraded(step)
         if effect := request.trace.effects.get("reranking"):
-            effect.instead = CallUsage(result.usage.model, request.tokens_saved_by_reranking, 0)
+            effect.usage_without_stage = CallUsage(result.usage.model, request.tokens_saved_by_reranking, 0)
 
-        rest = citations.changed(result.rest)
+        rest = citations.changed(result.last_part)
         answer = citations.transcript.answer()
         answer.sources = citations.sources
         answer.usage = result.usage
@@ -373,7 +373,7 @@ class SynthesisStage:
             result = await self._try_small_model(request, self._small_model, fields, citations)
             small_s = request.clock() - start_s
             if result:
-                effect.instead = CallUsage(large_model, result.usage.input, result.usage.output)
+                effect.usage_without_stage = CallUsage(large_model, result.usage.input, result.usage.output)
                 large_s = self._large_latency.estimate_s(result.usage.output)
                 effect.saved_ms = None if large_s is None else (large_s - small_s) * 1000
                 return result
@@ -399,12 +399,12 @@ class SynthesisStage:
             return None
         if self._escalation is None:
             return result
-        answer = buffer.parse_answer(result.rest)
+        answer = buffer.parse_answer(result.last_part)
         answer.usage = result.usage
         if not await _passes_escalation_check(request, self._escalation, answer):
             return None
         citations.open(buffer.headers, streams=buffer.is_streaming)
-        return result._replace(rest=b"".join([*buffer.parts, result.rest]))
+        return result._replace(last_part=b"".join([*buffer.parts, result.last_part]))
 
     async def _call(self, request: PipelineRequest, model: str, fields: Fields, writer: ReplyWriter) -> CallResult:
         sensitive_model = self._settings.sensitive_model
@@ -420,7 +420,7 @@ async def _passes_escalation_check(request: PipelineRequest, checker: "AnswerChe
     """Returns whether the small model's answer may be sent. A check that cannot tell counts as failed."""
     if answer.calls:  # a tool call is not an answer yet, so there is nothing to check
         return answer.finish_reason != "length"
-    if not answer.has_ended_well(request.fields) or not answer.content.strip():
+    if not answer.is_complete(request.fields) or not answer.content.strip():
         return False
     answer.sources = number_sources(request.all_results)
     answer.passages = [result.text for result in request.all_results]
@@ -473,7 +473,7 @@ class AnswerChecker:
         self._case = GoldenCase(row={}, tests=[], scorer=None, rubric=None)
         if settings.golden_row or scorer:
             rules = ScoringRules(QualityCheck.SCORER, scorer=scorer, has_judge=bool(settings.judge))
-            self._case = GoldenCase.of(settings.golden_row, rules)
+            self._case = GoldenCase.from_row(settings.golden_row, rules)
         self._avoid = compile_pattern(settings.avoid) if settings.avoid else None
         self._threads = UserThreads()
 
@@ -502,7 +502,7 @@ class AnswerChecker:
                 return Grade(0.0, QualityCheck.AVOID)
         except TimeoutError:
             return Grade(None, problem=f"its pattern to avoid ran for over {CHECK_LIMIT_S:g} s", timed_out=True)
-        return GoldenCase(row, self._case.tests, self._case.scorer, rubric=None).mark(text)
+        return GoldenCase(row, self._case.tests, self._case.scorer, rubric=None).grade(text)
 
     async def _query_judge(
         self, request: PipelineRequest, judge: str, rubric: str, text: str, passages: list[str]

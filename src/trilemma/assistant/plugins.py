@@ -76,7 +76,7 @@ class PluginsStage:
     async def run(self, request: PipelineRequest) -> None:
         """Sets the request's `plugin_results`, in the order of the settings, and its `missing_plugins`."""
         names = [name for name in self._settings if name in request.selected_plugins]
-        if DegradationStep.NO_TOOLS in request.reliefs:
+        if DegradationStep.NO_TOOLS in request.degradation_steps:
             essential = [name for name in names if _is_essential(self._settings[name])]
             if essential != names:
                 request.mark_degraded(DegradationStep.NO_TOOLS)

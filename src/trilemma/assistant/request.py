@@ -69,7 +69,7 @@ class ModelCall(NamedTuple):
 class CallResult(NamedTuple):
     """The end of a call. It holds the reply's last part, or the whole of one that was not streamed."""
 
-    rest: bytes
+    last_part: bytes
     usage: CallUsage
     degraded: tuple[str, ...] = ()
     ttft_s: float | None = None
@@ -151,7 +151,7 @@ class StageEffect(msgspec.Struct, array_like=True):
 
     added_ms: float = 0.0
     saved_ms: float | None = 0.0
-    instead: CallUsage | None = None
+    usage_without_stage: CallUsage | None = None
 
 
 class RequestTrace(msgspec.Struct, array_like=True):
@@ -161,7 +161,7 @@ class RequestTrace(msgspec.Struct, array_like=True):
     outcome: AssistantOutcome = AssistantOutcome.ANSWERED
     blocked_by: str | None = None
     degraded: list[str] = []
-    use: CallUsage | None = None  # of the answer that the client got
+    usage: CallUsage | None = None  # of the answer that the client got
     effects: dict[str, StageEffect] = {}
     is_sampled: bool = False
     score: float | None = None
@@ -187,7 +187,7 @@ class AssistantAnswer(msgspec.Struct, kw_only=True):
     passages: list[str] = []  # only where answers are checked
     listed_from: int | None = None  # where the list of sources begins in the content
 
-    def has_ended_well(self, request: dict[str, Any]) -> bool:
+    def is_complete(self, request: dict[str, Any]) -> bool:
         """Returns whether the answer is complete. One that stopped at the client's own token limit is."""
         if (self.finish_reason or "").lower() in COMPLETE_FINISHES:
             return True
@@ -196,10 +196,10 @@ class AssistantAnswer(msgspec.Struct, kw_only=True):
             return False
         return bool((self.usage.output or 0) >= min(limits))
 
-    def written(self, request_id: str, *, streams: bool, wants_usage: bool) -> bytes:
+    def encode_reply(self, request_id: str, *, streams: bool, wants_usage: bool) -> bytes:
         """Encodes the answer as a chat reply, which streams word by word. All of its input counts as cached."""
         writer = ChatWriter(request_id, self.model, stream=streams, wants_usage=wants_usage)
-        for text, write in ((self.reasoning, writer.think), (self.content, writer.say)):
+        for text, write in ((self.reasoning, writer.add_reasoning), (self.content, writer.add_text)):
             words = _STREAMED_WORD.findall(text) if streams else [text]
             words_per_chunk = len(words) // _MAX_REPLAYED_CHUNKS + 1
             for start in range(0, len(words), words_per_chunk):
@@ -209,7 +209,7 @@ class AssistantAnswer(msgspec.Struct, kw_only=True):
             writer.add_arguments(arguments)
         usage = self.usage or CallUsage(self.model)
         writer.finish(self.finish_reason, TokenUsage(usage.input, usage.output, usage.input))
-        return b"".join(writer.out)
+        return b"".join(writer.pending_output)
 
 
 class AnswerParser:
@@ -334,7 +334,7 @@ class PipelineRequest:
     host: AssistantHost
     clock: Callable[[], float]
     trace: RequestTrace
-    reliefs: frozenset[DegradationStep] = frozenset()  # the steps of the degradation ladder that are in force
+    degradation_steps: frozenset[DegradationStep] = frozenset()  # the steps of the degradation ladder that are in force
     waited_s: float = 0.0  # from its arrival until the assistant got it
     may_reuse: bool = True
     may_store: bool = True

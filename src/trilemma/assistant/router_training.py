@@ -94,7 +94,7 @@ def train_router(settings: RouterSettings, progress: ProgressCallback) -> Router
     if result.finding != "beats_length":
         result.warnings.append(Notice(f"router_{result.finding}", result.sentence))
     if apgr:
-        result.apgr = {name: IntervalEstimate.of(interval) for name, interval in apgr._asdict().items()}
+        result.apgr = {name: IntervalEstimate.from_interval(interval) for name, interval in apgr._asdict().items()}
     result.curve = _build_curve(rankings, data)
     result.chosen = _choose_threshold(settings, ranks, data, groups)
     write_document(settings.out, fit_router(rows, gains, embedder, result.chosen.large_share))

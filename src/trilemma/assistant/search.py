@@ -433,7 +433,9 @@ class RetrievalPlugin:
         """Reranks, unless the queue would make it miss its budget, since a partial reranking is partly wasted."""
         budget_s = self._settings.rerank_budget_s
         wait_s = RERANK_POOL.backlog_s
-        if DegradationStep.NO_RERANKING in request.reliefs or (wait_s and wait_s + RERANK_POOL.mean_job_s > budget_s):
+        if DegradationStep.NO_RERANKING in request.degradation_steps or (
+            wait_s and wait_s + RERANK_POOL.mean_job_s > budget_s
+        ):
             request.mark_degraded(DegradationStep.NO_RERANKING)
             return passages
 

@@ -79,7 +79,7 @@ class IntervalEstimate(msgspec.Struct):
     high: float
 
     @classmethod
-    def of(cls, interval: Interval) -> "IntervalEstimate":
+    def from_interval(cls, interval: Interval) -> "IntervalEstimate":
         """Converts an interval, whose numbers may be numpy's."""
         return cls(*map(float, interval))
 
@@ -161,7 +161,7 @@ _SECOND_COLUMNS = ["b", *(stem + ending for stem in _QUESTION_STEMS for ending i
 _LABEL_COLUMNS = ["label", "is_duplicate", "duplicate", "is_paraphrase", "paraphrase", "same", "is_same", "match"]
 
 
-class LabelledPair(NamedTuple):
+class LabeledPair(NamedTuple):
     """Two questions, and whether they mean the same."""
 
     a: str
@@ -169,7 +169,7 @@ class LabelledPair(NamedTuple):
     is_duplicate: bool
 
 
-def read_pairs(settings: CalibrateSettings) -> tuple[list[LabelledPair], list[str]]:
+def read_pairs(settings: CalibrateSettings) -> tuple[list[LabeledPair], list[str]]:
     """Returns the file's distinct pairs, and notes on the rows that were left out."""
     columns = {
         "a": _ColumnSpec(_FIRST_COLUMNS, "--a-column", settings.a_column),
@@ -177,7 +177,7 @@ def read_pairs(settings: CalibrateSettings) -> tuple[list[LabelledPair], list[st
         "label": _ColumnSpec(_LABEL_COLUMNS, "--label-column", settings.label_column),
     }
     table = _LabeledTable(settings.pairs, columns)
-    pairs: dict[tuple[frozenset[str], bool], LabelledPair] = {}
+    pairs: dict[tuple[frozenset[str], bool], LabeledPair] = {}
     blank_rows = []
     repeated_rows = []
     for row, (a, b, label) in enumerate(zip(table.texts("a"), table.texts("b"), table.booleans("label"), strict=True)):
@@ -188,7 +188,7 @@ def read_pairs(settings: CalibrateSettings) -> tuple[list[LabelledPair], list[st
         if key in pairs:
             repeated_rows.append(row)  # it would count as more evidence than it is
         else:
-            pairs[key] = LabelledPair(a, b, label)
+            pairs[key] = LabeledPair(a, b, label)
     table.note_left_out(blank_rows, "without a question or a label")
     table.note_left_out(repeated_rows, "whose pair came before")
     for label, kind in ((True, "mean the same (label 1)"), (False, "differ in meaning (label 0)")):
@@ -302,7 +302,7 @@ def _read_results_from_runs(settings: RouterSettings, runs: tuple[Path, Path]) -
     cases = read_prompts(golden, estimate_tokens, settings.prompt_column, golden=True)
     scores, costs = np.array([_read_run(run, cases) for run in runs]).transpose(1, 0, 2)
     questions = [
-        [message_text(message) for message in case.parts()[0] if message.get("role") == "user"]
+        [message_text(message) for message in case.messages_and_fields()[0] if message.get("role") == "user"]
         for case in cases.prompts
     ]
     kept = np.flatnonzero(~np.isnan(scores).any(0) & [bool(texts) for texts in questions])
@@ -385,7 +385,7 @@ class _LabeledTable:
         self._separator = ","
         self._wanted_keys = {key for column in columns.values() for key in column.keys}
         self._names_by_key: dict[str, str] = {}  # of all columns in the file
-        is_json = self.file.kind not in ("csv", "tsv") and self.file.opening()[:1] in "{["
+        is_json = self.file.kind not in ("csv", "tsv") and self.file.first_chunk()[:1] in "{["
         rows = list(self._read_json_rows() if is_json else self._read_delimited_rows())
         if not rows:
             raise self.file.error(None, "it has no rows")

@@ -114,7 +114,7 @@ def export_hpa(policy: AutoscalerPolicy) -> AutoscalerFile:
     notes.append("An HPA cannot ask Prometheus: an adapter must serve the external metrics. The file has the queries.")
     if shifts:
         notes.append("An HPA has no schedule, so each shift is one more metric, from Prometheus' clock in UTC.")
-    if not scaling.least:
+    if not scaling.min_replicas:
         notes.append(
             "This keeps 1 replica where the plan scales to zero. Use KEDA, or from Kubernetes 1.37 set minReplicas to "
             f"0, which waits for the down window and not for {scaling.idle_s} s without load."
@@ -131,7 +131,11 @@ def export_hpa(policy: AutoscalerPolicy) -> AutoscalerFile:
         queries += _comment(f"{name}: {metric.query}", wrap=False)
         source = {"metric": {"name": name}, "target": {"type": "AverageValue", "averageValue": metric.target}}
         external_metrics.append({"type": "External", "external": source})
-    spec |= {"minReplicas": max(1, scaling.least), "maxReplicas": scaling.most, "metrics": external_metrics}
+    spec |= {
+        "minReplicas": max(1, scaling.min_replicas),
+        "maxReplicas": scaling.max_replicas,
+        "metrics": external_metrics,
+    }
     spec["behavior"] = _hpa_behavior(policy, scaling, tolerance, notes)
     return _render(policy, manifest, notes, queries)
 
@@ -151,7 +155,7 @@ def export_keda(policy: AutoscalerPolicy) -> AutoscalerFile:
     for metric in _load_metrics(policy, scaling, notes):
         source = {"serverAddress": policy.prometheus, "query": metric.query, "threshold": metric.target}
         # While replicas must exist, missing data is a fault, and must not read as no load.
-        source["ignoreNullValues"] = "false" if scaling.least else "true"
+        source["ignoreNullValues"] = "false" if scaling.min_replicas else "true"
         triggers.append({"type": "prometheus", "name": metric.name, "metricType": "AverageValue", "metadata": source})
     shifts = _active_shifts(scaling)
     for shift in shifts:
@@ -164,8 +168,8 @@ def export_keda(policy: AutoscalerPolicy) -> AutoscalerFile:
             f"cluster with --horizontal-pod-autoscaler-tolerance, which is {_DEFAULT_TOLERANCE} by default."
         )
 
-    spec |= {"minReplicaCount": scaling.least, "maxReplicaCount": scaling.most}
-    if not scaling.least:  # these two act only to and from zero
+    spec |= {"minReplicaCount": scaling.min_replicas, "maxReplicaCount": scaling.max_replicas}
+    if not scaling.min_replicas:  # these two act only to and from zero
         spec |= {"pollingInterval": scaling.sync_s, "cooldownPeriod": scaling.idle_s}
         notes.append("At zero replicas, a gateway must hold the requests: a Kubernetes Service does not.")
     spec["advanced"] = {"horizontalPodAutoscalerConfig": {"behavior": _hpa_behavior(policy, scaling, {}, notes)}}
@@ -183,15 +187,15 @@ def export_ray_serve(policy: AutoscalerPolicy) -> AutoscalerFile:
         config: YamlMapping = {"min_replicas": count, "max_replicas": count}
     else:
         config = {
-            "min_replicas": scaling.least,
-            "max_replicas": scaling.most,
-            "initial_replicas": min(max(policy.replicas, scaling.least), scaling.most),
+            "min_replicas": scaling.min_replicas,
+            "max_replicas": scaling.max_replicas,
+            "initial_replicas": min(max(policy.replicas, scaling.min_replicas), scaling.max_replicas),
             "target_ongoing_requests": float(_round_target(policy.in_flight, notes)),
             "look_back_period_s": max(scaling.average_s, _RAY_REPORT_INTERVAL_S + 1),
             "upscale_delay_s": scaling.up_window_s,
             "downscale_delay_s": scaling.down_window_s,
         }
-        if not scaling.least:
+        if not scaling.min_replicas:
             config["downscale_to_zero_delay_s"] = scaling.idle_s
         notes += _ray_differences(policy, scaling)
     if policy.slots is None:
@@ -225,7 +229,7 @@ def _ray_differences(policy: AutoscalerPolicy, scaling: AutoscalerConfig) -> Ite
     if scaling.average_s <= _RAY_REPORT_INTERVAL_S:
         look_back_s = _RAY_REPORT_INTERVAL_S + 1
         yield f"The average is over {look_back_s} s, not {scaling.average_s} s: replicas report too seldom."
-    if not scaling.least:
+    if not scaling.min_replicas:
         yield "The wait before zero starts only when one replica is left, so zero may come later than was simulated."
     if policy.query:
         yield "The query is not used: Ray counts requests itself."
@@ -240,7 +244,7 @@ def _active_scaling(policy: AutoscalerPolicy) -> AutoscalerConfig | None:
 
 
 def _fixed_replicas(policy: AutoscalerPolicy, notes: list[str]) -> int:
-    count = policy.scaling.least if policy.scaling else policy.replicas
+    count = policy.scaling.min_replicas if policy.scaling else policy.replicas
     notes.append("The fleet is fixed, so the least and the most replicas are the same.")
     if not count:
         notes.append("An autoscaler cannot hold zero replicas, so this holds 1.")
@@ -278,11 +282,11 @@ def _hpa_behavior(
             f"The sync period of {scaling.sync_s} s can be set only for the cluster, with "
             f"--horizontal-pod-autoscaler-sync-period, which is {_DEFAULT_SYNC_S} s by default."
         )
-    if policy.replicas > max(1, scaling.least):
+    if policy.replicas > max(1, scaling.min_replicas):
         notes.append(f"The plan starts with {policy.replicas} replicas. Set that in the Deployment.")
     return {
-        "scaleUp": _hpa_rules("up", scaling.up_window_s, scaling.up_pace, notes) | tolerance,
-        "scaleDown": _hpa_rules("down", scaling.down_window_s, scaling.down_pace, notes) | tolerance,
+        "scaleUp": _hpa_rules("up", scaling.up_window_s, scaling.up_policy, notes) | tolerance,
+        "scaleDown": _hpa_rules("down", scaling.down_window_s, scaling.down_policy, notes) | tolerance,
     }
 
 
@@ -338,7 +342,7 @@ def _vllm_query(policy: AutoscalerPolicy, scaling: AutoscalerConfig, notes: list
     notes.append("The query finds vLLM's metrics by their pod label, in any namespace. Check that it returns a value.")
     if policy.slots is not None:
         notes.append("vLLM's metrics miss the requests that wait in a gateway. Give a query on the gateway's own.")
-    if not scaling.least:
+    if not scaling.min_replicas:
         notes.append("At zero replicas vLLM has no metrics, so load cannot wake the pool. Give a query on a gateway's.")
     if scaling.signal == "in-flight":
         return f"sum(vllm:num_requests_running{pods}) + sum(vllm:num_requests_waiting{pods})"

@@ -109,7 +109,7 @@ def build_scenario(
     server = fitted.server
     workload = build_workload(settings, generates=server.generates)
     traffic = workload.traffic
-    parts = workload.parts
+    parts = workload.per_segment
     models = sorted({part.endpoint.model or server.model or "" for part in parts})
     if one_model and len(models) > 1:
         raise InputError(f"the segments use different models ({', '.join(models)[:200]}), and a twin is of one")
@@ -553,7 +553,7 @@ def _build_ladder(layout: DeploymentLayout) -> LadderConfig:
 def _select_pools(layout: DeploymentLayout, changes: RequestChanges, ladder: LadderConfig) -> list[str]:
     """Returns the pools that get requests. Those of the smaller model do only if something routes to it."""
     run = layout.run
-    ladder_routes = any(rung.relief is DegradationStep.SMALLER_MODEL for rung in ladder.rungs)
+    ladder_routes = any(rung.step is DegradationStep.SMALLER_MODEL for rung in ladder.rungs)
     uses_small_model = bool(changes.small_share) or ladder_routes
     if uses_small_model and not any(settings.pool.small for settings in layout.pools.values()):
         user = "small-model" if changes.small_share else f"{run.display_name(LadderSettings.steps)}: smaller-model"
@@ -640,7 +640,7 @@ def _build_outage(outage: StatedOutage, plan: DeploymentSpec, window_s: float) -
         raise InputError(f"the load ends after {format_ms(window_s * 1000)}; lengthen it, or move the outage")
     if outage.replicas:
         supply = plan.supplies[name]
-        most = supply.scaling.most if supply.scaling else supply.replicas
+        most = supply.scaling.max_replicas if supply.scaling else supply.replicas
         if outage.replicas > most:
             raise InputError(f"{name} has at most {most:,}")
     return OutageSpec(outage.text, tuple(struck), outage.replicas, outage.at_s, outage.for_s)

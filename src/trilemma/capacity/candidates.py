@@ -568,14 +568,14 @@ def _choose_latency_axis(scenario: Scenario) -> Target:
     targets = [
         target
         for target in scenario.targets
-        if target.metric in metrics and target.scope != "cold" and not target.is_a_tenants
+        if target.metric in metrics and target.scope != "cold" and not target.is_for_tenant
     ]
 
     def preference(target: Target) -> tuple[bool, bool, int, float]:
         is_percentile = target.statistic is Statistic.PERCENTILE
         return not is_percentile, target.segment is not None, LATENCIES.index(target.metric), -target.share
 
-    return min(targets, key=preference, default=Target.of_figure("ttft.p95" if is_streamed else "e2e.p95"))
+    return min(targets, key=preference, default=Target.from_figure("ttft.p95" if is_streamed else "e2e.p95"))
 
 
 class BurstProbe:
@@ -596,7 +596,7 @@ class BurstProbe:
         self._scenario = scenario
         self._stated = stated
         self._after_s = max(AFTER_BURST_S, self.length_s)
-        self._calm_trace = (traffic.trace.calm or traffic.trace) if traffic.trace else None
+        self._calm_trace = (traffic.trace.without_bursts or traffic.trace) if traffic.trace else None
         self._start_s, self._calm_rate = self._find_start()
         self._scenarios: dict[Burst, Scenario] = {}
 
@@ -604,7 +604,9 @@ class BurstProbe:
     def max_requests(self) -> float:
         """The most requests that one plan's probes have together."""
         calm_equivalent_s = _PREDICTIVE_LEAD_S + self._after_s + self.length_s * self.factors[-1]
-        return _PROBES_PER_PLAN * calm_equivalent_s * self._calm_rate * self._scenario.demand.traffic.typical.calls
+        return (
+            _PROBES_PER_PLAN * calm_equivalent_s * self._calm_rate * self._scenario.demand.traffic.arrival_means.calls
+        )
 
     def find_highest(self, plan: DeploymentSpec, *, holds_stated_burst: bool) -> float:
         """Returns the highest factor that a plan holds, or 1. What it did in the load's own burst decides that one."""
@@ -624,7 +626,9 @@ class BurstProbe:
         trace = self._calm_trace
         if trace:
             latest_s = max(0.0, float(trace.times_s[-1]) - self.length_s - self._after_s)
-            start_s = stated.start_s if stated else trace.busiest(self.length_s, min(_LEAD_S, latest_s), latest_s)
+            start_s = (
+                stated.start_s if stated else trace.busiest_start_s(self.length_s, min(_LEAD_S, latest_s), latest_s)
+            )
             return start_s, trace.extra_rows(Burst(2, start_s, start_s + self.length_s)) / self.length_s
         if traffic.rate:
             return stated.start_s if stated else 0.0, traffic.rate

@@ -78,7 +78,7 @@ class SimulatedDeployment:
                 pool.warm_until_s = warmup_s
         self._gateway = _SimulatedGateway(self, spec.standings or (SegmentPolicy(),) * len(demand.traffic.segments))
         self._answer_cache: ApiPool | None = None
-        if any(rung.relief is DegradationStep.CACHED_ANSWERS for rung in spec.degradation.rungs):
+        if any(rung.step is DegradationStep.CACHED_ANSWERS for rung in spec.degradation.rungs):
             self._answer_cache = ApiPool(_ANSWER_CACHE_SPEC, len(self.pools), self.clock, 0, self._end_reply)
             self.pools.append(self._answer_cache)
         self.tiers = [SimulatedTier(tier, self.clock, seed_of(tier.name), self._advance) for tier in spec.tiers]
@@ -114,7 +114,7 @@ class SimulatedDeployment:
             has_cached_answer = self._degrade(request)
             if has_cached_answer and self._answer_cache:
                 self._answer_cache.in_flight += 1
-                self._answer_cache.begin(sequence.arrival_ms, self._answer_cache.members[0], request)
+                self._answer_cache.begin(sequence.arrival_ms, self._answer_cache.backends[0], request)
                 return
         if self.tiers:
             self._advance(sequence.arrival_ms, request)
@@ -176,8 +176,8 @@ class SimulatedDeployment:
     def retry(self, now_ms: float, request: SimulatedRequest, lost_replica: SimulatedReplica) -> None:
         """Moves a request off a lost replica, and sends it on again."""
         request.retries += 1
-        if isinstance(lost_replica.group, SimulatedTier):
-            lost_replica.group.leave(now_ms, lost_replica, request)
+        if isinstance(lost_replica.pool, SimulatedTier):
+            lost_replica.pool.leave(now_ms, lost_replica, request)
             self._advance(now_ms, request)
             return
         self._abort_attempt(now_ms, request)
@@ -226,7 +226,7 @@ class SimulatedDeployment:
             if request.skipped_tiers & (1 << request.next_tier) or not tier.serves(request):
                 request.next_tier += 1
                 continue
-            if request.rungs and request.rungs[-1].relief is DegradationStep.SHED and tier.is_backed_up:
+            if request.rungs and request.rungs[-1].step is DegradationStep.SHED and tier.is_backed_up:
                 self.reject(now_ms, request, Failure.SHED)
             else:
                 tier.enter(now_ms, request)
@@ -243,11 +243,11 @@ class SimulatedDeployment:
         sent.first_ms = attempt.first_ms
         sent.end_ms = attempt.end_ms
         sent.delay_ms = attempt.delay_ms
-        replica.group.release(now_ms, replica)
+        replica.pool.release(now_ms, replica)
         if request.ticket:
             self._gateway.complete(now_ms, request.ticket, replica, attempt)
         else:
-            replica.group.in_flight -= 1
+            replica.pool.in_flight -= 1
         self._finish(now_ms, request)
         if self._gateway.queue.lines:
             self._gateway.serve_queue(now_ms)
@@ -265,11 +265,11 @@ class SimulatedDeployment:
             return False
         if replica.runner and not replica.is_lost and attempt.deadline_ms > now_ms:
             replica.runner.engine.cancel(attempt)
-        replica.group.release(now_ms, replica)
+        replica.pool.release(now_ms, replica)
         if request.ticket:
             self._gateway.admission.release(request.ticket, now_ms / 1000)
         else:
-            replica.group.in_flight -= 1
+            replica.pool.in_flight -= 1
         return True
 
     def _finish(self, now_ms: float, request: SimulatedRequest) -> None:
@@ -277,8 +277,8 @@ class SimulatedDeployment:
         request.ticket = None
         self._in_flight -= 1
         for replica in request.tier_replicas:
-            assert isinstance(replica.group, SimulatedTier)
-            replica.group.leave(now_ms, replica, request)
+            assert isinstance(replica.pool, SimulatedTier)
+            replica.pool.leave(now_ms, replica, request)
         if self._ended is not None:
             self._ended.append((now_ms, request.sent))
 
@@ -400,10 +400,10 @@ class _SimulatedGateway:
         tokens = request.input_tokens + request.output_tokens
         prefixes = prefix_names(request.sent) if self._needs_prefixes else ()
         pool = self._unlimited_pool
-        if pool and pool.members and tokens <= self._fits_everywhere:
+        if pool and pool.backends and tokens <= self._fits_everywhere:
             self._usual.arrivals += 1
             pool.in_flight += 1
-            pool.begin(now_ms, pool.balancer.choose(pool.members, pool.loads, prefixes), request)
+            pool.begin(now_ms, pool.balancer.choose(pool.backends, pool.loads, prefixes), request)
             return
 
         model = self._small if request.is_routed_to_small else self._usual
@@ -441,7 +441,7 @@ class _SimulatedGateway:
         model = self._small if request.is_routed_to_small else self._usual
         model.arrivals += 1
         ticket.was_sent = True
-        if model.has_queue and lost_replica.group in ticket.lane.primary:
+        if model.has_queue and lost_replica.pool in ticket.chain.primary:
             ticket.is_retry = True
         self._admit(now_ms, ticket)
 
@@ -520,13 +520,13 @@ class _SimulatedGateway:
     def _start(self, ticket: SimulatedTicket) -> None:
         request = ticket.request
         replica = ticket.backend
-        assert replica and ticket.stop
-        assert isinstance(replica.group, ReplicaPool)
-        if ticket.stop.is_smaller:
+        assert replica and ticket.target
+        assert isinstance(replica.pool, ReplicaPool)
+        if ticket.target.is_smaller:
             request.applied_rungs |= request.small_model_rung
         elif request.small_model_rung:
             request.applied_rungs &= ~request.small_model_rung
-        attempt = replica.group.begin(self._now_ms, replica, request)
+        attempt = replica.pool.begin(self._now_ms, replica, request)
         if replica.adaptive and ticket.streams:
             self._clock.call_at(attempt.arrival_ms, self._watch_first_output, (replica, attempt))
 
@@ -556,7 +556,7 @@ class _SimulatedGateway:
         if next_ms > now_ms:
             self._clock.call_at(next_ms, self._watch_first_output, watched)
             return
-        ticket.has_begun = True
+        ticket.has_output = True
         ticket.note_first_output(replica, now_ms / 1000 - ticket.started_s)
         if ticket.limits.has_pace:
             self._clock.call_at(now_ms + PACE_REPORT_S * 1000, self._report_pace, watched)
@@ -576,7 +576,7 @@ class _SimulatedGateway:
 
     def _scrape(self, now_ms: float, pool: ReplicaPool) -> None:
         """Gives the adaptive limit each busy replica's metrics."""
-        for replica in pool.members:
+        for replica in pool.backends:
             if replica.adaptive and replica.runner and replica.requests and not replica.is_lost:
                 replica.adaptive.note_metrics(replica.read_metrics(now_ms), now_ms / 1000)
         self._clock.call_at(now_ms + _SCRAPE_MS, self._scrape, pool)
@@ -589,7 +589,7 @@ def _running_ticket(replica: SimulatedReplica, attempt: Sequence) -> SimulatedTi
 
 def _drop_pools_below(chain: FallbackChain[ReplicaPool], tokens: int) -> FallbackChain[ReplicaPool]:
     """Returns the chain without the pools that cannot hold a request of so many tokens."""
-    ranks = [tuple(target for target in rank if tokens <= target.group.max_tokens) for rank in chain.ranks]
+    ranks = [tuple(target for target in rank if tokens <= target.pool.max_tokens) for rank in chain.ranks]
     return chain._replace(ranks=tuple(rank for rank in ranks if rank))
 
 
@@ -626,7 +626,7 @@ class SimulatedOutage:
             lost=self._lost_requests + failed_later,
             retried=len(self.retried) - failed_later,
             fails_over=spec.failover,
-            by_chance=self._was_in_use and (self._deployment.streamed or not spec.failover),
+            depends_on_timing=self._was_in_use and (self._deployment.streamed or not spec.failover),
         )
 
     def _strike(self, now_ms: float, _: None) -> None:
@@ -640,7 +640,7 @@ class SimulatedOutage:
             if any(replica.requests or replica.last_end_ms > replica.ready_ms for replica in group.history):
                 self._was_in_use = True
         for replica in itertools.chain(*self._lost_replicas.values()):
-            replica.group.absences.append((now_ms, restore_ms))
+            replica.pool.absences.append((now_ms, restore_ms))
             for request in list(replica.requests.values()):
                 if not request.is_done and self._breaks_at_once(request, replica, now_ms):
                     self._lose(now_ms, request)
@@ -650,7 +650,7 @@ class SimulatedOutage:
 
     def _breaks_at_once(self, request: SimulatedRequest, replica: SimulatedReplica, now_ms: float) -> bool:
         """Says whether its stream had begun, or the replica was a tier's that held its client's connection."""
-        if isinstance(replica.group, SimulatedTier) and request.next_tier > self._deployment.tiers.index(replica.group):
+        if isinstance(replica.pool, SimulatedTier) and request.next_tier > self._deployment.tiers.index(replica.pool):
             return True
         attempt = request.attempt
         return self._deployment.streamed and attempt is not None and attempt.first_ms + attempt.delay_ms <= now_ms

@@ -103,7 +103,7 @@ class FrontierSearch:
     def __init__(self, twin: Path | None, settings: CapacitySettings, export_flag: str | None = None) -> None:
         if not is_open_loop(settings):
             raise InputError("a frontier needs arrivals that do not wait for replies; give --rate, --stages or --trace")
-        if not any(target.is_about_service for target in settings.slo.targets):
+        if not any(target.is_latency_or_errors for target in settings.slo.targets):
             raise InputError("a frontier needs a latency or errors target; give --target, or --preset reference")
         self._settings = with_preset_burst(settings)
         self._notices: list[Notice] = []
@@ -117,7 +117,7 @@ class FrontierSearch:
         self._scorer = CandidateScorer(self._builder.scenario, self._reserve)
 
         traffic = self._builder.scenario.demand.traffic
-        load_requests = sum(count or 0 for count in traffic.planned()) * traffic.typical.calls
+        load_requests = sum(count or 0 for count in traffic.planned_counts()) * traffic.arrival_means.calls
         candidate_count = self._space.estimate_size()
         self._total_requests = candidate_count * (load_requests + self._scorer.burst_probe.max_requests)
         self._check_size(candidate_count)
@@ -350,7 +350,7 @@ class FrontierSearch:
         )
         scenario = replace(self._builder.scenario, plan=chosen.proposal.plan)
         policy = build_autoscaler_policy(scenario, self._settings.export) if best.meets else None
-        return LoadedResult(result, chosen.judged.view, policy=policy)
+        return LoadedResult(result, chosen.judged.view, autoscaler=policy)
 
     def _warn_about_search(self, sample: RequestSample) -> Iterator[Notice]:
         yield from self._notices
@@ -371,8 +371,8 @@ class FrontierSearch:
 def _set_verdict(scored: _ScoredPlan, judged: JudgedPlan) -> None:
     # A target that nothing simulated can judge is no reason to pay more.
     passes = all(
-        judgement.verdict is Verdict.PASS or judgement.measured is None or judgement.declared
-        for judgement in judged.prediction.targets
+        judgment.verdict is Verdict.PASS or judgment.measured is None or judgment.declared
+        for judgment in judged.prediction.targets
     )
     scored.judged = judged
     scored.candidate.verdict = judged.prediction.verdict

@@ -206,7 +206,7 @@ def _unchanged_pool(name: str) -> Overrides:
 
 
 def _load_part(inherited: CapacitySettings, overrides: Overrides) -> CapacitySettings:
-    settings = inherited.for_part(overrides)
+    settings = inherited.with_overrides(overrides)
     settings.validate()
     return settings
 
@@ -282,8 +282,10 @@ def build_scaling_config(settings: CapacitySettings, rating: Rating, peak: PeakL
     autoscaler = None
     if scaling_rule(settings) != "none":
         autoscaler = _build_autoscaler(settings, rating, peak, startup_s, assume)
-        if replicas is not None and not autoscaler.least <= replicas <= autoscaler.most:
-            cause = f"{replicas:,} is outside the autoscaler's {autoscaler.least:,} to {autoscaler.most:,}"
+        if replicas is not None and not autoscaler.min_replicas <= replicas <= autoscaler.max_replicas:
+            cause = (
+                f"{replicas:,} is outside the autoscaler's {autoscaler.min_replicas:,} to {autoscaler.max_replicas:,}"
+            )
             raise settings.error(BillSettings.replicas, cause)
 
     starts_replicas = bool(autoscaler or settings.failures.outages)
@@ -361,8 +363,8 @@ def _build_autoscaler(
         assume(f"it aims at {format_number(target)} {signal} on each of up to {counted(most, 'replica')}.")
     return AutoscalerConfig(
         rule=cast(ScalingRule, rule),
-        least=least,
-        most=most,
+        min_replicas=least,
+        max_replicas=most,
         signal=cast(ScalingSignal, autoscale.scale_on),
         target=target,
         sync_s=autoscale.sync_period_s,
@@ -370,8 +372,8 @@ def _build_autoscaler(
         average_s=autoscale.average_over_s,
         up_window_s=autoscale.scale_up_window_s,
         down_window_s=autoscale.scale_down_window_s,
-        up_pace=autoscale.scale_up,
-        down_pace=autoscale.scale_down,
+        up_policy=autoscale.scale_up,
+        down_policy=autoscale.scale_down,
         schedule=autoscale.schedule,
         trend_s=autoscale.trend_over_s,
         horizon_s=autoscale.look_ahead_s or math.ceil(startup_s) + autoscale.sync_period_s,
@@ -398,7 +400,7 @@ def list_caveats(layout: DeploymentLayout, plan: DeploymentSpec) -> Iterator[str
         if not tier.slots and tier.busy_s > tier.time.high_s:
             yield f"{tier.name}: its capacity makes a call take {format_ms(tier.busy_s * 1000)}; slots would not."
     has_agents = any(settings.tasks.calls for settings in (run, *run.segments))
-    if has_agents and any(rung.relief is DegradationStep.NO_TOOLS for rung in plan.degradation.rungs):
+    if has_agents and any(rung.step is DegradationStep.NO_TOOLS for rung in plan.degradation.rungs):
         yield "Under no-tools, an agent still makes all its calls."
     for name, settings in layout.pools.items():
         if settings.is_set_for(AutoscaleSettings.starts_at_s, Scope.POOL):

@@ -68,7 +68,7 @@ class SimulatedTicket(AdmissionTicket, kw_only=True, eq=False, gc=False):
 class SimulatedReplica(BackendState):
     """One replica of a pool or a tier."""
 
-    group: "ReplicaGroup"
+    pool: "ReplicaGroup"
 
     def __init__(self, group: "ReplicaGroup", ordered_ms: float, ready_ms: float) -> None:
         super().__init__(group.name, group)
@@ -105,7 +105,7 @@ class SimulatedReplica(BackendState):
 class ReplicaGroup(PoolState):
     """The replicas of a pool or a tier, with their autoscaler and their history."""
 
-    members: list[SimulatedReplica]  # the ready ones
+    backends: list[SimulatedReplica]  # the ready ones
 
     def __init__(self, name: str, config: ScalingConfig, balancer: Balancer, clock: VirtualClock) -> None:
         super().__init__(name, LoadBalancer(balancer))
@@ -137,8 +137,8 @@ class ReplicaGroup(PoolState):
     def working(self) -> int:
         """Counts the ready replicas that are not lost."""
         if not self._has_had_outage:
-            return len(self.members)
-        return len([replica for replica in self.members if not replica.is_lost])
+            return len(self.backends)
+        return len([replica for replica in self.backends if not replica.is_lost])
 
     @property
     def is_down(self) -> bool:
@@ -169,7 +169,7 @@ class ReplicaGroup(PoolState):
         """Crashes the oldest replicas and returns them. Without a count all crash, and none starts until `restore`."""
         self._has_had_outage = True
         if count:
-            lost = [replica for replica in self.members if not replica.is_lost][:count]
+            lost = [replica for replica in self.backends if not replica.is_lost][:count]
             self._withheld += len(lost)
         else:
             lost = [replica for replica in self.history if replica.stopped_ms == inf]
@@ -187,7 +187,7 @@ class ReplicaGroup(PoolState):
         for replica in replicas:
             replica.index = -1
         self.starting = [replica for replica in self.starting if replica not in replicas]
-        self._set_ready([replica for replica in self.members if replica not in replicas])
+        self._set_ready([replica for replica in self.backends if replica not in replicas])
 
     def restore(self, now_ms: float, count: int | None) -> float:
         """Ends an outage of so many replicas, or of all, and returns the time at which their replacements are ready."""
@@ -198,7 +198,7 @@ class ReplicaGroup(PoolState):
         return max((replica.ready_ms for replica in self.starting), default=now_ms)
 
     def _set_ready(self, replicas: list[SimulatedReplica]) -> None:
-        self.members = replicas
+        self.backends = replicas
         self.loads = [len(replica.requests) for replica in replicas]
         for index, replica in enumerate(replicas):
             replica.index = index
@@ -220,11 +220,11 @@ class ReplicaGroup(PoolState):
                 replica = max(self.starting, key=lambda candidate: candidate.ready_ms)
                 self.starting.remove(replica)
             else:
-                replica = next(candidate for candidate in reversed(self.members) if not candidate.is_lost)
-                self.members.remove(replica)
+                replica = next(candidate for candidate in reversed(self.backends) if not candidate.is_lost)
+                self.backends.remove(replica)
             replica.index = -1
             replica.stopped_ms = inf if replica.requests else now_ms
-        self._set_ready(self.members)
+        self._set_ready(self.backends)
 
     def _order_replica(self, now_ms: float) -> SimulatedReplica:
         """Starts a replica. If waking a warm one is quicker, the new one takes that one's place in the warm pool."""
@@ -245,7 +245,7 @@ class ReplicaGroup(PoolState):
     def _become_ready(self, now_ms: float, replica: SimulatedReplica) -> None:
         if replica.stopped_ms == inf:
             self.starting.remove(replica)
-            self._set_ready([*self.members, replica])
+            self._set_ready([*self.backends, replica])
             self.on_capacity(now_ms)
 
 
@@ -280,7 +280,7 @@ class ReplicaPool(ReplicaGroup):
         """Returns its slots, or without a limit what its replicas can hold within the targets."""
         if self.is_adaptive:
             return super().capacity
-        return len(self.members) * (self.spec.slots or self.spec.room)
+        return len(self.backends) * (self.spec.slots or self.spec.room)
 
     def choose(
         self, request: Routable, now_s: float, tried: frozenset[str], priority_class: PriorityClass, last_resort: bool
@@ -288,7 +288,7 @@ class ReplicaPool(ReplicaGroup):
         """Makes `PoolState`'s choice. With fixed slots only the loads matter, and reading those is far quicker."""
         if self.is_adaptive or self.reserved_share:
             return super().choose(request, now_s, tried, priority_class, last_resort)
-        replicas = self.members
+        replicas = self.backends
         loads = self.loads
         slots = self.slots
         if not replicas:
@@ -336,10 +336,10 @@ class ReplicaPool(ReplicaGroup):
 
     def measure_use(self, second: int, pressure: float) -> float:
         """Returns how much of it the last second used, given its rank's pressure."""
-        if not self.spec.full_rate or not self.members:
+        if not self.spec.full_rate or not self.backends:
             return pressure
         # Few requests are in flight until a replica is nearly full, so their rate counts too.
-        return max(pressure, min(1.0, self.starts / self.spec.full_rate / len(self.members)))
+        return max(pressure, min(1.0, self.starts / self.spec.full_rate / len(self.backends)))
 
 
 class ServerlessPool(ReplicaPool):
@@ -359,16 +359,16 @@ class ServerlessPool(ReplicaPool):
     ) -> BackendState | None:
         """Returns the first instance with a free slot, or else a new one, for which the request will wait."""
         slots = self.slots
-        for instance, load in zip(self.members, self.loads, strict=True):
+        for instance, load in zip(self.backends, self.loads, strict=True):
             if load < slots:
                 return instance
-        if self.is_down or len(self.members) >= self.spec.most_instances:
+        if self.is_down or len(self.backends) >= self.spec.most_instances:
             return None
         cold_start_s = self.spec.cold_start_s if now_s > self.warm_until_s else 0.0
         instance = SimulatedReplica(self, now_s * 1000, now_s * 1000 + cold_start_s * 1000)
-        instance.index = len(self.members)
+        instance.index = len(self.backends)
         self.history.append(instance)
-        self.members.append(instance)
+        self.backends.append(instance)
         self.loads.append(0)
         return instance
 
@@ -378,14 +378,14 @@ class ServerlessPool(ReplicaPool):
         keep_warm_ms = self.spec.keep_warm_s * 1000
         expired = [
             instance
-            for instance in self.members
+            for instance in self.backends
             if not instance.requests and instance.last_end_ms + keep_warm_ms < now_ms
         ]
         if expired:
             for instance in expired:
                 instance.stopped_ms = min(now_ms, instance.stopped_ms)
             self.remove(expired)
-        cold = len([instance for instance in self.members if instance.ready_ms > now_ms])
+        cold = len([instance for instance in self.backends if instance.ready_ms > now_ms])
         self.ready_series.append(max(0, self.working - cold))
         self.starting_series.append(cold)
         self.use_series.append(use)
@@ -406,13 +406,13 @@ class ApiPool(ReplicaPool):
 
     @property
     def capacity(self) -> float:
-        return self.slots if self.members else 0.0
+        return self.slots if self.backends else 0.0
 
     def choose(
         self, request: Routable, now_s: float, tried: frozenset[str], priority_class: PriorityClass, last_resort: bool
     ) -> BackendState | None:
         """Returns the API if it accepts the request. The first 429 that a request gets costs it some time."""
-        if not self.members or self.loads[0] >= self.slots:
+        if not self.backends or self.loads[0] >= self.slots:
             return None
         assert isinstance(request, SimulatedTicket)
         call = request.request
@@ -424,7 +424,7 @@ class ApiPool(ReplicaPool):
                 self._recent_demand_s[bucket] += cost_s
                 self.total_demand_s[bucket] += cost_s
         if self._quota.take(now_s, tokens):
-            return self.members[0]
+            return self.backends[0]
         self._is_refusing = True
         if is_first_try:
             call.refused_by |= 1 << self.number
@@ -464,7 +464,7 @@ class SimulatedTier(ReplicaGroup):
 
     @property
     def capacity(self) -> float:
-        return len(self.members) * self.slots
+        return len(self.backends) * self.slots
 
     @property
     def is_backed_up(self) -> bool:
@@ -499,7 +499,7 @@ class SimulatedTier(ReplicaGroup):
         """Ends a second, and returns its pressure. Brief calls count by their work, since few are in flight at once."""
         present = self.in_flight + len(self.queue)
         work = present if self.spec.holds else (self._arrivals + len(self.queue)) * self.spec.busy_s
-        pressure = compute_pressure(work if self.members else present, self.capacity)
+        pressure = compute_pressure(work if self.backends else present, self.capacity)
         self.tick(second, present, self._arrivals, pressure)
         self._arrivals = 0
         return pressure
@@ -509,13 +509,13 @@ class SimulatedTier(ReplicaGroup):
 
     def _serve_queue(self, now_ms: float) -> None:
         while self.queue.lines and self._has_free_slot():
-            request, _ = self.queue.heads()[0]
+            request, _ = self.queue.first_items()[0]
             self.queue.remove(request)
             request.waits_in = None
             self._begin(now_ms, request)
 
     def _begin(self, now_ms: float, request: SimulatedRequest) -> None:
-        replica = self.members[self.loads.index(min(self.loads))]
+        replica = self.backends[self.loads.index(min(self.loads))]
         replica.requests[request.sent] = request
         request.tier_replicas += (replica,)
         self._started_ms[request] = now_ms

@@ -20,17 +20,17 @@ import msgspec
 import numpy as np
 
 from trilemma.analysis.advice import explain_misses
-from trilemma.analysis.deployment import DeploymentSummary, missed_seconds, summarise_deployment
+from trilemma.analysis.deployment import DeploymentSummary, missed_seconds, summarize_deployment
 from trilemma.analysis.evaluation import judge_sample
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.settings import SloSettings
 from trilemma.analysis.statistics import PERCENTILES, TRIMMED_MEANS
-from trilemma.analysis.summary import LoadedResult, Summary, summarise_view
+from trilemma.analysis.summary import LoadedResult, Summary, summarize_view
 from trilemma.analysis.targets import LATENCIES, Statistic, Target
 from trilemma.analysis.verdict import (
     WARMUP_SHARE,
-    Judgement,
+    Judgment,
     Verdict,
     decide,
     decide_exit_code,
@@ -228,7 +228,7 @@ class Predictor:
             prediction.what_if.append(describe_effect(name, variant, predict(variant), baseline=scenario))
         curve = simulate_other_rates(scenario) if with_curve else ()
         return LoadedResult(
-            prediction, view, curve=curve, policy=build_autoscaler_policy(scenario, self.settings.export)
+            prediction, view, rate_curve=curve, autoscaler=build_autoscaler_policy(scenario, self.settings.export)
         )
 
     def predict_window(self, window: Window) -> Prediction:
@@ -254,8 +254,8 @@ def _longer_window_s(scenario: Scenario, prediction: Prediction) -> float | None
     if prediction.verdict is not Verdict.UNDECIDED or not duration_s:
         return None
     sent = max(1, prediction.requests.sent or 0)
-    undecided = [judgement for judgement in prediction.targets if judgement.verdict is Verdict.UNDECIDED]
-    asked = sent + _MARGIN * max(judgement.more_requests or 0 for judgement in undecided)
+    undecided = [judgment for judgment in prediction.targets if judgment.verdict is Verdict.UNDECIDED]
+    asked = sent + _MARGIN * max(judgment.more_requests or 0 for judgment in undecided)
     wanted = max(_AMPLE_REQUESTS, min(asked, _MAX_GROWTH * sent))
     if asked > sent:
         wanted = max(wanted, 2 * sent)
@@ -294,7 +294,7 @@ def simulate_other_rates(scenario: Scenario) -> list[tuple[float, Summary]]:
     traffic = scenario.demand.traffic
     if not traffic.rate or traffic.stages or scenario.plan:
         return []
-    longest_s = _CURVE_CALLS / (traffic.rate * traffic.typical.calls)
+    longest_s = _CURVE_CALLS / (traffic.rate * traffic.arrival_means.calls)
     duration_s = traffic.window.duration_s or (traffic.window.requests or 0) / traffic.rate
     window = Window(min(traffic.window.warmup_s, longest_s), min(duration_s, longest_s))
     curve = []
@@ -323,7 +323,7 @@ def predict_with_records(scenario: Scenario) -> tuple[Prediction, RunView]:
     """Returns a scenario's prediction, and the simulated records behind it."""
     table, preemptions = scenario.records()
     view = RunView(table, scenario.manifest, scenario.targets)
-    summary = summarise_view(view)
+    summary = summarize_view(view)
     twins = scenario.twins(view.calls)
     ranges, notices = _add_uncertainty(scenario, summary, view, twins)
     if scenario.plan and scenario.plan.doubt_on_the_bill:
@@ -394,39 +394,39 @@ def _add_twin_error(
     variants = scenario.variants(summary, errors)
     ranges = _build_ranges(summary, variants, view, errors)
     if errors:
-        for judgement in summary.targets:
-            _widen_judgement(judgement, variants, errors, is_fixed_fleet=scenario.plan is None)
+        for judgment in summary.targets:
+            _widen_judgment(judgment, variants, errors, is_fixed_fleet=scenario.plan is None)
     return variants, ranges
 
 
 def _cover_alternative(summary: Summary, ranges: PredictionRanges, scenario: Scenario, unknown: str) -> Summary:
     """Simulates the load under another assumption, widens the targets and ranges to cover that, and returns it."""
     view = RunView(scenario.records().table, scenario.manifest, scenario.targets)
-    other = summarise_view(view)
+    other = summarize_view(view)
     _, other_ranges = _add_twin_error(scenario, other, view, scenario.twins(view.calls))
-    other_by_name = {judgement.full_name: judgement for judgement in other.targets}
-    for judgement in summary.targets:
-        if judgement.full_name in other_by_name:
-            widen_to_alternative(judgement, other_by_name[judgement.full_name], unknown)
+    other_by_name = {judgment.full_name: judgment for judgment in other.targets}
+    for judgment in summary.targets:
+        if judgment.full_name in other_by_name:
+            widen_to_alternative(judgment, other_by_name[judgment.full_name], unknown)
     _cover_ranges(ranges, other_ranges)
     return other
 
 
 def _withhold_far_verdicts(summary: Summary, *, misses_stand: bool, is_fixed_fleet: bool) -> None:
-    for judgement in summary.targets:
-        target = judgement.parse_target()
+    for judgment in summary.targets:
+        target = judgment.parse_target()
         is_unaffected = is_fixed_fleet and target.name == "cost.mean" and target.scope is None
-        if judgement.declared or is_unaffected or (misses_stand and judgement.verdict is Verdict.FAIL):
+        if judgment.declared or is_unaffected or (misses_stand and judgment.verdict is Verdict.FAIL):
             continue
-        judgement.withhold("the load is far outside what the twin has seen")
-        if judgement.unit == "ms" and judgement.high:
-            judgement.high = math.inf
+        judgment.withhold("the load is far outside what the twin has seen")
+        if judgment.unit == "ms" and judgment.high:
+            judgment.high = math.inf
 
 
 def _withhold_cost_verdicts(summary: Summary, doubt: str) -> None:
-    for judgement in summary.targets:
-        if judgement.unit == "usd" and not judgement.declared:
-            judgement.withhold("the bill is only of these hours of the day")
+    for judgment in summary.targets:
+        if judgment.unit == "usd" and not judgment.declared:
+            judgment.withhold("the bill is only of these hours of the day")
     summary.warnings.append(Notice("bill_of_part_of_a_day", f"The bill may be far off: {doubt}."))
 
 
@@ -449,10 +449,10 @@ def _describe_fleet(scenario: Scenario, twins: Sequence[TwinSample], preemptions
 
 
 def _add_deployment(prediction: Prediction, plan: DeploymentSpec, view: RunView) -> None:
-    time_series = view.calls.table.course
+    time_series = view.calls.table.deployment
     if time_series is None:
         return
-    deployment = summarise_deployment(view, time_series)
+    deployment = summarize_deployment(view, time_series)
     deployment.assumed = list(plan.assumed)
     prediction.deployment = deployment
     prediction.techniques = [
@@ -462,63 +462,61 @@ def _add_deployment(prediction: Prediction, plan: DeploymentSpec, view: RunView)
     if plan.main:
         prediction.fleet.replicas = deployment.components[plan.main.name].most or 0
     for component in time_series.components:
-        if component.starts_spent:
+        if component.quota_spent_at_start:
             message = f"This load asks more of {component.name} than its quota gives, so that starts used up."
             prediction.warnings.append(Notice("over_quota", message))
-    if len(time_series.unpriced) < len(plan.pools):  # with no price at all, nobody expects a bill
-        for name in time_series.unpriced:
+    if len(time_series.unpriced_components) < len(plan.pools):  # with no price at all, nobody expects a bill
+        for name in time_series.unpriced_components:
             prediction.warnings.append(Notice("price_unknown", f"The price of {name} is unknown, so the bill is too."))
 
 
 # Ranges
 
 
-def judgement_range(judgement: Judgement, variants: SpeedVariants, errors: LocalErrors) -> FigureRange | None:
+def judgment_range(judgment: Judgment, variants: SpeedVariants, errors: LocalErrors) -> FigureRange | None:
     """Returns a target's interval with the twin's error, or None if it has no figure.
 
     `variants` may be of another size of fleet, or of an excerpt, since only their ratios or differences count.
     """
-    value = judgement.measured
-    if value is None or judgement.low is None or judgement.high is None:
+    value = judgment.measured
+    if value is None or judgment.low is None or judgment.high is None:
         return None
 
     def read_figure(summary: Summary) -> float | None:
-        return next((other.measured for other in summary.targets if other.full_name == judgement.full_name), None)
+        return next((other.measured for other in summary.targets if other.full_name == judgment.full_name), None)
 
-    target = judgement.parse_target()
+    target = judgment.parse_target()
     if target.metric in LATENCIES and 0 < value < math.inf:
         bounds = errors.bounds(target.metric, _nearest_statistic(target))
-        chance = (judgement.low / value, judgement.high / value)
+        chance = (judgment.low / value, judgment.high / value)
         return _combine_errors(value, bounds, _speed_factors(variants, read_figure), chance)
 
     usual = read_figure(variants.usual)
     others = [figure for figure in (read_figure(variants.slow), read_figure(variants.fast)) if figure is not None]
     if math.isinf(value):
-        return FigureRange(min([judgement.low, *others]), judgement.high)
+        return FigureRange(min([judgment.low, *others]), judgment.high)
     shifts = [0.0]
     if usual is not None:
         shifts += [figure - usual for figure in others if figure != usual]
-    highest = 1 if judgement.unit == "share" else math.inf
-    return FigureRange(max(0.0, judgement.low + min(shifts)), min(judgement.high + max(shifts), highest))
+    highest = 1 if judgment.unit == "share" else math.inf
+    return FigureRange(max(0.0, judgment.low + min(shifts)), min(judgment.high + max(shifts), highest))
 
 
-def _widen_judgement(
-    judgement: Judgement, variants: SpeedVariants, errors: LocalErrors, *, is_fixed_fleet: bool
-) -> None:
-    """Gives a judgement its range, and withholds its verdict if the twin's error leaves that open."""
-    span = judgement_range(judgement, variants, errors)
+def _widen_judgment(judgment: Judgment, variants: SpeedVariants, errors: LocalErrors, *, is_fixed_fleet: bool) -> None:
+    """Gives a judgment its range, and withholds its verdict if the twin's error leaves that open."""
+    span = judgment_range(judgment, variants, errors)
     if span is None:
         return
-    target = judgement.parse_target()
-    is_unchanged = judgement.low == span.low and judgement.high == span.high
-    judgement.low = span.low
-    judgement.high = span.high
-    has_other_reason = bool(judgement.note) or math.isinf(span.high) or is_unchanged
-    is_already_open = judgement.verdict is Verdict.UNDECIDED and has_other_reason
+    target = judgment.parse_target()
+    is_unchanged = judgment.low == span.low and judgment.high == span.high
+    judgment.low = span.low
+    judgment.high = span.high
+    has_other_reason = bool(judgment.note) or math.isinf(span.high) or is_unchanged
+    is_already_open = judgment.verdict is Verdict.UNDECIDED and has_other_reason
     if not is_already_open and decide(target, span.low, span.high) is Verdict.UNDECIDED:
-        judgement.withhold("the twin's error reaches across the limit; --verify measures it")
-    elif is_fixed_fleet and target.name == "errors" and not judgement.note and not is_judged_as_observed(target):
-        judgement.note = "a twin fails only by timeouts and by requests that are too long"
+        judgment.withhold("the twin's error reaches across the limit; --verify measures it")
+    elif is_fixed_fleet and target.name == "errors" and not judgment.note and not is_judged_as_observed(target):
+        judgment.note = "a twin fails only by timeouts and by requests that are too long"
 
 
 def _nearest_statistic(target: Target) -> str:
@@ -547,10 +545,10 @@ def _chance_factors(sample: RequestSample, metric: str, statistic: str) -> _Fact
     figure = "tpot.mean" if metric == "itl" else f"{metric}.{statistic}"
     if sample.failed.any():
         sample = sample.within(sample.succeeded)
-    judgement = judge_sample(sample, Target.of_figure(figure), errors_judged=True)
-    if not judgement.measured or judgement.low is None or judgement.high is None:
+    judgment = judge_sample(sample, Target.from_figure(figure), errors_judged=True)
+    if not judgment.measured or judgment.low is None or judgment.high is None:
         return 1.0, 1.0
-    return judgement.low / judgement.measured, judgement.high / judgement.measured
+    return judgment.low / judgment.measured, judgment.high / judgment.measured
 
 
 def _combine_errors(value: float, bounds: ErrorBounds, *factors: _Factors) -> FigureRange:
@@ -717,10 +715,10 @@ class AutoscalingDrill:
         self._compare(prediction, benchmark)
 
     def _compare(self, prediction: Prediction, benchmark: Benchmark) -> None:
-        loaded = benchmark.opened()
+        loaded = benchmark.load_result()
         measured = loaded.result
         deployment = prediction.deployment
-        assert deployment and loaded.part
+        assert deployment and loaded.view
         prediction.warnings += [Notice(warning.code, f"Drill: {warning.message}") for warning in measured.warnings]
         if measured.generator.saturated or measured.ending is not RunEnding.COMPLETE:
             prediction.warnings.append(Notice("drill_failed", "The drill did not send its whole load on time."))
@@ -732,7 +730,7 @@ class AutoscalingDrill:
         pairs = {
             "lag_s": (deployment.lag_s, max((start.lag_s for start in starts), default=None)),
             "degraded_s": (_longest_degraded_s(prediction), _longest_degraded_s(measured)),
-            "missed_s": (deployment.missed_s, missed_seconds(loaded.part)),
+            "missed_s": (deployment.missed_s, missed_seconds(loaded.view)),
         }
         prediction.drill = {name: _build_drill_figure(*pair) for name, pair in pairs.items() if pair != (None, None)}
         if any(_is_far_off(predicted_s or 0.0, measured_s or 0.0) for predicted_s, measured_s in pairs.values()):

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trilemma.analysis.sample import RequestSample
-from trilemma.analysis.summary import Summary, summarise
+from trilemma.analysis.summary import Summary, summarize
 from trilemma.analysis.targets import TENANT_PREFIX, Target, select_targets, tightest_limits
 from trilemma.capacity.deployment import SimulatedDeployment
 from trilemma.capacity.pools import ApiPool, ReplicaGroup, ReplicaPool, SimulatedReplica, SimulatedTier
@@ -183,11 +183,11 @@ class Scenario:
     def run(self, slower: float = 1.0) -> tuple[Summary, Table, int]:
         """Simulates it, and returns the summary, the records and the number of preemptions."""
         table, preemptions = self.records(slower)
-        return summarise(table, self.manifest, self.targets), table, preemptions
+        return summarize(table, self.manifest, self.targets), table, preemptions
 
     def twins(self, sample: RequestSample) -> list[TwinSample]:
         """Splits a simulation's requests by the twin that answered them, the busiest first."""
-        time_series = sample.table.course
+        time_series = sample.table.deployment
         if self.plan is None or time_series is None:
             return [TwinSample("", self.fitted, sample, self.setup.replicas)]
         samples = []
@@ -452,11 +452,11 @@ def _build_records(outcomes: _RequestOutcomes, demand: Demand, streamed: bool, m
         order = np.argsort(start_ms, kind="stable")
         columns = {name: values[order] for name, values in columns.items()}
 
-    table = Table.of_columns(columns, gaps.values_us, [segment.name for segment in demand.traffic.segments])
-    table.course = outcomes.time_series
+    table = Table.from_columns(columns, gaps.values_us, [segment.name for segment in demand.traffic.segments])
+    table.deployment = outcomes.time_series
     for failure, message in outcomes.messages.items():
         if (outcomes.errors == column_code(failure)).any():
-            table.messages |= {(segment, failure): Counter([message]) for segment in table.segments}
+            table.error_counts |= {(segment, failure): Counter([message]) for segment in table.segments}
     return Simulation(table, preemptions=sum((len(pauses) + 1) // 2 for _, pauses in paused))
 
 
@@ -489,16 +489,16 @@ def _build_time_series(
         components.append(component)
     components += [_describe_tier(tier, window_ms) for tier in deployment.tiers]
 
-    steps = [rung.relief for rung in spec.degradation.rungs]
+    steps = [rung.step for rung in spec.degradation.rungs]
     return DeploymentTimeSeries(
         components=components,
-        waiting=np.array(deployment.queued_series),
-        rung=np.array(deployment.rung_series),
-        reliefs=list(steps),
-        losses=[outage.impact() for outage in deployment.outages],
+        queued=np.array(deployment.queued_series),
+        active_rungs=np.array(deployment.rung_series),
+        degradation_steps=list(steps),
+        outages=[outage.impact() for outage in deployment.outages],
         costs=_add_replica_charges(costs, components),
-        token_usd=cost_columns,
-        unpriced=[pool.name for pool in spec.unpriced()],
+        token_cost_columns=cost_columns,
+        unpriced_components=[pool.name for pool in spec.unpriced()],
         can_shed=spec.admission != QueueLimits() or DegradationStep.SHED in steps,
     )
 
@@ -525,7 +525,7 @@ def _describe_pool(pool: ReplicaPool, window_ms: _Interval, *, served: float) ->
     busy_replicas = served / spec.full_rate / (end_ms - start_ms) * 1000 if spec.full_rate else None
     component = _describe_group(pool, window_ms, busy_replicas)
     component.kind = spec.kind
-    component.starts_spent = any(spec.starts_spent)
+    component.quota_spent_at_start = any(spec.starts_spent)
     if spec.kind != "replicas":
         component.mean_replicas = None
         component.idle_share = None
@@ -537,7 +537,7 @@ def _describe_pool(pool: ReplicaPool, window_ms: _Interval, *, served: float) ->
 
 def _describe_tier(tier: SimulatedTier, window_ms: _Interval) -> DeploymentComponent:
     component = _describe_group(tier, window_ms, _mean_count(np.array(tier.busy_ms), window_ms) / tier.slots)
-    component.waits_on_others = tier.spec.holds
+    component.waits_for_model = tier.spec.holds
     return component
 
 
@@ -561,10 +561,10 @@ def _describe_group(group: ReplicaGroup, window_ms: _Interval, busy_replicas: fl
         kind="tier",
         ready=np.array(group.ready_series),
         starting=np.array(group.starting_series),
-        use=np.array(group.use_series),
-        sync_s=config.scaling.sync_s if config.scaling else None,
+        utilization=np.array(group.use_series),
+        sync_period_s=config.scaling.sync_s if config.scaling else None,
         lags=[ScaleUpLag(start.lag_s, start.ready_s - start.ordered_s) for start in in_window],
-        unanswered_s=group.lag_meter.unanswered_s if group.lag_meter else 0.0,
+        unmet_demand_s=group.lag_meter.unanswered_s if group.lag_meter else 0.0,
         mean_replicas=running,
         month_usd=None if price is None else usd_per_hour * HOURS_PER_MONTH,
         idle_share=idle_share,

@@ -19,7 +19,7 @@ from trilemma.analysis.summary import LoadedResult
 from trilemma.analysis.targets import LATENCIES, MISS_ALLOWANCES, Statistic, Target
 from trilemma.analysis.verdict import (
     DeclaredFigure,
-    Judgement,
+    Judgment,
     MissCause,
     Verdict,
     combine_verdicts,
@@ -28,7 +28,7 @@ from trilemma.analysis.verdict import (
     judge_unmeasured,
     mark_close_passes,
     overall_verdict,
-    undecided_judgement,
+    undecided_judgment,
 )
 from trilemma.bisection import bisect_integers
 from trilemma.capacity.autoscalers import build_autoscaler_policy, check_exportable
@@ -38,7 +38,7 @@ from trilemma.capacity.prediction import (
     Prediction,
     TechniqueEffect,
     describe_effect,
-    judgement_range,
+    judgment_range,
     simulate_other_rates,
 )
 from trilemma.capacity.settings import DEPLOYMENT_FIELDS, CapacitySettings, FleetSettings, QuotaSettings
@@ -152,9 +152,9 @@ class SizeResult(msgspec.Struct, kw_only=True):
     units: ProvisionedUnits | None = None  # null without --unit-tokens
     load: MinuteFlow | None  # what is asked for at the peak
     replica: MinuteFlow | None = None  # what one replica serves at saturation
-    out_of_reach: list[Judgement] = []  # targets that no number of replicas meets
-    targets: list[Judgement] = []
-    others: list[Judgement] = []  # targets that sizing does not judge, unless their figures are declared
+    out_of_reach: list[Judgment] = []  # targets that no number of replicas meets
+    targets: list[Judgment] = []
+    others: list[Judgment] = []  # targets that sizing does not judge, unless their figures are declared
     declared: list[DeclaredFigure] = []
     segments: dict[str, MinimumReplicas] | dict[str, ManagedApiSize] = {}  # what each segment needs by itself
     cost_usd: SizeCost = msgspec.field(default_factory=SizeCost)
@@ -210,7 +210,7 @@ def _size_scenario(scenario: Scenario, settings: CapacitySettings, max_replicas:
     if plan is None and max(sizing.working, minimum.throughput) > MAX_REPLICAS:
         raise InputError(f"this load needs over {MAX_REPLICAS:,} replicas, the most that are simulated; size a part")
     if plan and plan.main and plan.main.supply.scaling:
-        sizing = sizing.at_least(plan.main.supply.scaling.least)
+        sizing = sizing.at_least(plan.main.supply.scaling.min_replicas)
     judged = confirm_size(scenario, sizing, reserve.spares, may_lengthen=may_choose_window(settings))
 
     replicas = ReplicaCounts(
@@ -226,13 +226,13 @@ def _size_scenario(scenario: Scenario, settings: CapacitySettings, max_replicas:
         replicas.needed = judged.working + reserve.spares
         replicas.headroom = judged.working - max(minimum.throughput, minimum.latency or 0)
     prediction = judged.prediction
-    unreachable = {judgement.full_name for judgement in minimum.out_of_reach}
+    unreachable = {judgment.full_name for judgment in minimum.out_of_reach}
     result = SizeResult(
         source="simulated",
         replicas=replicas,
         load=minimum.load,
         replica=minimum.replica,
-        out_of_reach=[judgement for judgement in prediction.targets if judgement.full_name in unreachable],
+        out_of_reach=[judgment for judgment in prediction.targets if judgment.full_name in unreachable],
         targets=list(prediction.targets),
         warnings=list(prediction.warnings),
         prediction=prediction,
@@ -286,7 +286,7 @@ def _size_fixed_fleet(twin: Path, settings: CapacitySettings, *, with_curve: boo
     result.assumed = list(_list_assumptions(result, scenario, settings))
     result.unconfirmed = _find_unconfirmed(result, scenario, settings)
     curve = simulate_other_rates(scenario.on(prediction.fleet.replicas)) if with_curve else ()
-    return LoadedResult(result, curve=curve)
+    return LoadedResult(result, rate_curve=curve)
 
 
 def _check_sizable(load: RequiredLoad) -> None:
@@ -309,7 +309,7 @@ def _add_count_ranges(result: SizeResult, replicas: ReplicaCounts, scenario: Sce
     if replicas.latency is None:
         return
     low, high, notices = _find_latency_range(scenario, sizing.lowest_tried, replicas.latency)
-    is_unbounded = any(judgement.unit == "ms" and judgement.high == math.inf for judgement in result.targets)
+    is_unbounded = any(judgment.unit == "ms" and judgment.high == math.inf for judgment in result.targets)
     replicas.latency_low = low
     replicas.latency_high = None if is_unbounded else high
     if not any(notice.code == OUTSIDE_RANGE for notice in result.warnings):
@@ -338,13 +338,13 @@ def _find_latency_range(scenario: Scenario, lowest: int, minimum: int) -> tuple[
     errors = local_errors(scenario.fitted, sample, minimum)
     variants = scenario.on(minimum).variants(usual, errors)
 
-    def verdict_with_error(judgement: Judgement) -> Verdict:
-        span = judgement_range(judgement, variants, errors) if errors else None
+    def verdict_with_error(judgment: Judgment) -> Verdict:
+        span = judgment_range(judgment, variants, errors) if errors else None
         if span:
-            return decide(judgement.parse_target(), span.low, span.high)
-        if judgement.low is None or judgement.high is None:  # no count would give it a figure
+            return decide(judgment.parse_target(), span.low, span.high)
+        if judgment.low is None or judgment.high is None:  # no count would give it a figure
             return Verdict.PASS
-        return decide(judgement.parse_target(), judgement.low, judgement.high)
+        return decide(judgment.parse_target(), judgment.low, judgment.high)
 
     @cache
     def verdict_at(count: int) -> Verdict:
@@ -420,7 +420,7 @@ def _size_deployment(twin: Path | None, settings: CapacitySettings) -> LoadedRes
     result.assumed.append("A month is 730 hours of this load, over and over.")
     result.unconfirmed = _find_unconfirmed(result, scenario, settings)
     policy = None if replicas.needed is None else build_autoscaler_policy(scenario.on(replicas.needed), settings.export)
-    return LoadedResult(result, judged.view, policy=policy)
+    return LoadedResult(result, judged.view, autoscaler=policy)
 
 
 def describe_spares(spares: int) -> str:
@@ -462,10 +462,10 @@ def _size_managed_api(settings: CapacitySettings) -> LoadedResult[SizeResult]:
     result.warnings = list(scenario.manifest.notices)
     quota_per_s = whole.quota.requests_per_min / 60
     for target in load.capacity_targets:
-        judgement = judge_computed(target, target.limit * quota_per_s / (load.calls_per_s_for(target) or 1))
-        judgement.verdict = Verdict.PASS  # even with no headroom, when the figure is the limit itself
-        judgement.note = "the quota is sized for it"
-        result.targets.append(judgement)
+        judgment = judge_computed(target, target.limit * quota_per_s / (load.calls_per_s_for(target) or 1))
+        judgment.verdict = Verdict.PASS  # even with no headroom, when the figure is the limit itself
+        judgment.note = "the quota is sized for it"
+        result.targets.append(judgment)
     result.cost_usd = _bill_managed_api(load, whole.units, settings)
     _judge_remaining_targets(result, scenario, is_judged=is_capacity_target)
     result.assumed = list(_list_assumptions(result, scenario, settings))
@@ -565,25 +565,25 @@ def _judge_remaining_targets(result: SizeResult, scenario: Scenario, is_judged: 
             unjudged.append(target)
     result.declared = list(map(DeclaredFigure.parse, scenario.manifest.declared))
     result.others = judge_unmeasured(unjudged, result.declared, "sizing does not judge it")
-    judgements = [*result.targets, *result.others]
-    mark_close_passes(judgements, scenario.manifest.margin)
-    result.verdict = overall_verdict(judgements)
+    judgments = [*result.targets, *result.others]
+    mark_close_passes(judgments, scenario.manifest.margin)
+    result.verdict = overall_verdict(judgments)
 
-    names = [judgement.full_name for judgement in result.others if not judgement.declared]
+    names = [judgment.full_name for judgment in result.others if not judgment.declared]
     if names:
         how = "`trilemma predict` may" if result.replicas else "`trilemma sweep` measures a managed API's latency"
         message = f"This does not judge {', '.join(names)}; {how}. --declare gives a figure from elsewhere."
         result.warnings.append(Notice("not_judged", message))
 
 
-def _judge_cost(target: Target, usd: float | None, result: SizeResult) -> Judgement:
+def _judge_cost(target: Target, usd: float | None, result: SizeResult) -> Judgment:
     if usd is None:
-        return undecided_judgement(target, "the price is unknown")
-    judgement = judge_computed(target, usd)
-    if judgement.verdict is Verdict.FAIL:
-        judgement.cause = MissCause.CAPACITY
-        judgement.next_step = _advise_on_cost(result.replicas, result.cost_usd)
-    return judgement
+        return undecided_judgment(target, "the price is unknown")
+    judgment = judge_computed(target, usd)
+    if judgment.verdict is Verdict.FAIL:
+        judgment.cause = MissCause.CAPACITY
+        judgment.next_step = _advise_on_cost(result.replicas, result.cost_usd)
+    return judgment
 
 
 def _advise_on_cost(replicas: ReplicaCounts | None, cost: SizeCost) -> str:

@@ -27,12 +27,12 @@ from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import MISS_ALLOWANCES, Target
 from trilemma.analysis.verdict import (
     TOLERATED_FAILURES,
-    Judgement,
+    Judgment,
     Verdict,
     decide_exit_code,
     judge_interval,
     overall_verdict,
-    undecided_judgement,
+    undecided_judgment,
 )
 from trilemma.bisection import bisect_integers
 from trilemma.capacity.builder import build_scenario, has_schedule, read_reference_twin, with_deployment_window
@@ -71,17 +71,17 @@ _MAX_LENGTHENINGS = 2
 _MAX_LENGTHENED_CALLS = 1_200_000
 _MAX_LENGTHENED_WINDOW_S = 4 * 86_400.0
 _MAX_GROWTH = 8.0  # at one time
-_MARGIN = 1.5  # on the requests that a judgement asks for, which is a rough guess
+_MARGIN = 1.5  # on the requests that a judgment asks for, which is a rough guess
 
 
 def is_capacity_target(target: Target) -> bool:
     """Returns whether a target promises throughput. Sizing judges it by what can be served, and not by the load."""
-    return target.metric == "throughput" and not target.is_a_tenants
+    return target.metric == "throughput" and not target.is_for_tenant
 
 
 def is_search_target(target: Target) -> bool:
     """Returns whether more replicas can mend a miss of this target, so that the search must meet it."""
-    return target.is_about_service or target.name in (*MISS_ALLOWANCES, *_DEPLOYMENT_METRICS, "goodput")
+    return target.is_latency_or_errors or target.name in (*MISS_ALLOWANCES, *_DEPLOYMENT_METRICS, "goodput")
 
 
 def is_sized_for(target: Target) -> bool:
@@ -230,7 +230,7 @@ class MinimumReplicas(msgspec.Struct, kw_only=True):
     load: MinuteFlow | None  # what is asked for at the peak
     replica: MinuteFlow  # what one replica serves at saturation
     binding_target: str | None = None  # the target that one replica fewer would miss
-    out_of_reach: list[Judgement] = []  # targets that no count meets, as judged at the nearest; the worst first
+    out_of_reach: list[Judgment] = []  # targets that no count meets, as judged at the nearest; the worst first
 
 
 class Sizing(NamedTuple):
@@ -259,7 +259,7 @@ def size_replicas(scenario: Scenario, reserve: CapacityReserve, max_replicas: in
         if fewest is None:
             nearest = trials.find_nearest()
             minimum.binds = None
-            minimum.out_of_reach = trials.screen(nearest).missed_judgements
+            minimum.out_of_reach = trials.screen(nearest).missed_judgments
             return Sizing(minimum, nearest, None, throughput.lowest)
         minimum.binding_target = trials.worst_miss(fewest - 1)
         fewest = _raise_to_autoscalers_floor(scenario, fewest, trials)
@@ -346,13 +346,13 @@ def _can_do_with_fewer(plan: DeploymentSpec, scenario: Scenario) -> bool:
     assert plan.main
     has_overflow = len([pool for pool in plan.pools if not pool.small]) > len(plan.sized)
     may_shed = any(target.name in ("shed", "degraded") for target in scenario.targets)
-    may_degrade = bool(plan.degradation.rungs) and any(target.is_about_service for target in scenario.targets)
+    may_degrade = bool(plan.degradation.rungs) and any(target.is_latency_or_errors for target in scenario.targets)
     return plan.main.supply.scaling is not None or has_overflow or may_shed or may_degrade
 
 
 def _scales_to_zero(plan: DeploymentSpec) -> bool:
     autoscaler = plan.main.supply.scaling if plan.main else None
-    return autoscaler is not None and autoscaler.least == 0
+    return autoscaler is not None and autoscaler.min_replicas == 0
 
 
 def _sized_twin(scenario: Scenario) -> FittedTwin:
@@ -467,8 +467,8 @@ class JudgedPlan(NamedTuple):
     @property
     def holds(self) -> bool:
         """Whether every target that replicas can mend passes. One that nothing simulated can judge is left out."""
-        judgements = filter(_is_mendable, self.prediction.targets)
-        return all(judgement.verdict is Verdict.PASS for judgement in judgements) and not is_overloaded(self.prediction)
+        judgments = filter(_is_mendable, self.prediction.targets)
+        return all(judgment.verdict is Verdict.PASS for judgment in judgments) and not is_overloaded(self.prediction)
 
 
 def confirm_size(scenario: Scenario, sizing: Sizing, spares: int, *, may_lengthen: bool) -> JudgedPlan:
@@ -490,9 +490,9 @@ def judge_plan(scenario: Scenario, minimum: MinimumReplicas | None, *, may_lengt
             break
         simulated = longer
         prediction, view = predict_with_records(simulated)
-    capacity_judgements = list(_judge_capacity(scenario, minimum, prediction))
-    if capacity_judgements:
-        prediction.targets += capacity_judgements
+    capacity_judgments = list(_judge_capacity(scenario, minimum, prediction))
+    if capacity_judgments:
+        prediction.targets += capacity_judgments
         prediction.verdict = overall_verdict(prediction.targets)
         prediction.exit_code = decide_exit_code(prediction.verdict)
     return JudgedPlan(replace(simulated, targets=scenario.targets), prediction, view)
@@ -532,7 +532,7 @@ def with_spares_billed(scenario: Scenario, spares: int) -> Scenario:
 
 def fails_too_often(summary: Summary) -> bool:
     """Returns whether more requests failed than are tolerated where no target says how many may."""
-    if any(judgement.parse_target().name == "errors" for judgement in summary.targets):
+    if any(judgment.parse_target().name == "errors" for judgment in summary.targets):
         return False
     return (summary.requests.failed or 0) > TOLERATED_FAILURES * (summary.requests.sent or 0)
 
@@ -542,15 +542,15 @@ def speed_error_factor(fitted: FittedTwin) -> float:
     return math.exp(fitted.held_out.speed) if fitted.held_out else 1.0
 
 
-def judge_computed(target: Target, figure: float, error_factor: float = 1.0) -> Judgement:
+def judge_computed(target: Target, figure: float, error_factor: float = 1.0) -> Judgment:
     """Judges a figure that was worked out, and may be off by a factor."""
-    judgement = judge_interval(target, figure, figure / error_factor, figure * error_factor)
-    judgement.segment = target.segment
-    return judgement
+    judgment = judge_interval(target, figure, figure / error_factor, figure * error_factor)
+    judgment.segment = target.segment
+    return judgment
 
 
-def _is_mendable(judgement: Judgement) -> bool:
-    return judgement.measured is not None and not judgement.declared and is_sized_for(judgement.parse_target())
+def _is_mendable(judgment: Judgment) -> bool:
+    return judgment.measured is not None and not judgment.declared and is_sized_for(judgment.parse_target())
 
 
 def _lengthen(scenario: Scenario, prediction: Prediction) -> Scenario | None:
@@ -562,8 +562,8 @@ def _lengthen(scenario: Scenario, prediction: Prediction) -> Scenario | None:
         return None
     if scenario.plan and (scenario.plan.outages or scheduled_components(scenario.plan)):
         return None
-    undecided = [judgement for judgement in prediction.targets if judgement.verdict is Verdict.UNDECIDED]
-    more_requests = max((judgement.more_requests or 0 for judgement in filter(_is_mendable, undecided)), default=0)
+    undecided = [judgment for judgment in prediction.targets if judgment.verdict is Verdict.UNDECIDED]
+    more_requests = max((judgment.more_requests or 0 for judgment in filter(_is_mendable, undecided)), default=0)
     if not more_requests:
         return None
     growth = max(2.0, 1 + _MARGIN * (more_requests / sent))
@@ -579,7 +579,7 @@ def _lengthen(scenario: Scenario, prediction: Prediction) -> Scenario | None:
     )
 
 
-def _judge_capacity(scenario: Scenario, minimum: MinimumReplicas | None, prediction: Prediction) -> Iterator[Judgement]:
+def _judge_capacity(scenario: Scenario, minimum: MinimumReplicas | None, prediction: Prediction) -> Iterator[Judgment]:
     """Judges each throughput target by what the replicas serve at saturation, which is not what this load takes."""
     load = RequiredLoad(scenario)
     fleet = _as_fixed_fleet(scenario)
@@ -590,22 +590,22 @@ def _judge_capacity(scenario: Scenario, minimum: MinimumReplicas | None, predict
             continue
         saturation_per_s = fleet.setup.replicas * minimum.replica.requests_per_min / 60
         figure = target.limit * saturation_per_s / promised_per_s
-        judgement = judge_computed(target, figure, speed_error_factor(fleet.fitted))
-        judgement.note = "at saturation"
-        if judgement.verdict is Verdict.UNDECIDED:
-            judgement.withhold("the twin's error reaches across the limit")
-        yield judgement
+        judgment = judge_computed(target, figure, speed_error_factor(fleet.fitted))
+        judgment.note = "at saturation"
+        if judgment.verdict is Verdict.UNDECIDED:
+            judgment.withhold("the twin's error reaches across the limit")
+        yield judgment
 
 
-def _judge_carried_load(target: Target, share_offered: float, prediction: Prediction) -> Judgement:
+def _judge_carried_load(target: Target, share_offered: float, prediction: Prediction) -> Judgment:
     """A deployment has no one rate at saturation, so it passes if it carried a load as large as the promise."""
     if round(share_offered, 6) < 1:
-        judgement = undecided_judgement(target, "this load is below it; give a steady --rate, which is raised to it")
-        judgement.segment = target.segment
-        return judgement
-    judgement = judge_computed(target, target.limit * share_offered)
-    judgement.verdict = Verdict.PASS  # also where the load is the limit itself
-    judgement.note = "a load of that size was carried"
+        judgment = undecided_judgment(target, "this load is below it; give a steady --rate, which is raised to it")
+        judgment.segment = target.segment
+        return judgment
+    judgment = judge_computed(target, target.limit * share_offered)
+    judgment.verdict = Verdict.PASS  # also where the load is the limit itself
+    judgment.note = "a load of that size was carried"
     if is_overloaded(prediction) or fails_too_often(prediction):
-        judgement.withhold("a load of that size was offered, and not all of it was carried")
-    return judgement
+        judgment.withhold("a load of that size was offered, and not all of it was carried")
+    return judgment

@@ -48,13 +48,13 @@ class ScalingConfig:
     @property
     def kept(self) -> int:
         """Returns the replicas that are there at all times."""
-        return self.scaling.least if self.scaling else self.replicas
+        return self.scaling.min_replicas if self.scaling else self.replicas
 
     def keeping(self, count: int) -> "ScalingConfig":
         """Returns it with this many replicas at all times."""
         if self.scaling is None:
             return replace(self, replicas=count)
-        autoscaler = replace(self.scaling, least=count, most=max(count, self.scaling.most))
+        autoscaler = replace(self.scaling, min_replicas=count, max_replicas=max(count, self.scaling.max_replicas))
         return replace(self, scaling=autoscaler, replicas=count if self.calm_rate else max(count, self.replicas))
 
     def settled_at(self, rate: float, time_of_day_s: float) -> "ScalingConfig":
@@ -62,11 +62,11 @@ class ScalingConfig:
         autoscaler = self.scaling
         if not autoscaler or not self.calm_rate:
             return self
-        counts = [autoscaler.least]
+        counts = [autoscaler.min_replicas]
         if autoscaler.rule != "scheduled":
             counts.append(math.ceil(rate / self.calm_rate / (1 + autoscaler.tolerance)))
         counts += [minimum.replicas for minimum in autoscaler.schedule if minimum.covers(time_of_day_s)]
-        return replace(self, replicas=min(autoscaler.most, max(counts)))
+        return replace(self, replicas=min(autoscaler.max_replicas, max(counts)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from trilemma.analysis.deployment import DeploymentSummary, summarise_deployment
+from trilemma.analysis.deployment import DeploymentSummary, summarize_deployment
 from trilemma.analysis.evaluation import judge_sample, judge_view
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.statistics import CountedValues, SortedValues, percentile, trimmed_mean
 from trilemma.analysis.targets import LATENCIES, METRICS, SHARE, TENANT_PREFIX, Statistic, Target, select_targets
-from trilemma.analysis.verdict import TOLERATED_FAILURES, DeclaredFigure, Judgement, Verdict
+from trilemma.analysis.verdict import TOLERATED_FAILURES, DeclaredFigure, Judgment, Verdict
 from trilemma.bisection import bisect_integers, bisect_reals, geometric_steps
 from trilemma.capacity.simulation import Scenario, TokenGaps, build_token_gaps, gather_column
 from trilemma.capacity.spec import DeploymentSpec, PoolSpec, RequestChanges, SegmentPolicy
@@ -154,7 +154,7 @@ def build_rating_targets(scenario: Scenario, fitted: FittedTwin, mix: Mix, chang
 
     As in a verdict, a run's target holds in each segment too, unless that has its own for the same figure.
     """
-    targets = [target for target in scenario.targets if target.is_about_service]
+    targets = [target for target in scenario.targets if target.is_latency_or_errors]
     if not (scenario.setup.streamed and scenario.demand.server.generates):
         targets = [target for target in targets if target.metric in ("e2e", "errors")]
     of_calls = [target for target in targets if target.scope is None]
@@ -166,7 +166,7 @@ def build_rating_targets(scenario: Scenario, fitted: FittedTwin, mix: Mix, chang
         if name is not None:
             call_targets += [CallTarget(target, (number,)) for target in select_targets(of_calls, name)]
     for target in of_calls:
-        if target.is_a_tenants:
+        if target.is_for_tenant:
             call_targets.append(CallTarget(target, _segments_of_tenant(scenario, target)))
     call_targets += _goodput_shares(scenario, mix)
     task_checks = _build_task_checks(replace(scenario, targets=of_tasks), fitted, mix, changes)
@@ -179,7 +179,7 @@ def _goodput_shares(scenario: Scenario, mix: Mix) -> Iterator[CallTarget]:
     for target in scenario.targets:
         if target.name != "goodput":
             continue
-        if target.is_a_tenants:
+        if target.is_for_tenant:
             numbers = _segments_of_tenant(scenario, target)
         else:
             numbers = tuple(number for number, segment in enumerate(segments) if target.segment in (None, segment.name))
@@ -377,7 +377,7 @@ class _RatingTrial:
             "gap_count": gap_counts,
             "gap_sum_ms": decoding_ms,
         }
-        self._table = Table.of_columns(columns, np.empty(0, np.float32), [None])
+        self._table = Table.from_columns(columns, np.empty(0, np.float32), [None])
         self._timed_out = e2e_ms > targets.timeout_s * 1000
         self._latency_targets = [target for target in targets.on_calls if target.target.metric in LATENCIES]
         self._segments = segments
@@ -404,17 +404,17 @@ class _RatingTrial:
         if not rows.any():
             return True
         if target.name == "errors":
-            return target.admits(float(self._timed_out[rows].mean()))
+            return target.is_met_by(float(self._timed_out[rows].mean()))
         if target.name == "goodput":
-            return target.admits(float(self._within_every_limit()[rows].mean()))
+            return target.is_met_by(float(self._within_every_limit()[rows].mean()))
         if target.metric == "itl":
             gaps_us = self._sorted_gaps_us(rows)
-            return not len(gaps_us) or target.admits(_compute_statistic(gaps_us, target) / 1000)
+            return not len(gaps_us) or target.is_met_by(_compute_statistic(gaps_us, target) / 1000)
         values = self._latencies_ms(target.metric)
         if target.statistic is Statistic.PERCENTILE:  # only a percentile counts a failure as infinitely slow
             values = np.where(self._timed_out, math.inf, values)
         values = np.sort(values[rows & ~np.isnan(values)])
-        return not len(values) or target.admits(_compute_statistic(values, target))
+        return not len(values) or target.is_met_by(_compute_statistic(values, target))
 
     def _latencies_ms(self, metric: str) -> Floats:
         """Returns each call's latency as `METRICS` defines it. ITL needs the gaps themselves, which `_gaps` builds."""
@@ -500,7 +500,7 @@ class Screening(msgspec.Struct, kw_only=True):
     """What a search needs to know of one simulation."""
 
     misses: list[TargetMiss]  # the worst first
-    missed_judgements: list[Judgement]  # those of the misses that are of the user's targets
+    missed_judgments: list[Judgment]  # those of the misses that are of the user's targets
     tightest: float  # the figure, other than a cost, that comes nearest to its limit, as a share of that
     latency_ms: float | None
     per_request_usd: float | None
@@ -531,19 +531,18 @@ def screen(scenario: Scenario, latency: Target | None = None) -> Screening:
     """Screens a scenario. `latency` names a figure to take over all of the load, with failures as infinitely slow."""
     run = simulate_lightly(scenario)
     declared = {DeclaredFigure.parse(text).figure for text in scenario.manifest.declared}
-    judgements = [
-        judgement
+    judgments = [
+        judgment
         for view in (run, *run.segments, *run.tenants.values())
-        for judgement in judge_view(view, saturated=False)
-        if judgement.measured is not None and judgement.parse_target().figure not in declared
+        for judgment in judge_view(view, saturated=False)
+        if judgment.measured is not None and judgment.parse_target().figure not in declared
     ]
-    missed = [judgement for judgement in judgements if _is_missed(judgement)]
+    missed = [judgment for judgment in judgments if _is_missed(judgment)]
     misses = [
-        TargetMiss(judgement.full_name, judgement.measured, max(1.0, _share_of_limit(judgement)))
-        for judgement in missed
+        TargetMiss(judgment.full_name, judgment.measured, max(1.0, _share_of_limit(judgment))) for judgment in missed
     ]
     misses += _untargeted_misses(run)
-    about_service = [judgement for judgement in judgements if judgement.parse_target().metric != "cost"]
+    about_service = [judgment for judgment in judgments if judgment.parse_target().metric != "cost"]
 
     sample = run.calls
     succeeded = int(sample.ok.sum())
@@ -551,17 +550,17 @@ def screen(scenario: Scenario, latency: Target | None = None) -> Screening:
     if sample.cost is not None and succeeded:
         per_request_usd = float(sample.cost[sample.in_window].sum()) / succeeded
     opens_s, closes_s = sample.window_s
-    time_series = sample.table.course
+    time_series = sample.table.deployment
     return Screening(
         misses=sorted(misses, key=lambda miss: miss.excess, reverse=True),
-        missed_judgements=sorted(missed, key=_share_of_limit, reverse=True),
+        missed_judgments=sorted(missed, key=_share_of_limit, reverse=True),
         tightest=max(map(_share_of_limit, about_service), default=0.0),
         latency_ms=_measure_latency_ms(run, latency) if latency else None,
         per_request_usd=per_request_usd,
         sent=int(sample.sent.sum()),
         mean_in_flight=float(sample.table["e2e_ms"][sample.sent].sum()) / 1000 / max(1e-3, closes_s - opens_s),
         holds_bursts=holds_bursts(run),
-        deployment=summarise_deployment(run, time_series) if time_series else None,
+        deployment=summarize_deployment(run, time_series) if time_series else None,
     )
 
 
@@ -570,7 +569,7 @@ def holds_bursts(run: RunView) -> bool:
     limits = [target for target in run.targets if target.name == "burst.degraded"]
 
     def is_brief(degraded_s: float) -> bool:
-        return all(target.admits(degraded_s * 1000) for target in limits) if limits else degraded_s == 0
+        return all(target.is_met_by(degraded_s * 1000) for target in limits) if limits else degraded_s == 0
 
     return all(burst.degraded_s is None or (burst.recovered and is_brief(burst.degraded_s)) for burst in run.bursts)
 
@@ -579,23 +578,23 @@ def _measure_latency_ms(run: RunView, figure: Target) -> float | None:
     view = run
     if figure.segment:
         view = next(segment for segment in run.segments if segment.name == figure.segment)
-    sample = view.view(figure.scope)
+    sample = view.sample_for(figure.scope)
     return judge_sample(sample, figure, errors_judged=True).measured if sample else None
 
 
-def _is_missed(judgement: Judgement) -> bool:
-    target = judgement.parse_target()
+def _is_missed(judgment: Judgment) -> bool:
+    target = judgment.parse_target()
     # A time that had not ended when the window did is not known to be short.
-    has_not_ended = judgement.unit == "ms" and not target.is_about_service and judgement.high == math.inf
-    return judgement.verdict is Verdict.FAIL or has_not_ended or not target.admits(judgement.measured or 0.0)
+    has_not_ended = judgment.unit == "ms" and not target.is_latency_or_errors and judgment.high == math.inf
+    return judgment.verdict is Verdict.FAIL or has_not_ended or not target.is_met_by(judgment.measured or 0.0)
 
 
-def _share_of_limit(judgement: Judgement) -> float:
+def _share_of_limit(judgment: Judgment) -> float:
     """Returns how much of its limit a figure takes up. Above 1, it is beyond the limit."""
-    value = judgement.measured or 0.0
-    is_upper_limit = "<" in judgement.parse_target().sign
-    used = value if is_upper_limit else judgement.limit
-    allowed = judgement.limit if is_upper_limit else value
+    value = judgment.measured or 0.0
+    is_upper_limit = "<" in judgment.parse_target().sign
+    used = value if is_upper_limit else judgment.limit
+    allowed = judgment.limit if is_upper_limit else value
     if allowed:
         return min(_MAX_EXCESS, used / allowed)
     return 2.0 if used else 0.0
@@ -608,5 +607,5 @@ def _untargeted_misses(run: RunView) -> Iterator[TargetMiss]:
     allows_failures = any(target.name in ("errors", "shed", "missed", "burst.degraded") for target in run.targets)
     if failed_share > TOLERATED_FAILURES and not allows_failures:
         yield TargetMiss(f"errors<{TOLERATED_FAILURES:.0%}", failed_share, failed_share / TOLERATED_FAILURES)
-    if run.is_outrun():
+    if run.is_overloaded():
         yield TargetMiss(GROWING_QUEUE_MISS, None, 2.0)

@@ -167,7 +167,7 @@ def _credentials(settings: RunSettings, url: Url) -> list[str]:
     api = settings.endpoint.api
     if api is None and settings.template.request is not None:
         api = "template"
-    address = ApiAddress.of(url, api)
+    address = ApiAddress.from_url(url, api)
     label = settings.display_name(EndpointSettings.api_key_env)
     key = find_api_key(address, settings.endpoint.api_key_env, label, settings.default_key_variable)
     credentials = []
@@ -182,7 +182,7 @@ def _to_call_judge(settings: RunSettings, url: Url) -> Iterator[str]:
     file_names_host = settings.is_from_file(GoldenSetSettings.judge)
     if not file_names_host and not settings.is_from_file(GoldenSetSettings.judge_key_env):
         return
-    address = ApiAddress.of(url, None)
+    address = ApiAddress.from_url(url, None)
     label = settings.display_name(GoldenSetSettings.judge_key_env)
     key = find_api_key(address, settings.golden.judge_key_env, label, JUDGE_KEY_VARIABLE)
     if key.variable:

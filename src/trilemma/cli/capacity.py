@@ -291,10 +291,10 @@ def run_predict(arguments: Layer) -> int:
 
         bench = prepare_benchmark(settings, out, say)
         measure(bench)
-        measured = bench.opened()
+        measured = bench.load_result()
         same_window = opened.result
-        if bench.traffic.budget_s and measured.part:
-            same_window = predictor.predict_window(measured.part.calls.manifest.window)
+        if bench.traffic.budget_s and measured.view:
+            same_window = predictor.predict_window(measured.view.calls.manifest.window)
         add_verification(opened.result, measured.result, same_window)
     return deliver(opened, outputs, as_json=output.json)
 

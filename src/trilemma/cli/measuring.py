@@ -73,7 +73,7 @@ def run_bench(arguments: Layer) -> int:
     with on_stop_signal(bench.interrupt):
         with RunProgress() as progress:
             bench.run(progress)
-        return deliver(bench.opened(), outputs, as_json=output.json, already_printed=notes)
+        return deliver(bench.load_result(), outputs, as_json=output.json, already_printed=notes)
 
 
 def measure(bench: "Benchmark") -> None:

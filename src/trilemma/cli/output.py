@@ -56,7 +56,7 @@ class ReportOutputs:
 
     def write(self, loaded: "LoadedResult[AnyResult]") -> dict[str, Path]:
         """Writes the files, and returns their paths by format. A result without a policy has no autoscaler's file."""
-        paths = {name: path for name, path in self.paths.items() if loaded.policy or name not in AUTOSCALER_FORMATS}
+        paths = {name: path for name, path in self.paths.items() if loaded.autoscaler or name not in AUTOSCALER_FORMATS}
         if paths:
             _write_files(loaded, paths)
         return paths
@@ -76,16 +76,16 @@ def _write_files(loaded: "LoadedResult[AnyResult]", paths: Mapping[str, Path]) -
         content: Iterable[bytes]
         if document and file_format in renderers:
             content = [renderers[file_format](document).encode()]
-        elif loaded.policy and file_format in AUTOSCALER_FORMATS:
-            content = [AUTOSCALER_EXPORTERS[file_format](loaded.policy).text.encode()]
+        elif loaded.autoscaler and file_format in AUTOSCALER_FORMATS:
+            content = [AUTOSCALER_EXPORTERS[file_format](loaded.autoscaler).text.encode()]
         elif file_format == "workload":
-            content = formats.render_csv(loaded.calls)
+            content = formats.render_csv(loaded.workload_rows)
         elif file_format == "csv":
             content = formats.render_csv(results.build_csv_rows(loaded.result))
-        elif loaded.part is None:
+        elif loaded.view is None:
             raise InputError("--requests-csv needs one run, with a record of each request; --csv writes the summary")
         else:
-            content = run_tables.render_requests_csv(loaded.part)
+            content = run_tables.render_requests_csv(loaded.view)
         formats.write_report_file(path, content)
 
 
@@ -132,7 +132,7 @@ def deliver(
             say(f"Wrote {path}. Its comments say what it needs, and what it leaves out.")
         else:
             say(f"Wrote {path}.")
-    if outputs.autoscaler_flag and not loaded.policy:
+    if outputs.autoscaler_flag and not loaded.autoscaler:
         say(f"No plan was found that has replicas and meets the targets, so {outputs.autoscaler_flag} wrote nothing.")
     return loaded.result.exit_code
 

@@ -114,8 +114,10 @@ def run_report(arguments: Layer) -> int:
 
     restater = RunOverrides(settings)
     opened = open_result(options.run, restater)
-    if restater.set_aside:
-        say(f"The new targets replace the stored ones, so these are not judged: {', '.join(restater.set_aside)}.")
+    if restater.replaced_targets:
+        say(
+            f"The new targets replace the stored ones, so these are not judged: {', '.join(restater.replaced_targets)}."
+        )
     if billing.csv:
         from trilemma.analysis.stored_runs import reconcile_with_invoice
         from trilemma.pricing.invoice import InvoiceOptions

@@ -54,7 +54,7 @@ def run_demo(arguments: Layer) -> int:
         bench_settings = _announce("Does it meet the target at this load?", BENCH, RunSettings, words)
         bench = prepare_benchmark(bench_settings, arguments.get(RunArguments.out), say, simulated=True)
         measure(bench)
-        opened = bench.opened()
+        opened = bench.load_result()
         summary = opened.result
         if not as_json:
             print_result(summary, as_json=False, verbose=verbose)

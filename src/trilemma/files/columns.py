@@ -169,7 +169,7 @@ class SmallTable:
             raise self.file.error(None, f"{flag}: it has no column {name[:60]}; {suggestion(name, self.names)[:300]}")
         return column
 
-    def at(self, position: int) -> list[str]:
+    def cells_at(self, position: int) -> list[str]:
         """Returns the cells of the column at this position."""
         return [row[position] for row in self._rows]
 
@@ -177,7 +177,7 @@ class SmallTable:
         """Returns a column's cells. If several columns have this name, they must be the same."""
         key = normalize_name(name)
         positions = [position for position, column in enumerate(self.names) if normalize_name(column) == key]
-        first, *others = map(self.at, positions)
+        first, *others = map(self.cells_at, positions)
         if any(other != first for other in others):
             raise self.file.error(self.header_line, f"two columns are called {name}, and they differ; remove one")
         return first

@@ -111,7 +111,7 @@ class TextFile:
         """Whether the text is made from another format, as a `TableFile` may be."""
         return False
 
-    def opening(self) -> str:
+    def first_chunk(self) -> str:
         """Returns the first chunk of text, after blank lines and any code fence that was copied with it."""
         text = next((chunk for chunk in self.chunks() if not chunk.isspace()), "").lstrip()
         if not text:

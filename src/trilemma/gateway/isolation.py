@@ -367,10 +367,10 @@ class Isolation:
 
     def pools_serving(self, model: str) -> list[Pool]:
         """Returns the pools that can answer for a model, also with its smaller one."""
-        pools = [pool for pool, _ in self.setup.pools_of(model)]
+        pools = [pool for pool, _ in self.setup.find_pools(model)]
         smaller = self.setup.models[model].smaller if model in self.setup.models else None
         if smaller:
-            pools += [pool for pool, _ in self.setup.pools_of(smaller) if pool not in pools]
+            pools += [pool for pool, _ in self.setup.find_pools(smaller) if pool not in pools]
         return pools
 
     def backends_at(self, holder: HolderTags, pools: list[Pool]) -> set[str]:

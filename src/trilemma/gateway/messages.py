@@ -39,14 +39,14 @@ class Problem(HttpProblem, frozen=True):
 
     kind: Failure = Failure.REJECTED
     retry_after_s: float | None = None
-    lasts: bool = False  # a retry would fail too
+    is_permanent: bool = False  # a retry would fail too
     param: str | None = None
     body: bytes | None = None  # a backend's own error document, which is sent in place of the gateway's
 
     @property
     def headers(self) -> dict[str, str]:
         """The response headers that go with it, which the providers' SDKs read to decide on a retry."""
-        headers = {"x-should-retry": "false"} if self.lasts else {}
+        headers = {"x-should-retry": "false"} if self.is_permanent else {}
         if self.retry_after_s is not None:
             headers["retry-after"] = str(max(1, math.ceil(self.retry_after_s)))
             headers["retry-after-ms"] = str(max(1, math.ceil(self.retry_after_s * 1000)))
@@ -150,11 +150,11 @@ class Surcharges(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class BudgetHints(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """What a budget must know of a request beyond its likely input and its limit on output."""
 
-    most_input_tokens: int = 0  # an upper estimate
-    reads_more: bool = False  # the backend may read input that is not in the body
+    max_input_tokens: int = 0  # an upper estimate
+    has_unseen_input: bool = False  # the backend may read input that is not in the body
     has_tools: bool = False
     may_hide_output: bool = False  # it has a setting with which output is billed and not streamed
-    least_output_tokens: int = 1  # a lower limit on its output would be rejected
+    min_output_tokens: int = 1  # a lower limit on its output would be rejected
     thinking_tokens: int = 0  # its budget for thinking
 
 
@@ -165,7 +165,7 @@ class AttemptFailure(msgspec.Struct, array_like=True, gc=False):
     message: str
     cause: ErrorCause = ErrorCause.BACKEND
     status: int = 0  # that the backend's error stated, if any
-    rest_s: float | None = None  # the cooldown that the backend asked for
+    cooldown_s: float | None = None  # the cooldown that the backend asked for
 
 
 class _TaggedMessage(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -189,10 +189,10 @@ class AdmissionRequest(_TaggedMessage):
     max_wait_s: float | None = None
     prefixes: list[int] = []  # hashes of the prompt's prefixes, the shortest first
     trace: TraceContext | None = None
-    inner: InnerCallInfo | None = None
+    inner_call: InnerCallInfo | None = None
     holders: tuple[str, ...] = ()  # if any, only these backends hold the stored objects that it names
     streams: bool = False
-    needs: BudgetHints = BudgetHints()
+    hints: BudgetHints = BudgetHints()
     surcharges: Surcharges = Surcharges()
 
 
@@ -220,7 +220,7 @@ class AttemptFailed(_TaggedMessage):
     """An attempt failed before any output went to the client. It has a `record` if the backend may bill for it."""
 
     ticket: str
-    fault: AttemptFailure
+    failure: AttemptFailure
     record: Record | None = None
 
 
@@ -247,9 +247,9 @@ class RequestFinished(_TaggedMessage):
     ticket: str
     record: Record
     arrived_s: float
-    fault: AttemptFailure | None = None
+    failure: AttemptFailure | None = None
     simulated: bool = False
-    inner: InnerCallInfo | None = None
+    inner_call: InnerCallInfo | None = None
     seen_tokens: int = 0  # an estimate of the output that was streamed
 
 
@@ -278,7 +278,7 @@ class AssistantConcluded(_TaggedMessage):
     """All work for the request is over, its shared call and its scoring included."""
 
     ticket: str
-    story: RequestTrace
+    trace: RequestTrace
 
 
 # From a worker, about anything else
@@ -331,7 +331,7 @@ class SlotGrant(_TaggedMessage):
     rungs: tuple[Rung, ...] = ()  # the degradation steps to apply
     is_smaller: bool = False  # the model stands in for the one that was requested
     output_cap: int | None = None  # what the budget pays for
-    watched: bool = False  # the dispatcher wants `OutputStarted` and `PaceMeasured`
+    is_watched: bool = False  # the dispatcher wants `OutputStarted` and `PaceMeasured`
     is_overflow: bool = False  # the usual pool could still serve what this one rejects
     is_provisional: bool = False  # the budget could pay for more than `output_cap`
     meter_step: int = 0  # if above 0, the tokens between two `OutputMetered`
@@ -378,7 +378,7 @@ class SettingsUpdate(_TaggedMessage):
 class CredentialsUpdate(_TaggedMessage):
     """The pools' credentials and the clients' keys, at the start and whenever either changes."""
 
-    access: dict[str, PoolCredentials]
+    pool_credentials: dict[str, PoolCredentials]
     keys: dict[str, str | None]  # from a key's hash to its tenant, or to None for an operator's
     secret: str = ""  # from which cache salts and the seals on ids are derived
 

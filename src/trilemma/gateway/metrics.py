@@ -109,12 +109,10 @@ def read_status(dispatcher: Dispatcher, now_s: float) -> GatewayStatus:
         open=len(dispatcher.tickets),
         waiting=len(dispatcher.queue),
         tenants={},
-        pools={
-            name: _read_pool(dispatcher.ledger, pool_state, now_s) for name, pool_state in dispatcher.groups.items()
-        },
+        pools={name: _read_pool(dispatcher.ledger, pool_state, now_s) for name, pool_state in dispatcher.pools.items()},
         ladders={
             rank_name(rank): LadderStatus(
-                _round_finite(pressure.levels.get(rank, 0.0)), [step.relief for step in ladder.active]
+                _round_finite(pressure.pressure_by_rank.get(rank, 0.0)), [step.step for step in ladder.active]
             )
             for rank, ladder in pressure.ladders.items()
         },
@@ -134,7 +132,7 @@ def read_tenant_statuses(dispatcher: Dispatcher) -> Iterator[tuple[str, TenantSt
 
 def can_serve(dispatcher: Dispatcher) -> bool:
     """Returns whether any backend is up, and limits can be enforced."""
-    is_any_up = any(backend.is_up for pool_state in dispatcher.groups.values() for backend in pool_state.members)
+    is_any_up = any(backend.is_up for pool_state in dispatcher.pools.values() for backend in pool_state.backends)
     return is_any_up and dispatcher.ledger.can_serve
 
 
@@ -142,7 +140,7 @@ def _read_account(ledger: Ledger, name: str, pools: Iterable[Pool]) -> AccountSt
     account = ledger.accounts[name]
     is_priced = any(pool.prices or pool.list_prices for pool in pools)
     spent = {period: round(usd, 9) if is_priced else None for period, usd in ledger.spent_usd(name).items()}
-    budgets = {str(period): usd for period, usd in account.terms.budgets.items()}
+    budgets = {str(period): usd for period, usd in account.limits.budgets.items()}
     return AccountStatus(spent_usd=spent, budget_usd=budgets, reserved_usd=round(account.reserved_usd, 9))
 
 
@@ -159,9 +157,9 @@ def _read_pool(ledger: Ledger, pool_state: GatewayPool, now_s: float) -> PoolSta
             slots=None if backend.slots == math.inf else int(backend.slots),
             faults=backend.faults,
         )
-        for backend in pool_state.members
+        for backend in pool_state.backends
     }
-    account = msgspec.structs.asdict(_read_account(ledger, pool_state.account, [pool_state.pool]))
+    account = msgspec.structs.asdict(_read_account(ledger, pool_state.account, [pool_state.config]))
     return PoolStatus(
         backends=backends, demand=pool_state.demand.average, desired_replicas=pool_state.desired_replicas(), **account
     )

@@ -57,7 +57,7 @@ class FinishedRequest(NamedTuple):
     @property
     def purpose(self) -> str:
         """Why an assistant made this call. It is empty for a client's own request."""
-        return self.message.inner.purpose if self.message.inner else ""
+        return self.message.inner_call.purpose if self.message.inner_call else ""
 
 
 class Observer:
@@ -85,8 +85,8 @@ class Observer:
 
     def on_finished(self, message: RequestFinished, ticket: Ticket | None) -> None:
         """Keeps a finished request for later, so that its last bytes go out first."""
-        if message.inner:
-            self._inner_calls.setdefault(message.inner.parent, []).append(FinishedRequest(message, ticket))
+        if message.inner_call:
+            self._inner_calls.setdefault(message.inner_call.parent, []).append(FinishedRequest(message, ticket))
             return
         self._unprocessed.append((message, ticket))
         if len(self._unprocessed) == _BATCH_SIZE:
@@ -105,14 +105,14 @@ class Observer:
             spans = b""
             if ticket is not None:
                 route = self._assign_route(record, ticket, arrived_unix)
-                if self._tracing and ticket.ask.trace and ticket.ask.trace.sampled:
+                if self._tracing and ticket.request.trace and ticket.request.trace.sampled:
                     spans = self._export(_build_request_spans(ticket, record, to_unix_s, self._tracing.service))
             self.metrics.add(record, route.pool if route else "")
             self.recorder.add(record, arrived_unix, route, spans, simulated=message.simulated)
 
     def on_assistant_concluded(self, admission: AssistantAdmission) -> None:
         """Counts, traces and records a request to an assistant, and then each of its calls."""
-        request = admission.entry
+        request = admission.request
         calls = self._inner_calls.pop(request.ticket, [])
         to_unix_s = time.time() - self._clock()
         arrived_unix = request.arrived_s + to_unix_s
@@ -128,8 +128,8 @@ class Observer:
             route.pool for route, call in zip(routes, calls, strict=True) if route and call.purpose == ANSWER_PURPOSE
         ]
         self.metrics.add(record, pools[-1] if pools else "")
-        self.metrics.add_stages(record, admission.story)
-        self._log_stage_failures(request.name if request.name in self._listed_models else OTHER_MODELS, admission.story)
+        self.metrics.add_stages(record, admission.trace)
+        self._log_stage_failures(request.name if request.name in self._listed_models else OTHER_MODELS, admission.trace)
         simulated = any(call.message.simulated for call in calls)
         self.recorder.add(record, arrived_unix, None, spans, simulated=simulated)
         for call, route in zip(calls, routes, strict=True):
@@ -171,22 +171,22 @@ class Observer:
 
     def _assign_route(self, record: Record, ticket: Ticket, at_unix: float) -> RouteEntry | None:
         """Files a record under its model and its last attempt's route, which is one model on one backend."""
-        is_named = self._assign_segment(record, ticket.ask.model)
-        if record.segment is None or not ticket.tries:
+        is_named = self._assign_segment(record, ticket.request.model)
+        if record.segment is None or not ticket.past_attempts:
             return None
-        backend = ticket.tries[-1].member
-        target = ticket.tries[-1].stop
-        backend_model = target.model if is_named and ticket.ask.model else record.segment
-        generates = ticket.ask.api != "embeddings"
+        backend = ticket.past_attempts[-1].backend
+        target = ticket.past_attempts[-1].target
+        backend_model = target.model if is_named and ticket.request.model else record.segment
+        generates = ticket.request.api != "embeddings"
         name = f"{backend.name} {backend_model}" if generates else f"{backend.name} {backend_model} embeddings"
         record.route = name
         if name not in self._routes:
-            prices = target.group.prices_of(target.model, at_unix)
+            prices = target.pool.get_prices(target.model, at_unix)
             self._routes[name] = RouteEntry(
-                pool=target.group.name,
+                pool=target.pool.name,
                 backend=backend.name,
                 model=backend_model,
-                url=str(backend.backend.url),
+                url=str(backend.config.url),
                 prices=prices.entry if prices else None,
                 generates=generates,
             )
@@ -209,11 +209,11 @@ def _is_client_fault(message: RequestFinished, ticket: Ticket | None) -> bool:
     record = message.record
     if record.error is not Failure.REJECTED or ticket is None:
         return False
-    if message.fault is not None:  # a backend found it invalid
+    if message.failure is not None:  # a backend found it invalid
         return True
     if record.status == HTTPStatus.FORBIDDEN:  # its model has no price, which only the operator can mend
         return False
-    could_have_gone_elsewhere = bool(ticket.tries and ticket.lane.left())
+    could_have_gone_elsewhere = bool(ticket.past_attempts and ticket.chain.untried_backends())
     return not could_have_gone_elsewhere
 
 
@@ -228,8 +228,8 @@ def _complete_assistant_record(admission: AssistantAdmission, calls: list[Finish
     """Returns the request's record, with the tokens of its answer and the cost of all its calls."""
     record = admission.record
     assert record is not None
-    trace = admission.story
-    request = admission.entry
+    trace = admission.trace
+    request = admission.request
     record.request_id = request.ticket
     record.tenant = request.tenant or None
     record.outcome = trace.outcome if record.error in (None, Failure.EMPTY) else AssistantOutcome.UNANSWERED
@@ -265,10 +265,10 @@ def _set_tokens(record: Record, trace: RequestTrace, calls: list[FinishedRequest
             setattr(record, name, getattr(answers[-1], name))
         record.held_ms = min(answers[-1].held_ms, record.e2e_ms)
         record.retries = sum(answer.retries for answer in answers)
-    elif trace.outcome in _REUSED_OUTCOMES and trace.use:
-        record.input_tokens = trace.use.input
-        record.cached_tokens = trace.use.input
-        record.output_tokens = trace.use.output
+    elif trace.outcome in _REUSED_OUTCOMES and trace.usage:
+        record.input_tokens = trace.usage.input
+        record.cached_tokens = trace.usage.input
+        record.output_tokens = trace.usage.output
     elif not record.error:
         record.input_tokens = 0
         record.output_tokens = 0
@@ -280,13 +280,13 @@ def _measure_effect(
     technique: str, admission: AssistantAdmission, calls: list[FinishedRequest]
 ) -> tuple[float | None, ...]:
     """Returns the milliseconds that a technique added and saved, and then the dollars. What is unknown is None."""
-    effect = admission.story.effects[technique]
-    saved_usd = admission.instead_usd.get(technique, 0.0)
+    effect = admission.trace.effects[technique]
+    saved_usd = admission.avoided_usd.get(technique, 0.0)
     added_calls: list[FinishedRequest] = []
     if technique == "routing":
         answers = [call for call in calls if call.purpose == ANSWER_PURPOSE]
         added_calls = answers[:-1] + [call for call in calls if call.purpose in ("routing", "escalation")]
-        spent_usd = _sum_cost_usd(answers[-1:]) if effect.instead else 0.0
+        spent_usd = _sum_cost_usd(answers[-1:]) if effect.usage_without_stage else 0.0
         saved_usd = None if saved_usd is None or spent_usd is None else saved_usd - spent_usd
     return (
         round(effect.added_ms, 3),
@@ -318,7 +318,7 @@ _EXPORT_TIMEOUT_S = 3
 
 def _build_request_spans(ticket: Ticket, record: Record, to_unix_s: float, service: str) -> list[Span]:
     """Returns the span of a proxied request, and then those of its waits for admission and its attempts."""
-    request = ticket.ask
+    request = ticket.request
     trace = request.trace
     assert trace is not None
     ended_s = request.arrived_s + record.e2e_ms / 1000
@@ -338,17 +338,19 @@ def _build_request_spans(ticket: Ticket, record: Record, to_unix_s: float, servi
     _add_attributes(root, _describe_request(record))
     spans = [root]
     waiting_since_s = request.arrived_s
-    for number, attempt in enumerate(ticket.tries, 1):
+    for number, attempt in enumerate(ticket.past_attempts, 1):
         wait_number = _FIRST_ADMISSION_SPAN + number
         spans.append(
-            build_span("admission", wait_number, waiting_since_s, attempt.began_s, OtlpSpanKind.INTERNAL, None)
+            build_span("admission", wait_number, waiting_since_s, attempt.started_s, OtlpSpanKind.INTERNAL, None)
         )
-        name = f"{operation} {attempt.stop.model}"
-        spans.append(build_span(name, number, attempt.began_s, attempt.ended_s, OtlpSpanKind.CLIENT, attempt.error))
+        name = f"{operation} {attempt.target.model}"
+        spans.append(build_span(name, number, attempt.started_s, attempt.ended_s, OtlpSpanKind.CLIENT, attempt.error))
         _add_attributes(spans[-1], _describe_attempt(attempt, operation))
         waiting_since_s = attempt.ended_s
-    if ticket.tries:
-        _add_attributes(spans[-1], _describe_reply(record, (ticket.tries[-1].began_s - request.arrived_s) * 1000))
+    if ticket.past_attempts:
+        _add_attributes(
+            spans[-1], _describe_reply(record, (ticket.past_attempts[-1].started_s - request.arrived_s) * 1000)
+        )
     else:
         spans.append(
             build_span(
@@ -362,7 +364,7 @@ def _build_assistant_spans(
     admission: AssistantAdmission, calls: list[FinishedRequest], to_unix_s: float, service: str
 ) -> list[Span]:
     """Returns the spans of a request to an assistant, of its stages, and inside those of their calls to models."""
-    request = admission.entry
+    request = admission.request
     record = admission.record
     trace = request.trace
     assert trace is not None and record is not None
@@ -380,7 +382,7 @@ def _build_assistant_spans(
     _add_attributes(root, {"trilemma.outcome": str(record.outcome), **_describe_request(record)})
     _add_attributes(root, {OPERATION_ATTR: "invoke_agent", TTFT_ATTR: ttft_s})
     spans = [root]
-    for number, stage in enumerate(admission.story.spans, 1):
+    for number, stage in enumerate(admission.trace.spans, 1):
         if stage.name == SCORING_PURPOSE and not any(call.purpose == SCORING_PURPOSE for call in calls):
             continue  # it comes after the request, so it is of interest only for its cost
         parent = span_id(request.ticket, stage.parent)
@@ -389,9 +391,9 @@ def _build_assistant_spans(
         span.attributes = {"trilemma.cancelled": True} if stage.was_cancelled else None
         spans.append(span)
     for call in calls:
-        if call.ticket and call.ticket.ask.trace:
+        if call.ticket and call.ticket.request.trace:
             for span in _build_request_spans(call.ticket, call.record, to_unix_s, service)[1:]:
-                span.parent = call.ticket.ask.trace.parent
+                span.parent = call.ticket.request.trace.parent
                 spans.append(span)
     return spans
 
@@ -420,11 +422,11 @@ def _describe_request(record: Record) -> dict[str, Any]:
 
 
 def _describe_attempt(attempt: PastAttempt, operation: str) -> dict[str, Any]:
-    url = attempt.member.backend.url
-    pool = attempt.member.group.pool
+    url = attempt.backend.config.url
+    pool = attempt.backend.pool.config
     return {
         OPERATION_ATTR: operation,
-        MODEL_ATTR: attempt.stop.model,
+        MODEL_ATTR: attempt.target.model,
         "gen_ai.provider.name": _PROVIDERS.get(pool.dialect),
         "server.address": url.host,
         "server.port": url.port,

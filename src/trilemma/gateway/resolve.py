@@ -138,7 +138,7 @@ def resolve_addresses(settings: PoolSettings) -> list[ApiAddress]:
 
 
 def _resolve_address(url: Url, api: str | None) -> ApiAddress:
-    address = ApiAddress.of(url, "chat" if api == "openai" else api)
+    address = ApiAddress.from_url(url, "chat" if api == "openai" else api)
     return address.in_project(find_google_project()) if address.api == "vertex" else address
 
 
@@ -216,9 +216,9 @@ def _build_backend(pool_name: str, settings: PoolSettings, kind: PoolKind, url: 
         url=address.base,
         routes=routes,
         proxy=find_proxy(url, os.environ),
-        listing=None if address.api == "gemini" else address.listing(),
-        health=resolve_page(settings.health, address.listing()),
-        metrics=resolve_page(settings.metrics, address.server_page(DEFAULT_METRICS_PATH)),
+        models_url=None if address.api == "gemini" else address.models_url(),
+        health_url=resolve_page(settings.health, address.models_url()),
+        metrics_url=resolve_page(settings.metrics, address.server_page(DEFAULT_METRICS_PATH)),
     )
 
 
@@ -335,7 +335,7 @@ def _resolve_pricing(settings: PoolSettings, url: Url, models: Mapping[str, str]
             input=settings.price_input,
             output=settings.price_output,
             cached=settings.price_cached,
-            written=settings.price_cache_write,
+            cache_write=settings.price_cache_write,
             reasoning=settings.price_reasoning,
         )
         return _PoolPricing(prices=Prices.stated([tier]).with_extras(extras).discounted(settings.price_discount))
@@ -545,7 +545,7 @@ def _check_ladder(ladder: GatewayLadderSettings, setup: GatewaySetup) -> None:
         cause = "no-reranking needs an assistant with a plugin that reranks"
     elif DegradationStep.CACHED_ANSWERS in steps and not any(assistant.cache for assistant in assistants):
         cause = "cached-answers needs an assistant with a cache"
-    elif steps and not any(pool.slots or pool.adapts for pool in setup.pools):
+    elif steps and not any(pool.slots or pool.is_adaptive for pool in setup.pools):
         cause = "a ladder follows how full the slots are; give a target on latency, or a pool slots"
     elif DegradationStep.SMALLER_MODEL in steps and not any(model.smaller for model in setup.models.values()):
         cause = 'smaller-model needs one; under [models.NAME], write smaller = "OTHER"'

@@ -42,9 +42,9 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True):
     url: Url
     routes: dict[str, tuple[Url, Url]]  # by API: the URL for a whole reply, and the URL for a stream
     proxy: Url | None = None
-    listing: Url | None = None  # its list of models
-    health: Url | None = None
-    metrics: Url | None = None
+    models_url: Url | None = None  # its list of models
+    health_url: Url | None = None
+    metrics_url: Url | None = None
 
 
 class ListPriceLookup(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,8 +78,8 @@ class Pool(PoolSettings, frozen=True, kw_only=True):
     dialect: BackendDialect = "openai"
     provider: str | None = None  # whose host or routes it has
     length_field: str = "max_tokens"  # the request field that limits the output
-    adapts: bool = False  # its slots are adaptive
-    terms: Limits = Limits()
+    is_adaptive: bool = False  # its slots are adaptive
+    limits: Limits = Limits()
     prices: Prices | None = None
     list_prices: ListPriceLookup | None = None
 
@@ -101,12 +101,12 @@ class Tenant(TenantSettings, frozen=True, kw_only=True):
     """A tenant's settings, with the limits that follow from them and from the targets."""
 
     name: str
-    terms: Limits = Limits()
+    limits: Limits = Limits()
     ttft_s: float | None = None  # the limit of its tightest TTFT target
     e2e_s: float | None = None  # the limit of its tightest E2E target
     latency_limits: dict[str, LatencyLimits] = msgspec.field(default_factory=lambda: {ANY_MODEL: LatencyLimits()})
 
-    def limits_for(self, model: str) -> LatencyLimits:
+    def latency_limits_for(self, model: str) -> LatencyLimits:
         """Returns the latency that this tenant's requests for a model are held to."""
         return self.latency_limits.get(model) or self.latency_limits[ANY_MODEL]
 
@@ -139,7 +139,7 @@ class GatewaySetup(GatewayWideSettings, frozen=True, kw_only=True):
         names = (*self.assistants, *(name for pool in self.pools for name in pool.models))
         return list(dict.fromkeys(name for name in names if name != ANY_MODEL))
 
-    def assistant_of(self, model: str, api: str) -> AssistantSettings | None:
+    def find_assistant(self, model: str, api: str) -> AssistantSettings | None:
         """Returns the assistant that takes a request, if any.
 
         The assistant for any model takes only chat, unless another API would be a way around its guards.
@@ -149,7 +149,7 @@ class GatewaySetup(GatewayWideSettings, frozen=True, kw_only=True):
         catch_all = self.assistants.get(ANY_MODEL)
         return catch_all if catch_all and (api == "chat" or catch_all.guards) else None
 
-    def pools_of(self, model: str) -> list[tuple[Pool, str]]:
+    def find_pools(self, model: str) -> list[tuple[Pool, str]]:
         """Returns the pools that serve a model, each with its backends' name for it.
 
         A pool for any model takes only the models that no pool lists.
@@ -162,7 +162,7 @@ class LoadedGateway(NamedTuple):
     """A gateway's setup, and for each pool a function that returns its current credentials without waiting."""
 
     setup: GatewaySetup
-    access: Mapping[str, Callable[[], PoolCredentials]]
+    credential_sources: Mapping[str, Callable[[], PoolCredentials]]
 
 
 def pool_capabilities(pool: Pool, model: str) -> Capabilities:

@@ -153,7 +153,7 @@ def _try_assistants(setup: GatewaySetup, file: Path | None) -> None:
 
 
 def _describe_pool(pool: Pool) -> str:
-    if pool.adapts:
+    if pool.is_adaptive:
         slots = "adaptive slots"
     elif pool.slots:
         slots = counted(pool.slots, "slot")
@@ -168,7 +168,7 @@ def _find_unguarded_models(setup: GatewaySetup, assistant: AssistantSettings) ->
         return
     for model in assistant.answering_models:
         is_allowed = any(tenant.may_use(model) for tenant in setup.tenants.values())
-        if is_allowed and not setup.assistant_of(model, "chat"):
+        if is_allowed and not setup.find_assistant(model, "chat"):
             yield model
 
 

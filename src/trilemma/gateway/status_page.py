@@ -12,7 +12,7 @@ import numpy as np
 
 from trilemma.analysis.advice import explain_misses
 from trilemma.analysis.run_view import RunView
-from trilemma.analysis.summary import Summary, build_view, summarise_view
+from trilemma.analysis.summary import Summary, build_view, summarize_view
 from trilemma.analysis.targets import TENANT_PREFIX, Target
 from trilemma.gateway.metrics import (
     AccountStatus,
@@ -57,7 +57,7 @@ def build_status_pages(snapshot: StatusSnapshot) -> tuple[bytes, bytes]:
     if any(record.phase is Phase.MEASURE for record in records):
         used_segments = {record.segment for record in records}
         manifest.segments = [entry for entry in manifest.segments if entry.name in used_segments]
-        summary, view = _judge_window(snapshot, Table.of(records))
+        summary, view = _judge_window(snapshot, Table.from_records(records))
         projections = _project_months_usd(summary, view)
         for name, tenant in status.tenants.items():
             tenant.projected_month_usd = projections.get(name, 0.0)
@@ -90,7 +90,7 @@ def _judge_window(snapshot: StatusSnapshot, records: Table) -> tuple[Summary, Ru
 
     view = build_view(records, manifest, [Target.parse(text) for text in manifest.targets])
     view.only_tenants = _choose_detailed_tenants(view)
-    summary = summarise_view(view)
+    summary = summarize_view(view)
     active = len([name for name in records.tenants if name is not None])
     if active > len(summary.tenants):
         message = f"The scoreboard shows {len(summary.tenants):,} of {active:,} tenants; `trilemma report` shows all."
@@ -111,7 +111,7 @@ def _choose_detailed_tenants(view: RunView) -> set[str]:
     records = view.calls.table
     counts = np.bincount(records["tenant"].astype(np.int64))
     busiest = {records.tenants[code] for code in np.argsort(-counts, kind="stable")[:_MAX_LISTED_TENANTS]}
-    targeted = {str(target.segment).removeprefix(TENANT_PREFIX) for target in view.all_targets if target.is_a_tenants}
+    targeted = {str(target.segment).removeprefix(TENANT_PREFIX) for target in view.all_targets if target.is_for_tenant}
     return set(filter(None, busiest)) | targeted
 
 

@@ -73,7 +73,7 @@ class Supervisor:
         clock: Clock = time.monotonic,
     ) -> None:
         self.setup = loaded.setup
-        self._credential_sources = loaded.access
+        self._credential_sources = loaded.credential_sources
         self.is_serving = asyncio.Event()
         self._load_again = load_again
         self._log = log
@@ -136,7 +136,7 @@ class Supervisor:
         """Starts to read the settings again. If they are not valid, the old ones stand."""
         self._spawn(self._reload())
 
-    def live(self) -> GatewayStatus:
+    def current_status(self) -> GatewayStatus:
         """Returns the gateway's current state, without its tenants."""
         status = read_status(self.dispatcher, self._clock())
         status.ready = self._is_ready
@@ -244,7 +244,7 @@ class Supervisor:
         return read_keyring(Path(self.setup.keys)) if self.setup.keys else Keyring({}, "")
 
     def _get_pool_credentials(self, pool_name: str) -> PoolCredentials:
-        return self._credentials.access[pool_name]
+        return self._credentials.pool_credentials[pool_name]
 
     def _refresh_credentials(self, *, always_send: bool = False) -> None:
         """Tells the workers of new or revoked keys and of renewed credentials, which need no reload."""
@@ -256,7 +256,11 @@ class Supervisor:
             except InputError as error:
                 self._log(f"The keys stay as they were: {error}")
         by_pool = {pool: get_credentials() for pool, get_credentials in self._credential_sources.items()}
-        if always_send or by_pool != self._credentials.access or self._keyring.tenants is not self._credentials.keys:
+        if (
+            always_send
+            or by_pool != self._credentials.pool_credentials
+            or self._keyring.tenants is not self._credentials.keys
+        ):
             self._credentials = CredentialsUpdate(by_pool, self._keyring.tenants, self._keyring.secret)
             self._broadcast(self._credentials)
 
@@ -304,9 +308,9 @@ class Supervisor:
 
     def _list_open_arrivals_s(self) -> list[float]:
         """Returns the arrival times of the clients' requests that have no record yet."""
-        requests = [ticket.ask for ticket in self.dispatcher.tickets.values()]
-        proxied = [request.arrived_s for request in requests if not request.inner]
-        return proxied + [admission.entry.arrived_s for admission in self._admissions.open.values()]
+        requests = [ticket.request for ticket in self.dispatcher.tickets.values()]
+        proxied = [request.arrived_s for request in requests if not request.inner_call]
+        return proxied + [admission.request.arrived_s for admission in self._admissions.open.values()]
 
     def _list_open_arrivals_unix(self) -> list[float]:
         to_unix_s = time.time() - self._clock()
@@ -364,13 +368,13 @@ class Supervisor:
 
     async def _render_metrics(self) -> list[bytes]:
         self._observer.process_finished()
-        return await self._observer.metrics.render(self.live(), read_tenant_statuses(self.dispatcher))
+        return await self._observer.metrics.render(self.current_status(), read_tenant_statuses(self.dispatcher))
 
     async def _render_status(self) -> StatusPages | None:
         self._observer.process_finished()
         open_unix = self._list_open_arrivals_unix()
         manifest, blocks = self._observer.recorder.recent_run(time.time())
-        snapshot = StatusSnapshot(self.live(), manifest, blocks, open_unix)
+        snapshot = StatusSnapshot(self.current_status(), manifest, blocks, open_unix)
         return await render_status_pages(snapshot, read_tenant_statuses(self.dispatcher))
 
 

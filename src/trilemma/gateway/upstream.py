@@ -80,7 +80,9 @@ class Upstream:
 
     async def get(self, url: Url, headers: dict[str, str], timeout_s: float) -> tuple[int, bytes]:
         """Fetches one small page, and returns its status and body. Raises NetError."""
-        response = await self.exchange(self.route.head("GET", url, headers) + b"\r\n", timeout_s, _MAX_PAGE_BYTES)
+        response = await self.exchange(
+            self.route.encode_request_headers("GET", url, headers) + b"\r\n", timeout_s, _MAX_PAGE_BYTES
+        )
         return response.status, bytes(response.body)
 
     async def exchange(self, request: bytes, timeout_s: float, max_bytes: int) -> "BufferedResponse":

@@ -95,7 +95,7 @@ def preview_benchmark(settings: RunSettings, notify: Notify) -> tuple[RunForecas
     """Checks a benchmark without contacting anyone, and returns its forecast and its warnings. This is --dry-run."""
     plan = RunPlan(settings, discover=False)
     plan.choose_length()
-    build_grader(plan, notify, contacts=False)
+    build_grader(plan, notify, contact_judge=False)
     forecast = plan.forecast()
     warnings = list(plan.notes)
     undisclosed = [name for name in EXECUTOR_FACTS if name not in settings.executor.facts()]
@@ -182,7 +182,7 @@ class Benchmark:
         if self._grader:
             self._grader.interrupt()
 
-    def opened(self) -> "LoadedResult[Summary]":
+    def load_result(self) -> "LoadedResult[Summary]":
         """Returns the result, computed from the folder just as `report` computes it."""
         from trilemma.analysis.summary import load_run  # the statistics are imported late, to keep the start quick
 
@@ -194,7 +194,7 @@ class Benchmark:
 
     def summary(self) -> "Summary":
         """Returns the run's summary."""
-        return self.opened().result
+        return self.load_result().result
 
     def advise(self, warnings: list[Notice]) -> None:
         """Adds to the warnings the advice that only the live server and this environment can give."""
@@ -279,7 +279,7 @@ class Benchmark:
 
         def update_and_show(status: RunStatus) -> None:
             stopping.update(status)
-            on_status(dataclasses.replace(status, open_targets=stopping.open_targets))
+            on_status(dataclasses.replace(status, undecided_targets=stopping.undecided_targets))
 
         with contextlib.closing(stopping):
             return self._coordinator.run(update_and_show, on_start)
@@ -389,7 +389,7 @@ class AnswerStore:
                 self.to_score.append(stored)
         if self._texts_file:
             lines = [
-                {"index": answer.index, **answer.place, "prompt": answer.prompt, "answer": answer.text}
+                {"index": answer.index, **answer.task_position, "prompt": answer.prompt, "answer": answer.text}
                 for answer in answers
             ]
             with contextlib.suppress(OSError), self._texts_file.open("ab") as file:  # a full disk ends the run anyway
@@ -413,11 +413,11 @@ class _DistinctAnswer(NamedTuple):
     text: str
 
 
-def build_grader(plan: RunPlan, notify: Notify, *, contacts: bool = True) -> "AnswerGrader | None":
+def build_grader(plan: RunPlan, notify: Notify, *, contact_judge: bool = True) -> "AnswerGrader | None":
     """Returns a grader if the run has a golden set. Without `contact_judge`, the judge is not asked for its model."""
-    if all(settings.golden.file is None for settings in plan.parts):
+    if all(settings.golden.file is None for settings in plan.per_segment):
         return None
-    return AnswerGrader(plan, notify, discover_judge=contacts)
+    return AnswerGrader(plan, notify, discover_judge=contact_judge)
 
 
 class AnswerGrader:
@@ -436,7 +436,7 @@ class AnswerGrader:
         self._judge_run: Benchmark | None = None
         self._interrupted = False
         all_rules = []
-        for segment_settings, segment in zip(plan.parts, plan.traffic.segments, strict=True):
+        for segment_settings, segment in zip(plan.per_segment, plan.traffic.segments, strict=True):
             if segment_settings.golden.file is not None and segment.prompts:
                 rules = _build_rules(segment_settings, segment.prompts, self._time_limit)
                 self._add_cases(segment_settings.name, segment.prompts, rules)
@@ -488,16 +488,16 @@ class AnswerGrader:
         for number, (prompt, row) in enumerate(zip(prompts.prompts, prompts.rows, strict=True)):
             key = (segment, prompts.case_of(number))
             try:
-                self._cases[key] = GoldenCase.of(row, rules)
+                self._cases[key] = GoldenCase.from_row(row, rules)
             except InputError as error:
                 raise prompts.error(prompt.line, error) from None
-            messages, _ = prompt.parts()
+            messages, _ = prompt.messages_and_fields()
             self._questions[key] = "\n\n".join(map(message_text, messages))
 
     def _run_checks(self, answer: _DistinctAnswer) -> Grade:
         if self._interrupted:
             return Grade(None, problem="the scoring was interrupted")
-        mark = self._cases[answer.case].mark(answer.text)
+        mark = self._cases[answer.case].grade(answer.text)
         if mark.timed_out:
             self._timeouts += 1
             if self._timeouts == _MAX_SLOW_TIMEOUTS:

@@ -65,10 +65,10 @@ def resolve_variants(settings: RunSettings, urls: Sequence[Url], notify: Notify)
 def forecast_variant(settings: RunSettings, notify: Notify) -> RunForecast:
     """Returns the forecast of one variant, with the warm-ups of all its blocks. It contacts nobody."""
     plan = RunPlan(settings, discover=False)
-    build_grader(plan, notify, contacts=False)
+    build_grader(plan, notify, contact_judge=False)
     warmup_s = _block_window(settings, plan.traffic).warmup_s * settings.compare.blocks
     traffic = dataclasses.replace(plan.traffic, window=replace(plan.traffic.window, warmup_s=warmup_s))
-    return plan.with_traffic(traffic, settings.without(SloSettings.targets), asks=False).forecast()
+    return plan.with_traffic(traffic, settings.without(SloSettings.targets), ask_server=False).forecast()
 
 
 class LiveComparison:

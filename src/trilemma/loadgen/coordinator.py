@@ -67,7 +67,7 @@ StartWorker = Callable[[socket.socket, WorkerSetup], EndWorker]  # starts a work
 def start_worker_process(channel: socket.socket, setup: WorkerSetup) -> EndWorker:
     """Starts an HTTP worker on this machine, on its end of a channel."""
     with channel:
-        process = _spawn(channel, "clock" if setup.calls and setup.calls.portable else "kernel")
+        process = _spawn(channel, "clock" if setup.calls and setup.calls.uses_clock_timestamps else "kernel")
 
     def end() -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -105,7 +105,7 @@ class RunStatus:
     finished_until_s: float = 0.0  # every call that began before this has ended
     window: Window = dataclasses.field(default_factory=Window)
     budget_s: float | None = None
-    open_targets: Sequence[str] = ()  # the undecided targets of a run that sizes itself
+    undecided_targets: Sequence[str] = ()  # the undecided targets of a run that sizes itself
 
 
 class Coordinator:
@@ -205,7 +205,7 @@ class Coordinator:
         for worker in self._workers:
             self._give_share(worker)
         self._send_assignments()
-        while not self._stopping and not all(report.deals for report in self._latest_reports()):
+        while not self._stopping and not all(report.assignments_received for report in self._latest_reports()):
             self._poll()
         if self._manifest.ending is RunEnding.WORKER_DIED:
             raise GeneratorError(f"the load could not start: {self._manifest.ending_detail}")
@@ -234,7 +234,7 @@ class Coordinator:
     def _poll(self) -> None:
         """Reads the workers' reports, and stops the run if a worker has died or the user has interrupted it."""
         began_at = self._poller.now
-        self._poller.turn(_POLL_NS)
+        self._poller.run_once(_POLL_NS)
         for worker in self._workers:
             if self._poller.now - began_at > _STALL_NS:
                 worker.reset_silence()
@@ -442,7 +442,7 @@ class WorkerHandle:
     def _receive(self, report: WorkerReport) -> None:
         self._last_heard_s = time.monotonic()
         self.ready = True
-        self.done = report.last
+        self.done = report.is_final
         start = self._cpu_window_start
         if start.now_s <= 0:
             self._cpu_window_start = report
@@ -495,13 +495,13 @@ class EarlyStopping:
         self._open_task_starts_s: dict[int, float] = {}  # by the task's index
 
     @property
-    def open_targets(self) -> Sequence[str]:
+    def undecided_targets(self) -> Sequence[str]:
         """The targets that the latest evaluation left undecided, as the progress line shows them."""
         texts = []
-        for judgement in self._rule.open_targets:
-            text = judgement.full_name
-            if judgement.more_seconds:
-                text += f" (about {format_ms(judgement.more_seconds * 1000)} more)"
+        for judgment in self._rule.undecided_targets:
+            text = judgment.full_name
+            if judgment.more_seconds:
+                text += f" (about {format_ms(judgment.more_seconds * 1000)} more)"
             texts.append(text)
         return texts
 

@@ -41,7 +41,7 @@ def estimate_workers(traffic: Traffic) -> int:
     """Returns how many workers the load's peak needs, since a burst does not wait for a worker to start."""
     if not traffic.peak_rate:
         return math.ceil((traffic.concurrency or 1) / _WORKER_STREAMS)
-    means = traffic.typical
+    means = traffic.arrival_means
     seconds_per_arrival = max(means.output_tokens / _WORKER_TOKENS_PER_S, means.calls / _WORKER_REQUESTS_PER_S)
     return math.ceil(traffic.peak_rate * seconds_per_arrival)
 
@@ -77,7 +77,7 @@ class Distributor:
         self._next_request = next(self._requests)
         self._slots = traffic.concurrency or traffic.max_in_flight
         self._uses_quotas = bool(traffic.concurrency and traffic.window.requests)
-        request_bytes = traffic.typical.bytes
+        request_bytes = traffic.arrival_means.bytes
         self._spare_requests = max(2, min(_MAX_SPARE_REQUESTS, int(_MAX_SPARE_BYTES / request_bytes)))
         not_yet_due = 2 * LOOKAHEAD_S * (traffic.peak_rate or 0) + (self._slots or 0)
         self._max_unsent = math.ceil(not_yet_due + min(_MAX_OVERDUE_REQUESTS, _MAX_OVERDUE_BYTES / request_bytes))
@@ -126,7 +126,7 @@ class Distributor:
                 requests=[],
                 slots=share.slots if self._slots else None,
                 quota=share.quota if self._uses_quotas else None,
-                alone=len(self.shares) == 1,
+                is_only_worker=len(self.shares) == 1,
                 window=self._moved_window,
             )
             if batch or limits != share.sent_limits:
@@ -281,7 +281,7 @@ class RunBudget:
         if prices is None:
             return 0.0
         return sum(
-            prices.ceiling(input_tokens * _INPUT_TOKEN_MARGIN + TEMPLATE_TOKENS, output_tokens)
+            prices.max_cost(input_tokens * _INPUT_TOKEN_MARGIN + TEMPLATE_TOKENS, output_tokens)
             for input_tokens, output_tokens in request.sizes()
         )
 

@@ -106,8 +106,8 @@ class Endpoint:
             destinations=destinations,
             secrets=self.secrets(),
             options=msgspec.convert(settings.endpoint, HttpCallOptions, from_attributes=True),
-            portable=settings.run.timestamps == "clock",
-            traced=settings.tracing.traceparent and "traceparent" not in self.headers(),
+            uses_clock_timestamps=settings.run.timestamps == "clock",
+            sends_traceparent=settings.tracing.traceparent and "traceparent" not in self.headers(),
         )
 
     def request_url(self, settings: RunSettings, model: str | None) -> Url:
@@ -229,7 +229,7 @@ class Endpoint:
 
     def discover_model(self) -> str:
         """Returns the only model that the server lists, or raises an error that says how to name one."""
-        listing = self.address.listing()
+        listing = self.address.models_url()
         if listing is None:
             raise InputError(f"name the {'deployment' if self.address.azure else 'model'} with --model")
         try:
@@ -274,7 +274,7 @@ class Endpoint:
 
     def _list_models(self, timeout_s: float) -> ModelList:
         if self._model_list is None:
-            listing = self.address.listing()
+            listing = self.address.models_url()
             if listing is None:
                 raise NetError(Failure.NOT_FOUND, "it has no list of models")
             self._model_list = fetch_all_models(listing, self._get_json, timeout_s)
@@ -300,7 +300,7 @@ def _parse_address(settings: RunSettings) -> ApiAddress:
         api = "template"
     if (api == "template") != has_template:
         raise InputError("--api template and --request-template go together; give both, or neither")
-    address = ApiAddress.of(settings.endpoint.url, api)
+    address = ApiAddress.from_url(settings.endpoint.url, api)
     return address.in_project(find_google_project()) if address.api == "vertex" else address
 
 
@@ -356,7 +356,7 @@ def _sends_length_limit(dialect: Dialect) -> bool:
 
 def _check_prompt(prompt: Prompt, dialect: Dialect) -> None:
     """Raises InputError if one of the user's rows cannot be sent to this API."""
-    messages, fields = prompt.parts()
+    messages, fields = prompt.messages_and_fields()
     try:
         is_portable = prompt.api != "embeddings" and not prompt.has_media and set(fields) <= _PORTABLE_FIELDS
         body_api = "chat" if dialect.api == "websocket" else dialect.api

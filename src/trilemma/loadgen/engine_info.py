@@ -102,7 +102,7 @@ def sanitize_engine_info(engine: EngineInfo, secrets: list[str]) -> EngineInfo:
 
 @lru_cache(maxsize=16)  # the stages of a sweep and the blocks of a comparison share an endpoint, and ask once
 def _query_server(endpoint: Endpoint, models: tuple[str, ...], *, look_for_metrics: bool) -> ServerInfo:
-    listing = endpoint.address.listing()
+    listing = endpoint.address.models_url()
     if listing is None:
         return ServerInfo()
     try:

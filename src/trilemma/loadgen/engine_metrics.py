@@ -230,7 +230,7 @@ class MetricsScraper:
         self._max_bytes = max_bytes
         self._too_large = False
         self._previous_page: MetricsPage | None = None
-        self.mixed = False
+        self.saw_several_replicas = False
         self.last_page_was_blank = False
         self.last_scrape_s = 0.0
 
@@ -242,10 +242,10 @@ class MetricsScraper:
             self._previous_page = None
             raise
         if self._previous_page is not None and _is_another_process(self._previous_page, page):
-            self.mixed = True
+            self.saw_several_replicas = True
         self._previous_page = page
         readings = page.readings()
-        if self.mixed:
+        if self.saw_several_replicas:
             return {name: value for name, value in readings.items() if not name.endswith("_total")}
         return readings
 

@@ -389,7 +389,7 @@ class FunctionOutput:
 
     def __init__(self, *, keeps_answer: bool) -> None:
         self.reply: Reply = OpenAIReply()
-        self.reply.kept = [] if keeps_answer else None
+        self.reply.kept_text = [] if keeps_answer else None
         self.has_text = False
         self._api: str | None = None  # whose events it passes on, if any
 
@@ -397,7 +397,7 @@ class FunctionOutput:
         """Reads an item that was yielded at the time `at`, or the whole result if it was `returned`."""
         if isinstance(item, str | bytes):
             self.has_text = True
-            self.reply.take_output(at, item if isinstance(item, str) else item.decode(errors="replace"))
+            self.reply.record_output(at, item if isinstance(item, str) else item.decode(errors="replace"))
         elif isinstance(item, Usage):
             for name, count in vars(item).items():
                 if count is not None:
@@ -422,9 +422,9 @@ class FunctionOutput:
         if self._api is None:
             self._api = api
             if not self.has_text:
-                kept = self.reply.kept
+                kept = self.reply.kept_text
                 self.reply = APIS[api].reply()
-                self.reply.kept = kept
+                self.reply.kept_text = kept
         self.has_text = True
 
         if isinstance(item, dict):

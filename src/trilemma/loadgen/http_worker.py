@@ -94,7 +94,9 @@ class HttpWorker(LoadWorker):
         route = self.calls.route
         dialects = [dialect for _, dialect in self.calls.destinations]
         self._dialects = dict(zip(setup.segments, dialects, strict=True))
-        self._encoded_headers = [route.head("POST", url, self.calls.headers) for url, _ in self.calls.destinations]
+        self._encoded_headers = [
+            route.encode_request_headers("POST", url, self.calls.headers) for url, _ in self.calls.destinations
+        ]
         self.pool = ConnectionPool(route, self._poller, WebSocketConnection if dialects[0].api == "websocket" else None)
         # The load makes no cycles. The collector stays only as a safety net, with nothing old to scan.
         gc.freeze()
@@ -110,7 +112,7 @@ class HttpWorker(LoadWorker):
         return b"%bcontent-length: %d\r\n\r\n%b" % (self._encoded_headers[request.segment], len(body), body)
 
     def _create_call(self, prepared: PreparedCall) -> "HttpCall":
-        if self.calls.traced:
+        if self.calls.sends_traceparent:
             trace_id, span_id = trace_ids(self._setup.salt, prepared.record, cold=self._setup.cold)
             header = f"\r\ntraceparent: 00-{trace_id}-{span_id}-01\r\n\r\n".encode()
             prepared = prepared._replace(payload=prepared.payload.replace(b"\r\n\r\n", header, 1))
@@ -118,14 +120,14 @@ class HttpWorker(LoadWorker):
 
     def _before_send(self) -> None:
         """Parses a deferred reply to free its connection, since a new one would add to the request's latency."""
-        if self._poller.put_off and not self.pool.idle:
-            self._poller.do_oldest_put_off_work()
+        if self._poller.deferred and not self.pool.idle:
+            self._poller.run_oldest_deferred()
 
     def _sleep_to_batch_reads(self, wait_ns: int) -> int:
         """With many streams, waking for each token costs more than reading it. The kernel's timestamps stay exact."""
         if len(self._in_flight) < MANY_STREAMS or self.pool.sending or not self._report.stamped_replies:
             return wait_ns
-        if self._poller.put_off:
+        if self._poller.deferred:
             return 0
         began_at = perf_counter_ns()
         sleep_ns = min(wait_ns, self._poller.now + _READ_BATCH_NS - began_at)
@@ -166,7 +168,7 @@ class HttpCall:
         self.record = prepared.record
         self.answer = ""
         self.started_at = 0
-        self.over = False
+        self.has_ended = False
         # The rest belongs to the current attempt.
         self._attempt_at = 0
         self._connection: MeasuringConnection | None = None
@@ -182,7 +184,7 @@ class HttpCall:
 
     def attempt(self, *, fresh: bool = False, due_at: int | None = None) -> None:
         """Sends the request, on a new connection if `fresh`. `due_at` is for a retry, whose clock is running."""
-        if self.over:  # it ended while it waited for a retry
+        if self.has_ended:  # it ended while it waited for a retry
             return
         worker = self._worker
         payload = self._prepared.payload
@@ -238,13 +240,13 @@ class HttpCall:
         except (ReplyError, NetError) as error:
             self._end_attempt(at, error.kind, error.message)
             return
-        if reply.end_marked and not self._end_marker_at:
+        if reply.saw_end_marker and not self._end_marker_at:
             self._end_marker_at = at
         if response.ended:
             self._body_ended_at = at
             self._close_reply(reply, at, None, clean=True)
         elif reader.urgent and reply.output_times:
-            connection.relax()
+            connection.start_buffering()
 
     def on_chunks(self, response: ParsedResponse, times: list[int]) -> None:
         """Reads several chunks at once, each of which has its own time."""
@@ -288,7 +290,7 @@ class HttpCall:
         overdue = at - self.started_at > self._worker.timeout_s * 1e9
         if self._connection is not None:
             self._connection.reader.catch_up(unless_read_after=None if overdue else at - _IDLE_NS)
-        if self.over:
+        if self.has_ended:
             return
         connection = self._connection
         reply = self._reply
@@ -306,18 +308,18 @@ class HttpCall:
         """Ends the call as cancelled, unless what has arrived already completes it."""
         if self._connection is not None:
             self._connection.reader.catch_up()
-        if not self.over:
+        if not self.has_ended:
             self._end_attempt(at, Failure.CANCELLED, None)
 
     def _read_headers(self, response: ParsedResponse) -> None:
         self.record.status = response.status
         self._headers = response.headers
         self._ends_by_closing = response.ends_by_closing
-        stamped = self._connection is not None and self._connection.reader.stamped
+        stamped = self._connection is not None and self._connection.reader.has_kernel_timestamp
         self._worker.note_reply(stamped=stamped, simulated=failures.SIMULATED_HEADER in response.headers)
         if response.status < 300:
             self._reply = self._dialect.reply(self.record.batch_size)
-            self._reply.kept = [] if self._prepared.keeps_answer else None
+            self._reply.kept_text = [] if self._prepared.keeps_answer else None
             self._reply.read_headers(response.headers)
             self._inflater = Inflater.for_response(response)
         elif response.headers.get("content-encoding") in ("gzip", "deflate"):
@@ -392,7 +394,7 @@ class HttpCall:
         self._complete_record(at, was_sent=was_sent)
         self._client_delay.add_late_end(unnoticed_ns)
         self._client_delay.write_to(record)
-        self.over = True
+        self.has_ended = True
         # An end that had to be noticed frees its slot only now, and that wait is not send lag.
         worker.finished(self, self._body_ended_at or perf_counter_ns())
 
@@ -415,7 +417,7 @@ class HttpCall:
             record.server_timing = parse_server_timing(self._headers[SERVER_TIMING], secrets)
         if failures.DEGRADED_HEADER in self._headers:
             record.degraded = quote(self._headers[failures.DEGRADED_HEADER], secrets)
-        if reply.kept:
+        if reply.kept_text:
             self.answer = reply.answer
 
     def _record_connection(self, connection: MeasuringConnection) -> None:
@@ -495,8 +497,8 @@ class ClientDelayBounds:
         outputs_before = len(reply.output_times)
         ends_with_output = _feed_parts(reply, response.parts, reader.last_at)
         blurred = len(reply.output_times) - outputs_before
-        is_ending = response.ended or reply.end_marked or reply.finish_reason is not None
-        if reader.stamped and not (is_ending and reader.may_hold_the_close()):
+        is_ending = response.ended or reply.saw_end_marker or reply.finish_reason is not None
+        if reader.has_kernel_timestamp and not (is_ending and reader.may_hold_the_close()):
             # The kernel's timestamp is exact for whatever came last.
             if ends_with_output and reader.ends_with_a_line and not (response.ended or compressed):
                 blurred -= 1

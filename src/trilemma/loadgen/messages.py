@@ -37,8 +37,8 @@ class HttpCallConfig(msgspec.Struct, frozen=True, kw_only=True):
     destinations: list[tuple[Url, Dialect]]  # one for each segment
     secrets: list[str] = []  # hidden in any text from the server that is stored
     options: HttpCallOptions = HttpCallOptions()
-    portable: bool = False  # time replies by the clock, and not by the kernel's receive timestamps
-    traced: bool = False  # give each request a traceparent header
+    uses_clock_timestamps: bool = False  # time replies by the clock, and not by the kernel's receive timestamps
+    sends_traceparent: bool = False  # give each request a traceparent header
 
 
 class WorkerSetup(msgspec.Struct, kw_only=True, tag=True):
@@ -63,7 +63,7 @@ class Assignment(msgspec.Struct, tag=True):
     requests: list[PlannedRequest]
     slots: int | None = None  # how many it may have in flight
     quota: int | None = None  # how many measured requests it may start in all
-    alone: bool = False  # it is the only worker
+    is_only_worker: bool = False  # it is the only worker
     window: Window | None = None  # if the window has moved
 
 
@@ -107,7 +107,7 @@ class ReportedAnswer(msgspec.Struct, gc=False):
     failed: bool
     truncated: bool
     prompt: Any = None  # only under --keep-text
-    place: dict[str, int | None] = {}  # its turn, step and branch in a task
+    task_position: dict[str, int | None] = {}  # its turn, step and branch in a task
 
 
 class WorkerReport(msgspec.Struct, kw_only=True):
@@ -117,7 +117,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     cpu_s: float = 0.0
     records: bytes = b""  # JSON lines, ready for the run's folder
     answers: list[ReportedAnswer] = []
-    deals: int = 0  # the assignments that it has received
+    assignments_received: int = 0  # the assignments that it has received
     in_flight: int = 0
     slots_used: int = 0
     oldest_start_s: float | None = None  # of the calls in flight
@@ -127,7 +127,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     unstamped_replies: int = 0
     clock_steps: int = 0
     simulated: bool = False  # a reply came from the simulator
-    last: bool = False
+    is_final: bool = False
 
 
 class WorkerChannel:

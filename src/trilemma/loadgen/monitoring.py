@@ -172,7 +172,7 @@ class RunMonitor:
             if name in self._flags:
                 missed = f"{counted(len(failures), 'reading')} for {self._flags[name]} failed: {reason}"
                 manifest.notices.append(Notice("readings_missed", f"{missed}. Check that it stayed up."))
-        if self._scraper and self._scraper.mixed:
+        if self._scraper and self._scraper.saw_several_replicas:
             manifest.unwatched["counters"] = "the metrics came from more than one process"
             manifest.notices.append(Notice("metrics_mixed", _MIXED_METRICS))
 

@@ -75,14 +75,16 @@ class RunPlan:
         self.endpoint = None if function else Endpoint(settings)
         self._generates = self.endpoint is None or self.endpoint.api != "embeddings"
         self.workload = build_workload(settings, generates=self._generates)
-        self.parts = self.workload.parts
+        self.per_segment = self.workload.per_segment
         self.notes = self.workload.notes
         self.models = [
             self._named_model(segment_settings, segment)
-            for segment_settings, segment in zip(self.parts, self.traffic.segments, strict=True)
+            for segment_settings, segment in zip(self.per_segment, self.traffic.segments, strict=True)
         ]
         if self.endpoint:
-            for segment_settings, segment, model in zip(self.parts, self.traffic.segments, self.models, strict=True):
+            for segment_settings, segment, model in zip(
+                self.per_segment, self.traffic.segments, self.models, strict=True
+            ):
                 self.endpoint.check_segment(segment, segment_settings, model)
             self._raise_output_limits(self.endpoint.min_output_tokens(ask_server=discover))
 
@@ -130,21 +132,23 @@ class RunPlan:
             count = max(math.ceil(requests * WARMUP_SHARE), min(traffic.concurrency, requests))
             self.traffic = replace(traffic, window=Window(requests=requests, warmup_requests=count))
 
-    def with_traffic(self, traffic: Traffic, settings: RunSettings, *, asks: bool = True) -> "RunPlan":
+    def with_traffic(self, traffic: Traffic, settings: RunSettings, *, ask_server: bool = True) -> "RunPlan":
         """Returns a plan for another load on the same server, without reading any file or asking the server again.
 
         The traffic may keep only the first of the segments. Without `ask_server`, it is not asked a first time.
         """
         segment_count = len(traffic.segments)
         plan = copy.copy(self)
-        plan.facts = self.facts if asks else {}
+        plan.facts = self.facts if ask_server else {}
         plan.settings = settings
         plan.workload = copy.copy(self.workload)
         plan.traffic = traffic
         plan.notes = list(self.notes)
-        plan.parts = self.parts[:segment_count]
+        plan.per_segment = self.per_segment[:segment_count]
         plan.models = self.models[:segment_count]
-        plan.prices = {segment_settings.name: self.prices[segment_settings.name] for segment_settings in plan.parts}
+        plan.prices = {
+            segment_settings.name: self.prices[segment_settings.name] for segment_settings in plan.per_segment
+        }
         return plan
 
     def build_worker_config(self, salt: str, function: FunctionAndLoop | None) -> tuple[WorkerConfig, dict[str, str]]:
@@ -165,7 +169,7 @@ class RunPlan:
         if endpoint is None:
             assert function is not None
             return self._configure_function_worker(setup, *function)
-        setup.calls = endpoint.build_call_config(self.parts, self.models)
+        setup.calls = endpoint.build_call_config(self.per_segment, self.models)
         _, dialect = setup.calls.destinations[0]
         setup.sends_history = dialect.sends_history
         config = WorkerConfig(setup, workers=self.settings.run.workers, get_credentials=endpoint.get_cloud_credentials)
@@ -190,7 +194,7 @@ class RunPlan:
         forecast.traffic = self.workload.describe()
         forecast.segments = {
             segment_settings.name: self.workload.describe_segment(number)
-            for number, segment_settings in enumerate(self.parts)
+            for number, segment_settings in enumerate(self.per_segment)
             if segment_settings.name
         }
         return forecast
@@ -221,7 +225,7 @@ class RunPlan:
                 settings=self._describe_subject(settings, model) | self.workload.describe_segment(number),
                 prices=msgspec.to_builtins(self.prices[settings.name]),
             )
-            for number, (settings, model) in enumerate(zip(self.parts, self.models, strict=True))
+            for number, (settings, model) in enumerate(zip(self.per_segment, self.models, strict=True))
             if settings.name
         ]
 
@@ -259,12 +263,12 @@ class RunPlan:
                 f"This API refuses a limit on output under {min_tokens} tokens, so any lower one is raised to "
                 f"{min_tokens}."
             )
-        segments = [replace(segment, least_output=min_tokens) for segment in traffic.segments]
+        segments = [replace(segment, min_output_tokens=min_tokens) for segment in traffic.segments]
         self.traffic = replace(traffic, segments=segments)
 
     def _find_prices(self) -> dict[str | None, Prices | None]:
         prices = {}
-        for settings, model in zip(self.parts, self.models, strict=True):
+        for settings, model in zip(self.per_segment, self.models, strict=True):
             url = self.endpoint.request_url(settings, model) if self.endpoint else None
             prices[settings.name] = select_prices(settings, url, model, generates=self._generates)
         return prices
@@ -291,7 +295,7 @@ class RunPlan:
 def build_workload(settings: S, *, generates: bool = True) -> Workload[S]:
     """Returns the workload of a measured or a simulated run, and checks that its targets name segments that it has."""
     workload = Workload(settings, generates=generates, default_window_s=DEFAULT_WINDOW_S, warmup_share=WARMUP_SHARE)
-    per_segment = workload.parts
+    per_segment = workload.per_segment
     for flag in _find_overridden_flags(settings, per_segment):
         workload.notes.append(f"{flag} has no effect, since each segment has its own.")
     segment_names = [segment.name for segment in per_segment if segment.name]
@@ -446,7 +450,7 @@ def forecast_run(
 ) -> RunForecast:
     """Returns the forecast of a run. `prices` are by segment, and `probes` is the number of cold starts."""
     known_prices = [segment_prices for segment_prices in prices.values() if segment_prices]
-    warmup, measured = traffic.planned()
+    warmup, measured = traffic.planned_counts()
     per_request_usd = None
     if len(known_prices) == len(prices):
         per_request_usd = _mean_cost(traffic, known_prices, measured)
@@ -487,7 +491,7 @@ def forecast_run(
         most=most,
         for_verdict=for_verdict,
         targets=requirements,
-        calls_per_request=traffic.typical.calls,
+        calls_per_request=traffic.arrival_means.calls,
         window_s=_window_seconds(traffic, measured),
     )
 

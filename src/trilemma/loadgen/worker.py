@@ -104,11 +104,11 @@ class LoadWorker(ABC):
         poller = self._poller
         channel = self._channel
         while not (self.origin or self._stop_at or channel.closed):
-            poller.turn(_REPORT_INTERVAL_NS)
+            poller.run_once(_REPORT_INTERVAL_NS)
 
         while not channel.closed and (self._stop_at is None or (self._in_flight and poller.now < self._stop_at)):
             wait_ns = self._send_due()
-            poller.turn(self._sleep_to_batch_reads(wait_ns))
+            poller.run_once(self._sleep_to_batch_reads(wait_ns))
             if poller.now >= self._next_deadline_check_at:
                 self._check_deadlines()
             if poller.now >= self._next_report_at:
@@ -116,10 +116,10 @@ class LoadWorker(ABC):
 
         for call in list(self._in_flight):
             call.cancel(perf_counter_ns())
-        self._report.last = True
+        self._report.is_final = True
         self._send_report()
         while not channel.flushed:
-            poller.turn(_REPORT_INTERVAL_NS)
+            poller.run_once(_REPORT_INTERVAL_NS)
 
     def call_at(self, at: int, action: Callable[[], None]) -> None:
         """Runs an action once `perf_counter_ns` has reached `at`."""
@@ -168,7 +168,7 @@ class LoadWorker(ABC):
                 self._set_up(message)
             case Assignment():
                 self._pacer.accept(message, self._prepare_payload)
-                self._report.deals += 1
+                self._report.assignments_received += 1
             case Credentials():
                 self._set_credentials(message)
             case StartRun():
@@ -188,7 +188,7 @@ class LoadWorker(ABC):
     def _prepare_payload(self, request: PlannedRequest) -> Any:
         if request.steps:
             return None  # a task's calls are built as it goes
-        return self._build_payload(request, self._composer.opening(request))
+        return self._build_payload(request, self._composer.first_call(request))
 
     def _send_due(self) -> int:
         """Sends the requests that are due, and returns how long the loop may wait.
@@ -317,10 +317,10 @@ class LoadWorker(ABC):
             truncated=(record.finish_reason or "").lower() in _TRUNCATED_REASONS,
         )
         if self._setup.keeps_text:
-            sent = sent or self._composer.opening(request)
+            sent = sent or self._composer.first_call(request)
             answer.prompt = sent.batch or sent.messages or sent.fields
             if record.turn:
-                answer.place = {"turn": record.turn, "step": record.step, "branch": record.branch}
+                answer.task_position = {"turn": record.turn, "step": record.step, "branch": record.branch}
         self._report.answers.append(answer)
 
     def _send_report(self) -> None:
@@ -334,7 +334,7 @@ class LoadWorker(ABC):
         report.measured_started = self._pacer.measured_started
         report.measured_open = self._pacer.measured_open
         report.oldest_start_s = (oldest_call.started_at - self.origin) / 1e9 if oldest_call else None
-        report.clock_steps = self._poller.wall.steps
+        report.clock_steps = self._poller.wall_clock.steps
         self._records.clear()
         self._channel.send(report)
         report.answers = []
@@ -387,7 +387,7 @@ class Pacer:
         for request in assignment.requests:
             self.add(request, build_payload(request))
         self._quota = assignment.quota
-        self._is_only_worker = assignment.alone
+        self._is_only_worker = assignment.is_only_worker
         if assignment.window is not None:
             self._window = assignment.window
         if assignment.slots is not None:
@@ -485,7 +485,7 @@ class MultiCallTask:
         self._calls_by_turn = Counter[int]()
         for step in self._steps:
             self._calls_by_turn[step.turn] += step.calls
-        self._opening = composer.opening(request)
+        self._opening = composer.first_call(request)
         self._history: list[Fields] = []
         self._history_tokens = 0
         self._steps_begun = 0
@@ -544,7 +544,7 @@ class MultiCallTask:
             return self._opening
         if self.request.prompts and not self.request.salted:  # each branch sends the same prompt
             record.shared_tokens = self._steps[0].input_tokens
-        return self._composer.opening(self.request, branch)
+        return self._composer.first_call(self.request, branch)
 
     def _later_call(self, record: Record, branch: int) -> ModelRequest:
         step = self._steps[self._steps_begun - 1]
@@ -595,7 +595,7 @@ def record_reply(record: Record, reply: Reply, started_at: int, asked_model: str
     record.cache_write_1h_tokens = usage.cache_write_1h
     record.reasoning_tokens = usage.reasoning
     record.hidden_tokens = reply.hidden_tokens()
-    record.billing = reply.served.billing(asked_model)
+    record.billing = reply.service_details.billing(asked_model)
     was_cut_short = record.error is not None and not reply.finish_reason
     record.tokens_estimated = usage.input is None or usage.output is None or was_cut_short
 

@@ -144,7 +144,7 @@ class MeasuringConnection:
         except (OSError, NetError) as error:
             self.fail(error)
 
-    def relax(self) -> None:
+    def start_buffering(self) -> None:
         """Lets the reader buffer the rest of the response, once its first output has been timed."""
         self.reader.start_buffering(chunked=self._response.is_chunked)
 
@@ -359,7 +359,7 @@ class MeasuringConnection:
 
     def _note_delay_since_read(self) -> None:
         reader = self.reader
-        self._note_delay(reader.last_at if reader.stamped else reader.earliest_at)
+        self._note_delay(reader.last_at if reader.has_kernel_timestamp else reader.earliest_at)
 
     def _drop_send_timestamps(self) -> None:
         """Drops the timestamps of writes that left later, or were sent again."""
@@ -449,13 +449,13 @@ def fetch(route: ServerRoute, url: Url, headers: Mapping[str, str], timeout_s: f
     """GETs a URL with the same checks as the measured requests. Raises NetError if no whole reply comes in time."""
     result = FetchResult()
     deadline_s = monotonic() + timeout_s
-    request = route.head("GET", url, {**headers, "accept-encoding": "identity"}) + b"\r\n"
+    request = route.encode_request_headers("GET", url, {**headers, "accept-encoding": "identity"}) + b"\r\n"
     with contextlib.closing(Poller()) as poller, contextlib.closing(ConnectionPool(route, poller).take()) as connection:
         connection.send(request, result)
         while not result.done:
             if monotonic() > deadline_s:
                 raise NetError(Failure.TIMEOUT, f"no reply within {timeout_s:g} s")
-            poller.turn(20 * MS)
+            poller.run_once(20 * MS)
     if result.error:
         raise result.error
     return result

@@ -58,14 +58,14 @@ class Poller:
         self._timestamp_socket = None if portable else _enable_receive_timestamps()
         self._handlers: dict[int, SocketHandler] = {}
         self.has_timestamps = self._timestamp_socket is not None
-        self.wall = WallClock()
+        self.wall_clock = WallClock()
         self.now = perf_counter_ns()
         self.quiet_at = self.now
         self._next_quiet_at = self.now
         self.current_round: PollRound = (self.now, self.now, None)
         self.ready_count = 0  # how many sockets the last round served
         self.is_behind = False
-        self.put_off: deque[tuple[int, Callable[[], None]]] = deque()  # deferred work, each with when it was deferred
+        self.deferred: deque[tuple[int, Callable[[], None]]] = deque()  # deferred work, each with when it was deferred
         # From these moments on, a socket's backlog is worth splitting: for an urgent handler, and for any other.
         self.late_after = _NEVER
         self.behind_after = _NEVER
@@ -83,10 +83,10 @@ class Poller:
         if self._handlers.pop(fd, None):
             self._selector.forget(fd)
 
-    def turn(self, wait_ns: int) -> None:
+    def run_once(self, wait_ns: int) -> None:
         """Runs one round of handlers, waiting at most `wait_ns` for a socket. Short waits keep `quiet_at` tight."""
         handlers = self._handlers
-        if self.put_off:
+        if self.deferred:
             wait_ns = 0
         polled_at = perf_counter_ns()
         events = self._selector.wait(wait_ns, len(handlers) + 1)
@@ -100,7 +100,7 @@ class Poller:
         self._next_quiet_at = polled_at
         self.now = now
         self.quiet_at = quiet_at
-        self.current_round = (now, quiet_at, self.wall.offset_at(now))
+        self.current_round = (now, quiet_at, self.wall_clock.offset_at(now))
         self.ready_count = len(events)
         if self.has_timestamps:
             if now - self._window_started_at > _BUSY_WINDOW_NS:
@@ -115,12 +115,12 @@ class Poller:
                 handlers[fd].write()
             if mask != _WRITABLE and fd in handlers:
                 handlers[fd].read()
-        if self.put_off:
+        if self.deferred:
             self._run_deferred_slice()
 
-    def do_oldest_put_off_work(self) -> None:
+    def run_oldest_deferred(self) -> None:
         """Runs the work that has been deferred the longest."""
-        _, work = self.put_off.popleft()
+        _, work = self.deferred.popleft()
         work()
 
     def close(self) -> None:
@@ -132,11 +132,11 @@ class Poller:
     def _run_deferred_slice(self) -> None:
         """Runs a short slice of the deferred work, and all of it that has waited too long."""
         started_at = perf_counter_ns()
-        while self.put_off:
-            is_overdue = started_at - self.put_off[0][0] > _MAX_DEFERRED_NS
+        while self.deferred:
+            is_overdue = started_at - self.deferred[0][0] > _MAX_DEFERRED_NS
             if not is_overdue and perf_counter_ns() - started_at > _DEFERRED_SLICE_NS:
                 return
-            self.do_oldest_put_off_work()
+            self.run_oldest_deferred()
 
     def _adjust_tolerance(self, now: int) -> None:
         """Makes a busy thread look for a backlog only when one is likely, since looking costs a system call."""

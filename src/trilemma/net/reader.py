@@ -78,7 +78,7 @@ class TimestampedReader:
         *("_buffer_limit", "_buffered_bytes", "_buffered_rounds", "_buffered_sizes", "_buffered_stamps"),
         *("_deferred_final_read", "_last_round_at", "_merged_before", "_merged_segments", "_poller", "_reads"),
         *("_reads_at_last_count", "_receive", "_sink", "_socket", "_tail", "decryptor", "earliest_at"),
-        *("held_up_before_output_ns", "held_up_ns", "last_at", "stamped", "urgent"),
+        *("held_up_before_output_ns", "held_up_ns", "last_at", "has_kernel_timestamp", "urgent"),
     )
 
     def __init__(self, sock: socket.socket, poller: Poller, sink: ReadSink) -> None:
@@ -96,7 +96,7 @@ class TimestampedReader:
 
         # The read that was delivered last.
         self.last_at = poller.quiet_at
-        self.stamped = False  # whether `last_at` is the kernel's time
+        self.has_kernel_timestamp = False  # whether `last_at` is the kernel's time
         self.earliest_at = poller.quiet_at  # a time before it arrived
         self._tail = b""
         self._last_round_at = 0
@@ -127,13 +127,13 @@ class TimestampedReader:
         self._buffer_limit = 0
         self.held_up_ns = 0
         self.held_up_before_output_ns = 0
-        if self.stamped:
+        if self.has_kernel_timestamp:
             self._count_segments()
 
     def start_buffering(self, *, chunked: bool) -> None:
         """Lets further reads wait, once output has begun. Only timestamped reads of a chunked body are buffered."""
         self.urgent = False
-        if self.stamped:
+        if self.has_kernel_timestamp:
             self._count_segments()
             self._buffer_limit = _MAX_BUFFERED_READS if chunked else 0
 
@@ -266,7 +266,7 @@ class TimestampedReader:
             # Parsing a reply takes as long as dozens of reads, and those cannot wait.
             self._deferred_final_read = (data, ancillary[0][2], self._poller.current_round, read_at)
             self._buffer_limit = 0
-            self._poller.put_off.append((read_at, self._finish_deferred_reply))
+            self._poller.deferred.append((read_at, self._finish_deferred_reply))
             return
         self.catch_up()
         if not sink.closed:
@@ -339,18 +339,18 @@ class TimestampedReader:
         round_at, quiet_at, offset = poll_round
         if not data:
             self.earliest_at = self._earliest_close_at(quiet_at)
-        elif self.stamped:
+        elif self.has_kernel_timestamp:
             self.earliest_at = max(quiet_at, self.last_at)  # bytes arrive in order
         else:
             self.earliest_at = quiet_at
         self._last_round_at = round_at
-        self.stamped = False
+        self.has_kernel_timestamp = False
         if stamp is not None and offset is not None:
             seconds, nanoseconds = TIMESPEC.unpack_from(stamp)
             arrived_at = seconds * 1_000_000_000 + nanoseconds - offset
             # A timestamp that is too old belongs to bytes that waited for a lost segment before them.
-            self.stamped = max(self.last_at, quiet_at - LATE_NS) <= arrived_at <= now()
-        self.last_at = arrived_at if self.stamped else max(read_at, self.last_at)
+            self.has_kernel_timestamp = max(self.last_at, quiet_at - LATE_NS) <= arrived_at <= now()
+        self.last_at = arrived_at if self.has_kernel_timestamp else max(read_at, self.last_at)
         self._tail = data[-4:]
         sink.receive(data, self.last_at)
 
@@ -371,7 +371,7 @@ class TimestampedReader:
             return False
         self.last_at = times[-1]
         self.earliest_at = times[-1]
-        self.stamped = True
+        self.has_kernel_timestamp = True
         self._last_round_at = rounds[-1][0]
         sink.receive_chunks(data, times)
         return True
@@ -380,7 +380,7 @@ class TimestampedReader:
         """Returns a time before the close. That is read a round after the last bytes, but may have come with them."""
         if self._last_round_at < quiet_at:
             return quiet_at
-        return self.last_at if self.stamped else self.earliest_at
+        return self.last_at if self.has_kernel_timestamp else self.earliest_at
 
 
 # Splitting a backlog

@@ -181,7 +181,7 @@ class ServerRoute(msgspec.Struct, frozen=True):
         """Whether requests go through a proxy's CONNECT tunnel."""
         return self.proxy is not None and self.url.secure
 
-    def head(self, method: str, url: Url, headers: Mapping[str, str]) -> bytes:
+    def encode_request_headers(self, method: str, url: Url, headers: Mapping[str, str]) -> bytes:
         """Returns a request's line and headers, without the blank line that ends them."""
         headers = {"host": url.authority, **headers}
         if self.proxy is None or self.tunnels:
@@ -245,7 +245,7 @@ class ApiAddress:
     azure: bool = False
 
     @classmethod
-    def of(cls, url: Url, api: str | None) -> "ApiAddress":
+    def from_url(cls, url: Url, api: str | None) -> "ApiAddress":
         """Interprets a user's URL. `api` is the API that the user named, if any, and the URL must agree with it."""
         provider = next((name for name, hosts in _PROVIDER_HOSTS.items() if re.fullmatch(hosts, url.host)), None)
         if api == "template":
@@ -283,9 +283,9 @@ class ApiAddress:
         """Returns the address of another of OpenAI's APIs on the same server, which the user gave as `original_url`."""
         if not self.azure:
             return ApiAddress(api, self.base, self.provider)
-        return ApiAddress.of(replace(original_url, path=_split_route(original_url).prefix), api)
+        return ApiAddress.from_url(replace(original_url, path=_split_route(original_url).prefix), api)
 
-    def listing(self) -> Url | None:
+    def models_url(self) -> Url | None:
         """Returns the URL of the server's list of models, or None if the API has no such list."""
         if self.azure or self.api in ("template", "vertex", "bedrock"):
             return None

@@ -86,7 +86,7 @@ class AdaptiveSlots:
     """One backend's adaptive concurrency limit."""
 
     def __init__(self) -> None:
-        self.starts = StartLimit()
+        self.start_limit = StartLimit()
         self._pace = LatencyLimit()
         self._replies = LatencyLimit()
         self._embeddings = LatencyLimit()
@@ -103,18 +103,18 @@ class AdaptiveSlots:
     @property
     def slots(self) -> float:
         """Returns the most requests that it is sent at once, which is infinite until it has been found full."""
-        return min(self.starts.limit, self._latency_limit, self._kv_limit)
+        return min(self.start_limit.limit, self._latency_limit, self._kv_limit)
 
     @property
     def max_running(self) -> int:
         """Returns the most requests that it is known to have run at once."""
-        return self.starts.tracker.max_running
+        return self.start_limit.tracker.max_running
 
     @property
     def is_exploring(self) -> bool:
         """Says whether it should be filled, to find a capacity that is unknown or may have grown."""
-        if self.slots == self.starts.limit:
-            return not self.starts.is_settled
+        if self.slots == self.start_limit.limit:
+            return not self.start_limit.is_settled
         if self.slots == self._kv_limit:
             return False
         learners = (self._pace, self._replies, self._embeddings)
@@ -123,19 +123,19 @@ class AdaptiveSlots:
     @property
     def is_growing(self) -> bool:
         """Says whether more slots than it has are likely to be found soon."""
-        return self.slots == self.starts.limit and self.starts.is_growing
+        return self.slots == self.start_limit.limit and self.start_limit.is_growing
 
     def allows(self, now_s: float, *, can_wait: bool, goes_first: bool) -> bool:
         """Says whether to send one more request now. While a limit shrinks, only one that `goes_first` gets a slot."""
         if now_s > self._scraped_s + _METRICS_VALID_S:
             self._kv_limit = math.inf
-        in_flight = self.starts.tracker.in_flight
+        in_flight = self.start_limit.tracker.in_flight
         latency_limit = self._latency_limit
-        if goes_first and self.starts.tracker.ends < self._shrunk_after_ends:
+        if goes_first and self.start_limit.tracker.ends < self._shrunk_after_ends:
             latency_limit = max(latency_limit, self._load_at_cut)
         if in_flight >= latency_limit or in_flight >= self._kv_limit:
             return False
-        return self.starts.allows(now_s, can_wait=can_wait)
+        return self.start_limit.allows(now_s, can_wait=can_wait)
 
     def forget_targets(self) -> None:
         """Forgets the targets of earlier requests, after a change of settings."""
@@ -147,31 +147,31 @@ class AdaptiveSlots:
         if first_output_s < self._first_output_s:
             self._first_output_s = first_output_s
             tolerance_s = max(_MIN_TOLERANCE_S, _TOLERATED_SHARE * first_output_s)
-            self.starts.tracker.tolerance_s = tolerance_s
+            self.start_limit.tracker.tolerance_s = tolerance_s
             self._replies.tolerance_s = tolerance_s
             self._embeddings.tolerance_s = tolerance_s
         if miss_share < self._miss_share:
             self._miss_share = miss_share
-            self.starts.probes.share = max(_MIN_PROBE_SHARE, _MISSES_FOR_PROBES * miss_share)
+            self.start_limit.probes.share = max(_MIN_PROBE_SHARE, _MISSES_FOR_PROBES * miss_share)
 
     def note_pace(self, token_s: float, target_s: float | None, e2e_s: float | None) -> None:
         """Learns from the time between a stream's tokens, which also tells how long a long reply would take."""
         share = token_s / (target_s or math.inf)
         if e2e_s:
-            longest_s = self.starts.tracker.usual_s + token_s * self._lengths.quantile(1 - self._miss_share)
+            longest_s = self.start_limit.tracker.usual_s + token_s * self._lengths.quantile(1 - self._miss_share)
             share = max(share, longest_s / e2e_s)
         self._note(
-            self._pace, LatencySample(max(1, self.starts.tracker.running), max(_MIN_DURATION_S, token_s), 1, share)
+            self._pace, LatencySample(max(1, self.start_limit.tracker.running), max(_MIN_DURATION_S, token_s), 1, share)
         )
 
     def note_reply(self, request: TrackedRequest, now_s: float, tokens: int | None, e2e_s: float | None) -> None:
         """Learns from a complete reply, which has no `tokens` if it is of embeddings."""
-        if request.has_begun:
+        if request.has_output:
             if e2e_s and tokens:
                 self._lengths.add(tokens)
             return
         has_metrics = now_s <= self._scraped_s + _METRICS_VALID_S
-        self.starts.note_whole_reply(request, has_metrics=has_metrics)
+        self.start_limit.note_whole_reply(request, has_metrics=has_metrics)
         hold_s = max(_MIN_DURATION_S, now_s - request.sent_s)
         learner = self._embeddings if tokens is None else self._replies
         learner.finds_queues = not has_metrics
@@ -179,7 +179,7 @@ class AdaptiveSlots:
 
     def note_metrics(self, load: BackendLoad, scraped_s: float) -> None:
         """Learns from the backend's metrics, which were requested at `scraped_s`."""
-        starts = self.starts
+        starts = self.start_limit
         arriving = starts.tracker.sent_since(scraped_s - _ARRIVES_WITHIN_S)
         delivered = starts.tracker.in_flight - arriving
         total = load.running + load.waiting
@@ -207,8 +207,8 @@ class AdaptiveSlots:
         learner.note(sample)
         limit = min(self._pace.limit, self._replies.limit, self._embeddings.limit)
         if limit < self._latency_limit:
-            self._load_at_cut = self.starts.tracker.in_flight
-            self._shrunk_after_ends = self.starts.tracker.ends + self._load_at_cut
+            self._load_at_cut = self.start_limit.tracker.in_flight
+            self._shrunk_after_ends = self.start_limit.tracker.ends + self._load_at_cut
         self._latency_limit = limit
 
 

@@ -98,7 +98,7 @@ class AdmissionTicket(msgspec.Struct, eq=False, gc=False):
     limit are all learned from those.
     """
 
-    lane: _Chain
+    chain: _Chain
     arrived_s: float
     priority: int
     share: TenantShare
@@ -112,22 +112,22 @@ class AdmissionTicket(msgspec.Struct, eq=False, gc=False):
     deadline_s: float = 0.0  # for leaving the queue; 0 until it first finds no slot
     was_sent: bool = False  # an earlier attempt reached a backend
     is_retry: bool = False  # it had a slot in its primary pool, and that backend failed
-    has_queued: bool = False  # its turn in the queue has come once
+    was_dequeued: bool = False  # its turn in the queue has come once
 
     # These describe the slot that it holds.
     backend: BackendState | None = None
-    stop: RouteTarget[PoolState] | None = None
+    target: RouteTarget[PoolState] | None = None
     started_s: float = 0.0
     charged_s: float | None = None  # the slot time that its tenant was charged on leaving the queue
     is_probe: bool = False  # it went through an open circuit breaker
-    has_begun: bool = False  # its first output has been reported
-    has_paced: bool = False
+    has_output: bool = False  # its first output has been reported
+    has_reported_pace: bool = False
 
     def allowed_wait_s(self) -> float:
         """Returns its `max_wait`, or else what its targets leave for waiting. A client may allow less."""
         allowed_s = self.max_wait_s
         if allowed_s is None:
-            allowed_s = _wait_within_targets_s(self.limits, self.lane.primary)
+            allowed_s = _wait_within_targets_s(self.limits, self.chain.primary)
         if self.client_max_wait_s is None:
             return allowed_s
         return min(allowed_s, self.client_max_wait_s)
@@ -136,13 +136,13 @@ class AdmissionTicket(msgspec.Struct, eq=False, gc=False):
         """Learns from a stream whose output began this long after it got its slot."""
         tracked = backend.tracked.get(self)
         if not (tracked and tracked.is_probe):
-            backend.group.note_first_output(first_output_s)
+            backend.pool.note_first_output(first_output_s)
         if backend.adaptive and tracked:
-            backend.adaptive.starts.note_first_output(tracked, first_output_s)
+            backend.adaptive.start_limit.note_first_output(tracked, first_output_s)
 
     def note_pace(self, backend: BackendState, gap_s: float) -> None:
         """Learns from the mean gap between a stream's outputs."""
-        self.has_paced = True
+        self.has_reported_pace = True
         if backend.adaptive is None:
             return
         limits = self.limits
@@ -155,7 +155,7 @@ class AdmissionTicket(msgspec.Struct, eq=False, gc=False):
         """Learns that the backend rejected the request as one too many, or left it unanswered."""
         tracked = backend.tracked.get(self)
         if backend.adaptive and tracked:
-            backend.adaptive.starts.note_rejection(tracked)
+            backend.adaptive.start_limit.note_rejection(tracked)
 
     def note_success(
         self,
@@ -168,16 +168,16 @@ class AdmissionTicket(msgspec.Struct, eq=False, gc=False):
     ) -> None:
         """Learns from a complete reply. Embeddings have no `output_tokens`, and only a stream has `first_output_s`."""
         hold_s = now_s - self.started_s
-        backend.group.note_hold(hold_s)
+        backend.pool.note_hold(hold_s)
         self.share.note_hold(hold_s)
-        if first_output_s is not None and not self.has_begun:
+        if first_output_s is not None and not self.has_output:
             self.note_first_output(backend, first_output_s)
         if backend.adaptive is None or self not in backend.tracked:
             return
         if gaps_us and self.limits.has_pace:
             tokens_per_output = max(1.0, (output_tokens or 0) / (len(gaps_us) + 1))
             backend.tokens_per_output += _SMOOTHING * (tokens_per_output - backend.tokens_per_output)
-            if not self.has_paced:
+            if not self.has_reported_pace:
                 self.note_pace(backend, sum(gaps_us) / 1e6 / len(gaps_us))
         backend.adaptive.note_reply(backend.tracked[self], now_s, output_tokens, self.limits.e2e_s)
 
@@ -232,10 +232,10 @@ class AdmissionController(Generic[TicketT]):
         backend = ticket.backend
         assert backend is not None
         del backend.tickets[ticket]
-        backend.group.in_flight -= 1
-        backend.group.in_flight_by_priority[ticket.priority] -= 1
+        backend.pool.in_flight -= 1
+        backend.pool.in_flight_by_priority[ticket.priority] -= 1
         if backend.adaptive and ticket in backend.tracked:
-            backend.adaptive.starts.tracker.remove(backend.tracked.pop(ticket), now_s)
+            backend.adaptive.start_limit.tracker.remove(backend.tracked.pop(ticket), now_s)
         if ticket.is_probe:
             backend.breaker.probes -= 1
             ticket.is_probe = False
@@ -243,7 +243,7 @@ class AdmissionController(Generic[TicketT]):
             ticket.share.charge(now_s - ticket.started_s - ticket.charged_s)
             ticket.charged_s = None
         ticket.backend = None
-        ticket.stop = None
+        ticket.target = None
 
     def serve_queue(self, now_s: float) -> None:
         """Sheds the requests whose deadline has come, and starts those for which a slot is free."""
@@ -285,14 +285,14 @@ class AdmissionController(Generic[TicketT]):
     ) -> tuple[RouteTarget[PoolState], BackendState] | None:
         """Finds a free slot. A backend that only may be full is no reason to shed a request, or to overflow."""
         priority_class = self._top_class if ticket.priority == self._top_priority else PriorityClass.LOWER
-        if is_last_chance or len(ticket.lane.ranks) > 1:
+        if is_last_chance or len(ticket.chain.ranks) > 1:
             priority_class |= PriorityClass.URGENT
-        return ticket.lane.find(ticket, now_s, priority_class)
+        return ticket.chain.find_free_backend(ticket, now_s, priority_class)
 
     def _start(self, ticket: TicketT, slot: tuple[RouteTarget[PoolState], BackendState], now_s: float) -> None:
         target, backend = slot
-        pool = target.group
-        ticket.stop = target
+        pool = target.pool
+        ticket.target = target
         ticket.backend = backend
         ticket.started_s = now_s
         backend.tickets[ticket] = None
@@ -307,12 +307,12 @@ class AdmissionController(Generic[TicketT]):
             first_output_s = limits.ttft_s or min(_DEFAULT_FIRST_OUTPUT_S, from_e2e_s)
             backend.adaptive.add_target(first_output_s, limits.miss_share)
             backend.tracked[ticket] = TrackedRequest(now_s, ticket.arrived_s + first_output_s, ticket.streams)
-            backend.adaptive.starts.note_sent(backend.tracked[ticket])
+            backend.adaptive.start_limit.note_sent(backend.tracked[ticket])
         self._on_start(ticket)
 
     def _enqueue(self, ticket: TicketT, now_s: float) -> None:
         """Queues a request that found no slot, unless waiting cannot help it."""
-        chain = ticket.lane
+        chain = ticket.chain
         allowed_s = ticket.allowed_wait_s()
         if not ticket.deadline_s:
             ticket.deadline_s = ticket.arrived_s + max(0.0, allowed_s - ticket.earlier_wait_s)
@@ -330,10 +330,10 @@ class AdmissionController(Generic[TicketT]):
             self.queue.offer(ticket, line, math.inf)
             return
         line = QueueLine(ticket.priority, ticket.share, chain)
-        if ticket.has_queued:  # its turn had come, and a pool's rate limit sent it back
+        if ticket.was_dequeued:  # its turn had come, and a pool's rate limit sent it back
             self.queue.offer(ticket, line, ticket.deadline_s, at_front=True)
             return
-        if ticket.rungs and any(rung.relief is DegradationStep.SHED for rung in ticket.rungs):
+        if ticket.rungs and any(rung.step is DegradationStep.SHED for rung in ticket.rungs):
             self._shed(ticket, now_s, RejectionCause.LADDER)
             return
         if has_deadline:
@@ -348,14 +348,14 @@ class AdmissionController(Generic[TicketT]):
     def _serve_next(self, now_s: float) -> bool:
         """Starts or rejects the first queued request that it can, and says whether there was one."""
         full_chains = set[_Chain]()
-        for ticket, line in self.queue.heads():
+        for ticket, line in self.queue.first_items():
             if line.chain in full_chains:
                 continue
             slot = self._find_slot(ticket, now_s)
             if slot:
                 target, _ = slot
-                ticket.has_queued = True
-                ticket.charged_s = self.queue.serve(ticket, target.group.hold_s or _DEFAULT_HOLD_S)
+                ticket.was_dequeued = True
+                ticket.charged_s = self.queue.serve(ticket, target.pool.hold_s or _DEFAULT_HOLD_S)
                 self._start(ticket, slot, now_s)
                 return True
             if ticket.was_sent and not line.chain.serving_backends(now_s):
@@ -370,7 +370,7 @@ class AdmissionController(Generic[TicketT]):
 
     def _shed(self, ticket: TicketT, now_s: float, cause: RejectionCause, wait_s: float = 0.0) -> None:
         """Rejects a request for overload, unless an adaptive limit was only holding it back."""
-        chain = ticket.lane
+        chain = ticket.chain
         is_held_back = any(pool.is_adaptive and pool.is_holding_back for pool in chain.primary)
         if is_held_back and self.try_start(ticket, now_s, is_last_chance=True):
             return
@@ -384,7 +384,7 @@ class AdmissionController(Generic[TicketT]):
         reopens_s = line.chain.reopens_s(now_s)
         if reopens_s == math.inf:
             return wait_s
-        pools = [target.group for target in line.chain.targets]
+        pools = [target.pool for target in line.chain.targets]
         intervals_s = [pool.paused_interval_s for pool in pools if pool.paused_until_s > now_s]
         ahead_s = self.queue.work_ahead_s(line, line.chain.competes_with, _DEFAULT_HOLD_S)
         requests_ahead = ahead_s / (line.share.hold_s or _DEFAULT_HOLD_S)
@@ -426,7 +426,7 @@ class PressureMonitor:
 
     def __init__(self) -> None:
         self.ladders: dict[Rank, Ladder] = {}
-        self.levels: dict[Rank, float] = {}  # the latest pressure
+        self.pressure_by_rank: dict[Rank, float] = {}  # the latest pressure
         self.shed = Counter[Rank]()  # since the last update
         self._config = LadderConfig()
 
@@ -447,12 +447,12 @@ class PressureMonitor:
     def update(self, now_s: float, queued: Counter[Rank], min_pressure: float) -> list[Rank]:
         """Moves each ladder by its pressure, and returns the ranks whose rungs changed."""
         moved = []
-        self.levels = {}
+        self.pressure_by_rank = {}
         for rank, ladder in self.ladders.items():
             work = sum(pool.in_flight for pool in rank) + queued[rank] + self.shed[rank]
-            self.levels[rank] = max(min_pressure, compute_pressure(work, sum(pool.capacity for pool in rank)))
+            self.pressure_by_rank[rank] = max(min_pressure, compute_pressure(work, sum(pool.capacity for pool in rank)))
             rungs_before = ladder.active
-            ladder.update(now_s, self.levels[rank])
+            ladder.update(now_s, self.pressure_by_rank[rank])
             if ladder.active != rungs_before:
                 moved.append(rank)
         self.shed.clear()

@@ -51,8 +51,8 @@ class AutoscalerConfig:
     """An autoscaler's settings. The defaults are Kubernetes' and KEDA's, except `average_s` and `trend_s`."""
 
     rule: ScalingRule = "reactive"
-    least: int
-    most: int
+    min_replicas: int
+    max_replicas: int
     signal: ScalingSignal = "in-flight"
     target: float  # of the signal, for one replica
     sync_s: int = 15
@@ -60,8 +60,8 @@ class AutoscalerConfig:
     average_s: int = 30  # the query averages the signal over this long
     up_window_s: int = 0
     down_window_s: int = 300
-    up_pace: ScalingPolicy = _DEFAULT_UP_POLICY
-    down_pace: ScalingPolicy = _DEFAULT_DOWN_POLICY
+    up_policy: ScalingPolicy = _DEFAULT_UP_POLICY
+    down_policy: ScalingPolicy = _DEFAULT_DOWN_POLICY
     schedule: tuple[ScheduledMinimum, ...] = ()
     trend_s: int = 300  # a predictive rule fits a line to this much of the signal
     horizon_s: int = 120  # and reads the line this far ahead
@@ -138,15 +138,15 @@ class Autoscaler:
         needs = self._needed_replicas(now_s)
         if any(needs):
             self._last_load_s = now_s
-        if not config.least and (not current or now_s - self._last_load_s >= config.idle_s):
+        if not config.min_replicas and (not current or now_s - self._last_load_s >= config.idle_s):
             self.replicas = 1 if any(needs) else 0
             return self.replicas
-        min_replicas = max(1, config.least)
+        min_replicas = max(1, config.min_replicas)
         desired = current
-        if min_replicas <= current <= config.most:
+        if min_replicas <= current <= config.max_replicas:
             proposal = max(map(self._propose, needs), default=min_replicas)
             desired = self._limit_rate(now_s, self._stabilize(now_s, proposal))
-        desired = min(max(desired, min_replicas), config.most)
+        desired = min(max(desired, min_replicas), config.max_replicas)
         if desired != current:
             self._record_move(now_s, desired - current)
         self.replicas = desired
@@ -198,7 +198,7 @@ class Autoscaler:
     def _limit_rate(self, now_s: float, desired: int) -> int:
         """Applies the scaling policy to a desired count."""
         current = self.replicas
-        policy = self.config.up_pace if desired > current else self.config.down_pace
+        policy = self.config.up_policy if desired > current else self.config.down_policy
         if not policy.replicas and not policy.share:
             return current
         moves = self._rises + self._falls
@@ -215,7 +215,7 @@ class Autoscaler:
         longer period and would still count it.
         """
         moves = self._rises if change > 0 else self._falls
-        policy = self.config.up_pace if change > 0 else self.config.down_pace
+        policy = self.config.up_policy if change > 0 else self.config.down_policy
         expired = [index for index, (at_s, _) in enumerate(moves) if at_s <= now_s - policy.period_s + _EPSILON_S]
         if expired:
             moves[expired[-1]] = (now_s, change)
@@ -262,7 +262,7 @@ class LagMeter:
         config = autoscaler.config
         autoscaler.observe(now_s, value)
         per_replica = config.target * (1 + config.tolerance)
-        needed = min(config.most, math.ceil(max(value, autoscaler.signal.average) / per_replica))
+        needed = min(config.max_replicas, math.ceil(max(value, autoscaler.signal.average) / per_replica))
         del self._needed_since_s[needed:]
         self._needed_since_s += [now_s] * (needed - len(self._needed_since_s))
         if needed > autoscaler.replicas and config.rule != "scheduled":

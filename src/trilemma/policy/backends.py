@@ -149,7 +149,7 @@ class BackendState:
 
     def __init__(self, name: str, pool: "PoolState") -> None:
         self.name = name
-        self.group = pool
+        self.pool = pool
         self.tickets: dict[Any, None] = {}  # the admission tickets in flight, oldest first
         self.adaptive: AdaptiveSlots | None = None
         self.tracked: dict[Any, TrackedRequest] = {}  # the same tickets, as the adaptive limit knows them
@@ -161,10 +161,10 @@ class BackendState:
     @property
     def slots(self) -> float:
         """Returns the most requests that it is sent at once."""
-        return self.adaptive.slots if self.adaptive else self.group.slots
+        return self.adaptive.slots if self.adaptive else self.pool.slots
 
     @property
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
         return self.is_up and not self.breaker.is_open
 
     def set_adaptive(self, is_adaptive: bool) -> None:
@@ -191,13 +191,13 @@ class BackendState:
     def has_free_slot(self, now_s: float, priority_class: PriorityClass) -> bool:
         """Says whether a request can be sent now. Reserved slots are lent out to find an adaptive limit."""
         adaptive = self.adaptive
-        reserved = self.group.reserved_share
+        reserved = self.pool.reserved_share
         if reserved and PriorityClass.LOWER in priority_class and not (adaptive and adaptive.is_exploring):
             unreserved_slots = max(1.0, self.slots * (1 - reserved) + 1e-9)
             if len(self.tickets) + 1 > unreserved_slots:
                 return False
         if adaptive is None:
-            return len(self.tickets) < self.group.slots
+            return len(self.tickets) < self.pool.slots
         can_wait = PriorityClass.URGENT not in priority_class
         return adaptive.allows(now_s, can_wait=can_wait, goes_first=PriorityClass.HIGHEST in priority_class)
 
@@ -207,7 +207,7 @@ class PoolState:
 
     def __init__(self, name: str, balancer: LoadBalancer) -> None:
         self.name = name
-        self.members: Sequence[BackendState] = []
+        self.backends: Sequence[BackendState] = []
         self.balancer = balancer
 
         self.slots = math.inf  # of each backend, unless they are adaptive
@@ -230,12 +230,12 @@ class PoolState:
     @property
     def capacity(self) -> float:
         """Returns the slots of its healthy backends."""
-        return sum(backend.slots for backend in self.members if backend.is_well)
+        return sum(backend.slots for backend in self.backends if backend.is_healthy)
 
     @property
     def is_holding_back(self) -> bool:
         """Says whether a request may be waiting for a backend that has not been found full."""
-        return any(backend.adaptive and backend.adaptive.starts.capacity == math.inf for backend in self.members)
+        return any(backend.adaptive and backend.adaptive.start_limit.capacity == math.inf for backend in self.backends)
 
     def choose(
         self, request: Routable, now_s: float, tried: frozenset[str], priority_class: PriorityClass, last_resort: bool
@@ -243,14 +243,14 @@ class PoolState:
         """Returns a backend that can take the request now, other than those named in `tried`."""
         free = [
             backend
-            for backend in self.members
+            for backend in self.backends
             if backend.name not in tried
             and backend.is_available(now_s, last_resort=last_resort)
             and backend.has_free_slot(now_s, priority_class)
         ]
         if not free:
             return None
-        if len(self.members) == 1:
+        if len(self.backends) == 1:
             return free[0]
         loads = [len(backend.tickets) for backend in free]
         return self.balancer.choose(free, loads, () if last_resort else request.prefixes)
@@ -273,7 +273,7 @@ class PoolState:
 class RouteTarget(NamedTuple, Generic[PoolT]):
     """A pool that can serve a request, with the pool's own name for the model."""
 
-    group: PoolT
+    pool: PoolT
     model: str = ""
     is_smaller: bool = False  # it serves the smaller model that the ladder falls back to
 
@@ -292,7 +292,7 @@ class FallbackChain(NamedTuple, Generic[PoolT]):
     def targets(self) -> Iterator[RouteTarget[PoolT]]:
         return itertools.chain.from_iterable(self.ranks)
 
-    def find(
+    def find_free_backend(
         self, request: Routable, now_s: float, priority_class: PriorityClass
     ) -> tuple[RouteTarget[PoolT], BackendState] | None:
         """Returns a backend with a free slot. An unhealthy one is used only if no healthy one is left, however full."""
@@ -300,7 +300,7 @@ class FallbackChain(NamedTuple, Generic[PoolT]):
         for rank in self.ranks:
             is_earlier_rank_healthy = has_healthy[rank[0].is_smaller]
             for target in rank if len(rank) == 1 else sorted(rank, key=_fullness):
-                pool = target.group
+                pool = target.pool
                 if now_s < pool.paused_until_s or (pool.is_standby and is_earlier_rank_healthy):
                     continue
                 backend = pool.choose(request, now_s, self.tried, priority_class, last_resort=False)
@@ -311,21 +311,21 @@ class FallbackChain(NamedTuple, Generic[PoolT]):
         if has_healthy[False]:
             return None
         for target in self.targets:
-            if target.is_smaller or now_s < target.group.paused_until_s:
+            if target.is_smaller or now_s < target.pool.paused_until_s:
                 continue
-            backend = target.group.choose(request, now_s, self.tried, priority_class, last_resort=True)
+            backend = target.pool.choose(request, now_s, self.tried, priority_class, last_resort=True)
             if backend:
                 return target, backend
         return None
 
-    def left(self) -> list[BackendState]:
+    def untried_backends(self) -> list[BackendState]:
         """Returns the backends that the request has not tried."""
         backends: list[BackendState] = []
         for target in self.targets:
-            backends += [backend for backend in target.group.members if backend.name not in self.tried]
+            backends += [backend for backend in target.pool.backends if backend.name not in self.tried]
         return backends
 
-    def without(self, backends: Iterable[BackendState]) -> "FallbackChain[PoolT]":
+    def mark_tried(self, backends: Iterable[BackendState]) -> "FallbackChain[PoolT]":
         """Returns the chain with these backends marked as tried."""
         return self._replace(tried=self.tried | {backend.name for backend in backends})
 
@@ -335,12 +335,12 @@ class FallbackChain(NamedTuple, Generic[PoolT]):
         standby: dict[PoolState, list[BackendState]] = {}
         last_resort: dict[PoolState, list[BackendState]] = {}
         for target in self.targets:
-            pool = target.group
+            pool = target.pool
             if now_s < pool.paused_until_s:
                 continue
             active = [
                 backend
-                for backend in pool.members
+                for backend in pool.backends
                 if now_s >= backend.cooldown_until_s and backend.name not in self.tried
             ]
             if healthy := [backend for backend in active if backend.is_up and not backend.breaker.is_open]:
@@ -354,10 +354,10 @@ class FallbackChain(NamedTuple, Generic[PoolT]):
         """Returns when a backend in cooldown or a paused pool next takes requests again, or infinity if none will."""
         soonest_s = math.inf
         for target in self.targets:
-            paused_until_s = target.group.paused_until_s
-            for backend in target.group.members:
+            paused_until_s = target.pool.paused_until_s
+            for backend in target.pool.backends:
                 is_closed = now_s < paused_until_s or now_s < backend.cooldown_until_s
-                if is_closed and backend.is_well and backend.name not in self.tried:
+                if is_closed and backend.is_healthy and backend.name not in self.tried:
                     soonest_s = min(soonest_s, max(paused_until_s, backend.cooldown_until_s))
         return soonest_s
 
@@ -370,7 +370,7 @@ class FallbackChain(NamedTuple, Generic[PoolT]):
     @property
     def is_primary_healthy(self) -> bool:
         """Says whether the first rank has a healthy backend that the request has not tried."""
-        return any(backend.is_well and backend.group in self.primary for backend in self.left())
+        return any(backend.is_healthy and backend.pool in self.primary for backend in self.untried_backends())
 
     def competes_with(self, other: "FallbackChain[PoolState]") -> bool:
         return not set(self.primary).isdisjoint(other.primary)
@@ -381,14 +381,14 @@ class FallbackChain(NamedTuple, Generic[PoolT]):
             pool.unserved += 1 / len(self.primary)
 
     def _has_healthy_backend(self, pool: PoolState, now_s: float) -> bool:
-        for backend in pool.members:
-            if backend.is_well and backend.name not in self.tried and now_s >= backend.cooldown_until_s:
+        for backend in pool.backends:
+            if backend.is_healthy and backend.name not in self.tried and now_s >= backend.cooldown_until_s:
                 return True
         return False
 
 
 def _fullness(target: RouteTarget[PoolState]) -> tuple[float, int]:
     """Orders the pools of one rank by how full each would be with one more request."""
-    pool = target.group
+    pool = target.pool
     capacity = pool.capacity
     return (pool.in_flight + 1) / capacity if capacity else math.inf, pool.in_flight

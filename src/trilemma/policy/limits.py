@@ -82,19 +82,19 @@ class Account:
     """
 
     def __init__(self, limits: Limits) -> None:
-        self.terms = limits
+        self.limits = limits
         self.is_limited = limits.are_set
         self.in_flight = 0
-        self.holds = 0
+        self.reservations = 0
         self.reserved_usd = 0.0
         self.spent: dict[str, float] = {}  # by the period's label
         self.unshared_usd: dict[str, float] = {}  # the part of `spent` that other gateways do not know of yet
         self.drawn = [0.0, 0.0]  # from the buckets of requests and of tokens
         self.drawn_at = 0.0
 
-    def denial(self, now_unix: float, wanted: Amount, sharers: int = 1) -> Denial | None:
+    def find_denial(self, now_unix: float, wanted: Amount, sharers: int = 1) -> Denial | None:
         """Returns the denial with the longest wait, or None if every limit allows the reservation."""
-        limits = self.terms
+        limits = self.limits
         if limits.tokens and wanted.tokens > limits.tokens.amount:
             return Denial("size", 0.0, is_final=True)
         self.refill(now_unix)
@@ -126,7 +126,7 @@ class Account:
     def left_usd(self, now_unix: float, sharers: int = 1) -> float:
         """Returns this gateway's share of what is left of the tightest budget, including what is reserved."""
         shares = []
-        for period, budget_usd in self.terms.budgets.items():
+        for period, budget_usd in self.limits.budgets.items():
             label = periods_at(now_unix)[period].label
             left_usd = budget_usd - self.spent.get(label, 0.0) - self.unshared_usd.get(label, 0.0) * (sharers - 1)
             shares.append(left_usd / sharers)
@@ -135,14 +135,14 @@ class Account:
     def hold(self, wanted: Amount) -> None:
         """Reserves a request's place and money until `release`."""
         self.in_flight += wanted.requests
-        self.holds += 1
+        self.reservations += 1
         self.reserved_usd += wanted.usd
 
     def release(self, held: Amount) -> None:
         """Ends a reservation. The last one also clears any rounding error."""
         self.in_flight -= held.requests
-        self.holds -= 1
-        self.reserved_usd = self.reserved_usd - held.usd if self.holds else 0.0
+        self.reservations -= 1
+        self.reserved_usd = self.reserved_usd - held.usd if self.reservations else 0.0
 
     def draw(self, now_unix: float, requests: float, tokens: float) -> None:
         """Takes from both buckets, even if they are empty. A negative number gives back."""
@@ -161,7 +161,7 @@ class Account:
             return
         elapsed_s = max(0.0, now_unix - self.drawn_at)
         self.drawn_at = now_unix
-        for bucket, rate in enumerate((self.terms.requests, self.terms.tokens)):
+        for bucket, rate in enumerate((self.limits.requests, self.limits.tokens)):
             if rate:
                 self.drawn[bucket] = max(0.0, self.drawn[bucket] - elapsed_s * rate.amount / rate.window_s)
             else:

@@ -94,7 +94,7 @@ class FairQueue(Generic[ItemT, ChainT]):
         self.remove(evicted)
         return evicted
 
-    def heads(self) -> list[tuple[ItemT, QueueLine[ChainT]]]:
+    def first_items(self) -> list[tuple[ItemT, QueueLine[ChainT]]]:
         """Returns the first item of each line, in the order in which they should be served."""
         first_items = [(next(iter(items)), line) for line, items in self.lines.items()]
         if len(first_items) > 1:
@@ -175,7 +175,7 @@ class DegradationStep(StrEnum):
 class Rung(NamedTuple):
     """One step of a ladder, with its setting."""
 
-    relief: DegradationStep
+    step: DegradationStep
     amount: float = 0.0
 
 

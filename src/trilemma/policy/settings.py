@@ -38,11 +38,11 @@ def parse_ladder(text: str) -> tuple[Rung, ...]:
     rungs: list[Rung] = []
     for step_text in text.split(","):
         rung = _parse_rung(step_text.strip())
-        earlier = [earlier_rung.relief for earlier_rung in rungs]
-        if rung.relief in earlier:
-            raise InputError(f"{rung.relief} comes twice")
+        earlier = [earlier_rung.step for earlier_rung in rungs]
+        if rung.step in earlier:
+            raise InputError(f"{rung.step} comes twice")
         if DegradationStep.SHED in earlier:
-            raise InputError(f"{rung.relief} cannot come after shed")
+            raise InputError(f"{rung.step} cannot come after shed")
         rungs.append(rung)
     return tuple(rungs)
 

@@ -70,7 +70,7 @@ class TrackedRequest:
     is_probe: bool = False  # it went beyond the known capacity
     had_room: bool = False  # it is sure not to have waited for a slot
     is_late: bool = False  # an alarm found it waiting
-    has_begun: bool = False
+    has_output: bool = False
 
 
 @dataclass
@@ -157,7 +157,7 @@ class StartLimit:
     def note_first_output(self, request: TrackedRequest, first_s: float) -> None:
         """Learns from a stream whose output began `first_s` after it was sent."""
         tracker = self.tracker
-        request.has_begun = True
+        request.has_output = True
         has_waited = tracker.surprise_of_start(first_s, _JITTER_S) > _SUSPICIOUS
         has_missed = has_waited and request.sent_s + first_s > request.due_s
         if request.is_probe and has_waited:

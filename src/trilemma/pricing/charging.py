@@ -33,7 +33,7 @@ from trilemma.pricing.price_lists import (
     Prices,
     TokenRates,
     is_priced_per_million,
-    itemise,
+    itemize,
     list_prices,
 )
 from trilemma.records.manifest import Costs, Manifest
@@ -91,7 +91,7 @@ def price_reply(
     if prices is None:
         return None
     if prices.is_free:
-        return ReplyCost(itemise(prices.rates, at_unix, tokens, {}, 1.0))
+        return ReplyCost(itemize(prices.rates, at_unix, tokens, {}, 1.0))
 
     units = (billing.units or {}) | (billing.unknown or {})
     if billing.iterations:
@@ -215,7 +215,7 @@ def _price_call(
     unpriced += [name for name in units if name not in _PRICED_AS_TEXT and _lacks_price(schedule, name)]
     if CACHE_WRITE_1H not in units and _is_used(tokens.cache_write_1h) and _lacks_price(schedule, CACHE_WRITE_1H):
         unpriced.append(CACHE_WRITE_1H)
-    return ReplyCost(itemise(schedule, at_unix, tokens, units, 1 - prices.discount), tuple(unpriced))
+    return ReplyCost(itemize(schedule, at_unix, tokens, units, 1 - prices.discount), tuple(unpriced))
 
 
 def _lacks_price(schedule: Sequence[TokenRates], unit: str) -> bool:
@@ -276,7 +276,7 @@ def _look_up_model(prices: Prices, model: str) -> Prices | None:
     if found is None:
         return None
     found = found.with_extras(prices.extras).discounted(prices.discount)
-    return found.asking(prices.asked_tier, fixed=prices.tier_is_fixed)
+    return found.with_requested_tier(prices.asked_tier, fixed=prices.tier_is_fixed)
 
 
 # Two columns that `prefix_cache.infer_cached_tokens` adds where the replies give no count of cached tokens.
@@ -316,7 +316,7 @@ class SampleSpending:
 
     def __init__(self, sample: PricedSample) -> None:
         self._sample: PricedSample = weakref.proxy(sample)  # a reference cycle would keep its table in memory
-        self._deployment = sample.table.course
+        self._deployment = sample.table.deployment
         if self._deployment:
             self.costs = self._deployment.costs
         else:
@@ -329,7 +329,7 @@ class SampleSpending:
     # The cost of each request
 
     @cached_property
-    def each(self) -> Floats | None:
+    def per_request(self) -> Floats | None:
         """Each request's whole cost."""
         table = self._sample.table
         if "cost" in table.columns:  # a turn or a task brings the sum of its calls' costs
@@ -371,9 +371,9 @@ class SampleSpending:
     def is_priced(self) -> bool:
         """Whether what is paid for, tokens or replicas, has a price."""
         if self._deployment:
-            return not self._deployment.unpriced
+            return not self._deployment.unpriced_components
         if self.costs.pay_for == "replicas":
-            return self.costs.prices_a_replica
+            return self.costs.has_replica_price
         return self.prices is not None or self.as_recorded is not None or self._priced_rows is not None
 
     @cached_property
@@ -405,7 +405,7 @@ class SampleSpending:
         """The price of each request's tokens by kind of token, even where replicas are paid for in their place."""
         table = self._sample.table
         if self._deployment:
-            return {name: table[name] for name in self._deployment.token_usd} if self.is_priced else None
+            return {name: table[name] for name in self._deployment.token_cost_columns} if self.is_priced else None
         if self.as_recorded is not None:
             return {"tokens": self.as_recorded}
         uncounted = np.isnan(table["input_tokens"]) & np.isnan(table["output_tokens"])  # as a function may leave them
@@ -463,9 +463,9 @@ class SampleSpending:
             return None
         token_usd = {kind: float(usd[rows].mean()) for kind, usd in self.by_kind.items()} if self.by_kind else None
         served_rate = self.rate * self.completion_ratio if self.rate else None
-        return MonthModel.of(self.costs, self.rate, served_rate, token_usd)
+        return MonthModel.from_load(self.costs, self.rate, served_rate, token_usd)
 
-    def monthly(self, cost: Floats) -> float | None:
+    def project_to_month(self, cost: Floats) -> float | None:
         """Returns what this cost of the sample's requests comes to in a month of the whole run."""
         run = self._sample.run
         if run.spending.month is None:

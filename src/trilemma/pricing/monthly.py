@@ -53,7 +53,7 @@ class MonthModel:
     token_usd: dict[str, float] | None = None  # what one request's tokens cost, by kind of token
 
     @classmethod
-    def of(
+    def from_load(
         cls, costs: Costs, rate: float | None, served_rate: float | None, token_usd: dict[str, float] | None
     ) -> "MonthModel | None":
         """Returns the month of a load at `rate`, or None if its volume is unknown.

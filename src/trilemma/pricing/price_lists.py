@@ -140,7 +140,7 @@ class TokenRates(msgspec.Struct, frozen=True, kw_only=True):
             units={name: usd * factor if name in _PARTS_OF_TOKENS else usd for name, usd in self.units.items()},
         )
 
-    def itemise(self, tokens: BilledTokens, units: Mapping[str, float], share_paid: float) -> dict[str, Amounts]:
+    def itemize(self, tokens: BilledTokens, units: Mapping[str, float], share_paid: float) -> dict[str, Amounts]:
         """Returns the dollars for each kind. A part of the tokens that has no price of its own pays that of text."""
         cached = _minimum(tokens.cached, tokens.input)
         written = _minimum(tokens.cache_write, tokens.input - cached)
@@ -206,7 +206,7 @@ def _rates_at(schedule: Sequence[TokenRates], at_unix: float, input_tokens: floa
     return schedule[0]
 
 
-def itemise(
+def itemize(
     schedule: Sequence[TokenRates],
     at_unix: Amounts,
     tokens: BilledTokens,
@@ -215,12 +215,12 @@ def itemise(
 ) -> dict[str, Amounts]:
     """Prices one request, or a column of them, each at the rates that fit its time and its length."""
     if not isinstance(tokens.input, np.ndarray):
-        return _rates_at(schedule, at_unix, tokens.input).itemise(tokens, units, share_paid)
-    lines = schedule[0].itemise(tokens, units, share_paid)
+        return _rates_at(schedule, at_unix, tokens.input).itemize(tokens, units, share_paid)
+    lines = schedule[0].itemize(tokens, units, share_paid)
     for rates in schedule[1:]:
         fits = (np.asarray(at_unix) >= rates.from_unix) & (tokens.input > rates.above_input)
         if fits.any():
-            later = rates.itemise(tokens, units, share_paid)
+            later = rates.itemize(tokens, units, share_paid)
             lines = {kind: np.where(fits, later.get(kind, 0.0), lines.get(kind, 0.0)) for kind in lines | later}
     return lines
 
@@ -267,9 +267,11 @@ class Prices(msgspec.Struct, frozen=True, omit_defaults=True):
     models: dict[str, "Prices | None"] = {}
 
     @classmethod
-    def flat(cls, input: float, output: float, cached: float | None = None, written: float | None = None) -> "Prices":
+    def flat(
+        cls, input: float, output: float, cached: float | None = None, cache_write: float | None = None
+    ) -> "Prices":
         """Returns a price list that is the same at every length."""
-        return cls.stated([StatedTier(-1, input, output, cached, written)])
+        return cls.stated([StatedTier(-1, input, output, cached, cache_write)])
 
     @classmethod
     def stated(cls, tiers: "Sequence[StatedTier]") -> "Prices":
@@ -313,15 +315,15 @@ class Prices(msgspec.Struct, frozen=True, omit_defaults=True):
             tier_is_fixed=False,
             models=self._map_models(lambda prices: prices.with_extras(extras)),
         )
-        return prices.asking(self.asked_tier, fixed=self.tier_is_fixed)
+        return prices.with_requested_tier(self.asked_tier, fixed=self.tier_is_fixed)
 
-    def asking(self, tier: str | None, *, fixed: bool = False) -> "Prices":
+    def with_requested_tier(self, tier: str | None, *, fixed: bool = False) -> "Prices":
         """Returns these prices for requests that ask for a tier. Unless it is `fixed`, the reply's own tier wins."""
         if tier is None or self.tier_is_fixed:
             return self
         schedule, _ = self.resolve_tiers([tier])
         tiers = {STANDARD_TIER: self.standard_rates} | self.tiers
-        models = self._map_models(lambda prices: prices.asking(tier, fixed=fixed))
+        models = self._map_models(lambda prices: prices.with_requested_tier(tier, fixed=fixed))
         return replace(self, rates=schedule, tiers=tiers, asked_tier=tier, tier_is_fixed=fixed, models=models)
 
     def resolve_tiers(self, tiers: Sequence[str]) -> tuple[list[TokenRates], list[str]]:
@@ -346,18 +348,18 @@ class Prices(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def cost(self, at_unix: ArrayLike, *counts: ArrayLike) -> NDArray[np.float64]:
         """Prices requests that have only plain tokens. The counts are those of PRICED_TOKENS, in their order."""
-        return np.asarray(sum(self.itemised(at_unix, *counts).values()))
+        return np.asarray(sum(self.itemized(at_unix, *counts).values()))
 
-    def itemised(self, at_unix: ArrayLike, *counts: ArrayLike) -> dict[str, NDArray[np.float64]]:
+    def itemized(self, at_unix: ArrayLike, *counts: ArrayLike) -> dict[str, NDArray[np.float64]]:
         """Returns `cost` by kind of token. An unknown count has no charge."""
         columns = np.broadcast_arrays(*(np.nan_to_num(np.asarray(count, np.float64)) for count in counts))
-        return itemise(self.rates, at_unix, BilledTokens(*columns), {}, 1 - self.discount)
+        return itemize(self.rates, at_unix, BilledTokens(*columns), {}, 1 - self.discount)
 
     def cost_of_one(self, at_unix: float, *counts: int) -> float:
         """Returns `cost` for one request, far more quickly."""
-        return float(sum(itemise(self.rates, at_unix, BilledTokens(*counts), {}, 1 - self.discount).values()))
+        return float(sum(itemize(self.rates, at_unix, BilledTokens(*counts), {}, 1 - self.discount).values()))
 
-    def ceiling(
+    def max_cost(
         self,
         input_tokens: float,
         output_tokens: float,
@@ -394,7 +396,7 @@ class Prices(msgspec.Struct, frozen=True, omit_defaults=True):
             max_usd = max(max_usd, tokens_usd * factor + rates.per_request)
         return (1 - self.discount) * max_usd
 
-    def tool_call_ceiling(self) -> float:
+    def max_tool_call_cost(self) -> float:
         """Returns the highest fee for one call of a server-side tool, or 0 if no tool has a price."""
         fees: list[float] = []
         for rates in self.rates:
@@ -412,16 +414,16 @@ class StatedTier(NamedTuple):
     input: float
     output: float
     cached: float | None = None
-    written: float | None = None
+    cache_write: float | None = None
     reasoning: float | None = None
 
-    def over(self, base: "StatedTier") -> "StatedTier":
+    def with_defaults_from(self, base: "StatedTier") -> "StatedTier":
         """Fills in the prices that this tier leaves out, at the ratio to input or output that they have in `base`."""
         input_ratio = self.input / base.input if base.input else 1
         output_ratio = self.output / base.output if base.output else 1
         return self._replace(
             cached=_inherit_price(self.cached, base.cached, input_ratio),
-            written=_inherit_price(self.written, base.written, input_ratio),
+            cache_write=_inherit_price(self.cache_write, base.cache_write, input_ratio),
             reasoning=_inherit_price(self.reasoning, base.reasoning, output_ratio),
         )
 
@@ -433,7 +435,7 @@ class StatedTier(NamedTuple):
             input=self.input,
             output=self.output,
             cached=self.input if self.cached is None else self.cached,
-            cache_write=self.input if self.written is None else self.written,
+            cache_write=self.input if self.cache_write is None else self.cache_write,
             reasoning=self.output if self.reasoning is None else self.reasoning,
         )
 
@@ -503,7 +505,7 @@ def list_prices(
     )
     if provider is None and vendor.id == "openai" and _public_url(url) != url:
         prices = _regional_prices(prices, entry.id)
-    return prices.asking(normalize_tier(service_tier))
+    return prices.with_requested_tier(normalize_tier(service_tier))
 
 
 def _public_url(url: str) -> str:

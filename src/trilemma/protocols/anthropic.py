@@ -189,7 +189,7 @@ class AnthropicReply(Reply):
         kind = event.type
         block = event.delta or event.content_block or _AnthropicBlock()
         if kind in ("content_block_delta", "content_block_start"):
-            self.take_output(at, block.text or "", block.thinking or "", block.partial_json or "")
+            self.record_output(at, block.text or "", block.thinking or "", block.partial_json or "")
             if kind == "content_block_start":
                 self._note_block(block)
             if block.name:
@@ -197,7 +197,7 @@ class AnthropicReply(Reply):
             elif block.partial_json:
                 self._empty_call = None
         elif kind == "message_start" and isinstance(event.message, _AnthropicMessage):
-            self.served.model = event.message.model
+            self.service_details.model = event.message.model
             self._read_usage(event.message.usage, final=False)
         elif kind in ("content_block_stop", "message_delta"):
             if self._empty_call:
@@ -207,7 +207,7 @@ class AnthropicReply(Reply):
             self._read_usage(event.usage, final=True)
             check_finish(self.finish_reason, ANTHROPIC_FINISHES)
         elif kind == "message_stop":
-            self.end_marked = True
+            self.saw_end_marker = True
         elif kind == "error" or event.error:
             raise stream_error(data)
 
@@ -218,11 +218,11 @@ class AnthropicReply(Reply):
             raise stream_error(data)
         if message.content is None:
             raise ReplyError(Failure.MALFORMED, error_text(data))
-        self.served.model = message.model
+        self.service_details.model = message.model
         for block in message.content:
             self._note_block(block)
             call = f"{block.name}{block.input}" if block.name else ""
-            self.take_output(0, block.text or "", block.thinking or "", call)
+            self.record_output(0, block.text or "", block.thinking or "", call)
         self.finish_reason = message.stop_reason
         self._read_usage(message.usage, final=True)
         check_finish(self.finish_reason, ANTHROPIC_FINISHES)
@@ -230,16 +230,16 @@ class AnthropicReply(Reply):
     def _note_block(self, block: _AnthropicBlock) -> None:
         """Notes a web search or a fallback model, since a stream that is cut short has no final usage to show them."""
         if block.type == "server_tool_use" and block.name == "web_search":
-            self.served.count_tool(WEB_SEARCHES)
+            self.service_details.count_tool(WEB_SEARCHES)
         elif block.type == "fallback" and isinstance(block.to, dict):
-            self.served.model = block.to.get("model") or self.served.model
+            self.service_details.model = block.to.get("model") or self.service_details.model
 
     def _read_usage(self, fields: dict[str, Any] | None, *, final: bool) -> None:
         """Updates the counts. The API's input leaves out cached tokens, and its first output count is a placeholder."""
         if fields is None:
             return
         reported = convert_usage(fields, _AnthropicUsage)
-        self.served.note_usage(fields)
+        self.service_details.note_usage(fields)
         if final and reported.iterations:
             self._note_iterations(reported.iterations)
         usage = self.usage
@@ -265,13 +265,15 @@ class AnthropicReply(Reply):
             raise ReplyError(Failure.TOO_LARGE, f"its usage passed the limit of {_MAX_ITERATIONS:,} iterations")
         fallback = next((entry for entry in iterations if entry.type == "fallback_message"), None)
         if fallback:
-            self.served.model = fallback.model or self.served.model
+            self.service_details.model = fallback.model or self.service_details.model
             # A model that declined before any output is not billed.
             iterations = [entry for entry in iterations if entry.output_tokens or entry.type != "message"]
         elif not any(entry.type == "message" for entry in iterations):
-            iterations = [*iterations, convert_usage(self.served.usage or {}, _AnthropicUsage)]
+            iterations = [*iterations, convert_usage(self.service_details.usage or {}, _AnthropicUsage)]
         if fallback or len(iterations) > 1:
-            self.served.iterations = tuple(_to_iteration(entry, self.served.model) for entry in iterations)
+            self.service_details.iterations = tuple(
+                _to_iteration(entry, self.service_details.model) for entry in iterations
+            )
 
 
 def _to_iteration(entry: _AnthropicUsage, reply_model: Any) -> BilledIteration:

@@ -205,7 +205,7 @@ class TemplateReply(Reply):
     """Parses a reply of any JSON, JSON lines or SSE service, by the user's paths."""
 
     __slots__ = ("_last_data", "_paths")
-    may_be_lines = True
+    allows_json_lines = True
 
     def __init__(self, paths: ReplyPaths) -> None:
         super().__init__()
@@ -219,7 +219,7 @@ class TemplateReply(Reply):
         document: Any = data.decode(errors="replace")
         if document == "[DONE]" or (done and done.holds(document, event_name) and not data.startswith(b"{")):
             self.finish_reason = "done"
-            self.end_marked = True
+            self.saw_end_marker = True
             return
         try:
             parsed = json.loads(document)
@@ -245,7 +245,7 @@ class TemplateReply(Reply):
             raise stream_error(self._last_data)
         if paths.when is None or paths.when.holds(document, event_name):
             values = paths.text.find(document)
-            self.take_output(at, "".join(_as_text(value) for value in values if value not in ([], {})))
+            self.record_output(at, "".join(_as_text(value) for value in values if value not in ([], {})))
         self.usage.input = _sum_token_counts(paths.input_tokens, document) or self.usage.input
         self.usage.output = _sum_token_counts(paths.output_tokens, document) or self.usage.output
         if paths.done and paths.done.holds(document, event_name):

@@ -285,10 +285,10 @@ class BedrockReply(Reply):
         self.finish_reason = event.stop_reason or self.finish_reason
         if event.usage is not None:
             self._read_usage(convert_usage(event.usage, _BedrockUsage))
-            self.served.note_usage(event.usage)
+            self.service_details.note_usage(event.usage)
             self._note_service(event)
             self.timing.total = read_timing_ms(event.metrics, "latencyMs")
-            self.end_marked = bool(self.finish_reason)
+            self.saw_end_marker = bool(self.finish_reason)
         check_finish(self.finish_reason, BEDROCK_FINISHES)
 
     def read_whole(self, data: bytes) -> None:
@@ -317,10 +317,10 @@ class BedrockReply(Reply):
         call = (tool.name or "") + str(tool.input or "")
         if call:
             self._empty_call = None
-        self.take_output(at, block.text or "", reasoning_text or "", call)
+        self.record_output(at, block.text or "", reasoning_text or "", call)
 
     def _note_service(self, event: _BedrockEvent) -> None:
-        served = self.served
+        served = self.service_details
         if event.service_tier:
             served.tier = event.service_tier.type
         if event.performance_config:

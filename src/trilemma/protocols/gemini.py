@@ -219,10 +219,10 @@ class GeminiReply(Reply):
 
     def _read_chunk(self, chunk: _GeminiChunk, at: int) -> None:
         if isinstance(chunk.model_version, str):
-            self.served.model = chunk.model_version.removeprefix("models/")
+            self.service_details.model = chunk.model_version.removeprefix("models/")
         if chunk.usage_metadata:
             self._read_usage(convert_usage(chunk.usage_metadata, _GeminiUsage))
-            self.served.note_usage(chunk.usage_metadata)
+            self.service_details.note_usage(chunk.usage_metadata)
         if chunk.error:
             raise stream_error(msgspec.json.encode(chunk.error))
         if chunk.prompt_feedback and chunk.prompt_feedback.block_reason:
@@ -244,7 +244,7 @@ class GeminiReply(Reply):
                 self._count_grounding(candidate.grounding_metadata)
             if candidate.finish_reason != "FINISH_REASON_UNSPECIFIED":
                 self.finish_reason = candidate.finish_reason or self.finish_reason
-        self.take_output(at, text, reasoning, call)
+        self.record_output(at, text, reasoning, call)
         check_finish(self.finish_reason, GEMINI_FINISHES)
 
     def _count_grounding(self, grounding: _GeminiGrounding) -> None:
@@ -254,7 +254,7 @@ class GeminiReply(Reply):
         queries |= {("retrieval", "") for _ in grounding.retrieval_queries or ()}
         queries |= {("maps", "") for source in grounding.grounding_chunks or () if source.maps}
         for kind, _ in queries - self._billed_queries:
-            self.served.count_tool(_GROUNDING_UNITS[kind])
+            self.service_details.count_tool(_GROUNDING_UNITS[kind])
         self._billed_queries |= queries
 
     def _read_usage(self, latest: _GeminiUsage) -> None:

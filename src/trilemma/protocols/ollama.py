@@ -106,7 +106,7 @@ class OllamaReply(Reply):
     """Parses a reply of either API. A stream is JSON lines."""
 
     __slots__ = ()
-    may_be_lines = True
+    allows_json_lines = True
 
     def read_event(self, data: bytes, at: int) -> None:
         """Parses one line of a stream."""
@@ -116,7 +116,7 @@ class OllamaReply(Reply):
         if line.done is None and line.message is None and line.response is None:
             raise unexpected_json_error(error_text(data))
         message = line.message or _OllamaMessage(content=line.response, thinking=line.thinking)
-        self.take_output(at, message.content or "", message.thinking or "", str(message.tool_calls or ""))
+        self.record_output(at, message.content or "", message.thinking or "", str(message.tool_calls or ""))
         if line.done:
             self._read_last_line(line)
 
@@ -127,7 +127,7 @@ class OllamaReply(Reply):
 
     def _read_last_line(self, line: _OllamaLine) -> None:
         self.finish_reason = line.done_reason or "stop"
-        self.end_marked = True
+        self.saw_end_marker = True
         self.usage.input = line.prompt_eval_count or None
         self.usage.output = line.eval_count or None
         fields = msgspec.structs.asdict(line)

@@ -183,7 +183,7 @@ class OpenAIReply(Reply):
         except JSON_ERRORS:
             marker = data.strip()
             if marker == b"[DONE]":
-                self.end_marked = True
+                self.saw_end_marker = True
             if marker in NO_CONTENT_EVENTS:
                 return
             chunk = decode_leniently(data, _ChatChunk)
@@ -191,7 +191,7 @@ class OpenAIReply(Reply):
         for choice in chunk.choices or ():
             delta = choice.delta
             text = choice.text if delta is None else delta.content
-            if self.first_answer_at is not None and text and type(text) is str and self.kept is None:
+            if self.first_answer_at is not None and text and type(text) is str and self.kept_text is None:
                 self.characters += len(text)
             elif delta is not None and delta == _ChatMessage(text) and type(text) is str:  # it holds only text
                 self._count_output(at, text, "", "")
@@ -251,7 +251,7 @@ class OpenAIReply(Reply):
             raise
 
     def _note_service(self, chunk: _ChatChunk) -> None:
-        served = self.served
+        served = self.service_details
         served.model = chunk.model or served.model
         served.tier = chunk.service_tier or served.tier
 
@@ -262,7 +262,7 @@ class OpenAIReply(Reply):
         usage = chunk.usage or groq.usage
         if usage:
             update_openai_usage(self.usage, usage)
-            self.served.note_usage(usage)
+            self.service_details.note_usage(usage)
         self.timing = parse_timing(chunk.timings, chunk.metrics, usage) or self.timing
         if chunk.error or (chunk.message and _ERROR_OBJECT.search(data)):
             raise stream_error(data)
@@ -380,11 +380,11 @@ class EmbeddingsReply(Reply):
             raise stream_error(data)
         if reply.data is None:
             raise ReplyError(Failure.MALFORMED, f"the reply has no embeddings: {error_text(data)}")
-        self.served.model = reply.model
+        self.service_details.model = reply.model
         if reply.usage:
             counts = convert_usage(reply.usage, _EmbeddingUsage)
             self.usage.input = counts.prompt_tokens or counts.total_tokens or None
-            self.served.note_usage(reply.usage)
+            self.service_details.note_usage(reply.usage)
         vectors = len(list(filter(_is_vector, reply.data)))
         inputs = self._batch_size or len(reply.data)
         self.characters = vectors
@@ -406,7 +406,7 @@ class ChatWriter:
     """Writes a reply as the chat API does, streamed or whole. It collects the bytes that are ready for the client."""
 
     def __init__(self, request_id: str, model: str, *, stream: bool, wants_usage: bool) -> None:
-        self.out: list[bytes] = []
+        self.pending_output: list[bytes] = []
         self.stream = stream
         self._wants_usage = wants_usage
         kind = "chat.completion.chunk" if stream else "chat.completion"
@@ -417,7 +417,7 @@ class ChatWriter:
         self._is_in_call = False
         self._has_arguments = False
 
-    def say(self, text: str | None, field: str = "content") -> None:
+    def add_text(self, text: str | None, field: str = "content") -> None:
         """Adds text to the message's content, or to another of its fields."""
         if not text:
             return
@@ -426,9 +426,9 @@ class ChatWriter:
         else:
             self._texts.setdefault(field, []).append(text)
 
-    def think(self, text: str | None) -> None:
+    def add_reasoning(self, text: str | None) -> None:
         """Adds text to the message's reasoning."""
-        self.say(text, "reasoning_content")
+        self.add_text(text, "reasoning_content")
 
     def open_call(self, call_id: str | None, name: str, extra_fields: Fields | None = None) -> None:
         """Starts a tool call, and ends the one before. A call without an id gets one."""
@@ -474,13 +474,13 @@ class ChatWriter:
             self._write_delta({}, reason)
             if self._wants_usage and usage_field:
                 self._write_event({"choices": [], **usage_field})
-            self.out.append(b"data: [DONE]\n\n")
+            self.pending_output.append(b"data: [DONE]\n\n")
             return
         message = self._role | {"content": None} | {field: "".join(texts) for field, texts in self._texts.items()}
         if self._calls:
             message["tool_calls"] = self._calls
         choice = {"index": 0, "message": message, "finish_reason": reason}
-        self.out.append(msgspec.json.encode(self._envelope | {"choices": [choice], **usage_field}))
+        self.pending_output.append(msgspec.json.encode(self._envelope | {"choices": [choice], **usage_field}))
 
     def _chat_finish_reason(self, backend_reason: str | None) -> str:
         """Returns OpenAI's name for a reason. An unknown one is passed on: `stop` would call a fragment complete."""
@@ -496,7 +496,7 @@ class ChatWriter:
         self._role = {}
 
     def _write_event(self, fields: Fields) -> None:
-        self.out.append(b"data: %b\n\n" % msgspec.json.encode(self._envelope | fields))
+        self.pending_output.append(b"data: %b\n\n" % msgspec.json.encode(self._envelope | fields))
 
 
 def _service_tier_field(billing: Billing) -> dict[str, str]:

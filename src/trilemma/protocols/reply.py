@@ -40,13 +40,22 @@ class Reply(ABC):
     Times are whatever the caller passes as `at`.
     """
 
-    may_be_lines = False  # whether the API can stream JSON lines
+    allows_json_lines = False  # whether the API can stream JSON lines
 
     __slots__ = (
         *("_data_lines", "_data_size", "_event_name", "_is_between_events", "_is_lines", "_is_stream", "_is_thinking"),
-        *("_last_at", "_partial_tag", "_pending", "_skip_newline", "_stray_json", "characters", "end_marked", "events"),
-        *("finish_reason", "first_answer_at", "kept", "output_times", "reasoning_bytes", "reasoning_events"),
-        *("saw_reasoning", "served", "timing", "usage"),
+        *(
+            "_last_at",
+            "_partial_tag",
+            "_pending",
+            "_skip_newline",
+            "_stray_json",
+            "characters",
+            "saw_end_marker",
+            "events",
+        ),
+        *("finish_reason", "first_answer_at", "kept_text", "output_times", "reasoning_bytes", "reasoning_events"),
+        *("saw_reasoning", "service_details", "timing", "usage"),
     )
 
     def __init__(self) -> None:
@@ -59,10 +68,10 @@ class Reply(ABC):
         self.events = 0
         self.usage = TokenUsage()
         self.timing = ReportedTiming()
-        self.served = ServiceDetails()
+        self.service_details = ServiceDetails()
         self.finish_reason: str | None = None
-        self.end_marked = False  # whether the API's end marker, such as [DONE], has come
-        self.kept: list[str] | None = None  # set it to a list to keep the answer's text
+        self.saw_end_marker = False  # whether the API's end marker, such as [DONE], has come
+        self.kept_text: list[str] | None = None  # set it to a list to keep the answer's text
 
         self._is_stream: bool | None = None  # None until the first bytes show the framing
         self._is_lines = False
@@ -113,7 +122,7 @@ class Reply(ABC):
 
     def feed_each(self, parts: list[bytes], times: list[int]) -> None:
         """Does what `feed` would for each part and its time, but faster if all of them are plain answer text."""
-        is_mid_answer = self._is_between_events and self.first_answer_at is not None and self.kept is None
+        is_mid_answer = self._is_between_events and self.first_answer_at is not None and self.kept_text is None
         if is_mid_answer and all(map(bytes.endswith, parts, repeat(b"\n\n"))):
             characters = self.count_text(parts)
             if characters:
@@ -146,12 +155,12 @@ class Reply(ABC):
     @property
     def complete(self) -> bool:
         """Whether the API itself has signaled that nothing more will come."""
-        return self.end_marked and self.finish_reason is not None
+        return self.saw_end_marker and self.finish_reason is not None
 
     @property
     def answer(self) -> str:
         """The text that a conversation's history would hold. It needs `kept_text`."""
-        text = "".join(self.kept or ())
+        text = "".join(self.kept_text or ())
         if text.lstrip().startswith(_THINK_OPEN):
             text = text.partition(_THINK_CLOSE)[2].lstrip()
         return replace_surrogates(text)
@@ -195,10 +204,10 @@ class Reply(ABC):
 
     def _check_end(self) -> None:
         """Raises ReplyError if the body ended before the reply did."""
-        if not (self.finish_reason or self.end_marked):
+        if not (self.finish_reason or self.saw_end_marker):
             raise ReplyError(Failure.CUT, "the stream ended without a finish reason")
 
-    def take_output(self, at: int, text: str = "", reasoning: str = "", call: str = "") -> None:
+    def record_output(self, at: int, text: str = "", reasoning: str = "", call: str = "") -> None:
         """Records all the output of one event. `call` is a piece of a tool call, or a refusal."""
         if text or reasoning or call:
             self.output_times.append(at)
@@ -206,12 +215,12 @@ class Reply(ABC):
 
     def _take_call_without_arguments(self, name: str, named_at: int) -> None:
         """Records a tool call's name as its only output, keeping the output times in order."""
-        self.take_output(max([named_at, *self.output_times[-1:]]), call=name)
+        self.record_output(max([named_at, *self.output_times[-1:]]), call=name)
 
     def _count_output(self, at: int, text: str, reasoning: str, call: str) -> None:
         self.characters += len(text) + len(reasoning) + len(call)
-        if self.kept is not None:
-            self.kept.append(text + call)
+        if self.kept_text is not None:
+            self.kept_text.append(text + call)
         if reasoning:
             self.saw_reasoning = True
             self.reasoning_events += 1
@@ -247,7 +256,7 @@ class Reply(ABC):
         start = start.removeprefix(_BOM).lstrip()
         if start.startswith(b"<"):
             raise ReplyError(Failure.MALFORMED, f"a web page came in place of a reply: {excerpt(start)}")
-        if self.may_be_lines and start.startswith(b"{"):
+        if self.allows_json_lines and start.startswith(b"{"):
             first_line, line_end, _ = start.partition(b"\n")
             if line_end:
                 self._is_lines = first_line.rstrip().endswith(b"}")

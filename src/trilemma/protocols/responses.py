@@ -184,13 +184,13 @@ class ResponsesReply(Reply):
         kind = event.type
         delta = event.delta if isinstance(event.delta, str) else ""
         if kind == _TEXT_EVENT:
-            self.take_output(at, delta)
+            self.record_output(at, delta)
         elif kind in _REASONING_EVENTS:
-            self.take_output(at, reasoning=delta)
+            self.record_output(at, reasoning=delta)
         elif kind in _CALL_EVENTS:
-            self.take_output(at, call=delta)
+            self.record_output(at, call=delta)
         elif kind == _PARTIAL_IMAGE_EVENT:
-            self.take_output(at, call="[image]")
+            self.record_output(at, call="[image]")
         elif kind == "response.created" and event.response:
             self._note_service(event.response)
         elif kind == "response.output_item.done":
@@ -213,16 +213,16 @@ class ResponsesReply(Reply):
 
     def _read_finished_item(self, item: _ResponsesItemHeader, at: int) -> None:
         if unit := _billed_unit(item):
-            self.served.count_tool(unit)
+            self.service_details.count_tool(unit)
         if item.type in _ANSWERING_ITEMS and self.first_answer_at is None:
-            self.take_output(at, call=f"[{item.type}]")
+            self.record_output(at, call=f"[{item.type}]")
 
     def _read_final(self, response: _ResponsesBody, data: bytes) -> None:
         self._note_service(response)
         self._count_tools(response)
         if response.usage:
             update_openai_usage(self.usage, response.usage)
-            self.served.note_usage(response.usage)
+            self.service_details.note_usage(response.usage)
         self.timing = parse_timing(response.timings, response.metrics) or self.timing
         if response.error or response.status not in (None, "completed", "incomplete"):
             cause = error_text(data) if response.error else f"the response's status is {response.status}"
@@ -233,18 +233,18 @@ class ResponsesReply(Reply):
             self.forget_times()
         details = response.incomplete_details or _ResponsesDetails()
         self.finish_reason = details.reason or response.status or "completed"
-        self.end_marked = True
+        self.saw_end_marker = True
         check_finish(self.finish_reason, RESPONSES_FINISHES)
 
     def _note_service(self, response: _ResponsesBody) -> None:
-        served = self.served
+        served = self.service_details
         served.model = response.model or served.model
         served.tier = response.service_tier or served.tier
 
     def _count_tools(self, response: _ResponsesBody) -> None:
         """Counts billed tool calls. The final output overrides the streamed items, and `tool_usage` overrides both."""
         in_output = Counter(filter(None, map(_billed_unit, response.output or ())))
-        counts: dict[str, float] = (self.served.tools or {}) | dict(in_output)
+        counts: dict[str, float] = (self.service_details.tools or {}) | dict(in_output)
         tool_usage = response.tool_usage if isinstance(response.tool_usage, dict) else {}
         for name, unit, field in _COUNTED_TOOLS:
             count = tool_usage[name].get(field) if isinstance(tool_usage.get(name), dict) else None
@@ -252,22 +252,22 @@ class ResponsesReply(Reply):
                 counts[unit] = count
         if counts.get(_IMAGE_OUTPUT):
             counts.pop(_BILLED_ITEMS["image_generation_call"], None)
-        self.served.tools = counts or None
+        self.service_details.tools = counts or None
         known_tools = {name for name, _, _ in _COUNTED_TOOLS}
         unknown_usage = {name: value for name, value in tool_usage.items() if name not in known_tools}
         if unknown_usage:
-            self.served.note_usage({"tool_usage": unknown_usage})
+            self.service_details.note_usage({"tool_usage": unknown_usage})
 
     def _read_item(self, item: _ResponsesItem) -> None:
         parts = [*(item.content or ()), *(item.summary or ())]
         text = "".join(part.text or part.refusal or "" for part in parts)
         if item.type == "reasoning":
-            self.take_output(0, reasoning=text)
+            self.record_output(0, reasoning=text)
             return
         call = (item.name or "") + str(item.arguments or item.input or "")
         if not call and (item.type in _ANSWERING_ITEMS or item.type.endswith("_call")):
             call = f"[{item.type}]"
-        self.take_output(0, text, call=call)
+        self.record_output(0, text, call=call)
 
 
 def _billed_unit(item: _ResponsesItem | _ResponsesItemHeader) -> str | None:

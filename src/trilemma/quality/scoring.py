@@ -99,7 +99,7 @@ class GoldenCase:
     rubric: str | None
 
     @classmethod
-    def of(cls, row: dict[str, Any], rules: ScoringRules) -> "GoldenCase":
+    def from_row(cls, row: dict[str, Any], rules: ScoringRules) -> "GoldenCase":
         """Builds the case from a row. Raises InputError if a check is invalid, or if the row has none."""
         cells = {normalize_name(str(name)): value for name, value in row.items() if not _is_blank(value)}
         if not rules.scorer:
@@ -123,7 +123,7 @@ class GoldenCase:
         tests = [(check, _build_row_test(check, value, cells, rules)) for check, value in checks.items()]
         return cls(row, tests, rules.scorer, rubric)
 
-    def mark(self, answer: str) -> Grade:
+    def grade(self, answer: str) -> Grade:
         """Scores an answer by every check except the judge model."""
         try:
             for check, test in self.tests:

@@ -148,7 +148,7 @@ class Costs(msgspec.Struct, frozen=True, kw_only=True):
         return self.replica_hour is not None or self.kwh is not None
 
     @property
-    def prices_a_replica(self) -> bool:
+    def has_replica_price(self) -> bool:
         """Whether a replica has a price, from its rent or from the power that it draws."""
         return self.replica_hour is not None or (self.kwh is not None and self.replica_watts is not None)
 

@@ -305,7 +305,7 @@ class Timeline:
                 points[name].append((t_s, value))
         return cls(points)
 
-    def levels(self, name: str, start_s: float, end_s: float) -> Floats:
+    def gauge_values(self, name: str, start_s: float, end_s: float) -> Floats:
         """Returns the readings of a gauge within a period."""
         times, values = self._times_and_values(name)
         return np.asarray(values[(times >= start_s) & (times <= end_s)])
@@ -316,7 +316,7 @@ class Timeline:
         steps = np.diff(values, prepend=values[:1])
         return times, np.cumsum(np.where(steps < 0, values, steps))
 
-    def rise(self, name: str, start_s: float, end_s: float) -> float | None:
+    def increase(self, name: str, start_s: float, end_s: float) -> float | None:
         """Returns a counter's increase over a period, or None unless its readings cover nearly all of the period."""
         times, increases = self.counter(name)
         slack_s = 0.02 * (end_s - start_s) + 0.05
@@ -325,7 +325,7 @@ class Timeline:
         at_start, at_end = np.interp([start_s, end_s], times, increases)
         return float(at_end - at_start)
 
-    def widened(self, name: str, start_s: float, end_s: float) -> tuple[float, float]:
+    def widen_to_readings(self, name: str, start_s: float, end_s: float) -> tuple[float, float]:
         """Widens a period to the readings around it, for a counter that jumps and so cannot be interpolated."""
         times, _ = self._times_and_values(name)
         before = times[times <= start_s]
@@ -454,16 +454,18 @@ def _mark_tenant_limits(table: Table) -> None:
     over_quota = table.ended_with(Failure.QUOTA)
     if not over_quota.any():
         return
-    message_codes = [code for code, text in enumerate(table.texts) if text and text.startswith(_TENANT_LIMIT_MESSAGES)]
+    message_codes = [
+        code for code, text in enumerate(table.error_texts) if text and text.startswith(_TENANT_LIMIT_MESSAGES)
+    ]
     no_route_codes = [code for code, route in enumerate(table.routes) if route is None]
     is_limited = over_quota & np.isin(table["error_message"], message_codes) & np.isin(table["route"], no_route_codes)
     table.columns["error"] = np.where(is_limited, ERROR_CODES[Failure.TENANT_LIMIT], table["error"])
-    for (segment, error), counts in list(table.messages.items()):
+    for (segment, error), counts in list(table.error_counts.items()):
         if error is not Failure.QUOTA:
             continue
         for text in list(counts):
             if text.startswith(_TENANT_LIMIT_MESSAGES):
-                table.messages.setdefault((segment, Failure.TENANT_LIMIT), Counter())[text] += counts.pop(text)
+                table.error_counts.setdefault((segment, Failure.TENANT_LIMIT), Counter())[text] += counts.pop(text)
 
 
 # Recording gaps.

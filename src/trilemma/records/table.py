@@ -127,7 +127,7 @@ class ColumnBuilder:
         self.tenants: list[str | None] = []
         self.routes: list[str | None] = []
         self.error_texts: dict[str | None, int] = {None: 0}
-        self.messages: dict[tuple[str | None, Failure], Counter[str]] = {}
+        self.error_counts: dict[tuple[str | None, Failure], Counter[str]] = {}
         self.limit_headers: str | None = None
         self.gaps_us = _GrowingArray(np.float32)
         self.billing = _BillingColumns()
@@ -198,7 +198,7 @@ class ColumnBuilder:
             if record.limit_headers:
                 self.limit_headers = record.limit_headers
             if record.error and record.error_message:
-                counts = self.messages.setdefault((segment, record.error), Counter())
+                counts = self.error_counts.setdefault((segment, record.error), Counter())
                 if len(counts) < _MAX_DISTINCT_MESSAGES or record.error_message in counts:
                     counts[record.error_message] += 1
 
@@ -453,20 +453,20 @@ class Table:
     columns: dict[str, Floats]
     gaps_us: NDArray[np.float32]  # half the memory of float64, and exact up to 16 s
     # How often each error message occurred, by segment and kind of failure.
-    messages: dict[tuple[str | None, Failure], Counter[str]] = field(default_factory=dict)
+    error_counts: dict[tuple[str | None, Failure], Counter[str]] = field(default_factory=dict)
     limit_headers: str | None = None  # the last rate-limit headers that any request received
     segments: list[str | None] = field(default_factory=list)  # the column `segment` holds positions in this
     shares_gaps: bool = False  # in a simulated run, the requests of one batch refer to the same stored gaps
     tenants: list[str | None] = field(default_factory=list)  # for the column `tenant`
-    texts: list[str | None] = field(default_factory=lambda: [None])  # for the column `error_message`
-    course: "DeploymentTimeSeries | None" = None
+    error_texts: list[str | None] = field(default_factory=lambda: [None])  # for the column `error_message`
+    deployment: "DeploymentTimeSeries | None" = None
     routes: list[str | None] = field(default_factory=list)  # for the column `route`
     recording_gaps: Sequence["RecordingGap"] = ()
     billings: Sequence[Billing | None] = (None,)  # for the column `billing`
     unpriced: Sequence[tuple[str, ...]] = ((),)  # for the column `unpriced`
 
     @staticmethod
-    def of(records: Iterable[Record]) -> "Table":
+    def from_records(records: Iterable[Record]) -> "Table":
         """Builds a table from records in any order."""
         builder = ColumnBuilder()
         stream = iter(records)
@@ -480,18 +480,20 @@ class Table:
         return Table(
             columns=builder.finish(),
             gaps_us=builder.gaps_us.values,
-            messages=builder.messages,
+            error_counts=builder.error_counts,
             limit_headers=builder.limit_headers,
             segments=builder.segments,
             tenants=builder.tenants,
-            texts=list(builder.error_texts),
+            error_texts=list(builder.error_texts),
             routes=builder.routes,
             billings=builder.billing.billings,
             unpriced=list(builder.billing.unpriced_codes),
         )
 
     @staticmethod
-    def of_columns(columns: Mapping[str, Floats], gaps_us: NDArray[np.float32], segments: list[str | None]) -> "Table":
+    def from_columns(
+        columns: Mapping[str, Floats], gaps_us: NDArray[np.float32], segments: list[str | None]
+    ) -> "Table":
         """Builds a simulated run's table from columns that are already sorted. A missing one holds its default."""
         count = len(columns["start_s"])
         defaults = structs.asdict(Record(index=0, start_s=0.0, e2e_ms=0.0))
@@ -531,7 +533,7 @@ class Table:
             return counts
         return np.where(np.isnan(self["outcome"]), counts, self[MODEL_CALLS_PREFIX + name])
 
-    def as_back_ends_saw_it(self) -> "Table":
+    def backend_calls(self) -> "Table":
         """Returns the traffic that reached the backends: an assistant's model calls in place of its requests."""
         if "outcome" not in self.columns:
             return self
@@ -550,12 +552,14 @@ class Table:
             is_constant = values.strides[0] == 0
             columns[name] = values[: len(positions)] if is_constant else values[positions]
         messages = {}
-        if self.messages:
+        if self.error_counts:
             segments = {self.segments[int(code)] for code in np.unique(columns["segment"])}
             messages = {
-                (segment, error): counts for (segment, error), counts in self.messages.items() if segment in segments
+                (segment, error): counts
+                for (segment, error), counts in self.error_counts.items()
+                if segment in segments
             }
-        return replace(self, columns=columns, messages=messages)
+        return replace(self, columns=columns, error_counts=messages)
 
     def gaps_of(self, rows: Mask) -> NDArray[np.float32]:
         """Returns a copy of these requests' inter-token gaps in microseconds, request after request."""
@@ -634,13 +638,13 @@ class DeploymentComponent:
     kind: ComponentKind
     ready: Floats  # replicas that were serving
     starting: Floats  # replicas that were starting
-    use: Floats  # work in progress / capacity, which is infinite where there is work and no capacity
-    sync_s: int | None = None  # its autoscaler's period
-    waits_on_others: bool = False  # it holds a request while the model answers
+    utilization: Floats  # work in progress / capacity, which is infinite where there is work and no capacity
+    sync_period_s: int | None = None  # its autoscaler's period
+    waits_for_model: bool = False  # it holds a request while the model answers
     lags: list[ScaleUpLag] = field(default_factory=list)
-    unanswered_s: float = 0.0  # the longest time for which the load needed a replica that was not ordered
+    unmet_demand_s: float = 0.0  # the longest time for which the load needed a replica that was not ordered
     refused: int = 0
-    starts_spent: bool = False  # its quota was already used up at the start
+    quota_spent_at_start: bool = False  # its quota was already used up at the start
     cold_starts: int = 0
     mean_replicas: float | None = None
     month_usd: float | None = None  # the monthly cost of its replicas
@@ -657,7 +661,7 @@ class OutageImpact(NamedTuple):
     lost: int  # requests
     retried: int
     fails_over: bool
-    by_chance: bool  # an outage at another moment may lose a different number of requests
+    depends_on_timing: bool  # an outage at another moment may lose a different number of requests
 
 
 @dataclass(kw_only=True)
@@ -665,11 +669,11 @@ class DeploymentTimeSeries:
     """What a simulated deployment did over time, apart from its requests."""
 
     components: list[DeploymentComponent]  # the column `pool` holds positions in this, or -1 if none served a request
-    waiting: Floats  # queued requests
-    rung: Floats  # the number of active degradation steps
-    reliefs: list[str]  # the degradation steps; the column `applied_rungs` has a bit for each
-    losses: list[OutageImpact]
+    queued: Floats  # queued requests
+    active_rungs: Floats  # the number of active degradation steps
+    degradation_steps: list[str]  # the degradation steps; the column `applied_rungs` has a bit for each
+    outages: list[OutageImpact]
     costs: Costs
-    token_usd: list[str]  # the names of the columns that hold token costs
-    unpriced: list[str]  # the components whose price is unknown
+    token_cost_columns: list[str]  # the names of the columns that hold token costs
+    unpriced_components: list[str]  # the components whose price is unknown
     can_shed: bool

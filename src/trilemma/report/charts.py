@@ -14,7 +14,7 @@ from trilemma.analysis.run_view import RunView
 from trilemma.analysis.sample import RequestSample, metric_scale
 from trilemma.analysis.statistics import Distribution, percentile, rank
 from trilemma.analysis.targets import LATENCIES, METRICS, Statistic, Target
-from trilemma.analysis.verdict import Judgement
+from trilemma.analysis.verdict import Judgment
 from trilemma.records.reading import Timeline
 from trilemma.records.table import Floats
 from trilemma.report.document import BarChart, BarRow, ChartAxis, ChartSeries, LineChart, ReferenceLine
@@ -185,7 +185,7 @@ def tail_latency_charts(run: RunView) -> Iterator[LineChart]:
         series = []
         max_count = 0
         for style, part in enumerate(parts):
-            ordered = part.calls.ordered(metric)
+            ordered = part.calls.sorted_values(metric)
             if len(ordered):
                 nines = min(4, math.log10(1.01 * max(2, len(ordered))))
                 shares = 1 - np.logspace(0, -nines, _TAIL_POINTS)
@@ -213,7 +213,9 @@ def charts_over_time(run: RunView, timeline: Timeline) -> Iterator[LineChart]:
     yield load_over_time(sample, bins)
     series = [bins.series("in flight", _mean_in_flight(sample, bins.edges), 0)]
     for style, state in enumerate(("running", "waiting"), 1):
-        means = [mean_or_nan(timeline.levels(f"server_{state}", *edges)) for edges in itertools.pairwise(bins.edges)]
+        means = [
+            mean_or_nan(timeline.gauge_values(f"server_{state}", *edges)) for edges in itertools.pairwise(bins.edges)
+        ]
         if not np.isnan(means).all():
             series.append(bins.series(f"{state} on the server", means, style))
     yield bins.chart("Requests in flight", linear_axis(y_values(series)), series)
@@ -362,7 +364,7 @@ class LatencyAtRate(NamedTuple):
     """What was measured or simulated at one request rate."""
 
     rate: float
-    targets: Sequence[Judgement]
+    targets: Sequence[Judgment]
     latency_ms: dict[str, Distribution]
 
 
@@ -374,8 +376,8 @@ def latency_by_rate(
         return
     loads = sorted(loads, key=lambda load: load.rate)
     x = linear_axis([*(load.rate for load in loads), *(marker.value for marker in markers)])
-    judgements = [judgement for load in loads for judgement in load.targets]
-    names = dict.fromkeys(judgement.full_name for judgement in judgements if judgement.unit == "ms")
+    judgments = [judgment for load in loads for judgment in load.targets]
+    names = dict.fromkeys(judgment.full_name for judgment in judgments if judgment.unit == "ms")
     targets = [target for target in map(Target.parse, names) if target.metric in LATENCIES]
     for target in targets[:_MAX_RATE_CHARTS]:
         y, series, caption = _target_by_rate(loads, target)
@@ -395,11 +397,11 @@ def _target_by_rate(loads: Sequence[LatencyAtRate], target: Target) -> tuple[Cha
     points = []
     error_bars = []
     for load in loads:
-        for judgement in load.targets:
-            if judgement.full_name == target.full_text and judgement.measured:
-                points.append((load.rate, judgement.measured))
-                if judgement.low is not None and judgement.high is not None:
-                    error_bars.append((load.rate, judgement.low, judgement.high))
+        for judgment in load.targets:
+            if judgment.full_name == target.full_text and judgment.measured:
+                points.append((load.rate, judgment.measured))
+                if judgment.low is not None and judgment.high is not None:
+                    error_bars.append((load.rate, judgment.low, judgment.high))
 
     values = [ms for _, ms in points]
     captions = ["Bars are 95% confidence intervals."] if error_bars else []

@@ -151,7 +151,7 @@ def _list_changes(contrast: Contrast, outcome: ChangeVerdict) -> str:
     names = []
     for metric in metrics[:_MAX_NAMED_METRICS]:
         change = contrast.changes[metric]
-        parsed = Target.of_figure(metric)
+        parsed = Target.from_figure(metric)
         amount = _format_values(metric, change) if parsed.unit is SHARE else format_change(change.ratio)
         names.append(f"{describe_metric(parsed)} ({amount})")
     if len(metrics) > _MAX_NAMED_METRICS:
@@ -251,12 +251,14 @@ def _contrast_section(comparison: Comparison, contrast: Contrast) -> ReportSecti
 
 def _format_in_table(metric: str, value: float) -> str:
     """Returns a value for a row that is named after its metric, and so says what a rate counts."""
-    return f"{format_number(value)}/s" if Target.of_figure(metric).unit is PER_SECOND else format_metric(metric, value)
+    return (
+        f"{format_number(value)}/s" if Target.from_figure(metric).unit is PER_SECOND else format_metric(metric, value)
+    )
 
 
 def _adds_nothing(contrast: Contrast, metric: str) -> bool:
     """Returns whether a metric is a segment's, and has the same verdict as in the traffic as a whole."""
-    parsed = Target.of_figure(metric)
+    parsed = Target.from_figure(metric)
     overall = contrast.changes.get(parsed._replace(segment=None).figure)
     return parsed.segment is not None and overall is not None and overall.verdict is contrast.changes[metric].verdict
 
@@ -281,7 +283,7 @@ def _change_chart(comparison: Comparison, contrast: Contrast) -> BarChart:
         bars = [] if change.high is None else [(change.low, change.high, f"span {change.verdict}")]
         dot = (math.inf if change.ratio is None else change.ratio, change.verdict)
         text = f"{format_change(change.ratio)}, {_label_change(comparison, change)[0].lower()}"
-        rows.append(BarRow(full_metric_title(Target.of_figure(metric)), text, bars, dot=dot))
+        rows.append(BarRow(full_metric_title(Target.from_figure(metric)), text, bars, dot=dot))
         ratios.append(change.ratio or 0)
         for ratio in (change.ratio or 1e-9, change.low, change.high):
             if ratio and math.isfinite(ratio):
@@ -356,12 +358,12 @@ def _history_reason(history: History) -> str:
     shifts = [shift for shift in series.changes if shift.is_new and shift.verdict is history.verdict]
     if shifts:
         shift = min(shifts, key=lambda shift: shift.figure not in _HEADLINE_METRICS)
-        metric = describe_metric(Target.of_figure(shift.figure))
+        metric = describe_metric(Target.from_figure(shift.figure))
         text = f"At {_run_name(series.runs[shift.position])}, {metric} got {shift.verdict}, {_describe_shift(shift)}"
         return f"{text}, as did {counted(len(shifts) - 1, 'other figure')}." if len(shifts) > 1 else f"{text}."
     drifting = [metric for metric, trend in series.trends.items() if trend.is_new and trend.verdict is history.verdict]
     if drifting:
-        metrics = " and ".join(describe_metric(Target.of_figure(metric)) for metric in drifting[:_MAX_NAMED_METRICS])
+        metrics = " and ".join(describe_metric(Target.from_figure(metric)) for metric in drifting[:_MAX_NAMED_METRICS])
         return f"Over {runs}, {metrics} slowly got {history.verdict}."
     if series.runs[-1].left_out:
         return f"The latest run, {_run_name(series.runs[-1])}, cannot be judged: {series.runs[-1].left_out}."
@@ -484,7 +486,7 @@ def _trend_charts(series: HistorySeries) -> Iterator[LineChart]:
     numbers = range(1, count + 1, math.ceil(count / _MAX_RUN_TICKS))
     x = ChartAxis(0.5, count + 0.5, [(number, str(number)) for number in numbers])
     for metric in _followed_metrics(series):
-        parsed = Target.of_figure(metric)
+        parsed = Target.from_figure(metric)
         values = [math.nan if run.left_out else run.figures.get(metric, math.nan) for run in series.runs]
         line = ChartSeries("", list(enumerate(values, 1)), dots=count <= _MAX_HISTORY_RUNS)
         shifts = [

@@ -475,8 +475,8 @@ def _fill_pack(pack: Path, paths: Sequence[Path], overrides: RunOverrides, plan:
     for number, path in enumerate(paths, 1):
         records = _copy_records(path, pack, f"records/{number}")
         items.append(PackItem(records=records, summary=f"summary-{number}.json", report=f"report-{number}.html"))
-    items[0].aims = overrides.aims
-    items[0].terms = overrides.given
+    items[0].aims = overrides.targets
+    items[0].terms = overrides.applied_terms
     file = EvidenceFile(trilemma_version=__version__, made_unix=round(time.time()), items=items)
     file.import_rules = _IMPORT_RULES
     file.gateway_rules = _GATEWAY_RULES

@@ -437,7 +437,7 @@ def _what_if_table(explanation: Explanation) -> Iterator[DataTable]:
             before = getattr(explanation.e2e_ms, statistic)
             after = getattr(outcome.e2e_ms, statistic)
             cells.append(f"{_ms(after)} ({after / before - 1:+z.1%})" if before else _ms(after))
-        verdicts = ", ".join(f"{judgement.target} {judgement.verdict}" for judgement in outcome.targets)
+        verdicts = ", ".join(f"{judgment.target} {judgment.verdict}" for judgment in outcome.targets)
         return [_shorten(name), *cells, usd_or_blank(outcome.cost_usd), verdicts]
 
     current_cost = usd_or_blank(explanation.cost_usd.per_task.mean)

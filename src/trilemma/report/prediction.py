@@ -188,8 +188,8 @@ def build_deployment_sections(prediction: Prediction, part: RunView | None) -> l
         sections.append(ReportSection("Drill", [_drill_table(prediction.drill)]))
     blocks: list[Block] = []
     if deployment := prediction.deployment:
-        if part and part.calls.table.course and part.calls.sent.any():
-            stacked: list[Block] = list(_deployment_charts(part, part.calls.table.course))
+        if part and part.calls.table.deployment and part.calls.sent.any():
+            stacked: list[Block] = list(_deployment_charts(part, part.calls.table.deployment))
             sections.append(ReportSection("Load, replicas and latency", stacked, "One time axis for all."))
         blocks += [
             FactList(list(_deployment_facts(deployment, prediction.requests.sent or 0))),
@@ -350,13 +350,13 @@ def _deployment_charts(part: RunView, history: DeploymentTimeSeries) -> list[Lin
             counts["starting"] = pool.starting
         stack.append(count_chart(f"{'Instances' if pool.kind == 'serverless' else 'Replicas'} of {pool.name}", counts))
     stack += charts.latency_over_time(part, bins)
-    if history.waiting.any():
-        stack.append(count_chart("Requests that wait for a slot", {"waiting": history.waiting}))
-    if history.rung.any():
-        steps = ", ".join(f"{number} {name}" for number, name in enumerate(history.reliefs, 1))
-        stack.append(replace(count_chart("Step of the ladder", {"step": history.rung}), caption=steps))
+    if history.queued.any():
+        stack.append(count_chart("Requests that wait for a slot", {"waiting": history.queued}))
+    if history.active_rungs.any():
+        steps = ", ".join(f"{number} {name}" for number, name in enumerate(history.degradation_steps, 1))
+        stack.append(replace(count_chart("Step of the ladder", {"step": history.active_rungs}), caption=steps))
 
-    outages = [charts.vertical_marker(loss.at_s - bins.start_s, "outage") for loss in history.losses]
+    outages = [charts.vertical_marker(loss.at_s - bins.start_s, "outage") for loss in history.outages]
     del outages[_MAX_OUTAGE_MARKERS:]
     return [replace(chart, reference_lines=[*chart.reference_lines, *outages], stacked=True) for chart in stack]
 

@@ -28,17 +28,17 @@ def build_document(loaded: LoadedResult[AnyResult]) -> ReportDocument:
     result = loaded.result
     match result:
         case Prediction():
-            return prediction.build_prediction_document(result, loaded.part, loaded.curve)
+            return prediction.build_prediction_document(result, loaded.view, loaded.rate_curve)
         case Summary():
-            return run.build_run_document(result, loaded.part, loaded.timeline)
+            return run.build_run_document(result, loaded.view, loaded.timeline)
         case MultiRunSummary():
             return sweep.build_imported_runs_document(result)
         case SweepSummary():
             return sweep.build_sweep_document(result)
         case SizeResult():
-            return sizing.build_size_document(result, loaded.part, loaded.curve)
+            return sizing.build_size_document(result, loaded.view, loaded.rate_curve)
         case Frontier():
-            return sizing.build_frontier_document(result, loaded.part)
+            return sizing.build_frontier_document(result, loaded.view)
         case Comparison():
             return comparison.build_comparison_document(result)
         case History():

@@ -290,7 +290,7 @@ def _load_facts(summary: Summary) -> Iterator[FactRow]:
     if per_minute:
         yield FactRow("", ", ".join(per_minute), detail=True)
 
-    has_latency_target = any(judgement.target.partition(".")[0] in LATENCY_NAMES for judgement in summary.targets)
+    has_latency_target = any(judgment.target.partition(".")[0] in LATENCY_NAMES for judgment in summary.targets)
     if has_latency_target and throughput.goodput.per_s is not None:
         yield FactRow("Goodput", f"{format_rate(throughput.goodput.per_s)} within every latency SLO")
     yield FactRow("Tokens", _describe_tokens(summary))
@@ -397,7 +397,7 @@ def _failure_row(summary: Summary, view: RunView | None, kind: str) -> list[str]
     median_ms = 0.0
     if view:
         table = view.calls.table
-        for (_, failure), counts in table.messages.items():
+        for (_, failure), counts in table.error_counts.items():
             if failure == kind:
                 messages += counts
         median_ms = float(np.median(table["e2e_ms"][view.calls.failed & table.ended_with(Failure(kind))]))

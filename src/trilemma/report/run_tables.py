@@ -233,7 +233,7 @@ def _cost_facts(summary: Summary) -> Iterator[FactRow]:
     def listed(amounts: Mapping[str, float | None]) -> str:
         return ", ".join(f"{format_usd(usd)} {per}" for per, usd in amounts.items() if usd is not None)
 
-    judges_requests = any(judgement.unit == "ms" for judgement in summary.targets) or summary.quality
+    judges_requests = any(judgment.unit == "ms" for judgment in summary.targets) or summary.quality
     differs = judges_requests and cost.per_good_request != cost.per_request
     units = {
         "a task": cost.per_task,
@@ -445,7 +445,7 @@ def render_requests_csv(run: RunView) -> Iterator[bytes]:
         "error": [None, *Failure],
         "segment": table.segments or [None],
         "tenant": table.tenants or [None],
-        "error_message": table.texts or [None],
+        "error_message": table.error_texts or [None],
     }
     if sample.manifest.gateway:
         numbers["client_fault"] = table["client_fault"]

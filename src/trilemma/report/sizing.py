@@ -139,7 +139,7 @@ def _size_reason(size: SizeResult) -> str:
     if replicas and replicas.needed is None:
         text = "no number of replicas serves this load within --timeout"
         if size.out_of_reach:
-            names = dict.fromkeys(judgement.target for judgement in size.out_of_reach)
+            names = dict.fromkeys(judgment.target for judgment in size.out_of_reach)
             text = f"no number of replicas meets {', '.join(names)}"
         if size.verdict is Verdict.UNDECIDED:
             text += ", as the twin has it; its error leaves that open"
@@ -150,10 +150,10 @@ def _size_reason(size: SizeResult) -> str:
         text = f"{_describe_need(size)} needed{_describe_pools(size)}"
     else:
         text = f"{_describe_need(size)} is needed"
-    judgements = [*size.targets, *size.others]
-    verdicts = [judgement.verdict for judgement in judgements]
+    judgments = [*size.targets, *size.others]
+    verdicts = [judgment.verdict for judgment in judgments]
     if size.verdict is not None and size.verdict is not Verdict.PASS and size.verdict in verdicts:
-        text += f"; {count_targets(judgements, size.verdict)}"
+        text += f"; {count_targets(judgments, size.verdict)}"
     return text
 
 
@@ -162,9 +162,9 @@ def _size_summary(size: SizeResult) -> str:
         return ""
     text = f"This load needs {_describe_need(size)}{_describe_pools(size)}"
     text += "." if size.cost_usd.month is None else f", at {format_usd(size.cost_usd.month)} a month."
-    judgements = [*size.targets, *size.others]
-    if size.verdict and judgements:
-        text += f" {describe_verdict('That', judgements, size.verdict, predicted=True)}"
+    judgments = [*size.targets, *size.others]
+    if size.verdict and judgments:
+        text += f" {describe_verdict('That', judgments, size.verdict, predicted=True)}"
     return text
 
 
@@ -338,9 +338,9 @@ def _describe_miss(miss: TargetMiss) -> str:
     target = Target.parse(miss.target)
     if miss.measured is None or math.isinf(miss.measured):
         return f"{miss.target} would have to go: too many requests fail."
-    if target.admits(miss.measured):
+    if target.is_met_by(miss.measured):
         return f"{miss.target} was still not settled when the load ended."
-    return f"{miss.target} would have to allow {target.show(miss.measured, 3)}."
+    return f"{miss.target} would have to allow {target.format_value(miss.measured, 3)}."
 
 
 def _settings_as_toml(candidate: FrontierCandidate) -> list[str]:
@@ -461,7 +461,7 @@ def _frontier_charts(frontier: Frontier, chosen: FrontierCandidate) -> list[Line
         caption = "" if all_drawn else "A plan whose failures leave no such figure is not drawn."
         return LineChart(title, "A month", x, y, series, markers, caption=caption)
 
-    latency_title = full_metric_title(Target.of_figure(frontier.latency))
+    latency_title = full_metric_title(Target.from_figure(frontier.latency))
     latencies = latency_axis(candidate.latency_ms for candidate in priced)
     factors = linear_axis([frontier.highest_burst], lambda factor: f"{factor:g}x")
     return [

@@ -137,9 +137,9 @@ def describe_sweep_verdict(sweep: SweepSummary) -> str:
         saturation = _format_saturation(sweep.saturation, _rate_noun(sweep)) if sweep.saturation else "unknown"
         return f"saturation is {saturation}; for the highest rate, add an SLO such as --target 'ttft.p95<1.5s'"
 
-    failed = [judgement for judgement in (*sweep.totals, *sweep.others) if judgement.verdict is Verdict.FAIL]
+    failed = [judgment for judgment in (*sweep.totals, *sweep.others) if judgment.verdict is Verdict.FAIL]
     if missed := sweep.out_of_reach or failed:
-        names = ", ".join(dict.fromkeys(judgement.full_name for judgement in missed))
+        names = ", ".join(dict.fromkeys(judgment.full_name for judgment in missed))
         return f"no rate meets every target: {names} is out of reach"
     max_rate = sweep.max_rate
     is_undecided = sweep.verdict is Verdict.UNDECIDED
@@ -162,7 +162,7 @@ def _why_undecided(sweep: SweepSummary) -> str:
     if any(warning.code == GENERATOR_SATURATED for warning in sweep.warnings):
         return "the load generator could not keep up, so the limit may be higher"
     judged = [*sweep.totals, *(other for other in sweep.others if other.declared)]
-    names = [judgement.full_name for judgement in judged if judgement.verdict is Verdict.UNDECIDED]
+    names = [judgment.full_name for judgment in judged if judgment.verdict is Verdict.UNDECIDED]
     return f"the data cannot decide {', '.join(names)}" if names else ""
 
 
@@ -195,8 +195,8 @@ def _pick_shown_stage(sweep: SweepSummary, stages: Sequence[SweepStage]) -> Swee
 
 def _sweep_figures(sweep: SweepSummary, stage: SweepStage | None) -> list[KeyFigure]:
     """Returns the targets at the shown stage, those on the whole sweep, and its capacity and cost."""
-    out_of_reach = {judgement.full_name: judgement for judgement in sweep.out_of_reach}
-    at_stage = {judgement.full_name: judgement for judgement in stage.targets} if stage else {}
+    out_of_reach = {judgment.full_name: judgment for judgment in sweep.out_of_reach}
+    at_stage = {judgment.full_name: judgment for judgment in stage.targets} if stage else {}
     figures = build_target_figures(list((at_stage | out_of_reach).values()))
     for figure in figures:
         if figure.name in out_of_reach:
@@ -239,8 +239,8 @@ def _capacity_figures(sweep: SweepSummary) -> Iterator[KeyFigure]:
 def _cost_figures(sweep: SweepSummary, shown_stage: SweepStage | None) -> Iterator[KeyFigure]:
     stages = [stage for stage in (shown_stage, *reversed(sweep.stages)) if stage]
     per_request_usd = next((stage.usd_each for stage in stages if stage.usd_each), None)
-    judgements = [*(shown_stage.targets if shown_stage else ()), *sweep.totals]
-    if not per_request_usd or any(judgement.unit == "usd" for judgement in judgements):
+    judgments = [*(shown_stage.targets if shown_stage else ()), *sweep.totals]
+    if not per_request_usd or any(judgment.unit == "usd" for judgment in judgments):
         return
     yield build_figure("cost.mean", format_usd(per_request_usd))
     if sweep.max_rate.value:
@@ -336,7 +336,7 @@ def _latency_charts(sweep: SweepSummary, stages: Sequence[SweepStage]) -> Iterat
 
 def _rates_table(sweep: SweepSummary, stages: Sequence[SweepStage]) -> DataTable:
     """Returns a row for each rate, with a column for each of the targets that came nearest to failing."""
-    names = [judgement.full_name for judgement in stages[0].targets] if stages else []
+    names = [judgment.full_name for judgment in stages[0].targets] if stages else []
 
     def worst_excess(column: int) -> float:
         return max(log_excess(stage.targets[column], stage.targets[column].measured) for stage in stages)
@@ -422,7 +422,7 @@ def describe_stage(stage: SweepStage) -> str:
     if stage.kind is SweepStageKind.LATENCY:
         text = f"Latency at {format_number(_stage_rate(stage))}/s for {format_number(stage.window_s)} s"
         if stage.targets:
-            worst = max(stage.targets, key=lambda judgement: log_excess(judgement, judgement.measured))
+            worst = max(stage.targets, key=lambda judgment: log_excess(judgment, judgment.measured))
             text += f": {stage.verdict}, with {format_measured(worst)} for {worst.target}"
     elif stage.kind is SweepStageKind.FIT:
         text = f"For the twin, {stage.label}: {counted(stage.ok, 'request')}"

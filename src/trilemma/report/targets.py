@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from trilemma.analysis.targets import LATENCIES, METRICS, PER_SECOND, TENANT_PREFIX, Target
-from trilemma.analysis.verdict import DeclaredFigure, Judgement, Verdict, is_judged_as_observed
+from trilemma.analysis.verdict import DeclaredFigure, Judgment, Verdict, is_judged_as_observed
 from trilemma.report.document import BulletList, Color, KeyFigure, LimitGauge, StyledText
 from trilemma.units import counted, format_ms, format_number, format_usd
 
@@ -43,52 +43,52 @@ _MAX_DIGITS = 7
 # Key figures
 
 
-def build_target_figures(judgements: Sequence[Judgement]) -> list[KeyFigure]:
-    """Returns a figure for each judgement.
+def build_target_figures(judgments: Sequence[Judgment]) -> list[KeyFigure]:
+    """Returns a figure for each judgment.
 
     Where a target is judged in every segment too, the worst of those leads and the others are minor. The short report
     leaves out a minor one only if it clearly passes.
     """
-    figures = list(map(build_target_figure, judgements))
-    leaders = _worst_of_each_target(judgements)
-    for judgement, figure in zip(judgements, figures, strict=True):
-        figure.minor = not any(judgement is leader for leader in leaders)
+    figures = list(map(build_target_figure, judgments))
+    leaders = _worst_of_each_target(judgments)
+    for judgment, figure in zip(judgments, figures, strict=True):
+        figure.minor = not any(judgment is leader for leader in leaders)
         figure.detail = figure.minor and figure.color is Color.GREEN
-    for judgement, figure in zip(judgements, figures, strict=True):
-        if not figure.minor and not _is_of_a_tenant(judgement):
+    for judgment, figure in zip(judgments, figures, strict=True):
+        if not figure.minor and not _is_of_a_tenant(judgment):
             figure.related = [other for other in figures if other.minor and other.target == figure.target]
     return figures
 
 
-def build_target_figure(judgement: Judgement) -> KeyFigure:
+def build_target_figure(judgment: Judgment) -> KeyFigure:
     """Returns the figure for one judged target."""
-    target = Target.parse(judgement.full_name)
-    is_close_pass = judgement.close and judgement.verdict is Verdict.PASS
-    value, interval = _format_estimate(judgement)
+    target = Target.parse(judgment.full_name)
+    is_close_pass = judgment.close and judgment.verdict is Verdict.PASS
+    value, interval = _format_estimate(judgment)
     return KeyFigure(
         group=_figure_group(target),
-        name=judgement.full_name,
+        name=judgment.full_name,
         title=_metric_title(target),
         scope=_metric_scope(target),
         value=value,
-        verdict=CLOSE_PASS_LABEL if is_close_pass else VERDICT_LABELS[judgement.verdict],
-        color=Color.AMBER if is_close_pass else VERDICT_COLORS[judgement.verdict],
-        target=judgement.target,
+        verdict=CLOSE_PASS_LABEL if is_close_pass else VERDICT_LABELS[judgment.verdict],
+        color=Color.AMBER if is_close_pass else VERDICT_COLORS[judgment.verdict],
+        target=judgment.target,
         compared_to=f"Target: {_describe_limit(target)}",
         interval=interval,
-        note="" if judgement.declared else _describe_remarks(judgement, target),
-        declared=judgement.declared or "",
-        cause=(judgement.cause or "").replace("_", " ").replace("unexplained", "cause not shown"),
-        next_step=judgement.next_step or "",
-        gauge=_build_gauge(judgement, target),
+        note="" if judgment.declared else _describe_remarks(judgment, target),
+        declared=judgment.declared or "",
+        cause=(judgment.cause or "").replace("_", " ").replace("unexplained", "cause not shown"),
+        next_step=judgment.next_step or "",
+        gauge=_build_gauge(judgment, target),
         judged=True,
-        undecided=judgement.verdict is Verdict.UNDECIDED,
+        undecided=judgment.verdict is Verdict.UNDECIDED,
     )
 
 
 def build_figure(metric: str, value: str, verdict: str = VERDICT_LABELS[None], *, title: str = "") -> KeyFigure:
     """Returns a figure that has no target. `metric` is as it is typed, such as ttft.p95."""
-    parsed = Target.of_figure(metric)
+    parsed = Target.from_figure(metric)
     return KeyFigure(
         group=_figure_group(parsed),
         name=metric,
@@ -121,22 +121,22 @@ def build_declared_figures(declared: Iterable[DeclaredFigure], existing: Sequenc
     return figures
 
 
-def _worst_of_each_target(judgements: Sequence[Judgement]) -> list[Judgement]:
-    """Returns one judgement for each target that the user gave: of those in its segments, the one that fared worst."""
-    overall_targets = {judgement.target for judgement in judgements if judgement.segment is None}
-    groups: dict[str, list[Judgement]] = {}
-    for judgement in judgements:
-        is_inherited = judgement.target in overall_targets and not _is_of_a_tenant(judgement)
-        groups.setdefault(judgement.target if is_inherited else judgement.full_name, []).append(judgement)
+def _worst_of_each_target(judgments: Sequence[Judgment]) -> list[Judgment]:
+    """Returns one judgment for each target that the user gave: of those in its segments, the one that fared worst."""
+    overall_targets = {judgment.target for judgment in judgments if judgment.segment is None}
+    groups: dict[str, list[Judgment]] = {}
+    for judgment in judgments:
+        is_inherited = judgment.target in overall_targets and not _is_of_a_tenant(judgment)
+        groups.setdefault(judgment.target if is_inherited else judgment.full_name, []).append(judgment)
 
-    def badness_rank(judgement: Judgement) -> tuple[int, bool]:
-        return list(Verdict).index(judgement.verdict), not judgement.close
+    def badness_rank(judgment: Judgment) -> tuple[int, bool]:
+        return list(Verdict).index(judgment.verdict), not judgment.close
 
     return [min(group, key=badness_rank) for group in groups.values()]
 
 
-def _is_of_a_tenant(judgement: Judgement) -> bool:
-    return (judgement.segment or "").startswith(TENANT_PREFIX)
+def _is_of_a_tenant(judgment: Judgment) -> bool:
+    return (judgment.segment or "").startswith(TENANT_PREFIX)
 
 
 def _figure_group(metric: Target) -> str:
@@ -146,17 +146,17 @@ def _figure_group(metric: Target) -> str:
     return "Cost" if metric.metric in ("cost", "cache", "quality") else "Scale"
 
 
-def _build_gauge(judgement: Judgement, target: Target) -> LimitGauge | None:
-    value = judgement.measured
-    limit = judgement.limit
+def _build_gauge(judgment: Judgment, target: Target) -> LimitGauge | None:
+    value = judgment.measured
+    limit = judgment.limit
     if value is None or not limit:
         return None
-    low = value if judgement.low is None else judgement.low
-    high = value if judgement.high is None else judgement.high
+    low = value if judgment.low is None else judgment.low
+    high = value if judgment.high is None else judgment.high
     # The bar ends a little past the limit, the value and the interval. A long interval is cut at twice the limit.
     past_value = 1.08 * value if math.isfinite(value) else 2 * limit
     end = max(1.25 * limit, past_value, min(1.04 * high, 2 * limit))
-    if judgement.unit == "share":
+    if judgment.unit == "share":
         end = min(end, 1.0)
 
     def position(number: float) -> float:
@@ -166,27 +166,27 @@ def _build_gauge(judgement: Judgement, target: Target) -> LimitGauge | None:
     return LimitGauge(position(value), position(low), position(high), position(limit), pass_from, pass_to)
 
 
-def format_measured(judgement: Judgement) -> str:
+def format_measured(judgment: Judgment) -> str:
     """Returns the judged value with its unit."""
-    return _format_estimate(judgement)[0]
+    return _format_estimate(judgment)[0]
 
 
-def _format_estimate(judgement: Judgement) -> tuple[str, str]:
+def _format_estimate(judgment: Judgment) -> tuple[str, str]:
     """Returns the value and its interval, with more digits where rounding would make one look like the limit."""
-    measured = judgement.measured
-    low = judgement.low
-    high = judgement.high
+    measured = judgment.measured
+    low = judgment.low
+    high = judgment.high
     if measured is None:
         return UNKNOWN, ""
-    show = Target.parse(judgement.target).show
-    if low is None or high is None or judgement.declared:
+    show = Target.parse(judgment.target).format_value
+    if low is None or high is None or judgment.declared:
         return show(measured, _MIN_DIGITS), ""
     if math.isinf(low):
         return "infinite", ""
 
-    numbers = [number for number in (measured, low, high) if number != judgement.limit and math.isfinite(number)]
+    numbers = [number for number in (measured, low, high) if number != judgment.limit and math.isfinite(number)]
     digits = _MIN_DIGITS
-    while digits < _MAX_DIGITS and any(show(number, digits) == show(judgement.limit, digits) for number in numbers):
+    while digits < _MAX_DIGITS and any(show(number, digits) == show(judgment.limit, digits) for number in numbers):
         digits += 1
     value = "infinite" if math.isinf(measured) else show(measured, digits)
     if low == high:
@@ -196,27 +196,27 @@ def _format_estimate(judgement: Judgement) -> tuple[str, str]:
     return value, f"{show(low, digits)} to {show(high, digits)}"
 
 
-def _describe_remarks(judgement: Judgement, target: Target) -> str:
+def _describe_remarks(judgment: Judgment, target: Target) -> str:
     remarks = []
-    if judgement.more_requests:
-        more = f"needs about {counted(judgement.more_requests, 'more request')}"
-        if judgement.segment:
+    if judgment.more_requests:
+        more = f"needs about {counted(judgment.more_requests, 'more request')}"
+        if judgment.segment:
             more += " of its own"
-        if judgement.more_seconds:
-            more += f" ({format_ms(judgement.more_seconds * 1000)} longer)"
+        if judgment.more_seconds:
+            more += f" ({format_ms(judgment.more_seconds * 1000)} longer)"
         remarks.append(more)
-    if judgement.note:
-        remarks.append(judgement.note)
-    if judgement.close and judgement.verdict is not Verdict.PASS:  # the label of a pass says so itself
+    if judgment.note:
+        remarks.append(judgment.note)
+    if judgment.close and judgment.verdict is not Verdict.PASS:  # the label of a pass says so itself
         remarks.append("close to the limit")
-    if judgement.low is not None and judgement.low == judgement.high and is_judged_as_observed(target):
+    if judgment.low is not None and judgment.low == judgment.high and is_judged_as_observed(target):
         remarks.append("as observed")
     return "; ".join(remarks)
 
 
 def _describe_limit(target: Target) -> str:
     """Returns a limit such as "under 1.5 s", without the trailing zeros that a measured figure carries."""
-    spaced = target.show(target.limit, _MAX_DIGITS).replace("%", " %").replace("/", " /")
+    spaced = target.format_value(target.limit, _MAX_DIGITS).replace("%", " %").replace("/", " /")
     number, _, unit = spaced.partition(" ")
     if "." in number:
         number = number.rstrip("0").rstrip(".")
@@ -241,22 +241,22 @@ def verdict_cell(verdict: Verdict | None) -> StyledText:
     return StyledText(verdict or "", VERDICT_COLORS[verdict])
 
 
-def count_targets(judgements: Sequence[Judgement], verdict: Verdict) -> str:
+def count_targets(judgments: Sequence[Judgment], verdict: Verdict) -> str:
     """Returns a verdict's reason, such as "1 of 2 targets missed". It counts the targets that the user gave."""
-    leaders = _worst_of_each_target(judgements)
-    count = sum(judgement.verdict is verdict for judgement in leaders)
+    leaders = _worst_of_each_target(judgments)
+    count = sum(judgment.verdict is verdict for judgment in leaders)
     outcome = {Verdict.PASS: "met", Verdict.FAIL: "missed", Verdict.UNDECIDED: "not settled"}[verdict]
     return f"{count} of {counted(len(leaders), 'target')} {outcome}"
 
 
 def describe_verdict(
-    subject: str, judgements: Sequence[Judgement], verdict: Verdict | None, *, predicted: bool = False
+    subject: str, judgments: Sequence[Judgment], verdict: Verdict | None, *, predicted: bool = False
 ) -> str:
     """Returns the verdict as a sentence that `subject` opens, as in "At 20 requests a second, my-model"."""
     if verdict is None:
         return f"{subject} was {'simulated' if predicted else 'measured'} without a target, so there is no verdict."
-    leaders = _worst_of_each_target(judgements)
-    deciding = [judgement for judgement in leaders if judgement.verdict is verdict]
+    leaders = _worst_of_each_target(judgments)
+    deciding = [judgment for judgment in leaders if judgment.verdict is verdict]
     if verdict is Verdict.PASS:
         return f"{subject} {'would meet' if predicted else 'meets'} {_describe_passes(deciding, len(leaders))}."
     if verdict is Verdict.UNDECIDED:
@@ -266,33 +266,33 @@ def describe_verdict(
     return f"{subject} {'would miss' if predicted else 'misses'} {which}: {_list_first_few(deciding, _describe_miss)}."
 
 
-def _describe_passes(passes: Sequence[Judgement], total: int) -> str:
+def _describe_passes(passes: Sequence[Judgment], total: int) -> str:
     text = {1: "its target", 2: "both of its targets"}.get(total, f"all {total} of its targets")
-    if declared := [judgement for judgement in passes if judgement.declared]:
+    if declared := [judgment for judgment in passes if judgment.declared]:
         text += ", on a declared figure" if total == 1 else f", {len(declared)} of them as declared"
-    if close := [_name_in_sentence(judgement) for judgement in passes if judgement.close]:
+    if close := [_name_in_sentence(judgment) for judgment in passes if judgment.close]:
         text += f", but only just in {' and '.join(close[:_MAX_NAMED_TARGETS])}"
     return text
 
 
-def _describe_miss(judgement: Judgement) -> str:
-    value = format_measured(judgement)
-    if judgement.measured == math.inf or judgement.low == math.inf:
+def _describe_miss(judgment: Judgment) -> str:
+    value = format_measured(judgment)
+    if judgment.measured == math.inf or judgment.low == math.inf:
         value = "never reached, through failures"
-    if judgement.declared:
+    if judgment.declared:
         value += " as declared"
-    return f"{_name_in_sentence(judgement)} is {value} (target: {_describe_limit(Target.parse(judgement.target))})"
+    return f"{_name_in_sentence(judgment)} is {value} (target: {_describe_limit(Target.parse(judgment.target))})"
 
 
-def _list_first_few(judgements: Sequence[Judgement], describe: Callable[[Judgement], str]) -> str:
-    text = " and ".join(map(describe, judgements[:_MAX_NAMED_TARGETS]))
-    if len(judgements) > _MAX_NAMED_TARGETS:
-        text += f", and {counted(len(judgements) - _MAX_NAMED_TARGETS, 'other')}"
+def _list_first_few(judgments: Sequence[Judgment], describe: Callable[[Judgment], str]) -> str:
+    text = " and ".join(map(describe, judgments[:_MAX_NAMED_TARGETS]))
+    if len(judgments) > _MAX_NAMED_TARGETS:
+        text += f", and {counted(len(judgments) - _MAX_NAMED_TARGETS, 'other')}"
     return text
 
 
-def _name_in_sentence(judgement: Judgement) -> str:
-    return describe_metric(Target.parse(judgement.full_name))
+def _name_in_sentence(judgment: Judgment) -> str:
+    return describe_metric(Target.parse(judgment.full_name))
 
 
 def list_assumptions(assumptions: Sequence[str], *, detail: bool = False) -> BulletList:
@@ -328,16 +328,16 @@ def _metric_title(metric: Target) -> str:
 
 def _metric_scope(metric: Target) -> str:
     segment = metric.segment
-    if segment and metric.is_a_tenants:
+    if segment and metric.is_for_tenant:
         segment = f"tenant {segment.removeprefix(TENANT_PREFIX)}"
     return ", ".join(filter(None, (segment, _SCOPE_NAMES.get(metric.scope or ""))))
 
 
 def format_metric(metric: str, value: float) -> str:
     """Returns a value with the unit of its metric, which is as it is typed."""
-    parsed = Target.of_figure(metric)
+    parsed = Target.from_figure(metric)
     if parsed.unit is not PER_SECOND:
-        return parsed.unit.show(value, _MIN_DIGITS)
+        return parsed.unit.format_value(value, _MIN_DIGITS)
     if parsed.name == "throughput.tokens":
         return format_rate(value, "tokens")
     return format_rate(value, f"{parsed.scope}s" if parsed.scope in ("task", "turn") else "req")

@@ -382,8 +382,8 @@ class RunProgress:
             figures += f"; recent median {self._latency_name} {format_ms(recent_ms[len(recent_ms) // 2])}"
         if update.spent_usd:
             figures += f"; {format_usd(update.spent_usd)} spent"
-        if update.open_targets:
-            figures += f"; still open: {printable(_list_first_few(update.open_targets))}"
+        if update.undecided_targets:
+            figures += f"; still open: {printable(_list_first_few(update.undecided_targets))}"
         if self._live is None:
             print(f"{phase}: {figures}", file=sys.stderr, flush=True)
             return

@@ -98,7 +98,7 @@ class SweepPlanner:
         return self.concurrency_search.result()
 
     @cached_property
-    def server(self) -> ServerQueue | None:
+    def server_queue(self) -> ServerQueue | None:
         """The server as a queue, once saturation is known."""
         return ServerQueue.from_search(self.concurrency_search, self._goal.variability)
 
@@ -113,9 +113,9 @@ class SweepPlanner:
     @cached_property
     def latency_planner(self) -> "LatencyPlanner | None":
         """The planner of the latency stages, once saturation is known."""
-        if self.saturation is None or self.server is None or self.rate_search is None:
+        if self.saturation is None or self.server_queue is None or self.rate_search is None:
             return None
-        return LatencyPlanner(self._goal, self._stages, self.saturation, self.server, self.rate_search)
+        return LatencyPlanner(self._goal, self._stages, self.saturation, self.server_queue, self.rate_search)
 
     def _planners(self, probe: SweepStage) -> Iterator["SaturationPlanner | FitPlanner | LatencyPlanner"]:
         """Yields the planner of each kind of stage, in the order in which they run."""
@@ -123,10 +123,10 @@ class SweepPlanner:
         if goal.searches_batch_size:
             yield SaturationPlanner(goal, self._stages, self.batch_search, probe)
         yield SaturationPlanner(goal, self._stages, self.concurrency_search, probe)
-        if self.saturation is None or self.server is None or self.latency_planner is None:
+        if self.saturation is None or self.server_queue is None or self.latency_planner is None:
             return
         if goal.fit_lengths:
-            yield FitPlanner(goal, self._stages, self.saturation, self.server)
+            yield FitPlanner(goal, self._stages, self.saturation, self.server_queue)
         yield self.latency_planner
 
     def _usable(self, kind: SweepStageKind) -> list[SweepStage]:
@@ -183,7 +183,11 @@ class LatencyPlanner:
         reply_ages_s = [min_reply_age_s(target) for target in goal.targets]
         self._min_reply_age_s = max((age_s for age_s in reply_ages_s if age_s is not None), default=0.0)
         self._waits_for_replies = None in reply_ages_s or any(stage.failed_late for stage in stages)
-        self._cuts_off = goal.may_cut_off and server.alone.token_ms is not None and server.alone.reply_s > SHORT_REPLY_S
+        self._cuts_off = (
+            goal.may_cut_off
+            and server.unloaded_pace.token_ms is not None
+            and server.unloaded_pace.reply_s > SHORT_REPLY_S
+        )
 
     def next_step(self, remaining: RemainingBudget) -> SweepStep | None:
         """Returns the next latency stage, or None if none is needed or the budget has no room for it."""
@@ -527,7 +531,7 @@ class FitPlanner:
     def _reply_s(self, load: _FitLoad) -> float:
         queue = self._server.at_rate(0.0)
         usual_s = queue.service_s_at(min(load.clients, queue.slots))
-        first_token_s = self._server.alone.first_token_s
+        first_token_s = self._server.unloaded_pace.first_token_s
         if first_token_s is None or not self._output_tokens:
             return usual_s * math.pow(self._length_ratio(load), 0.8)
         prefill_s = first_token_s * max(1.0, load.input_tokens / max(1, self._input_tokens))

@@ -22,7 +22,7 @@ from scipy import special
 from scipy.optimize import isotonic_regression
 
 from trilemma.analysis.targets import LATENCIES
-from trilemma.analysis.verdict import Judgement, Verdict
+from trilemma.analysis.verdict import Judgment, Verdict
 from trilemma.records.table import Floats
 from trilemma.sweeps.saturation import Saturation
 from trilemma.sweeps.stages import SweepStage
@@ -92,21 +92,23 @@ class _ZeroCrossing(NamedTuple):
     scatter: float  # the standard deviation of a stage's score
 
 
-def log_excess(judgement: Judgement, figure: float | None) -> float:
+def log_excess(judgment: Judgment, figure: float | None) -> float:
     """Returns the logarithm of a figure over its limit, with the sign that is positive where the target is missed."""
-    if figure is None or (not figure and not judgement.limit):
+    if figure is None or (not figure and not judgment.limit):
         return -math.inf
-    log_ratio = math.log((figure + 1e-12) / (judgement.limit + 1e-12))
-    return log_ratio if "<" in judgement.parse_target().sign else -log_ratio
+    log_ratio = math.log((figure + 1e-12) / (judgment.limit + 1e-12))
+    return log_ratio if "<" in judgment.parse_target().sign else -log_ratio
 
 
 class RateSearch:
     """What the latency stages show, and the rates to try next. The unloaded stage had one request per replica."""
 
-    def __init__(self, stages: Sequence[SweepStage], saturation: Saturation, replicas: int, alone: SweepStage) -> None:
+    def __init__(
+        self, stages: Sequence[SweepStage], saturation: Saturation, replicas: int, unloaded_stage: SweepStage
+    ) -> None:
         self._saturation = saturation
         self._replicas = replicas
-        self._alone = alone
+        self._alone = unloaded_stage
         points = [_score_stage(stage) for stage in stages if not stage.generator_saturated]
         self._points = sorted(points, key=lambda point: point.rate)
         self._asymptote = 1.03 * max([saturation.value, *(point.rate for point in points)])
@@ -171,15 +173,15 @@ class RateSearch:
         return self._points[-1].stage if self._points else None
 
     @property
-    def out_of_reach(self) -> list[Judgement]:
+    def out_of_reach(self) -> list[Judgment]:
         """The failed targets that a lower rate would not help."""
         if not self._points or self.max_rate.value is not None:
             return []
         slowest = self._points[0].stage
-        failed = [judgement for judgement in slowest.targets if judgement.verdict is Verdict.FAIL]
+        failed = [judgment for judgment in slowest.targets if judgment.verdict is Verdict.FAIL]
         if not self._has_reached_floor:
-            return [judgement for judgement in failed if self._are_replies_too_long(slowest, judgement)]
-        return [judgement for judgement in failed if judgement.full_name in self._alone.missed_alone] or failed
+            return [judgment for judgment in failed if self._are_replies_too_long(slowest, judgment)]
+        return [judgment for judgment in failed if judgment.full_name in self._alone.missed_alone] or failed
 
     def next_coarse_rate(self) -> float | None:
         """Returns the next rate for a short stage, or None once the crossing is roughly known."""
@@ -337,24 +339,24 @@ class RateSearch:
         """
         slowest, *others = self._points
         targets = slowest.stage.targets
-        missed = {judgement.full_name for judgement in targets if log_excess(judgement, judgement.measured) > 0}
+        missed = {judgment.full_name for judgment in targets if log_excess(judgment, judgment.measured) > 0}
         if missed & set(self._alone.missed_alone) and slowest.rate < _LIGHT_LOAD * self._saturation.value:
             return True
         is_idle = slowest.rate * slowest.stage.latency_s < _IDLE_IN_FLIGHT * self._replicas
         faster = next((point for point in others if point.rate > 1.5 * slowest.rate), None)
         return is_idle and faster is not None and faster.score - slowest.score < _NO_IMPROVEMENT * slowest.score
 
-    def _are_replies_too_long(self, stage: SweepStage, judgement: Judgement) -> bool:
+    def _are_replies_too_long(self, stage: SweepStage, judgment: Judgment) -> bool:
         """Returns whether an e2e target would fail even with a TTFT of 0 and an idle server's TPOT."""
-        target = judgement.parse_target()
+        target = judgment.parse_target()
         idle_tpot_ms = self._alone.pace.token_ms
         if target.metric != "e2e" or target.scope or stage.failed or not (idle_tpot_ms and stage.latency_ms):
             return False
         max_ttft_ms = stage.latency_ms["ttft"].max
         max_tpot_ms = stage.latency_ms["tpot"].max
-        if max_ttft_ms is None or not max_tpot_ms or judgement.low is None:
+        if max_ttft_ms is None or not max_tpot_ms or judgment.low is None:
             return False
-        return (judgement.low - max_ttft_ms) * min(1.0, idle_tpot_ms / max_tpot_ms) > target.limit
+        return (judgment.low - max_ttft_ms) * min(1.0, idle_tpot_ms / max_tpot_ms) > target.limit
 
     def _rate_at_score(self, score: float) -> float | None:
         """Returns the rate at which a rising curve through all stages has this score, or None if all are above it."""
@@ -378,9 +380,9 @@ class RateSearch:
 def _score_stage(stage: SweepStage) -> _ScoredStage:
     """Scores a stage by its worst target, at the rate that was really sent, which chance moves off the planned one."""
     score = low = high = -math.inf
-    for judgement in stage.targets:
-        ends = (log_excess(judgement, judgement.low), log_excess(judgement, judgement.high))
-        score = max(score, log_excess(judgement, judgement.measured))
+    for judgment in stage.targets:
+        ends = (log_excess(judgment, judgment.low), log_excess(judgment, judgment.high))
+        score = max(score, log_excess(judgment, judgment.measured))
         low = max(low, min(ends))
         high = max(high, *ends)
     if score <= 0 and (stage.queue_growing or not stage.ok or stage.verdict is Verdict.FAIL):
@@ -392,8 +394,8 @@ def _score_stage(stage: SweepStage) -> _ScoredStage:
 
 def _is_smooth(point: _ScoredStage) -> bool:
     """Returns whether only latencies are in question. Failures come suddenly, so a line says nothing about them."""
-    others = [judgement for judgement in point.stage.targets if judgement.parse_target().metric not in LATENCIES]
-    return not point.stage.queue_growing and all(judgement.verdict is Verdict.PASS for judgement in others)
+    others = [judgment for judgment in point.stage.targets if judgment.parse_target().metric not in LATENCIES]
+    return not point.stage.queue_growing and all(judgment.verdict is Verdict.PASS for judgment in others)
 
 
 def _score_margin(half_width: float, window_s: float, seconds: float) -> float:

@@ -118,7 +118,7 @@ class SaturationSearch:
             return None
         value = self.throughput(best)
         scale = self._inputs_per_request(best)
-        reached = self.stop is SaturationStop.PLATEAU
+        reached = self.stop_reason is SaturationStop.PLATEAU
         high = math.inf
         if reached:
             high = max(best.throughput_high * scale, value * (1 + _MIN_NOISE_BAND))
@@ -136,7 +136,7 @@ class SaturationSearch:
             low=round(best.throughput_low * scale, 6),
             high=round(high, 6),
             reached=reached,
-            stopped_by=self.stop or SaturationStop.BUDGET,
+            stopped_by=self.stop_reason or SaturationStop.BUDGET,
             noise_band=round(self.noise_band, 4),
             concurrency=concurrency,
             batch_size=knee.batch_size,
@@ -176,7 +176,7 @@ class SaturationSearch:
         return max(self.steady, key=lambda stage: self._inputs_per_request(stage) * stage.throughput_low, default=None)
 
     @cached_property
-    def stop(self) -> SaturationStop | None:
+    def stop_reason(self) -> SaturationStop | None:
         """Why no larger size is tried. A plateau of rough stages counts only once a steady one has confirmed it."""
         climb_stop = self.climb_stop
         if climb_stop in _BREAKDOWNS or not self.stages:
@@ -324,9 +324,9 @@ class SaturationPlanner:
             return None
         repeats = search.stages[len(search.climb) :]
         steady_repeats = [stage for stage in repeats if not stage.rough]
-        if search.stop is None and steady_repeats:  # no queue formed, so the plateau was not the server's
+        if search.stop_reason is None and steady_repeats:  # no queue formed, so the plateau was not the server's
             return min(search.max_size, 2 * search.size(steady_repeats[-1]))
-        if len(repeats) >= _MAX_REPEATS or (repeats and search.stop in _BREAKDOWNS):
+        if len(repeats) >= _MAX_REPEATS or (repeats and search.stop_reason in _BREAKDOWNS):
             return None
         best = search.best
         if steady_repeats and best is not None:
@@ -434,7 +434,7 @@ class ServerQueue:
     slots: float
     capacity: float
     min_capacity: float  # the lower end of its confidence interval
-    alone: StagePace
+    unloaded_pace: StagePace
     variation: float  # the squared CV of the replies' lengths
 
     @classmethod
@@ -452,14 +452,14 @@ class ServerQueue:
             slots=max(1.0, min(slots, best.concurrency or 1)),
             capacity=best.throughput_rps,
             min_capacity=max(best.throughput_low, best.throughput_rps / 2),
-            alone=alone,
+            unloaded_pace=alone,
             variation=variability - 1,
         )
 
     def at_rate(self, rate: float, capacity: float | None = None) -> QueueModel:
         """Returns the queue under Poisson arrivals at this rate."""
         full_s = self.slots / (capacity or self.capacity)
-        slowdown_s = max(0.0, full_s - self.alone.reply_s) / max(1.0, self.slots - 1)
+        slowdown_s = max(0.0, full_s - self.unloaded_pace.reply_s) / max(1.0, self.slots - 1)
         slowdown_s = min(slowdown_s, 0.99 * full_s / self.slots)
         return QueueModel(
             rate=rate,
@@ -499,9 +499,9 @@ class ServerQueue:
     def apply_to(self, view: RunView) -> None:
         """Replaces the queue that a run inferred from its records, if the server was seen to do better."""
         state = view.steady_state
-        if state is None or state.occupancy is None or state.is_trusted or view.tasks:
+        if state is None or state.queue_fit is None or state.is_trusted or view.tasks:
             return
-        inferred = state.occupancy.likely
+        inferred = state.queue_fit.likely
         if inferred.slots > self.slots + 1:
             return
         arrivals = {"arrival_variation": inferred.arrival_variation, "peakedness": inferred.peakedness}
@@ -511,13 +511,13 @@ class ServerQueue:
         period_s = mean_residual_time_s(np.maximum(1e-6, view.calls.table["e2e_ms"][view.calls.sent] / 1000))
         if likely.is_stable:
             period_s = max(period_s, likely.relaxation_s)
-        occupancy = state.occupancy._replace(likely=likely, best=best, worst=worst)
-        view.steady_state = replace(state, occupancy=occupancy, period_s=period_s)
+        occupancy = state.queue_fit._replace(likely=likely, best=best, worst=worst)
+        view.steady_state = replace(state, queue_fit=occupancy, period_s=period_s)
 
     def _latency_quantiles_s(self, rate: float) -> Floats:
         """Returns evenly spaced quantiles of a request's time, which is taken as lognormal."""
         queue = self._stable_queue(rate)
-        return self.reply_s(rate) * self._relative_quantiles + queue.wait_chance * queue.wait_s
+        return self.reply_s(rate) * self._relative_quantiles + queue.wait_probability * queue.wait_s
 
     @cached_property
     def _relative_quantiles(self) -> Floats:
@@ -533,16 +533,16 @@ class ServerQueue:
         allowed_share = min(0.9, (1 - percentile) * risk)
         queue = self.at_rate(rate)
         if target.metric not in LATENCIES or target.scope is not None:
-            return queue.wait_chance <= allowed_share
+            return queue.wait_probability <= allowed_share
         batch = min(self.slots, max(1.0, queue.in_flight_at(1 - allowed_share) or self.slots))
         slowdown = queue.service_s_at(batch) / queue.service_s_at(1)
         if target.metric in ("tpot", "itl"):
-            idle_ms = self.alone.token_ms or 0.0
+            idle_ms = self.unloaded_pace.token_ms or 0.0
             usable_share = 1.0 if risk >= 1 else _SAFE_SLOWDOWN
             return idle_ms * (slowdown - 1) <= usable_share * (target.limit - idle_ms)
         if target.metric == "e2e":
             unqueued_s = float(np.quantile(self._latency_quantiles_s(rate), percentile if is_percentile else 0.6))
         else:
-            unqueued_s = (self.alone.first_token_s or 0.0) * slowdown
+            unqueued_s = (self.unloaded_pace.first_token_s or 0.0) * slowdown
         spare_s = target.limit / 1000 - unqueued_s
-        return spare_s > 0 and queue.wait_chance * math.exp(-spare_s / queue.wait_s) <= allowed_share
+        return spare_s > 0 and queue.wait_probability * math.exp(-spare_s / queue.wait_s) <= allowed_share

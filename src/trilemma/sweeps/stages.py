@@ -1,7 +1,7 @@
 """The data that a sweep works on: its goal, the plan of a stage, and the result of one.
 
 Each stage is an ordinary run. A `SweepStep` says what to send, a `StageRun` is the run as it was stored, and
-`summarise_stage` reduces that to the `SweepStage` from which later stages and the final result are worked out.
+`summarize_stage` reduces that to the `SweepStage` from which later stages and the final result are worked out.
 
 **Open replies.** The last few of many heavy-tailed replies can take longer than the stage itself, so a sweep cancels
 them. Their TTFT and TPOT were measured, and only their length is unknown. They are judged at their expected length.
@@ -33,9 +33,9 @@ from trilemma.analysis.sample import (
     streaming_rows,
 )
 from trilemma.analysis.statistics import Distribution, Interval, rate_interval
-from trilemma.analysis.summary import Summary, build_view, summarise, summarise_view
+from trilemma.analysis.summary import Summary, build_view, summarize, summarize_view
 from trilemma.analysis.targets import Statistic, Target
-from trilemma.analysis.verdict import Judgement, Verdict, overall_verdict
+from trilemma.analysis.verdict import Judgment, Verdict, overall_verdict
 from trilemma.records.manifest import DisclosedFact, Manifest, Notice, RunEnding, Window
 from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure
@@ -174,7 +174,7 @@ class SweepStage(msgspec.Struct, kw_only=True):
     generator_saturated: bool  # the load generator did not deliver the load
     queue_growing: bool  # latency kept rising through the stage
     verdict: Verdict | None = None
-    targets: list[Judgement] = []
+    targets: list[Judgment] = []
     latency_ms: dict[str, Distribution] | None = None  # by metric, only for a `latency` stage
     missed_alone: list[str] = []  # targets that fail even with one request at a time on each replica
     warnings: list[Notice] = []
@@ -224,7 +224,7 @@ def time_spent_s(stages: Sequence[SweepStage], *kinds: SweepStageKind) -> float:
     return sum(stage.wall_s for stage in stages if stage.kind in kinds)
 
 
-def summarise_stage(
+def summarize_stage(
     run: StageRun, targets: Sequence[Target], lengths: MeanLengths | None, adjust: Callable[[RunView], None] | None
 ) -> SweepStage:
     """Returns a stage's result. `adjust` may add what earlier stages showed of the server, before it is judged."""
@@ -241,7 +241,7 @@ def summarise_stage(
     view = build_view(table, manifest, targets, run.timeline)
     if adjust is not None:
         adjust(view)
-    summary = summarise_view(view, run.timeline)
+    summary = summarize_view(view, run.timeline)
     _withhold_for_open_replies(summary.targets, observed)
     explain_misses(summary.targets, view)
 
@@ -264,7 +264,7 @@ def summarise_stage(
 
     spent_usd = summary.cost_usd.spent
     if spent_usd and completes_replies:  # only the tokens that came were paid for
-        spent_usd = summarise(run.table, manifest, [], run.timeline).cost_usd.spent
+        spent_usd = summarize(run.table, manifest, [], run.timeline).cost_usd.spent
     usd_each = summary.cost_usd.per_request
     if usd_each:
         usd_each *= float(view.calls.succeeded.sum() / max(1, len(latencies_s)))  # the calls of one task
@@ -327,30 +327,30 @@ def _count_requests(
     return _StageCounts(summary.requests.ok, summary.requests.failed or 0, int((streaming & observed.in_window).sum()))
 
 
-def _withhold_for_open_replies(judgements: Sequence[Judgement], observed: RequestSample) -> None:
+def _withhold_for_open_replies(judgments: Sequence[Judgment], observed: RequestSample) -> None:
     """Withholds each verdict that would depend on the estimated end of a reply."""
     streaming = streaming_rows(observed.table) & observed.in_window
     if not streaming.any():
         return
     youngest_s = float(observed.table["e2e_ms"][streaming].min()) / 1000
-    for judgement in judgements:
-        target = judgement.parse_target()
+    for judgment in judgments:
+        target = judgment.parse_target()
         needed_s = min_reply_age_s(target)
         if needed_s is None or (needed_s > youngest_s and target.metric == "e2e"):
-            judgement.withhold("the stage ended before its longest replies did; sweep with this target")
+            judgment.withhold("the stage ended before its longest replies did; sweep with this target")
 
 
-def _find_missed_alone(judgements: Sequence[Judgement], *, rough: bool) -> list[str]:
+def _find_missed_alone(judgments: Sequence[Judgment], *, rough: bool) -> list[str]:
     """Returns the targets that a stage of single requests missed.
 
     A rough stage has too few requests for a verdict, but without contention their TTFT and TPOT are much alike.
     """
     missed = []
-    for judgement in judgements:
-        target = judgement.parse_target()
-        exceeded = judgement.measured is not None and not target.admits(judgement.measured)
-        if judgement.verdict is Verdict.FAIL or (rough and exceeded and target.metric in _PER_TOKEN_METRICS):
-            missed.append(judgement.full_name)
+    for judgment in judgments:
+        target = judgment.parse_target()
+        exceeded = judgment.measured is not None and not target.is_met_by(judgment.measured)
+        if judgment.verdict is Verdict.FAIL or (rough and exceeded and target.metric in _PER_TOKEN_METRICS):
+            missed.append(judgment.full_name)
     return missed
 
 

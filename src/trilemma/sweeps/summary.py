@@ -13,7 +13,7 @@ from trilemma.analysis.targets import LATENCIES, SHARE, Statistic, Target
 from trilemma.analysis.verdict import (
     EXIT_OK,
     DeclaredFigure,
-    Judgement,
+    Judgment,
     MissCause,
     Verdict,
     combine_verdicts,
@@ -21,7 +21,7 @@ from trilemma.analysis.verdict import (
     decide_exit_code,
     judge_unmeasured,
     mark_close_passes,
-    undecided_judgement,
+    undecided_judgment,
 )
 from trilemma.pricing.monthly import token_month_usd
 from trilemma.records.manifest import DisclosedFact, Notice
@@ -39,7 +39,7 @@ from trilemma.records.storage import (
 from trilemma.sweeps.planner import SweepPlanner
 from trilemma.sweeps.rate_search import MaxRate, RateSearch, log_excess
 from trilemma.sweeps.saturation import Saturation, SaturationStop
-from trilemma.sweeps.stages import StageRun, SweepGoal, SweepStage, summarise_stage
+from trilemma.sweeps.stages import StageRun, SweepGoal, SweepStage, summarize_stage
 from trilemma.twin.fitted import FittedTwin
 from trilemma.units import MONTH_S, counted, format_ms, format_number
 
@@ -93,9 +93,9 @@ class SweepSummary(msgspec.Struct, kw_only=True):
     saturation_rps: float | None  # the highest throughput, whatever the latency
     max_rate: MaxRate  # the highest rate that meets the targets
     binding_target: str | None = None  # the target that limits that rate
-    out_of_reach: list[Judgement] = []  # failed targets that a lower rate would not help
-    totals: list[Judgement] = []  # targets on throughput and the monthly cost, at that rate
-    others: list[Judgement] = []  # targets that a sweep does not judge, unless their figures are declared
+    out_of_reach: list[Judgment] = []  # failed targets that a lower rate would not help
+    totals: list[Judgment] = []  # targets on throughput and the monthly cost, at that rate
+    others: list[Judgment] = []  # targets that a sweep does not judge, unless their figures are declared
     declared: list[DeclaredFigure] = []
     saturation: Saturation | None  # the details of `saturation_rps`
     batch_saturation: Saturation | None  # the search over batch sizes, in inputs a second
@@ -112,7 +112,7 @@ class SweepSummary(msgspec.Struct, kw_only=True):
     settings: dict[str, Any]  # describes the sweep to people; its keys may change in any release
 
 
-def summarise_sweep(
+def summarize_sweep(
     sweep: SweepFile, stages: Sequence[SweepStage], targets: Sequence[Target], folder: Path | None = None
 ) -> SweepSummary:
     """Returns a sweep's result. Closed-loop stages keep only their warnings about failures."""
@@ -170,7 +170,7 @@ def recompute_sweep(folder: Path, overrides: RunOverrides) -> SweepSummary:
     Stages that were placed for other targets may lie far from these, and the interval is then wide.
     """
     sweep = read_sweep(folder)
-    slo = overrides.over(StoredTargets(sweep.targets, sweep.declared, sweep.margin))
+    slo = overrides.override_targets(StoredTargets(sweep.targets, sweep.declared, sweep.margin))
     if slo.targets != sweep.targets:
         sweep.pass_s = None
     sweep.declared = slo.declared
@@ -179,7 +179,7 @@ def recompute_sweep(folder: Path, overrides: RunOverrides) -> SweepSummary:
     stages = read_stages(folder, sweep, targets, overrides)
     if sweep.ending is SweepEnding.UNFINISHED:
         sweep.elapsed_s = max(sweep.elapsed_s, sum(stage.wall_s for stage in stages))
-    return summarise_sweep(sweep, stages, targets, folder)
+    return summarize_sweep(sweep, stages, targets, folder)
 
 
 def read_stages(
@@ -212,11 +212,11 @@ def judge_stage(
     """Returns a stage's result. Targets are judged in latency stages, and with one request at a time on a replica."""
     searched = [target for target in targets if is_searched(target)]
     if run.entry.kind is SweepStageKind.LATENCY:
-        server = _build_planner(sweep, earlier).server
-        return summarise_stage(run, searched, sweep.lengths, server.apply_to if server else None)
+        server = _build_planner(sweep, earlier).server_queue
+        return summarize_stage(run, searched, sweep.lengths, server.apply_to if server else None)
     concurrency = run.manifest.settings.get("concurrency")
     is_alone = run.entry.kind is SweepStageKind.SATURATION and concurrency == sweep.replicas
-    return summarise_stage(run, searched if is_alone else [], sweep.lengths, None)
+    return summarize_stage(run, searched if is_alone else [], sweep.lengths, None)
 
 
 def is_searched(target: Target) -> bool:
@@ -253,32 +253,32 @@ def _find_binding_target(search: RateSearch) -> str | None:
     stage = search.binding_stage
     if stage is None or not stage.targets:
         return None
-    worst = max(stage.targets, key=lambda judgement: log_excess(judgement, judgement.measured))
+    worst = max(stage.targets, key=lambda judgment: log_excess(judgment, judgment.measured))
     return worst.full_name if log_excess(worst, worst.measured) > 0 else None
 
 
-def _judge_total(target: Target, rate: MaxRate, saturation_stage: SweepStage) -> Judgement:
+def _judge_total(target: Target, rate: MaxRate, saturation_stage: SweepStage) -> Judgment:
     """Judges a target on throughput or the monthly cost at this rate."""
     if rate.value is None:
-        return undecided_judgement(target, "no rate was found")
+        return undecided_judgment(target, "no rate was found")
     scale = _total_at_unit_rate(target, saturation_stage)
     if scale is None:
-        return undecided_judgement(target, "no price or token count is known")
-    judgement = undecided_judgement(target, None)
-    judgement.measured = rate.value * scale
-    judgement.low = (rate.low or 0) * scale
-    judgement.high = (rate.high or math.inf) * scale
-    judgement.verdict = decide(target, judgement.low, judgement.high)
-    if judgement.verdict is not Verdict.FAIL:
-        return judgement
+        return undecided_judgment(target, "no price or token count is known")
+    judgment = undecided_judgment(target, None)
+    judgment.measured = rate.value * scale
+    judgment.low = (rate.low or 0) * scale
+    judgment.high = (rate.high or math.inf) * scale
+    judgment.verdict = decide(target, judgment.low, judgment.high)
+    if judgment.verdict is not Verdict.FAIL:
+        return judgment
     if target.metric == "cost":
-        judgement.cause = MissCause.LOAD
-        judgement.next_step = "That is the bill at the highest rate; `trilemma bench` prices yours."
+        judgment.cause = MissCause.LOAD
+        judgment.next_step = "That is the bill at the highest rate; `trilemma bench` prices yours."
     else:
-        times = format_number(target.limit / (judgement.measured or math.inf), 2)
-        judgement.cause = MissCause.CAPACITY
-        judgement.next_step = f"It needs {times} times this capacity; `trilemma size` gives the replicas."
-    return judgement
+        times = format_number(target.limit / (judgment.measured or math.inf), 2)
+        judgment.cause = MissCause.CAPACITY
+        judgment.next_step = f"It needs {times} times this capacity; `trilemma size` gives the replicas."
+    return judgment
 
 
 def _total_at_unit_rate(target: Target, stage: SweepStage) -> float | None:
@@ -293,8 +293,8 @@ def _total_at_unit_rate(target: Target, stage: SweepStage) -> float | None:
 
 def _set_verdict(summary: SweepSummary, *, searches_rate: bool) -> None:
     """Sets the verdict and the exit code. A target that a sweep does not judge counts only if it was declared."""
-    verdicts = [judgement.verdict for judgement in summary.totals]
-    verdicts += [judgement.verdict for judgement in summary.others if judgement.declared]
+    verdicts = [judgment.verdict for judgment in summary.totals]
+    verdicts += [judgment.verdict for judgment in summary.others if judgment.declared]
     if summary.out_of_reach:
         verdicts.append(Verdict.FAIL)
     elif searches_rate:
@@ -328,7 +328,7 @@ def _find_warnings(summary: SweepSummary, search: RateSearch | None, pass_s: flo
         yield Notice("unsteady", message)
     if search and not summary.out_of_reach:
         yield from _interval_warnings(summary, pass_s)
-    if unjudged := [judgement.full_name for judgement in summary.others if not judgement.declared]:
+    if unjudged := [judgment.full_name for judgment in summary.others if not judgment.declared]:
         yield Notice("not_judged", f"A sweep does not judge {', '.join(unjudged)}; `trilemma bench` does.")
     yield from _stage_warnings(summary.stages)
 
@@ -388,18 +388,18 @@ def _interval_warnings(summary: SweepSummary, pass_s: float | None) -> Iterator[
 def _explain_no_pass(stages: Sequence[SweepStage]) -> str:
     """Returns a clause that says why the largest stage whose figures kept the limits did not pass."""
     within_limits = [
-        stage for stage in stages if all(log_excess(judgement, judgement.measured) <= 0 for judgement in stage.targets)
+        stage for stage in stages if all(log_excess(judgment, judgment.measured) <= 0 for judgment in stage.targets)
     ]
     if not within_limits:
         return ""
     stage = max(within_limits, key=lambda stage: stage.ok)
-    for judgement in stage.targets:
-        if judgement.verdict is not Verdict.UNDECIDED:
+    for judgment in stage.targets:
+        if judgment.verdict is not Verdict.UNDECIDED:
             continue
-        if judgement.note:
-            return f": at {format_number(stage.rate or 0)}/s, {judgement.note}"
-        if judgement.more_requests and judgement.high == math.inf:
-            return f"; a stage needs {counted(stage.ok + judgement.more_requests, 'request')} or more"
+        if judgment.note:
+            return f": at {format_number(stage.rate or 0)}/s, {judgment.note}"
+        if judgment.more_requests and judgment.high == math.inf:
+            return f"; a stage needs {counted(stage.ok + judgment.more_requests, 'request')} or more"
     return ""
 
 

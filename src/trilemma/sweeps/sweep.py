@@ -53,7 +53,7 @@ from trilemma.sweeps.summary import (
     judge_stage,
     read_stage_run,
     read_stages,
-    summarise_sweep,
+    summarize_sweep,
 )
 from trilemma.twin.fitted import check_replaceable, write_twin
 from trilemma.twin.settings import FitSettings
@@ -140,7 +140,7 @@ class Sweep:
 
     def summary(self) -> SweepSummary:
         """Returns the result, and fits and writes the twin if one was requested."""
-        summary = summarise_sweep(self._file, self._stages, self._targets, self.folder)
+        summary = summarize_sweep(self._file, self._stages, self._targets, self.folder)
         if self._twin_path and summary.saturation and not self._runner.interrupted:
             self._add_twin(summary, self._twin_path)
         return summary
@@ -190,7 +190,7 @@ class SweepPlan:
         self.plan = RunPlan(self.settings, discover=discover, function=function)
         self._salt_prompts()
         searched = self.settings.with_values({SloSettings.targets: self._searched_targets})
-        self.forecast = self.plan.with_traffic(self.plan.traffic, searched, asks=False).forecast()
+        self.forecast = self.plan.with_traffic(self.plan.traffic, searched, ask_server=False).forecast()
         if discover:
             self._check_feasible()
         if for_a_twin and len(set(self.plan.models)) > 1:
@@ -256,7 +256,7 @@ class SweepPlan:
     def _salt_prompts(self) -> None:
         """Salts the user's prompts. Every stage sends the same ones, which a cache would answer after the first."""
         plan = self.plan
-        segments = [self._salt_segment(*pair) for pair in zip(plan.parts, plan.traffic.segments, strict=True)]
+        segments = [self._salt_segment(*pair) for pair in zip(plan.per_segment, plan.traffic.segments, strict=True)]
         plan.traffic = replace(plan.traffic, segments=segments)
         plan.workload.traffic = plan.traffic
 

@@ -163,7 +163,7 @@ class SpanCollector:
         }
         batch: dict[str, Any] = {name: np.array(values, np.int64) for name, values in integers.items()}
         batch["failed"] = np.array([span.failed for span in spans], bool)
-        batch["waited"] = np.array([span.placed for span in spans], bool)
+        batch["waited"] = np.array([span.has_start_time for span in spans], bool)
         attributes_by_row = {row: span.attributes for row, span in enumerate(spans) if span.attributes}
         batch |= self._call_columns(attributes_by_row, len(spans))
         for row, attributes in attributes_by_row.items():

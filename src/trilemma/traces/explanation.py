@@ -16,13 +16,13 @@ from trilemma.analysis.targets import Statistic, Target
 from trilemma.analysis.verdict import (
     EXIT_NO_SUCCESS,
     TOLERATED_FAILURES,
-    Judgement,
+    Judgment,
     Verdict,
     decide_exit_code,
     judge_interval,
     min_requests_to_pass,
     overall_verdict,
-    undecided_judgement,
+    undecided_judgment,
 )
 from trilemma.errors import InputError
 from trilemma.pricing.charging import pricing_advice
@@ -64,23 +64,23 @@ class ExplainOptions:
     """What the user wants to know about the traces."""
 
     until: str = "root"  # where a trace ends: one of TRACE_ENDS
-    answer: str | None = None  # the stage whose first token counts
+    answer_stage: str | None = None  # the stage whose first token counts
     ignored: Sequence[str] = ()  # the names of spans to leave out
-    models: Sequence[str] = ()  # stages that are model calls, although their spans do not say so
+    model_stages: Sequence[str] = ()  # stages that are model calls, although their spans do not say so
     changes: Sequence[StageChange] = ()
     targets: Sequence[Target] = ()
     pricing: SpanPricing = field(default_factory=SpanPricing)
-    stated: KnownConcurrency | None = None  # for a formula, in which the parallel stages need no inference
+    known_concurrency: KnownConcurrency | None = None  # for a formula, in which the parallel stages need no inference
 
 
 def build_pipelines(spans: CollectedSpans, options: ExplainOptions, repairs: Counter[str]) -> list[TracePipeline]:
     """Returns a pipeline for each request type, the one with the most total time first."""
     forest = build_forest(spans, options.pricing, repairs, options.ignored, options.until)
-    forest = with_first_tokens(forest, options.answer)
+    forest = with_first_tokens(forest, options.answer_stage)
     if options.until == "first-token":
-        forest = cut_at_first_token(forest, options.answer, repairs)
+        forest = cut_at_first_token(forest, options.answer_stage, repairs)
     return [
-        TracePipeline(traces, name, options.models, repairs, options.stated)
+        TracePipeline(traces, name, options.model_stages, repairs, options.known_concurrency)
         for name, traces in _split_by_request_type(forest, spans, repairs)
     ]
 
@@ -93,23 +93,23 @@ def explain(
     duration_targets = [
         target for target in options.targets if target.segment is None and target.metric == duration_metric
     ]
-    judgements = list(_judge_targets(pipelines, options.targets))
+    judgments = list(_judge_targets(pipelines, options.targets))
     what_if = _evaluate_changes(pipelines, options.changes, duration_targets) if options.changes else None
     types = [describe_pipeline(pipeline) for pipeline in pipelines]
     budget_targets = duration_targets[:_MAX_BUDGET_TARGETS] if len(pipelines) == 1 else []
     for request_type, pipeline in zip(types[:_MAX_RANKED_TYPES], pipelines, strict=False):
         ranking = StageRanking(pipeline)
         request_type.gains = ranking.gains()
-        request_type.questions = ranking.questions()
+        request_type.questions = ranking.parallelization_gains()
         request_type.ranked_on = ranking.trace_count
         request_type.budget = [budget for target in budget_targets for budget in ranking.budget(target)]
         request_type.examples = example_traces(pipeline, spans.trace_ids)
-    for judgement in judgements:
-        _add_next_step(judgement, duration_targets, types[0])
+    for judgment in judgments:
+        _add_next_step(judgment, duration_targets, types[0])
 
     timed = _timed_pipelines(pipelines)
     usage = pipelines[0].forest.usage
-    verdict = overall_verdict(judgements)
+    verdict = overall_verdict(judgments)
     result = Explanation(
         source="measured",
         subject=subject,
@@ -125,7 +125,7 @@ def explain(
         tokens=total_tokens(usage.tokens[np.concatenate([pipeline.usage.rows for pipeline in pipelines])]),
         cost_usd=total_cost(pipelines),
         what_if=what_if,
-        targets=judgements,
+        targets=judgments,
         types=types,
         repairs={code: int(count) for code, count in repairs.items() if count},
         warnings=list(repair_warnings(repairs)),
@@ -133,7 +133,7 @@ def explain(
     result.warnings += _timing_warnings(result, pipelines)
     result.warnings += _usage_warnings(usage)
     result.warnings += _unmatched_pattern_warnings(spans, pipelines, options)
-    if options.answer is None:
+    if options.answer_stage is None:
         result.warnings += _first_token_warnings(pipelines[0])
     return result
 
@@ -209,9 +209,9 @@ def _evaluate_changes(
     failed = failed[np.argsort(np.concatenate([pipeline.forest.started_unix for pipeline in pipelines]), kind="stable")]
     order = np.argsort(np.concatenate([pipeline.timed.started_unix for pipeline in timed]), kind="stable")
     successes_ms = e2e_ms[order[: (~failed).sum()], 0]
-    judgements = [_judge_values(target, successes_ms, failed, has_error_target=True) for target in targets]
-    for judgement in judgements:
-        _withhold_if_spans_missing(judgement, _root_stages(pipelines))
+    judgments = [_judge_values(target, successes_ms, failed, has_error_target=True) for target in targets]
+    for judgment in judgments:
+        _withhold_if_spans_missing(judgment, _root_stages(pipelines))
 
     total_usd = sum(changed_cost_usd(pipeline, changes) for pipeline in pipelines)
     is_priced = any(len(pipeline.usage.rows) for pipeline in pipelines) and not math.isnan(total_usd)
@@ -219,7 +219,7 @@ def _evaluate_changes(
         changes=[change.text for change in changes],
         e2e_ms=distribution,
         cost_usd=round(total_usd / len(failed), 9) if is_priced else None,
-        targets=judgements,
+        targets=judgments,
         each=[_evaluate_changes(pipelines, [change], targets) for change in changes] if len(changes) > 1 else [],
     )
 
@@ -238,7 +238,7 @@ def why_not_judged(target: Target, until: str) -> str | None:
     """Returns why traces cannot be judged against a target, or None if they can."""
     is_task_cost = target.metric == "cost" and (target.statistic is not Statistic.OTHER or target.name == "cost.total")
     has_metric = is_task_cost or target.metric in ("e2e", "ttft", "errors")
-    if not has_metric or target.is_a_tenants or target.scope in ("turn", "cold"):
+    if not has_metric or target.is_for_tenant or target.scope in ("turn", "cold"):
         return "traces give e2e, ttft, errors and the cost of a task"
     if until == "first-token" and target.metric == "e2e":
         return "--until first-token leaves the rest of each trace out"
@@ -249,7 +249,7 @@ def _root_stages(pipelines: Sequence[TracePipeline]) -> list[_JudgedStage]:
     return [_JudgedStage(pipeline, ROOT_STAGE) for pipeline in pipelines]
 
 
-def _judge_targets(pipelines: Sequence[TracePipeline], targets: Sequence[Target]) -> Iterator[Judgement]:
+def _judge_targets(pipelines: Sequence[TracePipeline], targets: Sequence[Target]) -> Iterator[Judgment]:
     has_error_target = any(target.name == "errors" for target in targets)
     for target in targets:
         if target.segment is None:
@@ -260,30 +260,30 @@ def _judge_targets(pipelines: Sequence[TracePipeline], targets: Sequence[Target]
             advice = suggest_stage(pipelines, target.segment)
             raise InputError(f"target {target.full_text[:80]!r}: there is no such stage; {advice}")
         for stage in stages:
-            judgement = _judge_stages(target, [stage], has_error_target)
-            judgement.segment = stage.pipeline.stages[stage.number].label
+            judgment = _judge_stages(target, [stage], has_error_target)
+            judgment.segment = stage.pipeline.stages[stage.number].label
             if stage.number != ROOT_STAGE and len(pipelines) > 1:
-                judgement.segment = f"{stage.pipeline.name}/{judgement.segment}"
-            yield judgement
+                judgment.segment = f"{stage.pipeline.name}/{judgment.segment}"
+            yield judgment
 
 
 def _judge_whole_traces(
     pipelines: Sequence[TracePipeline], target: Target, has_error_target: bool
-) -> Iterator[Judgement]:
-    """Yields the judgement of all traces together, and that of each request type whose failure the blend would hide."""
+) -> Iterator[Judgment]:
+    """Yields the judgment of all traces together, and that of each request type whose failure the blend would hide."""
     roots = _root_stages(pipelines)
     blended = _judge_stages(target, roots, has_error_target)
     yield blended
-    if len(roots) == 1 or not target.is_about_service or blended.verdict is Verdict.FAIL:
+    if len(roots) == 1 or not target.is_latency_or_errors or blended.verdict is Verdict.FAIL:
         return
     for root in roots:
-        judgement = _judge_stages(target, [root], has_error_target)
-        if judgement.verdict is Verdict.FAIL:
-            judgement.segment = root.pipeline.name
-            yield judgement
+        judgment = _judge_stages(target, [root], has_error_target)
+        if judgment.verdict is Verdict.FAIL:
+            judgment.segment = root.pipeline.name
+            yield judgment
 
 
-def _judge_stages(target: Target, stages: list[_JudgedStage], has_error_target: bool) -> Judgement:
+def _judge_stages(target: Target, stages: list[_JudgedStage], has_error_target: bool) -> Judgment:
     samples = [_stage_sample(target, stage) for stage in stages]
     values, failed, started_unix = map(np.concatenate, zip(*samples, strict=True))
     order = np.argsort(started_unix, kind="stable")
@@ -295,17 +295,17 @@ def _judge_stages(target: Target, stages: list[_JudgedStage], has_error_target: 
         failed = np.zeros(len(values), bool)  # a failed trace costs money like any other
     is_unknown = np.isnan(values) & ~failed
     if target.metric == "cost" and is_unknown.any():
-        return undecided_judgement(target, "the cost is unknown")
+        return undecided_judgment(target, "the cost is unknown")
     if is_unknown.all():
-        return undecided_judgement(target, "only a whole trace that says so has a first token")
+        return undecided_judgment(target, "only a whole trace that says so has a first token")
 
     successes = values[~failed & ~is_unknown]
-    judgement = _judge_values(target, successes, failed[~is_unknown], has_error_target=has_error_target)
+    judgment = _judge_values(target, successes, failed[~is_unknown], has_error_target=has_error_target)
     unknown_share = float(is_unknown.mean())
-    if unknown_share > TOLERATED_FAILURES and judgement.verdict is Verdict.PASS:
-        judgement.withhold(f"{format_share(unknown_share)} of the traces do not say when their first token came")
-    _withhold_if_spans_missing(judgement, stages)
-    return judgement
+    if unknown_share > TOLERATED_FAILURES and judgment.verdict is Verdict.PASS:
+        judgment.withhold(f"{format_share(unknown_share)} of the traces do not say when their first token came")
+    _withhold_if_spans_missing(judgment, stages)
+    return judgment
 
 
 def _stage_sample(target: Target, stage: _JudgedStage) -> tuple[Floats, Mask, Floats]:
@@ -330,23 +330,23 @@ def _stage_sample(target: Target, stage: _JudgedStage) -> tuple[Floats, Mask, Fl
     return values, failed, forest.started_unix[traces]
 
 
-def _judge_values(target: Target, values: Floats, failed: Mask, *, has_error_target: bool) -> Judgement:
+def _judge_values(target: Target, values: Floats, failed: Mask, *, has_error_target: bool) -> Judgment:
     """Judges the values of the successes, which are in order of time. `failed` has an entry for every trace."""
     interval = _confidence_interval(target, values, failed)
-    judgement = judge_interval(target, interval.value, interval.low, interval.high)
-    judgement.infinitely_slow = math.isinf(interval.value)
-    if judgement.infinitely_slow:
-        judgement.note = "failed spans count as infinitely slow"
-    elif judgement.verdict is Verdict.UNDECIDED:
+    judgment = judge_interval(target, interval.value, interval.low, interval.high)
+    judgment.infinitely_slow = math.isinf(interval.value)
+    if judgment.infinitely_slow:
+        judgment.note = "failed spans count as infinitely slow"
+    elif judgment.verdict is Verdict.UNDECIDED:
         shortfall = min_requests_to_pass(target, 1) - len(failed)
         if shortfall > 0:
-            judgement.note = f"needs at least {counted(shortfall, 'more trace')}"
+            judgment.note = f"needs at least {counted(shortfall, 'more trace')}"
         else:
-            judgement.note = "more traces narrow the interval"
+            judgment.note = "more traces narrow the interval"
     if target.statistic is Statistic.MEAN and not has_error_target and failed.mean() > TOLERATED_FAILURES:
-        judgement.verdict = Verdict.FAIL
-        judgement.note = f"a mean covers only successes, and {format_share(float(failed.mean()))} failed"
-    return judgement
+        judgment.verdict = Verdict.FAIL
+        judgment.note = f"a mean covers only successes, and {format_share(float(failed.mean()))} failed"
+    return judgment
 
 
 def _confidence_interval(target: Target, values: Floats, failed: Mask) -> Interval:
@@ -365,7 +365,7 @@ def _confidence_interval(target: Target, values: Floats, failed: Mask) -> Interv
     return Interval(observed, observed, observed)
 
 
-def _withhold_if_spans_missing(judgement: Judgement, stages: Sequence[_JudgedStage]) -> None:
+def _withhold_if_spans_missing(judgment: Judgment, stages: Sequence[_JudgedStage]) -> None:
     """Withholds a pass if many spans were left out, because a span that never ended may be the slowest of all."""
     names = set()
     present = 0
@@ -376,28 +376,28 @@ def _withhold_if_spans_missing(judgement: Judgement, stages: Sequence[_JudgedSta
     unknown_durations = stages[0].pipeline.forest.unknown_durations
     missing = sum(unknown_durations[name] for name in names)
     missing_share = missing / (missing + present)
-    if missing_share > TOLERATED_FAILURES and judgement.verdict is Verdict.PASS:
-        judgement.withhold(f"{format_share(missing_share, 2)} had to be left out, and may be the slow ones")
+    if missing_share > TOLERATED_FAILURES and judgment.verdict is Verdict.PASS:
+        judgment.withhold(f"{format_share(missing_share, 2)} had to be left out, and may be the slow ones")
 
 
-def _add_next_step(judgement: Judgement, duration_targets: list[Target], main_type: RequestType) -> None:
+def _add_next_step(judgment: Judgment, duration_targets: list[Target], main_type: RequestType) -> None:
     """Names the stage to work on, for a missed target on the whole duration."""
-    if judgement.verdict is not Verdict.FAIL or judgement.infinitely_slow or judgement.segment:
+    if judgment.verdict is not Verdict.FAIL or judgment.infinitely_slow or judgment.segment:
         return
     sufficient = [
-        budget for budget in main_type.budget if budget.target == judgement.target and budget.factor is not None
+        budget for budget in main_type.budget if budget.target == judgment.target and budget.factor is not None
     ]
     if sufficient:
         best = max(sufficient, key=lambda budget: budget.factor or 0)
         if (best.factor or 0) < 1:
             times = f"from {format_ms(best.now_ms)} to {format_ms(best.allowed_ms or 0)}"
-            judgement.cause = best.stage
-            judgement.next_step = f"The least change that meets it: take {best.stage} {times}."
-    elif main_type.gains and any(target.text == judgement.target for target in duration_targets):
-        judgement.cause = main_type.gains[0].stage
-        judgement.next_step = f"Start with {judgement.cause}."
+            judgment.cause = best.stage
+            judgment.next_step = f"The least change that meets it: take {best.stage} {times}."
+    elif main_type.gains and any(target.text == judgment.target for target in duration_targets):
+        judgment.cause = main_type.gains[0].stage
+        judgment.next_step = f"Start with {judgment.cause}."
         if main_type.budget:
-            judgement.next_step = f"No one stage can meet it. {judgement.next_step}"
+            judgment.next_step = f"No one stage can meet it. {judgment.next_step}"
 
 
 # Warnings.
@@ -476,7 +476,7 @@ def _unmatched_pattern_warnings(
 ) -> Iterator[Notice]:
     stages = [stage for pipeline in pipelines for stage in pipeline.stages]
     stage_names = [name for stage in stages for name in (stage.name, stage.label)]
-    flags = (("--ignore", options.ignored, spans.names), ("--model-stage", options.models, stage_names))
+    flags = (("--ignore", options.ignored, spans.names), ("--model-stage", options.model_stages, stage_names))
     for flag, patterns, names in flags:
         for pattern in patterns:
             if not match_names(names, [pattern]).any():

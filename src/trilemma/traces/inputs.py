@@ -102,7 +102,7 @@ def explain_files(
         result.warnings.append(Notice("no_such_stage", f"No span has the attribute {group_by}."))
     for run in runs:
         _qualify_result(result, run)
-    return LoadedResult(result, calls=workload_rows(pipelines) if workload else ())
+    return LoadedResult(result, workload_rows=workload_rows(pipelines) if workload else ())
 
 
 def explain_formula(
@@ -113,7 +113,7 @@ def explain_formula(
     if formula is None:
         raise InputError("name files of traces or a run, or give --formula with a --stage for each of its terms")
     sampler = FormulaSampler(formula, settings.explain.stage, settings.traffic.seed)
-    options = replace(_build_options(settings, changes, notify), stated=sampler.concurrent)
+    options = replace(_build_options(settings, changes, notify), known_concurrency=sampler.concurrent)
     spans = sampler.spans()
     repairs = Counter[str]()
     result = explain(spans, build_pipelines(spans, options, repairs), options, repairs, "a typed formula")
@@ -133,9 +133,9 @@ def _build_options(
         raise InputError(f"--what-if may be given up to {_MAX_CHANGES} times")
     return ExplainOptions(
         until=settings.explain.until,
-        answer=settings.explain.answer_stage,
+        answer_stage=settings.explain.answer_stage,
         ignored=settings.explain.ignore,
-        models=settings.explain.model_stage,
+        model_stages=settings.explain.model_stage,
         changes=changes,
         targets=_select_targets(settings, notify),
     )
@@ -241,9 +241,9 @@ def _withhold_order(result: Explanation, run: RunSpans) -> None:
         if _has_mostly_overlapping_durations(run):
             request_type.gains = []
             request_type.budget = []
-            for judgement in result.targets:
-                judgement.cause = None
-                judgement.next_step = None
+            for judgment in result.targets:
+                judgment.cause = None
+                judgment.next_step = None
     result.formula = result.types[0].formula
 
 

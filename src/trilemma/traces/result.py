@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from trilemma.analysis.statistics import Distribution, describe_sorted, rank
-from trilemma.analysis.verdict import Judgement, Verdict
+from trilemma.analysis.verdict import Judgment, Verdict
 from trilemma.records.manifest import Notice
 from trilemma.records.table import Floats, Ints, Mask
 from trilemma.traces.columns import group_starts
@@ -173,7 +173,7 @@ class WhatIfResult(msgspec.Struct, kw_only=True):
     changes: list[str]
     e2e_ms: Distribution
     cost_usd: float | None  # the mean of one trace
-    targets: list[Judgement]
+    targets: list[Judgment]
     each: list["WhatIfResult"] = []  # for each of several changes alone
 
 
@@ -194,7 +194,7 @@ class Explanation(msgspec.Struct, kw_only=True):
     tokens: TraceTokens
     cost_usd: TraceCost
     what_if: WhatIfResult | None = None  # null without --what-if
-    targets: list[Judgement] = []
+    targets: list[Judgment] = []
     types: list[RequestType]  # the one with the most total time first
     repairs: dict[str, int]  # how often each defect in the spans was repaired
     warnings: list[Notice]

@@ -208,7 +208,7 @@ def _fit_log_normal(name: str, figures_ms: dict[str, float]) -> tuple[float, flo
         return figures_ms["mean"] / math.exp(variance / 2), math.sqrt(variance)
     if len(figures_ms) != 2 or not all(re.fullmatch(r"p[\d.]+", key) for key in figures_ms):
         raise InputError(f"expected {_STAGE_TIME_FORMS}, with ,share:40% if only some requests have it")
-    points = [(NormalDist().inv_cdf(Target.of_figure(f"e2e.{key}").share), ms) for key, ms in figures_ms.items()]
+    points = [(NormalDist().inv_cdf(Target.from_figure(f"e2e.{key}").share), ms) for key, ms in figures_ms.items()]
     (low_z, low_ms), (high_z, high_ms) = sorted(points)
     if not 0 < low_ms <= high_ms or low_z == high_z:
         raise InputError(f"{name}: expected two percentiles with times above 0, of which the higher is the longer")
@@ -236,16 +236,16 @@ class StageChange(NamedTuple):
     stage: str
     factor: float = 1.0
     share: float = 0.0
-    instead_ms: float = 0.0
+    replacement_ms: float = 0.0
     free: bool = False  # the spans in that share also cost nothing
-    beside: str | None = None  # or else: the stage runs in parallel with this other one
+    parallel_with: str | None = None  # or else: the stage runs in parallel with this other one
 
     @classmethod
     def parse(cls, text: str) -> "StageChange":
         """Parses the value of --what-if."""
         match = re.fullmatch(r"\s*(.+?)\s*=\s*beside[: ]\s*(.+?)\s*", text[:_MAX_TEXT_LENGTH])
         if match:
-            return cls(text.strip(), match[1], beside=match[2])
+            return cls(text.strip(), match[1], parallel_with=match[2])
         stage, _, how = text.rpartition("=")
         if stage.strip():
             with contextlib.suppress(InputError):
@@ -260,13 +260,13 @@ def _parse_duration_change(change: StageChange, how: str) -> StageChange | None:
     word, *arguments = re.split(r"\s*:\s*|(?<=cached) ", how.lower())
     if word == "cached" and len(arguments) in (1, 2):
         hit_ms = _parse_ms(arguments[1]) if len(arguments) == 2 else 0.0
-        return change._replace(share=parse_share(arguments[0]), instead_ms=hit_ms, free=True)
+        return change._replace(share=parse_share(arguments[0]), replacement_ms=hit_ms, free=True)
     if word in ("removed", "remove") and not arguments:
         return change._replace(share=1.0, free=True)
     if word.endswith(("x", "\u00d7")) and not arguments and parse_factor(word) <= _MAX_FACTOR:
         return change._replace(factor=parse_factor(word))
     if word[-1:].isalpha():
-        return change._replace(share=1.0, instead_ms=_parse_ms(how))
+        return change._replace(share=1.0, replacement_ms=_parse_ms(how))
     return None
 
 

@@ -80,7 +80,7 @@ def _read_json(file: TextFile, keys: Collection[str], repairs: Counter[str]) -> 
     """Yields the spans of a file of JSON documents. Only the last of several may be cut off."""
     if all(chunk.isspace() for chunk in file.chunks()):
         raise NoSpansError(f"{file.path}: the file is empty")
-    if not file.opening().startswith(("{", "[")):
+    if not file.first_chunk().startswith(("{", "[")):
         raise file.error(None, f"expected {_FORMATS}")
     syntax_error = None
     has_whole_document = False
@@ -351,7 +351,7 @@ class RunSpans:
                 end_ns=end_ns,
                 service=_CLIENT_SERVICE,
                 attributes={OPERATION_ATTR: "chat"} if is_model_work else None,
-                placed=fits,
+                has_start_time=fits,
             )
             if fits:
                 start_ns = end_ns

@@ -51,7 +51,7 @@ class Span(msgspec.Struct, gc=False):
     kind: int = OtlpSpanKind.INTERNAL
     failed: bool = False
     attributes: dict[str, Any] | None = None  # only those that the reader was asked for
-    placed: bool = True  # if not, only its duration is known
+    has_start_time: bool = True  # if not, only its duration is known
 
 
 class SpanRole(IntEnum):

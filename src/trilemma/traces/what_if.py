@@ -27,7 +27,7 @@ class AppliedChange(NamedTuple):
     change: StageChange
     stage: int
     self_time: bool = False  # it changes only the stage's time outside its children
-    beside: int = -1  # the earlier stage that this one is to run in parallel with
+    parallel_with: int = -1  # the earlier stage that this one is to run in parallel with
 
 
 Trial = Sequence[AppliedChange]
@@ -35,14 +35,14 @@ Trial = Sequence[AppliedChange]
 
 def resolve_change(pipeline: TracePipeline, change: StageChange) -> list[AppliedChange]:
     """Returns a change applied to each stage of the pipeline that it names."""
-    if change.beside is not None:
+    if change.parallel_with is not None:
         applied = []
         for first in pipeline.find(change.stage):
-            for second in pipeline.find(change.beside):
+            for second in pipeline.find(change.parallel_with):
                 siblings = _ordered_siblings(pipeline, first, second)
                 if siblings:
                     earlier, later = siblings
-                    applied.append(AppliedChange(change, later, beside=earlier))
+                    applied.append(AppliedChange(change, later, parallel_with=earlier))
         return applied
     self_times = [number for number, stage in enumerate(pipeline.stages) if change.stage == stage.self_time_identifier]
     if self_times:
@@ -54,11 +54,11 @@ def check_change(pipelines: Sequence[TracePipeline], change: StageChange) -> Non
     """Raises an InputError unless a change can be applied to at least one pipeline."""
     flag = f"--what-if {change.text[:80]!r}"
     applied = [entry for pipeline in pipelines for entry in resolve_change(pipeline, change)]
-    if any(entry.self_time for entry in applied) and (change.instead_ms or 0 < change.share < 1):
+    if any(entry.self_time for entry in applied) and (change.replacement_ms or 0 < change.share < 1):
         raise InputError(f"{flag}: a stage's own time can be scaled or removed")
     if applied:
         return
-    for name in filter(None, (change.stage, change.beside)):
+    for name in filter(None, (change.stage, change.parallel_with)):
         if not any(pipeline.find(name) for pipeline in pipelines):
             raise InputError(f"{flag}: there is no stage {name[:80]}; {suggest_stage(pipelines, name)}")
     raise InputError(f"{flag}: one is inside the other, or they are in different request types")
@@ -195,7 +195,7 @@ class _TraceReplayer:
                     effects.factor[stage, column] *= change.factor
                     if change.share:
                         effects.replaced_share[stage, column] = change.share
-                        effects.replacement_us[stage, column] = change.instead_ms * 1000
+                        effects.replacement_us[stage, column] = change.replacement_ms * 1000
         return effects
 
     def _replay(self, trials: Sequence[Trial], phases: Floats) -> Floats:
@@ -345,18 +345,18 @@ class StageRanking:
             )
         return sorted(gains, key=self._relative_gain, reverse=True)
 
-    def questions(self) -> list[StageGain]:
+    def parallelization_gains(self) -> list[StageGain]:
         """Returns what sequential stages would gain in parallel. Timing cannot show whether one needs the other."""
         stages = self._pipeline.stages
         changes = []
         for earlier, later in self._parallelizable_pairs():
             change = StageChange(f"{stages[later].label}=beside:{stages[earlier].label}", stage="")
-            changes.append(AppliedChange(change, later, beside=earlier))
+            changes.append(AppliedChange(change, later, parallel_with=earlier))
         gains = [
             StageGain(
                 what_if=applied.change.text,
                 stage=stages[applied.stage].label,
-                beside=stages[applied.beside].label,
+                beside=stages[applied.parallel_with].label,
                 p50_ms=p50_ms,
                 p99_ms=p99_ms,
             )
@@ -380,7 +380,7 @@ class StageRanking:
         def meets_target(factors: Floats) -> Mask:
             trials = [[self._scale(part, factor)] for part, factor in zip(parts, factors.tolist(), strict=True)]
             e2e_ms = np.sort(self._replayer.e2e_ms(trials), axis=0)
-            return np.array([target.admits(statistic(column, share)) for column in e2e_ms.T])
+            return np.array([target.is_met_by(statistic(column, share)) for column in e2e_ms.T])
 
         # A trace never gets shorter when a stage gets longer, so bisection works. All stages are bisected in the same
         # replays, which `bisect_reals` cannot do. Bisecting the factor's square root makes small factors more precise.

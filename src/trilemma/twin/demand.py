@@ -105,7 +105,7 @@ class Demand:
         for part in traffic.segments:
             text_ratio = server.text_ratio if part.has_estimated_lengths else None
             self.ratios.append(text_ratio or server.token_ratio)
-        check_request_count(sum(count or 0 for count in traffic.planned()) * self.share)
+        check_request_count(sum(count or 0 for count in traffic.planned_counts()) * self.share)
         self._drawn: ArrivalColumns | None = None
         self._stream = self.requests()
         self._is_exhausted = False
@@ -134,9 +134,9 @@ class Demand:
         if traffic.trace:
             burst_starts_s = [burst.start_s for burst in traffic.bursts]
             span_s = max(1.0, min(_INITIAL_RATE_SPAN_S, *burst_starts_s, traffic.trace.times_s[-1]))
-            return (traffic.trace.calm or traffic.trace).rows_before(span_s) / span_s * self.share
+            return (traffic.trace.without_bursts or traffic.trace).rows_before(span_s) / span_s * self.share
         rate = traffic.stages[0].rate_from if traffic.stages else traffic.rate or 0.0
-        return rate * self.share * traffic.typical.calls
+        return rate * self.share * traffic.arrival_means.calls
 
     def between(self, start_s: float, end_s: float) -> ArrivalColumns:
         """Returns the arrivals from `start_s` up to `end_s`."""
@@ -223,7 +223,7 @@ class Demand:
             return None
         if not (trace.input_tokens.all() and trace.output_tokens.all()):
             return None
-        warmup = self._draw(self.traffic.planned()[0] or 0)
+        warmup = self._draw(self.traffic.planned_counts()[0] or 0)
         self._is_exhausted = True
         zeros = np.zeros(len(trace))
         return warmup + ArrivalColumns(
@@ -298,7 +298,7 @@ def mean_mix(demand: Demand) -> Mix:
             break
     rate = traffic.rate
     if traffic.stages:
-        rate = (traffic.planned()[1] or 0) / (traffic.window.duration_s or 1)
+        rate = (traffic.planned_counts()[1] or 0) / (traffic.window.duration_s or 1)
     mean_input, mean_output = np.mean([(call.input_tokens, call.output_tokens) for call in calls], axis=0).tolist()
     calls_per_arrival = len(calls) / arrival_count
     per_s = None if rate is None else rate * demand.share * calls_per_arrival

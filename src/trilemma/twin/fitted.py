@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from scipy import special
 
 from trilemma.analysis.sample import RequestSample
-from trilemma.analysis.verdict import Judgement, Verdict
+from trilemma.analysis.verdict import Judgment, Verdict
 from trilemma.errors import InputError
 from trilemma.records.manifest import Notice
 from trilemma.records.storage import read_document, write_document
@@ -401,15 +401,15 @@ def with_prefix_cache(fitted: FittedTwin) -> Twin:
     )
 
 
-def widen_to_alternative(judgement: Judgement, other: Judgement, unknown: str) -> None:
+def widen_to_alternative(judgment: Judgment, other: Judgment, unknown: str) -> None:
     """Widens a target's range to cover what it is under an alternative, and withholds a verdict that differs there."""
-    if judgement.low is not None and other.low is not None:
-        judgement.low = min(judgement.low, other.low)
-    if judgement.high is not None and other.high is not None:
-        judgement.high = max(judgement.high, other.high)
-    is_withheld = judgement.verdict is Verdict.UNDECIDED and judgement.note
-    if other.verdict is not judgement.verdict and not is_withheld:
-        judgement.withhold(f"it depends on {unknown}")
+    if judgment.low is not None and other.low is not None:
+        judgment.low = min(judgment.low, other.low)
+    if judgment.high is not None and other.high is not None:
+        judgment.high = max(judgment.high, other.high)
+    is_withheld = judgment.verdict is Verdict.UNDECIDED and judgment.note
+    if other.verdict is not judgment.verdict and not is_withheld:
+        judgment.withhold(f"it depends on {unknown}")
 
 
 def _assume_prefix_cache(fitted: FittedTwin, demand: Demand, sample: RequestSample) -> AlternativeTwin | None:

@@ -180,7 +180,7 @@ def _is_table(path: Path) -> bool:
     if is_trilemma_run(path) or file_path.is_dir():
         return False
     file = TableFile(file_path, LEVEL_TABLE_LIMITS)
-    return file.is_converted or not file.opening().startswith(("{", "["))
+    return file.is_converted or not file.first_chunk().startswith(("{", "["))
 
 
 def _read_peer_results(path: Path, replicas: int, per_run: int, per_source: int) -> Iterator[TrainingData]:
@@ -194,8 +194,8 @@ def _read_peer_results(path: Path, replicas: int, per_run: int, per_source: int)
         summary, view = summarize_imported(run, table, manifest, [])
         if view and view.calls.is_timed and not manifest.settings.get("lacks"):
             yield read_run_levels(table, manifest, name, replicas, per_run)
-        elif run.flaw:
-            notes.append(f"{name} is left out: {run.flaw}.")
+        elif run.bias_note:
+            notes.append(f"{name} is left out: {run.bias_note}.")
         elif run.varying_load:
             notes.append(f"{name} is left out: its load was {run.varying_load}, and it lacks each request's times.")
         elif not (run.rate or run.concurrency or run.mean_in_flight):

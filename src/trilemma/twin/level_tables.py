@@ -106,7 +106,7 @@ def read_table_levels(path: Path, settings: LevelTableSettings, replicas: int, m
     """Returns the levels of a table. Together they have about `max_requests` for their replays."""
     user_names = _resolve_user_names(settings)
     file = TableFile(path, LEVEL_TABLE_LIMITS)
-    problem = describe_unsupported_export(file.opening(), with_tables=False)
+    problem = describe_unsupported_export(file.first_chunk(), with_tables=False)
     if problem:
         raise file.error(None, problem)
     header_words = {*_BY_OUR_NAME, *_BY_PEER_NAME, *map(normalize_name, user_names.values())}
@@ -207,7 +207,7 @@ def _resolve_user_names(settings: LevelTableSettings) -> dict[str, str]:
 
 def _check_one_server(table: SmallTable) -> None:
     for position, name in enumerate(table.names):
-        servers = sorted({cell.strip() for cell in table.at(position)})
+        servers = sorted({cell.strip() for cell in table.cells_at(position)})
         if normalize_name(name) in _SERVER_COLUMNS and len(servers) > 1:
             cause = f"its rows are of {len(servers)} servers ({name}: {', '.join(servers[:4])[:200]})"
             raise table.file.error(None, f"{cause}, and a twin is of one; add --only '{name}={servers[0][:80]}'")

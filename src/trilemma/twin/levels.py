@@ -305,7 +305,7 @@ def read_route_levels(
     if len({(route.pool, route.model) for route in picked.values()}) != 1:
         names = ", ".join(repr(name) for name in list(picked or routes)[:20]) or "none"
         raise InputError(f"a twin is of one model in one pool; name one with --route. {source} has: {names}")
-    table = table.as_back_ends_saw_it()
+    table = table.backend_calls()
     per_route = max_requests // len(picked) + 1
     data = []
     for name, route in picked.items():
@@ -531,7 +531,7 @@ class _RunLevelBuilder:
         """Returns how much one of the server's counters rose. Behind a balancer, each reading may be another's."""
         if self._replicas > 1:
             return None
-        return self._timeline.rise(counter, *self._timeline.widened(counter, start_s, end_s))
+        return self._timeline.increase(counter, *self._timeline.widen_to_readings(counter, start_s, end_s))
 
 
 def _has_estimated_lengths(settings: Mapping[str, object]) -> bool:

@@ -537,7 +537,7 @@ class SimulatedCluster:
         self._pool = PoolState("drill", LoadBalancer(spec.balancer))
         self._pool.slots = spec.slots or math.inf
         self._ready = [self._new_replica() for _ in range(spec.replicas)]
-        self._pool.members = self._ready
+        self._pool.backends = self._ready
         self._starting: list[_ClusterReplica] = []
         self._front = self._new_replica().service
         self._chain = FallbackChain(ranks=((RouteTarget(self._pool),),), primary=(self._pool,))
@@ -561,7 +561,7 @@ class SimulatedCluster:
         self._arrivals += 1
         ticket = _ClusterTicket(
             call=call,
-            lane=self._chain,
+            chain=self._chain,
             arrived_s=self._now_s,
             priority=0,
             share=self._share,

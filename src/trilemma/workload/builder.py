@@ -49,17 +49,17 @@ class Workload(Generic[S]):
         self._load_tokenizer = cache(Tokenizer)
         self._prompt_sets: dict[object, PromptSet] = {}
         self.notes: list[str] = []
-        self.parts: list[S] = settings.segments or [settings]
+        self.per_segment: list[S] = settings.segments or [settings]
 
         trace = self._read_trace(settings.trace.file) if settings.trace.file else None
         if trace and trace.segment_names:
             self._adopt_trace_segments(trace)
             shares = trace.shares()
         else:
-            shares = _normalize_shares(self.parts)
+            shares = _normalize_shares(self.per_segment)
         segments = [
             self._build_segment(segment_settings, share)
-            for segment_settings, share in zip(self.parts, shares, strict=True)
+            for segment_settings, share in zip(self.per_segment, shares, strict=True)
         ]
 
         load = settings.traffic
@@ -120,7 +120,7 @@ class Workload(Generic[S]):
                 optional["golden_cases"] = len(prompts.prompts)
                 optional["golden_digest"] = _digest_expectations(prompts.rows)
         optional |= {
-            "tenant": self.parts[number].traffic.tenant,
+            "tenant": self.per_segment[number].traffic.tenant,
             "prompts_have_media": any(prompt.has_media for prompt in prompts.prompts) if prompts else None,
             "shuffle": segment.shuffle,
             "salt_prompts": segment.salt_prompts,
@@ -152,7 +152,7 @@ class Workload(Generic[S]):
             return None
         if trace and trace.output_tokens is not None:
             return "trace"
-        return str(segment.output_tokens or segment.usual_output)
+        return str(segment.output_tokens or segment.default_output_tokens)
 
     def _warmup_s(self, window_s: float, max_s: float) -> float:
         """Returns the user's warm-up, or one in proportion to the window."""
@@ -206,7 +206,7 @@ class Workload(Generic[S]):
             spec = specs[0]
             latest_start_s = length_s - spec.length_s - 2 * max(AFTER_BURST_S, spec.length_s)
             if latest_start_s > BEFORE_BURST_S:
-                specs = (spec._replace(start_s=trace.busiest(spec.length_s, BEFORE_BURST_S, latest_start_s)),)
+                specs = (spec._replace(start_s=trace.busiest_start_s(spec.length_s, BEFORE_BURST_S, latest_start_s)),)
         bursts, _ = place_bursts(specs, length_s or 1e-3)
         if sum(map(trace.extra_rows, bursts)) > _MAX_BURST_ROWS:
             raise InputError(f"bursts may add up to {_MAX_BURST_ROWS:,} requests to a trace")
@@ -239,9 +239,9 @@ class Workload(Generic[S]):
     def _trace_layout(self) -> TraceLayout:
         """Returns how to read a trace. It may lack a column of lengths if the settings give those for every segment."""
         optional_roles = []
-        if all(each.traffic.input_tokens or each.prompt_source for each in self.parts):
+        if all(each.traffic.input_tokens or each.prompt_source for each in self.per_segment):
             optional_roles.append("input")
-        if not self._generates or all(each.traffic.output_tokens or each.prompt_source for each in self.parts):
+        if not self._generates or all(each.traffic.output_tokens or each.prompt_source for each in self.per_segment):
             optional_roles.append("output")
         settings = self._settings.trace
         return TraceLayout(
@@ -256,17 +256,17 @@ class Workload(Generic[S]):
 
     def _check_settings_against(self, trace: "Trace") -> None:
         """Refuses or notes the settings that the trace's columns replace."""
-        synthetic = [settings for settings in self.parts if not settings.prompt_source]
+        synthetic = [settings for settings in self.per_segment if not settings.prompt_source]
         for settings in synthetic:
             if trace.blocks and settings.traffic.shared_prefix:
                 cause = "the trace has its own prefix sharing; remove it, or add --trace-columns blocks=none"
                 raise settings.error(TrafficSettings.shared_prefix, cause)
-        if trace.segment_names and any(settings.segment.share for settings in self.parts):
+        if trace.segment_names and any(settings.segment.share for settings in self.per_segment):
             self.notes.append("The trace says which segment each row is in, so the segments' shares are not used.")
         if trace.input_tokens is not None:
             self._note_unused_lengths(synthetic, TrafficSettings.input_tokens, "input")
         if trace.output_tokens is not None:
-            self._note_unused_lengths(self.parts, TrafficSettings.output_tokens, "output")
+            self._note_unused_lengths(self.per_segment, TrafficSettings.output_tokens, "output")
 
     def _note_unused_lengths(self, per_segment: Sequence[S], setting: Setting, role: str) -> None:
         name = next((settings.display_name(setting) for settings in per_segment if settings.value(setting)), None)
@@ -281,11 +281,13 @@ class Workload(Generic[S]):
             if key not in in_trace:
                 hint = suggestion(str(settings.name), trace.segment_names)
                 raise InputError(f"no row of {trace.source} is in segment {settings.name}; {hint}")
-        self.parts = [declared.get(name.casefold()) or self._undeclared_segment(name) for name in trace.segment_names]
-        trace.segment_names = [str(settings.name) for settings in self.parts]
+        self.per_segment = [
+            declared.get(name.casefold()) or self._undeclared_segment(name) for name in trace.segment_names
+        ]
+        trace.segment_names = [str(settings.name) for settings in self.per_segment]
 
     def _undeclared_segment(self, name: str) -> S:
-        settings = self._settings.for_part(Overrides(name, Layer(scope=Scope.SEGMENT)))
+        settings = self._settings.with_overrides(Overrides(name, Layer(scope=Scope.SEGMENT)))
         settings.validate()
         return settings
 
@@ -352,7 +354,7 @@ def _check_segment(segment: Segment, settings: WorkloadSettings) -> None:
         batch_flag = settings.display_name(shape.batch_size)
         raise InputError(f"{batch_flag} and {conflicting_flag} exclude each other; remove one")
     lengths = segment.input_tokens or DEFAULT_INPUT_TOKENS
-    tokens_per_text = 1 if prompts and not segment.input_tokens else lengths.centre or lengths.high
+    tokens_per_text = 1 if prompts and not segment.input_tokens else lengths.mean or lengths.high
     if (segment.batch_size or 1) * tokens_per_text > MAX_TOKENS:
         raise settings.error(shape.batch_size, f"a request may hold up to {MAX_TOKENS:,} tokens in all")
 

@@ -207,8 +207,8 @@ class LengthDistribution(msgspec.Struct, frozen=True):
 
     low: int
     high: int
-    law: str | None = None
-    centre: float = 0.0
+    family: str | None = None
+    mean: float = 0.0
     deviation: float = 0.0
 
     @classmethod
@@ -238,31 +238,31 @@ class LengthDistribution(msgspec.Struct, frozen=True):
         lengths = cls(bounds.low, bounds.high, family, parse_number(mean), parse_number(stdev))
         if family not in ("normal", "lognormal"):
             raise ValueError("an unknown distribution")
-        if not bounds.low <= lengths.centre <= bounds.high or lengths.deviation > MAX_TOKENS:
+        if not bounds.low <= lengths.mean <= bounds.high or lengths.deviation > MAX_TOKENS:
             raise ValueError("a mean or a deviation out of bounds")
         return lengths
 
     def __str__(self) -> str:
         bounds = str(self.low) if self.low == self.high else f"{self.low}..{self.high}"
-        if self.law is None:
+        if self.family is None:
             return bounds
-        distribution = f"{self.law}:{self.centre:g}:{self.deviation:g}"
+        distribution = f"{self.family}:{self.mean:g}:{self.deviation:g}"
         return distribution if bounds == _NO_BOUNDS else f"{distribution}:{bounds}"
 
     @property
     def log_variance(self) -> float:
         """The variance of the logarithm, for a lognormal distribution with this mean and standard deviation."""
-        return math.log1p((self.deviation / self.centre) ** 2)
+        return math.log1p((self.deviation / self.mean) ** 2)
 
     def draws(self, seed: int) -> Iterator[int]:
         """Yields lengths without end."""
         rng = random.Random(seed)
-        if self.law is None:
+        if self.family is None:
             return (rng.randint(self.low, self.high) for _ in itertools.count())
-        if self.law == "normal":
-            values = (rng.gauss(self.centre, self.deviation) for _ in itertools.count())
+        if self.family == "normal":
+            values = (rng.gauss(self.mean, self.deviation) for _ in itertools.count())
         else:
-            mu = math.log(self.centre) - self.log_variance / 2
+            mu = math.log(self.mean) - self.log_variance / 2
             sigma = math.sqrt(self.log_variance)
             values = (rng.lognormvariate(mu, sigma) for _ in itertools.count())
         return (min(self.high, max(self.low, round(value))) for value in values)

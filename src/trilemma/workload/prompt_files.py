@@ -81,7 +81,7 @@ class Prompt(msgspec.Struct, gc=False):
         """Whether it has chat messages."""
         return has_messages(self.document)
 
-    def parts(self) -> tuple[list[Fields], Fields]:
+    def messages_and_fields(self) -> tuple[list[Fields], Fields]:
         """Returns a fresh copy of the messages and the other fields."""
         messages, fields = msgspec.json.decode(self.document)
         return messages, fields
@@ -150,7 +150,7 @@ def read_prompts(
 
 def _read_rows(file: TextFile, column: str | None, prompt_set: PromptSet) -> Iterator[tuple[int, Any]]:
     """Returns each row with its line, whether the file is JSON, a table or one prompt a line."""
-    opening = file.opening()
+    opening = file.first_chunk()
     kind = file.kind
     if kind in _UNSUPPORTED_KINDS:
         raise file.error(None, f"a .{kind} file is not read; save the prompts as text, CSV or JSON Lines")

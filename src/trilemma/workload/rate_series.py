@@ -253,7 +253,7 @@ class _QueryReplyFormat(NamedTuple):
 
 def read_query_reply(file: TextFile) -> list[RateSeries] | None:
     """Returns the series in a query API's JSON, or None if the file is not that. Pages of one query are joined."""
-    opening = file.opening()[:_OPENING_CHARS]
+    opening = file.first_chunk()[:_OPENING_CHARS]
     reply_format = next((known for known in _QUERY_REPLY_FORMATS if re.search(known.pattern, opening)), None)
     if reply_format is None:
         return None

@@ -104,7 +104,7 @@ class RequestComposer:
         self._synthetic = synthetic
         self._salt = salt
 
-    def opening(self, request: PlannedRequest, branch: int = 0) -> ModelRequest:
+    def first_call(self, request: PlannedRequest, branch: int = 0) -> ModelRequest:
         """Returns the request's only call, or one of the calls with which its task begins."""
         call = ModelRequest([], request.output_tokens, name=f"{self._salt}-{request.index}")
         name = f"{request.index}.{branch}" if branch else str(request.index)

@@ -107,7 +107,7 @@ def _parse_turns(text: str) -> LengthDistribution:
     if text.strip().lower() == "all":
         return LengthDistribution(0, MAX_TURNS)
     turns = LengthDistribution.parse(text)
-    if (turns.centre or turns.high) > MAX_TURNS:
+    if (turns.mean or turns.high) > MAX_TURNS:
         raise InputError(f"expected up to {MAX_TURNS:,} turns, not {text[:60]!r}")
     return replace(turns, high=min(turns.high, MAX_TURNS))
 
@@ -563,7 +563,7 @@ class WorkloadSettings(Settings, frozen=True):
     @property
     def segments(self) -> list[Self]:
         """The settings of each segment, which has its own values over the run's."""
-        return [self.for_part(overrides) for overrides in self.segment_overrides]
+        return [self.with_overrides(overrides) for overrides in self.segment_overrides]
 
     @property
     def prompt_setting(self) -> SettingField:
@@ -575,7 +575,7 @@ class WorkloadSettings(Settings, frozen=True):
         """The user's own prompts, or None if prompts are synthetic."""
         return self.traffic.prompts if self.golden.file is None else self.golden.file
 
-    def for_part(self, overrides: Overrides) -> Self:
+    def with_overrides(self, overrides: Overrides) -> Self:
         """Returns the settings of one segment, pool or tier."""
         return replace(self.apply(overrides.layer), name=overrides.name, segment_overrides=())
 

@@ -76,7 +76,7 @@ class Trace:
     blocks: PrefixBlocks | None = None
     speed: float = 1.0
     notes: list[str] = field(default_factory=list)
-    calm: "Trace | None" = None  # the trace that bursts were added to
+    without_bursts: "Trace | None" = None  # the trace that bursts were added to
     from_rates: bool = False  # its times were drawn to follow a table of rates
 
     def __len__(self) -> int:
@@ -113,7 +113,7 @@ class Trace:
         """Returns each segment's share of the rows."""
         return [] if self.segments is None else [int(count) / len(self) for count in np.bincount(self.segments)]
 
-    def busiest(self, length_s: float, first_s: float, last_s: float) -> float:
+    def busiest_start_s(self, length_s: float, first_s: float, last_s: float) -> float:
         """Returns the start, from `first_s` to `last_s`, of the stretch of this length that has the most rows."""
         starts_s = np.linspace(first_s, last_s, _BUSIEST_CANDIDATES).round()
         return float(starts_s[np.argmax(self._count_rows(starts_s, starts_s + length_s))])
@@ -138,7 +138,7 @@ class Trace:
         if trace.blocks:
             is_original = order < len(self)
             trace.blocks.ends = np.where(is_original, trace.blocks.ends, trace.blocks.starts)
-        return replace(trace, calm=self)
+        return replace(trace, without_bursts=self)
 
     def _count_rows(self, starts_s: ArrayLike, ends_s: ArrayLike) -> NDArray[np.intp]:
         return np.asarray(np.searchsorted(self.times_s, ends_s) - np.searchsorted(self.times_s, starts_s))

@@ -73,7 +73,7 @@ def read_trace(
     """Reads a trace file. A table of rates draws its arrivals from `seed`, and only a little past `duration_s`."""
     file = TableFile(path, TRACE_FILE_LIMITS, parquet_as_json=True)
     options = ReplayOptions(speed, seed, duration_s)
-    if file.kind in ("json", "jsonl", "ndjson") or file.opening().startswith(("{", "[")):
+    if file.kind in ("json", "jsonl", "ndjson") or file.first_chunk().startswith(("{", "[")):
         return _read_json_trace(file, layout, options)
     table = DelimitedTable(file, lambda name: layout.is_wanted(name) or normalize_name(name) in RATE_TIME_NAMES)
     if all_series := read_rate_table(file, table.names, table.separator, table.batches, layout):

@@ -70,7 +70,7 @@ class Segment:
     share: float = 1.0
     input_tokens: LengthDistribution | None = None
     output_tokens: LengthDistribution | None = None
-    least_output: int = 1  # a lower limit on output is raised to this, since the API would refuse it
+    min_output_tokens: int = 1  # a lower limit on output is raised to this, since the API would refuse it
     generates: bool = True  # false for embeddings
     batch_size: int | None = None
     shared_prefix: float = 0.0  # the share of each prompt that is common to the segment
@@ -85,7 +85,7 @@ class Segment:
     tool_tokens: LengthDistribution = _DEFAULT_TOOL_TOKENS
 
     @property
-    def usual_output(self) -> LengthDistribution:
+    def default_output_tokens(self) -> LengthDistribution:
         """The output limit where neither the user nor the prompt gives one."""
         return _GOLDEN_OUTPUT_TOKENS if self.prompts and self.prompts.is_golden else DEFAULT_OUTPUT_TOKENS
 
@@ -167,7 +167,7 @@ class Traffic:
         """Returns the seeds that are stored with a run."""
         return {source: self.seed_of(source) for source in ("arrivals", "input_tokens", "output_tokens", "prompts")}
 
-    def planned(self) -> tuple[int | None, int | None]:
+    def planned_counts(self) -> tuple[int | None, int | None]:
         """Returns the number of arrivals in the warm-up and in the window, or None where the server's speed decides."""
         window = self.window
         if self.trace:
@@ -188,7 +188,7 @@ class Traffic:
     def peak_rate(self) -> float | None:
         """The highest rate in requests a second, or None for a closed loop."""
         if self.trace:
-            _, measured = self.planned()
+            _, measured = self.planned_counts()
             return self.trace.peak_rate(max(1, measured or 0))
         return max((max(stage.rate_from, stage.rate_to) for stage in self.stages), default=self.rate)
 
@@ -206,7 +206,7 @@ class Traffic:
         return requests
 
     @cached_property
-    def typical(self) -> ArrivalMeans:
+    def arrival_means(self) -> ArrivalMeans:
         """The means of the sample."""
         calls = 0
         output_tokens = 0
@@ -286,7 +286,9 @@ class _SegmentSampler:
         self._segment = segment
         self._number = number
         self._input_lengths = (segment.input_tokens or DEFAULT_INPUT_TOKENS).draws(derive_seed("input_tokens"))
-        self._output_lengths = (segment.output_tokens or segment.usual_output).draws(derive_seed("output_tokens"))
+        self._output_lengths = (segment.output_tokens or segment.default_output_tokens).draws(
+            derive_seed("output_tokens")
+        )
         turns = segment.turns or LengthDistribution(1, 1)
         self._turn_counts = turns.draws(derive_seed("turns")) if turns.low else itertools.repeat(turns.high)
         self._think_times = segment.think_time.draws(derive_seed("think_time"))
@@ -315,7 +317,7 @@ class _SegmentSampler:
         if not output_tokens:
             output_tokens = self._next_output_length(first_prompt.output_tokens if first_prompt else None)
         if segment.generates:
-            request.output_tokens = max(output_tokens, segment.least_output)
+            request.output_tokens = max(output_tokens, segment.min_output_tokens)
         if segment.has_tasks:
             request.steps = list(self._task_steps(request, first_prompt))
         return request
@@ -351,7 +353,7 @@ class _SegmentSampler:
 
     def _next_output_length(self, recorded: int | None) -> int:
         tokens = recorded if recorded and self._segment.output_tokens is None else next(self._output_lengths)
-        return max(tokens, self._segment.least_output)
+        return max(tokens, self._segment.min_output_tokens)
 
     def _task_steps(self, request: PlannedRequest, prompt: Prompt | None) -> Iterator[TaskStep]:
         """Yields each turn's step for the user's message, and then its steps for tool results."""
@@ -384,13 +386,13 @@ class _SegmentSampler:
 
 
 def _last_message_text(prompt: Prompt) -> str:
-    messages, _ = prompt.parts()
+    messages, _ = prompt.messages_and_fields()
     return "\n".join(filter(None, map(plain_text, message_parts(messages[-1]))))
 
 
 def _resize_prompt(prompt: Prompt, tokens: int, tokenizer: Tokenizer) -> Prompt:
     """Cuts or repeats the last message. A prompt whose other parts are too long already stays too long."""
-    messages, fields = prompt.parts()
+    messages, fields = prompt.messages_and_fields()
     text = _last_message_text(prompt)
     other_tokens = max(0, prompt.tokens - tokenizer.count(text))
     resized = tokenizer.fit(text, max(1, tokens - other_tokens))
@@ -440,7 +442,7 @@ def _output_moments(segment: Segment) -> tuple[float, float]:
 
     if not segment.generates:
         return 0.0, 0.0
-    lengths = _quantiles(segment.output_tokens or segment.usual_output)
+    lengths = _quantiles(segment.output_tokens or segment.default_output_tokens)
     if segment.prompts and segment.output_tokens is None:
         default = lengths.mean()
         lengths = np.array([prompt.output_tokens or default for prompt in segment.prompts.prompts], np.float64)
@@ -453,11 +455,11 @@ def _quantiles(lengths: LengthDistribution) -> "Floats":
     from scipy import special
 
     probabilities = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
-    if lengths.law is None:
+    if lengths.family is None:
         values = lengths.low - 0.5 + probabilities * (lengths.high - lengths.low + 1)
-    elif lengths.law == "normal":
-        values = lengths.centre + lengths.deviation * special.ndtri(probabilities)
+    elif lengths.family == "normal":
+        values = lengths.mean + lengths.deviation * special.ndtri(probabilities)
     else:
         variance = lengths.log_variance
-        values = lengths.centre * np.exp(math.sqrt(variance) * special.ndtri(probabilities) - variance / 2)
+        values = lengths.mean * np.exp(math.sqrt(variance) * special.ndtri(probabilities) - variance / 2)
     return np.asarray(np.clip(np.round(values), lengths.low, lengths.high))

@@ -151,7 +151,7 @@ def test_whole_replies_that_outlast_the_timeout_do_not_open_a_working_backends_b
         rig.dispatcher.receive(
             rig, RequestFinished(request.name, record, 0.0, AttemptFailure(Failure.TIMEOUT, "too long"))
         )
-    assert rig.dispatcher.groups["p"].members[0].is_well
+    assert rig.dispatcher.pools["p"].backends[0].is_healthy
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -48,12 +48,12 @@ _UNLIMITED = Amount(requests=1)
 
 def price_attempt(ticket: Ticket, record: Record | None, ledger: Ledger) -> Amount:
     """Returns what an attempt used of its tenant's account, and puts the cost in its record."""
-    if record is None or record.input_tokens is None or ticket.stop is None:
+    if record is None or record.input_tokens is None or ticket.target is None:
         return Amount(1)
-    target = ticket.stop
-    now_unix = ledger.unix()
-    prices = target.group.prices_of(target.model, now_unix)
-    record.billing = _resolve_billing(record, target.model, prices, attempt_tier(ticket, target.group.pool))
+    target = ticket.target
+    now_unix = ledger.unix_clock()
+    prices = target.pool.get_prices(target.model, now_unix)
+    record.billing = _resolve_billing(record, target.model, prices, attempt_tier(ticket, target.pool.config))
     tokens = _billed_tokens(record)
     priced = price_record(prices, now_unix, record)
     if priced is None:
@@ -73,8 +73,8 @@ def attempt_tier(ticket: Ticket, pool: Pool) -> str | None:
     tier = requested_tier(pool.body) if pool.body else None
     if tier:
         return tier
-    if ticket.ask.surcharges.tier and (pool.dialect == "openai" or ticket.ask.api == "anthropic"):
-        return normalize_tier(ticket.ask.surcharges.tier)
+    if ticket.request.surcharges.tier and (pool.dialect == "openai" or ticket.request.api == "anthropic"):
+        return normalize_tier(ticket.request.surcharges.tier)
     return None
 
 
@@ -104,8 +104,8 @@ def estimate_reservation(
     account = ledger.accounts[name]
     if not account.is_limited:
         return _UNLIMITED
-    limits = account.terms
-    if limits.budgets and any(target.group.prices_of(target.model, ledger.unix()) is None for target in targets):
+    limits = account.limits
+    if limits.budgets and any(target.pool.get_prices(target.model, ledger.unix_clock()) is None for target in targets):
         return None
     output_tokens = assumed_output if request.output_tokens is None else request.output_tokens
     tokens = request.input_tokens + request.choices * output_tokens
@@ -137,9 +137,9 @@ class PriceQuote(NamedTuple):
 
     def worst_usd(self, output_tokens: int) -> float:
         """Returns the same as `usd`, plus the most that the backend may read beyond the body."""
-        if not self.request.needs.reads_more:
+        if not self.request.hints.has_unseen_input:
             return self.usd(output_tokens)
-        tools_usd = _UNSEEN_TOOL_CALLS * self.prices.tool_call_ceiling()
+        tools_usd = _UNSEEN_TOOL_CALLS * self.prices.max_tool_call_cost()
         return self._price(self.max_input_tokens + _UNSEEN_INPUT, output_tokens) + tools_usd
 
     def affordable(self, balance: BudgetBalance, longest: int) -> int:
@@ -160,7 +160,7 @@ class PriceQuote(NamedTuple):
 
     def _price(self, input_tokens: int, output_tokens: int) -> float:
         surcharges = self.request.surcharges
-        return self.prices.ceiling(
+        return self.prices.max_cost(
             input_tokens,
             output_tokens * self.request.choices,
             tier=self.pool_tier or surcharges.tier,
@@ -194,14 +194,14 @@ def plan_spending(
     affordable = longest
     for number, balance in enumerate(balances):
         affordable = quote.affordable(balance, affordable)
-        if affordable < min(quote.request.needs.least_output_tokens, longest):
+        if affordable < min(quote.request.hints.min_output_tokens, longest):
             return number
     if is_visible:
         step_usd = STEP_OF_BUDGET * min(balance.budget_usd for balance in balances)
         step = max(_MIN_STEP_TOKENS, quote.output_within(step_usd, _MAX_STEP_TOKENS) * quote.request.choices)
         cap = affordable if affordable < longest else None
         first_tokens = min(affordable, max(1, step // quote.request.choices))
-        if quote.request.needs.has_tools:
+        if quote.request.hints.has_tools:
             first_tokens = min(affordable, _UNSEEN_CALL_TOKENS)
         first_usd = _reserved_usd(quote, first_tokens, balances)
         max_output = affordable if cap or quote.request.output_tokens else None
@@ -216,7 +216,7 @@ def _provisional_output(quote: PriceQuote, balances: list[BudgetBalance], afford
     """Returns a share of what is free, or all that is affordable if a wasted attempt would use up much of the rest."""
     request = quote.request
     min_output = _MIN_STREAMED_OUTPUT if request.streams else max(_MIN_WHOLE_OUTPUT, long_reply)
-    min_output = max(min_output + request.needs.thinking_tokens, request.needs.least_output_tokens)
+    min_output = max(min_output + request.hints.thinking_tokens, request.hints.min_output_tokens)
     left_usd = min(balance.left_usd for balance in balances)
     if not request.streams and quote.usd(min_output) > _MAX_WASTED_SHARE * left_usd:
         return affordable
@@ -315,8 +315,8 @@ class AccountUsage:
             self.usual_output = tokens + (1 - _SMOOTHING) * ((self.usual_output or tokens) - tokens)
             self.longest_output = max(tokens, (self.longest_output or 0.0) * (1 - _SMOOTHING / 10))
         self.input_factor = max(1.0, self.input_factor * (1 - _SMOOTHING))
-        if request.needs.most_input_tokens >= _MIN_TELLING_INPUT and not request.needs.reads_more:
-            factor = min(_MAX_INPUT_FACTOR, input_tokens / request.needs.most_input_tokens)
+        if request.hints.max_input_tokens >= _MIN_TELLING_INPUT and not request.hints.has_unseen_input:
+            factor = min(_MAX_INPUT_FACTOR, input_tokens / request.hints.max_input_tokens)
             self.input_factor = max(self.input_factor, factor)
 
 
@@ -355,16 +355,16 @@ class Budgets:
     ) -> None:
         """Calls `on_reserved` with the attempt's plan once its money is held, or with None if no budget applies."""
         accounts = [
-            name for name in (ticket.account, target.group.account) if self._ledger.accounts[name].terms.budgets
+            name for name in (ticket.account, target.pool.account) if self._ledger.accounts[name].limits.budgets
         ]
-        prices = target.group.prices_of(target.model, self._ledger.unix()) if accounts else None
+        prices = target.pool.get_prices(target.model, self._ledger.unix_clock()) if accounts else None
         if prices is None:
             on_reserved(None)
             return
-        request = ticket.ask
+        request = ticket.request
         usage = self._usage[ticket.account]
-        max_input_tokens = int(max(request.input_tokens, request.needs.most_input_tokens) * usage.input_factor)
-        quote = PriceQuote(prices, request, max_input_tokens, attempt_tier(ticket, target.group.pool))
+        max_input_tokens = int(max(request.input_tokens, request.hints.max_input_tokens) * usage.input_factor)
+        quote = PriceQuote(prices, request, max_input_tokens, attempt_tier(ticket, target.pool.config))
         model = self._model(target)
         balances = [self._balance(name) for name in accounts]
         plan = self._plan(ticket, target, quote, model, balances)
@@ -379,7 +379,7 @@ class Budgets:
         if plan.meter_step:
             usual_tokens = int(usage.usual_output or assumed_output)
             expected_usd = max(0.0, quote.usd(min(usual_tokens, request.output_tokens or usual_tokens)) - plan.usd)
-        funds = _AttemptFunds(quote, plan, (target.group.name, target.model), model, accounts, plan.usd, expected_usd)
+        funds = _AttemptFunds(quote, plan, (target.pool.name, target.model), model, accounts, plan.usd, expected_usd)
         self._funds[ticket] = funds
         if ticket.replica_share and accounts[0] == ticket.account:
             self._timed[ticket] = STEP_OF_BUDGET * balances[0].budget_usd
@@ -403,9 +403,9 @@ class Budgets:
         funds = self._funds.get(ticket)
         if funds is None:
             return
-        tokens_per_choice = math.ceil((output_tokens + funds.plan.meter_step) / ticket.ask.choices)
+        tokens_per_choice = math.ceil((output_tokens + funds.plan.meter_step) / ticket.request.choices)
         limit = funds.plan.max_output
-        if limit and output_tokens <= (limit * _ESTIMATE_ERROR + 1) * ticket.ask.choices:
+        if limit and output_tokens <= (limit * _ESTIMATE_ERROR + 1) * ticket.request.choices:
             tokens_per_choice = min(tokens_per_choice, limit)
         self._extend(ticket, funds, funds.quote.usd(tokens_per_choice), funds.accounts, on_denied)
 
@@ -440,12 +440,12 @@ class Budgets:
         funds = self._funds.get(ticket)
         if funds is None or record.tokens_estimated or record.input_tokens is None or record.output_tokens is None:
             return
-        request = ticket.ask
+        request = ticket.request
         self._usage[ticket.account].learn(request, record.input_tokens, record.output_tokens)
         model = funds.model
         if record.e2e_ms > record.held_ms:
             model.note_pace(record.output_tokens / (record.e2e_ms - record.held_ms) * 1000)
-        if seen_tokens and not request.needs.may_hide_output:
+        if seen_tokens and not request.hints.may_hide_output:
             model.note_stream(seen_tokens, record.output_tokens)
         rejected_cap = ticket.rejected_caps.get(funds.route)
         # After a long prompt, a rejected limit says little about other requests.
@@ -457,7 +457,7 @@ class Budgets:
     def estimate_unseen(self, ticket: Ticket, record: Record, now_s: float) -> None:
         """Puts in the record what a whole reply that was given up had probably written, at its model's usual pace."""
         funds = self._funds.get(ticket)
-        request = ticket.ask
+        request = ticket.request
         if funds is None or request.streams or record.input_tokens is None or record.output_tokens:
             return
         was_given_up = record.error in (Failure.CANCELLED, Failure.TIMEOUT)
@@ -470,7 +470,9 @@ class Budgets:
         """Notes that a reply reached its provisional limit, so that neither it nor the next like it does again."""
         ticket.has_outgrown_cap = True
         usage = self._usage[ticket.account]
-        usage.longest_output = max(usage.longest_output or 0.0, 2 * (record.output_tokens or 0) / ticket.ask.choices)
+        usage.longest_output = max(
+            usage.longest_output or 0.0, 2 * (record.output_tokens or 0) / ticket.request.choices
+        )
 
     def note_cap_rejected(self, ticket: Ticket) -> None:
         """Notes that a backend rejected our limit as above its own, which then bounds the reply there."""
@@ -487,17 +489,17 @@ class Budgets:
         self, ticket: Ticket, target: GatewayTarget, quote: PriceQuote, model: ModelUsage, balances: list[BudgetBalance]
     ) -> SpendingPlan | int:
         """Returns the attempt's plan, or the index of a balance that cannot pay for it."""
-        request = ticket.ask
-        traits = pool_output_traits(target.group.pool, target.model)
-        rejected_cap = ticket.rejected_caps.get((target.group.name, target.model)) or model.rejected_cap
+        request = ticket.request
+        traits = pool_output_traits(target.pool.config, target.model)
+        rejected_cap = ticket.rejected_caps.get((target.pool.name, target.model)) or model.rejected_cap
         model_limits = [tokens for tokens in (rejected_cap, traits.max_output_tokens) if tokens]
         model_longest = min(model_limits, default=_DEFAULT_MAX_OUTPUT)
-        limit = _effective_output_limit(target.group.pool, request)
+        limit = _effective_output_limit(target.pool.config, request)
         longest = model_longest if limit is None else min([limit, *model_limits])
         # A backend may not keep to the request's limit under the name that the client gave it.
         if has_plenty(balances, quote.worst_usd(max(longest, model_longest) if longest else 0)):
             return SpendingPlan(quote.worst_usd(longest))
-        has_waiters = ticket.account in self.waiting.lines or target.group.account in self.waiting.lines
+        has_waiters = ticket.account in self.waiting.lines or target.pool.account in self.waiting.lines
         has_rivals = has_waiters or any(balance.reserved_usd for balance in balances)
         usage = self._usage[ticket.account]
         # A whole reply can be requested again, so once the tenant's lengths are known it leaves room for others.
@@ -508,7 +510,7 @@ class Budgets:
         is_visible = (
             request.streams
             and model.streams_all_output
-            and not (traits.hides_reasoning or request.needs.may_hide_output)
+            and not (traits.hides_reasoning or request.hints.may_hide_output)
         )
         plan = plan_spending(quote, balances, longest=longest, is_visible=is_visible, long_reply=long_reply)
         if (
@@ -531,7 +533,7 @@ class Budgets:
         wanted = [
             (name, self._amount(more_usd, _STREAM_OVERDRAFT * self._balance(name).budget_usd))
             for name in accounts
-            if self._ledger.accounts[name].terms.budgets
+            if self._ledger.accounts[name].limits.budgets
         ]
         self._take(ticket, funds, wanted, lambda: None, on_denied)
 
@@ -573,13 +575,13 @@ class Budgets:
 
     def _balance(self, name: str) -> BudgetBalance:
         account = self._ledger.accounts[name]
-        left_usd = account.left_usd(self._ledger.unix(), self._ledger.sharers)
-        budget_usd = min(account.terms.budgets.values()) / self._ledger.sharers
+        left_usd = account.left_usd(self._ledger.unix_clock(), self._ledger.sharers)
+        budget_usd = min(account.limits.budgets.values()) / self._ledger.sharers
         return BudgetBalance(budget_usd, left_usd, account.reserved_usd, self._usage[name].attempts)
 
     def _exhausted(self, name: str, usd: float) -> Denial:
         """Returns the denial for a request that costs more than is left, with the time until that may change."""
-        denial = self._ledger.accounts[name].denial(self._ledger.unix(), Amount(0, 0, usd))
+        denial = self._ledger.accounts[name].find_denial(self._ledger.unix_clock(), Amount(0, 0, usd))
         if denial and denial.limit == "budget":
             return denial._replace(is_final=True)
         return Denial("budget", 1.0, is_final=True)
@@ -587,7 +589,7 @@ class Budgets:
     def _model(self, target: GatewayTarget) -> ModelUsage:
         if len(self._models) >= _MAX_MODELS:
             self._models.clear()
-        return self._models.setdefault((target.group.name, target.model), ModelUsage())
+        return self._models.setdefault((target.pool.name, target.model), ModelUsage())
 
 
 def _effective_output_limit(pool: Pool, request: AdmissionRequest) -> int | None:
@@ -612,22 +614,22 @@ class BudgetQueue:
 
     def add(self, ticket: Ticket, account: str, now_s: float, max_waiting: int) -> bool:
         """Lists a request, unless the account's line is full."""
-        if ticket.waits_for != account:
+        if ticket.awaited_account != account:
             self.remove(ticket)
             if len(self.lines.get(account, ())) >= max_waiting:
                 return False
             self.lines.setdefault(account, {})[ticket] = now_s
-            ticket.waits_for = account
+            ticket.awaited_account = account
         ticket.is_parked = True
         return True
 
     def remove(self, ticket: Ticket) -> None:
         """Takes a request off the list, if it is on it."""
-        if ticket.waits_for is not None:
-            del self.lines[ticket.waits_for][ticket]
-            if not self.lines[ticket.waits_for]:
-                del self.lines[ticket.waits_for]
-            ticket.waits_for = None
+        if ticket.awaited_account is not None:
+            del self.lines[ticket.awaited_account][ticket]
+            if not self.lines[ticket.awaited_account]:
+                del self.lines[ticket.awaited_account]
+            ticket.awaited_account = None
             ticket.is_parked = False
 
     def blocks(self, ticket: Ticket, account: str, now_s: float) -> bool:
@@ -644,7 +646,7 @@ class BudgetQueue:
         late = []
         for line in self.lines.values():
             for ticket, since_s in line.items():
-                allowed_s = max_wait_s if ticket.ask.max_wait_s is None else ticket.ask.max_wait_s
+                allowed_s = max_wait_s if ticket.request.max_wait_s is None else ticket.request.max_wait_s
                 if ticket.is_parked and now_s - since_s > min(allowed_s, max_wait_s):
                     late.append(ticket)
         return late

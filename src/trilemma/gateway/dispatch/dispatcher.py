@@ -81,7 +81,7 @@ class Dispatcher:
     ) -> None:
         self.ledger = ledger
         self.tickets: dict[str, Ticket] = {}  # the oldest first
-        self.groups: dict[str, GatewayPool] = {}
+        self.pools: dict[str, GatewayPool] = {}
         self.replica_hours = ReplicaHours(ledger, clock)
         self.budgets = Budgets(ledger)
         self._admission = AdmissionController(self._start_attempt, self._on_rejected)
@@ -98,16 +98,16 @@ class Dispatcher:
     def configure(self, setup: GatewaySetup) -> None:
         """Applies new settings. Requests in flight keep their slots, and those that wait are queued anew."""
         self.setup = setup
-        self.groups = {config.name: self.groups.get(config.name) or GatewayPool(config) for config in setup.pools}
+        self.pools = {config.name: self.pools.get(config.name) or GatewayPool(config) for config in setup.pools}
         for config in setup.pools:
-            self.groups[config.name].configure(config)
-        self.chains = ChainResolver(setup, self.groups)
+            self.pools[config.name].configure(config)
+        self.chains = ChainResolver(setup, self.pools)
         for tenant in setup.tenants.values():
             self._shares.setdefault(tenant.name, TenantShare()).weight = tenant.weight
-        pools = self.groups.values()
-        tenant_limits = {tenant_account(name): tenant.terms for name, tenant in setup.tenants.items()}
-        self.ledger.configure(tenant_limits | {pool.account: pool.pool.terms for pool in pools})
-        self.replica_hours.configure((pool.account, pool.pool) for pool in pools)
+        pools = self.pools.values()
+        tenant_limits = {tenant_account(name): tenant.limits for name, tenant in setup.tenants.items()}
+        self.ledger.configure(tenant_limits | {pool.account: pool.config.limits for pool in pools})
+        self.replica_hours.configure((pool.account, pool.config) for pool in pools)
         self.queue.size = setup.queue_size
         self.pressure.configure(setup.ladder, pools)
         self._admission.set_priorities({tenant.priority for tenant in setup.tenants.values()})
@@ -115,7 +115,7 @@ class Dispatcher:
         for ticket in queued:
             self.queue.remove(ticket)
         for ticket in sorted(queued, key=lambda ticket: -ticket.priority):
-            ticket.has_queued = False
+            ticket.was_dequeued = False
             self._resubmit(ticket)
 
     def receive(self, worker: WorkerLink, message: TicketMessage) -> None:
@@ -142,7 +142,7 @@ class Dispatcher:
         elif isinstance(message, OutputCapRetry):
             self._retry_with_higher_cap(ticket, message.record)
         else:
-            self._fail_over(ticket, backend, message.fault, message.record)
+            self._fail_over(ticket, backend, message.failure, message.record)
         self._serve_queue()
 
     def tick(self) -> None:
@@ -155,13 +155,13 @@ class Dispatcher:
             return
         self._last_second_s = max(self._last_second_s + 1, now_s - 0.5)
         self.replica_hours.bill()
-        for rank in self._admission.observe(now_s, self.groups.values()):
-            steps = ", ".join(rung.relief for rung in self.pressure.active_rungs(rank))
+        for rank in self._admission.observe(now_s, self.pools.values()):
+            steps = ", ".join(rung.step for rung in self.pressure.active_rungs(rank))
             state = f"degraded: {steps}" if steps else "no longer degraded"
             self._log(f"Pool {rank_name(rank)} is {state}.")
 
     def backends(self) -> list[GatewayBackend]:
-        return [backend for pool in self.groups.values() for backend in pool.members]
+        return [backend for pool in self.pools.values() for backend in pool.backends]
 
     def note_health(self, backend: GatewayBackend, cause: str | None) -> None:
         """Takes a health check's result: why the backend is down, or None. Requests without output then leave it."""
@@ -180,14 +180,14 @@ class Dispatcher:
         lost = [ticket for ticket in self.tickets.values() if ticket.worker is worker]
         # Those without a slot go first, so that they do not get the slots that the others free.
         for ticket in sorted(lost, key=lambda ticket: ticket.backend is not None):
-            request = ticket.ask
+            request = ticket.request
             record = _build_lost_record(self._clock() - request.arrived_s)
             record.request_id = request.ticket
             record.tenant = request.tenant or None
             if ticket.pool_reservation:
                 record.input_tokens = request.input_tokens
                 record.tokens_estimated = True
-            self._finish(RequestFinished(request.ticket, record, request.arrived_s, inner=request.inner))
+            self._finish(RequestFinished(request.ticket, record, request.arrived_s, inner_call=request.inner_call))
 
     def _open(self, worker: WorkerLink, request: AdmissionRequest) -> None:
         """Makes a new request's ticket, and reserves from its tenant's account."""
@@ -200,20 +200,20 @@ class Dispatcher:
             worker.tell(AdmissionDenied(request.ticket, self._explain_no_pool(request)))
             return
         ticket = Ticket(
-            ask=request,
+            request=request,
             worker=worker,
             tenant=tenant,
             account=tenant_account(tenant.name),
-            lane=chain,
+            chain=chain,
             arrived_s=request.arrived_s,
             priority=tenant.priority,
             share=self._shares[tenant.name],
-            limits=tenant.limits_for(request.model),
+            limits=tenant.latency_limits_for(request.model),
             max_wait_s=tenant.max_wait_s,
             streams=request.streams,
             prefixes=request.prefixes,
             client_max_wait_s=request.max_wait_s,
-            earlier_wait_s=request.inner.waited_s if request.inner else 0.0,
+            earlier_wait_s=request.inner_call.waited_s if request.inner_call else 0.0,
         )
         self.tickets[request.ticket] = ticket
         if rejections.is_read_too_late(tenant, self._clock() - request.arrived_s):
@@ -226,41 +226,41 @@ class Dispatcher:
             self._reject(ticket, rejections.HOLDER_NOT_ALLOWED)
             return
         wanted = estimate_reservation(
-            self.ledger, ticket.account, request, ticket.lane.targets, self.setup.assumed_output
+            self.ledger, ticket.account, request, ticket.chain.targets, self.setup.assumed_output
         )
         if wanted is None:
             self._reject(ticket, rejections.UNPRICED)
             return
-        if request.inner:  # the assistant's request that it serves has been counted
+        if request.inner_call:  # the assistant's request that it serves has been counted
             wanted = wanted._replace(requests=0)
         self.ledger.take(ticket.account, wanted, partial(self._on_tenant_answer, ticket, wanted))
 
     def _explain_no_pool(self, request: AdmissionRequest) -> Problem:
-        if not self.setup.pools_of(request.model):
+        if not self.setup.find_pools(request.model):
             return no_such_model(request.model)
-        if request.inner and request.inner.is_pinned:
+        if request.inner_call and request.inner_call.is_pinned:
             return rejections.out_of_region(request.model)
         return rejections.api_not_served(request.model, request.api)
 
     def _degrade(self, ticket: Ticket, rungs: tuple[Rung, ...]) -> None:
         """Applies the ladder. An assistant's auxiliary calls can only be shed, and a pinned one keeps its model."""
-        request = ticket.ask
+        request = ticket.request
         model = self.setup.models.get(request.model)
         may_use_smaller = bool(model and model.smaller) and request.api != "embeddings"
-        if request.inner and request.inner.purpose != ANSWER_PURPOSE:
+        if request.inner_call and request.inner_call.purpose != ANSWER_PURPOSE:
             may_use_smaller = False
-            rungs = tuple(rung for rung in rungs if rung.relief is DegradationStep.SHED)
-        elif request.inner and request.inner.is_pinned:
+            rungs = tuple(rung for rung in rungs if rung.step is DegradationStep.SHED)
+        elif request.inner_call and request.inner_call.is_pinned:
             may_use_smaller = False
         ticket.rungs = rungs
         ticket.is_smaller = may_use_smaller and self._random() < dict(rungs).get(DegradationStep.SMALLER_MODEL, 0)
-        ticket.lane = self.chains.resolve(ticket.tenant, request, smaller=ticket.is_smaller)
+        ticket.chain = self.chains.resolve(ticket.tenant, request, smaller=ticket.is_smaller)
 
     def _on_tenant_answer(self, ticket: Ticket, wanted: Amount, denial: Denial | None) -> None:
         if denial:
-            self._reject(ticket, rejections.limit_exceeded(denial, ticket.tenant.terms, wanted))
+            self._reject(ticket, rejections.limit_exceeded(denial, ticket.tenant.limits, wanted))
             return
-        if ticket.is_over:
+        if ticket.is_closed:
             self.ledger.settle(ticket.account, wanted, _NOTHING)
             return
         ticket.tenant_reservation = wanted
@@ -272,22 +272,22 @@ class Dispatcher:
 
     def _submit(self, ticket: Ticket) -> None:
         """Gives a ticket to admission control. Scoring only uses spare slots, and adds neither pressure nor demand."""
-        inner = ticket.ask.inner
+        inner = ticket.request.inner_call
         if not (inner and inner.purpose == SCORING_PURPOSE):
             self._admission.submit(ticket, self._clock())
-        elif not (ticket.lane.has_spare_capacity and self._admission.try_start(ticket, self._clock())):
+        elif not (ticket.chain.has_spare_capacity and self._admission.try_start(ticket, self._clock())):
             self._reject(ticket, rejections.SHED)
 
     def _resubmit(self, ticket: Ticket) -> None:
         """Submits a ticket whose tenant and chain may be from earlier settings."""
-        request = ticket.ask
+        request = ticket.request
         tenant = self.setup.tenants.get(request.tenant, ticket.tenant)
         ticket.tenant = tenant
         ticket.priority = tenant.priority
-        ticket.limits = tenant.limits_for(request.model)
+        ticket.limits = tenant.latency_limits_for(request.model)
         ticket.max_wait_s = tenant.max_wait_s
         chain = self.chains.resolve(tenant, request, smaller=ticket.is_smaller and request.model in self.setup.models)
-        ticket.lane = chain._replace(tried=chain.tried | ticket.lane.tried)
+        ticket.chain = chain._replace(tried=chain.tried | ticket.chain.tried)
         self._submit(ticket)
 
     def _serve_queue(self) -> None:
@@ -305,18 +305,18 @@ class Dispatcher:
             problem = rejections.deadline_exceeded(wait_s, ticket.deadline_s - ticket.arrived_s)
         elif cause is RejectionCause.NO_BACKEND:
             problem = ticket.budget_problem
-            if problem is None and not ticket.tries:
+            if problem is None and not ticket.past_attempts:
                 problem = _explain_no_backend(ticket, min(wait_s, ticket.pool_wait_s))
         self._reject(ticket, problem)
 
     def _start_attempt(self, ticket: Ticket) -> None:
         """Reserves the money for a ticket that has got a slot."""
-        target = ticket.stop
+        target = ticket.target
         backend = ticket.backend
         assert target and backend
-        pool = target.group
+        pool = target.pool
         ticket.replica_share = self.replica_hours.join(backend.name)
-        if not (ticket.tenant.terms.budgets or pool.pool.terms.budgets):
+        if not (ticket.tenant.limits.budgets or pool.config.limits.budgets):
             self._reserve_from_pool(ticket, target, backend, None)
             return
         on_funded = partial(self._reserve_from_pool, ticket, target, backend)
@@ -327,14 +327,16 @@ class Dispatcher:
         """Gives the slot back. The request waits for the money, or looks for a pool that can be paid for."""
         self._release_slot(ticket, _NOTHING)
         is_cap = account == pool.account and denial.limit == "budget"
-        problem = rejections.CAP_SPENT if is_cap else rejections.limit_exceeded(denial, ticket.tenant.terms, _NOTHING)
-        has_other_pools = any(backend.group is not pool and backend.is_well for backend in ticket.lane.left())
+        problem = rejections.CAP_SPENT if is_cap else rejections.limit_exceeded(denial, ticket.tenant.limits, _NOTHING)
+        has_other_pools = any(
+            backend.pool is not pool and backend.is_healthy for backend in ticket.chain.untried_backends()
+        )
         if is_cap and denial.is_final:
             self._avoid_pool(ticket, pool, denial, _NOTHING)
             self._resubmit(ticket)
         elif denial.is_final or (account == pool.account and has_other_pools):
             ticket.budget_problem = problem
-            ticket.lane = ticket.lane.without(pool.members)
+            ticket.chain = ticket.chain.mark_tried(pool.backends)
             self._resubmit(ticket)
         else:
             ticket.budget_problem = problem
@@ -356,8 +358,8 @@ class Dispatcher:
     def _reserve_from_pool(
         self, ticket: Ticket, target: GatewayTarget, backend: GatewayBackend, plan: SpendingPlan | None
     ) -> None:
-        account = target.group.account
-        wanted = estimate_reservation(self.ledger, account, ticket.ask, [target], self.setup.assumed_output)
+        account = target.pool.account
+        wanted = estimate_reservation(self.ledger, account, ticket.request, [target], self.setup.assumed_output)
         if wanted is None:
             self._on_pool_answer(ticket, target, backend, plan, _NOTHING, Denial("size", 0.0))
         else:
@@ -373,15 +375,15 @@ class Dispatcher:
         denial: Denial | None,
     ) -> None:
         """Grants the attempt, unless the pool denied it, or the request or the backend is gone by now."""
-        pool = target.group
-        is_gone = self.groups.get(pool.name) is not pool or backend not in pool.members
-        if not (denial or ticket.is_over or is_gone):
+        pool = target.pool
+        is_gone = self.pools.get(pool.name) is not pool or backend not in pool.backends
+        if not (denial or ticket.is_closed or is_gone):
             ticket.pool_reservation = wanted
             self._grant(ticket, target, backend, plan)
             return
         if not denial:
             self.ledger.settle(pool.account, wanted, _NOTHING)
-        if ticket.is_over:
+        if ticket.is_closed:
             return
         self._release_slot(ticket, _NOTHING)
         if denial:
@@ -390,23 +392,23 @@ class Dispatcher:
         self._serve_queue()
 
     def _grant(self, ticket: Ticket, target: GatewayTarget, backend: GatewayBackend, plan: SpendingPlan | None) -> None:
-        pool = target.group
+        pool = target.pool
         pool.is_capped = False
         is_watched = backend.adaptive is not None or ticket.is_probe
         grant = SlotGrant(
-            ticket.ask.ticket, backend.name, target.model, ticket.rungs, target.is_smaller, watched=is_watched
+            ticket.request.ticket, backend.name, target.model, ticket.rungs, target.is_smaller, is_watched=is_watched
         )
         if plan:
             grant.output_cap = plan.output_cap
             grant.is_provisional = plan.is_provisional
             grant.meter_step = plan.meter_step
-        if ticket.waits_for is not None:
+        if ticket.awaited_account is not None:
             self.budgets.waiting.remove(ticket)
         ticket.budget_problem = None
-        if pool not in ticket.lane.primary:
-            grant.is_overflow = ticket.lane.is_primary_healthy
-            if not ticket.tries:
-                ticket.lane.note_unserved()
+        if pool not in ticket.chain.primary:
+            grant.is_overflow = ticket.chain.is_primary_healthy
+            if not ticket.past_attempts:
+                ticket.chain.note_unserved()
         ticket.worker.tell(grant)
 
     def _avoid_pool(self, ticket: Ticket, pool: GatewayPool, denial: Denial, wanted: Amount) -> None:
@@ -421,7 +423,7 @@ class Dispatcher:
         if not denial.is_final and denial.limit != "size" and denial.wait_s <= allowed_s:
             pool.pause(denial, wanted, now_s)
             return
-        ticket.lane = ticket.lane.without(pool.members)
+        ticket.chain = ticket.chain.mark_tried(pool.backends)
         if denial.wait_s and not denial.is_final:
             ticket.pool_wait_s = min(ticket.pool_wait_s, denial.wait_s)
         if denial.limit == "budget" and denial.is_final and not pool.is_capped:
@@ -431,7 +433,7 @@ class Dispatcher:
     def _note_first_output(self, ticket: Ticket, backend: GatewayBackend) -> None:
         """Learns from a stream as soon as it begins, so that a long reply does not keep a breaker open."""
         now_s = self._clock()
-        ticket.has_begun = True
+        ticket.has_output = True
         ticket.note_first_output(backend, now_s - ticket.started_s)
         if ticket.is_probe:
             backend.note_success(now_s, self._log, is_probe=True)
@@ -442,8 +444,8 @@ class Dispatcher:
         """Has the worker end a stream whose next tokens cannot be paid for. It then reports what was used."""
         problem = rejections.BUDGET_SPENT if account == ticket.account else rejections.CAP_SPENT
         if denial.limit != "budget":
-            problem = rejections.limit_exceeded(denial, ticket.tenant.terms, _NOTHING)
-        ticket.worker.tell(AdmissionDenied(ticket.ask.ticket, problem))
+            problem = rejections.limit_exceeded(denial, ticket.tenant.limits, _NOTHING)
+        ticket.worker.tell(AdmissionDenied(ticket.request.ticket, problem))
 
     def _retry_with_higher_cap(self, ticket: Ticket, record: Record | None) -> None:
         """Tries again with a higher limit on output, or with none of the gateway's."""
@@ -456,8 +458,8 @@ class Dispatcher:
         self._resubmit(ticket)
 
     def _abandon(self, ticket: Ticket, backend: GatewayBackend, reason: str) -> None:
-        if ticket.may_move(backend, self.setup):
-            ticket.worker.tell(AbandonAttempt(ticket.ask.ticket, backend.name, reason))
+        if ticket.may_fail_over(backend, self.setup):
+            ticket.worker.tell(AbandonAttempt(ticket.request.ticket, backend.name, reason))
 
     def _fail_over(
         self, ticket: Ticket, backend: GatewayBackend, failure: AttemptFailure, record: Record | None
@@ -467,10 +469,10 @@ class Dispatcher:
         self._learn_from_attempt(ticket, backend, failure, None, now_s)
         may_retry = ticket.may_retry(backend, failure, self.setup, now_s)
         # If all that an overflow pool rejects went to the front of the queue, all traffic would.
-        if backend.group in ticket.lane.primary and failure.cause in _BACKEND_CAUSES:
+        if backend.pool in ticket.chain.primary and failure.cause in _BACKEND_CAUSES:
             ticket.is_retry = True
         self._discard_attempt(ticket, failure.kind, record)
-        ticket.lane = ticket.lane.without(backend.group.members if failure.kind is Failure.REJECTED else [backend])
+        ticket.chain = ticket.chain.mark_tried(backend.pool.backends if failure.kind is Failure.REJECTED else [backend])
         if may_retry:
             self._resubmit(ticket)
         else:
@@ -488,19 +490,21 @@ class Dispatcher:
         if failure and failure.cause is ErrorCause.BACKPRESSURE:
             backend.back_off(ticket, failure, now_s)
         elif failure and failure.cause in _BACKEND_CAUSES and failure.kind not in _NOT_THE_BACKENDS_FAULT:
-            backend.note_fault(ticket, failure, now_s, self._log, has_many_tenants=len(self.setup.tenants) > 1)
+            backend.note_failure(ticket, failure, now_s, self._log, has_many_tenants=len(self.setup.tenants) > 1)
         elif record and record.error in (None, Failure.EMPTY):
             backend.note_success(now_s, self._log, is_probe=ticket.is_probe)
             ticket.note_success(
                 backend,
                 now_s,
                 first_output_s=None if record.ttft_ms is None else max(0.0, record.ttft_ms - record.held_ms) / 1000,
-                output_tokens=None if ticket.ask.api == "embeddings" else record.output_tokens or 1,
+                output_tokens=None if ticket.request.api == "embeddings" else record.output_tokens or 1,
                 gaps_us=record.gaps_us,
             )
-            for attempt in ticket.tries:  # a 404 is a fault after all, if another backend of the pool had the model
-                if attempt.error is Failure.NOT_FOUND and attempt.member.group is backend.group:
-                    attempt.member.faults += 1
+            for (
+                attempt
+            ) in ticket.past_attempts:  # a 404 is a fault after all, if another backend of the pool had the model
+                if attempt.error is Failure.NOT_FOUND and attempt.backend.pool is backend.pool:
+                    attempt.backend.faults += 1
 
     def _discard_attempt(self, ticket: Ticket, error: Failure | None, record: Record | None) -> None:
         """Ends an attempt whose reply the client will not get, and charges what it used."""
@@ -511,17 +515,19 @@ class Dispatcher:
         self._end_attempt(ticket, error, used)
 
     def _end_attempt(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
-        if not (ticket.backend and ticket.stop):
+        if not (ticket.backend and ticket.target):
             return
         if ticket.pool_reservation:
-            ticket.tries.append(PastAttempt(ticket.backend, ticket.stop, ticket.started_s, self._clock(), error))
+            ticket.past_attempts.append(
+                PastAttempt(ticket.backend, ticket.target, ticket.started_s, self._clock(), error)
+            )
             ticket.was_sent = True
         self._release_slot(ticket, used)
 
     def _release_slot(self, ticket: Ticket, used: Amount) -> None:
         """Frees a ticket's slot, and settles with its pool's account and its budgets."""
         assert ticket.backend
-        account = ticket.backend.group.account
+        account = ticket.backend.pool.account
         reservation = ticket.pool_reservation
         ticket.pool_reservation = None
         self._admission.release(ticket, self._clock())
@@ -535,9 +541,9 @@ class Dispatcher:
         self.budgets.release(ticket, used.usd)
 
     def _reject(self, ticket: Ticket, problem: Problem | None) -> None:
-        if not ticket.is_over:
+        if not ticket.is_closed:
             self._close(ticket, None, _NOTHING)
-            ticket.worker.tell(AdmissionDenied(ticket.ask.ticket, problem))
+            ticket.worker.tell(AdmissionDenied(ticket.request.ticket, problem))
 
     def _finish(self, message: RequestFinished) -> None:
         """Ends a request for good, and completes its record."""
@@ -545,13 +551,13 @@ class Dispatcher:
         ticket = self.tickets.pop(message.ticket, None)
         if ticket is None:
             record.phase = Phase.UNROUTED
-        elif not ticket.is_over:
+        elif not ticket.is_closed:
             now_s = self._clock()
             self.budgets.estimate_unseen(ticket, record, now_s)
             used = price_attempt(ticket, record, self.ledger)
             self.budgets.learn(ticket, record, message.seen_tokens)
             if ticket.backend and ticket.pool_reservation:
-                self._learn_from_attempt(ticket, ticket.backend, message.fault, record, now_s)
+                self._learn_from_attempt(ticket, ticket.backend, message.failure, record, now_s)
             self._close(ticket, record.error, used)
         if ticket and ticket.wasted_usd and (record.cost_usd is not None or record.input_tokens is None):
             record.cost_usd = round((record.cost_usd or 0) + ticket.wasted_usd, 12)
@@ -561,7 +567,7 @@ class Dispatcher:
 
     def _close(self, ticket: Ticket, error: Failure | None, used: Amount) -> None:
         """Frees all that a ticket holds. A request that reached no backend does not count against its tenant's rate."""
-        ticket.is_over = True
+        ticket.is_closed = True
         reservation = ticket.tenant_reservation
         ticket.tenant_reservation = None
         if ticket in self.queue:
@@ -569,16 +575,16 @@ class Dispatcher:
         self.budgets.waiting.remove(ticket)
         self._end_attempt(ticket, error, used)
         if reservation:
-            requests = reservation.requests if ticket.tries else 0
+            requests = reservation.requests if ticket.past_attempts else 0
             total = Amount(requests, used.tokens + ticket.wasted_tokens, ticket.owed_usd)
             self.ledger.settle(ticket.account, reservation, total)
 
 
 def _explain_no_backend(ticket: Ticket, wait_s: float) -> Problem:
-    is_capped = any(target.group.is_capped for target in ticket.lane.targets)
-    if ticket.ask.holders and wait_s == math.inf and not is_capped:
+    is_capped = any(target.pool.is_capped for target in ticket.chain.targets)
+    if ticket.request.holders and wait_s == math.inf and not is_capped:
         return rejections.HOLDER_DOWN
-    return rejections.no_backend(wait_s, was_denied=bool(ticket.lane.tried))
+    return rejections.no_backend(wait_s, was_denied=bool(ticket.chain.tried))
 
 
 def _build_lost_record(elapsed_s: float) -> Record:
@@ -590,12 +596,12 @@ def _build_lost_record(elapsed_s: float) -> Record:
 class AssistantAdmission:
     """A request to an assistant, as the dispatcher knows it. It holds no slot: each of its calls has a ticket."""
 
-    entry: AssistantAdmissionRequest
+    request: AssistantAdmissionRequest
     worker: WorkerLink
     has_reservation: bool = False
     record: Record | None = None  # once its client has the whole reply, or has left
-    story: RequestTrace = field(default_factory=RequestTrace)
-    instead_usd: dict[str, float | None] = field(default_factory=dict)  # the price of what each technique avoided
+    trace: RequestTrace = field(default_factory=RequestTrace)
+    avoided_usd: dict[str, float | None] = field(default_factory=dict)  # the price of what each technique avoided
 
 
 class AssistantAdmissions:
@@ -624,25 +630,25 @@ class AssistantAdmissions:
             self._release(self.open[message.ticket], message.record)
         else:
             admission = self.open.pop(message.ticket)
-            admission.story = message.story
-            for name, effect in message.story.effects.items():
-                if effect.instead:
-                    admission.instead_usd[name] = self._price(admission.entry.tenant, effect.instead)
+            admission.trace = message.trace
+            for name, effect in message.trace.effects.items():
+                if effect.usage_without_stage:
+                    admission.avoided_usd[name] = self._price(admission.request.tenant, effect.usage_without_stage)
             self._on_concluded(admission)
 
     def forget(self, worker: WorkerLink) -> None:
         """Ends the requests of a worker that died."""
         for admission in [admission for admission in self.open.values() if admission.worker is worker]:
             if admission.record is None:
-                self._release(admission, _build_lost_record(self._clock() - admission.entry.arrived_s))
-            self._on_concluded(self.open.pop(admission.entry.ticket))
+                self._release(admission, _build_lost_record(self._clock() - admission.request.arrived_s))
+            self._on_concluded(self.open.pop(admission.request.ticket))
 
     def _on_tenant_answer(self, admission: AssistantAdmission, tenant: Tenant, denial: Denial | None) -> None:
         """Admits a request with the rungs of the highest ladder among its models'."""
-        request = admission.entry
+        request = admission.request
         if denial:
             admission.worker.tell(
-                AdmissionDenied(request.ticket, rejections.limit_exceeded(denial, tenant.terms, _ONE_REQUEST))
+                AdmissionDenied(request.ticket, rejections.limit_exceeded(denial, tenant.limits, _ONE_REQUEST))
             )
             return
         if admission.record is not None:
@@ -657,7 +663,7 @@ class AssistantAdmissions:
         admission.record = record
         if admission.has_reservation:
             admission.has_reservation = False
-            self._dispatcher.ledger.settle(tenant_account(admission.entry.tenant), _ONE_REQUEST, _ONE_REQUEST)
+            self._dispatcher.ledger.settle(tenant_account(admission.request.tenant), _ONE_REQUEST, _ONE_REQUEST)
 
     def _chain(self, tenant: Tenant, model: str) -> GatewayChain:
         return self._dispatcher.chains.build(tenant, "chat", model, smaller=False)
@@ -668,8 +674,8 @@ class AssistantAdmissions:
         target = next(self._chain(tenant, usage.model).targets, None) if tenant else None
         if target is None or usage.input is None:
             return None
-        now_unix = self._dispatcher.ledger.unix()
-        prices = target.group.prices_of(target.model, now_unix)
+        now_unix = self._dispatcher.ledger.unix_clock()
+        prices = target.pool.get_prices(target.model, now_unix)
         if prices is None:
             return None
         usd = prices.cost_of_one(now_unix, abs(usage.input), usage.output or 0, 0, 0, 0, 0)

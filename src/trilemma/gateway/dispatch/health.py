@@ -66,8 +66,8 @@ class HealthChecker:
         """Starts the checks, in place of those for earlier settings. A backend without a check counts as up."""
         self.stop()
         for backend in self._dispatcher.backends():
-            if backend.backend.health:
-                self._tasks.append(asyncio.create_task(self._watch(backend, backend.backend.health)))
+            if backend.config.health_url:
+                self._tasks.append(asyncio.create_task(self._watch(backend, backend.config.health_url)))
             else:
                 self._dispatcher.note_health(backend, None)
 
@@ -81,8 +81,8 @@ class HealthChecker:
     async def model_names(self) -> list[str]:
         """Returns the models in the settings, and those that the pools for any model list."""
         names = self._dispatcher.setup.model_names
-        for pool in list(self._dispatcher.groups.values()):
-            if ANY_MODEL in pool.pool.models:
+        for pool in list(self._dispatcher.pools.values()):
+            if ANY_MODEL in pool.config.models:
                 names += await asyncio.shield(self._get_model_list(pool))
         return list(dict.fromkeys(names))
 
@@ -95,25 +95,25 @@ class HealthChecker:
         return task
 
     async def _fetch_model_list(self, pool: GatewayPool) -> list[str]:
-        healthy_first = sorted(pool.members, key=lambda backend: not backend.is_well)
+        healthy_first = sorted(pool.backends, key=lambda backend: not backend.is_healthy)
         for backend in healthy_first[:_MODEL_LIST_ATTEMPTS]:
-            if url := backend.backend.listing:
+            if url := backend.config.models_url:
                 with contextlib.suppress(NetError, *JSON_ERRORS):
-                    upstream = Upstream(backend.backend, pool.pool.ca, self._clock)
+                    upstream = Upstream(backend.config, pool.config.ca, self._clock)
                     _, body = await upstream.get(url, self._headers(pool), _MODEL_LIST_TIMEOUT_S)
                     models = msgspec.json.decode(body, type=_BackendModelList).data
                     return [model.id for model in models[:_MAX_LISTED_MODELS]]
         return []
 
     def _headers(self, pool: GatewayPool) -> dict[str, str]:
-        dialect_headers = HEADERS if pool.pool.dialect == "anthropic" else {}
+        dialect_headers = HEADERS if pool.config.dialect == "anthropic" else {}
         return dialect_headers | self._get_credentials(pool.name).headers
 
     async def _watch(self, backend: GatewayBackend, url: Url) -> None:
         """Checks one backend for ever. One that is too busy to answer, and still completes requests, is not down."""
-        pool = backend.group
-        upstream = Upstream(backend.backend, pool.pool.ca, self._clock)
-        every_s = pool.pool.health_s
+        pool = backend.pool
+        upstream = Upstream(backend.config, pool.config.ca, self._clock)
+        every_s = pool.config.health_s
         misses = 0
         while True:
             checked_s = self._clock()
@@ -147,7 +147,7 @@ class LoadScraper:
         backends = [backend for backend in self._dispatcher.backends() if backend.adaptive]
         every_s = max(_SCRAPE_EVERY_S, len(backends) / _MAX_SCRAPES_PER_S)
         for index, backend in enumerate(backends):
-            if url := backend.backend.metrics:
+            if url := backend.config.metrics_url:
                 delay_s = every_s * index / len(backends)
                 self._tasks.append(asyncio.create_task(self._watch(backend, url, delay_s, every_s)))
 
@@ -158,7 +158,7 @@ class LoadScraper:
         self._tasks = []
 
     async def _watch(self, backend: GatewayBackend, url: Url, delay_s: float, every_s: float) -> None:
-        upstream = Upstream(backend.backend, backend.group.pool.ca, self._clock)
+        upstream = Upstream(backend.config, backend.pool.config.ca, self._clock)
         pause_s = every_s
         located_url = None
         await asyncio.sleep(delay_s)
@@ -180,7 +180,7 @@ class LoadScraper:
 
     async def _locate(self, upstream: Upstream, backend: GatewayBackend, url: Url) -> Url:
         """Returns the URL to scrape. TensorRT-LLM's /metrics is a queue, which a reader would take from its owner."""
-        listing = backend.backend.listing
+        listing = backend.config.models_url
         if listing is None or not url.path.endswith(DEFAULT_METRICS_PATH) or "/prometheus/" in url.path:
             return url
         _, models = await upstream.get(listing, self._headers(backend), _SCRAPE_TIMEOUT_S)
@@ -189,7 +189,7 @@ class LoadScraper:
         return msgspec.structs.replace(url, path=url.path.removesuffix(DEFAULT_METRICS_PATH) + "/prometheus/metrics")
 
     def _headers(self, backend: GatewayBackend) -> dict[str, str]:
-        return self._get_credentials(backend.group.name).headers
+        return self._get_credentials(backend.pool.name).headers
 
 
 async def parse_load(page: bytes) -> BackendLoad | None:

@@ -22,8 +22,8 @@ class Ledger:
 
     gateways = 1  # that share these accounts
 
-    def __init__(self, unix: Callable[[], float], journal: Journal | None = None) -> None:
-        self.unix = unix
+    def __init__(self, unix_clock: Callable[[], float], journal: Journal | None = None) -> None:
+        self.unix_clock = unix_clock
         self.journal = journal
         self.accounts: dict[str, Account] = {}
         self._run = secrets.token_hex(6)
@@ -52,7 +52,7 @@ class Ledger:
                 self._update_spent(name)
                 self._update_unshared(name)
             account = self.accounts[name]
-            account.terms = account_limits
+            account.limits = account_limits
             account.is_limited = account_limits.are_set
         if self.journal:
             self.journal.reserve_for(len(self.accounts))
@@ -68,12 +68,12 @@ class Ledger:
     def spent_usd(self, name: str) -> dict[str, float]:
         """Returns what an account has spent in the current day and month."""
         spent = self.accounts[name].spent
-        return {kind: spent.get(period.label, 0.0) for kind, period in periods_at(self.unix()).items()}
+        return {kind: spent.get(period.label, 0.0) for kind, period in periods_at(self.unix_clock()).items()}
 
     def _take_locally(self, account: Account, wanted: Amount, sharers: int) -> Denial | None:
         if account.is_limited:
-            now_unix = self.unix()
-            if denial := account.denial(now_unix, wanted, sharers):
+            now_unix = self.unix_clock()
+            if denial := account.find_denial(now_unix, wanted, sharers):
                 return denial
             account.draw(now_unix, wanted.requests * sharers, wanted.tokens * sharers)
         account.hold(wanted)
@@ -83,12 +83,14 @@ class Ledger:
         account = self.accounts[name]
         account.release(held)
         if account.is_limited:
-            account.draw(self.unix(), (used.requests - held.requests) * sharers, (used.tokens - held.tokens) * sharers)
+            account.draw(
+                self.unix_clock(), (used.requests - held.requests) * sharers, (used.tokens - held.tokens) * sharers
+            )
         if used.usd > 0:
             self._charge(name, used.usd)
 
     def _charge(self, name: str, usd: float) -> None:
-        now_unix = self.unix()
+        now_unix = self.unix_clock()
         self._drop_expired(now_unix)
         self.accounts[name].spend(now_unix, usd)
         periods = periods_at(now_unix).values()

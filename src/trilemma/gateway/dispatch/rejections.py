@@ -12,7 +12,7 @@ from trilemma.units import format_ms
 QUEUE_FULL = overloaded("queue_full", "The service is overloaded, and its queue is full.")
 SHED = overloaded("shed", "The service is overloaded, and takes nothing that would have to wait.")
 READ_TOO_LATE = overloaded("gateway_overloaded", "The gateway was too busy to read this request in time.")
-BUDGET_SPENT = Problem(429, "insufficient_quota", "This key's budget ran out.", Failure.TENANT_LIMIT, lasts=True)
+BUDGET_SPENT = Problem(429, "insufficient_quota", "This key's budget ran out.", Failure.TENANT_LIMIT, is_permanent=True)
 CAP_SPENT = overloaded("spend_cap", "This model's backend reached its spending cap.", 60.0)
 UNPRICED = Problem(403, "model_unpriced", "This key has a budget, and that model's price is unknown.", param="model")
 HOLDER_DOWN = Problem(
@@ -80,10 +80,10 @@ def limit_exceeded(denial: Denial, limits: Limits, wanted: Amount) -> Problem:
             f"This request may take {wanted.tokens:,} tokens, and this key's limit is {limits.tokens.amount:,.0f}."
             " Shorten it, or its output."
         )
-        return Problem(429, "larger_than_quota", message, Failure.TENANT_LIMIT, lasts=True)
+        return Problem(429, "larger_than_quota", message, Failure.TENANT_LIMIT, is_permanent=True)
     if denial.limit == "budget" and denial.is_final:
         message = "This key's budget has too little left for this request."
-        return Problem(429, "insufficient_quota", message, Failure.TENANT_LIMIT, denial.wait_s, lasts=True)
+        return Problem(429, "insufficient_quota", message, Failure.TENANT_LIMIT, denial.wait_s, is_permanent=True)
     if denial.limit == "budget":
         message = "What is left of this key's budget is reserved, for requests in flight or for other gateways."
     elif denial.limit == "in_flight":

@@ -132,7 +132,7 @@ class SharedLedger(Ledger):
 
     def __init__(
         self,
-        unix: Callable[[], float],
+        unix_clock: Callable[[], float],
         journal: Journal | None,
         settings: ValkeySettings,
         log: Callable[[str], None],
@@ -140,7 +140,7 @@ class SharedLedger(Ledger):
         clock: Callable[[], float] = time.monotonic,
         store: ValkeyClient | None = None,
     ) -> None:
-        super().__init__(unix, journal)
+        super().__init__(unix_clock, journal)
         self._settings = settings
         self._log = log
         self._clock = clock
@@ -179,7 +179,7 @@ class SharedLedger(Ledger):
         """Queues a reservation for Valkey, or decides it here if it needs no sharing or Valkey is down."""
         account = self.accounts[name]
         self._due[name] = None
-        if not account.is_limited or (account.terms.tokens and wanted.tokens > account.terms.tokens.amount):
+        if not account.is_limited or (account.limits.tokens and wanted.tokens > account.limits.tokens.amount):
             on_answer(self._take_locally(account, wanted, 1))
         elif not self.can_serve:
             on_answer(Denial("ledger", 1.0))
@@ -264,7 +264,7 @@ class SharedLedger(Ledger):
         if self._clock() - self._refreshed_s >= every_s:
             self._refreshed_s = self._clock()
             self._report_later(self.accounts)
-            self._drop_expired(self.unix())
+            self._drop_expired(self.unix_clock())
 
     def _take_pending(self) -> _Reservations:
         """Removes and returns the reservations for the next batch."""
@@ -297,17 +297,17 @@ class SharedLedger(Ledger):
     def _report(self, name: str, wanted: list[Amount]) -> _AccountReport:
         self._due.pop(name, None)
         account = self.accounts[name]
-        now_unix = self.unix()
+        now_unix = self.unix_clock()
         account.refill(now_unix)
         periods = [
-            self._report_period(name, period.label, period.ends_unix - now_unix, account.terms.budgets.get(kind, -1))
+            self._report_period(name, period.label, period.ends_unix - now_unix, account.limits.budgets.get(kind, -1))
             for kind, period in periods_at(now_unix).items()
         ]
         return _AccountReport(
             account=name,
             in_flight=account.in_flight,
             reserved_usd=account.reserved_usd,
-            most_in_flight=account.terms.in_flight or 0,
+            most_in_flight=account.limits.in_flight or 0,
             wanted=wanted,
             buckets=self._report_buckets(name),
             periods=periods,
@@ -328,7 +328,7 @@ class SharedLedger(Ledger):
 
     def _report_buckets(self, name: str) -> list[_BucketReport]:
         account = self.accounts[name]
-        rates = (account.terms.requests, account.terms.tokens)
+        rates = (account.limits.requests, account.limits.tokens)
         changes = self._bucket_changes.pop(name, (0, 0))
         return [
             _BucketReport(
@@ -354,7 +354,7 @@ class SharedLedger(Ledger):
         self._update_unshared(name)
         if not was_alone:
             account.drawn = answer.drawn
-            account.drawn_at = self.unix()
+            account.drawn_at = self.unix_clock()
 
     def _discount_reported(self, account: Account, spent_before: dict[str, float]) -> None:
         """Keeps this gateway's share as it was, while the others report what they spent of theirs.

@@ -48,11 +48,11 @@ def rank_name(rank: Rank) -> str:
 class GatewayBackend(BackendState):
     """A backend with its settings, and with what its faults have shown about its health."""
 
-    group: "GatewayPool"
+    pool: "GatewayPool"
 
     def __init__(self, config: Backend, pool: "GatewayPool") -> None:
         super().__init__(config.name, pool)
-        self.backend = config
+        self.config = config
         self.last_success_s = -math.inf
         self.faults = 0
         self._rejections = 0  # for lack of room, since the last success
@@ -61,11 +61,11 @@ class GatewayBackend(BackendState):
 
     def state(self, now_s: float) -> str:
         """Returns its state as the status page and the metrics name it."""
-        if not self.is_well:
+        if not self.is_healthy:
             return "breaker open" if self.is_up else "down"
         if now_s < self.cooldown_until_s:
             return "resting"
-        return "up" if self.backend.health or self.last_success_s > -math.inf else "untried"
+        return "up" if self.config.health_url or self.last_success_s > -math.inf else "untried"
 
     def note_success(self, now_s: float, log: WriteLog, *, is_probe: bool) -> None:
         """Notes that it served a request, which closes its breaker if that was a probe."""
@@ -80,12 +80,12 @@ class GatewayBackend(BackendState):
         """Sends it less, since it is busy. It cools down as long as it requested, or briefly if it rejects all."""
         ticket.note_backpressure(self)
         self._rejections += 1
-        cooldown_s = failure.rest_s or 0.0
+        cooldown_s = failure.cooldown_s or 0.0
         if self._rejections >= _REJECTIONS_BEFORE_COOLDOWN and len(self.tickets) == 1:
             cooldown_s = max(cooldown_s, _COOLDOWN_S)
         self.cooldown_until_s = max(self.cooldown_until_s, now_s + cooldown_s)
 
-    def note_fault(
+    def note_failure(
         self, ticket: "Ticket", failure: AttemptFailure, now_s: float, log: WriteLog, *, has_many_tenants: bool
     ) -> None:
         """Counts a fault against its breaker, unless the request may have been the cause."""
@@ -117,7 +117,7 @@ class GatewayBackend(BackendState):
 class GatewayPool(PoolState):
     """A pool with its settings, its account and its prices."""
 
-    members: list[GatewayBackend]
+    backends: list[GatewayBackend]
 
     def __init__(self, config: Pool) -> None:
         super().__init__(config.name, LoadBalancer(config.balancer))
@@ -127,22 +127,22 @@ class GatewayPool(PoolState):
 
     def configure(self, config: Pool) -> None:
         """Applies new settings. Backends that remain keep their requests and their health."""
-        self.pool = config
+        self.config = config
         self.balancer = LoadBalancer(config.balancer, _MAX_PREFIXES)
         self.slots = config.slots or math.inf
-        self.is_adaptive = config.adapts
+        self.is_adaptive = config.is_adaptive
         self.reserved_share = config.reserved
         self.is_standby = config.standby
         self.paused_until_s = 0.0
         self._prices: dict[str, Prices | None] = {}
         self._priced_unix = 0.0
-        known = {backend.name: backend for backend in self.members}
-        self.members = []
+        known = {backend.name: backend for backend in self.backends}
+        self.backends = []
         for backend_config in config.backends:
             backend = known.get(backend_config.name) or GatewayBackend(backend_config, self)
-            backend.backend = backend_config
-            backend.set_adaptive(config.adapts)
-            self.members.append(backend)
+            backend.config = backend_config
+            backend.set_adaptive(config.is_adaptive)
+            self.backends.append(backend)
 
     def pause(self, denial: Denial, wanted: Amount, now_s: float) -> None:
         """Pauses it after its rate limit denied a request.
@@ -151,7 +151,7 @@ class GatewayPool(PoolState):
         """
         self.paused_until_s = now_s + min(max(denial.wait_s, _MIN_PAUSE_S), _MAX_PAUSE_S)
         self.paused_interval_s = 0.0
-        limits = self.pool.terms
+        limits = self.config.limits
         for rate, amount in ((limits.requests, wanted.requests), (limits.tokens, wanted.tokens)):
             if rate:
                 self.paused_interval_s = max(self.paused_interval_s, amount * rate.window_s / rate.amount)
@@ -161,20 +161,20 @@ class GatewayPool(PoolState):
 
         Until an adaptive limit is found, it goes by the most that a replica has run, and asks for none to be added.
         """
-        config = self.pool
-        if config.kind != "replicas" or not (config.slots or config.adapts):
+        config = self.config
+        if config.kind != "replicas" or not (config.slots or config.is_adaptive):
             return None
-        known_slots = [backend.slots for backend in self.members if backend.slots < math.inf]
+        known_slots = [backend.slots for backend in self.backends if backend.slots < math.inf]
         if known_slots:
             desired = self._replicas_for_demand(max(known_slots))
         else:
-            max_running = max(backend.adaptive.max_running for backend in self.members if backend.adaptive)
-            desired = min(len(self.members), self._replicas_for_demand(max(1, max_running)))
+            max_running = max(backend.adaptive.max_running for backend in self.backends if backend.adaptive)
+            desired = min(len(self.backends), self._replicas_for_demand(max(1, max_running)))
         return min(max(desired, config.min_replicas), config.max_replicas)
 
-    def prices_of(self, model: str, now_unix: float) -> Prices | None:
+    def get_prices(self, model: str, now_unix: float) -> Prices | None:
         """Returns the pool's stated prices, or a model's list prices, which are looked up once a day."""
-        config = self.pool
+        config = self.config
         if config.list_prices is None:
             return config.prices
         is_stale = now_unix - self._priced_unix > _PRICES_VALID_S
@@ -188,7 +188,7 @@ class GatewayPool(PoolState):
         return self._prices[model]
 
     def _replicas_for_demand(self, slots: float) -> int:
-        return math.ceil(round(self.demand.average / (slots * self.pool.scale_target), 9))
+        return math.ceil(round(self.demand.average / (slots * self.config.scale_target), 9))
 
 
 GatewayTarget = RouteTarget[GatewayPool]
@@ -198,9 +198,9 @@ GatewayChain = FallbackChain[GatewayPool]
 class PastAttempt(NamedTuple):
     """One finished attempt of a request on a backend."""
 
-    member: GatewayBackend
-    stop: GatewayTarget
-    began_s: float
+    backend: GatewayBackend
+    target: GatewayTarget
+    started_s: float
     ended_s: float
     error: Failure | None
 
@@ -208,16 +208,16 @@ class PastAttempt(NamedTuple):
 class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
     """A request as the dispatcher knows it, with all that it holds."""
 
-    ask: AdmissionRequest
+    request: AdmissionRequest
     worker: WorkerLink
     tenant: Tenant
     account: str  # its tenant's
-    lane: GatewayChain
+    chain: GatewayChain
     backend: GatewayBackend | None = None
-    stop: GatewayTarget | None = None
+    target: GatewayTarget | None = None
     is_smaller: bool = False  # it tries the smaller model first
-    tries: list[PastAttempt] = []
-    is_over: bool = False
+    past_attempts: list[PastAttempt] = []
+    is_closed: bool = False
 
     tenant_reservation: Amount | None = None
     pool_reservation: Amount | None = None  # it has one exactly while a worker is sending it
@@ -229,16 +229,19 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
 
     has_outgrown_cap: bool = False  # a reply reached its provisional limit on output
     rejected_caps: dict[tuple[str, str], int] = {}  # limits on output that were too high, by pool and model
-    waits_for: str | None = None  # the account whose money other requests have reserved
+    awaited_account: str | None = None  # the account whose money other requests have reserved
     is_parked: bool = False  # it waits for that money, and not for a slot
     budget_problem: Problem | None = None  # why a budget did not pay for it
 
-    def may_move(self, backend: GatewayBackend, setup: GatewaySetup) -> bool:
+    def may_fail_over(self, backend: GatewayBackend, setup: GatewaySetup) -> bool:
         """Says whether its open attempt may be abandoned: it has no output, an attempt left, and somewhere to go."""
-        if self.has_begun or not self._has_attempt_left(setup):
+        if self.has_output or not self._has_attempt_left(setup):
             return False
-        uncapped = {target.group for target in self.lane.targets if not target.group.is_capped}
-        return any(other is not backend and other.is_well and other.group in uncapped for other in self.lane.left())
+        uncapped = {target.pool for target in self.chain.targets if not target.pool.is_capped}
+        return any(
+            other is not backend and other.is_healthy and other.pool in uncapped
+            for other in self.chain.untried_backends()
+        )
 
     def is_hung(self, backend: GatewayBackend, silent_s: float, setup: GatewaySetup, now_s: float) -> bool:
         """Says whether a silent attempt is worth abandoning.
@@ -248,7 +251,7 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
         """
         if backend.last_success_s > now_s - silent_s:
             return False
-        if any(attempt.error is Failure.TIMEOUT for attempt in self.tries):
+        if any(attempt.error is Failure.TIMEOUT for attempt in self.past_attempts):
             return False
         return self._can_finish(now_s - self.started_s, setup, now_s)
 
@@ -259,12 +262,12 @@ class Ticket(AdmissionTicket, kw_only=True, eq=False, gc=True):
         """
         needed_s = now_s - self.started_s
         if failure.kind in (Failure.TIMEOUT, Failure.CONNECT):
-            needed_s = backend.group.first_output_s
+            needed_s = backend.pool.first_output_s
         return self._has_attempt_left(setup) and self._can_finish(needed_s, setup, now_s)
 
     def _has_attempt_left(self, setup: GatewaySetup) -> bool:
         """Says whether another attempt is allowed if the open one fails."""
-        failed = [attempt for attempt in self.tries if attempt.error]
+        failed = [attempt for attempt in self.past_attempts if attempt.error]
         return len(failed) + 1 < (setup.attempts or math.inf)
 
     def _can_finish(self, needed_s: float, setup: GatewaySetup, now_s: float) -> bool:
@@ -284,9 +287,9 @@ class ChainResolver:
         chain = self.resolve_by_model(tenant, request, smaller=smaller)
         if not request.holders:
             return chain
-        holding_pools = {backend.group for backend in chain.left() if backend.name in request.holders}
-        ranks = [tuple(target for target in rank if target.group in holding_pools) for rank in chain.ranks]
-        chain = chain.without(backend for backend in chain.left() if backend.name not in request.holders)
+        holding_pools = {backend.pool for backend in chain.untried_backends() if backend.name in request.holders}
+        ranks = [tuple(target for target in rank if target.pool in holding_pools) for rank in chain.ranks]
+        chain = chain.mark_tried(backend for backend in chain.untried_backends() if backend.name not in request.holders)
         return chain._replace(ranks=tuple(rank for rank in ranks if rank))
 
     def resolve_by_model(self, tenant: Tenant, request: AdmissionRequest, *, smaller: bool) -> GatewayChain:
@@ -298,24 +301,24 @@ class ChainResolver:
                 self._chains.clear()
             chain = self.build(tenant, request.api, request.model, smaller=smaller)
             self._chains[key] = chain
-        if request.inner and request.inner.is_pinned:
+        if request.inner_call and request.inner_call.is_pinned:
             return self._keep_first_rank(chain, request.model)
         return chain
 
     def route_to_holders(self, ticket: Ticket) -> bool:
         """Limits a ticket to its holders, and says whether any is left. A smaller model may be the holder."""
-        ticket.lane = self.resolve(ticket.tenant, ticket.ask, smaller=ticket.is_smaller)
-        if not ticket.lane.ranks and ticket.ask.model in self._setup.models:
+        ticket.chain = self.resolve(ticket.tenant, ticket.request, smaller=ticket.is_smaller)
+        if not ticket.chain.ranks and ticket.request.model in self._setup.models:
             ticket.is_smaller = True
-            ticket.lane = self.resolve(ticket.tenant, ticket.ask, smaller=True)
-        return bool(ticket.lane.ranks)
+            ticket.chain = self.resolve(ticket.tenant, ticket.request, smaller=True)
+        return bool(ticket.chain.ranks)
 
     def build(self, tenant: Tenant, api: str, model: str, *, smaller: bool) -> GatewayChain:
         """Builds a chain. With `smaller`, it has the smaller model's pools first, and the usual ones for overflow."""
         ranks = self._build_ranks(tenant, api, model, is_smaller=False)
         if not ranks:
             return FallbackChain(ranks=(), primary=())
-        primary = tuple(target.group for target in ranks[0])
+        primary = tuple(target.pool for target in ranks[0])
         smaller_model = self._setup.models[model].smaller if smaller else None
         if smaller_model is not None:
             ranks = self._build_ranks(tenant, api, smaller_model, is_smaller=True) + ranks
@@ -326,7 +329,7 @@ class ChainResolver:
     ) -> tuple[tuple[GatewayTarget, ...], ...]:
         targets = [
             RouteTarget(self._pools[config.name], backend_model, is_smaller)
-            for config, backend_model in self._setup.pools_of(model)
+            for config, backend_model in self._setup.find_pools(model)
             if api in config.backends[0].routes and (not tenant.regions or config.region in tenant.regions)
         ]
         targets.sort(key=_rank_order)
@@ -334,11 +337,11 @@ class ChainResolver:
 
     def _keep_first_rank(self, chain: GatewayChain, model: str) -> GatewayChain:
         """Drops overflow, standby and the smaller model, also where the tenant's regions then leave nothing."""
-        first = min(((config.standby, config.rank) for config, _ in self._setup.pools_of(model)), default=None)
+        first = min(((config.standby, config.rank) for config, _ in self._setup.find_pools(model)), default=None)
         ranks = [rank for rank in chain.ranks if not rank[0].is_smaller and _rank_order(rank[0]) == first]
         return chain._replace(ranks=tuple(ranks))
 
 
 def _rank_order(target: GatewayTarget) -> tuple[bool, int]:
-    config = target.group.pool
+    config = target.pool.config
     return config.standby, config.rank

@@ -167,7 +167,7 @@ class AssistantRequest:
         if isinstance(decision, AdmissionDenied):
             self.fail(decision.problem or INTERNAL_ERROR)
         elif isinstance(decision, AssistantAdmitted) and self._pipeline_request and not self._has_ended:
-            self._pipeline_request.reliefs = frozenset(step.relief for step in decision.rungs)
+            self._pipeline_request.degradation_steps = frozenset(step.step for step in decision.rungs)
             self._task = asyncio.create_task(self._run(self._pipeline_request))
             self._task.add_done_callback(self._conclude)
 
@@ -413,7 +413,7 @@ class InnerCall(ProxyRequest):
         if call.model:
             fields["model"] = call.model
         if call.purpose != ANSWER_PURPOSE and "max_tokens" in fields:
-            pools = self._state.setup.pools_of(call.model)
+            pools = self._state.setup.find_pools(call.model)
             if any(always_reasons(pool_capabilities(pool, model)) for pool, model in pools):
                 fields["max_tokens"] += REASONING_ALLOWANCE_TOKENS
         return fields

@@ -69,14 +69,14 @@ _CLIENT_ERRORS = {
 }
 _OTHER_CLIENT_ERROR = (502, "upstream_error", "The backend failed")
 _ACCOUNT_REFUSED = Problem(
-    502, "upstream_auth", "The backend refused the gateway's own key or account.", Failure.AUTH, lasts=True
+    502, "upstream_auth", "The backend refused the gateway's own key or account.", Failure.AUTH, is_permanent=True
 )
 _OVER_BACKEND_LIMIT = Problem(
     429,
     "upstream_rate_limit",
     "This request is larger than the backend's rate limit allows.",
     Failure.QUOTA,
-    lasts=True,
+    is_permanent=True,
 )
 _NOT_SUPPORTED = Problem(
     404, "not_found", "The backend lacks this model, or something that the request names.", Failure.NOT_FOUND
@@ -257,8 +257,8 @@ class Attempt:
             code,
             f"{summary} ({failure.kind})." if hides_details else f"{summary}: {failure.message}",
             failure.kind,
-            retry_after_s=(failure.rest_s or 1.0) if status in (429, 503) else None,
-            lasts=failure.kind is Failure.TOO_LARGE,
+            retry_after_s=(failure.cooldown_s or 1.0) if status in (429, 503) else None,
+            is_permanent=failure.kind is Failure.TOO_LARGE,
         )
 
     def _describe_rejection(self, failure: AttemptFailure, api: str, *, hides_address: bool) -> Problem:
@@ -315,7 +315,7 @@ class Attempt:
         except NetError as error:
             self.fail(error.kind, error.message)
             return
-        if response.ended or (reply.end_marked and reply.finish_reason):
+        if response.ended or (reply.saw_end_marker and reply.finish_reason):
             self._complete(None, clean=response.ended)
             return
         may_send = relay.streams and (reply.characters or self._reply_size > _MAX_HELD_BACK_BYTES)
@@ -379,7 +379,7 @@ class Attempt:
             elif not self._has_output:
                 failure.kind = Failure.SHED
             if cooldown_s := retry_after_s(self.headers, time.time(), self.error_body):
-                failure.rest_s = min(cooldown_s, _MAX_COOLDOWN_S)
+                failure.cooldown_s = min(cooldown_s, _MAX_COOLDOWN_S)
         self._report_failure(failure)
 
     def _report_failure(self, failure: AttemptFailure) -> None:
@@ -507,7 +507,7 @@ class TranslatingRelay:
 
     def __init__(self, dialect: str, writer: ChatWriter) -> None:
         self.reply = _pack_output_times(build_translating_reply(dialect, writer))
-        self.out = writer.out
+        self.out = writer.pending_output
         self.streams = writer.stream
         self._writer = writer
 
@@ -525,7 +525,7 @@ class TranslatingRelay:
         self._write_ending()
 
     def _write_ending(self) -> None:
-        self._writer.finish(self.reply.finish_reason, self.reply.usage, self.reply.served.billing())
+        self._writer.finish(self.reply.finish_reason, self.reply.usage, self.reply.service_details.billing())
 
 
 class SealingRelay:

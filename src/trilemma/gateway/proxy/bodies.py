@@ -103,7 +103,7 @@ class RequestBody:
     """A checked request body. `input_tokens` is an estimate, and `output_tokens` is its limit on output, if any."""
 
     __slots__ = (
-        *("api", "choices", "fields", "input_tokens", "model", "needs", "output_tokens", "size", "stream"),
+        *("api", "choices", "fields", "input_tokens", "model", "hints", "output_tokens", "size", "stream"),
         *("surcharges", "wants_usage"),
     )
 
@@ -133,7 +133,7 @@ class RequestBody:
         if api == "completions":
             self.choices *= _count_prompts(self.fields["prompt"])
         self.input_tokens = self.size // _BYTES_PER_TOKEN
-        self.needs = _NO_HINTS
+        self.hints = _NO_HINTS
         self.surcharges = _NO_SURCHARGES
         if is_limited or self.size > _SHORT_BODY_BYTES or known.service_tier or known.speed:
             self._estimate_cost(data, known)
@@ -191,12 +191,12 @@ class RequestBody:
         elif self.api == "responses":
             min_output_tokens = _MIN_RESPONSES_OUTPUT_TOKENS
         self.input_tokens = estimate.tokens.likely
-        self.needs = BudgetHints(
-            most_input_tokens=estimate.tokens.upper,
-            reads_more=estimate.reads_more,
+        self.hints = BudgetHints(
+            max_input_tokens=estimate.tokens.upper,
+            has_unseen_input=estimate.reads_more,
             has_tools="tools" in self.fields or "functions" in self.fields,
             may_hide_output=not _HIDDEN_OUTPUT_FIELDS.isdisjoint(self.fields),
-            least_output_tokens=max(min_output_tokens, _to_count(known.min_tokens)),
+            min_output_tokens=max(min_output_tokens, _to_count(known.min_tokens)),
             thinking_tokens=thinking_tokens,
         )
         self.surcharges = Surcharges(
@@ -524,7 +524,7 @@ class OutputMeter:
         self._settled_tokens = 0
         self._counted_characters = 0
         self._reported_tokens = 0
-        reply.kept = self._unsettled_text
+        reply.kept_text = self._unsettled_text
 
     def is_report_due(self) -> bool:
         """Returns whether the count should be reported. No text has many more tokens than characters."""

@@ -55,9 +55,9 @@ class Destination:
         self.upstream = upstream
         self.secrets: list[str] = []  # to hide wherever the backend's words are passed on
         self._capabilities: dict[str, Capabilities | None] = {}
-        self.update_access(PoolCredentials())
+        self.update_credentials(PoolCredentials())
 
-    def update_access(self, credentials: PoolCredentials) -> None:
+    def update_credentials(self, credentials: PoolCredentials) -> None:
         """Takes new credentials. The last few stay secret, since an answer to an earlier request may quote them."""
         self._credentials = credentials
         self._encoded_headers: dict[tuple[str, bool, str], bytes] = {}
@@ -121,7 +121,9 @@ class Destination:
         """Returns the HTTP request that asks a backend of Anthropic's API to count the body's tokens."""
         url = self.backend.routes["anthropic"][0]
         url = replace(url, path=f"{url.path}/count_tokens")
-        shared_headers = self.upstream.route.head("POST", url, _BASE_HEADERS | self._credentials.headers)
+        shared_headers = self.upstream.route.encode_request_headers(
+            "POST", url, _BASE_HEADERS | self._credentials.headers
+        )
         fields = body.fields | {"model": model} if model else body.fields
         return self._encode_request(shared_headers, ANTHROPIC_HEADERS | headers, _encode(fields))
 
@@ -173,7 +175,9 @@ class Destination:
         if MODEL_PLACEHOLDER in url.path and not model_in_path.strip("."):
             raise InputError("it names no model")
         url = replace(url, path=url.path.replace(MODEL_PLACEHOLDER, quote(model_in_path, safe="")))
-        shared_headers = self.upstream.route.head("POST", url, _BASE_HEADERS | self._credentials.headers)
+        shared_headers = self.upstream.route.encode_request_headers(
+            "POST", url, _BASE_HEADERS | self._credentials.headers
+        )
         if len(self._encoded_headers) >= _MAX_CACHED_MODELS:
             self._encoded_headers.clear()
         self._encoded_headers[api, stream, model] = shared_headers

@@ -218,9 +218,11 @@ class ProxyRequest:
             self._isolated.note_served(self._state.clock())
         self._sink.start_stream(self._response_headers(), data, is_last=False)
         self._release_body()
-        if self._grant and self._grant.watched:
+        if self._grant and self._grant.is_watched:
             self._state.send(OutputStarted(self.ticket))
-            self._must_report_pace = self._body is not None and self._tenant.limits_for(self._body.model).has_pace
+            self._must_report_pace = (
+                self._body is not None and self._tenant.latency_limits_for(self._body.model).has_pace
+            )
 
     def on_complete(self, data: bytes, *, is_empty: bool) -> None:
         """Ends the request with the rest of the reply, unless a budget's provisional cap cut that short."""
@@ -356,10 +358,10 @@ class ProxyRequest:
             max_wait_s=max_wait_s,
             prefixes=body.prefixes(tenant.shared_cache or tenant.name) if self._state.uses_prefix_affinity else [],
             trace=self._trace,
-            inner=self._inner,
+            inner_call=self._inner,
             holders=self._isolated.holders if self._isolated else (),
             streams=body.stream,
-            needs=body.needs,
+            hints=body.hints,
             surcharges=body.surcharges,
         )
 
@@ -410,7 +412,7 @@ class ProxyRequest:
             cap_output(fields, body.api, self._tenant.max_output, pool.length_field)
         if grant.output_cap and cap_output(fields, body.api, grant.output_cap, pool.length_field):
             degradations.append(_BUDGET_CAP)
-            if body.needs.thinking_tokens:
+            if body.hints.thinking_tokens:
                 fit_thinking_budget(fields, grant.output_cap)
         if grant.rungs:
             short_prompt = self._state.setup.models.get(body.model, ModelSettings()).short_prompt
@@ -436,7 +438,7 @@ class ProxyRequest:
         if self._has_output or not is_still_configured:
             return False
         may_be_setting = failure.status in (400, 422) and failure.cause in (ErrorCause.CLIENT, ErrorCause.UNSUPPORTED)
-        if may_be_setting and self._adaptation.learn_from(attempt.error_body):
+        if may_be_setting and self._adaptation.learn_refused_field(attempt.error_body):
             return True
         return self._isolated is not None and self._isolated.drop_rejected_salt(attempt.status, attempt.error_body)
 
@@ -568,7 +570,7 @@ class ProxyRequest:
             retries=max(0, self._attempts - 1),
             held_ms=round((attempt.started_s - self._arrived_s) * 1000, 3) if attempt else e2e_ms,
         )
-        finished = RequestFinished(self.ticket, record, self._arrived_s, inner=self._inner)
+        finished = RequestFinished(self.ticket, record, self._arrived_s, inner_call=self._inner)
         if body is None:
             record.phase = Phase.UNROUTED
         else:
@@ -582,7 +584,7 @@ class ProxyRequest:
             attempt.record_usage(record, self._arrived_s, self._failure)
             if self._meter and record.tokens_estimated and reply.characters:
                 record.output_tokens = self._meter.count()
-            finished.fault = self._failure
+            finished.failure = self._failure
             finished.simulated = SIMULATED_HEADER in attempt.headers
             if body and body.stream:
                 finished.seen_tokens = max(1, reply.estimated_output_tokens())

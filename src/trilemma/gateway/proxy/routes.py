@@ -268,7 +268,7 @@ def _create_handler(
     """Returns the handler of a model call. An unreadable body or a forbidden model is a ProxyRequest's to reject."""
     model = peek_model(data) if state.setup.assistants else None
     if model is not None and tenant.may_use(model):
-        assistant = state.setup.assistant_of(model, api)
+        assistant = state.setup.find_assistant(model, api)
         if assistant:
             return AssistantRequest(state, sink, tenant, assistant, read_delay_s)
     return ProxyRequest(state, sink, tenant, read_delay_s)
@@ -321,8 +321,8 @@ class TokenCountRoute:
         """Answers the request, at once or later. Raises ProblemError if it is invalid."""
         setup = self._state.setup
         body = RequestBody("anthropic", request.body)
-        is_assistant = setup.assistant_of(body.model, "anthropic") is not None
-        if not tenant.may_use(body.model) or not (is_assistant or setup.pools_of(body.model)):
+        is_assistant = setup.find_assistant(body.model, "anthropic") is not None
+        if not tenant.may_use(body.model) or not (is_assistant or setup.find_pools(body.model)):
             raise ProblemError(no_such_model(body.model))
         # An assistant's guards have not read the prompt, and a stored file may be another tenant's.
         must_stay_here = is_assistant or _names_stored_objects(body)
@@ -344,7 +344,7 @@ class TokenCountRoute:
         """Picks backends of the first rank that would serve the message, each with its own name for the model."""
         pools = [
             (pool, backend_model)
-            for pool, backend_model in self._state.setup.pools_of(model)
+            for pool, backend_model in self._state.setup.find_pools(model)
             if "anthropic" in pool.backends[0].routes and (not tenant.regions or pool.region in tenant.regions)
         ]
         first_rank = min(((pool.standby, pool.rank) for pool, _ in pools), default=None)

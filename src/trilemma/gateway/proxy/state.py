@@ -77,7 +77,7 @@ class WorkerState:
         self._anonymous_tenant = setup.tenants.get(ANONYMOUS_TENANT)
         self._tenants_by_key: dict[str | None, Tenant] = {}
         self.isolation = Isolation(setup, self._credentials.secret, self.log, self.recent_ids)
-        all_limits = [tenant.terms for tenant in setup.tenants.values()] + [pool.terms for pool in setup.pools]
+        all_limits = [tenant.limits for tenant in setup.tenants.values()] + [pool.limits for pool in setup.pools]
         self.has_token_limits = any(limits.tokens or limits.budgets for limits in all_limits)
         self.uses_prefix_affinity = any(pool.balancer is Balancer.PREFIX_AFFINITY for pool in setup.pools)
 
@@ -101,7 +101,7 @@ class WorkerState:
         self._credentials = credentials
         self._tenants_by_key = {}
         for destination in self.destinations.values():
-            destination.update_access(credentials.access[destination.pool.name])
+            destination.update_credentials(credentials.pool_credentials[destination.pool.name])
 
     def authenticate(self, key: str | None) -> Tenant:
         """Returns the tenant that has this API key, or raises ProblemError."""

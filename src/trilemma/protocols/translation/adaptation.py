@@ -55,7 +55,7 @@ def expect(value: Any, kind: type[T], field: str) -> T:
 class Adaptation:
     """What was dropped or changed in a request, and what must therefore be done to its reply."""
 
-    __slots__ = ("answer_tool", "changed", "optional", "refused", "single_call", "stops", "tool_names")
+    __slots__ = ("answer_tool", "changed", "optional", "refused", "single_call", "stop_sequences", "tool_names")
 
     def __init__(self) -> None:
         self.refused: tuple[str, ...] = ()  # the fields that this backend refused in an earlier attempt
@@ -66,14 +66,14 @@ class Adaptation:
         self.changed: dict[str, None] = {}  # an ordered set
         self.optional: Iterable[str] = ()  # the fields that were sent, and that a retry could do without
         self.tool_names: dict[str, str] = {}  # from the backend's name to the client's
-        self.stops: list[str] = []  # the stop sequences that the gateway applies to the reply itself
+        self.stop_sequences: list[str] = []  # the stop sequences that the gateway applies to the reply itself
         self.answer_tool: str | None = None  # the tool whose arguments are the answer
         self.single_call = False  # whether only the first tool call is passed on
 
     @property
     def rewrites_reply(self) -> bool:
         """Whether the reply must be rewritten even if it is already in the client's API."""
-        return bool(self.tool_names or self.stops)
+        return bool(self.tool_names or self.stop_sequences)
 
     def note(self, field: str) -> None:
         """Notes that a field did not reach the backend as the client wrote it."""
@@ -94,7 +94,7 @@ class Adaptation:
             names[_MAX_NAMES:] = ["..."]
         return ",".join(names)
 
-    def learn_from(self, error_body: bytes) -> bool:
+    def learn_refused_field(self, error_body: bytes) -> bool:
         """Returns whether the backend refused an optional field by name. If so, the next attempt leaves it out."""
         text = error_body[:_MAX_ERROR_BYTES].decode(errors="replace").lower()
         if len(self.refused) >= _MAX_REFUSED_FIELDS or not _REFUSES_A_FIELD.search(text):
@@ -116,7 +116,7 @@ class AdaptedWriter(ChatWriter):
     def __init__(self, request_id: str, model: str, adaptation: Adaptation, *, stream: bool, wants_usage: bool) -> None:
         super().__init__(request_id, model, stream=stream, wants_usage=wants_usage)
         self._adaptation = adaptation
-        self._stops = adaptation.stops
+        self._stops = adaptation.stop_sequences
         self._stop_prefixes = {stop[:end] for stop in self._stops for end in range(1, len(stop))}
         self._longest_prefix = max(map(len, self._stop_prefixes), default=0)
         self._held_text = ""  # it may be the start of a stop sequence
@@ -125,7 +125,7 @@ class AdaptedWriter(ChatWriter):
         self._is_in_answer = False
         self._has_answered = False
 
-    def say(self, text: str | None, field: str = "content") -> None:
+    def add_text(self, text: str | None, field: str = "content") -> None:
         """Adds text, unless it follows a stop sequence or stands outside the answer tool's call."""
         if field == "content" and self._adaptation.answer_tool:  # words around the call would spoil the JSON
             return
@@ -289,15 +289,15 @@ def _copy_anthropic(writer: ChatWriter, event: Any) -> None:
     for block in event.get("content") or ():  # only a whole reply has these
         if block["type"] == "tool_use":
             writer.write_call(block["id"], block["name"], block["input"])
-        writer.think(block.get("thinking"))
-        writer.say(block.get("text"))
+        writer.add_reasoning(block.get("thinking"))
+        writer.add_text(block.get("text"))
     block = event.get("content_block") or event.get("delta") or {}
     if block.get("type") == "tool_use":
         writer.open_call(block["id"], block["name"])
     elif event.get("type") == "content_block_stop":
         writer.close_call()
-    writer.think(block.get("thinking"))
-    writer.say(block.get("text"))
+    writer.add_reasoning(block.get("thinking"))
+    writer.add_text(block.get("text"))
     writer.add_arguments(block.get("partial_json"))
 
 
@@ -307,9 +307,9 @@ def _copy_gemini(writer: ChatWriter, document: Any) -> None:
         for candidate in (chunk.get("candidates") or ())[:1]:
             for part in (candidate.get("content") or {}).get("parts") or ():
                 if part.get("thought"):
-                    writer.think(part.get("text"))
+                    writer.add_reasoning(part.get("text"))
                 else:
-                    writer.say(part.get("text"))
+                    writer.add_text(part.get("text"))
                 if call := part.get("functionCall"):
                     signature = part.get("thoughtSignature")
                     extra_fields = (
@@ -324,8 +324,8 @@ def _copy_bedrock(writer: ChatWriter, event: Any) -> None:
     whole_blocks = ((event.get("output") or {}).get("message") or {}).get("content")
     for block in whole_blocks or [event.get("delta") or {}]:
         reasoning = block.get("reasoningContent") or {}
-        writer.think(reasoning.get("reasoningText", reasoning).get("text"))
-        writer.say(block.get("text"))
+        writer.add_reasoning(reasoning.get("reasoningText", reasoning).get("text"))
+        writer.add_text(block.get("text"))
         tool = block.get("toolUse")
         if tool and whole_blocks:
             writer.write_call(tool["toolUseId"], tool["name"], tool.get("input"))
@@ -336,9 +336,9 @@ def _copy_bedrock(writer: ChatWriter, event: Any) -> None:
 def _copy_openai(writer: ChatWriter, chunk: Any) -> None:
     for choice in (chunk.get("choices") or ())[:1]:
         message = choice.get("delta") or choice.get("message") or {}
-        writer.think(message.get("reasoning_content") or message.get("reasoning"))
-        writer.say(message.get("content"))
-        writer.say(message.get("refusal"), "refusal")
+        writer.add_reasoning(message.get("reasoning_content") or message.get("reasoning"))
+        writer.add_text(message.get("content"))
+        writer.add_text(message.get("refusal"), "refusal")
         for call in message.get("tool_calls") or ():
             function = call.get("function") or {}
             if function.get("name"):

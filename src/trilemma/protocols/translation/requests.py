@@ -174,7 +174,7 @@ def _build_openai_body(fields: Fields, messages: list[Fields], limit: int | None
 
 def _check_reply_can_be_rewritten(body: Fields, adaptation: Adaptation) -> None:
     """Refuses what a rewritten reply cannot carry: it has one choice, of text and function calls."""
-    cause = "stop sequences" if adaptation.stops else "names of tools"
+    cause = "stop sequences" if adaptation.stop_sequences else "names of tools"
     for name in _NEEDS_ORIGINAL_REPLY:
         if body.get(name):
             raise UnsupportedError(name, f"cannot be used with {cause} that this model does not take")
@@ -432,8 +432,10 @@ def _adapt_stops(fields: Fields, capabilities: Capabilities, adaptation: Adaptat
         if len(sent) < max_sent and (api.blank_stop_sequences or stop.strip()):
             sent.append(stop)
         elif not _TEMPLATE_TOKEN.fullmatch(stop):  # another model never writes a chat template's tokens
-            adaptation.stops.append(stop)
-    if len(adaptation.stops) > MAX_GATEWAY_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in adaptation.stops):
+            adaptation.stop_sequences.append(stop)
+    if len(adaptation.stop_sequences) > MAX_GATEWAY_STOPS or any(
+        len(stop) > MAX_STOP_LENGTH for stop in adaptation.stop_sequences
+    ):
         limits = f"{MAX_GATEWAY_STOPS} sequences of {MAX_STOP_LENGTH} characters"
         raise UnsupportedError("stop", f"may hold {limits} beyond those that this model takes")
     if sent != stops:
