@@ -152,7 +152,7 @@ class VirtualDispatcher:
 
     def _start_output(self, request):
         request.ttft_s = self.now - request.arrived_s
-        if request.grant.watched:
+        if request.grant.is_watched:
             self._send_message(request, OutputStarted(request.name))
 
     def _end(self, request, backend):

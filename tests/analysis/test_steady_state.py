@@ -35,12 +35,12 @@ def fixed_run(server, seed, seconds, *targets):
 
 
 def test_the_queue_agrees_with_the_textbook_formulas():
-    assert queue(0.8, 1).wait_chance == pytest.approx(0.8)
+    assert queue(0.8, 1).wait_probability == pytest.approx(0.8)
     assert queue(0.8, 1).wait_s == pytest.approx(5)
     assert queue(0.8, 1).relaxation_s == pytest.approx(1 / 0.2**2)
     assert queue(0.8, 1, service_variation=0).wait_s == pytest.approx(2.5)
-    assert queue(8, 10).wait_chance == pytest.approx(0.40918, abs=1e-5)
-    assert queue(8, 10 + 1e-9).wait_chance == pytest.approx(queue(8, 10 - 1e-9).wait_chance)
+    assert queue(8, 10).wait_probability == pytest.approx(0.40918, abs=1e-5)
+    assert queue(8, 10 + 1e-9).wait_probability == pytest.approx(queue(8, 10 - 1e-9).wait_probability)
     assert queue(50, 500).relaxation_s == pytest.approx(1)
     assert queue(100, 1000).in_flight_at(0.95) == 117
     assert queue(1, 1).wait_s == math.inf

@@ -108,7 +108,7 @@ def assert_accounted_for(keywords):
     assert requests.ok == sum(component.served or 0 for component in found.components.values())
     assert requests.sent == sum(segment.requests.sent for segment in prediction.segments.values())
     assert found.shed == requests.failures.get("shed", 0)
-    assert found.degraded <= min(requests.ok, sum(found.reliefs.values()))
+    assert found.degraded <= min(requests.ok, sum(found.degradation_steps.values()))
     assert sum(failover.lost for failover in found.failovers) >= requests.failures.get("lost", 0)
     assert ((table["e2e_ms"] > 0) & (table["e2e_ms"] - table["held_ms"] <= keywords["timeout"] * 1000 + 1e-6)).all()
     assert not (table["ttft_ms"] > table["e2e_ms"] + 1e-6).any()
@@ -138,7 +138,7 @@ def test_cost_adds_up(keywords):
     assert prediction.cost_usd.total * months == pytest.approx(month, rel=1e-3)
     assert 0 <= found.idle_month_usd <= month
     for number, (name, component) in enumerate(found.components.items()):
-        course = sample.table.course.components[number]
+        course = sample.table.deployment.components[number]
         rows = sample.ok & (sample.table["pool"] == number)
         if component.kind in ("api", "serverless") and name != "answer cache":
             due = float((sample.table["input_tokens"][rows] + 3 * sample.table["output_tokens"][rows]).sum()) / 1e6

@@ -38,15 +38,20 @@ def targets(*texts):
 )
 def test_any_target_on_latency_gives_replicas_adaptive_slots(top, tenant, adapts):
     setup = load_setup(targets(*top), pool("p", URLS[0], models=["m"]), section("tenants.a", targets=tenant))
-    assert setup.pools[0].adapts is adapts
+    assert setup.pools[0].is_adaptive is adapts
 
 
 def test_stated_slots_and_hosted_apis_are_left_as_they_are():
     stated = [pool("a", URLS[0], slots=4), pool("b", URLS[1], slots="unlimited"), pool("c", URLS[2], kind="api")]
     pools = load_setup(TARGET, *stated, pool("d", URLS[3] + "/team/v1", reserved="10%")).pools
-    assert [(found.slots, found.adapts) for found in pools] == [(4, False), (None, False), (None, False), (None, True)]
-    assert pools[2].backends[0].metrics is None
-    assert str(pools[3].backends[0].metrics) == URLS[3] + "/team/metrics"
+    assert [(found.slots, found.is_adaptive) for found in pools] == [
+        (4, False),
+        (None, False),
+        (None, False),
+        (None, True),
+    ]
+    assert pools[2].backends[0].metrics_url is None
+    assert str(pools[3].backends[0].metrics_url) == URLS[3] + "/team/metrics"
 
 
 @pytest.mark.parametrize(

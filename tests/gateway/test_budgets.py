@@ -291,7 +291,7 @@ def test_inline_media_is_not_sized_as_text():
     assert audio.input_tokens == pytest.approx(320, abs=100)
     assert document.input_tokens == pytest.approx(15_000, abs=100)
     assert body_with({"type": "text", "text": "Hi", "data": data}).input_tokens > 250_000
-    assert body_with({"type": "file", "file": {"file_id": "file-1"}}).needs.reads_more
+    assert body_with({"type": "file", "file": {"file_id": "file-1"}}).hints.has_unseen_input
 
 
 def test_escaped_and_plain_json_are_sized_alike():

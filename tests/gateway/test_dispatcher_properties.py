@@ -148,7 +148,7 @@ class Worker:
         elif chance < 0.35 and not request.tokens:
             self.reports.append(messages.BackendSilent(name, 0.01))
         elif chance < 0.7:
-            if request.grant.watched and not request.tokens:
+            if request.grant.is_watched and not request.tokens:
                 self.reports.append(messages.OutputStarted(name))
             request.tokens += request.grant.meter_step or 50
             if request.grant.meter_step:

@@ -28,7 +28,7 @@ def pair(store, gateway):
     def start(*parts, **more):
         shared = section("valkey", url=store.url, **{"timeout": "5s"} | more)
         instances = [gateway(*parts, shared, folder=name) for name in ("one", "two")]
-        until(lambda: all(instance.supervisor.live().gateways == 2 for instance in instances))
+        until(lambda: all(instance.supervisor.current_status().gateways == 2 for instance in instances))
         return instances
 
     return start

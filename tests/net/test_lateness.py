@@ -84,7 +84,7 @@ class Rig:
         record = Record(index=0, phase=Phase.MEASURE, start_s=0, e2e_ms=0)
         self.exchange = HttpCall(self, PreparedCall(record, REQUEST, now() - self.origin), Dialect(api=api, model="m"))
         self.written = []
-        self.poller.turn(0)
+        self.poller.run_once(0)
         self.exchange.attempt()
         if is_fresh:
             self.accept()
@@ -105,7 +105,7 @@ class Rig:
             try:
                 return self.server.recv(1000)
             except (BlockingIOError, ssl.SSLWantReadError):
-                self.poller.turn(MS)
+                self.poller.run_once(MS)
 
     def write(self, data, outputs=0):
         before = now()
@@ -119,7 +119,7 @@ class Rig:
         self.last_write = (before, now())
 
     def read(self):
-        self.poller.turn(0)
+        self.poller.run_once(0)
 
     def acknowledge(self, *, at_once):
         """On loopback, segments merge once they have been acknowledged. From a network card they always do."""
@@ -128,7 +128,7 @@ class Rig:
     def finish(self):
         """Checks every bound, and gives the record."""
         while not self.exchange.has_ended:
-            self.poller.turn(MS)
+            self.poller.run_once(MS)
         record = self.exchange.record
         assert record.error is None
         errors = self.errors_ms()

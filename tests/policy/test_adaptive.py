@@ -239,7 +239,7 @@ def test_reserved_slots_keep_a_tighter_target_and_do_not_hide_new_capacity():
 
 def test_the_ladder_and_desired_replicas_follow_the_limit_that_was_found():
     rig = build_rig(32, TARGET, POOL, section("ladder", steps=["no-tools"]))
-    group = rig.backend.group
+    group = rig.backend.pool
     rig.load(1.2, 0, 100, timed_request)
     rig.load(9.6, 100, 200, timed_request)
     rig.run(100)
@@ -270,7 +270,7 @@ def test_whatever_it_is_told_an_empty_backend_takes_a_request(events):
             starts.note_sent(in_flight[-1])
         elif kind == 3:
             adaptive.note_metrics(BackendLoad(number, number % 5, number / 40), now_s)
-        elif kind == 4 and request.streams and not request.has_begun:
+        elif kind == 4 and request.streams and not request.has_output:
             starts.note_first_output(request, now_s - request.sent_s)
             adaptive.note_pace(number / 100, 0.05, 10.0)
         else:

@@ -324,9 +324,9 @@ def test_bench_and_the_gateway_give_the_same_figure_for_the_same_replies(replies
     charged = sum(price_attempt(ticket, entry, SimpleNamespace(unix=lambda: AT)).usd for entry in served)
 
     measured = [record_of(api, events, "gpt-5.4") for api, events, _ in replies]
-    budget = RunBudget({None: prices.asking(asked_tier)}, None, AT)
+    budget = RunBudget({None: prices.with_requested_tier(asked_tier)}, None, AT)
     budget.settle(measured)
-    summary = summary_of(measured, prices=prices.asking(asked_tier))
+    summary = summary_of(measured, prices=prices.with_requested_tier(asked_tier))
     assert charged == pytest.approx(budget.spent_usd) == summary.cost_usd.total
     assert any(entry.unpriced for entry in served) == any(note.code == "usage_unpriced" for note in summary.warnings)
 

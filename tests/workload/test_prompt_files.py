@@ -42,7 +42,7 @@ QUESTIONS = ['Why, "é"; how?', "a\u2028b"]
     ],
 )
 def test_prompts_read_the_same_in_every_form(name, content):
-    found = [prompt.parts() for prompt in prompts_in(content, name).prompts]
+    found = [prompt.messages_and_fields() for prompt in prompts_in(content, name).prompts]
     assert found == [([{"role": "user", "content": text}], {}) for text in QUESTIONS]
 
 
@@ -51,9 +51,12 @@ def test_a_row_brings_its_system_message_image_length_and_reply():
     messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "x" * 40}]
     rows = [{"prompt": "hi", "system": "s", "image": "cat.png", "max_tokens": 7, "label": 1}, {"messages": messages}]
     found = prompts_in(json.dumps(rows), "p.json")
-    (system, user), _ = found.prompts[0].parts()
+    (system, user), _ = found.prompts[0].messages_and_fields()
     assert (system["role"], user["content"][1]["image_url"]["url"]) == ("system", "data:image/png;base64,iVBORw0KGgo=")
-    assert ([prompt.output_tokens for prompt in found.prompts], found.prompts[1].parts()[0]) == ([7, 10], messages[:1])
+    assert ([prompt.output_tokens for prompt in found.prompts], found.prompts[1].messages_and_fields()[0]) == (
+        [7, 10],
+        messages[:1],
+    )
     assert "not sent: label" in found.notes[0]
 
 

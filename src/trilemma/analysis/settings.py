@@ -108,7 +108,7 @@ class ComparisonSettings(Settings, frozen=True):
     metrics: Annotated[
         tuple[Target, ...],
         Option(
-            ValueType("FIGURE", Target.of_figure),
+            ValueType("FIGURE", Target.from_figure),
             "Compare only this figure, such as ttft.p95 or rag:cost.mean.",
             name="compared",
             flag="--metric",

@@ -132,7 +132,7 @@ class AdaptedWriter(ChatWriter):
         if field == "content" and self._stops:
             self._write_until_stop(text or "")
         elif not self._has_stopped:
-            super().say(text, field)
+            super().add_text(text, field)
 
     def open_call(self, call_id: str | None, name: str, extra_fields: Fields | None = None) -> None:
         """Starts a tool call under the client's name for the tool, unless the client must not see the call."""
@@ -152,14 +152,14 @@ class AdaptedWriter(ChatWriter):
             super().add_arguments(piece)
         elif piece:
             self._has_answered = True
-            super().say(piece)
+            super().add_text(piece)
 
     def close_call(self) -> None:
         """Ends the open tool call. An answer without arguments becomes `{}`."""
         if not self._is_in_answer:
             super().close_call()
         elif not self._has_answered:
-            super().say("{}")
+            super().add_text("{}")
         self._is_in_answer = False
 
     def finish(self, backend_reason: str | None, usage: TokenUsage, billing: Billing | None = None) -> None:
@@ -178,15 +178,15 @@ class AdaptedWriter(ChatWriter):
         if stop_starts:
             self._has_stopped = True
             self._held_text = ""
-            super().say(text[: min(stop_starts)])
+            super().add_text(text[: min(stop_starts)])
             return
         candidates = range(max(0, len(text) - self._longest_prefix), len(text))
         held_from = next((start for start in candidates if text[start:] in self._stop_prefixes), len(text))
         self._held_text = text[held_from:]
-        super().say(text[:held_from])
+        super().add_text(text[:held_from])
 
     def _release_held_text(self) -> None:
-        super().say(self._held_text)
+        super().add_text(self._held_text)
         self._held_text = ""
 
 
