@@ -113,7 +113,9 @@ def count_clients():
     return len([item for item in gc.get_objects() if type(item) in (ClientProtocol, websocket.WebSocketConnection)])
 
 
-@pytest.mark.parametrize("frames", [START + DONE, frame(CHUNK, mask=True), frame(b"", Opcode.CLOSE)])
+@pytest.mark.parametrize(
+    "frames", [START + DONE, frame(CHUNK, mask=True), frame(b"", Opcode.CLOSE)], ids=["ended", "masked", "closed"]
+)
 def test_a_closed_connection_is_freed_without_the_collector(serve, frames):
     server = serve(models=answering(frames))
     gc.collect()
