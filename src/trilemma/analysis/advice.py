@@ -123,12 +123,12 @@ def _explain_failures(miss: _MissedTarget) -> Advice:
     sample = miss.sample
     counts = sample.count_failures(sample.failed)
     kind = max(counts, key=counts.__getitem__)
-    seen = f"{sample.failed.sum():,} of {sample.sent.sum():,} failed, most of them with {kind}."
+    seen = f"{sample.failed.sum():,} of {sample.sent.sum():,} failed, most of them as `{kind}`."
     if kind is Failure.QUOTA:
         return Advice(MissCause.QUOTA, f"{seen} Raise the quota or the budget that the warning names, or send less.")
     if kind in _OVERLOAD_FAILURES and miss.view.is_overloaded():
         return Advice(MissCause.QUEUEING, f"{seen} A queue kept growing too. Add replicas, or lower the rate.")
-    return Advice(MissCause.FAILURES, f"{seen} Mend that first: the warnings quote what the server said.")
+    return Advice(MissCause.FAILURES, f"{seen} Fix that first: the warnings quote what the server said.")
 
 
 def _explain_cost(miss: _MissedTarget) -> Advice:

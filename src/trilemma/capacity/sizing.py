@@ -80,7 +80,7 @@ def is_capacity_target(target: Target) -> bool:
 
 
 def is_search_target(target: Target) -> bool:
-    """Returns whether more replicas can mend a miss of this target, so that the search must meet it."""
+    """Returns whether more replicas can fix a miss of this target, so that the search must meet it."""
     return target.is_latency_or_errors or target.name in (*MISS_ALLOWANCES, *_DEPLOYMENT_METRICS, "goodput")
 
 
@@ -466,7 +466,7 @@ class JudgedPlan(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        """Whether every target that replicas can mend passes. One that nothing simulated can judge is left out."""
+        """Whether every target that replicas can fix passes. One that nothing simulated can judge is left out."""
         judgments = filter(_is_mendable, self.prediction.targets)
         return all(judgment.verdict is Verdict.PASS for judgment in judgments) and not is_overloaded(self.prediction)
 

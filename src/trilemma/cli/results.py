@@ -132,7 +132,7 @@ def run_report(arguments: Layer) -> int:
 
         digest, missing = write_pack(pack.evidence, [options.run, *pack.include], restater, pack.degradation_plan)
         say(f"Wrote {pack.evidence / INDEX_FILE}, which lists {len(missing)} things that the pack lacks.")
-        say(f"Give the reviewer its digest by another way: {digest}")
+        say(f"Send the reviewer this digest separately: {digest}")
     return deliver(opened, outputs, as_json=output.json)
 
 

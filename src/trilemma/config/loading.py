@@ -253,7 +253,7 @@ def read_toml(path: Path) -> tuple[dict[str, Any], ValueSource]:
         raise InputError(f"{path} is nested too deeply") from None
     version = document.pop("version", VERSION)
     if type(version) is not int or not 1 <= version <= VERSION:
-        raise InputError(f"{path}: this Trilemma reads version = {VERSION}; mend the version, or upgrade Trilemma")
+        raise InputError(f"{path}: this Trilemma reads version = {VERSION}; fix the version, or upgrade Trilemma")
     return document, ValueSource(f"{path}:", Origin.FILE, folder=str(path.parent))
 
 

@@ -312,11 +312,11 @@ def load_layer(settings_type: type[S], layer: Layer, table_label: str | None = N
     return settings
 
 
-def extend_settings(settings: Settings, subclass: type[S], **derived: Any) -> S:
-    """Returns the settings as a struct that adds derived fields to them. It takes over each field that both have."""
+def inherited_values(settings: Settings, subclass: type[Settings]) -> dict[str, Any]:
+    """Returns the values for the fields that a struct inherits. The caller gives those that it declares itself."""
     values = msgspec.structs.asdict(settings.without_sources())
-    inherited = {name: value for name, value in values.items() if name in subclass.__struct_fields__}
-    return subclass(**inherited | derived)
+    inherited = set(subclass.__struct_fields__) - set(subclass.__annotations__)
+    return {name: value for name, value in values.items() if name in inherited}
 
 
 def get_field(setting: Setting) -> SettingField:

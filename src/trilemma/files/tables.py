@@ -262,7 +262,7 @@ class DelimitedTable:
                 raise self._file.error(line, f"{mismatch}; give its last column a name, or remove it")
             raise self._file.error(line, f"{mismatch}; put quotes around a value that holds the separator")
         if any(self.names[len(row) :]) and not self._file.is_converted:  # a workbook does not store empty cells
-            raise self._file.error(line, f"{mismatch}; mend or remove it")
+            raise self._file.error(line, f"{mismatch}; fix or remove it")
         return [*row, *[""] * width][:width]
 
 

@@ -21,7 +21,8 @@ One request takes this path:
    `ProxyRequest.on_output` to `HttpRequest.write`. If the attempt fails before any output, the request sends
    `AttemptFailed`, and goes back to step 4.
 7. `ProxyRequest.on_complete` sends `RequestFinished`, which frees the slot, and then writes the last bytes.
-8. `observer.py` takes the request's record to the run folder (`recorder.py`), to `metrics.py` and to the spans.
+8. `Dispatcher._finish` prices the request's record, and `observer.py` takes it to the run folder (`recorder.py`), to
+   `metrics.py` and to the spans.
 
 A request to an assistant becomes an `AssistantRequest` (`proxy/assistant.py`) in step 2. Each of its calls to a model
 takes steps 3 to 8.

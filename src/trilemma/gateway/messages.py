@@ -345,7 +345,10 @@ class AssistantAdmitted(_TaggedMessage):
 
 
 class AdmissionDenied(_TaggedMessage):
-    """Ends a request with an error. Without a `problem`, that of its last attempt stands."""
+    """Ends a request with an error: before it starts, between attempts, or when its stream has used up a budget.
+
+    Without a `problem`, that of its last attempt stands.
+    """
 
     ticket: str
     problem: Problem | None

@@ -211,7 +211,7 @@ def _is_client_fault(message: RequestFinished, ticket: Ticket | None) -> bool:
         return False
     if message.failure is not None:  # a backend found it invalid
         return True
-    if record.status == HTTPStatus.FORBIDDEN:  # its model has no price, which only the operator can mend
+    if record.status == HTTPStatus.FORBIDDEN:  # its model has no price, which only the operator can fix
         return False
     could_have_gone_elsewhere = bool(ticket.past_attempts and ticket.chain.untried_backends())
     return not could_have_gone_elsewhere

@@ -23,7 +23,7 @@ from trilemma.assistant.settings import (
     ValkeyConnection,
     resolve_assistant,
 )
-from trilemma.config.schema import extend_settings
+from trilemma.config.schema import inherited_values
 from trilemma.config.values import parse_choice
 from trilemma.errors import InputError, needs_extra, suggestion
 from trilemma.gateway.settings import (
@@ -83,13 +83,9 @@ def resolve_setup(settings: GatewaySettings, file: Path | None, assistant_tables
         if not settings.is_set(RecordingSettings.folder):
             records = replace(records, folder=str(file.parent / records.folder))
     is_traced = settings.tracing.url or settings.tracing.record
-    setup = extend_settings(
-        settings,
-        GatewaySetup,
-        server=server,
-        keys=keys,
+    setup = GatewaySetup(
+        **inherited_values(replace(settings, server=server, keys=keys, assistants=assistants), GatewaySetup),
         pools=pools,
-        assistants=assistants,
         tenants=_resolve_tenants(settings, targets, assistants),
         targets=[target.full_text for target in targets],
         ladder=settings.ladder.build_config(settings.ladder.steps),
@@ -157,29 +153,27 @@ def _resolve_pool(name: str, settings: PoolSettings, *, has_latency_target: bool
 
     # A hosted API does not adapt by default: its latency does not come from our load, and it says when to slow down.
     slots_are_stated = settings.slots is not None or settings.sweep is not None
-    adapts = settings.slots == "adaptive" or (has_latency_target and kind == "replicas" and not slots_are_stated)
+    is_adaptive = settings.slots == "adaptive" or (has_latency_target and kind == "replicas" and not slots_are_stated)
     slots = _resolve_slots(settings)
-    if settings.reserved and not (slots or adapts):
+    if settings.reserved and not (slots or is_adaptive):
         raise settings.error(PoolSettings.reserved, "it needs slots or sweep too, or a target on latency")
 
     pricing = _resolve_pricing(settings, address.base, models)
-    pool = extend_settings(
-        settings,
-        Pool,
+    resolved = replace(settings, models=models, salt_field=_resolve_salt_field(settings, address, kind))
+    pool = Pool(
+        **inherited_values(resolved, Pool),
         name=name,
         backends=backends,
         kind=kind,
         dialect=_find_dialect(address),
         provider="azure" if address.azure else address.provider,
-        models=models,
         rank=settings.rank or (1 if kind == "replicas" else 2),
         slots=slots,
-        adapts=adapts,
-        terms=Limits(requests=settings.quota_requests, tokens=settings.quota_tokens, budgets=dict(settings.spend_cap)),
+        is_adaptive=is_adaptive,
+        limits=Limits(requests=settings.quota_requests, tokens=settings.quota_tokens, budgets=dict(settings.spend_cap)),
         prices=pricing.prices,
         list_prices=pricing.list_prices,
         length_field="max_completion_tokens" if _is_openai_or_azure(address) else "max_tokens",
-        salt_field=_resolve_salt_field(settings, address, kind),
     )
     if settings.spend_cap:
         for model in models:
@@ -436,17 +430,15 @@ def _resolve_tenants(
         max_wait_s = tenant.max_wait_s
         if max_wait_s is None and not _list_limits_s(tenant_targets, "ttft"):
             max_wait_s = settings.max_wait_s
-        tenants[name] = extend_settings(
-            tenant,
-            Tenant,
+        tenants[name] = Tenant(
+            **inherited_values(replace(tenant, max_wait_s=max_wait_s), Tenant),
             name=name,
-            terms=Limits(
+            limits=Limits(
                 requests=tenant.quota_requests,
                 tokens=tenant.quota_tokens,
                 in_flight=tenant.max_in_flight,
                 budgets=dict(tenant.budget),
             ),
-            max_wait_s=max_wait_s,
             ttft_s=min(_list_limits_s(tenant_targets, "ttft") or _list_limits_s(gateway_targets, "ttft"), default=None),
             e2e_s=min(_list_limits_s(tenant_targets, "e2e") or _list_limits_s(gateway_targets, "e2e"), default=None),
             latency_limits=latency_limits,

@@ -33,6 +33,7 @@ from trilemma.gateway.messages import (
     TicketMessage,
     WorkerLink,
     WorkerMessage,
+    WorkerReady,
     no_such_model,
 )
 from trilemma.gateway.metrics import (
@@ -204,7 +205,7 @@ class Supervisor:
             self._observer.metrics.add_rejection(message.status)
         elif isinstance(message, PageRequest):
             self._spawn(self._send_page(worker, message))
-        else:
+        elif isinstance(message, WorkerReady):
             self._ready_workers.add(worker)
             if len(self._ready_workers) == self.setup.server.workers:
                 self.is_serving.set()

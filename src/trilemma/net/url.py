@@ -137,7 +137,7 @@ def find_proxy(url: Url, environ: Mapping[str, str]) -> Url | None:
         proxy = Url.parse(text if "://" in text else f"http://{text}")
         if not proxy.secure:
             return proxy
-    advice = f"mend it, or add {url.host} to NO_PROXY to connect directly"
+    advice = f"fix it, or add {url.host} to NO_PROXY to connect directly"
     raise InputError(f"{variable.upper()} must look like http://HOST:PORT; {advice}")
 
 

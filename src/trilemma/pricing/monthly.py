@@ -210,7 +210,7 @@ class MonthlyBill(msgspec.Struct, kw_only=True):
     utilisation: float  # the share of the month for which this load runs
     replicas: int | None  # null when paying for tokens
     capacity_used: float | None  # the share of the replicas' capacity that the month uses
-    lines: list[BillLine]  # the dearest first
+    lines: list[BillLine]  # the most expensive first
     alternative: AlternativeBill | None  # null unless both tokens and replicas have a price
     break_even: BreakEven | None
     what_if: list[BillWhatIf]

@@ -194,7 +194,7 @@ def _decode_line_by_line(block: _RecordBlock, file: Path) -> Iterator[Record]:
             earlier_blocks = itertools.islice(_read_blocks(file), block.number)
             number = sum(text.count(b"\n") for text in earlier_blocks) + position
             raise InputError(
-                f"{file}, line {number}, is not a request record in UTF-8 JSON: {error}; mend or remove that line"
+                f"{file}, line {number}, is not a request record in UTF-8 JSON: {error}; fix or remove that line"
             ) from None
 
 
@@ -248,7 +248,7 @@ def _read_scores(file: Path) -> Iterator[AnswerScore]:
         try:
             yield decode(line)
         except _DECODE_ERRORS as error:
-            raise InputError(f"{file}, line {number}, is not a score: {error}; mend or remove it") from None
+            raise InputError(f"{file}, line {number}, is not a score: {error}; fix or remove it") from None
 
 
 def _read_optional_lines(file: Path, max_length: int) -> Iterator[tuple[int, str]]:
@@ -298,9 +298,7 @@ class Timeline:
                 is_torn = not line.endswith("\n") and len(line) < _MAX_READING_LENGTH
                 if is_torn:
                     continue
-                raise InputError(
-                    f"{file}, line {number}, is not a reading: {error}; mend or remove that line"
-                ) from None
+                raise InputError(f"{file}, line {number}, is not a reading: {error}; fix or remove that line") from None
             for name, value in readings.items():
                 points[name].append((t_s, value))
         return cls(points)

@@ -110,7 +110,10 @@ class DataTable:
 
     def trimmed(self, *, with_details: bool = True) -> "DataTable":
         """Returns the table as it is shown: without empty columns, and with any footnote among the notes."""
-        rows = [row for position, row in enumerate(self.rows) if with_details or position not in self.detail_rows]
+        hidden_rows = () if with_details else self.detail_rows
+        if len(hidden_rows) == 1:  # the note that it is left out would take as much room
+            hidden_rows = ()
+        rows = [row for position, row in enumerate(self.rows) if position not in hidden_rows]
         columns = []
         for column, heading in enumerate(self.header):
             is_filled = any(as_styled(row[column]).text for row in rows)

@@ -176,7 +176,7 @@ class Sweep:
         used_s = max(stored.elapsed_s, sum(stage.wall_s for stage in self._stages))
         self._runner.started_s -= used_s
         progress = f"{counted(len(self._stages), 'stage')} and {format_ms(used_s * 1000)} of the budget"
-        self._notify(f"Going on with {self.folder}, after {progress}.")
+        self._notify(f"Resuming {self.folder} after {progress}.")
 
 
 class SweepPlan:

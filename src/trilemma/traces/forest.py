@@ -1,6 +1,6 @@
 """Repairs the spans as they were read into one sound tree for each trace.
 
-Real traces have duplicates, missing parents, cycles, unfinished spans and skewed clocks. `build_forest` mends each in
+Real traces have duplicates, missing parents, cycles, unfinished spans and skewed clocks. `build_forest` repairs each in
 turn and counts it in `repairs`, under a code that docs/reference/traces.md explains. All later code relies on
 three invariants:
 

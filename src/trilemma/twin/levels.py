@@ -429,7 +429,8 @@ class _RunLevelBuilder:
         first, stop = np.searchsorted(sent_ms[replayed], [start_ms, end_ms + 1e-9]).tolist()
         if first == stop:  # there are fewer requests than replicas
             replayed = np.flatnonzero(rows)[:1]
-            first, stop = 0, 1
+            first = 0
+            stop = 1
             concurrency = 1
         latencies = {
             "ttft": (table["ttft_ms"] - table["held_ms"])[rows],

@@ -40,6 +40,7 @@ from trilemma.gateway.messages import (
     AssistantAdmissionRequest,
     AssistantAdmitted,
     AssistantConcluded,
+    AttemptFailed,
     AttemptFailure,
     BackendSilent,
     OutputCapRetry,
@@ -140,8 +141,8 @@ class Dispatcher:
         elif isinstance(message, OutputMetered):
             self.budgets.meter(ticket, message.output_tokens, partial(self._end_stream, ticket))
         elif isinstance(message, OutputCapRetry):
-            self._retry_with_higher_cap(ticket, message.record)
-        else:
+            self._retry_with_other_cap(ticket, message.record)
+        elif isinstance(message, AttemptFailed):
             self._fail_over(ticket, backend, message.failure, message.record)
         self._serve_queue()
 
@@ -447,7 +448,7 @@ class Dispatcher:
             problem = rejections.limit_exceeded(denial, ticket.tenant.limits, _NOTHING)
         ticket.worker.tell(AdmissionDenied(ticket.request.ticket, problem))
 
-    def _retry_with_higher_cap(self, ticket: Ticket, record: Record | None) -> None:
+    def _retry_with_other_cap(self, ticket: Ticket, record: Record | None) -> None:
         """Tries again with a higher limit on output, or with none of the gateway's."""
         if record is None:
             self.budgets.note_cap_rejected(ticket)
@@ -500,9 +501,8 @@ class Dispatcher:
                 output_tokens=None if ticket.request.api == "embeddings" else record.output_tokens or 1,
                 gaps_us=record.gaps_us,
             )
-            for (
-                attempt
-            ) in ticket.past_attempts:  # a 404 is a fault after all, if another backend of the pool had the model
+            # A 404 is a fault after all, if another backend of the pool had the model.
+            for attempt in ticket.past_attempts:
                 if attempt.error is Failure.NOT_FOUND and attempt.backend.pool is backend.pool:
                     attempt.backend.faults += 1
 

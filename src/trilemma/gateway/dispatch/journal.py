@@ -520,7 +520,7 @@ def _parse(path: Path, content: bytes) -> tuple[_BudgetFileHeader, list[tuple[in
                 header = _parse_header(path, header_text)
         except JSON_ERRORS as error:
             if header is None or line.endswith((b"\n", b"\r")):
-                raise InputError(f"{path}, line {number}, is damaged: {error}; mend or remove that line") from None
+                raise InputError(f"{path}, line {number}, is damaged: {error}; fix or remove that line") from None
         offset += len(line)
     if header is None:
         raise InputError(f"{path} is empty; restore it, or remove it to start every budget anew")
