@@ -135,7 +135,7 @@ def simulate_run(
         trilemma_version="0",
         started_unix=0,
         window=Window(float(arrivals_ms[warmup]) / 1000, None, count),
-        settings={"rate": rate * 1000, "arrival": "poisson"},
+        raw_settings={"rate": rate * 1000, "arrival": "poisson"},
         ending=RunEnding.COMPLETE,
     )
     view = build_view(table, manifest, [])

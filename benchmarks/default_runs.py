@@ -222,7 +222,7 @@ def default_run(server, seed, target, budget_s=DEFAULT_TIME_BUDGET_S):
     rule = StoppingRule([target], budget_s)
     window = Window(max_warmup_s(budget_s), budget_s - max_warmup_s(budget_s))
     settings = {"rate": server.rate, "arrival": "poisson"}
-    manifest = Manifest(trilemma_version="", started_unix=0, window=window, settings=settings)
+    manifest = Manifest(trilemma_version="", started_unix=0, window=window, raw_settings=settings)
     manifest.asked_output_tokens = server.asked_lengths
     played_s = 0.0
     ticks_s = np.arange(TICK_S, budget_s, TICK_S)

@@ -27,11 +27,14 @@ def record(index, ttft_ms=100.0, gaps_us=(10_000,) * 4, **fields):
     return Record(index=index, ttft_ms=ttft_ms, gaps_us=list(gaps_us), **defaults | fields)
 
 
-def manifest_of(records, prices=None, window=None, **fields):
+def manifest_of(records, prices=None, window=None, settings=None, **fields):
     """Returns the manifest of a complete run, by default with every record in its window."""
     defaults = {"trilemma_version": "0", "started_unix": 0, "ending": RunEnding.COMPLETE}
     return Manifest(
-        window=window or Window(requests=len(records)), prices=msgspec.to_builtins(prices), **defaults | fields
+        window=window or Window(requests=len(records)),
+        prices=msgspec.to_builtins(prices),
+        raw_settings=settings or {},
+        **defaults | fields,
     )
 
 

@@ -46,3 +46,22 @@ def test_every_module_class_and_public_function_has_a_docstring():
             if is_definition and not node.name.startswith("_") and not ast.get_docstring(node):
                 missing.append(f"{name}.{node.name}")
     assert missing == []
+
+
+def string_lookups(tree):
+    """Yields the mapping and the key wherever a value is read, or looked for, by a string literal."""
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.Subscript(value=mapping, slice=ast.Constant(str(key)), ctx=ast.Load())
+                | ast.Call(func=ast.Attribute(value=mapping, attr="get" | "pop"), args=[ast.Constant(str(key)), *_])
+                | ast.Compare(left=ast.Constant(str(key)), ops=[ast.In() | ast.NotIn()], comparators=[mapping])
+            ):
+                yield ast.unparse(mapping), key
+
+
+def test_no_setting_is_looked_up_by_string():
+    example = ast.parse("a['x'], b.c.get('y', 0), 'z' in d, e[name]; f['written'] = 1")
+    assert list(string_lookups(example)) == [("a", "x"), ("b.c", "y"), ("d", "z")]
+    lookups = [(name, mapping, key) for name, tree in MODULES.items() for mapping, key in string_lookups(tree)]
+    assert [(name, mapping, key) for name, mapping, key in lookups if mapping.endswith("settings")] == []

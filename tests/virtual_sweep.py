@@ -65,7 +65,7 @@ class VirtualRunner:
             source="simulated",
             started_unix=0,
             window=window,
-            settings=plan.describe(),
+            raw_settings=plan.describe(),
             segments=plan.segment_entries(),
             ending=RunEnding.COMPLETE if measured_s <= limit_s else RunEnding.INTERRUPTED,
             stopped_s=min(limit_s, float(measured_s)),

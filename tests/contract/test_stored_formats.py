@@ -71,6 +71,8 @@ def test_a_torn_last_line_is_left_out_and_noticed(stored, cli):
         (MANIFEST, '"window"', '"windw"', "damaged"),
         (MANIFEST, '"input": 3.0', '"input": -3', "prices"),
         (MANIFEST, '"settings": {', '"settings": {"idle_s": "x",', "damaged"),
+        (MANIFEST, '"settings": {', '"settings": {"judge": {"requests": "x"},', "run.json is damaged"),
+        (MANIFEST, '"settings": {', '"settings": {"segments": [1],', "run.json is damaged"),
         (RECORDS, '"e2e_ms":', '"segment":"x","e2e_ms":', "does not list"),
         (RECORDS, '"e2e_ms":', '"e2e_ms":x', "line 1"),
         (RECORDS, '"e2e_ms":', '"e2e_ms":-', "line 1"),

@@ -93,8 +93,8 @@ def hostile_run(folder, seed=0, slower=1.0):
         label=HOSTILE,
         settings=settings | {"rate": 10, "url": HOSTILE},
         segments=[
-            SegmentEntry(name="a", prices=prices, settings=settings | {"golden_cases": 50}),
-            SegmentEntry(name="b", prices=prices, settings=settings),
+            SegmentEntry(name="a", prices=prices, raw_settings=settings | {"golden_cases": 50}),
+            SegmentEntry(name="b", prices=prices, raw_settings=settings),
         ],
         executor={"server": DisclosedFact(HOSTILE, "server")},
         costs=Costs(pay_for="replicas", replica_hour=2.5, replica_rate=12, charges=[Charge(HOSTILE, 100, "month")]),

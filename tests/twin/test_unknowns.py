@@ -56,14 +56,14 @@ def test_a_published_size_that_the_runs_exceeded_is_not_used():
     """That is how a fleet looks whose metrics are of one replica."""
     run = measured(SERVER, engine=EngineInfo(kv_tokens=8000), concurrency=6, requests=24, input_tokens=3000)
     published = find_published_settings([run], run.levels)
-    assert published.settings == {}
+    assert published.overrides == {}
     assert "The server gave its KV size as 8,000" in published.notes[0]
 
 
 def test_data_parallel_engines_are_taken_as_one():
     run = measured(SERVER, engine=EngineInfo(kv_tokens=80_000, max_batch_tokens=2048, data_parallel=2), **SHARING)
     published = find_published_settings([run], run.levels)
-    assert published.settings == {"max_kv_tokens": 80_000}
+    assert published.overrides == {"max_kv_tokens": 80_000}
     assert "2 data-parallel engines" in published.notes[0]
 
 
@@ -115,7 +115,7 @@ def test_a_busy_run_with_a_shared_prefix_is_replayed_with_one_copy_of_it():
     engine = EngineInfo(prefix_caching=True, kv_tokens=40_000)
     load = {"concurrency": 40, "requests": 300, "input_tokens": 3000, "shared_prefix": "90%"}
     run = measured(SERVER, engine=engine, counters=True, **load)
-    assert find_published_settings([run], run.levels).settings["max_kv_tokens"] == 40_000
+    assert find_published_settings([run], run.levels).overrides["max_kv_tokens"] == 40_000
     (level,) = run.levels
     assert replay(level, SERVER).figures["e2e.mean"] == pytest.approx(level.measured["e2e.mean"], rel=0.02)
 

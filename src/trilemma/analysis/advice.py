@@ -190,10 +190,10 @@ def _explain_throughput(miss: _MissedTarget) -> Advice:
         step = f"It needs {factor} times the capacity; `trilemma size` gives the replicas."
         return Advice(MissCause.QUEUEING, f"{seen} {step}")
     or_sweep = "or find the limit with `trilemma sweep`"
-    if sample.manifest.settings.get("concurrency"):
+    if sample.manifest.settings.concurrency:
         seen = "A closed loop sends only as fast as replies come."
         return Advice(MissCause.LOAD, f"{seen} Try {factor} times --concurrency, {or_sweep}.")
-    offered_rate = sample.manifest.settings.get("rate")
+    offered_rate = sample.manifest.settings.rate
     window_s = sample.window_s[1] - sample.window_s[0]
     if offered_rate and window_s and sample.run.ok.sum() / window_s >= _KEPT_UP_SHARE * offered_rate:
         seen = "The server kept up with all that was sent."
@@ -557,7 +557,7 @@ def _correlation_with_load(sample: RequestSample, values: Floats, rows: Mask) ->
 
     It is None if the load did not vary, and in a closed loop, whose load follows from its latency.
     """
-    if not sample.is_timed or rows.sum() < _MIN_GROUP_SIZE or sample.manifest.settings.get("concurrency"):
+    if not sample.is_timed or rows.sum() < _MIN_GROUP_SIZE or sample.manifest.settings.concurrency:
         return None
     loads = [load for load in (sample.in_flight[rows], sample.waiting[rows]) if load.std() > 0.1 * load.mean()]
     if not loads:

@@ -25,7 +25,7 @@ from trilemma.analysis.summary import Summary
 from trilemma.analysis.targets import LATENCIES, Target
 from trilemma.analysis.variant import SectionedEstimate, SlowerRun, Variant, max_slowdown
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS, TAIL_PROBABILITY, Verdict, decide_exit_code
-from trilemma.records.manifest import EXECUTOR_FACTS, NOT_DISCLOSED, Notice, RunEnding
+from trilemma.records.manifest import EXECUTOR_FACTS, NOT_DISCLOSED, Notice, RawSettings, RunEnding
 from trilemma.records.record import Failure
 from trilemma.records.table import Floats
 from trilemma.text import printable
@@ -366,7 +366,7 @@ class _RatioTest:
 
     def _have_same_settings(self, *keys: str) -> bool:
         def read(summary: Summary) -> list[list[Any]]:
-            return [[part.settings.get(key) for key in keys] for part in (summary, *summary.segments.values())]
+            return [[part.raw_settings.get(key) for key in keys] for part in (summary, *summary.segments.values())]
 
         return read(self._first.summary) == read(self._second.summary)
 
@@ -470,17 +470,17 @@ def read_conditions(summary: Summary) -> dict[str, RunCondition]:
     """Returns by name every condition of a run that could explain a change."""
     conditions = {"source": RunCondition(ConditionKind.METHOD, summary.source)}
 
-    def add(kind: ConditionKind, keys: Sequence[str], settings: dict[str, Any], prefix: str = "") -> None:
+    def add(kind: ConditionKind, keys: Sequence[str], raw: RawSettings, prefix: str = "") -> None:
         for key in keys:
-            conditions[prefix + key] = RunCondition(kind, _format_setting(settings.get(key)))
+            conditions[prefix + key] = RunCondition(kind, _format_setting(raw.get(key)))
 
-    add(ConditionKind.WORKLOAD, (*_LOAD_SETTINGS, *_WORKLOAD_SETTINGS), summary.settings)
-    add(ConditionKind.METHOD, _METHOD_SETTINGS, summary.settings)
-    add(ConditionKind.SET_UP, _SET_UP_SETTINGS, summary.settings)
-    add(ConditionKind.ADDRESS, ["url"], summary.settings)
+    add(ConditionKind.WORKLOAD, (*_LOAD_SETTINGS, *_WORKLOAD_SETTINGS), summary.raw_settings)
+    add(ConditionKind.METHOD, _METHOD_SETTINGS, summary.raw_settings)
+    add(ConditionKind.SET_UP, _SET_UP_SETTINGS, summary.raw_settings)
+    add(ConditionKind.ADDRESS, ["url"], summary.raw_settings)
     for name, segment in summary.segments.items():
-        add(ConditionKind.WORKLOAD, _WORKLOAD_SETTINGS, segment.settings, prefix=f"{name}: ")
-        add(ConditionKind.SET_UP, _SET_UP_SETTINGS, segment.settings, prefix=f"{name}: ")
+        add(ConditionKind.WORKLOAD, _WORKLOAD_SETTINGS, segment.raw_settings, prefix=f"{name}: ")
+        add(ConditionKind.SET_UP, _SET_UP_SETTINGS, segment.raw_settings, prefix=f"{name}: ")
     for name in EXECUTOR_FACTS:
         fact = summary.disclosure[name]
         conditions[name] = RunCondition(ConditionKind.SET_UP, None if fact == NOT_DISCLOSED else fact.value)

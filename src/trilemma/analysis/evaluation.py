@@ -284,8 +284,8 @@ def _why_answers_are_missing(sample: RequestSample, target: Target) -> str | Non
         cases = score_cases(sample)
         if cases is None or len(cases.names) >= golden_set_size(sample):
             return None
-        golden_settings = [entry.settings for entry in sample.manifest.segments if entry.settings.get("golden_cases")]
-        is_random_sample = all(settings.get("shuffle") for settings in golden_settings or [sample.settings])
+        golden_settings = [entry.settings for entry in sample.manifest.segments if entry.settings.golden_cases]
+        is_random_sample = all(settings.shuffle for settings in golden_settings or [sample.settings])
         if is_judged_as_observed(target) or not is_random_sample:
             return "only a part of the golden set was asked"
     skips_unanswered = target.metric == "first_answer" and target.statistic is not Statistic.PERCENTILE

@@ -109,7 +109,7 @@ def generator_warnings(sample: RequestSample, problems: GeneratorProblems) -> It
 
 def _how_to_keep_up(sample: RequestSample) -> str:
     generator = sample.manifest.generator
-    if "function" in sample.settings:
+    if sample.settings.function:
         return "A function shares the interpreter with it; serve the function over HTTP"
     if generator.cores is not None and generator.workers < generator.cores:
         return f"Try --workers {generator.cores}"
@@ -124,7 +124,7 @@ def _check_sockets(sample: RequestSample) -> str | None:
 def _check_shortfall(sample: RequestSample) -> str | None:
     """A closed loop loses the time that its clients stand idle. An open one loses what it never catches up on."""
     lags_ms = sample.table["send_lag_ms"][sample.in_window]
-    if sample.manifest.settings.get("concurrency"):
+    if sample.manifest.settings.concurrency:
         lost_share = float(lags_ms.sum() / (lags_ms.sum() + sample.table["e2e_ms"][sample.in_window].sum()))
     else:
         start_s, end_s = sample.window_s
@@ -314,7 +314,7 @@ def _widen_throughput(interval: Interval, sample: RequestSample) -> Interval:
     """A closed loop's clients stand idle while the generator is late, so the server could have done that much more."""
     table = sample.table
     busy_ms = float(table["e2e_ms"][sample.sent].sum())
-    if not sample.manifest.settings.get("concurrency") or not busy_ms:
+    if not sample.manifest.settings.concurrency or not busy_ms:
         return interval
     delays_ms = table["send_lag_ms"] + np.maximum(table["blur_ms"], table["ttft_blur_ms"])
     idle_ms = float(delays_ms[sample.sent].sum())

@@ -178,15 +178,15 @@ def _why_left_out(summary: Summary) -> str | None:
 def _describe_workload(summary: Summary, imported_lengths: tuple[float, ...]) -> str:
     settings = summary.settings
     arrival = summary.disclosure["arrival"]
-    parts = [str(settings["tool"])] if imported_lengths else []
-    if settings.get("concurrency"):
-        parts.append(f"{settings['concurrency']} at a time")
+    parts = [str(settings.tool)] if imported_lengths else []
+    if settings.concurrency:
+        parts.append(f"{settings.concurrency} at a time")
     elif arrival != NOT_DISCLOSED or not imported_lengths:
         parts.append(arrival.value.partition("; seed")[0])
-    if settings.get("input_tokens"):
-        parts.append(f"{settings['input_tokens']} in")
-    if settings.get("output_tokens"):
-        parts.append(f"{settings['output_tokens']} out")
+    if settings.input_tokens:
+        parts.append(f"{settings.input_tokens} in")
+    if settings.output_tokens:
+        parts.append(f"{settings.output_tokens} out")
     if any(imported_lengths):
         parts.append(f"about {imported_lengths[0]:,.0f} in, {imported_lengths[1]:,.0f} out")
     if summary.segments:

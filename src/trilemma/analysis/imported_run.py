@@ -258,14 +258,14 @@ def imported_manifest(run: ImportedRun, table: Table) -> Manifest:
         source="imported",
         started_unix=run.started_unix or 0.0,
         window=window,
-        settings={key: value for key, value in settings.items() if value},
+        raw_settings={key: value for key, value in settings.items() if value},
         notices=[Notice("imported", note) for note in run.notes],
         stages=run.stages,
         ending=RunEnding.COMPLETE,
     )
     lacks = [*run.absent_metrics, *_disagreeing_metrics(run, RequestSample(table, manifest))]
     if lacks and len(table):
-        manifest.settings["lacks"] = lacks
+        manifest.raw_settings["lacks"] = lacks
     return manifest
 
 

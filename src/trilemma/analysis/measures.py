@@ -221,7 +221,7 @@ def _measure_request_rate(sample: RequestSample, _target: Target) -> Interval | 
 def _measure_token_rate(sample: RequestSample, _target: Target) -> Interval | None:
     if sample.lacks_token_counts:
         return None
-    if sample.settings.get("api") == "embeddings":
+    if sample.settings.api == "embeddings":
         return _measure_rate(sample, ThroughputMeter.input_tokens)
     return _measure_rate(sample, ThroughputMeter.output_tokens)
 
@@ -352,7 +352,7 @@ def golden_set_size(sample: RequestSample) -> int:
     else:
         segments = [entry for entry in manifest.segments if sample.segment in (None, entry.name)]
     all_settings = [entry.settings for entry in segments] or [sample.settings]
-    return sum(settings.get("golden_cases", 0) for settings in all_settings)
+    return sum(settings.golden_cases for settings in all_settings)
 
 
 def score_cases(sample: RequestSample) -> CaseScores | None:

@@ -4,7 +4,6 @@ Prices come from the first of these that exists: the user's own, a named provide
 that the URL belongs to. A stored run's files never change; only the manifest that was read from them does.
 """
 
-import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -20,7 +19,15 @@ from trilemma.errors import InputError
 from trilemma.net.url import ApiAddress, Url
 from trilemma.pricing.price_lists import ExtraPrices, Prices, StatedTier, list_prices
 from trilemma.pricing.settings import BillSettings, PriceSettings
-from trilemma.records.manifest import Charge, Costs, DisclosedFact, Manifest, merge_facts, require_disclosure
+from trilemma.records.manifest import (
+    Charge,
+    Costs,
+    DisclosedFact,
+    Manifest,
+    StoredSettings,
+    merge_facts,
+    require_disclosure,
+)
 from trilemma.records.record import normalize_tier, requested_tier
 
 _WEEK_S = 7 * 24 * 3600.0
@@ -249,13 +256,13 @@ class RunOverrides:
 def _resolve_terms(manifest: Manifest, settings: AnalysisSettings) -> ResolvedTerms:
     executor = merge_facts(manifest.executor, settings.executor.facts())
     if settings.executor.strict:
-        models = [segment.settings.get("model") for segment in manifest.segments] or [manifest.settings.get("model")]
+        models = [segment.settings.model for segment in manifest.segments] or [manifest.settings.model]
         require_disclosure(executor, model_known=all(models))
 
     settings_by_segment = {segment.name: segment for segment in settings.segments}
     segment_prices = []
     for segment in manifest.segments:
-        description = manifest.settings | segment.settings
+        description = manifest.segment_settings(segment)
         segment_settings = settings_by_segment.get(segment.name, settings)
         segment_prices.append(_reprice(manifest, description, segment.prices, segment_settings))
     if manifest.segments:
@@ -271,7 +278,7 @@ def _resolve_terms(manifest: Manifest, settings: AnalysisSettings) -> ResolvedTe
 
 
 def _reprice(
-    manifest: Manifest, description: dict[str, Any], stored: dict[str, Any] | None, settings: AnalysisSettings
+    manifest: Manifest, description: StoredSettings, stored: dict[str, Any] | None, settings: AnalysisSettings
 ) -> Any:
     """Returns the prices of a run or a segment in their stored form. `description` is what the manifest says of it."""
     replacing = settings.first_set(_REPLACING_PRICES)
@@ -280,12 +287,12 @@ def _reprice(
     span_unix = None
     if manifest.started_unix:
         span_unix = (manifest.started_unix, manifest.started_unix + (manifest.stopped_s or _WEEK_S))
-    body = description.get("body")
+    body = description.body
     prices = select_prices(
         settings,
         _stored_url(description),
-        description.get("model"),
-        generates=description.get("api") != "embeddings",
+        description.model,
+        generates=description.api != "embeddings",
         span_unix=span_unix,
         tier=requested_tier(body) if isinstance(body, dict) else None,
     )
@@ -311,7 +318,10 @@ def _adjust_prices(manifest: Manifest, stored: dict[str, Any] | None, settings: 
     return msgspec.to_builtins(prices)
 
 
-def _stored_url(description: dict[str, Any]) -> Url | None:
-    with contextlib.suppress(InputError, KeyError):
-        return Url.parse(description["url"])
-    return None
+def _stored_url(description: StoredSettings) -> Url | None:
+    if description.url is None:
+        return None
+    try:
+        return Url.parse(description.url)
+    except InputError:
+        return None

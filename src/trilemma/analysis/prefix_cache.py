@@ -23,7 +23,7 @@ from trilemma.analysis.statistics import Interval, binomial_interval, rate_inter
 from trilemma.analysis.targets import Statistic, Target
 from trilemma.analysis.verdict import MIN_SAMPLE_SIZE
 from trilemma.pricing.charging import CACHE_FILL, CACHEABLE_TOKENS
-from trilemma.records.manifest import Manifest, Notice
+from trilemma.records.manifest import Manifest, Notice, StoredSettings
 from trilemma.records.reading import Timeline
 from trilemma.records.record import Phase
 from trilemma.records.table import Floats, Mask, Table
@@ -90,14 +90,14 @@ def expected_cached_tokens(table: Table) -> Floats:
     return np.asarray(np.minimum(counted, prefix + _BLOCK_TOKENS))
 
 
-def has_unsalted_prompts(settings: dict[str, object]) -> bool:
+def has_unsalted_prompts(settings: StoredSettings) -> bool:
     """Returns whether a run sent the user's prompts unchanged, so that an earlier run may have put them in a cache."""
-    return bool(settings.get("prompts")) and not settings.get("salt_prompts")
+    return bool(settings.prompts) and not settings.salt_prompts
 
 
 def _are_prefixes_known(table: Table, manifest: Manifest, measured: Mask) -> bool:
     """Returns whether the records say what each prompt shares. Generated prompts differ in every run."""
-    segment_settings = [manifest.settings | entry.settings for entry in manifest.segments] or [manifest.settings]
+    segment_settings = [manifest.segment_settings(entry) for entry in manifest.segments] or [manifest.settings]
     if any(map(has_unsalted_prompts, segment_settings)):
         return False
     return bool((table["asked_input_tokens"][measured] > 0).all())

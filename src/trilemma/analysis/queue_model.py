@@ -327,7 +327,7 @@ def _mean_batch(calls: RequestSample, service_s: Floats, slots: float) -> float:
 
 def _arrival_variation(calls: RequestSample) -> float:
     """Returns the variation of the gaps between calls, which for Poisson arrivals is known to be 1."""
-    if calls.manifest.settings.get("arrival") == "poisson" and np.isnan(calls.table["turn"]).all():
+    if calls.manifest.settings.arrival == "poisson" and np.isnan(calls.table["turn"]).all():
         return 1.0
     gaps_s = np.diff(calls.table["start_s"][calls.in_window])
     if not gaps_s.any():

@@ -167,7 +167,7 @@ class RunView:
     def is_steady(self) -> bool:
         """Whether the load has no stages, and comes from no trace and no gateway."""
         manifest = self.calls.manifest
-        return not (manifest.stages or manifest.settings.get("trace") or manifest.gateway)
+        return not (manifest.stages or manifest.settings.trace or manifest.gateway)
 
     @cached_property
     def steady_state(self) -> SteadyState | None:
@@ -250,7 +250,7 @@ class RunView:
             return False  # the service was asked nothing, as for a tenant without traffic
         if target.segment:
             return True
-        has_tasks = calls.settings.get("turns") or calls.settings.get("calls")
+        has_tasks = calls.settings.turns or calls.settings.calls
         if target.scope == "cold" or (target.scope and not has_tasks):
             return False
         if calls.manifest.gateway and target.definition.needs_stream and calls.ok.any():
@@ -260,8 +260,8 @@ class RunView:
 
 def _assign_tenants(table: Table, manifest: Manifest) -> Table:
     """Gives each record the tenant of its segment or of its run, where the records name no tenants."""
-    run_tenant = manifest.settings.get("tenant")
-    segment_tenants = {entry.name: entry.settings.get("tenant") for entry in manifest.segments}
+    run_tenant = manifest.settings.tenant
+    segment_tenants = {entry.name: entry.settings.tenant for entry in manifest.segments}
     names = list(dict.fromkeys([*segment_tenants.values(), run_tenant]))
     if any(table.tenants) or not any(names):
         return table

@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from trilemma.analysis.statistics import CountedValues, Distribution, Series, So
 from trilemma.analysis.targets import METRICS, Target
 from trilemma.analysis.verdict import TAIL_PROBABILITY
 from trilemma.pricing.charging import SampleSpending
-from trilemma.records.manifest import Manifest, RunEnding
+from trilemma.records.manifest import Manifest, RawSettings, RunEnding, StoredSettings
 from trilemma.records.reading import merge_recording_gaps
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Ints, Mask, RecordingGap, Table, column_code
@@ -66,7 +65,7 @@ class RequestSample:
         self._parent = parent
         self._phase = phase
         self._stored = stored_records or len(table)
-        self._absent_metrics = manifest.settings.get("lacks", ())  # what an imported run's records only seem to have
+        self._absent_metrics = manifest.settings.lacks  # what an imported run's records only seem to have
         self._sorted_values: dict[str, SortedValues] = {}
 
         self.succeeded = table.ended_with(None)
@@ -88,10 +87,15 @@ class RequestSample:
         return self._parent.run if self._parent else self
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
+    def raw_settings(self) -> RawSettings:
+        """The run's settings as they are stored, overridden by those of this sample's segment."""
+        overrides = (entry.raw_settings for entry in self.manifest.segments if entry.name == self.segment)
+        return self.manifest.raw_settings | next(overrides, {})
+
+    @cached_property
+    def settings(self) -> StoredSettings:
         """The run's settings, overridden by those of this sample's segment."""
-        overrides = (entry.settings for entry in self.manifest.segments if entry.name == self.segment)
-        return self.manifest.settings | next(overrides, {})
+        return StoredSettings.from_raw(self.raw_settings)
 
     def set_tasks(self, tasks: "RequestSample") -> None:
         """Records the tasks that these calls make up, which from then on are the load's arrivals."""
@@ -313,7 +317,7 @@ class RequestSample:
 
         first_s, last_s = self.window_s
         starts_s = self.run.arrived_s[self.run.in_window]
-        is_open_loop = not manifest.settings.get("concurrency") and manifest.source != "imported"
+        is_open_loop = not manifest.settings.concurrency and manifest.source != "imported"
         # An open loop's final drain is no part of its rate, unless the run was little more than one volley.
         if duration_s is None and is_open_loop and len(starts_s) > 1 and np.ptp(starts_s) > (last_s - first_s) / 2:
             first_s = starts_s.min()
@@ -347,7 +351,7 @@ class RequestSample:
             return True
         manifest = self.manifest
         if manifest.ending is not RunEnding.COMPLETE:
-            is_constant_load = not manifest.stages and not manifest.settings.get("trace")
+            is_constant_load = not manifest.stages and not manifest.settings.trace
             if manifest.ending is not RunEnding.MAX_SPEND or not is_constant_load:  # the rest would have been different
                 return False
         if self.missing_records:

@@ -266,7 +266,7 @@ class ServerSummary(msgspec.Struct):
 
 def summarize_server(sample: RequestSample, timeline: Timeline) -> ServerSummary | None:
     """Returns the server's metrics, or None if the run did not read them."""
-    if not sample.manifest.settings.get("metrics"):
+    if not sample.manifest.settings.metrics:
         return None
 
     def increase(name: str) -> float | None:
@@ -314,7 +314,7 @@ class ResourceSummary(msgspec.Struct, kw_only=True):
 def summarize_resources(sample: RequestSample, timeline: Timeline) -> ResourceSummary | None:
     """Returns the resources that were used, or None if the run watched no process and no GPU."""
     manifest = sample.manifest
-    if not manifest.settings.get("process") and not manifest.settings.get("gpus"):
+    if not manifest.settings.process and not manifest.settings.gpus:
         return None
     start_s, end_s = sample.window_s
     requests = input_tokens = output_tokens = 0.0
@@ -335,7 +335,7 @@ def summarize_resources(sample: RequestSample, timeline: Timeline) -> ResourceSu
         )
 
     return ResourceSummary(
-        process=manifest.settings.get("process"),
+        process=manifest.settings.process,
         memory_bytes=_summarize_gauge(sample, timeline, "process_memory_bytes"),
         gpu_memory_bytes=_summarize_gauge(sample, timeline, "gpu_memory_bytes"),
         cpu_s=consumption("process_cpu_s_total", source="process"),
@@ -494,7 +494,7 @@ def build_disclosure(sample: RequestSample) -> dict[str, DisclosedFact]:
     manifest = sample.manifest
     start_s, end_s = sample.window_s
     segments = manifest.segments if sample.segment is None else []
-    models = [entry.settings.get("model") for entry in segments] or [sample.settings.get("model")]
+    models = [entry.settings.model for entry in segments] or [sample.settings.model]
     texts = {
         "model": ", ".join(dict.fromkeys(str(model) for model in models if model)),
         "concurrency": _describe_concurrency(sample),
@@ -545,12 +545,12 @@ def _describe_arrivals(sample: RequestSample) -> str | None:
     settings = manifest.settings
     if manifest.gateway:
         return "as it came to a gateway"
-    if settings.get("trace_of_rates"):
-        return f"at random, following the rates in {settings['trace']}, at {settings.get('speed')}x speed"
-    if settings.get("trace"):
-        return f"as recorded in {settings['trace']}, at {settings.get('speed')}x speed"
+    if settings.trace_of_rates:
+        return f"at random, following the rates in {settings.trace}, at {settings.speed}x speed"
+    if settings.trace:
+        return f"as recorded in {settings.trace}, at {settings.speed}x speed"
 
-    seed = f"; seed {settings.get('seed')}"
+    seed = f"; seed {settings.seed}"
     is_single_call = np.isnan(sample.table["turn"])
     unit = "requests"
     if not is_single_call.all():
@@ -560,20 +560,20 @@ def _describe_arrivals(sample: RequestSample) -> str | None:
         listed = ", ".join(stages[:_MAX_DISCLOSED_STAGES])
         if len(stages) > _MAX_DISCLOSED_STAGES:
             listed += f" and {len(stages) - _MAX_DISCLOSED_STAGES} more stages"
-        return f"{settings.get('arrival')}, in {unit}/s: {listed}{seed}"
-    if settings.get("rate"):
-        return f"{settings.get('arrival')}, {settings['rate']} {unit}/s{seed}"
-    return f"closed loop: the next leaves when one ends{seed}" if settings.get("concurrency") else None
+        return f"{settings.arrival}, in {unit}/s: {listed}{seed}"
+    if settings.rate:
+        return f"{settings.arrival}, {settings.rate} {unit}/s{seed}"
+    return f"closed loop: the next leaves when one ends{seed}" if settings.concurrency else None
 
 
 def _describe_concurrency(sample: RequestSample) -> str:
     settings = sample.manifest.settings
     if sample.manifest.gateway:
         limit = "as a gateway admitted, its queue apart"
-    elif settings.get("max_in_flight"):
-        limit = f"at most {settings['max_in_flight']}"
-    elif settings.get("concurrency"):
-        limit = f"{settings['concurrency']} at a time"
+    elif settings.max_in_flight:
+        limit = f"at most {settings.max_in_flight}"
+    elif settings.concurrency:
+        limit = f"{settings.concurrency} at a time"
     else:
         limit = "not limited"
     start_s, end_s = sample.window_s

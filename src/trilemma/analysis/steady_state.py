@@ -123,7 +123,7 @@ def assess_steady_state(calls: RequestSample) -> SteadyState | None:
     fit = None
     refuses_at_peak = False
     is_trusted = True
-    if not manifest.settings.get("concurrency"):
+    if not manifest.settings.concurrency:
         calls_per_arrival = float(calls.sent.sum()) / len(durations_s)
         fit = fit_queue(calls, (_constant_rate(manifest) or 0.0) * calls_per_arrival)
         refuses_at_peak = _refuses_at_peak(calls)
@@ -159,18 +159,18 @@ def mean_residual_time_s(durations_s: Floats) -> float:
 def is_steady_load(manifest: Manifest) -> bool:
     """Returns whether the load is one rate or one concurrency throughout. A trace or a shape is judged as it is."""
     settings = manifest.settings
-    if manifest.gateway or settings.get("trace"):
+    if manifest.gateway or settings.trace:
         return False
     if manifest.stages:
         return _constant_rate(manifest) is not None
-    return bool(settings.get("rate") or settings.get("concurrency"))
+    return bool(settings.rate or settings.concurrency)
 
 
 def _constant_rate(manifest: Manifest) -> float | None:
     rates = {stage.rate_from for stage in manifest.stages} | {stage.rate_to for stage in manifest.stages}
     if len(rates) > 1:
         return None
-    return rates.pop() if rates else manifest.settings.get("rate")
+    return rates.pop() if rates else manifest.settings.rate
 
 
 def _arrival_durations_s(calls: RequestSample) -> Floats:
@@ -382,8 +382,8 @@ def detect_growing_queue(sample: RequestSample) -> LatencyTrend | None:
     Latency that rises and then levels off is a batch filling up.
     """
     settings = sample.manifest.settings
-    has_unknown_load = sample.manifest.source == "imported" and not settings.get("rate")
-    if settings.get("concurrency") or not sample.is_timed or has_unknown_load:
+    has_unknown_load = sample.manifest.source == "imported" and not settings.rate
+    if settings.concurrency or not sample.is_timed or has_unknown_load:
         return None
     table = sample.table
     timed_out = sample.sent & table.ended_with(Failure.TIMEOUT)

@@ -247,7 +247,7 @@ def reconcile_with_invoice(loaded: LoadedResult[object], path: Path, options: In
         last_end_s = max(float(np.nanmax(sample.end_s, initial=0.0)) for sample in samples)
         length_s = last_end_s or manifest.window.duration_s or 0.0
         span_unix = (manifest.started_unix, manifest.started_unix + length_s)
-    models = {part.settings.get("model") for part in (summary, *summary.segments.values())}
+    models = {part.settings.model for part in (summary, *summary.segments.values())}
     pricer = _InvoicePricer(list((view.calls.spending.prices or {}).values()), run_totals, manifest.started_unix)
 
     result = reconcile(path, options, span_unix, sorted(filter(None, models)), run_totals, pricer.price)

@@ -44,7 +44,15 @@ from trilemma.errors import InputError
 from trilemma.policy.autoscaling import AutoscalerPolicy
 from trilemma.pricing.invoice import Reconciliation
 from trilemma.pricing.monthly import MonthlyBill, build_bill
-from trilemma.records.manifest import DisclosedFact, GatewayInfo, Manifest, Notice, RunEnding
+from trilemma.records.manifest import (
+    DisclosedFact,
+    GatewayInfo,
+    Manifest,
+    Notice,
+    RawSettings,
+    RunEnding,
+    StoredSettings,
+)
 from trilemma.records.reading import Timeline, read_table, with_scores
 from trilemma.records.record import Phase
 from trilemma.records.storage import RECORDS_FILE
@@ -202,7 +210,13 @@ class Summary(msgspec.Struct, kw_only=True):
     assistant: sections.AssistantSummary | msgspec.UnsetType = msgspec.UNSET  # only with an assistant's traffic
     # What was measured, on what, and how, such as `model`, `precision` and `window`.
     disclosure: dict[str, DisclosedFact]
-    settings: dict[str, Any]  # describes the run to people; its keys may change in any release
+    # Describes the run to people; its keys may change in any release.
+    raw_settings: RawSettings = msgspec.field(name="settings")
+
+    @property
+    def settings(self) -> StoredSettings:
+        """The run's settings, for code to read."""
+        return StoredSettings.from_raw(self.raw_settings)
 
     def usual_figures(self) -> dict[str, float | None]:
         """Returns the figures that a report leads with even where they have no target, by their names in a target."""
@@ -351,7 +365,7 @@ def _summarize_run_or_segment(view: RunView, problems: GeneratorProblems) -> Sum
         tenants={name: _summarize_tenant(view.tenants[name], listed) for name, listed in tenant_judgments.items()},
         assistant=sections.summarize_assistant(calls) or msgspec.UNSET,
         disclosure=sections.build_disclosure(calls),
-        settings=calls.settings,
+        raw_settings=calls.raw_settings,
     )
 
 
@@ -533,7 +547,7 @@ def _summarize_stages(view: RunView, *, saturated: bool) -> list[StageSummary]:
 def _summarize_cold_starts(cold: RequestSample, view: RunView) -> ColdStartSummary:
     has_opening_request = not view.name and view.calls.succeeded[:1].any()
     return ColdStartSummary(
-        idle_s=cold.settings.get("idle_s"),
+        idle_s=cold.settings.idle_s,
         breakdown=sections.break_down_time(cold),
         opening_request_ms=float(view.calls.table["e2e_ms"][0]) if has_opening_request else None,
         **_group_fields(cold),

@@ -293,7 +293,7 @@ class SlowerRun:
     def __init__(self, variant: Variant, slowdown: float) -> None:
         self._slowdown = slowdown
         self._run = variant.views[0].calls if variant.views else None
-        self._is_closed_loop = bool(variant.summary.settings.get("concurrency"))
+        self._is_closed_loop = bool(variant.summary.settings.concurrency)
 
     def factor(self, figure: Target, value: float) -> float:
         """Returns the factor by which a figure, measured at `value`, would be worse. It is at least 1."""
@@ -313,7 +313,7 @@ class SlowerRun:
         run = self._run
         if run is None or not run.is_timed or run.ok.sum() < _MIN_VALUES:
             return None
-        if self._is_closed_loop and not (run.settings.get("think_time") or run.settings.get("tool_time")):
+        if self._is_closed_loop and not (run.settings.think_time or run.settings.tool_time):
             return None
         return _LoadFeedback(run, self._slowdown)
 
@@ -421,7 +421,7 @@ class _LoadFeedback:
         slope_ms = wait_slope_ms + self._relative_tpot_slope(0.5) * decode_ms
         gain = slope_ms * mean_in_flight / self.mean_e2e_ms
         variance = float(self._in_flight_at_arrival.var())
-        if self._run.settings.get("arrival") == "poisson" and not self._run.manifest.stages and variance:
+        if self._run.settings.arrival == "poisson" and not self._run.manifest.stages and variance:
             gain = max(gain, 1 - mean_in_flight / variance)
         return gain
 

@@ -111,7 +111,7 @@ def _ending_warnings(sample: RequestSample) -> Iterator[Notice]:
         if lost := manifest.generator.lost_requests:
             message += f" At least {counted(lost, 'request')} had been sent and left no record."
         yield Notice("max_spend" if manifest.ending is RunEnding.MAX_SPEND else "run_incomplete", message)
-    max_spend_usd = manifest.settings.get("max_spend_usd")
+    max_spend_usd = manifest.settings.max_spend_usd
     token_usd = sample.spending.tokens
     spent_usd = 0.0 if token_usd is None else float(token_usd.sum())
     if manifest.ending is RunEnding.MAX_SPEND and isinstance(max_spend_usd, float | int) and spent_usd > max_spend_usd:
@@ -198,7 +198,7 @@ def _quote_server(sample: RequestSample, kind: Failure) -> str:
 def _reply_warnings(sample: RequestSample) -> Iterator[Notice]:
     table = sample.table
     has_ttft = ~np.isnan(table["ttft_ms"])
-    uses_template = sample.settings.get("api") == "template"
+    uses_template = sample.settings.api == "template"
 
     def warn(code: str, rows: Mask, text: str) -> Iterator[Notice]:
         if count := int((sample.ok & rows).sum()):
@@ -210,7 +210,7 @@ def _reply_warnings(sample: RequestSample) -> Iterator[Notice]:
         "were degraded by a gateway, so latency and cost look better than those of full answers would. "
         "Each record's `degraded` names the steps",
     )
-    if sample.settings.get("stream") and not uses_template:
+    if sample.settings.stream and not uses_template:
         text = "came whole, though a stream was asked for, and have only a total time"
         yield from warn("not_streamed", ~has_ttft, text)
     ending = " or a guardrail, and count as successes" if sample.manifest.gateway else "; try other prompts"
@@ -249,9 +249,9 @@ def _why_estimated(sample: RequestSample) -> str:
         return "they failed without final counts"
     if sample.manifest.source == "imported":
         return "the tool counted with a tokenizer of its own"
-    if sample.settings.get("api") == "template":
+    if sample.settings.api == "template":
         return "--reply-input-tokens and --reply-output-tokens did not both lead to a count"
-    return "the function gave no trilemma.Usage" if "function" in sample.settings else "the server sent no counts"
+    return "the function gave no trilemma.Usage" if sample.settings.function else "the server sent no counts"
 
 
 def validity_warnings(view: RunView, server_hit_share: float | None = None) -> Iterator[Notice]:
@@ -343,11 +343,11 @@ def _input_length_warnings(sample: RequestSample) -> Iterator[Notice]:
     table = sample.table
     settings = sample.settings
     rows = sample.ok & ~sample.estimated & (table["asked_input_tokens"] > 0)
-    if not rows.any() or settings.get("prompts_have_media"):
+    if not rows.any() or settings.prompts_have_media:
         return
     requested = table["asked_input_tokens"][rows]
     actual = table["input_tokens"][rows]
-    is_length_estimated = settings.get("prompts") and not settings.get("tokenizer")
+    is_length_estimated = settings.prompts and not settings.tokenizer
     tolerance = _ESTIMATED_LENGTH_TOLERANCE if is_length_estimated else _LENGTH_TOLERANCE
     truncated = int((actual < (1 - tolerance) * requested - _LENGTH_SLACK_TOKENS).sum())
     template_tokens = TEMPLATE_TOKENS * np.fmax(1, np.fmax(table["turn"], table["batch_size"])[rows])
@@ -358,7 +358,7 @@ def _input_length_warnings(sample: RequestSample) -> Iterator[Notice]:
         yield Notice("input_length", f"{seen}, and {truncated:,} were counted far shorter. {fix}.")
     elif not is_length_estimated and actual.sum() > (1 + tolerance) * requested.sum() + template_tokens.sum():
         cause = "The server adds text of its own"
-        if not settings.get("tokenizer"):
+        if not settings.tokenizer:
             cause += ", or splits words otherwise; give --tokenizer"
         yield Notice("input_length", f"{seen}. {cause}. Lower --input-tokens to make up for what it adds.")
 
@@ -370,7 +370,7 @@ def _output_length_warnings(sample: RequestSample) -> Iterator[Notice]:
     requested = table["asked_output_tokens"][rows].sum()
     actual = table["output_tokens"][rows].sum()
     hidden = table["hidden_tokens"][rows].sum()
-    if not requested or not sample.settings.get("sends_length", True):
+    if not requested or not sample.settings.sends_length:
         return
     if golden_set_size(sample) and actual < requested:  # an answer is as long as it needs to be
         return
@@ -424,7 +424,7 @@ def _segment_validity_warnings(run: RunView) -> Iterator[Notice]:
 def _client_warnings(sample: RequestSample, busy_share: float | None) -> Iterator[Notice]:
     start_s, end_s = sample.window_s
     is_busy = busy_share is not None and busy_share > _BUSY_MACHINE_SHARE
-    if is_busy and end_s - start_s >= 1 and "url" in sample.settings:
+    if is_busy and end_s - start_s >= 1 and sample.settings.url:
         yield Notice(
             "client_busy",
             f"This machine's cores were {busy_share:.0%} busy during the window, which can delay requests and any "
@@ -516,7 +516,7 @@ def _quality_warnings(quality: QualitySummary) -> Iterator[Notice]:
 
 def _time_budget_warnings(manifest: Manifest, judgments: Sequence[Judgment]) -> Iterator[Notice]:
     """Warns if a run that sized itself used up its budget with a target that more time could decide."""
-    budget_s = manifest.settings.get("budget_s")
+    budget_s = manifest.settings.budget_s
     more_s = max((judgment.more_seconds or 0.0 for judgment in judgments), default=0.0)
     length_s = manifest.window.warmup_s + (manifest.window.duration_s or 0.0)
     if budget_s and more_s and manifest.ending is RunEnding.COMPLETE and math.isclose(length_s, budget_s, rel_tol=1e-3):

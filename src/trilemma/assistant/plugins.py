@@ -68,16 +68,16 @@ class PluginsStage:
     """Runs the plugins that routing selected, side by side, each with its own deadline."""
 
     def __init__(self, settings: AssistantSettings, plugins: dict[str, AssistantPlugin], redact: Redactor) -> None:
-        self._settings = settings.plugins
+        self._settings_by_plugin = settings.plugins
         self._is_serial = settings.serial
         self._redact = redact
         self._plugins = plugins
 
     async def run(self, request: PipelineRequest) -> None:
         """Sets the request's `plugin_results`, in the order of the settings, and its `missing_plugins`."""
-        names = [name for name in self._settings if name in request.selected_plugins]
+        names = [name for name in self._settings_by_plugin if name in request.selected_plugins]
         if DegradationStep.NO_TOOLS in request.degradation_steps:
-            essential = [name for name in names if _is_essential(self._settings[name])]
+            essential = [name for name in names if _is_essential(self._settings_by_plugin[name])]
             if essential != names:
                 request.mark_degraded(DegradationStep.NO_TOOLS)
             names = essential
@@ -96,16 +96,16 @@ class PluginsStage:
         """Returns the results of the selected plugins that may answer differently from one call to the next."""
         return {
             name: request.plugin_results.get(name, [])
-            for name, settings in self._settings.items()
+            for name, settings in self._settings_by_plugin.items()
             if name in request.selected_plugins and not settings.is_cacheable
         }
 
     def _as_stage(self, name: str) -> PipelineStage:
-        settings = self._settings[name]
+        settings = self._settings_by_plugin[name]
         return PipelineStage(name, partial(self._run_plugin, name), settings.deadline_s, settings.on_failure)
 
     async def _run_plugin(self, name: str, request: PipelineRequest) -> None:
-        settings = self._settings[name]
+        settings = self._settings_by_plugin[name]
         if request.is_sensitive and not settings.is_trusted:
             raise StageError("the request is sensitive, and this plugin is not trusted")
         results = await self._plugins[name].fetch(request)

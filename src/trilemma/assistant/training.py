@@ -322,9 +322,9 @@ def _read_run(run: Path, cases: PromptSet) -> tuple[Floats, Floats]:
     """Returns each case's mean score and cost, or NaN. A failed request says nothing about how hard its case is."""
     reader = RunReader(run)
     manifest = reader.manifest
-    if manifest.segments or not manifest.settings.get("golden_cases"):
+    if manifest.segments or not manifest.settings.golden_cases:
         raise InputError(f"{run} is not a run of one golden set; make it with `trilemma bench --golden {cases.source}`")
-    if manifest.settings.get("prompts_digest") != cases.digest:
+    if manifest.settings.prompts_digest != cases.digest:
         raise InputError(f"{run} asked other prompts than {cases.source} holds now; name the file that it ran with")
     records = with_scores(read_table(reader.path / RECORDS_FILE), reader.path)
     targets = [Target.parse(text) for text in manifest.targets]

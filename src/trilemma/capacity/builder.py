@@ -141,14 +141,14 @@ def build_scenario(
         source="simulated",
         started_unix=time.time(),
         window=traffic.window,
-        settings=subject | workload.describe() | {"timeout_s": settings.endpoint.timeout_s},
+        raw_settings=subject | workload.describe() | {"timeout_s": settings.endpoint.timeout_s},
         asked_output_tokens=requested_output_lengths(traffic),
         prices=None if parts[0].name else prices[0],
         costs=costs,
         declared=[figure.text for figure in settings.slo.declared],
         margin=settings.slo.margin,
         segments=[
-            SegmentEntry(name=part.name, settings=workload.describe_segment(number), prices=prices[number])
+            SegmentEntry(name=part.name, raw_settings=workload.describe_segment(number), prices=prices[number])
             for number, part in enumerate(parts)
             if part.name
         ],

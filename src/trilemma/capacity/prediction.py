@@ -301,8 +301,8 @@ def simulate_other_rates(scenario: Scenario) -> list[tuple[float, Summary]]:
     for factor in _CURVE_FACTORS:
         rate = traffic.rate * factor
         demand = Demand(replace(traffic, rate=rate, window=window), scenario.fitted.server)
-        settings = scenario.manifest.settings | {"rate": rate}
-        manifest = msgspec.structs.replace(scenario.manifest, window=window, settings=settings)
+        raw_settings = scenario.manifest.raw_settings | {"rate": rate}
+        manifest = msgspec.structs.replace(scenario.manifest, window=window, raw_settings=raw_settings)
         summary, _, _ = replace(scenario, demand=demand, manifest=manifest).run()
         curve.append((rate, summary))
         if factor >= 1 and is_overloaded(summary):
@@ -575,7 +575,7 @@ def _build_ranges(
         return _combine_errors(value, bounds, speed, _chance_factors(view.calls, metric, statistic))
 
     def throughput_range(name: str, value: float) -> FigureRange:
-        if errors and summary.settings.get("concurrency"):  # a closed loop's rate is the inverse of its latency
+        if errors and summary.settings.concurrency:  # a closed loop's rate is the inverse of its latency
             latency_bounds = errors.bounds("e2e", "mean")
             bounds = ErrorBounds(down=latency_bounds.up, up=latency_bounds.down)
         else:

@@ -125,8 +125,8 @@ class Scenario:
     @property
     def tenants(self) -> list[str | None]:
         """Returns the tenant of each segment, or of the whole load."""
-        run_tenant = self.manifest.settings.get("tenant")
-        return [entry.settings.get("tenant", run_tenant) for entry in self.manifest.segments] or [run_tenant]
+        run_tenant = self.manifest.settings.tenant
+        return [entry.settings.tenant or run_tenant for entry in self.manifest.segments] or [run_tenant]
 
     @property
     def deployment(self) -> DeploymentSpec:

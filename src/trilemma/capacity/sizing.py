@@ -571,11 +571,11 @@ def _lengthen(scenario: Scenario, prediction: Prediction) -> Scenario | None:
     if growth < _MARGIN:
         return None
     window = Window(traffic.window.warmup_s, round(growth * duration_s, 3))
-    settings = scenario.manifest.settings | {"duration_s": window.duration_s}
+    raw_settings = scenario.manifest.raw_settings | {"duration_s": window.duration_s}
     return replace(
         scenario,
         demand=Demand(replace(traffic, window=window), scenario.demand.server),
-        manifest=msgspec.structs.replace(scenario.manifest, window=window, settings=settings),
+        manifest=msgspec.structs.replace(scenario.manifest, window=window, raw_settings=raw_settings),
     )
 
 

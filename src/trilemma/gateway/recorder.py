@@ -280,7 +280,7 @@ class Recorder:
             window=Window(duration_s=round(max(ends_unix - run.started_unix, 1e-3), 6)),
             targets=setup.targets,
             costs=self.replicas.costs(run.started_unix, ends_unix),
-            segments=[SegmentEntry(name=name, settings={"model": name}) for name in run.segments],
+            segments=[SegmentEntry(name=name, raw_settings={"model": name}) for name in run.segments],
             gateway=GatewayInfo(
                 routes=dict(run.routes), tenants=self._tenants, models=self._models, checkpoint=run.checkpoint
             ),

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
+from msgspec.structs import asdict
 
 from trilemma import __version__
 from trilemma.errors import InputError, TrilemmaError, needs_extra
@@ -41,6 +42,7 @@ from trilemma.quality.scoring import (
 from trilemma.records.manifest import (
     EXECUTOR_FACTS,
     DisclosedFact,
+    JudgeUsage,
     Manifest,
     Notice,
     RunEnding,
@@ -249,7 +251,7 @@ class Benchmark:
             label=self._settings.run.label,
             started_unix=time.time(),
             window=traffic.window,
-            settings=description,
+            raw_settings=description,
             seeds={"seed": traffic.seed, **traffic.seeds(), "salt": salt},
             prices=msgspec.to_builtins(plan.prices.get(None)),
             targets=[target.full_text for target in slo.targets],
@@ -462,7 +464,7 @@ class AnswerGrader:
             distinct = _DistinctAnswer((answer.segment, answer.case), answer.text)
             if distinct not in marks:
                 marks[distinct] = self._run_checks(distinct)
-        manifest.settings["golden_rules"] = self._rules_digest
+        manifest.raw_settings["golden_rules"] = self._rules_digest
 
         # The judge sees only the answers that passed their other checks, and can only take their score away.
         for_judge = [distinct for distinct, mark in marks.items() if mark.score and self._cases[distinct.case].rubric]
@@ -529,12 +531,13 @@ class AnswerGrader:
         finally:
             self._judge_run = None
 
-        manifest.settings["judge"] = {
-            "url": summary.settings.get("url"),
-            "model": self._judge_model,
-            "requests": summary.requests.sent,
-            "usd": summary.cost_usd.spent,
-        }
+        usage = JudgeUsage(
+            url=summary.settings.url,
+            model=self._judge_model,
+            requests=summary.requests.sent,
+            usd=summary.cost_usd.spent,
+        )
+        manifest.raw_settings["judge"] = asdict(usage)
         failed = Grade(None, problem=f"the call to the judge failed ({', '.join(summary.requests.failures) or 'cut'})")
         for reply in replies:
             marks[positions[reply.index]] = failed if reply.text is None else parse_judge_reply(reply.text)

@@ -373,7 +373,7 @@ class Coordinator:
 
     def _store_window(self, window: Window) -> None:
         self._manifest.window = window
-        self._manifest.settings |= {"warmup_s": window.warmup_s, "duration_s": window.duration_s}
+        self._manifest.raw_settings |= {"warmup_s": window.warmup_s, "duration_s": window.duration_s}
         self._save_manifest()
 
     def _save_manifest(self) -> None:

@@ -93,7 +93,7 @@ class RunMonitor:
         """Gives a sampler to start with the load. At the end it stops, and the manifest says what could not be read."""
         manifest.engine = self._engine
         if self._discovered_url:
-            manifest.settings["metrics"] = quote(str(self._discovered_url), self._secrets)
+            manifest.raw_settings["metrics"] = quote(str(self._discovered_url), self._secrets)
         sampler = GaugeSampler(self._schedules, folder)
         try:
             yield sampler

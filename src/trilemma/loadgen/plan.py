@@ -222,7 +222,7 @@ class RunPlan:
         return [
             SegmentEntry(
                 name=settings.name,
-                settings=self._describe_subject(settings, model) | self.workload.describe_segment(number),
+                raw_settings=self._describe_subject(settings, model) | self.workload.describe_segment(number),
                 prices=msgspec.to_builtins(self.prices[settings.name]),
             )
             for number, (settings, model) in enumerate(zip(self.per_segment, self.models, strict=True))

@@ -503,7 +503,7 @@ class SampleSpending:
         """The rate at which requests ended, over that at which they arrived. It is 1 unless a backlog clearly grew."""
         sample = self._sample
         first_s, last_s = sample.steady_s
-        if not sample.is_timed or sample.manifest.settings.get("concurrency") or sample.manifest.stages:
+        if not sample.is_timed or sample.manifest.settings.concurrency or sample.manifest.stages:
             return 1.0
         starts_s = sample.table["start_s"]
         ends_s = sample.end_s[~sample.cancelled]
@@ -538,7 +538,7 @@ class SampleSpending:
     @property
     def _requested_rate(self) -> float | None:
         manifest = self._sample.manifest
-        return None if manifest.stages or manifest.source == "imported" else manifest.settings.get("rate")
+        return None if manifest.stages or manifest.source == "imported" else manifest.settings.rate
 
 
 def cached_tokens(table: Table) -> Floats:

@@ -3,9 +3,9 @@
 `Manifest`, at the end of the structs, is the whole file. The structs before it are its parts.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -65,39 +65,120 @@ class Burst(msgspec.Struct, frozen=True):
     end_s: Time
 
 
+# The settings.
+
+RawSettings = dict[str, Any]  # settings as a file holds them: in their order, and with any keys that we do not know
+
+
+class JudgeUsage(msgspec.Struct, frozen=True, kw_only=True):
+    """The model that graded a run's answers, with its calls and their cost."""
+
+    url: str | None = None
+    model: str | None = None
+    requests: int | None = None
+    usd: float | None = None
+
+
+class StoredSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """What a run, a segment or a sweep records about its settings. One that is absent has its default here.
+
+    `RawSettings` is what is stored, printed and compared, and this is the view through which code reads it. A new
+    setting is stored without a field here, and needs one only to be read.
+    """
+
+    # What was called.
+    url: str | None = None
+    address: str | None = None  # the IP address that was connected to
+    function: str | None = None  # a Python function that was called instead of a URL
+    tool: str | None = None  # the tool that measured an imported run
+    api: str | None = None
+    model: str | None = None
+    stream: bool = False
+    api_key_env: str | None = None  # the variable that held the key
+    headers: Sequence[str] = ()  # the names of the extra headers, without their values
+    body: Any = None  # the extra fields of each request, without secrets
+    template: Any = None  # the body of a custom API's requests, without secrets
+    reply_paths: dict[str, str] = {}  # where each part of a custom API's reply was found
+    length_field: str | None = None  # the field that limits the output tokens
+    sends_length: bool = True  # requests carried a limit on their output tokens
+    proxy: str | None = None
+    retries: int | None = None
+    timeout_s: float | None = None
+    max_reply_bytes: int | None = None
+
+    # The load.
+    rate: float | None = None
+    arrival: str | None = None
+    concurrency: int | None = None  # the clients of a closed loop
+    max_in_flight: int | None = None
+    warmup_s: float | None = None
+    duration_s: float | None = None
+    requests: int | None = None
+    budget_s: Time | None = None  # the time limit of a run that chose its own length
+    max_spend_usd: float | None = None
+    seed: int | None = None
+    trace: str | None = None  # the name of the file that was replayed
+    trace_digest: str | None = None
+    trace_of_rates: bool = False  # the trace held rates, and not single requests
+    speed: float | None = None  # how many times faster than recorded the trace was replayed
+
+    # The requests. Lengths, counts of turns and pauses are distributions, as the user would write them.
+    share: float | None = None  # a segment's share of the load
+    tenant: str | None = None
+    input_tokens: str | None = None  # or `prompts` or `trace`, if the lengths came from there
+    output_tokens: str | None = None
+    tokenizer: str | None = None
+    prompts: str | None = None  # the name of the file of prompts
+    prompts_digest: str | None = None
+    prompts_have_media: bool = False
+    shuffle: bool = False
+    salt_prompts: bool = False
+    shared_prefix: float | None = None
+    batch_size: int | None = None
+    turns: str | None = None
+    calls: Sequence[int] = ()  # how many calls each step of a turn makes at once
+    think_time: str | None = None
+    tool_time: str | None = None
+    tool_tokens: str | None = None
+
+    # Quality.
+    golden_cases: int = 0  # the number of cases in the golden set
+    golden_digest: str | None = None  # a digest of what those cases expect
+    golden_rules: str | None = None  # a digest of the rules that scored the answers
+    judge: JudgeUsage | None = None
+
+    # What was watched.
+    metrics: str | None = None  # the URL of the metrics page that was read
+    process: str | None = None
+    gpus: Sequence[int] = ()
+    cold_starts: int | None = None
+    idle_s: Time | None = None  # the pause before each cold start
+
+    lacks: Sequence[str] = ()  # only in an imported run: the metrics that its records only seem to have
+    segments: dict[str, "StoredSettings"] = {}  # only in a sweep: each segment's settings, by its name
+
+    @classmethod
+    def from_raw(cls, raw: RawSettings) -> "StoredSettings":
+        """Returns the view of these settings. Their types are checked once, when their file is read, and not here."""
+        known = {name: raw[name] for name in cls.__struct_fields__ if name in raw}
+        if "judge" in known:
+            known["judge"] = msgspec.convert(known["judge"], JudgeUsage | None)
+        if "segments" in known:
+            known["segments"] = {name: cls.from_raw(segment) for name, segment in known["segments"].items()}
+        return cls(**known)
+
+
 class SegmentEntry(msgspec.Struct, kw_only=True):
     """One segment of a mixed workload, with the settings and prices that override those of the run."""
 
     name: str
-    settings: dict[str, Any] = {}
+    raw_settings: RawSettings = msgspec.field(name="settings", default_factory=dict)
     prices: dict[str, Any] | None = None
 
-
-class StoredSettings(TypedDict, total=False):
-    """The types of the stored settings that figures and reports depend on. Other settings are only passed along."""
-
-    url: str
-    api: str
-    function: str
-    model: str | None
-    stream: bool
-    sends_length: bool  # requests carried a limit on their output tokens
-    rate: float | None
-    concurrency: int | None
-    max_in_flight: int | None
-    trace: str
-    prompts: str
-    turns: str
-    calls: list[int]  # how many calls each step of a turn makes at once
-    process: str  # the process that was watched
-    metrics: str  # the URL of the metrics page that was read
-    idle_s: Time | None
-    max_spend_usd: float | None
-    budget_s: Time
-    tenant: str
-    golden_cases: int  # the number of cases in its golden set
-    lacks: list[str]  # the metrics that an imported run's records only seem to have
-    judge: dict[str, str | float | None]  # the model that graded the answers, with its calls and their cost
+    @property
+    def settings(self) -> StoredSettings:
+        """The segment's settings alone. `Manifest.segment_settings` adds those of the run."""
+        return StoredSettings.from_raw(self.raw_settings)
 
 
 # Costs other than tokens, in US dollars.
@@ -391,7 +472,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     label: str | None = None
     started_unix: Time  # the moment from which every `start_s` counts
     window: Window
-    settings: dict[str, Any] = {}
+    raw_settings: RawSettings = msgspec.field(name="settings", default_factory=dict)
     seeds: dict[str, int | str] = {}  # one for each source of randomness, and the salt of the prompts
     asked_output_tokens: RequestedLengths | None = None
     prices: dict[str, Any] | None = None
@@ -413,3 +494,12 @@ class Manifest(msgspec.Struct, kw_only=True):
     ending_detail: str | None = None
     stopped_s: Time | None = None
     records: int | None = None  # the number of records written, set when the run ends
+
+    @property
+    def settings(self) -> StoredSettings:
+        """The run's settings. Each use builds the view anew, so read it before a loop over records."""
+        return StoredSettings.from_raw(self.raw_settings)
+
+    def segment_settings(self, segment: SegmentEntry) -> StoredSettings:
+        """Returns the run's settings, overridden by those of one of its segments."""
+        return StoredSettings.from_raw(self.raw_settings | segment.raw_settings)

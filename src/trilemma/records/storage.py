@@ -29,7 +29,7 @@ import msgspec
 
 from trilemma.errors import InputError
 from trilemma.files.text import open_stored
-from trilemma.records.manifest import RUN_FORMAT, RUN_FORMAT_VERSION, Manifest, RunEnding, StoredSettings
+from trilemma.records.manifest import RUN_FORMAT, RUN_FORMAT_VERSION, Manifest, RawSettings, RunEnding, StoredSettings
 from trilemma.records.record import Share, Time
 
 MANIFEST_FILE = "run.json"
@@ -160,14 +160,19 @@ class RunReader:
         file = self.path / MANIFEST_FILE
         try:
             manifest = read_document(file, Manifest, RUN_FORMAT, RUN_FORMAT_VERSION)
-            all_settings = [manifest.settings, *(segment.settings for segment in manifest.segments)]
-            msgspec.convert(all_settings, list[StoredSettings])
         except (FileNotFoundError, NotADirectoryError):
             cause = f"it has no {MANIFEST_FILE}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is not a run: {cause}; name a folder that `trilemma bench` wrote") from None
-        except msgspec.ValidationError as error:
-            raise _damaged_error(file, "run", error) from None
+        _check_settings(file, "run", [manifest.raw_settings, *(entry.raw_settings for entry in manifest.segments)])
         return manifest
+
+
+def _check_settings(file: Path, noun: str, all_settings: list[RawSettings]) -> None:
+    """Raises an InputError unless each setting that we know has its type."""
+    try:
+        msgspec.convert(all_settings, list[StoredSettings])
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise _damaged_error(file, noun, error) from None
 
 
 def check_unused(path: Path) -> None:
@@ -272,7 +277,7 @@ class SweepFile(msgspec.Struct, kw_only=True):
     format: str = _SWEEP_FORMAT
     format_version: int = _SWEEP_FORMAT_VERSION
     trilemma_version: str
-    settings: dict[str, Any]  # a sweep can be resumed only with the same ones
+    raw_settings: RawSettings = msgspec.field(name="settings")  # a sweep can be resumed only with the same ones
     replicas: Annotated[int, msgspec.Meta(ge=1)] = 1
     max_concurrency: Annotated[int, msgspec.Meta(ge=1)]
     targets: list[str] = []
@@ -293,7 +298,10 @@ def sweep_folder(path: Path) -> Path | None:
 
 def read_sweep(folder: Path) -> SweepFile:
     """Reads a folder's sweep.json."""
-    return read_document(folder / SWEEP_FILE, SweepFile, _SWEEP_FORMAT, _SWEEP_FORMAT_VERSION)
+    file = folder / SWEEP_FILE
+    sweep = read_document(file, SweepFile, _SWEEP_FORMAT, _SWEEP_FORMAT_VERSION)
+    _check_settings(file, "sweep", [sweep.raw_settings])
+    return sweep
 
 
 def write_sweep(folder: Path, sweep: SweepFile) -> None:

@@ -104,7 +104,7 @@ def build_predicted_latency_section(prediction: Prediction, part: RunView | None
 
 def build_rate_curve_section(prediction: Prediction, curve: RateCurve) -> ReportSection:
     """Returns the charts of the same fleet at other rates."""
-    planned_rate = prediction.settings.get("rate")
+    planned_rate = prediction.settings.rate
     markers = [charts.vertical_marker(planned_rate, "planned")] if planned_rate else []
     loads = [charts.LatencyAtRate(rate, summary.targets, summary.latency_ms) for rate, summary in curve]
     window = format_ms((curve[0][1].throughput.window_s or 0) * 1000) if curve else ""

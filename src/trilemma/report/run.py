@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from msgspec import UNSET
@@ -14,7 +13,7 @@ from trilemma.analysis.statistics import PERCENTILES, TRIMMED_MEANS, Distributio
 from trilemma.analysis.summary import Summary, ThroughputRate
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS
 from trilemma.loadgen.plan import RequestsAndCost, RunForecast
-from trilemma.records.manifest import NOT_DISCLOSED, DisclosedFact
+from trilemma.records.manifest import NOT_DISCLOSED, DisclosedFact, StoredSettings
 from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure
 from trilemma.report import charts
@@ -132,7 +131,7 @@ def start_run_document(summary: Summary, *, opening: str = "", predicted: bool =
 def run_subject(summary: Summary) -> str:
     """Returns what was measured: the model, or else the function."""
     model = summary.disclosure["model"]
-    return model.value if model.source != "none" else str(summary.settings.get("function") or "the service")
+    return model.value if model.source != "none" else summary.settings.function or "the service"
 
 
 def _describe_load(summary: Summary) -> str:
@@ -144,11 +143,11 @@ def _describe_load(summary: Summary) -> str:
         return f"With {article} {factor:g}x burst"
     if summary.stages:
         return f"At up to {max(max(stage.rate_from, stage.rate_to) for stage in summary.stages):g} {unit}s a second"
-    if settings.get("trace"):
-        return f"On the trace {settings['trace']}"
-    if rate := settings.get("rate"):
+    if settings.trace:
+        return f"On the trace {settings.trace}"
+    if rate := settings.rate:
         return f"At 1 {unit} a second" if rate == 1 else f"At {rate:.4g} {unit}s a second"
-    clients = settings.get("concurrency")
+    clients = settings.concurrency
     return f"With {counted(clients, unit)} at a time" if clients else "In this run"
 
 
@@ -254,7 +253,7 @@ def _time_breakdown_section(summary: Summary, view: RunView | None) -> ReportSec
         notes.append(f"DNS took {format_ms(breakdown.dns_ms, 2)}, once, before the run.")
     if breakdown.implausible:
         notes.append(f"For {counted(breakdown.implausible, 'request')} the server claimed more time than had passed.")
-    elif "url" in summary.settings and not any(breakdown.parts[name].requests for name in ("prefill", "server_other")):
+    elif summary.settings.url and not any(breakdown.parts[name].requests for name in ("prefill", "server_other")):
         notes.append(
             "The server's replies name no queue, prefill or decode time. `trilemma explain` reads other timings."
         )
@@ -361,10 +360,10 @@ def _quality_section(summary: Summary) -> ReportSection:
     counts |= {"failed, counted as wrong": quality.failed, "not scored": quality.unscored}
     if any(counts.values()):
         facts.append(FactRow("", "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)))
-    if judge := summary.settings.get("judge"):
-        spent = f", which cost {format_usd(judge['usd'])}" if isinstance(judge.get("usd"), float) else ""
-        calls = counted(int(judge.get("requests") or 0), "call")
-        facts.append(FactRow("", f"graded by the model {judge.get('model')} in {calls}{spent}; a judge can be wrong"))
+    if judge := summary.settings.judge:
+        spent = f", which cost {format_usd(judge.usd)}" if judge.usd is not None else ""
+        calls = counted(judge.requests or 0, "call")
+        facts.append(FactRow("", f"graded by the model {judge.model} in {calls}{spent}; a judge can be wrong"))
 
     rows = []
     for case in quality.missed_cases:
@@ -444,15 +443,15 @@ def _origin_facts(summary: Summary) -> Iterator[FactRow]:
         yield FactRow("Run", f"{summary.run} ({summary.label})" if summary.label else summary.run)
 
 
-def _endpoint_facts(settings: Mapping[str, Any]) -> Iterator[FactRow]:
-    if "tool" in settings:
-        where = f", at {settings['url']}" if "url" in settings else ""
-        yield FactRow("Measured by", f"{settings['tool']}{where}")
-    elif "url" in settings:
-        streamed = "streamed" if settings.get("stream") else "not streamed"
-        yield FactRow("Endpoint", f"{settings['url']}, {streamed}", detail=True)
-    elif "function" in settings:
-        yield FactRow("Function", str(settings["function"]), detail=True)
+def _endpoint_facts(settings: StoredSettings) -> Iterator[FactRow]:
+    if settings.tool:
+        where = f", at {settings.url}" if settings.url else ""
+        yield FactRow("Measured by", f"{settings.tool}{where}")
+    elif settings.url:
+        streamed = "streamed" if settings.stream else "not streamed"
+        yield FactRow("Endpoint", f"{settings.url}, {streamed}", detail=True)
+    elif settings.function:
+        yield FactRow("Function", settings.function, detail=True)
 
 
 def _server_metric_facts(server: ServerSummary) -> Iterator[FactRow]:

@@ -13,7 +13,7 @@ from trilemma.analysis.summary import GroupSummary, Summary
 from trilemma.analysis.targets import LATENCIES
 from trilemma.pricing.invoice import Reconciliation
 from trilemma.pricing.monthly import MonthlyBill
-from trilemma.records.manifest import RateStage
+from trilemma.records.manifest import RateStage, StoredSettings
 from trilemma.records.record import AssistantOutcome, Failure, Phase
 from trilemma.report.charts import linear_axis, usd_label, vertical_marker, y_values
 from trilemma.report.document import (
@@ -392,16 +392,16 @@ def run_csv_rows(summary: Summary) -> list[CsvRow]:
 
 
 def _summary_row(scope: str, name: str, summary: Summary) -> CsvRow:
-    load = summary.settings if scope == "run" else {}  # a segment has no load of its own
+    load = summary.settings if scope == "run" else StoredSettings()  # a segment has no load of its own
     return {
         "scope": scope,
         "name": name,
         "source": summary.source,
-        "model": summary.settings.get("model"),
+        "model": summary.settings.model,
         "verdict": summary.verdict,
-        "arrival": load.get("arrival") or ("closed" if load.get("concurrency") else None),
-        "offered_rps": load.get("rate"),
-        "concurrency": load.get("concurrency"),
+        "arrival": load.arrival or ("closed" if load.concurrency else None),
+        "offered_rps": load.rate,
+        "concurrency": load.concurrency,
         "achieved_rps": summary.throughput.requests.per_s,
         "output_tokens_per_s": summary.throughput.output_tokens.per_s,
         "duration_s": summary.throughput.window_s,

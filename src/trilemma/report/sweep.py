@@ -95,7 +95,7 @@ def build_sweep_document(sweep: SweepSummary) -> ReportDocument:
     sections.append(ReportSection("Disclosure", [list_disclosure(sweep.disclosure)]))
     return ReportDocument(
         kind="Sweep",
-        subject=str(sweep.settings.get("model") or sweep.settings.get("function") or "the service"),
+        subject=sweep.settings.model or sweep.settings.function or "the service",
         context=[sweep.label or "", format_utc(sweep.started_unix), counted(len(sweep.stages), "stage")],
         verdict="No result" if all_failed else verdict,
         color=Color.RED if all_failed else color,
@@ -167,8 +167,8 @@ def _why_undecided(sweep: SweepSummary) -> str:
 
 
 def _counts_tasks(sweep: SweepSummary) -> bool:
-    all_settings = (sweep.settings, *sweep.settings.get("segments", {}).values())
-    return any(settings.get("turns") or settings.get("calls") for settings in all_settings)
+    all_settings = (sweep.settings, *sweep.settings.segments.values())
+    return any(settings.turns or settings.calls for settings in all_settings)
 
 
 def _rate_noun(sweep: SweepSummary) -> str:
@@ -502,7 +502,7 @@ def build_imported_runs_document(imported: MultiRunSummary) -> ReportDocument:
     return ReportDocument(
         kind="Load tests",
         subject=run_subject(runs[0]),
-        context=[str(runs[0].settings["tool"]), counted(len(runs), "run")],
+        context=[str(runs[0].settings.tool), counted(len(runs), "run")],
         verdict=VERDICT_LABELS[imported.verdict],
         color=VERDICT_COLORS[imported.verdict],
         reason=_describe_imported_runs(runs),
@@ -517,7 +517,7 @@ def build_imported_runs_document(imported: MultiRunSummary) -> ReportDocument:
 
 
 def _describe_imported_runs(runs: Sequence[Summary]) -> str:
-    text = f"The file holds {len(runs)} runs of {runs[0].settings['tool']}"
+    text = f"The file holds {len(runs)} runs of {runs[0].settings.tool}"
     outcomes = {Verdict.PASS: "met every target", Verdict.FAIL: "missed one", Verdict.UNDECIDED: "could not be settled"}
     verdicts = [run.verdict for run in runs]
     counts = [f"{verdicts.count(verdict)} {outcome}" for verdict, outcome in outcomes.items() if verdict in verdicts]
@@ -526,9 +526,9 @@ def _describe_imported_runs(runs: Sequence[Summary]) -> str:
 
 def _imported_run_row(number: int, run: Summary) -> list[Cell]:
     load = ""
-    if rate := run.settings.get("rate"):
+    if rate := run.settings.rate:
         load = format_rate(rate)
-    elif concurrency := run.settings.get("concurrency"):
+    elif concurrency := run.settings.concurrency:
         load = f"{concurrency:,} at a time"
     throughput = run.throughput.requests.per_s
     tokens = run.tokens.per_request

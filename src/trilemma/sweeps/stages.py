@@ -278,9 +278,9 @@ def summarize_stage(
         wall_s=entry.wall_s or load_s,
         load_s=load_s,
         window_s=window_s,
-        concurrency=manifest.settings.get("concurrency"),
-        batch_size=manifest.settings.get("batch_size"),
-        rate=manifest.settings.get("rate"),
+        concurrency=manifest.settings.concurrency,
+        batch_size=manifest.settings.batch_size,
+        rate=manifest.settings.rate,
         sent_rps=round(sent / window_s, 6) if window_s else 0.0,
         ok=counts.ok,
         failed=failed,
@@ -384,7 +384,7 @@ def _measure_pace(calls: RequestSample, lengths: MeanLengths | None, task_latenc
     opens_s, closes_s = calls.window_s
     decoding_s = np.minimum(calls.end_s[begun], closes_s) - np.maximum(table["start_s"][begun] + ttft_s, opens_s)
     # The later requests of the first wave may have waited for a slot, so its first quarter stands for all of it.
-    first_wave_s = ttft_s[: calls.manifest.settings.get("concurrency") or 1]
+    first_wave_s = ttft_s[: calls.manifest.settings.concurrency or 1]
     return StagePace(
         reply_s=_round_positive(fastest_s + token_ms / 1000 * max(0.0, mean_tokens - 1)),
         first_token_s=_round_positive(fastest_s),

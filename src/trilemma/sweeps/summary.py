@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -24,7 +23,7 @@ from trilemma.analysis.verdict import (
     undecided_judgment,
 )
 from trilemma.pricing.monthly import token_month_usd
-from trilemma.records.manifest import DisclosedFact, Notice
+from trilemma.records.manifest import DisclosedFact, Notice, RawSettings, StoredSettings
 from trilemma.records.reading import Timeline, read_table
 from trilemma.records.record import Failure
 from trilemma.records.storage import (
@@ -109,7 +108,13 @@ class SweepSummary(msgspec.Struct, kw_only=True):
     twin: FittedTwin | None = None  # the content of that file
     warnings: list[Notice] = []
     disclosure: dict[str, DisclosedFact] = {}
-    settings: dict[str, Any]  # describes the sweep to people; its keys may change in any release
+    # Describes the sweep to people; its keys may change in any release.
+    raw_settings: RawSettings = msgspec.field(name="settings")
+
+    @property
+    def settings(self) -> StoredSettings:
+        """The sweep's settings, for code to read."""
+        return StoredSettings.from_raw(self.raw_settings)
 
 
 def summarize_sweep(
@@ -144,7 +149,7 @@ def summarize_sweep(
         elapsed_s=round(sweep.elapsed_s, 1),
         cost_usd={"spent": sum(filter(None, costs_usd)) if costs_usd else None},
         stages=list(stages),
-        settings=sweep.settings,
+        raw_settings=sweep.raw_settings,
     )
     best_stage = planner.concurrency_search.best
     if saturation and best_stage:
@@ -214,7 +219,7 @@ def judge_stage(
     if run.entry.kind is SweepStageKind.LATENCY:
         server = _build_planner(sweep, earlier).server_queue
         return summarize_stage(run, searched, sweep.lengths, server.apply_to if server else None)
-    concurrency = run.manifest.settings.get("concurrency")
+    concurrency = run.manifest.settings.concurrency
     is_alone = run.entry.kind is SweepStageKind.SATURATION and concurrency == sweep.replicas
     return summarize_stage(run, searched if is_alone else [], sweep.lengths, None)
 

@@ -162,8 +162,8 @@ class Sweep:
         summary.warnings += [Notice("fit_note", note) for note in notes]
 
     def _resume(self, stored: SweepFile) -> None:
-        before = stored.settings | {"replicas": stored.replicas}
-        now = self._file.settings | {"replicas": self._file.replicas}
+        before = stored.raw_settings | {"replicas": stored.replicas}
+        now = self._file.raw_settings | {"replicas": self._file.replicas}
         for key in (*before, *now):
             if before.get(key) != now.get(key):
                 raise InputError(
@@ -224,7 +224,7 @@ class SweepPlan:
         slo = self.settings.slo
         return SweepFile(
             trilemma_version=__version__,
-            settings=self._describe(),
+            raw_settings=self._describe(),
             replicas=self.goal.replicas,
             max_concurrency=self.goal.max_concurrency,
             targets=[target.full_text for target in slo.targets],
@@ -311,7 +311,7 @@ class SweepPlan:
         """Returns the settings that must stay the same for stages to belong together, as JSON would store them."""
         description = _without_changeable_keys(self.plan.describe())
         if entries := self.plan.segment_entries():
-            description["segments"] = {entry.name: _without_changeable_keys(entry.settings) for entry in entries}
+            description["segments"] = {entry.name: _without_changeable_keys(entry.raw_settings) for entry in entries}
         return dict(msgspec.json.decode(msgspec.json.encode(description)))
 
 

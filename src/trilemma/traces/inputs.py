@@ -253,11 +253,11 @@ class _SpanPricer:
     def __init__(self, settings: ExplainSettings, runs: Sequence[Manifest]) -> None:
         self._settings = settings
         self._prices_for_all_models = stated_prices(settings)
-        self._stored_prices = {run.settings.get("model") or "": run.prices for run in runs if run.prices}
+        self._stored_prices = {run.settings.model or "": run.prices for run in runs if run.prices}
         for run in runs:
             for segment in run.segments:
                 if segment.prices:
-                    model = segment.settings.get("model") or run.settings.get("model") or ""
+                    model = segment.settings.model or run.settings.model or ""
                     self._stored_prices[model] = segment.prices
 
     def stated(self, model: str) -> Prices | None:

@@ -267,6 +267,10 @@ class RunSpans:
 
     def spans(self) -> Iterator[list[Span]]:
         """Yields each request's root span, with spans for the server's durations if the server exported none."""
+        run_model = self.manifest.settings.model
+        segment_models: dict[str | None, str | None] = {
+            entry.name: entry.settings.model for entry in self.manifest.segments
+        }
         for record in self._measured_records():
             trace_id, span_id = trace_ids(self._salt, record)
             start_ns = round(self.manifest.started_unix * 1e6 + record.start_s * 1e6) * 1000
@@ -280,7 +284,7 @@ class RunSpans:
                 service=_CLIENT_SERVICE,
                 kind=OtlpSpanKind.CLIENT,
                 failed=record.error is not None,
-                attributes=self._root_attributes(record),
+                attributes=self._root_attributes(record, segment_models.get(record.segment) or run_model),
             )
             if trace_id in self.joined:
                 yield [root]
@@ -305,13 +309,10 @@ class RunSpans:
         except OSError as error:
             raise InputError(f"cannot read {self._file}: {error.strerror}") from None
 
-    def _root_attributes(self, record: Record) -> dict[str, object]:
-        segment_settings = next(
-            (entry.settings for entry in self.manifest.segments if entry.name == record.segment), {}
-        )
+    def _root_attributes(self, record: Record, model: str | None) -> dict[str, object]:
         attributes: dict[str, object] = {
             OPERATION_ATTR: "request",
-            MODEL_ATTR: segment_settings.get("model") or self.manifest.settings.get("model"),
+            MODEL_ATTR: model,
             TTFT_ATTR: None if record.ttft_ms is None else record.ttft_ms / 1000,
         }
         if not record.tokens_estimated:

@@ -7,10 +7,10 @@ A setting that the user states beats one that the server published, which beats 
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import asdict, replace
@@ -21,6 +21,7 @@ from trilemma.analysis.opening import is_trilemma_run, read_imported_runs, split
 from trilemma.analysis.sample import end_window_at_first_open_reply
 from trilemma.errors import InputError
 from trilemma.files.tables import TableFile
+from trilemma.records.manifest import EngineInfo
 from trilemma.records.reading import Timeline, read_runs_as_one
 from trilemma.records.storage import MANIFEST_FILE, SweepStageKind, read_sweep, sweep_folder
 from trilemma.records.table import Floats
@@ -94,7 +95,7 @@ def fit_twin(
     _check_stated_limits(levels, stated)
 
     published = find_published_settings(used, levels)
-    known = published.settings | stated.overrides()
+    known = published.overrides | stated.overrides()
     if "max_kv_tokens" in known and _memory_made_the_queues(levels):
         known.setdefault("max_sequences", None)
     calibration = calibrate(levels, known)
@@ -116,7 +117,7 @@ def fit_twin(
         held_out=held_out,
         replicas=used[0].replicas,
         sources=list(dict.fromkeys(data.source for data in used)),
-        published=[name for name in published.settings if name not in stated.overrides()],
+        published=[name for name in published.overrides if name not in stated.overrides()],
         assumed=list(dict.fromkeys(assumed)),
     )
 
@@ -192,7 +193,7 @@ def _read_peer_results(path: Path, replicas: int, per_run: int, per_source: int)
         table = imported_table(run)
         manifest = imported_manifest(run, table)
         summary, view = summarize_imported(run, table, manifest, [])
-        if view and view.calls.is_timed and not manifest.settings.get("lacks"):
+        if view and view.calls.is_timed and not manifest.settings.lacks:
             yield read_run_levels(table, manifest, name, replicas, per_run)
         elif run.bias_note:
             notes.append(f"{name} is left out: {run.bias_note}.")
@@ -345,74 +346,92 @@ def _check_explained(levels: Sequence[Level], held_out: HeldOut, speed_errors: F
 
 # What the server published
 
-
-@dataclass
-class PublishedSettings:
-    """A twin's settings that its server gave, and notes on those that were not used."""
-
-    settings: TwinOverrides
-    notes: list[str] = field(default_factory=list)
+_Value = TypeVar("_Value", bound=int)  # a limit, or whether a feature is on
 
 
-class _PublishedLimit(NamedTuple):
-    """A limit that a server may publish."""
+@dataclass(frozen=True)
+class _SchedulerFacts:
+    """What one source tells of a server's scheduler, by the names of a twin's fields. None is unknown."""
 
-    setting: str  # in a twin
-    attribute: str  # in EngineInfo
-    label: str
-    reached: int = 0  # how much of it the runs are sure to have used
-    tolerance: float = _CLEARLY_MORE
+    prefix_cache: bool | None = None
+    max_kv_tokens: int | None = None
+    block_tokens: int | None = None
+    max_context_tokens: int | None = None
+    max_sequences: int | None = None
+    max_batch_tokens: int | None = None
+
+    def overrides(self) -> TwinOverrides:
+        """Returns the values that are known."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+class PublishedSettings(NamedTuple):
+    """The fields of a twin that its server gave, and notes on those that were not used."""
+
+    overrides: TwinOverrides
+    notes: list[str]
 
 
 def find_published_settings(used: Sequence[TrainingData], levels: Sequence[Level]) -> PublishedSettings:
     """Returns the settings that the server published, and those that its counters prove."""
-    published = PublishedSettings(_settings_from_counters(levels))
-    prefix_caching = _agreed_value(used, "prefix_caching", "prefix caching")
-    if prefix_caching is not None:
-        published.settings["prefix_cache"] = prefix_caching
+    notes = []
 
+    def credible(limit: int | None, label: str, reached: int = 0, tolerance: float = _CLEARLY_MORE) -> int | None:
+        """Returns a published limit, unless the runs are sure to have reached clearly more."""
+        if limit is None or not 1 <= limit <= MAX_LIMIT:
+            return None
+        if reached > tolerance * limit:
+            notes.append(
+                f"The server gave its {label} as {limit:,}, and the runs reached {reached:,}, so that is "
+                "not used. If the URL was a fleet, give --replicas."
+            )
+            return None
+        return limit
+
+    engine = _agreed_engine(used)
     longest = max(level.longest_request for level in levels)
     peak_decoding = max(level.peak_decoding for level in levels)
     # A preempted request looks as if it still held its memory.
     peak_kv_tokens = max([longest, *(level.peak_kv_tokens for level in levels if not level.was_preempted)])
-    limits = [
-        _PublishedLimit("max_kv_tokens", "kv_tokens", "KV size", peak_kv_tokens),
-        _PublishedLimit("block_tokens", "block_tokens", "block size"),
-        _PublishedLimit("max_context_tokens", "context_tokens", "context length", longest, tolerance=1),
-        _PublishedLimit("max_sequences", "max_sequences", "limit on sequences", peak_decoding),
-        _PublishedLimit("max_batch_tokens", "max_batch_tokens", "limit on batch tokens"),
-    ]
-    for limit in limits:
-        value = _agreed_value(used, limit.attribute, limit.label)
-        if value is None or not 1 <= value <= MAX_LIMIT:
-            continue
-        if limit.reached > limit.tolerance * value:
-            published.notes.append(
-                f"The server gave its {limit.label} as {value:,}, and the runs reached {limit.reached:,}, so that is "
-                "not used. If the URL was a fleet, give --replicas."
-            )
-        else:
-            published.settings[limit.setting] = value
-
-    engines = _agreed_value(used, "data_parallel", "number of data-parallel engines") or 1
+    engines = engine.data_parallel or 1
+    # The limit on batch tokens is each engine's, while the other limits are their sums.
+    max_batch_tokens = None if engines > 1 else engine.max_batch_tokens
+    published = _SchedulerFacts(
+        prefix_cache=engine.prefix_caching,
+        max_kv_tokens=credible(engine.kv_tokens, "KV size", peak_kv_tokens),
+        block_tokens=credible(engine.block_tokens, "block size"),
+        max_context_tokens=credible(engine.context_tokens, "context length", longest, tolerance=1),
+        max_sequences=credible(engine.max_sequences, "limit on sequences", peak_decoding),
+        max_batch_tokens=credible(max_batch_tokens, "limit on batch tokens"),
+    )
     if engines > 1:
-        published.settings.pop("max_batch_tokens", None)  # it is each engine's, while the other limits are their sums
-        published.notes.append(f"The server runs {engines:,} data-parallel engines, which the twin takes as one.")
-    return published
+        notes.append(f"The server runs {engines:,} data-parallel engines, which the twin takes as one.")
+    return PublishedSettings(_facts_from_counters(levels).overrides() | published.overrides(), notes)
 
 
-def _agreed_value(used: Sequence[TrainingData], attribute: str, label: str) -> Any:
-    """Returns the value that the runs have for a field of EngineInfo, and raises InputError if they disagree."""
-    sources = {getattr(data.engine, attribute): data.source for data in used if data.engine}
-    sources.pop(None, None)
-    if not sources:
-        return None
-    low = min(sources)
-    high = max(sources)
-    tolerance = _SAME_KV_SIZE if attribute == "kv_tokens" else 1
-    if high > tolerance * low:
-        raise _different_servers(sources[low], label, _format_setting(low), sources[high], _format_setting(high))
-    return low
+def _agreed_engine(used: Sequence[TrainingData]) -> EngineInfo:
+    """Returns what the runs' engines published, and raises InputError if they disagree."""
+
+    def agreed(read: Callable[[EngineInfo], _Value | None], label: str, tolerance: float = 1) -> _Value | None:
+        sources = {read(data.engine): data.source for data in used if data.engine}
+        values = [value for value in sources if value is not None]
+        if not values:
+            return None
+        low = min(values)
+        high = max(values)
+        if high > tolerance * low:
+            raise _different_servers(sources[low], label, _format_setting(low), sources[high], _format_setting(high))
+        return low
+
+    return EngineInfo(
+        prefix_caching=agreed(lambda engine: engine.prefix_caching, "prefix caching"),
+        kv_tokens=agreed(lambda engine: engine.kv_tokens, "KV size", _SAME_KV_SIZE),
+        block_tokens=agreed(lambda engine: engine.block_tokens, "block size"),
+        context_tokens=agreed(lambda engine: engine.context_tokens, "context length"),
+        max_sequences=agreed(lambda engine: engine.max_sequences, "limit on sequences"),
+        max_batch_tokens=agreed(lambda engine: engine.max_batch_tokens, "limit on batch tokens"),
+        data_parallel=agreed(lambda engine: engine.data_parallel, "number of data-parallel engines"),
+    )
 
 
 def _format_setting(value: int | bool) -> str:
@@ -421,9 +440,8 @@ def _format_setting(value: int | bool) -> str:
     return f"{value:,}"
 
 
-def _settings_from_counters(levels: Sequence[Level]) -> TwinOverrides:
+def _facts_from_counters(levels: Sequence[Level]) -> _SchedulerFacts:
     """Returns what the counters prove: hits tell whether there is a prefix cache, and preemptions the KV size."""
-    settings: TwinOverrides = {}
     hit_tokens = 0.0
     repeated_tokens = 0.0
     for level in levels:
@@ -436,14 +454,16 @@ def _settings_from_counters(levels: Sequence[Level]) -> TwinOverrides:
         elif level_hits > _MIN_HIT_SHARE * level.input_tokens.sum():  # whole prompts were sent again
             hit_tokens += level_hits
             repeated_tokens += level_hits
+    prefix_cache = None
     if repeated_tokens:
-        settings["prefix_cache"] = bool(hit_tokens > _MIN_HIT_SHARE * repeated_tokens)
+        prefix_cache = bool(hit_tokens > _MIN_HIT_SHARE * repeated_tokens)
 
     full_levels = [level for level in levels if level.was_preempted and level.shared_tokens is None]
     kv_sizes = [level.peak_kv_tokens for level in full_levels if level.peak_kv_tokens]
+    max_kv_tokens = None
     if kv_sizes:
-        settings["max_kv_tokens"] = max(min(kv_sizes), *(level.longest_request for level in levels))
-    return settings
+        max_kv_tokens = max(min(kv_sizes), *(level.longest_request for level in levels))
+    return _SchedulerFacts(prefix_cache=prefix_cache, max_kv_tokens=max_kv_tokens)
 
 
 def _memory_made_the_queues(levels: Sequence[Level]) -> bool:

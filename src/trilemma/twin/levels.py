@@ -20,7 +20,7 @@ from trilemma.analysis.generator import check_generator
 from trilemma.analysis.sample import RequestSample
 from trilemma.analysis.statistics import PERCENTILES, percentile
 from trilemma.errors import InputError
-from trilemma.records.manifest import EngineInfo, Manifest
+from trilemma.records.manifest import EngineInfo, Manifest, StoredSettings
 from trilemma.records.reading import Timeline
 from trilemma.records.record import Failure, Phase
 from trilemma.records.table import Floats, Mask, Table
@@ -271,11 +271,11 @@ def read_run_levels(
 ) -> TrainingData:
     """Returns the levels of one run. Each keeps about `max_requests` for its replay."""
     sample = RequestSample(table.select(~table.in_phase(Phase.COLD)), manifest)
-    url = manifest.settings.get("url")
+    url = manifest.settings.url
     data = TrainingData(source, replicas=replicas, server=_server_profile(sample), url=url, engine=manifest.engine)
     failed = int(sample.failed.sum())
     sent = int(sample.sent.sum())
-    if len({segment.settings.get("model") for segment in manifest.segments}) > 1:
+    if len({segment.settings.model for segment in manifest.segments}) > 1:
         data.notes.append(f"{source} is left out: its segments use different models, and a twin is of one.")
     elif failed > MAX_FAILED_SHARE * sent or (len(table) and not sample.succeeded.any()):
         data.failing.append(f"{failed:,} of {sent:,}")
@@ -309,10 +309,10 @@ def read_route_levels(
     per_route = max_requests // len(picked) + 1
     data = []
     for name, route in picked.items():
-        settings = {"model": route.model, "url": route.url}
+        raw_settings = {"model": route.model, "url": route.url}
         if not route.generates:
-            settings["api"] = "embeddings"
-        route_manifest = msgspec.structs.replace(manifest, segments=[], settings=settings)
+            raw_settings["api"] = "embeddings"
+        route_manifest = msgspec.structs.replace(manifest, segments=[], raw_settings=raw_settings)
         route_table = table.select(table.on_route(name) & ~table.ended_with(Failure.REJECTED))
         data.append(read_run_levels(route_table, route_manifest, f"{source}, {name}", replicas, per_route))
     return data
@@ -320,14 +320,14 @@ def read_route_levels(
 
 def _server_profile(sample: RequestSample) -> ServerProfile:
     manifest = sample.manifest
-    segment_models = [segment.settings.get("model") for segment in manifest.segments]
-    names = [manifest.settings.get("model"), *segment_models, manifest.settings.get("function")]
+    segment_models = [segment.settings.model for segment in manifest.segments]
+    names = [manifest.settings.model, *segment_models, manifest.settings.function]
     return ServerProfile(
         model=next(filter(None, names), None),
         executor={name: fact for name, fact in manifest.executor.items() if name in _IDENTIFYING_FACTS},
         simulated=manifest.source == "simulated",
         streams=not np.isnan(sample.table["ttft_ms"][sample.ok]).all(),
-        generates=manifest.settings.get("api") != "embeddings",
+        generates=manifest.settings.api != "embeddings",
     )
 
 
@@ -339,7 +339,7 @@ def _slice_by_load(sample: RequestSample) -> Iterator[Mask]:
         edges_s = sample.window_s[0] + np.array([0.0, *(stage.end_s for stage in stages)])
     else:
         count = 1
-        if stages or sample.manifest.settings.get("trace"):
+        if stages or sample.manifest.settings.trace:
             count = max(1, min(_MAX_SLICES, int(sample.ok.sum()) // _MIN_SLICE_REQUESTS))
         edges_s = np.linspace(start_s[sample.ok].min(), start_s[sample.ok].max() + 1e-6, count + 1)
     for first_s, last_s in itertools.pairwise(edges_s):
@@ -388,7 +388,7 @@ class _RunLevelBuilder:
         self._sent_ms = table["start_s"] * 1000 + table["held_ms"]
         self._was_served = sample.succeeded | sample.cancelled | ~np.isnan(table["ttft_ms"])
         has_tasks = not np.isnan(table["turn"]).all()  # their calls pause, so they are replayed at their times
-        self._concurrency = None if has_tasks else sample.manifest.settings.get("concurrency")
+        self._concurrency = None if has_tasks else sample.manifest.settings.concurrency
         self._prefix_ids = _find_prefix_ids(sample)
         self._shared_tokens = _cacheable_tokens(table, self._prefix_ids)
         self._cached_tokens = table["cached_tokens"]
@@ -535,8 +535,8 @@ class _RunLevelBuilder:
         return self._timeline.increase(counter, *self._timeline.widen_to_readings(counter, start_s, end_s))
 
 
-def _has_estimated_lengths(settings: Mapping[str, object]) -> bool:
-    return bool(settings.get("prompts")) and not settings.get("tokenizer")
+def _has_estimated_lengths(settings: StoredSettings) -> bool:
+    return bool(settings.prompts) and not settings.tokenizer
 
 
 def _token_lengths(table: Table, side: str) -> Floats:
@@ -548,7 +548,7 @@ def _token_lengths(table: Table, side: str) -> Floats:
 def _find_prefix_ids(sample: RequestSample) -> Floats:
     """Returns the segment of each request whose shared tokens are that segment's prefix, and NaN for the others."""
     table = sample.table
-    if sample.manifest.settings.get("trace"):  # its blocks are shared in any pattern
+    if sample.manifest.settings.trace:  # its blocks are shared in any pattern
         return np.full(len(table), np.nan)
     has_segment_prefix = np.isnan(table["turn"]) & (table["shared_tokens"] > 0)
     return np.where(has_segment_prefix, np.nan_to_num(table["segment"]), np.nan)

@@ -328,13 +328,13 @@ def _parse_batch_row(row: Fields) -> _PromptRow:
 
 def _nested_output_limit(fields: Fields) -> Any:
     """Returns the output limit where an API keeps it inside another field. Refuses a request for several replies."""
-    settings: Fields = {}
+    nested: Fields = {}
     for name in _NESTED_SETTINGS_FIELDS:
         if isinstance(fields.get(name), dict):
-            settings.update(fields[name])
-    if str(fields.get("n") or 1) != "1" or str(settings.get("candidateCount") or 1) != "1":
+            nested.update(fields[name])
+    if str(fields.get("n") or 1) != "1" or str(nested.get("candidateCount") or 1) != "1":
         raise InputError("n must be 1, since several replies in one have no one latency")
-    return settings.get("maxOutputTokens") or settings.get("maxTokens") or settings.get("num_predict")
+    return nested.get("maxOutputTokens") or nested.get("maxTokens") or nested.get("num_predict")
 
 
 def _parse_output_limit(value: Any) -> int | None:

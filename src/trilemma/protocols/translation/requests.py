@@ -260,11 +260,11 @@ def adapt_native(fields: Fields, api: str, capabilities: Capabilities, adaptatio
     if capabilities.is_known or capabilities.api.name in ("openai", "hosted"):
         _drop_engine_fields(fields, api, adaptation)
     if capabilities.is_known and api in ("anthropic", "responses"):
-        settings = {name: _decode_raw(fields.pop(name)) for name in list(fields) if name in _NATIVE_SETTINGS}
-        settings = {name: value for name, value in settings.items() if value is not None}
-        _check_types(settings)
+        decoded = {name: _decode_raw(fields.pop(name)) for name in list(fields) if name in _NATIVE_SETTINGS}
+        decoded = {name: value for name, value in decoded.items() if value is not None}
+        _check_types(decoded)
         adapt = _adapt_claude_settings if api == "anthropic" else _adapt_responses_settings
-        fields |= adapt(settings, capabilities, adaptation)
+        fields |= adapt(decoded, capabilities, adaptation)
     optional = (*OPTIONAL_FIELDS, "max_tokens") if api == "chat" else OPTIONAL_FIELDS
     adaptation.optional = [name for name in optional if name in fields]
 
@@ -279,17 +279,17 @@ def _drop_engine_fields(fields: Fields, api: str, adaptation: Adaptation) -> Non
             adaptation.drop(fields, [name])
 
 
-def _adapt_claude_settings(settings: Fields, capabilities: Capabilities, adaptation: Adaptation) -> Fields:
-    is_forced = tools.forces_a_call(settings)
+def _adapt_claude_settings(fields: Fields, capabilities: Capabilities, adaptation: Adaptation) -> Fields:
+    is_forced = tools.forces_a_call(fields)
     if is_forced and not capabilities.family.forced_choices:
         raise UnsupportedError("tool_choice", "cannot force a call on this model; use auto")
-    limit = _pop_output_limit(settings, capabilities, adaptation)
+    limit = _pop_output_limit(fields, capabilities, adaptation)
     if limit is None:
         limit = capabilities.family.max_output_tokens
-    settings["max_tokens"] = limit
-    thinking = settings.get("thinking")
+    fields["max_tokens"] = limit
+    thinking = fields.get("thinking")
     has_budget = isinstance(thinking, dict) and thinking.get("type") == "enabled"
-    requested = _pop_reasoning_request(settings, adaptation)
+    requested = _pop_reasoning_request(fields, adaptation)
     # Between tool calls, a budget may be above the limit, so only the model's kind of thinking is checked.
     keeps_budget = has_budget and capabilities.family.thinking_budget and not is_forced
     if keeps_budget:
@@ -297,30 +297,30 @@ def _adapt_claude_settings(settings: Fields, capabilities: Capabilities, adaptat
     else:
         must_be_off = is_forced and has_budget
         setting = _choose_reasoning(requested, capabilities, adaptation, limit=limit, must_be_off=must_be_off)
-    _adapt_sampling(settings, capabilities, adaptation, reasons=setting.reasons)
-    return merge_fields(setting.fields, settings)
+    _adapt_sampling(fields, capabilities, adaptation, reasons=setting.reasons)
+    return merge_fields(setting.fields, fields)
 
 
-def _adapt_responses_settings(settings: Fields, capabilities: Capabilities, adaptation: Adaptation) -> Fields:
-    limit = _pop_output_limit(settings, capabilities, adaptation)
+def _adapt_responses_settings(fields: Fields, capabilities: Capabilities, adaptation: Adaptation) -> Fields:
+    limit = _pop_output_limit(fields, capabilities, adaptation)
     if limit is not None:
         if limit < responses.MIN_OUTPUT_TOKENS:
             raise UnsupportedError(
                 "max_output_tokens", f"must be {responses.MIN_OUTPUT_TOKENS} or more for this backend"
             )
-        settings["max_output_tokens"] = limit
-    options = settings.get("reasoning")
+        fields["max_output_tokens"] = limit
+    options = fields.get("reasoning")
     effort = options.get("effort") if isinstance(options, dict) else None
     family = capabilities.family
     if not family.efforts:
-        adaptation.drop(settings, ["reasoning"])
+        adaptation.drop(fields, ["reasoning"])
     elif effort in ("none", "minimal") and effort not in family.efforts:
         effort = next(level for level in family.efforts if level != "none")
-        settings["reasoning"]["effort"] = effort
+        fields["reasoning"]["effort"] = effort
         adaptation.note("reasoning.effort")
     reasons = family.reasons_by_default if effort is None else effort != "none"
-    _adapt_sampling(settings, capabilities, adaptation, reasons=reasons)
-    return settings
+    _adapt_sampling(fields, capabilities, adaptation, reasons=reasons)
+    return fields
 
 
 def _decode_raw(value: Any) -> Any:
