@@ -86,6 +86,21 @@ def test_a_damaged_run_names_the_place(stored, cli, file, old, new, fix):
     assert fix in report.err
 
 
+def test_a_sweeps_damaged_setting_names_the_file(cli):
+    shutil.copytree(SAMPLES / "sweep-v1", "sweep")
+    file = Path("sweep/sweep.json")
+    file.write_text(file.read_text().replace('"settings": {', '"settings": {"segments": 1,'))
+    report = cli("report sweep")
+    assert report.code == 2
+    assert "sweep.json is damaged" in report.err
+
+
+def test_settings_keep_their_order_their_nulls_and_unknown_keys(stored):
+    MANIFEST.write_text(MANIFEST.read_text().replace('"settings": {', '"settings": {"of_a_later_release": null,'))
+    written = json.loads(MANIFEST.read_text())["settings"]
+    assert list(trilemma.open_run("run").summary["settings"].items()) == list(written.items())
+
+
 @pytest.mark.parametrize(
     "code",
     ["import trilemma.loadgen.http_worker", "import trilemma.cli.measuring, trilemma.cli.results"],

@@ -24,7 +24,7 @@ def original_pack(tmp_path_factory):
         Path("plan.md").write_text(f"Shed the free tier.\n{HOSTILE}")
         main(line.split())
         shutil.rmtree("run")
-    return folder / "pack", stderr.getvalue().split("another way: ")[1].split()[0]
+    return folder / "pack", stderr.getvalue().split("separately: ")[1].split()[0]
 
 
 @pytest.fixture
