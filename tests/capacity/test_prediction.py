@@ -8,7 +8,10 @@ import msgspec
 import pytest
 
 from tests.plans import ONE_SLOT, SAMPLES, write_test_twin, write_trace, write_unfitted_twin
-from tests.virtual import bare
+from tests.virtual import bare, scenario, summary
+from trilemma.capacity.prediction import add_verification, predict
+from trilemma.report.formats import render_markdown
+from trilemma.report.prediction import build_prediction_document
 from trilemma.twin.fitted import FittedTwin
 from trilemma.twin.server import serve_simulated
 from trilemma.twin.settings import ServerProfile, Twin
@@ -147,6 +150,15 @@ def test_verify_measures_the_same_point(cli):
     assert check["measured"] == run.at("verification.measured.latency_ms.e2e.p50")
     assert "prediction_missed" in run.warnings
     assert all(words in shown.out for words in ("SIMULATED", "Predicted", "Verified", "Measured"))
+
+
+@pytest.mark.parametrize("is_predicted_again", [False, True])
+def test_verify_says_why_it_shows_two_predictions(is_predicted_again):
+    prediction = predict(scenario(ONE_SLOT, rate=2, requests=50))
+    same_window = predict(scenario(ONE_SLOT, rate=2, requests=30)) if is_predicted_again else prediction
+    add_verification(prediction, summary(ONE_SLOT, rate=2, requests=30), same_window)
+    shown = render_markdown(build_prediction_document(prediction))
+    assert ("chose its own window" in shown) == is_predicted_again
 
 
 @pytest.mark.parametrize(

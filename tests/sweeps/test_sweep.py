@@ -55,6 +55,16 @@ def test_stages_that_are_slow_to_start_still_end_within_the_budget(start_s, seed
     assert (sweep.elapsed_s <= 120, sweep.stages[-1].kind) == (True, "latency")
 
 
+def test_the_report_says_when_the_sure_rate_is_above_every_stage_that_passed():
+    sweep = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<60ms"])
+    fastest_pass = max(stage.rate for stage in sweep.stages if stage.verdict == "pass")
+    for low, is_from_trend in ((fastest_pass, False), (1.05 * fastest_pass, True)):
+        sweep.max_rate.low = low
+        document = build_sweep_document(sweep)
+        assert ("by the trend across the stages" in document.reason) == is_from_trend
+        assert ("the fastest stage that passed by itself" in document.figures[0].note) == is_from_trend
+
+
 def test_saturation_gives_no_latency():
     sweep = swept(slots(8), 30, output_tokens=11)
     assert (sweep.verdict, sweep.max_rate.value, sweep.saturation.reached) == (None, None, True)

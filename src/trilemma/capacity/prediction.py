@@ -141,6 +141,7 @@ class PredictionCheck(msgspec.Struct):
 
     figures: dict[str, VerifiedFigure]  # by figure, such as `ttft.p95` or `throughput.requests`
     measured: Summary
+    predicted_again: bool = False  # the run chose its own length, so `figures` are predicted for that window
 
 
 class DrillFigure(msgspec.Struct):
@@ -645,7 +646,7 @@ def add_verification(prediction: Prediction, measured: Summary, same_window: Pre
                 error=round(predicted / actual - 1, 4),
                 held=span.low <= actual <= span.high,
             )
-    prediction.verification = PredictionCheck(figures, measured)
+    prediction.verification = PredictionCheck(figures, measured, predicted_again=same_window is not prediction)
     prediction.exit_code = measured.exit_code
     prediction.warnings += [Notice(warning.code, f"Measured: {warning.message}") for warning in measured.warnings]
     missed = [name for name, figure in figures.items() if not figure.held]

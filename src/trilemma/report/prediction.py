@@ -136,8 +136,16 @@ def _put_measurement_first(document: ReportDocument, verification: PredictionChe
     """Makes the measured run the document's verdict, as it is the exit code's, with the prediction beside it."""
     measured = run.start_run_document(verification.measured)
     predicted_targets = [figure for figure in document.figures if figure.target]
-    blocks: list[Block] = [
-        tabulate_targets(predicted_targets, document.value_name, document.interval_name),
+    blocks: list[Block] = [tabulate_targets(predicted_targets, document.value_name, document.interval_name)]
+    if verification.predicted_again:
+        window = format_ms((verification.measured.throughput.window_s or 0) * 1000)
+        blocks.append(
+            Paragraph(
+                f"The measured run chose its own window of {window}. The table below predicts the requests of that "
+                "window, so its figures differ by chance from the other predictions, whose window has another length."
+            )
+        )
+    blocks += [
         _verification_table(verification),
         Paragraph(f"`trilemma report {verification.measured.run}` shows all of the measured run.", dim=True),
     ]

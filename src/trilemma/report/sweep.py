@@ -60,6 +60,7 @@ _MAX_TARGET_COLUMNS = 4
 _MAX_SHORT_TARGET_COLUMNS = 2
 _MAX_SHORT_RATES = 8
 _NEAR_SATURATION = 0.9
+_ROUNDING_FACTOR = 1.001  # between a rate and its rounded value
 _RUN_LATENCIES = {
     "TTFT p50": ("ttft", "p50"),
     "TTFT p99": ("ttft", "p99"),
@@ -150,11 +151,19 @@ def describe_sweep_verdict(sweep: SweepSummary) -> str:
         return f"no rate surely meets the targets; they may be met up to about {rate}"
 
     text = f"the targets are surely met at {format_rate(max_rate.low, _rate_noun(sweep))}"
+    if _rests_on_trend(sweep):
+        text += ", by the trend across the stages"
     likely = format_number(max_rate.value)
     if likely != format_number(max_rate.low):
         text += f", and likely up to about {likely}"
     obstacle = _why_undecided(sweep) if is_undecided else ""
     return f"{obstacle}; apart from that, {text}" if obstacle else text
+
+
+def _rests_on_trend(sweep: SweepSummary) -> bool:
+    """Returns whether the line through the stages proves a higher rate than any one stage's verdict does."""
+    passed = [_stage_rate(stage) for stage in sweep.stages if stage.verdict is Verdict.PASS]
+    return (sweep.max_rate.low or 0) > _ROUNDING_FACTOR * max(passed, default=0)
 
 
 def _why_undecided(sweep: SweepSummary) -> str:
@@ -185,7 +194,7 @@ def _stage_rate(stage: SweepStage) -> float:
 
 def _pick_shown_stage(sweep: SweepSummary, stages: Sequence[SweepStage]) -> SweepStage | None:
     """Returns the stage with the highest rate that surely passes, or else the one with the lowest rate."""
-    sure_rate = 1.001 * (sweep.max_rate.low or 0)  # with room for rounding
+    sure_rate = _ROUNDING_FACTOR * (sweep.max_rate.low or 0)
     passed = [stage for stage in stages if stage.verdict is Verdict.PASS and _stage_rate(stage) <= sure_rate]
     return max(passed, key=_stage_rate) if passed else min(stages, key=_stage_rate, default=None)
 
@@ -202,7 +211,10 @@ def _sweep_figures(sweep: SweepSummary, stage: SweepStage | None) -> list[KeyFig
         if figure.name in out_of_reach:
             _add_condition(figure, "at the lowest rate")
         elif stage:
-            _add_condition(figure, f"at {format_rate(_stage_rate(stage), _rate_noun(sweep))}")
+            condition = f"at {format_rate(_stage_rate(stage), _rate_noun(sweep))}"
+            if stage.verdict is Verdict.PASS and _rests_on_trend(sweep):
+                condition += ", the fastest stage that passed by itself"
+            _add_condition(figure, condition)
     for total in sweep.totals:
         figures.append(build_target_figure(total))
         _add_condition(figures[-1], "at saturation" if sweep.max_rate.value is None else "at the highest rate")
