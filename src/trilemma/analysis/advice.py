@@ -81,12 +81,13 @@ def _explain(miss: _MissedTarget) -> Advice:
         return _explain_failures(miss)
     if target.metric in LATENCIES:
         return _explain_latency(miss)
+    if target.is_throughput:
+        return _explain_throughput(miss)
     if target.metric == "burst" and view.bursts:
         return _explain_burst(miss)
     explainers = {
         "goodput": _explain_goodput,
         "cost": _explain_cost,
-        "throughput": _explain_throughput,
         "cache": _explain_cache_hits,
         "quality": _explain_quality,
     }

@@ -22,7 +22,7 @@ import numpy as np
 from trilemma.analysis.generator import GENERATOR_SATURATED, TIMING_TOLERANCE_MS
 from trilemma.analysis.statistics import Interval, binomial_interval, normal_quantile, share_interval, t_quantile
 from trilemma.analysis.summary import Summary
-from trilemma.analysis.targets import LATENCIES, Target
+from trilemma.analysis.targets import LATENCIES, Counted, Target
 from trilemma.analysis.variant import SectionedEstimate, SlowerRun, Variant, max_slowdown
 from trilemma.analysis.verdict import EXIT_NO_SUCCESS, TAIL_PROBABILITY, Verdict, decide_exit_code
 from trilemma.records.manifest import EXECUTOR_FACTS, NOT_DISCLOSED, Notice, RawSettings, RunEnding
@@ -203,7 +203,7 @@ def compare(
 def classify_change(figure: Target, before: float, after: float, least_change: float) -> ChangeVerdict:
     """Returns the verdict of a change that is known to be real. It is unclear if the change is too small to count."""
     threshold = max(least_change * before, 1e-9 * before)
-    if figure.metric in LATENCIES and figure.metric != "tpot":  # single reads are timed to a millisecond
+    if figure.metric in LATENCIES and not figure.definition.is_per_token:  # single reads are timed to a millisecond
         threshold = max(threshold, TIMING_TOLERANCE_MS)
     if abs(after - before) <= threshold:
         return ChangeVerdict.UNCLEAR
@@ -358,10 +358,18 @@ class _RatioTest:
             return "too few values for an interval" if before.value and after.value else "it is 0"
         if len(before.deviations) != len(after.deviations):
             return "the runs have different numbers of blocks"
-        if figure.metric == "throughput" and not self._have_same_settings(*_LOAD_SETTINGS):
+        if figure.is_throughput and not self._have_same_settings(*_LOAD_SETTINGS):
             return "it follows the load, which differed"
-        if figure.name == "throughput.tokens" and _length_change(*variants, "output") > _MAX_TOKEN_RATE_LENGTH_CHANGE:
+        return self._why_token_rates_differ() if figure.is_throughput else None
+
+    def _why_token_rates_differ(self) -> str | None:
+        """Returns a reason if the lengths that a throughput counts were not the same in both variants."""
+        variants = (self._first, self._second)
+        counted = self.figure.definition.counted(generates=self._first.summary.settings.api != "embeddings")
+        if Counted.OUTPUT_TOKENS in counted and _length_change(*variants, "output") > _MAX_TOKEN_RATE_LENGTH_CHANGE:
             return "the replies' lengths differed"
+        if Counted.INPUT_TOKENS in counted and _length_change(*variants, "input") > _MAX_TOKEN_RATE_LENGTH_CHANGE:
+            return "the prompts' lengths differed"
         return None
 
     def _have_same_settings(self, *keys: str) -> bool:
@@ -391,7 +399,7 @@ class _RatioTest:
         ratio, low, high = interval
         if down == up == 1 or not 0 < ratio < math.inf:
             return interval
-        if self.figure.metric == "throughput":
+        if self.figure.is_throughput:
             down, up = up, down
         if low > 0:
             low = ratio / math.exp(math.hypot(math.log(ratio / low), math.log(down)))

@@ -266,6 +266,8 @@ def _measure_simulated(view: RunView, time_series: DeploymentTimeSeries, target:
         return Interval.exact(deployment.idle_month_usd)
     if target.name == "autoscale.lag":
         return _measure_lag(deployment, time_series)
+    if target.name not in ("failover.lost", "failover.recovery"):
+        return f"the simulation does not measure {target.name}"
     if not deployment.failovers:
         return "nothing fails here; give --outage"
     if target.name == "failover.lost":

@@ -205,7 +205,7 @@ def _note_on_figure(sample: RequestSample, target: Target, judgment: Judgment) -
         return "a larger sample narrows the interval"
     if target.name == "quality":
         return "each case counts once, however often it is asked; a larger golden set narrows the interval"
-    if target.metric == "throughput" and steady_window_share(sample) < _MOSTLY_STEADY_SHARE:
+    if target.is_throughput and steady_window_share(sample) < _MOSTLY_STEADY_SHARE:
         return "the load was building up or draining; use --duration, and a --warmup longer than a request"
     if target.name == "errors" and sample.table["reconnected"][sample.sent].any():
         return "requests that went out twice may have been failures"
@@ -231,12 +231,12 @@ def _why_unknown(sample: RequestSample, target: Target) -> str:
         return "the run has no times for its requests, or lacks a latency that defines goodput"
     if target.name == "quality":
         return "too few answers were scored"
-    if not sample.is_timed and (target.metric == "throughput" or spending.tokens is not None):
+    if not sample.is_timed and (target.is_throughput or spending.tokens is not None):
         fix = "; give --monthly-requests" if target.metric == "cost" else ""
         return f"the file has no times for its requests{fix}"
     if target.metric == "cache":
         return "no reply had a count of cached tokens"
-    if target.metric in ("cost", "throughput"):
+    if target.metric == "cost" or target.is_throughput:
         return "no reply had a count of tokens"
     if target.metric == "first_answer":
         return "no reply went past its reasoning"
@@ -255,7 +255,7 @@ def _reason_to_withhold(sample: RequestSample, target: Target, verdict: Verdict)
         if reason:
             return reason
     is_token_cost = is_cost and sample.spending.costs.pay_for == "tokens"
-    if is_token_cost or target.metric == "tpot" or target.name == "throughput.tokens":
+    if is_token_cost or target.definition.is_per_token or target.definition.counts_tokens:
         estimated_share = (sample.estimated & sample.ok).sum() / max(1, sample.ok.sum())
         if estimated_share > _MAX_ESTIMATED_SHARE:
             return f"the server gave no token counts for {format_share(estimated_share)} of the replies"

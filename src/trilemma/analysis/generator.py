@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from trilemma.analysis.sample import RequestSample, metric_scale
 from trilemma.analysis.statistics import Distribution, Interval, SortedValues, describe_column, percentile, rank
-from trilemma.analysis.targets import LATENCIES, PER_SECOND, Statistic, Target
+from trilemma.analysis.targets import LATENCIES, METRICS, PER_SECOND, Statistic, Target
 from trilemma.records.manifest import NodeEntry, Notice
 from trilemma.records.record import Failure
 from trilemma.records.table import Floats, Mask
@@ -260,7 +260,10 @@ def _error_sizes_ms(sample: RequestSample, metric: str) -> tuple[Floats, Floats]
         gap_counts = np.fmax(1, table["gap_count"])
         return read_delay_ms / gap_counts, np.minimum(read_delay_ms, first_read_delay_ms) / gap_counts
     delay_ms = first_read_delay_ms if metric == "ttft" else np.maximum(first_read_delay_ms, read_delay_ms)
-    return delay_ms + _crowding_ms(sample), table["send_lag_ms"]
+    too_long_ms = delay_ms + _crowding_ms(sample)
+    if METRICS[metric].includes_queue_wait:
+        return too_long_ms, table["send_lag_ms"]
+    return too_long_ms, table["send_lag_ms"] + delay_ms  # it may start at an event that was read late
 
 
 def _crowding_ms(sample: RequestSample) -> Floats:

@@ -1,7 +1,8 @@
 """The figure that a target is about, with its 95% confidence interval for sampling error.
 
-A latency or a cost is a statistic of a distribution. Every other metric has its function in `_SINGLE_FIGURES`, apart
-from goodput, which depends on the other targets, and the figures of `deployment.py`.
+A latency or a cost is a statistic of a distribution, and a throughput is measured as its entry in `METRICS` says. Every
+other metric has its function in `_MEASURE_BY_NAME`, apart from goodput, which depends on the other targets, and the
+figures of `deployment.py`.
 """
 
 import math
@@ -52,7 +53,13 @@ def measure(
     if target.metric == "cost":
         interval = _measure_cost(sample, target)
         return None if interval is None else widen_cost_for_cache(interval, sample, target)
-    measure_figure = _SINGLE_FIGURES.get(target.name)
+    if target.is_throughput:
+        return _measure_rate(sample, lambda meter: meter.rates_of(target.definition))
+    return _measure_by_name(sample, target)
+
+
+def _measure_by_name(sample: RequestSample, target: Target) -> Interval | None:
+    measure_figure = _MEASURE_BY_NAME.get(target.name)
     return measure_figure(sample, target) if measure_figure else None
 
 
@@ -119,6 +126,8 @@ def _measure_cost(sample: RequestSample, target: Target) -> Interval | None:
         return Interval.exact(sample.cost[sample.in_window].sum())
     if target.name == "cost.month":
         return _measure_month(sample)
+    if target.statistic is Statistic.OTHER:  # another total, which is no statistic of the requests' costs
+        return _measure_by_name(sample, target)
     interval = _measure_distribution(sample, target)
     run = sample.run
     if interval is None or not run.spending.fixed_per_weight or not interval.value:
@@ -214,32 +223,25 @@ def steady_window_share(sample: RequestSample) -> float:
     return (steady_end_s - steady_start_s) / (end_s - start_s) if end_s > start_s else 0.0
 
 
-def _measure_request_rate(sample: RequestSample, _target: Target) -> Interval | None:
-    return _measure_rate(sample, ThroughputMeter.requests)
-
-
-def _measure_token_rate(sample: RequestSample, _target: Target) -> Interval | None:
-    if sample.lacks_token_counts:
-        return None
-    if sample.settings.api == "embeddings":
-        return _measure_rate(sample, ThroughputMeter.input_tokens)
-    return _measure_rate(sample, ThroughputMeter.output_tokens)
-
-
-def _measure_rate(sample: RequestSample, read_rates: Callable[[ThroughputMeter], Floats]) -> Interval | None:
+def _measure_rate(sample: RequestSample, read_rates: Callable[[ThroughputMeter], Floats | None]) -> Interval | None:
     """Returns a throughput. A window with a ramp or a drain understates it, so the steady part sets the upper end."""
-    meter = ThroughputMeter.for_sample(sample)
-    if meter is None:
+
+    def measure_span(span_s: tuple[float, float]) -> Interval | None:
+        meter = ThroughputMeter.for_sample(sample, span_s)
+        rates = read_rates(meter) if meter else None
+        return None if rates is None else rate_interval(rates, sample.tail)
+
+    interval = measure_span(sample.window_s)
+    if interval is None:
         return None
-    interval = rate_interval(read_rates(meter), sample.tail)
     if sample.sent.sum() < MIN_SAMPLE_SIZE:
         return interval.extended(0.0, math.inf)
     if sample.steady_s == sample.window_s:
         return interval
-    steady_meter = ThroughputMeter.for_sample(sample, sample.steady_s)
-    if steady_meter is None or steady_window_share(sample) <= _MIN_STEADY_SHARE:
+    steady = measure_span(sample.steady_s)
+    if steady is None or steady_window_share(sample) <= _MIN_STEADY_SHARE:
         return interval.extended(high=math.inf)
-    return interval.extended(high=rate_interval(read_rates(steady_meter), sample.tail).high)
+    return interval.extended(high=steady.high)
 
 
 class _GoodRequests(NamedTuple):
@@ -395,10 +397,8 @@ def _measure_quality(sample: RequestSample, target: Target) -> Interval | None:
     return interval
 
 
-_SINGLE_FIGURES: dict[str, Callable[[RequestSample, Target], Interval | None]] = {
+_MEASURE_BY_NAME: dict[str, Callable[[RequestSample, Target], Interval | None]] = {
     "errors": _measure_errors,
     "quality": _measure_quality,
     "cache.hits": _measure_cache_hits,
-    "throughput.requests": _measure_request_rate,
-    "throughput.tokens": _measure_token_rate,
 }

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from trilemma.analysis.statistics import CountedValues, Distribution, Series, SortedValues, describe_sorted
-from trilemma.analysis.targets import METRICS, Target
+from trilemma.analysis.targets import METRICS, Counted, Target, TargetMetric
 from trilemma.analysis.verdict import TAIL_PROBABILITY
 from trilemma.pricing.charging import SampleSpending
 from trilemma.records.manifest import Manifest, RawSettings, RunEnding, StoredSettings
@@ -153,7 +153,7 @@ class RequestSample:
             latency_ms = METRICS[metric].latency_ms
             if latency_ms is not None:
                 return latency_ms(self.table)
-            if self.cost is not None:
+            if metric == "cost" and self.cost is not None:
                 return self.cost
         return np.full(len(self.table), np.nan)
 
@@ -193,6 +193,11 @@ class RequestSample:
         """Whether there were successes, and none has a count of output tokens."""
         return bool(self.ok.any() and np.isnan(self.table["output_tokens"][self.ok]).all())
 
+    @property
+    def lacks_input_counts(self) -> bool:
+        """Whether there were successes, and none has a count of input tokens."""
+        return bool(self.ok.any() and np.isnan(self.table["input_tokens"][self.ok]).all())
+
     @cached_property
     def spending(self) -> SampleSpending:
         """What the requests cost, in detail."""
@@ -226,7 +231,7 @@ class RequestSample:
         """Returns the most that was seen of measured requests which did not succeed, with any wait until a timeout."""
         table = self.table
         seen = self.per_request(metric)
-        if metric not in ("tpot", "cost"):
+        if metric == "itl" or METRICS[metric].includes_queue_wait:
             waited_ms = table["e2e_ms"]
             if metric == "itl":
                 waited_ms = waited_ms - table["ttft_ms"] - table["gap_sum_ms"]
@@ -464,6 +469,7 @@ class ThroughputMeter:
     def __init__(self, sample: RequestSample, start_s: float, end_s: float) -> None:
         table = sample.table
         was_stopped_midway = (sample.cancelled | sample.tenant_limited) & ~np.isnan(table["ttft_ms"])
+        self._sample = sample
         self._table = table
         self._succeeded = sample.succeeded
         self._delivering = sample.succeeded | was_stopped_midway
@@ -486,6 +492,22 @@ class ThroughputMeter:
         if sample.rate_coverage:
             start_s, end_s = sample.rate_coverage.without_gaps((start_s, end_s))
         return cls(sample, start_s, end_s) if end_s > start_s and sample.sent.any() else None
+
+    def rates_of(self, metric: TargetMetric) -> Floats | None:
+        """Returns the rates of a throughput in `METRICS`, or None if no success has a count of its tokens."""
+        sample = self._sample
+        rates = np.zeros(_SLICES)
+        for kind in metric.counted(generates=sample.settings.api != "embeddings"):
+            match kind:
+                case Counted.REQUESTS:
+                    rates += self.requests()
+                case Counted.INPUT_TOKENS if not sample.lacks_input_counts:
+                    rates += self.input_tokens()
+                case Counted.OUTPUT_TOKENS if not sample.lacks_token_counts:
+                    rates += self.output_tokens()
+                case _:
+                    return None
+        return rates
 
     def requests(self, rows: Mask | None = None) -> Floats:
         """Returns the rates of successes, or of those among `rows`."""

@@ -3,9 +3,13 @@
 A target reads `segment:scope.metric.statistic < value`. The segment and the scope are optional, and a tenant stands in
 the segment's place as `@name`. Parsing checks a target for sense, so a mistake shows before any traffic is sent.
 
-To add a latency, add one entry to `METRICS`. It is then summarized, shown and usable in a target. A metric that is one
-figure for the whole run, such as `errors`, also needs its function in `measures._SINGLE_FIGURES`. A report then shows
-it when a target names it. To show it without a target, add it to `summary.Summary.usual_figures`.
+To add a latency or a throughput, add one entry to `METRICS`, and fill in each field of its kind. Every command reads
+what it needs from that entry. A latency's name is one word, and no other metric's name may start with that word.
+
+Any other metric, such as `errors`, also needs its function in `measures._MEASURE_BY_NAME`. It is then judged for a run
+and a prediction. `compare` refuses it, and `sweep` and `size` do not search for it, until they are taught how.
+
+A report shows a metric when a target names it. To show it without one, add it to `summary.Summary.usual_figures`.
 
 `--help` loads this module, so it must not import numpy.
 """
@@ -13,7 +17,7 @@ it when a target names it. To show it without a target, add it to `summary.Summa
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -47,6 +51,25 @@ PER_SECOND: MetricUnit = MetricUnit("per_s", partial(units.parse_rate, unit_requ
 COUNT: MetricUnit = MetricUnit("count", units.parse_count, lambda count, _: f"{count:,.0f}")
 
 
+class Counted(Flag):
+    """What a throughput counts. Several that are joined with `|` are added up."""
+
+    REQUESTS = auto()
+    INPUT_TOKENS = auto()
+    OUTPUT_TOKENS = auto()
+
+    def total(self, *, requests: float | None, input_tokens: float | None, output_tokens: float | None) -> float | None:
+        """Returns the sum of the amounts that are counted, or None if one of those is unknown."""
+        amounts = {Counted.REQUESTS: requests, Counted.INPUT_TOKENS: input_tokens, Counted.OUTPUT_TOKENS: output_tokens}
+        total = 0.0
+        for kind in self:
+            amount = amounts[kind]
+            if amount is None:
+                return None
+            total += amount
+        return total
+
+
 class TargetMetric(NamedTuple):
     """One entry of `METRICS`. The defaults of `unit` and `example` are those of a latency."""
 
@@ -59,14 +82,31 @@ class TargetMetric(NamedTuple):
     latency_ms: "Callable[[Table], Floats] | None" = None  # NaN for a request that has no value
     label: str = ""  # its row in the latency table
     needs_stream: bool = False
-    includes_queue_wait: bool = False
-    slows_with_batch: bool = False
+    includes_queue_wait: bool = False  # it is timed from the send, so a wait for a slot adds to it in full
+    slows_with_batch: bool = False  # it covers the decode steps, which take longer in a larger batch
+    is_per_token: bool = False  # it is divided by the reply's count of tokens
+    needs_gaps: bool = False  # it reads single gaps between tokens, which a simulation otherwise thins or leaves out
+
+    # A throughput is an amount that was delivered each second.
+    counts: Counted | None = None
+    embeddings_count: Counted | None = None  # replaces `counts` for an API that generates no text
 
     # Any other metric but `cost` is one figure for the whole run.
     is_observed: bool = False  # a fact about this run, with no sampling error
     is_over_time: bool = False  # about a deployment over time, and measured by `deployment.py`
     is_simulated: bool = False  # only a simulated deployment has it
     allows_misses: bool = False  # its limit lets the other targets be missed for that long
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether it is a throughput of tokens."""
+        return self.counts is not None and self.counts is not Counted.REQUESTS
+
+    def counted(self, *, generates: bool) -> Counted:
+        """Returns what a throughput counts, for an API that `generates` text or for one of embeddings."""
+        if self.counts is None:
+            raise ValueError(f"{self.title} is not a throughput")
+        return self.counts if generates else self.embeddings_count or self.counts
 
 
 def _time_per_output_token_ms(table: "Table") -> "Floats":
@@ -102,6 +142,7 @@ METRICS: dict[str, TargetMetric] = {
         latency_ms=_time_per_output_token_ms,
         needs_stream=True,
         slows_with_batch=True,
+        is_per_token=True,
     ),
     "itl": TargetMetric(
         "Inter-token latency",
@@ -109,6 +150,7 @@ METRICS: dict[str, TargetMetric] = {
         latency_ms=lambda table: table["gap_max_ms"],  # a request's longest gap; statistics cover every gap
         needs_stream=True,
         slows_with_batch=True,
+        needs_gaps=True,
     ),
     "e2e": TargetMetric(
         "End-to-end latency",
@@ -122,8 +164,10 @@ METRICS: dict[str, TargetMetric] = {
     "errors": TargetMetric("Failed requests", SHARE, "<1%", has_scopes=True),
     "cost.total": TargetMetric("Cost of the run", USD, "<5usd", is_observed=True),
     "cost.month": TargetMetric("Monthly bill", USD, "<12000usd"),
-    "throughput.tokens": TargetMetric("Token throughput", PER_SECOND, ">100k/min"),
-    "throughput.requests": TargetMetric("Request throughput", PER_SECOND, ">500/s"),
+    "throughput.tokens": TargetMetric(
+        "Token throughput", PER_SECOND, ">100k/min", counts=Counted.OUTPUT_TOKENS, embeddings_count=Counted.INPUT_TOKENS
+    ),
+    "throughput.requests": TargetMetric("Request throughput", PER_SECOND, ">500/s", counts=Counted.REQUESTS),
     "goodput": TargetMetric("Goodput", PER_SECOND, ">500/s"),  # or a share of the requests
     "cache.hits": TargetMetric("Input from the cache", SHARE, ">40%"),
     "quality": TargetMetric("Right answers", SHARE, ">90%"),
@@ -146,9 +190,10 @@ METRICS: dict[str, TargetMetric] = {
 }
 
 LATENCIES: tuple[str, ...] = tuple(name for name, metric in METRICS.items() if metric.latency_ms)
+THROUGHPUTS: tuple[str, ...] = tuple(name for name, metric in METRICS.items() if metric.counts)
 MISS_ALLOWANCES: tuple[str, ...] = tuple(name for name, metric in METRICS.items() if metric.allows_misses)
 _DISTRIBUTIONS = (*LATENCIES, "cost")
-_SINGLE_FIGURES = {name: metric for name, metric in METRICS.items() if name not in _DISTRIBUTIONS}
+_SINGLE_FIGURES = tuple(name for name in METRICS if name not in _DISTRIBUTIONS)
 _FIRST_WORDS = list(dict.fromkeys(name.partition(".")[0] for name in METRICS))
 _STATISTICS_HELP = "mean, max, a percentile such as p95 or p999, or a trimmed mean such as tm99"
 
@@ -240,6 +285,11 @@ class Target(NamedTuple):
     def is_call_latency(self) -> bool:
         """Whether the target limits a latency of single calls. These are the targets that define goodput."""
         return self.metric in LATENCIES and self.scope is None
+
+    @property
+    def is_throughput(self) -> bool:
+        """Whether the target is on requests or tokens a second. Goodput is not, since the other targets define it."""
+        return self.definition.counts is not None
 
     def is_met_by(self, value: float) -> bool:
         """Returns whether a value meets the limit. Both are rounded, so that a sum's last bit cannot decide."""
@@ -386,13 +436,14 @@ def _parse_statistic(text: str, metric: str) -> tuple[Statistic, float]:
     raise InputError(f"{text!r} is not a statistic; use {_STATISTICS_HELP}{other_choices}")
 
 
+_ADMISSION_LATENCIES = ("ttft", "first_answer", "e2e", "tpot", "itl")  # those that `tightest_limits` has a limit for
 _DEFAULT_MISS_SHARE = 0.05
 _BEFORE_REASONING = 0.25  # the share of a first answer's time that may pass before any output
 
 
 def limits_latency(target: Target) -> bool:
     """Says whether admission control holds requests to a target."""
-    return target.scope is None and (target.metric in LATENCIES or _is_goodput(target))
+    return target.scope is None and (target.metric in _ADMISSION_LATENCIES or _is_goodput(target))
 
 
 def tightest_limits(targets: Sequence[Target], segments: Collection[str]) -> "LatencyLimits":

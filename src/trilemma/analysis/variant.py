@@ -41,12 +41,12 @@ from trilemma.analysis.statistics import (
     unsorted_percentile,
 )
 from trilemma.analysis.summary import Summary
-from trilemma.analysis.targets import LATENCIES, Statistic, Target
+from trilemma.analysis.targets import LATENCIES, THROUGHPUTS, Statistic, Target
 from trilemma.analysis.verdict import TAIL_PROBABILITY, min_values_for_percentile
 from trilemma.records.table import Floats, Mask
 
 COMPARABLE_FIGURES = (
-    "a percentile or a mean of a latency or of cost, throughput.requests, throughput.tokens, errors or quality"
+    f"a percentile or a mean of a latency or of cost, {', '.join(sorted(THROUGHPUTS))}, errors or quality"
 )
 
 _MIN_VALUES = 20
@@ -127,13 +127,15 @@ class Variant:
 
     def estimate(self, figure: Target) -> SectionedEstimate | None:
         """Returns a figure, or None if the variant does not have it."""
+        if not is_comparable(figure):
+            raise ValueError(f"{figure.figure} cannot be compared")
         if figure.name == "errors":
             failed = self.failures(figure)
             return SectionedEstimate(float(failed.mean())) if len(failed) else None
         if figure.name == "quality":
             scores = self.scores(figure)
             return SectionedEstimate(float(np.mean(list(scores.values())))) if scores else None
-        estimate_figure = _estimate_throughput if figure.metric == "throughput" else _estimate_statistic
+        estimate_figure = _estimate_throughput if figure.is_throughput else _estimate_statistic
         estimate = estimate_figure(self.samples(figure), figure)
         if estimate is None and self.summary.source == "imported":
             value = stated_figure(self.summary, figure)
@@ -161,15 +163,13 @@ class Variant:
 
     def timing_bounds(self, figure: Target) -> Interval:
         """Returns the factors between which the true figure lies, over the measured one, if the generator was late."""
-        is_timed = figure.metric in LATENCIES or figure.metric == "throughput"
+        is_timed = figure.metric in LATENCIES or figure.is_throughput
         if not is_timed or not any(summary.generator.late for summary in self.summaries):
             return Interval.exact(1.0)
         lows = []
         highs = []
         for sample in self.samples(figure):
-            estimate = (
-                SectionedEstimate(1.0) if figure.metric == "throughput" else _estimate_statistic([sample], figure)
-            )
+            estimate = SectionedEstimate(1.0) if figure.is_throughput else _estimate_statistic([sample], figure)
             if estimate and estimate.value > 0:
                 bounds = widen_for_timing_error(Interval.exact(estimate.value), sample, figure)
                 lows.append(bounds.low / estimate.value)
@@ -184,7 +184,7 @@ class Variant:
 def is_comparable(figure: Target) -> bool:
     """Returns whether a figure is one of the `COMPARABLE_FIGURES`."""
     is_statistic = figure.statistic in (Statistic.PERCENTILE, Statistic.MEAN)
-    return is_statistic or figure.name in ("errors", "quality") or figure.metric == "throughput"
+    return is_statistic or figure.name in ("errors", "quality") or figure.is_throughput
 
 
 def stated_figure(summary: Summary, figure: Target) -> float | None:
@@ -194,12 +194,17 @@ def stated_figure(summary: Summary, figure: Target) -> float | None:
     if figure.metric in LATENCIES:
         statistic = figure.name.partition(".")[2].replace("p99.9", "p999")
         return getattr(summary.latency_ms[figure.metric], statistic, None)
+    if figure.is_throughput:
+        throughput = summary.throughput
+        return figure.definition.counted(generates=summary.settings.api != "embeddings").total(
+            requests=throughput.requests.per_s,
+            input_tokens=throughput.input_tokens.per_s,
+            output_tokens=throughput.output_tokens.per_s,
+        )
     figures = {
         "cost.mean": summary.cost_usd.per_request,
         "cost.month": summary.cost_usd.month,
         "cost.total": summary.cost_usd.total,
-        "throughput.requests": summary.throughput.requests.per_s,
-        "throughput.tokens": summary.throughput.output_tokens.per_s,
     }
     return figures.get(figure.name)
 
@@ -263,13 +268,15 @@ def _fixed_cost_deviations(run: RequestSample) -> Floats | float:
 
 
 def _estimate_throughput(samples: Sequence[RequestSample], figure: Target) -> SectionedEstimate | None:
-    counts_tokens = figure.name == "throughput.tokens"
     block_rates = []
     for sample in samples:
         meter = ThroughputMeter.for_sample(sample)
-        if meter is None or (counts_tokens and sample.ok.any() and not np.nansum(sample.table["output_tokens"])):
+        slices = meter.rates_of(figure.definition) if meter else None
+        if slices is None:
             return None
-        block_rates.append(meter.output_tokens() if counts_tokens else meter.requests())
+        if figure.definition.counts_tokens and sample.ok.any() and not slices.any():  # they were all reported as 0
+            return None
+        block_rates.append(slices)
     if not block_rates:
         return None
     rates = block_rates[0] if len(block_rates) == 1 else np.array([slices.mean() for slices in block_rates])
@@ -297,7 +304,7 @@ class SlowerRun:
 
     def factor(self, figure: Target, value: float) -> float:
         """Returns the factor by which a figure, measured at `value`, would be worse. It is at least 1."""
-        if figure.metric == "throughput":
+        if figure.is_throughput:
             return self._throughput_factor()
         if figure.metric == "cost":
             return self._cost_factor()

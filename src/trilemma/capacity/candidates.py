@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from trilemma.analysis.targets import LATENCIES, Statistic, Target
+from trilemma.analysis.targets import LATENCIES, METRICS, Statistic, Target
 from trilemma.analysis.verdict import Verdict
 from trilemma.bisection import bisect_integers
 from trilemma.capacity.builder import DeploymentBuilder, list_what_ifs
@@ -564,7 +564,7 @@ def payment_of(plan: DeploymentSpec) -> Payment:
 def _choose_latency_axis(scenario: Scenario) -> Target:
     """Returns the highest percentile that a target sets for the first metric that has one. Bursts move tails most."""
     is_streamed = scenario.setup.streamed and scenario.demand.server.generates
-    metrics = LATENCIES if is_streamed else ("e2e",)
+    metrics = [name for name in LATENCIES if is_streamed or not METRICS[name].needs_stream]
     targets = [
         target
         for target in scenario.targets

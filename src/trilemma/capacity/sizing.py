@@ -6,9 +6,9 @@
 
 For a pool that scales, the counts are those that it keeps at all times.
 
-The search takes the twin at its word. `confirm_size` then judges the working replicas with the twin's error, and the
-spares are only billed. An undecided verdict is a cost, so the simulation is lengthened where that would settle it, and
-replicas are added where only they can.
+The search ignores the twin's error. `confirm_size` then judges the working replicas with that error. The spares are in
+the bill, but not in the simulation. If a verdict is undecided, the simulation is made longer where more requests would
+decide it, and otherwise replicas are added.
 """
 
 import math
@@ -76,7 +76,7 @@ _MARGIN = 1.5  # on the requests that a judgment asks for, which is a rough gues
 
 def is_capacity_target(target: Target) -> bool:
     """Returns whether a target promises throughput. Sizing judges it by what can be served, and not by the load."""
-    return target.metric == "throughput" and not target.is_for_tenant
+    return target.is_throughput and not target.is_for_tenant
 
 
 def is_search_target(target: Target) -> bool:
@@ -125,9 +125,12 @@ class RequiredLoad:
             segments = demand.traffic.segments
             number = [segment.name for segment in segments].index(target.segment)
             return RequiredLoad(self.scenario.of_segment(number)).calls_per_s_for(target) / segments[number].share
-        if target.name != "throughput.tokens":
-            return target.limit
-        return target.limit / (self.mix.output_tokens if demand.server.generates else self.mix.input_tokens)
+        per_call = target.definition.counted(generates=demand.server.generates).total(
+            requests=1.0, input_tokens=self.mix.input_tokens, output_tokens=self.mix.output_tokens
+        )
+        if not per_call:
+            raise InputError(f"target {target.full_text[:80]!r}: these requests have none of the tokens that it counts")
+        return target.limit / per_call
 
 
 def may_choose_window(settings: CapacitySettings) -> bool:

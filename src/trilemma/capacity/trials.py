@@ -54,7 +54,7 @@ _TRIAL_CALLS_PER_SLOT = 30
 _CALLS_IN_THE_TAIL = 20
 _UNSETTLED_SHARE = 0.1  # of a trial's calls, at each end
 _ROOM_QUANTILE = 0.95
-_DECODE_METRICS = ("tpot", "itl")
+_DECODE_METRICS = [name for name in LATENCIES if not METRICS[name].includes_queue_wait]
 
 _TRIAL_TASKS = 600
 _WARMUP_TASKS = 100
@@ -156,7 +156,7 @@ def build_rating_targets(scenario: Scenario, fitted: FittedTwin, mix: Mix, chang
     """
     targets = [target for target in scenario.targets if target.is_latency_or_errors]
     if not (scenario.setup.streamed and scenario.demand.server.generates):
-        targets = [target for target in targets if target.metric in ("e2e", "errors")]
+        targets = [target for target in targets if not target.definition.needs_stream]
     of_calls = [target for target in targets if target.scope is None]
     of_tasks = [target for target in targets if target.scope is not None]
 
@@ -367,7 +367,7 @@ class _RatingTrial:
         decoding_ms = np.subtract(end_ms, first_ms, out=np.zeros(count), where=served)
         ttft_ms = first_ms + delay_ms - due_ms
         e2e_ms = end_ms + delay_ms - due_ms
-        columns = {
+        self._columns = {
             "start_s": due_ms / 1000,
             "ttft_ms": ttft_ms,
             "first_answer_ms": ttft_ms,
@@ -377,7 +377,6 @@ class _RatingTrial:
             "gap_count": gap_counts,
             "gap_sum_ms": decoding_ms,
         }
-        self._table = Table.from_columns(columns, np.empty(0, np.float32), [None])
         self._timed_out = e2e_ms > targets.timeout_s * 1000
         self._latency_targets = [target for target in targets.on_calls if target.target.metric in LATENCIES]
         self._segments = segments
@@ -417,18 +416,18 @@ class _RatingTrial:
         return not len(values) or target.is_met_by(_compute_statistic(values, target))
 
     def _latencies_ms(self, metric: str) -> Floats:
-        """Returns each call's latency as `METRICS` defines it. ITL needs the gaps themselves, which `_gaps` builds."""
-        latency_ms = METRICS[metric].latency_ms
-        assert latency_ms is not None
-        return latency_ms(self._table)
+        """Returns each call's latency as `METRICS` defines it. The gaps are costly, so they are built on demand."""
+        definition = METRICS[metric]
+        assert definition.latency_ms is not None
+        columns = self._columns
+        if definition.needs_gaps:
+            columns = columns | {"gap_max_ms": self._gaps(self._measured).longest_ms}
+        return definition.latency_ms(Table.from_columns(columns, np.empty(0, np.float32), [None]))
 
     def _within_every_limit(self) -> Mask:
         good = ~self._timed_out
         for target, segments in self._latency_targets:
-            if target.metric == "itl":
-                values = self._gaps(self._measured).longest_ms
-            else:
-                values = self._latencies_ms(target.metric)
+            values = self._latencies_ms(target.metric)
             good &= ~(np.isin(self._segments, segments) & (values >= target.limit))
         return good
 
@@ -522,7 +521,7 @@ def total_excess(misses: Sequence[TargetMiss]) -> float:
 
 def simulate_lightly(scenario: Scenario) -> RunView:
     """Simulates a scenario, and keeps few gaps between tokens unless a target is about them."""
-    if not any(target.metric == "itl" for target in scenario.targets):
+    if not any(target.definition.needs_gaps for target in scenario.targets):
         scenario = replace(scenario, setup=replace(scenario.setup, most_steps=_SCREENING_STEPS))
     return RunView(scenario.records().table, scenario.manifest, scenario.targets)
 

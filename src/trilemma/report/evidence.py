@@ -36,7 +36,7 @@ from trilemma.analysis.opening import (
 )
 from trilemma.analysis.overrides import ResolvedTerms, RunOverrides, StoredTargets
 from trilemma.analysis.summary import Summary
-from trilemma.analysis.targets import LATENCIES, Target
+from trilemma.analysis.targets import LATENCIES, THROUGHPUTS, Target
 from trilemma.analysis.verdict import Verdict, decide_exit_code
 from trilemma.errors import InputError, TrilemmaError
 from trilemma.files.text import decode_text
@@ -197,7 +197,10 @@ def _describe_targets(results: Sequence[PackedResult], *metrics: str) -> str:
         if not isinstance(packed.result, Summary | SweepSummary):
             continue
         for figure in _leading_figures(packed.document):
-            if figure.value != UNKNOWN and Target.parse(figure.name).metric in metrics:
+            if figure.value == UNKNOWN:
+                continue
+            target = Target.parse(figure.name)
+            if target.metric in metrics or target.name in metrics:
                 declared = " (declared)" if figure.declared else ""
                 sentences.append(f"{figure.name}: {figure.value}, {figure.verdict.lower()}{declared}.")
     return " ".join(dict.fromkeys(sentences))
@@ -225,7 +228,7 @@ def _ai_act_topics(results: Sequence[PackedResult], plan: AttachedPlan | None) -
     failures = [
         f"{run.requests.failed:,} of {run.requests.sent:,} requests failed." for run in runs if run.requests.sent
     ]
-    performance = _describe_targets(results, *LATENCIES, "throughput")
+    performance = _describe_targets(results, *LATENCIES, *THROUGHPUTS)
     error_targets = _describe_targets(results, "errors")
     peaks = " ".join(f"{fact.name}: {as_styled(fact.value).text}." for fact in _peak_load_facts(results))
     failover = _describe_targets(results, "failover", "autoscale")

@@ -338,7 +338,7 @@ def format_metric(metric: str, value: float) -> str:
     parsed = Target.from_figure(metric)
     if parsed.unit is not PER_SECOND:
         return parsed.unit.format_value(value, _MIN_DIGITS)
-    if parsed.name == "throughput.tokens":
+    if parsed.definition.counts_tokens:
         return format_rate(value, "tokens")
     return format_rate(value, f"{parsed.scope}s" if parsed.scope in ("task", "turn") else "req")
 

@@ -22,7 +22,7 @@ from scipy import special
 from trilemma.analysis.queue_model import QueueModel
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.steady_state import MIN_INDEPENDENT_PERIODS, build_up_time_s, mean_residual_time_s
-from trilemma.analysis.targets import LATENCIES, Statistic, Target
+from trilemma.analysis.targets import Statistic, Target
 from trilemma.bisection import bisect_reals
 from trilemma.records.manifest import Window
 from trilemma.records.storage import SweepStageKind
@@ -64,6 +64,13 @@ _MAX_REPEATS = 2
 _SAME_TPOT = 1.03
 
 _QUANTILES = (np.arange(2000) + 0.5) / 2000
+_MODELED_LATENCIES = (
+    "ttft",
+    "first_answer",
+    "tpot",
+    "itl",
+    "e2e",
+)  # any other is taken to hold while few requests wait
 _DEFAULT_PERCENTILE = 0.95  # stands in for that of a target that has none
 _MAX_QUEUE_LOAD = 0.97
 _SAFE_SLOWDOWN = 0.6  # of what a limit on TPOT allows, since the confidence interval of TPOT is wide
@@ -532,7 +539,7 @@ class ServerQueue:
         percentile = target.share if is_percentile else _DEFAULT_PERCENTILE
         allowed_share = min(0.9, (1 - percentile) * risk)
         queue = self.at_rate(rate)
-        if target.metric not in LATENCIES or target.scope is not None:
+        if target.metric not in _MODELED_LATENCIES or target.scope is not None:
             return queue.wait_probability <= allowed_share
         batch = min(self.slots, max(1.0, queue.in_flight_at(1 - allowed_share) or self.slots))
         slowdown = queue.service_s_at(batch) / queue.service_s_at(1)

@@ -233,7 +233,7 @@ def is_searched(target: Target) -> bool:
 
 def _is_total(target: Target) -> bool:
     """Returns whether a target is judged once, at the highest rate."""
-    return target.segment is None and (target.metric == "throughput" or target.name == "cost.month")
+    return target.segment is None and (target.is_throughput or target.name == "cost.month")
 
 
 def _build_planner(sweep: SweepFile, stages: Sequence[SweepStage]) -> SweepPlanner:
@@ -288,12 +288,17 @@ def _judge_total(target: Target, rate: MaxRate, saturation_stage: SweepStage) ->
 
 def _total_at_unit_rate(target: Target, stage: SweepStage) -> float | None:
     """Returns a target's figure at one request a second, or None if the stage lacks token counts or a price."""
-    if target.name == "throughput.tokens":
-        tokens_per_s = stage.output_tokens_per_s or stage.input_tokens_per_s
-        return tokens_per_s / stage.throughput_rps if tokens_per_s else None
-    if target.metric == "cost":
+    if not target.is_throughput:
         return None if stage.usd_each is None else token_month_usd(stage.usd_each, requests=MONTH_S, charges=())
-    return 1.0
+
+    def per_request(tokens_per_s: float | None) -> float | None:
+        return tokens_per_s / stage.throughput_rps if tokens_per_s else None
+
+    return target.definition.counted(generates=bool(stage.output_tokens_per_s)).total(
+        requests=1.0,
+        input_tokens=per_request(stage.input_tokens_per_s),
+        output_tokens=per_request(stage.output_tokens_per_s),
+    )
 
 
 def _set_verdict(summary: SweepSummary, *, searches_rate: bool) -> None:

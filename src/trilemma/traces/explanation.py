@@ -237,7 +237,7 @@ class _JudgedStage(NamedTuple):
 def why_not_judged(target: Target, until: str) -> str | None:
     """Returns why traces cannot be judged against a target, or None if they can."""
     is_task_cost = target.metric == "cost" and (target.statistic is not Statistic.OTHER or target.name == "cost.total")
-    has_metric = is_task_cost or target.metric in ("e2e", "ttft", "errors")
+    has_metric = is_task_cost or target.metric in ("e2e", "ttft") or target.name == "errors"
     if not has_metric or target.is_for_tenant or target.scope in ("turn", "cold"):
         return "traces give e2e, ttft, errors and the cost of a task"
     if until == "first-token" and target.metric == "e2e":
