@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.made_up import record
-from trilemma.loadgen.distributor import Distributor, FailFast, RunBudget, WorkerShare
+from trilemma.loadgen.distributor import Distributor, FailFast, SpendLimiter, WorkerShare
 from trilemma.loadgen.messages import WorkerReport
 from trilemma.loadgen.worker import Pacer
 from trilemma.net.poller import WallClock
@@ -25,7 +25,7 @@ MS = 10**6
 
 def play(traffic, service_ms, joins=(0,), budget=None, output_tokens=100):
     """Runs a load in steps of a millisecond, with a worker joining at each of `joins`."""
-    distributor = Distributor(traffic, budget or RunBudget({None: None}, None, 0))
+    distributor = Distributor(traffic, budget or SpendLimiter({None: None}, None, 0))
     pacers = []
     serving = []
     done = []
@@ -49,7 +49,7 @@ def play(traffic, service_ms, joins=(0,), budget=None, output_tokens=100):
                 }
                 distributor.add_report(share, WorkerReport(now_s=tick / 1000, **counts), batch)
                 batch.clear()
-            if distributor.complete or distributor.budget_exhausted:
+            if distributor.complete or distributor.spend_limit_reached:
                 return records, in_flight
             for pacer, assignment in zip(pacers, distributor.assign(tick / 1000), strict=True):
                 if assignment:
@@ -58,7 +58,7 @@ def play(traffic, service_ms, joins=(0,), budget=None, output_tokens=100):
             while due := pacer.take(now):
                 sent = record(due.request.index, start_s=tick / 1000, phase=due.phase, worker=worker)
                 sent.held_ms = due.held_ns / MS
-                sent.send_lag_ms = (now - due.ready_at) / MS
+                sent.send_lag_ms = (now - due.ready_ns) / MS
                 sent.input_tokens = due.request.input_tokens
                 sent.output_tokens = output_tokens
                 records.append(sent)
@@ -122,7 +122,7 @@ def test_a_request_held_past_the_timeout_is_given_up():
 @pytest.mark.parametrize("load", [{"rate": 50}, {"concurrency": 8}])
 @pytest.mark.parametrize("output_tokens", [100, 10])
 def test_spending_stops_just_under_the_limit(load, output_tokens):
-    budget = RunBudget({None: Prices.flat(3, 15)}, 0.5, 0)
+    budget = SpendLimiter({None: Prices.flat(3, 15)}, 0.5, 0)
     play(Traffic(window=Window(duration_s=100), **load), lambda: 100, (0, 0), budget, output_tokens)
     assert 0.4 < budget.spent_usd <= 0.5
 
@@ -132,7 +132,7 @@ def test_spending_stops_just_under_the_limit(load, output_tokens):
 def test_a_counted_run_on_a_tight_budget_always_ends(concurrency, affordable, warmup_s):
     rng = random.Random(affordable)
     limit = affordable * 0.1 + 1e-6
-    budget = RunBudget({None: Prices.flat(0, 1000)}, limit, 0)
+    budget = SpendLimiter({None: Prices.flat(0, 1000)}, limit, 0)
     traffic = Traffic(concurrency=concurrency, window=Window(warmup_s, requests=40))
     records, _ = play(traffic, lambda: rng.randint(20, 90), (0, 0), budget)
     assert budget.spent_usd <= limit
@@ -140,14 +140,14 @@ def test_a_counted_run_on_a_tight_budget_always_ends(concurrency, affordable, wa
 
 
 def test_a_reply_that_was_given_up_on_keeps_its_worst_case_in_the_budget():
-    budget = RunBudget({None: Prices.flat(0, 1000)}, 0.15, 0)
+    budget = SpendLimiter({None: Prices.flat(0, 1000)}, 0.15, 0)
     assert budget.reserve(PlannedRequest(0, None, 1, 100))
     budget.settle([record(0, output_tokens=None, error=Failure.TIMEOUT, tokens_estimated=True)])
     assert not budget.reserve(PlannedRequest(1, None, 1, 100))
 
 
 def test_a_server_that_charges_more_than_was_asked_is_noticed():
-    budget = RunBudget({None: Prices.flat(3, 15)}, 0.1, 0)
+    budget = SpendLimiter({None: Prices.flat(3, 15)}, 0.1, 0)
     assert all(budget.reserve(PlannedRequest(index, None, 200, 100)) for index in range(20))
     budget.settle([record(0, output_tokens=2000)])
     assert budget.overcommitted

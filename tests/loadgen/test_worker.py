@@ -36,7 +36,7 @@ class SlowSender(LoadWorker):
         raise AssertionError
 
     def _send(self, due):
-        self.lags_ms.append((self.clock - due.ready_at) / MS)
+        self.lags_ms.append((self.clock - due.ready_ns) / MS)
         self.clock += SEND_NS
 
     def send_after_reading_for(self, milliseconds):

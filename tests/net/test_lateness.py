@@ -463,7 +463,7 @@ def test_requests_that_a_pause_made_late_take_the_connections_of_replies_that_en
 
     def send(indexes):
         worker._handle_message(Assignment([PlannedRequest(index, 0.0, 5, 5) for index in indexes]))
-        while worker._pacer.next_at() is not None:
+        while worker._pacer.next_ready_ns() is not None:
             worker._send_due()
 
     send(range(100))

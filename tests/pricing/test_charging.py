@@ -20,7 +20,7 @@ from tests.servers import DONE, event
 from trilemma.errors import InputError
 from trilemma.gateway.dispatch.budgets import price_attempt
 from trilemma.gateway.messages import Surcharges
-from trilemma.loadgen.distributor import RunBudget
+from trilemma.loadgen.distributor import SpendLimiter
 from trilemma.loadgen.worker import record_reply
 from trilemma.pricing.charging import price_record
 from trilemma.pricing.price_lists import ExtraPrices, Prices, list_prices
@@ -324,7 +324,7 @@ def test_bench_and_the_gateway_give_the_same_figure_for_the_same_replies(replies
     charged = sum(price_attempt(ticket, entry, SimpleNamespace(unix=lambda: AT)).usd for entry in served)
 
     measured = [record_of(api, events, "gpt-5.4") for api, events, _ in replies]
-    budget = RunBudget({None: prices.with_requested_tier(asked_tier)}, None, AT)
+    budget = SpendLimiter({None: prices.with_requested_tier(asked_tier)}, None, AT)
     budget.settle(measured)
     summary = summary_of(measured, prices=prices.with_requested_tier(asked_tier))
     assert charged == pytest.approx(budget.spent_usd) == summary.cost_usd.total

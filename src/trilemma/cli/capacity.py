@@ -31,7 +31,7 @@ from trilemma.cli.command import (
     RunArguments,
 )
 from trilemma.cli.measuring import measure
-from trilemma.cli.output import deliver, on_stop_signal, prepare_outputs, print_json, print_report, say
+from trilemma.cli.output import deliver, on_stop_signal, prepare_outputs, print_document, print_json, say
 from trilemma.config.schema import Layer, Option, Section, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, PATH, Origin, ValueSource, as_text
 from trilemma.errors import InputError
@@ -89,7 +89,7 @@ def run_fit(arguments: Layer) -> int:
     else:
         from trilemma.report.prediction import build_twin_document
 
-        print_report(build_twin_document(fitted, str(files.out)))
+        print_document(build_twin_document(fitted, str(files.out)))
     for note in notes:
         say(f"warning: {note}")
     return 0

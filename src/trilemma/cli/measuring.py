@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from trilemma.analysis.settings import ComparisonSettings, SloSettings
 from trilemma.cli.command import COMMON_REPORT_FLAGS, REPORT_FLAGS, Command, OutputArguments, RunArguments
-from trilemma.cli.output import PrintedNotes, deliver, on_stop_signal, prepare_outputs, print_json, print_report, say
+from trilemma.cli.output import PrintedNotes, deliver, on_stop_signal, prepare_outputs, print_document, print_json, say
 from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
 from trilemma.config.values import PATH, Origin, ValueSource, ValueType, parse_path
 from trilemma.errors import InputError
@@ -92,7 +92,7 @@ def _preview_bench(settings: RunSettings, output: OutputArguments) -> int:
     if output.json:
         print_json(forecast)
     else:
-        print_report(build_dry_run_document({"": forecast}))
+        print_document(build_dry_run_document({"": forecast}))
     for warning in warnings:
         say(f"warning: {warning}")
     return 0
@@ -159,7 +159,7 @@ def _preview_sweep(settings: SweepSettings, output: OutputArguments, *, fits_twi
     if output.json:
         print_json(plan.dry_run())
     else:
-        print_report(build_sweep_dry_run_document(plan.dry_run()))
+        print_document(build_sweep_dry_run_document(plan.dry_run()))
     obstacles = [f"{need.target}: {need.obstacle}." for need in plan.forecast.targets if need.obstacle]
     for warning in (*plan.plan.notes, *obstacles):
         say(f"warning: {warning}")
@@ -292,7 +292,7 @@ def _preview_comparison(variants: dict[str, RunSettings], output: OutputArgument
     if output.json:
         print_json({"dry_run": True, "variants": forecasts})
     else:
-        print_report(build_dry_run_document(forecasts))
+        print_document(build_dry_run_document(forecasts))
     return 0
 
 

@@ -123,9 +123,9 @@ def deliver(
     """
     if as_json:
         written = outputs.write(loaded)
-        print_result(loaded.result, as_json=True, already_printed=already_printed)
+        print_json_or_report(loaded.result, as_json=True, already_printed=already_printed)
     else:
-        print_result(loaded.result, as_json=False, already_printed=already_printed, verbose=outputs.verbose)
+        print_json_or_report(loaded.result, as_json=False, already_printed=already_printed, verbose=outputs.verbose)
         written = outputs.write(loaded)
     for file_format, path in written.items():
         if file_format in AUTOSCALER_FORMATS:
@@ -137,7 +137,7 @@ def deliver(
     return loaded.result.exit_code
 
 
-def print_result(
+def print_json_or_report(
     result: "AnyResult", *, as_json: bool, already_printed: Container[str] = (), verbose: bool = False
 ) -> int:
     """Prints a result as JSON or as its report, and returns its exit code."""
@@ -148,10 +148,10 @@ def print_result(
 
         return build_document(LoadedResult(result))  # without the records, since a terminal draws no charts
 
-    return print_document(result, build, as_json=as_json, already_printed=already_printed, verbose=verbose)
+    return print_json_or_document(result, build, as_json=as_json, already_printed=already_printed, verbose=verbose)
 
 
-def print_document(
+def print_json_or_document(
     result: CommandResult,
     build: Callable[[], "ReportDocument"],
     *,
@@ -169,11 +169,11 @@ def print_document(
             if warning.message not in already_printed:
                 say(f"warning: {warning.message}")
     else:
-        print_report(build(), already_printed=already_printed, verbose=verbose)
+        print_document(build(), already_printed=already_printed, verbose=verbose)
     return result.exit_code
 
 
-def print_report(document: "ReportDocument", *, already_printed: Container[str] = (), verbose: bool = True) -> None:
+def print_document(document: "ReportDocument", *, already_printed: Container[str] = (), verbose: bool = True) -> None:
     """Prints a document, then its warnings that were not `already_printed`, and then whether --verbose has more."""
     from trilemma.report import terminal
 

@@ -17,7 +17,7 @@ from trilemma.cli.command import (
     OutputArguments,
     RunArguments,
 )
-from trilemma.cli.output import deliver, prepare_outputs, print_document, say
+from trilemma.cli.output import deliver, prepare_outputs, print_json_or_document, say
 from trilemma.config.schema import Layer, Option, Section, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, FOLDER, PATH, Count, FilePath, ValueType, parse_pair
 from trilemma.errors import InputError
@@ -112,12 +112,11 @@ def run_report(arguments: Layer) -> int:
     if pack.evidence:
         _check_pack(options, pack.evidence, outputs)
 
-    restater = RunOverrides(settings)
-    opened = open_result(options.run, restater)
-    if restater.replaced_targets:
-        say(
-            f"The new targets replace the stored ones, so these are not judged: {', '.join(restater.replaced_targets)}."
-        )
+    overrides = RunOverrides(settings)
+    opened = open_result(options.run, overrides)
+    if overrides.replaced_targets:
+        replaced = ", ".join(overrides.replaced_targets)
+        say(f"The new targets replace the stored ones, so these are not judged: {replaced}.")
     if billing.csv:
         from trilemma.analysis.stored_runs import reconcile_with_invoice
         from trilemma.pricing.invoice import InvoiceOptions
@@ -130,7 +129,7 @@ def run_report(arguments: Layer) -> int:
     if pack.evidence:
         from trilemma.report.evidence import INDEX_FILE, write_pack
 
-        digest, missing = write_pack(pack.evidence, [options.run, *pack.include], restater, pack.degradation_plan)
+        digest, missing = write_pack(pack.evidence, [options.run, *pack.include], overrides, pack.degradation_plan)
         say(f"Wrote {pack.evidence / INDEX_FILE}, which lists {len(missing)} things that the pack lacks.")
         say(f"Send the reviewer this digest separately: {digest}")
     return deliver(opened, outputs, as_json=output.json)
@@ -358,7 +357,7 @@ def run_verify(arguments: Layer) -> int:
     options = load_layer(VerifyArguments, arguments)
     verification = verify_pack(options.pack, options.digest)
     as_json = JsonArguments.json in arguments
-    return print_document(verification, lambda: build_verification_document(verification), as_json=as_json)
+    return print_json_or_document(verification, lambda: build_verification_document(verification), as_json=as_json)
 
 
 VERIFY = Command(

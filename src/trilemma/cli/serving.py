@@ -13,7 +13,7 @@ from trilemma.assistant.settings import (
     RouterSettings,
 )
 from trilemma.cli.command import Command, JsonArguments, OutputArguments
-from trilemma.cli.output import ReportOutputs, print_document, print_json, print_report, say, writing_result
+from trilemma.cli.output import ReportOutputs, print_document, print_json, print_json_or_document, say, writing_result
 from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, PATH, TEXT, ValueType, choice
 from trilemma.errors import InputError, suggestion
@@ -253,7 +253,7 @@ def _print_indexing_result(result: "IndexingResult", *, as_json: bool) -> int:
         "Index": f"{result.index}; documents: {result.documents:,}, chunks: {result.chunks:,}",
     }
     rows = [FactRow(name, text) for name, text in facts.items()]
-    print_report(ReportDocument(sections=[ReportSection("", [FactList(rows)])]))
+    print_document(ReportDocument(sections=[ReportSection("", [FactList(rows)])]))
     return result.exit_code
 
 
@@ -274,7 +274,7 @@ def _search(settings: IndexSettings, *, as_json: bool) -> int:
             if excerpt != passage.text:
                 excerpt += "..."
             blocks += [Paragraph(f"{rank}. {passage.label}", bold=True), Paragraph(excerpt, dim=True)]
-        print_report(ReportDocument(sections=[ReportSection("", blocks)]))
+        print_document(ReportDocument(sections=[ReportSection("", blocks)]))
     return 0
 
 
@@ -303,7 +303,9 @@ def run_calibrate(arguments: Layer) -> int:
 
     with StepProgress() as progress:
         result = calibrate(settings, progress)
-    return print_document(result, lambda: build_calibration_document(result), as_json=JsonArguments.json in arguments)
+    return print_json_or_document(
+        result, lambda: build_calibration_document(result), as_json=JsonArguments.json in arguments
+    )
 
 
 CALIBRATE = Command(
@@ -337,7 +339,7 @@ def run_router(arguments: Layer) -> int:
     document = build_router_document(result)
     if page:
         write_report_file(page, [render_html(document).encode()])
-    return print_document(result, lambda: document, as_json=JsonArguments.json in arguments)
+    return print_json_or_document(result, lambda: document, as_json=JsonArguments.json in arguments)
 
 
 ROUTER = Command(

@@ -10,7 +10,7 @@ from trilemma.capacity.settings import CapacitySettings
 from trilemma.cli.capacity import SIZE
 from trilemma.cli.command import Command, JsonArguments, OutputArguments, RunArguments, parse_arguments
 from trilemma.cli.measuring import BENCH, SWEEP, measure, search
-from trilemma.cli.output import print_json, print_result, say
+from trilemma.cli.output import print_json, print_json_or_report, say
 from trilemma.config.schema import Layer, Option, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, PATH
 from trilemma.loadgen.settings import RunSettings
@@ -57,7 +57,7 @@ def run_demo(arguments: Layer) -> int:
         opened = bench.load_result()
         summary = opened.result
         if not as_json:
-            print_result(summary, as_json=False, verbose=verbose)
+            print_json_or_report(summary, as_json=False, verbose=verbose)
         folder = Path(summary.run or "")
         ReportOutputs({"html": folder / "report.html"}).write(opened)
         say(f"The report to hand over is {folder / 'report.html'}.")
@@ -68,14 +68,14 @@ def run_demo(arguments: Layer) -> int:
             search_settings = _announce("What is the highest load that meets it?", SWEEP, SweepSettings, words)
             sweep_summary = search(Sweep(search_settings, folder / "sweep", say, twin=twin))
             if not as_json:
-                print_result(sweep_summary, as_json=False, verbose=verbose)
+                print_json_or_report(sweep_summary, as_json=False, verbose=verbose)
 
     if sweep_summary and sweep_summary.twin_file:
         words = ["size", sweep_summary.twin_file, *shlex.split(DEMO_SIZE_FLAGS)]
         size_settings = _announce("How many replicas would a larger load need?", SIZE, CapacitySettings, words)
         fleet_size = find_size(Path(sweep_summary.twin_file), size_settings).result
         if not as_json:
-            print_result(fleet_size, as_json=False, verbose=verbose)
+            print_json_or_report(fleet_size, as_json=False, verbose=verbose)
     if as_json:
         print_json(msgspec.json.decode(encode_document(summary)) | {"sweep": sweep_summary, "size": fleet_size})
     if not summary.exit_code and fleet_size is None:

@@ -21,7 +21,7 @@ from msgspec.structs import asdict
 from trilemma import __version__
 from trilemma.errors import InputError, TrilemmaError, needs_extra
 from trilemma.loadgen.coordinator import Coordinator, EarlyStopping, RunStatus, WorkerConfig
-from trilemma.loadgen.distributor import RunBudget
+from trilemma.loadgen.distributor import SpendLimiter
 from trilemma.loadgen.messages import ReportedAnswer
 from trilemma.loadgen.monitoring import RunMonitor, SpanReceiver
 from trilemma.loadgen.plan import FunctionAndLoop, RunForecast, RunPlan, find_shortfalls
@@ -130,7 +130,7 @@ class Benchmark:
         self._notify = notify
         self._grader = grader
         self._interrupted = False
-        self._budget = _build_budget(plan)
+        self._spend_limiter = _build_spend_limiter(plan)
 
         salt = secrets.token_hex(8)
         config, subject = plan.build_worker_config(salt, function)
@@ -149,7 +149,7 @@ class Benchmark:
         self.folder = self._writer.path
         self.answers = AnswerStore(self.folder / _TEXTS_FILE if settings.run.keep_text else None)
         config = dataclasses.replace(config, on_answers=self.answers.add)
-        self._coordinator = Coordinator(config, plan.traffic, self._budget, self._writer)
+        self._coordinator = Coordinator(config, plan.traffic, self._spend_limiter, self._writer)
         self._active_coordinator = self._coordinator  # or that of a cold-start probe
 
     @property
@@ -160,7 +160,7 @@ class Benchmark:
     @property
     def committed_usd(self) -> float:
         """The most that the run has cost so far."""
-        return self._budget.committed_usd
+        return self._spend_limiter.committed_usd
 
     def run(self, on_status: Callable[[RunStatus], None] = lambda _: None) -> None:
         """Sends the load, then any cold-start probes, and scores the answers. However it ends, the run is stored."""
@@ -331,22 +331,22 @@ class Benchmark:
             entry.prices = msgspec.to_builtins(self._plan.prices[entry.name])
 
 
-def _build_budget(plan: RunPlan) -> RunBudget:
+def _build_spend_limiter(plan: RunPlan) -> SpendLimiter:
     limit_usd = plan.settings.run.max_spend
-    budget = RunBudget(plan.prices, limit_usd, time.time())
+    spend_limiter = SpendLimiter(plan.prices, limit_usd, time.time())
     if limit_usd is None:
-        return budget
+        return spend_limiter
     if None in plan.prices.values():
         raise InputError("--max-spend needs a price, and none is known; give --price-input and --price-output")
     traffic = plan.traffic
     sent_at_once = traffic.concurrency or 1
     if traffic.window.requests:
         sent_at_once = min(sent_at_once, traffic.window.requests)
-    first_usd = sum(map(budget.worst_case_usd, itertools.islice(traffic.requests(), sent_at_once)))
+    first_usd = sum(map(spend_limiter.worst_case_usd, itertools.islice(traffic.requests(), sent_at_once)))
     if first_usd > limit_usd:
         first = "one request" if sent_at_once == 1 else f"the first {sent_at_once:,} requests"
         raise UnaffordableError(f"--max-spend is less than {first} may cost ({format_usd(first_usd)}); raise it")
-    return budget
+    return spend_limiter
 
 
 def _build_span_receiver(plan: RunPlan) -> SpanReceiver | None:

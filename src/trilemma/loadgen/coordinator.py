@@ -26,7 +26,7 @@ from trilemma.loadgen.distributor import (
     LOOKAHEAD_S,
     Distributor,
     FailFast,
-    RunBudget,
+    SpendLimiter,
     WorkerShare,
     estimate_workers,
     max_useful_workers,
@@ -111,14 +111,14 @@ class RunStatus:
 class Coordinator:
     """Runs one load on a pool of workers, which it enlarges if they are busy."""
 
-    def __init__(self, config: WorkerConfig, traffic: Traffic, budget: RunBudget, writer: RunWriter) -> None:
+    def __init__(self, config: WorkerConfig, traffic: Traffic, spend_limiter: SpendLimiter, writer: RunWriter) -> None:
         self._config = config
         self._traffic = traffic
-        self._budget = budget
+        self._spend_limiter = spend_limiter
         self._writer = writer
         self._manifest = writer.manifest
         self._credentials = config.get_credentials()
-        self._distributor = Distributor(traffic, budget)
+        self._distributor = Distributor(traffic, spend_limiter)
         self._fail_fast = FailFast()
         if config.workers:
             self._max_workers = min(config.workers, traffic.concurrency or traffic.max_in_flight or config.workers)
@@ -187,11 +187,11 @@ class Coordinator:
             self._traffic, window=window, concurrency=1, rate=None, stages=(), trace=None, budget_s=None
         )
         request = replace(request, index=self._distributor.next_index + number)
-        probe = Coordinator(config, traffic, self._budget, self._writer)
-        probe._distributor = Distributor(traffic, self._budget, itertools.repeat(request))
+        probe = Coordinator(config, traffic, self._spend_limiter, self._writer)
+        probe._distributor = Distributor(traffic, self._spend_limiter, itertools.repeat(request))
         probe._origin_ns = self._origin_ns
         probe._manifest = replace(self._manifest, generator=GeneratorStats(), ending=RunEnding.UNFINISHED)
-        self._budget.release_reservations()
+        self._spend_limiter.release_reservations()
         return probe
 
     @property
@@ -251,7 +251,7 @@ class Coordinator:
         starts_s = [report.oldest_start_s for report in self._latest_reports() if report.oldest_start_s is not None]
         if self._distributor.complete:
             self._stop(RunEnding.COMPLETE, grace_s=self._config.grace_s)
-        elif self._budget.overcommitted or self._distributor.budget_exhausted:
+        elif self._spend_limiter.overcommitted or self._distributor.spend_limit_reached:
             # The requests in flight are paid for, so they may finish.
             self._stop(RunEnding.MAX_SPEND, grace_s=self._config.setup.timeout_s + 1)
         elif self._fail_fast.should_stop(now_s, min(starts_s, default=None)):
@@ -308,7 +308,7 @@ class Coordinator:
             now_s=self._now_s,
             in_flight=sum(report.in_flight for report in reports),
             workers=len(reports),
-            spent_usd=self._budget.spent_usd,
+            spent_usd=self._spend_limiter.spent_usd,
             records=self._new_records,
             finished_until_s=min(finished_s, default=0.0),
             window=self._final_window or self._manifest.window,

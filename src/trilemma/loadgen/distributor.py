@@ -20,14 +20,14 @@ from trilemma.workload.requests import PlannedRequest
 from trilemma.workload.traffic import Traffic
 
 LOOKAHEAD_S = 1.0  # how long before its due time a request is assigned
-_MIN_LOOKAHEAD_S = 0.3  # a request that is due sooner than this cannot wait for the budget
+_MIN_LOOKAHEAD_S = 0.3  # a request that is due sooner than this cannot wait for room under --max-spend
 _MAX_ASSIGNED_AT_ONCE = 2000
 _MAX_SPARE_REQUESTS = 256  # that a closed loop's worker holds ready
 _MAX_SPARE_BYTES = 8 * 10**6
 _MAX_OVERDUE_REQUESTS = 20_000  # more would only fill memory
 _MAX_OVERDUE_BYTES = 40 * 10**6
 _RATE_SMOOTHING_S = 0.2
-# Until a server has counted a prompt, the budget allows for words that its tokenizer splits.
+# Until a server has counted a prompt, the spend limit allows for words that its tokenizer splits.
 _INPUT_TOKEN_MARGIN = 1.1
 
 # What one worker carries with room to spare. If these are wrong, the coordinator adds workers during the run.
@@ -68,9 +68,11 @@ class WorkerShare:
 class Distributor:
     """Shares one stream of requests among the workers a little ahead of time, and knows when the run is complete."""
 
-    def __init__(self, traffic: Traffic, budget: "RunBudget", requests: Iterator[PlannedRequest] | None = None) -> None:
+    def __init__(
+        self, traffic: Traffic, spend_limiter: "SpendLimiter", requests: Iterator[PlannedRequest] | None = None
+    ) -> None:
         self._traffic = traffic
-        self._budget = budget
+        self._spend_limiter = spend_limiter
         self._window = traffic.window
         self._moved_window: Window | None = None
         self._requests = requests or traffic.requests()
@@ -84,7 +86,7 @@ class Distributor:
         self._measured_assigned = 0
         self._measured_ended = 0
         self._warmups_left = traffic.window.warmup_requests
-        self._out_of_budget = False
+        self._is_at_spend_limit = False
         self.shares: list[WorkerShare] = []
 
     @property
@@ -106,9 +108,9 @@ class Distributor:
         return all_assigned and self._measured_ended == self._measured_assigned
 
     @property
-    def budget_exhausted(self) -> bool:
+    def spend_limit_reached(self) -> bool:
         """Whether the money is gone, and all that was assigned has ended or can never start."""
-        if not self._out_of_budget:
+        if not self._is_at_spend_limit:
             return False
         all_quota_granted = sum(share.quota for share in self.shares) == self._window.requests
         return all(
@@ -150,7 +152,7 @@ class Distributor:
                 self._measured_ended += 1
             elif record.phase is Phase.WARMUP:
                 self._warmups_left -= 1
-        self._budget.settle(records)
+        self._spend_limiter.settle(records)
 
     def move_window(self, window: Window) -> None:
         """Changes the window. The change must lie over `LOOKAHEAD_S` ahead, so no assigned request changes phase."""
@@ -172,7 +174,7 @@ class Distributor:
             if request is None:
                 # Until the last moment, the requests in flight may yet cost less than was reserved for them.
                 if due_s < now_s + _MIN_LOOKAHEAD_S:
-                    self._out_of_budget = True
+                    self._is_at_spend_limit = True
                 break
             if self._phase_when_due(request) is Phase.MEASURE:
                 self._measured_assigned += 1
@@ -194,7 +196,7 @@ class Distributor:
                 request = self._take_next()
                 if request is None:
                     if self._leaves_a_slot_empty(batches, now_s):
-                        self._out_of_budget = True
+                        self._is_at_spend_limit = True
                     return batches
                 batch.append(request)
         return batches
@@ -206,9 +208,9 @@ class Distributor:
         )
 
     def _take_next(self) -> PlannedRequest | None:
-        """Returns the next request of the stream, or None if the budget has no room for it."""
+        """Returns the next request of the stream, or None if --max-spend has no room for it."""
         request = self._next_request
-        if self._out_of_budget or not self._budget.reserve(request):
+        if self._is_at_spend_limit or not self._spend_limiter.reserve(request):
             return None
         self._next_request = next(self._requests)
         return request
@@ -251,7 +253,7 @@ class _SpendReservation(NamedTuple):
     used_usd: float = 0.0
 
 
-class RunBudget:
+class SpendLimiter:
     """Keeps a run under --max-spend: a request or a whole task is assigned only if its worst case still fits."""
 
     def __init__(

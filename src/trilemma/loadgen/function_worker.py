@@ -365,7 +365,7 @@ class FunctionInvocation:
         record.error_message = quote(message) if message else message
         record.finish_reason = None if failure else "returned"
         record.start_s = round(max(0, start_ns) / 1e9, 6)
-        record.send_lag_ms = ns_to_ms(start_ns + self._prepared.held_ns - self._prepared.ready_at)
+        record.send_lag_ms = ns_to_ms(start_ns + self._prepared.held_ns - self._prepared.ready_ns)
         record.e2e_ms = ns_to_ms(at - self.started_at)
         record_reply(record, reply, self.started_at)
         if not self._output.has_text and reply.usage.input is None and reply.usage.output is None:

@@ -1,7 +1,8 @@
 """The worker process that sends HTTP requests, and times each from its first byte to its record.
 
 A token's path is `net/poller.py`, `net/reader.py`, `net/connection.py`, `HttpCall.on_response` and
-`protocols/reply.py`. Profile before you add a call to it. Times called `at` are readings of `perf_counter_ns`.
+`protocols/reply.py`. Profile before you add a call to it. Times called `at` are readings of `perf_counter_ns`,
+and those that end in `_ns` are durations or count from the start of the run.
 
 The coordinator starts it as `python -m trilemma.loadgen.http_worker CHANNEL_FD kernel|clock`.
 """
@@ -402,7 +403,7 @@ class HttpCall:
         record = self.record
         start_ns = self.started_at - self._worker.origin
         record.start_s = round(max(0, start_ns) / 1e9, 6)
-        record.send_lag_ms = ns_to_ms(start_ns + self._prepared.held_ns - self._prepared.ready_at)
+        record.send_lag_ms = ns_to_ms(start_ns + self._prepared.held_ns - self._prepared.ready_ns)
         record.e2e_ms = ns_to_ms(at - self.started_at)
         reply = self._reply
         if reply is None:

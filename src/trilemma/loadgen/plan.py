@@ -380,10 +380,7 @@ def _may_limit_output_below(segment: Segment, tokens: int) -> bool:
 
 
 class RequestsAndCost(msgspec.Struct):
-    """A number of requests and their price.
-
-    Both are null where they depend on the server's speed, and `usd` is null where no price is known.
-    """
+    """A number of requests and their price."""
 
     requests: int | None  # null where it depends on the server's speed
     usd: float | None  # null then too, and where no price is known
@@ -399,9 +396,8 @@ class TargetRequirement(RequestsAndCost):
 class RunForecast(msgspec.Struct, kw_only=True):
     """What `bench --dry-run` answers. Prices assume that every reply runs to its limit, and that nothing is cached.
 
-    Prices assume the requested lengths, with every reply running to its limit and nothing cached. Where there are
-    tasks, a request here is a whole task. A run with a `budget_s` chooses its own length, so its warm-up, its window
-    and `most` are what it sends if it uses the whole budget.
+    Where there are tasks, a request here is a whole task. A run with a `budget_s` chooses its own length, so its
+    warm-up, its window and `most` are what it sends if it uses the whole budget.
     """
 
     dry_run: bool = True

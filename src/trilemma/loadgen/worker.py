@@ -56,7 +56,7 @@ class PreparedCall(NamedTuple):
 
     record: Record
     payload: Any
-    ready_at: int  # when it should have been sent, since the run began
+    ready_ns: int  # when it should have been sent, since the run began
     held_ns: int = 0  # how long it waited for a slot
     keeps_answer: bool = False
 
@@ -134,10 +134,10 @@ class LoadWorker(ABC):
             if next_step_at:
                 self.call_at(next_step_at, partial(self._send_step, task, next_step_at - self.origin))
         if not record.continues:
-            freed_at = at - self.origin
+            freed_ns = at - self.origin
             if record.error and record.status is None and record.e2e_ms * MS < _RECONNECT_PAUSE_NS:
-                freed_at += _RECONNECT_PAUSE_NS
-            self._pacer.free(record.phase, freed_at)
+                freed_ns += _RECONNECT_PAUSE_NS
+            self._pacer.free(record.phase, freed_ns)
         self._add_record(record)
         if call in self._answers_wanted:
             self._add_answer(record, call.answer, *self._answers_wanted.pop(call))
@@ -208,11 +208,11 @@ class LoadWorker(ABC):
         sends_left = self._poller.ready_count // _READS_PER_SEND
         give_way_at = began_at + self._time_for_sending_ns(began_at)
         while True:
-            next_at = pacer.next_at()
-            if next_at is None:
+            next_ready_ns = pacer.next_ready_ns()
+            if next_ready_ns is None:
                 break
-            if next_at + origin > now:
-                wait_ns = min(wait_ns, next_at + origin - now)
+            if next_ready_ns + origin > now:
+                wait_ns = min(wait_ns, next_ready_ns + origin - now)
                 break
             if sends_left <= 0 and now > give_way_at:
                 wait_ns = 0
@@ -240,25 +240,25 @@ class LoadWorker(ABC):
         return max(MS, usual_ns)
 
     def _send(self, due: "DueRequest") -> None:
-        request, payload, phase, ready_at, held_ns = due
+        request, payload, phase, ready_ns, held_ns = due
         if request.steps:
-            self._send_step(self._create_task(request, phase), ready_at, held_ns)
+            self._send_step(self._create_task(request, phase), ready_ns, held_ns)
             return
         record = _create_record(request, phase, self._setup.segments[request.segment])
         keeps_answer = self._setup.keeps_text or request.case is not None
-        prepared = PreparedCall(record, payload, ready_at, held_ns, keeps_answer)
+        prepared = PreparedCall(record, payload, ready_ns, held_ns, keeps_answer)
         self._start_call(prepared, None, (request, None) if keeps_answer else None)
 
     def _create_task(self, request: PlannedRequest, phase: Phase) -> "MultiCallTask":
         segment = self._setup.segments[request.segment]
         return MultiCallTask(request, phase, segment, self._composer, sends_history=self._setup.sends_history)
 
-    def _send_step(self, task: "MultiCallTask", ready_at: int, held_ns: int = 0) -> None:
+    def _send_step(self, task: "MultiCallTask", ready_ns: int, held_ns: int = 0) -> None:
         if self._stop_at is not None:
             return
         for record, model_request in task.next_calls():
             payload = self._build_payload(task.request, model_request)
-            prepared = PreparedCall(record, payload, ready_at, held_ns, keeps_answer=True)
+            prepared = PreparedCall(record, payload, ready_ns, held_ns, keeps_answer=True)
             self._start_call(prepared, task, (task.request, model_request) if self._setup.keeps_text else None)
 
     def _start_call(
@@ -348,7 +348,7 @@ class DueRequest(NamedTuple):
     request: PlannedRequest
     payload: Any
     phase: Phase
-    ready_at: int  # when it was due and had a slot
+    ready_ns: int  # when it was due and had a slot
     held_ns: int  # how long it waited for that slot
 
 
@@ -365,7 +365,7 @@ class Pacer:
         self._window = window
         self._queue: deque[tuple[int | None, PlannedRequest, Any]] = deque()  # the due time, request and payload
         self._slots: int | None = None
-        self._freed_at: list[int] = []  # a heap, with a time for each free slot
+        self._freed_ns: list[int] = []  # a heap, with a time for each free slot
         self._quota: int | None = None
         self._is_only_worker = False
         self.in_flight = 0
@@ -380,7 +380,7 @@ class Pacer:
     @property
     def starved(self) -> bool:
         """Whether a slot is free, and there is no request that may fill it."""
-        return bool(self._freed_at) and (not self._queue or self.measured_started == self._quota)
+        return bool(self._freed_ns) and (not self._queue or self.measured_started == self._quota)
 
     def accept(self, assignment: Assignment, build_payload: Callable[[PlannedRequest], Any]) -> None:
         """Queues an assignment's requests, and adopts its limits."""
@@ -395,8 +395,8 @@ class Pacer:
 
     def add(self, request: PlannedRequest, payload: Any) -> None:
         """Queues one request. Requests are added in the order in which they are due."""
-        due_at = None if request.due_s is None else round(request.due_s * 1e9)
-        self._queue.append((due_at, request, payload))
+        due_ns = None if request.due_s is None else round(request.due_s * 1e9)
+        self._queue.append((due_ns, request, payload))
 
     def clear(self) -> None:
         """Drops the requests that have not been sent."""
@@ -406,22 +406,22 @@ class Pacer:
         """Sets how many requests may be in flight."""
         self._slots = slots
         free = max(0, slots - self.in_flight)
-        if free != len(self._freed_at):
-            candidates = self._freed_at + [_UNUSED_SLOT] * free
-            self._freed_at = sorted(candidates[:free])
+        if free != len(self._freed_ns):
+            candidates = self._freed_ns + [_UNUSED_SLOT] * free
+            self._freed_ns = sorted(candidates[:free])
 
-    def next_at(self) -> int | None:
+    def next_ready_ns(self) -> int | None:
         """Returns when `take` may next release a request, or None if it must wait for a request or a slot."""
-        if not self._queue or (self._slots is not None and not self._freed_at):
+        if not self._queue or (self._slots is not None and not self._freed_ns):
             return None
-        return max(self._queue[0][0] or 0, self._freed_at[0] if self._freed_at else 0)
+        return max(self._queue[0][0] or 0, self._freed_ns[0] if self._freed_ns else 0)
 
     def take(self, now: int) -> DueRequest | None:
         """Releases the next request, if it is due and may be sent."""
-        ready_at = self.next_at()
-        if ready_at is None or ready_at > now:
+        ready_ns = self.next_ready_ns()
+        if ready_ns is None or ready_ns > now:
             return None
-        due_at, request, payload = self._queue[0]
+        due_ns, request, payload = self._queue[0]
         phase = self._window.phase_at(now / 1e9 if request.due_s is None else request.due_s)
         if request.index < self._window.warmup_requests:
             phase = Phase.WARMUP
@@ -431,29 +431,29 @@ class Pacer:
             return None  # the load goes on only for the sake of measured requests
 
         self._queue.popleft()
-        if self._freed_at and heapq.heappop(self._freed_at) == _UNUSED_SLOT and due_at is None:
-            ready_at = now  # a closed loop's first requests have no deadline to miss
+        if self._freed_ns and heapq.heappop(self._freed_ns) == _UNUSED_SLOT and due_ns is None:
+            ready_ns = now  # a closed loop's first requests have no deadline to miss
         self.in_flight += 1
         if phase is Phase.MEASURE:
             self.measured_started += 1
             self.measured_open += 1
-        held_ns = 0 if due_at is None else ready_at - due_at
-        return DueRequest(request, payload, phase, ready_at, held_ns)
+        held_ns = 0 if due_ns is None else ready_ns - due_ns
+        return DueRequest(request, payload, phase, ready_ns, held_ns)
 
-    def free(self, phase: Phase, at: int) -> None:
-        """Frees the slot of a request that has ended, from the time `at`."""
+    def free(self, phase: Phase, freed_ns: int) -> None:
+        """Frees the slot of a request that has ended, from the time `freed_ns`."""
         self.in_flight -= 1
         if phase is Phase.MEASURE:
             self.measured_open -= 1
-        if self._slots is not None and self.in_flight + len(self._freed_at) < self._slots:
-            heapq.heappush(self._freed_at, at)
+        if self._slots is not None and self.in_flight + len(self._freed_ns) < self._slots:
+            heapq.heappush(self._freed_ns, freed_ns)
 
-    def take_held_since(self, at: int) -> list[tuple[PlannedRequest, Phase]]:
-        """Removes and returns the requests that were due by `at` and still have no slot."""
+    def take_held_since(self, since_ns: int) -> list[tuple[PlannedRequest, Phase]]:
+        """Removes and returns the requests that were due by `since_ns` and still have no slot."""
         held = []
-        while self._slots is not None and not self._freed_at and self._queue:
-            due_at, request, _ = self._queue[0]
-            if due_at is None or due_at > at:
+        while self._slots is not None and not self._freed_ns and self._queue:
+            due_ns, request, _ = self._queue[0]
+            if due_ns is None or due_ns > since_ns:
                 break
             self._queue.popleft()
             held.append((request, self._window.phase_at(request.due_s or 0.0)))

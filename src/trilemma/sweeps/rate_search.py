@@ -44,14 +44,26 @@ _NEAR_SCORE = 0.9
 _FAILED_SCORE = 0.5  # of a stage that failed although its figures kept the limits
 _DEFAULT_MARGIN = 0.3  # from the crossing, where a stage's interval has no end
 _MIN_SCORE_OFFSET = 0.12  # from the crossing, of a stage that is placed for the line
+_NEAR_MISS_SCORE = -2 * _MIN_SCORE_OFFSET  # above it, a somewhat faster stage may fail
+
+_NEAR_CEILING = 0.97  # a rate above this share of the ceiling leaves no room for a faster stage
 
 _MARGIN_FACTOR = 1.3  # times the expected half-width of a stage's interval
 _MAX_STRETCHED_OFFSET = 0.55
 _MIN_FINE_RATE = 0.83  # of the crossing's rate
 _MIN_LINE_RATE = 0.75  # likewise; further down, the scores level off
 _QUEUE_CYCLE_REQUESTS = 8.0  # divided by the spare share of saturation squared
+_GENERATOR_HEADROOM = 0.8  # the share that is used of a rate at which the load generator fell behind
+_COARSE_NEAR_CEILING = 0.93  # like `_NEAR_CEILING`, for the short stages
+_FIRST_PASS_RATE = 0.6  # of the slowest stage's rate, where the scores do not show a rate that should pass
+_LOWEST_PASS_RATE = 0.3  # of the crossing's rate, while no stage has passed
+_SIMILAR_WINDOW = 0.7  # a stage is about as long as another from this share of its length
 _IDLE_IN_FLIGHT = 0.1  # requests on each replica
 _NO_IMPROVEMENT = 0.05
+
+# Where a stage is placed between two rates, as a share of the way from the lower to the upper.
+_PASS_PLACES = (0.3, 0.8)
+_FAIL_PLACES = (0.2, 0.75)
 
 _MIN_LINE_POINTS = 4
 _PRIOR_STAGES = 3  # the weight of the stages' intervals, as a first guess of their scatter
@@ -62,10 +74,7 @@ _LINE_GRID_POINTS = 600
 
 
 class MaxRate(msgspec.Struct):
-    """The highest rate that meets every target, in requests a second, with its confidence interval.
-
-    `value` is null if no rate met the targets, `low` if none surely did, and `high` if none surely did not.
-    """
+    """The highest rate that meets every target, in requests a second, with its confidence interval."""
 
     value: float | None = None  # null if no rate met the targets
     low: float | None = None  # null if no rate surely met them
@@ -108,7 +117,7 @@ class RateSearch:
     ) -> None:
         self._saturation = saturation
         self._replicas = replicas
-        self._alone = unloaded_stage
+        self._unloaded_stage = unloaded_stage
         points = [_score_stage(stage) for stage in stages if not stage.generator_saturated]
         self._points = sorted(points, key=lambda point: point.rate)
         self._asymptote = 1.03 * max([saturation.value, *(point.rate for point in points)])
@@ -117,7 +126,7 @@ class RateSearch:
         too_fast = sorted(stage.rate or 0.0 for stage in stages if stage.generator_saturated)
         too_fast = [rate for rate in too_fast if all(rate > point.rate for point in points)]
         self.generator_limit = too_fast[0] if len(too_fast) > 1 else None
-        self.ceiling = min(_MAX_LOAD * saturation.value, 0.8 * (self.generator_limit or math.inf))
+        self.ceiling = min(_MAX_LOAD * saturation.value, _GENERATOR_HEADROOM * (self.generator_limit or math.inf))
 
     @cached_property
     def max_rate(self) -> MaxRate:
@@ -147,7 +156,7 @@ class RateSearch:
     @property
     def is_missed_alone(self) -> bool:
         """Whether a target fails even with one request at a time."""
-        return bool(self._alone.missed_alone)
+        return bool(self._unloaded_stage.missed_alone)
 
     @property
     def highest_met(self) -> float | None:
@@ -181,7 +190,7 @@ class RateSearch:
         failed = [judgment for judgment in slowest.targets if judgment.verdict is Verdict.FAIL]
         if not self._has_reached_floor:
             return [judgment for judgment in failed if self._are_replies_too_long(slowest, judgment)]
-        return [judgment for judgment in failed if judgment.full_name in self._alone.missed_alone] or failed
+        return [judgment for judgment in failed if judgment.full_name in self._unloaded_stage.missed_alone] or failed
 
     def next_coarse_rate(self) -> float | None:
         """Returns the next rate for a short stage, or None once the crossing is roughly known."""
@@ -198,7 +207,7 @@ class RateSearch:
             return None
         missed = self.lowest_missed_above(met)
         if missed is None:
-            return min(self.ceiling, (met + saturation) / 2) if met < 0.93 * self.ceiling else None
+            return min(self.ceiling, (met + saturation) / 2) if met < _COARSE_NEAR_CEILING * self.ceiling else None
         return math.sqrt(met * missed) if missed > _BRACKET_RATIO * met else None
 
     def surely_failing_rate(self) -> float | None:
@@ -225,18 +234,27 @@ class RateSearch:
         if high - low < _PRECISION * value and len(self._points) >= _MIN_STAGES_TO_END:
             return None
 
-        can_fail = any(point.score > -2 * _MIN_SCORE_OFFSET for point in self._points) and value < self.ceiling
+        came_near_a_limit = any(point.score > _NEAR_MISS_SCORE for point in self._points)
+        can_fail = came_near_a_limit and value < self.ceiling
+        width_below = value - low
         width_above = high - value if can_fail else 0.0
-        if can_pass and low and not can_fail and value < 0.97 * self.ceiling and value - low < self.ceiling - value:
+        has_passed = low > 0
+
+        # While the targets are met with ease, a faster stage tells more than one that narrows the interval from below.
+        has_room_to_climb = value < _NEAR_CEILING * self.ceiling and width_below < self.ceiling - value
+        if can_pass and has_passed and not can_fail and has_room_to_climb:
             return min(self.ceiling, (value + self._saturation.value) / 2)
         if not can_pass and width_above < _PRECISION * value:
             return min(value, self.ceiling)
-        needs_pass_first = not low and (is_last or len(self._points) > _MIN_STAGES_TO_END)
+
+        is_running_out = is_last or len(self._points) > _MIN_STAGES_TO_END
+        needs_pass_first = is_running_out and not has_passed
         if can_pass and can_fail and not needs_pass_first:
             rate = self._rate_for_line(value)
             if rate:
-                return min(self.ceiling, max(rate, (1 - _PRECISION) * low, _MIN_FINE_RATE * value))
-        if can_pass and value - low >= width_above:
+                lowest_useful = max((1 - _PRECISION) * low, _MIN_FINE_RATE * value)
+                return min(self.ceiling, max(rate, lowest_useful))
+        if can_pass and width_below >= width_above:
             return self._rate_likely_to_pass(low, value, seconds)
         return self._rate_likely_to_fail(value, value + width_above, seconds)
 
@@ -244,10 +262,10 @@ class RateSearch:
         """Returns a rate between the highest pass and the crossing, below any that such a stage left undecided."""
         nearest = self._nearest_point(value)
         margin = _score_margin(nearest.high - nearest.score, nearest.stage.window_s, seconds)
-        rate = self._rate_at_score(-margin) or 0.6 * self._points[0].rate
+        rate = self._rate_at_score(-margin) or _FIRST_PASS_RATE * self._points[0].rate
         upper = min([value, *(rate for rate in self._undecided_rates(seconds) if rate > low)])
-        lower = low or 0.3 * upper
-        return min(self.ceiling, float(np.clip(rate, lower + 0.3 * (upper - lower), upper - 0.2 * (upper - lower))))
+        lower = low or _LOWEST_PASS_RATE * upper
+        return min(self.ceiling, _place_between(rate, lower, upper, _PASS_PLACES))
 
     def _rate_likely_to_fail(self, value: float, upper: float, seconds: float) -> float:
         """Returns a rate between the crossing and `upper`, above any that such a stage left undecided."""
@@ -255,7 +273,7 @@ class RateSearch:
         margin = _score_margin(nearest.score - nearest.low, nearest.stage.window_s, seconds)
         rate = self._rate_at_score(margin) or upper
         lower = max([value, *(rate for rate in self._undecided_rates(seconds) if rate < upper)])
-        return float(np.clip(rate, lower + 0.2 * (upper - lower), upper - 0.25 * (upper - lower)))
+        return _place_between(rate, lower, upper, _FAIL_PLACES)
 
     def _nearest_point(self, rate: float) -> _ScoredStage:
         """Returns the stage that is nearest to a rate, where a longer stage counts as nearer."""
@@ -266,7 +284,7 @@ class RateSearch:
         return [
             point.rate
             for point in self._points
-            if point.stage.verdict is Verdict.UNDECIDED and point.stage.window_s > 0.7 * seconds
+            if point.stage.verdict is Verdict.UNDECIDED and point.stage.window_s > _SIMILAR_WINDOW * seconds
         ]
 
     def _rate_for_line(self, value: float) -> float | None:
@@ -340,7 +358,7 @@ class RateSearch:
         slowest, *others = self._points
         targets = slowest.stage.targets
         missed = {judgment.full_name for judgment in targets if log_excess(judgment, judgment.measured) > 0}
-        if missed & set(self._alone.missed_alone) and slowest.rate < _LIGHT_LOAD * self._saturation.value:
+        if missed & set(self._unloaded_stage.missed_alone) and slowest.rate < _LIGHT_LOAD * self._saturation.value:
             return True
         is_idle = slowest.rate * slowest.stage.latency_s < _IDLE_IN_FLIGHT * self._replicas
         faster = next((point for point in others if point.rate > 1.5 * slowest.rate), None)
@@ -349,7 +367,7 @@ class RateSearch:
     def _are_replies_too_long(self, stage: SweepStage, judgment: Judgment) -> bool:
         """Returns whether an e2e target would fail even with a TTFT of 0 and an idle server's TPOT."""
         target = judgment.parse_target()
-        idle_tpot_ms = self._alone.pace.token_ms
+        idle_tpot_ms = self._unloaded_stage.pace.token_ms
         if target.metric != "e2e" or target.scope or stage.failed or not (idle_tpot_ms and stage.latency_ms):
             return False
         max_ttft_ms = stage.latency_ms["ttft"].max
@@ -375,6 +393,12 @@ class RateSearch:
         around = slice(after - 1, after + 1)
         stretched = [self._stretch(rate) for rate in rates[around]]
         return self._unstretch(float(np.interp(score, scores[around], stretched)))
+
+
+def _place_between(rate: float, lower: float, upper: float, places: tuple[float, float]) -> float:
+    """Returns the rate, moved if need be into the part between `lower` and `upper` that `places` allows."""
+    first, last = (lower + place * (upper - lower) for place in places)
+    return float(np.clip(rate, first, last))
 
 
 def _score_stage(stage: SweepStage) -> _ScoredStage:
