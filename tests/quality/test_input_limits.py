@@ -75,7 +75,7 @@ def test_a_pattern_with_many_small_counts_is_accepted():
 
 
 def test_bench_says_which_answers_ran_out_of_time_and_scores_the_rest(serve, bench, monkeypatch):
-    monkeypatch.setattr("trilemma.loadgen.bench._MAX_SLOW_TIMEOUTS", 1)
+    monkeypatch.setattr("trilemma.loadgen.grading._MAX_SLOW_TIMEOUTS", 1)
     answers = [NEAR_MISS, NEAR_MISS + "!", NEAR_MISS + "!!", "aa", "b"]
     golden({"prompt": json.dumps(answer), "schema": {"pattern": BACKTRACKS}} for answer in answers)
     run = bench(serve(saying(lambda call: call.prompt)).url, "--golden golden.jsonl --requests 5 --concurrency 1")

@@ -204,7 +204,7 @@ def test_a_judge_gets_each_answer_once_and_never_the_servers_key(serve, bench, m
 
 
 def test_a_judge_that_is_down_leaves_quality_undecided_and_keeps_the_run(serve, bench, monkeypatch):
-    monkeypatch.setattr("trilemma.loadgen.bench._JUDGE_RETRIES", 0)
+    monkeypatch.setattr("trilemma.loadgen.grading._JUDGE_RETRIES", 0)
     golden([{"prompt": "Double 1", "judge": "right"}])
     with closed_port() as port:
         flags = (

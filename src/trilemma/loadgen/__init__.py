@@ -21,6 +21,7 @@ settings that a run stores.
 The other modules:
 
 - `settings`, `endpoint` and `credentials`: which server is measured, how it is called, and which keys it may get.
+- `grading`: how the answers to a golden set are kept and scored.
 - `messages`: what the coordinator and its workers send each other.
 - `function_worker` and `cluster`: a worker that calls a Python function, and workers on a Ray cluster.
 - `monitoring`, `engine_metrics` and `engine_info`: what is read from the server and this machine beside the load.

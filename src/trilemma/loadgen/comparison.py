@@ -17,9 +17,10 @@ from trilemma.analysis.stored_runs import MAX_VARIANTS, figures_to_compare, refu
 from trilemma.config.schema import Layer, Overrides
 from trilemma.config.values import Origin, Scope, ValueSource
 from trilemma.errors import InputError
-from trilemma.loadgen.bench import Benchmark, UnaffordableError, build_grader
+from trilemma.loadgen.bench import Benchmark, UnaffordableError
 from trilemma.loadgen.coordinator import RunStatus
 from trilemma.loadgen.credentials import apply_variant
+from trilemma.loadgen.grading import build_grader
 from trilemma.loadgen.plan import RunForecast, RunPlan
 from trilemma.loadgen.settings import IGNORED_BY_COMPARISON, EndpointSettings, ExecutionSettings, Notify, RunSettings
 from trilemma.net.url import Url
