@@ -145,9 +145,8 @@ def test_a_sweep_counts_what_the_row_says(throughput):
 
 def test_compare_counts_the_input_tokens_of_embeddings(cli):
     records = [record(index, None, (), e2e_ms=20.0, output_tokens=0) for index in range(400)]
-    manifest = {"settings": {"api": "embeddings"}}
     for folder in ("a", "b"):
-        stored(folder, records, "throughput.tokens>500/s", **manifest)
+        stored(folder, records, "throughput.tokens>500/s", settings={"api": "embeddings"})
     measured = cli("report a --json").at("targets.0.measured")
     assert measured == pytest.approx(1000, rel=0.02)
     assert cli("compare a b --json").json["changes"]["throughput.tokens"]["first"] == pytest.approx(measured)

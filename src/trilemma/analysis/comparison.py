@@ -48,6 +48,8 @@ _FORWARDED_WARNINGS = {
     *("unexpected_cache_hits", "golden_truncated", "energy_unknown", "volume_untested", "tokens_estimated"),
     *("cached_share_unknown", "kv_cache_full", "preemptions"),
 }
+
+# The stored settings that have keys of their own. One that is declared `stored` is compared without an entry here.
 _LOAD_SETTINGS = ("rate", "arrival", "concurrency", "max_in_flight", "trace_digest", "speed")
 _WORKLOAD_SETTINGS = (
     *("input_tokens", "output_tokens", "prompts_digest", "golden_digest", "golden_rules", "share", "salt_prompts"),
@@ -485,10 +487,12 @@ def read_conditions(summary: Summary) -> dict[str, RunCondition]:
     add(ConditionKind.WORKLOAD, (*_LOAD_SETTINGS, *_WORKLOAD_SETTINGS), summary.raw_settings)
     add(ConditionKind.METHOD, _METHOD_SETTINGS, summary.raw_settings)
     add(ConditionKind.SET_UP, _SET_UP_SETTINGS, summary.raw_settings)
+    add(ConditionKind.SET_UP, list(summary.settings.options), summary.settings.options)
     add(ConditionKind.ADDRESS, ["url"], summary.raw_settings)
     for name, segment in summary.segments.items():
         add(ConditionKind.WORKLOAD, _WORKLOAD_SETTINGS, segment.raw_settings, prefix=f"{name}: ")
         add(ConditionKind.SET_UP, _SET_UP_SETTINGS, segment.raw_settings, prefix=f"{name}: ")
+        add(ConditionKind.SET_UP, list(segment.settings.options), segment.settings.options, prefix=f"{name}: ")
     for name in EXECUTOR_FACTS:
         fact = summary.disclosure[name]
         conditions[name] = RunCondition(ConditionKind.SET_UP, None if fact == NOT_DISCLOSED else fact.value)

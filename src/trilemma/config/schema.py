@@ -20,6 +20,7 @@ import functools
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import msgspec
@@ -33,6 +34,8 @@ S = TypeVar("S", bound="Settings")
 
 # A setting, given as its attribute on the class, such as `TrafficSettings.rate`, or as its SettingField.
 Setting = object
+
+_DIGEST_CHARACTERS = 16
 
 
 class Section(NamedTuple):
@@ -62,6 +65,7 @@ class Option:
     positional: bool = False
     bare: str | None = None  # the value of a flag that is given without one
     peer_flags: tuple[str, ...] = ()  # what other tools call this flag
+    stored: bool = False  # it bears on a run's figures, so `describe_stored` puts it in the run's manifest
     # Each of these replaces what follows from the field's name and its section.
     name: str | None = None
     flag: str | None = None
@@ -317,6 +321,36 @@ def inherited_values(settings: Settings, subclass: type[Settings]) -> dict[str, 
     values = msgspec.structs.asdict(settings.without_sources())
     inherited = set(subclass.__struct_fields__) - set(subclass.__annotations__)
     return {name: value for name, value in values.items() if name in inherited}
+
+
+def describe_stored(settings: Settings) -> dict[str, object]:
+    """Returns by name each setting that is declared `stored` and is not at its default, in a form without secrets.
+
+    A number, a switch or a member of an enum is kept as it is. Any other value could hold a secret or a user's text, so
+    only a digest of it is kept, which still shows whether it changed.
+    """
+    description: dict[str, object] = {}
+    for setting_field in all_fields(type(settings)):
+        option = setting_field.option
+        value = settings.value(cast(Any, setting_field))
+        if not option.stored or value == setting_field.default:
+            continue
+        if option.repeated:
+            description[setting_field.name] = [_describe_value(item, option.type) for item in value]
+        else:
+            description[setting_field.name] = _describe_value(value, option.type)
+    return description
+
+
+def _describe_value(value: object, value_type: ValueType[Any]) -> object:
+    import hashlib  # `--help` has no need of it
+
+    if isinstance(value, Enum):
+        return value.value
+    if value is None or isinstance(value, int | float):
+        return value
+    text = value_type.format(value).encode(errors="backslashreplace")
+    return f"sha256:{hashlib.sha256(text).hexdigest()[:_DIGEST_CHARACTERS]}"
 
 
 def get_field(setting: Setting) -> SettingField:

@@ -13,10 +13,15 @@ This is the path of `--rate`:
 5. `http_worker.HttpCall` sends it and fills in its `Record`. The worker reports that to the coordinator, which appends
    it to the run's requests.jsonl.
 
-To add a setting, declare a field in one of the structs of `settings.py` or `workload/settings.py`, and read it where it
-applies. Its flag, its TOML key, its Python keyword and its help follow from the field. A worker gets only messages, so
-a setting that it applies to each request is also a field of `messages.HttpCallOptions`. `RunPlan.describe` chooses the
-settings that a run stores.
+To add a setting:
+
+1. Declare a field in one of the structs of `settings.py` or `workload/settings.py`. Its flag, its TOML key, its Python
+   keyword and its help follow from the field.
+2. If it can change a run's figures, give its `Option` the argument `stored=True`. The run then stores it under
+   `settings.options`, `compare` and `history` list it when it differs, and a sweep refuses to resume with another
+   value. Text is stored only as a digest, so that no secret is. For a file, that is a digest of its name.
+3. Read it where it applies. A worker gets only messages, so a setting that it applies to each request is also a field
+   of `messages.HttpCallOptions`.
 
 The other modules:
 

@@ -32,11 +32,7 @@ from trilemma.quality.scoring import (
     number_texts,
     parse_judge_reply,
 )
-from trilemma.records.manifest import (
-    JudgeUsage,
-    Manifest,
-    Notice,
-)
+from trilemma.records.manifest import JudgeUsage, Manifest, Notice
 from trilemma.records.reading import AnswerScore, write_scores
 from trilemma.records.record import QualityCheck
 from trilemma.units import counted

@@ -154,6 +154,7 @@ class StoredSettings(msgspec.Struct, frozen=True, kw_only=True):
     cold_starts: int | None = None
     idle_s: Time | None = None  # the pause before each cold start
 
+    options: dict[str, Any] = {}  # by name, the settings that are declared `stored` and are not at their defaults
     lacks: Sequence[str] = ()  # only in an imported run: the metrics that its records only seem to have
     segments: dict[str, "StoredSettings"] = {}  # only in a sweep: each segment's settings, by its name
 

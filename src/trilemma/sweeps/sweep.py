@@ -22,7 +22,7 @@ from trilemma.loadgen.bench import Benchmark, UnaffordableError
 from trilemma.loadgen.coordinator import RunStatus
 from trilemma.loadgen.plan import FunctionAndLoop, RunPlan, SweepForecast
 from trilemma.loadgen.settings import ExecutionSettings, RunSettings
-from trilemma.records.manifest import Notice, RunEnding
+from trilemma.records.manifest import Notice, RunEnding, StoredSettings
 from trilemma.records.storage import (
     FolderLock,
     StageEntry,
@@ -162,8 +162,8 @@ class Sweep:
         summary.warnings += [Notice("fit_note", note) for note in notes]
 
     def _resume(self, stored: SweepFile) -> None:
-        before = stored.raw_settings | {"replicas": stored.replicas}
-        now = self._file.raw_settings | {"replicas": self._file.replicas}
+        before = _settings_to_keep(stored)
+        now = _settings_to_keep(self._file)
         for key in (*before, *now):
             if before.get(key) != now.get(key):
                 raise InputError(
@@ -313,6 +313,13 @@ class SweepPlan:
         if entries := self.plan.segment_entries():
             description["segments"] = {entry.name: _without_changeable_keys(entry.raw_settings) for entry in entries}
         return dict(msgspec.json.decode(msgspec.json.encode(description)))
+
+
+def _settings_to_keep(file: SweepFile) -> dict[str, Any]:
+    """Returns by name what must stay the same when a sweep is resumed."""
+    options = StoredSettings.from_raw(file.raw_settings).options
+    others = {key: value for key, value in file.raw_settings.items() if key != "options"}
+    return others | options | {"replicas": file.replicas}
 
 
 def _without_changeable_keys(description: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from trilemma.config.schema import Layer, Overrides, Setting
+from trilemma.config.schema import Layer, Overrides, Setting, describe_stored
 from trilemma.config.values import Scope
 from trilemma.errors import InputError, suggestion
 from trilemma.files.tables import normalize_name
@@ -128,6 +128,7 @@ class Workload(Generic[S]):
             "batch_size": segment.batch_size,
             "calls": segment.calls,
             "tokenizer": segment.tokenizer.name if segment.tokenizer else None,
+            "options": describe_stored(self.per_segment[number]),
         }
         if segment.turns:
             optional["turns"] = str(segment.turns) if segment.turns.low else "all"
