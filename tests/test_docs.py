@@ -100,7 +100,7 @@ def test_every_settings_file_in_the_manual_loads(cli):
     assert len(texts) > 8
     for text in texts:
         document = tomllib.loads(text)
-        if "assistants" in document:  # these need an index, so the assistant's tests load them
+        if "assistants" in document or list(document) == ["tenants"]:  # the assistant's tests load these
             continue
         Path("example.toml").write_text(text)
         if any("url" in pool or "urls" in pool for pool in document.get("pools", {}).values()):

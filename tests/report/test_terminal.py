@@ -61,18 +61,23 @@ def test_only_the_verbose_report_has_the_details():
         FactList([FactRow("Kept", "1"), FactRow("Fact", "2", detail=True)]),
         DataTable(
             ["Name", "p50", "p99.9"],
-            [["first", "3", "4*"], ["second", "5", "6"]],
+            [["first", "3", "4*"], ["second", "5", "6"], ["third", "7", "8"]],
             footnote="Thin.",
             detail_columns=["p99.9"],
-            detail_rows=[1],
+            detail_rows=[1, 2],
         ),
         BulletList("Assumed", ["an item"], summary="1 point."),
     )
     short = render_text(document, verbose=False)
-    assert short == "Kept  1\n\nName   p50\nfirst    3\nThis shows 1 of 2 rows.\n\nAssumed: 1 point."
+    assert short == "Kept  1\n\nName   p50\nfirst    3\nThis shows 1 of 3 rows.\n\nAssumed: 1 point."
     assert all(text in render_text(document) for text in ("a paragraph", "Fact", "4*", "* Thin.", "second", "an item"))
     assert has_details(document)
     assert not has_details(document_of(Paragraph("All of it.")))
+
+
+def test_one_row_is_not_left_out_to_make_room_for_a_note():
+    table = DataTable(["Name", "p50"], [["a", "1"], ["b", "2"]], detail_rows=[1])
+    assert short_lines(table) == ["Name  p50", "a       1", "b       2"]
 
 
 def test_empty_columns_and_blocks_are_left_out():
