@@ -20,13 +20,19 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 _CODE_BLOCK = re.compile(r"(?ms)^```(\w+)\n(.*?)^```$")
 _FLAGS_OF_OTHER_PROGRAMS = {
+    "--burstiness",
     "--enable-cache-report",
     "--enable-metrics",
     "--enable-per-request-metrics",
     "--enable-prompt-tokens-details",
     "--enable-trace",
+    "--goodput",
     "--no-cont-batching",
+    "--num-prompts",
     "--otlp-traces-endpoint",
+    "--random-input-len",
+    "--random-output-len",
+    "--request-rate",
 }
 
 

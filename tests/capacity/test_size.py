@@ -37,7 +37,7 @@ def test_a_loose_target_leaves_throughput_to_bind(cli):
     assert run.at("replicas.needed") == 13
     assert run.at("targets.-1.measured") == pytest.approx(12 * 1000, rel=0.01)
     assert {"prices", "headroom"} < set(run.at("unconfirmed"))
-    assert "13 replicas needed; throughput binds" in cli("size twin.json --rate 95").out
+    assert "13 replicas needed, set by throughput" in cli("size twin.json --rate 95").out
 
 
 def test_size_says_when_no_number_of_replicas_will_do(cli):

@@ -83,7 +83,10 @@ def test_each_limit_of_a_tenant_and_its_invalid_requests_are_shown_apart(serve, 
         assert [judgment["verdict"] for judgment in summary["targets"] if not judgment["segment"]] == ["pass"] * 4
         assert summary["tenants"]["tokens"]["verdict"] is None
         assert summary["segments"]["bot"]["verdict"] is None
-    assert "7 of 62 requests met their tenant's own limit (3 of rate, 2 of tokens" in report.warnings["tenant_limited"]
+    assert (
+        "7 of 62 requests exceeded their tenant's own limit (3 of rate, 2 of tokens"
+        in report.warnings["tenant_limited"]
+    )
     assert "Not counted against the service" in Path("page.html").read_text()
     assert "7 over their tenant's own limit, 2 rejected as invalid" in unwrapped(cli("report runs/gateway --verbose"))
     assert len(read_run_as_trace(Path("runs/gateway"), 1).input_tokens) == 55

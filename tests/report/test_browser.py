@@ -92,7 +92,7 @@ def test_a_frontiers_dots_have_the_outcomes_of_its_table(folder, opened, limit, 
     words = ("met", "undecided", "missed")
     unbeaten = page.locator("table", has_text="The frontier").locator("tr", has_not_text="(spill only)")
     listed = unbeaten.locator("td:is(.red, .amber, .green)").all_inner_texts()
-    plot = page.locator("figure", has_text="Burst held").locator(".plot")
+    plot = page.locator("figure", has_text="Max burst").locator(".plot")
     assert set(listed) == {outcome, "missed"}
     assert [plot.locator(f".dot.s{word}").count() for word in words] == [listed.count(word) for word in words]
 

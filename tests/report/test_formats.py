@@ -133,7 +133,7 @@ def test_every_format_has_each_figure_with_its_verdict(report):
 
 def test_every_format_has_each_number_of_the_short_report(report):
     shown = report.short[report.short.index(f"{report.document.verdict.upper()}  ") :].partition("Wrote ")[0]
-    shown = re.sub(r"This shows .* rows|Assumed: \d+ points?|^\S+[<>]\S+", "", shown, flags=re.MULTILINE)
+    shown = re.sub(r"This shows .* rows|Based on: \d+ assumptions?|^\S+[<>]\S+", "", shown, flags=re.MULTILINE)
     numbers = set(re.findall(r"\d[\d,]*(?:\.\d+)?", shown))
     assert len(numbers) > 5
     for text in (report.verbose, report.html.text, report.markdown.text):

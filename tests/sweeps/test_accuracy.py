@@ -128,7 +128,7 @@ def test_a_page_calls_no_rate_found_that_did_not_surely_pass():
     sweep = swept(SLOW, 200, targets=["ttft.p999<5s"])
     assert sweep.max_rate.value and sweep.max_rate.low is None
     page = build_sweep_document(sweep)
-    assert page.sentence.startswith("No rate surely meets")
+    assert page.sentence.startswith("No rate meets the targets with 95% confidence")
     assert "Found" not in [figure.verdict for figure in page.figures]
 
 

@@ -32,8 +32,8 @@ _MIN_GROUP_SIZE = 5
 _SLOWER_RATIO = 1.1
 _LONGER_RATIO = 1.25
 _STALL_RATIO = 3.0
-_ADD_CAPACITY = "Add replicas or lower the rate; `trilemma sweep` finds the rate that holds."
-_REDUCE_PREFILL = "Shorten the prompts, cache their common opening, or use faster hardware."
+_ADD_CAPACITY = "Add replicas or lower the rate; `trilemma sweep` finds the highest rate that passes."
+_REDUCE_PREFILL = "Shorten the prompts, cache their shared prefix, or use faster hardware."
 
 
 class Advice(NamedTuple):
@@ -76,7 +76,7 @@ def _explain(miss: _MissedTarget) -> Advice:
     if target.name == "missed":
         first_s, last_s = max(view.miss_spans or [(0.0, 0.0)], key=lambda span: span[1] - span[0])
         seen = f"The longest miss lasted from {format_ms(first_s * 1000)} to {format_ms(last_s * 1000)} into the window"
-        return Advice(MissCause.UNEXPLAINED, f"{seen}. Set the load at that time against the server's limit.")
+        return Advice(MissCause.UNEXPLAINED, f"{seen}. Compare the load at that time with the server's capacity.")
     if target.name == "errors" or _is_mean_failed_by_errors(miss) or judgment.measured is None or not sample.ok.any():
         return _explain_failures(miss)
     if target.metric in LATENCIES:
@@ -187,7 +187,7 @@ def _explain_throughput(miss: _MissedTarget) -> Advice:
         return _explain_failures(miss)
     factor = format_number(target.limit / judgment.measured, 2) if judgment.measured else "many"
     if view.is_overloaded():
-        seen = "Requests arrived faster than they ended, so this is the server's limit."
+        seen = "Requests arrived faster than they completed, so this is the server's limit."
         step = f"It needs {factor} times the capacity; `trilemma size` gives the replicas."
         return Advice(MissCause.QUEUEING, f"{seen} {step}")
     or_sweep = "or find the limit with `trilemma sweep`"
@@ -227,9 +227,9 @@ def _explain_cache_hits(miss: _MissedTarget) -> Advice:
     shared_share = float(np.nansum(sample.table["shared_tokens"][sample.ok]) / (input_tokens or 1))
     seen = f"{format_share(shared_share, 2)} of the input had been sent before."
     if shared_share < (miss.judgment.measured or 0) or sample.manifest.source == "imported":
-        step = "Put what prompts share at their start, and send alike prompts to one replica."
+        step = "Put what prompts share at their start, and send similar prompts to one replica."
     elif miss.target.is_met_by(shared_share):
-        step = f"{seen} Turn prefix caching on, and send alike prompts to the same replica."
+        step = f"{seen} Turn prefix caching on, and send similar prompts to the same replica."
     else:
         step = f"Only {seen} No cache can do better: put what prompts share at their start."
     return Advice(MissCause.CACHE_HITS, step)
@@ -297,8 +297,8 @@ def _how_to_lose_fewer(deployment: DeploymentSummary, time_series: DeploymentTim
     if not time_series.outages[0].fails_over:
         return "Turn failover on, so that requests which had no output yet are tried elsewhere."
     if max(failover.lost for failover in deployment.failovers) > 2 * max(outage.lost for outage in time_series.outages):
-        return "Most failed for lack of room afterwards. Keep more replicas, or add a fallback."
-    return "A reply that has begun cannot be moved, so only more replicas, each with fewer of them, lose less."
+        return "Most failed for lack of capacity afterwards. Keep more replicas, or add a fallback."
+    return "A reply that has begun cannot be moved. Add replicas, so that each has fewer replies to lose."
 
 
 def _explain_deployment_cost(deployment: DeploymentSummary) -> Advice:
@@ -310,7 +310,7 @@ def _explain_deployment_cost(deployment: DeploymentSummary) -> Advice:
         return Advice(MissCause.UTILIZATION, f"{seen} {step}")
     name, usage = max(deployment.components.items(), key=lambda item: item[1].month_usd or 0.0)
     seen = f"{name} costs {format_usd(usage.month_usd or 0.0)} of {format_usd(month_usd)} a month."
-    step = "Try a --what-if that lightens the work" if usage.kind in ("replicas", "tier") else "Serve more on replicas"
+    step = "Try a --what-if that reduces the work" if usage.kind in ("replicas", "tier") else "Serve more on replicas"
     return Advice(MissCause.CAPACITY, f"{seen} {step}, or let `trilemma frontier` search.")
 
 
@@ -371,7 +371,7 @@ def _explain_tasks(miss: _MissedTarget, slow: Mask) -> Advice:
 
 def _explain_first_output(sample: RequestSample, slow: Mask, limit_ms: float, *, overloaded: bool) -> Advice:
     if overloaded:
-        seen = "A queue kept growing, since requests came faster than they ended."
+        seen = "A queue kept growing, since requests arrived faster than they completed."
         return Advice(MissCause.QUEUEING, f"{seen} {_ADD_CAPACITY}")
     table = sample.table
     wait_ms = _mean(sample.first_output_ms, slow)
@@ -390,7 +390,7 @@ def _explain_first_output(sample: RequestSample, slow: Mask, limit_ms: float, *,
         (MissCause.QUEUEING, ["held_ms"], holder),
         (MissCause.NETWORK, ["connect_ms", "tls_ms", "rtt_ms"], network),
         (MissCause.COLD_START, ["server_load_ms"], ("Loading the model", "Keep it loaded.")),
-        (MissCause.QUEUEING, ["server_queue_ms"], ("By its own account, the server's queue", _ADD_CAPACITY)),
+        (MissCause.QUEUEING, ["server_queue_ms"], ("According to the server, its queue", _ADD_CAPACITY)),
     ):
         part_ms = sum(_mean(table[column], slow) for column in columns)
         if part_ms > wait_ms / 2:
@@ -404,7 +404,7 @@ def _explain_first_output(sample: RequestSample, slow: Mask, limit_ms: float, *,
         return Advice(MissCause.OUTPUT_LENGTH, f"{seen} Lower the reasoning effort.")
     prefill_ms = _mean(table["server_prefill_ms"], slow)
     if prefill_ms > wait_ms / 2:
-        seen = f"By the server's own account, prefill took {format_ms(prefill_ms)} {of_wait}."
+        seen = f"According to the server, prefill took {format_ms(prefill_ms)} {of_wait}."
         return Advice(MissCause.PREFILL, f"{seen} {_REDUCE_PREFILL}")
     return _explain_by_quickest(sample, slow, limit_ms)
 
@@ -430,7 +430,7 @@ def _explain_cache_misses(sample: RequestSample, slow: Mask, limit_ms: float) ->
         miss_ms = float(np.median(sample.first_output_ms[misses]))
         if hit_ms < limit_ms <= miss_ms:
             seen = f"Cached prompts started in {format_ms(hit_ms)}, and the others in {format_ms(miss_ms)}."
-            step = "Send alike prompts to one replica, and keep what they share at their start."
+            step = "Send similar prompts to one replica, and keep what they share at their start."
             return Advice(MissCause.CACHE_HITS, f"{seen} {step}")
     input_tokens = _mean(table["input_tokens"], slow)
     shared_tokens = _mean(table["shared_tokens"], slow)
@@ -454,7 +454,7 @@ def _explain_by_quickest(sample: RequestSample, slow: Mask, limit_ms: float) -> 
     alone = _found_server_idle(sample)
 
     if best_ms >= limit_ms:
-        seen = f"Even the quickest prompts{length} took {format_ms(best_ms)} to start."
+        seen = f"Even the fastest requests{length} had a TTFT of {format_ms(best_ms)}."
         alone_and_alike = alone & ~(input_tokens < mean_tokens / 2) & ~(input_tokens > mean_tokens * 2)
         is_slow_alone = alone_and_alike.any() and np.median(first_ms[alone_and_alike]) >= limit_ms
         ignores_load = correlation is not None and (correlation < _UNCORRELATED or wait_ms < _SLOWER_RATIO * best_ms)
@@ -496,7 +496,7 @@ def _explain_decode(sample: RequestSample, slow: Mask, limit_ms: float, *, is_ab
         return Advice(MissCause.PREFILL, f"{seen} {step}")
 
     slow_ms = _mean(tpot_ms, slow & has_tpot)
-    seen = f"Slow requests took {format_ms(slow_ms)} a token, and the quickest {format_ms(quickest_ms)}."
+    seen = f"Slow requests took {format_ms(slow_ms)} per token, and the fastest {format_ms(quickest_ms)}."
     speedups = "quantization, speculative decoding, a smaller model or faster hardware"
     if quickest_ms < limit_ms and (_correlation_with_load(sample, tpot_ms, has_tpot) or 0) > _CORRELATED:
         step = "It slows as the batch grows: limit the batch's size, or add replicas."
@@ -519,7 +519,7 @@ def _explain_total_time(sample: RequestSample, slow: Mask, limit_ms: float, *, o
             return Advice(MissCause.OUTPUT_LENGTH, f"{seen} Cap the output, or ask for shorter answers.")
         advice = _explain_first_output(sample, slow, limit_ms, overloaded=overloaded)
         if advice.cause is MissCause.PREFILL and tokens > 1 and not _mean(table["server_prefill_ms"], slow):
-            seen = "Even the quickest replies were too slow. They were not streamed, which hides"
+            seen = "Even the fastest replies were too slow. They were not streamed, which hides"
             return Advice(MissCause.UNEXPLAINED, f"{seen} whether prefill or decode took the time; run with --stream.")
         return advice
 
@@ -545,8 +545,8 @@ def _explain_total_time(sample: RequestSample, slow: Mask, limit_ms: float, *, o
         seen += f", against a usual {usual_tokens:,.0f} tokens"
     if decode_limit_ms:
         step = (
-            f"At this speed {decode_limit_ms / (decode_ms / steps) + 1:,.0f} fit: shorten the output, "
-            f"or get a token down to {format_ms(decode_limit_ms / steps)}."
+            f"At this speed {decode_limit_ms / (decode_ms / steps) + 1:,.0f} tokens fit: shorten the output, "
+            f"or reduce TPOT to {format_ms(decode_limit_ms / steps)}."
         )
     else:
         step = "Shorten the output; but the first token alone is past the limit."

@@ -121,8 +121,8 @@ def describe_bottleneck(deployment: DeploymentSummary) -> str:
         return "nothing: no part has a limit that this load comes near"
     peak_use = deployment.components[name].peak_use
     if math.isinf(peak_use):
-        return f"{name}, which for a time had work and no room at all"
-    return f"{name}, whose work is {format_share(peak_use, 2)} of its room at the peak"
+        return f"{name}, which for a time had requests and no capacity at all"
+    return f"{name}, whose demand peaked at {format_share(peak_use, 2)} of its capacity, counting any queued requests"
 
 
 def _summarize_component(calls: RequestSample, time_series: DeploymentTimeSeries, number: int) -> ComponentUsage:

@@ -139,7 +139,9 @@ def _judge_target(view: RunView, target: Target) -> Judgment:
     if remainder is None:
         return judge_in_view(view, sample, target)
     judgment = judge_in_view(view, remainder, target)
-    judgment.note = "; ".join(filter(None, [f"outside the time that {allowances[-1]} counts", judgment.note]))
+    judgment.note = "; ".join(
+        filter(None, [f"excludes the time when targets were missed, which {allowances[-1]} limits", judgment.note])
+    )
     return judgment
 
 
@@ -168,7 +170,7 @@ def _judge_measured(
         elif verdict_of_this_run is Verdict.FAIL:
             judgment.note = "the run's queues may have been unusually long for this load"
     if verdict_of_this_run is Verdict.UNDECIDED and _decide(target, sampled) is not Verdict.UNDECIDED:
-        judgment.note = "the generator's own delays reach across the limit; give it a quieter machine"
+        judgment.note = "the load generator's own delays could change the verdict; use a less busy machine"
 
     shortfall = find_shortfall(target, steady) if steady and target.is_met_by(interval.value) else None
     if shortfall and shortfall.more_s > (judgment.more_seconds or 0):

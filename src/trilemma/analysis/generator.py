@@ -154,7 +154,7 @@ def _check_late_first_reads(sample: RequestSample) -> str | None:
         figure_ms = percentile(latest_ms, share)
         error_ms = figure_ms - percentile(earliest_ms, share)
         if error_ms > _tolerance_ms(figure_ms):
-            return f"up to {format_ms(error_ms)} of the p{share * 100:.0f} time to first output may be its own delay"
+            return f"up to {format_ms(error_ms)} of the p{share * 100:.0f} TTFT may be its own delay"
     return None
 
 
@@ -166,7 +166,8 @@ def _check_late_reads(sample: RequestSample) -> str | None:
     if not len(gaps_us):
         return None
     late_events = float(sample.table["blurred_events"][late_rows].sum())
-    evidence = f"it read {format_share(min(1.0, late_events / len(gaps_us)), 2)} of the tokens too late to time them"
+    late_share = format_share(min(1.0, late_events / len(gaps_us)), 2)
+    evidence = f"it read {late_share} of the tokens late, so their timings are unreliable"
     if late_events > _MAX_LATE_READ_SHARE * len(gaps_us):
         return evidence
     for share in _WATCHED_PERCENTILES:

@@ -116,7 +116,7 @@ def build_history(folder: str, points: Sequence[HistoryPoint], least_change: flo
     latest_series = all_series[0]
     latest_run = latest_series.runs[-1]
     if len(all_series) > 1:
-        message = f"The runs have {len(all_series)} workloads, each followed by itself."
+        message = f"The runs have {len(all_series)} workloads, which are tracked separately."
         warnings.append(Notice("conditions_differ", message))
     if latest_run.left_out:
         warnings.append(Notice("left_out", f"The latest run, {latest_run.name}, is not judged: {latest_run.left_out}."))

@@ -569,7 +569,7 @@ def _describe_arrivals(sample: RequestSample) -> str | None:
 def _describe_concurrency(sample: RequestSample) -> str:
     settings = sample.manifest.settings
     if sample.manifest.gateway:
-        limit = "as a gateway admitted, its queue apart"
+        limit = "set by the gateway's admission, not counting its queue"
     elif settings.max_in_flight:
         limit = f"at most {settings.max_in_flight}"
     elif settings.concurrency:

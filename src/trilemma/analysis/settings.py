@@ -29,7 +29,7 @@ class SloSettings(Settings, frozen=True):
             example=["ttft.p95<1.5s", "errors<1%"],
             repeated=True,
             scopes=Scope.RUN | Scope.SEGMENT,
-            peer_flags=("--goodput", "--slo", "--sla", "--threshold"),
+            peer_flags=("--goodput", "--slo", "--sla", "--threshold", "--percentile-metrics", "--metric-percentiles"),
         ),
     ] = ()
     preset: Annotated[

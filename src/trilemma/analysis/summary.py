@@ -401,7 +401,7 @@ def _build_run_bill(calls: RequestSample) -> MonthlyBill | None:
     bill = build_bill(spending.month, spending.volume_source, spending.served_rate, spending.served_share)
     if calls.table.deployment:  # at another volume, a deployment would scale differently
         bill.what_if = []
-        bill.assumed = ["A month is 730 hours of this load, over and over."]
+        bill.assumed = ["The monthly cost assumes that this load repeats for 730 hours."]
     return bill
 
 

@@ -180,7 +180,7 @@ METRICS: dict[str, TargetMetric] = {
         "Time to recover", MILLISECONDS, "<60s", is_observed=True, is_over_time=True, is_simulated=True
     ),
     "missed": TargetMetric(
-        "Time off target", MILLISECONDS, "<60s", is_observed=True, is_over_time=True, allows_misses=True
+        "Time missing targets", MILLISECONDS, "<60s", is_observed=True, is_over_time=True, allows_misses=True
     ),
     "shed": TargetMetric("Shed requests", SHARE, "<1%", is_over_time=True),
     "degraded": TargetMetric("Degraded requests", SHARE, "<5%", is_over_time=True),

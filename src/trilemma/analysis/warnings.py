@@ -146,7 +146,7 @@ def _failure_warnings(sample: RequestSample) -> Iterator[Notice]:
         headers = "; ".join(map(quote, (table.limit_headers or "").splitlines())) or "none were sent"
         yield Notice(
             "quota",
-            f"{throttled:,} of {total} met a quota or rate limit{_quote_server(sample, Failure.QUOTA)}. That is the "
+            f"{throttled:,} of {total} hit a quota or rate limit{_quote_server(sample, Failure.QUOTA)}. That is the "
             f"account's limit, not the server's speed: lower the load, or raise the limit. Limit headers: {headers}.",
         )
     if retried := int(np.count_nonzero(table["retries"][rows])):
@@ -162,7 +162,7 @@ def _failure_warnings(sample: RequestSample) -> Iterator[Notice]:
 def _excused_warnings(sample: RequestSample) -> Iterator[Notice]:
     total = counted(int(sample.in_window.sum()), "request")
     for code, excused, what_happened, kind in (
-        ("tenant_limited", sample.tenant_limited, "met their tenant's own limit", Failure.TENANT_LIMIT),
+        ("tenant_limited", sample.tenant_limited, "exceeded their tenant's own limit", Failure.TENANT_LIMIT),
         ("client_faults", sample.client_faults, "were rejected as invalid", Failure.REJECTED),
     ):
         rows = excused & sample.in_window
@@ -218,7 +218,7 @@ def _reply_warnings(sample: RequestSample) -> Iterator[Notice]:
     yield from warn("unanswered", sample.unanswered, "ended inside their reasoning; raise --output-tokens")
     if sample.manifest.source != "imported":
         fix = "; give --reply-done" if uses_template else ""
-        text = f"gave no finish reason, so a cut would not show{fix}"
+        text = f"gave no finish reason, so truncation would not show{fix}"
         yield from warn("no_finish_reason", has_ttft & (table["finish_reason"] == 0), text)
     yield from warn(
         "unexplained_tokens",
@@ -270,7 +270,7 @@ def _trend_warnings(view: RunView) -> Iterator[Notice]:
         yield Notice(
             "queue_growing",
             f"A queue kept growing: {_describe_trend(view.growing_queue)}, so these figures depend on how long the run "
-            "was. Requests arrive faster than the server ends them; lower the load, or add capacity.",
+            "was. Requests arrive faster than the server completes them; lower the load, or add capacity.",
         )
     if drift:
         fix = "Lengthen --warmup" if drift.last_ms < drift.first_ms else "Look for throttling, a leak or other traffic"
@@ -333,7 +333,7 @@ def _cache_warnings(sample: RequestSample, server_hit_share: float | None) -> It
             fix = "Add --salt-prompts, or empty the cache"
         yield Notice(
             "unexpected_cache_hits",
-            f"{format_share(hit_share, 2)} of the input came from a cache, where the prompts' shared openings explain "
+            f"{format_share(hit_share, 2)} of the input came from a cache, where the prompts' shared prefixes explain "
             f"{format_share(max(0.0, hit_share - surplus), 2)}. TTFT and cost may look better than they will be. "
             f"{fix}.",
         )
@@ -436,8 +436,7 @@ def _kv_cache_warnings(manifest: Manifest, server: ServerSummary) -> Iterator[No
     engine = manifest.engine
     size = f" of {engine.kv_tokens:,} tokens" if engine and engine.kv_tokens else ""
     fix = (
-        "Lower the load or the lengths, or give the KV cache more room: more GPU memory, an FP8 cache or another "
-        "replica."
+        "Lower the load or the lengths, or enlarge the KV cache with more GPU memory, an FP8 cache or another replica."
     )
     if server.kv_use.max is not None and server.kv_use.max >= _FULL_KV_CACHE_SHARE:
         yield Notice(

@@ -384,8 +384,8 @@ def _warn_about_choice(
 ) -> Iterator[Notice]:
     if chosen is not cheapest:
         message = (
-            f"'{cheapest.name}' costs {format_usd(cheapest.month_usd)} a month, and meets the targets as the twin has "
-            "it. The twin's error leaves that open."
+            f"'{cheapest.name}' costs {format_usd(cheapest.month_usd)} a month, and meets the targets by the twin's "
+            "estimate, but the twin's error leaves that undecided."
         )
         yield Notice("cheaper_undecided", message)
     if chosen.meets and chosen.assumed:

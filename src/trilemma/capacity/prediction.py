@@ -419,7 +419,7 @@ def _withhold_far_verdicts(summary: Summary, *, misses_stand: bool, is_fixed_fle
         is_unaffected = is_fixed_fleet and target.name == "cost.mean" and target.scope is None
         if judgment.declared or is_unaffected or (misses_stand and judgment.verdict is Verdict.FAIL):
             continue
-        judgment.withhold("the load is far outside what the twin has seen")
+        judgment.withhold("the load is far outside what the twin was fitted on")
         if judgment.unit == "ms" and judgment.high:
             judgment.high = math.inf
 
@@ -464,7 +464,7 @@ def _add_deployment(prediction: Prediction, plan: DeploymentSpec, view: RunView)
         prediction.fleet.replicas = deployment.components[plan.main.name].most or 0
     for component in time_series.components:
         if component.quota_spent_at_start:
-            message = f"This load asks more of {component.name} than its quota gives, so that starts used up."
+            message = f"This load asks more of {component.name} than its quota allows, so the quota starts used up."
             prediction.warnings.append(Notice("over_quota", message))
     if len(time_series.unpriced_components) < len(plan.pools):  # with no price at all, nobody expects a bill
         for name in time_series.unpriced_components:
@@ -515,7 +515,7 @@ def _widen_judgment(judgment: Judgment, variants: SpeedVariants, errors: LocalEr
     has_other_reason = bool(judgment.note) or math.isinf(span.high) or is_unchanged
     is_already_open = judgment.verdict is Verdict.UNDECIDED and has_other_reason
     if not is_already_open and decide(target, span.low, span.high) is Verdict.UNDECIDED:
-        judgment.withhold("the twin's error reaches across the limit; --verify measures it")
+        judgment.withhold("the limit is within the twin's margin of error")
     elif is_fixed_fleet and target.name == "errors" and not judgment.note and not is_judged_as_observed(target):
         judgment.note = "a twin fails only by timeouts and by requests that are too long"
 

@@ -574,7 +574,7 @@ class SimulatedPoolSettings(Settings, frozen=True):
         int | None,
         Option(
             Count(1, 100),
-            "Requests go to the lowest rank that has room.",
+            "Requests go to the lowest rank that has free capacity.",
             default="1 for replicas, and then the other pools in the order listed",
         ),
     ] = None

@@ -48,7 +48,7 @@ _NO_ATTEMPT = Sequence(0.0, 0, 0)
 _FAILURE_MESSAGES = {
     Failure.REJECTED: "it is longer than any pool's KV memory or context length",
     Failure.QUOTA: "429: over the quota, with no pool left to take it",
-    Failure.SHED: "no room, by the queue's limits or the ladder",
+    Failure.SHED: "no capacity, by the queue's limits or the ladder",
     Failure.LOST: "its replica or its pool was down",
 }
 

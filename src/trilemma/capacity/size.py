@@ -299,7 +299,7 @@ def _check_sizable(load: RequiredLoad) -> None:
             f"not fit in a replica's {twin.length_limit}; shorten them, or use a larger replica"
         )
     if load.mix.per_s is None and not any(map(is_sized_for, load.scenario.targets)):
-        raise InputError("a closed loop asks for no rate, so any fleet carries it; give a latency target, or --rate")
+        raise InputError("a closed loop has no set rate, so any fleet can serve it; give a latency target, or --rate")
 
 
 def _add_count_ranges(result: SizeResult, replicas: ReplicaCounts, scenario: Scenario, sizing: Sizing) -> None:
@@ -417,7 +417,7 @@ def _size_deployment(twin: Path | None, settings: CapacitySettings) -> LoadedRes
     result.assumed = list(prediction.deployment.assumed)
     if replicas.spares:
         result.assumed.append(describe_spares(replicas.spares))
-    result.assumed.append("A month is 730 hours of this load, over and over.")
+    result.assumed.append("The monthly cost assumes that this load repeats for 730 hours.")
     result.unconfirmed = _find_unconfirmed(result, scenario, settings)
     policy = None if replicas.needed is None else build_autoscaler_policy(scenario.on(replicas.needed), settings.export)
     return LoadedResult(result, judged.view, autoscaler=policy)
@@ -617,7 +617,7 @@ def _list_assumptions(result: SizeResult, scenario: Scenario, settings: Capacity
         yield f"The replicas are alike, always up, and behind a {fleet.balancer} balancer that adds no time."
         yield f"{counted(fleet.spares, 'replica')} may fail at once; the targets are judged without any spare."
         if fitted.engine.prefix_cache and fleet.balancer is not Balancer.PREFIX_AFFINITY:
-            yield "For throughput, only a segment's shared opening is cached; prefix affinity would keep more."
+            yield "For throughput, only a segment's shared prefix is cached; prefix affinity would keep more."
         if result.segments:
             yield "A segment's figures are for a pool of its own."
         if fitted.server.simulated:
@@ -672,7 +672,7 @@ def _describe_promise(targets: Sequence[Target]) -> str:
     if not any(target.statistic is not Statistic.MEAN and target.share >= _TAIL_SHARE for target in latency_targets):
         return "The targets limit only typical requests. A p95 or p99 may need more replicas."
     texts = ", ".join(target.full_text for target in latency_targets)
-    return f"The promise is taken to be {texts}, over all of the load."
+    return f"The SLO is taken to be {texts}, over all of the load."
 
 
 def _describe_lengths(load: MinuteFlow, settings: CapacitySettings) -> str:

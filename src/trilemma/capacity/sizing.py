@@ -596,7 +596,7 @@ def _judge_capacity(scenario: Scenario, minimum: MinimumReplicas | None, predict
         judgment = judge_computed(target, figure, speed_error_factor(fleet.fitted))
         judgment.note = "at saturation"
         if judgment.verdict is Verdict.UNDECIDED:
-            judgment.withhold("the twin's error reaches across the limit")
+            judgment.withhold("the limit is within the twin's margin of error")
         yield judgment
 
 
@@ -608,7 +608,7 @@ def _judge_carried_load(target: Target, share_offered: float, prediction: Predic
         return judgment
     judgment = judge_computed(target, target.limit * share_offered)
     judgment.verdict = Verdict.PASS  # also where the load is the limit itself
-    judgment.note = "a load of that size was carried"
+    judgment.note = "a load of that size was served"
     if is_overloaded(prediction) or fails_too_often(prediction):
-        judgment.withhold("a load of that size was offered, and not all of it was carried")
+        judgment.withhold("a load of that size was offered, and not all of it was served")
     return judgment

@@ -108,7 +108,15 @@ example:
       --target 'ttft.p95<1.5s' --target 'tpot.p95<50ms'
 """,
     flags=select_fields(RunArguments, *BENCH_FIELDS, *REPORT_FLAGS, OutputArguments.requests_csv),
-    common=[*_COMMON_FLAGS, *_COMMON_LOAD_FLAGS, TrafficSettings.warmup_s, TrafficSettings.burst, TraceSettings.file],
+    common=[
+        *_COMMON_FLAGS,
+        *_COMMON_LOAD_FLAGS,
+        ExecutionSettings.budget_s,
+        TrafficSettings.warmup_s,
+        TrafficSettings.burst,
+        TraceSettings.file,
+    ],
+    help={ExecutionSettings.budget_s: "The time limit for a run that goes on until its targets are decided."},
     run=run_bench,
 )
 

@@ -68,8 +68,8 @@ def check_setup(setup: GatewaySetup) -> list[str]:
     for assistant in setup.assistants.values():
         notes += describe_assistant(assistant)
         if model := next(_find_unguarded_models(setup, assistant), None):
-            advice = "to stop that, give each tenant its models"
-            notes.append(f"A client can ask {model} itself, past those guards; {advice}.")
+            advice = "To prevent that, set `models` on each tenant"
+            notes.append(f"Clients can bypass those checks by asking for {model} directly. {advice}.")
     if not setup.needs_keys:
         warning = "" if setup.server.is_loopback else " Anyone who reaches it can use it."
         notes.append(f"It has no tenants, so it needs no key.{warning}")

@@ -564,7 +564,7 @@ def _find_missing_traffic(target: Target, traffic: Traffic, segment: Segment | N
         cases = _count_golden_cases(traffic, segment)
         min_cases = min_requests_to_pass(target, 1)
         if 0 < cases < min_cases:
-            return f"unless it fails, that takes a golden set of {min_cases:,} cases, and this one has {cases:,}"
+            return f"it can fail, but a pass needs {min_cases:,} golden cases, and this set has {cases:,}"
     if target.scope == "cold":
         return None if probes else "the run has no cold starts; give --cold-starts"
     segments = [segment] if segment else traffic.segments

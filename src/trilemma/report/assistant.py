@@ -47,15 +47,15 @@ _OUTCOME_NAMES = {
     "escalated": "escalated",
     "sensitive": "sensitive",
     "cached": "cached",
-    "similar": "cached by meaning",
+    "similar": "cached by similarity",
     "shared": "shared in flight",
     "blocked": "blocked",
     "unanswered": "unanswered",
 }
 _TECHNIQUE_BY_STAGE = {"cache": "cache", "rerank": "reranking", "routing": "routing"}
 _EFFECTS_NOTE = (
-    "Means over all of the assistant's successes. What was added is measured. What was saved is an estimate, for the "
-    "whole answer: what the cached one took, the large model's pace and prices, or the passages before reranking."
+    "These are means over the assistant's successful requests. Added time and cost are measured. Savings are estimated "
+    "for the whole answer, against the uncached answer, the large model, or the passages before reranking."
 )
 _MAX_TIME_BINS = 40
 _MATCHING_RULE_NAMES: dict[str, Cell] = {
@@ -105,7 +105,7 @@ def _stage_table(assistant: AssistantSummary) -> DataTable:
     for name, stage in assistant.stages.items():
         times = [format_ms(ms or 0.0) for ms in (stage.start_ms, stage.time_ms.p50, stage.time_ms.p95)]
         rows.append([name, f"{stage.time_ms.count:,}", *times])
-    return DataTable(["Assistant's stage", "Requests", "Starts at", "Takes, p50", "p95"], rows, detail=True)
+    return DataTable(["Assistant's stage", "Requests", "Starts at", "Duration p50", "p95"], rows, detail=True)
 
 
 def _effects_table(assistant: AssistantSummary) -> DataTable:
@@ -261,7 +261,9 @@ def _router_facts(result: RouterResult) -> Iterator[FactRow]:
         sent = f"{format_share(threshold.sent_to_large)} of held-out rows went there"
         yield FactRow("Threshold", f"{format_share(threshold.large_share)} to the large model; {sent}")
         cost = "" if threshold.cost_usd is None else f", {format_usd(1000 * threshold.cost_usd)} for 1,000 requests"
-        yield FactRow("At that", f"quality {_format_estimate(threshold.quality, _quality_format(result))}{cost}")
+        yield FactRow(
+            "At this threshold", f"quality {_format_estimate(threshold.quality, _quality_format(result))}{cost}"
+        )
     yield FactRow("Embedder", result.embedder)
 
 
@@ -304,7 +306,7 @@ def _router_charts(result: RouterResult) -> Iterator[LineChart]:
             for style, (strategy, name) in enumerate(_STRATEGY_NAMES.items())
         ]
         marker = vertical_marker(marked_x, "threshold")
-        caption = "The scale of quality spans only what was reached."
+        caption = "The quality axis covers only the measured range."
         return LineChart(title, x_title, x, _quality_axis(result), series, [marker], caption=caption)
 
     if threshold.cost_usd is not None:

@@ -128,7 +128,7 @@ def _describe_contrast(comparison: Comparison, contrast: Contrast) -> str:
     if worse:
         return f"{contrast.name} is worse than {baseline} in {worse}."
     if better:
-        return f"{contrast.name} is better than {baseline} in {better}, and clearly worse in nothing."
+        return f"{contrast.name} is better than {baseline} in {better}, and no metric is clearly worse."
     tested = [change for change in contrast.changes.values() if change.low is not None]
     if tested and all(change.small for change in tested):
         least_change = _percent(comparison.least_change)
@@ -188,8 +188,8 @@ def _describe_method(comparison: Comparison) -> str:
     if not comparison.figures_tested:
         return "No figure could be given a confidence interval."
     rule = (
-        f"The confidence intervals hold together at 95% over {counted(comparison.figures_tested, 'figure')}, "
-        f"and a change counts from {_percent(comparison.least_change)}."
+        f"The 95% confidence level applies jointly to {counted(comparison.figures_tested, 'figure')}. "
+        f"Changes under {_percent(comparison.least_change)} are ignored."
     )
     if comparison.blocks:
         return f"{rule} The variants took turns in {comparison.blocks} blocks of the same workload, so drift cancels."
@@ -293,7 +293,7 @@ def _change_chart(comparison: Comparison, contrast: Contrast) -> BarChart:
     ticks = [(1 / factor, format_change(1 / factor)), (1.0, "same"), (factor, format_change(factor))]
     x = ChartAxis(1 / factor / 1.05, factor * 1.05, ticks, math.log)
     least = comparison.least_change
-    caption = f"A dot is the change, and its bar the interval. The grey band is the least change, {_percent(least)}."
+    caption = f"A dot is the change, and its bar the interval. The grey band marks changes under {_percent(least)}."
     if not all(x.low < ratio < x.high for ratio in ratios):
         caption += " What lies beyond the scale is drawn at its edge."
     return BarChart("Changes and their confidence intervals", x, rows, band=(1 - least, 1 + least), caption=caption)
@@ -306,6 +306,8 @@ def build_history_document(history: History) -> ReportDocument:
     """Returns the report of `trilemma history`, with a section for each workload, the latest first."""
     latest = history.series[0]
     is_quiet = history.verdict is ChangeVerdict.UNCLEAR
+    cannot_judge = latest.runs[-1].left_out or len(latest.runs) < 2
+    quiet_label = "Undecided" if cannot_judge else "No new change"
     first_day, last_day = (format_utc(run.started_unix).partition(" ")[0] for run in (latest.runs[0], latest.runs[-1]))
     error = ""
     if history.exit_code > EXIT_FAILED:
@@ -317,7 +319,7 @@ def build_history_document(history: History) -> ReportDocument:
             counted(sum(len(series.runs) for series in history.series), "run"),
             "" if first_day == last_day else f"{first_day} to {last_day}",
         ],
-        verdict="No news" if is_quiet else history.verdict.capitalize(),
+        verdict=quiet_label if is_quiet else history.verdict.capitalize(),
         color=Color.NONE if is_quiet else _OUTCOME_COLORS[history.verdict],
         reason=_history_reason(history),
         banner=SOURCE_BANNERS.get(latest.runs[-1].source, ""),
@@ -359,7 +361,8 @@ def _history_reason(history: History) -> str:
     if shifts:
         shift = min(shifts, key=lambda shift: shift.figure not in _HEADLINE_METRICS)
         metric = describe_metric(Target.from_figure(shift.figure))
-        text = f"At {_run_name(series.runs[shift.position])}, {metric} got {shift.verdict}, {_describe_shift(shift)}"
+        run_name = _run_name(series.runs[shift.position])
+        text = f"In the run {run_name}, {metric} got {shift.verdict}, {_describe_shift(shift)}"
         return f"{text}, as did {counted(len(shifts) - 1, 'other figure')}." if len(shifts) > 1 else f"{text}."
     drifting = [metric for metric, trend in series.trends.items() if trend.is_new and trend.verdict is history.verdict]
     if drifting:
@@ -368,10 +371,10 @@ def _history_reason(history: History) -> str:
     if series.runs[-1].left_out:
         return f"The latest run, {_run_name(series.runs[-1])}, cannot be judged: {series.runs[-1].left_out}."
     if len(series.runs) < 2:
-        return "The latest run is the first of its workload, so there is nothing to set it against."
+        return "The latest run is the first of its workload, so there is nothing to compare it with."
     if series.changes:
         last_change = _run_name(series.runs[series.changes[-1].position])
-        return f"The latest of {runs} shows nothing new; the last change was at {last_change}."
+        return f"The latest of {runs} shows nothing new; the last change was in {last_change}."
     which = " of the latest workload" if len(history.series) > 1 else ""
     return f"Nothing has clearly changed over {runs}{which}."
 

@@ -153,11 +153,16 @@ def _describe_typical_request(explanation: Explanation) -> str:
     if not main.critical_path:
         return f"{text}."
 
-    parts = [(stage.critical.typical, _shorten(stage.stage)) for stage in main.stages if stage.side == "model"]
+    parts = [
+        (stage.critical.typical, f'the span "{_shorten(stage.stage)}"')
+        for stage in main.stages
+        if stage.side == "model"
+    ]
     for line in main.critical_path:
         if line.side != "model":
             name = _shorten(line.stage)
-            parts.append((line.typical, f"time in {name} that no span covers" if line.uncovered else name))
+            part = f"time in {name} that no span covers" if line.uncovered else f'the span "{name}"'
+            parts.append((line.typical, part))
     largest, name = max(parts, key=lambda pair: pair[0].ms)
     return f"{text}. The largest part is {name}, at {_share(largest)}."
 
@@ -212,7 +217,7 @@ def _formula_blocks(request_type: RequestType) -> Iterator[Block]:
     if request_type.short_formula:
         yield CodeBlock(request_type.short_formula, "Formula", wrap=True)
     if request_type.short_formula and request_type.formula_fit:
-        fit = f"It gives the length of {format_share(request_type.formula_fit)} of the traces within 5%."
+        fit = f"It predicts the duration of {format_share(request_type.formula_fit)} of the traces within 5%."
         if request_type.short_formula != request_type.formula:
             fit += " Terms under 0.5% are left out; --json has them."
         yield Paragraph(fit, dim=True)
@@ -256,9 +261,9 @@ def _stage_tree(request_type: RequestType) -> DataTable:
 
     notes = [Paragraph(f"Shares are of the critical path. {_NO_SPAN} is time that no child covers.", dim=True)]
     if request_type.tokens.input is not None:
-        notes.append(Paragraph("Tokens and cost are a task's.", dim=True, detail=True))
+        notes.append(Paragraph("Tokens and cost are per task.", dim=True, detail=True))
     if slight := len(request_type.stages) - len(stages):
-        notes.append(Paragraph(f"Left out as slight: {counted(slight, 'stage')}.", dim=True))
+        notes.append(Paragraph(f"Left out as negligible: {counted(slight, 'stage')}.", dim=True))
     times = ["p50", "p99", "Typical", "Slowest 1%"] if request_type.traces > 1 else ["Time", "On the path"]
     return DataTable(
         ["Stage", *times, "Tokens in + out", "Cost", ""],
@@ -422,7 +427,7 @@ def _budget_tables(request_type: RequestType) -> Iterator[DataTable]:
             rows.append([_shorten(budget.stage), _ms(budget.now_ms), *allowed])
         statistic = target.partition("<")[0].partition(".")[2]
         yield DataTable(
-            [f"Budget for {target}", f"Its {statistic}", "May be", "Factor"], rows, notes=[note], detail=True
+            [f"Budget for {target}", f"Its {statistic}", "Time allowed", "Factor"], rows, notes=[note], detail=True
         )
 
 
@@ -460,7 +465,7 @@ def _total_facts(explanation: Explanation) -> Iterator[FactRow]:
             slowest += f", in {_shorten(main.name)}"
         yield FactRow("Slowest 1%", slowest, detail=True)
     elif not main.model:
-        yield FactRow("Model", "no span says that it calls one; --model-stage NAME sets it against the orchestration")
+        yield FactRow("Model", "no span says that it calls one; --model-stage NAME separates it from the orchestration")
 
     tokens = explanation.tokens
     if tokens.input is not None:
@@ -471,7 +476,8 @@ def _total_facts(explanation: Explanation) -> Iterator[FactRow]:
     if cost.total is not None:
         total = format_usd(cost.total)
         if explanation.traces - explanation.failed > 1:
-            total += f"; a task {usd_or_blank(cost.per_task.mean)}, and {usd_or_blank(cost.per_task.p99)} at p99"
+            mean, p99 = map(usd_or_blank, (cost.per_task.mean, cost.per_task.p99))
+            total += f" in all; per task, {mean} on average and {p99} at p99"
         yield FactRow("Cost", total)
         for source in cost.sources[:_MAX_PRICE_SOURCES]:
             yield FactRow("Prices", source)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trilemma.analysis.deployment import ComponentUsage, DeploymentSummary, FailoverOutcome, describe_bottleneck
+from trilemma.analysis.deployment import DeploymentSummary, FailoverOutcome, describe_bottleneck
 from trilemma.analysis.run_view import RunView
 from trilemma.analysis.summary import Summary
 from trilemma.capacity.prediction import DrillFigure, Prediction, PredictionCheck, TechniqueEffect
@@ -49,7 +49,7 @@ RateCurve = Sequence[tuple[float, Summary]]  # the same fleet, simulated at othe
 RANGE_NAME = "Range"  # a prediction's interval includes the twin's error, so it is no confidence interval
 
 _RANGE_STATISTICS = ("mean", "p50", "p95", "p99")
-_DRILL_NAMES = {"lag_s": "Autoscale lag", "degraded_s": "Degraded in a burst", "missed_s": "Time off target"}
+_DRILL_NAMES = {"lag_s": "Autoscale lag", "degraded_s": "Degraded in a burst", "missed_s": "Time missing targets"}
 _WHAT_IF_LATENCIES = {"ttft.p50": "TTFT p50", "ttft.p95": "TTFT p95", "tpot.p50": "TPOT p50", "e2e.p95": "E2E p95"}
 _MAX_TIME_BINS = 360
 _MAX_POOL_CHARTS = 6
@@ -77,7 +77,7 @@ def build_prediction_document(
         for section in (*results, fleet):
             section.detail = True  # the deployment's own section has the figures that matter most
         document.sections = [*build_deployment_sections(prediction, part), latency, *results, fleet]
-        document.sections.append(ReportSection("What this rests on", [list_assumptions(deployment.assumed)]))
+        document.sections.append(ReportSection("Assumptions", [list_assumptions(deployment.assumed)]))
     else:
         by_rate = build_rate_curve_section(prediction, curve) if curve else run.build_by_rate_section(part)
         document.sections = [latency, by_rate, run.build_over_time_section(part, Timeline()), *results, fleet]
@@ -161,7 +161,7 @@ def _put_measurement_first(document: ReportDocument, verification: PredictionChe
     document.figures = measured.figures
     document.value_name = measured.value_name
     document.interval_name = measured.interval_name
-    origin = "The verdict is of the run that checked the prediction; all else is SIMULATED by a twin."
+    origin = "The verdict is from the measured run. The predictions are SIMULATED by a twin."
     document.banner = f"{origin} {measured.banner}".strip()
 
 
@@ -183,7 +183,9 @@ def _verification_table(verification: PredictionCheck) -> DataTable:
                 StyledText("yes", Color.GREEN) if check.held else StyledText("no", Color.RED),
             ]
         )
-    return DataTable(["Figure", "Predicted", RANGE_NAME, "Measured", "Error", "Held"], rows, detail_rows=detail_rows)
+    return DataTable(
+        ["Figure", "Predicted", RANGE_NAME, "Measured", "Error", "In range"], rows, detail_rows=detail_rows
+    )
 
 
 # A deployment
@@ -198,10 +200,10 @@ def build_deployment_sections(prediction: Prediction, part: RunView | None) -> l
     if deployment := prediction.deployment:
         if part and part.calls.table.deployment and part.calls.sent.any():
             stacked: list[Block] = list(_deployment_charts(part, part.calls.table.deployment))
-            sections.append(ReportSection("Load, replicas and latency", stacked, "One time axis for all."))
+            sections.append(ReportSection("Load, replicas and latency", stacked, "The charts share one time axis."))
         blocks += [
             FactList(list(_deployment_facts(deployment, prediction.requests.sent or 0))),
-            _components_table(deployment.components),
+            _components_table(deployment),
             _failovers_table(deployment.failovers),
         ]
     blocks.append(BulletList("In use", list(map(_describe_basis, prediction.techniques))))
@@ -237,10 +239,10 @@ def _deployment_facts(deployment: DeploymentSummary, sent: int) -> Iterator[Fact
         start_up = format_seconds(slowest.lag_starting_s)
         yield FactRow("Autoscale lag", f"{format_seconds(deployment.lag_s)} at worst, of which {start_up} is start-up")
     if deployment.missed_s is not None and deployment.missed:
-        when = f"between {deployment.missed[0][0]:,.0f} and {deployment.missed[-1][1]:,.0f} s"
-        yield FactRow("Off target", f"{format_seconds(deployment.missed_s)}, {when}")
+        when = f"starting {deployment.missed[0][0]:,.0f} s and ending {deployment.missed[-1][1]:,.0f} s into the run"
+        yield FactRow("Targets missed", f"for {format_seconds(deployment.missed_s)} in all, {when}")
     elif deployment.missed_s is not None:
-        yield FactRow("Off target", "never")
+        yield FactRow("Targets missed", "never")
     yield FactRow("Shed", share_of_requests(deployment.shed), detail=not deployment.shed)
     if deployment.reliefs:
         degraded = share_of_requests(deployment.degraded)
@@ -248,11 +250,16 @@ def _deployment_facts(deployment: DeploymentSummary, sent: int) -> Iterator[Fact
             degraded += f": {', '.join(steps)}"
         yield FactRow("Degraded", degraded, detail=not deployment.degraded)
     if deployment.month_usd is not None:
-        idle = f", of which {format_usd(deployment.idle_month_usd)} is idle" if deployment.idle_month_usd else ""
-        yield FactRow("A month", format_usd(deployment.month_usd) + idle)
+        idle = f", of which {format_usd(deployment.idle_month_usd)} pays for idle capacity"
+        yield FactRow("Monthly cost", format_usd(deployment.month_usd) + (idle if deployment.idle_month_usd else ""))
 
 
-def _components_table(components: Mapping[str, ComponentUsage]) -> DataTable:
+def _components_table(deployment: DeploymentSummary) -> DataTable:
+    components = deployment.components
+    notes = []
+    listed_usd = sum(component.month_usd or 0.0 for component in components.values())
+    if (deployment.month_usd or 0.0) > 1.01 * listed_usd:
+        notes.append(Paragraph("The monthly cost also includes items without a row, such as spares.", dim=True))
     rows = []
     for name, component in components.items():
         ready = count_or_blank(component.most)
@@ -265,7 +272,7 @@ def _components_table(components: Mapping[str, ComponentUsage]) -> DataTable:
                 count_or_blank(component.served),
                 ready,
                 "" if component.mean == component.most else number_or_blank(component.mean),
-                "no room" if math.isinf(component.peak_use) else format_share(component.peak_use, 2),
+                "no capacity" if math.isinf(component.peak_use) else format_share(component.peak_use, 2),
                 format_seconds(component.lag_s),
                 count_or_blank(component.refused or None),
                 count_or_blank(component.cold_starts or None),
@@ -274,8 +281,21 @@ def _components_table(components: Mapping[str, ComponentUsage]) -> DataTable:
             ]
         )
     return DataTable(
-        ["Part", "Kind", "Served", "Ready", "Paid for", "Peak use", "Lag", "429s", "Cold starts", "A month", "Idle"],
+        [
+            "Part",
+            "Kind",
+            "Served",
+            "Ready",
+            "Paid for",
+            "Peak demand",
+            "Lag",
+            "429s",
+            "Cold starts",
+            "Cost/mo",
+            "Idle",
+        ],
         rows,
+        notes=notes,
         detail_columns=("Kind", "Paid for", "Lag", "Idle"),
     )
 
@@ -291,7 +311,7 @@ def _failovers_table(failovers: Sequence[FailoverOutcome]) -> DataTable:
         ]
         for failover in failovers
     ]
-    return DataTable(["Outage", "Failed", "Retried", "On target after", "Replicas back after"], rows)
+    return DataTable(["Outage", "Failed", "Retried", "Targets met after", "Replicas back after"], rows)
 
 
 def _what_if_table(prediction: Prediction) -> DataTable:
@@ -309,15 +329,15 @@ def _what_if_table(prediction: Prediction) -> DataTable:
         ]
         for variant in prediction.what_if
     ]
-    header = ["What if", "Effect", "Verdict", *_WHAT_IF_LATENCIES.values(), "Off target", "One replica", "Replicas"]
+    header = ["What if", "Effect", "Verdict", *_WHAT_IF_LATENCIES.values(), "Time missed", "One replica", "Serving"]
     return DataTable(
-        [*header, "Needed", "A month"],
+        [*header, "Needed", "Cost/mo"],
         rows,
         # The column "Effect" says in the short report whether an effect is measured or assumed.
         notes=[
             Paragraph(_describe_basis(effect), dim=True, detail=True) for effect in prediction.what_if if effect.basis
         ],
-        detail_columns=("TTFT p50", "TPOT p50", "E2E p95", "Off target", "One replica"),
+        detail_columns=("TTFT p50", "TPOT p50", "E2E p95", "Time missed", "One replica"),
     )
 
 
@@ -420,7 +440,7 @@ def _twin_facts(fitted: FittedTwin, path: str) -> Iterator[FactRow]:
         inputs, outputs = (f"{low:,.0f} to {high:,.0f}" for low, high in (seen.input_tokens, seen.output_tokens))
         load = f"up to {counted(round(seen.sequences), 'request')} at once, with {seen.kv_tokens:,.0f} KV tokens"
         queueing = "queueing" if seen.saturation else "no queueing"
-        yield FactRow("Has seen", f"{inputs} tokens in, {outputs} out; {load}; {queueing}")
+        yield FactRow("Fitted on", f"{inputs} tokens in, {outputs} out; {load}; {queueing}")
 
 
 def describe_scheduler(twin: Twin) -> Iterator[str]:

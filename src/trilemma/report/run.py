@@ -53,7 +53,7 @@ _MAX_GAPS = 5
 _MAX_ERROR_MESSAGES = 3
 _MAX_MESSAGE_LENGTH = 300
 _TIME_PARTS = {
-    "held": "Held back",
+    "held": "Client-side wait",
     "connect": "Connect",
     "tls": "TLS",
     "network": "Network round trip",
@@ -552,17 +552,17 @@ def _forecast_notes(forecast: RunForecast) -> Iterator[str]:
     if forecast.per_request_usd is None:
         yield "No price is known: give --price-input and --price-output, or --model for a provider's list price."
     else:
-        yield f"A request costs about {format_usd(forecast.per_request_usd)} at {forecast.prices}."
-        yield "That is an estimate: the asked lengths, every reply at its limit, nothing cached."
+        yield f"A request costs about {format_usd(forecast.per_request_usd)} (prices: {forecast.prices})."
+        yield "That assumes the requested prompt lengths, replies of the maximum length and no caching."
     if None in (forecast.warmup.requests, forecast.measured.requests):
         yield "In a closed loop the server's speed sets how many requests fit in a time; --max-spend bounds it."
     if forecast.budget_s:
         budget = format_ms(forecast.budget_s * 1000)
-        yield f"The run sizes itself: it stops when every target is decided, or after {budget} (--budget)."
+        yield f"The run stops when every target is decided, or after {budget} (--budget)."
     elif forecast.window_s and forecast.measured.requests:
         rate = format_rate(forecast.measured.requests / forecast.window_s)
         yield f"The window lasts {format_number(forecast.window_s)} s, at {rate} on average."
     if forecast.calls_per_request > 1:
         yield f"A request here is a whole task, of {format_number(forecast.calls_per_request, 2)} calls on average."
     if forecast.for_verdict:
-        yield "A result near its limit, or a busy server, needs more than the fewest."
+        yield "A verdict needs more requests if the result is near its limit or the server is busy."

@@ -275,13 +275,13 @@ def _describe_break_even(bill: MonthlyBill) -> str:
     if point is None:
         return ""
     if point.monthly_requests is None:
-        return "Hosting never beats these token prices: even a full replica costs more than its tokens would."
+        return "Self-hosting is never cheaper: even a fully used replica costs more than its tokens would."
     volume = f"{format_count(point.monthly_requests)} requests a month ({format_rate(point.requests_per_s or 0)})"
-    text = f"Hosting beats the API from {volume}, on {counted(point.replicas or 1, 'replica')}"
+    text = f"Self-hosting is cheaper than the API from {volume}, on {counted(point.replicas or 1, 'replica')}"
     if not point.shown:
-        text += ", if that many can be carried, which nothing here shows"
+        text += ", if the replicas can serve that load, which was not measured"
     if point.always_from and point.always_from > point.monthly_requests:
-        return f"{text}. Further replicas tip it back at times, until {format_count(point.always_from)}."
+        return f"{text}. Each added replica can make the API cheaper again, up to {format_count(point.always_from)}."
     return f"{text}."
 
 
@@ -290,16 +290,14 @@ def _bill_charts(bill: MonthlyBill) -> Iterator[Block]:
         BarRow(capitalize(line.name), f"{format_usd(line.month)}, {line.share:.0%}", [(0, line.month, 0)])
         for line in bill.lines
     ]
-    yield BarChart(
-        "A month's bill", linear_axis((line.month for line in bill.lines), exact=True), rows, shows_axis=False
-    )
+    yield BarChart("Monthly cost", linear_axis((line.month for line in bill.lines), exact=True), rows, shows_axis=False)
     if bill.curve:
         series = [
             ChartSeries(name, [(point.monthly_requests, getattr(point, payment)) for point in bill.curve], style)
             for style, (payment, name) in enumerate(_PAYMENT_NAMES.items())
         ]
         yield LineChart(
-            title="Hosting against the API",
+            title="Self-hosting against the API",
             x_title="Requests a month",
             x=linear_axis([bill.curve[-1].monthly_requests], exact=True),
             y=linear_axis(y_values(series), usd_label),
@@ -315,7 +313,7 @@ def _bill_table(bill: MonthlyBill) -> DataTable:
 
     rows = [row(capitalize(line.name), line.month, f"{line.share:.1%}") for line in bill.lines]
     rows.append(row("Total", bill.month, ""))
-    return DataTable(["The bill", "A month", "A request sent", "Share"], rows, detail=True)
+    return DataTable(["The bill", "Per month", "Per request sent", "Share"], rows, detail=True)
 
 
 def _what_if_table(bill: MonthlyBill) -> DataTable:
@@ -327,7 +325,7 @@ def _what_if_table(bill: MonthlyBill) -> DataTable:
         rows.append([name, format_usd(variant.month), change, usd_or_blank(variant.alternative_month)])
     if rows:
         rows.insert(0, ["As it is", format_usd(bill.month), "", format_usd(other.month) if other else ""])
-    header = ["A month, if", _PAYMENT_NAMES[bill.pay_for], "Change", _PAYMENT_NAMES[other.pay_for] if other else ""]
+    header = ["Monthly cost if", _PAYMENT_NAMES[bill.pay_for], "Change", _PAYMENT_NAMES[other.pay_for] if other else ""]
     return DataTable(header, rows, detail=True)
 
 
@@ -348,7 +346,7 @@ def _allocation_table(summary: Summary) -> DataTable:
     if len(tenants) > _MAX_TENANTS:
         notes.append(Paragraph(f"The {_MAX_TENANTS} most expensive of {len(tenants):,} tenants.", dim=True))
     title = "Segment or @tenant" if tenants else "Segment"
-    header = [title, "Ok", "A request", "A task", "A good one", "1M tokens", "A month"]
+    header = [title, "Ok", "Per request", "Per task", "Per good one", "1M tokens", "Per month"]
     return DataTable(header, rows, notes=notes, detail=True)
 
 

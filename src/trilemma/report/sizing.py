@@ -142,10 +142,10 @@ def _size_reason(size: SizeResult) -> str:
             names = dict.fromkeys(judgment.target for judgment in size.out_of_reach)
             text = f"no number of replicas meets {', '.join(names)}"
         if size.verdict is Verdict.UNDECIDED:
-            text += ", as the twin has it; its error leaves that open"
+            text += ", by the twin's estimate, but that is within its margin of error"
         return text
     if replicas and not replicas.pools:
-        text = f"{_describe_need(size)} needed; {replicas.binds} binds"
+        text = f"{_describe_need(size)} needed, set by {replicas.binds}"
     elif replicas or size.units:
         text = f"{_describe_need(size)} needed{_describe_pools(size)}"
     else:
@@ -210,19 +210,22 @@ def _fleet_facts(size: SizeResult, replicas: ReplicaCounts) -> Iterator[FactRow]
         for_throughput += f" (up to {replicas.throughput_high:,} with the twin's error)"
     if replicas.pools and replicas.throughput <= 1:
         for_throughput += "; the targets decide what else the peak needs"
-    yield FactRow("For throughput", for_throughput if size.load else "a closed loop asks for no rate")
+    yield FactRow("For throughput", for_throughput if size.load else "a closed loop has no set rate")
 
     if replicas.latency is not None:
         count = counted(replicas.latency, "replica")
         set_by = f", set by {replicas.binding_target}" if replicas.binding_target else ""
         if replicas.pools:
-            yield FactRow("For the targets", f"{count}, as the twin has it{set_by}")
+            yield FactRow("For the targets", f"{count} by the twin's estimate{set_by}")
         else:
             high = "or more" if replicas.latency_high is None else f"to {replicas.latency_high:,}"
-            yield FactRow("For latency", f"{count} ({replicas.latency_low} {high} with the twin's error){set_by}")
+            span = f" ({replicas.latency_low} {high} with the twin's error)"
+            if replicas.latency_low == replicas.latency_high == replicas.latency:
+                span = ", even allowing for the twin's error"
+            yield FactRow("For latency", f"{count}{span}{set_by}")
     if replicas.needed is not None:
         minimum = replicas.needed - (replicas.headroom or 0) - replicas.spares
-        extra = f"{replicas.headroom:,} of headroom + {replicas.spares:,} spare"
+        extra = f"{replicas.headroom:,} for headroom + {replicas.spares:,} spare"
         yield FactRow("Needed", f"{replicas.needed:,} = {minimum:,} + {extra}")
 
 
@@ -235,7 +238,8 @@ def _quota_facts(size: SizeResult) -> Iterator[FactRow]:
         yield FactRow("Quota", f"{quota.requests_per_min:,} req/min and {tokens}, with headroom")
     if units := size.units:
         weighted = f"{format_number(units.weighted_tokens_per_min)} weighted tokens/min"
-        yield FactRow("Units", f"{units.exact:,.2f} for {weighted}; {units.needed:,} with headroom, as they are sold")
+        reason = f"{units.exact:,.2f} for {weighted}, plus headroom, rounded up"
+        yield FactRow("Units", f"buy {units.needed:,}: {reason}")
 
 
 def _cost_facts(size: SizeResult) -> Iterator[FactRow]:
@@ -257,7 +261,7 @@ def _segments_table(size: SizeResult) -> DataTable:
         else:
             for_latency = "out of reach" if segment.binds is None else str(segment.latency or "")
             rows.append([name, load, str(segment.throughput), for_latency, segment.binds or ""])
-    columns = ["For throughput", "For latency", "Binds"] if size.replicas else ["Quota", "Units"]
+    columns = ["For throughput", "For latency", "Set by"] if size.replicas else ["Quota", "Units"]
     return DataTable(["Segment, alone", "Load", *columns], rows)
 
 
@@ -266,8 +270,8 @@ def _assumptions_section(size: SizeResult) -> ReportSection:
     points = [f"{topic.capitalize()}: {text}" for topic, text in zip(topics, size.unconfirmed.values(), strict=True)]
     is_deployment = size.prediction is not None and size.prediction.deployment is not None
     assumed = list_assumptions(size.assumed) if is_deployment else BulletList("Assumed", size.assumed)
-    unconfirmed = BulletList("Still unconfirmed", points, summary=f"{', '.join(topics)}.")
-    return ReportSection("What this rests on", [assumed, unconfirmed])
+    unconfirmed = BulletList("Check before you buy", points, summary=f"{', '.join(topics)}; --verbose says why.")
+    return ReportSection("Assumptions", [assumed, unconfirmed])
 
 
 # The frontier
@@ -285,7 +289,7 @@ def build_frontier_document(frontier: Frontier, part: RunView | None = None) -> 
     document.warnings = list(frontier.warnings)
 
     plan: list[Block] = [
-        BulletList("What would have to give", list(map(_describe_miss, chosen.misses))),
+        BulletList("What would have to change", list(map(_describe_miss, chosen.misses))),
         CodeBlock("\n".join(_settings_as_toml(chosen)), "Its settings, for trilemma.toml"),
     ]
     *about_the_plan, assumptions, disclosure = document.sections
@@ -294,7 +298,7 @@ def build_frontier_document(frontier: Frontier, part: RunView | None = None) -> 
     document.sections = [
         ReportSection("The frontier", [*_frontier_charts(frontier, chosen), _frontier_table(frontier, chosen)]),
         ReportSection(
-            "The recommendation" if frontier.recommended else "The nearest miss", plan, "All below is of it."
+            "The recommendation" if frontier.recommended else "The nearest miss", plan, "The rest is about this plan."
         ),
         *about_the_plan,
         assumptions,
@@ -326,7 +330,7 @@ def _frontier_reason(frontier: Frontier, chosen: FrontierCandidate) -> str:
     text = f"Of {candidates}, the cheapest that meets the targets is {plan}."
     unsettled = [target.full_name for target in frontier.prediction.targets if target.verdict is not Verdict.PASS]
     if unsettled:
-        text += f" That is as the twin has it, and does not settle {', '.join(unsettled[:_MAX_UNSETTLED_NAMED])}."
+        text += f" That is the twin's estimate, which leaves {', '.join(unsettled[:_MAX_UNSETTLED_NAMED])} undecided."
     return text
 
 
@@ -337,7 +341,7 @@ def _describe_miss(miss: TargetMiss) -> str:
         return f"--headroom or --spares would have to be lower: with them, it needs {miss.measured:,.0f} replicas."
     target = Target.parse(miss.target)
     if miss.measured is None or math.isinf(miss.measured):
-        return f"{miss.target} would have to go: too many requests fail."
+        return f"{miss.target} would have to be dropped: too many requests fail."
     if target.is_met_by(miss.measured):
         return f"{miss.target} was still not settled when the load ended."
     return f"{miss.target} would have to allow {target.format_value(miss.measured, 3)}."
@@ -373,20 +377,19 @@ def _frontier_table(frontier: Frontier, chosen: FrontierCandidate) -> DataTable:
     nearest_first = sorted(range(len(listed)), key=lambda position: abs(position - chosen_position))
 
     burst = f"A burst lasts {frontier.burst_s:g} s."
-    notes = [
-        Paragraph(f"Nothing beats these on all three. Latency is over all of the load. {burst}", dim=True, detail=True)
-    ]
+    meaning = "These are the best trade-offs of latency, cost and burst capacity. Latency covers the whole load."
+    notes = [Paragraph(f"{meaning} {burst}", dim=True, detail=True)]
     if beaten:
-        notes.append(Paragraph("One in brackets is beaten, and is listed for comparison.", dim=True))
+        notes.append(Paragraph("A plan in brackets is off the frontier, and is listed for comparison.", dim=True))
     if any(miss.target == RESERVE_MISS for candidate in listed for miss in candidate.misses):
         short = "A plan that is short of replicas for its headroom and spares counts as missed."
         notes.append(Paragraph(short, dim=True, detail=True))
     return DataTable(
-        ["The frontier", frontier.latency, "A month", "Burst held", "Off target", "Replicas", "Targets", ""],
+        ["The frontier", frontier.latency, "Cost/mo", "Max burst", "Time missed", "Replicas", "Targets", ""],
         [_candidate_row(candidate, frontier, is_chosen=candidate is chosen) for candidate in listed],
         notes=notes,
-        footnote="It rests on an effect that was assumed, and not measured.",
-        detail_columns=("Off target", "Replicas"),
+        footnote="It relies on an effect that was assumed, and not measured.",
+        detail_columns=("Time missed", "Replicas"),
         detail_rows=[row for row in nearest_first[_MAX_SHORT_CANDIDATES:] if listed[row] not in alternatives],
     )
 
@@ -414,7 +417,7 @@ def _candidate_row(candidate: FrontierCandidate, frontier: Frontier, *, is_chose
     remarks = [f"{format_share(share, 2)} {what}" for what, share in shares.items() if share]
     shortfall = (candidate.replicas_needed or 0) - (candidate.replicas or 0)
     if shortfall > 0:
-        remarks.append(f"short of {counted(shortfall, 'replica')} for headroom and spares")
+        remarks.append(f"needs {counted(shortfall, 'more replica')} for headroom and spares")
     verdict = _candidate_verdict(candidate)
     return [
         StyledText(name, bold=is_chosen, prefix="> " if is_chosen else "  "),
@@ -459,21 +462,21 @@ def _frontier_charts(frontier: Frontier, chosen: FrontierCandidate) -> list[Line
                 series.append(ChartSeries(name, drawn, style, dots=True, joined=False))
         all_drawn = all(math.isfinite(y_value(candidate)) for candidate in priced)
         caption = "" if all_drawn else "A plan whose failures leave no such figure is not drawn."
-        return LineChart(title, "A month", x, y, series, markers, caption=caption)
+        return LineChart(title, "Monthly cost", x, y, series, markers, caption=caption)
 
     latency_title = full_metric_title(Target.from_figure(frontier.latency))
     latencies = latency_axis(candidate.latency_ms for candidate in priced)
     factors = linear_axis([frontier.highest_burst], lambda factor: f"{factor:g}x")
     return [
         chart(latency_title, latencies, lambda candidate: candidate.latency_ms),
-        chart("Burst held", factors, lambda candidate: candidate.burst_held),
+        chart("Max burst", factors, lambda candidate: candidate.burst_held),
     ]
 
 
 def _group_candidates(candidates: Sequence[FrontierCandidate]) -> Iterator[tuple[str, str, list[FrontierCandidate]]]:
     """Yields the name, the style and the members of each series. The beaten candidates are thinned out."""
     beaten = [candidate for candidate in candidates if not candidate.on_frontier]
-    yield "beaten", "beaten", beaten[:: len(beaten) // _MAX_BEATEN_DOTS + 1]
+    yield "off the frontier", "beaten", beaten[:: len(beaten) // _MAX_BEATEN_DOTS + 1]
     unbeaten = [candidate for candidate in candidates if candidate.on_frontier]
     for verdict, outcome in _OUTCOME_NAMES.items():
         members = [candidate for candidate in unbeaten if _candidate_verdict(candidate) is verdict]

@@ -61,6 +61,15 @@ _MAX_SHORT_TARGET_COLUMNS = 2
 _MAX_SHORT_RATES = 8
 _NEAR_SATURATION = 0.9
 _ROUNDING_FACTOR = 1.001  # between a rate and its rounded value
+_FIT_STAGE_NAMES = {
+    "long-in-alone": "long prompts, one at a time",
+    "long-in-busy": "long prompts under load",
+    "longer-in-alone": "longer prompts, one at a time",
+    "longer-in-busy": "longer prompts under load",
+    "short-in-alone": "short prompts, one at a time",
+    "short-in-busy": "short prompts under load",
+    "shared-prefix": "prompts with a shared prefix",
+}
 _RUN_LATENCIES = {
     "TTFT p50": ("ttft", "p50"),
     "TTFT p99": ("ttft", "p99"),
@@ -148,9 +157,9 @@ def describe_sweep_verdict(sweep: SweepSummary) -> str:
         return "no rate is known to meet the targets" if is_undecided else "saturation meets the targets"
     if max_rate.low is None:
         rate = format_rate(max_rate.value, _rate_noun(sweep))
-        return f"no rate surely meets the targets; they may be met up to about {rate}"
+        return f"no rate meets the targets with 95% confidence; they may be met up to about {rate}"
 
-    text = f"the targets are surely met at {format_rate(max_rate.low, _rate_noun(sweep))}"
+    text = f"the targets are met at {format_rate(max_rate.low, _rate_noun(sweep))} with 95% confidence"
     if _rests_on_trend(sweep):
         text += ", by the trend across the stages"
     likely = format_number(max_rate.value)
@@ -333,7 +342,7 @@ def _format_saturation(saturation: Saturation, noun: str) -> str:
 
 def _describe_saturation(saturation: Saturation, noun: str, load: str) -> str:
     rate = _format_saturation(saturation, noun)
-    return f"{rate}, from a {load}" if saturation.reached else f"{rate}; not reached"
+    return f"{rate}, reached at a {load}" if saturation.reached else f"{rate}; not reached"
 
 
 # Stages
@@ -437,11 +446,11 @@ def describe_stage(stage: SweepStage) -> str:
             worst = max(stage.targets, key=lambda judgment: log_excess(judgment, judgment.measured))
             text += f": {stage.verdict}, with {format_measured(worst)} for {worst.target}"
     elif stage.kind is SweepStageKind.FIT:
-        text = f"For the twin, {stage.label}: {counted(stage.ok, 'request')}"
+        text = f"For the twin, {_FIT_STAGE_NAMES.get(stage.label or '', stage.label)}: {counted(stage.ok, 'request')}"
     elif stage.kind is SweepStageKind.BATCH:
         text = f"Batches of {stage.batch_size}: {_format_inputs(stage)}"
     else:
-        text = f"Saturation at concurrency {stage.concurrency}: {_format_throughput(stage)}/s"
+        text = f"Throughput at concurrency {stage.concurrency}: {_format_throughput(stage)}/s"
     if stage.failed:
         text += f", {stage.failed:,} failed"
     return text if stage.complete else f"{text}, cut short"

@@ -261,7 +261,7 @@ def describe_verdict(
         return f"{subject} {'would meet' if predicted else 'meets'} {_describe_passes(deciding, len(leaders))}."
     if verdict is Verdict.UNDECIDED:
         names = _list_first_few(deciding, _name_in_sentence)
-        return f"{subject} has missed no target for certain, but the data cannot settle {names}."
+        return f"{subject} has not clearly missed any target, but the data cannot settle {names}."
     which = "its target" if len(leaders) == 1 else f"{len(deciding)} of its {len(leaders)} targets"
     return f"{subject} {'would miss' if predicted else 'misses'} {which}: {_list_first_few(deciding, _describe_miss)}."
 
@@ -297,8 +297,8 @@ def _name_in_sentence(judgment: Judgment) -> str:
 
 def list_assumptions(assumptions: Sequence[str], *, detail: bool = False) -> BulletList:
     """Returns assumptions that are too many for the short report to do more than count."""
-    summary = f"{counted(len(assumptions), 'point')}, which --verbose lists."
-    return BulletList("Assumed", assumptions, summary=summary, detail=detail)
+    summary = f"{counted(len(assumptions), 'assumption')}, which --verbose lists."
+    return BulletList("Based on", assumptions, summary=summary, detail=detail)
 
 
 # The names and values of metrics

@@ -53,7 +53,7 @@ _REPAIR_MESSAGES = {
     "cycles": ("circle", "of parents had to be cut."),
     "unfinished": ("span", "had no end or impossible times; that time counts as the parent's own."),
     "unfinished_traces": ("trace", "had an unfinished root span, and so no length. Such a trace may be a slow one."),
-    "skewed": ("span", "lay outside the parent by a skewed clock, and had to be moved."),
+    "skewed": ("span", "fell outside the parent span, probably from clock skew, and had to be shifted to fit."),
     "outlive_parents": ("span", "outlived the parent, and went to an ancestor that waited, or had to be cut short."),
     "outlive_roots": ("span", "outlived the whole request, and add only cost. --until last-span counts the time too."),
     "too_deep": ("span", f"lay over {_MAX_DEPTH} levels deep; that time counts as an ancestor's own."),

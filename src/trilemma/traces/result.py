@@ -412,7 +412,7 @@ def _add_formula(request_type: RequestType, pipeline: TracePipeline) -> None:
     """Sets the formula's fields, or else a note that says why there is no formula."""
     if len(pipeline.e2e_ms) < MIN_TRACES_FOR_ORDER:
         traces = counted(len(pipeline.e2e_ms), "trace")
-        note = f"No formula: {traces} cannot tell an order from luck. It takes {MIN_TRACES_FOR_ORDER}."
+        note = f"No formula: inferring the order of stages needs {MIN_TRACES_FOR_ORDER} traces, and this has {traces}."
         request_type.formula_notes = [note]
         return
     formula = pipeline.formula

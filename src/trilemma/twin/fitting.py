@@ -557,13 +557,19 @@ def _describe_replicas(replicas: int) -> str:
 
 def _describe_unknowns(twin: Twin, seen: SeenRange, known: TwinOverrides) -> Iterator[str]:
     if twin.max_sequences is None:
-        yield f"No limit on sequences showed, up to {seen.sequences:,.0f}, so it is unknown (--max-sequences)."
+        yield f"No limit on sequences showed up to {seen.sequences:,.0f}, so the limit is unknown (--max-sequences)."
     if twin.max_kv_tokens is None:
-        yield f"No limit on KV memory showed, up to {seen.kv_tokens:,.0f} tokens, so it is unknown (--max-kv-tokens)."
+        yield (
+            f"The KV cache showed no limit up to {seen.kv_tokens:,.0f} tokens, so its size is unknown "
+            "(--max-kv-tokens)."
+        )
     if twin.max_context_tokens is None:
         yield "The context length is unknown (--max-context-tokens)."
     if "max_batch_tokens" not in known:
-        yield f"A step takes up to {twin.max_batch_tokens:,} tokens, which load tests barely show (--max-batch-tokens)."
+        yield (
+            f"The batch limit is taken to be {twin.max_batch_tokens:,} tokens, because a load test can hardly "
+            "measure it (--max-batch-tokens)."
+        )
     if twin.prefix_cache is None and seen.prefix_sharing:
         yield "The stages' times do not show whether there is a prefix cache, so that is unknown (--prefix-cache)."
     elif twin.prefix_cache is None:

@@ -143,7 +143,8 @@ class TrafficSettings(Settings, frozen=True):
         ArrivalPattern,
         Option(
             ValueType("PATTERN", ArrivalPattern.parse),
-            "How the requests of a rate are spaced: poisson, constant, or gamma:CV for burstier traffic.",
+            "How the requests of a rate are spaced: poisson, constant, or gamma:CV for burstier traffic. "
+            "CV is 1/sqrt(burstiness) in vLLM's terms.",
             default="poisson",
             peer_flags=("--burstiness", "--request-rate-mode", "--arrival-pattern", "--rate-type"),
         ),
