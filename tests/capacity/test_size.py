@@ -153,7 +153,7 @@ def test_a_segment_that_no_count_serves_lists_the_judgments_that_are_out_of_reac
     ("line", "words"),
     [
         ("size twin.json", "how much load"),
-        ("size twin.json --concurrency 50", "asks for no rate"),
+        ("size twin.json --concurrency 50", "has no set rate"),
         ("size twin.json --rate 1 --unit-tokens 5/min", "leave out the twin"),
         ("size --rate 1 --spares 2", "name its twin"),
         ("size --rate 1 --unit-tokens 3400", "/min"),
