@@ -250,8 +250,10 @@ def _deployment_facts(deployment: DeploymentSummary, sent: int) -> Iterator[Fact
             degraded += f": {', '.join(steps)}"
         yield FactRow("Degraded", degraded, detail=not deployment.degraded)
     if deployment.month_usd is not None:
-        idle = f", of which {format_usd(deployment.idle_month_usd)} pays for idle capacity"
-        yield FactRow("Monthly cost", format_usd(deployment.month_usd) + (idle if deployment.idle_month_usd else ""))
+        cost = format_usd(deployment.month_usd)
+        if deployment.idle_month_usd:
+            cost += f", of which {format_usd(deployment.idle_month_usd)} pays for idle capacity"
+        yield FactRow("Monthly cost", cost)
 
 
 def _components_table(deployment: DeploymentSummary) -> DataTable:
