@@ -26,7 +26,9 @@ HOSTILE = ["", "-", "no", "1e3", 'a"\nkind: Secret', "a\n---\nb: 1", "x\x85y: 1\
 def policy(*, fixed=False, name="chat", replicas=2, slots=None, query=None, beside=(), **scaling):
     return AutoscalerPolicy(
         name=name,
-        scaling=None if fixed else AutoscalerConfig(**{"least": 2, "most": 20, "target": 12.5} | scaling),
+        scaling=None
+        if fixed
+        else AutoscalerConfig(**{"min_replicas": 2, "max_replicas": 20, "target": 12.5} | scaling),
         replicas=replicas,
         slots=slots,
         in_flight=9.5,
@@ -113,7 +115,7 @@ def test_each_validator_refuses_a_wrong_document(form, right, wrong):
 
 def test_an_hpa_holds_the_policy():
     exported = policy(
-        up_window_s=30, down_window_s=600, up_pace=ScalingPolicy(2, 0.5, 60), down_pace=ScalingPolicy(0, 0, 15)
+        up_window_s=30, down_window_s=600, up_policy=ScalingPolicy(2, 0.5, 60), down_policy=ScalingPolicy(0, 0, 15)
     )
     document, _, text = export("hpa", exported)
     check_hpa(document, "1.25")
@@ -164,7 +166,9 @@ def test_an_hpa_takes_a_tolerance_and_a_schedule():
 
 def test_keda_holds_a_forecast_a_schedule_and_zero():
     query = 'sum(\n  open{path="/a#b"} # at the gateway\n)'
-    spec = export("keda", policy(rule="predictive", least=0, idle_s=900, schedule=(NIGHT,), query=query))[0]["spec"]
+    spec = export("keda", policy(rule="predictive", min_replicas=0, idle_s=900, schedule=(NIGHT,), query=query))[0][
+        "spec"
+    ]
     assert (spec["minReplicaCount"], spec["pollingInterval"], spec["cooldownPeriod"]) == (0, 15, 900)
     average, forecast, night = (trigger["metadata"] for trigger in spec["triggers"])
     assert average["query"] == 'avg_over_time((sum( open{path="/a#b"} ))[30s:5s])'
@@ -186,7 +190,9 @@ def test_cron_covers_all_of_a_shift(shift, spans):
 
 
 def test_ray_holds_the_policy():
-    document, *_ = export("ray_serve", policy(name="LLMServer:chat", signal="rate", least=0, idle_s=900, slots=32))
+    document, *_ = export(
+        "ray_serve", policy(name="LLMServer:chat", signal="rate", min_replicas=0, idle_s=900, slots=32)
+    )
     config = {
         "min_replicas": 0,
         "max_replicas": 20,
@@ -211,10 +217,10 @@ def test_a_fixed_fleet_cannot_move(form):
 @pytest.mark.parametrize(
     ("forms", "change", "words"),
     [
-        ("hpa", {"least": 0}, "keeps 1 replica"),
+        ("hpa", {"min_replicas": 0}, "keeps 1 replica"),
         ("hpa", {"tolerance": 0.2}, "Kubernetes 1.33"),
         ("keda", {"tolerance": 0.2}, "tolerance of 0.2 is left out"),
-        ("keda", {"least": 0}, "cannot wake the pool"),
+        ("keda", {"min_replicas": 0}, "cannot wake the pool"),
         ("keda", {"schedule": (ScheduledMinimum(3, 90, 100),)}, "widened"),
         ("hpa keda", {"schedule": (NIGHT,)}, "UTC"),
         ("hpa keda", {"sync_s": 5}, "sync period of 5 s"),
@@ -224,8 +230,8 @@ def test_a_fixed_fleet_cannot_move(form):
         ("hpa keda", {"name": "My Chat"}, '"my-chat"'),
         ("hpa keda", {"target": 0.0123}, "rounded to 0.012"),
         ("hpa keda", {"down_window_s": 2 * HOUR}, "cut to 3600 s"),
-        ("hpa keda", {"up_pace": ScalingPolicy(1, 0, HOUR)}, "period is 1800 s"),
-        ("hpa keda", {"down_pace": ScalingPolicy(0, 0.333, 60)}, "rounded to 33%"),
+        ("hpa keda", {"up_policy": ScalingPolicy(1, 0, HOUR)}, "period is 1800 s"),
+        ("hpa keda", {"down_policy": ScalingPolicy(0, 0.333, 60)}, "rounded to 33%"),
         ("ray_serve", {"rule": "predictive"}, "forecast is left out"),
         ("ray_serve", {"schedule": (NIGHT,)}, "6 from 22:00 to 06:30"),
         ("ray_serve", {"signal": "rate"}, "not on the request rate"),
@@ -260,8 +266,8 @@ shifts = st.builds(ScheduledMinimum, st.integers(0, 50), st.floats(0, DAY_S), st
 scalings = st.builds(
     AutoscalerConfig,
     rule=st.sampled_from(["reactive", "predictive", "scheduled"]),
-    least=st.integers(0, 5),
-    most=st.integers(5, 1000),
+    min_replicas=st.integers(0, 5),
+    max_replicas=st.integers(5, 1000),
     signal=st.sampled_from(["in-flight", "rate"]),
     target=st.floats(1e-6, 1e6),
     sync_s=st.integers(1, 120),
@@ -269,8 +275,8 @@ scalings = st.builds(
     average_s=st.integers(1, HOUR),
     up_window_s=seconds,
     down_window_s=seconds,
-    up_pace=paces,
-    down_pace=paces,
+    up_policy=paces,
+    down_policy=paces,
     schedule=st.lists(shifts, max_size=3).map(tuple),
     trend_s=st.integers(2, HOUR),
     horizon_s=seconds,

@@ -108,7 +108,7 @@ def assert_accounted_for(keywords):
     assert requests.ok == sum(component.served or 0 for component in found.components.values())
     assert requests.sent == sum(segment.requests.sent for segment in prediction.segments.values())
     assert found.shed == requests.failures.get("shed", 0)
-    assert found.degraded <= min(requests.ok, sum(found.degradation_steps.values()))
+    assert found.degraded <= min(requests.ok, sum(found.reliefs.values()))
     assert sum(failover.lost for failover in found.failovers) >= requests.failures.get("lost", 0)
     assert ((table["e2e_ms"] > 0) & (table["e2e_ms"] - table["held_ms"] <= keywords["timeout"] * 1000 + 1e-6)).all()
     assert not (table["ttft_ms"] > table["e2e_ms"] + 1e-6).any()

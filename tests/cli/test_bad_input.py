@@ -125,7 +125,7 @@ def test_no_secret_reaches_a_file_or_the_screen(serve, cli, monkeypatch, tmp_pat
     flags = ["--header", f"x-api-key: {secrets[1]}", "--body", f'meta={{"api_key": "{secrets[3]}"}}']
     run = cli(f"bench {serve(echo).url}?key={secrets[2]} --warmup 0 --requests 2 --out run {view}", *flags)
     everything = run.out + run.err + "".join(path.read_text() for path in (tmp_path / "run").iterdir())
-    assert "Bearer [hidden] [hidden]" in run.err
+    assert "Bearer [hidden] [hidden]" in " ".join(run.err.split())
     assert [secret for secret in secrets if secret in everything] == []
 
 
@@ -145,7 +145,7 @@ def test_openais_key_goes_only_to_openai_and_this_machine(monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("view", ["--json", ""])
+@pytest.mark.parametrize("view", ["--json", "--verbose"])
 def test_a_servers_text_cannot_act_on_the_terminal(serve, cli, view):
     nasty = "\x1b[2J\x9b31m\x07\x7f\u202e[bold]"
 

@@ -10,7 +10,7 @@ from trilemma.policy.autoscaling import Autoscaler, AutoscalerConfig, LagMeter, 
 def counts(signals, replicas=1, **settings):
     """One signal for each sync period of 15 s."""
     scaler = Autoscaler(
-        AutoscalerConfig(**{"least": 1, "most": 1000, "target": 10, "average_s": 1} | settings), replicas
+        AutoscalerConfig(**{"min_replicas": 1, "max_replicas": 1000, "target": 10, "average_s": 1} | settings), replicas
     )
     found = []
     for number, value in enumerate(signals, 1):
@@ -38,13 +38,13 @@ def test_it_rises_only_to_the_lowest_of_its_window():
 
 
 def test_a_pace_holds_over_its_whole_period():
-    assert counts([100] * 6, up_pace=ScalingPolicy(2, 0, 30)) == [3, 3, 5, 5, 7, 7]
-    assert counts([100] * 2, up_pace=ScalingPolicy(0, 0, 15)) == [1, 1]
-    assert counts([1000], 50, up_pace=ScalingPolicy(0, 0.1, 15)) == [56]  # as Kubernetes rounds
+    assert counts([100] * 6, up_policy=ScalingPolicy(2, 0, 30)) == [3, 3, 5, 5, 7, 7]
+    assert counts([100] * 2, up_policy=ScalingPolicy(0, 0, 15)) == [1, 1]
+    assert counts([1000], 50, up_policy=ScalingPolicy(0, 0.1, 15)) == [56]  # as Kubernetes rounds
 
 
 def test_it_goes_to_zero_when_idle_and_wakes_with_one():
-    assert counts([5, 0, 0, 0, 90, 90], least=0, idle_s=45) == [1, 1, 1, 0, 1, 5]
+    assert counts([5, 0, 0, 0, 90, 90], min_replicas=0, idle_s=45) == [1, 1, 1, 0, 1, 5]
 
 
 def test_a_schedule_is_a_floor_and_may_run_over_midnight():
@@ -61,7 +61,9 @@ def test_a_forecast_orders_replicas_before_the_load_needs_them():
 
 @given(st.lists(st.floats(0, 1e4), min_size=1, max_size=20), st.integers(0, 5), st.integers(5, 30))
 def test_the_count_stays_within_its_bounds(signals, least, most):
-    assert all(least <= count <= most for count in counts(signals, max(1, least), least=least, most=most))
+    assert all(
+        least <= count <= most for count in counts(signals, max(1, least), min_replicas=least, max_replicas=most)
+    )
 
 
 def test_lag_counts_from_when_the_load_called_for_a_replica():

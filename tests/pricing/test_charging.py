@@ -317,11 +317,13 @@ PRICE_LISTS = [FLAT.with_extras(ExtraPrices(factors={"flex": 0.5})).discounted(0
 @given(st.lists(REPLIES, min_size=1, max_size=3), st.sampled_from(PRICE_LISTS), st.sampled_from([None, "flex"]))
 def test_bench_and_the_gateway_give_the_same_figure_for_the_same_replies(replies, prices, asked_tier):
     replies = [*replies, replies[0]]
-    group = SimpleNamespace(prices_of=lambda *_: prices, pool=SimpleNamespace(body={}, dialect="openai"))
-    stop = SimpleNamespace(group=group, model="gpt-5.4")
-    ticket = SimpleNamespace(stop=stop, ask=SimpleNamespace(surcharges=Surcharges(asked_tier)), replica_share=None)
+    pool = SimpleNamespace(get_prices=lambda *_: prices, config=SimpleNamespace(body={}, dialect="openai"))
+    target = SimpleNamespace(pool=pool, model="gpt-5.4")
+    ticket = SimpleNamespace(
+        target=target, request=SimpleNamespace(surcharges=Surcharges(asked_tier)), replica_share=None
+    )
     served = [record_of(api, [json.dumps(whole).encode()]) for api, _, whole in replies]
-    charged = sum(price_attempt(ticket, entry, SimpleNamespace(unix=lambda: AT)).usd for entry in served)
+    charged = sum(price_attempt(ticket, entry, SimpleNamespace(unix_clock=lambda: AT)).usd for entry in served)
 
     measured = [record_of(api, events, "gpt-5.4") for api, events, _ in replies]
     budget = SpendLimiter({None: prices.with_requested_tier(asked_tier)}, None, AT)
