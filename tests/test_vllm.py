@@ -15,6 +15,8 @@ from tests.conftest import Outcome
 from tests.vllm_bed import launch
 from tests.vllm_bed.launch import URL, Hardware
 
+pytestmark = pytest.mark.slow
+
 HARDWARE = Hardware(step_ms=25, token_ms=0.2, decode_ms=0.5, kv_tokens=6400, context_tokens=4096)
 COUNTED = "--warmup 0 --concurrency 4 --requests 12"
 
@@ -98,7 +100,6 @@ def test_preemptions_match_vllms_counter(counted):
     assert "preempt" in " ".join(run.warnings.values())
 
 
-@pytest.mark.slow
 def test_a_sweeps_twin_knows_the_server_and_predicts_shared_prefixes(trilemma):
     swept = trilemma(f"sweep {URL} --input-tokens 300..700 --output-tokens 10..30 --budget 60s --twin twin.json")
     engine = swept.at("twin.engine")
@@ -114,7 +115,6 @@ def test_a_sweeps_twin_knows_the_server_and_predicts_shared_prefixes(trilemma):
     assert trilemma(f"size twin.json {load} --target ttft.p95<2s --headroom 0% --spares 0").at("replicas.needed") == 1
 
 
-@pytest.mark.slow
 def test_through_the_gateway_a_tenant_hits_only_its_own_prefixes(vllm):
     command = vllm.inside(sys.executable, "-m", "tests.vllm_bed.tenants")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(launch.HERE.parents[1]), *sys.path])}

@@ -107,6 +107,7 @@ def test_an_edit_to_the_golden_set_does_not_hide_a_collapse(cli):
     assert "golden_digest" in result.warnings["conditions_differ"]
 
 
+@pytest.mark.slow
 def test_a_files_keys_do_not_follow_a_flag_to_another_server(serve, cli, monkeypatch):
     monkeypatch.setenv("FILED", "for-the-files-server")
     server = serve()
@@ -182,6 +183,7 @@ def test_every_variant_has_the_same_mean_place_in_two_rounds(count):
         }
 
 
+@pytest.mark.slow
 def test_variants_take_turns_with_the_same_cases(serve, cli):
     sums(40)
     server = serve(saying(lambda call: doubling(call) if call.json["model"] == "m" or call.number % 2 else "0.5"))
@@ -195,6 +197,7 @@ def test_variants_take_turns_with_the_same_cases(serve, cli):
     assert cli("report live --json").json["changes"] == result.json["changes"]
 
 
+@pytest.mark.slow
 def test_a_shared_key_goes_only_to_the_first_endpoint(serve, cli, monkeypatch):
     monkeypatch.setenv("TRILEMMA_API_KEY", "for-the-first")
     first = serve()
@@ -208,6 +211,7 @@ def test_a_shared_key_goes_only_to_the_first_endpoint(serve, cli, monkeypatch):
     assert lengths[0] == lengths[1] != lengths[0][:2] * 4
 
 
+@pytest.mark.slow
 def test_an_endpoint_that_is_down_ends_a_live_comparison(serve, cli):
     with closed_port() as port:
         result = cli(f"compare {serve().url} http://127.0.0.1:{port} --requests 8 {LIVE}")

@@ -46,6 +46,7 @@ def test_an_overloaded_server_has_a_finite_allowance():
     assert factor_of(overloaded, "throughput.requests") == SLOWDOWN
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", [Setup(0.8, 8, 1000, True, 0.03), Setup(0.6, 8, 1000, True, 0.03, batching=True)])
 def test_drift_is_rarely_a_regression_and_a_much_slower_server_is(setup):
     rng = np.random.default_rng(0)
@@ -90,6 +91,7 @@ def test_late_reads_hide_only_a_change_that_they_could_have_made(cli, slower, co
     assert result.code == code and "generator_saturated" in result.warnings
 
 
+@pytest.mark.slow
 def test_a_live_comparison_takes_no_drift_and_says_when_it_stopped_early(cli, serve):
     line = f"compare {serve().url} --variant other --model m --warmup 0 --blocks 4 --requests 8"
     assert "--drift is for stored runs" in cli(f"{line} --drift 1%").err

@@ -21,6 +21,7 @@ def nightly(slowers, **fields):
         )
 
 
+@pytest.mark.slow
 def test_history_finds_the_run_at_which_something_changed(cli):
     nightly([1] * 5 + [1.3] * 4 + [1] * 3)
     result = cli("history --json --fail-on-regression")

@@ -164,6 +164,7 @@ def test_imports_are_compared(cli, details, code, verdict):
     assert "source (measured against imported)" in cli(f"compare {stored('ours', noisy())} a.json").err
 
 
+@pytest.mark.slow
 def test_a_twin_is_fitted_to_imported_summaries(cli):
     twin = virtual.bare(step_ms=10, decode_ms=0.2, prefill_ms=0.05, ttft_offset_ms=5)
     lines = []

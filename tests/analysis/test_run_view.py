@@ -120,6 +120,7 @@ def test_a_burst_with_no_recovery_in_sight_can_fail_but_not_pass():
     assert with_burst("burst.degraded<30s").verdict == "undecided"
 
 
+@pytest.mark.slow
 def test_stray_slow_requests_are_no_miss_and_do_not_delay_the_recovery():
     calm = [with_burst("ttft.p95<300ms", factor=1.2, seed=seed, cv=1).bursts[0].degraded_s for seed in range(40)]
     ends = [with_burst("ttft.p95<300ms", seed=seed, cv=1).bursts[0].recovered_at_s for seed in range(40)]
@@ -138,6 +139,7 @@ def test_a_growing_queue_is_noticed_and_cannot_pass():
     assert sum("queue_growing" in codes(steady(1.15, seed)) for seed in range(30)) >= 26
 
 
+@pytest.mark.slow
 def test_a_stable_queue_is_seldom_taken_for_a_trend():
     found = [codes(steady(load, seed)) for load in (0.3, 0.8) for seed in range(50)]
     assert sum("queue_growing" in one for one in found) == 0

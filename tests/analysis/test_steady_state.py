@@ -117,6 +117,7 @@ def test_a_few_requests_that_waited_do_not_count_as_slots(first_waiting):
     assert judged(requests, 2, Window(30, 1900), "ttft.p95<1s").steady_state.slots_shown == 8
 
 
+@pytest.mark.slow
 def test_a_run_on_an_engine_that_stops_early_keeps_the_verdict_that_stopped_it():
     """A look has no records of the requests that are still open, although they slowed the measured ones down."""
     server = Server(Cell(ENGINE, 2, 0, 0.8))

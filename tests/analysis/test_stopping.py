@@ -36,6 +36,7 @@ def phases_follow_the_window(run):
     return window
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", ["--rate 40", "--concurrency 2", "--rate 20 --turns 2 --think-time 100ms"])
 @pytest.mark.parametrize("budget_s", [4, pytest.param(24, marks=pytest.mark.slow)])
 def test_a_run_stops_when_its_targets_are_decided(serve, cli, load, budget_s):
@@ -49,6 +50,7 @@ def test_a_run_stops_when_its_targets_are_decided(serve, cli, load, budget_s):
     assert cli(f"report {run.at('run')} --json").json == run.json
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_decide_ends_at_its_budget_within_the_price_of_its_dry_run(serve, cli):
     server = serve()
     line = f"bench {server.url} --model m --rate 20 --budget 3s --target ttft.p99<10s --price-input 3 --price-output 15"
@@ -67,6 +69,7 @@ def test_a_target_that_no_data_could_decide_does_not_spend_the_budget(serve):
     assert result.summary["settings"]["duration_s"] < 4
 
 
+@pytest.mark.slow
 def test_a_golden_set_is_asked_to_its_end(serve, cli):
     Path("golden.jsonl").write_text("".join(f'{{"prompt": "{n}", "contains": "word"}}\n' for n in range(100)))
     run = cli(

@@ -57,6 +57,7 @@ def test_what_is_unknown_is_null():
     assert [(target.verdict, target.measured) for target in summary.targets] == [("undecided", None)] * 2
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 4000), st.lists(st.integers(0, 900), max_size=6)), max_size=20))
 def test_throughput_credits_each_token_at_its_own_time(shapes):
     records = [

@@ -63,6 +63,7 @@ def test_a_closed_loops_idle_time_raises_the_upper_end_of_its_throughput():
     assert verdicts(punctual, "throughput.requests>7.1/s", **closed) == ["fail"]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.integers(0, 10**6), st.floats(0.01, 0.6), st.floats(1, 60))
 def test_the_interval_holds_the_figure_that_a_punctual_reader_would_have_measured(seed, share_late, longest_ms):

@@ -29,6 +29,7 @@ def numbered(*more, **cache):
     return rig
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("semantic", [False, True])
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(principals, st.sampled_from([QUESTION, REWORDED, "Why?"]), st.integers(0, 30)), max_size=14))

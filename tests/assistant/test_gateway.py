@@ -169,6 +169,7 @@ def test_a_bad_request_is_refused_before_any_stage(serve, gateway, fields, code)
     assert (instance.chat("a", model="bot", **fields).code, server.calls) == (code, [])
 
 
+@pytest.mark.slow
 def test_services_and_mcp_servers_are_consulted_side_by_side(serve, gateway):
     service = serve(
         lambda call: call.answer(200, {"text": f"For {call.json['tenant']}"}, content_type="application/json")
@@ -201,6 +202,7 @@ def test_services_and_mcp_servers_are_consulted_side_by_side(serve, gateway):
     assert "hidden" not in log
 
 
+@pytest.mark.slow
 def test_an_mcp_server_over_http(serve, gateway, started):
     server = serve()
     instance = gateway(
@@ -284,6 +286,7 @@ def test_gateways_share_answers_through_valkey_and_go_on_without_it(serve, gatew
     assert [outcome(ask(two, "And now?", "b")) for _ in range(2)] == ["answered", "cached"]
 
 
+@pytest.mark.slow
 def test_the_flag_alone_caches_by_meaning_for_any_model(serve, started):
     server = serve()
     instance = started(SpawnedGateway("", "--upstream", server.url, "--semantic-cache"))
@@ -295,6 +298,7 @@ def test_the_flag_alone_caches_by_meaning_for_any_model(serve, started):
     assert outcome(instance.chat(model="other", messages=chat(questions[0]), unknown=1)) == "answered"
 
 
+@pytest.mark.slow
 def test_workers_drain_with_their_scoring_and_a_hung_function(serve, started):
     Path("custom.py").write_text(
         "import time\ndef hang(request): time.sleep(600)\ndef score(answer, row): return time.sleep(0.5) or 1"
@@ -306,6 +310,7 @@ def test_workers_drain_with_their_scoring_and_a_hung_function(serve, started):
     assert [record["score"] for record in instance.stop() if record["phase"] == "measure"] == [1] * 4
 
 
+@pytest.mark.slow
 def test_denied_topics_and_a_classifier_with_real_models(serve, gateway):
     topics = {"investing": ["Which stocks should I buy?", "How should I invest my savings?"]}
     classifier = {"classifier": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english", "labels": ["NEGATIVE"]}
@@ -331,6 +336,7 @@ def test_denied_topics_and_a_classifier_with_real_models(serve, gateway):
     assert ["Sunny." in call.prompt for call in server.calls] == [True]
 
 
+@pytest.mark.slow
 def test_retrieval_keeps_to_permissions_and_a_new_index_empties_the_cache(serve, gateway, cli):
     rows = [
         {"text": "The office opens at nine."},
@@ -403,6 +409,7 @@ def traffic(serve, gateway):
     instance.stop()
 
 
+@pytest.mark.slow
 def test_the_report_says_what_each_technique_saved(traffic, cli):
     report = cli("report runs/gateway --json --html page.html")
     assert report.at("requests.sent") == 60
@@ -421,6 +428,7 @@ def test_the_report_says_what_each_technique_saved(traffic, cli):
     assert cli("explain runs/gateway --json").at("cost_usd.total") == pytest.approx(report.at("cost_usd.spent"))
 
 
+@pytest.mark.slow
 def test_explain_recovers_the_formula_from_the_gateways_spans(serve, gateway, cli):
     def varying(low, high, draw=random.Random(1).uniform):  # noqa: B008
         async def work(request):
@@ -525,6 +533,7 @@ def test_a_missed_target_for_what_was_degraded_or_shed_has_a_next_step(serve, cl
     assert [(target["verdict"], target["cause"]) for target in found] == [("fail", "capacity"), ("fail", "queueing")]
 
 
+@pytest.mark.slow
 def test_an_mcp_server_without_the_tool_names_those_it_has(serve, gateway):
     tool = bot_section("plugins.tool", command=[sys.executable, str(TOOLS)], tool="ecko", deadline="60s")
     instance = gateway(pool("p", serve()), bot(), tool)

@@ -260,6 +260,7 @@ def test_only_a_loose_lookup_lets_a_word_be_added(matcher):
     assert not hits(matcher, *pair)
 
 
+@pytest.mark.slow
 def test_a_calibration_holds_its_rate_and_stores_no_question(cli):
     write_pairs(made_up_pairs(), ("Question 1", "Question 2", "is_duplicate"))
     done = cli("calibrate pairs.csv --false-hits 10% --out fit.json --json")

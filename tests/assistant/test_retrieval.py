@@ -55,6 +55,7 @@ def counts(outcome):
     return {key: outcome.at(key) for key in ("added", "changed", "unchanged", "removed", "embedded") if outcome.at(key)}
 
 
+@pytest.mark.slow
 def test_it_finds_by_meaning_and_by_keyword(cli):
     assert "3 added" in cli("index --out index", Path("docs").absolute()).out
     assert cli("index --out index --search", "How much vacation?").out.startswith("1. Leave > Holidays (docs/leave.md)")
@@ -127,6 +128,7 @@ def test_after_kill_9_the_index_opens_and_keeps_its_work(cli, call, kept):
     assert len(list(INDEX.iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_a_second_run_waits_for_the_first(cli):
     cli("index docs --out index")
     command = [sys.executable, "-m", "trilemma", "index", "docs/leave.md", "--out", "index", "--remove"]
@@ -229,6 +231,7 @@ def test_bad_flags(cli, line, fix):
     assert fix in outcome.err
 
 
+@pytest.mark.slow
 def test_a_missing_extra_names_the_command():
     code = "import sys; sys.modules['Stemmer'] = None; from trilemma.cli.main import main; sys.exit(main())"
     done = subprocess.run([sys.executable, "-c", code, "index", "docs", "--out", "index"], capture_output=True)

@@ -85,6 +85,7 @@ readers = st.builds(
 )
 
 
+@pytest.mark.slow
 @quick
 @given(st.lists(rows.filter(bool), min_size=1, max_size=3), st.lists(readers, min_size=5, max_size=10))
 def test_after_any_changes_a_reader_gets_just_their_documents(history, people):

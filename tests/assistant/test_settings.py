@@ -130,6 +130,7 @@ def test_our_graph_gives_the_scores_on_the_models_own_page():
         )
 
 
+@pytest.mark.slow
 def test_safetensors_a_folder_and_an_onnx_export_agree():
     text = "A lone \ud800 surrogate, and ünïcode."
     exported = Embedder("hf:Xenova/all-MiniLM-L6-v2")

@@ -142,6 +142,7 @@ def pod_names(deployment, draws):
         yield f"{replica_set}-"[:58] + "".join(draws.choices(alphabet, k=5))
 
 
+@pytest.mark.slow
 def test_the_query_finds_the_pods_of_a_deployment_with_a_name_of_any_length():
     draws = random.Random(0)
     for length in range(1, 254):
@@ -295,6 +296,7 @@ policies = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(policies)
 def test_any_policy_makes_valid_files(exported):

@@ -130,6 +130,7 @@ def test_each_step_of_the_ladder_does_what_it_says(predict, step, more, path, va
     assert found.at("deployment.degraded") == found.at(f"deployment.reliefs.{step.split()[0]}") == 1000
 
 
+@pytest.mark.slow
 def test_the_ladder_follows_a_burst_and_leaves_the_exempt_alone(predict):
     config = (
         "[segments.paid]\nshare = '10%'\nexempt = true\n[segments.free]\n[ladder]\nsteps = ['cap-output 20', 'shed']"
@@ -197,6 +198,7 @@ def test_the_twin_of_a_simulated_server_measures_nothing(predict):
     assert what_if(predict, "quantization twin=other.json", bare(step_ms=2))[1]["basis"] == "assumed"
 
 
+@pytest.mark.slow
 def test_size_finds_the_fewest_replicas_to_keep(cli):
     flags = "--rate 9 --duration 400s --startup 10m --price-replica-hour 1 --headroom 0% --target ttft.p95<500ms"
     found = plans.run(cli, "size", f"{flags} --autoscale reactive --max-replicas 4 --hpa hpa.yaml", "", *BURST)

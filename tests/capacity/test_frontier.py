@@ -30,6 +30,7 @@ def frontier(cli):
     return partial(plans.run, cli, "frontier")
 
 
+@pytest.mark.slow
 def test_it_marks_the_cheapest_that_holds_the_burst(frontier):
     found = frontier(f"{LOAD} --workers 1 --csv all.csv --hpa hpa.yaml", "", *BURST)
     best = found.at("recommended")
@@ -78,6 +79,7 @@ def test_a_long_peak_makes_an_autoscaler_the_cheapest(frontier):
     assert found.at("recommended.month_usd") < 3 * 730
 
 
+@pytest.mark.slow
 def test_the_printed_settings_give_the_same_prediction(cli, frontier):
     flags = f"{LOAD} --vary min-replicas=1,3 --vary scale-target=50%,90% --what-if"
     found = frontier(flags, "", "shorter-outputs by=10%", *BURST)
@@ -107,6 +109,7 @@ def test_a_setting_that_only_a_pool_has_can_be_varied_without_pools(frontier):
     assert found.at("recommended.choices")["pools.fleet.twin"] == "twin.json"
 
 
+@pytest.mark.slow
 def test_the_nearest_miss_says_what_would_have_to_give(cli, frontier):
     found = frontier(f"{LOAD} {FIXED} --target cost.month<2000usd --keda k.yaml", "", *BURST)
     assert found.code == 1
@@ -118,6 +121,7 @@ def test_the_nearest_miss_says_what_would_have_to_give(cli, frontier):
     assert "cost.month<2000usd would have to allow $2,190" in shown
 
 
+@pytest.mark.slow
 def test_a_plan_that_the_twins_error_leaves_open_gives_way_to_a_safer_one(cli):
     write_test_twin(ONE_SLOT, error=0.15)
     found = cli(f"frontier twin.json {plans.STEADY} {LOAD} {FIXED} --json", *BURST)
@@ -134,6 +138,7 @@ def test_a_burst_that_no_target_excuses_needs_replicas_for_its_peak(frontier):
     assert min(count for count, meets in counts.items() if meets) == found.at("recommended.replicas") == 18
 
 
+@pytest.mark.slow
 def test_a_recommendation_that_rests_on_an_assumption_says_so(frontier):
     found = frontier(f"{LOAD} {FIXED} --what-if", "", "quantization speedup=4", *BURST)
     assert found.at("recommended.assumed") == ["quantization speedup=4"]

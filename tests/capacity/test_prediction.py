@@ -83,6 +83,7 @@ def test_ranges_widen_near_saturation(cli):
     assert upper_factor(cli(f"{line} --rate 9.8"), "e2e.mean") > 3
 
 
+@pytest.mark.slow
 def test_a_long_run_gets_its_ranges_from_its_busiest_stretch(cli):
     write_test_twin(ONE_SLOT, 0.05)
     short = cli("predict twin.json --rate 7 --requests 30000 --json")
@@ -219,6 +220,7 @@ def test_cache_hits_that_a_technique_asks_for_are_no_surprise(cli):
     assert "unexpected_cache_hits" not in cli(line, "--technique", "prompt-cache hit=80%").warnings
 
 
+@pytest.mark.slow
 def test_without_a_length_it_simulates_until_the_targets_are_decided(cli):
     """A reply takes 10 s, so a minute has 30 requests."""
     write_test_twin(bare(step_ms=100, max_sequences=12))

@@ -23,6 +23,7 @@ def share_of_the_limit(cli, target, load, *more):
     return max(judgment["measured"] / judgment["limit"] for judgment in run.at("targets") if judgment["measured"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "more"),
     [
@@ -53,6 +54,7 @@ def test_a_replica_is_rated_on_whole_tasks(cli):
     assert share_of_the_limit(cli, target, f"--rate {1.3 * tasks_per_s}", *tasks) > 1
 
 
+@pytest.mark.slow
 def test_a_replica_is_rated_on_goodput(cli):
     targets = ("--target", "goodput>97%")
     rate = rated(cli, "ttft.p50<600ms", *targets)
@@ -61,12 +63,14 @@ def test_a_replica_is_rated_on_goodput(cli):
     assert below > 0.97 > above
 
 
+@pytest.mark.slow
 def test_replies_of_one_token_do_not_lower_tpot(cli):
     mixed = ("--segment", "yes-no share=60% output-tokens=1", "--segment", "chat share=40%")
     rate = rated(cli, "tpot.p50<30ms", *mixed)
     assert share_of_the_limit(cli, "tpot.p50<30ms", f"--rate {0.85 * rate}", *mixed) < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["itl.p95<60ms", "tpot.mean<30ms"])
 def test_default_slots_hold_the_target_in_overload(cli, target):
     write_test_twin(STALLING)

@@ -67,6 +67,7 @@ def test_adaptive_slots_hold_an_engine_without_a_limit_to_its_tpot_target():
     assert summary.requests.ok / 60 > 8
 
 
+@pytest.mark.slow
 def test_adaptive_slots_are_a_setting_and_bring_the_gateways_deadline(cli):
     flags = "--rate 30 --duration 60s --warmup 20s --target ttft.p95<1s"
     unlimited = plans.run(cli, "predict", flags)

@@ -9,6 +9,7 @@ from tests.virtual import bare
 from trilemma.twin.settings import Batching, Twin
 
 
+@pytest.mark.slow
 def test_size_tells_throughput_from_latency(cli):
     write_test_twin(ONE_SLOT)
     line = "--rate 95 --duration 100s --json --target ttft.p95<15ms"
@@ -29,6 +30,7 @@ def test_size_tells_throughput_from_latency(cli):
     assert cli(f"size twin.json {line} --balancer least-loaded").at("replicas.latency") <= replicas["latency"]
 
 
+@pytest.mark.slow
 def test_a_loose_target_leaves_throughput_to_bind(cli):
     write_test_twin(ONE_SLOT)
     run = cli("size twin.json --target throughput.tokens>570k/min --target ttft.p95<60s --json")
@@ -51,6 +53,7 @@ def test_size_says_when_no_number_of_replicas_will_do(cli):
     assert "no number of replicas meets e2e.p95<80ms" in cli(line).out
 
 
+@pytest.mark.slow
 def test_each_segment_is_sized_alone_too(cli):
     write_test_twin(ONE_SLOT)
     chat = ("--segment", "chat share=80% output-tokens=50 target=ttft.p95<10ms")
@@ -98,6 +101,7 @@ def test_a_traces_peak_is_its_heaviest_minute_and_not_its_fullest(cli):
     assert cli("size twin.json --trace trace.csv --json").at("replicas.throughput") == 5
 
 
+@pytest.mark.slow
 def test_latency_is_sized_at_the_throughput_that_is_promised(cli):
     write_test_twin(ONE_SLOT)
     line = "size twin.json --duration 60s --target ttft.p95<15ms --json"
@@ -122,6 +126,7 @@ def test_a_fleet_for_conversations_carries_them(cli, balancer):
     assert run.at("prediction.latency_ms.ttft.p50") < 1000
 
 
+@pytest.mark.slow
 def test_more_replicas_can_hurt_a_server_that_waits_for_its_batches(cli):
     engine = bare(step_ms=10, max_sequences=16, batching=Batching.DYNAMIC, batch_wait_ms=1000)
     write_unfitted_twin(engine)

@@ -34,6 +34,7 @@ def beats(one, other):
     return one["meets"] and no_worse and axes(one) != axes(other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "needed"),
     [
@@ -55,6 +56,7 @@ def test_size_and_frontier_give_the_same_replicas_and_the_same_bill(cli, flags, 
     assert found.at("prediction.fleet.replicas") == sized.at("prediction.fleet.replicas")
 
 
+@pytest.mark.slow
 def test_an_autoscaler_that_never_scales_down_does_not_save_the_headroom(cli):
     flags = f"{LOAD} --rate 5.4 --autoscale reactive --scale-target 95% --average-over 5s"
     found = run(cli, "frontier", f"{flags} --workers 1")
@@ -66,6 +68,7 @@ def test_a_stated_floor_gets_no_headroom_of_its_own(cli):
     assert run(cli, "size", f"{LOAD} --min-replicas 7").at("replicas.needed") == 7
 
 
+@pytest.mark.slow
 def test_both_add_the_same_replicas_where_the_twins_error_leaves_the_verdict_open(cli):
     write_test_twin(SLOW, error=0.15)
     flags = f"twin.json {plans.STEADY} {LOAD} --rate 2.9 --headroom 0% --json"
@@ -80,6 +83,7 @@ def test_both_add_the_same_replicas_where_the_twins_error_leaves_the_verdict_ope
     assert found.at("recommended.on_frontier")
 
 
+@pytest.mark.slow
 def test_too_few_replicas_for_the_spares_is_a_miss(cli):
     found = run(cli, "frontier", f"{LOAD} --vary replicas=3,4")
     assert found.code == 1
@@ -94,6 +98,7 @@ def test_a_count_that_is_not_varied_is_sized(cli):
     assert [candidate["replicas"] for candidate in found.at("candidates")] == [5, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "flags"),
     [
@@ -117,6 +122,7 @@ def test_self_hosting_and_an_api_alone_are_always_candidates(cli, config, flags)
     assert found.at("recommended.month_usd") <= 5 * 730
 
 
+@pytest.mark.slow
 def test_an_api_alone_needs_none_of_what_only_replicas_have(cli):
     config = f"[pools.gpu]\n{CHEAP_API}[failures]\noutages = ['1 replica at 10s']\n[techniques]\nuse = ['quantization']"
     found = run(cli, "frontier", f"{LOAD} {FIXED} --hpa hpa.yaml", config)
@@ -126,6 +132,7 @@ def test_an_api_alone_needs_none_of_what_only_replicas_have(cli):
     assert found.at("recommended.choices") == {"pools.gpu": None, "failures.outages": None, "techniques.use": None}
 
 
+@pytest.mark.slow
 def test_token_prices_alone_give_a_candidate_that_is_never_recommended(cli):
     flags = f"{LOAD} --price-input 0.01 --price-output 0.01"
     found = run(cli, "frontier", f"{flags} {FIXED}")
@@ -143,6 +150,7 @@ def test_a_twin_without_a_price_is_named_as_left_out(cli):
     assert "give --price-replica-hour" in found.warnings["not_searched"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))])
 def test_the_recommendation_lies_on_the_frontier_and_self_hosting_has_the_size_of_size(cli, seed):
     draws = random.Random(seed)
@@ -190,6 +198,7 @@ def test_size_exits_0_only_if_it_judged_every_target(cli, line, code):
     assert (set(judged) == {"pass"}) == (code == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goodput", ["goodput>99%", "goodput>2.2/s"])
 def test_goodput_sets_the_size(cli, goodput):
     flags = "--rate 2.4 --duration 2000s --arrival poisson --price-replica-hour 1 --target ttft.p50<200ms"
@@ -203,6 +212,7 @@ def test_goodput_sets_the_size(cli, goodput):
     assert found.at("recommended.replicas") == sized.at("replicas.needed")
 
 
+@pytest.mark.slow
 def test_a_default_size_for_long_heavy_tailed_replies_holds_in_a_far_longer_run(cli):
     write_test_twin(Twin(step_ms=200, decode_ms=1, max_sequences=16))  # the mean reply takes over 20 s
     flags = "twin.json --rate 3 --output-tokens lognormal:100:150:1..2000 --target ttft.p95<2s --json"
@@ -213,6 +223,7 @@ def test_a_default_size_for_long_heavy_tailed_replies_holds_in_a_far_longer_run(
     assert longer.at("latency_ms.ttft.p95") < 2000
 
 
+@pytest.mark.slow
 def test_they_agree_where_the_load_is_beyond_what_the_twin_has_seen(cli):
     line = f"{SAMPLES / 'twin-v1.json'} --rate 5 --price-replica-hour 1 --target ttft.p95<1s --json"
     assert cli(f"size {line} --autoscale none").at("replicas.needed") == cli(f"size {line}").at("replicas.needed")

@@ -227,6 +227,7 @@ def test_an_approval_that_cannot_be_kept_holds_once(cli, serve, answer, monkeypa
     assert cli(f"bench {ONE_REQUEST}").code == 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a pseudo-terminal")
 def test_a_terminal_is_asked_and_a_pipe_is_not(serve):
     server = serve()

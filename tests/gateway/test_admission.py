@@ -72,6 +72,7 @@ def test_tenants_share_slot_time_by_weight_however_much_they_send(slots):
     assert slot_share == pytest.approx({"loud": 0.25, "long": 0.25, "double": 0.5}, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_quiet_tenant_is_not_held_up_by_a_flood_or_by_its_own_past():
     rig = VirtualDispatcher(pool("p", URLS[0], slots=8), section("tenants.quiet"), section("tenants.flood"))
     rig.schedule_load("quiet", 7, 0, 100)
@@ -91,6 +92,7 @@ def test_reserved_slots_are_free_for_the_highest_priority():
     assert high.ttft_s == pytest.approx(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("true_slots", [1, 6, pytest.param(50, marks=pytest.mark.slow)])
 def test_adaptive_slots_find_the_backends_capacity_and_follow_them(true_slots):
     rig = VirtualDispatcher(pool("p", URLS[0], slots="adaptive"), true_slots=true_slots)
@@ -105,6 +107,7 @@ def test_adaptive_slots_find_the_backends_capacity_and_follow_them(true_slots):
         assert 0.85 * truth <= np.median(seen) <= 1.3 * truth + 1
 
 
+@pytest.mark.slow
 def test_adaptive_slots_do_not_collapse_when_prompts_grow():
     rig = VirtualDispatcher(pool("p", URLS[0], slots="adaptive"), true_slots=20)
     rig.schedule_load("", 40, 0, 300, varied)
@@ -181,6 +184,7 @@ def plan(variant):
     )
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 @given(st.integers(0, 10**6), st.sampled_from([Ledger, LateLedger]))
 def test_whatever_happens_limits_hold_and_nothing_leaks(seed, ledger):

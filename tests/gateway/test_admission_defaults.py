@@ -167,6 +167,7 @@ def test_scrapes_go_only_where_they_can_help(gateway, serve, monkeypatch):
         connection.close()
 
 
+@pytest.mark.slow
 def test_a_stream_reports_its_pace_before_it_ends(gateway, serve, monkeypatch):
     gaps_s = []
     open_when_reported = []

@@ -131,6 +131,7 @@ def test_any_name_and_amount_is_kept_exactly():
     assert {name: stored(name)["day"] for name in names} == amounts
 
 
+@pytest.mark.slow
 def test_a_disk_that_stays_full_loses_nothing_for_days_and_across_restarts(disks):
     Books().journal.close()
     disks[FILE.parent] = "full"

@@ -326,6 +326,7 @@ def test_salts_and_ids_hold_across_workers_restarts_gateways_and_new_keys(serve,
     assert len(set(salts(server))) == 2
 
 
+@pytest.mark.slow
 def test_only_its_owner_may_use_an_id_as_the_backend_spelled_it(serve, started):
     stores = [Store(), Store()]
     instance = started(SpawnedGateway(pool("p", *map(serve, stores)) + TENANTS + section("server", workers=2)))

@@ -99,6 +99,7 @@ def test_askers_share_a_result_that_is_no_older_than_their_question():
     assert others == [3, 3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_pages_of_many_tenants_arrive_whole(serve, started, workers):
     idle = "".join(f'[tenants."idle-{number}"]\n' for number in range(3000))

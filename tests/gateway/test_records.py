@@ -74,6 +74,7 @@ def test_report_judges_production_traffic(busy, cli):
     assert "Tenant" in cli("report runs/gateway").out
 
 
+@pytest.mark.slow
 def test_the_status_page_and_the_metrics_agree_with_the_records(busy):
     status = busy.send("GET", "/status.json").json
     page = busy.send("GET", "/status")
@@ -95,6 +96,7 @@ def test_the_status_page_and_the_metrics_agree_with_the_records(busy):
     assert busy.metric("cost_usd_total", tenant="b") == pytest.approx(20 * 13e-5)
 
 
+@pytest.mark.slow
 def test_an_unknown_price_is_not_zero_and_made_up_models_are_bounded(serve, gateway, cli):
     instance = gateway(pool("p", serve()))
     assert instance.send("GET", "/status.json").json["scoreboard"] is None

@@ -38,6 +38,7 @@ def replying(call):
     return call.stream(events_of())
 
 
+@pytest.mark.slow
 def test_each_limit_of_a_tenant_and_its_invalid_requests_are_shown_apart(serve, gateway, cli):
     held = HeldBackend()
     instance = gateway(
@@ -308,6 +309,7 @@ def test_a_real_gateway_gets_a_verdict_while_it_runs_and_after_a_kill(serve, sta
     assert report.at("gaps.0.missing") == 1
 
 
+@pytest.mark.slow
 def test_the_status_page_passes_nothing_while_requests_are_stuck(serve, gateway):
     held = HeldBackend()
     server = serve(lambda call: held(call) if call.json.get("user") else call.stream(events_of()))

@@ -79,6 +79,7 @@ def test_a_reload_drops_no_stream_and_a_bad_one_changes_nothing(serve, started, 
     assert read_response(stream).text == WORDS
 
 
+@pytest.mark.slow
 def test_limits_and_slots_hold_across_workers_and_a_dead_one_leaks_nothing(serve, started):
     tenant = section("tenants.a", max_in_flight=12, quota_requests="30/h")
     held = HeldBackend()
@@ -99,6 +100,7 @@ def test_limits_and_slots_hold_across_workers_and_a_dead_one_leaks_nothing(serve
     assert 30 - 12 <= admitted <= 30 - 5
 
 
+@pytest.mark.slow
 def test_a_kill_loses_no_spending_and_leaves_a_run_and_no_worker(serve, started, cli):
     prices = {"price_input": 1000, "price_output": 10_000}
     settings = section("server", workers=2) + pool("p", serve(), **prices) + section("tenants.a", budget="0.1usd/day")

@@ -196,6 +196,7 @@ def test_a_conversation_stays_on_its_backend(serve, gateway):
     assert all(server.calls for server in servers)
 
 
+@pytest.mark.slow
 def test_the_ladder_changes_requests_and_says_so(serve, gateway):
     held = HeldBackend()
     large = serve(held)

@@ -103,6 +103,7 @@ def test_a_budget_and_a_cap_are_shared(serve, pair):
     assert len(server.calls) == 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_while_it_is_down_each_keeps_to_its_share_and_nothing_is_forgotten(serve, store, pair, signal_number):
     tenant = section("tenants.a", quota_requests="24/d", budget="9usd/month")

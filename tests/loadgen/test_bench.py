@@ -90,6 +90,7 @@ def test_missing_counts_are_estimated_and_labelled(serve, bench):
     assert "tokens_estimated" in run.warnings
 
 
+@pytest.mark.slow
 def test_warm_up_and_cool_down_are_sent_and_not_counted(serve, bench):
     server = serve(lambda call: call.stream(gap=0.05))
     run = bench(server.url, f"--rate 20 --arrival constant --warmup 0.5s --duration 1s {PRICES}")
@@ -116,6 +117,7 @@ def test_the_number_in_flight_is_held(serve, bench, load):
     assert (run.at("generator.held_ms.max") > 300) == ("--rate" in load)
 
 
+@pytest.mark.slow
 def test_a_busy_worker_gets_help(serve, bench, monkeypatch):
     monkeypatch.setattr("trilemma.loadgen.coordinator._BUSY_CPU", 0.0)
     monkeypatch.setattr("trilemma.loadgen.coordinator.usable_cores", lambda: 2)

@@ -73,6 +73,7 @@ def hangups():
     signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("hangups")
 @pytest.mark.parametrize(
     "number",
@@ -97,6 +98,7 @@ def test_a_killed_run_opens_and_leaves_no_worker_behind(url, cli):
     assert (report.code, report.at("ending"), report.at("requests.ok")) == (3, "unfinished", written())
 
 
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_run_and_is_named(url):
     with benching(url, "--concurrency 4 --duration 60s --workers 2") as process:
         wait_until(lambda: written() >= 30)
@@ -108,6 +110,7 @@ def test_a_dead_worker_ends_the_run_and_is_named(url):
     assert any("killed by signal 9" in warning["message"] for warning in summary["warnings"])
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_grow_keeps_its_whole_lines(url, cli):
     with benching(url, limit=(resource.RLIMIT_FSIZE, 30_000)) as process:
         code, summary = result_of(process)
@@ -123,6 +126,7 @@ def test_a_full_stdout_is_named_and_the_run_is_kept(url):
     assert "No space left" in line
 
 
+@pytest.mark.slow
 def test_running_out_of_files_is_the_generators_fault(serve):
     url = serve(lambda call: call.stream(gap=0.1)).url
     with benching(url, "--concurrency 100 --requests 100", limit=(resource.RLIMIT_NOFILE, 64)) as process:
@@ -143,6 +147,7 @@ def test_a_frozen_worker_gives_no_verdict(url):
     assert summary["generator"]["send_lag_ms"]["max"] > 500
 
 
+@pytest.mark.slow
 def test_kernel_stamps_leave_the_readers_delay_out(serve):
     def script(call):
         wait_until(lambda: processes)

@@ -184,6 +184,7 @@ def test_the_advice_on_spans_fits_the_engine(serve, bench):
     assert "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf" in run.warnings["spans_missing"]
 
 
+@pytest.mark.slow
 def test_a_comparisons_blocks_ask_for_the_settings_once(serve, cli):
     vllm = Vllm(pages={"/metrics": BAD_PAGES["missing"]})
     server = serve(vllm.post, models=vllm.get)

@@ -168,6 +168,7 @@ def test_a_server_that_works_on_a_request_and_resets_has_failed(serve, bench):
     assert [record["error"] for record in bench(serve(script).url, "--requests 2").records] == [None, "cut"]
 
 
+@pytest.mark.slow
 def test_waiting_out_an_open_body_is_not_send_lag(serve, bench):
     run = bench(serve(GOOD["left open after the end mark"]).url, "--requests 2")
     assert run.at("generator.send_lag_ms.max") < 900

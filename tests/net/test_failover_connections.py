@@ -173,6 +173,7 @@ def test_tls_checks_the_name_and_the_login_and_database_are_used(started, ports,
             uvloop.run(write(host, ca))
 
 
+@pytest.mark.slow
 @needs_valkey
 def test_spending_survives_a_failover_to_a_replica_that_lags(serve, started, gateway, ports):
     primary = started(ValkeyServer("--repl-diskless-sync-delay", "0"))

@@ -105,6 +105,7 @@ def test_quick_requests_keep_the_target_beside_thinking_ones_under_overload():
     assert over.goodput > 0.9 * 64 / 18
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_metrics", [False, True])
 def test_an_engine_whose_kv_cache_fills_keeps_the_target(has_metrics):
     run = partial(run_load, engine_server(max_kv_tokens=40_000), sized_request, has_metrics=has_metrics)
@@ -129,6 +130,7 @@ def test_an_e2e_target_limits_an_engine_that_slows():
     assert measure_outcome(rig.requests, 120, 220).throughput > 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("streams", "has_metrics"), [(True, False), (False, True), (False, False)])
 def test_an_e2e_target_alone_bounds_the_wait(streams, has_metrics):
     make_request = partial(timed_request, reply_s=1, streams=streams)
@@ -189,6 +191,7 @@ def test_it_leaves_room_for_another_client_and_takes_it_back(has_metrics):
     assert measure_outcome(rig.requests, 260, 320).goodput > 0.9 * 6.4
 
 
+@pytest.mark.slow
 def test_one_replicas_metrics_are_not_taken_for_those_of_all_behind_an_address():
     without, with_metrics = (
         run_load(four_replicas, timed_request, 38, 100, has_metrics=shown) for shown in (False, True)
@@ -253,6 +256,7 @@ def test_the_ladder_and_desired_replicas_follow_the_limit_that_was_found():
 EVENTS = st.tuples(st.integers(0, 7), st.integers(0, 40), st.sampled_from([0, 0.001, 0.1, 1, 30]))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(EVENTS, min_size=100, max_size=300))
 def test_whatever_it_is_told_an_empty_backend_takes_a_request(events):

@@ -95,6 +95,7 @@ _ODD += [delta(content=text) for text in ("?", 'a "b" \\', "é\n")] + [WORD.repl
 _ODD += [event(note={"content": "word"}, choices=[{"delta": {"content": "?"}}])]
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(st.lists(st.one_of(st.just(WORD), st.just(WORD), st.sampled_from(_ODD)), min_size=1, max_size=5))
 def test_a_run_of_events_reads_as_the_events_one_by_one(parts):

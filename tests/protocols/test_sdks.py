@@ -255,6 +255,7 @@ def test_a_vertex_service_account_is_exchanged_for_a_token(serve, bench, monkeyp
     assert server.calls[0].target.startswith("/v1/projects/mine/locations/global/publishers/google/models/m:stream")
 
 
+@pytest.mark.slow
 def test_a_renewed_token_reaches_the_workers(serve, bench, monkeypatch):
     tokens = serve(lambda call: call.answer(200, {"access_token": f"token-{len(server.calls)}", "expires_in": 1}))
     use_a_service_account(monkeypatch, tokens.url)

@@ -52,6 +52,7 @@ def texts_of(request):
                 yield text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("examples", [40, pytest.param(200, marks=pytest.mark.slow)])
 def test_each_translation_is_valid_or_refused_by_name(examples):
     outcomes = []

@@ -165,6 +165,7 @@ def steps_skipped(instance, question):
     return ask(instance, question).headers["x-trilemma-degraded"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 def test_a_large_mcp_reply_fails_only_its_own_call(serve, gateway, started, transport):
     place = {"command": [sys.executable, str(TOOLS)]} if transport == "stdio" else {"url": started(OverHttp()).url}

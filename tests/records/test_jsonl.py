@@ -19,6 +19,7 @@ from trilemma.records.reading import read_table
 from trilemma.records.table import Table
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.lists(st.integers(0, 10**9), max_size=4), max_size=12),
     st.sampled_from([(",", ":"), (", ", ": "), (",\t", ":")]),

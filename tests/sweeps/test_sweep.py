@@ -71,6 +71,7 @@ def test_saturation_gives_no_latency():
     assert all(stage.latency_ms is None and not stage.targets for stage in sweep.stages)
 
 
+@pytest.mark.slow
 def test_every_segment_must_meet_its_target():
     parts = {"easy": {"targets": ["ttft.p95<2s"]}, "hard": {"share": "30%", "targets": ["ttft.p90<25ms"]}}
     sweep = swept(slots(8), 120, output_tokens=11, segments=parts, targets=["easy:ttft.p95<2s", "hard:ttft.p90<25ms"])
@@ -93,6 +94,7 @@ def test_a_loose_target_ends_at_saturation():
     assert 180 < sweep.max_rate.low <= sweep.max_rate.value <= 200 <= sweep.max_rate.high < 210
 
 
+@pytest.mark.slow
 def test_a_throughput_target_is_judged_at_the_highest_rate():
     verdicts = [
         swept(slots(8), 60, output_tokens=11, targets=["ttft.p95<60ms", f"throughput.requests>{rate}/s"]).verdict
@@ -260,6 +262,7 @@ def test_a_steady_share_of_errors_does_not_end_it(cli):
     assert (run.at("ending"), run.at("saturation.stopped_by")) == ("complete", "limit")
 
 
+@pytest.mark.slow
 def test_an_undecided_sweep_says_first_what_is_in_doubt():
     found = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<60ms"]).max_rate
     target = f"throughput.requests>{(found.low + found.high) / 2:.1f}/s"

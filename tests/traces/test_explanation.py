@@ -63,6 +63,7 @@ def check_recovered_and_replayed(explain, plan, seed, factor, gap):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.randoms(use_true_random=False), st.integers(1, 25))
 def test_any_heap_of_spans_has_a_path_that_adds_up_and_replays_as_it_was(explain, rng, count):

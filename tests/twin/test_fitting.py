@@ -76,6 +76,7 @@ def test_a_sweep_gives_a_twin_that_predicts_other_lengths(name):
     assert fitted.held_out.statistics["e2e.mean"].mean < 0.06
 
 
+@pytest.mark.slow
 def test_a_fleets_runs_give_a_twin_of_one_replica():
     runs = [
         closed_loop(GPU, 3 * clients, inputs, replicas=3, assumed_replicas=3, balancer="least-loaded")
@@ -87,6 +88,7 @@ def test_a_fleets_runs_give_a_twin_of_one_replica():
     assert "3 replicas served the load" in fitted.assumed[0]
 
 
+@pytest.mark.slow
 def test_runs_that_were_not_streamed_give_total_times_alone():
     fitted = fit_twin(
         [
@@ -99,6 +101,7 @@ def test_runs_that_were_not_streamed_give_total_times_alone():
     assert summary(fitted, rate=1).latency_ms["ttft"].mean is None
 
 
+@pytest.mark.slow
 def test_an_embedding_server_is_fitted_from_its_total_times():
     truth = bare(step_ms=4, prefill_ms=0.02, ttft_offset_ms=2, max_sequences=32)
     server = FittedTwin(engine=truth, server=ServerProfile(generates=False, streams=False))
@@ -109,11 +112,13 @@ def test_an_embedding_server_is_fitted_from_its_total_times():
     assert not fitted.server.generates
 
 
+@pytest.mark.slow
 def test_a_ramp_is_several_loads():
     runs = [training_data(GPU, stages="2..25 for 90s", **lengths(inputs, 60)) for inputs in (150, 700)]
     assert prediction_errors(fit_twin(runs).engine, GPU, rate=15, **lengths(400, 60))["e2e.p95"] < 0.06
 
 
+@pytest.mark.slow
 def test_a_limit_that_never_showed_stays_unknown_unless_it_is_stated():
     runs = [closed_loop(GPU, clients, inputs) for clients in (1, 4, 12) for inputs in (150, 900)]
     fitted = fit_twin(runs)
@@ -205,6 +210,7 @@ def test_a_table_gives_a_twin_however_it_was_saved(cli):
     )
 
 
+@pytest.mark.slow
 def test_an_impossible_value_and_a_failing_row_are_left_out_with_a_word(cli):
     rows = [row | {"completed": 100, "errored": 0} for row in table_rows()]
     write_table([rows[1] | {"errored": 300}, *rows[1:], rows[0] | {"ttft_p95_ms": -5}])
@@ -262,6 +268,7 @@ def test_a_sweep_without_a_usable_stage_names_a_run_to_add(cli):
     assert "Add a run that succeeds" in run.err
 
 
+@pytest.mark.slow
 def test_a_twin_of_one_length_predicts_no_other(cli):
     write_table(table_rows()[:4])
     assert cli("fit table.csv --one-length").code == 0

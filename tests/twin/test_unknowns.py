@@ -43,6 +43,7 @@ def plain_runs(server, **more):
     ]
 
 
+@pytest.mark.slow
 def test_published_settings_go_into_the_twin_unless_the_user_states_others():
     engine = EngineInfo(prefix_caching=True, kv_tokens=40_000, block_tokens=16, context_tokens=8192)
     fitted = fit_twin(plain_runs(SERVER, engine=engine), SchedulerSettings(max_kv_tokens=30_000))
@@ -74,6 +75,7 @@ def test_runs_with_different_published_settings_are_of_different_servers():
         fit_twin(runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counters", [False, True])
 @pytest.mark.parametrize("has_cache", [False, True])
 def test_four_requests_with_a_shared_prefix_show_whether_there_is_a_cache(has_cache, counters):
@@ -192,6 +194,7 @@ def test_prompts_over_the_context_length_fail_and_over_an_unknown_one_have_no_ve
     assert "--max-context-tokens" in runs[2].warnings["context_length_unknown"]
 
 
+@pytest.mark.slow
 def test_size_and_frontier_say_what_an_unknown_cache_would_change(cli):
     load = "twin.json --json --rate 8 --duration 30s --input-tokens 3000 --shared-prefix 90% --output-tokens 20"
     load += " --target ttft.p50<2s --price-replica-hour 2 --headroom 0% --spares 0"

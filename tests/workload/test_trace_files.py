@@ -129,6 +129,7 @@ def test_all_that_was_assumed_or_changed_is_said():
     )
 
 
+@pytest.mark.slow
 def test_a_trace_is_not_held_as_python_objects():
     rng = random.Random(0)
     path = save(table(rows=[(n / 7, rng.randint(300, 9999), rng.randint(300, 999)) for n in range(50_000)]))
