@@ -350,7 +350,7 @@ def apply(api, name, scaling):
         in_flight=scaling.target,
         query=None,
         prometheus="none",
-        beside=(),
+        notes=(),
     )
     api.create(HPAS, AUTOSCALER_EXPORTERS["hpa"](policy).text)
 

@@ -31,10 +31,10 @@ def parse_seconds(text: str) -> float:
     """Parses a time such as `500ms` or `1m30s`. Only 0 may lack a unit, since 500 could be seconds or milliseconds."""
     expected = "a time with a unit, such as 500ms, 1.5s, 2m or 1h"
     parts = re.findall(r"[\d._]+\s*[a-zµ]+\s*", text.lower())
-    if len(parts) > 1 and "".join(parts) == text.lower():
+    if len(parts) > 1 and "".join(parts) == text.lower() and not _QUANTITY.fullmatch(text):
         return sum(map(parse_seconds, parts))
     value, unit = _split_quantity(text, expected)
-    if value and unit.lower() not in SECONDS_IN:
+    if (value or unit) and unit.lower() not in SECONDS_IN:
         raise _invalid(text, expected)
     return value * SECONDS_IN.get(unit.lower(), 0)
 

@@ -23,7 +23,7 @@ NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])
 HOSTILE = ["", "-", "no", "1e3", 'a"\nkind: Secret', "a\n---\nb: 1", "x\x85y: 1\u2028z: 2", "\ud800😀\x1b", "a." * 200]
 
 
-def policy(*, fixed=False, name="chat", replicas=2, slots=None, query=None, beside=(), **scaling):
+def policy(*, fixed=False, name="chat", replicas=2, slots=None, query=None, notes=(), **scaling):
     return AutoscalerPolicy(
         name=name,
         scaling=None
@@ -34,7 +34,7 @@ def policy(*, fixed=False, name="chat", replicas=2, slots=None, query=None, besi
         in_flight=9.5,
         query=query,
         prometheus="http://prometheus.example:9090",
-        beside=beside,
+        notes=notes,
     )
 
 
@@ -210,7 +210,7 @@ def test_ray_holds_the_policy():
 
 @pytest.mark.parametrize("form", AUTOSCALER_EXPORTERS)
 def test_a_fixed_fleet_cannot_move(form):
-    *_, text = export(form, policy(fixed=True, replicas=7, beside=("Keep 2 replicas warm.",)))
+    *_, text = export(form, policy(fixed=True, replicas=7, notes=("Keep 2 replicas warm.",)))
     assert re.findall(r"(min|max)_?[rR]eplica\w+: (\d+)", text) == [("min", "7"), ("max", "7")]
     assert text.splitlines()[1] == "# - Keep 2 replicas warm."
 
@@ -248,7 +248,7 @@ def test_what_differs_is_noted_only_then(forms, change, words):
 
 @pytest.mark.parametrize("text", HOSTILE, ids=range(len(HOSTILE)))
 def test_text_stays_text(text):
-    exported = replace(policy(name=text, query=f"up{text}", beside=(text,)), prometheus=text)
+    exported = replace(policy(name=text, query=f"up{text}", notes=(text,)), prometheus=text)
     assert list(export("hpa", exported)[0]) == ["apiVersion", "kind", "metadata", "spec"]
     assert list(export("ray_serve", exported)[0]) == ["deployments"]
     (trigger,) = export("keda", exported)[0]["spec"]["triggers"]
@@ -292,7 +292,7 @@ policies = st.builds(
     in_flight=st.floats(1e-6, 1e6),
     query=st.none() | texts,
     prometheus=texts,
-    beside=st.lists(texts, max_size=2).map(tuple),
+    notes=st.lists(texts, max_size=2).map(tuple),
 )
 
 

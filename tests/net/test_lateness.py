@@ -63,7 +63,9 @@ class Rig:
         scheme = "https" if self.context else "http"
         url = Url.parse(f"{scheme}://127.0.0.1:{self.listener.getsockname()[1]}")
         route = ServerRoute.find(url, ca="ca.pem" if self.context else None)
-        self.calls = HttpCallConfig(route=route, destinations=[], options=HttpCallOptions(retries=retries))
+        self.calls = HttpCallConfig(
+            route=route, destinations=[], options=HttpCallOptions(retries=retries, max_reply=10**8)
+        )
         self.pool = stack.enter_context(contextlib.closing(ConnectionPool(route, self.poller)))
         self.origin = now()
         self.timers = []

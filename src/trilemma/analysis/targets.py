@@ -98,6 +98,11 @@ class TargetMetric(NamedTuple):
     allows_misses: bool = False  # its limit lets the other targets be missed for that long
 
     @property
+    def is_failure_share(self) -> bool:
+        """Whether it is the share of requests with a bad outcome, as every share with an upper limit is."""
+        return self.unit is SHARE and self.example.startswith("<")
+
+    @property
     def counts_tokens(self) -> bool:
         """Whether it is a throughput of tokens."""
         return self.counts is not None and self.counts is not Counted.REQUESTS

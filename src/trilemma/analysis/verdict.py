@@ -15,7 +15,7 @@ from enum import StrEnum
 
 import msgspec
 
-from trilemma.analysis.targets import LATENCIES, SHARE, Statistic, Target
+from trilemma.analysis.targets import LATENCIES, METRICS, SHARE, Statistic, Target
 from trilemma.errors import InputError
 from trilemma.records.manifest import Notice
 from trilemma.text import printable
@@ -23,7 +23,7 @@ from trilemma.text import printable
 TAIL_PROBABILITY = 0.025  # that the truth lies beyond one end of a 95% confidence interval
 MIN_SAMPLE_SIZE = 10  # with fewer requests, correlation cannot be seen, so an interval has no upper bound
 TOLERATED_FAILURES = 0.01  # the share of requests that may fail where no `errors` target says otherwise
-FAILURE_SHARES = ("errors", "shed", "degraded")  # the metrics that are a share of bad outcomes
+FAILURE_SHARES = [name for name, metric in METRICS.items() if metric.is_failure_share]
 
 DEFAULT_WINDOW_S = 60.0
 DEFAULT_TIME_BUDGET_S = 600.0  # of a run that sizes itself

@@ -81,7 +81,7 @@ def build_autoscaler_policy(scenario: Scenario, settings: AutoscalerExportSettin
         in_flight=pool.calm_in_flight,
         query=settings.query,
         prometheus=settings.prometheus,
-        beside=tuple(_describe_rest_of_plan(plan, pool)),
+        notes=tuple(_describe_rest_of_plan(plan, pool)),
     )
 
 
@@ -445,7 +445,7 @@ def _time_of_day(time_s: float) -> str:
 
 def _render(policy: AutoscalerPolicy, manifest: YamlMapping, notes: list[str], queries: str = "") -> AutoscalerFile:
     notes = list(dict.fromkeys(notes))
-    header = _comment_list("Parts of the plan that no autoscaler holds:", policy.beside)
+    header = _comment_list("Parts of the plan that no autoscaler holds:", policy.notes)
     header += _comment_list("Notes:", notes)
     return AutoscalerFile(header + queries + _dump_yaml(manifest), notes)
 

@@ -31,7 +31,7 @@ from trilemma.cli.command import (
     RunArguments,
 )
 from trilemma.cli.measuring import measure
-from trilemma.cli.output import deliver, on_stop_signal, prepare_outputs, print_document, print_json, say
+from trilemma.cli.output import ReportOutputs, deliver, on_stop_signal, prepare_outputs, print_document, print_json, say
 from trilemma.config.schema import Layer, Option, Section, Settings, load_layer, select_fields
 from trilemma.config.values import FLAG, PATH, Origin, ValueSource, as_text
 from trilemma.errors import InputError
@@ -273,7 +273,7 @@ def run_predict(arguments: Layer) -> int:
     output = load_layer(OutputArguments, arguments)
     out = arguments.get(RunArguments.out)
     settings = _load_prediction_settings(arguments, options)
-    outputs = prepare_outputs(output, settings, [options.twin, out])
+    outputs = _prepare_plan_outputs(output, settings, [options.twin, out])
     predictor = Predictor(
         options.twin,
         settings,
@@ -297,6 +297,17 @@ def run_predict(arguments: Layer) -> int:
             same_window = predictor.predict_window(measured.view.calls.manifest.window)
         add_verification(opened.result, measured.result, same_window)
     return deliver(opened, outputs, as_json=output.json)
+
+
+def _prepare_plan_outputs(
+    arguments: OutputArguments, settings: CapacitySettings, inputs: list[object]
+) -> ReportOutputs:
+    """Returns a plan's outputs. A flag for an autoscaler's file is refused unless such a file is written."""
+    outputs = prepare_outputs(arguments, settings, inputs)
+    export_flags = list(filter(settings.is_argument, select_fields(AutoscalerExportSettings)))
+    if export_flags and not outputs.autoscaler_flag:
+        raise InputError(f"{settings.display_name(export_flags[0])} needs --hpa, --keda or --ray-serve too")
+    return outputs
 
 
 def _load_prediction_settings(arguments: Layer, options: PredictArguments) -> CapacitySettings:
@@ -366,7 +377,7 @@ def run_size(arguments: Layer) -> int:
     twin = load_layer(TwinArguments, arguments).twin
     output = load_layer(OutputArguments, arguments)
     settings = load_approved_settings(CapacitySettings, arguments, used=_SIZE_FIELDS)
-    outputs = prepare_outputs(output, settings, [twin])
+    outputs = _prepare_plan_outputs(output, settings, [twin])
     opened = find_size(twin, settings, with_curve=bool(output.html), export_flag=outputs.autoscaler_flag)
     return deliver(opened, outputs, as_json=output.json)
 
@@ -413,7 +424,7 @@ def run_frontier(arguments: Layer) -> int:
     twin = load_layer(TwinArguments, arguments).twin
     output = load_layer(OutputArguments, arguments)
     settings = load_approved_settings(CapacitySettings, arguments, used=_FRONTIER_FIELDS)
-    outputs = prepare_outputs(output, settings, [twin])
+    outputs = _prepare_plan_outputs(output, settings, [twin])
     search = FrontierSearch(twin, settings, outputs.autoscaler_flag)
     with StepProgress() as progress:
         opened = search.run(progress)

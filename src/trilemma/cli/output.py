@@ -12,9 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from trilemma.capacity.settings import AutoscalerExportSettings, CapacitySettings
 from trilemma.cli.command import OutputArguments
-from trilemma.config.schema import select_fields
 from trilemma.errors import InputError, TrilemmaError
 from trilemma.loadgen.settings import RunSettings
 from trilemma.records.storage import encode_document
@@ -106,11 +104,7 @@ def prepare_outputs(
         if isinstance(workload, RunSettings):
             protected.append(workload.endpoint.ca)
     paths = {file_format: getattr(arguments, file_format) for file_format in FILE_FORMATS}
-    outputs = ReportOutputs(paths, protected, verbose=arguments.verbose)
-    if isinstance(settings, CapacitySettings) and not outputs.autoscaler_flag:
-        for setting in filter(settings.is_argument, select_fields(AutoscalerExportSettings)):
-            raise InputError(f"{settings.display_name(setting)} needs --hpa, --keda or --ray-serve too")
-    return outputs
+    return ReportOutputs(paths, protected, verbose=arguments.verbose)
 
 
 def deliver(

@@ -23,6 +23,7 @@ One request takes this path:
 7. `ProxyRequest.on_complete` sends `RequestFinished`, which frees the slot, and then writes the last bytes.
 8. `Dispatcher._finish` prices the request's record, and `observer.py` takes it to the run folder (`recorder.py`), to
    `metrics.py` and to the spans.
+   The observer queues records, and handles them in small batches after their replies.
 
 A request to an assistant becomes an `AssistantRequest` (`proxy/assistant.py`) in step 2. Each of its calls to a model
 takes steps 3 to 8.

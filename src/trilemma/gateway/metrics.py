@@ -249,6 +249,7 @@ class GatewayMetrics:
         if record.degraded:
             counters.steps.update(record.degraded.split(","))
         gaps_us = record.gaps_us
+        # This is the TPOT of `analysis/targets.py`, for one record. Change both together.
         token_gaps = max((record.output_tokens or 0) - record.hidden_tokens - 1, len(gaps_us))
         counters.add_latency("ttft", record.ttft_ms)
         counters.add_latency("tpot", sum(gaps_us) / 1000 / token_gaps if gaps_us else None)

@@ -19,9 +19,10 @@ To add a setting:
    keyword and its help follow from the field.
 2. If it can change a run's figures, give its `Option` the argument `stored=True`. The run then stores it under
    `settings.options`, `compare` and `history` list it when it differs, and a sweep refuses to resume with another
-   value. Text is stored only as a digest, so that no secret is. For a file, that is a digest of its name.
-3. Read it where it applies. A worker gets only messages, so a setting that it applies to each request is also a field
-   of `messages.HttpCallOptions`.
+   value. Text is stored only as a digest, so that no secret is. For a file, that is a digest of its name. A field of
+   the request's body needs none of this, since the body is stored already.
+3. Read it where it applies. A field of the body is added in `endpoint._merge_body_fields`. A worker gets only messages,
+   so a setting that it acts on itself belongs in `EndpointSettings`, and is also a field of `messages.HttpCallOptions`.
 
 The other modules:
 

@@ -25,8 +25,9 @@ _READ_BYTES = 2**18
 class HttpCallOptions(msgspec.Struct, frozen=True, kw_only=True):
     """The settings that a worker applies to each request. Each is copied from its namesake in `EndpointSettings`."""
 
-    retries: int = 0
-    max_reply: int = 64 * 10**6  # in bytes
+    # No field has a default, so that one without a namesake is an error.
+    retries: int
+    max_reply: int  # in bytes
 
 
 class HttpCallConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,7 +37,7 @@ class HttpCallConfig(msgspec.Struct, frozen=True, kw_only=True):
     headers: dict[str, str] = {}
     destinations: list[tuple[Url, Dialect]]  # one for each segment
     secrets: list[str] = []  # hidden in any text from the server that is stored
-    options: HttpCallOptions = HttpCallOptions()
+    options: HttpCallOptions = HttpCallOptions(retries=0, max_reply=64 * 10**6)
     uses_clock_timestamps: bool = False  # time replies by the clock, and not by the kernel's receive timestamps
     sends_traceparent: bool = False  # give each request a traceparent header
 

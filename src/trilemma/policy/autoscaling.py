@@ -79,7 +79,7 @@ class AutoscalerPolicy:
     in_flight: float  # on one replica at the scaling target
     query: str | None  # PromQL for the signal, as an instant total over the pool; None for vLLM's metrics
     prometheus: str  # its address
-    beside: tuple[str, ...]  # sentences on the parts of the plan that no autoscaler holds
+    notes: tuple[str, ...]  # sentences on the parts of the plan that no autoscaler holds
 
 
 class MovingAverage:

@@ -284,7 +284,7 @@ class LatencyPlanner:
     def _first_pass_among_few(self, remaining: RemainingBudget) -> SweepStep | None:
         """Returns a try for the first pass. A lower rate is surer to keep the limits, but a pass needs its requests."""
         rate = self._next_safe_rate()
-        if self._search.is_missed_alone:
+        if self._search.fails_unloaded:
             return self._step(rate, max(self._server.min_window_s(rate), _TRIAL_REQUESTS / rate), remaining)
         half_s = remaining.seconds / 2
         quicker_rate = self._rate_that_fits(rate, half_s)

@@ -51,7 +51,7 @@ _NEAR_CEILING = 0.97  # a rate above this share of the ceiling leaves no room fo
 _MARGIN_FACTOR = 1.3  # times the expected half-width of a stage's interval
 _MAX_STRETCHED_OFFSET = 0.55
 _MIN_FINE_RATE = 0.83  # of the crossing's rate
-_MIN_LINE_RATE = 0.75  # likewise; further down, the scores level off
+_MIN_LINE_RATE = 0.75  # of the crossing's rate. Below that, the scores level off.
 _QUEUE_CYCLE_REQUESTS = 8.0  # divided by the spare share of saturation squared
 _GENERATOR_HEADROOM = 0.8  # the share that is used of a rate at which the load generator fell behind
 _COARSE_NEAR_CEILING = 0.93  # like `_NEAR_CEILING`, for the short stages
@@ -154,7 +154,7 @@ class RateSearch:
         return MaxRate(_round_rate(value), _round_rate(low or None), _round_rate(high))
 
     @property
-    def is_missed_alone(self) -> bool:
+    def fails_unloaded(self) -> bool:
         """Whether a target fails even with one request at a time."""
         return bool(self._unloaded_stage.missed_alone)
 
@@ -202,7 +202,7 @@ class RateSearch:
             if self._has_reached_floor:
                 return None
             slowest = self._points[0]
-            return slowest.rate / (4 if slowest.score > 1 or self.is_missed_alone else 2)
+            return slowest.rate / (4 if slowest.score > 1 or self.fails_unloaded else 2)
         if len(self._points) >= _MAX_COARSE_STAGES:
             return None
         missed = self.lowest_missed_above(met)

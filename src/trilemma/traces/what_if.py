@@ -54,7 +54,8 @@ def check_change(pipelines: Sequence[TracePipeline], change: StageChange) -> Non
     """Raises an InputError unless a change can be applied to at least one pipeline."""
     flag = f"--what-if {change.text[:80]!r}"
     applied = [entry for pipeline in pipelines for entry in resolve_change(pipeline, change)]
-    if any(entry.self_time for entry in applied) and (change.replacement_ms or 0 < change.share < 1):
+    is_partial = 0 < change.share < 1
+    if any(entry.self_time for entry in applied) and (change.replacement_ms or is_partial):
         raise InputError(f"{flag}: a stage's own time can be scaled or removed")
     if applied:
         return
