@@ -38,7 +38,7 @@ def runs(monkeypatch):
     [
         ("report runs/2026-01-04_12-00-00 --price-input 3 --price-output 15", "FAIL  1 of 2 targets missed"),
         ("compare runs/2026-01-01_12-00-00 runs/2026-01-04_12-00-00", "WORSE  2026-01-04_12-00-00 is worse"),
-        ("history runs", "WORSE  In the run 2026-01-04_12-00-00"),
+        ("history runs", 'WORSE  In run "2026-01-04_12-00-00"'),
     ],
 )
 def test_a_usual_report_leads_with_its_verdict_and_fits_one_screen(runs, cli, line, opening):

@@ -362,7 +362,7 @@ def _history_reason(history: History) -> str:
         shift = min(shifts, key=lambda shift: shift.figure not in _HEADLINE_METRICS)
         metric = describe_metric(Target.from_figure(shift.figure))
         run_name = _run_name(series.runs[shift.position])
-        text = f"In the run {run_name}, {metric} got {shift.verdict}, {_describe_shift(shift)}"
+        text = f'In run "{run_name}", {metric} got {shift.verdict}, {_describe_shift(shift)}'
         return f"{text}, as did {counted(len(shifts) - 1, 'other figure')}." if len(shifts) > 1 else f"{text}."
     drifting = [metric for metric, trend in series.trends.items() if trend.is_new and trend.verdict is history.verdict]
     if drifting:
