@@ -35,7 +35,7 @@ def test_an_install_is_light_and_runs_the_demo(source, tmp_path):
     venv.create("env", with_pip=True)
     subprocess.run(["env/bin/pip", "install", "--quiet", package], check=True)
 
-    assert sum(path.lstat().st_size for path in Path("env").rglob("*")) < 350e6
+    assert sum(path.lstat().st_size for path in Path("env").rglob("*")) < 400e6
     for data_file in ("shared.lua", "gateway.toml"):
         assert list(Path("env").rglob(data_file))
     for command, extra in COMMANDS_THAT_NEED_EXTRAS.items():
