@@ -220,6 +220,7 @@ def test_an_endpoint_that_is_down_ends_a_live_comparison(serve, cli):
     assert "connect" in result.warnings
 
 
+@pytest.mark.slow
 def test_max_spend_bounds_a_whole_live_comparison(serve, cli):
     server = serve(lambda call: saying(lambda _: "x")(call))
     flags = "--input-tokens 7 --output-tokens 3 --price-input 1000 --price-output 0 --max-spend 0.3usd --requests 40"

@@ -44,6 +44,7 @@ def test_history_fails_only_when_asked_and_names_what_else_changed(cli):
     }
 
 
+@pytest.mark.slow
 def test_history_sees_a_creep(cli):
     nightly(np.linspace(1, 1.25, 14).tolist())
     trend = cli("history --json").json["series"][0]["trends"]["ttft.p50"]

@@ -250,6 +250,7 @@ def test_default_runs_near_capacity_seldom_pass_wrongly(cell, natural_lengths):
     assert default_runs.study(cell, 20, truth_requests=100_000, natural_lengths=natural_lengths).wrong_passes <= 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [Cell(8, 0.2, 1, 0.8), Cell(256, 10, 1, 0.5), pytest.param(Cell(ENGINE, 2, 1.5, 0.5), marks=pytest.mark.slow)],

@@ -63,6 +63,7 @@ def test_a_run_that_cannot_decide_ends_at_its_budget_within_the_price_of_its_dry
     phases_follow_the_window(run)
 
 
+@pytest.mark.slow
 def test_a_target_that_no_data_could_decide_does_not_spend_the_budget(serve):
     result = trilemma.bench(serve().url, rate=30, budget=4, warmup=0, targets=["cost.mean<1usd"])
     assert result.verdict == "undecided"

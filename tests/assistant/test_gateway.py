@@ -268,6 +268,7 @@ def test_a_reload_keeps_the_cache_unless_the_assistant_changed(serve, gateway):
     assert "two" in server.calls[-1].prompt
 
 
+@pytest.mark.slow
 @needs_valkey
 def test_gateways_share_answers_through_valkey_and_go_on_without_it(serve, gateway, started):
     store = started(ValkeyServer())
@@ -368,6 +369,7 @@ def test_retrieval_keeps_to_permissions_and_a_new_index_empties_the_cache(serve,
     assert {"search", "rerank"} <= instance.stop()[0]["stages"].keys()
 
 
+@pytest.mark.slow
 def test_the_ladder_skips_reranking_and_that_answer_is_not_cached(serve, gateway, cli):
     Path("docs.jsonl").write_text('{"text": "One."}\n{"text": "Two."}')
     cli("index docs.jsonl --out index")

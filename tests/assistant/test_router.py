@@ -53,6 +53,7 @@ def test_no_row_is_scored_by_a_model_that_saw_it_or_its_group():
     assert PromptRanking(places).apgr(gains, np.ones(600)) == pytest.approx(0.5, abs=0.07)
 
 
+@pytest.mark.slow
 def test_a_router_learns_what_is_hard_and_plots_quality_against_cost(cli):
     write((row | {"small_cost": 0.001, "large_cost": 0.011} for row in made_up_results()), "<b>.csv")
     done = cli("router <b>.csv --group-column subject --html page.html --json")
@@ -84,6 +85,7 @@ def test_it_sends_as_few_as_keep_the_quality(cli):
     assert done.at("curve.20.cost_usd.random") == pytest.approx(0.002)
 
 
+@pytest.mark.slow
 def test_it_says_when_it_is_no_better_than_chance_or_length(cli):
     random = np.random.default_rng(2)
     write(row | {"small": int(random.random() < 0.5)} for row in made_up_results())
@@ -110,6 +112,7 @@ def test_nothing_is_written_if_there_is_nothing_to_learn(cli, rows, code, findin
     assert not Path("router.json").exists()
 
 
+@pytest.mark.slow
 def test_two_runs_of_a_golden_set_are_enough(cli, bench, serve):
     Path("golden.jsonl").write_text(
         "".join(json.dumps({"prompt": r["prompt"], "exact": "ok"}) + "\n" for r in made_up_results())

@@ -118,6 +118,7 @@ def test_the_stored_settings_and_run_still_open(cli):
     assert run.at("assistant.effects.cache.saved_usd") == pytest.approx(0.037 / 4)
 
 
+@pytest.mark.slow
 def test_our_graph_gives_the_scores_on_the_models_own_page():
     question = "How many people live in Berlin?"
     passages = [

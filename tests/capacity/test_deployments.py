@@ -37,6 +37,7 @@ def test_a_deployment_in_which_nothing_moves_is_the_plain_fleet(cli):
     assert deployed.at("cost_usd.month") == pytest.approx(plain.at("cost_usd.month")) == 3 * 2 * 730
 
 
+@pytest.mark.slow
 def test_lag_is_the_wait_for_a_sync_and_the_start_up(predict):
     found = predict(f"{SCALED} --price-replica-hour 1 --target ttft.p95<1s --target autoscale.lag<35s", "", *BURST)
     fleet = found.at("deployment.components.fleet")
@@ -98,6 +99,7 @@ def test_the_tier_that_limits_the_system_is_named(predict, capacity, limit):
     assert found.at("throughput.requests.per_s") == pytest.approx(4 if limit == "search" else 7.3, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_tier_scales_with_its_own_lag(predict):
     config = "[tiers.search]\ntime = '10ms'\ncapacity = '10/s'\nautoscale = 'reactive'\nstartup = '45s'"
     found = predict("--rate 5 --duration 400s --replicas 9", config, *BURST).at("deployment.components")
@@ -140,6 +142,7 @@ def test_the_ladder_follows_a_burst_and_leaves_the_exempt_alone(predict):
     assert (found.at("deployment.degraded"), found.code) == (pytest.approx(2000, abs=400), 1)
 
 
+@pytest.mark.slow
 def test_a_lost_replica_loses_the_reply_under_way_and_the_rest_is_retried(predict):
     flags = "--rate 10 --replicas 2 --duration 200s --startup 30s --detect-after 5s --target ttft.p95<500ms"
     found = predict(f"{flags} --target failover.lost<=0", "", "--outage", "1 replica at 50.05s")
@@ -151,6 +154,7 @@ def test_a_lost_replica_loses_the_reply_under_way_and_the_rest_is_retried(predic
     assert unguarded.at("deployment.failovers.0.lost") == unguarded.at("requests.failed") == 26
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "verdict"), [(8, "pass"), (14, "fail")])
 def test_a_region_is_survived_only_with_room_in_the_other(predict, rate, verdict):
     config = "[pools.a]\nregion = 'east'\n[pools.b]\nregion = 'west'\n[failures]\noutages = ['region east at 60s']"
@@ -211,6 +215,7 @@ def test_size_finds_the_fewest_replicas_to_keep(cli):
     assert (hopeless.at("replicas.needed"), hopeless.code) == (None, 1)
 
 
+@pytest.mark.slow
 def test_the_policy_is_exported_in_each_form(predict):
     predict(f"{SCALED} --min-replicas 2 --max-replicas 7 --hpa h.yaml --keda k.yaml --ray-serve r.yaml")
     hpa, keda, ray = (yaml.safe_load(Path(f"{name}.yaml").read_text()) for name in "hkr")

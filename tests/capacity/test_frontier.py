@@ -102,6 +102,7 @@ def test_each_usual_choice_is_written_as_the_value_that_is_simulated():
         assert change.setting.option.type.parse(str(change.written)) == change.value
 
 
+@pytest.mark.slow
 def test_a_setting_that_only_a_pool_has_can_be_varied_without_pools(frontier):
     write_test_twin(ONE_SLOT.slowed(2))
     Path("twin.json").rename("slow.json")

@@ -97,6 +97,7 @@ def test_the_ladder_sheds_the_same_requests():
     assert any(request.problem and request.problem.code == "shed" for request in requests)
 
 
+@pytest.mark.slow
 def test_the_adaptive_limit_sheds_the_same_requests():
     """Engines of one slot start a request at once, as the dispatcher's backends do. Those publish no metrics."""
     twin = bare(step_ms=TOKEN_S * 1000, max_sequences=1)

@@ -117,6 +117,7 @@ def test_capacity_keeps_a_shared_prefix_cached(cli, slots):
     assert run.at("replica.requests_per_min") == pytest.approx(6000, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("balancer", ["round-robin", "prefix-affinity"])
 def test_a_fleet_for_conversations_carries_them(cli, balancer):
     write_unfitted_twin(Twin(max_kv_tokens=40_000, prefix_cache=True))

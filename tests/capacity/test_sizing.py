@@ -93,6 +93,7 @@ def test_too_few_replicas_for_the_spares_is_a_miss(cli):
     assert "--headroom or --spares would have to be lower" in shown
 
 
+@pytest.mark.slow
 def test_a_count_that_is_not_varied_is_sized(cli):
     found = run(cli, "frontier", f"{LOAD} --vary balancer=round-robin,least-loaded")
     assert [candidate["replicas"] for candidate in found.at("candidates")] == [5, 5]

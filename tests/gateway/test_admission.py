@@ -30,6 +30,7 @@ def served(requests):
     return [request for request in requests if request.ttft_s is not None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slots", [16, "adaptive", "unlimited"])
 def test_at_three_times_capacity_priority_keeps_its_target_only_with_admission(slots):
     rig = VirtualDispatcher(TARGET, pool("p", URLS[0], slots=slots), CLASSES, true_slots=16)

@@ -133,6 +133,7 @@ def scraped(server):
     return [call.target for call in server.gets if call.target.endswith("metrics")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "path"), [("vllm", "/metrics"), ("tensorrt_llm", "/prometheus/metrics")])
 def test_a_queue_in_the_backends_metrics_sets_the_limit(gateway, serve, owner, path):
     held = HeldBackend()

@@ -14,6 +14,7 @@ KEY = "upstream-secret-0123456789"
 EXPENSIVE = {"price_input": 1000, "price_output": 10_000}  # a scripted reply costs $0.037
 
 
+@pytest.mark.slow
 def test_keys_are_made_listed_and_revoked_while_it_runs(serve, gateway, cli):
     instance = gateway(pool("p", serve()), section("tenants.a"))
     key = cli("keys create gateway.toml --tenant a --label", "ci \u2713").out.strip()

@@ -55,6 +55,7 @@ def test_together_they_admit_exactly_the_limit(serve, pair):
     assert int(instances[0].chat("a").headers["retry-after"]) == pytest.approx(86_400 / 25, abs=60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [True, False])
 def test_together_they_serve_what_a_budget_can_pay_for_and_no_more(serve, pair, stream):
     instances = pair(pool("p", serve(Model(pause_s=0.05)), **PRICES), section("tenants.t", budget="0.2usd/day"))
@@ -147,6 +148,7 @@ def test_it_can_refuse_instead(serve, store, pair):
     until(lambda: instance.chat("a").status == 200)
 
 
+@pytest.mark.slow
 def test_what_a_dead_gateway_held_lapses(serve, store, started, gateway):
     held = HeldBackend()
     settings = pool("p", serve(held)) + section("tenants.a", max_in_flight=1) + section("valkey", url=store.url)

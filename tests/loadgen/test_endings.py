@@ -119,6 +119,7 @@ def test_a_file_that_cannot_grow_keeps_its_whole_lines(url, cli):
     assert cli("report run --json").json == summary
 
 
+@pytest.mark.slow
 def test_a_full_stdout_is_named_and_the_run_is_kept(url):
     with Path("/dev/full").open("w") as full, benching(url, "--requests 3", stdout=full) as process:
         [line] = [line for line in process.communicate(timeout=60)[1].splitlines() if "can pass only" not in line]

@@ -171,6 +171,7 @@ def test_a_look_up_that_goes_wrong_stops_nothing(serve, bench, page):
     assert (run.code, run.at("requests.sent"), run.at("disclosure.server.source")) == (0, 1, "none")
 
 
+@pytest.mark.slow
 def test_a_cold_start_probe_comes_alone_on_a_new_connection_after_its_idle_time(serve, bench):
     run = bench(serve().url, "--concurrency 2 --duration 300ms --cold-starts 2 --idle 300ms")
     *load, first, second = sorted(run.records, key=lambda record: record["start_s"])

@@ -213,6 +213,7 @@ def test_no_event_is_timed_before_it_was_written_or_out_of_place(serve, bench, t
     assert run.at("generator.timestamps") == ("kernel" if way != "clock" and sys.platform == "linux" else "clock")
 
 
+@pytest.mark.slow
 def test_tls_is_verified_and_timed(serve, bench, tls):
     server = serve(tls=tls)
     refused = bench(server.url)

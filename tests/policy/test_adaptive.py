@@ -123,6 +123,7 @@ def test_an_engine_without_a_limit_is_held_to_its_pace(target):
     assert measure_outcome(rig.requests, 40, 100).throughput > 6.5
 
 
+@pytest.mark.slow
 def test_an_e2e_target_limits_an_engine_that_slows():
     engine = engine_server(max_sequences=None, max_kv_tokens=None)
     rig = run_load(engine, partial(sized_request, sigma=0.1), 28, 220, 'targets = ["e2e.p95<18s"]\n' + POOL)
@@ -179,6 +180,7 @@ def test_it_recovers_when_every_prompt_becomes_slower():
     assert measure_outcome(rig.requests, 100, 200).shed == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_metrics", [False, True])
 def test_it_leaves_room_for_another_client_and_takes_it_back(has_metrics):
     rig = build_rig(64, has_metrics=has_metrics)
@@ -218,6 +220,7 @@ def test_whole_replies_without_metrics_stop_queueing_without_end(slots):
     assert measure_outcome(rig.requests, seconds / 2, seconds).throughput > 0.09 * slots
 
 
+@pytest.mark.slow
 def test_embeddings_of_very_different_sizes_are_limited_only_under_overload():
     def make_request(draw):
         return Request(0.0, 0.2 * draw.lognormvariate(-0.5, 1), streams=False, api="embeddings", output_tokens=0)
@@ -228,6 +231,7 @@ def test_embeddings_of_very_different_sizes_are_limited_only_under_overload():
     assert measure_outcome(over.requests, 25, 50).throughput > 0.9 * 40
 
 
+@pytest.mark.slow
 def test_reserved_slots_keep_a_tighter_target_and_do_not_hide_new_capacity():
     tenants = section("tenants.high", priority=1, targets=["ttft.p95<500ms"]) + section("tenants.low")
     rig = build_rig(16, TARGET, POOL, 'reserved = "25%"\n', tenants)

@@ -99,6 +99,7 @@ def places_in(value):
             yield from places_in(inner)
 
 
+@pytest.mark.slow
 @settings(max_examples=60, phases=[Phase.generate])
 @given(chat_requests(), st.integers(0, 10**6), JSON)
 def test_a_malformed_request_is_sent_or_refused_and_never_crashes(request, place, junk):

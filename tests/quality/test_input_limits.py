@@ -74,6 +74,7 @@ def test_a_pattern_with_many_small_counts_is_accepted():
     assert compile_pattern(r"-".join([r"\d{12}"] * 8)).search("-".join(["1" * 12] * 8))
 
 
+@pytest.mark.slow
 def test_bench_says_which_answers_ran_out_of_time_and_scores_the_rest(serve, bench, monkeypatch):
     monkeypatch.setattr("trilemma.loadgen.grading._MAX_SLOW_TIMEOUTS", 1)
     answers = [NEAR_MISS, NEAR_MISS + "!", NEAR_MISS + "!!", "aa", "b"]
@@ -107,6 +108,7 @@ def test_a_rule_that_runs_out_of_time_lets_nothing_through():
     assert (type(error), str(error), rig.calls) == (StageError, "it ran out of time", [])
 
 
+@pytest.mark.slow
 def test_rules_read_a_long_run_of_combining_marks():
     rig = AssistantRig(bot_section("rules", redact=["email"], deadline="60s"))
     rig.ask("a" + "\u0301\u0316" * 500_000 + " ann@example.com")

@@ -35,6 +35,7 @@ def pack(original_pack):
     return digest
 
 
+@pytest.mark.slow
 def test_a_pack_stands_alone_and_claims_nothing(pack, cli):
     Path("pack").rename("moved")
     result = cli(f"verify moved --digest {pack} --json")

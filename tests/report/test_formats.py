@@ -216,6 +216,7 @@ def test_an_odd_run_still_has_a_page(cli, records):
     assert (ElementTree.parse("r.xml").find("*/*/error") is None) == any(request.error is None for request in records)
 
 
+@pytest.mark.slow
 def test_a_page_does_not_grow_with_the_run():
     for name, count in (("small", 3000), ("large", 30_000)):
         trilemma.open_run(stored(name, noisy(count))).write_html(f"{name}.html")

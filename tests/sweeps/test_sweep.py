@@ -35,6 +35,7 @@ def kinds(document):
     return [stage["kind"] for stage in document["stages"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "min_held"), [(1, 1), pytest.param(8, 7, marks=pytest.mark.slow)])
 def test_it_finds_a_known_queues_limits_within_its_budget(count, min_held):
     sweeps = [swept(slots(8), 90, seed=seed, output_tokens=11, targets=["ttft.p95<60ms"]) for seed in range(count)]
@@ -55,6 +56,7 @@ def test_stages_that_are_slow_to_start_still_end_within_the_budget(start_s, seed
     assert (sweep.elapsed_s <= 120, sweep.stages[-1].kind) == (True, "latency")
 
 
+@pytest.mark.slow
 def test_the_report_says_when_the_sure_rate_is_above_every_stage_that_passed():
     sweep = swept(slots(8), 90, output_tokens=11, targets=["ttft.p95<60ms"])
     fastest_pass = max(stage.rate for stage in sweep.stages if stage.verdict == "pass")

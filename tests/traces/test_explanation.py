@@ -371,6 +371,7 @@ def test_the_terminal_shows_a_tree_and_names_stay_text(cli):
     ]
 
 
+@pytest.mark.slow
 def test_a_typed_formula_gives_a_budget(cli):
     flags = "--stage a=10ms --stage b=0ms..100ms --stage c=p50:20ms,p99:80ms,share:0% --target e2e.p90<100ms --json"
     found = cli(f"explain {flags} --what-if b=0.5x", "--formula", "a + 5ms + max(b, c + 1)")

@@ -83,6 +83,7 @@ def test_a_client_that_leaves_frees_its_place(bench):
     assert [line["outcome"] for line in logged()] == ["client_left", "ok"]
 
 
+@pytest.mark.slow
 def test_the_command_serves_until_it_is_told_to_stop(cli):
     command = [sys.executable, "-m", "trilemma", "sim", "--port", "0", "--step-ms", "1", "--twin", TWIN]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -87,6 +87,7 @@ def test_four_requests_with_a_shared_prefix_show_whether_there_is_a_cache(has_ca
     assert fitted.engine.prefill_ms + fitted.engine.ttft_token_ms == pytest.approx(0.05, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_cache_that_no_stage_tried_is_unknown_in_the_file_and_on_the_card():
     fitted = fit_twin(plain_runs(SERVER))
     write_twin(Path("twin.json"), fitted)
@@ -96,6 +97,7 @@ def test_a_cache_that_no_stage_tried_is_unknown_in_the_file_and_on_the_card():
     )
 
 
+@pytest.mark.slow
 def test_where_every_stage_shared_its_prefix_a_cache_looks_like_quick_prefill(cli):
     write_twin(Path("twin.json"), fit_twin(plain_runs(SERVER, shared_prefix="80%", warmup=2)))
     load = {"rate": 1, "requests": 300, "input_tokens": 3000, "output_tokens": 50}
@@ -105,6 +107,7 @@ def test_where_every_stage_shared_its_prefix_a_cache_looks_like_quick_prefill(cl
     assert "Every stage of the fit repeated" in run.warnings["prefix_cache_unknown"]
 
 
+@pytest.mark.slow
 def test_preemptions_give_the_size_of_memory_and_no_limit_on_sequences():
     server = replace(SERVER, max_kv_tokens=12_000)
     load = {"concurrency": 24, "requests": 120, "input_tokens": "400..1200", "output_tokens": "100..300"}
@@ -136,6 +139,7 @@ def write_checked_twin(**engine):
     write_twin(Path("twin.json"), FittedTwin(engine=bare(**engine), seen=seen, held_out=held_out))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "load",
     [

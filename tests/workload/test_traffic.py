@@ -103,6 +103,7 @@ def test_arrivals_follow_steps_ramps_and_bursts(cv, slack):
     assert counts[4] == 0
 
 
+@pytest.mark.slow
 def test_a_shaped_run_reports_each_stage_and_its_burst(serve, bench, cli):
     run = bench(
         serve().url, "--arrival constant --stages", "20 for 1s, 0 for 200ms", "--burst", "3x for 500ms at 500ms"

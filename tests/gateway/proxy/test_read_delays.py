@@ -112,6 +112,7 @@ def test_the_wait_of_a_websocket_message_is_in_the_record(serve, gateway):
     assert min(record["ttft_ms"] for record in instance.stop()) > LEAST_MS
 
 
+@pytest.mark.slow
 def test_an_idle_connection_and_a_slow_upload_are_the_clients_time(serve, gateway):
     instance = gateway(pool("p", serve()))
     body = body_of(content="word " * 10_000)
@@ -190,6 +191,7 @@ def test_a_failed_tls_handshake_ends_only_its_own_connection(serve, gateway):
         assert len(instance.stop()) == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_ran_out_of_files_accepts_again(serve, started):
     instance = started(SpawnedGateway(pool("p", serve())))
     limits = resource.prlimit(instance.process.pid, resource.RLIMIT_NOFILE)
